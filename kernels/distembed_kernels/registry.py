@@ -1,0 +1,62 @@
+"""Registers ops with torch and picks the backend that runs them."""
+
+import functools
+import os
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+
+_MODULES = {"reference": "reference", "numba": "cpu", "triton": "gpu"}
+_library = torch.library.Library("distembed", "FRAGMENT")
+
+
+def _automatic() -> str:
+    return "auto"
+
+
+_preference = _automatic
+
+
+def follow(preference: Callable[[], str]) -> None:
+    """Asks `preference` for the backend's name, or `auto`, before every launch."""
+    global _preference
+    _preference = preference
+
+
+def backend(device: torch.device) -> str:
+    """The backend that runs kernels on `device`. The reference runs only when asked for by name."""
+    name, kind = _preference(), device.type
+    if name == "auto":
+        if kind not in ("cpu", "cuda"):
+            raise RuntimeError(f"no kernels for device {device}; set the flag backend=reference to use torch")
+        return "numba" if kind == "cpu" else "triton"
+    if name == "numba" and kind != "cpu":
+        raise RuntimeError(f"backend=numba needs CPU tensors, found {device}")
+    if name == "triton" and kind != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise RuntimeError(f"backend=triton on {device} tensors needs TRITON_INTERPRET=1")
+    return name
+
+
+@functools.cache
+def _load(package: str, name: str) -> Any:
+    return import_module(f"{package}.{_MODULES[name]}")
+
+
+def implementation(package: str, device: torch.device) -> Any:
+    """The module of `package` that serves `device`, imported on first use."""
+    return _load(package, backend(device))
+
+
+def define(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Turns a function into the op `distembed::<schema>`; a call costs a quarter of a `custom_op`'s."""
+    name = schema.partition("(")[0]
+
+    def register(function: Callable[..., Any]) -> Any:
+        _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"distembed::{name}", fake, lib=_library)
+        return getattr(torch.ops.distembed, name).default
+
+    return register

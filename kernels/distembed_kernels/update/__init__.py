@@ -1,0 +1,86 @@
+"""The fused update: sort ids, sum each row's gradients, and step that row once."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from distembed_kernels.registry import define, implementation
+from distembed_kernels.segments import check_bags, check_floats
+from distembed_kernels.update.rules import NEEDS, Hyper
+
+
+@define(
+    "update(Tensor(a!)[] tables, Tensor(b!)[] firsts, Tensor(c!)[] seconds, Tensor ids, Tensor offsets,"
+    " Tensor? weights, Tensor segments, Tensor grad, int rule, Tensor hyper, Tensor places,"
+    " Tensor[] row_ids, Tensor(d!)? sums, int measure) -> ()",
+    lambda *arguments: None,
+)
+def update(
+    tables: Sequence[Tensor],
+    firsts: Sequence[Tensor],  # float32 per table, or no tensors where the rule keeps none (rules.NEEDS)
+    seconds: Sequence[Tensor],
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    segments: Tensor,
+    grad: Tensor,  # laid out as the lookup's output
+    rule: int,
+    hyper: Tensor,  # [tables, len(Hyper)] float32, on the CPU
+    places: Tensor,  # [tables, 4] int64, on the CPU
+    row_ids: Sequence[Tensor],
+    sums: Tensor | None,  # [bags, 3] float32
+    measure: int,
+) -> None:
+    """Updates every row that a good id names, even by a zero gradient, and no other.
+
+    The order in which a row's gradients are added depends only on their order in `segments` and `ids`: not on
+    the row's number, on other rows or on the thread count. Half-precision tables are rounded stochastically,
+    with noise keyed on the row's number in the whole table: `FIRST_ROW + r`, or `FIRST_ROW + row_ids[t][r]`
+    for a cache. `row_ids` is no tensors, or one int64 vector per table, empty where the table is no cache.
+
+    A row cut by columns needs sums over columns held elsewhere. The caller then passes every row as a bag of
+    its own, and `sums`. With `measure` 1 the op changes no row and writes this shard's part of `GRAD_SUM` and
+    `WEIGHT_SUM`; with 2 it reads those and writes its part of `STEP_SUM`; with 0 it reads them and updates.
+    """
+    check_bags(ids, offsets, weights)
+    check_floats("grad", grad, ids.device)
+    needs = NEEDS[rule]
+    _check_state(firsts, tables, needs.first, by_row=False)
+    _check_state(seconds, tables, needs.second or needs.row_second, by_row=needs.row_second)
+    if hyper.shape != (len(tables), len(Hyper._fields)) or places.shape != (len(tables), 4):
+        raise ValueError("hyper and places must have one line per table")
+    for table, rows in zip(tables, row_ids, strict=True) if row_ids else ():
+        if rows.dtype != torch.int64 or rows.numel() not in (0, len(table)):
+            raise ValueError("row_ids must be empty or hold one int64 per row")
+    if sums is not None:
+        check_floats("sums", sums, ids.device)
+    if (measure or sums is not None) and (sums is None or sums.shape != (len(offsets) - 1, 3)):
+        raise ValueError("sums must have one line per bag")
+    implementation(__name__, ids.device).update(
+        tables,
+        firsts,
+        seconds,
+        ids,
+        offsets,
+        weights,
+        segments,
+        grad,
+        rule,
+        hyper,
+        places,
+        row_ids,
+        sums,
+        measure,
+    )
+
+
+def _check_state(states: Sequence[Tensor], tables: Sequence[Tensor], kept: bool, by_row: bool) -> None:
+    if len(states) != (len(tables) if kept else 0):
+        raise ValueError("the optimizer state does not suit the rule")
+    for state, table in zip(states, tables, strict=False):
+        check_floats("optimizer state", state, table.device)
+        if state.shape != (table.shape[:1] if by_row else table.shape):
+            raise ValueError(
+                f"optimizer state of shape {tuple(state.shape)} for a table of {tuple(table.shape)}"
+            )

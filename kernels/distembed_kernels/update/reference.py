@@ -1,0 +1,106 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from distembed_kernels import noise
+from distembed_kernels.segments import TABLE, block, walk
+from distembed_kernels.update import rules
+from distembed_kernels.update.rules import GRAD_SUM, NEEDS, STEP_SUM, WEIGHT_SUM, Hyper
+
+
+def update(
+    tables: Sequence[Tensor],
+    firsts: Sequence[Tensor],
+    seconds: Sequence[Tensor],
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    segments: Tensor,
+    grad: Tensor,
+    rule: int,
+    hyper: Tensor,
+    places: Tensor,
+    row_ids: Sequence[Tensor],
+    sums: Tensor | None,
+    measure: int,
+) -> None:
+    for t in segments[:, TABLE].unique().tolist():
+        rows, bags, g = _sum_by_row(tables, t, ids, offsets, weights, segments, grad)
+        h = Hyper(*hyper[t].tolist())
+        key, first_row, first_column, full_width = places[t].tolist()
+        w = tables[t][rows].float()
+        m = firsts[t][rows] if firsts else w.new_zeros(())
+        v = seconds[t][rows] if seconds else w.new_zeros(())
+        g = g * h.grad_scale
+        if h.l2:
+            g = g + h.l2 * w
+
+        def whole(column: int, values: Tensor, measured_in: int, bags: Tensor = bags) -> Tensor:
+            part = values.square().sum(1)
+            if sums is not None and measure == measured_in:
+                sums[bags, column] = part
+            return part if sums is None else sums[bags, column]
+
+        g2, w2 = whole(GRAD_SUM, g, 1), whole(WEIGHT_SUM, w, 1)
+        if NEEDS[rule].row_second:
+            v = h.keep2 * v + h.take2 * g2 / full_width
+        elif seconds:
+            v = h.keep2 * v + h.take2 * g * g
+        if rule == rules.LARS:
+            rate = h.lr * _trust(h.eta, w2.sqrt(), g2.sqrt(), h.decay)
+            step = m = h.keep1 * m + rate[:, None] * (g + h.decay * w)
+        else:
+            direction = g
+            if firsts:
+                m = h.keep1 * m + h.take1 * g
+                direction = g + h.keep1 * m if h.nesterov else m * h.unbias1
+            if seconds:
+                root = (v * h.unbias2 + h.floor2).sqrt() + h.eps
+                direction = direction / (root[:, None] if NEEDS[rule].row_second else root)
+            if h.decay:
+                direction = direction + h.decay * w
+            if rule in (rules.LAMB, rules.ROWWISE_LAMB):
+                direction = direction * _trust(1, w2.sqrt(), whole(STEP_SUM, direction, 2).sqrt(), 0)[:, None]
+            step = h.lr * direction
+        if measure:
+            continue
+        w = w - step
+        if tables[t].dtype != torch.float32:
+            numbers = first_row + (row_ids[t][rows] if row_ids and row_ids[t].numel() else rows)
+            bits = noise.bits(key, numbers, first_column, w.shape[1])
+            w = noise.round_stochastically(w, bits, tables[t].dtype)
+        tables[t][rows] = w
+        if firsts:
+            firsts[t][rows] = m
+        if seconds:
+            seconds[t][rows] = v
+
+
+def _trust(eta: float, weight_norm: Tensor, step_norm: Tensor, decay: float) -> Tensor:
+    ratio = eta * weight_norm / (step_norm + decay * weight_norm)
+    return torch.where((weight_norm > 0) & (step_norm > 0), ratio, 1.0)
+
+
+def _sum_by_row(
+    tables: Sequence[Tensor],
+    t: int,
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    segments: Tensor,
+    grad: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Table `t`'s distinct rows, a bag that names each, and their summed gradients."""
+    width = tables[t].shape[1]
+    found = []
+    mine = segments[segments[:, TABLE] == t]
+    for line, position, bag, factor, _ in walk(ids, offsets, mine, [len(table) for table in tables]):
+        _, first_bag, count, start, stride, _ = line
+        scale = factor if weights is None else factor * weights[position]
+        terms = block(grad, start, stride, count, width)[bag] * scale[:, None]
+        found.append((ids[position].long(), first_bag + bag, terms))
+    named, bags, terms = (torch.cat(part) for part in zip(*found, strict=True))
+    rows, inverse = named.unique(return_inverse=True)
+    total = grad.new_zeros(len(rows), width).index_add_(0, inverse, terms)
+    return rows, torch.zeros_like(rows).scatter_(0, inverse, bags), total
