@@ -1,0 +1,131 @@
+"""How one table is cut, who owns each cell, how results return, and where the rows rest."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+from distembed.errors import PlanError
+from distembed.planning.checks import integer, integers, items, settle
+
+KINDS = (
+    "table_wise",
+    "row_wise",
+    "column_wise",
+    "table_row_wise",
+    "table_column_wise",
+    "grid_shard",
+    "data_parallel",
+)
+STRATEGIES = ("direct", "gather", "node_reduce")
+
+
+@dataclass(frozen=True)
+class SSD:
+    """Rows rest in files under `directory`, behind `cache_rows` rows on each rank's device."""
+
+    directory: str | os.PathLike[str]
+    cache_rows: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.directory, str | os.PathLike) or not os.fspath(self.directory):
+            raise PlanError(f"the SSD directory is {self.directory!r}, expected a path")
+        cache_rows = integer("cache_rows", self.cache_rows, 1)
+        settle(self, directory=os.fspath(self.directory), cache_rows=cache_rows)
+
+
+@dataclass(frozen=True)
+class Host:
+    """Rows rest in host memory, behind `cache_rows` rows on each rank's device."""
+
+    cache_rows: int
+
+    def __post_init__(self) -> None:
+        settle(self, cache_rows=integer("cache_rows", self.cache_rows, 1))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A table cut by hand: interior cut points, and `ranks[row block][column block]`."""
+
+    row_cuts: Sequence[int]
+    column_cuts: Sequence[int]
+    ranks: Sequence[Sequence[int]]
+
+    def __post_init__(self) -> None:
+        row_cuts, column_cuts = _cuts("row_cuts", self.row_cuts), _cuts("column_cuts", self.column_cuts)
+        ranks = tuple(integers("a row of ranks", row, 0) for row in items("ranks", self.ranks))
+        height, width = len(row_cuts) + 1, len(column_cuts) + 1
+        if [len(row) for row in ranks] != [width] * height:
+            raise PlanError(
+                f"ranks is {self.ranks!r}, expected {height} list(s) of {width}: a rank for each cell"
+            )
+        settle(self, row_cuts=row_cuts, column_cuts=column_cuts, ranks=ranks)
+
+
+class Shard(NamedTuple):
+    rank: int
+    rows: range
+    columns: range
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A table of `rows` × `columns` as a grid with an owner per cell, or whole on every rank."""
+
+    rows: int
+    columns: int
+    row_cuts: tuple[int, ...] = ()
+    column_cuts: tuple[int, ...] = ()
+    ranks: tuple[tuple[int, ...], ...] = ()  # [row block][column block]; empty where replicated
+    replicated: bool = False
+    strategy: str = "direct"  # for pooled features; sequence features always gather
+    storage: SSD | Host | None = None
+    kind: str = field(default="grid", compare=False)  # a label for reports, like `reason`
+    reason: str = field(default="", compare=False)
+
+    def __post_init__(self) -> None:
+        settle(self, rows=integer("rows", self.rows, 1), columns=integer("columns", self.columns, 1))
+        if self.strategy not in STRATEGIES:
+            raise PlanError(f"the strategy is {self.strategy!r}, expected one of {', '.join(STRATEGIES)}")
+        if not isinstance(self.storage, SSD | Host | None):
+            raise PlanError(f"the storage is {self.storage!r}, expected distembed.SSD or distembed.Host")
+        if not isinstance(self.replicated, bool):
+            raise PlanError(f"replicated is {self.replicated!r}, expected true or false")
+        if self.replicated:
+            if self.row_cuts or self.column_cuts or self.ranks or self.strategy != "direct":
+                raise PlanError("a replicated table has no cuts, owners or return strategy")
+            settle(self, row_cuts=(), column_cuts=(), ranks=())
+            return
+        grid = Grid(self.row_cuts, self.column_cuts, self.ranks)
+        settle(self, row_cuts=grid.row_cuts, column_cuts=grid.column_cuts, ranks=grid.ranks)
+        for axis, cuts, size in ("row", self.row_cuts, self.rows), ("column", self.column_cuts, self.columns):
+            if cuts and cuts[-1] >= size:
+                raise PlanError(f"a {axis} cut is {cuts[-1]}, expected less than the table's {size} {axis}s")
+
+    @property
+    def row_edges(self) -> tuple[int, ...]:
+        return (0, *self.row_cuts, self.rows)
+
+    @property
+    def column_edges(self) -> tuple[int, ...]:
+        return (0, *self.column_cuts, self.columns)
+
+    def shards(self, world_size: int) -> list[Shard]:
+        if self.replicated:
+            return [Shard(rank, range(self.rows), range(self.columns)) for rank in range(world_size)]
+        return [
+            Shard(rank, range(*rows), range(*columns))
+            for rows, owners in zip(pairwise(self.row_edges), self.ranks, strict=True)
+            for columns, rank in zip(pairwise(self.column_edges), owners, strict=True)
+        ]
+
+
+def _cuts(what: str, values: Sequence[int]) -> tuple[int, ...]:
+    cuts = integers(what, values, 0)
+    if any(low >= high for low, high in pairwise((0, *cuts))):
+        raise PlanError(f"{what} is {list(cuts)}, expected interior cut points: above 0 and rising")
+    return cuts
