@@ -1,0 +1,4 @@
+# What `distembed train` runs with no config: every key at its default, which a run's config.yaml lists.
+# Without data.path the data is a generated click log.
+model:
+  name: dlrm

@@ -1,0 +1,1 @@
+"""The command line: configs, data, models and the trainer. Nothing here is a public Python name."""

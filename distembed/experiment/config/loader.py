@@ -1,0 +1,93 @@
+"""Layers the schema's defaults, a file or preset with what it extends, and overrides."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from distembed.experiment.config.keys import suggestion
+from distembed.experiment.config.reader import read_file, read_override
+from distembed.experiment.config.schema import Config
+from distembed.experiment.errors import ConfigError
+
+
+@dataclasses.dataclass
+class _File(Config):
+    extends: str | None = None
+
+
+def presets() -> dict[str, Path]:
+    package = Path(__file__).parents[2]
+    # A wheel carries the presets inside the package; a checkout has them beside it.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
+    """`[CONFIG or PRESET] [key=value ...]` as the config's name and the overrides."""
+    if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
+        return arguments[0], list(arguments[1:])
+    return None, list(arguments)
+
+
+def load_config(source: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
+    """`source` is a YAML file or a preset's name."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    layers = _layers(_locate(str(source or presets()["default"]), Path()), ())
+    layers += [read_override(Config, override) for override in overrides]
+    try:
+        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), *layers)))
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
+    _check(config, "")
+    return config
+
+
+def to_yaml(config: Config) -> str:
+    """Every key, so that the file still means the same after a default has changed."""
+    from omegaconf import OmegaConf
+
+    return OmegaConf.to_yaml(dataclasses.asdict(config))
+
+
+def _locate(name: str, folder: Path) -> Path:
+    path, known = folder / Path(name).expanduser(), presets()
+    if path.exists() and not path.is_dir():
+        return path
+    if name in known:
+        return known[name]
+    if path.is_dir():
+        raise ConfigError(f"{path} is a folder, expected a config file; a run's is its config.yaml")
+    if path.suffix or len(Path(name).parts) > 1:
+        raise ConfigError(f"config file {path} does not exist")
+    raise ConfigError(f"{name} is neither a config file nor a preset; {suggestion(name, known)}")
+
+
+def _layers(path: Path, children: tuple[Path, ...]) -> list[dict[str, Any]]:
+    if path.resolve() in children:
+        raise ConfigError(
+            f"configs extend each other in a circle: {' -> '.join(map(str, (*children, path)))}"
+        )
+    values = read_file(_File, path)
+    if (base := values.pop("extends", None)) is None:
+        return [values]
+    return [*_layers(_locate(base, path.parent), (*children, path.resolve())), values]
+
+
+def _check(section: Any, prefix: str) -> None:
+    """Holds values to the limits and choices in the schema's field metadata."""
+    for field in dataclasses.fields(section):
+        key, value = prefix + field.name, getattr(section, field.name)
+        low, choices = field.metadata.get("at_least"), field.metadata.get("one_of")
+        values = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+        for item in values:
+            if dataclasses.is_dataclass(item):
+                _check(item, f"{key}.")
+            elif low is not None and item is not None and not low <= item < math.inf:
+                raise ConfigError(f"{key} is {value}, expected at least {low}")
+            elif choices and item not in choices:
+                names = ", ".join(choice or "null" for choice in choices)
+                raise ConfigError(f"{key} is {value!r}, expected one of {names}")

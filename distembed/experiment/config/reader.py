@@ -1,0 +1,191 @@
+"""Reads a YAML file or a `key=value` override into plain values, guided by the schema.
+
+YAML alone would turn the column `no` into False, the folder `007` into 7 and the separator `|` into an empty
+block. We take its syntax tree and let each key's type decide, which also gives every error a line number.
+"""
+
+import codecs
+import contextlib
+import dataclasses
+import typing
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from distembed.experiment.config.keys import alternatives, fields_of, key_suggestion
+from distembed.experiment.errors import ConfigError
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 50_000  # after aliases are expanded
+MAX_DEPTH = 32
+_NULL, _TEXT, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("null", "str", "merge"))
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
+
+
+def read_file(schema: Any, path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        raw = file.read(MAX_BYTES + 1)
+    if len(raw) > MAX_BYTES:
+        raise ConfigError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a config")
+    reader = _Reader(schema, path)
+    node = reader.parse(_decode(raw))
+    return {} if node is None else reader.value(schema, node, "")
+
+
+def read_override(schema: Any, override: str) -> dict[str, Any]:
+    """`a.b=1` as `{"a": {"b": 1}}`."""
+    key, equals, text = override.partition("=")
+    if not equals or not key.strip():
+        raise ConfigError(f"expected key=value, found {override!r}")
+    return _Reader(schema, None).entry(schema, key.strip(), text, "")
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", errors="replace")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def _scalar(kind: type, text: str) -> Any:
+    """Raises LookupError, ValueError or ArithmeticError if `text` is not of that kind."""
+    if kind is bool:
+        return {**_TRUTH, "1": True, "0": False}[text.strip().lower()]
+    if kind is int:
+        number = Decimal(text)  # 1e6 and 1_000 too
+        if abs(number) >= 2**63 or number != int(number):
+            raise ValueError(text)
+        return int(number)
+    return kind(text)
+
+
+def _guess(text: str) -> Any:
+    """An unquoted value where the schema allows any type."""
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return _TRUTH.get(text.lower(), text)
+
+
+class _Reader:
+    def __init__(self, schema: Any, path: Path | None) -> None:
+        self.schema, self.path, self.values = schema, path, 0
+
+    def error(self, message: str, mark: Any = None) -> ConfigError:
+        if self.path is None:
+            return ConfigError(message)
+        return ConfigError(f"{self.path}{f', line {mark.line + 1}' if mark else ''}: {message}")
+
+    def parse(self, text: str) -> yaml.Node | None:
+        try:
+            return yaml.compose(text, yaml.SafeLoader)
+        except yaml.MarkedYAMLError as error:
+            cause = ", ".join(filter(None, (error.context, error.problem)))
+            if "'\\t'" in cause:
+                cause = "found a tab where YAML allows only spaces"
+            what = "not valid YAML" if self.path else f"cannot read {text!r}"
+            raise self.error(f"{what}: {cause}", error.problem_mark) from None
+        except yaml.YAMLError as error:
+            raise self.error(f"not a YAML text: {str(error).splitlines()[0]}") from None
+        except RecursionError:
+            raise self.error(f"nested more than {MAX_DEPTH} deep") from None
+
+    def entry(self, hint: Any, key: str, node: yaml.Node | str, prefix: str) -> dict[str, Any]:
+        """One `key: node` of a section or map. The key may be dotted; an override's node is its text."""
+        name, dot, rest = key.partition(".")
+        if dataclasses.is_dataclass(hint):
+            inner = fields_of(hint).get(name)
+            if inner is None or (dot and _mapping_type(inner) is None):
+                advice = key_suggestion(self.schema, hint, prefix, key)
+                raise self.error(f"unknown key {prefix}{key}; {advice}", getattr(node, "start_mark", None))
+        else:
+            inner = (typing.get_args(hint) or (Any,))[-1]
+            if inner is Any or _mapping_type(inner) is None:
+                name, dot = key, ""  # a column's name may hold dots
+        if dot:
+            return {name: self.entry(_mapping_type(inner), rest, node, f"{prefix}{name}.")}
+        if isinstance(node, str):
+            node = self.override_node(inner, node)
+        return {name: self.value(inner, node, prefix + name)}
+
+    def override_node(self, hint: Any, text: str) -> yaml.Node:
+        members = alternatives(hint)
+        quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+        nested = any(_mapping_type(member) or typing.get_origin(member) is list for member in members)
+        if quoted or (nested and text.lstrip().startswith(("[", "{"))):
+            return typing.cast(yaml.Node, self.parse(text))
+        if text in ("", "null"):
+            return yaml.ScalarNode(_NULL, text)
+        if any(typing.get_origin(member) is list for member in members) and "${" not in text:
+            return typing.cast(yaml.Node, self.parse(f"[{text}]"))
+        return yaml.ScalarNode(_TEXT, text)
+
+    def value(self, hint: Any, node: yaml.Node, key: str) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES or key.count(".") > MAX_DEPTH:
+            raise self.error(f"more than {MAX_VALUES:,} values, or nested more than {MAX_DEPTH} deep")
+        members = alternatives(hint)
+        section = _mapping_type(hint)
+        items = next((typing.get_args(m)[0] for m in members if typing.get_origin(m) is list), None)
+        items = Any if hint is Any else items
+        if isinstance(node, yaml.MappingNode) and section:
+            return self.mapping(section, node, f"{key}." if key else "")
+        if isinstance(node, yaml.SequenceNode) and items:
+            return [self.value(items, item, f"{key}.{index}") for index, item in enumerate(node.value)]
+        if isinstance(node, yaml.ScalarNode):
+            if node.tag == _NULL:
+                if hint is Any or type(None) in members:
+                    return None
+                if section or items:
+                    return {} if section else []
+            elif "${" in node.value:
+                return node.value  # OmegaConf resolves it and checks the result
+            elif hint is Any or {bool, str} <= set(members):
+                guess = node.value if node.style else _guess(node.value)
+                return guess if hint is Any or isinstance(guess, bool) else node.value
+            else:
+                for kind in (bool, int, float, str):
+                    if kind in members:
+                        with contextlib.suppress(LookupError, ValueError, ArithmeticError):
+                            return _scalar(kind, node.value)
+        kinds = [typing.get_origin(member) or member for member in members if member is not type(None)]
+        expected = " or ".join(_EXPECTED.get(kind, "`key: value` pairs") for kind in kinds)
+        found = f"{node.value[:60]!r}" if isinstance(node, yaml.ScalarNode) else f"a {node.id}"
+        raise self.error(f"{key or 'the config'} is {found}, expected {expected}", node.start_mark)
+
+    def mapping(self, hint: Any, node: yaml.MappingNode, prefix: str) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        seen = set()
+        for key, value in sorted(node.value, key=lambda pair: pair[0].tag != _MERGE):
+            if not isinstance(key, yaml.ScalarNode):
+                raise self.error(f"a key is a {key.id}, expected a name", key.start_mark)
+            if key.value in seen:
+                raise self.error(f"{prefix}{key.value} is given twice", key.start_mark)
+            seen.add(key.value)
+            if key.tag == _MERGE:
+                for base in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
+                    result.update(self.value(hint, base, prefix.rstrip(".")))
+            else:
+                _add(result, self.entry(hint, key.value, value, prefix))
+        return result
+
+
+def _mapping_type(hint: Any) -> Any:
+    """The member of `hint` that holds keys, if any."""
+    for member in alternatives(hint):
+        if member is Any or dataclasses.is_dataclass(member) or typing.get_origin(member) is dict:
+            return member
+    return None
+
+
+def _add(target: dict[str, Any], entries: dict[str, Any]) -> None:
+    for key, value in entries.items():
+        if isinstance(value, dict) and isinstance(target.get(key), dict):
+            _add(target[key], value)
+        else:
+            target[key] = value
