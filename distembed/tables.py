@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -36,9 +37,21 @@ class DataType(Enum):
 TRAINABLE_DTYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16, DataType.BF16: torch.bfloat16}
 
 
+def _unsupported(default: Any, reason: str) -> Any:
+    """A setting of TorchRec's that holds its place among the arguments and must keep its default."""
+    return field(default=default, repr=False, metadata={"unsupported": reason})
+
+
+_NO_VIRTUAL_TABLES = "tables have a fixed number of rows; one too large for memory can rest on distembed.SSD"
+
+
 @dataclass
 class TableConfig:
-    """The fields that pooled and sequence tables share, in TorchRec's order."""
+    """The fields that pooled and sequence tables share, in TorchRec's order.
+
+    Initial values are uniform between `weight_init_min` and `weight_init_max`, by default ±√(1 / rows),
+    unless `init_fn` fills the table.
+    """
 
     num_embeddings: int
     embedding_dim: int
@@ -47,10 +60,20 @@ class TableConfig:
     feature_names: list[str] = field(default_factory=list)
     weight_init_max: float | None = None
     weight_init_min: float | None = None
-    _: KW_ONLY
+    num_embeddings_post_pruning: None = _unsupported(None, "prune with distembed.quantize(keep=...)")
     init_fn: Callable[[Tensor], Tensor | None] | None = None
+    need_pos: bool = _unsupported(False, "pass position weights as the batch's weights")
+    input_dim: None = _unsupported(None, "an id is one integer")
+    total_num_buckets: None = _unsupported(None, _NO_VIRTUAL_TABLES)
+    use_virtual_table: bool = _unsupported(False, _NO_VIRTUAL_TABLES)
+    virtual_table_eviction_policy: None = _unsupported(None, _NO_VIRTUAL_TABLES)
+    enable_embedding_update: bool = _unsupported(False, "write rows with distembed.load_full_state_dict")
+    stash_weights: bool = _unsupported(False, "a table can rest in host memory with distembed.Host")
 
     def __post_init__(self) -> None:
+        for setting in fields(self):
+            if "unsupported" in setting.metadata:
+                _require_default(self, setting, setting.metadata["unsupported"])
         for size in ("num_embeddings", "embedding_dim"):
             value = getattr(self, size)
             if not hasattr(value, "__index__") or value < 1:
@@ -62,6 +85,8 @@ class TableConfig:
         low, high = self.get_weight_init_min(), self.get_weight_init_max()
         if not -math.inf < low <= high < math.inf:
             raise ValueError(f"table {self.name!r}: cannot draw initial values from [{low}, {high}]")
+        if _is_uniform(self.init_fn, low, high):
+            self.init_fn = None
 
     def get_weight_init_max(self) -> float:
         return math.sqrt(1 / self.num_embeddings) if self.weight_init_max is None else self.weight_init_max
@@ -86,7 +111,6 @@ class TableConfig:
 class EmbeddingBagConfig(TableConfig):
     """A table whose rows are pooled per bag."""
 
-    _: KW_ONLY
     pooling: PoolingType = PoolingType.SUM
 
     def __post_init__(self) -> None:
@@ -97,6 +121,54 @@ class EmbeddingBagConfig(TableConfig):
 @dataclass
 class EmbeddingConfig(TableConfig):
     """A table that gives one row per id."""
+
+
+def adopt(config: Any) -> TableConfig:
+    """A checked copy, in our class, of our config or TorchRec's. With no features it reads its own name."""
+    if not is_dataclass(config) or not hasattr(config, "num_embeddings"):
+        raise TypeError(f"a table is {config!r}, expected an EmbeddingBagConfig or an EmbeddingConfig")
+    kind = EmbeddingBagConfig if hasattr(config, "pooling") else EmbeddingConfig
+    known = {setting.name for setting in fields(kind)}
+    settings = {}
+    for setting in fields(config):
+        if setting.name in known:
+            settings[setting.name] = getattr(config, setting.name)
+        elif _declared_by_torchrec(
+            config, setting.name
+        ):  # what a user's subclass adds is the user's business
+            _require_default(config, setting, "leave it at its default")
+    table = kind(**settings)
+    table.feature_names = list(table.feature_names or [table.name])
+    if isinstance(table, EmbeddingBagConfig) and table.pooling is PoolingType.NONE:
+        raise ValueError(
+            f"table {table.name!r}: pooling is NONE, expected SUM or MEAN; "
+            "an EmbeddingCollection gives one row per id"
+        )
+    return table
+
+
+def _declared_by_torchrec(config: object, name: str) -> bool:
+    return any(
+        base.__module__.startswith("torchrec.") and name in getattr(base, "__dataclass_fields__", ())
+        for base in type(config).__mro__
+    )
+
+
+def _require_default(config: Any, setting: Field, advice: str) -> None:
+    value = getattr(config, setting.name)
+    default = setting.default if setting.default_factory is MISSING else setting.default_factory()
+    if value != default:
+        raise ValueError(f"table {config.name!r}: {setting.name}={value!r} is not supported; {advice}")
+
+
+def _is_uniform(init_fn: object, low: float, high: float) -> bool:
+    """Whether this is what TorchRec puts in place of a missing `init_fn`."""
+    return (
+        isinstance(init_fn, functools.partial)
+        and init_fn.func is nn.init.uniform_
+        and not init_fn.args
+        and init_fn.keywords == {"a": low, "b": high}
+    )
 
 
 def _member(kind: type[Enum], value: object, table: str) -> Any:

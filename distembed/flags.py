@@ -1,0 +1,181 @@
+"""Switches that an operator can set, and change while a job runs.
+
+Later layers win: the defaults, the config's `flags:` section, `DISTEMBED_FLAGS="a=false,b=true"`,
+the YAML file named by `DISTEMBED_FLAGS_FILE`, and `override`.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from distembed_kernels import registry
+
+__all__ = ["Flags", "configure", "enabled", "override", "value"]
+
+_BACKENDS = ("auto", "triton", "numba", "reference")
+# File times are this coarse on some file systems, so a second edit may leave `os.stat` as it was.
+_SETTLE_SECONDS = 2.0
+
+
+@dataclass
+class Flags:
+    """Every flag, with its default."""
+
+    int32_indices: bool = True  # the kill switch: false keeps ids and offsets in int64
+    backend: str = "auto"  # or triton, numba, reference
+
+    def __post_init__(self) -> None:
+        if self.backend not in _BACKENDS:
+            raise ValueError(f"flag backend is {self.backend!r}, expected one of {', '.join(_BACKENDS)}")
+
+
+_DEFAULTS = asdict(Flags())
+
+
+def _unknown(name: object) -> str:
+    return f"unknown flag {name!r}, expected one of {', '.join(_DEFAULTS)}"
+
+
+def _checked(values: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """One layer, converted to the schema's types."""
+    if not values:
+        return {}
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    layer = {}
+    for name in values:
+        if name not in _DEFAULTS:
+            raise ValueError(f"{source}: {_unknown(name)}")
+        try:
+            flags = OmegaConf.to_object(OmegaConf.merge(Flags, {name: values[name]}))
+        except OmegaConfBaseException as error:
+            raise ValueError(f"{source}: flag {name}: {str(error).splitlines()[0]}") from None
+        except ValueError as error:
+            raise ValueError(f"{source}: {error}") from None
+        layer[name] = getattr(flags, name)
+    return layer
+
+
+@functools.lru_cache(maxsize=1)
+def _environment_layer(text: str) -> dict[str, Any]:
+    values = {}
+    for item in filter(str.strip, text.split(",")):
+        name, equals, setting = item.partition("=")
+        if not equals:
+            raise ValueError(f"DISTEMBED_FLAGS: found {item.strip()!r}, expected name=value")
+        values[name.strip()] = setting.strip()
+    return _checked(values, "DISTEMBED_FLAGS")
+
+
+def _file_layer(content: bytes | str, path: str) -> dict[str, Any]:
+    """Parses the file's bytes; a string says why there are none."""
+    import yaml
+
+    if isinstance(content, str):
+        raise ValueError(f"{path}: {content}")
+    try:
+        values = yaml.safe_load(content)
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path}: not YAML ({' '.join(str(error).split())})") from None
+    if not isinstance(values, dict):
+        found = "nothing" if values is None else repr(values)
+        raise ValueError(f"{path}: found {found}, expected `name: value` lines, or {{}} to set no flag")
+    return _checked(values, path)
+
+
+class _WatchedFile:
+    """The last good values of a file that may be rewritten at any moment."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._values: dict[str, Any] = {}
+        self._content: bytes | str | None = None
+        self._stamp: tuple[int, ...] | None = None
+        self._changed_at = 0.0
+        self._settled = False
+        self._lock = threading.Lock()
+
+    def values(self) -> dict[str, Any]:
+        try:
+            stat = os.stat(self._path)
+            stamp: tuple[int, ...] = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        except OSError:
+            stamp = ()
+        if stamp != self._stamp or not self._settled:
+            with self._lock:
+                self._refresh(stamp)
+        return self._values
+
+    def _refresh(self, stamp: tuple[int, ...]) -> None:
+        now = time.monotonic()
+        if stamp != self._stamp:
+            self._changed_at = now
+        self._settled, self._stamp = now - self._changed_at > _SETTLE_SECONDS, stamp
+        try:
+            with open(self._path, "rb") as file:
+                content: bytes | str = file.read()
+        except OSError as error:
+            content = str(error.strerror)
+        if content == self._content:
+            return
+        self._content = content
+        try:
+            self._values = _file_layer(content, self._path)
+        except ValueError as error:
+            warnings.warn(f"flags file {error}; keeping the last good values", RuntimeWarning, stacklevel=1)
+
+
+_watch = functools.lru_cache(maxsize=1)(_WatchedFile)
+_configured: dict[str, Any] = {}
+_overrides: dict[object, dict[str, Any]] = {}  # oldest first
+
+
+def value(name: str) -> Any:
+    """The flag's setting at this moment."""
+    if name not in _DEFAULTS:
+        raise ValueError(_unknown(name))
+    setting = _configured.get(name, _DEFAULTS[name])
+    if text := os.environ.get("DISTEMBED_FLAGS"):
+        setting = _environment_layer(text).get(name, setting)
+    if path := os.environ.get("DISTEMBED_FLAGS_FILE"):
+        setting = _watch(path).values().get(name, setting)
+    for layer in tuple(_overrides.values()):
+        setting = layer.get(name, setting)
+    return setting
+
+
+def enabled(name: str) -> bool:
+    """Whether an on/off flag is on at this moment."""
+    setting = value(name)
+    if not isinstance(setting, bool):
+        raise ValueError(f"flag {name} is not an on/off flag; read it with flags.value({name!r})")
+    return setting
+
+
+@contextmanager
+def override(**values: Any) -> Iterator[None]:
+    """Sets flags inside a `with` block, for the whole process: backward may run on another thread."""
+    token = object()
+    _overrides[token] = _checked(values, "flags.override")
+    try:
+        yield
+    finally:
+        del _overrides[token]
+
+
+def configure(values: Flags | Mapping[str, Any]) -> None:
+    """Replaces the layer that a config's `flags:` section sets."""
+    global _configured
+    _configured = _checked(asdict(values) if isinstance(values, Flags) else values, "flags")
+
+
+registry.follow(functools.partial(value, "backend"))

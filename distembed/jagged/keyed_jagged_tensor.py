@@ -1,0 +1,224 @@
+"""A batch: the bags of several features."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from distembed.errors import InputError
+from distembed.jagged.bags import joined, no_bags, no_bags_like, offsets_of
+from distembed.jagged.container import Device, braces, position, prefix_sums, register
+from distembed.jagged.jagged_tensor import JaggedTensor
+from distembed.jagged.keyed_bags import KeyedBags
+
+
+class KeyedJaggedTensor(KeyedBags):
+    """The first key's bag for every sample, then the second key's, and so on, laid end to end.
+
+    Give `lengths`, `offsets` or both. The tensors are neither copied nor read; `forward` checks them.
+
+    In a variable batch key `k` has `sum(stride_per_key_per_rank[k])` bags, and
+    `inverse_indices = (keys, indices)` says that sample `i` uses its bag `indices[k, i]`.
+
+    `length_per_key`, if known, saves a wait for the device. The other `*_per_key` arguments and
+    `jt_dict` follow from the rest, and are worked out from those.
+    """
+
+    @staticmethod
+    def from_lengths_sync(
+        keys: list[str],
+        values: Tensor,
+        lengths: Tensor,
+        weights: Tensor | None = None,
+        stride: int | None = None,
+        stride_per_key_per_rank: list[list[int]] | None = None,
+        inverse_indices: tuple[list[str], Tensor] | None = None,
+    ) -> KeyedJaggedTensor:
+        return KeyedJaggedTensor(
+            keys,
+            values,
+            weights,
+            lengths,
+            None,
+            stride,
+            stride_per_key_per_rank,
+            inverse_indices=inverse_indices,
+        ).sync()
+
+    @staticmethod
+    def from_offsets_sync(
+        keys: list[str],
+        values: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None = None,
+        stride: int | None = None,
+        stride_per_key_per_rank: list[list[int]] | None = None,
+        inverse_indices: tuple[list[str], Tensor] | None = None,
+    ) -> KeyedJaggedTensor:
+        return KeyedJaggedTensor(
+            keys,
+            values,
+            weights,
+            None,
+            offsets,
+            stride,
+            stride_per_key_per_rank,
+            inverse_indices=inverse_indices,
+        ).sync()
+
+    @staticmethod
+    def from_jt_dict(jt_dict: dict[str, JaggedTensor]) -> KeyedJaggedTensor:
+        """The batch is variable if the keys' numbers of bags differ."""
+        strides = [jagged.lengths().shape[0] for jagged in jt_dict.values()]
+        even = all(stride == strides[0] for stride in strides)
+        return KeyedJaggedTensor(
+            list(jt_dict),
+            **joined(list(jt_dict.values())),
+            stride_per_key_per_rank=None if even else [[stride] for stride in strides],
+        ).sync()
+
+    @staticmethod
+    def concat(kjt_list: list[KeyedJaggedTensor]) -> KeyedJaggedTensor:
+        """All the keys of several batches of the same samples."""
+        arguments = joined(kjt_list)
+        variable = [kjt.variable_stride_per_key() for kjt in kjt_list]
+        inverses = [kjt.inverse_indices() for kjt in kjt_list if kjt.inverse_indices_or_none() is not None]
+        if any(variable) != all(variable) or 0 < len(inverses) < len(kjt_list):
+            raise InputError("cannot join batches unless all or none are variable and have inverse_indices")
+        sizes = [kjt.stride() for kjt in kjt_list]
+        if (inverses or not variable[0]) and any(size != sizes[0] for size in sizes):
+            raise InputError(f"cannot join batches of sizes {sizes}, expected one size")
+        if variable[0]:
+            arguments["stride_per_key_per_rank"] = _chain([kjt.stride_per_key_per_rank() for kjt in kjt_list])
+        else:
+            arguments["stride"] = sizes[0]
+        if inverses:
+            names, indices = [pair[0] for pair in inverses], [pair[1] for pair in inverses]
+            arguments["inverse_indices"] = (_chain(names), torch.cat(indices))
+        counts = [kjt.length_per_key_or_none() for kjt in kjt_list]
+        if all(known is not None for known in counts):
+            arguments["length_per_key"] = _chain(counts)
+        return KeyedJaggedTensor(_chain([kjt.keys() for kjt in kjt_list]), **arguments)
+
+    @staticmethod
+    def empty(
+        is_weighted: bool = False,
+        device: torch.device | None = None,
+        values_dtype: torch.dtype | None = None,
+        weights_dtype: torch.dtype | None = None,
+        lengths_dtype: torch.dtype = torch.int32,
+    ) -> KeyedJaggedTensor:
+        return KeyedJaggedTensor(
+            [], **no_bags(is_weighted, device, values_dtype, weights_dtype, lengths_dtype)
+        )
+
+    @staticmethod
+    def empty_like(kjt: KeyedJaggedTensor, device: torch.device | None = None) -> KeyedJaggedTensor:
+        """No keys, in `kjt`'s types; or, given a device, room there for `copy_(kjt)`."""
+        if device is not None:
+            return kjt._map(lambda tensor: torch.empty_like(tensor, device=device))
+        if kjt.variable_stride_per_key():
+            return KeyedJaggedTensor([], **no_bags_like(kjt), stride_per_key_per_rank=[])
+        return KeyedJaggedTensor([], **no_bags_like(kjt), stride=kjt.stride())
+
+    def copy_(self, kjt: KeyedJaggedTensor, non_blocking: bool = False) -> KeyedJaggedTensor:
+        if list(kjt.keys()) != list(self._keys):
+            raise InputError(f"cannot copy a batch with keys {kjt.keys()} into one with {self._keys}")
+        inverse_keys, inverse = kjt.inverse_indices_or_none() or ([], None)
+        self._copy_tensors(kjt, non_blocking, inverse=inverse)
+        self._inverse_keys, self._stride = inverse_keys, kjt.stride()
+        self._strides = kjt.stride_per_key_per_rank() if kjt.variable_stride_per_key() else None
+        self._length_per_key = kjt.length_per_key_or_none()
+        return self
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        mapped = super()._map(function)
+        mapped._stride, mapped._length_per_key = self._stride, self.length_per_key_or_none()
+        return mapped
+
+    def to(self, device: Device, non_blocking: bool = False, dtype: torch.dtype | None = None) -> Self:
+        """`dtype` applies to the weights."""
+        moved = super().to(device, non_blocking)
+        if dtype is not None and moved._weights is not None:
+            moved._weights = moved._weights.to(dtype)
+        return moved
+
+    def clear_storage(self) -> int:
+        """Frees the memory behind the bags, whoever else holds it, and returns the bytes freed."""
+        held = [self._values, self._weights, self.lengths_or_none(), self.offsets_or_none()]
+        tensors = [tensor for tensor in held if tensor is not None]
+        for tensor in tensors:
+            tensor.untyped_storage().resize_(0)
+        return sum(tensor.nbytes for tensor in tensors)
+
+    def _parts(self, segments: Sequence[int]) -> list[JaggedTensor]:
+        """Views of the bags of the first `segments[0]` keys, the next `segments[1]`, and so on."""
+        starts = prefix_sums(segments)
+        spans = list(zip(starts, [*starts[1:], len(self._keys)], strict=True))
+        counts, strides = (
+            [sum(sizes[start:end]) for start, end in spans]
+            for sizes in (self.length_per_key(), self.stride_per_key())
+        )
+        values, lengths = self._values.split(counts), self.lengths().reshape(-1).split(strides)
+        weights = [None] * len(spans) if self._weights is None else self._weights.split(counts)
+        return [JaggedTensor(values[part], weights[part], lengths[part]) for part in range(len(segments))]
+
+    def _of_keys(self, indices: Sequence[int], **tensors: Any) -> KeyedJaggedTensor:
+        """A batch of these keys, around tensors that already hold their bags."""
+        counts, strides = self.length_per_key_or_none(), self.stride_per_key_per_rank()
+        return KeyedJaggedTensor(
+            [self._keys[index] for index in indices],
+            **tensors,
+            stride=self.stride(),
+            stride_per_key_per_rank=None if self._strides is None else [strides[index] for index in indices],
+            length_per_key=None if counts is None else [counts[index] for index in indices],
+        )
+
+    def __getitem__(self, key: str) -> JaggedTensor:
+        return self._parts([position(self.index_per_key(), key), 1])[1]
+
+    def to_dict(self, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
+        parts = self._parts([1] * len(self._keys))
+        for part in parts if compute_offsets else ():
+            part._offsets = offsets_of(part.lengths())
+        return dict(zip(self._keys, parts, strict=True))
+
+    def split(self, segments: list[int]) -> list[KeyedJaggedTensor]:
+        """Views of the first `segments[0]` keys, the next `segments[1]`, and so on."""
+        if any(size < 0 for size in segments) or sum(segments) > len(self._keys):
+            raise InputError(f"cannot split {len(self._keys)} keys into groups of {segments}")
+        return [
+            self if size == len(self._keys) else self._of_keys(range(start, start + size), **part._tensors())
+            for start, size, part in zip(prefix_sums(segments), segments, self._parts(segments), strict=False)
+        ]
+
+    def permute(self, indices: list[int], indices_tensor: Tensor | None = None) -> KeyedJaggedTensor:
+        """The keys at `indices`, which may repeat or leave out some. Their tensor form is not needed."""
+        if any(not 0 <= index < len(self._keys) for index in indices):
+            raise InputError(f"indices are {indices}, expected positions among {len(self._keys)} keys")
+        parts = self._parts([1] * len(self._keys))
+        tensors = joined([parts[index] for index in indices]) if indices else no_bags_like(self)
+        return self._of_keys(indices, **tensors)
+
+    def flatten_lengths(self) -> KeyedJaggedTensor:
+        return self._of_keys(range(len(self._keys)), **self._parts([len(self._keys)])[0]._tensors())
+
+    def __str__(self) -> str:
+        try:
+            bags = [part._entries() for part in self._parts([1] * len(self._keys))] if self._keys else []
+        except InputError:
+            return repr(self)
+        texts = [lines[0] if len(lines) == 1 else "{\n    " + ",\n    ".join(lines) + "\n}" for lines in bags]
+        return braces(
+            "KeyedJaggedTensor", [f'"{key}": {text}' for key, text in zip(self._keys, texts, strict=True)]
+        )
+
+
+def _chain(lists: Sequence[Any]) -> list[Any]:
+    return [item for items in lists for item in items]
+
+
+register(KeyedJaggedTensor)
