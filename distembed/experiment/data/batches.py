@@ -1,0 +1,100 @@
+"""Cuts a split into global batches, and each global batch into the ranks' shares."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed.experiment.data.rows import Rows, transposed
+from distembed.jagged import KeyedJaggedTensor
+
+# A shuffle draws runs of neighbouring rows from all over the split, and mixes one window of them at a time.
+RUNS_PER_WINDOW = 256
+WINDOW_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's share of a global batch."""
+
+    dense: Tensor  # [rows, dense columns] float32
+    sparse: KeyedJaggedTensor
+    labels: Tensor  # [rows] float32; NaN in batches for prediction
+    global_rows: int
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Batch:
+        return Batch(
+            self.dense.to(device, non_blocking=non_blocking),
+            self.sparse.to(torch.device(device), non_blocking=non_blocking),
+            self.labels.to(device, non_blocking=non_blocking),
+            self.global_rows,
+        )
+
+
+class Window(Protocol):
+    def take(self, rows: np.ndarray) -> Rows: ...
+
+
+class Source(Protocol):
+    """The rows of one split."""
+
+    count: int
+    row_bytes: int  # on average
+
+    def window(self, starts: np.ndarray, sizes: np.ndarray) -> Window:
+        """These runs of rows, one after another."""
+
+
+def to_batch(rows: Rows, keys: Sequence[str], global_rows: int) -> Batch:
+    sparse = KeyedJaggedTensor(
+        keys=list(keys),
+        values=torch.from_numpy(transposed(rows.lengths, rows.ids).astype(np.int64)),
+        lengths=torch.from_numpy(rows.lengths.T.astype(np.int64, order="C").ravel()),
+    )
+    return Batch(torch.from_numpy(rows.dense), sparse, torch.from_numpy(rows.labels), global_rows)
+
+
+class Order:
+    """One pass over a source, shuffled by `key` if there is one. It holds one window at a time."""
+
+    def __init__(self, source: Source, key: tuple[int, int] | None) -> None:
+        self._source, self._key = source, key
+        run = max(1, WINDOW_BYTES // RUNS_PER_WINDOW // source.row_bytes)
+        starts = np.arange(0, source.count, run)
+        self._starts = starts if key is None else np.random.default_rng(key).permutation(starts)
+        self._sizes = np.minimum(run, source.count - self._starts)
+        self._firsts = (np.cumsum(self._sizes) - self._sizes)[::RUNS_PER_WINDOW]  # of each window
+        self._held: tuple[int, Window, np.ndarray] | None = None
+
+    def rows(self, start: int, stop: int) -> Rows:
+        parts: list[Rows] = []
+        while start < stop or not parts:
+            index = int(np.searchsorted(self._firsts, start, side="right")) - 1
+            window, order = self._window(index)
+            first = self._firsts[index]
+            parts.append(window.take(order[start - first : stop - first]))
+            start += len(parts[-1])
+        return Rows.join(parts)
+
+    def _window(self, index: int) -> tuple[Window, np.ndarray]:
+        if self._held is None or self._held[0] != index:
+            runs = slice(index * RUNS_PER_WINDOW, (index + 1) * RUNS_PER_WINDOW)
+            order = np.arange(self._sizes[runs].sum())
+            if self._key is not None:
+                np.random.default_rng((*self._key, index + 1)).shuffle(order)
+            self._held = index, self._source.window(self._starts[runs], self._sizes[runs]), order
+        return self._held[1:]
+
+
+def shares(
+    count: int, batch_size: int, rank: int, world_size: int, start: int
+) -> Iterator[tuple[int, int, int]]:
+    """For each global batch from `start` on: where this rank's rows start and stop, and the batch's size."""
+    for first in range(start * batch_size, count, batch_size):
+        size = min(batch_size, count - first)
+        yield first + size * rank // world_size, first + size * (rank + 1) // world_size, size

@@ -1,0 +1,102 @@
+"""A generated click log: long-tailed ids, multi-hot features, dense features and a planted signal.
+
+A row is a function of the seed and its number, so a rank generates only the rows it trains on.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from distembed.experiment.data.config import GeneratedConfig
+from distembed.experiment.data.features import DenseFeature, SparseFeature
+from distembed.experiment.data.hashing import mix
+from distembed.experiment.data.rows import Rows, spans, transposed
+
+_ZIPF = 1.05
+_SCATTER = 2_654_435_761  # a prime above every table size, so multiplying by it permutes the rows
+_LENGTH, _ID, _EFFECT, _TASTE, _DENSE, _SLOPE, _LABEL = range(7)
+
+
+def generated_features(log: GeneratedConfig) -> tuple[list[SparseFeature], list[DenseFeature]]:
+    sparse = [
+        SparseFeature(
+            name=f"C{number}",
+            column=f"C{number}",
+            rows=min(rows, log.max_rows or rows),
+            ids_per_sample=float(ids),
+            mapping="index",
+            numeric=True,
+            separator="|" if ids > 1 else None,
+        )
+        for number, (rows, ids) in enumerate(zip(log.rows, log.ids_per_sample, strict=True), 1)
+    ]
+    return sparse, [DenseFeature(f"I{number + 1}") for number in range(log.dense)]
+
+
+class ClickLog:
+    def __init__(self, log: GeneratedConfig, seed: int) -> None:
+        self.row_bytes = 4 * (1 + log.dense + sum(log.ids_per_sample))
+        self._log = log
+        self._features = generated_features(log)[0]
+        self._seed = int(mix(np.array([seed], np.uint64))[0])
+
+    def rows(self, numbers: np.ndarray) -> Rows:
+        count, width = len(numbers), self._log.dense
+        dense = self._centred(_DENSE, 0, numbers[:, None] * width + np.arange(width))
+        slopes = self._centred(_SLOPE, 0, np.arange(width))
+        logits = 0.7 * (dense * slopes).sum(axis=1) / max(width, 1) ** 0.5 - 1.2
+        lengths, ids, tastes = [], [], []
+        for feature in range(len(self._features)):
+            sizes, values = self._bags(feature, numbers)
+            owners = np.repeat(np.arange(count), sizes)
+            scale = np.maximum(sizes, 1) ** -0.5
+            effects = np.bincount(owners, self._centred(_EFFECT, feature, values), count)
+            logits += 1.5 * effects * scale / len(self._features) ** 0.5
+            if feature < 2:
+                tastes.append(np.bincount(owners, self._centred(_TASTE, feature, values), count) * scale)
+            lengths.append(sizes)
+            ids.append(values)
+        logits += 0.8 * np.prod(tastes, axis=0)  # an interaction, which a linear model cannot learn
+        labels = self._uniform(_LABEL, 0, numbers) < 1 / (1 + np.exp(-logits))
+        bags = np.array(lengths, np.uint16)
+        row_major = transposed(bags, np.concatenate(ids).astype(np.int32))
+        return Rows(dense.astype(np.float32), labels.astype(np.float32), bags.T, row_major)
+
+    def _bags(self, feature: int, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows, mean = self._features[feature].rows, self._log.ids_per_sample[feature]
+        sizes = np.full(len(numbers), mean)
+        if self._log.ragged and mean > 1:
+            sizes = (self._uniform(_LENGTH, feature, numbers) * (2 * mean + 1)).astype(np.int64)
+        draws = self._uniform(_ID, feature, spans(numbers * 2 * mean, sizes))
+        ranks = (1 + draws * ((rows + 1) ** (1 - _ZIPF) - 1)) ** (1 / (1 - _ZIPF))
+        return sizes, ranks.astype(np.int64) * _SCATTER % rows
+
+    def _uniform(self, purpose: int, feature: int, counters: np.ndarray) -> np.ndarray:
+        stream = mix(np.array([self._seed ^ (feature << 3 | purpose)], np.uint64))
+        return (mix(counters.astype(np.uint64) + stream) >> np.uint64(11)).view(np.int64) * 2.0**-53
+
+    def _centred(self, purpose: int, feature: int, counters: np.ndarray) -> np.ndarray:
+        """Draws with mean 0 and variance 1."""
+        return (self._uniform(purpose, feature, counters) - 0.5) * 12**0.5
+
+
+class GeneratedSplit:
+    """`count` rows of the log, from row `first` on."""
+
+    def __init__(self, log: ClickLog, first: int, count: int) -> None:
+        self.count, self.row_bytes = count, log.row_bytes
+        self._log, self._first = log, first
+
+    def window(self, starts: np.ndarray, sizes: np.ndarray) -> _Window:
+        return _Window(self._log, self._first + spans(starts, sizes))
+
+
+@dataclass(frozen=True)
+class _Window:
+    log: ClickLog
+    numbers: np.ndarray
+
+    def take(self, rows: np.ndarray) -> Rows:
+        return self.log.rows(self.numbers[rows])
