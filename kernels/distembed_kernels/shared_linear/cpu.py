@@ -1,0 +1,167 @@
+"""A panel's rows are the lanes of a vector, so each column costs a mask, a conversion and a multiply-add.
+
+Two things are done to the input once instead of to every code. A code is masked where it lies in its word,
+and its input is divided by the power of two that a shift would have removed. And the zero point is applied
+per span of columns: Σ x·scale·(code − zero) = scale·(Σ x·code − zero·Σ x).
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from torch import Tensor
+
+from distembed_kernels import simd, threads
+from distembed_kernels.panels import LANES, STEP, Layout
+
+_TILE = 4  # tokens that share one unpacking; their sums fill half of AVX2's registers
+_TASK_TOKENS, _TASK_PANELS = 64, 32  # a task's inputs stay in L2 while its panels pass through L1
+_SPAN = 128  # longer sums would lose digits when the zero point is subtracted
+_AHEAD = 2048  # bytes of prefetch
+_F32, _I8, _I16, _I32, _I64 = ir.FloatType(), *map(ir.IntType, (8, 16, 32, 64))
+_FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
+
+
+def linear(packed: Tensor, x: Tensor, layout: Layout, out: Tensor) -> None:
+    x, span = x.float(), math.gcd(layout.group_size, _SPAN)
+    inputs = x.view(-1, STEP) * _unshift(layout.bits)
+    sums = x.view(-1, span).sum(1)
+    scales, words, zeros = (packed.data_ptr() + start for start in layout.bounds[:3])
+    threads.run(
+        _kernel(layout.bits),
+        threads.count(out.numel() * layout.width / 32),
+        (scales, words, 0 if layout.symmetric else zeros),
+        (inputs.data_ptr(), sums.data_ptr(), out.data_ptr()),
+        (len(x), layout.rows, layout.width, layout.group_size, span),
+    )
+
+
+@functools.cache
+def _unshift(bits: int) -> Tensor:
+    return torch.from_numpy(np.float32([0.5 ** (column * bits % 16) for column in range(STEP)]))
+
+
+@functools.cache
+def _kernel(bits: int) -> Any:
+    def multiply(
+        queue: np.ndarray, matrix: tuple[int, ...], operands: tuple[int, ...], sizes: tuple[int, ...]
+    ) -> int:
+        scales, words, zeros = matrix
+        inputs, sums, out = operands
+        tokens, rows, width, group_size, span = sizes
+        panels, groups, spans = -(-rows // LANES), width // group_size, width // span
+        shape = (groups, group_size // span, span // STEP)
+        blocks = -(-panels // _TASK_PANELS)
+        while True:
+            task = simd.next_task(queue)
+            first_token, first_panel = task // blocks * _TASK_TOKENS, task % blocks * _TASK_PANELS
+            if first_token >= tokens:
+                return 0
+            stop = min(first_token + _TASK_TOKENS, tokens)
+            for panel in range(first_panel, min(first_panel + _TASK_PANELS, panels)):
+                row, token = panel * LANES, first_token
+                place = (
+                    scales + row * groups * 4,
+                    words + row * width * bits // 8,
+                    zeros + row * groups if zeros else 0,
+                )
+                while token < stop:
+                    source = (inputs + token * width * 4, sums + token * spans * 4)
+                    if token + _TILE <= stop:
+                        for total in _dot(bits, _TILE, place, source, shape):
+                            simd.store(out + token * rows * 4, row, rows, total)
+                            token += 1
+                    else:
+                        simd.store(out + token * rows * 4, row, rows, _dot(bits, 1, place, source, shape)[0])
+                        token += 1
+
+    return simd.jit(multiply)
+
+
+@intrinsic(prefer_literal=True)
+def _dot(_: Any, bits: Any, tokens: Any, place: Any, source: Any, shape: Any) -> Any:
+    """A panel's products with each of `tokens` consecutive inputs. Python's loops unroll; `for_range`'s run."""
+    result = types.UniTuple(simd.Vector(LANES), tokens.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        unpacked = (cgutils.unpack_tuple(builder, value) for value in values[2:])
+        totals = _emit_dot(builder, bits.literal_value, tokens.literal_value, *unpacked)
+        return context.make_tuple(builder, result, totals)
+
+    return result(bits, tokens, place, source, shape), emit
+
+
+def _emit_dot(builder: Any, bits: int, tokens: int, place: Any, source: Any, shape: Any) -> list[Any]:
+    (scales, words, zeros), (inputs, sums), (groups, group_spans, span_steps) = place, source, shape
+    spans = builder.mul(groups, group_spans)
+    steps = builder.mul(spans, span_steps)
+
+    def at(outer: Any, size: Any, inner: Any) -> Any:
+        return builder.add(builder.mul(outer, size), inner)
+
+    def scalar(address: Any, index: Any) -> Any:
+        return simd.splat(builder, builder.load(simd.pointer(builder, address, index, _F32)), LANES)
+
+    def accumulate(slot: Any, left: Any, right: Any) -> None:
+        name = f"llvm.fmuladd.v{LANES}f32"
+        builder.store(simd.call(builder, name, _FLOATS, left, right, builder.load(slot)), slot)
+
+    def cleared(count: int) -> list[Any]:
+        return [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in range(count)]
+
+    totals = cleared(tokens)
+    with cgutils.for_range(builder, groups) as group:
+        scale = _load_lanes(builder, scales, group.index, _F32)
+        zero = cgutils.alloca_once_value(builder, _FLOATS([2.0 ** (bits - 1)] * LANES))
+        with builder.if_then(builder.icmp_signed("!=", zeros, _I64(0))):
+            builder.store(builder.uitofp(_load_lanes(builder, zeros, group.index, _I8), _FLOATS), zero)
+        with cgutils.for_range(builder, group_spans) as within:
+            span = at(group.index, group_spans, within.index)
+            # A lone token alternates between sums, or each multiply-add would wait for the last.
+            parts = [cleared(2 if tokens == 1 else 1) for _ in range(tokens)]
+            with cgutils.for_range(builder, span_steps) as inside:
+                step = at(span, span_steps, inside.index)
+                for column, codes in enumerate(_codes(builder, words, step, bits)):
+                    for token, slots in enumerate(parts):
+                        index = at(at(_I64(token), steps, step), _I64(STEP), _I64(column))
+                        accumulate(slots[column % len(slots)], codes, scalar(inputs, index))
+            for token, slots in enumerate(parts):
+                accumulate(
+                    slots[0], builder.fneg(builder.load(zero)), scalar(sums, at(_I64(token), spans, span))
+                )
+                accumulate(totals[token], scale, functools.reduce(builder.fadd, map(builder.load, slots)))
+    return [builder.load(total) for total in totals]
+
+
+def _codes(builder: Any, words: Any, step: Any, bits: int) -> Iterator[Any]:
+    """Each column of a step as floats, still multiplied by 2^(its position in its word)."""
+    size = bits * LANES * 2
+    start = builder.add(words, builder.mul(step, _I64(size)))
+    for line in range(0, size, 64):
+        ahead = simd.pointer(builder, start, _I64(_AHEAD + line), _I8)
+        simd.call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, _I32(0), _I32(3), _I32(1))
+
+    @functools.cache
+    def word(number: int) -> Any:
+        return builder.zext(_load_lanes(builder, start, _I64(number), _I16), _INTS)
+
+    for column in range(STEP):
+        number, shift = divmod(column * bits, 16)
+        value = word(number)
+        if shift + bits > 16:
+            value = builder.or_(value, builder.shl(word(number + 1), _INTS([16] * LANES)))
+        yield builder.sitofp(builder.and_(value, _INTS([(2**bits - 1) << shift] * LANES)), _FLOATS)
+
+
+def _load_lanes(builder: Any, address: Any, index: Any, element: Any) -> Any:
+    first = builder.mul(index, _I64(LANES))
+    return builder.load(
+        simd.pointer(builder, address, first, element, ir.VectorType(element, LANES)), align=1
+    )
