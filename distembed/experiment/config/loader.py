@@ -4,12 +4,14 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from distembed.experiment.config.keys import suggestion
 from distembed.experiment.config.reader import read_file, read_override
 from distembed.experiment.config.schema import Config
 from distembed.experiment.errors import ConfigError
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass
@@ -33,15 +35,23 @@ def split_arguments(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
 
 def load_config(source: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
     """`source` is a YAML file or a preset's name."""
+    return apply_overrides(
+        Config, overrides, _layers(_locate(str(source or presets()["default"]), Path()), ())
+    )
+
+
+def apply_overrides(schema: type[T], overrides: Sequence[str], layers: Sequence[dict[str, Any]] = ()) -> T:
+    """The dataclass `schema` with its defaults, then `layers`, then `key=value` overrides."""
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
-    layers = _layers(_locate(str(source or presets()["default"]), Path()), ())
-    layers += [read_override(Config, override) for override in overrides]
+    layers = [*layers, *(read_override(schema, override) for override in overrides)]
     try:
-        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), *layers)))
+        config = cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), *layers)))
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
+    except ValueError as error:  # from a section's own checks
+        raise ConfigError(str(error)) from None
     _check(config, "")
     return config
 

@@ -16,10 +16,6 @@ def _one_of(*choices: str | None) -> Any:
     return field(default=choices[0], metadata={"one_of": choices})
 
 
-def _widths(*default: int) -> Any:
-    return field(default_factory=lambda: list(default), metadata={"at_least": 1})
-
-
 @dataclass
 class ModelConfig:
     name: str = "dlrm"  # or dcn, or the user's `module:Class` or `file.py:Class`
@@ -28,8 +24,9 @@ class ModelConfig:
     data_type: str = _one_of("fp32", "fp16", "bf16")
     init_range: float | None = _at_least(0, 0.05)  # null: ±√(1 / rows)
     linear: bool = True
-    bottom: list[int] = _widths(64)  # hidden layers; a last one of `embedding_dim` follows
-    top: list[int] = _widths(64, 32)  # hidden layers; the logit follows
+    # Hidden layers. The bottom MLP ends with one more of `embedding_dim`, and the top one with the logit.
+    bottom: list[int] = field(default_factory=lambda: [64], metadata={"at_least": 1})
+    top: list[int] = field(default_factory=lambda: [64, 32], metadata={"at_least": 1})
     cross_layers: int = _at_least(1, 2)
     cross_rank: int = _at_least(1, 32)
     options: dict[str, Any] = field(default_factory=dict)  # for the user's class
@@ -54,10 +51,10 @@ class OptimizersConfig:
 @dataclass
 class TrainConfig:
     epochs: int = _at_least(1, 20)
-    batch_size: int = _at_least(1, 512)  # over all ranks
+    batch_size: int | None = _at_least(1, None)  # over all ranks; null follows the size of the data
     max_steps: int | None = _at_least(1, None)
     eval_every: int | None = _at_least(1, None)
-    patience: int | None = _at_least(1, 4)
+    patience: int | None = _at_least(1, 8)
     log_every: int = _at_least(1, 50)
     prefetch: bool = True
     device: str = _one_of("auto", "cpu", "cuda")
@@ -80,9 +77,12 @@ class StorageConfig:
 @dataclass
 class ShardingConfig:
     plan: str | None = None  # a saved plan, in place of planning
-    kinds: dict[str, str] = field(default_factory=dict)  # by table name or pattern, as are the next two
+    kinds: dict[str, str] = field(default_factory=dict)  # by table name or pattern, as are the next three
     strategy: dict[str, str] = field(default_factory=dict)
     storage: dict[str, StorageConfig] = field(default_factory=dict)
+    ranks: dict[str, list[int]] = field(default_factory=dict)
+    together: list[list[str]] = field(default_factory=list)
+    calibration: str | None = None  # rates that `distembed plan` measured
     index_dtype: str = _one_of("int64", "int32")
     comm_dtype: str | None = _one_of(None, "fp16", "bf16")
 

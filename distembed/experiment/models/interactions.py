@@ -7,17 +7,17 @@ from torch import Tensor, nn
 class PairwiseDots(nn.Module):
     """DLRM (Naumov et al., 2019): the first vector, and the dot product of every pair."""
 
-    pairs: Tensor
-
     def __init__(self, vectors: int, dim: int) -> None:
         super().__init__()
-        pairs = [row * vectors + column for row in range(vectors) for column in range(row)]
-        self.register_buffer("pairs", torch.tensor(pairs, dtype=torch.int64), persistent=False)
-        self.out_features = dim + len(pairs)
+        self.out_features = dim + vectors * (vectors - 1) // 2
 
     def forward(self, vectors: Tensor) -> Tensor:
+        count = vectors.shape[1]
+        pairs = torch.tril_indices(
+            count, count, -1, device=vectors.device
+        )  # DDP would send a buffer every step
         dots = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)
-        return torch.cat([vectors[:, 0], dots.index_select(1, self.pairs)], dim=1)
+        return torch.cat([vectors[:, 0], dots.index_select(1, pairs[0] * count + pairs[1])], dim=1)
 
 
 class CrossNetwork(nn.Module):

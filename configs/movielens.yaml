@@ -1,0 +1,5 @@
+# MovieLens, any edition: will this user rate this movie 4 or more?
+#   distembed train movielens data.path=ml-1m
+data:
+  format: movielens
+  positive_from: 4

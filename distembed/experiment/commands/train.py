@@ -1,0 +1,39 @@
+"""`distembed train`."""
+
+import os
+
+import click
+
+from distembed.experiment.config import Config, split_arguments
+from distembed.experiment.job import join
+from distembed.experiment.launcher import launch
+from distembed.experiment.training.resuming import config_for, earlier_run
+
+
+@click.command("train", short_help="Train and evaluate a model.")
+@click.argument("arguments", nargs=-1, metavar="[CONFIG or PRESET] [key=value ...]")
+@click.option("--nproc", type=click.IntRange(min=1), help="Start this many ranks here, through torchrun.")
+def command(arguments: tuple[str, ...], nproc: int | None) -> None:
+    """Train a model, and evaluate its best checkpoint on held-out rows.
+
+    With no config it trains on a generated click log. The presets are default, movietweetings, movielens,
+    criteo and mlperf-dcnv2. On a file of your own:
+
+    \b
+      distembed train data.path=clicks.csv data.label=clicked output=run
+    """
+    config = config_for(*split_arguments(arguments))
+    if nproc is not None and "TORCHELASTIC_RUN_ID" in os.environ:
+        raise click.ClickException("torchrun has started the ranks already; drop --nproc")
+    if nproc is None or nproc == 1:
+        _train(config)
+    else:
+        earlier_run(config)  # refuses a taken folder without the wait for ranks to start
+        launch(nproc, _train, config)
+
+
+def _train(config: Config) -> None:
+    from distembed.experiment.training.start import train  # loads pyarrow, which `--help` does not need
+
+    with join(config.train.device) as job:
+        train(config, job)

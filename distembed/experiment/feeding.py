@@ -1,0 +1,64 @@
+"""Runs a model on batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from distembed.experiment.errors import ConfigError
+from distembed.experiment.job import Job
+from distembed.experiment.metrics import Scores, Tally
+
+if TYPE_CHECKING:
+    from distembed.experiment.data import Batch
+
+
+def logits_of(model: nn.Module, batch: Batch) -> Tensor:
+    logits, rows = model(batch.dense, batch.sparse), len(batch.labels)
+    if not isinstance(logits, Tensor) or logits.shape not in ((rows,), (rows, 1)):
+        found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ConfigError(f"the model returned {found} for {rows} samples, expected one logit for each")
+    return logits.flatten()
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, batches: Iterable[Batch], job: Job) -> Scores:
+    """Scores over the batches of all ranks. `model` is in evaluation mode and not wrapped in DDP."""
+    tally = Tally(job)
+    for batch in batches:
+        batch = batch.to(job.device, non_blocking=True)
+        tally.add(logits_of(model, batch), batch.labels)
+    return tally.scores()
+
+
+def prefetched(collections: Iterable[Any], batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Yields each batch once the routing of the next has started.
+
+    A hook swaps the batch for its ticket at each collection, so that a user's model sees an ordinary
+    batch and may hold several collections.
+    """
+
+    def start(batch: Batch | None) -> dict[Any, object]:
+        return {} if batch is None else {each: each.prefetch(batch.sparse) for each in collections}
+
+    batch = next(batches, None)
+    tickets = start(batch)
+    while batch is not None:
+        following = next(batches, None)
+        coming = start(following)
+        with ExitStack() as hooks:
+            for collection in tickets:
+                hooks.enter_context(collection.register_forward_pre_hook(partial(_redeem, batch, tickets)))
+            yield batch
+        batch, tickets = following, coming
+
+
+def _redeem(batch: Batch, tickets: dict[Any, object], collection: nn.Module, arguments: tuple) -> Any:
+    if arguments and arguments[0] is batch.sparse and collection in tickets:
+        return (tickets.pop(collection), *arguments[1:])
+    return None

@@ -1,0 +1,94 @@
+"""From a config and its data to a planned, sharded model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import islice
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+from torch import nn
+
+import distembed as de
+from distembed.experiment.config import Config
+from distembed.experiment.config.keys import suggestion
+from distembed.experiment.errors import ConfigError
+from distembed.experiment.job import Job
+from distembed.experiment.models import build_model
+from distembed.experiment.optimizers import table_optimizer_class
+from distembed.planning import SSD, Host, Plan, Topology
+from distembed.tables import find_collections
+
+if TYPE_CHECKING:
+    from distembed.experiment.data import Dataset, Encoder
+
+T = TypeVar("T")
+_DTYPES = {"int64": torch.int64, "int32": torch.int32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_SAMPLE_ROWS = 8192  # that the planner measures id skew on
+
+
+def batch_size_for(config: Config, dataset: Dataset) -> int:
+    """Unless it is set: a power of two that gives an epoch 64 steps or more, so that small files train too."""
+    fitting = 1 << max(1, dataset.rows["train"] // 64).bit_length() - 1
+    return config.train.batch_size or min(max(fitting, 16), 4096)
+
+
+def model_for(config: Config, encoder: Encoder) -> nn.Module:
+    """The untrained model, with its tables on the meta device."""
+    rows = {feature.name: feature.rows for feature in encoder.features}
+    return build_model(config.model, rows, len(encoder.dense), config.seed)
+
+
+def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topology) -> Plan:
+    """The plan that training uses on `topology`. It needs no process group and allocates no table."""
+    sharding = config.sharding
+    if sharding.plan is not None:
+        for key in ("kinds", "strategy", "storage", "ranks", "together", "calibration"):
+            if getattr(sharding, key):
+                raise ConfigError(f"sharding.{key} would be ignored, since sharding.plan is set; drop one")
+        return Plan.load(sharding.plan)
+    if sharding.calibration is not None:
+        topology = replace(topology, calibration=sharding.calibration)
+    return de.plan(
+        model,
+        topology,
+        batch_size=-(-batch_size_for(config, dataset) // topology.world_size),
+        ids_per_sample={feature.name: feature.ids_per_sample for feature in dataset.encoder.features},
+        samples=[batch.sparse for batch in islice(dataset.batches("train", _SAMPLE_ROWS // 4), 4)],
+        optimizer=table_optimizer_class(config.optimizer.tables.name),
+        sharding=_by_table("kinds", sharding.kinds, model),
+        strategy=_by_table("strategy", sharding.strategy, model),
+        storage=storage_for(config, model),
+        ranks=_by_table("ranks", sharding.ranks, model),
+        together=sharding.together,
+        **_wire_types(config),
+    )
+
+
+def storage_for(config: Config, model: nn.Module) -> dict[str, SSD | Host]:
+    return {
+        table: Host(tier.cache_rows) if tier.directory is None else SSD(tier.directory, tier.cache_rows)
+        for table, tier in _by_table("storage", config.sharding.storage, model).items()
+    }
+
+
+def shard_for(config: Config, model: nn.Module, plan: Plan, job: Job) -> nn.Module:
+    return de.shard(model, plan, group=job.group, device=job.device, **_wire_types(config)).to(job.device)
+
+
+def _wire_types(config: Config) -> dict[str, torch.dtype | None]:
+    return {key: _DTYPES.get(getattr(config.sharding, key)) for key in ("index_dtype", "comm_dtype")}
+
+
+def _by_table(key: str, settings: Mapping[str, T], model: nn.Module) -> dict[str, T]:
+    """Expands patterns such as `C*`. A table's own name wins, and then the last pattern."""
+    names = [table.name for collection in find_collections(model).values() for table in collection.configs]
+    chosen: dict[str, T] = {}
+    for pattern in sorted(settings, key=lambda pattern: pattern in names):
+        matches = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+        if not matches:
+            raise ConfigError(f"sharding.{key}.{pattern} matches no table; {suggestion(pattern, names)}")
+        chosen.update(dict.fromkeys(matches, settings[pattern]))
+    return chosen

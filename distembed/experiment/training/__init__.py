@@ -1,0 +1,1 @@
+"""`distembed train`: `start` prepares a run, and `trainer` loops over it."""

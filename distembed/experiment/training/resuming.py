@@ -1,0 +1,91 @@
+"""Decides which folder a run writes to, and whether it may continue what is there."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from distembed.experiment.config import Config, load_config
+from distembed.experiment.errors import ConfigError
+from distembed.experiment.folder import RunFolder
+
+# A checkpoint only makes sense under the same values of these keys, less the ones that say where things are.
+_FIXED = ("seed", "data.", "model.", "train.batch_size", "optimizer.tables.", "optimizer.dense.")
+_FREE = ("data.path", "data.eval_path", "data.cache_dir", "optimizer.tables.lr", "optimizer.dense.lr")
+
+
+def config_for(source: str | None, overrides: Sequence[str]) -> Config:
+    """A run that is resumed with no config given starts from its own."""
+    config = load_config(source, overrides)
+    earlier = _named_by_resume(config)
+    output = config.output or (earlier and earlier.path)
+    if source is None and earlier is not None and earlier.is_run and earlier.config.is_file():
+        config = load_config(earlier.config, overrides)
+    config.output = _absolute(output)
+    # With absolute paths, the run's config.yaml works from any folder.
+    data, sharding = config.data, config.sharding
+    data.path, data.eval_path, data.cache_dir = map(_absolute, (data.path, data.eval_path, data.cache_dir))
+    sharding.plan, sharding.calibration = _absolute(sharding.plan), _absolute(sharding.calibration)
+    for tier in sharding.storage.values():
+        tier.directory = _absolute(tier.directory)
+    if (parts := config.model.name.rpartition(":"))[0].endswith(".py"):
+        config.model.name = f"{_absolute(parts[0])}:{parts[2]}"
+    return config
+
+
+def _absolute(path: str | Path | None) -> str | None:
+    return None if path is None else os.path.abspath(os.path.expanduser(path))
+
+
+def _named_by_resume(config: Config) -> RunFolder | None:
+    if config.resume is False:
+        return None
+    if config.resume is True:
+        if config.output is None:
+            raise ConfigError("resume=true needs output, the folder of the run to continue")
+        return RunFolder(Path(config.output).expanduser())
+    folder = RunFolder(Path(config.resume).expanduser())
+    if not folder.is_run:
+        raise ConfigError(f"resume is {config.resume!r}, expected true, false or a run folder")
+    return folder
+
+
+def earlier_run(config: Config) -> RunFolder | None:
+    """The run to continue, if any. Raises if going on would overwrite or misread something."""
+    earlier = RunFolder.of_earlier_attempt(config.output) or _named_by_resume(config)
+    if earlier is not None and not earlier.is_run:
+        earlier = None  # resume=true also starts a run, so one command line serves every attempt
+    if config.output is not None:
+        output = RunFolder(Path(config.output))
+        if earlier is None or earlier.path.resolve() != output.path.resolve():
+            output.check_unused()
+    if earlier is not None and earlier.saved_steps():
+        _check_same(load_config(earlier.config), config, earlier)
+    return earlier
+
+
+def copy_run(earlier: RunFolder, folder: RunFolder) -> None:
+    """Continues in another folder, leaving `earlier` as it is."""
+    for name in ("checkpoints", "encoder", "tensorboard", "metrics.jsonl", "config.yaml"):
+        if (source := earlier.path / name).exists():
+            (shutil.copytree if source.is_dir() else shutil.copy)(source, folder.path / name)
+
+
+def _check_same(before: Config, now: Config, folder: RunFolder) -> None:
+    old, new = dict(_flat(asdict(before))), dict(_flat(asdict(now)))
+    new["train.batch_size"] = now.train.batch_size or before.train.batch_size
+    for key in old | new:
+        if key.startswith(_FIXED) and key not in _FREE and old.get(key) != new.get(key):
+            raise ConfigError(
+                f"cannot resume {folder.path} with {key}={new.get(key)}: it ran with {old.get(key)}"
+            )
+
+
+def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in section.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

@@ -1,0 +1,119 @@
+"""One run from its config to its summary."""
+
+import json
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+import distembed as de
+from distembed.experiment.config import Config, to_yaml
+from distembed.experiment.data import Encoder, open_data
+from distembed.experiment.errors import ConfigError
+from distembed.experiment.folder import VERSION, RunFolder, write_whole
+from distembed.experiment.job import Job
+from distembed.experiment.metrics import Scores
+from distembed.experiment.setup import model_for, plan_for, shard_for
+from distembed.experiment.training.log import check_tensorboard, say
+from distembed.experiment.training.resuming import copy_run, earlier_run
+from distembed.experiment.training.trainer import Trainer
+from distembed.planning import Plan
+from distembed.tables import find_collections
+from distembed_kernels import registry
+
+
+def train(config: Config, job: Job) -> dict[str, Any]:
+    """Trains, evaluates and returns the summary. A mistake in the config or data leaves no folder behind."""
+    backend = _configure_flags(config, job)
+    if config.train.tensorboard:
+        check_tensorboard()
+    earlier = job.on_first(lambda: earlier_run(config))
+    fitted = earlier is not None and job.on_first(earlier.saved_steps)
+    dataset = open_data(
+        config.data, config.seed, Encoder.load(earlier.encoder) if earlier and fitted else None
+    )
+    for line in (f"data: {dataset.description}", *dataset.notes):
+        say(job, line)
+
+    model, topology = model_for(config, dataset.encoder), de.Topology.detect(job.group, job.device)
+    plan = job.on_first(lambda: plan_for(config, dataset, model, topology))
+    trainer = Trainer(config, job, dataset, shard_for(config, model, plan, job))
+
+    with ExitStack() as held:
+        folder = job.on_first(lambda: _open_folder(trainer, plan, earlier, held))
+        say(
+            job,
+            f"training in {folder.path}: {job.world_size} rank(s), {backend} kernels, batch {trainer.batch_size:,}",
+        )
+        scores = trainer.run(folder)
+        summary = _summary(trainer, folder, scores, backend)
+        job.on_first(lambda: write_whole(folder.path / "summary.json", json.dumps(summary, indent=2) + "\n"))
+    if job.rank == 0:
+        print(
+            f"test {scores}, from step {summary['best_step']:,}; see {folder.path / 'summary.json'}",
+            flush=True,
+        )
+    return summary
+
+
+def _configure_flags(config: Config, job: Job) -> str:
+    try:
+        de.flags.configure(config.flags)
+        return registry.backend(job.device)
+    except (ValueError, RuntimeError) as error:
+        raise ConfigError(str(error)) from None
+
+
+def _open_folder(trainer: Trainer, plan: Plan, earlier: RunFolder | None, held: ExitStack) -> RunFolder:
+    """Locks the run's folder for as long as `held` lasts, and writes what describes the run."""
+    config = trainer.config
+    folder = RunFolder(Path(config.output)) if config.output else earlier or RunFolder.fresh()
+    folder.path.mkdir(parents=True, exist_ok=True)
+    try:
+        held.enter_context(FileLock(folder.path / ".lock", timeout=0))
+    except Timeout:
+        raise ConfigError(f"another job is training in {folder.path}; set another output") from None
+    if earlier is None or earlier.path.resolve() != folder.path.resolve():
+        folder.check_unused()  # again: reading the data took time
+        if earlier is not None:
+            copy_run(earlier, folder)
+    folder.claim()
+    if not folder.saved_steps():
+        trainer.dataset.encoder.save(folder.encoder)
+    resolved = replace(config.train, batch_size=trainer.batch_size)
+    write_whole(
+        folder.config, to_yaml(replace(config, output=str(folder.path), resume=False, train=resolved))
+    )
+    plan.save(folder.path / "plan.json")
+    return folder
+
+
+def _summary(trainer: Trainer, folder: RunFolder, scores: Scores, backend: str) -> dict[str, Any]:
+    progress, job = trainer.progress, trainer.job
+    counters: Counter[str] = Counter()
+    collections: Any = find_collections(trainer.model).values()
+    for of_rank in job.gather([collection.stats() for collection in collections]):
+        for stats in of_rank:
+            counters.update(stats)
+    return {
+        "version": VERSION,
+        "auc": scores.auc,
+        "logloss": scores.logloss,
+        "validation_auc": progress.best_auc,
+        "validation_logloss": progress.best_logloss,
+        "data": trainer.dataset.description,
+        "rows_total": sum(progress.rows.values()),
+        "rows_train": progress.rows["train"],
+        "rows_validation": progress.rows["validation"],
+        "rows_eval": scores.rows,
+        "steps": progress.step,
+        "best_step": progress.best_step,
+        "checkpoint": str(folder.checkpoint(progress.best_step).relative_to(folder.path)),
+        "samples_per_second": progress.timed_rows / progress.timed_seconds if progress.timed_rows else None,
+        "world_size": job.world_size,
+        "backend": backend,
+        "counters": dict(counters),
+    }
