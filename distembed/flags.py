@@ -56,7 +56,9 @@ def _checked(values: Mapping[str, Any], source: str) -> dict[str, Any]:
         if name not in _DEFAULTS:
             raise ValueError(f"{source}: {_unknown(name)}")
         try:
-            flags = OmegaConf.to_object(OmegaConf.merge(Flags, {name: values[name]}))
+            schema = OmegaConf.structured(Flags)
+            schema[name] = values[name]
+            flags = OmegaConf.to_object(schema)
         except OmegaConfBaseException as error:
             raise ValueError(f"{source}: flag {name}: {str(error).splitlines()[0]}") from None
         except ValueError as error:

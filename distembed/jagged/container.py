@@ -78,6 +78,7 @@ def register(kind: type[Container]) -> None:
         flatten_with_keys_fn=flatten_with_keys,
         serialized_type_name=f"distembed.{kind.__name__}",
     )
+    torch.serialization.add_safe_globals([kind])  # for torch.load, and an exported program's example inputs
 
 
 def prefix_sums(sizes: Sequence[int]) -> list[int]:

@@ -19,6 +19,7 @@ class KeyedBags(Bags):
     """The state of a `KeyedJaggedTensor` and the sizes that follow from it. A stride is a count of bags."""
 
     _FIELDS = ("values", "weights", "lengths", "offsets", "inverse")
+    _inverse: Tensor | None
 
     def __init__(
         self,
@@ -98,15 +99,15 @@ class KeyedBags(Bags):
         """Empty unless the batch is variable."""
         if self._strides is None:
             return []
-        strides = self._strides.tolist() if isinstance(self._strides, Tensor) else self._strides
-        if not isinstance(strides, Sequence) or not all(isinstance(row, Sequence) for row in strides):
-            raise InputError(f"stride_per_key_per_rank is {strides}, expected a list of sizes for each key")
-        return [list(row) for row in strides]
+        return self._strides.tolist() if isinstance(self._strides, Tensor) else self._strides
 
     def stride_per_key(self) -> list[int]:
         if self._strides is None:
             return [self.stride()] * len(self._keys)
-        return [sum(row) for row in self.stride_per_key_per_rank()]
+        strides = self.stride_per_key_per_rank()
+        if not isinstance(strides, Sequence) or not all(isinstance(row, Sequence) for row in strides):
+            raise InputError(f"stride_per_key_per_rank is {strides}, expected a list of sizes for each key")
+        return [sum(row) for row in strides]
 
     def lengths_offset_per_key(self) -> list[int]:
         """Where each key's lengths start, and the last one's end."""

@@ -146,6 +146,11 @@ class KeyedJaggedTensor(KeyedBags):
             moved._weights = moved._weights.to(dtype)
         return moved
 
+    def size_in_bytes(self) -> int:
+        """Strides count as int32 and inverse indices not at all, as in TorchRec."""
+        inverse = 0 if self._inverse is None else self._inverse.nbytes
+        return super().size_in_bytes() - inverse + 4 * len(_chain(self.stride_per_key_per_rank()))
+
     def clear_storage(self) -> int:
         """Frees the memory behind the bags, whoever else holds it, and returns the bytes freed."""
         held = [self._values, self._weights, self.lengths_or_none(), self.offsets_or_none()]
