@@ -1,0 +1,91 @@
+"""Pooled lookup in quantised tables, read as they are packed.
+
+All tables of a call lie in one uint8 buffer. `tables` [tables, 7] is int64, on the CPU. A line describes
+`ROWS` rows of `WIDTH` elements in a `FORMAT` of `formats`, for the ids from `FIRST_ROW` on; their codes start
+at byte `CODES` and their scales at byte `SCALES`. Any other id adds nothing: another device holds it, or it
+was pruned. It is a fault only if it is outside `[0, LIMIT)`, and never where `LIMIT` is 0.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from distembed_kernels.packed.formats import BITS, FLOATS, SCALE_BYTES, row_bytes
+from distembed_kernels.registry import define, implementation
+from distembed_kernels.segments import check, check_bags
+
+FORMAT, WIDTH, FIRST_ROW, ROWS, LIMIT, CODES, SCALES = range(7)
+ALIGNMENT = 64  # of `CODES` and `SCALES`: a cache line
+PADDING = 256  # bytes that end the buffer, so that a kernel may read a whole tile of the last row
+
+
+def place(form: int, rows: int, width: int, start: int) -> tuple[int, int, int]:
+    """Where a table's codes and scales start and where it ends, if the bytes from `start` on are free."""
+    codes = start + -start % ALIGNMENT
+    scales = codes + rows * row_bytes(form, width)
+    scales += -scales % ALIGNMENT
+    return codes, scales, scales + (0 if form in FLOATS else rows * SCALE_BYTES)
+
+
+def views(data: Tensor, line: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+    """A table's stored rows and its scales, as `formats.decode` takes them."""
+    form, width, _, rows, _, codes, scales = line
+    size = row_bytes(form, width)
+    stored = data[codes : codes + rows * size].view(rows, size)
+    if form in FLOATS:
+        return stored.view(FLOATS[form]), None
+    return stored, data[scales : scales + rows * SCALE_BYTES].view(torch.float16).view(rows, 2)
+
+
+@functools.lru_cache(maxsize=256)
+def _check_layout(tables: bytes, data_size: int, segments: bytes, bags: int, size: int) -> None:
+    lines = memoryview(tables).cast("q", (len(tables) // 56, 7)).tolist()
+    for form, width, first_row, rows, limit, codes, scales in lines:  # type: ignore[misc]
+        if not (0 <= form < len(BITS) and width > 0 and min(first_row, rows, limit, codes) >= 0):
+            raise ValueError("a packed table has an unknown format or a negative size")
+        *starts, end = place(form, rows, width, codes)
+        if starts != [codes, scales] or end + PADDING > data_size:
+            raise ValueError("a packed table lies outside its buffer")
+    runs = torch.frombuffer(bytearray(segments), dtype=torch.int64).view(-1, 6)
+    check(runs, [line[WIDTH] for line in lines], bags, size)  # type: ignore[index]
+
+
+def _fake(
+    data: Tensor,
+    tables: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    segments: Tensor,
+    size: int,
+) -> tuple[Tensor, Tensor]:
+    return data.new_empty(size, dtype=torch.float32), data.new_empty(1, dtype=torch.int64)
+
+
+@define(
+    "packed_lookup(Tensor data, Tensor tables, Tensor ids, Tensor offsets, Tensor? weights, Tensor segments,"
+    " SymInt size) -> (Tensor, Tensor)",
+    _fake,
+)
+def packed_lookup(
+    data: Tensor,
+    tables: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    segments: Tensor,
+    size: int,
+) -> tuple[Tensor, Tensor]:
+    """As `lookup`, except that segments may share bags. There is at least one table and one segment."""
+    check_bags(ids, offsets, weights)
+    if data.dtype != torch.uint8 or data.device != ids.device or data.dim() != 1 or not data.is_contiguous():
+        raise ValueError(f"packed tables must be a contiguous uint8 vector on {ids.device}")
+    for lines, columns in (tables, 7), (segments, 6):
+        if lines.dtype != torch.int64 or lines.shape[1:] != (columns,) or not lines.is_contiguous():
+            raise ValueError(f"expected contiguous int64 lines of {columns} columns")
+    _check_layout(
+        tables.numpy().tobytes(), data.numel(), segments.numpy().tobytes(), offsets.numel() - 1, size
+    )
+    return implementation(__name__, ids.device).lookup(data, tables, ids, offsets, weights, segments, size)

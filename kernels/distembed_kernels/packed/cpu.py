@@ -1,0 +1,136 @@
+"""A bag's sum stays in registers, a tile of columns at a time. A kernel is compiled for each format and tile
+in use. The last tile may read past its row, into the buffer's padding at most; those lanes are dropped."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed_kernels import simd, threads
+from distembed_kernels.cpu_bags import Index, address_of, at, bounds, index_of, within
+from distembed_kernels.packed import CODES, FIRST_ROW, FORMAT, LIMIT, ROWS, SCALES, WIDTH
+from distembed_kernels.packed.cpu_decode import add_row, in_order
+from distembed_kernels.packed.formats import BITS, FLOATS, SCALE_BYTES
+from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
+
+Bags = tuple[Index, Index, int]  # ids, offsets, and the weights' address or 0
+_TASK_BAGS = 256
+_BLOCK = 1024  # longer bags are summed block by block, or float32 would lose their last ids
+_AHEAD = 24  # ids between a row's prefetch and its use
+
+
+@simd.inline
+def _lanes(width: int) -> int:
+    return 8 if width <= 8 else 16 if width <= 16 else 32 if width <= 32 else 64
+
+
+@simd.inline
+def _prefetch(address: int, size: int) -> None:
+    """`simd.prefetch_span` with no branch, for a constant size."""
+    for offset in range(0, size, 64):
+        simd.prefetch(address + offset)
+    simd.prefetch(address + size - 1)
+
+
+def _pooler(form: int, lanes: int) -> Any:
+    bits, scaled = BITS[form], form not in FLOATS
+
+    def pool(bags: Bags, table: tuple[int, ...], task: tuple[int, ...], column: int) -> int:
+        ids, offsets, weights = bags
+        codes, scales, width, first_row, rows, limit = table
+        first, last, out, stride, mean = task
+        codes, row_bytes = codes + column * bits // 8, (width * bits + 7) // 8
+        faults = 0
+        for bag in range(first, last):
+            start, stop, bad = bounds(ids, offsets, bag)
+            faults += bad
+            _prefetch(out + 4 * (4 * stride + column), 4 * lanes)
+            position = start
+            while True:
+                total, block_stop = simd.zeros(lanes), min(position + _BLOCK, stop)
+                while position < block_stop:
+                    coming = at(ids, min(position + _AHEAD, ids[1] - 1)) - first_row
+                    coming = coming if within(coming, rows) else 0
+                    _prefetch(codes + coming * row_bytes, lanes * bits // 8)
+                    if scaled:
+                        simd.prefetch(scales + coming * SCALE_BYTES)
+                    row = at(ids, position) - first_row
+                    if within(row, rows):
+                        weight = simd.read(weights, position, np.float32) if weights else np.float32(1)
+                        total = add_row(
+                            total, weight, codes + row * row_bytes, scales + row * SCALE_BYTES, form
+                        )
+                    elif limit and not within(row + first_row, limit):
+                        faults += 1
+                    position += 1
+                total = in_order(total, form)
+                if mean and stop - start > 1:
+                    total *= 1 / (stop - start)
+                if position - start > _BLOCK:
+                    total += simd.load(out, column, width, lanes)
+                simd.store(out, column, width, total)
+                if position == stop:
+                    break
+            out += 4 * stride
+        return faults
+
+    # Numba's cache key pickles what a kernel closes over, which is stable only for a module-level name.
+    pool.__qualname__ = f"_pool_{form}_{lanes}"
+    globals()[pool.__qualname__] = pool
+    return simd.helper(pool)
+
+
+@functools.cache
+def _kernel(form: int, lanes: int) -> Any:
+    pool = _pooler(form, lanes)
+
+    def run(
+        queue: np.ndarray, data: int, tables: np.ndarray, bags: Bags, segments: np.ndarray, out: int
+    ) -> int:
+        faults = number = 0
+        mine = simd.next_task(queue)
+        for segment in segments:
+            line = tables[segment[TABLE]]
+            if line[FORMAT] != form or _lanes(line[WIDTH]) != lanes:
+                continue
+            codes, scales, width = data + line[CODES], data + line[SCALES], line[WIDTH]
+            table = codes, scales, width, line[FIRST_ROW], line[ROWS], line[LIMIT]
+            first, count, stride = segment[FIRST_BAG], segment[BAGS], segment[STRIDE]
+            for bag in range(0, count, _TASK_BAGS):
+                if number == mine:
+                    target = out + 4 * (segment[START] + bag * stride)
+                    task = first + bag, first + min(bag + _TASK_BAGS, count), target, stride, segment[MEAN]
+                    for column in range(0, width, lanes):
+                        found = pool(bags, table, task, column)
+                    faults += found
+                    mine = simd.next_task(queue)
+                number += 1
+        return faults
+
+    run.__qualname__ = f"run_{form}_{lanes}"  # names its symbols and its cache file
+    return simd.jit(run)
+
+
+@functools.lru_cache(maxsize=256)
+def _kernels(tables: bytes) -> list[Any]:
+    lines = np.frombuffer(tables, np.int64).reshape(-1, 7).tolist()
+    return [_kernel(*kind) for kind in {(line[FORMAT], _lanes(line[WIDTH])) for line in lines}]
+
+
+def lookup(
+    data: Tensor,
+    tables: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    segments: Tensor,
+    size: int,
+) -> tuple[Tensor, Tensor]:
+    out = data.new_empty(size, dtype=torch.float32)
+    lines, bags = tables.numpy(), (index_of(ids), index_of(offsets), address_of(weights))
+    workers = threads.count(10 * ids.numel() + size / 4)
+    arguments = data.data_ptr(), lines, bags, segments.numpy(), out.data_ptr()
+    faults = sum(threads.run(kernel, workers, *arguments) for kernel in _kernels(lines.tobytes()))
+    return out, ids.new_full((1,), faults, dtype=torch.int64)

@@ -1,0 +1,52 @@
+"""Turns the ids of pruned tables into their compacted rows; -1 means pruned.
+
+`runs` [runs, 5] is int64, on the CPU. A line sends the ids of `BAGS` bags from `FIRST_BAG` through the `SIZE`
+entries of `maps` from `START`; where `SIZE` is 0 they stay as they are. An id outside `[0, LIMIT)` is a fault
+and becomes -1; where `LIMIT` is 0 any id is good. A run whose ends are not within
+`0 <= start <= stop <= len(ids)` is one fault. Runs share no bags; ids that none covers are uninitialised.
+"""
+
+import torch
+from torch import Tensor
+
+from distembed_kernels.registry import define, implementation
+from distembed_kernels.segments import INDEX_DTYPES, check_bags
+
+FIRST_BAG, BAGS, START, SIZE, LIMIT = range(5)
+MAX_SLOTS = 2**32  # of one hash table
+
+
+def _fake(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(ids), ids.new_empty(1, dtype=torch.int64)
+
+
+def _check(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> None:
+    check_bags(ids, offsets)
+    if maps.dtype not in INDEX_DTYPES or maps.device != ids.device or not maps.is_contiguous():
+        raise ValueError(f"maps must be contiguous int32 or int64 on {ids.device}")
+    if runs.dtype != torch.int64 or runs.shape[1:] != (5,) or not runs.is_contiguous():
+        raise ValueError("runs must be contiguous int64 [runs, 5]")
+    entries, bags = len(maps), len(offsets) - 1
+    for first, count, start, size, limit in runs.tolist():
+        if min(first, count, start, size, limit) < 0 or first + count > bags or start + size > entries:
+            raise ValueError("a run lies outside its bags or its maps")
+        if size >= MAX_SLOTS if maps.dim() == 2 else size and limit != size:
+            raise ValueError("an array needs an entry per id, and a hash table fewer than 2**32 slots")
+
+
+@define("remap_array(Tensor ids, Tensor offsets, Tensor maps, Tensor runs) -> (Tensor, Tensor)", _fake)
+def remap_array(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
+    """`maps` [entries] holds each id's row. Returns the rows, like `ids`, and the faults, int64 [1]."""
+    if maps.dim() != 1:
+        raise ValueError(f"the array has shape {tuple(maps.shape)}, expected a vector")
+    _check(ids, offsets, maps, runs)
+    return implementation(__name__, ids.device).remap(ids, offsets, maps, runs)
+
+
+@define("remap_hash(Tensor ids, Tensor offsets, Tensor maps, Tensor runs) -> (Tensor, Tensor)", _fake)
+def remap_hash(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
+    """`maps` [slots, 2] holds the tables that `hashing.insert` filled. Returns as `remap_array` does."""
+    if maps.shape[1:] != (2,):
+        raise ValueError(f"the hash table has shape {tuple(maps.shape)}, expected [slots, 2]")
+    _check(ids, offsets, maps, runs)
+    return implementation(__name__, ids.device).remap(ids, offsets, maps, runs)

@@ -1,0 +1,75 @@
+"""The host does not know how many ids a run has, so a fixed number of programs stride over each."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from distembed_kernels.launch import kernel, launch, upload
+from distembed_kernels.remap.hashing import MULTIPLIER
+
+_FIRST_BAG, _BAGS, _START, _SIZE, _LIMIT = map(tl.constexpr, range(5))
+_MULTIPLIER = tl.constexpr(MULTIPLIER)
+_BLOCK = 512
+_MOST_PROGRAMS = 512  # for one run
+
+
+@triton.jit
+def _probe(table: tl.tensor, slots: tl.tensor, keys: tl.tensor, waiting: tl.tensor) -> tl.tensor:
+    mixed = keys * _MULTIPLIER
+    mixed = (mixed ^ (mixed.to(tl.uint64, bitcast=True) >> 32).to(tl.int64)) * _MULTIPLIER
+    slot = (mixed >> 33 & 0x7FFFFFFF) * slots >> 31
+    rows = tl.full(keys.shape, -1, tl.int64)
+    left = slots
+    while (left > 0) & (tl.max(waiting.to(tl.int32)) > 0):
+        key, row = tl.load(table + 2 * slot, waiting, 0), tl.load(table + 2 * slot + 1, waiting, -1)
+        rows = tl.where((row >= 0) & (key == keys), row.to(tl.int64), rows)
+        waiting = (row >= 0) & (key != keys)
+        slot = tl.where(slot + 1 < slots, slot + 1, 0)
+        left -= 1
+    return rows
+
+
+@kernel
+def _remap(
+    ids: tl.tensor,
+    offsets: tl.tensor,
+    maps: tl.tensor,
+    runs: tl.tensor,
+    out: tl.tensor,
+    faults: tl.tensor,
+    id_count: tl.int64,
+    HASHED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    run = runs + tl.program_id(0) * 5
+    first_bag, first_entry = tl.load(run + _FIRST_BAG), tl.load(run + _START)
+    size, limit = tl.load(run + _SIZE), tl.load(run + _LIMIT)
+    low = tl.load(offsets + first_bag).to(tl.int64)
+    high = tl.load(offsets + first_bag + tl.load(run + _BAGS)).to(tl.int64)
+    sound = (low >= 0) & (low <= high) & (high <= id_count)
+    found = (~sound & (tl.program_id(1) == 0) & (tl.arange(0, BLOCK) == 0)).to(tl.int64)
+    start = tl.where(sound, low + tl.program_id(1) * BLOCK, high)
+    while start < high:
+        position = start + tl.arange(0, BLOCK)
+        keys = tl.load(ids + position, position < high, 0).to(tl.int64)
+        good = (limit == 0) | ((keys >= 0) & (keys < limit))
+        mapped = good & (position < high) & (size > 0)
+        if HASHED:
+            rows = _probe(maps + 2 * first_entry, size, keys, mapped)
+        else:
+            rows = tl.load(maps + first_entry + keys, mapped, -1).to(tl.int64)
+        tl.store(out + position, tl.where(good & (size == 0), keys, rows), position < high)
+        found += (~good).to(tl.int64)
+        start += tl.num_programs(1) * BLOCK
+    mine = tl.sum(found)
+    tl.atomic_add(faults, mine, mine > 0, sem="relaxed")
+
+
+def remap(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
+    out, faults = torch.empty_like(ids), ids.new_zeros(1, dtype=torch.int64)
+    # Twice the mean, since runs are uneven and a program with nothing to do costs little.
+    programs = min(2 * ids.numel() // (_BLOCK * max(len(runs), 1)) + 1, _MOST_PROGRAMS)
+    arguments = ids, offsets, maps, upload(runs, ids.device), out, faults, ids.numel()
+    launch(_remap, (len(runs), programs), ids.device, *arguments, HASHED=maps.dim() == 2, BLOCK=_BLOCK)
+    return out, faults

@@ -1,0 +1,25 @@
+import torch
+from torch import Tensor
+
+from distembed_kernels.remap.hashing import find
+
+
+def remap(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
+    out = torch.full_like(ids, -1)
+    faults = 0
+    for first, count, start, size, limit in runs.tolist():
+        low, high = int(offsets[first]), int(offsets[first + count])
+        if not 0 <= low <= high <= len(ids):
+            faults += 1
+            continue
+        named, entries = ids[low:high].long(), maps[start : start + size]
+        good = (named >= 0) & (named < limit) if limit else torch.ones_like(named, dtype=torch.bool)
+        faults += int((~good).sum())
+        rows = named[good]
+        if size and maps.dim() == 1:
+            rows = entries[rows]
+        elif size:
+            slot = find(entries, rows)
+            rows = torch.where(slot >= 0, entries[slot, 1], -1)
+        out[low:high][good] = rows.to(out.dtype)
+    return out, torch.tensor([faults], device=ids.device)
