@@ -1,0 +1,53 @@
+"""How the Numba kernels read ids, offsets and tables (see `segments`)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from distembed_kernels import simd
+from distembed_kernels.segments import check, describe
+
+ADDRESS, ROWS, WIDTH, CODE = range(4)  # columns of `describe`
+Index = tuple[int, int, int]  # an int32 or int64 vector: address, length, bytes per item
+
+
+def index_of(tensor: Tensor) -> Index:
+    return tensor.data_ptr(), tensor.numel(), tensor.element_size()
+
+
+def address_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def checked_tables(tables: Sequence[Tensor], offsets: Tensor, segments: Tensor, size: int) -> np.ndarray:
+    """`describe` as an array, once the segments are known to fit a buffer of `size` floats."""
+    lines = describe(tables, offsets.device)
+    check(segments, [line[WIDTH] for line in lines], offsets.numel() - 1, size)
+    return np.array(lines, np.int64).reshape(-1, 4)
+
+
+@simd.inline
+def at(vector: Index, position: int) -> int:
+    if vector[2] == 8:
+        return simd.read(vector[0], position, np.int64)
+    return np.int64(simd.read(vector[0], position, np.int32))  # type: ignore[return-value]
+
+
+@simd.inline
+def bounds(ids: Index, offsets: Index, bag: int) -> tuple[int, int, int]:
+    """A bag's start and stop, and 1 if it is bad; a bad bag is empty."""
+    start, stop = at(offsets, bag), at(offsets, bag + 1)
+    if 0 <= start <= stop <= ids[1]:
+        return start, stop, 0
+    return 0, 0, 1
+
+
+@simd.inline
+def within(row: int, rows: int) -> bool:
+    return np.uint64(row) < np.uint64(rows)  # type: ignore[return-value]
+
+
+@simd.inline
+def item_bytes(code: int) -> int:
+    return 4 if code == simd.FLOAT32 else 2

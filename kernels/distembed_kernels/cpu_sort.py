@@ -1,0 +1,59 @@
+"""The radix sort behind the Numba update and `unique`."""
+
+import numpy as np
+
+from distembed_kernels import simd
+from distembed_kernels.cpu_bags import Index, bounds
+from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE
+
+
+def by_table(segments: np.ndarray, tables: int) -> tuple[np.ndarray, np.ndarray]:
+    """The segments in table order, and where each table's begin [tables + 1]."""
+    ordered = segments[segments[:, TABLE].argsort(kind="stable")]
+    return ordered, ordered[:, TABLE].searchsorted(np.arange(tables + 1))
+
+
+@simd.helper
+def count_ids(ids: Index, offsets: Index, segments: np.ndarray) -> int:
+    count = 0
+    for s in range(len(segments)):
+        for bag in range(segments[s, FIRST_BAG], segments[s, FIRST_BAG] + segments[s, BAGS]):
+            start, stop, _ = bounds(ids, offsets, bag)
+            count += stop - start
+    return count
+
+
+@simd.helper
+def bits_below(limit: int) -> int:
+    """The bits needed by numbers below `limit`."""
+    bits = 0
+    while (limit - 1) >> bits > 0:
+        bits += 1
+    return bits
+
+
+@simd.helper
+def sort(keys: int, spare: int, count: int, shift: int, bits: int) -> tuple[int, int]:
+    """Sorts `count` int64 keys stably by the `bits` bits from bit `shift` up, moving them between two
+    buffers. Returns the buffer that holds them, then the other."""
+    if count < 2 or bits == 0:
+        return keys, spare
+    passes = -(-bits // min(11, max(4, bits_below(count))))  # a histogram should not outgrow the keys
+    digit = -(-bits // passes)
+    mask = (1 << digit) - 1
+    starts = np.empty(1 << digit, np.int64)
+    for _ in range(passes):
+        for value in range(mask + 1):
+            starts[value] = 0
+        for i in range(count):
+            starts[np.uint64((simd.read(keys, i, np.int64) >> shift) & mask)] += 1
+        start = 0
+        for value in range(mask + 1):
+            starts[value], start = start, start + starts[value]
+        for i in range(count):
+            key = simd.read(keys, i, np.int64)
+            slot = np.uint64((key >> shift) & mask)
+            simd.write(spare, starts[slot], key)
+            starts[slot] += 1
+        keys, spare, shift = spare, keys, min(shift + digit, 63)
+    return keys, spare

@@ -1,0 +1,302 @@
+"""What Numba lacks for fast kernels: float32 vectors that stay in registers, raw memory, and prefetch.
+
+Addresses are plain integers (`Tensor.data_ptr()`) and number formats are run-time codes, so one compiled
+kernel serves every table and is cached on disk once. Lane counts must be compile-time constants.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_jitable, register_model
+
+FLOAT32, FLOAT16, BFLOAT16 = range(3)  # positions in segments.DTYPES
+_F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+
+
+def jit(function: Callable[..., Any]) -> Any:
+    """An entry point. Numba's cache only notices edits to the entry point's own file."""
+    try:
+        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
+    except RuntimeError:  # no writable cache folder: compile in every process
+        return numba.njit(function, nogil=True, error_model="numpy")
+
+
+def helper(function: Callable[..., Any], inline: bool = False) -> Any:
+    """A function that only kernels call. Unlike a nested `njit`, it is not compiled again for each constant
+    that it is called with."""
+    options = {"error_model": "numpy", "no_cfunc_wrapper": True, "forceinline": inline}
+    return register_jitable(**options)(function)
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    return helper(function, inline=True)
+
+
+class Vector(types.Type):
+    """`lanes` float32 values. `+ - * /` work between vectors and with scalars."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(name=f"Vector{lanes}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, ir.VectorType(_F32, kind.lanes))
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Emits a call to the LLVM intrinsic `name`."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def splat(builder: Any, value: Any, lanes: int) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
+    first = builder.insert_element(empty, value, _I32(0))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_I32, lanes), None))
+
+
+def pointer(builder: Any, address: Any, index: Any, element: Any, to: Any = None) -> Any:
+    """A pointer to item `index` of the `element`s at `address`, read as type `to`."""
+    item = builder.gep(builder.inttoptr(address, element.as_pointer()), [index])
+    return item if to is None else builder.bitcast(item, to.as_pointer())
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any, lanes: int) -> Any:
+    if isinstance(kind, Vector):
+        return value
+    return splat(builder, context.cast(builder, value, kind, types.float32), lanes)
+
+
+def _define_arithmetic(instruction: str, *operators: Any) -> None:
+    @intrinsic
+    def apply(_: Any, left: Any, right: Any) -> Any:
+        result = left if isinstance(left, Vector) else right
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            pairs = zip(values, signature.args, strict=True)
+            return getattr(builder, instruction)(
+                *(_as_vector(context, builder, *p, result.lanes) for p in pairs)
+            )
+
+        return result(left, right), emit
+
+    def choose(left, right):  # type: ignore[no-untyped-def]  # Numba compares this signature with the lambda's
+        if isinstance(left, Vector) or isinstance(right, Vector):
+            return lambda left, right: apply(left, right)
+
+    for each in operators:
+        overload(each)(choose)
+
+
+_define_arithmetic("fadd", operator.add, operator.iadd)
+_define_arithmetic("fsub", operator.sub, operator.isub)
+_define_arithmetic("fmul", operator.mul, operator.imul)
+_define_arithmetic("fdiv", operator.truediv, operator.itruediv)
+
+
+@intrinsic(prefer_literal=True)
+def zeros(_: Any, lanes: Any) -> Any:
+    kind = Vector(lanes.literal_value)
+    return kind(lanes), lambda context, *_: ir.Constant(context.get_value_type(kind), None)
+
+
+@intrinsic
+def sqrt(_: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return call(builder, f"llvm.sqrt.v{vector.lanes}f32", values[0].type, values[0])
+
+    return vector(vector), emit
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of a power-of-two number of lanes, as a fixed tree."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value, lanes = values[0], vector.lanes
+        while lanes := lanes // 2:
+            picks = (ir.Constant(ir.VectorType(_I32, lanes), list(range(n, n + lanes))) for n in (0, lanes))
+            value = builder.fadd(*(builder.shuffle_vector(value, value, pick) for pick in picks))
+        return builder.extract_element(value, _I32(0))
+
+    return types.float32(vector), emit
+
+
+def _widened(builder: Any, address: Any, index: Any, lanes: int, code: int) -> Any:
+    floats = ir.VectorType(_F32, lanes)
+    if code == FLOAT32:
+        return builder.load(pointer(builder, address, index, _F32, floats), align=4)
+    halves = builder.load(pointer(builder, address, index, _I16, ir.VectorType(_I16, lanes)), align=2)
+    if code == FLOAT16:
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), lanes)), floats)
+    words = builder.zext(halves, ir.VectorType(_I32, lanes))
+    return builder.bitcast(builder.shl(words, splat(builder, _I32(16), lanes)), floats)
+
+
+@intrinsic
+def add_scaled(_: Any, accumulator: Any, scale: Any, address: Any, index: Any, code: Any) -> Any:
+    """`accumulator + scale * items[index : index + lanes]`, for items of the format `code`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        before, factor, start, item, found = values
+        name, after = f"llvm.fmuladd.v{accumulator.lanes}f32", cgutils.alloca_once(builder, before.type)
+
+        # Each branch does its own arithmetic: loads merged across branches would need registers of their own.
+        def add(format_code: int) -> None:
+            row = _widened(builder, start, item, accumulator.lanes, format_code)
+            builder.store(
+                call(builder, name, before.type, splat(builder, factor, accumulator.lanes), row, before),
+                after,
+            )
+
+        with builder.if_else(builder.icmp_signed("==", found, _I64(FLOAT32)), likely=True) as (full, narrow):
+            with full:
+                add(FLOAT32)
+            with narrow, builder.if_else(builder.icmp_signed("==", found, _I64(FLOAT16))) as (half, brain):
+                with half:
+                    add(FLOAT16)
+                with brain:
+                    add(BFLOAT16)
+        return builder.load(after)
+
+    return accumulator(accumulator, types.float32, types.int64, types.int64, types.int64), emit
+
+
+def _mask(builder: Any, count: Any, lanes: int) -> Any:
+    numbers = ir.Constant(ir.VectorType(_I32, lanes), list(range(lanes)))
+    return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, _I32), lanes))
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, address: Any, index: Any, stop: Any, lanes: Any) -> Any:
+    """The float32 items from `index`; lanes at or past item `stop` are zero and their memory is not touched."""
+    kind = Vector(lanes.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        floats, count = context.get_value_type(kind), builder.sub(values[2], values[1])
+        source, result = (
+            pointer(builder, values[0], values[1], _F32, floats),
+            cgutils.alloca_once(builder, floats),
+        )
+        with builder.if_else(builder.icmp_signed(">=", count, _I64(kind.lanes)), likely=True) as (
+            whole,
+            part,
+        ):
+            with whole:
+                builder.store(builder.load(source, align=4), result)
+            with part:
+                rest = source, _I32(4), _mask(builder, count, kind.lanes), ir.Constant(floats, None)
+                builder.store(call(builder, f"llvm.masked.load.v{kind.lanes}f32.p0", floats, *rest), result)
+        return builder.load(result)
+
+    return kind(types.int64, types.int64, types.int64, lanes), emit
+
+
+@intrinsic
+def store(_: Any, address: Any, index: Any, stop: Any, vector: Any) -> Any:
+    """The inverse of `load`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        value, count = values[3], builder.sub(values[2], values[1])
+        target = pointer(builder, values[0], values[1], _F32, value.type)
+        with builder.if_else(builder.icmp_signed(">=", count, _I64(vector.lanes)), likely=True) as (
+            whole,
+            part,
+        ):
+            with whole:
+                builder.store(value, target, align=4)
+            with part:
+                rest = value, target, _I32(4), _mask(builder, count, vector.lanes)
+                call(builder, f"llvm.masked.store.v{vector.lanes}f32.p0", ir.VoidType(), *rest)
+
+    return types.void(types.int64, types.int64, types.int64, vector), emit
+
+
+@intrinsic
+def read(_: Any, address: Any, index: Any, dtype: Any) -> Any:
+    """Item `index` of the array of `dtype` (such as `np.float32`) at `address`."""
+    kind = dtype.instance_type
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(pointer(builder, values[0], values[1], context.get_value_type(kind)), align=1)
+
+    return kind(types.int64, types.int64, dtype), emit
+
+
+@intrinsic
+def write(_: Any, address: Any, index: Any, value: Any) -> Any:
+    """The inverse of `read`; the item has the type of `value`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], pointer(builder, values[0], values[1], values[2].type), align=1)
+
+    return types.void(types.int64, types.int64, value), emit
+
+
+@intrinsic
+def float_bits(_: Any, value: Any) -> Any:
+    return types.uint32(types.float32), lambda context, builder, _, values: builder.bitcast(values[0], _I32)
+
+
+@intrinsic
+def bits_float(_: Any, bits: Any) -> Any:
+    return types.float32(types.uint32), lambda context, builder, _, values: builder.bitcast(values[0], _F32)
+
+
+@intrinsic
+def half_bits(_: Any, value: Any) -> Any:
+    """The bits of the nearest float16."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(values[0], ir.HalfType()), _I16)
+
+    return types.uint16(types.float32), emit
+
+
+@intrinsic
+def bits_half(_: Any, bits: Any) -> Any:
+    """The float16 with these bits, as float32."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.fpext(builder.bitcast(values[0], ir.HalfType()), _F32)
+
+    return types.float32(types.uint16), emit
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Starts loading a cache line. Any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        line = builder.inttoptr(values[0], ir.IntType(8).as_pointer())
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def next_task(_: Any, queue: Any) -> Any:
+    """The next task number of a `threads.run` queue."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.atomic_rmw(
+            "add", context.make_array(queue)(context, builder, values[0]).data, _I64(1), "monotonic"
+        )
+
+    return types.int64(queue), emit
+
+
+@inline
+def prefetch_span(address: int, size: int) -> None:
+    line = address & -64
+    while line < address + size:
+        prefetch(line)
+        line += 64

@@ -1,0 +1,98 @@
+"""The update rules for Numba, on one row whose summed gradient is at hand. `reference.py` is their twin."""
+
+from typing import Any
+
+import numpy as np
+
+from distembed_kernels import simd
+from distembed_kernels.simd import load, store
+from distembed_kernels.update import rules
+from distembed_kernels.update.rules import GRAD_SUM, STEP_SUM, WEIGHT_SUM
+
+_LANES = 8
+_ONE, _ZERO = np.float32(1), np.float32(0)
+
+
+@simd.inline
+def _whole(part: Any, sums: int, column: int, measuring: bool) -> Any:
+    """The whole row's sum, given this shard's part of it."""
+    if not sums:
+        return part
+    if measuring:
+        simd.write(sums, column, part)
+    return simd.read(sums, column, np.float32)
+
+
+@simd.inline
+def _trust(eta: Any, w2: Any, step2: Any, decay: Any) -> Any:
+    if w2 > 0 and step2 > 0:
+        return eta * np.sqrt(w2) / (np.sqrt(step2) + decay * np.sqrt(w2))
+    return _ONE
+
+
+@simd.inline
+def step_row(
+    rule: int, h: Any, row: tuple[int, ...], width: int, full_width: int, sums: int, measure: int
+) -> None:
+    """`row` holds the float32 addresses of the weights, the gradient (overwritten), the first moment, the
+    second moment and the row's one second moment; those that the rule does not keep are 0."""
+    w, g, first, second, row_second = row
+    lr, decay, take1, factor = h.lr, h.decay, h.take1, _ONE
+    lamb = rule == rules.LAMB or rule == rules.ROWWISE_LAMB
+    if h.l2:
+        for c in range(0, width, _LANES):
+            store(g, c, width, load(g, c, width, _LANES) + h.l2 * load(w, c, width, _LANES))
+
+    g2 = w2 = _ZERO
+    if row_second or rule == rules.LARS:
+        g2 = _whole(_squares(g, width), sums, GRAD_SUM, measure == 1)
+    if lamb or rule == rules.LARS:
+        w2 = _whole(_squares(w, width), sums, WEIGHT_SUM, measure == 1)
+    if measure == 1:
+        return
+    if row_second:
+        mean = h.keep2 * simd.read(row_second, 0, np.float32) + h.take2 * g2 / np.float32(full_width)
+        factor = _ONE / (np.sqrt(mean * h.unbias2 + h.floor2) + h.eps)
+        if not measure:
+            simd.write(row_second, 0, mean)
+    if rule == rules.LARS:
+        _blend(g, _ONE, w, decay, width)
+        take1, lr, decay = lr * _trust(h.eta, w2, g2, decay), _ONE, _ZERO
+
+    if first or second:
+        for c in range(0, width, _LANES):
+            gradient = direction = load(g, c, width, _LANES)
+            if first:
+                m = h.keep1 * load(first, c, width, _LANES) + take1 * gradient
+                direction = gradient + h.keep1 * m if h.nesterov else m * h.unbias1
+                if not measure:
+                    store(first, c, width, m)
+            if second:
+                v = h.keep2 * load(second, c, width, _LANES) + h.take2 * gradient * gradient
+                direction /= simd.sqrt(v * h.unbias2 + h.floor2) + h.eps
+                if not measure:
+                    store(second, c, width, v)
+            store(g, c, width, direction)
+
+    if decay or lamb:
+        _blend(g, factor, w, decay, width)
+        factor = _ONE
+    if lamb:
+        factor = _trust(_ONE, w2, _whole(_squares(g, width), sums, STEP_SUM, measure == 2), _ZERO)
+    if not measure:
+        _blend(w, _ONE, g, -lr * factor, width)
+
+
+@simd.inline
+def _squares(values: int, width: int) -> Any:
+    total = simd.zeros(_LANES)
+    for c in range(0, width, _LANES):
+        part = load(values, c, width, _LANES)
+        total += part * part
+    return simd.total(total)
+
+
+@simd.inline
+def _blend(target: int, keep: Any, other: int, take: Any, width: int) -> None:
+    for c in range(0, width, _LANES):
+        store(target, c, width, keep * load(target, c, width, _LANES) + take * load(other, c, width, _LANES))
