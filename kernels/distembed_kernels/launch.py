@@ -42,7 +42,7 @@ def launch(
 
 
 def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """A read-only copy on `device` of a small host array, cached on its content. Never waits for the device."""
+    """A read-only copy on `device` of a small host array, cached on its content. Never waits."""
     array = values.numpy() if isinstance(values, Tensor) else values
     # A copy per stream: only the stream that made one is sure to find it written, and not yet reused.
     stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0

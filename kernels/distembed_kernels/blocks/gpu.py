@@ -1,0 +1,91 @@
+"""A program takes a stretch of one target rectangle, read row by row, so all widths share a launch."""
+
+import functools
+
+import numpy as np
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from distembed_kernels import blocks as columns
+from distembed_kernels.device import aligned, search
+from distembed_kernels.launch import kernel, launch, upload
+from distembed_kernels.tiling import running
+
+# Columns of the device's rectangles: a first block, then which blocks join it and its first program.
+_TARGET, _TARGET_STRIDE, _ROWS, _WIDTH, _MEAN_BAG, _SOURCE, _SOURCE_STRIDE = map(
+    tl.constexpr,
+    (
+        columns.TARGET,
+        columns.TARGET_STRIDE,
+        columns.ROWS,
+        columns.WIDTH,
+        columns.MEAN_BAG,
+        columns.SOURCE,
+        columns.SOURCE_STRIDE,
+    ),
+)
+_BLOCK = tl.constexpr(7)
+_FIRST_PROGRAM, _FIRST_BLOCK, _STOP_BLOCK, _RECTANGLE = map(tl.constexpr, range(4))
+_TILE = tl.constexpr(512)  # vectors per program
+
+
+def sum_blocks(source: Tensor, target: Tensor, blocks: Tensor, offsets: Tensor | None) -> None:
+    device = target.device
+    for align, rectangles, programs in _plan(blocks.numpy().tobytes()):
+        arguments = (source, target, upload(blocks, device), upload(rectangles, device), len(rectangles))
+        launch(_sum, (programs,), device, *arguments, offsets, ALIGN=align)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(content: bytes) -> list[tuple[int, np.ndarray, int]]:
+    blocks = np.frombuffer(content, np.int64).reshape(-1, _BLOCK)
+    first = np.flatnonzero(np.diff(blocks[:, _TARGET], prepend=-1))
+    stop = np.append(first, len(blocks))[1:]
+    places = blocks[:, [columns.SOURCE, columns.SOURCE_STRIDE, columns.TARGET, columns.TARGET_STRIDE]]
+    ragged = np.logical_or.reduceat((places % 4).any(1) | (blocks[:, _WIDTH] % 4 != 0), first)
+    plan = []
+    for align, mine in ((4, ~ragged), (1, ragged)):
+        if mine.any():
+            sizes = blocks[first[mine], _ROWS] * blocks[first[mine], _WIDTH]
+            programs = running(triton.cdiv(sizes, align * _TILE.value))
+            plan.append((align, np.stack([programs[:-1], first[mine], stop[mine]], 1), int(programs[-1])))
+    return plan
+
+
+@kernel
+def _sum(
+    source: tl.tensor,
+    target: tl.tensor,
+    blocks: tl.tensor,
+    rectangles: tl.tensor,
+    rectangle_count: tl.int32,
+    offsets: tl.tensor | None,
+    ALIGN: tl.constexpr,
+) -> None:
+    program = tl.program_id(0)
+    rectangle = (
+        rectangles + search(rectangles + _FIRST_PROGRAM, _RECTANGLE, rectangle_count, program) * _RECTANGLE
+    )
+    first = tl.load(rectangle + _FIRST_BLOCK)
+    shape = blocks + first * _BLOCK
+    across = tl.load(shape + _WIDTH) // ALIGN
+    vector = (program - tl.load(rectangle + _FIRST_PROGRAM)) * _TILE + tl.arange(0, _TILE)[:, None]
+    row = vector // across
+    column = (vector - row * across) * ALIGN + tl.arange(0, ALIGN)[None, :]
+    live = row < tl.load(shape + _ROWS)
+
+    total = tl.full((_TILE, ALIGN), 0, tl.float32)
+    for number in range(first, tl.load(rectangle + _STOP_BLOCK)):
+        block = blocks + number * _BLOCK
+        start = aligned(tl.load(block + _SOURCE), ALIGN) + row * aligned(
+            tl.load(block + _SOURCE_STRIDE), ALIGN
+        )
+        total += tl.load(source + start + column, live, 0)
+    if offsets is not None:
+        bag = tl.load(shape + _MEAN_BAG)
+        if bag >= 0:
+            length = tl.load(offsets + bag + row + 1, live, 0) - tl.load(offsets + bag + row, live, 0)
+            total /= tl.maximum(length, 1).to(tl.float32)
+    start = aligned(tl.load(shape + _TARGET), ALIGN) + row * aligned(tl.load(shape + _TARGET_STRIDE), ALIGN)
+    tl.store(target + start + column, total, live)

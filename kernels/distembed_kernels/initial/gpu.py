@@ -1,0 +1,52 @@
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from distembed_kernels.device import aligned, noise_bits, round_to_nearest
+from distembed_kernels.launch import kernel, launch
+from distembed_kernels.segments import DTYPES
+
+
+def initialise(
+    out: Tensor, key: int, first_row: int, rows: Tensor | None, first_column: int, low: float, span: float
+) -> None:
+    count, width = out.shape
+    columns = min(triton.next_power_of_2(width), 128)
+    tile = 1024 // columns
+    arguments = (out, count, width, key, first_row, rows, first_column, low, span)
+    options = {
+        "DTYPE": DTYPES.index(out.dtype),
+        "ALIGN": math.gcd(width, 4),
+        "TILE": tile,
+        "COLUMNS": columns,
+    }
+    launch(_fill, (triton.cdiv(count, tile), triton.cdiv(width, columns)), out.device, *arguments, **options)
+
+
+@kernel
+def _fill(
+    out: tl.tensor,
+    count: tl.int64,
+    width: tl.int32,
+    key: tl.int64,
+    first_row: tl.int64,
+    rows: tl.tensor | None,
+    first_column: tl.int64,
+    low: tl.float32,
+    span: tl.float32,
+    DTYPE: tl.constexpr,
+    ALIGN: tl.constexpr,
+    TILE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    line = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row = line if rows is None else tl.load(rows + line, line < count, 0)
+    bits = noise_bits(key, first_row + row, first_column + column)
+    uniform = ((bits >> 8).to(tl.float32) * 2.0**-24).to(tl.float64)
+    values = round_to_nearest((low + uniform * span).to(tl.float32), DTYPE)
+    width = aligned(width, ALIGN)
+    target = out.to(tl.pointer_type(values.dtype)) + line * width + column
+    tl.store(target, values, (line < count) & (column < width))

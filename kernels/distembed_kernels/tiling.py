@@ -1,0 +1,86 @@
+"""Sorts the tables of a call into the groups that share a Triton launch, and shapes their tiles."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from distembed_kernels import segments
+
+WARPS = 2  # few, because a program's warps all wait for its longest bag
+MOST_PROGRAMS = 8192  # of a kernel that walks with `next_tile`: enough to fill any GPU a few times over
+
+# Columns of a *line*, the device's copy of a segment. FIRST numbers its first bag among the bags of all the
+# lines, and FIRST_KEY numbers its table's first row among the rows of all the tables.
+TABLE, FIRST_BAG, BAGS, START, STRIDE, MEAN, FIRST, FIRST_KEY, ROWS, ADDRESS, WIDTH, LINE = map(
+    tl.constexpr, range(12)
+)
+
+Described = tuple[tuple[int, ...], ...]  # see `segments.describe`
+
+
+class Kind(NamedTuple):
+    """What a kernel is compiled for. Tables of one kind share a launch."""
+
+    dtype: int
+    columns: int  # the width, rounded up to a power of two
+    align: int  # rows start at a multiple of this many elements, 16 bytes at most
+    buffer_align: int  # likewise for the pooled rows or their gradients
+
+    def constants(self, most_columns: int, rows_per_thread: int, warps: int = WARPS) -> dict[str, int]:
+        """Launch options for tiles of TILE rows by COLUMNS. Narrow rows lie side by side in a warp."""
+        columns = min(self.columns, most_columns)
+        threads_per_row = min(columns // self.align, 32)
+        return {
+            "DTYPE": self.dtype,
+            "ALIGN": self.align,
+            "BUFFER_ALIGN": self.buffer_align,
+            "TILE": rows_per_thread * warps * 32 // threads_per_row,
+            "COLUMNS": columns,
+            "num_warps": warps,
+        }
+
+
+def group(tables: Described, content: bytes, bags: int, size: int) -> dict[Kind, np.ndarray]:
+    """Checks the segments whose bytes are `content`, and returns the lines of each kind of table.
+
+    Empty segments are left out. A table's segments keep their order.
+    """
+    found = np.frombuffer(content, np.int64).reshape(-1, 6).copy()
+    segments.check(torch.from_numpy(found), [table[2] for table in tables], bags, size)
+    found = found[found[:, segments.BAGS] > 0]
+    found = found[found[:, segments.TABLE].argsort(stable=True)]
+    table = found[:, segments.TABLE]
+    buffer_align = np.full(len(tables), 4)
+    np.gcd.at(buffer_align, table, np.gcd(found[:, segments.START], found[:, segments.STRIDE]))
+    members = defaultdict(list)
+    for t in np.unique(table).tolist():
+        address, _, width, dtype = tables[t]
+        size = segments.DTYPES[dtype].itemsize
+        align = math.gcd(16 // size, address // size, width)
+        members[Kind(dtype, triton.next_power_of_2(width), align, math.gcd(buffer_align[t], align))].append(t)
+    described = np.array(tables, np.int64).reshape(-1, 4)
+    lines = as_lines(found, described[table, 1])
+    lines[:, ADDRESS], lines[:, WIDTH] = described[table, 0], described[table, 2]
+    return {kind: lines[np.isin(table, mine)] for kind, mine in members.items()}
+
+
+def joined(groups: dict[Kind, np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty((0, LINE), np.int64), *groups.values()])
+
+
+def as_lines(found: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Lines for the segments `found`, whose tables have these `rows`."""
+    lines = np.zeros((len(found), LINE), np.int64)
+    lines[:, : found.shape[1]], lines[:, ROWS] = found, rows
+    return lines
+
+
+def running(sizes: np.ndarray | Sequence[int]) -> np.ndarray:
+    """Prefix sums, from 0 to the total."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])

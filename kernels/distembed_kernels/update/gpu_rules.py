@@ -1,0 +1,66 @@
+"""The arithmetic of the update rules in Triton, line for line as in `reference.py`."""
+
+import triton
+import triton.language as tl
+
+from distembed_kernels.update import rules
+
+# As constexpr, so that they are part of the key under which Triton caches a binary.
+_LR, _GRAD_SCALE, _L2, _DECAY = map(tl.constexpr, (rules.LR, rules.GRAD_SCALE, rules.L2, rules.DECAY))
+_KEEP1, _TAKE1, _UNBIAS1 = map(tl.constexpr, (rules.KEEP1, rules.TAKE1, rules.UNBIAS1))
+_KEEP2, _TAKE2, _UNBIAS2 = map(tl.constexpr, (rules.KEEP2, rules.TAKE2, rules.UNBIAS2))
+_FLOOR2, _EPS, _NESTEROV, _ETA = map(tl.constexpr, (rules.FLOOR2, rules.EPS, rules.NESTEROV, rules.ETA))
+_LAMB, _ROWWISE_LAMB, _LARS = map(tl.constexpr, (rules.LAMB, rules.ROWWISE_LAMB, rules.LARS))
+
+
+@triton.jit
+def step(
+    h: tl.tensor,  # the table's `Hyper`
+    g: tl.tensor,  # [rows, columns], like w and m, and zero outside `inside`
+    w: tl.tensor,
+    m: tl.tensor,
+    v: tl.tensor,  # [rows, 1] with ROW_SECOND
+    inside: tl.tensor,
+    full_width: tl.tensor,
+    g2: tl.tensor,  # [rows, 1] sums of squares over whole rows; unused if the tile is WHOLE
+    w2: tl.tensor,
+    u2: tl.tensor,
+    RULE: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    ROW_SECOND: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The new w, m and v, and this tile's part of g2, w2 and u2. The compiler drops what goes unused."""
+    lr, decay, keep1 = tl.load(h + _LR), tl.load(h + _DECAY), tl.load(h + _KEEP1)
+    g *= tl.load(h + _GRAD_SCALE)
+    if tl.load(h + _L2) != 0:
+        g += tl.load(h + _L2) * w
+    g2_part, w2_part, u2_part = tl.sum(g * g, 1, keep_dims=True), tl.sum(w * w, 1, keep_dims=True), u2
+    if WHOLE:
+        g2, w2 = g2_part, w2_part
+    if SECOND or ROW_SECOND:
+        v = tl.load(h + _KEEP2) * v + tl.load(h + _TAKE2) * (g2 / full_width if ROW_SECOND else g * g)
+    if RULE == _LARS:
+        m = keep1 * m + lr * _trust(tl.load(h + _ETA), w2, g2, decay) * (g + decay * w)
+        w -= m
+    else:
+        direction = g
+        if FIRST:
+            m = keep1 * m + tl.load(h + _TAKE1) * g
+            direction = tl.where(tl.load(h + _NESTEROV) != 0, g + keep1 * m, m * tl.load(h + _UNBIAS1))
+        if SECOND or ROW_SECOND:
+            direction /= tl.sqrt_rn(v * tl.load(h + _UNBIAS2) + tl.load(h + _FLOOR2)) + tl.load(h + _EPS)
+        if decay != 0:
+            direction += decay * w
+        if RULE == _LAMB or RULE == _ROWWISE_LAMB:
+            u2_part = tl.sum(tl.where(inside, direction * direction, 0), 1, keep_dims=True)
+            direction *= _trust(1.0, w2, u2_part if WHOLE else u2, 0.0)
+        w -= lr * direction
+    return w, m, v, g2_part, w2_part, u2_part
+
+
+@triton.jit
+def _trust(eta: tl.tensor, w2: tl.tensor, u2: tl.tensor, decay: tl.tensor) -> tl.tensor:
+    weight_norm, step_norm = tl.sqrt_rn(w2), tl.sqrt_rn(u2)
+    return tl.where((w2 > 0) & (u2 > 0), eta * weight_norm / (step_norm + decay * weight_norm), 1.0)

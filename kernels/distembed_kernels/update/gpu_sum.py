@@ -1,0 +1,130 @@
+"""Adds up the gradients of each run of entries, in an order fixed by that run alone.
+
+A short run is added in order by the threads that go on to update its row. A run of LONG entries or more is
+first cut into pieces, each added by a program of its own, and the row's threads add the pieces.
+
+Piece `j` of a run that starts at entry `s` has the slot `s // LONG + j`. Runs never share a slot, and entry
+`(slot + 1) * LONG - 1` lies in the slot's run, so a program finds its piece without a list.
+"""
+
+import triton
+import triton.language as tl
+
+from distembed_kernels.device import aligned, search
+from distembed_kernels.entries import BLOCK
+from distembed_kernels.launch import kernel
+
+LONG = tl.constexpr(64)
+_SMALLEST_PIECE, _MOST_PIECES = tl.constexpr(256), tl.constexpr(128)
+_DEPTH = tl.constexpr(2)  # gradients of a short run in flight
+
+
+@kernel
+def arrange(
+    keys: tl.tensor,
+    order: tl.tensor,
+    runs: tl.tensor,
+    size: tl.int32,
+    sources: tl.tensor,
+    scales: tl.tensor | None,
+    bags: tl.tensor | None,
+    run_starts: tl.tensor,
+    run_keys: tl.tensor,
+    run_bags: tl.tensor | None,
+    sorted_sources: tl.tensor,
+    sorted_scales: tl.tensor | None,
+) -> None:
+    """Lists the runs and puts the entries in sorted order, which saves the update a dependent load."""
+    entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    live = entry < size
+    origin, run = tl.load(order + entry, live, 0), tl.load(runs + entry, live, 0)
+    head = live & (tl.load(runs + entry - 1, live & (entry > 0), -1) != run)
+    tl.store(run_starts + run, entry, head)
+    tl.store(run_keys + run, tl.load(keys + entry, live, 0), head)
+    tl.store(sorted_sources + entry, tl.load(sources + origin, live, 0), live)
+    if scales is not None:
+        tl.store(sorted_scales + entry, tl.load(scales + origin, live, 0), live)
+    if bags is not None:
+        tl.store(run_bags + run, tl.load(bags + origin, head, 0), head)
+
+
+@triton.jit
+def _piece_size(length: tl.tensor) -> tl.tensor:
+    return tl.maximum((length + _MOST_PIECES - 1) // _MOST_PIECES, _SMALLEST_PIECE)
+
+
+@kernel
+def sum_pieces(
+    runs: tl.tensor,
+    bounds: tl.tensor,  # each table's first run
+    widths: tl.tensor,
+    first_table: tl.int32,
+    table_count: tl.int32,
+    starts: tl.tensor,
+    sources: tl.tensor,
+    scales: tl.tensor | None,
+    grad: tl.tensor,
+    pieces: tl.tensor,
+    piece_stride: tl.int32,
+    BUFFER_ALIGN: tl.constexpr,
+    TILE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    slot = tl.program_id(0)
+    run = tl.load(runs + (slot + 1) * LONG - 1)
+    bounds += first_table
+    if (run < tl.load(bounds)) | (run >= tl.load(bounds + table_count)):
+        return
+    run_start, run_stop = tl.load(starts + run), tl.load(starts + run + 1)
+    size = _piece_size(run_stop - run_start)
+    start = run_start + (slot - run_start // LONG).to(tl.int64) * size
+    if (run_stop - run_start < LONG) | (start >= run_stop):
+        return
+    stop = tl.minimum(start + size, run_stop)
+    width = tl.load(widths + first_table + search(bounds, 1, table_count, run)).to(tl.int32)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = column < aligned(width, BUFFER_ALIGN)
+    total = tl.full((TILE, COLUMNS), 0, tl.float32)
+    for step in range(start, stop, TILE):
+        entry = step + tl.arange(0, TILE)[:, None]
+        source = aligned(tl.load(sources + entry, entry < stop, 0), BUFFER_ALIGN)
+        scale = 1.0 if scales is None else tl.load(scales + entry, entry < stop, 0)
+        total += scale * tl.load(grad + source + column, (entry < stop) & inside, 0)
+    tl.store(pieces + slot.to(tl.int64) * piece_stride + column, tl.sum(total, 0), inside)
+
+
+@triton.jit
+def sum_runs(
+    sources: tl.tensor,
+    scales: tl.tensor | None,
+    grad: tl.tensor,
+    pieces: tl.tensor,
+    piece_stride: tl.tensor,
+    start: tl.tensor,  # [TILE, 1]
+    length: tl.tensor,
+    column: tl.tensor,  # [1, COLUMNS]
+    inside: tl.tensor,
+    BUFFER_ALIGN: tl.constexpr,
+) -> tl.tensor:
+    total = tl.full((start.shape[0], column.shape[1]), 0, tl.float32)
+    longest = tl.max(length)
+    short = tl.where(length < LONG, length, 0)
+    if longest >= LONG:
+        size = _piece_size(length)
+        count = tl.where(length < LONG, 0, (length + size - 1) // size)
+        slot = (start // LONG).to(tl.int64)
+        for j in range(tl.max(count)):
+            total += tl.load(pieces + (slot + j) * aligned(piece_stride, 4) + column, (j < count) & inside, 0)
+        longest = tl.max(short)
+    for step in range(0, longest, _DEPTH):
+        # Three passes, so that all the loads of one are issued before the next waits for any.
+        found = ()
+        for k in tl.static_range(_DEPTH):
+            found += (aligned(tl.load(sources + start + (step + k), step + k < short, 0), BUFFER_ALIGN),)
+        loaded = ()
+        for k in tl.static_range(_DEPTH):
+            scale = 1.0 if scales is None else tl.load(scales + start + (step + k), step + k < short, 0)
+            loaded += (scale, tl.load(grad + found[k] + column, (step + k < short) & inside, 0))
+        for k in tl.static_range(_DEPTH):
+            total = tl.fma(loaded[2 * k], loaded[2 * k + 1], total)
+    return total

@@ -1,0 +1,89 @@
+"""What holds for every op: its registration, 64-bit addresses, and results that no thread count changes."""
+
+import mmap
+
+import pytest
+import torch
+
+from distembed import flags
+from distembed_kernels.blocks import sum_blocks
+from distembed_kernels.initial import initialise
+from distembed_kernels.lookup import lookup
+from distembed_kernels.route import route
+from distembed_kernels.unique import unique
+from distembed_kernels.update import rules, update
+from distembed_kernels.weight_grad import weight_grad
+from tests.kernels.cases import BF16, F32, ints, make
+
+
+def calls(case):
+    """Arguments for each op, from a case of two tables."""
+    tables, bags, size = case.tables, (case.ids, case.offsets), len(case.grad)
+    batch, rows = case.segments[0, 2].item(), [len(table) for table in tables]
+    hyper = torch.tensor([rules.Hyper(lr=0.1, eps=1e-3, keep1=0.9)] * 2)
+    steering = (
+        rules.ROWWISE_ADAM,
+        hyper,
+        ints([(t, 0, 0, tables[t].shape[1]) for t in (0, 1)], 4),
+        [],
+        None,
+        0,
+    )
+    fans = ints([(0, batch, 0, 2), (batch, batch, 2, 1)], 4)
+    pieces = ints([(0, rows[0] // 2, 2 * batch), (rows[0] // 2, rows[0], 0), (0, rows[1], batch)], 3)
+    blocks = ints([(0, 4, 0, 4, batch, 4, 0), (4 * batch, 4, 0, 4, batch, 4, 0)], 7)
+    state = case.state(rules.ROWWISE_ADAM)
+    return {
+        lookup: (tables, *bags, case.weights, case.segments, size),
+        weight_grad: (tables, *bags, case.segments, case.grad),
+        update: (tables, *state, *bags, case.weights, case.segments, case.grad, *steering),
+        unique: (*bags, case.segments, rows),
+        route: (*bags, fans, pieces, 3 * batch, torch.int32, True),
+        sum_blocks: (case.grad, torch.zeros(size), blocks, case.offsets),
+        initialise: (tables[0], 3, 0, None, 0, -1.0, 1.0),
+    }
+
+
+OPS = [lookup, weight_grad, update, unique, route, sum_blocks, initialise]
+
+
+@pytest.mark.parametrize("op", OPS, ids=str)
+def test_opcheck(op):
+    torch.library.opcheck(op, calls(make([(9, 8, F32), (5, 4, BF16)], weighted=True))[op])
+
+
+@pytest.mark.parametrize("op", OPS, ids=str)
+def test_the_thread_count_changes_no_bit(op):
+    results, before = [], torch.get_num_threads()
+    try:
+        for threads in (1, 2):
+            case = make([(3000, 48, F32), (50, 8, BF16)], batch=8000, longest=10, weighted=True)
+            arguments = calls(case)[op]
+            torch.set_num_threads(threads)
+            with flags.override(backend="numba"):
+                out = op(*arguments)
+            results.append(
+                arguments[: 3 if op is update else 2 if op is sum_blocks else 1] if out is None else out
+            )
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_row_past_two_to_the_31_elements_under_int32(backend):
+    row, width = 20_000_000, 128
+    if backend.type == "cuda":
+        if torch.cuda.mem_get_info()[0] < 6e9:
+            pytest.skip("needs 6 GB of free device memory")
+        table = torch.empty(row + 1, width, dtype=BF16, device=backend)
+    else:  # only the pages that are touched take memory
+        table = torch.frombuffer(mmap.mmap(-1, (row + 1) * width * 2), dtype=BF16).view(-1, width)
+    values = torch.arange(width, device=backend).float()
+    table[row] = values
+    bags = [torch.tensor(part, dtype=torch.int32, device=backend) for part in ([row], [0, 1])]
+    segments, ones = ints([0, 0, 1, 0, width, 0], 6), torch.ones(width, device=backend)
+    assert torch.equal(lookup([table], *bags, None, segments, width)[0], values)
+    assert weight_grad([table], *bags, segments, ones).item() == values.sum()
+    steering = (rules.SGD, torch.tensor([rules.Hyper(lr=1.0)]), ints([0, 0, 0, width], 4), [], None, 0)
+    update([table], [], [], *bags, None, segments, ones, *steering)
+    assert torch.equal(table[row].float(), values - 1)

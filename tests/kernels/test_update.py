@@ -1,0 +1,208 @@
+import numpy as np
+import pytest
+import torch
+
+from distembed import flags
+from distembed_kernels.update import rules, update
+from distembed_kernels.update.rules import NEEDS, Hyper
+from tests.kernels import oracle
+from tests.kernels.cases import BF16, CASES, F16, F32, ints, make, mixed
+
+NAMES = (
+    "SGD",
+    "MOMENTUM",
+    "ADAGRAD",
+    "ROWWISE_ADAGRAD",
+    "ADAM",
+    "ROWWISE_ADAM",
+    "LAMB",
+    "ROWWISE_LAMB",
+    "LARS",
+)
+RULES = {name: getattr(rules, name) for name in NAMES}
+# No two numbers are alike, so none can stand in for another.
+EVERYTHING = Hyper(0.1, 0.5, 0.02, 0.03, 1e-2, 0.9, 0.15, 0.8, 0.25, 1.3, 1.7, 0.05, 0.0, 0.4)
+ADAGRAD = Hyper(lr=0.1, eps=1e-8)
+
+
+def assert_updated(case, rule, hypers, state, results):
+    expected, named = oracle.update(case, rule, hypers, state)
+    for before, after, wanted in zip((case.tables, *state), results, expected, strict=True):
+        for t, (old, new, exact) in enumerate(zip(before, after, wanted, strict=True)):
+            step = torch.finfo(new.dtype).eps  # rounding may go to either neighbour
+            np.testing.assert_allclose(new.double(), exact, rtol=step + 2e-5, atol=2e-5)
+            others = [row for row in range(len(old)) if (t, row) not in named]
+            assert torch.equal(new[others], old[others])
+
+
+def check(case, device, rule, hyper):
+    hypers = [hyper] * len(case.tables) if isinstance(hyper, Hyper) else hyper
+    assert_updated(case, rule, hypers, case.state(rule), case.update(device, rule, hypers))
+
+
+def test_every_rule_is_listed():
+    assert set(RULES.values()) == set(NEEDS)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_any_input_matches_the_oracle(backend, name):
+    check(CASES[name](), backend, rules.ROWWISE_ADAGRAD, ADAGRAD)
+
+
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+def test_every_rule_matches_the_oracle(backend, rule):
+    shapes = [(9, 12, F32), (6, 12, BF16), (5, 10, F16), (7, 12, F32)]
+    case = make(shapes, [(3, 0), (1, 1), (0, 0), (2, 0)], weighted=True)
+    nesterov = EVERYTHING._replace(nesterov=float(rule == rules.MOMENTUM), l2=0.0, lr=0.2)
+    check(case, backend, rule, [EVERYTHING, nesterov, EVERYTHING._replace(decay=0.0), nesterov])
+
+
+@pytest.mark.parametrize("rule", ["ADAM", "ROWWISE_LAMB", "LARS"])
+def test_rows_wider_than_a_tile(backend, rule):
+    check(make([(2, 2052, F32)], lengths=[[3]]), backend, RULES[rule], EVERYTHING)
+
+
+@pytest.mark.parametrize("rule", ["LAMB", "ROWWISE_LAMB", "LARS"])
+def test_a_zero_norm_gives_a_trust_of_one(backend, rule):
+    case = make([(2, 3, F32)], lengths=[[1, 1]]).but(ids=torch.tensor([0, 1]))
+    case.tables[0][0] = case.grad[3:] = 0
+    state = [[torch.zeros_like(t) for t in kept] for kept in case.state(RULES[rule])]
+    hyper = EVERYTHING._replace(l2=0.0, decay=0.0)
+    assert_updated(case, RULES[rule], [hyper], state, case.update(backend, RULES[rule], hyper, state))
+
+
+def test_columns_past_the_width_stay_out_of_the_norms(backend):
+    hyper = EVERYTHING._replace(eps=0.0, floor2=0.0)  # they hold 0 / 0
+    check(make([(4, 5, F32)]), backend, rules.LAMB, hyper)
+
+
+def runs(lengths, width=4):
+    """Row `r` is named `lengths[r]` times, in shuffled order, by 50 bags."""
+    ids = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))]
+    sizes = [len(part) for part in ids.tensor_split(50)]
+    return make([(len(lengths), width, F32)], lengths=[sizes], weighted=True).but(ids=ids)
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [[63, 64, 1, 65, 127, 128, 0, 256, 257, 2, 600], [64], pytest.param([3, 40_000], marks=pytest.mark.slow)],
+)
+def test_long_runs_of_one_id(backend, lengths):
+    check(runs(lengths), backend, rules.SGD, Hyper(lr=0.01))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_a_cache_that_renumbers_rows_gets_the_same_bits(backend, dtype):
+    case = runs([70, 3, 0, 300, 1, 40], width=8)
+    case = case.but(tables=[case.tables[0].to(dtype)])
+    held = torch.tensor([3, 5, 2, 1, 4, 0])  # the row in each slot
+    state = case.state(rules.ROWWISE_ADAM)
+    cache = case.but(tables=[case.tables[0][held]], ids=held.argsort()[case.ids])
+    resident = case.update(backend, rules.ROWWISE_ADAM, EVERYTHING, state)
+    cached_state = [[kept[0][held]] for kept in state]
+    cached = cache.update(backend, rules.ROWWISE_ADAM, EVERYTHING, cached_state, row_ids=[held])
+    for (whole,), (slots,) in zip(resident, cached, strict=True):
+        assert torch.equal(whole[held], slots)
+
+
+@pytest.mark.parametrize("rule", [name for name, rule in RULES.items() if NEEDS[rule].rounds])
+def test_a_row_cut_by_columns_gets_the_whole_rows_update(backend, rule):
+    rule = RULES[rule]
+    whole = make([(6, 11, F32)], lengths=[[1] * 4]).but(ids=torch.tensor([4, 0, 5, 2]))
+    state = whole.state(rule)
+
+    def run(columns, sums, measure):
+        def cut(tensor):
+            return tensor[:, columns].contiguous() if tensor.dim() == 2 else tensor
+
+        width = columns.stop - columns.start
+        grad, segments = cut(whole.grad.view(4, 11)).flatten(), ints([(0, 0, 4, 0, width, 0)], 6)
+        part = whole.but(tables=[cut(whole.tables[0])], segments=segments, grad=grad)
+        before = [[cut(tensor) for tensor in kept] for kept in state]
+        after = part.update(backend, rule, EVERYTHING, before, [(0, 0, columns.start, 11)], (), sums, measure)
+        if measure:
+            torch.testing.assert_close(after, [part.tables, *before], rtol=0, atol=0)
+        return after
+
+    cuts, sums = (slice(0, 8), slice(8, 11)), torch.zeros(4, 3, device=backend)
+    for measure, measured in [(1, slice(0, 2)), (2, slice(2, 3))][: NEEDS[rule].rounds]:
+        parts = [sums.clone() for _ in cuts]
+        for columns, part in zip(cuts, parts, strict=True):
+            run(columns, part, measure)
+        sums[:, measured] = sum(parts)[:, measured]
+    results = [
+        [torch.cat([a, b], 1) if a.dim() == 2 else a for a, b in zip(left, right, strict=True)]
+        for left, right in zip(*(run(columns, sums, 0) for columns in cuts), strict=True)
+    ]
+    assert_updated(whole, rule, [EVERYTHING], state, results)
+
+
+def stepped(device, weights, steps, key=3, first_row=0, first_column=0):
+    """`weights - steps`, [rows, width], as the update rounds it."""
+    case = make([(*weights.shape, weights.dtype)], lengths=[[1] * len(weights)])
+    case = case.but(tables=[weights], ids=torch.arange(len(weights)), grad=steps.flatten())
+    places = [(key, first_row, first_column, weights.shape[1])]
+    return case.update(device, rules.SGD, Hyper(lr=1.0), places=places)[0][0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "start", "spacing"),
+    [(BF16, 1.0, 2**-7), (F16, -1.0, -(2**-10)), (F16, 3 * 2**-24, 2**-24), (F16, 0.0, -(2**-24))],
+)
+def test_rounding_is_unbiased(backend, dtype, start, spacing):
+    shape = (8, 2048)
+    result = stepped(backend, torch.full(shape, start, dtype=dtype), torch.full(shape, -0.3 * spacing))
+    moved = (result.double() - start) / spacing
+    assert moved.unique().tolist() == [0, 1]
+    assert moved.mean().item() == pytest.approx(0.3, abs=4 * (0.3 * 0.7 / moved.numel()) ** 0.5)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize("backend", ["numba", "triton"], indirect=True)
+def test_rounding_has_the_references_bits(backend, dtype):
+    random = torch.Generator().manual_seed(0)
+    steps = torch.randn(8, 200, generator=random) * 2.0 ** torch.randint(-30, 18, (8, 200), generator=random)
+    steps[0, :7] = torch.tensor([torch.inf, -torch.inf, torch.nan, 0.0, 65519.0, 3.4e38, 2**-14])
+    steps[1, :2] = torch.tensor([0x7FFFFFFF, -1], dtype=torch.int32).view(F32)  # NaNs that noise overflows
+    arguments = (torch.zeros(8, 200, dtype=dtype), steps, -(2**62) - 5, 2**33 + 1, 70)
+    result = stepped(backend, *arguments)
+    with flags.override(backend="reference"):
+        torch.testing.assert_close(result, stepped("cpu", *arguments), rtol=0, atol=0, equal_nan=True)
+
+
+def test_overlapping_bags_stay_in_bounds(backend):
+    """Bad offsets can make bags hold more ids than there are; some may then be dropped."""
+    case = make([(9, 4, F32)], lengths=[[100, 0, 0, 0, 0]]).but(
+        offsets=torch.tensor([0, 100, 0, 100, 0, 100])
+    )
+    case = case.but(ids=case.ids % 8, grad=torch.ones(20))
+    (table,), _, _ = case.update(backend, rules.SGD, Hyper(lr=1.0))
+    times = (case.tables[0] - table)[:, 0].round()
+    counts = torch.bincount(case.ids, minlength=9)
+    assert ((counts <= times) & (times <= 3 * counts)).all()
+
+
+def test_state_needs_no_alignment(backend):
+    case = make([(9, 8, F16)])
+    state = case.state(rules.ADAM)
+    kept = [[torch.cat([t.new_zeros(1), t.flatten()]).to(backend)[1:].view(9, 8)] for (t,) in state]
+    tables, inputs = [case.tables[0].to(backend, copy=True)], (case.ids.to(backend), case.offsets.to(backend))
+    rest = (rules.ADAM, torch.tensor([EVERYTHING]), ints([0, 0, 0, 8], 4), [], None, 0)
+    update(tables, *kept, *inputs, None, case.segments, case.grad.to(backend), *rest)
+    assert_updated(case, rules.ADAM, [EVERYTHING], state, [[t.cpu()] for (t,) in (tables, *kept)])
+
+
+def test_state_that_does_not_suit_the_rule_is_refused(backend):
+    case = mixed()
+    with pytest.raises(ValueError, match="state"):
+        case.update(backend, rules.ADAGRAD, ADAGRAD, case.state(rules.ROWWISE_ADAGRAD))
+    with pytest.raises(ValueError, match="state"):
+        case.update(backend, rules.ADAM, ADAGRAD, case.state(rules.ADAGRAD))
+
+
+@pytest.mark.parametrize("backend", ["numba", "triton"], indirect=True)
+def test_a_segment_outside_the_gradient_is_refused(backend):
+    case = mixed()
+    with pytest.raises(ValueError, match="outside"):
+        case.but(grad=case.grad[:-1]).update(backend, rules.SGD, ADAGRAD)
