@@ -43,8 +43,12 @@ class Window(Protocol):
 class Source(Protocol):
     """The rows of one split."""
 
-    count: int
-    row_bytes: int  # on average
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def row_bytes(self) -> int:
+        """On average."""
 
     def window(self, starts: np.ndarray, sizes: np.ndarray) -> Window:
         """These runs of rows, one after another."""

@@ -1,8 +1,11 @@
-"""The one error that bad data gives."""
+"""What we tell users about their data: errors, and notes on what was skipped or inferred."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
+
+Report = Callable[[str], None]
 
 
 class DataError(ValueError):
@@ -10,7 +13,7 @@ class DataError(ValueError):
 
     @classmethod
     def at(
-        cls, path: Path, cause: object, line: int | None = None, column: str | None = None, unit: str = "line"
+        cls, path: Path, cause: str, line: int | None = None, column: str | None = None, unit: str = "line"
     ) -> DataError:
         place = [str(path)]
         if line is not None:
@@ -21,10 +24,29 @@ class DataError(ValueError):
 
 
 class BadValue(Exception):
-    """Raised by code that sees values but not their file; `Cells.convert` adds the place."""
+    """Raised by code that sees values but not their file; `Block.convert` adds the place."""
 
     def __init__(self, index: int, cause: str) -> None:
         self.index, self.cause = index, cause
+
+
+class Tally:
+    """Counts lines that deserve one note between them."""
+
+    def __init__(self) -> None:
+        self._count = self._first = 0
+
+    def add(self, line: int, count: int = 1) -> None:
+        self._count += count
+        self._first = self._first or line
+
+    def tell(self, report: Report, path: Path, message: str, noun: str) -> None:
+        if self._count:
+            report(f"{path}: {message.format(counted(self._count, noun))}, first at line {self._first}")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def shown(text: str) -> str:

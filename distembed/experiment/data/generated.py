@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distembed.experiment.data.config import GeneratedConfig
+from distembed.experiment.data.config import DataConfig, GeneratedConfig
+from distembed.experiment.data.encoder import Encoder
 from distembed.experiment.data.features import DenseFeature, SparseFeature
 from distembed.experiment.data.hashing import mix
 from distembed.experiment.data.rows import Rows, spans, transposed
@@ -19,7 +20,7 @@ _SCATTER = 2_654_435_761  # a prime above every table size, so multiplying by it
 _LENGTH, _ID, _EFFECT, _TASTE, _DENSE, _SLOPE, _LABEL = range(7)
 
 
-def generated_features(log: GeneratedConfig) -> tuple[list[SparseFeature], list[DenseFeature]]:
+def generated_encoder(log: GeneratedConfig) -> Encoder:
     sparse = [
         SparseFeature(
             name=f"C{number}",
@@ -28,18 +29,20 @@ def generated_features(log: GeneratedConfig) -> tuple[list[SparseFeature], list[
             ids_per_sample=float(ids),
             mapping="index",
             numeric=True,
-            separator="|" if ids > 1 else None,
+            multi_hot=ids > 1,
         )
         for number, (rows, ids) in enumerate(zip(log.rows, log.ids_per_sample, strict=True), 1)
     ]
-    return sparse, [DenseFeature(f"I{number + 1}") for number in range(log.dense)]
+    dense = [DenseFeature(f"I{number + 1}") for number in range(log.dense)]
+    lists = {feature.column: "|" for feature in sparse if feature.multi_hot}
+    return Encoder(sparse, dense, DataConfig(label="label", multi_hot=lists))
 
 
 class ClickLog:
     def __init__(self, log: GeneratedConfig, seed: int) -> None:
         self.row_bytes = 4 * (1 + log.dense + sum(log.ids_per_sample))
         self._log = log
-        self._features = generated_features(log)[0]
+        self._features = generated_encoder(log).features
         self._seed = int(mix(np.array([seed], np.uint64))[0])
 
     def rows(self, numbers: np.ndarray) -> Rows:

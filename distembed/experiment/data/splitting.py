@@ -1,9 +1,20 @@
-"""Which rows are for training, validation and test."""
+"""Which rows are for training, validation and test. It depends on rows, never on how they were saved."""
 
 from __future__ import annotations
 
-from distembed.experiment.data.config import DataConfig
-from distembed.experiment.data.errors import DataError
+from collections.abc import Iterator
+
+import numpy as np
+
+from distembed.experiment.data.cells import Block
+from distembed.experiment.data.config import SPLITS, DataConfig
+from distembed.experiment.data.errors import DataError, counted
+from distembed.experiment.data.staging import Staged
+from distembed.experiment.data.values import times
+
+TRAIN, VALIDATION, TEST = range(3)
+_STRETCH = 1 << 16  # each stretch of this many rows gives its exact share to each split
+_TIME_SAMPLE = 1 << 18
 
 
 def split_sizes(config: DataConfig, rows: int) -> tuple[int, int, int]:
@@ -13,7 +24,60 @@ def split_sizes(config: DataConfig, rows: int) -> tuple[int, int, int]:
         max(1, round((rows - test) * config.validation_fraction)) if config.validation_fraction else 0
     )
     if rows - validation - test < 1:
-        raise DataError(
-            f"{config.path or 'data.generated'}: {rows} rows are too few to hold some out and train"
-        )
+        source = config.path or "data.generated"
+        raise DataError(f"{source}: {counted(rows, 'row')} cannot be split into training and held-out rows")
     return rows - validation - test, validation, test
+
+
+class Splitter:
+    """Iterating gives each staged block with the split of each of its rows."""
+
+    def __init__(self, staged: Staged, config: DataConfig, seed: int) -> None:
+        self._staged, self._config, self._seed = staged, config, seed
+        self._sizes = split_sizes(config, staged.rows)
+        self._cuts = None if config.time is None else self._time_cuts(config.time)
+
+    def __iter__(self) -> Iterator[tuple[Block, np.ndarray]]:
+        stretches, drawn = self._random(), np.empty(0, np.int8)
+        for block in self._staged:
+            if self._config.time is not None:
+                assert self._cuts is not None
+                yield block, np.searchsorted(self._cuts, block.per_row(self._config.time, times), "right")
+                continue
+            while len(drawn) < len(block):
+                drawn = np.concatenate([drawn, next(stretches)])
+            yield block, drawn[: len(block)]
+            drawn = drawn[len(block) :]
+
+    def training(self) -> Iterator[tuple[Block, np.ndarray]]:
+        """Each block with a mask of its training rows."""
+        return ((block, splits == TRAIN) for block, splits in self)
+
+    def _random(self) -> Iterator[np.ndarray]:
+        train, validation, test = self._sizes
+        generator = np.random.default_rng(self._seed)
+        while left := train + validation + test:
+            size = min(_STRETCH, left)
+            tests = test * size // left
+            validations = validation * (size - tests) // max(train + validation, 1)
+            counts = (size - tests - validations, validations, tests)
+            yield generator.permutation(np.repeat(np.arange(3, dtype=np.int8), counts))
+            train, validation, test = train - counts[TRAIN], validation - validations, test - tests
+
+    def _time_cuts(self, column: str) -> np.ndarray:
+        """When validation and test begin. Rows of one time stay together; big files are sampled."""
+        step, first, sample = -(-self._staged.rows // _TIME_SAMPLE), 0, []
+        for block in self._staged:
+            sample.append(block.per_row(column, times)[-first % step :: step].copy())
+            first += len(block)
+        ordered = np.sort(np.concatenate(sample))
+        firsts = np.cumsum(self._sizes[:2]) * len(ordered) // self._staged.rows
+        cuts = np.append(ordered, np.inf)[firsts]
+        counts = np.bincount(np.searchsorted(cuts, ordered, "right"), minlength=3)
+        for split, size, count in zip(SPLITS, self._sizes, counts, strict=True):
+            if size and not count:
+                cause = f"too many rows share one time in {column!r} to leave any for the {split} split"
+                raise DataError(
+                    f"{self._config.path}: {cause}; change the fractions or use data.split=random"
+                )
+        return cuts

@@ -1,0 +1,113 @@
+"""Raw values in memory. A column keeps each distinct value once, so parsing is per value, not per cell."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distembed.experiment.data.errors import BadValue, DataError
+from distembed.experiment.data.hashing import text_bytes
+
+TEXT = pa.dictionary(pa.int32(), pa.string())
+PADDING = " \t\n\r\x00\x1a\xa0\u202f\u3000\ufeff"
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Cells:
+    values: pa.StringArray  # trimmed; empty for an empty cell
+    codes: np.ndarray  # [cells] positions in `values`
+    lengths: np.ndarray | None = None  # [rows] cells in each row, for a column of lists
+
+    @staticmethod
+    def of(column: pa.Array) -> Cells:
+        lengths = None
+        if isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+            lengths, column = pc.list_value_length(column).fill_null(0).to_numpy(), column.flatten()
+        if column.type != TEXT or column.null_count:
+            if pa.types.is_dictionary(column.type):
+                column = column.dictionary_decode()
+            if pa.types.is_null(column.type):
+                column = column.cast(pa.string())
+            column = pc.dictionary_encode(column, null_encoding="encode")
+        values = column.dictionary.cast(pa.string()).fill_null("")
+        return Cells(_cleaned(values), column.indices.to_numpy(), lengths)
+
+    @property
+    def empty(self) -> np.ndarray:
+        """[values]"""
+        return is_empty(self.values)
+
+    def counts(self, rows: np.ndarray) -> np.ndarray:
+        """How often each value occurs in the rows that the mask selects."""
+        chosen = rows if self.lengths is None else np.repeat(rows, self.lengths)
+        return np.bincount(self.codes[chosen], minlength=len(self.values))
+
+    def without(self, unwanted: np.ndarray) -> Cells:
+        """These lists less the values that the mask selects."""
+        assert self.lengths is not None
+        kept = ~unwanted[self.codes]
+        ends = np.concatenate([[0], np.cumsum(kept)])[np.cumsum(self.lengths)]
+        codes = (np.cumsum(~unwanted, dtype=np.int32) - 1)[self.codes[kept]]
+        return Cells(self.values.filter(pa.array(~unwanted)), codes, np.diff(ends, prepend=0))
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive rows of one file."""
+
+    path: Path
+    separator: str | None  # None for Parquet
+    lines: np.ndarray  # [rows] where each row starts; its number, in Parquet
+    columns: dict[str, Cells]
+    marks: dict[str, str] = field(default_factory=dict)  # each column's decimal mark, known after staging
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def error(self, row: int, column: str, cause: str) -> DataError:
+        unit = "row" if self.separator is None else "line"
+        return DataError.at(self.path, cause, int(self.lines[row]), column, unit)
+
+    def convert(self, column: str, parse: Callable[[pa.StringArray, str], T], lists: bool = False) -> T:
+        """`parse(distinct values, decimal mark)`, with the place added to its errors."""
+        cells = self.columns[column]
+        if cells.lengths is not None and not lists:
+            raise self.error(0, column, "found a list, expected one value; only sparse columns hold lists")
+        try:
+            return parse(cells.values, self.marks[column])
+        except BadValue as error:
+            row = int(np.argmax(cells.codes == error.index))
+            if cells.lengths is not None:
+                row = int(np.searchsorted(np.cumsum(cells.lengths), row, side="right"))
+            raise self.error(row, column, error.cause) from None
+
+    def per_row(self, column: str, parse: Callable[[pa.StringArray, str], np.ndarray]) -> np.ndarray:
+        return self.convert(column, parse)[self.columns[column].codes]
+
+
+def is_empty(values: pa.StringArray) -> np.ndarray:
+    return pc.binary_length(values).to_numpy() == 0
+
+
+def _cleaned(values: pa.StringArray) -> pa.StringArray:
+    """Drops the differences that nobody can see: padding, no-break spaces, and how accents are stored."""
+    data = np.frombuffer(text_bytes(values)[0], np.int8)
+    if data.min(initial=127) > ord(" "):
+        return values
+    values = pc.utf8_trim(values, PADDING)
+    if data.min() >= 0:
+        return values
+    wide = pc.invert(pc.string_is_ascii(values))
+    mended = [
+        unicodedata.normalize("NFC", text).replace("\xa0", " ") for text in values.filter(wide).to_pylist()
+    ]
+    return pc.replace_with_mask(values, wide, pa.array(mended, pa.string()))

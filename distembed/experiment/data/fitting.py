@@ -1,0 +1,157 @@
+"""Fits vocabularies and scaling on the training rows, in memory that `data.max_vocabulary` bounds."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from distembed.experiment.data.cells import Block, is_empty
+from distembed.experiment.data.config import DataConfig
+from distembed.experiment.data.errors import DataError, Report
+from distembed.experiment.data.features import RESERVED, DenseFeature, SparseFeature, signed_log
+from distembed.experiment.data.hashing import hash_text
+from distembed.experiment.data.reading.names import folded
+from distembed.experiment.data.roles import Roles
+from distembed.experiment.data.splitting import Splitter
+from distembed.experiment.data.values import as_ids, labels, numbers
+
+_SKEWED = 2.0
+
+
+def block_labels(block: Block, config: DataConfig) -> np.ndarray:
+    assert config.label is not None
+    return block.per_row(config.label, partial(labels, positive_from=config.positive_from))
+
+
+def fit(
+    splitter: Splitter, roles: Roles, config: DataConfig, report: Report
+) -> tuple[list[SparseFeature], list[DenseFeature]]:
+    numeric = _numeric_columns(splitter, [*roles.sparse])
+    counters = [_Counter(column, column in numeric, config) for column in roles.sparse]
+    scalers = [_Scaler(column) for column in roles.dense]
+    rows = positives = 0
+    for block, training in splitter.training():
+        rows += int(training.sum())
+        positives += np.count_nonzero(block_labels(block, config)[training])
+        for column in (*counters, *scalers):
+            column.add(block, training)
+    if positives in (0, rows):
+        cause = f"all {rows:,} training rows have label {int(positives > 0)}, so there is nothing to learn"
+        raise DataError(f"{config.path}, column {config.label!r}: {cause}; check data.positive_from")
+    features = [counter.feature(roles.sparse[counter.column], rows) for counter in counters]
+    if hashed := [feature.column for feature in features if feature.mapping == "hash"]:
+        report(f"hashed, having more values than data.max_vocabulary or their table: {', '.join(hashed)}")
+    return features, [scaler.feature(config.scaling) for scaler in scalers]
+
+
+def _numeric_columns(splitter: Splitter, columns: list[str]) -> list[str]:
+    """Those whose training values are all numbers or missing."""
+
+    def all_numbers(block: Block, training: np.ndarray, column: str) -> bool:
+        cells = block.columns[column]
+        values = cells.values.filter(cells.counts(training) > 0)
+        # Text nearly always shows in the first few values, and is slow to rule out.
+        return all(as_ids(some, block.marks[column])[1].all() for some in (values[:16], values))
+
+    for block, training in splitter.training():
+        if not (columns := [column for column in columns if all_numbers(block, training, column)]):
+            break
+    return columns
+
+
+class _Counter:
+    """Counts a column's values by their hash, until there are too many."""
+
+    def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
+        self.column, self._numeric, self._config = column, numeric, config
+        self._ids, self._lists, self._overflowed = 0, False, False
+        self._clear()
+
+    def _clear(self) -> None:
+        self._keys, self._counts = np.empty(0, np.uint64), np.empty(0, np.int64)  # in order of key
+        self._values: list[pa.StringArray] = []  # in order of arrival
+
+    def add(self, block: Block, training: np.ndarray) -> None:
+        cells = block.columns[self.column]
+        self._lists |= cells.lengths is not None
+        self._ids += int(training.sum() if cells.lengths is None else cells.lengths[training].sum())
+        if self._overflowed:
+            return
+        values = as_ids(cells.values, block.marks[self.column])[0] if self._numeric else cells.values
+        counts = cells.counts(training)
+        used = np.flatnonzero((counts > 0) & ~is_empty(values))
+        keys = hash_text(values)[used]
+        order = np.argsort(keys)
+        keys, used = keys[order], used[order]
+        distinct = np.ones(len(keys), bool)
+        distinct[1:] = keys[1:] != keys[:-1]
+        firsts = np.flatnonzero(distinct)
+        self._merge(keys[firsts], np.add.reduceat(counts[used], firsts), values, used[firsts])
+        if len(self._keys) > self._config.max_vocabulary:
+            self._overflowed = True
+            self._clear()
+
+    def _merge(self, keys: np.ndarray, counts: np.ndarray, values: pa.StringArray, rows: np.ndarray) -> None:
+        places = np.searchsorted(self._keys, keys)
+        known = places < len(self._keys)
+        known[known] = self._keys[places[known]] == keys[known]
+        self._counts[places[known]] += counts[known]
+        if not known.all():
+            self._keys = np.insert(self._keys, places[~known], keys[~known])
+            self._counts = np.insert(self._counts, places[~known], counts[~known])
+            self._values.append(values.take(rows[~known]))
+
+    def feature(self, name: str, samples: int) -> SparseFeature:
+        config = self._config
+        values = pa.concat_arrays([pa.array([], pa.string()), *self._values])
+        # Hash order scatters the popular ids, so that equal ranges of rows get about equal load.
+        vocabulary = values.take(np.argsort(hash_text(values))[self._counts >= config.min_count])
+        given = {folded(column): rows for column, rows in config.table_rows.items()}.get(folded(self.column))
+        needed = RESERVED + len(vocabulary)
+        hashed = self._overflowed or needed > (given or needed)
+        self._clear()
+        return SparseFeature(
+            name=name,
+            column=self.column,
+            rows=given or (config.hash_rows if hashed else needed),
+            ids_per_sample=self._ids / samples,
+            mapping="hash" if hashed else "vocabulary",
+            numeric=self._numeric,
+            multi_hot=self._lists,
+            vocabulary=None if hashed else vocabulary,
+        )
+
+
+class _Scaler:
+    """Sums the first three powers of a column and of its logarithm."""
+
+    def __init__(self, column: str) -> None:
+        self._column, self._count = column, 0
+        self._origin = np.zeros(2)  # near the values, so that large ones keep their variance
+        self._sums = np.zeros((3, 2))
+
+    def add(self, block: Block, training: np.ndarray) -> None:
+        values, cells = block.convert(self._column, numbers), block.columns[self._column]
+        counts = cells.counts(training) * ~np.isnan(values)
+        if not counts.any():
+            return
+        # In order of value, so that held-out rows cannot change even the rounding.
+        values, places = np.unique(values[counts > 0], return_inverse=True)
+        counts = np.bincount(places, counts[counts > 0])
+        both = np.stack([values, signed_log(values)])
+        if not self._count:
+            self._origin = both[:, counts.argmax()].copy()
+        both -= self._origin[:, None]
+        self._count += int(counts.sum())
+        self._sums += [(power * counts).sum(axis=1) for power in (both, both * both, both * both * both)]
+
+    def feature(self, scaling: str) -> DenseFeature:
+        mean, square, cube = self._sums / max(self._count, 1)
+        deviation = np.sqrt(np.maximum(square - mean**2, 0))
+        deviation[deviation < 1e-30] = 1
+        skew = np.abs(cube - 3 * mean * square + 2 * mean**3) / deviation**3
+        log = scaling == "log" or (scaling == "auto" and skew[0] > max(_SKEWED, skew[1] + 0.01))
+        at = int(log)
+        return DenseFeature(self._column, bool(log), float(self._origin[at] + mean[at]), float(deviation[at]))

@@ -1,0 +1,146 @@
+"""Parses files once into a scratch copy, which the later passes read many times faster than text."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distembed.experiment.data.cells import Block, Cells
+from distembed.experiment.data.config import MAX_LIST_IDS, DataConfig
+from distembed.experiment.data.errors import Report, Tally
+from distembed.experiment.data.movies import JOINED, MOVIE_COLUMN, join_movies
+from distembed.experiment.data.reading import Wanted, read_file
+from distembed.experiment.data.rows import spans
+from distembed.experiment.data.values import UNKNOWN, matches, shown_mark
+
+
+@dataclass
+class _File:
+    path: Path
+    copy: Path
+    separator: str | None = None
+    shown: dict[str, str] = field(default_factory=dict)  # the decimal marks that columns gave away
+
+
+class Staged:
+    """The rows of several files, in order. Iterating gives their blocks."""
+
+    def __init__(
+        self,
+        folder: Path,
+        config: DataConfig,
+        movies: pa.Table | None,
+        report: Report,
+        usual_mark: str = UNKNOWN,
+    ) -> None:
+        """`usual_mark` settles the numbers of a file that does not give away its decimal mark."""
+        self.rows = 0
+        self.columns: list[str] = []
+        self._folder = Path(tempfile.mkdtemp(dir=folder))
+        self._config, self._movies, self._report = config, movies, report
+        self._files: list[_File] = []
+        self._fallback = usual_mark
+
+    def read(self, paths: list[Path], wanted: Wanted) -> Staged:
+        for path in paths:
+            self._stage(_File(path, self._folder / str(len(self._files))), wanted)
+            if wanted.others and self.columns:
+                wanted = Wanted(self.columns)
+        return self
+
+    def __iter__(self) -> Iterator[Block]:
+        for file in self._files:
+            with pa.OSFile(str(file.copy)) as stream:
+                batches = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
+                marks = self._marks(file, batches.schema.names[1:])
+                for batch in batches:
+                    columns = {name: _from_arrow(batch[at]) for at, name in enumerate(marks, 1)}
+                    yield Block(file.path, file.separator, batch[0].to_numpy(), columns, marks)
+
+    @property
+    def usual_mark(self) -> str:
+        return _agreed({mark for file in self._files for mark in file.shown.values()})
+
+    def _marks(self, file: _File, names: list[str]) -> dict[str, str]:
+        """A column's own values decide, then its neighbours'. Semicolons suggest that commas are decimal."""
+        common = _agreed({*file.shown.values()}) or self._fallback
+        marks = {}
+        for name in names:
+            doubtful = name in file.shown or file.separator == ";" or (common == "," != file.separator)
+            marks[name] = self._config.decimal or file.shown.get(name) or (common if doubtful else ".")
+        return marks
+
+    def _stage(self, file: _File, wanted: Wanted) -> None:
+        with pa.OSFile(str(file.copy), "wb") as stream:
+            writer = None
+            for block in self._blocks(file.path, wanted):
+                for name, cells in block.columns.items():
+                    if not file.shown.get(name) and (mark := shown_mark(cells.values)) is not None:
+                        file.shown[name] = mark
+                arrays = [pa.array(block.lines), *map(_to_arrow, block.columns.values())]
+                batch = pa.record_batch(arrays, ["", *block.columns])
+                if writer is None:
+                    writer = pa.ipc.new_stream(stream, batch.schema)
+                    file.separator, self.columns = block.separator, [*block.columns]
+                    self._files.append(file)
+                writer.write_batch(batch)
+                self.rows += len(block)
+
+    def _blocks(self, path: Path, wanted: Wanted) -> Iterator[Block]:
+        key, joined, unlisted = MOVIE_COLUMN.get(self._config.format, ""), [], Tally()
+        if self._movies is not None:
+            joined = [name for name in wanted.required if name in JOINED]
+            required = [name for name in dict.fromkeys([*wanted.required, key]) if name not in JOINED]
+            wanted = replace(wanted, required=required)
+        for block in read_file(path, wanted, self._config, self._report):
+            if joined:
+                block, rows = join_movies(block, key, joined, self._movies)
+                if len(rows):
+                    unlisted.add(int(block.lines[rows[0]]), len(rows))
+            yield replace(block, columns={name: self._lists(block, name) for name in block.columns})
+        unlisted.tell(self._report, path, "no year or genres for {} whose movie is not listed", "row")
+
+    def _lists(self, block: Block, name: str) -> Cells:
+        cells = block.columns[name]
+        if cells.lengths is None:
+            if name not in self._config.multi_hot:
+                return cells
+            parts = Cells.of(pc.split_pattern(cells.values, self._config.multi_hot[name]))
+            assert parts.lengths is not None
+            starts, lengths = np.cumsum(parts.lengths) - parts.lengths, parts.lengths[cells.codes]
+            cells = Cells(parts.values, parts.codes[spans(starts[cells.codes], lengths)], lengths)
+        unwanted = cells.empty
+        if (padding := self._config.padding) is not None:
+            unwanted |= matches(cells.values, rf"^{re.escape(padding)}(\.0*)?$")
+        cells = cells.without(unwanted)
+        assert cells.lengths is not None
+        if (longest := cells.lengths.max()) > MAX_LIST_IDS:
+            cause = f"a list of {longest:,} values is over the limit of {MAX_LIST_IDS:,}"
+            raise block.error(int(cells.lengths.argmax()), name, cause)
+        return cells
+
+
+def _agreed(marks: set[str]) -> str:
+    known = marks - {UNKNOWN}
+    return known.pop() if len(known) == 1 else UNKNOWN
+
+
+def _to_arrow(cells: Cells) -> pa.Array:
+    array = pa.DictionaryArray.from_arrays(cells.codes, cells.values, safe=False)
+    if cells.lengths is None:
+        return array
+    return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(cells.lengths)]), array)
+
+
+def _from_arrow(array: pa.Array) -> Cells:
+    lengths = None
+    if isinstance(array, pa.LargeListArray):
+        lengths, array = np.diff(array.offsets.to_numpy()), array.values
+    return Cells(array.dictionary, array.indices.to_numpy(), lengths)

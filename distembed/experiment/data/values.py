@@ -1,0 +1,154 @@
+"""What a cell's text means: a number, an id, a label or a time.
+
+Each function takes a column's distinct values and its decimal mark: ".", "," or UNKNOWN.
+"""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from datetime import UTC, datetime
+from decimal import Context
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distembed.experiment.data.cells import is_empty
+from distembed.experiment.data.errors import BadValue, shown
+from distembed.experiment.data.hashing import text_bytes
+
+UNKNOWN = ""
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", "-")
+
+_TRUTH = {"true": "1", "false": "0"}
+_ANSWERS = {**_TRUTH, "yes": "1", "no": "0", "y": "1", "n": "0", "t": "1", "f": "0"}
+_AMBIGUOUS = r"^[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
+_EXACT = Context(prec=400)
+
+
+def _pattern(mark: str, grouping: str) -> str:
+    whole = rf"[0-9]+|[1-9][0-9]{{0,2}}(?:[{grouping} '][0-9]{{3}})+"
+    return rf"^[+-]?(?:(?:{whole})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]{{1,3}})?$"
+
+
+_NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_PLAIN = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
+
+
+def matches(values: pa.StringArray, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(values, pattern).to_numpy(zero_copy_only=False)
+
+
+def is_missing(values: pa.StringArray) -> np.ndarray:
+    missing = is_empty(values)
+    short = np.flatnonzero(pc.binary_length(values).to_numpy() <= max(map(len, MISSING)))
+    words = pc.ascii_lower(values.take(short))
+    missing[short] = pc.is_in(words, pa.array(MISSING)).to_numpy(zero_copy_only=False)
+    return missing
+
+
+def shown_mark(values: pa.StringArray) -> str | None:
+    """The decimal mark under which more values are numbers. UNKNOWN if they hold commas that tell nothing."""
+    data = text_bytes(values)[0]
+    if b"." not in data and b"," not in data:
+        return None
+    point, comma = (matches(values, _NUMBER[mark]) for mark in ".,")
+    if point.sum() == comma.sum() or (point | comma | is_missing(values)).mean() <= 0.5:
+        return UNKNOWN if b"," in data else None
+    return "." if point.sum() > comma.sum() else ","
+
+
+def _plain(text: str, mark: str) -> str | None:
+    """`text` as Python writes numbers, if it is one."""
+    text = unicodedata.normalize("NFKC", text).replace("−", "-")
+    return text.translate(_PLAIN[mark or "."]) if re.match(_NUMBER[mark or "."], text) else None
+
+
+def numbers(values: pa.StringArray, mark: str) -> np.ndarray:
+    """float64, with NaN for missing values."""
+    data = text_bytes(values)[0]
+    if mark == UNKNOWN and (b"." in data or b"," in data) and (unsure := matches(values, _AMBIGUOUS)).any():
+        text = values[at := int(unsure.argmax())].as_py()
+        cause = f"{shown(text)} may be {text.replace(',', '.')} or {re.sub('[.,]', '', text)}"
+        raise BadValue(at, f"{cause}; name the decimal mark with data.decimal=. or 'data.decimal=\",\"'")
+    present = ~is_missing(values)
+    parsed = np.full(len(values), np.nan)
+    try:
+        if mark == "," and b"." in data:
+            raise ValueError("points group thousands here")
+        pointed = pc.replace_substring(values, ",", ".") if mark == "," else values
+        parsed[present] = pointed.filter(present).cast(pa.float64()).to_numpy()
+    except ValueError:
+        for at, text in zip(
+            np.flatnonzero(present).tolist(), values.filter(present).to_pylist(), strict=True
+        ):
+            if (plain := _ANSWERS.get(text.lower()) or _plain(text, mark)) is None:
+                hint = f" (the column's decimal mark is {mark!r})" if mark and re.search("[.,]", text) else ""
+                raise BadValue(at, f"{shown(text)} is not a number{hint}") from None
+            parsed[at] = float(plain)
+    if (huge := np.abs(parsed) > np.finfo(np.float32).max).any():
+        at = int(huge.argmax())
+        raise BadValue(at, f"{shown(values[at].as_py())} is too large; leave the cell empty if it is unknown")
+    return parsed
+
+
+def as_ids(values: pa.StringArray, mark: str) -> tuple[pa.StringArray, np.ndarray]:
+    """One exact spelling per number, of any size, and which values are numbers or missing. Others stay."""
+    numeric = matches(values, r"^(?:0|-?[1-9][0-9]*|)$")
+    if numeric.all():
+        return values, numeric
+    values = pc.replace_substring_regex(values, rf"^0*([0-9]+)(?:[{mark or '.'}]0*)?$", r"\1")
+    numeric = matches(values, r"^(?:0|-?[1-9][0-9]*|)$")
+    others = ~numeric
+    texts = values.filter(others).to_pylist()
+    spellings = [_as_id(text, mark) for text in texts]
+    numeric[others] = [spelling is not None for spelling in spellings]
+    mended = [text if spelling is None else spelling for text, spelling in zip(texts, spellings, strict=True)]
+    return pc.replace_with_mask(values, others, pa.array(mended, pa.string())), numeric
+
+
+def _as_id(text: str, mark: str) -> str | None:
+    word = text.lower()
+    if word in MISSING:
+        return ""
+    # Programs write an exponent with a sign or a point: 12345e10 is hexadecimal.
+    if len(text) > _EXACT.prec or re.fullmatch("[0-9]+e[0-9]+", word):
+        return None
+    plain = _TRUTH.get(word) or _plain(text, mark)
+    return plain and format(_EXACT.normalize(_EXACT.plus(_EXACT.create_decimal(plain))), "f")
+
+
+def labels(values: pa.StringArray, mark: str, positive_from: float | None) -> np.ndarray:
+    try:
+        parsed = numbers(values, mark)
+    except BadValue as error:
+        raise BadValue(error.index, f"{error.cause}; a label is 0 or 1, yes or no, or a rating") from None
+    if np.isnan(parsed).any():
+        raise BadValue(int(np.isnan(parsed).argmax()), "the label is missing; fill it in or remove the row")
+    if positive_from is not None:
+        return (parsed >= positive_from).astype(np.float32)
+    if (other := (parsed != 0) & (parsed != 1)).any():
+        at = int(other.argmax())
+        cause = f"the label is {shown(values[at].as_py())}, expected 0 or 1"
+        raise BadValue(at, f"{cause}; set data.positive_from to the least value that counts as 1")
+    return parsed.astype(np.float32)
+
+
+def times(values: pa.StringArray, mark: str) -> np.ndarray:
+    """Numbers as they are, or dates that start with the year as Unix time. Other dates are ambiguous."""
+    if (missing := is_missing(values)).any():
+        raise BadValue(int(missing.argmax()), "the time is missing; fill it in or remove the row")
+    if not matches(values, r"^[0-9]{4}[-/][0-9]").any():
+        try:
+            return numbers(values, mark)
+        except BadValue as error:
+            raise BadValue(error.index, f"{error.cause}, nor a date written like 2024-01-31 14:05") from None
+    parsed = np.empty(len(values))
+    for at, text in enumerate(values.to_pylist()):
+        try:
+            moment = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
+        except ValueError:
+            raise BadValue(at, f"{shown(text)} is not a date written like 2024-01-31 14:05") from None
+        parsed[at] = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return parsed
