@@ -1,8 +1,11 @@
-"""Checks on the numbers that users and plan files give."""
+"""Checks on the numbers and names that users and plan files give."""
 
+import difflib
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
 from numbers import Real
 from typing import Any
 
@@ -18,7 +21,10 @@ def integer(what: str, value: Any, least: int) -> int:
 
 
 def integers(what: str, values: Any, least: int) -> tuple[int, ...]:
-    return tuple(integer(f"an entry of {what}", value, least) for value in items(what, values))
+    entry = f"an entry of {what}"
+    return tuple(
+        v if type(v) is int and v >= least else integer(entry, v, least) for v in items(what, values)
+    )
 
 
 def items(what: str, values: Any) -> tuple[Any, ...]:
@@ -38,3 +44,22 @@ def settle(frozen: object, **fields: object) -> None:
     """Stores checked values in a frozen dataclass."""
     for name, value in fields.items():
         object.__setattr__(frozen, name, value)
+
+
+def known(what: str, names: Iterable[str], among: Collection[str], noun: str) -> None:
+    """Refuses a name that would otherwise be ignored."""
+    for name in names:
+        if name not in among:
+            close = difflib.get_close_matches(str(name), list(among), n=1)
+            listed = ", ".join(map(repr, islice(among, 8))) + (", ..." if len(among) > 8 else "")
+            hint = f"did you mean {close[0]!r}?" if close else f"expected one of {listed}"
+            raise PlanError(f"{what} names the unknown {noun} {name!r}; {hint}")
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Names the table or file in an error raised by code that does not know it."""
+    try:
+        yield
+    except PlanError as error:
+        raise PlanError(f"{subject}: {error}") from error.__cause__

@@ -65,6 +65,9 @@ class Grid:
             )
         settle(self, row_cuts=row_cuts, column_cuts=column_cuts, ranks=ranks)
 
+    def parts(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[tuple[int, ...], ...]]:
+        return tuple(self.row_cuts), tuple(self.column_cuts), tuple(map(tuple, self.ranks))
+
 
 class Shard(NamedTuple):
     rank: int
@@ -113,6 +116,10 @@ class Placement:
     @property
     def column_edges(self) -> tuple[int, ...]:
         return (0, *self.column_cuts, self.columns)
+
+    def check_ranks(self, world_size: int) -> None:
+        if (last := max(map(max, self.ranks), default=0)) >= world_size:
+            raise PlanError(f"a cell is on rank {last}, expected one of 0 to {world_size - 1}")
 
     def shards(self, world_size: int) -> list[Shard]:
         if self.replicated:

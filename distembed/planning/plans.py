@@ -1,61 +1,174 @@
-"""A plan: every table's placement on a topology."""
+"""A plan: every table's placement, with the topology and the workload that it was made for."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
 
+from distembed.errors import PlanError
+from distembed.planning import documents
+from distembed.planning.checks import about, known
+from distembed.planning.estimate import Estimate
+from distembed.planning.fit import check_fit
+from distembed.planning.picture import picture
 from distembed.planning.placement import SSD, Host, Placement, Shard
+from distembed.planning.rates import Calibration
+from distembed.planning.report import report
+from distembed.planning.skew import Skew
 from distembed.planning.topology import Topology
+from distembed.planning.workload import Table, Use, Workload
+from distembed_kernels.update.rules import NEEDS
+
+# Files name the update rules, so that the kernels are free to renumber them.
+RULES = dict(
+    zip(
+        ["sgd", "momentum", "adagrad", "rowwise_adagrad", "adam", "rowwise_adam", "lamb", "rowwise_lamb", "lars"],
+        NEEDS,
+        strict=True,
+    )
+)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Plan:
+    """Made by `distembed.plan` and run by `distembed.shard`. `str(plan)` is a report."""
+
     topology: Topology
     placements: dict[str, Placement]
+    workload: Workload
+
+    def __post_init__(self) -> None:
+        if not self.placements or self.placements.keys() != self.workload.tables.keys():
+            raise PlanError(f"the plan places {list(self.placements)}, expected {list(self.workload.tables)}")
+        for name, placement in self.placements.items():
+            table = self.workload.tables[name]
+            with about(f"table {name!r}"):
+                placement.check_ranks(self.topology.world_size)
+                if (placement.rows, placement.columns) != (table.rows, table.columns):
+                    raise PlanError(
+                        f"placed as {placement.rows} × {placement.columns}, expected {table.rows} × {table.columns}"
+                    )
 
     def shards(self, table: str) -> list[Shard]:
+        """The table's cells, row block by row block. A replicated table has one whole shard per rank."""
+        known("shards()", [table], self.placements, "table")
         return self.placements[table].shards(self.topology.world_size)
 
-    def check_fits(self, rules: dict[str, int]) -> None:
-        """Raises unless the tables fit with these update rules, by table name."""
+    @cached_property
+    def estimate(self) -> Estimate:
+        return Estimate(self.placements, self.workload, self.topology)
+
+    def check_fits(self, rules: Mapping[str, int]) -> None:
+        """Raises unless the tables fit with these update rules; other tables keep the rule planned for."""
+        known("the optimizer", rules, self.placements, "table")
+        tables = self.workload.tables
+        changed = {
+            name: replace(tables[name], rule=rule)
+            for name, rule in rules.items()
+            if rule != tables[name].rule
+        }
+        if changed:
+            workload = replace(self.workload, tables=tables | changed)
+            advice = "passing this optimizer's class to distembed.plan(optimizer=...): the plan was made for another"
+            check_fit(Estimate(self.placements, workload, self.topology), workload, first_advice=advice)
+        else:
+            check_fit(self.estimate, self.workload)
 
     def fingerprint(self) -> str:
-        tables = [
-            (
-                n,
-                p.rows,
-                p.columns,
-                p.row_cuts,
-                p.column_cuts,
-                p.ranks,
-                p.strategy,
-                type(p.storage).__name__,
-                getattr(p.storage, "cache_rows", 0),
-            )
-            for n, p in sorted(self.placements.items())
-        ]
-        return hashlib.sha256(
-            json.dumps([self.topology.world_size, self.topology.local_world_size, tables]).encode()
-        ).hexdigest()
+        """Equal for plans that run the same thing, whatever their estimates, memory sizes and directories."""
+        runs: list[Any] = [self.topology.world_size, self.topology.local_world_size]
+        for name, p in sorted(self.placements.items()):
+            storage = p.storage and (type(p.storage).__name__, p.storage.cache_rows)
+            runs.append((name, p.rows, p.columns, p.row_cuts, p.column_cuts, p.ranks, p.strategy, storage))
+        return hashlib.sha256(json.dumps(runs).encode()).hexdigest()
+
+    def __str__(self) -> str:
+        return report(self.placements, self.workload, self.estimate)
+
+    def __repr__(self) -> str:
+        return f"<Plan of {len(self.placements)} table(s) on {self.topology.world_size} rank(s)>"
+
+    def to_html(self) -> str:
+        """A picture of the ranks and shards, as a page that needs no other file."""
+        return picture(self.placements, self.workload, self.estimate)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        topology = _entry(self.topology)
+        topology["calibration"] = self.topology.calibration and self.topology.calibration.to_dict()
+        estimate = self.estimate
+        figures = {f"{part}_bytes": sizes for part, sizes in estimate.memory.items()} | estimate.counters
+        body = {
+            "topology": topology,
+            "placements": {name: _placement_entry(placement) for name, placement in self.placements.items()},
+            "workload": _entry(self.workload, without="tables"),
+            "tables": {name: _table_entry(table) for name, table in self.workload.tables.items()},
+            "estimate": {  # for readers: loading works it out again
+                "step_seconds": float(f"{estimate.step_seconds():.4g}"),
+                **{
+                    name.replace(" ", "_"): list(map(round, ranks.tolist()))
+                    for name, ranks in figures.items()
+                },
+            },
+        }
+        return documents.dumps("plan", body)
 
     @classmethod
-    def from_json(cls, text: str) -> Plan:
-        data = json.loads(text)
-        for p in data["placements"].values():
-            s = p["storage"]
-            p["storage"] = s and (SSD if "directory" in s else Host)(**s)
-        return cls(Topology(**data["topology"]), {n: Placement(**p) for n, p in data["placements"].items()})
+    def from_json(cls, text: str | bytes) -> Plan:
+        with documents.parsing("plan", text) as document:
+            topology = dict(document["topology"])
+            if topology.get("calibration") is not None:
+                topology["calibration"] = Calibration(**topology["calibration"])
+            placements, tables = {}, {}
+            for name, entry in document["placements"].items():
+                with about(f"table {name!r}"):
+                    placements[name] = _placement(**entry)
+            for name, entry in document["tables"].items():
+                with about(f"table {name!r}"):
+                    tables[name] = _table(**entry)
+            return cls(Topology(**topology), placements, Workload(tables, **document["workload"]))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.to_json())
+        documents.write(path, self.to_json())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
-        return cls.from_json(Path(path).read_text())
+        with about(os.fspath(path)):
+            return cls.from_json(documents.read(path))
+
+
+def _entry(record: Any, without: str = "") -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in fields(record) if field.name != without}
+
+
+def _placement_entry(placement: Placement) -> dict[str, Any]:
+    storage = placement.storage
+    return _entry(placement) | {
+        "storage": storage and {"tier": type(storage).__name__.lower(), **_entry(storage)}
+    }
+
+
+def _placement(storage: dict[str, Any] | None = None, **rest: Any) -> Placement:
+    if storage is None:
+        return Placement(**rest)
+    tiers, settings = {"ssd": SSD, "host": Host}, dict(storage)
+    known("the storage", [settings["tier"]], tiers, "tier")
+    return Placement(storage=tiers[settings.pop("tier")](**settings), **rest)
+
+
+def _table_entry(table: Table) -> dict[str, Any]:
+    return _entry(table) | {
+        "rule": next(name for name, rule in RULES.items() if rule == table.rule),
+        "uses": [use._asdict() for use in table.uses],
+        "skew": table.skew and _entry(table.skew),
+    }
+
+
+def _table(rule: str, uses: list[dict[str, Any]], skew: dict[str, Any] | None = None, **rest: Any) -> Table:
+    known("the plan", [rule], RULES, "update rule")
+    histogram = None if skew is None else Skew(**skew)
+    return Table(rule=RULES[rule], uses=tuple(Use(**use) for use in uses), skew=histogram, **rest)

@@ -2,37 +2,135 @@
 
 from __future__ import annotations
 
+import math
+import os
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from distembed.planning.checks import integer, settle
+from distembed.errors import PlanError
+from distembed.planning.checks import amount, integer, settle
+from distembed.planning.host import host_memory
+from distembed.planning.rates import DEFAULTS, Calibration, Rates
+
+LINKS = ("intra_node", "inter_node", "host", "ssd")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Topology:
-    world_size: int
-    local_world_size: int = None  # type: ignore[assignment]
-    device_memory: int | None = None
-    _: KW_ONLY
-    device: str = "cuda"
+    """`world_size` ranks with a device each, `local_world_size` of them to a node (default: all).
 
-    def __post_init__(self) -> None:
-        world = integer("world_size", self.world_size, 1)
-        local = world if self.local_world_size is None else self.local_world_size
-        settle(self, world_size=world, local_world_size=min(world, integer("local_world_size", local, 1)))
+    Sizes are bytes and bandwidths are bytes a second for one rank in one direction.
+
+    - `device_memory`: of each rank's device. `None` sets no limit.
+    - `reserve`: kept free on each device. The default is four times the model's dense parameters (with
+      gradients and two moments) plus a tenth of the device, for activations and the allocator.
+    - `host_memory`: of each node. Given it, the planner may move tables there when devices are full.
+    - `ssd_directory`: given it, the planner may move tables there when host memory is full too.
+    - `device`: `"cuda"` or `"cpu"`, which picks the default rates. It defaults to the calibration's, or CUDA.
+    - `calibration`: a file from `distembed plan --calibrate`. Bandwidths given here override it.
+    """
+
+    world_size: int
+    local_world_size: int
+    device_memory: int | None
+    _: KW_ONLY
+    reserve: int | None
+    host_memory: int | None
+    ssd_directory: str | None
+    device: str
+    calibration: Calibration | None
+    intra_node_bandwidth: float | None
+    inter_node_bandwidth: float | None
+    host_bandwidth: float | None
+    ssd_bandwidth: float | None
+
+    def __init__(
+        self,
+        world_size: int,
+        local_world_size: int | None = None,
+        device_memory: float | None = None,
+        *,
+        reserve: float | None = None,
+        host_memory: float | None = None,
+        ssd_directory: str | os.PathLike[str] | None = None,
+        device: torch.device | str | None = None,
+        calibration: Calibration | str | os.PathLike[str] | None = None,
+        intra_node_bandwidth: float | None = None,
+        inter_node_bandwidth: float | None = None,
+        host_bandwidth: float | None = None,
+        ssd_bandwidth: float | None = None,
+    ) -> None:
+        world = integer("world_size", world_size, 1)
+        local = world if local_world_size is None else integer("local_world_size", local_world_size, 1)
+        settle(self, world_size=world, local_world_size=min(local, world))
+        for name, size in dict(device_memory=device_memory, reserve=reserve, host_memory=host_memory).items():
+            settle(self, **{name: None if size is None else int(amount(name, size))})
+        bandwidths = intra_node_bandwidth, inter_node_bandwidth, host_bandwidth, ssd_bandwidth
+        for link, speed in zip(LINKS, bandwidths, strict=True):
+            name = f"{link}_bandwidth"
+            settle(self, **{name: None if speed is None else amount(name, speed, positive=True)})
+        if calibration is not None and not isinstance(calibration, Calibration):
+            calibration = Calibration.load(calibration)
+        kind = str(device or (calibration.device if calibration else "cuda")).partition(":")[0]
+        if kind not in DEFAULTS:
+            raise PlanError(f"the device is {kind!r}, expected 'cuda' or 'cpu'")
+        if calibration and calibration.device != kind:
+            raise PlanError(f"the calibration was made on {calibration.device}, expected one made on {kind}")
+        directory = None if ssd_directory is None else os.fspath(ssd_directory)
+        settle(self, device=kind, calibration=calibration, ssd_directory=directory)
 
     @classmethod
     def detect(cls, group: Any = None, device: torch.device | str | None = None) -> Topology:
-        import os
+        """Describes the running job, or the one that torchrun's variables announce. Runs no collective."""
+        if group is None and dist.is_available() and dist.is_initialized():
+            group = dist.group.WORLD
+        world = _variable("WORLD_SIZE", 1) if group is None else group.size()
+        on_host = _variable("LOCAL_WORLD_SIZE", world)
+        device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        local = _ranks_per_node(group, on_host)
+        if device.type != "cuda":  # the host's memory is the devices' memory, and all its ranks share it
+            return cls(world, local, host_memory() // on_host, device="cpu")
+        index = _variable("LOCAL_RANK", 0, 0) % torch.cuda.device_count()
+        memory = torch.cuda.get_device_properties(index if device.index is None else device).total_memory
+        return cls(world, local, memory, host_memory=host_memory() * local // on_host, device="cuda")
 
-        world = (
-            group.size()
-            if group is not None
-            else dist.get_world_size()
-            if dist.is_initialized()
-            else int(os.environ.get("WORLD_SIZE", 1))
-        )
-        return cls(world, int(os.environ.get("LOCAL_WORLD_SIZE", world)), device="cpu")
+    @property
+    def nodes(self) -> int:
+        return -(-self.world_size // self.local_world_size)
+
+    @property
+    def capacity(self) -> float:
+        return math.inf if self.device_memory is None else self.device_memory
+
+    @cached_property
+    def rates(self) -> Rates:
+        given = {f"{link}_byte": 1 / speed for link in LINKS if (speed := getattr(self, f"{link}_bandwidth"))}
+        return (self.calibration or DEFAULTS[self.device]).seconds._replace(**given)
+
+    @property
+    def rates_source(self) -> str:
+        given = [link.replace("_", "-") for link in LINKS if getattr(self, f"{link}_bandwidth")]
+        source = (self.calibration or DEFAULTS[self.device]).source
+        return f"{source}; {', '.join(given)} bandwidth as given" if given else source
+
+
+def _variable(name: str, default: int, least: int = 1) -> int:
+    text = os.environ.get(name, "").strip()
+    return integer(name, int(text) if text.isdecimal() else text, least) if text else default
+
+
+def _ranks_per_node(group: Any, on_host: int) -> int:
+    """A subgroup may take only some of each node's ranks: count those that share the first one's node."""
+    if not isinstance(group, dist.ProcessGroup) or not dist.is_initialized():
+        return on_host
+    if group.size() == dist.get_world_size():
+        return on_host
+    try:
+        ranks = dist.get_process_group_ranks(group)
+    except KeyError:  # a group built by hand, which torch keeps no list of ranks for
+        return on_host
+    return sum(rank // on_host == ranks[0] // on_host for rank in ranks)

@@ -1,0 +1,115 @@
+"""What the user has fixed, checked and grouped into the units that the search places."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from distembed.errors import PlanError
+from distembed.planning.checks import about, integers, items, known
+from distembed.planning.placement import KINDS, SSD, STRATEGIES, Grid, Host, Placement
+from distembed.planning.topology import Topology
+from distembed.planning.workload import Demand, Workload
+
+
+class Member(NamedTuple):
+    name: str
+    demand: Demand
+    strategy: str | None
+    storage: SSD | Host | None
+    spilled: bool = False  # the planner chose `storage`, and sizes its cache
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Tables that share one grid of ranks: usually a single table."""
+
+    members: tuple[Member, ...]
+    sharding: str | Grid | None
+    ranks: tuple[int, ...] | None  # allowed; None for all
+
+    @property
+    def constrained(self) -> bool:
+        return self.sharding is not None or self.ranks is not None or len(self.members) > 1
+
+
+def units_of(
+    workload: Workload,
+    topology: Topology,
+    sharding: Mapping[str, str | Grid],
+    storage: Mapping[str, SSD | Host | None],
+    strategy: Mapping[str, str],
+    ranks: Mapping[str, Sequence[int]],
+    together: Sequence[Sequence[str]],
+) -> list[Unit]:
+    for what, given in dict(sharding=sharding, storage=storage, strategy=strategy, ranks=ranks).items():
+        known(what, given, workload.tables, "table")
+    singles = {}
+    for name, table in workload.tables.items():
+        with about(f"table {name!r}"):
+            kind, how = _word(sharding.get(name)), strategy.get(name)
+            allowed = _allowed(ranks[name], topology) if name in ranks else None
+            grid = kind if isinstance(kind, Grid) else Grid((), (), ((0,),))
+            placement = Placement(  # checks the grid against the table, and the other two choices
+                table.rows,
+                table.columns,
+                *grid.parts(),
+                strategy=STRATEGIES[0] if how is None else how,
+                storage=storage.get(name),
+            )
+            placement.check_ranks(topology.world_size)
+            _check_ranks(kind, allowed, topology)
+        member = Member(name, Demand(table, workload.batch_size, topology.world_size), how, storage.get(name))
+        singles[name] = Unit((member,), kind, allowed)
+
+    groups = {name: [name] for name in singles}
+    for names in items("together", together):
+        known("together", items("an entry of together", names), singles, "table")
+        merged = list(dict.fromkeys(other for name in names for other in groups[name]))
+        groups.update(dict.fromkeys(merged, merged))
+    return [
+        _join([singles[n] for n in group], topology) for name, group in groups.items() if name == group[0]
+    ]
+
+
+def _word(kind: Any) -> str | Grid | None:
+    word = getattr(kind, "value", kind)  # TorchRec's ShardingType has the same words
+    if not isinstance(word, Grid | None):
+        known("sharding", [word if isinstance(word, str) else repr(word)], KINDS, "kind")
+    return word
+
+
+def _allowed(ranks: Sequence[int], topology: Topology) -> tuple[int, ...]:
+    allowed = tuple(sorted(set(integers("ranks", ranks, 0))))
+    if not allowed or allowed[-1] >= topology.world_size:
+        raise PlanError(f"ranks is {list(ranks)}, expected some of 0 to {topology.world_size - 1}")
+    return allowed
+
+
+def _check_ranks(kind: str | Grid | None, allowed: tuple[int, ...] | None, topology: Topology) -> None:
+    if allowed is None:
+        return
+    if kind == "data_parallel" and len(allowed) < topology.world_size:
+        raise PlanError(f"data_parallel puts a copy on every rank, but ranks allows only {list(allowed)}")
+    if isinstance(kind, Grid) and not {rank for row in kind.ranks for rank in row} <= set(allowed):
+        raise PlanError(f"the Grid has ranks {kind.ranks}, but ranks allows only {list(allowed)}")
+
+
+def _join(units: list[Unit], topology: Topology) -> Unit:
+    if len(units) == 1:
+        return units[0]
+    members = tuple(unit.members[0] for unit in units)
+    with about(f"tables {', '.join(repr(member.name) for member in members)} are to be kept together"):
+        kinds = {unit.sharding for unit in units} - {None}
+        if any(isinstance(kind, Grid) for kind in kinds):
+            raise PlanError("one has a Grid; give each of them a Grid with the same ranks instead")
+        if len(kinds) > 1:
+            raise PlanError(f"they have the kinds {', '.join(sorted(map(str, kinds)))}, expected one")
+        limits = [set(unit.ranks) for unit in units if unit.ranks is not None]
+        allowed = tuple(sorted(set.intersection(*limits))) if limits else None
+        if allowed == ():
+            raise PlanError("no rank is allowed to all of them")
+        kind = kinds.pop() if kinds else None
+        _check_ranks(kind, allowed, topology)
+    return Unit(members, kind, allowed)

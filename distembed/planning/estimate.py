@@ -1,0 +1,103 @@
+"""A whole plan's predicted memory, time and traffic, rank by rank."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from distembed.planning.cost import PHASES, Cost, fixed_work, placement_cost, reserve, seconds
+from distembed.planning.placement import Placement
+from distembed.planning.rates import Rates
+from distembed.planning.topology import Topology
+from distembed.planning.traffic import Traffic
+from distembed.planning.workload import Demand, Workload
+
+MEMORY = ("weights", "state", "cache", "buffers", "reserve")
+
+
+class Shards(NamedTuple):
+    """One table's shards, in the order of `Plan.shards`."""
+
+    ranks: np.ndarray
+    memory: np.ndarray  # device bytes of rows and state, or of their cache
+    host: np.ndarray
+    seconds: np.ndarray  # on the owner, over all phases
+    lookup_bytes: np.ndarray
+
+
+class Estimate:
+    """Figures for one step. Every array has an entry per rank.
+
+    `counters` has the names of `module.stats()`, and `lookup_bytes`: the bytes of the rows that a rank reads.
+    """
+
+    def __init__(self, placements: dict[str, Placement], workload: Workload, topology: Topology) -> None:
+        self.topology = topology
+        world = topology.world_size
+        self.memory = {part: np.zeros(world) for part in MEMORY}
+        self.memory["reserve"] += reserve(workload, topology)
+        self.host, self.ssd = np.zeros(world), np.zeros(world)
+        self.counters = {name: np.zeros(world) for name in ("ids_looked_up", "lookup_bytes")}
+        self.work: dict[str, dict[str, np.ndarray]] = {
+            phase: defaultdict(partial(np.zeros, world)) for phase in ("route and merge", *PHASES)
+        }
+        self.tables: dict[str, Shards] = {}
+        extras, traffic = 0, Traffic(topology)
+        for name, placement in placements.items():
+            demand = Demand(workload.tables[name], workload.batch_size, world)
+            ranks, cost = placement_cost(placement, demand, workload, topology)
+            self.tables[name] = self._add(ranks, cost)
+            traffic.add(placement, workload.tables[name], ranks, cost)
+            extras |= int(np.max(cost.extras))
+        self.counters |= traffic.counters()
+        self.work["route and merge"].update(
+            {k: np.full(world, n) for k, n in fixed_work(extras, workload).items()}
+        )
+        if topology.device == "cpu":  # host memory is the device's memory
+            self.memory["host rows"] = self.host
+
+    @property
+    def device_bytes(self) -> np.ndarray:
+        return np.sum(list(self.memory.values()), axis=0)
+
+    @property
+    def host_bytes(self) -> np.ndarray:
+        """[nodes]"""
+        return np.bincount(np.arange(len(self.host)) // self.topology.local_world_size, self.host)
+
+    def phase_seconds(self, rates: Rates | None = None) -> dict[str, np.ndarray]:
+        idle = np.zeros(self.topology.world_size)
+        return {
+            phase: idle + seconds(work, rates or self.topology.rates) for phase, work in self.work.items()
+        }
+
+    def step_seconds(self, rates: Rates | None = None) -> float:
+        return float(sum(times.max() for times in self.phase_seconds(rates).values()))
+
+    def imbalance(self) -> float:
+        """The bytes that the busiest rank looks up, over the mean."""
+        read = self.counters["lookup_bytes"]
+        return float(read.max() / read.mean()) if read.any() else 1.0
+
+    def _add(self, ranks: np.ndarray, cost: Cost) -> Shards:
+        each = np.zeros(len(ranks))
+        for phase, work in cost.work.items():
+            for rate, amount in work.items():
+                np.add.at(self.work[phase][rate], ranks, amount + each)
+        for rate, amount in cost.asking.items():
+            self.work["route and merge"][rate] += (amount + each).sum()
+        self.memory["buffers"] += (cost.asking_memory + each).sum()
+        for totals, amount in (
+            *((self.memory[part], size) for part, size in cost.memory.items()),
+            (self.host, cost.host),
+            (self.ssd, cost.ssd),
+            (self.counters["ids_looked_up"], cost.ids_looked_up),
+            (self.counters["lookup_bytes"], cost.lookup_bytes),
+        ):
+            np.add.at(totals, ranks, amount + each)
+        held = cost.memory["weights"] + cost.memory["state"] + cost.memory["cache"]
+        busy = sum(seconds(work, self.topology.rates) for work in cost.work.values())
+        return Shards(ranks, held + each, cost.host + each, busy + each, cost.lookup_bytes + each)

@@ -1,0 +1,221 @@
+"""Every way to place one unit, priced before any rank is chosen."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distembed.planning.constraints import Member, Unit
+from distembed.planning.cost import PHASES, Cells, Cost, cell_cost, replica_cost, seconds
+from distembed.planning.placement import Grid, Placement
+from distembed.planning.shapes import BALANCES, Shape, column_edges, row_edges, shapes_for, widest
+from distembed.planning.topology import Topology
+from distembed.planning.workload import ROWS, WORLD_DISTINCT, Workload
+
+# A load is a vector: seconds in each phase and bytes in each memory on the owner, then seconds and device
+# bytes on every rank.
+TIMES, DEVICE, HOST = slice(len(PHASES)), len(PHASES), len(PHASES) + 1
+OWNER, SHARED_TIME, SHARED_DEVICE = slice(HOST + 1), HOST + 1, HOST + 2
+
+# A spilled table's cache starts with room for this many steps' rows: the one in flight, the one being
+# prefetched, and as much again for batches larger than the mean.
+CACHED_STEPS, SPARE_CACHE_ROWS = 4, 256
+
+
+class Option(NamedTuple):
+    shape: Shape
+    strategy: str  # for the members that have none forced
+    balance: str  # a key of BALANCES
+
+
+REPLICATE = Option(Shape("data_parallel", 1, 1), "direct", "rows")
+
+
+class Options:
+    """A list of options with their fields as arrays. Units of like shape share one."""
+
+    def __init__(self, options: list[Option], nodes: int) -> None:
+        self.list = options
+        self.high, self.across, per_node = np.array([option.shape[1:] for option in options]).T
+        self.strategy = np.array([option.strategy for option in options])
+        self.summed = np.where(
+            self.high > 1, np.where(per_node, per_node, np.maximum(self.high / nodes, 1)), 1
+        )
+        cuts = dict.fromkeys((option.shape.high, option.balance) for option in options)
+        index = {cut: place for place, cut in enumerate(cuts)}
+        self.cuts = list(cuts)
+        self.cut = np.array([index[option.shape.high, option.balance] for option in options])
+
+
+class Menu:
+    """`total` [options, load] sums an option's cells; `worst` is its heaviest cell."""
+
+    def __init__(self, unit: Unit, workload: Workload, topology: Topology) -> None:
+        self.unit, self.workload, self.topology = unit, workload, topology
+        self.options: list[Option] = []
+        self._cells: dict[int, np.ndarray] = {}
+        parts = []
+        if unit.sharding != "data_parallel":
+            self._grids = _options(unit, topology)
+            self.options += self._grids.list
+            parts.append([self._price_grids(member) for member in unit.members])
+        free = unit.sharding is unit.ranks is None and all(m.strategy is None for m in unit.members)
+        if unit.sharding == "data_parallel" or (free and topology.world_size > 1):
+            self.options.append(REPLICATE)
+            parts.append([self._price_replica(member) for member in unit.members])
+        total, worst, extras, cache_rows = (
+            np.concatenate([np.stack([member[field] for member in part]) for part in parts], axis=1)
+            for field in range(4)
+        )
+        self.total, self.worst, self.extras = total.sum(0), worst.sum(0), np.bitwise_or.reduce(extras)
+        self._cache_rows = {member.name: rows for member, rows in zip(unit.members, cache_rows, strict=True)}
+
+    def cells(self, choice: int) -> np.ndarray:
+        """[cells, load], down each column in turn; one line stands for all the copies of a replica."""
+        if choice not in self._cells:
+            shape = self.options[choice].shape
+            whole = shape.high == shape.across == 1
+            self._cells[choice] = self.worst[choice][None] if whole else self._price_cells(choice)
+        return self._cells[choice]
+
+    def placement(self, member: Member, choice: int, ranks: np.ndarray, reason: str) -> Placement:
+        """`ranks` is in the order of `cells`."""
+        option, table = self.options[choice], member.demand.table
+        cache_rows = int(self._cache_rows[member.name][choice])
+        storage = member.storage and replace(member.storage, cache_rows=cache_rows)
+        layout: dict[str, Any] = {"replicated": True}
+        if option is not REPLICATE:
+            layout = {
+                "row_cuts": self._row_edges(member, option.shape.high, option.balance)[1:-1].tolist(),
+                "column_cuts": self._column_edges(member, option.shape.across)[1:-1].tolist(),
+                "ranks": ranks.reshape(option.shape.across, -1).T.tolist(),
+                "strategy": member.strategy or (option.strategy if table.pooled else "gather"),
+            }
+        return Placement(
+            table.rows, table.columns, storage=storage, kind=option.shape.kind, reason=reason, **layout
+        )
+
+    def _price_grids(self, member: Member) -> tuple[np.ndarray, ...]:
+        options, demand, columns = self._grids, member.demand, member.demand.table.columns
+        whole, given = demand.below[:, -1:], self.unit.sharding
+        if demand.table.skew or isinstance(given, Grid):
+            blocks = [demand.within(self._row_edges(member, *cut)).max(axis=1) for cut in options.cuts]
+            heaviest = np.array(blocks).T[:, options.cut]
+        else:
+            heaviest = whole * (np.ceil(demand.table.rows / options.high) / demand.table.rows)
+        width = widest(columns, options.across)
+        if isinstance(given, Grid):
+            width[:] = np.diff(self._column_edges(member, 0)).max()
+        cache_rows = _cache_rows(member, heaviest)
+        blocks, widths = (
+            np.stack([whole / options.high, heaviest], 1),
+            np.stack([columns / options.across, width]),
+        )
+        cost = self._cost(member, slice(None), blocks, widths, cache_rows)
+        mean, worst = self._load(cost, widths.shape)
+        extras = np.broadcast_to(cost.extras, widths.shape)[0]
+        return mean * (options.high * options.across)[:, None], worst, extras, cache_rows
+
+    def _price_replica(self, member: Member) -> tuple[np.ndarray, ...]:
+        cache_rows = _cache_rows(member, member.demand.below[:, -1:])
+        tier = member.storage and type(member.storage)
+        cost = replica_cost(int(cache_rows[0]), tier, member.demand, self.topology)
+        load = self._load(cost, (1,))
+        return load * self.topology.world_size, load, np.array([cost.extras]), cache_rows
+
+    def _price_cells(self, choice: int) -> np.ndarray:
+        (_, high, across, _), _, balance = self.options[choice]
+        loads = []
+        for member in self.unit.members:
+            cache_rows = self._cache_rows[member.name][choice]
+            blocks = np.tile(member.demand.within(self._row_edges(member, high, balance)), across)
+            widths = np.diff(self._column_edges(member, across)).repeat(high)
+            loads.append(self._load(self._cost(member, choice, blocks, widths, cache_rows), widths.shape))
+        return np.sum(loads, axis=0)
+
+    def _cost(
+        self, member: Member, which: Any, blocks: np.ndarray, widths: np.ndarray, cache_rows: Any
+    ) -> Cost:
+        options = self._grids
+        strategy = member.strategy or options.strategy[which]
+        cells = Cells(
+            blocks,
+            widths,
+            options.high[which],
+            options.across[which],
+            gather=1 * (strategy == "gather"),
+            summed=options.summed[which] * (strategy == "node_reduce"),
+            neighbours=self.topology.local_world_size,
+            cache_rows=cache_rows,
+            tier=member.storage and type(member.storage),
+        )
+        return cell_cost(cells, member.demand, self.workload, self.topology)
+
+    def _load(self, cost: Cost, shape: tuple[int, ...]) -> np.ndarray:
+        rates, load = self.topology.rates, np.empty((*shape, SHARED_DEVICE + 1))
+        for place, phase in enumerate(PHASES):
+            load[..., place] = seconds(cost.work[phase], rates)
+        load[..., DEVICE] = sum(cost.memory.values()) + cost.host * (self.topology.device == "cpu")
+        load[..., HOST] = cost.host
+        load[..., SHARED_TIME], load[..., SHARED_DEVICE] = seconds(cost.asking, rates), cost.asking_memory
+        return load
+
+    def _row_edges(self, member: Member, high: int, balance: str) -> np.ndarray:
+        if isinstance(grid := self.unit.sharding, Grid):
+            return np.array([0, *grid.row_cuts, member.demand.table.rows])
+        return row_edges(member.demand, high, balance)
+
+    def _column_edges(self, member: Member, across: int) -> np.ndarray:
+        if isinstance(grid := self.unit.sharding, Grid):
+            return np.array([0, *grid.column_cuts, member.demand.table.columns])
+        return column_edges(member.demand.table.columns, across)
+
+
+def _cache_rows(member: Member, blocks: np.ndarray) -> np.ndarray:
+    if not member.spilled:
+        return np.full(blocks.shape[1], member.storage.cache_rows if member.storage else 0)
+    wanted = CACHED_STEPS * blocks[WORLD_DISTINCT] + SPARE_CACHE_ROWS
+    return np.ceil(np.minimum(wanted, blocks[ROWS])).astype(np.int64)
+
+
+def _options(unit: Unit, topology: Topology) -> Options:
+    tables = [member.demand.table for member in unit.members]
+    choose = topology.world_size > 1 and any(
+        m.strategy is None and m.demand.table.pooled for m in unit.members
+    )
+    reduce = topology.nodes > 1 and topology.local_world_size > 1
+    if isinstance(grid := unit.sharding, Grid):
+        shapes: tuple[Shape, ...] = (Shape("grid", len(grid.row_cuts) + 1, len(grid.column_cuts) + 1),)
+        return _combine(shapes, choose, reduce, False, topology.nodes)
+    pools = _pool_sizes(unit.ranks, topology.world_size, topology.local_world_size)
+    rows = min(topology.world_size, *(table.rows for table in tables))
+    shapes = shapes_for(unit.sharding, rows, min(table.columns for table in tables), pools)
+    return _combine(shapes, choose, reduce, any(table.skew for table in tables), topology.nodes)
+
+
+@lru_cache(maxsize=256)
+def _pool_sizes(ranks: tuple[int, ...] | None, world: int, local: int) -> tuple[int, ...]:
+    return tuple(Counter(rank // local for rank in ranks or range(world)).values())
+
+
+@lru_cache(maxsize=256)
+def _combine(shapes: tuple[Shape, ...], choose: bool, reduce: bool, skewed: bool, nodes: int) -> Options:
+    options = []
+    for shape in shapes:
+        strategies = ["direct", "gather"] if choose else ["direct"]
+        if choose and reduce and shape.high > 1 and (shape.per_node or len(shapes) == 1):
+            strategies.append("node_reduce")
+        balances = list(BALANCES) if skewed and shape.high > 1 else ["rows"]
+        options += [Option(shape, strategy, balance) for strategy in strategies for balance in balances]
+    return Options(options, nodes)
+
+
+def memory_limits(topology: Topology, reserve: int) -> np.ndarray:
+    """Device and host bytes that one rank may fill."""
+    host = math.inf if topology.host_memory is None else topology.host_memory / topology.local_world_size
+    return np.array([topology.capacity - reserve, host])

@@ -1,0 +1,96 @@
+"""What each unit of work costs on a kind of machine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from distembed.errors import PlanError
+from distembed.planning import documents
+from distembed.planning.checks import about, amount, settle
+
+
+class Rates(NamedTuple):
+    """Seconds for one of each."""
+
+    step: float  # whatever the tables: checks, launches and the exchanges that every step has
+    round: float  # a further collective, with the bookkeeping around it
+    segment: float  # one feature's ids from one rank, at one shard
+    moved_id: float  # an id or length that is checked, routed or looked up
+    sorted_id: float
+    read_byte: float  # of a row picked by id
+    written_byte: float  # of a row or its state, read, stepped and written back
+    copied_byte: float  # of a buffer that is read or written in order
+    intra_node_byte: float
+    inter_node_byte: float
+    host_byte: float
+    ssd_byte: float
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Rates, and where they come from."""
+
+    device: str
+    source: str
+    seconds: Rates
+
+    def __post_init__(self) -> None:
+        seconds = self.seconds if isinstance(self.seconds, Mapping) else self.seconds._asdict()
+        checked = {name: amount(f"the rate {name}", value, positive=True) for name, value in seconds.items()}
+        settle(self, seconds=Rates(**checked), source=str(self.source))
+        if self.device not in ("cuda", "cpu"):
+            raise PlanError(f"the device is {self.device!r}, expected 'cuda' or 'cpu'")
+
+    def to_dict(self) -> dict[str, object]:
+        return {"device": self.device, "source": self.source, "seconds": self.seconds._asdict()}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        documents.write(path, documents.dumps("calibration", self.to_dict()))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Calibration:
+        with about(os.fspath(path)), documents.parsing("calibration", documents.read(path)) as document:
+            return cls(document["device"], document["source"], document["seconds"])
+
+
+DEFAULTS = {
+    "cuda": Calibration(
+        "cuda",
+        "data-sheet bandwidths (H100 SXM, NVLink, 400 Gb/s network) and assumed overheads; not measured",
+        Rates(
+            step=5e-4,
+            round=5e-5,
+            segment=1e-7,
+            moved_id=1e-11,
+            sorted_id=2e-10,
+            read_byte=1 / 3.35e12,
+            written_byte=2 / 3.35e12,
+            copied_byte=1 / 3.35e12,
+            intra_node_byte=1 / 450e9,
+            inter_node_byte=1 / 50e9,
+            host_byte=1 / 64e9,
+            ssd_byte=1 / 3e9,
+        ),
+    ),
+    "cpu": Calibration(
+        "cpu",
+        "rough figures for one CPU core a rank and a 25 Gb/s network; not measured on this machine",
+        Rates(
+            step=2e-3,
+            round=4e-4,
+            segment=2e-6,
+            moved_id=2e-9,
+            sorted_id=1e-8,
+            read_byte=1 / 15e9,
+            written_byte=1 / 5e9,
+            copied_byte=1 / 8e9,
+            intra_node_byte=1 / 2e9,
+            inter_node_byte=1 / 1e9,
+            host_byte=1 / 3e9,
+            ssd_byte=1 / 1e9,
+        ),
+    ),
+}

@@ -1,0 +1,118 @@
+"""A plan as text. The picture shows the same facts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from distembed.planning.estimate import Estimate
+from distembed.planning.placement import Placement
+from distembed.planning.words import counted, duration, size, spans
+from distembed.planning.workload import Workload
+
+MOST_RANKS = 32  # larger jobs list only their extreme ranks
+TABLE_HEADINGS = ("table", "shape", "kind", "cells", "ranks", "return", "storage", "memory", "why")
+TABLE_NUMBERS = ("shape", "memory")
+
+
+def report(placements: dict[str, Placement], workload: Workload, estimate: Estimate) -> str:
+    tables = [table_line(name, placement, estimate) for name, placement in placements.items()]
+    reasons = [(line[0], line[-1]) for line in tables if line[-1]]
+    sections = [
+        "\n".join(f"{label + ':':<11}{text}" for label, text in summary(placements, workload, estimate)),
+        _columns(TABLE_HEADINGS[:-1], [line[:-1] for line in tables], TABLE_NUMBERS),
+        _ranks(estimate),
+        _columns(("table", "why"), reasons, ()),
+    ]
+    return "\n\n".join(sections)
+
+
+def summary(
+    placements: dict[str, Placement], workload: Workload, estimate: Estimate
+) -> list[tuple[str, str]]:
+    topology, counters, used = estimate.topology, estimate.counters, estimate.device_bytes
+    limit = "no limit given" if topology.device_memory is None else f"of {size(topology.device_memory)}"
+    memory = f"fullest device {size(used.max())}, {limit}".replace(", of", " of")
+    if estimate.host.any():
+        memory += f"; fullest host {size(estimate.host_bytes.max())}"
+    if estimate.ssd.any():
+        memory += f"; at most {size(estimate.ssd.sum())} on SSD"
+    phases = ", ".join(
+        f"{phase} {duration(times.max())}" for phase, times in estimate.phase_seconds().items()
+    )
+    traffic = f"{size(counters['bytes_sent'].sum())} a step, {size(counters['output_bytes_sent'].sum())} of it outputs"
+    if topology.nodes > 1:
+        traffic += f" ({size(counters['cross_node_output_bytes_sent'].sum())} between nodes)"
+    sampled = sum(table.skew is not None for table in workload.tables.values())
+    return [
+        (
+            "Plan",
+            f"{counted(len(placements), 'table')} on {counted(topology.world_size, topology.device + ' rank')} in "
+            f"{counted(topology.nodes, 'node')}, batch {workload.batch_size:,} per rank",
+        ),
+        ("Memory", memory),
+        ("Step", f"{duration(estimate.step_seconds())} predicted for the tables ({phases})"),
+        ("Balance", f"the busiest rank looks up {estimate.imbalance():.2f}x the mean bytes"),
+        ("Traffic", traffic),
+        (
+            "Ids",
+            f"sampled for {counted(sampled, 'table')}" if sampled else "taken to be uniform over the rows",
+        ),
+        ("Rates", topology.rates_source),
+    ]
+
+
+def table_line(name: str, placement: Placement, estimate: Estimate) -> tuple[str, ...]:
+    shards, storage = estimate.tables[name], placement.storage
+    cells = f"{len(placement.row_cuts) + 1} x {len(placement.column_cuts) + 1}"
+    return (
+        name,
+        f"{placement.rows:,} x {placement.columns}",
+        placement.kind,
+        "copies" if placement.replicated else cells,
+        spans(shards.ranks.tolist()),
+        "local" if placement.replicated else placement.strategy,
+        f"{type(storage).__name__}, cache {storage.cache_rows:,}" if storage else "device",
+        size(shards.memory.sum()),
+        placement.reason,
+    )
+
+
+def _ranks(estimate: Estimate) -> str:
+    topology, used = estimate.topology, estimate.device_bytes
+    busy = np.sum(list(estimate.phase_seconds().values()), axis=0)
+    looked_up, sent = estimate.counters["lookup_bytes"], estimate.counters["bytes_sent"]
+    shards = np.bincount(
+        np.concatenate([table.ranks for table in estimate.tables.values()]), minlength=len(used)
+    )
+    shown, note = np.arange(len(used)), ""
+    if len(shown) > MOST_RANKS:
+        shown = np.unique(
+            [np.argsort(by, kind="stable")[[0, -3, -2, -1]] for by in (used, busy, looked_up, sent)]
+        )
+        note = f"\n(the extremes among {len(used):,} ranks; the JSON and the picture have them all)"
+    memory = {part: sizes for part, sizes in estimate.memory.items() if sizes.any()}
+    headings = ("rank", "node", "shards", *memory, "total", "looked up", "sent", "time")
+    lines = [
+        (
+            *map(str, (rank, rank // topology.local_world_size, shards[rank])),
+            *(size(sizes[rank]) for sizes in (*memory.values(), used, looked_up, sent)),
+            duration(busy[rank]),
+        )
+        for rank in shown
+    ]
+    return _columns(headings, lines, headings) + note
+
+
+def _columns(headings: Sequence[str], lines: Sequence[Sequence[str]], numbers: Sequence[str]) -> str:
+    # Names come from users' files: control characters in them must not reach a terminal.
+    rows = [[text if text.isprintable() else repr(text) for text in line] for line in (headings, *lines)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            text.rjust(width) if heading in numbers else text.ljust(width)
+            for text, width, heading in zip(row, widths, headings, strict=True)
+        ).rstrip()
+        for row in rows
+    )

@@ -1,0 +1,72 @@
+"""How a table's ids spread over its rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from distembed.errors import PlanError
+from distembed.planning.checks import amount, integers, items, settle
+
+QUANTILES = 96
+EVEN_RANGES = 16
+SUBSAMPLES = (1 / 128, 1 / 32, 1 / 8, 1 / 2, 1)
+
+
+@dataclass(frozen=True)
+class Skew:
+    """A histogram of a sample of ids, with each range's distinct rows at several sample sizes."""
+
+    edges: tuple[int, ...]  # [ranges + 1], from 0 to the table's rows
+    ids: tuple[int, ...]  # [ranges]
+    draws: tuple[float, ...]  # [sizes], rising
+    distinct: tuple[tuple[float, ...], ...]  # [sizes][ranges]
+
+    def __post_init__(self) -> None:
+        edges, ids = integers("edges", self.edges, 0), integers("ids", self.ids, 0)
+        draws = tuple(amount("a sample size", size, positive=True) for size in items("draws", self.draws))
+        distinct = tuple(tuple(amount("a count", n) for n in row) for row in items("distinct", self.distinct))
+        if (
+            not sum(ids)
+            or len(draws) < 2
+            or len(edges) != len(ids) + 1
+            or edges[0] != 0
+            or [len(row) for row in distinct] != [len(ids)] * len(draws)
+            or any(low >= high for low, high in (*pairwise(edges), *pairwise(draws)))
+        ):
+            raise PlanError("the skew is not a histogram of ids over rising ranges of rows")
+        settle(self, edges=edges, ids=ids, draws=draws, distinct=distinct)
+
+    @classmethod
+    def of(cls, sample: np.ndarray, rows: int) -> Skew:
+        ids, counts = np.unique(sample, return_counts=True)
+        at = np.searchsorted(counts.cumsum(), np.arange(1, QUANTILES + 1) * len(sample) / QUANTILES)
+        hot = at[counts[at] * QUANTILES > len(sample)]  # such a row is a range of its own
+        even = [rows * i // EVEN_RANGES for i in range(EVEN_RANGES + 1)]
+        edges = np.unique(np.concatenate([even, ids[at] + 1, ids[hot]]))
+        ranges = np.searchsorted(edges, ids, side="right") - 1
+
+        def per_range(values: np.ndarray) -> np.ndarray:
+            return np.bincount(ranges, values, len(edges) - 1)
+
+        # A row seen c times is in a random part p of the sample with probability 1 - (1 - p)^c.
+        distinct = [per_range(1 - (1 - part) ** counts).round(3).tolist() for part in SUBSAMPLES]
+        draws = tuple(part * len(sample) for part in SUBSAMPLES)
+        return cls(tuple(edges.tolist()), tuple(per_range(counts).tolist()), draws, tuple(distinct))
+
+    def distinct_among(self, draws: float) -> np.ndarray:
+        """Each range's distinct rows among `draws` ids: a power law through the two nearest sample sizes."""
+        above = min(max(int(np.searchsorted(self.draws, draws)), 1), len(self.draws) - 1)
+        low, high = (np.maximum(self.distinct[size], 1e-9) for size in (above - 1, above))
+        power = np.log(high / low) / np.log(self.draws[above] / self.draws[above - 1])
+        law = high * (draws / self.draws[above]) ** power.clip(1e-3, 1)
+        return np.minimum(
+            law, uniform_distinct(draws, np.diff(self.edges), np.divide(self.ids, sum(self.ids)))
+        )
+
+
+def uniform_distinct(draws: float, rows: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """Distinct rows expected in ranges that each get `share` of `draws` ids, spread evenly: the most there are."""
+    return np.minimum(-rows * np.expm1(draws * np.log1p(-np.minimum(share / rows, 1 - 1e-12))), draws * share)

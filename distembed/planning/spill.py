@@ -1,0 +1,89 @@
+"""Moves the coldest tables to host memory or SSD when the devices are full."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from distembed.planning.constraints import Member
+from distembed.planning.estimate import Estimate
+from distembed.planning.menu import DEVICE, HOST, SHARED_DEVICE, Menu
+from distembed.planning.placement import SSD, Host, Placement
+from distembed.planning.topology import Topology
+
+FILLS = (0.95, 0.85, 0.7, 0.5, 0.25, 0)  # parts of the devices that tables may take, tried in turn
+HOST_FILL = 0.8  # the rest is for data loading and the system
+
+
+def spills(menus: Sequence[Menu], topology: Topology, limits: np.ndarray) -> Iterator[list[Menu]]:
+    """Yields the menus with more and more tables moved off the devices."""
+    # A CPU's host memory is its device memory, so moving rows there frees nothing.
+    host = HOST_FILL * (topology.host_memory or 0) * topology.nodes if topology.device != "cpu" else 0
+    if not host and topology.ssd_directory is None:
+        return
+    world = topology.world_size
+    host -= sum(menu.total[:, HOST].min() for menu in menus)
+    tiers: list[SSD | Host] = [Host(1)] if host > 0 else []
+    tiers += [SSD(topology.ssd_directory, 1)] if topology.ssd_directory is not None else []
+    moved = [[_moved(menu, tier) for tier in tiers] for menu in menus]
+    sizes = np.array(
+        [
+            [_least(option, world) for option in (menu, *others)]
+            for menu, others in zip(menus, moved, strict=True)
+        ]
+    )
+    ids = [sum(m.demand.pooled_ids + m.demand.sequence_ids for m in menu.unit.members) for menu in menus]
+    hottest_first = np.argsort(-np.divide(ids, sizes[:, 0, 0]), kind="stable")
+
+    last = list(menus)
+    for fill in FILLS if tiers else ():
+        chosen, host_left = list(menus), host
+        left = fill * limits[0] * world - sizes[:, :, 0].min(1).sum()
+        for unit in hottest_first:
+            (resident, cell), (cached, _) = sizes[unit, :2]
+            if resident <= cached or (resident - cached <= left and cell <= limits[0]):
+                left -= max(resident - cached, 0)
+                continue
+            for menu in moved[unit]:
+                needs = menu.total[:, HOST].min() - menus[unit].total[:, HOST].min()
+                on_one_node = menu.worst[:, HOST].min() <= HOST_FILL * (topology.host_memory or 0)
+                if not needs or (needs <= host_left and on_one_node):
+                    chosen[unit], host_left = menu, host_left - needs
+                    break
+            else:
+                left -= resident - cached
+        if chosen != last:
+            yield (last := chosen)
+
+
+def _least(menu: Menu, world: int) -> tuple[float, float]:
+    """The fewest device bytes that a unit can take over all ranks, and on its fullest rank."""
+    shared = menu.total[:, SHARED_DEVICE]
+    return (menu.total[:, DEVICE] + world * shared).min(), (menu.worst[:, DEVICE] + shared).min()
+
+
+def _moved(menu: Menu, tier: SSD | Host) -> Menu:
+    def move(member: Member) -> Member:
+        return member if member.storage else member._replace(storage=tier, spilled=True)
+
+    return Menu(replace(menu.unit, members=tuple(map(move, menu.unit.members))), menu.workload, menu.topology)
+
+
+def grow_caches(
+    placements: dict[str, Placement], names: list[str], estimate: Estimate
+) -> dict[str, Placement]:
+    """Shares each device's free memory among the caches of the tables `names`, in proportion to their size."""
+    topology, grown = estimate.topology, dict(placements)
+    cached = np.zeros(topology.world_size)
+    for name in names:
+        np.add.at(cached, estimate.tables[name].ranks, estimate.tables[name].memory)
+    growth = 1 + 0.9 * (topology.capacity - estimate.device_bytes) / np.maximum(cached, 1)
+    for name in names:
+        placement = placements[name]
+        assert placement.storage is not None
+        rows = placement.storage.cache_rows * growth[estimate.tables[name].ranks].min()
+        rows = max(placement.storage.cache_rows, int(min(rows, np.diff(placement.row_edges).max())))
+        grown[name] = replace(placement, storage=replace(placement.storage, cache_rows=rows))
+    return grown

@@ -1,0 +1,132 @@
+"""What a step asks of each table: the planner's whole view of the model and its data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from distembed.errors import PlanError
+from distembed.planning.checks import amount, integer, settle
+from distembed.planning.skew import Skew, uniform_distinct
+from distembed_kernels.update.rules import NEEDS
+
+
+class Use(NamedTuple):
+    """One collection's lookups in a table."""
+
+    collection: int  # which of the model's; each has its own exchanges
+    pooled: bool
+    weighted: bool
+    features: int
+    ids: float  # per sample, over all the features
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: int
+    columns: int
+    element_size: float
+    rule: int
+    uses: tuple[Use, ...]
+    skew: Skew | None = None  # None: every row is as likely as any other
+
+    def __post_init__(self) -> None:
+        uses = tuple(
+            Use(
+                integer("collection", use.collection, 0),
+                bool(use.pooled),
+                bool(use.weighted),
+                integer("features", use.features, 0),
+                amount("ids", use.ids),
+            )
+            for use in self.uses
+        )
+        settle(self, rows=integer("rows", self.rows, 1), columns=integer("columns", self.columns, 1))
+        settle(self, uses=uses, element_size=amount("element_size", self.element_size, positive=True))
+        if self.rule not in NEEDS:
+            raise PlanError(f"the update rule is {self.rule!r}, expected one of {list(NEEDS)}")
+        if self.skew and self.skew.edges[-1] != self.rows:
+            raise PlanError(f"the skew covers {self.skew.edges[-1]} rows, expected {self.rows}")
+
+    @cached_property
+    def pooled(self) -> bool:
+        return any(use.pooled for use in self.uses)
+
+    def state_size(self, width: np.ndarray) -> np.ndarray:
+        """Bytes of optimizer state per row of a shard. Every column shard holds a row's row-wise state."""
+        needs = NEEDS[self.rule]
+        return 4 * ((needs.first + needs.second) * width + needs.row_second)
+
+
+@dataclass(frozen=True)
+class Workload:
+    tables: dict[str, Table]
+    batch_size: int  # per rank
+    index_size: int = 8  # bytes of an id or a length on the wire
+    value_size: int = 4  # bytes of an output or a gradient on the wire
+    dense_bytes: int = 0  # of the parameters outside the tables
+
+    def __post_init__(self) -> None:
+        for name, least in ("batch_size", 1), ("index_size", 1), ("value_size", 1), ("dense_bytes", 0):
+            settle(self, **{name: integer(name, getattr(self, name), least)})
+
+    @cached_property
+    def collections(self) -> int:
+        return len({use.collection for table in self.tables.values() for use in table.uses})
+
+
+# Lines of `Demand.within`: what falls in a range of rows in one step.
+ROWS, SHARE, POOLED_DISTINCT, SEQUENCE_DISTINCT, RANK_DISTINCT, WORLD_DISTINCT = range(6)
+
+
+class Demand:
+    """A table's ids at one batch and world size. Counts are for one rank's batch, except `WORLD_DISTINCT`."""
+
+    def __init__(self, table: Table, batch_size: int, world_size: int) -> None:
+        self.table = table
+        pooled = [use for use in table.uses if use.pooled]
+        sequence = [use for use in table.uses if not use.pooled]
+        self.pooled_features = sum(use.features for use in pooled)
+        self.features = sum(use.features for use in table.uses)
+        self.bags = batch_size * self.pooled_features
+        self.pooled_ids = batch_size * sum(use.ids for use in pooled)
+        self.weighted_ids = batch_size * sum(use.ids for use in pooled if use.weighted)
+        self.sequence_ids = batch_size * sum(use.ids for use in sequence)
+
+        skew = table.skew
+        self.edges = np.array(skew.edges if skew else (0, table.rows), dtype=float)
+        rows = np.diff(self.edges)
+        share = np.divide(skew.ids, sum(skew.ids)) if skew else np.ones(1)
+
+        def distinct(draws: float) -> np.ndarray:
+            return skew.distinct_among(draws) if skew else uniform_distinct(draws, rows, share)
+
+        ids = self.pooled_ids + self.sequence_ids
+        lines = [
+            rows,
+            share,
+            sum((distinct(batch_size * use.ids) for use in pooled), 0 * rows),
+            sum((distinct(batch_size * use.ids) for use in sequence), 0 * rows),
+            distinct(ids),
+            distinct(ids * world_size),
+        ]
+        self.below = np.zeros((len(lines), len(self.edges)))  # running totals at each edge
+        self.below[:, 1:] = np.cumsum(lines, axis=1)
+        # Distinct rows grow as steps ** growth, which decides how often a cache misses.
+        self.growth = 1.0
+        if skew and ids:
+            later = distinct(4 * ids * world_size).sum() / self.below[WORLD_DISTINCT, -1]
+            self.growth = float(np.clip(np.log(later) / np.log(4), 0.05, 1))
+
+    def within(self, row_edges: np.ndarray) -> np.ndarray:
+        """[6, row blocks]"""
+        rows = np.diff(row_edges).astype(float)
+        if self.table.skew is None:
+            lines = self.below[:, -1:] * (rows / self.table.rows)
+        else:
+            lines = np.diff([np.interp(row_edges, self.edges, line) for line in self.below])
+        lines[ROWS] = rows
+        return lines
