@@ -7,5 +7,7 @@ data:
 model:
   bottom: [512, 256, 64]
   top: [512, 256]
+optimizer:
+  tables: {lr: 0.02}
 train:
   epochs: 2

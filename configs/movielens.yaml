@@ -3,3 +3,4 @@
 data:
   format: movielens
   positive_from: 4
+  min_count: 2  # users and movies seen once train the row that unseen ones get

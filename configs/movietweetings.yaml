@@ -3,3 +3,4 @@
 data:
   format: movietweetings
   positive_from: 8
+  min_count: 2  # users and movies seen once train the row that unseen ones get

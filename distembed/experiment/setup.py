@@ -30,8 +30,8 @@ _SAMPLE_ROWS = 8192  # that the planner measures id skew on
 
 
 def batch_size_for(config: Config, dataset: Dataset) -> int:
-    """Unless it is set: a power of two that gives an epoch 64 steps or more, so that small files train too."""
-    fitting = 1 << max(1, dataset.rows["train"] // 64).bit_length() - 1
+    """Unless it is set: a power of two that gives an epoch about 64 steps, so small files train too."""
+    fitting = 2 ** (dataset.rows["train"] // 128).bit_length()
     return config.train.batch_size or min(max(fitting, 16), 4096)
 
 

@@ -31,8 +31,9 @@ def read_file(schema: Any, path: Path) -> dict[str, Any]:
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a config")
     reader = _Reader(schema, path)
-    node = reader.parse(_decode(raw))
-    return {} if node is None else reader.value(schema, node, "")
+    if (node := reader.parse(_decode(raw))) is None:
+        raise ConfigError(f"{path} is empty, expected `key: value` pairs")
+    return reader.value(schema, node, "")
 
 
 def read_override(schema: Any, override: str) -> dict[str, Any]:
@@ -68,13 +69,13 @@ def _guess(text: str) -> Any:
     """An unquoted value where the schema allows any type."""
     for kind in (int, float):
         with contextlib.suppress(ValueError):
-            return kind(text)
+            return kind(text.replace(".inf", "inf"))
     return _TRUTH.get(text.lower(), text)
 
 
 class _Reader:
     def __init__(self, schema: Any, path: Path | None) -> None:
-        self.schema, self.path, self.values = schema, path, 0
+        self.schema, self.path, self.values, self.depth = schema, path, 0, 0
 
     def error(self, message: str, mark: Any = None) -> ConfigError:
         if self.path is None:
@@ -88,6 +89,10 @@ class _Reader:
             cause = ", ".join(filter(None, (error.context, error.problem)))
             if "'\\t'" in cause:
                 cause = "found a tab where YAML allows only spaces"
+            elif "'|'" in cause:
+                cause = "a `|` needs quotes"
+            elif (space := text.find("\xa0")) >= 0:
+                cause += f" (line {text.count(chr(10), 0, space) + 1} has a non-breaking space)"
             what = "not valid YAML" if self.path else f"cannot read {text!r}"
             raise self.error(f"{what}: {cause}", error.problem_mark) from None
         except yaml.YAMLError as error:
@@ -127,8 +132,14 @@ class _Reader:
 
     def value(self, hint: Any, node: yaml.Node, key: str) -> Any:
         self.values += 1
-        if self.values > MAX_VALUES or key.count(".") > MAX_DEPTH:
+        self.depth += 1
+        if self.values > MAX_VALUES or self.depth > MAX_DEPTH:
             raise self.error(f"more than {MAX_VALUES:,} values, or nested more than {MAX_DEPTH} deep")
+        value = self.convert(hint, node, key)
+        self.depth -= 1
+        return value
+
+    def convert(self, hint: Any, node: yaml.Node, key: str) -> Any:
         members = alternatives(hint)
         section = _mapping_type(hint)
         items = next((typing.get_args(m)[0] for m in members if typing.get_origin(m) is list), None)
@@ -166,6 +177,8 @@ class _Reader:
                 raise self.error(f"a key is a {key.id}, expected a name", key.start_mark)
             if key.value in seen:
                 raise self.error(f"{prefix}{key.value} is given twice", key.start_mark)
+            if ":" in key.value and value.tag == _NULL:
+                raise self.error(f"{key.value} needs a space after its colon", key.start_mark)
             seen.add(key.value)
             if key.tag == _MERGE:
                 for base in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:

@@ -41,7 +41,7 @@ class OptimizerConfig:
 
 @dataclass
 class OptimizersConfig:
-    tables: OptimizerConfig = field(default_factory=lambda: OptimizerConfig("RowWiseAdagrad", 0.05))
+    tables: OptimizerConfig = field(default_factory=lambda: OptimizerConfig("RowWiseAdagrad", 0.15))
     dense: OptimizerConfig = field(default_factory=lambda: OptimizerConfig("Adam", 0.001))
     warmup_steps: int = _at_least(0, 0)
     decay: str = _one_of("none", "linear", "cosine")

@@ -7,6 +7,7 @@ from torch import nn
 
 import distembed as de
 from distembed.experiment.config import ModelConfig
+from distembed.experiment.errors import ConfigError
 from distembed.experiment.models.custom import build_custom
 from distembed.experiment.models.interactions import CrossNetwork, PairwiseDots
 from distembed.experiment.models.recommender import Recommender
@@ -34,6 +35,8 @@ def build_model(
         torch.default_generator.manual_seed(seed)
         if config.name not in ("dlrm", "dcn"):
             return build_custom(config.name, tables, dense_features, config.options)
+        if config.options:
+            raise ConfigError(f"model.options is for a class of your own, and {config.name} would ignore it")
         vectors = len(tables) + (dense_features > 0)
         interaction: PairwiseDots | CrossNetwork
         if config.name == "dlrm":

@@ -44,10 +44,8 @@ def train(config: Config, job: Job) -> dict[str, Any]:
 
     with ExitStack() as held:
         folder = job.on_first(lambda: _open_folder(trainer, plan, earlier, held))
-        say(
-            job,
-            f"training in {folder.path}: {job.world_size} rank(s), {backend} kernels, batch {trainer.batch_size:,}",
-        )
+        where = f"{job.world_size} rank(s) on {job.device.type}, {backend} kernels"
+        say(job, f"training in {folder.path}: {where}, batch {trainer.batch_size:,}")
         scores = trainer.run(folder)
         summary = _summary(trainer, folder, scores, backend)
         job.on_first(lambda: write_whole(folder.path / "summary.json", json.dumps(summary, indent=2) + "\n"))

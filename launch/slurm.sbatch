@@ -1,0 +1,27 @@
+#!/bin/bash
+# Trains on several Slurm nodes, with one torchrun agent a node and one rank a GPU:
+#   sbatch --nodes 4 launch/slurm.sbatch criteo data.path=/shared/criteo
+# Submit from a folder that every node sees, with distembed's environment active.
+# A job that is requeued keeps its id, and so goes on from its last checkpoint.
+#SBATCH --job-name distembed
+#SBATCH --nodes 2
+#SBATCH --ntasks-per-node 1
+#SBATCH --gpus-per-node 8
+#SBATCH --cpus-per-task 64
+#SBATCH --time 12:00:00
+#SBATCH --requeue
+#SBATCH --open-mode append
+set -euo pipefail
+
+gpus=${SLURM_GPUS_PER_NODE##*:}  # given as 8 or as h100:8
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+export OMP_NUM_THREADS=$((SLURM_CPUS_PER_TASK / gpus))
+
+srun --cpus-per-task "$SLURM_CPUS_PER_TASK" --kill-on-bad-exit torchrun \
+    --nnodes "$SLURM_JOB_NUM_NODES" \
+    --nproc-per-node "$gpus" \
+    --rdzv-backend c10d \
+    --rdzv-endpoint "$first_node:$((20000 + SLURM_JOB_ID % 10000))" \
+    --rdzv-id "$SLURM_JOB_ID" \
+    --max-restarts 3 \
+    -m distembed train "$@" "output=${RUN_DIR:-runs/slurm-$SLURM_JOB_ID}" resume=true

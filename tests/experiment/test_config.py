@@ -1,0 +1,166 @@
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from distembed.experiment.config import Config, load_config, split_arguments, to_yaml
+from distembed.experiment.config.keys import all_keys
+from distembed.experiment.config.loader import presets
+from distembed.experiment.errors import ConfigError
+
+SAMPLE = "# café\nseed: 3\ndata:\n  label: café\n  sparse: [a, b]\ntrain:\n  epochs: 2\n"
+
+
+def write(folder, text, name="config.yaml"):
+    path = folder / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+def test_the_promised_presets_load_and_default_is_the_schema():
+    assert set(presets()) == {"default", "movietweetings", "movielens", "criteo", "mlperf-dcnv2"}
+    for name in presets():
+        load_config(name)
+    assert load_config() == Config()
+
+
+@pytest.mark.parametrize(
+    ("override", "read", "expected"),
+    [
+        ("data.multi_hot.genres=|", lambda c: c.data.multi_hot, {"genres": "|"}),
+        ("data.multi_hot.a.b=,", lambda c: c.data.multi_hot, {"a.b": ","}),
+        ("data.multi_hot.tags= ", lambda c: c.data.multi_hot, {"tags": " "}),
+        ("data.multi_hot.genres='|'", lambda c: c.data.multi_hot, {"genres": "|"}),
+        ("data.multi_hot={genres: '|'}", lambda c: c.data.multi_hot, {"genres": "|"}),
+        ("data.sparse=[no,007,1.10,user id]", lambda c: c.data.sparse, ["no", "007", "1.10", "user id"]),
+        ("data.sparse=a,b", lambda c: c.data.sparse, ["a", "b"]),
+        ("data.dense=[]", lambda c: c.data.dense, []),
+        ("data.path=a=b #1.csv", lambda c: c.data.path, "a=b #1.csv"),
+        ("data.path=[ab]*.csv", lambda c: c.data.path, "[ab]*.csv"),
+        ("output=2024_01", lambda c: c.output, "2024_01"),
+        ("output=run-${seed}", lambda c: c.output, "run-0"),
+        ("train.max_steps=1e3", lambda c: c.train.max_steps, 1000),
+        ("train.patience=null", lambda c: c.train.patience, None),
+        ("resume=True", lambda c: c.resume, True),
+        ("resume=007", lambda c: c.resume, "007"),
+        ("flags.int32_indices=false", lambda c: c.flags.int32_indices, False),
+        ("optimizer.dense.options.eps=1e-6", lambda c: c.optimizer.dense.options, {"eps": 1e-6}),
+        ("model.options={a: [1, '2', x]}", lambda c: c.model.options, {"a": [1, "2", "x"]}),
+        ("sharding.storage.C*.cache_rows=5", lambda c: c.sharding.storage["C*"].cache_rows, 5),
+    ],
+)
+def test_an_override_is_read_by_its_keys_type_and_survives_saving(tmp_path, override, read, expected):
+    config = load_config(None, [override])
+    assert read(config) == expected
+    assert load_config(write(tmp_path, to_yaml(config))) == config
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.epocs=1", "unknown key train.epocs; did you mean train.epochs?"),
+        ("trian.epochs=1", "did you mean train.epochs?"),
+        ("batch_size=1", "did you mean train.batch_size?"),
+        ("train.batch-size=1", "did you mean train.batch_size?"),
+        ("train.lr=1", "did you mean optimizer.tables.lr or optimizer.dense.lr?"),
+        ("flags.int32_indice=true", "did you mean flags.int32_indices?"),
+        ("checkpoint.zzz=1", "expected one of checkpoint.every, checkpoint.keep"),
+        ("seed.x=1", "unknown key seed.x"),
+        ("train.epochs=1.5", "train.epochs is '1.5', expected a whole number"),
+        ("train.epochs=1e999999999", "expected a whole number"),
+        ("train.epochs=", "train.epochs is '', expected a whole number"),
+        ("train.epochs=0", "train.epochs is 0, expected at least 1"),
+        ("model.top=[8,0]", "model.top is [8, 0], expected at least 1"),
+        ("optimizer.dense.lr=nan", "optimizer.dense.lr is nan"),
+        ("optimizer.dense.lr=0,1", "expected a number"),
+        ("model.linear=maybe", "expected true or false"),
+        ("train=3", "train is '3', expected `key: value` pairs"),
+        ("sharding.index_dtype=int16", "expected one of int64, int32"),
+        ("flags.backend=cuda", "flag backend is 'cuda'"),
+        ("data.sparse=[a", "cannot read '[a'"),
+        ("data.multi_hot={genres: |}", "`|` needs quotes"),
+        ("data.multi_hot={genres:;}", "needs a space after its colon"),
+        ("output=${nowhere}", "output: Interpolation key 'nowhere' not found"),
+        ("epochs", "expected key=value"),
+    ],
+)
+def test_a_bad_override_says_what_was_expected(override, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        load_config(None, [override])
+
+
+def test_a_config_extends_a_file_beside_it_which_extends_a_preset(tmp_path):
+    base = "extends: movielens\nseed: 1\nmodel: {top: [9, 9], embedding_dim: 4}\n"
+    write(tmp_path, base, "sub/base.yaml")
+    child = write(tmp_path, "extends: base.yaml\nseed: 2\nmodel.top: [7]\n", "sub/child.yaml")
+    config = load_config(child, ["seed=3"])
+    assert (config.seed, config.model.top, config.model.embedding_dim) == (3, [7], 4)
+    assert config.data.format == "movielens"
+
+
+def test_anchors_and_merge_keys(tmp_path):
+    text = "optimizer:\n  tables: &both {name: SGD, lr: 0.5}\n  dense: {lr: 0.25, <<: *both}\n"
+    dense = load_config(write(tmp_path, text)).optimizer.dense
+    assert (dense.name, dense.lr) == ("SGD", 0.25)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
+    saved = write(tmp_path, SAMPLE.replace("\n", "\r\n").encode(encoding), "windows.yaml")
+    assert load_config(saved) == load_config(write(tmp_path, SAMPLE))
+    assert load_config(saved).data.label == "café"
+
+
+ALIASES = "".join(f"    k{n}: &k{n} [{', '.join([f'*k{n - 1}'] * 9)}]\n" for n in range(1, 12))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\ntrain:\n  epoch: 3\n", "line 3: unknown key train.epoch; did you mean train.epochs?"),
+        ("seed: 1\nseed: 2\n", "line 2: seed is given twice"),
+        ("train:\n\tepochs: 1\n", "line 2: not valid YAML: found a tab"),
+        ("seed:\xa01\noutput: x\n", "line 1 has a non-breaking space"),
+        ("- seed\n", "the config is a sequence"),
+        ("# nothing\n", "is empty"),
+        ("\0\1\2", "not a YAML text"),
+        ("extends: config.yaml\n", "in a circle"),
+        ("extends: gone.yaml\n", "gone.yaml does not exist"),
+        ("extends: critoe\n", "did you mean criteo?"),
+        ("&a {<<: *a}", "nested more than 32 deep"),
+        pytest.param("[" * 1000, "nested more than 32 deep", id="deep"),
+        pytest.param("#" * 2**21, "larger than 1,048,576 bytes", id="large"),
+        pytest.param(
+            "model:\n  options:\n    k0: &k0 1\n" + ALIASES, "more than 50,000 values", id="aliases"
+        ),
+    ],
+)
+def test_a_bad_file_names_its_line_and_cause(tmp_path, text, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        load_config(write(tmp_path, text))
+
+
+@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.integers(0, len(SAMPLE)), st.integers(0, 6), st.text("ab1 \n\t:-[]{},&*!|>'\"%$?~<.", max_size=5))
+def test_a_mangled_file_loads_or_gives_our_error(tmp_path, start, cut, junk):
+    try:
+        assert isinstance(load_config(write(tmp_path, SAMPLE[:start] + junk + SAMPLE[start + cut :])), Config)
+    except ConfigError as error:
+        assert "\n" not in str(error)
+
+
+def test_the_first_argument_is_a_config_unless_it_is_an_override(tmp_path):
+    odd = str(write(tmp_path, SAMPLE, "lr=1.yaml"))
+    assert split_arguments(["criteo", "seed=1"]) == ("criteo", ["seed=1"])
+    assert split_arguments(["seed=1"]) == (None, ["seed=1"])
+    assert split_arguments([odd]) == (odd, [])
+
+
+def test_the_manual_lists_every_key():
+    manual = (Path(__file__).parents[2] / "docs/configs.md").read_text()
+    keys = list(all_keys(Config))
+    leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
+    assert [key for key in leaves if not key.startswith("data.") and f"`{key}`" not in manual] == []

@@ -1,0 +1,19 @@
+"""The defaults and presets on public data."""
+
+from tests.experiment.runs import train
+
+
+def test_movietweetings_reaches_its_auc_at_any_world_size(ranks, data_dir, tmp_path):
+    preset = "movietweetings", f"data.path={data_dir / 'movietweetings-100k'}"
+    results = [ranks(world, train, *preset, f"output={tmp_path / str(world)}")[0] for world in (1, 2, 3)]
+    aucs = [result["auc"] for result in results]
+    assert {(result["rows_total"], result["rows_eval"]) for result in results} == {(100_000, 20_000)}
+    assert min(aucs) >= 0.80
+    assert max(aucs) - min(aucs) <= 0.001
+
+
+def test_the_defaults_give_a_sound_model_on_the_coupon_file(data_dir, tmp_path):
+    path = data_dir / "uci-coupon/in-vehicle-coupon-recommendation.csv"
+    result = train(None, f"data.path={path}", "data.label=Y", f"output={tmp_path}")
+    assert result["rows_total"] == 12_684
+    assert result["auc"] >= 0.78
