@@ -43,7 +43,7 @@ def units_of(
     ranks: Mapping[str, Sequence[int]],
     together: Sequence[Sequence[str]],
 ) -> list[Unit]:
-    for what, given in dict(sharding=sharding, storage=storage, strategy=strategy, ranks=ranks).items():
+    for what, given in ("sharding", sharding), ("storage", storage), ("strategy", strategy), ("ranks", ranks):
         known(what, given, workload.tables, "table")
     singles = {}
     for name, table in workload.tables.items():

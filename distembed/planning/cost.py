@@ -1,7 +1,7 @@
 """The cost model: what a cell of a table costs its owner and the ranks that ask it, in one training step.
 
-Every function works on arrays with an entry per cell, so the search prices all of a table's shapes in one call
-and the estimate prices the chosen cells with the same code.
+Every function works on arrays with an entry per cell, so the search prices all of a table's shapes in one
+call and the estimate prices the chosen cells with the same code.
 
 A step runs in phases that end in collectives, so it takes the sum over phases of the slowest rank's time.
 """
@@ -120,7 +120,7 @@ def cell_cost(cells: Cells, demand: Demand, workload: Workload, topology: Topolo
     row = width * table.element_size + table.state_size(width)
     update = {"sorted_id": served, "read_byte": served * _padded(vector, LINE), "written_byte": touched * row}
 
-    # A rule that needs whole-row sums first adds up each row's gradient, then trades sums with the other owners.
+    # A rule that needs whole-row sums adds up each row's gradient, then trades sums with its other owners.
     rounds = NEEDS[table.rule].rounds * (cells.across > 1)
     summing = np.minimum(rounds, 1)
     sums = 12 * rounds * touched * (cells.across - 1)

@@ -24,6 +24,7 @@ def check_fit(
         held = {name: shards.memory[shards.ranks == rank].sum() for name, shards in estimate.tables.items()}
         largest = sorted((name for name in held if held[name]), key=lambda name: -held[name])[:3]
         parts = ", ".join(f"{part} {size(of[rank])}" for part, of in estimate.memory.items() if of[rank])
+        tables = ", ".join(f"{name!r} {size(held[name])}" for name in largest) or "none"
         advice = [first_advice] * bool(first_advice) + list(
             _advice(estimate, workload, rank, largest, pinned)
         )
@@ -31,7 +32,7 @@ def check_fit(
             f"the tables do not fit: rank {rank} needs {size(used[rank])} ({parts}), which is "
             f"{size(used[rank] - topology.capacity)} more than its device's {size(topology.capacity)}. "
             f"The job needs {size(used.sum())} of {size(topology.capacity * len(used))} in all.\n"
-            f"Largest on rank {rank}: {', '.join(f'{name!r} {size(held[name])}' for name in largest) or 'none'}.\n"
+            f"Largest on rank {rank}: {tables}.\n"
             f"What would help: {'; or '.join(advice)}."
         )
     hosts = estimate.host_bytes

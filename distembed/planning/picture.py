@@ -18,13 +18,15 @@ from distembed.planning.workload import Workload
 THINNEST = 0.006  # of a bar; thinner shards are drawn as one block
 
 STYLE = """
-body{font:14px/1.45 system-ui,sans-serif;color:#1c2330;background:#fff;margin:28px auto;max-width:1400px;padding:0 24px}
+body{font:14px/1.45 system-ui,sans-serif;color:#1c2330;background:#fff;margin:28px auto;
+max-width:1400px;padding:0 24px}
 h1{font-size:21px;margin:0 0 12px}h2{font-size:16px;margin:28px 0 4px}p{margin:0 0 10px;color:#566072}
 dl{display:grid;grid-template-columns:max-content 1fr;gap:2px 18px;margin:0}dt{color:#566072}dd{margin:0}
 table{border-collapse:collapse;width:100%;font-size:13px;font-variant-numeric:tabular-nums}
 th{text-align:left;font-weight:600;border-bottom:1px solid #9aa3b2}th,td{padding:2px 8px;white-space:nowrap}
 .n{text-align:right}.wide{width:38%}.node td{color:#566072;padding-top:9px}
-.tables td{border-bottom:1px solid #e6e9ee;padding:4px 8px}.tables td:last-child{white-space:normal;color:#566072}
+.tables td{border-bottom:1px solid #e6e9ee;padding:4px 8px}
+.tables td:last-child{white-space:normal;color:#566072}
 .name{max-width:200px;overflow:hidden;text-overflow:ellipsis}
 .bar{display:flex;height:20px;background:#f3f4f7;outline:1px solid #d8dce4}
 .bar b{flex:none;overflow:hidden;font:11px/20px system-ui,sans-serif;text-indent:4px;text-overflow:ellipsis;
@@ -47,14 +49,16 @@ def picture(placements: dict[str, Placement], workload: Workload, estimate: Esti
     # Steps of the golden angle keep neighbouring tables' hues apart.
     hues = {name: round(210 + 137.508 * place) % 360 for place, name in enumerate(placements)}
     colours = "".join(f".h{hue}{{background:hsl({hue} 62% 76%)}}" for hue in sorted(set(hues.values())))
-    (_, title), *facts = summary(placements, workload, estimate)
+    (_, title), *facts = summary(placements, workload, estimate).items()
     limit = "the fullest rank" if estimate.topology.device_memory is None else "the device"
     lines = [
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width,initial-scale=1">',
-        f"<title>distembed plan</title><style>{STYLE}{colours}</style></head><body><h1>{escape(title)}</h1>",
+        f"<title>distembed plan</title><style>{STYLE}{colours}</style></head>",
+        f"<body><h1>{escape(title)}</h1>",
         "<dl>" + "".join(f"<dt>{label}</dt><dd>{escape(text)}</dd>" for label, text in facts) + "</dl>",
-        f"<h2>Ranks</h2><p>A coloured block is a shard: point at it for its rows and columns. A memory bar spans {limit}.",
+        "<h2>Ranks</h2><p>A coloured block is a shard: point at it for its rows and columns.",
+        f"A memory bar spans {limit}.",
         '<i class="small"></i>small shards<i class="buffers"></i>buffers',
         '<i class="fixed"></i>reserve, or work that every rank has</p><table>',
         '<tr><th class="n">rank</th><th class="wide">memory</th><th></th>',

@@ -64,8 +64,15 @@ def plan(
         raise PlanError(f"the topology is {topology!r}, expected a distembed.Topology")
     lengths = _by_name("ids_per_sample", ids_per_sample)
     workload = survey(model, batch_size, lengths, samples, optimizer, index_dtype, comm_dtype)
-    given = dict(sharding=sharding, storage=storage, strategy=strategy, ranks=ranks)
-    units = units_of(workload, topology, together=together, **{k: _by_name(k, v) for k, v in given.items()})
+    units = units_of(
+        workload,
+        topology,
+        _by_name("sharding", sharding),
+        _by_name("storage", storage),
+        _by_name("strategy", strategy),
+        _by_name("ranks", ranks),
+        together,
+    )
 
     limits = memory_limits(topology, reserve(workload, topology))
     menus = [Menu(unit, workload, topology) for unit in units]

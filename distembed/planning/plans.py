@@ -22,16 +22,20 @@ from distembed.planning.report import report
 from distembed.planning.skew import Skew
 from distembed.planning.topology import Topology
 from distembed.planning.workload import Table, Use, Workload
-from distembed_kernels.update.rules import NEEDS
+from distembed_kernels.update import rules
 
 # Files name the update rules, so that the kernels are free to renumber them.
-RULES = dict(
-    zip(
-        ["sgd", "momentum", "adagrad", "rowwise_adagrad", "adam", "rowwise_adam", "lamb", "rowwise_lamb", "lars"],
-        NEEDS,
-        strict=True,
-    )
-)
+RULES = {
+    "sgd": rules.SGD,
+    "momentum": rules.MOMENTUM,
+    "adagrad": rules.ADAGRAD,
+    "rowwise_adagrad": rules.ROWWISE_ADAGRAD,
+    "adam": rules.ADAM,
+    "rowwise_adam": rules.ROWWISE_ADAM,
+    "lamb": rules.LAMB,
+    "rowwise_lamb": rules.ROWWISE_LAMB,
+    "lars": rules.LARS,
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,7 +55,8 @@ class Plan:
                 placement.check_ranks(self.topology.world_size)
                 if (placement.rows, placement.columns) != (table.rows, table.columns):
                     raise PlanError(
-                        f"placed as {placement.rows} × {placement.columns}, expected {table.rows} × {table.columns}"
+                        f"placed as {placement.rows} × {placement.columns}, "
+                        f"expected {table.rows} × {table.columns}"
                     )
 
     def shards(self, table: str) -> list[Shard]:
@@ -74,7 +79,7 @@ class Plan:
         }
         if changed:
             workload = replace(self.workload, tables=tables | changed)
-            advice = "passing this optimizer's class to distembed.plan(optimizer=...): the plan was made for another"
+            advice = "planning for this optimizer, with distembed.plan(model, optimizer=...)"
             check_fit(Estimate(self.placements, workload, self.topology), workload, first_advice=advice)
         else:
             check_fit(self.estimate, self.workload)

@@ -20,7 +20,9 @@ def report(placements: dict[str, Placement], workload: Workload, estimate: Estim
     tables = [table_line(name, placement, estimate) for name, placement in placements.items()]
     reasons = [(line[0], line[-1]) for line in tables if line[-1]]
     sections = [
-        "\n".join(f"{label + ':':<11}{text}" for label, text in summary(placements, workload, estimate)),
+        "\n".join(
+            f"{label + ':':<11}{text}" for label, text in summary(placements, workload, estimate).items()
+        ),
         _columns(TABLE_HEADINGS[:-1], [line[:-1] for line in tables], TABLE_NUMBERS),
         _ranks(estimate),
         _columns(("table", "why"), reasons, ()),
@@ -28,39 +30,30 @@ def report(placements: dict[str, Placement], workload: Workload, estimate: Estim
     return "\n\n".join(sections)
 
 
-def summary(
-    placements: dict[str, Placement], workload: Workload, estimate: Estimate
-) -> list[tuple[str, str]]:
-    topology, counters, used = estimate.topology, estimate.counters, estimate.device_bytes
-    limit = "no limit given" if topology.device_memory is None else f"of {size(topology.device_memory)}"
-    memory = f"fullest device {size(used.max())}, {limit}".replace(", of", " of")
+def summary(placements: dict[str, Placement], workload: Workload, estimate: Estimate) -> dict[str, str]:
+    topology = estimate.topology
+    ranks = f"{counted(topology.world_size, f'{topology.device} rank')} in {counted(topology.nodes, 'node')}"
+    memory = f"fullest device {size(estimate.device_bytes.max())}"
+    memory += ", no limit given" if topology.device_memory is None else f" of {size(topology.device_memory)}"
     if estimate.host.any():
         memory += f"; fullest host {size(estimate.host_bytes.max())}"
     if estimate.ssd.any():
         memory += f"; at most {size(estimate.ssd.sum())} on SSD"
-    phases = ", ".join(
-        f"{phase} {duration(times.max())}" for phase, times in estimate.phase_seconds().items()
-    )
-    traffic = f"{size(counters['bytes_sent'].sum())} a step, {size(counters['output_bytes_sent'].sum())} of it outputs"
+    phases = ", ".join(f"{name} {duration(times.max())}" for name, times in estimate.phase_seconds().items())
+    sent = {name: size(counter.sum()) for name, counter in estimate.counters.items()}
+    traffic = f"{sent['bytes_sent']} a step, {sent['output_bytes_sent']} of it outputs"
     if topology.nodes > 1:
-        traffic += f" ({size(counters['cross_node_output_bytes_sent'].sum())} between nodes)"
+        traffic += f" ({sent['cross_node_output_bytes_sent']} between nodes)"
     sampled = sum(table.skew is not None for table in workload.tables.values())
-    return [
-        (
-            "Plan",
-            f"{counted(len(placements), 'table')} on {counted(topology.world_size, topology.device + ' rank')} in "
-            f"{counted(topology.nodes, 'node')}, batch {workload.batch_size:,} per rank",
-        ),
-        ("Memory", memory),
-        ("Step", f"{duration(estimate.step_seconds())} predicted for the tables ({phases})"),
-        ("Balance", f"the busiest rank looks up {estimate.imbalance():.2f}x the mean bytes"),
-        ("Traffic", traffic),
-        (
-            "Ids",
-            f"sampled for {counted(sampled, 'table')}" if sampled else "taken to be uniform over the rows",
-        ),
-        ("Rates", topology.rates_source),
-    ]
+    return {
+        "Plan": f"{counted(len(placements), 'table')} on {ranks}, batch {workload.batch_size:,} per rank",
+        "Memory": memory,
+        "Step": f"{duration(estimate.step_seconds())} predicted for the tables ({phases})",
+        "Balance": f"the busiest rank looks up {estimate.imbalance():.2f}x the mean bytes",
+        "Traffic": traffic,
+        "Ids": f"sampled for {counted(sampled, 'table')}" if sampled else "taken to be uniform over the rows",
+        "Rates": topology.rates_source,
+    }
 
 
 def table_line(name: str, placement: Placement, estimate: Estimate) -> tuple[str, ...]:

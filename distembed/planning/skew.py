@@ -68,5 +68,5 @@ class Skew:
 
 
 def uniform_distinct(draws: float, rows: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """Distinct rows expected in ranges that each get `share` of `draws` ids, spread evenly: the most there are."""
+    """Distinct rows in ranges that each get `share` of `draws` ids, spread evenly. Skew gives fewer."""
     return np.minimum(-rows * np.expm1(draws * np.log1p(-np.minimum(share / rows, 1 - 1e-12))), draws * share)

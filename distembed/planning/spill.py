@@ -74,7 +74,7 @@ def _moved(menu: Menu, tier: SSD | Host) -> Menu:
 def grow_caches(
     placements: dict[str, Placement], names: list[str], estimate: Estimate
 ) -> dict[str, Placement]:
-    """Shares each device's free memory among the caches of the tables `names`, in proportion to their size."""
+    """Shares each device's free memory among the caches of the tables `names`, by their size."""
     topology, grown = estimate.topology, dict(placements)
     cached = np.zeros(topology.world_size)
     for name in names:

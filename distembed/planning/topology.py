@@ -67,7 +67,11 @@ class Topology:
         world = integer("world_size", world_size, 1)
         local = world if local_world_size is None else integer("local_world_size", local_world_size, 1)
         settle(self, world_size=world, local_world_size=min(local, world))
-        for name, size in dict(device_memory=device_memory, reserve=reserve, host_memory=host_memory).items():
+        for name, size in (
+            ("device_memory", device_memory),
+            ("reserve", reserve),
+            ("host_memory", host_memory),
+        ):
             settle(self, **{name: None if size is None else int(amount(name, size))})
         bandwidths = intra_node_bandwidth, inter_node_bandwidth, host_bandwidth, ssd_bandwidth
         for link, speed in zip(LINKS, bandwidths, strict=True):

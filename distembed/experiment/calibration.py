@@ -1,0 +1,136 @@
+"""Measures this job's rates: times real steps of small probe models, and fits the cost model to them."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+import distembed as de
+from distembed.experiment.job import Job
+from distembed.planning import Topology
+from distembed.planning.fitting import fit_rates
+from distembed.planning.rates import DEFAULTS, Calibration
+from distembed.planning.words import counted
+
+PASSES, STEPS = 3, 4  # the passes are apart in time, so that a slow spell of the machine spoils only one
+GPU_BATCH_FACTOR = 16  # a GPU needs more work than a CPU before it outweighs the launches
+
+
+class Probe(NamedTuple):
+    tables: int  # per rank
+    rows: int
+    columns: int
+    ids: int  # per bag
+    batch_size: int
+    kind: str = "table_wise"
+    strategy: str | None = "direct"
+    optimizer: str = "RowWiseAdagrad"
+
+
+def probes(topology: Topology) -> Iterator[Probe]:
+    """Between them they vary each unit of work apart from the others."""
+    for tables in (1, 24):  # fixed costs
+        yield Probe(tables, 1000, 16, 1, 8)
+    for shape in (2, 200_000, 16, 24, 1024), (2, 100_000, 128, 12, 1024), (4, 50_000, 128, 1, 2048):
+        yield Probe(*shape)
+        yield Probe(*shape, optimizer="SGD")
+        if topology.world_size > 1:
+            yield Probe(*shape, kind="table_row_wise")
+            yield Probe(*shape, kind="table_row_wise", strategy="gather")
+            yield Probe(*shape, kind="table_column_wise")
+    yield Probe(2, 2000, 128, 24, 1024)  # many ids, few rows to update
+    yield Probe(1, 100_000, 128, 12, 1024, optimizer="Adam")
+    if topology.world_size > 1:
+        yield Probe(2, 2000, 128, 24, 1024, strategy="gather")
+        yield Probe(1, 1000, 16, 1, 8, strategy="gather")
+        yield Probe(1, 1000, 16, 1, 8, kind="table_column_wise")
+        for shape in (1, 1000, 16, 1, 8), (2, 2000, 128, 24, 1024), (1, 50_000, 128, 8, 1024):
+            yield Probe(*shape, kind="data_parallel", strategy=None)
+    if 1 < topology.local_world_size < topology.world_size:
+        for shape in (1, 1000, 16, 1, 8), (4, 50_000, 128, 1, 2048):
+            yield Probe(*shape, kind="table_row_wise", strategy="node_reduce")
+
+
+def calibrate(job: Job) -> tuple[Calibration, float]:
+    """A collective. Returns the rates, and their median relative error on the probes."""
+    from tqdm import tqdm
+
+    topology = replace(job.gather(Topology.detect(job.group, job.device))[0], device_memory=None)
+    chosen = list(probes(topology))
+    times: list[list[float]] = [[] for _ in chosen]
+    plans = {}
+    rounds = [place for _ in range(PASSES) for place in range(len(chosen))]
+    for place in tqdm(rounds, "calibrating", unit="probe", leave=False, disable=job.rank > 0 or None):
+        plans[place], step = _prepare(chosen[place], topology, job)
+        times[place].append(time_steps(step, job, STEPS))
+    measured, estimates = [min(each) for each in times], [plan.estimate for plan in plans.values()]
+    rates = fit_rates(estimates, measured, DEFAULTS[topology.device].seconds)
+    errors = [
+        abs(each.step_seconds(rates) / took - 1) for each, took in zip(estimates, measured, strict=True)
+    ]
+    return Calibration(topology.device, _source(topology, job), rates), statistics.median(errors)
+
+
+def time_steps(step: Callable[[], object], job: Job, steps: int) -> float:
+    """The median seconds of a step after a first one, which compiles and allocates. Equal on all ranks."""
+    times = []
+    for _ in range(steps + 1):
+        start = time.perf_counter()
+        step()
+        if job.device.type == "cuda":
+            torch.cuda.synchronize(job.device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(map(statistics.mean, zip(*job.gather(times[1:]), strict=True)))
+
+
+def stepper(model: torch.nn.Module, optimizer: Any, batches: Sequence[Any]) -> Callable[[], None]:
+    """A training step with no dense part, on the next of `batches` at each call."""
+    turns = iter(range(2**62))
+
+    def step() -> None:
+        output = model(batches[next(turns) % len(batches)]).values()
+        output.backward(output.detach())
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _prepare(probe: Probe, topology: Topology, job: Job) -> tuple[de.Plan, Callable[[], None]]:
+    names = [f"t{number}" for number in range(probe.tables * topology.world_size)]
+    batch_size = probe.batch_size * (GPU_BATCH_FACTOR if topology.device == "cuda" else 1)
+    # More ranks bring more tables and more requesters, so less of a batch keeps a rank's work the same.
+    batch_size = max(1, 2 * batch_size // max(topology.world_size, 2))
+    configs = [de.EmbeddingBagConfig(probe.rows, probe.columns, name, feature_names=[name]) for name in names]
+    model = de.EmbeddingBagCollection(configs, device="meta", seed=0)
+    optimizer = getattr(de.optim, probe.optimizer)
+    plan = de.plan(
+        model,
+        topology,
+        batch_size=batch_size,
+        ids_per_sample=dict.fromkeys(names, probe.ids),
+        optimizer=optimizer,
+        sharding=dict.fromkeys(names, probe.kind),
+        strategy=probe.strategy and dict.fromkeys(names, probe.strategy),
+    )
+    model = de.shard(model, plan, group=job.group, device=job.device)
+    generator = torch.Generator().manual_seed(job.rank)
+    lengths = torch.full((len(names) * batch_size,), probe.ids)
+    ids = torch.randint(probe.rows, (STEPS + 1, len(lengths) * probe.ids), generator=generator)
+    batches = [de.KeyedJaggedTensor(names, values, lengths=lengths).to(job.device) for values in ids]
+    return plan, stepper(model, optimizer(model, lr=0.01), batches)
+
+
+def _source(topology: Topology, job: Job) -> str:
+    if topology.device == "cuda":
+        device = torch.cuda.get_device_name(job.device)
+    else:
+        device = f"CPU, {counted(torch.get_num_threads(), 'thread')} a rank"
+    assumed = ["intra-node"] * (topology.local_world_size == 1) + ["inter-node"] * (topology.nodes == 1)
+    ranks = f"{counted(topology.world_size, 'rank')} in {counted(topology.nodes, 'node')} ({device})"
+    return f"measured on {ranks}, except the {', '.join([*assumed, 'host'])} and SSD bandwidths"

@@ -1,0 +1,95 @@
+"""`distembed plan`."""
+
+import os
+from pathlib import Path
+
+import click
+
+from distembed.experiment.config import load_config, split_arguments
+from distembed.experiment.errors import ConfigError
+from distembed.experiment.job import join, pick_device
+from distembed.experiment.launcher import launch
+from distembed.planning import Topology, documents
+
+_FILE = click.Path(dir_okay=False, allow_dash=True)
+
+
+@click.command("plan", short_help="Show where the tables would go, on any topology.")
+@click.argument("arguments", nargs=-1, metavar="[CONFIG or PRESET] [key=value ...]")
+@click.option("--json", "json_file", type=_FILE, help="Write the plan here, for sharding.plan; - prints it.")
+@click.option("--html", "html_file", type=_FILE, help="Write a picture of the plan here; - prints it.")
+@click.option(
+    "--calibrate", type=click.Path(dir_okay=False), help="Measure this machine's rates into this file."
+)
+@click.option("--nproc", type=click.IntRange(min=1), help="Ranks to start here for --calibrate.")
+def command(
+    arguments: tuple[str, ...],
+    json_file: str | None,
+    html_file: str | None,
+    calibrate: str | None,
+    nproc: int | None,
+) -> None:
+    """Print the plan that `train` would use, with each rank's load and the reason for each choice.
+
+    It plans for this machine, unless topology.world_size describes another:
+
+    \b
+      distembed plan mlperf-dcnv2 topology.world_size=64 topology.local_world_size=8 \\
+          topology.device_memory=80GiB --html plan.html
+
+    The other topology keys are device (cuda or cpu), host_memory, reserve, ssd_directory, and
+    intra_node_bandwidth, inter_node_bandwidth, host_bandwidth and ssd_bandwidth (as in 50GB/s).
+
+    To plan from measured rates:
+
+    \b
+      distembed plan --calibrate rates.json --nproc 8
+      distembed plan CONFIG sharding.calibration=rates.json
+    """
+    if calibrate is not None:
+        if arguments or json_file or html_file:
+            raise click.UsageError(
+                "--calibrate only measures; plan afterwards with sharding.calibration=FILE"
+            )
+        if nproc is not None and "TORCHELASTIC_RUN_ID" in os.environ:
+            raise click.UsageError("torchrun has started the ranks already; drop --nproc")
+        return _calibrate(calibrate) if nproc in (None, 1) else launch(nproc, _calibrate, calibrate)
+    if nproc is not None:
+        raise click.UsageError("--nproc is for --calibrate; to plan for N ranks give topology.world_size=N")
+    if json_file is not None and json_file == html_file:
+        raise click.UsageError("--json and --html name the same file")
+
+    from distembed.experiment.data import open_data  # loads pyarrow, which `--help` does not need
+    from distembed.experiment.setup import model_for, plan_for
+
+    config = load_config(*split_arguments(arguments))
+    if config.sharding.plan is not None and any(argument.startswith("topology.") for argument in arguments):
+        raise ConfigError("the topology keys would be ignored, since sharding.plan is set; drop one")
+    topology = config.topology.described(config.sharding.calibration) or config.topology.amend(
+        Topology.detect(device=pick_device(config.train.device))
+    )
+    dataset = open_data(config.data, config.seed)
+    plan = plan_for(config, dataset, model_for(config, dataset.encoder), topology)
+    if int(os.environ.get("RANK", 0)):
+        return
+    if "-" not in (json_file, html_file):
+        click.echo(str(plan))
+    for file, render in (json_file, plan.to_json), (html_file, plan.to_html):
+        if file == "-":
+            click.echo(render(), nl=False)
+        elif file is not None:
+            documents.write(file, render())
+            click.echo(f"Wrote {file}", err=True)
+
+
+def _calibrate(file: str) -> None:
+    from distembed.experiment.calibration import calibrate
+
+    Path(file).parent.mkdir(parents=True, exist_ok=True)  # a bad path fails now, not after the measuring
+    with join() as job:
+        calibration, error = calibrate(job)
+        if job.rank == 0:
+            calibration.save(file)
+            click.echo(
+                f"Wrote {file}: {calibration.source}. It predicts the median probe within {error:.0%}."
+            )
