@@ -84,5 +84,5 @@ def _unsupported(layer: nn.Embedding | nn.Linear) -> str | None:
     if getattr(layer, "max_norm", None) is not None:
         return "max_norm rewrites rows as they are read, and packed rows are fixed"
     if type(layer.weight) is not nn.Parameter or not layer.weight.is_floating_point():
-        return f"expected a plain floating-point weight, found {type(layer.weight).__name__} {layer.weight.dtype}"
+        return f"expected a plain float weight, found {type(layer.weight).__name__} {layer.weight.dtype}"
     return None

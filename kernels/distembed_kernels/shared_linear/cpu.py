@@ -45,7 +45,7 @@ def linear(packed: Tensor, x: Tensor, layout: Layout, out: Tensor) -> None:
 
 @functools.cache
 def _unshift(bits: int) -> Tensor:
-    return torch.from_numpy(np.float32([0.5 ** (column * bits % 16) for column in range(STEP)]))
+    return torch.from_numpy(np.ldexp(np.float32(1), -(np.arange(STEP) * bits % 16)))
 
 
 @functools.cache
@@ -82,12 +82,13 @@ def _kernel(bits: int) -> Any:
                         simd.store(out + token * rows * 4, row, rows, _dot(bits, 1, place, source, shape)[0])
                         token += 1
 
+    multiply.__qualname__ = f"multiply_{bits}"  # names its symbols and its cache file
     return simd.jit(multiply)
 
 
 @intrinsic(prefer_literal=True)
 def _dot(_: Any, bits: Any, tokens: Any, place: Any, source: Any, shape: Any) -> Any:
-    """A panel's products with each of `tokens` consecutive inputs. Python's loops unroll; `for_range`'s run."""
+    """A panel's products with each of `tokens` consecutive inputs."""
     result = types.UniTuple(simd.Vector(LANES), tokens.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -99,6 +100,7 @@ def _dot(_: Any, bits: Any, tokens: Any, place: Any, source: Any, shape: Any) ->
 
 
 def _emit_dot(builder: Any, bits: int, tokens: int, place: Any, source: Any, shape: Any) -> list[Any]:
+    """Python's loops are unrolled; each `for_range` stays a loop."""
     (scales, words, zeros), (inputs, sums), (groups, group_spans, span_steps) = place, source, shape
     spans = builder.mul(groups, group_spans)
     steps = builder.mul(spans, span_steps)

@@ -14,7 +14,7 @@ from distembed_kernels.launch import kernel, launch
 from distembed_kernels.panels import Layout
 from distembed_kernels.shared_lookup.gpu import LANES, STEP, load_codes, load_group
 
-_FEW = 4  # up to here, a tile of 16 tokens would be mostly padding
+_FEW = 4  # up to here, a tile of tokens would be mostly padding
 _PANELS, _STEPS = 4, 16
 
 
@@ -33,9 +33,11 @@ def linear(packed: Tensor, x: Tensor, layout: Layout, out: Tensor) -> None:
     if tokens <= _FEW:
         launch(multiply_few, (blocks * tokens,), x.device, *shared, _PANELS, _STEPS)
         return
-    tile, columns = 16 if tokens <= 32 else 64, math.gcd(layout.group_size, 32)
-    # TF32 holds 16-bit inputs and centred codes exactly, so they can use tensor cores at no cost in accuracy.
-    precision = "tf32" if x.element_size() == 2 and torch.version.hip is None else "ieee"
+    if x.element_size() == 2 and torch.version.hip is None:
+        # TF32 holds 16-bit inputs and centred codes exactly, so tensor cores cost no accuracy.
+        tile, columns, precision = 16 if tokens <= 32 else 64, math.gcd(layout.group_size, 32), "tf32"
+    else:
+        tile, columns, precision = 32, STEP.value, "ieee"  # larger tiles spill registers
     grid = (blocks * triton.cdiv(tokens, tile),)
     launch(multiply_many, grid, x.device, *shared, _PANELS, tile, columns, precision)
 
@@ -48,7 +50,7 @@ def multiply_few(
     rows: tl.int32,
     scales: tl.tensor,
     words: tl.tensor,
-    zeros: tl.tensor,
+    zeros: tl.tensor | None,
     WIDTH: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -61,13 +63,14 @@ def multiply_few(
     panel, lane = tl.minimum(row // LANES, (rows - 1) // LANES)[None, :], (row % LANES)[None, :]
     total = tl.zeros((STEPS, PANELS * LANES), tl.float32)
     for first in range(0, WIDTH // STEP, STEPS):
-        wanted = first + tl.arange(0, STEPS)[:, None]
-        step = tl.minimum(wanted, WIDTH // STEP - 1)
+        wanted = first + tl.arange(0, STEPS)
+        step = tl.minimum(wanted, WIDTH // STEP - 1)[:, None]
         scale, zero = load_group(scales, zeros, panel, lane, step // (GROUP // STEP), WIDTH // GROUP, BITS)
         part = tl.zeros_like(total)
         for column in tl.static_range(STEP):  # the compiler loads each word once
-            inputs = tl.load(x + token * WIDTH + step * STEP + column, wanted == step, 0.0).to(tl.float32)
-            part += inputs * _as_float(load_codes(words, panel, lane, step, column, WIDTH, BITS), zero)
+            inputs = tl.load(x + token * WIDTH + wanted * STEP + column, wanted < WIDTH // STEP, 0.0)
+            codes = load_codes(words, panel, lane, step, column, WIDTH, BITS)
+            part += inputs.to(tl.float32)[:, None] * _as_float(codes, zero)
         total += scale * part
     tl.store(out + token * rows + row, tl.sum(total, 0), row < rows)
 
@@ -80,7 +83,7 @@ def multiply_many(
     rows: tl.int32,
     scales: tl.tensor,
     words: tl.tensor,
-    zeros: tl.tensor,
+    zeros: tl.tensor | None,
     WIDTH: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -105,5 +108,5 @@ def multiply_many(
 
 @triton.jit
 def _as_float(codes: tl.tensor, zero: tl.tensor) -> tl.tensor:
-    """`codes − zero`, through the mantissa of 2^23: a GPU converts integers at a fraction of its adding rate."""
+    """`codes − zero`, through the mantissa of 2^23: GPUs add much faster than they convert."""
     return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (zero.to(tl.float32) + 8388608.0)

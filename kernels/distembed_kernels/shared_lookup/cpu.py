@@ -33,7 +33,7 @@ def _read_rows(
         for position in range(first, min(first + _TASK_IDS, count)):
             panel, lane = divmod(simd.read(ids, position, np.int64), LANES)
             word, target = panel * (width * bits // 16) * LANES + lane, position * width
-            stream = held = 0  # a row's words form one bit stream
+            stream, held = np.int64(0), 0  # a row's words form one bit stream
             for group in range(groups):
                 slot = (panel * groups + group) * LANES + lane
                 scale = simd.read(scales, slot, np.float32)

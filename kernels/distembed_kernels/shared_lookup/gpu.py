@@ -40,7 +40,7 @@ def load_codes(
 @triton.jit
 def load_group(
     scales: tl.tensor,
-    zeros: tl.tensor,
+    zeros: tl.tensor | None,
     panel: tl.tensor,
     lane: tl.tensor,
     group: tl.tensor,
@@ -60,7 +60,7 @@ def read_rows(
     count: tl.int64,
     scales: tl.tensor,
     words: tl.tensor,
-    zeros: tl.tensor,
+    zeros: tl.tensor | None,
     WIDTH: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,

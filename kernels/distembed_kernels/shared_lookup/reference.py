@@ -13,5 +13,6 @@ def shared_lookup(
 ) -> Tensor:
     """The whole op, id check included, for programs that run on torch alone."""
     safe = ids.clamp(0, rows - 1)  # a compiler may move the reads ahead of the assertion
-    torch._assert_async((safe == ids).all(), f"an id of the shared embedding is outside 0 to {rows - 1}")
+    faults = (safe != ids).sum().item()  # checked on the host: a device-side assertion ends the process
+    torch.ops.aten._assert_scalar(faults == 0, f"an id of the shared embedding is outside 0 to {rows - 1}")
     return Layout(rows, width, bits, group_size, symmetric).decode(packed, safe)

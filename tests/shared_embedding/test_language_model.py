@@ -1,0 +1,65 @@
+"""distilgpt2, downloaded from Hugging Face by name, on the prose of Python's language reference."""
+
+import copy
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+
+import distembed as de
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    import transformers
+
+    name = "distilbert/distilgpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name).eval().requires_grad_(False)
+    return model, transformers.AutoTokenizer.from_pretrained(name)
+
+
+def quantized(model, bits):
+    """Copies the modules but not the weights, which quantising only reads."""
+    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    return de.quantize_shared_embeddings(twin, bits)
+
+
+def size(model):
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+def measure(gpt2, widths, passages, tokens):
+    """For each number of bits: the model, the share of the matrix saved, and the rise in perplexity."""
+    model, tokenizer = gpt2
+    texts = [" ".join(text.split()) for _, text in sorted(topics.items()) if len(text) > 8 * tokens]
+    windows = tokenizer(texts[:passages], truncation=True, max_length=tokens, return_tensors="pt").input_ids
+    assert windows.shape == (passages, tokens)
+
+    def perplexity(each):
+        return torch.stack([each(ids, labels=ids).loss for ids in windows.split(1)]).mean().exp().item()
+
+    before = perplexity(model)
+    for bits in widths:
+        small = quantized(model, bits)
+        saved, after = (size(model) - size(small)) / model.lm_head.weight.nbytes, perplexity(small)
+        print(f"{bits} bits: saves {saved:.1%}, perplexity {before:.2f} to {after:.2f}")
+        yield small, saved, after / before - 1
+
+
+def test_eight_bits_keep_the_model(gpt2):
+    model, tokenizer = gpt2
+    ((small, saved, rise),) = measure(gpt2, [8], passages=4, tokens=128)
+    assert saved >= 0.65 and abs(rise) < 0.03
+    assert [key for key, value in small.state_dict().items() if value.numel() > 10**7] == [
+        "transformer.wte.packed"
+    ]
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    options = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
+    assert torch.equal(small.generate(**prompt, **options), model.generate(**prompt, **options))
+
+
+@pytest.mark.slow
+def test_perplexity_by_bits(gpt2):
+    _, saved, rises = zip(*measure(gpt2, [8, 6, 5, 4], passages=16, tokens=256), strict=True)
+    assert saved[0] >= 0.65 and abs(rises[0]) < 0.03
+    assert saved[-1] >= 0.83 and rises[-1] > rises[0]
