@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distembed.experiment.data.hashing import permutation
 from distembed.experiment.data.rows import Rows, transposed
 from distembed.jagged import KeyedJaggedTensor
 
@@ -70,7 +71,7 @@ class Order:
         self._source, self._key = source, key
         run = max(1, WINDOW_BYTES // RUNS_PER_WINDOW // source.row_bytes)
         starts = np.arange(0, source.count, run)
-        self._starts = starts if key is None else np.random.default_rng(key).permutation(starts)
+        self._starts = starts if key is None else starts[permutation(len(starts), *key)]
         self._sizes = np.minimum(run, source.count - self._starts)
         self._firsts = (np.cumsum(self._sizes) - self._sizes)[::RUNS_PER_WINDOW]  # of each window
         self._held: tuple[int, Window, np.ndarray] | None = None
@@ -88,9 +89,8 @@ class Order:
     def _window(self, index: int) -> tuple[Window, np.ndarray]:
         if self._held is None or self._held[0] != index:
             runs = slice(index * RUNS_PER_WINDOW, (index + 1) * RUNS_PER_WINDOW)
-            order = np.arange(self._sizes[runs].sum())
-            if self._key is not None:
-                np.random.default_rng((*self._key, index + 1)).shuffle(order)
+            size = self._sizes[runs].sum()
+            order = np.arange(size) if self._key is None else permutation(size, *self._key, index)
             self._held = index, self._source.window(self._starts[runs], self._sizes[runs]), order
         return self._held[1:]
 

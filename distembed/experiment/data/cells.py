@@ -46,10 +46,14 @@ class Cells:
         """[values]"""
         return is_empty(self.values)
 
+    def first_row(self, value: int) -> int:
+        cell = int(np.argmax(self.codes == value))
+        return cell if self.lengths is None else int(np.searchsorted(np.cumsum(self.lengths), cell, "right"))
+
     def counts(self, rows: np.ndarray) -> np.ndarray:
         """How often each value occurs in the rows that the mask selects."""
         chosen = rows if self.lengths is None else np.repeat(rows, self.lengths)
-        return np.bincount(self.codes[chosen], minlength=len(self.values))
+        return np.bincount(self.codes, chosen, len(self.values)).astype(np.int64)
 
     def without(self, unwanted: np.ndarray) -> Cells:
         """These lists less the values that the mask selects."""
@@ -85,10 +89,7 @@ class Block:
         try:
             return parse(cells.values, self.marks[column])
         except BadValue as error:
-            row = int(np.argmax(cells.codes == error.index))
-            if cells.lengths is not None:
-                row = int(np.searchsorted(np.cumsum(cells.lengths), row, side="right"))
-            raise self.error(row, column, error.cause) from None
+            raise self.error(cells.first_row(error.index), column, error.cause) from None
 
     def per_row(self, column: str, parse: Callable[[pa.StringArray, str], np.ndarray]) -> np.ndarray:
         return self.convert(column, parse)[self.columns[column].codes]

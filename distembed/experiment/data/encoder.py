@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -36,7 +37,6 @@ _READING = (
     "padding",
     "separator",
     "encoding",
-    "decimal",
     "quoting",
 )
 
@@ -49,7 +49,7 @@ def _to_stderr(note: str) -> None:
 class Encoder:
     features: list[SparseFeature]
     scalings: list[DenseFeature]
-    config: DataConfig
+    config: DataConfig  # only its _READING settings count
     usual_mark: str = UNKNOWN  # the training files' decimal mark
     movies: pa.Table | None = None
 
@@ -80,9 +80,10 @@ class Encoder:
         """Every row of a file, in order, ignoring any labels. A fault is raised before the first batch."""
         keys, label = [feature.name for feature in self.features], self.config.label
         wanted = Wanted(self.columns, [] if label is None else [label])
+        config = DataConfig(**self._reading)
         with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:
-            staged = Staged(Path(scratch), self.config, self.movies, report, self.usual_mark)
-            for block in staged.read(data_files(path, self.config), wanted):
+            staged = Staged(Path(scratch), config, self.movies, report, self.usual_mark)
+            for block in staged.read(data_files(path, config), wanted):
                 self.encode(block, np.empty(len(block), np.float32))
             for block in staged:
                 rows = self.encode(block, np.full(len(block), np.nan, np.float32))
@@ -134,10 +135,14 @@ class Encoder:
             "version": VERSION,
             "features": [{name: getattr(feature, name) for name in settings} for feature in self.features],
             "scalings": [asdict(scaling) for scaling in self.scalings],
-            "reading": {key: getattr(self.config, key) for key in _READING},
+            "reading": self._reading,
             "usual_mark": self.usual_mark,
             "digests": {name: _digest(table) for name, table in self._tables().items()},
         }
+
+    @property
+    def _reading(self) -> dict[str, Any]:
+        return {key: getattr(self.config, key) for key in _READING}
 
     def _tables(self) -> dict[str, pa.Table]:
         tables = {

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import unicodedata
 from functools import partial
+from operator import methodcaller
 
 import numpy as np
 import pyarrow as pa
 
 from distembed.experiment.data.cells import Block, is_empty
 from distembed.experiment.data.config import DataConfig
-from distembed.experiment.data.errors import DataError, Report
+from distembed.experiment.data.errors import DataError, Report, shown
 from distembed.experiment.data.features import RESERVED, DenseFeature, SparseFeature, signed_log
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.reading.names import folded
 from distembed.experiment.data.roles import Roles
 from distembed.experiment.data.splitting import Splitter
+from distembed.experiment.data.threads import in_order
 from distembed.experiment.data.values import as_ids, labels, numbers
 
 _SKEWED = 2.0
+_FEW_WORDS = 1000
+_STRAIGHTENED = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 
 def block_labels(block: Block, config: DataConfig) -> np.ndarray:
@@ -28,37 +33,59 @@ def block_labels(block: Block, config: DataConfig) -> np.ndarray:
 def fit(
     splitter: Splitter, roles: Roles, config: DataConfig, report: Report
 ) -> tuple[list[SparseFeature], list[DenseFeature]]:
-    numeric = _numeric_columns(splitter, [*roles.sparse])
+    numeric = _numeric_columns(splitter, [*roles.sparse], report)
     counters = [_Counter(column, column in numeric, config) for column in roles.sparse]
     scalers = [_Scaler(column) for column in roles.dense]
     rows = positives = 0
     for block, training in splitter.training():
         rows += int(training.sum())
         positives += np.count_nonzero(block_labels(block, config)[training])
-        for column in (*counters, *scalers):
-            column.add(block, training)
+        list(in_order(methodcaller("add", block, training), [*counters, *scalers]))
     if positives in (0, rows):
         cause = f"all {rows:,} training rows have label {int(positives > 0)}, so there is nothing to learn"
         raise DataError(f"{config.path}, column {config.label!r}: {cause}; check data.positive_from")
     features = [counter.feature(roles.sparse[counter.column], rows) for counter in counters]
+    for feature in features:
+        _report_lookalikes(feature, report)
     if hashed := [feature.column for feature in features if feature.mapping == "hash"]:
         report(f"hashed, having more values than data.max_vocabulary or their table: {', '.join(hashed)}")
     return features, [scaler.feature(config.scaling) for scaler in scalers]
 
 
-def _numeric_columns(splitter: Splitter, columns: list[str]) -> list[str]:
+def _numeric_columns(splitter: Splitter, columns: list[str], report: Report) -> list[str]:
     """Those whose training values are all numbers or missing."""
 
     def all_numbers(block: Block, training: np.ndarray, column: str) -> bool:
-        cells = block.columns[column]
-        values = cells.values.filter(cells.counts(training) > 0)
-        # Text nearly always shows in the first few values, and is slow to rule out.
-        return all(as_ids(some, block.marks[column])[1].all() for some in (values[:16], values))
+        cells, mark = block.columns[column], block.marks[column]
+        counts = cells.counts(training)
+        # Text nearly always shows in a few values, and is slow to rule out in all.
+        for some in (np.flatnonzero(counts)[:64], np.flatnonzero(counts)):
+            words = some[~as_ids(cells.values.take(some), mark)[1]]
+            if counts[words].sum() > 0.1 * counts[some].sum():
+                return False
+        if len(words):
+            cause = f"{shown(cells.values[words[0]].as_py())} makes this a column of text, where 7 is not 7.0"
+            report(str(block.error(cells.first_row(words[0]), column, cause)))
+        return not len(words)
 
     for block, training in splitter.training():
         if not (columns := [column for column in columns if all_numbers(block, training, column)]):
             break
     return columns
+
+
+def _report_lookalikes(feature: SparseFeature, report: Report) -> None:
+    """Ids are case-sensitive, but in a small set of words such twins are more likely typed in two ways."""
+    if feature.vocabulary is None or len(feature.vocabulary) > _FEW_WORDS:
+        return
+    seen: dict[str, str] = {}
+    for value in feature.vocabulary.to_pylist():
+        plain = unicodedata.normalize("NFKC", value).casefold().translate(_STRAIGHTENED).rstrip(".")
+        if (twin := seen.setdefault(plain, value)) != value:
+            report(
+                f"column {shown(feature.column)}: {shown(twin)} and {shown(value)} count as different values"
+            )
+            return
 
 
 class _Counter:

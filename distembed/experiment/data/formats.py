@@ -64,6 +64,7 @@ def data_files(pattern: str | Path, config: DataConfig) -> list[Path]:
     if config.format == "criteo":
         return [file for file in files if file.name.startswith(("train.", "day_"))] or files
     ratings = [file for file in files if file.name.lower().removesuffix(".gz") in _RATINGS]
+    ratings = [file for file in ratings if file.parent == folder] or ratings
     if len(ratings) != 1:
         raise DataError.at(folder, f"expected one of {', '.join(_RATINGS)} here, found {len(ratings)}")
     return ratings

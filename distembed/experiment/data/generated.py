@@ -6,13 +6,14 @@ A row is a function of the seed and its number, so a rank generates only the row
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
 from distembed.experiment.data.config import DataConfig, GeneratedConfig
 from distembed.experiment.data.encoder import Encoder
 from distembed.experiment.data.features import DenseFeature, SparseFeature
-from distembed.experiment.data.hashing import mix
+from distembed.experiment.data.hashing import mix, stream
 from distembed.experiment.data.rows import Rows, spans, transposed
 
 _ZIPF = 1.05
@@ -43,7 +44,7 @@ class ClickLog:
         self.row_bytes = 4 * (1 + log.dense + sum(log.ids_per_sample))
         self._log = log
         self._features = generated_encoder(log).features
-        self._seed = int(mix(np.array([seed], np.uint64))[0])
+        self._streams = {key: stream(seed, *key) for key in product(range(len(log.rows)), range(_LABEL + 1))}
 
     def rows(self, numbers: np.ndarray) -> Rows:
         count, width = len(numbers), self._log.dense
@@ -77,8 +78,8 @@ class ClickLog:
         return sizes, ranks.astype(np.int64) * _SCATTER % rows
 
     def _uniform(self, purpose: int, feature: int, counters: np.ndarray) -> np.ndarray:
-        stream = mix(np.array([self._seed ^ (feature << 3 | purpose)], np.uint64))
-        return (mix(counters.astype(np.uint64) + stream) >> np.uint64(11)).view(np.int64) * 2.0**-53
+        bits = mix(counters.astype(np.uint64) + self._streams[feature, purpose])
+        return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
 
     def _centred(self, purpose: int, feature: int, counters: np.ndarray) -> np.ndarray:
         """Draws with mean 0 and variance 1."""

@@ -1,11 +1,14 @@
-"""Hashes that are the same in every process and release: saved encoders depend on them."""
+"""Hashes that are the same in every process and release: saved encoders and splits depend on them."""
 
 from __future__ import annotations
 
 import numpy as np
 import pyarrow as pa
 
+from distembed.experiment.data.rows import spans
+
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_MASKS = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
 
 
 def mix(keys: np.ndarray) -> np.ndarray:
@@ -19,6 +22,19 @@ def mix(keys: np.ndarray) -> np.ndarray:
     return keys
 
 
+def stream(*key: int) -> np.ndarray:
+    """One uint64 for a key of any length, to add to counters before mixing them."""
+    state = np.zeros(1, np.uint64)
+    for part in key:
+        state = mix(state + np.uint64(part))
+    return state
+
+
+def permutation(size: int, *key: int) -> np.ndarray:
+    """NumPy's generators may change between releases, which would move test rows into a resumed run."""
+    return np.argsort(mix(np.arange(size, dtype=np.uint64) + stream(*key)))
+
+
 def text_bytes(values: pa.StringArray) -> tuple[bytes, np.ndarray]:
     """The UTF-8 bytes of all `values`, and each value's offset in them: [values + 1]."""
     if len(values) == 0:
@@ -29,15 +45,16 @@ def text_bytes(values: pa.StringArray) -> tuple[bytes, np.ndarray]:
 
 
 def hash_text(values: pa.StringArray) -> np.ndarray:
-    """mix(size + sum of mix(word ^ mix(position))) over each value's 8-byte little-endian words."""
+    """mix(size + sum of mix(word + position * golden)) over each value's 8-byte little-endian words."""
     data, offsets = text_bytes(values)
     sizes = np.diff(offsets)
-    counts = np.maximum((sizes + 7) >> 3, 1)
-    firsts = np.cumsum(counts) - counts
-    position = np.arange(counts.sum()) - np.repeat(firsts, counts)
     word_at = np.ndarray(len(data) + 1, "<u8", data + bytes(8), strides=(1,))
-    words = word_at[np.repeat(offsets[:-1], counts) + 8 * position]
-    masks = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
-    words[firsts + counts - 1] &= masks[sizes - 8 * (counts - 1)]
-    words ^= mix(np.arange(counts.max(initial=1), dtype=np.uint64))[position]
-    return mix(np.add.reduceat(mix(words), firsts) + sizes.astype(np.uint64))
+    sums = mix(word_at[offsets[:-1]] & _MASKS[np.minimum(sizes, 8)])
+    if len(long := np.flatnonzero(sizes > 8)):
+        counts = (sizes[long] - 1) >> 3
+        position = spans(np.ones_like(counts), counts)
+        words = word_at[np.repeat(offsets[long], counts) + 8 * position]
+        ends = np.cumsum(counts)
+        words[ends - 1] &= _MASKS[sizes[long] - 8 * counts]
+        sums[long] += np.add.reduceat(mix(words + position.astype(np.uint64) * _GOLDEN), ends - counts)
+    return mix(sums + sizes.astype(np.uint64))

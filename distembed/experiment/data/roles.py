@@ -19,7 +19,9 @@ from distembed.experiment.data.values import as_ids, matches
 
 _SAMPLE_ROWS = 50_000
 _FEW_VALUES = 32
-_ID_NAME = re.compile(r".*(ids?|code|key)|user|item|movie|product|customer|sku|session")
+_ID_NAME = re.compile(
+    r"(?!.*(paid|bid|valid|said)$).*(ids?|code|key)|user|item|movie|product|customer|sku|session"
+)
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,9 @@ class _Profile:
         if self.fractions and self.numbers > 0.9 * self.cells:
             return False, True
         repeats = self.cells < 100 or len(self.keys) < 0.9 * self.cells
-        if self.numbers < self.cells or len(self.keys) <= _FEW_VALUES or _ID_NAME.fullmatch(folded(column)):
+        if _ID_NAME.fullmatch(folded(column)):
+            return repeats or len(self.keys) < self.cells, False
+        if self.numbers < self.cells or len(self.keys) <= _FEW_VALUES:
             return repeats, False
         return repeats, True  # whole numbers may be ids or amounts, so the model gets both
 

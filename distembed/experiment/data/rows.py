@@ -25,9 +25,16 @@ class Rows:
         return np.concatenate([[0], np.cumsum(self.lengths.sum(axis=1, dtype=np.int64))])
 
     def take(self, rows: np.ndarray) -> Rows:
-        starts = self.offsets[rows]
-        ids = self.ids[spans(starts, self.offsets[rows + 1] - starts)]
-        return Rows(self.dense[rows], self.labels[rows], self.lengths[rows], ids)
+        if self._one_hot:
+            ids = self.ids.reshape(self.lengths.shape).take(rows, 0).ravel()
+        else:
+            starts = self.offsets[rows]
+            ids = self.ids[spans(starts, self.offsets[rows + 1] - starts)]
+        return Rows(self.dense.take(rows, 0), self.labels[rows], self.lengths.take(rows, 0), ids)
+
+    @cached_property
+    def _one_hot(self) -> bool:
+        return len(self.ids) == self.lengths.size and bool(self.lengths.all())
 
     @staticmethod
     def join(parts: Sequence[Rows]) -> Rows:

@@ -9,6 +9,7 @@ import numpy as np
 from distembed.experiment.data.cells import Block
 from distembed.experiment.data.config import SPLITS, DataConfig
 from distembed.experiment.data.errors import DataError, counted
+from distembed.experiment.data.hashing import permutation
 from distembed.experiment.data.staging import Staged
 from distembed.experiment.data.values import times
 
@@ -55,13 +56,14 @@ class Splitter:
 
     def _random(self) -> Iterator[np.ndarray]:
         train, validation, test = self._sizes
-        generator = np.random.default_rng(self._seed)
         while left := train + validation + test:
             size = min(_STRETCH, left)
             tests = test * size // left
             validations = validation * (size - tests) // max(train + validation, 1)
             counts = (size - tests - validations, validations, tests)
-            yield generator.permutation(np.repeat(np.arange(3, dtype=np.int8), counts))
+            yield np.repeat(np.arange(3, dtype=np.int8), counts)[
+                permutation(size, left, self._seed, _STRETCH)
+            ]
             train, validation, test = train - counts[TRAIN], validation - validations, test - tests
 
     def _time_cuts(self, column: str) -> np.ndarray:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from tqdm import tqdm
 
 from distembed.experiment.data.cells import Block, Cells
 from distembed.experiment.data.config import MAX_LIST_IDS, DataConfig
@@ -56,31 +57,33 @@ class Staged:
         return self
 
     def __iter__(self) -> Iterator[Block]:
+        return _with_progress(self._copies(), "preparing", self.rows)
+
+    def _copies(self) -> Iterator[Block]:
         for file in self._files:
             with pa.OSFile(str(file.copy)) as stream:
                 batches = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
-                marks = self._marks(file, batches.schema.names[1:])
+                marks = {name: self._mark(file, name) for name in batches.schema.names[1:]}
                 for batch in batches:
                     columns = {name: _from_arrow(batch[at]) for at, name in enumerate(marks, 1)}
                     yield Block(file.path, file.separator, batch[0].to_numpy(), columns, marks)
 
     @property
     def usual_mark(self) -> str:
-        return _agreed({mark for file in self._files for mark in file.shown.values()})
+        return self._config.decimal or _agreed({mark for file in self._files for mark in file.shown.values()})
 
-    def _marks(self, file: _File, names: list[str]) -> dict[str, str]:
+    def _mark(self, file: _File, name: str) -> str:
         """A column's own values decide, then its neighbours'. Semicolons suggest that commas are decimal."""
+        if file.separator is None and file.shown.get(name, ".") == ".":  # Parquet's numbers have points
+            return "."
         common = _agreed({*file.shown.values()}) or self._fallback
-        marks = {}
-        for name in names:
-            doubtful = name in file.shown or file.separator == ";" or (common == "," != file.separator)
-            marks[name] = self._config.decimal or file.shown.get(name) or (common if doubtful else ".")
-        return marks
+        doubtful = name in file.shown or file.separator == ";" or (common == "," and file.separator != ",")
+        return self._config.decimal or file.shown.get(name) or (common if doubtful else ".")
 
     def _stage(self, file: _File, wanted: Wanted) -> None:
         with pa.OSFile(str(file.copy), "wb") as stream:
             writer = None
-            for block in self._blocks(file.path, wanted):
+            for block in _with_progress(self._blocks(file.path, wanted), f"reading {file.path.name}"):
                 for name, cells in block.columns.items():
                     if not file.shown.get(name) and (mark := shown_mark(cells.values)) is not None:
                         file.shown[name] = mark
@@ -125,6 +128,15 @@ class Staged:
             cause = f"a list of {longest:,} values is over the limit of {MAX_LIST_IDS:,}"
             raise block.error(int(cells.lengths.argmax()), name, cause)
         return cells
+
+
+def _with_progress(blocks: Iterator[Block], doing: str, total: int | None = None) -> Iterator[Block]:
+    with tqdm(
+        desc=doing, total=total, unit=" rows", unit_scale=True, delay=2, leave=False, disable=None
+    ) as bar:
+        for block in blocks:
+            yield block
+            bar.update(len(block))
 
 
 def _agreed(marks: set[str]) -> str:

@@ -21,9 +21,11 @@ from distembed.experiment.data.hashing import text_bytes
 UNKNOWN = ""
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", "-")
 
+_MISSING_ARRAY = pa.array(MISSING, pa.string())
 _TRUTH = {"true": "1", "false": "0"}
 _ANSWERS = {**_TRUTH, "yes": "1", "no": "0", "y": "1", "n": "0", "t": "1", "f": "0"}
 _AMBIGUOUS = r"^[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
+_CANONICAL = r"^(?:0|-?[1-9][0-9]*|)$"
 _EXACT = Context(prec=400)
 
 
@@ -44,7 +46,7 @@ def is_missing(values: pa.StringArray) -> np.ndarray:
     missing = is_empty(values)
     short = np.flatnonzero(pc.binary_length(values).to_numpy() <= max(map(len, MISSING)))
     words = pc.ascii_lower(values.take(short))
-    missing[short] = pc.is_in(words, pa.array(MISSING)).to_numpy(zero_copy_only=False)
+    missing[short] = pc.is_in(words, _MISSING_ARRAY).to_numpy(zero_copy_only=False)
     return missing
 
 
@@ -80,26 +82,38 @@ def numbers(values: pa.StringArray, mark: str) -> np.ndarray:
         pointed = pc.replace_substring(values, ",", ".") if mark == "," else values
         parsed[present] = pointed.filter(present).cast(pa.float64()).to_numpy()
     except ValueError:
-        for at, text in zip(
-            np.flatnonzero(present).tolist(), values.filter(present).to_pylist(), strict=True
-        ):
-            if (plain := _ANSWERS.get(text.lower()) or _plain(text, mark)) is None:
-                hint = f" (the column's decimal mark is {mark!r})" if mark and re.search("[.,]", text) else ""
-                raise BadValue(at, f"{shown(text)} is not a number{hint}") from None
-            parsed[at] = float(plain)
+        parsed = _spelt_numbers(values, present, mark)
     if (huge := np.abs(parsed) > np.finfo(np.float32).max).any():
         at = int(huge.argmax())
-        raise BadValue(at, f"{shown(values[at].as_py())} is too large; leave the cell empty if it is unknown")
+        raise BadValue(
+            at, f"{shown(values[at].as_py())} is infinite or too large; leave the cell empty if it is unknown"
+        )
+    return parsed
+
+
+def _spelt_numbers(values: pa.StringArray, present: np.ndarray, mark: str) -> np.ndarray:
+    """Those that pyarrow does not parse: grouped digits, typographic forms, and yes or no."""
+    parsed, answers = np.full(len(values), np.nan), []
+    for at, text in zip(np.flatnonzero(present).tolist(), values.filter(present).to_pylist(), strict=True):
+        if (plain := _ANSWERS.get(text.lower())) is not None:
+            answers.append(at)
+        elif (plain := _plain(text, mark)) is None:
+            other = _plain(text, "." if mark == "," else ",")
+            hint = f" with {mark or '.'!r} as the decimal mark, which other cells use" if other else ""
+            raise BadValue(at, f"{shown(text)} is not a number{hint}")
+        parsed[at] = float(plain)
+    if answers and (present & (parsed != 0) & (parsed != 1)).sum() > len(answers):
+        raise BadValue(answers[0], f"{shown(values[answers[0]].as_py())} is not a number")
     return parsed
 
 
 def as_ids(values: pa.StringArray, mark: str) -> tuple[pa.StringArray, np.ndarray]:
     """One exact spelling per number, of any size, and which values are numbers or missing. Others stay."""
-    numeric = matches(values, r"^(?:0|-?[1-9][0-9]*|)$")
+    numeric = matches(values, _CANONICAL)
     if numeric.all():
         return values, numeric
     values = pc.replace_substring_regex(values, rf"^0*([0-9]+)(?:[{mark or '.'}]0*)?$", r"\1")
-    numeric = matches(values, r"^(?:0|-?[1-9][0-9]*|)$")
+    numeric = matches(values, _CANONICAL)
     others = ~numeric
     texts = values.filter(others).to_pylist()
     spellings = [_as_id(text, mark) for text in texts]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from distembed.experiment.data.errors import DataError
+from distembed.experiment.data.errors import DataError, Report
 
 BLOCK_BYTES = 8 << 20
 MAX_LINE = 8 << 20  # characters
@@ -31,7 +31,7 @@ _ENCODINGS = {
 _WESTERN = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256))
 
 
-def text_blocks(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
+def text_blocks(path: Path, encoding: str | None, report: Report) -> Iterator[tuple[int, str]]:
     """Runs of whole lines, each line ended by a newline alone, with the number of the run's first line."""
     line, rest = 1, ""
     decoder = None
@@ -62,6 +62,8 @@ def text_blocks(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
         if text:
             yield line, text
             line += text.count("\n")
+    if decoder is not None and decoder.western:
+        report(f"{path}: not UTF-8, so read as Latin-1; set data.encoding if it is something else")
 
 
 def _one_line_end(text: str) -> str:
@@ -88,10 +90,10 @@ class _Decoder:
 
     def __init__(self, encoding: str | None) -> None:
         self._decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
-        self._undecided, self._western = encoding is None, False
+        self._undecided, self.western = encoding is None, False
 
     def decode(self, data: bytes) -> str:
-        if not self._western:
+        if not self.western:
             try:
                 text = self._decoder.decode(data, final=not data)
                 self._undecided &= text.isascii()
@@ -104,5 +106,5 @@ class _Decoder:
                 stray = mended.count("\ufffd")
                 if len(mended) - len(mended.encode("ascii", "ignore")) >= 2 * stray:
                     raise
-                self._western, data = True, error.object
+                self.western, data = True, error.object
         return codecs.charmap_decode(data, "strict", _WESTERN)[0]  # type: ignore[arg-type]

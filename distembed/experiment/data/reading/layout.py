@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from distembed.experiment.data.cells import PADDING
 from distembed.experiment.data.config import DataConfig
-from distembed.experiment.data.errors import DataError
+from distembed.experiment.data.errors import DataError, counted
 from distembed.experiment.data.reading.names import MAX_COLUMNS, Wanted, folded
 from distembed.experiment.data.reading.records import BadQuote, Dialect
 
@@ -46,12 +46,14 @@ def find_layout(text: str, path: Path, wanted: Wanted, config: DataConfig) -> La
     dialects = [Dialect(separator, config.quoting and separator != "::") for separator in separators]
     heads = {dialect: head for dialect in dialects if (head := _head(text, start, dialect))}
     if not heads:
-        raise DataError.at(path, "the file is empty")
+        raise DataError.at(
+            path, f"the first {_HEAD_RECORDS} lines are blank" if text.strip(PADDING) else "the file is empty"
+        )
     known = {folded(name) for name in (*wanted.required, *wanted.optional, *(config.columns or ()))}
     ranked = [(*_best_header(head, known), dialect) for dialect, head in heads.items()]
     (matches, *_), at, dialect = max(ranked, key=lambda candidate: candidate[0])
     if config.columns is not None and matches < min(2, len(config.columns)):
-        return _without_header(text, path, heads, config.columns, [*wanted.optional])
+        return _without_header(text, start, path, heads, _column_choices(config.columns, wanted))
     header = heads[dialect][at]
     names = [field.strip(PADDING) for field in header.fields]
     return Layout(dialect, names, text.count("\n", 0, header.start) + 1, header.end, at)
@@ -59,7 +61,9 @@ def find_layout(text: str, path: Path, wanted: Wanted, config: DataConfig) -> La
 
 def _head(text: str, start: int, dialect: Dialect) -> list[_Record]:
     records: list[_Record] = []
-    while start < len(text) and len(records) < _HEAD_RECORDS:
+    for _ in range(_HEAD_RECORDS):
+        if start == len(text):
+            break
         try:
             fields, end = dialect.record(text, start)
         except BadQuote:  # a title, or the wrong separator; in the data it is reported later
@@ -87,22 +91,26 @@ def _best_header(head: list[_Record], known: set[str]) -> tuple[tuple[int, bool,
     return max(candidates, key=lambda candidate: candidate[0])
 
 
+def _column_choices(columns: list[str], wanted: Wanted) -> list[list[str]]:
+    """A file for prediction may lack the label, or hold only the columns that the model reads."""
+    if not wanted.optional:
+        return [columns]
+    unlabelled = [name for name in columns if folded(name) not in map(folded, wanted.optional)]
+    return [columns, unlabelled, [name for name in columns if folded(name) in map(folded, wanted.required)]]
+
+
 def _without_header(
-    text: str, path: Path, heads: dict[Dialect, list[_Record]], columns: list[str], optional: list[str]
+    text: str, start: int, path: Path, heads: dict[Dialect, list[_Record]], choices: list[list[str]]
 ) -> Layout:
     def fitting(dialect: Dialect, names: list[str]) -> int:
         rows = (record.fields for record in heads[dialect])
         return sum(len(fields) >= len(names) and is_blank(fields[len(names) :]) for fields in rows)
 
-    # A file for prediction may lack the label.
-    choices = [columns, [name for name in columns if folded(name) not in map(folded, optional)]]
-    pairs = [(dialect, names) for names in choices for dialect in heads]
-    dialect, names = max(pairs, key=lambda pair: fitting(*pair))
+    dialect, names = max(((d, names) for names in choices for d in heads), key=lambda pair: fitting(*pair))
     if not fitting(dialect, names):
-        widths = [len(head[0].fields) for head in heads.values()]
-        first = next(iter(heads.values()))[0]
-        cause = f"found {max(widths)} fields, but data.columns names {len(columns)}"
+        first = max((head[0] for head in heads.values()), key=lambda record: len(record.fields))
+        cause = f"found {counted(len(first.fields), 'field')}, expected {len(choices[0])} as in data.columns"
         raise DataError.at(path, cause, text.count("\n", 0, first.start) + 1)
     head = heads[dialect]
-    titles = next(at for at, record in enumerate(head) if len(record.fields) > 1 or len(names) == 1)
-    return Layout(dialect, names, None, head[titles - 1].end if titles else head[0].start, titles)
+    titles = next(at for at, record in enumerate(head) if len(record.fields) > 1 or len(names) <= 1)
+    return Layout(dialect, names, None, head[titles - 1].end if titles else start, titles)

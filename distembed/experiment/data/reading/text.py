@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -9,19 +10,20 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from distembed.experiment.data.cells import Block, Cells
+from distembed.experiment.data.cells import PADDING, Block, Cells
 from distembed.experiment.data.config import DataConfig
 from distembed.experiment.data.errors import DataError, Report, Tally, counted
 from distembed.experiment.data.reading import decoding
 from distembed.experiment.data.reading.layout import find_layout, is_blank
-from distembed.experiment.data.reading.names import Wanted, folded, locate
+from distembed.experiment.data.reading.names import Wanted, locate
 from distembed.experiment.data.reading.records import BadQuote
+from distembed.experiment.data.threads import in_order
 
 _CELLS_PER_BLOCK = 1 << 19
 
 
 def read_text(path: Path, wanted: Wanted, config: DataConfig, report: Report) -> Iterator[Block]:
-    reader = _Reader(path, wanted, config)
+    reader = _Reader(path, wanted, config, report)
     yield from reader.blocks()
     if reader.layout.skipped:
         report(f"{path}: skipped {counted(reader.layout.skipped, 'line')} of text above the table")
@@ -30,30 +32,33 @@ def read_text(path: Path, wanted: Wanted, config: DataConfig, report: Report) ->
 
 
 class _Reader:
-    def __init__(self, path: Path, wanted: Wanted, config: DataConfig) -> None:
-        texts = decoding.text_blocks(path, config.encoding)
+    def __init__(self, path: Path, wanted: Wanted, config: DataConfig, report: Report) -> None:
+        texts = decoding.text_blocks(path, config.encoding, report)
         _, text = next(texts, (1, ""))
         self.layout = layout = find_layout(text, path, wanted, config)
         self.blank, self.wrapped = Tally(), Tally()
         self._path = path
         self._places = locate(wanted, layout.names, path, layout.header_line)
-        self._texts = chain([(text.count("\n", 0, layout.start) + 1, text[layout.start :])], texts)
+        rest = chain([(text.count("\n", 0, layout.start) + 1, text[layout.start :])], texts)
+        self._texts = in_order(lambda block: (*block, self._regular(*block)), rest)
         self._named = max((at + 1 for at, name in enumerate(layout.names) if name), default=0)
         # Without a label, a line of separators is a row whose cells are all empty, and it needs an answer.
         self._unlabelled = config.label is not None and config.label not in self._places
 
     def blocks(self) -> Iterator[Block]:
-        last = None
-        for line, text in self._texts:
-            if regular := self._regular(line, text):
-                yield (last := regular)
+        last = 1, ""
+        for line, text, regular in self._texts:
+            last = line, text
+            if regular:
+                yield regular
                 continue
             records = self._records(line, text)
             while batch := list(islice(records, max(1, _CELLS_PER_BLOCK // len(self.layout.names)))):
-                columns = [pa.array([row[at] for _, row in batch]) for at in self._places.values()]
-                yield (last := self._block(np.array([line for line, _ in batch]), columns))
-        if last is not None:
-            self._refuse_totals(last)
+                columns = [
+                    pa.array([row[at] for _, row in batch], pa.string()) for at in self._places.values()
+                ]
+                yield self._block(np.array([line for line, _ in batch]), columns)
+        self._refuse_totals(*last)
 
     def _block(self, lines: np.ndarray, columns: list[pa.Array]) -> Block:
         cells = dict(zip(self._places, map(Cells.of, columns), strict=True))
@@ -106,10 +111,11 @@ class _Reader:
         cause += f"; a value that holds {separator!r} needs quotes"
         return DataError.at(self._path, f"the row goes on past this column: {cause}", line, names[-1])
 
-    def _refuse_totals(self, block: Block) -> None:
-        """A spreadsheet's row of sums would pass for a sample."""
-        for name, cells in block.columns.items():
-            code = cells.codes[-1]
-            alone = self._places[name] == 0 and len(block) > 1 and (cells.codes == code).sum() == 1
-            if alone and folded(cells.values[code].as_py()) in ("total", "totals", "grandtotal", "sum"):
-                raise block.error(-1, name, "the last row holds totals, not a sample; remove it")
+    def _refuse_totals(self, line: int, text: str) -> None:
+        """A spreadsheet's row of sums would pass for a sample. `text` is the last block."""
+        separator = self.layout.dialect.separator
+        start = text.rstrip(PADDING + separator).rfind("\n") + 1
+        totals = re.compile(rf'(?im)^[" ]*(grand )?totals?[:" ]*{re.escape(separator)}')
+        if start and totals.match(text, start) and not totals.search(text, 0, start):
+            cause = "the last row holds totals, not a sample; remove it"
+            raise DataError.at(self._path, cause, line + text.count("\n", 0, start), self.layout.names[0])
