@@ -28,3 +28,7 @@ optimizer:
 train:
   epochs: 1
   batch_size: 65536
+topology:  # what `distembed plan` plans for; training detects its own
+  world_size: 8
+  local_world_size: 8
+  device_memory: 80GiB

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
@@ -28,7 +28,7 @@ def open_run(path: str | Path, job: Job) -> TrainedRun:
     checkpoint = folder.best_checkpoint()
     config, encoder = load_config(folder.config), Encoder.load(folder.encoder)
     model = model_for(config, encoder)
-    topology = de.Topology.detect(job.group, job.device)
+    topology = replace(de.Topology.detect(job.group, job.device), ssd_directory=config.topology.ssd_directory)
     # SGD has no state, and neither has a model that only serves.
     plan = job.on_first(
         lambda: de.plan(model, topology, optimizer=de.optim.SGD, storage=storage_for(config, model))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -19,14 +18,14 @@ from distembed.experiment.job import Job
 from distembed.experiment.models import build_model
 from distembed.experiment.optimizers import table_optimizer_class
 from distembed.planning import SSD, Host, Plan, Topology
-from distembed.tables import find_collections
+from distembed.tables import TableConfig, find_collections
 
 if TYPE_CHECKING:
     from distembed.experiment.data import Dataset, Encoder
 
 T = TypeVar("T")
 _DTYPES = {"int64": torch.int64, "int32": torch.int32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_SAMPLE_ROWS = 8192  # that the planner measures id skew on
+_SAMPLE_IDS = 1 << 20  # about this many ids show the planner how skewed they are
 
 
 def batch_size_for(config: Config, dataset: Dataset) -> int:
@@ -41,6 +40,10 @@ def model_for(config: Config, encoder: Encoder) -> nn.Module:
     return build_model(config.model, rows, len(encoder.dense), config.seed)
 
 
+def topology_for(config: Config, job: Job) -> Topology:
+    return config.topology.amend(Topology.detect(job.group, job.device))
+
+
 def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topology) -> Plan:
     """The plan that training uses on `topology`. It needs no process group and allocates no table."""
     sharding = config.sharding
@@ -51,12 +54,15 @@ def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topol
         return Plan.load(sharding.plan)
     if sharding.calibration is not None:
         topology = replace(topology, calibration=sharding.calibration)
+    lengths = {feature.name: feature.ids_per_sample for feature in dataset.encoder.features}
+    read = {key for table in _tables(model) for key in table.feature_names}
+    sample_rows = min(max(int(_SAMPLE_IDS / (1 + sum(lengths.values()))), 1024), 32_768)
     return de.plan(
         model,
         topology,
         batch_size=-(-batch_size_for(config, dataset) // topology.world_size),
-        ids_per_sample={feature.name: feature.ids_per_sample for feature in dataset.encoder.features},
-        samples=[batch.sparse for batch in islice(dataset.batches("train", _SAMPLE_ROWS // 4), 4)],
+        ids_per_sample={key: length for key, length in lengths.items() if key in read},
+        samples=[next(dataset.batches("train", sample_rows)).sparse],
         optimizer=table_optimizer_class(config.optimizer.tables.name),
         sharding=_by_table("kinds", sharding.kinds, model),
         strategy=_by_table("strategy", sharding.strategy, model),
@@ -82,9 +88,13 @@ def _wire_types(config: Config) -> dict[str, torch.dtype | None]:
     return {key: _DTYPES.get(getattr(config.sharding, key)) for key in ("index_dtype", "comm_dtype")}
 
 
+def _tables(model: nn.Module) -> list[TableConfig]:
+    return [table for collection in find_collections(model).values() for table in collection.configs]
+
+
 def _by_table(key: str, settings: Mapping[str, T], model: nn.Module) -> dict[str, T]:
     """Expands patterns such as `C*`. A table's own name wins, and then the last pattern."""
-    names = [table.name for collection in find_collections(model).values() for table in collection.configs]
+    names = [table.name for table in _tables(model)]
     chosen: dict[str, T] = {}
     for pattern in sorted(settings, key=lambda pattern: pattern in names):
         matches = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]

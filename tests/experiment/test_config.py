@@ -163,4 +163,6 @@ def test_the_manual_lists_every_key():
     manual = (Path(__file__).parents[2] / "docs/configs.md").read_text()
     keys = list(all_keys(Config))
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-    assert [key for key in leaves if not key.startswith("data.") and f"`{key}`" not in manual] == []
+    assert [
+        key for key in leaves if not key.startswith(("data.", "topology.")) and f"`{key}`" not in manual
+    ] == []

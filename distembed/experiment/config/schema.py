@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from distembed.experiment.config.topology import TopologyConfig
 from distembed.experiment.data import DataConfig
 from distembed.flags import Flags
 
@@ -98,4 +99,5 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     sharding: ShardingConfig = field(default_factory=ShardingConfig)
+    topology: TopologyConfig = field(default_factory=TopologyConfig)
     flags: Flags = field(default_factory=Flags)

@@ -28,6 +28,7 @@ def config_for(source: str | None, overrides: Sequence[str]) -> Config:
     data, sharding = config.data, config.sharding
     data.path, data.eval_path, data.cache_dir = map(_absolute, (data.path, data.eval_path, data.cache_dir))
     sharding.plan, sharding.calibration = _absolute(sharding.plan), _absolute(sharding.calibration)
+    config.topology.ssd_directory = _absolute(config.topology.ssd_directory)
     for tier in sharding.storage.values():
         tier.directory = _absolute(tier.directory)
     if (parts := config.model.name.rpartition(":"))[0].endswith(".py"):

@@ -16,7 +16,7 @@ from distembed.experiment.errors import ConfigError
 from distembed.experiment.folder import VERSION, RunFolder, write_whole
 from distembed.experiment.job import Job
 from distembed.experiment.metrics import Scores
-from distembed.experiment.setup import model_for, plan_for, shard_for
+from distembed.experiment.setup import model_for, plan_for, shard_for, topology_for
 from distembed.experiment.training.log import check_tensorboard, say
 from distembed.experiment.training.resuming import copy_run, earlier_run
 from distembed.experiment.training.trainer import Trainer
@@ -38,7 +38,7 @@ def train(config: Config, job: Job) -> dict[str, Any]:
     for line in (f"data: {dataset.description}", *dataset.notes):
         say(job, line)
 
-    model, topology = model_for(config, dataset.encoder), de.Topology.detect(job.group, job.device)
+    model, topology = model_for(config, dataset.encoder), topology_for(config, job)
     plan = job.on_first(lambda: plan_for(config, dataset, model, topology))
     trainer = Trainer(config, job, dataset, shard_for(config, model, plan, job))
 
