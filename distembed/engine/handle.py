@@ -1,0 +1,43 @@
+"""What stands in a sharded model where a table's module was."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from distembed.engine.table import ShardedTable
+
+
+class TableHandle(nn.Module):
+    """`weight` is a parameter with no rows. It lets `requires_grad_` and autograd see the table, while the rows
+    themselves stay plain attributes: DDP and FSDP would overwrite parameters and buffers with rank 0's."""
+
+    def __init__(self, table: ShardedTable, requires_grad: bool) -> None:
+        super().__init__()
+        self.table = table
+        self.num_embeddings, self.embedding_dim = table.placement.rows, table.placement.columns
+        self.weight = nn.Parameter(
+            torch.empty(0, self.embedding_dim, device=table.ranks.device), requires_grad
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, {self.table.placement.kind}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        device = self.table.ranks.device
+        if (wanted := fn(torch.empty(0, device=device)).device) != device:
+            raise RuntimeError(
+                f"table {self.table.name!r} is sharded on {device} and cannot move to {wanted}; "
+                "pass the device to distembed.shard"
+            )
+        return super()._apply(fn, recurse)
+
+
+def find_handles(model: nn.Module) -> dict[str, TableHandle]:
+    """The model's sharded tables by name, in an order that all ranks share."""
+    handles: dict[str, TableHandle] = {}
+    for module in model.modules():
+        if isinstance(module, TableHandle) and handles.setdefault(module.table.name, module) is not module:
+            raise ValueError(f"two sharded tables are named {module.table.name!r}; rename one")
+    return handles

@@ -1,0 +1,120 @@
+"""The engine for whole tables in a world of one: kernels read the batch where it lies."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed.engine.arrays import upload
+from distembed.engine.bags import Bags
+from distembed.engine.batch import Batch, read_batch
+from distembed.engine.inputs import Inputs
+from distembed.engine.owner import Owner, placeholder_grads
+from distembed.engine.settings import INT32_LIMIT, Settings
+from distembed.engine.spec import Spec
+from distembed.errors import InputError
+from distembed_kernels.segments import BAGS, FIRST_BAG
+
+
+class Local:
+    def __init__(self, spec: Spec, owner: Owner, settings: Settings, device: torch.device) -> None:
+        self.spec, self.owner, self.settings, self.device = spec, owner, settings, device
+        # Reading a GPU's verdict on a batch would stall the host, so in training it is left for `step()`.
+        self.defers = device.type == "cuda"
+        self.unread: list[_Verdict] = []
+
+    def start(self, features: Any, parameters: Sequence[Tensor], early: bool = False) -> "_Call":
+        batch = read_batch(self.spec, Inputs.of(features, self.spec.weighted), self.device)
+        return _Call(self, batch, self._indexed(batch.bags))
+
+    def _indexed(self, bags: Bags) -> Bags:
+        """In the index dtype. Clamping first keeps a bad id or offset bad: nothing wraps."""
+        narrows = self.settings.narrows
+        if not (narrows(max(self.spec.rows), "rows") and narrows(len(bags.ids) + 1, "ids")):
+            return bags if bags.ids.dtype == torch.int64 else bags._replace(ids=bags.ids.long())
+        ids, offsets = (values.clamp(-1, INT32_LIMIT - 1).int() for values in bags[:2])
+        return bags._replace(ids=ids, offsets=offsets)
+
+    def settle(self, wait: bool) -> None:
+        """Reads the verdicts that no step has read, so that a forward with no backward is still checked."""
+        while self.unread and (wait or self.unread[0].ready()):
+            if not (verdict := self.unread.pop(0)).recorded:
+                verdict.read()
+
+
+class _Verdict:
+    """Whether a batch was sound, on its way to the host."""
+
+    def __init__(self, engine: Local, batch: Batch, faults: Tensor) -> None:
+        self.engine, self.batch, self.recorded, self.done = engine, batch, False, False
+        words = [faults] if batch.malformed is None else [faults, batch.malformed.view(1).long()]
+        self.words = torch.cat(words).to("cpu", non_blocking=True)
+        self.event = torch.cuda.current_stream(faults.device).record_event() if faults.is_cuda else None
+
+    def ready(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def read(self) -> None:
+        if self.done:
+            return
+        self.done = True
+        if self.event is not None:
+            self.event.synchronize()
+        if self.words.any():
+            try:
+                skipped = self.batch.check(self.words.sum(), self.engine.settings.skip_bad_ids)
+            except InputError as error:
+                raise InputError(f"in an earlier forward: {error}") from None
+            self.engine.owner.stats["skipped_ids"] += skipped
+
+
+class _Call:
+    def __init__(self, engine: Local, batch: Batch, bags: Bags) -> None:
+        self.engine, self.batch, self.bags = engine, batch, bags
+        self.verdict: _Verdict | None = None
+
+    def arrive(self) -> object:
+        return vars(self.batch), self.bags
+
+    def forward(self, parameters: Sequence[Tensor], training: bool) -> Tensor:
+        engine, stats = self.engine, self.engine.owner.stats
+        engine.settle(wait=not training)
+        flat, faults = engine.owner.lookup(self.bags)
+        if training and engine.defers:
+            self.verdict = _Verdict(engine, self.batch, faults)
+            engine.unread.append(self.verdict)
+        else:
+            stats["skipped_ids"] += self.batch.check(faults, engine.settings.skip_bad_ids)
+        stats["ids_looked_up"] = stats["ids_looked_up"] + self._count()  # type: ignore[assignment]
+        return flat
+
+    def _count(self) -> int | Tensor:
+        """The ids of the features in use. On a GPU the count stays there until `stats()` asks."""
+        segments, offsets = self.bags.segments.numpy(), self.bags.offsets
+        if segments[:, BAGS].sum() == len(offsets) - 1:
+            return len(self.bags.ids)
+        ends = offsets[
+            upload(
+                np.stack([segments[:, FIRST_BAG], segments[:, FIRST_BAG] + segments[:, BAGS]]), offsets.device
+            )
+        ]
+        return (ends[1] - ends[0]).sum()
+
+    def backward(
+        self, grad: Tensor, parameters: Sequence[Tensor], trainable: Sequence[bool], weights_learn: bool
+    ) -> tuple[Tensor | None, list[Tensor]]:
+        owner, bags, inputs = self.engine.owner, self.bags, self.batch.inputs
+        if tables := owner.learners(trainable):
+            # The user may refill their buffers before `step()`.
+            if bags.ids.data_ptr() == inputs.values.data_ptr():
+                bags = bags._replace(ids=bags.ids.clone())
+            if bags.weights is not None:
+                bags = bags._replace(weights=bags.weights.clone())
+            if self.verdict is not None:
+                self.verdict.recorded = True
+            owner.record(tables, bags, grad, self.verdict and self.verdict.read)
+        return owner.weight_grad(bags, grad) if weights_learn else None, placeholder_grads(
+            parameters, trainable
+        )

@@ -1,0 +1,54 @@
+"""The shards of one collection on this rank: looks up bags in them, and records their gradients."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from distembed.engine.bags import Bags
+from distembed.engine.phases import phase
+from distembed.engine.table import Record, ShardedTable
+
+
+class Owner:
+    def __init__(self, tables: Sequence[ShardedTable], stats: Counter[str]) -> None:
+        self.tables, self.stats = list(tables), stats
+        self.shards = [shard for table in tables for shard in table.shards]  # the `TABLE` of bags' segments
+
+    def lookup(self, bags: Bags) -> tuple[Tensor, Tensor]:
+        with phase("lookup"):
+            return bags.lookup([shard.storage.parts["weight"] for shard in self.shards])
+
+    def weight_grad(self, bags: Bags, grad: Tensor) -> Tensor:
+        return bags.weight_grad([shard.storage.parts["weight"] for shard in self.shards], grad)
+
+    def learners(self, trainable: Sequence[bool]) -> list[ShardedTable]:
+        """The tables that are not frozen. Their gradients would pile up unused without an optimizer."""
+        tables = [table for table, learns in zip(self.tables, trainable, strict=True) if learns]
+        if unclaimed := [table.name for table in tables if table.claim is None]:
+            raise RuntimeError(
+                f"no optimizer updates the sharded tables {unclaimed}: create one from distembed.optim before "
+                "calling backward, or freeze them with requires_grad_(False)"
+            )
+        return tables
+
+    def record(
+        self,
+        tables: Sequence[ShardedTable],
+        bags: Bags,
+        grad: Tensor,
+        check: Callable[[], object] | None = None,
+    ) -> None:
+        """Keeps `bags` and `grad`, which nobody else may change."""
+        record = Record(tuple(tables), self.shards, bags, grad, check=check)
+        for table in tables:
+            table.records.append(record)
+        # At the end of this backward pass, so that a table used twice still takes one step.
+        for callback in dict.fromkeys(table.after_backward for table in tables if table.after_backward):
+            torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def placeholder_grads(parameters: Sequence[Tensor], trainable: Sequence[bool]) -> list[Tensor]:
+    """A sharded table's parameter has no rows, but DDP and FSDP still wait for its gradient."""
+    return [torch.empty_like(each) for each, learns in zip(parameters, trainable, strict=True) if learns]

@@ -1,0 +1,54 @@
+"""A call begun ahead of its `forward`."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from distembed.engine.call import Call, Engine
+from distembed.errors import InputError
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
+class Prefetched:
+    """Pass it to the same collection's `forward` in place of the batch."""
+
+    def __init__(self, engine: Engine, features: Any, parameters: Sequence[Tensor]) -> None:
+        self._engine, device = engine, parameters[0].device
+        self._stream = _side_stream(device) if device.type == "cuda" else None
+        self._outcome: Call | InputError
+        if self._stream is not None:
+            found = features.values() if hasattr(features, "inverse_indices_or_none") else None
+            if isinstance(found, Tensor) and found.is_cpu:  # needs nothing that the GPU is working on
+                with self._stream:
+                    features = features.to(device, non_blocking=True)
+            else:
+                self._stream.wait_stream(torch.cuda.current_stream(device))
+        try:
+            with nullcontext() if self._stream is None else self._stream:
+                self._outcome = engine.start(features, parameters, early=True)
+        except InputError as error:  # it belongs to this batch's step, not to the one under way
+            self._outcome = error
+
+    def claim(self, engine: Engine) -> Call:
+        if engine is not self._engine:
+            raise InputError("the batch was prefetched by another collection")
+        if isinstance(self._outcome, InputError):
+            raise self._outcome
+        if self._stream is not None:
+            with self._stream:
+                made = self._outcome.arrive()
+            main = torch.cuda.current_stream(self._stream.device)
+            main.wait_stream(self._stream)
+            for tensor in tree_leaves(made):
+                if isinstance(tensor, Tensor) and tensor.is_cuda:
+                    tensor.record_stream(main)  # or the next prefetch could be given memory still in use
+        return self._outcome

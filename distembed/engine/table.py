@@ -1,0 +1,109 @@
+"""A sharded table as one rank sees it: its shards here, and the gradients that wait for `step()`."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from distembed.engine.bags import Bags
+from distembed.engine.ranks import Ranks
+from distembed.planning import Placement, Plan
+from distembed.storage.initial import Initial
+from distembed.storage.resident import ResidentRows
+
+CHUNK_BYTES = 32 * 2**20
+
+
+@dataclass(eq=False)
+class Shard:
+    table: str
+    cell: int  # position in `Plan.shards`; 0 for a replica
+    rows: range
+    columns: range
+    storage: ResidentRows
+
+
+@dataclass(eq=False)
+class Record:
+    """The gradient of one lookup: its bags, over `shards`, and the gradient of their output.
+
+    It is a sum over ranks, not yet averaged.
+    """
+
+    tables: tuple["ShardedTable", ...]  # that it is meant for; `shards` may also hold frozen ones
+    shards: list[Shard]
+    bags: Bags
+    grad: Tensor
+    summed: bool = False  # each row is one bag, laid out by `one_id_bags`, and replicas hold the same values
+    check: Callable[[], object] | None = None  # raises if the batch turns out to have been bad
+
+
+@dataclass(eq=False)
+class ShardedTable:
+    name: str
+    dtype: torch.dtype
+    initial: Initial
+    plan: Plan
+    ranks: Ranks
+    shards: list[Shard] = field(default_factory=list)
+    # Ranks with no shard hold empty records, so all agree on which tables have a gradient.
+    records: list[Record] = field(default_factory=list)
+    claim: object | None = None  # identifies the optimizer that owns the table's state
+    after_backward: Callable[[], None] | None = None
+    stats: Counter[str] = field(default_factory=Counter)  # of a collection that holds the table
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy belongs to no optimizer."""
+        return {**vars(self), "records": [], "claim": None, "after_backward": None}
+
+    @property
+    def placement(self) -> Placement:
+        return self.plan.placements[self.name]
+
+    def allocate(self, initialise: bool) -> None:
+        for cell, shard in enumerate(self.plan.shards(self.name)):
+            if shard.rank == self.ranks.rank:
+                initial = self.initial if initialise else None
+                storage = ResidentRows(shard.rows, shard.columns, self.dtype, self.ranks.device, initial)
+                number = 0 if self.placement.replicated else cell
+                self.shards.append(Shard(self.name, number, shard.rows, shard.columns, storage))
+
+    def chunks(self) -> Iterator[tuple[int, int]]:
+        """Row ranges of bounded size that cover the table."""
+        rows, step = self.placement.rows, max(1, CHUNK_BYTES // (4 * self.placement.columns))
+        return ((start, min(start + step, rows)) for start in range(0, rows, step))
+
+    def write(self, start: int, values: Tensor) -> None:
+        """Takes this rank's share of the whole rows from `start` on."""
+        for shard in self.shards:
+            if rows := overlap(shard.rows, start, start + len(values)):
+                part = values[
+                    rows.start - start : rows.stop - start, shard.columns.start : shard.columns.stop
+                ]
+                shard.storage.write("weight", rows.start - shard.rows.start, part)
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """Whole rows, on the CPU of every rank. A collective."""
+        out = torch.empty(stop - start, self.placement.columns, dtype=self.dtype, device="cpu")
+        mine = [torch.empty(0, dtype=self.dtype, device=self.ranks.device)]
+        for shard in self.shards:
+            if rows := overlap(shard.rows, start, stop):
+                part = shard.storage.read(
+                    "weight", rows.start - shard.rows.start, rows.stop - shard.rows.start
+                )
+                mine.append(part.reshape(-1).to(self.ranks.device))
+        if self.placement.replicated:
+            return out.copy_(torch.cat(mine).view_as(out))
+        arrived = [part.cpu() for part in self.ranks.all_gather(torch.cat(mine))]
+        for cell in self.plan.shards(self.name):
+            if rows := overlap(cell.rows, start, stop):
+                target = out[rows.start - start : rows.stop - start, cell.columns.start : cell.columns.stop]
+                target.copy_(arrived[cell.rank][: target.numel()].view_as(target))
+                arrived[cell.rank] = arrived[cell.rank][target.numel() :]
+        return out
+
+
+def overlap(rows: range, start: int, stop: int) -> range:
+    return range(max(rows.start, start), min(rows.stop, stop))

@@ -1,0 +1,16 @@
+"""The collections that users call, and sharding them."""
+
+from distembed.modules.bags import EmbeddingBagCollection
+from distembed.modules.collection import share_tables
+from distembed.modules.sequences import EmbeddingCollection
+from distembed.modules.shard import shard
+from distembed.modules.state import full_state_dict, load_full_state_dict
+
+__all__ = [
+    "EmbeddingBagCollection",
+    "EmbeddingCollection",
+    "full_state_dict",
+    "load_full_state_dict",
+    "shard",
+    "share_tables",
+]

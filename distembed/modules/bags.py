@@ -1,0 +1,56 @@
+"""Pooled lookups."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distembed.engine.prefetch import Prefetched
+from distembed.jagged import KeyedJaggedTensor, KeyedTensor
+from distembed.modules.collection import TableCollection
+from distembed.tables import EmbeddingBagConfig, TableConfig
+
+
+def _module_for(config: TableConfig, weight: Tensor) -> nn.Module:
+    if not isinstance(config, EmbeddingBagConfig):
+        raise TypeError(f"table {config.name!r} is an EmbeddingConfig, expected an EmbeddingBagConfig")
+    rows, width = weight.shape
+    return nn.EmbeddingBag(
+        rows, width, mode=config.pooling.value.lower(), include_last_offset=True, _weight=weight
+    )
+
+
+class EmbeddingBagCollection(TableCollection):
+    """Looks up a bag of ids per feature and sample, and pools each bag into one float32 row.
+
+    With `is_weighted`, each row is first scaled by its id's weight, which may itself need a gradient.
+    `seed` fixes the initial values, and is drawn from torch's generator when absent.
+    """
+
+    pooled = True
+    _tables_attribute = "embedding_bags"
+    embedding_bags: nn.ModuleDict
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingBagConfig],
+        is_weighted: bool = False,
+        device: torch.device | str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self.weighted = bool(is_weighted)
+        super().__init__(tables, _module_for, device, seed)
+        self._names = [feature.name for feature in self._spec.features]
+        self._widths = list(self._spec.feature_widths)
+
+    def forward(self, features: KeyedJaggedTensor | Prefetched) -> KeyedTensor:
+        """Values are [batch, Σ widths], in the order of the tables and their features."""
+        flat, _ = self._look_up(features)
+        return KeyedTensor(list(self._names), list(self._widths), flat.view(-1, sum(self._widths)))
+
+    def embedding_bag_configs(self) -> list[Any]:
+        return list(self.configs)
+
+    def is_weighted(self) -> bool:
+        return self.weighted

@@ -1,0 +1,126 @@
+"""A one-process call as a single op, so that `torch.compile` traces neither the checks nor the id count.
+
+An op takes no objects, so the engine is named by a string: its spec, after its number if it is sharded.
+"""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distembed.engine.call import Call, Engine
+from distembed.engine.inputs import Inputs
+from distembed.engine.spec import Spec
+from distembed.engine.unsharded import Unsharded
+from distembed.modules.autograd import gradients, scatter
+from distembed_kernels.registry import define
+
+_SEPARATOR = "\x1f"
+_BATCH = (
+    "Tensor[] parameters, Tensor? weights, Tensor values, Tensor? lengths, Tensor? offsets, Tensor? inverse,"
+    " SymInt[]? strides, str keys, str inverse_keys, str engine"
+)
+_numbers = itertools.count()
+_sharded: "weakref.WeakValueDictionary[str, Engine]" = weakref.WeakValueDictionary()
+
+
+def name_engine(engine: Engine, spec: Spec) -> str:
+    if isinstance(engine, Unsharded):
+        return f":{spec.to_json()}"
+    number = str(next(_numbers))
+    _sharded[number] = engine
+    return f"{number}:{spec.to_json()}"
+
+
+def run(engine: str, inputs: Inputs, parameters: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The flat output, and the three tensors of `Sequences`, which are empty for pooled bags."""
+    tensors = inputs.weights, inputs.values, inputs.lengths, inputs.offsets, inputs.inverse
+    keys = _SEPARATOR.join(inputs.keys), _SEPARATOR.join(inputs.inverse_keys)
+    return torch.ops.distembed.collection(parameters, *tensors, inputs.strides, *keys, engine)
+
+
+@lru_cache(maxsize=256)
+def _spec(engine: str) -> Spec:
+    return Spec.from_json(engine.partition(":")[2])
+
+
+def _inputs(*batch: Any) -> Inputs:
+    weights, values, lengths, offsets, inverse, strides, keys, inverse_keys, _ = batch
+    keys, inverse_keys = (tuple(text.split(_SEPARATOR)) if text else () for text in (keys, inverse_keys))
+    return Inputs(keys, values, lengths, offsets, weights, strides and tuple(strides), inverse_keys, inverse)
+
+
+def _start(parameters: Sequence[Tensor], *batch: Any) -> Call:
+    number = batch[-1].partition(":")[0]
+    engine = _sharded[number] if number else Unsharded(_spec(batch[-1]))
+    return engine.start(_inputs(*batch), parameters)
+
+
+def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
+    spec, inputs = _spec(batch[-1]), _inputs(*batch)
+    new = inputs.values.new_empty
+    if not spec.pooled:
+        floats, bags, ids = (torch.library.get_ctx().new_dynamic_size() for _ in range(3))
+        lengths_dtype = torch.int64 if inputs.lengths is None else inputs.lengths.dtype
+        counts = new((2, len(spec.features)), dtype=torch.int64, device="cpu")
+        return (
+            new(floats, dtype=torch.float32),
+            new(bags, dtype=lengths_dtype),
+            new(ids, dtype=torch.int64),
+            counts,
+        )
+    if inputs.inverse is not None:
+        samples = inputs.inverse.shape[-1]
+    elif inputs.strides is not None:
+        samples = dict(zip(inputs.keys, inputs.strides, strict=False)).get(spec.features[0].key, 0)
+    else:
+        bags = inputs.offsets.numel() - 1 if inputs.offsets is not None else inputs.lengths.numel()  # type: ignore[union-attr]
+        samples = bags // max(1, len(inputs.keys))
+    return new(samples * sum(spec.feature_widths), dtype=torch.float32), *(
+        new(0, dtype=torch.int64) for _ in range(3)
+    )
+
+
+@define(f"collection({_BATCH}) -> (Tensor, Tensor, Tensor, Tensor)", _fake)
+def collection(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
+    call = _start(parameters, *batch)
+    flat = call.batch.expand(call.forward(parameters, training=False))  # no later step could name this batch
+    if call.batch.sequences is None:
+        return flat, *(flat.new_empty(0, dtype=torch.int64) for _ in range(3))
+    lengths, ids, counts = call.batch.sequences
+    return flat, lengths, ids.long(), counts
+
+
+def _fake_backward(
+    grad: Tensor, wanted: list[bool], parameters: Sequence[Tensor], weights: Any, *_: Any
+) -> list[Tensor]:
+    return [
+        each.new_empty(each.shape) for each, want in zip((weights, *parameters), wanted, strict=True) if want
+    ]
+
+
+@define(f"collection_backward(Tensor grad, bool[] wanted, {_BATCH}) -> Tensor[]", _fake_backward)
+def collection_backward(
+    grad: Tensor, wanted: list[bool], parameters: Sequence[Tensor], *batch: Any
+) -> list[Tensor]:
+    return gradients(_start(parameters, *batch), grad, parameters, wanted)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    parameters, weights, *rest = inputs
+    ctx.wanted = [each is not None and each.requires_grad for each in (weights, *parameters)]
+    ctx.save_for_backward(weights, *rest[:4], *parameters)
+    ctx.rest = rest[4:]
+
+
+def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
+    tensors, parameters = ctx.saved_tensors[:5], ctx.saved_tensors[5:]
+    grads = scatter(collection_backward(grad, ctx.wanted, parameters, *tensors, *ctx.rest), ctx.wanted)
+    return grads[1:], grads[0], *[None] * 8
+
+
+torch.library.register_autograd("distembed::collection", _backward, setup_context=_remember)

@@ -1,0 +1,72 @@
+"""Sequence lookups."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distembed.engine.prefetch import Prefetched
+from distembed.jagged import JaggedTensor, KeyedJaggedTensor
+from distembed.modules.collection import TableCollection
+from distembed.tables import EmbeddingBagConfig, EmbeddingConfig, TableConfig
+
+
+def _module_for(config: TableConfig, weight: Tensor) -> nn.Module:
+    if isinstance(config, EmbeddingBagConfig):
+        raise TypeError(f"table {config.name!r} is an EmbeddingBagConfig, expected an EmbeddingConfig")
+    return nn.Embedding(weight.shape[0], weight.shape[1], _weight=weight)
+
+
+class EmbeddingCollection(TableCollection):
+    """Looks up one float32 row per id.
+
+    With `need_indices`, each result carries its ids as its weights. `seed` fixes the initial values, and is
+    drawn from torch's generator when absent.
+    """
+
+    pooled = weighted = False
+    _tables_attribute = "embeddings"
+    embeddings: nn.ModuleDict
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingConfig],
+        device: torch.device | str | None = None,
+        need_indices: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(tables, _module_for, device, seed)
+        self._need_indices = need_indices
+        self._outputs = [(feature.name, self._spec.widths[feature.table]) for feature in self._spec.features]
+
+    def forward(self, features: KeyedJaggedTensor | Prefetched) -> dict[str, JaggedTensor]:
+        """Per feature, values [ids, width] and the bags' lengths."""
+        flat, sequences = self._look_up(features)
+        assert sequences is not None
+        bags, counts = sequences.counts.tolist()
+        sizes = [count * width for count, (_, width) in zip(counts, self._outputs, strict=True)]
+        # Plain views of one result could not be changed in place under autograd; `flat` is seen by no one else.
+        rows = flat.split(sizes) if torch.compiler.is_compiling() else flat.unsafe_split_with_sizes(sizes)
+        lengths, ids = sequences.lengths.split(bags), sequences.ids.split(counts)
+        return {
+            name: JaggedTensor(
+                rows[f].view(counts[f], width), ids[f] if self._need_indices else None, lengths[f]
+            )
+            for f, (name, width) in enumerate(self._outputs)
+        }
+
+    def embedding_configs(self) -> list[Any]:
+        return list(self.configs)
+
+    def embedding_dim(self) -> int:
+        if len(set(self._spec.widths)) > 1:
+            raise ValueError(f"the tables differ in dimension: {list(self._spec.widths)}")
+        return self._spec.widths[0]
+
+    def embedding_names_by_table(self) -> list[list[str]]:
+        features = self._spec.features
+        return [[each.name for each in features if each.table == table] for table in range(len(self.configs))]
+
+    def need_indices(self) -> bool:
+        return self._need_indices

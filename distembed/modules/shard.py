@@ -1,0 +1,178 @@
+"""Turns a model's collections into sharded ones."""
+
+from collections import Counter
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from distembed import planning
+from distembed.engine.call import Engine
+from distembed.engine.exchange import Exchange
+from distembed.engine.handle import TableHandle
+from distembed.engine.local import Local
+from distembed.engine.owner import Owner
+from distembed.engine.ranks import Ranks
+from distembed.engine.settings import Settings
+from distembed.engine.spec import Spec
+from distembed.engine.table import ShardedTable
+from distembed.errors import PlanError
+from distembed.modules import world
+from distembed.modules.collection import TableCollection
+from distembed.planning import Plan, Topology
+from distembed.storage.initial import Initial
+from distembed.tables import find_collections
+
+
+def shard(
+    model: nn.Module,
+    plan: Plan | None = None,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    device: torch.device | str | None = None,
+    index_dtype: torch.dtype = torch.int64,
+    comm_dtype: torch.dtype | None = None,
+    out_of_range: Literal["raise", "skip"] = "raise",
+) -> Any:
+    """Replaces every collection in `model` with a sharded one, and returns the model to use.
+
+    Every rank calls it. Rank 0's seeds and existing weights are adopted, and so is its plan if none is given.
+    Under torchrun it starts the default process group if there is none. The dense part is left as it is.
+    """
+    collections: dict[str, Any] = find_collections(model)
+    found = [each.device for each in collections.values() if isinstance(each, TableCollection)]
+    ranks = world.join(group, device, found[0] if found else torch.device("meta"))
+    with ranks.together():
+        settings = _settings(index_dtype, comm_dtype, out_of_range)
+        sources = _sources(collections)
+        if plan is not None:
+            _check_plan(plan, sources, ranks)
+        own = plan or (
+            planning.plan(model, Topology.detect(ranks.group, ranks.device)) if ranks.rank == 0 else None
+        )
+    world.agree(ranks, _facts(collections, plan, settings))
+
+    starts = {name: (source.initial, source.weight.is_meta) for name, source in sources.items()}
+    text = own.to_json() if own is not None and plan is None and ranks.size > 1 else None
+    starts, text = ranks.all_gather_json((starts, text) if ranks.rank == 0 else None)[0]
+    own = own or Plan.from_json(text)
+
+    tables = {
+        name: ShardedTable(name, s.weight.dtype, Initial(*starts[name][0]), own, ranks)
+        for name, s in sources.items()
+    }
+    with ranks.together():
+        for name, table in tables.items():
+            table.allocate(initialise=starts[name][1])
+    for name, table in tables.items():
+        if not starts[name][1]:
+            _adopt_weights(table, sources[name].weight.detach())
+
+    handles = {name: TableHandle(table, sources[name].weight.requires_grad) for name, table in tables.items()}
+    replacements = {}
+    for collection in collections.values():
+        mine = [handles[config.name] for config in collection.configs]
+        replacements[collection] = collection.sharded(
+            mine, partial(_engine, [h.table for h in mine], settings)
+        )
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            parent._modules[name] = replacements.get(child, child)
+    return replacements.get(model, model)
+
+
+def _settings(index_dtype: torch.dtype, comm_dtype: torch.dtype | None, out_of_range: str) -> Settings:
+    choices: dict[str, tuple[object, tuple[object, ...]]] = {
+        "index_dtype": (index_dtype, (torch.int64, torch.int32)),
+        "comm_dtype": (comm_dtype, (None, torch.float32, torch.float16, torch.bfloat16)),
+        "out_of_range": (out_of_range, ("raise", "skip")),
+    }
+    for name, (value, allowed) in choices.items():
+        if value not in allowed:
+            raise ValueError(f"{name} is {value!r}, expected one of {', '.join(map(repr, allowed))}")
+    return Settings(index_dtype, comm_dtype, out_of_range == "skip")
+
+
+def _sources(collections: dict[str, Any]) -> dict[str, Any]:
+    """The unsharded tables' modules, by name."""
+    if not collections:
+        raise PlanError("the model holds no EmbeddingBagCollection or EmbeddingCollection; see from_torchrec")
+    sources: dict[str, Any] = {}
+    names: dict[int, str] = {}
+    for path, collection in collections.items():
+        if not isinstance(collection, TableCollection) or collection.plan is not None:
+            raise PlanError(f"the collection {path or 'given'} is already sharded or quantised")
+        for config in collection.configs:
+            name, weight = config.name, collection.tables[config.name].weight
+            if sources.setdefault(name, collection.tables[name]).weight is not weight:
+                raise PlanError(
+                    f"two tables are named {name!r}; rename one, or tie them with "
+                    "distembed.share_tables(first_collection, second_collection)"
+                )
+            if names.setdefault(id(weight), name) != name:
+                raise PlanError(
+                    f"tables {names[id(weight)]!r} and {name!r} share a weight; give them one name"
+                )
+            if weight.dtype != config.dtype or weight.shape != (config.num_embeddings, config.embedding_dim):
+                raise PlanError(
+                    f"table {name!r} holds {weight.dtype} {tuple(weight.shape)}, but its config says "
+                    f"{config.data_type} ({config.num_embeddings}, {config.embedding_dim})"
+                )
+    return sources
+
+
+def _check_plan(plan: Plan, sources: dict[str, Any], ranks: Ranks) -> None:
+    if not isinstance(plan, Plan):
+        raise PlanError(
+            f"the plan is a {type(plan).__name__}, expected the result of distembed.plan or Plan.load"
+        )
+    if plan.topology.world_size != ranks.size:
+        raise PlanError(f"the plan is for {plan.topology.world_size} ranks, but {ranks.size} are running")
+    planned = {name: (each.rows, each.columns) for name, each in plan.placements.items()}
+    held = {name: tuple(source.weight.shape) for name, source in sources.items()}
+    for name in {**held, **planned}:
+        if planned.get(name) != held.get(name):
+            raise PlanError(
+                f"table {name!r} is {held.get(name, 'absent')} in the model but {planned.get(name, 'absent')} in the plan"
+            )
+
+
+def _facts(collections: dict[str, Any], plan: Plan | None, settings: Settings) -> dict[str, str]:
+    facts = {"the options of shard": f"comm_dtype={settings.comm_dtype}, skipping={settings.skip_bad_ids}"}
+    for path, collection in collections.items():
+        facts[f"collection {path!r}"] = (
+            f"{[c.name for c in collection.configs]}, weighted={collection.weighted}"
+        )
+        for c in collection.configs:
+            shape = (
+                f"{c.num_embeddings} × {c.embedding_dim} {c.data_type} {getattr(c, 'pooling', 'sequence')}"
+            )
+            facts[f"table {c.name!r} of collection {path!r}"] = f"{shape} for {c.feature_names}"
+    for name, p in plan.placements.items() if plan else ():
+        cells = f"cuts {p.row_cuts} × {p.column_cuts} on {p.ranks or 'every rank'}"
+        facts[f"the plan for table {name!r}"] = f"{cells}, {p.strategy}"
+    facts["the plan"] = plan.fingerprint() if plan else "none"
+    return facts
+
+
+def _adopt_weights(table: ShardedTable, weight: torch.Tensor) -> None:
+    """Copies rank 0's `weight` into the shards, a chunk at a time."""
+    ranks = table.ranks
+    for start, stop in table.chunks():
+        if ranks.rank == 0:
+            rows = weight[start:stop].to(ranks.device).contiguous()
+        else:
+            rows = torch.empty(stop - start, weight.shape[1], dtype=table.dtype, device=ranks.device)
+        table.write(start, ranks.broadcast(rows))
+
+
+def _engine(tables: list[ShardedTable], settings: Settings, spec: Spec, stats: Counter[str]) -> Engine:
+    owner = Owner(tables, stats)
+    ranks = tables[0].ranks
+    for table in tables:
+        table.stats = stats
+    if ranks.size == 1 and len(owner.shards) == len(tables):
+        return Local(spec, owner, settings, ranks.device)
+    return Exchange(spec, owner, settings, ranks)

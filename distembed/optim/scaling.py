@@ -1,0 +1,168 @@
+"""Loss scaling under which all ranks, and all optimizers, take a step or skip it together."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from distembed.engine.ranks import Ranks
+from distembed.engine.table import ShardedTable
+from distembed.optim.gradients import records_of, scale_gradients, with_gradients
+from distembed.optim.optimizer import TableOptimizer
+
+_SETTINGS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")  # torch's keys
+
+
+class GradScaler:
+    """Used as `torch.amp.GradScaler` is, with table optimizers and dense ones. `unscale_` and `step` are
+    collectives. It follows the gradients to their device, so `device` only keeps torch's argument order."""
+
+    def __init__(
+        self,
+        device: str | torch.device | None = None,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        if not isinstance(device, str | torch.device | None):
+            raise TypeError(f"device is {device!r}; to set the scale, write init_scale={device!r}")
+        if not (init_scale > 0 and growth_factor > 1 > backoff_factor > 0 and growth_interval > 0):
+            raise ValueError(
+                "expected init_scale > 0, growth_factor > 1 > backoff_factor > 0 and growth_interval > 0"
+            )
+        values = float(init_scale), growth_factor, backoff_factor, growth_interval, 0
+        self._state: dict[str, Any] = dict(zip(_SETTINGS, values, strict=True))
+        self._enabled = enabled
+        self._begin()
+
+    def _begin(self) -> None:
+        self._tables: dict[ShardedTable, None] = {}  # all that this iteration's losses depend on
+        self._parameters: dict[Tensor, None] = {}
+        self._unscaled: set[torch.optim.Optimizer] = set()
+        self._stepped: set[torch.optim.Optimizer] = set()
+        self._overflow = False
+
+    def scale(self, outputs: Any) -> Any:
+        if not self._enabled:
+            return outputs
+        if not isinstance(outputs, Tensor):
+            return type(outputs)(map(self.scale, outputs))
+        # Knowing every gradient before the first `step` is what lets one overflow stop all optimizers.
+        seen, nodes = set(), [outputs.grad_fn]
+        while nodes:
+            node: Any = nodes.pop()
+            if node is not None and node not in seen:
+                seen.add(node)
+                nodes += [parent for parent, _ in node.next_functions]
+                if hasattr(node, "variable"):
+                    self._parameters[node.variable] = None
+                if owner := getattr(getattr(getattr(node, "call", None), "engine", None), "owner", None):
+                    self._add_tables(owner.tables)
+        return outputs * self._state["scale"]
+
+    @torch.no_grad()
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self._enabled:
+            return
+        if optimizer in self._unscaled:
+            raise RuntimeError(
+                "unscale_ or step was already called on this optimizer since the last update()"
+            )
+        tables = list(optimizer.tables.values()) if isinstance(optimizer, TableOptimizer) else []
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        if any(grad.dtype == torch.float16 for grad in _gradients(parameters)):
+            raise ValueError("float16 gradients cannot be unscaled; keep float32 parameters and use autocast")
+        self._add_tables(tables)
+        self._parameters |= dict.fromkeys(parameters)
+        self._overflow |= self._any_overflow(parameters[0].device)
+        self._unscaled.add(optimizer)
+        for members in with_gradients(tables).values():
+            scale_gradients(members, 1 / self._state["scale"])
+        for grad in _gradients(parameters):
+            grad.mul_(1 / self._state["scale"])
+
+    def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if not self._enabled:
+            return optimizer.step(*args, **kwargs)
+        if args or "closure" in kwargs:
+            raise RuntimeError("a closure cannot be used with loss scaling")
+        if optimizer in self._stepped:
+            raise RuntimeError("step was already called on this optimizer since the last update()")
+        if optimizer not in self._unscaled:
+            self.unscale_(optimizer)
+        self._stepped.add(optimizer)
+        if not self._overflow:
+            return optimizer.step(**kwargs)
+        if isinstance(optimizer, TableOptimizer):
+            optimizer.zero_grad()  # a step consumes the gradients, and so does a skipped one
+        return None
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        if not self._enabled:
+            return
+        state = self._state
+        if new_scale is not None:
+            state["scale"] = float(new_scale)
+        elif not self._unscaled:
+            raise RuntimeError("update() needs a step() or unscale_() before it")
+        elif self._overflow:
+            state["scale"], state["_growth_tracker"] = state["scale"] * state["backoff_factor"], 0
+        else:
+            state["_growth_tracker"] = (state["_growth_tracker"] + 1) % state["growth_interval"]
+            grown = state["scale"] * state["growth_factor"]
+            if state["_growth_tracker"] == 0 and grown <= torch.finfo(torch.float32).max:
+                state["scale"] = grown
+        self._begin()
+
+    def get_scale(self) -> float:
+        return self._state["scale"] if self._enabled else 1.0
+
+    def is_enabled(self) -> bool:
+        return self._enabled
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._state) if self._enabled else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._enabled:
+            self._state = {name: state_dict[name] for name in _SETTINGS}
+
+    def _add_tables(self, tables: Iterable[ShardedTable]) -> None:
+        for table in tables:
+            if table.after_backward:
+                raise RuntimeError(f"in_backward=True would write scaled gradients into table {table.name!r}")
+            self._tables[table] = None
+
+    def _any_overflow(self, device: torch.device) -> bool:
+        """Whether any rank has a gradient that is not finite."""
+        grads = _gradients(self._parameters) + [record.grad for record in records_of(self._tables)]
+        self._parameters.clear()
+        # Infinities and NaN both survive a maximum.
+        peaks = [
+            torch.linalg.vector_norm(grad, torch.inf).to(device, torch.float32)
+            for grad in grads
+            if grad.numel()
+        ]
+        found = (
+            torch.stack([torch.zeros((), device=device), *peaks])
+            .isfinite()
+            .all()
+            .logical_not()
+            .float()
+            .view(1)
+        )
+        default = Ranks(dist.group.WORLD if dist.is_available() and dist.is_initialized() else None, device)
+        tables = sorted(self._tables, key=lambda table: table.name)
+        for ranks in dict.fromkeys(table.ranks for table in tables) or [default]:
+            found = ranks.all_reduce(found.to(ranks.device))
+        return bool(found)
+
+
+def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """This rank's dense storage of each gradient."""
+    grads: list[Any] = [each.grad for each in parameters if each.grad is not None]
+    return [g._values() if g.is_sparse else g.to_local() if hasattr(g, "to_local") else g for g in grads]

@@ -1,0 +1,1 @@
+"""Where a shard's rows and optimizer state rest."""
