@@ -19,7 +19,7 @@ _GOLDEN_32, _MIX_32_A, _MIX_32_B = map(tl.constexpr, (noise.GOLDEN_32, *noise.MI
 
 @triton.jit
 def search(values: tl.tensor, STRIDE: tl.constexpr, count: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """The last `i` below `count` with `values[i * STRIDE] <= wanted`, or 0. Every lane takes as many steps."""
+    """The last `i` below `count` with `values[i * STRIDE] <= wanted`, or 0. Lanes never diverge."""
     found = (wanted * 0).to(tl.int32)
     while count > 1:
         half = count >> 1

@@ -5,9 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from distembed_kernels.blocks import sum_blocks
+from distembed_kernels.initial import initialise
 from distembed_kernels.lookup import lookup
+from distembed_kernels.route import route
+from distembed_kernels.unique import unique
 from distembed_kernels.update import update
-from distembed_kernels.update.rules import NEEDS, Hyper
+from distembed_kernels.update.rules import NEEDS, ROWWISE_ADAM, Hyper
 from distembed_kernels.weight_grad import weight_grad
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -145,3 +149,37 @@ CASES = {
     "no bags": lambda: mixed(batch=0),
     "no segments": lambda: mixed().but(segments=ints([], 6)),
 }
+
+
+def calls(case, device="cpu"):
+    """Arguments for each op, from a case of two tables."""
+    tables, weights, grad, *bags = copied(
+        [case.tables, case.weights, case.grad, case.ids, case.offsets], device
+    )
+    size = len(grad)
+    batch, rows = case.segments[0, 2].item(), [len(table) for table in tables]
+    hyper = torch.tensor([Hyper(lr=0.1, eps=1e-3, keep1=0.9)] * 2)
+    steering = (
+        ROWWISE_ADAM,
+        hyper,
+        ints([(t, 0, 0, tables[t].shape[1]) for t in (0, 1)], 4),
+        [],
+        None,
+        0,
+    )
+    fans = ints([(0, batch, 0, 2), (batch, batch, 2, 1)], 4)
+    pieces = ints([(0, rows[0] // 2, 2 * batch), (rows[0] // 2, rows[0], 0), (0, rows[1], batch)], 3)
+    blocks = ints([(0, 4, 0, 4, batch, 4, 0), (4 * batch, 4, 0, 4, batch, 4, 0)], 7)
+    state = copied(list(case.state(ROWWISE_ADAM)), device)
+    return {
+        lookup: (tables, *bags, weights, case.segments, size),
+        weight_grad: (tables, *bags, case.segments, grad),
+        update: (tables, *state, *bags, weights, case.segments, grad, *steering),
+        unique: (*bags, case.segments, rows),
+        route: (*bags, fans, pieces, 3 * batch, torch.int32, True),
+        sum_blocks: (grad, torch.zeros_like(grad), blocks, bags[1]),
+        initialise: (tables[0], 3, 0, None, 0, -1.0, 1.0),
+    }
+
+
+OPS = [lookup, weight_grad, update, unique, route, sum_blocks, initialise]

@@ -55,7 +55,7 @@ def weight_grad(case):
 
 
 def update(case, rule, hypers, state):
-    """The new tables, unrounded, with their firsts and seconds; and the (table, row) pairs that were named."""
+    """The new tables, unrounded, with their firsts and seconds; and the (table, row) pairs named."""
     grad, weights, summed = case.grad.double().numpy(), _weights(case), defaultdict(float)
     for table, row, position, where, factor in visit(case)[0]:
         summed[table, row] += grad[where] * weights[position] * factor

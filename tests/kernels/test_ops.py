@@ -7,44 +7,10 @@ import torch
 
 from distembed import flags
 from distembed_kernels.blocks import sum_blocks
-from distembed_kernels.initial import initialise
 from distembed_kernels.lookup import lookup
-from distembed_kernels.route import route
-from distembed_kernels.unique import unique
 from distembed_kernels.update import rules, update
 from distembed_kernels.weight_grad import weight_grad
-from tests.kernels.cases import BF16, F32, ints, make
-
-
-def calls(case):
-    """Arguments for each op, from a case of two tables."""
-    tables, bags, size = case.tables, (case.ids, case.offsets), len(case.grad)
-    batch, rows = case.segments[0, 2].item(), [len(table) for table in tables]
-    hyper = torch.tensor([rules.Hyper(lr=0.1, eps=1e-3, keep1=0.9)] * 2)
-    steering = (
-        rules.ROWWISE_ADAM,
-        hyper,
-        ints([(t, 0, 0, tables[t].shape[1]) for t in (0, 1)], 4),
-        [],
-        None,
-        0,
-    )
-    fans = ints([(0, batch, 0, 2), (batch, batch, 2, 1)], 4)
-    pieces = ints([(0, rows[0] // 2, 2 * batch), (rows[0] // 2, rows[0], 0), (0, rows[1], batch)], 3)
-    blocks = ints([(0, 4, 0, 4, batch, 4, 0), (4 * batch, 4, 0, 4, batch, 4, 0)], 7)
-    state = case.state(rules.ROWWISE_ADAM)
-    return {
-        lookup: (tables, *bags, case.weights, case.segments, size),
-        weight_grad: (tables, *bags, case.segments, case.grad),
-        update: (tables, *state, *bags, case.weights, case.segments, case.grad, *steering),
-        unique: (*bags, case.segments, rows),
-        route: (*bags, fans, pieces, 3 * batch, torch.int32, True),
-        sum_blocks: (case.grad, torch.zeros(size), blocks, case.offsets),
-        initialise: (tables[0], 3, 0, None, 0, -1.0, 1.0),
-    }
-
-
-OPS = [lookup, weight_grad, update, unique, route, sum_blocks, initialise]
+from tests.kernels.cases import BF16, F32, OPS, calls, ints, make
 
 
 @pytest.mark.parametrize("op", OPS, ids=str)

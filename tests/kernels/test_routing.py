@@ -1,5 +1,7 @@
 """`unique`, `route` and `sum_blocks`."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -41,7 +43,7 @@ def check_route(device, case, cuts, dtype=torch.int64, trace=True, rows=None):
     for (table, first, count, *_), inner in zip(lines, cuts, strict=True):
         edges = [0, *inner, rows or len(case.tables[table])]
         fans.append((first, count, len(pieces), len(edges) - 1))
-        pieces += [[start, stop, None, first, count] for start, stop in zip(edges, edges[1:], strict=False)]
+        pieces += [[start, stop, None, first, count] for start, stop in pairwise(edges)]
     bags = []
     for number in np.random.default_rng(0).permutation(len(pieces)):
         start, stop, _, first, count = pieces[number]

@@ -26,7 +26,8 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import KernelInterface
+from triton.compiler import make_backend
+from triton.runtime.jit import KernelInterface, create_function_from_signature
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -107,6 +108,18 @@ def record():
 
     with mock.patch.object(KernelInterface, "__getitem__", subscript):
         yield launches
+
+
+def keys(launches):
+    """The distinct binaries that the launches need, as Triton keys them. Compiles nothing."""
+    backend, found = make_backend(TARGETS["sm_90"]), set()
+    for launch in launches:
+        kernel = getattr(import_module(launch.module), launch.name)
+        if not isinstance(kernel, triton.JITFunction):
+            kernel = triton.JITFunction(kernel.fn, **kernel.kwargs)
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        found.add((launch.module, launch.name, str(bind(*launch.arguments, **launch.options)[1:])))
+    return found
 
 
 def build(launches, targets=tuple(TARGETS), timeout=900):

@@ -52,7 +52,7 @@ def _plan(
         # With one id to a bag, only more bags can put more rows in flight.
         short = kind.constants(max(128, 32 * kind.align), 4 if one_hot else 2)
         short["DEPTH"] = 1 if one_hot else 4
-        long = kind.constants(max(16, 4 * kind.align), max(kind.align, 4), warps=8)
+        long = kind.constants(max(16, 4 * kind.align), 8, warps=8)  # slices of 64 bytes, a DRAM burst
         first = tiling.running(triton.cdiv(lines[:, BAGS], short["TILE"]))
         lines[:, FIRST] = first[:-1] * short["TILE"]
         width = int(lines[:, WIDTH].max())
@@ -154,13 +154,19 @@ def _pool_long(
 
         total = tl.full((TILE, COLUMNS), 0, tl.float32)
         faults = tl.full((TILE, 1), 0, tl.int32)
-        for step in range(start, stop, TILE):
-            position = step + tl.arange(0, TILE).to(tl.int64)[:, None]
-            named = tl.load(ids + position, position < stop, -1).to(tl.int64)
+        position = start + tl.arange(0, TILE)[:, None]
+        following = tl.load(ids + position, position < stop, -1)
+        for _step in range(start, stop, TILE):
+            # Few programs run, so nothing else would hide the wait for the next ids.
+            named, following = (
+                following.to(tl.int64),
+                tl.load(ids + position + TILE, position + TILE < stop, -1),
+            )
             good = (named >= 0) & (named < rows)
             faults += ((position < stop) & ~good).to(tl.int32)
             weight = 1.0 if weights is None else tl.load(weights + position, good, 0)
             total += weight * load_floats(table + named * width + column, good & (column < width))
+            position += TILE
 
         pooled = tl.sum(total, 0) / tl.where(tl.load(line + MEAN) != 0, length, 1).to(tl.float32)
         tl.store(out + tl.load(line + START) + bag * tl.load(line + STRIDE) + column, pooled, column < width)

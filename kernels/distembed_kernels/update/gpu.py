@@ -68,6 +68,8 @@ def update(
     if not count or not kinds:
         return
 
+    if grad.data_ptr() % 16:
+        grad = grad.clone()  # `sum_runs` relies on that alignment
     scaled = weights is not None or bool(walk.lines[:, tiling.MEAN].any())
     found = entries.expand(walk, ids, offsets, weights, sources=True, scales=scaled, bags=sums is not None)
     keys, order, run, bounds = entries.sort(walk, found)
@@ -145,11 +147,11 @@ def _plan(
 @functools.cache
 def _options(kind: tiling.Kind, rule: int, measure: int, given_sums: bool) -> dict[str, int]:
     needs, wide = rules.NEEDS[rule], kind.columns > _MOST_COLUMNS
-    columns = min(kind.columns, _MOST_COLUMNS)
-    warps = max(tiling.WARPS, columns // 256)
-    options = kind.constants(_MOST_COLUMNS, 1, warps)
-    # Eight floats of each array to a thread, in two rows at most: a row costs registers of its own too.
-    options["TILE"] = min(2 * options["TILE"], warps * 256 // columns)
+    # Two 16-byte loads of weights to a thread, from two rows at most: a row costs registers of its own too.
+    columns, per_warp = min(kind.columns, _MOST_COLUMNS), 64 * max(kind.align, 4)
+    warps = max(tiling.WARPS, columns // per_warp)
+    options = kind.constants(columns, 2, warps)
+    options["TILE"] = min(options["TILE"], warps * per_warp // columns)
     passes = [measure] if measure else [*range(1, 1 + needs.rounds * (wide and not given_sums)), 3]
     return options | {
         "RULE": rule,

@@ -53,7 +53,7 @@ def step(
             direction /= tl.sqrt_rn(v * tl.load(h + _UNBIAS2) + tl.load(h + _FLOOR2)) + tl.load(h + _EPS)
         if decay != 0:
             direction += decay * w
-        if RULE == _LAMB or RULE == _ROWWISE_LAMB:
+        if (RULE == _LAMB) | (RULE == _ROWWISE_LAMB):
             u2_part = tl.sum(tl.where(inside, direction * direction, 0), 1, keep_dims=True)
             direction *= _trust(1.0, w2, u2_part if WHOLE else u2, 0.0)
         w -= lr * direction

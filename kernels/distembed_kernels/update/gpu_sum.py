@@ -106,25 +106,27 @@ def sum_runs(
     inside: tl.tensor,
     BUFFER_ALIGN: tl.constexpr,
 ) -> tl.tensor:
+    long, count = length >= LONG, length
+    most = tl.max(length)
+    if most >= LONG:  # keeps the division off the common path
+        count = tl.where(long, (length - 1) // _piece_size(length) + 1, length)
+        most = tl.max(count)
     total = tl.full((start.shape[0], column.shape[1]), 0, tl.float32)
-    longest = tl.max(length)
-    short = tl.where(length < LONG, length, 0)
-    if longest >= LONG:
-        size = _piece_size(length)
-        count = tl.where(length < LONG, 0, (length + size - 1) // size)
-        slot = (start // LONG).to(tl.int64)
-        for j in range(tl.max(count)):
-            total += tl.load(pieces + (slot + j) * aligned(piece_stride, 4) + column, (j < count) & inside, 0)
-        longest = tl.max(short)
-    for step in range(0, longest, _DEPTH):
+    for step in range(0, most, _DEPTH):
         # Three passes, so that all the loads of one are issued before the next waits for any.
         found = ()
         for k in tl.static_range(_DEPTH):
-            found += (aligned(tl.load(sources + start + (step + k), step + k < short, 0), BUFFER_ALIGN),)
+            source = tl.load(sources + (start + step) + k, ~long & (step + k < count), 0)
+            piece = (start // LONG + step + k).to(tl.int64) * piece_stride
+            # As integers, because AMD's compiler cannot choose between two buffers' pointers.
+            address = tl.where(long, pieces.to(tl.int64) + 4 * piece, grad.to(tl.int64) + 4 * source)
+            found += (tl.multiple_of(address.to(grad.dtype), (4 * BUFFER_ALIGN, 4 * BUFFER_ALIGN)),)
         loaded = ()
         for k in tl.static_range(_DEPTH):
-            scale = 1.0 if scales is None else tl.load(scales + start + (step + k), step + k < short, 0)
-            loaded += (scale, tl.load(grad + found[k] + column, (step + k < short) & inside, 0))
+            live = step + k < count
+            scale = 1.0 if scales is None else tl.load(scales + (start + step) + k, ~long & live, 1)
+            gradient = found[k] + column
+            loaded += (scale, tl.load(gradient, live & inside, 0))
         for k in tl.static_range(_DEPTH):
             total = tl.fma(loaded[2 * k], loaded[2 * k + 1], total)
     return total

@@ -77,9 +77,8 @@ def _dot(
         for first_column in range(0, width, COLUMNS):
             column = first_column + tl.arange(0, COLUMNS)[None, :]
             mask = good & (column < width)
-            total += load_floats(table + row * width + column, mask) * tl.load(
-                grad + source + column, mask, 0
-            )
+            gradient = tl.load(grad + source + column, mask, 0)
+            total += load_floats(table + row * width + column, mask) * gradient
         product = tl.sum(total, 1, keep_dims=True) * tl.load(scales + entry, good, 0)
         tl.store(out + tl.load(positions + entry, good, 0), product, good)
         cursor = following

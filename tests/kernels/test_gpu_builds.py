@@ -1,0 +1,143 @@
+"""The Triton kernels as a GPU would get them: compiled with their launchers' real arguments."""
+
+import re
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from distembed import flags
+from distembed_kernels.initial import initialise
+from distembed_kernels.route import route
+from distembed_kernels.unique import unique
+from distembed_kernels.update import rules
+from tests.kernels.cases import BF16, F16, F32, OPS, calls, make
+from tests.support import offline
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+HYPER = rules.Hyper(lr=0.1, eps=0.1)
+ROW_KERNELS = {"_pool", "_pool_long", "_dot", "_update"}
+
+
+@pytest.fixture(autouse=True)
+def triton_backend():
+    with flags.override(backend="triton"):
+        yield
+
+
+def run_every_op(case):
+    for op, arguments in calls(case, DEVICE).items():
+        op(*arguments)
+
+
+def assert_fast(launches, targets=tuple(offline.TARGETS)):
+    binaries = offline.build(launches, targets)
+    for built in binaries:
+        assert built.spilled == 0, built
+        options = built.launch.options
+        if built.name in ROW_KERNELS and options["ALIGN"] == (8 if options["DTYPE"] else 4):
+            assert built.load_bits("tl.load(rows") == {128}, built
+        if built.name in ("_dot", "_update", "sum_pieces") and options["BUFFER_ALIGN"] == 4:
+            assert built.load_bits("tl.load(grad") == {128}, built
+        if built.name == "_sum" and options["ALIGN"] == 4:
+            assert built.load_bits("tl.load(source") == {128}, built
+        assert not re.search(r"(atom|red)\.\S*f32|atomic_add_f32", built.assembly), built
+    return binaries
+
+
+def test_every_kernel_builds_for_every_target():
+    with offline.record() as launches:
+        run_every_op(make([(9, 128, F32)] * 2, lengths=[[300, 1], [2, 3]], weighted=True))
+        half = make([(3, 128, BF16)], lengths=[[1, 1]], dtype=torch.int32)
+        half.lookup(DEVICE)
+        half.update(DEVICE, rules.ROWWISE_ADAGRAD, HYPER)
+    binaries = assert_fast(launches)
+    others = {"_lengths", "_expand", "arrange", "sum_pieces", "_scatter", "_find_pieces", "_sum", "_fill"}
+    assert {(built.name, built.target) for built in binaries} == {
+        (name, target) for name in ROW_KERNELS | others for target in offline.TARGETS
+    }
+    wide = [built for built in binaries if built.name in ROW_KERNELS]
+    assert all(built.load_bits("tl.load(rows") == {128} for built in wide)
+
+
+def test_the_other_branches_build():
+    with offline.record() as launches:
+        odd = make([(3, 1, F32), (3, 16, F16)], lengths=[[2, 1]] * 2)  # width 1 misaligns the pooled rows
+        odd.lookup(DEVICE)
+        odd.update(DEVICE, rules.LARS, HYPER)
+        make([(2, 4100, F32)], lengths=[[1]]).update(DEVICE, rules.LAMB, HYPER)
+        for measure in range(3):
+            sums = torch.ones(1, 3, device=DEVICE)
+            make([(2, 32, F32)], lengths=[[1]]).update(DEVICE, rules.LAMB, HYPER, sums=sums, measure=measure)
+        for dtype in (F16, BF16):
+            initialise(
+                torch.empty(2, 10, dtype=dtype, device=DEVICE), 0, 0, torch.arange(2).to(DEVICE), 0, 0, 1
+            )
+    assert_fast(launches, ["sm_90"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [F32, F16, BF16])
+@pytest.mark.parametrize("width", [1, 4, 10, 16, 64, 256, 1025, 4104])
+def test_every_shape_builds_for_every_target(dtype, width):
+    with offline.record() as launches:
+        case = make([(3, width, dtype)], lengths=[[257]], weighted=True)
+        case.lookup(DEVICE)
+        case.weight_grad(DEVICE)
+        make([(3, width, dtype)], lengths=[[1]]).lookup(DEVICE)
+        for rule in rules.NEEDS if width == 64 else (rules.ROWWISE_ADAGRAD, rules.LAMB):
+            case.update(DEVICE, rule, HYPER)
+    assert_fast(launches)
+
+
+def test_no_batch_size_compiles_anything_new():
+    def keys(batch, rows):
+        with offline.record() as launches:
+            run_every_op(make([(rows, 8, F32)] * 2, lengths=[[2] * batch, [3] * batch]))
+        return offline.keys(launches)
+
+    seen = keys(52, 9)
+    for batch, rows in (1, 2), (16, 16), (3, 33):
+        assert keys(batch, rows) <= seen
+
+
+def test_more_tables_add_no_launch():
+    def names(count):
+        case = make([(3, width, F32) for width in (20, 24, 32)] * count, lengths=[[2]] * 3 * count)
+        with offline.record() as launches:
+            case.lookup(DEVICE)
+            case.weight_grad(DEVICE)
+            case.update(DEVICE, rules.SGD, HYPER)
+        return [launch.name for launch in launches]
+
+    assert (
+        names(1)
+        == names(3)
+        == ["_pool", "_lengths", "_expand", "_dot", "_lengths", "_expand", "arrange", "_update"]
+    )
+
+
+class Waits(TorchDispatchMode):
+    """Counts the torch ops that need a value from the device before they can return."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += torch.Tag.data_dependent_output in op.tags or op.overloadpacket.__name__ in (
+            "nonzero",
+            "masked_select",
+            "repeat_interleave",
+            "_unique2",
+            "bincount",
+        )
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("op", OPS, ids=str)
+def test_the_host_waits_only_for_the_size_of_a_result(op):
+    arguments = calls(make([(9, 8, F32)] * 2), DEVICE)[op]
+    with Waits() as waits:
+        op.redispatch(
+            torch.DispatchKeySet(torch.DispatchKey.CPU), *arguments
+        )  # or the mode would end at the op
+    assert waits.count == (op in (unique, route))
