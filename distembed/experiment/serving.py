@@ -1,0 +1,88 @@
+"""A run's exported model: one file that holds the program and the encoder of its raw values."""
+
+import base64
+import json
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from distembed.experiment.data import Encoder
+from distembed.experiment.errors import ConfigError
+from distembed.experiment.feeding import logits_of
+from distembed.inference import exporting
+from distembed.jagged import KeyedJaggedTensor
+
+MODEL = "model.pt2"
+_ENCODER = "encoder.json"  # among the file's `extra_files`: the encoder's own files by name, in base64
+
+
+def write_model(model: nn.Module, encoder: Encoder, path: Path, portable: bool) -> None:
+    keys, rows = [feature.name for feature in encoder.features], 4
+    ids = torch.zeros(len(keys) * rows, dtype=torch.int64)
+    example = torch.zeros(rows, len(encoder.dense)), KeyedJaggedTensor(keys, ids, lengths=ids + 1)
+    program, extra_files = exporting.trace(model, example, portable)
+    with tempfile.TemporaryDirectory() as scratch:
+        encoder.save(scratch)
+        files = {file.name: base64.b64encode(file.read_bytes()).decode() for file in Path(scratch).iterdir()}
+    exporting.save(program, extra_files | {_ENCODER: json.dumps(files)}, path)
+
+
+class _Scorer(nn.Module):
+    """Gives the program the signature of the model that it came from."""
+
+    def __init__(self, program: nn.Module) -> None:
+        super().__init__()
+        self.program = program
+
+    def forward(self, dense: Tensor, sparse: KeyedJaggedTensor) -> Tensor:
+        return self.program(dense, (sparse.values(), sparse.lengths()))
+
+
+@dataclass(frozen=True)
+class ExportedModel:
+    model: nn.Module
+    encoder: Encoder
+
+    @classmethod
+    def load(cls, path: Path) -> "ExportedModel":
+        """From a run folder, or from the file itself."""
+        if path.is_dir():
+            if not (path / MODEL).exists():
+                raise ConfigError(f"{path} has no {MODEL}; write it with: distembed export {path}")
+            path = path / MODEL
+        extra_files = _extra_files(path)
+        version = json.loads(extra_files[exporting.RECORD])["version"]
+        if version != exporting.VERSION:
+            raise ConfigError(f"{path} has version {version!r}, and this release reads {exporting.VERSION}")
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, content in json.loads(extra_files[_ENCODER]).items():
+                Path(scratch, Path(name).name).write_bytes(base64.b64decode(content))
+            encoder = Encoder.load(scratch)
+        with path.open("rb") as file:
+            return cls(_Scorer(torch.export.load(file).module()), encoder)
+
+    def probabilities(self, data: Path) -> Iterator[list[float]]:
+        """For every row of a data file, in order, a batch at a time."""
+        for batch in self.encoder.read(data):
+            with torch.no_grad():
+                logits = logits_of(self.model, batch)
+            yield logits.double().sigmoid().tolist()
+
+
+def _extra_files(path: Path) -> dict[str, bytes]:
+    """Also verifies the archive's checksums, which torch's reader does not."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if damaged := archive.testzip():
+                raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+            found = {Path(name).name: archive.read(name) for name in archive.namelist() if "/extra/" in name}
+    except zipfile.BadZipFile as error:
+        raise ConfigError(f"{path} is damaged or is not an exported model: {error}") from None
+    if not found.keys() >= {exporting.RECORD, _ENCODER}:
+        raise ConfigError(f"{path} holds no encoder, expected a file written by distembed export")
+    return found

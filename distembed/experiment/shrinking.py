@@ -1,0 +1,103 @@
+"""From a run's best checkpoint to its exported model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+import distembed as de
+from distembed.experiment.config import load_config
+from distembed.experiment.config.keys import suggestion
+from distembed.experiment.data import DataError, Encoder, open_data
+from distembed.experiment.data.features import RESERVED
+from distembed.experiment.errors import ConfigError, one_line
+from distembed.experiment.feeding import evaluate
+from distembed.experiment.folder import RunFolder
+from distembed.experiment.job import Job
+from distembed.experiment.reopen import open_run
+from distembed.experiment.serving import MODEL, ExportedModel, write_model
+from distembed.experiment.setup import model_for
+from distembed.inference import keep_masks
+from distembed.inference.encoded import FORMATS
+from distembed.tables import DataType, TableConfig, find_collections
+from distembed_kernels.packed import formats
+
+if TYPE_CHECKING:
+    from distembed.experiment.commands.export import ExportConfig
+
+_BATCH = 4096
+
+
+def export_run(path: Path, options: ExportConfig, say: Callable[[str], None]) -> None:
+    folder = RunFolder(path)
+    checkpoint = folder.best_checkpoint()
+    config, encoder = load_config(folder.config), Encoder.load(folder.encoder)
+    model = model_for(config, encoder)
+    tables = {table.name: table for each in find_collections(model).values() for table in each.configs}
+    for name in options.tables.keys() - tables.keys():
+        raise ConfigError(f"tables.{name} matches no table; {suggestion(name, list(tables))}")
+    if options.keep == 1 and (options.prune_by, options.remap) != ("norm", "array"):
+        raise ConfigError("prune_by and remap would be ignored, since keep is 1; set keep to a smaller share")
+    types = {name: _data_type(table, options) for name, table in tables.items()}
+    try:
+        keep = _masks(model, tables.values(), encoder, options, checkpoint)
+        small = de.quantize(model, types, keep=keep, remap=options.remap, checkpoint=checkpoint)
+    except ValueError as error:  # such as weights that have diverged, or an optimizer with no state
+        raise ConfigError(str(error)) from error
+    write_model(small, encoder, path / MODEL, options.portable)
+
+    for name, table in tables.items():
+        kept = int(keep[name].sum()) if name in keep else table.num_embeddings
+        kind = str(types[name]).lower().removeprefix("n")
+        say(f"{name}: {kept:,} of {table.num_embeddings:,} rows × {table.embedding_dim}, {kind}")
+    lines = [f"before: {_size(_bytes(model))} of weights", f"after:  {_size(_bytes(small))} of weights"]
+    if options.evaluate:
+        try:
+            data = open_data(config.data, config.seed, encoder)
+        except (DataError, FileNotFoundError) as error:
+            lines.append(f"AUC not measured, since the run's data cannot be read: {one_line(error)}")
+        else:
+            job = Job(torch.device("cpu"))
+            for at, scorer in enumerate([open_run(path, job).model, ExportedModel.load(path).model]):
+                lines[at] += f", {evaluate(scorer, data.batches('test', _BATCH), job)}"
+    say("\n".join([*lines, f"wrote {path / MODEL}: {_size((path / MODEL).stat().st_size)}"]))
+
+
+def _data_type(table: TableConfig, options: ExportConfig) -> DataType:
+    name = options.tables.get(table.name, options.dtype)
+    chosen = DataType.NFP8 if name == "fp8" else DataType[name.upper()]
+    form, width = FORMATS[chosen], table.embedding_dim
+    if table.name not in options.tables and form not in formats.FLOATS:
+        # A very narrow row's scale and bias outweigh what its codes save.
+        if formats.row_bytes(form, width) + formats.SCALE_BYTES >= formats.row_bytes(formats.FP16, width):
+            return DataType.FP16
+    return chosen
+
+
+def _masks(
+    model: nn.Module, tables: Iterable[TableConfig], encoder: Encoder, options: ExportConfig, checkpoint: Path
+) -> dict[str, Tensor]:
+    if options.keep == 1:
+        return {}
+    # A row of one number is no larger than its entry in a remap.
+    wide = [table for table in tables if table.embedding_dim > 1]
+    shares = {table.name: options.keep for table in wide}
+    masks = keep_masks(model, shares, by=options.prune_by, checkpoint=checkpoint)
+    reserving = {feature.name for feature in encoder.features if feature.mapping != "index"}
+    for table in wide:
+        if reserving.intersection(table.feature_names):
+            masks[table.name][:RESERVED] = True  # the rows of empty cells and unseen values
+    return masks
+
+
+def _bytes(model: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+def _size(count: int) -> str:
+    unit, name = next((unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB"), (0, "kB")) if count >= unit)
+    return f"{count / (unit or 1e3):.2f} {name}"

@@ -1,0 +1,155 @@
+"""The collection that takes a trained one's place in an inference copy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distembed.engine.bags import matrices
+from distembed.engine.batch import read_batch
+from distembed.engine.inputs import Inputs, positions
+from distembed.engine.spec import Spec
+from distembed.errors import InputError
+from distembed.inference.bank import Bank
+from distembed.inference.checks import assert_none
+from distembed.inference.lookups import Bags, Launch, Lookups
+from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from distembed.modules import EmbeddingBagCollection, EmbeddingCollection
+from distembed.tables import Collection
+from distembed_kernels.segments import BAGS, FIRST_BAG
+
+_CACHED_SHAPES = 256
+_PLAIN = EmbeddingBagCollection.forward, EmbeddingCollection.forward
+_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+)
+
+
+class Served(Collection):
+    """Takes and returns what `original` does, with results on `device`."""
+
+    anchor: Tensor
+
+    def __init__(self, original: Collection, device: torch.device) -> None:
+        super().__init__()
+        if not isinstance(original, Served) and type(original).forward not in _PLAIN:
+            raise TypeError(
+                f"{type(original).__name__} overrides forward, which its inference copy would lose; "
+                "hold the collection in a module of your own instead"
+            )
+        for hooks in _HOOKS:
+            getattr(self, hooks).update(getattr(original, hooks))
+        self.configs, self.pooled, self.weighted = original.configs, original.pooled, original.weighted
+        self._spec = Spec.of(self.configs, self.pooled, self.weighted)
+        self._need_indices = not self.pooled and original.need_indices()  # type: ignore[operator]
+        self._names = [feature.name for feature in self._spec.features]
+        # A buffer, so that `to` moves the results along with the tables.
+        self.register_buffer("anchor", torch.zeros(1, dtype=torch.uint8, device=device), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.anchor.device
+
+    # What a model may ask of its collections.
+    embedding_bag_configs = EmbeddingBagCollection.embedding_bag_configs
+    is_weighted = EmbeddingBagCollection.is_weighted
+    embedding_configs = EmbeddingCollection.embedding_configs
+    embedding_dim = EmbeddingCollection.embedding_dim
+    embedding_names_by_table = EmbeddingCollection.embedding_names_by_table
+    need_indices = EmbeddingCollection.need_indices
+
+    def _keyed(self, values: Tensor) -> KeyedTensor:
+        return KeyedTensor(list(self._names), list(self._spec.feature_widths), values)
+
+    def _jagged(
+        self, rows: Sequence[Tensor], lengths: Sequence[Tensor], ids: Sequence[Tensor]
+    ) -> dict[str, JaggedTensor]:
+        return {
+            name: JaggedTensor(rows[feature], ids[feature] if self._need_indices else None, lengths[feature])
+            for feature, name in enumerate(self._names)
+        }
+
+    def _read_traced(self, features: KeyedJaggedTensor) -> tuple[Bags, Tensor, list[int]]:
+        """`read_batch` for symbolic sizes: the bags, their lengths [keys, batch], and each feature's key."""
+        order = positions(self._spec, features.keys())
+        ids, lengths = features.values().to(self.device), features.lengths().to(self.device)
+        if ids.is_floating_point() or lengths.is_floating_point():
+            raise InputError(f"ids and lengths are {ids.dtype} and {lengths.dtype}, expected integers")
+        if features.variable_stride_per_key() or features.inverse_indices_or_none() is not None:
+            raise InputError("a variable batch cannot be traced, expected one batch size for all keys")
+        weights = None
+        if self.weighted:
+            weights = features.weights().to(self.device, torch.float32).contiguous()
+            torch._check(weights.shape[0] == ids.shape[0], lambda: "expected a weight for each id")
+        count, sizes = ids.shape[0], lengths.long()
+        assert_none(
+            ((sizes < 0) | (sizes > count)).sum() + (sizes.sum() != count),
+            "the bags' lengths are negative or do not add up to the number of ids",
+        )
+        offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+        ids = ids if ids.dtype == torch.int32 else ids.long()
+        return (ids.contiguous(), offsets, weights), lengths.view(len(features.keys()), -1), order
+
+
+class QuantizedCollection(Served):
+    def __init__(self, original: Collection, banks: Sequence[Bank], devices: Sequence[torch.device]) -> None:
+        super().__init__(original, devices[0])
+        self.banks = nn.ModuleList(banks)
+        self.lookups = Lookups(self._spec, banks, spread=len(devices) > 1)
+        self._launches: dict[tuple[bytes, bool], Launch] = {}
+
+    def forward(self, features: KeyedJaggedTensor) -> Any:
+        device = self.device
+        if torch.compiler.is_compiling() or device.type == "meta":
+            return self._forward_traced(features)
+        batch = read_batch(self._spec, Inputs.of(features, self.weighted), device)
+        ids, offsets, weights, segments, size = batch.bags
+        side_by_side = self.pooled and batch.expansion is None
+        spans = segments.numpy()[:, [FIRST_BAG, BAGS]]
+        launch = self._launches.get(shape := (spans.tobytes(), side_by_side))
+        if launch is None:
+            if len(self._launches) >= _CACHED_SHAPES:
+                self._launches.clear()
+            launch = self.lookups.launch(torch.from_numpy(spans), side_by_side)
+            self._launches[shape] = launch
+
+        bags, counts, widths = (ids, offsets, weights), spans[:, 1].tolist(), self._spec.feature_widths
+        if side_by_side:
+            values, faults = self.lookups.side_by_side(bags, launch, counts[0])
+            batch.check(faults)
+            return self._keyed(values)
+        rows, faults = self.lookups.one_by_one(bags, launch, counts)
+        batch.check(faults)
+        if batch.sequences is None:
+            assert batch.expansion is not None
+            return self._keyed(batch.expansion.lookup(rows)[0].view(-1, sum(widths)))
+        bag_counts, counts = batch.sequences.counts.tolist()
+        if batch.expansion is not None:
+            rows = matrices(batch.expansion.lookup(rows)[0], counts, widths)
+        return self._jagged(
+            rows, batch.sequences.lengths.split(bag_counts), batch.sequences.ids.split(counts)
+        )
+
+    def _forward_traced(self, features: KeyedJaggedTensor) -> Any:
+        (ids, offsets, weights), lengths, order = self._read_traced(features)
+        keys, size = torch.tensor(order, device="cpu"), lengths.shape[1]
+        if self.pooled:
+            spans = torch.stack([keys * size, torch.full_like(keys, size)], 1)
+            launch = self.lookups.launch(spans, side_by_side=True)
+            values, faults = self.lookups.side_by_side((ids, offsets, weights), launch, size)
+            result: Any = self._keyed(values)
+        else:
+            counts = lengths.sum(1).cpu()
+            by_key = ids.split(counts.tolist())
+            named = [by_key[key] for key in order]
+            spans = torch.stack([counts.cumsum(0) - counts, counts], 1)[keys]
+            launch = self.lookups.launch(spans, side_by_side=False)
+            bags = ids, torch.arange(ids.shape[0] + 1, device=ids.device), None
+            rows, faults = self.lookups.one_by_one(bags, launch, [n.shape[0] for n in named])
+            result = self._jagged(rows, [lengths[key] for key in order], named)
+        assert_none(faults, "an id is outside its table, expected 0 <= id < the table's number of rows")
+        return result

@@ -1,0 +1,166 @@
+"""`export`: a model as one `.pt2` file, for any batch size and number of ids."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from distembed.errors import InputError
+from distembed.inference.assembly import copy_with
+from distembed.inference.collection import QuantizedCollection
+from distembed.inference.portable import PortableCollection
+from distembed.inference.quantizing import pack_unchanged
+from distembed.inference.shared import PORTABLE
+from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+VERSION = 1
+RECORD = "distembed.json"  # among the file's `extra_files`
+_CONTAINERS = KeyedJaggedTensor, JaggedTensor, KeyedTensor
+
+
+def _is_container(value: object) -> bool:
+    return isinstance(value, _CONTAINERS)
+
+
+def _as_argument(value: Any) -> Any:
+    if isinstance(value, KeyedTensor):
+        return value.values()
+    if not _is_container(value):
+        return value
+    tensors = value.values(), value.lengths().reshape(-1), value.weights_or_none()
+    return tuple(tensor for tensor in tensors if tensor is not None)
+
+
+def _as_result(value: Any) -> Any:
+    return (value.values(), value.lengths()) if isinstance(value, JaggedTensor) else _as_argument(value)
+
+
+def _like(example: Any, argument: Any) -> Any:
+    """The inverse of `_as_argument`."""
+    if isinstance(example, KeyedTensor):
+        return KeyedTensor(example.keys(), example.length_per_key(), argument, example.key_dim())
+    if not _is_container(example):
+        return argument
+    tensors = dict(zip(("values", "lengths", "weights"), argument, strict=False))
+    if isinstance(example, JaggedTensor):
+        return JaggedTensor(**tensors)
+    return KeyedJaggedTensor(example.keys(), **tensors)
+
+
+class _Program(nn.Module):
+    """`model`, with plain tensors in place of our containers."""
+
+    def __init__(self, model: nn.Module, example: tuple) -> None:
+        super().__init__()
+        self.model = model
+        self.rebuild = lambda arguments: pytree.tree_map(_like, example, arguments, is_leaf=_is_container)
+
+    def forward(self, *arguments: Any) -> Any:
+        return pytree.tree_map(_as_result, self.model(*self.rebuild(arguments)), is_leaf=_is_container)
+
+
+def export(
+    model: nn.Module, example_args: Sequence[Any], path: str | os.PathLike[str], *, portable: bool = True
+) -> None:
+    """Writes `model`, quantised or not, for `torch.export.load`.
+
+    In the program a `KeyedJaggedTensor` argument is `(values, lengths)` or `(values, lengths, weights)`, in the
+    example's key order; a `KeyedTensor` result is its values, and a `JaggedTensor` result `(values, lengths)`.
+    A portable file loads with torch alone; the others run our kernels and need `import distembed`.
+    """
+    save(*trace(model, example_args, portable), Path(path))
+
+
+def trace(model: nn.Module, example: Sequence[Any], portable: bool) -> tuple[ExportedProgram, dict[str, str]]:
+    """The program, and the extra files that describe it."""
+    if not isinstance(example, tuple | list):
+        raise TypeError(
+            f"example_args is a {type(example).__name__}, expected a tuple of the model's arguments"
+        )
+    example = tuple(example)
+    leaves = pytree.tree_leaves_with_path(example, is_leaf=_is_container)
+    batches = {pytree.keystr(where): leaf for where, leaf in leaves if isinstance(leaf, KeyedJaggedTensor)}
+    for where, batch in batches.items():
+        if batch.variable_stride_per_key():
+            raise InputError(f"example_args{where} is a variable batch, expected one batch size for all keys")
+    served: dict[nn.Module, Any] = {
+        each: each for each in model.modules() if isinstance(each, QuantizedCollection)
+    }
+    served |= pack_unchanged(model)
+    shapes_only = any(collection.device.type == "meta" for collection in served.values())
+    if portable:
+        served = {old: PortableCollection(new) for old, new in served.items()}
+    # Copies, since the file keeps the example, and would keep all the memory behind a view.
+    arguments = pytree.tree_map_only(
+        Tensor,
+        lambda tensor: tensor.detach().to("meta" if shapes_only else tensor.device, copy=True).contiguous(),
+        pytree.tree_map(_as_argument, example, is_leaf=_is_container),
+    )
+    program = _export(_Program(copy_with(model, served), example), example, arguments)
+    if portable and any(node.target in PORTABLE for node in program.graph.nodes):
+        program = program.run_decompositions(dict(PORTABLE))
+    _tidy(program, portable)
+    described = {
+        where: {"keys": list(batch.keys()), "weighted": batch.weights_or_none() is not None}
+        for where, batch in batches.items()
+    }
+    return program, {RECORD: json.dumps({"version": VERSION, "portable": portable, "batches": described})}
+
+
+def _export(module: nn.Module, example: tuple, arguments: tuple) -> ExportedProgram:
+    from torch.export import Dim, ShapesCollection
+    from torch.fx.experimental import _config
+
+    shapes = ShapesCollection()
+
+    def mark(given: Any, argument: Any) -> None:
+        for tensor in pytree.tree_leaves(argument):
+            if isinstance(tensor, Tensor):
+                # A model that fixes the size of a batch of bags is refused; other sizes it may fix.
+                bags = isinstance(given, KeyedJaggedTensor)
+                shapes[tensor] = [Dim.DYNAMIC if bags else Dim.AUTO] * tensor.dim()
+
+    pytree.tree_map(mark, example, arguments, is_leaf=_is_container)
+    with torch.no_grad(), _config.patch(backed_size_oblivious=True):  # or sizes 0 and 1 would be refused
+        return torch.export.export(module, arguments, dynamic_shapes=shapes, strict=False)
+
+
+def _tidy(program: ExportedProgram, portable: bool) -> None:
+    assertion = torch.ops.aten._assert_scalar.default
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # bulky, and full of the author's paths
+        if portable and getattr(node.target, "namespace", None) == "distembed":
+            raise ValueError(
+                f"the model calls {node.target}, which torch alone cannot run; use portable=False"
+            )
+        if node.target is assertion and not node.args[1].startswith("Runtime assertion failed"):
+            # Export puts its own copies of a check ahead of it, with a message that names only a symbol.
+            for test in (user for count in node.args[0].all_input_nodes for user in count.users):
+                for twin in list(test.users):
+                    if twin.target is assertion:
+                        twin.update_arg(1, node.args[1])
+    program.graph_module.recompile()
+
+
+def save(program: ExportedProgram, extra_files: Mapping[str, str], path: Path) -> None:
+    """Replaces `path` at once, so that a server finds the old model or the new."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            torch.export.save(program, file, extra_files=dict(extra_files))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,97 @@
+"""A quantised collection in plain torch ops, to be traced: the program then loads and compiles with torch alone.
+
+Ids are clamped before they index anything, since a compiler may run a lookup before the check on its ids.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from distembed.inference.bank import Shard
+from distembed.inference.checks import assert_none
+from distembed.inference.collection import QuantizedCollection, Served
+from distembed.jagged import KeyedJaggedTensor
+from distembed.tables import TableConfig
+from distembed_kernels.packed import FIRST_ROW, FORMAT, ROWS, WIDTH, views
+from distembed_kernels.packed.formats import decode
+
+
+class _Table(nn.Module):
+    entries: Tensor | None
+
+    def __init__(self, collection: QuantizedCollection, config: TableConfig) -> None:
+        super().__init__()
+        bank = next(bank for bank in collection.lookups.banks if config.name in bank.tables)
+        blocks = bank.blocks_of(config.name)
+        self.positions = [position for _, position, _ in blocks]
+        self.blocks = nn.ModuleList(nn.ModuleList(shards) for _, _, shards in blocks)
+        self.hashed, entries = bank.remap is not None and bank.remap.hashed, None
+        if bank.remap is not None:
+            maps = bank.remap.maps
+            self.start = bank.remap.spans[config.name][0]
+            # Probing is a loop that a graph cannot hold, so a search among the kept ids takes its place.
+            last = torch.tensor([config.num_embeddings - 1])
+            entries = torch.cat([bank.remap.kept(config.name), last]).to(maps) if self.hashed else maps
+        self.register_buffer("entries", entries)
+
+    def _rows(self, ids: Tensor) -> Tensor:
+        if self.entries is None:
+            return ids
+        if not self.hashed:
+            return self.entries[ids + self.start].long()
+        rows = torch.searchsorted(self.entries, ids.to(self.entries.dtype))
+        return torch.where(self.entries[rows] == ids, rows, -1)  # the extra last entry is past every shard
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """[ids, width]; zeros for pruned ids."""
+        rows, blocks = self._rows(ids), []
+        for position, shards in zip(self.positions, self.blocks, strict=True):
+            first, *others = (_gather(shard, position, rows).to(ids.device) for shard in shards.children())
+            blocks.append(sum(others, first))
+        return torch.cat(blocks, 1) if blocks[1:] else blocks[0]
+
+
+def _gather(shard: Shard, position: int, rows: Tensor) -> Tensor:
+    line = shard.lines[position]
+    if line[ROWS] == 0:
+        return rows.new_zeros(rows.shape[0], line[WIDTH], dtype=torch.float32)
+    wanted = rows.to(shard.data.device) - line[FIRST_ROW]
+    held = wanted.clamp(0, line[ROWS] - 1)
+    stored, scales = views(shard.data, line)
+    values = decode(stored[held], None if scales is None else scales[held], line[FORMAT], line[WIDTH])
+    return torch.where((held == wanted)[:, None], values, 0.0)
+
+
+class PortableCollection(Served):
+    def __init__(self, collection: QuantizedCollection) -> None:
+        super().__init__(collection, collection.device)
+        self.tables = nn.ModuleList(_Table(collection, config) for config in self.configs)
+
+    def forward(self, features: KeyedJaggedTensor) -> object:
+        (ids, offsets, weights), lengths, positions = self._read_traced(features)
+        batch, counts = lengths.shape[1], lengths.sum(1).tolist()
+        # Each id's bag: the number of bags that end at or before it.
+        ends = offsets[1:].clamp(0, ids.shape[0])
+        bags = ends.new_zeros(ids.shape[0] + 1).index_add(0, ends, torch.ones_like(ends)).cumsum(0)
+        by_key = [each.split(counts) for each in (ids, bags[: ids.shape[0]], weights) if each is not None]
+        outputs, named_by_feature = [], []
+        for feature, position in zip(self._spec.features, positions, strict=True):
+            named, bag, *weight = (parts[position] for parts in by_key)
+            config = self.configs[feature.table]
+            good = named.long().clamp(0, config.num_embeddings - 1)
+            assert_none(
+                (good != named).sum(),
+                f"feature {feature.key!r} has an id outside table {config.name!r}, "
+                f"expected 0 <= id < {config.num_embeddings}",
+            )
+            rows = self.tables[feature.table](good)
+            if self.pooled:
+                rows = rows * weight[0][:, None] if weight else rows
+                sample = (bag - position * batch).clamp(0, batch - 1)
+                rows = rows.new_zeros(batch, config.embedding_dim).index_add(0, sample, rows)
+                if self._spec.means[feature.table]:
+                    rows = rows / lengths[position].clamp(min=1)[:, None]
+            outputs.append(rows)
+            named_by_feature.append(named)
+        if self.pooled:
+            return self._keyed(torch.cat(outputs, 1))
+        return self._jagged(outputs, [lengths[position] for position in positions], named_by_feature)

@@ -1,0 +1,161 @@
+"""`export`: what a file computes, where it loads, and what it refuses."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import distembed as de
+from tests.support.serving import Dlrm, bags, batch, masks, sequences, tensors
+
+TYPES = de.DataType
+MIXED = {"users": TYPES.INT2, "items": TYPES.BF16, "tags": TYPES.NFP8, "tastes": TYPES.INT8}
+SHAPES = [(1, 4), (7, 4), (1000, 4), (3, 0), (1, 0), (0, 0)]  # batch size and longest bag
+WITH_TORCH_ALONE = """
+import sys
+sys.modules.update(dict.fromkeys(["distembed", "distembed_kernels", "numba", "fbgemm_gpu"]))
+import torch
+program = torch.export.load("model.pt2")
+if sys.argv[1] == "compiled":
+    torch.set_num_threads(2)  # an error thrown inside a parallel region would end the process
+    model = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program))
+else:
+    model = program.module()
+good, bad = torch.load("cases.pt")
+for arguments in bad:
+    try:
+        model(*arguments)
+    except RuntimeError:
+        continue
+    sys.exit(f"accepted {arguments}")
+for arguments, expected in good:
+    torch.testing.assert_close(model(*arguments), expected)
+"""
+
+
+def plain(features):
+    parts = features.values(), features.lengths(), features.weights_or_none()
+    return tuple(part for part in parts if part is not None)
+
+
+def bad_batches():
+    """Of one bag per key; the first table has 23 rows."""
+    ones = torch.ones(4, dtype=torch.int64)
+    wrong_ids = [(torch.tensor([bad, 0, 0, 0]), ones) for bad in (23, -1, 2**32 + 2)]
+    return [*wrong_ids, *((ones * 0, torch.tensor(n)) for n in ([1, 1, 1, 0], [1, 1, 1, 2], [2, -1, 2, 1]))]
+
+
+def exported(model, example, path, portable):
+    de.export(model, example, path / "model.pt2", portable=portable)
+    return torch.export.load(path / "model.pt2")
+
+
+def two_by_two(model):
+    return de.plan(model, de.Topology(2), sharding=dict.fromkeys(MIXED, de.Grid([2], [3], [[0, 1], [1, 0]])))
+
+
+@pytest.mark.parametrize("how", ["loaded", pytest.param("compiled", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("remap", ["array", pytest.param("hash", marks=pytest.mark.slow)])
+def test_a_portable_int4_pruned_dlrm_runs_with_torch_alone(tmp_path, how, remap):
+    small = de.quantize(Dlrm(), TYPES.INT4, keep=masks(), remap=remap)
+    de.export(small, (torch.randn(4, 3), batch(4)), tmp_path / "model.pt2")
+    inputs = [(torch.randn(size, 3), batch(size, longest)) for size, longest in SHAPES]
+    good = [((dense, plain(sparse)), small(dense, sparse)) for dense, sparse in inputs]
+    torch.save((good, [(torch.ones(1, 3), sparse) for sparse in bad_batches()]), tmp_path / "cases.pt")
+    done = subprocess.run(
+        [sys.executable, "-c", WITH_TORCH_ALONE, how], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("portable", [True, False])
+@pytest.mark.parametrize("kind", ["weighted", "sequence"])
+def test_a_multi_device_program_matches_eager_and_refuses_bad_batches(tmp_path, portable, kind):
+    weighted = kind == "weighted"
+    small = de.quantize(bags(True) if weighted else sequences(), MIXED, keep=masks(), remap="hash")
+    spread = de.shard_for_inference(small, ["cpu", "cpu"], two_by_two(small))
+    program = exported(spread, (batch(1, 1, weighted),), tmp_path, portable)
+    assert ("distembed.merge_pooled_embeddings" in str(program.graph)) != portable
+    module = program.module()
+    for size, longest in SHAPES:
+        features = batch(size, longest, weighted)
+        torch.testing.assert_close(module(plain(features)), tensors(small(features)))
+    for sparse in bad_batches():
+        with pytest.raises(RuntimeError, match=r"outside .*table|lengths are negative"):
+            module((*sparse, torch.ones(4)) if weighted else sparse)
+
+
+@pytest.mark.parametrize("devices", [["cpu", "meta"], ["meta", "meta"]])
+def test_a_fast_export_on_meta_devices_holds_the_merge_op(tmp_path, devices):
+    spread = de.shard_for_inference(de.quantize(Dlrm()), devices)
+    program = exported(spread, (torch.ones(4, 3), batch(4)), tmp_path, portable=False)
+    (merge,) = program.graph.find_nodes(
+        op="call_function", target=torch.ops.distembed.merge_pooled_embeddings.default
+    )
+    assert isinstance(merge.meta["val"].shape[0], torch.SymInt)
+    assert merge.meta["val"].device.type == devices[0]
+
+
+@pytest.mark.parametrize("portable", [True, False])
+def test_a_float_sharded_model_exports_with_its_key_order_on_record(tmp_path, portable):
+    model, keys = de.shard(bags(device="meta")), ["tag", "extra", "user", "history", "item"]
+    de.export(model, (batch(4, keys=keys),), tmp_path / "model.pt2", portable=portable)
+    files, features = {"distembed.json": ""}, batch(6, keys=keys)
+    module = torch.export.load(tmp_path / "model.pt2", extra_files=files).module()
+    with torch.no_grad():
+        torch.testing.assert_close(module(plain(features)), model(features).values())
+    record = {"version": 1, "portable": portable, "batches": {"[0]": {"keys": keys, "weighted": False}}}
+    assert json.loads(files["distembed.json"]) == record
+
+
+def test_the_file_holds_a_tied_table_once_and_not_the_memory_behind_the_example(tmp_path):
+    class Both(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pooled = de.EmbeddingBagCollection([de.EmbeddingBagConfig(60_000, 16, "item")])
+            self.sequence = de.EmbeddingCollection([de.EmbeddingConfig(60_000, 16, "item")])
+            de.share_tables(self.pooled, self.sequence)
+
+        def forward(self, inputs):
+            return self.pooled(inputs["ids"]), self.sequence(inputs["ids"])
+
+    ids = torch.zeros(10**6, dtype=torch.int64)[:3]
+    example = {"ids": de.KeyedJaggedTensor(["item"], ids, lengths=torch.tensor([1, 2]))}
+    de.export(de.quantize(Both()), (example,), tmp_path / "model.pt2")
+    assert 1.2e6 < (tmp_path / "model.pt2").stat().st_size < 1.4e6
+
+
+def test_what_cannot_be_exported_is_refused_and_the_old_file_stays(tmp_path, monkeypatch):
+    (path := tmp_path / "model.pt2").write_text("old")
+    model = de.EmbeddingBagCollection([de.EmbeddingBagConfig(5, 16, "tag")])
+    features = batch(2, keys=["tag"])
+    variable = de.KeyedJaggedTensor(
+        ["tag"], features.values(), None, features.lengths(), stride_per_key_per_rank=[[2]]
+    )
+    with pytest.raises(de.InputError, match="variable batch"):
+        de.export(model, (variable,), path)
+    with pytest.raises(de.InputError, match=r"'tag' .* is missing"):
+        de.export(model, (batch(2, keys=["user"]),), path)
+    with pytest.raises(TypeError, match="expected a tuple"):
+        de.export(model, features, path)
+
+    def fill_the_disk(program, file, **options):
+        file.write(b"half")
+        raise OSError("no space left")
+
+    monkeypatch.setattr(torch.export, "save", fill_the_disk)
+    with pytest.raises(OSError, match="no space"):
+        de.export(model, (features,), path)
+    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("model.pt2", "old")]
+
+
+def test_a_quantised_model_compiles():
+    small = de.quantize(Dlrm(), keep=masks())
+    compiled, arguments = (
+        torch.compile(small, backend="aot_eager", fullgraph=True),
+        (torch.ones(4, 3), batch(4)),
+    )
+    torch.testing.assert_close(compiled(*arguments), small(*arguments))

@@ -1,0 +1,69 @@
+"""A small model with every kind of lookup, and batches for it."""
+
+import torch
+from torch import nn
+
+import distembed as de
+
+ROWS = {"user": 23, "item": 40, "history": 40, "tag": 3}
+
+
+def bag_configs():
+    return [
+        de.EmbeddingBagConfig(23, 16, "users", feature_names=["user"]),
+        de.EmbeddingBagConfig(
+            40, 13, "items", feature_names=["item", "history"], pooling=de.PoolingType.MEAN
+        ),
+        de.EmbeddingBagConfig(3, 9, "tags", feature_names=["tag"]),
+        de.EmbeddingBagConfig(23, 10, "tastes", feature_names=["user"]),
+    ]
+
+
+def bags(weighted=False, device=None):
+    return de.EmbeddingBagCollection(bag_configs(), is_weighted=weighted, device=device, seed=1)
+
+
+def sequences():
+    configs = [
+        de.EmbeddingConfig(c.num_embeddings, c.embedding_dim, c.name, feature_names=c.feature_names)
+        for c in bag_configs()
+    ]
+    return de.EmbeddingCollection(configs, seed=1)
+
+
+class Dlrm(nn.Module):
+    def __init__(self, device=None):
+        super().__init__()
+        self.sparse = bags(device=device)
+        self.bottom, self.top = nn.Linear(3, 8), nn.Linear(8 + 61, 1)
+
+    def forward(self, dense, sparse):
+        return self.top(torch.cat([self.bottom(dense).relu(), self.sparse(sparse).values()], 1))[:, 0]
+
+
+def batch(size, longest=4, weighted=False, keys=tuple(ROWS), seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(longest + 1, (len(keys), size), generator=generator)
+    counts = lengths.sum(1).tolist()
+    ids = [
+        torch.randint(ROWS.get(key, 999), (n,), generator=generator)
+        for key, n in zip(keys, counts, strict=True)
+    ]
+    weights = torch.randn(sum(counts), generator=generator) if weighted else None
+    return de.KeyedJaggedTensor(list(keys), torch.cat(ids), weights, lengths.flatten())
+
+
+def masks():
+    """Two tables that read one key are pruned differently, and one table is left whole."""
+    return {
+        "users": torch.arange(23) % 3 > 0,
+        "tastes": torch.arange(23) > 17,
+        "items": torch.arange(40) % 2 == 0,
+    }
+
+
+def tensors(result):
+    """A collection's result as the exported program gives it."""
+    if isinstance(result, dict):
+        return {key: (jagged.values(), jagged.lengths()) for key, jagged in result.items()}
+    return result if isinstance(result, torch.Tensor) else result.values()
