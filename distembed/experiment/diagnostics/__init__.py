@@ -1,0 +1,1 @@
+"""What `distembed doctor` checks and `distembed bench` times. Needs only the run-time dependencies."""

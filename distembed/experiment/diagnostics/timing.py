@@ -1,0 +1,130 @@
+"""Times our module and plain torch in turn, on the same tables and batches."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import distembed as de
+from distembed.experiment.diagnostics.workloads import Workload
+
+_BATCHES = 4
+_FEWEST_ROUNDS = 3
+
+
+class Result(NamedTuple):
+    """Median seconds per batch, and the bytes that a batch must move."""
+
+    forward: float
+    step: float  # forward, backward and update
+    update: float
+    torch_forward: float
+    torch_step: float
+    forward_bytes: float  # a row read per id
+    update_bytes: float  # each distinct row read and written, and each bag's gradient read
+
+
+def _seconds(device: torch.device, function: Callable[[Any], object], inputs: Sequence[Any]) -> float:
+    """Per input. As in training, the host may run ahead of a GPU until the last."""
+    module = torch.get_device_module(device)
+    module.synchronize(device)
+    started = time.perf_counter()
+    for each in inputs:
+        function(each)
+    module.synchronize(device)
+    return (time.perf_counter() - started) / len(inputs)
+
+
+def copy_bandwidth(device: torch.device, size: int) -> float:
+    """Bytes read and written per second, at best, in copying `size` bytes."""
+    source = torch.ones(size // 4, device=device)
+    target = torch.zeros_like(source)
+    return 2 * source.nbytes / min(_seconds(device, target.copy_, [source] * 4) for _ in range(3))
+
+
+class _Plain:
+    """`F.embedding_bag` with sparse gradients, and torch's Adagrad."""
+
+    def __init__(self, weights: list[Tensor], grad: Tensor) -> None:
+        self.weights, self.grad = [weight.requires_grad_() for weight in weights], grad
+        self.optimizer = torch.optim.Adagrad(self.weights, lr=0.01)
+
+    def forward(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        parts = zip(batch[0], self.weights, batch[1], strict=True)
+        return torch.cat([F.embedding_bag(*part, mode="sum", sparse=True) for part in parts], 1)
+
+    def step(self, batch: tuple[Tensor, Tensor]) -> None:
+        self.forward(batch).backward(self.grad)
+        with torch.sparse.check_sparse_tensor_invariants(False):  # saying so silences a warning
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class _Ours:
+    def __init__(self, workload: Workload, rows: int, grad: Tensor) -> None:
+        self.names, self.grad = [f"t{t}" for t in range(workload.tables)], grad
+        configs = [
+            de.EmbeddingBagConfig(
+                name=name, num_embeddings=rows, embedding_dim=workload.width, feature_names=[name]
+            )
+            for name in self.names
+        ]
+        self.model = de.shard(
+            de.EmbeddingBagCollection(configs, device=torch.device("meta")), device=grad.device
+        )
+        self.optimizer = de.optim.RowWiseAdagrad(self.model, lr=0.01)
+
+    def weights(self) -> list[Tensor]:
+        state = de.full_state_dict(self.model)
+        return [
+            state.pop(f"embedding_bags.{name}.weight").to(self.grad.device, copy=True) for name in self.names
+        ]
+
+    def forward(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        return self.model(
+            de.KeyedJaggedTensor(self.names, batch[0].view(-1), lengths=batch[1].view(-1))
+        ).values()
+
+    def update(self, _: object = None) -> None:
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def step(self, batch: tuple[Tensor, Tensor]) -> None:
+        self.forward(batch).backward(self.grad)
+        self.update()
+
+
+def measure(workload: Workload, rows: int, batch: int, device: torch.device, seconds: float) -> Result:
+    batches = workload.batches(rows, batch, _BATCHES, device)
+    started = [(ids, lengths.cumsum(1) - lengths) for ids, lengths in batches]  # torch takes offsets
+    grad = torch.randn(batch, workload.tables * workload.width, device=device)
+    ours = _Ours(workload, rows, grad)
+    plain = _Plain(ours.weights(), grad)
+    with torch.no_grad():
+        found, expected = ours.forward(batches[0]), plain.forward(started[0])
+        torch.testing.assert_close(found, expected, rtol=0, atol=2e-3 * float(expected.abs().max()))
+    ours.step(batches[0])  # compiles
+    plain.step(started[0])
+
+    times, deadline = defaultdict(list), time.perf_counter() + seconds
+    while len(times["step"]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+        times["forward"].append(_seconds(device, ours.forward, batches))
+        with torch.no_grad():
+            times["torch_forward"].append(_seconds(device, plain.forward, started))
+        times["step"].append(_seconds(device, ours.step, batches))
+        times["torch_step"].append(_seconds(device, plain.step, started))
+        ours.forward(batches[0]).backward(grad)
+        times["update"].append(_seconds(device, ours.update, [None]))
+
+    ids, row_bytes = batches[0][0], 4 * workload.width
+    distinct = sum(len(line.unique()) for line in ids)
+    return Result(
+        **{name: statistics.median(values) for name, values in times.items()},
+        forward_bytes=ids.numel() * row_bytes,
+        update_bytes=2 * distinct * row_bytes + grad.nbytes,
+    )
