@@ -11,7 +11,7 @@ _HOMES = {
     "modules": "EmbeddingBagCollection EmbeddingCollection full_state_dict load_full_state_dict "
     "shard share_tables",
     "checkpoint": "load save",
-    "inference": "export quantize shard_for_inference",
+    "inference": "export keep_masks quantize shard_for_inference",
     "inference.shared": "quantize_shared_embeddings",
     "interop": "from_torchrec",
 }

@@ -12,6 +12,7 @@ from distembed.engine.ranks import Ranks
 from distembed.planning import Placement, Plan
 from distembed.storage.initial import Initial
 from distembed.storage.resident import ResidentRows
+from distembed.storage.rows import Rows
 
 CHUNK_BYTES = 32 * 2**20
 
@@ -22,7 +23,7 @@ class Shard:
     cell: int  # position in `Plan.shards`; 0 for a replica
     rows: range
     columns: range
-    storage: ResidentRows
+    storage: Rows
 
 
 @dataclass(eq=False)
@@ -65,8 +66,9 @@ class ShardedTable:
     def allocate(self, initialise: bool) -> None:
         for cell, shard in enumerate(self.plan.shards(self.name)):
             if shard.rank == self.ranks.rank:
-                initial = self.initial if initialise else None
-                storage = ResidentRows(shard.rows, shard.columns, self.dtype, self.ranks.device, initial)
+                storage = ResidentRows(shard.rows, shard.columns, self.dtype, self.ranks.device)
+                if initialise:
+                    storage.reset(self.initial)
                 number = 0 if self.placement.replicated else cell
                 self.shards.append(Shard(self.name, number, shard.rows, shard.columns, storage))
 
