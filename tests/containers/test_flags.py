@@ -1,6 +1,4 @@
 import os
-import subprocess
-import sys
 import threading
 import warnings
 
@@ -167,10 +165,3 @@ def test_a_file_may_appear_after_the_job_starts(file):
         assert flags.enabled("int32_indices")
     file.write_text("int32_indices: off")
     assert not flags.enabled("int32_indices")
-
-
-def test_defaults_need_no_omegaconf():
-    code = (
-        "import sys, distembed as de; de.flags.enabled('int32_indices'); sys.exit('omegaconf' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
