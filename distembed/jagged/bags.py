@@ -48,7 +48,7 @@ class Bags(Container):
 
     def _derive(self) -> Tensor:
         if self._lengths is not None:
-            derived = offsets_of(self._lengths)
+            derived = offsets_of(self._lengths.flatten())
         elif self._offsets is not None:
             derived = self._offsets.diff()
         else:
@@ -97,9 +97,9 @@ class Bags(Container):
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
-    """[bags] → [bags + 1]. int32 stays int32; narrower types would wrap, so they become int64."""
-    sums = lengths.reshape(-1).cumsum(0, dtype=torch.int32 if lengths.dtype == torch.int32 else None)
-    return torch.cat([sums.new_zeros(1), sums])
+    """[..., bags] → [..., bags + 1]. int32 stays int32; narrower types would wrap, so they become int64."""
+    sums = lengths.cumsum(-1, dtype=torch.int32 if lengths.dtype == torch.int32 else None)
+    return torch.nn.functional.pad(sums, (1, 0))
 
 
 def no_bags(

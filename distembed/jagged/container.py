@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 Device = torch.device | str | int
+Entry = TypeVar("Entry")
 
 
 class Container:
@@ -88,10 +89,10 @@ def prefix_sums(sizes: Sequence[int]) -> list[int]:
     return sums
 
 
-def position(positions: dict[str, int], key: str) -> int:
-    if key not in positions:
-        raise KeyError(f"no key {key!r} among {list(positions)}")
-    return positions[key]
+def find(entries: dict[str, Entry], key: str) -> Entry:
+    if key not in entries:
+        raise KeyError(f"no key {key!r} among {list(entries)}")
+    return entries[key]
 
 
 def braces(title: str, entries: Sequence[str]) -> str:

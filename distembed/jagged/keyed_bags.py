@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 
 from distembed.errors import InputError
 from distembed.jagged.bags import Bags
-from distembed.jagged.container import prefix_sums
+from distembed.jagged.container import find, prefix_sums
 
 
 class KeyedBags(Bags):
@@ -20,6 +20,7 @@ class KeyedBags(Bags):
 
     _FIELDS = ("values", "weights", "lengths", "offsets", "inverse")
     _inverse: Tensor | None
+    _spans: dict[str, list[int]] | None = None  # where each key's ids and bags start and end, once asked for
 
     def __init__(
         self,
@@ -132,7 +133,7 @@ class KeyedBags(Bags):
     def _count_ids(self) -> list[int]:
         if not self._keys:
             return []
-        lengths, strides = self.lengths().reshape(-1).long(), self.stride_per_key()
+        lengths, strides = self.lengths().reshape(-1), self.stride_per_key()
         if self._strides is None and sum(strides) == lengths.numel():
             sums = lengths.view(len(strides), strides[0]).sum(1)
         elif is_compiling() or (
@@ -146,9 +147,12 @@ class KeyedBags(Bags):
             )
         if is_compiling():
             return sums.tolist()
-        zero = lengths.new_zeros(1)
-        start = zero if self._offsets is None else torch.cat([self._offsets.reshape(-1)[:1], zero])[:1]
-        *counts, shortest, first = torch.cat([sums, torch.cat([lengths, zero]).amin(0, True), start]).tolist()
+        if not lengths.numel():
+            return [0] * len(strides)
+        start = sums.new_zeros(1) if self._offsets is None else self._offsets.reshape(-1)[:1]
+        *counts, shortest, first = torch.cat(
+            [sums, lengths.amin(0, keepdim=True), start]
+        ).tolist()  # one wait
         if shortest < 0:
             raise InputError(f"bag {int(lengths.argmin())} has length {shortest}, expected 0 or more")
         if first != 0:
@@ -175,5 +179,11 @@ class KeyedBags(Bags):
         return self
 
     def unsync(self) -> Self:
-        self._length_per_key = None
+        self._length_per_key = self._spans = None
         return self
+
+    def _span(self, key: str) -> list[int]:
+        if self._spans is None:
+            ids, bags = self.offset_per_key(), self.lengths_offset_per_key()
+            self._spans = {name: ids[at : at + 2] + bags[at : at + 2] for at, name in enumerate(self._keys)}
+        return find(self._spans, key)

@@ -7,10 +7,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from distembed.errors import InputError
 from distembed.jagged.bags import joined, no_bags, no_bags_like, offsets_of
-from distembed.jagged.container import Device, braces, position, prefix_sums, register
+from distembed.jagged.container import Device, braces, find, prefix_sums, register
 from distembed.jagged.jagged_tensor import JaggedTensor
 from distembed.jagged.keyed_bags import KeyedBags
 
@@ -131,7 +132,7 @@ class KeyedJaggedTensor(KeyedBags):
         self._copy_tensors(kjt, non_blocking, inverse=inverse)
         self._inverse_keys, self._stride = inverse_keys, kjt.stride()
         self._strides = kjt.stride_per_key_per_rank() if kjt.variable_stride_per_key() else None
-        self._length_per_key = kjt.length_per_key_or_none()
+        self._length_per_key, self._spans = kjt.length_per_key_or_none(), None
         return self
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
@@ -183,12 +184,21 @@ class KeyedJaggedTensor(KeyedBags):
         )
 
     def __getitem__(self, key: str) -> JaggedTensor:
-        return self._parts([position(self.index_per_key(), key), 1])[1]
+        if is_compiling():  # a slice would need the bounds that the graph does not know yet
+            return self._parts([find(self.index_per_key(), key), 1])[1]
+        start, end, first_bag, last_bag = self._span(key)
+        weights = None if self._weights is None else self._weights[start:end]
+        return JaggedTensor(self._values[start:end], weights, self.lengths().flatten()[first_bag:last_bag])
 
     def to_dict(self, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
         parts = self._parts([1] * len(self._keys))
-        for part in parts if compute_offsets else ():
-            part._offsets = offsets_of(part.lengths())
+        if compute_offsets and parts:
+            if self._strides is None:
+                offsets = list(offsets_of(self.lengths().reshape(len(parts), self.stride())).unbind())
+            else:
+                offsets = [offsets_of(part.lengths()) for part in parts]
+            for part, own in zip(parts, offsets, strict=True):
+                part._offsets = own
         return dict(zip(self._keys, parts, strict=True))
 
     def split(self, segments: list[int]) -> list[KeyedJaggedTensor]:

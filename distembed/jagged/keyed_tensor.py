@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from distembed.errors import InputError
-from distembed.jagged.container import Container, braces, position, prefix_sums, register
+from distembed.jagged.container import Container, braces, find, prefix_sums, register
 
 
 class KeyedTensor(Container):
@@ -18,6 +19,7 @@ class KeyedTensor(Container):
     """
 
     _FIELDS = ("values",)
+    _spans: dict[str, tuple[int, int]] | None = None  # each key's start and length, once a key is asked for
 
     def __init__(
         self,
@@ -74,9 +76,14 @@ class KeyedTensor(Container):
             )
 
     def __getitem__(self, key: str) -> Tensor:
-        self._check()
-        index, lengths = position(self._key_indices(), key), self._length_per_key
-        return self._values.narrow(self._key_dim, sum(lengths[:index]), lengths[index])
+        spans = None if is_compiling() else self._spans
+        if spans is None:
+            self._check()
+            starts, lengths = self.offset_per_key(), self._length_per_key
+            spans = {name: (starts[index], lengths[index]) for index, name in enumerate(self._keys)}
+            if not is_compiling():
+                self._spans = spans
+        return self._values.narrow(self._key_dim, *find(spans, key))
 
     def to_dict(self) -> dict[str, Tensor]:
         """One view per key. Its backward pass is one concatenation, so prefer it to indexing key by key."""
@@ -89,13 +96,9 @@ class KeyedTensor(Container):
         dims = [keyed.key_dim() for keyed in keyed_tensors]
         if len(set(dims)) != 1:
             raise InputError(f"the KeyedTensors have key_dim {dims}, expected one or more that agree")
-        found = [pair for keyed in keyed_tensors for pair in keyed.to_dict().items()]
-        positions = {key: index for index, (key, _) in enumerate(found)}
+        blocks = {key: block for keyed in keyed_tensors for key, block in keyed.to_dict().items()}
         nothing = keyed_tensors[0].values().narrow(dims[0], 0, 0)
-        return [
-            torch.cat([found[position(positions, key)][1] for key in group] or [nothing], dims[0])
-            for group in groups
-        ]
+        return [torch.cat([find(blocks, key) for key in group] or [nothing], dims[0]) for group in groups]
 
     @staticmethod
     def regroup_as_dict(

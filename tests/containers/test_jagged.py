@@ -175,9 +175,20 @@ def test_a_copy_that_does_not_fit_changes_nothing():
 
 def test_a_copy_renews_what_was_derived():
     target, source = batch().sync(), batch((0, 1, 2, 2))
-    target.offsets()
+    assert target.offsets()[2] == len(target["a"].values()) == 3
     assert target.copy_(source).offsets().tolist() == [0, 0, 1, 3, 5]
     assert target.length_per_key() == [1, 4]
+    assert target["a"].values().tolist() == [0]
+
+
+def test_a_batch_of_no_samples_has_every_method():
+    nothing = torch.empty(0, dtype=torch.long)
+    empty = KeyedJaggedTensor(["a", "b"], nothing, lengths=nothing)
+    assert empty.length_per_key() == [0, 0]
+    assert empty.permute([1]).split([1])[0]["b"].to_dense() == []
+    assert empty.to_dict()["a"].offsets().tolist() == [0]
+    assert empty["a"].to_padded_dense().shape == (0, 0)
+    assert empty.permute([]).to_dict() == {}
 
 
 def use_every_container(features):
