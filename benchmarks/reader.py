@@ -71,7 +71,7 @@ def read(path: Path) -> tuple[np.ndarray, np.ndarray, float, float]:
     from distembed.experiment.data import DataConfig, open_data
 
     idle, start = peak_mebibytes(), clock()
-    data = open_data(DataConfig(path=str(path), format="criteo", min_count=2, max_vocabulary=100_000), seed=0)
+    data = open_data(DataConfig(path=str(path), format="criteo", max_vocabulary=100_000), seed=0)
     opened = clock()
     rows = sum(len(batch.labels) for split in data.rows for batch in data.batches(split, 4096))
     assert rows == sum(data.rows.values())

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import getpass
 import os
 import shutil
 import tempfile
+import threading
 import uuid
 import weakref
 from collections.abc import Callable
@@ -15,6 +15,8 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 from distembed.experiment.data.errors import DataError
+
+_sweeping = threading.Lock()
 
 
 class SharedFolder:
@@ -25,7 +27,7 @@ class SharedFolder:
         self.path = root / key / "rows"
         if cache_dir is None:
             lease = FileLock(root / f"{key}.{uuid.uuid4().hex}.lease", thread_local=False)
-            with _guard(root):
+            with _sweeping, FileLock(root / "guard"):
                 lease.acquire()
                 _sweep(root)
             weakref.finalize(self, _release, root, lease, os.getpid())
@@ -55,18 +57,17 @@ def _temporary_root() -> Path:
     return root
 
 
-@functools.cache
-def _guard(root: Path) -> BaseFileLock:
-    """One re-entrant lock, since the garbage collector may release a folder while it is held."""
-    return FileLock(root / "guard")
-
-
 def _release(root: Path, lease: BaseFileLock, owner: int) -> None:
-    if os.getpid() == owner:
-        lease.release()
-        if root.exists():
-            with _guard(root):
+    if os.getpid() != owner:
+        return
+    lease.release()
+    # The garbage collector may call this in the middle of a sweep, which it must not wait for.
+    if root.exists() and _sweeping.acquire(blocking=False):
+        try:
+            with FileLock(root / "guard"):
                 _sweep(root)
+        finally:
+            _sweeping.release()
 
 
 def _sweep(root: Path) -> None:

@@ -49,7 +49,7 @@ class DataConfig:
     test_fraction: float = 0.2
     validation_fraction: float = 0.1  # of the rows that are not test rows
 
-    min_count: int = 1  # rarer values share the row of unseen values
+    min_count: int = 2  # rarer values share the row of unseen values, and so train it
     max_vocabulary: int = 250_000  # a column with more distinct values is hashed
     hash_rows: int = 1_000_000
     table_rows: dict[str, int] = field(default_factory=dict)
@@ -100,6 +100,8 @@ def _check_generated(config: DataConfig) -> None:
 
 
 def _check_files(config: DataConfig) -> None:
+    if config.generated != GeneratedConfig():
+        raise DataError("data.generated is set, but the rows come from data.path: remove one of them")
     if config.label is None:
         raise DataError("data.label is not set: name the column to predict, as in data.label=click")
     if (config.split == "time") != (config.time is not None):

@@ -21,7 +21,9 @@ def find_files(pattern: str | Path) -> list[Path]:
         if path.is_file():
             return [path]
         if path.is_dir():
-            below = (file for file in path.rglob("*") if not file.is_dir())
+            below = (
+                file for file in path.rglob("*") if file.is_file() or not file.exists()
+            )  # or a dead link
             files = [
                 file for file in below if not any(map(_NOT_DATA.fullmatch, file.relative_to(path).parts))
             ]

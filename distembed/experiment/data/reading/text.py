@@ -37,7 +37,9 @@ class _Reader:
         _, text = next(texts, (1, ""))
         self.layout = layout = find_layout(text, path, wanted, config)
         self.blank, self.wrapped = Tally(), Tally()
-        self._path = path
+        self._path, self._header = path, ""
+        if layout.header_line is not None and len(layout.names) > 1:
+            self._header = "\n" + text[text.rfind("\n", 0, layout.start - 1) + 1 : layout.start]
         self._places = locate(wanted, layout.names, path, layout.header_line)
         rest = chain([(text.count("\n", 0, layout.start) + 1, text[layout.start :])], texts)
         self._texts = in_order(lambda block: (*block, self._regular(*block)), rest)
@@ -49,6 +51,7 @@ class _Reader:
         last = 1, ""
         for line, text, regular in self._texts:
             last = line, text
+            self._refuse_second_header(line, text)
             if regular:
                 yield regular
                 continue
@@ -110,6 +113,11 @@ class _Reader:
             return DataError.at(self._path, f"the row ends before this column: {cause}", line, names[found])
         cause += f"; a value that holds {separator!r} needs quotes"
         return DataError.at(self._path, f"the row goes on past this column: {cause}", line, names[-1])
+
+    def _refuse_second_header(self, line: int, text: str) -> None:
+        if self._header and (at := ("\n" + text).find(self._header)) >= 0:
+            cause = "the header appears again; give the parts as separate files in a folder"
+            raise DataError.at(self._path, cause, line + text.count("\n", 0, at))
 
     def _refuse_totals(self, line: int, text: str) -> None:
         """A spreadsheet's row of sums would pass for a sample. `text` is the last block."""

@@ -1,0 +1,158 @@
+"""A broken or ambiguous file is refused in one line that names the file, line, column and cause."""
+
+import gzip
+import io
+import os
+import zipfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from distembed.experiment.data import DataConfig, DataError, open_data
+from distembed.experiment.data.config import GeneratedConfig
+from distembed.experiment.data.reading import decoding
+from tests.support.datafiles import decoded, opened, samples, write
+
+GOOD = "user,price,y\n" + "a,1.5,0\nb,2.5,1\n" * 5  # the next line is 12
+SETTINGS = {"label": "y", "sparse": ["user"], "dense": ["price"]}
+
+
+def refusal(path, **settings):
+    with pytest.raises(DataError) as caught:
+        opened(path, **{**SETTINGS, **settings})
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def zipped():
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("sheet.csv", GOOD)
+    return content.getvalue()
+
+
+FAULTS = [
+    (GOOD + "c,1\n", ", line 12, column 'y': the row ends before this column: found 2 fields, expected 3"),
+    (GOOD + "c,1,5,1\n", ", line 12, column 'y': the row goes on past this column: found 4 fields"),
+    (GOOD + "\n\nc,cheap,1\n", ", line 14, column 'price': 'cheap' is not a number"),
+    (GOOD + '"c\nd",1,1\nc,$5,1\n', ", line 14, column 'price': '$5' is not a number"),
+    ("Title\n\n" + GOOD + "c,inf,1\n", ", line 14, column 'price': 'inf' is infinite"),
+    (GOOD + "c,y,1\n", ", line 12, column 'price': 'y' is not a number"),
+    (GOOD + 'c,"2,5",1\n', ", line 12, column 'price': '2,5' is not a number with '.' as the decimal mark"),
+    (GOOD + "c,1,\n", ", line 12, column 'y': the label is missing"),
+    (GOOD + "c,1,maybe\n", ", line 12, column 'y': 'maybe' is not a number; a label is"),
+    (GOOD + "c,1,4\n", ", line 12, column 'y': the label is '4', expected 0 or 1; set data.positive_from"),
+    (GOOD + GOOD, ", line 12: the header appears again"),
+    (GOOD + '"c,1,1\nd,1,1\n', ", line 12, column 'user': a quote opens and never closes"),
+    (GOOD + '"c,1,1\nd,1,1\n"e,1,1\n', ", line 12, column 'user': text follows a closing quote"),
+    (GOOD + "Total,20,1\n", ", line 12, column 'user': the last row holds totals"),
+    ("user;price;y\n" + "a;1,250;0\nb;2;1\n" * 5, ", line 2, column 'price': '1,250' may be 1.250 or 1250"),
+    ("user;price;y\n" + "a;2;0\nb;1.250;1\n" * 5, ", line 3, column 'price': '1.250' may be 1.250 or 1250"),
+    (GOOD.replace("user", "users"), ", line 1: there is no column 'user'; did you mean 'users'?"),
+    (GOOD.partition("\n")[2], ", line 1: there is no column 'y' among 'a', '1.5', '0'; if the file has no"),
+    ("user,price,y,y\na,1,0,1\n", ", line 1, column 'y': columns 3 and 4 both have this name"),
+    (GOOD.replace("1\n", "0\n"), ", column 'y': all 7 training rows have label 0"),
+    ((GOOD + "é,1,1\n").encode() + b"\xe9,1,1\n", ", line 13: byte 0xe9 is not valid utf-8"),
+    (GOOD.encode() + b"\xe9,1,1\n" + "é,1,1\n".encode() * 3, ", line 12: byte 0xe9 is not valid utf-8"),
+    (GOOD.encode("utf-16")[:-1], ", line 11: byte 0x0a is not valid utf-16"),
+    (gzip.compress(GOOD.encode())[:-9], ": cannot be read"),
+    (b"PAR1\x15" + bytes(50), ": cannot be read"),
+    (zipped(), ": this is a zip archive or an Excel workbook"),
+    ("", ": the file is empty"),
+    ("user,price,y\n", ": the file has no rows"),
+    ("user,price,y\na,1,1\nb,1,0\n", ": 2 rows cannot be split"),
+]
+
+
+@pytest.mark.parametrize(("content", "message"), FAULTS, ids=range(len(FAULTS)))
+def test_broken_files(tmp_path, content, message):
+    path = write(tmp_path / "log.csv", content)
+    assert refusal(path).startswith(f"{path}{message}")
+
+
+def test_lines_are_counted_across_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 25)
+    path = write(tmp_path / "log.csv", (GOOD + '"c\n' + "\n" * 60 + '",1,1\n\nc,x,1\n').replace("\n", "\r\n"))
+    assert "line 75, column 'price'" in refusal(path)
+
+
+def test_parquet_faults_name_the_row(tmp_path):
+    path, table = tmp_path / "log.parquet", {"user": [1, 2] * 5, "price": [1.0] * 10, "y": [0, 1] * 5}
+    for change, message in [
+        ({"y": [0, 1] * 4 + [None, 1]}, "row 9, column 'y': the label is missing"),
+        ({"price": [[1.0]] * 10}, "row 1, column 'price': found a list"),
+        ({"user": [{"a": 1}] * 10}, "column 'user': cannot use struct"),
+    ]:
+        pq.write_table(pa.table({**table, **change}), path, row_group_size=4)
+        assert message in refusal(path)
+
+
+def test_options_settle_what_a_file_cannot(tmp_path):
+    path = write(tmp_path / "log.csv", ("user price y\n" + '"Ж 1,250 0\nb 2 1\n' * 5).encode("cp1251"))
+    for mark, sign in ((",", -1), (".", 1)):
+        options = {"separator": " ", "encoding": "cp1251", "quoting": False, "decimal": mark}
+        encoder = opened(path, **SETTINGS, **options).encoder
+        assert decoded(encoder, encoder.read(path))[0] == [['"Ж']]
+        assert samples(encoder.read(path))[0][0][0] * sign > 0
+
+
+def test_limits(tmp_path):
+    path = tmp_path / "log.csv"
+    endless = gzip.compress(GOOD.encode()) + gzip.compress(b"x" * 2**20) * 10_000
+    assert "line 12: the line is over the limit of 8,388,608" in refusal(write(path, endless))
+    assert "10,003 columns are over the limit of 10,000" in refusal(
+        write(path, GOOD.replace("\n", ",x" * 10_000 + "\n"))
+    )
+    write(path, GOOD + "a|" * 65_535 + "a,1,1\n")
+    message = "line 12, column 'user': a list of 65,536 values is over the limit of 65,535"
+    assert message in refusal(path, multi_hot={"user": "|"})
+    encoder = opened(
+        write(path, GOOD + "a|" * 65_535 + ",1,1\n"), **SETTINGS, multi_hot={"user": "|"}
+    ).encoder
+    assert len(samples(encoder.read(path))[-1][1][0]) == 65_535
+
+
+def test_paths_that_hold_no_data(tmp_path):
+    assert refusal(tmp_path).endswith("the folder holds no data files")
+    assert refusal(tmp_path / "a.csv").endswith("a.csv: no such file or folder")
+    assert refusal(tmp_path / "*.csv").endswith("no file matches")
+    os.mkfifo(tmp_path / "pipe")
+    assert "not a regular file" in refusal(tmp_path / "pipe")
+    assert refusal(tmp_path).endswith("the folder holds no data files")
+    path = write(tmp_path / "a.csv", GOOD)
+    assert "leaves nothing to train on" in refusal(path, eval_path=str(path))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"label": None}, "data.label is not set"),
+        ({"sparse": ["user", "y"]}, "data.sparse holds the label"),
+        ({"sparse": ["user", "Y"]}, "'y' and 'Y' name the same column"),
+        ({"sparse": ["user", "user"]}, "data.sparse holds 'user' twice"),
+        ({"sparse": []}, "no column of ids"),
+        ({"split": "time"}, "set both or neither"),
+        ({"split": "time", "time": "user"}, "line 2, column 'user': 'a' is not a number, nor a date"),
+        ({"format": "netflix"}, "data.format is 'netflix', expected one of 'criteo'"),
+        ({"test_fraction": 1.0}, "data.test_fraction is 1.0"),
+        ({"table_rows": {"item": 9}}, "data.table_rows.item is not one of the sparse columns"),
+        ({"multi_hot": {"user": ""}}, "expected a separator"),
+        ({"encoding": "rot13"}, "expected a text encoding"),
+        ({"generated": GeneratedConfig(samples=9)}, "data.generated is set"),
+    ],
+)
+def test_wrong_settings(tmp_path, settings, message):
+    assert message in refusal(write(tmp_path / "log.csv", GOOD), **settings)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (DataConfig(format="criteo"), "data.format is set but data.path is not"),
+        (DataConfig(generated=GeneratedConfig(rows=[5])), "expected 1 numbers"),
+        (DataConfig(generated=GeneratedConfig(samples=0)), "data.generated.samples is 0"),
+    ],
+)
+def test_wrong_settings_without_a_file(config, message):
+    with pytest.raises(DataError, match=message):
+        open_data(config, 0)
