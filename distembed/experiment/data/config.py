@@ -112,8 +112,8 @@ def _check_files(config: DataConfig) -> None:
         _within(key, getattr(config, key), least, MAX_TABLE_ROWS)
     for column, rows in config.table_rows.items():
         _within(f"table_rows.{column}", rows, 3, MAX_TABLE_ROWS)
-    for column, separator in config.multi_hot.items():
-        _expect(bool(separator), f"multi_hot.{column}", separator, "a separator, such as '|'")
+    for column, joiner in config.multi_hot.items():
+        _expect(bool(joiner), f"multi_hot.{column}", joiner, "a separator, such as '|'")
     if (separator := config.separator) is not None:
         usable = separator != "" and not set(separator) & set('"\r\n')
         _expect(usable, "separator", separator, "text without quotes or line ends")

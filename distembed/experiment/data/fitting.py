@@ -39,7 +39,7 @@ def fit(
     rows = positives = 0
     for block, training in splitter.training():
         rows += int(training.sum())
-        positives += np.count_nonzero(block_labels(block, config)[training])
+        positives += int(np.count_nonzero(block_labels(block, config)[training]))
         list(in_order(methodcaller("add", block, training), [*counters, *scalers]))
     if positives in (0, rows):
         cause = f"all {rows:,} training rows have label {int(positives > 0)}, so there is nothing to learn"

@@ -107,4 +107,4 @@ class _Decoder:
                 if len(mended) - len(mended.encode("ascii", "ignore")) >= 2 * stray:
                     raise
                 self.western, data = True, error.object
-        return codecs.charmap_decode(data, "strict", _WESTERN)[0]  # type: ignore[arg-type]
+        return codecs.charmap_decode(data, "strict", _WESTERN)[0]
