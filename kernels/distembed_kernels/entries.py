@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import tiling
 from distembed_kernels.device import bag_bounds, count_faults, search
-from distembed_kernels.launch import kernel, launch, upload
+from distembed_kernels.launch import cdiv, kernel, launch, upload
 from distembed_kernels.tiling import BAGS, FIRST, FIRST_BAG, FIRST_KEY, LINE, MEAN, ROWS, START, STRIDE
 
 BLOCK = tl.constexpr(512)  # entries per program
@@ -73,7 +72,7 @@ def expand(
     lines = (upload(walk.lines, device), len(walk.lines))
     faults = torch.zeros(1, dtype=torch.int64, device=device)
     starts = torch.zeros(walk.bags + 1, dtype=torch.int64, device=device)
-    grid = (triton.cdiv(walk.bags, BLOCK.value),)
+    grid = (cdiv(walk.bags, BLOCK.value),)
     launch(_lengths, grid, device, *lines, walk.bags, offsets, id_count, starts, faults)
     starts.cumsum_(0)
     size = (int(starts[-1]) if shared_bags else id_count) + 1
@@ -94,7 +93,7 @@ def expand(
         field(bags, torch.int64),
     )
     arguments = (*lines, walk.bags, ids, offsets, weights, first_keys, len(first_keys) - 1, size, *found)
-    launch(_expand, (triton.cdiv(size, BLOCK.value),), device, *arguments)
+    launch(_expand, (cdiv(size, BLOCK.value),), device, *arguments)
     return found
 
 

@@ -25,6 +25,11 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=sizes)
 
 
+def cdiv(count: Any, size: int) -> Any:
+    """Rounds up; `triton.cdiv` costs microseconds on the host."""
+    return (count + size - 1) // size
+
+
 def launch(
     function: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any
 ) -> None:
@@ -44,8 +49,12 @@ def launch(
 def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """A read-only copy on `device` of a small host array, cached on its content. Never waits."""
     array = values.numpy() if isinstance(values, Tensor) else values
-    # A copy per stream: only the stream that made one is sure to find it written, and not yet reused.
-    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+    stream = 0
+    if device.type == "cuda":
+        if torch.cuda.is_current_stream_capturing():  # a replay would read it after the cache has let it go
+            raise RuntimeError("distembed's kernels cannot be captured in a CUDA graph")
+        # A copy per stream: only the stream that made one is sure to find it written, and not yet reused.
+        stream = torch.cuda.current_stream(device).cuda_stream
     return _upload(array.tobytes(), array.dtype, array.shape, device, stream)
 
 

@@ -1,13 +1,11 @@
 """Sorts the tables of a call into the groups that share a Triton launch, and shapes their tiles."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 
 from distembed_kernels import segments
@@ -58,16 +56,18 @@ def group(tables: Described, content: bytes, bags: int, size: int) -> dict[Kind,
     table = found[:, segments.TABLE]
     buffer_align = np.full(len(tables), 4)
     np.gcd.at(buffer_align, table, np.gcd(found[:, segments.START], found[:, segments.STRIDE]))
-    members = defaultdict(list)
-    for t in np.unique(table).tolist():
+    numbers: dict[Kind, int] = {}
+    kinds = np.zeros(len(tables), np.int64)
+    for t in dict.fromkeys(table.tolist()):
         address, _, width, dtype = tables[t]
-        size = segments.DTYPES[dtype].itemsize
-        align = math.gcd(16 // size, address // size, width)
-        members[Kind(dtype, triton.next_power_of_2(width), align, math.gcd(buffer_align[t], align))].append(t)
-    described = np.array(tables, np.int64).reshape(-1, 4)
-    lines = as_lines(found, described[table, 1])
-    lines[:, ADDRESS], lines[:, WIDTH] = described[table, 0], described[table, 2]
-    return {kind: lines[np.isin(table, mine)] for kind, mine in members.items()}
+        item = segments.DTYPES[dtype].itemsize
+        align = math.gcd(16 // item, address // item, width)
+        kind = Kind(dtype, 1 << (width - 1).bit_length(), align, math.gcd(buffer_align[t], align))
+        kinds[t] = numbers.setdefault(kind, len(numbers))
+    described = np.array(tables, np.int64).reshape(-1, 4)[table]
+    lines = as_lines(found, described[:, 1])
+    lines[:, ADDRESS], lines[:, WIDTH] = described[:, 0], described[:, 2]
+    return {kind: lines[kinds[table] == number] for kind, number in numbers.items()}
 
 
 def joined(groups: dict[Kind, np.ndarray]) -> np.ndarray:

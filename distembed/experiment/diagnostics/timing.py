@@ -111,7 +111,8 @@ def measure(workload: Workload, rows: int, batch: int, device: torch.device, sec
     ours.step(batches[0])  # compiles
     plain.step(started[0])
 
-    times, deadline = defaultdict(list), time.perf_counter() + seconds
+    times: dict[str, list[float]] = defaultdict(list)
+    deadline = time.perf_counter() + seconds
     while len(times["step"]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
         times["forward"].append(_seconds(device, ours.forward, batches))
         with torch.no_grad():

@@ -3,13 +3,12 @@
 import functools
 
 import numpy as np
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import blocks as columns
 from distembed_kernels.device import aligned, search
-from distembed_kernels.launch import kernel, launch, upload
+from distembed_kernels.launch import cdiv, kernel, launch, upload
 from distembed_kernels.tiling import running
 
 # Columns of the device's rectangles: a first block, then which blocks join it and its first program.
@@ -48,7 +47,7 @@ def _plan(content: bytes) -> list[tuple[int, np.ndarray, int]]:
     for align, mine in ((4, ~ragged), (1, ragged)):
         if mine.any():
             sizes = blocks[first[mine], _ROWS] * blocks[first[mine], _WIDTH]
-            programs = running(triton.cdiv(sizes, align * _TILE.value))
+            programs = running(cdiv(sizes, align * _TILE.value))
             plan.append((align, np.stack([programs[:-1], first[mine], stop[mine]], 1), int(programs[-1])))
     return plan
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels.device import aligned, noise_bits, round_to_nearest
-from distembed_kernels.launch import kernel, launch
+from distembed_kernels.launch import cdiv, kernel, launch
 from distembed_kernels.segments import DTYPES
 
 
@@ -22,7 +22,7 @@ def initialise(
         "TILE": tile,
         "COLUMNS": columns,
     }
-    launch(_fill, (triton.cdiv(count, tile), triton.cdiv(width, columns)), out.device, *arguments, **options)
+    launch(_fill, (cdiv(count, tile), cdiv(width, columns)), out.device, *arguments, **options)
 
 
 @kernel

@@ -9,13 +9,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import tiling
 from distembed_kernels.device import aligned, bag_bounds, count_faults, load_floats, pointer, search
-from distembed_kernels.launch import kernel, launch, upload
+from distembed_kernels.launch import cdiv, kernel, launch, upload
 from distembed_kernels.segments import describe
 from distembed_kernels.tiling import ADDRESS, BAGS, FIRST, FIRST_BAG, LINE, MEAN, ROWS, START, STRIDE, WIDTH
 
@@ -53,11 +52,11 @@ def _plan(
         short = kind.constants(max(128, 32 * kind.align), 4 if one_hot else 2)
         short["DEPTH"] = 1 if one_hot else 4
         long = kind.constants(max(16, 4 * kind.align), 8, warps=8)  # slices of 64 bytes, a DRAM burst
-        first = tiling.running(triton.cdiv(lines[:, BAGS], short["TILE"]))
+        first = tiling.running(cdiv(lines[:, BAGS], short["TILE"]))
         lines[:, FIRST] = first[:-1] * short["TILE"]
         width = int(lines[:, WIDTH].max())
-        grid = (int(first[-1]), triton.cdiv(width, short["COLUMNS"]))
-        plan.append((lines, grid, short, triton.cdiv(width, long["COLUMNS"]), long))
+        grid = (int(first[-1]), cdiv(width, short["COLUMNS"]))
+        plan.append((lines, grid, short, cdiv(width, long["COLUMNS"]), long))
     return plan
 
 
@@ -102,10 +101,10 @@ def _pool(
     faults = bad.to(tl.int32)
     for step in range(0, longest, DEPTH):
         # Three passes, so that all the loads of one are issued before the next waits for any.
-        named = ()
+        named = ()  # type: tuple
         for k in tl.static_range(DEPTH):
             named += (tl.load(ids + start + (step + k), step + k < length, -1).to(tl.int64),)
-        terms = ()
+        terms = ()  # type: tuple
         for k in tl.static_range(DEPTH):
             good = (named[k] >= 0) & (named[k] < rows)
             faults += ((step + k < length) & ~good).to(tl.int32)

@@ -7,14 +7,13 @@ import functools
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import entries, segments, tiling
 from distembed_kernels.device import search
 from distembed_kernels.entries import BLOCK
-from distembed_kernels.launch import kernel, launch, upload
+from distembed_kernels.launch import cdiv, kernel, launch, upload
 from distembed_kernels.route import BAGS, FIRST_BAG, FIRST_PIECE, OUT_BAG, PIECES, ROW_START, ROW_STOP
 
 # Columns of the device's pieces. PLACE is a piece's place in the output.
@@ -32,7 +31,7 @@ def route(
     narrow = torch.uint8 if len(cuts) <= 2**8 else torch.int16 if len(cuts) <= 2**15 else torch.int32
     places = torch.empty_like(local, dtype=narrow)
     arguments = (upload(cuts, device), len(cuts), local, out_bags, places, size)
-    launch(_find_pieces, (triton.cdiv(size, BLOCK.value),), device, *arguments)
+    launch(_find_pieces, (cdiv(size, BLOCK.value),), device, *arguments)
     order = places.argsort(stable=True)
     out_offsets = torch.searchsorted(out_bags[order], torch.arange(bags + 1, device=device))
     order = order[: int(out_offsets[-1])]

@@ -2,14 +2,13 @@
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import entries, tiling
 from distembed_kernels.device import search
 from distembed_kernels.entries import BLOCK
-from distembed_kernels.launch import kernel, launch, upload
+from distembed_kernels.launch import cdiv, kernel, launch, upload
 from distembed_kernels.segments import TABLE
 
 
@@ -21,7 +20,7 @@ def unique(ids: Tensor, offsets: Tensor, segments: Tensor, rows: list[int]) -> t
     distinct = torch.empty_like(ids, dtype=torch.int64)
     inverse = torch.full_like(distinct, -1)
     arguments = (*runs, upload(walk.first_keys, device), len(rows), found.positions, distinct, inverse)
-    launch(_scatter, (triton.cdiv(len(ids), BLOCK.value),), device, *arguments, len(ids))
+    launch(_scatter, (cdiv(len(ids), BLOCK.value),), device, *arguments, len(ids))
     counts = runs.bounds.diff().long()
     return distinct[: int(runs.bounds[-1])], inverse, counts, found.faults
 

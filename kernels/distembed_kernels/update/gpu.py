@@ -23,7 +23,7 @@ from distembed_kernels.device import (
     pointer,
     round_stochastically,
 )
-from distembed_kernels.launch import kernel, launch, upload
+from distembed_kernels.launch import cdiv, kernel, launch, upload
 from distembed_kernels.segments import DTYPES, describe
 from distembed_kernels.update import rules
 from distembed_kernels.update.gpu_rules import step
@@ -78,22 +78,22 @@ def update(
         for like in (run, keys, found.bags, found.sources, found.scales)
     )
     arguments = (keys, order, run, count + 1, found.sources, found.scales, found.bags)
-    grid = (triton.cdiv(count + 1, entries.BLOCK.value),)
+    grid = (cdiv(count + 1, entries.BLOCK.value),)
     launch(arrange, grid, device, *arguments, starts, run_keys, run_bags, sources, scales)
 
     widths = upload(described[:, _WIDTH], device)
     steering = (upload(described, device), upload(hyper.float(), device), upload(places.long(), device))
     slots, first = count // LONG.value, 0
     for kind, (table_count, rows, width) in kinds.items():
-        stride = triton.cdiv(width, 4) * 4
+        stride = cdiv(width, 4) * 4
         terms = (starts, sources, scales, grad, grad.new_empty(max(slots, 1), stride), stride)
         options = kind._replace(align=kind.buffer_align).constants(128, 4, warps=4)
         del options["DTYPE"], options["ALIGN"]
-        grid2 = (slots, triton.cdiv(width, options["COLUMNS"]))
+        grid2 = (slots, cdiv(width, options["COLUMNS"]))
         launch(sum_pieces, grid2, device, run, bounds, widths, first, table_count, *terms, **options)
 
         options = _options(kind, rule, measure, sums is not None)
-        grid = (min(triton.cdiv(min(count, rows), options["TILE"]), tiling.MOST_PROGRAMS),)
+        grid = (min(cdiv(min(count, rows), options["TILE"]), tiling.MOST_PROGRAMS),)
         launch(
             _update,
             grid,

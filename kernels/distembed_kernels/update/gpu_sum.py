@@ -114,14 +114,14 @@ def sum_runs(
     total = tl.full((start.shape[0], column.shape[1]), 0, tl.float32)
     for step in range(0, most, _DEPTH):
         # Three passes, so that all the loads of one are issued before the next waits for any.
-        found = ()
+        found = ()  # type: tuple
         for k in tl.static_range(_DEPTH):
             source = tl.load(sources + (start + step) + k, ~long & (step + k < count), 0)
             piece = (start // LONG + step + k).to(tl.int64) * piece_stride
             # As integers, because AMD's compiler cannot choose between two buffers' pointers.
             address = tl.where(long, pieces.to(tl.int64) + 4 * piece, grad.to(tl.int64) + 4 * source)
             found += (tl.multiple_of(address.to(grad.dtype), (4 * BUFFER_ALIGN, 4 * BUFFER_ALIGN)),)
-        loaded = ()
+        loaded = ()  # type: tuple
         for k in tl.static_range(_DEPTH):
             live = step + k < count
             scale = 1.0 if scales is None else tl.load(scales + (start + step) + k, ~long & live, 1)

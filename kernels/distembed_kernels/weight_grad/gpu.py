@@ -5,13 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import entries, tiling
 from distembed_kernels.device import aligned, load_floats, next_tile, pointer
-from distembed_kernels.launch import kernel, launch, upload
+from distembed_kernels.launch import cdiv, kernel, launch, upload
 from distembed_kernels.segments import describe
 from distembed_kernels.tiling import ADDRESS, FIRST, FIRST_KEY, LINE, ROWS, TABLE, WIDTH
 
@@ -28,7 +27,7 @@ def weight_grad(
     first = 0
     for kind, count in kinds.items():
         options = kind.constants(max(128, 32 * kind.align), 4)
-        grid = (min(triton.cdiv(len(ids), options["TILE"]), tiling.MOST_PROGRAMS),)
+        grid = (min(cdiv(len(ids), options["TILE"]), tiling.MOST_PROGRAMS),)
         launch(_dot, grid, device, lines, bounds, first, count, *fields, grad, out, **options)
         first += count
     return out
