@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from distembed.errors import PlanError
 from distembed.planning.checks import about, integers, items, known
-from distembed.planning.placement import KINDS, SSD, STRATEGIES, Grid, Host, Placement
+from distembed.planning.placement import KINDS, SSD, STRATEGIES, Grid, Host, Placement, check_choices
 from distembed.planning.topology import Topology
 from distembed.planning.workload import Demand, Workload
 
@@ -46,22 +46,15 @@ def units_of(
     for what, given in ("sharding", sharding), ("storage", storage), ("strategy", strategy), ("ranks", ranks):
         known(what, given, workload.tables, "table")
     singles = {}
-    for name, table in workload.tables.items():
+    for name in workload.tables:
+        member = Member(
+            name, workload.demand(name, topology.world_size), strategy.get(name), storage.get(name)
+        )
         with about(f"table {name!r}"):
-            kind, how = _word(sharding.get(name)), strategy.get(name)
             allowed = _allowed(ranks[name], topology) if name in ranks else None
-            grid = kind if isinstance(kind, Grid) else Grid((), (), ((0,),))
-            placement = Placement(  # checks the grid against the table, and the other two choices
-                table.rows,
-                table.columns,
-                *grid.parts(),
-                strategy=STRATEGIES[0] if how is None else how,
-                storage=storage.get(name),
-            )
-            placement.check_ranks(topology.world_size)
-            _check_ranks(kind, allowed, topology)
-        member = Member(name, Demand(table, workload.batch_size, topology.world_size), how, storage.get(name))
-        singles[name] = Unit((member,), kind, allowed)
+            singles[name] = Unit((member,), _word(sharding.get(name)), allowed)
+            _check_choices(member, singles[name].sharding, topology)
+            _check_ranks(singles[name].sharding, allowed, topology)
 
     groups = {name: [name] for name in singles}
     for names in items("together", together):
@@ -78,6 +71,14 @@ def _word(kind: Any) -> str | Grid | None:
     if not isinstance(word, Grid | None):
         known("sharding", [word if isinstance(word, str) else repr(word)], KINDS, "kind")
     return word
+
+
+def _check_choices(member: Member, kind: str | Grid | None, topology: Topology) -> None:
+    check_choices(STRATEGIES[0] if member.strategy is None else member.strategy, member.storage)
+    if isinstance(kind, Grid):
+        cuts, ranks = (tuple(kind.row_cuts), tuple(kind.column_cuts)), tuple(map(tuple, kind.ranks))
+        table = member.demand.table
+        Placement(table.rows, table.columns, *cuts, ranks).check_ranks(topology.world_size)
 
 
 def _allowed(ranks: Sequence[int], topology: Topology) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ A step runs in phases that end in collectives, so it takes the sum over phases o
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,13 +37,15 @@ PAGE = 4096  # and a disk in pages
 class Cells(NamedTuple):
     demand: np.ndarray  # [6, cells], from Demand.within
     width: Amount
-    high: Amount  # the grid's row blocks
-    across: Amount  # and column blocks
-    gather: Amount  # whether pooled features fetch distinct rows
-    summed: Amount  # under node_reduce, the cells of this column block in this node; otherwise 0
-    neighbours: Amount  # ranks in the owner's node, itself included
     cache_rows: Amount
     tier: type[SSD | Host] | None
+    high: Amount = 1  # the grid's row blocks
+    across: Amount = 1  # and column blocks
+    gather: Amount = 0  # whether pooled features fetch distinct rows
+    summed: Amount = 0  # under node_reduce, the cells of this column block in this node; otherwise 0
+    neighbours: Amount = 1  # ranks in the owner's node, itself included
+    near_partners: Amount = 0  # other owners of these rows, in this node
+    far_partners: Amount = 0  # and in other nodes
 
 
 @dataclass
@@ -51,21 +53,22 @@ class Cost:
     # On the owner.
     work: dict[str, Work]  # by phase
     memory: dict[str, Amount]  # device bytes: weights, state, cache, buffers
-    host: Amount
-    ssd: Amount
     ids_looked_up: Amount
     lookup_bytes: Amount
+    named_bytes: Amount  # what `lookup_bytes` would be if no rank dropped its repeated ids
+    update_bytes_sent: Amount
     extras: Amount
     # On every rank.
-    asking: Work = field(default_factory=dict)
-    asking_memory: Amount = 0
+    asking: Work
+    asking_memory: Amount
     # Between the owner and one rank, in bytes; gradients go back as large as the outputs.
-    ids_asked: Amount = 0
-    weights_asked: Amount = 0
-    sums_returned: Amount = 0
-    rows_returned: Amount = 0
-    # From the owner in `step()`.
-    update_bytes_sent: Amount = 0
+    ids_asked: Amount
+    weights_asked: Amount
+    sums_returned: Amount
+    rows_returned: Amount
+    # Bytes behind the owner's cache.
+    host: Amount = 0
+    ssd: Amount = 0
 
 
 def seconds(work: Work, rates: Rates) -> Amount:
@@ -85,118 +88,102 @@ def reserve(workload: Workload, topology: Topology) -> int:
     return 4 * workload.dense_bytes + (topology.device_memory or 0) // 10
 
 
-def cell_cost(cells: Cells, demand: Demand, workload: Workload, topology: Topology) -> Cost:
+def cell_cost(cells: Cells, demand: Demand, workload: Workload, world: int) -> Cost:
+    """Cells that `world` ranks ask."""
     _, share, pooled_distinct, sequence_distinct, _, touched = cells.demand
-    world, width, table = topology.world_size, cells.width, demand.table
-    vector, wire = 4 * width, workload.value_size * width
+    table, width = demand.table, cells.width
+    stored, vector, wire = table.element_size * width, 4 * width, workload.value_size * width
     pooled_ids, sequence_ids = demand.pooled_ids * share, demand.sequence_ids * share
 
     # What one rank asks for: bags to pool here, or distinct rows to pool or expand there.
     gather = cells.gather * (world > 1)
     direct = 1 - gather
     bags, bag_ids = direct * demand.bags, direct * pooled_ids
-    fetched = gather * pooled_distinct + sequence_distinct
-    fetched_for = gather * pooled_ids + sequence_ids
+    fetched, fetched_for = gather * pooled_distinct + sequence_distinct, gather * pooled_ids + sequence_ids
     ids_asked = workload.index_size * (bags + bag_ids + fetched)
     weights_asked = 4 * direct * demand.weighted_ids * share
     asked = ids_asked + weights_asked
     served, replies = world * (bag_ids + fetched), world * (bags + fetched)
-
-    near, far = cells.neighbours - 1, world - cells.neighbours
-    reduced = (cells.summed > 0) * (world > 1) * bags
-    merged = reduced / np.maximum(cells.summed, 1)  # this cell's part of the node's sum
-    each_way = asked + 2 * wire * (bags - reduced + fetched)
-    exchange = {
-        "intra_node_byte": near * each_way + 2 * wire * reduced * (world - world / cells.neighbours),
-        "inter_node_byte": far * (each_way + 2 * wire * merged),
-        "copied_byte": 4 * vector * world * reduced,
-    }
     lookup = {
         "segment": world * demand.features,
-        "moved_id": served + world * bags,
-        "read_byte": served * _padded(width * table.element_size, LINE),
+        "moved_id": served + replies,
+        "read_byte": served * _padded(stored, LINE),
         "copied_byte": replies * vector,
     }
-    row = width * table.element_size + table.state_size(width)
-    update = {"sorted_id": served, "read_byte": served * _padded(vector, LINE), "written_byte": touched * row}
+
+    reduced = (cells.summed > 0) * (world > 1) * bags
+    merged = reduced / np.maximum(cells.summed, 1)  # this cell's part of the node's sum
+    traded = asked + 2 * wire * (bags - reduced + fetched)
+    exchange = {
+        "intra_node_byte": (cells.neighbours - 1) * (traded + 2 * wire * reduced * world / cells.neighbours),
+        "inter_node_byte": (world - cells.neighbours) * (traded + 2 * wire * merged),
+        "copied_byte": 4 * vector * world * reduced,
+    }
 
     # A rule that needs whole-row sums adds up each row's gradient, then trades sums with its other owners.
     rounds = NEEDS[table.rule].rounds * (cells.across > 1)
     summing = np.minimum(rounds, 1)
-    sums = 12 * rounds * touched * (cells.across - 1)
-    inside = (
-        np.minimum(1, near / np.maximum(cells.across - 1, 1)) * (cells.high == 1) if topology.nodes > 1 else 1
-    )
-    update["sorted_id"] = served + summing * (served + (rounds + 1) * touched)
-    update["copied_byte"] = summing * (rounds + 2) * touched * vector
-    update["intra_node_byte"], update["inter_node_byte"] = sums * inside, sums * (1 - inside)
+    sums = 4 * (rounds + summing) * touched
+    row = stored + table.state_size(width)
+    update = {
+        "sorted_id": served + summing * (2 * served + (rounds + 1) * touched),
+        "read_byte": served * _padded(vector, LINE) + rounds * touched * row,
+        "written_byte": touched * row,
+        "copied_byte": summing * (rounds + 3) * touched * vector,
+        "intra_node_byte": sums * cells.near_partners,
+        "inter_node_byte": sums * cells.far_partners,
+    }
 
     received = bags - reduced + merged + fetched
     outputs = (demand.bags / cells.high + sequence_ids) * vector
-    exchanged = world > 1 or fetched > 0
-    buffers = exchanged * (world * asked + (2 * replies + 2 * world * reduced) * vector)
+    asking = {
+        "segment": demand.features,
+        "moved_id": bags + bag_ids * (1 + (cells.high > 1)) + fetched + fetched_for,
+        "sorted_id": 2 * fetched_for / cells.across,
+        "read_byte": 2 * fetched_for * _padded(vector, LINE),
+        "copied_byte": 2 * ((received + 2 * fetched) * vector + outputs),
+    }
+    buffers = world * asked + 2 * (replies + world * reduced) * vector + summing * touched * vector
     cost = Cost(
         work={"lookup": lookup, "exchange": exchange, "update": update},
-        memory={"buffers": buffers + SORT_SPACE * served + summing * touched * vector},
-        host=0,
-        ssd=0,
+        memory={"buffers": buffers + SORT_SPACE * served},
         ids_looked_up=served,
-        lookup_bytes=served * width * table.element_size,
-        extras=GATHER * (gather > 0) * table.pooled | NODE_REDUCE * (reduced > 0) | ROW_SUMS * summing,
-        asking={
-            "segment": demand.features,
-            "moved_id": bags + bag_ids * (1 + (cells.high > 1)) + fetched + fetched_for,
-            "sorted_id": 2 * fetched_for / cells.across,
-            "read_byte": 2 * fetched_for * _padded(vector, LINE),
-            "copied_byte": 2 * (received * vector + outputs),
-        },
-        asking_memory=exchanged * (asked + 2 * received * vector) + 2 * outputs + SORT_SPACE * fetched_for,
+        lookup_bytes=served * stored,
+        named_bytes=world * (pooled_ids + sequence_ids) * stored,
+        extras=GATHER * gather * table.pooled | NODE_REDUCE * (reduced > 0) | ROW_SUMS * summing,
+        asking=asking,
+        asking_memory=(world > 1) * (asked + 2 * (received * vector + outputs)) + SORT_SPACE * fetched_for,
         ids_asked=ids_asked,
         weights_asked=weights_asked,
         sums_returned=bags * wire,
         rows_returned=fetched * wire,
-        update_bytes_sent=sums,
+        update_bytes_sent=sums * (cells.near_partners + cells.far_partners),
     )
     return _with_storage(cost, cells, demand, served)
 
 
-def replica_cost(cache_rows: int, tier: type[SSD | Host] | None, demand: Demand, topology: Topology) -> Cost:
-    """What each rank pays for its copy: local lookups, then one gradient summed over all ranks."""
-    table, world = demand.table, topology.world_size
-    whole = demand.below[:, -1:]
+def replica_cost(
+    cache_rows: int, tier: type[SSD | Host] | None, demand: Demand, workload: Workload, topology: Topology
+) -> Cost:
+    """What each rank pays for its copy: it asks only itself, and then all ranks sum their gradients."""
+    whole, world, vector = demand.below[:, -1:], topology.world_size, 4 * demand.table.columns
+    cost = cell_cost(Cells(whole, demand.table.columns, cache_rows, tier), demand, workload, 1)
     *_, mine, touched = whole
-    ids, vector = demand.pooled_ids + demand.sequence_ids, 4 * table.columns
-    outputs = (demand.bags + demand.sequence_ids) * vector
-    row = table.columns * table.element_size
-    summed = 2 * touched * vector * (world - 1) / world  # a ring all-reduce
-    sent = 8 * mine * (world - 1) + summed
+    sent = (world - 1) * (8 * mine + 2 * touched * vector / world)  # distinct ids, then a ring all-reduce
     far = (topology.nodes - 1) / max(world - 1, 1)  # rings cross between nodes once per node
-    lookup = {
-        "segment": demand.features,
-        "moved_id": ids + demand.bags,
-        "read_byte": ids * _padded(row, LINE),
-        "copied_byte": 2 * outputs,
-    }
-    update = {
-        "sorted_id": 2 * ids + world * mine + touched,
-        "read_byte": ids * _padded(vector, LINE),
-        "written_byte": touched * (row + table.state_size(table.columns)),
-        "copied_byte": (2 * mine + 3 * touched) * vector,
+    summing = {
+        "sorted_id": 2 * cost.ids_looked_up + (world + 2) * mine + touched,
+        "copied_byte": 3 * (mine + touched) * vector,
         "intra_node_byte": sent * (1 - far),
         "inter_node_byte": sent * far,
     }
-    buffers = 2 * outputs + SORT_SPACE * (ids + world * mine) + (mine + touched) * vector
-    cost = Cost(
-        work={"lookup": lookup, "exchange": {}, "update": update},
-        memory={"buffers": buffers},
-        host=0,
-        ssd=0,
-        ids_looked_up=ids,
-        lookup_bytes=ids * row,
-        extras=REPLICAS,
-        update_bytes_sent=sent,
+    for phase, more in ("lookup", cost.asking), ("update", summing):
+        cost.work[phase] |= {rate: cost.work[phase].get(rate, 0) + amount for rate, amount in more.items()}
+    cost.memory["buffers"] += cost.asking_memory + SORT_SPACE * world * mine + (mine + touched) * vector
+    nothing = dict.fromkeys(
+        ("asking_memory", "ids_asked", "weights_asked", "sums_returned", "rows_returned"), 0
     )
-    return _with_storage(cost, Cells(whole, table.columns, 1, 1, 0, 0, 1, cache_rows, tier), demand, ids)
+    return replace(cost, extras=REPLICAS, asking={}, update_bytes_sent=sent, **nothing)
 
 
 def _with_storage(cost: Cost, cells: Cells, demand: Demand, served: Amount) -> Cost:
@@ -230,24 +217,28 @@ def placement_cost(
     placement: Placement, demand: Demand, workload: Workload, topology: Topology
 ) -> tuple[np.ndarray, Cost]:
     """Each shard's rank, and the costs of the shards in that order."""
-    storage, local = placement.storage, topology.local_world_size
+    storage, world, local = placement.storage, topology.world_size, topology.local_world_size
     cache_rows, tier = (storage.cache_rows, type(storage)) if storage else (0, None)
     if placement.replicated:
-        return np.arange(topology.world_size), replica_cost(cache_rows, tier, demand, topology)
+        return np.arange(world), replica_cost(cache_rows, tier, demand, workload, topology)
     grid = np.array(placement.ranks)
     high, across = grid.shape
-    ranks, columns = grid.ravel(), np.tile(np.arange(across), high)
+    ranks, (rows, columns) = grid.ravel(), np.divmod(np.arange(grid.size), across)
     nodes = ranks // local
-    sums = nodes * across + columns
+    relays = nodes * across + columns
     cells = Cells(
-        demand=demand.within(np.array(placement.row_edges)).repeat(across, axis=1),
-        width=np.diff(placement.column_edges)[columns],
-        high=high,
-        across=across,
+        demand.within(np.array(placement.row_edges))[:, rows],
+        np.diff(placement.column_edges)[columns],
+        cache_rows,
+        tier,
+        high,
+        across,
         gather=int(placement.strategy == "gather"),
-        summed=np.bincount(sums)[sums] if placement.strategy == "node_reduce" else 0,
-        neighbours=np.minimum(local, topology.world_size - nodes * local),
-        cache_rows=cache_rows,
-        tier=tier,
+        summed=np.bincount(relays)[relays] if placement.strategy == "node_reduce" else 0,
+        neighbours=np.minimum(local, world - nodes * local),
     )
-    return ranks, cell_cost(cells, demand, workload, topology)
+    if across > 1:
+        owners = np.unique(rows * world + ranks)  # of each row block, counted once
+        near = np.bincount(owners // world * world + owners % world // local)[rows * world + nodes]
+        cells = cells._replace(near_partners=near - 1, far_partners=np.bincount(owners // world)[rows] - near)
+    return ranks, cell_cost(cells, demand, workload, world)

@@ -13,7 +13,7 @@ from distembed.planning.placement import Placement
 from distembed.planning.rates import Rates
 from distembed.planning.topology import Topology
 from distembed.planning.traffic import Traffic
-from distembed.planning.workload import Demand, Workload
+from distembed.planning.workload import Workload
 
 MEMORY = ("weights", "state", "cache", "buffers", "reserve")
 
@@ -25,13 +25,13 @@ class Shards(NamedTuple):
     memory: np.ndarray  # device bytes of rows and state, or of their cache
     host: np.ndarray
     seconds: np.ndarray  # on the owner, over all phases
-    lookup_bytes: np.ndarray
 
 
 class Estimate:
     """Figures for one step. Every array has an entry per rank.
 
-    `counters` has the names of `module.stats()`, and `lookup_bytes`: the bytes of the rows that a rank reads.
+    `counters` has the names of `module.stats()`, and two more: `lookup_bytes`, of the rows that a rank reads,
+    and `named_bytes`, which it would read if no ids were deduplicated.
     """
 
     def __init__(self, placements: dict[str, Placement], workload: Workload, topology: Topology) -> None:
@@ -40,14 +40,14 @@ class Estimate:
         self.memory = {part: np.zeros(world) for part in MEMORY}
         self.memory["reserve"] += reserve(workload, topology)
         self.host, self.ssd = np.zeros(world), np.zeros(world)
-        self.counters = {name: np.zeros(world) for name in ("ids_looked_up", "lookup_bytes")}
+        self.counters = {name: np.zeros(world) for name in ("ids_looked_up", "lookup_bytes", "named_bytes")}
         self.work: dict[str, dict[str, np.ndarray]] = {
             phase: defaultdict(partial(np.zeros, world)) for phase in ("route and merge", *PHASES)
         }
         self.tables: dict[str, Shards] = {}
         extras, traffic = 0, Traffic(topology)
         for name, placement in placements.items():
-            demand = Demand(workload.tables[name], workload.batch_size, world)
+            demand = workload.demand(name, world)
             ranks, cost = placement_cost(placement, demand, workload, topology)
             self.tables[name] = self._add(ranks, cost)
             traffic.add(placement, workload.tables[name], ranks, cost)
@@ -77,9 +77,9 @@ class Estimate:
     def step_seconds(self, rates: Rates | None = None) -> float:
         return float(sum(times.max() for times in self.phase_seconds(rates).values()))
 
-    def imbalance(self) -> float:
+    def imbalance(self, counter: str = "lookup_bytes") -> float:
         """The bytes that the busiest rank looks up, over the mean."""
-        read = self.counters["lookup_bytes"]
+        read = self.counters[counter]
         return float(read.max() / read.mean()) if read.any() else 1.0
 
     def _add(self, ranks: np.ndarray, cost: Cost) -> Shards:
@@ -96,8 +96,9 @@ class Estimate:
             (self.ssd, cost.ssd),
             (self.counters["ids_looked_up"], cost.ids_looked_up),
             (self.counters["lookup_bytes"], cost.lookup_bytes),
+            (self.counters["named_bytes"], cost.named_bytes),
         ):
             np.add.at(totals, ranks, amount + each)
         held = cost.memory["weights"] + cost.memory["state"] + cost.memory["cache"]
         busy = sum(seconds(work, self.topology.rates) for work in cost.work.values())
-        return Shards(ranks, held + each, cost.host + each, busy + each, cost.lookup_bytes + each)
+        return Shards(ranks, held + each, cost.host + each, busy + each)

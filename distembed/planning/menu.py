@@ -17,10 +17,10 @@ from distembed.planning.shapes import BALANCES, Shape, column_edges, row_edges, 
 from distembed.planning.topology import Topology
 from distembed.planning.workload import ROWS, WORLD_DISTINCT, Workload
 
-# A load is a vector: seconds in each phase and bytes in each memory on the owner, then seconds and device
-# bytes on every rank.
-TIMES, DEVICE, HOST = slice(len(PHASES)), len(PHASES), len(PHASES) + 1
-OWNER, SHARED_TIME, SHARED_DEVICE = slice(HOST + 1), HOST + 1, HOST + 2
+# A load is a vector. On the owner: seconds in each phase, bytes of the rows that the batch names, and bytes in
+# each memory. Then, on every rank: seconds and device bytes.
+NAMED, DEVICE, HOST, SHARED_TIME, SHARED_DEVICE = range(len(PHASES), len(PHASES) + 5)
+TIMES, OWNER = slice(NAMED), slice(SHARED_TIME)
 
 # A spilled table's cache starts with room for this many steps' rows: the one in flight, the one being
 # prefetched, and as much again for batches larger than the mean.
@@ -42,6 +42,7 @@ class Options:
     def __init__(self, options: list[Option], nodes: int) -> None:
         self.list = options
         self.high, self.across, per_node = np.array([option.shape[1:] for option in options]).T
+        self.one_node = per_node == self.high * self.across
         self.strategy = np.array([option.strategy for option in options])
         self.summed = np.where(
             self.high > 1, np.where(per_node, per_node, np.maximum(self.high / nodes, 1)), 1
@@ -124,7 +125,7 @@ class Menu:
     def _price_replica(self, member: Member) -> tuple[np.ndarray, ...]:
         cache_rows = _cache_rows(member, member.demand.below[:, -1:])
         tier = member.storage and type(member.storage)
-        cost = replica_cost(int(cache_rows[0]), tier, member.demand, self.topology)
+        cost = replica_cost(int(cache_rows[0]), tier, member.demand, self.workload, self.topology)
         load = self._load(cost, (1,))
         return load * self.topology.world_size, load, np.array([cost.extras]), cache_rows
 
@@ -143,25 +144,29 @@ class Menu:
     ) -> Cost:
         options = self._grids
         strategy = member.strategy or options.strategy[which]
+        across, local = options.across[which], self.topology.local_world_size
+        near = (across - 1) * (options.one_node[which] | (self.topology.nodes == 1))
         cells = Cells(
             blocks,
             widths,
+            cache_rows,
+            member.storage and type(member.storage),
             options.high[which],
-            options.across[which],
+            across,
             gather=1 * (strategy == "gather"),
             summed=options.summed[which] * (strategy == "node_reduce"),
-            neighbours=self.topology.local_world_size,
-            cache_rows=cache_rows,
-            tier=member.storage and type(member.storage),
+            neighbours=local,
+            near_partners=near,
+            far_partners=across - 1 - near,
         )
-        return cell_cost(cells, member.demand, self.workload, self.topology)
+        return cell_cost(cells, member.demand, self.workload, self.topology.world_size)
 
     def _load(self, cost: Cost, shape: tuple[int, ...]) -> np.ndarray:
         rates, load = self.topology.rates, np.empty((*shape, SHARED_DEVICE + 1))
         for place, phase in enumerate(PHASES):
             load[..., place] = seconds(cost.work[phase], rates)
         load[..., DEVICE] = sum(cost.memory.values()) + cost.host * (self.topology.device == "cpu")
-        load[..., HOST] = cost.host
+        load[..., NAMED], load[..., HOST] = cost.named_bytes, cost.host
         load[..., SHARED_TIME], load[..., SHARED_DEVICE] = seconds(cost.asking, rates), cost.asking_memory
         return load
 

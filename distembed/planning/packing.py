@@ -13,6 +13,8 @@ from distembed.planning.topology import Topology
 
 MOST_MOVABLE = 16  # cells of one unit; those of larger grids are too small and too alike to be worth trading
 TRADES_TRIED_PER_RANK = 20_000
+# Balancing the lookups as they are before deduplication keeps a plan even when ids repeat less than predicted.
+NAMED_WEIGHT = 0.05
 PATIENCE = 6  # busiest ranks that may turn out to have no good trade
 
 
@@ -40,12 +42,12 @@ class Packing:
         )  # no rank does better
         fullness = np.minimum(self.floor[DEVICE:] / np.maximum([self.room, self.host_room], 1), 1)
         time = self.floor[TIMES].sum()
-        self.weights = np.concatenate([self.floor[TIMES], time * (1e-3 + 2 * fullness**8)])
+        self.weights = np.r_[self.floor[TIMES], time * NAMED_WEIGHT, time * (1e-3 + 2 * fullness**8)]
         self.overflow_price = 1e3 * time / self.floor[DEVICE]
 
         self.loads = np.zeros((topology.world_size, HOST + 1))
         self.ranks = [np.empty(0, int)] * len(menus)
-        sizes = (heaviest / self.floor) @ (self.weights + time * np.r_[0 * self.floor[TIMES], fullness])
+        sizes = (heaviest / self.floor) @ (self.weights + time * np.r_[np.zeros(DEVICE), fullness])
         freedom = [self._freedom(unit) for unit in range(len(menus))]
         for unit in np.lexsort((-sizes, freedom)):
             self._place(unit)
@@ -112,7 +114,7 @@ class Packing:
         self.ranks = list(self.ranks)
         for unit, ranks in zip(units, np.split(where, np.cumsum(counts)), strict=False):
             self.ranks[unit] = ranks
-        if self.score > before[0]:
+        if (self.overflow, self.seconds / 1.002) > before[0]:
             _, self.loads, self.ranks = before
         return self
 

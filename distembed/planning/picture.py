@@ -33,7 +33,7 @@ th{text-align:left;font-weight:600;border-bottom:1px solid #9aa3b2}th,td{padding
 box-shadow:inset -1px 0 #fff}
 i{display:inline-block;width:11px;height:11px;margin-right:5px;vertical-align:-1px}p i{margin-left:12px}
 svg{display:block}
-.small{background:#d9cfbd}.buffers{background:#aab2c0}
+.small{background:#6f7887}.buffers{background:#aab2c0}
 .fixed{background:repeating-linear-gradient(135deg,#c9ced8 0 3px,#eef0f4 3px 6px)}
 """
 
@@ -48,7 +48,9 @@ class Block(NamedTuple):
 def picture(placements: dict[str, Placement], workload: Workload, estimate: Estimate) -> str:
     # Steps of the golden angle keep neighbouring tables' hues apart.
     hues = {name: round(210 + 137.508 * place) % 360 for place, name in enumerate(placements)}
-    colours = "".join(f".h{hue}{{background:hsl({hue} 62% 76%)}}" for hue in sorted(set(hues.values())))
+    colours = "".join(
+        f".h{hue}{{background:hsl({hue} 62% {68 + hue % 3 * 8}%)}}" for hue in sorted(set(hues.values()))
+    )
     (_, title), *facts = summary(placements, workload, estimate).items()
     limit = "the fullest rank" if estimate.topology.device_memory is None else "the device"
     lines = [
@@ -62,7 +64,8 @@ def picture(placements: dict[str, Placement], workload: Workload, estimate: Esti
         '<i class="small"></i>small shards<i class="buffers"></i>buffers',
         '<i class="fixed"></i>reserve, or work that every rank has</p><table>',
         '<tr><th class="n">rank</th><th class="wide">memory</th><th></th>',
-        '<th class="wide">predicted time</th><th></th><th class="n">looked up</th><th class="n">sent</th></tr>',
+        '<th class="wide">predicted time</th><th></th>',
+        '<th class="n">looked up</th><th class="n">sent</th></tr>',
         *_ranks(placements, estimate, hues),
         '</table><h2>Tables</h2><table class="tables"><tr><th>cuts</th>',
         *(f"<th{_aligned(heading)}>{heading}</th>" for heading in TABLE_HEADINGS),

@@ -65,9 +65,6 @@ class Grid:
             )
         settle(self, row_cuts=row_cuts, column_cuts=column_cuts, ranks=ranks)
 
-    def parts(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[tuple[int, ...], ...]]:
-        return tuple(self.row_cuts), tuple(self.column_cuts), tuple(map(tuple, self.ranks))
-
 
 class Shard(NamedTuple):
     rank: int
@@ -92,10 +89,7 @@ class Placement:
 
     def __post_init__(self) -> None:
         settle(self, rows=integer("rows", self.rows, 1), columns=integer("columns", self.columns, 1))
-        if self.strategy not in STRATEGIES:
-            raise PlanError(f"the strategy is {self.strategy!r}, expected one of {', '.join(STRATEGIES)}")
-        if not isinstance(self.storage, SSD | Host | None):
-            raise PlanError(f"the storage is {self.storage!r}, expected distembed.SSD or distembed.Host")
+        check_choices(self.strategy, self.storage)
         if not isinstance(self.replicated, bool):
             raise PlanError(f"replicated is {self.replicated!r}, expected true or false")
         if self.replicated:
@@ -129,6 +123,13 @@ class Placement:
             for rows, owners in zip(pairwise(self.row_edges), self.ranks, strict=True)
             for columns, rank in zip(pairwise(self.column_edges), owners, strict=True)
         ]
+
+
+def check_choices(strategy: object, storage: object) -> None:
+    if strategy not in STRATEGIES:
+        raise PlanError(f"the strategy is {strategy!r}, expected one of {', '.join(STRATEGIES)}")
+    if not isinstance(storage, SSD | Host | None):
+        raise PlanError(f"the storage is {storage!r}, expected distembed.SSD or distembed.Host")
 
 
 def _cuts(what: str, values: Sequence[int]) -> tuple[int, ...]:

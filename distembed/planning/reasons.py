@@ -22,6 +22,8 @@ def reason(packing: Packing, unit: int, member: Member) -> str:
         parts.append(f"kept with {', '.join(others[:3])}{', ...' * (len(others) > 3)}")
     if option.balance != "rows" and member.demand.table.skew:
         parts.append(f"row cuts even out the sampled {option.balance}")
+    elif option.shape.high > 1 and not member.demand.table.skew and not isinstance(menu.unit.sharding, Grid):
+        parts.append("equal row ranges, as no ids were sampled")
     if option is not REPLICATE and menu.topology.world_size > 1:
         parts.append(_why_strategy(menu, choice, member))
     if member.spilled:
@@ -49,12 +51,12 @@ def _why_shape(menu: Menu, choice: int, packing: Packing) -> str:
     share = menu.worst[whole, TIMES].sum() / max(packing.loads[:, TIMES].sum(1).mean(), 1e-15)
     memory = menu.worst[wholes, DEVICE].min()
     if option.shape.kind == "table_wise":
-        return f"fits whole, with {share:.0%} of a mean rank's work"
+        return f"fits whole, with {words.percent(share)} of a mean rank's work"
     if memory > packing.room:
         return f"whole it needs {words.size(memory)}, and a device has room for {words.size(packing.room)}"
     if share < 1 and memory > packing.room - packing.loads[:, DEVICE].min():
         return f"cut so that its {words.size(memory)} packs beside the other tables"
-    return f"cut to even out the ranks: whole it is {share:.0%} of a mean rank's work"
+    return f"cut to even out the ranks: whole it is {words.percent(share)} of a mean rank's work"
 
 
 def _why_strategy(menu: Menu, choice: int, member: Member) -> str:
@@ -72,4 +74,5 @@ def _why_strategy(menu: Menu, choice: int, member: Member) -> str:
     rival = rivals[int(np.argmin(price[rivals]))]
     if price[rival] <= price[choice]:
         return ""
-    return f"{option.strategy} costs {price[choice] / price[rival]:.0%} of {menu.options[rival].strategy}"
+    part = words.percent(price[choice] / price[rival])
+    return f"{option.strategy} takes {part} of the time of {menu.options[rival].strategy}"

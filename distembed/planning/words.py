@@ -30,5 +30,9 @@ def spans(ranks: Iterable[int], most: int = 6) -> str:
     return ",".join(words) if len(words) <= most else f"{','.join(words[: most - 2])},... ({len(ordered)})"
 
 
+def percent(part: float) -> str:
+    return f"{part:,.0%}" if part >= 0.01 else "under 1%"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -77,6 +77,15 @@ class Workload:
     def collections(self) -> int:
         return len({use.collection for table in self.tables.values() for use in table.uses})
 
+    def demand(self, name: str, world_size: int) -> Demand:
+        if (name, world_size) not in self._demands:
+            self._demands[name, world_size] = Demand(self.tables[name], self.batch_size, world_size)
+        return self._demands[name, world_size]
+
+    @cached_property
+    def _demands(self) -> dict[tuple[str, int], Demand]:
+        return {}
+
 
 # Lines of `Demand.within`: what falls in a range of rows in one step.
 ROWS, SHARE, POOLED_DISTINCT, SEQUENCE_DISTINCT, RANK_DISTINCT, WORLD_DISTINCT = range(6)
