@@ -1,49 +1,148 @@
 """Whole tables in and out of a model, sharded or not."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from copy import copy, deepcopy
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from distembed.engine import transfer
 from distembed.engine.handle import TableHandle
+from distembed.engine.table import ShardedTable
 from distembed.errors import CheckpointError
+from distembed.modules.wrapped import is_dtensor, laid_out_like, plain_names, ranks_of
 
 
-def read_rows(collection: Any, table: str, start: int, stop: int) -> Tensor:
-    """Whole rows, on the CPU of every rank. A collective if the collection is sharded."""
+def read_rows(collection: Any, table: str, start: int, stop: int, part: str = "weight") -> Tensor:
+    """Whole rows of the weights, or of the optimizer's `first` or `second` moment, on the CPU of every rank.
+
+    A collective if the collection is sharded.
+    """
     module = collection.tables[table]
     if isinstance(module, TableHandle):
-        return module.table.read(start, stop)
-    return module.weight[start:stop].detach().cpu()
+        return _gather(module.table, range(start, stop), part)
+    if part != "weight":
+        raise ValueError(f"table {table!r} is not sharded, so it holds no optimizer state")
+    weight = module.weight.detach()
+    return (weight.full_tensor() if is_dtensor(weight) else weight)[start:stop].cpu()
 
 
-def _handles(model: nn.Module) -> dict[str, TableHandle]:
-    modules = model.named_modules(remove_duplicate=False)
-    return {f"{path}.weight": module for path, module in modules if isinstance(module, TableHandle)}
+def _gather(table: ShardedTable, rows: range, part: str) -> Tensor:
+    axes, dtype = 2, table.dtype
+    if part != "weight":  # a rank with no shard cannot tell which moments there are
+        mine = [shard.storage.parts[part].dim() for shard in table.shards if part in shard.storage.parts]
+        axes, dtype = max(table.ranks.all_gather_json(max(mine, default=0))), torch.float32
+        if not axes:
+            raise ValueError(f"the optimizer of table {table.name!r} keeps no {part} moment")
+    out = torch.empty((len(rows), table.placement.columns)[:axes], dtype=dtype, device="cpu")
+    return transfer.read(table, part, rows, out)
+
+
+def _sharded_tables(model: nn.Module) -> dict[str, ShardedTable]:
+    """By key in the bare model."""
+    plain, modules = plain_names(model), model.named_modules(remove_duplicate=False)
+    return {plain(f"{path}.weight"): each.table for path, each in modules if isinstance(each, TableHandle)}
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """What the unsharded model's `state_dict()` would hold, as CPU tensors on every rank."""
-    model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-    handles, state = _handles(model), {}
+    """What the bare, unsharded model's `state_dict()` would hold, as CPU tensors on every rank. A collective."""
+    plain, tables = plain_names(model), _sharded_tables(model)
+    whole = {
+        each: _gather(each, range(each.placement.rows), "weight") for each in dict.fromkeys(tables.values())
+    }
+    state = {}
     for key, value in model.state_dict().items():
-        if key in handles:
-            table = handles[key].table
-            state[key] = torch.cat([table.read(*chunk) for chunk in table.chunks()])
+        if (name := plain(key)) in tables:
+            state[name] = whole[tables[name]]
+        elif isinstance(value, Tensor):
+            if value.is_meta:
+                raise CheckpointError(f"{name} is on the meta device; shard or materialise the model first")
+            state[name] = (value.full_tensor() if is_dtensor(value) else value).to("cpu", copy=True)  # type: ignore[attr-defined]
         else:
-            value = value.full_tensor() if hasattr(value, "full_tensor") else value
-            state[key] = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+            state[name] = deepcopy(value)
     return state
 
 
 def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
-    """The inverse of `full_state_dict`."""
-    model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-    handles = _handles(model)
-    for key, handle in handles.items():
-        if key not in state or state[key].shape != (handle.num_embeddings, handle.embedding_dim):
-            raise CheckpointError(f"{key} is missing or has the wrong shape")
-    model.load_state_dict({**state, **{key: handle.weight for key, handle in handles.items()}})
-    for key, handle in handles.items():
-        handle.table.write(0, state[key].detach())
+    """The inverse of `full_state_dict`; every rank passes the whole state. Values are cast to the model's dtypes.
+
+    If it does not suit the model on some rank, all raise `CheckpointError` and nothing has changed.
+    """
+    plain, tables, ranks = plain_names(model), _sharded_tables(model), ranks_of(model)
+    own, dense = model.state_dict(), {}
+    with ranks.together():
+        if not isinstance(state, Mapping):
+            raise CheckpointError(f"the state is a {type(state).__name__}, expected a dict of tensors")
+        check_names("entry", [plain(key) for key in own], state, "the state")
+        for key, mine in own.items():
+            name = plain(key)
+            value = state[name]
+            if (
+                isinstance(mine, Tensor)
+                and not name.endswith("_extra_state")
+                and not nn.parameter.is_lazy(mine)
+            ):
+                _check_whole(name, mine, value)
+                value = laid_out_like(mine, partial(_cut, value)) if is_dtensor(mine) else value
+            if name not in tables:
+                dense[key] = value
+    with ExitStack() as undo:
+        with ranks.together():
+            load_dense(model, own, dense, undo)
+        undo.pop_all()
+    for table, name in {table: name for name, table in tables.items()}.items():
+        transfer.write(table.shards, "weight", state[name].detach())
+
+
+def _cut(whole: Tensor, box: tuple[range, ...]) -> Tensor:
+    return whole.detach()[tuple(slice(axis.start, axis.stop) for axis in box)]
+
+
+def _check_whole(name: str, mine: Tensor, value: Any) -> None:
+    if mine.is_meta:
+        raise CheckpointError(f"{name} is on the meta device; shard or materialise the model first")
+    if type(value) not in (Tensor, nn.Parameter) or value.is_meta or value.layout != mine.layout:
+        found = f"{value.layout} tensor on {value.device}" if type(value) is Tensor else type(value).__name__
+        raise CheckpointError(f"{name} is a {found} in the state, expected a whole tensor with values")
+    check_entry(name, (tuple(mine.shape),), (tuple(value.shape),), "the state")
+
+
+def check_names(noun: str, own: Collection[str], given: Collection[str], source: str) -> None:
+    missing, unknown = sorted(set(own) - set(given)), sorted(set(given) - set(own), key=str)
+    faults = [f"lacks the model's {noun} {_some(missing)}"] if missing else []
+    faults += [f"has the {noun} {_some(unknown)}, which the model lacks"] if unknown else []
+    if faults:
+        raise CheckpointError(f"{source} {' and '.join(faults)}")
+
+
+def _some(names: list[str]) -> str:
+    return f"{names[0]!r} (and {len(names) - 1} more)" if names[1:] else repr(names[0])
+
+
+def check_entry(name: str, own: tuple[Any, ...], given: tuple[Any, ...], source: str) -> None:
+    if own != given:
+        mine, theirs = (" ".join(map(str, each)) for each in (own, given))
+        raise CheckpointError(f"{name} is {theirs} in {source}, but {mine} in the model")
+
+
+def load_dense(model: nn.Module, own: dict[str, Any], values: Mapping[str, Any], undo: ExitStack) -> None:
+    """Loads `values` through the model's own hooks, and leaves the rest of `own`, its `state_dict`, as it is.
+
+    Tensors were checked, but a module may still refuse its extra state, so that is tried first.
+    """
+
+    def put(entries: Mapping[str, Any]) -> None:
+        state = copy(own)  # with the modules' versions
+        state.update(entries)
+        try:
+            model.load_state_dict(state)
+        except Exception as error:
+            raise CheckpointError(f"the model refuses the state: {error}") from error
+
+    if extra := {key: value for key, value in values.items() if key.endswith("_extra_state")}:
+        undo.callback(put, {key: deepcopy(own[key]) for key in extra})
+        put(extra)
+    put(values)

@@ -87,12 +87,15 @@ class TableOptimizer(torch.optim.Optimizer):
                 raise ValueError(f"table {name!r} is listed twice")
             taken.add(name)
         group = {**self.defaults, **param_group, "tables": names, "step": 0}
-        for name in self.defaults:
-            _check_setting(name, group[name])
-        self.hyper(group, 1)
+        self.check_group(group)
         self.param_groups.append({"params": [self._handles[name].weight for name in names], **group})
         if self._rule is not None:
             self._take([self._handles[name].table for name in names])
+
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        for name in self.defaults:
+            _check_setting(name, group[name])
+        self.hyper(group, 1)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """A collective. It consumes the gradients, so a second call without a backward changes no row."""
@@ -135,9 +138,9 @@ class TableOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             group["step"] += 1
 
-    def _take(self, tables: list[ShardedTable]) -> None:
+    def _take(self, tables: list[ShardedTable], rule: int | None = None) -> None:
         """Claims `tables` and gives them fresh state; all of ours if the rule has changed."""
-        rule = self.current_rule()
+        rule = self.current_rule() if rule is None else rule
         if rule != self._rule:
             tables = list(self.tables.values())
         for plan in {id(table.plan): table.plan for table in tables}.values():

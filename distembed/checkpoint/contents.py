@@ -1,0 +1,58 @@
+"""What a model holds, under names that no wrapper or plan changes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from distembed.engine.handle import TableHandle
+from distembed.engine.ranks import Ranks
+from distembed.errors import CheckpointError
+from distembed.modules.collection import TableCollection
+from distembed.modules.wrapped import plain_names
+
+
+class Contents:
+    def __init__(self, model: nn.Module) -> None:
+        plain = plain_names(model)
+        self.model = model
+        self.state = model.state_dict()  # first, since it makes FSDP2 put its sharded parameters back
+        self.keys = {plain(key): key for key in self.state}
+        self.dense = {name: self.state[key] for name, key in self.keys.items()}
+        self.parameters = {parameter: plain(name) for name, parameter in model.named_parameters()}
+        self.tables: dict[str, Any] = {}  # a `TableHandle`, or an unsharded table's module
+        for path, collection in model.named_modules(remove_duplicate=False):
+            for name, module in collection.tables.items() if isinstance(collection, TableCollection) else ():
+                if self.tables.setdefault(name, module).weight is not module.weight:
+                    raise CheckpointError(
+                        f"two tables are named {name!r}; rename one, or tie them with distembed.share_tables"
+                    )
+                self.dense.pop(plain(f"{path}.{collection._tables_attribute}.{name}.weight"), None)
+                self.parameters[module.weight] = f"tables/{name}"
+        for key, value in self.state.items():
+            if getattr(value, "is_meta", False):
+                raise CheckpointError(f"{key} is on the meta device; shard or materialise the model first")
+
+    def describe(self, table: str) -> tuple[tuple[int, ...], Any]:
+        """The table's shape and dtype."""
+        module = self.tables[table]
+        dtype = module.table.dtype if isinstance(module, TableHandle) else module.weight.dtype
+        return (module.num_embeddings, module.embedding_dim), dtype
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model is a {type(model).__name__}, expected a torch.nn.Module after the path")
+
+
+@contextmanager
+def together(ranks: Ranks, doing: str) -> Iterator[None]:
+    """Whatever fails in the block, on any rank, is a `CheckpointError` on all."""
+    with ranks.together():
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise CheckpointError(f"cannot {doing}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,104 @@
+"""The data files: safetensors of bounded size, each with a checksum."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from distembed.checkpoint.manifest import Box
+from distembed.engine import transfer
+from distembed.engine.ranks import as_bytes
+from distembed.errors import CheckpointError
+
+# Any other dtype is stored as its bytes, along one more axis.
+CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+class Block(NamedTuple):
+    """A piece on its way to a file."""
+
+    array: str
+    box: Box
+    tensors: dict[str, Tensor]  # by part, with `rows` if only some are stored
+
+
+def stored_as(dtype: torch.dtype, shape: Iterable[int]) -> tuple[str, list[int]]:
+    return (CODES[dtype], [*shape]) if dtype in CODES else ("U8", [*shape, dtype.itemsize])
+
+
+def write_blocks(folder: Path, rank: int, blocks: Iterable[Block]) -> dict[str, Any]:
+    """Packs small blocks together. Returns this rank's share of the manifest."""
+    files: dict[str, dict[str, int]] = {}
+    pieces: list[dict[str, Any]] = []
+    waiting: dict[str, Tensor] = {}
+    size, file = 0, f"{rank}-0.safetensors"
+    for array, box, tensors in blocks:
+        name = f"{array}@{','.join(str(axis.start) for axis in box)}"
+        edges = {"start": [axis.start for axis in box], "stop": [axis.stop for axis in box]}
+        listed = len(tensors["rows"]) if "rows" in tensors else None
+        pieces.append({"array": array, **edges, "listed": listed, "file": file, "name": name})
+        waiting |= {f"{name}/{part}": values for part, values in tensors.items()}
+        size += sum(values.nbytes for values in tensors.values())
+        if size >= transfer.CHUNK_BYTES // 2:
+            files[file] = _write_tensors(folder / file, waiting)
+            waiting, size, file = {}, 0, f"{rank}-{len(files)}.safetensors"
+    if waiting:
+        files[file] = _write_tensors(folder / file, waiting)
+    return {"files": files, "pieces": pieces}
+
+
+def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """safetensors' own writer gives no checksum, and its `save` copies with the GIL held."""
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # keeps each aligned
+    header, end = {}, 0
+    for name, values in ordered:
+        code, shape = stored_as(values.dtype, values.shape)
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end + values.nbytes]}
+        end += values.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    data = [as_bytes(values.cpu().resolve_conj()).numpy().data for _, values in ordered]
+    return write_durably(path, [len(text).to_bytes(8, "little"), text, *data])
+
+
+def write_durably(path: Path, buffers: Iterable[bytes | memoryview]) -> dict[str, int]:
+    size = crc = 0
+    with open(path, "xb") as file:
+        for buffer in buffers:
+            size += file.write(buffer)
+            crc = zlib.crc32(buffer, crc)
+        file.flush()
+        os.fsync(file.fileno())
+    return {"bytes": size, "crc32": crc}
+
+
+def check_size(path: Path, size: int) -> None:
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing")
+    if (found := path.stat().st_size) != size:
+        raise CheckpointError(f"{path} is damaged: it has {found} bytes, expected {size}")
+
+
+def check_crc(path: Path, expected: int) -> None:
+    crc, buffer = 0, memoryview(bytearray(2**18))
+    with open(path, "rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            crc = zlib.crc32(buffer[:count], crc)
+    if crc != expected:
+        raise CheckpointError(f"{path} is damaged: its checksum is {crc:08x}, expected {expected:08x}")

@@ -1,0 +1,148 @@
+"""`load`: all ranks check everything, and only then does any of them change the model."""
+
+import os
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distembed.checkpoint.companions import check_companions, find_saved, state_for
+from distembed.checkpoint.contents import Contents, check_model, together
+from distembed.checkpoint.manifest import Array
+from distembed.checkpoint.reader import Reader
+from distembed.checkpoint.saving import finish_saves
+from distembed.engine.handle import TableHandle
+from distembed.engine.table import Shard
+from distembed.engine.transfer import chunks, within
+from distembed.errors import CheckpointError
+from distembed.modules.state import check_entry, check_names, load_dense
+from distembed.modules.wrapped import laid_out_like, local_box, ranks_of
+from distembed.optim.optimizer import TableOptimizer
+from distembed.optim.state import prepare_settings
+
+
+def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> Any:
+    """Restores the model, and those of the saved optimizers, schedulers and scalers that are passed.
+
+    Every rank calls it. Returns the `extra` that was saved. If the checkpoint is damaged or does not suit
+    the model, every rank raises `CheckpointError` and nothing has changed.
+    """
+    check_model(model)
+    ranks, doing = ranks_of(model), f"load {path}"
+    finish_saves(ranks, Path(path).resolve())
+    with together(ranks, doing):
+        reader, contents = Reader(path), Contents(model)
+        check_companions(optimizers, contents)
+        _check_shapes(reader, contents)
+        saved = list(zip(optimizers, find_saved(optimizers, contents, reader), strict=True))
+        reader.check(list(reader.manifest.files)[ranks.rank :: ranks.size])
+    if len(set(ranks.all_gather_json(reader.manifest.checksum))) > 1:
+        raise CheckpointError(f"the ranks see different checkpoints at {path}")
+    reader.checked.update(reader.manifest.files)  # each by some rank
+
+    settings, others = [], []
+    parts: dict[str, Sequence[str]] = dict.fromkeys(contents.tables, ("weight",))
+    with together(ranks, doing):
+        state = _dense_state(reader, contents)
+        for companion, node in saved:
+            if isinstance(companion, TableOptimizer):
+                stored = {name: reader.table(name).parts for name in companion.tables}
+                moments = {
+                    name: {p: n for p, n in each.items() if p != "weight"} for name, each in stored.items()
+                }
+                settings.append(prepare_settings(companion, reader.decode(node), moments))
+                parts |= {name: list(each) for name, each in stored.items()}
+            else:
+                others.append((companion, state_for(companion, node, contents, reader)))
+
+    # Others' code has the last word on their state, so it goes first and is undone if it objects.
+    with ExitStack() as undo:
+        with together(ranks, doing):
+            for companion, theirs in others:
+                undo.callback(companion.load_state_dict, companion.state_dict())
+                companion.load_state_dict(theirs)
+            load_dense(model, contents.state, state, undo)
+        undo.pop_all()
+    with together(ranks, f"finish loading {path}, and the model is now partly loaded"), torch.no_grad():
+        for apply in settings:
+            apply()
+        for name, module in contents.tables.items():
+            _load_table(reader, reader.table(name), module, parts[name])
+    return reader.manifest.extra
+
+
+def _check_shapes(reader: Reader, contents: Contents) -> None:
+    source = str(reader.path)
+    check_names("table", contents.tables, reader.tables, source)
+    for name, array in reader.tables.items():
+        check_entry(f"table {name!r}", contents.describe(name), (array.shape, array.dtype), source)
+    check_names("entry", contents.dense, reader.manifest.dense, source)
+    for name, own in contents.dense.items():
+        if _is_fixed(name, own):
+            node = reader.manifest.dense[name]
+            if not isinstance(node, dict) or "tensor" not in node:
+                raise CheckpointError(f"{name} is a tensor in the model, but not in {source}")
+            array = reader.dense_array(node["tensor"])
+            shape = array.shape if nn.parameter.is_lazy(own) else tuple(own.shape)
+            check_entry(name, (shape, own.dtype), (array.shape, array.dtype), source)
+
+
+def _is_fixed(name: str, value: Any) -> bool:
+    return isinstance(value, Tensor) and not name.endswith("_extra_state")
+
+
+def _dense_state(reader: Reader, contents: Contents) -> dict[str, Any]:
+    """By the model's own keys."""
+    state = {}
+    for name, own in contents.dense.items():
+        node = reader.manifest.dense[name]
+        if _is_fixed(name, own) and not nn.parameter.is_lazy(own):
+            value = laid_out_like(own, partial(reader.read, reader.dense_array(node["tensor"])))
+        else:
+            value = reader.decode(node)
+        state[contents.keys[name]] = value
+    return state
+
+
+def _load_table(reader: Reader, array: Array, module: Any, parts: Collection[str]) -> None:
+    if not isinstance(module, TableHandle):
+        module.initial = array.initial
+        local, (rows, columns) = local_box(module.weight)
+        for run in chunks(rows, len(columns)):
+            local[within(run, rows)] = reader.read(array, (run, columns))
+        return
+    assert array.initial is not None
+    module.table.initial = array.initial
+    for shard in module.table.shards:
+        if module.table.placement.storage is None:
+            runs: Any = ((run, None) for run in chunks(shard.rows, len(shard.columns)))
+        else:
+            _reset(shard, array, parts)
+            runs = reader.stored(array, (shard.rows, shard.columns))
+        for run, ids in runs:
+            values = {part: reader.read(array, (run, shard.columns), part, ids) for part in parts}
+            rows = torch.arange(run.start, run.stop, device="cpu") if ids is None else ids
+            if module.table.placement.storage is None:
+                for part, each in values.items():
+                    shard.storage.write(part, run.start - shard.rows.start, each)
+            else:
+                shard.storage.put(rows - shard.rows.start, values)
+
+
+def _reset(shard: Shard, array: Array, parts: Collection[str]) -> None:
+    """Forgets a cached shard's rows, but not the state of an optimizer that is not being loaded."""
+    assert array.initial is not None
+    storage, kept = shard.storage, []
+    if others := storage.parts.keys() - set(parts):
+        written = storage.written()
+        written = torch.arange(len(shard.rows), device="cpu") if written is None else written
+        for run in chunks(range(len(written)), len(shard.columns)):
+            taken = storage.take(rows := written[run.start : run.stop])
+            kept.append((rows, {part: taken[part].cpu() for part in others}))
+    storage.reset(array.initial)
+    for rows, values in kept:
+        storage.put(rows, values)

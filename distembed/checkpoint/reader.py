@@ -1,0 +1,174 @@
+"""Reads any rectangle of a checkpoint's tensors, in one process and in bounded memory."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed.checkpoint import files, manifest, tree
+from distembed.checkpoint.manifest import Array, Box, Piece
+from distembed.engine.transfer import chunks, overlap, within
+from distembed.errors import CheckpointError
+
+
+class Reader:
+    """A file is checked, against its checksum and the manifest, before it is first read."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.manifest = manifest.read(self.path)
+        arrays = self.manifest.arrays
+        self.tables = {name[len("tables/") :]: each for name, each in arrays.items() if each.initial}
+        self.checked: set[str] = set()
+        self._contents: dict[str, list[tuple[Array, Piece]]] = defaultdict(list)
+        self._spans: dict[int, np.ndarray] = {}
+        self._last: tuple[str, Any] = "", None
+        for array in arrays.values():
+            for piece in array.pieces:
+                self._contents[piece.file].append((array, piece))
+
+    def table(self, name: str) -> Array:
+        if name not in self.tables:
+            raise CheckpointError(f"{self.path} has no table {name!r}; it has {list(self.tables)}")
+        return self.tables[name]
+
+    def rows(self, table: str, start: int, stop: int, part: str = "weight") -> Tensor:
+        """Whole rows of a table's weights, or of its optimizer's `first` or `second` moment."""
+        array = self.table(table)
+        if part not in array.parts:
+            raise CheckpointError(f"table {table!r} in {self.path} has {list(array.parts)}, not {part!r}")
+        if not 0 <= start <= stop <= array.shape[0]:
+            raise IndexError(f"rows {start} to {stop} are not among the {array.shape[0]} of table {table!r}")
+        return self.read(array, (range(start, stop), range(array.shape[1])), part)
+
+    def dense(self) -> dict[str, Any]:
+        """The bare model's `state_dict`, less its tables."""
+        return {key: self.decode(node) for key, node in self.manifest.dense.items()}
+
+    def decode(self, node: Any) -> Any:
+        def fetch(name: str) -> Tensor:
+            array = self.dense_array(name)
+            self.check(piece.file for piece in array.pieces)  # before its size is believed
+            return self.read(array, tuple(map(range, array.shape)))
+
+        try:
+            return tree.decode(node, fetch)
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise CheckpointError(f"{self.path / manifest.NAME} is damaged: {error!r}") from error
+
+    def dense_array(self, name: str) -> Array:
+        if name not in self.manifest.arrays or self.manifest.arrays[name].initial:
+            raise CheckpointError(f"{self.path / manifest.NAME} is damaged: it has no tensor {name!r}")
+        return self.manifest.arrays[name]
+
+    def pieces(self, array: Array, box: Box) -> list[Piece]:
+        """Those that meet `box`."""
+        if not box or not array.pieces:
+            return array.pieces
+        if id(array) not in self._spans:
+            self._spans[id(array)] = np.array([(p.box[0].start, p.box[0].stop) for p in array.pieces]).T
+        starts, stops = self._spans[id(array)]
+        near = (array.pieces[i] for i in np.flatnonzero((starts < box[0].stop) & (stops > box[0].start)))
+        return [piece for piece in near if all(map(overlap, piece.box, box))]
+
+    def read(self, array: Array, box: Box, part: str = "weight", rows: Tensor | None = None) -> Tensor:
+        """The box, or only `rows` of it, as `stored` lists them. Rows that are not stored are recomputed."""
+        axes, pieces = array.parts[part], self.pieces(array, box)
+        shape = [len(axis) for axis in box[:axes]] if rows is None else [len(rows), *map(len, box[1:axes])]
+        out = torch.empty(shape, dtype=array.dtype_of(part), device="cpu")
+        if array.initial and any(piece.listed is not None for piece in pieces):
+            if part == "weight":
+                array.initial.fill(out, box[0].start if rows is None else 0, box[1].start, rows)
+            else:
+                out.zero_()
+        for piece in pieces:
+            common = tuple(map(overlap, piece.box, box))[:axes]
+            source, target = tuple(map(within, common, piece.box)), tuple(map(within, common, box))
+            values = self._tensor(piece, part)
+            if out.dtype not in files.CODES:
+                values = values.view(out.dtype).squeeze(-1)
+            if piece.listed is None:
+                out[target] = values[source]
+            else:
+                lines, ids = self._listed(piece, box[0])
+                places = ids - box[0].start if rows is None else torch.searchsorted(rows, ids)
+                out[(places, *target[1:])] = values[(lines, *source[1:])]
+        return out
+
+    def stored(self, array: Array, box: Box) -> Iterator[tuple[range, Tensor | None]]:
+        """Cuts the box into runs of bounded size, each with its rows that are stored, or None for all."""
+        edges = {edge for p in self.pieces(array, box) for edge in (p.box[0].start, p.box[0].stop)}
+        inner = sorted(edge for edge in edges if box[0].start < edge < box[0].stop)
+        width = len(box[1]) * len(array.parts)
+        for start, stop in pairwise([box[0].start, *inner, box[0].stop]):
+            band = range(start, stop)
+            pieces = self.pieces(array, (band, box[1]))
+            if any(piece.listed is None for piece in pieces):
+                yield from ((run, None) for run in chunks(band, width))
+                continue
+            ids = torch.cat([self._listed(piece, band)[1] for piece in pieces]).unique()
+            for run in chunks(range(len(ids)), width):
+                some = ids[run.start : run.stop]
+                yield range(int(some[0]), int(some[-1]) + 1), some
+
+    def check(self, names: Iterable[str]) -> None:
+        for name in sorted(set(names) - self.checked):
+            path, (size, crc) = self.manifest.folder / name, self.manifest.files[name]
+            with self._about(name):
+                files.check_size(path, size)
+                files.check_crc(path, crc)
+                for array, piece in self._contents[name]:
+                    _check_piece(self._open(name), array, piece)
+            self.checked.add(name)
+
+    def _listed(self, piece: Piece, rows: range) -> tuple[slice, Tensor]:
+        """Which of a piece's lines are among `rows`, and their numbers in the table."""
+        ids = self._tensor(piece, "rows")
+        lines = slice(*np.searchsorted(ids.numpy(), [rows.start, rows.stop]).tolist())
+        return lines, ids[lines]
+
+    def _tensor(self, piece: Piece, part: str) -> Tensor:
+        self.check([piece.file])
+        with self._about(piece.file):
+            return self._open(piece.file).get_tensor(f"{piece.name}/{part}")
+
+    def _open(self, name: str) -> Any:
+        """Files are mapped, so keeping only the last one open bounds the memory."""
+        from safetensors import safe_open
+
+        if self._last[0] != name:
+            self._last = name, safe_open(self.manifest.folder / name, "pt")
+        return self._last[1]
+
+    @contextmanager
+    def _about(self, name: str) -> Iterator[None]:
+        from safetensors import SafetensorError
+
+        try:
+            yield
+        except (OSError, SafetensorError, ValueError) as error:
+            raise CheckpointError(f"cannot read {self.manifest.folder / name}: {error}") from error
+
+
+def _check_piece(file: Any, array: Array, piece: Piece) -> None:
+    shape = [len(axis) for axis in piece.box]
+    expected = {}
+    if piece.listed is not None:
+        shape[0] = piece.listed
+        expected["rows"] = files.stored_as(torch.int64, shape[:1])
+    expected |= {part: files.stored_as(array.dtype_of(part), shape[:n]) for part, n in array.parts.items()}
+    for part, wanted in expected.items():
+        stored = file.get_slice(f"{piece.name}/{part}")
+        if (found := (stored.get_dtype(), stored.get_shape())) != wanted:
+            raise ValueError(f"{piece.name}/{part} is {found}, expected {wanted}")
+    if piece.listed:
+        ids, rows = file.get_tensor(f"{piece.name}/rows"), piece.box[0]
+        if int(ids[0]) < rows.start or int(ids[-1]) >= rows.stop or (ids[1:] <= ids[:-1]).any():
+            raise ValueError(f"the rows of {piece.name} do not rise from {rows.start} to {rows.stop}")

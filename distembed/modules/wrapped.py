@@ -1,0 +1,72 @@
+"""Sees through what DDP, FSDP2, `torch.compile` and activation checkpointing do to a model's state."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from distembed.engine.handle import TableHandle
+from distembed.engine.ranks import Ranks
+
+_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
+_PARALLEL = nn.parallel.DistributedDataParallel | nn.DataParallel
+
+
+def plain_names(model: nn.Module) -> Callable[[str], str]:
+    """Maps a `state_dict` key or a module's path to what it would be in the bare model."""
+
+    def steps(name: str) -> tuple[str, ...]:
+        return tuple(step for step in name.split(".") if step and step not in _WRAPPED)
+
+    modules = model.named_modules(remove_duplicate=False)
+    inner = {(*steps(path), "module") for path, module in modules if isinstance(module, _PARALLEL)}
+
+    def plain(name: str) -> str:
+        path = steps(name)
+        return ".".join(step for depth, step in enumerate(path, 1) if path[:depth] not in inner)
+
+    return plain
+
+
+def ranks_of(model: nn.Module) -> Ranks:
+    """The ranks that hold the model between them; a world of one if nothing in it is distributed."""
+    for module in model.modules():
+        if isinstance(module, TableHandle):
+            return module.table.ranks
+    for module in model.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            return Ranks(module.process_group, module.device)
+    for value in model.state_dict().values():  # between steps, FSDP2 may leave the parameters gathered
+        if is_dtensor(value):
+            mesh = value.device_mesh
+            return Ranks(mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD, value.device)
+    return Ranks(None, torch.device("cpu"))
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded if any exists
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local_box(tensor: Any) -> tuple[Tensor, tuple[range, ...]]:
+    """What this rank holds of a tensor or DTensor, and where that lies in the whole."""
+    tensor = tensor.detach()
+    if not is_dtensor(tensor):
+        return tensor, tuple(map(range, tensor.shape))
+    (chunk,) = tensor.__create_chunk_list__()
+    box = tuple(range(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+    return tensor.to_local(), box
+
+
+def laid_out_like(template: Any, read: Callable[[tuple[range, ...]], Tensor]) -> Tensor:
+    """A tensor that is distributed as `template` is, from a function that reads any box of the whole."""
+    local, box = local_box(template)
+    if not is_dtensor(template):
+        return read(box)
+    values = read(box).to(local.device).reshape(local.shape)
+    return sys.modules["torch.distributed.tensor"].DTensor.from_local(
+        values, template.device_mesh, template.placements, shape=template.shape, stride=template.stride()
+    )
