@@ -15,6 +15,17 @@ from torch import Tensor
 _interpreter = threading.Lock()  # it keeps the running program in globals
 
 
+if triton.knobs.runtime.interpret and triton.__version__.startswith("3.6."):
+    from triton.runtime import interpreter
+
+    def _mend(tensor: type, scope: Any, patch: Any = interpreter._patch_lang_tensor) -> None:
+        """That interpreter fails on `range(tensor)` from NumPy 2.4 on."""
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = _mend
+
+
 def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, except that arguments annotated `tl.int32` or `tl.int64` never cause a recompilation.
 

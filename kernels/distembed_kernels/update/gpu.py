@@ -227,17 +227,9 @@ def _update(
                     m = load_floats(firsts + at, inside) if FIRST else w
                     v = load_floats(seconds + at, inside) if SECOND else row_v
                     g = sum_runs(
-                        sources,
-                        scales,
-                        grad,
-                        pieces,
-                        piece_stride,
-                        start,
-                        length,
-                        column,
-                        inside,
-                        BUFFER_ALIGN,
-                    )
+                        sources, scales, grad, pieces, piece_stride, start, length, column, inside,
+                        BUFFER_ALIGN, 1 if ALIGN == 8 else 2,
+                    )  # fmt: skip
                     w, m, v, g2_part, w2_part, u2_part = step(
                         h, g, w, m, v, inside, full_width.to(tl.float32), g2, w2, u2,
                         RULE, FIRST, SECOND, ROW_SECOND, not WIDE and sums is None,

@@ -16,7 +16,6 @@ from distembed_kernels.launch import kernel
 
 LONG = tl.constexpr(64)
 _SMALLEST_PIECE, _MOST_PIECES = tl.constexpr(256), tl.constexpr(128)
-_DEPTH = tl.constexpr(2)  # gradients of a short run in flight
 
 
 @kernel
@@ -105,6 +104,7 @@ def sum_runs(
     column: tl.tensor,  # [1, COLUMNS]
     inside: tl.tensor,
     BUFFER_ALIGN: tl.constexpr,
+    DEPTH: tl.constexpr,  # terms of each run in flight; changes no bit of the sum
 ) -> tl.tensor:
     long, count = length >= LONG, length
     most = tl.max(length)
@@ -112,21 +112,21 @@ def sum_runs(
         count = tl.where(long, (length - 1) // _piece_size(length) + 1, length)
         most = tl.max(count)
     total = tl.full((start.shape[0], column.shape[1]), 0, tl.float32)
-    for step in range(0, most, _DEPTH):
+    for step in range(0, most, DEPTH):
         # Three passes, so that all the loads of one are issued before the next waits for any.
         found = ()  # type: tuple
-        for k in tl.static_range(_DEPTH):
+        for k in tl.static_range(DEPTH):
             source = tl.load(sources + (start + step) + k, ~long & (step + k < count), 0)
             piece = (start // LONG + step + k).to(tl.int64) * piece_stride
             # As integers, because AMD's compiler cannot choose between two buffers' pointers.
             address = tl.where(long, pieces.to(tl.int64) + 4 * piece, grad.to(tl.int64) + 4 * source)
             found += (tl.multiple_of(address.to(grad.dtype), (4 * BUFFER_ALIGN, 4 * BUFFER_ALIGN)),)
         loaded = ()  # type: tuple
-        for k in tl.static_range(_DEPTH):
+        for k in tl.static_range(DEPTH):
             live = step + k < count
             scale = 1.0 if scales is None else tl.load(scales + (start + step) + k, ~long & live, 1)
             gradient = found[k] + column
             loaded += (scale, tl.load(gradient, live & inside, 0))
-        for k in tl.static_range(_DEPTH):
+        for k in tl.static_range(DEPTH):
             total = tl.fma(loaded[2 * k], loaded[2 * k + 1], total)
     return total
