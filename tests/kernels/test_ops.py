@@ -36,17 +36,19 @@ def test_the_thread_count_changes_no_bit(op):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_a_row_past_two_to_the_31_elements_under_int32(backend):
-    row, width = 20_000_000, 128
+@pytest.mark.parametrize(
+    ("row", "width", "dtype"), [(20_000_000, 128, torch.int32), (2**31 + 5, 1, torch.int64)]
+)
+def test_a_row_past_two_to_the_31_elements(backend, row, width, dtype):
     if backend.type == "cuda":
         if torch.cuda.mem_get_info()[0] < 6e9:
             pytest.skip("needs 6 GB of free device memory")
         table = torch.empty(row + 1, width, dtype=BF16, device=backend)
     else:  # only the pages that are touched take memory
         table = torch.frombuffer(mmap.mmap(-1, (row + 1) * width * 2), dtype=BF16).view(-1, width)
-    values = torch.arange(width, device=backend).float()
+    values = torch.arange(2, width + 2, device=backend).float()
     table[row] = values
-    bags = [torch.tensor(part, dtype=torch.int32, device=backend) for part in ([row], [0, 1])]
+    bags = [torch.tensor(part, dtype=dtype, device=backend) for part in ([row], [0, 1])]
     segments, ones = ints([0, 0, 1, 0, width, 0], 6), torch.ones(width, device=backend)
     assert torch.equal(lookup([table], *bags, None, segments, width)[0], values)
     assert weight_grad([table], *bags, segments, ones).item() == values.sum()

@@ -92,6 +92,14 @@ def test_long_runs_of_one_id(backend, lengths):
     check(runs(lengths), backend, rules.SGD, Hyper(lr=0.01))
 
 
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_programs_take_several_tiles_when_there_are_many(backend, monkeypatch):
+    monkeypatch.setattr("distembed_kernels.tiling.MOST_PROGRAMS", 2)
+    case = make([(1, 128, F32), (30, 128, F32), (2, 128, F32), (9, 128, F32)], batch=7)
+    check(case, backend, rules.ROWWISE_ADAGRAD, ADAGRAD)
+    np.testing.assert_allclose(case.weight_grad(backend), oracle.weight_grad(case), atol=1e-4)
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_a_cache_that_renumbers_rows_gets_the_same_bits(backend, dtype):
     case = runs([70, 3, 0, 300, 1, 40], width=8)
