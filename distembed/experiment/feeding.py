@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -36,8 +37,8 @@ def evaluate(model: nn.Module, batches: Iterable[Batch], job: Job) -> Scores:
     return tally.scores()
 
 
-def prefetched(collections: Iterable[Any], batches: Iterator[Batch]) -> Iterator[Batch]:
-    """Yields each batch once the routing of the next has started.
+def prefetched(collections: Iterable[Any], batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """Yields each batch on `device`, once `collections` have started to route the next from the host.
 
     A hook swaps the batch for its ticket at each collection, so that a user's model sees an ordinary
     batch and may hold several collections.
@@ -46,16 +47,26 @@ def prefetched(collections: Iterable[Any], batches: Iterator[Batch]) -> Iterator
     def start(batch: Batch | None) -> dict[Any, object]:
         return {} if batch is None else {each: each.prefetch(batch.sparse) for each in collections}
 
+    if device.type == "cuda":
+        batches = map(_pinned, batches)
     batch = next(batches, None)
     tickets = start(batch)
     while batch is not None:
         following = next(batches, None)
         coming = start(following)
+        batch = batch.to(device, non_blocking=True)
         with ExitStack() as hooks:
             for collection in tickets:
                 hooks.enter_context(collection.register_forward_pre_hook(partial(_redeem, batch, tickets)))
             yield batch
         batch, tickets = following, coming
+
+
+def _pinned(batch: Batch) -> Batch:
+    """Only copies from pinned memory overlap with the GPU's work."""
+    return replace(
+        batch, **{name: getattr(batch, name).pin_memory() for name in ("dense", "sparse", "labels")}
+    )
 
 
 def _redeem(batch: Batch, tickets: dict[Any, object], collection: nn.Module, arguments: tuple) -> Any:

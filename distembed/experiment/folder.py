@@ -82,6 +82,10 @@ class RunFolder:
     def encoder(self) -> Path:
         return self.path / "encoder"
 
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
     def check_unused(self) -> None:
         if self.is_run:
             raise ConfigError(
@@ -105,12 +109,13 @@ class RunFolder:
         return sorted(int(name[1]) for name in names if name)
 
     def keep_only(self, steps: Container[int], best: int) -> None:
+        """Call it with no save under way: it also removes what killed saves left."""
+        self.summary.unlink(missing_ok=True)  # of an earlier, shorter run
         self._update(best_step=best)
-        trash = self.path / "checkpoints" / ".removed"
-        shutil.rmtree(trash, ignore_errors=True)
-        for step in self.saved_steps():
-            if step not in steps:
-                shutil.rmtree(self.checkpoint(step).rename(trash))  # never half of one under its own name
+        for leftover in (self.path / "checkpoints").glob(".*step-*"):
+            shutil.rmtree(leftover)
+        for path in (self.checkpoint(step) for step in self.saved_steps() if step not in steps):
+            shutil.rmtree(path.rename(path.with_name(f".old-{path.name}")))  # never half of one by its name
 
     def best_checkpoint(self) -> Path:
         if not self.is_run:

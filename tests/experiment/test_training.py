@@ -1,7 +1,6 @@
 import copy
 import re
 from itertools import chain
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -128,8 +127,15 @@ def test_the_next_batch_is_prefetched_before_this_one_runs():
         def forward(self, ids):
             events.append(ids)
 
+    class Batch:
+        def __init__(self, sparse):
+            self.sparse = sparse
+
+        def to(self, device, non_blocking):
+            return self
+
     collection = Collection()
-    for batch in prefetched([collection], (SimpleNamespace(sparse=name) for name in "abc")):
+    for batch in prefetched([collection], map(Batch, "abc"), CPU):
         collection(batch.sparse)
     collection("c")
     assert events == ["route a", "route b", "ticket a", "route c", "ticket b", "ticket c", "c"]

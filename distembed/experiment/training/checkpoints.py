@@ -50,9 +50,8 @@ class Checkpoints:
     def save(self, progress: Progress) -> None:
         self.wait()
         progress.saves = [*progress.saves, [progress.step, progress.best_step]][-self.config.keep :]
-        extra = self.job.on_first(lambda: asdict(progress))  # clocks differ between ranks
         path = self.folder.checkpoint(progress.step)
-        handle = de.save(path, *self.state, extra=extra, asynchronous=self.config.asynchronous)
+        handle = de.save(path, *self.state, extra=asdict(progress), asynchronous=self.config.asynchronous)
         if self.config.asynchronous:
             self.pending = handle, progress.saves
         else:

@@ -48,10 +48,10 @@ def train(config: Config, job: Job) -> dict[str, Any]:
         say(job, f"training in {folder.path}: {where}, batch {trainer.batch_size:,}")
         scores = trainer.run(folder)
         summary = _summary(trainer, folder, scores, backend)
-        job.on_first(lambda: write_whole(folder.path / "summary.json", json.dumps(summary, indent=2) + "\n"))
+        job.on_first(lambda: write_whole(folder.summary, json.dumps(summary, indent=2) + "\n"))
     if job.rank == 0:
         print(
-            f"test {scores}, from step {summary['best_step']:,}; see {folder.path / 'summary.json'}",
+            f"test {scores}, from step {summary['best_step']:,}; see {folder.summary}",
             flush=True,
         )
     return summary

@@ -81,22 +81,22 @@ class Trainer:
             progress.best_step = progress.best_step if progress.best_logloss is not None else stop
             checkpoints.save(progress)
         checkpoints.wait()
+        if progress.step < self.schedule.last_step:
+            say(self.job, f"stopping early: {progress.stale} validations without a gain (train.patience)")
 
     def _batches(self) -> Iterator[Batch]:
         first_epoch, start = divmod(self.progress.step, self.schedule.epoch_steps)
         share = {"rank": self.job.rank, "world_size": self.job.world_size}
         for epoch in count(first_epoch):
-            for batch in self.dataset.batches("train", self.batch_size, epoch=epoch, start=start, **share):
-                yield batch.to(self.job.device, non_blocking=True)
+            yield from self.dataset.batches("train", self.batch_size, epoch=epoch, start=start, **share)
             start = 0
 
     def _take(self, batches: Iterator[Batch], timed: bool) -> None:
         """Trains on `batches`. Prefetching stops at their end, so none is in flight during a save."""
         progress, started, rows = self.progress, time.perf_counter(), 0
         self.model.train()
-        if self.config.train.prefetch:
-            batches = prefetched(find_collections(self.model).values(), batches)
-        for batch in batches:
+        routed_early = find_collections(self.model).values() if self.config.train.prefetch else ()
+        for batch in prefetched(routed_early, batches, self.job.device):
             self._step(batch)
             rows += batch.global_rows
             self.log.bar.update()
