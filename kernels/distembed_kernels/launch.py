@@ -51,6 +51,8 @@ def launch(
         with _interpreter, np.errstate(all="ignore"):  # masked lanes divide by zero, as they do on a GPU
             function[grid](*arguments, **options)
     elif isinstance(function, triton.JITFunction):
+        if torch.version.hip:
+            options.pop("maxnreg", None)  # NVIDIA's alone
         with torch.cuda.device(device):
             function[grid](*arguments, **options)
     else:  # the interpreter would follow the tables' device addresses on the host

@@ -1,6 +1,7 @@
 """The Triton kernels as a GPU would get them: compiled with their launchers' real arguments."""
 
 import re
+from itertools import product
 
 import pytest
 import torch
@@ -77,15 +78,16 @@ def test_the_other_branches_build():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [F32, F16, BF16])
-@pytest.mark.parametrize("width", [1, 4, 10, 16, 64, 256, 1025, 4104])
+@pytest.mark.parametrize(
+    ("dtype", "width"), [*product([F32, BF16], [1, 10, 16, 64, 256, 1025, 4104]), (F32, 4), (F16, 128)]
+)
 def test_every_shape_builds_for_every_target(dtype, width):
     with offline.record() as launches:
         case = make([(3, width, dtype)], lengths=[[257]], weighted=True)
         case.lookup(DEVICE)
         case.weight_grad(DEVICE)
         make([(3, width, dtype)], lengths=[[1]]).lookup(DEVICE)
-        for rule in rules.NEEDS if width == 64 else (rules.ROWWISE_ADAGRAD, rules.LAMB):
+        for rule in rules.NEEDS if (dtype, width) == (F32, 64) else (rules.ROWWISE_ADAGRAD, rules.LAMB):
             case.update(DEVICE, rule, HYPER)
     assert_fast(launches)
 

@@ -154,7 +154,10 @@ def _serve(path):
         triton.runtime.driver.set_active(driver)
         for launch in launches:
             kernel = getattr(import_module(launch.module), launch.name)
-            binary = kernel.run(*launch.arguments, grid=None, warmup=True, **launch.options)
+            options = dict(launch.options)
+            if TARGETS[target].backend == "hip":
+                options.pop("maxnreg", None)  # as `launch` does
+            binary = kernel.run(*launch.arguments, grid=None, warmup=True, **options)
             if binary.hash not in found:
                 found[binary.hash] = _inspect(launch, target, binary)
     Path(path).write_bytes(pickle.dumps(list(found.values())))

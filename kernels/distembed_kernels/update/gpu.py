@@ -152,6 +152,8 @@ def _options(kind: tiling.Kind, rule: int, measure: int, given_sums: bool) -> di
     warps = max(tiling.WARPS, columns // per_warp)
     options = kind.constants(columns, 2, warps)
     options["TILE"] = min(options["TILE"], warps * per_warp // columns)
+    if wide or kind.dtype != FLOAT32.value:
+        options["maxnreg"] = 255  # left to guess at occupancy, ptxas spills in some of these
     passes = [measure] if measure else [*range(1, 1 + needs.rounds * (wide and not given_sums)), 3]
     return options | {
         "RULE": rule,
