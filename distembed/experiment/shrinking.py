@@ -71,11 +71,11 @@ def _data_type(table: TableConfig, options: ExportConfig) -> DataType:
     name = options.tables.get(table.name, options.dtype)
     chosen = DataType.NFP8 if name == "fp8" else DataType[name.upper()]
     form, width = FORMATS[chosen], table.embedding_dim
-    if table.name not in options.tables and form not in formats.FLOATS:
-        # A very narrow row's scale and bias outweigh what its codes save.
-        if formats.row_bytes(form, width) + formats.SCALE_BYTES >= formats.row_bytes(formats.FP16, width):
-            return DataType.FP16
-    return chosen
+    if table.name in options.tables or form in formats.FLOATS:
+        return chosen
+    # A very narrow row's scale and bias outweigh what its codes save.
+    smaller = formats.row_bytes(form, width) + formats.SCALE_BYTES < formats.row_bytes(formats.FP16, width)
+    return chosen if smaller else DataType.FP16
 
 
 def _masks(

@@ -1,8 +1,8 @@
 """Where quantised rows rest.
 
-A *bank* holds tables that are remapped together, or not at all. Their column blocks are grouped by the devices
-that own their row ranges, and each of those devices has a *shard*: one buffer, read by one launch. All shards
-of a group see the same ids and give outputs of one shape, whose sum is the group's result.
+A *bank* holds tables that are remapped together, or not at all. Their column blocks are grouped by the
+devices that own their row ranges, and each of those devices has a *shard*: one buffer, read by one call. All
+shards of a group see the same ids and give outputs of one shape, whose sum is the group's result.
 """
 
 from collections import defaultdict
@@ -115,7 +115,7 @@ class Bank(nn.Module):
             first_row += len(codes)
 
     def table(self, name: str) -> EncodedTable:
-        """A table as it was given. Every column block keeps the whole row's scale, so cuts change no value."""
+        """A table as it was given. Each column block keeps the whole row's scale, so cuts change nothing."""
         config, data_type, rows = self.tables[name]
 
         def chunks() -> Iterator[Chunk]:

@@ -46,6 +46,7 @@ class Served(Collection):
         self.configs, self.pooled, self.weighted = original.configs, original.pooled, original.weighted
         self._spec = Spec.of(self.configs, self.pooled, self.weighted)
         self._need_indices = not self.pooled and original.need_indices()  # type: ignore[operator]
+        self._widths = self._spec.feature_widths
         self._names = [feature.name for feature in self._spec.features]
         # A buffer, so that `to` moves the results along with the tables.
         self.register_buffer("anchor", torch.zeros(1, dtype=torch.uint8, device=device), persistent=False)
@@ -63,7 +64,7 @@ class Served(Collection):
     need_indices = EmbeddingCollection.need_indices
 
     def _keyed(self, values: Tensor) -> KeyedTensor:
-        return KeyedTensor(list(self._names), list(self._spec.feature_widths), values)
+        return KeyedTensor(list(self._names), list(self._widths), values)
 
     def _jagged(
         self, rows: Sequence[Tensor], lengths: Sequence[Tensor], ids: Sequence[Tensor]
@@ -107,7 +108,7 @@ class QuantizedCollection(Served):
         if torch.compiler.is_compiling() or device.type == "meta":
             return self._forward_traced(features)
         batch = read_batch(self._spec, Inputs.of(features, self.weighted), device)
-        ids, offsets, weights, segments, size = batch.bags
+        ids, offsets, weights, segments, _ = batch.bags
         side_by_side = self.pooled and batch.expansion is None
         spans = segments.numpy()[:, [FIRST_BAG, BAGS]]
         launch = self._launches.get(shape := (spans.tobytes(), side_by_side))
@@ -117,7 +118,7 @@ class QuantizedCollection(Served):
             launch = self.lookups.launch(torch.from_numpy(spans), side_by_side)
             self._launches[shape] = launch
 
-        bags, counts, widths = (ids, offsets, weights), spans[:, 1].tolist(), self._spec.feature_widths
+        bags, counts, widths = (ids, offsets, weights), spans[:, 1].tolist(), self._widths
         if side_by_side:
             values, faults = self.lookups.side_by_side(bags, launch, counts[0])
             batch.check(faults)

@@ -21,7 +21,7 @@ FORMATS = {
 CHUNK_ELEMENTS = 2**22
 
 Chunk = tuple[Tensor, Tensor | None]  # codes and scales of whole rows, as `formats.encode` gives them
-ReadRows = Callable[[int, int], Tensor]  # (start, stop) -> those rows, on the CPU
+ReadRows = Callable[..., Tensor]  # (start, stop, part="weight") -> those rows, on the CPU
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def encode_table(
                 if lost.any():
                     raise ValueError(
                         f"table {config.name!r}: row {int(ids[lost][0])} reaches "
-                        f"{float(rows[lost][0].abs().max())}, expected finite values that {data_type} can hold"
+                        f"{float(rows[lost][0].abs().max())}, expected values that {data_type} can hold"
                     )
             yield codes, scales
 

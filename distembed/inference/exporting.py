@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from distembed.errors import InputError
 from distembed.inference.assembly import copy_with
+from distembed.inference.checks import restore_messages
 from distembed.inference.collection import QuantizedCollection
 from distembed.inference.portable import PortableCollection
 from distembed.inference.quantizing import pack_unchanged
@@ -75,8 +76,8 @@ def export(
 ) -> None:
     """Writes `model`, quantised or not, for `torch.export.load`.
 
-    In the program a `KeyedJaggedTensor` argument is `(values, lengths)` or `(values, lengths, weights)`, in the
-    example's key order; a `KeyedTensor` result is its values, and a `JaggedTensor` result `(values, lengths)`.
+    In the program a `KeyedJaggedTensor` argument is `(values, lengths)` or `(values, lengths, weights)`, in
+    the example's key order; a `KeyedTensor` result is its values, a `JaggedTensor` `(values, lengths)`.
     A portable file loads with torch alone; the others run our kernels and need `import distembed`.
     """
     save(*trace(model, example_args, portable), Path(path))
@@ -107,9 +108,7 @@ def trace(model: nn.Module, example: Sequence[Any], portable: bool) -> tuple[Exp
         lambda tensor: tensor.detach().to("meta" if shapes_only else tensor.device, copy=True).contiguous(),
         pytree.tree_map(_as_argument, example, is_leaf=_is_container),
     )
-    program = _export(_Program(copy_with(model, served), example), example, arguments)
-    if portable and any(node.target in PORTABLE for node in program.graph.nodes):
-        program = program.run_decompositions(dict(PORTABLE))
+    program = _export(_Program(copy_with(model, served), example), example, arguments, portable)
     _tidy(program, portable)
     described = {
         where: {"keys": list(batch.keys()), "weighted": batch.weights_or_none() is not None}
@@ -118,7 +117,7 @@ def trace(model: nn.Module, example: Sequence[Any], portable: bool) -> tuple[Exp
     return program, {RECORD: json.dumps({"version": VERSION, "portable": portable, "batches": described})}
 
 
-def _export(module: nn.Module, example: tuple, arguments: tuple) -> ExportedProgram:
+def _export(module: nn.Module, example: tuple, arguments: tuple, portable: bool) -> ExportedProgram:
     from torch.export import Dim, ShapesCollection
     from torch.fx.experimental import _config
 
@@ -133,23 +132,23 @@ def _export(module: nn.Module, example: tuple, arguments: tuple) -> ExportedProg
 
     pytree.tree_map(mark, example, arguments, is_leaf=_is_container)
     with torch.no_grad(), _config.patch(backed_size_oblivious=True):  # or sizes 0 and 1 would be refused
-        return torch.export.export(module, arguments, dynamic_shapes=shapes, strict=False)
+        program = torch.export.export(module, arguments, dynamic_shapes=shapes, strict=False)
+        if portable and any(node.target in PORTABLE for node in program.graph.nodes):
+            return program.run_decompositions(dict(PORTABLE))
+        return program
 
 
 def _tidy(program: ExportedProgram, portable: bool) -> None:
-    assertion = torch.ops.aten._assert_scalar.default
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # bulky, and full of the author's paths
         if portable and getattr(node.target, "namespace", None) == "distembed":
             raise ValueError(
                 f"the model calls {node.target}, which torch alone cannot run; use portable=False"
             )
-        if node.target is assertion and not node.args[1].startswith("Runtime assertion failed"):
-            # Export puts its own copies of a check ahead of it, with a message that names only a symbol.
-            for test in (user for count in node.args[0].all_input_nodes for user in count.users):
-                for twin in list(test.users):
-                    if twin.target is assertion:
-                        twin.update_arg(1, node.args[1])
+    restore_messages(program.graph)
+    # Stride checks inside torch's ops record that a size is not 0 or 1. Export assumes as much of any plain
+    # dynamic size without refusing those sizes, but would refuse them for a batch size that is a quotient.
+    program._guards_code = [guard for guard in program._guards_code if not guard.endswith((" != 0", " != 1"))]
     program.graph_module.recompile()
 
 

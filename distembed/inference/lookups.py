@@ -1,7 +1,7 @@
 """A collection's lookups in its banks: remap, look up on each device, and merge on the batch's device.
 
-Every shard gets the whole batch and skips the ids that it does not hold. Nothing is routed, so no size depends
-on the ids and no device waits for another. Sizes may be symbolic.
+Every shard gets the whole batch and skips the ids that it does not hold. Nothing is routed, so no size
+depends on the ids and no device waits for another. Sizes may be symbolic.
 """
 
 from collections.abc import Sequence

@@ -71,15 +71,12 @@ def sum_reduce_to_one(input_tensors: Sequence[Tensor], target_device: Device) ->
     """The sum, in order, of equal-shaped tensors from any devices, as a new tensor on `target_device`."""
     torch._check(len(input_tensors) > 0, lambda: "there is nothing to sum, expected at least one input")
     first = input_tensors[0]
-
-    def refusal() -> str:
-        found = ", ".join(f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in input_tensors)
-        return f"the inputs are {found}, expected one shape and dtype"
-
     for tensor in input_tensors[1:]:
-        torch._check(tensor.dim() == first.dim() and tensor.dtype == first.dtype, refusal)
-        for size, expected in zip(tensor.shape, first.shape, strict=True):
-            torch._check(size == expected, refusal)
+        if tensor.shape != first.shape or tensor.dtype != first.dtype:
+            raise RuntimeError(
+                f"the inputs include {first.dtype} {tuple(first.shape)} and {tensor.dtype} "
+                f"{tuple(tensor.shape)}, expected one shape and dtype"
+            )
     total, *others = all_to_one_device(input_tensors, target_device)
     if not others:
         return total.clone()

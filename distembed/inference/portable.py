@@ -1,4 +1,4 @@
-"""A quantised collection in plain torch ops, to be traced: the program then loads and compiles with torch alone.
+"""A quantised collection in plain torch ops, so that its trace loads and compiles with torch alone.
 
 Ids are clamped before they index anything, since a compiler may run a lookup before the check on its ids.
 """

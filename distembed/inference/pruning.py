@@ -1,1 +1,83 @@
-def keep_masks(): ...
+"""`keep_masks`: which rows matter most."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+
+import torch
+from torch import Tensor, nn
+
+from distembed.inference.encoded import spans
+from distembed.inference.sources import Checkpoint, Source, check_names, sources_of
+from distembed.optim.optimizer import TableOptimizer
+
+_SECOND_MOMENTS = "sum", "exp_avg_sq", "square_avg"  # as torch's optimizers name them
+
+
+def keep_masks(
+    model: nn.Module,
+    ratio: float | Mapping[str, float],
+    *,
+    by: str | torch.optim.Optimizer = "norm",
+    checkpoint: Checkpoint = None,
+) -> dict[str, Tensor]:
+    """Masks for `quantize` that keep `ratio` of each table's rows, rounded up; `ratio` may be a map by table.
+
+    `by="norm"` keeps the longest rows. `by="optimizer"` keeps those with the most squared gradient, by the
+    state that a sharded model or a checkpoint holds; for an unsharded model, pass its torch optimizer. Of
+    equal rows the first are kept. For a sharded model, every rank calls this.
+    """
+    by = "optimizer" if isinstance(by, TableOptimizer) else by
+    if isinstance(by, torch.optim.Optimizer):
+        if checkpoint is not None:
+            raise ValueError("by is an optimizer, but checkpoint is given; use by='optimizer' for its state")
+    elif by not in ("norm", "optimizer"):
+        raise ValueError(f"by is {by!r}, expected 'norm', 'optimizer' or a torch optimizer")
+    sources = sources_of(model, checkpoint)
+    ratios = ratio if isinstance(ratio, Mapping) else dict.fromkeys(sources, ratio)
+    check_names("ratio", ratios, sources)
+    for name, share in ratios.items():
+        if not isinstance(share, Real) or not 0 <= share <= 1:
+            raise ValueError(f"table {name!r}: the ratio to keep is {share!r}, expected 0 to 1")
+    return {
+        name: _best(_scores(source, by), ratios[name]) for name, source in sources.items() if name in ratios
+    }
+
+
+def _scores(source: Source, by: str | torch.optim.Optimizer) -> Tensor:
+    config = source.config
+    scores = torch.empty(config.num_embeddings, dtype=torch.float32, device="cpu")
+    for start, stop in spans(config.num_embeddings, config.embedding_dim):
+        if by == "norm":
+            rows = source.read(start, stop).float().square()
+        elif by == "optimizer":
+            rows = source.read(start, stop, "second")
+        else:
+            rows = _second_moment(source, by)[start:stop]  # type: ignore[arg-type]
+        scores[start:stop] = rows.reshape(stop - start, -1).sum(1, dtype=torch.float32)
+    if (bad := scores.isnan()).any():
+        raise ValueError(f"table {config.name!r}: row {int(bad.nonzero()[0])} scores NaN, expected a number")
+    return scores
+
+
+def _second_moment(source: Source, optimizer: torch.optim.Optimizer) -> Tensor:
+    state = optimizer.state.get(source.weight, {})
+    for name in _SECOND_MOMENTS:
+        if name in state:
+            return state[name]
+    raise ValueError(
+        f"table {source.config.name!r}: {type(optimizer).__name__} holds {list(state)} for it, "
+        "expected squared gradients, as Adagrad and Adam keep once they have stepped"
+    )
+
+
+def _best(scores: Tensor, ratio: float) -> Tensor:
+    count = math.ceil(round(ratio * len(scores), 6))  # 0.07 * 100 is a little over 7
+    if count == 0:
+        return torch.zeros_like(scores, dtype=torch.bool)
+    values = scores.numpy().copy()
+    values.partition(len(scores) - count)
+    lowest = float(values[len(scores) - count])
+    keep = scores > lowest
+    keep[(scores == lowest).nonzero()[: count - int(keep.sum()), 0]] = True
+    return keep

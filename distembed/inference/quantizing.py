@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from distembed.inference.assembly import WHOLE, copy_with, pack_collections
 from distembed.inference.collection import QuantizedCollection
 from distembed.inference.encoded import EncodedTable, encode_table
-from distembed.inference.sources import Checkpoint, Source, load_dense, sources_of
+from distembed.inference.sources import Checkpoint, Source, check_names, load_dense, sources_of
 from distembed.tables import DataType, TableConfig, find_collections
 
 
@@ -25,16 +25,14 @@ def quantize(
     """An inference copy of `model`; for a sharded model, every rank calls this and gets the whole copy.
 
     `dtype` is one type, or a map by table in which a table left out keeps its own. `keep` maps a table to a
-    boolean mask of the rows to keep, and `remap`, `array` or `hash`, says how ids find them. With `checkpoint`,
-    all values come from that folder and `model` may be on the meta device.
+    boolean mask of the rows to keep, and `remap`, `array` or `hash`, says how ids find them. With
+    `checkpoint`, all values come from that folder and `model` may be on the meta device.
     """
     if remap not in ("array", "hash"):
         raise ValueError(f"remap is {remap!r}, expected 'array' or 'hash'")
     if not isinstance(keep, Mapping | None):
         raise ValueError(f"keep is a {type(keep).__name__}, expected a map from table name to row mask")
     sources, masks = sources_of(model, checkpoint), keep or {}
-    if not sources:
-        raise ValueError("the model has no embedding collection, or only ones that are quantised already")
     types = dtype if isinstance(dtype, Mapping) else dict.fromkeys(sources, dtype)
     check_names("dtype", types, sources)
     check_names("keep", masks, sources)
@@ -52,12 +50,6 @@ def quantize(
     if checkpoint is not None:
         load_dense(result, checkpoint)
     return result
-
-
-def check_names(argument: str, names: Iterable[str], tables: Mapping[str, Source]) -> None:
-    for name in names:
-        if name not in tables:
-            raise ValueError(f"{argument} names table {name!r}, expected one of {', '.join(tables)}")
 
 
 def _checked_mask(config: TableConfig, mask: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
 """Index remapping with FBGEMM's arguments: `offsets` holds the same number of bags for each table."""
 
-from typing import Any
-
+import numpy as np
 import torch
 from torch import Tensor
 
+from distembed.engine.arrays import lines
 from distembed.errors import InputError
-from distembed.inference.checks import assert_none
-from distembed_kernels.remap import hashing, remap_array, remap_hash
+from distembed_kernels.registry import define
+from distembed_kernels.remap import LIMIT, SIZE, hashing, remap_array, remap_hash
 from distembed_kernels.segments import INDEX_DTYPES
 
 
@@ -17,50 +17,61 @@ def _check_dtypes(**tensors: Tensor) -> None:
             raise InputError(f"{name} is {tensor.dtype}, expected int32 or int64")
 
 
-def _bags_per_table(indices: Tensor, offsets: Tensor, maps: Tensor, map_offsets: Tensor) -> int:
+def _runs(indices: Tensor, offsets: Tensor, maps: Tensor, map_offsets: Tensor) -> np.ndarray:
+    """A line of `remap`'s runs for each table, with no limit on its ids."""
     tables, bags = map_offsets.numel() - 1, offsets.numel() - 1
     if offsets.dim() != 1 or map_offsets.dim() != 1 or tables < 1 or bags < 0 or bags % tables:
         raise InputError(
             f"offsets describe {bags} bags, expected the same number for each of {tables} tables"
         )
-    for what, bounds, end in (
-        (
-            "offsets must rise from 0 to the number of indices",
-            offsets[:: bags // tables or 1],
-            indices.numel(),
-        ),
-        ("the maps' offsets must rise from 0 to the number of entries", map_offsets, maps.shape[0]),
+    bags //= tables
+    edges = map_offsets.cpu().numpy()
+    for name, bounds, end in (
+        ("offsets", offsets[:: bags or 1].cpu().numpy(), indices.numel()),
+        ("the maps' offsets", edges, len(maps)),
     ):
-        assert_none((bounds.diff() < 0).sum() + (bounds[0] != 0) + (bounds[-1] != end), what)
-    return bags // tables
+        if bounds[0] != 0 or bounds[-1] != end or (bounds[1:] < bounds[:-1]).any():
+            raise InputError(f"{name} start the tables at {bounds}, expected a rise from 0 to {end}")
+    return lines(np.arange(tables) * bags, bags, edges[:-1], edges[1:] - edges[:-1], 0).numpy()
 
 
-def _look_up(op: Any, indices: Tensor, offsets: Tensor, maps: Tensor, map_offsets: Tensor) -> Tensor:
-    bags = _bags_per_table(indices, offsets, maps, map_offsets)
-    edges = map_offsets.to("cpu", torch.int64)
-    sizes = edges.diff()
-    limits = sizes if op is remap_array else torch.zeros_like(sizes)
-    first_bags = torch.arange(sizes.shape[0], device="cpu") * bags
-    runs = torch.stack([first_bags, torch.full_like(sizes, bags), edges[:-1], sizes, limits], 1)
-    rows, faults = op(indices.contiguous().view(-1), offsets.contiguous(), maps.contiguous(), runs)
-    assert_none(faults, "an index is outside its table's map, expected 0 <= index < the map's length")
+def _fake(indices: Tensor, *others: Tensor) -> Tensor:
+    return indices.new_empty(indices.shape)
+
+
+@define(
+    "pruned_array_lookup(Tensor indices, Tensor offsets, Tensor index_remappings,"
+    " Tensor index_remappings_offsets) -> Tensor",
+    _fake,
+)
+def pruned_array_lookup(indices: Tensor, offsets: Tensor, maps: Tensor, map_offsets: Tensor) -> Tensor:
+    """Each index's entry in its table's slice of `index_remappings`; an empty slice is the identity."""
+    _check_dtypes(
+        indices=indices, offsets=offsets, index_remappings=maps, index_remappings_offsets=map_offsets
+    )
+    ids, runs = indices.contiguous().view(-1), _runs(indices, offsets, maps, map_offsets)
+    runs[:, LIMIT] = runs[:, SIZE]
+    rows, faults = remap_array(ids, offsets.contiguous(), maps.contiguous(), torch.from_numpy(runs))
+    for table, (first, bags, _, size, _) in enumerate(runs.tolist() if faults.item() else ()):
+        mine = ids[offsets[first] : offsets[first + bags]].long()
+        if size and (bad := (mine < 0) | (mine >= size)).any():
+            raise InputError(
+                f"index {int(mine[bad][0])} is outside the map of table {table}, expected 0 <= index < {size}"
+            )
     return rows.view(indices.shape)
 
 
-def pruned_array_lookup(
-    indices: Tensor, offsets: Tensor, index_remappings: Tensor, index_remappings_offsets: Tensor
-) -> Tensor:
-    """Each index's entry in its table's slice of `index_remappings`; an empty slice is the identity."""
-    _check_dtypes(indices=indices, offsets=offsets, index_remappings=index_remappings)
-    return _look_up(remap_array, indices, offsets, index_remappings, index_remappings_offsets)
-
-
-def pruned_hashmap_lookup(
-    indices: Tensor, offsets: Tensor, hash_table: Tensor, hash_table_offsets: Tensor
-) -> Tensor:
+@define(
+    "pruned_hashmap_lookup(Tensor indices, Tensor offsets, Tensor hash_table, Tensor hash_table_offsets)"
+    " -> Tensor",
+    _fake,
+)
+def pruned_hashmap_lookup(indices: Tensor, offsets: Tensor, slots: Tensor, slot_offsets: Tensor) -> Tensor:
     """Each index's inserted row, or -1; an empty slice of `hash_table` is the identity."""
-    _check_dtypes(indices=indices, offsets=offsets, hash_table=hash_table)
-    return _look_up(remap_hash, indices, offsets, hash_table, hash_table_offsets)
+    _check_dtypes(indices=indices, offsets=offsets, hash_table=slots, hash_table_offsets=slot_offsets)
+    runs = torch.from_numpy(_runs(indices, offsets, slots, slot_offsets))
+    rows, _ = remap_hash(indices.contiguous().view(-1), offsets.contiguous(), slots.contiguous(), runs)
+    return rows.view(indices.shape)
 
 
 def pruned_hashmap_insert(
@@ -76,15 +87,15 @@ def pruned_hashmap_insert(
             f"indices, dense_indices and hash_table have shapes {tuple(indices.shape)}, "
             f"{tuple(dense_indices.shape)} and {tuple(hash_table.shape)}, expected [n], [n] and [slots, 2]"
         )
-    bags = _bags_per_table(indices, offsets, hash_table, hash_table_offsets)
+    runs = _runs(indices, offsets, hash_table, hash_table_offsets)
     pairs = torch.stack([indices.flatten().long(), dense_indices.flatten().long()], 1).to(hash_table.device)
-    assert_none((pairs[:, 1] < -1).sum(), "a dense index is below -1")
-    assert_none(
-        (pairs.to(hash_table.dtype) != pairs).sum(), "an index needs an int64 hash_table, found int32"
-    )
+    if (bad := pairs[:, 1] < -1).any():
+        raise InputError(f"a dense index is {int(pairs[bad][0, 1])}, expected a row or -1")
+    if (bad := pairs.to(hash_table.dtype) != pairs).any():
+        raise InputError(f"{int(pairs[bad][0])} needs an int64 hash_table, found int32")
     filled = hash_table.clone()
-    for number, table in enumerate(filled.split(hash_table_offsets.diff().tolist())):
-        mine = pairs[int(offsets[number * bags]) : int(offsets[(number + 1) * bags])]
+    for number, (first, bags, start, size, _) in enumerate(runs.tolist()):
+        table, mine = filled[start : start + size], pairs[int(offsets[first]) : int(offsets[first + bags])]
         mine = mine[mine[:, 1] >= 0]
         if not len(table) or not len(mine):
             continue

@@ -18,8 +18,8 @@ _SMALL_BYTES = 2**28  # a table up to this size is never cut unless a plan says 
 def shard_for_inference(model: nn.Module, devices: Sequence[Device], plan: Plan | None = None) -> nn.Module:
     """An inference copy of `model`, quantised or not, with its tables spread over `devices`.
 
-    Rank `i` of `plan` is `devices[i]`; with no plan the devices get about the same bytes. The rest of the model
-    and the results go to `devices[0]`.
+    Rank `i` of `plan` is `devices[i]`; with no plan the devices get about the same bytes. The rest of the
+    model and the results go to `devices[0]`.
     """
     if isinstance(devices, str | torch.device | int) or not devices:
         raise PlanError(f"devices is {devices!r}, expected a list of at least one device")

@@ -95,7 +95,7 @@ def test_a_later_insert_wins_and_one_that_does_not_fit_changes_nothing():
 @pytest.mark.parametrize("bad", [4, -1, 2**32 + 2])
 def test_an_id_outside_its_array_never_reads_the_next(backend, bad):
     arguments = tensor([bad, 0]), tensor([0, 1, 2]), torch.arange(8), tensor([0, 4, 8])
-    with pytest.raises(de.InputError, match="outside its table's map"):
+    with pytest.raises(de.InputError, match=f"index {bad} is outside the map of table 0"):
         ops.pruned_array_lookup(*on(backend, *arguments))
 
 

@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 
 from distembed_kernels import simd, threads
-from distembed_kernels.cpu_bags import Index, address_of, at, bounds, index_of, within
-from distembed_kernels.packed import CODES, FIRST_ROW, FORMAT, LIMIT, ROWS, SCALES, WIDTH
-from distembed_kernels.packed.cpu_decode import add_row, in_order
+from distembed_kernels.cpu_bags import Index, at, bounds, index_of, within
+from distembed_kernels.packed import CODES, FIRST_ROW, FORMAT, LIMIT, PADDING, ROWS, SCALES, WIDTH
+from distembed_kernels.packed.cpu_decode import add_row, in_order, pick
 from distembed_kernels.packed.formats import BITS, FLOATS, SCALE_BYTES
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
 
-Bags = tuple[Index, Index, int]  # ids, offsets, and the weights' address or 0
+# Ids; offsets; the weights' address and the bytes between them; the address of `_BLANK`.
+Bags = tuple[Index, Index, int, int, int]
+_BLANK, _ONE = np.zeros(PADDING, np.uint8), np.ones(1, np.float32)
+_BLANK_AT, _UNWEIGHTED = _BLANK.ctypes.data, (_ONE.ctypes.data, 0)
 _TASK_BAGS = 256
 _BLOCK = 1024  # longer bags are summed block by block, or float32 would lose their last ids
-_AHEAD = 24  # ids between a row's prefetch and its use
+_AHEAD = 40  # ids between a row's prefetch and its use
 
 
 @simd.inline
@@ -38,7 +41,7 @@ def _pooler(form: int, lanes: int) -> Any:
     bits, scaled = BITS[form], form not in FLOATS
 
     def pool(bags: Bags, table: tuple[int, ...], task: tuple[int, ...], column: int) -> int:
-        ids, offsets, weights = bags
+        ids, offsets, weights, weight_bytes, blank = bags
         codes, scales, width, first_row, rows, limit = table
         first, last, out, stride, mean = task
         codes, row_bytes = codes + column * bits // 8, (width * bits + 7) // 8
@@ -52,18 +55,22 @@ def _pooler(form: int, lanes: int) -> Any:
                 total, block_stop = simd.zeros(lanes), min(position + _BLOCK, stop)
                 while position < block_stop:
                     coming = at(ids, min(position + _AHEAD, ids[1] - 1)) - first_row
-                    coming = coming if within(coming, rows) else 0
+                    coming = pick(within(coming, rows), coming, 0)
                     _prefetch(codes + coming * row_bytes, lanes * bits // 8)
                     if scaled:
                         simd.prefetch(scales + coming * SCALE_BYTES)
-                    row = at(ids, position) - first_row
-                    if within(row, rows):
-                        weight = simd.read(weights, position, np.float32) if weights else np.float32(1)
-                        total = add_row(
-                            total, weight, codes + row * row_bytes, scales + row * SCALE_BYTES, form
-                        )
-                    elif limit and not within(row + first_row, limit):
-                        faults += 1
+                    # An id with no row here reads a blank one: pruning would make a branch unpredictable.
+                    named = at(ids, position)
+                    row = named - first_row
+                    held = within(row, rows)
+                    faults += np.uint64(named) > np.uint64(limit - 1)
+                    total = add_row(
+                        total,
+                        simd.read(pick(held, weights + position * weight_bytes, blank), 0, np.float32),
+                        pick(held, codes + row * row_bytes, blank),
+                        pick(held, scales + row * SCALE_BYTES, blank),
+                        form,
+                    )
                     position += 1
                 total = in_order(total, form)
                 if mean and stop - start > 1:
@@ -129,7 +136,8 @@ def lookup(
     size: int,
 ) -> tuple[Tensor, Tensor]:
     out = data.new_empty(size, dtype=torch.float32)
-    lines, bags = tables.numpy(), (index_of(ids), index_of(offsets), address_of(weights))
+    factors = _UNWEIGHTED if weights is None else (weights.data_ptr(), 4)
+    lines, bags = tables.numpy(), (index_of(ids), index_of(offsets), *factors, _BLANK_AT)
     workers = threads.count(10 * ids.numel() + size / 4)
     arguments = data.data_ptr(), lines, bags, segments.numpy(), out.data_ptr()
     faults = sum(threads.run(kernel, workers, *arguments) for kernel in _kernels(lines.tobytes()))

@@ -4,6 +4,7 @@ Sub-byte codes are left in *planes*: the first element of every byte, then the s
 not mind the order, so `in_order` shuffles once per bag and not once per row.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -11,16 +12,17 @@ from numba import types
 from numba.extending import intrinsic
 
 from distembed_kernels import simd
-from distembed_kernels.packed.formats import BF16, BITS, FP8, FP16, FP32
+from distembed_kernels.packed.formats import BF16, BITS, FLOATS, FP8, FP16, FP32
 
 _F16, _F32, _I8, _I16, _I32 = ir.HalfType(), ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32)
+_STEP = 16  # lanes decoded at a time; a whole tile at once would not fit in AVX2's registers beside its sum
 
 
 def _load(builder: Any, address: Any, element: Any, count: int) -> Any:
     return builder.load(builder.inttoptr(address, ir.VectorType(element, count).as_pointer()), align=1)
 
 
-def _pick(builder: Any, first: Any, second: Any, places: list[int]) -> Any:
+def _shuffle(builder: Any, first: Any, second: Any, places: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(places)), places))
 
 
@@ -40,42 +42,51 @@ def _floats(builder: Any, address: Any, form: int, lanes: int) -> Any:
     return builder.fpext(builder.bitcast(words, ir.VectorType(_F16, lanes)), floats)
 
 
-def _codes(builder: Any, address: Any, bits: int, lanes: int) -> Any:
-    size = lanes * bits // 8
+def _planes(builder: Any, address: Any, bits: int, size: int) -> Iterator[Any]:
     words = builder.zext(_load(builder, address, _I8, size), ir.VectorType(_I32, size))
     mask = simd.splat(builder, _I32(2**bits - 1), size)
-    planes = [
-        builder.and_(builder.lshr(words, simd.splat(builder, _I32(shift), size)), mask)
-        for shift in range(0, 8, bits)
-    ]
-    while len(planes) > 1:
-        both = list(range(2 * planes[0].type.count))
-        planes = [_pick(builder, *planes[place : place + 2], both) for place in range(0, len(planes), 2)]
-    return builder.sitofp(planes[0], ir.VectorType(_F32, lanes))
+    for shift in range(0, 8, bits):
+        codes = builder.and_(builder.lshr(words, simd.splat(builder, _I32(shift), size)), mask)
+        yield builder.sitofp(codes, ir.VectorType(_F32, size))
+
+
+def _shape(lanes: int, form: int) -> tuple[int, int]:
+    """The planes in a step, and the lanes in a plane."""
+    planes = max(8 // BITS[form], 1)
+    return planes, min(lanes // planes, _STEP)
 
 
 @intrinsic(prefer_literal=True)
 def add_row(_: Any, total: Any, weight: Any, codes: Any, scales: Any, form: Any) -> Any:
     """`total + weight * row`, for the tile at address `codes` and the (scale, bias) at address `scales`."""
-    lanes, kind = total.lanes, form.literal_value
+    kind = form.literal_value
+    planes, size = _shape(total.lanes, kind)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         before, factor, codes_at, scales_at, _ = values
-
-        def multiply_add(scale: Any, row: Any, addend: Any) -> Any:
-            name = f"llvm.fmuladd.v{lanes}f32"
-            return simd.call(builder, name, before.type, simd.splat(builder, scale, lanes), row, addend)
-
-        if kind <= FP8:
-            scale = builder.fmul(factor, _F32(256)) if kind == FP8 else factor
-            return multiply_add(scale, _floats(builder, codes_at, kind, lanes), before)
-        pair = builder.fmul(_floats(builder, scales_at, FP16, 2), simd.splat(builder, factor, 2))
-        scale, bias = (builder.extract_element(pair, _I32(place)) for place in range(2))
-        # The bias goes in row by row: summed apart, it would cancel against the codes in a long bag.
-        row = multiply_add(
-            scale, _codes(builder, codes_at, BITS[kind], lanes), simd.splat(builder, bias, lanes)
-        )
-        return builder.fadd(before, row)
+        if kind in FLOATS:
+            scale = simd.splat(builder, builder.fmul(factor, _F32(256)) if kind == FP8 else factor, size)
+        else:
+            pair = builder.fmul(_floats(builder, scales_at, FP16, 2), simd.splat(builder, factor, 2))
+            scale, bias = (_shuffle(builder, pair, pair, [place] * size) for place in range(2))
+        parts: list[Any] = []
+        name = f"llvm.fmuladd.v{size}f32"
+        for column in range(0, total.lanes, planes * size):
+            address = builder.add(codes_at, codes_at.type(column * BITS[kind] // 8))
+            floats = kind in FLOATS
+            for row in (
+                [_floats(builder, address, kind, size)]
+                if floats
+                else _planes(builder, address, BITS[kind], size)
+            ):
+                part = _shuffle(builder, before, before, [len(parts) * size + lane for lane in range(size)])
+                # The bias goes in row by row: summed apart, it would cancel against the codes.
+                row = simd.call(builder, name, part.type, scale, row, part if floats else bias)
+                parts.append(row if floats else builder.fadd(part, row))
+        while len(parts) > 1:
+            both = list(range(2 * parts[0].type.count))
+            parts = [_shuffle(builder, parts[at], parts[at + 1], both) for at in range(0, len(parts), 2)]
+        return parts[0]
 
     return total(total, types.float32, types.int64, types.int64, form), emit
 
@@ -83,8 +94,21 @@ def add_row(_: Any, total: Any, weight: Any, codes: Any, scales: Any, form: Any)
 @intrinsic(prefer_literal=True)
 def in_order(_: Any, total: Any, form: Any) -> Any:
     """A sum of `add_row`s with its lanes in column order."""
-    planes = max(8 // BITS[form.literal_value], 1)
-    places = [column % planes * (total.lanes // planes) + column // planes for column in range(total.lanes)]
-    return total(total, form), lambda context, builder, _, values: _pick(
+    planes, size = _shape(total.lanes, form.literal_value)
+    step = [column % planes * size + column // planes for column in range(planes * size)]
+    places = [first + place for first in range(0, total.lanes, len(step)) for place in step]
+    return total(total, form), lambda context, builder, _, values: _shuffle(
         builder, values[0], values[0], places
     )
+
+
+@intrinsic
+def pick(_: Any, condition: Any, first: Any, second: Any) -> Any:
+    """`first if condition else second`, which LLVM is told not to turn into a branch."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        choice = builder.select(*values)
+        choice.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return choice
+
+    return types.int64(types.boolean, types.int64, types.int64), emit

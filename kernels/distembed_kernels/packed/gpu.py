@@ -118,7 +118,7 @@ def _pool(
 
 @functools.lru_cache(maxsize=256)
 def _kinds(tables: bytes) -> dict[tuple[int, int, int], tuple[np.ndarray, int]]:
-    """For each (format, tile bytes, row alignment): which tables have it, and the most tiles in their rows."""
+    """By (format, tile bytes, row alignment): which tables have it, and the most tiles in their rows."""
     lines = np.frombuffer(tables, np.int64).reshape(-1, 7).tolist()
     sizes = np.array([formats.row_bytes(line[packed.FORMAT], line[packed.WIDTH]) for line in lines])
     members: dict[tuple[int, int, int], np.ndarray] = defaultdict(lambda: np.zeros(len(lines), bool))

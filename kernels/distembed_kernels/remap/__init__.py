@@ -26,12 +26,11 @@ def _check(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> None:
         raise ValueError(f"maps must be contiguous int32 or int64 on {ids.device}")
     if runs.dtype != torch.int64 or runs.shape[1:] != (5,) or not runs.is_contiguous():
         raise ValueError("runs must be contiguous int64 [runs, 5]")
-    entries, bags = len(maps), len(offsets) - 1
-    for first, count, start, size, limit in runs.tolist():
-        if min(first, count, start, size, limit) < 0 or first + count > bags or start + size > entries:
-            raise ValueError("a run lies outside its bags or its maps")
-        if size >= MAX_SLOTS if maps.dim() == 2 else size and limit != size:
-            raise ValueError("an array needs an entry per id, and a hash table fewer than 2**32 slots")
+    first, count, start, size, limit = lines = runs.numpy().T
+    if (lines < 0).any() or (first + count >= len(offsets)).any() or (start + size > len(maps)).any():
+        raise ValueError("a run lies outside its bags or its maps")
+    if (size >= MAX_SLOTS if maps.dim() == 2 else (size > 0) & (limit != size)).any():
+        raise ValueError("an array needs an entry per id, and a hash table fewer than 2**32 slots")
 
 
 @define("remap_array(Tensor ids, Tensor offsets, Tensor maps, Tensor runs) -> (Tensor, Tensor)", _fake)

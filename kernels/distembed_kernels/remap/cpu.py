@@ -10,7 +10,8 @@ from distembed_kernels.remap import BAGS, FIRST_BAG, LIMIT, SIZE, START
 from distembed_kernels.remap.hashing import MULTIPLIER
 
 _TASK_IDS = 16384
-_AHEAD = 48  # ids between an entry's prefetch and its use
+_BLOCK = 64
+_AHEAD = 16  # ids between a slot's prefetch and its use
 
 
 @simd.inline
@@ -32,25 +33,58 @@ def _probe(table: Index, key: int) -> int:
 
 
 @simd.inline
+def _put(out: int, item: int, position: int, row: int) -> None:
+    if item == 8:
+        simd.write(out, position, np.int64(row))
+    else:
+        simd.write(out, position, np.int32(row))
+
+
+@simd.inline
+def _gather(ids: Index, out: int, start: int, stop: int, array: Index, dtype: type) -> int:
+    """Maps whole blocks of good ids, and returns where it stopped.
+
+    The fewer instructions an id takes, the more misses the core keeps in flight by running ahead; prefetching
+    entries only made it slower. So a block is checked in vector registers, then mapped with no test.
+    """
+    while start + _BLOCK <= stop:
+        for address in ids[0], out:  # the hardware's own prefetch stops at the end of each page
+            simd.prefetch_span(address + (start + 8 * _BLOCK) * ids[2], _BLOCK * ids[2])
+        low = high = simd.read(ids[0], start, dtype)
+        for step in range(_BLOCK):
+            key = simd.read(ids[0], start + step, dtype)
+            low, high = min(low, key), max(high, key)
+        if low < 0 or high >= array[1]:
+            break
+        for step in range(_BLOCK):
+            _put(out, ids[2], start + step, at(array, at(ids, start + step)))
+        start += _BLOCK
+    return start
+
+
+@simd.helper
 def _span(ids: Index, out: int, start: int, stop: int, entries: Index, limit: int, hashed: bool) -> int:
     address, size, item = entries
+    if (
+        size and not hashed and item == 4
+    ):  # the usual sizes as constants, which takes their tests out of the loop
+        if ids[2] == 4:
+            start = _gather((ids[0], ids[1], 4), out, start, stop, (address, size, 4), np.int32)
+        else:
+            start = _gather((ids[0], ids[1], 8), out, start, stop, (address, size, 4), np.int64)
     faults = 0
     for position in range(start, stop):
-        key, coming = at(ids, position), at(ids, min(position + _AHEAD, ids[1] - 1))
+        key = at(ids, position)
         if limit and not within(key, limit):
             row, faults = -1, faults + 1
         elif not size:
             row = key
         elif hashed:
-            simd.prefetch(address + _home(coming, size) * 2 * item)
+            simd.prefetch(address + _home(at(ids, min(position + _AHEAD, stop - 1)), size) * 2 * item)
             row = _probe(entries, key)
         else:
-            simd.prefetch(address + coming * item)
             row = at(entries, key)
-        if ids[2] == 8:
-            simd.write(out, position, np.int64(row))
-        else:
-            simd.write(out, position, np.int32(row))
+        _put(out, ids[2], position, row)
     return faults
 
 
@@ -67,12 +101,7 @@ def _remap(
         for start in range(low, high, _TASK_IDS) if sound else range(1):
             if number == mine:
                 stop = min(start + _TASK_IDS, high)
-                if not sound:
-                    faults += 1
-                elif hashed:  # each call is inlined with its constant
-                    faults += _span(ids, out, start, stop, entries, run[LIMIT], True)
-                else:
-                    faults += _span(ids, out, start, stop, entries, run[LIMIT], False)
+                faults += _span(ids, out, start, stop, entries, run[LIMIT], hashed) if sound else 1
                 mine = simd.next_task(queue)
             number += 1
     return faults
