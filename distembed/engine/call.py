@@ -14,7 +14,10 @@ class Call(Protocol):
     batch: Batch
 
     def arrive(self) -> object:
-        """Finishes what `Engine.start` began, and returns a pytree of the tensors that were made on the way."""
+        """Finishes what `Engine.start` began, and returns a pytree of the tensors made on the way."""
+
+    def warm(self) -> None:
+        """Starts filling the caches."""
 
     def forward(self, parameters: Sequence[Tensor], training: bool) -> Tensor:
         """The flat output of `batch.bags`."""
@@ -22,9 +25,11 @@ class Call(Protocol):
     def backward(
         self, grad: Tensor, parameters: Sequence[Tensor], trainable: Sequence[bool], weights_learn: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
-        """The gradients of `batch.bags.weights` and of the trainable parameters. `grad` is the call's to keep."""
+        """The gradients of `batch.bags.weights` and of the trainable parameters. It may keep `grad`."""
 
 
 class Engine(Protocol):
-    def start(self, features: Any, parameters: Sequence[Tensor], early: bool = False) -> Call:
-        """Does what needs no rows. `features` is a `KeyedJaggedTensor` or `Inputs`; `early` is a prefetch."""
+    cached: bool  # whether any table is behind a cache
+
+    def start(self, features: Any, parameters: Sequence[Tensor]) -> Call:
+        """Does what needs no rows. `features` is a `KeyedJaggedTensor` or `Inputs`."""

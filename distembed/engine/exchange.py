@@ -31,6 +31,7 @@ _FAILED, _GRADIENTS, _WEIGHTS_LEARN, _NARROW, _IDS, _SLOTS = range(6)
 class Exchange:
     def __init__(self, spec: Spec, owner: Owner, settings: Settings, ranks: Ranks) -> None:
         self.spec, self.owner, self.settings, self.ranks = spec, owner, settings, ranks
+        self.cached = owner.cached
         node_size = owner.tables[0].plan.topology.local_world_size
         self.layout = layout = Layout(
             spec, [t.placement for t in owner.tables], ranks.rank, ranks.size, node_size
@@ -46,7 +47,7 @@ class Exchange:
         self.others = np.arange(ranks.size) != ranks.rank
         self.other_nodes = np.arange(ranks.size) // node_size != ranks.rank // node_size
 
-    def start(self, features: Any, parameters: Sequence[Tensor], early: bool = False) -> "_Call":
+    def start(self, features: Any, parameters: Sequence[Tensor]) -> "_Call":
         layout, ranks = self.layout, self.ranks
         header, error = np.zeros((ranks.size, _SLOTS + layout.most_slots), np.int64), None
         with phase("route"):
@@ -147,6 +148,9 @@ class _Call:
 
     def arrive(self) -> object:
         return vars(self.batch), vars(self.request), self.bags
+
+    def warm(self) -> None:
+        self.engine.owner.warm(self.bags)
 
     def forward(self, parameters: Sequence[Tensor], training: bool) -> Tensor:
         engine, reply, merge, gathered = self.engine, self.reply, self.merge, self.request.gathered

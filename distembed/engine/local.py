@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,11 +21,14 @@ class Local:
     def __init__(self, spec: Spec, owner: Owner, settings: Settings, device: torch.device) -> None:
         self.spec, self.owner, self.settings, self.device = spec, owner, settings, device
         # Reading a GPU's verdict on a batch would stall the host, so in training it is left for `step()`.
-        self.defers = device.type == "cuda"
+        self.cached = owner.cached
+        self.defers = device.type == "cuda" and not owner.cached
         self.unread: list[_Verdict] = []
 
-    def start(self, features: Any, parameters: Sequence[Tensor], early: bool = False) -> "_Call":
+    def start(self, features: Any, parameters: Sequence[Tensor]) -> "_Call":
         batch = read_batch(self.spec, Inputs.of(features, self.spec.weighted), self.device)
+        if self.cached:  # a cache slices the ids by their offsets
+            batch.check()
         return _Call(self, batch, self._indexed(batch.bags))
 
     def _indexed(self, bags: Bags) -> Bags:
@@ -34,7 +36,7 @@ class Local:
         narrows = self.settings.narrows
         if not (narrows(max(self.spec.rows), "rows") and narrows(len(bags.ids) + 1, "ids")):
             return bags if bags.ids.dtype == torch.int64 else bags._replace(ids=bags.ids.long())
-        ids, offsets = (values.clamp(-1, INT32_LIMIT - 1).int() for values in bags[:2])
+        ids, offsets = (v if v.dtype == torch.int32 else v.clamp(-1, INT32_LIMIT - 1).int() for v in bags[:2])
         return bags._replace(ids=ids, offsets=offsets)
 
     def settle(self, wait: bool) -> None:
@@ -48,7 +50,7 @@ class _Verdict:
     """Whether a batch was sound, on its way to the host."""
 
     def __init__(self, engine: Local, batch: Batch, faults: Tensor) -> None:
-        self.engine, self.batch, self.recorded, self.done = engine, batch, False, False
+        self.engine, self.batch, self.recorded = engine, batch, False
         words = [faults] if batch.malformed is None else [faults, batch.malformed.view(1).long()]
         self.words = torch.cat(words).to("cpu", non_blocking=True)
         self.event = torch.cuda.current_stream(faults.device).record_event() if faults.is_cuda else None
@@ -57,9 +59,6 @@ class _Verdict:
         return self.event is None or self.event.query()
 
     def read(self) -> None:
-        if self.done:
-            return
-        self.done = True
         if self.event is not None:
             self.event.synchronize()
         if self.words.any():
@@ -68,6 +67,7 @@ class _Verdict:
             except InputError as error:
                 raise InputError(f"in an earlier forward: {error}") from None
             self.engine.owner.stats["skipped_ids"] += skipped
+            self.words = self.words[:0]  # counted once, however many optimizers ask
 
 
 class _Call:
@@ -77,6 +77,9 @@ class _Call:
 
     def arrive(self) -> object:
         return vars(self.batch), self.bags
+
+    def warm(self) -> None:
+        self.engine.owner.warm(self.bags)
 
     def forward(self, parameters: Sequence[Tensor], training: bool) -> Tensor:
         engine, stats = self.engine, self.engine.owner.stats
@@ -95,12 +98,8 @@ class _Call:
         segments, offsets = self.bags.segments.numpy(), self.bags.offsets
         if segments[:, BAGS].sum() == len(offsets) - 1:
             return len(self.bags.ids)
-        ends = offsets[
-            upload(
-                np.stack([segments[:, FIRST_BAG], segments[:, FIRST_BAG] + segments[:, BAGS]]), offsets.device
-            )
-        ]
-        return (ends[1] - ends[0]).sum()
+        first, device = segments[:, FIRST_BAG], offsets.device
+        return (offsets[upload(first + segments[:, BAGS], device)] - offsets[upload(first, device)]).sum()
 
     def backward(
         self, grad: Tensor, parameters: Sequence[Tensor], trainable: Sequence[bool], weights_learn: bool
@@ -115,6 +114,5 @@ class _Call:
             if self.verdict is not None:
                 self.verdict.recorded = True
             owner.record(tables, bags, grad, self.verdict and self.verdict.read)
-        return owner.weight_grad(bags, grad) if weights_learn else None, placeholder_grads(
-            parameters, trainable
-        )
+        weight_grad = owner.weight_grad(bags, grad) if weights_learn else None
+        return weight_grad, placeholder_grads(parameters, trainable)

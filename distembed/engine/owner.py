@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from distembed.engine import caches
 from distembed.engine.bags import Bags
 from distembed.engine.phases import phase
 from distembed.engine.table import Record, ShardedTable
@@ -15,13 +16,26 @@ class Owner:
     def __init__(self, tables: Sequence[ShardedTable], stats: Counter[str]) -> None:
         self.tables, self.stats = list(tables), stats
         self.shards = [shard for table in tables for shard in table.shards]  # the `TABLE` of bags' segments
+        self.cached = any(table.placement.storage for table in tables)  # on any rank
 
     def lookup(self, bags: Bags) -> tuple[Tensor, Tensor]:
+        bags = self._admitted(bags, self.stats)
         with phase("lookup"):
             return bags.lookup([shard.storage.parts["weight"] for shard in self.shards])
 
     def weight_grad(self, bags: Bags, grad: Tensor) -> Tensor:
-        return bags.weight_grad([shard.storage.parts["weight"] for shard in self.shards], grad)
+        return self._admitted(bags).weight_grad(
+            [shard.storage.parts["weight"] for shard in self.shards], grad
+        )
+
+    def warm(self, bags: Bags) -> None:
+        caches.warm(self.shards, bags)
+
+    def _admitted(self, bags: Bags, stats: Counter[str] | None = None) -> Bags:
+        if self.cached:
+            with self.tables[0].ranks.together():  # only the owner can tell that its cache is too small
+                bags = caches.admit(self.shards, bags, stats=stats)
+        return bags
 
     def learners(self, trainable: Sequence[bool]) -> list[ShardedTable]:
         """The tables that are not frozen. Their gradients would pile up unused without an optimizer."""

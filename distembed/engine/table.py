@@ -9,8 +9,9 @@ from torch import Tensor
 
 from distembed.engine.bags import Bags
 from distembed.engine.ranks import Ranks
-from distembed.planning import Placement, Plan
+from distembed.planning import SSD, Placement, Plan
 from distembed.storage.initial import Initial
+from distembed.storage.memory import allocate
 from distembed.storage.resident import ResidentRows
 from distembed.storage.rows import Rows
 
@@ -64,13 +65,25 @@ class ShardedTable:
         return self.plan.placements[self.name]
 
     def allocate(self, initialise: bool) -> None:
-        for cell, shard in enumerate(self.plan.shards(self.name)):
-            if shard.rank == self.ranks.rank:
-                storage = ResidentRows(shard.rows, shard.columns, self.dtype, self.ranks.device)
+        """Unless told to `initialise` them, the caller writes every row."""
+        for cell, (rank, rows, columns) in enumerate(self.plan.shards(self.name)):
+            if rank == self.ranks.rank:
+                storage = self._storage(cell, rows, columns)
                 if initialise:
                     storage.reset(self.initial)
-                number = 0 if self.placement.replicated else cell
-                self.shards.append(Shard(self.name, number, shard.rows, shard.columns, storage))
+                self.shards.append(
+                    Shard(self.name, 0 if self.placement.replicated else cell, rows, columns, storage)
+                )
+
+    def _storage(self, cell: int, rows: range, columns: range) -> Rows:
+        if (tier := self.placement.storage) is None:
+            return ResidentRows(rows, columns, self.dtype, self.ranks.device)
+        from distembed.storage.cache import CachedRows  # these load Numba
+        from distembed.storage.media import Memory, Workspace
+
+        medium = Workspace(tier.directory, self.name, cell) if isinstance(tier, SSD) else Memory
+        cache = allocate((min(tier.cache_rows, len(rows)), len(columns)), self.dtype, self.ranks.device)
+        return CachedRows(self.name, rows, columns, cache, self.initial, medium)
 
     def chunks(self) -> Iterator[tuple[int, int]]:
         """Row ranges of bounded size that cover the table."""

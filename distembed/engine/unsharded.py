@@ -16,8 +16,9 @@ from distembed.engine.spec import Spec
 @dataclass
 class Unsharded:
     spec: Spec
+    cached = False
 
-    def start(self, features: Any, parameters: Sequence[Tensor], early: bool = False) -> "_Call":
+    def start(self, features: Any, parameters: Sequence[Tensor]) -> "_Call":
         if parameters[0].is_meta:
             raise RuntimeError("the tables are on the meta device; call distembed.shard on the model first")
         return _Call(read_batch(self.spec, Inputs.of(features, self.spec.weighted), parameters[0].device))
@@ -29,6 +30,9 @@ class _Call:
 
     def arrive(self) -> object:
         return vars(self.batch)
+
+    def warm(self) -> None:
+        pass
 
     def forward(self, parameters: Sequence[Tensor], training: bool) -> Tensor:
         flat, faults = self.batch.bags.lookup(self._tables(parameters))

@@ -31,7 +31,6 @@ COUNTERS = (
     "output_bytes_sent",
     "gradient_bytes_sent",
     "cross_node_output_bytes_sent",
-    "cache_hits",
     "cache_misses",
 )
 
@@ -105,7 +104,8 @@ class TableCollection(Collection):
         """This rank's counters since `shard`. Bytes are those sent to other ranks."""
         if self.plan is None:
             raise RuntimeError("only a sharded collection keeps counters; call distembed.shard first")
-        return {name: int(self._counters[name]) for name in COUNTERS}
+        counts = {name: int(self._counters[name]) for name in COUNTERS}
+        return counts | {"cache_hits": max(0, self._counters["cache_lookups"] - counts["cache_misses"])}
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)

@@ -50,7 +50,14 @@ def shard(
         if plan is not None:
             _check_plan(plan, sources, ranks)
         own = plan or (
-            planning.plan(model, Topology.detect(ranks.group, ranks.device)) if ranks.rank == 0 else None
+            planning.plan(
+                model,
+                Topology.detect(ranks.group, ranks.device),
+                index_dtype=index_dtype,
+                comm_dtype=comm_dtype,
+            )
+            if ranks.rank == 0
+            else None
         )
     world.agree(ranks, _facts(collections, plan, settings))
 

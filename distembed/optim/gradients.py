@@ -143,7 +143,8 @@ def _across_ranks(
     bases = edges([table.placement.rows for table in tables])
 
     def per_row(values: np.ndarray, repeats: np.ndarray) -> Tensor:
-        return upload(values.repeat(repeats), ranks.device)
+        values_there, repeats_there = upload(np.stack([values, repeats]), ranks.device)
+        return values_there.repeat_interleave(repeats_there, output_size=int(repeats.sum()))
 
     numbers = rows + per_row(bases[:-1], counts)
     union = torch.cat(ranks.all_gather(numbers)).unique()

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distembed.engine import caches
 from distembed.engine.bags import Bags
 from distembed.engine.table import ShardedTable
 from distembed.optim.gradients import join, shards_of, sum_rows
@@ -29,15 +30,25 @@ def step_tables(tables: Sequence[ShardedTable], rule: int, settings: Mapping[str
         else:
             whole.append(table)
     sum_rows(replicas + cut)
-    for group in (whole, replicas, cut):
-        if group:
-            _launch(group, rule, settings, NEEDS[rule].rounds if group is cut else 0)
+    launches = [(group, *join(group)) for group in (whole, replicas, cut) if group]
+    if any(table.placement.storage for table in tables):
+        with tables[0].ranks.together():  # every row is in its cache before any row changes
+            launches = [
+                (group, caches.admit(shards_of(group), bags, True), grad) for group, bags, grad in launches
+            ]
+    for group, bags, grad in launches:
+        _launch(group, bags, grad, rule, settings, NEEDS[rule].rounds if group is cut else 0)
     for table in tables:
         table.records.clear()
 
 
 def _launch(
-    tables: Sequence[ShardedTable], rule: int, settings: Mapping[str, tuple[Hyper, int]], rounds: int
+    tables: Sequence[ShardedTable],
+    bags: Bags,
+    grad: Tensor,
+    rule: int,
+    settings: Mapping[str, tuple[Hyper, int]],
+    rounds: int,
 ) -> None:
     hyper, places = [], []
     for table in tables:
@@ -50,13 +61,13 @@ def _launch(
     hyper_lines[:, GRAD_SCALE] /= tables[0].ranks.size  # records are sums over ranks, and DDP averages
     lines = torch.from_numpy(hyper_lines), torch.from_numpy(np.array(places, np.int64).reshape(-1, 4))
 
-    bags, grad = join(tables)
-    parts = [shard.storage.parts for shard in shards_of(tables)]
+    shards = shards_of(tables)
+    parts = [shard.storage.parts for shard in shards]
     state = [[each[part] for each in parts if part in each] for part in ("weight", "first", "second")]
     sums = grad.new_zeros(len(bags.offsets) - 1, 3) if rounds else None
     for measure in (*range(1, rounds + 1), 0):
         if parts:
-            update(*state, *bags[:4], grad, rule, *lines, [], sums, measure)
+            update(*state, *bags[:4], grad, rule, *lines, caches.row_ids(shards), sums, measure)
         if measure and sums is not None:
             _add_across_columns(
                 tables, bags, sums[:, GRAD_SUM:STEP_SUM] if measure == 1 else sums[:, STEP_SUM:]
@@ -66,7 +77,7 @@ def _launch(
 def _add_across_columns(tables: Sequence[ShardedTable], bags: Bags, sums: Tensor) -> None:
     """Replaces each shard's partial sums with the whole row's.
 
-    The owners of a row block saw the same ids, so they hold the same rows in the same order and need exchange no
+    The owners of a row block saw the same ids, so they hold the same rows in the same order and exchange no
     sizes. Each adds the parts in column order, so all get the same bits.
     """
     ranks = tables[0].ranks

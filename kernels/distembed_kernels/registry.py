@@ -10,6 +10,8 @@ import torch
 
 _MODULES = {"reference": "reference", "numba": "cpu", "triton": "gpu"}
 _library = torch.library.Library("distembed", "FRAGMENT")
+# Ops upload host tables and read results on the host, which a CUDA graph could not replay.
+_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe)
 
 
 def _automatic() -> str:
@@ -54,7 +56,7 @@ def define(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any
     name = schema.partition("(")[0]
 
     def register(function: Callable[..., Any]) -> Any:
-        _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
+        _library.define(schema, tags=_TAGS)
         _library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"distembed::{name}", fake, lib=_library)
         return getattr(torch.ops.distembed, name).default

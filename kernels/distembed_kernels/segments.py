@@ -9,8 +9,8 @@ places their pooled rows in a flat float32 buffer. Bag `FIRST_BAG + i` lands at 
 Segments share no bags and no output; they need not cover either, and may be empty.
 
 Ids and offsets are never trusted: an id outside its table adds nothing (but counts in a mean's length), and
-a bag that is not within `0 <= start <= stop <= len(ids)` is empty. The segments are trusted only after
-`check`.
+a bag that is not within `0 <= start <= stop <= len(ids)` is empty. Where bad offsets make bags overlap, ops
+other than `lookup` may drop some of their ids. The segments are trusted only after `check`.
 """
 
 from collections.abc import Iterator, Sequence

@@ -38,6 +38,7 @@ def step_row(
     second moment and the row's one second moment; those that the rule does not keep are 0."""
     w, g, first, second, row_second = row
     lr, decay, take1, factor = h.lr, h.decay, h.take1, _ONE
+    nesterov, unbias1 = h.nesterov, h.unbias1
     lamb = rule == rules.LAMB or rule == rules.ROWWISE_LAMB
     if h.l2:
         for c in range(0, width, _LANES):
@@ -58,13 +59,14 @@ def step_row(
     if rule == rules.LARS:
         _blend(g, _ONE, w, decay, width)
         take1, lr, decay = lr * _trust(h.eta, w2, g2, decay), _ONE, _ZERO
+        nesterov, unbias1 = _ZERO, _ONE
 
     if first or second:
         for c in range(0, width, _LANES):
             gradient = direction = load(g, c, width, _LANES)
             if first:
                 m = h.keep1 * load(first, c, width, _LANES) + take1 * gradient
-                direction = gradient + h.keep1 * m if h.nesterov else m * h.unbias1
+                direction = gradient + h.keep1 * m if nesterov else m * unbias1
                 if not measure:
                     store(first, c, width, m)
             if second:

@@ -1,0 +1,75 @@
+"""Rewrites bags so that the ids of cached shards name cache slots. Their offsets must have been checked."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed.engine.arrays import upload
+from distembed.engine.bags import Bags
+from distembed.engine.phases import phase
+from distembed.engine.table import Shard
+from distembed.storage.resident import ResidentRows
+from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE
+
+if TYPE_CHECKING:
+    from distembed.storage.cache import CachedRows
+
+
+def admit(
+    shards: Sequence[Shard], bags: Bags, writing: bool = False, stats: Counter[str] | None = None
+) -> Bags:
+    """Brings the rows into their caches; they stay there until the shard's next `admit` or `warm`."""
+    translated = bags.ids.clone()
+    with phase("cache"):
+        for cache, parts in _cached(shards, bags._replace(ids=translated)):
+            ids, inverse = _on_host(parts)
+            slots = upload(cache.admit(ids, writing), translated.device)
+            slots = slots if inverse is None else slots[inverse]
+            for part, values in zip(parts, slots.split([len(part) for part in parts]), strict=True):
+                part.copy_(values)
+            if stats is not None:
+                stats["cache_misses"] += cache.fetched
+                stats["cache_lookups"] += len(slots)
+                cache.fetched = 0
+    return bags._replace(ids=translated)
+
+
+def warm(shards: Sequence[Shard], bags: Bags) -> None:
+    """Starts fetching the rows in the background."""
+    with phase("cache"):
+        for cache, parts in _cached(shards, bags):
+            with contextlib.suppress(OSError):  # `admit` meets it again, where all ranks can raise together
+                cache.prefetch(_on_host(parts)[0])
+
+
+def row_ids(shards: Sequence[Shard]) -> list[Tensor]:
+    """The update kernel's argument of that name."""
+    if all(isinstance(shard.storage, ResidentRows) for shard in shards):
+        return []
+    nothing = shards[0].storage.parts["weight"].new_empty(0, dtype=torch.int64)
+    return [getattr(shard.storage, "row_ids", nothing) for shard in shards]
+
+
+def _cached(shards: Sequence[Shard], bags: Bags) -> Iterator[tuple["CachedRows", list[Tensor]]]:
+    """Each cache that is asked for something, with views of its ids."""
+    segments = bags.segments.numpy()
+    ends = np.column_stack([segments[:, FIRST_BAG], segments[:, FIRST_BAG] + segments[:, BAGS]])
+    spans = bags.offsets[upload(ends, bags.ids.device)].tolist()
+    asked: dict[int, list[Tensor]] = {}
+    for number, (start, stop) in zip(segments[:, TABLE].tolist(), spans, strict=True):
+        if not isinstance(shards[number].storage, ResidentRows):
+            asked.setdefault(number, []).append(bags.ids[start:stop])
+    return ((cast("CachedRows", shards[number].storage), parts) for number, parts in asked.items())
+
+
+def _on_host(parts: list[Tensor]) -> tuple[np.ndarray, Tensor | None]:
+    """The ids for the host's bookkeeping. A GPU sends only the distinct ones, and keeps the way back."""
+    ids, inverse = (parts[0] if len(parts) == 1 else torch.cat(parts)).long(), None
+    if not ids.is_cpu:
+        ids, inverse = ids.unique(return_inverse=True)
+    return ids.cpu().numpy(), inverse

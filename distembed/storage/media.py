@@ -1,0 +1,123 @@
+"""Numbered records of one size, in a file or in host memory."""
+
+import contextlib
+import errno
+import fcntl
+import gc
+import itertools
+import os
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import NoReturn, Protocol
+from urllib.parse import quote
+
+import numpy as np
+
+from distembed.errors import PlanError
+from distembed_kernels.host.files import transfer
+
+_READERS = 16  # an SSD needs many requests in flight, and these threads mostly wait
+_RECORDS_PER_READER = 512
+
+
+class Medium(Protocol):
+    """`positions` is int64 [n] and `records` is contiguous uint8 [n, record size]."""
+
+    def read(self, positions: np.ndarray, records: np.ndarray) -> None: ...
+
+    def write(self, positions: np.ndarray, records: np.ndarray) -> None: ...
+
+
+class Memory:
+    def __init__(self, count: int, size: int) -> None:
+        self._records = np.empty((count, size), np.uint8)  # pages cost nothing until they are written
+
+    def read(self, positions: np.ndarray, records: np.ndarray) -> None:
+        self._records.take(positions, 0, records, mode="clip")
+
+    def write(self, positions: np.ndarray, records: np.ndarray) -> None:
+        self._records[positions] = records
+
+
+class Workspace:
+    """One shard's exclusive share of an SSD directory. Its files are scratch: they go when it does."""
+
+    def __init__(self, directory: str | os.PathLike[str], table: str, cell: int) -> None:
+        self._folder, self._stem = Path(directory).resolve(), f"{quote(table, safe='')}.{cell}"
+        self._numbers = itertools.count()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(self._folder / f"{self._stem}.lock", os.O_CREAT | os.O_RDWR, 0o666)
+        weakref.finalize(self, os.close, lock)
+        if not _acquire(lock):
+            gc.collect()  # the holder may be a model of this process that nothing uses any more
+            if not _acquire(lock):
+                raise PlanError(
+                    f"table {table!r}: another job or model is using {self._folder}; give each its own directory"
+                )
+        for stale in self._folder.glob(f"{self._stem}.*.rows"):  # left by a job that was killed
+            stale.unlink()
+
+    def __call__(self, count: int, size: int) -> "File":
+        return File(self._folder / f"{self._stem}.{next(self._numbers)}.rows")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a table on SSD cannot be copied or pickled; use distembed.save")
+
+
+def _acquire(lock: int) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@cache
+def _readers(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_READERS, "distembed-read")
+
+
+class File:
+    def __init__(self, path: Path) -> None:
+        self.path, self._descriptor = path, os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+        weakref.finalize(self, _discard, self._descriptor, path, os.getpid())
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # read-ahead would only evict
+
+    def read(self, positions: np.ndarray, records: np.ndarray) -> None:
+        parts = min(_READERS, len(positions) // _RECORDS_PER_READER)
+        if parts < 2:
+            return self._transfer(positions, records, False)
+        shares = np.array_split(positions, parts), np.array_split(records, parts), [False] * parts
+        list(_readers(os.getpid()).map(self._transfer, *shares))
+
+    def write(self, positions: np.ndarray, records: np.ndarray) -> None:
+        self._transfer(positions, records, True)  # buffered writes to one file take turns anyway
+
+    def _transfer(self, positions: np.ndarray, records: np.ndarray, writing: bool) -> None:
+        done = 0
+        while (done := done + transfer(self._descriptor, positions[done:], records[done:], writing)) < len(
+            positions
+        ):
+            # Python repeats the call that fell short, which either finishes it or gives the reason.
+            rest, offset = records[done].data, int(positions[done]) * records.shape[1]
+            try:
+                while rest:
+                    if not (
+                        moved := (os.pwritev if writing else os.preadv)(self._descriptor, [rest], offset)
+                    ):
+                        raise OSError(errno.EIO, "the file has been cut short")
+                    rest, offset = rest[moved:], offset + moved
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, str(self.path)) from None
+            done += 1
+
+
+def _discard(descriptor: int, path: Path, process: int) -> None:
+    if os.getpid() == process:  # not in a forked data loader
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):  # a successor may have reused the name
+                path.unlink()
+        os.close(descriptor)

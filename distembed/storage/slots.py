@@ -1,0 +1,55 @@
+"""Which row each slot of a cache holds, and which slots to reuse. It holds no values."""
+
+import numpy as np
+
+from distembed_kernels.host import clock
+from distembed_kernels.host.row_map import RowMap
+
+
+class Slots:
+    def __init__(self, capacity: int, limit: int) -> None:
+        """Rows are numbered below `limit`."""
+        self.rows = np.full(capacity, -1, np.int64)
+        self._limit, self._slot_of = limit, RowMap(capacity)
+        self._marks = np.zeros(capacity, np.int64)
+        self._tick = self._last_early = self._hand = 0
+
+    def find(self, rows: np.ndarray) -> np.ndarray:
+        return self._slot_of.find(rows)
+
+    def use(self, ids: np.ndarray, writing: bool) -> tuple[np.ndarray, np.ndarray, bool]:
+        """Starts a new use. Returns the ids' slots or -1, the positions of the good ids that have none, and
+        whether any of the slots still waits for its values."""
+        self._tick += clock.TICK
+        slots = self.find(ids)
+        seen = clock.touch(self._marks, slots, self._tick | (clock.DIRTY if writing else clock.REUSED))
+        missing = np.flatnonzero(slots < 0)
+        return slots, missing[ids[missing].view(np.uint64) < self._limit], bool(seen & clock.ARRIVING)
+
+    def in_use(self) -> int:
+        return int((self._marks >= self._tick).sum())
+
+    def victims(self, count: int, early: bool) -> np.ndarray:
+        """Up to `count` slots outside this use; if it is `early`, also outside those since the last early one,
+        whose batch is still to be trained on."""
+        keep_from = self._tick
+        if early:
+            keep_from, self._last_early = self._last_early or self._tick, self._tick
+        victims = np.empty(count, np.int64)
+        found, self._hand = clock.sweep(self._marks, self._hand, keep_from, victims)
+        return victims[:found]
+
+    def dirty(self, among: np.ndarray | None = None) -> np.ndarray:
+        """The slots that have been written to."""
+        if among is None:
+            return np.flatnonzero(self._marks & clock.DIRTY)
+        return among[self._marks[among] & clock.DIRTY > 0]
+
+    def assign(self, rows: np.ndarray, slots: np.ndarray, writing: bool) -> None:
+        old = self.rows[slots]
+        self._slot_of.remove(old[old >= 0])
+        self._slot_of.insert(rows, slots)
+        self.rows[slots], self._marks[slots] = rows, self._tick | clock.ARRIVING | clock.DIRTY * writing
+
+    def arrived(self, slots: np.ndarray) -> None:
+        self._marks[slots] &= ~clock.ARRIVING

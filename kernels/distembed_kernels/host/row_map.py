@@ -1,0 +1,93 @@
+"""A hash map from rows to numbers: open addressing with linear probing, a batch at a time."""
+
+import numpy as np
+
+from distembed_kernels import simd
+from distembed_kernels.noise import GOLDEN_64
+
+_EMPTY, _AHEAD = -1, 16
+_GOLDEN = np.uint64(GOLDEN_64)
+
+
+class RowMap:
+    """Keys are not negative. Arguments are contiguous int64 vectors."""
+
+    def __init__(self, expected: int = 0) -> None:
+        self._entries = np.full((1 << max(4, (2 * expected).bit_length()), 2), _EMPTY, np.int64)
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def keys(self) -> np.ndarray:
+        return self._entries[self._entries[:, 0] != _EMPTY, 0]
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """Each key's value, or -1."""
+        values = np.empty(len(keys), np.int64)
+        _find(self._entries, keys, values)
+        return values
+
+    def insert(self, keys: np.ndarray, values: np.ndarray) -> None:
+        """The keys are distinct and new."""
+        count = self._count + len(keys)
+        if 4 * count > 3 * len(self._entries):
+            old, self._entries = (
+                self._entries,
+                np.full((1 << (4 * count // 3).bit_length(), 2), _EMPTY, np.int64),
+            )
+            for part in np.array_split(old, len(old) // 2**20 + 1):
+                _insert(self._entries, *np.ascontiguousarray(part[part[:, 0] != _EMPTY].T))
+        _insert(self._entries, keys, values)
+        self._count = count
+
+    def remove(self, keys: np.ndarray) -> None:
+        """The keys are distinct and present."""
+        _remove(self._entries, keys)
+        self._count -= len(keys)
+
+
+@simd.inline
+def _home(key: int, mask: int) -> int:
+    z = np.uint64(key) * _GOLDEN
+    return np.int64(z ^ (z >> np.uint64(32))) & mask  # type: ignore[return-value]
+
+
+@simd.inline
+def _probe(entries: np.ndarray, key: int) -> int:
+    """Where `key` is, or the empty entry where it would go."""
+    mask = len(entries) - 1
+    at = _home(key, mask)
+    while entries[at, 0] != key and entries[at, 0] != _EMPTY:
+        at = (at + 1) & mask
+    return at
+
+
+@simd.jit
+def _find(entries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
+    base = np.int64(entries.ctypes.data)
+    for i in range(len(keys)):
+        simd.prefetch(base + 16 * _home(keys[min(i + _AHEAD, len(keys) - 1)], len(entries) - 1))
+        values[i] = entries[_probe(entries, keys[i]), 1]
+
+
+@simd.jit
+def _insert(entries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
+    for i in range(len(keys)):
+        at = _probe(entries, keys[i])
+        entries[at, 0], entries[at, 1] = keys[i], values[i]
+
+
+@simd.jit
+def _remove(entries: np.ndarray, keys: np.ndarray) -> None:
+    mask = len(entries) - 1
+    for key in keys:
+        hole = at = _probe(entries, key)
+        while True:  # later entries of the run move back, so that no tombstone slows future probes
+            at = (at + 1) & mask
+            if entries[at, 0] == _EMPTY:
+                break
+            if (at - _home(entries[at, 0], mask)) & mask >= (at - hole) & mask:
+                entries[hole, 0], entries[hole, 1] = entries[at, 0], entries[at, 1]
+                hole = at
+        entries[hole, 0] = entries[hole, 1] = _EMPTY
