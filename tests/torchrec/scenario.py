@@ -152,10 +152,14 @@ def with_dense_part(sparse):
     return torch.nn.ModuleDict({"sparse": sparse, "dense": torch.nn.Linear(3, 2)})
 
 
-def load_sharded(group, folder):
+def train_on_checkpoint(group, source, target):
+    """Loads a TorchRec checkpoint shard by shard, trains and saves. Returns the state at both ends."""
     model = with_dense_part(de.EmbeddingBagCollection(tables(de, Form()), device="meta"))
     model = shard(model, group, ["column_wise", "row_wise", "data_parallel", "table_wise"])
-    state = {"model": de.full_state_dict(model)}
-    dcp.load(state, checkpoint_id=folder, no_dist=True)
-    de.load_full_state_dict(model, state["model"])
-    return de.full_state_dict(model)
+    state = {"model": model.state_dict()}
+    dcp.load(state, checkpoint_id=source, process_group=group)
+    model.load_state_dict(state["model"])
+    loaded = de.full_state_dict(model)
+    train(de, Form(), model["sparse"], de.optim.SGD(model, 0.02))
+    dcp.save({"model": model.state_dict()}, checkpoint_id=target, process_group=group)
+    return loaded, de.full_state_dict(model)

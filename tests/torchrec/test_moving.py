@@ -8,7 +8,6 @@ from functools import partial
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 import torchrec
 from torch import nn
 from torchrec.models.dlrm import DLRM
@@ -255,14 +254,11 @@ def test_state_dicts_move_both_ways(form):
     torch.testing.assert_close(dict(theirs.state_dict()), expected, rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_sharded_checkpoints_move_both_ways(ranks, tmp_path):
-    expected = ranks(2, parallel.save, tmp_path / "theirs")[0]
-    found = ranks(3, scenario.load_sharded, tmp_path / "theirs")[0]
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
-
-    trained = {key: weight + 1 for key, weight in found.items()}
-    dcp.save({"model": trained}, checkpoint_id=tmp_path / "ours", no_dist=True)
+    saved = ranks(2, parallel.save, tmp_path / "theirs")[0]
+    loaded, trained = ranks(3, scenario.train_on_checkpoint, tmp_path / "theirs", tmp_path / "ours")[0]
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+    assert not any(trained[key].equal(saved[key]) for key in saved if key.startswith("sparse"))
     torch.testing.assert_close(ranks(2, parallel.load, tmp_path / "ours")[0], trained, rtol=0, atol=0)
 
 
