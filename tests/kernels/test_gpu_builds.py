@@ -17,7 +17,7 @@ from tests.support import offline
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 HYPER = rules.Hyper(lr=0.1, eps=0.1)
-ROW_KERNELS = {"_pool", "_pool_long", "_dot", "_update"}
+ROW_KERNELS = {"_pool", "_pool_long", "_dot", "update_rows"}
 
 
 @pytest.fixture(autouse=True)
@@ -32,13 +32,14 @@ def run_every_op(case):
 
 
 def assert_fast(launches, targets=tuple(offline.TARGETS)):
+    assert {type(size) for launch in launches for size in launch.grid} == {int}  # the interpreter takes any
     binaries = offline.build(launches, targets)
     for built in binaries:
         assert built.spilled == 0, built
         options = built.launch.options
         if built.name in ROW_KERNELS and options["ALIGN"] == (8 if options["DTYPE"] else 4):
             assert built.load_bits("tl.load(rows") == {128}, built
-        if built.name in ("_dot", "_update", "sum_pieces") and options["BUFFER_ALIGN"] == 4:
+        if built.name in ("_dot", "update_rows", "sum_pieces") and options["BUFFER_ALIGN"] == 4:
             assert built.load_bits("tl.load(grad") == {128}, built
         if built.name == "_sum" and options["ALIGN"] == 4:
             assert built.load_bits("tl.load(source") == {128}, built
@@ -115,7 +116,7 @@ def test_more_tables_add_no_launch():
     assert (
         names(1)
         == names(3)
-        == ["_pool", "_lengths", "_expand", "_dot", "_lengths", "_expand", "arrange", "_update"]
+        == ["_pool", "_lengths", "_expand", "_dot", "_lengths", "_expand", "arrange", "update_rows"]
     )
 
 

@@ -1,5 +1,7 @@
 """`distembed bench`."""
 
+import gc
+
 import click
 import torch
 
@@ -73,6 +75,7 @@ def command(names: tuple[str, ...], kind: str, rows: int | None, batch: int | No
 
 def _fitted(workload: Workload, rows: int | None, batch: int | None, device: torch.device) -> tuple[int, int]:
     usual_rows, usual_batch = _SIZES[device.type]
+    gc.collect()  # the last workload's model and optimizer refer to each other
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(device)[0]
