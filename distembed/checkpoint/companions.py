@@ -41,7 +41,11 @@ def identify(companion: Any, contents: Contents) -> dict[str, Any]:
         return {"class": f"distembed.optim.{kind}", "trains": sorted(companion.tables)}
     if isinstance(companion, Optimizer):
         return {"class": kind, "trains": _dense(n for names in _names(companion, contents) for n in names)}
-    return {"class": kind, "trains": []}
+    steered = getattr(companion, "optimizer", None)  # by a scheduler
+    return {
+        "class": kind,
+        "trains": identify(steered, contents)["trains"] if isinstance(steered, Optimizer) else [],
+    }
 
 
 def state_of(companion: Any, contents: Contents) -> Any:

@@ -5,12 +5,13 @@ built under a hidden name beside its place, so a path that exists always holds a
 """
 
 import errno
-import fcntl
 import json
 import os
 import secrets
 import shutil
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,36 +31,42 @@ class Claim:
         _check_replaceable(self.root)
         self.root.mkdir(parents=True, exist_ok=True)
         self.data = self.root / f"data-{secrets.token_hex(8)}"
-        self._lock = os.open(self.root, os.O_RDONLY)
-        try:
-            self._flock(fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with ExitStack() as held:
+            held.enter_context(_locked(self.root, path))
             _sweep(self.root)  # what killed saves left
             self.data.mkdir()
-        except BaseException:
-            os.close(self._lock)
-            raise
+            self._held = held.pop_all()
 
-    def release(self) -> None:
-        """Removes whatever was not committed."""
-        with suppress(OSError):
-            if self.root == self.path:
-                _sweep(self.root)
-            elif self.data.exists():
+    def release(self, tidy: bool) -> None:
+        """`tidy` removes whatever is not committed, which is safe only once no rank can still commit."""
+        with self._held, suppress(OSError):
+            if tidy and self.root != self.path and self.data.exists():
                 shutil.rmtree(self.root)
-        self._flock(fcntl.LOCK_UN)  # closing is not enough if a data loader has forked since
-        os.close(self._lock)
+            elif tidy:
+                _sweep(self.path)
 
-    def _flock(self, operation: int) -> None:
-        try:
-            fcntl.flock(self._lock, operation)
-        except BlockingIOError:
-            raise CheckpointError(
-                f"another save is writing to {self.path}; a model that is neither sharded nor wrapped in "
-                "DDP or FSDP2 is saved by one process alone"
-            ) from None
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
+
+@contextmanager
+def _locked(root: Path, path: Path) -> Iterator[None]:
+    """Locks the folder itself, where the system can, so that no lock file ends up in a checkpoint."""
+    with ExitStack() as held:
+        if sys.platform != "win32":
+            import fcntl
+
+            descriptor = os.open(root, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a data loader's fork keeps it open
+            except BlockingIOError:
+                raise CheckpointError(
+                    f"another save is writing to {path}; a model that is neither sharded nor wrapped in "
+                    "DDP or FSDP2 is saved by one process alone"
+                ) from None
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+        yield
 
 
 def _check_replaceable(root: Path) -> None:
@@ -124,6 +131,8 @@ def commit(data: Path, path: Path, world: int) -> bool:
 
 
 def _sync(folder: Path) -> None:
+    if sys.platform == "win32":  # which cannot open a folder
+        return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -19,7 +19,7 @@ from distembed.engine.handle import TableHandle
 from distembed.engine.table import Shard
 from distembed.engine.transfer import chunks, within
 from distembed.errors import CheckpointError
-from distembed.modules.state import check_entry, check_names, load_dense
+from distembed.modules.state import check_entry, check_names, load_dense, try_extra_state
 from distembed.modules.wrapped import laid_out_like, local_box, ranks_of
 from distembed.optim.optimizer import TableOptimizer
 from distembed.optim.state import prepare_settings
@@ -65,9 +65,10 @@ def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> An
             for companion, theirs in others:
                 undo.callback(companion.load_state_dict, companion.state_dict())
                 companion.load_state_dict(theirs)
-            load_dense(model, contents.state, state, undo)
+            try_extra_state(model, contents.state, state, undo)
         undo.pop_all()
     with together(ranks, f"finish loading {path}, and the model is now partly loaded"), torch.no_grad():
+        load_dense(model, contents.state, state)
         for apply in settings:
             apply()
         for name, module in contents.tables.items():
@@ -117,20 +118,25 @@ def _load_table(reader: Reader, array: Array, module: Any, parts: Collection[str
         return
     assert array.initial is not None
     module.table.initial = array.initial
+    load_shard = _load_resident if module.table.placement.storage is None else _load_cached
     for shard in module.table.shards:
-        if module.table.placement.storage is None:
-            runs: Any = ((run, None) for run in chunks(shard.rows, len(shard.columns)))
-        else:
-            _reset(shard, array, parts)
-            runs = reader.stored(array, (shard.rows, shard.columns))
-        for run, ids in runs:
-            values = {part: reader.read(array, (run, shard.columns), part, ids) for part in parts}
-            rows = torch.arange(run.start, run.stop, device="cpu") if ids is None else ids
-            if module.table.placement.storage is None:
-                for part, each in values.items():
-                    shard.storage.write(part, run.start - shard.rows.start, each)
-            else:
-                shard.storage.put(rows - shard.rows.start, values)
+        load_shard(reader, array, shard, parts)
+
+
+def _load_resident(reader: Reader, array: Array, shard: Shard, parts: Collection[str]) -> None:
+    for run in chunks(shard.rows, len(shard.columns) * len(parts)):
+        for part in parts:
+            values = reader.read(array, (run, shard.columns), part)
+            shard.storage.write(part, run.start - shard.rows.start, values)
+
+
+def _load_cached(reader: Reader, array: Array, shard: Shard, parts: Collection[str]) -> None:
+    """Writes only the rows that the checkpoint stores."""
+    _reset(shard, array, parts)
+    for run, ids in reader.stored(array, (shard.rows, shard.columns)):
+        values = {part: reader.read(array, (run, shard.columns), part, ids) for part in parts}
+        rows = torch.arange(run.start, run.stop, device="cpu") if ids is None else ids
+        shard.storage.put(rows - shard.rows.start, values)
 
 
 def _reset(shard: Shard, array: Array, parts: Collection[str]) -> None:

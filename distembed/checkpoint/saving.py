@@ -1,5 +1,6 @@
 """`save`: every rank writes its share, and the last to finish commits."""
 
+import logging
 import os
 from collections import deque
 from collections.abc import Iterable
@@ -83,13 +84,14 @@ class Saving:
                 thread = ThreadPoolExecutor(1, "distembed-save")  # which Python waits for at exit
                 self._written = thread.submit(self._write, header, blocks)
                 self._written.add_done_callback(lambda _: copies.clear())
+                self._written.add_done_callback(self._report)
                 thread.shutdown(wait=False)
                 _unfinished[ranks, self._path] = self
             else:
                 with together(ranks, self._doing):
                     self._written.set_result(self._write(header, snapshot.blocks(copy=False)))
-        except BaseException:
-            self._release()
+        except BaseException as error:
+            self._release(tidy=isinstance(error, CheckpointError))  # which all ranks raise, once all are idle
             raise
 
     def done(self) -> bool:
@@ -105,7 +107,7 @@ class Saving:
                 self._error = error
             self._ended = True
             _unfinished.pop((self._ranks, self._path), None)
-            self._release()
+            self._release(tidy=True)
             self._ranks.all_gather_json(None)  # no rank goes on until the folder is tidy and free
         if self._error is not None:
             raise self._error
@@ -122,6 +124,13 @@ class Saving:
             ) from error
         return folder.commit(self._data, self._path, self._ranks.size)
 
+    def _report(self, written: Future[bool]) -> None:
+        """`result` may be a long time coming."""
+        if error := written.exception():
+            logging.getLogger("distembed").error(
+                "rank %d cannot %s: %s", self._ranks.rank, self._doing, error
+            )
+
     def _finish(self) -> None:
         ranks = self._ranks
         with together(ranks, self._doing):
@@ -131,7 +140,7 @@ class Saving:
                 if ranks.rank == 0 and not folder.commit(self._data, self._path, ranks.size):
                     raise CheckpointError(f"cannot {self._doing}: rank 0 does not see every rank's files")
 
-    def _release(self) -> None:
+    def _release(self, tidy: bool) -> None:
         claim, self._claim = self._claim, None
         if claim is not None:
-            claim.release()
+            claim.release(tidy)

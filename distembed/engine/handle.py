@@ -1,11 +1,12 @@
 """What stands in a sharded model where a table's module was."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from distembed.engine.shard_tensor import as_tensor, prepare_copy
 from distembed.engine.table import ShardedTable
 
 
@@ -21,8 +22,29 @@ class TableHandle(nn.Module):
             torch.empty(0, self.embedding_dim, device=table.ranks.device), requires_grad
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # FSDP2 swaps in parameters of its own, and cannot reduce a gradient that has no elements.
+        swapped = name == "weight" and self._parameters.get(name, value) is not value
+        if swapped and value.requires_grad and not value._post_accumulate_grad_hooks:
+            value.register_post_accumulate_grad_hook(_drop_grad)
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.table.placement.kind}"
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight"] = as_tensor(self.table)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        key, errors = f"{prefix}weight", others[-1]
+        if key in state_dict:
+            try:
+                prepare_copy(self.table, "weight", 2, state_dict[key])()
+            except ValueError as error:
+                errors.append(f"cannot load {key}: {error}")
+            state_dict = {**state_dict, key: self.weight}
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = self.table.ranks.device
@@ -32,6 +54,10 @@ class TableHandle(nn.Module):
                 "pass the device to distembed.shard"
             )
         return super()._apply(fn, recurse)
+
+
+def _drop_grad(parameter: Tensor) -> None:
+    parameter.grad = None
 
 
 def find_handles(model: nn.Module) -> dict[str, TableHandle]:

@@ -91,10 +91,12 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
                 dense[key] = value
     with ExitStack() as undo:
         with ranks.together():
-            load_dense(model, own, dense, undo)
+            try_extra_state(model, own, dense, undo)
         undo.pop_all()
-    for table, name in {table: name for name, table in tables.items()}.items():
-        transfer.write(table.shards, "weight", state[name].detach())
+    with ranks.together():
+        load_dense(model, own, dense)
+        for table, name in {table: name for name, table in tables.items()}.items():
+            transfer.write(table.shards, "weight", state[name].detach())
 
 
 def _cut(whole: Tensor, box: tuple[range, ...]) -> Tensor:
@@ -128,21 +130,20 @@ def check_entry(name: str, own: tuple[Any, ...], given: tuple[Any, ...], source:
         raise CheckpointError(f"{name} is {theirs} in {source}, but {mine} in the model")
 
 
-def load_dense(model: nn.Module, own: dict[str, Any], values: Mapping[str, Any], undo: ExitStack) -> None:
-    """Loads `values` through the model's own hooks, and leaves the rest of `own`, its `state_dict`, as it is.
+def load_dense(model: nn.Module, own: dict[str, Any], values: Mapping[str, Any]) -> None:
+    """Loads `values` through the model's own hooks, and leaves the rest of `own`, its `state_dict`, as it is."""
+    state = copy(own)  # with the modules' versions
+    state.update(values)
+    try:
+        model.load_state_dict(state)
+    except Exception as error:
+        raise CheckpointError(f"the model refuses the state: {error}") from error
 
-    Tensors were checked, but a module may still refuse its extra state, so that is tried first.
-    """
 
-    def put(entries: Mapping[str, Any]) -> None:
-        state = copy(own)  # with the modules' versions
-        state.update(entries)
-        try:
-            model.load_state_dict(state)
-        except Exception as error:
-            raise CheckpointError(f"the model refuses the state: {error}") from error
-
+def try_extra_state(
+    model: nn.Module, own: dict[str, Any], values: Mapping[str, Any], undo: ExitStack
+) -> None:
+    """Tensors can be checked beforehand, but only its module can judge extra state."""
     if extra := {key: value for key, value in values.items() if key.endswith("_extra_state")}:
-        undo.callback(put, {key: deepcopy(own[key]) for key in extra})
-        put(extra)
-    put(values)
+        undo.callback(load_dense, model, own, {key: deepcopy(own[key]) for key in extra})
+        load_dense(model, own, extra)

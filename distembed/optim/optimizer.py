@@ -12,12 +12,13 @@ from distembed.engine.handle import find_handles
 from distembed.engine.phases import phase
 from distembed.engine.table import ShardedTable
 from distembed.optim.gradients import with_gradients
+from distembed.optim.state import live_state, load_state
 from distembed.optim.step import step_tables
 from distembed_kernels.update.rules import NEEDS, Hyper
 
 Tables = Iterable[str | Mapping[str, Any]] | Mapping[str, Mapping[str, Any]] | None
-# torch's switches for how a dense step is run; their defaults ask for nothing.
-_INERT = {"amsgrad": False, "capturable": False, "differentiable": False, "foreach": None, "fused": None}
+# Switches of torch that we do not implement; left off, they ask for nothing.
+_INERT = ("amsgrad", "capturable", "differentiable", "foreach", "fused")
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -44,7 +45,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 raise TypeError(
                     f"{type(self).__name__} has no argument {name!r}; it takes {', '.join(defaults)}"
                 )
-            if value not in (None, _INERT[name]):
+            if value not in (None, False):
                 raise ValueError(f"{type(self).__name__} does not implement {name}={value!r}")
         if not isinstance(model, nn.Module):
             raise TypeError(
@@ -89,6 +90,8 @@ class TableOptimizer(torch.optim.Optimizer):
         group = {**self.defaults, **param_group, "tables": names, "step": 0}
         self.check_group(group)
         self.param_groups.append({"params": [self._handles[name].weight for name in names], **group})
+        # torch.distributed.checkpoint steps an optimizer that seems to have no state yet.
+        self.state.update({self._handles[name].weight: {} for name in names})
         if self._rule is not None:
             self._take([self._handles[name].table for name in names])
 
@@ -115,6 +118,18 @@ class TableOptimizer(torch.optim.Optimizer):
         for table in self.tables.values():
             if table.claim is self._claim:
                 table.records.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's, with each table's `first` and `second` moments sharded as its weights are."""
+        kept, self.state = self.state, live_state(self)
+        try:
+            return super().state_dict()
+        finally:
+            self.state = kept
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The moments may also be whole tensors. If it raises `CheckpointError`, nothing has changed."""
+        load_state(self, state_dict)
 
     def _step(self) -> None:
         tables = self.tables

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
+from distembed.engine.shard_tensor import as_tensor, prepare_copy
 from distembed.errors import CheckpointError
 from distembed.storage.rows import state_shapes
 from distembed_kernels.update.rules import MOMENTUM, NEEDS, SGD
@@ -66,3 +67,39 @@ def prepare_settings(
             optimizer._take([], rule)
 
     return apply
+
+
+def live_state(optimizer: "TableOptimizer") -> Any:
+    """By parameter, as `torch.optim.Optimizer.state` is."""
+    parts, tables = parts_of(optimizer), optimizer.tables
+    return {
+        parameter: {part: as_tensor(tables[name], part, axes) for part, axes in parts.items()}
+        for group in optimizer.param_groups
+        for parameter, name in zip(group["params"], group["tables"], strict=True)
+    }
+
+
+def load_state(optimizer: "TableOptimizer", saved: dict[str, Any]) -> None:
+    for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
+        saved = dict(saved)
+        saved = hook(optimizer, saved) or saved
+    groups, moments = saved["param_groups"], {}
+    for group in groups:
+        # torch.distributed.checkpoint lists a tied table's parameter once for each of its paths.
+        keys = [key for key in group["params"] if isinstance(key, int) or key in saved["state"]]
+        for number, name in enumerate(group.get("tables", ())):
+            named = [key for key in keys if isinstance(key, str) and key.endswith(f".{name}.weight")]
+            key = next(iter(named or [each for each in keys[number:] if isinstance(each, int)]), None)
+            moments[name] = saved["state"].get(key, {})
+    parts = {name: {p: getattr(v, "ndim", 0) for p, v in each.items()} for name, each in moments.items()}
+    steps = [prepare_settings(optimizer, groups, parts)]
+    for name, table in optimizer.tables.items():
+        for part, value in moments[name].items():
+            try:
+                steps.append(prepare_copy(table, part, value.ndim, value))
+            except ValueError as error:
+                raise CheckpointError(f"cannot load the {part} moment of table {name!r}: {error}") from None
+    for step in steps:
+        step()
+    for after in optimizer._optimizer_load_state_dict_post_hooks.values():
+        after(optimizer)

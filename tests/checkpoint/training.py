@@ -49,7 +49,7 @@ class Run:
         sharding = (
             setup.sharding if isinstance(setup.sharding, dict) else dict.fromkeys(NAMES, setup.sharding)
         )
-        storage = setup.storage and dict.fromkeys(NAMES, setup.storage)
+        storage = setup.storage and {n: setup.storage for n in NAMES if sharding[n] != "data_parallel"}
         topology = de.Topology(group.size() if group else 1)
         plan = de.plan(model, topology, batch_size=5, optimizer=kind, sharding=sharding, storage=storage)
         self.bare = de.shard(model, plan, group=group, device="cpu")
