@@ -4,6 +4,7 @@ import base64
 import json
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,8 +82,8 @@ def _extra_files(path: Path) -> dict[str, bytes]:
             if damaged := archive.testzip():
                 raise zipfile.BadZipFile(f"{damaged} fails its checksum")
             found = {Path(name).name: archive.read(name) for name in archive.namelist() if "/extra/" in name}
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, zlib.error) as error:
         raise ConfigError(f"{path} is damaged or is not an exported model: {error}") from None
     if not found.keys() >= {exporting.RECORD, _ENCODER}:
-        raise ConfigError(f"{path} holds no encoder, expected a file written by distembed export")
+        raise ConfigError(f"{path} is damaged or was not written by distembed export: it holds no encoder")
     return found

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import os
 import uuid
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 RECORD = "distembed.json"  # among the file's `extra_files`
+_SMALL_BYTES = 2**27
 _CONTAINERS = KeyedJaggedTensor, JaggedTensor, KeyedTensor
 
 
@@ -156,10 +158,23 @@ def save(program: ExportedProgram, extra_files: Mapping[str, str], path: Path) -
     """Replaces `path` at once, so that a server finds the old model or the new."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with draft.open("wb") as file:
+        with draft.open("w+b") as file:
             torch.export.save(program, file, extra_files=dict(extra_files))
+            if file.tell() < _SMALL_BYTES:
+                _deflate_text(file)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _deflate_text(file: BinaryIO) -> None:
+    """Torch stores the graph as plain JSON, which can outweigh a small model's weights."""
+    with zipfile.ZipFile(file) as archive:
+        entries = {name: archive.read(name) for name in archive.namelist()}
+    file.seek(0)
+    file.truncate()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in entries.items():
+            archive.writestr(name, content, zipfile.ZIP_DEFLATED if name.endswith(".json") else None)

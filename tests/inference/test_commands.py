@@ -1,0 +1,121 @@
+"""`distembed export` and `distembed predict`, on runs that were really trained."""
+
+import csv
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from click.testing import CliRunner
+from sklearn.metrics import roc_auc_score
+
+from distembed.experiment.cli import main
+from distembed.experiment.job import Job
+from distembed.experiment.reopen import open_run
+from tests.experiment.runs import train
+
+
+def distembed(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def predictions(model, file):
+    rows = csv.DictReader(distembed("predict", model, file).stdout.splitlines())
+    return torch.tensor([float(row["probability"]) for row in rows])
+
+
+def scores_of_the_run(folder, file):
+    run = open_run(folder, Job(torch.device("cpu")))
+    with torch.no_grad():
+        return torch.cat([run.model(each.dense, each.sparse).sigmoid() for each in run.encoder.read(file)])
+
+
+def aucs(output):
+    return [float(auc) for auc in re.findall(r"AUC ([\d.]+)", output)]
+
+
+@pytest.fixture(scope="module")
+def clicks(tmp_path_factory):
+    """A run on a CSV file with a text, a list and a number column, exported without loss."""
+    folder = tmp_path_factory.mktemp("clicks")
+    lines = [f"u{n % 37},{'a|b' if n % 3 else 'c'},{n % 11}.5,{int(n % 37 < 15)}" for n in range(600)]
+    (folder / "clicks.csv").write_text("\n".join(["user,tags,price,clicked", *lines]))
+    data = "data={label: clicked, sparse: [user], dense: [price], multi_hot: {tags: '|'}}"
+    train(
+        None,
+        data,
+        f"data.path={folder / 'clicks.csv'}",
+        "train={epochs: 2, device: cpu}",
+        f"output={folder / 'run'}",
+    )
+    distembed("export", folder / "run", "dtype=fp32", "evaluate=false")
+    return folder
+
+
+def test_the_file_alone_scores_raw_values_as_the_run_does(clicks, tmp_path):
+    shutil.copy(clicks / "run" / "model.pt2", tmp_path)
+    (new := tmp_path / "new.csv").write_text("price,tags,user\n3.5,a|c,u3\n,,\n1,never|seen,nobody\n")
+    for file, rows in (new, 3), (clicks / "clicks.csv", 600):
+        found = predictions(tmp_path / "model.pt2", file)
+        assert len(found) == rows
+        torch.testing.assert_close(found, scores_of_the_run(clicks / "run", file))
+
+
+def test_a_pruned_fast_export_reports_its_tables_even_with_the_data_gone(clicks, tmp_path):
+    run = shutil.copytree(clicks / "run", tmp_path / "run")
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("clicks.csv", "gone.csv"))
+    options = "dtype=int4", "tables.tags=fp8", "keep=0", "prune_by=optimizer", "remap=hash", "portable=false"
+    output = distembed("export", run, *options).stdout
+    for expected in "user: 2 of 39 rows × 16, int4", "× 16, fp8", "× 1, fp16", "AUC not measured", "gone.csv":
+        assert expected in output
+    assert len(predictions(run, clicks / "clicks.csv")) == 600
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("dtype=int3", "expected one of int8"),
+        ("dtpye=int4", "dtype"),
+        ("tables.usr=int4", "matches no table"),
+        ("keep=50", "expected 0 to 1"),
+        ("remap=hash", "would be ignored"),
+    ],
+)
+def test_a_bad_option_gets_one_line_and_keeps_the_old_file(clicks, option, message):
+    before = (clicks / "run" / "model.pt2").read_bytes()
+    error = distembed("export", clicks / "run", option, status=1).stderr
+    assert message in error and error.count("\n") == 1
+    assert (clicks / "run" / "model.pt2").read_bytes() == before
+
+
+def test_predict_names_what_is_wrong_and_prints_no_scores(clicks, tmp_path):
+    (tmp_path / "short.csv").write_text("user,price\nu1,2\n")
+    whole = (clicks / "run" / "model.pt2").read_bytes()
+    (tmp_path / "cut.pt2").write_bytes(whole[:-100])
+    (tmp_path / "flipped.pt2").write_bytes(whole[:2000] + bytes([whole[2000] ^ 1]) + whole[2001:])
+    for model, file, message in [
+        (tmp_path, clicks / "clicks.csv", "write it with: distembed export"),
+        (tmp_path / "nowhere", clicks / "clicks.csv", "nowhere"),
+        (tmp_path / "cut.pt2", clicks / "clicks.csv", "damaged"),
+        (tmp_path / "flipped.pt2", clicks / "clicks.csv", "damaged"),
+        (clicks / "run", tmp_path / "short.csv", "tags"),
+    ]:
+        result = distembed("predict", model, file, status=1)
+        assert message in result.stderr and not result.stdout
+
+
+def test_movietweetings_loses_little_and_predict_reproduces_its_scores(data_dir, tmp_path):
+    folder, run = data_dir / "movietweetings-100k", tmp_path / "run"
+    train(None, "movietweetings", f"data.path={folder}", "train.device=cpu", f"output={run}")
+    trained = json.loads((run / "summary.json").read_text())["auc"]
+    for dtype, cost in ("int4", 0.005), ("int8", 0.001):
+        before, after = aucs(distembed("export", run, f"dtype={dtype}").stdout)
+        assert before == pytest.approx(trained, abs=1e-4)
+        assert before - after < cost
+    found, expected = predictions(run, folder / "ratings.dat"), scores_of_the_run(run, folder / "ratings.dat")
+    torch.testing.assert_close(found, expected, atol=5e-3, rtol=0)
+    liked = [int(line.split("::")[2]) >= 8 for line in (folder / "ratings.dat").read_text().splitlines()]
+    assert roc_auc_score(liked, found) > trained  # four fifths of these rows were trained on
