@@ -96,9 +96,8 @@ def scale() -> None:
         table_wise = (world_size - 1) * batch_size * 4 * sum(shape[1] for shape in tables.values())
         kinds = Counter(f"{each.kind}/{each.strategy}" for each in plan.placements.values())
         print(f"1,000 tables on {world_size} ranks, batch {batch_size}\n{line('ours', plan, took)}")
-        print(
-            f"  returns {plan.estimate.counters['output_bytes_sent'].sum() / table_wise:.2f}x table-wise; {dict(kinds)}"
-        )
+        returned = plan.estimate.counters["output_bytes_sent"].sum()
+        print(f"  returns {returned / table_wise:.2f}x table-wise; {dict(kinds)}")
 
 
 def mlperf() -> None:

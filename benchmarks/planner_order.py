@@ -1,4 +1,4 @@
-"""Whether the calibrated cost model orders plans as their measured step times do, on two ranks of this machine.
+"""Whether the calibrated cost model orders plans as their step times do, on two ranks of this machine.
 
     python benchmarks/planner_order.py
 
@@ -17,7 +17,7 @@ from distembed.experiment.calibration import calibrate, stepper, time_steps
 from distembed.experiment.job import Job, join
 from distembed.experiment.launcher import launch
 
-BATCH, BATCHES, PASSES, STEPS = 2048, 6, 5, 3
+BATCH, BATCHES, PASSES, STEPS = 2048, 6, 7, 3
 MODELS = {  # rows, columns and ids per sample of each table
     "long bags": [(300_000, 64, 30), (100_000, 128, 10), (200_000, 32, 20), (20_000, 64, 4), (500, 32, 8)],
     "short bags": [(150_000, 96, 1), (80_000, 96, 2), (50_000, 64, 1), (3000, 64, 3), (40, 32, 1)] * 2,

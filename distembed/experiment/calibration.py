@@ -6,13 +6,14 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
 
 import distembed as de
 from distembed.experiment.job import Job
-from distembed.planning import Topology
+from distembed.planning import Plan, Topology
 from distembed.planning.fitting import fit_rates
 from distembed.planning.rates import DEFAULTS, Calibration
 from distembed.planning.words import counted
@@ -30,15 +31,15 @@ class Probe(NamedTuple):
     kind: str = "table_wise"
     strategy: str | None = "direct"
     optimizer: str = "RowWiseAdagrad"
+    features: int = 1  # per table
 
 
 def probes(topology: Topology) -> Iterator[Probe]:
     """Between them they vary each unit of work apart from the others."""
-    for tables in (1, 24):  # fixed costs
-        yield Probe(tables, 1000, 16, 1, 8)
+    for tables, features in (1, 1), (32, 1), (2, 64):  # fixed costs
+        yield Probe(tables, 1000, 16, 1, 8, features=features)
     for shape in (2, 200_000, 16, 24, 1024), (2, 100_000, 128, 12, 1024), (4, 50_000, 128, 1, 2048):
         yield Probe(*shape)
-        yield Probe(*shape, optimizer="SGD")
         if topology.world_size > 1:
             yield Probe(*shape, kind="table_row_wise")
             yield Probe(*shape, kind="table_row_wise", strategy="gather")
@@ -61,14 +62,11 @@ def calibrate(job: Job) -> tuple[Calibration, float]:
     from tqdm import tqdm
 
     topology = replace(job.gather(Topology.detect(job.group, job.device))[0], device_memory=None)
-    chosen = list(probes(topology))
-    times: list[list[float]] = [[] for _ in chosen]
-    plans = {}
-    rounds = [place for _ in range(PASSES) for place in range(len(chosen))]
-    for place in tqdm(rounds, "calibrating", unit="probe", leave=False, disable=job.rank > 0 or None):
-        plans[place], step = _prepare(chosen[place], topology, job)
-        times[place].append(time_steps(step, job, STEPS))
-    measured, estimates = [min(each) for each in times], [plan.estimate for plan in plans.values()]
+    planned = [(probe, *plan_probe(probe, topology)) for probe in probes(topology)]
+    turns = tqdm(planned * PASSES, "calibrating", unit="probe", leave=False, disable=job.rank > 0 or None)
+    times = [_time_probe(*turn, job) for turn in turns]
+    measured = [min(times[place :: len(planned)]) for place in range(len(planned))]
+    estimates = [plan.estimate for _, _, plan in planned]
     rates = fit_rates(estimates, measured, DEFAULTS[topology.device].seconds)
     errors = [
         abs(each.step_seconds(rates) / took - 1) for each, took in zip(estimates, measured, strict=True)
@@ -90,10 +88,10 @@ def time_steps(step: Callable[[], object], job: Job, steps: int) -> float:
 
 def stepper(model: torch.nn.Module, optimizer: Any, batches: Sequence[Any]) -> Callable[[], None]:
     """A training step with no dense part, on the next of `batches` at each call."""
-    turns = iter(range(2**62))
+    turns = cycle(batches)
 
     def step() -> None:
-        output = model(batches[next(turns) % len(batches)]).values()
+        output = model(next(turns)).values()
         output.backward(output.detach())
         optimizer.step()
         optimizer.zero_grad()
@@ -101,29 +99,37 @@ def stepper(model: torch.nn.Module, optimizer: Any, batches: Sequence[Any]) -> C
     return step
 
 
-def _prepare(probe: Probe, topology: Topology, job: Job) -> tuple[de.Plan, Callable[[], None]]:
-    names = [f"t{number}" for number in range(probe.tables * topology.world_size)]
-    batch_size = probe.batch_size * (GPU_BATCH_FACTOR if topology.device == "cuda" else 1)
-    # More ranks bring more tables and more requesters, so less of a batch keeps a rank's work the same.
-    batch_size = max(1, 2 * batch_size // max(topology.world_size, 2))
-    configs = [de.EmbeddingBagConfig(probe.rows, probe.columns, name, feature_names=[name]) for name in names]
+def plan_probe(probe: Probe, topology: Topology) -> tuple[Any, Plan]:
+    """The probe's model, on the meta device, and its plan."""
+    keys = {
+        f"t{t}": [f"t{t}f{f}" for f in range(probe.features)]
+        for t in range(probe.tables * topology.world_size)
+    }
+    configs = [
+        de.EmbeddingBagConfig(probe.rows, probe.columns, name, feature_names=keys[name]) for name in keys
+    ]
     model = de.EmbeddingBagCollection(configs, device="meta", seed=0)
-    optimizer = getattr(de.optim, probe.optimizer)
-    plan = de.plan(
+    # More ranks bring more requesters, so a smaller batch keeps an owner's work the same.
+    batch_size = probe.batch_size * (GPU_BATCH_FACTOR if topology.device == "cuda" else 1)
+    return model, de.plan(
         model,
         topology,
-        batch_size=batch_size,
-        ids_per_sample=dict.fromkeys(names, probe.ids),
-        optimizer=optimizer,
-        sharding=dict.fromkeys(names, probe.kind),
-        strategy=probe.strategy and dict.fromkeys(names, probe.strategy),
+        batch_size=max(1, 2 * batch_size // max(topology.world_size, 2)),
+        ids_per_sample={key: probe.ids for each in keys.values() for key in each},
+        optimizer=getattr(de.optim, probe.optimizer),
+        sharding=dict.fromkeys(keys, probe.kind),
+        strategy=dict.fromkeys(keys, probe.strategy) if probe.strategy else None,
     )
-    model = de.shard(model, plan, group=job.group, device=job.device)
+
+
+def _time_probe(probe: Probe, model: Any, plan: Plan, job: Job) -> float:
+    keys = [key for config in model.configs for key in config.feature_names]
+    lengths = torch.full((len(keys) * plan.workload.batch_size,), probe.ids)
     generator = torch.Generator().manual_seed(job.rank)
-    lengths = torch.full((len(names) * batch_size,), probe.ids)
     ids = torch.randint(probe.rows, (STEPS + 1, len(lengths) * probe.ids), generator=generator)
-    batches = [de.KeyedJaggedTensor(names, values, lengths=lengths).to(job.device) for values in ids]
-    return plan, stepper(model, optimizer(model, lr=0.01), batches)
+    batches = [de.KeyedJaggedTensor(keys, values, lengths=lengths).to(job.device) for values in ids]
+    model = de.shard(model, plan, group=job.group, device=job.device)
+    return time_steps(stepper(model, getattr(de.optim, probe.optimizer)(model, lr=0.01), batches), job, STEPS)
 
 
 def _source(topology: Topology, job: Job) -> str:

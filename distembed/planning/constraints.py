@@ -20,6 +20,10 @@ class Member(NamedTuple):
     storage: SSD | Host | None
     spilled: bool = False  # the planner chose `storage`, and sizes its cache
 
+    @property
+    def tier(self) -> type[SSD | Host] | None:
+        return None if self.storage is None else type(self.storage)
+
 
 @dataclass(frozen=True)
 class Unit:

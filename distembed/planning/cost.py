@@ -29,7 +29,7 @@ GATHER, NODE_REDUCE, ROW_SUMS, REPLICAS = (1 << bit for bit in range(4))
 EXTRA_ROUNDS = {GATHER: 1, NODE_REDUCE: 2, ROW_SUMS: 2, REPLICAS: 3}
 
 SORT_SPACE = 24  # bytes per id while a batch is sorted
-CACHE_INDEX = 32  # bytes per cached row to find it and to choose what to evict
+CACHE_INDEX = 56  # bytes per cached row to find it and to choose what to evict, wherever those are kept
 LINE = 32  # memory is read in pieces of at least this many bytes
 PAGE = 4096  # and a disk in pages
 
@@ -52,7 +52,7 @@ class Cells(NamedTuple):
 class Cost:
     # On the owner.
     work: dict[str, Work]  # by phase
-    memory: dict[str, Amount]  # device bytes: weights, state, cache, buffers
+    memory: dict[str, Amount]  # device bytes: weights, state, cache, index, buffers
     ids_looked_up: Amount
     lookup_bytes: Amount
     named_bytes: Amount  # what `lookup_bytes` would be if no rank dropped its repeated ids
@@ -105,6 +105,7 @@ def cell_cost(cells: Cells, demand: Demand, workload: Workload, world: int) -> C
     asked = ids_asked + weights_asked
     served, replies = world * (bag_ids + fetched), world * (bags + fetched)
     lookup = {
+        "shard": 1,
         "segment": world * demand.features,
         "moved_id": served + replies,
         "read_byte": served * _padded(stored, LINE),
@@ -180,7 +181,7 @@ def replica_cost(
     for phase, more in ("lookup", cost.asking), ("update", summing):
         cost.work[phase] |= {rate: cost.work[phase].get(rate, 0) + amount for rate, amount in more.items()}
     cost.memory["buffers"] += cost.asking_memory + SORT_SPACE * world * mine + (mine + touched) * vector
-    nothing = dict.fromkeys(
+    nothing: dict[str, Any] = dict.fromkeys(
         ("asking_memory", "ids_asked", "weights_asked", "sums_returned", "rows_returned"), 0
     )
     return replace(cost, extras=REPLICAS, asking={}, update_bytes_sent=sent, **nothing)
@@ -190,10 +191,10 @@ def _with_storage(cost: Cost, cells: Cells, demand: Demand, served: Amount) -> C
     rows, *_, touched = cells.demand
     weights, state = cells.width * demand.table.element_size, demand.table.state_size(cells.width)
     if cells.tier is None:
-        cost.memory |= {"weights": rows * weights, "state": rows * state, "cache": 0}
+        cost.memory |= {"weights": rows * weights, "state": rows * state, "cache": 0, "index": 0}
         return cost
     row, cached = weights + state, np.minimum(cells.cache_rows, rows)
-    cost.memory |= {"weights": 0, "state": 0, "cache": cached * (row + CACHE_INDEX)}
+    cost.memory |= {"weights": 0, "state": 0, "cache": cached * row, "index": cached * CACHE_INDEX}
     # The cache holds the rows of the last k steps, and a step misses on the rows that step k + 1 adds.
     growth = demand.growth
     steps = np.maximum(cached / np.maximum(touched, 1e-9), 1)

@@ -15,7 +15,7 @@ from distembed.planning.topology import Topology
 from distembed.planning.traffic import Traffic
 from distembed.planning.workload import Workload
 
-MEMORY = ("weights", "state", "cache", "buffers", "reserve")
+MEMORY = ("weights", "state", "cache", "index", "buffers", "reserve")
 
 
 class Shards(NamedTuple):
@@ -99,6 +99,6 @@ class Estimate:
             (self.counters["named_bytes"], cost.named_bytes),
         ):
             np.add.at(totals, ranks, amount + each)
-        held = cost.memory["weights"] + cost.memory["state"] + cost.memory["cache"]
+        held = sum(size for part, size in cost.memory.items() if part != "buffers")
         busy = sum(seconds(work, self.topology.rates) for work in cost.work.values())
         return Shards(ranks, held + each, cost.host + each, busy + each)

@@ -7,7 +7,7 @@ import numpy as np
 from distembed.planning.estimate import Estimate
 from distembed.planning.rates import Rates
 
-PULL = 0.03  # a rate e times its starting value counts as much as one step time that is wrong by this part
+PULL = 0.06  # a rate e times its starting value counts as much as one step time that is wrong by this part
 ROUNDS = 60
 
 

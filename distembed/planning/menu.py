@@ -17,14 +17,13 @@ from distembed.planning.shapes import BALANCES, Shape, column_edges, row_edges, 
 from distembed.planning.topology import Topology
 from distembed.planning.workload import ROWS, WORLD_DISTINCT, Workload
 
-# A load is a vector. On the owner: seconds in each phase, bytes of the rows that the batch names, and bytes in
-# each memory. Then, on every rank: seconds and device bytes.
-NAMED, DEVICE, HOST, SHARED_TIME, SHARED_DEVICE = range(len(PHASES), len(PHASES) + 5)
-TIMES, OWNER = slice(NAMED), slice(SHARED_TIME)
+# A load is a vector. On the owner: seconds in each phase, bytes looked up with and without deduplication, and
+# bytes in each memory. Then, on every rank: seconds and device bytes.
+READ, NAMED, DEVICE, HOST, SHARED_TIME, SHARED_DEVICE = range(len(PHASES), len(PHASES) + 6)
+TIMES, LOOKUPS, OWNER = slice(READ), slice(READ, DEVICE), slice(SHARED_TIME)
 
-# A spilled table's cache starts with room for this many steps' rows: the one in flight, the one being
-# prefetched, and as much again for batches larger than the mean.
-CACHED_STEPS, SPARE_CACHE_ROWS = 4, 256
+# A spilled table's cache starts with room for this many steps' rows: one step must fit, however large.
+CACHED_STEPS, SPARE_CACHE_ROWS = 2, 256
 
 
 class Option(NamedTuple):
@@ -101,12 +100,19 @@ class Menu:
             table.rows, table.columns, storage=storage, kind=option.shape.kind, reason=reason, **layout
         )
 
+    def rows_per_step(self, member: Member, choice: int) -> float:
+        """The distinct rows that a step touches in the busiest cell."""
+        option = self.options[choice]
+        return member.demand.within(self._row_edges(member, option.shape.high, option.balance))[
+            WORLD_DISTINCT
+        ].max()
+
     def _price_grids(self, member: Member) -> tuple[np.ndarray, ...]:
         options, demand, columns = self._grids, member.demand, member.demand.table.columns
         whole, given = demand.below[:, -1:], self.unit.sharding
         if demand.table.skew or isinstance(given, Grid):
-            blocks = [demand.within(self._row_edges(member, *cut)).max(axis=1) for cut in options.cuts]
-            heaviest = np.array(blocks).T[:, options.cut]
+            largest = [demand.within(self._row_edges(member, *cut)).max(axis=1) for cut in options.cuts]
+            heaviest = np.array(largest).T[:, options.cut]
         else:
             heaviest = whole * (np.ceil(demand.table.rows / options.high) / demand.table.rows)
         width = widest(columns, options.across)
@@ -124,8 +130,7 @@ class Menu:
 
     def _price_replica(self, member: Member) -> tuple[np.ndarray, ...]:
         cache_rows = _cache_rows(member, member.demand.below[:, -1:])
-        tier = member.storage and type(member.storage)
-        cost = replica_cost(int(cache_rows[0]), tier, member.demand, self.workload, self.topology)
+        cost = replica_cost(int(cache_rows[0]), member.tier, member.demand, self.workload, self.topology)
         load = self._load(cost, (1,))
         return load * self.topology.world_size, load, np.array([cost.extras]), cache_rows
 
@@ -150,7 +155,7 @@ class Menu:
             blocks,
             widths,
             cache_rows,
-            member.storage and type(member.storage),
+            member.tier,
             options.high[which],
             across,
             gather=1 * (strategy == "gather"),
@@ -166,7 +171,7 @@ class Menu:
         for place, phase in enumerate(PHASES):
             load[..., place] = seconds(cost.work[phase], rates)
         load[..., DEVICE] = sum(cost.memory.values()) + cost.host * (self.topology.device == "cpu")
-        load[..., NAMED], load[..., HOST] = cost.named_bytes, cost.host
+        load[..., READ], load[..., NAMED], load[..., HOST] = cost.lookup_bytes, cost.named_bytes, cost.host
         load[..., SHARED_TIME], load[..., SHARED_DEVICE] = seconds(cost.asking, rates), cost.asking_memory
         return load
 

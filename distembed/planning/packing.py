@@ -9,13 +9,15 @@ import numpy as np
 from distembed.planning.cost import fixed_work, seconds
 from distembed.planning.menu import DEVICE, HOST, OWNER, REPLICATE, SHARED_DEVICE, SHARED_TIME, TIMES, Menu
 from distembed.planning.placement import Grid
+from distembed.planning.shapes import Shape
 from distembed.planning.topology import Topology
 
 MOST_MOVABLE = 16  # cells of one unit; those of larger grids are too small and too alike to be worth trading
 TRADES_TRIED_PER_RANK = 20_000
-# Balancing the lookups as they are before deduplication keeps a plan even when ids repeat less than predicted.
-NAMED_WEIGHT = 0.05
 PATIENCE = 6  # busiest ranks that may turn out to have no good trade
+# Rates and repeats of ids are estimates, and a plan whose ranks look up equal bytes suffers least when they
+# are wrong. So those bytes strain a rank too, as much as this part of the step's time does.
+LOOKUP_WEIGHT = 0.1
 
 
 class Packing:
@@ -27,10 +29,11 @@ class Packing:
 
     def __init__(self, menus: Sequence[Menu], choices: Sequence[int], topology: Topology, limits: np.ndarray):
         self.menus, self.choices, self.topology = menus, tuple(choices), topology
-        self.cells = [menu.cells(choice)[:, OWNER] for menu, choice in zip(menus, choices, strict=True)]
-        total = sum(menu.total[choice] for menu, choice in zip(menus, choices, strict=True))
-        self.extras = int(np.bitwise_or.reduce([m.extras[c] for m, c in zip(menus, choices, strict=True)]))
-        shared = sum(menu.cells(choice).sum(0) for menu, choice in zip(menus, choices, strict=True))
+        picks = list(zip(menus, choices, strict=True))
+        self.cells = [menu.cells(choice)[:, OWNER] for menu, choice in picks]
+        self.extras = int(np.bitwise_or.reduce([menu.extras[choice] for menu, choice in picks]))
+        total = np.sum([menu.total[choice] for menu, choice in picks], axis=0)
+        shared = np.sum([menu.cells(choice).sum(0) for menu, choice in picks], axis=0)
         self.shared_seconds = shared[SHARED_TIME] + seconds(
             fixed_work(self.extras, menus[0].workload), topology.rates
         )
@@ -42,7 +45,7 @@ class Packing:
         )  # no rank does better
         fullness = np.minimum(self.floor[DEVICE:] / np.maximum([self.room, self.host_room], 1), 1)
         time = self.floor[TIMES].sum()
-        self.weights = np.r_[self.floor[TIMES], time * NAMED_WEIGHT, time * (1e-3 + 2 * fullness**8)]
+        self.weights = np.r_[self.floor[TIMES], [time * LOOKUP_WEIGHT] * 2, time * (1e-3 + 2 * fullness**8)]
         self.overflow_price = 1e3 * time / self.floor[DEVICE]
 
         self.loads = np.zeros((topology.world_size, HOST + 1))
@@ -72,8 +75,11 @@ class Packing:
     def score(self) -> tuple[float, float]:
         return self.overflow, self.seconds
 
-    def refine(self) -> Packing:
-        """Moves and swaps cells off the most strained rank while that lowers the total strain."""
+    def refine(self, slack: float = 1) -> Packing:
+        """Moves and swaps cells off the most strained rank while that lowers the total strain.
+
+        The result is kept if the step grows by no more than the factor `slack`, for the sake of even lookups.
+        """
         world = len(self.loads)
         units = [unit for unit in range(len(self.menus)) if self._movable(unit)]
         if not units or world == 1:
@@ -85,6 +91,8 @@ class Packing:
         counts = [len(self.cells[unit]) for unit in units]
         owner = np.repeat(np.arange(len(units) + 1), [*counts, world])
         real = owner < len(units)
+        tied = np.r_[[self._shape(unit).per_node > 0 for unit in units], False][owner]  # to its node
+        node = np.arange(world) // self.topology.local_world_size
         barred = np.zeros((len(units) + 1, world), bool)
         for line, unit in enumerate(units):
             barred[line] = ~self._allowed(unit)
@@ -99,11 +107,12 @@ class Packing:
             gain = strain[rank] + strain[where] - self._strain(self.loads[rank] + change, 4)
             gain -= self._strain(self.loads[where] - change, 4)
             gain[barred[owner[mine]][:, where] | barred[owner, rank] | (where == rank)] = 0
+            gain[(tied[mine, None] | tied) & (node[where] != node[rank])] = 0
             budget -= gain.size + 1000
             if gain.max(initial=0) <= 1e-4 * strain[rank]:
                 stuck[rank] = True
                 continue
-            line, taken = np.unravel_index(np.argmax(gain), gain.shape)
+            line, taken = divmod(int(gain.argmax()), len(cells))
             given, other = mine[line], where[taken]
             self.loads[rank] += change[line, taken]
             self.loads[other] -= change[line, taken]
@@ -114,7 +123,7 @@ class Packing:
         self.ranks = list(self.ranks)
         for unit, ranks in zip(units, np.split(where, np.cumsum(counts)), strict=False):
             self.ranks[unit] = ranks
-        if (self.overflow, self.seconds / 1.002) > before[0]:
+        if (self.overflow, self.seconds / slack) > before[0]:
             _, self.loads, self.ranks = before
         return self
 
@@ -186,5 +195,7 @@ class Packing:
         return len(menu.unit.ranks or self.loads)
 
     def _movable(self, unit: int) -> bool:
-        shape = self.menus[unit].options[self.choices[unit]].shape
-        return not shape.per_node and len(self.cells[unit]) < min(self._freedom(unit), MOST_MOVABLE + 1)
+        return len(self.cells[unit]) < min(self._freedom(unit), MOST_MOVABLE + 1)
+
+    def _shape(self, unit: int) -> Shape:
+        return self.menus[unit].options[self.choices[unit]].shape

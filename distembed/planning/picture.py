@@ -89,7 +89,7 @@ def _ranks(placements: dict[str, Placement], estimate: Estimate, hues: dict[str,
             thin = amounts < THINNEST * full
             np.add.at(rest[0], shards.ranks[thin], amounts[thin])
             np.add.at(rest[1], shards.ranks[thin], 1)
-            for cell in np.flatnonzero(~thin):
+            for cell in np.flatnonzero(~thin).tolist():
                 hint = f"{name}: {_extent(placements[name], cell)}, {word(amounts[cell])}"
                 bar[shards.ranks[cell]].append(Block(amounts[cell], f"h{hues[name]}", name, hint))
 

@@ -17,6 +17,7 @@ class Rates(NamedTuple):
 
     step: float  # whatever the tables: checks, launches and the exchanges that every step has
     round: float  # a further collective, with the bookkeeping around it
+    shard: float  # the host's work for one shard
     segment: float  # one feature's ids from one rank, at one shard
     moved_id: float  # an id or length that is checked, routed or looked up
     sorted_id: float
@@ -63,6 +64,7 @@ DEFAULTS = {
         Rates(
             step=5e-4,
             round=5e-5,
+            shard=1e-5,
             segment=1e-7,
             moved_id=1e-11,
             sorted_id=2e-10,
@@ -77,17 +79,18 @@ DEFAULTS = {
     ),
     "cpu": Calibration(
         "cpu",
-        "rough figures for one CPU core a rank and a 25 Gb/s network; not measured on this machine",
+        "rough figures for one CPU core a rank and a 10 Gb/s network; not measured on this machine",
         Rates(
-            step=2e-3,
-            round=4e-4,
-            segment=2e-6,
-            moved_id=2e-9,
-            sorted_id=1e-8,
-            read_byte=1 / 15e9,
-            written_byte=1 / 5e9,
-            copied_byte=1 / 8e9,
-            intra_node_byte=1 / 2e9,
+            step=3e-3,
+            round=5e-4,
+            shard=3e-5,
+            segment=1e-6,
+            moved_id=1e-8,
+            sorted_id=1.8e-8,
+            read_byte=1 / 40e9,
+            written_byte=1 / 3.5e9,
+            copied_byte=1 / 7e9,
+            intra_node_byte=1 / 1.5e9,
             inter_node_byte=1 / 1e9,
             host_byte=1 / 3e9,
             ssd_byte=1 / 1e9,

@@ -31,7 +31,9 @@ def reason(packing: Packing, unit: int, member: Member) -> str:
         parts.append(
             f"in {place} because the devices cannot hold it beside the tables with more ids per byte"
         )
-    return "; ".join(filter(None, parts))
+    elif member.storage and (needed := menu.rows_per_step(member, choice)) > member.storage.cache_rows:
+        parts.append(f"WARNING: a step may need about {needed:,.0f} rows, more than the cache holds")
+    return "; ".join(parts)
 
 
 def _why_shape(menu: Menu, choice: int, packing: Packing) -> str:
@@ -73,6 +75,6 @@ def _why_strategy(menu: Menu, choice: int, member: Member) -> str:
     price = mean_seconds(menu.total, menu.topology)
     rival = rivals[int(np.argmin(price[rivals]))]
     if price[rival] <= price[choice]:
-        return ""
+        return f"{menu.options[rival].strategy} is cheaper alone, but {option.strategy} suits the whole plan"
     part = words.percent(price[choice] / price[rival])
     return f"{option.strategy} takes {part} of the time of {menu.options[rival].strategy}"

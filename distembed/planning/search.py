@@ -12,17 +12,19 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from distembed.planning.cost import EXTRA_ROUNDS, REPLICAS, fixed_work, seconds
-from distembed.planning.menu import DEVICE, HOST, SHARED_DEVICE, SHARED_TIME, TIMES, Menu
+from distembed.planning.menu import DEVICE, HOST, LOOKUPS, SHARED_DEVICE, SHARED_TIME, TIMES, Menu
 from distembed.planning.packing import Packing
 from distembed.planning.topology import Topology
 
 Choices = tuple[int, ...]  # an option for each unit
 
 TIME_CAPS = (1, 1 / 2, 1 / 4, 1 / 8, 0)  # for a cell, as a part of the mean rank's time in each phase
+LOOKUP_CAP = 0.6  # likewise for the bytes that it looks up: any two cells may then share a rank
 # For when memory is short: a cell's cap as a part of a rank's room, and the price of memory against time.
 PRESSURES = ((1, 0), (1 / 2, 0.1), (1 / 4, 1), (1 / 16, 10), (1 / 64, 100), (0, 1e4))
-UNITS_PACKED = 3000  # at each pressure, and again in improving the best trial; this bounds the search's time
-MOST_IMPROVED = 256  # units; among more, one unit's option matters little
+UNITS_PACKED = 2500  # at each pressure, and again in improving the best trial; this bounds the search's time
+SLACK = 1.03  # in the step's time, for even lookups among many units
+MANY = 256  # units; among more, one unit's option matters little
 WORTHWHILE = 1.005  # a later trial must be faster by this factor
 
 
@@ -36,9 +38,10 @@ class Search:
         self.extras = np.concatenate([menu.extras for menu in menus])
         self.mean_seconds = mean_seconds(self.total, topology)
         cheapest = self.starts + self._cheapest(self.mean_seconds)
-        self.mean_load = self.total[cheapest, TIMES].sum(0) / topology.world_size
+        self.mean_load = self.total[cheapest].sum(0) / topology.world_size
         self.step = self.mean_seconds[cheapest].sum() + 1e-12
-        self.packings = max(3, UNITS_PACKED // (len(menus) + 16 + topology.world_size // 8))
+        self.packings = max(2, UNITS_PACKED // (len(menus) + 16 + topology.world_size // 8))
+        self.many = len(menus) > MANY
         self.tried: set[Choices] = set()
 
     def best(self) -> Packing:
@@ -50,19 +53,21 @@ class Search:
             trials += (fresh := self._trials(*pressure))
             for choices in [each for each in fresh if self._may_fit(each)][: self.packings]:
                 best = self._better(best, choices)
-            # Smaller cells than memory demands may still leave more ways to balance time: go one step further.
+            # Smaller cells than memory demands leave more ways to balance time: go one step further.
             if fitted or (best is not None and not best.crowded):
                 break
         if best is None:
-            return Packing(self.menus, fresh[0], self.topology, self.limits)
-        best.refine()
-        return self._improve(best, trials) if len(self.menus) <= MOST_IMPROVED else best
+            return Packing(self.menus, min(trials, key=self._least_bytes), self.topology, self.limits)
+        return best.refine(SLACK) if self.many else self._improve(best, trials)
 
     def _trials(self, memory_cap: float, memory_price: float) -> list[Choices]:
-        """The options under each time cap and kind, with and without each extra collective; most promising first."""
+        """Options by time cap and kind, with and without each extra collective; most promising first."""
         # Of options that are otherwise equal, take the one with the lightest cell.
-        times = self.worst[:, TIMES] * ((self.extras & REPLICAS) == 0)[:, None]
+        lumps = self.worst * ((self.extras & REPLICAS) == 0)[:, None]
+        times, lookups = lumps[:, TIMES], lumps[:, LOOKUPS] / np.maximum(self.mean_load[LOOKUPS], 1e-9)
         base = self.mean_seconds + 1e-6 * times.sum(1)
+        if self.many:  # then even lookups cost little, and they protect the plan against wrong rates
+            base += self.step * np.maximum(lookups - LOOKUP_CAP, 0).sum(1)
         for line, shared, limit in zip(
             (DEVICE, HOST), (self.total[:, SHARED_DEVICE], 0), self.limits, strict=True
         ):
@@ -70,8 +75,8 @@ class Search:
                 over = np.maximum(self.worst[:, line] + shared - memory_cap * room, 0)
                 spread = self.total[:, line] / self.topology.world_size + shared
                 base = base + self.step / room * (1e4 * over + memory_price * spread)
-        prices = [base + np.maximum(times - cap * self.mean_load, 0).sum(1) for cap in TIME_CAPS]
-        if len(self.menus) <= MOST_IMPROVED:  # cells of one kind are alike, and often pack better than a mix
+        prices = [base + np.maximum(times - cap * self.mean_load[TIMES], 0).sum(1) for cap in TIME_CAPS]
+        if not self.many:  # cells of one kind are alike, and often pack better than a mix
             kinds = np.array([option.shape.kind for menu in self.menus for option in menu.options])
             prices += [prices[-1] + 1e2 * self.step * (kinds != kind) for kind in np.unique(kinds)]
         trials: dict[Choices, None] = {}
@@ -111,7 +116,7 @@ class Search:
             return best
         self.tried.add(choices)
         packing = Packing(self.menus, choices, self.topology, self.limits)
-        if len(self.menus) <= MOST_IMPROVED and (best is None or packing.seconds < 1.1 * best.seconds):
+        if not self.many and (best is None or best.overflow or packing.seconds < 1.1 * best.seconds):
             packing.refine()
         return packing if best is None or _beats(*packing.score, best) else best
 
@@ -126,9 +131,12 @@ class Search:
         fixed = seconds(fixed_work(self._extras(choices), self.menus[0].workload), self.topology.rates)
         return least[TIMES].sum() + total[SHARED_TIME] + fixed
 
-    def _may_fit(self, choices: Choices) -> bool:
+    def _least_bytes(self, choices: Choices) -> float:
         least, total = self._least(choices)
-        return least[DEVICE] + total[SHARED_DEVICE] <= self.limits[0]
+        return least[DEVICE] + total[SHARED_DEVICE]
+
+    def _may_fit(self, choices: Choices) -> bool:
+        return self._least_bytes(choices) <= self.limits[0]
 
     def _extras(self, choices: Choices | np.ndarray) -> int:
         return int(np.bitwise_or.reduce(self.extras[self.starts + choices]))

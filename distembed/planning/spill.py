@@ -14,6 +14,7 @@ from distembed.planning.placement import SSD, Host, Placement
 from distembed.planning.topology import Topology
 
 FILLS = (0.95, 0.85, 0.7, 0.5, 0.25, 0)  # parts of the devices that tables may take, tried in turn
+CACHE_FILL = {"cuda": 0.9, "cpu": 0.5}  # of the free memory; a CPU's also serves as the page cache
 HOST_FILL = 0.8  # the rest is for data loading and the system
 
 
@@ -79,7 +80,9 @@ def grow_caches(
     cached = np.zeros(topology.world_size)
     for name in names:
         np.add.at(cached, estimate.tables[name].ranks, estimate.tables[name].memory)
-    growth = 1 + 0.9 * (topology.capacity - estimate.device_bytes) / np.maximum(cached, 1)
+    growth = 1 + CACHE_FILL[topology.device] * (topology.capacity - estimate.device_bytes) / np.maximum(
+        cached, 1
+    )
     for name in names:
         placement = placements[name]
         assert placement.storage is not None

@@ -6,7 +6,15 @@ import torch
 import distembed as de
 
 GIB = 2**30
-KINDS = ["table_wise", "row_wise", "column_wise", "table_row_wise", "table_column_wise", "grid_shard", "data_parallel"]
+KINDS = [
+    "table_wise",
+    "row_wise",
+    "column_wise",
+    "table_row_wise",
+    "table_column_wise",
+    "grid_shard",
+    "data_parallel",
+]
 
 
 def bags(**shapes):

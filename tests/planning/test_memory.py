@@ -81,7 +81,7 @@ def test_the_coldest_tables_leave_full_devices(tiers, expected):
     plan = de.plan(model, de.Topology(2, 2, 10 * GIB, **tiers), ids_per_sample={"hot": 50, "warm": 5})
     placements = list(plan.placements.values())
     assert [each.storage and type(each.storage) for each in placements] == [*expected, None]
-    assert 8 * GIB < resident_bytes(plan).max() <= 9 * GIB  # the caches take what is left
+    assert 7 * GIB < resident_bytes(plan).max() <= 9 * GIB  # the caches grow into what is left
     assert plan.estimate.device_bytes.max() <= 10 * GIB
     assert "devices cannot hold it" in placements[1].reason
 
@@ -109,3 +109,10 @@ def test_given_storage_is_kept_and_counted(tmp_path):
         de.plan(
             model, de.Topology(2, 2, GIB, host_memory=100 * GIB), storage={"a": de.Host(cache_rows=10**6)}
         )
+
+
+def test_a_cache_too_small_for_a_step_is_pointed_out():
+    small, ample = (
+        de.plan(bags(a=(10**6, 8)), de.Topology(1), storage={"a": de.Host(n)}) for n in (500, 600)
+    )
+    assert "a step may need about 512 rows" in str(small) and "WARNING" not in str(ample)

@@ -1,6 +1,7 @@
 """Any plan covers its tables, fits, survives JSON and runs, with the bytes and traffic that it predicts."""
 
 from collections import Counter
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -9,14 +10,34 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import distembed as de
-from tests.planning.models import KINDS, assert_covers, zipf
+from tests.planning.models import KINDS, assert_covers, bags, batch, zipf
 from tests.support.simulated import simulate
 
 BATCH, STEPS = 256, 2
-OPTIMIZERS = ["SGD", "Adagrad", "RowWiseAdagrad", "Adam", "PartialRowWiseAdam", "LAMB", "PartialRowWiseLAMB", "LARS"]
-TRAFFIC = (
-    ["bytes_sent", "id_bytes_sent", "output_bytes_sent", "gradient_bytes_sent", "cross_node_output_bytes_sent"]
-)
+OPTIMIZERS = [
+    "SGD",
+    "Adagrad",
+    "RowWiseAdagrad",
+    "Adam",
+    "PartialRowWiseAdam",
+    "LAMB",
+    "PartialRowWiseLAMB",
+    "LARS",
+]
+TRAFFIC = [
+    "bytes_sent",
+    "id_bytes_sent",
+    "output_bytes_sent",
+    "gradient_bytes_sent",
+    "cross_node_output_bytes_sent",
+]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def reference_kernels():
+    """Every backend allocates and sends the same, and this one compiles nothing."""
+    with de.flags.override(backend="reference"):
+        yield
 
 
 @st.composite
@@ -45,6 +66,7 @@ def jobs(draw):
         "tables": {},
         "sharding": {},
         "strategy": {},
+        "storage": {},
     }
     for name in "abc"[: draw(st.integers(1, 3))]:
         rows, columns = draw(st.sampled_from([20_000, 500, 3])), draw(st.sampled_from([16, 10, 1]))
@@ -57,6 +79,7 @@ def jobs(draw):
         job["sharding"][name] = draw(st.sampled_from(KINDS[::-1]) | st.none() | grids(rows, columns, world))
         if how := draw(st.sampled_from([None, "node_reduce", "gather", "direct"])):
             job["strategy"][name] = how
+        job["storage"][name] = draw(st.sampled_from([None, None, None, de.Host(cache_rows=19_000)]))
     return job
 
 
@@ -85,7 +108,7 @@ def build(job):
 def batch_of(job, seed, size=BATCH):
     keys, values, lengths = [], [], []
     for name, table in job["tables"].items():
-        for key in sum(features(name, table), []):
+        for key in chain(*features(name, table)):
             keys.append(key)
             values.append(zipf(table["shape"][0], size * table["ids"], (seed, len(keys)), job["power"]))
             lengths += [table["ids"]] * size
@@ -98,8 +121,8 @@ def train(group, job, text):
     model = de.shard(build(job), de.Plan.from_json(text), group=group, **job["wire"])
     optimizer = getattr(de.optim, job["optimizer"])(model, lr=0.01)
     for step in range(STEPS):
-        batch = batch_of(job, 1 + step * job["world"] + group.rank())
-        outputs = [model[0](batch), *(model[1](batch).values() if len(model) > 1 else ())]
+        ids = batch_of(job, 1 + step * job["world"] + group.rank())
+        outputs = [model[0](ids), *(model[1](ids).values() if len(model) > 1 else ())]
         sum(output.values().sum() for output in outputs).backward()
         optimizer.step()
     measured = sum((Counter(collection.stats()) for collection in model), Counter())
@@ -107,13 +130,14 @@ def train(group, job, text):
     for table in {handle.table for collection in model for handle in collection.tables.values()}:
         for shard in table.shards:
             for part, tensor in shard.storage.parts.items():
-                measured["weights" if part == "weight" else "state"] += tensor.nbytes
+                resident = "weights" if part == "weight" else "state"
+                measured["cache" if table.placement.storage else resident] += tensor.nbytes
     return measured
 
 
-def check(job, run):
-    lengths = {key: t["ids"] for name, t in job["tables"].items() for key in sum(features(name, t), [])}
-    options = job["wire"] | {key: job[key] for key in ("sharding", "strategy")}
+def check(job):
+    lengths = {key: t["ids"] for name, t in job["tables"].items() for key in chain(*features(name, t))}
+    options = job["wire"] | {key: job[key] for key in ("sharding", "strategy", "storage")}
     options |= {"batch_size": BATCH, "optimizer": getattr(de.optim, job["optimizer"])}
     options |= {"samples": batch_of(job, 0, 8 * BATCH)} if job["power"] else {"ids_per_sample": lengths}
     plan = de.plan(build(job), de.Topology(job["world"], job["local"]), **options)
@@ -127,11 +151,10 @@ def check(job, run):
         assert_covers(plan, name, *table["shape"][:2])
     assert de.Plan.from_json(plan.to_json()) == plan
 
-    with de.flags.override(backend="reference"):
-        measured = run(job["world"], train, job, plan.to_json())
-    for part in ("weights", "state"):
+    measured = simulate(job["world"], train, job, plan.to_json())
+    for part in ("weights", "state", "cache"):
         assert [each[part] for each in measured] == plan.estimate.memory[part].tolist()
-    assert max(each["weights"] + each["state"] for each in measured) <= plan.topology.capacity
+    assert max(each["weights"] + each["state"] + each["cache"] for each in measured) <= plan.topology.capacity
     for name in TRAFFIC:
         predicted, counted = plan.estimate.counters[name], np.array([each[name] for each in measured])
         assert predicted.sum() == pytest.approx(counted.sum(), rel=0.1), name
@@ -141,4 +164,35 @@ def check(job, run):
 @settings(max_examples=40)
 @given(jobs())
 def test_plans_do_what_they_predict(job):
-    check(job, simulate)
+    check(job)
+
+
+@pytest.mark.slow
+@settings(max_examples=300)
+@given(jobs())
+def test_many_more_plans_do_what_they_predict(job):
+    check(job)
+
+
+def train_under_a_spilled_plan(group, directory):
+    unsharded = bags(hot=(2000, 16), cold=(10**5, 16))
+    topology = de.Topology(2, 2, 2**20, device="cpu", ssd_directory=directory)
+    plan = de.plan(unsharded, topology, batch_size=64)
+    tiers = [type(placement.storage) for placement in plan.placements.values()]
+    outputs = []
+    for model in de.shard(unsharded, plan, group=group), de.shard(unsharded, group=group):
+        optimizer = de.optim.RowWiseAdagrad(model, lr=0.1)
+        for _ in range(2):
+            output = model(
+                batch(1, hot=zipf(2000, 64, group.rank()), cold=zipf(10**5, 64, group.rank()))
+            ).values()
+            output.sum().backward()
+            optimizer.step()
+        outputs.append(output.detach())
+    return tiers, outputs
+
+
+def test_a_table_that_the_planner_moved_to_ssd_trains_the_same(tmp_path):
+    for tiers, (spilled, resident) in simulate(2, train_under_a_spilled_plan, tmp_path):
+        assert tiers == [type(None), de.SSD]
+        torch.testing.assert_close(spilled, resident)

@@ -13,9 +13,13 @@ from distembed.planning import Placement
 from tests.planning.models import GIB, KINDS, assert_covers, bags, batch, resident_bytes, zipf
 
 
-@pytest.mark.parametrize("world", [128, pytest.param(1024, marks=pytest.mark.slow)])
-def test_a_thousand_tables_balance_without_much_more_traffic(world):
+@pytest.mark.parametrize(
+    ("world", "mostly_short"), [(128, False), (128, True), pytest.param(1024, False, marks=pytest.mark.slow)]
+)
+def test_a_thousand_tables_balance_without_much_more_traffic(world, mostly_short):
     tables = mixed_tables(1000, seed=3)
+    if mostly_short:  # a few tables then outweigh a rank's share
+        tables = {name: (*shape[:2], (1, 1, 1, 2, 5, 20, 50)[shape[2] % 7]) for name, shape in tables.items()}
     plan, _ = timed_plan(tables, world)
     looked_up, returned = np.zeros(world), 0
     for name, (rows, columns, ids) in tables.items():
