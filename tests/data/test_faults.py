@@ -11,7 +11,7 @@ import pytest
 
 from distembed.experiment.data import DataConfig, DataError, open_data
 from distembed.experiment.data.config import GeneratedConfig
-from distembed.experiment.data.reading import decoding
+from distembed.experiment.data.reading import decoding, parquet
 from tests.support.datafiles import decoded, opened, samples, write
 
 GOOD = "user,price,y\n" + "a,1.5,0\nb,2.5,1\n" * 5  # the next line is 12
@@ -50,6 +50,7 @@ FAULTS = [
     ("user;price;y\n" + "a;2;0\nb;1.250;1\n" * 5, ", line 3, column 'price': '1.250' may be 1.250 or 1250"),
     (GOOD.replace("user", "users"), ", line 1: there is no column 'user'; did you mean 'users'?"),
     (GOOD.partition("\n")[2], ", line 1: there is no column 'y' among 'a', '1.5', '0'; if the file has no"),
+    ("user,cost,label\n" + "a,1,N\nb,2,Y\n" * 5, ", line 1: there is no column 'y' among 'user', 'cost'"),
     ("user,price,y,y\na,1,0,1\n", ", line 1, column 'y': columns 3 and 4 both have this name"),
     (GOOD.replace("1\n", "0\n"), ", column 'y': all 7 training rows have label 0"),
     ((GOOD + "é,1,1\n").encode() + b"\xe9,1,1\n", ", line 13: byte 0xe9 is not valid utf-8"),
@@ -76,7 +77,8 @@ def test_lines_are_counted_across_blocks(tmp_path, monkeypatch):
     assert "line 75, column 'price'" in refusal(path)
 
 
-def test_parquet_faults_name_the_row(tmp_path):
+def test_parquet_faults_name_the_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_BLOCK_ROWS", 4)
     path, table = tmp_path / "log.parquet", {"user": [1, 2] * 5, "price": [1.0] * 10, "y": [0, 1] * 5}
     for change, message in [
         ({"y": [0, 1] * 4 + [None, 1]}, "row 9, column 'y': the label is missing"),

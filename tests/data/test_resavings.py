@@ -3,13 +3,16 @@
 import bz2
 import csv
 import gzip
+import json
 import random
 import unicodedata
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from tests.experiment.runs import train
 from tests.support.datafiles import as_csv, everything, opened, write
 
 HEADER = ["userId", "item", "city", "price", "tags", "clicked"]
@@ -77,6 +80,7 @@ RESAVINGS = {
     "spaces around quotes": as_csv([HEADER, *ROWS], quoting=csv.QUOTE_ALL).replace('","', '" , "'),
     "blank rows": as_csv([[], HEADER, *ROWS[:9], [], [""] * 6, [" "], *ROWS[9:], [], []]),
     "title": '"Clicks" export, May\n\n' + CLEAN,
+    "title as wide as the table": "Clicks, by user, item, city, price, tag\n" + CLEAN,
     "padded title": as_csv([["clicked", *[""] * 5], [""] * 6, HEADER, *ROWS]),
     "header style": as_csv([[" User ID", "ITEM ", "City", "Price", "TAGS", "Clicked"], *ROWS]),
     "column order": as_csv([row[::-1] for row in [HEADER, *ROWS]]),
@@ -118,6 +122,28 @@ def clean(tmp_path_factory):
 @pytest.mark.parametrize("settings", [SETTINGS, {"label": "clicked"}], ids=["named", "inferred"])
 def test_resaving_changes_nothing(tmp_path, clean, name, settings):
     assert read(write(tmp_path / "data", RESAVINGS[name]), **settings) == read(clean, **settings)
+
+
+def test_resavings_train_to_the_same_metrics(tmp_path, clean):
+    def trained(name, path):
+        settings = (
+            "data.label=clicked",
+            "data.multi_hot.tags=|",
+            "train={epochs: 2, batch_size: 50, device: cpu}",
+        )
+        result = train(None, f"data.path={path}", *settings, f"output={tmp_path / name}")
+        return result["auc"], result["logloss"], result["rows_total"], result["rows_eval"]
+
+    expected = trained("clean", clean)
+    names = ["decimal commas", "crlf", "bom", "latin-1", "utf-16", "blank rows", "title", "header style"]
+    for at, name in enumerate([*names, "column order", "ids with a point", "yes and no", "typed parquet"]):
+        assert trained(f"run{at}", write(tmp_path / "data", RESAVINGS[name])) == expected, name
+
+
+@pytest.mark.parametrize(("spell", "separator"), [(str, ","), (json.dumps, ","), (np.array, " ")])
+def test_lists_as_python_prints_them(tmp_path, clean, spell, separator):
+    path = write(tmp_path / "data", changed("tags", lambda tags: spell(tags.split("|") if tags else [])))
+    assert everything(opened(path, multi_hot={"tags": separator}, **SETTINGS)) == read(clean, **SETTINGS)
 
 
 def test_names_stand_in_for_a_header(tmp_path, clean):

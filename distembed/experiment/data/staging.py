@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -10,16 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from tqdm import tqdm
 
 from distembed.experiment.data.cells import Block, Cells
-from distembed.experiment.data.config import MAX_LIST_IDS, DataConfig
+from distembed.experiment.data.config import DataConfig
 from distembed.experiment.data.errors import Report, Tally
+from distembed.experiment.data.lists import as_lists
 from distembed.experiment.data.movies import JOINED, MOVIE_COLUMN, join_movies
 from distembed.experiment.data.reading import Wanted, read_file
-from distembed.experiment.data.rows import spans
-from distembed.experiment.data.values import UNKNOWN, matches, shown_mark
+from distembed.experiment.data.values import UNKNOWN, shown_mark
 
 
 @dataclass
@@ -107,27 +105,10 @@ class Staged:
                 block, rows = join_movies(block, key, joined, self._movies)
                 if len(rows):
                     unlisted.add(int(block.lines[rows[0]]), len(rows))
-            yield replace(block, columns={name: self._lists(block, name) for name in block.columns})
+            yield replace(
+                block, columns={name: as_lists(block, name, self._config) for name in block.columns}
+            )
         unlisted.tell(self._report, path, "no year or genres for {} whose movie is not listed", "row")
-
-    def _lists(self, block: Block, name: str) -> Cells:
-        cells = block.columns[name]
-        if cells.lengths is None:
-            if name not in self._config.multi_hot:
-                return cells
-            parts = Cells.of(pc.split_pattern(cells.values, self._config.multi_hot[name]))
-            assert parts.lengths is not None
-            starts, lengths = np.cumsum(parts.lengths) - parts.lengths, parts.lengths[cells.codes]
-            cells = Cells(parts.values, parts.codes[spans(starts[cells.codes], lengths)], lengths)
-        unwanted = cells.empty
-        if (padding := self._config.padding) is not None:
-            unwanted |= matches(cells.values, rf"^{re.escape(padding)}(\.0*)?$")
-        cells = cells.without(unwanted)
-        assert cells.lengths is not None
-        if (longest := cells.lengths.max()) > MAX_LIST_IDS:
-            cause = f"a list of {longest:,} values is over the limit of {MAX_LIST_IDS:,}"
-            raise block.error(int(cells.lengths.argmax()), name, cause)
-        return cells
 
 
 def _with_progress(blocks: Iterator[Block], doing: str, total: int | None = None) -> Iterator[Block]:

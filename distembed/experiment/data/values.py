@@ -74,15 +74,14 @@ def numbers(values: pa.StringArray, mark: str) -> np.ndarray:
         text = values[at := int(unsure.argmax())].as_py()
         cause = f"{shown(text)} may be {text.replace(',', '.')} or {re.sub('[.,]', '', text)}"
         raise BadValue(at, f"{cause}; name the decimal mark with data.decimal=. or 'data.decimal=\",\"'")
-    present = ~is_missing(values)
-    parsed = np.full(len(values), np.nan)
-    try:
-        if mark == "," and b"." in data:
-            raise ValueError("points group thousands here")
+    parsed = None
+    if mark != "," or b"." not in data:  # else points group thousands, which pyarrow would misread
         pointed = pc.replace_substring(values, ",", ".") if mark == "," else values
-        parsed[present] = pointed.filter(present).cast(pa.float64()).to_numpy()
-    except ValueError:
-        parsed = _spelt_numbers(values, present, mark)
+        parsed = _cast(pointed, is_empty(values))
+        if parsed is None:
+            parsed = _cast(pointed, is_missing(values))
+    if parsed is None:
+        parsed = _spelt_numbers(values, mark)
     if (huge := np.abs(parsed) > np.finfo(np.float32).max).any():
         at = int(huge.argmax())
         raise BadValue(
@@ -91,9 +90,18 @@ def numbers(values: pa.StringArray, mark: str) -> np.ndarray:
     return parsed
 
 
-def _spelt_numbers(values: pa.StringArray, present: np.ndarray, mark: str) -> np.ndarray:
+def _cast(values: pa.StringArray, missing: np.ndarray) -> np.ndarray | None:
+    parsed = np.full(len(values), np.nan)
+    try:
+        parsed[~missing] = values.filter(~missing).cast(pa.float64()).to_numpy()
+    except pa.ArrowInvalid:
+        return None
+    return parsed
+
+
+def _spelt_numbers(values: pa.StringArray, mark: str) -> np.ndarray:
     """Those that pyarrow does not parse: grouped digits, typographic forms, and yes or no."""
-    parsed, answers = np.full(len(values), np.nan), []
+    parsed, present, answers = np.full(len(values), np.nan), ~is_missing(values), []
     for at, text in zip(np.flatnonzero(present).tolist(), values.filter(present).to_pylist(), strict=True):
         if (plain := _ANSWERS.get(text.lower())) is not None:
             answers.append(at)

@@ -75,19 +75,21 @@ def _head(text: str, start: int, dialect: Dialect) -> list[_Record]:
 
 
 def _best_header(head: list[_Record], known: set[str]) -> tuple[tuple[int, bool, int], int]:
-    candidates = []
-    filled_widths = set()
-    for at, (_, _, fields) in enumerate(head):
-        width = len(fields)
-        matches = len(known.intersection(folded(field[:200]) for field in fields[:MAX_COLUMNS]))
-        # Below a full row of the same width, one match is a value that happens to spell a name.
-        if matches > 1 or width not in filled_widths:
+    """The best row's rank among those of all separators, and its position."""
+    counts = []
+    for record in head:
+        counts.append(len(known.intersection(folded(field[:200]) for field in record.fields[:MAX_COLUMNS])))
+        if counts[-1] == len(known) > 1:
+            break
+    candidates, filled_widths = [], set()
+    for at, matches in enumerate(counts):
+        width = len(head[at].fields)
+        # One name that recurs below a full row is a value that happens to spell it, like Y.
+        if matches > 1 or width not in filled_widths or matches == sum(counts) == 1:
             tabular = width > 1 and all(len(below.fields) == width for below in head[at + 1 : at + 2])
             candidates.append(((matches, tabular, width), at))
-        if all(fields):
+        if all(head[at].fields):
             filled_widths.add(width)
-        if matches == len(known) > 1:
-            break
     return max(candidates, key=lambda candidate: candidate[0])
 
 

@@ -13,8 +13,9 @@ from distembed.experiment.data.cells import Block, Cells
 from distembed.experiment.data.errors import DataError
 from distembed.experiment.data.reading.names import Wanted, locate
 
-_VALUES_PER_BLOCK = 1 << 21
-_MAX_BLOCK_ROWS = 1 << 16
+_BLOCK_BYTES = 8 << 20
+_BLOCK_ROWS = 1 << 16
+_STEP_ROWS = 1024  # few, because rows may hold long lists
 
 
 def read_parquet(path: Path, wanted: Wanted) -> Iterator[Block]:
@@ -24,27 +25,32 @@ def read_parquet(path: Path, wanted: Wanted) -> Iterator[Block]:
         header = ["" if name.startswith("__index_level_") else name for name in file.schema_arrow.names]
         names = {name: header[at] for name, at in locate(wanted, header, path, None).items()}
         first = 1
-        for group in range(file.num_row_groups):
-            rows = _block_rows(file.metadata.row_group(group))
-            for batch in file.iter_batches(rows, [group], [*names.values()], use_threads=False):
-                batch.validate(full=True)
-                columns = {name: _cells(batch[stored], path, name) for name, stored in names.items()}
-                if len(batch):
-                    yield Block(path, None, first + np.arange(len(batch)), columns)
-                first += len(batch)
+        for table in _tables(file, [*names.values()]):
+            columns = {name: _cells(table[stored], path, name) for name, stored in names.items()}
+            yield Block(path, None, first + np.arange(len(table)), columns)
+            first += len(table)
         if first - 1 != file.metadata.num_rows:
             raise DataError.at(path, f"damaged: read {first - 1:,} of {file.metadata.num_rows:,} rows")
 
 
-def _block_rows(group: pq.RowGroupMetaData) -> int:
-    """Fewer rows where they hold long lists."""
-    values = sum(group.column(at).num_values for at in range(group.num_columns))
-    return min(max(_VALUES_PER_BLOCK * group.num_rows // max(values, 1), 1), _MAX_BLOCK_ROWS)
+def _tables(file: pq.ParquetFile, columns: list[str]) -> Iterator[pa.Table]:
+    """Sized by what is read: pyarrow aborts the process when asked for a damaged column's metadata."""
+    held, rows, size = [], 0, 0
+    for group in range(file.num_row_groups):
+        for batch in file.iter_batches(_STEP_ROWS, [group], columns, use_threads=False):
+            batch.validate(full=True)
+            held.append(batch)
+            rows, size = rows + len(batch), size + batch.nbytes
+            if rows >= _BLOCK_ROWS or size >= _BLOCK_BYTES:
+                yield pa.Table.from_batches(held)
+                held, rows, size = [], 0, 0
+    if rows:
+        yield pa.Table.from_batches(held)
 
 
-def _cells(column: pa.Array, path: Path, name: str) -> Cells:
+def _cells(column: pa.ChunkedArray, path: Path, name: str) -> Cells:
     try:
-        return Cells.of(column)
+        return Cells.of(column.combine_chunks())
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
         cause = f"cannot use {column.type}, expected numbers, UTF-8 text or lists of them"
         raise DataError.at(path, cause, column=name) from error
