@@ -3,7 +3,9 @@
 import json
 import os
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from distembed.engine import transfer
 from distembed.engine.ranks import as_bytes
 from distembed.errors import CheckpointError
 
+_THREADS = 4
 # Any other dtype is stored as its bytes, along one more axis.
 CODES = {
     torch.float64: "F64",
@@ -42,25 +45,47 @@ def stored_as(dtype: torch.dtype, shape: Iterable[int]) -> tuple[str, list[int]]
     return (CODES[dtype], [*shape]) if dtype in CODES else ("U8", [*shape, dtype.itemsize])
 
 
+def on_threads(function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> list[Any]:
+    """Overlaps checksums with disk waits. Only a few `calls` are drawn ahead, since they hold rows."""
+    futures: list[Future[Any]] = []
+    with ThreadPoolExecutor(_THREADS, "distembed-files") as pool:
+        for arguments in calls:
+            try:
+                futures.append(pool.submit(function, *arguments))
+            except RuntimeError as error:
+                if "shutdown" not in str(error):
+                    raise
+                # Python is exiting, and its pools take no more work.
+                futures.append(Future())
+                futures[-1].set_result(function(*arguments))
+            if len(futures) >= _THREADS:
+                futures[-_THREADS].result()
+        return [future.result() for future in futures]
+
+
 def write_blocks(folder: Path, rank: int, blocks: Iterable[Block]) -> dict[str, Any]:
     """Packs small blocks together. Returns this rank's share of the manifest."""
-    files: dict[str, dict[str, int]] = {}
     pieces: list[dict[str, Any]] = []
-    waiting: dict[str, Tensor] = {}
-    size, file = 0, f"{rank}-0.safetensors"
-    for array, box, tensors in blocks:
-        name = f"{array}@{','.join(str(axis.start) for axis in box)}"
-        edges = {"start": [axis.start for axis in box], "stop": [axis.stop for axis in box]}
-        listed = len(tensors["rows"]) if "rows" in tensors else None
-        pieces.append({"array": array, **edges, "listed": listed, "file": file, "name": name})
-        waiting |= {f"{name}/{part}": values for part, values in tensors.items()}
-        size += sum(values.nbytes for values in tensors.values())
-        if size >= transfer.CHUNK_BYTES // 2:
-            files[file] = _write_tensors(folder / file, waiting)
-            waiting, size, file = {}, 0, f"{rank}-{len(files)}.safetensors"
-    if waiting:
-        files[file] = _write_tensors(folder / file, waiting)
-    return {"files": files, "pieces": pieces}
+
+    def packed() -> Iterator[tuple[Path, dict[str, Tensor]]]:
+        names = (f"{rank}-{number}.safetensors" for number in count())
+        waiting: dict[str, Tensor] = {}
+        size, file = 0, next(names)
+        for array, box, tensors in blocks:
+            name = f"{array}@{','.join(str(axis.start) for axis in box)}"
+            edges = {"start": [axis.start for axis in box], "stop": [axis.stop for axis in box]}
+            listed = len(tensors["rows"]) if "rows" in tensors else None
+            pieces.append({"array": array, **edges, "listed": listed, "file": file, "name": name})
+            waiting |= {f"{name}/{part}": values for part, values in tensors.items()}
+            size += sum(values.nbytes for values in tensors.values())
+            if size >= transfer.CHUNK_BYTES // 2:
+                yield folder / file, waiting
+                waiting, size, file = {}, 0, next(names)
+        if waiting:
+            yield folder / file, waiting
+
+    files = on_threads(lambda path, tensors: (path.name, _write_tensors(path, tensors)), packed())
+    return {"files": dict(files), "pieces": pieces}
 
 
 def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, int]:
@@ -88,17 +113,17 @@ def write_durably(path: Path, buffers: Iterable[bytes | memoryview]) -> dict[str
     return {"bytes": size, "crc32": crc}
 
 
-def check_size(path: Path, size: int) -> None:
-    if not path.is_file():
-        raise CheckpointError(f"{path} is missing")
-    if (found := path.stat().st_size) != size:
-        raise CheckpointError(f"{path} is damaged: it has {found} bytes, expected {size}")
-
-
-def check_crc(path: Path, expected: int) -> None:
-    crc, buffer = 0, memoryview(bytearray(2**18))
-    with open(path, "rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            crc = zlib.crc32(buffer[:count], crc)
+def check(path: Path, size: int, expected: int) -> None:
+    crc, buffer = 0, memoryview(bytearray(2**20))
+    try:
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing")
+        if (found := path.stat().st_size) != size:
+            raise CheckpointError(f"{path} is damaged: it has {found} bytes, expected {size}")
+        with open(path, "rb", buffering=0) as file:
+            while filled := file.readinto(buffer):
+                crc = zlib.crc32(buffer[:filled], crc)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
     if crc != expected:
         raise CheckpointError(f"{path} is damaged: its checksum is {crc:08x}, expected {expected:08x}")

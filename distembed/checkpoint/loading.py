@@ -149,6 +149,7 @@ def _reset(shard: Shard, array: Array, parts: Collection[str]) -> None:
         for run in chunks(range(len(written)), len(shard.columns)):
             taken = storage.take(rows := written[run.start : run.stop])
             kept.append((rows, {part: taken[part].cpu() for part in others}))
-    storage.reset(array.initial)
+    with torch.inference_mode(False):  # what it allocates must stay writable
+        storage.reset(array.initial)
     for rows, values in kept:
         storage.put(rows, values)

@@ -16,6 +16,7 @@ from distembed.checkpoint import files, manifest, tree
 from distembed.checkpoint.manifest import Array, Box, Piece
 from distembed.engine.transfer import chunks, overlap, within
 from distembed.errors import CheckpointError
+from distembed.storage.memory import allocate
 
 
 class Reader:
@@ -82,7 +83,7 @@ class Reader:
         """The box, or only `rows` of it, as `stored` lists them. Rows that are not stored are recomputed."""
         axes, pieces = array.parts[part], self.pieces(array, box)
         shape = [len(axis) for axis in box[:axes]] if rows is None else [len(rows), *map(len, box[1:axes])]
-        out = torch.empty(shape, dtype=array.dtype_of(part), device="cpu")
+        out = allocate(tuple(shape), array.dtype_of(part), torch.device("cpu"))
         if array.initial and any(piece.listed is not None for piece in pieces):
             if part == "weight":
                 array.initial.fill(out, box[0].start if rows is None else 0, box[1].start, rows)
@@ -99,7 +100,7 @@ class Reader:
             else:
                 lines, ids = self._listed(piece, box[0])
                 places = ids - box[0].start if rows is None else torch.searchsorted(rows, ids)
-                out[(places, *target[1:])] = values[(lines, *source[1:])]
+                out[(slice(None), *target[1:])][places] = values[(lines, *source[1:])]
         return out
 
     def stored(self, array: Array, box: Box) -> Iterator[tuple[range, Tensor | None]]:
@@ -119,11 +120,13 @@ class Reader:
                 yield range(int(some[0]), int(some[-1]) + 1), some
 
     def check(self, names: Iterable[str]) -> None:
-        for name in sorted(set(names) - self.checked):
-            path, (size, crc) = self.manifest.folder / name, self.manifest.files[name]
+        if not (new := sorted(set(names) - self.checked)):
+            return
+        files.on_threads(
+            files.check, [(self.manifest.folder / name, *self.manifest.files[name]) for name in new]
+        )
+        for name in new:
             with self._about(name):
-                files.check_size(path, size)
-                files.check_crc(path, crc)
                 for array, piece in self._contents[name]:
                     _check_piece(self._open(name), array, piece)
             self.checked.add(name)

@@ -20,6 +20,7 @@ from distembed.errors import CheckpointError
 from distembed.modules.wrapped import is_dtensor, local_box
 from distembed.optim.optimizer import TableOptimizer
 from distembed.optim.state import parts_of
+from distembed.storage.memory import allocate
 
 
 class Snapshot:
@@ -44,11 +45,10 @@ class Snapshot:
         dense = {
             key: tree.encode(value, f"dense/{key}", self._store) for key, value in contents.dense.items()
         }
-        states = [
-            {**identify(each, contents), "state": tree.encode(state_of(each, contents), where, self._store)}
-            for number, each in enumerate(companions)
-            for where in [f"{type(each).__name__}-{number}"]
-        ]
+        states = []
+        for number, each in enumerate(companions):
+            encoded = tree.encode(state_of(each, contents), f"{type(each).__name__}-{number}", self._store)
+            states.append({**identify(each, contents), "state": encoded})
         try:
             extra = json.loads(json.dumps(extra))
         except (TypeError, ValueError) as error:
@@ -56,7 +56,7 @@ class Snapshot:
         arrays = {name: array.to_json() for name, array in self._arrays.items()}
         self.header = {"extra": extra, "arrays": arrays, "dense": dense, "companions": states}
 
-    def _store(self, name: str, tensor: Tensor) -> str:
+    def _store(self, name: str, tensor: Any) -> str:
         if not is_dtensor(tensor):
             tensor = tensor.detach().to_dense()  # SGD's momentum is sparse if its gradients are
             if type(tensor) is not Tensor or tensor.is_quantized:
@@ -97,12 +97,16 @@ class Snapshot:
             return
         local, box = local_box(tensor)
         if not box:
-            yield Block(name, box, {"weight": local.to("cpu", copy=copy)})
+            yield Block(name, box, {"weight": _on_host(local, copy)})
         elif all(box):
             for rows in chunks(box[0], math.prod(local.shape[1:])):
-                yield Block(
-                    name, (rows, *box[1:]), {"weight": local[within(rows, box[0])].to("cpu", copy=copy)}
-                )
+                yield Block(name, (rows, *box[1:]), {"weight": _on_host(local[within(rows, box[0])], copy)})
+
+
+def _on_host(values: Tensor, copy: bool) -> Tensor:
+    if values.is_cpu and not copy:
+        return values
+    return allocate(values.shape, values.dtype, torch.device("cpu")).copy_(values)
 
 
 def _shard_blocks(name: str, array: Array, shard: Shard, copy: bool) -> Iterator[Block]:
@@ -111,7 +115,7 @@ def _shard_blocks(name: str, array: Array, shard: Shard, copy: bool) -> Iterator
     written = shard.storage.written()
     if written is None or len(written) == len(shard.rows):
         for rows in chunks(shard.rows, width):
-            tensors = {part: read_shard(shard, part, rows).to("cpu", copy=copy) for part in array.parts}
+            tensors = {part: _on_host(read_shard(shard, part, rows), copy) for part in array.parts}
             yield Block(name, (rows, shard.columns), tensors)
         return
     start = shard.rows.start

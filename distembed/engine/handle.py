@@ -11,8 +11,8 @@ from distembed.engine.table import ShardedTable
 
 
 class TableHandle(nn.Module):
-    """`weight` is a parameter with no rows. It lets `requires_grad_` and autograd see the table, while the rows
-    themselves stay plain attributes: DDP and FSDP would overwrite parameters and buffers with rank 0's."""
+    """`weight` is a parameter with no rows. It lets `requires_grad_` and autograd see the table, while the
+    rows stay plain attributes: DDP and FSDP would overwrite parameters and buffers with rank 0's."""
 
     def __init__(self, table: ShardedTable, requires_grad: bool) -> None:
         super().__init__()

@@ -161,6 +161,8 @@ class ShardTensor(Tensor):
             share = args[0].share
             if op in (aten.detach, aten.alias):
                 return ShardTensor(replace(share))
+            if op in (aten.to, aten.contiguous):  # which arrive whole only in inference mode
+                return func.decompose(*args, **kwargs)
             if op in (aten.clone, aten._to_copy):
                 return ShardTensor(share.copy(**kwargs))
             if op is aten.zeros_like:
@@ -177,8 +179,8 @@ class ShardTensor(Tensor):
             for value in values if isinstance(values, list) else [values]:
                 if argument.alias_info is not None and isinstance(value, ShardTensor):
                     raise RuntimeError(
-                        f"table {value.share.table!r} is not one block of memory, so {op} cannot view or change "
-                        "it; use distembed.full_state_dict and distembed.load_full_state_dict"
+                        f"table {value.share.table!r} is not one block of memory, so {op} cannot view or "
+                        "change it; use distembed.full_state_dict and distembed.load_full_state_dict"
                     )
         args, kwargs = tree_map_only(ShardTensor, lambda t: t.share.gather(f"run {op} on it"), (args, kwargs))
         return func(*args, **kwargs)
@@ -236,7 +238,7 @@ class _Window(Tensor):
         if func is aten.copy_.default and isinstance(window, _Window):
             write(window.share.shards, window.share.part, args[1], *window.corner)
             return window
-        if func not in (aten.detach.default, aten.slice.Tensor):
+        if func not in (aten.detach.default, aten.narrow.default, aten.slice.Tensor):
             raise RuntimeError(
                 f"a table's shard can only be narrowed and copied into while loading, not {func}"
             )

@@ -48,7 +48,7 @@ def _sharded_tables(model: nn.Module) -> dict[str, ShardedTable]:
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """What the bare, unsharded model's `state_dict()` would hold, as CPU tensors on every rank. A collective."""
+    """What the bare, unsharded model's `state_dict()` would hold, as CPU tensors on every rank."""
     plain, tables = plain_names(model), _sharded_tables(model)
     whole = {
         each: _gather(each, range(each.placement.rows), "weight") for each in dict.fromkeys(tables.values())
@@ -67,7 +67,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
-    """The inverse of `full_state_dict`; every rank passes the whole state. Values are cast to the model's dtypes.
+    """The inverse of `full_state_dict`: every rank passes the whole state, which is cast as needed.
 
     If it does not suit the model on some rank, all raise `CheckpointError` and nothing has changed.
     """
@@ -131,7 +131,7 @@ def check_entry(name: str, own: tuple[Any, ...], given: tuple[Any, ...], source:
 
 
 def load_dense(model: nn.Module, own: dict[str, Any], values: Mapping[str, Any]) -> None:
-    """Loads `values` through the model's own hooks, and leaves the rest of `own`, its `state_dict`, as it is."""
+    """Loads `values` through the model's own hooks, and keeps the rest of `own`, its `state_dict`."""
     state = copy(own)  # with the modules' versions
     state.update(values)
     try:

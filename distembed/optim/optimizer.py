@@ -24,9 +24,9 @@ _INERT = ("amsgrad", "capturable", "differentiable", "foreach", "fused")
 class TableOptimizer(torch.optim.Optimizer):
     """Updates the rows that the lookups since the last step touched, and no others.
 
-    `tables` picks the tables (default: all sharded ones) and may give them their own settings: a list of names
-    and of groups such as `{"tables": ["a", "b"], "lr": 0.1}`, or a mapping such as `{"a": {"lr": 0.1}}`. With
-    `in_backward`, every backward pass ends with the step. A table belongs to its newest optimizer.
+    `tables` picks the tables (default: all sharded ones) and may give them their own settings: a list of
+    names and of groups such as `{"tables": ["a", "b"], "lr": 0.1}`, or a mapping like `{"a": {"lr": 0.1}}`.
+    With `in_backward`, every backward pass ends with the step. A table belongs to its newest optimizer.
     """
 
     rule: ClassVar[int]  # which state the planner reserves
@@ -144,7 +144,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 return
             if self.current_rule() != self._rule:
                 self._take([])
-            settings = {}
+            settings: dict[str, tuple[Hyper, int]] = {}
             for group in self.param_groups:
                 step = group["step"] + 1
                 settings |= dict.fromkeys(group["tables"], (self.hyper(group, step), step))

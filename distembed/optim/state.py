@@ -52,9 +52,9 @@ def prepare_settings(
     # SGD has momentum state only from when it was first given a momentum.
     rule = MOMENTUM if optimizer.rule == SGD and any(parts.values()) else optimizer.rule
     for name, table in optimizer.tables.items():
-        if parts[name] != _parts(rule):
+        if (found := dict(parts.get(name, {}))) != _parts(rule):
             raise CheckpointError(
-                f"the saved state of table {name!r} has the moments and axes {dict(parts[name])}, "
+                f"the saved state of table {name!r} has the moments and axes {found}, "
                 f"but {kind} keeps {_parts(rule)}"
             )
         if rule != optimizer._rule:
@@ -83,14 +83,19 @@ def load_state(optimizer: "TableOptimizer", saved: dict[str, Any]) -> None:
     for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
         saved = dict(saved)
         saved = hook(optimizer, saved) or saved
-    groups, moments = saved["param_groups"], {}
+    groups = saved["param_groups"]
+    moments: dict[str, dict[str, Any]] = {}
     for group in groups:
-        # torch.distributed.checkpoint lists a tied table's parameter once for each of its paths.
-        keys = [key for key in group["params"] if isinstance(key, int) or key in saved["state"]]
-        for number, name in enumerate(group.get("tables", ())):
-            named = [key for key in keys if isinstance(key, str) and key.endswith(f".{name}.weight")]
-            key = next(iter(named or [each for each in keys[number:] if isinstance(each, int)]), None)
-            moments[name] = saved["state"].get(key, {})
+        names, keys = group.get("tables", ()), group["params"]
+        if all(isinstance(key, int) for key in keys):
+            moments |= {name: saved["state"].get(key, {}) for name, key in zip(names, keys, strict=False)}
+        else:  # torch.distributed.checkpoint gives paths, and several for a tied table
+            by_name = {
+                key.removesuffix(".weight").rpartition(".")[2]: saved["state"][key]
+                for key in keys
+                if key in saved["state"]
+            }
+            moments |= {name: by_name.get(name, {}) for name in names}
     parts = {name: {p: getattr(v, "ndim", 0) for p, v in each.items()} for name, each in moments.items()}
     steps = [prepare_settings(optimizer, groups, parts)]
     for name, table in optimizer.tables.items():

@@ -106,9 +106,11 @@ def test_an_optimizer_that_is_not_loaded_keeps_its_state(storage, tmp_path):
     moment = read_rows(model, "t", 0, 20, "second")
     assert moment.count_nonzero() == 2
     de.save(tmp_path, *source)
-    assert de.load(tmp_path, model) is None
+    with torch.inference_mode():
+        assert de.load(tmp_path, model) is None
     same(de.full_state_dict(model), de.full_state_dict(source[0]))
     same(read_rows(model, "t", 0, 20, "second"), moment)
+    same(step(model, optimizer, [1, 5]), step(*source, [1, 5]))
 
 
 def test_sharded_and_unsharded_models_open_each_others_checkpoints(tmp_path):

@@ -82,6 +82,14 @@ def test_a_write_to_a_cached_table_s_entry_is_kept_or_refused():
             change(model.state_dict()[KEY])
 
 
+def test_a_cached_table_s_entry_converts_in_inference_mode():
+    model = Run(None, Setup(storage=de.Host(40))).model
+    with torch.inference_mode():
+        assert torch.equal(
+            model.state_dict()[KEY].to(torch.half).cpu(), de.full_state_dict(model)[KEY].half()
+        )
+
+
 def dcp_state(run):
     from torch.distributed.checkpoint.state_dict import get_state_dict
 
