@@ -98,6 +98,9 @@ RESAVINGS = {
     "bzip2": bz2.compress(CLEAN.encode()),
     "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
     "parquet": parquet(),
+    "unused categories": parquet(
+        clicked=lambda labels: pa.DictionaryArray.from_arrays(labels, ["no", "yes", "?"])
+    ),
     "typed parquet": parquet(
         userId=lambda ids: pa.array(ids, pa.float64()),
         item=lambda items: pa.array([item or None for item in items], pa.large_string()),

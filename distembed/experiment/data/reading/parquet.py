@@ -39,7 +39,9 @@ def _tables(file: pq.ParquetFile, columns: list[str]) -> Iterator[pa.Table]:
     for group in range(file.num_row_groups):
         for batch in file.iter_batches(_STEP_ROWS, [group], columns, use_threads=False):
             batch.validate(full=True)
-            held.append(batch)
+            # A stored dictionary spans the whole row group, and may hold values that no row uses.
+            plain = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in batch.columns]
+            held.append(batch := pa.record_batch(plain, batch.schema.names))
             rows, size = rows + len(batch), size + batch.nbytes
             if rows >= _BLOCK_ROWS or size >= _BLOCK_BYTES:
                 yield pa.Table.from_batches(held)
