@@ -21,7 +21,8 @@ from distembed.inference.collection import QuantizedCollection
 from distembed.inference.portable import PortableCollection
 from distembed.inference.quantizing import pack_unchanged
 from distembed.inference.shared import PORTABLE
-from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from distembed.inference.signature import Program, arguments_for, is_container
+from distembed.jagged import KeyedJaggedTensor
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -29,48 +30,6 @@ if TYPE_CHECKING:
 VERSION = 1
 RECORD = "distembed.json"  # among the file's `extra_files`
 _SMALL_BYTES = 2**27
-_CONTAINERS = KeyedJaggedTensor, JaggedTensor, KeyedTensor
-
-
-def _is_container(value: object) -> bool:
-    return isinstance(value, _CONTAINERS)
-
-
-def _as_argument(value: Any) -> Any:
-    if isinstance(value, KeyedTensor):
-        return value.values()
-    if not _is_container(value):
-        return value
-    tensors = value.values(), value.lengths().reshape(-1), value.weights_or_none()
-    return tuple(tensor for tensor in tensors if tensor is not None)
-
-
-def _as_result(value: Any) -> Any:
-    return (value.values(), value.lengths()) if isinstance(value, JaggedTensor) else _as_argument(value)
-
-
-def _like(example: Any, argument: Any) -> Any:
-    """The inverse of `_as_argument`."""
-    if isinstance(example, KeyedTensor):
-        return KeyedTensor(example.keys(), example.length_per_key(), argument, example.key_dim())
-    if not _is_container(example):
-        return argument
-    tensors = dict(zip(("values", "lengths", "weights"), argument, strict=False))
-    if isinstance(example, JaggedTensor):
-        return JaggedTensor(**tensors)
-    return KeyedJaggedTensor(example.keys(), **tensors)
-
-
-class _Program(nn.Module):
-    """`model`, with plain tensors in place of our containers."""
-
-    def __init__(self, model: nn.Module, example: tuple) -> None:
-        super().__init__()
-        self.model = model
-        self.rebuild = lambda arguments: pytree.tree_map(_like, example, arguments, is_leaf=_is_container)
-
-    def forward(self, *arguments: Any) -> Any:
-        return pytree.tree_map(_as_result, self.model(*self.rebuild(arguments)), is_leaf=_is_container)
 
 
 def export(
@@ -92,7 +51,7 @@ def trace(model: nn.Module, example: Sequence[Any], portable: bool) -> tuple[Exp
             f"example_args is a {type(example).__name__}, expected a tuple of the model's arguments"
         )
     example = tuple(example)
-    leaves = pytree.tree_leaves_with_path(example, is_leaf=_is_container)
+    leaves = pytree.tree_leaves_with_path(example, is_leaf=is_container)
     batches = {pytree.keystr(where): leaf for where, leaf in leaves if isinstance(leaf, KeyedJaggedTensor)}
     for where, batch in batches.items():
         if batch.variable_stride_per_key():
@@ -104,13 +63,8 @@ def trace(model: nn.Module, example: Sequence[Any], portable: bool) -> tuple[Exp
     shapes_only = any(collection.device.type == "meta" for collection in served.values())
     if portable:
         served = {old: PortableCollection(new) for old, new in served.items()}
-    # Copies, since the file keeps the example, and would keep all the memory behind a view.
-    arguments = pytree.tree_map_only(
-        Tensor,
-        lambda tensor: tensor.detach().to("meta" if shapes_only else tensor.device, copy=True).contiguous(),
-        pytree.tree_map(_as_argument, example, is_leaf=_is_container),
-    )
-    program = _export(_Program(copy_with(model, served), example), example, arguments, portable)
+    arguments = arguments_for(example, "meta" if shapes_only else None)
+    program = _export(Program(copy_with(model, served), example), example, arguments, portable)
     _tidy(program, portable)
     described = {
         where: {"keys": list(batch.keys()), "weighted": batch.weights_or_none() is not None}
@@ -132,7 +86,7 @@ def _export(module: nn.Module, example: tuple, arguments: tuple, portable: bool)
                 bags = isinstance(given, KeyedJaggedTensor)
                 shapes[tensor] = [Dim.DYNAMIC if bags else Dim.AUTO] * tensor.dim()
 
-    pytree.tree_map(mark, example, arguments, is_leaf=_is_container)
+    pytree.tree_map(mark, example, arguments, is_leaf=is_container)
     with torch.no_grad(), _config.patch(backed_size_oblivious=True):  # or sizes 0 and 1 would be refused
         program = torch.export.export(module, arguments, dynamic_shapes=shapes, strict=False)
         if portable and any(node.target in PORTABLE for node in program.graph.nodes):

@@ -88,6 +88,14 @@ def test_a_multi_device_program_matches_eager_and_refuses_bad_batches(tmp_path, 
             module((*sparse, torch.ones(4)) if weighted else sparse)
 
 
+def test_an_example_of_one_sample_and_no_ids_serves_any_batch(tmp_path):
+    model, arguments = de.quantize(Dlrm()), (torch.ones(5, 3), batch(5))
+    module = exported(model, (torch.ones(1, 3), batch(1, longest=0)), tmp_path, portable=False).module()
+    torch.testing.assert_close(module(arguments[0], plain(arguments[1])), model(*arguments))
+    with pytest.raises((AssertionError, RuntimeError)):
+        module(torch.ones(4, 3), plain(arguments[1]))
+
+
 @pytest.mark.parametrize("devices", [["cpu", "meta"], ["meta", "meta"]])
 def test_a_fast_export_on_meta_devices_holds_the_merge_op(tmp_path, devices):
     spread = de.shard_for_inference(de.quantize(Dlrm()), devices)

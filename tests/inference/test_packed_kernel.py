@@ -1,11 +1,13 @@
 """The packed formats and the lookup that reads them."""
 
+import contextlib
+
 import pytest
 import torch
 
 from distembed import flags
 from distembed_kernels.packed import PADDING, formats, packed_lookup, place, views
-from tests.support import offline
+from tests.support import offline, sanitizer
 
 SHAPES = [  # every format, and every CPU tile, with widths that end inside a byte and inside a tile
     (formats.FP32, 5),
@@ -84,6 +86,20 @@ def test_bad_ids_and_bags_add_nothing_and_are_counted_once(backend, limit, expec
     out, faults = look_up(backend, data, tables, ids, offsets)
     torch.testing.assert_close(out, torch.cat([values[0][3:4].float(), torch.zeros(2, 300)]))
     assert faults == expected
+
+
+def test_long_bags_among_short_ones_on_the_gpu_path():
+    data, tables, values = build([(formats.INT4, 128), (formats.FP16, 15)])
+    lengths = torch.tensor([2, 300, 0, 257, 3])
+    offsets = torch.cat([lengths[:1] * 0, lengths.cumsum(0)])
+    ids, weights = torch.randint(20, (562,)), torch.rand(562)
+    ids[100], gpu = 20, torch.cuda.is_available()
+    with flags.override(backend="triton"), contextlib.nullcontext() if gpu else sanitizer.watch([]):
+        out, faults = look_up("cuda" if gpu else "cpu", data, tables, ids, offsets, weights, mean=1)
+    rows = torch.nn.functional.pad(torch.cat(values, 1), (0, 0, 0, 1))[ids] * weights[:, None]
+    expected = torch.stack([bag.sum(0) / max(len(bag), 1) for bag in rows.split(lengths.tolist())])
+    torch.testing.assert_close(out, expected.float())
+    assert faults == 2
 
 
 def test_many_bags_on_two_threads_and_a_bag_of_a_million_ids():

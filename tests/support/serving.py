@@ -38,7 +38,9 @@ class Dlrm(nn.Module):
         self.bottom, self.top = nn.Linear(3, 8), nn.Linear(8 + 61, 1)
 
     def forward(self, dense, sparse):
-        return self.top(torch.cat([self.bottom(dense).relu(), self.sparse(sparse).values()], 1))[:, 0]
+        pooled = self.sparse(sparse).values()
+        first = pooled[:, :16].unflatten(1, (2, 8)).flatten(1)  # its strides are judged by the batch size
+        return self.top(torch.cat([self.bottom(dense).relu(), first, pooled[:, 16:]], 1))[:, 0]
 
 
 def batch(size, longest=4, weighted=False, keys=tuple(ROWS), seed=0):

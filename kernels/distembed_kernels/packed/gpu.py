@@ -15,43 +15,88 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import packed, segments
-from distembed_kernels.launch import kernel, launch, upload
+from distembed_kernels.device import aligned, bag_bounds, count_faults
+from distembed_kernels.launch import cdiv, kernel, launch, upload
 from distembed_kernels.packed import PADDING, formats
 
 _FORMAT, _WIDTH, _FIRST_ROW, _ROWS, _LIMIT, _CODES, _SCALES = map(tl.constexpr, range(7))
 _TABLE, _FIRST_BAG, _BAGS, _START, _STRIDE, _MEAN = map(tl.constexpr, range(6))
 _FP32, _FP16, _BF16, _FP8, _INT8, _INT4, _INT2 = map(tl.constexpr, range(7))
-_IN_FLIGHT = tl.constexpr(4)  # rows that a bag asks for before it waits
+_DEPTH = tl.constexpr(4)  # rows that a bag asks for before it waits
+_LONG = tl.constexpr(256)  # a longer bag would hold up its tile, so the whole program takes it afterwards
 _THREADS = 128
 
 
 @triton.jit
-def _decode(rows: tl.tensor, held: tl.tensor, FORMAT: tl.constexpr, BYTES: tl.constexpr) -> tl.tensor:
-    """The codes of `BYTES` bytes from each address in `rows` [bags, 1], as float32."""
+def _half(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _decode(stored: tl.tensor, pair: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Rows [bags, items] as loaded, and the bits of their (scale, bias) [bags], as float32."""
     if FORMAT == _FP32:
-        return tl.load(rows.to(tl.pointer_type(tl.float32)) + tl.arange(0, BYTES // 4)[None, :], held, 0.0)
-    elif FORMAT <= _BF16:
-        halves = tl.load(rows.to(tl.pointer_type(tl.uint16)) + tl.arange(0, BYTES // 2)[None, :], held, 0)
-        if FORMAT == _FP16:
-            return halves.to(tl.float16, bitcast=True).to(tl.float32)
-        else:
-            return (halves.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+        values = stored
+    elif FORMAT == _FP16:
+        values = _half(stored)
+    elif FORMAT == _BF16:
+        values = (stored.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif FORMAT == _FP8:  # moved into a float16 of a 256th of its value; sm_80 has no fp8 conversions
+        values = _half((stored.to(tl.int32) & 0x80) << 8 | (stored.to(tl.int32) & 0x7F) << 7) * 256
     else:
-        codes = tl.load(rows + tl.arange(0, BYTES)[None, :], held, 0).to(tl.int32)
-        if FORMAT == _FP8:  # moved into a float16 of a 256th of its value; sm_80 has no fp8 conversions
-            bits = (codes & 0x80) << 8 | (codes & 0x7F) << 7
-            return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
-        else:
-            if FORMAT == _INT4:
-                codes = tl.interleave(codes & 15, codes >> 4)
-            if FORMAT == _INT2:
-                even, odd = (
-                    tl.interleave(codes & 3, codes >> 4 & 3),
-                    tl.interleave(codes >> 2 & 3, codes >> 6),
-                )
-                codes = tl.interleave(even, odd)
-            # Subtracting 2**23 from its own float converts at full rate; the conversion unit is slower.
-            return (codes | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+        codes = stored.to(tl.int32)
+        if FORMAT == _INT4:
+            codes = tl.interleave(codes & 15, codes >> 4)
+        if FORMAT == _INT2:
+            even, odd = tl.interleave(codes & 3, codes >> 4 & 3), tl.interleave(codes >> 2 & 3, codes >> 6)
+            codes = tl.interleave(even, odd)
+        # Subtracting 2**23 from its own float converts at full rate; the conversion unit is slower.
+        values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+        values = values * _half(pair)[:, None] + _half(pair >> 16)[:, None]
+    return values
+
+
+@triton.jit
+def _sum(
+    data: tl.tensor,
+    table: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor | None,
+    start: tl.tensor,
+    length: tl.tensor,
+    GAP: tl.constexpr,
+    FORMAT: tl.constexpr,
+    BITS: tl.constexpr,
+    BYTES: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Per lane, the sum of the rows of `length` ids that lie `GAP` apart from `start`, and its faults."""
+    first_row, count, limit = tl.load(table + _FIRST_ROW), tl.load(table + _ROWS), tl.load(table + _LIMIT)
+    row_bytes = aligned((tl.load(table + _WIDTH) * BITS + 7) // 8, ALIGN)
+    codes = data + aligned(tl.load(table + _CODES), 64) + tl.program_id(1) * BYTES
+    scales = (data + tl.load(table + _SCALES)).to(tl.pointer_type(tl.uint32))
+    ITEM: tl.constexpr = tl.float32 if BITS == 32 else tl.uint16 if BITS == 16 else tl.uint8
+    items = tl.arange(0, BYTES * 8 // ITEM.primitive_bitwidth)[None, :]
+
+    gap = tl.full((), GAP, tl.int64)
+    total, faults = tl.full((start.shape[0], BYTES * 8 // BITS), 0, tl.float32), length * 0
+    for step in range(0, tl.max(length), _DEPTH):
+        # Three passes, so that all the loads of one are issued before the next waits for any.
+        named = ()  # type: tuple
+        for k in tl.static_range(_DEPTH):
+            named += (tl.load(ids + start + (step + k) * gap, step + k < length, 0).to(tl.int64),)
+        terms = ()  # type: tuple
+        for k in tl.static_range(_DEPTH):
+            faults += ((limit > 0) & ((named[k] < 0) | (named[k] >= limit))).to(tl.int32)
+            held = (step + k < length) & (named[k] >= first_row) & (named[k] < first_row + count)
+            rows = (codes + (named[k] - first_row)[:, None] * row_bytes).to(tl.pointer_type(ITEM))
+            stored = tl.load(rows + items, held[:, None], 0)
+            pair = tl.load(scales + named[k] - first_row, held, 0) if FORMAT >= _INT8 else length
+            position = start + (step + k) * gap
+            terms += (stored, pair, 1.0 if weights is None else tl.load(weights + position, held, 0)[:, None])
+        for k in tl.static_range(_DEPTH):
+            total += _decode(terms[3 * k], terms[3 * k + 1], FORMAT) * terms[3 * k + 2]
+    return total, faults
 
 
 @kernel
@@ -69,63 +114,63 @@ def _pool(
     FORMAT: tl.constexpr,
     BITS: tl.constexpr,
     BYTES: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    ALIGN: tl.constexpr,
+    OUT_ALIGN: tl.constexpr,
     BAGS: tl.constexpr,
 ) -> None:
     LANES: tl.constexpr = BYTES * 8 // BITS
     run = runs + tl.program_id(0) // tiles * 6
     table = tables + tl.load(run + _TABLE) * 7
-    width, first_row = tl.load(table + _WIDTH), tl.load(table + _FIRST_ROW)
-    count, limit = tl.load(table + _ROWS), tl.load(table + _LIMIT)
-    row_bytes = (width * BITS + 7) // 8 // ALIGNED * ALIGNED  # no change, but the compiler learns of it
-    codes = data + tl.load(table + _CODES) // 64 * 64 + tl.program_id(1) * BYTES
-    scales = (data + tl.load(table + _SCALES)).to(tl.pointer_type(tl.uint32))
-
-    bag = (tl.program_id(0) % tiles).to(tl.int64) * BAGS + tl.arange(0, BAGS)
-    live = (bag < tl.load(run + _BAGS)) & (tl.program_id(1) * LANES < width)
-    start = tl.load(offsets + tl.load(run + _FIRST_BAG) + bag, live, 0).to(tl.int64)
-    stop = tl.load(offsets + tl.load(run + _FIRST_BAG) + bag + 1, live, 0).to(tl.int64)
-    sound = (start >= 0) & (start <= stop) & (stop <= id_count)
-    length = tl.where(sound, stop - start, 0)
-    found = tl.where(sound, 0, 1)
-    total = tl.zeros((BAGS, LANES), tl.float32)
-    longest = tl.max(length)
-    done = longest * 0
-    while done < longest:
-        for step in tl.static_range(_IN_FLIGHT):
-            inside = done + step < length
-            named = tl.load(ids + start + done + step, inside, 0).to(tl.int64)
-            found += tl.where((limit > 0) & ((named < 0) | (named >= limit)), 1, 0)
-            held = inside & (named >= first_row) & (named < first_row + count)
-            values = _decode(codes + (named - first_row)[:, None] * row_bytes, held[:, None], FORMAT, BYTES)
-            if FORMAT >= _INT8:
-                pair = tl.load(scales + named - first_row, held, 0)
-                scale = pair.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-                bias = (pair >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-                values = values * scale[:, None] + bias[:, None]
-            if weights is not None:
-                values *= tl.load(weights + start + done + step, held, 0.0)[:, None]
-            total += values
-        done += _IN_FLIGHT
-
-    total *= 1 / tl.where(tl.load(run + _MEAN) != 0, tl.maximum(length, 1), 1).to(tl.float32)[:, None]
+    width, stride = aligned(tl.load(table + _WIDTH), OUT_ALIGN), aligned(tl.load(run + _STRIDE), OUT_ALIGN)
+    first, lane = (tl.program_id(0) % tiles).to(tl.int64) * BAGS, tl.arange(0, BAGS)
     column = tl.program_id(1) * LANES + tl.arange(0, LANES)[None, :]
-    target = out + tl.load(run + _START) + bag[:, None] * tl.load(run + _STRIDE) + column
-    tl.store(target, total, live[:, None] & (column < width))
-    mine = tl.sum(found).to(tl.int64)
-    tl.atomic_add(faults, mine, (mine > 0) & (tl.program_id(1) == 0), sem="relaxed")
+    target = out + aligned(tl.load(run + _START), OUT_ALIGN) + first * stride + column
+    mean = tl.load(run + _MEAN) != 0
+
+    live = (first + lane < tl.load(run + _BAGS)) & (tl.program_id(1) * LANES < width)
+    start, length, bad = bag_bounds(offsets + tl.load(run + _FIRST_BAG) + first + lane, live, id_count)
+    long = length > _LONG
+    short = tl.where(long, 0, length).to(tl.int32)
+    total, found = _sum(data, table, ids, weights, start, short, 1, FORMAT, BITS, BYTES, ALIGN)
+    total *= (1 / tl.where(mean, tl.maximum(short, 1), 1).to(tl.float32))[:, None]
+    tl.store(target + lane[:, None] * stride, total, (live & ~long)[:, None] & (column < width))
+    found += bad.to(tl.int32)
+
+    bag = tl.min(tl.where(long, lane, BAGS))
+    while bag < BAGS:
+        begin, count = tl.sum(tl.where(lane == bag, start, 0)), tl.sum(tl.where(lane == bag, length, 0))
+        shares = ((count - lane + BAGS - 1) // BAGS).to(tl.int32)
+        parts, more = _sum(data, table, ids, weights, begin + lane, shares, BAGS, FORMAT, BITS, BYTES, ALIGN)
+        pooled = tl.sum(parts, 0, keep_dims=True) / tl.where(mean, count, 1).to(tl.float32)
+        tl.store(target + bag * stride, pooled, column < width)
+        found += more
+        bag = tl.min(tl.where(long & (lane > bag), lane, BAGS))
+    if tl.program_id(1) == 0:
+        count_faults(faults, found)
 
 
 @functools.lru_cache(maxsize=256)
-def _kinds(tables: bytes) -> dict[tuple[int, int, int], tuple[np.ndarray, int]]:
-    """By (format, tile bytes, row alignment): which tables have it, and the most tiles in their rows."""
-    lines = np.frombuffer(tables, np.int64).reshape(-1, 7).tolist()
-    sizes = np.array([formats.row_bytes(line[packed.FORMAT], line[packed.WIDTH]) for line in lines])
-    members: dict[tuple[int, int, int], np.ndarray] = defaultdict(lambda: np.zeros(len(lines), bool))
-    for number, size in enumerate(sizes.tolist()):
-        tile = min(max(triton.next_power_of_2(size), 16), PADDING)
-        members[lines[number][packed.FORMAT], tile, math.gcd(size, 16)][number] = True
-    return {kind: (mask, triton.cdiv(int(sizes[mask].max()), kind[1])) for kind, mask in members.items()}
+def _plan(tables: bytes, runs: bytes) -> list[tuple[np.ndarray, tuple[int, int], int, dict[str, int]]]:
+    """For each launch: its runs, its grid, the tiles in its longest run, and its constants."""
+    lines, kinds = np.frombuffer(tables, np.int64).reshape(-1, 7).tolist(), defaultdict(list)
+    for run in np.frombuffer(runs, np.int64).reshape(-1, 6).tolist():
+        form, width = (lines[run[segments.TABLE]][column] for column in (packed.FORMAT, packed.WIDTH))
+        size = formats.row_bytes(form, width)
+        tile = min(max(1 << (size - 1).bit_length(), 16), PADDING)
+        kinds[form, tile, math.gcd(size, 16)].append((run, width, size))
+    plan = []
+    for (form, tile, align), members in kinds.items():
+        mine, widths, sizes = map(np.array, zip(*members, strict=True))
+        bags = _THREADS * 16 // tile
+        tiles = cdiv(int(mine[:, segments.BAGS].max()), bags)
+        ragged = (widths % 4).any() or (mine[:, [segments.START, segments.STRIDE]] % 4).any()
+        constants = {"FORMAT": form, "BITS": formats.BITS[form], "BYTES": tile, "ALIGN": align, "BAGS": bags}
+        constants["OUT_ALIGN"] = 1 if ragged else 4
+        constants["num_warps"] = _THREADS // (64 if torch.version.hip else 32)
+        # Left to guess at occupancy, ptxas spills. A thread sums 128 / BITS columns.
+        constants["maxnreg"] = {formats.INT2: 255, formats.INT4: 168}.get(form, 128)
+        plan.append((mine, (len(mine) * tiles, cdiv(int(sizes.max()), tile)), tiles, constants))
+    return plan
 
 
 def lookup(
@@ -137,22 +182,9 @@ def lookup(
     runs: Tensor,
     size: int,
 ) -> tuple[Tensor, Tensor]:
-    device, lines = data.device, runs.numpy()
+    device, lines = data.device, upload(tables, data.device)
     out, faults = data.new_empty(size, dtype=torch.float32), data.new_zeros(1, dtype=torch.int64)
-    for (form, tile, aligned), (members, columns) in _kinds(tables.numpy().tobytes()).items():
-        mine, bags = lines[members[lines[:, segments.TABLE]]], _THREADS * 16 // tile
-        tiles = triton.cdiv(int(mine[:, segments.BAGS].max(initial=0)), bags)
-        launch(
-            _pool,
-            (len(mine) * tiles, columns),
-            device,
-            *(data, upload(tables, device), upload(mine, device), ids, offsets, weights, out, faults),
-            *(ids.numel(), tiles),
-            FORMAT=form,
-            BITS=formats.BITS[form],
-            BYTES=tile,
-            ALIGNED=aligned,
-            BAGS=bags,
-            num_warps=_THREADS // (64 if torch.version.hip else 32),
-        )
+    for mine, grid, tiles, constants in _plan(tables.numpy().tobytes(), runs.numpy().tobytes()):
+        buffers = data, lines, upload(mine, device), ids, offsets, weights, out, faults
+        launch(_pool, grid, device, *buffers, ids.numel(), tiles, **constants)
     return out, faults

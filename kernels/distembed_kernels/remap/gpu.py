@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from distembed_kernels.device import count_faults
 from distembed_kernels.launch import kernel, launch, upload
 from distembed_kernels.remap.hashing import MULTIPLIER
 
@@ -62,8 +63,7 @@ def _remap(
         tl.store(out + position, tl.where(good & (size == 0), keys, rows), position < high)
         found += (~good).to(tl.int64)
         start += tl.num_programs(1) * BLOCK
-    mine = tl.sum(found)
-    tl.atomic_add(faults, mine, mine > 0, sem="relaxed")
+    count_faults(faults, found)
 
 
 def remap(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
