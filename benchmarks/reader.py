@@ -3,7 +3,8 @@
     python benchmarks/reader.py                        # one million rows
     python benchmarks/reader.py 1000000 10000000       # does memory grow? Needs 8 GB of scratch space.
 
-Everything runs on one thread. "End to end" is parsing, fitting, encoding and one shuffled epoch.
+"End to end" is parsing, fitting and encoding, on up to four threads, and then one epoch. The bare parser
+has one thread, so compare the two by CPU time.
 """
 
 import argparse

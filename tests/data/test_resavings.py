@@ -172,7 +172,7 @@ def test_several_files_read_as_one(tmp_path, clean, pattern):
         (RESAVINGS["title"], "skipped 1 line of text above the table"),
         (RESAVINGS["latin-1"], "read as Latin-1"),
         (CLEAN.replace("Oslo", '"Os\nlo"', 1), "read 1 row with a line break inside quotes"),
-        (CLEAN.replace("Oslo", "OSLO", 5), "count as different values"),
+        (CLEAN.replace("Oslo", "OSLO", 1), "count as different values"),
         (CLEAN.replace("\n1500,", "\n#REF!,", 2), "column 'userId': '#REF!' makes this a column of text"),
     ],
     ids=range(6),

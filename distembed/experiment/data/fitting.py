@@ -44,9 +44,7 @@ def fit(
     if positives in (0, rows):
         cause = f"all {rows:,} training rows have label {int(positives > 0)}, so there is nothing to learn"
         raise DataError(f"{config.path}, column {config.label!r}: {cause}; check data.positive_from")
-    features = [counter.feature(roles.sparse[counter.column], rows) for counter in counters]
-    for feature in features:
-        _report_lookalikes(feature, report)
+    features = [counter.feature(roles.sparse[counter.column], rows, report) for counter in counters]
     if hashed := [feature.column for feature in features if feature.mapping == "hash"]:
         report(f"hashed, having more values than data.max_vocabulary or their table: {', '.join(hashed)}")
     return features, [scaler.feature(config.scaling) for scaler in scalers]
@@ -74,17 +72,15 @@ def _numeric_columns(splitter: Splitter, columns: list[str], report: Report) -> 
     return columns
 
 
-def _report_lookalikes(feature: SparseFeature, report: Report) -> None:
+def _report_lookalikes(column: str, values: pa.StringArray, report: Report) -> None:
     """Ids are case-sensitive, but in a small set of words such twins are more likely typed in two ways."""
-    if feature.vocabulary is None or len(feature.vocabulary) > _FEW_WORDS:
+    if len(values) > _FEW_WORDS:
         return
     seen: dict[str, str] = {}
-    for value in feature.vocabulary.to_pylist():
+    for value in values.to_pylist():
         plain = unicodedata.normalize("NFKC", value).casefold().translate(_STRAIGHTENED).rstrip(".")
         if (twin := seen.setdefault(plain, value)) != value:
-            report(
-                f"column {shown(feature.column)}: {shown(twin)} and {shown(value)} count as different values"
-            )
+            report(f"column {shown(column)}: {shown(twin)} and {shown(value)} count as different values")
             return
 
 
@@ -130,9 +126,10 @@ class _Counter:
             self._counts = np.insert(self._counts, places[~known], counts[~known])
             self._values.append(values.take(rows[~known]))
 
-    def feature(self, name: str, samples: int) -> SparseFeature:
+    def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
         config = self._config
         values = pa.concat_arrays([pa.array([], pa.string()), *self._values])
+        _report_lookalikes(self.column, values, report)
         # Hash order scatters the popular ids, so that equal ranges of rows get about equal load.
         vocabulary = values.take(np.argsort(hash_text(values))[self._counts >= config.min_count])
         given = {folded(column): rows for column, rows in config.table_rows.items()}.get(folded(self.column))
