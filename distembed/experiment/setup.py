@@ -60,7 +60,7 @@ def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topol
     return de.plan(
         model,
         topology,
-        batch_size=-(-batch_size_for(config, dataset) // topology.world_size),
+        batch_size=-(-min(batch_size_for(config, dataset), dataset.rows["train"]) // topology.world_size),
         ids_per_sample={key: length for key, length in lengths.items() if key in read},
         samples=[next(dataset.batches("train", sample_rows)).sparse],
         optimizer=table_optimizer_class(config.optimizer.tables.name),

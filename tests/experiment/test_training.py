@@ -116,6 +116,13 @@ def test_prefetching_changes_nothing(small_run, tmp_path):
     assert_same_run(tmp_path, small_run)
 
 
+def test_updating_in_backward_follows_the_same_schedule(tmp_path):
+    for early in (False, True):
+        option = f"optimizer.tables.options.in_backward={early}"
+        train(None, *SMALL, "optimizer.warmup_steps=9", option, f"output={tmp_path / str(early)}")
+    assert_same_run(tmp_path / "True", tmp_path / "False")
+
+
 def test_the_next_batch_is_prefetched_before_this_one_runs():
     events = []
 

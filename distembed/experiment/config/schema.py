@@ -46,7 +46,7 @@ class OptimizersConfig:
     dense: OptimizerConfig = field(default_factory=lambda: OptimizerConfig("Adam", 0.001))
     warmup_steps: int = _at_least(0, 0)
     decay: str = _one_of("none", "linear", "cosine")
-    max_grad_norm: float | None = _at_least(0, None)
+    max_grad_norm: float | None = _at_least(1e-6, None)  # 0 would stop all learning
 
 
 @dataclass

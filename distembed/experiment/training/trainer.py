@@ -112,12 +112,13 @@ class Trainer:
 
     def _step(self, batch: Batch) -> None:
         self.job.seed(self.config.seed, self.progress.step)  # for dropout in a user's model
+        self.optimizers.set_rates(self.progress.step)
         loss = F.binary_cross_entropy_with_logits(
             logits_of(self.parallel, batch), batch.labels, reduction="sum"
         )
         # Gradients are averaged over ranks, so this is the global batch's mean however unevenly it is shared.
         (loss * (self.job.world_size / batch.global_rows)).backward()
-        self.optimizers.step(self.progress.step)
+        self.optimizers.step()
         self.loss_sum += loss.detach()
         self.progress.loss_rows += batch.global_rows
         self.progress.step += 1
