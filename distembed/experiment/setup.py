@@ -18,6 +18,7 @@ from distembed.experiment.job import Job
 from distembed.experiment.models import build_model
 from distembed.experiment.optimizers import table_optimizer_class
 from distembed.planning import SSD, Host, Plan, Topology
+from distembed.planning.rates import Calibration
 from distembed.tables import TableConfig, find_collections
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topol
                 raise ConfigError(f"sharding.{key} would be ignored, since sharding.plan is set; drop one")
         return Plan.load(sharding.plan)
     if sharding.calibration is not None:
-        topology = replace(topology, calibration=sharding.calibration)
+        topology = replace(topology, calibration=Calibration.load(sharding.calibration))
     lengths = {feature.name: feature.ids_per_sample for feature in dataset.encoder.features}
     read = {key for table in _tables(model) for key in table.feature_names}
     sample_rows = min(max(int(_SAMPLE_IDS / (1 + sum(lengths.values()))), 1024), 32_768)

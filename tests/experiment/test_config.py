@@ -124,7 +124,7 @@ ALIASES = "".join(f"    k{n}: &k{n} [{', '.join([f'*k{n - 1}'] * 9)}]\n" for n i
         ("seed: 1\nseed: 2\n", "line 2: seed is given twice"),
         ("train:\n\tepochs: 1\n", "line 2: not valid YAML: found a tab"),
         ("seed:\xa01\noutput: x\n", "line 1 has a non-breaking space"),
-        ("- seed\n", "the config is a sequence"),
+        ("- seed\n", "the config is a list"),
         ("# nothing\n", "is empty"),
         ("\0\1\2", "not a YAML text"),
         ("extends: config.yaml\n", "in a circle"),

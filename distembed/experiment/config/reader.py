@@ -22,6 +22,7 @@ MAX_VALUES = 50_000  # after aliases are expanded
 MAX_DEPTH = 32
 _NULL, _TEXT, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("null", "str", "merge"))
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SHAPES: dict[type, str] = {yaml.SequenceNode: "a list", yaml.MappingNode: "a mapping"}
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
 
 
@@ -166,7 +167,7 @@ class _Reader:
                             return _scalar(kind, node.value)
         kinds = [typing.get_origin(member) or member for member in members if member is not type(None)]
         expected = " or ".join(_EXPECTED.get(kind, "`key: value` pairs") for kind in kinds)
-        found = f"{node.value[:60]!r}" if isinstance(node, yaml.ScalarNode) else f"a {node.id}"
+        found = f"{node.value[:60]!r}" if isinstance(node, yaml.ScalarNode) else _SHAPES[type(node)]
         raise self.error(f"{key or 'the config'} is {found}, expected {expected}", node.start_mark)
 
     def mapping(self, hint: Any, node: yaml.MappingNode, prefix: str) -> dict[str, Any]:
@@ -174,7 +175,7 @@ class _Reader:
         seen = set()
         for key, value in sorted(node.value, key=lambda pair: pair[0].tag != _MERGE):
             if not isinstance(key, yaml.ScalarNode):
-                raise self.error(f"a key is a {key.id}, expected a name", key.start_mark)
+                raise self.error(f"a key is {_SHAPES[type(key)]}, expected a name", key.start_mark)
             if key.value in seen:
                 raise self.error(f"{prefix}{key.value} is given twice", key.start_mark)
             if ":" in key.value and value.tag == _NULL:

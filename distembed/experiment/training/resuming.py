@@ -20,7 +20,7 @@ def config_for(source: str | None, overrides: Sequence[str]) -> Config:
     """A run that is resumed with no config given starts from its own."""
     config = load_config(source, overrides)
     earlier = _named_by_resume(config)
-    output = config.output or (earlier and earlier.path)
+    output = config.output or (earlier.path if earlier else None)
     if source is None and earlier is not None and earlier.is_run and earlier.config.is_file():
         config = load_config(earlier.config, overrides)
     config.output = _absolute(output)
