@@ -56,7 +56,7 @@ def encode_table(
 ) -> EncodedTable:
     def chunks() -> Iterator[Chunk]:
         for start, stop in spans(config.num_embeddings, config.embedding_dim):
-            rows, ids = read(start, stop), torch.arange(start, stop)
+            rows, ids = read(start, stop), torch.arange(start, stop, device="cpu")
             if keep is not None:
                 rows, ids = rows[keep[start:stop]], ids[keep[start:stop]]
             codes, scales = formats.encode(rows, FORMATS[data_type])

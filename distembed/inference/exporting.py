@@ -77,7 +77,7 @@ def _export(module: nn.Module, example: tuple, arguments: tuple, portable: bool)
     from torch.export import Dim, ShapesCollection
     from torch.fx.experimental import _config
 
-    shapes = ShapesCollection()
+    shapes: Any = ShapesCollection()
 
     def mark(given: Any, argument: Any) -> None:
         for tensor in pytree.tree_leaves(argument):
@@ -87,7 +87,8 @@ def _export(module: nn.Module, example: tuple, arguments: tuple, portable: bool)
                 shapes[tensor] = [Dim.DYNAMIC if bags else Dim.AUTO] * tensor.dim()
 
     pytree.tree_map(mark, example, arguments, is_leaf=is_container)
-    with torch.no_grad(), _config.patch(backed_size_oblivious=True):  # or sizes 0 and 1 would be refused
+    # Otherwise sizes 0 and 1 would be refused.
+    with torch.no_grad(), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         program = torch.export.export(module, arguments, dynamic_shapes=shapes, strict=False)
         if portable and any(node.target in PORTABLE for node in program.graph.nodes):
             return program.run_decompositions(dict(PORTABLE))

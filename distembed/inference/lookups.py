@@ -93,7 +93,7 @@ class Lookups:
     def _run(self, bags: Bags, launch: Launch, sizes: Sequence[int]) -> tuple[list[Tensor], Tensor]:
         """Each group's flat output, and the number of faults."""
         ids, offsets, weights = bags
-        home, rows, faults, parts = ids.device, [], [], []
+        home, rows, faults = ids.device, [], []
         for bank, runs in zip(self.banks, launch.runs, strict=True):
             if bank.remap is None:
                 rows.append(ids)
@@ -101,6 +101,7 @@ class Lookups:
                 remapped, found = bank.remap(ids, offsets, runs)
                 rows.append(remapped)
                 faults.append(found)
+        parts: list[list[Tensor]] = []
         sent: dict[tuple[int, torch.device], list] = {}
         for (number, group, _), segments, tables, size in zip(
             self.groups, launch.segments, launch.tables, sizes, strict=True

@@ -21,15 +21,14 @@ class _Table(nn.Module):
     def __init__(self, collection: QuantizedCollection, config: TableConfig) -> None:
         super().__init__()
         bank = next(bank for bank in collection.lookups.banks if config.name in bank.tables)
-        blocks = bank.blocks_of(config.name)
-        self.positions = [position for _, position, _ in blocks]
-        self.blocks = nn.ModuleList(nn.ModuleList(shards) for _, _, shards in blocks)
+        self.blocks = bank.blocks_of(config.name)
+        self.shards = nn.ModuleList(shard for _, _, shards in self.blocks for shard in shards)
         self.hashed, entries = bank.remap is not None and bank.remap.hashed, None
         if bank.remap is not None:
             maps = bank.remap.maps
             self.start = bank.remap.spans[config.name][0]
             # Probing is a loop that a graph cannot hold, so a search among the kept ids takes its place.
-            last = torch.tensor([config.num_embeddings - 1])
+            last = torch.tensor([config.num_embeddings - 1], device="cpu")
             entries = torch.cat([bank.remap.kept(config.name), last]).to(maps) if self.hashed else maps
         self.register_buffer("entries", entries)
 
@@ -44,8 +43,8 @@ class _Table(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         """[ids, width]; zeros for pruned ids."""
         rows, blocks = self._rows(ids), []
-        for position, shards in zip(self.positions, self.blocks, strict=True):
-            first, *others = (_gather(shard, position, rows).to(ids.device) for shard in shards.children())
+        for _, position, shards in self.blocks:
+            first, *others = (_gather(shard, position, rows).to(ids.device) for shard in shards)
             blocks.append(sum(others, first))
         return torch.cat(blocks, 1) if blocks[1:] else blocks[0]
 

@@ -66,7 +66,8 @@ def _pack_in_place(
     model: nn.Module, tables: Iterable[EncodedTable], sources: Mapping[str, Source]
 ) -> dict[nn.Module, nn.Module]:
     """Each collection's tables stay on its device."""
-    by_device, packed = defaultdict(list), {}
+    by_device = defaultdict(list)
+    packed: dict[nn.Module, nn.Module] = {}
     for table in tables:
         by_device[sources[table.config.name].device].append(table)
     for device, mine in by_device.items():

@@ -31,7 +31,7 @@ class Remap(nn.Module):
         maps = allocate((end, 2) if self.hashed else (end,), dtype, torch.device("cpu")).fill_(-1)
         for table, (start, size, _) in zip(tables, self.spans.values(), strict=True):
             assert table.kept is not None
-            entries, rows = maps[start : start + size], torch.arange(table.rows, dtype=dtype)
+            entries, rows = maps[start : start + size], torch.arange(table.rows, dtype=dtype, device="cpu")
             if self.hashed:
                 hashing.insert(entries, table.kept, rows)
             else:

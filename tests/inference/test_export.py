@@ -19,20 +19,18 @@ import sys
 sys.modules.update(dict.fromkeys(["distembed", "distembed_kernels", "numba", "fbgemm_gpu"]))
 import torch
 program = torch.export.load("model.pt2")
-if sys.argv[1] == "compiled":
-    torch.set_num_threads(2)  # an error thrown inside a parallel region would end the process
-    model = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program))
-else:
-    model = program.module()
+torch.set_num_threads(2)  # an error thrown inside a parallel region would end the process
+compiled = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program))
 good, bad = torch.load("cases.pt")
-for arguments in bad:
-    try:
-        model(*arguments)
-    except RuntimeError:
-        continue
-    sys.exit(f"accepted {arguments}")
-for arguments, expected in good:
-    torch.testing.assert_close(model(*arguments), expected)
+for model in torch.export.load("model.pt2").module(), compiled:
+    for arguments in bad:
+        try:
+            model(*arguments)
+        except RuntimeError:
+            continue
+        sys.exit(f"accepted {arguments}")
+    for arguments, expected in good:
+        torch.testing.assert_close(model(*arguments), expected)
 """
 
 
@@ -57,16 +55,15 @@ def two_by_two(model):
     return de.plan(model, de.Topology(2), sharding=dict.fromkeys(MIXED, de.Grid([2], [3], [[0, 1], [1, 0]])))
 
 
-@pytest.mark.parametrize("how", ["loaded", pytest.param("compiled", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("remap", ["array", pytest.param("hash", marks=pytest.mark.slow)])
-def test_a_portable_int4_pruned_dlrm_runs_with_torch_alone(tmp_path, how, remap):
+def test_a_portable_int4_pruned_dlrm_loads_and_compiles_with_torch_alone(tmp_path, remap):
     small = de.quantize(Dlrm(), TYPES.INT4, keep=masks(), remap=remap)
     de.export(small, (torch.randn(4, 3), batch(4)), tmp_path / "model.pt2")
     inputs = [(torch.randn(size, 3), batch(size, longest)) for size, longest in SHAPES]
     good = [((dense, plain(sparse)), small(dense, sparse)) for dense, sparse in inputs]
     torch.save((good, [(torch.ones(1, 3), sparse) for sparse in bad_batches()]), tmp_path / "cases.pt")
     done = subprocess.run(
-        [sys.executable, "-c", WITH_TORCH_ALONE, how], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, "-c", WITH_TORCH_ALONE], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
 
@@ -167,3 +164,21 @@ def test_a_quantised_model_compiles():
         (torch.ones(4, 3), batch(4)),
     )
     torch.testing.assert_close(compiled(*arguments), small(*arguments))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "portable"), [("weighted", False), ("sequence", True)])
+def test_other_programs_run_under_aotinductor(tmp_path, kind, portable):
+    weighted = kind == "weighted"
+    small = de.quantize(bags(True) if weighted else sequences(), MIXED, keep=masks())
+    program = exported(
+        de.shard_for_inference(small, ["cpu"] * 2), (batch(4, 4, weighted),), tmp_path, portable
+    )
+    package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "compiled.pt2"))
+    module = torch._inductor.aoti_load_package(package)
+    for sparse in bad_batches():
+        with pytest.raises(RuntimeError):
+            module((*sparse, torch.ones(4)) if weighted else sparse)
+    for size, longest in SHAPES:
+        features = batch(size, longest, weighted)
+        torch.testing.assert_close(module(plain(features)), tensors(small(features)))

@@ -197,6 +197,12 @@ def test_every_rank_of_a_sharded_model_gets_the_same_copy(ranks, kind):
         torch.testing.assert_close(state, expected, rtol=0, atol=0)
 
 
+def test_rows_are_read_through_a_storage_tier(tmp_path):
+    tiers = {"items": de.SSD(tmp_path, cache_rows=32), "users": de.Host(cache_rows=16)}
+    model = de.shard(bags(device="meta"), de.plan(bags(device="meta"), storage=tiers))
+    torch.testing.assert_close(de.quantize(model).state_dict(), de.quantize(bags()).state_dict())
+
+
 def test_rows_are_read_in_bounded_chunks(monkeypatch):
     whole, sizes = de.quantize(bags(), MIXED, keep=masks()), []
     encode = encoded.formats.encode

@@ -9,6 +9,7 @@ was pruned. It is a fault only if it is outside `[0, LIMIT)`, and never where `L
 import functools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,15 +42,15 @@ def views(data: Tensor, line: Sequence[int]) -> tuple[Tensor, Tensor | None]:
 
 @functools.lru_cache(maxsize=256)
 def _check_layout(tables: bytes, data_size: int, segments: bytes, bags: int, size: int) -> None:
-    lines = memoryview(tables).cast("q", (len(tables) // 56, 7)).tolist()
-    for form, width, first_row, rows, limit, codes, scales in lines:  # type: ignore[misc]
+    lines = np.frombuffer(tables, np.int64).reshape(-1, 7).tolist()
+    for form, width, first_row, rows, limit, codes, scales in lines:
         if not (0 <= form < len(BITS) and width > 0 and min(first_row, rows, limit, codes) >= 0):
             raise ValueError("a packed table has an unknown format or a negative size")
         *starts, end = place(form, rows, width, codes)
         if starts != [codes, scales] or end + PADDING > data_size:
             raise ValueError("a packed table lies outside its buffer")
     runs = torch.frombuffer(bytearray(segments), dtype=torch.int64).view(-1, 6)
-    check(runs, [line[WIDTH] for line in lines], bags, size)  # type: ignore[index]
+    check(runs, [line[WIDTH] for line in lines], bags, size)
 
 
 def _fake(
