@@ -13,7 +13,7 @@ import distembed as de
 from tests.planning.models import KINDS, assert_covers, bags, batch, zipf
 from tests.support.simulated import simulate
 
-BATCH, STEPS = 256, 2
+BATCH, STEPS = 1024, 2  # enough ids that chance moves a counter by far less than the 10% allowed
 OPTIMIZERS = [
     "SGD",
     "Adagrad",
@@ -79,7 +79,7 @@ def jobs(draw):
         job["sharding"][name] = draw(st.sampled_from(KINDS[::-1]) | st.none() | grids(rows, columns, world))
         if how := draw(st.sampled_from([None, "node_reduce", "gather", "direct"])):
             job["strategy"][name] = how
-        job["storage"][name] = draw(st.sampled_from([None, None, None, de.Host(cache_rows=19_000)]))
+        job["storage"][name] = draw(st.sampled_from([None, None, None, de.Host(cache_rows=19_900)]))
     return job
 
 
