@@ -1,26 +1,54 @@
 """Sharded embedding tables for PyTorch."""
 
-from importlib import import_module
-from typing import Any
+from distembed import flags, ops, optim
+from distembed.checkpoint import load, save
+from distembed.errors import CheckpointError, InputError, PlanError
+from distembed.inference import export, keep_masks, quantize, quantize_shared_embeddings, shard_for_inference
+from distembed.interop import from_torchrec
+from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from distembed.modules import (
+    EmbeddingBagCollection,
+    EmbeddingCollection,
+    full_state_dict,
+    load_full_state_dict,
+    shard,
+    share_tables,
+)
+from distembed.planning import SSD, Grid, Host, Plan, Topology, plan
+from distembed.tables import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 
-_HOMES = {
-    "errors": "CheckpointError InputError PlanError",
-    "tables": "DataType EmbeddingBagConfig EmbeddingConfig PoolingType",
-    "jagged": "JaggedTensor KeyedJaggedTensor KeyedTensor",
-    "planning": "SSD Grid Host Plan Topology plan",
-    "modules": "EmbeddingBagCollection EmbeddingCollection full_state_dict load_full_state_dict "
-    "shard share_tables",
-    "checkpoint": "load save",
-    "inference": "export keep_masks quantize shard_for_inference",
-    "inference.shared": "quantize_shared_embeddings",
-    "interop": "from_torchrec",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("flags", "ops", "optim"):
-        return import_module(f"distembed.{name}")
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(import_module(f"distembed.{home}"), name)
-    raise AttributeError(f"module 'distembed' has no attribute {name!r}")
+__all__ = [
+    "SSD",
+    "CheckpointError",
+    "DataType",
+    "EmbeddingBagCollection",
+    "EmbeddingBagConfig",
+    "EmbeddingCollection",
+    "EmbeddingConfig",
+    "Grid",
+    "Host",
+    "InputError",
+    "JaggedTensor",
+    "KeyedJaggedTensor",
+    "KeyedTensor",
+    "Plan",
+    "PlanError",
+    "PoolingType",
+    "Topology",
+    "export",
+    "flags",
+    "from_torchrec",
+    "full_state_dict",
+    "keep_masks",
+    "load",
+    "load_full_state_dict",
+    "ops",
+    "optim",
+    "plan",
+    "quantize",
+    "quantize_shared_embeddings",
+    "save",
+    "shard",
+    "shard_for_inference",
+    "share_tables",
+]

@@ -16,7 +16,7 @@ from distembed.checkpoint import files, manifest, tree
 from distembed.checkpoint.manifest import Array, Box, Piece
 from distembed.engine.transfer import chunks, overlap, within
 from distembed.errors import CheckpointError
-from distembed.storage.memory import allocate
+from distembed_kernels.memory import allocate
 
 
 class Reader:

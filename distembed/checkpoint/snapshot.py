@@ -20,7 +20,7 @@ from distembed.errors import CheckpointError
 from distembed.modules.wrapped import is_dtensor, local_box
 from distembed.optim.optimizer import TableOptimizer
 from distembed.optim.state import parts_of
-from distembed.storage.memory import allocate
+from distembed_kernels.memory import allocate
 
 
 class Snapshot:

@@ -44,7 +44,7 @@ class Bags(NamedTuple):
         return self._replace(segments=torch.from_numpy(segments[segments[:, TABLE] >= 0]))
 
     def deduplicated(self, rows: Sequence[int]) -> tuple["Bags", Tensor, np.ndarray, Tensor]:
-        """The same bags over tables that hold only the rows in use; those rows' ids, in order of table and id;
+        """The same bags over tables that hold only the rows in use; those rows' ids, by table and id;
         their count per table; and the number of faults."""
         distinct, inverse, counts, faults = unique(self.ids, self.offsets, self.segments, list(rows))
         return self._replace(ids=inverse), distinct, counts.cpu().numpy(), faults

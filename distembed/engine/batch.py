@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,14 +31,12 @@ class Batch:
     spec: Spec
     inputs: Inputs
     bags: Bags  # a segment per feature; a sequence lookup has a bag per id
-    malformed: (
-        Tensor | None
-    )  # true if lengths or inverse indices are wrong; None once they are known to be right
+    malformed: Any  # a boolean on the device: are lengths or inverse indices wrong? None once known not
     expansion: Bags | None = None  # reads the output of `bags` as a table per feature, to repeat its rows
     sequences: Sequences | None = None
 
     def check(self, faults: Tensor | None = None, skip_bad_ids: bool = False) -> int:
-        """Raises `InputError` if this batch or a kernel that read it found a fault; returns the ids skipped."""
+        """Raises `InputError` for a fault found here or by a kernel; returns the ids skipped."""
         if not any(word.item() for word in (faults, self.malformed) if word is not None):
             self.malformed = None
             return 0
@@ -51,9 +49,9 @@ class Batch:
         return flat if self.expansion is None else self.expansion.lookup(self._by_feature(flat))[0]
 
     def contract(self, grad: Tensor) -> Tensor:
-        """The adjoint of `expand`, in memory of its own."""
+        """The adjoint of `expand`."""
         if self.expansion is None:
-            return grad.clone(memory_format=torch.contiguous_format)
+            return grad.contiguous()
         flat = grad.new_zeros(self.bags.size)
         self.expansion.add_gradient(self._by_feature(flat), grad.contiguous())
         return flat
@@ -74,9 +72,9 @@ def read_batch(spec: Spec, inputs: Inputs, device: torch.device) -> Batch:
     segments, size, copies = _place(spec, inputs.keys, strides, inputs.inverse is None and spec.pooled)
     ids = inputs.values if inputs.values.dtype == torch.int32 else inputs.values.long()
     weights = None if inputs.weights is None else inputs.weights.detach().float().contiguous()
-    offsets, lengths, malformed = _read_lengths(inputs)
+    offsets, malformed = _read_offsets(inputs)
     if copies > 1:  # segments share no bags, so each table that reads a key gets a copy of the batch
-        ids, lengths = ids.repeat(copies), lengths.repeat(copies)
+        ids, lengths = ids.repeat(copies), offsets.diff().repeat(copies)
         offsets, weights = offsets_of(lengths), None if weights is None else weights.repeat(copies)
     batch = Batch(spec, inputs, Bags(ids.contiguous(), offsets, weights, segments, size), malformed)
 
@@ -85,9 +83,9 @@ def read_batch(spec: Spec, inputs: Inputs, device: torch.device) -> Batch:
         order = positions(spec, inputs.inverse_keys, "inverse_indices")
         inverse = inputs.inverse[upload(order, device)].long()  # [features, samples]
         limits = upload(segments.numpy()[:, BAGS], device)[:, None]
-        batch.malformed = malformed | ((inverse < 0) | (inverse >= limits)).any()
+        batch.malformed = ((inverse < 0) | (inverse >= limits)).any() | torch.as_tensor(malformed)
     if not spec.pooled:
-        _unpool(batch, lengths, inverse)
+        _unpool(batch, inverse)
     elif inverse is not None:
         features, samples = inverse.shape
         columns = edges(spec.feature_widths)
@@ -99,22 +97,16 @@ def read_batch(spec: Spec, inputs: Inputs, device: torch.device) -> Batch:
     return batch
 
 
-def _read_lengths(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
-    """Int64 offsets, lengths, and whether they fail to cut the ids into bags."""
-    count = len(inputs.values)
+def _read_offsets(inputs: Inputs) -> tuple[Tensor, Any]:
+    """Int64 offsets of our own, and whether they fail to cut the ids into bags."""
     if inputs.lengths is not None:
-        lengths = inputs.lengths
-        offsets = offsets_of(lengths)
-        malformed = offsets[-1] != count
+        offsets = offsets_of(inputs.lengths)
     else:
-        assert inputs.offsets is not None
-        offsets = inputs.offsets.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
-        lengths = offsets.diff()
-        malformed = (offsets[-1] != count) | (offsets[0] != 0)
-    if lengths.numel():
-        # Huge lengths may wrap around to the right sum, but not without a negative offset on the way.
-        malformed |= torch.minimum(lengths.min(), offsets.min()) < 0
-    return offsets, lengths, malformed
+        offsets = inputs.cuts.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+    # Huge lengths may wrap around to the right sum, but their offsets then fall somewhere.
+    found: Any = offsets.numpy() if offsets.is_cpu else offsets
+    malformed = (found[0] != 0) | (found[-1] != len(inputs.values)) | (found[1:] < found[:-1]).any()
+    return offsets, malformed
 
 
 @lru_cache(maxsize=256)
@@ -142,10 +134,11 @@ def _place(
     return segments, int(counts @ widths), max(uses.values(), default=1)
 
 
-def _unpool(batch: Batch, lengths: Tensor, inverse: Tensor | None) -> None:
+def _unpool(batch: Batch, inverse: Tensor | None) -> None:
     """Gives every id a bag of its own. The output's shape depends on the lengths, so this waits for them."""
     spec, (ids, offsets, _, segments, _) = batch.spec, batch.bags
     batch.check()
+    lengths = offsets.diff().to(batch.inputs.cuts.dtype)
     first, count = segments.numpy()[:, FIRST_BAG], segments.numpy()[:, BAGS]
     start, stop = offsets[upload(np.stack([first, first + count]), ids.device)].cpu().numpy()
     counts = stop - start

@@ -25,7 +25,7 @@ class Call(Protocol):
     def backward(
         self, grad: Tensor, parameters: Sequence[Tensor], trainable: Sequence[bool], weights_learn: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
-        """The gradients of `batch.bags.weights` and of the trainable parameters. It may keep `grad`."""
+        """The gradients of `batch.bags.weights` and, unless they are sharded, of the trainable parameters."""
 
 
 class Engine(Protocol):

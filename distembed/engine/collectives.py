@@ -63,10 +63,10 @@ def all_to_all_pooled(
     claims = ranks.transpose(np.tile(np.array([fits, claim], np.int64), (ranks.size, 1)))
     if not claims[:, 0].all() or (claims[:, 1] != claim).any():
         told = ranks.all_gather_json(
-            f"{local.dtype} {tuple(local.shape)}, widths {widths}, batches {batches}, gradient {differentiable}"
+            f"{local.dtype} {tuple(local.shape)}, widths {widths}, batches {batches}, grad {differentiable}"
         )
         raise InputError(
-            f"all_to_all_pooled on {ranks.size} ranks expected [sum of batches, the rank's width] and the same "
+            f"all_to_all_pooled on {ranks.size} ranks expected [sum of batches, own width] and the same "
             f"arguments everywhere, found "
             + "; ".join(f"rank {rank}: {text}" for rank, text in enumerate(told))
         )

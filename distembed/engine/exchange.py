@@ -17,12 +17,13 @@ from distembed.engine.collectives import start_packed
 from distembed.engine.inputs import Inputs
 from distembed.engine.layout import RELAY, Layout
 from distembed.engine.merge import Merge, Reply
-from distembed.engine.owner import Owner, placeholder_grads
+from distembed.engine.owner import Owner
 from distembed.engine.phases import phase
 from distembed.engine.ranks import Ranks
 from distembed.engine.settings import Settings
 from distembed.engine.spec import Spec
 from distembed.errors import InputError
+from distembed_kernels.memory import floats
 
 # A header is these words, then a count per slot.
 _FAILED, _GRADIENTS, _WEIGHTS_LEARN, _NARROW, _IDS, _SLOTS = range(6)
@@ -44,6 +45,7 @@ class Exchange:
         )
         self.kinds = np.full((ranks.size, layout.most_slots), RELAY)  # of the slots that this rank fills
         self.kinds[layout.lanes.rank, layout.slot] = layout.lanes.kind
+        self._way_back: dict[object, tuple[Reply, Merge]] = {}
         self.others = np.arange(ranks.size) != ranks.rank
         self.other_nodes = np.arange(ranks.size) // node_size != ranks.rank // node_size
 
@@ -104,6 +106,13 @@ class Exchange:
         header[layout.lanes.rank, _SLOTS + layout.slot] = request.counts
         return batch, request
 
+    def way_back(self, batch: Batch, request: route.Request, counts: np.ndarray) -> tuple[Reply, Merge]:
+        """With fixed batch sizes and no gathered rows, it is the last call's."""
+        key = counts.tobytes(), request.counts.tobytes(), batch.bags.segments.numpy().tobytes()
+        if key not in self._way_back:
+            self._way_back = {key: (Reply(self.layout, counts), Merge(self.layout, batch, request))}
+        return self._way_back[key]
+
     def count(self, counter: str | None, bytes_per_rank: np.ndarray) -> None:
         stats, sent = self.owner.stats, int(bytes_per_rank @ self.others)
         stats["bytes_sent"] += sent
@@ -112,11 +121,11 @@ class Exchange:
         if counter == "output_bytes_sent":
             stats["cross_node_output_bytes_sent"] += int(bytes_per_rank @ self.other_nodes)
 
-    def send(self, counter: str, floats: Tensor, send: np.ndarray, receive: np.ndarray) -> Tensor:
+    def send(self, counter: str, values: Tensor, send: np.ndarray, receive: np.ndarray) -> Tensor:
         if self.settings.comm_dtype is not None and self.ranks.size > 1:
-            floats = floats.to(self.settings.comm_dtype)
-        self.count(counter, send * floats.element_size())
-        return self.ranks.all_to_all(floats, send.tolist(), receive.tolist()).float()
+            values = values.to(self.settings.comm_dtype)
+        self.count(counter, send * values.element_size())
+        return self.ranks.all_to_all(values, send.tolist(), receive.tolist()).float()
 
 
 class _Call:
@@ -130,7 +139,7 @@ class _Call:
         payload: Callable[[], list[Tensor]],
     ) -> None:
         self.engine, self.batch, self.request, self.heard, self.counts = engine, batch, request, heard, counts
-        self.reply, self.merge = Reply(engine.layout, counts), Merge(engine.layout, batch, request)
+        self.reply, self.merge = engine.way_back(batch, request, counts)
         self._payload: Callable[[], list[Tensor]] | Bags = payload
         self.rows: list[Tensor] = []  # the gathered rows, kept for the weights' gradient
 
@@ -167,13 +176,13 @@ class _Call:
             )
         with phase("merge"):
             if gathered is None:
-                flat = returned.new_empty(self.batch.bags.size)
+                flat = floats(self.batch.bags.size, returned.device)
             else:
-                rows = returned.new_empty(merge.rows_size)
+                rows = floats(merge.rows_size, returned.device)
                 merge.rows.apply(returned, rows)
                 flat, _ = gathered.lookup(tables := self._by_table(rows))
                 self.rows = tables if self.heard[engine.ranks.rank, _WEIGHTS_LEARN] else []
-            merge.sums.apply(returned, flat)
+            merge.sums.apply(returned, flat, self.batch.bags.offsets)
         return flat
 
     def backward(
@@ -182,8 +191,8 @@ class _Call:
         engine, reply, merge, gathered = self.engine, self.reply, self.merge, self.request.gathered
         tables = engine.owner.learners(trainable)
         with phase("spread"):
-            returned = grad.new_empty(merge.size)
-            merge.sums.adjoint().apply(grad, returned)
+            returned = floats(merge.size, grad.device)
+            merge.sums.adjoint().apply(grad, returned, self.batch.bags.offsets)
             if gathered is not None:
                 rows = grad.new_zeros(merge.rows_size)
                 gathered.add_gradient(self._by_table(rows), grad)
@@ -191,7 +200,7 @@ class _Call:
         with phase("send_gradients"):
             output = engine.send("gradient_bytes_sent", returned, merge.from_owners, reply.to_requesters)
             if engine.layout.reduces:
-                partial = grad.new_empty(int(reply.from_owners.sum()))
+                partial = floats(int(reply.from_owners.sum()), grad.device)
                 reply.relayed.adjoint().apply(output, partial)
                 onward = engine.send("gradient_bytes_sent", partial, reply.from_owners, reply.to_relays)
                 output = torch.cat([output, onward])
@@ -200,7 +209,7 @@ class _Call:
         weight_grad = None
         if weights_learn if engine.ranks.size == 1 else self.heard[:, _WEIGHTS_LEARN].any():
             weight_grad = self._weight_grad(grad, output)
-        return weight_grad if weights_learn else None, placeholder_grads(parameters, trainable)
+        return weight_grad if weights_learn else None, []
 
     def _weight_grad(self, grad: Tensor, output_grad: Tensor) -> Tensor:
         engine, request, asked = self.engine, self.request, self.heard[:, _IDS]

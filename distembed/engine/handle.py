@@ -22,13 +22,6 @@ class TableHandle(nn.Module):
             torch.empty(0, self.embedding_dim, device=table.ranks.device), requires_grad
         )
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # FSDP2 swaps in parameters of its own, and cannot reduce a gradient that has no elements.
-        swapped = name == "weight" and self._parameters.get(name, value) is not value
-        if swapped and value.requires_grad and not value._post_accumulate_grad_hooks:
-            value.register_post_accumulate_grad_hook(_drop_grad)
-        super().__setattr__(name, value)
-
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.table.placement.kind}"
 
@@ -54,10 +47,6 @@ class TableHandle(nn.Module):
                 "pass the device to distembed.shard"
             )
         return super()._apply(fn, recurse)
-
-
-def _drop_grad(parameter: Tensor) -> None:
-    parameter.grad = None
 
 
 def find_handles(model: nn.Module) -> dict[str, TableHandle]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -24,6 +24,11 @@ class Inputs(NamedTuple):
     strides: tuple[int, ...] | None  # bags per key, in a variable batch
     inverse_keys: tuple[str, ...]
     inverse: Tensor | None  # [inverse keys, samples]
+
+    @property
+    def cuts(self) -> Tensor:
+        """The lengths, or else the offsets."""
+        return cast(Tensor, self.offsets if self.lengths is None else self.lengths)
 
     @classmethod
     def of(cls, features: Any, weighted: bool) -> "Inputs":
@@ -110,16 +115,15 @@ def check_contents(spec: Spec, inputs: Inputs, skip_bad_ids: bool = False) -> in
     if inputs.lengths is not None:
         lengths = inputs.lengths.long()
     else:
-        assert inputs.offsets is not None
-        lengths = inputs.offsets.long().diff()
-        if inputs.offsets[0] != 0:
-            raise InputError(f"offsets start at {int(inputs.offsets[0])}, expected 0")
+        lengths = inputs.cuts.long().diff()
+        if inputs.cuts[0] != 0:
+            raise InputError(f"offsets start at {int(inputs.cuts[0])}, expected 0")
     lengths_by_key = lengths.split_with_sizes(strides)
     for key, part in zip(inputs.keys, lengths_by_key, strict=True):
         if (bad := _outside(part, count + 1)).any():
             bag = int(bad.nonzero()[0])
             raise InputError(
-                f"feature {key!r}: bag {bag} has length {int(part[bag])}, expected 0 to the batch's {count} ids"
+                f"feature {key!r}: bag {bag} has length {int(part[bag])}, expected 0 to {count}, the id count"
             )
     if lengths.sum() != count:
         raise InputError(f"the bags' lengths add up to {int(lengths.sum())}, but there are {count} ids")

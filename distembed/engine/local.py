@@ -1,20 +1,24 @@
 """The engine for whole tables in a world of one: kernels read the batch where it lies."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from distembed.engine.arrays import upload
+from distembed.engine.arrays import edges, upload
 from distembed.engine.bags import Bags
 from distembed.engine.batch import Batch, read_batch
 from distembed.engine.inputs import Inputs
-from distembed.engine.owner import Owner, placeholder_grads
+from distembed.engine.merge import Blocks
+from distembed.engine.owner import Owner
 from distembed.engine.settings import INT32_LIMIT, Settings
 from distembed.engine.spec import Spec
 from distembed.errors import InputError
-from distembed_kernels.segments import BAGS, FIRST_BAG
+from distembed_kernels.memory import floats
+from distembed_kernels.segments import BAGS, FIRST_BAG, START, STRIDE
 
 
 class Local:
@@ -51,7 +55,9 @@ class _Verdict:
 
     def __init__(self, engine: Local, batch: Batch, faults: Tensor) -> None:
         self.engine, self.batch, self.recorded = engine, batch, False
-        words = [faults] if batch.malformed is None else [faults, batch.malformed.view(1).long()]
+        words = (
+            [faults] if batch.malformed is None else [faults, torch.as_tensor(batch.malformed).view(1).long()]
+        )
         self.words = torch.cat(words).to("cpu", non_blocking=True)
         self.event = torch.cuda.current_stream(faults.device).record_event() if faults.is_cuda else None
 
@@ -109,10 +115,30 @@ class _Call:
             # The user may refill their buffers before `step()`.
             if bags.ids.data_ptr() == inputs.values.data_ptr():
                 bags = bags._replace(ids=bags.ids.clone())
+            if self.batch.expansion is None:
+                bags, grad = _kept(bags, grad, self.engine.spec)
             if bags.weights is not None:
                 bags = bags._replace(weights=bags.weights.clone())
             if self.verdict is not None:
                 self.verdict.recorded = True
             owner.record(tables, bags, grad, self.verdict and self.verdict.read)
-        weight_grad = owner.weight_grad(bags, grad) if weights_learn else None
-        return weight_grad, placeholder_grads(parameters, trainable)
+        return owner.weight_grad(bags, grad) if weights_learn else None, []
+
+
+def _kept(bags: Bags, grad: Tensor, spec: Spec) -> tuple[Bags, Tensor]:
+    """A copy of `grad`. One whose rows the update will read many times is laid out feature by feature:
+    strided rows would crowd into a few sets of the CPU's cache."""
+    if not (spec.pooled and grad.is_cpu and len(grad) > 2**16 and len(bags.ids) > 2 * len(bags.offsets)):
+        return bags, grad.clone()
+    segments, blocks = _by_feature(bags.segments, spec)
+    blocks.apply(grad, copy := floats(len(grad), grad.device))
+    return bags._replace(segments=segments), copy
+
+
+@lru_cache(maxsize=64)  # a batch's segments come from a cache too, so they are the same tensor again
+def _by_feature(segments: Tensor, spec: Spec) -> tuple[Tensor, Blocks]:
+    old, widths = segments.numpy(), np.array(spec.feature_widths)
+    new = old.copy()
+    new[:, START], new[:, STRIDE] = edges(old[:, BAGS] * widths)[:-1], widths
+    blocks = Blocks.of(old[:, START], old[:, STRIDE], new[:, START], widths, old[:, BAGS], widths, -1)
+    return torch.from_numpy(new), blocks

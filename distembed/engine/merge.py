@@ -23,21 +23,20 @@ class Blocks(NamedTuple):
     """See `distembed_kernels.blocks`."""
 
     lines: Tensor
-    offsets: Tensor | None = None
 
     @classmethod
-    def of(cls, *values: np.ndarray | int, offsets: Tensor | None = None) -> "Blocks":
+    def of(cls, *values: np.ndarray | int) -> "Blocks":
         table = lines(*values).numpy()
-        return cls(torch.from_numpy(table[table[:, columns.ROWS] > 0]), offsets)
+        return cls(torch.from_numpy(table[table[:, columns.ROWS] > 0]))
 
-    def apply(self, source: Tensor, target: Tensor) -> None:
+    def apply(self, source: Tensor, target: Tensor, offsets: Tensor | None = None) -> None:
         if len(self.lines):
-            sum_blocks(source, target, *self)
+            sum_blocks(source, target, self.lines, offsets)
 
     def adjoint(self) -> "Blocks":
         swapped = [columns.TARGET, columns.TARGET_STRIDE, columns.SOURCE, columns.SOURCE_STRIDE]
         kept = [columns.ROWS, columns.WIDTH, columns.MEAN_BAG]
-        return Blocks(torch.from_numpy(self.lines.numpy().take(swapped + kept, 1)), self.offsets)
+        return Blocks(torch.from_numpy(self.lines.numpy().take(swapped + kept, 1)))
 
 
 class Reply:
@@ -90,7 +89,6 @@ class Merge:
             counts[index],
             width,
             mean_bag,
-            offsets=batch.bags.offsets,
         )
         if request.gathered is None:
             return

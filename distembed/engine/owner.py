@@ -42,7 +42,7 @@ class Owner:
         tables = [table for table, learns in zip(self.tables, trainable, strict=True) if learns]
         if unclaimed := [table.name for table in tables if table.claim is None]:
             raise RuntimeError(
-                f"no optimizer updates the sharded tables {unclaimed}: create one from distembed.optim before "
+                f"no optimizer updates the sharded tables {unclaimed}: make one from distembed.optim before "
                 "calling backward, or freeze them with requires_grad_(False)"
             )
         return tables
@@ -61,8 +61,3 @@ class Owner:
         # At the end of this backward pass, so that a table used twice still takes one step.
         for callback in dict.fromkeys(table.after_backward for table in tables if table.after_backward):
             torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def placeholder_grads(parameters: Sequence[Tensor], trainable: Sequence[bool]) -> list[Tensor]:
-    """A sharded table's parameter has no rows, but DDP and FSDP still wait for its gradient."""
-    return [torch.empty_like(each) for each, learns in zip(parameters, trainable, strict=True) if learns]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from distembed.engine.arrays import upload
 from distembed.errors import CheckpointError, InputError, PlanError
+from distembed_kernels.memory import allocate
 
 _ERRORS = {kind.__name__: kind for kind in (InputError, PlanError, CheckpointError, ValueError, OSError)}
 
@@ -42,7 +43,7 @@ class Ranks:
         """Sends `send[r]` items of a flat tensor to each rank `r`. The result waits for what they send."""
         if self.size == 1:
             return lambda: tensor
-        out, item = tensor.new_empty(int(sum(receive))), tensor.element_size()
+        out, item = allocate(int(sum(receive)), tensor.dtype, tensor.device), tensor.element_size()
         incoming, outgoing = ([int(count) * item for count in counts] for counts in (receive, send))
         work = dist.all_to_all_single(
             as_bytes(out), as_bytes(tensor), incoming, outgoing, self.group, async_op=True

@@ -72,7 +72,7 @@ def _route(
 
 
 def payload_sizes(kinds: np.ndarray, counts: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """[ranks, 4] items of bag ids, row ids, lengths and weights, given `counts` and `kinds` by [rank, slot]."""
+    """[ranks, 4] items of bag ids, row ids, lengths and weights, from `counts` and `kinds` [ranks, slots]."""
     rows, bags = (counts * (kinds == ROWS)).sum(1), (counts * (kinds <= REDUCED)).sum(1)
     return np.column_stack([ids, rows, bags, ids])
 

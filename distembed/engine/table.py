@@ -1,8 +1,9 @@
 """A sharded table as one rank sees it: its shards here, and the gradients that wait for `step()`."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,11 +12,9 @@ from distembed.engine.bags import Bags
 from distembed.engine.ranks import Ranks
 from distembed.planning import SSD, Placement, Plan
 from distembed.storage.initial import Initial
-from distembed.storage.memory import allocate
 from distembed.storage.resident import ResidentRows
 from distembed.storage.rows import Rows
-
-CHUNK_BYTES = 32 * 2**20
+from distembed_kernels.memory import allocate
 
 
 @dataclass(eq=False)
@@ -60,7 +59,7 @@ class ShardedTable:
         """A copy belongs to no optimizer."""
         return {**vars(self), "records": [], "claim": None, "after_backward": None}
 
-    @property
+    @cached_property
     def placement(self) -> Placement:
         return self.plan.placements[self.name]
 
@@ -84,41 +83,3 @@ class ShardedTable:
         medium = Workspace(tier.directory, self.name, cell) if isinstance(tier, SSD) else Memory
         cache = allocate((min(tier.cache_rows, len(rows)), len(columns)), self.dtype, self.ranks.device)
         return CachedRows(self.name, rows, columns, cache, self.initial, medium)
-
-    def chunks(self) -> Iterator[tuple[int, int]]:
-        """Row ranges of bounded size that cover the table."""
-        rows, step = self.placement.rows, max(1, CHUNK_BYTES // (4 * self.placement.columns))
-        return ((start, min(start + step, rows)) for start in range(0, rows, step))
-
-    def write(self, start: int, values: Tensor) -> None:
-        """Takes this rank's share of the whole rows from `start` on."""
-        for shard in self.shards:
-            if rows := overlap(shard.rows, start, start + len(values)):
-                part = values[
-                    rows.start - start : rows.stop - start, shard.columns.start : shard.columns.stop
-                ]
-                shard.storage.write("weight", rows.start - shard.rows.start, part)
-
-    def read(self, start: int, stop: int) -> Tensor:
-        """Whole rows, on the CPU of every rank. A collective."""
-        out = torch.empty(stop - start, self.placement.columns, dtype=self.dtype, device="cpu")
-        mine = [torch.empty(0, dtype=self.dtype, device=self.ranks.device)]
-        for shard in self.shards:
-            if rows := overlap(shard.rows, start, stop):
-                part = shard.storage.read(
-                    "weight", rows.start - shard.rows.start, rows.stop - shard.rows.start
-                )
-                mine.append(part.reshape(-1).to(self.ranks.device))
-        if self.placement.replicated:
-            return out.copy_(torch.cat(mine).view_as(out))
-        arrived = [part.cpu() for part in self.ranks.all_gather(torch.cat(mine))]
-        for cell in self.plan.shards(self.name):
-            if rows := overlap(cell.rows, start, stop):
-                target = out[rows.start - start : rows.stop - start, cell.columns.start : cell.columns.stop]
-                target.copy_(arrived[cell.rank][: target.numel()].view_as(target))
-                arrived[cell.rank] = arrived[cell.rank][target.numel() :]
-        return out
-
-
-def overlap(rows: range, start: int, stop: int) -> range:
-    return range(max(rows.start, start), min(rows.stop, stop))

@@ -1,8 +1,6 @@
 """This process's place among the ranks of a command."""
 
 import os
-import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distembed.experiment.errors import USER_ERRORS, ConfigError
+from distembed.modules.world import start_default_group
 
 T = TypeVar("T")
 
@@ -76,27 +75,6 @@ def pick_device(kind: str = "auto") -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 
 
-def _unused_part(store: dist.Store, rank: int, world_size: int) -> dist.Store:
-    """A prefix of `store` that no earlier attempt has written to.
-
-    torchrun keeps its store across restarts, so new ranks would dial the addresses of dead ones. Restart
-    counts differ between nodes; rank 0 draws a name instead, and confirms it once every rank has signed it.
-    """
-    if rank == 0:
-        store.set("attempt", uuid.uuid4().hex)
-    signed = None
-    while True:
-        name = store.get("attempt").decode()
-        if name != signed and store.add(f"{name}/{rank}", 1) == 1:  # or a dead rank signed it
-            signed = name
-        if rank == 0:
-            store.wait([f"{name}/{each}" for each in range(world_size)])
-            store.set(f"{name}/confirmed", "")
-        if name == signed and store.check([f"{name}/confirmed"]):
-            return dist.PrefixStore(f"{name}/group", store)
-        time.sleep(0.05)
-
-
 @contextmanager
 def join(kind: str = "auto") -> Iterator[Job]:
     """Joins the other ranks that torchrun started, if there are any."""
@@ -106,14 +84,7 @@ def join(kind: str = "auto") -> Iterator[Job]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Job(device)
         return
-    store, rank, world_size = next(dist.rendezvous("env://"))
-    store = _unused_part(store, rank, world_size)
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        store=store,
-        rank=rank,
-        world_size=world_size,
-    )
+    start_default_group(device)
     yield Job(device, dist.group.WORLD)
     # Not after an error: that would wait for collectives that will never finish.
     dist.barrier()

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from distembed.inference.encoded import FORMATS, Chunk, EncodedTable, spans
 from distembed.inference.remapping import Remap
 from distembed.planning import Grid
-from distembed.storage.memory import allocate
+from distembed_kernels.memory import allocate
 from distembed_kernels.packed import FIRST_ROW, FORMAT, PADDING, ROWS, WIDTH, formats, place, views
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from distembed.inference.encoded import EncodedTable
-from distembed.storage.memory import allocate
+from distembed_kernels.memory import allocate
 from distembed_kernels.remap import hashing, remap_array, remap_hash
 
 _SLOTS_PER_ROW = 2

@@ -21,7 +21,10 @@ def run(call: Call, parameters: Sequence[Tensor]) -> Tensor:
 
 
 def gradients(call: Call, grad: Tensor, parameters: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
-    """Those that are `wanted` among the gradients of the per-id weights and of each parameter."""
+    """Those that are `wanted` among the gradients of the per-id weights and of each parameter.
+
+    A sharded table's parameter has no rows, and gets none.
+    """
     batch = call.batch
     weight_grad, grads = call.backward(batch.contract(grad), parameters, wanted[1:], wanted[0])
     if weight_grad is None or batch.inputs.weights is None:
@@ -31,7 +34,7 @@ def gradients(call: Call, grad: Tensor, parameters: Sequence[Tensor], wanted: Se
 
 def scatter(grads: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
     remaining = iter(grads)
-    return [next(remaining) if want else None for want in wanted]
+    return [next(remaining, None) if want else None for want in wanted]
 
 
 class _Lookup(torch.autograd.Function):

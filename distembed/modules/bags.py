@@ -37,6 +37,7 @@ class EmbeddingBagCollection(TableCollection):
         tables: Sequence[EmbeddingBagConfig],
         is_weighted: bool = False,
         device: torch.device | str | None = None,
+        *,
         seed: int | None = None,
     ) -> None:
         self.weighted = bool(is_weighted)

@@ -20,8 +20,8 @@ from distembed.engine.unsharded import Unsharded
 from distembed.modules import autograd, compiled
 from distembed.planning import Plan
 from distembed.storage.initial import Initial
-from distembed.storage.memory import allocate
 from distembed.tables import Collection, TableConfig, adopt
+from distembed_kernels.memory import allocate
 
 COUNTERS = (
     "ids_looked_up",
@@ -89,7 +89,7 @@ class TableCollection(Collection):
                     config.init_fn(module.weight)
             elif config.init_fn is not None:
                 raise ValueError(
-                    f"table {config.name!r}: init_fn cannot run on the meta device; build the table on a real "
+                    f"table {config.name!r}: init_fn cannot run on the meta device; build it on a real "
                     "one, or use weight_init_min and weight_init_max"
                 )
 

@@ -62,10 +62,10 @@ def _start(parameters: Sequence[Tensor], *batch: Any) -> Call:
 
 def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
     spec, inputs = _spec(batch[-1]), _inputs(*batch)
-    new = inputs.values.new_empty
+    new, cuts = inputs.values.new_empty, inputs.cuts
     if not spec.pooled:
         floats, bags, ids = (torch.library.get_ctx().new_dynamic_size() for _ in range(3))
-        lengths_dtype = torch.int64 if inputs.lengths is None else inputs.lengths.dtype
+        lengths_dtype = cuts.dtype
         counts = new((2, len(spec.features)), dtype=torch.int64, device="cpu")
         return (
             new(floats, dtype=torch.float32),
@@ -78,7 +78,7 @@ def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
     elif inputs.strides is not None:
         samples = dict(zip(inputs.keys, inputs.strides, strict=False)).get(spec.features[0].key, 0)
     else:
-        bags = inputs.offsets.numel() - 1 if inputs.offsets is not None else inputs.lengths.numel()  # type: ignore[union-attr]
+        bags = cuts.numel() - (inputs.lengths is None)
         samples = bags // max(1, len(inputs.keys))
     return new(samples * sum(spec.feature_widths), dtype=torch.float32), *(
         new(0, dtype=torch.int64) for _ in range(3)
@@ -107,7 +107,10 @@ def _fake_backward(
 def collection_backward(
     grad: Tensor, wanted: list[bool], parameters: Sequence[Tensor], *batch: Any
 ) -> list[Tensor]:
-    return gradients(_start(parameters, *batch), grad, parameters, wanted)
+    grads = scatter(gradients(_start(parameters, *batch), grad, parameters, wanted), wanted)
+    # A compiler would drop an op with no results, and with it the sharded tables' records.
+    results = zip(grads, (batch[0], *parameters), wanted, strict=True)
+    return [torch.empty_like(like) if found is None else found for found, like, want in results if want]
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:

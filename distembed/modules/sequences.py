@@ -34,6 +34,7 @@ class EmbeddingCollection(TableCollection):
         tables: Sequence[EmbeddingConfig],
         device: torch.device | str | None = None,
         need_indices: bool = False,
+        *,
         seed: int | None = None,
     ) -> None:
         super().__init__(tables, _module_for, device, seed)
@@ -46,7 +47,7 @@ class EmbeddingCollection(TableCollection):
         assert sequences is not None
         bags, counts = sequences.counts.tolist()
         sizes = [count * width for count, (_, width) in zip(counts, self._outputs, strict=True)]
-        # Plain views of one result could not be changed in place under autograd; `flat` is seen by no one else.
+        # Plain views of one result could not be changed in place under autograd; no one else sees `flat`.
         rows = flat.split(sizes) if torch.compiler.is_compiling() else flat.unsafe_split_with_sizes(sizes)
         lengths, ids = sequences.lengths.split(bags), sequences.ids.split(counts)
         return {

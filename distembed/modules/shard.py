@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from distembed import planning
+from distembed.engine import transfer
 from distembed.engine.call import Engine
 from distembed.engine.exchange import Exchange
 from distembed.engine.handle import TableHandle
@@ -142,7 +143,8 @@ def _check_plan(plan: Plan, sources: dict[str, Any], ranks: Ranks) -> None:
     for name in {**held, **planned}:
         if planned.get(name) != held.get(name):
             raise PlanError(
-                f"table {name!r} is {held.get(name, 'absent')} in the model but {planned.get(name, 'absent')} in the plan"
+                f"table {name!r} is {held.get(name, 'absent')} in the model "
+                f"but {planned.get(name, 'absent')} in the plan"
             )
 
 
@@ -167,12 +169,12 @@ def _facts(collections: dict[str, Any], plan: Plan | None, settings: Settings) -
 def _adopt_weights(table: ShardedTable, weight: torch.Tensor) -> None:
     """Copies rank 0's `weight` into the shards, a chunk at a time."""
     ranks = table.ranks
-    for start, stop in table.chunks():
+    for chunk in transfer.chunks(range(len(weight)), weight.shape[1]):
         if ranks.rank == 0:
-            rows = weight[start:stop].to(ranks.device).contiguous()
+            rows = weight[chunk.start : chunk.stop].to(ranks.device).contiguous()
         else:
-            rows = torch.empty(stop - start, weight.shape[1], dtype=table.dtype, device=ranks.device)
-        table.write(start, ranks.broadcast(rows))
+            rows = torch.empty(len(chunk), weight.shape[1], dtype=table.dtype, device=ranks.device)
+        transfer.write(table.shards, "weight", ranks.broadcast(rows), chunk.start)
 
 
 def _engine(tables: list[ShardedTable], settings: Settings, spec: Spec, stats: Counter[str]) -> Engine:

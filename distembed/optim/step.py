@@ -50,14 +50,16 @@ def _launch(
     settings: Mapping[str, tuple[Hyper, int]],
     rounds: int,
 ) -> None:
-    hyper, places = [], []
+    numbers: dict[Hyper, int] = {}  # most tables share theirs
+    hyper: list[int] = []
+    places: list[int] = []
     for table in tables:
-        numbers, step = settings[table.name]
-        key = signed(table.initial.key + step * _STEP_KEY)
+        values, step = settings[table.name]
+        line, key = numbers.setdefault(values, len(numbers)), signed(table.initial.key + step * _STEP_KEY)
         for shard in table.shards:
-            hyper.append(numbers)
-            places.append((key, shard.rows.start, shard.columns.start, table.placement.columns))
-    hyper_lines = np.array(hyper, np.float32).reshape(-1, len(Hyper._fields))
+            hyper.append(line)
+            places += key, shard.rows.start, shard.columns.start, table.placement.columns
+    hyper_lines = np.array(list(numbers), np.float32)[hyper]
     hyper_lines[:, GRAD_SCALE] /= tables[0].ranks.size  # records are sums over ranks, and DDP averages
     lines = torch.from_numpy(hyper_lines), torch.from_numpy(np.array(places, np.int64).reshape(-1, 4))
 

@@ -14,7 +14,7 @@ _CHUNK_BYTES = 32 * 2**20
 
 
 class Backing:
-    """A row is one record, its weights beside its optimizer state, so a miss is one read. Records are appended
+    """A row is one record, weights beside optimizer state, so a miss is one read. Records are appended
     in the order they are first written, so space follows the rows touched, however scattered they are."""
 
     def __init__(

@@ -12,9 +12,9 @@ from distembed.errors import InputError
 from distembed.storage.backing import Backing
 from distembed.storage.initial import Initial
 from distembed.storage.media import Medium
-from distembed.storage.memory import allocate
 from distembed.storage.rows import state_shapes
 from distembed.storage.slots import Slots
+from distembed_kernels.memory import allocate
 from distembed_kernels.update.rules import Needs
 
 _Found = tuple[np.ndarray, dict[str, Tensor]]
@@ -55,6 +55,7 @@ class CachedRows:
         self._initial = initial
         self._empty(Backing(self._open, len(self._rows), self.parts))
 
+    @torch.inference_mode(False)  # what it allocates is written to in later training
     def _empty(self, backing: Backing) -> None:
         capacity = len(self.parts["weight"])
         self._backing, self._slots = backing, Slots(capacity, len(self._rows))
@@ -80,7 +81,7 @@ class CachedRows:
         slots, missing, waiting = self._slots.use(ids, writing)
         if len(missing) or waiting:
             self._finish()
-        rows, inverse = np.unique(ids[missing], return_inverse=True)
+        rows = np.unique(ids[missing])
         if len(rows):
             victims = self._slots.victims(len(rows), early=False)
             if len(victims) < len(rows):
@@ -90,11 +91,10 @@ class CachedRows:
                 )
             self._begin(rows, victims, writing)
             self._finish()
-            slots[missing] = victims[inverse]
         return slots
 
     def prefetch(self, ids: np.ndarray) -> None:
-        """Starts fetching in the background as many of these rows as fit beside those of the step under way."""
+        """Starts fetching in the background as many of these rows as fit beside the current step's."""
         self._finish()
         _, missing, _ = self._slots.use(ids, writing=False)
         rows = np.unique(ids[missing])
@@ -133,7 +133,8 @@ class CachedRows:
         return values
 
     def _index(self, numbers: np.ndarray) -> Tensor:
-        return torch.from_numpy(numbers).to(self._device)
+        index = torch.from_numpy(numbers)
+        return index if self._device.type == "cpu" else index.pin_memory().to(self._device, non_blocking=True)
 
     def _gather(self, slots: np.ndarray) -> dict[str, Tensor]:
         return {name: part.index_select(0, self._index(slots)) for name, part in self.parts.items()}

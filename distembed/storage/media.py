@@ -6,6 +6,7 @@ import fcntl
 import gc
 import itertools
 import os
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -19,7 +20,7 @@ from distembed.errors import PlanError
 from distembed_kernels.host.files import transfer
 
 _READERS = 16  # an SSD needs many requests in flight, and these threads mostly wait
-_RECORDS_PER_READER = 512
+_PROBE, _SLOW = 16, 10e-6  # records, and the seconds each takes when it is not in the page cache
 
 
 class Medium(Protocol):
@@ -54,7 +55,7 @@ class Workspace:
             gc.collect()  # the holder may be a model of this process that nothing uses any more
             if not _acquire(lock):
                 raise PlanError(
-                    f"table {table!r}: another job or model is using {self._folder}; give each its own directory"
+                    f"table {table!r}: another job or model uses {self._folder}; give each its own directory"
                 )
         for stale in self._folder.glob(f"{self._stem}.*.rows"):  # left by a job that was killed
             stale.unlink()
@@ -87,14 +88,23 @@ class File:
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # read-ahead would only evict
 
     def read(self, positions: np.ndarray, records: np.ndarray) -> None:
-        parts = min(_READERS, len(positions) // _RECORDS_PER_READER)
-        if parts < 2:
-            return self._transfer(positions, records, False)
-        shares = np.array_split(positions, parts), np.array_split(records, parts), [False] * parts
-        list(_readers(os.getpid()).map(self._transfer, *shares))
+        self._move(positions, records, False)
 
     def write(self, positions: np.ndarray, records: np.ndarray) -> None:
-        self._transfer(positions, records, True)  # buffered writes to one file take turns anyway
+        self._move(positions, records, True)
+
+    def _move(self, positions: np.ndarray, records: np.ndarray, writing: bool) -> None:
+        """Threads only slow what the page cache holds, so they join once a few records have had to wait."""
+        start = time.perf_counter()
+        self._transfer(positions[:_PROBE], records[:_PROBE], writing)
+        positions, records = positions[_PROBE:], records[_PROBE:]
+        if time.perf_counter() - start > _PROBE * _SLOW and len(positions) > _READERS:
+            # Writes to one file take turns, each first reading its page; so pages are read ahead of both.
+            def load(share: np.ndarray) -> None:
+                transfer(self._descriptor, share, np.empty((len(share), records.shape[1]), np.uint8), False)
+
+            list(_readers(os.getpid()).map(load, np.array_split(positions, _READERS)))
+        self._transfer(positions, records, writing)
 
     def _transfer(self, positions: np.ndarray, records: np.ndarray, writing: bool) -> None:
         done = 0

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from distembed.storage.initial import Initial
-from distembed.storage.memory import allocate
 from distembed.storage.rows import state_shapes
+from distembed_kernels.memory import allocate
 from distembed_kernels.update.rules import Needs
 
 

@@ -13,6 +13,7 @@ class Slots:
         self._limit, self._slot_of = limit, RowMap(capacity)
         self._marks = np.zeros(capacity, np.int64)
         self._tick = self._last_early = self._hand = 0
+        self._recent: tuple[np.ndarray, np.ndarray] | None = None  # the last use's ids and slots
 
     def find(self, rows: np.ndarray) -> np.ndarray:
         return self._slot_of.find(rows)
@@ -21,7 +22,10 @@ class Slots:
         """Starts a new use. Returns the ids' slots or -1, the positions of the good ids that have none, and
         whether any of the slots still waits for its values."""
         self._tick += clock.TICK
-        slots = self.find(ids)
+        # A step asks for the rows of its lookup again, which saves the search if no slot has changed hands.
+        if self._recent is None or not np.array_equal(ids, self._recent[0]):
+            self._recent = ids.copy(), self.find(ids)
+        slots = self._recent[1]
         seen = clock.touch(self._marks, slots, self._tick | (clock.DIRTY if writing else clock.REUSED))
         missing = np.flatnonzero(slots < 0)
         return slots, missing[ids[missing].view(np.uint64) < self._limit], bool(seen & clock.ARRIVING)
@@ -30,7 +34,7 @@ class Slots:
         return int((self._marks >= self._tick).sum())
 
     def victims(self, count: int, early: bool) -> np.ndarray:
-        """Up to `count` slots outside this use; if it is `early`, also outside those since the last early one,
+        """Up to `count` slots outside this use; if `early`, also outside those since the last early one,
         whose batch is still to be trained on."""
         keep_from = self._tick
         if early:
@@ -46,10 +50,15 @@ class Slots:
         return among[self._marks[among] & clock.DIRTY > 0]
 
     def assign(self, rows: np.ndarray, slots: np.ndarray, writing: bool) -> None:
+        """Gives `rows`, which the current use lacks, to `slots`; the slots that `use` returned gain them."""
         old = self.rows[slots]
         self._slot_of.remove(old[old >= 0])
         self._slot_of.insert(rows, slots)
         self.rows[slots], self._marks[slots] = rows, self._tick | clock.ARRIVING | clock.DIRTY * writing
+        if self._recent is not None:
+            ids, found = self._recent
+            missing = np.flatnonzero(found < 0)
+            found[missing] = self.find(ids[missing])
 
     def arrived(self, slots: np.ndarray) -> None:
         self._marks[slots] &= ~clock.ARRIVING

@@ -10,6 +10,7 @@ from distembed_kernels.segments import check, describe
 
 ADDRESS, ROWS, WIDTH, CODE = range(4)  # columns of `describe`
 Index = tuple[int, int, int]  # an int32 or int64 vector: address, length, bytes per item
+_checked: dict[object, np.ndarray] = {}  # most calls repeat an earlier one's tables and segments
 
 
 def index_of(tensor: Tensor) -> Index:
@@ -22,9 +23,17 @@ def address_of(tensor: Tensor | None) -> int:
 
 def checked_tables(tables: Sequence[Tensor], offsets: Tensor, segments: Tensor, size: int) -> np.ndarray:
     """`describe` as an array, once the segments are known to fit a buffer of `size` floats."""
-    lines = describe(tables, offsets.device)
-    check(segments, [line[WIDTH] for line in lines], offsets.numel() - 1, size)
-    return np.array(lines, np.int64).reshape(-1, 4)
+    key = (
+        *((table.data_ptr(), table.shape, table.dtype, table.is_contiguous()) for table in tables),
+        (segments.numpy().tobytes(), offsets.numel(), size),
+    )
+    if (described := _checked.get(key)) is None:
+        lines = describe(tables, offsets.device)
+        check(segments, [line[WIDTH] for line in lines], offsets.numel() - 1, size)
+        if len(_checked) >= 64:
+            _checked.clear()
+        described = _checked[key] = np.array(lines, np.int64).reshape(-1, 4)
+    return described
 
 
 @simd.inline

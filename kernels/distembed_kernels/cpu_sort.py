@@ -41,19 +41,30 @@ def sort(keys: int, spare: int, count: int, shift: int, bits: int) -> tuple[int,
     passes = -(-bits // min(11, max(4, bits_below(count))))  # a histogram should not outgrow the keys
     digit = -(-bits // passes)
     mask = (1 << digit) - 1
-    starts = np.empty(1 << digit, np.int64)
-    for _ in range(passes):
+    # Each pass counts the next one's digits as it goes.
+    counts = np.zeros((2, 1 << digit), np.int64)
+    starts, upcoming = np.int64(counts.ctypes.data), np.int64(counts.ctypes.data) + (8 << digit)
+    for i in range(count):
+        _next(starts, (simd.read(keys, i, np.int64) >> shift) & mask)
+    for done in range(1, passes + 1):
+        start, following = 0, min(shift + digit, 63)
         for value in range(mask + 1):
-            starts[value] = 0
-        for i in range(count):
-            starts[np.uint64((simd.read(keys, i, np.int64) >> shift) & mask)] += 1
-        start = 0
-        for value in range(mask + 1):
-            starts[value], start = start, start + starts[value]
+            size = simd.read(starts, value, np.int64)
+            simd.write(starts, value, start)
+            simd.write(upcoming, value, 0)
+            start += size
         for i in range(count):
             key = simd.read(keys, i, np.int64)
-            slot = np.uint64((key >> shift) & mask)
-            simd.write(spare, starts[slot], key)
-            starts[slot] += 1
-        keys, spare, shift = spare, keys, min(shift + digit, 63)
+            simd.write(spare, _next(starts, (key >> shift) & mask), key)
+            if done < passes:
+                _next(upcoming, (key >> following) & mask)
+        keys, spare, starts, upcoming, shift = spare, keys, upcoming, starts, following
+    counts[0, 0] = 0  # only addresses point into it, which would not keep it alive
     return keys, spare
+
+
+@simd.inline
+def _next(counters: int, index: int) -> int:
+    value = simd.read(counters, index, np.int64)
+    simd.write(counters, index, value + 1)
+    return value

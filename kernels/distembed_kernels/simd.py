@@ -177,7 +177,7 @@ def _mask(builder: Any, count: Any, lanes: int) -> Any:
 
 @intrinsic(prefer_literal=True)
 def load(_: Any, address: Any, index: Any, stop: Any, lanes: Any) -> Any:
-    """The float32 items from `index`; lanes at or past item `stop` are zero and their memory is not touched."""
+    """The float32 items from `index`; lanes at or past item `stop` are zero, and touch no memory."""
     kind = Vector(lanes.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -300,3 +300,10 @@ def prefetch_span(address: int, size: int) -> None:
     while line < address + size:
         prefetch(line)
         line += 64
+
+
+@inline
+def prefetch_lines(address: int, size: int) -> None:
+    """For a constant `size`, whose loop unrolls. It misses the last line of a span that starts mid-line."""
+    for offset in range(0, size, 64):
+        prefetch(address + offset)

@@ -43,7 +43,8 @@ def wrapped(group, how):
             model.compile(backend="aot_eager")
         if how == "checkpointed":
             model.forward = lambda batch: checkpoint(Model.forward, model, batch, use_reentrant=False)
-        runner = nn.parallel.DistributedDataParallel(model, process_group=group)
+        options = {how: True} if how in ("find_unused_parameters", "static_graph") else {}
+        runner = nn.parallel.DistributedDataParallel(model, process_group=group, **options)
     optimizers = torch.optim.Adagrad(model.parameters(), 0.1), de.optim.Adagrad(runner, 0.1)
     plain_optimizer = torch.optim.Adagrad(plain.parameters(), 0.1)
     for step in range(3):
@@ -57,7 +58,9 @@ def wrapped(group, how):
     torch.testing.assert_close(de.full_state_dict(runner), dict(plain.state_dict()))
 
 
-@pytest.mark.parametrize("how", ["ddp", "fsdp", "compiled", "checkpointed"])
+@pytest.mark.parametrize(
+    "how", ["ddp", "find_unused_parameters", "static_graph", "fsdp", "compiled", "checkpointed"]
+)
 def test_the_dense_part_wrapped(ranks, how):
     ranks(2, wrapped, how)
 

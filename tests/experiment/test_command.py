@@ -15,7 +15,7 @@ from torch.distributed.run import parse_args
 
 from distembed.experiment.cli import main
 from distembed.experiment.config import load_config, split_arguments
-from distembed.experiment.job import _unused_part
+from distembed.modules.world import _unused_part
 from tests.experiment.runs import SMALL, assert_same_run, finish, free_port, python, summary, train
 
 LAUNCH = Path(__file__).parents[2] / "launch"
@@ -68,7 +68,12 @@ def test_each_run_without_an_output_gets_a_fresh_folder():
         ("resume=gone", "expected true, false or a run folder"),
         ("model.name=dlmr", "expected dlrm, dcn"),
         ("model.name=gone:Model", "cannot import gone"),
-        ("model.options.depth=3", "model.options"),
+        ("model.options.depth=3", "model.options would be ignored"),
+        ("model.cross_rank=8", "model.cross_rank would be ignored, since model.name is dlrm"),
+        ("model.name=own.py:Model model.top=[8]", "model.top would be ignored"),
+        ("data.generated.dense=0 model.bottom=[8]", "model.bottom would be ignored"),
+        ("model.top=[1e15]", "does not fit in memory"),
+        ("model.name=dcn model.cross_rank=1e18", "model.cross_rank=1000000000000000000"),
         ("optimizer.tables.name=adagard", "did you mean Adagrad?"),
         ("optimizer.dense.options.nesterov=true", "optimizer.dense.options"),
         ("optimizer.tables.options.nesterov=true", "optimizer.tables.options"),

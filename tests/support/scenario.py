@@ -138,7 +138,7 @@ class Draw:
 
 
 def loss_of(outputs, rank):
-    """Linear, with exact coefficients of one sign: no gradient cancels to noise that Adam would then amplify."""
+    """Linear, with exact coefficients of one sign: no gradient cancels to noise for Adam to amplify."""
     total = 0
     for position, output in enumerate(outputs):
         coefficients = (torch.arange(output.numel(), device=output.device) * 7 + position + rank) % 8 + 1

@@ -8,7 +8,8 @@ from distembed_kernels.segments import describe
 
 
 @define(
-    "initialise(Tensor(a!) out, int key, int first_row, Tensor? rows, int first_column, float low, float high) -> ()",
+    "initialise(Tensor(a!) out, int key, int first_row, Tensor? rows, int first_column,"
+    " float low, float high) -> ()",
     lambda *arguments: None,
 )
 def initialise(

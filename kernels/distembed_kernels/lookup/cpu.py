@@ -22,23 +22,23 @@ from distembed_kernels.cpu_bags import (
     item_bytes,
     within,
 )
+from distembed_kernels.memory import floats
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
 
 _TASK_BAGS = 256
 _BLOCK = 1024  # longer bags are summed block by block, or float32 would lose their last ids
 
 
-def _tile(lanes: int) -> Any:
-    ahead = (
-        12 if lanes > 64 else 20 if lanes > 16 else 32
-    )  # ids; about as many cache lines as a core can await
+def _tile(lanes: int, plain: bool) -> Any:
+    """A `plain` tile takes unweighted float32 rows that start on cache lines, in fewer instructions."""
+    ahead = 20 if lanes > 64 or not plain else 32  # ids
 
     @simd.helper
     def pool(
         bags: tuple[Index, Index, int], table: tuple[int, ...], task: tuple[int, ...], column: int
     ) -> int:
-        ids, offsets, weights = bags
-        base, rows, width, code = table
+        ids, offsets, weights = bags[0], bags[1], 0 if plain else bags[2]
+        base, rows, width, code = table[ADDRESS], table[ROWS], table[WIDTH], 0 if plain else table[CODE]
         first, last, out, stride, mean = task
         row_bytes, tile_bytes = width * item_bytes(code), lanes * item_bytes(code)
         base += column * item_bytes(code)
@@ -46,15 +46,17 @@ def _tile(lanes: int) -> Any:
         for bag in range(first, last):
             start, stop, bad = bounds(ids, offsets, bag)
             faults += bad
-            simd.prefetch_span(out + 4 * (4 * stride + column), 4 * lanes)
+            simd.prefetch_lines(out + 4 * (ahead // 4 * stride + column), 4 * lanes)
             total = simd.zeros(lanes)
             position = start
             while True:
                 block_stop = min(position + _BLOCK, stop)
                 while position < block_stop:
-                    simd.prefetch_span(
-                        base + at(ids, min(position + ahead, ids[1] - 1)) * row_bytes, tile_bytes
-                    )
+                    later = base + at(ids, min(position + ahead, ids[1] - 1)) * row_bytes
+                    if plain:
+                        simd.prefetch_lines(later, tile_bytes)
+                    elif column == 0:  # the later tiles of a small task then find their part in cache
+                        simd.prefetch_span(later, row_bytes)
                     row = at(ids, position)
                     if within(row, rows):
                         weight = simd.read(weights, position, np.float32) if weights else np.float32(1)
@@ -77,29 +79,27 @@ def _tile(lanes: int) -> Any:
     return pool
 
 
-_pool128, _pool64, _pool32, _pool16, _pool8, _pool4, _pool1 = map(_tile, (128, 64, 32, 16, 8, 4, 1))
+def _tiles(plain: bool, *sizes: int) -> Any:
+    """Pools a task's columns from `column` on, in the widest tiles that fit."""
+    lanes, tile = sizes[0], _tile(sizes[0], plain)
+    narrower = _tiles(plain, *sizes[1:]) if sizes[1:] else simd.helper(lambda bags, table, task, column: 0)
+
+    @simd.helper
+    def pool(
+        bags: tuple[Index, Index, int], table: tuple[int, ...], task: tuple[int, ...], column: int
+    ) -> int:
+        faults = 0  # every tile finds the same ones
+        while column + lanes <= table[WIDTH]:
+            faults = tile(bags, table, task, column)
+            column += lanes
+        if table[WIDTH] - column > lanes // 2 and table[WIDTH] >= lanes:  # one overlapping tile beats several
+            return tile(bags, table, task, table[WIDTH] - lanes)
+        return narrower(bags, table, task, column) if column < table[WIDTH] else faults
+
+    return pool
 
 
-@simd.helper
-def _pool(bags: tuple[Index, Index, int], table: tuple[int, ...], task: tuple[int, ...]) -> int:
-    column = faults = 0
-    while column < table[WIDTH]:
-        left = table[WIDTH] - column
-        if left >= 128:
-            faults, column = _pool128(bags, table, task, column), column + 128
-        elif left >= 64:
-            faults, column = _pool64(bags, table, task, column), column + 64
-        elif left >= 32:
-            faults, column = _pool32(bags, table, task, column), column + 32
-        elif left >= 16:
-            faults, column = _pool16(bags, table, task, column), column + 16
-        elif left >= 8:
-            faults, column = _pool8(bags, table, task, column), column + 8
-        elif left >= 4:
-            faults, column = _pool4(bags, table, task, column), column + 4
-        else:
-            faults, column = _pool1(bags, table, task, column), column + 1
-    return faults
+_pool_plain, _pool_any = _tiles(True, 128, 64, 32, 16), _tiles(False, 64, 32, 16, 8, 4, 1)
 
 
 @simd.jit
@@ -116,11 +116,13 @@ def _lookup(
             segments[s, STRIDE],
         )
         table = tables[t, ADDRESS], tables[t, ROWS], tables[t, WIDTH], tables[t, CODE]
-        for bag in range(0, count, _TASK_BAGS):
+        plain = not bags[2] and table[CODE] == simd.FLOAT32 and (table[ADDRESS] | 4 * table[WIDTH]) % 64 == 0
+        task_bags = _TASK_BAGS if plain else _TASK_BAGS // 16
+        for bag in range(0, count, task_bags):
             if number == mine:
                 target = out + 4 * (segments[s, START] + bag * stride)
-                task = first + bag, first + min(bag + _TASK_BAGS, count), target, stride, segments[s, MEAN]
-                faults += _pool(bags, table, task)
+                task = first + bag, first + min(bag + task_bags, count), target, stride, segments[s, MEAN]
+                faults += _pool_plain(bags, table, task, 0) if plain else _pool_any(bags, table, task, 0)
                 mine = simd.next_task(queue)
             number += 1
     return faults
@@ -135,8 +137,8 @@ def lookup(
     size: int,
 ) -> tuple[Tensor, Tensor]:
     described = checked_tables(tables, offsets, segments, size)
-    out = ids.new_empty(size, dtype=torch.float32)
+    out = floats(size, ids.device)
     bags = index_of(ids), index_of(offsets), address_of(weights)
     workers = threads.count(15 * ids.numel() + size / 4)
     faults = threads.run(_lookup, workers, described, bags, segments.numpy(), out.data_ptr())
-    return out, ids.new_full((1,), faults, dtype=torch.int64)
+    return out, torch.from_numpy(np.array([faults]))

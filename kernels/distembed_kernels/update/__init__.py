@@ -41,7 +41,8 @@ def update(
 
     A row cut by columns needs sums over columns held elsewhere. The caller then passes every row as a bag of
     its own, and `sums`. With `measure` 1 the op changes no row and writes this shard's part of `GRAD_SUM` and
-    `WEIGHT_SUM`; with 2 it reads those and writes its part of `STEP_SUM`; with 0 it reads them and updates.
+    `WEIGHT_SUM`, as far as the rule uses them;
+    with 2 it reads those and writes its part of `STEP_SUM`; with 0 it reads them and updates.
     """
     check_bags(ids, offsets, weights)
     check_floats("grad", grad, ids.device)

@@ -31,6 +31,15 @@ def _trust(eta: Any, w2: Any, step2: Any, decay: Any) -> Any:
 
 
 @simd.inline
+def row_factor(h: Any, row_second: int, g2: Any, width: int, keep: bool) -> Any:
+    """What scales a row's step under its one second moment, which `g2` feeds."""
+    mean = h.keep2 * simd.read(row_second, 0, np.float32) + h.take2 * g2 / np.float32(width)
+    if keep:
+        simd.write(row_second, 0, mean)
+    return _ONE / (np.sqrt(mean * h.unbias2 + h.floor2) + h.eps)
+
+
+@simd.inline
 def step_row(
     rule: int, h: Any, row: tuple[int, ...], width: int, full_width: int, sums: int, measure: int
 ) -> None:
@@ -52,10 +61,7 @@ def step_row(
     if measure == 1:
         return
     if row_second:
-        mean = h.keep2 * simd.read(row_second, 0, np.float32) + h.take2 * g2 / np.float32(full_width)
-        factor = _ONE / (np.sqrt(mean * h.unbias2 + h.floor2) + h.eps)
-        if not measure:
-            simd.write(row_second, 0, mean)
+        factor = row_factor(h, row_second, g2, full_width, not measure)
     if rule == rules.LARS:
         _blend(g, _ONE, w, decay, width)
         take1, lr, decay = lr * _trust(h.eta, w2, g2, decay), _ONE, _ZERO

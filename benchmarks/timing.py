@@ -1,0 +1,55 @@
+"""The method that the benchmarks share: contestants take turns on a fresh input, and warm-ups are dropped."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+WARM_UPS = 3
+# One thread's CPU time is steadier than the wall clock on a busy machine, but it misses other threads' work.
+CLOCK = time.thread_time if os.environ.get("BENCHMARK_CPU_TIME") else time.perf_counter
+
+
+def race(
+    contestants: Sequence[Callable[[Any], object]],
+    draw: Callable[[], Any],
+    rounds: int,
+    line_up: Callable[[], object] = lambda: None,
+) -> list[list[float]]:
+    """Each contestant's seconds per round. The order rotates, so nobody always finds the input in cache."""
+    times: list[list[float]] = [[] for _ in contestants]
+    for number in range(WARM_UPS + rounds):
+        drawn = draw()
+        for turn in range(len(contestants)):
+            who = (number + turn) % len(contestants)
+            line_up()
+            start = CLOCK()
+            contestants[who](drawn)
+            times[who].append(CLOCK() - start)
+    return [each[WARM_UPS:] for each in times]
+
+
+def milliseconds(times: Sequence[float]) -> str:
+    median = statistics.median(times) * 1e3
+    return f"{median:.0f} ms" if median >= 100 else f"{median:.3g} ms"
+
+
+def quartiles(above: Sequence[float], below: Sequence[float]) -> list[float]:
+    return statistics.quantiles(a / b for a, b in zip(above, below, strict=True))
+
+
+def ratio(above: Sequence[float], below: Sequence[float]) -> str:
+    """The median of the rounds' ratios, with its quartiles."""
+    low, middle, high = quartiles(above, below)
+    return f"{middle:.2f}× ({low:.2f}–{high:.2f})"
+
+
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)

@@ -1,0 +1,172 @@
+"""Forward and step on the CPU, beside FBGEMM, plain torch and this machine's limit for the same row reads."""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    ComputeDevice,
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from timing import heading, milliseconds, quartiles, race, ratio, row
+from torch import Tensor, nn
+from workloads import LR, OTHERS, STANDARD, Ours, Workload, output_gradient
+
+import distembed as de
+from distembed_kernels import simd, threads
+
+
+class Fbgemm:
+    def __init__(self, workload: Workload, weights: list[Tensor]) -> None:
+        specs = [(rows, workload.width, EmbeddingLocation.HOST, ComputeDevice.CPU) for rows in workload.rows]
+        self.model = SplitTableBatchedEmbeddingBagsCodegen(
+            specs, optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=LR, device="cpu"
+        )
+        for table, values in zip(self.model.split_embedding_weights(), weights, strict=True):
+            table.copy_(values)
+        self.grad = output_gradient(workload)
+
+    def lookup(self, drawn: Any) -> Tensor:
+        return self.model(drawn[0], drawn[2])
+
+    def step(self, drawn: Any) -> None:
+        self.lookup(drawn).backward(self.grad)
+
+
+class Torch:
+    """`nn.EmbeddingBag` with sparse gradients and torch's Adagrad, which has no row-wise form."""
+
+    def __init__(self, workload: Workload, weights: list[Tensor]) -> None:
+        bags = (
+            nn.EmbeddingBag.from_pretrained(each, freeze=False, mode="sum", sparse=True) for each in weights
+        )
+        self.model, self.batch, self.grad = nn.ModuleList(bags), workload.batch, output_gradient(workload)
+        self.optimizer = torch.optim.Adagrad(self.model.parameters(), lr=LR)
+
+    def lookup(self, drawn: Any) -> Tensor:
+        ids, _, offsets = drawn
+        parts = ids.split(offsets[:: self.batch].diff().tolist()), offsets[:-1].split(self.batch)
+        return torch.cat(
+            [bag(mine, starts - starts[0]) for bag, mine, starts in zip(self.model, *parts, strict=True)], 1
+        )
+
+    def step(self, drawn: Any) -> None:
+        self.lookup(drawn).backward(self.grad)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+@simd.jit
+def _read_rows(
+    queue: np.ndarray, bases: np.ndarray, edges: np.ndarray, ids: np.ndarray, size: int, parts: int
+) -> int:
+    """Touches each cache line of each row once, and writes nothing."""
+    total = 0
+    while True:
+        table, part = divmod(simd.next_task(queue), parts)
+        if table >= len(bases):
+            return total
+        start, count = edges[table], edges[table + 1] - edges[table]
+        stop = start + count * (part + 1) // parts
+        for position in range(start + count * part // parts, stop):
+            simd.prefetch_span(bases[table] + ids[min(position + 24, stop - 1)] * size, size)
+            for byte in range(0, size, 64):
+                total += simd.read(bases[table] + ids[position] * size, byte, np.uint8)
+
+
+class Limit:
+    def __init__(self, workload: Workload) -> None:
+        self.workload, self.tables = workload, Ours(workload).model.embedding_bags.values()
+        self.bases = np.array(
+            [each.table.shards[0].storage.parts["weight"].data_ptr() for each in self.tables]
+        )
+
+    def lookup(self, drawn: Any) -> None:
+        edges, count = drawn[2].numpy()[:: self.workload.batch].copy(), torch.get_num_threads()
+        threads.run(_read_rows, count, self.bases, edges, drawn[0].numpy(), 4 * self.workload.width, count)
+
+
+class OursOnOffsets(Ours):
+    """Takes the same two tensors as the peers."""
+
+    def lookup(self, drawn: Any) -> Tensor:
+        return super().lookup(de.KeyedJaggedTensor(self.keys, drawn[0], offsets=drawn[2]))
+
+
+def measure(name: str, workload: Workload, options: argparse.Namespace) -> list[dict[str, Any]]:
+    ours = OursOnOffsets(workload)
+    weights = ours.weights()
+    peer, plain, limit = Fbgemm(workload, weights), Torch(workload, weights), Limit(workload)
+    drawn = workload.draw()
+    with torch.no_grad():
+        for other in (peer, plain):
+            torch.testing.assert_close(ours.lookup(drawn), other.lookup(drawn), atol=1e-4, rtol=1e-4)
+    for each in (ours, peer):
+        each.step(drawn)
+    torch.testing.assert_close(ours.lookup(drawn), peer.lookup(drawn), atol=1e-3, rtol=2e-2)
+
+    results = []
+    for count in options.threads:
+        torch.set_num_threads(count)
+        with torch.no_grad():
+            forward = race(
+                [each.lookup for each in (ours, peer, plain, limit)], workload.draw, options.rounds
+            )
+        step = race([ours.step, peer.step], workload.draw, options.rounds)
+        plain_step = race([plain.step, ours.step], workload.draw, 3)
+        share = f"{quartiles(forward[3], forward[0])[1]:.0%}"
+        forward_cells = (
+            milliseconds(forward[0]),
+            ratio(forward[1], forward[0]),
+            f"{quartiles(forward[2], forward[0])[1]:.1f}×",
+        )
+        step_cells = milliseconds(step[0]), ratio(step[1], step[0]), f"{quartiles(*plain_step)[1]:.0f}×"
+        row(name, count, *forward_cells, share, *step_cells)
+        figures = {"forward": quartiles(forward[1], forward[0]), "step": quartiles(step[1], step[0])}
+        results.append({"workload": name, "threads": count, **figures})
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"of {list(STANDARD | OTHERS)}; default: all")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--json", type=Path, help="where to keep the ratios to FBGEMM, for chart.py")
+    options = parser.parse_args()
+    torch.sparse.check_sparse_tensor_invariants.disable()
+    heading(
+        "Workload",
+        "Threads",
+        "Forward",
+        "vs FBGEMM",
+        "vs torch",
+        "Of read limit",
+        "Step",
+        "vs FBGEMM",
+        "vs torch",
+    )
+    workloads = STANDARD | OTHERS
+    results = [
+        each for name in options.names or workloads for each in measure(name, workloads[name], options)
+    ]
+    for count in options.threads:
+        if chosen := [each for each in results if each["threads"] == count and each["workload"] in STANDARD]:
+            means = [
+                statistics.geometric_mean(each[part][1] for each in chosen) for part in ("forward", "step")
+            ]
+            print(
+                f"\nStandard workloads' geometric mean on {count}: forward {means[0]:.2f}×, step {means[1]:.2f}×"
+            )
+    if options.json:
+        options.json.write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

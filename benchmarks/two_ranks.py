@@ -1,0 +1,150 @@
+"""Two gloo ranks of one thread each, beside TorchRec's fused kernel; then int32 and variable batches.
+
+Run it with `torchrun --nproc-per-node 2 --master-addr 127.0.0.1`.
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torchrec
+from timing import heading, milliseconds, race, ratio, row
+from torch import Tensor
+from torchrec.distributed import DistributedModelParallel, sharding_plan
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.types import ShardingPlan
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+from workloads import LR, STANDARD, Ours, Workload, output_gradient
+
+import distembed as de
+
+ROUNDS = 20
+
+
+class TorchRec:
+    def __init__(self, workload: Workload, kind: str, weights: dict[str, Tensor]) -> None:
+        model = torchrec.EmbeddingBagCollection(workload.configs(torchrec), device=torch.device("meta"))
+        apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, model.parameters(), {"lr": LR})
+        places = {
+            key: sharding_plan.row_wise() if kind == "row_wise" else sharding_plan.table_wise(number % 2)
+            for number, key in enumerate(workload.keys)
+        }
+        sharder = EmbeddingBagCollectionSharder()
+        plan = sharding_plan.construct_module_sharding_plan(model, places, sharder, 2, 2, "cpu")
+        assert {table.compute_kernel for table in plan.values()} == {"fused"}
+        self.model = DistributedModelParallel(
+            model, None, torch.device("cpu"), ShardingPlan({"": plan}), [sharder]
+        )
+        for key, table in self.model.state_dict().items():
+            for shard in table.local_shards():
+                shard.tensor.copy_(weights[key][shard.metadata.shard_offsets[0] :][: len(shard.tensor)])
+        self.keys, self.grad = workload.keys, output_gradient(workload)
+
+    def lookup(self, drawn: Any) -> Tensor:
+        return self.model(torchrec.KeyedJaggedTensor(self.keys, drawn[0], lengths=drawn[1])).values()
+
+    def step(self, drawn: Any) -> None:
+        self.lookup(drawn).backward(self.grad)
+
+
+def ours_on(workload: Workload, kind: str, **options: Any) -> Ours:
+    grids = {
+        key: kind if kind == "row_wise" else de.Grid([], [], [[n % 2]]) for n, key in enumerate(workload.keys)
+    }
+    return Ours(workload, {"sharding": grids, "strategy": dict.fromkeys(grids, "direct")}, **options)
+
+
+def together(contestants: list[Callable[[Any], object]], draw: Callable[[], Any]) -> list[list[float]]:
+    """A round takes as long as its slower rank."""
+    times = torch.tensor(race(contestants, draw, ROUNDS, dist.barrier))
+    dist.all_reduce(times, dist.ReduceOp.MAX)
+    return times.tolist()
+
+
+def beside_torchrec() -> None:
+    heading("Workload", "Placement", "Forward", "vs TorchRec", "Step", "vs TorchRec")
+    for name in ("uniform", "zipf", "wide", "one-hot"):
+        for kind in ("table_wise", "row_wise"):
+            workload = STANDARD[name]
+            ours = ours_on(workload, kind)
+            peer, drawn = TorchRec(workload, kind, de.full_state_dict(ours.model)), workload.draw()
+            with torch.no_grad():
+                batch = torchrec.KeyedJaggedTensor(workload.keys, drawn[0], lengths=drawn[1])
+                # By key: TorchRec orders its columns by rank.
+                torch.testing.assert_close(ours.model(batch).to_dict(), peer.model(batch).to_dict())
+                forward = together([ours.lookup, peer.lookup], workload.draw)
+            step = together([ours.step, peer.step], workload.draw)
+            row(
+                name,
+                kind,
+                milliseconds(forward[0]),
+                ratio(*forward[::-1]),
+                milliseconds(step[0]),
+                ratio(*step[::-1]),
+            )
+
+
+def narrow_ids() -> None:
+    heading("zipf, row-wise", "Id bytes sent per step", "Step")
+    workload, dtypes = STANDARD["zipf"], (torch.int64, torch.int32)
+    models = [ours_on(workload, "row_wise", index_dtype=dtype) for dtype in dtypes]
+    drawn = workload.draw()
+    torch.testing.assert_close(*(each.lookup(drawn) for each in models), atol=0, rtol=0)
+    sent = [each.model.stats()["id_bytes_sent"] for each in models]
+    for dtype, count, times in zip(
+        dtypes, sent, together([each.step for each in models], workload.draw), strict=True
+    ):
+        row(dtype, f"{count:,}", milliseconds(times))
+
+
+def variable_batch() -> None:
+    heading("20-id bags that repeat 8 times", "Expanded step", "Variable-batch step", "Speed-up")
+    for name, kind in (("zipf", "table_wise"), ("zipf", "row_wise"), ("uniform", "table_wise")):
+        full = replace(STANDARD[name], batch=8192)
+        distinct, keys = replace(full, batch=full.batch // 8), full.keys
+
+        def draw(full: Workload = full, distinct: Workload = distinct, keys: list[str] = keys) -> list[Any]:
+            ids, lengths, _ = distinct.draw()
+            inverse = torch.stack([torch.randperm(full.batch) // 8 for _ in keys])
+            expanded = (
+                ids.view(len(keys), distinct.batch, -1).take_along_dim(inverse[:, :, None], 1).flatten()
+            )
+            variable = {
+                "stride_per_key_per_rank": [[distinct.batch]] * len(keys),
+                "inverse_indices": (keys, inverse),
+            }
+            return [
+                de.KeyedJaggedTensor(keys, expanded, lengths=lengths.repeat(8)),
+                de.KeyedJaggedTensor(keys, ids, lengths=lengths, **variable),
+            ]
+
+        models = ours_on(full, kind), ours_on(full, kind)
+        torch.testing.assert_close(
+            *(model.lookup(batch) for model, batch in zip(models, draw(), strict=True))
+        )
+        times = together(
+            [lambda drawn, i=i, model=model: model.step(drawn[i]) for i, model in enumerate(models)], draw
+        )
+        row(f"{name}, {kind}, batch {full.batch}", *map(milliseconds, times), ratio(*times))
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    with (
+        open(os.devnull, "w") as nowhere,
+        contextlib.redirect_stdout(nowhere if dist.get_rank() else sys.stdout),
+    ):
+        for part in (beside_torchrec, narrow_ids, variable_batch):
+            if part.__name__ in (sys.argv[1:] or [part.__name__]):
+                part()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""The tables and batches that the training benchmarks run."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import distembed as de
+
+LR = 0.05
+MLPERF_ROWS = (
+    *(40000000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 40000000, 3067956, 405282, 10),
+    *(2209, 11938, 155, 4, 976, 14, 40000000, 40000000, 40000000, 590152, 12973, 108, 36),
+)
+MLPERF_IDS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
+random = np.random.default_rng(int(os.environ.get("RANK", 0)))
+
+
+@cache
+def _zipf(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    odds = (np.arange(1.0, rows + 1) ** -1.05).cumsum()
+    return odds / odds[-1], np.random.default_rng(0).permutation(rows)
+
+
+def zipf(rows: int, count: int) -> np.ndarray:
+    """Zipf(1.05) ids, scattered over the rows."""
+    odds, places = _zipf(rows)
+    return places[odds.searchsorted(random.random(count))]
+
+
+def uniform(rows: int, count: int) -> np.ndarray:
+    return random.integers(rows, size=count)
+
+
+def same(rows: int, count: int) -> np.ndarray:
+    return np.full(count, random.integers(rows))
+
+
+@dataclass(frozen=True)
+class Workload:
+    rows: tuple[int, ...]
+    width: int
+    bag: tuple[int, ...]  # ids per bag, by table
+    ids: Callable[[int, int], np.ndarray] = zipf
+    batch: int = 2048
+    uneven: bool = False  # bag lengths are geometric around `bag`
+
+    @property
+    def keys(self) -> list[str]:
+        return [f"t{number}" for number in range(len(self.rows))]
+
+    def draw(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Int64 ids, lengths and offsets."""
+        lengths = np.array(self.bag).repeat(self.batch)
+        if self.uneven:
+            lengths = random.geometric(1 / (lengths + 1)) - 1
+        counts = lengths.reshape(len(self.rows), -1).sum(1)
+        ids = np.concatenate([self.ids(*each) for each in zip(self.rows, counts, strict=True)])
+        return (
+            torch.from_numpy(ids),
+            torch.from_numpy(lengths),
+            torch.from_numpy(np.append(0, lengths.cumsum())),
+        )
+
+    def configs(self, library: Any = de) -> list[Any]:
+        return [
+            library.EmbeddingBagConfig(rows, self.width, key, feature_names=[key])
+            for rows, key in zip(self.rows, self.keys, strict=True)
+        ]
+
+
+class Ours:
+    """The public module, with its checks on and a new `KeyedJaggedTensor` for every call."""
+
+    def __init__(self, workload: Workload, planning: dict[str, Any] | None = None, **options: Any) -> None:
+        model = de.EmbeddingBagCollection(workload.configs(), device="meta", seed=0)
+        self.model = de.shard(model, planning and de.plan(model, **planning), device="cpu", **options)
+        self.optimizer, self.keys = de.optim.RowWiseAdagrad(self.model, lr=LR), workload.keys
+        self.grad = output_gradient(workload)
+
+    def lookup(self, drawn: Any) -> Tensor:
+        batch = (
+            de.KeyedJaggedTensor(self.keys, drawn[0], lengths=drawn[1]) if isinstance(drawn, tuple) else drawn
+        )
+        return self.model(batch).values()
+
+    def step(self, drawn: Any) -> None:
+        self.lookup(drawn).backward(self.grad)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def weights(self) -> list[Tensor]:
+        return list(de.full_state_dict(self.model).values())
+
+
+@cache
+def output_gradient(workload: Workload) -> Tensor:
+    return torch.randn(workload.batch, len(workload.rows) * workload.width, generator=torch.Generator())
+
+
+def alike(tables: int, rows: int, width: int, bag: int, **more: Any) -> Workload:
+    return Workload((rows,) * tables, width, (bag,) * tables, **more)
+
+
+STANDARD = {
+    "uniform": alike(8, 500_000, 64, 20, ids=uniform),
+    "zipf": alike(8, 500_000, 64, 20),
+    "wide": alike(8, 250_000, 128, 20),
+    "one-hot": alike(26, 200_000, 16, 1),
+    "mlperf": Workload(tuple(min(rows, 10**6) for rows in MLPERF_ROWS), 128, MLPERF_IDS),
+}
+OTHERS = {
+    "uneven bags, width 100": alike(8, 300_000, 100, 15, uneven=True),
+    "one table, width 256": alike(1, 1_000_000, 256, 40),
+    "200 tables, width 32": alike(200, 20_000, 32, 4, batch=512, uneven=True),
+    "width 8": alike(16, 1_000_000, 8, 10, ids=uniform),
+    "one bag of 1M ids": alike(1, 1_000_000, 64, 10**6, ids=uniform, batch=1),
+    "one id throughout": alike(8, 500_000, 64, 20, ids=same),
+}

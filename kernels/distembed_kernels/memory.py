@@ -1,0 +1,25 @@
+"""Allocation of large tensors."""
+
+import ctypes
+import mmap
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 * 2**20
+_madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
+
+
+def allocate(shape: tuple[int, ...] | int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An uninitialised tensor, on huge pages where Linux has them: a table's random reads then rarely miss
+    the TLB, and a fresh buffer takes one page fault in place of 512."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if _madvise and type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
+        skipped = -tensor.data_ptr() % _HUGE_PAGE
+        start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), tensor.nbytes - skipped
+        _madvise(start, ctypes.c_size_t(size - size % _HUGE_PAGE), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def floats(count: int, device: torch.device) -> Tensor:
+    return allocate(count, torch.float32, device)
