@@ -24,6 +24,11 @@ class _Commands(click.Group):
             return super().invoke(context)
         except BrokenPipeError:
             raise  # click ends quietly, as `distembed predict ... | head` expects
+        except click.NoSuchOption as error:
+            if context.invoked_subcommand not in ("train", "plan", "export"):
+                raise
+            advice = "Settings are written key=value, without dashes."
+            raise click.UsageError(f"{error.format_message()} {advice}", error.ctx) from None
         except USER_ERRORS as error:
             raise click.ClickException(one_line(error)) from error
 

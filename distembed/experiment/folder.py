@@ -24,6 +24,7 @@ _CONTENTS = (
     "summary.json",
     "checkpoints",
     "encoder",
+    "model.pt2",
 )
 
 
@@ -86,6 +87,11 @@ class RunFolder:
     def summary(self) -> Path:
         return self.path / "summary.json"
 
+    @property
+    def model(self) -> Path:
+        """What `distembed export` made of the best checkpoint."""
+        return self.path / "model.pt2"
+
     def check_unused(self) -> None:
         if self.is_run:
             raise ConfigError(
@@ -111,6 +117,8 @@ class RunFolder:
     def keep_only(self, steps: Container[int], best: int) -> None:
         """Call it with no save under way: it also removes what killed saves left."""
         self.summary.unlink(missing_ok=True)  # of an earlier, shorter run
+        if (before := self._record().get("best_step", best)) != best and self.model.exists():
+            self.model.replace(self.model.with_stem(f"model-step-{before}"))
         self._update(best_step=best)
         for leftover in (self.path / "checkpoints").glob(".*step-*"):
             shutil.rmtree(leftover)

@@ -15,6 +15,11 @@ import torch
 from distembed.experiment.errors import USER_ERRORS, one_line
 
 
+def check_nproc(nproc: int | None) -> None:
+    if nproc is not None and "TORCHELASTIC_RUN_ID" in os.environ:
+        raise click.ClickException("torchrun has started the ranks already; drop --nproc")
+
+
 def launch(processes: int, function: Callable[..., object], *arguments: Any) -> None:
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError

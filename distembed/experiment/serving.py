@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from distembed.experiment.data import Encoder
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.feeding import logits_of
+from distembed.experiment.folder import RunFolder
 from distembed.inference import exporting
 from distembed.jagged import KeyedJaggedTensor
 
-MODEL = "model.pt2"
 _ENCODER = "encoder.json"  # among the file's `extra_files`: the encoder's own files by name, in base64
 
 
@@ -53,9 +53,9 @@ class ExportedModel:
     def load(cls, path: Path) -> "ExportedModel":
         """From a run folder, or from the file itself."""
         if path.is_dir():
-            if not (path / MODEL).exists():
-                raise ConfigError(f"{path} has no {MODEL}; write it with: distembed export {path}")
-            path = path / MODEL
+            run, path = path, RunFolder(path).model
+            if not path.exists():
+                raise ConfigError(f"{run} has no {path.name}; write it with: distembed export {run}")
         extra_files = _extra_files(path)
         version = json.loads(extra_files[exporting.RECORD])["version"]
         if version != exporting.VERSION:

@@ -19,7 +19,7 @@ from distembed.experiment.feeding import evaluate
 from distembed.experiment.folder import RunFolder
 from distembed.experiment.job import Job
 from distembed.experiment.reopen import open_run
-from distembed.experiment.serving import MODEL, ExportedModel, write_model
+from distembed.experiment.serving import ExportedModel, write_model
 from distembed.experiment.setup import model_for
 from distembed.inference import keep_masks
 from distembed.inference.encoded import FORMATS
@@ -48,7 +48,7 @@ def export_run(path: Path, options: ExportConfig, say: Callable[[str], None]) ->
         small = de.quantize(model, types, keep=keep, remap=options.remap, checkpoint=checkpoint)
     except ValueError as error:  # such as weights that have diverged, or an optimizer with no state
         raise ConfigError(str(error)) from error
-    write_model(small, encoder, path / MODEL, options.portable)
+    write_model(small, encoder, folder.model, options.portable)
 
     for name, table in tables.items():
         kept = int(keep[name].sum()) if name in keep else table.num_embeddings
@@ -64,7 +64,7 @@ def export_run(path: Path, options: ExportConfig, say: Callable[[str], None]) ->
             job = Job(torch.device("cpu"))
             for at, scorer in enumerate([open_run(path, job).model, ExportedModel.load(path).model]):
                 lines[at] += f", {evaluate(scorer, data.batches('test', _BATCH), job)}"
-    say("\n".join([*lines, f"wrote {path / MODEL}: {_size((path / MODEL).stat().st_size)}"]))
+    say("\n".join([*lines, f"wrote {folder.model}: {_size(folder.model.stat().st_size)}"]))
 
 
 def _data_type(table: TableConfig, options: ExportConfig) -> DataType:

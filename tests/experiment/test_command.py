@@ -61,6 +61,8 @@ def test_each_run_without_an_output_gets_a_fresh_folder():
     [
         ("train.epoch=1", "did you mean train.epochs?"),
         ("gone.yaml", "gone.yaml does not exist"),
+        ("clicks.csv", "write data.path=clicks.csv"),
+        ("data.sparse=[a, b]", "put the whole key=value in quotes"),
         ("movielense", "did you mean movielens?"),
         ("movielens", "data.path"),
         ("data.path=gone.csv data.label=y", "gone.csv"),
@@ -90,6 +92,11 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(arguments, message):
     (line,) = (line for line in result.stderr.splitlines() if not line.startswith("data: "))
     assert result.exit_code == 1 and line.startswith("Error: ") and message in line
     assert os.listdir() == []
+
+
+def test_a_setting_written_as_an_option_is_explained():
+    result = CliRunner().invoke(main, ["train", "--data.path=clicks.csv"])
+    assert result.exit_code == 2 and "key=value, without dashes" in result.stderr
 
 
 def test_nproc_trains_as_one_process_does(small_run):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from distembed.experiment.config import Config, load_config, split_arguments, to_yaml
+from distembed.experiment.config import Config, ModelConfig, load_config, split_arguments, to_yaml
 from distembed.experiment.config.keys import all_keys
 from distembed.experiment.config.loader import presets
 from distembed.experiment.errors import ConfigError
@@ -48,7 +48,11 @@ def test_the_promised_presets_load_and_default_is_the_schema():
         ("resume=007", lambda c: c.resume, "007"),
         ("flags.int32_indices=false", lambda c: c.flags.int32_indices, False),
         ("optimizer.dense.options.eps=1e-6", lambda c: c.optimizer.dense.options, {"eps": 1e-6}),
-        ("model.options={a: [1, '2', x]}", lambda c: c.model.options, {"a": [1, "2", "x"]}),
+        (
+            "optimizer.dense.options={a: [1, '2', x]}",
+            lambda c: c.optimizer.dense.options,
+            {"a": [1, "2", "x"]},
+        ),
         ("sharding.storage.C*.cache_rows=5", lambda c: c.sharding.storage["C*"].cache_rows, 5),
     ],
 )
@@ -99,6 +103,12 @@ def test_a_config_extends_a_file_beside_it_which_extends_a_preset(tmp_path):
     config = load_config(child, ["seed=3"])
     assert (config.seed, config.model.top, config.model.embedding_dim) == (3, [7], 4)
     assert config.data.format == "movielens"
+
+
+def test_naming_another_model_drops_a_presets_layers(tmp_path):
+    assert load_config("criteo", ["model.name=own:Model"]).model == ModelConfig("own:Model")
+    model = load_config(write(tmp_path, "extends: mlperf-dcnv2\nmodel.name: dlrm\n")).model
+    assert (model.cross_rank, model.bottom) == (ModelConfig.cross_rank, [512, 256])
 
 
 def test_anchors_and_merge_keys(tmp_path):

@@ -38,6 +38,11 @@ def test_mlperf_has_the_published_sizes_and_allocates_no_table():
     assert layers == [*bottom, *cross, (1024, 3456), (1024, 1024), (512, 1024), (256, 512), (1, 256)]
 
 
+def test_a_column_may_have_the_name_of_anothers_linear_table():
+    model = build_model(ModelConfig(), {"a": 9, "a_linear": 9}, 0)
+    assert list(model.sparse.tables) == ["a", "a_linear", "a_linear_", "a_linear_linear_"]
+
+
 def inputs(keys, rows, dense):
     lengths = torch.randint(3, (len(keys) * rows,))
     values = torch.randint(9, (int(lengths.sum()),))

@@ -78,6 +78,17 @@ def test_a_folder_that_is_no_run_keeps_its_files(tmp_path, resume):
     assert contents(tmp_path) == {tmp_path / "config.yaml": b"mine"}
 
 
+def test_an_export_is_set_aside_once_it_is_not_of_the_best_step(tmp_path):
+    train(None, *SMALL, "train.max_steps=3", f"output={tmp_path}")
+    (tmp_path / "model.pt2").write_text("of step 3")
+    train(None, f"resume={tmp_path}")
+    assert (tmp_path / "model.pt2").exists()
+    assert train(None, f"resume={tmp_path}", "train.max_steps=10")["best_step"] == 10
+    assert {path.name: path.read_text() for path in tmp_path.glob("*.pt2")} == {
+        "model-step-3.pt2": "of step 3"
+    }
+
+
 def test_two_jobs_cannot_share_a_folder(tmp_path):
     with FileLock(tmp_path / ".lock"), pytest.raises(ConfigError, match="another job is training"):
         train(None, *SMALL, f"output={tmp_path}", "resume=true")

@@ -8,7 +8,7 @@ import click
 from distembed.experiment.config import load_config, split_arguments
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.job import join, pick_device
-from distembed.experiment.launcher import launch
+from distembed.experiment.launcher import check_nproc, launch
 from distembed.planning import Topology, documents
 
 _FILE = click.Path(dir_okay=False, allow_dash=True)
@@ -51,8 +51,7 @@ def command(
             raise click.UsageError(
                 "--calibrate only measures; plan afterwards with sharding.calibration=FILE"
             )
-        if nproc is not None and "TORCHELASTIC_RUN_ID" in os.environ:
-            raise click.UsageError("torchrun has started the ranks already; drop --nproc")
+        check_nproc(nproc)
         return _calibrate(calibrate) if nproc in (None, 1) else launch(nproc, _calibrate, calibrate)
     if nproc is not None:
         raise click.UsageError("--nproc is for --calibrate; to plan for N ranks give topology.world_size=N")

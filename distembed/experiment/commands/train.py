@@ -1,12 +1,10 @@
 """`distembed train`."""
 
-import os
-
 import click
 
 from distembed.experiment.config import Config, split_arguments
 from distembed.experiment.job import join
-from distembed.experiment.launcher import launch
+from distembed.experiment.launcher import check_nproc, launch
 from distembed.experiment.training.resuming import config_for, earlier_run
 
 
@@ -23,8 +21,7 @@ def command(arguments: tuple[str, ...], nproc: int | None) -> None:
       distembed train data.path=clicks.csv data.label=clicked output=run
     """
     config = config_for(*split_arguments(arguments))
-    if nproc is not None and "TORCHELASTIC_RUN_ID" in os.environ:
-        raise click.ClickException("torchrun has started the ranks already; drop --nproc")
+    check_nproc(nproc)
     if nproc is None or nproc == 1:
         _train(config)
     else:

@@ -8,10 +8,11 @@ from typing import Any, TypeVar, cast
 
 from distembed.experiment.config.keys import suggestion
 from distembed.experiment.config.reader import read_file, read_override
-from distembed.experiment.config.schema import Config
+from distembed.experiment.config.schema import Config, ModelConfig
 from distembed.experiment.errors import ConfigError
 
 T = TypeVar("T")
+_DATA_SUFFIXES = (".csv", ".tsv", ".dat", ".parquet", ".gz", ".bz2", ".zst")
 
 
 @dataclasses.dataclass
@@ -35,9 +36,11 @@ def split_arguments(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
 
 def load_config(source: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
     """`source` is a YAML file or a preset's name."""
-    return apply_overrides(
-        Config, overrides, _layers(_locate(str(source or presets()["default"]), Path()), ())
-    )
+    layers = _layers(_locate(str(source or presets()["default"]), Path()), ())
+    config = apply_overrides(Config, overrides, list(layers.values()))
+    preset = next((values for path, values in layers.items() if path in presets().values()), {})
+    _drop_unread(config.model, preset.get("model", {}))
+    return config
 
 
 def apply_overrides(schema: type[T], overrides: Sequence[str], layers: Sequence[dict[str, Any]] = ()) -> T:
@@ -65,6 +68,8 @@ def to_yaml(config: Config) -> str:
 
 def _locate(name: str, folder: Path) -> Path:
     path, known = folder / Path(name).expanduser(), presets()
+    if path.suffix.lower() in _DATA_SUFFIXES:
+        raise ConfigError(f"{name} is data, expected a config or a preset; write data.path={name}")
     if path.exists() and not path.is_dir():
         return path
     if name in known:
@@ -76,15 +81,25 @@ def _locate(name: str, folder: Path) -> Path:
     raise ConfigError(f"{name} is neither a config file nor a preset; {suggestion(name, known)}")
 
 
-def _layers(path: Path, children: tuple[Path, ...]) -> list[dict[str, Any]]:
+def _layers(path: Path, children: tuple[Path, ...]) -> dict[Path, dict[str, Any]]:
+    """Each file's values, the one that the others extend first."""
     if path.resolve() in children:
         raise ConfigError(
             f"configs extend each other in a circle: {' -> '.join(map(str, (*children, path)))}"
         )
     values = read_file(_File, path)
     if (base := values.pop("extends", None)) is None:
-        return [values]
-    return [*_layers(_locate(base, path.parent), (*children, path.resolve())), values]
+        return {path: values}
+    return _layers(_locate(base, path.parent), (*children, path.resolve())) | {path: values}
+
+
+def _drop_unread(model: ModelConfig, preset: dict[str, Any]) -> None:
+    """A preset's layers go when its model is replaced; a user's own setting is never ignored."""
+    for key in model.unread():
+        default = getattr(ModelConfig(), key)
+        if getattr(model, key) not in (default, preset.get(key, default)):
+            raise ConfigError(f"model.{key} would be ignored, since model.name is {model.name}; drop it")
+        setattr(model, key, default)
 
 
 def _check(section: Any, prefix: str) -> None:

@@ -92,6 +92,8 @@ class _Reader:
                 cause = "found a tab where YAML allows only spaces"
             elif "'|'" in cause:
                 cause = "a `|` needs quotes"
+            elif self.path is None and "<stream end>" in cause:
+                cause = "it is not closed; if it holds a space, put the whole key=value in quotes"
             elif (space := text.find("\xa0")) >= 0:
                 cause += f" (line {text.count(chr(10), 0, space) + 1} has a non-breaking space)"
             what = "not valid YAML" if self.path else f"cannot read {text!r}"

@@ -32,6 +32,13 @@ class ModelConfig:
     cross_rank: int = _at_least(1, 32)
     options: dict[str, Any] = field(default_factory=dict)  # for the user's class
 
+    def unread(self) -> tuple[str, ...]:
+        """The keys that belong to other models than the one named."""
+        cross = "cross_layers", "cross_rank"
+        if ":" in self.name:
+            return "linear", "bottom", "top", *cross
+        return ("options", *cross) if self.name == "dlrm" else ("options",)
+
 
 @dataclass
 class OptimizerConfig:

@@ -21,9 +21,8 @@ def find_files(pattern: str | Path) -> list[Path]:
         if path.is_file():
             return [path]
         if path.is_dir():
-            below = (
-                file for file in path.rglob("*") if file.is_file() or not file.exists()
-            )  # or a dead link
+            # A dead link stays, so that it is reported.
+            below = (file for file in path.rglob("*") if file.is_file() or not file.exists())
             files = [
                 file for file in below if not any(map(_NOT_DATA.fullmatch, file.relative_to(path).parts))
             ]

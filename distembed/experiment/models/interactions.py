@@ -13,9 +13,8 @@ class PairwiseDots(nn.Module):
 
     def forward(self, vectors: Tensor) -> Tensor:
         count = vectors.shape[1]
-        pairs = torch.tril_indices(
-            count, count, -1, device=vectors.device
-        )  # DDP would send a buffer every step
+        # Not a buffer, which DDP would send every step.
+        pairs = torch.tril_indices(count, count, -1, device=vectors.device)
         dots = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)
         return torch.cat([vectors[:, 0], dots.index_select(1, pairs[0] * count + pairs[1])], dim=1)
 

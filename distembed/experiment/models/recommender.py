@@ -34,8 +34,11 @@ class Recommender(nn.Module):
     ) -> None:
         super().__init__()
         self.features, self.dim = len(tables), tables[0].embedding_dim
+        names, suffix = {table.name for table in tables}, "_linear"
+        while any(name + suffix in names for name in names):  # the data has columns `x` and `x_linear`
+            suffix += "_"
         biases = [
-            replace(table, name=f"{table.name}_linear", embedding_dim=1, weight_init_min=0, weight_init_max=0)
+            replace(table, name=table.name + suffix, embedding_dim=1, weight_init_min=0, weight_init_max=0)
             for table in (tables if linear else ())
         ]
         self.sparse = de.EmbeddingBagCollection([*tables, *biases], device="meta")

@@ -43,9 +43,8 @@ class Trainer:
         self.parallel = (
             model if job.group is None else DistributedDataParallel(model, process_group=job.group)
         )
-        self.loss_sum = torch.zeros(
-            (), dtype=torch.float64, device=job.device
-        )  # this rank's, not yet counted
+        # This rank's loss that `progress` has not counted yet.
+        self.loss_sum = torch.zeros((), dtype=torch.float64, device=job.device)
 
     def run(self, folder: RunFolder) -> Scores:
         """Trains on from the folder's newest checkpoint, then scores the best one on the test rows."""
