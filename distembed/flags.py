@@ -78,8 +78,8 @@ def _environment_layer(text: str) -> dict[str, Any]:
     return _checked(values, "DISTEMBED_FLAGS")
 
 
-def _file_layer(content: bytes | str, path: str) -> dict[str, Any]:
-    """Parses the file's bytes; a string says why there are none."""
+def _parsed(content: bytes | str, path: str) -> dict[str, Any]:
+    """What the file's bytes set; a string says why there are none."""
     import yaml
 
     if isinstance(content, str):
@@ -91,11 +91,14 @@ def _file_layer(content: bytes | str, path: str) -> dict[str, Any]:
     if not isinstance(values, dict):
         found = "nothing" if values is None else repr(values)
         raise ValueError(f"{path}: found {found}, expected `name: value` lines, or {{}} to set no flag")
-    return _checked(values, path)
+    return values
 
 
 class _WatchedFile:
-    """The last good values of a file that may be rewritten at any moment."""
+    """The last good values of a file that may be rewritten at any moment.
+
+    A wrong name or value stops a job from starting, but a bad edit must not end one that runs.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -119,21 +122,27 @@ class _WatchedFile:
 
     def _refresh(self, stamp: tuple[int, ...]) -> None:
         now = time.monotonic()
-        if stamp != self._stamp:
-            self._changed_at = now
-        self._settled, self._stamp = now - self._changed_at > _SETTLE_SECONDS, stamp
         try:
             with open(self._path, "rb") as file:
                 content: bytes | str = file.read()
         except OSError as error:
             content = str(error.strerror)
-        if content == self._content:
-            return
-        self._content = content
+        if content != self._content:
+            self._take(content)
+        if stamp != self._stamp:
+            self._changed_at = now
+        self._settled, self._stamp = now - self._changed_at > _SETTLE_SECONDS, stamp
+
+    def _take(self, content: bytes | str) -> None:
+        given = None
         try:
-            self._values = _file_layer(content, self._path)
+            given = _parsed(content, self._path)
+            self._values = _checked(given, self._path)
         except ValueError as error:
+            if given and self._content is None:
+                raise
             warnings.warn(f"flags file {error}; keeping the last good values", RuntimeWarning, stacklevel=1)
+        self._content = content
 
 
 _watch = functools.lru_cache(maxsize=1)(_WatchedFile)

@@ -165,3 +165,13 @@ def test_a_file_may_appear_after_the_job_starts(file):
         assert flags.enabled("int32_indices")
     file.write_text("int32_indices: off")
     assert not flags.enabled("int32_indices")
+
+
+@pytest.mark.parametrize(("text", "message"), [("int32: false", "unknown flag"), ("backend: gpu", "'gpu'")])
+def test_a_job_does_not_start_on_a_file_with_a_wrong_name_or_value(file, text, message):
+    file.write_text(text)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"flags.yaml: .*{message}"):
+            flags.enabled("int32_indices")
+    file.write_text("int32_indices: false")
+    assert not flags.enabled("int32_indices")
