@@ -5,10 +5,12 @@ devices that own their row ranges, and each of those devices has a *shard*: one 
 shards of a group see the same ids and give outputs of one shape, whose sum is the group's result.
 """
 
+import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,8 @@ from distembed.inference.remapping import Remap
 from distembed.planning import Grid
 from distembed_kernels.memory import allocate
 from distembed_kernels.packed import FIRST_ROW, FORMAT, PADDING, ROWS, WIDTH, formats, place, views
+
+_VERSION = 1  # of the buffer's layout
 
 
 class Block(NamedTuple):
@@ -39,6 +43,24 @@ class Shard(nn.Module):
             limit = table.rows if table.kept is None else 0  # the remap checks a pruned table's ids
             self.lines.append([form, len(columns), rows.start, len(rows), limit, codes, scales])
         self.register_buffer("data", allocate((end + PADDING,), torch.uint8, device).zero_())
+        # Other formats or tables may fill as many bytes, so the padding ends with a digest of the layout.
+        layout = _VERSION, self.lines, [(table.config.name, columns.start) for table, _, columns in cells]
+        self._digest = list(hashlib.sha256(json.dumps(layout).encode()).digest())
+        self.data[-len(self._digest) :] = torch.tensor(self._digest, dtype=torch.uint8, device="cpu")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        data, errors = state_dict.get(f"{prefix}data"), rest[-1]
+        if (
+            isinstance(data, Tensor)
+            and not data.is_meta
+            and data[-len(self._digest) :].tolist() != self._digest
+        ):
+            errors.append(
+                f"{prefix}data holds other tables, formats, numbers of kept rows or cuts; "
+                "expected the state of a model that was quantised and spread as this one was"
+            )
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def write(self, index: int, first_row: int, codes: Tensor, scales: Tensor | None) -> None:
         """Stores what block `index` holds of a chunk of its columns."""

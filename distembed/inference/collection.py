@@ -29,6 +29,10 @@ _HOOKS = (
 )
 
 
+def _is_variable(features: KeyedJaggedTensor) -> bool:
+    return features.variable_stride_per_key() or features.inverse_indices_or_none() is not None
+
+
 class Served(Collection):
     """Takes and returns what `original` does, with results on `device`."""
 
@@ -80,7 +84,7 @@ class Served(Collection):
         ids, lengths = features.values().to(self.device), features.lengths().to(self.device)
         if ids.is_floating_point() or lengths.is_floating_point():
             raise InputError(f"ids and lengths are {ids.dtype} and {lengths.dtype}, expected integers")
-        if features.variable_stride_per_key() or features.inverse_indices_or_none() is not None:
+        if _is_variable(features):
             raise InputError("a variable batch cannot be traced, expected one batch size for all keys")
         weights = None
         if self.weighted:
@@ -104,10 +108,14 @@ class QuantizedCollection(Served):
         self._launches: dict[tuple[bytes, bool], Launch] = {}
 
     def forward(self, features: KeyedJaggedTensor) -> Any:
-        device = self.device
-        if torch.compiler.is_compiling() or device.type == "meta":
-            return self._forward_traced(features)
-        batch = read_batch(self._spec, Inputs.of(features, self.weighted), device)
+        if not torch.compiler.is_compiling() and not self.anchor.is_meta:
+            return self._forward_eagerly(features)
+        if torch.compiler.is_dynamo_compiling() and _is_variable(features):
+            return torch.compiler.disable(self._forward_eagerly)(features)
+        return self._forward_traced(features)
+
+    def _forward_eagerly(self, features: KeyedJaggedTensor) -> Any:
+        batch = read_batch(self._spec, Inputs.of(features, self.weighted), self.device)
         ids, offsets, weights, segments, _ = batch.bags
         side_by_side = self.pooled and batch.expansion is None
         spans = segments.numpy()[:, [FIRST_BAG, BAGS]]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import uuid
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,14 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from distembed.errors import InputError
+from distembed.files import replacing
 from distembed.inference.assembly import copy_with
 from distembed.inference.checks import restore_messages
 from distembed.inference.collection import QuantizedCollection
 from distembed.inference.portable import PortableCollection
 from distembed.inference.quantizing import pack_unchanged
 from distembed.inference.shared import PORTABLE
-from distembed.inference.signature import Program, arguments_for, is_container
+from distembed.inference.signature import Program, arguments_for, is_container, with_our_batches
 from distembed.jagged import KeyedJaggedTensor
 
 if TYPE_CHECKING:
@@ -50,12 +49,9 @@ def trace(model: nn.Module, example: Sequence[Any], portable: bool) -> tuple[Exp
         raise TypeError(
             f"example_args is a {type(example).__name__}, expected a tuple of the model's arguments"
         )
-    example = tuple(example)
+    example = with_our_batches(tuple(example))
     leaves = pytree.tree_leaves_with_path(example, is_leaf=is_container)
     batches = {pytree.keystr(where): leaf for where, leaf in leaves if isinstance(leaf, KeyedJaggedTensor)}
-    for where, batch in batches.items():
-        if batch.variable_stride_per_key():
-            raise InputError(f"example_args{where} is a variable batch, expected one batch size for all keys")
     served: dict[nn.Module, Any] = {
         each: each for each in model.modules() if isinstance(each, QuantizedCollection)
     }
@@ -110,18 +106,10 @@ def _tidy(program: ExportedProgram, portable: bool) -> None:
 
 
 def save(program: ExportedProgram, extra_files: Mapping[str, str], path: Path) -> None:
-    """Replaces `path` at once, so that a server finds the old model or the new."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("w+b") as file:
-            torch.export.save(program, file, extra_files=dict(extra_files))
-            if file.tell() < _SMALL_BYTES:
-                _deflate_text(file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file:
+        torch.export.save(program, file, extra_files=dict(extra_files))
+        if file.tell() < _SMALL_BYTES:
+            _deflate_text(file)
 
 
 def _deflate_text(file: BinaryIO) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from distembed.errors import InputError
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 _CONTAINERS = KeyedJaggedTensor, JaggedTensor, KeyedTensor
@@ -13,6 +14,24 @@ _CONTAINERS = KeyedJaggedTensor, JaggedTensor, KeyedTensor
 
 def is_container(value: object) -> bool:
     return isinstance(value, _CONTAINERS)
+
+
+def with_our_batches(example: tuple) -> tuple:
+    """Collections also read TorchRec's batches, but a file traced on one would need TorchRec to load."""
+
+    def is_batch(value: object) -> bool:
+        return hasattr(value, "inverse_indices_or_none")
+
+    def ours(path: Any, value: Any) -> Any:
+        if not is_batch(value):
+            return value
+        if value.variable_stride_per_key() or value.inverse_indices_or_none() is not None:
+            raise InputError(
+                f"example_args{pytree.keystr(path)} is a variable batch, expected one batch size for all keys"
+            )
+        return KeyedJaggedTensor(value.keys(), value.values(), value.weights_or_none(), value.lengths())
+
+    return pytree.tree_map_with_path(ours, example, is_leaf=is_batch)
 
 
 def _as_argument(value: Any) -> Any:

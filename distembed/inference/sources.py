@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from distembed.errors import CheckpointError
 from distembed.inference.encoded import ReadRows
 from distembed.modules.collection import TableCollection
 from distembed.modules.state import read_rows
-from distembed.tables import Collection, TableConfig, find_collections
+from distembed.tables import Collection, DataType, TableConfig, find_collections
 
 Checkpoint = str | os.PathLike[str] | None
 
@@ -49,6 +50,8 @@ def sources_of(model: nn.Module, checkpoint: Checkpoint = None) -> dict[str, Sou
                     f"table {name!r} is on the meta device and has no values; shard or load the model first, "
                     "or pass checkpoint="
                 )
+            elif collection.plan is None and weight.dtype != config.dtype:  # cast since it was built
+                config = replace(config, data_type=DataType.FP32)
             read = partial(read_rows, collection, name) if reader is None else partial(reader.rows, name)
             if sources.setdefault(name, Source(config, read, weight)).weight is not weight:
                 raise ValueError(f"two tables are named {name!r}; rename one, or use distembed.share_tables")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from distembed.errors import PlanError
+from distembed.files import replacing
 
 VERSION = 1
 
@@ -50,16 +51,9 @@ def read(path: str | os.PathLike[str]) -> bytes:
 
 
 def write(path: str | os.PathLike[str], text: str) -> None:
-    """Replaces the file in one step, since every rank of a job may write the same one."""
     path = Path(path)
     if path.exists() and not path.is_file():  # a pipe or a terminal
         path.write_text(text, encoding="utf-8")
         return
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(text.encode())

@@ -116,6 +116,15 @@ def test_a_float_sharded_model_exports_with_its_key_order_on_record(tmp_path, po
     assert json.loads(files["distembed.json"]) == record
 
 
+def test_torchrecs_batch_is_an_example_like_ours_and_folders_are_made(tmp_path):
+    import torchrec
+
+    model, features = de.EmbeddingBagCollection([de.EmbeddingBagConfig(5, 16, "tag")]), batch(3, keys=["tag"])
+    example = torchrec.KeyedJaggedTensor(["tag"], torch.tensor([1, 2]), offsets=torch.tensor([0, 1, 2]))
+    module = exported(model, (example,), tmp_path / "new", portable=True).module()
+    torch.testing.assert_close(module(plain(features)), model(features).values())
+
+
 def test_the_file_holds_a_tied_table_once_and_not_the_memory_behind_the_example(tmp_path):
     class Both(nn.Module):
         def __init__(self):

@@ -248,6 +248,25 @@ def test_the_copy_survives_casts_pickling_and_its_state_dict():
         assert torch.equal(twin(features).values(), small(features).values())
 
 
+def test_a_state_of_the_same_size_but_another_layout_is_refused():
+    small, features = de.quantize(bags(), TYPES.FP16), batch(4)
+    before = small(features).values()
+    with pytest.raises(RuntimeError, match="other tables, formats"):
+        small.load_state_dict(de.quantize(bags(), TYPES.BF16).state_dict())
+    assert torch.equal(small(features).values(), before)
+
+
+def test_a_table_that_was_widened_after_it_was_built_is_not_narrowed_again():
+    model = de.EmbeddingBagCollection([de.EmbeddingBagConfig(40, 16, "item", TYPES.BF16)]).float()
+    nn.init.normal_(model.tables["item"].weight)
+    assert_same(de.shard_for_inference(model, ["cpu"]), model, batch(4))
+
+
+def test_a_compiled_copy_takes_a_variable_batch():
+    small, features = de.quantize(bags()), variable_batch()
+    assert torch.equal(torch.compile(small, backend="eager")(features).values(), small(features).values())
+
+
 def test_hooks_are_kept_and_an_overridden_forward_is_refused():
     model = bags()
     model.register_forward_hook(lambda module, arguments, result: result.values().shape)
