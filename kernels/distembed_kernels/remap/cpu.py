@@ -10,7 +10,8 @@ from distembed_kernels.remap import BAGS, FIRST_BAG, LIMIT, SIZE, START
 from distembed_kernels.remap.hashing import MULTIPLIER
 
 _TASK_IDS = 16384
-_BLOCK = 64
+_BLOCK = 16  # ids in one pass of an unrolled loop
+_STREAM_AHEAD = 2048  # bytes of ids
 _AHEAD = 16  # ids between a slot's prefetch and its use
 
 
@@ -41,23 +42,20 @@ def _put(out: int, item: int, position: int, row: int) -> None:
 
 
 @simd.inline
-def _gather(ids: Index, out: int, start: int, stop: int, array: Index, dtype: type) -> int:
-    """Maps whole blocks of good ids, and returns where it stopped.
+def _gather(ids: Index, out: int, start: int, stop: int, array: Index) -> int:
+    """Maps whole blocks, and returns the start of the first that is short or holds a bad id.
 
-    The fewer instructions an id takes, the more misses the core keeps in flight by running ahead; prefetching
-    entries only made it slower. So a block is checked in vector registers, then mapped with no test.
+    The fewer instructions an id takes, the more misses the core keeps in flight by running ahead. Prefetching
+    entries, or streaming the whole map first, is slower.
     """
     while start + _BLOCK <= stop:
-        for address in ids[0], out:  # the hardware's own prefetch stops at the end of each page
-            simd.prefetch_span(address + (start + 8 * _BLOCK) * ids[2], _BLOCK * ids[2])
-        low = high = simd.read(ids[0], start, dtype)
+        # The hardware's own prefetch stops at the end of each page.
+        simd.prefetch(ids[0] + start * ids[2] + _STREAM_AHEAD)
         for step in range(_BLOCK):
-            key = simd.read(ids[0], start + step, dtype)
-            low, high = min(low, key), max(high, key)
-        if low < 0 or high >= array[1]:
-            break
-        for step in range(_BLOCK):
-            _put(out, ids[2], start + step, at(array, at(ids, start + step)))
+            key = at(ids, start + step)
+            if not within(key, array[1]):
+                return start
+            _put(out, ids[2], start + step, at(array, key))
         start += _BLOCK
     return start
 
@@ -65,13 +63,12 @@ def _gather(ids: Index, out: int, start: int, stop: int, array: Index, dtype: ty
 @simd.helper
 def _span(ids: Index, out: int, start: int, stop: int, entries: Index, limit: int, hashed: bool) -> int:
     address, size, item = entries
-    if (
-        size and not hashed and item == 4
-    ):  # the usual sizes as constants, which takes their tests out of the loop
+    # The usual sizes as constants, which takes their tests out of the loop.
+    if size and not hashed and item == 4:
         if ids[2] == 4:
-            start = _gather((ids[0], ids[1], 4), out, start, stop, (address, size, 4), np.int32)
+            start = _gather((ids[0], ids[1], 4), out, start, stop, (address, size, 4))
         else:
-            start = _gather((ids[0], ids[1], 8), out, start, stop, (address, size, 4), np.int64)
+            start = _gather((ids[0], ids[1], 8), out, start, stop, (address, size, 4))
     faults = 0
     for position in range(start, stop):
         key = at(ids, position)
