@@ -8,7 +8,6 @@ Both sides sync their files to disk, and loads find them in the page cache. Only
 
 import argparse
 import resource
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from timing import heading, milliseconds, race, ratio, row
 
 import distembed as de
 
@@ -66,17 +66,16 @@ def beside_torch(folder: Path, rows: int) -> None:
             lambda: waits.append(dcp.async_save(state, checkpoint_id=theirs, no_dist=True)),
         ),
     }
+
+    def settle() -> None:
+        while waits:
+            waits.pop().result()
+
+    heading("Call", "Size", "distembed", "torch.distributed.checkpoint", "Speed-up (quartiles)")
     for name, pair in calls.items():
-        times: tuple[list[float], ...] = [], []
-        for _ in range(3):
-            for call, taken in zip(pair, times, strict=True):
-                taken.append(seconds(call))
-                while waits:
-                    waits.pop().result()
-        mine, peer = map(statistics.median, times)
-        print(
-            f"{name}, {megabytes(ours):.0f} MB: {mine:.2f} s, torch {peer:.2f} s, {peer / mine:.2f}× as fast"
-        )
+        mine, peer = race([lambda _, call=call: call() for call in pair], lambda: None, 3, settle)
+        settle()
+        row(name, f"{megabytes(ours):.0f} MB", milliseconds(mine), milliseconds(peer), ratio(peer, mine))
 
 
 def billion(folder: Path, steps: int) -> None:

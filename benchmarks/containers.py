@@ -1,16 +1,15 @@
 """The containers' methods beside TorchRec's, on one thread: `python benchmarks/containers.py`."""
 
-import time
-import timeit
 from collections.abc import Callable
 from types import ModuleType
 
 import torch
 import torchrec
+from timing import heading, milliseconds, race, ratio, row
 
 import distembed as de
 
-BATCH, BAG, WIDTH = 2048, 10, 64
+BATCH, BAG, WIDTH, ROUNDS = 2048, 10, 64, 15
 
 
 def calls(library: ModuleType, count: int) -> dict[str, Callable[[], object]]:
@@ -46,16 +45,12 @@ def calls(library: ModuleType, count: int) -> dict[str, Callable[[], object]]:
 
 def main() -> None:
     torch.set_num_threads(1)
-    print(f"{'batch ' + str(BATCH):32}{'keys':>5}{'ours µs':>12}{'TorchRec µs':>13}{'speed':>8}")
+    heading(f"Call, at batch {BATCH}", "Keys", "distembed", "TorchRec", "Speed-up (quartiles)")
     for count in (26, 200):
         sides = calls(de, count), calls(torchrec, count)
         for name in sides[0]:
-            rounds = [
-                [timeit.timeit(side[name], timer=time.thread_time, number=1) for side in sides]
-                for _ in range(9)
-            ]
-            ours, theirs = (min(seconds) * 1e6 for seconds in zip(*rounds, strict=True))
-            print(f"{name:32}{count:5}{ours:12.1f}{theirs:13.1f}{theirs / ours:7.2f}×")
+            ours, peer = race([lambda _, call=side[name]: call() for side in sides], lambda: None, ROUNDS)
+            row(name, count, milliseconds(ours), milliseconds(peer), ratio(peer, ours))
 
 
 if __name__ == "__main__":

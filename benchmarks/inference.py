@@ -1,23 +1,22 @@
 """Quantised lookups and id remapping on the CPU, beside FBGEMM: `python benchmarks/inference.py`.
 
 Ours runs through the public module with its checks on, on a new `KeyedJaggedTensor` of lengths each time.
-The two alternate, on a fresh batch per iteration; warm-ups are dropped.
 """
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable, Iterator
 
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
+from timing import heading, milliseconds, race, ratio, row
 from torch import Tensor
 
 import distembed as de
 
-BATCH, BAG, WARM_UPS = 2048, 20, 3
+BATCH, BAG = 2048, 20
 TABLES, ROWS, DIM = 8, 500_000, 64
 MAPS, MAP_IDS, MAP_KEPT = 100, 1_000_000, 0.1
 Case = tuple[str, Callable[[], Tensor], Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]
@@ -100,45 +99,29 @@ def remaps() -> Iterator[Case]:
     )
 
 
-def compare(case: Case, threads: int, iterations: int, clock: Callable[[], float]) -> None:
+def compare(case: Case, threads: int, rounds: int) -> None:
     name, draw, *functions = case
     torch.set_num_threads(threads)
     ids = draw()
     torch.testing.assert_close(*(function(ids) for function in functions))
-    times: list[list[float]] = [[], []]
-    for iteration in range(WARM_UPS + iterations):
-        ids = draw()
-        for side in (0, 1) if iteration % 2 else (1, 0):
-            start = clock()
-            functions[side](ids)
-            times[side].append(clock() - start)
-    ours, peer = (side[WARM_UPS:] for side in times)
-    low, middle, high = statistics.quantiles(b / a for a, b in zip(ours, peer, strict=True))
-    cells = [
-        f"{t * 1e3:.2f} ms, {len(ids) / t / 1e6:.0f}M ids/s" for t in map(statistics.median, (ours, peer))
-    ]
-    print(f"| {name} | {threads} | {' | '.join(cells)} | {middle:.2f}× ({low:.2f}–{high:.2f}) |", flush=True)
+    ours, peer = race(functions, draw, rounds)
+    cells = (f"{milliseconds(t)}, {len(ids) / statistics.median(t) / 1e6:.0f}M ids/s" for t in (ours, peer))
+    row(name, threads, *cells, ratio(peer, ours))
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--iterations", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--only", choices=["lookups", "remaps"])
-    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options = parser.parse_args()
     torch.manual_seed(0)
-    print("| Workload | Threads | distembed | FBGEMM | Speed-up (quartiles) |\n|---|---|---|---|---|")
+    heading("Workload", "Threads", "distembed", "FBGEMM", "Speed-up (quartiles)")
     for cases in lookups, remaps:
         for case in cases() if options.only in (None, cases.__name__) else ():
             for threads in options.threads:
-                compare(
-                    case,
-                    threads,
-                    options.iterations,
-                    time.thread_time if options.cpu_time else time.perf_counter,
-                )
+                compare(case, threads, options.rounds)
 
 
 if __name__ == "__main__":
