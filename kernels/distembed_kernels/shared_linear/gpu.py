@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.launch import kernel, launch
+from distembed_kernels.launch import cdiv, kernel, launch
 from distembed_kernels.panels import Layout
 from distembed_kernels.shared_lookup.gpu import LANES, STEP, load_codes, load_group
 
@@ -19,7 +19,7 @@ _PANELS, _STEPS = 4, 16
 
 
 def linear(packed: Tensor, x: Tensor, layout: Layout, out: Tensor) -> None:
-    tokens, blocks = len(x), triton.cdiv(layout.panels, _PANELS)
+    tokens, blocks = len(x), cdiv(layout.panels, _PANELS)
     shared = (
         x,
         out,
@@ -38,7 +38,7 @@ def linear(packed: Tensor, x: Tensor, layout: Layout, out: Tensor) -> None:
         tile, columns, precision = 16 if tokens <= 32 else 64, math.gcd(layout.group_size, 32), "tf32"
     else:
         tile, columns, precision = 32, STEP.value, "ieee"  # larger tiles spill registers
-    grid = (blocks * triton.cdiv(tokens, tile),)
+    grid = (blocks * cdiv(tokens, tile),)
     launch(multiply_many, grid, x.device, *shared, _PANELS, tile, columns, precision)
 
 

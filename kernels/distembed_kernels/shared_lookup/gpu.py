@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import panels
-from distembed_kernels.launch import kernel, launch
+from distembed_kernels.launch import cdiv, kernel, launch
 from distembed_kernels.panels import Layout
 
 LANES, STEP = tl.constexpr(panels.LANES), tl.constexpr(panels.STEP)
@@ -13,7 +13,7 @@ _IDS, _COLUMNS = 4, 128
 
 
 def lookup(packed: Tensor, ids: Tensor, layout: Layout, out: Tensor) -> None:
-    grid = triton.cdiv(len(ids), _IDS), triton.cdiv(layout.width, _COLUMNS)
+    grid = cdiv(len(ids), _IDS), cdiv(layout.width, _COLUMNS)
     matrix = (*layout.sections(packed), layout.width, layout.bits, layout.group_size)
     launch(read_rows, grid, ids.device, ids, out, len(ids), *matrix, _IDS, _COLUMNS)
 
