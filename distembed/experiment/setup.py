@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
@@ -85,7 +85,7 @@ def shard_for(config: Config, model: nn.Module, plan: Plan, job: Job) -> nn.Modu
     return de.shard(model, plan, group=job.group, device=job.device, **_wire_types(config)).to(job.device)
 
 
-def _wire_types(config: Config) -> dict[str, torch.dtype | None]:
+def _wire_types(config: Config) -> dict[str, Any]:
     return {key: _DTYPES.get(getattr(config.sharding, key)) for key in ("index_dtype", "comm_dtype")}
 
 

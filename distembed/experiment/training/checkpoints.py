@@ -26,7 +26,7 @@ class Checkpoints:
         optimizers: Sequence[Optimizer],
     ) -> None:
         self.config, self.folder, self.job = config, folder, job
-        self.state = (model, *optimizers)
+        self.model, self.optimizers = model, optimizers
         self.pending: tuple[Any, list[list[int]]] | None = None
 
     def restore(self, rows: dict[str, int]) -> Progress:
@@ -36,7 +36,7 @@ class Checkpoints:
             return Progress(rows)
         path = self.folder.checkpoint(steps[-1])
         try:
-            saved = de.load(path, *self.state)
+            saved = de.load(path, self.model, *self.optimizers)
         except CheckpointError as error:
             if len(steps) == 1:
                 raise
@@ -51,7 +51,9 @@ class Checkpoints:
         self.wait()
         progress.saves = [*progress.saves, [progress.step, progress.best_step]][-self.config.keep :]
         path = self.folder.checkpoint(progress.step)
-        handle = de.save(path, *self.state, extra=asdict(progress), asynchronous=self.config.asynchronous)
+        handle = de.save(
+            path, self.model, *self.optimizers, extra=asdict(progress), asynchronous=self.config.asynchronous
+        )
         if self.config.asynchronous:
             self.pending = handle, progress.saves
         else:
