@@ -11,7 +11,7 @@ from distembed_kernels.remap.hashing import MULTIPLIER
 
 _TASK_IDS = 16384
 _BLOCK = 16  # ids in one pass of an unrolled loop
-_STREAM_AHEAD = 2048  # bytes of ids
+_STREAM_AHEAD = 2048  # bytes of ids and of rows
 _AHEAD = 16  # ids between a slot's prefetch and its use
 
 
@@ -49,8 +49,8 @@ def _gather(ids: Index, out: int, start: int, stop: int, array: Index) -> int:
     entries, or streaming the whole map first, is slower.
     """
     while start + _BLOCK <= stop:
-        # The hardware's own prefetch stops at the end of each page.
-        simd.prefetch(ids[0] + start * ids[2] + _STREAM_AHEAD)
+        for address in ids[0], out:  # the hardware's own prefetch stops at the end of each page
+            simd.prefetch(address + start * ids[2] + _STREAM_AHEAD)
         for step in range(_BLOCK):
             key = at(ids, start + step)
             if not within(key, array[1]):
