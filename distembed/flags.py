@@ -18,7 +18,7 @@ from typing import Any
 
 from distembed_kernels import registry
 
-__all__ = ["Flags", "configure", "enabled", "override", "value"]
+__all__ = ["enabled", "override", "value"]
 
 _BACKENDS = ("auto", "triton", "numba", "reference")
 # File times are this coarse on some file systems, so a second edit may leave `os.stat` as it was.
