@@ -161,9 +161,7 @@ def main() -> None:
             means = [
                 statistics.geometric_mean(each[part][1] for each in chosen) for part in ("forward", "step")
             ]
-            print(
-                f"\nStandard workloads' geometric mean on {count}: forward {means[0]:.2f}×, step {means[1]:.2f}×"
-            )
+            print(f"\nGeometric mean, {count} thread(s): forward {means[0]:.2f}×, step {means[1]:.2f}×")
     if options.json:
         options.json.write_text(json.dumps(results))
 

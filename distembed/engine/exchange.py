@@ -3,6 +3,7 @@
 Which collectives run depends only on the plan and on the headers, which every rank sees.
 """
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ from distembed.errors import InputError
 from distembed_kernels.memory import floats
 
 # A header is these words, then a count per slot.
-_FAILED, _GRADIENTS, _WEIGHTS_LEARN, _NARROW, _IDS, _SLOTS = range(6)
+_FAILED, _INTENT, _WEIGHTS_LEARN, _NARROW, _IDS, _SLOTS = range(6)
 
 
 class Exchange:
@@ -46,6 +47,7 @@ class Exchange:
         self.kinds = np.full((ranks.size, layout.most_slots), RELAY)  # of the slots that this rank fills
         self.kinds[layout.lanes.rank, layout.slot] = layout.lanes.kind
         self._way_back: dict[object, tuple[Reply, Merge]] = {}
+        self._identity = zlib.crc32(spec.to_json().encode())
         self.others = np.arange(ranks.size) != ranks.rank
         self.other_nodes = np.arange(ranks.size) // node_size != ranks.rank // node_size
 
@@ -62,10 +64,10 @@ class Exchange:
         self.count(None, np.full(ranks.size, header[0].nbytes))
         if heard[:, _FAILED].any():
             ranks.raise_first(error)
-        if (differing := np.flatnonzero(heard[:, _GRADIENTS] != heard[0, _GRADIENTS])).size:
+        if (differing := np.flatnonzero(heard[:, _INTENT] != heard[0, _INTENT])).size:
             raise InputError(
-                f"ranks 0 and {differing[0]} disagree on which tables need gradients; expected the same "
-                "torch.no_grad() and requires_grad_() on every rank"
+                f"ranks 0 and {differing[0]} disagree on the collection to call or on which tables need "
+                "gradients; expected the same call, torch.no_grad() and requires_grad_() on every rank"
             )
 
         dtype = torch.int32 if heard[:, _NARROW].all() else torch.int64
@@ -96,8 +98,8 @@ class Exchange:
 
         weights_learn = batch.inputs.weights is not None and batch.inputs.weights.requires_grad
         trainable = tuple(parameter.requires_grad for parameter in parameters)
-        if torch.is_grad_enabled() and (weights_learn or any(trainable)):
-            header[:, _GRADIENTS] = hash(trainable)
+        differentiable = torch.is_grad_enabled() and (weights_learn or any(trainable))
+        header[:, _INTENT] = hash((self._identity, *(trainable if differentiable else ())))
         header[:, _WEIGHTS_LEARN], header[:, _NARROW], header[:, _IDS] = (
             weights_learn,
             narrow,

@@ -1,5 +1,6 @@
 """What stands in a sharded model where a table's module was."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -47,6 +48,23 @@ class TableHandle(nn.Module):
                 "pass the device to distembed.shard"
             )
         return super()._apply(fn, recurse)
+
+
+class ZeroGrad:
+    """Stands in for the `zero_grad` of a module above sharded tables; torch's never asks child modules."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)  # a cycle would keep the tables' memory until the next collection
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        if (module := self._module()) is None:
+            return
+        type(module).zero_grad(module, *args, **kwargs)
+        for handle in find_handles(module).values():
+            handle.table.records.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ZeroGrad, (self._module(),)
 
 
 def find_handles(model: nn.Module) -> dict[str, TableHandle]:

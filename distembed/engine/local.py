@@ -26,8 +26,11 @@ class Local:
         self.spec, self.owner, self.settings, self.device = spec, owner, settings, device
         # Reading a GPU's verdict on a batch would stall the host, so in training it is left for `step()`.
         self.cached = owner.cached
-        self.defers = device.type == "cuda" and not owner.cached
+        self.defers = device.type == "cuda" and not (owner.cached or settings.skip_bad_ids)
         self.unread: list[_Verdict] = []
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "unread": []}
 
     def start(self, features: Any, parameters: Sequence[Tensor]) -> "_Call":
         batch = read_batch(self.spec, Inputs.of(features, self.spec.weighted), self.device)
@@ -53,8 +56,8 @@ class Local:
 class _Verdict:
     """Whether a batch was sound, on its way to the host."""
 
-    def __init__(self, engine: Local, batch: Batch, faults: Tensor) -> None:
-        self.engine, self.batch, self.recorded = engine, batch, False
+    def __init__(self, batch: Batch, faults: Tensor) -> None:
+        self.batch, self.recorded = batch, False
         words = (
             [faults] if batch.malformed is None else [faults, torch.as_tensor(batch.malformed).view(1).long()]
         )
@@ -69,11 +72,9 @@ class _Verdict:
             self.event.synchronize()
         if self.words.any():
             try:
-                skipped = self.batch.check(self.words.sum(), self.engine.settings.skip_bad_ids)
+                self.batch.check(self.words.sum())
             except InputError as error:
                 raise InputError(f"in an earlier forward: {error}") from None
-            self.engine.owner.stats["skipped_ids"] += skipped
-            self.words = self.words[:0]  # counted once, however many optimizers ask
 
 
 class _Call:
@@ -92,7 +93,7 @@ class _Call:
         engine.settle(wait=not training)
         flat, faults = engine.owner.lookup(self.bags)
         if training and engine.defers:
-            self.verdict = _Verdict(engine, self.batch, faults)
+            self.verdict = _Verdict(self.batch, faults)
             engine.unread.append(self.verdict)
         else:
             stats["skipped_ids"] += self.batch.check(faults, engine.settings.skip_bad_ids)
@@ -121,7 +122,7 @@ class _Call:
                 bags = bags._replace(weights=bags.weights.clone())
             if self.verdict is not None:
                 self.verdict.recorded = True
-            owner.record(tables, bags, grad, self.verdict and self.verdict.read)
+            owner.record(tables, bags, grad, self.verdict.read if self.verdict else None)
         return owner.weight_grad(bags, grad) if weights_learn else None, []
 
 

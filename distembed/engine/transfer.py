@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from distembed.engine.ranks import as_bytes
 from distembed.engine.table import Shard, ShardedTable
 
 CHUNK_BYTES = 32 * 2**20
@@ -66,7 +67,10 @@ def read(table: ShardedTable, part: str, rows: range, out: Tensor) -> Tensor:
             target = out[within(chunk, rows)]
             target.copy_(mine[1].view_as(target))
             continue
-        arrived = ranks.all_gather(torch.cat(mine))
+        arrived = ranks.all_gather(
+            torch.cat([as_bytes(each) for each in mine])
+        )  # autocast leaves bytes alone
+        arrived = [each.view(out.dtype) for each in arrived]
         for cell in table.plan.shards(table.name):
             if held := share(cell.rows, cell.columns, chunk):
                 target = out[within(held, rows)]

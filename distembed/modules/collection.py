@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from distembed.engine.batch import Sequences
 from distembed.engine.call import Engine
+from distembed.engine.eager import eager
 from distembed.engine.exchange import Exchange
 from distembed.engine.handle import TableHandle
 from distembed.engine.inputs import Inputs
@@ -93,6 +94,7 @@ class TableCollection(Collection):
                     "one, or use weight_init_min and weight_init_max"
                 )
 
+    @eager
     def prefetch(self, features: Any) -> Prefetched:
         """Starts routing and cache fill; pass the result to `forward` in place of the batch.
 
@@ -106,12 +108,6 @@ class TableCollection(Collection):
             raise RuntimeError("only a sharded collection keeps counters; call distembed.shard first")
         counts = {name: int(self._counters[name]) for name in COUNTERS}
         return counts | {"cache_hits": max(0, self._counters["cache_lookups"] - counts["cache_misses"])}
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        for module in self.tables.values():
-            if isinstance(module, TableHandle):
-                module.table.records.clear()
 
     def sharded(
         self, handles: Sequence[TableHandle], engine_for: Callable[[Spec, Counter[str]], Engine]
@@ -143,17 +139,26 @@ class TableCollection(Collection):
 
     def _look_up(self, features: Any) -> tuple[Tensor, Sequences | None]:
         """The flat output, feature after feature for sequences and sample after sample for bags."""
+        if (
+            self.plan is not None
+            and self.device.type == "cuda"
+            and hasattr(features, "inverse_indices_or_none")
+        ):
+            features = features.to(
+                self.device, non_blocking=True
+            )  # `shard` may have chosen the device itself
         if not torch.compiler.is_compiling():
             return self._look_up_eagerly(features)
         if self.plan is not None and torch.compiler.is_exporting():
             raise RuntimeError("torch.export cannot see a sharded table's rows; use distembed.export")
         if not self._engine_name or isinstance(features, Prefetched):
-            return torch.compiler.disable(self._look_up_eagerly)(features)
+            return self._look_up_eagerly(features)
         flat, *rest = compiled.run(
             self._engine_name, Inputs.of(features, self.weighted), self._parameters_in_order()
         )
         return flat, None if self.pooled else Sequences(*rest)
 
+    @eager
     def _look_up_eagerly(self, features: Any) -> tuple[Tensor, Sequences | None]:
         parameters = self._parameters_in_order()
         early = isinstance(features, Prefetched)

@@ -73,13 +73,13 @@ def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
             new(ids, dtype=torch.int64),
             counts,
         )
+    samples: Any
     if inputs.inverse is not None:
         samples = inputs.inverse.shape[-1]
     elif inputs.strides is not None:
         samples = dict(zip(inputs.keys, inputs.strides, strict=False)).get(spec.features[0].key, 0)
     else:
-        bags = cuts.numel() - (inputs.lengths is None)
-        samples = bags // max(1, len(inputs.keys))
+        samples = (cuts.numel() - (inputs.lengths is None)) // max(1, len(inputs.keys))
     return new(samples * sum(spec.feature_widths), dtype=torch.float32), *(
         new(0, dtype=torch.int64) for _ in range(3)
     )
@@ -96,19 +96,20 @@ def collection(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
 
 
 def _fake_backward(
-    grad: Tensor, wanted: list[bool], parameters: Sequence[Tensor], weights: Any, *_: Any
+    token: Tensor, grad: Tensor, wanted: list[bool], parameters: Sequence[Tensor], weights: Any, *_: Any
 ) -> list[Tensor]:
     return [
         each.new_empty(each.shape) for each, want in zip((weights, *parameters), wanted, strict=True) if want
     ]
 
 
-@define(f"collection_backward(Tensor grad, bool[] wanted, {_BATCH}) -> Tensor[]", _fake_backward)
+@define(
+    f"collection_backward(Tensor token, Tensor grad, bool[] wanted, {_BATCH}) -> Tensor[]", _fake_backward
+)
 def collection_backward(
-    grad: Tensor, wanted: list[bool], parameters: Sequence[Tensor], *batch: Any
+    token: Tensor, grad: Tensor, wanted: list[bool], parameters: Sequence[Tensor], *batch: Any
 ) -> list[Tensor]:
     grads = scatter(gradients(_start(parameters, *batch), grad, parameters, wanted), wanted)
-    # A compiler would drop an op with no results, and with it the sharded tables' records.
     results = zip(grads, (batch[0], *parameters), wanted, strict=True)
     return [torch.empty_like(like) if found is None else found for found, like, want in results if want]
 
@@ -122,8 +123,10 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
     tensors, parameters = ctx.saved_tensors[:5], ctx.saved_tensors[5:]
-    grads = scatter(collection_backward(grad, ctx.wanted, parameters, *tensors, *ctx.rest), ctx.wanted)
+    token = torch.empty(0, device=grad.device)  # never merged, so two equal calls both leave their records
+    grads = scatter(collection_backward(token, grad, ctx.wanted, parameters, *tensors, *ctx.rest), ctx.wanted)
     return grads[1:], grads[0], *[None] * 8
 
 
+torch.fx.node.has_side_effect(collection_backward)  # a compiler cannot see that the records matter
 torch.library.register_autograd("distembed::collection", _backward, setup_context=_remember)

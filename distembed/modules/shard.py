@@ -12,7 +12,7 @@ from distembed import planning
 from distembed.engine import transfer
 from distembed.engine.call import Engine
 from distembed.engine.exchange import Exchange
-from distembed.engine.handle import TableHandle
+from distembed.engine.handle import TableHandle, ZeroGrad
 from distembed.engine.local import Local
 from distembed.engine.owner import Owner
 from distembed.engine.ranks import Ranks
@@ -88,7 +88,11 @@ def shard(
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
             parent._modules[name] = replacements.get(child, child)
-    return replacements.get(model, model)
+    model = replacements.get(model, model)
+    for module in model.modules():
+        if find_collections(module):
+            vars(module)["zero_grad"] = ZeroGrad(module)
+    return model
 
 
 def _settings(index_dtype: torch.dtype, comm_dtype: torch.dtype | None, out_of_range: str) -> Settings:

@@ -3,10 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+from distembed.engine.eager import eager
 from distembed.engine.handle import find_handles
+from distembed.engine.ranks import Ranks
+from distembed.engine.table import ShardedTable
 from distembed.optim.gradients import records_of, scale_gradients, sum_rows, summed_values, with_gradients
 
 
+@eager
 @torch.no_grad()
 def clip_grad_norm_(
     model: nn.Module, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
@@ -23,7 +27,8 @@ def clip_grad_norm_(
         raise RuntimeError(
             f"tables {early} were already updated by in_backward=True, so they cannot be clipped"
         )
-    groups = {table.ranks: [] for table in tables} | with_gradients(tables)
+    groups: dict[Ranks, list[ShardedTable]] = {table.ranks: [] for table in tables}
+    groups |= with_gradients(tables)
     dense = [each.grad for each in model.parameters() if each.grad is not None and each.numel()]
     device = tables[0].ranks.device if tables else dense[0].device if dense else torch.device("cpu")
 

@@ -18,7 +18,8 @@ from distembed_kernels.segments import BAGS, FIRST_BAG, START
 
 
 def with_gradients(tables: Iterable[ShardedTable]) -> dict[Ranks, list[ShardedTable]]:
-    """Those that have gradients, by their ranks. A batch that turns out bad is forgotten, and raises."""
+    """Those that have gradients, by their ranks. If a batch turns out bad, the step's gradients are
+    forgotten, since other collections may have seen that batch too, and it raises."""
     groups: dict[Ranks, list[ShardedTable]] = {}
     for table in tables:
         if table.records:
@@ -28,8 +29,8 @@ def with_gradients(tables: Iterable[ShardedTable]) -> dict[Ranks, list[ShardedTa
             if record.check is not None:
                 record.check()
         except InputError:
-            for table in record.tables:
-                table.records[:] = [each for each in table.records if each is not record]
+            for table in (*record.tables, *(each for group in groups.values() for each in group)):
+                table.records.clear()
             raise
     return groups
 

@@ -3,22 +3,24 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from distembed.engine.eager import eager
 from distembed.engine.handle import find_handles
 from distembed.engine.phases import phase
 from distembed.engine.table import ShardedTable
 from distembed.optim.gradients import with_gradients
 from distembed.optim.state import live_state, load_state
 from distembed.optim.step import step_tables
-from distembed_kernels.update.rules import NEEDS, Hyper
+from distembed_kernels.update.rules import ADAGRAD, ADAM, NEEDS, SGD, Hyper
 
 Tables = Iterable[str | Mapping[str, Any]] | Mapping[str, Mapping[str, Any]] | None
 # Switches of torch that we do not implement; left off, they ask for nothing.
 _INERT = ("amsgrad", "capturable", "differentiable", "foreach", "fused")
+_TORCH_RULES = (SGD, ADAGRAD, ADAM)
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -87,7 +89,7 @@ class TableOptimizer(torch.optim.Optimizer):
             if name in taken:
                 raise ValueError(f"table {name!r} is listed twice")
             taken.add(name)
-        group = {**self.defaults, **param_group, "tables": names, "step": 0}
+        group = {**self.defaults, **param_group, "tables": names, "step": 0, "idle": dict.fromkeys(names, 0)}
         self.check_group(group)
         self.param_groups.append({"params": [self._handles[name].weight for name in names], **group})
         # torch.distributed.checkpoint steps an optimizer that seems to have no state yet.
@@ -102,7 +104,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """A collective. It consumes the gradients, so a second call without a backward changes no row."""
-        if hasattr(self, "found_inf"):
+        if vars(self).pop("found_inf", None) is not None:
             raise RuntimeError(
                 "torch's GradScaler cannot unscale sharded tables; use distembed.optim.GradScaler"
             )
@@ -131,6 +133,10 @@ class TableOptimizer(torch.optim.Optimizer):
         """The moments may also be whole tensors. If it raises `CheckpointError`, nothing has changed."""
         load_state(self, state_dict)
 
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a table optimizer cannot be copied or pickled; use its state_dict or distembed.save")
+
+    @eager
     def _step(self) -> None:
         tables = self.tables
         for name, table in tables.items():
@@ -146,12 +152,17 @@ class TableOptimizer(torch.optim.Optimizer):
                 self._take([])
             settings: dict[str, tuple[Hyper, int]] = {}
             for group in self.param_groups:
-                step = group["step"] + 1
-                settings |= dict.fromkeys(group["tables"], (self.hyper(group, step), step))
+                step, idle = group["step"] + 1, group.setdefault("idle", dict.fromkeys(group["tables"], 0))
+                # torch's optimizers leave out of a parameter's count the steps that gave it no gradient.
+                counts = {name: step - idle[name] * (self.rule in _TORCH_RULES) for name in group["tables"]}
+                numbers = {count: self.hyper(group, count) for count in set(counts.values())}
+                settings |= {name: (numbers[count], step) for name, count in counts.items()}
+            active = {table.name for members in groups.values() for table in members}
             for members in groups.values():
                 step_tables(members, self.current_rule(), settings)
         for group in self.param_groups:
             group["step"] += 1
+            group["idle"] = {name: count + (name not in active) for name, count in group["idle"].items()}
 
     def _take(self, tables: list[ShardedTable], rule: int | None = None) -> None:
         """Claims `tables` and gives them fresh state; all of ours if the rule has changed."""

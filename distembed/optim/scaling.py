@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distembed.engine.eager import eager
 from distembed.engine.ranks import Ranks
 from distembed.engine.table import ShardedTable
 from distembed.optim.gradients import records_of, scale_gradients, with_gradients
@@ -37,6 +38,7 @@ class GradScaler:
         values = float(init_scale), growth_factor, backoff_factor, growth_interval, 0
         self._state: dict[str, Any] = dict(zip(_SETTINGS, values, strict=True))
         self._enabled = enabled
+        self._stepped_before: set[int] = set()  # ids of the parameters and tables that some optimizer clears
         self._begin()
 
     def _begin(self) -> None:
@@ -45,7 +47,11 @@ class GradScaler:
         self._unscaled: set[torch.optim.Optimizer] = set()
         self._stepped: set[torch.optim.Optimizer] = set()
         self._overflow = False
+        # A gradient that no optimizer clears would stay infinite for ever, so only the first iteration, which
+        # cannot tell, looks at all of them.
+        self._watched = frozenset(self._stepped_before)
 
+    @eager
     def scale(self, outputs: Any) -> Any:
         if not self._enabled:
             return outputs
@@ -58,12 +64,13 @@ class GradScaler:
             if node is not None and node not in seen:
                 seen.add(node)
                 nodes += [parent for parent, _ in node.next_functions]
-                if hasattr(node, "variable"):
+                if hasattr(node, "variable") and self._watches(node.variable):
                     self._parameters[node.variable] = None
                 if owner := getattr(getattr(getattr(node, "call", None), "engine", None), "owner", None):
-                    self._add_tables(owner.tables)
+                    self._add_tables(t for t in owner.tables if t.after_backward or self._watches(t))
         return outputs * self._state["scale"]
 
+    @eager
     @torch.no_grad()
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._enabled:
@@ -78,6 +85,7 @@ class GradScaler:
             raise ValueError("float16 gradients cannot be unscaled; keep float32 parameters and use autocast")
         self._add_tables(tables)
         self._parameters |= dict.fromkeys(parameters)
+        self._stepped_before.update(map(id, (*parameters, *tables)))
         self._overflow |= self._any_overflow(parameters[0].device)
         self._unscaled.add(optimizer)
         for members in with_gradients(tables).values():
@@ -130,6 +138,9 @@ class GradScaler:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._enabled:
             self._state = {name: state_dict[name] for name in _SETTINGS}
+
+    def _watches(self, owner: object) -> bool:
+        return not self._watched or id(owner) in self._watched
 
     def _add_tables(self, tables: Iterable[ShardedTable]) -> None:
         for table in tables:

@@ -51,6 +51,10 @@ class CachedRows:
         self.parts, self._device = {"weight": cache}, cache.device
         self.reset(initial)
 
+    def __getstate__(self) -> dict[str, object]:
+        self._finish()
+        return vars(self)
+
     def reset(self, initial: Initial) -> None:
         self._initial = initial
         self._empty(Backing(self._open, len(self._rows), self.parts))

@@ -130,6 +130,9 @@ def test_each_backend_finds_faults_where_a_gpu_would_report_them(backend, case):
     with torch.no_grad(), pytest.raises(de.InputError, match="earlier forward"):
         model(batch().to(backend))
     step(model, optimizer, batch().to(backend))
+    assert torch.equal(
+        copy.deepcopy(model)(batch().to(backend)).values(), model(batch().to(backend)).values()
+    )
 
 
 def odd_batches():
@@ -199,6 +202,18 @@ def grad_modes(group):
     model, optimizer = build(group)
     with torch.set_grad_enabled(group.rank() == 0), pytest.raises(de.InputError, match="no_grad"):
         model(batch())
+    others = [de.EmbeddingBagCollection([de.EmbeddingBagConfig(10, 4, key)]) for key in "ab"]
+    others = [
+        de.shard(
+            other,
+            de.plan(other, de.Topology(2), sharding={other.configs[0].name: "row_wise"}),
+            group=group,
+            device="cpu",
+        )
+        for other in others
+    ]
+    with pytest.raises(de.InputError, match="collection to call"):
+        others[group.rank()](batch())
     # Only one rank's weights need a gradient; the other still takes part in finding it.
     weights = WEIGHTS.clone().requires_grad_(group.rank() == 0)
     step(model, optimizer, batch(weights=weights))

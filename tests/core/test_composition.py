@@ -111,6 +111,21 @@ def test_inductor_keeps_the_gradient_of_sharded_tables():
     assert train_compiled(Scenario(Scenario.tables[:2], weighted=True), True, "inductor") <= 2
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_table_used_twice_in_one_graph_gets_both_gradients(backend):
+    def loss(tables, batch):
+        return (tables(batch).values() * tables(batch).values()).sum()
+
+    results = []
+    for function in (loss, torch.compile(loss, backend=backend, fullgraph=True)):
+        tables = de.shard(Model().tables, device="cpu")
+        optimizer = de.optim.SGD(tables, 0.1)
+        function(tables, batch_of(1, 2)).backward()
+        torch.compile(optimizer.step, backend="eager")()
+        results.append(de.full_state_dict(tables))
+    torch.testing.assert_close(*results)
+
+
 def test_a_bad_batch_raises_in_a_compiled_model():
     model = torch.compile(de.shard(Model(), device="cpu"), backend="aot_eager", fullgraph=True)
     with pytest.raises(de.InputError, match="id 9 "):
@@ -139,5 +154,7 @@ def test_opcheck(name):
         wanted = [module.weighted, *(True for _ in arguments[0])]
         checks = "test_schema", "test_faketensor"  # it is itself a gradient, and has none
         torch.library.opcheck(
-            torch.ops.distembed.collection_backward, (grad, wanted, *arguments), test_utils=checks
+            torch.ops.distembed.collection_backward,
+            (torch.empty(0), grad, wanted, *arguments),
+            test_utils=checks,
         )

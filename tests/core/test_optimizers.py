@@ -139,10 +139,32 @@ def test_freezing_through_a_parent_module():
     train_both(dense, model, torch.optim.AdamW(dense.parameters(), lr=0.1), optimizer)
 
 
-def test_zero_grad_forgets_and_step_consumes():
+def test_steps_while_frozen_do_not_count_as_in_torch():
     dense, model = pair()
-    optimizer = de.optim.SGD(model, lr=0.1)
-    for forget in (optimizer.zero_grad, model.zero_grad):
+    optimizers = torch.optim.Adam(dense.parameters(), lr=0.1), de.optim.Adam(model, lr=0.1)
+    for learns in (False, True):
+        for each in (dense, model):
+            each.embedding_bags["a"].requires_grad_(learns)
+        train_both(dense, model, *optimizers)
+
+
+def test_a_gradient_that_no_optimizer_clears_does_not_stop_training():
+    (dense, model), loose = pair(), torch.ones((), requires_grad=True)
+    scaler, optimizer = de.optim.GradScaler(), de.optim.SGD(model, lr=0.1)
+    for factor in (torch.inf, 1):
+        scaler.scale((model(EVERY_ROW).values() - 1).square().sum() * loose * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    backward(dense)
+    torch.optim.SGD(dense.parameters(), lr=0.1).step()
+    assert_same(model, dense)
+
+
+def test_zero_grad_forgets_and_step_consumes():
+    dense, _ = pair()
+    parent = copy.deepcopy(de.shard(nn.Sequential(pair()[0]), device="cpu"))
+    model, optimizer = parent[0], de.optim.SGD(parent, lr=0.1)
+    for forget in (optimizer.zero_grad, model.zero_grad, parent.zero_grad):
         backward(model)
         forget()
         optimizer.step()

@@ -14,7 +14,7 @@ def _piece(pieces: int, count: int, row: int) -> int:
     """The address of the piece that holds `row`; a binary search with no branch on the data."""
     while count > 1:
         half = count >> 1
-        pieces += 24 * half & -np.int64(simd.read(pieces + 24 * half, ROW_START, np.int64) <= row)
+        pieces += 24 * half * (simd.read(pieces + 24 * half, ROW_START, np.int64) <= row)
         count -= half
     return pieces
 

@@ -127,7 +127,7 @@ def _update(
         plain = code == simd.FLOAT32 and not (first or second or sums or h.l2)
         done = plain and cpu_runs.step_in_registers(runs, base, width, row_second, h)
         row_bytes = width * item_bytes(code)
-        for run in range(0 if done else runs.count):
+        for run in range(0 if done else runs.size):
             row, term = cpu_runs.head(runs, run + AHEAD)
             simd.prefetch_span(base + row * row_bytes, row_bytes)
             simd.prefetch_span(simd.read(term, GRAD, np.int64), 4 * width)

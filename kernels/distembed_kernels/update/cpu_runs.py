@@ -17,11 +17,11 @@ _BLOCK = 1024  # longer runs are summed block by block, or float32 would lose th
 
 
 class Runs(NamedTuple):
-    """Addresses, but for `count` and `shift`."""
+    """Addresses, but for `size` and `shift`."""
 
     keys: int
-    starts: int  # [count + 1] of each run among the keys
-    count: int
+    starts: int  # [size + 1] of each run among the keys
+    size: int
     shift: int  # bits below a key's row
     terms: int
 
@@ -46,7 +46,7 @@ def _term(runs: Runs, key: int) -> int:
 @simd.inline
 def head(runs: Runs, run: int) -> tuple[int, int]:
     """A run's row and its first term; past the end, the last run's."""
-    key = simd.read(runs.keys, simd.read(runs.starts, min(run, runs.count - 1), np.int64), np.int64)
+    key = simd.read(runs.keys, simd.read(runs.starts, min(run, runs.size - 1), np.int64), np.int64)
     return key >> runs.shift, _term(runs, key)
 
 
@@ -100,7 +100,7 @@ def _in_registers(lanes: int) -> Any:
 
     @simd.helper
     def step(runs: Runs, base: int, row_second: int, h: Any) -> None:
-        for run in range(runs.count):
+        for run in range(runs.size):
             row, term = head(runs, run + AHEAD)
             simd.prefetch_lines(base + 4 * lanes * row, 4 * lanes)
             simd.prefetch_lines(simd.read(term, GRAD, np.int64), 4 * lanes)
