@@ -1,4 +1,4 @@
-"""Keeps `torch.compile` from tracing host-side bookkeeping."""
+"""How host-side code tells that it is being compiled, and keeps out of the trace."""
 
 import functools
 from collections.abc import Callable
@@ -19,3 +19,8 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
         return chosen(*args, **kwargs)
 
     return run
+
+
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which in torch 2.11 is also true under `torch.compile`."""
+    return torch.compiler._is_exporting_flag

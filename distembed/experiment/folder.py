@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from distembed.experiment.errors import ConfigError
+from distembed.files import replacing
 
 VERSION = 1
 RUNS = Path("runs")
@@ -30,12 +31,8 @@ _CONTENTS = (
 
 def write_whole(path: Path, text: str) -> None:
     """Replaces `path`, so that a reader or a crash finds the old text or the new."""
-    draft = path.with_name(f".{path.name}.partial")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    with replacing(path) as file:
+        file.write(text.encode())
 
 
 def _agent() -> str | None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from distembed.engine.batch import Sequences
 from distembed.engine.call import Engine
-from distembed.engine.eager import eager
+from distembed.engine.eager import eager, is_exporting
 from distembed.engine.exchange import Exchange
 from distembed.engine.handle import TableHandle
 from distembed.engine.inputs import Inputs
@@ -149,7 +149,7 @@ class TableCollection(Collection):
             )  # `shard` may have chosen the device itself
         if not torch.compiler.is_compiling():
             return self._look_up_eagerly(features)
-        if self.plan is not None and torch.compiler.is_exporting():
+        if self.plan is not None and is_exporting():
             raise RuntimeError("torch.export cannot see a sharded table's rows; use distembed.export")
         if not self._engine_name or isinstance(features, Prefetched):
             return self._look_up_eagerly(features)
