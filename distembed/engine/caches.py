@@ -24,12 +24,14 @@ def admit(
     shards: Sequence[Shard], bags: Bags, writing: bool = False, stats: Counter[str] | None = None
 ) -> Bags:
     """Brings the rows into their caches; they stay there until the shard's next `admit` or `warm`."""
-    translated = bags.ids.clone()
+    mixed = any(isinstance(shard.storage, ResidentRows) for shard in shards)
+    translated = bags.ids.clone() if mixed else torch.empty_like(bags.ids)  # kernels read only segments' ids
     with phase("cache"):
-        for cache, parts in _cached(shards, bags._replace(ids=translated)):
-            ids, inverse = _on_host(parts)
+        for cache, spans in _cached(shards, bags):
+            ids, inverse = _on_host(bags.ids, spans)
             slots = upload(cache.admit(ids, writing), translated.device)
             slots = slots if inverse is None else slots[inverse]
+            parts = [translated[span] for span in spans]
             for part, values in zip(parts, slots.split([len(part) for part in parts]), strict=True):
                 part.copy_(values)
             if stats is not None:
@@ -42,9 +44,9 @@ def admit(
 def warm(shards: Sequence[Shard], bags: Bags) -> None:
     """Starts fetching the rows in the background."""
     with phase("cache"):
-        for cache, parts in _cached(shards, bags):
+        for cache, spans in _cached(shards, bags):
             with contextlib.suppress(OSError):  # `admit` meets it again, where all ranks can raise together
-                cache.prefetch(_on_host(parts)[0])
+                cache.prefetch(_on_host(bags.ids, spans)[0])
 
 
 def row_ids(shards: Sequence[Shard]) -> list[Tensor]:
@@ -55,20 +57,21 @@ def row_ids(shards: Sequence[Shard]) -> list[Tensor]:
     return [getattr(shard.storage, "row_ids", nothing) for shard in shards]
 
 
-def _cached(shards: Sequence[Shard], bags: Bags) -> Iterator[tuple["CachedRows", list[Tensor]]]:
-    """Each cache that is asked for something, with views of its ids."""
+def _cached(shards: Sequence[Shard], bags: Bags) -> Iterator[tuple["CachedRows", list[slice]]]:
+    """Each cache that is asked for something, with where its ids lie."""
     segments = bags.segments.numpy()
     ends = np.column_stack([segments[:, FIRST_BAG], segments[:, FIRST_BAG] + segments[:, BAGS]])
     spans = bags.offsets[upload(ends, bags.ids.device)].tolist()
-    asked: dict[int, list[Tensor]] = {}
+    asked: dict[int, list[slice]] = {}
     for number, (start, stop) in zip(segments[:, TABLE].tolist(), spans, strict=True):
         if not isinstance(shards[number].storage, ResidentRows):
-            asked.setdefault(number, []).append(bags.ids[start:stop])
+            asked.setdefault(number, []).append(slice(start, stop))
     return ((cast("CachedRows", shards[number].storage), parts) for number, parts in asked.items())
 
 
-def _on_host(parts: list[Tensor]) -> tuple[np.ndarray, Tensor | None]:
+def _on_host(ids: Tensor, spans: list[slice]) -> tuple[np.ndarray, Tensor | None]:
     """The ids for the host's bookkeeping. A GPU sends only the distinct ones, and keeps the way back."""
+    parts = [ids[span] for span in spans]
     ids, inverse = (parts[0] if len(parts) == 1 else torch.cat(parts)).long(), None
     if not ids.is_cpu:
         ids, inverse = ids.unique(return_inverse=True)

@@ -20,7 +20,7 @@ from distembed.errors import PlanError
 from distembed_kernels.host.files import transfer
 
 _READERS = 16  # an SSD needs many requests in flight, and these threads mostly wait
-_PROBE, _SLOW = 16, 10e-6  # records, and the seconds each takes when it is not in the page cache
+_PROBE, _SLOW = 16, 25e-6  # records, and the seconds each takes when it is not in the page cache
 
 
 class Medium(Protocol):

@@ -1,9 +1,18 @@
 """Which row each slot of a cache holds, and which slots to reuse. It holds no values."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from distembed_kernels.host import clock
 from distembed_kernels.host.row_map import RowMap
+
+
+class _Use(NamedTuple):
+    ids: np.ndarray
+    slots: np.ndarray  # per id
+    distinct: np.ndarray  # slots
+    missing: np.ndarray  # positions of the good ids that have no slot
 
 
 class Slots:
@@ -13,7 +22,7 @@ class Slots:
         self._limit, self._slot_of = limit, RowMap(capacity)
         self._marks = np.zeros(capacity, np.int64)
         self._tick = self._last_early = self._hand = 0
-        self._recent: tuple[np.ndarray, np.ndarray] | None = None  # the last use's ids and slots
+        self._last: _Use | None = None
 
     def find(self, rows: np.ndarray) -> np.ndarray:
         return self._slot_of.find(rows)
@@ -22,13 +31,18 @@ class Slots:
         """Starts a new use. Returns the ids' slots or -1, the positions of the good ids that have none, and
         whether any of the slots still waits for its values."""
         self._tick += clock.TICK
-        # A step asks for the rows of its lookup again, which saves the search if no slot has changed hands.
-        if self._recent is None or not np.array_equal(ids, self._recent[0]):
-            self._recent = ids.copy(), self.find(ids)
-        slots = self._recent[1]
-        seen = clock.touch(self._marks, slots, self._tick | (clock.DIRTY if writing else clock.REUSED))
-        missing = np.flatnonzero(slots < 0)
-        return slots, missing[ids[missing].view(np.uint64) < self._limit], bool(seen & clock.ARRIVING)
+        mark, last = self._tick | (clock.DIRTY if writing else clock.REUSED), self._last
+        # A step asks for the rows of its lookup again, which need no second search.
+        if last is not None and np.array_equal(ids, last.ids):
+            touched = last.distinct
+        else:
+            touched = self.find(ids)
+            missing = np.flatnonzero(touched < 0)
+            last = _Use(ids.copy(), touched, touched, missing[ids[missing].view(np.uint64) < self._limit])
+        distinct = np.empty(len(touched), np.int64)
+        seen, count = clock.touch(self._marks, touched, mark, distinct)
+        self._last = last._replace(distinct=distinct[:count])
+        return last.slots, last.missing, bool(seen & clock.ARRIVING)
 
     def in_use(self) -> int:
         return int((self._marks >= self._tick).sum())
@@ -55,10 +69,11 @@ class Slots:
         self._slot_of.remove(old[old >= 0])
         self._slot_of.insert(rows, slots)
         self.rows[slots], self._marks[slots] = rows, self._tick | clock.ARRIVING | clock.DIRTY * writing
-        if self._recent is not None:
-            ids, found = self._recent
-            missing = np.flatnonzero(found < 0)
-            found[missing] = self.find(ids[missing])
+        if (last := self._last) is not None:
+            found = last.slots[last.missing] = self.find(last.ids[last.missing])
+            self._last = last._replace(
+                distinct=np.append(last.distinct, slots), missing=last.missing[found < 0]
+            )
 
     def arrived(self, slots: np.ndarray) -> None:
         self._marks[slots] &= ~clock.ARRIVING

@@ -10,14 +10,16 @@ _FLAGS = TICK - 1
 
 
 @simd.jit
-def touch(marks: np.ndarray, slots: np.ndarray, mark: int) -> int:
-    """Gives the slots that are not -1 the tick and flags of `mark`. Returns all flags that they had."""
-    seen = 0
+def touch(marks: np.ndarray, slots: np.ndarray, mark: int, distinct: np.ndarray) -> tuple[int, int]:
+    """Gives the slots that are not -1 the new tick and the flags of `mark`, and lists each in `distinct`.
+    Returns all flags that they had, and how many they are."""
+    seen = count = 0
     for slot in slots:
         if slot >= 0:
-            seen |= marks[slot]
-            marks[slot] = (marks[slot] & _FLAGS) | mark
-    return seen & _FLAGS
+            old = marks[np.uint64(slot)]
+            marks[np.uint64(slot)], distinct[np.uint64(count)] = (old & _FLAGS) | mark, slot
+            seen, count = seen | old, count + (old < (mark & ~_FLAGS))
+    return seen & _FLAGS, count
 
 
 @simd.jit

@@ -1,6 +1,7 @@
 """A hash map from rows to numbers: open addressing with linear probing, a batch at a time."""
 
 import numpy as np
+from numba.cpython.unsafe.numbers import leading_zeros
 
 from distembed_kernels import simd
 from distembed_kernels.noise import GOLDEN_64
@@ -50,7 +51,8 @@ class RowMap:
 @simd.inline
 def _home(key: int, mask: int) -> int:
     z = np.uint64(key) * _GOLDEN
-    return np.int64(z ^ (z >> np.uint64(32))) & mask  # type: ignore[return-value]
+    # The top bits spread a run of rows evenly.
+    return np.int64(z >> np.uint64(leading_zeros(mask)))  # type: ignore[return-value]
 
 
 @simd.inline
