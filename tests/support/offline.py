@@ -188,9 +188,7 @@ def _loads(assembly):
     source = ""
     for line in assembly.splitlines():
         if found := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", line):
-            # Triton 3.8 may name a line just below the load, where its result is converted.
-            lines = [linecache.getline(files[found[1]], int(found[2]) - up).strip() for up in range(4)]
-            source = next((text for text in lines if "tl.load" in text), lines[0])
+            source = linecache.getline(files[found[1]], int(found[2])).strip()
         elif found := re.search(r"\bld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", line):
             yield int(found[1] or 1) * int(found[2]), source
         elif found := re.search(r"\b(?:global|buffer|flat)_load_[us]?(byte|short|dword)(?:x(\d))?", line):
