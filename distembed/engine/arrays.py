@@ -1,6 +1,5 @@
 """Small index arithmetic. Layouts are NumPy arrays: their operations cost a fifth of torch's."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,12 +22,6 @@ def lines(*columns: Any) -> Tensor:
     for position, column in enumerate(columns):
         table[:, position] = column
     return torch.from_numpy(table)
-
-
-def upload(array: np.ndarray | Sequence[int], device: torch.device) -> Tensor:
-    """As an int64 tensor on `device`, without waiting for the device."""
-    tensor = torch.from_numpy(np.ascontiguousarray(array, np.int64))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def offsets_of(lengths: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:

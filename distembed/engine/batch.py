@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed.engine.arrays import edges, lines, offsets_of, upload
+from distembed.engine.arrays import edges, lines, offsets_of
 from distembed.engine.bags import Bags, matrices, one_id_bags
 from distembed.engine.inputs import Inputs, check_contents, check_form, positions
 from distembed.engine.spec import Spec
 from distembed.engine.vbe import generate_vbe_metadata
 from distembed.errors import InputError
+from distembed_kernels.memory import upload
 from distembed_kernels.segments import BAGS, FIRST_BAG
 
 

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed.engine.arrays import upload
 from distembed.engine.bags import Bags
 from distembed.engine.phases import phase
 from distembed.engine.table import Shard
-from distembed.storage.resident import ResidentRows
+from distembed_kernels.memory import upload
 from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE
 
 if TYPE_CHECKING:
@@ -24,8 +23,7 @@ def admit(
     shards: Sequence[Shard], bags: Bags, writing: bool = False, stats: Counter[str] | None = None
 ) -> Bags:
     """Brings the rows into their caches; they stay there until the shard's next `admit` or `warm`."""
-    mixed = any(isinstance(shard.storage, ResidentRows) for shard in shards)
-    translated = bags.ids.clone() if mixed else torch.empty_like(bags.ids)  # kernels read only segments' ids
+    translated = bags.ids.clone()
     with phase("cache"):
         for cache, spans in _cached(shards, bags):
             ids, inverse = _on_host(bags.ids, spans)
@@ -51,10 +49,14 @@ def warm(shards: Sequence[Shard], bags: Bags) -> None:
 
 def row_ids(shards: Sequence[Shard]) -> list[Tensor]:
     """The update kernel's argument of that name."""
-    if all(isinstance(shard.storage, ResidentRows) for shard in shards):
+    if not any(shard.storage.cached for shard in shards):
         return []
     nothing = shards[0].storage.parts["weight"].new_empty(0, dtype=torch.int64)
-    return [getattr(shard.storage, "row_ids", nothing) for shard in shards]
+    return [_cache(shard).row_ids if shard.storage.cached else nothing for shard in shards]
+
+
+def _cache(shard: Shard) -> "CachedRows":
+    return cast("CachedRows", shard.storage)
 
 
 def _cached(shards: Sequence[Shard], bags: Bags) -> Iterator[tuple["CachedRows", list[slice]]]:
@@ -64,9 +66,9 @@ def _cached(shards: Sequence[Shard], bags: Bags) -> Iterator[tuple["CachedRows",
     spans = bags.offsets[upload(ends, bags.ids.device)].tolist()
     asked: dict[int, list[slice]] = {}
     for number, (start, stop) in zip(segments[:, TABLE].tolist(), spans, strict=True):
-        if not isinstance(shards[number].storage, ResidentRows):
+        if shards[number].storage.cached:
             asked.setdefault(number, []).append(slice(start, stop))
-    return ((cast("CachedRows", shards[number].storage), parts) for number, parts in asked.items())
+    return ((_cache(shards[number]), parts) for number, parts in asked.items())
 
 
 def _on_host(ids: Tensor, spans: list[slice]) -> tuple[np.ndarray, Tensor | None]:

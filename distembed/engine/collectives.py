@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distembed import groups
 from distembed.engine.ranks import Ranks, as_bytes
 from distembed.errors import InputError
 
@@ -52,9 +53,7 @@ def all_to_all_pooled(
 
     The gradient is the exact adjoint; nothing is averaged. Wrong sizes on any rank raise on all.
     """
-    if group is None and dist.is_available() and dist.is_initialized():
-        group = dist.group.WORLD
-    ranks = Ranks(group, local.device)
+    ranks = Ranks(groups.or_default(group), local.device)
     widths, batches = [int(width) for width in widths_per_rank], [int(batch) for batch in batch_per_rank]
     fits = len(widths) == len(batches) == ranks.size and min(*widths, *batches) >= 0
     fits = fits and local.shape == (sum(batches), widths[ranks.rank])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distembed.engine.spec import Spec
 from distembed.errors import InputError
+from distembed.jagged import is_batch
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -34,7 +35,7 @@ class Inputs(NamedTuple):
     def of(cls, features: Any, weighted: bool) -> "Inputs":
         if isinstance(features, Inputs):
             return features
-        if not hasattr(features, "inverse_indices_or_none"):
+        if not is_batch(features):
             raise InputError(f"the batch is a {type(features).__name__}, expected a KeyedJaggedTensor")
         lengths = features.lengths_or_none()
         inverse_keys, inverse = features.inverse_indices_or_none() or ((), None)

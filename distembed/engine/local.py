@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed.engine.arrays import edges, upload
+from distembed.engine.arrays import edges
 from distembed.engine.bags import Bags
 from distembed.engine.batch import Batch, read_batch
 from distembed.engine.inputs import Inputs
@@ -17,7 +17,7 @@ from distembed.engine.owner import Owner
 from distembed.engine.settings import INT32_LIMIT, Settings
 from distembed.engine.spec import Spec
 from distembed.errors import InputError
-from distembed_kernels.memory import floats
+from distembed_kernels.memory import floats, upload
 from distembed_kernels.segments import BAGS, FIRST_BAG, START, STRIDE
 
 

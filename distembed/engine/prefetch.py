@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from distembed.engine.call import Call, Engine
 from distembed.errors import InputError
+from distembed.jagged import is_batch
 
 
 @cache
@@ -26,7 +27,7 @@ class Prefetched:
         self._stream = _side_stream(device) if device.type == "cuda" else None
         self._outcome: Call | InputError
         if self._stream is not None:
-            found = features.values() if hasattr(features, "inverse_indices_or_none") else None
+            found = features.values() if is_batch(features) else None
             if isinstance(found, Tensor) and found.is_cpu:  # needs nothing that the GPU is working on
                 with self._aside():
                     features = features.to(device, non_blocking=True)

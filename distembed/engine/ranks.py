@@ -11,9 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distembed.engine.arrays import upload
 from distembed.errors import CheckpointError, InputError, PlanError
-from distembed_kernels.memory import allocate
+from distembed_kernels.memory import allocate, upload
 
 _ERRORS = {kind.__name__: kind for kind in (InputError, PlanError, CheckpointError, ValueError, OSError)}
 

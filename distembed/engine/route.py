@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed.engine.arrays import edges, lines, offsets_of, upload
+from distembed.engine.arrays import edges, lines, offsets_of
 from distembed.engine.bags import Bags
 from distembed.engine.batch import Batch
 from distembed.engine.layout import REDUCED, RELAY, ROWS, Fans, Layout
 from distembed.engine.settings import INT32_LIMIT
+from distembed_kernels.memory import upload
 from distembed_kernels.route import route
 from distembed_kernels.segments import BAGS, FIRST_BAG
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed.engine.arrays import edges, upload
+from distembed.engine.arrays import edges
+from distembed_kernels.memory import upload
 
 _SAMPLE_BITS = 26
 

@@ -14,7 +14,7 @@ import torch
 import distembed as de
 from distembed.experiment.job import Job
 from distembed.planning import Plan, Topology
-from distembed.planning.fitting import fit_rates
+from distembed.planning.rate_fitting import fit_rates
 from distembed.planning.rates import DEFAULTS, Calibration
 from distembed.planning.words import counted
 

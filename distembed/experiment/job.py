@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distembed.experiment.errors import USER_ERRORS, ConfigError
-from distembed.modules.world import start_default_group
+from distembed.groups import start_default_group
 
 T = TypeVar("T")
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 import tempfile
 import uuid
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import click
 import torch
 
 from distembed.experiment.errors import USER_ERRORS, one_line
+from distembed.groups import prefer_loopback
 
 
 def check_nproc(nproc: int | None) -> None:
@@ -26,7 +26,7 @@ def launch(processes: int, function: Callable[..., object], *arguments: Any) -> 
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // processes)))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    prefer_loopback()
     logging.disable(logging.ERROR)  # the agent would log each failure, with its own traceback on top
     with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:
         mistake = Path(scratch, "mistake")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from distembed.inference.encoded import spans
-from distembed.inference.sources import Checkpoint, Source, check_names, sources_of
+from distembed.inference.sources import Checkpoint, Source, check_table_names, sources_of
 from distembed.optim.optimizer import TableOptimizer
 
 _SECOND_MOMENTS = "sum", "exp_avg_sq", "square_avg"  # as torch's optimizers name them
@@ -35,7 +35,7 @@ def keep_masks(
         raise ValueError(f"by is {by!r}, expected 'norm', 'optimizer' or a torch optimizer")
     sources = sources_of(model, checkpoint)
     ratios = ratio if isinstance(ratio, Mapping) else dict.fromkeys(sources, ratio)
-    check_names("ratio", ratios, sources)
+    check_table_names("ratio", ratios, sources)
     for name, share in ratios.items():
         if not isinstance(share, Real) or not 0 <= share <= 1:
             raise ValueError(f"table {name!r}: the ratio to keep is {share!r}, expected 0 to 1")

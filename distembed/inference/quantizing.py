@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from distembed.inference.assembly import WHOLE, copy_with, pack_collections
 from distembed.inference.collection import QuantizedCollection
 from distembed.inference.encoded import EncodedTable, encode_table
-from distembed.inference.sources import Checkpoint, Source, check_names, load_dense, sources_of
+from distembed.inference.sources import Checkpoint, Source, check_table_names, restore_dense, sources_of
 from distembed.tables import DataType, TableConfig, find_collections
 
 
@@ -34,8 +34,8 @@ def quantize(
         raise ValueError(f"keep is a {type(keep).__name__}, expected a map from table name to row mask")
     sources, masks = sources_of(model, checkpoint), keep or {}
     types = dtype if isinstance(dtype, Mapping) else dict.fromkeys(sources, dtype)
-    check_names("dtype", types, sources)
-    check_names("keep", masks, sources)
+    check_table_names("dtype", types, sources)
+    check_table_names("keep", masks, sources)
     tables = [
         encode_table(
             config,
@@ -48,7 +48,7 @@ def quantize(
     ]
     result = copy_with(model, _pack_in_place(model, tables, sources))
     if checkpoint is not None:
-        load_dense(result, checkpoint)
+        restore_dense(result, checkpoint)
     return result
 
 

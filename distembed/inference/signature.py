@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from distembed.errors import InputError
-from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, is_batch
 
 _CONTAINERS = KeyedJaggedTensor, JaggedTensor, KeyedTensor
 
@@ -18,9 +18,6 @@ def is_container(value: object) -> bool:
 
 def with_our_batches(example: tuple) -> tuple:
     """Collections also read TorchRec's batches, but a file traced on one would need TorchRec to load."""
-
-    def is_batch(value: object) -> bool:
-        return hasattr(value, "inverse_indices_or_none")
 
     def ours(path: Any, value: Any) -> Any:
         if not is_batch(value):

@@ -58,7 +58,7 @@ def sources_of(model: nn.Module, checkpoint: Checkpoint = None) -> dict[str, Sou
     return sources
 
 
-def check_names(argument: str, names: Iterable[str], sources: Mapping[str, Source]) -> None:
+def check_table_names(argument: str, names: Iterable[str], sources: Mapping[str, Source]) -> None:
     if not sources:
         raise ValueError("the model has no embedding collection, or only ones that are quantised already")
     for name in names:
@@ -66,7 +66,7 @@ def check_names(argument: str, names: Iterable[str], sources: Mapping[str, Sourc
             raise ValueError(f"{argument} names table {name!r}, expected one of {', '.join(sources)}")
 
 
-def load_dense(model: nn.Module, checkpoint: str | os.PathLike[str]) -> None:
+def restore_dense(model: nn.Module, checkpoint: str | os.PathLike[str]) -> None:
     """Loads all of a quantised model but its tables."""
     paths = [
         path for path, each in model.named_modules(remove_duplicate=False) if isinstance(each, Collection)

@@ -37,17 +37,9 @@ def _planned(plan: Plan, tables: Sequence[EncodedTable], devices: int) -> dict[s
         raise PlanError(
             f"the plan is for {plan.topology.world_size} ranks, expected {devices}: one per device"
         )
-    shapes = {
-        table.config.name: (table.config.num_embeddings, table.config.embedding_dim) for table in tables
-    }
-    planned = {name: (placement.rows, placement.columns) for name, placement in plan.placements.items()}
-    for name in sorted(shapes.keys() | planned.keys()):
-        if planned.get(name) != shapes.get(name):
-            raise PlanError(
-                f"table {name!r} is {planned.get(name, 'absent')} in the plan, "
-                f"but {shapes.get(name, 'absent')} in the model"
-            )
-        if storage := plan.placements[name].storage:
+    plan.check_shapes({t.config.name: (t.config.num_embeddings, t.config.embedding_dim) for t in tables})
+    for name, placement in plan.placements.items():
+        if storage := placement.storage:
             raise PlanError(
                 f"table {name!r} rests in {storage} in the plan; inference keeps rows on the devices"
             )

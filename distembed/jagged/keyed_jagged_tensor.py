@@ -237,3 +237,8 @@ def _chain(lists: Sequence[Any]) -> list[Any]:
 
 
 register(KeyedJaggedTensor)
+
+
+def is_batch(value: object) -> bool:
+    """Whether it is a `KeyedJaggedTensor`, ours or TorchRec's."""
+    return hasattr(value, "inverse_indices_or_none")

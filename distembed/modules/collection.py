@@ -18,6 +18,7 @@ from distembed.engine.inputs import Inputs
 from distembed.engine.prefetch import Prefetched
 from distembed.engine.spec import Spec
 from distembed.engine.unsharded import Unsharded
+from distembed.jagged import is_batch
 from distembed.modules import autograd, compiled
 from distembed.planning import Plan
 from distembed.storage.initial import Initial
@@ -139,14 +140,9 @@ class TableCollection(Collection):
 
     def _look_up(self, features: Any) -> tuple[Tensor, Sequences | None]:
         """The flat output, feature after feature for sequences and sample after sample for bags."""
-        if (
-            self.plan is not None
-            and self.device.type == "cuda"
-            and hasattr(features, "inverse_indices_or_none")
-        ):
-            features = features.to(
-                self.device, non_blocking=True
-            )  # `shard` may have chosen the device itself
+        # `shard` may have chosen the device itself.
+        if self.plan is not None and self.device.type == "cuda" and is_batch(features):
+            features = features.to(self.device, non_blocking=True)
         if not torch.compiler.is_compiling():
             return self._look_up_eagerly(features)
         if self.plan is not None and is_exporting():

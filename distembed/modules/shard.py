@@ -142,14 +142,7 @@ def _check_plan(plan: Plan, sources: dict[str, Any], ranks: Ranks) -> None:
         )
     if plan.topology.world_size != ranks.size:
         raise PlanError(f"the plan is for {plan.topology.world_size} ranks, but {ranks.size} are running")
-    planned = {name: (each.rows, each.columns) for name, each in plan.placements.items()}
-    held = {name: tuple(source.weight.shape) for name, source in sources.items()}
-    for name in {**held, **planned}:
-        if planned.get(name) != held.get(name):
-            raise PlanError(
-                f"table {name!r} is {held.get(name, 'absent')} in the model "
-                f"but {planned.get(name, 'absent')} in the plan"
-            )
+    plan.check_shapes({name: tuple(source.weight.shape) for name, source in sources.items()})
 
 
 def _facts(collections: dict[str, Any], plan: Plan | None, settings: Settings) -> dict[str, str]:

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed.engine.arrays import edges, upload
+from distembed.engine.arrays import edges
 from distembed.engine.bags import Bags, matrices, one_id_bags
 from distembed.engine.ranks import Ranks
 from distembed.engine.table import Record, Shard, ShardedTable
 from distembed.errors import InputError
+from distembed_kernels.memory import upload
 from distembed_kernels.segments import BAGS, FIRST_BAG, START
 
 

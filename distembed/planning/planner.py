@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from distembed.errors import PlanError
+from distembed.planning.capacity import check_fit
 from distembed.planning.constraints import units_of
 from distembed.planning.cost import reserve
-from distembed.planning.fit import check_fit
 from distembed.planning.menu import Menu, memory_limits
 from distembed.planning.packing import Packing
 from distembed.planning.placement import SSD, Grid, Host, Placement

@@ -12,9 +12,9 @@ from typing import Any
 
 from distembed.errors import PlanError
 from distembed.planning import documents
+from distembed.planning.capacity import check_fit
 from distembed.planning.checks import about, known
 from distembed.planning.estimate import Estimate
-from distembed.planning.fit import check_fit
 from distembed.planning.picture import picture
 from distembed.planning.placement import SSD, Host, Placement, Shard
 from distembed.planning.rates import Calibration
@@ -83,6 +83,16 @@ class Plan:
             check_fit(Estimate(self.placements, workload, self.topology), workload, first_advice=advice)
         else:
             check_fit(self.estimate, self.workload)
+
+    def check_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Raises unless it places exactly these tables, given as rows and columns by name."""
+        planned = {name: (each.rows, each.columns) for name, each in self.placements.items()}
+        for name in {**shapes, **planned}:
+            if planned.get(name) != shapes.get(name):
+                raise PlanError(
+                    f"table {name!r} is {shapes.get(name, 'absent')} in the model "
+                    f"but {planned.get(name, 'absent')} in the plan"
+                )
 
     def fingerprint(self) -> str:
         """Equal for plans that run the same thing, whatever their estimates, memory sizes and directories."""

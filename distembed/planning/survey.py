@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from distembed.errors import InputError, PlanError
+from distembed.jagged import is_batch
 from distembed.planning.checks import amount, known
 from distembed.planning.skew import Skew
 from distembed.planning.workload import Table, Use, Workload
@@ -86,8 +87,8 @@ def _measure(samples: Any, keys: Collection[str]) -> tuple[dict[str, list[np.nda
     """Each feature's ids and mean bag length. A deduplicated bag counts once, since it is looked up once."""
     ids: dict[str, list[np.ndarray]] = defaultdict(list)
     rows: Counter[str] = Counter()
-    for batch in [samples] if hasattr(samples, "length_per_key") else samples:
-        if not hasattr(batch, "length_per_key"):
+    for batch in [samples] if is_batch(samples) else samples:
+        if not is_batch(batch):
             raise PlanError(f"a sample is a {type(batch).__name__}, expected a KeyedJaggedTensor")
         values, counts = batch.values(), batch.length_per_key()
         if values.is_floating_point() or min(counts, default=0) < 0 or sum(counts) != values.numel():

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from distembed import groups
 from distembed.errors import PlanError
 from distembed.planning.checks import amount, integer, settle
 from distembed.planning.host import host_memory
@@ -90,8 +91,7 @@ class Topology:
     @classmethod
     def detect(cls, group: Any = None, device: torch.device | str | None = None) -> Topology:
         """Describes the running job, or the one that torchrun's variables announce. Runs no collective."""
-        if group is None and dist.is_available() and dist.is_initialized():
-            group = dist.group.WORLD
+        group = groups.or_default(group)
         world = _variable("WORLD_SIZE", 1) if group is None else group.size()
         on_host = _variable("LOCAL_WORLD_SIZE", world)
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))

@@ -98,9 +98,8 @@ class Demand:
         self.table = table
         pooled = [use for use in table.uses if use.pooled]
         sequence = [use for use in table.uses if not use.pooled]
-        self.pooled_features = sum(use.features for use in pooled)
         self.features = sum(use.features for use in table.uses)
-        self.bags = batch_size * self.pooled_features
+        self.bags = batch_size * sum(use.features for use in pooled)
         self.pooled_ids = batch_size * sum(use.ids for use in pooled)
         self.weighted_ids = batch_size * sum(use.ids for use in pooled if use.weighted)
         self.sequence_ids = batch_size * sum(use.ids for use in sequence)

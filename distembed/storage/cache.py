@@ -14,7 +14,7 @@ from distembed.storage.initial import Initial
 from distembed.storage.media import Medium
 from distembed.storage.rows import state_shapes
 from distembed.storage.slots import Slots
-from distembed_kernels.memory import allocate
+from distembed_kernels.memory import allocate, upload
 from distembed_kernels.update.rules import Needs
 
 _Found = tuple[np.ndarray, dict[str, Tensor]]
@@ -37,6 +37,8 @@ class _Swap:
 
 class CachedRows:
     """See `Rows`. No slot is pinned between calls: a lookup and its update each ask for their rows anew."""
+
+    cached = True
 
     def __init__(
         self,
@@ -137,8 +139,7 @@ class CachedRows:
         return values
 
     def _index(self, numbers: np.ndarray) -> Tensor:
-        index = torch.from_numpy(numbers)
-        return index if self._device.type == "cpu" else index.pin_memory().to(self._device, non_blocking=True)
+        return upload(numbers, self._device)
 
     def _gather(self, slots: np.ndarray) -> dict[str, Tensor]:
         return {name: part.index_select(0, self._index(slots)) for name, part in self.parts.items()}

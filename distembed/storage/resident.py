@@ -14,6 +14,8 @@ from distembed_kernels.update.rules import Needs
 class ResidentRows:
     """See `Rows`. Its weights are undefined until `reset`, or until every row is written."""
 
+    cached = False
+
     def __init__(self, rows: range, columns: range, dtype: torch.dtype, device: torch.device) -> None:
         self._corner, self._device = (rows.start, columns.start), device
         self.parts = {"weight": allocate((len(rows), len(columns)), dtype, device)}

@@ -25,6 +25,7 @@ class Rows(Protocol):
     """
 
     parts: dict[str, Tensor]  # what kernels run on: all rows, or a cache of some
+    cached: bool
 
     def reset(self, initial: Initial) -> None:
         """Gives every row its initial value, and zero state."""

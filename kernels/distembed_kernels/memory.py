@@ -1,8 +1,10 @@
-"""Allocation of large tensors."""
+"""Allocates large tensors, and puts small arrays on a device."""
 
 import ctypes
 import mmap
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,3 +25,9 @@ def allocate(shape: tuple[int, ...] | int, dtype: torch.dtype, device: torch.dev
 
 def floats(count: int, device: torch.device) -> Tensor:
     return allocate(count, torch.float32, device)
+
+
+def upload(array: np.ndarray | Sequence[int], device: torch.device) -> Tensor:
+    """As an int64 tensor on `device`, without waiting for the device."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array, np.int64))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

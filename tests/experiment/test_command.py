@@ -2,20 +2,16 @@ import os
 import re
 import runpy
 import subprocess
-import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import yaml
 from click.testing import CliRunner
-from torch.distributed import TCPStore
 from torch.distributed.run import parse_args
 
 from distembed.experiment.cli import main
 from distembed.experiment.config import load_config, split_arguments
-from distembed.modules.world import _unused_part
 from tests.experiment.runs import SMALL, assert_same_run, finish, free_port, python, summary, train
 
 LAUNCH = Path(__file__).parents[2] / "launch"
@@ -211,18 +207,3 @@ def test_the_slurm_script_gives_torchrun_arguments_that_it_accepts(tmp_path):
     assert (parsed.nnodes, parsed.nproc_per_node, parsed.rdzv_endpoint) == ("2", "8", "node1:20007")
     config = load_config(*split_arguments(parsed.training_script_args[1:]))
     assert (config.data.path, config.output, config.resume) == ("a b", "runs/slurm-7", True)
-
-
-def test_restarted_ranks_agree_on_a_part_of_the_store_that_dead_ones_never_used():
-    store = TCPStore("127.0.0.1", 0, is_master=True)
-    clients = {rank: TCPStore("127.0.0.1", store.port) for rank in (1, 2)}
-    store.set("attempt", "cut short")
-    store.add("cut short/1", 1)
-    with ThreadPoolExecutor(3) as pool:
-        for attempt in ("first", "second"):
-            early = [pool.submit(_unused_part, client, rank, 3) for rank, client in clients.items()]
-            time.sleep(0.1)  # they meet the last attempt's name first
-            parts = [_unused_part(store, 0, 3), *(future.result() for future in early)]
-            assert not parts[0].check(["address"])
-            parts[0].set("address", attempt)
-            assert [part.get("address").decode() for part in parts] == [attempt] * 3

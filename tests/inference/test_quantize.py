@@ -173,7 +173,7 @@ def test_a_plan_that_does_not_suit_is_refused():
     model = bags()
     with pytest.raises(de.PlanError, match="for 2 ranks, expected 3"):
         de.shard_for_inference(model, ["cpu"] * 3, de.plan(model, de.Topology(2)))
-    with pytest.raises(de.PlanError, match="'items' is absent in the plan"):
+    with pytest.raises(de.PlanError, match=r"'items' is .* in the model but absent in the plan"):
         de.shard_for_inference(model, ["cpu"], de.plan(de.EmbeddingBagCollection(bag_configs()[:1])))
     with pytest.raises(de.PlanError, match="'items' rests in Host"):
         de.shard_for_inference(model, ["cpu"], de.plan(model, storage={"items": de.Host(cache_rows=40)}))

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import distembed as de
 from distembed.experiment import calibration
 from distembed.experiment.cli import main
-from distembed.planning.fitting import fit_rates
+from distembed.planning.rate_fitting import fit_rates
 from distembed.planning.rates import DEFAULTS, Calibration
 from tests.planning.models import GIB, bags
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
+from distembed.planning.words import counted
+
 Report = Callable[[str], None]
 
 
@@ -43,10 +45,6 @@ class Tally:
     def tell(self, report: Report, path: Path, message: str, noun: str) -> None:
         if self._count:
             report(f"{path}: {message.format(counted(self._count, noun))}, first at line {self._first}")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def shown(text: str) -> str:

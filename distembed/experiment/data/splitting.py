@@ -8,10 +8,11 @@ import numpy as np
 
 from distembed.experiment.data.cells import Block
 from distembed.experiment.data.config import SPLITS, DataConfig
-from distembed.experiment.data.errors import DataError, counted
+from distembed.experiment.data.errors import DataError
 from distembed.experiment.data.hashing import permutation
 from distembed.experiment.data.staging import Staged
 from distembed.experiment.data.values import times
+from distembed.planning.words import counted
 
 TRAIN, VALIDATION, TEST = range(3)
 _STRETCH = 1 << 16  # each stretch of this many rows gives its exact share to each split

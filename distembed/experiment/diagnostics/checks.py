@@ -1,7 +1,5 @@
 """Checks that raise if this machine computes a wrong result."""
 
-import os
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import distembed as de
 from distembed.experiment.diagnostics import kernel_cases
 from distembed.experiment.diagnostics.environment import is_interpreted
+from distembed.groups import prefer_loopback
 
 
 def kernel_checks(device: torch.device) -> dict[str, Callable[[], None]]:
@@ -75,7 +74,7 @@ def step_check(device: torch.device) -> None:
 
 @contextmanager
 def _one_rank(device: torch.device) -> Iterator[Any]:
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    prefer_loopback()
     dist.init_process_group(collective_backend(device), store=dist.HashStore(), rank=0, world_size=1)
     try:
         yield dist.group.WORLD

@@ -21,7 +21,7 @@ def say(job: Job, line: str) -> None:
 
 def check_tensorboard() -> None:
     if find_spec("tensorboard") is None:
-        raise ConfigError("train.tensorboard needs TensorBoard: pip install 'distembed[tensorboard]'")
+        raise ConfigError("train.tensorboard needs TensorBoard: pip install tensorboard")
 
 
 class Log(ExitStack):

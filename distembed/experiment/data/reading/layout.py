@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from distembed.experiment.data.cells import PADDING
 from distembed.experiment.data.config import DataConfig
-from distembed.experiment.data.errors import DataError, counted
+from distembed.experiment.data.errors import DataError
 from distembed.experiment.data.reading.names import MAX_COLUMNS, Wanted, folded
 from distembed.experiment.data.reading.records import BadQuote, Dialect
+from distembed.planning.words import counted
 
 SEPARATORS = (",", "\t", ";", "::", "|")
 _HEAD_RECORDS = 100

@@ -12,12 +12,13 @@ import pyarrow as pa
 
 from distembed.experiment.data.cells import PADDING, Block, Cells
 from distembed.experiment.data.config import DataConfig
-from distembed.experiment.data.errors import DataError, Report, Tally, counted
+from distembed.experiment.data.errors import DataError, Report, Tally
 from distembed.experiment.data.reading import decoding
 from distembed.experiment.data.reading.layout import find_layout, is_blank
 from distembed.experiment.data.reading.names import Wanted, locate
 from distembed.experiment.data.reading.records import BadQuote
 from distembed.experiment.data.threads import in_order
+from distembed.planning.words import counted
 
 _CELLS_PER_BLOCK = 1 << 19
 
