@@ -10,6 +10,7 @@ from distembed_kernels.segments import check, describe
 
 ADDRESS, ROWS, WIDTH, CODE = range(4)  # columns of `describe`
 Index = tuple[int, int, int]  # an int32 or int64 vector: address, length, bytes per item
+Bags = tuple[Index, Index, int]  # ids, offsets, and the address of the weights or 0
 _checked: dict[object, np.ndarray] = {}  # most calls repeat an earlier one's tables and segments
 
 

@@ -38,7 +38,11 @@ def inline(function: Callable[..., Any]) -> Any:
 
 
 class Vector(types.Type):
-    """`lanes` float32 values. `+ - * /` work between vectors and with scalars."""
+    """`lanes` float32 values. `+ - * /` work between vectors and with scalars.
+
+    A *tile* is two vectors over the first and the last `lanes` of up to `2 * lanes` columns. They overlap
+    where the width is no power of two, so no load needs a mask, which is slow before AVX-512.
+    """
 
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
@@ -175,6 +179,17 @@ def _mask(builder: Any, count: Any, lanes: int) -> Any:
     return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, _I32), lanes))
 
 
+@intrinsic
+def without_first(_: Any, vector: Any, count: Any) -> Any:
+    """With zeros in the first `count` lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        nothing = ir.Constant(values[0].type, None)
+        return builder.select(_mask(builder, values[1], vector.lanes), nothing, values[0])
+
+    return vector(vector, types.int64), emit
+
+
 @intrinsic(prefer_literal=True)
 def load(_: Any, address: Any, index: Any, stop: Any, lanes: Any) -> Any:
     """The float32 items from `index`; lanes at or past item `stop` are zero, and touch no memory."""
@@ -271,15 +286,31 @@ def bits_half(_: Any, bits: Any) -> Any:
     return types.float32(types.uint16), emit
 
 
+def _prefetch(builder: Any, address: Any, offset: int = 0) -> None:
+    line = pointer(builder, address, _I64(offset), ir.IntType(8))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
+
+
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
     """Starts loading a cache line. Any address is safe."""
+    return types.void(types.int64), lambda context, builder, _, values: _prefetch(builder, values[0])
+
+
+@intrinsic(prefer_literal=True)
+def prefetch_tile(_: Any, address: Any, columns: Any, lanes: Any) -> Any:
+    """Starts loading a float32 tile, with no loop or branch."""
+    size = 4 * lanes.literal_value
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        line = builder.inttoptr(values[0], ir.IntType(8).as_pointer())
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
+        end = builder.add(values[0], builder.mul(values[1], _I64(4)))
+        for offset in range(0, size, 64):
+            _prefetch(builder, values[0], offset)
+        for offset in range(-size, 0, 64) if size >= 64 else ():
+            _prefetch(builder, end, offset)
+        _prefetch(builder, end, -1)
 
-    return types.void(types.int64), emit
+    return types.void(types.int64, types.int64, lanes), emit
 
 
 @intrinsic
@@ -295,15 +326,14 @@ def next_task(_: Any, queue: Any) -> Any:
 
 
 @inline
+def store_tile(address: int, columns: int, lanes: int, low: Any, high: Any) -> None:
+    store(address, 0, lanes, low)
+    store(address + 4 * (columns - lanes), 0, lanes, high)
+
+
+@inline
 def prefetch_span(address: int, size: int) -> None:
     line = address & -64
     while line < address + size:
         prefetch(line)
         line += 64
-
-
-@inline
-def prefetch_lines(address: int, size: int) -> None:
-    """For a constant `size`, whose loop unrolls. It misses the last line of a span that starts mid-line."""
-    for offset in range(0, size, 64):
-        prefetch(address + offset)

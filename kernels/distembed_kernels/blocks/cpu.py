@@ -6,7 +6,16 @@ from distembed_kernels.blocks import MEAN_BAG, ROWS, SOURCE, SOURCE_STRIDE, TARG
 from distembed_kernels.cpu_bags import address_of
 
 _LANES = 16
-_TASK_ROWS = 64  # a task takes these rows of every block, so a strided side is still walked compactly
+_TASK_ROWS = 16  # a task takes these rows of every block, so a strided side is still walked compactly
+_AHEAD = 2  # blocks
+
+
+@simd.inline
+def _addresses(source: int, target: int, blocks: np.ndarray, block: int, row: int) -> tuple[int, int]:
+    return (
+        source + 4 * (blocks[block, SOURCE] + row * blocks[block, SOURCE_STRIDE]),
+        target + 4 * (blocks[block, TARGET] + row * blocks[block, TARGET_STRIDE]),
+    )
 
 
 @simd.jit
@@ -23,20 +32,23 @@ def _sum_blocks(
             while last < len(blocks) and blocks[last, TARGET] == blocks[first, TARGET]:
                 last += 1
             rows, width, mean_bag = blocks[first, ROWS], blocks[first, WIDTH], blocks[first, MEAN_BAG]
-            for i in range(rows * part // parts, rows * (part + 1) // parts):
-                out = target + 4 * (blocks[first, TARGET] + i * blocks[first, TARGET_STRIDE])
-                length = 1
-                if mean_bag >= 0:
-                    length = simd.read(offsets, mean_bag + i + 1, np.int64) - simd.read(
-                        offsets, mean_bag + i, np.int64
-                    )
-                for b in range(first, last):
-                    row = source + 4 * (blocks[b, SOURCE] + i * blocks[b, SOURCE_STRIDE])
+            start, stop = rows * part // parts, rows * (part + 1) // parts
+            for b in range(first, last):
+                # Such short stretches never wake the hardware's prefetcher.
+                laps, later = divmod(b + _AHEAD, len(blocks))
+                for i in range(start, stop):
+                    for address in _addresses(source, target, blocks, later, i + laps * (stop - start)):
+                        simd.prefetch_span(address, 4 * width)
+                    row, out = _addresses(source, target, blocks, b, i)
+                    length = 1
+                    if mean_bag >= 0 and b == last - 1:
+                        bag = offsets + 8 * (mean_bag + i)
+                        length = simd.read(bag, 1, np.int64) - simd.read(bag, 0, np.int64)
                     for c in range(0, width, _LANES):
                         total = simd.load(row, c, width, _LANES)
                         if b > first:
                             total += simd.load(out, c, width, _LANES)
-                        if length > 1 and b == last - 1:
+                        if length > 1:
                             total /= length
                         simd.store(out, c, width, total)
     return 0

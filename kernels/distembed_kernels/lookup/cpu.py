@@ -1,4 +1,4 @@
-"""A bag's sum stays in registers, so rows are read in power-of-two tiles of up to 128 columns."""
+"""A bag's sum stays in registers, so rows are read in tiles of up to 128 columns (see `simd.Vector`)."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from distembed_kernels.cpu_bags import (
     CODE,
     ROWS,
     WIDTH,
-    Index,
+    Bags,
     address_of,
     at,
     bounds,
@@ -26,86 +26,95 @@ from distembed_kernels.memory import floats
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
 
 _TASK_BAGS = 256
+_BAGS_AHEAD = 8
 _BLOCK = 1024  # longer bags are summed block by block, or float32 would lose their last ids
 
 
 def _tile(lanes: int, plain: bool) -> Any:
-    """A `plain` tile takes unweighted float32 rows that start on cache lines, in fewer instructions."""
-    ahead = 20 if lanes > 64 or not plain else 32  # ids
+    """Pools `lanes` to `2 * lanes` columns. A `plain` tile takes unweighted float32 rows, in fewer
+    instructions."""
+    ahead = {64: 24, 32: 64}.get(lanes, 96)  # ids
 
     @simd.helper
-    def pool(
-        bags: tuple[Index, Index, int], table: tuple[int, ...], task: tuple[int, ...], column: int
-    ) -> int:
+    def pool(bags: Bags, table: tuple[int, ...], task: tuple[int, ...], column: int, columns: int) -> int:
         ids, offsets, weights = bags[0], bags[1], 0 if plain else bags[2]
         base, rows, width, code = table[ADDRESS], table[ROWS], table[WIDTH], 0 if plain else table[CODE]
         first, last, out, stride, mean = task
-        row_bytes, tile_bytes = width * item_bytes(code), lanes * item_bytes(code)
-        base += column * item_bytes(code)
+        row_bytes, upper = width * item_bytes(code), columns - lanes
+        base, out = base + column * item_bytes(code), out + 4 * column
         faults = 0
         for bag in range(first, last):
             start, stop, bad = bounds(ids, offsets, bag)
             faults += bad
-            simd.prefetch_lines(out + 4 * (ahead // 4 * stride + column), 4 * lanes)
-            total = simd.zeros(lanes)
+            simd.prefetch_tile(out + 4 * _BAGS_AHEAD * stride, columns, lanes)
+            low, high = simd.zeros(lanes), simd.zeros(lanes)
             position = start
             while True:
                 block_stop = min(position + _BLOCK, stop)
                 while position < block_stop:
                     later = base + at(ids, min(position + ahead, ids[1] - 1)) * row_bytes
                     if plain:
-                        simd.prefetch_lines(later, tile_bytes)
+                        simd.prefetch_tile(later, columns, lanes)
                     elif column == 0:  # the later tiles of a small task then find their part in cache
                         simd.prefetch_span(later, row_bytes)
                     row = at(ids, position)
                     if within(row, rows):
                         weight = simd.read(weights, position, np.float32) if weights else np.float32(1)
-                        total = simd.add_scaled(total, weight, base + row * row_bytes, 0, code)
+                        low = simd.add_scaled(low, weight, base + row * row_bytes, 0, code)
+                        high = simd.add_scaled(high, weight, base + row * row_bytes, upper, code)
                     else:
                         faults += 1
                     position += 1
                 if position - start > _BLOCK:
-                    total = simd.add_scaled(total, 1, out, column, simd.FLOAT32)
+                    low = simd.add_scaled(low, 1, out, 0, simd.FLOAT32)
+                    high = simd.add_scaled(high, 1, out, upper, simd.FLOAT32)
                 if position == stop:
                     break
-                simd.store(out, column, column + lanes, total)
-                total = simd.zeros(lanes)
+                simd.store_tile(out, columns, lanes, low, high)
+                low, high = simd.zeros(lanes), simd.zeros(lanes)
             if mean and stop - start > 1:
-                total *= 1 / (stop - start)
-            simd.store(out, column, column + lanes, total)
+                low, high = low * (1 / (stop - start)), high * (1 / (stop - start))
+            simd.store_tile(out, columns, lanes, low, high)
             out += 4 * stride
         return faults
 
     return pool
 
 
-def _tiles(plain: bool, *sizes: int) -> Any:
-    """Pools a task's columns from `column` on, in the widest tiles that fit."""
-    lanes, tile = sizes[0], _tile(sizes[0], plain)
-    narrower = _tiles(plain, *sizes[1:]) if sizes[1:] else simd.helper(lambda bags, table, task, column: 0)
+def _narrowest(plain: bool, lanes: int, *smaller: int) -> Any:
+    """Pools some columns in the narrowest tile that holds them."""
+    tile = _tile(lanes, plain)
+    if not smaller:
+        return tile
+    narrower = _narrowest(plain, *smaller)
 
-    @simd.helper
-    def pool(
-        bags: tuple[Index, Index, int], table: tuple[int, ...], task: tuple[int, ...], column: int
-    ) -> int:
-        faults = 0  # every tile finds the same ones
-        while column + lanes <= table[WIDTH]:
-            faults = tile(bags, table, task, column)
-            column += lanes
-        if table[WIDTH] - column > lanes // 2 and table[WIDTH] >= lanes:  # one overlapping tile beats several
-            return tile(bags, table, task, table[WIDTH] - lanes)
-        return narrower(bags, table, task, column) if column < table[WIDTH] else faults
+    @simd.inline
+    def pool(bags: Bags, table: tuple[int, ...], task: tuple[int, ...], column: int, columns: int) -> int:
+        if columns > lanes:
+            return tile(bags, table, task, column, columns)
+        return narrower(bags, table, task, column, columns)
 
     return pool
 
 
-_pool_plain, _pool_any = _tiles(True, 128, 64, 32, 16), _tiles(False, 64, 32, 16, 8, 4, 1)
+_pool_plain, _pool_any = _narrowest(True, 64, 32, 16, 8, 4), _narrowest(False, 32, 16, 8, 4, 2, 1)
+
+
+@simd.inline
+def _pool(bags: Bags, table: tuple[int, ...], task: tuple[int, ...], plain: bool) -> int:
+    width, widest = table[WIDTH], 128 if plain else 64
+    faults = 0  # every tile finds the same ones
+    for column in range(0, width, widest):
+        columns = min(width - column, widest)
+        if plain:
+            faults = _pool_plain(bags, table, task, min(column, width - 4), max(columns, 4))
+        else:
+            faults = _pool_any(bags, table, task, column, columns)
+    return faults
 
 
 @simd.jit
-def _lookup(
-    queue: np.ndarray, tables: np.ndarray, bags: tuple[Index, Index, int], segments: np.ndarray, out: int
-) -> int:
+def _lookup(queue: np.ndarray, tables: np.ndarray, bags: Bags, segments: np.ndarray, out: int) -> int:
     faults = number = 0
     mine = simd.next_task(queue)
     for s in range(len(segments)):
@@ -116,13 +125,13 @@ def _lookup(
             segments[s, STRIDE],
         )
         table = tables[t, ADDRESS], tables[t, ROWS], tables[t, WIDTH], tables[t, CODE]
-        plain = not bags[2] and table[CODE] == simd.FLOAT32 and (table[ADDRESS] | 4 * table[WIDTH]) % 64 == 0
+        plain = not bags[2] and table[CODE] == simd.FLOAT32 and table[WIDTH] >= 4
         task_bags = _TASK_BAGS if plain else _TASK_BAGS // 16
         for bag in range(0, count, task_bags):
             if number == mine:
                 target = out + 4 * (segments[s, START] + bag * stride)
                 task = first + bag, first + min(bag + task_bags, count), target, stride, segments[s, MEAN]
-                faults += _pool_plain(bags, table, task, 0) if plain else _pool_any(bags, table, task, 0)
+                faults += _pool(bags, table, task, plain)
                 mine = simd.next_task(queue)
             number += 1
     return faults

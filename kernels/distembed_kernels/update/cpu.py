@@ -11,7 +11,7 @@ from distembed_kernels.cpu_bags import (
     CODE,
     ROWS,
     WIDTH,
-    Index,
+    Bags,
     address_of,
     at,
     bounds,
@@ -23,7 +23,7 @@ from distembed_kernels.cpu_bags import (
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
 from distembed_kernels.update import cpu_runs
 from distembed_kernels.update.cpu_rules import step_row
-from distembed_kernels.update.cpu_runs import AHEAD, BAG, FACTOR, GRAD, TERM_BYTES
+from distembed_kernels.update.cpu_runs import BAG, FACTOR, GRAD, TERM_BYTES
 from distembed_kernels.update.rules import (
     FIRST_COLUMN,
     FIRST_ROW,
@@ -38,7 +38,7 @@ _FIRST, _SECOND, _ROW_SECOND, _ROW_IDS = range(4)  # columns of `extras`
 
 @simd.helper
 def _collect(
-    bags: tuple[Index, Index, int],
+    bags: Bags,
     segments: np.ndarray,
     grad: int,
     scale: float,
@@ -81,7 +81,7 @@ def _update(
     queue: np.ndarray,
     tables: np.ndarray,
     extras: np.ndarray,
-    bags: tuple[Index, Index, int],
+    bags: Bags,
     segments: np.ndarray,
     first_segments: np.ndarray,
     tasks: np.ndarray,  # table, part, parts - 1
@@ -126,9 +126,9 @@ def _update(
 
         plain = code == simd.FLOAT32 and not (first or second or sums or h.l2)
         done = plain and cpu_runs.step_in_registers(runs, base, width, row_second, h)
-        row_bytes = width * item_bytes(code)
+        row_bytes, ahead = width * item_bytes(code), min(max(1024 // max(width, 1), 8), 32)
         for run in range(0 if done else runs.size):
-            row, term = cpu_runs.head(runs, run + AHEAD)
+            row, term = cpu_runs.head(runs, run + ahead)
             simd.prefetch_span(base + row * row_bytes, row_bytes)
             simd.prefetch_span(simd.read(term, GRAD, np.int64), 4 * width)
             if row_second:

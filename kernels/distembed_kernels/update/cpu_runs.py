@@ -12,7 +12,6 @@ from distembed_kernels import simd
 from distembed_kernels.update.cpu_rules import row_factor
 
 TERM_BYTES, GRAD, FACTOR, BAG = 16, 0, 2, 3  # int64 item 0, float32 item 2, uint32 item 3
-AHEAD = 12  # rows
 _BLOCK = 1024  # longer runs are summed block by block, or float32 would lose their last terms
 
 
@@ -51,86 +50,93 @@ def head(runs: Runs, run: int) -> tuple[int, int]:
 
 
 def _tile(lanes: int) -> Any:
+    """Sums a run over `lanes` to `2 * lanes` columns from `column`."""
+
     @simd.inline
-    def add_block(runs: Runs, start: int, stop: int, column: int) -> Any:
-        total = simd.zeros(lanes)
+    def add_block(runs: Runs, start: int, stop: int, column: int, columns: int) -> Any:
+        low, high = simd.zeros(lanes), simd.zeros(lanes)
         while start < stop:
             term = _term(runs, simd.read(runs.keys, start, np.int64))
             factor, grad = simd.read(term, FACTOR, np.float32), simd.read(term, GRAD, np.int64)
-            total = simd.add_scaled(total, factor, grad, column, simd.FLOAT32)
+            low = simd.add_scaled(low, factor, grad, column, simd.FLOAT32)
+            high = simd.add_scaled(high, factor, grad, column + columns - lanes, simd.FLOAT32)
             start += 1
-        return total
+        return low, high
 
     @simd.inline
-    def add_run(runs: Runs, run: int, column: int) -> Any:
+    def add_run(runs: Runs, run: int, column: int, columns: int) -> Any:
         start, stop = simd.read(runs.starts, run, np.int64), simd.read(runs.starts, run + 1, np.int64)
-        total = add_block(runs, start, min(start + _BLOCK, stop), column)
+        low, high = add_block(runs, start, min(start + _BLOCK, stop), column, columns)
         while start + _BLOCK < stop:
             start += _BLOCK
-            total += add_block(runs, start, min(start + _BLOCK, stop), column)
-        return total
+            more = add_block(runs, start, min(start + _BLOCK, stop), column, columns)
+            low, high = low + more[0], high + more[1]
+        return low, high
 
     return add_run
 
 
-_ADD_RUN = {lanes: _tile(lanes) for lanes in (128, 64, 32, 16, 4, 1)}
-_add64, _add16, _add4, _add1 = (_ADD_RUN[lanes] for lanes in (64, 16, 4, 1))
+_ADD_RUN = {lanes: _tile(lanes) for lanes in (64, 32, 16, 8, 4, 1)}
+
+
+def _to_memory(lanes: int) -> Any:
+    add_run = _ADD_RUN[lanes]
+
+    @simd.inline
+    def add_columns(runs: Runs, run: int, out: int, column: int, width: int) -> int:
+        while column + lanes <= width:
+            columns = min(width - column, 2 * lanes)
+            low, high = add_run(runs, run, column, columns)
+            simd.store_tile(out + 4 * column, columns, lanes, low, high)
+            column += columns
+        return column
+
+    return add_columns
+
+
+_add32, _add8, _add4, _add1 = map(_to_memory, (32, 8, 4, 1))
 
 
 @simd.inline
 def add_up(runs: Runs, run: int, out: int, width: int) -> None:
     """Writes a run's sum to `out`."""
-    column = 0
-    while column + 64 <= width:
-        simd.store(out, column, column + 64, _add64(runs, run, column))
-        column += 64
-    while column + 16 <= width:
-        simd.store(out, column, column + 16, _add16(runs, run, column))
-        column += 16
-    while column + 4 <= width:
-        simd.store(out, column, column + 4, _add4(runs, run, column))
-        column += 4
-    while column < width:
-        simd.store(out, column, column + 1, _add1(runs, run, column))
-        column += 1
+    column = _add32(runs, run, out, 0, width)
+    column = _add8(runs, run, out, column, width)
+    column = _add4(runs, run, out, column, width)
+    _add1(runs, run, out, column, width)
 
 
-def _in_registers(lanes: int) -> Any:
-    add_run = _ADD_RUN[lanes]
+def _in_registers(lanes: int, *smaller: int) -> Any:
+    add_run, ahead = _ADD_RUN[lanes], {64: 16, 32: 32}.get(lanes, 48)  # rows
+    narrowest = lanes + bool(smaller)
+    narrower = _in_registers(*smaller) if smaller else simd.inline(lambda *arguments: False)
 
     @simd.helper
-    def step(runs: Runs, base: int, row_second: int, h: Any) -> None:
+    def step(runs: Runs, base: int, width: int, row_second: int, h: Any) -> bool:
+        if width > 2 * lanes:
+            return False
+        if width < narrowest:
+            return narrower(runs, base, width, row_second, h)
+        keep = 1 - h.lr * h.decay
         for run in range(runs.size):
-            row, term = head(runs, run + AHEAD)
-            simd.prefetch_lines(base + 4 * lanes * row, 4 * lanes)
-            simd.prefetch_lines(simd.read(term, GRAD, np.int64), 4 * lanes)
+            row, term = head(runs, run + ahead)
+            simd.prefetch_tile(base + 4 * width * row, width, lanes)
+            simd.prefetch_tile(simd.read(term, GRAD, np.int64), width, lanes)
             if row_second:
                 simd.prefetch(row_second + 4 * row)
             row, _ = head(runs, run)
-            g, rate = add_run(runs, run, 0), h.lr
+            (low, high), rate = add_run(runs, run, 0, width), h.lr
             if row_second:
-                rate *= row_factor(h, row_second + 4 * row, simd.total(g * g), lanes, True)
-            w = base + 4 * lanes * row
-            simd.store(w, 0, lanes, simd.add_scaled(g * -rate, 1 - h.lr * h.decay, w, 0, simd.FLOAT32))
+                squares = simd.total(low * low + simd.without_first(high * high, 2 * lanes - width))
+                rate *= row_factor(h, row_second + 4 * row, squares, width, True)
+            w = base + 4 * width * row
+            low = simd.add_scaled(low * -rate, keep, w, 0, simd.FLOAT32)
+            high = simd.add_scaled(high * -rate, keep, w, width - lanes, simd.FLOAT32)
+            simd.store_tile(w, width, lanes, low, high)
+        return True
 
     return step
 
 
-_step128, _step64, _step32, _step16 = map(_in_registers, (128, 64, 32, 16))
-
-
-@simd.inline
-def step_in_registers(runs: Runs, base: int, width: int, row_second: int, h: Any) -> bool:
-    """SGD or row-wise Adagrad on whole float32 rows of the commonest widths, with no pass through memory.
-    Returns whether `width` is one of them."""
-    if width == 128:
-        _step128(runs, base, row_second, h)
-    elif width == 64:
-        _step64(runs, base, row_second, h)
-    elif width == 32:
-        _step32(runs, base, row_second, h)
-    elif width == 16:
-        _step16(runs, base, row_second, h)
-    else:
-        return False
-    return True
+# SGD or row-wise Adagrad on whole float32 rows, with no pass through memory. Returns whether they fit a tile.
+step_in_registers = _in_registers(64, 32, 16, 8, 4)
