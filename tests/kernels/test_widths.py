@@ -32,6 +32,6 @@ def test_update(rule):
 
 @pytest.mark.parametrize("width", [3, 12, 100, 130])
 def test_overlapping_tiles_add_each_block_of_a_long_bag_once(width):
-    case = make([(2, width, F32)], lengths=[[2500, 1]])
+    case = make([(500, width, F32)], lengths=[[2500, 1]])
     assert_pooled(case, *case.lookup(CPU))
     check(case, CPU, rules.ROWWISE_ADAGRAD, EVERYTHING._replace(l2=0.0))
