@@ -65,9 +65,9 @@ def check_route(device, case, cuts, dtype=torch.int64, trace=True, rows=None):
 def test_route_matches_the_oracle(backend, name):
     case = CASES[name]()
     rows = [len(case.tables[table]) for table in case.segments[:, 0]]
-    cuts = [
-        [[n // 3, n // 3, n // 2], [], [0, n]][f % 3] for f, n in enumerate(rows)
-    ]  # some ranges are empty
+    # Some ranges are empty, and the last kind has enough pieces for Numba to search among them.
+    kinds = [[[n // 3, n // 3, n // 2], [], [0, n], [0, n // 4, n // 2, n // 2]] for n in rows]
+    cuts = [each[(f + len(name)) % 4] for f, each in enumerate(kinds)]
     check_route(backend, case, cuts, torch.int32 if "int32" in name else torch.int64, "weighted" not in name)
 
 

@@ -1,5 +1,7 @@
 """Two passes over each fan: count the ids of every output bag, then, with offsets known, place them."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +9,15 @@ from torch import Tensor
 from distembed_kernels import simd, threads
 from distembed_kernels.cpu_bags import Index, at, bounds, index_of, within
 from distembed_kernels.route import BAGS, FIRST_BAG, FIRST_PIECE, OUT_BAG, PIECES, ROW_START, ROW_STOP
+
+_FEW = 4  # pieces for which a pass each is faster than a search for every id
+
+
+class _Output(NamedTuple):
+    place: bool
+    ids: Index
+    origins: int
+    sink: int  # takes the writes of a cursor outside `ids`; threads would fight over a shared one
 
 
 @simd.inline
@@ -17,6 +28,31 @@ def _piece(pieces: int, count: int, row: int) -> int:
         pieces += 24 * half * (simd.read(pieces + 24 * half, ROW_START, np.int64) <= row)
         count -= half
     return pieces
+
+
+@simd.inline
+def _filter(
+    ids: Index, offsets: Index, fan: tuple[int, int, int], piece: int, cursors: int, output: _Output
+) -> int:
+    """`_walk` for one piece, with the cursor in a register and no branch on the data."""
+    first_bag, bags, rows = fan
+    low, faults = simd.read(piece, ROW_START, np.int64), 0
+    size = simd.read(piece, ROW_STOP, np.int64) - low
+    for i in range(bags):
+        start, stop, bad = bounds(ids, offsets, first_bag + i)
+        faults += bad
+        bag = simd.read(piece, OUT_BAG, np.int64) + i
+        cursor = simd.read(cursors, bag, np.int64)
+        while start < stop:
+            row = at(ids, start)
+            inside = within(row - low, size)
+            if output.place:
+                _place(output, cursor | (inside - 1), row - low, start)
+            else:
+                faults += not within(row, rows)
+            cursor, start = cursor + inside, start + 1
+        simd.write(cursors, bag, cursor)
+    return faults
 
 
 @simd.jit
@@ -32,28 +68,23 @@ def _walk(
     place: bool,
 ) -> int:
     """Advances each output bag's cursor once per id; with `place`, the id is written there first."""
-    faults = 0
+    faults, sink = 0, np.empty(1, np.int64)
+    output = _Output(place, out, origins, np.int64(sink.ctypes.data))  # type: ignore[arg-type]
     while True:
         f = simd.next_task(queue)
         if f >= len(fans):
             break
         mine, count = pieces + 24 * fans[f, FIRST_PIECE], fans[f, PIECES]
         rows = simd.read(mine + 24 * (count - 1), ROW_STOP, np.int64)
+        if count <= _FEW:
+            fan = fans[f, FIRST_BAG], fans[f, BAGS], rows
+            for piece in range(mine, mine + 24 * count, 24):
+                found = _filter(ids, offsets, fan, piece, cursors, output)
+            faults += found  # every piece finds the same ones
+            continue
         for i in range(fans[f, BAGS]):
             start, stop, bad = bounds(ids, offsets, fans[f, FIRST_BAG] + i)
             faults += bad
-            if count == 1:  # the usual case, with the cursor in a register
-                bag = simd.read(mine, OUT_BAG, np.int64) + i
-                cursor = simd.read(cursors, bag, np.int64)
-                for position in range(start, stop):
-                    row = at(ids, position)
-                    good = within(row, rows)
-                    if place and good:
-                        _place(out, origins, cursor, row, position)
-                    cursor += good
-                    faults += not good
-                simd.write(cursors, bag, cursor)
-                continue
             for position in range(start, stop):
                 row = at(ids, position)
                 if not within(row, rows):
@@ -64,20 +95,23 @@ def _walk(
                 cursor = simd.read(cursors, bag, np.int64)
                 simd.write(cursors, bag, cursor + 1)
                 if place:
-                    _place(out, origins, cursor, row - simd.read(piece, ROW_START, np.int64), position)
+                    _place(output, cursor, row - simd.read(piece, ROW_START, np.int64), position)
+    sink[0] = 0  # only an address points into it, which would not keep it alive
     return faults
 
 
 @simd.inline
-def _place(out: Index, origins: int, cursor: int, row: int, position: int) -> None:
-    if not within(cursor, out[1]):  # only if another thread changed the ids between the passes
-        return
-    if out[2] == 8:
-        simd.write(out[0], cursor, row)
+def _place(output: _Output, cursor: int, row: int, position: int) -> None:
+    # Another thread that changed the ids between the passes could also push a cursor outside.
+    (address, size, item), origins, sink = output.ids, output.origins, output.sink
+    inside = np.int64(within(cursor, size))
+    target = sink + inside * (address + item * cursor - sink)
+    if item == 8:
+        simd.write(target, 0, row)
     else:
-        simd.write(out[0], cursor, np.int32(row))
+        simd.write(target, 0, np.int32(row))
     if origins:
-        simd.write(origins, cursor, position)
+        simd.write(sink + inside * (origins + 8 * cursor - sink), 0, position)
 
 
 def route(
@@ -90,13 +124,6 @@ def route(
     cursors = out_offsets.cumsum_(0).clone()
     out = ids.new_empty(int(out_offsets[-1]), dtype=dtype)
     origins = ids.new_empty(len(out) if trace else 0, dtype=torch.int64)
-    threads.run(
-        _walk,
-        workers,
-        *arguments,
-        cursors.data_ptr(),
-        index_of(out),
-        origins.data_ptr() if trace else 0,
-        True,
-    )
+    written = index_of(out), origins.data_ptr() if trace else 0
+    threads.run(_walk, workers, *arguments, cursors.data_ptr(), *written, True)
     return out, out_offsets, origins, origins.new_full((1,), faults)
