@@ -67,17 +67,19 @@ def _read_rows(
     queue: np.ndarray, bases: np.ndarray, edges: np.ndarray, ids: np.ndarray, size: int, parts: int
 ) -> int:
     """Touches each cache line of each row once, and writes nothing."""
-    total = 0
+    total, ahead = 0, min(96, 16384 // size)
     while True:
         table, part = divmod(simd.next_task(queue), parts)
         if table >= len(bases):
             return total
-        start, count = edges[table], edges[table + 1] - edges[table]
+        base, start, count = bases[table], edges[table], edges[table + 1] - edges[table]
         stop = start + count * (part + 1) // parts
         for position in range(start + count * part // parts, stop):
-            simd.prefetch_span(bases[table] + ids[min(position + 24, stop - 1)] * size, size)
-            for byte in range(0, size, 64):
-                total += simd.read(bases[table] + ids[position] * size, byte, np.uint8)
+            now, later, byte = ids[position] * size, ids[min(position + ahead, stop - 1)] * size, 0
+            while byte < size:
+                simd.prefetch(base + later + byte)
+                total += simd.read(base + now, byte, np.uint8)
+                byte += 64
 
 
 class Limit:
