@@ -100,12 +100,16 @@ def read_batch(spec: Spec, inputs: Inputs, device: torch.device) -> Batch:
 
 def _read_offsets(inputs: Inputs) -> tuple[Tensor, Any]:
     """Int64 offsets of our own, and whether they fail to cut the ids into bags."""
-    if inputs.lengths is not None:
-        offsets = offsets_of(inputs.lengths)
+    cuts = inputs.cuts
+    found: Any
+    if cuts.is_cpu:  # in NumPy, whose calls cost less
+        found = np.array(cuts.numpy(), np.int64) if inputs.lengths is None else edges(cuts.numpy())
+        offsets = torch.from_numpy(found)
+    elif inputs.lengths is None:
+        found = offsets = cuts.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
     else:
-        offsets = inputs.cuts.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+        found = offsets = offsets_of(cuts)
     # Huge lengths may wrap around to the right sum, but their offsets then fall somewhere.
-    found: Any = offsets.numpy() if offsets.is_cpu else offsets
     malformed = (found[0] != 0) | (found[-1] != len(inputs.values)) | (found[1:] < found[:-1]).any()
     return offsets, malformed
 

@@ -194,16 +194,16 @@ class _Call:
         tables = engine.owner.learners(trainable)
         with phase("spread"):
             returned = floats(merge.size, grad.device)
-            merge.sums.adjoint().apply(grad, returned, self.batch.bags.offsets)
+            merge.sums.adjoint.apply(grad, returned, self.batch.bags.offsets)
             if gathered is not None:
                 rows = grad.new_zeros(merge.rows_size)
                 gathered.add_gradient(self._by_table(rows), grad)
-                merge.rows.adjoint().apply(rows, returned)
+                merge.rows.adjoint.apply(rows, returned)
         with phase("send_gradients"):
             output = engine.send("gradient_bytes_sent", returned, merge.from_owners, reply.to_requesters)
             if engine.layout.reduces:
                 partial = floats(int(reply.from_owners.sum()), grad.device)
-                reply.relayed.adjoint().apply(output, partial)
+                reply.relayed.adjoint.apply(output, partial)
                 onward = engine.send("gradient_bytes_sent", partial, reply.from_owners, reply.to_relays)
                 output = torch.cat([output, onward])
         if tables:

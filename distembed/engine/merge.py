@@ -3,7 +3,8 @@
 Every stage is a linear map given by blocks, so the backward pass is the same blocks read the other way.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,7 +20,8 @@ from distembed_kernels.blocks import sum_blocks
 from distembed_kernels.segments import FIRST_BAG, MEAN, START, STRIDE
 
 
-class Blocks(NamedTuple):
+@dataclass
+class Blocks:
     """See `distembed_kernels.blocks`."""
 
     lines: Tensor
@@ -33,6 +35,7 @@ class Blocks(NamedTuple):
         if len(self.lines):
             sum_blocks(source, target, self.lines, offsets)
 
+    @cached_property
     def adjoint(self) -> "Blocks":
         swapped = [columns.TARGET, columns.TARGET_STRIDE, columns.SOURCE, columns.SOURCE_STRIDE]
         kept = [columns.ROWS, columns.WIDTH, columns.MEAN_BAG]

@@ -136,7 +136,10 @@ class TableCollection(Collection):
         self._engine_name = compiled.name_engine(engine, self._spec) if alone else ""
 
     def _parameters_in_order(self) -> list[Tensor]:
-        return [module.weight for module in self.tables.values()]
+        try:  # `Module.__getattr__` is slow
+            return [module._parameters["weight"] for module in self.tables.values()]
+        except KeyError:  # a parametrised weight
+            return [module.weight for module in self.tables.values()]
 
     def _look_up(self, features: Any) -> tuple[Tensor, Sequences | None]:
         """The flat output, feature after feature for sequences and sample after sample for bags."""

@@ -4,6 +4,8 @@ The tables of one call share their ranks, and all those ranks pass the same tabl
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -22,10 +24,9 @@ def with_gradients(tables: Iterable[ShardedTable]) -> dict[Ranks, list[ShardedTa
     """Those that have gradients, by their ranks. If a batch turns out bad, the step's gradients are
     forgotten, since other collections may have seen that batch too, and it raises."""
     groups: dict[Ranks, list[ShardedTable]] = {}
-    for table in tables:
-        if table.records:
-            groups.setdefault(table.ranks, []).append(table)
-    for record in records_of(table for group in groups.values() for table in group):
+    for ranks, members in groupby([table for table in tables if table.records], attrgetter("ranks")):
+        groups.setdefault(ranks, []).extend(members)
+    for record in {each: None for group in groups.values() for table in group for each in table.records}:
         try:
             if record.check is not None:
                 record.check()
@@ -51,6 +52,9 @@ def shards_of(tables: Sequence[ShardedTable]) -> list[Shard]:
 
 def join(tables: Sequence[ShardedTable]) -> tuple[Bags, Tensor]:
     """All records as one, over `shards_of(tables)`. A single record is not copied."""
+    first = tables[0].records
+    if len(first) == 1 and first[0].shards == shards_of(tables) and all(t.records == first for t in tables):
+        return first[0].bags, first[0].grad
     numbers = {shard: number for number, shard in enumerate(shards_of(tables))}
     parts = [
         (record.bags.renumbered([numbers[s] if s.table in names else -1 for s in record.shards]), record.grad)

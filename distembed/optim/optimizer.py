@@ -154,15 +154,16 @@ class TableOptimizer(torch.optim.Optimizer):
             for group in self.param_groups:
                 step, idle = group["step"] + 1, group.setdefault("idle", dict.fromkeys(group["tables"], 0))
                 # torch's optimizers leave out of a parameter's count the steps that gave it no gradient.
-                counts = {name: step - idle[name] * (self.rule in _TORCH_RULES) for name in group["tables"]}
-                numbers = {count: self.hyper(group, count) for count in set(counts.values())}
-                settings |= {name: (numbers[count], step) for name, count in counts.items()}
+                skips = self.rule in _TORCH_RULES
+                by_idle = {n: (self.hyper(group, step - n * skips), step) for n in set(idle.values())}
+                settings |= {name: by_idle[idle[name]] for name in group["tables"]}
             active = {table.name for members in groups.values() for table in members}
             for members in groups.values():
                 step_tables(members, self.current_rule(), settings)
         for group in self.param_groups:
             group["step"] += 1
-            group["idle"] = {name: count + (name not in active) for name, count in group["idle"].items()}
+            if len(active) < len(tables):
+                group["idle"] = {name: count + (name not in active) for name, count in group["idle"].items()}
 
     def _take(self, tables: list[ShardedTable], rule: int | None = None) -> None:
         """Claims `tables` and gives them fresh state; all of ours if the rule has changed."""

@@ -15,21 +15,23 @@ from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE
 from distembed_kernels.update import update
 from distembed_kernels.update.rules import GRAD_SCALE, GRAD_SUM, NEEDS, STEP_SUM, Hyper
 
+Settings = Mapping[str, tuple[Hyper, int]]  # each table's numbers and its step count
 _STEP_KEY = 0xD1342543DE82EF95  # odd, so every step of a table has its own rounding noise
 
 
-def step_tables(tables: Sequence[ShardedTable], rule: int, settings: Mapping[str, tuple[Hyper, int]]) -> None:
-    """Consumes the tables' records. `settings` gives each table's numbers and its step count."""
+def step_tables(tables: Sequence[ShardedTable], rule: int, settings: Settings) -> None:
+    """Consumes the tables' records."""
     whole, replicas, cut = [], [], []
+    several, rounds = tables[0].ranks.size > 1, NEEDS[rule].rounds
     for table in tables:
-        placement = table.placement
-        if placement.replicated and table.ranks.size > 1:
+        if several and table.placement.replicated:
             replicas.append(table)
-        elif placement.column_cuts and NEEDS[rule].rounds:
+        elif rounds and table.placement.column_cuts:
             cut.append(table)
         else:
             whole.append(table)
-    sum_rows(replicas + cut)
+    if replicas or cut:
+        sum_rows(replicas + cut)
     launches = [(group, *join(group)) for group in (whole, replicas, cut) if group]
     if any(table.placement.storage for table in tables):
         with tables[0].ranks.together():  # every row is in its cache before any row changes
@@ -37,7 +39,7 @@ def step_tables(tables: Sequence[ShardedTable], rule: int, settings: Mapping[str
                 (group, caches.admit(shards_of(group), bags, True), grad) for group, bags, grad in launches
             ]
     for group, bags, grad in launches:
-        _launch(group, bags, grad, rule, settings, NEEDS[rule].rounds if group is cut else 0)
+        _launch(group, bags, grad, rule, settings, rounds if group is cut else 0)
     for table in tables:
         table.records.clear()
 
@@ -47,23 +49,11 @@ def _launch(
     bags: Bags,
     grad: Tensor,
     rule: int,
-    settings: Mapping[str, tuple[Hyper, int]],
+    settings: Settings,
     rounds: int,
 ) -> None:
-    numbers: dict[Hyper, int] = {}  # most tables share theirs
-    hyper: list[int] = []
-    places: list[int] = []
-    for table in tables:
-        values, step = settings[table.name]
-        line, key = numbers.setdefault(values, len(numbers)), signed(table.initial.key + step * _STEP_KEY)
-        for shard in table.shards:
-            hyper.append(line)
-            places += key, shard.rows.start, shard.columns.start, table.placement.columns
-    hyper_lines = np.array(list(numbers), np.float32)[hyper]
-    hyper_lines[:, GRAD_SCALE] /= tables[0].ranks.size  # records are sums over ranks, and DDP averages
-    lines = torch.from_numpy(hyper_lines), torch.from_numpy(np.array(places, np.int64).reshape(-1, 4))
-
     shards = shards_of(tables)
+    lines = _lines(tables, settings)
     parts = [shard.storage.parts for shard in shards]
     state = [[each[part] for each in parts if part in each] for part in ("weight", "first", "second")]
     sums = grad.new_zeros(len(bags.offsets) - 1, 3) if rounds else None
@@ -74,6 +64,26 @@ def _launch(
             _add_across_columns(
                 tables, bags, sums[:, GRAD_SUM:STEP_SUM] if measure == 1 else sums[:, STEP_SUM:]
             )
+
+
+def _lines(tables: Sequence[ShardedTable], settings: Settings) -> tuple[Tensor, Tensor]:
+    """The kernel's `hyper` and `places`."""
+    hyper: list[Hyper] = []
+    counts: list[int] = []
+    places: list[int] = []
+    for table in tables:
+        values, step = settings[table.name]
+        if not hyper or values is not hyper[-1]:  # most tables share theirs
+            hyper.append(values)
+            counts.append(0)
+        key = signed(table.initial.key + step * _STEP_KEY)
+        for shard in table.shards:
+            counts[-1] += 1
+            places += key, shard.rows.start, shard.columns.start, table.placement.columns
+    lines = np.array(hyper, np.float32).repeat(counts, 0)
+    if (ranks := tables[0].ranks.size) > 1:  # records are sums over ranks, and DDP averages
+        lines[:, GRAD_SCALE] /= ranks
+    return torch.from_numpy(lines), torch.from_numpy(np.array(places, np.int64).reshape(-1, 4))
 
 
 def _add_across_columns(tables: Sequence[ShardedTable], bags: Bags, sums: Tensor) -> None:

@@ -1,6 +1,7 @@
 """How the Numba kernels read ids, offsets and tables (see `segments`)."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import numpy as np
 from torch import Tensor
@@ -11,6 +12,7 @@ from distembed_kernels.segments import check, describe
 ADDRESS, ROWS, WIDTH, CODE = range(4)  # columns of `describe`
 Index = tuple[int, int, int]  # an int32 or int64 vector: address, length, bytes per item
 Bags = tuple[Index, Index, int]  # ids, offsets, and the address of the weights or 0
+_form = attrgetter("shape", "dtype")
 _checked: dict[object, np.ndarray] = {}  # most calls repeat an earlier one's tables and segments
 
 
@@ -25,7 +27,9 @@ def address_of(tensor: Tensor | None) -> int:
 def checked_tables(tables: Sequence[Tensor], offsets: Tensor, segments: Tensor, size: int) -> np.ndarray:
     """`describe` as an array, once the segments are known to fit a buffer of `size` floats."""
     key = (
-        *((table.data_ptr(), table.shape, table.dtype, table.is_contiguous()) for table in tables),
+        *map(Tensor.data_ptr, tables),
+        *map(Tensor.is_contiguous, tables),
+        *map(_form, tables),
         (segments.numpy().tobytes(), offsets.numel(), size),
     )
     if (described := _checked.get(key)) is None:

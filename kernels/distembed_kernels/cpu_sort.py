@@ -1,14 +1,22 @@
 """The radix sort behind the Numba update and `unique`."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from distembed_kernels import simd
 from distembed_kernels.cpu_bags import Index, bounds
-from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE
+from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, TABLE
 
 
 def by_table(segments: np.ndarray, tables: int) -> tuple[np.ndarray, np.ndarray]:
     """The segments in table order, and where each table's begin [tables + 1]."""
+    return _by_table(segments.tobytes(), tables)
+
+
+@lru_cache(maxsize=64)  # most calls repeat an earlier one's segments
+def _by_table(lines: bytes, tables: int) -> tuple[np.ndarray, np.ndarray]:
+    segments = np.frombuffer(lines, np.int64).reshape(-1, MEAN + 1)
     ordered = segments[segments[:, TABLE].argsort(kind="stable")]
     return ordered, ordered[:, TABLE].searchsorted(np.arange(tables + 1))
 
@@ -33,10 +41,14 @@ def bits_below(limit: int) -> int:
 
 
 @simd.helper
-def sort(keys: int, spare: int, count: int, shift: int, bits: int) -> tuple[int, int]:
-    """Sorts `count` int64 keys stably by the `bits` bits from bit `shift` up, moving them between two
+def sort(keys: int, spare: int, count: int, shift: int) -> tuple[int, int]:
+    """Sorts `count` int64 keys, none negative, stably by their bits from `shift` up, moving them between two
     buffers. Returns the buffer that holds them, then the other."""
-    if count < 2 or bits == 0:
+    differing = 0
+    for i in range(1, count):
+        differing |= simd.read(keys, i, np.int64) ^ simd.read(keys, 0, np.int64)
+    bits = bits_below((differing >> shift) + 1)
+    if bits == 0:
         return keys, spare
     passes = -(-bits // min(11, max(4, bits_below(count))))  # a histogram should not outgrow the keys
     digit = -(-bits // passes)

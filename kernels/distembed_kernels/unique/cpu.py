@@ -48,7 +48,7 @@ def _unique(
                         count += 1
                     else:
                         faults += 1
-        keys, _ = cpu_sort.sort(out, spare + 8 * starts[t], count, shift, cpu_sort.bits_below(rows[t]))
+        keys, _ = cpu_sort.sort(out, spare + 8 * starts[t], count, shift)
         last, previous = -1, -1
         for i in range(count):
             key = simd.read(keys, i, np.int64)

@@ -47,8 +47,8 @@ def update(
     check_bags(ids, offsets, weights)
     check_floats("grad", grad, ids.device)
     needs = NEEDS[rule]
-    _check_state(firsts, tables, needs.first, by_row=False)
-    _check_state(seconds, tables, needs.second or needs.row_second, by_row=needs.row_second)
+    _check_state(firsts, tables, ids.device, needs.first, by_row=False)
+    _check_state(seconds, tables, ids.device, needs.second or needs.row_second, by_row=needs.row_second)
     if hyper.shape != (len(tables), len(Hyper._fields)) or places.shape != (len(tables), 4):
         raise ValueError("hyper and places must have one line per table")
     for table, rows in zip(tables, row_ids, strict=True) if row_ids else ():
@@ -76,12 +76,14 @@ def update(
     )
 
 
-def _check_state(states: Sequence[Tensor], tables: Sequence[Tensor], kept: bool, by_row: bool) -> None:
+def _check_state(
+    states: Sequence[Tensor], tables: Sequence[Tensor], device: torch.device, kept: bool, by_row: bool
+) -> None:
     if len(states) != (len(tables) if kept else 0):
         raise ValueError("the optimizer state does not suit the rule")
     for state, table in zip(states, tables, strict=False):
-        check_floats("optimizer state", state, table.device)
-        if state.shape != (table.shape[:1] if by_row else table.shape):
+        check_floats("optimizer state", state, device)
+        if state.shape != ((table.shape[0],) if by_row else table.shape):
             raise ValueError(
                 f"optimizer state of shape {tuple(state.shape)} for a table of {tuple(table.shape)}"
             )

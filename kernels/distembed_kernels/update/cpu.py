@@ -1,6 +1,7 @@
 """Per table: radix-sort (row, term) keys, then one pass that sums each row's terms and steps the row."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from torch import Tensor
@@ -110,8 +111,8 @@ def _update(
         mine = segments[first_segments[t] : first_segments[t + 1]]
 
         room = cpu_sort.count_ids(bags[0], bags[1], mine) + 1
-        shift, row_bits = cpu_sort.bits_below(room), cpu_sort.bits_below(rows)
-        if shift + row_bits > 63:
+        shift = cpu_sort.bits_below(room)
+        if shift + cpu_sort.bits_below(rows) > 63:
             raise OverflowError("a table's rows times its ids in one step must stay below 2**63")
         if len(memory) < 4 * room + width + 16:
             memory = np.empty(4 * room + width + 16, np.int64)
@@ -121,7 +122,7 @@ def _update(
 
         share = tasks[task, 1], tasks[task, 2]
         count = _collect(bags, mine, grad, h.grad_scale, rows, share, keys, shift, terms)
-        keys, spare = cpu_sort.sort(keys, spare, count, shift, row_bits)
+        keys, spare = cpu_sort.sort(keys, spare, count, shift)
         runs = cpu_runs.find(keys, count, shift, spare, terms)
 
         plain = code == simd.FLOAT32 and not (first or second or sums or h.l2)
@@ -160,10 +161,15 @@ def _update(
     return 0
 
 
+@lru_cache(maxsize=64)
+def _whole_tables(count: int) -> np.ndarray:
+    return np.arange(count)[:, None] * np.array([1, 0, 0])
+
+
 def _tasks(tables: np.ndarray, offsets: Tensor, segments: np.ndarray, workers: int) -> np.ndarray:
     """The tables that have work, largest first. One that would hold up the others is shared out by rows."""
     if workers == 1:
-        return np.arange(len(tables))[:, None] * np.array([1, 0, 0])
+        return _whole_tables(len(tables))
     first, edges = segments[:, FIRST_BAG], offsets.numpy()
     ids = (edges[first + segments[:, BAGS]] - edges[first]).clip(0) + (segments[:, BAGS] > 0)
     work = np.bincount(segments[:, TABLE], ids, len(tables)) * (tables[:, WIDTH] + 32)
