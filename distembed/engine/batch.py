@@ -102,7 +102,7 @@ def _read_offsets(inputs: Inputs) -> tuple[Tensor, Any]:
     """Int64 offsets of our own, and whether they fail to cut the ids into bags."""
     cuts = inputs.cuts
     found: Any
-    if cuts.is_cpu:  # in NumPy, whose calls cost less
+    if cuts.is_cpu and not cuts.is_floating_point():  # NumPy costs less, but an empty tensor may be bfloat16
         found = np.array(cuts.numpy(), np.int64) if inputs.lengths is None else edges(cuts.numpy())
         offsets = torch.from_numpy(found)
     elif inputs.lengths is None:

@@ -51,10 +51,10 @@ def shards_of(tables: Sequence[ShardedTable]) -> list[Shard]:
 
 
 def join(tables: Sequence[ShardedTable]) -> tuple[Bags, Tensor]:
-    """All records as one, over `shards_of(tables)`. A single record is not copied."""
-    first = tables[0].records
-    if len(first) == 1 and first[0].shards == shards_of(tables) and all(t.records == first for t in tables):
-        return first[0].bags, first[0].grad
+    """All records as one, over `shards_of(tables)`. A single record is not copied, so change nothing."""
+    own = tables[0].records
+    if len(own) == 1 and own[0].shards == shards_of(tables) and all(table.records == own for table in tables):
+        return own[0].bags, own[0].grad
     numbers = {shard: number for number, shard in enumerate(shards_of(tables))}
     parts = [
         (record.bags.renumbered([numbers[s] if s.table in names else -1 for s in record.shards]), record.grad)

@@ -15,11 +15,11 @@ from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE
 from distembed_kernels.update import update
 from distembed_kernels.update.rules import GRAD_SCALE, GRAD_SUM, NEEDS, STEP_SUM, Hyper
 
-Settings = Mapping[str, tuple[Hyper, int]]  # each table's numbers and its step count
+TableSteps = Mapping[str, tuple[Hyper, int]]  # each table's numbers and its step count
 _STEP_KEY = 0xD1342543DE82EF95  # odd, so every step of a table has its own rounding noise
 
 
-def step_tables(tables: Sequence[ShardedTable], rule: int, settings: Settings) -> None:
+def step_tables(tables: Sequence[ShardedTable], rule: int, settings: TableSteps) -> None:
     """Consumes the tables' records."""
     whole, replicas, cut = [], [], []
     several, rounds = tables[0].ranks.size > 1, NEEDS[rule].rounds
@@ -49,7 +49,7 @@ def _launch(
     bags: Bags,
     grad: Tensor,
     rule: int,
-    settings: Settings,
+    settings: TableSteps,
     rounds: int,
 ) -> None:
     shards = shards_of(tables)
@@ -66,7 +66,7 @@ def _launch(
             )
 
 
-def _lines(tables: Sequence[ShardedTable], settings: Settings) -> tuple[Tensor, Tensor]:
+def _lines(tables: Sequence[ShardedTable], settings: TableSteps) -> tuple[Tensor, Tensor]:
     """The kernel's `hyper` and `places`."""
     hyper: list[Hyper] = []
     counts: list[int] = []

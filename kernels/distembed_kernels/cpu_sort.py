@@ -6,17 +6,17 @@ import numpy as np
 
 from distembed_kernels import simd
 from distembed_kernels.cpu_bags import Index, bounds
-from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, TABLE
+from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE
 
 
 def by_table(segments: np.ndarray, tables: int) -> tuple[np.ndarray, np.ndarray]:
-    """The segments in table order, and where each table's begin [tables + 1]."""
-    return _by_table(segments.tobytes(), tables)
+    """The segments in table order, and where each table's begin [tables + 1]. Callers share them."""
+    return _by_table(segments.tobytes(), segments.shape, tables)
 
 
 @lru_cache(maxsize=64)  # most calls repeat an earlier one's segments
-def _by_table(lines: bytes, tables: int) -> tuple[np.ndarray, np.ndarray]:
-    segments = np.frombuffer(lines, np.int64).reshape(-1, MEAN + 1)
+def _by_table(lines: bytes, shape: tuple[int, ...], tables: int) -> tuple[np.ndarray, np.ndarray]:
+    segments = np.frombuffer(lines, np.int64).reshape(shape)
     ordered = segments[segments[:, TABLE].argsort(kind="stable")]
     return ordered, ordered[:, TABLE].searchsorted(np.arange(tables + 1))
 

@@ -235,3 +235,10 @@ def test_buffers_may_be_refilled_before_the_step():
     optimizer.step()
     step(clean, clean_optimizer, batch())
     torch.testing.assert_close(de.full_state_dict(model), de.full_state_dict(clean), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_empty_batch_may_have_the_default_dtype(dtype):
+    model = de.EmbeddingBagCollection([de.EmbeddingBagConfig(5, 3, "a", feature_names=["a"])])
+    nothing = torch.tensor([], dtype=dtype)
+    assert model(de.KeyedJaggedTensor(["a"], nothing, lengths=nothing)).values().shape == (0, 3)

@@ -34,7 +34,8 @@ def _sum_blocks(
             rows, width, mean_bag = blocks[first, ROWS], blocks[first, WIDTH], blocks[first, MEAN_BAG]
             start, stop = rows * part // parts, rows * (part + 1) // parts
             for b in range(first, last):
-                # Such short stretches never wake the hardware's prefetcher.
+                # Such short stretches never wake the hardware's prefetcher. After the last block come the
+                # next task's rows, which may not exist; a prefetch does not mind.
                 laps, later = divmod(b + _AHEAD, len(blocks))
                 for i in range(start, stop):
                     for address in _addresses(source, target, blocks, later, i + laps * (stop - start)):

@@ -33,7 +33,7 @@ _BLOCK = 1024  # longer bags are summed block by block, or float32 would lose th
 def _tile(lanes: int, plain: bool) -> Any:
     """Pools `lanes` to `2 * lanes` columns. A `plain` tile takes unweighted float32 rows, in fewer
     instructions."""
-    ahead = {64: 24, 32: 64}.get(lanes, 96)  # ids
+    ahead = {64: 24, 32: 64}.get(lanes, 96)  # ids prefetched; more narrow rows fit the cache
 
     @simd.helper
     def pool(bags: Bags, table: tuple[int, ...], task: tuple[int, ...], column: int, columns: int) -> int:
@@ -106,7 +106,7 @@ def _pool(bags: Bags, table: tuple[int, ...], task: tuple[int, ...], plain: bool
     faults = 0  # every tile finds the same ones
     for column in range(0, width, widest):
         columns = min(width - column, widest)
-        if plain:
+        if plain:  # its narrowest tile has 4 columns, so a shorter tail redoes some earlier ones
             faults = _pool_plain(bags, table, task, min(column, width - 4), max(columns, 4))
         else:
             faults = _pool_any(bags, table, task, column, columns)

@@ -46,7 +46,7 @@ def _filter(
         while start < stop:
             row = at(ids, start)
             inside = within(row - low, size)
-            if output.place:
+            if output.place:  # at cursor -1 if the row is another piece's
                 _place(output, cursor | (inside - 1), row - low, start)
             else:
                 faults += not within(row, rows)
@@ -102,7 +102,8 @@ def _walk(
 
 @simd.inline
 def _place(output: _Output, cursor: int, row: int, position: int) -> None:
-    # Another thread that changed the ids between the passes could also push a cursor outside.
+    """Picks the sink, with no branch, for a cursor outside the output. That also guards against another
+    thread changing the ids between the passes."""
     (address, size, item), origins, sink = output.ids, output.origins, output.sink
     inside = np.int64(within(cursor, size))
     target = sink + inside * (address + item * cursor - sink)

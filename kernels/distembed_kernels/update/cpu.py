@@ -127,7 +127,8 @@ def _update(
 
         plain = code == simd.FLOAT32 and not (first or second or sums or h.l2)
         done = plain and cpu_runs.step_in_registers(runs, base, width, row_second, h)
-        row_bytes, ahead = width * item_bytes(code), min(max(1024 // max(width, 1), 8), 32)
+        row_bytes = width * item_bytes(code)
+        ahead = min(max(1024 // max(width, 1), 8), 32)  # rows prefetched
         for run in range(0 if done else runs.size):
             row, term = cpu_runs.head(runs, run + ahead)
             simd.prefetch_span(base + row * row_bytes, row_bytes)

@@ -107,15 +107,16 @@ def add_up(runs: Runs, run: int, out: int, width: int) -> None:
 
 
 def _in_registers(lanes: int, *smaller: int) -> Any:
-    add_run, ahead = _ADD_RUN[lanes], {64: 16, 32: 32}.get(lanes, 48)  # rows
-    narrowest = lanes + bool(smaller)
+    add_run = _ADD_RUN[lanes]
+    ahead = {64: 16, 32: 32}.get(lanes, 48)  # rows prefetched; more of the narrow ones fit the cache
+    least = lanes + 1 if smaller else lanes  # a narrower tile holds `lanes` columns with no overlap
     narrower = _in_registers(*smaller) if smaller else simd.inline(lambda *arguments: False)
 
     @simd.helper
     def step(runs: Runs, base: int, width: int, row_second: int, h: Any) -> bool:
         if width > 2 * lanes:
             return False
-        if width < narrowest:
+        if width < least:
             return narrower(runs, base, width, row_second, h)
         keep = 1 - h.lr * h.decay
         for run in range(runs.size):
