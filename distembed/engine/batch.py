@@ -15,7 +15,7 @@ from distembed.engine.inputs import Inputs, check_contents, check_form, position
 from distembed.engine.spec import Spec
 from distembed.engine.vbe import generate_vbe_metadata
 from distembed.errors import InputError
-from distembed_kernels.memory import upload
+from distembed_kernels.memory import floats, upload
 from distembed_kernels.segments import BAGS, FIRST_BAG
 
 
@@ -53,7 +53,7 @@ class Batch:
         """The adjoint of `expand`."""
         if self.expansion is None:
             return grad.contiguous()
-        flat = grad.new_zeros(self.bags.size)
+        flat = floats(self.bags.size, grad.device).zero_()
         self.expansion.add_gradient(self._by_feature(flat), grad.contiguous())
         return flat
 

@@ -196,7 +196,7 @@ class _Call:
             returned = floats(merge.size, grad.device)
             merge.sums.adjoint.apply(grad, returned, self.batch.bags.offsets)
             if gathered is not None:
-                rows = grad.new_zeros(merge.rows_size)
+                rows = floats(merge.rows_size, grad.device).zero_()
                 gathered.add_gradient(self._by_table(rows), grad)
                 merge.rows.adjoint.apply(rows, returned)
         with phase("send_gradients"):

@@ -17,7 +17,7 @@ from distembed.engine.owner import Owner
 from distembed.engine.settings import INT32_LIMIT, Settings
 from distembed.engine.spec import Spec
 from distembed.errors import InputError
-from distembed_kernels.memory import floats, upload
+from distembed_kernels.memory import copy_of, floats, upload
 from distembed_kernels.segments import BAGS, FIRST_BAG, START, STRIDE
 
 
@@ -115,11 +115,11 @@ class _Call:
         if tables := owner.learners(trainable):
             # The user may refill their buffers before `step()`.
             if bags.ids.data_ptr() == inputs.values.data_ptr():
-                bags = bags._replace(ids=bags.ids.clone())
+                bags = bags._replace(ids=copy_of(bags.ids))
             if self.batch.expansion is None:
                 bags, grad = _kept(bags, grad, self.engine.spec)
             if bags.weights is not None:
-                bags = bags._replace(weights=bags.weights.clone())
+                bags = bags._replace(weights=copy_of(bags.weights))
             if self.verdict is not None:
                 self.verdict.recorded = True
             owner.record(tables, bags, grad, self.verdict.read if self.verdict else None)
@@ -130,7 +130,7 @@ def _kept(bags: Bags, grad: Tensor, spec: Spec) -> tuple[Bags, Tensor]:
     """A copy of `grad`. One whose rows the update will read many times is laid out feature by feature:
     strided rows would crowd into a few sets of the CPU's cache."""
     if not (spec.pooled and grad.is_cpu and len(grad) > 2**16 and len(bags.ids) > 2 * len(bags.offsets)):
-        return bags, grad.clone()
+        return bags, copy_of(grad)
     segments, blocks = _by_feature(bags.segments, spec)
     blocks.apply(grad, copy := floats(len(grad), grad.device))
     return bags._replace(segments=segments), copy

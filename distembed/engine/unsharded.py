@@ -11,6 +11,7 @@ from torch import Tensor
 from distembed.engine.batch import Batch, read_batch
 from distembed.engine.inputs import Inputs
 from distembed.engine.spec import Spec
+from distembed_kernels.memory import allocate
 
 
 @dataclass
@@ -44,7 +45,7 @@ class _Call:
     ) -> tuple[Tensor | None, list[Tensor]]:
         bags = self.batch.bags
         learners = [table for table, learns in zip(parameters, trainable, strict=True) if learns]
-        grads = [table.new_zeros(table.shape, dtype=torch.float32) for table in learners]
+        grads = [allocate(table.shape, torch.float32, table.device).zero_() for table in learners]
         bags.renumbered(np.where(trainable, np.cumsum(trainable) - 1, -1)).add_gradient(grads, grad)
         grads = [total.to(table.dtype) for total, table in zip(grads, learners, strict=True)]
         return bags.weight_grad(self._tables(parameters), grad) if weights_learn else None, grads

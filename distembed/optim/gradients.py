@@ -16,7 +16,7 @@ from distembed.engine.bags import Bags, matrices, one_id_bags
 from distembed.engine.ranks import Ranks
 from distembed.engine.table import Record, Shard, ShardedTable
 from distembed.errors import InputError
-from distembed_kernels.memory import upload
+from distembed_kernels.memory import floats, upload
 from distembed_kernels.segments import BAGS, FIRST_BAG, START
 
 
@@ -136,7 +136,7 @@ def _scale_rows(record: Record, names: set[str], factor: float | Tensor) -> None
 
 
 def _summed(bags: Bags, grad: Tensor, counts: np.ndarray, widths: list[int]) -> Tensor:
-    total = grad.new_zeros(int(counts @ np.array(widths, np.int64)))
+    total = floats(int(counts @ np.array(widths, np.int64)), grad.device).zero_()
     bags.add_gradient(matrices(total, counts, widths), grad)
     return total
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 * 2**20
+_LARGE = 2 * _HUGE_PAGE
 _madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
@@ -16,7 +17,7 @@ def allocate(shape: tuple[int, ...] | int, dtype: torch.dtype, device: torch.dev
     """An uninitialised tensor, on huge pages where Linux has them: a table's random reads then rarely miss
     the TLB, and a fresh buffer takes one page fault in place of 512."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    if _madvise and type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
+    if _madvise and type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= _LARGE:
         skipped = -tensor.data_ptr() % _HUGE_PAGE
         start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), tensor.nbytes - skipped
         _madvise(start, ctypes.c_size_t(size - size % _HUGE_PAGE), mmap.MADV_HUGEPAGE)
@@ -25,6 +26,13 @@ def allocate(shape: tuple[int, ...] | int, dtype: torch.dtype, device: torch.dev
 
 def floats(count: int, device: torch.device) -> Tensor:
     return allocate(count, torch.float32, device)
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """`clone`, whose page faults would cost several times the copy once malloc stops reusing a size."""
+    if tensor.nbytes < _LARGE:
+        return tensor.clone()
+    return allocate(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
 
 
 def upload(array: np.ndarray | Sequence[int], device: torch.device) -> Tensor:
