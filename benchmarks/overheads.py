@@ -97,6 +97,7 @@ def start_up() -> None:
     with tempfile.TemporaryDirectory() as cache:
         for name, runs in (("cold", 1), ("warm", 5)):
             command, environment = [sys.executable, "-c", START_UP], os.environ | {"NUMBA_CACHE_DIR": cache}
+            environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
             outputs = [subprocess.check_output(command, env=environment).split() for _ in range(runs)]
             row(
                 name,

@@ -1,12 +1,13 @@
 """The method that the benchmarks share: contestants take turns on a fresh input, and warm-ups are dropped."""
 
+import gc
 import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-WARM_UPS = 3
+WARM_UPS, BUILDS = 3, 3
 # One thread's CPU time is steadier than the wall clock on a busy machine, but it misses other threads' work.
 CLOCK = time.thread_time if os.environ.get("BENCHMARK_CPU_TIME") else time.perf_counter
 
@@ -28,6 +29,16 @@ def race(
             contestants[who](drawn)
             times[who].append(CLOCK() - start)
     return [each[WARM_UPS:] for each in times]
+
+
+def pooled(measure: Callable[[], list[list[float]]], builds: int = BUILDS) -> list[list[float]]:
+    """The rounds of several calls that each build their tables anew. On a virtual machine, where a table
+    lands in memory can change its speed severalfold."""
+    results = []
+    for _ in range(builds):
+        gc.collect()  # the last build's tables
+        results.append(measure())
+    return [[time for times in each for time in times] for each in zip(*results, strict=True)]
 
 
 def milliseconds(times: Sequence[float]) -> str:

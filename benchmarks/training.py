@@ -14,7 +14,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
-from timing import heading, milliseconds, quartiles, race, ratio, row
+from timing import BUILDS, heading, milliseconds, pooled, quartiles, race, ratio, row
 from torch import Tensor, nn
 from workloads import LR, OTHERS, STANDARD, Ours, Workload, output_gradient
 
@@ -101,7 +101,8 @@ class OursOnOffsets(Ours):
         return super().lookup(de.KeyedJaggedTensor(self.keys, drawn[0], offsets=drawn[2]))
 
 
-def measure(name: str, workload: Workload, options: argparse.Namespace) -> list[dict[str, Any]]:
+def measure(workload: Workload, options: argparse.Namespace) -> list[list[float]]:
+    """Eight contestants' times for each thread count."""
     ours = OursOnOffsets(workload)
     weights = ours.weights()
     peer, plain, limit = Fbgemm(workload, weights), Torch(workload, weights), Limit(workload)
@@ -113,15 +114,20 @@ def measure(name: str, workload: Workload, options: argparse.Namespace) -> list[
         each.step(drawn)
     torch.testing.assert_close(ours.lookup(drawn), peer.lookup(drawn), atol=1e-3, rtol=2e-2)
 
-    results = []
+    times = []
     for count in options.threads:
         torch.set_num_threads(count)
         with torch.no_grad():
-            forward = race(
-                [each.lookup for each in (ours, peer, plain, limit)], workload.draw, options.rounds
-            )
-        step = race([ours.step, peer.step], workload.draw, options.rounds)
-        plain_step = race([plain.step, ours.step], workload.draw, 3)
+            times += race([each.lookup for each in (ours, peer, plain, limit)], workload.draw, options.rounds)
+        times += race([ours.step, peer.step], workload.draw, options.rounds)
+        times += race([plain.step, ours.step], workload.draw, 2)
+    return times
+
+
+def report(name: str, workload: Workload, options: argparse.Namespace) -> list[dict[str, Any]]:
+    times, results = pooled(lambda: measure(workload, options), options.builds), []
+    for count in options.threads:
+        forward, step, plain_step, times = times[:4], times[4:6], times[6:8], times[8:]
         share = f"{quartiles(forward[3], forward[0])[1]:.0%}"
         forward_cells = (
             milliseconds(forward[0]),
@@ -139,7 +145,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {list(STANDARD | OTHERS)}; default: all")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=12, help="for each build")
+    parser.add_argument("--builds", type=int, default=BUILDS, help="times the tables are allocated")
     parser.add_argument("--json", type=Path, help="where to keep the ratios to FBGEMM, for chart.py")
     options = parser.parse_args()
     torch.sparse.check_sparse_tensor_invariants.disable()
@@ -155,9 +162,7 @@ def main() -> None:
         "vs torch",
     )
     workloads = STANDARD | OTHERS
-    results = [
-        each for name in options.names or workloads for each in measure(name, workloads[name], options)
-    ]
+    results = [each for name in options.names or workloads for each in report(name, workloads[name], options)]
     for count in options.threads:
         if chosen := [each for each in results if each["threads"] == count and each["workload"] in STANDARD]:
             means = [

@@ -8,12 +8,13 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torchrec
-from timing import heading, milliseconds, race, ratio, row
+from timing import heading, milliseconds, pooled, race, ratio, row
 from torch import Tensor
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -66,27 +67,24 @@ def together(contestants: list[Callable[[Any], object]], draw: Callable[[], Any]
     return times.tolist()
 
 
+def forward_and_step(workload: Workload, kind: str) -> list[list[float]]:
+    ours = ours_on(workload, kind)
+    peer, drawn = TorchRec(workload, kind, de.full_state_dict(ours.model)), workload.draw()
+    with torch.no_grad():
+        batch = torchrec.KeyedJaggedTensor(workload.keys, drawn[0], lengths=drawn[1])
+        # By key: TorchRec orders its columns by rank.
+        torch.testing.assert_close(ours.model(batch).to_dict(), peer.model(batch).to_dict())
+        forward = together([ours.lookup, peer.lookup], workload.draw)
+    return forward + together([ours.step, peer.step], workload.draw)
+
+
 def beside_torchrec() -> None:
     heading("Workload", "Placement", "Forward", "vs TorchRec", "Step", "vs TorchRec")
     for name in ("uniform", "zipf", "wide", "one-hot"):
         for kind in ("table_wise", "row_wise"):
-            workload = STANDARD[name]
-            ours = ours_on(workload, kind)
-            peer, drawn = TorchRec(workload, kind, de.full_state_dict(ours.model)), workload.draw()
-            with torch.no_grad():
-                batch = torchrec.KeyedJaggedTensor(workload.keys, drawn[0], lengths=drawn[1])
-                # By key: TorchRec orders its columns by rank.
-                torch.testing.assert_close(ours.model(batch).to_dict(), peer.model(batch).to_dict())
-                forward = together([ours.lookup, peer.lookup], workload.draw)
-            step = together([ours.step, peer.step], workload.draw)
-            row(
-                name,
-                kind,
-                milliseconds(forward[0]),
-                ratio(*forward[::-1]),
-                milliseconds(step[0]),
-                ratio(*step[::-1]),
-            )
+            forward, peer_forward, step, peer_step = pooled(partial(forward_and_step, STANDARD[name], kind))
+            forward_cells = milliseconds(forward), ratio(peer_forward, forward)
+            row(name, kind, *forward_cells, milliseconds(step), ratio(peer_step, step))
 
 
 def narrow_ids() -> None:
