@@ -3,6 +3,7 @@
 import argparse
 import json
 import statistics
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -101,42 +102,40 @@ class OursOnOffsets(Ours):
         return super().lookup(de.KeyedJaggedTensor(self.keys, drawn[0], offsets=drawn[2]))
 
 
-def measure(workload: Workload, options: argparse.Namespace) -> list[list[float]]:
-    """Eight contestants' times for each thread count."""
-    ours = OursOnOffsets(workload)
-    weights = ours.weights()
-    peer, plain, limit = Fbgemm(workload, weights), Torch(workload, weights), Limit(workload)
-    drawn = workload.draw()
-    with torch.no_grad():
-        for other in (peer, plain):
+def duel(kind: type, workload: Workload, options: argparse.Namespace) -> list[list[float]]:
+    """Per thread count: our forward, the other's, our step and the other's. One other at a time, since all
+    their tables at once would nearly fill the memory."""
+    ours, drawn = OursOnOffsets(workload), workload.draw()
+    other = Limit(workload) if kind is Limit else kind(workload, ours.weights())
+    if kind is not Limit:
+        with torch.no_grad():
             torch.testing.assert_close(ours.lookup(drawn), other.lookup(drawn), atol=1e-4, rtol=1e-4)
-    for each in (ours, peer):
-        each.step(drawn)
-    torch.testing.assert_close(ours.lookup(drawn), peer.lookup(drawn), atol=1e-3, rtol=2e-2)
-
+    if kind is Fbgemm:
+        for each in (ours, other):
+            each.step(drawn)
+        torch.testing.assert_close(ours.lookup(drawn), other.lookup(drawn), atol=1e-3, rtol=2e-2)
     times = []
     for count in options.threads:
         torch.set_num_threads(count)
         with torch.no_grad():
-            times += race([each.lookup for each in (ours, peer, plain, limit)], workload.draw, options.rounds)
-        times += race([ours.step, peer.step], workload.draw, options.rounds)
-        times += race([plain.step, ours.step], workload.draw, 2)
+            times += race([ours.lookup, other.lookup], workload.draw, options.rounds)
+        rounds = options.rounds if kind is Fbgemm else 3
+        times += [[], []] if kind is Limit else race([ours.step, other.step], workload.draw, rounds)
     return times
 
 
-def report(name: str, workload: Workload, options: argparse.Namespace) -> list[dict[str, Any]]:
-    times, results = pooled(lambda: measure(workload, options), options.builds), []
-    for count in options.threads:
-        forward, step, plain_step, times = times[:4], times[4:6], times[6:8], times[8:]
-        share = f"{quartiles(forward[3], forward[0])[1]:.0%}"
-        forward_cells = (
-            milliseconds(forward[0]),
-            ratio(forward[1], forward[0]),
-            f"{quartiles(forward[2], forward[0])[1]:.1f}×",
-        )
-        step_cells = milliseconds(step[0]), ratio(step[1], step[0]), f"{quartiles(*plain_step)[1]:.0f}×"
-        row(name, count, *forward_cells, share, *step_cells)
-        figures = {"forward": quartiles(forward[1], forward[0]), "step": quartiles(step[1], step[0])}
+def measure(name: str, workload: Workload, options: argparse.Namespace) -> list[dict[str, Any]]:
+    duels = [
+        pooled(partial(duel, kind, workload, options), options.builds if kind is Fbgemm else 1)
+        for kind in (Fbgemm, Torch, Limit)
+    ]
+    results = []
+    for number, count in enumerate(options.threads):
+        peer, plain, limit = (times[4 * number : 4 * number + 4] for times in duels)
+        forward = milliseconds(peer[0]), ratio(peer[1], peer[0]), f"{quartiles(plain[1], plain[0])[1]:.1f}×"
+        step = milliseconds(peer[2]), ratio(peer[3], peer[2]), f"{quartiles(plain[3], plain[2])[1]:.0f}×"
+        row(name, count, *forward, f"{quartiles(limit[1], limit[0])[1]:.0%}", *step)
+        figures = {"forward": quartiles(peer[1], peer[0]), "step": quartiles(peer[3], peer[2])}
         results.append({"workload": name, "threads": count, **figures})
     return results
 
@@ -162,7 +161,9 @@ def main() -> None:
         "vs torch",
     )
     workloads = STANDARD | OTHERS
-    results = [each for name in options.names or workloads for each in report(name, workloads[name], options)]
+    results = [
+        each for name in options.names or workloads for each in measure(name, workloads[name], options)
+    ]
     for count in options.threads:
         if chosen := [each for each in results if each["threads"] == count and each["workload"] in STANDARD]:
             means = [
