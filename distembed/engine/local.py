@@ -102,9 +102,9 @@ class _Call:
 
     def _count(self) -> int | Tensor:
         """The ids of the features in use. On a GPU the count stays there until `stats()` asks."""
+        if _bag_count(self.bags.segments) == self.bags.offsets.numel() - 1:
+            return self.bags.ids.numel()
         segments, offsets = self.bags.segments.numpy(), self.bags.offsets
-        if segments[:, BAGS].sum() == len(offsets) - 1:
-            return len(self.bags.ids)
         first, device = segments[:, FIRST_BAG], offsets.device
         return (offsets[upload(first + segments[:, BAGS], device)] - offsets[upload(first, device)]).sum()
 
@@ -134,6 +134,11 @@ def _kept(bags: Bags, grad: Tensor, spec: Spec) -> tuple[Bags, Tensor]:
     segments, blocks = _by_feature(bags.segments, spec)
     blocks.apply(grad, copy := floats(len(grad), grad.device))
     return bags._replace(segments=segments), copy
+
+
+@lru_cache(maxsize=64)
+def _bag_count(segments: Tensor) -> int:
+    return int(segments.numpy()[:, BAGS].sum())
 
 
 @lru_cache(maxsize=64)  # a batch's segments come from a cache too, so they are the same tensor again

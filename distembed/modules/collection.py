@@ -41,6 +41,7 @@ class TableCollection(Collection):
     """Unsharded, each table is a torch embedding module; `shard` puts a `TableHandle` in its place."""
 
     _tables_attribute: str  # where TorchRec keeps them, which fixes the `state_dict` keys
+    _batch_device: torch.device | None = None  # where batches are moved: `shard` may have chosen a GPU itself
 
     def __init__(
         self,
@@ -122,6 +123,7 @@ class TableCollection(Collection):
         modules._modules.update({handle.table.name: handle for handle in handles})
         setattr(twin, self._tables_attribute, modules)
         twin.plan = handles[0].table.plan
+        twin._batch_device = twin.device if twin.device.type == "cuda" else None
         twin._use(engine_for(self._spec, twin._counters))
         return twin
 
@@ -143,9 +145,8 @@ class TableCollection(Collection):
 
     def _look_up(self, features: Any) -> tuple[Tensor, Sequences | None]:
         """The flat output, feature after feature for sequences and sample after sample for bags."""
-        # `shard` may have chosen the device itself.
-        if self.plan is not None and self.device.type == "cuda" and is_batch(features):
-            features = features.to(self.device, non_blocking=True)
+        if self._batch_device is not None and is_batch(features):
+            features = features.to(self._batch_device, non_blocking=True)
         if not torch.compiler.is_compiling():
             return self._look_up_eagerly(features)
         if self.plan is not None and is_exporting():
