@@ -185,9 +185,11 @@ def _loads(assembly):
         number: os.path.join(*re.findall(r'"([^"]*)"', names))
         for number, names in re.findall(r"\.file\s+(\d+)\s+(.*)", assembly)
     }
-    source = ""
+    source, inline = "", False
     for line in assembly.splitlines():
-        if found := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", line):
+        if found := re.search(r"// (begin|end) inline asm", line):
+            inline = found[1] == "begin"  # Triton 3.8 numbers its lines as if they were the source's next
+        elif not inline and (found := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", line)):
             source = linecache.getline(files[found[1]], int(found[2])).strip()
         elif found := re.search(r"\bld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", line):
             yield int(found[1] or 1) * int(found[2]), source
