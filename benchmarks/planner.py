@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import distembed as de
-from distembed.planning.words import duration, size
+from distembed.planning.formatting import duration, size
 
 DEVICE = 80 * 2**30
 MLPERF_ROWS = [

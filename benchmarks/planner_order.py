@@ -14,8 +14,7 @@ import torch
 
 import distembed as de
 from distembed.experiment.calibration import calibrate, stepper, time_steps
-from distembed.experiment.job import Job, join
-from distembed.experiment.launcher import launch
+from distembed.experiment.job import Job, join, launch
 
 BATCH, BATCHES, PASSES, STEPS = 2048, 6, 7, 3
 MODELS = {  # rows, columns and ids per sample of each table

@@ -7,19 +7,22 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 import distembed as de
 from distembed.experiment.job import Job
 from distembed.planning import Plan, Topology
-from distembed.planning.rate_fitting import fit_rates
-from distembed.planning.rates import DEFAULTS, Calibration
-from distembed.planning.words import counted
+from distembed.planning.estimate import Estimate
+from distembed.planning.formatting import counted
+from distembed.planning.rates import DEFAULTS, Calibration, Rates
 
 PASSES, STEPS = 3, 4  # the passes are apart in time, so that a slow spell of the machine spoils only one
 GPU_BATCH_FACTOR = 16  # a GPU needs more work than a CPU before it outweighs the launches
+PULL = 0.06  # a rate e times its starting value counts as much as one step time that is wrong by this part
+ROUNDS = 60
 
 
 class Probe(NamedTuple):
@@ -86,7 +89,9 @@ def time_steps(step: Callable[[], object], job: Job, steps: int) -> float:
     return statistics.median(map(statistics.mean, zip(*job.gather(times[1:]), strict=True)))
 
 
-def stepper(model: torch.nn.Module, optimizer: Any, batches: Sequence[Any]) -> Callable[[], None]:
+def stepper(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, batches: Sequence[de.KeyedJaggedTensor]
+) -> Callable[[], None]:
     """A training step with no dense part, on the next of `batches` at each call."""
     turns = cycle(batches)
 
@@ -99,7 +104,7 @@ def stepper(model: torch.nn.Module, optimizer: Any, batches: Sequence[Any]) -> C
     return step
 
 
-def plan_probe(probe: Probe, topology: Topology) -> tuple[Any, Plan]:
+def plan_probe(probe: Probe, topology: Topology) -> tuple[de.EmbeddingBagCollection, Plan]:
     """The probe's model, on the meta device, and its plan."""
     keys = {
         f"t{t}": [f"t{t}f{f}" for f in range(probe.features)]
@@ -122,14 +127,15 @@ def plan_probe(probe: Probe, topology: Topology) -> tuple[Any, Plan]:
     )
 
 
-def _time_probe(probe: Probe, model: Any, plan: Plan, job: Job) -> float:
+def _time_probe(probe: Probe, model: de.EmbeddingBagCollection, plan: Plan, job: Job) -> float:
     keys = [key for config in model.configs for key in config.feature_names]
     lengths = torch.full((len(keys) * plan.workload.batch_size,), probe.ids)
     generator = torch.Generator().manual_seed(job.rank)
     ids = torch.randint(probe.rows, (STEPS + 1, len(lengths) * probe.ids), generator=generator)
     batches = [de.KeyedJaggedTensor(keys, values, lengths=lengths).to(job.device) for values in ids]
-    model = de.shard(model, plan, group=job.group, device=job.device)
-    return time_steps(stepper(model, getattr(de.optim, probe.optimizer)(model, lr=0.01), batches), job, STEPS)
+    sharded = de.shard(model, plan, group=job.group, device=job.device)
+    optimizer = getattr(de.optim, probe.optimizer)(sharded, lr=0.01)
+    return time_steps(stepper(sharded, optimizer, batches), job, STEPS)
 
 
 def _source(topology: Topology, job: Job) -> str:
@@ -140,3 +146,29 @@ def _source(topology: Topology, job: Job) -> str:
     assumed = ["intra-node"] * (topology.local_world_size == 1) + ["inter-node"] * (topology.nodes == 1)
     ranks = f"{counted(topology.world_size, 'rank')} in {counted(topology.nodes, 'node')} ({device})"
     return f"measured on {ranks}, except the {', '.join([*assumed, 'host'])} and SSD bandwidths"
+
+
+def fit_rates(estimates: Sequence[Estimate], measured: Sequence[float], start: Rates) -> Rates:
+    """Least squares on logarithms, so errors are relative and rates stay positive.
+
+    A rate that the measurements say nothing about keeps its value in `start`.
+    """
+
+    def rates(logs: np.ndarray) -> Rates:
+        return Rates(*(np.array(start) * np.exp(logs)).tolist())
+
+    def errors(logs: np.ndarray) -> np.ndarray:
+        trial = rates(logs)
+        predicted = [estimate.step_seconds(trial) for estimate in estimates]
+        return np.concatenate([np.log(np.divide(predicted, measured)), PULL * logs])
+
+    logs, damping = np.zeros(len(start)), 1e-2
+    for _ in range(ROUNDS):  # Levenberg-Marquardt
+        error = errors(logs)
+        slopes = np.column_stack([(errors(logs + step) - error) / 1e-4 for step in 1e-4 * np.eye(len(logs))])
+        move = np.linalg.solve(slopes.T @ slopes + damping * np.eye(len(logs)), -slopes.T @ error).clip(-1, 1)
+        if np.abs(move).max() < 1e-3:
+            break
+        better = np.square(errors(logs + move)).sum() < np.square(error).sum()
+        logs, damping = (logs + move, damping / 3) if better else (logs, damping * 4)
+    return rates(logs)

@@ -9,7 +9,7 @@ import numpy as np
 
 from distembed.errors import PlanError
 from distembed.planning.estimate import Estimate
-from distembed.planning.words import size
+from distembed.planning.formatting import size
 from distembed.planning.workload import Workload
 from distembed_kernels.update.rules import NEEDS
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from distembed.errors import PlanError
-from distembed.planning.checks import about, integers, items, known
 from distembed.planning.placement import KINDS, SSD, STRATEGIES, Grid, Host, Placement, check_choices
 from distembed.planning.topology import Topology
+from distembed.planning.validation import check_known, errors_about, integers, items
 from distembed.planning.workload import Demand, Workload
 
 
@@ -26,7 +26,7 @@ class Member(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Unit:
+class PlacementUnit:
     """Tables that share one grid of ranks: usually a single table."""
 
     members: tuple[Member, ...]
@@ -46,23 +46,23 @@ def units_of(
     strategy: Mapping[str, str],
     ranks: Mapping[str, Sequence[int]],
     together: Sequence[Sequence[str]],
-) -> list[Unit]:
+) -> list[PlacementUnit]:
     for what, given in ("sharding", sharding), ("storage", storage), ("strategy", strategy), ("ranks", ranks):
-        known(what, given, workload.tables, "table")
+        check_known(what, given, workload.tables, "table")
     singles = {}
     for name in workload.tables:
         member = Member(
             name, workload.demand(name, topology.world_size), strategy.get(name), storage.get(name)
         )
-        with about(f"table {name!r}"):
+        with errors_about(f"table {name!r}"):
             allowed = _allowed(ranks[name], topology) if name in ranks else None
-            singles[name] = Unit((member,), _word(sharding.get(name)), allowed)
+            singles[name] = PlacementUnit((member,), _sharding_kind(sharding.get(name)), allowed)
             _check_choices(member, singles[name].sharding, topology)
             _check_ranks(singles[name].sharding, allowed, topology)
 
     groups = {name: [name] for name in singles}
     for names in items("together", together):
-        known("together", items("an entry of together", names), singles, "table")
+        check_known("together", items("an entry of together", names), singles, "table")
         merged = list(dict.fromkeys(other for name in names for other in groups[name]))
         groups.update(dict.fromkeys(merged, merged))
     return [
@@ -70,11 +70,13 @@ def units_of(
     ]
 
 
-def _word(kind: Any) -> str | Grid | None:
-    word = getattr(kind, "value", kind)  # TorchRec's ShardingType has the same words
-    if not isinstance(word, Grid | None):
-        known("sharding", [word if isinstance(word, str) else repr(word)], KINDS, "kind")
-    return word
+def _sharding_kind(kind: object) -> str | Grid | None:
+    value = getattr(kind, "value", kind)  # TorchRec's ShardingType has the same values
+    if isinstance(value, Grid | None):
+        return value
+    name = value if isinstance(value, str) else repr(value)
+    check_known("sharding", [name], KINDS, "kind")
+    return name
 
 
 def _check_choices(member: Member, kind: str | Grid | None, topology: Topology) -> None:
@@ -101,11 +103,11 @@ def _check_ranks(kind: str | Grid | None, allowed: tuple[int, ...] | None, topol
         raise PlanError(f"the Grid has ranks {kind.ranks}, but ranks allows only {list(allowed)}")
 
 
-def _join(units: list[Unit], topology: Topology) -> Unit:
+def _join(units: list[PlacementUnit], topology: Topology) -> PlacementUnit:
     if len(units) == 1:
         return units[0]
     members = tuple(unit.members[0] for unit in units)
-    with about(f"tables {', '.join(repr(member.name) for member in members)} are to be kept together"):
+    with errors_about(f"tables {', '.join(repr(member.name) for member in members)} are to be kept together"):
         kinds = {unit.sharding for unit in units} - {None}
         if any(isinstance(kind, Grid) for kind in kinds):
             raise PlanError("one has a Grid; give each of them a Grid with the same ranks instead")
@@ -117,4 +119,4 @@ def _join(units: list[Unit], topology: Topology) -> Unit:
             raise PlanError("no rank is allowed to all of them")
         kind = kinds.pop() if kinds else None
         _check_ranks(kind, allowed, topology)
-    return Unit(members, kind, allowed)
+    return PlacementUnit(members, kind, allowed)

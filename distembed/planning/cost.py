@@ -34,13 +34,13 @@ LINE = 32  # memory is read in pieces of at least this many bytes
 PAGE = 4096  # and a disk in pages
 
 
-class Cells(NamedTuple):
+class CellSpecs(NamedTuple):
     demand: np.ndarray  # [6, cells], from Demand.within
     width: Amount
     cache_rows: Amount
     tier: type[SSD | Host] | None
-    high: Amount = 1  # the grid's row blocks
-    across: Amount = 1  # and column blocks
+    row_blocks: Amount = 1  # of the grid
+    column_blocks: Amount = 1
     gather: Amount = 0  # whether pooled features fetch distinct rows
     summed: Amount = 0  # under node_reduce, the cells of this column block in this node; otherwise 0
     neighbours: Amount = 1  # ranks in the owner's node, itself included
@@ -88,7 +88,7 @@ def reserve(workload: Workload, topology: Topology) -> int:
     return 4 * workload.dense_bytes + (topology.device_memory or 0) // 10
 
 
-def cell_cost(cells: Cells, demand: Demand, workload: Workload, world: int) -> Cost:
+def cell_cost(cells: CellSpecs, demand: Demand, workload: Workload, world: int) -> Cost:
     """Cells that `world` ranks ask."""
     _, share, pooled_distinct, sequence_distinct, _, touched = cells.demand
     table, width = demand.table, cells.width
@@ -122,7 +122,7 @@ def cell_cost(cells: Cells, demand: Demand, workload: Workload, world: int) -> C
     }
 
     # A rule that needs whole-row sums adds up each row's gradient, then trades sums with its other owners.
-    rounds = NEEDS[table.rule].rounds * (cells.across > 1)
+    rounds = NEEDS[table.rule].rounds * (cells.column_blocks > 1)
     summing = np.minimum(rounds, 1)
     sums = 4 * (rounds + summing) * touched
     row = stored + table.state_size(width)
@@ -136,11 +136,11 @@ def cell_cost(cells: Cells, demand: Demand, workload: Workload, world: int) -> C
     }
 
     received = bags - reduced + merged + fetched
-    outputs = (demand.bags / cells.high + sequence_ids) * vector
+    outputs = (demand.bags / cells.row_blocks + sequence_ids) * vector
     asking = {
         "segment": demand.features,
-        "moved_id": bags + bag_ids * (1 + (cells.high > 1)) + fetched + fetched_for,
-        "sorted_id": 2 * fetched_for / cells.across,
+        "moved_id": bags + bag_ids * (1 + (cells.row_blocks > 1)) + fetched + fetched_for,
+        "sorted_id": 2 * fetched_for / cells.column_blocks,
         "read_byte": 2 * fetched_for * _padded(vector, LINE),
         "copied_byte": 2 * ((received + 2 * fetched) * vector + outputs),
     }
@@ -168,7 +168,7 @@ def replica_cost(
 ) -> Cost:
     """What each rank pays for its copy: it asks only itself, and then all ranks sum their gradients."""
     whole, world, vector = demand.below[:, -1:], topology.world_size, 4 * demand.table.columns
-    cost = cell_cost(Cells(whole, demand.table.columns, cache_rows, tier), demand, workload, 1)
+    cost = cell_cost(CellSpecs(whole, demand.table.columns, cache_rows, tier), demand, workload, 1)
     *_, mine, touched = whole
     sent = (world - 1) * (8 * mine + 2 * touched * vector / world)  # distinct ids, then a ring all-reduce
     far = (topology.nodes - 1) / max(world - 1, 1)  # rings cross between nodes once per node
@@ -187,7 +187,7 @@ def replica_cost(
     return replace(cost, extras=REPLICAS, asking={}, update_bytes_sent=sent, **nothing)
 
 
-def _with_storage(cost: Cost, cells: Cells, demand: Demand, served: Amount) -> Cost:
+def _with_storage(cost: Cost, cells: CellSpecs, demand: Demand, served: Amount) -> Cost:
     rows, *_, touched = cells.demand
     weights, state = cells.width * demand.table.element_size, demand.table.state_size(cells.width)
     if cells.tier is None:
@@ -223,22 +223,22 @@ def placement_cost(
     if placement.replicated:
         return np.arange(world), replica_cost(cache_rows, tier, demand, workload, topology)
     grid = np.array(placement.ranks)
-    high, across = grid.shape
-    ranks, (rows, columns) = grid.ravel(), np.divmod(np.arange(grid.size), across)
+    row_blocks, column_blocks = grid.shape
+    ranks, (rows, columns) = grid.ravel(), np.divmod(np.arange(grid.size), column_blocks)
     nodes = ranks // local
-    relays = nodes * across + columns
-    cells = Cells(
+    relays = nodes * column_blocks + columns
+    cells = CellSpecs(
         demand.within(np.array(placement.row_edges))[:, rows],
         np.diff(placement.column_edges)[columns],
         cache_rows,
         tier,
-        high,
-        across,
+        row_blocks,
+        column_blocks,
         gather=int(placement.strategy == "gather"),
         summed=np.bincount(relays)[relays] if placement.strategy == "node_reduce" else 0,
         neighbours=np.minimum(local, world - nodes * local),
     )
-    if across > 1:
+    if column_blocks > 1:
         owners = np.unique(rows * world + ranks)  # of each row block, counted once
         near = np.bincount(owners // world * world + owners % world // local)[rows * world + nodes]
         cells = cells._replace(near_partners=near - 1, far_partners=np.bincount(owners // world)[rows] - near)

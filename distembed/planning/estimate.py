@@ -18,7 +18,7 @@ from distembed.planning.workload import Workload
 MEMORY = ("weights", "state", "cache", "index", "buffers", "reserve")
 
 
-class Shards(NamedTuple):
+class ShardEstimates(NamedTuple):
     """One table's shards, in the order of `Plan.shards`."""
 
     ranks: np.ndarray
@@ -44,7 +44,7 @@ class Estimate:
         self.work: dict[str, dict[str, np.ndarray]] = {
             phase: defaultdict(partial(np.zeros, world)) for phase in ("route and merge", *PHASES)
         }
-        self.tables: dict[str, Shards] = {}
+        self.tables: dict[str, ShardEstimates] = {}
         extras, traffic = 0, Traffic(topology)
         for name, placement in placements.items():
             demand = workload.demand(name, world)
@@ -82,7 +82,7 @@ class Estimate:
         read = self.counters[counter]
         return float(read.max() / read.mean()) if read.any() else 1.0
 
-    def _add(self, ranks: np.ndarray, cost: Cost) -> Shards:
+    def _add(self, ranks: np.ndarray, cost: Cost) -> ShardEstimates:
         each = np.zeros(len(ranks))
         for phase, work in cost.work.items():
             for rate, amount in work.items():
@@ -101,4 +101,4 @@ class Estimate:
             np.add.at(totals, ranks, amount + each)
         held = sum(size for part, size in cost.memory.items() if part != "buffers")
         busy = sum(seconds(work, self.topology.rates) for work in cost.work.values())
-        return Shards(ranks, held + each, cost.host + each, busy + each)
+        return ShardEstimates(ranks, held + each, cost.host + each, busy + each)

@@ -6,36 +6,51 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from distembed.planning.candidates import (
+    DEVICE,
+    HOST,
+    OWNER,
+    REPLICATE,
+    SHARED_DEVICE,
+    SHARED_TIME,
+    TIMES,
+    Candidates,
+)
 from distembed.planning.cost import fixed_work, seconds
-from distembed.planning.menu import DEVICE, HOST, OWNER, REPLICATE, SHARED_DEVICE, SHARED_TIME, TIMES, Menu
+from distembed.planning.grids import GridShape
 from distembed.planning.placement import Grid
-from distembed.planning.shapes import Shape
 from distembed.planning.topology import Topology
 
 MOST_MOVABLE = 16  # cells of one unit; those of larger grids are too small and too alike to be worth trading
 TRADES_TRIED_PER_RANK = 20_000
 PATIENCE = 6  # busiest ranks that may turn out to have no good trade
 # Rates and repeats of ids are estimates, and a plan whose ranks look up equal bytes suffers least when they
-# are wrong. So those bytes strain a rank too, as much as this part of the step's time does.
+# are wrong. So those bytes count against a rank too, as much as this part of the step's time does.
 LOOKUP_WEIGHT = 0.1
 
 
 class Packing:
-    """Places the heaviest unit first, each on the ranks where it adds least strain.
+    """Places the heaviest unit first, each on the ranks where it adds the least penalty.
 
-    A rank's strain is a high power of its load in each phase and memory, so the sum over ranks is a smooth
+    A rank's penalty is a high power of its load in each phase and memory, so the sum over ranks is a smooth
     stand-in for the sum of each phase's maximum.
     """
 
-    def __init__(self, menus: Sequence[Menu], choices: Sequence[int], topology: Topology, limits: np.ndarray):
-        self.menus, self.choices, self.topology = menus, tuple(choices), topology
-        picks = list(zip(menus, choices, strict=True))
-        self.cells = [menu.cells(choice)[:, OWNER] for menu, choice in picks]
-        self.extras = int(np.bitwise_or.reduce([menu.extras[choice] for menu, choice in picks]))
-        total = np.sum([menu.total[choice] for menu, choice in picks], axis=0)
-        shared = np.sum([menu.cells(choice).sum(0) for menu, choice in picks], axis=0)
+    def __init__(
+        self,
+        candidate_sets: Sequence[Candidates],
+        choices: Sequence[int],
+        topology: Topology,
+        limits: np.ndarray,
+    ):
+        self.candidate_sets, self.choices, self.topology = candidate_sets, tuple(choices), topology
+        picks = list(zip(candidate_sets, choices, strict=True))
+        self.cells = [candidates.cells(choice)[:, OWNER] for candidates, choice in picks]
+        self.extras = int(np.bitwise_or.reduce([candidates.extras[choice] for candidates, choice in picks]))
+        total = np.sum([candidates.total[choice] for candidates, choice in picks], axis=0)
+        shared = np.sum([candidates.cells(choice).sum(0) for candidates, choice in picks], axis=0)
         self.shared_seconds = shared[SHARED_TIME] + seconds(
-            fixed_work(self.extras, menus[0].workload), topology.rates
+            fixed_work(self.extras, candidate_sets[0].workload), topology.rates
         )
         self.room, self.host_room = limits[0] - shared[SHARED_DEVICE], limits[1]
 
@@ -49,9 +64,9 @@ class Packing:
         self.overflow_price = 1e3 * time / self.floor[DEVICE]
 
         self.loads = np.zeros((topology.world_size, HOST + 1))
-        self.ranks = [np.empty(0, int)] * len(menus)
+        self.ranks = [np.empty(0, int)] * len(candidate_sets)
         sizes = (heaviest / self.floor) @ (self.weights + time * np.r_[np.zeros(DEVICE), fullness])
-        freedom = [self._freedom(unit) for unit in range(len(menus))]
+        freedom = [self._freedom(unit) for unit in range(len(candidate_sets))]
         for unit in np.lexsort((-sizes, freedom)):
             self._place(unit)
 
@@ -76,12 +91,12 @@ class Packing:
         return self.overflow, self.seconds
 
     def refine(self, slack: float = 1) -> Packing:
-        """Moves and swaps cells off the most strained rank while that lowers the total strain.
+        """Moves and swaps cells off the rank with the highest penalty while that lowers the total penalty.
 
         The result is kept if the step grows by no more than the factor `slack`, for the sake of even lookups.
         """
         world = len(self.loads)
-        units = [unit for unit in range(len(self.menus)) if self._movable(unit)]
+        units = [unit for unit in range(len(self.candidate_sets)) if self._movable(unit)]
         if not units or world == 1:
             return self
         before = self.score, self.loads.copy(), self.ranks
@@ -100,16 +115,16 @@ class Packing:
 
         budget, stuck = TRADES_TRIED_PER_RANK * max(world, 32), np.zeros(world, bool)
         while budget > 0 and stuck.sum() < min(PATIENCE, world):
-            strain = self._strain(self.loads, 4)
-            rank = int(np.argmax(np.where(stuck, -1, strain)))
+            penalty = self._penalty(self.loads, 4)
+            rank = int(np.argmax(np.where(stuck, -1, penalty)))
             mine = np.flatnonzero((where == rank) & real)
             change = cells - cells[mine, None]
-            gain = strain[rank] + strain[where] - self._strain(self.loads[rank] + change, 4)
-            gain -= self._strain(self.loads[where] - change, 4)
+            gain = penalty[rank] + penalty[where] - self._penalty(self.loads[rank] + change, 4)
+            gain -= self._penalty(self.loads[where] - change, 4)
             gain[barred[owner[mine]][:, where] | barred[owner, rank] | (where == rank)] = 0
             gain[(tied[mine, None] | tied) & (node[where] != node[rank])] = 0
             budget -= gain.size + 1000
-            if gain.max(initial=0) <= 1e-4 * strain[rank]:
+            if gain.max(initial=0) <= 1e-4 * penalty[rank]:
                 stuck[rank] = True
                 continue
             line, taken = divmod(int(gain.argmax()), len(cells))
@@ -127,21 +142,21 @@ class Packing:
             _, self.loads, self.ranks = before
         return self
 
-    def _strain(self, loads: np.ndarray, squarings: int) -> np.ndarray:
+    def _penalty(self, loads: np.ndarray, squarings: int) -> np.ndarray:
         ratio = loads / self.floor
         for _ in range(squarings):
             ratio *= ratio
-        strain = ratio @ self.weights
+        penalty = ratio @ self.weights
         if self.room < np.inf:
-            strain += self.overflow_price * 4**squarings * np.maximum(loads[..., DEVICE] - self.room, 0)
-        return strain
+            penalty += self.overflow_price * 4**squarings * np.maximum(loads[..., DEVICE] - self.room, 0)
+        return penalty
 
     def _place(self, unit: int) -> None:
-        cells, menu = self.cells[unit], self.menus[unit]
-        option = menu.options[self.choices[unit]]
+        cells, candidates = self.cells[unit], self.candidate_sets[unit]
+        option = candidates.options[self.choices[unit]]
         if option is REPLICATE:
             self.loads += cells
-        elif isinstance(grid := menu.unit.sharding, Grid):
+        elif isinstance(grid := candidates.unit.sharding, Grid):
             self.ranks[unit] = np.array(grid.ranks).T.ravel()
             np.add.at(self.loads, self.ranks[unit], cells)
         else:
@@ -149,7 +164,7 @@ class Packing:
             self.loads[self.ranks[unit]] += cells
 
     def _choose(self, cells: np.ndarray, per_node: int, allowed: np.ndarray) -> np.ndarray:
-        added = self._strain(self.loads + cells.max(0), 2) - self._strain(self.loads, 2)
+        added = self._penalty(self.loads + cells.max(0), 2) - self._penalty(self.loads, 2)
         added[~allowed] = np.inf
         if len(cells) == 1 and not per_node:
             return added.argmin(keepdims=True)
@@ -177,25 +192,25 @@ class Packing:
         return min(
             ways,
             key=lambda way: (
-                self._strain(self.loads[way] + cells, 2).sum() * (1 + 1e-9 * (way is not ways[0]))
+                self._penalty(self.loads[way] + cells, 2).sum() * (1 + 1e-9 * (way is not ways[0]))
             ),
         )
 
     def _allowed(self, unit: int) -> np.ndarray:
-        ranks = self.menus[unit].unit.ranks
+        ranks = self.candidate_sets[unit].unit.ranks
         allowed = np.full(len(self.loads), ranks is None)
         allowed[list(ranks or ())] = True
         return allowed
 
     def _freedom(self, unit: int) -> int:
         """Units with no choice of ranks go first, then those with a few."""
-        menu = self.menus[unit]
-        if menu.options[self.choices[unit]] is REPLICATE or isinstance(menu.unit.sharding, Grid):
+        candidates = self.candidate_sets[unit]
+        if candidates.options[self.choices[unit]] is REPLICATE or isinstance(candidates.unit.sharding, Grid):
             return 0
-        return len(menu.unit.ranks or self.loads)
+        return len(candidates.unit.ranks or self.loads)
 
     def _movable(self, unit: int) -> bool:
         return len(self.cells[unit]) < min(self._freedom(unit), MOST_MOVABLE + 1)
 
-    def _shape(self, unit: int) -> Shape:
-        return self.menus[unit].options[self.choices[unit]].shape
+    def _shape(self, unit: int) -> GridShape:
+        return self.candidate_sets[unit].options[self.choices[unit]].shape

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from distembed.errors import PlanError
-from distembed.planning.checks import integer, integers, items, settle
+from distembed.planning.validation import integer, integers, items, set_frozen
 
 KINDS = (
     "table_wise",
@@ -34,7 +34,7 @@ class SSD:
         if not isinstance(self.directory, str | os.PathLike) or not os.fspath(self.directory):
             raise PlanError(f"the SSD directory is {self.directory!r}, expected a path")
         cache_rows = integer("cache_rows", self.cache_rows, 1)
-        settle(self, directory=os.fspath(self.directory), cache_rows=cache_rows)
+        set_frozen(self, directory=os.fspath(self.directory), cache_rows=cache_rows)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Host:
     cache_rows: int
 
     def __post_init__(self) -> None:
-        settle(self, cache_rows=integer("cache_rows", self.cache_rows, 1))
+        set_frozen(self, cache_rows=integer("cache_rows", self.cache_rows, 1))
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Grid:
             raise PlanError(
                 f"ranks is {self.ranks!r}, expected {height} list(s) of {width}: a rank for each cell"
             )
-        settle(self, row_cuts=row_cuts, column_cuts=column_cuts, ranks=ranks)
+        set_frozen(self, row_cuts=row_cuts, column_cuts=column_cuts, ranks=ranks)
 
 
 class Shard(NamedTuple):
@@ -88,17 +88,17 @@ class Placement:
     reason: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
-        settle(self, rows=integer("rows", self.rows, 1), columns=integer("columns", self.columns, 1))
+        set_frozen(self, rows=integer("rows", self.rows, 1), columns=integer("columns", self.columns, 1))
         check_choices(self.strategy, self.storage)
         if not isinstance(self.replicated, bool):
             raise PlanError(f"replicated is {self.replicated!r}, expected true or false")
         if self.replicated:
             if self.row_cuts or self.column_cuts or self.ranks or self.strategy != "direct":
                 raise PlanError("a replicated table has no cuts, owners or return strategy")
-            settle(self, row_cuts=(), column_cuts=(), ranks=())
+            set_frozen(self, row_cuts=(), column_cuts=(), ranks=())
             return
         grid = Grid(self.row_cuts, self.column_cuts, self.ranks)
-        settle(self, row_cuts=grid.row_cuts, column_cuts=grid.column_cuts, ranks=grid.ranks)
+        set_frozen(self, row_cuts=grid.row_cuts, column_cuts=grid.column_cuts, ranks=grid.ranks)
         for axis, cuts, size in ("row", self.row_cuts, self.rows), ("column", self.column_cuts, self.columns):
             if cuts and cuts[-1] >= size:
                 raise PlanError(f"a {axis} cut is {cuts[-1]}, expected less than the table's {size} {axis}s")

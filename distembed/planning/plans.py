@@ -11,16 +11,16 @@ from functools import cached_property
 from typing import Any
 
 from distembed.errors import PlanError
-from distembed.planning import documents
+from distembed.planning import json_files
 from distembed.planning.capacity import check_fit
-from distembed.planning.checks import about, known
 from distembed.planning.estimate import Estimate
-from distembed.planning.picture import picture
+from distembed.planning.html_report import html_report
 from distembed.planning.placement import SSD, Host, Placement, Shard
 from distembed.planning.rates import Calibration
 from distembed.planning.report import report
 from distembed.planning.skew import Skew
 from distembed.planning.topology import Topology
+from distembed.planning.validation import check_known, errors_about
 from distembed.planning.workload import Table, Use, Workload
 from distembed_kernels.update import rules
 
@@ -51,7 +51,7 @@ class Plan:
             raise PlanError(f"the plan places {list(self.placements)}, expected {list(self.workload.tables)}")
         for name, placement in self.placements.items():
             table = self.workload.tables[name]
-            with about(f"table {name!r}"):
+            with errors_about(f"table {name!r}"):
                 placement.check_ranks(self.topology.world_size)
                 if (placement.rows, placement.columns) != (table.rows, table.columns):
                     raise PlanError(
@@ -61,7 +61,7 @@ class Plan:
 
     def shards(self, table: str) -> list[Shard]:
         """The table's cells, row block by row block. A replicated table has one whole shard per rank."""
-        known("shards()", [table], self.placements, "table")
+        check_known("shards()", [table], self.placements, "table")
         return self.placements[table].shards(self.topology.world_size)
 
     @cached_property
@@ -70,7 +70,7 @@ class Plan:
 
     def check_fits(self, rules: Mapping[str, int]) -> None:
         """Raises unless the tables fit with these update rules; other tables keep the rule planned for."""
-        known("the optimizer", rules, self.placements, "table")
+        check_known("the optimizer", rules, self.placements, "table")
         tables = self.workload.tables
         changed = {
             name: replace(tables[name], rule=rule)
@@ -110,7 +110,7 @@ class Plan:
 
     def to_html(self) -> str:
         """A picture of the ranks and shards, as a page that needs no other file."""
-        return picture(self.placements, self.workload, self.estimate)
+        return html_report(self.placements, self.workload, self.estimate)
 
     def to_json(self) -> str:
         topology = _entry(self.topology)
@@ -130,30 +130,30 @@ class Plan:
                 },
             },
         }
-        return documents.dumps("plan", body)
+        return json_files.dumps("plan", body)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Plan:
-        with documents.parsing("plan", text) as document:
+        with json_files.parsing("plan", text) as document:
             topology = dict(document["topology"])
             if topology.get("calibration") is not None:
                 topology["calibration"] = Calibration(**topology["calibration"])
             placements, tables = {}, {}
             for name, entry in document["placements"].items():
-                with about(f"table {name!r}"):
+                with errors_about(f"table {name!r}"):
                     placements[name] = _placement(**entry)
             for name, entry in document["tables"].items():
-                with about(f"table {name!r}"):
+                with errors_about(f"table {name!r}"):
                     tables[name] = _table(**entry)
             return cls(Topology(**topology), placements, Workload(tables, **document["workload"]))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        documents.write(path, self.to_json())
+        json_files.write(path, self.to_json())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
-        with about(os.fspath(path)):
-            return cls.from_json(documents.read(path))
+        with errors_about(os.fspath(path)):
+            return cls.from_json(json_files.read(path))
 
 
 def _entry(record: Any, without: str = "") -> dict[str, Any]:
@@ -171,7 +171,7 @@ def _placement(storage: dict[str, Any] | None = None, **rest: Any) -> Placement:
     if storage is None:
         return Placement(**rest)
     tiers, settings = {"ssd": SSD, "host": Host}, dict(storage)
-    known("the storage", [settings["tier"]], tiers, "tier")
+    check_known("the storage", [settings["tier"]], tiers, "tier")
     return Placement(storage=tiers[settings.pop("tier")](**settings), **rest)
 
 
@@ -184,6 +184,6 @@ def _table_entry(table: Table) -> dict[str, Any]:
 
 
 def _table(rule: str, uses: list[dict[str, Any]], skew: dict[str, Any] | None = None, **rest: Any) -> Table:
-    known("the plan", [rule], RULES, "update rule")
+    check_known("the plan", [rule], RULES, "update rule")
     histogram = None if skew is None else Skew(**skew)
     return Table(rule=RULES[rule], uses=tuple(Use(**use) for use in uses), skew=histogram, **rest)

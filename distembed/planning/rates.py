@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from distembed.errors import PlanError
-from distembed.planning import documents
-from distembed.planning.checks import about, amount, settle
+from distembed.planning import json_files
+from distembed.planning.validation import amount, errors_about, set_frozen
 
 
 class Rates(NamedTuple):
@@ -41,7 +41,7 @@ class Calibration:
     def __post_init__(self) -> None:
         seconds = self.seconds if isinstance(self.seconds, Mapping) else self.seconds._asdict()
         checked = {name: amount(f"the rate {name}", value, positive=True) for name, value in seconds.items()}
-        settle(self, seconds=Rates(**checked), source=str(self.source))
+        set_frozen(self, seconds=Rates(**checked), source=str(self.source))
         if self.device not in ("cuda", "cpu"):
             raise PlanError(f"the device is {self.device!r}, expected 'cuda' or 'cpu'")
 
@@ -49,11 +49,14 @@ class Calibration:
         return {"device": self.device, "source": self.source, "seconds": self.seconds._asdict()}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        documents.write(path, documents.dumps("calibration", self.to_dict()))
+        json_files.write(path, json_files.dumps("calibration", self.to_dict()))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Calibration:
-        with about(os.fspath(path)), documents.parsing("calibration", documents.read(path)) as document:
+        with (
+            errors_about(os.fspath(path)),
+            json_files.parsing("calibration", json_files.read(path)) as document,
+        ):
             return cls(document["device"], document["source"], document["seconds"])
 
 

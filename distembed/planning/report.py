@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from distembed.planning.estimate import Estimate
+from distembed.planning.formatting import counted, duration, size, spans
 from distembed.planning.placement import Placement
-from distembed.planning.words import counted, duration, size, spans
 from distembed.planning.workload import Workload
 
 MOST_RANKS = 32  # larger jobs list only their extreme ranks

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from distembed.planning.candidates import DEVICE, HOST, LOOKUPS, SHARED_DEVICE, SHARED_TIME, TIMES, Candidates
 from distembed.planning.cost import EXTRA_ROUNDS, REPLICAS, fixed_work, seconds
-from distembed.planning.menu import DEVICE, HOST, LOOKUPS, SHARED_DEVICE, SHARED_TIME, TIMES, Menu
 from distembed.planning.packing import Packing
 from distembed.planning.topology import Topology
 
@@ -29,19 +29,19 @@ WORTHWHILE = 1.005  # a later trial must be faster by this factor
 
 
 class Search:
-    def __init__(self, menus: Sequence[Menu], topology: Topology, limits: np.ndarray) -> None:
-        self.menus, self.topology, self.limits = menus, topology, limits
-        sizes = [len(menu.options) for menu in menus]
-        self.starts, self.unit = np.cumsum([0, *sizes[:-1]]), np.repeat(np.arange(len(menus)), sizes)
-        self.total = np.concatenate([menu.total for menu in menus])
-        self.worst = np.concatenate([menu.worst for menu in menus])
-        self.extras = np.concatenate([menu.extras for menu in menus])
+    def __init__(self, candidate_sets: Sequence[Candidates], topology: Topology, limits: np.ndarray) -> None:
+        self.candidate_sets, self.topology, self.limits = candidate_sets, topology, limits
+        sizes = [len(candidates.options) for candidates in candidate_sets]
+        self.starts, self.unit = np.cumsum([0, *sizes[:-1]]), np.repeat(np.arange(len(candidate_sets)), sizes)
+        self.total = np.concatenate([candidates.total for candidates in candidate_sets])
+        self.worst = np.concatenate([candidates.worst for candidates in candidate_sets])
+        self.extras = np.concatenate([candidates.extras for candidates in candidate_sets])
         self.mean_seconds = mean_seconds(self.total, topology)
         cheapest = self.starts + self._cheapest(self.mean_seconds)
         self.mean_load = self.total[cheapest].sum(0) / topology.world_size
         self.step = self.mean_seconds[cheapest].sum() + 1e-12
-        self.packings = max(2, UNITS_PACKED // (len(menus) + 16 + topology.world_size // 8))
-        self.many = len(menus) > MANY
+        self.packings = max(2, UNITS_PACKED // (len(candidate_sets) + 16 + topology.world_size // 8))
+        self.many = len(candidate_sets) > MANY
         self.tried: set[Choices] = set()
 
     def best(self) -> Packing:
@@ -57,7 +57,9 @@ class Search:
             if fitted or (best is not None and not best.crowded):
                 break
         if best is None:
-            return Packing(self.menus, min(trials, key=self._least_bytes), self.topology, self.limits)
+            return Packing(
+                self.candidate_sets, min(trials, key=self._least_bytes), self.topology, self.limits
+            )
         return best.refine(SLACK) if self.many else self._improve(best, trials)
 
     def _trials(self, memory_cap: float, memory_price: float) -> list[Choices]:
@@ -77,7 +79,9 @@ class Search:
                 base = base + self.step / room * (1e4 * over + memory_price * spread)
         prices = [base + np.maximum(times - cap * self.mean_load[TIMES], 0).sum(1) for cap in TIME_CAPS]
         if not self.many:  # cells of one kind are alike, and often pack better than a mix
-            kinds = np.array([option.shape.kind for menu in self.menus for option in menu.options])
+            kinds = np.array(
+                [option.shape.kind for candidates in self.candidate_sets for option in candidates.options]
+            )
             prices += [prices[-1] + 1e2 * self.step * (kinds != kind) for kind in np.unique(kinds)]
         trials: dict[Choices, None] = {}
         for price in [base, *prices]:
@@ -115,7 +119,7 @@ class Search:
         if best is not None and (choices in self.tried or not _beats(0, self._least_seconds(choices), best)):
             return best
         self.tried.add(choices)
-        packing = Packing(self.menus, choices, self.topology, self.limits)
+        packing = Packing(self.candidate_sets, choices, self.topology, self.limits)
         if not self.many and (best is None or best.overflow or packing.seconds < 1.1 * best.seconds):
             packing.refine()
         return packing if best is None or _beats(*packing.score, best) else best
@@ -128,7 +132,9 @@ class Search:
 
     def _least_seconds(self, choices: Choices) -> float:
         least, total = self._least(choices)
-        fixed = seconds(fixed_work(self._extras(choices), self.menus[0].workload), self.topology.rates)
+        fixed = seconds(
+            fixed_work(self._extras(choices), self.candidate_sets[0].workload), self.topology.rates
+        )
         return least[TIMES].sum() + total[SHARED_TIME] + fixed
 
     def _least_bytes(self, choices: Choices) -> float:

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from distembed.errors import PlanError
-from distembed.planning.checks import amount, integers, items, settle
+from distembed.planning.validation import amount, integers, items, set_frozen
 
 QUANTILES = 96
 EVEN_RANGES = 16
@@ -37,7 +37,7 @@ class Skew:
             or any(low >= high for low, high in (*pairwise(edges), *pairwise(draws)))
         ):
             raise PlanError("the skew is not a histogram of ids over rising ranges of rows")
-        settle(self, edges=edges, ids=ids, draws=draws, distinct=distinct)
+        set_frozen(self, edges=edges, ids=ids, draws=draws, distinct=distinct)
 
     @classmethod
     def of(cls, sample: np.ndarray, rows: int) -> Skew:

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from distembed.planning.candidates import DEVICE, HOST, SHARED_DEVICE, Candidates
 from distembed.planning.constraints import Member
 from distembed.planning.estimate import Estimate
-from distembed.planning.menu import DEVICE, HOST, SHARED_DEVICE, Menu
 from distembed.planning.placement import SSD, Host, Placement
 from distembed.planning.topology import Topology
 
@@ -18,40 +18,45 @@ CACHE_FILL = {"cuda": 0.9, "cpu": 0.5}  # of the free memory; a CPU's also serve
 HOST_FILL = 0.8  # the rest is for data loading and the system
 
 
-def spills(menus: Sequence[Menu], topology: Topology, limits: np.ndarray) -> Iterator[list[Menu]]:
-    """Yields the menus with more and more tables moved off the devices."""
+def spilled_candidates(
+    candidate_sets: Sequence[Candidates], topology: Topology, limits: np.ndarray
+) -> Iterator[list[Candidates]]:
+    """Yields the units' candidates with more and more tables moved off the devices."""
     # A CPU's host memory is its device memory, so moving rows there frees nothing.
     host = HOST_FILL * (topology.host_memory or 0) * topology.nodes if topology.device != "cpu" else 0
     if not host and topology.ssd_directory is None:
         return
     world = topology.world_size
-    host -= sum(menu.total[:, HOST].min() for menu in menus)
+    host -= sum(candidates.total[:, HOST].min() for candidates in candidate_sets)
     tiers: list[SSD | Host] = [Host(1)] if host > 0 else []
     tiers += [SSD(topology.ssd_directory, 1)] if topology.ssd_directory is not None else []
-    moved = [[_moved(menu, tier) for tier in tiers] for menu in menus]
+    moved = [[_moved(candidates, tier) for tier in tiers] for candidates in candidate_sets]
     sizes = np.array(
         [
-            [_least(option, world) for option in (menu, *others)]
-            for menu, others in zip(menus, moved, strict=True)
+            [_least(option, world) for option in (candidates, *others)]
+            for candidates, others in zip(candidate_sets, moved, strict=True)
         ]
     )
-    ids = [sum(m.demand.pooled_ids + m.demand.sequence_ids for m in menu.unit.members) for menu in menus]
+    ids = [
+        sum(m.demand.pooled_ids + m.demand.sequence_ids for m in candidates.unit.members)
+        for candidates in candidate_sets
+    ]
     hottest_first = np.argsort(-np.divide(ids, sizes[:, 0, 0]), kind="stable")
 
-    last = list(menus)
+    last = list(candidate_sets)
     for fill in FILLS if tiers else ():
-        chosen, host_left = list(menus), host
+        chosen, host_left = list(candidate_sets), host
         left = fill * limits[0] * world - sizes[:, :, 0].min(1).sum()
         for unit in hottest_first:
             (resident, cell), (cached, _) = sizes[unit, :2]
             if resident <= cached or (resident - cached <= left and cell <= limits[0]):
                 left -= max(resident - cached, 0)
                 continue
-            for menu in moved[unit]:
-                needs = menu.total[:, HOST].min() - menus[unit].total[:, HOST].min()
-                on_one_node = menu.worst[:, HOST].min() <= HOST_FILL * (topology.host_memory or 0)
+            for candidates in moved[unit]:
+                needs = candidates.total[:, HOST].min() - candidate_sets[unit].total[:, HOST].min()
+                on_one_node = candidates.worst[:, HOST].min() <= HOST_FILL * (topology.host_memory or 0)
                 if not needs or (needs <= host_left and on_one_node):
-                    chosen[unit], host_left = menu, host_left - needs
+                    chosen[unit], host_left = candidates, host_left - needs
                     break
             else:
                 left -= resident - cached
@@ -59,17 +64,21 @@ def spills(menus: Sequence[Menu], topology: Topology, limits: np.ndarray) -> Ite
             yield (last := chosen)
 
 
-def _least(menu: Menu, world: int) -> tuple[float, float]:
+def _least(candidates: Candidates, world: int) -> tuple[float, float]:
     """The fewest device bytes that a unit can take over all ranks, and on its fullest rank."""
-    shared = menu.total[:, SHARED_DEVICE]
-    return (menu.total[:, DEVICE] + world * shared).min(), (menu.worst[:, DEVICE] + shared).min()
+    shared = candidates.total[:, SHARED_DEVICE]
+    return (candidates.total[:, DEVICE] + world * shared).min(), (candidates.worst[:, DEVICE] + shared).min()
 
 
-def _moved(menu: Menu, tier: SSD | Host) -> Menu:
+def _moved(candidates: Candidates, tier: SSD | Host) -> Candidates:
     def move(member: Member) -> Member:
         return member if member.storage else member._replace(storage=tier, spilled=True)
 
-    return Menu(replace(menu.unit, members=tuple(map(move, menu.unit.members))), menu.workload, menu.topology)
+    return Candidates(
+        replace(candidates.unit, members=tuple(map(move, candidates.unit.members))),
+        candidates.workload,
+        candidates.topology,
+    )
 
 
 def grow_caches(

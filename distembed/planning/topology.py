@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from distembed import groups
 from distembed.errors import PlanError
-from distembed.planning.checks import amount, integer, settle
-from distembed.planning.host import host_memory
 from distembed.planning.rates import DEFAULTS, Calibration, Rates
+from distembed.planning.validation import amount, integer, set_frozen
 
 LINKS = ("intra_node", "inter_node", "host", "ssd")
 
@@ -67,17 +67,17 @@ class Topology:
     ) -> None:
         world = integer("world_size", world_size, 1)
         local = world if local_world_size is None else integer("local_world_size", local_world_size, 1)
-        settle(self, world_size=world, local_world_size=min(local, world))
+        set_frozen(self, world_size=world, local_world_size=min(local, world))
         for name, size in (
             ("device_memory", device_memory),
             ("reserve", reserve),
             ("host_memory", host_memory),
         ):
-            settle(self, **{name: None if size is None else int(amount(name, size))})
+            set_frozen(self, **{name: None if size is None else int(amount(name, size))})
         bandwidths = intra_node_bandwidth, inter_node_bandwidth, host_bandwidth, ssd_bandwidth
         for link, speed in zip(LINKS, bandwidths, strict=True):
             name = f"{link}_bandwidth"
-            settle(self, **{name: None if speed is None else amount(name, speed, positive=True)})
+            set_frozen(self, **{name: None if speed is None else amount(name, speed, positive=True)})
         if calibration is not None and not isinstance(calibration, Calibration):
             calibration = Calibration.load(calibration)
         kind = str(device or (calibration.device if calibration else "cuda")).partition(":")[0]
@@ -86,10 +86,12 @@ class Topology:
         if calibration and calibration.device != kind:
             raise PlanError(f"the calibration was made on {calibration.device}, expected one made on {kind}")
         directory = None if ssd_directory is None else os.fspath(ssd_directory)
-        settle(self, device=kind, calibration=calibration, ssd_directory=directory)
+        set_frozen(self, device=kind, calibration=calibration, ssd_directory=directory)
 
     @classmethod
-    def detect(cls, group: Any = None, device: torch.device | str | None = None) -> Topology:
+    def detect(
+        cls, group: dist.ProcessGroup | None = None, device: torch.device | str | None = None
+    ) -> Topology:
         """Describes the running job, or the one that torchrun's variables announce. Runs no collective."""
         group = groups.or_default(group)
         world = _variable("WORLD_SIZE", 1) if group is None else group.size()
@@ -127,7 +129,7 @@ def _variable(name: str, default: int, least: int = 1) -> int:
     return integer(name, int(text) if text.isdecimal() else text, least) if text else default
 
 
-def _ranks_per_node(group: Any, on_host: int) -> int:
+def _ranks_per_node(group: dist.ProcessGroup | None, on_host: int) -> int:
     """A subgroup may take only some of each node's ranks: count those that share the first one's node."""
     if not isinstance(group, dist.ProcessGroup) or not dist.is_initialized():
         return on_host
@@ -138,3 +140,30 @@ def _ranks_per_node(group: Any, on_host: int) -> int:
     except KeyError:  # a group built by hand, which torch keeps no list of ranks for
         return on_host
     return sum(rank // on_host == ranks[0] // on_host for rank in ranks)
+
+
+def host_memory(root: Path = Path("/")) -> int:
+    """The machine's memory, or a container's or batch job's limit where that is less."""
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits(root)])
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            mount, name = root / "sys/fs/cgroup", "memory.max"
+        elif "memory" in controllers.split(","):
+            mount, name = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes"
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):  # a parent's limit binds its children
+            if (limit := _text(mount / folder / name).strip()).isdecimal():
+                yield int(limit)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from distembed.errors import PlanError
-from distembed.planning.checks import amount, integer, settle
 from distembed.planning.skew import Skew, uniform_distinct
+from distembed.planning.validation import amount, integer, set_frozen
 from distembed_kernels.update.rules import NEEDS
 
 
@@ -44,8 +44,8 @@ class Table:
             )
             for use in self.uses
         )
-        settle(self, rows=integer("rows", self.rows, 1), columns=integer("columns", self.columns, 1))
-        settle(self, uses=uses, element_size=amount("element_size", self.element_size, positive=True))
+        set_frozen(self, rows=integer("rows", self.rows, 1), columns=integer("columns", self.columns, 1))
+        set_frozen(self, uses=uses, element_size=amount("element_size", self.element_size, positive=True))
         if self.rule not in NEEDS:
             raise PlanError(f"the update rule is {self.rule!r}, expected one of {list(NEEDS)}")
         if self.skew and self.skew.edges[-1] != self.rows:
@@ -71,7 +71,7 @@ class Workload:
 
     def __post_init__(self) -> None:
         for name, least in ("batch_size", 1), ("index_size", 1), ("value_size", 1), ("dense_bytes", 0):
-            settle(self, **{name: integer(name, getattr(self, name), least)})
+            set_frozen(self, **{name: integer(name, getattr(self, name), least)})
 
     @cached_property
     def collections(self) -> int:

@@ -12,8 +12,8 @@ import torch
 import distembed as de
 from distembed.experiment.config import split_arguments
 from distembed.experiment.job import Job
-from distembed.experiment.reopen import open_run
-from distembed.experiment.training import start
+from distembed.experiment.model_setup import open_run
+from distembed.experiment.training import run as training_run
 from distembed.experiment.training.resuming import config_for
 
 CPU = torch.device("cpu")
@@ -26,7 +26,7 @@ SMALL = [
 
 def train(group, *arguments):
     try:
-        return start.train(config_for(*split_arguments(arguments)), Job(CPU, group))
+        return training_run.train(config_for(*split_arguments(arguments)), Job(CPU, group))
     finally:
         de.flags.configure({})
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
+from distembed.experiment.evaluation import ScoreCounter
 from distembed.experiment.job import Job
-from distembed.experiment.metrics import Tally
 
 CPU = torch.device("cpu")
 
@@ -15,13 +15,13 @@ def sample(rows, centre, spread):
 
 
 def score(group, logits, labels):
-    tally = Tally(Job(CPU, group))
+    counter = ScoreCounter(Job(CPU, group))
     if group is not None:
         share = [slice(0, 7), slice(7, 7), slice(7, None)][group.rank()]
         logits, labels = logits[share], labels[share]
     for batch in zip(logits.split(999), labels.split(999), strict=True):
-        tally.add(*batch)
-    return tally.scores()
+        counter.add(*batch)
+    return counter.scores()
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,7 @@ import torch
 
 import distembed as de
 from distembed.experiment.config import ModelConfig, load_config
-from distembed.experiment.models import build_model
-from distembed.experiment.models.interactions import CrossNetwork, PairwiseDots
+from distembed.experiment.models import CrossNetwork, PairwiseDots, build_model
 
 
 def test_dlrm_takes_each_pairs_dot_product_once():

@@ -11,10 +11,9 @@ import distembed as de
 from distembed.experiment.config import load_config
 from distembed.experiment.data import open_data
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.feeding import prefetched
 from distembed.experiment.job import Job
-from distembed.experiment.reopen import open_run
-from distembed.experiment.setup import model_for
+from distembed.experiment.model_setup import model_for, open_run
+from distembed.experiment.training.trainer import prefetched
 from tests.experiment.runs import CPU, SMALL, assert_same_run, metrics, summary, train, weights
 
 OWN_MODEL = """

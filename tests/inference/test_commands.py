@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from distembed.experiment.cli import main
 from distembed.experiment.job import Job
-from distembed.experiment.reopen import open_run
+from distembed.experiment.model_setup import open_run
 from tests.experiment.runs import train
 
 

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from distembed import flags
 from distembed.experiment.cli import main
 from distembed.experiment.diagnostics import checks
-from distembed.experiment.diagnostics.workloads import WORKLOADS
+from distembed.experiment.diagnostics.timing import WORKLOADS
 from distembed_kernels import registry
 
 CPU = torch.device("cpu")

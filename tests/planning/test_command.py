@@ -9,8 +9,8 @@ from click.testing import CliRunner
 
 import distembed as de
 from distembed.experiment import calibration
+from distembed.experiment.calibration import fit_rates
 from distembed.experiment.cli import main
-from distembed.planning.rate_fitting import fit_rates
 from distembed.planning.rates import DEFAULTS, Calibration
 from tests.planning.models import GIB, bags
 

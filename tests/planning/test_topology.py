@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import distembed as de
-from distembed.planning.host import host_memory
+from distembed.planning.topology import host_memory
 
 
 @pytest.fixture(autouse=True)

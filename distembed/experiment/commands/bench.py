@@ -6,7 +6,7 @@ import click
 import torch
 
 from distembed.experiment.diagnostics import environment, timing
-from distembed.experiment.diagnostics.workloads import WORKLOADS, Workload
+from distembed.experiment.diagnostics.timing import WORKLOADS, BenchWorkload
 from distembed.experiment.errors import ConfigError
 
 _SIZES = {"cuda": (1_000_000, 32_768), "cpu": (200_000, 2048)}  # rows per table and batch, by default
@@ -73,7 +73,9 @@ def command(names: tuple[str, ...], kind: str, rows: int | None, batch: int | No
         click.echo(f"\nGPU targets, on uniform. {'; '.join(verdicts)}")
 
 
-def _fitted(workload: Workload, rows: int | None, batch: int | None, device: torch.device) -> tuple[int, int]:
+def _fitted(
+    workload: BenchWorkload, rows: int | None, batch: int | None, device: torch.device
+) -> tuple[int, int]:
     usual_rows, usual_batch = _SIZES[device.type]
     gc.collect()  # the last workload's model and optimizer refer to each other
     if device.type == "cuda":

@@ -1,24 +1,10 @@
 """`distembed export`."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import click
 
 from distembed.experiment.config import apply_overrides
-
-DTYPES = ("int8", "int4", "int2", "fp8", "fp16", "bf16", "fp32")
-
-
-@dataclass
-class ExportConfig:
-    dtype: str = field(default="int8", metadata={"one_of": DTYPES})
-    tables: dict[str, str] = field(default_factory=dict, metadata={"one_of": DTYPES})
-    keep: float = field(default=1.0, metadata={"at_least": 0})
-    prune_by: str = field(default="norm", metadata={"one_of": ("norm", "optimizer")})
-    remap: str = field(default="array", metadata={"one_of": ("array", "hash")})
-    portable: bool = True
-    evaluate: bool = True
 
 
 @click.command("export", short_help="Quantise and prune a run's model into one file.")
@@ -36,7 +22,7 @@ def command(run_dir: Path, overrides: tuple[str, ...]) -> None:
       portable=true    loads with torch alone; false is faster and needs distembed
       evaluate=true    false skips the AUC, and never holds the float tables whole
     """
-    config = apply_overrides(ExportConfig, overrides)
-    from distembed.experiment.shrinking import export_run  # loads pyarrow, which `--help` does not need
+    # This loads pyarrow, which `--help` does not need.
+    from distembed.experiment.exporting import ExportConfig, export_run
 
-    export_run(run_dir, config, click.echo)
+    export_run(run_dir, apply_overrides(ExportConfig, overrides), click.echo)

@@ -7,9 +7,8 @@ import click
 
 from distembed.experiment.config import load_config, split_arguments
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.job import join, pick_device
-from distembed.experiment.launcher import check_nproc, launch
-from distembed.planning import Topology, documents
+from distembed.experiment.job import check_nproc, join, launch, pick_device
+from distembed.planning import Topology, json_files
 
 _FILE = click.Path(dir_okay=False, allow_dash=True)
 
@@ -59,7 +58,7 @@ def command(
         raise click.UsageError("--json and --html name the same file")
 
     from distembed.experiment.data import open_data  # loads pyarrow, which `--help` does not need
-    from distembed.experiment.setup import model_for, plan_for
+    from distembed.experiment.model_setup import model_for, plan_for
 
     config = load_config(*split_arguments(arguments))
     if config.sharding.plan is not None and any(argument.startswith("topology.") for argument in arguments):
@@ -77,7 +76,7 @@ def command(
         if file == "-":
             click.echo(render(), nl=False)
         elif file is not None:
-            documents.write(file, render())
+            json_files.write(file, render())
             click.echo(f"Wrote {file}", err=True)
 
 

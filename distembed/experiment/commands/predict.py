@@ -14,7 +14,9 @@ def command(run_dir: Path, file: Path) -> None:
     Prints CSV with a column `probability` and one line for each row of FILE, in order. FILE has the columns
     that the model was trained on, and needs no labels.
     """
-    from distembed.experiment.serving import ExportedModel  # loads pyarrow, which `--help` does not need
+    from distembed.experiment.exported_model import (
+        ExportedModel,  # loads pyarrow, which `--help` does not need
+    )
 
     batches = ExportedModel.load(run_dir).probabilities(file)
     batch = next(batches, [])  # a bad file is refused here, before anything is printed

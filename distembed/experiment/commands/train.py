@@ -3,8 +3,7 @@
 import click
 
 from distembed.experiment.config import Config, split_arguments
-from distembed.experiment.job import join
-from distembed.experiment.launcher import check_nproc, launch
+from distembed.experiment.job import check_nproc, join, launch
 from distembed.experiment.training.resuming import config_for, earlier_run
 
 
@@ -30,7 +29,7 @@ def command(arguments: tuple[str, ...], nproc: int | None) -> None:
 
 
 def _train(config: Config) -> None:
-    from distembed.experiment.training.start import train  # loads pyarrow, which `--help` does not need
+    from distembed.experiment.training.run import train  # loads pyarrow, which `--help` does not need
 
     with join(config.train.device) as job:
         train(config, job)

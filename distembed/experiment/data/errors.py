@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from distembed.planning.words import counted
+from distembed.planning.formatting import counted
 
 Report = Callable[[str], None]
 

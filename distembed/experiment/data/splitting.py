@@ -12,7 +12,7 @@ from distembed.experiment.data.errors import DataError
 from distembed.experiment.data.hashing import permutation
 from distembed.experiment.data.staging import Staged
 from distembed.experiment.data.values import times
-from distembed.planning.words import counted
+from distembed.planning.formatting import counted
 
 TRAIN, VALIDATION, TEST = range(3)
 _STRETCH = 1 << 16  # each stretch of this many rows gives its exact share to each split

@@ -1,4 +1,6 @@
-"""Times our module and plain torch in turn, on the same tables and batches."""
+"""What `distembed bench` times: our module and plain torch in turn, on the same tables and batches."""
+
+from __future__ import annotations
 
 import statistics
 import time
@@ -11,7 +13,40 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import distembed as de
-from distembed.experiment.diagnostics.workloads import Workload
+
+
+class BenchWorkload(NamedTuple):
+    tables: int
+    width: int
+    ids_per_bag: int
+    skew: float = 0.0  # the exponent of a Zipf distribution over shuffled rows; 0 is uniform
+    one_bag: bool = False  # the first bag holds all of a table's ids
+
+    def memory(self, rows: int, batch: int) -> int:
+        """Bytes, roughly: our tables, torch's with their state, and copies of torch's sparse gradient."""
+        return 4 * self.tables * self.width * (4 * rows + 4 * batch * self.ids_per_bag)
+
+    def batches(self, rows: int, batch: int, count: int, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+        """Ids and lengths, each with a line per table."""
+        random = torch.Generator(device).manual_seed(0)
+        shares = torch.arange(1, rows + 1, dtype=torch.float64, device=device).pow(-self.skew).cumsum(0)
+        scattered = torch.randperm(rows, generator=random, device=device)
+        shape = (count, self.tables, batch * self.ids_per_bag)
+        draws = torch.rand(shape, generator=random, dtype=torch.float64, device=device) * shares[-1]
+        lengths = torch.full((self.tables, batch), 0 if self.one_bag else self.ids_per_bag, device=device)
+        if self.one_bag:
+            lengths[:, 0] = shape[-1]
+        return [(ids, lengths) for ids in scattered[torch.searchsorted(shares, draws)]]
+
+
+WORKLOADS = {
+    "uniform": BenchWorkload(8, 128, 20),
+    "zipf": BenchWorkload(8, 64, 20, skew=1.05),
+    "one-hot": BenchWorkload(26, 16, 1, skew=1.05),
+    "one-id": BenchWorkload(1, 128, 32, skew=torch.inf),
+    "one-bag": BenchWorkload(1, 128, 32, one_bag=True),
+}
+
 
 _BATCHES = 4
 _FEWEST_ROUNDS = 3
@@ -66,7 +101,7 @@ class _Plain:
 
 
 class _Ours:
-    def __init__(self, workload: Workload, rows: int, grad: Tensor) -> None:
+    def __init__(self, workload: BenchWorkload, rows: int, grad: Tensor) -> None:
         self.names, self.grad = [f"t{t}" for t in range(workload.tables)], grad
         configs = [
             de.EmbeddingBagConfig(
@@ -99,7 +134,7 @@ class _Ours:
         self.update()
 
 
-def measure(workload: Workload, rows: int, batch: int, device: torch.device, seconds: float) -> Result:
+def measure(workload: BenchWorkload, rows: int, batch: int, device: torch.device, seconds: float) -> Result:
     batches = workload.batches(rows, batch, _BATCHES, device)
     started = [(ids, lengths.cumsum(1) - lengths) for ids, lengths in batches]  # torch takes offsets
     grad = torch.randn(batch, workload.tables * workload.width, device=device)

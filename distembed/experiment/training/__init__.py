@@ -1,1 +1,1 @@
-"""`distembed train`: `start` prepares a run, and `trainer` loops over it."""
+"""`distembed train`: `run` prepares a run, and `trainer` loops over it."""

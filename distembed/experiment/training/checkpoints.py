@@ -1,19 +1,67 @@
-"""Saves a run as it goes, keeps the newest checkpoints and the best, and reads them back."""
+"""A run's progress and checkpoints: when to validate and save, what to keep, and reading them back."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass, field
 
 from torch import nn
 from torch.optim import Optimizer
 
 import distembed as de
+from distembed.checkpoint.saving import Saving
 from distembed.errors import CheckpointError
+from distembed.experiment.config import Config
 from distembed.experiment.config.schema import CheckpointConfig
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.folder import RunFolder
 from distembed.experiment.job import Job
-from distembed.experiment.training.progress import Progress
+
+_VALIDATIONS_PER_EPOCH = 4  # on a small file the best model often lies inside the second epoch
+
+
+@dataclass
+class Progress:
+    """What a checkpoint holds besides the model and optimizers. The step gives the position in the data."""
+
+    rows: dict[str, int]  # by split
+    version: int = 1
+    step: int = 0
+    best_step: int = 0
+    best_auc: float | None = None
+    best_logloss: float | None = None
+    stale: int = 0  # validations since the best one
+    loss_sum: float = 0  # since the last logged step
+    loss_rows: int = 0
+    timed_seconds: float = 0
+    timed_rows: int = 0
+    log_bytes: int = 0
+    saves: list[list[int]] = field(default_factory=list)  # [step, best step then] of each kept checkpoint
+
+
+class Schedule:
+    def __init__(self, config: Config, train_rows: int, batch_size: int) -> None:
+        self.epoch_steps = -(-train_rows // batch_size)
+        self.planned_steps = self.epoch_steps * config.train.epochs
+        self.last_step = min(self.planned_steps, config.train.max_steps or self.planned_steps)
+        self.eval_every, self.save_every = config.train.eval_every, config.checkpoint.every
+
+    def next_validation(self, step: int) -> int:
+        if self.eval_every is not None:
+            return _next_multiple(step, self.eval_every)
+        parts = step * _VALIDATIONS_PER_EPOCH // self.epoch_steps + 1
+        return -(-parts * self.epoch_steps // _VALIDATIONS_PER_EPOCH)
+
+    def validates(self, step: int) -> bool:
+        return self.next_validation(step - 1) == step
+
+    def next_save(self, step: int) -> int:
+        periodic = _next_multiple(step, self.save_every) if self.save_every else self.last_step
+        return min(periodic, self.next_validation(step), self.last_step)
+
+
+def _next_multiple(step: int, period: int) -> int:
+    return (step // period + 1) * period
 
 
 class Checkpoints:
@@ -27,7 +75,7 @@ class Checkpoints:
     ) -> None:
         self.config, self.folder, self.job = config, folder, job
         self.model, self.optimizers = model, optimizers
-        self.pending: tuple[Any, list[list[int]]] | None = None
+        self.pending: tuple[Saving, list[list[int]]] | None = None
 
     def restore(self, rows: dict[str, int]) -> Progress:
         """Loads the newest checkpoint, if there is one."""
@@ -54,7 +102,7 @@ class Checkpoints:
         handle = de.save(
             path, self.model, *self.optimizers, extra=asdict(progress), asynchronous=self.config.asynchronous
         )
-        if self.config.asynchronous:
+        if handle is not None:
             self.pending = handle, progress.saves
         else:
             self.publish(progress.saves, progress.best_step)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.folder import RunFolder
 from distembed.experiment.job import Job
-from distembed.experiment.training.progress import Progress, Schedule
+from distembed.experiment.training.checkpoints import Progress, Schedule
 
 
 def say(job: Job, line: str) -> None:

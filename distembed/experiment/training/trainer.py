@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from itertools import count, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -16,15 +19,13 @@ from torch.nn.parallel import DistributedDataParallel
 import distembed as de
 from distembed.experiment.config import Config
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.feeding import evaluate, logits_of, prefetched
+from distembed.experiment.evaluation import Scores, evaluate, logits_of
 from distembed.experiment.folder import RunFolder
 from distembed.experiment.job import Job
-from distembed.experiment.metrics import Scores
+from distembed.experiment.model_setup import batch_size_for
 from distembed.experiment.optimizers import Optimizers
-from distembed.experiment.setup import batch_size_for
-from distembed.experiment.training.checkpoints import Checkpoints
+from distembed.experiment.training.checkpoints import Checkpoints, Progress, Schedule
 from distembed.experiment.training.log import Log, say
-from distembed.experiment.training.progress import Progress, Schedule
 from distembed.tables import find_collections
 
 if TYPE_CHECKING:
@@ -154,3 +155,41 @@ class Trainer:
         self._finite(scores.logloss or 0)
         self.log.record(split, **scores._asdict())
         return scores
+
+
+def prefetched(collections: Iterable[Any], batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """Yields each batch on `device`, once `collections` have started to route the next from the host.
+
+    A hook swaps the batch for its ticket at each collection, so that a user's model sees an ordinary
+    batch and may hold several collections.
+    """
+
+    def start(batch: Batch | None) -> dict[Any, object]:
+        return {} if batch is None else {each: each.prefetch(batch.sparse) for each in collections}
+
+    if device.type == "cuda":
+        batches = map(_pinned, batches)
+    batch = next(batches, None)
+    tickets = start(batch)
+    while batch is not None:
+        following = next(batches, None)
+        coming = start(following)
+        batch = batch.to(device, non_blocking=True)
+        with ExitStack() as hooks:
+            for collection in tickets:
+                hooks.enter_context(collection.register_forward_pre_hook(partial(_redeem, batch, tickets)))
+            yield batch
+        batch, tickets = following, coming
+
+
+def _pinned(batch: Batch) -> Batch:
+    """Only copies from pinned memory overlap with the GPU's work."""
+    return replace(
+        batch, **{name: getattr(batch, name).pin_memory() for name in ("dense", "sparse", "labels")}
+    )
+
+
+def _redeem(batch: Batch, tickets: dict[Any, object], collection: nn.Module, arguments: tuple) -> Any:
+    if arguments and arguments[0] is batch.sparse and collection in tickets:
+        return (tickets.pop(collection), *arguments[1:])
+    return None

@@ -12,7 +12,7 @@ from distembed.experiment.data.config import DataConfig
 from distembed.experiment.data.errors import DataError
 from distembed.experiment.data.reading.names import MAX_COLUMNS, Wanted, folded
 from distembed.experiment.data.reading.records import BadQuote, Dialect
-from distembed.planning.words import counted
+from distembed.planning.formatting import counted
 
 SEPARATORS = (",", "\t", ";", "::", "|")
 _HEAD_RECORDS = 100

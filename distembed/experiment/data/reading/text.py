@@ -18,7 +18,7 @@ from distembed.experiment.data.reading.layout import find_layout, is_blank
 from distembed.experiment.data.reading.names import Wanted, locate
 from distembed.experiment.data.reading.records import BadQuote
 from distembed.experiment.data.threads import in_order
-from distembed.planning.words import counted
+from distembed.planning.formatting import counted
 
 _CELLS_PER_BLOCK = 1 << 19
 

@@ -1,12 +1,19 @@
-"""AUC and log loss over any number of rows and ranks, in fixed memory."""
+"""Scores a model: AUC and log loss over any number of rows and ranks, in fixed memory."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from distembed.experiment.errors import ConfigError
 from distembed.experiment.job import Job
+
+if TYPE_CHECKING:
+    from distembed.experiment.data import Batch
 
 BINS = 1 << 18
 
@@ -21,7 +28,7 @@ class Scores(NamedTuple):
         return f"AUC {auc}, log loss {logloss} on {self.rows:,} rows"
 
 
-class Tally:
+class ScoreCounter:
     """Counts each label in bins of the logit. AUC takes rows that share a bin as tied.
 
     Bins are 8e-6 wide near a logit of 0 and 3e-4 near ±5, so rare clicks are resolved too. Counts are
@@ -47,3 +54,21 @@ class Tally:
         ordered = float((positive * (negative.cumsum(0) - negative / 2)).sum())
         pairs, rows = negatives * positives, negatives + positives
         return Scores(ordered / pairs if pairs else None, loss / rows if rows else None, rows)
+
+
+def logits_of(model: nn.Module, batch: Batch) -> Tensor:
+    logits, rows = model(batch.dense, batch.sparse), len(batch.labels)
+    if not isinstance(logits, Tensor) or logits.shape not in ((rows,), (rows, 1)):
+        found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ConfigError(f"the model returned {found} for {rows} samples, expected one logit for each")
+    return logits.flatten()
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, batches: Iterable[Batch], job: Job) -> Scores:
+    """Scores over the batches of all ranks. `model` is in evaluation mode and not wrapped in DDP."""
+    counter = ScoreCounter(job)
+    for batch in batches:
+        batch = batch.to(job.device, non_blocking=True)
+        counter.add(logits_of(model, batch), batch.labels)
+    return counter.scores()

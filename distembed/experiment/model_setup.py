@@ -1,19 +1,22 @@
-"""From a config and its data to a planned, sharded model."""
+"""From a config and its data, or from a trained run, to a planned and sharded model."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
 
 import distembed as de
-from distembed.experiment.config import Config
+from distembed.experiment.config import Config, load_config
 from distembed.experiment.config.keys import suggestion
+from distembed.experiment.data import Encoder
 from distembed.experiment.errors import ConfigError
+from distembed.experiment.folder import RunFolder
 from distembed.experiment.job import Job
 from distembed.experiment.models import build_model
 from distembed.experiment.optimizers import table_optimizer_class
@@ -103,3 +106,26 @@ def _by_table(key: str, settings: Mapping[str, T], model: nn.Module) -> dict[str
             raise ConfigError(f"sharding.{key}.{pattern} matches no table; {suggestion(pattern, names)}")
         chosen.update(dict.fromkeys(matches, settings[pattern]))
     return chosen
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    config: Config
+    encoder: Encoder
+    model: nn.Module  # sharded over the job, in evaluation mode
+
+
+def open_run(path: str | Path, job: Job) -> TrainedRun:
+    """The run's best checkpoint, whatever the plan and world size that trained it."""
+    folder = RunFolder(Path(path))
+    checkpoint = folder.best_checkpoint()
+    config, encoder = load_config(folder.config), Encoder.load(folder.encoder)
+    model = model_for(config, encoder)
+    topology = replace(de.Topology.detect(job.group, job.device), ssd_directory=config.topology.ssd_directory)
+    # SGD has no state, and neither has a model that only serves.
+    plan = job.on_first(
+        lambda: de.plan(model, topology, optimizer=de.optim.SGD, storage=storage_for(config, model))
+    )
+    model = de.shard(model, plan, group=job.group, device=job.device).to(job.device)
+    de.load(checkpoint, model)
+    return TrainedRun(config, encoder, model.eval())

@@ -1,4 +1,4 @@
-"""Every way to place one unit, priced before any rank is chosen."""
+"""The sharding options of one table, or of tables kept together, priced before any rank is chosen."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distembed.planning.constraints import Member, Unit
-from distembed.planning.cost import PHASES, Cells, Cost, cell_cost, replica_cost, seconds
+from distembed.planning.constraints import Member, PlacementUnit
+from distembed.planning.cost import PHASES, CellSpecs, Cost, cell_cost, replica_cost, seconds
+from distembed.planning.grids import BALANCES, GridShape, column_edges, row_edges, shapes_for, widest
 from distembed.planning.placement import Grid, Placement
-from distembed.planning.shapes import BALANCES, Shape, column_edges, row_edges, shapes_for, widest
 from distembed.planning.topology import Topology
 from distembed.planning.workload import ROWS, WORLD_DISTINCT, Workload
 
@@ -26,43 +26,45 @@ TIMES, LOOKUPS, OWNER = slice(READ), slice(READ, DEVICE), slice(SHARED_TIME)
 CACHED_STEPS, SPARE_CACHE_ROWS = 2, 256
 
 
-class Option(NamedTuple):
-    shape: Shape
+class ShardingOption(NamedTuple):
+    shape: GridShape
     strategy: str  # for the members that have none forced
     balance: str  # a key of BALANCES
 
 
-REPLICATE = Option(Shape("data_parallel", 1, 1), "direct", "rows")
+REPLICATE = ShardingOption(GridShape("data_parallel", 1, 1), "direct", "rows")
 
 
-class Options:
+class OptionArrays:
     """A list of options with their fields as arrays. Units of like shape share one."""
 
-    def __init__(self, options: list[Option], nodes: int) -> None:
+    def __init__(self, options: list[ShardingOption], nodes: int) -> None:
         self.list = options
-        self.high, self.across, per_node = np.array([option.shape[1:] for option in options]).T
-        self.one_node = per_node == self.high * self.across
+        self.row_blocks, self.column_blocks, per_node = np.array([option.shape[1:] for option in options]).T
+        self.one_node = per_node == self.row_blocks * self.column_blocks
         self.strategy = np.array([option.strategy for option in options])
         self.summed = np.where(
-            self.high > 1, np.where(per_node, per_node, np.maximum(self.high / nodes, 1)), 1
+            self.row_blocks > 1, np.where(per_node, per_node, np.maximum(self.row_blocks / nodes, 1)), 1
         )
-        cuts = dict.fromkeys((option.shape.high, option.balance) for option in options)
+        cuts = dict.fromkeys((option.shape.row_blocks, option.balance) for option in options)
         index = {cut: place for place, cut in enumerate(cuts)}
         self.cuts = list(cuts)
-        self.cut = np.array([index[option.shape.high, option.balance] for option in options])
+        self.cut = np.array([index[option.shape.row_blocks, option.balance] for option in options])
 
 
-class Menu:
-    """`total` [options, load] sums an option's cells; `worst` is its heaviest cell."""
+class Candidates:
+    """A unit's options with their loads, both [options, load]: `total` sums an option's cells, and `worst`
+    is its heaviest cell.
+    """
 
-    def __init__(self, unit: Unit, workload: Workload, topology: Topology) -> None:
+    def __init__(self, unit: PlacementUnit, workload: Workload, topology: Topology) -> None:
         self.unit, self.workload, self.topology = unit, workload, topology
-        self.options: list[Option] = []
+        self.options: list[ShardingOption] = []
         self._cells: dict[int, np.ndarray] = {}
         parts = []
         if unit.sharding != "data_parallel":
-            self._grids = _options(unit, topology)
-            self.options += self._grids.list
+            self._grid_options = _options(unit, topology)
+            self.options += self._grid_options.list
             parts.append([self._price_grids(member) for member in unit.members])
         free = unit.sharding is unit.ranks is None and all(m.strategy is None for m in unit.members)
         if unit.sharding == "data_parallel" or (free and topology.world_size > 1):
@@ -79,7 +81,7 @@ class Menu:
         """[cells, load], down each column in turn; one line stands for all the copies of a replica."""
         if choice not in self._cells:
             shape = self.options[choice].shape
-            whole = shape.high == shape.across == 1
+            whole = shape.row_blocks == shape.column_blocks == 1
             self._cells[choice] = self.worst[choice][None] if whole else self._price_cells(choice)
         return self._cells[choice]
 
@@ -91,9 +93,9 @@ class Menu:
         layout: dict[str, Any] = {"replicated": True}
         if option is not REPLICATE:
             layout = {
-                "row_cuts": self._row_edges(member, option.shape.high, option.balance)[1:-1].tolist(),
-                "column_cuts": self._column_edges(member, option.shape.across)[1:-1].tolist(),
-                "ranks": ranks.reshape(option.shape.across, -1).T.tolist(),
+                "row_cuts": self._row_edges(member, option.shape.row_blocks, option.balance)[1:-1].tolist(),
+                "column_cuts": self._column_edges(member, option.shape.column_blocks)[1:-1].tolist(),
+                "ranks": ranks.reshape(option.shape.column_blocks, -1).T.tolist(),
                 "strategy": member.strategy or (option.strategy if table.pooled else "gather"),
             }
         return Placement(
@@ -103,30 +105,30 @@ class Menu:
     def rows_per_step(self, member: Member, choice: int) -> float:
         """The distinct rows that a step touches in the busiest cell."""
         option = self.options[choice]
-        return member.demand.within(self._row_edges(member, option.shape.high, option.balance))[
+        return member.demand.within(self._row_edges(member, option.shape.row_blocks, option.balance))[
             WORLD_DISTINCT
         ].max()
 
     def _price_grids(self, member: Member) -> tuple[np.ndarray, ...]:
-        options, demand, columns = self._grids, member.demand, member.demand.table.columns
+        options, demand, columns = self._grid_options, member.demand, member.demand.table.columns
         whole, given = demand.below[:, -1:], self.unit.sharding
         if demand.table.skew or isinstance(given, Grid):
             largest = [demand.within(self._row_edges(member, *cut)).max(axis=1) for cut in options.cuts]
             heaviest = np.array(largest).T[:, options.cut]
         else:
-            heaviest = whole * (np.ceil(demand.table.rows / options.high) / demand.table.rows)
-        width = widest(columns, options.across)
+            heaviest = whole * (np.ceil(demand.table.rows / options.row_blocks) / demand.table.rows)
+        width = widest(columns, options.column_blocks)
         if isinstance(given, Grid):
             width[:] = np.diff(self._column_edges(member, 0)).max()
         cache_rows = _cache_rows(member, heaviest)
         blocks, widths = (
-            np.stack([whole / options.high, heaviest], 1),
-            np.stack([columns / options.across, width]),
+            np.stack([whole / options.row_blocks, heaviest], 1),
+            np.stack([columns / options.column_blocks, width]),
         )
         cost = self._cost(member, slice(None), blocks, widths, cache_rows)
         mean, worst = self._load(cost, widths.shape)
         extras = np.broadcast_to(cost.extras, widths.shape)[0]
-        return mean * (options.high * options.across)[:, None], worst, extras, cache_rows
+        return mean * (options.row_blocks * options.column_blocks)[:, None], worst, extras, cache_rows
 
     def _price_replica(self, member: Member) -> tuple[np.ndarray, ...]:
         cache_rows = _cache_rows(member, member.demand.below[:, -1:])
@@ -135,34 +137,41 @@ class Menu:
         return load * self.topology.world_size, load, np.array([cost.extras]), cache_rows
 
     def _price_cells(self, choice: int) -> np.ndarray:
-        (_, high, across, _), _, balance = self.options[choice]
+        (_, row_blocks, column_blocks, _), _, balance = self.options[choice]
         loads = []
         for member in self.unit.members:
             cache_rows = self._cache_rows[member.name][choice]
-            blocks = np.tile(member.demand.within(self._row_edges(member, high, balance)), across)
-            widths = np.diff(self._column_edges(member, across)).repeat(high)
+            blocks = np.tile(
+                member.demand.within(self._row_edges(member, row_blocks, balance)), column_blocks
+            )
+            widths = np.diff(self._column_edges(member, column_blocks)).repeat(row_blocks)
             loads.append(self._load(self._cost(member, choice, blocks, widths, cache_rows), widths.shape))
         return np.sum(loads, axis=0)
 
     def _cost(
-        self, member: Member, which: Any, blocks: np.ndarray, widths: np.ndarray, cache_rows: Any
+        self,
+        member: Member,
+        which: int | slice,
+        blocks: np.ndarray,
+        widths: np.ndarray,
+        cache_rows: np.ndarray,
     ) -> Cost:
-        options = self._grids
+        options = self._grid_options
         strategy = member.strategy or options.strategy[which]
-        across, local = options.across[which], self.topology.local_world_size
-        near = (across - 1) * (options.one_node[which] | (self.topology.nodes == 1))
-        cells = Cells(
+        column_blocks, local = options.column_blocks[which], self.topology.local_world_size
+        near = (column_blocks - 1) * (options.one_node[which] | (self.topology.nodes == 1))
+        cells = CellSpecs(
             blocks,
             widths,
             cache_rows,
             member.tier,
-            options.high[which],
-            across,
+            options.row_blocks[which],
+            column_blocks,
             gather=1 * (strategy == "gather"),
             summed=options.summed[which] * (strategy == "node_reduce"),
             neighbours=local,
             near_partners=near,
-            far_partners=across - 1 - near,
+            far_partners=column_blocks - 1 - near,
         )
         return cell_cost(cells, member.demand, self.workload, self.topology.world_size)
 
@@ -175,15 +184,15 @@ class Menu:
         load[..., SHARED_TIME], load[..., SHARED_DEVICE] = seconds(cost.asking, rates), cost.asking_memory
         return load
 
-    def _row_edges(self, member: Member, high: int, balance: str) -> np.ndarray:
+    def _row_edges(self, member: Member, row_blocks: int, balance: str) -> np.ndarray:
         if isinstance(grid := self.unit.sharding, Grid):
             return np.array([0, *grid.row_cuts, member.demand.table.rows])
-        return row_edges(member.demand, high, balance)
+        return row_edges(member.demand, row_blocks, balance)
 
-    def _column_edges(self, member: Member, across: int) -> np.ndarray:
+    def _column_edges(self, member: Member, column_blocks: int) -> np.ndarray:
         if isinstance(grid := self.unit.sharding, Grid):
             return np.array([0, *grid.column_cuts, member.demand.table.columns])
-        return column_edges(member.demand.table.columns, across)
+        return column_edges(member.demand.table.columns, column_blocks)
 
 
 def _cache_rows(member: Member, blocks: np.ndarray) -> np.ndarray:
@@ -193,14 +202,16 @@ def _cache_rows(member: Member, blocks: np.ndarray) -> np.ndarray:
     return np.ceil(np.minimum(wanted, blocks[ROWS])).astype(np.int64)
 
 
-def _options(unit: Unit, topology: Topology) -> Options:
+def _options(unit: PlacementUnit, topology: Topology) -> OptionArrays:
     tables = [member.demand.table for member in unit.members]
     choose = topology.world_size > 1 and any(
         m.strategy is None and m.demand.table.pooled for m in unit.members
     )
     reduce = topology.nodes > 1 and topology.local_world_size > 1
     if isinstance(grid := unit.sharding, Grid):
-        shapes: tuple[Shape, ...] = (Shape("grid", len(grid.row_cuts) + 1, len(grid.column_cuts) + 1),)
+        shapes: tuple[GridShape, ...] = (
+            GridShape("grid", len(grid.row_cuts) + 1, len(grid.column_cuts) + 1),
+        )
         return _combine(shapes, choose, reduce, False, topology.nodes)
     pools = _pool_sizes(unit.ranks, topology.world_size, topology.local_world_size)
     rows = min(topology.world_size, *(table.rows for table in tables))
@@ -214,15 +225,19 @@ def _pool_sizes(ranks: tuple[int, ...] | None, world: int, local: int) -> tuple[
 
 
 @lru_cache(maxsize=256)
-def _combine(shapes: tuple[Shape, ...], choose: bool, reduce: bool, skewed: bool, nodes: int) -> Options:
+def _combine(
+    shapes: tuple[GridShape, ...], choose: bool, reduce: bool, skewed: bool, nodes: int
+) -> OptionArrays:
     options = []
     for shape in shapes:
         strategies = ["direct", "gather"] if choose else ["direct"]
-        if choose and reduce and shape.high > 1 and (shape.per_node or len(shapes) == 1):
+        if choose and reduce and shape.row_blocks > 1 and (shape.per_node or len(shapes) == 1):
             strategies.append("node_reduce")
-        balances = list(BALANCES) if skewed and shape.high > 1 else ["rows"]
-        options += [Option(shape, strategy, balance) for strategy in strategies for balance in balances]
-    return Options(options, nodes)
+        balances = list(BALANCES) if skewed and shape.row_blocks > 1 else ["rows"]
+        options += [
+            ShardingOption(shape, strategy, balance) for strategy in strategies for balance in balances
+        ]
+    return OptionArrays(options, nodes)
 
 
 def memory_limits(topology: Topology, reserve: int) -> np.ndarray:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from distembed.experiment.data import Encoder
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.feeding import logits_of
+from distembed.experiment.evaluation import logits_of
 from distembed.experiment.folder import RunFolder
 from distembed.inference import exporting
 from distembed.jagged import KeyedJaggedTensor

@@ -40,13 +40,13 @@ def amount(what: str, value: Any, *, positive: bool = False) -> float:
     return float(value)
 
 
-def settle(frozen: object, **fields: object) -> None:
+def set_frozen(frozen: object, **fields: object) -> None:
     """Stores checked values in a frozen dataclass."""
     for name, value in fields.items():
         object.__setattr__(frozen, name, value)
 
 
-def known(what: str, names: Iterable[str], among: Collection[str], noun: str) -> None:
+def check_known(what: str, names: Iterable[str], among: Collection[str], noun: str) -> None:
     """Refuses a name that would otherwise be ignored."""
     for name in names:
         if name not in among:
@@ -57,7 +57,7 @@ def known(what: str, names: Iterable[str], among: Collection[str], noun: str) ->
 
 
 @contextmanager
-def about(subject: str) -> Iterator[None]:
+def errors_about(subject: str) -> Iterator[None]:
     """Names the table or file in an error raised by code that does not know it."""
     try:
         yield

@@ -13,10 +13,10 @@ import distembed as de
 from distembed.experiment.config import Config, to_yaml
 from distembed.experiment.data import Encoder, open_data
 from distembed.experiment.errors import ConfigError
+from distembed.experiment.evaluation import Scores
 from distembed.experiment.folder import VERSION, RunFolder, write_whole
 from distembed.experiment.job import Job
-from distembed.experiment.metrics import Scores
-from distembed.experiment.setup import model_for, plan_for, shard_for, topology_for
+from distembed.experiment.model_setup import model_for, plan_for, shard_for, topology_for
 from distembed.experiment.training.log import check_tensorboard, say
 from distembed.experiment.training.resuming import copy_run, earlier_run
 from distembed.experiment.training.trainer import Trainer

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from distembed.planning.estimate import Estimate
+from distembed.planning.formatting import counted, duration, size
 from distembed.planning.placement import Placement
 from distembed.planning.report import TABLE_HEADINGS, TABLE_NUMBERS, summary, table_line
-from distembed.planning.words import counted, duration, size
 from distembed.planning.workload import Workload
 
 THINNEST = 0.006  # of a bar; thinner shards are drawn as one block
@@ -38,14 +38,14 @@ svg{display:block}
 """
 
 
-class Block(NamedTuple):
+class BarPart(NamedTuple):
     amount: float
     look: str  # a class
     label: str
     hint: str
 
 
-def picture(placements: dict[str, Placement], workload: Workload, estimate: Estimate) -> str:
+def html_report(placements: dict[str, Placement], workload: Workload, estimate: Estimate) -> str:
     # Steps of the golden angle keep neighbouring tables' hues apart.
     hues = {name: round(210 + 137.508 * place) % 360 for place, name in enumerate(placements)}
     colours = "".join(
@@ -80,8 +80,8 @@ def _ranks(placements: dict[str, Placement], estimate: Estimate, hues: dict[str,
     topology, used, phases = estimate.topology, estimate.device_bytes, estimate.phase_seconds()
     busy = np.sum(list(phases.values()), axis=0)
     full_memory, full_time = max(topology.device_memory or 0, used.max(), 1), busy.max()
-    memory: list[list[Block]] = [[] for _ in used]
-    time: list[list[Block]] = [[] for _ in used]
+    memory: list[list[BarPart]] = [[] for _ in used]
+    time: list[list[BarPart]] = [[] for _ in used]
     small = np.zeros((2, 2, len(used)))  # [bar, amount or count, rank]
     for name, shards in estimate.tables.items():
         bars = (memory, shards.memory, full_memory, size), (time, shards.seconds, full_time, duration)
@@ -91,7 +91,7 @@ def _ranks(placements: dict[str, Placement], estimate: Estimate, hues: dict[str,
             np.add.at(rest[1], shards.ranks[thin], 1)
             for cell in np.flatnonzero(~thin).tolist():
                 hint = f"{name}: {_extent(placements[name], cell)}, {word(amounts[cell])}"
-                bar[shards.ranks[cell]].append(Block(amounts[cell], f"h{hues[name]}", name, hint))
+                bar[shards.ranks[cell]].append(BarPart(amounts[cell], f"h{hues[name]}", name, hint))
 
     for node, ranks in groupby(range(len(used)), lambda rank: rank // topology.local_world_size):
         if topology.nodes > 1:
@@ -99,20 +99,20 @@ def _ranks(placements: dict[str, Placement], estimate: Estimate, hues: dict[str,
         for rank in ranks:
             (bytes_, shards_), (seconds, loads) = small[:, :, rank]
             others = [
-                Block(estimate.memory[part][rank], look, "", f"{part}, {size(estimate.memory[part][rank])}")
+                BarPart(estimate.memory[part][rank], look, "", f"{part}, {size(estimate.memory[part][rank])}")
                 for part, look in (("host rows", "small"), ("buffers", "buffers"), ("reserve", "fixed"))
                 if part in estimate.memory
             ]
             shared = phases["route and merge"][rank]
             left = [
                 *sorted(memory[rank], reverse=True),
-                Block(bytes_, "small", "", f"{counted(int(shards_), 'small shard')}, {size(bytes_)}"),
+                BarPart(bytes_, "small", "", f"{counted(int(shards_), 'small shard')}, {size(bytes_)}"),
                 *others,
             ]
             right = [
                 *sorted(time[rank], reverse=True),
-                Block(seconds, "small", "", f"{counted(int(loads), 'small shard')}, {duration(seconds)}"),
-                Block(shared, "fixed", "", f"routing, merging and fixed costs, {duration(shared)}"),
+                BarPart(seconds, "small", "", f"{counted(int(loads), 'small shard')}, {duration(seconds)}"),
+                BarPart(shared, "fixed", "", f"routing, merging and fixed costs, {duration(shared)}"),
             ]
             figures = (size(estimate.counters[counter][rank]) for counter in ("lookup_bytes", "bytes_sent"))
             yield (
@@ -132,7 +132,7 @@ def _extent(placement: Placement, cell: int) -> str:
     return f"rows {top:,} to {bottom - 1:,}, columns {left} to {right - 1}"
 
 
-def _bar(blocks: list[Block], full: float) -> str:
+def _bar(blocks: list[BarPart], full: float) -> str:
     drawn = (
         f'<b class="{look}" style="width:{100 * amount / full:.2f}%" title="{escape(hint)}">'
         f"{escape(label) if amount > 0.05 * full else ''}</b>"

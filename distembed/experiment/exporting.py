@@ -1,10 +1,10 @@
-"""From a run's best checkpoint to its exported model."""
+"""`distembed export`: quantises and prunes a run's best checkpoint, and scores it before and after."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -15,21 +15,29 @@ from distembed.experiment.config.keys import suggestion
 from distembed.experiment.data import DataError, Encoder, open_data
 from distembed.experiment.data.features import RESERVED
 from distembed.experiment.errors import ConfigError, one_line
-from distembed.experiment.feeding import evaluate
+from distembed.experiment.evaluation import evaluate
+from distembed.experiment.exported_model import ExportedModel, write_model
 from distembed.experiment.folder import RunFolder
 from distembed.experiment.job import Job
-from distembed.experiment.reopen import open_run
-from distembed.experiment.serving import ExportedModel, write_model
-from distembed.experiment.setup import model_for
+from distembed.experiment.model_setup import model_for, open_run
 from distembed.inference import keep_masks
 from distembed.inference.encoded import FORMATS
 from distembed.tables import DataType, TableConfig, find_collections
 from distembed_kernels.packed import formats
 
-if TYPE_CHECKING:
-    from distembed.experiment.commands.export import ExportConfig
-
 _BATCH = 4096
+DTYPES = ("int8", "int4", "int2", "fp8", "fp16", "bf16", "fp32")
+
+
+@dataclass
+class ExportConfig:
+    dtype: str = field(default="int8", metadata={"one_of": DTYPES})
+    tables: dict[str, str] = field(default_factory=dict, metadata={"one_of": DTYPES})
+    keep: float = field(default=1.0, metadata={"at_least": 0})
+    prune_by: str = field(default="norm", metadata={"one_of": ("norm", "optimizer")})
+    remap: str = field(default="array", metadata={"one_of": ("array", "hash")})
+    portable: bool = True
+    evaluate: bool = True
 
 
 def export_run(path: Path, options: ExportConfig, say: Callable[[str], None]) -> None:
