@@ -1,0 +1,16 @@
+"""Which accelerator the Triton kernels run on."""
+
+import torch
+
+
+def default_accelerator() -> torch.device | None:
+    """This machine's accelerator, without an index, or None if it has none that the kernels support.
+
+    They support CUDA, which is also ROCm's name in torch, and a backend registered as PrivateUse1.
+    Others, such as Apple's `mps`, give None, so that the work stays on the CPU.
+    """
+    found = torch.accelerator.current_accelerator(check_available=True)
+    # Once a PrivateUse1 backend has a name, this device reports it as its type.
+    if found is None or found.type not in ("cuda", torch.device("privateuseone").type):
+        return None
+    return torch.device(found.type)
