@@ -102,9 +102,9 @@ def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, int]:
     return write_durably(path, [len(text).to_bytes(8, "little"), text, *data])
 
 
-def write_durably(path: Path, buffers: Iterable[bytes | memoryview]) -> dict[str, int]:
+def write_durably(path: Path, buffers: Iterable[bytes | memoryview], mode: str = "xb") -> dict[str, int]:
     size = crc = 0
-    with open(path, "xb") as file:
+    with open(path, mode) as file:
         for buffer in buffers:
             size += file.write(buffer)
             crc = zlib.crc32(buffer, crc)

@@ -5,6 +5,7 @@ import math
 import re
 import zlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -24,6 +25,7 @@ _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, 
 _MOST_CUT_AXES = 8
 
 Box = tuple[range, ...]
+Receipt = dict[str, Any]  # a rank's share of the manifest: its `files` and `pieces`, and rank 0's `header`
 
 
 class Piece(NamedTuple):
@@ -66,7 +68,7 @@ class Manifest:
     extra: Any
 
 
-def render(folder: str, receipts: list[dict[str, Any]]) -> bytes:
+def render(folder: str, receipts: Sequence[Receipt]) -> bytes:
     """Joins what the ranks wrote. The first line holds the checksum of the bytes after it."""
     body = {"format": FORMAT, "version": VERSION, "folder": folder, **receipts[0]["header"]}
     body["files"] = {name: facts for receipt in receipts for name, facts in receipt["files"].items()}
@@ -77,6 +79,15 @@ def render(folder: str, receipts: list[dict[str, Any]]) -> bytes:
 
 def _first_line(rest: bytes) -> bytes:
     return b'{"crc32": %d,' % zlib.crc32(rest)
+
+
+def lineage(text: bytes) -> tuple[str | None, list[str]]:
+    """A manifest's data folder, and those that it replaced. A damaged one names none."""
+    first, _, rest = text.partition(b"\n")
+    if first != _first_line(rest):
+        return None, []
+    body = json.loads(text)
+    return body.get("folder"), body.get("replaces", [])
 
 
 def read(root: Path) -> Manifest:

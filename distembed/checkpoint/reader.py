@@ -16,6 +16,7 @@ from distembed.checkpoint import files, manifest, tree
 from distembed.checkpoint.manifest import Array, Box, Piece
 from distembed.engine.transfer import chunks, overlap, within
 from distembed.errors import CheckpointError
+from distembed.files import refresh
 from distembed_kernels.memory import allocate
 
 
@@ -24,6 +25,7 @@ class Reader:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
+        refresh(self.path)
         self.manifest = manifest.read(self.path)
         arrays = self.manifest.arrays
         self.tables = {name[len("tables/") :]: each for name, each in arrays.items() if each.initial}

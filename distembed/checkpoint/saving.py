@@ -1,4 +1,4 @@
-"""`save`: every rank writes its share, and the last to finish commits."""
+"""`save`: every rank writes its share, and then one publishes the checkpoint."""
 
 import logging
 import os
@@ -11,12 +11,14 @@ from typing import Any
 
 from torch import nn
 
-from distembed.checkpoint import folder
+from distembed.checkpoint import commit
 from distembed.checkpoint.contents import Contents, check_model, together
 from distembed.checkpoint.files import Block, write_blocks
+from distembed.checkpoint.manifest import Receipt
 from distembed.checkpoint.snapshot import Snapshot
 from distembed.engine.ranks import Ranks
 from distembed.errors import CheckpointError, PlanError
+from distembed.files import refresh
 from distembed.modules.world import agree
 from distembed.modules.wrapped import ranks_of
 
@@ -67,31 +69,39 @@ class Saving:
 
     def __init__(self, ranks: Ranks, path: Path) -> None:
         self._ranks, self._path, self._doing = ranks, path, f"save to {path}"
-        self._claim: folder.Claim | None = None
-        self._written: Future[bool] = Future()  # whether this rank was the one to commit
+        self._reservation: commit.Reservation | None = None
+        self._written: Future[tuple[Receipt, bool]] = Future()  # and whether this rank published
         self._ended = False
         self._error: CheckpointError | None = None
 
     def start(self, snapshot: Snapshot, asynchronous: bool) -> None:
-        ranks, header = self._ranks, snapshot.header
+        ranks, header, data = self._ranks, None, None
         try:
             with together(ranks, self._doing):
-                self._claim = folder.Claim(self._path) if ranks.rank == 0 else None
+                if ranks.rank == 0:
+                    self._reservation = reservation = commit.Reservation(self._path)
+                    header, data = (
+                        {"replaces": reservation.replaces, **snapshot.header},
+                        str(reservation.data),
+                    )
                 copies = deque(snapshot.blocks(copy=True) if asynchronous else ())
-            self._data = Path(ranks.all_gather_json(self._claim and str(self._claim.data))[0])
+            self._data = Path(ranks.all_gather_json(data)[0])
             if asynchronous:
                 blocks = (copies.popleft() for _ in range(len(copies)))  # frees each once it is written
                 thread = ThreadPoolExecutor(1, "distembed-save")  # which Python waits for at exit
-                self._written = thread.submit(self._write, header, blocks)
+                self._written = thread.submit(self._write_in_background, header, blocks)
                 self._written.add_done_callback(lambda _: copies.clear())
-                self._written.add_done_callback(self._report)
+                self._written.add_done_callback(self._log_failure)
                 thread.shutdown(wait=False)
                 _unfinished[ranks, self._path] = self
             else:
                 with together(ranks, self._doing):
-                    self._written.set_result(self._write(header, snapshot.blocks(copy=False)))
-        except BaseException as error:
-            self._release(tidy=isinstance(error, CheckpointError))  # which all ranks raise, once all are idle
+                    self._written.set_result((self._write(header, snapshot.blocks(copy=False)), False))
+        except CheckpointError as error:  # which all ranks raise, once all are idle
+            self._end(error)
+            raise
+        except BaseException:
+            self._release(published=None)
             raise
 
     def done(self) -> bool:
@@ -102,45 +112,68 @@ class Saving:
         """Waits for every rank, and raises `CheckpointError` on all if any failed. A collective."""
         if not self._ended:
             try:
-                self._finish()
+                self._publish()
             except CheckpointError as error:
-                self._error = error
-            self._ended = True
-            _unfinished.pop((self._ranks, self._path), None)
-            self._release(tidy=True)
-            self._ranks.all_gather_json(None)  # no rank goes on until the folder is tidy and free
+                self._end(error)
+            except BaseException:
+                if self.done():  # otherwise the thread still needs the path, and a later call ends the save
+                    self._abandon()
+                raise
+            else:
+                self._end(None)
         if self._error is not None:
             raise self._error
 
-    def _write(self, header: dict[str, Any], blocks: Iterable[Block]) -> bool:
-        """It may run beside training, so the ranks meet through files and not through the process group."""
-        rank = self._ranks.rank
+    def _write(self, header: dict[str, Any] | None, blocks: Iterable[Block]) -> Receipt:
+        refresh(self._data.parent)
         try:
-            receipt = write_blocks(self._data, rank, blocks)
-            folder.hand_in(self._data, rank, receipt | {"header": None if rank else header})
+            return write_blocks(self._data, self._ranks.rank, blocks) | {"header": header}
         except FileNotFoundError as error:
             raise CheckpointError(
                 f"cannot {self._doing}: {error}; all ranks must see the same file system"
             ) from error
-        return folder.commit(self._data, self._path, self._ranks.size)
 
-    def _report(self, written: Future[bool]) -> None:
+    def _write_in_background(
+        self, header: dict[str, Any] | None, blocks: Iterable[Block]
+    ) -> tuple[Receipt, bool]:
+        """It runs beside training, so it must not use the process group."""
+        ranks, receipt = self._ranks, self._write(header, blocks)
+        return receipt, commit.publish_if_last(self._data, self._path, ranks.rank, ranks.size, receipt)
+
+    def _log_failure(self, written: Future[tuple[Receipt, bool]]) -> None:
         """`result` may be a long time coming."""
         if error := written.exception():
             logging.getLogger("distembed").error(
                 "rank %d cannot %s: %s", self._ranks.rank, self._doing, error
             )
 
-    def _finish(self) -> None:
+    def _publish(self) -> None:
+        """Rank 0 publishes, unless a background thread saw every rank's files and has done so."""
         ranks = self._ranks
         with together(ranks, self._doing):
-            committed = self._written.result()
-        if not any(ranks.all_gather_json(committed)):  # a network file system may show new files late
-            with together(ranks, self._doing):
-                if ranks.rank == 0 and not folder.commit(self._data, self._path, ranks.size):
-                    raise CheckpointError(f"cannot {self._doing}: rank 0 does not see every rank's files")
+            receipt, published = self._written.result()
+        if any(ranks.all_gather_json(published)):
+            return
+        receipts = ranks.all_gather_json(receipt)
+        with together(ranks, self._doing):
+            if ranks.rank == 0:
+                if (ranks, self._path) in _unfinished:
+                    commit.remove_receipts(self._data, ranks.size)
+                commit.publish(self._data, self._path, receipts)
 
-    def _release(self, tidy: bool) -> None:
-        claim, self._claim = self._claim, None
-        if claim is not None:
-            claim.release(tidy)
+    def _end(self, error: CheckpointError | None) -> None:
+        self._ended, self._error = True, error
+        _unfinished.pop((self._ranks, self._path), None)
+        self._release(published=error is None)
+        self._ranks.all_gather_json(None)  # no rank goes on until the folder is tidy and free
+
+    def _abandon(self) -> None:
+        """After Ctrl-C or a lost peer the outcome is unknown, so the path is freed and nothing is removed."""
+        self._ended, self._error = True, CheckpointError(f"the {self._doing} was interrupted")
+        _unfinished.pop((self._ranks, self._path), None)
+        self._release(published=None)
+
+    def _release(self, published: bool | None) -> None:
+        reservation, self._reservation = self._reservation, None
+        if reservation is not None:
+            reservation.release(published)

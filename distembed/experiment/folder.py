@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from distembed.experiment.errors import ConfigError
-from distembed.files import replacing
+from distembed.files import discard, refresh, replacing
 
 VERSION = 1
 RUNS = Path("runs")
@@ -108,6 +108,7 @@ class RunFolder:
 
     def saved_steps(self) -> list[int]:
         """In order. Saves are atomic, so a checkpoint under its final name is whole."""
+        refresh(self.path / "checkpoints")
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in (self.path / "checkpoints").glob("*"))
         return sorted(int(name[1]) for name in names if name)
 
@@ -117,10 +118,14 @@ class RunFolder:
         if (before := self._record().get("best_step", best)) != best and self.model.exists():
             self.model.replace(self.model.with_stem(f"model-step-{before}"))
         self._update(best_step=best)
-        for leftover in (self.path / "checkpoints").glob(".*step-*"):
-            shutil.rmtree(leftover)
-        for path in (self.checkpoint(step) for step in self.saved_steps() if step not in steps):
-            shutil.rmtree(path.rename(path.with_name(f".old-{path.name}")))  # never half of one by its name
+        checkpoints = self.path / "checkpoints"
+        shutil.rmtree(trash := checkpoints / ".trash", ignore_errors=True)
+        for path in list(checkpoints.glob("*step-*")):
+            # On NFS, the hidden name under which another node built a checkpoint may still lead to it.
+            name = re.fullmatch(r"step-(\d+)|\.step-(\d+)\.saving|\..*", path.name)
+            step = name and (name[1] or name[2])
+            if name and (not step or int(step) not in steps):
+                discard(path, trash)
 
     def best_checkpoint(self) -> Path:
         if not self.is_run:

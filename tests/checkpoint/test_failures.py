@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import distembed as de
-from distembed.checkpoint import files, folder
+from distembed.checkpoint import commit, files
 from tests.checkpoint.training import Net, Run, Setup, close, first_half, same, second_half, unbroken
 from tests.support.simulated import simulate
 
@@ -315,9 +315,9 @@ def test_an_asynchronous_save_commits_before_result_and_in_order(tmp_path):
 
 
 def test_two_jobs_cannot_write_one_checkpoint_at_once(saved):
-    claim = folder.Claim(saved)
+    reservation = commit.Reservation(saved)
     with pytest.raises(de.CheckpointError, match="another save"):
         de.save(saved, nn.Linear(1, 1))
-    assert claim.data.is_dir()
-    claim.release(tidy=True)
+    assert reservation.data.is_dir()
+    reservation.release(published=False)
     de.save(saved, nn.Linear(1, 1))

@@ -1,0 +1,208 @@
+"""Makes a save atomic: one rename takes the path from its old contents to the whole new checkpoint.
+
+Each save has its own data folder, which holds a draft of the manifest from the start. To publish is to
+rename that draft over the old manifest. A new checkpoint is built in a hidden folder beside its place and
+then renamed, so a path that exists always holds a whole checkpoint.
+
+For a while, an NFS client resolves a name as it did before another node renamed it. So nothing is removed
+because of what a name seems to be, but only on one of these proofs:
+
+- The ranks report that a newer checkpoint is published, or a manifest, however old, says that it replaced it.
+- We unlinked its draft, or renamed it ourselves. The server decides those calls, never a cache.
+"""
+
+import errno
+import json
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from distembed.checkpoint import manifest
+from distembed.checkpoint.files import write_durably
+from distembed.checkpoint.manifest import Receipt
+from distembed.errors import CheckpointError
+from distembed.files import discard, refresh, trial_rename
+
+_NO_LOCKS = (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # some network file systems
+
+
+class Reservation:
+    """Rank 0's hold on a path, from before the first byte is written until the save has ended."""
+
+    def __init__(self, path: Path) -> None:
+        refresh(path)
+        self.path = path
+        self.root = path if path.exists() else path.with_name(f".{path.name}.saving")
+        self._trash = path.with_name(f".{path.name}.trash")
+        _check_replaceable(self.root)
+        if self.root != path:
+            self._make_hidden_folder()
+        with ExitStack() as held:
+            held.enter_context(_locked(self.root, path))
+            _remove_leftovers(self.root)
+            self.replaces = _data_folders(self.root)
+            self.data = self._make_data_folder()
+            self._held = held.pop_all()
+
+    def _make_hidden_folder(self) -> None:
+        shutil.rmtree(self._trash, ignore_errors=True)
+        with suppress(FileNotFoundError), _locked(self.root, self.path):
+            discard(self.root, self._trash)  # what a killed save left
+        self.root.mkdir(parents=True, exist_ok=True)
+
+    def _make_data_folder(self) -> Path:
+        """Tries each kind of rename that `publish` needs, so that a mount without it fails early."""
+        made, renamed = (self.root / f"data-{secrets.token_hex(8)}" for _ in range(2))
+        try:
+            made.mkdir()
+            (made / "draft").touch()
+            trial_rename(made / "draft", made / manifest.NAME)
+            if self.root == self.path:
+                return made
+            trial_rename(made, renamed)
+            return renamed
+        except OSError:
+            shutil.rmtree(made, ignore_errors=True)
+            if self.root != self.path:
+                with suppress(OSError):
+                    self.root.rmdir()
+            raise
+
+    def release(self, published: bool | None) -> None:
+        """`published` is what the ranks agreed on, or None if some may still be at work."""
+        with suppress(OSError), self._held:
+            if published:
+                for name in self.replaces:
+                    shutil.rmtree(self.path / name, ignore_errors=True)
+            elif published is not None and self.root != self.path:
+                discard(self.root, self._trash)
+            elif published is not None:
+                _remove_leftovers(self.root)
+
+
+@contextmanager
+def _locked(root: Path, path: Path) -> Iterator[None]:
+    """Locks the folder itself, where the system can, so that no lock file ends up in a checkpoint."""
+    with ExitStack() as held:
+        if sys.platform != "win32":
+            import fcntl
+
+            descriptor = os.open(root, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a data loader's fork keeps it open
+            except BlockingIOError:
+                raise CheckpointError(
+                    f"another save is writing to {path}; a model that is neither sharded nor wrapped in "
+                    "DDP or FSDP2 is saved by one process alone"
+                ) from None
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+        yield
+
+
+def _check_replaceable(root: Path) -> None:
+    try:
+        names = os.listdir(root)
+    except FileNotFoundError:
+        return
+    except NotADirectoryError:
+        file = next(each for each in (root, *root.parents) if each.exists())
+        raise CheckpointError(f"{file} is a file, expected a checkpoint folder or a new path") from None
+    others = sorted(name for name in names if not manifest.DATA_FOLDER.fullmatch(name))
+    damaged = others == [manifest.NAME] and len(names) > 1
+    if others and not damaged and f'"format": "{manifest.FORMAT}"'.encode() not in _manifest_text(root, 256):
+        raise CheckpointError(
+            f"{root} holds {others[0]} and is not a checkpoint; save to a new or empty folder"
+        )
+
+
+def _manifest_text(root: Path, limit: int = -1) -> bytes:
+    try:
+        with open(root / manifest.NAME, "rb") as file:
+            return file.read(limit)
+    except FileNotFoundError:
+        return b""
+
+
+def _data_folders(root: Path) -> list[str]:
+    return sorted(name for name in os.listdir(root) if manifest.DATA_FOLDER.fullmatch(name))
+
+
+def _remove_leftovers(root: Path) -> None:
+    """Frees the room of saves that failed or were killed. What is in doubt stays until a save succeeds."""
+    current, replaced = manifest.lineage(_manifest_text(root))
+    for name in _data_folders(root):
+        if name in replaced:
+            _sync(root)  # the manifest that says so must outlast a power cut
+        elif name == current or not _withdraw(root / name):
+            continue
+        shutil.rmtree(root / name, ignore_errors=True)
+
+
+def _withdraw(data: Path) -> bool:
+    """Whether the save had not been published. If so, it now never can be."""
+    try:
+        (data / manifest.NAME).unlink()
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def publish(data: Path, path: Path, receipts: Sequence[Receipt]) -> None:
+    """One rank calls it, once every rank's files are on disk."""
+    root = data.parent
+    write_durably(data / manifest.NAME, [manifest.render(data.name, receipts)], mode="r+b")
+    _sync(data)
+    _sync(root)
+    os.replace(data / manifest.NAME, root / manifest.NAME)
+    _sync(root)
+    if root != path:
+        root.rename(path)
+        _sync(path.parent)
+
+
+def publish_if_last(data: Path, path: Path, rank: int, world_size: int, receipt: Receipt) -> bool:
+    """For ranks that cannot use their process group: they meet through files, and at most one publishes."""
+    files = _receipt_files(data, world_size)
+    write_durably(data / f"{rank}.partial", [json.dumps(receipt).encode()])
+    os.replace(data / f"{rank}.partial", files[rank])
+    if not all(each.exists() for each in files):
+        return False
+    try:
+        files[0] = files[0].rename(data / "taken.json")
+    except FileNotFoundError:
+        return False
+    receipts = [json.loads(each.read_bytes()) for each in files]
+    for each in files:
+        each.unlink()
+    publish(data, path, receipts)
+    return True
+
+
+def remove_receipts(data: Path, world_size: int) -> None:
+    for each in _receipt_files(data, world_size):
+        each.unlink(missing_ok=True)
+
+
+def _receipt_files(data: Path, world_size: int) -> list[Path]:
+    return [data / f"{rank}.json" for rank in range(world_size)]
+
+
+def _sync(folder: Path) -> None:
+    if sys.platform == "win32":  # which cannot open a folder
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # not every file system syncs folders
+            raise
+    finally:
+        os.close(descriptor)
