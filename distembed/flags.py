@@ -31,6 +31,7 @@ class Flags:
 
     int32_indices: bool = True  # the kill switch: false keeps ids and offsets in int64
     backend: str = "auto"  # or triton, numba, reference
+    check_order: bool = False  # ranks compare what they are about to do before every collective
 
     def __post_init__(self) -> None:
         if self.backend not in _BACKENDS:

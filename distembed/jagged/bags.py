@@ -11,25 +11,69 @@ from torch.compiler import is_compiling
 from distembed.errors import InputError
 from distembed.jagged.container import Container
 
+CLEARED = "_distembed_cleared"  # the attribute that `clear_storage` leaves on a batch's values
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
 
 class Bags(Container):
     """The part that `JaggedTensor` and `KeyedJaggedTensor` have in common.
 
     Nothing derived is stored or read back while compiling: a graph that depended on what happened
-    to be cached would be compiled again for the next batch.
+    to be cached would be compiled again for the next batch. What is stored is dropped when torch
+    changes the lengths or offsets in place.
     """
 
     _weights: Tensor | None  # [values]
     _lengths: Tensor | None  # [bags]
     _offsets: Tensor | None  # [bags + 1]
     _derived: Tensor | None = None  # whichever of the two was not given, once asked for
+    _versions: tuple[int, ...] = ()  # of the given lengths and offsets, when the stored results were made
+
+    def _check_not_cleared(self) -> None:
+        # The mark is on the tensor, so that it also stops other containers around the same values.
+        if not is_compiling() and hasattr(self._values, CLEARED) and not self._values.numel():
+            raise InputError(
+                f"this {type(self).__name__} was freed by clear_storage(); call that after its last use"
+            )
+
+    def _refresh(self) -> None:
+        """Comes before every use of the lengths, the offsets or what was derived from them."""
+        if is_compiling():
+            return
+        self._check_not_cleared()
+        versions = (_version(self._lengths), _version(self._offsets))
+        if versions != self._versions:
+            if self._versions:
+                self._drop_derived()
+            self._versions = versions
+
+    def _drop_derived(self) -> None:
+        self._derived = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._refresh()
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _versions=())  # a copy's tensors count their changes afresh
+        self._refresh()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        self._check_not_cleared()
+        return super()._tensors()
+
+    def values(self) -> Tensor:
+        self._check_not_cleared()
+        return self._values
 
     def weights(self) -> Tensor:
+        self._check_not_cleared()
         if self._weights is None:
             raise InputError(f"this {type(self).__name__} has no weights")
         return self._weights
 
     def weights_or_none(self) -> Tensor | None:
+        self._check_not_cleared()
         return self._weights
 
     def lengths(self) -> Tensor:
@@ -41,12 +85,15 @@ class Bags(Container):
         return self._derive() if known is None else known
 
     def lengths_or_none(self) -> Tensor | None:
+        self._refresh()
         return self._lengths if self._lengths is not None or is_compiling() else self._derived
 
     def offsets_or_none(self) -> Tensor | None:
+        self._refresh()
         return self._offsets if self._offsets is not None or is_compiling() else self._derived
 
     def _derive(self) -> Tensor:
+        self._check_integers()
         if self._lengths is not None:
             derived = offsets_of(self._lengths.flatten())
         elif self._offsets is not None:
@@ -57,11 +104,19 @@ class Bags(Container):
             self._derived = derived
         return derived
 
+    def _check_integers(self) -> None:
+        for name, cuts in (("lengths", self._lengths), ("offsets", self._offsets)):
+            if cuts is not None and cuts.dtype not in _INTEGERS and cuts.numel():
+                raise InputError(f"{name} are {cuts.dtype}, expected integers")
+
     def _check_tensors(self) -> None:
         """The checks that need no look at the contents."""
-        for name, cuts in (("lengths", self._lengths), ("offsets", self._offsets)):
-            if cuts is not None and (cuts.is_floating_point() or cuts.dtype == torch.bool) and cuts.numel():
-                raise InputError(f"{name} are {cuts.dtype}, expected integers")
+        self._refresh()
+        self._check_integers()
+        if self._lengths is not None and self._offsets is not None:
+            bags, offsets = self._lengths.numel(), self._offsets.numel()
+            if offsets != bags + 1 and (offsets or bags):
+                raise InputError(f"found {offsets} offsets for {bags} lengths, expected {bags + 1}")
         if self._values.dim() == 0:
             raise InputError("values are a scalar, expected one entry per id")
         if self._weights is not None and self._weights.shape[:1] != self._values.shape[:1]:
@@ -69,6 +124,20 @@ class Bags(Container):
                 f"weights have shape {tuple(self._weights.shape)}, "
                 f"expected one for each of the {self._values.shape[0]} values"
             )
+
+    def _cuts_agree(self) -> Tensor:
+        """[bags] bool: whether each given length is the step between its given offsets."""
+        if self._lengths is None or self._offsets is None:
+            return self.lengths().new_ones(0, dtype=torch.bool)
+        return self._offsets.flatten().diff() == self._lengths.flatten()
+
+    def _disagreement(self) -> InputError:
+        bag = int((~self._cuts_agree()).nonzero()[0])
+        start, end = self.offsets().flatten()[bag : bag + 2].tolist()
+        return InputError(
+            f"bag {bag} has length {int(self.lengths().flatten()[bag])} but offsets {start} to {end}, "
+            "expected lengths and offsets that agree"
+        )
 
     def _copy_tensors(self, source: Any, non_blocking: bool, **others: Tensor | None) -> Self:
         """Copies all of `source` into our tensors, or nothing."""
@@ -84,16 +153,29 @@ class Bags(Container):
             raise InputError(f"cannot copy tensors of shapes {found} into {expected}")
         for name, tensor in ours.items():
             tensor.copy_(given[name], non_blocking=non_blocking)
-        self._derived = None
+        self._refresh()
+        self._drop_derived()
         return self
 
     def size_in_bytes(self) -> int:
+        self._refresh()
         return super().size_in_bytes() + (0 if self._derived is None else self._derived.nbytes)
 
     def record_stream(self, stream: torch.Stream) -> None:
         super().record_stream(stream)
         if self._derived is not None:
             self._derived.record_stream(stream)
+
+    def __repr__(self) -> str:
+        try:
+            return super().__repr__()
+        except InputError:
+            return f"{type(self).__name__}(freed by clear_storage)"
+
+
+def _version(tensor: Tensor | None) -> int:
+    """How often torch has changed it in place. Inference tensors keep no count."""
+    return tensor._version if isinstance(tensor, Tensor) and not tensor.is_inference() else 0
 
 
 def offsets_of(lengths: Tensor) -> Tensor:

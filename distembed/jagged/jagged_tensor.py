@@ -129,6 +129,9 @@ class JaggedTensor(Bags):
                 f"offset {at} is {int(offsets[at])}, expected offsets that rise from 0 "
                 f"to at most {count}, the number of values"
             )
+        given_both = self._lengths is not None and self._offsets is not None
+        if given_both and not _holds(self._cuts_agree(), "lengths and offsets disagree"):
+            raise self._disagreement()
         return offsets
 
     def _cut(self, tensor: Tensor) -> list[Tensor]:
@@ -148,6 +151,8 @@ class JaggedTensor(Bags):
 
     def _entries(self) -> list[str]:
         """The printed bags."""
+        if self._values.is_meta:
+            raise InputError("values on the meta device cannot be printed")
         values, weights = (
             None if bags is None else str([bag.tolist() for bag in bags])
             for bags in (self.to_dense(), self.to_dense_weights())

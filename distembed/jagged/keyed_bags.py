@@ -20,6 +20,7 @@ class KeyedBags(Bags):
 
     _FIELDS = ("values", "weights", "lengths", "offsets", "inverse")
     _inverse: Tensor | None
+    _length_per_key: list[int] | None = None
     _spans: dict[str, list[int]] | None = None  # where each key's ids and bags start and end, once asked for
 
     def __init__(
@@ -48,6 +49,17 @@ class KeyedBags(Bags):
         self._strides = stride_per_key_per_rank
         self._length_per_key = length_per_key
         self._inverse_keys, self._inverse = ([], None) if inverse_indices is None else inverse_indices
+        if length_per_key is not None:
+            self._refresh()
+
+    def _given_cuts(self) -> tuple[Tensor | None, Tensor | None, int | None]:
+        """The lengths, offsets and stride that the batch was built with, never derived ones. Unchecked."""
+        self._check_not_cleared()
+        return self._lengths, self._offsets, self._stride
+
+    def _drop_derived(self) -> None:
+        super()._drop_derived()
+        self.unsync()
 
     def _layout(self) -> dict[str, Any]:
         # A stride that the shapes imply stays out, so that one exported program serves every batch size.
@@ -86,6 +98,7 @@ class KeyedBags(Bags):
 
     def stride(self) -> int:
         """The batch size."""
+        self._check_not_cleared()
         if self._stride is not None:
             return self._stride
         if not self._keys:
@@ -149,17 +162,22 @@ class KeyedBags(Bags):
             return sums.tolist()
         if not lengths.numel():
             return [0] * len(strides)
+        if lengths.is_meta:  # there is nothing to count, so the ids are dealt out evenly, as in TorchRec
+            share, rest = divmod(self._values.shape[0], len(strides))
+            return [share + rest] + [share] * (len(strides) - 1)
         start = sums.new_zeros(1) if self._offsets is None else self._offsets.reshape(-1)[:1]
-        *counts, shortest, first = torch.cat(
-            [sums, lengths.amin(0, keepdim=True), start]
-        ).tolist()  # one wait
+        summary = [sums, lengths.amin(0, keepdim=True), start, self._cuts_agree().all().view(1)]
+        *counts, shortest, first, agree = torch.cat(summary).tolist()  # one wait
         if shortest < 0:
             raise InputError(f"bag {int(lengths.argmin())} has length {shortest}, expected 0 or more")
         if first != 0:
             raise InputError(f"offsets start at {first}, expected 0")
+        if not agree:
+            raise self._disagreement()
         return counts
 
     def length_per_key_or_none(self) -> list[int] | None:
+        self._refresh()
         return None if is_compiling() else self._length_per_key
 
     def offset_per_key(self) -> list[int]:
@@ -172,6 +190,7 @@ class KeyedBags(Bags):
 
     def sync(self) -> Self:
         """Counts each key's ids now, so that later calls need not wait for the device."""
+        self._check_not_cleared()
         if not is_compiling():
             # A malformed batch is left for `forward`, which raises on every rank and not just on this one.
             with suppress(InputError):
@@ -183,6 +202,7 @@ class KeyedBags(Bags):
         return self
 
     def _span(self, key: str) -> list[int]:
+        self._refresh()
         if self._spans is None:
             ids, bags = self.offset_per_key(), self.lengths_offset_per_key()
             self._spans = {name: ids[at : at + 2] + bags[at : at + 2] for at, name in enumerate(self._keys)}

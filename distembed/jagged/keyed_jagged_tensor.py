@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from distembed.errors import InputError
-from distembed.jagged.bags import joined, no_bags, no_bags_like, offsets_of
+from distembed.jagged.bags import CLEARED, joined, no_bags, no_bags_like, offsets_of
 from distembed.jagged.container import Device, braces, find, prefix_sums, register
 from distembed.jagged.jagged_tensor import JaggedTensor
 from distembed.jagged.keyed_bags import KeyedBags
@@ -93,7 +93,8 @@ class KeyedJaggedTensor(KeyedBags):
         if (inverses or not variable[0]) and any(size != sizes[0] for size in sizes):
             raise InputError(f"cannot join batches of sizes {sizes}, expected one size")
         if variable[0]:
-            arguments["stride_per_key_per_rank"] = _chain([kjt.stride_per_key_per_rank() for kjt in kjt_list])
+            keyed = [kjt for kjt in kjt_list if kjt.keys()]  # `empty_like` leaves strides without keys
+            arguments["stride_per_key_per_rank"] = _chain([kjt.stride_per_key_per_rank() for kjt in keyed])
         else:
             arguments["stride"] = sizes[0]
         if inverses:
@@ -122,7 +123,8 @@ class KeyedJaggedTensor(KeyedBags):
         if device is not None:
             return kjt._map(lambda tensor: torch.empty_like(tensor, device=device))
         if kjt.variable_stride_per_key():
-            return KeyedJaggedTensor([], **no_bags_like(kjt), stride_per_key_per_rank=[])
+            strides = kjt.stride_per_key_per_rank()
+            return KeyedJaggedTensor([], **no_bags_like(kjt), stride_per_key_per_rank=strides)
         return KeyedJaggedTensor([], **no_bags_like(kjt), stride=kjt.stride())
 
     def copy_(self, kjt: KeyedJaggedTensor, non_blocking: bool = False) -> KeyedJaggedTensor:
@@ -138,6 +140,7 @@ class KeyedJaggedTensor(KeyedBags):
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         mapped = super()._map(function)
         mapped._stride, mapped._length_per_key = self._stride, self.length_per_key_or_none()
+        mapped._refresh()
         return mapped
 
     def to(self, device: Device, non_blocking: bool = False, dtype: torch.dtype | None = None) -> Self:
@@ -153,12 +156,20 @@ class KeyedJaggedTensor(KeyedBags):
         return super().size_in_bytes() - inverse + 4 * len(_chain(self.stride_per_key_per_rank()))
 
     def clear_storage(self) -> int:
-        """Frees the memory behind the bags, whoever else holds it, and returns the bytes freed."""
-        held = [self._values, self._weights, self.lengths_or_none(), self.offsets_or_none()]
+        """Empties the batch's tensors, whoever else holds them, and returns the bytes that they had.
+
+        Any later use of the batch raises. A view or a NumPy array taken earlier stays readable, and keeps
+        its memory until it goes too: freeing that under it would crash the process at its next read.
+        """
+        held = [self._values, self._weights, self._lengths, self._offsets, self._derived]
         tensors = [tensor for tensor in held if tensor is not None]
+        size = sum(tensor.nbytes for tensor in tensors)
         for tensor in tensors:
-            tensor.untyped_storage().resize_(0)
-        return sum(tensor.nbytes for tensor in tensors)
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                tensor.set_()  # type: ignore[call-overload]
+        setattr(self._values, CLEARED, True)
+        self._drop_derived()
+        return size
 
     def _parts(self, segments: Sequence[int]) -> list[JaggedTensor]:
         """Views of the bags of the first `segments[0]` keys, the next `segments[1]`, and so on."""

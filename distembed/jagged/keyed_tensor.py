@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.fx._pytree import register_pytree_flatten_spec
+from torch.utils._pytree import TreeSpec
 
 from distembed.errors import InputError
 from distembed.jagged.container import Container, braces, find, prefix_sums, register
@@ -115,4 +117,20 @@ class KeyedTensor(Container):
             return repr(self)
 
 
+def _flatten_as(keyed: KeyedTensor, spec: TreeSpec) -> list[Tensor]:
+    """The leaves for a graph that was traced with `spec`, whose keys may be in another order."""
+    traced = spec.context[1]
+    if traced == keyed._layout():
+        return [keyed.values()]
+    found = dict(zip(keyed.keys(), keyed.length_per_key(), strict=False))
+    expected = dict(zip(traced["keys"], traced["length_per_key"], strict=False))
+    if keyed.key_dim() != traced["key_dim"] or not expected.items() <= found.items():
+        raise InputError(
+            f"the KeyedTensor has blocks {found} along dimension {keyed.key_dim()}, "
+            f"expected {expected} along dimension {traced['key_dim']}"
+        )
+    return KeyedTensor.regroup([keyed], [traced["keys"]])
+
+
 register(KeyedTensor)
+register_pytree_flatten_spec(KeyedTensor, _flatten_as)

@@ -3,11 +3,14 @@
 import copy
 import io
 import pickle
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import tensor
 from torch.export import Dim
+from torch.fx._pytree import tree_flatten_spec
 from torch.utils import _pytree as pytree
 
 from distembed import InputError, JaggedTensor, KeyedJaggedTensor, KeyedTensor
@@ -104,6 +107,8 @@ MALFORMED = [
     ({"stride_per_key_per_rank": [[4]]}, "for each of keys"),
     ({"stride_per_key_per_rank": [2, 2]}, "a list of sizes for each key"),
     ({"length_per_key": [3, 3]}, "add up to 6"),
+    ({"offsets": tensor([0, 2, 3, 3, 5])}, "bag 0 has length 1 but offsets 0 to 2"),
+    ({"offsets": tensor([0, 3, 5])}, "found 3 offsets for 4 lengths"),
 ]
 
 
@@ -130,6 +135,10 @@ def blocks(lengths=(1, 2), key_dim=1):
     [
         (lambda: JaggedTensor(torch.arange(3)), "needs lengths or offsets"),
         (lambda: bags([1, 2]).weights(), "has no weights"),
+        (lambda: bags([1.5, 1.5]).offsets(), "lengths are torch.float32, expected integers"),
+        (lambda: batch(offsets=tensor([0.0, 1, 3, 3, 5])).to_dict(), "offsets are torch.float32"),
+        (lambda: JaggedTensor(torch.ones(1), offsets=tensor([False, True])).lengths(), "torch.bool"),
+        (lambda: JaggedTensor(torch.ones(3), None, tensor([1, 2]), tensor([0, 2, 3])).to_dense(), "agree"),
         (lambda: bags([1, 3]).to_dense(), "offset 2 is 4"),
         (lambda: bags([2, -1, 2]).to_padded_dense(2), "offset 2 is 1"),
         (lambda: bags([1, 2]).to_padded_dense(-1), "desired_length is -1"),
@@ -179,6 +188,83 @@ def test_a_copy_renews_what_was_derived():
     assert target.copy_(source).offsets().tolist() == [0, 0, 1, 3, 5]
     assert target.length_per_key() == [1, 4]
     assert target["a"].values().tolist() == [0]
+
+
+@pytest.mark.parametrize("move", [lambda kjt: kjt, lambda kjt: kjt.to("meta"), copy.deepcopy])
+def test_derived_cuts_never_pass_for_given_ones(move):
+    by_offsets = KeyedJaggedTensor(["a"], torch.arange(3), offsets=tensor([0, 1, 3]))
+    by_lengths = batch(stride=2)
+    for kjt in (by_offsets, by_lengths):
+        kjt.to_dict(), kjt.lengths(), kjt.offsets(), kjt.stride()
+    lengths, offsets, stride = move(by_offsets)._given_cuts()
+    assert (lengths, offsets.shape, stride) == (None, (3,), None)
+    lengths, offsets, stride = move(by_lengths)._given_cuts()
+    assert (lengths.shape, offsets, stride) == ((4,), None, 2)
+
+
+@pytest.mark.parametrize("move", [lambda kjt: kjt, lambda kjt: kjt.to("cpu"), copy.deepcopy])
+def test_cuts_changed_in_place_are_read_again(move):
+    kjt = KeyedJaggedTensor(["a", "b"], torch.arange(3), offsets=tensor([0, 1, 3]))
+    assert kjt["a"].values().tolist() == [0]
+    kjt = move(kjt)
+    kjt.offsets()[1] = 2
+    assert kjt["a"].values().tolist() == [0, 1]
+    assert kjt.lengths().tolist() == kjt.length_per_key() == [2, 1]
+    assert kjt.permute([1, 0]).values().tolist() == [2, 0, 1]
+
+
+def after_numpy_views():
+    kjt = batch()
+    kjt.values().numpy(), kjt.lengths().numpy()
+    return kjt
+
+
+def with_learned_weights():
+    return batch(weights=torch.ones(10, requires_grad=True).exp()[:5])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        batch,
+        variable,
+        after_numpy_views,
+        with_learned_weights,
+        torch.inference_mode()(batch),
+        lambda: batch(values=torch.from_numpy(np.arange(5))),
+        lambda: batch(values=torch.arange(5).share_memory_(), weights=torch.ones(1).expand(5)),
+    ],
+)
+def test_a_cleared_batch_is_freed_and_refuses_every_use(make):
+    kjt = make().sync()
+    twin, ids, view = kjt.to("cpu"), kjt.values(), kjt["b"]
+    size = sum(held.nbytes for held in (ids, kjt.weights(), kjt.lengths()))
+    assert (kjt.clear_storage(), kjt.clear_storage()) == (size, 0)
+    assert ids.untyped_storage().nbytes() == ids.numel() == 0
+    assert view.values().tolist() == [3, 4]
+    assert "freed" in str(kjt)
+    uses = "values weights lengths offsets stride length_per_key to_dict sync flatten_lengths _given_cuts"
+    for cleared in (kjt, twin):
+        calls = [getattr(type(kjt), name) for name in uses.split()]
+        calls += [lambda it: it["a"], lambda it: it.to("cpu"), lambda it: it.permute([1]), batch().copy_]
+        for call in [*calls, pytree.tree_leaves, pickle.dumps, lambda it: it.concat([it])]:
+            with pytest.raises(InputError, match="freed by clear_storage"):
+                call(cleared)
+
+
+def test_clearing_lets_go_of_an_array_and_spares_the_rest_of_a_buffer():
+    array, buffer = np.arange(5), tensor([1, 2, 0, 2, 9])
+    kjt, alive = KeyedJaggedTensor(["a"], torch.from_numpy(array), lengths=buffer[:4]), weakref.ref(array)
+    del array
+    assert alive() is not None
+    kjt.clear_storage()
+    assert alive() is None
+    assert buffer.tolist() == [1, 2, 0, 2, 9]
+
+
+def test_a_traced_graph_refuses_blocks_of_other_sizes():
+    with pytest.raises(InputError, match=r"has blocks \{'a': 2, 'b': 1\}"):
+        tree_flatten_spec(blocks((2, 1)), pytree.tree_structure(blocks()))
 
 
 def test_a_batch_of_no_samples_has_every_method():

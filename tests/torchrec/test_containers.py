@@ -8,6 +8,9 @@ import torch
 import torchrec
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.fx._pytree import tree_flatten_spec
+from torch.utils._pytree import tree_structure
+from torchrec.sparse import jagged_tensor as their_helpers
 
 import distembed as de
 
@@ -141,6 +144,7 @@ def test_keyed_jagged_tensor(arguments, data):
         lambda kjt, _: [jt.offsets_or_none() for jt in kjt.to_dict(compute_offsets=False).values()],
         lambda kjt, _: (kjt.sync().length_per_key_or_none(), kjt.unsync().length_per_key_or_none()),
         lambda kjt, _: (kjt.empty_like(kjt), kjt.empty_like(kjt).stride()),
+        lambda kjt, _: (kjt.empty_like(kjt).stride_per_key_per_rank(), kjt.empty_like(kjt).stride_per_key()),
         lambda kjt, _: kjt.empty_like(kjt, torch.device("cpu")).clear_storage(),
         lambda kjt, _: kjt.concat([kjt, kjt]),
         lambda kjt, _: kjt.sync().flatten_lengths(),  # TorchRec keeps a variable batch's size only if synced
@@ -178,6 +182,50 @@ def test_keyed_tensor(widths, rows, key_dim, data):
         lambda both, _: torchrec.KeyedTensor.regroup(both, groups),
         lambda both, _: de.KeyedTensor.regroup(both, groups),
     )
+
+
+def shapes(result):
+    if isinstance(result, dict | list):
+        return [shapes(item) for item in (result.values() if isinstance(result, dict) else result)]
+    return result.values().shape, result.lengths().shape, result.offsets().shape, str(result.device())
+
+
+@settings(max_examples=20)
+@given(batch_arguments())
+def test_a_batch_on_the_meta_device_gives_shapes(arguments):
+    keys = arguments["keys"]
+    agree(
+        lambda library: library.KeyedJaggedTensor(**arguments).to(torch.device("meta")),
+        lambda kjt, _: (kjt.sync().length_per_key(), kjt.offset_per_key(), kjt.stride()),
+        lambda kjt, _: shapes([kjt.to_dict(), kjt[keys[-1]], kjt.concat([kjt, kjt])]),
+        lambda kjt, _: [part.values().shape for part in kjt.split([1, len(keys) - 1])],
+        lambda kjt, _: kjt[keys[0]].to_padded_dense(3).shape,
+    )
+    ours = de.KeyedJaggedTensor(**arguments).to("meta")
+    assert shapes(ours.permute([0])) == shapes(ours[keys[0]])
+    assert "meta" in str(ours) and "meta" in str(ours[keys[0]])
+
+
+def test_a_keyed_tensor_is_flattened_in_the_order_it_was_traced_in():
+    def flattened(_, library):
+        traced = library.KeyedTensor(["a", "b"], [1, 2], torch.zeros(2, 3))
+        given = library.KeyedTensor(["b", "a"], [2, 1], torch.arange(6.0).view(2, 3))
+        return [tree_flatten_spec(keyed, tree_structure(traced)) for keyed in (traced, given)]
+
+    agree(lambda _: None, flattened)
+
+
+def test_what_the_manual_offers_for_torchrec_s_helpers_gives_their_results():
+    groups = [["b"], ["c", "a"]]
+    blocks = [(["a", "b"], [1, 2], torch.arange(6.0).view(2, 3)), (["c"], [1], torch.ones(2, 1))]
+    ours, theirs = ([library.KeyedTensor(*block) for block in blocks] for library in (de, torchrec))
+    for helper in (their_helpers.regroup_kts, their_helpers.permute_multi_embedding):
+        assert observed(de.KeyedTensor.regroup(ours, groups)) == observed(helper(theirs, groups))
+    arguments = (["a", "b"], torch.arange(4), None, torch.tensor([1, 0, 2, 1]))
+    ours, theirs = de.KeyedJaggedTensor(*arguments), torchrec.KeyedJaggedTensor(*arguments)
+    bags = their_helpers.ComputeKJTToJTDict()(theirs)
+    assert observed(ours.to_dict()) == observed(bags)
+    assert observed(ours.from_jt_dict(ours.to_dict())) == observed(their_helpers.ComputeJTDictToKJT()(bags))
 
 
 @pytest.mark.parametrize("kind", KINDS[:2])
