@@ -14,7 +14,7 @@ import torch
 
 import distembed as de
 from distembed.experiment.calibration import calibrate, stepper, time_steps
-from distembed.experiment.job import Job, join, launch
+from distembed.experiment.job import Job, join, launch, pick_device
 
 BATCH, BATCHES, PASSES, STEPS = 2048, 6, 7, 3
 MODELS = {  # rows, columns and ids per sample of each table
@@ -94,7 +94,7 @@ def compare(label: str, topology: de.Topology, job: Job) -> None:
 
 
 def main() -> None:
-    with join() as job:
+    with join(pick_device()) as job:
         calibration, error = calibrate(job)
         if job.rank == 0:
             print(f"Rates {calibration.source}; median error on the probes {error:.0%}")

@@ -20,8 +20,7 @@ LOOKUPS = [(4, 1), (4, 512)]
 
 def finish(module: nn.Module, inputs: Tensor) -> None:
     module(inputs)
-    if inputs.is_cuda:
-        torch.cuda.synchronize(inputs.device)
+    torch.get_device_module(inputs.device).synchronize(inputs.device)
 
 
 def quantized(model: nn.ModuleDict, bits: int, device: str) -> nn.ModuleDict:

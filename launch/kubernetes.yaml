@@ -1,5 +1,6 @@
 # Trains on two pods of 8 GPUs:  kubectl apply -f launch/kubernetes.yaml
-# Set the image (any with distembed installed) and the claim (ReadWriteMany, for the data and the run).
+# Set the image and the claim (ReadWriteMany, for the data and the run). Besides distembed, the image needs a
+# C compiler and Python's headers, with which Triton builds its launchers; `distembed doctor` checks for both.
 # For more nodes, change completions, parallelism and --nnodes together.
 apiVersion: v1
 kind: Service

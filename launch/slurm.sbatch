@@ -16,6 +16,8 @@ set -euo pipefail
 gpus=${SLURM_GPUS_PER_NODE##*:}  # given as 8 or as h100:8
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export OMP_NUM_THREADS=$((SLURM_CPUS_PER_TASK / gpus))
+# Triton's cache is in the home folder by default, where compiles from several nodes at once can crash.
+export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-/tmp/triton-$UID-$SLURM_JOB_ID}
 
 srun --cpus-per-task "$SLURM_CPUS_PER_TASK" --kill-on-bad-exit torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" \

@@ -1,4 +1,4 @@
-"""distembed as users install it: outside the checkout, with no compiler and no FBGEMM."""
+"""distembed as users install it: outside the checkout, with no compiler, Triton or FBGEMM."""
 
 import json
 import os
@@ -18,7 +18,7 @@ OFFLINE = "--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--no-ca
 SITE = f"""
 import sys
 
-sys.modules.update(fbgemm_gpu=None, torchrec=None)
+sys.modules.update(fbgemm_gpu=None, torchrec=None, triton=None)
 sys.path[:] = [path for path in sys.path if path not in {(str(ROOT), str(ROOT / "kernels"))}]
 """
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distembed import groups
+from distembed.comm import startup
 from distembed.engine.ranks import Ranks, as_bytes
 from distembed.errors import InputError
 
@@ -53,7 +53,7 @@ def all_to_all_pooled(
 
     The gradient is the exact adjoint; nothing is averaged. Wrong sizes on any rank raise on all.
     """
-    ranks = Ranks(groups.or_default(group), local.device)
+    ranks = Ranks(startup.or_default(group), local.device)
     widths, batches = [int(width) for width in widths_per_rank], [int(batch) for batch in batch_per_rank]
     fits = len(widths) == len(batches) == ranks.size and min(*widths, *batches) >= 0
     fits = fits and local.shape == (sum(batches), widths[ranks.rank])

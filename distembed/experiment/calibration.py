@@ -83,8 +83,7 @@ def time_steps(step: Callable[[], object], job: Job, steps: int) -> float:
     for _ in range(steps + 1):
         start = time.perf_counter()
         step()
-        if job.device.type == "cuda":
-            torch.cuda.synchronize(job.device)
+        torch.get_device_module(job.device).synchronize(job.device)
         times.append(time.perf_counter() - start)
     return statistics.median(map(statistics.mean, zip(*job.gather(times[1:]), strict=True)))
 
@@ -115,7 +114,7 @@ def plan_probe(probe: Probe, topology: Topology) -> tuple[de.EmbeddingBagCollect
     ]
     model = de.EmbeddingBagCollection(configs, device="meta", seed=0)
     # More ranks bring more requesters, so a smaller batch keeps an owner's work the same.
-    batch_size = probe.batch_size * (GPU_BATCH_FACTOR if topology.device == "cuda" else 1)
+    batch_size = probe.batch_size * (1 if topology.device == "cpu" else GPU_BATCH_FACTOR)
     return model, de.plan(
         model,
         topology,
@@ -139,10 +138,10 @@ def _time_probe(probe: Probe, model: de.EmbeddingBagCollection, plan: Plan, job:
 
 
 def _source(topology: Topology, job: Job) -> str:
-    if topology.device == "cuda":
-        device = torch.cuda.get_device_name(job.device)
-    else:
+    if topology.device == "cpu":
         device = f"CPU, {counted(torch.get_num_threads(), 'thread')} a rank"
+    else:
+        device = torch.get_device_module(job.device).get_device_properties(job.device).name
     assumed = ["intra-node"] * (topology.local_world_size == 1) + ["inter-node"] * (topology.nodes == 1)
     ranks = f"{counted(topology.world_size, 'rank')} in {counted(topology.nodes, 'node')} ({device})"
     return f"measured on {ranks}, except the {', '.join([*assumed, 'host'])} and SSD bandwidths"

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,8 +18,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distembed.comm.startup import leave_group_open, prefer_loopback, start_default_group
 from distembed.experiment.errors import USER_ERRORS, ConfigError, one_line
-from distembed.groups import prefer_loopback, start_default_group
+from distembed_kernels.accelerator import default_accelerator
 
 if TYPE_CHECKING:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -55,8 +57,8 @@ class Job:
         """Makes this rank's random numbers depend on the step, not on where the process started."""
         mixed = hash((seed, step, self.rank)) % 2**63
         torch.default_generator.manual_seed(mixed)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(mixed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed_all(mixed)
 
     def on_first(self, function: Callable[[], T]) -> T:
         """Calls `function` on rank 0. Every rank gets its result, or the user's mistake that it found."""
@@ -74,30 +76,34 @@ class Job:
         return outcome[0]
 
 
-def pick_device(kind: str = "auto") -> torch.device:
-    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+def pick_device(kind: str = "auto", setting: str = "train.device=") -> torch.device:
+    """This rank's device. The kind `cuda` stands for any GPU; `setting` is how the user chose the kind."""
+    accelerator = None if kind == "cpu" else default_accelerator()
+    if accelerator is None:
+        if kind == "cuda":
+            raise ConfigError(f"{setting}cuda, but torch {torch.__version__} finds no GPU; use {setting}cpu")
         return torch.device("cpu")
-    wanted, found = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    wanted, found = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.accelerator.device_count()
     if wanted > found:
-        raise ConfigError(
-            f"{wanted} rank(s) on this node need a GPU each, found {found}; or set train.device=cpu"
-        )
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        raise ConfigError(f"{wanted} ranks on this node need a GPU each, found {found}; or use {setting}cpu")
+    return torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", 0)))
 
 
 @contextmanager
-def join(kind: str = "auto") -> Iterator[Job]:
-    """Joins the other ranks that torchrun started, if there are any."""
-    device = pick_device(kind)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+def join(device: torch.device, timeout: float | None = None) -> Iterator[Job]:
+    """Joins the other ranks that torchrun started, if there are any. `timeout` is in seconds."""
+    torch.get_device_module(device).set_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Job(device)
         return
-    start_default_group(device)
-    yield Job(device, dist.group.WORLD)
-    # Not after an error: that would wait for collectives that will never finish.
-    dist.barrier()
+    start_default_group(device, None if timeout is None else timedelta(seconds=timeout))
+    job = Job(device, dist.group.WORLD)
+    try:
+        yield job
+    except BaseException:
+        leave_group_open()  # the command line turns errors into exit codes, which hides them at exit
+        raise
+    job.gather(None)  # no rank hangs up while another still reads from it
     dist.destroy_process_group()
 
 

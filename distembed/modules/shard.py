@@ -1,6 +1,7 @@
 """Turns a model's collections into sharded ones."""
 
 from collections import Counter
+from datetime import timedelta
 from functools import partial
 from typing import Any, Literal
 
@@ -36,15 +37,17 @@ def shard(
     index_dtype: torch.dtype = torch.int64,
     comm_dtype: torch.dtype | None = None,
     out_of_range: Literal["raise", "skip"] = "raise",
+    timeout: timedelta | float | None = None,
 ) -> Any:
     """Replaces every collection in `model` with a sharded one, and returns the model to use.
 
     Every rank calls it. Rank 0's seeds and existing weights are adopted, and so is its plan if none is given.
-    Under torchrun it starts the default process group if there is none. The dense part is left as it is.
+    Under torchrun it starts the default process group if there is none, whose collectives then fail after
+    `timeout` (seconds or a timedelta). The dense part is left as it is.
     """
     collections: dict[str, Any] = find_collections(model)
     found = [each.device for each in collections.values() if isinstance(each, TableCollection)]
-    ranks = world.join(group, device, found[0] if found else torch.device("meta"))
+    ranks = world.join(group, device, found[0] if found else torch.device("meta"), timeout)
     with ranks.together():
         settings = _settings(index_dtype, comm_dtype, out_of_range)
         sources = _sources(collections)

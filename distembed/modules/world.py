@@ -1,23 +1,29 @@
 """Finds the ranks and the device to shard over, and checks that the ranks mean the same thing."""
 
-import atexit
 import hashlib
 import json
 import os
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from distembed import groups
+from distembed.comm import startup
 from distembed.engine.ranks import Ranks
 from distembed.errors import PlanError
 
 
-def join(group: "dist.ProcessGroup | None", device: torch.device | str | None, found: torch.device) -> Ranks:
+def join(
+    group: "dist.ProcessGroup | None",
+    device: torch.device | str | None,
+    found: torch.device,
+    timeout: timedelta | float | None,
+) -> Ranks:
     """`found` is where the unsharded tables are."""
-    group = groups.or_default(group)
-    launched = group is None and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+    group = startup.or_default(group)
+    timeout = startup.checked_timeout(timeout, group)
+    launched = group is None and startup.launched()
     chosen = _default_device(group, launched, found) if device is None else torch.device(device)
     if chosen.type == "meta":
         raise ValueError(
@@ -33,8 +39,7 @@ def join(group: "dist.ProcessGroup | None", device: torch.device | str | None, f
     elif chosen.type == "cpu":
         chosen = torch.device("cpu")  # tensors made on cpu:0 report plain cpu
     if launched:
-        groups.start_default_group(chosen)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        startup.start_default_group(chosen, timeout)
         group = dist.group.WORLD
     return Ranks(group, chosen)
 

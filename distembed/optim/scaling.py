@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distembed import groups
+from distembed.comm import startup
 from distembed.engine.eager import eager
 from distembed.engine.ranks import Ranks
 from distembed.engine.table import ShardedTable
@@ -166,7 +166,7 @@ class GradScaler:
             .float()
             .view(1)
         )
-        default = Ranks(groups.or_default(None), device)
+        default = Ranks(startup.or_default(None), device)
         tables = sorted(self._tables, key=lambda table: table.name)
         for ranks in dict.fromkeys(table.ranks for table in tables) or [default]:
             found = ranks.all_reduce(found.to(ranks.device))

@@ -12,10 +12,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from distembed import groups
+from distembed.comm import startup
 from distembed.errors import PlanError
 from distembed.planning.rates import DEFAULTS, Calibration, Rates
 from distembed.planning.validation import amount, integer, set_frozen
+from distembed_kernels.accelerator import default_accelerator
 
 LINKS = ("intra_node", "inter_node", "host", "ssd")
 
@@ -31,7 +32,8 @@ class Topology:
       gradients and two moments) plus a tenth of the device, for activations and the allocator.
     - `host_memory`: of each node. Given it, the planner may move tables there when devices are full.
     - `ssd_directory`: given it, the planner may move tables there when host memory is full too.
-    - `device`: `"cuda"` or `"cpu"`, which picks the default rates. It defaults to the calibration's, or CUDA.
+    - `device`: `"cuda"`, which stands for any GPU, or `"cpu"`. It picks the default rates, and defaults to
+      the calibration's device, or else a GPU.
     - `calibration`: a file from `distembed plan --calibrate`. Bandwidths given here override it.
     """
 
@@ -81,6 +83,8 @@ class Topology:
         if calibration is not None and not isinstance(calibration, Calibration):
             calibration = Calibration.load(calibration)
         kind = str(device or (calibration.device if calibration else "cuda")).partition(":")[0]
+        if kind not in DEFAULTS and _is_gpu(kind):
+            kind = "cuda"
         if kind not in DEFAULTS:
             raise PlanError(f"the device is {kind!r}, expected 'cuda' or 'cpu'")
         if calibration and calibration.device != kind:
@@ -93,15 +97,17 @@ class Topology:
         cls, group: dist.ProcessGroup | None = None, device: torch.device | str | None = None
     ) -> Topology:
         """Describes the running job, or the one that torchrun's variables announce. Runs no collective."""
-        group = groups.or_default(group)
+        group = startup.or_default(group)
         world = _variable("WORLD_SIZE", 1) if group is None else group.size()
         on_host = _variable("LOCAL_WORLD_SIZE", world)
-        device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(device or default_accelerator() or "cpu")
         local = _ranks_per_node(group, on_host)
-        if device.type != "cuda":  # the host's memory is the devices' memory, and all its ranks share it
+        if not _is_gpu(device.type):  # the host's memory is the devices' memory, and all its ranks share it
             return cls(world, local, host_memory() // on_host, device="cpu")
-        index = _variable("LOCAL_RANK", 0, 0) % torch.cuda.device_count()
-        memory = torch.cuda.get_device_properties(index if device.index is None else device).total_memory
+        module, index = torch.get_device_module(device), device.index
+        if index is None:
+            index = _variable("LOCAL_RANK", 0, 0) % module.device_count()
+        memory = module.get_device_properties(index).total_memory
         return cls(world, local, memory, host_memory=host_memory() * local // on_host, device="cuda")
 
     @property
@@ -122,6 +128,10 @@ class Topology:
         given = [link.replace("_", "-") for link in LINKS if getattr(self, f"{link}_bandwidth")]
         source = (self.calibration or DEFAULTS[self.device]).source
         return f"{source}; {', '.join(given)} bandwidth as given" if given else source
+
+
+def _is_gpu(device_type: str) -> bool:
+    return device_type == "cuda" or device_type == getattr(default_accelerator(), "type", None)
 
 
 def _variable(name: str, default: int, least: int = 1) -> int:

@@ -1,5 +1,7 @@
 """Which accelerator the Triton kernels run on."""
 
+from importlib.util import find_spec
+
 import torch
 
 
@@ -14,3 +16,12 @@ def default_accelerator() -> torch.device | None:
     if found is None or found.type not in ("cuda", torch.device("privateuseone").type):
         return None
     return torch.device(found.type)
+
+
+def require_triton() -> None:
+    """This package does not install Triton, since each GPU build of torch brings the one that suits it."""
+    if find_spec("triton") is None:
+        raise RuntimeError(
+            "the GPU kernels need Triton, which is not installed; reinstall torch's CUDA or ROCm build with "
+            "its dependencies, or for an NVIDIA GPU run `pip install triton`"
+        )

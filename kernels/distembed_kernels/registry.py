@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from distembed_kernels.accelerator import require_triton
+
 _MODULES = {"reference": "reference", "numba": "cpu", "triton": "gpu"}
 _library = torch.library.Library("distembed", "FRAGMENT")
 # Ops upload host tables and read results on the host, which a CUDA graph could not replay.
@@ -43,6 +45,8 @@ def backend(device: torch.device) -> str:
 
 @functools.cache
 def _load(package: str, name: str) -> Any:
+    if name == "triton":
+        require_triton()
     return import_module(f"{package}.{_MODULES[name]}")
 
 

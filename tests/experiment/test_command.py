@@ -188,7 +188,10 @@ def test_the_kubernetes_job_is_consistent():
 
 
 def test_the_slurm_script_gives_torchrun_arguments_that_it_accepts(tmp_path):
-    for name, body in ("scontrol", "printf 'node1\\nnode2\\n'"), ("srun", "printf '%s\\n' \"$@\""):
+    for name, body in (
+        ("scontrol", "printf 'node1\\nnode2\\n'"),
+        ("srun", "printf '%s\\n' $TRITON_CACHE_DIR \"$@\""),
+    ):
         Path(name).write_text(f"#!/bin/sh\n{body}\n")
         Path(name).chmod(0o755)
     slurm = {
@@ -203,6 +206,7 @@ def test_the_slurm_script_gives_torchrun_arguments_that_it_accepts(tmp_path):
     }
     command = ["bash", LAUNCH / "slurm.sbatch", "criteo", "data.path=a b"]
     words = subprocess.check_output(command, env=environment, text=True).splitlines()
+    assert words[0].startswith("/tmp/triton-")  # on each node's own disk
     parsed = parse_args(words[words.index("torchrun") + 1 :])
     assert (parsed.nnodes, parsed.nproc_per_node, parsed.rdzv_endpoint) == ("2", "8", "node1:20007")
     config = load_config(*split_arguments(parsed.training_script_args[1:]))

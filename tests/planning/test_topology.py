@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import distembed as de
+from distembed.experiment.errors import ConfigError
+from distembed.experiment.job import pick_device
 from distembed.planning.topology import host_memory
 
 
@@ -27,7 +29,7 @@ def test_cpu_ranks_share_their_host(monkeypatch):
 
 
 def test_a_gpu_rank_describes_its_own_device(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda index: SimpleNamespace(total_memory=10 + index)
@@ -35,6 +37,13 @@ def test_a_gpu_rank_describes_its_own_device(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     monkeypatch.setenv("LOCAL_RANK", "3")
     assert de.Topology.detect() == de.Topology(4, 4, 13, host_memory=host_memory(), device="cuda")
+
+
+def test_an_accelerator_without_kernels_is_not_picked(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    assert de.Topology.detect().device == pick_device().type == "cpu"
+    with pytest.raises(ConfigError, match="finds no GPU"):
+        pick_device("cuda")
 
 
 def _subgroup(group):

@@ -84,7 +84,7 @@ def _calibrate(file: str) -> None:
     from distembed.experiment.calibration import calibrate
 
     Path(file).parent.mkdir(parents=True, exist_ok=True)  # a bad path fails now, not after the measuring
-    with join() as job:
+    with join(pick_device()) as job:
         calibration, error = calibrate(job)
         if job.rank == 0:
             calibration.save(file)

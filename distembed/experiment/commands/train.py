@@ -3,7 +3,7 @@
 import click
 
 from distembed.experiment.config import Config, split_arguments
-from distembed.experiment.job import check_nproc, join, launch
+from distembed.experiment.job import check_nproc, join, launch, pick_device
 from distembed.experiment.training.resuming import config_for, earlier_run
 
 
@@ -31,5 +31,5 @@ def command(arguments: tuple[str, ...], nproc: int | None) -> None:
 def _train(config: Config) -> None:
     from distembed.experiment.training.run import train  # loads pyarrow, which `--help` does not need
 
-    with join(config.train.device) as job:
+    with join(pick_device(config.train.device), config.train.timeout) as job:
         train(config, job)

@@ -66,6 +66,7 @@ class TrainConfig:
     log_every: int = _at_least(1, 50)
     prefetch: bool = True
     device: str = _one_of("auto", "cpu", "cuda")
+    timeout: float | None = _at_least(1, None)  # seconds; null keeps torch's
     tensorboard: bool = False
 
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 import distembed as de
+from distembed.comm.startup import prefer_loopback
 from distembed.experiment.diagnostics import kernel_cases
 from distembed.experiment.diagnostics.environment import is_interpreted
-from distembed.groups import prefer_loopback
 
 
 def kernel_checks(device: torch.device) -> dict[str, Callable[[], None]]:

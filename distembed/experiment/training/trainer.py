@@ -167,7 +167,7 @@ def prefetched(collections: Iterable[Any], batches: Iterator[Batch], device: tor
     def start(batch: Batch | None) -> dict[Any, object]:
         return {} if batch is None else {each: each.prefetch(batch.sparse) for each in collections}
 
-    if device.type == "cuda":
+    if device.type != "cpu":
         batches = map(_pinned, batches)
     batch = next(batches, None)
     tickets = start(batch)
