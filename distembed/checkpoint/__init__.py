@@ -1,7 +1,7 @@
 """Checkpoints that load under any plan, world size and storage tier.
 
-`saving` cuts a model's `contents` and its `companions` into pieces, packs them into `files`, and has `commit`
-publish them with a `manifest`. `loading` goes the other way through a `reader`.
+`saving` cuts the `model_state` and `optimizer_state` into pieces, writes them as `data_files`, and has
+`commit` publish them with a `manifest`. `loading` goes the other way through the `reader`.
 """
 
 from distembed.checkpoint.loading import load

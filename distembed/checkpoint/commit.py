@@ -22,7 +22,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from distembed.checkpoint import manifest
-from distembed.checkpoint.files import write_durably
+from distembed.checkpoint.data_files import write_durably
 from distembed.checkpoint.manifest import Receipt
 from distembed.errors import CheckpointError
 from distembed.files import discard, refresh, trial_rename

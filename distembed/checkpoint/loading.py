@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distembed.checkpoint.companions import check_companions, find_saved, state_for
-from distembed.checkpoint.contents import Contents, check_model, together
 from distembed.checkpoint.manifest import Array
-from distembed.checkpoint.reader import Reader
+from distembed.checkpoint.model_state import ModelState, check_model, failing_together
+from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, match_saved, state_to_load
+from distembed.checkpoint.reader import CheckpointReader
 from distembed.checkpoint.saving import finish_saves
 from distembed.engine.handle import TableHandle
 from distembed.engine.table import Shard
@@ -25,7 +25,7 @@ from distembed.optim.optimizer import TableOptimizer
 from distembed.optim.state import prepare_settings
 
 
-def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> Any:
+def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Stateful) -> Any:
     """Restores the model, and those of the saved optimizers, schedulers and scalers that are passed.
 
     Every rank calls it. Returns the `extra` that was saved. If the checkpoint is damaged or does not suit
@@ -34,55 +34,58 @@ def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> An
     check_model(model)
     ranks, doing = ranks_of(model), f"load {path}"
     finish_saves(ranks, Path(path).resolve())
-    with together(ranks, doing):
-        reader, contents = Reader(path), Contents(model)
-        check_companions(optimizers, contents)
-        _check_shapes(reader, contents)
-        saved = list(zip(optimizers, find_saved(optimizers, contents, reader), strict=True))
+    with failing_together(ranks, doing):
+        reader, model_state = CheckpointReader(path), ModelState(model)
+        check_optimizers(optimizers, model_state)
+        _check_shapes(reader, model_state)
+        saved = list(zip(optimizers, match_saved(optimizers, model_state, reader), strict=True))
         reader.check(list(reader.manifest.files)[ranks.rank :: ranks.size])
     if len(set(ranks.all_gather_json(reader.manifest.checksum))) > 1:
         raise CheckpointError(f"the ranks see different checkpoints at {path}")
     reader.checked.update(reader.manifest.files)  # each by some rank
 
     settings, others = [], []
-    parts: dict[str, Sequence[str]] = dict.fromkeys(contents.tables, ("weight",))
-    with together(ranks, doing):
-        state = _dense_state(reader, contents)
-        for companion, node in saved:
-            if isinstance(companion, TableOptimizer):
-                stored = {name: reader.table(name).parts for name in companion.tables}
+    parts: dict[str, Sequence[str]] = dict.fromkeys(model_state.tables, ("weight",))
+    with failing_together(ranks, doing):
+        state = _dense_state(reader, model_state)
+        for stateful, node in saved:
+            if isinstance(stateful, TableOptimizer):
+                stored = {name: reader.table(name).parts for name in stateful.tables}
                 moments = {
                     name: {p: n for p, n in each.items() if p != "weight"} for name, each in stored.items()
                 }
-                settings.append(prepare_settings(companion, reader.decode(node), moments))
+                settings.append(prepare_settings(stateful, reader.decode(node), moments))
                 parts |= {name: list(each) for name, each in stored.items()}
             else:
-                others.append((companion, state_for(companion, node, contents, reader)))
+                others.append((stateful, state_to_load(stateful, node, model_state, reader)))
 
     # Others' code has the last word on their state, so it goes first and is undone if it objects.
     with ExitStack() as undo:
-        with together(ranks, doing):
-            for companion, theirs in others:
-                undo.callback(companion.load_state_dict, companion.state_dict())
-                companion.load_state_dict(theirs)
-            try_extra_state(model, contents.state, state, undo)
+        with failing_together(ranks, doing):
+            for stateful, theirs in others:
+                undo.callback(stateful.load_state_dict, stateful.state_dict())
+                stateful.load_state_dict(theirs)
+            try_extra_state(model, model_state.state, state, undo)
         undo.pop_all()
-    with together(ranks, f"finish loading {path}, and the model is now partly loaded"), torch.no_grad():
-        load_dense(model, contents.state, state)
+    with (
+        failing_together(ranks, f"finish loading {path}, and the model is now partly loaded"),
+        torch.no_grad(),
+    ):
+        load_dense(model, model_state.state, state)
         for apply in settings:
             apply()
-        for name, module in contents.tables.items():
+        for name, module in model_state.tables.items():
             _load_table(reader, reader.table(name), module, parts[name])
     return reader.manifest.extra
 
 
-def _check_shapes(reader: Reader, contents: Contents) -> None:
+def _check_shapes(reader: CheckpointReader, model_state: ModelState) -> None:
     source = str(reader.path)
-    check_names("table", contents.tables, reader.tables, source)
+    check_names("table", model_state.tables, reader.tables, source)
     for name, array in reader.tables.items():
-        check_entry(f"table {name!r}", contents.describe(name), (array.shape, array.dtype), source)
-    check_names("entry", contents.dense, reader.manifest.dense, source)
-    for name, own in contents.dense.items():
+        check_entry(f"table {name!r}", model_state.describe(name), (array.shape, array.dtype), source)
+    check_names("entry", model_state.dense, reader.manifest.dense, source)
+    for name, own in model_state.dense.items():
         if _is_fixed(name, own):
             node = reader.manifest.dense[name]
             if not isinstance(node, dict) or "tensor" not in node:
@@ -96,20 +99,20 @@ def _is_fixed(name: str, value: Any) -> bool:
     return isinstance(value, Tensor) and not name.endswith("_extra_state")
 
 
-def _dense_state(reader: Reader, contents: Contents) -> dict[str, Any]:
+def _dense_state(reader: CheckpointReader, model_state: ModelState) -> dict[str, Any]:
     """By the model's own keys."""
     state = {}
-    for name, own in contents.dense.items():
+    for name, own in model_state.dense.items():
         node = reader.manifest.dense[name]
         if _is_fixed(name, own) and not nn.parameter.is_lazy(own):
             value = laid_out_like(own, partial(reader.read, reader.dense_array(node["tensor"])))
         else:
             value = reader.decode(node)
-        state[contents.keys[name]] = value
+        state[model_state.keys[name]] = value
     return state
 
 
-def _load_table(reader: Reader, array: Array, module: Any, parts: Collection[str]) -> None:
+def _load_table(reader: CheckpointReader, array: Array, module: Any, parts: Collection[str]) -> None:
     if not isinstance(module, TableHandle):
         module.initial = array.initial
         local, (rows, columns) = local_box(module.weight)
@@ -123,14 +126,14 @@ def _load_table(reader: Reader, array: Array, module: Any, parts: Collection[str
         load_shard(reader, array, shard, parts)
 
 
-def _load_resident(reader: Reader, array: Array, shard: Shard, parts: Collection[str]) -> None:
+def _load_resident(reader: CheckpointReader, array: Array, shard: Shard, parts: Collection[str]) -> None:
     for run in chunks(shard.rows, len(shard.columns) * len(parts)):
         for part in parts:
             values = reader.read(array, (run, shard.columns), part)
             shard.storage.write(part, run.start - shard.rows.start, values)
 
 
-def _load_cached(reader: Reader, array: Array, shard: Shard, parts: Collection[str]) -> None:
+def _load_cached(reader: CheckpointReader, array: Array, shard: Shard, parts: Collection[str]) -> None:
     """Writes only the rows that the checkpoint stores."""
     _reset(shard, array, parts)
     for run, ids in reader.stored(array, (shard.rows, shard.columns)):

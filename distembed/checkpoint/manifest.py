@@ -1,17 +1,22 @@
-"""The manifest: which rectangle of which tensor lies in which file. One that is read is not trusted."""
+"""The manifest: which rectangle of which tensor lies in which file. One that is read is not trusted.
+
+Nested Python values are stored in it as JSON, with no pickle. Whatever JSON lacks is `{kind: contents}`.
+"""
 
 import json
 import math
 import re
 import zlib
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from distembed.errors import CheckpointError
 from distembed.storage.initial import Initial
@@ -24,8 +29,11 @@ _FILE = re.compile(r"\d+-\d+\.safetensors")
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _MOST_CUT_AXES = 8
 
+Json = Any  # what `json.loads` gives; a manifest that is read may hold anything anywhere
 Box = tuple[range, ...]
-Receipt = dict[str, Any]  # a rank's share of the manifest: its `files` and `pieces`, and rank 0's `header`
+Receipt = dict[str, Json]  # a rank's share of the manifest: its `files` and `pieces`, and rank 0's `header`
+_SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 
 
 class Piece(NamedTuple):
@@ -50,7 +58,7 @@ class Array:
     def dtype_of(self, part: str) -> torch.dtype:
         return self.dtype if part == "weight" else torch.float32
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Json]:
         described = {"shape": self.shape, "dtype": str(self.dtype), "parts": self.parts}
         if self.initial is None:
             return described
@@ -63,9 +71,9 @@ class Manifest:
     folder: Path
     files: dict[str, tuple[int, int]]  # size and CRC-32
     arrays: dict[str, Array]  # a table's name is `tables/<name>`
-    dense: dict[str, Any]  # by `state_dict` key, in the encoding of `tree`
-    companions: list[dict[str, Any]]
-    extra: Any
+    dense: dict[str, Json]  # by `state_dict` key, as `encode_value` gives it
+    optimizers: list[dict[str, Json]]  # with schedulers and scalers; `companions` in the file
+    extra: Json
 
 
 def render(folder: str, receipts: Sequence[Receipt]) -> bytes:
@@ -122,12 +130,12 @@ def _require(condition: object, otherwise: str) -> None:
         raise ValueError(otherwise)
 
 
-def _counts(values: Any) -> tuple[int, ...]:
+def _counts(values: Json) -> tuple[int, ...]:
     _require(all(type(each) is int and 0 <= each < 2**63 for each in values), f"{values!r} are not counts")
     return tuple(values)
 
 
-def _parse(root: Path, body: dict[str, Any]) -> Manifest:
+def _parse(root: Path, body: dict[str, Json]) -> Manifest:
     _require(DATA_FOLDER.fullmatch(body["folder"]), f"{body['folder']!r} is not the name of a data folder")
     files = {}
     for name, facts in body["files"].items():
@@ -153,14 +161,14 @@ def _parse(root: Path, body: dict[str, Any]) -> Manifest:
     _require(len(set(places)) == len(places), "two pieces are stored in one place")
     for name, array in arrays.items():
         _require(_tiles(array), f"the pieces of {name} overlap or leave a gap")
-    companions = [
+    optimizers = [
         {**each, "class": str(each["class"]), "state": each["state"]} for each in body["companions"]
     ]
     folder = root / body["folder"]
-    return Manifest(str(body["crc32"]), folder, files, arrays, dict(body["dense"]), companions, body["extra"])
+    return Manifest(str(body["crc32"]), folder, files, arrays, dict(body["dense"]), optimizers, body["extra"])
 
 
-def _array(name: str, described: dict[str, Any]) -> Array:
+def _array(name: str, described: dict[str, Json]) -> Array:
     shape, parts = _counts(described["shape"]), dict(described["parts"])
     array = Array(shape, _DTYPES[described["dtype"]], parts)
     allowed = {("weight", len(shape))}
@@ -190,3 +198,56 @@ def _tiles(array: Array) -> bool:
             corner = tuple(box[a].stop if end else box[a].start for a, end in zip(cut, ends, strict=True))
             corners[corner] += sign * (-1) ** sum(ends)
     return not any(corners.values())
+
+
+def encode_value(value: object, where: str, store: Callable[[str, Tensor], str]) -> Json:
+    """`store` takes a tensor and its place, and returns the name it is kept under."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Tensor):
+        return {"tensor": store(where, value)}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return {"ndarray": store(where, torch.from_numpy(value.copy()))}
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, list):
+        return [encode_value(item, f"{where}/{index}", store) for index, item in enumerate(value)]
+    for kind, container in _SEQUENCES.items():
+        if isinstance(value, container):
+            return {kind: encode_value(list(value), where, store)}  # type: ignore[call-overload]
+    if isinstance(value, Mapping):
+        kind = next((kind for kind, container in _MAPPINGS.items() if isinstance(value, container)), "dict")
+        return {
+            kind: [
+                [encode_value(k, where, store), encode_value(v, f"{where}/{k}", store)]
+                for k, v in value.items()
+            ]
+        }
+    raise CheckpointError(
+        f"{where} is a {type(value).__name__}, which cannot be saved without pickle; expected tensors, "
+        "numbers, strings and containers of them"
+    )
+
+
+def decode_value(node: Json, fetch: Callable[[str], Tensor]) -> Any:
+    """`fetch` takes the name of a tensor."""
+    if isinstance(node, list):
+        return [decode_value(item, fetch) for item in node]
+    if not isinstance(node, dict):
+        return node
+    ((kind, contents),) = node.items()
+    if kind == "float":
+        return float(contents)
+    if kind == "tensor":
+        return fetch(contents)
+    if kind == "ndarray":
+        return fetch(contents).numpy()
+    if kind == "bytes":
+        return bytes.fromhex(contents)
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](decode_value(contents, fetch))
+    return _MAPPINGS[kind](dict(decode_value(contents, fetch)))

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed.checkpoint import files, manifest, tree
-from distembed.checkpoint.manifest import Array, Box, Piece
+from distembed.checkpoint import data_files, manifest
+from distembed.checkpoint.manifest import Array, Box, Json, Piece
 from distembed.engine.transfer import chunks, overlap, within
 from distembed.errors import CheckpointError
 from distembed.files import refresh
 from distembed_kernels.memory import allocate
 
 
-class Reader:
+class CheckpointReader:
     """A file is checked, against its checksum and the manifest, before it is first read."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -30,12 +30,12 @@ class Reader:
         arrays = self.manifest.arrays
         self.tables = {name[len("tables/") :]: each for name, each in arrays.items() if each.initial}
         self.checked: set[str] = set()
-        self._contents: dict[str, list[tuple[Array, Piece]]] = defaultdict(list)
+        self._pieces_by_file: dict[str, list[tuple[Array, Piece]]] = defaultdict(list)
         self._spans: dict[int, np.ndarray] = {}
         self._last: tuple[str, Any] = "", None
         for array in arrays.values():
             for piece in array.pieces:
-                self._contents[piece.file].append((array, piece))
+                self._pieces_by_file[piece.file].append((array, piece))
 
     def table(self, name: str) -> Array:
         if name not in self.tables:
@@ -55,14 +55,14 @@ class Reader:
         """The bare model's `state_dict`, less its tables."""
         return {key: self.decode(node) for key, node in self.manifest.dense.items()}
 
-    def decode(self, node: Any) -> Any:
+    def decode(self, node: Json) -> Any:
         def fetch(name: str) -> Tensor:
             array = self.dense_array(name)
             self.check(piece.file for piece in array.pieces)  # before its size is believed
             return self.read(array, tuple(map(range, array.shape)))
 
         try:
-            return tree.decode(node, fetch)
+            return manifest.decode_value(node, fetch)
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise CheckpointError(f"{self.path / manifest.NAME} is damaged: {error!r}") from error
 
@@ -95,20 +95,20 @@ class Reader:
             common = tuple(map(overlap, piece.box, box))[:axes]
             source, target = tuple(map(within, common, piece.box)), tuple(map(within, common, box))
             values = self._tensor(piece, part)
-            if out.dtype not in files.CODES:
+            if out.dtype not in data_files.CODES:
                 values = values.view(out.dtype).squeeze(-1)
             if piece.listed is None:
                 out[target] = values[source]
             else:
-                lines, ids = self._listed(piece, box[0])
+                positions, ids = self._listed(piece, box[0])
                 places = ids - box[0].start if rows is None else torch.searchsorted(rows, ids)
-                out[(slice(None), *target[1:])][places] = values[(lines, *source[1:])]
+                out[(slice(None), *target[1:])][places] = values[(positions, *source[1:])]
         return out
 
     def stored(self, array: Array, box: Box) -> Iterator[tuple[range, Tensor | None]]:
         """Cuts the box into runs of bounded size, each with its rows that are stored, or None for all."""
-        edges = {edge for p in self.pieces(array, box) for edge in (p.box[0].start, p.box[0].stop)}
-        inner = sorted(edge for edge in edges if box[0].start < edge < box[0].stop)
+        cuts = {edge for p in self.pieces(array, box) for edge in (p.box[0].start, p.box[0].stop)}
+        inner = sorted(edge for edge in cuts if box[0].start < edge < box[0].stop)
         width = len(box[1]) * len(array.parts)
         for start, stop in pairwise([box[0].start, *inner, box[0].stop]):
             band = range(start, stop)
@@ -124,20 +124,20 @@ class Reader:
     def check(self, names: Iterable[str]) -> None:
         if not (new := sorted(set(names) - self.checked)):
             return
-        files.on_threads(
-            files.check, [(self.manifest.folder / name, *self.manifest.files[name]) for name in new]
+        data_files.on_threads(
+            data_files.check, [(self.manifest.folder / name, *self.manifest.files[name]) for name in new]
         )
         for name in new:
             with self._about(name):
-                for array, piece in self._contents[name]:
+                for array, piece in self._pieces_by_file[name]:
                     _check_piece(self._open(name), array, piece)
             self.checked.add(name)
 
     def _listed(self, piece: Piece, rows: range) -> tuple[slice, Tensor]:
-        """Which of a piece's lines are among `rows`, and their numbers in the table."""
+        """Where a piece stores those of `rows` that it lists, and their numbers in the table."""
         ids = self._tensor(piece, "rows")
-        lines = slice(*np.searchsorted(ids.numpy(), [rows.start, rows.stop]).tolist())
-        return lines, ids[lines]
+        positions = slice(*np.searchsorted(ids.numpy(), [rows.start, rows.stop]).tolist())
+        return positions, ids[positions]
 
     def _tensor(self, piece: Piece, part: str) -> Tensor:
         self.check([piece.file])
@@ -167,8 +167,10 @@ def _check_piece(file: Any, array: Array, piece: Piece) -> None:
     expected = {}
     if piece.listed is not None:
         shape[0] = piece.listed
-        expected["rows"] = files.stored_as(torch.int64, shape[:1])
-    expected |= {part: files.stored_as(array.dtype_of(part), shape[:n]) for part, n in array.parts.items()}
+        expected["rows"] = data_files.stored_as(torch.int64, shape[:1])
+    expected |= {
+        part: data_files.stored_as(array.dtype_of(part), shape[:n]) for part, n in array.parts.items()
+    }
     for part, wanted in expected.items():
         stored = file.get_slice(f"{piece.name}/{part}")
         if (found := (stored.get_dtype(), stored.get_shape())) != wanted:

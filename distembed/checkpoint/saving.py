@@ -1,26 +1,35 @@
-"""`save`: every rank writes its share, and then one publishes the checkpoint."""
+"""`save`: every rank cuts its share of the model into pieces and writes them; then one publishes."""
 
+import json
 import logging
+import math
 import os
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from distembed.checkpoint import commit
-from distembed.checkpoint.contents import Contents, check_model, together
-from distembed.checkpoint.files import Block, write_blocks
-from distembed.checkpoint.manifest import Receipt
-from distembed.checkpoint.snapshot import Snapshot
+from distembed.checkpoint.data_files import PieceData, write_pieces
+from distembed.checkpoint.manifest import Array, Json, Receipt, encode_value
+from distembed.checkpoint.model_state import ModelState, check_model, failing_together
+from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, identify, state_to_save
+from distembed.engine.handle import TableHandle
 from distembed.engine.ranks import Ranks
+from distembed.engine.table import Shard
+from distembed.engine.transfer import chunks, read_shard, within
 from distembed.errors import CheckpointError, PlanError
 from distembed.files import refresh
 from distembed.modules.world import agree
-from distembed.modules.wrapped import ranks_of
+from distembed.modules.wrapped import is_dtensor, local_box, ranks_of
+from distembed.optim.optimizer import TableOptimizer
+from distembed.optim.state import parts_of
+from distembed_kernels.memory import allocate
 
 _unfinished: dict[tuple[Ranks, Path], "Saving"] = {}
 
@@ -28,8 +37,8 @@ _unfinished: dict[tuple[Ranks, Path], "Saving"] = {}
 def save(
     path: str | os.PathLike[str],
     model: nn.Module,
-    *optimizers: Any,
-    extra: Any = None,
+    *optimizers: Stateful,
+    extra: Json = None,
     asynchronous: bool = False,
 ) -> "Saving | None":
     """Writes the model, its optimizers, schedulers and scalers, and rank 0's JSON-able `extra` to a folder.
@@ -40,9 +49,9 @@ def save(
     """
     check_model(model)
     ranks = ranks_of(model)
-    with together(ranks, f"save to {path}"):
+    with failing_together(ranks, f"save to {path}"):
         target = Path(path).resolve()
-        snapshot = Snapshot(Contents(model), optimizers, extra, ranks.rank)
+        snapshot = Snapshot(ModelState(model), optimizers, extra, ranks.rank)
     facts = {name: [each["shape"], each["dtype"]] for name, each in snapshot.header["arrays"].items()}
     try:
         agree(ranks, {"the path": str(target), **dict(sorted(facts.items()))})
@@ -74,29 +83,29 @@ class Saving:
         self._ended = False
         self._error: CheckpointError | None = None
 
-    def start(self, snapshot: Snapshot, asynchronous: bool) -> None:
+    def start(self, snapshot: "Snapshot", asynchronous: bool) -> None:
         ranks, header, data = self._ranks, None, None
         try:
-            with together(ranks, self._doing):
+            with failing_together(ranks, self._doing):
                 if ranks.rank == 0:
                     self._reservation = reservation = commit.Reservation(self._path)
                     header, data = (
                         {"replaces": reservation.replaces, **snapshot.header},
                         str(reservation.data),
                     )
-                copies = deque(snapshot.blocks(copy=True) if asynchronous else ())
+                copies = deque(snapshot.pieces(copy=True) if asynchronous else ())
             self._data = Path(ranks.all_gather_json(data)[0])
             if asynchronous:
-                blocks = (copies.popleft() for _ in range(len(copies)))  # frees each once it is written
+                pieces = (copies.popleft() for _ in range(len(copies)))  # frees each once it is written
                 thread = ThreadPoolExecutor(1, "distembed-save")  # which Python waits for at exit
-                self._written = thread.submit(self._write_in_background, header, blocks)
+                self._written = thread.submit(self._write_in_background, header, pieces)
                 self._written.add_done_callback(lambda _: copies.clear())
                 self._written.add_done_callback(self._log_failure)
                 thread.shutdown(wait=False)
                 _unfinished[ranks, self._path] = self
             else:
-                with together(ranks, self._doing):
-                    self._written.set_result((self._write(header, snapshot.blocks(copy=False)), False))
+                with failing_together(ranks, self._doing):
+                    self._written.set_result((self._write(header, snapshot.pieces(copy=False)), False))
         except CheckpointError as error:  # which all ranks raise, once all are idle
             self._end(error)
             raise
@@ -124,20 +133,20 @@ class Saving:
         if self._error is not None:
             raise self._error
 
-    def _write(self, header: dict[str, Any] | None, blocks: Iterable[Block]) -> Receipt:
+    def _write(self, header: dict[str, Json] | None, pieces: Iterable[PieceData]) -> Receipt:
         refresh(self._data.parent)
         try:
-            return write_blocks(self._data, self._ranks.rank, blocks) | {"header": header}
+            return write_pieces(self._data, self._ranks.rank, pieces) | {"header": header}
         except FileNotFoundError as error:
             raise CheckpointError(
                 f"cannot {self._doing}: {error}; all ranks must see the same file system"
             ) from error
 
     def _write_in_background(
-        self, header: dict[str, Any] | None, blocks: Iterable[Block]
+        self, header: dict[str, Json] | None, pieces: Iterable[PieceData]
     ) -> tuple[Receipt, bool]:
         """It runs beside training, so it must not use the process group."""
-        ranks, receipt = self._ranks, self._write(header, blocks)
+        ranks, receipt = self._ranks, self._write(header, pieces)
         return receipt, commit.publish_if_last(self._data, self._path, ranks.rank, ranks.size, receipt)
 
     def _log_failure(self, written: Future[tuple[Receipt, bool]]) -> None:
@@ -150,12 +159,12 @@ class Saving:
     def _publish(self) -> None:
         """Rank 0 publishes, unless a background thread saw every rank's files and has done so."""
         ranks = self._ranks
-        with together(ranks, self._doing):
+        with failing_together(ranks, self._doing):
             receipt, published = self._written.result()
         if any(ranks.all_gather_json(published)):
             return
         receipts = ranks.all_gather_json(receipt)
-        with together(ranks, self._doing):
+        with failing_together(ranks, self._doing):
             if ranks.rank == 0:
                 if (ranks, self._path) in _unfinished:
                     commit.remove_receipts(self._data, ranks.size)
@@ -177,3 +186,115 @@ class Saving:
         reservation, self._reservation = self._reservation, None
         if reservation is not None:
             reservation.release(published)
+
+
+class Snapshot:
+    """Describes what is saved. It refers to live tensors, so use up or copy `pieces` before training on."""
+
+    def __init__(
+        self, model_state: ModelState, optimizers: Sequence[Stateful], extra: Json, rank: int
+    ) -> None:
+        check_optimizers(optimizers, model_state)
+        self._rank = rank
+        self._arrays: dict[str, Array] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self._shards: dict[str, list[Shard]] = {}
+        self._aliases: dict[object, str] = {}
+        state = {t: parts_of(c) for c in optimizers if isinstance(c, TableOptimizer) for t in c.tables}
+        for table, module in model_state.tables.items():
+            name, parts = f"tables/{table}", {"weight": 2, **state.get(table, {})}
+            if isinstance(module, TableHandle):
+                initial = module.table.initial
+                self._shards[name] = [] if module.table.placement.replicated and rank else module.table.shards
+            else:
+                initial, self._tensors[name] = module.initial, module.weight
+            self._arrays[name] = Array(*model_state.describe(table), parts, initial)
+        dense = {
+            key: encode_value(value, f"dense/{key}", self._store) for key, value in model_state.dense.items()
+        }
+        states = []
+        for number, each in enumerate(optimizers):
+            encoded = encode_value(
+                state_to_save(each, model_state), f"{type(each).__name__}-{number}", self._store
+            )
+            states.append({**identify(each, model_state), "state": encoded})
+        try:
+            extra = json.loads(json.dumps(extra))
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"extra must be JSON-able: {error}") from error
+        arrays = {name: array.to_json() for name, array in self._arrays.items()}
+        self.header = {"extra": extra, "arrays": arrays, "dense": dense, "companions": states}
+
+    def _store(self, name: str, tensor: Any) -> str:
+        if not is_dtensor(tensor):
+            tensor = tensor.detach().to_dense()  # SGD's momentum is sparse if its gradients are
+            if type(tensor) is not Tensor or tensor.is_quantized:
+                raise CheckpointError(f"{name} is a quantised tensor or a subclass, which cannot be saved")
+        elif any(placement.is_partial() for placement in tensor.placements):
+            raise CheckpointError(f"{name} is a partial DTensor, which cannot be saved")
+        while name in self._arrays:
+            name += "'"
+        if not is_dtensor(tensor) and tensor.numel():  # tied parameters are stored once
+            view = (
+                tensor.device,
+                tensor.data_ptr(),
+                tensor.dtype,
+                tensor.shape,
+                tensor.stride(),
+                tensor.is_conj(),
+            )
+            if (first := self._aliases.setdefault(view, name)) != name:
+                return first
+        self._arrays[name] = Array(tuple(tensor.shape), tensor.dtype, {"weight": tensor.dim()})
+        self._tensors[name] = tensor
+        return name
+
+    def pieces(self, copy: bool) -> Iterator[PieceData]:
+        """On the CPU. Without `copy`, they may be views."""
+        for name, tensor in self._tensors.items():
+            yield from self._tensor_pieces(name, tensor, copy)
+        for name, shards in self._shards.items():
+            for shard in shards:
+                yield from _shard_pieces(name, self._arrays[name], shard, copy)
+
+    def _tensor_pieces(self, name: str, tensor: Any, copy: bool) -> Iterator[PieceData]:
+        if is_dtensor(tensor):  # of each set of replicas, the first writes
+            places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
+            if any(placement.is_replicate() and index for placement, index in places):
+                return
+        elif self._rank:
+            return
+        local, box = local_box(tensor)
+        if not box:
+            yield PieceData(name, box, {"weight": _on_host(local, copy)})
+        elif all(box):
+            for rows in chunks(box[0], math.prod(local.shape[1:])):
+                yield PieceData(
+                    name, (rows, *box[1:]), {"weight": _on_host(local[within(rows, box[0])], copy)}
+                )
+
+
+def _on_host(values: Tensor, copy: bool) -> Tensor:
+    if values.is_cpu and not copy:
+        return values
+    return allocate(values.shape, values.dtype, torch.device("cpu")).copy_(values)
+
+
+def _shard_pieces(name: str, array: Array, shard: Shard, copy: bool) -> Iterator[PieceData]:
+    # Sized by the whole width, so that a reader can hold the same rows of every column shard at once.
+    width = sum(array.shape[1] if axes == 2 else 1 for axes in array.parts.values())
+    written = shard.storage.written()
+    if written is None or len(written) == len(shard.rows):
+        for rows in chunks(shard.rows, width):
+            tensors = {part: _on_host(read_shard(shard, part, rows), copy) for part in array.parts}
+            yield PieceData(name, (rows, shard.columns), tensors)
+        return
+    start = shard.rows.start
+    for run in list(chunks(range(len(written)), width + 2)) or [range(0)]:
+        some = written[run.start : run.stop]
+        stop = shard.rows.start + int(written[run.stop]) if run.stop < len(written) else shard.rows.stop
+        taken = shard.storage.take(some)
+        tensors = {part: taken[part].cpu() for part in array.parts}
+        tensors["rows"] = some.to(torch.int64) + shard.rows.start
+        yield PieceData(name, (range(start, stop), shard.columns), tensors)
+        start = stop

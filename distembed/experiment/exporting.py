@@ -21,7 +21,7 @@ from distembed.experiment.folder import RunFolder
 from distembed.experiment.job import Job
 from distembed.experiment.model_setup import model_for, open_run
 from distembed.inference import keep_masks
-from distembed.inference.encoded import FORMATS
+from distembed.inference.encoding import FORMATS
 from distembed.tables import DataType, TableConfig, find_collections
 from distembed_kernels.packed import formats
 

@@ -1,7 +1,7 @@
 """The collection that takes a trained one's place in an inference copy."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +11,14 @@ from distembed.engine.batch import read_batch
 from distembed.engine.inputs import Inputs, positions
 from distembed.engine.spec import Spec
 from distembed.errors import InputError
-from distembed.inference.bank import Bank
-from distembed.inference.checks import assert_none
-from distembed.inference.lookups import Bags, Launch, Lookups
+from distembed.inference.lookups import FlatBags, LookupArguments, PackedLookup
+from distembed.inference.packed_tables import PackedTables
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from distembed.modules import EmbeddingBagCollection, EmbeddingCollection
 from distembed.tables import Collection
 from distembed_kernels.segments import BAGS, FIRST_BAG
+
+Output = KeyedTensor | dict[str, JaggedTensor]
 
 _CACHED_SHAPES = 256
 _PLAIN = EmbeddingBagCollection.forward, EmbeddingCollection.forward
@@ -33,14 +34,14 @@ def _is_variable(features: KeyedJaggedTensor) -> bool:
     return features.variable_stride_per_key() or features.inverse_indices_or_none() is not None
 
 
-class Served(Collection):
+class InferenceCollection(Collection):
     """Takes and returns what `original` does, with results on `device`."""
 
     anchor: Tensor
 
     def __init__(self, original: Collection, device: torch.device) -> None:
         super().__init__()
-        if not isinstance(original, Served) and type(original).forward not in _PLAIN:
+        if not isinstance(original, InferenceCollection) and type(original).forward not in _PLAIN:
             raise TypeError(
                 f"{type(original).__name__} overrides forward, which its inference copy would lose; "
                 "hold the collection in a module of your own instead"
@@ -48,12 +49,15 @@ class Served(Collection):
         for hooks in _HOOKS:
             getattr(self, hooks).update(getattr(original, hooks))
         self.configs, self.pooled, self.weighted = original.configs, original.pooled, original.weighted
-        self._spec = Spec.of(self.configs, self.pooled, self.weighted)
         self._need_indices = not self.pooled and original.need_indices()  # type: ignore[operator]
-        self._widths = self._spec.feature_widths
-        self._names = [feature.name for feature in self._spec.features]
+        self._describe_features()
         # A buffer, so that `to` moves the results along with the tables.
         self.register_buffer("anchor", torch.zeros(1, dtype=torch.uint8, device=device), persistent=False)
+
+    def _describe_features(self) -> None:
+        self._spec = Spec.of(self.configs, self.pooled, self.weighted)
+        self._widths = self._spec.feature_widths
+        self._names = [feature.name for feature in self._spec.features]
 
     @property
     def device(self) -> torch.device:
@@ -78,7 +82,7 @@ class Served(Collection):
             for feature, name in enumerate(self._names)
         }
 
-    def _read_traced(self, features: KeyedJaggedTensor) -> tuple[Bags, Tensor, list[int]]:
+    def _read_traced(self, features: KeyedJaggedTensor) -> tuple[FlatBags, Tensor, list[int]]:
         """`read_batch` for symbolic sizes: the bags, their lengths [keys, batch], and each feature's key."""
         order = positions(self._spec, features.keys())
         ids, lengths = features.values().to(self.device), features.lengths().to(self.device)
@@ -97,41 +101,68 @@ class Served(Collection):
         )
         offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
         ids = ids if ids.dtype == torch.int32 else ids.long()
-        return (ids.contiguous(), offsets, weights), lengths.view(len(features.keys()), -1), order
+        return FlatBags(ids.contiguous(), offsets, weights), lengths.view(len(features.keys()), -1), order
 
 
-class QuantizedCollection(Served):
-    def __init__(self, original: Collection, banks: Sequence[Bank], devices: Sequence[torch.device]) -> None:
+class QuantizedCollection(InferenceCollection):
+    def __init__(
+        self, original: Collection, packed_tables: Sequence[PackedTables], devices: Sequence[torch.device]
+    ) -> None:
         super().__init__(original, devices[0])
-        self.banks = nn.ModuleList(banks)
-        self.lookups = Lookups(self._spec, banks, spread=len(devices) > 1)
-        self._launches: dict[tuple[bytes, bool], Launch] = {}
+        self.banks = nn.ModuleList(packed_tables)  # the name is in the keys of saved `state_dict`s
+        self._spread = len(devices) > 1
+        self._prepare_lookups()
 
-    def forward(self, features: KeyedJaggedTensor) -> Any:
+    def _prepare_lookups(self) -> None:
+        tables = [self.configs[feature.table] for feature in self._spec.features]
+        self.lookups = PackedLookup(tables, cast(Sequence[PackedTables], self.banks), self._spread)
+        self._arguments: dict[tuple[bytes, bool], LookupArguments] = {}  # by the batch's shape
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out what is derived, so that a pickle names few private classes."""
+        derived = "_spec", "lookups", "_arguments"
+        return {name: value for name, value in super().__getstate__().items() if name not in derived}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_spread" not in state:  # pickled by version 0.1
+            state["_spread"] = state["lookups"].spread
+            del state["_launches"]
+        super().__setstate__(state)
+        self._describe_features()
+        self._prepare_lookups()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Raises at once: torch would load the other buffers first, and pair new rows with an old remap."""
+        for number, packed in enumerate(self.lookups.packed_tables):
+            packed.check_state(state_dict, f"{prefix}banks.{number}.")
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def forward(self, features: KeyedJaggedTensor) -> Output:
         if not torch.compiler.is_compiling() and not self.anchor.is_meta:
             return self._forward_eagerly(features)
         if torch.compiler.is_dynamo_compiling() and _is_variable(features):
             return torch.compiler.disable(self._forward_eagerly)(features)
         return self._forward_traced(features)
 
-    def _forward_eagerly(self, features: KeyedJaggedTensor) -> Any:
+    def _forward_eagerly(self, features: KeyedJaggedTensor) -> Output:
         batch = read_batch(self._spec, Inputs.of(features, self.weighted), self.device)
         ids, offsets, weights, segments, _ = batch.bags
-        side_by_side = self.pooled and batch.expansion is None
+        concatenated = self.pooled and batch.expansion is None
         spans = segments.numpy()[:, [FIRST_BAG, BAGS]]
-        launch = self._launches.get(shape := (spans.tobytes(), side_by_side))
-        if launch is None:
-            if len(self._launches) >= _CACHED_SHAPES:
-                self._launches.clear()
-            launch = self.lookups.launch(torch.from_numpy(spans), side_by_side)
-            self._launches[shape] = launch
+        shape = spans.tobytes(), concatenated
+        arguments = self._arguments.get(shape)
+        if arguments is None:
+            if len(self._arguments) >= _CACHED_SHAPES:
+                self._arguments.clear()
+            arguments = self.lookups.arguments(torch.from_numpy(spans), concatenated)
+            self._arguments[shape] = arguments
 
-        bags, counts, widths = (ids, offsets, weights), spans[:, 1].tolist(), self._widths
-        if side_by_side:
-            values, faults = self.lookups.side_by_side(bags, launch, counts[0])
+        bags, counts, widths = FlatBags(ids, offsets, weights), spans[:, 1].tolist(), self._widths
+        if concatenated:
+            values, faults = self.lookups.concatenated(bags, arguments, counts[0])
             batch.check(faults)
             return self._keyed(values)
-        rows, faults = self.lookups.one_by_one(bags, launch, counts)
+        rows, faults = self.lookups.per_feature(bags, arguments, counts)
         batch.check(faults)
         if batch.sequences is None:
             assert batch.expansion is not None
@@ -143,22 +174,36 @@ class QuantizedCollection(Served):
             rows, batch.sequences.lengths.split(bag_counts), batch.sequences.ids.split(counts)
         )
 
-    def _forward_traced(self, features: KeyedJaggedTensor) -> Any:
-        (ids, offsets, weights), lengths, order = self._read_traced(features)
+    def _forward_traced(self, features: KeyedJaggedTensor) -> Output:
+        bags, lengths, order = self._read_traced(features)
         keys, size = torch.tensor(order, device="cpu"), lengths.shape[1]
         if self.pooled:
             spans = torch.stack([keys * size, torch.full_like(keys, size)], 1)
-            launch = self.lookups.launch(spans, side_by_side=True)
-            values, faults = self.lookups.side_by_side((ids, offsets, weights), launch, size)
-            result: Any = self._keyed(values)
+            arguments = self.lookups.arguments(spans, concatenated=True)
+            values, faults = self.lookups.concatenated(bags, arguments, size)
+            result: Output = self._keyed(values)
         else:
-            counts = lengths.sum(1).cpu()
+            ids, counts = bags.ids, lengths.sum(1).cpu()
             by_key = ids.split(counts.tolist())
             named = [by_key[key] for key in order]
             spans = torch.stack([counts.cumsum(0) - counts, counts], 1)[keys]
-            launch = self.lookups.launch(spans, side_by_side=False)
-            bags = ids, torch.arange(ids.shape[0] + 1, device=ids.device), None
-            rows, faults = self.lookups.one_by_one(bags, launch, [n.shape[0] for n in named])
+            arguments = self.lookups.arguments(spans, concatenated=False)
+            bags = FlatBags(ids, torch.arange(ids.shape[0] + 1, device=ids.device), None)
+            rows, faults = self.lookups.per_feature(bags, arguments, [n.shape[0] for n in named])
             result = self._jagged(rows, [lengths[key] for key in order], named)
         assert_none(faults, "an id is outside its table, expected 0 <= id < the table's number of rows")
         return result
+
+
+def assert_none(faults: Tensor, message: str) -> None:
+    """Raises `InputError`, or `RuntimeError` from a traced program, unless the one element of `faults` is 0.
+
+    A compiler may run later work before the check, so that work must be safe on bad input too.
+    """
+    if torch.compiler.is_compiling():
+        # A device-side assert would end the process or its device's context; these run on the host.
+        count = faults.item()
+        torch._check(count <= 0)
+        torch.ops.aten._assert_scalar(count < 1, message)  # implied, so export keeps it with its message
+    elif not faults.is_meta and faults.item():
+        raise InputError(message)

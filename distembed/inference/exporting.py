@@ -1,4 +1,7 @@
-"""`export`: a model as one `.pt2` file, for any batch size and number of ids."""
+"""`export`: a model as one `.pt2` file, for any batch size and number of ids.
+
+The program takes and returns plain tensors in place of our containers.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +14,15 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Graph
 from torch.utils import _pytree as pytree
 
+from distembed.errors import InputError
 from distembed.files import replacing
-from distembed.inference.assembly import copy_with
-from distembed.inference.checks import restore_messages
 from distembed.inference.collection import QuantizedCollection
-from distembed.inference.portable import PortableCollection
-from distembed.inference.quantizing import pack_unchanged
-from distembed.inference.shared import PORTABLE
-from distembed.inference.signature import Program, arguments_for, is_container, with_our_batches
-from distembed.jagged import KeyedJaggedTensor
+from distembed.inference.portable import DECOMPOSITIONS, PortableCollection
+from distembed.inference.quantizing import copy_with, pack_unchanged
+from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, is_batch
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 VERSION = 1
 RECORD = "distembed.json"  # among the file's `extra_files`
 _SMALL_BYTES = 2**27
+_CONTAINERS = KeyedJaggedTensor, JaggedTensor, KeyedTensor
 
 
 def export(
@@ -49,8 +51,8 @@ def trace(model: nn.Module, example: Sequence[Any], portable: bool) -> tuple[Exp
         raise TypeError(
             f"example_args is a {type(example).__name__}, expected a tuple of the model's arguments"
         )
-    example = with_our_batches(tuple(example))
-    leaves = pytree.tree_leaves_with_path(example, is_leaf=is_container)
+    example = _with_our_batches(tuple(example))
+    leaves = pytree.tree_leaves_with_path(example, is_leaf=_is_container)
     batches = {pytree.keystr(where): leaf for where, leaf in leaves if isinstance(leaf, KeyedJaggedTensor)}
     served: dict[nn.Module, Any] = {
         each: each for each in model.modules() if isinstance(each, QuantizedCollection)
@@ -59,8 +61,8 @@ def trace(model: nn.Module, example: Sequence[Any], portable: bool) -> tuple[Exp
     shapes_only = any(collection.device.type == "meta" for collection in served.values())
     if portable:
         served = {old: PortableCollection(new) for old, new in served.items()}
-    arguments = arguments_for(example, "meta" if shapes_only else None)
-    program = _export(Program(copy_with(model, served), example), example, arguments, portable)
+    arguments = _arguments_for(example, "meta" if shapes_only else None)
+    program = _export(_PlainTensorModel(copy_with(model, served), example), example, arguments, portable)
     _tidy(program, portable)
     described = {
         where: {"keys": list(batch.keys()), "weighted": batch.weights_or_none() is not None}
@@ -82,12 +84,12 @@ def _export(module: nn.Module, example: tuple, arguments: tuple, portable: bool)
                 bags = isinstance(given, KeyedJaggedTensor)
                 shapes[tensor] = [Dim.DYNAMIC if bags else Dim.AUTO] * tensor.dim()
 
-    pytree.tree_map(mark, example, arguments, is_leaf=is_container)
+    pytree.tree_map(mark, example, arguments, is_leaf=_is_container)
     # Otherwise sizes 0 and 1 would be refused.
     with torch.no_grad(), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         program = torch.export.export(module, arguments, dynamic_shapes=shapes, strict=False)
-        if portable and any(node.target in PORTABLE for node in program.graph.nodes):
-            return program.run_decompositions(dict(PORTABLE))
+        if portable and any(node.target in DECOMPOSITIONS for node in program.graph.nodes):
+            return program.run_decompositions(dict(DECOMPOSITIONS))
         return program
 
 
@@ -98,7 +100,7 @@ def _tidy(program: ExportedProgram, portable: bool) -> None:
             raise ValueError(
                 f"the model calls {node.target}, which torch alone cannot run; use portable=False"
             )
-    restore_messages(program.graph)
+    _restore_messages(program.graph)
     # Stride checks inside torch's ops record that a size is not 0 or 1. Export assumes as much of any plain
     # dynamic size without refusing those sizes, but would refuse them for a batch size that is a quotient.
     program._guards_code = [guard for guard in program._guards_code if not guard.endswith((" != 0", " != 1"))]
@@ -121,3 +123,102 @@ def _deflate_text(file: BinaryIO) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         for name, content in entries.items():
             archive.writestr(name, content, zipfile.ZIP_DEFLATED if name.endswith(".json") else None)
+
+
+def _restore_messages(graph: Graph) -> None:
+    """Export puts its own form of a check first, with a message that names only a symbol. This gives it the
+    message of the check that it came from."""
+    checks = graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default)
+    subjects = {check: tuple(getattr(check.args[0], "all_input_nodes", ())) for check in checks}
+    worded = [check for check in checks if not str(check.args[1]).startswith("Runtime assertion failed")]
+    messages = {subjects[check]: check.args[1] for check in worded}
+    for check in checks:
+        if check not in worded and subjects[check] in messages:
+            check.update_arg(1, messages[subjects[check]])
+
+
+def _is_container(value: object) -> bool:
+    return isinstance(value, _CONTAINERS)
+
+
+def _with_our_batches(example: tuple) -> tuple:
+    """Collections also read TorchRec's batches, but a file traced on one would need TorchRec to load."""
+
+    def ours(path: Any, value: Any) -> Any:
+        if not is_batch(value):
+            return value
+        if value.variable_stride_per_key() or value.inverse_indices_or_none() is not None:
+            raise InputError(
+                f"example_args{pytree.keystr(path)} is a variable batch, expected one batch size for all keys"
+            )
+        return KeyedJaggedTensor(value.keys(), value.values(), value.weights_or_none(), value.lengths())
+
+    return pytree.tree_map_with_path(ours, example, is_leaf=is_batch)
+
+
+def _as_argument(value: Any) -> Any:
+    if isinstance(value, KeyedTensor):
+        return value.values()
+    if not _is_container(value):
+        return value
+    tensors = value.values(), value.lengths().reshape(-1), value.weights_or_none()
+    return tuple(tensor for tensor in tensors if tensor is not None)
+
+
+def _as_result(value: Any) -> Any:
+    return (value.values(), value.lengths()) if isinstance(value, JaggedTensor) else _as_argument(value)
+
+
+def _as_container(example: Any, argument: Any) -> Any:
+    """The inverse of `_as_argument`."""
+    if isinstance(example, KeyedTensor):
+        return KeyedTensor(example.keys(), example.length_per_key(), argument, example.key_dim())
+    if not _is_container(example):
+        return argument
+    tensors = dict(zip(("values", "lengths", "weights"), argument, strict=False))
+    if isinstance(example, JaggedTensor):
+        return JaggedTensor(**tensors)
+    return KeyedJaggedTensor(example.keys(), **tensors)
+
+
+class _PlainTensorModel(nn.Module):
+    """`model`, with plain tensors in place of our containers."""
+
+    def __init__(self, model: nn.Module, example: tuple) -> None:
+        super().__init__()
+        self.model = model
+        self.rebuild = lambda arguments: pytree.tree_map(
+            _as_container, example, arguments, is_leaf=_is_container
+        )
+
+    def forward(self, *arguments: Any) -> Any:
+        return pytree.tree_map(_as_result, self.model(*self.rebuild(arguments)), is_leaf=_is_container)
+
+
+def _arguments_for(example: tuple, device: str | None) -> tuple:
+    """A copy of `example` to trace with: the file keeps it, and would keep all the memory behind a view.
+
+    A trace at size 0 or 1 may hold only for that size, so such a batch is padded to 2 samples and 2 ids.
+    """
+    leaves = pytree.tree_leaves(example, is_leaf=_is_container)
+    small = {leaf.stride() for leaf in leaves if isinstance(leaf, KeyedJaggedTensor)} & {0, 1}
+
+    def grown(value: Any) -> Any:
+        argument = _as_argument(value)
+        if isinstance(value, KeyedJaggedTensor):
+            values, lengths, *weights = argument
+            lengths = _at_least_two(lengths.view(len(value.keys()), value.stride()).T).T.flatten().clone()
+            lengths[-1] += max(2 - len(values), 0)
+            return _at_least_two(values), lengths, *map(_at_least_two, weights)
+        per_sample = isinstance(argument, Tensor) and argument.dim() and len(argument) in small
+        return _at_least_two(argument) if per_sample else argument
+
+    return pytree.tree_map_only(
+        Tensor,
+        lambda tensor: tensor.detach().to(device or tensor.device, copy=True).contiguous(),
+        pytree.tree_map(grown, example, is_leaf=_is_container),
+    )
+
+
+def _at_least_two(rows: Tensor) -> Tensor:
+    return torch.cat([rows, rows.new_zeros(max(2 - len(rows), 0), *rows.shape[1:])])

@@ -92,11 +92,11 @@ def sum_reduce_to_one(input_tensors: Sequence[Tensor], target_device: Device) ->
     lambda pooled, *lists: pooled.new_empty(pooled.shape),
 )
 def _permute(pooled: Tensor, offsets: Tensor, order: Tensor, new_offsets: Tensor, inverse: Tensor) -> Tensor:
-    edges, blocks = offsets.tolist(), order.tolist()
-    widths = [stop - start for start, stop in pairwise(edges)]
-    if pooled.dim() != 2 or edges[:1] != [0] or edges[-1] != pooled.shape[1] or min(widths, default=-1) < 0:
+    bounds, blocks = offsets.tolist(), order.tolist()
+    widths = [stop - start for start, stop in pairwise(bounds)]
+    if pooled.dim() != 2 or bounds[:1] != [0] or bounds[-1] != pooled.shape[1] or min(widths, default=-1) < 0:
         raise RuntimeError(
-            f"offset_dim_list is {edges} for shape {tuple(pooled.shape)}, "
+            f"offset_dim_list is {bounds} for shape {tuple(pooled.shape)}, "
             "expected offsets that rise from 0 to a matrix's width"
         )
     if sorted(blocks) != list(range(len(widths))):

@@ -1,35 +1,39 @@
-"""A quantised collection in plain torch ops, so that its trace loads and compiles with torch alone.
+"""Quantised lookups in plain torch ops, so that their trace loads and compiles with torch alone.
 
 Ids are clamped before they index anything, since a compiler may run a lookup before the check on its ids.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from distembed.inference.bank import Shard
-from distembed.inference.checks import assert_none
-from distembed.inference.collection import QuantizedCollection, Served
+from distembed.inference.collection import InferenceCollection, Output, QuantizedCollection, assert_none
+from distembed.inference.packed_tables import PackedShard
 from distembed.jagged import KeyedJaggedTensor
 from distembed.tables import TableConfig
 from distembed_kernels.packed import FIRST_ROW, FORMAT, ROWS, WIDTH, views
 from distembed_kernels.packed.formats import decode
+from distembed_kernels.panels import Layout
+from distembed_kernels.shared_linear import reference, shared_linear
+from distembed_kernels.shared_lookup import shared_lookup
 
 
-class _Table(nn.Module):
+class _PortableTable(nn.Module):
     entries: Tensor | None
 
     def __init__(self, collection: QuantizedCollection, config: TableConfig) -> None:
         super().__init__()
-        bank = next(bank for bank in collection.lookups.banks if config.name in bank.tables)
-        self.blocks = bank.blocks_of(config.name)
+        packed = next(packed for packed in collection.lookups.packed_tables if config.name in packed.tables)
+        self.blocks = packed.blocks_of(config.name)
         self.shards = nn.ModuleList(shard for _, _, shards in self.blocks for shard in shards)
-        self.hashed, entries = bank.remap is not None and bank.remap.hashed, None
-        if bank.remap is not None:
-            maps = bank.remap.maps
-            self.start = bank.remap.spans[config.name][0]
+        self.hashed, entries = packed.remap is not None and packed.remap.hashed, None
+        if packed.remap is not None:
+            maps = packed.remap.maps
+            self.start = packed.remap.spans[config.name][0]
             # Probing is a loop that a graph cannot hold, so a search among the kept ids takes its place.
             last = torch.tensor([config.num_embeddings - 1], device="cpu")
-            entries = torch.cat([bank.remap.kept(config.name), last]).to(maps) if self.hashed else maps
+            entries = torch.cat([packed.remap.kept(config.name), last]).to(maps) if self.hashed else maps
         self.register_buffer("entries", entries)
 
     def _rows(self, ids: Tensor) -> Tensor:
@@ -49,23 +53,23 @@ class _Table(nn.Module):
         return torch.cat(blocks, 1) if blocks[1:] else blocks[0]
 
 
-def _gather(shard: Shard, position: int, rows: Tensor) -> Tensor:
-    line = shard.lines[position]
-    if line[ROWS] == 0:
-        return rows.new_zeros(rows.shape[0], line[WIDTH], dtype=torch.float32)
-    wanted = rows.to(shard.data.device) - line[FIRST_ROW]
-    held = wanted.clamp(0, line[ROWS] - 1)
-    stored, scales = views(shard.data, line)
-    values = decode(stored[held], None if scales is None else scales[held], line[FORMAT], line[WIDTH])
+def _gather(shard: PackedShard, position: int, rows: Tensor) -> Tensor:
+    block = shard.block_table[position]
+    if block[ROWS] == 0:
+        return rows.new_zeros(rows.shape[0], block[WIDTH], dtype=torch.float32)
+    wanted = rows.to(shard.data.device) - block[FIRST_ROW]
+    held = wanted.clamp(0, block[ROWS] - 1)
+    stored, scales = views(shard.data, block)
+    values = decode(stored[held], None if scales is None else scales[held], block[FORMAT], block[WIDTH])
     return torch.where((held == wanted)[:, None], values, 0.0)
 
 
-class PortableCollection(Served):
+class PortableCollection(InferenceCollection):
     def __init__(self, collection: QuantizedCollection) -> None:
         super().__init__(collection, collection.device)
-        self.tables = nn.ModuleList(_Table(collection, config) for config in self.configs)
+        self.tables = nn.ModuleList(_PortableTable(collection, config) for config in self.configs)
 
-    def forward(self, features: KeyedJaggedTensor) -> object:
+    def forward(self, features: KeyedJaggedTensor) -> Output:
         (ids, offsets, weights), lengths, positions = self._read_traced(features)
         batch, counts = lengths.shape[1], lengths.sum(1).tolist()
         # Each id's bag: the number of bags that end at or before it.
@@ -94,3 +98,17 @@ class PortableCollection(Served):
         if self.pooled:
             return self._keyed(torch.cat(outputs, 1))
         return self._jagged(outputs, [lengths[position] for position in positions], named_by_feature)
+
+
+def _shared_lookup(packed: Tensor, ids: Tensor, *fields: Any) -> Tensor:
+    layout = Layout(*fields)
+    safe = ids.clamp(0, layout.rows - 1)
+    assert_none((safe != ids).sum(), f"an id of the shared embedding is outside 0 to {layout.rows - 1}")
+    return layout.decode(packed, safe)
+
+
+def _shared_linear(packed: Tensor, x: Tensor, *fields: Any) -> Tensor:
+    return reference.product(packed, x, Layout(*fields))
+
+
+DECOMPOSITIONS = {shared_lookup: _shared_lookup, shared_linear: _shared_linear}

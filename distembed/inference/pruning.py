@@ -7,8 +7,7 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
-from distembed.inference.encoded import spans
-from distembed.inference.sources import Checkpoint, Source, check_table_names, sources_of
+from distembed.inference.encoding import CheckpointPath, TableSource, check_table_names, sources_of, spans
 from distembed.optim.optimizer import TableOptimizer
 
 _SECOND_MOMENTS = "sum", "exp_avg_sq", "square_avg"  # as torch's optimizers name them
@@ -19,7 +18,7 @@ def keep_masks(
     ratio: float | Mapping[str, float],
     *,
     by: str | torch.optim.Optimizer = "norm",
-    checkpoint: Checkpoint = None,
+    checkpoint: CheckpointPath = None,
 ) -> dict[str, Tensor]:
     """Masks for `quantize` that keep `ratio` of each table's rows, rounded up; `ratio` may be a map by table.
 
@@ -44,7 +43,7 @@ def keep_masks(
     }
 
 
-def _scores(source: Source, by: str | torch.optim.Optimizer) -> Tensor:
+def _scores(source: TableSource, by: str | torch.optim.Optimizer) -> Tensor:
     config = source.config
     scores = torch.empty(config.num_embeddings, dtype=torch.float32, device="cpu")
     for start, stop in spans(config.num_embeddings, config.embedding_dim):
@@ -60,7 +59,7 @@ def _scores(source: Source, by: str | torch.optim.Optimizer) -> Tensor:
     return scores
 
 
-def _second_moment(source: Source, optimizer: torch.optim.Optimizer) -> Tensor:
+def _second_moment(source: TableSource, optimizer: torch.optim.Optimizer) -> Tensor:
     state = optimizer.state.get(source.weight, {})
     for name in _SECOND_MOMENTS:
         if name in state:

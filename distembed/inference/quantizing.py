@@ -1,17 +1,29 @@
-"""`quantize`: a model's tables in smaller number formats, less the rows that are pruned."""
+"""`quantize`: a copy of a model with its tables in smaller number formats, less the rows that are pruned."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from distembed.inference.assembly import WHOLE, copy_with, pack_collections
 from distembed.inference.collection import QuantizedCollection
-from distembed.inference.encoded import EncodedTable, encode_table
-from distembed.inference.sources import Checkpoint, Source, check_table_names, restore_dense, sources_of
-from distembed.tables import DataType, TableConfig, find_collections
+from distembed.inference.encoding import (
+    CheckpointPath,
+    EncodedTable,
+    TableSource,
+    check_table_names,
+    encode_table,
+    restore_dense,
+    sources_of,
+)
+from distembed.inference.packed_tables import PackedTables
+from distembed.planning import Grid
+from distembed.tables import Collection, DataType, TableConfig, find_collections
+
+_UNCUT = Grid((), (), ((0,),))
 
 
 def quantize(
@@ -20,7 +32,7 @@ def quantize(
     *,
     keep: Mapping[str, Tensor] | None = None,
     remap: str = "array",
-    checkpoint: Checkpoint = None,
+    checkpoint: CheckpointPath = None,
 ) -> nn.Module:
     """An inference copy of `model`; for a sharded model, every rank calls this and gets the whole copy.
 
@@ -63,7 +75,7 @@ def _checked_mask(config: TableConfig, mask: Tensor) -> Tensor:
 
 
 def _pack_in_place(
-    model: nn.Module, tables: Iterable[EncodedTable], sources: Mapping[str, Source]
+    model: nn.Module, tables: Iterable[EncodedTable], sources: Mapping[str, TableSource]
 ) -> dict[nn.Module, nn.Module]:
     """Each collection's tables stay on its device."""
     by_device = defaultdict(list)
@@ -71,11 +83,11 @@ def _pack_in_place(
     for table in tables:
         by_device[sources[table.config.name].device].append(table)
     for device, mine in by_device.items():
-        packed |= pack_collections(model, mine, dict.fromkeys(sources, WHOLE), [device])
+        packed |= pack_collections(model, mine, dict.fromkeys(sources, _UNCUT), [device])
     return packed
 
 
-def _unchanged(sources: Mapping[str, Source]) -> list[EncodedTable]:
+def _unchanged(sources: Mapping[str, TableSource]) -> list[EncodedTable]:
     return [encode_table(config, read, config.data_type, None, False) for config, read, _ in sources.values()]
 
 
@@ -87,11 +99,76 @@ def pack_unchanged(model: nn.Module) -> dict[nn.Module, nn.Module]:
 
 def tables_as_they_are(model: nn.Module) -> list[EncodedTable]:
     """Every table, quantised or not, with the same values."""
-    banks = {
-        name: bank
-        for collection in find_collections(model).values()
-        if isinstance(collection, QuantizedCollection)
-        for bank in collection.lookups.banks
-        for name in bank.tables
-    }
-    return [*(bank.table(name) for name, bank in banks.items()), *_unchanged(sources_of(model))]
+    quantised: dict[str, PackedTables] = {}
+    for collection in find_collections(model).values():
+        if isinstance(collection, QuantizedCollection):
+            for packed in collection.lookups.packed_tables:
+                quantised |= dict.fromkeys(packed.tables, packed)
+    return [*(packed.table(name) for name, packed in quantised.items()), *_unchanged(sources_of(model))]
+
+
+def _collections_by_table(model: nn.Module) -> dict[str, list[Collection]]:
+    """Each table's collections: several where it is tied."""
+    users = defaultdict(list)
+    for collection in find_collections(model).values():
+        for config in collection.configs:
+            users[config.name].append(collection)
+    return dict(users)
+
+
+def _packed_together(
+    tables: Sequence[EncodedTable], users: Mapping[str, list[Collection]]
+) -> list[list[EncodedTable]]:
+    """Sorts the tables into those that can share a `PackedTables`.
+
+    They serve the same collections, so that a tied table is stored once. A remap gives each id one row, so
+    pruned tables that read the same key are kept apart.
+    """
+    sets: list[tuple[object, set[str], list[EncodedTable]]] = []
+    for table in tables:
+        name, pruned = table.config.name, table.kept is not None
+        kind = users[name], pruned, table.hashed
+        configs = [config for user in users[name] for config in user.configs if config.name == name]
+        keys = {key for config in configs for key in config.feature_names} if pruned else set()
+        for their_kind, their_keys, members in sets:
+            if their_kind == kind and not their_keys & keys:
+                their_keys.update(keys)
+                members.append(table)
+                break
+        else:
+            sets.append((kind, keys, [table]))
+    return [members for _, _, members in sets]
+
+
+def pack_collections(
+    model: nn.Module,
+    tables: Sequence[EncodedTable],
+    grids: Mapping[str, Grid],
+    devices: Sequence[torch.device],
+) -> dict[nn.Module, nn.Module]:
+    """The replacement of each collection that holds `tables`."""
+    users, held = _collections_by_table(model), defaultdict(list)
+    for members in _packed_together(tables, users):
+        packed = PackedTables(members, grids, devices)
+        for collection in users[members[0].config.name]:
+            held[collection].append(packed)
+    return {collection: QuantizedCollection(collection, mine, devices) for collection, mine in held.items()}
+
+
+def copy_with(
+    model: nn.Module, replacements: Mapping[nn.Module, nn.Module], device: torch.device | None = None
+) -> nn.Module:
+    """A frozen copy in evaluation mode, out of any DDP wrapper. The replacements go in as they are; the rest
+    goes to `device`, if one is given."""
+    memo = {id(old): new for old, new in replacements.items()}
+    for module in reversed(list(model.modules())):
+        if isinstance(module, DistributedDataParallel):
+            memo[id(module)] = copy.deepcopy(module.module, memo)
+    result = copy.deepcopy(model, memo).eval().requires_grad_(False)
+    if device is not None:
+        placed = {module for new in replacements.values() for module in new.modules()}
+        moved: dict[torch.Tensor, torch.Tensor] = {}  # so that tied weights stay tied
+        for module in result.modules():
+            if module not in placed:
+                module._apply(lambda tensor: moved.setdefault(tensor, tensor.to(device)), recurse=False)
+    return result

@@ -18,21 +18,21 @@ def _check_dtypes(**tensors: Tensor) -> None:
 
 
 def _runs(indices: Tensor, offsets: Tensor, maps: Tensor, map_offsets: Tensor) -> np.ndarray:
-    """A line of `remap`'s runs for each table, with no limit on its ids."""
+    """`remap`'s runs, one for each table, with no limit on its ids."""
     tables, bags = map_offsets.numel() - 1, offsets.numel() - 1
     if offsets.dim() != 1 or map_offsets.dim() != 1 or tables < 1 or bags < 0 or bags % tables:
         raise InputError(
             f"offsets describe {bags} bags, expected the same number for each of {tables} tables"
         )
     bags //= tables
-    edges = map_offsets.cpu().numpy()
-    for name, bounds, end in (
+    bounds = map_offsets.cpu().numpy()
+    for name, starts, end in (
         ("offsets", offsets[:: bags or 1].cpu().numpy(), indices.numel()),
-        ("the maps' offsets", edges, len(maps)),
+        ("the maps' offsets", bounds, len(maps)),
     ):
-        if bounds[0] != 0 or bounds[-1] != end or (bounds[1:] < bounds[:-1]).any():
-            raise InputError(f"{name} start the tables at {bounds}, expected a rise from 0 to {end}")
-    return lines(np.arange(tables) * bags, bags, edges[:-1], edges[1:] - edges[:-1], 0).numpy()
+        if starts[0] != 0 or starts[-1] != end or (starts[1:] < starts[:-1]).any():
+            raise InputError(f"{name} start the tables at {starts}, expected a rise from 0 to {end}")
+    return lines(np.arange(tables) * bags, bags, bounds[:-1], bounds[1:] - bounds[:-1], 0).numpy()
 
 
 def _fake(indices: Tensor, *others: Tensor) -> Tensor:

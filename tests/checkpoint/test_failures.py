@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import distembed as de
-from distembed.checkpoint import commit, files
+from distembed.checkpoint import commit, data_files
 from tests.checkpoint.training import Net, Run, Setup, close, first_half, same, second_half, unbroken
 from tests.support.simulated import simulate
 
@@ -275,8 +275,8 @@ def test_a_save_that_stops_at_any_point_leaves_a_whole_checkpoint(replacing, tmp
 @pytest.fixture
 def gate(monkeypatch):
     """Holds back writers until it is set."""
-    gate, write = threading.Event(), files.write_durably
-    monkeypatch.setattr(files, "write_durably", lambda *args: gate.wait(60) and write(*args))
+    gate, write = threading.Event(), data_files.write_durably
+    monkeypatch.setattr(data_files, "write_durably", lambda *args: gate.wait(60) and write(*args))
     yield gate
     gate.set()
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import distembed as de
-from distembed.checkpoint.reader import Reader
+from distembed.checkpoint.reader import CheckpointReader
 from distembed.modules.state import read_rows
 from tests.checkpoint.training import Net, Run, Setup, close, first_half, same, second_half, unbroken
 from tests.support.simulated import simulate
@@ -191,7 +191,7 @@ def saved_with_moments(group, storage, path):
 
 @pytest.mark.parametrize("storage", [None, de.Host(80)])
 def test_the_reader_gives_any_rows_of_any_part(storage, tmp_path, small_chunks):
-    parts, reader = simulate(3, saved_with_moments, storage, tmp_path)[2], Reader(tmp_path)
+    parts, reader = simulate(3, saved_with_moments, storage, tmp_path)[2], CheckpointReader(tmp_path)
     alone = Run(None, Setup("table_wise", None, "PartialRowWiseAdam"))
     weight = alone.train([0])["sparse.bags.embedding_bags.a.weight"]
     close(parts, {"weight": weight, **alone.tables.state_dict()["state"][0]})

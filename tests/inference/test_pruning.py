@@ -12,7 +12,7 @@ def kept(mask):
 
 
 def test_the_longest_rows_are_kept(monkeypatch):
-    monkeypatch.setattr("distembed.inference.encoded.CHUNK_ELEMENTS", 50)
+    monkeypatch.setattr("distembed.inference.encoding.CHUNK_ELEMENTS", 50)
     model = bags()
     found = de.keep_masks(model, 0.25)
     assert list(found) == ["users", "items", "tags", "tastes"]
@@ -94,3 +94,41 @@ def test_a_checkpoint_of_another_model_is_refused(tmp_path):
     configs[1].num_embeddings = 41
     with pytest.raises(de.CheckpointError, match=r"'items' is \(40, 13\) .* expected \(41, 13\)"):
         de.quantize(de.EmbeddingBagCollection(configs, device="meta"), checkpoint=tmp_path / "saved")
+
+
+def pruned(remap, seed, keep):
+    configs = [de.EmbeddingBagConfig(12, 4, name, feature_names=[name]) for name in "ab"]
+    mask = torch.zeros(12, dtype=torch.bool).index_fill(0, torch.tensor(keep), True)
+    return de.quantize(
+        de.EmbeddingBagCollection(configs, seed=seed), keep={"a": mask, "b": ~mask}, remap=remap
+    )
+
+
+def changed_maps(maps):
+    """Every map that differs from a sound one in one entry, by a value that is just wrong or far off."""
+    for at in range(maps.numel()):
+        if maps.dim() == 2 and at % 2 == 0:  # an id, which only counts in a slot that is taken
+            values = (-1, 12, 2**31 - 1) if maps[at // 2, 1] >= 0 else ()
+        else:
+            values = -2, -1, 0, 3, 4, 8, 2**31 - 1
+        for value in values:
+            if maps.view(-1)[at] != value:
+                yield maps.flatten().index_fill(0, torch.tensor(at), value).view_as(maps)
+    yield from (maps.float(), maps.long() + 2**32, maps[1:], maps.roll(3, 0))
+
+
+@pytest.mark.parametrize("remap", ["array", "hash"])
+def test_a_state_with_an_unsound_remap_is_refused_and_changes_nothing(remap):
+    source, target = pruned(remap, 1, [1, 4, 5, 11]), pruned(remap, 2, [0, 2, 3, 7])
+    ids = de.KeyedJaggedTensor(
+        ["a", "b"], torch.arange(12).repeat(2), lengths=torch.ones(24, dtype=torch.int64)
+    )
+    state, before = source.state_dict(), target(ids).values()
+    for maps in changed_maps(state["banks.0.remap.maps"]):
+        with pytest.raises(de.CheckpointError, match=r"remap\.maps"):
+            target.load_state_dict(state | {"banks.0.remap.maps": maps})
+    with pytest.raises(de.CheckpointError, match="other tables"):
+        target.load_state_dict(pruned(remap, 1, [1, 4, 5]).state_dict())
+    assert torch.equal(target(ids).values(), before)
+    target.load_state_dict(state)
+    assert torch.equal(target(ids).values(), source(ids).values())

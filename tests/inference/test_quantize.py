@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import distembed as de
-from distembed.inference import encoded
+from distembed.inference import encoding
 from tests.support.serving import ROWS, Dlrm, bag_configs, bags, batch, masks, sequences, tensors
 
 TYPES = de.DataType
@@ -162,7 +162,7 @@ def test_tables_go_to_their_devices_and_the_rest_to_the_first():
 
 
 def test_a_table_too_large_for_its_share_is_cut_by_rows(monkeypatch):
-    monkeypatch.setattr("distembed.inference.spreading._SMALL_BYTES", 0)
+    monkeypatch.setattr("distembed.inference.sharding._SMALL_BYTES", 0)
     small = de.quantize(bags(), {"users": TYPES.INT4}, keep=masks())
     spread = de.shard_for_inference(small, ["cpu"] * 4)
     assert [len(shards) for _, _, shards in spread.banks[0].blocks_of("items")] == [4]
@@ -205,10 +205,10 @@ def test_rows_are_read_through_a_storage_tier(tmp_path):
 
 def test_rows_are_read_in_bounded_chunks(monkeypatch):
     whole, sizes = de.quantize(bags(), MIXED, keep=masks()), []
-    encode = encoded.formats.encode
-    monkeypatch.setattr(encoded, "CHUNK_ELEMENTS", 50)
+    encode = encoding.formats.encode
+    monkeypatch.setattr(encoding, "CHUNK_ELEMENTS", 50)
     monkeypatch.setattr(
-        encoded.formats, "encode", lambda rows, form: sizes.append(rows.numel()) or encode(rows, form)
+        encoding.formats, "encode", lambda rows, form: sizes.append(rows.numel()) or encode(rows, form)
     )
     chunked = de.shard_for_inference(de.quantize(bags(), MIXED, keep=masks()), ["cpu"])
     assert max(sizes) <= 50

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from distembed import flags
-from distembed.inference.shared.packing import pack
+from distembed.inference.shared_modules import pack
 from distembed_kernels.panels import Layout
 from distembed_kernels.shared_linear import shared_linear
 from distembed_kernels.shared_lookup import shared_lookup

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed.inference.shared.packing import pack
+from distembed.inference.shared_modules import pack
 from distembed_kernels import packed, panels
 from distembed_kernels.blocks import sum_blocks
 from distembed_kernels.initial import initialise

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from distembed.engine.handle import TableHandle
@@ -13,7 +14,9 @@ from distembed.modules.collection import TableCollection
 from distembed.modules.wrapped import plain_names
 
 
-class Contents:
+class ModelState:
+    """A model's tables by name, and the rest of its `state_dict` (`dense`) by key in the bare model."""
+
     def __init__(self, model: nn.Module) -> None:
         plain = plain_names(model)
         self.model = model
@@ -34,7 +37,7 @@ class Contents:
             if getattr(value, "is_meta", False):
                 raise CheckpointError(f"{key} is on the meta device; shard or materialise the model first")
 
-    def describe(self, table: str) -> tuple[tuple[int, ...], Any]:
+    def describe(self, table: str) -> tuple[tuple[int, ...], torch.dtype]:
         """The table's shape and dtype."""
         module = self.tables[table]
         dtype = module.table.dtype if isinstance(module, TableHandle) else module.weight.dtype
@@ -47,7 +50,7 @@ def check_model(model: object) -> None:
 
 
 @contextmanager
-def together(ranks: Ranks, doing: str) -> Iterator[None]:
+def failing_together(ranks: Ranks, doing: str) -> Iterator[None]:
     """Whatever fails in the block, on any rank, is a `CheckpointError` on all."""
     with ranks.together():
         try:

@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from distembed.checkpoint.manifest import Box
+from distembed.checkpoint.manifest import Box, Json, Receipt
 from distembed.engine import transfer
 from distembed.engine.ranks import as_bytes
 from distembed.errors import CheckpointError
+
+T = TypeVar("T")
 
 _THREADS = 4
 # Any other dtype is stored as its bytes, along one more axis.
@@ -33,8 +35,8 @@ CODES = {
 }
 
 
-class Block(NamedTuple):
-    """A piece on its way to a file."""
+class PieceData(NamedTuple):
+    """The values of one rectangle of an array, ready to be written."""
 
     array: str
     box: Box
@@ -45,9 +47,9 @@ def stored_as(dtype: torch.dtype, shape: Iterable[int]) -> tuple[str, list[int]]
     return (CODES[dtype], [*shape]) if dtype in CODES else ("U8", [*shape, dtype.itemsize])
 
 
-def on_threads(function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> list[Any]:
+def on_threads(function: Callable[..., T], calls: Iterable[tuple[object, ...]]) -> list[T]:
     """Overlaps checksums with disk waits. Only a few `calls` are drawn ahead, since they hold rows."""
-    futures: list[Future[Any]] = []
+    futures: list[Future[T]] = []
     with ThreadPoolExecutor(_THREADS, "distembed-files") as pool:
         for arguments in calls:
             try:
@@ -63,19 +65,19 @@ def on_threads(function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -
         return [future.result() for future in futures]
 
 
-def write_blocks(folder: Path, rank: int, blocks: Iterable[Block]) -> dict[str, Any]:
-    """Packs small blocks together. Returns this rank's share of the manifest."""
-    pieces: list[dict[str, Any]] = []
+def write_pieces(folder: Path, rank: int, pieces: Iterable[PieceData]) -> Receipt:
+    """Packs small pieces failing_together. Returns this rank's share of the manifest."""
+    entries: list[dict[str, Json]] = []
 
     def packed() -> Iterator[tuple[Path, dict[str, Tensor]]]:
         names = (f"{rank}-{number}.safetensors" for number in count())
         waiting: dict[str, Tensor] = {}
         size, file = 0, next(names)
-        for array, box, tensors in blocks:
+        for array, box, tensors in pieces:
             name = f"{array}@{','.join(str(axis.start) for axis in box)}"
-            edges = {"start": [axis.start for axis in box], "stop": [axis.stop for axis in box]}
+            corners = {"start": [axis.start for axis in box], "stop": [axis.stop for axis in box]}
             listed = len(tensors["rows"]) if "rows" in tensors else None
-            pieces.append({"array": array, **edges, "listed": listed, "file": file, "name": name})
+            entries.append({"array": array, **corners, "listed": listed, "file": file, "name": name})
             waiting |= {f"{name}/{part}": values for part, values in tensors.items()}
             size += sum(values.nbytes for values in tensors.values())
             if size >= transfer.CHUNK_BYTES // 2:
@@ -85,7 +87,7 @@ def write_blocks(folder: Path, rank: int, blocks: Iterable[Block]) -> dict[str, 
             yield folder / file, waiting
 
     files = on_threads(lambda path, tensors: (path.name, _write_tensors(path, tensors)), packed())
-    return {"files": dict(files), "pieces": pieces}
+    return {"files": dict(files), "pieces": entries}
 
 
 def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, int]:

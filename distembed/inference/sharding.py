@@ -6,10 +6,9 @@ import torch
 from torch import nn
 
 from distembed.errors import PlanError
-from distembed.inference.assembly import copy_with, pack_collections
-from distembed.inference.encoded import EncodedTable
+from distembed.inference.encoding import EncodedTable
 from distembed.inference.merge import Device
-from distembed.inference.quantizing import tables_as_they_are
+from distembed.inference.quantizing import copy_with, pack_collections, tables_as_they_are
 from distembed.planning import Grid, Plan
 
 _SMALL_BYTES = 2**28  # a table up to this size is never cut unless a plan says so

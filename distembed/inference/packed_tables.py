@@ -1,0 +1,238 @@
+"""Stores quantised tables in byte buffers.
+
+A `PackedTables` holds tables that share one index remap, or have none. Their column blocks are grouped by the
+devices that own their row ranges, and each of those devices has a `PackedShard`: one buffer, read by one
+call. All shards of a group see the same ids and give outputs of one shape, whose sum is the group's result.
+"""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from distembed.errors import CheckpointError
+from distembed.inference.encoding import FORMATS, Chunk, EncodedTable, spans
+from distembed.planning import Grid
+from distembed_kernels.memory import allocate
+from distembed_kernels.packed import FIRST_ROW, FORMAT, PADDING, ROWS, WIDTH, formats, place, views
+from distembed_kernels.remap import hashing, remap_array, remap_hash
+
+_VERSION = 1  # of the buffer's layout
+_SLOTS_PER_ROW = 2
+
+
+class ColumnBlock(NamedTuple):
+    table: str
+    columns: range
+
+
+class PackedShard(nn.Module):
+    """One row range of each of a group's blocks; `block_table` describes them to `packed_lookup`."""
+
+    data: Tensor
+
+    def __init__(self, parts: Sequence[tuple[EncodedTable, range, range]], device: torch.device) -> None:
+        super().__init__()
+        self.block_table, end = [], 0
+        for table, rows, columns in parts:
+            form = FORMATS[table.data_type]
+            codes, scales, end = place(form, len(rows), len(columns), end)
+            limit = table.rows if table.kept is None else 0  # the remap checks a pruned table's ids
+            self.block_table.append([form, len(columns), rows.start, len(rows), limit, codes, scales])
+        self.register_buffer("data", allocate((end + PADDING,), torch.uint8, device).zero_())
+        # Other formats or tables may fill as many bytes, so the padding ends with a digest of the layout.
+        layout = (
+            _VERSION,
+            self.block_table,
+            [(table.config.name, columns.start) for table, _, columns in parts],
+        )
+        self._digest = list(hashlib.sha256(json.dumps(layout).encode()).digest())
+        self.data[-len(self._digest) :] = torch.tensor(self._digest, dtype=torch.uint8, device="cpu")
+
+    def mismatch(self, data: Tensor) -> str | None:
+        """Why `data` cannot take the buffer's place, if so."""
+        same_size = data.dtype == torch.uint8 and data.shape == self.data.shape
+        if same_size and (data.is_meta or data[-len(self._digest) :].tolist() == self._digest):
+            return None
+        return "holds other tables, formats, numbers of kept rows or cuts"
+
+    def write(self, index: int, first_row: int, codes: Tensor, scales: Tensor | None) -> None:
+        """Stores what block `index` holds of a chunk of its columns."""
+        block = self.block_table[index]
+        start, stop = (
+            max(first_row, block[FIRST_ROW]),
+            min(first_row + len(codes), block[FIRST_ROW] + block[ROWS]),
+        )
+        if start >= stop:
+            return
+        source = slice(start - first_row, stop - first_row)
+        target = slice(start - block[FIRST_ROW], stop - block[FIRST_ROW])
+        stored, stored_scales = views(self.data, block)
+        stored.view(torch.uint8)[target] = formats.pack(codes[source], block[FORMAT])
+        if scales is not None and stored_scales is not None:
+            stored_scales[target] = scales[source]
+
+    def read(self, index: int, start: int, stop: int) -> Chunk:
+        """The inverse of `write`, on the CPU."""
+        block = self.block_table[index]
+        rows = slice(max(start - block[FIRST_ROW], 0), max(stop - block[FIRST_ROW], 0))
+        stored, scales = views(self.data, block)
+        codes = formats.unpack(stored[rows].cpu(), block[FORMAT], block[WIDTH])
+        return codes, None if scales is None else scales[rows].cpu()
+
+
+class ShardGroup(NamedTuple):
+    blocks: list[ColumnBlock]
+    shards: list[PackedShard]  # in row order
+
+
+class PackedTables(nn.Module):
+    def __init__(
+        self, tables: Sequence[EncodedTable], grids: Mapping[str, Grid], devices: Sequence[torch.device]
+    ) -> None:
+        super().__init__()
+        self.tables = {table.config.name: (table.config, table.data_type, table.rows) for table in tables}
+        self.remap = None if tables[0].kept is None else IndexRemap(tables, devices[0])
+        by_owners = defaultdict(list)
+        for table in tables:
+            grid, config = grids[table.config.name], table.config
+            row_bounds = [table.rows_before(cut) for cut in (0, *grid.row_cuts, config.num_embeddings)]
+            ranges = [range(*pair) for pair in pairwise(row_bounds)]
+            column_bounds = pairwise((0, *grid.column_cuts, config.embedding_dim))
+            for columns, owners in zip(column_bounds, zip(*grid.ranks, strict=True), strict=True):
+                by_owners[owners].append((table, ranges, range(*columns)))
+        self.groups: list[ShardGroup] = []
+        for owners, members in by_owners.items():
+            blocks = [ColumnBlock(table.config.name, columns) for table, _, columns in members]
+            self.groups.append(ShardGroup(blocks, []))
+            for piece, owner in enumerate(owners):
+                parts = [(table, ranges[piece], columns) for table, ranges, columns in members]
+                self.groups[-1].shards.append(PackedShard(parts, devices[owner]))
+        self.shards = nn.ModuleList(self._all_shards())
+        for table in tables:
+            self._fill(table)
+
+    def blocks_of(self, table: str) -> list[tuple[range, int, list[PackedShard]]]:
+        """Left to right: the block's columns, its position in its shards, and those shards."""
+        found = [
+            (block.columns, index, group.shards)
+            for group in self.groups
+            for index, block in enumerate(group.blocks)
+            if block.table == table
+        ]
+        return sorted(found, key=lambda block: block[0].start)
+
+    def _fill(self, table: EncodedTable) -> None:
+        blocks, first_row = self.blocks_of(table.config.name), 0
+        for codes, scales in table.chunks():
+            for columns, index, shards in blocks:
+                for shard in shards:
+                    shard.write(index, first_row, codes[:, columns.start : columns.stop], scales)
+            first_row += len(codes)
+
+    def table(self, name: str) -> EncodedTable:
+        """A table as it was given. Each column block keeps the whole row's scale, so cuts change nothing."""
+        config, data_type, rows = self.tables[name]
+
+        def chunks() -> Iterator[Chunk]:
+            for span in spans(rows, config.embedding_dim):
+                parts = [
+                    [shard.read(index, *span) for shard in shards]
+                    for _, index, shards in self.blocks_of(name)
+                ]
+                codes = torch.cat([torch.cat([codes for codes, _ in column]) for column in parts], 1)
+                scales = [scales for _, scales in parts[0] if scales is not None]
+                yield codes, torch.cat(scales) if scales else None
+
+        if self.remap is None:
+            return EncodedTable(config, data_type, None, False, chunks)
+        return EncodedTable(config, data_type, self.remap.kept(name), self.remap.hashed, chunks)
+
+    def check_state(self, state: Mapping[str, object], prefix: str) -> None:
+        """Raises unless the buffers that `state` has under `prefix` suit these tables."""
+        checks: dict[str, Callable[[Tensor], str | None]]
+        checks = {f"{prefix}shards.{n}.data": shard.mismatch for n, shard in enumerate(self._all_shards())}
+        if self.remap is not None:
+            rows = {name: rows for name, (_, _, rows) in self.tables.items()}
+            checks[f"{prefix}remap.maps"] = partial(self.remap.mismatch, rows=rows)
+        for key, mismatch in checks.items():
+            value = state.get(key)
+            if isinstance(value, Tensor) and (problem := mismatch(value)):
+                raise CheckpointError(
+                    f"{key} {problem}; expected the state of a model that was quantised and spread as "
+                    "this one was"
+                )
+
+    def _all_shards(self) -> list[PackedShard]:
+        return [shard for group in self.groups for shard in group.shards]
+
+    def extra_repr(self) -> str:
+        return "\n".join(
+            f"{name}: {rows} of {config.num_embeddings} rows × {config.embedding_dim}, {data_type}"
+            for name, (config, data_type, rows) in self.tables.items()
+        )
+
+
+class IndexRemap(nn.Module):
+    """An array costs an entry for every id; a hash table costs four for every kept row."""
+
+    maps: Tensor
+
+    def __init__(self, tables: Sequence[EncodedTable], device: torch.device) -> None:
+        super().__init__()
+        self.hashed = tables[0].hashed
+        self.spans, end = {}, 0  # by table: the `START`, `SIZE` and `LIMIT` of its runs
+        for table in tables:
+            ids = table.config.num_embeddings
+            size = max(_SLOTS_PER_ROW * table.rows, 1) if self.hashed else ids
+            self.spans[table.config.name] = [end, size, ids]
+            end += size
+        largest = max(table.config.num_embeddings if self.hashed else table.rows for table in tables)
+        dtype = torch.int32 if largest <= 2**31 else torch.int64
+        maps = allocate((end, 2) if self.hashed else (end,), dtype, torch.device("cpu")).fill_(-1)
+        for table, (start, size, _) in zip(tables, self.spans.values(), strict=True):
+            assert table.kept is not None
+            entries, rows = maps[start : start + size], torch.arange(table.rows, dtype=dtype, device="cpu")
+            if self.hashed:
+                hashing.insert(entries, table.kept, rows)
+            else:
+                entries[table.kept] = rows
+        self.register_buffer("maps", maps.to(device))
+
+    def kept(self, table: str) -> Tensor:
+        """The ids that have a row, ascending, on the CPU."""
+        start, size, _ = self.spans[table]
+        entries = self.maps[start : start + size].cpu()
+        if self.hashed:
+            return entries[entries[:, 1] >= 0, 0].long().sort().values
+        return (entries >= 0).nonzero()[:, 0]
+
+    def mismatch(self, maps: Tensor, rows: Mapping[str, int]) -> str | None:
+        """Why `maps` cannot take the buffer's place, if so. `rows` counts each table's kept rows."""
+        if maps.dtype != self.maps.dtype or maps.shape != self.maps.shape:
+            return f"is {maps.dtype} {list(maps.shape)}, not {self.maps.dtype} {list(self.maps.shape)}"
+        for table, (start, size, ids) in () if maps.is_meta else self.spans.items():
+            if not self._is_sound(maps[start : start + size].cpu(), ids, rows[table]):
+                return f"does not map ids of table {table!r} to its {rows[table]} kept rows, in order"
+        return None
+
+    def _is_sound(self, entries: Tensor, ids: int, rows: int) -> bool:
+        """Whether `__init__` could have made `entries`, for some choice of `rows` ids."""
+        in_order = torch.arange(rows, dtype=entries.dtype, device="cpu")
+        if not self.hashed:
+            return torch.equal(entries[entries != -1], in_order)
+        slots = (entries[:, 1] != -1).nonzero()[:, 0]
+        kept, order = entries[slots, 0].sort()
+        slots = slots[order]
+        if not torch.equal(entries[slots, 1], in_order) or ((kept < 0) | (kept.long() >= ids)).any():
+            return False
+        return torch.equal(hashing.find(entries, kept), slots)  # no id is repeated or out of probing's reach
+
+    def forward(self, ids: Tensor, offsets: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
+        return (remap_hash if self.hashed else remap_array)(ids, offsets, self.maps, runs)

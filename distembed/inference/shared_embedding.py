@@ -1,0 +1,155 @@
+"""`quantize_shared_embeddings`: finds the tied layers of a model, and swaps them for `shared_modules`."""
+
+import operator
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from distembed.inference.shared_modules import SharedEmbedding, SharedLinear, pack
+from distembed_kernels.panels import Layout
+
+Model = TypeVar("Model", bound=nn.Module)
+Pairs = Mapping[str, str] | Iterable[tuple[str, str]]
+Tie = tuple[list[nn.Embedding], list[nn.Linear]]
+
+
+def quantize_shared_embeddings(
+    model: Model, bits: int = 4, *, group_size: int = 32, symmetric: bool = False, pairs: Pairs | None = None
+) -> Model:
+    """Replaces each tied `nn.Embedding` and `nn.Linear`, in place, with modules over one packed buffer.
+
+    Args:
+        model: Returned. If this call raises, it is unchanged.
+        bits: Per value, 1 to 8.
+        group_size: Values of a row that share a scale: a multiple of 16 that divides the width.
+        symmetric: Whether to do without a zero point per group.
+        pairs: Embedding name to linear name, as a mapping or as tuples. By default layers are paired by
+            equal shape and values.
+    """
+    options = operator.index(bits), operator.index(group_size), bool(symmetric)
+    ties = _find_ties(model) if pairs is None else _named_ties(model, pairs)
+    if not ties:
+        warnings.warn("nothing was quantised: found no tied nn.Embedding and nn.Linear", stacklevel=2)
+    if symmetric and bits == 1:
+        warnings.warn("at 1 bit the symmetric rule rounds every value to 0", stacklevel=2)
+    swaps = [swap for tie in ties for swap in _replacements(model, tie, *options)]
+    for name, module in swaps:
+        model.set_submodule(name, module)
+    return model
+
+
+def _replacements(
+    model: nn.Module, tie: Tie, bits: int, group_size: int, symmetric: bool
+) -> list[tuple[str, nn.Module]]:
+    """A new module for every place that holds a layer of `tie`. The first embedding owns the buffer."""
+    embeddings, linears = (_places(model, layers) for layers in tie)
+    for name, layer in (*embeddings, *linears):
+        if problem := _unsupported(layer):
+            raise ValueError(f"cannot replace {name!r}: {problem}")
+    (name, embedding), weight = embeddings[0], tie[1][0].weight
+    layout = Layout(weight.shape[0], weight.shape[1], bits, group_size, symmetric)
+    try:
+        owner = SharedEmbedding(name, pack(weight, layout), layout, embedding)
+    except ValueError as error:
+        raise ValueError(f"cannot quantise {name!r}: {error}") from None
+    modules = [
+        owner.train(embedding.training),
+        *(SharedEmbedding(name, owner, layout, old).train(old.training) for name, old in embeddings[1:]),
+        *(SharedLinear(name, owner, layout, old).train(old.training) for name, old in linears),
+    ]
+    return [(module.name, module) for module in modules]
+
+
+def _places(model: nn.Module, layers: list[Model]) -> list[tuple[str, Model]]:
+    """One layer may be an attribute of several parents."""
+    return [
+        (f"{path}.{attribute}" if path else attribute, layer)
+        for path, parent in model.named_modules()
+        for attribute, child in parent._modules.items()
+        for layer in layers
+        if child is layer
+    ]
+
+
+def _unsupported(layer: nn.Embedding | nn.Linear) -> str | None:
+    """What `layer` does that its replacement would not. Options that only shape gradients pass."""
+    if "forward" in vars(layer) or type(layer).forward not in (nn.Embedding.forward, nn.Linear.forward):
+        return f"{type(layer).__name__} has its own forward"
+    hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
+    if any(hooks):
+        return "its hooks would be lost; register them afterwards"
+    if extra := sorted(layer.state_dict().keys() - {"weight", "bias"}):
+        return f"its state {extra} would be lost"
+    if getattr(layer, "max_norm", None) is not None:
+        return "max_norm rewrites rows as they are read, and packed rows are fixed"
+    if type(layer.weight) is not nn.Parameter or not layer.weight.is_floating_point():
+        return f"expected a plain float weight, found {type(layer.weight).__name__} {layer.weight.dtype}"
+    return None
+
+
+def _find_ties(model: nn.Module) -> list[Tie]:
+    """Pairs by shape and values. Embeddings with one parameter, as in encoder-decoders, count as one."""
+    names = {module: name for name, module in model.named_modules()}
+    tables: dict[Tensor, list[nn.Embedding]] = {}
+    for module in names:
+        if isinstance(module, nn.Embedding):
+            tables.setdefault(module.weight, []).append(module)
+    linears = [module for module in names if isinstance(module, nn.Linear)]
+    ties: list[Tie] = []
+    for weight, embeddings in tables.items():
+        heads = [linear for linear in linears if _same(weight, linear.weight)]
+        rivals = [others[0] for others, taken in ties if taken[0] in heads]
+        if len(heads) > 1 or rivals:
+            found = ", ".join(repr(names[module]) for module in (*rivals, embeddings[0], *heads))
+            raise ValueError(
+                f"ambiguous: {found} hold the same matrix; name those to replace, "
+                "as in pairs=[(embedding, linear), ...]"
+            )
+        if heads:
+            ties.append((embeddings, heads))
+    return ties
+
+
+def _named_ties(model: nn.Module, pairs: Pairs) -> list[Tie]:
+    """Checks the user's pairs, and joins those that have a module in common."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    ties: list[Tie] = []
+    for pair in pairs.items() if isinstance(pairs, Mapping) else pairs:
+        if isinstance(pair, str) or len(pair) != 2:
+            raise ValueError(f"pairs: expected (embedding name, linear name), found {pair!r}")
+        embedding, linear = modules.get(pair[0]), modules.get(pair[1])
+        if not isinstance(embedding, nn.Embedding):
+            raise ValueError(f"pairs: expected an nn.Embedding at {pair[0]!r}, found {_kind(embedding)}")
+        if not isinstance(linear, nn.Linear):
+            raise ValueError(f"pairs: expected an nn.Linear at {pair[1]!r}, found {_kind(linear)}")
+        if not _same(embedding.weight, linear.weight):
+            raise ValueError(
+                f"pairs: {pair[0]!r} {list(embedding.weight.shape)} and {pair[1]!r} "
+                f"{list(linear.weight.shape)} must hold the same values on one device"
+            )
+        embeddings, linears = [embedding], [linear]
+        for tie in [tie for tie in ties if embedding in tie[0] or linear in tie[1]]:
+            ties.remove(tie)
+            embeddings, linears = tie[0] + embeddings, tie[1] + linears
+        ties.append((list(dict.fromkeys(embeddings)), list(dict.fromkeys(linears))))
+    return ties
+
+
+def _kind(module: nn.Module | None) -> str:
+    return "no module" if module is None else type(module).__name__
+
+
+@torch.no_grad()
+def _same(first: Tensor, second: Tensor) -> bool:
+    if first is second:
+        return True
+    if nn.parameter.is_lazy(second) or first.shape != second.shape:
+        return False
+    if first.device != second.device or first.is_meta:
+        return False
+    # In slices: `allclose` makes several temporaries, and most candidates differ in their first rows.
+    slices = zip(first.split(1024), second.split(1024), strict=True)
+    return all(torch.allclose(a.float(), b.float(), equal_nan=True) for a, b in slices)

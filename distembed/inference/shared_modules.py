@@ -1,0 +1,169 @@
+"""The modules that replace a tied `nn.Embedding` and `nn.Linear`, and the packing of their one buffer.
+
+`distembed_kernels.panels` describes that buffer.
+"""
+
+import struct
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from distembed.errors import InputError
+from distembed_kernels.panels import HEADER_BYTES, LANES, STEP, VERSION, Layout
+from distembed_kernels.shared_linear import shared_linear
+from distembed_kernels.shared_lookup import shared_lookup
+
+_HEADER = struct.Struct("<5i?")
+_CHUNK_VALUES = 1 << 19
+
+
+class _PackedLayer(nn.Module):
+    """A module over a packed matrix, which it owns or borrows.
+
+    Only the owner registers the buffer. Were it registered twice, `to()` would make two copies, and
+    `state_dict` and exports would list two.
+    """
+
+    packed: Tensor
+    _lender: "_PackedLayer | None"
+
+    def __init__(self, name: str, source: "Tensor | _PackedLayer", layout: Layout) -> None:
+        super().__init__()
+        self.name, self.layout = name, layout
+        if isinstance(source, Tensor):
+            self.register_buffer("packed", source)
+        # Through __dict__, or the lender would become a child.
+        self.__dict__["_lender"] = None if isinstance(source, Tensor) else source
+
+    def _matrix(self, operand: Tensor) -> Tensor:
+        packed = self.packed if self._lender is None else self._lender.packed
+        if operand.device != packed.device:
+            raise InputError(f"{self.name}: found an input on {operand.device}, expected {packed.device}")
+        return packed
+
+    def extra_repr(self) -> str:
+        fields = ", ".join(f"{field}={value}" for field, value in self.layout._asdict().items())
+        return fields if self._lender is None else f"{fields}, buffer of {self._lender.name}"
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        packed = state_dict.get(f"{prefix}packed")
+        if (
+            self._lender is None
+            and isinstance(packed, Tensor)
+            and (problem := _mismatch(packed, self.layout))
+        ):
+            errors = rest[-1]
+            errors.append(f"{prefix}packed: {problem}")
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class SharedEmbedding(_PackedLayer):
+    """Looks rows up in the packed matrix, and returns them in the dtype that a float weight would have."""
+
+    def __init__(
+        self, name: str, source: Tensor | _PackedLayer, layout: Layout, original: nn.Embedding
+    ) -> None:
+        super().__init__(name, source, layout)
+        self.num_embeddings, self.embedding_dim = layout.rows, layout.width
+        self.padding_idx, self.dtype = original.padding_idx, original.weight.dtype
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dtype not in (torch.int32, torch.int64):
+            raise InputError(f"{self.name}: found ids of {input.dtype}, expected int32 or int64")
+        try:
+            rows = shared_lookup(self._matrix(input), input.flatten(), *self.layout)
+        except IndexError as error:
+            raise InputError(f"{self.name}: {error}") from None
+        return rows.to(self.dtype).view(*input.shape, self.embedding_dim)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `half()` and its kin skip integer buffers, so ask what they would have done to a weight.
+        if fn(torch.empty(0, dtype=torch.uint8, device="cpu")).dtype != torch.uint8:
+            raise TypeError(f"{self.name}: packed bytes cannot be cast; use to(dtype) in place of type()")
+        self.dtype = fn(torch.empty(0, dtype=self.dtype, device="cpu")).dtype
+        return super()._apply(fn, recurse)
+
+
+class SharedLinear(_PackedLayer):
+    """Multiplies by the packed matrix and adds the original layer's own bias parameter."""
+
+    def __init__(self, name: str, source: _PackedLayer, layout: Layout, original: nn.Linear) -> None:
+        super().__init__(name, source, layout)
+        self.out_features, self.in_features = layout.rows, layout.width
+        self.register_parameter("bias", original.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.is_floating_point() or input.shape[-1:] != (self.in_features,):
+            raise InputError(
+                f"{self.name}: found {input.dtype} {list(input.shape)}, "
+                f"expected floating point [..., {self.in_features}]"
+            )
+        out = shared_linear(self._matrix(input), input.reshape(-1, self.in_features), *self.layout)
+        if self.bias is not None:
+            out += self.bias
+        return out.to(input.dtype).view(*input.shape[:-1], self.out_features)
+
+
+def pack(weight: Tensor, layout: Layout) -> Tensor:
+    """Works through `weight` [rows, width] a few panels at a time, on its device."""
+    layout.validate()
+    packed = torch.zeros(layout.bounds[-1], dtype=torch.uint8, device=weight.device)
+    if weight.is_meta:
+        return packed
+    packed[: _HEADER.size] = torch.tensor(list(_HEADER.pack(VERSION, *layout)), dtype=torch.uint8)
+    scales, words, zeros = layout.sections(packed)
+    count = max(1, _CHUNK_VALUES // (LANES * layout.width))
+    for first in range(0, layout.panels, count):
+        chunk = weight.detach()[first * LANES : (first + count) * LANES].float()
+        chunk = F.pad(chunk, (0, 0, 0, -len(chunk) % LANES))
+        scale, zero, codes = _quantize(chunk.unflatten(1, (-1, layout.group_size)), layout)
+        if not scale.isfinite().all():
+            row = first * LANES + int(scale.isfinite().logical_not().nonzero()[0, 0])
+            raise ValueError(f"row {row} holds a NaN or an infinity, or spans more than float32 can")
+        scales[first : first + count] = _in_panels(scale.squeeze(2))
+        words[first : first + count] = _in_panels(_words(codes.reshape(len(chunk), -1, STEP), layout.bits))
+        if zeros is not None:
+            zeros[first : first + count] = _in_panels(zero.squeeze(2))
+    return packed
+
+
+def _mismatch(packed: Tensor, layout: Layout) -> str | None:
+    """Says why `packed` was not written by `pack` for `layout`, if so. Equal sizes do not prove that."""
+    if packed.dtype != torch.uint8 or packed.dim() != 1 or len(packed) < HEADER_BYTES:
+        return f"expected a packed uint8 buffer, found {packed.dtype} {list(packed.shape)}"
+    if packed.is_meta:
+        return None
+    version, *fields = _HEADER.unpack(bytes(packed[: _HEADER.size].tolist()))
+    if version != VERSION:
+        return f"expected format version {VERSION}, found {version}"
+    return None if Layout(*fields) == layout else f"expected {layout}, found {Layout(*fields)}"
+
+
+def _quantize(groups: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
+    """[rows, groups, size] to scales and zeros [rows, groups, 1] and codes; the last two unsigned."""
+    top = 2**layout.bits - 1
+    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
+    scale = torch.maximum(-low, high) / (top / 2) if layout.symmetric else (high - low) / top
+    scale = scale.clamp(min=torch.finfo(torch.float32).tiny)
+    if layout.symmetric:
+        zero = torch.full_like(scale, 2 ** (layout.bits - 1))
+    else:
+        zero = (-(low / scale).round()).clamp(0, top)
+    return scale, zero, (groups * scale.reciprocal()).round_().add_(zero).clamp_(0, top)
+
+
+def _words(codes: Tensor, bits: int) -> Tensor:
+    """[rows, steps, STEP] codes to int16 [rows, steps, bits]."""
+    position = torch.arange(STEP, dtype=torch.int32, device=codes.device) * bits
+    pairs = codes.new_zeros(*codes.shape[:2], bits, dtype=torch.int32)
+    pairs.index_add_(2, position // 16, codes.int() << (position % 16))
+    # What overflows a word starts the next. The last word never overflows, so the roll brings in zero.
+    return (pairs | (pairs >> 16).roll(1, 2)).to(torch.int16)
+
+
+def _in_panels(rows: Tensor) -> Tensor:
+    return rows.unflatten(0, (-1, LANES)).movedim(1, -1)
