@@ -17,14 +17,25 @@ SIZE = 3
 TIMEOUT = 240  # seconds; a cold rank may first compile kernels
 
 
+class CpuRank:
+    """How a worker prepares itself and calls a test's function."""
+
+    def start(self, rank):
+        """Returns the process groups' backend."""
+        return "gloo"
+
+    def call(self, function, group, *args):
+        return function(group, *args)
+
+
 class RankPool:
     """`group` holds the first `world` of the pool's ranks; the default group holds them all."""
 
-    def __init__(self):
-        self.workers = []
+    def __init__(self, kind=CpuRank, size=SIZE):
+        self.kind, self.size, self.workers = kind, size, []
 
     def run(self, world, function, *args):
-        assert world <= SIZE
+        assert world <= self.size
         if not self.workers:
             self._start()
         pipes = [pipe for _, pipe in self.workers[:world]]
@@ -48,9 +59,10 @@ class RankPool:
     def _start(self):
         context = multiprocessing.get_context("spawn")
         self.folder = tempfile.TemporaryDirectory()
-        for rank in range(SIZE):
+        for rank in range(self.size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, self.folder.name, theirs), daemon=True)
+            args = self.kind(), rank, self.size, self.folder.name, theirs
+            process = context.Process(target=_serve, args=args, daemon=True)
             process.start()
             theirs.close()
             self.workers.append((process, ours))
@@ -73,17 +85,18 @@ def _load(name, path):
     return module
 
 
-def _serve(rank, folder, pipe):
+def _serve(worker, rank, size, folder, pipe):
     torch.set_num_threads(1)
     timeout = timedelta(seconds=TIMEOUT)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, SIZE, rank)
-    groups = {world: dist.new_group(list(range(world)), timeout) for world in range(1, SIZE)}
-    groups[SIZE] = dist.group.WORLD
+    dist.init_process_group(worker.start(rank), f"file://{folder}/store", timeout, size, rank)
+    groups = {world: dist.new_group(list(range(world)), timeout) for world in range(1, size)}
+    groups[size] = dist.group.WORLD
     while True:
         message = pipe.recv_bytes()
         try:
             world, module, path, name, args = pickle.loads(message)
-            reply = pickle.dumps((False, getattr(_load(module, path), name)(groups[world], *args)))
+            function = getattr(_load(module, path), name)
+            reply = pickle.dumps((False, worker.call(function, groups[world], *args)))
         except BaseException:
             reply = pickle.dumps((True, traceback.format_exc()))
         pipe.send_bytes(reply)
