@@ -112,7 +112,8 @@ def check_nproc(nproc: int | None) -> None:
         raise click.ClickException("torchrun has started the ranks already; drop --nproc")
 
 
-def launch(processes: int, function: Callable[..., object], *arguments: object) -> None:
+def launch(processes: int, function: Callable[..., T], *arguments: object) -> T:
+    """Calls `function` on that many new ranks, and returns rank 0's result. A failure is reported once."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -135,16 +136,16 @@ def launch(processes: int, function: Callable[..., object], *arguments: object) 
             max_restarts=0,
         )
         try:
-            elastic_launch(config, _work)(mistake, function, *arguments)
+            return elastic_launch(config, _work)(mistake, function, *arguments)[0]
         except ChildFailedError as error:
             raise click.ClickException(mistake.read_text() if mistake.exists() else _cause(error)) from None
         except SignalException as error:
             raise SystemExit(128 + error.sigval) from None
 
 
-def _work(mistake: Path, function: Callable[..., object], *arguments: object) -> None:
+def _work(mistake: Path, function: Callable[..., T], *arguments: object) -> T:
     try:
-        function(*arguments)
+        return function(*arguments)
     except USER_ERRORS as error:
         # The rank that exits first may be a bystander that only lost its connection to this one.
         draft = mistake.with_suffix(f".{os.getpid()}")

@@ -6,10 +6,11 @@ import click
 import torch
 
 from distembed.experiment.diagnostics import environment, timing
-from distembed.experiment.diagnostics.timing import WORKLOADS, BenchWorkload
+from distembed.experiment.diagnostics.timing import WORKLOADS, BenchWorkload, Target
 from distembed.experiment.errors import ConfigError
+from distembed.experiment.job import pick_device
 
-_SIZES = {"cuda": (1_000_000, 32_768), "cpu": (200_000, 2048)}  # rows per table and batch, by default
+_GPU_SIZES, _CPU_SIZES = (1_000_000, 32_768), (200_000, 2048)  # rows per table and batch, by default
 _COLUMNS = "{:<9} {:>9} {:>6} {:>11} {:>8} {:>8} {:>9} {:>8} {:>10} {:>8}"
 _LEGEND = """
 A step is forward, backward and the row-wise Adagrad update, through the public module with its checks on.
@@ -38,10 +39,10 @@ def command(names: tuple[str, ...], kind: str, rows: int | None, batch: int | No
 
     All run unless some are named. The default sizes are halved until they fit in a GPU's free memory.
     """
-    device = environment.device_named(kind)
+    device = pick_device(kind, "--device ")
     for heading, text in environment.describe(device):
         click.echo(f"{heading:<12} {text}")
-    copy = timing.copy_bandwidth(device, 2**30 if device.type == "cuda" else 2**28)
+    copy = timing.copy_bandwidth(device, 2**28 if device.type == "cpu" else 2**30)
     click.echo(f"{'copy':<12} {copy / 1e9:.1f} GB/s, read and written\n")
     heads = ("forward ms", "vs torch", "of copy", "step ms", "vs torch", "update ms", "of copy")
     click.echo(_COLUMNS.format("workload", "rows", "batch", *heads))
@@ -63,24 +64,25 @@ def command(names: tuple[str, ...], kind: str, rows: int | None, batch: int | No
         click.echo(_COLUMNS.format(name, *sizes, *forward, *step))
         if name == "uniform":
             targets = [
-                ("forward at 80% of copy", read >= 0.8),
-                ("step 3× torch", r.torch_step >= 3 * r.step),
-                ("update at 45% of copy", moved >= 0.45),
+                Target("forward, share of copy bandwidth", read, 0.8, "%"),
+                Target("update, share of copy bandwidth", moved, 0.45, "%"),
+                Target("step, speed over torch's", r.torch_step / r.step, 3, "×"),
             ]
     click.echo(_LEGEND)
-    if targets and device.type == "cuda":
-        verdicts = (f"{target}: {'met' if met else 'MISSED'}" for target, met in targets)
-        click.echo(f"\nGPU targets, on uniform. {'; '.join(verdicts)}")
+    if targets:
+        click.echo("\nOn uniform:")
+    for target in targets:
+        click.echo(target.line(device))
 
 
 def _fitted(
     workload: BenchWorkload, rows: int | None, batch: int | None, device: torch.device
 ) -> tuple[int, int]:
-    usual_rows, usual_batch = _SIZES[device.type]
+    usual_rows, usual_batch = _CPU_SIZES if device.type == "cpu" else _GPU_SIZES
     gc.collect()  # the last workload's model and optimizer refer to each other
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info(device)[0]
+    if device.type != "cpu":
+        torch.accelerator.empty_cache()
+        free = torch.accelerator.get_memory_info(device)[0]
         while usual_batch > 1 and workload.memory(usual_rows, usual_batch) > 0.8 * free:
             usual_rows, usual_batch = usual_rows // 2, usual_batch // 2
     return rows or usual_rows, batch or usual_batch

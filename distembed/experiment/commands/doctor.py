@@ -4,49 +4,113 @@ import time
 import traceback
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import click
 
-from distembed.experiment.diagnostics import checks, environment
-from distembed.experiment.errors import one_line
+from distembed.errors import CheckpointError, InputError, PlanError
+from distembed.experiment.diagnostics import checks, environment, training_checks
+from distembed.experiment.errors import ConfigError, one_line
+from distembed.experiment.job import Job, check_nproc, join, launch, pick_device
+from distembed.planning import Topology
+from distembed.planning.formatting import spans
+
+# After any other error in a check with collectives, the ranks may no longer be in the same collective.
+_LEAVE_RANKS_IN_STEP = (training_checks.WrongResult, CheckpointError, InputError, PlanError)
+_ALONE = """Collectives were not checked, because this is a single process. To check them, run
+`distembed doctor --nproc 2` (or as many ranks as you have GPUs), or start `-m distembed doctor` with torchrun
+as you would start the job."""
 
 
-@click.command("doctor", short_help="Check the installation and every kernel on this machine.")
+@click.command("doctor", short_help="Check the installation, every kernel and the job's collectives.")
 @click.option(
     "--device", "kind", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", show_default=True
 )
+@click.option("--nproc", type=click.IntRange(min=1), help="Start this many ranks here, through torchrun.")
+@click.option(
+    "--folder",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Where to try a checkpoint; every rank must see it.  "
+    "[default: the temporary folder; on several nodes, the working one]",
+)
+@click.option(
+    "--timeout",
+    type=click.IntRange(min=1),
+    default=300,
+    show_default=True,
+    help="Seconds that a rank waits for the others.",
+)
 @click.option("--verbose", is_flag=True, help="Print the traceback of each failure.")
-def command(kind: str, verbose: bool) -> None:
+def command(kind: str, nproc: int | None, folder: Path | None, timeout: int, verbose: bool) -> None:
     """Report versions, devices, the backend and flags; check each kernel against its plain-torch reference;
-    and train for two steps in a process group of one rank.
+    and train a small model beside plain torch.
 
-    The exit status is 1 if a check fails. The first run compiles the kernels, which takes a minute or two.
+    With --nproc or under torchrun, it trains over the job's process group with each placement and return
+    strategy, DDP, a cache, and a save and load.
+
+    The exit status is 1 on every rank if a check fails on any. The first run compiles the kernels, which
+    takes a minute or two.
     """
-    device = environment.device_named(kind)
-    for heading, text in environment.describe(device):
-        click.echo(f"{heading:<12} {text}")
-    click.echo()
-    pending: dict[str, Callable[[], None]] = {}
-    if environment.backend_on(device) == "reference":
-        click.echo("No kernel is checked, because the flag backend selects their references.")
-    else:
-        pending |= checks.kernel_checks(device)
-    pending[f"{checks.collective_backend(device)} step"] = partial(checks.step_check, device)
-    failed = [name for name, check in pending.items() if not _passes(name, check, verbose)]
-    if failed:
-        raise click.ClickException(f"{len(failed)} of {len(pending)} checks failed: {', '.join(failed)}")
-    click.echo("\nEvery check passed.")
+    check_nproc(nproc)
+    arguments = kind, folder, timeout, verbose
+    passed = _examine(*arguments) if nproc in (None, 1) else launch(nproc, _examine, *arguments)
+    if not passed:
+        raise SystemExit(1)
 
 
-def _passes(name: str, check: Callable[[], None], verbose: bool) -> bool:
-    click.echo(f"{name:<14} ", nl=False)
-    started = time.perf_counter()
+def _examine(kind: str, folder: Path | None, timeout: int, verbose: bool) -> bool:
+    """Runs on every rank, and returns whether every check passed on all."""
+    with join(pick_device(kind, "--device "), timeout) as job:
+        for heading, text in environment.describe(job.device):
+            _say(job, f"{heading:<12} {text}")
+        _say(job, f"{'ranks':<12} {environment.describe_group(job)}\n")
+        if folder is None and Topology.detect(job.group, job.device).nodes > 1:
+            folder = Path.cwd()
+
+        local: dict[str, Callable[[], None]] = {}
+        if environment.needs_compiler(job.device):
+            local["C compiler"] = checks.check_compiler
+        if environment.backend_on(job.device) == "reference":
+            _say(job, "No kernel is checked, because the flag backend selects their references.")
+        else:
+            local |= checks.kernel_checks(job.device)
+        collective = {
+            name: partial(training_checks.check_training, setup, job, folder)
+            for name, setup in training_checks.setups(job.world_size).items()
+        }
+        failed = []
+        for name, check in (local | collective).items():
+            if not _passes(name, check, job, name in collective, verbose):
+                failed.append(name)
+
+        # Said before the ranks part, since torchrun stops them all once the first has exited.
+        if job.group is None:
+            _say(job, f"\n{_ALONE}")
+        total = len(local) + len(collective)
+        summary = f"Error: {len(failed)} of {total} checks failed: {', '.join(failed)}"
+        _say(job, f"\n{summary if failed else 'Every check passed.'}", err=bool(failed))
+    return not failed
+
+
+def _passes(name: str, check: Callable[[], None], job: Job, collective: bool, verbose: bool) -> bool:
+    _say(job, f"{name:<18} ", nl=False)
+    started, failure = time.perf_counter(), None
     try:
         check()
     except Exception as error:  # the other checks still say how far the fault reaches
-        click.echo(f"FAILED  {type(error).__name__}: {one_line(error)[:400]}")
-        if verbose:
-            traceback.print_exc()
-        return False
-    click.echo(f"ok  {time.perf_counter() - started:5.1f} s")
-    return True
+        failure = f"{type(error).__name__}: {one_line(error)[:400]}"
+        failure += f"\n{traceback.format_exc()}" if verbose else ""
+        if collective and job.group is not None and not isinstance(error, _LEAVE_RANKS_IN_STEP):
+            raise ConfigError(f"the check '{name}' stopped rank {job.rank}: {failure}") from error
+    failures = {rank: text for rank, text in enumerate(job.gather(failure)) if text is not None}
+    if not failures:
+        _say(job, f"ok  {time.perf_counter() - started:5.1f} s")
+        return True
+    where = "" if job.group is None else f"on rank {spans(failures)}: "
+    _say(job, f"FAILED  {where}{failures[min(failures)]}")
+    return False
+
+
+def _say(job: Job, text: str, nl: bool = True, err: bool = False) -> None:
+    if job.rank == 0:
+        click.echo(text, nl=nl, err=err)

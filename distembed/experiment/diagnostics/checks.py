@@ -1,20 +1,21 @@
-"""Checks that raise if this machine computes a wrong result."""
+"""The checks that a rank makes alone: every kernel against its reference, and the tools that Triton needs."""
 
+import os
+import shutil
+import subprocess
+import sysconfig
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 import distembed as de
-from distembed.comm.startup import prefer_loopback
 from distembed.experiment.diagnostics import kernel_cases
 from distembed.experiment.diagnostics.environment import is_interpreted
 
@@ -56,48 +57,19 @@ def _results(op: Any, arguments: tuple[Any, ...], device: torch.device) -> list[
     return [leaf.cpu() for leaf in tree_leaves((op(*placed), placed)) if isinstance(leaf, Tensor)]
 
 
-def collective_backend(device: torch.device) -> str:
-    return "nccl" if device.type == "cuda" else "gloo"
-
-
-def step_check(device: torch.device) -> None:
-    """Trains in a group of one rank, with whole tables and with cut ones, beside plain torch."""
-    with _one_rank(device) as group:
-        # A rank sends nothing to itself, so the exchange's collective is tried by hand, on bytes as there.
-        sent = torch.arange(200, dtype=torch.uint8, device=device)
-        received = torch.zeros_like(sent)
-        dist.all_to_all_single(received, sent, [len(sent)], [len(sent)], group=group)
-        torch.testing.assert_close(received, sent)
-        for placement in ("table_wise", de.Grid([7], [8], [[0, 0], [0, 0]])):
-            _train(device, group, placement)
-
-
-@contextmanager
-def _one_rank(device: torch.device) -> Iterator[Any]:
-    prefer_loopback()
-    dist.init_process_group(collective_backend(device), store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        yield dist.group.WORLD
-    finally:
-        dist.destroy_process_group()
-
-
-def _train(device: torch.device, group: Any, placement: Any) -> None:
-    table = de.EmbeddingBagConfig(name="item", num_embeddings=20, embedding_dim=16, feature_names=["item"])
-    tables = de.EmbeddingBagCollection([table], device=torch.device("meta"), seed=0)
-    plan = de.plan(tables, de.Topology.detect(device=device), sharding={"item": placement})
-    model = de.shard(tables, plan, group=group, device=device)
-    optimizer = de.optim.Adagrad(model, lr=0.1)
-    (weight,) = (value.clone().requires_grad_() for value in de.full_state_dict(model).values())
-    plain = torch.optim.Adagrad([weight], lr=0.1)
-    ids, offsets = torch.tensor([3, 19, 3, 7, 0, 12]), torch.tensor([0, 2, 2, 6])
-    for _ in range(2):
-        out = model(de.KeyedJaggedTensor(["item"], ids.to(device), offsets=offsets.to(device))).values()
-        expected = F.embedding_bag(ids, weight, offsets[:-1], mode="sum")
-        torch.testing.assert_close(out.cpu(), expected, rtol=1e-4, atol=1e-5)
-        for result, stepper in (out, optimizer), (expected, plain):
-            (result - 2).square().sum().backward()
-            stepper.step()
-            stepper.zero_grad()
-    (trained,) = de.full_state_dict(model).values()
-    torch.testing.assert_close(trained, weight.detach(), rtol=1e-4, atol=1e-5)
+def check_compiler() -> None:
+    """Triton builds a small C extension on its first launch. This looks for the compiler as Triton does."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if compiler is None or shutil.which(compiler) is None:
+        found = f"CC is {compiler!r}, which was not found" if compiler else "found neither gcc nor clang"
+        raise RuntimeError(f"Triton needs a C compiler, but {found}; install gcc, or set CC to a compiler")
+    headers = Path(sysconfig.get_config_var("INCLUDEPY"))
+    if not (headers / "Python.h").is_file():
+        raise RuntimeError(
+            f"Triton needs Python's headers, but {headers} has no Python.h; install them "
+            f"(on Debian and Ubuntu, python{sysconfig.get_python_version()}-dev)"
+        )
+    command = [compiler, "-fsyntax-only", f"-I{headers}", "-x", "c", "-"]
+    done = subprocess.run(command, input="#include <Python.h>\n", capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{compiler} cannot compile a Python extension, as Triton must: {done.stderr}")

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -62,6 +62,29 @@ class Result(NamedTuple):
     torch_step: float
     forward_bytes: float  # a row read per id
     update_bytes: float  # each distinct row read and written, and each bag's gradient read
+
+
+class Target(NamedTuple):
+    """A measured figure beside the least that a GPU should reach."""
+
+    name: str
+    measured: float | None
+    wanted: float
+    unit: Literal["%", "×"]
+
+    def line(self, device: torch.device) -> str:
+        """benchmarks/gpu_report.py collects these lines."""
+
+        def text(value: float) -> str:
+            return f"{value:.0%}" if self.unit == "%" else f"{value:.1f}×"
+
+        if self.measured is None:
+            measured, verdict = "not measured", "not judged"
+        else:
+            measured, verdict = text(self.measured), "met" if self.measured >= self.wanted else "MISSED"
+        if device.type == "cpu":
+            verdict = "not judged on a CPU"
+        return f"{self.name}: {measured}; GPU target {text(self.wanted)}: {verdict}"
 
 
 def _seconds(device: torch.device, function: Callable[[Any], object], inputs: Sequence[Any]) -> float:

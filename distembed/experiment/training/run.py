@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 import distembed as de
 from distembed.experiment.config import Config, to_yaml
 from distembed.experiment.data import Encoder, open_data
+from distembed.experiment.diagnostics.environment import backend_on
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.evaluation import Scores
 from distembed.experiment.folder import VERSION, RunFolder, write_whole
@@ -22,7 +23,6 @@ from distembed.experiment.training.resuming import copy_run, earlier_run
 from distembed.experiment.training.trainer import Trainer
 from distembed.planning import Plan
 from distembed.tables import find_collections
-from distembed_kernels import registry
 
 
 def train(config: Config, job: Job) -> dict[str, Any]:
@@ -60,9 +60,9 @@ def train(config: Config, job: Job) -> dict[str, Any]:
 def _configure_flags(config: Config, job: Job) -> str:
     try:
         de.flags.configure(config.flags)
-        return registry.backend(job.device)
-    except (ValueError, RuntimeError) as error:
+    except ValueError as error:
         raise ConfigError(str(error)) from None
+    return backend_on(job.device)
 
 
 def _open_folder(trainer: Trainer, plan: Plan, earlier: RunFolder | None, held: ExitStack) -> RunFolder:
