@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import nn
 
+from distembed_kernels.accelerator import default_accelerator
 from tests.support import stand_in
 from tests.support.device_ranks import StandInRank
 
@@ -37,6 +38,7 @@ def describe(group, device):
     assert {tensor.device for tensor in bare} == {device}
     module = torch.get_device_module(device)
     assert module.current_stream(device) == module.current_stream() != module.Stream(device, priority=-1)
+    assert default_accelerator() == torch.device(device.type)
     return torch.accelerator.current_accelerator().type, module.current_device(), device.index
 
 
@@ -83,6 +85,34 @@ def test_ddp_trains_as_on_the_cpu(on_device):
     (first, want), (second, _) = on_device(2, train)
     torch.testing.assert_close(first, want)
     torch.testing.assert_close(second, want)
+
+
+def draw(group, device):
+    torch.manual_seed(0)
+    on_cpu = torch.rand(3)
+    torch.manual_seed(0)
+    first = torch.rand(3, device=device)
+    assert torch.equal(torch.rand(3), on_cpu)  # the device has a generator of its own
+    torch.get_device_module(device).manual_seed(0)
+    assert torch.equal(torch.rand(3, device=device), first)
+    own = [torch.rand(3, device=device, generator=torch.Generator(device).manual_seed(1)) for _ in range(2)]
+    assert torch.equal(*own) and not torch.equal(own[0], first)
+
+
+def test_random_numbers_follow_their_seed(on_device):
+    on_device(1, draw)
+
+
+def autocast(group, device):
+    layer = nn.Linear(2, 2, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        output = layer(torch.ones(1, 2, device=device))
+    output.sum().backward()
+    return output.dtype, layer.weight.grad.tolist()
+
+
+def test_autocast_lowers_matrix_products(on_device):
+    assert on_device(1, autocast) == [(torch.bfloat16, [[1, 1], [1, 1]])]
 
 
 def fail_in_backward(group, device):
@@ -187,13 +217,14 @@ def overlap(group, device):
         assert not earlier.query() and not work.is_completed()
         earlier.synchronize()
         assert earlier.query() and work.is_completed() and not later.query()
-    return [(entry.kind, entry.name, entry.stream.partition(" ")[0]) for entry in trace], sent
+    return trace, sent
 
 
 def test_the_trace_gives_the_order_and_the_streams(on_stand_in):
     for trace, total in on_stand_in(2, overlap):
         assert total.tolist() == [2, 2]
-        assert trace == [
+        assert trace.positions("launch", "neg") == [3, 4]
+        assert [(entry.kind, entry.name, entry.stream.partition(" ")[0]) for entry in trace] == [
             ("copy", "to device", "side"),
             ("collective", "all_reduce", "group"),
             ("mark", "dense", ""),

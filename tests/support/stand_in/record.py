@@ -5,12 +5,14 @@ import sys
 import threading
 from collections import Counter
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import NamedTuple
 
-import torch
-
 BLOCKING_UPLOAD = "blocking upload"
-_NOT_CALLERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+_NOT_CALLERS = tuple(
+    os.path.dirname(file) + os.sep
+    for file in (__file__, find_spec("torch").origin, find_spec("triton").origin)
+)
 
 
 class Entry(NamedTuple):
@@ -83,7 +85,7 @@ thread = _Thread()
 
 
 def caller():
-    """The innermost source line outside torch and this package."""
+    """The innermost source line outside torch, Triton and this package."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_CALLERS):
         frame = frame.f_back
