@@ -4,8 +4,8 @@ import base64
 import json
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,7 +64,7 @@ class ExportedModel:
             for name, content in json.loads(extra_files[_ENCODER]).items():
                 Path(scratch, Path(name).name).write_bytes(base64.b64decode(content))
             encoder = Encoder.load(scratch)
-        with path.open("rb") as file:
+        with path.open("rb") as file, _as_damage(path):
             return cls(_Scorer(torch.export.load(file).module()), encoder)
 
     def probabilities(self, data: Path) -> Iterator[list[float]]:
@@ -77,13 +77,22 @@ class ExportedModel:
 
 def _extra_files(path: Path) -> dict[str, bytes]:
     """Also verifies the archive's checksums, which torch's reader does not."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if damaged := archive.testzip():
-                raise zipfile.BadZipFile(f"{damaged} fails its checksum")
-            found = {Path(name).name: archive.read(name) for name in archive.namelist() if "/extra/" in name}
-    except (zipfile.BadZipFile, zlib.error) as error:
-        raise ConfigError(f"{path} is damaged or is not an exported model: {error}") from None
+    with path.open("rb") as file, _as_damage(path), zipfile.ZipFile(file) as archive:
+        if damaged := archive.testzip():
+            raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+        found = {Path(name).name: archive.read(name) for name in archive.namelist() if "/extra/" in name}
     if not found.keys() >= {exporting.RECORD, _ENCODER}:
         raise ConfigError(f"{path} is damaged or was not written by distembed export: it holds no encoder")
     return found
+
+
+@contextmanager
+def _as_damage(path: Path) -> Iterator[None]:
+    """No checksum covers a zip file's headers, and the readers raise errors of every kind on bad ones."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        reason = str(error).partition("\n")[0][:200] or type(error).__name__
+        raise ConfigError(f"{path} is damaged or is not an exported model: {reason}") from None

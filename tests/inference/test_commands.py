@@ -2,8 +2,10 @@
 
 import csv
 import json
+import random
 import re
 import shutil
+import zipfile
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ from click.testing import CliRunner
 from sklearn.metrics import roc_auc_score
 
 from distembed.experiment.cli import main
+from distembed.experiment.errors import ConfigError
+from distembed.experiment.exported_model import ExportedModel
 from distembed.experiment.job import Job
 from distembed.experiment.model_setup import open_run
 from tests.experiment.runs import train
@@ -105,6 +109,29 @@ def test_predict_names_what_is_wrong_and_prints_no_scores(clicks, tmp_path):
     ]:
         result = distembed("predict", model, file, status=1)
         assert message in result.stderr and not result.stdout
+
+
+@pytest.mark.parametrize("flips", [4, pytest.param(400, marks=pytest.mark.slow)])
+def test_a_flipped_bit_in_the_archives_headers_is_damage_or_harmless(flips, clicks, tmp_path):
+    """Checksums cover the contents, so the headers are where a flip can surprise a reader."""
+    whole, data = clicks / "run" / "model.pt2", tmp_path / "new.csv"
+    data.write_text("price,tags,user\n3.5,a|c,u3\n")
+    content, expected = whole.read_bytes(), list(ExportedModel.load(whole).probabilities(data))
+    with zipfile.ZipFile(whole) as archive:
+        places = [*range(archive.start_dir, len(content))]
+        places += [each.header_offset + at for each in archive.infolist() for at in range(30)]
+        # An entry's version, encryption flag and compression each raise an error of their own.
+        chosen = [(archive.start_dir + at, bit) for at, bit in [(6, 7), (8, 0), (8, 6), (10, 2), (10, 6)]]
+    chance, refused = random.Random(0), 0
+    for at, bit in chosen + [(chance.choice(places), chance.randrange(8)) for _ in range(flips)]:
+        flipped = tmp_path / "flipped.pt2"
+        flipped.write_bytes(content[:at] + bytes([content[at] ^ 1 << bit]) + content[at + 1 :])
+        try:
+            assert list(ExportedModel.load(flipped).probabilities(data)) == expected
+        except ConfigError as error:
+            assert "flipped.pt2 is damaged" in str(error) and "\n" not in str(error)
+            refused += 1
+    assert refused > flips / 4
 
 
 def test_movietweetings_loses_little_and_predict_reproduces_its_scores(data_dir, tmp_path):
