@@ -1,14 +1,16 @@
 """`quantize_shared_embeddings`: finds the tied layers of a model, and swaps them for `shared_modules`."""
 
+import inspect
 import operator
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from distembed.inference.shared_modules import SharedEmbedding, SharedLinear, pack
+from distembed.inference.shared_modules import PackedLayer, SharedEmbedding, SharedLinear, pack
 from distembed_kernels.panels import Layout
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -38,7 +40,37 @@ def quantize_shared_embeddings(
     swaps = [swap for tie in ties for swap in _replacements(model, tie, *options)]
     for name, module in swaps:
         model.set_submodule(name, module)
+    for module in model.modules():
+        if hasattr(type(module), "save_pretrained") and _packed_layers(module):
+            vars(module)["save_pretrained"] = partial(_save_pretrained, module)
     return model
+
+
+def _packed_layers(model: nn.Module) -> dict[str, PackedLayer]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: module for name, module in modules if isinstance(module, PackedLayer)}
+
+
+def _save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Hugging Face's `from_pretrained` builds float layers, and leaves those that the file lacks random. So
+    each packed layer is saved as the float weight that it stands for."""
+    save = type(model).save_pretrained  # type: ignore[attr-defined]
+    call = inspect.signature(save).bind(model, *args, **kwargs)
+    if "state_dict" not in call.signature.parameters:
+        raise TypeError(
+            f"{type(model).__name__}.save_pretrained cannot hold a quantised shared embedding; save the "
+            "model before quantising it, or use torch.save(model.state_dict(), path)"
+        )
+    given = call.arguments.get("state_dict")
+    state = dict(model.state_dict() if given is None else given)
+    weights: dict[str, Tensor] = {}  # by original parameter, so that what was tied is saved as tied
+    for name, layer in _packed_layers(model).items():
+        if layer.tied_to not in weights:
+            weights[layer.tied_to] = layer.unpack()
+        state.pop(f"{name}.packed", None)
+        state[f"{name}.weight"] = weights[layer.tied_to]
+    call.arguments["state_dict"] = state
+    return save(*call.args, **call.kwargs)
 
 
 def _replacements(
@@ -60,6 +92,9 @@ def _replacements(
         *(SharedEmbedding(name, owner, layout, old).train(old.training) for name, old in embeddings[1:]),
         *(SharedLinear(name, owner, layout, old).train(old.training) for name, old in linears),
     ]
+    first_holder: dict[Tensor, str] = {}
+    for module, (_, old) in zip(modules, embeddings + linears, strict=True):
+        module.tied_to = first_holder.setdefault(old.weight, module.name)
     return [(module.name, module) for module in modules]
 
 

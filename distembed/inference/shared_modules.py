@@ -20,7 +20,7 @@ _HEADER = struct.Struct("<5i?")
 _CHUNK_VALUES = 1 << 19
 
 
-class _PackedLayer(nn.Module):
+class PackedLayer(nn.Module):
     """A module over a packed matrix, which it owns or borrows.
 
     Only the owner registers the buffer. Were it registered twice, `to()` would make two copies, and
@@ -28,9 +28,10 @@ class _PackedLayer(nn.Module):
     """
 
     packed: Tensor
-    _lender: "_PackedLayer | None"
+    _lender: "PackedLayer | None"
+    tied_to: str  # the first layer that held the same parameter before quantising
 
-    def __init__(self, name: str, source: "Tensor | _PackedLayer", layout: Layout) -> None:
+    def __init__(self, name: str, source: "Tensor | PackedLayer", layout: Layout) -> None:
         super().__init__()
         self.name, self.layout = name, layout
         if isinstance(source, Tensor):
@@ -43,6 +44,13 @@ class _PackedLayer(nn.Module):
         if operand.device != packed.device:
             raise InputError(f"{self.name}: found an input on {operand.device}, expected {packed.device}")
         return packed
+
+    def unpack(self) -> Tensor:
+        """The whole matrix, on the CPU, as the embedding returns its rows."""
+        owner = self._lender or self
+        ids = torch.arange(self.layout.rows, device=owner.packed.device)
+        step = max(1, _CHUNK_VALUES // self.layout.width)
+        return torch.cat([owner.forward(some).cpu() for some in ids.split(step)])
 
     def extra_repr(self) -> str:
         fields = ", ".join(f"{field}={value}" for field, value in self.layout._asdict().items())
@@ -61,11 +69,11 @@ class _PackedLayer(nn.Module):
             super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-class SharedEmbedding(_PackedLayer):
+class SharedEmbedding(PackedLayer):
     """Looks rows up in the packed matrix, and returns them in the dtype that a float weight would have."""
 
     def __init__(
-        self, name: str, source: Tensor | _PackedLayer, layout: Layout, original: nn.Embedding
+        self, name: str, source: Tensor | PackedLayer, layout: Layout, original: nn.Embedding
     ) -> None:
         super().__init__(name, source, layout)
         self.num_embeddings, self.embedding_dim = layout.rows, layout.width
@@ -88,10 +96,10 @@ class SharedEmbedding(_PackedLayer):
         return super()._apply(fn, recurse)
 
 
-class SharedLinear(_PackedLayer):
+class SharedLinear(PackedLayer):
     """Multiplies by the packed matrix and adds the original layer's own bias parameter."""
 
-    def __init__(self, name: str, source: _PackedLayer, layout: Layout, original: nn.Linear) -> None:
+    def __init__(self, name: str, source: PackedLayer, layout: Layout, original: nn.Linear) -> None:
         super().__init__(name, source, layout)
         self.out_features, self.in_features = layout.rows, layout.width
         self.register_parameter("bias", original.bias)

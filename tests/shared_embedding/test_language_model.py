@@ -63,3 +63,36 @@ def test_perplexity_by_bits(gpt2):
     _, saved, rises = zip(*measure(gpt2, [8, 6, 5, 4], passages=16, tokens=256), strict=True)
     assert saved[0] >= 0.65 and abs(rises[0]) < 0.03
     assert saved[-1] >= 0.83 and rises[-1] > rises[0]
+
+
+def tiny(kind):
+    import transformers
+
+    torch.manual_seed(0)
+    if kind == "t5":
+        config = transformers.T5Config(vocab_size=37, d_model=32, d_kv=8, d_ff=8, num_layers=1, num_heads=2)
+        return transformers.T5ForConditionalGeneration(config).eval()
+    sizes = {"vocab_size": 37, "n_embd": 32, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 1}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, tie_word_embeddings=kind == "tied"))
+    model.lm_head.weight.data.copy_(model.transformer.wte.weight)
+    return model.eval()
+
+
+@pytest.mark.parametrize("kind", ["tied", "equal but not tied", "t5"])
+@torch.no_grad()
+def test_from_pretrained_gives_the_logits_of_the_quantised_model(kind, tmp_path):
+    original = de.quantize_shared_embeddings(tiny(kind), bits=3)
+    model, ids = copy.deepcopy(original), torch.tensor([[3, 36, 5]])
+    for parameter in original.parameters():  # the copy saves itself
+        parameter.zero_()
+    inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if kind == "t5" else {})
+    model.save_pretrained(tmp_path / "whole")
+    model.save_pretrained(tmp_path / "given", state_dict=model.state_dict())  # as the Trainer does
+    for name in "whole", "given":
+        again, report = type(model).from_pretrained(tmp_path / name, output_loading_info=True)
+        assert not any(report.values())
+        torch.testing.assert_close(again(**inputs).logits, model(**inputs).logits)
+    if kind == "tied":
+        model.transformer.save_pretrained(tmp_path / "part")
+        part = type(model.transformer).from_pretrained(tmp_path / "part")
+        torch.testing.assert_close(part(ids)[0], model.transformer(ids)[0])
