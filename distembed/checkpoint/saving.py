@@ -200,9 +200,12 @@ class Snapshot:
         self._tensors: dict[str, Tensor] = {}
         self._shards: dict[str, list[Shard]] = {}
         self._aliases: dict[object, str] = {}
-        state = {t: parts_of(c) for c in optimizers if isinstance(c, TableOptimizer) for t in c.tables}
+        moments: dict[str, dict[str, int]] = {}
+        for optimizer in optimizers:
+            if isinstance(optimizer, TableOptimizer):
+                moments |= dict.fromkeys(optimizer.tables, parts_of(optimizer))
         for table, module in model_state.tables.items():
-            name, parts = f"tables/{table}", {"weight": 2, **state.get(table, {})}
+            name, parts = f"tables/{table}", {"weight": 2, **moments.get(table, {})}
             if isinstance(module, TableHandle):
                 initial = module.table.initial
                 self._shards[name] = [] if module.table.placement.replicated and rank else module.table.shards

@@ -205,7 +205,7 @@ def _with_storage(cost: Cost, cells: CellSpecs, demand: Demand, served: Amount) 
     if cells.tier is SSD:
         lookup["ssd_byte"] = 2 * missed * _padded(row, PAGE)
         cost.ssd = rows * row
-    else:
+    elif not demand.table.host_rows_free:
         cost.host = rows * row
     return cost
 

@@ -16,7 +16,7 @@ from distembed.errors import InputError, PlanError
 from distembed.jagged import is_batch
 from distembed.planning.candidates import Candidates, memory_limits
 from distembed.planning.capacity import check_fit
-from distembed.planning.constraints import units_of
+from distembed.planning.constraints import PlacementUnit, units_of
 from distembed.planning.cost import reserve
 from distembed.planning.packing import Packing
 from distembed.planning.placement import SSD, Grid, Host, Placement
@@ -81,14 +81,13 @@ def plan(
         _by_name("ranks", ranks),
         together,
     )
-
-    limits = memory_limits(topology, reserve(workload, topology))
-    candidate_sets = [Candidates(unit, workload, topology) for unit in units]
-    best = Search(candidate_sets, topology, limits).best()
-    for spilled in spilled_candidates(candidate_sets, topology, limits) if best.overflow else ():
-        best = min(best, Search(spilled, topology, limits).best(), key=lambda packing: packing.score)
-        if not best.overflow:
-            break
+    best = _best_packing(units, workload, topology)
+    # Rows that were never written take no room. Room for all is safer, so it is only given up if it must be.
+    on_host = [member.name for unit in units for member in unit.members if member.tier is Host]
+    if best.overflow and on_host:
+        free = {name: replace(workload.tables[name], host_rows_free=True) for name in on_host}
+        workload = replace(workload, tables=workload.tables | free)
+        best = _best_packing([_under(workload, unit, topology) for unit in units], workload, topology)
 
     placements = _placements(best)
     result = Plan(topology, {name: placements[name] for name in workload.tables}, workload)
@@ -101,6 +100,22 @@ def plan(
     ]:
         return replace(result, placements=grow_caches(result.placements, cached, result.estimate))
     return result
+
+
+def _best_packing(units: Sequence[PlacementUnit], workload: Workload, topology: Topology) -> Packing:
+    limits = memory_limits(topology, reserve(workload, topology))
+    candidate_sets = [Candidates(unit, workload, topology) for unit in units]
+    best = Search(candidate_sets, topology, limits).best()
+    for spilled in spilled_candidates(candidate_sets, topology, limits) if best.overflow else ():
+        best = min(best, Search(spilled, topology, limits).best(), key=lambda packing: packing.score)
+        if not best.overflow:
+            break
+    return best
+
+
+def _under(workload: Workload, unit: PlacementUnit, topology: Topology) -> PlacementUnit:
+    members = (m._replace(demand=workload.demand(m.name, topology.world_size)) for m in unit.members)
+    return replace(unit, members=tuple(members))
 
 
 def _by_name(what: str, given: Mapping[str, Any] | None) -> Mapping[str, Any]:

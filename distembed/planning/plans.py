@@ -176,7 +176,8 @@ def _placement(storage: dict[str, Any] | None = None, **rest: Any) -> Placement:
 
 
 def _table_entry(table: Table) -> dict[str, Any]:
-    return _entry(table) | {
+    # Left out where it is false, so that version 0.1 reads the plans that it could have made.
+    return _entry(table, without="" if table.host_rows_free else "host_rows_free") | {
         "rule": next(name for name, rule in RULES.items() if rule == table.rule),
         "uses": [use._asdict() for use in table.uses],
         "skew": table.skew and _entry(table.skew),

@@ -37,6 +37,10 @@ def summary(placements: dict[str, Placement], workload: Workload, estimate: Esti
     memory += ", no limit given" if topology.device_memory is None else f" of {size(topology.device_memory)}"
     if estimate.host.any():
         memory += f"; fullest host {size(estimate.host_bytes.max())}"
+    if free := [repr(name) for name, table in workload.tables.items() if table.host_rows_free]:
+        memory += (
+            f"; not counted: the rows of {', '.join(free)} on Host, which fit only while few are written"
+        )
     if estimate.ssd.any():
         memory += f"; at most {size(estimate.ssd.sum())} on SSD"
     phases = ", ".join(f"{name} {duration(times.max())}" for name, times in estimate.phase_seconds().items())

@@ -32,6 +32,7 @@ class Table:
     rule: int
     uses: tuple[Use, ...]
     skew: Skew | None = None  # None: every row is as likely as any other
+    host_rows_free: bool = False  # on `Host`, whether the plan counts on most rows never being written
 
     def __post_init__(self) -> None:
         uses = tuple(

@@ -8,6 +8,7 @@ import itertools
 import os
 import time
 import weakref
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -19,12 +20,13 @@ import numpy as np
 from distembed.errors import PlanError
 from distembed_kernels.host.files import transfer
 
+_SEGMENT_BYTES = 2**28
 _READERS = 16  # an SSD needs many requests in flight, and these threads mostly wait
 _PROBE, _SLOW = 16, 25e-6  # records, and the seconds each takes when it is not in the page cache
 
 
 class Medium(Protocol):
-    """`positions` is int64 [n] and `records` is contiguous uint8 [n, record size]."""
+    """`positions` is int64 [n], ascending, and `records` is contiguous uint8 [n, record size]."""
 
     def read(self, positions: np.ndarray, records: np.ndarray) -> None: ...
 
@@ -32,14 +34,31 @@ class Medium(Protocol):
 
 
 class Memory:
+    """Grows by segments. Pages cost nothing until they are written, but the system refuses to set aside more
+    address space at once than it has memory, and growing one array would hold its rows twice."""
+
     def __init__(self, count: int, size: int) -> None:
-        self._records = np.empty((count, size), np.uint8)  # pages cost nothing until they are written
+        self._shape = max(1, min(count, _SEGMENT_BYTES // size)), size
+        self._segments: list[np.ndarray] = []
 
     def read(self, positions: np.ndarray, records: np.ndarray) -> None:
-        self._records.take(positions, 0, records, mode="clip")
+        for segment, inside, run in self._runs(positions):
+            segment.take(inside, 0, records[run], mode="clip")
 
     def write(self, positions: np.ndarray, records: np.ndarray) -> None:
-        self._records[positions] = records
+        for segment, inside, run in self._runs(positions):
+            segment[inside] = records[run]
+
+    def _runs(self, positions: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, slice]]:
+        """Each segment that `positions` reach, their places in it, and which of them those are."""
+        length, start = self._shape[0], 0
+        while start < len(positions):
+            number = int(positions[start]) // length
+            while len(self._segments) <= number:
+                self._segments.append(np.empty(self._shape, np.uint8))
+            stop = int(positions.searchsorted((number + 1) * length))
+            yield self._segments[number], positions[start:stop] - number * length, slice(start, stop)
+            start = stop
 
 
 class Workspace:

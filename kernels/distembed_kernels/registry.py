@@ -55,6 +55,14 @@ def implementation(package: str, device: torch.device) -> Any:
     return _load(package, backend(device))
 
 
+def exact_implementation(package: str, device: torch.device) -> Any:
+    """For a kernel whose backends all give the same bits, and which a GPU job also runs on host tensors, as
+    in reading a checkpoint. `backend=triton` is about the job's device, so Numba serves those."""
+    if device.type == "cpu" and _preference() == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+        return _load(package, "numba")
+    return implementation(package, device)
+
+
 def define(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     """Turns a function into the op `distembed::<schema>`; a call costs a quarter of a `custom_op`'s."""
     name = schema.partition("(")[0]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 import distembed as de
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.modules.state import read_rows
+from distembed.storage import media
 from tests.checkpoint.training import Net, Run, Setup, close, first_half, same, second_half, unbroken
 from tests.support.simulated import simulate
 
@@ -212,3 +214,71 @@ def test_version_1_opens_and_trains_on(tmp_path):
     assert de.load(path, *run.state) == {"step": 3}
     same(de.full_state_dict(run.model), load_file(f"{FIXTURE}-weights.safetensors"))
     close(run.train(range(3, 6)), unbroken(setup))
+
+
+def test_a_host_table_far_larger_than_memory_trains_saves_and_loads(tmp_path, monkeypatch):
+    monkeypatch.setattr(media, "_SEGMENT_BYTES", 1000)
+
+    def build(storage):
+        model = de.EmbeddingBagCollection([de.EmbeddingBagConfig(2**33, 64, "a")], device="meta", seed=0)
+        model = de.shard(model, de.plan(model, storage={"a": storage}), device="cpu")
+        return model, de.optim.Adam(model)
+
+    def batch(ids):
+        return de.KeyedJaggedTensor(["a"], ids, lengths=torch.ones_like(ids))
+
+    ids = 2**33 - 1 - torch.arange(40) * 2**27
+    (on_host, optimizer), (on_ssd, other) = build(de.Host(8)), build(de.SSD(tmp_path / "rows", 40))
+    for some in ids.repeat(2).split(5):
+        for model, each in (on_host, optimizer), (on_ssd, other):
+            model(batch(some)).values().square().sum().backward()
+            each.step()
+    de.save(tmp_path / "saved", on_host, optimizer)
+    de.load(tmp_path / "saved", *(loaded := build(de.Host(40))))
+    same(loaded[0](batch(ids)).values(), on_ssd(batch(ids)).values())
+
+
+def lines_run(function, *args):
+    """How many lines of Python this thread runs, in any package."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += event == "line"
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function(*args)
+    finally:
+        sys.settrace(before)
+    return count
+
+
+@pytest.mark.parametrize("collections", ["one", "one per table"])
+def test_the_work_of_a_save_is_linear_in_the_tables(collections, tmp_path):
+    counts = []
+    for tables in 2, 20, 200:  # the first only warms up
+        configs = [de.EmbeddingBagConfig(4, 4, f"table{n}") for n in range(tables)]
+        groups = [configs] if collections == "one" else [[config] for config in configs]
+        model = de.shard(nn.ModuleList(map(de.EmbeddingBagCollection, groups)))
+        optimizers = de.optim.Adam(model), torch.optim.Adam(model.parameters())
+        schedules = [torch.optim.lr_scheduler.StepLR(each, 1) for each in optimizers]
+        counts.append(lines_run(de.save, tmp_path / str(tables), model, *optimizers, *schedules))
+    assert counts[2] <= 10 * counts[1]
+
+
+def test_a_gpu_jobs_backend_flag_does_not_stop_work_on_the_host(tmp_path, monkeypatch):
+    """Rows that were never written are recomputed on the CPU, where Triton cannot run."""
+    saved = first_half(None, Setup(storage=de.Host(40)), tmp_path)
+    expected = de.quantize(Net(0), keep=de.keep_masks(Net(0), 0.5, checkpoint=tmp_path), checkpoint=tmp_path)
+    resident = Run(None, Setup(seed=1))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with de.flags.override(backend="triton"):
+        for model in resident.model, Net(1, "cpu"):
+            de.load(tmp_path, model)
+            same(de.full_state_dict(model), saved)
+        small = de.quantize(Net(0), keep=de.keep_masks(Net(0), 0.5, checkpoint=tmp_path), checkpoint=tmp_path)
+        de.shard_for_inference(small, ["cpu", "cpu"])
+    same(small.state_dict(), expected.state_dict())

@@ -105,10 +105,22 @@ def test_given_storage_is_kept_and_counted(tmp_path):
     assert de.plan(model, de.Topology(1, 1, GIB), storage={"a": ssd}).placements["a"].storage == ssd
     with pytest.raises(de.PlanError, match="fewer cache_rows"):
         de.plan(model, de.Topology(1, 1, GIB), storage={"a": de.SSD(tmp_path, cache_rows=10**8)})
-    with pytest.raises(de.PlanError, match=r"node 0 needs 242 GiB.*more than its 100 GiB"):
-        de.plan(
-            model, de.Topology(2, 2, GIB, host_memory=100 * GIB), storage={"a": de.Host(cache_rows=10**6)}
-        )
+    host = {"a": de.Host(cache_rows=10**6)}
+    roomy = de.plan(model, de.Topology(2, 1, GIB, host_memory=150 * GIB), storage=host)
+    assert 121 * GIB < roomy.estimate.host_bytes.max() <= 150 * GIB and "not counted" not in str(roomy)
+    with pytest.raises(de.PlanError, match=r"node \d needs.*more than its 150 GiB"):
+        roomy.check_fits({"a": ADAM})
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_host_rows_that_cannot_all_fit_are_left_uncounted(device):
+    model, topology = bags(a=(2**33, 64)), de.Topology(2, 2, GIB, host_memory=100 * GIB, device=device)
+    plan = de.Plan.from_json(de.plan(model, topology, storage={"a": de.Host(1000)}).to_json())
+    assert "not counted: the rows of 'a' on Host" in str(plan) and "not counted" in plan.to_html()
+    plan.check_fits({"a": ADAM})
+    with pytest.raises(de.PlanError, match="fewer cache_rows") as refusal:
+        de.plan(model, topology, storage={"a": de.Host(10**8)})
+    assert "host rows" not in str(refusal.value)
 
 
 def test_a_cache_too_small_for_a_step_is_pointed_out():

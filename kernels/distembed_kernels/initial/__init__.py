@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from distembed_kernels.registry import define, implementation
+from distembed_kernels.registry import define, exact_implementation
 from distembed_kernels.segments import describe
 
 
@@ -29,4 +29,4 @@ def initialise(
         raise ValueError("rows must hold one int64 per line of out, on its device")
     low, span = torch.tensor([low, high - low], dtype=torch.float32, device="cpu").tolist()
     rows = None if rows is None else rows.contiguous()
-    implementation(__name__, out.device).initialise(out, key, first_row, rows, first_column, low, span)
+    exact_implementation(__name__, out.device).initialise(out, key, first_row, rows, first_column, low, span)
