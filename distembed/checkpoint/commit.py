@@ -39,6 +39,7 @@ class Reservation:
         self.root = path if path.exists() else path.with_name(f".{path.name}.saving")
         self._trash = path.with_name(f".{path.name}.trash")
         _check_replaceable(self.root)
+        shutil.rmtree(self._trash, ignore_errors=True)
         if self.root != path:
             self._make_hidden_folder()
         with ExitStack() as held:
@@ -49,7 +50,6 @@ class Reservation:
             self._held = held.pop_all()
 
     def _make_hidden_folder(self) -> None:
-        shutil.rmtree(self._trash, ignore_errors=True)
         with suppress(FileNotFoundError), _locked(self.root, self.path):
             discard(self.root, self._trash)  # what a killed save left
         self.root.mkdir(parents=True, exist_ok=True)
