@@ -11,6 +11,7 @@ from distembed.modules import (
     EmbeddingCollection,
     full_state_dict,
     load_full_state_dict,
+    pipeline,
     shard,
     share_tables,
 )
@@ -44,6 +45,7 @@ __all__ = [
     "load_full_state_dict",
     "ops",
     "optim",
+    "pipeline",
     "plan",
     "quantize",
     "quantize_shared_embeddings",

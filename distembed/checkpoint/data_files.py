@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from distembed.checkpoint.manifest import Box, Json, Receipt
-from distembed.engine import transfer
-from distembed.engine.ranks import as_bytes
+from distembed.comm.ranks import as_bytes
 from distembed.errors import CheckpointError
+from distembed.table import transfer
 
 T = TypeVar("T")
 

@@ -15,14 +15,14 @@ from distembed.checkpoint.model_state import ModelState, check_model, failing_to
 from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, match_saved, state_to_load
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.checkpoint.saving import finish_saves
-from distembed.engine.handle import TableHandle
-from distembed.engine.table import Shard
-from distembed.engine.transfer import chunks, within
 from distembed.errors import CheckpointError
 from distembed.modules.state import check_entry, check_names, load_dense, try_extra_state
 from distembed.modules.wrapped import laid_out_like, local_box, ranks_of
+from distembed.optim.combined import members_of
 from distembed.optim.optimizer import TableOptimizer
-from distembed.optim.state import prepare_settings
+from distembed.table.module import TableModule
+from distembed.table.table import TableShard
+from distembed.table.transfer import chunks, within
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Stateful) -> Any:
@@ -32,6 +32,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Stateful) 
     the model, every rank raises `CheckpointError` and nothing has changed.
     """
     check_model(model)
+    optimizers = tuple(members_of(optimizers))
     ranks, doing = ranks_of(model), f"load {path}"
     finish_saves(ranks, Path(path).resolve())
     with failing_together(ranks, doing):
@@ -54,7 +55,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Stateful) 
                 moments = {
                     name: {p: n for p, n in each.items() if p != "weight"} for name, each in stored.items()
                 }
-                settings.append(prepare_settings(stateful, reader.decode(node), moments))
+                settings.append(stateful.prepare_settings(reader.decode(node), moments))
                 parts |= {name: list(each) for name, each in stored.items()}
             else:
                 others.append((stateful, state_to_load(stateful, node, model_state, reader)))
@@ -113,7 +114,7 @@ def _dense_state(reader: CheckpointReader, model_state: ModelState) -> dict[str,
 
 
 def _load_table(reader: CheckpointReader, array: Array, module: Any, parts: Collection[str]) -> None:
-    if not isinstance(module, TableHandle):
+    if not isinstance(module, TableModule):
         module.initial = array.initial
         local, (rows, columns) = local_box(module.weight)
         for run in chunks(rows, len(columns)):
@@ -124,16 +125,17 @@ def _load_table(reader: CheckpointReader, array: Array, module: Any, parts: Coll
     load_shard = _load_resident if module.table.placement.storage is None else _load_cached
     for shard in module.table.shards:
         load_shard(reader, array, shard, parts)
+    module.table.mark_loaded()
 
 
-def _load_resident(reader: CheckpointReader, array: Array, shard: Shard, parts: Collection[str]) -> None:
+def _load_resident(reader: CheckpointReader, array: Array, shard: TableShard, parts: Collection[str]) -> None:
     for run in chunks(shard.rows, len(shard.columns) * len(parts)):
         for part in parts:
             values = reader.read(array, (run, shard.columns), part)
             shard.storage.write(part, run.start - shard.rows.start, values)
 
 
-def _load_cached(reader: CheckpointReader, array: Array, shard: Shard, parts: Collection[str]) -> None:
+def _load_cached(reader: CheckpointReader, array: Array, shard: TableShard, parts: Collection[str]) -> None:
     """Writes only the rows that the checkpoint stores."""
     _reset(shard, array, parts)
     for run, ids in reader.stored(array, (shard.rows, shard.columns)):
@@ -142,7 +144,7 @@ def _load_cached(reader: CheckpointReader, array: Array, shard: Shard, parts: Co
         shard.storage.put(rows - shard.rows.start, values)
 
 
-def _reset(shard: Shard, array: Array, parts: Collection[str]) -> None:
+def _reset(shard: TableShard, array: Array, parts: Collection[str]) -> None:
     """Forgets a cached shard's rows, but not the state of an optimizer that is not being loaded."""
     assert array.initial is not None
     storage, kept = shard.storage, []

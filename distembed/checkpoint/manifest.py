@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from distembed.errors import CheckpointError
-from distembed.storage.initial import Initial
+from distembed.table.initial import Initial
 
 NAME, FORMAT, VERSION = "manifest.json", "distembed checkpoint", 1
 # Rows that were never written are not stored, so a change to what `Initial.fill` gives needs a new number.

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from distembed.engine.handle import TableHandle
-from distembed.engine.ranks import Ranks
+from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError
 from distembed.modules.collection import TableCollection
 from distembed.modules.wrapped import plain_names
+from distembed.table.module import TableModule
 
 
 class ModelState:
@@ -24,7 +24,7 @@ class ModelState:
         self.keys = {plain(key): key for key in self.state}
         self.dense = {name: self.state[key] for name, key in self.keys.items()}
         self.parameters = {parameter: plain(name) for name, parameter in model.named_parameters()}
-        self.tables: dict[str, Any] = {}  # a `TableHandle`, or an unsharded table's module
+        self.tables: dict[str, Any] = {}  # a `TableModule`, or an unsharded table's module
         for path, collection in model.named_modules(remove_duplicate=False):
             for name, module in collection.tables.items() if isinstance(collection, TableCollection) else ():
                 if self.tables.setdefault(name, module).weight is not module.weight:
@@ -40,7 +40,7 @@ class ModelState:
     def describe(self, table: str) -> tuple[tuple[int, ...], torch.dtype]:
         """The table's shape and dtype."""
         module = self.tables[table]
-        dtype = module.table.dtype if isinstance(module, TableHandle) else module.weight.dtype
+        dtype = module.table.dtype if isinstance(module, TableModule) else module.weight.dtype
         return (module.num_embeddings, module.embedding_dim), dtype
 
 
@@ -52,7 +52,7 @@ def check_model(model: object) -> None:
 @contextmanager
 def failing_together(ranks: Ranks, doing: str) -> Iterator[None]:
     """Whatever fails in the block, on any rank, is a `CheckpointError` on all."""
-    with ranks.together():
+    with ranks.together(doing.split()[0]):
         try:
             yield
         except CheckpointError:

@@ -15,11 +15,10 @@ from torch.optim import Optimizer
 from distembed.checkpoint.manifest import Json
 from distembed.checkpoint.model_state import ModelState
 from distembed.checkpoint.reader import CheckpointReader
-from distembed.engine.handle import TableHandle
 from distembed.errors import CheckpointError
 from distembed.modules.wrapped import is_dtensor, laid_out_like
 from distembed.optim.optimizer import TableOptimizer
-from distembed.optim.state import settings_of
+from distembed.table.module import TableModule
 
 _POSITIONAL = ("params", "param_names")
 
@@ -62,7 +61,7 @@ def identify(stateful: Stateful, model_state: ModelState) -> dict[str, Json]:
 
 def state_to_save(stateful: Stateful, model_state: ModelState) -> Any:
     if isinstance(stateful, TableOptimizer):
-        return settings_of(stateful)
+        return stateful.settings()
     state = stateful.state_dict()
     if not isinstance(stateful, Optimizer):
         return state
@@ -171,5 +170,5 @@ def _without_tables(names: Iterable[str]) -> list[str]:
 
 def _sharded_tables(model_state: ModelState) -> set[str]:
     return {
-        f"tables/{name}" for name, module in model_state.tables.items() if isinstance(module, TableHandle)
+        f"tables/{name}" for name, module in model_state.tables.items() if isinstance(module, TableModule)
     }

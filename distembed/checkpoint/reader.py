@@ -14,9 +14,9 @@ from torch import Tensor
 
 from distembed.checkpoint import data_files, manifest
 from distembed.checkpoint.manifest import Array, Box, Json, Piece
-from distembed.engine.transfer import chunks, overlap, within
 from distembed.errors import CheckpointError
 from distembed.files import refresh
+from distembed.table.transfer import chunks, overlap, within
 from distembed_kernels.memory import allocate
 
 

@@ -19,16 +19,15 @@ from distembed.checkpoint.data_files import PieceData, write_pieces
 from distembed.checkpoint.manifest import Array, Json, Receipt, encode_value
 from distembed.checkpoint.model_state import ModelState, check_model, failing_together
 from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, identify, state_to_save
-from distembed.engine.handle import TableHandle
-from distembed.engine.ranks import Ranks
-from distembed.engine.table import Shard
-from distembed.engine.transfer import chunks, read_shard, within
+from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError, PlanError
 from distembed.files import refresh
-from distembed.modules.world import agree
 from distembed.modules.wrapped import is_dtensor, local_box, ranks_of
+from distembed.optim.combined import members_of
 from distembed.optim.optimizer import TableOptimizer
-from distembed.optim.state import parts_of
+from distembed.table.module import TableModule
+from distembed.table.table import TableShard
+from distembed.table.transfer import chunks, read_shard, within
 from distembed_kernels.memory import allocate
 
 _unfinished: dict[tuple[Ranks, Path], "Saving"] = {}
@@ -48,13 +47,14 @@ def save(
     writes; every rank then calls the handle's `result()`.
     """
     check_model(model)
+    optimizers = tuple(members_of(optimizers))
     ranks = ranks_of(model)
     with failing_together(ranks, f"save to {path}"):
         target = Path(path).resolve()
         snapshot = Snapshot(ModelState(model), optimizers, extra, ranks.rank)
     facts = {name: [each["shape"], each["dtype"]] for name, each in snapshot.header["arrays"].items()}
     try:
-        agree(ranks, {"the path": str(target), **dict(sorted(facts.items()))})
+        ranks.agree({"the path": str(target), **dict(sorted(facts.items()))})
     except PlanError as error:
         raise CheckpointError(f"cannot save to {path}: {error}") from None
     finish_saves(ranks, target)
@@ -198,15 +198,16 @@ class Snapshot:
         self._rank = rank
         self._arrays: dict[str, Array] = {}
         self._tensors: dict[str, Tensor] = {}
-        self._shards: dict[str, list[Shard]] = {}
+        self._shards: dict[str, list[TableShard]] = {}
         self._aliases: dict[object, str] = {}
         moments: dict[str, dict[str, int]] = {}
         for optimizer in optimizers:
             if isinstance(optimizer, TableOptimizer):
-                moments |= dict.fromkeys(optimizer.tables, parts_of(optimizer))
+                moments |= dict.fromkeys(optimizer.tables, optimizer.moment_axes())
         for table, module in model_state.tables.items():
             name, parts = f"tables/{table}", {"weight": 2, **moments.get(table, {})}
-            if isinstance(module, TableHandle):
+            if isinstance(module, TableModule):
+                module.table.check_whole()
                 initial = module.table.initial
                 self._shards[name] = [] if module.table.placement.replicated and rank else module.table.shards
             else:
@@ -283,7 +284,7 @@ def _on_host(values: Tensor, copy: bool) -> Tensor:
     return allocate(values.shape, values.dtype, torch.device("cpu")).copy_(values)
 
 
-def _shard_pieces(name: str, array: Array, shard: Shard, copy: bool) -> Iterator[PieceData]:
+def _shard_pieces(name: str, array: Array, shard: TableShard, copy: bool) -> Iterator[PieceData]:
     # Sized by the whole width, so that a reader can hold the same rows of every column shard at once.
     width = sum(array.shape[1] if axes == 2 else 1 for axes in array.parts.values())
     written = shard.storage.written()

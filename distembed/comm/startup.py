@@ -1,4 +1,4 @@
-"""Finds, starts and ends torch's default process group."""
+"""Finds this rank's device, and finds, starts and ends torch's default process group."""
 
 import atexit
 import math
@@ -11,7 +11,55 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from distembed._torch import serves
+from distembed.comm.ranks import Ranks
+from distembed_kernels.accelerator import default_accelerator
+
 _started_with: timedelta | None = None  # the timeout that `start_default_group` was given
+
+
+def join(
+    group: "dist.ProcessGroup | None",
+    device: torch.device | str | None,
+    found: torch.device,
+    timeout: timedelta | float | None,
+) -> Ranks:
+    """The ranks and the device to shard over. `found` is where the unsharded tables are."""
+    group = or_default(group)
+    timeout = checked_timeout(timeout, group)
+    starts = group is None and launched()
+    chosen = _default_device(group, starts, found) if device is None else torch.device(device)
+    if chosen.type == "meta":
+        raise ValueError(
+            "shard allocates the tables, so its device cannot be meta; distembed.plan allocates nothing"
+        )
+    if chosen.type == "cpu":
+        chosen = torch.device("cpu")  # tensors made on cpu:0 report plain cpu
+    elif chosen.index is None:
+        chosen = _own_device(chosen, by_local_rank=starts)
+    if starts:
+        if chosen.type != "cpu":
+            torch.get_device_module(chosen).set_device(chosen)
+        start_default_group(chosen, timeout)
+        group = dist.group.WORLD
+    return Ranks(group, chosen)
+
+
+def _default_device(group: "dist.ProcessGroup | None", starts: bool, found: torch.device) -> torch.device:
+    if found.type not in ("cpu", "meta"):
+        return found
+    if (accelerator := default_accelerator()) is None:
+        return torch.device("cpu")
+    if group is None:
+        return accelerator if starts or found.type == "meta" else found
+    if not serves(group, accelerator.type) or dist.get_backend(group) == "gloo":
+        return torch.device("cpu")
+    return _own_device(accelerator, by_local_rank=True)
+
+
+def _own_device(kind: torch.device, by_local_rank: bool) -> torch.device:
+    index = os.environ.get("LOCAL_RANK") if by_local_rank else None
+    return torch.device(kind.type, torch.accelerator.current_device_index() if index is None else int(index))
 
 
 def or_default(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":

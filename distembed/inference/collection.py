@@ -6,15 +6,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from distembed.engine.bags import matrices
-from distembed.engine.batch import read_batch
-from distembed.engine.inputs import Inputs, positions
-from distembed.engine.spec import Spec
 from distembed.errors import InputError
 from distembed.inference.lookups import FlatBags, LookupArguments, PackedLookup
 from distembed.inference.packed_tables import PackedTables
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from distembed.lookup.batch import read_local_batch
+from distembed.lookup.inputs import Inputs, positions
+from distembed.lookup.spec import Spec
 from distembed.modules import EmbeddingBagCollection, EmbeddingCollection
+from distembed.table.bags import matrices
 from distembed.tables import Collection
 from distembed_kernels.segments import BAGS, FIRST_BAG
 
@@ -145,8 +145,8 @@ class QuantizedCollection(InferenceCollection):
         return self._forward_traced(features)
 
     def _forward_eagerly(self, features: KeyedJaggedTensor) -> Output:
-        batch = read_batch(self._spec, Inputs.of(features, self.weighted), self.device)
-        ids, offsets, weights, segments, _ = batch.bags
+        batch = read_local_batch(self._spec, Inputs.of(features, self.weighted), self.device)
+        ids, offsets, weights, segments, *_ = batch.bags
         concatenated = self.pooled and batch.expansion is None
         spans = segments.numpy()[:, [FIRST_BAG, BAGS]]
         shape = spans.tobytes(), concatenated

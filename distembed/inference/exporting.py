@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph
-from torch.utils import _pytree as pytree
 
+from distembed._torch import pytree
 from distembed.errors import InputError
 from distembed.files import replacing
 from distembed.inference.collection import QuantizedCollection

@@ -1,10 +1,13 @@
-"""Lets `torch.load` open whole inference models that version 0.1 pickled, under the class names of then."""
+"""Lets `torch.load` open the whole models that version 0.1 pickled, whose classes have since moved."""
 
 import sys
 from types import ModuleType
 from typing import Any
 
 from distembed.inference import packed_tables, shared_modules
+from distembed.lookup.local import UnshardedLookup
+from distembed.lookup.spec import Spec
+from distembed.table.initial import Initial
 
 
 class Discarded:
@@ -22,7 +25,9 @@ class _OldShard(packed_tables.PackedShard):
 
 
 _CLASSES: dict[str, dict[str, type]] = {
-    "distembed.engine.spec": {"Spec": Discarded},
+    "distembed.engine.spec": {"Spec": Spec},
+    "distembed.engine.unsharded": {"Unsharded": UnshardedLookup},
+    "distembed.storage.initial": {"Initial": Initial},
     "distembed.inference.lookups": dict.fromkeys(("Lookups", "Lane", "Launch"), Discarded),
     "distembed.inference.remapping": {"Remap": packed_tables.IndexRemap},
     "distembed.inference.bank": {

@@ -4,11 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed.engine.arrays import lines
 from distembed.errors import InputError
 from distembed_kernels.registry import define
 from distembed_kernels.remap import LIMIT, SIZE, hashing, remap_array, remap_hash
-from distembed_kernels.segments import INDEX_DTYPES
+from distembed_kernels.segments import INDEX_DTYPES, int_table
 
 
 def _check_dtypes(**tensors: Tensor) -> None:
@@ -32,7 +31,7 @@ def _runs(indices: Tensor, offsets: Tensor, maps: Tensor, map_offsets: Tensor) -
     ):
         if starts[0] != 0 or starts[-1] != end or (starts[1:] < starts[:-1]).any():
             raise InputError(f"{name} start the tables at {starts}, expected a rise from 0 to {end}")
-    return lines(np.arange(tables) * bags, bags, bounds[:-1], bounds[1:] - bounds[:-1], 0).numpy()
+    return int_table(np.arange(tables) * bags, bags, bounds[:-1], bounds[1:] - bounds[:-1], 0).numpy()
 
 
 def _fake(indices: Tensor, *others: Tensor) -> Tensor:

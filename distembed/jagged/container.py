@@ -8,7 +8,8 @@ from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from distembed._torch import pytree
 
 Device = torch.device | str | int
 Entry = TypeVar("Entry")

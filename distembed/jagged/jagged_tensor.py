@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from distembed._torch import LateValues
 from distembed.errors import InputError
 from distembed.jagged.bags import Bags, no_bags, no_bags_like
 from distembed.jagged.container import braces, register
 
 
-class JaggedTensor(Bags):
+class JaggedTensor(Bags, LateValues):
     """Bags of different lengths, laid end to end: bag `i` is `values[offsets[i] : offsets[i + 1]]`.
 
     Give `lengths`, `offsets` or both. The tensors are neither copied nor read.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import torch
@@ -27,6 +28,8 @@ class KeyedJaggedTensor(KeyedBags):
     `length_per_key`, if known, saves a wait for the device. The other `*_per_key` arguments and
     `jt_dict` follow from the rest, and are worked out from those.
     """
+
+    _ids_per_key_hint: tuple[int, ...] | None = None
 
     @staticmethod
     def from_lengths_sync(
@@ -140,12 +143,22 @@ class KeyedJaggedTensor(KeyedBags):
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         mapped = super()._map(function)
         mapped._stride, mapped._length_per_key = self._stride, self.length_per_key_or_none()
+        mapped._ids_per_key_hint = self._ids_per_key_hint
         mapped._refresh()
         return mapped
 
+    def _moved(self, move: Callable[[Tensor], Tensor]) -> Self:
+        """`_map` to another device. A sharded collection picks its return strategies by each key's ids, and
+        could only count them on an accelerator by waiting for it. So they are counted on the way there."""
+        moved = self._map(move)
+        if not is_compiling() and self._values.is_cpu and moved._values.device.type not in ("cpu", "meta"):
+            with suppress(InputError):  # the collection reports it, on every rank
+                moved._ids_per_key_hint = tuple(self._count_ids())
+        return moved
+
     def to(self, device: Device, non_blocking: bool = False, dtype: torch.dtype | None = None) -> Self:
         """`dtype` applies to the weights."""
-        moved = super().to(device, non_blocking)
+        moved = self._moved(lambda tensor: tensor.to(device, non_blocking=non_blocking))
         if dtype is not None and moved._weights is not None:
             moved._weights = moved._weights.to(dtype)
         return moved

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.fx._pytree import register_pytree_flatten_spec
-from torch.utils._pytree import TreeSpec
 
+from distembed._torch import LateValues, pytree, register_pytree_flatten_spec
 from distembed.errors import InputError
 from distembed.jagged.container import Container, braces, find, prefix_sums, register
 
 
-class KeyedTensor(Container):
+class KeyedTensor(Container, LateValues):
     """A block of `length_per_key[i]` entries along `key_dim` for each key: what pooled lookups return.
 
     `offset_per_key` and `index_per_key` follow from the other arguments, and are worked out from those.
@@ -117,7 +116,7 @@ class KeyedTensor(Container):
             return repr(self)
 
 
-def _flatten_as(keyed: KeyedTensor, spec: TreeSpec) -> list[Tensor]:
+def _flatten_as(keyed: KeyedTensor, spec: pytree.TreeSpec) -> list[Tensor]:
     """The leaves for a graph that was traced with `spec`, whose keys may be in another order."""
     traced = spec.context[1]
     if traced == keyed._layout():

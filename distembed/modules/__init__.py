@@ -2,6 +2,7 @@
 
 from distembed.modules.bags import EmbeddingBagCollection
 from distembed.modules.collection import share_tables
+from distembed.modules.pipeline import pipeline
 from distembed.modules.sequences import EmbeddingCollection
 from distembed.modules.shard import shard
 from distembed.modules.state import full_state_dict, load_full_state_dict
@@ -11,6 +12,7 @@ __all__ = [
     "EmbeddingCollection",
     "full_state_dict",
     "load_full_state_dict",
+    "pipeline",
     "shard",
     "share_tables",
 ]

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distembed.engine.prefetch import Prefetched
 from distembed.jagged import KeyedJaggedTensor, KeyedTensor
+from distembed.lookup.prefetch import Prefetched
+from distembed.modules.autograd import as_in_forward
 from distembed.modules.collection import TableCollection
 from distembed.tables import EmbeddingBagConfig, TableConfig
 
@@ -48,7 +49,10 @@ class EmbeddingBagCollection(TableCollection):
     def forward(self, features: KeyedJaggedTensor | Prefetched) -> KeyedTensor:
         """Values are [batch, Σ widths], in the order of the tables and their features."""
         flat, _ = self._look_up(features)
-        return KeyedTensor(list(self._names), list(self._widths), flat.view(-1, sum(self._widths)))
+        names, widths, columns = list(self._names), list(self._widths), sum(self._widths)
+        if isinstance(flat, Tensor):
+            return KeyedTensor(names, widths, flat.view(-1, columns))
+        return KeyedTensor._late(as_in_forward(lambda: flat().view(-1, columns)), names, widths)
 
     def embedding_bag_configs(self) -> list[Any]:
         return list(self.configs)

@@ -1,29 +1,32 @@
-"""What pooled and sequence collections share: their tables, and the way into the engine."""
+"""What pooled and sequence collections share: their tables, and the way into their lookup."""
 
 import copy
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from distembed.engine.batch import Sequences
-from distembed.engine.call import Engine
-from distembed.engine.eager import eager, is_exporting
-from distembed.engine.exchange import Exchange
-from distembed.engine.handle import TableHandle
-from distembed.engine.inputs import Inputs
-from distembed.engine.prefetch import Prefetched
-from distembed.engine.spec import Spec
-from distembed.engine.unsharded import Unsharded
+from distembed._torch import eager, is_exporting, version_of
+from distembed.errors import InputError
 from distembed.jagged import is_batch
+from distembed.lookup.batch import Sequences
+from distembed.lookup.inputs import Inputs, copy_batch
+from distembed.lookup.local import LocalLookup, Lookup, UnshardedLookup
+from distembed.lookup.prefetch import Prefetched, SideStream
+from distembed.lookup.sharded import ShardedLookup
+from distembed.lookup.spec import Options, Spec
 from distembed.modules import autograd, compiled
 from distembed.planning import Plan
-from distembed.storage.initial import Initial
+from distembed.table.initial import Initial
+from distembed.table.module import TableModule
+from distembed.table.table_set import TableSet
 from distembed.tables import Collection, TableConfig, adopt
-from distembed_kernels.memory import allocate
+from distembed_kernels.memory import allocate, to_device
 
 COUNTERS = (
     "ids_looked_up",
@@ -37,11 +40,26 @@ COUNTERS = (
 )
 
 
+class Offer(NamedTuple):
+    """A prefetched call, to be taken when `forward` is given the batch that it started on."""
+
+    keys: tuple[str, ...]
+    tensors: tuple[Tensor | None, ...]
+    versions: list[int]
+    prefetched: Prefetched
+
+    def suits(self, inputs: Inputs) -> bool:
+        """By its tensors: wrappers and `to` may have rebuilt the container around them."""
+        same = inputs.keys == self.keys and all(map(operator.is_, inputs.tensors(), self.tensors))
+        return same and self.versions == [version_of(tensor) for tensor in self.tensors]
+
+
 class TableCollection(Collection):
-    """Unsharded, each table is a torch embedding module; `shard` puts a `TableHandle` in its place."""
+    """Unsharded, each table is a torch embedding module; `shard` puts a `TableModule` in its place."""
 
     _tables_attribute: str  # where TorchRec keeps them, which fixes the `state_dict` keys
     _batch_device: torch.device | None = None  # where batches are moved: `shard` may have chosen a GPU itself
+    _offers: tuple["Offer", ...] = ()
 
     def __init__(
         self,
@@ -56,7 +74,7 @@ class TableCollection(Collection):
         self.plan: Plan | None = None
         self._counters: Counter[str] = Counter()
         self._spec = Spec.of(self.configs, self.pooled, self.weighted)
-        self._use(Unsharded(self._spec))
+        self._use(UnshardedLookup(self._spec))
 
         device = torch.get_default_device() if device is None else torch.device(device)
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else operator.index(seed)
@@ -102,40 +120,79 @@ class TableCollection(Collection):
 
         Every rank must call it at the same point. A bad batch raises in `forward`.
         """
-        return Prefetched(self._engine, features, self._parameters_in_order())
+        if self.device.type != "cpu" and is_batch(features):
+            with suppress(InputError):  # the lookup meets it again, where all ranks can raise together
+                features = copy_batch(features, SideStream(self.device).copy_in)
+        prefetched, lookup = self.start_early(features, one_of_several=True), self._lookup
+        if isinstance(lookup, ShardedLookup) and self.device.type != "cpu" and not lookup.tables.cached:
+            lookup.send_prefetched = prefetched.send_ids
+        else:
+            prefetched.send_ids()
+            prefetched.fill_caches()
+        return prefetched
+
+    def start_early(self, features: Any, one_of_several: bool) -> Prefetched:
+        return Prefetched(self._lookup, features, self._parameters_in_order(), one_of_several)
+
+    def offer(self, features: Any, prefetched: Prefetched) -> Offer:
+        """For `pipeline`, whose model is given the batch itself."""
+        inputs = Inputs.of(features, self.weighted)
+        offer = Offer(inputs.keys, inputs.tensors(), list(map(version_of, inputs.tensors())), prefetched)
+        self._offers += (offer,)
+        return offer
+
+    def withdraw(self, offer: Offer) -> None:
+        self._offers = tuple(each for each in self._offers if each is not offer)
+
+    def reads(self, features: Any) -> bool:
+        """Whether a `KeyedJaggedTensor` holds what this collection needs."""
+        has_keys = {feature.key for feature in self._spec.features} <= set(features.keys())
+        return has_keys and not (self.weighted and features.weights_or_none() is None)
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether its lookups are collectives."""
+        return isinstance(self._lookup, ShardedLookup) and self._lookup.tables.ranks.size > 1
 
     def stats(self) -> dict[str, int]:
         """This rank's counters since `shard`. Bytes are those sent to other ranks."""
         if self.plan is None:
             raise RuntimeError("only a sharded collection keeps counters; call distembed.shard first")
+        if isinstance(self._lookup, LocalLookup) and self._lookup.options.skip_bad_ids:
+            self._lookup.read_checks(wait=True)
         counts = {name: int(self._counters[name]) for name in COUNTERS}
         return counts | {"cache_hits": max(0, self._counters["cache_lookups"] - counts["cache_misses"])}
 
-    def sharded(
-        self, handles: Sequence[TableHandle], engine_for: Callable[[Spec, Counter[str]], Engine]
-    ) -> Self:
+    def sharded(self, table_modules: Sequence[TableModule], options: Options) -> Self:
         """A copy that keeps a subclass's methods, attributes and hooks; this collection stays as it is."""
         twin = copy.copy(self)
         vars(twin).update(
             {name: value.copy() for name, value in vars(self).items() if isinstance(value, dict | set)}
         )
         modules = nn.ModuleDict()
-        modules._modules.update({handle.table.name: handle for handle in handles})
+        modules._modules.update({each.table.name: each for each in table_modules})
         setattr(twin, self._tables_attribute, modules)
-        twin.plan = handles[0].table.plan
-        twin._batch_device = twin.device if twin.device.type == "cuda" else None
-        twin._use(engine_for(self._spec, twin._counters))
+        tables = TableSet([each.table for each in table_modules])
+        for table in tables.tables:
+            table.stats = twin._counters
+        twin.plan = tables.tables[0].plan
+        twin._batch_device = None if twin.device.type == "cpu" else twin.device
+        whole = tables.ranks.size == 1 and len(tables.shards) == len(tables.tables)
+        twin._use((LocalLookup if whole else ShardedLookup)(self._spec, tables, options, twin._counters))
         return twin
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._use(self._engine)  # a copy's engine needs a name of its own
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_offers": ()}
 
-    def _use(self, engine: Engine) -> None:
-        self._engine = engine
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        lookup = state.pop("_engine", None) or state["_lookup"]  # version 0.1 had the other name
+        super().__setstate__(state)
+        self._use(lookup)  # a copy's lookup needs a name of its own
+
+    def _use(self, lookup: Lookup) -> None:
+        self._lookup = lookup
         # Collectives cannot be hidden in an op whose backward starts afresh.
-        alone = not isinstance(engine, Exchange) or engine.ranks.size == 1
-        self._engine_name = compiled.name_engine(engine, self._spec) if alone else ""
+        self._lookup_name = "" if self.exchanges else compiled.name_lookup(lookup)
 
     def _parameters_in_order(self) -> list[Tensor]:
         try:  # `Module.__getattr__` is slow
@@ -143,27 +200,55 @@ class TableCollection(Collection):
         except KeyError:  # a parametrised weight
             return [module.weight for module in self.tables.values()]
 
-    def _look_up(self, features: Any) -> tuple[Tensor, Sequences | None]:
-        """The flat output, feature after feature for sequences and sample after sample for bags."""
-        if self._batch_device is not None and is_batch(features):
-            features = features.to(self._batch_device, non_blocking=True)
+    def _look_up(self, features: Any) -> tuple[Tensor | Callable[[], Tensor], Sequences | None]:
+        """The flat output, feature after feature for sequences and sample after sample for bags; or, while
+        it is on its way from other ranks, what waits for it."""
         if not torch.compiler.is_compiling():
-            return self._look_up_eagerly(features)
+            return self._look_up_eagerly(features, may_defer=True)
         if self.plan is not None and is_exporting():
             raise RuntimeError("torch.export cannot see a sharded table's rows; use distembed.export")
-        if not self._engine_name or isinstance(features, Prefetched):
-            return self._look_up_eagerly(features)
-        flat, *rest = compiled.run(
-            self._engine_name, Inputs.of(features, self.weighted), self._parameters_in_order()
-        )
+        if not self._lookup_name or isinstance(features, Prefetched):
+            return self._look_up_eagerly(features, may_defer=False)
+        if self._batch_device is not None and is_batch(features):
+            features = features.to(self._batch_device)
+        return self._look_up_as_op(features)
+
+    def _look_up_as_op(self, features: Any) -> tuple[Tensor, Sequences | None]:
+        inputs = Inputs.of(features, self.weighted)
+        flat, *rest = compiled.run(self._lookup_name, inputs, self._parameters_in_order())
         return flat, None if self.pooled else Sequences(*rest)
 
     @eager
-    def _look_up_eagerly(self, features: Any) -> tuple[Tensor, Sequences | None]:
-        parameters = self._parameters_in_order()
-        early = isinstance(features, Prefetched)
-        call = features.claim(self._engine) if early else self._engine.start(features, parameters)
-        return autograd.run(call, parameters), call.batch.sequences
+    def _look_up_eagerly(
+        self, features: Any, may_defer: bool
+    ) -> tuple[Tensor | Callable[[], Tensor], Sequences | None]:
+        parameters, lookup = self._parameters_in_order(), self._lookup
+        if parameters[0].is_meta and is_batch(features) and features.values().is_meta:
+            return self._look_up_as_op(features)  # whose fake gives the shapes
+        if not isinstance(features, Prefetched):
+            with suppress(InputError):  # the lookup meets it again, where all ranks can raise together
+                features = self._prepared(features)
+        if isinstance(features, Prefetched):
+            training = autograd.needs_gradient(parameters, features.weights)
+            call = features.claim(lookup)
+        else:
+            training = autograd.needs_gradient(parameters, getattr(features, "weights", None))
+            call = lookup.start(features, parameters, keep=training)
+        output = call.forward(parameters, training)
+        result = partial(autograd.result, output, lookup.tables, parameters, training)
+        return result if output.in_flight and may_defer else result(), output.batch.sequences
+
+    def _prepared(self, features: Any) -> Inputs | Prefetched:
+        """The batch's contents on the tables' device, or the call that `pipeline` has started on them."""
+        inputs = Inputs.of(features, self.weighted)
+        for offer in self._offers:
+            if offer.suits(inputs):
+                self.withdraw(offer)
+                return offer.prefetched
+        device = self._batch_device
+        if device is None or not any(isinstance(t, Tensor) and t.device != device for t in inputs.tensors()):
+            return inputs
+        return Inputs.of(copy_batch(features, partial(to_device, device=device)), self.weighted)
 
 
 def _check_names(configs: Sequence[TableConfig]) -> None:

@@ -1,6 +1,6 @@
 """A one-process call as a single op, so that `torch.compile` traces neither the checks nor the id count.
 
-An op takes no objects, so the engine is named by a string: its spec, after its number if it is sharded.
+An op takes no objects, so the lookup is named by a string: its spec, after its number if it is sharded.
 """
 
 import itertools
@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distembed.engine.call import Call, Engine
-from distembed.engine.inputs import Inputs
-from distembed.engine.spec import Spec
-from distembed.engine.unsharded import Unsharded
+from distembed.lookup.inputs import Inputs
+from distembed.lookup.local import Call, Lookup, UnshardedLookup
+from distembed.lookup.spec import Spec
 from distembed.modules.autograd import gradients, scatter
 from distembed_kernels.registry import define
 
@@ -25,27 +24,27 @@ _BATCH = (
     " SymInt[]? strides, str keys, str inverse_keys, str engine"
 )
 _numbers = itertools.count()
-_sharded: "weakref.WeakValueDictionary[str, Engine]" = weakref.WeakValueDictionary()
+_sharded: "weakref.WeakValueDictionary[str, Lookup]" = weakref.WeakValueDictionary()
 
 
-def name_engine(engine: Engine, spec: Spec) -> str:
-    if isinstance(engine, Unsharded):
-        return f":{spec.to_json()}"
+def name_lookup(lookup: Lookup) -> str:
+    if isinstance(lookup, UnshardedLookup):
+        return f":{lookup.spec.to_json()}"
     number = str(next(_numbers))
-    _sharded[number] = engine
-    return f"{number}:{spec.to_json()}"
+    _sharded[number] = lookup
+    return f"{number}:{lookup.spec.to_json()}"
 
 
-def run(engine: str, inputs: Inputs, parameters: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def run(lookup: str, inputs: Inputs, parameters: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The flat output, and the three tensors of `Sequences`, which are empty for pooled bags."""
     tensors = inputs.weights, inputs.values, inputs.lengths, inputs.offsets, inputs.inverse
     keys = _SEPARATOR.join(inputs.keys), _SEPARATOR.join(inputs.inverse_keys)
-    return torch.ops.distembed.collection(parameters, *tensors, inputs.strides, *keys, engine)
+    return torch.ops.distembed.collection(parameters, *tensors, inputs.strides, *keys, lookup)
 
 
 @lru_cache(maxsize=256)
-def _spec(engine: str) -> Spec:
-    return Spec.from_json(engine.partition(":")[2])
+def _spec(lookup: str) -> Spec:
+    return Spec.from_json(lookup.partition(":")[2])
 
 
 def _inputs(*batch: Any) -> Inputs:
@@ -54,10 +53,10 @@ def _inputs(*batch: Any) -> Inputs:
     return Inputs(keys, values, lengths, offsets, weights, strides and tuple(strides), inverse_keys, inverse)
 
 
-def _start(parameters: Sequence[Tensor], *batch: Any) -> Call:
+def _start(parameters: Sequence[Tensor], *batch: Any, keep: bool) -> Call:
     number = batch[-1].partition(":")[0]
-    engine = _sharded[number] if number else Unsharded(_spec(batch[-1]))
-    return engine.start(_inputs(*batch), parameters)
+    lookup = _sharded[number] if number else UnshardedLookup(_spec(batch[-1]))
+    return lookup.start(_inputs(*batch), parameters, keep)
 
 
 def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
@@ -87,8 +86,9 @@ def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
 
 @define(f"collection({_BATCH}) -> (Tensor, Tensor, Tensor, Tensor)", _fake)
 def collection(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
-    call = _start(parameters, *batch)
-    flat = call.batch.expand(call.forward(parameters, training=False))  # no later step could name this batch
+    call = _start(parameters, *batch, keep=False)
+    output = call.forward(parameters, training=False)  # no later step could name this batch
+    flat = call.batch.expand(output.take())
     if call.batch.sequences is None:
         return flat, *(flat.new_empty(0, dtype=torch.int64) for _ in range(3))
     lengths, ids, counts = call.batch.sequences
@@ -109,7 +109,9 @@ def _fake_backward(
 def collection_backward(
     token: Tensor, grad: Tensor, wanted: list[bool], parameters: Sequence[Tensor], *batch: Any
 ) -> list[Tensor]:
-    grads = scatter(gradients(_start(parameters, *batch), grad, parameters, wanted), wanted)
+    grads = scatter(
+        gradients(_start(parameters, *batch, keep=True).without_rows(parameters), grad, wanted), wanted
+    )
     results = zip(grads, (batch[0], *parameters), wanted, strict=True)
     return [torch.empty_like(like) if found is None else found for found, like, want in results if want]
 

@@ -1,13 +1,15 @@
 """Sequence lookups."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from distembed.engine.prefetch import Prefetched
-from distembed.jagged import JaggedTensor, KeyedJaggedTensor
+from distembed.jagged import JaggedTensor, KeyedJaggedTensor, is_batch
+from distembed.lookup.prefetch import Prefetched
+from distembed.modules.autograd import as_in_forward
 from distembed.modules.collection import TableCollection
 from distembed.tables import EmbeddingBagConfig, EmbeddingConfig, TableConfig
 
@@ -16,6 +18,14 @@ def _module_for(config: TableConfig, weight: Tensor) -> nn.Module:
     if isinstance(config, EmbeddingBagConfig):
         raise TypeError(f"table {config.name!r} is an EmbeddingBagConfig, expected an EmbeddingConfig")
     return nn.Embedding(weight.shape[0], weight.shape[1], _weight=weight)
+
+
+def _is_meta(features: Any) -> bool:
+    return is_batch(features) and features.values().is_meta
+
+
+def _item(rows: Callable[[], list[Tensor]], feature: int) -> Tensor:
+    return rows()[feature]
 
 
 class EmbeddingCollection(TableCollection):
@@ -43,19 +53,36 @@ class EmbeddingCollection(TableCollection):
 
     def forward(self, features: KeyedJaggedTensor | Prefetched) -> dict[str, JaggedTensor]:
         """Per feature, values [ids, width] and the bags' lengths."""
+        if not torch.compiler.is_compiling() and self.device.type == "meta" and _is_meta(features):
+            return self._shapes_only(features)
         flat, sequences = self._look_up(features)
         assert sequences is not None
         bags, counts = sequences.counts.tolist()
+        lengths, ids = sequences.lengths.split(bags), sequences.ids.split(counts)
+        weights = ids if self._need_indices else [None] * len(ids)
+        if isinstance(flat, Tensor):
+            results = list(map(JaggedTensor, self._by_feature(flat, counts), weights, lengths))
+        else:
+            rows = cache(as_in_forward(lambda: self._by_feature(flat(), counts)))
+            results = [
+                JaggedTensor._late(partial(_item, rows, f), weights=weights[f], lengths=lengths[f])
+                for f in range(len(ids))
+            ]
+        return {name: results[f] for f, (name, _) in enumerate(self._outputs)}
+
+    def _by_feature(self, flat: Tensor, counts: list[int]) -> list[Tensor]:
         sizes = [count * width for count, (_, width) in zip(counts, self._outputs, strict=True)]
         # Plain views of one result could not be changed in place under autograd; no one else sees `flat`.
         rows = flat.split(sizes) if torch.compiler.is_compiling() else flat.unsafe_split_with_sizes(sizes)
-        lengths, ids = sequences.lengths.split(bags), sequences.ids.split(counts)
-        return {
-            name: JaggedTensor(
-                rows[f].view(counts[f], width), ids[f] if self._need_indices else None, lengths[f]
-            )
-            for f, (name, width) in enumerate(self._outputs)
-        }
+        return [rows[f].view(counts[f], width) for f, (_, width) in enumerate(self._outputs)]
+
+    def _shapes_only(self, features: Any) -> dict[str, JaggedTensor]:
+        results, by_key = {}, features.to_dict()
+        for key, table, name in self._spec.features:
+            bags = by_key[key]
+            rows = self.tables[self.configs[table].name](bags.values()).float()
+            results[name] = JaggedTensor(rows, bags.values() if self._need_indices else None, bags.lengths())
+        return results
 
     def embedding_configs(self) -> list[Any]:
         return list(self.configs)

@@ -1,8 +1,6 @@
 """Turns a model's collections into sharded ones."""
 
-from collections import Counter
 from datetime import timedelta
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -10,21 +8,16 @@ import torch.distributed as dist
 from torch import nn
 
 from distembed import planning
-from distembed.engine import transfer
-from distembed.engine.call import Engine
-from distembed.engine.exchange import Exchange
-from distembed.engine.handle import TableHandle, ZeroGrad
-from distembed.engine.local import Local
-from distembed.engine.owner import Owner
-from distembed.engine.ranks import Ranks
-from distembed.engine.settings import Settings
-from distembed.engine.spec import Spec
-from distembed.engine.table import ShardedTable
+from distembed.comm.ranks import Ranks
+from distembed.comm.startup import join
 from distembed.errors import PlanError
-from distembed.modules import world
+from distembed.lookup.spec import Options
 from distembed.modules.collection import TableCollection
 from distembed.planning import Plan, Topology
-from distembed.storage.initial import Initial
+from distembed.table import transfer
+from distembed.table.initial import Initial
+from distembed.table.module import TableModule, ZeroGrad
+from distembed.table.table import ShardedTable
 from distembed.tables import find_collections
 
 
@@ -47,9 +40,9 @@ def shard(
     """
     collections: dict[str, Any] = find_collections(model)
     found = [each.device for each in collections.values() if isinstance(each, TableCollection)]
-    ranks = world.join(group, device, found[0] if found else torch.device("meta"), timeout)
-    with ranks.together():
-        settings = _settings(index_dtype, comm_dtype, out_of_range)
+    ranks = join(group, device, found[0] if found else torch.device("meta"), timeout)
+    with ranks.together("shard"):
+        options = _options(index_dtype, comm_dtype, out_of_range)
         sources = _sources(collections)
         if plan is not None:
             _check_plan(plan, sources, ranks)
@@ -63,7 +56,7 @@ def shard(
             if ranks.rank == 0
             else None
         )
-    world.agree(ranks, _facts(collections, plan, settings))
+    ranks.agree(_facts(collections, plan, options))
 
     starts = {name: (source.initial, source.weight.is_meta) for name, source in sources.items()}
     text = own.to_json() if own is not None and plan is None and ranks.size > 1 else None
@@ -74,20 +67,18 @@ def shard(
         name: ShardedTable(name, s.weight.dtype, Initial(*starts[name][0]), own, ranks)
         for name, s in sources.items()
     }
-    with ranks.together():
+    with ranks.together("shard"):
         for name, table in tables.items():
             table.allocate(initialise=starts[name][1])
     for name, table in tables.items():
         if not starts[name][1]:
             _adopt_weights(table, sources[name].weight.detach())
 
-    handles = {name: TableHandle(table, sources[name].weight.requires_grad) for name, table in tables.items()}
-    replacements = {}
-    for collection in collections.values():
-        mine = [handles[config.name] for config in collection.configs]
-        replacements[collection] = collection.sharded(
-            mine, partial(_engine, [h.table for h in mine], settings)
-        )
+    modules = {name: TableModule(table, sources[name].weight.requires_grad) for name, table in tables.items()}
+    replacements = {
+        collection: collection.sharded([modules[config.name] for config in collection.configs], options)
+        for collection in collections.values()
+    }
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
             parent._modules[name] = replacements.get(child, child)
@@ -98,7 +89,7 @@ def shard(
     return model
 
 
-def _settings(index_dtype: torch.dtype, comm_dtype: torch.dtype | None, out_of_range: str) -> Settings:
+def _options(index_dtype: torch.dtype, comm_dtype: torch.dtype | None, out_of_range: str) -> Options:
     choices: dict[str, tuple[object, tuple[object, ...]]] = {
         "index_dtype": (index_dtype, (torch.int64, torch.int32)),
         "comm_dtype": (comm_dtype, (None, torch.float32, torch.float16, torch.bfloat16)),
@@ -107,7 +98,7 @@ def _settings(index_dtype: torch.dtype, comm_dtype: torch.dtype | None, out_of_r
     for name, (value, allowed) in choices.items():
         if value not in allowed:
             raise ValueError(f"{name} is {value!r}, expected one of {', '.join(map(repr, allowed))}")
-    return Settings(index_dtype, comm_dtype, out_of_range == "skip")
+    return Options(index_dtype, comm_dtype, out_of_range == "skip")
 
 
 def _sources(collections: dict[str, Any]) -> dict[str, Any]:
@@ -148,8 +139,8 @@ def _check_plan(plan: Plan, sources: dict[str, Any], ranks: Ranks) -> None:
     plan.check_shapes({name: tuple(source.weight.shape) for name, source in sources.items()})
 
 
-def _facts(collections: dict[str, Any], plan: Plan | None, settings: Settings) -> dict[str, str]:
-    facts = {"the options of shard": f"comm_dtype={settings.comm_dtype}, skipping={settings.skip_bad_ids}"}
+def _facts(collections: dict[str, Any], plan: Plan | None, options: Options) -> dict[str, str]:
+    facts = {"the options of shard": f"comm_dtype={options.comm_dtype}, skipping={options.skip_bad_ids}"}
     for path, collection in collections.items():
         facts[f"collection {path!r}"] = (
             f"{[c.name for c in collection.configs]}, weighted={collection.weighted}"
@@ -161,7 +152,9 @@ def _facts(collections: dict[str, Any], plan: Plan | None, settings: Settings) -
             facts[f"table {c.name!r} of collection {path!r}"] = f"{shape} for {c.feature_names}"
     for name, p in plan.placements.items() if plan else ():
         cells = f"cuts {p.row_cuts} × {p.column_cuts} on {p.ranks or 'every rank'}"
-        facts[f"the plan for table {name!r}"] = f"{cells}, {p.strategy}"
+        facts[f"the plan for table {name!r}"] = (
+            f"{cells}, {p.strategy}{' or as each batch suits' * p.adaptive}"
+        )
     facts["the plan"] = plan.fingerprint() if plan else "none"
     return facts
 
@@ -174,14 +167,4 @@ def _adopt_weights(table: ShardedTable, weight: torch.Tensor) -> None:
             rows = weight[chunk.start : chunk.stop].to(ranks.device).contiguous()
         else:
             rows = torch.empty(len(chunk), weight.shape[1], dtype=table.dtype, device=ranks.device)
-        transfer.write(table.shards, "weight", ranks.broadcast(rows), chunk.start)
-
-
-def _engine(tables: list[ShardedTable], settings: Settings, spec: Spec, stats: Counter[str]) -> Engine:
-    owner = Owner(tables, stats)
-    ranks = tables[0].ranks
-    for table in tables:
-        table.stats = stats
-    if ranks.size == 1 and len(owner.shards) == len(tables):
-        return Local(spec, owner, settings, ranks.device)
-    return Exchange(spec, owner, settings, ranks)
+        transfer.write(table.shards, "weight", ranks.broadcast(rows, "shard"), chunk.start)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distembed.engine import transfer
-from distembed.engine.handle import TableHandle
-from distembed.engine.table import ShardedTable
 from distembed.errors import CheckpointError
 from distembed.modules.wrapped import is_dtensor, laid_out_like, plain_names, ranks_of
+from distembed.table import transfer
+from distembed.table.module import TableModule
+from distembed.table.table import ShardedTable
 
 
 def read_rows(collection: Any, table: str, start: int, stop: int, part: str = "weight") -> Tensor:
@@ -22,7 +22,7 @@ def read_rows(collection: Any, table: str, start: int, stop: int, part: str = "w
     A collective if the collection is sharded.
     """
     module = collection.tables[table]
-    if isinstance(module, TableHandle):
+    if isinstance(module, TableModule):
         return _gather(module.table, range(start, stop), part)
     if part != "weight":
         raise ValueError(f"table {table!r} is not sharded, so it holds no optimizer state")
@@ -44,12 +44,16 @@ def _gather(table: ShardedTable, rows: range, part: str) -> Tensor:
 def _sharded_tables(model: nn.Module) -> dict[str, ShardedTable]:
     """By key in the bare model."""
     plain, modules = plain_names(model), model.named_modules(remove_duplicate=False)
-    return {plain(f"{path}.weight"): each.table for path, each in modules if isinstance(each, TableHandle)}
+    return {plain(f"{path}.weight"): each.table for path, each in modules if isinstance(each, TableModule)}
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """What the bare, unsharded model's `state_dict()` would hold, as CPU tensors on every rank."""
     plain, tables = plain_names(model), _sharded_tables(model)
+    if tables:
+        with ranks_of(model).together("full_state_dict"):
+            for table in tables.values():
+                table.check_whole()
     whole = {
         each: _gather(each, range(each.placement.rows), "weight") for each in dict.fromkeys(tables.values())
     }
@@ -73,7 +77,7 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     """
     plain, tables, ranks = plain_names(model), _sharded_tables(model), ranks_of(model)
     own, dense = model.state_dict(), {}
-    with ranks.together():
+    with ranks.together("load_full_state_dict"):
         if not isinstance(state, Mapping):
             raise CheckpointError(f"the state is a {type(state).__name__}, expected a dict of tensors")
         check_names("entry", [plain(key) for key in own], state, "the state")
@@ -90,13 +94,14 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
             if name not in tables:
                 dense[key] = value
     with ExitStack() as undo:
-        with ranks.together():
+        with ranks.together("load_full_state_dict"):
             try_extra_state(model, own, dense, undo)
         undo.pop_all()
-    with ranks.together():
+    with ranks.together("load_full_state_dict"):
         load_dense(model, own, dense)
         for table, name in {table: name for name, table in tables.items()}.items():
             transfer.write(table.shards, "weight", state[name].detach())
+            table.mark_loaded()
 
 
 def _cut(whole: Tensor, box: tuple[range, ...]) -> Tensor:

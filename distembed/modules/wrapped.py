@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from distembed.engine.handle import TableHandle
-from distembed.engine.ranks import Ranks
+from distembed._torch import local_rectangle
+from distembed.comm.ranks import Ranks
+from distembed.table.module import TableModule
 
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
 _PARALLEL = nn.parallel.DistributedDataParallel | nn.DataParallel
@@ -34,7 +35,7 @@ def plain_names(model: nn.Module) -> Callable[[str], str]:
 def ranks_of(model: nn.Module) -> Ranks:
     """The ranks that hold the model between them; a world of one if nothing in it is distributed."""
     for module in model.modules():
-        if isinstance(module, TableHandle):
+        if isinstance(module, TableModule):
             return module.table.ranks
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel):
@@ -56,9 +57,7 @@ def local_box(tensor: Any) -> tuple[Tensor, tuple[range, ...]]:
     tensor = tensor.detach()
     if not is_dtensor(tensor):
         return tensor, tuple(map(range, tensor.shape))
-    (chunk,) = tensor.__create_chunk_list__()
-    box = tuple(range(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
-    return tensor.to_local(), box
+    return tensor.to_local(), local_rectangle(tensor)
 
 
 def laid_out_like(template: Any, read: Callable[[tuple[range, ...]], Tensor]) -> Tensor:

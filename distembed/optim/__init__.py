@@ -1,6 +1,7 @@
 """Optimizers for sharded tables, with clipping and loss scaling that cover the dense part too."""
 
 from distembed.optim.clipping import clip_grad_norm_
+from distembed.optim.combined import Combined
 from distembed.optim.rules import (
     LAMB,
     LARS,
@@ -21,6 +22,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Combined",
     "GradScaler",
     "PartialRowWiseAdam",
     "PartialRowWiseLAMB",

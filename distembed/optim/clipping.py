@@ -1,13 +1,17 @@
 """Clipping by the norm of all gradients, tables and dense parameters together."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from distembed.engine.eager import eager
-from distembed.engine.handle import find_handles
-from distembed.engine.ranks import Ranks
-from distembed.engine.table import ShardedTable
-from distembed.optim.gradients import records_of, scale_gradients, sum_rows, summed_values, with_gradients
+from distembed._torch import eager, multiply_all
+from distembed.comm.ranks import Ranks
+from distembed.table.gradients import norms, scale, with_gradients
+from distembed.table.module import find_table_modules
+from distembed.table.table import ShardedTable
+
+_CALL = "clip_grad_norm_"
 
 
 @eager
@@ -22,45 +26,58 @@ def clip_grad_norm_(
     order = float(norm_type)
     if not (max_norm >= 0 and order > 0):
         raise ValueError(f"max_norm is {max_norm} and norm_type {norm_type}, expected positive numbers")
-    tables = [handle.table for handle in find_handles(model).values()]
+    tables = [each.table for each in find_table_modules(model).values()]
     if early := [table.name for table in tables if table.after_backward]:
         raise RuntimeError(
             f"tables {early} were already updated by in_backward=True, so they cannot be clipped"
         )
     groups: dict[Ranks, list[ShardedTable]] = {table.ranks: [] for table in tables}
     groups |= with_gradients(tables)
-    dense = [each.grad for each in model.parameters() if each.grad is not None and each.numel()]
+    parameters = [each for each in model.parameters() if each.numel()]
+    dense = [each.grad for each in parameters if each.grad is not None]
     device = tables[0].ranks.device if tables else dense[0].device if dense else torch.device("cpu")
 
-    def norm(tensors: list[Tensor]) -> Tensor:
-        total = nn.utils.get_total_norm([tensor for tensor in tensors if tensor.numel()], order)
-        return (total.full_tensor() if hasattr(total, "full_tensor") else total).to(device, torch.float32)
-
-    split = [grad for grad in dense if hasattr(grad, "full_tensor")]
-    whole = [
-        grad.coalesce().values() if grad.is_sparse else grad
-        for grad in dense
-        if not hasattr(grad, "full_tensor")
-    ]
-    total = norm([norm(split), norm(whole)])
+    dense_norms = _dense_norms(dense, order, device)
+    total = _norm(dense_norms, order) if dense_norms else None
     for ranks, members in groups.items():
-        sum_rows(members)  # the norm of a row's gradient is not the sum of its terms' norms
-        counted = {table.name for table in members if ranks.rank == 0 or not table.placement.replicated}
-        rows = [
-            values
-            for record, names in records_of(members).items()
-            for shard, values in summed_values(record).items()
-            if shard.table in names and shard.table in counted
-        ]
-        mine = torch.stack([total, norm(rows) / ranks.size]).to(ranks.device)
-        norms = torch.stack(ranks.all_gather(mine, [2] * ranks.size))
-        total = norm([norms[:, 0].max(), norms[:, 1]])  # one dense norm for all, so all clip alike
+        found = norms(members, order) if members else []
+        mine = _norm(found, order) if found else torch.zeros((), device=ranks.device)
+        if ranks.size == 1:
+            total = mine if total is None else _norm([total.to(ranks.device), mine], order)
+            continue
+        mine = mine / ranks.size  # table gradients are sums over ranks, and DDP averages
+        if len(groups) == 1 and not parameters:
+            total = _norm([ranks.all_gather(mine.view(1), _CALL, [1] * ranks.size)], order)
+            continue
+        pair = torch.stack([mine, mine.new_zeros(()) if total is None else total.to(ranks.device)])
+        pairs = ranks.all_gather(pair, _CALL, [2] * ranks.size).view(-1, 2)
+        total = _norm([pairs[:, 0], pairs[:, 1].max()], order)  # one dense norm for all, so all clip alike
+    total = torch.zeros((), device=device) if total is None else total
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"the gradients' norm is {float(total)}, so they cannot be clipped")
 
-    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    factor = torch.div(max_norm, total + 1e-6).clamp_(max=1.0)
     for ranks, members in groups.items():
-        scale_gradients(members, factor.to(ranks.device))
+        scale(members, factor.to(ranks.device))
+    by_device: dict[torch.device, list[Tensor]] = {}
     for grad in dense:
-        (grad.to_local() if hasattr(grad, "to_local") else grad).mul_(factor.to(grad.device))
+        by_device.setdefault(grad.device, []).append(grad.to_local() if hasattr(grad, "to_local") else grad)
+    for where, grads in by_device.items():
+        multiply_all(grads, factor.to(where))
     return total
+
+
+def _dense_norms(grads: list[Tensor], order: float, device: torch.device) -> list[Tensor]:
+    """That of FSDP2's gradients, and that of the others."""
+    split = [grad for grad in grads if hasattr(grad, "full_tensor")]
+    whole = [g.coalesce().values() if g.is_sparse else g for g in grads if not hasattr(g, "full_tensor")]
+    found: list[Any] = [nn.utils.get_total_norm(each, order) for each in (split, whole) if each]
+    return [(n.full_tensor() if hasattr(n, "full_tensor") else n).to(device, torch.float32) for n in found]
+
+
+def _norm(vectors: list[Tensor], order: float) -> Tensor:
+    """Of all their items together."""
+    if len(vectors) == 1 and vectors[0].dim() == 0:
+        return vectors[0]
+    whole = vectors[0] if len(vectors) == 1 else torch.cat([each.reshape(-1) for each in vectors])
+    return torch.linalg.vector_norm(whole, order) if whole.numel() else whole.new_zeros(())

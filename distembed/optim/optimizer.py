@@ -1,21 +1,26 @@
 """The `torch.optim.Optimizer` that every rule shares: groups of tables, their state, and `step`."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
 from numbers import Real
 from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from distembed.engine.eager import eager
-from distembed.engine.handle import find_handles
-from distembed.engine.phases import phase
-from distembed.engine.table import ShardedTable
-from distembed.optim.gradients import with_gradients
-from distembed.optim.state import live_state, load_state
-from distembed.optim.step import step_tables
-from distembed_kernels.update.rules import ADAGRAD, ADAM, NEEDS, SGD, Hyper
+from distembed._torch import eager, load_state_dict_hooks, profiler_range
+from distembed.errors import CheckpointError
+from distembed.table.gradients import with_gradients
+from distembed.table.module import find_table_modules
+from distembed.table.rows import state_shapes
+from distembed.table.state_dict import as_tensor, prepare_copy
+from distembed.table.table import ShardedTable
+from distembed.table.update import StepSettings, step_tables
+from distembed_kernels.update.rules import ADAGRAD, ADAM, MOMENTUM, NEEDS, SGD, Hyper
 
 Tables = Iterable[str | Mapping[str, Any]] | Mapping[str, Mapping[str, Any]] | None
 # Switches of torch that we do not implement; left off, they ask for nothing.
@@ -53,12 +58,13 @@ class TableOptimizer(torch.optim.Optimizer):
             raise TypeError(
                 f"{type(self).__name__} takes the sharded model itself, not a {type(model).__name__}"
             )
-        self._handles = find_handles(model)
-        if not self._handles:
+        self._table_modules = find_table_modules(model)
+        if not self._table_modules:
             raise ValueError("the model has no sharded tables; pass the result of distembed.shard")
-        self.in_backward, self._claim = in_backward, object()
+        self.in_backward = in_backward
+        self._token = object()  # stands for this optimizer in its tables, which must not keep it alive
         self._rule: int | None = None  # that the tables' state is allocated for
-        super().__init__(_groups(list(self._handles) if tables is None else tables), defaults)
+        super().__init__(_groups(list(self._table_modules) if tables is None else tables), defaults)
         self._take(list(self.tables.values()))
 
     def hyper(self, group: Mapping[str, Any], step: int) -> Hyper:
@@ -70,7 +76,9 @@ class TableOptimizer(torch.optim.Optimizer):
 
     @property
     def tables(self) -> dict[str, ShardedTable]:
-        return {name: self._handles[name].table for group in self.param_groups for name in group["tables"]}
+        return {
+            name: self._table_modules[name].table for group in self.param_groups for name in group["tables"]
+        }
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Takes `{"tables": names, **settings}`."""
@@ -84,18 +92,20 @@ class TableOptimizer(torch.optim.Optimizer):
             raise ValueError("a group needs the names of its tables, under the key 'tables'")
         taken = set(self.tables)
         for name in names:
-            if name not in self._handles:
-                raise ValueError(f"no sharded table is named {name!r}; the model has {list(self._handles)}")
+            if name not in self._table_modules:
+                raise ValueError(
+                    f"no sharded table is named {name!r}; the model has {list(self._table_modules)}"
+                )
             if name in taken:
                 raise ValueError(f"table {name!r} is listed twice")
             taken.add(name)
         group = {**self.defaults, **param_group, "tables": names, "step": 0, "idle": dict.fromkeys(names, 0)}
         self.check_group(group)
-        self.param_groups.append({"params": [self._handles[name].weight for name in names], **group})
+        self.param_groups.append({"params": [self._table_modules[name].weight for name in names], **group})
         # torch.distributed.checkpoint steps an optimizer that seems to have no state yet.
-        self.state.update({self._handles[name].weight: {} for name in names})
+        self.state.update({self._table_modules[name].weight: {} for name in names})
         if self._rule is not None:
-            self._take([self._handles[name].table for name in names])
+            self._take([self._table_modules[name].table for name in names])
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         for name in self.defaults:
@@ -104,10 +114,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """A collective. It consumes the gradients, so a second call without a backward changes no row."""
-        if vars(self).pop("found_inf", None) is not None:
-            raise RuntimeError(
-                "torch's GradScaler cannot unscale sharded tables; use distembed.optim.GradScaler"
-            )
+        refuse_torch_scaler(self)
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -118,12 +125,12 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for table in self.tables.values():
-            if table.claim is self._claim:
-                table.records.clear()
+            if table.optimizer is self._token:
+                table.gradients.clear()
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's, with each table's `first` and `second` moments sharded as its weights are."""
-        kept, self.state = self.state, live_state(self)
+        kept, self.state = self.state, self._live_state()
         try:
             return super().state_dict()
         finally:
@@ -131,7 +138,98 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The moments may also be whole tensors. If it raises `CheckpointError`, nothing has changed."""
-        load_state(self, state_dict)
+        saved = state_dict
+        before, after = load_state_dict_hooks(self)
+        for hook in before:
+            saved = dict(saved)
+            saved = hook(self, saved) or saved
+        groups = saved["param_groups"]
+        moments: dict[str, dict[str, Any]] = {}
+        for group in groups:
+            names, keys = group.get("tables", ()), group["params"]
+            if all(isinstance(key, int) for key in keys):
+                moments |= {name: saved["state"].get(key, {}) for name, key in zip(names, keys, strict=False)}
+            else:  # torch.distributed.checkpoint gives paths, and several for a tied table
+                by_name = {
+                    key.removesuffix(".weight").rpartition(".")[2]: saved["state"][key]
+                    for key in keys
+                    if key in saved["state"]
+                }
+                moments |= {name: by_name.get(name, {}) for name in names}
+        parts = {name: {p: getattr(v, "ndim", 0) for p, v in each.items()} for name, each in moments.items()}
+        steps = [self.prepare_settings(groups, parts)]
+        for name, table in self.tables.items():
+            for part, value in moments[name].items():
+                try:
+                    steps.append(prepare_copy(table, part, value.ndim, value))
+                except ValueError as error:
+                    raise CheckpointError(
+                        f"cannot load the {part} moment of table {name!r}: {error}"
+                    ) from None
+        for step in steps:
+            step()
+        for hook in after:
+            hook(self)
+
+    def moment_axes(self) -> dict[str, int]:
+        """The number of axes of each moment that the optimizer now keeps."""
+        for name, table in self.tables.items():
+            if table.optimizer is not self._token:
+                raise CheckpointError(f"a newer optimizer has taken over table {name!r}, and holds its state")
+        assert self._rule is not None
+        return _moment_axes(self._rule)
+
+    def settings(self) -> list[dict[str, Any]]:
+        return [{k: deepcopy(v) for k, v in group.items() if k != "params"} for group in self.param_groups]
+
+    def prepare_settings(
+        self, groups: Sequence[Mapping[str, Any]], parts: Mapping[str, Mapping[str, int]]
+    ) -> Callable[[], None]:
+        """Checks saved groups, and the moments saved for each table. The result adopts the groups and
+        makes room for the moments."""
+        kind = type(self).__name__
+        self.moment_axes()
+        own, theirs = ([sorted(g.get("tables", ())) for g in each] for each in (self.param_groups, groups))
+        if own != theirs:
+            raise CheckpointError(
+                f"this {kind} has the groups of tables {own}, but the saved one has {theirs}"
+            )
+        for group in groups:
+            if missing := {*self.defaults, "step"} - group.keys():
+                raise CheckpointError(f"the saved optimizer has no {min(missing)!r}, so it is not a {kind}")
+            if type(group["step"]) is not int or group["step"] < 0:
+                raise CheckpointError(f"the saved {kind} is at step {group['step']!r}, expected a count")
+            try:
+                self.check_group(group)
+            except (TypeError, ValueError) as error:
+                raise CheckpointError(f"in the saved {kind}, {error}") from error
+        # SGD has momentum state only from when it was first given a momentum.
+        rule = MOMENTUM if self.rule == SGD and any(parts.values()) else self.rule
+        for name, table in self.tables.items():
+            if (found := dict(parts.get(name, {}))) != _moment_axes(rule):
+                raise CheckpointError(
+                    f"the saved state of table {name!r} has the moments and axes {found}, "
+                    f"but {kind} keeps {_moment_axes(rule)}"
+                )
+            if rule != self._rule:
+                table.plan.check_fits({n: rule for n, t in self.tables.items() if t.plan is table.plan})
+
+        def apply() -> None:
+            for live, saved in zip(self.param_groups, groups, strict=True):
+                live.update({k: deepcopy(v) for k, v in saved.items() if k not in ("params", "tables")})
+            if rule != self._rule:
+                self._take([], rule)
+
+        return apply
+
+    def _live_state(self) -> Any:
+        """By parameter, as `torch.optim.Optimizer.state` is."""
+        parts, tables = self.moment_axes(), self.tables
+        return {
+            parameter: {part: as_tensor(tables[name], part, axes) for part, axes in parts.items()}
+            for group in self.param_groups
+            for parameter, name in zip(group["params"], group["tables"], strict=True)
+        }
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a table optimizer cannot be copied or pickled; use its state_dict or distembed.save")
@@ -140,30 +238,38 @@ class TableOptimizer(torch.optim.Optimizer):
     def _step(self) -> None:
         tables = self.tables
         for name, table in tables.items():
-            if table.claim is not self._claim:
+            if table.optimizer is not self._token:
                 raise RuntimeError(
                     f"a newer optimizer has taken over table {name!r}; give each its own tables="
                 )
-        with phase("update"), torch.no_grad():
+        with profiler_range("update"), torch.no_grad():
+            first = next(iter(tables.values()))
+            if first.ranks.size > 1:
+                first.ranks.check_order(f"the step of {type(self).__name__}")
             groups = with_gradients(tables.values())
             if self.in_backward and not groups:  # several lookups each asked for this step
                 return
             if self.current_rule() != self._rule:
                 self._take([])
-            settings: dict[str, tuple[Hyper, int]] = {}
-            for group in self.param_groups:
-                step, idle = group["step"] + 1, group.setdefault("idle", dict.fromkeys(group["tables"], 0))
-                # torch's optimizers leave out of a parameter's count the steps that gave it no gradient.
-                skips = self.rule in _TORCH_RULES
-                by_idle = {n: (self.hyper(group, step - n * skips), step) for n in set(idle.values())}
-                settings |= {name: by_idle[idle[name]] for name in group["tables"]}
-            active = {table.name for members in groups.values() for table in members}
-            for members in groups.values():
-                step_tables(members, self.current_rule(), settings)
+            settings = self._step_settings()
+            with _ctrl_c_deferred():
+                for members in groups.values():
+                    step_tables(members, self.current_rule(), settings)
+                active = {table.name for members in groups.values() for table in members}
+                for group in self.param_groups:
+                    group["step"] += 1
+                    if len(active) < len(tables):
+                        group["idle"] = {name: n + (name not in active) for name, n in group["idle"].items()}
+
+    def _step_settings(self) -> dict[str, StepSettings]:
+        settings: dict[str, StepSettings] = {}
         for group in self.param_groups:
-            group["step"] += 1
-            if len(active) < len(tables):
-                group["idle"] = {name: count + (name not in active) for name, count in group["idle"].items()}
+            step, idle = group["step"] + 1, group.setdefault("idle", dict.fromkeys(group["tables"], 0))
+            # torch's optimizers leave out of a parameter's count the steps that gave it no gradient.
+            skips = self.rule in _TORCH_RULES
+            by_idle = {n: StepSettings(self.hyper(group, step - n * skips), step) for n in set(idle.values())}
+            settings |= {name: by_idle[idle[name]] for name in group["tables"]}
+        return settings
 
     def _take(self, tables: list[ShardedTable], rule: int | None = None) -> None:
         """Claims `tables` and gives them fresh state; all of ours if the rule has changed."""
@@ -174,9 +280,33 @@ class TableOptimizer(torch.optim.Optimizer):
             plan.check_fits({table.name: rule for table in tables if table.plan is plan})
         self._rule = rule
         for table in tables:
-            table.claim, table.after_backward = self._claim, self._step if self.in_backward else None
-            for shard in table.shards:
-                shard.storage.reset_state(NEEDS[rule])
+            table.assign(self._token, rule, self._step if self.in_backward else None)
+
+
+def refuse_torch_scaler(optimizer: torch.optim.Optimizer) -> None:
+    if vars(optimizer).pop("found_inf", None) is not None:
+        raise RuntimeError("torch's GradScaler cannot unscale sharded tables; use distembed.optim.GradScaler")
+
+
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """So that a job which saves on Ctrl-C finds its tables whole."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[tuple[Any, ...]] = []
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
+
+
+def _moment_axes(rule: int) -> dict[str, int]:
+    return {part: 1 + len(shape) for part, shape in state_shapes(NEEDS[rule], 1).items()}
 
 
 def _groups(tables: Any) -> list[dict[str, Any]]:

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distembed._torch import eager, multiply_all
 from distembed.comm import startup
-from distembed.engine.eager import eager
-from distembed.engine.ranks import Ranks
-from distembed.engine.table import ShardedTable
-from distembed.optim.gradients import records_of, scale_gradients, with_gradients
+from distembed.comm.ranks import Ranks
+from distembed.optim.combined import members_of
 from distembed.optim.optimizer import TableOptimizer
+from distembed.table.gradients import pending, scale, with_gradients
+from distembed.table.table import ShardedTable
 
 _SETTINGS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")  # torch's keys
 
@@ -66,47 +67,51 @@ class GradScaler:
                 nodes += [parent for parent, _ in node.next_functions]
                 if hasattr(node, "variable") and self._watches(node.variable):
                     self._parameters[node.variable] = None
-                if owner := getattr(getattr(getattr(node, "call", None), "engine", None), "owner", None):
-                    self._add_tables(t for t in owner.tables if t.after_backward or self._watches(t))
+                tables = getattr(node, "sharded_tables", ())
+                self._add_tables(table for table in tables if table.after_backward or self._watches(table))
         return outputs * self._state["scale"]
 
-    @eager
-    @torch.no_grad()
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._enabled:
             return
-        if optimizer in self._unscaled:
+        if self._unscaled.intersection(members_of([optimizer])):
             raise RuntimeError(
                 "unscale_ or step was already called on this optimizer since the last update()"
             )
-        tables = list(optimizer.tables.values()) if isinstance(optimizer, TableOptimizer) else []
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        self._unscale(members_of([optimizer]))
+
+    @eager
+    @torch.no_grad()
+    def _unscale(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        tables = [t for each in optimizers if isinstance(each, TableOptimizer) for t in each.tables.values()]
+        parameters = [each for one in optimizers for group in one.param_groups for each in group["params"]]
         if any(grad.dtype == torch.float16 for grad in _gradients(parameters)):
             raise ValueError("float16 gradients cannot be unscaled; keep float32 parameters and use autocast")
         self._add_tables(tables)
         self._parameters |= dict.fromkeys(parameters)
         self._stepped_before.update(map(id, (*parameters, *tables)))
         self._overflow |= self._any_overflow(parameters[0].device)
-        self._unscaled.add(optimizer)
+        self._unscaled.update(optimizers)
         for members in with_gradients(tables).values():
-            scale_gradients(members, 1 / self._state["scale"])
-        for grad in _gradients(parameters):
-            grad.mul_(1 / self._state["scale"])
+            scale(members, 1 / self._state["scale"])
+        multiply_all(_gradients(parameters), 1 / self._state["scale"])
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not self._enabled:
             return optimizer.step(*args, **kwargs)
         if args or "closure" in kwargs:
             raise RuntimeError("a closure cannot be used with loss scaling")
-        if optimizer in self._stepped:
+        members = members_of([optimizer])
+        if self._stepped.intersection(members):
             raise RuntimeError("step was already called on this optimizer since the last update()")
-        if optimizer not in self._unscaled:
-            self.unscale_(optimizer)
-        self._stepped.add(optimizer)
+        if scaled := [each for each in members if each not in self._unscaled]:
+            self._unscale(scaled)
+        self._stepped.update(members)
         if not self._overflow:
             return optimizer.step(**kwargs)
-        if isinstance(optimizer, TableOptimizer):
-            optimizer.zero_grad()  # a step consumes the gradients, and so does a skipped one
+        for each in members:
+            if isinstance(each, TableOptimizer):
+                each.zero_grad()  # a step consumes the gradients, and so does a skipped one
         return None
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
@@ -150,7 +155,7 @@ class GradScaler:
 
     def _any_overflow(self, device: torch.device) -> bool:
         """Whether any rank has a gradient that is not finite."""
-        grads = _gradients(self._parameters) + [record.grad for record in records_of(self._tables)]
+        grads = _gradients(self._parameters) + [gradient.values() for gradient in pending(self._tables)]
         self._parameters.clear()
         # Infinities and NaN both survive a maximum.
         peaks = [
@@ -169,7 +174,7 @@ class GradScaler:
         default = Ranks(startup.or_default(None), device)
         tables = sorted(self._tables, key=lambda table: table.name)
         for ranks in dict.fromkeys(table.ranks for table in tables) or [default]:
-            found = ranks.all_reduce(found.to(ranks.device))
+            found = ranks.all_reduce(found.to(ranks.device), "unscaling")
         return bool(found)
 
 

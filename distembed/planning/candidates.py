@@ -97,6 +97,7 @@ class Candidates:
                 "column_cuts": self._column_edges(member, option.shape.column_blocks)[1:-1].tolist(),
                 "ranks": ranks.reshape(option.shape.column_blocks, -1).T.tolist(),
                 "strategy": member.strategy or (option.strategy if table.pooled else "gather"),
+                "adaptive": member.strategy is None and table.pooled,
             }
         return Placement(
             table.rows, table.columns, storage=storage, kind=option.shape.kind, reason=reason, **layout

@@ -17,7 +17,7 @@ from distembed.planning.placement import SSD, Host, Placement
 from distembed.planning.rates import Rates
 from distembed.planning.topology import Topology
 from distembed.planning.workload import Demand, Workload
-from distembed_kernels.update.rules import NEEDS
+from distembed_kernels.update.rules import NEEDS, summed_columns
 
 Amount = Any  # an array with an entry per cell, or one number for them all
 Work = dict[str, Amount]  # units of work by the name of their rate
@@ -90,7 +90,7 @@ def reserve(workload: Workload, topology: Topology) -> int:
 
 def cell_cost(cells: CellSpecs, demand: Demand, workload: Workload, world: int) -> Cost:
     """Cells that `world` ranks ask."""
-    _, share, pooled_distinct, sequence_distinct, _, touched = cells.demand
+    rows, share, pooled_distinct, sequence_distinct, _, touched = cells.demand
     table, width = demand.table, cells.width
     stored, vector, wire = table.element_size * width, 4 * width, workload.value_size * width
     pooled_ids, sequence_ids = demand.pooled_ids * share, demand.sequence_ids * share
@@ -121,16 +121,18 @@ def cell_cost(cells: CellSpecs, demand: Demand, workload: Workload, world: int) 
         "copied_byte": 4 * vector * world * reduced,
     }
 
-    # A rule that needs whole-row sums adds up each row's gradient, then trades sums with its other owners.
+    # A rule that needs whole-row sums measures its rows first, and trades a bounded list of sums with their
+    # other owners.
     rounds = NEEDS[table.rule].rounds * (cells.column_blocks > 1)
     summing = np.minimum(rounds, 1)
-    sums = 4 * (rounds + summing) * touched
+    columns = sum(map(len, summed_columns(table.rule)))
+    sums = 4 * summing * columns * np.minimum(served, rows)
     row = stored + table.state_size(width)
     update = {
-        "sorted_id": served + summing * (2 * served + (rounds + 1) * touched),
-        "read_byte": served * _padded(vector, LINE) + rounds * touched * row,
+        "sorted_id": (1 + rounds) * served,
+        "read_byte": (1 + rounds) * served * _padded(vector, LINE) + rounds * touched * row,
         "written_byte": touched * row,
-        "copied_byte": summing * (rounds + 3) * touched * vector,
+        "copied_byte": 3 * sums,
         "intra_node_byte": sums * cells.near_partners,
         "inter_node_byte": sums * cells.far_partners,
     }
@@ -144,7 +146,7 @@ def cell_cost(cells: CellSpecs, demand: Demand, workload: Workload, world: int) 
         "read_byte": 2 * fetched_for * _padded(vector, LINE),
         "copied_byte": 2 * ((received + 2 * fetched) * vector + outputs),
     }
-    buffers = world * asked + 2 * (replies + world * reduced) * vector + summing * touched * vector
+    buffers = world * asked + 2 * (replies + world * reduced) * vector + 3 * sums
     cost = Cost(
         work={"lookup": lookup, "exchange": exchange, "update": update},
         memory={"buffers": buffers + SORT_SPACE * served},
@@ -163,24 +165,37 @@ def cell_cost(cells: CellSpecs, demand: Demand, workload: Workload, world: int) 
     return _with_storage(cost, cells, demand, served)
 
 
+def reduces_whole(rows: int, columns: int, ids: float) -> bool:
+    """Whether replicas sum a dense gradient, in a step that has `ids` over all ranks; or else only the rows
+    that were touched, which costs the host a wait."""
+    return rows * columns <= 2**14 or rows <= ids
+
+
 def replica_cost(
     cache_rows: int, tier: type[SSD | Host] | None, demand: Demand, workload: Workload, topology: Topology
 ) -> Cost:
     """What each rank pays for its copy: it asks only itself, and then all ranks sum their gradients."""
     whole, world, vector = demand.below[:, -1:], topology.world_size, 4 * demand.table.columns
     cost = cell_cost(CellSpecs(whole, demand.table.columns, cache_rows, tier), demand, workload, 1)
-    *_, mine, touched = whole
-    sent = (world - 1) * (8 * mine + 2 * touched * vector / world)  # distinct ids, then a ring all-reduce
+    rows, *_, touched = whole
+    ids = cost.ids_looked_up
+    if reduces_whole(
+        demand.table.rows, demand.table.columns, world * (demand.pooled_ids + demand.sequence_ids)
+    ):
+        touched, gathered, reduced = rows, 0, rows * (vector + 4)
+    else:
+        gathered, reduced = world * ids, touched * vector
+    sent = (world - 1) * (8 * gathered + 2 * reduced) / world  # the ids, then a ring all-reduce
     far = (topology.nodes - 1) / max(world - 1, 1)  # rings cross between nodes once per node
     summing = {
-        "sorted_id": 2 * cost.ids_looked_up + (world + 2) * mine + touched,
-        "copied_byte": 3 * (mine + touched) * vector,
+        "sorted_id": gathered + touched,
+        "copied_byte": 3 * reduced,
         "intra_node_byte": sent * (1 - far),
         "inter_node_byte": sent * far,
     }
     for phase, more in ("lookup", cost.asking), ("update", summing):
         cost.work[phase] |= {rate: cost.work[phase].get(rate, 0) + amount for rate, amount in more.items()}
-    cost.memory["buffers"] += cost.asking_memory + SORT_SPACE * world * mine + (mine + touched) * vector
+    cost.memory["buffers"] += cost.asking_memory + SORT_SPACE * gathered + reduced
     nothing: dict[str, Any] = dict.fromkeys(
         ("asking_memory", "ids_asked", "weights_asked", "sums_returned", "rows_returned"), 0
     )

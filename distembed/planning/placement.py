@@ -86,6 +86,7 @@ class Placement:
     storage: SSD | Host | None = None
     kind: str = field(default="grid", compare=False)  # a label for reports, like `reason`
     reason: str = field(default="", compare=False)
+    adaptive: bool = False  # `strategy` is only the planner's guess, which each batch may overrule
 
     def __post_init__(self) -> None:
         set_frozen(self, rows=integer("rows", self.rows, 1), columns=integer("columns", self.columns, 1))
@@ -93,7 +94,7 @@ class Placement:
         if not isinstance(self.replicated, bool):
             raise PlanError(f"replicated is {self.replicated!r}, expected true or false")
         if self.replicated:
-            if self.row_cuts or self.column_cuts or self.ranks or self.strategy != "direct":
+            if self.row_cuts or self.column_cuts or self.ranks or self.strategy != "direct" or self.adaptive:
                 raise PlanError("a replicated table has no cuts, owners or return strategy")
             set_frozen(self, row_cuts=(), column_cuts=(), ranks=())
             return

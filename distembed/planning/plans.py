@@ -100,6 +100,7 @@ class Plan:
         for name, p in sorted(self.placements.items()):
             storage = p.storage and (type(p.storage).__name__, p.storage.cache_rows)
             runs.append((name, p.rows, p.columns, p.row_cuts, p.column_cuts, p.ranks, p.strategy, storage))
+            runs += ["adaptive"] * p.adaptive
         return hashlib.sha256(json.dumps(runs).encode()).hexdigest()
 
     def __str__(self) -> str:
@@ -120,6 +121,8 @@ class Plan:
         body = {
             "topology": topology,
             "placements": {name: _placement_entry(placement) for name, placement in self.placements.items()},
+            # Beside the placements, where version 0.1 passes over it.
+            "adaptive": {name: each.strategy for name, each in self.placements.items() if each.adaptive},
             "workload": _entry(self.workload, without="tables"),
             "tables": {name: _table_entry(table) for name, table in self.workload.tables.items()},
             "estimate": {  # for readers: loading works it out again
@@ -142,6 +145,10 @@ class Plan:
             for name, entry in document["placements"].items():
                 with errors_about(f"table {name!r}"):
                     placements[name] = _placement(**entry)
+            for name, guess in document.get("adaptive", {}).items():
+                placement = placements.get(name)
+                if placement and placement.strategy == guess and not placement.replicated:  # or it was edited
+                    placements[name] = replace(placement, adaptive=True)
             for name, entry in document["tables"].items():
                 with errors_about(f"table {name!r}"):
                     tables[name] = _table(**entry)
@@ -162,7 +169,7 @@ def _entry(record: Any, without: str = "") -> dict[str, Any]:
 
 def _placement_entry(placement: Placement) -> dict[str, Any]:
     storage = placement.storage
-    return _entry(placement) | {
+    return _entry(placement, without="adaptive") | {
         "storage": storage and {"tier": type(storage).__name__.lower(), **_entry(storage)}
     }
 

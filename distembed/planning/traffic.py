@@ -11,7 +11,7 @@ from distembed.planning.placement import Placement
 from distembed.planning.topology import Topology
 from distembed.planning.workload import Table
 
-HEADER_WORDS = 5  # that every call sends to each rank, beside a count for each slot of the fullest rank
+HEADER_WORDS = 5  # that every call sends to each rank, beside two for each route to the fullest rank
 
 
 class Traffic:
@@ -21,8 +21,9 @@ class Traffic:
         # What each rank trades with one requester, summed over the cells that it owns.
         self.ids, self.weights, self.returned, self.reduced, self.at_step = np.zeros((5, self.world))
         self.relayed = np.zeros(topology.nodes)  # each node's sums for one requester
-        # By collection: the header slots that each rank has as an owner, and as a relay.
-        self.slots: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, self.world)))
+        # By collection: the routes to each rank as an owner, and as a relay.
+        self.routes: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, self.world)))
+        self.sends_bags: set[int] = set()  # collections, whose lengths start with a zero for each rank
 
     def add(self, placement: Placement, table: Table, ranks: np.ndarray, cost: Cost) -> None:
         def owned(amount: Amount) -> np.ndarray:
@@ -42,8 +43,14 @@ class Traffic:
         else:
             self.returned += owned(cost.sums_returned)
         for use in table.uses:
-            readers = use.features if use.pooled and placement.strategy != "gather" else 1
-            self.slots[use.collection] += readers * np.stack([owned(1), use.pooled * relays[self.node]])
+            bags = use.pooled and placement.strategy != "gather"
+            either = use.pooled and placement.adaptive
+            routes = use.features + 1 if either else use.features if bags else 1
+            self.routes[use.collection] += np.stack(
+                [routes * owned(1), bags * use.features * relays[self.node]]
+            )
+            if bags:
+                self.sends_bags.add(use.collection)
 
     def counters(self) -> dict[str, np.ndarray]:
         world, node, ranks = self.world, self.node, np.arange(self.world)
@@ -58,7 +65,8 @@ class Traffic:
         outputs = self.returned * (world - 1) + self.reduced * (world - served) + relayed * (served - 1)
         gradients = self.returned.sum() - self.returned + self.relayed.sum() - relayed
         gradients += (np.bincount(node, self.reduced)[node] - self.reduced) * served
-        headers = 8 * (world - 1) * sum(HEADER_WORDS + slots.max(1).sum() for slots in self.slots.values())
+        words = sum(HEADER_WORDS + 2 * routes.max(1).sum() for routes in self.routes.values())
+        headers = 8 * (world - 1) * (words + len(self.sends_bags))
         return {
             "bytes_sent": headers + ids + weights + outputs + gradients + self.at_step,
             "id_bytes_sent": ids,

@@ -12,10 +12,14 @@ def default_accelerator() -> torch.device | None:
     Others, such as Apple's `mps`, give None, so that the work stays on the CPU.
     """
     found = torch.accelerator.current_accelerator(check_available=True)
-    # Once a PrivateUse1 backend has a name, this device reports it as its type.
-    if found is None or found.type not in ("cuda", torch.device("privateuseone").type):
+    if found is None or not has_kernels(found):
         return None
     return torch.device(found.type)
+
+
+def has_kernels(device: torch.device) -> bool:
+    # Once a PrivateUse1 backend has a name, that device reports it as its type.
+    return device.type in ("cuda", torch.device("privateuseone").type)
 
 
 def require_triton() -> None:

@@ -34,7 +34,7 @@ def checked_tables(tables: Sequence[Tensor], offsets: Tensor, segments: Tensor, 
     )
     if (described := _checked.get(key)) is None:
         lines = describe(tables, offsets.device)
-        check(segments, [line[WIDTH] for line in lines], offsets.numel() - 1, size)
+        check(segments.numpy(), [line[WIDTH] for line in lines], offsets.numel() - 1, size)
         if len(_checked) >= 64:
             _checked.clear()
         described = _checked[key] = np.array(lines, np.int64).reshape(-1, 4)

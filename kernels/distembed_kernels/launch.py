@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from distembed_kernels.memory import stream_id, to_device
+
 _interpreter = threading.Lock()  # it keeps the running program in globals
 
 
@@ -47,33 +49,36 @@ def launch(
     """Runs a kernel on the current stream of `device`, which need not be the current device."""
     if 0 in grid:
         return
-    if device.type != "cuda":
-        with _interpreter, np.errstate(all="ignore"):  # masked lanes divide by zero, as they do on a GPU
-            function[grid](*arguments, **options)
-    elif isinstance(function, triton.JITFunction):
+    if device.type != "cpu" and isinstance(function, triton.JITFunction):
         if torch.version.hip:
             options.pop("maxnreg", None)  # NVIDIA's alone
-        with torch.cuda.device(device):
+        with torch.get_device_module(device).device(device):
             function[grid](*arguments, **options)
-    else:  # the interpreter would follow the tables' device addresses on the host
+    elif device.type == "cuda":  # the interpreter would follow the tables' device addresses on the host
         raise RuntimeError(f"TRITON_INTERPRET=1 needs CPU tensors, found {device}")
+    else:
+        with _interpreter, np.errstate(all="ignore"):  # masked lanes divide by zero, as they do on a GPU
+            function[grid](*arguments, **options)
 
 
-def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """A read-only copy on `device` of a small host array, cached on its content. Never waits."""
-    array = values.numpy() if isinstance(values, Tensor) else values
-    stream = 0
-    if device.type == "cuda":
-        if torch.cuda.is_current_stream_capturing():  # a replay would read it after the cache has let it go
-            raise RuntimeError("distembed's kernels cannot be captured in a CUDA graph")
-        # A copy per stream: only the stream that made one is sure to find it written, and not yet reused.
-        stream = torch.cuda.current_stream(device).cuda_stream
-    return _upload(array.tobytes(), array.dtype, array.shape, device, stream)
+def constants(device: torch.device, *arrays: np.ndarray) -> tuple[Tensor, ...]:
+    """Read-only copies on `device` of small host arrays: one transfer, cached on content. Never waits."""
+    # A replay would read them after the cache has let them go.
+    if device.type != "cpu" and torch.get_device_module(device).is_current_stream_capturing():
+        raise RuntimeError("distembed's kernels cannot be captured in a CUDA graph")
+    described = tuple((array.tobytes(), array.dtype, array.shape) for array in arrays)
+    return _constants(described, device, stream_id(device))
 
 
 @functools.lru_cache(maxsize=1024)
-def _upload(
-    content: bytes, dtype: np.dtype, shape: tuple[int, ...], device: torch.device, stream: int
-) -> Tensor:
-    host = torch.from_numpy(np.frombuffer(content, dtype).reshape(shape).copy())
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.clone()
+def _constants(
+    described: tuple[tuple[bytes, np.dtype, tuple[int, ...]], ...], device: torch.device, stream: int
+) -> tuple[Tensor, ...]:
+    # Triton compiles again for a pointer that is not a multiple of 16.
+    padded = [content + bytes(16 - len(content) % 16) for content, _, _ in described]
+    whole = to_device(torch.frombuffer(bytearray().join(padded), dtype=torch.uint8), device)
+    parts = whole.split_with_sizes([len(content) for content in padded])
+    return tuple(
+        part[: len(content)].view(torch.from_numpy(np.empty(0, dtype)).dtype).view(shape)
+        for part, (content, dtype, shape) in zip(parts, described, strict=True)
+    )

@@ -1,4 +1,4 @@
-"""Allocates large tensors, and puts small arrays on a device."""
+"""Allocates large tensors, and moves tensors between the host and a device without waiting."""
 
 import ctypes
 import mmap
@@ -35,7 +35,41 @@ def copy_of(tensor: Tensor) -> Tensor:
     return allocate(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy on `device`, made without waiting for it. The caller may refill `tensor` at once: host memory
+    passes through a pinned buffer of our own."""
+    if device.type == "cpu" or not tensor.is_cpu:
+        return tensor.to(device, copy=True)
+    staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return staged.copy_(tensor).to(device, non_blocking=True)
+
+
 def upload(array: np.ndarray | Sequence[int], device: torch.device) -> Tensor:
-    """As an int64 tensor on `device`, without waiting for the device."""
+    """As an int64 tensor on `device`, without waiting for the device. On the CPU it may share memory."""
     tensor = torch.from_numpy(np.ascontiguousarray(array, np.int64))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    return tensor if device.type == "cpu" else to_device(tensor, device)
+
+
+class Download:
+    """A small tensor on its way to the host. Only `wait` stops the host."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._host, self._event = tensor, None
+        if not tensor.is_cpu:
+            self._host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+            self._host.copy_(tensor, non_blocking=True)
+            self._event = torch.get_device_module(tensor.device).current_stream(tensor.device).record_event()
+
+    def ready(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def wait(self) -> np.ndarray:
+        if self._event is not None and not self._event.query():
+            self._event.synchronize()
+        self._event = None
+        return self._host.numpy()
+
+
+def stream_id(device: torch.device) -> int:
+    """For the key of a cached tensor: only the stream that made one is sure to find it written."""
+    return 0 if device.type == "cpu" else torch.get_device_module(device).current_stream(device).stream_id

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from distembed_kernels.accelerator import require_triton
+from distembed_kernels.accelerator import has_kernels, require_triton
 
 _MODULES = {"reference": "reference", "numba": "cpu", "triton": "gpu"}
 _library = torch.library.Library("distembed", "FRAGMENT")
@@ -31,14 +31,14 @@ def follow(preference: Callable[[], str]) -> None:
 
 def backend(device: torch.device) -> str:
     """The backend that runs kernels on `device`. The reference runs only when asked for by name."""
-    name, kind = _preference(), device.type
+    name, on_cpu = _preference(), device.type == "cpu"
     if name == "auto":
-        if kind not in ("cpu", "cuda"):
+        if not (on_cpu or has_kernels(device)):
             raise RuntimeError(f"no kernels for device {device}; set the flag backend=reference to use torch")
-        return "numba" if kind == "cpu" else "triton"
-    if name == "numba" and kind != "cpu":
+        return "numba" if on_cpu else "triton"
+    if name == "numba" and not on_cpu:
         raise RuntimeError(f"backend=numba needs CPU tensors, found {device}")
-    if name == "triton" and kind != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+    if name == "triton" and not has_kernels(device) and os.environ.get("TRITON_INTERPRET") != "1":
         raise RuntimeError(f"backend=triton on {device} tensors needs TRITON_INTERPRET=1")
     return name
 

@@ -15,6 +15,7 @@ other than `lookup` may drop some of their ids. The segments are trusted only af
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,15 +25,25 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def check_bags(ids: Tensor, offsets: Tensor, weights: Tensor | None = None) -> None:
-    for name, tensor in (("ids", ids), ("offsets", offsets)):
-        if tensor.dtype not in INDEX_DTYPES or tensor.dim() != 1 or not tensor.is_contiguous():
-            raise ValueError(f"{name} must be a contiguous int32 or int64 vector")
-    if offsets.device != ids.device:
-        raise ValueError(f"ids are on {ids.device} but offsets on {offsets.device}")
+    device = ids.device
+    check_indices("ids", ids, device)
+    check_indices("offsets", offsets, device)
     if weights is not None:
-        check_floats("weights", weights, ids.device)
+        check_floats("weights", weights, device)
         if weights.shape != ids.shape:
             raise ValueError(f"{weights.numel()} weights for {ids.numel()} ids")
+
+
+def check_indices(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.dtype not in INDEX_DTYPES or tensor.dim() != 1 or not tensor.is_contiguous():
+        raise ValueError(f"{name} must be a contiguous int32 or int64 vector")
+    if tensor.device != device:
+        raise ValueError(f"ids are on {device} but {name} on {tensor.device}")
+
+
+def check_faults(faults: Tensor, device: torch.device) -> None:
+    if faults.dtype != torch.int64 or faults.device != device or not faults.numel():
+        raise ValueError(f"faults must be int64 words on {device}")
 
 
 def check_floats(name: str, tensor: Tensor, device: torch.device) -> None:
@@ -54,7 +65,7 @@ def describe(tables: Sequence[Tensor], device: torch.device) -> tuple[tuple[int,
     return tuple(lines)
 
 
-def check(segments: Tensor, widths: Sequence[int], bags: int, size: int) -> None:
+def check(segments: np.ndarray, widths: Sequence[int], bags: int, size: int) -> None:
     """Refuses segments that reach outside the tables, the bags or a buffer of `size` floats."""
     for table, first, count, start, stride, _ in segments.tolist():
         if not (
@@ -64,6 +75,23 @@ def check(segments: Tensor, widths: Sequence[int], bags: int, size: int) -> None
             and (count == 0 or start + (count - 1) * stride + widths[table] <= size)
         ):
             raise ValueError(f"a segment of table {table} lies outside its bags or its buffer")
+
+
+def prefix_sum(sizes: np.ndarray | Sequence[int]) -> np.ndarray:
+    """Int64 [len(sizes) + 1], from 0 to the total."""
+    flat = np.asarray(sizes, np.int64).ravel()
+    sums = np.zeros(len(flat) + 1, np.int64)
+    flat.cumsum(out=sums[1:])
+    return sums
+
+
+def int_table(*columns: np.ndarray | Sequence[int] | int) -> Tensor:
+    """An int64 CPU tensor with these columns, such as `segments`. The first has the full length, and others
+    may be single numbers. Such tables are built with NumPy, whose operations cost a fifth of torch's."""
+    table = np.empty((np.size(columns[0]), len(columns)), np.int64)
+    for position, column in enumerate(columns):
+        table[:, position] = column
+    return torch.from_numpy(table)
 
 
 def walk(

@@ -1,11 +1,9 @@
 """Sorts the tables of a call into the groups that share a Triton launch, and shapes their tiles."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 import triton.language as tl
 
 from distembed_kernels import segments
@@ -30,6 +28,10 @@ class Kind(NamedTuple):
     align: int  # rows start at a multiple of this many elements, 16 bytes at most
     buffer_align: int  # likewise for the pooled rows or their gradients
 
+    def for_gradients(self) -> "Kind":
+        """For a kernel that reads the gradients and not the table."""
+        return self._replace(align=self.buffer_align)
+
     def constants(self, most_columns: int, rows_per_thread: int, warps: int = WARPS) -> dict[str, int]:
         """Launch options for tiles of TILE rows by COLUMNS. Narrow rows lie side by side in a warp."""
         columns = min(self.columns, most_columns)
@@ -50,9 +52,9 @@ def group(tables: Described, content: bytes, bags: int, size: int) -> dict[Kind,
     Empty segments are left out. A table's segments keep their order.
     """
     found = np.frombuffer(content, np.int64).reshape(-1, 6).copy()
-    segments.check(torch.from_numpy(found), [table[2] for table in tables], bags, size)
+    segments.check(found, [table[2] for table in tables], bags, size)
     found = found[found[:, segments.BAGS] > 0]
-    found = found[found[:, segments.TABLE].argsort(stable=True)]
+    found = found[found[:, segments.TABLE].argsort(kind="stable")]
     table = found[:, segments.TABLE]
     buffer_align = np.full(len(tables), 4)
     np.gcd.at(buffer_align, table, np.gcd(found[:, segments.START], found[:, segments.STRIDE]))
@@ -79,8 +81,3 @@ def as_lines(found: np.ndarray, rows: np.ndarray) -> np.ndarray:
     lines = np.zeros((len(found), LINE), np.int64)
     lines[:, : found.shape[1]], lines[:, ROWS] = found, rows
     return lines
-
-
-def running(sizes: np.ndarray | Sequence[int]) -> np.ndarray:
-    """Prefix sums, from 0 to the total."""
-    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])

@@ -1,6 +1,6 @@
 import pytest
 
-from distembed.engine import transfer
+from distembed.table import transfer
 
 
 @pytest.fixture

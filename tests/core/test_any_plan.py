@@ -48,9 +48,10 @@ def worlds_and_scenarios(draw):
         shape = draw(st.integers(1, 40)), draw(st.sampled_from([1, 2, 5, 8, 19, 70]))
         tables.append(Table(name, *shape, bags, sequences, mean=draw(st.booleans())))
         sharding[name] = draw(st.sampled_from(KINDS) | grids(tables[-1], world))
-        if bags and sharding[name] != "data_parallel":
+        if bags and sharding[name] != "data_parallel" and draw(st.integers(0, 3)):  # or each batch picks
             strategy[name] = draw(st.sampled_from(STRATEGIES))
     optimizer, in_backward = draw(st.sampled_from(OPTIMIZERS)), draw(st.integers(0, 3)) == 3
+    ahead = draw(st.sampled_from([None, "prefetch", "pipeline"]))
     extra = draw(st.sampled_from([{}, *VARIANTS.get(optimizer, [{"betas": (0.5, 0.75), "eps": 1e-3}])]))
     return world, Scenario(
         tuple(tables),
@@ -61,7 +62,8 @@ def worlds_and_scenarios(draw):
         {"lr": 0.05, "weight_decay": draw(st.sampled_from([0, 0.01])), **extra},
         weighted=draw(st.booleans()),
         variable=draw(st.booleans()),
-        prefetch=draw(st.booleans()),
+        prefetch=ahead == "prefetch",
+        pipeline=ahead == "pipeline",
         in_backward=in_backward,
         clip=None if in_backward else draw(st.sampled_from([None, 0.5])),
         frozen=tuple(table.name for table in tables[1:] if draw(st.integers(0, 4)) == 4),
@@ -120,14 +122,26 @@ def test_the_whole_exchange_on_each_backend(backend):
     check(simulate, 2, replace(scenario, sizes=((3, 2), (0, 2)), device=str(backend)))
 
 
+@pytest.mark.parametrize("optimizer", ["RowWiseAdagrad", "Adam"])
+def test_replicas_too_large_for_a_dense_gradient(optimizer):
+    tables = (
+        Table("a", 5000, 8, ("a0", "a1"), ("a2",)),
+        Table("b", 3, 4, ("b0", "a3")),
+        Table("c", 9000, 3, ("c0", "b0"), mean=True),
+    )
+    plan = {"sharding": dict.fromkeys("abc", "data_parallel")}
+    check(simulate, 3, Scenario(tables, plan, optimizer=optimizer, weighted=True, micro_batches=2, clip=0.5))
+
+
 def test_two_runs_are_bit_identical(ranks):
     scenario = Scenario(plan=MIXED, optimizer="LAMB", weighted=True, variable=True, micro_batches=2, clip=0.5)
     torch.testing.assert_close(ranks(2, train, scenario), ranks(2, train, scenario), atol=0, rtol=0)
 
 
-def test_prefetch_changes_no_bit():
+@pytest.mark.parametrize("ahead", ["prefetch", "pipeline"])
+def test_starting_ahead_changes_no_bit(ahead):
     scenario = Scenario(plan=MIXED, weighted=True)
-    early = simulate(2, train, replace(scenario, prefetch=True))
+    early = simulate(2, train, replace(scenario, **{ahead: True}))
     torch.testing.assert_close(early, simulate(2, train, scenario), atol=0, rtol=0)
 
 

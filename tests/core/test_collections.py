@@ -232,6 +232,7 @@ if rank:
     os._exit(0)
 try:
     out.values().sum().backward()
+    optimizer.step()
 except RuntimeError:
     os._exit(7)
 """

@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import distembed as de
-from distembed.engine.inputs import Inputs
+from distembed.lookup.inputs import Inputs
 from tests.support.batches import bags
 from tests.support.scenario import Draw, Scenario, build
 
@@ -137,7 +137,7 @@ def test_opcheck(name):
     scenario = Scenario(weighted=True, variable=True)
     module = build(scenario, "cpu")[name]
     x = Inputs.of(Draw(scenario, 0, 0, 0).batch(), module.weighted)
-    keys = "\x1f".join(x.keys), "\x1f".join(x.inverse_keys), module._engine_name
+    keys = "\x1f".join(x.keys), "\x1f".join(x.inverse_keys), module._lookup_name
     arguments = (
         list(module.parameters()),
         x.weights,

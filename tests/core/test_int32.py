@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import distembed as de
-from distembed.engine import settings
+from distembed.lookup import spec
 from tests.support.batches import bags, one_hot
 from tests.support.simulated import simulate
 
@@ -75,7 +75,7 @@ def test_ids_past_int32_reach_their_own_rows(tmp_path, world, kind, rows):
 
 
 def test_a_batch_too_large_for_int32_on_one_rank_widens_all(monkeypatch):
-    monkeypatch.setattr(settings, "INT32_LIMIT", 60)
+    monkeypatch.setattr(spec, "INT32_LIMIT", 60)
 
     def run(group, dtype):
         pair, large = build(group, index_dtype=dtype), bags(t=[list(range(20, 90 if group.rank() else 60))])

@@ -6,6 +6,9 @@ import numpy as np
 import torch
 
 from distembed_kernels.blocks import sum_blocks
+from distembed_kernels.check_batch import check_batch
+from distembed_kernels.gradient_norm import gradient_norm
+from distembed_kernels.header import write_header
 from distembed_kernels.initial import initialise
 from distembed_kernels.lookup import lookup
 from distembed_kernels.route import route
@@ -52,9 +55,10 @@ class Case:
         changed = copied([self.tables, *(state or self.state(rule))], device)
         inputs = copied([self.ids, self.offsets, self.weights], device)
         hyper = torch.tensor([hyper] * len(self.tables) if isinstance(hyper, Hyper) else hyper)
-        places = ints(places or [(7 + t, 0, 0, table.shape[1]) for t, table in enumerate(self.tables)], 4)
+        places = places or [(7 + t, 0, 0, table.shape[1]) for t, table in enumerate(self.tables)]
+        places = ints([(*place, -1 if sums is None else 0)[:5] for place in places], 5)
         rest = (self.grad.to(device), rule, hyper, places, copied(list(row_ids), device), sums, measure)
-        update(*changed, *inputs, self.segments, *rest)
+        update(*changed, *inputs, self.segments, *rest, [])
         return copied(changed, "cpu")
 
     def state(self, rule):
@@ -162,24 +166,41 @@ def calls(case, device="cpu"):
     steering = (
         ROWWISE_ADAM,
         hyper,
-        ints([(t, 0, 0, tables[t].shape[1]) for t in (0, 1)], 4),
+        ints([(t, 0, 0, tables[t].shape[1], -1) for t in (0, 1)], 5),
         [],
         None,
         0,
+        [],
     )
-    fans = ints([(0, batch, 0, 2), (batch, batch, 2, 1)], 4)
+    features = ints([(0, batch, 0, 2), (batch, batch, 2, 1)], 4)
     pieces = ints([(0, rows[0] // 2, 2 * batch), (rows[0] // 2, rows[0], 0), (0, rows[1], batch)], 3)
     blocks = ints([(0, 4, 0, 4, batch, 4, 0), (4 * batch, 4, 0, 4, batch, 4, 0)], 7)
+    row_blocks = torch.tensor([0, rows[0] // 2, rows[0], sum(rows)])
+    faults, words = torch.zeros(2, dtype=torch.int64, device=device), ints([(s, 0, 1) for s in range(5)], 3)
     state = copied(list(case.state(ROWWISE_ADAM)), device)
     return {
         lookup: (tables, *bags, weights, case.segments, size),
         weight_grad: (tables, *bags, case.segments, grad),
         update: (tables, *state, *bags, weights, case.segments, grad, *steering),
-        unique: (*bags, case.segments, rows),
-        route: (*bags, fans, pieces, 3 * batch, torch.int32, True),
+        gradient_norm: (*bags, weights, case.segments, rows, [t.shape[1] for t in tables], grad, 2.0, []),
+        check_batch: (bags[0], bags[1].diff(), None, torch.int32),
+        unique: (*bags, weights, case.segments, rows, row_blocks, torch.int32, faults.clone()),
+        route: (*bags, features, pieces, 3 * batch, torch.int32, True, faults.clone()),
+        write_header: (words.to(device), faults, bags[1], bags[1].clone(), None),
         sum_blocks: (grad, torch.zeros_like(grad), blocks, bags[1]),
         initialise: (tables[0], 3, 0, None, 0, -1.0, 1.0),
     }
 
 
-OPS = [lookup, weight_grad, update, unique, route, sum_blocks, initialise]
+OPS = [
+    lookup,
+    weight_grad,
+    update,
+    gradient_norm,
+    check_batch,
+    unique,
+    route,
+    write_header,
+    sum_blocks,
+    initialise,
+]

@@ -16,7 +16,7 @@ def sanitized(request, monkeypatch):
     from tests.support import sanitizer
 
     reachable = []  # tables and their state, which kernels find by address
-    for name in ("lookup", "weight_grad", "update"):
+    for name in ("lookup", "weight_grad", "update", "gradient_norm"):
         module = import_module(f"distembed_kernels.{name}.gpu")
 
         def launcher(*arguments, original=getattr(module, name)):  # noqa: B008

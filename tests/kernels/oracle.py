@@ -54,11 +54,17 @@ def weight_grad(case):
     return out
 
 
-def update(case, rule, hypers, state):
-    """The new tables, unrounded, with their firsts and seconds; and the (table, row) pairs named."""
+def row_gradients(case):
+    """By (table, row)."""
     grad, weights, summed = case.grad.double().numpy(), _weights(case), defaultdict(float)
     for table, row, position, where, factor in visit(case)[0]:
         summed[table, row] += grad[where] * weights[position] * factor
+    return summed
+
+
+def update(case, rule, hypers, state):
+    """The new tables, unrounded, with their firsts and seconds; and the (table, row) pairs named."""
+    summed = row_gradients(case)
     tables, firsts, seconds = _doubles(case.tables), _doubles(state[0]), _doubles(state[1])
     for (t, row), g in summed.items():
         m, v = firsts[t][row] if firsts else None, seconds[t][row] if seconds else None
@@ -72,6 +78,8 @@ def update(case, rule, hypers, state):
 def _step(rule, h, w, g, m, v):
     norm = np.linalg.norm
     g = h.grad_scale * g + h.l2 * w
+    if rule == rules.ACCUMULATE:
+        return w + g, m, 1
     if rule == rules.LARS:
         trust = h.eta * norm(w) / (norm(g) + h.decay * norm(w)) if norm(w) and norm(g) else 1
         m = h.keep1 * m + h.lr * trust * (g + h.decay * w)

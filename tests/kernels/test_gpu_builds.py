@@ -8,10 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from distembed import flags
+from distembed_kernels.check_batch import check_batch
+from distembed_kernels.gradient_norm import gradient_norm
 from distembed_kernels.initial import initialise
-from distembed_kernels.route import route
-from distembed_kernels.unique import unique
-from distembed_kernels.update import rules
+from distembed_kernels.update import rules, sort_runs
 from tests.kernels.cases import BF16, F16, F32, OPS, calls, make
 from tests.support import offline
 
@@ -39,7 +39,7 @@ def assert_fast(launches, targets=tuple(offline.TARGETS)):
         options = built.launch.options
         if built.name in ROW_KERNELS and options["ALIGN"] == (8 if options["DTYPE"] else 4):
             assert built.load_bits("tl.load(rows") == {128}, built
-        if built.name in ("_dot", "update_rows", "sum_pieces") and options["BUFFER_ALIGN"] == 4:
+        if built.name in ("_dot", "update_rows", "sum_pieces", "_norm") and options["BUFFER_ALIGN"] == 4:
             assert built.load_bits("tl.load(grad") == {128}, built
         if built.name == "_sum" and options["ALIGN"] == 4:
             assert built.load_bits("tl.load(source") == {128}, built
@@ -54,7 +54,8 @@ def test_every_kernel_builds_for_every_target():
         half.lookup(DEVICE)
         half.update(DEVICE, rules.ROWWISE_ADAGRAD, HYPER)
     binaries = assert_fast(launches)
-    others = {"_lengths", "_expand", "arrange", "sum_pieces", "_scatter", "_find_pieces", "_sum", "_fill"}
+    others = {"_lengths", "_expand", "_mark_runs", "_arrange", "sum_pieces", "_norm", "_sum", "_fill"}
+    others |= {"_check", "_find_blocks", "_place", "_write_header"}
     assert {(built.name, built.target) for built in binaries} == {
         (name, target) for name in ROW_KERNELS | others for target in offline.TARGETS
     }
@@ -71,6 +72,15 @@ def test_the_other_branches_build():
         for measure in range(3):
             sums = torch.ones(1, 3, device=DEVICE)
             make([(2, 32, F32)], lengths=[[1]]).update(DEVICE, rules.LAMB, HYPER, sums=sums, measure=measure)
+        wide = make([(2, 4100, F32)], lengths=[[1]])
+        wide.update(DEVICE, rules.LAMB, HYPER, sums=torch.ones(1, 3, device=DEVICE))
+        case = make([(2, 32, F32)], lengths=[[1]])
+        case.update(DEVICE, rules.ACCUMULATE, HYPER)
+        ids, offsets, grad = (each.to(DEVICE) for each in (case.ids, case.offsets, case.grad))
+        runs = sort_runs(ids, offsets, None, case.segments, [2], 1, distinct=True)
+        for order in (1.5, torch.inf):
+            gradient_norm(ids, offsets, None, case.segments, [2], [32], grad, order, runs)
+        check_batch(ids, offsets.diff(), offsets, None)
         for dtype in (F16, BF16):
             initialise(
                 torch.empty(2, 10, dtype=dtype, device=DEVICE), 0, 0, torch.arange(2).to(DEVICE), 0, 0, 1
@@ -116,7 +126,17 @@ def test_more_tables_add_no_launch():
     assert (
         names(1)
         == names(3)
-        == ["_pool", "_lengths", "_expand", "_dot", "_lengths", "_expand", "arrange", "update_rows"]
+        == [
+            "_pool",
+            "_lengths",
+            "_expand",
+            "_dot",
+            "_lengths",
+            "_expand",
+            "_mark_runs",
+            "_arrange",
+            "update_rows",
+        ]
     )
 
 
@@ -137,10 +157,10 @@ class Waits(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("op", OPS, ids=str)
-def test_the_host_waits_only_for_the_size_of_a_result(op):
+def test_no_op_makes_the_host_wait(op):
     arguments = calls(make([(9, 8, F32)] * 2), DEVICE)[op]
     with Waits() as waits:
         op.redispatch(
             torch.DispatchKeySet(torch.DispatchKey.CPU), *arguments
         )  # or the mode would end at the op
-    assert waits.count == (op in (unique, route))
+    assert waits.count == 0

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from distembed import flags
+from distembed.experiment.diagnostics.kernel_cases import defined
 from distembed_kernels.blocks import sum_blocks
 from distembed_kernels.lookup import lookup
+from distembed_kernels.unique import unique
 from distembed_kernels.update import rules, update
 from distembed_kernels.weight_grad import weight_grad
 from tests.kernels.cases import BF16, F32, OPS, calls, ints, make
@@ -15,7 +17,12 @@ from tests.kernels.cases import BF16, F32, OPS, calls, ints, make
 
 @pytest.mark.parametrize("op", OPS, ids=str)
 def test_opcheck(op):
-    torch.library.opcheck(op, calls(make([(9, 8, F32), (5, 4, BF16)], weighted=True))[op])
+    case = make([(9, 8, F32), (5, 4, BF16)], weighted=True)
+    if op is unique:  # opcheck compares whole results, so every id is distinct and none is left undefined
+        case = make([(9, 8, F32), (5, 4, BF16)], lengths=[[2, 1], [1, 1]]).but(
+            ids=torch.tensor([7, 2, 5, 4, 0])
+        )
+    torch.library.opcheck(op, calls(case)[op])
 
 
 @pytest.mark.parametrize("op", OPS, ids=str)
@@ -27,7 +34,7 @@ def test_the_thread_count_changes_no_bit(op):
             arguments = calls(case)[op]
             torch.set_num_threads(threads)
             with flags.override(backend="numba"):
-                out = op(*arguments)
+                out = defined(op, op(*arguments))
             results.append(
                 arguments[: 3 if op is update else 2 if op is sum_blocks else 1] if out is None else out
             )
@@ -52,6 +59,14 @@ def test_a_row_past_two_to_the_31_elements(backend, row, width, dtype):
     segments, ones = ints([0, 0, 1, 0, width, 0], 6), torch.ones(width, device=backend)
     assert torch.equal(lookup([table], *bags, None, segments, width)[0], values)
     assert weight_grad([table], *bags, segments, ones).item() == values.sum()
-    steering = (rules.SGD, torch.tensor([rules.Hyper(lr=1.0)]), ints([0, 0, 0, width], 4), [], None, 0)
+    steering = (
+        rules.SGD,
+        torch.tensor([rules.Hyper(lr=1.0)]),
+        ints([0, 0, 0, width, -1], 5),
+        [],
+        None,
+        0,
+        [],
+    )
     update([table], [], [], *bags, None, segments, ones, *steering)
     assert torch.equal(table[row].float(), values - 1)

@@ -1,4 +1,4 @@
-"""`unique`, `route` and `sum_blocks`."""
+"""The ops of an exchange: `check_batch`, `unique`, `route`, `write_header` and `sum_blocks`."""
 
 from itertools import pairwise
 
@@ -7,44 +7,102 @@ import pytest
 import torch
 
 from distembed_kernels.blocks import sum_blocks
+from distembed_kernels.check_batch import check_batch
+from distembed_kernels.header import write_header
 from distembed_kernels.route import route
 from distembed_kernels.unique import unique
 from tests.kernels import oracle
 from tests.kernels.cases import CASES, F32, ints, make
 
 
+def run_unique(device, ids, offsets, segments, rows, blocks, dtype=torch.int64):
+    faults = torch.tensor([100, 0], device=device)
+    arguments = ids.to(device), offsets.to(device), None, segments, rows, torch.tensor(blocks), dtype, faults
+    distinct, inverse, bounds, *_ = unique(*arguments)
+    assert (distinct.dtype, inverse.dtype, bounds.dtype) == (dtype, torch.int64, torch.int64)
+    by_block = [distinct[start:stop].tolist() for start, stop in pairwise(bounds.tolist())]
+    return by_block, inverse.tolist(), faults[0].item() - 100
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_unique_matches_the_oracle(backend, name):
     case = CASES[name]()
-    found, faults = oracle.visit(case)
-    distinct = [sorted({row for table, row, *_ in found if table == t}) for t in range(len(case.tables))]
-    inverse = [-1] * len(case.ids)
-    for table, row, position, *_ in found:
-        inverse[position] = distinct[table].index(row)
-    results = unique(
-        case.ids.to(backend), case.offsets.to(backend), case.segments, list(map(len, case.tables))
+    (found, faults), rows = oracle.visit(case), list(map(len, case.tables))
+    distinct = [sorted({row for table, row, *_ in found if table == t}) for t in range(len(rows))]
+    cuts = [[0, count // 3, count] for count in rows]
+    blocks = [sum(rows[:t]) + cut for t, edges in enumerate(cuts) for cut in edges[:-1]] + [sum(rows)]
+    by_block, inverse, counted = run_unique(backend, case.ids, case.offsets, case.segments, rows, blocks)
+    assert by_block == [
+        [row - start for row in mine if start <= row < stop]
+        for mine, edges in zip(distinct, cuts, strict=True)
+        for start, stop in pairwise(edges)
+    ]
+    places, offsets = (
+        {position: distinct[table].index(row) for table, row, position, *_ in found},
+        case.offsets,
     )
-    assert {result.dtype for result in results} == {torch.int64}
-    flat = [row for rows in distinct for row in rows]
-    assert [result.tolist() for result in results] == [flat, inverse, list(map(len, distinct)), [faults]]
+    for _, first, count, *_ in case.segments.tolist():
+        for start, stop in pairwise(offsets[first : first + count + 1].tolist()):
+            inside = range(start, stop) if 0 <= start <= stop <= len(case.ids) else ()
+            assert [inverse[position] for position in inside] == [
+                places.get(position, -1) for position in inside
+            ]
+    assert counted == faults
 
 
 def test_unique_with_rows_past_32_bits(backend):
     ids, offsets = torch.tensor([2**40 - 1, 5, 2**32 + 5, 5, 2**40, 5]), torch.tensor([0, 5, 6])
-    segments = ints([(1, 0, 1, 0, 0, 0), (0, 1, 1, 0, 0, 0)], 6)
-    results = unique(ids.to(backend), offsets.to(backend), segments, [2**33, 2**40])
-    assert [r.tolist() for r in results] == [[5, 5, 2**32 + 5, 2**40 - 1], [2, 0, 1, 0, -1, 0], [1, 3], [1]]
+    segments, rows = ints([(1, 0, 1, 0, 0, 0), (0, 1, 1, 0, 0, 0)], 6), [2**33, 2**40]
+    results = run_unique(backend, ids, offsets, segments, rows, [0, 2**33, sum(rows)])
+    assert results == ([[5], [5, 2**32 + 5, 2**40 - 1]], [2, 0, 1, 0, -1, 0], 1)
+    blocks = [0, 2**33, 2**33 + 2**32, 2**33 + 2**40 - 9, sum(rows)]
+    assert run_unique(backend, ids, offsets, segments, rows, blocks, torch.int32)[0] == [[5], [5], [5], [8]]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "offsets", "sound"),
+    [
+        ([2, 0, 3], None, True),
+        (None, [0, 2, 2, 5], True),
+        ([2, 0, 3], [0, 2, 2, 5], True),
+        ([0] * 2500 + [5], None, True),
+        ([2, 0, 2], None, False),
+        ([0] * 1500 + [6, -1], None, False),
+        ([2**63 - 1, 2**63 - 1, 7], None, False),
+        ([], None, False),
+        (None, [1, 2, 5], False),
+        (None, [0, 3, 2, 5], False),
+        ([2, 0, 3], [0, 2, 3, 5], False),
+    ],
+)
+def test_check_batch(backend, lengths, offsets, sound):
+    ids = torch.tensor([3, -2, 2**32 + 1, 2**31 - 1, 2**31], device=backend)
+    cuts = [
+        None if each is None else torch.tensor(each, device=backend).long() for each in (lengths, offsets)
+    ]
+    copy, found, faults = check_batch(ids, *cuts, torch.int32)
+    assert copy.dtype == torch.int32 and copy.tolist() == [3, -2, -1, 2**31 - 1, -1]
+    assert faults[0] == 0 and faults[1:].any() != sound
+    assert not sound or found.tolist() == (offsets or np.cumsum([0, *lengths]).tolist())
+
+
+@pytest.mark.parametrize("malformed", [0, 1])
+def test_write_header(backend, malformed):
+    faults = torch.tensor([7, *[0] * 600, 3 * malformed], device=backend)
+    vectors = [torch.arange(9, device=backend) ** power for power in (1, 2, 3)]
+    words = ints([(source, 2, 5) for source in range(6)] * 100, 3).to(backend)
+    assert write_header(words, faults, *vectors).tolist() == [2, 7, malformed, 3, 21, 117] * 100
 
 
 def check_route(device, case, cuts, dtype=torch.int64, trace=True, rows=None):
-    """Fan `f` is the case's segment `f`, cut at the rows `cuts[f]`. Pieces land in shuffled order."""
+    """Feature `f` is the case's segment `f`, cut at the rows `cuts[f]`. Row blocks land in shuffled order."""
     ids, offsets, lines = case.ids.tolist(), case.offsets.tolist(), case.segments.tolist()
-    fans, pieces = [], []
+    features, pieces = [], []
     for (table, first, count, *_), inner in zip(lines, cuts, strict=True):
         edges = [0, *inner, rows or len(case.tables[table])]
-        fans.append((first, count, len(pieces), len(edges) - 1))
+        features.append((first, count, len(pieces), len(edges) - 1))
         pieces += [[start, stop, None, first, count] for start, stop in pairwise(edges)]
-    bags = []
+    bags = [[]]  # no row block fills the first
     for number in np.random.default_rng(0).permutation(len(pieces)):
         start, stop, _, first, count = pieces[number]
         pieces[number] = (start, stop, len(bags))
@@ -52,8 +110,11 @@ def check_route(device, case, cuts, dtype=torch.int64, trace=True, rows=None):
             inside = range(low, high) if 0 <= low <= high <= len(ids) else ()
             bags.append([(ids[p] - start, p) for p in inside if start <= ids[p] < stop])
 
-    inputs = (case.ids.to(device), case.offsets.to(device), ints(fans, 4), ints(pieces, 3))
-    local, out_offsets, positions, faults = route(*inputs, len(bags), dtype, trace)
+    inputs = (case.ids.to(device), case.offsets.to(device), ints(features, 4), ints(pieces, 3))
+    faults = torch.zeros(1, dtype=torch.int64, device=device)
+    local, lengths, out_offsets, positions = route(*inputs, len(bags), dtype, trace, faults)
+    local, positions = local[: out_offsets[-1]], positions[: out_offsets[-1]]
+    assert lengths.dtype == dtype and lengths.tolist() == list(map(len, bags))
     assert (local.dtype, out_offsets.dtype, positions.dtype) == (dtype, torch.int64, torch.int64)
     assert local.tolist() == [row for bag in bags for row, _ in bag]
     assert out_offsets.tolist() == np.cumsum([0, *map(len, bags)]).tolist()
@@ -69,11 +130,6 @@ def test_route_matches_the_oracle(backend, name):
     kinds = [[[n // 3, n // 3, n // 2], [], [0, n], [0, n // 4, n // 2, n // 2]] for n in rows]
     cuts = [each[(f + len(name)) % 4] for f, each in enumerate(kinds)]
     check_route(backend, case, cuts, torch.int32 if "int32" in name else torch.int64, "weighted" not in name)
-
-
-def test_fans_may_share_bags(backend):
-    case = make([(9, 1, F32), (9, 1, F32)], longest=9)
-    check_route(backend, case.but(segments=case.segments[[0, 1, 0, 0]]), [[4], [], [2, 7], []])
 
 
 @pytest.mark.parametrize("pieces", [255, 256, 300])

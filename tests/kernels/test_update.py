@@ -3,10 +3,11 @@ import pytest
 import torch
 
 from distembed import flags
-from distembed_kernels.update import rules, update
+from distembed_kernels.gradient_norm import gradient_norm
+from distembed_kernels.update import rules, sort_runs, update
 from distembed_kernels.update.rules import NEEDS, Hyper
 from tests.kernels import oracle
-from tests.kernels.cases import BF16, CASES, F16, F32, ints, make, mixed
+from tests.kernels.cases import BF16, CASES, F16, F32, copied, ints, make, mixed
 
 NAMES = (
     "SGD",
@@ -41,7 +42,7 @@ def check(case, device, rule, hyper):
 
 
 def test_every_rule_is_listed():
-    assert set(RULES.values()) == set(NEEDS)
+    assert set(RULES.values()) == set(NEEDS) - {rules.ACCUMULATE}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -97,6 +98,8 @@ def test_programs_take_several_tiles_when_there_are_many(backend, monkeypatch):
     monkeypatch.setattr("distembed_kernels.tiling.MOST_PROGRAMS", 2)
     case = make([(1, 128, F32), (30, 128, F32), (2, 128, F32), (9, 128, F32)], batch=7)
     check(case, backend, rules.ROWWISE_ADAGRAD, ADAGRAD)
+    kinds = make([(rows, (128, 64)[t % 2], F32) for t, rows in enumerate((3, 25, 30, 2, 9, 11))], batch=7)
+    check(kinds, backend, rules.ROWWISE_ADAGRAD, ADAGRAD)  # each launch passes over the other's tables
     np.testing.assert_allclose(case.weight_grad(backend), oracle.weight_grad(case), atol=1e-4)
 
 
@@ -117,7 +120,7 @@ def test_a_cache_that_renumbers_rows_gets_the_same_bits(backend, dtype):
 @pytest.mark.parametrize("rule", [name for name, rule in RULES.items() if NEEDS[rule].rounds])
 def test_a_row_cut_by_columns_gets_the_whole_rows_update(backend, rule):
     rule = RULES[rule]
-    whole = make([(6, 11, F32)], lengths=[[1] * 4]).but(ids=torch.tensor([4, 0, 5, 2]))
+    whole = make([(6, 11, F32)], lengths=[[2, 1, 0, 3]]).but(ids=torch.tensor([4, 0, 5, 2, 4, 0]))
     state = whole.state(rule)
 
     def run(columns, sums, measure):
@@ -144,6 +147,52 @@ def test_a_row_cut_by_columns_gets_the_whole_rows_update(backend, rule):
         for left, right in zip(*(run(columns, sums, 0) for columns in cuts), strict=True)
     ]
     assert_updated(whole, rule, [EVERYTHING], state, results)
+
+
+@pytest.mark.parametrize("width", [8, 2052])
+def test_whole_tables_take_their_own_sums_beside_cut_ones(backend, width):
+    case = make([(3, width, F32)] * 2, lengths=[[2, 1]] * 2)
+    places, state = [(0, 0, 0, width, -1), (0, 0, 0, width, 1)], case.state(rules.LAMB)
+    sums = torch.full((4, 3), torch.nan, device=backend)
+    for measure in (1, 2, 0):
+        results = case.update(backend, rules.LAMB, EVERYTHING, state, places, (), sums, measure)
+    assert_updated(case, rules.LAMB, [EVERYTHING] * 2, state, results)
+    assert sums[0].isnan().all() and sums[1, 1:].isfinite().all()
+
+
+def test_accumulating_marks_the_rows_named_even_by_a_zero_gradient(backend):
+    case = make([(30, 8, F32), (9, 5, F32)], [(0, 1), (1, 0)], weighted=True)
+    case.grad[:13] = 0
+    check(case, backend, rules.ACCUMULATE, Hyper(lr=0.0))
+
+
+@pytest.mark.parametrize(
+    ("name", "order"),
+    [
+        *(("bad ids", order) for order in (1.0, 0.5, np.inf)),
+        ("mixed", 2.0),
+        ("long bags", 2.0),
+        ("no segments", 2.0),
+    ],
+)
+def test_the_gradient_norm_matches_the_oracle(backend, name, order):
+    case = CASES[name]()
+    bags = (*copied([case.ids, case.offsets, case.weights], backend), case.segments)
+    rows, widths = ([table.shape[axis] for table in case.tables] for axis in (0, 1))
+    runs = sort_runs(*bags, rows, len(case.ids)) if order == 2 else []
+    found = gradient_norm(*bags, rows, widths, case.grad.to(backend), order, runs)
+    expected = np.linalg.norm(np.concatenate([[0], *oracle.row_gradients(case).values()]), order)
+    assert torch.linalg.vector_norm(found, order).item() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("order", [2.0, np.inf])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_the_gradient_norm_keeps_what_is_not_finite(backend, order, value):
+    case = make([(9, 4, F32)], lengths=[[2, 3]])
+    case.grad[1] = value
+    ids, offsets, grad = copied([case.ids, case.offsets, case.grad], backend)
+    found = gradient_norm(ids, offsets, None, case.segments, [9], [4], grad, order, [])
+    np.testing.assert_equal(torch.linalg.vector_norm(found, order).item(), value)
 
 
 def stepped(device, weights, steps, key=3, first_row=0, first_column=0):
@@ -196,7 +245,7 @@ def test_state_needs_no_alignment(backend):
     state = case.state(rules.ADAM)
     kept = [[torch.cat([t.new_zeros(1), t.flatten()]).to(backend)[1:].view(9, 8)] for (t,) in state]
     tables, inputs = [case.tables[0].to(backend, copy=True)], (case.ids.to(backend), case.offsets.to(backend))
-    rest = (rules.ADAM, torch.tensor([EVERYTHING]), ints([0, 0, 0, 8], 4), [], None, 0)
+    rest = (rules.ADAM, torch.tensor([EVERYTHING]), ints([0, 0, 0, 8, -1], 5), [], None, 0, [])
     update(tables, *kept, *inputs, None, case.segments, case.grad.to(backend), *rest)
     assert_updated(case, rules.ADAM, [EVERYTHING], state, [[t.cpu()] for (t,) in (tables, *kept)])
 

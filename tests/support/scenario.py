@@ -39,13 +39,16 @@ class Scenario:
     weighted: bool = False
     variable: bool = False
     prefetch: bool = False
+    pipeline: bool = False
     in_backward: bool = False
+    loss_scale: float | None = None
     clip: float | None = None
     frozen: tuple = ()
     micro_batches: int = 1
     sizes: tuple = ((4, 3, 5), (4, 0, 1), (0, 0, 0), (0, 2, 2))  # per step; ranks take them in turn
     seed: int = 0
     device: str = "cpu"
+    host_batches: bool = False  # left for the collections to move
 
 
 def build(scenario, device="meta"):
@@ -96,7 +99,8 @@ class Draw:
             self.weights[key] = [[rng.randint(1, 16) / 8 for _ in bag] for bag in self.bags[key]]
 
     def batch(self):
-        device, dtype = self.scenario.device, self.random.choice((torch.int32, torch.int64))
+        device = "cpu" if self.scenario.host_batches else self.scenario.device
+        dtype = self.random.choice((torch.int32, torch.int64))
         bags = [bag for key in self.keys for bag in self.bags[key]]
         weights = [weight for key in self.keys for bag in self.weights[key] for weight in bag]
         lengths = torch.tensor([len(bag) for bag in bags], dtype=dtype, device=device)
@@ -162,24 +166,36 @@ def train(group, scenario):
             name: module.prefetch(batch) if scenario.prefetch else batch for name, module in model.items()
         }
 
-    seen, upcoming = [], prepare(batches[0])
-    for number, batch in enumerate(batches):
-        inputs, upcoming = upcoming, prepare(batches[(number + 1) % len(batches)])
+    def feed():
+        upcoming = prepare(batches[0])
+        for following in [*batches[1:], batches[0]]:
+            inputs, upcoming = upcoming, prepare(following)
+            yield inputs
+
+    seen, scaler = (
+        [],
+        de.optim.GradScaler(init_scale=scenario.loss_scale or 1, enabled=bool(scenario.loss_scale)),
+    )
+    fed = map(prepare, de.pipeline(model, batches)) if scenario.pipeline else feed()
+    for number, (inputs, batch) in enumerate(zip(fed, batches, strict=True)):
         outputs = []
         if "bags" in model:
             outputs += model["bags"](inputs["bags"]).to_dict().values()
         if "sequences" in model:
             outputs += [jagged.values() for jagged in model["sequences"](inputs["sequences"]).values()]
-        loss_of(outputs, rank).backward()
-        seen += [output.detach().cpu() for output in outputs]
+        scaler.scale(loss_of(outputs, rank)).backward()
+        seen += [output.detach() for output in outputs]
         if scenario.weighted and "bags" in model:
-            seen.append(batch.weights().grad.cpu())
+            seen.append(batch.weights().grad / scaler.get_scale())
         if (number + 1) % scenario.micro_batches == 0:
+            scaler.unscale_(optimizer)
             if scenario.clip:
-                seen.append(de.optim.clip_grad_norm_(model, scenario.clip).cpu())
-            optimizer.step()
+                seen.append(de.optim.clip_grad_norm_(model, scenario.clip))
+            scaler.step(optimizer)
+            scaler.update()
             optimizer.zero_grad()
-    return seen, by_table(de.full_state_dict(model))
+    # Only now: each copy to the host orders the streams, which would hide a race between them.
+    return [each.cpu() for each in seen], by_table(de.full_state_dict(model))
 
 
 def check(run, world, scenario, tolerance=1e-4):

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 import distembed as de
+from distembed._torch import pytree
 from distembed.experiment.diagnostics import kernel_cases
 from distembed.experiment.diagnostics.environment import is_interpreted
 
@@ -53,8 +53,9 @@ def _results(op: Any, arguments: tuple[Any, ...], device: torch.device) -> list[
             return torch.from_numpy(value)
         return value.to(device, copy=True) if isinstance(value, Tensor) else value
 
-    placed = tree_map(place, arguments)
-    return [leaf.cpu() for leaf in tree_leaves((op(*placed), placed)) if isinstance(leaf, Tensor)]
+    placed = pytree.tree_map(place, arguments)
+    results = kernel_cases.defined(op, op(*placed))
+    return [leaf.cpu() for leaf in pytree.tree_leaves((results, placed)) if isinstance(leaf, Tensor)]
 
 
 def check_compiler() -> None:

@@ -13,6 +13,9 @@ from torch import Tensor
 from distembed.inference.shared_modules import pack
 from distembed_kernels import packed, panels
 from distembed_kernels.blocks import sum_blocks
+from distembed_kernels.check_batch import check_batch
+from distembed_kernels.gradient_norm import gradient_norm
+from distembed_kernels.header import write_header
 from distembed_kernels.initial import initialise
 from distembed_kernels.lookup import lookup
 from distembed_kernels.packed import formats
@@ -29,6 +32,7 @@ Call = tuple[Any, tuple[Any, ...]]  # an op and its arguments
 
 _HYPER = rules.Hyper(lr=0.1, l2=0.01, decay=0.01, eps=1e-3, keep1=0.9, take1=0.1, keep2=0.9, eta=0.1)
 _ROWS = 500
+_NORM_ORDER = 2.0
 
 
 class _Bags(NamedTuple):
@@ -44,6 +48,20 @@ def calls(batch: int) -> Iterator[Call]:
     yield from _training(batch)
     yield from _routing(batch)
     yield from _serving(batch)
+
+
+def defined(op: Any, results: Any) -> Any:
+    """The part of an op's results that its contract fixes. The rest may differ between backends and runs."""
+    if op is check_batch:
+        return *results[:2], results[2][0], results[2].any()
+    if op is unique:
+        return results[0][: results[2][-1]], *results[1:3]
+    if op is route:
+        ids, lengths, offsets, origins = results
+        return ids[: offsets[-1]], lengths, offsets, origins[: offsets[-1]]
+    if op is gradient_norm:
+        return torch.linalg.vector_norm(results, _NORM_ORDER)
+    return results
 
 
 def _bags(
@@ -69,9 +87,11 @@ def _update(
     shapes = [table.shape[:1] if needs.row_second else table.shape for table in tables]
     seconds = [torch.rand(shape) + 0.5 for shape in shapes if needs.second or needs.row_second]
     hyper = np.array([_HYPER] * len(tables), np.float32)
-    places = np.array([(t, 0, 0, table.shape[1]) for t, table in enumerate(tables)])
+    places = np.array(
+        [(t, 0, 0, table.shape[1], -1 if sums is None else 0) for t, table in enumerate(tables)]
+    )
     grad = torch.randn(bags.size)
-    return update, (tables, firsts, seconds, *bags[:4], grad, rule, hyper, places, [], sums, measure)
+    return update, (tables, firsts, seconds, *bags[:4], grad, rule, hyper, places, [], sums, measure, [])
 
 
 def _training(batch: int) -> Iterator[Call]:
@@ -90,22 +110,25 @@ def _training(batch: int) -> Iterator[Call]:
     tables, bags = [torch.randn(_ROWS, 32)], _bags([32], batch)
     for rule in rules.NEEDS:
         yield _update(tables, bags, rule)
-    rows = min(batch, _ROWS)  # rows cut by columns come as a bag each
-    cut = _Bags(
-        torch.randperm(rows), torch.arange(rows + 1), None, np.array([(0, 0, rows, 0, 32, 0)]), rows * 32
-    )
-    for measure in (1, 2, 0):
-        yield _update(tables, cut, rules.ROWWISE_LAMB, torch.rand(rows, 3) + 20, measure)
+    for measure in (1, 2, 0):  # of rows cut by columns
+        yield _update(tables, bags, rules.ROWWISE_LAMB, torch.rand(_ROWS, 3) + 2000, measure)
+    yield gradient_norm, (*bags[:4], [_ROWS], [32], torch.randn(bags.size), _NORM_ORDER, [])
     for dtype in DTYPES:
         yield initialise, (torch.empty(batch, 36, dtype=dtype), -(2**40), 2**33, None, 3, -0.1, 0.2)
 
 
 def _routing(batch: int) -> Iterator[Call]:
     ids, offsets, _, segments, _ = _bags([1, 1], batch)
-    yield unique, (ids, offsets, segments, [_ROWS] * 2)
-    fans = np.array([(0, batch, 0, 2), (batch, batch, 2, 1), (0, batch, 3, 1)])
-    pieces = np.array([(0, 9, 2 * batch), (9, _ROWS, 0), (0, _ROWS, batch), (0, _ROWS, 3 * batch)])
-    yield route, (ids, offsets, fans, pieces, 4 * batch, torch.int32, True)
+    lengths, faults = offsets.diff(), torch.zeros(2, dtype=torch.int64)
+    for cuts in (lengths, None), (None, offsets), (lengths.flip(0).int(), offsets):
+        yield check_batch, (ids << 40 * (ids == 7), *cuts, torch.int32)
+    row_blocks = np.array([0, 9, _ROWS, 2 * _ROWS])
+    yield unique, (ids, offsets, None, segments, [_ROWS] * 2, row_blocks, torch.int32, faults)
+    features = np.array([(0, batch, 0, 2), (batch, batch, 2, 1)])
+    pieces = np.array([(0, 9, 2 * batch + 1), (9, _ROWS, 0), (0, _ROWS, batch)])
+    yield route, (ids, offsets, features, pieces, 3 * batch + 1, torch.int32, True, faults)
+    words = torch.tensor([(source, 1, batch) for source in range(6)])
+    yield write_header, (words, faults + 3, offsets, 2 * offsets, 3 * offsets)
     blocks = np.array(
         [(0, 8, 0, 12, batch, 8, 0), (8 * batch, 8, 0, 12, batch, 8, 0), (1, 3, 8, 12, batch, 3, -1)]
     )

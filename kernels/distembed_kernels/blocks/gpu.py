@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import blocks as columns
-from distembed_kernels.device import aligned, search
-from distembed_kernels.launch import cdiv, kernel, launch, upload
-from distembed_kernels.tiling import running
+from distembed_kernels.gpu_functions import aligned, search
+from distembed_kernels.launch import cdiv, constants, kernel, launch
+from distembed_kernels.segments import prefix_sum
 
 # Columns of the device's rectangles: a first block, then which blocks join it and its first program.
 _TARGET, _TARGET_STRIDE, _ROWS, _WIDTH, _MEAN_BAG, _SOURCE, _SOURCE_STRIDE = map(
@@ -32,7 +32,7 @@ _TILE = tl.constexpr(512)  # vectors per program
 def sum_blocks(source: Tensor, target: Tensor, blocks: Tensor, offsets: Tensor | None) -> None:
     device = target.device
     for align, rectangles, programs in _plan(blocks.numpy().tobytes()):
-        arguments = (source, target, upload(blocks, device), upload(rectangles, device), len(rectangles))
+        arguments = (source, target, *constants(device, blocks.numpy(), rectangles), len(rectangles))
         launch(_sum, (programs,), device, *arguments, offsets, ALIGN=align)
 
 
@@ -47,7 +47,7 @@ def _plan(content: bytes) -> list[tuple[int, np.ndarray, int]]:
     for align, mine in ((4, ~ragged), (1, ragged)):
         if mine.any():
             sizes = blocks[first[mine], _ROWS] * blocks[first[mine], _WIDTH]
-            programs = running(cdiv(sizes, align * _TILE.value))
+            programs = prefix_sum(cdiv(sizes, align * _TILE.value))
             plan.append((align, np.stack([programs[:-1], first[mine], stop[mine]], 1), int(programs[-1])))
     return plan
 

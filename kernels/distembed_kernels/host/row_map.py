@@ -15,10 +15,10 @@ class RowMap:
 
     def __init__(self, expected: int = 0) -> None:
         self._entries = np.full((1 << max(4, (2 * expected).bit_length()), 2), _EMPTY, np.int64)
-        self._count = 0
+        self._count = np.zeros(1, np.int64)  # kernels keep it, so an interrupt cannot leave it behind
 
     def __len__(self) -> int:
-        return self._count
+        return int(self._count[0])
 
     def keys(self) -> np.ndarray:
         return self._entries[self._entries[:, 0] != _EMPTY, 0]
@@ -31,21 +31,17 @@ class RowMap:
 
     def insert(self, keys: np.ndarray, values: np.ndarray) -> None:
         """The keys are distinct and new."""
-        count = self._count + len(keys)
+        count = len(self) + len(keys)
         if 4 * count > 3 * len(self._entries):
-            old, self._entries = (
-                self._entries,
-                np.full((1 << (4 * count // 3).bit_length(), 2), _EMPTY, np.int64),
-            )
-            for part in np.array_split(old, len(old) // 2**20 + 1):
-                _insert(self._entries, *np.ascontiguousarray(part[part[:, 0] != _EMPTY].T))
-        _insert(self._entries, keys, values)
-        self._count = count
+            larger = np.full((1 << (4 * count // 3).bit_length(), 2), _EMPTY, np.int64)
+            for part in np.array_split(self._entries, len(self._entries) // 2**20 + 1):
+                _insert(larger, np.zeros(1, np.int64), *np.ascontiguousarray(part[part[:, 0] != _EMPTY].T))
+            self._entries = larger
+        _insert(self._entries, self._count, keys, values)
 
     def remove(self, keys: np.ndarray) -> None:
         """The keys are distinct and present."""
-        _remove(self._entries, keys)
-        self._count -= len(keys)
+        _remove(self._entries, self._count, keys)
 
 
 @simd.inline
@@ -74,14 +70,16 @@ def _find(entries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
 
 
 @simd.jit
-def _insert(entries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
+def _insert(entries: np.ndarray, count: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
+    count[0] += len(keys)
     for i in range(len(keys)):
         at = _probe(entries, keys[i])
         entries[at, 0], entries[at, 1] = keys[i], values[i]
 
 
 @simd.jit
-def _remove(entries: np.ndarray, keys: np.ndarray) -> None:
+def _remove(entries: np.ndarray, count: np.ndarray, keys: np.ndarray) -> None:
+    count[0] -= len(keys)
     mask = len(entries) - 1
     for key in keys:
         hole = at = _probe(entries, key)

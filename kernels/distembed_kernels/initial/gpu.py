@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.device import aligned, noise_bits, round_to_nearest
+from distembed_kernels.gpu_functions import aligned, noise_bits, round_to_nearest
 from distembed_kernels.launch import cdiv, kernel, launch
 from distembed_kernels.segments import DTYPES
 

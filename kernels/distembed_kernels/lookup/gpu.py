@@ -13,9 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import tiling
-from distembed_kernels.device import aligned, bag_bounds, count_faults, load_floats, pointer, search
-from distembed_kernels.launch import cdiv, kernel, launch, upload
-from distembed_kernels.segments import describe
+from distembed_kernels.gpu_functions import aligned, bag_bounds, count_faults, load_floats, pointer, search
+from distembed_kernels.launch import cdiv, constants, kernel, launch
+from distembed_kernels.segments import describe, prefix_sum
 from distembed_kernels.tiling import ADDRESS, BAGS, FIRST, FIRST_BAG, LINE, MEAN, ROWS, START, STRIDE, WIDTH
 
 LONG = tl.constexpr(256)
@@ -35,7 +35,7 @@ def lookup(
     counts = torch.zeros(1 + len(plan), dtype=torch.int64, device=device)  # faults, then long bags by launch
     long_bags = torch.empty(bags, dtype=torch.int64, device=device)
     for number, (lines, grid, short, slices, long) in enumerate(plan, 1):
-        shared = (upload(lines, device), len(lines), ids, id_count, offsets, weights, out)
+        shared = (*constants(device, lines), len(lines), ids, id_count, offsets, weights, out)
         launch(_pool, grid, device, *shared, counts, number, long_bags, **short)
         grid = (min(id_count // (LONG.value + 1), 512), slices)
         launch(_pool_long, grid, device, *shared, counts, number, long_bags, **long)
@@ -52,7 +52,7 @@ def _plan(
         short = kind.constants(max(128, 32 * kind.align), 4 if one_hot else 2)
         short["DEPTH"] = 1 if one_hot else 4
         long = kind.constants(max(16, 4 * kind.align), 8, warps=8)  # slices of 64 bytes, a DRAM burst
-        first = tiling.running(cdiv(lines[:, BAGS], short["TILE"]))
+        first = prefix_sum(cdiv(lines[:, BAGS], short["TILE"]))
         lines[:, FIRST] = first[:-1] * short["TILE"]
         width = int(lines[:, WIDTH].max())
         grid = (int(first[-1]), cdiv(width, short["COLUMNS"]))

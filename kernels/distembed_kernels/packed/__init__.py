@@ -49,7 +49,7 @@ def _check_layout(tables: bytes, data_size: int, segments: bytes, bags: int, siz
         *starts, end = place(form, rows, width, codes)
         if starts != [codes, scales] or end + PADDING > data_size:
             raise ValueError("a packed table lies outside its buffer")
-    runs = torch.frombuffer(bytearray(segments), dtype=torch.int64).view(-1, 6)
+    runs = np.frombuffer(segments, np.int64).reshape(-1, 6)
     check(runs, [line[WIDTH] for line in lines], bags, size)
 
 

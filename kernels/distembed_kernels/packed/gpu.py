@@ -15,8 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import packed, segments
-from distembed_kernels.device import aligned, bag_bounds, count_faults
-from distembed_kernels.launch import cdiv, kernel, launch, upload
+from distembed_kernels.gpu_functions import aligned, bag_bounds, count_faults
+from distembed_kernels.launch import cdiv, constants, kernel, launch
 from distembed_kernels.packed import PADDING, formats
 
 _FORMAT, _WIDTH, _FIRST_ROW, _ROWS, _LIMIT, _CODES, _SCALES = map(tl.constexpr, range(7))
@@ -151,7 +151,7 @@ def _pool(
 
 @functools.lru_cache(maxsize=256)
 def _plan(tables: bytes, runs: bytes) -> list[tuple[np.ndarray, tuple[int, int], int, dict[str, int]]]:
-    """For each launch: its runs, its grid, the tiles in its longest run, and its constants."""
+    """For each launch: its runs, its grid, the tiles in its longest run, and its compile-time options."""
     lines, kinds = np.frombuffer(tables, np.int64).reshape(-1, 7).tolist(), defaultdict(list)
     for run in np.frombuffer(runs, np.int64).reshape(-1, 6).tolist():
         form, width = (lines[run[segments.TABLE]][column] for column in (packed.FORMAT, packed.WIDTH))
@@ -164,12 +164,12 @@ def _plan(tables: bytes, runs: bytes) -> list[tuple[np.ndarray, tuple[int, int],
         bags = _THREADS * 16 // tile
         tiles = cdiv(int(mine[:, segments.BAGS].max()), bags)
         ragged = (widths % 4).any() or (mine[:, [segments.START, segments.STRIDE]] % 4).any()
-        constants = {"FORMAT": form, "BITS": formats.BITS[form], "BYTES": tile, "ALIGN": align, "BAGS": bags}
-        constants["OUT_ALIGN"] = 1 if ragged else 4
-        constants["num_warps"] = _THREADS // (64 if torch.version.hip else 32)
+        options = {"FORMAT": form, "BITS": formats.BITS[form], "BYTES": tile, "ALIGN": align, "BAGS": bags}
+        options["OUT_ALIGN"] = 1 if ragged else 4
+        options["num_warps"] = _THREADS // (64 if torch.version.hip else 32)
         # Left to guess at occupancy, ptxas spills. A thread sums 128 / BITS columns.
-        constants["maxnreg"] = {formats.INT2: 255, formats.INT4: 168}.get(form, 128)
-        plan.append((mine, (len(mine) * tiles, cdiv(int(sizes.max()), tile)), tiles, constants))
+        options["maxnreg"] = {formats.INT2: 255, formats.INT4: 168}.get(form, 128)
+        plan.append((mine, (len(mine) * tiles, cdiv(int(sizes.max()), tile)), tiles, options))
     return plan
 
 
@@ -182,9 +182,9 @@ def lookup(
     runs: Tensor,
     size: int,
 ) -> tuple[Tensor, Tensor]:
-    device, lines = data.device, upload(tables, data.device)
+    device, (lines,) = data.device, constants(data.device, tables.numpy())
     out, faults = data.new_empty(size, dtype=torch.float32), data.new_zeros(1, dtype=torch.int64)
-    for mine, grid, tiles, constants in _plan(tables.numpy().tobytes(), runs.numpy().tobytes()):
-        buffers = data, lines, upload(mine, device), ids, offsets, weights, out, faults
-        launch(_pool, grid, device, *buffers, ids.numel(), tiles, **constants)
+    for mine, grid, tiles, options in _plan(tables.numpy().tobytes(), runs.numpy().tobytes()):
+        buffers = data, lines, *constants(device, mine), ids, offsets, weights, out, faults
+        launch(_pool, grid, device, *buffers, ids.numel(), tiles, **options)
     return out, faults

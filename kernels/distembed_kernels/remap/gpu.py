@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.device import count_faults
-from distembed_kernels.launch import kernel, launch, upload
+from distembed_kernels.gpu_functions import count_faults
+from distembed_kernels.launch import constants, kernel, launch
 from distembed_kernels.remap.hashing import MULTIPLIER
 
 _FIRST_BAG, _BAGS, _START, _SIZE, _LIMIT = map(tl.constexpr, range(5))
@@ -70,6 +70,6 @@ def remap(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Ten
     out, faults = torch.empty_like(ids), ids.new_zeros(1, dtype=torch.int64)
     # Twice the mean, since runs are uneven and a program with nothing to do costs little.
     programs = min(2 * ids.numel() // (_BLOCK * max(len(runs), 1)) + 1, _MOST_PROGRAMS)
-    arguments = ids, offsets, maps, upload(runs, ids.device), out, faults, ids.numel()
+    arguments = ids, offsets, maps, *constants(ids.device, runs.numpy()), out, faults, ids.numel()
     launch(_remap, (len(runs), programs), ids.device, *arguments, HASHED=maps.dim() == 2, BLOCK=_BLOCK)
     return out, faults

@@ -1,59 +1,71 @@
-"""Splits bags among the shards that hold their rows.
+"""Splits the bags of each feature among the row blocks of its table.
 
-A *fan* is a run of input bags whose table is cut into row ranges. Each range is a *piece*, which gets a copy
-of every bag of the fan with only the ids in its range, renumbered from the range's start and in their order.
-Several fans may read the same bags (one per column block), and a fan of one piece just checks and copies.
+Each row block gets a copy of every bag of the feature with only the ids in its range, renumbered from the
+range's start and in their order. A feature with one row block is just checked and copied.
 """
 
 import torch
 from torch import Tensor
 
 from distembed_kernels.registry import define, implementation
-from distembed_kernels.segments import check_bags
+from distembed_kernels.segments import check_bags, check_faults
 
-FIRST_BAG, BAGS, FIRST_PIECE, PIECES = range(4)  # columns of `fans`
-ROW_START, ROW_STOP, OUT_BAG = range(3)  # columns of `pieces`
+FIRST_BAG, BAGS, FIRST_BLOCK, BLOCKS = range(4)  # columns of `features`
+ROW_START, ROW_STOP, OUT_BAG = range(3)  # columns of `blocks`
 
 
 def _fake(
-    ids: Tensor, offsets: Tensor, fans: Tensor, pieces: Tensor, bags: int, dtype: torch.dtype, trace: bool
+    ids: Tensor,
+    offsets: Tensor,
+    features: Tensor,
+    blocks: Tensor,
+    bags: int,
+    dtype: torch.dtype,
+    trace: bool,
+    faults: Tensor,
 ) -> tuple[Tensor, ...]:
-    count = torch.library.get_ctx().new_dynamic_size()
     return (
-        ids.new_empty(count, dtype=dtype),
+        ids.new_empty(ids.shape, dtype=dtype),
+        ids.new_empty(bags, dtype=dtype),
         ids.new_empty(bags + 1, dtype=torch.int64),
-        ids.new_empty(count if trace else 0, dtype=torch.int64),
-        ids.new_empty(1, dtype=torch.int64),
+        ids.new_empty(ids.shape if trace else 0, dtype=torch.int64),
     )
 
 
 @define(
-    "route(Tensor ids, Tensor offsets, Tensor fans, Tensor pieces, SymInt bags, ScalarType dtype, bool trace)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+    "route(Tensor ids, Tensor offsets, Tensor features, Tensor blocks, SymInt bags, ScalarType dtype,"
+    " bool trace, Tensor(a!) faults) -> (Tensor, Tensor, Tensor, Tensor)",
     _fake,
 )
 def route(
     ids: Tensor,
     offsets: Tensor,
-    fans: Tensor,  # [fans, 4] int64, on the CPU
-    pieces: Tensor,  # [pieces, 3] int64, on the CPU; a fan's ranges ascend without gaps from row 0
-    bags: int,  # output bags; a piece fills `BAGS` of them from `OUT_BAG`, and each is filled once
-    dtype: torch.dtype,  # of the routed ids; int32 only if every range is shorter than 2**31
+    features: Tensor,  # [features, 4] int64, on the CPU; they share no bags
+    blocks: Tensor,  # [row blocks, 3] int64, on the CPU; a feature's ranges ascend without gaps from row 0
+    bags: int,  # output bags; a row block fills `BAGS` of them from `OUT_BAG`, and any others are empty
+    dtype: torch.dtype,  # of the routed ids and lengths; int32 only if every range is shorter than 2**31
     trace: bool,
+    faults: Tensor,  # its first word gains the number of bad ids and bad bags (see `segments`)
 ) -> tuple[Tensor, ...]:
-    """Returns the routed ids; their int64 offsets [bags + 1]; with `trace`, each one's int64 position in
-    `ids`; and the number of bad ids and bad bags (see `segments`), counted once per fan. Those are left out.
+    """Returns the routed ids; their lengths [bags] and int64 offsets [bags + 1]; and with `trace`, each
+    one's int64 position in `ids`. Bad ids are left out.
+
+    So that the host need not wait for a size, the ids and positions have room for all of `ids`. What lies
+    past the last offset is undefined.
     """
     check_bags(ids, offsets)
-    fan, piece = fans.numpy(), pieces.numpy()
+    check_faults(faults, ids.device)
+    feature, block = features.numpy(), blocks.numpy()
     if (
-        (fan < 0).any()
-        or (piece < 0).any()
-        or (fan[:, FIRST_BAG] + fan[:, BAGS] >= len(offsets)).any()
-        or (fan[:, PIECES] < 1).any()
-        or (fan[:, FIRST_PIECE] != fan[:, PIECES].cumsum() - fan[:, PIECES]).any()
-        or fan[:, PIECES].sum() != len(piece)
-        or (piece[:, OUT_BAG] + fan[:, BAGS].repeat(fan[:, PIECES]) > bags).any()
+        (feature < 0).any()
+        or (block < 0).any()
+        or (feature[:, FIRST_BAG] + feature[:, BAGS] >= len(offsets)).any()
+        or (feature[:, BLOCKS] < 1).any()
+        or (feature[:, FIRST_BLOCK] != feature[:, BLOCKS].cumsum() - feature[:, BLOCKS]).any()
+        or feature[:, BLOCKS].sum() != len(block)
+        or (block[:, OUT_BAG] + feature[:, BAGS].repeat(feature[:, BLOCKS]) > bags).any()
     ):
-        raise ValueError("fans must list the pieces in order and stay within the bags")
-    return implementation(__name__, ids.device).route(ids, offsets, fans, pieces, bags, dtype, trace)
+        raise ValueError("features must list the row blocks in order and stay within the bags")
+    return implementation(__name__, ids.device).route(
+        ids, offsets, features, blocks, bags, dtype, trace, faults
+    )

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from distembed_kernels import cpu_sort, simd, threads
 from distembed_kernels.cpu_bags import Index, at, bounds, index_of, within
+from distembed_kernels.memory import allocate
 from distembed_kernels.segments import BAGS, FIRST_BAG
 
 
@@ -60,23 +61,49 @@ def _unique(
     return faults
 
 
-def unique(ids: Tensor, offsets: Tensor, segments: Tensor, rows: list[int]) -> tuple[Tensor, ...]:
+@simd.jit
+def _split(
+    found: int, starts: np.ndarray, counts: np.ndarray, rows: np.ndarray, blocks: np.ndarray, out: Index
+) -> np.ndarray:
+    """Writes the distinct ids end to end, each counted from its row block. Returns the blocks' bounds."""
+    bounds = np.zeros(len(blocks), np.int64)
+    block = written = first_key = 0
+    for t in range(len(rows)):
+        for i in range(min(counts[t], out[1] - written)):
+            key = first_key + simd.read(found, starts[t] + i, np.int64)
+            while key >= blocks[block + 1]:
+                block += 1
+                bounds[block] = written
+            if out[2] == 8:
+                simd.write(out[0], written, key - blocks[block])
+            else:
+                simd.write(out[0], written, np.int32(key - blocks[block]))
+            written += 1
+        first_key += rows[t]
+    for later in range(block + 1, len(blocks)):
+        bounds[later] = written
+    return bounds
+
+
+def unique(
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    segments: Tensor,
+    rows: list[int],
+    blocks: Tensor,
+    dtype: torch.dtype,
+    faults: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
     if max(rows, default=0).bit_length() + ids.numel().bit_length() > 63:
         raise OverflowError("a table's rows times the ids in one call must stay below 2**63")
     bags = index_of(ids), index_of(offsets), *cpu_sort.by_table(segments.numpy(), len(rows))
-    starts = _room(*bags)
-    distinct, spare = ids.new_empty((2, int(starts[-1])), dtype=torch.int64)
+    starts, sizes, counts = _room(*bags), np.array(rows, np.int64), np.zeros(len(rows), np.int64)
+    found, spare = allocate((2, int(starts[-1])), torch.int64, ids.device)
     inverse = torch.full_like(ids, -1, dtype=torch.int64)
-    counts = np.zeros(len(rows), np.int64)
-    buffers = distinct.data_ptr(), spare.data_ptr(), inverse.data_ptr()
-    faults = threads.run(
-        _unique, threads.count(10 * ids.numel()), *bags, np.array(rows, np.int64), starts, *buffers, counts
-    )
-    found = distinct.numpy()
-    parts = [found[:0], *(found[start : start + count] for start, count in zip(starts, counts, strict=False))]
-    return (
-        torch.from_numpy(np.concatenate(parts)),
-        inverse,
-        torch.from_numpy(counts),
-        inverse.new_full((1,), faults),
-    )
+    buffers = found.data_ptr(), spare.data_ptr(), inverse.data_ptr()
+    if bad := threads.run(_unique, threads.count(10 * ids.numel()), *bags, sizes, starts, *buffers, counts):
+        faults[0] += bad
+    distinct = torch.empty_like(ids, dtype=dtype)
+    bounds = _split(found.data_ptr(), starts, counts, sizes, blocks.contiguous().numpy(), index_of(distinct))
+    return distinct, inverse, torch.from_numpy(bounds), []

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from distembed_kernels.registry import define, implementation
+from distembed_kernels.registry import backend, define, implementation
 from distembed_kernels.segments import check_bags, check_floats
 from distembed_kernels.update.rules import NEEDS, Hyper
 
@@ -13,7 +13,7 @@ from distembed_kernels.update.rules import NEEDS, Hyper
 @define(
     "update(Tensor(a!)[] tables, Tensor(b!)[] firsts, Tensor(c!)[] seconds, Tensor ids, Tensor offsets,"
     " Tensor? weights, Tensor segments, Tensor grad, int rule, Tensor hyper, Tensor places,"
-    " Tensor[] row_ids, Tensor(d!)? sums, int measure) -> ()",
+    " Tensor[] row_ids, Tensor(d!)? sums, int measure, Tensor[] runs) -> ()",
     lambda *arguments: None,
 )
 def update(
@@ -27,10 +27,11 @@ def update(
     grad: Tensor,  # laid out as the lookup's output
     rule: int,
     hyper: Tensor,  # [tables, len(Hyper)] float32, on the CPU
-    places: Tensor,  # [tables, 4] int64, on the CPU
+    places: Tensor,  # [tables, 5] int64, on the CPU
     row_ids: Sequence[Tensor],
-    sums: Tensor | None,  # [bags, 3] float32
+    sums: Tensor | None,  # [lines, 3] float32
     measure: int,
+    runs: Sequence[Tensor],  # from `sort_runs`, or none
 ) -> None:
     """Updates every row that a good id names, even by a zero gradient, and no other.
 
@@ -39,25 +40,26 @@ def update(
     with noise keyed on the row's number in the whole table: `FIRST_ROW + r`, or `FIRST_ROW + row_ids[t][r]`
     for a cache. `row_ids` is no tensors, or one int64 vector per table, empty where the table is no cache.
 
-    A row cut by columns needs sums over columns held elsewhere. The caller then passes every row as a bag of
-    its own, and `sums`. With `measure` 1 the op changes no row and writes this shard's part of `GRAD_SUM` and
-    `WEIGHT_SUM`, as far as the rule uses them;
-    with 2 it reads those and writes its part of `STEP_SUM`; with 0 it reads them and updates.
+    A row cut by columns needs sums over columns held elsewhere. The `i`th lowest row that a table's ids name
+    has line `FIRST_SUM + i` of `sums`; a table whose `FIRST_SUM` is -1 is whole, and takes its own sums.
+    With `measure` 1 the op changes no row and writes this shard's part of `GRAD_SUM` and `WEIGHT_SUM`, as far
+    as the rule uses them; with 2 it reads those and writes its part of `STEP_SUM`; with 0 it reads them and
+    updates.
     """
     check_bags(ids, offsets, weights)
     check_floats("grad", grad, ids.device)
     needs = NEEDS[rule]
     _check_state(firsts, tables, ids.device, needs.first, by_row=False)
     _check_state(seconds, tables, ids.device, needs.second or needs.row_second, by_row=needs.row_second)
-    if hyper.shape != (len(tables), len(Hyper._fields)) or places.shape != (len(tables), 4):
+    if hyper.shape != (len(tables), len(Hyper._fields)) or places.shape != (len(tables), 5):
         raise ValueError("hyper and places must have one line per table")
     for table, rows in zip(tables, row_ids, strict=True) if row_ids else ():
         if rows.dtype != torch.int64 or rows.numel() not in (0, len(table)):
             raise ValueError("row_ids must be empty or hold one int64 per row")
     if sums is not None:
         check_floats("sums", sums, ids.device)
-    if (measure or sums is not None) and (sums is None or sums.shape != (len(offsets) - 1, 3)):
-        raise ValueError("sums must have one line per bag")
+    if (measure or sums is not None) and (sums is None or sums.shape[1:] != (3,)):
+        raise ValueError("sums must have three columns")
     implementation(__name__, ids.device).update(
         tables,
         firsts,
@@ -73,7 +75,33 @@ def update(
         row_ids,
         sums,
         measure,
+        runs,
     )
+
+
+def sort_runs(
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    segments: Tensor,
+    rows: Sequence[int],  # of each table
+    most_ids: int,  # in the segments' bags
+    distinct: bool = False,
+) -> list[Tensor]:
+    """A GPU's sort of these bags by row, for `update` and `gradient_norm` to share. A CPU sorts each table
+    inside those ops, while its keys are in cache, and returns nothing.
+
+    `distinct` promises that there is nothing to sort: bag `b` is id `b` alone, with no weight, segment `t`
+    is table `t`'s, and its good ids ascend.
+    """
+    if backend(ids.device) != "triton":
+        return []
+    from distembed_kernels import gpu_runs  # loads Triton
+
+    check_bags(ids, offsets, weights)
+    if distinct:
+        return gpu_runs.of_distinct_rows(ids, segments, rows).to_list()
+    return gpu_runs.sort(ids, offsets, weights, segments, rows, most_ids).to_list()
 
 
 def _check_state(

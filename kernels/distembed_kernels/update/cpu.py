@@ -14,20 +14,19 @@ from distembed_kernels.cpu_bags import (
     WIDTH,
     Bags,
     address_of,
-    at,
-    bounds,
     checked_tables,
     index_of,
     item_bytes,
-    within,
 )
-from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
+from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE
 from distembed_kernels.update import cpu_runs
 from distembed_kernels.update.cpu_rules import step_row
-from distembed_kernels.update.cpu_runs import BAG, FACTOR, GRAD, TERM_BYTES
+from distembed_kernels.update.cpu_runs import GRAD
 from distembed_kernels.update.rules import (
+    ACCUMULATE,
     FIRST_COLUMN,
     FIRST_ROW,
+    FIRST_SUM,
     FULL_WIDTH,
     NEEDS,
     NOISE_KEY,
@@ -35,46 +34,6 @@ from distembed_kernels.update.rules import (
 )
 
 _FIRST, _SECOND, _ROW_SECOND, _ROW_IDS = range(4)  # columns of `extras`
-
-
-@simd.helper
-def _collect(
-    bags: Bags,
-    segments: np.ndarray,
-    grad: int,
-    scale: float,
-    rows: int,
-    share: tuple[int, int],
-    keys: int,
-    shift: int,
-    terms: int,
-) -> int:
-    """Writes the terms, and a key for each good id in this thread's share of the rows. Counts the keys."""
-    ids, offsets, weights = bags
-    part, part_mask = share
-    count = term = 0
-    for s in range(len(segments)):
-        first_bag, mean, stride = segments[s, FIRST_BAG], segments[s, MEAN], 4 * segments[s, STRIDE]
-        first_grad = grad + 4 * segments[s, START]
-        for i in range(segments[s, BAGS]):
-            start, stop, _ = bounds(ids, offsets, first_bag + i)
-            factor = np.float32(scale / (stop - start) if mean else scale)
-            while start < stop:
-                address, weight = terms + TERM_BYTES * term, np.float32(1)
-                if weights:
-                    weight = simd.read(weights, start, np.float32)
-                simd.write(address, GRAD, first_grad + i * stride)
-                simd.write(address, FACTOR, factor * weight)
-                simd.write(address, BAG, np.uint32(first_bag + i))
-                term_stop = start + 1 if weights else stop
-                while start < term_stop:
-                    row = at(ids, start)
-                    simd.write(keys, count, (row << shift) | term)
-                    # Shares are dealt in runs of 16 rows, so that threads never write the same cache line.
-                    count += within(row, rows) & ((row >> 4) & part_mask == part)
-                    start += 1
-                term += 1
-    return count
 
 
 @simd.jit
@@ -91,6 +50,7 @@ def _update(
     hyper: np.ndarray,
     places: np.ndarray,
     sums: int,
+    sum_lines: int,
     measure: int,
 ) -> int:
     memory = np.empty(0, np.int64)
@@ -108,24 +68,18 @@ def _update(
         )
         x = hyper[t]
         h = Hyper(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8], x[9], x[10], x[11], x[12], x[13])
-        mine = segments[first_segments[t] : first_segments[t + 1]]
+        first_sum = places[t, FIRST_SUM] if sums else -1
+        if measure and first_sum < 0:
+            continue
+        mine, share = segments[first_segments[t] : first_segments[t + 1]], (tasks[task, 1], tasks[task, 2])
+        memory, g, runs = cpu_runs.sort(bags, mine, grad, h.grad_scale, rows, width, share, memory)
+        widened = g + 4 * width
+        if first_sum >= 0 and first_sum + runs.size > sum_lines:
+            raise ValueError("sums must have a line for each row")
 
-        room = cpu_sort.count_ids(bags[0], bags[1], mine) + 1
-        shift = cpu_sort.bits_below(room)
-        if shift + cpu_sort.bits_below(rows) > 63:
-            raise OverflowError("a table's rows times its ids in one step must stay below 2**63")
-        if len(memory) < 4 * room + width + 16:
-            memory = np.empty(4 * room + width + 16, np.int64)
-        g = (np.int64(memory.ctypes.data) + 63) & -64
-        widened, keys = g + 4 * width, g + 8 * width
-        spare, terms = keys + 8 * room, keys + 16 * room
-
-        share = tasks[task, 1], tasks[task, 2]
-        count = _collect(bags, mine, grad, h.grad_scale, rows, share, keys, shift, terms)
-        keys, spare = cpu_sort.sort(keys, spare, count, shift)
-        runs = cpu_runs.find(keys, count, shift, spare, terms)
-
-        plain = code == simd.FLOAT32 and not (first or second or sums or h.l2)
+        plain = (
+            code == simd.FLOAT32 and rule != ACCUMULATE and not (first or second or first_sum >= 0 or h.l2)
+        )
         done = plain and cpu_runs.step_in_registers(runs, base, width, row_second, h)
         row_bytes = width * item_bytes(code)
         ahead = min(max(1024 // max(width, 1), 8), 32)  # rows prefetched
@@ -140,7 +94,7 @@ def _update(
             if second:
                 simd.prefetch_span(second + 4 * row * width, 4 * width)
 
-            row, term = cpu_runs.head(runs, run)
+            row, _ = cpu_runs.head(runs, run)
             cpu_runs.add_up(runs, run, g, width)
             stored = base + row * row_bytes
             if code != simd.FLOAT32:
@@ -152,7 +106,7 @@ def _update(
                 second + 4 * row * width if second else 0,
                 row_second + 4 * row if row_second else 0,
             )
-            row_sums = sums + 12 * np.int64(simd.read(term, BAG, np.uint32)) if sums else 0
+            row_sums = sums + 12 * (first_sum + run) if first_sum >= 0 else 0
             step_row(rule, h, addresses, width, places[t, FULL_WIDTH], row_sums, measure)
             if code != simd.FLOAT32 and not measure:
                 number = places[t, FIRST_ROW] + (simd.read(row_ids, row, np.int64) if row_ids else row)
@@ -167,8 +121,11 @@ def _whole_tables(count: int) -> np.ndarray:
     return np.arange(count)[:, None] * np.array([1, 0, 0])
 
 
-def _tasks(tables: np.ndarray, offsets: Tensor, segments: np.ndarray, workers: int) -> np.ndarray:
-    """The tables that have work, largest first. One that would hold up the others is shared out by rows."""
+def _tasks(
+    tables: np.ndarray, offsets: Tensor, segments: np.ndarray, workers: int, cut: np.ndarray
+) -> np.ndarray:
+    """The tables that have work, largest first. One that would hold up the others is shared out by rows,
+    unless it is `cut` by columns: its rows must then be counted in order."""
     if workers == 1:
         return _whole_tables(len(tables))
     first, edges = segments[:, FIRST_BAG], offsets.numpy()
@@ -176,7 +133,7 @@ def _tasks(tables: np.ndarray, offsets: Tensor, segments: np.ndarray, workers: i
     work = np.bincount(segments[:, TABLE], ids, len(tables)) * (tables[:, WIDTH] + 32)
     order = (-work).argsort(kind="stable")[: np.count_nonzero(work)]
     # Every part scans all of its table's ids, so there are few; the count is a power of two.
-    wanted = work[order] * 1.5 * workers / max(work.sum(), 1)
+    wanted = work[order] * ~cut[order] * 1.5 * workers / max(work.sum(), 1)
     parts = 1 << np.ceil(np.log2(wanted.clip(1, workers))).astype(np.int64)
     part = np.arange(parts.sum()) - (parts.cumsum() - parts).repeat(parts)
     return np.column_stack([order.repeat(parts), part, parts.repeat(parts) - 1])
@@ -197,6 +154,7 @@ def update(
     row_ids: Sequence[Tensor],
     sums: Tensor | None,
     measure: int,
+    runs: Sequence[Tensor],
 ) -> None:
     described = checked_tables(tables, offsets, segments, grad.numel())
     extras = np.zeros((len(tables), 4), np.int64)
@@ -209,6 +167,7 @@ def update(
         if tensors:
             extras[:, column] = [tensor.data_ptr() if tensor.numel() else 0 for tensor in tensors]
     ordered, first_segments = cpu_sort.by_table(segments.numpy(), len(tables))
+    place_table = places.contiguous().numpy()
     workers = threads.count(40 * ids.numel() + grad.numel() / 2)
     threads.run(
         _update,
@@ -218,11 +177,12 @@ def update(
         (index_of(ids), index_of(offsets), address_of(weights)),
         ordered,
         first_segments,
-        _tasks(described, offsets, ordered, workers),
+        _tasks(described, offsets, ordered, workers, place_table[:, FIRST_SUM] >= 0),
         grad.data_ptr(),
         rule,
         hyper.float().contiguous().numpy(),
-        places.contiguous().numpy(),
+        place_table,
         address_of(sums),
+        0 if sums is None else len(sums),
         measure,
     )

@@ -46,6 +46,10 @@ def step_row(
     """`row` holds the float32 addresses of the weights, the gradient (overwritten), the first moment, the
     second moment and the row's one second moment; those that the rule does not keep are 0."""
     w, g, first, second, row_second = row
+    if rule == rules.ACCUMULATE:
+        _blend(w, _ONE, g, _ONE, width)
+        simd.write(row_second, 0, _ONE)
+        return
     lr, decay, take1, factor = h.lr, h.decay, h.take1, _ONE
     nesterov, unbias1 = h.nesterov, h.unbias1
     lamb = rule == rules.LAMB or rule == rules.ROWWISE_LAMB
@@ -55,9 +59,9 @@ def step_row(
 
     g2 = w2 = _ZERO
     if row_second or rule == rules.LARS:
-        g2 = _whole(_squares(g, width), sums, GRAD_SUM, measure == 1)
+        g2 = _whole(sum_of_squares(g, width), sums, GRAD_SUM, measure == 1)
     if lamb or rule == rules.LARS:
-        w2 = _whole(_squares(w, width), sums, WEIGHT_SUM, measure == 1)
+        w2 = _whole(sum_of_squares(w, width), sums, WEIGHT_SUM, measure == 1)
     if measure == 1:
         return
     if row_second:
@@ -86,13 +90,13 @@ def step_row(
         _blend(g, factor, w, decay, width)
         factor = _ONE
     if lamb:
-        factor = _trust(_ONE, w2, _whole(_squares(g, width), sums, STEP_SUM, measure == 2), _ZERO)
+        factor = _trust(_ONE, w2, _whole(sum_of_squares(g, width), sums, STEP_SUM, measure == 2), _ZERO)
     if not measure:
         _blend(w, _ONE, g, -lr * factor, width)
 
 
 @simd.inline
-def _squares(values: int, width: int) -> Any:
+def sum_of_squares(values: int, width: int) -> Any:
     total = simd.zeros(_LANES)
     for c in range(0, width, _LANES):
         part = load(values, c, width, _LANES)

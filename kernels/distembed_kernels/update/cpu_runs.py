@@ -1,4 +1,4 @@
-"""Sums each row's run of sorted keys, for Numba.
+"""Sorts a table's ids into a run of keys per row, and sums each run, for Numba.
 
 A key is a row above the number of a *term*: a gradient row and its factor. There is one term per bag, or
 one per id where ids are weighted.
@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distembed_kernels import simd
+from distembed_kernels import cpu_sort, simd
+from distembed_kernels.cpu_bags import Bags, at, bounds, within
+from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE
 from distembed_kernels.update.cpu_rules import row_factor
 
-TERM_BYTES, GRAD, FACTOR, BAG = 16, 0, 2, 3  # int64 item 0, float32 item 2, uint32 item 3
+TERM_BYTES, GRAD, FACTOR = 16, 0, 2  # int64 item 0, float32 item 2
 _BLOCK = 1024  # longer runs are summed block by block, or float32 would lose their last terms
 
 
@@ -26,7 +28,72 @@ class Runs(NamedTuple):
 
 
 @simd.helper
-def find(keys: int, count: int, shift: int, starts: int, terms: int) -> Runs:
+def sort(
+    bags: Bags,
+    segments: np.ndarray,
+    grad: int,
+    scale: float,
+    rows: int,
+    width: int,
+    share: tuple[int, int],
+    memory: np.ndarray,
+) -> tuple[np.ndarray, int, Runs]:
+    """One table's runs. They lie in the memory returned, after the address of room for two float32 rows."""
+    room = cpu_sort.count_ids(bags[0], bags[1], segments) + 1
+    shift = cpu_sort.bits_below(room)
+    if shift + cpu_sort.bits_below(rows) > 63:
+        raise OverflowError("a table's rows times its ids in one step must stay below 2**63")
+    if len(memory) < 4 * room + width + 16:
+        memory = np.empty(4 * room + width + 16, np.int64)
+    scratch: int = (np.int64(memory.ctypes.data) + 63) & -64  # type: ignore[assignment]
+    keys = scratch + 8 * width
+    spare, terms = keys + 8 * room, keys + 16 * room
+    count = _collect(bags, segments, grad, scale, rows, share, keys, shift, terms)
+    keys, spare = cpu_sort.sort(keys, spare, count, shift)
+    return memory, scratch, _find(keys, count, shift, spare, terms)
+
+
+@simd.helper
+def _collect(
+    bags: Bags,
+    segments: np.ndarray,
+    grad: int,
+    scale: float,
+    rows: int,
+    share: tuple[int, int],
+    keys: int,
+    shift: int,
+    terms: int,
+) -> int:
+    """Writes the terms, and a key for each good id in this thread's share of the rows. Counts the keys."""
+    ids, offsets, weights = bags
+    part, part_mask = share
+    count = term = 0
+    for s in range(len(segments)):
+        first_bag, mean, stride = segments[s, FIRST_BAG], segments[s, MEAN], 4 * segments[s, STRIDE]
+        first_grad = grad + 4 * segments[s, START]
+        for i in range(segments[s, BAGS]):
+            start, stop, _ = bounds(ids, offsets, first_bag + i)
+            factor = np.float32(scale / (stop - start) if mean else scale)
+            while start < stop:
+                address, weight = terms + TERM_BYTES * term, np.float32(1)
+                if weights:
+                    weight = simd.read(weights, start, np.float32)
+                simd.write(address, GRAD, first_grad + i * stride)
+                simd.write(address, FACTOR, factor * weight)
+                term_stop = start + 1 if weights else stop
+                while start < term_stop:
+                    row = at(ids, start)
+                    simd.write(keys, count, (row << shift) | term)
+                    # Shares are dealt in runs of 16 rows, so that threads never write the same cache line.
+                    count += within(row, rows) & ((row >> 4) & part_mask == part)
+                    start += 1
+                term += 1
+    return count
+
+
+@simd.helper
+def _find(keys: int, count: int, shift: int, starts: int, terms: int) -> Runs:
     runs, previous = 0, -1
     for position in range(count):
         row = simd.read(keys, position, np.int64) >> shift

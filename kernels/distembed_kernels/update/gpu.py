@@ -8,16 +8,24 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from distembed_kernels import entries, tiling
-from distembed_kernels.device import FLOAT32
-from distembed_kernels.launch import cdiv, launch, upload
+from distembed_kernels import gpu_runs, tiling
+from distembed_kernels.gpu_functions import FLOAT32
+from distembed_kernels.launch import cdiv, constants, launch
 from distembed_kernels.segments import DTYPES, describe
 from distembed_kernels.update import rules
-from distembed_kernels.update.gpu_rows import WIDTH, update_rows
-from distembed_kernels.update.gpu_sum import LONG, arrange, sum_pieces
+from distembed_kernels.update.gpu_rows import update_rows
+from distembed_kernels.update.gpu_sum import (
+    ADDRESS,
+    FIRST_MOMENT,
+    KIND,
+    ROW_IDS,
+    SECOND_MOMENT,
+    Group,
+    groups,
+    sum_long_runs,
+)
 
 _MOST_COLUMNS = 2048  # wider rows take a pass over their columns for each round of sums
 
@@ -37,6 +45,7 @@ def update(
     row_ids: Sequence[Tensor],
     sums: Tensor | None,
     measure: int,
+    runs: Sequence[Tensor],
 ) -> None:
     device, count, needs = ids.device, ids.numel(), rules.NEEDS[rule]
     if any(rows.numel() and (rows.device != device or not rows.is_contiguous()) for rows in row_ids):
@@ -44,42 +53,26 @@ def update(
     others = tuple(
         tuple(t.data_ptr() if t.numel() else 0 for t in kept) for kept in (firsts, seconds, row_ids)
     )
-    content = segments.numpy().tobytes()
-    walk, kinds, described = _plan(
-        describe(tables, device), others, needs, content, len(offsets) - 1, grad.numel()
-    )
+    cut = () if sums is None else tuple((places.numpy()[:, rules.FIRST_SUM] >= 0).tolist())
+    bags = segments.numpy().tobytes(), len(offsets) - 1, grad.numel()
+    table_rows, kinds = _plan(describe(tables, device), others, needs, *bags, cut, measure > 0)
     if not count or not kinds:
         return
 
     if grad.data_ptr() % 16:
         grad = grad.clone()  # `sum_runs` relies on that alignment
-    scaled = weights is not None or bool(walk.lines[:, tiling.MEAN].any())
-    found = entries.expand(walk, ids, offsets, weights, sources=True, scales=scaled, bags=sums is not None)
-    keys, order, run, bounds = entries.sort(walk, found)
-    starts, run_keys, run_bags, sources, scales = (
-        None if like is None else torch.empty_like(like)
-        for like in (run, keys, found.bags, found.sources, found.scales)
-    )
-    arguments = (keys, order, run, count + 1, found.sources, found.scales, found.bags)
-    grid = (cdiv(count + 1, entries.BLOCK.value),)
-    launch(arrange, grid, device, *arguments, starts, run_keys, run_bags, sources, scales)
-
-    widths = upload(described[:, WIDTH], device)
-    steering = (upload(described, device), upload(hyper.float(), device), upload(places.long(), device))
-    slots, first = count // LONG.value, 0
-    for kind, (table_count, rows, width) in kinds.items():
-        stride = cdiv(width, 4) * 4
-        terms = (starts, sources, scales, grad, grad.new_empty(max(slots, 1), stride), stride)
-        options = kind._replace(align=kind.buffer_align).constants(128, 4, warps=4)
-        del options["DTYPE"], options["ALIGN"]
-        tiles = (slots, cdiv(width, options["COLUMNS"]))
-        launch(sum_pieces, tiles, device, run, bounds, widths, first, table_count, *terms, **options)
-
-        options = _options(kind, rule, measure, sums is not None)
-        grid = (min(cdiv(min(count, rows), options["TILE"]), tiling.MOST_PROGRAMS),)
-        runs = (bounds, first, table_count, run_keys, run_bags)
-        launch(update_rows, grid, device, *steering, *runs, sums, *terms, **options)
-        first += table_count
+    if runs:
+        found = gpu_runs.Runs.from_list(runs)
+    else:
+        found = gpu_runs.sort(ids, offsets, weights, segments, [len(table) for table in tables], count)
+    steering = constants(device, table_rows, hyper.float().numpy(), places.long().numpy())
+    for group, any_cut in kinds:
+        terms = sum_long_runs(found, grad, steering[0], group)
+        options = _options(group.kind, rule, measure)
+        grid = (min(cdiv(min(len(found.rows), group.rows), options["TILE"]), tiling.MOST_PROGRAMS),)
+        row_sums = (sums, len(sums)) if sums is not None and any_cut else (None, 0)
+        arguments = *steering, found.bounds, *group.span, found.rows, *row_sums, *terms
+        launch(update_rows, grid, device, *arguments, **options)
 
 
 @functools.lru_cache(maxsize=256)
@@ -90,29 +83,28 @@ def _plan(
     segments: bytes,
     bags: int,
     size: int,
-) -> tuple[entries.Walk, dict[tiling.Kind, tuple[int, int, int]], np.ndarray]:
-    """The walk; per kind, its number of tables, their rows in all and their greatest width; the tables."""
+    cut: tuple[bool, ...],  # whether each table is cut by columns; nothing if none is
+    measuring: bool,
+) -> tuple[np.ndarray, list[tuple[Group, bool]]]:
+    """The device's tables; and the launches, each with whether it has a table that is cut."""
     firsts, seconds, row_ids = (found or (0,) * len(tables) for found in others)
     # A row and its state share a layout, so a table is as aligned as the worst of the three.
     worst = []
     for (start, *shape, dtype), first, second in zip(tables, firsts, seconds, strict=True):
         floats = math.gcd(first, second if needs.second else 0) // 4
         worst.append((math.gcd(start, floats * DTYPES[dtype].itemsize), *shape, dtype))
-    groups = tiling.group(tuple(worst), segments, bags, size)
-    members = {kind: np.unique(lines[:, tiling.TABLE]) for kind, lines in groups.items()}
-    index = np.concatenate([np.empty(0, np.int64), *members.values()])
-    address, rows, width, _ = np.array(tables, np.int64).reshape(-1, 4).T
-    place = np.zeros(len(tables), np.int64)
-    place[index] = np.arange(len(index))
-    lines = tiling.joined(groups)
-    walk = entries.walk(lines, place[lines[:, tiling.TABLE]], rows[index])
-    columns = np.array([width, address, firsts, seconds, row_ids], np.int64)[:, index]
-    kinds = {kind: (len(t), int(rows[t].sum()), int(width[t].max())) for kind, t in members.items()}
-    return walk, kinds, np.stack([index, walk.first_keys[:-1], *columns], 1)
+    described, found = groups(tuple(worst), segments, bags, size)
+    described[:, ADDRESS] = [table[0] for table in tables]
+    described[:, FIRST_MOMENT], described[:, SECOND_MOMENT], described[:, ROW_IDS] = firsts, seconds, row_ids
+    is_cut = np.array(cut or [False] * len(tables), bool)
+    launches = [(group, bool(is_cut[described[:, KIND] == group.span[0]].any())) for group in found]
+    if measuring:
+        described[~is_cut, KIND] = -1
+    return described, [(group, any_cut) for group, any_cut in launches if any_cut or not measuring]
 
 
 @functools.cache
-def _options(kind: tiling.Kind, rule: int, measure: int, given_sums: bool) -> dict[str, int]:
+def _options(kind: tiling.Kind, rule: int, measure: int) -> dict[str, int]:
     needs, wide = rules.NEEDS[rule], kind.columns > _MOST_COLUMNS
     # Two 16-byte loads of weights to a thread, from two rows at most: a row costs registers of its own too.
     columns, per_warp = min(kind.columns, _MOST_COLUMNS), 64 * max(kind.align, 4)
@@ -121,7 +113,7 @@ def _options(kind: tiling.Kind, rule: int, measure: int, given_sums: bool) -> di
     options["TILE"] = min(options["TILE"], warps * per_warp // columns)
     if wide or kind.dtype != FLOAT32.value:
         options["maxnreg"] = 255  # left to guess at occupancy, ptxas spills in some of these
-    passes = [measure] if measure else [*range(1, 1 + needs.rounds * (wide and not given_sums)), 3]
+    passes = [measure] if measure else [*range(1, 1 + needs.rounds * wide), 3]
     return options | {
         "RULE": rule,
         "FIRST": needs.first,

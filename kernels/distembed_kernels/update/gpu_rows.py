@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from distembed_kernels.device import (
+from distembed_kernels.gpu_functions import (
     FLOAT32,
     aligned,
     load_floats,
@@ -11,16 +11,24 @@ from distembed_kernels.device import (
     noise_bits,
     pointer,
     round_stochastically,
+    skip_range,
 )
 from distembed_kernels.launch import kernel
 from distembed_kernels.update import rules
 from distembed_kernels.update.gpu_rules import step
-from distembed_kernels.update.gpu_sum import sum_runs
+from distembed_kernels.update.gpu_sum import (
+    ADDRESS,
+    FIRST_MOMENT,
+    KIND,
+    ROW_IDS,
+    SECOND_MOMENT,
+    TABLE_COLUMNS,
+    WIDTH,
+    sum_runs,
+)
 
-# Columns of the device's tables, which are in key order. INDEX is a table's place in the call.
-_INDEX, _FIRST_KEY, WIDTH, _ADDRESS, _FIRST, _SECOND, _ROW_IDS, _TABLE = map(tl.constexpr, range(8))
-_NOISE_KEY, _FIRST_ROW, _FIRST_COLUMN, _FULL_WIDTH = map(
-    tl.constexpr, (rules.NOISE_KEY, rules.FIRST_ROW, rules.FIRST_COLUMN, rules.FULL_WIDTH)
+_NOISE_KEY, _FIRST_ROW, _FIRST_COLUMN, _FULL_WIDTH, _FIRST_SUM, _PLACE = map(
+    tl.constexpr, (rules.NOISE_KEY, rules.FIRST_ROW, rules.FIRST_COLUMN, rules.FULL_WIDTH, rules.FIRST_SUM, 5)
 )
 _GRAD_SUM, _WEIGHT_SUM, _STEP_SUM = map(tl.constexpr, (rules.GRAD_SUM, rules.WEIGHT_SUM, rules.STEP_SUM))
 _HYPER = tl.constexpr(len(rules.Hyper._fields))
@@ -32,11 +40,12 @@ def update_rows(
     hyper: tl.tensor,
     places: tl.tensor,
     bounds: tl.tensor,  # each table's first run
+    kind: tl.int32,
     first_table: tl.int32,
     table_count: tl.int32,
-    run_keys: tl.tensor,
-    run_bags: tl.tensor | None,
+    run_rows: tl.tensor,
     sums: tl.tensor | None,
+    sum_lines: tl.int64,
     starts: tl.tensor,
     sources: tl.tensor,
     scales: tl.tensor | None,
@@ -59,68 +68,79 @@ def update_rows(
     cursor, end = tl.load(bounds) + tl.program_id(0) * TILE, tl.load(bounds + table_count)
     while cursor < end:
         index, stop, following = next_tile(bounds, table_count, cursor, TILE)
-        table = tables + (first_table + index) * _TABLE
-        h, place = hyper + tl.load(table + _INDEX) * _HYPER, places + tl.load(table + _INDEX) * 4
-        width, full_width = aligned(tl.load(table + WIDTH).to(tl.int32), ALIGN), tl.load(place + _FULL_WIDTH)
-        weights = pointer(tl.load(table + _ADDRESS), DTYPE, ALIGN)
-        firsts = pointer(tl.load(table + _FIRST), FLOAT32, ALIGN)
-        seconds = pointer(tl.load(table + _SECOND), FLOAT32, ALIGN if SECOND else 1)
+        table = tables + (first_table + index) * TABLE_COLUMNS
+        if tl.load(table + KIND) != kind:
+            following = skip_range(bounds, index, TILE)
+        else:
+            h, place = hyper + (first_table + index) * _HYPER, places + (first_table + index) * _PLACE
+            width, full_width = (
+                aligned(tl.load(table + WIDTH).to(tl.int32), ALIGN),
+                tl.load(place + _FULL_WIDTH),
+            )
+            weights = pointer(tl.load(table + ADDRESS), DTYPE, ALIGN)
+            firsts = pointer(tl.load(table + FIRST_MOMENT), FLOAT32, ALIGN)
+            seconds = pointer(tl.load(table + SECOND_MOMENT), FLOAT32, ALIGN if SECOND else 1)
 
-        run = cursor + tl.arange(0, TILE)[:, None]
-        live = run < stop
-        row = tl.load(run_keys + run, live, 0) - tl.load(table + _FIRST_KEY)
-        start = tl.load(starts + run, live, 0)
-        length = tl.load(starts + run + 1, live, 0) - start
-        zero = tl.full((TILE, 1), 0, tl.float32)
-        row_v = tl.load(seconds + row, live, 0) if ROW_SECOND else zero
-        g2, w2, u2, new_row_v = zero, zero, zero, zero
-        if sums is not None:
-            mine = sums + tl.load(run_bags + run, live, 0) * 3
-            g2, w2 = tl.load(mine + _GRAD_SUM, live, 0), tl.load(mine + _WEIGHT_SUM, live, 0)
-            u2 = tl.load(mine + _STEP_SUM, live, 0)
+            run = cursor + tl.arange(0, TILE)[:, None]
+            row = tl.load(run_rows + run, run < stop, -1).to(tl.int64)
+            live = row >= 0
+            start = tl.load(starts + run, live, 0)
+            length = tl.load(starts + run + 1, live, 0) - start
+            zero = tl.full((TILE, 1), 0, tl.float32)
+            row_v = tl.load(seconds + row, live, 0) if ROW_SECOND else zero
+            g2, w2, u2, new_row_v = zero, zero, zero, zero
+            cut = tl.full((), 0, tl.int1)
+            if sums is not None:
+                cut = tl.load(place + _FIRST_SUM) >= 0
+                line = tl.load(place + _FIRST_SUM) + run - tl.load(bounds + index)
+                mine, listed = sums + line * 3, live & cut & (line < sum_lines)
+                g2, w2 = tl.load(mine + _GRAD_SUM, listed, 0), tl.load(mine + _WEIGHT_SUM, listed, 0)
+                u2 = tl.load(mine + _STEP_SUM, listed, 0)
 
-        for number in tl.static_range(1, 4):
-            if (PASSES >> number) & 1:
-                g2_found, w2_found, u2_found = zero, zero, zero
-                for first_column in range(0, width if WIDE else COLUMNS, COLUMNS):
-                    column = first_column + tl.arange(0, COLUMNS)[None, :]
-                    inside, at = live & (column < width), row * width + column
-                    # The row is asked for first, so that it arrives while the gradients are added.
-                    w = load_floats(weights + at, inside)
-                    m = load_floats(firsts + at, inside) if FIRST else w
-                    v = load_floats(seconds + at, inside) if SECOND else row_v
-                    g = sum_runs(
-                        sources, scales, grad, pieces, piece_stride, start, length, column, inside,
-                        BUFFER_ALIGN, 1 if ALIGN == 8 else 2,
-                    )  # fmt: skip
-                    w, m, v, g2_part, w2_part, u2_part = step(
-                        h, g, w, m, v, inside, full_width.to(tl.float32), g2, w2, u2,
-                        RULE, FIRST, SECOND, ROW_SECOND, not WIDE and sums is None,
-                    )  # fmt: skip
-                    g2_found, w2_found, u2_found = g2_found + g2_part, w2_found + w2_part, u2_found + u2_part
-                    if number == 3:
-                        if DTYPE != FLOAT32:
-                            w = round_stochastically(w, _noise(table, place, row, live, column), DTYPE)
-                        tl.store(weights + at, w, inside)
-                        if FIRST:
-                            tl.store(firsts + at, m, inside)
-                        if SECOND:
-                            tl.store(seconds + at, v, inside)
-                        if ROW_SECOND:
-                            new_row_v = v
-                if number == 1:
-                    g2, w2 = g2_found, w2_found
-                if number == 2:
-                    u2 = u2_found
+            for number in tl.static_range(1, 4):
+                if (PASSES >> number) & 1:
+                    g2_found, w2_found, u2_found = zero, zero, zero
+                    for first_column in range(0, width if WIDE else COLUMNS, COLUMNS):
+                        column = first_column + tl.arange(0, COLUMNS)[None, :]
+                        inside, at = live & (column < width), row * width + column
+                        # The row is asked for first, so that it arrives while the gradients are added.
+                        w = load_floats(weights + at, inside)
+                        m = load_floats(firsts + at, inside) if FIRST else w
+                        v = load_floats(seconds + at, inside) if SECOND else row_v
+                        g = sum_runs(
+                            sources, scales, grad, pieces, piece_stride, start, length, column, inside,
+                            BUFFER_ALIGN, 1 if ALIGN == 8 else 2,
+                        )  # fmt: skip
+                        w, m, v, g2_part, w2_part, u2_part = step(
+                            h, g, w, m, v, inside, full_width.to(tl.float32), g2, w2, u2,
+                            ~cut & (not WIDE), RULE, FIRST, SECOND, ROW_SECOND,
+                        )  # fmt: skip
+                        g2_found, w2_found = g2_found + g2_part, w2_found + w2_part
+                        u2_found += u2_part
+                        if number == 3:
+                            if DTYPE != FLOAT32:
+                                w = round_stochastically(w, _noise(table, place, row, live, column), DTYPE)
+                            tl.store(weights + at, w, inside)
+                            if FIRST:
+                                tl.store(firsts + at, m, inside)
+                            if SECOND:
+                                tl.store(seconds + at, v, inside)
+                            if ROW_SECOND:
+                                new_row_v = v
+                    given = cut & (PASSES >= 1 << 3)  # the update of a cut row keeps the sums that it read
+                    if number == 1:
+                        g2, w2 = tl.where(given, g2, g2_found), tl.where(given, w2, w2_found)
+                    if number == 2:
+                        u2 = tl.where(given, u2, u2_found)
 
-        if PASSES == 1 << 1:
-            tl.store(mine + _GRAD_SUM, g2, live)
-            tl.store(mine + _WEIGHT_SUM, w2, live)
-        elif PASSES == 1 << 2:
-            tl.store(mine + _STEP_SUM, u2, live)
-        elif ROW_SECOND:
-            tl.debug_barrier()  # every warp of a row has read the old value
-            tl.store(seconds + row, new_row_v, live)
+            if PASSES == 1 << 1:
+                tl.store(mine + _GRAD_SUM, g2, listed)
+                tl.store(mine + _WEIGHT_SUM, w2, listed)
+            elif PASSES == 1 << 2:
+                tl.store(mine + _STEP_SUM, u2, listed)
+            elif ROW_SECOND:
+                tl.debug_barrier()  # every warp of a row has read the old value
+                tl.store(seconds + row, new_row_v, live)
         cursor = following
 
 
@@ -128,7 +148,7 @@ def update_rows(
 def _noise(
     table: tl.tensor, place: tl.tensor, row: tl.tensor, live: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
-    address = tl.load(table + _ROW_IDS)
+    address = tl.load(table + ROW_IDS)
     if address != 0:
         row = tl.load(address.to(tl.pointer_type(tl.int64)) + row, live, 0)
     row += tl.load(place + _FIRST_ROW)

@@ -11,6 +11,7 @@ _KEEP1, _TAKE1, _UNBIAS1 = map(tl.constexpr, (rules.KEEP1, rules.TAKE1, rules.UN
 _KEEP2, _TAKE2, _UNBIAS2 = map(tl.constexpr, (rules.KEEP2, rules.TAKE2, rules.UNBIAS2))
 _FLOOR2, _EPS, _NESTEROV, _ETA = map(tl.constexpr, (rules.FLOOR2, rules.EPS, rules.NESTEROV, rules.ETA))
 _LAMB, _ROWWISE_LAMB, _LARS = map(tl.constexpr, (rules.LAMB, rules.ROWWISE_LAMB, rules.LARS))
+_ACCUMULATE = tl.constexpr(rules.ACCUMULATE)
 
 
 @triton.jit
@@ -22,14 +23,14 @@ def step(
     v: tl.tensor,  # [rows, 1] with ROW_SECOND
     inside: tl.tensor,
     full_width: tl.tensor,
-    g2: tl.tensor,  # [rows, 1] sums of squares over whole rows; unused if the tile is WHOLE
+    g2: tl.tensor,  # [rows, 1] sums of squares over whole rows; unused if the tile is `whole`
     w2: tl.tensor,
     u2: tl.tensor,
+    whole: tl.tensor,
     RULE: tl.constexpr,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
     ROW_SECOND: tl.constexpr,
-    WHOLE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The new w, m and v, and this tile's part of g2, w2 and u2. The compiler drops what goes unused."""
     lr, decay, keep1 = tl.load(h + _LR), tl.load(h + _DECAY), tl.load(h + _KEEP1)
@@ -37,11 +38,12 @@ def step(
     if tl.load(h + _L2) != 0:
         g += tl.load(h + _L2) * w
     g2_part, w2_part, u2_part = tl.sum(g * g, 1, keep_dims=True), tl.sum(w * w, 1, keep_dims=True), u2
-    if WHOLE:
-        g2, w2 = g2_part, w2_part
+    g2, w2 = tl.where(whole, g2_part, g2), tl.where(whole, w2_part, w2)
     if SECOND or ROW_SECOND:
         v = tl.load(h + _KEEP2) * v + tl.load(h + _TAKE2) * (g2 / full_width if ROW_SECOND else g * g)
-    if RULE == _LARS:
+    if RULE == _ACCUMULATE:
+        w, v = w + g, tl.full(v.shape, 1, tl.float32)
+    elif RULE == _LARS:
         m = keep1 * m + lr * _trust(tl.load(h + _ETA), w2, g2, decay) * (g + decay * w)
         w -= m
     else:
@@ -55,7 +57,7 @@ def step(
             direction += decay * w
         if (RULE == _LAMB) | (RULE == _ROWWISE_LAMB):
             u2_part = tl.sum(tl.where(inside, direction * direction, 0), 1, keep_dims=True)
-            direction *= _trust(1.0, w2, u2_part if WHOLE else u2, 0.0)
+            direction *= _trust(1.0, w2, tl.where(whole, u2_part, u2), 0.0)
         w -= lr * direction
     return w, m, v, g2_part, w2_part, u2_part
 

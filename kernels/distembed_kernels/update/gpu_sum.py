@@ -7,44 +7,57 @@ Piece `j` of a run that starts at entry `s` has the slot `s // LONG + j`. Runs n
 `(slot + 1) * LONG - 1` lies in the slot's run, so a program finds its piece without a list.
 """
 
+from typing import NamedTuple
+
+import numpy as np
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from distembed_kernels.device import aligned, search
-from distembed_kernels.entries import BLOCK
-from distembed_kernels.launch import kernel
+from distembed_kernels import tiling
+from distembed_kernels.gpu_functions import aligned, search
+from distembed_kernels.gpu_runs import Runs
+from distembed_kernels.launch import cdiv, kernel, launch
 
 LONG = tl.constexpr(64)
 _SMALLEST_PIECE, _MOST_PIECES = tl.constexpr(256), tl.constexpr(128)
+# Columns of the device's tables. KIND is the number of the launch that takes a table, or -1.
+KIND, WIDTH, ADDRESS, FIRST_MOMENT, SECOND_MOMENT, ROW_IDS, TABLE_COLUMNS = map(tl.constexpr, range(7))
 
 
-@kernel
-def arrange(
-    keys: tl.tensor,
-    order: tl.tensor,
-    runs: tl.tensor,
-    size: tl.int32,
-    sources: tl.tensor,
-    scales: tl.tensor | None,
-    bags: tl.tensor | None,
-    run_starts: tl.tensor,
-    run_keys: tl.tensor,
-    run_bags: tl.tensor | None,
-    sorted_sources: tl.tensor,
-    sorted_scales: tl.tensor | None,
-) -> None:
-    """Lists the runs and puts the entries in sorted order, which saves the update a dependent load."""
-    entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    live = entry < size
-    origin, run = tl.load(order + entry, live, 0), tl.load(runs + entry, live, 0)
-    head = live & (tl.load(runs + entry - 1, live & (entry > 0), -1) != run)
-    tl.store(run_starts + run, entry, head)
-    tl.store(run_keys + run, tl.load(keys + entry, live, 0), head)
-    tl.store(sorted_sources + entry, tl.load(sources + origin, live, 0), live)
-    if scales is not None:
-        tl.store(sorted_scales + entry, tl.load(scales + origin, live, 0), live)
-    if bags is not None:
-        tl.store(run_bags + run, tl.load(bags + origin, head, 0), head)
+class Group(NamedTuple):
+    """The tables that share a launch."""
+
+    kind: tiling.Kind
+    span: tuple[int, int, int]  # its number, its first table, and the tables from there to its last
+    rows: int  # in all
+    width: int  # the greatest
+
+
+def groups(tables: tiling.Described, segments: bytes, bags: int, size: int) -> tuple[np.ndarray, list[Group]]:
+    """The device's tables, without their state, and the launches."""
+    address, rows, width, _ = np.array(tables, np.int64).reshape(-1, 4).T
+    described = np.zeros((len(tables), TABLE_COLUMNS), np.int64)
+    described[:, KIND], described[:, WIDTH], described[:, ADDRESS] = -1, width, address
+    found = []
+    for number, (kind, lines) in enumerate(tiling.group(tables, segments, bags, size).items()):
+        members = np.unique(lines[:, tiling.TABLE])
+        described[members, KIND] = number
+        span = number, int(members[0]), int(members[-1] - members[0] + 1)
+        found.append(Group(kind, span, int(rows[members].sum()), int(width[members].max())))
+    return described, found
+
+
+def sum_long_runs(runs: Runs, grad: Tensor, tables: Tensor, group: Group) -> tuple[Tensor | int | None, ...]:
+    """Adds up the pieces of a group's long runs. Returns what a kernel needs for `sum_runs`."""
+    slots = 0 if runs.numbers is None else (len(runs.numbers) - 1) // LONG.value
+    stride = cdiv(group.width, 4) * 4
+    terms = runs.starts, runs.sources, runs.scales, grad, grad.new_empty(max(slots, 1), stride), stride
+    options = group.kind.for_gradients().constants(128, 4, warps=4)
+    del options["DTYPE"], options["ALIGN"]
+    grid = slots, cdiv(group.width, options["COLUMNS"])
+    launch(sum_pieces, grid, grad.device, runs.numbers, tables, runs.bounds, *group.span, *terms, **options)
+    return terms
 
 
 @triton.jit
@@ -55,8 +68,9 @@ def _piece_size(length: tl.tensor) -> tl.tensor:
 @kernel
 def sum_pieces(
     runs: tl.tensor,
+    tables: tl.tensor,
     bounds: tl.tensor,  # each table's first run
-    widths: tl.tensor,
+    kind: tl.int32,
     first_table: tl.int32,
     table_count: tl.int32,
     starts: tl.tensor,
@@ -79,8 +93,10 @@ def sum_pieces(
     start = run_start + (slot - run_start // LONG).to(tl.int64) * size
     if (run_stop - run_start < LONG) | (start >= run_stop):
         return
-    stop = tl.minimum(start + size, run_stop)
-    width = tl.load(widths + first_table + search(bounds, 1, table_count, run)).to(tl.int32)
+    table = tables + (first_table + search(bounds, 1, table_count, run)) * TABLE_COLUMNS
+    if tl.load(table + KIND) != kind:
+        return
+    stop, width = tl.minimum(start + size, run_stop), tl.load(table + WIDTH).to(tl.int32)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < aligned(width, BUFFER_ALIGN)
     total = tl.full((TILE, COLUMNS), 0, tl.float32)

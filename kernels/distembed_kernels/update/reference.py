@@ -24,11 +24,19 @@ def update(
     row_ids: Sequence[Tensor],
     sums: Tensor | None,
     measure: int,
+    runs: Sequence[Tensor],
 ) -> None:
     for t in segments[:, TABLE].unique().tolist():
-        rows, bags, g = _sum_by_row(tables, t, ids, offsets, weights, segments, grad)
+        rows, g = sum_by_row(
+            t, list(map(len, tables)), tables[t].shape[1], ids, offsets, weights, segments, grad
+        )
+        if rule == rules.ACCUMULATE:
+            tables[t][rows] += g
+            seconds[t][rows] = 1
+            continue
         h = Hyper(*hyper[t].tolist())
-        key, first_row, first_column, full_width = places[t].tolist()
+        key, first_row, first_column, full_width, first_sum = places[t].tolist()
+        own = None if sums is None or first_sum < 0 else sums[first_sum : first_sum + len(rows)]
         w = tables[t][rows].float()
         m = firsts[t][rows] if firsts else w.new_zeros(())
         v = seconds[t][rows] if seconds else w.new_zeros(())
@@ -36,11 +44,11 @@ def update(
         if h.l2:
             g = g + h.l2 * w
 
-        def whole(column: int, values: Tensor, measured_in: int, bags: Tensor = bags) -> Tensor:
+        def whole(column: int, values: Tensor, measured_in: int, own: Tensor | None = own) -> Tensor:
             part = values.square().sum(1)
-            if sums is not None and measure == measured_in:
-                sums[bags, column] = part
-            return part if sums is None else sums[bags, column]
+            if own is not None and measure == measured_in:
+                own[:, column] = part
+            return part if own is None else own[:, column]
 
         g2, w2 = whole(GRAD_SUM, g, 1), whole(WEIGHT_SUM, w, 1)
         if NEEDS[rule].row_second:
@@ -82,25 +90,22 @@ def _trust(eta: float, weight_norm: Tensor, step_norm: Tensor, decay: float) -> 
     return torch.where((weight_norm > 0) & (step_norm > 0), ratio, 1.0)
 
 
-def _sum_by_row(
-    tables: Sequence[Tensor],
+def sum_by_row(
     t: int,
+    table_rows: Sequence[int],
+    width: int,
     ids: Tensor,
     offsets: Tensor,
     weights: Tensor | None,
     segments: Tensor,
     grad: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Table `t`'s distinct rows, a bag that names each, and their summed gradients."""
-    width = tables[t].shape[1]
+) -> tuple[Tensor, Tensor]:
+    """Table `t`'s distinct rows, ascending, and their summed gradients."""
     found = []
-    mine = segments[segments[:, TABLE] == t]
-    for line, position, bag, factor, _ in walk(ids, offsets, mine, [len(table) for table in tables]):
-        _, first_bag, count, start, stride, _ = line
+    for line, position, bag, factor, _ in walk(ids, offsets, segments[segments[:, TABLE] == t], table_rows):
+        _, _, count, start, stride, _ = line
         scale = factor if weights is None else factor * weights[position]
-        terms = block(grad, start, stride, count, width)[bag] * scale[:, None]
-        found.append((ids[position].long(), first_bag + bag, terms))
-    named, bags, terms = (torch.cat(part) for part in zip(*found, strict=True))
+        found.append((ids[position].long(), block(grad, start, stride, count, width)[bag] * scale[:, None]))
+    named, terms = (torch.cat(part) for part in zip(*found, strict=True))
     rows, inverse = named.unique(return_inverse=True)
-    total = grad.new_zeros(len(rows), width).index_add_(0, inverse, terms)
-    return rows, torch.zeros_like(rows).scatter_(0, inverse, bags), total
+    return rows, grad.new_zeros(len(rows), width).index_add_(0, inverse, terms)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 SGD, MOMENTUM, ADAGRAD, ROWWISE_ADAGRAD, ADAM, ROWWISE_ADAM, LAMB, ROWWISE_LAMB, LARS = range(9)
+ACCUMULATE = 9  # no optimizer: adds the gradient to the row, and sets the row's one float of state to 1
 
 
 class Needs(NamedTuple):
@@ -22,6 +23,7 @@ NEEDS = {
     LAMB: Needs(True, True, False, 2),
     ROWWISE_LAMB: Needs(True, False, True, 2),
     LARS: Needs(True, False, False, 1),
+    ACCUMULATE: Needs(False, False, True, 0),
 }
 
 
@@ -48,8 +50,14 @@ LR, GRAD_SCALE, L2, DECAY, EPS, KEEP1, TAKE1, KEEP2, TAKE2, UNBIAS1, UNBIAS2, FL
     14
 )
 
-# Columns of the `places` argument: where a shard lies in its whole table.
-NOISE_KEY, FIRST_ROW, FIRST_COLUMN, FULL_WIDTH = range(4)
+# Columns of the `places` argument: where a shard lies in its whole table, and its first line in `sums`.
+NOISE_KEY, FIRST_ROW, FIRST_COLUMN, FULL_WIDTH, FIRST_SUM = range(5)
 
 # Columns of the `sums` argument: a row's sums of squares.
 GRAD_SUM, WEIGHT_SUM, STEP_SUM = range(3)
+
+
+def summed_columns(rule: int) -> list[range]:
+    """For each of a rule's rounds, the columns of `sums` that the owners of a row must add up."""
+    first = range(GRAD_SUM, STEP_SUM if rule in (LAMB, ROWWISE_LAMB, LARS) else WEIGHT_SUM)
+    return [first, range(STEP_SUM, STEP_SUM + 1)][: NEEDS[rule].rounds]

@@ -8,9 +8,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels import entries, tiling
-from distembed_kernels.device import aligned, load_floats, next_tile, pointer
-from distembed_kernels.launch import cdiv, kernel, launch, upload
+from distembed_kernels import gpu_entries, tiling
+from distembed_kernels.gpu_functions import aligned, load_floats, next_tile, pointer
+from distembed_kernels.launch import cdiv, constants, kernel, launch
 from distembed_kernels.segments import describe
 from distembed_kernels.tiling import ADDRESS, FIRST, FIRST_KEY, LINE, ROWS, TABLE, WIDTH
 
@@ -20,9 +20,9 @@ def weight_grad(
 ) -> Tensor:
     device, out = ids.device, torch.zeros_like(ids, dtype=torch.float32)
     walk, kinds = _plan(describe(tables, device), segments.numpy().tobytes(), len(offsets) - 1, grad.numel())
-    found = entries.expand(walk, ids, offsets, sources=True, scales=True, positions=True)
-    lines = upload(walk.lines, device)
-    bounds = found.starts[upload(np.append(walk.lines[:, FIRST], walk.bags), device)].clamp_(max=len(ids))
+    found = gpu_entries.expand(walk, ids, offsets, scales=True, positions=True)
+    lines, first_bags = constants(device, walk.lines, np.append(walk.lines[:, FIRST], walk.bags))
+    bounds = found.starts[first_bags].clamp_(max=len(ids))
     fields = (found.keys, found.sources, found.scales, found.positions)
     first = 0
     for kind, count in kinds.items():
@@ -36,10 +36,10 @@ def weight_grad(
 @functools.lru_cache(maxsize=256)
 def _plan(
     tables: tiling.Described, segments: bytes, bags: int, size: int
-) -> tuple[entries.Walk, dict[tiling.Kind, int]]:
+) -> tuple[gpu_entries.Walk, dict[tiling.Kind, int]]:
     groups = tiling.group(tables, segments, bags, size)
     lines = tiling.joined(groups)
-    walk = entries.walk(lines, lines[:, TABLE], np.array([table[1] for table in tables], np.int64))
+    walk = gpu_entries.walk(lines, lines[:, TABLE], np.array([table[1] for table in tables], np.int64))
     return walk, {kind: len(mine) for kind, mine in groups.items()}
 
 

@@ -1,0 +1,189 @@
+"""Everything that rests on torch's private hooks. Check this file first on a new torch release."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.fx._pytree import register_pytree_flatten_spec
+from torch.utils import _pytree as pytree
+
+__all__ = ["pytree", "register_pytree_flatten_spec"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Corner = tuple[int, ...]
+_NOTHING = nullcontext()
+
+
+def eager(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.disable`, without the second that importing the compiler would add to every job."""
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        chosen = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return chosen(*args, **kwargs)
+
+    return run
+
+
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which in torch 2.11 is also true under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
+def profiler_range(name: str) -> AbstractContextManager[object]:
+    """A range costs as much as a small lookup, so it exists only while a profiler runs."""
+    if torch.autograd._profiler_enabled():
+        return torch.profiler.record_function(f"distembed.{name}")
+    return _NOTHING
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the backward pass under way was given `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def backward_reaches(node: Any) -> bool:
+    """Whether the backward pass under way runs `node`; `inputs=` and `autograd.grad` leave some out."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # `autograd.grad` was asked for this very leaf
+        return True
+
+
+def version_of(tensor: Tensor | None) -> int:
+    """Counts a tensor's changes in place. Inference tensors keep no count."""
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
+def multiply_all(tensors: list[Tensor], factor: Tensor | float) -> None:
+    """In place, and on a GPU in one launch."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def serves(group: dist.ProcessGroup, device_type: str) -> bool:
+    """Whether the group has a backend for tensors on such a device."""
+    return any(device.type == device_type for device in group._device_types)
+
+
+class LateValues:
+    """For a container whose `_values` may be computed on first use."""
+
+    @classmethod
+    def _late(cls, values: Callable[[], Tensor], *arguments: Any, **named: Any) -> Self:
+        container = cls(*arguments, values=None, **named)  # type: ignore[call-arg]
+        del vars(container)["_values"]
+        vars(container)["_compute_values"] = values
+        return container
+
+    def _settle(self) -> None:
+        state = vars(self)
+        if "_compute_values" in state:
+            state["_values"] = state["_compute_values"]()
+            del state["_compute_values"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle()
+        return vars(self)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name != "_values" or "_compute_values" not in vars(self):
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            eager(LateValues._settle)(self)
+            return self._values
+
+        @property
+        def __class__(self) -> type:
+            # The compiler cannot trace the wait, but it asks an argument's class before it reads any field.
+            if torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling():
+                self._settle()
+            return type(self)
+
+
+class WrapperTensor(Tensor):
+    """Has a shape and no storage; a subclass answers every op in `__torch_dispatch__`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def _blank(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Self:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def aliased_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+    """Those that the op changes, or returns a view of."""
+    arguments = op._schema.arguments
+    given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+    for argument in arguments:
+        if argument.alias_info is not None:
+            values = given.get(argument.name)
+            yield from values if isinstance(values, list) else [values]
+
+
+class CheckpointedTensor(WrapperTensor):
+    """A tensor of which this rank holds some rectangles, as torch.distributed.checkpoint reshards them."""
+
+    _loading = False
+
+    def _rectangles(self) -> dict[Corner, tuple[int, ...]]:
+        """Each one's shape, by its corner."""
+        raise NotImplementedError
+
+    def _rectangle(self, corner: Corner, loading: bool) -> Tensor:
+        """Its values, or if `loading` a tensor to copy them into."""
+        raise NotImplementedError
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        self._loading = True  # nothing else tells `__get_tensor_shard__` whether it is read or written
+        return [ChunkStorageMetadata(*map(torch.Size, each)) for each in self._rectangles().items()]
+
+    def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+        from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+        properties, chunks = TensorProperties(dtype=self.dtype), self.__create_chunk_list__()
+        self._loading = False
+        return [
+            WriteItem(
+                MetadataIndex(fqn, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, properties, self.shape),
+            )
+            for chunk in chunks
+        ]
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return self._rectangle(tuple(index.offset), self._loading)
+
+
+def local_rectangle(dtensor: Any) -> tuple[range, ...]:
+    """Where this rank's part of a DTensor lies in the whole."""
+    (chunk,) = dtensor.__create_chunk_list__()
+    return tuple(range(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+
+
+def load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
+    """Those that the user registered to run before, and after."""
+    before, after = (
+        optimizer._optimizer_load_state_dict_pre_hooks,
+        optimizer._optimizer_load_state_dict_post_hooks,
+    )
+    return list(before.values()), list(after.values())
+
+
+def state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
+    before, after = optimizer._optimizer_state_dict_pre_hooks, optimizer._optimizer_state_dict_post_hooks
+    return list(before.values()), list(after.values())

@@ -1,0 +1,239 @@
+"""The process group: the collectives that gloo and NCCL both do well, and ranks that fail together.
+
+Never choose a collective from something that only one rank knows.
+"""
+
+import hashlib
+import json
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from distembed import flags
+from distembed.errors import CheckpointError, InputError, PlanError
+from distembed_kernels.memory import Download, allocate, to_device, upload
+
+_ERRORS = {kind.__name__: kind for kind in (InputError, PlanError, CheckpointError, ValueError, OSError)}
+_NAME_BYTES = 120  # of a call's name, which is sent after 8 bytes of its hash
+_MOST_UNREAD = 256  # comparisons of calls that may wait for a step
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """gloo refuses some dtypes, so everything travels as bytes."""
+    flat = tensor.reshape(-1)
+    return (flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)).view(torch.uint8)
+
+
+class Transfer:
+    """An all-to-all under way, and the tensor that it fills."""
+
+    def __init__(self, out: Tensor, work: Any = None) -> None:
+        self.out, self._work = out, work
+
+    def wait(self) -> Tensor:
+        """On an accelerator only the current stream waits, not the host."""
+        if self._work is not None:
+            self._work.wait()
+            self._work = None
+        return self.out
+
+
+@dataclass
+class CallOrder:
+    """What is known of the order in which the ranks of one group make their calls."""
+
+    forwards: int = 0  # that autograd recorded since the last step; after just one, backward has no choice
+    agreed_check: bool = False  # whether every rank had the flag `check_order` at the last header
+    unread: list[Transfer] = field(default_factory=list)  # of every rank's name for a call
+    download: Download | None = None  # those of the last step
+    fault: Tensor | None = None  # on the device: whether they differ
+
+
+_orders: "weakref.WeakKeyDictionary[dist.ProcessGroup, CallOrder]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(unsafe_hash=True)
+class Ranks:
+    """With no group, a world of one. Every method is a collective.
+
+    An argument `call` names what the ranks are doing, for the error that they raise if they differ on it.
+    """
+
+    group: "dist.ProcessGroup | None"
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        self.rank, self.size = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
+        self.order = CallOrder() if self.group is None else _orders.setdefault(self.group, CallOrder())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
+        return self
+
+    def start_all_to_all(
+        self,
+        tensor: Tensor,
+        send: Sequence[int],
+        receive: Sequence[int],
+        call: str,
+        out: Tensor | None = None,
+    ) -> Transfer:
+        """Sends `send[r]` items of a flat tensor to each rank `r`, and receives `receive[r]` from it."""
+        if self.size == 1:
+            return Transfer(tensor if out is None else out.copy_(tensor))
+        self.check_order(call)
+        return self._start(tensor, send, receive, out)
+
+    def _start(
+        self, tensor: Tensor, send: Sequence[int], receive: Sequence[int], out: Tensor | None = None
+    ) -> Transfer:
+        out, item = (
+            allocate(sum(receive), tensor.dtype, tensor.device) if out is None else out,
+            tensor.itemsize,
+        )
+        incoming, outgoing = [count * item for count in receive], [count * item for count in send]
+        work = dist.all_to_all_single(
+            as_bytes(out), as_bytes(tensor), incoming, outgoing, self.group, async_op=True
+        )
+        return Transfer(out, work)
+
+    def all_to_all(self, tensor: Tensor, send: Sequence[int], receive: Sequence[int], call: str) -> Tensor:
+        return self.start_all_to_all(tensor, send, receive, call).wait()
+
+    def all_reduce(self, tensor: Tensor, call: str) -> Tensor:
+        """Sums in place. Every rank ends with the same bits."""
+        if self.size > 1:
+            self.check_order(call)
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def broadcast(self, tensor: Tensor, call: str) -> Tensor:
+        """Overwrites a contiguous tensor with rank 0's."""
+        if self.size > 1:
+            self.check_order(call)
+            dist.broadcast(as_bytes(tensor), group=self.group, group_src=0)
+        return tensor
+
+    def all_gather_number(self, number: int, call: str) -> np.ndarray:
+        """Every rank's, on the host."""
+        if self.size == 1:
+            return np.array([number], np.int64)
+        self._read_order(everything=True)  # the host is about to wait anyway
+        ones = [1] * self.size
+        return self.all_to_all(upload([number] * self.size, self.device), ones, ones, call).cpu().numpy()
+
+    def all_gather(self, tensor: Tensor, call: str, counts: Sequence[int] | None = None) -> Tensor:
+        """Every rank's flat tensor, end to end. Without their lengths in `counts`, it waits for those."""
+        counts = self.all_gather_number(len(tensor), call).tolist() if counts is None else counts
+        return self.all_to_all(tensor.repeat(self.size), [len(tensor)] * self.size, counts, call)
+
+    def all_gather_json(self, value: Any, call: str = "an exchange of settings") -> list[Any]:
+        text = json.dumps(value).encode()
+        if self.size == 1:
+            return [json.loads(text)]
+        counts = self.all_gather_number(len(text), call)
+        mine = to_device(torch.frombuffer(bytearray(text), dtype=torch.uint8), self.device)
+        texts = np.split(self.all_gather(mine, call, counts.tolist()).cpu().numpy(), counts.cumsum()[:-1])
+        return [json.loads(each.tobytes()) for each in texts]
+
+    def raise_first(self, error: Exception | None) -> None:
+        """Raises on every rank if any has an error: its own there, and elsewhere the first rank's."""
+        if self.size == 1:
+            if error is not None:
+                raise error
+            return
+        kind = next((name for name, kind in _ERRORS.items() if isinstance(error, kind)), None)
+        report = None if error is None else (kind, str(error) if kind else repr(error))
+        reports = self.all_gather_json(report, "the report of an error")
+        for rank in (self.rank, *range(self.size)):
+            if reports[rank] is not None:
+                kind, message = reports[rank]
+                raise _ERRORS.get(kind, RuntimeError)(f"rank {rank}: {message}") from error
+
+    @contextmanager
+    def together(self, call: str) -> Iterator[None]:
+        """If the block, which holds no collective, fails on any rank, it fails on all."""
+        error = None
+        try:
+            yield
+        except Exception as caught:
+            error = caught
+        if self.all_gather_number(error is not None, call).any():
+            self.raise_first(error)
+
+    def check_order(self, call: str) -> None:
+        """Under the flag `check_order`, raises unless every rank is at this call."""
+        # Ranks see an edit of the flags file at different moments, so they then follow what they agreed on.
+        watched = "DISTEMBED_FLAGS_FILE" in os.environ
+        if self.order.agreed_check if watched else flags.enabled("check_order"):
+            self.compare_calls(call, wait=True)
+
+    def compare_calls(self, call: str, wait: bool) -> None:
+        """For a call that ranks could have taken in different orders, with payloads that look alike.
+
+        Unless told to `wait`, an accelerator leaves the comparison to `order_fault`.
+        """
+        if self.size == 1:
+            return
+        name = call.encode()
+        words = hashlib.blake2b(name, digest_size=8).digest() + name[:_NAME_BYTES].ljust(_NAME_BYTES)
+        counts = [len(words) // 8] * self.size
+        sent = upload(np.frombuffer(bytearray(words * self.size), np.int64), self.device)
+        self.order.unread.append(self._start(sent, counts, counts))
+        if wait or self.device.type == "cpu" or len(self.order.unread) > _MOST_UNREAD:
+            self._read_order(everything=True)
+
+    def order_fault(self) -> Tensor | None:
+        """Before gradients are used: whether the ranks' calls differed since the last step, as a flag on the
+        device; None if they cannot have. The host raises the error a step later, so that it never stalls."""
+        order = self.order
+        if order.forwards or order.unread:
+            order.forwards = 0
+            self._read_order(everything=False)
+            if order.unread:
+                calls = self._unread_calls()
+                order.download, order.fault = Download(calls), (calls != calls[:, :1]).any()
+        return order.fault
+
+    def _unread_calls(self) -> Tensor:
+        """[calls, ranks, words]"""
+        transfers, self.order.unread = self.order.unread, []
+        return torch.cat([each.wait() for each in transfers]).view(len(transfers), self.size, -1)
+
+    def _read_order(self, everything: bool) -> None:
+        order, found = self.order, []
+        if order.download is not None:
+            found += list(order.download.wait())
+            order.download = order.fault = None
+        if everything and order.unread:
+            found += list(self._unread_calls().cpu().numpy())
+        for words in found:
+            if (other := int((words[:, 0] != words[0, 0]).argmax())) > 0:
+                first, second = (
+                    words[rank, 1:].tobytes().decode(errors="ignore").strip() for rank in (0, other)
+                )
+                raise InputError(
+                    f"the ranks have diverged: rank 0 is at {first}, but rank {other} is at {second}; "
+                    "every rank must make the same calls in the same order"
+                )
+
+    def agree(self, facts: dict[str, Any]) -> None:
+        """Raises `PlanError` on every rank, naming the first fact that differs from rank 0's."""
+        if len(set(self.all_gather_json(hashlib.sha256(json.dumps(facts).encode()).hexdigest()))) == 1:
+            return
+        first, *others = self.all_gather_json(facts)
+        for rank, other in enumerate(others, 1):
+            for name in {**first, **other}:
+                if first.get(name) != other.get(name):
+                    raise PlanError(
+                        f"the ranks disagree on {name}: rank 0 has {first.get(name)}, "
+                        f"rank {rank} has {other.get(name)}"
+                    )
+        raise PlanError("the ranks hold the same collections in different orders")

@@ -1,0 +1,203 @@
+"""A batch as the user gave it, and the checks that find what is wrong with it."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, cast
+
+import torch
+from torch import Tensor
+
+from distembed.errors import InputError
+from distembed.jagged import KeyedJaggedTensor, is_batch
+from distembed.lookup.spec import Spec
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+class Inputs(NamedTuple):
+    """The contents of a `KeyedJaggedTensor`, ours or TorchRec's, not yet checked."""
+
+    keys: tuple[str, ...]
+    values: Tensor
+    lengths: Tensor | None
+    offsets: Tensor | None
+    weights: Tensor | None  # only for a weighted collection
+    strides: tuple[int, ...] | None  # bags per key, where the batch states them
+    inverse_keys: tuple[str, ...]
+    inverse: Tensor | None  # [inverse keys, samples]
+    ids_per_key: tuple[int, ...] | None = None  # a hint, noted while the lengths were on the host
+
+    @property
+    def cuts(self) -> Tensor:
+        """The lengths, or else the offsets."""
+        return cast(Tensor, self.offsets if self.lengths is None else self.lengths)
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.values, self.lengths, self.offsets, self.weights, self.inverse
+
+    @classmethod
+    def of(cls, features: Any, weighted: bool) -> "Inputs":
+        if isinstance(features, Inputs):
+            return features
+        if not is_batch(features):
+            raise InputError(f"the batch is a {type(features).__name__}, expected a KeyedJaggedTensor")
+        keys, hint = tuple(features.keys()), None
+        if isinstance(features, KeyedJaggedTensor):
+            (lengths, offsets, stride), hint = features._given_cuts(), features._ids_per_key_hint
+        else:  # TorchRec's
+            lengths, offsets, stride = features.lengths_or_none(), features.offsets_or_none(), None
+        strides = None if stride is None else (stride,) * len(keys)
+        if features.variable_stride_per_key():
+            strides = tuple(features.stride_per_key())
+        inverse_keys, inverse = features.inverse_indices_or_none() or ((), None)
+        weights = features.weights_or_none() if weighted else None
+        return cls(
+            keys, features.values(), lengths, offsets, weights, strides, tuple(inverse_keys), inverse, hint
+        )
+
+
+def copy_batch(features: Any, copy: Callable[[Tensor], Tensor]) -> Any:
+    """A `KeyedJaggedTensor`, ours or TorchRec's, around copies of its tensors."""
+    if isinstance(features, KeyedJaggedTensor):
+        return features._moved(copy)
+    names, inverse = features.inverse_indices_or_none() or ([], None)
+    weights, lengths, offsets, inverse = (
+        None if tensor is None else copy(tensor)
+        for tensor in (
+            features.weights_or_none(),
+            features.lengths_or_none(),
+            features.offsets_or_none(),
+            inverse,
+        )
+    )
+    variable = features.variable_stride_per_key()
+    return type(features)(
+        keys=features.keys(),
+        values=copy(features.values()),
+        weights=weights,
+        lengths=lengths,
+        offsets=offsets,
+        stride=None if variable else features.stride(),
+        stride_per_key_per_rank=features.stride_per_key_per_rank() if variable else None,
+        length_per_key=features.length_per_key_or_none(),
+        inverse_indices=None if inverse is None else (names, inverse),
+    )
+
+
+def positions(spec: Spec, keys: Sequence[str], where: str = "the batch") -> list[int]:
+    """Where each feature's key stands among `keys`."""
+    found = {key: position for position, key in enumerate(keys)}
+    if len(found) < len(keys):
+        key, count = Counter(keys).most_common(1)[0]
+        raise InputError(f"key {key!r} appears {count} times in {where}, expected once")
+    for feature in spec.features:
+        if feature.key not in found:
+            raise InputError(
+                f"feature {feature.key!r} of table {spec.tables[feature.table]!r} is missing from {where}, "
+                f"whose keys are {list(keys)}"
+            )
+    return [found[feature.key] for feature in spec.features]
+
+
+def check_form(spec: Spec, inputs: Inputs, device: torch.device) -> tuple[int, ...]:
+    """Checks all that does not need the tensors' contents, and returns the number of bags per key."""
+    _check_tensor("ids", inputs.values, 1, device)
+    if inputs.lengths is not None:
+        bags = len(_check_tensor("lengths", inputs.lengths, 1, device))
+        if (
+            inputs.offsets is not None
+            and len(_check_tensor("offsets", inputs.offsets, 1, device)) != bags + 1
+        ):
+            raise InputError(f"{len(inputs.offsets)} offsets for {bags} lengths, expected one more")
+    else:
+        bags = len(_check_tensor("offsets", inputs.offsets, 1, device)) - 1
+    if spec.weighted:
+        if inputs.weights is None:
+            raise InputError("the collection is weighted, but the batch has no weights")
+        if len(_check_tensor("weights", inputs.weights, 1, device)) != len(inputs.values):
+            raise InputError(f"{len(inputs.weights)} weights for {len(inputs.values)} ids, expected one each")
+    if inputs.inverse is not None:
+        count = len(_check_tensor("inverse_indices", inputs.inverse, 2, device))
+        if count != len(inputs.inverse_keys):
+            raise InputError(f"inverse_indices has {count} rows for {len(inputs.inverse_keys)} keys")
+    keys = len(inputs.keys)
+    if inputs.strides is None:
+        if bags < 0 or bags % max(keys, 1):
+            raise InputError(f"{bags} bags for {keys} keys, expected the same number for each key")
+        return (bags // max(keys, 1),) * keys
+    if len(inputs.strides) != keys or min(inputs.strides, default=0) < 0 or sum(inputs.strides) != bags:
+        raise InputError(
+            f"stride or stride_per_key_per_rank gives batch sizes {list(inputs.strides)}, "
+            f"expected {keys} sizes that add up to the {bags} bags"
+        )
+    return inputs.strides
+
+
+def _check_tensor(name: str, tensor: Any, dims: int, device: torch.device) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise InputError(f"{name} are a {type(tensor).__name__}, expected a tensor")
+    if tensor.dim() != dims or tensor.layout != torch.strided:
+        raise InputError(f"{name} have shape {tuple(tensor.shape)}, expected a dense {dims}-D tensor")
+    suits = tensor.is_floating_point() if name == "weights" else tensor.dtype in _INTEGERS
+    if not suits and tensor.numel():  # `torch.tensor([])` is float
+        raise InputError(
+            f"{name} are {tensor.dtype}, expected {'floats' if name == 'weights' else 'integers'}"
+        )
+    if tensor.device != device:
+        raise InputError(f"{name} are on {tensor.device}, but the tables are on {device}")
+    if _outruns_storage(tensor):
+        raise InputError(
+            f"the memory of the {name} has been freed; call clear_storage() after the batch's last use"
+        )
+    return tensor
+
+
+def _outruns_storage(tensor: Tensor) -> bool:
+    last = tensor.numel() - 1
+    if last < 0:
+        return False
+    if not tensor.is_contiguous():
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (tensor.storage_offset() + last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes()
+
+
+def raise_fault(spec: Spec, inputs: Inputs, skip_bad_ids: bool = False) -> NoReturn:
+    """Names the first fault in a batch's contents. Slow: for after a kernel has seen one."""
+    strides, count = check_form(spec, inputs, inputs.values.device), len(inputs.values)
+    lengths = inputs.cuts.long().diff() if inputs.lengths is None else inputs.lengths.long()
+    if inputs.offsets is not None:
+        if inputs.offsets[0] != 0:
+            raise InputError(f"offsets start at {int(inputs.offsets[0])}, expected 0")
+        if (differing := (inputs.offsets.long().diff() != lengths).nonzero()).numel():
+            raise InputError(f"the lengths and the offsets disagree on bag {int(differing[0])}")
+    lengths_by_key = lengths.split_with_sizes(strides)
+    for key, part in zip(inputs.keys, lengths_by_key, strict=True):
+        if (bad := _outside(part, count + 1)).any():
+            bag = int(bad.nonzero()[0])
+            raise InputError(
+                f"feature {key!r}: bag {bag} has length {int(part[bag])}, expected 0 to {count}, the id count"
+            )
+    if lengths.sum() != count:
+        raise InputError(f"the bags' lengths add up to {int(lengths.sum())}, but there are {count} ids")
+
+    ids_by_key = inputs.values.long().split_with_sizes([int(part.sum()) for part in lengths_by_key])
+    for (key, table, _), position in zip(spec.features, positions(spec, inputs.keys), strict=True):
+        if inputs.inverse is not None:
+            inverse = inputs.inverse[inputs.inverse_keys.index(key)].long()
+            if (bad := _outside(inverse, strides[position])).any():
+                raise InputError(
+                    f"feature {key!r}: inverse index {int(inverse[bad][0])} names none of "
+                    f"its {strides[position]} bags"
+                )
+        ids, rows = ids_by_key[position], spec.rows[table]
+        bad = _outside(ids, rows)
+        if bad.any() and not skip_bad_ids:
+            raise InputError(
+                f"feature {key!r}: id {int(ids[bad][0])} is out of range for table {spec.tables[table]!r}, "
+                f"expected 0 <= id < {rows}"
+            )
+    raise InputError("the batch held a bad id or length, but has been overwritten since it was passed in")
+
+
+def _outside(values: Tensor, limit: int) -> Tensor:
+    return (values < 0) | (values >= limit)

@@ -1,0 +1,249 @@
+"""Where everything lies in the buffers of one exchange. Arrays only: no process group, no device.
+
+`InputLayout` depends on this rank's batch shape, and `OutputLayout` also on the other ranks' and on how many
+distinct rows are gathered. Both are kept while those stay the same.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed.lookup import routes as words
+from distembed.lookup.batch import BatchShape
+from distembed.lookup.routes import COUNTS, REDUCED, RELAY, ROWS, Routes
+from distembed.lookup.spec import Spec
+from distembed_kernels import blocks, header
+from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE, int_table, prefix_sum
+
+
+class SendOrder(NamedTuple):
+    """A kernel writes each list of ids once, and it may be sent to several ranks or in another order."""
+
+    written: np.ndarray  # a route for each list, as they are written; -1 for an empty one
+    sent: list[int] | None  # the lists as they are sent; None if that is how they are written
+
+    def arrange(self, values: Tensor, sizes: np.ndarray) -> Tensor:
+        """`values` starts with the lists, which have these `sizes`."""
+        values = values[: int(sizes.sum())]
+        if self.sent is None:
+            return values
+        lists = values.split_with_sizes(sizes.tolist())
+        return torch.cat([lists[number] for number in self.sent])
+
+
+def _send_order(written: np.ndarray, sent: np.ndarray) -> SendOrder:
+    return SendOrder(written, None if np.array_equal(sent, np.arange(len(written))) else sent.tolist())
+
+
+class InputLayout:
+    """The input dist: what the kernels that route a batch are told, and the headers that they fill in.
+
+    The lengths sent to each rank start with a zero. The running sum of all that a rank receives is then
+    its offsets, with no launch spent on the first.
+    """
+
+    def __init__(self, routes: Routes, spec: Spec, shape: BatchShape, gathered: np.ndarray) -> None:
+        """`gathered` [tables] says whose distinct rows are fetched, in place of partial sums."""
+        self.routes, every, segments = routes, routes.all, shape.segments.numpy()
+        self.active = (every.kind == ROWS) == gathered[every.table]
+        self.is_bags, self.is_rows = self.active & (every.kind <= REDUCED), self.active & (every.kind == ROWS)
+        self.bags = np.where(self.active & (every.kind != ROWS), segments[every.feature, BAGS], 0)  # by route
+        self.sends_bags, self.sends_rows = bool(self.is_bags.any()), bool(self.is_rows.any())
+        self.lengths_per_rank = routes.per_rank(self.bags * self.is_bags) + 1
+
+        counts = np.zeros((len(every), 2, 3), np.int64)  # each route's two words, for `write_header`
+        counts[:, 0, header.START] = self.bags
+        counts[self.is_bags, 1] = self._lay_out_bags(segments)
+        if self.sends_rows:
+            counts[self.is_rows] = self._lay_out_rows(spec, segments, gathered)[:, None]
+
+        sent = np.zeros((routes.world, COUNTS + 2 * routes.positions, 3), np.int64)
+        sent[:, words.MALFORMED, header.SOURCE] = header.MALFORMED
+        sent[:, words.BAD_IDS, header.SOURCE] = header.BAD_IDS
+        for word in range(2):
+            sent[every.rank, COUNTS + 2 * routes.position + word] = counts[:, word]
+        replicas = slice(COUNTS, COUNTS + 2 * routes.replicas)
+        sent[:, replicas] = sent[routes.rank, replicas]
+        self._sent_words = sent
+        edges = shape.edges.ravel()[: 0 if spec.pooled else None]  # a sequence's output is shaped by them
+        self._own_words = int_table(np.full(len(edges), header.BATCH_OFFSETS), 0, edges).numpy()
+        self.words_on_device: dict[tuple[int, ...], Tensor] = {}
+
+    def header_words(self, intent: int, choices: int) -> np.ndarray:
+        """For one buffer: the headers to send, room for those to receive, and words for this rank alone."""
+        sent = self._sent_words.copy()
+        sent[:, words.INTENT, header.START], sent[:, words.CHOICES, header.START] = intent, choices
+        flat = sent.reshape(-1, 3)
+        return np.concatenate([flat, np.zeros_like(flat), self._own_words])
+
+    def _lay_out_bags(self, segments: np.ndarray) -> np.ndarray:
+        """Sets the arguments of `route`, and returns the header word for each bag route's ids."""
+        routes, every = self.routes, self.routes.all
+        chosen = routes.sent[self.is_bags[routes.sent]]
+        rank_starts = every.rank[chosen].searchsorted(np.arange(routes.world))
+        sent_lists = np.insert(every.id_list[chosen], rank_starts, -1 - np.arange(routes.world))
+        sent_routes = np.insert(chosen, rank_starts, -1)
+        # Lists are written in the order they are first sent, so without column blocks none is moved again.
+        lists, first_sent, number = np.unique(sent_lists, return_index=True, return_inverse=True)
+        place = first_sent.argsort().argsort()
+        self.bag_order = _send_order(sent_routes[np.sort(first_sent)], place[number])
+        self.list_bags = np.where(self.bag_order.written < 0, 1, self.bags[self.bag_order.written])
+        first_out = prefix_sum(self.list_bags)
+        self.routed_bags = int(first_out[-1])
+
+        by_list = sent_routes[first_sent][routes.world :]  # by feature, then by row block
+        first_block = np.flatnonzero(every.row_start[by_list] == 0)
+        features = segments[every.feature[by_list[first_block]]]
+        block_counts = np.diff(first_block, append=len(by_list))
+        self.route_features = int_table(features[:, FIRST_BAG], features[:, BAGS], first_block, block_counts)
+        out_bags = first_out[place[routes.world :]]
+        self.route_blocks = int_table(every.row_start[by_list], every.row_stop[by_list], out_bags)
+
+        start = first_out[place[lists.searchsorted(every.id_list[self.is_bags])]]
+        return int_table(
+            np.full(len(start), header.ROUTED_OFFSETS), start, start + self.bags[self.is_bags]
+        ).numpy()
+
+    def _lay_out_rows(self, spec: Spec, segments: np.ndarray, gathered: np.ndarray) -> np.ndarray:
+        """Sets the arguments of `unique`, and returns the header word for each row route's ids."""
+        routes, every = self.routes, self.routes.all
+        self.table_numbers = np.where(gathered, gathered.cumsum() - 1, -1)  # among the gathered tables
+        self.gathered_rows = np.array(spec.rows, np.int64)[gathered].tolist()
+        self.gathered_widths = np.array(spec.widths, np.int64)[gathered].tolist()
+        kept = segments[gathered[segments[:, TABLE]]]
+        kept[:, TABLE] = self.table_numbers[kept[:, TABLE]]
+        self.gathered_segments = torch.from_numpy(kept)
+
+        self.row_routes = np.flatnonzero(self.is_rows)
+        lists, first, self.row_block = np.unique(
+            every.id_list[self.row_routes], return_index=True, return_inverse=True
+        )
+        by_list = self.row_routes[first]  # by table, then by row block
+        first_rows = prefix_sum(self.gathered_rows)
+        starts = first_rows[self.table_numbers[every.table[by_list]]] + every.row_start[by_list]
+        self.row_blocks = torch.from_numpy(np.append(starts, first_rows[-1]))
+        self.table_blocks = np.append(np.flatnonzero(every.row_start[by_list] == 0), len(by_list))
+        sent = routes.sent[self.is_rows[routes.sent]]
+        self.row_order = _send_order(by_list, lists.searchsorted(every.id_list[sent]))
+        block = self.row_block
+        return int_table(np.full(len(block), header.ROW_BOUNDS), block, block + 1).numpy()
+
+
+class Blocks(NamedTuple):
+    """A linear map for `sum_blocks`. Its adjoint is the same rectangles, read the other way."""
+
+    forward: Tensor
+    adjoint: Tensor
+
+    @classmethod
+    def of(cls, *columns: np.ndarray | int) -> "Blocks":
+        table = int_table(*columns).numpy()
+        table = table[table[:, blocks.ROWS] > 0]
+        swapped = [blocks.TARGET, blocks.TARGET_STRIDE, blocks.SOURCE, blocks.SOURCE_STRIDE]
+        adjoint = table.take([*swapped, blocks.ROWS, blocks.WIDTH, blocks.MEAN_BAG], 1)
+        return cls(torch.from_numpy(table), torch.from_numpy(adjoint))
+
+
+class OutputLayout:
+    """The output dist: where an owner puts each route's result, and how a requester adds them up."""
+
+    def __init__(
+        self,
+        inputs: InputLayout,
+        shape: BatchShape,
+        sent: np.ndarray,  # [routes] bags, or distinct ids
+        received: np.ndarray,  # [requesters, own routes] likewise
+        shard_numbers: np.ndarray,  # [own routes]
+        with_lengths: bool,  # whether any rank sends bags
+    ) -> None:
+        starts = self._lay_out_results(inputs.routes, received)
+        self._lay_out_owned_bags(inputs.routes, received, starts, shard_numbers, with_lengths)
+        self._lay_out_merge(inputs, shape, sent)
+
+    def _lay_out_results(self, routes: Routes, received: np.ndarray) -> np.ndarray:
+        """The owner's output holds what goes to each requester, and after that what goes to each relay."""
+        own, reduced = routes.own, routes.own.kind == REDUCED
+        sizes = received * (own.width * ~reduced)
+        starts = prefix_sum(sizes)[:-1].reshape(received.shape)
+        self.to_requesters = sizes.sum(1)
+        self.returned = self.size = int(self.to_requesters.sum())
+        if not routes.reduces:
+            return starts
+
+        onward, by_relay = received * (own.width * reduced), routes.relay_of.argsort(kind="stable")
+        onward_starts = prefix_sum(onward[by_relay])[:-1].reshape(received.shape)[by_relay.argsort()]
+        self.to_relays = _add_by_rank(routes.relay_of, onward.sum(1), routes.world)
+        self.size += int(onward.sum())
+        rows, width = (
+            received[routes.relayed_for, routes.relayed_position],
+            own.width[routes.relayed_position],
+        )
+        source, target = prefix_sum(rows * width)[:-1], starts[routes.relayed_for, routes.relayed_position]
+        self.to_this_relay = _add_by_rank(routes.relayed_from, rows * width, routes.world)
+        order = target.argsort(kind="stable")
+        width = width[order]
+        self.relay_sums = Blocks.of(source[order], width, target[order], width, rows[order], width, -1)
+        return np.where(reduced, self.returned + onward_starts, starts)
+
+    def _lay_out_owned_bags(
+        self,
+        routes: Routes,
+        received: np.ndarray,
+        starts: np.ndarray,
+        shard_numbers: np.ndarray,
+        with_lengths: bool,
+    ) -> None:
+        """A segment per requester and route, so that kernels read ids in the order they arrived: all bags,
+        and then the distinct ids, each as a bag of its own."""
+        own = routes.own
+        requester, position = np.nonzero(received * (own.kind != RELAY))
+        is_rows = own.kind[position] == ROWS
+        order = is_rows.argsort(kind="stable")
+        self.segment_routes = requester, position = requester[order], position[order]
+        counts = received[requester, position]
+        zeros_passed = np.where(is_rows[order], routes.world - 1, requester) * with_lengths
+        self.segments = int_table(
+            shard_numbers[position],
+            prefix_sum(counts)[:-1] + zeros_passed,
+            counts,
+            starts[requester, position],
+            own.width[position],
+            0,
+        )
+        self.lengths_per_rank = received @ (own.kind <= REDUCED) + 1
+        self.rows_per_rank = received @ (own.kind == ROWS)
+
+    def _lay_out_merge(self, inputs: InputLayout, shape: BatchShape, sent: np.ndarray) -> None:
+        """Partial sums go to the batch's output, and distinct rows to one matrix per table."""
+        routes, every = inputs.routes, inputs.routes.all
+        arrival = prefix_sum((sent * every.width * (every.kind != REDUCED))[routes.sent])
+        self.from_owners = np.diff(arrival[routes.rank_edges])
+        source = np.empty_like(sent)
+        source[routes.sent] = arrival[:-1]
+
+        summed = routes.summed
+        feature, width = shape.segments.numpy()[every.feature[summed]].T, every.width[summed]
+        target = feature[START] + every.column[summed]
+        mean_bag = np.where(feature[MEAN], feature[FIRST_BAG], -1)  # the whole bag's length, after merging
+        self.sums = Blocks.of(source[summed], width, target, feature[STRIDE], sent[summed], width, mean_bag)
+        if not inputs.sends_rows:
+            return
+
+        block_edges, widths = prefix_sum(sent[inputs.row_order.written]), np.array(inputs.gathered_widths)
+        table_edges = block_edges[inputs.table_blocks]
+        self.rows_per_table = np.diff(table_edges)
+        matrix_starts = prefix_sum(self.rows_per_table * widths)
+        self.rows_size = int(matrix_starts[-1])
+        index = inputs.row_routes
+        table, width = inputs.table_numbers[every.table[index]], every.width[index]
+        first_row = block_edges[inputs.row_block] - table_edges[table]
+        target = matrix_starts[table] + first_row * widths[table] + every.column[index]
+        self.rows = Blocks.of(source[index], width, target, widths[table], sent[index], width, -1)
+
+
+def _add_by_rank(ranks: np.ndarray, sizes: np.ndarray, world: int) -> np.ndarray:
+    totals = np.zeros(world, np.int64)
+    np.add.at(totals, ranks, sizes)
+    return totals

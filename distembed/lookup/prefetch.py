@@ -1,0 +1,104 @@
+"""A call that starts ahead of its forward, on a stream of its own."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distembed._torch import pytree
+from distembed.errors import InputError
+from distembed.lookup.inputs import Inputs
+from distembed.lookup.local import Call, Lookup
+from distembed.lookup.sharded import ShardedCall
+from distembed_kernels.memory import to_device
+
+
+@cache
+def _stream_for(device: torch.device) -> Any:
+    # Its kernels are short and the next step waits for them, so they go first.
+    return torch.get_device_module(device).Stream(device, priority=-1)
+
+
+class SideStream:
+    """Work beside the current stream's. On the CPU there is no such thing, and the work runs in place."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._module = device, torch.get_device_module(device)
+        self._stream = None if device.type in ("cpu", "meta") else _stream_for(device)
+        self._done: Any = None
+
+    def active(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._stream is None else self._module.stream(self._stream)
+
+    def copy_in(self, tensor: Tensor) -> Tensor:
+        """A copy on the device that this stream can read. The caller may refill `tensor` at once."""
+        if self._stream is None or tensor.is_cpu:
+            with self.active():
+                return to_device(tensor, self._device)
+        copy = to_device(tensor, self._device)  # where the caller's own writes to it are ordered
+        self._stream.wait_stream(self._module.current_stream(self._device))
+        copy.record_stream(self._stream)
+        return copy
+
+    def mark_done(self) -> None:
+        """`hand_over` waits for the work up to here, and not for that of later batches."""
+        if self._stream is not None:
+            self._done = self._stream.record_event()
+
+    def hand_over(self, made: object) -> None:
+        """Lets the current stream use a pytree of tensors that were made here."""
+        if self._stream is None:
+            return
+        current = self._module.current_stream(self._device)
+        current.wait_event(self._done)
+        for tensor in pytree.tree_leaves(made):
+            if isinstance(tensor, Tensor) and not tensor.is_cpu:
+                tensor.record_stream(current)  # or a later batch could be given memory still in use
+
+
+class Prefetched:
+    """Pass it to the same collection's `forward` in place of the batch."""
+
+    def __init__(
+        self, lookup: Lookup, features: Any, parameters: Sequence[Tensor], one_of_several: bool
+    ) -> None:
+        """The side stream must be able to read `features`."""
+        self._lookup, self._side, self._sent = lookup, SideStream(parameters[0].device), False
+        self.call: Call | InputError
+        self.weights: Tensor | None = None  # the caller's, which may need a gradient
+        try:
+            with self._side.active():
+                self.call = lookup.start(features, parameters, keep=True)
+        except InputError as error:  # it belongs to this batch's step, not to the one under way
+            self.call = error
+        with suppress(InputError):
+            self.weights = Inputs.of(features, lookup.spec.weighted).weights
+        if isinstance(self.call, ShardedCall):
+            self.call.one_of_several = one_of_several
+        else:
+            self.send_ids()
+
+    def send_ids(self) -> None:
+        if not self._sent and isinstance(self.call, Call):
+            self._sent = True
+            with self._side.active():
+                self.call.send_ids()
+            self._side.mark_done()
+
+    def fill_caches(self) -> None:
+        """On the current stream, whose kernels write the caches."""
+        tables = self._lookup.tables
+        if tables is not None and tables.cached and isinstance(self.call, Call):
+            self.claim(self._lookup).fill_caches()
+
+    def claim(self, lookup: Lookup) -> Call:
+        if lookup is not self._lookup:
+            raise InputError("the batch was prefetched by another collection")
+        if isinstance(self.call, InputError):
+            raise self.call
+        self.send_ids()
+        self._side.hand_over(self.call.tensors())
+        return self.call

@@ -1,0 +1,68 @@
+"""What a lookup needs to know of its collection, and the options of `shard` that it follows."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from functools import cached_property
+
+import torch
+
+from distembed import flags
+from distembed.tables import Feature, PoolingType, TableConfig, features_of
+
+INT32_LIMIT = 2**31  # counts and shard rows from here up need int64
+
+
+@dataclass(frozen=True, eq=False)  # compared by identity, so that it is a cheap cache key
+class Spec:
+    tables: tuple[str, ...]
+    rows: tuple[int, ...]
+    widths: tuple[int, ...]
+    means: tuple[bool, ...]
+    features: tuple[Feature, ...]  # in output order
+    pooled: bool
+    weighted: bool
+
+    @classmethod
+    def of(cls, configs: Sequence[TableConfig], pooled: bool, weighted: bool) -> "Spec":
+        return cls(
+            tuple(config.name for config in configs),
+            tuple(config.num_embeddings for config in configs),
+            tuple(config.embedding_dim for config in configs),
+            tuple(getattr(config, "pooling", None) is PoolingType.MEAN for config in configs),
+            features_of(configs),
+            pooled,
+            weighted,
+        )
+
+    @cached_property
+    def feature_widths(self) -> tuple[int, ...]:
+        return tuple(self.widths[feature.table] for feature in self.features)
+
+    def to_json(self) -> str:
+        return json.dumps(astuple(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Spec":
+        tables, rows, widths, means, features, pooled, weighted = json.loads(text)
+        features = tuple(Feature(*feature) for feature in features)
+        return cls(tuple(tables), tuple(rows), tuple(widths), tuple(means), features, pooled, weighted)
+
+
+@dataclass
+class Options:
+    index_dtype: torch.dtype = torch.int64
+    comm_dtype: torch.dtype | None = None
+    skip_bad_ids: bool = False
+    warned: bool = False
+
+    def narrows(self, rows: int, ids: int) -> bool:
+        """Whether this rank may use int32 for a batch of so many ids, in shards of up to so many rows."""
+        if self.index_dtype != torch.int32 or not flags.enabled("int32_indices"):
+            return False
+        largest, what = (rows, "rows") if rows >= INT32_LIMIT else (ids, "ids")
+        if largest >= INT32_LIMIT and not self.warned:
+            self.warned = True
+            warnings.warn(f"{largest} {what} are too many for int32 indices; using int64 there", stacklevel=2)
+        return largest < INT32_LIMIT

@@ -1,0 +1,59 @@
+"""Picks each table's return strategy for one batch, where the user left it to the planner.
+
+The planner chose for the bag length that it was told or guessed. A requester keeps that choice unless its own
+bags are clearly longer or shorter and the other strategy then moves fewer rows. It uses nothing from earlier
+steps, so a resumed run repeats bit for bit.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from distembed.lookup.batch import Batch
+from distembed.lookup.routes import ROWS, route_kinds
+from distembed.lookup.spec import Spec
+from distembed.table.table import ShardedTable
+
+_CLEARLY = 1.5  # times the planned ids per bag, or that much fewer
+_GATHER_COST = 1.5  # of a gathered row, in partial sums: the requester also sorts and pools
+
+
+class Strategies:
+    def __init__(self, spec: Spec, tables: Sequence[ShardedTable]) -> None:
+        kinds = [route_kinds(spec, table.placement, table.ranks.size) for table in tables]
+        self._planned = np.array([each[0] == ROWS for each in kinds])
+        self._free = np.array([len(each) > 1 for each in kinds])
+        self._any_free = bool(self._free.any())
+        self._table_of = np.array([feature.table for feature in spec.features])
+        self._rows = np.array(spec.rows, np.float64)
+        self._row_blocks = np.array([len(table.placement.row_cuts) + 1 for table in tables])
+        self._planned_length = np.array([_planned_length(table) for table in tables])
+
+    def gathered(self, batch: Batch) -> np.ndarray:
+        """[tables] whether to fetch distinct rows, in place of partial sums."""
+        if not self._any_free:
+            return self._planned
+        first, last = batch.shape.edges
+        bags = np.bincount(self._table_of, last - first)
+        expected = bags * self._planned_length
+        ids = self._ids_per_table(batch, expected)
+        differs = np.where(self._planned, ids > _CLEARLY * expected, _CLEARLY * ids < expected) & self._free
+        if not differs.any():
+            return self._planned
+        distinct = -self._rows * np.expm1(-ids / self._rows)  # of uniform ids; skewed ones give fewer
+        return np.where(differs, _GATHER_COST * distinct < bags * self._row_blocks, self._planned)
+
+    def _ids_per_table(self, batch: Batch, expected: np.ndarray) -> np.ndarray:
+        offsets, hint = batch.bags.offsets, batch.inputs.ids_per_key
+        if offsets.is_cpu:
+            start, stop = offsets.numpy()[batch.shape.edges]
+            return np.bincount(self._table_of, stop - start)
+        if hint is not None:
+            return np.bincount(self._table_of, np.array(hint)[batch.shape.key_positions])
+        # The lengths were never on the host, which knows only their total.
+        return expected * (len(batch.inputs.values) / max(expected.sum(), 1))
+
+
+def _planned_length(table: ShardedTable) -> float:
+    uses = [use for use in table.plan.workload.tables[table.name].uses if use.pooled]
+    return sum(use.ids for use in uses) / max(sum(use.features for use in uses), 1)

@@ -1,0 +1,23 @@
+"""Building blocks that are useful by themselves, under FBGEMM's names where it has them."""
+
+from distembed.inference.merge import (
+    all_to_one_device,
+    merge_pooled_embeddings,
+    permute_pooled_embs,
+    sum_reduce_to_one,
+)
+from distembed.inference.remap_ops import pruned_array_lookup, pruned_hashmap_insert, pruned_hashmap_lookup
+from distembed.ops.all_to_all import all_to_all_pooled
+from distembed.ops.variable_batch import generate_vbe_metadata
+
+__all__ = [
+    "all_to_all_pooled",
+    "all_to_one_device",
+    "generate_vbe_metadata",
+    "merge_pooled_embeddings",
+    "permute_pooled_embs",
+    "pruned_array_lookup",
+    "pruned_hashmap_insert",
+    "pruned_hashmap_lookup",
+    "sum_reduce_to_one",
+]

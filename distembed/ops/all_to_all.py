@@ -1,0 +1,59 @@
+"""The exchange of pooled rows by itself, with its gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from distembed.comm import startup
+from distembed.comm.ranks import Ranks
+from distembed.errors import InputError
+
+_CALL = "all_to_all_pooled"
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, ranks: Ranks, send: list[int], receive: list[int]) -> Tensor:
+        ctx.back = ranks, receive, send
+        return ranks.all_to_all(tensor, send, receive, _CALL)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _AllToAll.apply(grad.contiguous(), *ctx.back), None, None, None
+
+
+def all_to_all_pooled(
+    local: Tensor,
+    widths_per_rank: Sequence[int],
+    batch_per_rank: Sequence[int],
+    group: "dist.ProcessGroup | None" = None,
+) -> Tensor:
+    """`[sum(batch_per_rank), my width]` in, `[my batch, sum(widths_per_rank)]` out.
+
+    The gradient is the exact adjoint; nothing is averaged. Wrong sizes on any rank raise on all.
+    """
+    ranks = Ranks(startup.or_default(group), local.device)
+    widths, batches = [int(width) for width in widths_per_rank], [int(batch) for batch in batch_per_rank]
+    fits = len(widths) == len(batches) == ranks.size and min(*widths, *batches) >= 0
+    fits = fits and local.shape == (sum(batches), widths[ranks.rank])
+    differentiable = local.requires_grad and torch.is_grad_enabled()
+    claim = hash((*widths, *batches, local.element_size(), local.is_floating_point(), differentiable))
+    claims = ranks.all_gather_number(claim | 1 if fits else 0, _CALL)
+    if not claims.all() or (claims != claims[0]).any():
+        told = ranks.all_gather_json(
+            f"{local.dtype} {tuple(local.shape)}, widths {widths}, batches {batches}, grad {differentiable}"
+        )
+        raise InputError(
+            f"all_to_all_pooled on {ranks.size} ranks expected [sum of batches, own width] and the same "
+            f"arguments everywhere, found "
+            + "; ".join(f"rank {rank}: {text}" for rank, text in enumerate(told))
+        )
+    batch, width = batches[ranks.rank], widths[ranks.rank]
+    receive = [batch * each for each in widths]
+    flat = _AllToAll.apply(local.reshape(-1), ranks, [each * width for each in batches], receive)
+    return torch.cat(
+        [part.view(batch, each) for part, each in zip(flat.split(receive), widths, strict=True)], 1
+    )

@@ -1,0 +1,110 @@
+"""Several optimizers behind one, for schedulers, scalers, checkpoints and frameworks that expect one."""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch.optim import Optimizer
+
+from distembed._torch import load_state_dict_hooks, state_dict_hooks
+from distembed.errors import CheckpointError
+from distembed.optim.optimizer import TableOptimizer, refuse_torch_scaler
+
+
+class Combined(Optimizer):
+    """One `torch.optim.Optimizer` over table and dense optimizers, whose groups it lists in the order given.
+
+    Tables step first, so a batch that they refuse leaves the dense part unchanged too.
+    """
+
+    def __init__(self, *optimizers: Optimizer) -> None:
+        self.optimizers = tuple(members_of(optimizers))
+        if not self.optimizers:
+            raise ValueError("Combined needs at least one optimizer")
+        for each in self.optimizers:
+            if not isinstance(each, Optimizer):
+                raise TypeError(
+                    f"Combined takes optimizers as separate arguments, not a {type(each).__name__}"
+                )
+        if len(set(self.optimizers)) < len(self.optimizers):
+            raise ValueError("an optimizer is listed twice, and would step twice")
+        self._step_order = sorted(self.optimizers, key=lambda each: not isinstance(each, TableOptimizer))
+        self._step_supports_amp_scaling = isinstance(self._step_order[0], TableOptimizer)
+        # Schedulers look here for a setting such as `momentum`, and then set it in every group.
+        first, *others = (each.defaults for each in self.optimizers)
+        shared = {name: value for name, value in first.items() if all(name in each for each in others)}
+        super().__setstate__({"defaults": shared})  # sets up the hooks, and no groups of its own
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return [group for each in self.optimizers for group in each.param_groups]
+
+    @property
+    def state(self) -> ChainMap[torch.Tensor, Any]:  # type: ignore[override]
+        return ChainMap(*(dict(each.state) for each in self._step_order))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
+        raise TypeError("add the group to one of this Combined's `optimizers`")
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        refuse_torch_scaler(self)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        for each in self._step_order:
+            each.step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for each in self.optimizers:
+            each.zero_grad(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As one optimizer's, with the members' parameters numbered one after another."""
+        before, after = state_dict_hooks(self)
+        for hook in before:
+            hook(self)
+        whole: dict[str, Any] = {"state": {}, "param_groups": []}
+        first = 0
+        for each in self.optimizers:
+            own = each.state_dict()
+            whole["state"] |= {first + key: value for key, value in own["state"].items()}
+            for group in own["param_groups"]:
+                whole["param_groups"].append({**group, "params": [first + key for key in group["params"]]})
+            first += sum(len(group["params"]) for group in own["param_groups"])
+        for hook in after:
+            whole = hook(self, whole) or whole
+        return whole
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        before, after = load_state_dict_hooks(self)
+        for hook in before:
+            state_dict = hook(self, dict(state_dict)) or state_dict
+        groups = state_dict["param_groups"]
+        if len(groups) != len(self.param_groups):
+            raise CheckpointError(
+                f"the saved optimizer has {len(groups)} groups, this one {len(self.param_groups)}"
+            )
+        shares, first = {}, 0
+        for each in self.optimizers:
+            own, first = groups[first : first + len(each.param_groups)], first + len(each.param_groups)
+            keys = [key for group in own for key in group["params"] if key in state_dict["state"]]
+            shares[each] = {"state": {key: state_dict["state"][key] for key in keys}, "param_groups": own}
+        for each in self._step_order:
+            each.load_state_dict(shares[each])
+        for hook in after:
+            hook(self)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "a Combined optimizer cannot be copied or pickled; use its state_dict or distembed.save"
+        )
+
+
+def members_of(objects: Iterable[Any]) -> list[Any]:
+    """With each `Combined` replaced by its optimizers."""
+    return [
+        member for each in objects for member in (each.optimizers if isinstance(each, Combined) else [each])
+    ]

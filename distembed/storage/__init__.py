@@ -1,1 +1,0 @@
-"""Where a shard's rows and optimizer state rest."""

@@ -1,0 +1,76 @@
+"""The rows that have ever left a cache changed. All others cost nothing: they are recomputed when needed."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed.table.media import Medium
+from distembed_kernels.host.row_map import RowMap
+
+_CHUNK_BYTES = 32 * 2**20
+
+
+class Backing:
+    """A row is one record, weights beside optimizer state, so a miss is one read. Records are appended
+    in the order they are first written, so space follows the rows touched, however scattered they are."""
+
+    def __init__(
+        self, open_medium: Callable[[int, int], Medium], rows: int, parts: Mapping[str, Tensor]
+    ) -> None:
+        self._layout: dict[str, tuple[slice, torch.dtype, torch.Size]] = {}
+        self._size, self._pinned = 0, not parts["weight"].is_cpu
+        for name, part in parts.items():
+            stop = self._size + math.prod(part.shape[1:]) * part.element_size()
+            self._layout[name] = slice(self._size, stop), part.dtype, part.shape[1:]
+            self._size = stop + -stop % 4  # float32 state may follow an odd number of halves
+        self._positions = RowMap()
+        self._medium = open_medium(rows, self._size)
+
+    def rows(self) -> np.ndarray:
+        return self._positions.keys()
+
+    def read(self, rows: np.ndarray) -> tuple[np.ndarray, Tensor]:
+        """Which of `rows` are here, as indices into it, and their records in that order."""
+        positions = self._positions.find(rows)
+        found = np.flatnonzero(positions >= 0)
+        found = found[positions[found].argsort()]
+        records = torch.empty(
+            len(found), self._size, dtype=torch.uint8, device="cpu", pin_memory=self._pinned
+        )
+        self._medium.read(positions[found], records.numpy())
+        return found, records
+
+    def write(self, rows: np.ndarray, records: Tensor) -> None:
+        """After a failure, the same write can be tried again."""
+        positions = self._positions.find(rows)
+        new = np.flatnonzero(positions < 0)
+        positions[new] = len(self._positions) + np.arange(len(new))
+        order = positions.argsort()
+        self._medium.write(positions[order], records.numpy()[order])
+        self._positions.insert(rows[new], positions[new])
+
+    def copy_weights_to(self, other: "Backing") -> None:
+        rows = self.rows()
+        rows = rows[self._positions.find(rows).argsort()]
+        for chunk in np.array_split(rows, len(rows) * other._size // _CHUNK_BYTES + 1):
+            found, records = self.read(chunk)
+            other.write(chunk[found], other.pack({"weight": self.unpack(records)["weight"]}))
+
+    def pack(self, values: Mapping[str, Tensor]) -> Tensor:
+        """Records on the host, after one copy from the values' device. Parts that are missing become zero."""
+        weight = values["weight"]
+        records = weight.new_zeros(len(weight), self._size, dtype=torch.uint8)
+        fields = self.unpack(records)
+        for name, part in values.items():
+            fields[name].copy_(part)
+        return records.cpu() if len(records) else torch.empty_like(records, device="cpu")
+
+    def unpack(self, records: Tensor) -> dict[str, Tensor]:
+        """Views of each part."""
+        return {
+            name: records[:, span].view(dtype).view(len(records), *shape)
+            for name, (span, dtype, shape) in self._layout.items()
+        }

@@ -1,0 +1,242 @@
+"""A shard behind a fixed-size cache on the compute device. The usual kernels run on the cache's slots."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed.errors import InputError
+from distembed.table.backing import Backing
+from distembed.table.initial import Initial
+from distembed.table.media import Medium, Memory
+from distembed.table.rows import state_shapes
+from distembed.table.slots import SlotMap
+from distembed_kernels.memory import allocate, upload
+from distembed_kernels.update.rules import Needs
+
+
+@dataclass
+class _Swap:
+    """Rows on their way out and in.
+
+    It is noted before anything changes and kept until all is done, and each part can be repeated. So neither
+    a failed write nor an interrupt loses a row.
+    """
+
+    leaving: np.ndarray
+    records: Tensor  # of the leaving rows
+    arriving: np.ndarray
+    slots: np.ndarray
+    assigned: bool = False  # the slot map knows of it
+    found: tuple[np.ndarray, Tensor] | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def transfer(self, backing: Backing) -> tuple[np.ndarray, Tensor]:
+        with self.lock:
+            if self.found is None:
+                backing.write(self.leaving, self.records)
+                self.found = backing.read(self.arriving)
+            return self.found
+
+    def try_transfer(self, backing: Backing) -> None:
+        with suppress(Exception):  # whoever needs the rows tries again, and gets the error
+            self.transfer(backing)
+
+
+class CachedRows:
+    """See `Rows`. Rows keep their slots from one `admit` to the next, or until `mark_written`."""
+
+    cached = True
+
+    def __init__(
+        self,
+        table: str,
+        rows: range,
+        columns: range,
+        cache: Tensor,  # [slots, columns], uninitialised
+        initial: Initial,
+        open_medium: Callable[[int, int], Medium],
+    ) -> None:
+        self._table, self._rows, self._first_column, self._open = table, rows, columns.start, open_medium
+        self.parts, self._device = {"weight": cache}, cache.device
+        self._lock, self._process = threading.RLock(), os.getpid()
+        self._swap: _Swap | None = None
+        self.reset(initial)
+
+    def __getstate__(self) -> dict[str, object]:
+        with self.lock():
+            self._finish_swap()
+        return {**vars(self), "_lock": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _lock=threading.RLock(), _process=os.getpid())
+
+    def lock(self) -> threading.RLock:
+        """Even a lookup moves rows, so threads take turns."""
+        if self._process != os.getpid():
+            # A fork copies host memory, but shares files and leaves the other threads' work half done.
+            reading = self._swap is not None and self._swap.found is None
+            if self._open is not Memory or reading or not self._lock.acquire(blocking=False):
+                raise RuntimeError(
+                    f"the cache of table {self._table!r} belongs to the process that forked this one; "
+                    "build the model here and fill it with distembed.load, or use threads"
+                )
+            self._lock, self._process = threading.RLock(), os.getpid()
+        return self._lock
+
+    def reset(self, initial: Initial) -> None:
+        with self.lock():
+            self._initial = initial
+            self._empty(Backing(self._open, len(self._rows), self.parts), self.parts)
+
+    @torch.inference_mode(False)  # what it allocates is written to in later training
+    def _empty(self, backing: Backing, parts: dict[str, Tensor]) -> None:
+        capacity = len(parts["weight"])
+        vars(self).update(  # at once, so that an interrupt leaves the old state or the new
+            parts=parts,
+            _backing=backing,
+            _slots=SlotMap(capacity, len(self._rows)),
+            row_ids=torch.zeros(capacity, dtype=torch.int64, device=self._device),
+            fetched=0,
+            _swap=None,
+        )
+
+    _backing: Backing
+    _slots: SlotMap
+    row_ids: Tensor  # [slots] each one's row
+    fetched: int  # rows brought in since they were last counted
+
+    def reset_state(self, needs: Needs) -> None:
+        with self.lock():
+            self._finish_swap()
+            dirty = self._slots.dirty()
+            self._backing.write(self._slots.rows[dirty], self._backing.pack(self._gather(dirty)))
+            weight = self.parts["weight"]
+            parts = {"weight": weight}
+            for part, shape in state_shapes(needs, weight.shape[1]).items():
+                parts[part] = allocate((len(weight), *shape), torch.float32, self._device)
+            backing = Backing(self._open, len(self._rows), parts)
+            self._backing.copy_weights_to(backing)
+            self._empty(backing, parts)
+
+    def admit(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Brings in the rows of int64 `ids`. Returns their slots, with -1 for a bad id, and the distinct
+        slots. The caller holds the lock for as long as it uses them."""
+        if self._swap is not None and not self._swap.assigned:
+            self._finish_swap()
+        slots, distinct, missing, arriving = self._slots.use(ids)
+        self._slots.pin()
+        if len(missing) or arriving:
+            self._finish_swap()
+        if len(missing):
+            rows, inverse = np.unique(ids[missing], return_inverse=True)
+            victims = self._slots.victims(len(rows), early=False)
+            if len(victims) < len(rows):
+                raise InputError(
+                    f"table {self._table!r}: this step needs {len(rows) + len(distinct)} rows in its "
+                    f"cache at once, but cache_rows is {len(self.row_ids)}"
+                )
+            self._begin_swap(rows, victims)
+            self._finish_swap()
+            slots[missing], distinct = victims[inverse], np.append(distinct, victims)
+        return slots, distinct
+
+    def rows_in(self, slots: np.ndarray) -> np.ndarray:
+        return self._slots.rows[slots]
+
+    def mark_written(self, slots: np.ndarray) -> None:
+        """Before the update of the last `admit`'s distinct slots."""
+        self._slots.mark_written(slots)
+
+    def prefetch(self, ids: np.ndarray) -> None:
+        """Starts fetching in the background as many of these rows as fit beside the current step's."""
+        with self.lock():
+            self._finish_swap()
+            rows = np.unique(ids[self._slots.use(ids)[2]])
+            victims = self._slots.victims(len(rows), early=True)
+            if len(victims):
+                swap = self._begin_swap(rows[: len(victims)], victims)
+                threading.Thread(
+                    target=swap.try_transfer, args=[self._backing], name="distembed-fill"
+                ).start()
+
+    def _begin_swap(self, rows: np.ndarray, slots: np.ndarray) -> _Swap:
+        dirty = self._slots.dirty(slots)
+        self._swap = swap = _Swap(
+            self._slots.rows[dirty], self._backing.pack(self._gather(dirty)), rows, slots
+        )
+        self._slots.assign(rows, slots)
+        swap.assigned = True
+        self.fetched += len(rows)
+        return swap
+
+    def _finish_swap(self) -> None:
+        if (swap := self._swap) is None:
+            return
+        if not swap.assigned:
+            self._slots.assign_afresh(swap.arriving, swap.slots)
+            swap.assigned = True
+        self._scatter(swap.slots, self._complete(swap.arriving, *swap.transfer(self._backing)))
+        self.row_ids[self._index(swap.slots)] = self._index(swap.arriving)
+        self._swap = None  # first: once the slots can be updated, the swap must never be repeated
+        self._slots.arrived(swap.slots)
+
+    def _complete(self, rows: np.ndarray, found: np.ndarray, records: Tensor) -> dict[str, Tensor]:
+        """Every part of `rows`: stored values where there are some, and initial ones elsewhere."""
+        values = {name: part.new_zeros(len(rows), *part.shape[1:]) for name, part in self.parts.items()}
+        if len(found) < len(rows):
+            self._initial.fill(values["weight"], self._rows.start, self._first_column, self._index(rows))
+        # Whole records: a strided view of pinned memory would be copied through an unpinned temporary.
+        stored, places = self._backing.unpack(records.to(self._device, non_blocking=True)), self._index(found)
+        for name, part in stored.items():
+            values[name].index_copy_(0, places, part)
+        return values
+
+    def _index(self, numbers: np.ndarray) -> Tensor:
+        return upload(numbers, self._device)
+
+    def _gather(self, slots: np.ndarray) -> dict[str, Tensor]:
+        places = self._index(slots)
+        return {name: part.index_select(0, places) for name, part in self.parts.items()}
+
+    def _scatter(self, slots: np.ndarray, values: Mapping[str, Tensor]) -> None:
+        places = self._index(slots)
+        for name, part in values.items():
+            self.parts[name].index_copy_(0, places, part)
+
+    def written(self) -> Tensor:
+        with self.lock():
+            self._finish_swap()
+            return torch.from_numpy(np.union1d(self._backing.rows(), self._slots.rows[self._slots.dirty()]))
+
+    def take(self, rows: Tensor) -> dict[str, Tensor]:
+        with self.lock():
+            self._finish_swap()
+            numbers = rows.contiguous().numpy()
+            values = self._complete(numbers, *self._backing.read(numbers))
+            slots = self._slots.find(numbers)
+            for name, part in self._gather(slots[slots >= 0]).items():
+                values[name].index_copy_(0, self._index(np.flatnonzero(slots >= 0)), part)
+            return values
+
+    def put(self, rows: Tensor, values: Mapping[str, Tensor]) -> None:
+        with self.lock():
+            self._finish_swap()
+            numbers = rows.contiguous().numpy()
+            whole = {} if values.keys() == self.parts.keys() else self.take(rows)
+            whole |= {name: part.detach().to(self.parts[name]) for name, part in values.items()}
+            self._backing.write(numbers, self._backing.pack(whole))
+            slots = self._slots.find(numbers)
+            cached = self._index(np.flatnonzero(slots >= 0))
+            self._scatter(slots[slots >= 0], {name: part[cached] for name, part in whole.items()})
+
+    def read(self, part: str, start: int, stop: int) -> Tensor:
+        return self.take(torch.from_numpy(np.arange(start, stop)))[part]
+
+    def write(self, part: str, start: int, values: Tensor) -> None:
+        self.put(torch.from_numpy(np.arange(start, start + len(values))), {part: values})

@@ -1,0 +1,81 @@
+"""What stands in a sharded model where a table's module was."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from distembed.table.state_dict import as_tensor, prepare_copy
+from distembed.table.table import ShardedTable
+
+
+class TableModule(nn.Module):
+    """`weight` is a parameter with no rows. It lets `requires_grad_` and autograd see the table, while the
+    rows stay plain attributes: DDP and FSDP would overwrite parameters and buffers with rank 0's."""
+
+    def __init__(self, table: ShardedTable, requires_grad: bool) -> None:
+        super().__init__()
+        self.table = table
+        self.num_embeddings, self.embedding_dim = table.placement.rows, table.placement.columns
+        self.weight = nn.Parameter(
+            torch.empty(0, self.embedding_dim, device=table.ranks.device), requires_grad
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, {self.table.placement.kind}"
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight"] = as_tensor(self.table)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        key, errors = f"{prefix}weight", others[-1]
+        if key in state_dict:
+            try:
+                prepare_copy(self.table, "weight", 2, state_dict[key])()
+            except ValueError as error:
+                errors.append(f"cannot load {key}: {error}")
+            state_dict = {**state_dict, key: self.weight}
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        device = self.table.ranks.device
+        if (wanted := fn(torch.empty(0, device=device)).device) != device:
+            raise RuntimeError(
+                f"table {self.table.name!r} is sharded on {device} and cannot move to {wanted}; "
+                "pass the device to distembed.shard"
+            )
+        if device.type == "cpu" and fn(torch.empty(1, device=device)).is_shared():
+            raise RuntimeError(
+                f"table {self.table.name!r} is sharded, so share_memory() would not reach its rows; "
+                "leave the model unsharded, or run the processes as ranks under torchrun"
+            )
+        return super()._apply(fn, recurse)
+
+
+class ZeroGrad:
+    """Stands in for the `zero_grad` of a module above sharded tables; torch's never asks child modules."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)  # a cycle would keep the tables' memory until the next collection
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        if (module := self._module()) is None:
+            return
+        type(module).zero_grad(module, *args, **kwargs)
+        for each in find_table_modules(module).values():
+            each.table.gradients.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ZeroGrad, (self._module(),)
+
+
+def find_table_modules(model: nn.Module) -> dict[str, TableModule]:
+    """The model's sharded tables by name, in an order that all ranks share."""
+    found: dict[str, TableModule] = {}
+    for module in model.modules():
+        if isinstance(module, TableModule) and found.setdefault(module.table.name, module) is not module:
+            raise ValueError(f"two sharded tables are named {module.table.name!r}; rename one")
+    return found

@@ -1,0 +1,233 @@
+"""A sharded table's weights or moments as one tensor, for `state_dict` and torch.distributed.checkpoint."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distembed._torch import CheckpointedTensor, WrapperTensor, aliased_arguments, pytree
+from distembed.table.table import ShardedTable, TableShard
+from distembed.table.transfer import chunks, overlap, read_shard, within, write
+
+aten = torch.ops.aten
+
+
+def as_tensor(table: ShardedTable, part: str = "weight", axes: int = 2) -> Tensor:
+    """A live view of a part: a plain tensor if every rank holds the whole of it in one piece."""
+    placement, shards = table.placement, table.shards
+    everywhere = placement.replicated or table.ranks.size == 1
+    if everywhere and len(shards) == 1 and placement.storage is None:
+        return shards[0].storage.parts[part].detach()
+    shape, dtype = (placement.rows, placement.columns), table.dtype if part == "weight" else torch.float32
+    return ShardTensor(_Share(table.name, part, shape[:axes], dtype, table.ranks.device, shards, everywhere))
+
+
+def prepare_copy(table: ShardedTable, part: str, axes: int, value: object) -> Callable[[], None]:
+    """Raises `ValueError` unless `value` has all of a part that this rank needs. The result copies it in."""
+    shape = (table.placement.rows, table.placement.columns)[:axes]
+    write_rows = _prepare_copy(table.shards, part, shape, value)
+
+    def copy() -> None:
+        write_rows()
+        if part == "weight" and not _is_live_view(table, value):
+            table.mark_loaded()
+
+    return copy
+
+
+def _is_live_view(table: ShardedTable, value: Any) -> bool:
+    if isinstance(value, ShardTensor):
+        return value.share.shards is table.shards
+    return any(shard.storage.parts["weight"].data_ptr() == value.data_ptr() for shard in table.shards)
+
+
+def _prepare_copy(
+    shards: list[TableShard], part: str, shape: tuple[int, ...], value: Any
+) -> Callable[[], None]:
+    if type(value) not in (Tensor, torch.nn.Parameter, ShardTensor) or value.is_meta or value.is_sparse:
+        found = "a tensor with no dense values" if type(value) is Tensor else f"a {type(value).__name__}"
+        raise ValueError(f"found {found}, expected a whole tensor or a sharded model's own entry")
+    if value.shape != shape:
+        raise ValueError(f"found the shape {tuple(value.shape)}, expected {shape}")
+    if not isinstance(value, ShardTensor):
+        return lambda: write(shards, part, value.detach())
+    source = value.share
+    if source.shards is shards and source.part == part:
+        return lambda: None
+    for shard in shards:
+        # The cells of a plan do not overlap, and those of one row block all have its row-wise state.
+        met = {
+            (overlap(each.rows, shard.rows), overlap(each.columns, shard.columns) if shape[1:] else range(1))
+            for each in source.shards
+        }
+        held = sum(len(rows) * len(columns) for rows, columns in met)
+        if held != len(shard.rows) * (len(shard.columns) if shape[1:] else 1):
+            raise ValueError(
+                "it was taken on another rank or under another plan, and lacks rows that this rank holds; "
+                "reshard with distembed.save and distembed.load, or with torch.distributed.checkpoint"
+            )
+
+    def copy() -> None:
+        for corner, shard, rows in source.runs():
+            write(shards, part, read_shard(shard, source.part, rows), *corner)
+
+    return copy
+
+
+@dataclass
+class _Copied:
+    """The part of `Rows` that a copy of one part of a shard needs."""
+
+    values: Tensor
+
+    def read(self, part: str, start: int, stop: int) -> Tensor:
+        return self.values[start:stop]
+
+    def write(self, part: str, start: int, values: Tensor) -> None:
+        self.values[start : start + len(values)] = values
+
+
+@dataclass
+class _Share:
+    """This rank's share of one part of a table."""
+
+    table: str
+    part: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    shards: list[TableShard]
+    whole: bool  # on every rank
+
+    def runs(self) -> Iterator[tuple[tuple[int, ...], TableShard, range]]:
+        """Runs of rows of bounded size, each with its corner in the table and its shard."""
+        for shard in self.shards:
+            for rows in chunks(shard.rows, len(shard.columns) if self.shape[1:] else 1):
+                yield (rows.start, shard.columns.start)[: len(self.shape)], shard, rows
+
+    def size_of(self, shard: TableShard, rows: range) -> tuple[int, ...]:
+        return (len(rows), len(shard.columns))[: len(self.shape)]
+
+    def blank(self, make: Any, dtype: Any = None, device: Any = None, **_: Any) -> "_Share":
+        dtype, device, shards = dtype or self.dtype, torch.device(device or self.device), []
+        for shard in self.shards:
+            storage: Any = _Copied(make(self.size_of(shard, shard.rows), dtype=dtype, device=device))
+            shards.append(replace(shard, storage=storage))
+        return replace(self, dtype=dtype, device=device, shards=shards)
+
+    def copy(self, **options: Any) -> "_Share":
+        twin = self.blank(torch.empty, **options)
+        for old, new in zip(self.shards, twin.shards, strict=True):
+            for rows in chunks(old.rows, len(old.columns)):
+                new.storage.write(self.part, within(rows, old.rows).start, read_shard(old, self.part, rows))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Share":
+        """Only `async_save` gets here, as it stages a tensor's attributes."""
+        return self.copy(device="cpu")
+
+    def gather(self, doing: str) -> Tensor:
+        if not self.whole:
+            raise RuntimeError(
+                f"table {self.table!r} is spread over the ranks, so one rank cannot {doing}; use "
+                "distembed.save, torch.distributed.checkpoint, or distembed.full_state_dict for whole tables"
+            )
+        out = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        for corner, shard, rows in self.runs():
+            values = read_shard(shard, self.part, rows)
+            out[tuple(slice(at, at + size) for at, size in zip(corner, values.shape, strict=True))] = values
+        return out
+
+
+class ShardTensor(CheckpointedTensor):
+    """Has the whole table's shape and this rank's rows. It can be copied, loaded into, and saved by
+    torch.distributed.checkpoint; anything else needs the whole table on this rank."""
+
+    share: _Share
+
+    def __new__(cls, share: _Share) -> "ShardTensor":
+        tensor = cls._blank(share.shape, share.dtype, share.device)
+        tensor.share = share
+        return tensor
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        share = self.share
+        return (
+            f"ShardTensor({share.part} of {share.table!r}, {share.shape}, {len(share.shards)} shard(s) here)"
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardTensor":
+        return ShardTensor(self.share.copy())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.share.gather("pickle or torch.save it").__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        op, kwargs = func.overloadpacket, kwargs or {}
+        if isinstance(args[0], ShardTensor):
+            share = args[0].share
+            if op in (aten.detach, aten.alias):
+                return ShardTensor(replace(share))
+            if op in (aten.to, aten.contiguous):  # which arrive whole only in inference mode
+                return func.decompose(*args, **kwargs)
+            if op in (aten.clone, aten._to_copy):
+                return ShardTensor(share.copy(**kwargs))
+            if op is aten.zeros_like:
+                return ShardTensor(share.blank(torch.zeros, **kwargs))
+            if op is aten.empty_like or (op is aten.new_empty and tuple(args[1]) in ((), share.shape)):
+                return ShardTensor(share.blank(torch.empty, **kwargs))
+            if op is aten.copy_:
+                _prepare_copy(share.shards, share.part, share.shape, args[1])()
+                return args[0]
+        # A write to the gathered copy, or to a view of it, would be lost.
+        for value in aliased_arguments(func, args, kwargs):
+            if isinstance(value, ShardTensor):
+                raise RuntimeError(
+                    f"table {value.share.table!r} is not one block of memory, so {op} cannot view or "
+                    "change it; use distembed.full_state_dict and distembed.load_full_state_dict"
+                )
+        args, kwargs = pytree.tree_map_only(
+            ShardTensor, lambda t: t.share.gather(f"run {op} on it"), (args, kwargs)
+        )
+        return func(*args, **kwargs)
+
+    def _rectangles(self) -> dict[tuple[int, ...], tuple[int, ...]]:
+        return {corner: self.share.size_of(shard, rows) for corner, shard, rows in self.share.runs()}
+
+    def _rectangle(self, corner: tuple[int, ...], loading: bool) -> Tensor:
+        share = self.share
+        shard, rows = next((shard, rows) for at, shard, rows in share.runs() if at == corner)
+        if loading:
+            return _Window(share, corner, share.size_of(shard, rows))
+        return read_shard(shard, share.part, rows)
+
+
+class _Window(WrapperTensor):
+    """A rectangle that a load narrows and copies into. It writes through, so cached rows load in place."""
+
+    share: _Share
+    corner: tuple[int, ...]
+
+    def __new__(cls, share: _Share, corner: tuple[int, ...], shape: tuple[int, ...]) -> "_Window":
+        window = cls._blank(shape, share.dtype, share.device)
+        window.share, window.corner = share, corner
+        return window
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        window = args[0]
+        if func is aten.copy_.default and isinstance(window, _Window):
+            write(window.share.shards, window.share.part, args[1], *window.corner)
+            return window
+        if func not in (aten.detach.default, aten.narrow.default, aten.slice.Tensor):
+            raise RuntimeError(
+                f"a table's shard can only be narrowed and copied into while loading, not {func}"
+            )
+        view = func(torch.empty(window.shape, device="meta"), *args[1:], **(kwargs or {}))
+        moved = (
+            divmod(view.storage_offset(), window.shape[1]) if window.dim() == 2 else [view.storage_offset()]
+        )
+        return _Window(window.share, tuple(map(sum, zip(window.corner, moved, strict=True))), view.shape)

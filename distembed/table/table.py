@@ -1,0 +1,129 @@
+"""A sharded table as one rank sees it: its shards here, and the gradients that wait for `step()`."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed.comm.ranks import Ranks
+from distembed.planning import SSD, Placement, Plan
+from distembed.table.bags import Bags
+from distembed.table.initial import Initial
+from distembed.table.rows import ResidentRows, Rows
+from distembed_kernels.memory import allocate
+from distembed_kernels.update.rules import NEEDS
+
+
+@dataclass(eq=False)
+class TableShard:
+    """One cell of a table's grid, with its values."""
+
+    table: str
+    cell: int  # position in `Plan.shards`; 0 for a replica
+    rows: range
+    columns: range
+    storage: Rows
+
+
+class CacheSlots(NamedTuple):
+    """Where the rows of some bags lay in their caches."""
+
+    ids: Tensor  # the bags' ids, with slots in place of the cached shards' rows
+    used: dict[TableShard, np.ndarray]  # each cached shard's distinct slots
+    admissions: dict["ShardedTable", int]  # the slots hold until a table's count moves on
+
+
+@dataclass(eq=False)
+class Gradient:
+    """The gradient of one lookup: its bags over `shards`, and the gradient of their output.
+
+    It is a sum over ranks, not yet averaged. Nobody changes its tensors in place.
+    """
+
+    tables: tuple["ShardedTable", ...]  # that it is meant for; `shards` may also hold frozen ones
+    shards: list[TableShard]
+    bags: Bags
+    output_grad: Tensor | Callable[[], Tensor]  # or what waits for the other ranks to send it
+    slots: CacheSlots | None = None  # the lookup's
+    replica_ids: dict[str, np.ndarray] = field(default_factory=dict)  # by replicated table: ids by rank
+    reduced: bool = False  # the sum over all replicas, laid out by `one_id_bags`
+    check: Callable[[], object] | None = None  # raises if the batch turns out to have been bad
+    gate: Tensor | None = None  # the `Ranks.order_fault` that has been applied to the ids
+    runs: list[Tensor] | None = None  # the bags sorted by row, once clipping has needed that
+
+    def values(self) -> Tensor:
+        if not isinstance(self.output_grad, Tensor):
+            self.output_grad = self.output_grad()
+        return self.output_grad
+
+
+@dataclass(eq=False)
+class ShardedTable:
+    name: str
+    dtype: torch.dtype
+    initial: Initial
+    plan: Plan
+    ranks: Ranks
+    shards: list[TableShard] = field(default_factory=list)
+    # A rank with no shard holds empty gradients, so all ranks agree on which tables have one.
+    gradients: list[Gradient] = field(default_factory=list)
+    optimizer: object | None = None  # identifies the one whose state the table holds
+    after_backward: Callable[[], None] | None = None
+    stats: Counter[str] = field(default_factory=Counter)  # of a collection that holds the table
+    steps: int = 0  # that have changed rows
+    admissions: int = 0  # calls that may have moved rows in its caches; the same on every rank
+    half_updated: bool = False  # an exception left a step unfinished
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy belongs to no optimizer."""
+        return {**vars(self), "gradients": [], "optimizer": None, "after_backward": None}
+
+    @cached_property
+    def placement(self) -> Placement:
+        return self.plan.placements[self.name]
+
+    def allocate(self, initialise: bool) -> None:
+        """Unless told to `initialise` them, the caller writes every row."""
+        for cell, (rank, rows, columns) in enumerate(self.plan.shards(self.name)):
+            if rank == self.ranks.rank:
+                storage = self._storage(cell, rows, columns)
+                if initialise:
+                    storage.reset(self.initial)
+                self.shards.append(
+                    TableShard(self.name, 0 if self.placement.replicated else cell, rows, columns, storage)
+                )
+
+    def assign(self, optimizer: object, rule: int, after_backward: Callable[[], None] | None) -> None:
+        """Hands the table to an optimizer, with fresh state for its update rule."""
+        self.optimizer, self.after_backward = optimizer, after_backward
+        self.admissions += 1
+        for shard in self.shards:
+            shard.storage.reset_state(NEEDS[rule])
+
+    def mark_loaded(self) -> None:
+        """After every row has been replaced."""
+        self.half_updated = False
+        self.steps += 1
+        self.admissions += 1
+
+    def check_whole(self) -> None:
+        if self.half_updated:
+            raise RuntimeError(
+                f"an exception interrupted a step of table {self.name!r}, so only some of its rows may have "
+                "been updated; go back to a checkpoint with distembed.load"
+            )
+
+    def _storage(self, cell: int, rows: range, columns: range) -> Rows:
+        if (tier := self.placement.storage) is None:
+            return ResidentRows(rows, columns, self.dtype, self.ranks.device)
+        from distembed.table.cache import CachedRows  # these load Numba
+        from distembed.table.media import Memory, Workspace
+
+        medium = Workspace(tier.directory, self.name, cell) if isinstance(tier, SSD) else Memory
+        cache = allocate((min(tier.cache_rows, len(rows)), len(columns)), self.dtype, self.ranks.device)
+        return CachedRows(self.name, rows, columns, cache, self.initial, medium)

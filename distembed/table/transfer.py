@@ -1,0 +1,79 @@
+"""Moves a table's weights or optimizer state (its *parts*) between shards and plain tensors."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from distembed.comm.ranks import as_bytes
+from distembed.table.table import ShardedTable, TableShard
+
+CHUNK_BYTES = 32 * 2**20
+
+
+def chunks(rows: range, width: int) -> Iterator[range]:
+    """Cuts rows of `width` four-byte items into runs of bounded size."""
+    step = max(1, CHUNK_BYTES // (4 * max(1, width)))
+    return (rows[first : first + step] for first in range(0, len(rows), step))
+
+
+def overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def within(inner: range, outer: range) -> slice:
+    return slice(inner.start - outer.start, inner.stop - outer.start)
+
+
+def read_shard(shard: TableShard, part: str, rows: range) -> Tensor:
+    """`rows` are the table's. The result may be a view."""
+    return shard.storage.read(part, rows.start - shard.rows.start, rows.stop - shard.rows.start)
+
+
+def write(shards: Sequence[TableShard], part: str, values: Tensor, row: int = 0, column: int = 0) -> None:
+    """Gives each shard its share of `values`, whose corner is at `row` and `column` of the table.
+
+    A row-wise part is 1-D, and every column shard of a row holds it.
+    """
+    given = range(row, row + len(values))
+    for shard in shards:
+        wanted = range(column, column + values.shape[1]) if values.dim() == 2 else shard.columns
+        if not (columns := overlap(shard.columns, wanted)):
+            continue
+        for rows in chunks(overlap(shard.rows, given), len(shard.columns)):
+            share = values[within(rows, given)]
+            if values.dim() == 2:
+                share = share[:, within(columns, wanted)]
+            if columns != shard.columns:
+                whole = read_shard(shard, part, rows).clone()
+                whole[:, within(columns, shard.columns)] = share
+                share = whole
+            shard.storage.write(part, rows.start - shard.rows.start, share)
+
+
+def read(table: ShardedTable, part: str, rows: range, out: Tensor) -> Tensor:
+    """Fills `out`, [rows, columns] or [rows] for a row-wise part, on every rank. A collective."""
+    ranks, row_wise, call = table.ranks, out.dim() == 1, f"a read of table {table.name!r}"
+
+    def share(cell_rows: range, columns: range, chunk: range) -> range:
+        return range(0) if row_wise and columns.start else overlap(cell_rows, chunk)
+
+    for chunk in chunks(rows, table.placement.columns):
+        mine = [torch.empty(0, dtype=out.dtype, device=ranks.device)]
+        for shard in table.shards:
+            if held := share(shard.rows, shard.columns, chunk):
+                mine.append(read_shard(shard, part, held).reshape(-1).to(ranks.device))
+        if table.placement.replicated:
+            target = out[within(chunk, rows)]
+            target.copy_(mine[1].view_as(target))
+            continue
+        sent = torch.cat([as_bytes(each) for each in mine])  # autocast leaves bytes alone
+        counts = ranks.all_gather_number(len(sent), call).tolist()
+        arrived = [each.view(out.dtype) for each in ranks.all_gather(sent, call, counts).split(counts)]
+        for cell in table.plan.shards(table.name):
+            if held := share(cell.rows, cell.columns, chunk):
+                target = out[within(held, rows)]
+                target = target if row_wise else target[:, cell.columns.start : cell.columns.stop]
+                target.copy_(arrived[cell.rank][: target.numel()].view_as(target))
+                arrived[cell.rank] = arrived[cell.rank][target.numel() :]
+    return out

@@ -1,0 +1,195 @@
+"""One step of some tables: one sort and one fused update, however many tables there are."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed.table.gradients import by_launch, join
+from distembed.table.table import CacheSlots, Gradient, ShardedTable
+from distembed.table.table_set import TableSet, cache_of
+from distembed_kernels.blocks import sum_blocks
+from distembed_kernels.memory import floats, upload
+from distembed_kernels.noise import signed
+from distembed_kernels.segments import prefix_sum
+from distembed_kernels.update import update
+from distembed_kernels.update.rules import FIRST_SUM, GRAD_SCALE, NEEDS, Hyper, summed_columns
+
+_STEP_KEY = 0xD1342543DE82EF95  # odd, so every step of a table has its own rounding noise
+
+
+class StepSettings(NamedTuple):
+    hyper: Hyper
+    step: int  # counted from 1
+
+
+def step_tables(tables: Sequence[ShardedTable], rule: int, settings: Mapping[str, StepSettings]) -> None:
+    """Consumes the tables' gradients. A collective."""
+    with ExitStack() as held:
+        launches = []
+        for members in by_launch(tables):  # every row is in its cache before any row changes
+            gradient, slots = join(members), None
+            if members.cached:
+                slots = held.enter_context(members.in_cache(gradient.bags, gradient.slots))
+            gradient.values()  # a lost peer, too, is noticed before any row changes
+            launches.append((members, gradient, slots))
+        for table in tables:
+            table.check_whole()
+        for table in tables:
+            table.half_updated = True
+        for members, gradient, slots in launches:
+            _update(members, gradient, slots, rule, settings)
+        for table in tables:
+            table.gradients.clear()
+            table.steps += 1
+            table.admissions += 1  # a prefetch may now take the slots
+            table.half_updated = False
+
+
+def _update(
+    tables: TableSet,
+    gradient: Gradient,
+    slots: CacheSlots | None,
+    rule: int,
+    settings: Mapping[str, StepSettings],
+) -> None:
+    needs, bags, weights = NEEDS[rule], gradient.bags, tables.parts("weight")
+    hyper, places = _numbers(tables, settings)
+    runs, row_ids = gradient.runs, []
+    if slots is not None:
+        bags, runs = bags._replace(ids=slots.ids), None
+        nothing = slots.ids.new_empty(0, dtype=torch.int64)
+        row_ids = [cache_of(shard).row_ids if shard.storage.cached else nothing for shard in tables.shards]
+        for shard in tables.shards:
+            if shard in slots.used:
+                cache_of(shard).mark_written(slots.used[shard])
+    if runs is None and not bags.ids.is_cpu:
+        runs = bags.sorted_runs([len(each) for each in weights], distinct=gradient.reduced and slots is None)
+
+    def launch(sums: Tensor | None, measure: int) -> None:
+        if weights:
+            update(
+                tables=weights,
+                firsts=tables.parts("first") if needs.first else [],
+                seconds=tables.parts("second") if needs.second or needs.row_second else [],
+                ids=bags.ids,
+                offsets=bags.offsets,
+                weights=bags.weights,
+                segments=bags.segments,
+                grad=gradient.values(),
+                rule=rule,
+                hyper=torch.from_numpy(hyper),
+                places=torch.from_numpy(places),
+                row_ids=row_ids,
+                sums=sums,
+                measure=measure,
+                runs=runs or [],
+            )
+
+    if not (needs.rounds and any(table.placement.column_cuts for table in tables.tables)):
+        return launch(None, 0)
+    row_sums = _RowSums(tables, gradient, slots)
+    places[:, FIRST_SUM] = row_sums.first_lines
+    for measure, columns in enumerate(summed_columns(rule), 1):
+        launch(row_sums.sums, measure)
+        row_sums.add_across_owners(columns)
+    launch(row_sums.sums, 0)
+
+
+def _numbers(tables: TableSet, settings: Mapping[str, StepSettings]) -> tuple[np.ndarray, np.ndarray]:
+    """The kernel's `hyper` and `places`."""
+    hypers: list[Hyper] = []
+    counts: list[int] = []
+    places: list[int] = []
+    for table in tables.tables:
+        hyper, step = settings[table.name]
+        if not hypers or hyper is not hypers[-1]:  # most tables share theirs
+            hypers.append(hyper)
+            counts.append(0)
+        # Float32 is not rounded, and numbers that stay the same need not be sent to a GPU again.
+        key = 0 if table.dtype is torch.float32 else signed(table.initial.key + step * _STEP_KEY)
+        for shard in table.shards:
+            counts[-1] += 1
+            places += key, shard.rows.start, shard.columns.start, table.placement.columns, -1
+    by_shard = np.array(hypers, np.float32).repeat(counts, 0)
+    if tables.ranks.size > 1:  # gradients are sums over ranks, and DDP averages
+        by_shard[:, GRAD_SCALE] /= tables.ranks.size
+    return by_shard, np.array(places, np.int64).reshape(-1, 5)
+
+
+class _RowSums:
+    """The sums of squares of rows that are cut by columns, which some rules need over the whole row.
+
+    The owners of a row block saw the same ids. So they list the same rows, and all know a bound on their
+    number without asking the device.
+    """
+
+    def __init__(self, tables: TableSet, gradient: Gradient, slots: CacheSlots | None) -> None:
+        self._ranks = ranks = tables.ranks
+        cut = np.array([bool(t.placement.column_cuts) for t in tables.tables for _ in t.shards], bool)
+        rows = [len(shard.rows) for shard in tables.shards]
+        lines = np.minimum(gradient.bags.ids_per_table(len(rows)), rows).astype(np.int64) * cut
+        edges = prefix_sum(lines)
+        self.first_lines = np.where(cut, edges[:-1], -1)
+        self.sums = floats(3 * int(edges[-1]), ranks.device).view(-1, 3)
+
+        # For each row block held here: its table, its owners by column, its lines, and where ours start.
+        self._blocks: list[tuple[ShardedTable, Sequence[int], int, list[int]]] = []
+        shard = 0
+        for table in tables.tables:
+            for owners in table.placement.ranks:
+                held = owners.count(ranks.rank)
+                if held and lines[shard]:
+                    self._blocks.append(
+                        (table, owners, int(lines[shard]), edges[shard : shard + held].tolist())
+                    )
+                shard += held
+
+        # A cache lists rows in the order of its own slots; between ranks they travel in the rows' order.
+        self._row_orders: list[tuple[Tensor, Tensor]] = []
+        for number, each in enumerate(tables.shards):
+            if cut[number] and slots is not None and each in slots.used:
+                order = cache_of(each).rows_in(np.sort(slots.used[each])).argsort()
+                self._row_orders.append(
+                    (self.sums[edges[number] :][: len(order)], upload(order, ranks.device))
+                )
+
+    def add_across_owners(self, columns: range) -> None:
+        """Replaces partial sums with the whole row's. All owners add in one order, to the same bits."""
+        ranks, width = self._ranks, len(columns)
+        sent: list[list[tuple[int, int]]] = [[] for _ in range(ranks.size)]  # first line, lines
+        receive = [0] * ranks.size
+        received: list[list[tuple[int, int]]] = []  # by row block and column: owner, place in what it sends
+        for table, owners, lines, first_lines in self._blocks:
+            for rank in set(owners):
+                sent[rank] += [(first, lines) for first in first_lines]
+                table.stats["bytes_sent"] += 4 * width * lines * len(first_lines) * (rank != ranks.rank)
+            received.append([])
+            for rank in owners:
+                received[-1].append((rank, receive[rank]))
+                receive[rank] += lines * width
+
+        packing, size = [], 0
+        for first, lines in (part for parts in sent for part in parts):
+            packing.append((3 * first + columns.start, 3, size, width, lines, width, -1))
+            size += lines * width
+        adding, starts = [], prefix_sum(receive).tolist()
+        for (_, _, lines, first_lines), parts in zip(self._blocks, received, strict=True):
+            for first in first_lines:
+                target = 3 * first + columns.start
+                adding += [(starts[rank] + at, width, target, 3, lines, width, -1) for rank, at in parts]
+
+        for lines_here, order in self._row_orders:
+            lines_here.copy_(lines_here[order])
+        flat, packed = self.sums.view(-1), floats(size, ranks.device)
+        if packing:
+            sum_blocks(flat, packed, torch.from_numpy(np.array(packing, np.int64)), None)
+        send = [width * sum(lines for _, lines in parts) for parts in sent]
+        arrived = ranks.all_to_all(packed, send, receive, "the sums of rows cut by columns")
+        if adding:
+            sum_blocks(arrived, flat, torch.from_numpy(np.array(adding, np.int64)), None)
+        for lines_here, order in self._row_orders:
+            lines_here.index_copy_(0, order, lines_here.clone())

@@ -1,0 +1,139 @@
+"""Triton functions that several kernels share.
+
+Triton's interpreter gets bfloat16 conversions wrong, so that format is handled as 16-bit integers.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from distembed_kernels import noise
+from distembed_kernels.segments import DTYPES
+
+FLOAT32 = tl.constexpr(DTYPES.index(torch.float32))
+FLOAT16 = tl.constexpr(DTYPES.index(torch.float16))
+BFLOAT16 = tl.constexpr(DTYPES.index(torch.bfloat16))
+_GOLDEN_64, _MIX_64_A, _MIX_64_B = map(tl.constexpr, (noise.GOLDEN_64, *noise.MIX_64))
+_GOLDEN_32, _MIX_32_A, _MIX_32_B = map(tl.constexpr, (noise.GOLDEN_32, *noise.MIX_32))
+
+
+@triton.jit
+def search(values: tl.tensor, STRIDE: tl.constexpr, count: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """The last `i` below `count` with `values[i * STRIDE] <= wanted`, or 0. Lanes never diverge."""
+    found = (wanted * 0).to(tl.int32)
+    while count > 1:
+        half = count >> 1
+        found += tl.where(tl.load(values + (found + half) * STRIDE) <= wanted, half, 0)
+        count -= half
+    return found
+
+
+@triton.jit
+def next_tile(
+    bounds: tl.tensor, count: tl.tensor, cursor: tl.tensor, SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of a walk over the items from `bounds[0]` to `bounds[count]`, which only the device knows.
+
+    Programs take tiles of `SIZE` items in turn, and a tile that crosses a bound is taken in parts. Returns
+    which range holds `cursor`, where this part stops, and where the program goes on.
+    """
+    index = search(bounds, 1, count, cursor)
+    end = cursor + SIZE - (cursor - tl.load(bounds)) % SIZE
+    stop = tl.minimum(end, tl.load(bounds + index + 1))
+    return index, stop, tl.where(stop == end, end + (tl.num_programs(0) - 1) * SIZE, stop)
+
+
+@triton.jit
+def skip_range(bounds: tl.tensor, index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Where a program's walk with `next_tile` goes on, if it leaves out the rest of range `index`."""
+    end, lap = tl.load(bounds + index + 1), tl.num_programs(0) * SIZE
+    behind = (end - tl.load(bounds) - tl.program_id(0) * SIZE) % lap  # the start of its last tile
+    return tl.where(behind < SIZE, end, end + lap - behind)
+
+
+@triton.jit
+def bag_bounds(offsets: tl.tensor, live: tl.tensor, id_count: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Start, length and badness of the bags that `offsets` points to. A bad bag is empty."""
+    start = tl.load(offsets, live, 0).to(tl.int64)
+    stop = tl.load(offsets + 1, live, 0).to(tl.int64)
+    bad = (start < 0) | (start > stop) | (stop > id_count)
+    return start, tl.where(bad, 0, stop - start), bad
+
+
+@triton.jit
+def count_faults(faults: tl.tensor, found: tl.tensor) -> None:
+    total = tl.sum(found.to(tl.int64))
+    if total > 0:
+        tl.atomic_add(faults, total, sem="relaxed")
+
+
+@triton.jit
+def aligned(value: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """Shows the compiler that `value` is a multiple of `ALIGN`, which lets it use wide loads and stores."""
+    return value // ALIGN * ALIGN
+
+
+@triton.jit
+def pointer(address: tl.tensor, DTYPE: tl.constexpr, ALIGN: tl.constexpr) -> tl.tensor:
+    """A pointer from an address that is aligned to `ALIGN` elements."""
+    if DTYPE == FLOAT32:
+        typed = tl.multiple_of(address.to(tl.pointer_type(tl.float32)), min(4 * ALIGN, 16))
+    elif DTYPE == FLOAT16:
+        typed = tl.multiple_of(address.to(tl.pointer_type(tl.float16)), 2 * ALIGN)
+    else:
+        typed = tl.multiple_of(address.to(tl.pointer_type(tl.uint16)), 2 * ALIGN)
+    return typed
+
+
+@triton.jit
+def load_floats(rows: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Float32 from a `pointer` of any dtype; zero where masked."""
+    values = tl.load(rows, mask, 0)
+    if values.dtype == tl.uint16:
+        values = (values.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def _mix32(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * _MIX_32_A
+    x = (x ^ (x >> 15)) * _MIX_32_B
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def noise_bits(key: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """`noise.bits` as uint32, from int64 rows [n, 1] and columns [1, m]."""
+    z = rows.to(tl.uint64) * _GOLDEN_64 + key.to(tl.uint64)
+    z = (z ^ (z >> 30)) * _MIX_64_A
+    z = (z ^ (z >> 27)) * _MIX_64_B
+    z = z ^ (z >> 31)
+    return _mix32(_mix32(z.to(tl.uint32) + columns.to(tl.uint32) * _GOLDEN_32) ^ (z >> 32).to(tl.uint32))
+
+
+@triton.jit
+def round_to_nearest(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Finite float32 values as a `pointer` of `DTYPE` stores them."""
+    if DTYPE == BFLOAT16:
+        pattern = values.to(tl.uint32, bitcast=True)
+        values = ((pattern + 0x7FFF + ((pattern >> 16) & 1)) >> 16).to(tl.uint16)
+    elif DTYPE == FLOAT16:
+        values = values.to(tl.float16)
+    return values
+
+
+@triton.jit
+def round_stochastically(values: tl.tensor, bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`noise.round_stochastically`, as a `pointer` of `DTYPE` stores it."""
+    pattern = values.to(tl.uint32, bitcast=True)
+    if DTYPE == BFLOAT16:
+        # Noise never carries out of an infinity, but it could out of a NaN.
+        rounded = tl.where(values != values, 0x7FC0, (pattern + (bits & 0xFFFF)) >> 16).to(tl.uint16)
+    else:
+        magnitude = tl.abs(values)
+        lift = tl.where(magnitude < 2.0**-14, 2.0**-14, 0.0)
+        lifted = ((magnitude + lift).to(tl.uint32, bitcast=True) + (bits & 0x1FFF)) >> 13 << 13
+        lowered = (lifted.to(tl.float32, bitcast=True) - lift).to(tl.uint32, bitcast=True)
+        signed = (lowered | (pattern >> 31 << 31)).to(tl.float32, bitcast=True)
+        rounded = tl.where(values != values, values, signed).to(tl.float16)
+    return rounded

@@ -1,0 +1,67 @@
+"""The update's sort and sums, a table to a task."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed_kernels import cpu_sort, simd, threads
+from distembed_kernels.cpu_bags import Bags, address_of, index_of
+from distembed_kernels.update import cpu_runs
+from distembed_kernels.update.cpu_rules import sum_of_squares
+
+
+@simd.jit
+def _norms(
+    queue: np.ndarray,
+    bags: Bags,
+    segments: np.ndarray,
+    first_segments: np.ndarray,
+    shapes: np.ndarray,  # [2, tables] rows and widths
+    grad: int,
+    order: float,
+    out: np.ndarray,
+) -> int:
+    memory = np.empty(0, np.int64)
+    while True:
+        t = simd.next_task(queue)
+        if t >= len(out):
+            break
+        rows, width, mine = shapes[0, t], shapes[1, t], segments[first_segments[t] : first_segments[t + 1]]
+        memory, row, runs = cpu_runs.sort(bags, mine, grad, 1.0, rows, width, (0, 0), memory)
+        total = 0.0
+        for run in range(runs.size):
+            simd.prefetch_span(
+                simd.read(cpu_runs.head(runs, run + 16)[1], cpu_runs.GRAD, np.int64), 4 * width
+            )
+            cpu_runs.add_up(runs, run, row, width)
+            if order == 2:
+                total += sum_of_squares(row, width)
+                continue
+            for column in range(width):
+                value = abs(simd.read(row, column, np.float32))
+                if order < np.inf:
+                    total += value if order == 1 else value**order
+                elif value > total or value != value:
+                    total = value
+        out[t] = total ** (1 / order) if order < np.inf else total
+        memory[0] = 0  # only addresses point into it, which would not keep it alive
+    return 0
+
+
+def gradient_norm(
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    segments: Tensor,
+    rows: list[int],
+    widths: list[int],
+    grad: Tensor,
+    order: float,
+    runs: list[Tensor],
+) -> Tensor:
+    out, shapes = np.zeros(len(rows), np.float32), np.array([rows, widths], np.int64)
+    bags = index_of(ids), index_of(offsets), address_of(weights)
+    by_table = cpu_sort.by_table(segments.numpy(), len(rows))
+    workers = threads.count(20 * ids.numel() + grad.numel() / 2)
+    threads.run(_norms, workers, bags, *by_table, shapes, grad.data_ptr(), float(order), out)
+    return torch.from_numpy(out)

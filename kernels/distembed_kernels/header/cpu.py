@@ -1,0 +1,31 @@
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed_kernels import check_batch, simd
+from distembed_kernels.cpu_bags import address_of
+from distembed_kernels.header import BAD_IDS, BATCH_OFFSETS, CONSTANT, MALFORMED, SOURCE, START, STOP
+
+
+@simd.jit
+def _write(words: np.ndarray, faults: np.ndarray, vectors: tuple[int, int, int], out: np.ndarray) -> None:
+    malformed = 0
+    for word in range(check_batch.MALFORMED, len(faults)):
+        malformed |= faults[word] != 0
+    for word in range(len(words)):
+        source, start, stop = words[word, SOURCE], words[word, START], words[word, STOP]
+        if source == CONSTANT:
+            out[word] = start
+        elif source == BAD_IDS:
+            out[word] = faults[check_batch.BAD_IDS]
+        elif source == MALFORMED:
+            out[word] = malformed
+        else:
+            vector = vectors[source - BATCH_OFFSETS]
+            out[word] = simd.read(vector, stop, np.int64) - simd.read(vector, start, np.int64)
+
+
+def write_header(words: Tensor, faults: Tensor, *vectors: Tensor | None) -> Tensor:
+    out = np.empty(len(words), np.int64)
+    _write(words.numpy(), faults.numpy(), tuple(map(address_of, vectors)), out)
+    return torch.from_numpy(out)

@@ -1,0 +1,56 @@
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from distembed_kernels import header
+from distembed_kernels.launch import cdiv, kernel, launch
+
+_BLOCK = tl.constexpr(512)
+_SOURCE, _START, _STOP = map(tl.constexpr, (header.SOURCE, header.START, header.STOP))
+_BAD_IDS, _MALFORMED = map(tl.constexpr, (header.BAD_IDS, header.MALFORMED))
+_BATCH_OFFSETS, _ROUTED_OFFSETS, _ROW_BOUNDS = map(
+    tl.constexpr, (header.BATCH_OFFSETS, header.ROUTED_OFFSETS, header.ROW_BOUNDS)
+)
+
+
+def write_header(words: Tensor, faults: Tensor, *vectors: Tensor | None) -> Tensor:
+    out = faults.new_empty(len(words))
+    grid = (cdiv(len(words), _BLOCK.value),)
+    launch(_write_header, grid, faults.device, words, len(words), faults, len(faults), *vectors, out)
+    return out
+
+
+@triton.jit
+def _difference(vector: tl.tensor, start: tl.tensor, stop: tl.tensor, mine: tl.tensor) -> tl.tensor:
+    return tl.load(vector + stop, mine, 0) - tl.load(vector + start, mine, 0)
+
+
+@kernel
+def _write_header(
+    words: tl.tensor,
+    word_count: tl.int32,
+    faults: tl.tensor,
+    fault_count: tl.int32,
+    batch_offsets: tl.tensor,
+    routed_offsets: tl.tensor | None,
+    row_bounds: tl.tensor | None,
+    out: tl.tensor,
+) -> None:
+    malformed = tl.full((_BLOCK,), 0, tl.int64)
+    for first in range(1, fault_count, _BLOCK):
+        place = first + tl.arange(0, _BLOCK)
+        malformed |= tl.load(faults + place, place < fault_count, 0)
+
+    word = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
+    live = word < word_count
+    source = tl.load(words + 3 * word + _SOURCE, live, 0)
+    start, stop = tl.load(words + 3 * word + _START, live, 0), tl.load(words + 3 * word + _STOP, live, 0)
+    value = tl.where(source == _BAD_IDS, tl.load(faults), start)
+    value = tl.where(source == _MALFORMED, tl.max((malformed != 0).to(tl.int64)), value)
+    value = tl.where(source < _BATCH_OFFSETS, value, 0)
+    value += _difference(batch_offsets, start, stop, source == _BATCH_OFFSETS)
+    if routed_offsets is not None:
+        value += _difference(routed_offsets, start, stop, source == _ROUTED_OFFSETS)
+    if row_bounds is not None:
+        value += _difference(row_bounds, start, stop, source == _ROW_BOUNDS)
+    tl.store(out + word, value, live)
