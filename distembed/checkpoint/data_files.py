@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -41,6 +42,13 @@ class PieceData(NamedTuple):
     array: str
     box: Box
     tensors: dict[str, Tensor]  # by part, with `rows` if only some are stored
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """`Path` would take `s3://bucket` for a local folder named `s3:`, which is lost with the node."""
+    if re.match(r"[a-z][a-z0-9+.-]+://", os.fspath(path), re.IGNORECASE):
+        raise CheckpointError(f"{path} is a URL, expected the path of a folder on a local or network disk")
+    return Path(path)
 
 
 def stored_as(dtype: torch.dtype, shape: Iterable[int]) -> tuple[str, list[int]]:

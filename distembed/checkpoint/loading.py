@@ -12,13 +12,18 @@ from torch import Tensor, nn
 
 from distembed.checkpoint.manifest import Array
 from distembed.checkpoint.model_state import ModelState, check_model, failing_together
-from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, match_saved, state_to_load
+from distembed.checkpoint.optimizer_state import (
+    Stateful,
+    check_optimizers,
+    match_saved,
+    state_to_load,
+    unwrap,
+)
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.checkpoint.saving import finish_saves
 from distembed.errors import CheckpointError
 from distembed.modules.state import check_entry, check_names, load_dense, try_extra_state
 from distembed.modules.wrapped import laid_out_like, local_box, ranks_of
-from distembed.optim.combined import members_of
 from distembed.optim.optimizer import TableOptimizer
 from distembed.table.module import TableModule
 from distembed.table.table import TableShard
@@ -32,11 +37,11 @@ def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Stateful) 
     the model, every rank raises `CheckpointError` and nothing has changed.
     """
     check_model(model)
-    optimizers = tuple(members_of(optimizers))
     ranks, doing = ranks_of(model), f"load {path}"
     finish_saves(ranks, Path(path).resolve())
     with failing_together(ranks, doing):
         reader, model_state = CheckpointReader(path), ModelState(model)
+        optimizers = tuple(unwrap(optimizers, keep=[each["class"] for each in reader.manifest.optimizers]))
         check_optimizers(optimizers, model_state)
         _check_shapes(reader, model_state)
         saved = list(zip(optimizers, match_saved(optimizers, model_state, reader), strict=True))

@@ -4,7 +4,7 @@ A dense optimizer's state is keyed by parameter name, since a position would dep
 was also given the tables' parameters.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from itertools import count
 from typing import Any, Protocol, runtime_checkable
@@ -17,10 +17,18 @@ from distembed.checkpoint.model_state import ModelState
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.errors import CheckpointError
 from distembed.modules.wrapped import is_dtensor, laid_out_like
+from distembed.optim.combined import Combined
 from distembed.optim.optimizer import TableOptimizer
 from distembed.table.module import TableModule
 
 _POSITIONAL = ("params", "param_names")
+_TABLE_GROUP = {"tables", "step"}  # keys that mark a table optimizer's group
+# The wrappers of Accelerate and Lightning, which have no state of their own, and where each keeps its object.
+_WRAPPERS = {
+    "AcceleratedOptimizer": "optimizer",
+    "AcceleratedScheduler": "scheduler",
+    "LightningOptimizer": "optimizer",
+}
 
 
 @runtime_checkable
@@ -32,14 +40,36 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
+def unwrap(optimizers: Iterable[Any], keep: Collection[str] = ()) -> list[Stateful]:
+    """Opens each `Combined` and framework wrapper, so that a checkpoint does not depend on them.
+
+    `keep` names classes to leave closed: version 0.1 saved a wrapper under its own name.
+    """
+    found = []
+    for each in optimizers:
+        inner = [_WRAPPERS[base.__name__] for base in type(each).__mro__ if base.__name__ in _WRAPPERS]
+        if inner and type(each).__name__ not in keep:
+            found += unwrap([getattr(each, inner[0])], keep)
+        elif isinstance(each, Combined):
+            found += unwrap(each.optimizers, keep)
+        else:
+            found.append(each)
+    return found
+
+
 def check_optimizers(optimizers: Sequence[Stateful], model_state: ModelState) -> None:
     for stateful in optimizers:
         kind = type(stateful).__name__
         if not isinstance(stateful, Stateful) or isinstance(stateful, nn.Module):
             raise CheckpointError(f"expected optimizers, schedulers or scalers after the model, not a {kind}")
-        for name, table in stateful.tables.items() if isinstance(stateful, TableOptimizer) else ():
-            if getattr(model_state.tables.get(name), "table", None) is not table:
-                raise CheckpointError(f"the {kind} optimizer trains a table {name!r} of another model")
+        if isinstance(stateful, TableOptimizer):
+            for name, table in stateful.tables.items():
+                if getattr(model_state.tables.get(name), "table", None) is not table:
+                    raise CheckpointError(f"the {kind} optimizer trains a table {name!r} of another model")
+        elif isinstance(stateful, Optimizer) and any(g.keys() >= _TABLE_GROUP for g in stateful.param_groups):
+            raise CheckpointError(
+                f"{kind} wraps a table optimizer and hides its moments; pass the optimizer inside it"
+            )
 
 
 def identify(stateful: Stateful, model_state: ModelState) -> dict[str, Json]:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ class CheckpointReader:
     """A file is checked, against its checksum and the manifest, before it is first read."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+        self.path = data_files.local_path(path)
         refresh(self.path)
         self.manifest = manifest.read(self.path)
         arrays = self.manifest.arrays

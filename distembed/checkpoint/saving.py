@@ -15,15 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from distembed.checkpoint import commit
-from distembed.checkpoint.data_files import PieceData, write_pieces
+from distembed.checkpoint.data_files import PieceData, local_path, write_pieces
 from distembed.checkpoint.manifest import Array, Json, Receipt, encode_value
 from distembed.checkpoint.model_state import ModelState, check_model, failing_together
-from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, identify, state_to_save
+from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, identify, state_to_save, unwrap
 from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError, PlanError
 from distembed.files import refresh
 from distembed.modules.wrapped import is_dtensor, local_box, ranks_of
-from distembed.optim.combined import members_of
 from distembed.optim.optimizer import TableOptimizer
 from distembed.table.module import TableModule
 from distembed.table.table import TableShard
@@ -47,11 +46,10 @@ def save(
     writes; every rank then calls the handle's `result()`.
     """
     check_model(model)
-    optimizers = tuple(members_of(optimizers))
     ranks = ranks_of(model)
     with failing_together(ranks, f"save to {path}"):
-        target = Path(path).resolve()
-        snapshot = Snapshot(ModelState(model), optimizers, extra, ranks.rank)
+        target = local_path(path).resolve()
+        snapshot = Snapshot(ModelState(model), unwrap(optimizers), extra, ranks.rank)
     facts = {name: [each["shape"], each["dtype"]] for name, each in snapshot.header["arrays"].items()}
     try:
         ranks.agree({"the path": str(target), **dict(sorted(facts.items()))})

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,6 +12,13 @@ from distembed.table.table import ShardedTable, TableShard
 from distembed.table.transfer import chunks, overlap, read_shard, within, write
 
 aten = torch.ops.aten
+
+_HOW_TO_SAVE = (
+    "use distembed.save, torch.distributed.checkpoint, or distembed.full_state_dict for whole tables. "
+    "With Lightning, import DDPStrategy from distembed.lightning and give the Trainer "
+    "strategy=DDPStrategy(). With Accelerate, call distembed.save(path, model, optimizer, scheduler) on "
+    "every rank in place of save_state, and distembed.load in place of load_state"
+)
 
 
 def as_tensor(table: ShardedTable, part: str = "weight", axes: int = 2) -> Tensor:
@@ -131,8 +138,7 @@ class _Share:
     def gather(self, doing: str) -> Tensor:
         if not self.whole:
             raise RuntimeError(
-                f"table {self.table!r} is spread over the ranks, so one rank cannot {doing}; use "
-                "distembed.save, torch.distributed.checkpoint, or distembed.full_state_dict for whole tables"
+                f"table {self.table!r} is spread over the ranks, so one rank cannot {doing}; {_HOW_TO_SAVE}"
             )
         out = torch.empty(self.shape, dtype=self.dtype, device=self.device)
         for corner, shard, rows in self.runs():
@@ -163,6 +169,13 @@ class ShardTensor(CheckpointedTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.share.gather("pickle or torch.save it").__reduce_ex__(protocol)
+
+    def untyped_storage(self) -> NoReturn:
+        """safetensors asks for it first, and torch's own refusal would name no cause."""
+        raise RuntimeError(
+            f"table {self.share.table!r} is not one block of memory, so it cannot be written as one; "
+            f"{_HOW_TO_SAVE}"
+        )
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

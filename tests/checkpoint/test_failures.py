@@ -321,3 +321,11 @@ def test_two_jobs_cannot_write_one_checkpoint_at_once(saved):
     assert reservation.data.is_dir()
     reservation.release(published=False)
     de.save(saved, nn.Linear(1, 1))
+
+
+def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for call in de.save, de.load:
+        with pytest.raises(de.CheckpointError, match="is a URL"):
+            call("s3://bucket/checkpoint", nn.Linear(1, 1))
+    assert not list(tmp_path.iterdir())

@@ -5,6 +5,7 @@ import io
 from dataclasses import replace
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -43,6 +44,8 @@ def never_silent(group):
     for state in run.model.state_dict(), run.tables.state_dict():
         with pytest.raises(RuntimeError, match=r"table 'a' is spread over the ranks.*distembed\.save"):
             torch.save(state, io.BytesIO())
+    with pytest.raises(RuntimeError, match=r"table 'a' is not one block of memory.*full_state_dict"):
+        safetensors.torch.save({KEY: run.model.state_dict()[KEY]})
     with pytest.raises(RuntimeError, match="under another plan"):
         other.model.load_state_dict(run.model.state_dict())
     with pytest.raises(de.CheckpointError, match="under another plan"):
