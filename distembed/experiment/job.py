@@ -110,6 +110,8 @@ def join(device: torch.device, timeout: float | None = None) -> Iterator[Job]:
 def check_nproc(nproc: int | None) -> None:
     if nproc is not None and "TORCHELASTIC_RUN_ID" in os.environ:
         raise click.ClickException("torchrun has started the ranks already; drop --nproc")
+    if nproc is not None and nproc > 1024:
+        raise click.ClickException(f"--nproc is {nproc:,}, over the limit of 1,024 ranks on one machine")
 
 
 def launch(processes: int, function: Callable[..., T], *arguments: object) -> T:

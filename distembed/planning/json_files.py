@@ -39,7 +39,7 @@ def parsing(kind: str, text: str | bytes) -> Iterator[dict[str, Any]]:
         raise
     except KeyError as error:
         raise PlanError(f"the {kind} lacks the entry {error}") from error
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, RecursionError, TypeError, ValueError) as error:
         raise PlanError(f"the {kind} is malformed: {error}") from error
 
 

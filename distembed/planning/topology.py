@@ -19,6 +19,7 @@ from distembed.planning.validation import amount, integer, set_frozen
 from distembed_kernels.accelerator import default_accelerator
 
 LINKS = ("intra_node", "inter_node", "host", "ssd")
+MAX_WORLD_SIZE = 1 << 17  # planning takes time and memory for every rank
 
 
 @dataclass(frozen=True, init=False)
@@ -68,6 +69,8 @@ class Topology:
         ssd_bandwidth: float | None = None,
     ) -> None:
         world = integer("world_size", world_size, 1)
+        if world > MAX_WORLD_SIZE:
+            raise PlanError(f"world_size is {world:,}, over the limit of {MAX_WORLD_SIZE:,} ranks")
         local = world if local_world_size is None else integer("local_world_size", local_world_size, 1)
         set_frozen(self, world_size=world, local_world_size=min(local, world))
         for name, size in (

@@ -102,6 +102,12 @@ def test_nproc_trains_as_one_process_does(small_run):
     assert_same_run(Path("run"), small_run, tolerance=1e-5)
 
 
+def test_too_many_ranks_are_refused_before_any_starts(monkeypatch):
+    monkeypatch.setattr("distembed.experiment.commands.train.launch", lambda *_: pytest.fail("launched"))
+    result = CliRunner().invoke(main, ["train", "--nproc", "100000000"])
+    assert result.exit_code == 1 and "over the limit of 1,024 ranks" in result.output
+
+
 def test_a_mistake_that_the_ranks_find_gets_one_line_under_nproc():
     with python(
         "-m", "distembed", "train", "data.path=gone.csv", "data.label=y", "train.device=cpu", "--nproc=2"

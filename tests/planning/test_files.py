@@ -97,7 +97,14 @@ def test_a_wrong_edit_is_named(tmp_path, path, value, message):
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b"[]", b"\xff\xfe\x00", b'{"format": "distembed-plan", "version": 1}']
+    "content",
+    [
+        b"",
+        b"[]",
+        b"\xff\xfe\x00",
+        b'{"format": "distembed-plan", "version": 1}',
+        pytest.param(b"[" * 100_000, id="deep"),
+    ],
 )
 def test_other_files_are_refused(tmp_path, content):
     (tmp_path / "other").write_bytes(content)

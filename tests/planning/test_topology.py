@@ -102,3 +102,9 @@ def test_gpu_defaults_are_labelled_and_given_bandwidths_win():
 def test_bad_topologies_are_refused(arguments):
     with pytest.raises(de.PlanError, match=str(next(iter(arguments.values())))):
         de.Topology(**{"world_size": 2} | arguments)
+
+
+def test_a_world_past_the_limit_is_refused():
+    assert de.Topology(131_072).world_size == 131_072
+    with pytest.raises(de.PlanError, match="100,000,000, over the limit of 131,072 ranks"):
+        de.Topology(10**8)
