@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from distembed.decoding import Decoder
 from distembed_kernels import registry
 
 __all__ = ["enabled", "override", "value"]
@@ -23,6 +24,8 @@ __all__ = ["enabled", "override", "value"]
 _BACKENDS = ("auto", "triton", "numba", "reference")
 # File times are this coarse on some file systems, so a second edit may leave `os.stat` as it was.
 _SETTLE_SECONDS = 2.0
+_MAX_FILE_BYTES = 1 << 16
+_MAX_VALUE_CHARACTERS = 200  # OmegaConf expands `${...}` in a value
 
 
 @dataclass
@@ -56,6 +59,11 @@ def _checked(values: Mapping[str, Any], source: str) -> dict[str, Any]:
     for name in values:
         if name not in _DEFAULTS:
             raise ValueError(f"{source}: {_unknown(name)}")
+        if values[name] is None or isinstance(values[name], list | dict | tuple):
+            found = "has no value" if values[name] is None else "is a list or a mapping"
+            raise ValueError(f"{source}: flag {name} {found}, expected one such as {_DEFAULTS[name]}")
+        if isinstance(values[name], str) and len(values[name]) > _MAX_VALUE_CHARACTERS:
+            raise ValueError(f"{source}: flag {name} is over the limit of {_MAX_VALUE_CHARACTERS} characters")
         try:
             schema = OmegaConf.structured(Flags)
             schema[name] = values[name]
@@ -85,13 +93,25 @@ def _parsed(content: bytes | str, path: str) -> dict[str, Any]:
 
     if isinstance(content, str):
         raise ValueError(f"{path}: {content}")
+    if len(content) > _MAX_FILE_BYTES:
+        raise ValueError(f"{path}: larger than {_MAX_FILE_BYTES:,} bytes, the limit for a flags file")
+    values: dict[str, Any] = {}
+    # No flag holds free text, so a no-break space can only be a pasted space.
+    text = Decoder(errors="replace").decode(content, final=True).replace("\xa0", " ")
     try:
-        values = yaml.safe_load(content)
-    except yaml.YAMLError as error:
+        loader = yaml.SafeLoader(text)
+        root = loader.get_single_node()
+        if not isinstance(root, yaml.MappingNode):
+            found = "nothing" if root is None else "a list"
+            if isinstance(root, yaml.ScalarNode):
+                found = repr(root.value[:60])
+            raise ValueError(f"{path}: found {found}, expected `name: value` lines, or {{}} to set no flag")
+        for key, node in root.value:
+            # Only scalars are built. A few lines of aliases can stand for a list of any size.
+            name = key.value if isinstance(key, yaml.ScalarNode) else "[...]"
+            values[name] = loader.construct_object(node) if isinstance(node, yaml.ScalarNode) else []
+    except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{path}: not YAML ({' '.join(str(error).split())})") from None
-    if not isinstance(values, dict):
-        found = "nothing" if values is None else repr(values)
-        raise ValueError(f"{path}: found {found}, expected `name: value` lines, or {{}} to set no flag")
     return values
 
 
@@ -125,7 +145,7 @@ class _WatchedFile:
         now = time.monotonic()
         try:
             with open(self._path, "rb") as file:
-                content: bytes | str = file.read()
+                content: bytes | str = file.read(_MAX_FILE_BYTES + 1)
         except OSError as error:
             content = str(error.strerror)
         if content != self._content:

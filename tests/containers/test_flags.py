@@ -10,6 +10,14 @@ from distembed import flags
 from distembed_kernels import registry
 
 
+def aliases(first, each):
+    """A dozen lines that stand for billions of values."""
+    values = [first, *(each.format(", ".join([f"*a{n}"] * 9)) for n in range(11))]
+    return (
+        "int32_indices:\n" + "".join(f"  a{n}: &a{n} {value}\n" for n, value in enumerate(values))
+    ).encode()
+
+
 @pytest.fixture(autouse=True)
 def no_layers(monkeypatch):
     monkeypatch.delenv("DISTEMBED_FLAGS", raising=False)
@@ -80,6 +88,7 @@ def test_overrides_of_two_threads_may_end_in_any_order():
         ("int32", "false", "unknown flag 'int32', expected one of int32_indices, backend"),
         ("int32_indices", "perhaps", "int32_indices.*perhaps"),
         ("backend", "cuda", "backend is 'cuda', expected one of auto"),
+        pytest.param("backend", "${" * 999 + "}" * 999, "over the limit of 200 characters", id="nested"),
     ],
 )
 def test_bad_names_and_values_are_errors(monkeypatch, name, setting, message):
@@ -145,6 +154,10 @@ def test_a_file_at_rest_is_not_opened_until_it_changes(file, monkeypatch):
         b"int32_indices: {a: b}",
         b"int32_indices=true",
         b"- int32_indices",
+        pytest.param(b"int32_indices: true\n" + b"#" * 2**16, id="large"),
+        pytest.param(b"int32_indices: " + b"[" * 2000, id="deep"),
+        pytest.param(aliases("[x]", "[{}]"), id="aliases"),
+        pytest.param(aliases("{x: 1}", "{{<<: [{}]}}"), id="merges"),
         b"\xff\x00\x00\x00",
     ],
 )
@@ -158,6 +171,13 @@ def test_a_bad_file_keeps_the_last_good_values_with_one_warning(file, content):
         file.write_text("int32_indices: true")
         assert flags.enabled("int32_indices")
     assert [str(file) in str(warning.message) for warning in caught] == [True]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_a_file_saved_on_windows_reads_the_same(file, encoding):
+    assert flags.Flags().check_order is False
+    file.write_bytes("# café\r\ncheck_order:\xa0true\r\n".encode(encoding))
+    assert flags.enabled("check_order")
 
 
 def test_a_file_may_appear_after_the_job_starts(file):
