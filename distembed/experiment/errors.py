@@ -1,11 +1,29 @@
 """Mistakes that a user can mend, which the command line reports in one line."""
 
+from __future__ import annotations
+
+from pathlib import Path
+
 from distembed.errors import CheckpointError, InputError, PlanError
-from distembed.experiment.data import DataError
 
 
 class ConfigError(ValueError):
     """A config, an override or a run folder cannot be used as given."""
+
+
+class DataError(ValueError):
+    """A data file is wrong, or does not suit the `data.*` settings. The message is one line."""
+
+    @classmethod
+    def at(
+        cls, path: Path, cause: str, line: int | None = None, column: str | None = None, unit: str = "line"
+    ) -> DataError:
+        place = [str(path)]
+        if line is not None:
+            place.append(f"{unit} {line}")
+        if column is not None:
+            place.append(f"column {quoted_value(column)}")
+        return cls(" ".join(f"{', '.join(place)}: {cause}".splitlines()))
 
 
 USER_ERRORS = (ConfigError, DataError, PlanError, CheckpointError, InputError, OSError)
@@ -15,3 +33,8 @@ def one_line(error: BaseException) -> str:
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}"
     return " ".join(line.strip() for line in str(error).splitlines() if line.strip())
+
+
+def quoted_value(text: str) -> str:
+    """`text` quoted, escaped and short enough for a message."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")

@@ -13,7 +13,7 @@ import distembed as de
 from distembed.experiment.config import load_config
 from distembed.experiment.config.keys import suggestion
 from distembed.experiment.data import DataError, Encoder, open_data
-from distembed.experiment.data.features import RESERVED
+from distembed.experiment.data.encoder import RESERVED
 from distembed.experiment.errors import ConfigError, one_line
 from distembed.experiment.evaluation import evaluate
 from distembed.experiment.exported_model import ExportedModel, write_model

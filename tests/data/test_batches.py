@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from distembed.experiment.config.schema import GeneratedConfig
 from distembed.experiment.data import DataConfig, DataError, batches, open_data
-from distembed.experiment.data.config import GeneratedConfig
 from tests.support.datafiles import opened, samples, write
 
 

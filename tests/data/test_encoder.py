@@ -9,7 +9,8 @@ from torch import nn
 
 from distembed.experiment.data import DataError, Encoder
 from distembed.experiment.data.hashing import hash_text
-from distembed.experiment.data.reading import decoding
+from distembed.experiment.data.reading import lines as line_reading
+from distembed.experiment.errors import ConfigError
 from tests.support.datafiles import decoded, everything, opened, samples, write
 
 
@@ -74,7 +75,7 @@ def test_the_hash_is_stable():
 
 @pytest.mark.parametrize("settings", [{"max_vocabulary": 99, "hash_rows": 50}, {"table_rows": {"a": 50}}])
 def test_big_columns_are_hashed(fitted, settings, monkeypatch):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", 256)
+    monkeypatch.setattr(line_reading, "BLOCK_BYTES", 256)
     values = [f"v{at % 100}" for at in range(200)]
     data = fitted({"a": [*values, ""]}, sparse=["a"], **settings)
     assert data.encoder.features[0].rows == 50
@@ -182,6 +183,52 @@ def test_columns_are_inferred_and_reported(fitted):
     ]
 
 
+@pytest.mark.parametrize(
+    ("values", "odd", "sparse"),
+    [
+        ([f"{10**8 + i}{'X' if i % 12 == 0 else i % 10}" for i in range(60)] * 5, "10000.12345", True),
+        ([f"{250 + i % 40}.01" for i in range(300)], "V45.81", True),
+        ([i % 90 for i in range(300)], "9" * 40, True),
+        ([i / 7 for i in range(300)], "#DIV/0!", False),
+    ],
+)
+@pytest.mark.parametrize("at", range(3))
+def test_a_column_is_dense_only_if_every_row_allows_it(tmp_path, values, odd, sparse, at):
+    values = [*values[:at], odd, *values[at + 1 :]]
+    rows = [[i % 7, value, (i + 299 // 2 * at) % 300, i % 2] for i, value in enumerate(values)]
+    # The odd cell is in the first of the training rows, in their middle, or among the test rows.
+    path = write(tmp_path / "log.csv", [["user", "x", "t", "y"], *rows])
+    data = opened(path, label="y", split="time", time="t")
+    assert (data.encoder.dense, "x" in data.encoder.columns) == ([], sparse)
+    if "X" not in str(values):
+        assert any(f"line {at + 2}, column 'x'" in note and "not dense" in note for note in data.notes)
+
+
+def test_types_in_a_header_are_followed(tmp_path):
+    header = ["user_id:token", "shop:token", "item_id:int64", "age:float", "tags:token_seq", "y:float"]
+    path = write(
+        tmp_path / "log.inter", [header, *([i % 50] * 3 + [i % 5, "a b", i % 2] for i in range(300))]
+    )
+    data = opened(path, label="y")
+    sparse = ["item_id:int64", "shop:token", "tags:token_seq", "user_id:token"]
+    assert ([feature.column for feature in data.encoder.features], data.encoder.dense) == (
+        sparse,
+        ["age:float"],
+    )
+    assert data.notes[0].endswith("set 'data.multi_hot.tags:token_seq= '")
+    encoder = opened(path, label="y", sparse=["user_id"], multi_hot={"tags:token_seq": " "}).encoder
+    assert decoded(encoder, encoder.read(path))[1] == [["1"], ["a", "b"]]
+
+
+def test_lists_of_fractions_are_not_taken_for_ids(tmp_path):
+    columns = {"vector": [[i / 7, 0.5] for i in range(40)], "seen": [[1.0, 2.0]] * 40, "y": [0, 1] * 20}
+    pq.write_table(pa.table(columns), path := tmp_path / "log.parquet")
+    data = opened(path, label="y")
+    assert data.encoder.columns == ["seen"]
+    assert data.notes[0] == "column 'vector': left out, since lists of fractions are not ids"
+    assert "each is read as an id" in opened(path, label="y", sparse=["vector"]).notes[0]
+
+
 def test_feature_names_suit_modules(fitted):
     columns = ["type", "a.b", "a b", "training", "größe"]
     names = [
@@ -239,8 +286,29 @@ def test_prediction_answers_every_row_whatever_its_label(saved, tmp_path):
     assert samples(encoder.read(tmp_path / "p"))[0][0] == pytest.approx(row[0], abs=1e-3)
 
 
+def test_prediction_takes_the_reading_options_that_its_errors_advise(saved, tmp_path):
+    def read(content, *overrides):
+        encoder = saved[0].encoder.with_reading(overrides)
+        return [row[:2] for row in samples(encoder.read(write(tmp_path / "new", content), report=len))]
+
+    expected = read("user,item,price,tags\nu1,1,1.5,a|b\n")
+    for content, advice, override in [
+        ("u1,1,1.5,a|b\n", "data.columns", "data.columns=[user,item,price,tags]"),
+        ("user item price tags\nu1 1 1.5 a|b\n", "data.separator", "data.separator= "),
+        ('user,item,price,tags,y\nu1,1,1.5,a|b,"\n', "data.quoting=false", "data.quoting=false"),
+    ]:
+        with pytest.raises(DataError, match=advice):
+            read(content)
+        assert read(content, override) == expected
+    assert (
+        read("user;item;price;tags\nu1;1;1.500;a/b\n", "data.decimal=.", "data.multi_hot.tags=/") == expected
+    )
+    with pytest.raises(ConfigError, match=r"data\.min_count is fixed by training"):
+        read("", "data.min_count=1")
+
+
 def test_prediction_fails_before_its_first_batch(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(line_reading, "BLOCK_BYTES", 100)
     path = write(tmp_path / "new", "user,item,price,tags\n" + "u1,1,1,a\n" * 99 + "u1,1,x,a\n")
     with pytest.raises(DataError, match="line 101"):
         next(saved[0].encoder.read(path, 1))

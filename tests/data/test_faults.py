@@ -3,18 +3,24 @@
 import gzip
 import io
 import os
+import pickle
+import shlex
 import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
+from distembed.experiment.config import load_config
+from distembed.experiment.config.schema import GeneratedConfig
 from distembed.experiment.data import DataConfig, DataError, open_data
-from distembed.experiment.data.config import GeneratedConfig
-from distembed.experiment.data.reading import decoding, parquet
-from tests.support.datafiles import decoded, opened, samples, write
+from distembed.experiment.data.reading import lines as line_reading
+from distembed.experiment.data.reading import parquet
+from tests.support.datafiles import decoded, everything, opened, samples, write
 
 GOOD = "user,price,y\n" + "a,1.5,0\nb,2.5,1\n" * 5  # the next line is 12
+JSON = '{"user": "a", "price": 1.5, "y": 0}\n{"user": "b", "price": 2.5, "y": 1}\n' * 5
 SETTINGS = {"label": "y", "sparse": ["user"], "dense": ["price"]}
 
 
@@ -28,6 +34,11 @@ def refusal(path, **settings):
 def zipped():
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         archive.writestr("sheet.csv", GOOD)
+    return content.getvalue()
+
+
+def saved(write_table):
+    write_table(pa.table({"user": ["a"], "price": [1.5], "y": [0]}), content := io.BytesIO())
     return content.getvalue()
 
 
@@ -45,6 +56,28 @@ FAULTS = [
     (GOOD + GOOD, ", line 12: the header appears again"),
     (GOOD + '"c,1,1\nd,1,1\n', ", line 12, column 'user': a quote opens and never closes"),
     (GOOD + '"c,1,1\nd,1,1\n"e,1,1\n', ", line 12, column 'user': text follows a closing quote"),
+    (
+        GOOD + '"b",1,1\n"c"d",1,1\n',
+        ", line 13, column 'user': text follows a closing quote; put the field in",
+    ),
+    (JSON + '{"user": "a", "price": 1, "y": 0\n', ", line 11: expected JSON Lines: one object a line"),
+    (
+        JSON * 101 + '\n{"user": "a" "y": 0}\n',
+        ", line 1012: expected JSON Lines: one object a line (Expecting",
+    ),
+    (JSON * 101 + "null\n", ", line 1011: expected JSON Lines"),
+    (JSON * 101 + '{"y": 0}{"y": 1}\n', ", line 1011: expected JSON Lines"),
+    (JSON * 101 + '{"user": ["a"], "y": 0}\n', ", line 1011, column 'user': expected one value"),
+    (JSON + '{"user": "a", "y": 0, "y": 1}\n', ", line 11: expected JSON Lines"),
+    (
+        JSON + '\n{"user": "a", "price": "cheap", "y": 0}\n',
+        ", line 12, column 'price': 'cheap' is not a number",
+    ),
+    (JSON + '{"user": {"id": 1}, "y": 0}\n', ", column 'user': holds nested JSON"),
+    ("// exported in May\n" + JSON, ", line 1: expected JSON Lines"),
+    (JSON.replace("price", "cost"), ": there is no column 'price' among 'user', 'cost', 'y'"),
+    ('[{"user": "a", "price": 1, "y": 0}]', ", line 1: expected JSON Lines"),
+    ('[\n  {\n    "user": "a"\n  }\n]\n', ", line 1: expected JSON Lines"),
     (GOOD + "Total,20,1\n", ", line 12, column 'user': the last row holds totals"),
     ("user;price;y\n" + "a;1,250;0\nb;2;1\n" * 5, ", line 2, column 'price': '1,250' may be 1.250 or 1250"),
     ("user;price;y\n" + "a;2;0\nb;1.250;1\n" * 5, ", line 3, column 'price': '1.250' may be 1.250 or 1250"),
@@ -59,6 +92,14 @@ FAULTS = [
     (gzip.compress(GOOD.encode())[:-9], ": cannot be read"),
     (b"PAR1\x15" + bytes(50), ": cannot be read"),
     (zipped(), ": this is a zip archive or an Excel workbook"),
+    (saved(feather.write_feather), ": this is an Arrow or Feather file"),
+    (gzip.compress(saved(pq.write_table)), ": this is Parquet that was compressed again"),
+    (pickle.dumps(GOOD), ": this is a pickle"),
+    (JSON.replace('"', "'"), ": this is Python dicts, not JSON"),
+    ('["a", 1.5, 0]\n' * 9, ": this is JSON arrays"),
+    ("<?xml version='1.0'?>\n<row user='a' price='1' y='0'/>\n", ": this is XML"),
+    ("1 3:1 7:0.5\n0 4:1\n", ": this is LIBSVM"),
+    (JSON + '{"user": "\\ud83d", "y": 0}\n', ", line 11, column 'user': holds half of a character"),
     ("", ": the file is empty"),
     ("user,price,y\n", ": the file has no rows"),
     ("user,price,y\na,1,1\nb,1,0\n", ": 2 rows cannot be split"),
@@ -72,7 +113,7 @@ def test_broken_files(tmp_path, content, message):
 
 
 def test_lines_are_counted_across_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", 25)
+    monkeypatch.setattr(line_reading, "BLOCK_BYTES", 25)
     path = write(tmp_path / "log.csv", (GOOD + '"c\n' + "\n" * 60 + '",1,1\n\nc,x,1\n').replace("\n", "\r\n"))
     assert "line 75, column 'price'" in refusal(path)
 
@@ -96,6 +137,46 @@ def test_options_settle_what_a_file_cannot(tmp_path):
         encoder = opened(path, **SETTINGS, **options).encoder
         assert decoded(encoder, encoder.read(path))[0] == [['"Ж']]
         assert samples(encoder.read(path))[0][0][0] * sign > 0
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(GOOD.replace(",", separator) for separator in (" ", "^", ":", "\x01", "@@")),
+        "".join(" {:<8}{:>7}  {} \n".format(*line.split(",")) for line in GOOD.splitlines()),
+        GOOD.replace(",", "  ").replace("\na", '\n"a"'),
+    ],
+)
+def test_the_advised_separator_reads_the_file(tmp_path, content, header):
+    path = write(tmp_path / "log.txt", content if header else content.partition("\n")[2])
+    settings = {} if header else {"columns": ["user", "price", "y"]}
+    cause, _, advice = refusal(path, **settings).partition("; set ")
+    assert "the columns are split by" in cause
+    separator = load_config(None, shlex.split(advice)).data.separator
+    found = opened(path, **SETTINGS, **settings, separator=separator)
+    assert everything(found) == everything(opened(write(tmp_path / "clean.csv", GOOD), **SETTINGS))
+
+
+@pytest.mark.parametrize("block_bytes", range(95, 105))
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+def test_the_first_accent_may_come_anywhere(tmp_path, monkeypatch, encoding, block_bytes):
+    monkeypatch.setattr(line_reading, "BLOCK_BYTES", block_bytes)
+    path = write(tmp_path / "log.csv", (GOOD + "c,1,1\n€é,1,1\n" * 5).encode(encoding))
+    assert "€é" in opened(path, **SETTINGS).encoder.features[0].vocabulary.to_pylist()
+
+
+def test_advice_about_an_inferred_column_works(tmp_path):
+    path = write(tmp_path / "log.csv", GOOD)
+    settings = {"label": "y", "eval_path": str(write(tmp_path / "test.csv", GOOD + "a,V45.81,1\n"))}
+    with pytest.raises(DataError, match=r"line 12, column 'price'.* name it in data\.sparse"):
+        opened(path, **settings)
+    assert opened(path, **settings, sparse=["user", "price"]).rows["test"] == 11
+
+    pq.write_table(pa.table({"user": [1] * 10, "style": [{"size": 1}] * 10, "y": [0, 1] * 5}), path)
+    with pytest.raises(DataError, match=r"column 'style'.* name the columns to use in data\.sparse"):
+        opened(path, label="y")
+    assert opened(path, label="y", sparse=["user"]).encoder.columns == ["user"]
 
 
 def test_limits(tmp_path):
@@ -135,11 +216,7 @@ def test_paths_that_hold_no_data(tmp_path):
         ({"sparse": []}, "no column of ids"),
         ({"split": "time"}, "set both or neither"),
         ({"split": "time", "time": "user"}, "line 2, column 'user': 'a' is not a number, nor a date"),
-        ({"format": "netflix"}, "data.format is 'netflix', expected one of 'criteo'"),
-        ({"test_fraction": 1.0}, "data.test_fraction is 1.0"),
         ({"table_rows": {"item": 9}}, "data.table_rows.item is not one of the sparse columns"),
-        ({"multi_hot": {"user": ""}}, "expected a separator"),
-        ({"encoding": "rot13"}, "expected a text encoding"),
         ({"generated": GeneratedConfig(samples=9)}, "data.generated is set"),
     ],
 )
@@ -152,7 +229,6 @@ def test_wrong_settings(tmp_path, settings, message):
     [
         (DataConfig(format="criteo"), "data.format is set but data.path is not"),
         (DataConfig(generated=GeneratedConfig(rows=[5])), "expected 1 numbers"),
-        (DataConfig(generated=GeneratedConfig(samples=0)), "data.generated.samples is 0"),
     ],
 )
 def test_wrong_settings_without_a_file(config, message):

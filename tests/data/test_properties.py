@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import json
 import random
 import tempfile
 import unicodedata
@@ -17,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distembed.experiment.data import DataError
-from distembed.experiment.data.reading import decoding
+from distembed.experiment.data.reading import lines as line_reading
 from tests.support.datafiles import as_csv, decoded, opened, samples, write
 
 HEADER = ["word", "number", "amount", "tags", "y"]
@@ -75,10 +76,12 @@ def test_round_trip(table, seed):
     table = [("ww", 1, 0.5, ["ww"], 0), ("ww", 2, 1.5, [], 1), *table]
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(decoding, "BLOCK_BYTES", pick.choice([100, 333, 1 << 20])),
+        mock.patch.object(line_reading, "BLOCK_BYTES", pick.choice([100, 333, 1 << 20])),
     ):
         path, copy = (
-            write(Path(folder) / name, pick.choice([as_text, as_text, as_parquet])(table, pick))
+            write(
+                Path(folder) / name, pick.choice([as_text, as_text, as_parquet, as_json_lines])(table, pick)
+            )
             for name in "ab"
         )
         data = opened(path, eval_path=str(copy), validation_fraction=0.0, **SETTINGS)
@@ -90,6 +93,11 @@ def test_round_trip(table, seed):
     amounts = np.array([row[2] for row in table], float)
     scaled = np.nan_to_num((amounts - np.nanmean(amounts)) / np.nanstd(amounts))
     np.testing.assert_allclose([dense[0] for dense, *_ in samples(found)], scaled, atol=1e-5)
+
+
+def as_json_lines(table, pick):
+    rows = (dict(zip(HEADER, row, strict=True)) for row in table)
+    return "".join(json.dumps(row, ensure_ascii=pick.random() < 0.5) + "\n" for row in rows).encode()
 
 
 def mangle(content, pick):
@@ -110,7 +118,7 @@ def check_mangled(folder, seeds):
             (pick.choice(["a", "é", 'b,"c"', "d\ne"]), i % 5, i / 4, ["x", "y"][: i % 3], i % 2)
             for i in range(20)
         ]
-        original = pick.choice([as_text, as_text, as_parquet])(table, pick)
+        original = pick.choice([as_text, as_text, as_parquet, as_json_lines])(table, pick)
         path = write(folder / f"{seed}", mangle(original, pick))
         options = pick.choice(
             [
@@ -121,7 +129,7 @@ def check_mangled(folder, seeds):
             ]
         )
         try:
-            with mock.patch.object(decoding, "BLOCK_BYTES", pick.choice([200, 1 << 20])):
+            with mock.patch.object(line_reading, "BLOCK_BYTES", pick.choice([200, 1 << 20])):
                 data = opened(path, **options)
         except DataError as error:
             assert str(error).startswith(str(path)), seed

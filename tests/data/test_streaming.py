@@ -8,10 +8,10 @@ from unittest import mock
 
 import pytest
 
-from distembed.experiment.data import DataError, batches, threads
-from distembed.experiment.data.preparing import Preparation
-from distembed.experiment.data.reading import decoding
-from distembed.experiment.data.store import StoredSplit
+from distembed.experiment.data import DataError, batches, thread_map
+from distembed.experiment.data.dataset import Preparation
+from distembed.experiment.data.encoded_rows import StoredSplit
+from distembed.experiment.data.reading import lines as line_reading
 from tests.support.datafiles import everything, opened, write
 
 LOG = "a,y\n" + "x,0\nz,1\n" * 20
@@ -85,10 +85,10 @@ def test_a_full_disk_is_reported_and_leaves_nothing_half_done(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", 1 << 17)
+    monkeypatch.setattr(line_reading, "BLOCK_BYTES", 1 << 17)
     monkeypatch.setattr(batches, "WINDOW_BYTES", 1 << 17)
     monkeypatch.setattr(batches, "RUNS_PER_WINDOW", 8)
-    monkeypatch.setattr(threads, "_MAX_THREADS", 1)
+    monkeypatch.setattr(thread_map, "_MAX_THREADS", 1)
 
     def peak(rows):
         path = write(tmp_path / "log.csv", "a,x,y\n" + "".join(f"u{i},{i}.5,{i % 2}\n" for i in range(rows)))

@@ -2,8 +2,10 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 
 from distembed.experiment.config import Config, ModelConfig, load_config, split_arguments, to_yaml
 from distembed.experiment.config.keys import all_keys
@@ -42,6 +44,8 @@ def test_the_promised_presets_load_and_default_is_the_schema():
         ("data.path=[ab]*.csv", lambda c: c.data.path, "[ab]*.csv"),
         ("output=2024_01", lambda c: c.output, "2024_01"),
         ("output=run-${seed}", lambda c: c.output, "run-0"),
+        (r"output=a\${b}", lambda c: c.output, "a${b}"),
+        ("train.tensorboard=${checkpoint.keep}", lambda c: c.train.tensorboard, True),
         ("train.max_steps=1e3", lambda c: c.train.max_steps, 1000),
         ("train.patience=null", lambda c: c.train.patience, None),
         ("resume=True", lambda c: c.resume, True),
@@ -88,6 +92,17 @@ def test_an_override_is_read_by_its_keys_type_and_survives_saving(tmp_path, over
         ("data.multi_hot={genres: |}", "`|` needs quotes"),
         ("data.multi_hot={genres:;}", "needs a space after its colon"),
         ("output=${nowhere}", "output: Interpolation key 'nowhere' not found"),
+        ("output=${output}", "output: "),
+        ("seed=${model.name}", "seed is 'dlrm', expected a whole number"),
+        ("train.epochs=${seed}", "train.epochs is 0, expected at least 1"),
+        ("model.options.a=???", "model.options.a is ???"),
+        ("model.cross_layers=1e9", "expected at most 1,000"),
+        ("data.format=netflix", "data.format is 'netflix', expected one of null, criteo"),
+        ("data.test_fraction=1", "data.test_fraction is 1.0, expected above 0 and below 1"),
+        ("data.multi_hot.user=''", "data.multi_hot.user is '', expected a separator"),
+        ("data.encoding=rot13", "expected a text encoding"),
+        ("data.generated.samples=0", "data.generated.samples is 0"),
+        ("topology.host_bandwidth=5Gb/s", "expected bytes, as in 50GB/s"),
         ("epochs", "expected key=value"),
     ],
 )
@@ -124,6 +139,34 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
     assert load_config(saved).data.label == "café"
 
 
+def nested(first, each):
+    """Ten values, each made of the one before."""
+    lines = [each.replace("REF", "${KEY}").replace("KEY", f"model.options.k{n}") for n in range(10)]
+    return "model:\n options:\n" + "".join(f"  k{n}: {line}\n" for n, line in enumerate([first, *lines]))
+
+
+def test_interpolation_is_omegaconfs(tmp_path, monkeypatch):
+    monkeypatch.setenv("STEPS", "30")
+    options = {
+        "name": "b",
+        "part": {"a": [1, 2.5, None, "007"], "b": "${.a.1}", "c": "${..name}-${.b}"},
+        "copy": "${.part}",
+        "inside": "${.copy.${.name}}",
+        "items": ["${..part.a}", "${oc.select:nowhere,7}", "${oc.env:STEPS}", "\\${kept}"],
+    }
+    text = yaml.safe_dump({"model": {"name": "own:Model", "options": options}}).replace(" 007", " '007'")
+    config = load_config(write(tmp_path, text), ["train.max_steps=${oc.env:STEPS}", "output=${train.epochs}"])
+    assert config.model.options == OmegaConf.to_container(OmegaConf.create(options), resolve=True)
+    assert (config.train.max_steps, config.output) == (30, "20")
+
+
+def test_a_copied_section_takes_overrides_and_empty_references_stay_cheap(tmp_path):
+    optimizer = load_config(None, ["optimizer.dense=${optimizer.tables}", "optimizer.dense.lr=2"]).optimizer
+    assert (optimizer.dense.name, optimizer.dense.lr, optimizer.tables.lr) == ("RowWiseAdagrad", 2, 0.15)
+    config = load_config(write(tmp_path, nested("''", "REF" * 10)), ["model.name=own:Model"])
+    assert config.model.options["k10"] == ""
+
+
 ALIASES = "".join(f"    k{n}: &k{n} [{', '.join([f'*k{n - 1}'] * 9)}]\n" for n in range(1, 12))
 
 
@@ -141,6 +184,16 @@ ALIASES = "".join(f"    k{n}: &k{n} [{', '.join([f'*k{n - 1}'] * 9)}]\n" for n i
         ("extends: gone.yaml\n", "gone.yaml does not exist"),
         ("extends: critoe\n", "did you mean criteo?"),
         ("&a {<<: *a}", "nested more than 32 deep"),
+        pytest.param(nested("xxxxxxxxxx", "REF" * 10), "1,048,576 characters", id="nested text"),
+        pytest.param(nested("[x]", "[" + "'REF', " * 9 + "]"), "more than 50,000 values", id="nested lists"),
+        pytest.param(nested("x", "${oc.select:KEY}" * 10), "1,048,576 characters", id="nested resolvers"),
+        pytest.param(nested("x", "REF" * 101), "at most 1,000 uses of ${...}, and one value 100", id="uses"),
+        pytest.param(
+            f"model.options: {{a: &a {'x' * 2000}, b: [{'*a, ' * 600}]}}",
+            "1,048,576 characters",
+            id="long aliases",
+        ),
+        (b"# \xc3\xa9\noutput: caf\xe9\n", "line 2: output holds a byte that is not in the file's encoding"),
         pytest.param("[" * 1000, "nested more than 32 deep", id="deep"),
         pytest.param("#" * 2**21, "larger than 1,048,576 bytes", id="large"),
         pytest.param(

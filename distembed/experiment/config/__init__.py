@@ -1,6 +1,14 @@
 """Experiment configs: the schema, and reading files, presets and overrides into it."""
 
 from distembed.experiment.config.loader import apply_overrides, load_config, split_arguments, to_yaml
-from distembed.experiment.config.schema import Config, ModelConfig
+from distembed.experiment.config.schema import Config, DataConfig, ModelConfig
 
-__all__ = ["Config", "ModelConfig", "apply_overrides", "load_config", "split_arguments", "to_yaml"]
+__all__ = [
+    "Config",
+    "DataConfig",
+    "ModelConfig",
+    "apply_overrides",
+    "load_config",
+    "split_arguments",
+    "to_yaml",
+]

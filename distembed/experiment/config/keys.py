@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import types
 import typing
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,11 @@ from typing import Any
 
 
 def fields_of(schema: Any) -> dict[str, Any]:
+    return _field_types(schema)
+
+
+@functools.cache  # `get_type_hints` is slow, and every value asks
+def _field_types(schema: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(schema)
     return {field.name: hints[field.name] for field in dataclasses.fields(schema)}
 

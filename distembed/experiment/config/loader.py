@@ -1,22 +1,32 @@
 """Layers the schema's defaults, a file or preset with what it extends, and overrides."""
 
 import dataclasses
-import math
+import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from distembed.experiment.config.interpolation import Interpolator, references, replaced
 from distembed.experiment.config.keys import suggestion
-from distembed.experiment.config.reader import read_file, read_override
+from distembed.experiment.config.reader import (
+    MISSING,
+    KeyPath,
+    build,
+    member_type,
+    read_file,
+    read_override,
+    read_resolved,
+)
 from distembed.experiment.config.schema import Config, ModelConfig
 from distembed.experiment.errors import ConfigError
 
 T = TypeVar("T")
-_DATA_SUFFIXES = (".csv", ".tsv", ".dat", ".parquet", ".gz", ".bz2", ".zst")
+_DATA_SUFFIXES = (".csv", ".tsv", ".dat", ".parquet", ".jsonl", ".ndjson", ".gz", ".bz2", ".zst")
 
 
 @dataclasses.dataclass
-class _File(Config):
+class _ConfigFile(Config):
     extends: str | None = None
 
 
@@ -45,25 +55,46 @@ def load_config(source: str | Path | None = None, overrides: Sequence[str] = ())
 
 def apply_overrides(schema: type[T], overrides: Sequence[str], layers: Sequence[dict[str, Any]] = ()) -> T:
     """The dataclass `schema` with its defaults, then `layers`, then `key=value` overrides."""
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
+    values, typed = _defaults(schema), partial(read_resolved, schema)
 
-    layers = [*layers, *(read_override(schema, override) for override in overrides)]
+    def merge(target: dict[str, Any], layer: dict[str, Any], hint: Any, path: KeyPath) -> None:
+        for key, value in layer.items():
+            if isinstance(value, dict):
+                inner = member_type(hint, key)
+                if isinstance(target.get(key), str) and "${" in target[key]:  # a section that copies another
+                    target[key] = Interpolator(values, typed).value((*path, key))
+                if not isinstance(target.get(key), dict):
+                    target[key] = _defaults(inner)
+                merge(target[key], value, inner, (*path, key))
+            elif value != MISSING or key not in target:
+                target[key] = value
+
+    for layer in (*layers, *(read_override(schema, override) for override in overrides)):
+        merge(values, layer, schema, ())
+    if paths := [path for path, _ in references(values)]:
+        interpolator = Interpolator(values, typed)
+        values = replaced(values, {path: interpolator.value(path) for path in paths})
+    return cast(T, build(schema, values))
+
+
+def _defaults(hint: Any) -> dict[str, Any]:
+    """Of a section; a map has none."""
+    if not dataclasses.is_dataclass(hint):
+        return {}
     try:
-        config = cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), *layers)))
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
-    except ValueError as error:  # from a section's own checks
-        raise ConfigError(str(error)) from None
-    _check(config, "")
-    return config
+        return dataclasses.asdict(cast(type, hint)())
+    except TypeError:  # it has keys without a default
+        return {}
 
 
 def to_yaml(config: Config) -> str:
     """Every key, so that the file still means the same after a default has changed."""
     from omegaconf import OmegaConf
 
-    return OmegaConf.to_yaml(dataclasses.asdict(config))
+    values = dataclasses.asdict(config)
+    # What is left of `${` is plain text, and must stay so when the file is read.
+    escaped = {path: re.sub(r"(\\*)\$\{", r"\1\1\\${", text) for path, text in references(values)}
+    return OmegaConf.to_yaml(replaced(values, escaped))
 
 
 def _locate(name: str, folder: Path) -> Path:
@@ -87,7 +118,7 @@ def _layers(path: Path, children: tuple[Path, ...]) -> dict[Path, dict[str, Any]
         raise ConfigError(
             f"configs extend each other in a circle: {' -> '.join(map(str, (*children, path)))}"
         )
-    values = read_file(_File, path)
+    values = read_file(_ConfigFile, path)
     if (base := values.pop("extends", None)) is None:
         return {path: values}
     return _layers(_locate(base, path.parent), (*children, path.resolve())) | {path: values}
@@ -100,19 +131,3 @@ def _drop_unread(model: ModelConfig, preset: dict[str, Any]) -> None:
         if getattr(model, key) not in (default, preset.get(key, default)):
             raise ConfigError(f"model.{key} would be ignored, since model.name is {model.name}; drop it")
         setattr(model, key, default)
-
-
-def _check(section: Any, prefix: str) -> None:
-    """Holds values to the limits and choices in the schema's field metadata."""
-    for field in dataclasses.fields(section):
-        key, value = prefix + field.name, getattr(section, field.name)
-        low, choices = field.metadata.get("at_least"), field.metadata.get("one_of")
-        values = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-        for item in values:
-            if dataclasses.is_dataclass(item):
-                _check(item, f"{key}.")
-            elif low is not None and item is not None and not low <= item < math.inf:
-                raise ConfigError(f"{key} is {value}, expected at least {low}")
-            elif choices and item not in choices:
-                names = ", ".join(choice or "null" for choice in choices)
-                raise ConfigError(f"{key} is {value!r}, expected one of {names}")

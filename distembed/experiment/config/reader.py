@@ -1,12 +1,13 @@
-"""Reads a YAML file or a `key=value` override into plain values, guided by the schema.
+"""Gives config values their types and checks them, whether a file, an override or `${...}` gave them.
 
 YAML alone would turn the column `no` into False, the folder `007` into 7 and the separator `|` into an empty
 block. We take its syntax tree and let each key's type decide, which also gives every error a line number.
+Limits and choices are checked last, by `build`, since a later layer may replace a value that breaks them.
 """
 
-import codecs
 import contextlib
 import dataclasses
+import math
 import typing
 from decimal import Decimal
 from pathlib import Path
@@ -14,9 +15,13 @@ from typing import Any
 
 import yaml
 
+from distembed.decoding import Decoder
 from distembed.experiment.config.keys import alternatives, fields_of, key_suggestion
-from distembed.experiment.errors import ConfigError
+from distembed.experiment.errors import ConfigError, quoted_value
 
+KeyPath = tuple[str | int, ...]
+
+MISSING = "???"  # OmegaConf's mark for a value that a later layer gives
 MAX_BYTES = 1 << 20
 MAX_VALUES = 50_000  # after aliases are expanded
 MAX_DEPTH = 32
@@ -31,8 +36,8 @@ def read_file(schema: Any, path: Path) -> dict[str, Any]:
         raw = file.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a config")
-    reader = _Reader(schema, path)
-    if (node := reader.parse(_decode(raw))) is None:
+    reader = _ValueReader(schema, path)
+    if (node := reader.parse(Decoder(errors="replace").decode(raw, final=True))) is None:
         raise ConfigError(f"{path} is empty, expected `key: value` pairs")
     return reader.value(schema, node, "")
 
@@ -42,22 +47,88 @@ def read_override(schema: Any, override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key.strip():
         raise ConfigError(f"expected key=value, found {override!r}")
-    return _Reader(schema, None).entry(schema, key.strip(), text, "")
+    return _ValueReader(schema, None).entry(schema, key.strip(), text, "")
 
 
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
+def read_resolved(schema: Any, path: KeyPath, value: Any) -> Any:
+    """What a `${...}` at `path` gave, in that key's type."""
+    hint = schema
+    for key in path:
+        hint = member_type(hint, key)
+    return _ValueReader(schema, None, resolved=True).value(hint, _node_of(value), dotted(path))
+
+
+def build(hint: Any, value: Any, key: str = "") -> Any:
+    """The finished value of all layers. Sections become dataclasses, held to their fields' metadata."""
+    if value == MISSING:
+        raise ConfigError(f"{key} is {MISSING}, expected a value")
+    if isinstance(value, list):
+        return [build(member_type(hint, at), item, f"{key}.{at}") for at, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    prefix, section = f"{key}." if key else "", _mapping_type(hint)
+    members = {name: build(member_type(hint, name), item, prefix + name) for name, item in value.items()}
+    if not dataclasses.is_dataclass(section):
+        return members
+    for field in dataclasses.fields(section):
+        if field.name in members:
+            _check(members[field.name], field.metadata, prefix + field.name)
     try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+        return typing.cast(type, section)(**members)
+    except (TypeError, ValueError) as error:  # a key without a default, or the section's own check
+        raise ConfigError(f"{key}: {error}") from None
+
+
+def _check(value: Any, rules: typing.Mapping[str, Any], key: str) -> None:
+    """`rules` may hold `at_least` with or without `at_most`, `one_of`, and `test` with `expected`."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            _check(item, rules, f"{key}.{name}")
+        return
+    low, high, choices = rules.get("at_least"), rules.get("at_most"), rules.get("one_of")
+    for item in value if isinstance(value, list) else [value]:
+        if choices and item not in choices:
+            expected = "one of " + ", ".join(choice or "null" for choice in choices)
+        elif item is None:
+            continue
+        elif low is not None and not low <= item < math.inf:
+            expected = f"at least {low}"
+        elif high is not None and item > high:
+            expected = f"at most {high:,}"
+        elif "test" in rules and not rules["test"](item):
+            expected = rules["expected"]
+        else:
+            continue
+        raise ConfigError(f"{key} is {value!r}, expected {expected}")
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def member_type(hint: Any, key: str | int) -> Any:
+    """The type of a section's field, a map's value or a list's item."""
+    for member in alternatives(hint):
+        if dataclasses.is_dataclass(member):
+            return fields_of(member)[str(key)]
+        if typing.get_origin(member) in (list, dict):
+            return typing.get_args(member)[-1]
+    return Any
+
+
+def _node_of(value: Any) -> yaml.Node:
+    """A plain value as YAML would have parsed it. Text is quoted, so that it stays text."""
+    if isinstance(value, dict):
+        return yaml.MappingNode("", [(_node_of(key), _node_of(item)) for key, item in value.items()])
+    if isinstance(value, list | tuple):
+        return yaml.SequenceNode("", [_node_of(item) for item in value])
+    return yaml.ScalarNode(_NULL if value is None else _TEXT, str(value), style='"' * isinstance(value, str))
 
 
 def _scalar(kind: type, text: str) -> Any:
     """Raises LookupError, ValueError or ArithmeticError if `text` is not of that kind."""
     if kind is bool:
-        return {**_TRUTH, "1": True, "0": False}[text.strip().lower()]
+        return {**_TRUTH, "1": True, "0": False, "y": True, "n": False}[text.strip().lower()]
     if kind is int:
         number = Decimal(text)  # 1e6 and 1_000 too
         if abs(number) >= 2**63 or number != int(number):
@@ -74,11 +145,13 @@ def _guess(text: str) -> Any:
     return _TRUTH.get(text.lower(), text)
 
 
-class _Reader:
-    def __init__(self, schema: Any, path: Path | None) -> None:
-        self.schema, self.path, self.values, self.depth = schema, path, 0, 0
+class _ValueReader:
+    def __init__(self, schema: Any, path: Path | None, resolved: bool = False) -> None:
+        """With `resolved`, a `${` in a value is plain text."""
+        self.schema, self.path, self.resolved = schema, path, resolved
+        self.values = self.characters = self.depth = 0
 
-    def error(self, message: str, mark: Any = None) -> ConfigError:
+    def error(self, message: str, mark: yaml.Mark | None = None) -> ConfigError:
         if self.path is None:
             return ConfigError(message)
         return ConfigError(f"{self.path}{f', line {mark.line + 1}' if mark else ''}: {message}")
@@ -138,6 +211,9 @@ class _Reader:
         self.depth += 1
         if self.values > MAX_VALUES or self.depth > MAX_DEPTH:
             raise self.error(f"more than {MAX_VALUES:,} values, or nested more than {MAX_DEPTH} deep")
+        self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if self.characters > MAX_BYTES:
+            raise self.error(f"{key} expands to more than {MAX_BYTES:,} characters, the limit for a config")
         value = self.convert(hint, node, key)
         self.depth -= 1
         return value
@@ -157,8 +233,13 @@ class _Reader:
                     return None
                 if section or items:
                     return {} if section else []
-            elif "${" in node.value:
-                return node.value  # OmegaConf resolves it and checks the result
+            elif "\ufffd" in node.value and self.path:
+                cause = "holds a byte that is not in the file's encoding; save the file as UTF-8"
+                raise self.error(f"{key} {cause}", node.start_mark)
+            elif "${" in node.value and not self.resolved:
+                return node.value  # it comes back here through `read_resolved`
+            elif self.resolved and hint is bool and node.value.isdecimal():
+                return node.value.strip("0") != ""  # as OmegaConf reads a count that is used as a switch
             elif hint is Any or {bool, str} <= set(members):
                 guess = node.value if node.style else _guess(node.value)
                 return guess if hint is Any or isinstance(guess, bool) else node.value
@@ -169,7 +250,7 @@ class _Reader:
                             return _scalar(kind, node.value)
         kinds = [typing.get_origin(member) or member for member in members if member is not type(None)]
         expected = " or ".join(_EXPECTED.get(kind, "`key: value` pairs") for kind in kinds)
-        found = f"{node.value[:60]!r}" if isinstance(node, yaml.ScalarNode) else _SHAPES[type(node)]
+        found = quoted_value(node.value) if isinstance(node, yaml.ScalarNode) else _SHAPES[type(node)]
         raise self.error(f"{key or 'the config'} is {found}, expected {expected}", node.start_mark)
 
     def mapping(self, hint: Any, node: yaml.MappingNode, prefix: str) -> dict[str, Any]:

@@ -1,20 +1,102 @@
-"""Every config key, with its type and default. docs/configs.md describes them."""
+"""Every config key, with its type, default and limits. docs/configs.md and docs/data.md describe them."""
 
-from dataclasses import dataclass, field
+# ruff: noqa: RUF009  (the helpers below return `dataclasses.field`s, which copy mutable defaults)
+
+import codecs
+import math
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from distembed.experiment.config.topology import TopologyConfig
-from distembed.experiment.data import DataConfig
 from distembed.flags import Flags
+from distembed.planning import Topology
+
+MAX_TABLE_ROWS = 2**31 - 1  # ids are stored as int32
+MAX_LIST_IDS = 2**16 - 1  # and list lengths as uint16
+_SIZE = re.compile(r"(\d[\d_]*\.?\d*(?:e\+?\d+)?) *(?:([kmgt])(i)?)?b?(?:/s)?", re.IGNORECASE)
 
 
-def _at_least(low: float, default: Any) -> Any:
-    return field(default=default, metadata={"at_least": low})
+def _at_least(low: float, default: Any, at_most: int | None = None) -> Any:
+    return _field(default, at_least=low, at_most=at_most)
 
 
 def _one_of(*choices: str | None) -> Any:
     """The first choice is the default."""
-    return field(default=choices[0], metadata={"one_of": choices})
+    return _field(choices[0], one_of=choices)
+
+
+def _such_that(test: Callable[[Any], object], expected: str, default: Any = None) -> Any:
+    return _field(default, test=test, expected=expected)
+
+
+def _field(default: Any, **rules: Any) -> Any:
+    """The rules of a list or a map hold for each of its values."""
+    if isinstance(default, list | dict):
+        return field(default_factory=default.copy, metadata=rules)
+    return field(default=default, metadata=rules)
+
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        "".encode(codecs.lookup(name).name)
+    except (LookupError, ValueError):
+        return False
+    return True
+
+
+def _is_separator(text: str) -> bool:
+    return text != "" and not set(text) & set('"\r\n')
+
+
+@dataclass
+class GeneratedConfig:
+    """The click log that is generated when there is no `data.path`."""
+
+    samples: int = _at_least(3, 200_000, at_most=2**40)
+    dense: int = _at_least(0, 4, at_most=10_000)
+    rows: list[int] = _at_least(1, [20_000, 5_000, 200, 24, 5_000, 500], at_most=MAX_TABLE_ROWS)
+    ids_per_sample: list[int] = _at_least(1, [1, 1, 1, 1, 8, 3], at_most=MAX_LIST_IDS // 2)
+    ragged: bool = True  # bags of several ids vary in length around `ids_per_sample`
+    max_rows: int | None = _at_least(1, None, at_most=MAX_TABLE_ROWS)
+
+
+@dataclass
+class DataConfig:
+    path: str | None = None  # a file, a folder or a glob
+    eval_path: str | None = None
+    # A publisher's layout, which also fills in the columns left unset.
+    format: str | None = _one_of(None, "criteo", "movielens", "movietweetings")
+
+    columns: list[str] | None = None  # names for a file without a header
+    label: str | None = None
+    positive_from: float | None = _such_that(math.isfinite, "a finite number")
+    sparse: list[str] | None = None  # inferred when unset
+    dense: list[str] | None = None  # inferred when `sparse` is unset too
+    multi_hot: dict[str, str] = _such_that(bool, "a separator, such as '|'", {})  # by column
+    padding: str | None = None  # the value that pads lists
+
+    split: str = _one_of("random", "time")
+    time: str | None = None  # the column that `split: time` orders by
+    test_fraction: float = _such_that(lambda share: 0 < share < 1, "above 0 and below 1", 0.2)
+    # Of the rows that are not test rows.
+    validation_fraction: float = _such_that(lambda share: 0 <= share < 1, "0 or more and below 1", 0.1)
+
+    # Rarer values share the row of unseen values, and so train it.
+    min_count: int = _at_least(1, 2, at_most=MAX_TABLE_ROWS)
+    max_vocabulary: int = _at_least(0, 250_000, at_most=MAX_TABLE_ROWS)  # a column with more is hashed
+    hash_rows: int = _at_least(3, 1_000_000, at_most=MAX_TABLE_ROWS)
+    table_rows: dict[str, int] = _at_least(3, {}, at_most=MAX_TABLE_ROWS)
+    scaling: str = _one_of("auto", "standard", "log")
+
+    # Found from each file unless set.
+    separator: str | None = _such_that(_is_separator, "text without quotes or line ends")
+    encoding: str | None = _such_that(_is_text_encoding, "a text encoding, such as utf-8 or cp1250")
+    decimal: str | None = _such_that(lambda mark: mark in (".", ","), "'.' or ','")
+    quoting: bool = True
+
+    cache_dir: str | None = None  # keeps the encoded rows for later runs
+    generated: GeneratedConfig = field(default_factory=GeneratedConfig)
 
 
 @dataclass
@@ -26,9 +108,9 @@ class ModelConfig:
     init_range: float | None = _at_least(0, 0.05)  # null: ±√(1 / rows)
     linear: bool = True
     # Hidden layers. The bottom MLP ends with one more of `embedding_dim`, and the top one with the logit.
-    bottom: list[int] = field(default_factory=lambda: [64], metadata={"at_least": 1})
-    top: list[int] = field(default_factory=lambda: [64, 32], metadata={"at_least": 1})
-    cross_layers: int = _at_least(1, 2)
+    bottom: list[int] = _at_least(1, [64])
+    top: list[int] = _at_least(1, [64, 32])
+    cross_layers: int = _at_least(1, 2, at_most=1000)
     cross_rank: int = _at_least(1, 32)
     options: dict[str, Any] = field(default_factory=dict)  # for the user's class
 
@@ -94,6 +176,54 @@ class ShardingConfig:
     calibration: str | None = None  # rates that `distembed plan` measured
     index_dtype: str = _one_of("int64", "int32")
     comm_dtype: str | None = _one_of(None, "fp16", "bf16")
+
+
+def _size() -> Any:
+    return _such_that(lambda text: _SIZE.fullmatch(text.strip()), "bytes, as in 80GiB")
+
+
+def _bandwidth() -> Any:
+    # Gb/s would be bits.
+    return _such_that(lambda text: _SIZE.fullmatch(text.strip()) and "b" not in text, "bytes, as in 50GB/s")
+
+
+def _bytes(text: str) -> float:
+    match = _SIZE.fullmatch(text.strip())
+    assert match is not None
+    number, prefix, binary = match.groups()
+    power = " kmgt".index((prefix or " ").lower())
+    return float(number.replace("_", "")) * (1024 if binary else 1000) ** power
+
+
+@dataclass
+class TopologyConfig:
+    """The arguments of `Topology`. Sizes and bandwidths take units, as in `80GiB` and `50GB/s`."""
+
+    world_size: int | None = None  # set, the section describes another cluster, which only `plan` reads
+    local_world_size: int | None = None
+    device: str | None = None
+    device_memory: str | None = _size()
+    host_memory: str | None = _size()
+    reserve: str | None = _size()
+    ssd_directory: str | None = None
+    intra_node_bandwidth: str | None = _bandwidth()
+    inter_node_bandwidth: str | None = _bandwidth()
+    host_bandwidth: str | None = _bandwidth()
+    ssd_bandwidth: str | None = _bandwidth()
+
+    def described(self, calibration: str | None) -> Topology | None:
+        return None if self.world_size is None else Topology(**self._given(), calibration=calibration)
+
+    def amend(self, detected: Topology) -> Topology:
+        """The running job's topology, with the keys of this section unless they describe another cluster."""
+        return replace(detected, **self._given()) if self.world_size is None else detected
+
+    def _given(self) -> dict[str, Any]:
+        return {
+            key: _bytes(value) if key.endswith(("memory", "reserve", "bandwidth")) else value
+            for key, value in asdict(self).items()
+            if value is not None
+        }
 
 
 @dataclass

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distembed.experiment.data.encoded_rows import EncodedRows, transpose_bags
 from distembed.experiment.data.hashing import permutation
-from distembed.experiment.data.rows import Rows, transposed
 from distembed.jagged import KeyedJaggedTensor
 
 # A shuffle draws runs of neighbouring rows from all over the split, and mixes one window of them at a time.
@@ -38,10 +38,10 @@ class Batch:
 
 
 class Window(Protocol):
-    def take(self, rows: np.ndarray) -> Rows: ...
+    def take(self, rows: np.ndarray) -> EncodedRows: ...
 
 
-class Source(Protocol):
+class SplitSource(Protocol):
     """The rows of one split."""
 
     @property
@@ -55,19 +55,19 @@ class Source(Protocol):
         """These runs of rows, one after another."""
 
 
-def to_batch(rows: Rows, keys: Sequence[str], global_rows: int) -> Batch:
+def to_batch(rows: EncodedRows, keys: Sequence[str], global_rows: int) -> Batch:
     sparse = KeyedJaggedTensor(
         keys=list(keys),
-        values=torch.from_numpy(transposed(rows.lengths, rows.ids).astype(np.int64)),
+        values=torch.from_numpy(transpose_bags(rows.lengths, rows.ids).astype(np.int64)),
         lengths=torch.from_numpy(rows.lengths.T.astype(np.int64, order="C").ravel()),
     )
     return Batch(torch.from_numpy(rows.dense), sparse, torch.from_numpy(rows.labels), global_rows)
 
 
-class Order:
+class RowOrder:
     """One pass over a source, shuffled by `key` if there is one. It holds one window at a time."""
 
-    def __init__(self, source: Source, key: tuple[int, int] | None) -> None:
+    def __init__(self, source: SplitSource, key: tuple[int, int] | None) -> None:
         self._source, self._key = source, key
         run = max(1, WINDOW_BYTES // RUNS_PER_WINDOW // source.row_bytes)
         starts = np.arange(0, source.count, run)
@@ -76,15 +76,15 @@ class Order:
         self._firsts = (np.cumsum(self._sizes) - self._sizes)[::RUNS_PER_WINDOW]  # of each window
         self._held: tuple[int, Window, np.ndarray] | None = None
 
-    def rows(self, start: int, stop: int) -> Rows:
-        parts: list[Rows] = []
+    def rows(self, start: int, stop: int) -> EncodedRows:
+        parts: list[EncodedRows] = []
         while start < stop or not parts:
             index = int(np.searchsorted(self._firsts, start, side="right")) - 1
             window, order = self._window(index)
             first = self._firsts[index]
             parts.append(window.take(order[start - first : stop - first]))
             start += len(parts[-1])
-        return Rows.join(parts)
+        return EncodedRows.join(parts)
 
     def _window(self, index: int) -> tuple[Window, np.ndarray]:
         if self._held is None or self._held[0] != index:
@@ -95,7 +95,7 @@ class Order:
         return self._held[1:]
 
 
-def shares(
+def rank_shares(
     count: int, batch_size: int, rank: int, world_size: int, start: int
 ) -> Iterator[tuple[int, int, int]]:
     """For each global batch from `start` on: where this rank's rows start and stop, and the batch's size."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,8 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distembed.experiment.data.errors import BadValue, DataError
+from distembed.experiment.config.schema import MAX_LIST_IDS, DataConfig
+from distembed.experiment.data.encoded_rows import concatenated_ranges
 from distembed.experiment.data.hashing import text_bytes
+from distembed.experiment.data.parsing import BadValue, is_empty, matches
+from distembed.experiment.errors import DataError
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
 PADDING = " \t\n\r\x00\x1a\xa0\u202f\u3000\ufeff"
@@ -65,11 +69,17 @@ class Cells:
 
 
 @dataclass(frozen=True)
-class Block:
+class DataFile:
+    path: Path
+    separator: str | None = None  # None for Parquet and JSON Lines, whose numbers are typed
+    unit: str = "line"  # what a row's place is counted in; "row" in Parquet
+
+
+@dataclass(frozen=True)
+class CellBlock:
     """Consecutive rows of one file."""
 
-    path: Path
-    separator: str | None  # None for Parquet
+    file: DataFile
     lines: np.ndarray  # [rows] where each row starts; its number, in Parquet
     columns: dict[str, Cells]
     marks: dict[str, str] = field(default_factory=dict)  # each column's decimal mark, known after staging
@@ -78,8 +88,7 @@ class Block:
         return len(self.lines)
 
     def error(self, row: int, column: str, cause: str) -> DataError:
-        unit = "row" if self.separator is None else "line"
-        return DataError.at(self.path, cause, int(self.lines[row]), column, unit)
+        return DataError.at(self.file.path, cause, int(self.lines[row]), column, self.file.unit)
 
     def convert(self, column: str, parse: Callable[[pa.StringArray, str], T], lists: bool = False) -> T:
         """`parse(distinct values, decimal mark)`, with the place added to its errors."""
@@ -95,10 +104,6 @@ class Block:
         return self.convert(column, parse)[self.columns[column].codes]
 
 
-def is_empty(values: pa.StringArray) -> np.ndarray:
-    return pc.binary_length(values).to_numpy() == 0
-
-
 def _cleaned(values: pa.StringArray) -> pa.StringArray:
     """Drops the differences that nobody can see: padding, no-break spaces, and how accents are stored."""
     data = np.frombuffer(text_bytes(values)[0], np.int8)
@@ -112,3 +117,34 @@ def _cleaned(values: pa.StringArray) -> pa.StringArray:
         unicodedata.normalize("NFC", text).replace("\xa0", " ") for text in values.filter(wide).to_pylist()
     ]
     return pc.replace_with_mask(values, wide, pa.array(mended, pa.string()))
+
+
+def as_lists(block: CellBlock, column: str, config: DataConfig) -> Cells:
+    """A multi-hot column as lists without blanks or padding; any other column as it is."""
+    cells = block.columns[column]
+    if cells.lengths is None:
+        if column not in config.multi_hot:
+            return cells
+        cells = _split(cells, config.multi_hot[column])
+    unwanted = cells.empty
+    if config.padding is not None:
+        unwanted |= matches(cells.values, rf"^{re.escape(config.padding)}(\.0*)?$")
+    cells = cells.without(unwanted)
+    assert cells.lengths is not None
+    if (longest := cells.lengths.max()) > MAX_LIST_IDS:
+        cause = f"a list of {longest:,} values is over the limit of {MAX_LIST_IDS:,}"
+        raise block.error(int(cells.lengths.argmax()), column, cause)
+    return cells
+
+
+def _split(cells: Cells, separator: str) -> Cells:
+    texts = cells.values
+    # pandas, NumPy and JSON write lists as ['a', 'b'] or [1 2].
+    if separator.strip() in ("", ",") and (bracketed := matches(texts, r"(?s)^\[.*\]$")).any():
+        bare = pc.utf8_slice_codeunits(texts, 1, -1)
+        bare = pc.replace_substring_regex(bare, r"""'([^']*)'|"([^"]*)\"""", r"\1\2")
+        texts = pc.if_else(bracketed, bare, texts)
+    parts = Cells.of(pc.split_pattern(texts, separator))
+    assert parts.lengths is not None
+    starts, lengths = np.cumsum(parts.lengths) - parts.lengths, parts.lengths[cells.codes]
+    return Cells(parts.values, parts.codes[concatenated_ranges(starts[cells.codes], lengths)], lengths)

@@ -1,4 +1,4 @@
-"""What was learnt from the training rows: enough to encode any other file in the same way."""
+"""What was learnt from the training rows: how each column's values become a model's input."""
 
 from __future__ import annotations
 
@@ -6,39 +6,103 @@ import hashlib
 import json
 import sys
 import tempfile
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from distembed.experiment.config import apply_overrides
+from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.batches import Batch, to_batch
-from distembed.experiment.data.cells import Block
-from distembed.experiment.data.config import DataConfig
-from distembed.experiment.data.errors import DataError, Report
-from distembed.experiment.data.features import DenseFeature, SparseFeature
-from distembed.experiment.data.formats import data_files
+from distembed.experiment.data.cells import CellBlock
+from distembed.experiment.data.encoded_rows import EncodedRows, transpose_bags
 from distembed.experiment.data.hashing import hash_text
-from distembed.experiment.data.reading import Wanted
-from distembed.experiment.data.rows import Rows, transposed
-from distembed.experiment.data.staging import Staged
-from distembed.experiment.data.values import UNKNOWN
+from distembed.experiment.data.notes import Report
+from distembed.experiment.data.parsing import UNKNOWN, BadValue, as_ids, is_empty, matches, numbers
+from distembed.experiment.data.public_datasets import data_files
+from distembed.experiment.data.reading.columns import WantedColumns
+from distembed.experiment.data.staging import StagedFiles
+from distembed.experiment.errors import ConfigError, DataError, quoted_value
 
-VERSION = 1
+EMPTY, UNSEEN, RESERVED = 0, 1, 2  # two rows of every fitted table, and the first ordinary one
+MAX_DEVIATIONS = 10  # one wild cell must not blow up a step
+VERSION = 1  # of encoder.json
 # The settings that say how to read a file, as opposed to which file or how to fit.
-_READING = (
-    "format",
-    "columns",
-    "label",
-    "multi_hot",
-    "padding",
-    "separator",
-    "encoding",
-    "quoting",
-)
+_SAVED_KEYS = ("format", "columns", "label", "multi_hot", "padding", "separator", "encoding", "quoting")
+# Those that `predict` may be given.
+_PREDICT_KEYS = ("columns", "multi_hot", "padding", "separator", "encoding", "decimal", "quoting")
+
+
+@dataclass(frozen=True)
+class SparseFeature:
+    name: str  # safe as the name of a table or a module
+    column: str
+    rows: int
+    ids_per_sample: float
+    mapping: str  # "vocabulary", "hash", or "index" for values that are row numbers already
+    numeric: bool  # 7, 07 and 7.0 are one value
+    multi_hot: bool
+    vocabulary: pa.StringArray | None = field(default=None, repr=False)  # in order of hash, and of row
+
+    def ids(self, values: pa.StringArray, mark: str) -> np.ndarray:
+        if self.numeric:
+            values = as_ids(values, mark)[0]
+        if self.mapping == "index":
+            return self._indices(values)
+        keys = hash_text(values)
+        if self.mapping == "hash":
+            ids = RESERVED + (keys % np.uint64(self.rows - RESERVED)).astype(np.int32)
+        else:
+            order = np.argsort(keys)  # searching in order keeps the vocabulary in cache
+            places = np.empty(len(keys), np.int32)
+            places[order] = np.searchsorted(self._keys[:-1], keys[order])
+            known = (self._keys[places] == keys) & (places < len(self._keys) - 1)
+            ids = np.where(known, RESERVED + places, UNSEEN)
+        ids[is_empty(values)] = EMPTY
+        return ids
+
+    @cached_property
+    def _keys(self) -> np.ndarray:
+        """With one spare, so that a search past the end can be looked at."""
+        return np.append(hash_text(self.vocabulary), np.uint64(0))
+
+    def _indices(self, values: pa.StringArray) -> np.ndarray:
+        ids = pc.if_else(matches(values, "^[0-9]{1,10}$"), values, "-1").cast(pa.int64()).to_numpy()
+        if (bad := (ids < 0) | (ids >= self.rows)).any():
+            at = int(bad.argmax())
+            raise BadValue(
+                at, f"found {quoted_value(values[at].as_py())}, expected an id from 0 to {self.rows - 1}"
+            )
+        return ids.astype(np.int32)
+
+
+@dataclass(frozen=True)
+class DenseFeature:
+    column: str
+    log: bool = False
+    mean: float = 0.0
+    deviation: float = 1.0
+
+    def scaled(self, values: pa.StringArray, mark: str) -> np.ndarray:
+        """A missing value becomes the mean."""
+        parsed = numbers(values, mark)
+        scaled = ((signed_log(parsed) if self.log else parsed) - self.mean) / self.deviation
+        return np.nan_to_num(scaled.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS)).astype(np.float32)
+
+
+def signed_log(values: np.ndarray) -> np.ndarray:
+    return np.copysign(np.log1p(np.abs(values)), values)
+
+
+@dataclass
+class _DataSection:
+    data: DataConfig = field(default_factory=DataConfig)
 
 
 def _to_stderr(note: str) -> None:
@@ -49,9 +113,10 @@ def _to_stderr(note: str) -> None:
 class Encoder:
     features: list[SparseFeature]
     scalings: list[DenseFeature]
-    config: DataConfig  # only its _READING settings count
+    config: DataConfig  # only its _SAVED_KEYS count
     usual_mark: str = UNKNOWN  # the training files' decimal mark
     movies: pa.Table | None = None
+    decimal: str | None = None  # `data.decimal` for the files that `read` is given; not saved
 
     @property
     def dense(self) -> list[str]:
@@ -61,7 +126,7 @@ class Encoder:
     def columns(self) -> list[str]:
         return [*dict.fromkeys([*(feature.column for feature in self.features), *self.dense])]
 
-    def encode(self, block: Block, labels: np.ndarray) -> Rows:
+    def encode(self, block: CellBlock, labels: np.ndarray) -> EncodedRows:
         dense = np.empty((len(self.scalings), len(block)), np.float32)
         for at, scaling in enumerate(self.scalings):
             dense[at] = block.per_row(scaling.column, scaling.scaled)
@@ -71,18 +136,32 @@ class Encoder:
             if cells.lengths is not None:
                 lengths[at] = cells.lengths
             elif feature.multi_hot:
-                cause = "found one value, expected a list; use Parquet, or train with data.multi_hot set"
+                setting = f"data.multi_hot.{feature.column}"
+                cause = f"found one value, expected a list; use Parquet, or set {setting} to its separator"
                 raise block.error(0, feature.column, cause)
             ids.append(block.convert(feature.column, feature.ids, lists=True)[cells.codes])
-        return Rows(dense.T.copy(), labels, lengths.T.copy(), transposed(lengths, np.concatenate(ids)))
+        return EncodedRows(
+            dense.T.copy(), labels, lengths.T.copy(), transpose_bags(lengths, np.concatenate(ids))
+        )
+
+    def with_reading(self, overrides: Sequence[str]) -> Encoder:
+        """For files that are saved in another way than the training files, as `data.key=value` says."""
+        saved = DataConfig(**self._reading)
+        layer = {name: value for name, value in self._reading.items() if value is not None}
+        config = apply_overrides(_DataSection, overrides, [{"data": layer}]).data if overrides else saved
+        for key, value in vars(config).items():
+            if key not in _PREDICT_KEYS and value != getattr(saved, key):
+                options = ", ".join(f"data.{option}" for option in _PREDICT_KEYS)
+                raise ConfigError(f"data.{key} is fixed by training; a file's reading options are {options}")
+        return replace(self, config=config, decimal=config.decimal)
 
     def read(self, path: str | Path, batch_size: int = 4096, report: Report = _to_stderr) -> Iterator[Batch]:
         """Every row of a file, in order, ignoring any labels. A fault is raised before the first batch."""
         keys, label = [feature.name for feature in self.features], self.config.label
-        wanted = Wanted(self.columns, [] if label is None else [label])
-        config = DataConfig(**self._reading)
+        wanted = WantedColumns(self.columns, [] if label is None else [label])
+        config = DataConfig(**self._reading, decimal=self.decimal)
         with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:
-            staged = Staged(Path(scratch), config, self.movies, report, self.usual_mark)
+            staged = StagedFiles(Path(scratch), config, self.movies, report, self.usual_mark)
             for block in staged.read(data_files(path, config), wanted):
                 self.encode(block, np.empty(len(block), np.float32))
             for block in staged:
@@ -130,7 +209,7 @@ class Encoder:
 
     def manifest(self) -> dict[str, object]:
         """Equal for two encoders only if they encode alike."""
-        settings = [field.name for field in fields(SparseFeature) if field.name != "vocabulary"]
+        settings = [each.name for each in fields(SparseFeature) if each.name != "vocabulary"]
         return {
             "version": VERSION,
             "features": [{name: getattr(feature, name) for name in settings} for feature in self.features],
@@ -142,7 +221,7 @@ class Encoder:
 
     @property
     def _reading(self) -> dict[str, Any]:
-        return {key: getattr(self.config, key) for key in _READING}
+        return {key: getattr(self.config, key) for key in _SAVED_KEYS}
 
     def _tables(self) -> dict[str, pa.Table]:
         tables = {

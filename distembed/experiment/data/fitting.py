@@ -9,38 +9,39 @@ from operator import methodcaller
 import numpy as np
 import pyarrow as pa
 
-from distembed.experiment.data.cells import Block, is_empty
-from distembed.experiment.data.config import DataConfig
-from distembed.experiment.data.errors import DataError, Report, shown
-from distembed.experiment.data.features import RESERVED, DenseFeature, SparseFeature, signed_log
+from distembed.experiment.config.schema import DataConfig
+from distembed.experiment.data.cells import CellBlock
+from distembed.experiment.data.column_roles import ColumnRoles
+from distembed.experiment.data.encoder import RESERVED, DenseFeature, SparseFeature, signed_log
 from distembed.experiment.data.hashing import hash_text
-from distembed.experiment.data.reading.names import folded
-from distembed.experiment.data.roles import Roles
+from distembed.experiment.data.notes import Report
+from distembed.experiment.data.parsing import as_ids, is_empty, labels, numbers
+from distembed.experiment.data.reading.columns import normalized_name
 from distembed.experiment.data.splitting import Splitter
-from distembed.experiment.data.threads import in_order
-from distembed.experiment.data.values import as_ids, labels, numbers
+from distembed.experiment.data.thread_map import thread_map
+from distembed.experiment.errors import DataError, quoted_value
 
 _SKEWED = 2.0
 _FEW_WORDS = 1000
 _STRAIGHTENED = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 
-def block_labels(block: Block, config: DataConfig) -> np.ndarray:
+def block_labels(block: CellBlock, config: DataConfig) -> np.ndarray:
     assert config.label is not None
     return block.per_row(config.label, partial(labels, positive_from=config.positive_from))
 
 
 def fit(
-    splitter: Splitter, roles: Roles, config: DataConfig, report: Report
+    splitter: Splitter, roles: ColumnRoles, config: DataConfig, report: Report
 ) -> tuple[list[SparseFeature], list[DenseFeature]]:
     numeric = _numeric_columns(splitter, [*roles.sparse], report)
-    counters = [_Counter(column, column in numeric, config) for column in roles.sparse]
+    counters = [_VocabularyCounter(column, column in numeric, config) for column in roles.sparse]
     scalers = [_Scaler(column) for column in roles.dense]
     rows = positives = 0
     for block, training in splitter.training():
         rows += int(training.sum())
         positives += int(np.count_nonzero(block_labels(block, config)[training]))
-        list(in_order(methodcaller("add", block, training), [*counters, *scalers]))
+        list(thread_map(methodcaller("add", block, training), [*counters, *scalers]))
     if positives in (0, rows):
         cause = f"all {rows:,} training rows have label {int(positives > 0)}, so there is nothing to learn"
         raise DataError(f"{config.path}, column {config.label!r}: {cause}; check data.positive_from")
@@ -53,7 +54,7 @@ def fit(
 def _numeric_columns(splitter: Splitter, columns: list[str], report: Report) -> list[str]:
     """Those whose training values are all numbers or missing."""
 
-    def all_numbers(block: Block, training: np.ndarray, column: str) -> bool:
+    def all_numbers(block: CellBlock, training: np.ndarray, column: str) -> bool:
         cells, mark = block.columns[column], block.marks[column]
         counts = cells.counts(training)
         # Text nearly always shows in a few values, and is slow to rule out in all.
@@ -62,7 +63,8 @@ def _numeric_columns(splitter: Splitter, columns: list[str], report: Report) -> 
             if counts[words].sum() > 0.1 * counts[some].sum():
                 return False
         if len(words):
-            cause = f"{shown(cells.values[words[0]].as_py())} makes this a column of text, where 7 is not 7.0"
+            word = quoted_value(cells.values[words[0]].as_py())
+            cause = f"{word} makes this a column of text, where 7 is not 7.0"
             report(str(block.error(cells.first_row(words[0]), column, cause)))
         return not len(words)
 
@@ -80,11 +82,12 @@ def _report_lookalikes(column: str, values: pa.StringArray, report: Report) -> N
     for value in values.to_pylist():
         plain = unicodedata.normalize("NFKC", value).casefold().translate(_STRAIGHTENED).rstrip(".")
         if (twin := seen.setdefault(plain, value)) != value:
-            report(f"column {shown(column)}: {shown(twin)} and {shown(value)} count as different values")
+            twins = f"{quoted_value(twin)} and {quoted_value(value)}"
+            report(f"column {quoted_value(column)}: {twins} count as different values")
             return
 
 
-class _Counter:
+class _VocabularyCounter:
     """Counts a column's values by their hash, until there are too many."""
 
     def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
@@ -96,7 +99,7 @@ class _Counter:
         self._keys, self._counts = np.empty(0, np.uint64), np.empty(0, np.int64)  # in order of key
         self._values: list[pa.StringArray] = []  # in order of arrival
 
-    def add(self, block: Block, training: np.ndarray) -> None:
+    def add(self, block: CellBlock, training: np.ndarray) -> None:
         cells = block.columns[self.column]
         self._lists |= cells.lengths is not None
         self._ids += int(training.sum() if cells.lengths is None else cells.lengths[training].sum())
@@ -132,7 +135,9 @@ class _Counter:
         _report_lookalikes(self.column, values, report)
         # Hash order scatters the popular ids, so that equal ranges of rows get about equal load.
         vocabulary = values.take(np.argsort(hash_text(values))[self._counts >= config.min_count])
-        given = {folded(column): rows for column, rows in config.table_rows.items()}.get(folded(self.column))
+        given = {normalized_name(column): rows for column, rows in config.table_rows.items()}.get(
+            normalized_name(self.column)
+        )
         needed = RESERVED + len(vocabulary)
         hashed = self._overflowed or needed > (given or needed)
         self._clear()
@@ -156,7 +161,7 @@ class _Scaler:
         self._origin = np.zeros(2)  # near the values, so that large ones keep their variance
         self._sums = np.zeros((3, 2))
 
-    def add(self, block: Block, training: np.ndarray) -> None:
+    def add(self, block: CellBlock, training: np.ndarray) -> None:
         values, cells = block.convert(self._column, numbers), block.columns[self._column]
         counts = cells.counts(training) * ~np.isnan(values)
         if not counts.any():

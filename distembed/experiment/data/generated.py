@@ -10,11 +10,10 @@ from itertools import product
 
 import numpy as np
 
-from distembed.experiment.data.config import DataConfig, GeneratedConfig
-from distembed.experiment.data.encoder import Encoder
-from distembed.experiment.data.features import DenseFeature, SparseFeature
+from distembed.experiment.config.schema import DataConfig, GeneratedConfig
+from distembed.experiment.data.encoded_rows import EncodedRows, concatenated_ranges, transpose_bags
+from distembed.experiment.data.encoder import DenseFeature, Encoder, SparseFeature
 from distembed.experiment.data.hashing import mix, stream
-from distembed.experiment.data.rows import Rows, spans, transposed
 
 _ZIPF = 1.05
 _SCATTER = 2_654_435_761  # a prime above every table size, so multiplying by it permutes the rows
@@ -46,7 +45,7 @@ class ClickLog:
         self._features = generated_encoder(log).features
         self._streams = {key: stream(seed, *key) for key in product(range(len(log.rows)), range(_LABEL + 1))}
 
-    def rows(self, numbers: np.ndarray) -> Rows:
+    def rows(self, numbers: np.ndarray) -> EncodedRows:
         count, width = len(numbers), self._log.dense
         dense = self._centred(_DENSE, 0, numbers[:, None] * width + np.arange(width))
         slopes = self._centred(_SLOPE, 0, np.arange(width))
@@ -65,15 +64,15 @@ class ClickLog:
         logits += 0.8 * np.prod(tastes, axis=0)  # an interaction, which a linear model cannot learn
         labels = self._uniform(_LABEL, 0, numbers) < 1 / (1 + np.exp(-logits))
         bags = np.array(lengths, np.uint16)
-        row_major = transposed(bags, np.concatenate(ids).astype(np.int32))
-        return Rows(dense.astype(np.float32), labels.astype(np.float32), bags.T, row_major)
+        row_major = transpose_bags(bags, np.concatenate(ids).astype(np.int32))
+        return EncodedRows(dense.astype(np.float32), labels.astype(np.float32), bags.T, row_major)
 
     def _bags(self, feature: int, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows, mean = self._features[feature].rows, self._log.ids_per_sample[feature]
         sizes = np.full(len(numbers), mean)
         if self._log.ragged and mean > 1:
             sizes = (self._uniform(_LENGTH, feature, numbers) * (2 * mean + 1)).astype(np.int64)
-        draws = self._uniform(_ID, feature, spans(numbers * 2 * mean, sizes))
+        draws = self._uniform(_ID, feature, concatenated_ranges(numbers * 2 * mean, sizes))
         ranks = (1 + draws * ((rows + 1) ** (1 - _ZIPF) - 1)) ** (1 / (1 - _ZIPF))
         return sizes, ranks.astype(np.int64) * _SCATTER % rows
 
@@ -93,14 +92,14 @@ class GeneratedSplit:
         self.count, self.row_bytes = count, log.row_bytes
         self._log, self._first = log, first
 
-    def window(self, starts: np.ndarray, sizes: np.ndarray) -> _Window:
-        return _Window(self._log, self._first + spans(starts, sizes))
+    def window(self, starts: np.ndarray, sizes: np.ndarray) -> _GeneratedWindow:
+        return _GeneratedWindow(self._log, self._first + concatenated_ranges(starts, sizes))
 
 
 @dataclass(frozen=True)
-class _Window:
+class _GeneratedWindow:
     log: ClickLog
     numbers: np.ndarray
 
-    def take(self, rows: np.ndarray) -> Rows:
+    def take(self, rows: np.ndarray) -> EncodedRows:
         return self.log.rows(self.numbers[rows])

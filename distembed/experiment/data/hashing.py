@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from distembed.experiment.data.rows import spans
+from distembed.experiment.data.encoded_rows import concatenated_ranges
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MASKS = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
@@ -52,7 +52,7 @@ def hash_text(values: pa.StringArray) -> np.ndarray:
     sums = mix(word_at[offsets[:-1]] & _MASKS[np.minimum(sizes, 8)])
     if len(long := np.flatnonzero(sizes > 8)):
         counts = (sizes[long] - 1) >> 3
-        position = spans(np.ones_like(counts), counts)
+        position = concatenated_ranges(np.ones_like(counts), counts)
         words = word_at[np.repeat(offsets[long], counts) + 8 * position]
         ends = np.cumsum(counts)
         words[ends - 1] &= _MASKS[sizes[long] - 8 * counts]

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from distembed.experiment.data.cells import Block
-from distembed.experiment.data.config import SPLITS, DataConfig
-from distembed.experiment.data.errors import DataError
+from distembed.experiment.config.schema import DataConfig
+from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.hashing import permutation
-from distembed.experiment.data.staging import Staged
-from distembed.experiment.data.values import times
+from distembed.experiment.data.parsing import times
+from distembed.experiment.data.staging import StagedFiles
+from distembed.experiment.errors import DataError
 from distembed.planning.formatting import counted
 
+SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
 _STRETCH = 1 << 16  # each stretch of this many rows gives its exact share to each split
 _TIME_SAMPLE = 1 << 18
@@ -34,12 +35,12 @@ def split_sizes(config: DataConfig, rows: int) -> tuple[int, int, int]:
 class Splitter:
     """Iterating gives each staged block with the split of each of its rows."""
 
-    def __init__(self, staged: Staged, config: DataConfig, seed: int) -> None:
+    def __init__(self, staged: StagedFiles, config: DataConfig, seed: int) -> None:
         self._staged, self._config, self._seed = staged, config, seed
         self._sizes = split_sizes(config, staged.rows)
         self._cuts = None if config.time is None else self._time_cuts(config.time)
 
-    def __iter__(self) -> Iterator[tuple[Block, np.ndarray]]:
+    def __iter__(self) -> Iterator[tuple[CellBlock, np.ndarray]]:
         stretches, drawn = self._random(), np.empty(0, np.int8)
         for block in self._staged:
             if self._config.time is not None:
@@ -51,7 +52,7 @@ class Splitter:
             yield block, drawn[: len(block)]
             drawn = drawn[len(block) :]
 
-    def training(self) -> Iterator[tuple[Block, np.ndarray]]:
+    def training(self) -> Iterator[tuple[CellBlock, np.ndarray]]:
         """Each block with a mask of its training rows."""
         return ((block, splits == TRAIN) for block, splits in self)
 

@@ -11,24 +11,23 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from distembed.experiment.data.cells import Block, Cells
-from distembed.experiment.data.config import DataConfig
-from distembed.experiment.data.errors import Report, Tally
-from distembed.experiment.data.lists import as_lists
-from distembed.experiment.data.movies import JOINED, MOVIE_COLUMN, join_movies
-from distembed.experiment.data.reading import Wanted, read_file
-from distembed.experiment.data.values import UNKNOWN, shown_mark
+from distembed.experiment.config.schema import DataConfig
+from distembed.experiment.data.cells import CellBlock, Cells, DataFile, as_lists
+from distembed.experiment.data.notes import LineTally, Report
+from distembed.experiment.data.parsing import UNKNOWN, evident_decimal_mark
+from distembed.experiment.data.public_datasets import JOINED, MOVIE_COLUMN, join_movies
+from distembed.experiment.data.reading.columns import WantedColumns
+from distembed.experiment.data.reading.files import FoundFile, read_file
 
 
 @dataclass
-class _File:
-    path: Path
+class _StagedFile:
+    source: DataFile
     copy: Path
-    separator: str | None = None
-    shown: dict[str, str] = field(default_factory=dict)  # the decimal marks that columns gave away
+    marks: dict[str, str] = field(default_factory=dict)  # the decimal marks that columns gave away
 
 
-class Staged:
+class StagedFiles:
     """The rows of several files, in order. Iterating gives their blocks."""
 
     def __init__(
@@ -44,63 +43,74 @@ class Staged:
         self.columns: list[str] = []
         self._folder = Path(tempfile.mkdtemp(dir=folder))
         self._config, self._movies, self._report = config, movies, report
-        self._files: list[_File] = []
+        self._files: list[_StagedFile] = []
         self._fallback = usual_mark
 
-    def read(self, paths: list[Path], wanted: Wanted) -> Staged:
-        for path in paths:
-            self._stage(_File(path, self._folder / str(len(self._files))), wanted)
+    def read(self, files: list[FoundFile], wanted: WantedColumns) -> StagedFiles:
+        """Where any column is wanted, the first file with rows decides which there are."""
+        later_columns: list[str] = []
+        for file in files:
+            self._stage(file, wanted)
             if wanted.others and self.columns:
-                wanted = Wanted(self.columns)
+                wanted = WantedColumns(self.columns, unread=later_columns)
+        if later_columns:
+            self._report(f"left out, not being in the first file: {', '.join(dict.fromkeys(later_columns))}")
         return self
 
-    def __iter__(self) -> Iterator[Block]:
+    def __iter__(self) -> Iterator[CellBlock]:
         return _with_progress(self._copies(), "preparing", self.rows)
 
-    def _copies(self) -> Iterator[Block]:
+    def _copies(self) -> Iterator[CellBlock]:
         for file in self._files:
             with pa.OSFile(str(file.copy)) as stream:
                 batches = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
                 marks = {name: self._mark(file, name) for name in batches.schema.names[1:]}
                 for batch in batches:
                     columns = {name: _from_arrow(batch[at]) for at, name in enumerate(marks, 1)}
-                    yield Block(file.path, file.separator, batch[0].to_numpy(), columns, marks)
+                    yield CellBlock(file.source, batch[0].to_numpy(), columns, marks)
 
     @property
     def usual_mark(self) -> str:
-        return self._config.decimal or _agreed({mark for file in self._files for mark in file.shown.values()})
+        return self._config.decimal or _agreed({mark for file in self._files for mark in file.marks.values()})
 
-    def _mark(self, file: _File, name: str) -> str:
+    def _mark(self, file: _StagedFile, name: str) -> str:
         """A column's own values decide, then its neighbours'. Semicolons suggest that commas are decimal."""
-        if file.separator is None and file.shown.get(name, ".") == ".":  # Parquet's numbers have points
+        if (
+            file.source.separator is None and file.marks.get(name, ".") == "."
+        ):  # Parquet's numbers have points
             return "."
-        common = _agreed({*file.shown.values()}) or self._fallback
-        doubtful = name in file.shown or file.separator == ";" or (common == "," and file.separator != ",")
-        return self._config.decimal or file.shown.get(name) or (common if doubtful else ".")
+        common = _agreed({*file.marks.values()}) or self._fallback
+        doubtful = (
+            name in file.marks
+            or file.source.separator == ";"
+            or (common == "," and file.source.separator != ",")
+        )
+        return self._config.decimal or file.marks.get(name) or (common if doubtful else ".")
 
-    def _stage(self, file: _File, wanted: Wanted) -> None:
+    def _stage(self, found: FoundFile, wanted: WantedColumns) -> None:
+        file = _StagedFile(DataFile(found.path), self._folder / str(len(self._files)))
         with pa.OSFile(str(file.copy), "wb") as stream:
             writer = None
-            for block in _with_progress(self._blocks(file.path, wanted), f"reading {file.path.name}"):
+            for block in _with_progress(self._blocks(found, wanted), f"reading {found.path.name}"):
                 for name, cells in block.columns.items():
-                    if not file.shown.get(name) and (mark := shown_mark(cells.values)) is not None:
-                        file.shown[name] = mark
+                    if not file.marks.get(name) and (mark := evident_decimal_mark(cells.values)) is not None:
+                        file.marks[name] = mark
                 arrays = [pa.array(block.lines), *map(_to_arrow, block.columns.values())]
                 batch = pa.record_batch(arrays, ["", *block.columns])
                 if writer is None:
                     writer = pa.ipc.new_stream(stream, batch.schema)
-                    file.separator, self.columns = block.separator, [*block.columns]
+                    file.source, self.columns = block.file, [*block.columns]
                     self._files.append(file)
                 writer.write_batch(batch)
                 self.rows += len(block)
 
-    def _blocks(self, path: Path, wanted: Wanted) -> Iterator[Block]:
-        key, joined, unlisted = MOVIE_COLUMN.get(self._config.format, ""), [], Tally()
+    def _blocks(self, found: FoundFile, wanted: WantedColumns) -> Iterator[CellBlock]:
+        key, joined, unlisted = MOVIE_COLUMN.get(self._config.format, ""), [], LineTally()
         if self._movies is not None:
             joined = [name for name in wanted.required if name in JOINED]
             required = [name for name in dict.fromkeys([*wanted.required, key]) if name not in JOINED]
             wanted = replace(wanted, required=required)
-        for block in read_file(path, wanted, self._config, self._report):
+        for block in read_file(found, wanted, self._config, self._report):
             if joined:
                 block, rows = join_movies(block, key, joined, self._movies)
                 if len(rows):
@@ -108,10 +118,10 @@ class Staged:
             yield replace(
                 block, columns={name: as_lists(block, name, self._config) for name in block.columns}
             )
-        unlisted.tell(self._report, path, "no year or genres for {} whose movie is not listed", "row")
+        unlisted.tell(self._report, found.path, "no year or genres for {} whose movie is not listed", "row")
 
 
-def _with_progress(blocks: Iterator[Block], doing: str, total: int | None = None) -> Iterator[Block]:
+def _with_progress(blocks: Iterator[CellBlock], doing: str, total: int | None = None) -> Iterator[CellBlock]:
     with tqdm(
         desc=doing, total=total, unit=" rows", unit_scale=True, delay=2, leave=False, disable=None
     ) as bar:

@@ -9,25 +9,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distembed.experiment.data.cells import Block, Cells
-from distembed.experiment.data.errors import DataError
-from distembed.experiment.data.reading.names import Wanted, locate
+from distembed.experiment.data.cells import CellBlock, Cells, DataFile
+from distembed.experiment.data.reading.columns import WantedColumns, locate_columns
+from distembed.experiment.errors import DataError
 
 _BLOCK_BYTES = 8 << 20
 _BLOCK_ROWS = 1 << 16
 _STEP_ROWS = 1024  # few, because rows may hold long lists
 
 
-def read_parquet(path: Path, wanted: Wanted) -> Iterator[Block]:
+def read_parquet(path: Path, wanted: WantedColumns) -> Iterator[CellBlock]:
     with path.open("rb") as stream:
         file = pq.ParquetFile(stream, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True)
         # pandas saves its index under such a name.
         header = ["" if name.startswith("__index_level_") else name for name in file.schema_arrow.names]
-        names = {name: header[at] for name, at in locate(wanted, header, path, None).items()}
+        names = {name: header[at] for name, at in locate_columns(wanted, header, path, None).items()}
         first = 1
-        for table in _tables(file, [*names.values()]):
-            columns = {name: _cells(table[stored], path, name) for name, stored in names.items()}
-            yield Block(path, None, first + np.arange(len(table)), columns)
+        for table in _tables(file, [*names.values()] or file.schema_arrow.names[:1]):
+            columns = {name: _cells(table[stored], path, name, wanted) for name, stored in names.items()}
+            yield CellBlock(DataFile(path, unit="row"), first + np.arange(len(table)), columns)
             first += len(table)
         if first - 1 != file.metadata.num_rows:
             raise DataError.at(path, f"damaged: read {first - 1:,} of {file.metadata.num_rows:,} rows")
@@ -50,9 +50,11 @@ def _tables(file: pq.ParquetFile, columns: list[str]) -> Iterator[pa.Table]:
         yield pa.Table.from_batches(held)
 
 
-def _cells(column: pa.ChunkedArray, path: Path, name: str) -> Cells:
+def _cells(column: pa.ChunkedArray, path: Path, name: str, wanted: WantedColumns) -> Cells:
     try:
         return Cells.of(column.combine_chunks())
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
         cause = f"cannot use {column.type}, expected numbers, UTF-8 text or lists of them"
+        if name not in wanted.required:
+            cause += "; to leave it out, name the columns to use in data.sparse and data.dense"
         raise DataError.at(path, cause, column=name) from error

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from distembed.experiment.data.errors import DataError
+from distembed.experiment.errors import DataError
 
 _sweeping = threading.Lock()
 

@@ -14,9 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distembed.experiment.data.cells import is_empty
-from distembed.experiment.data.errors import BadValue, shown
 from distembed.experiment.data.hashing import text_bytes
+from distembed.experiment.errors import quoted_value
 
 UNKNOWN = ""
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", "-")
@@ -27,6 +26,17 @@ _ANSWERS = {**_TRUTH, "yes": "1", "no": "0", "y": "1", "n": "0", "t": "1", "f": 
 _AMBIGUOUS = r"^[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 _CANONICAL = r"^(?:0|-?[1-9][0-9]*|)$"
 _EXACT = Context(prec=400)
+
+
+class BadValue(Exception):
+    """Raised by code that sees values but not their file; `CellBlock.convert` adds the place."""
+
+    def __init__(self, index: int, cause: str) -> None:
+        self.index, self.cause = index, cause
+
+
+class AmbiguousNumber(BadValue):
+    """A number under either decimal mark, and nothing says which."""
 
 
 def _pattern(mark: str, grouping: str) -> str:
@@ -42,6 +52,10 @@ def matches(values: pa.StringArray, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(values, pattern).to_numpy(zero_copy_only=False)
 
 
+def is_empty(values: pa.StringArray) -> np.ndarray:
+    return pc.binary_length(values).to_numpy() == 0
+
+
 def is_missing(values: pa.StringArray) -> np.ndarray:
     missing = is_empty(values)
     short = np.flatnonzero(pc.binary_length(values).to_numpy() <= max(map(len, MISSING)))
@@ -50,7 +64,7 @@ def is_missing(values: pa.StringArray) -> np.ndarray:
     return missing
 
 
-def shown_mark(values: pa.StringArray) -> str | None:
+def evident_decimal_mark(values: pa.StringArray) -> str | None:
     """The decimal mark under which more values are numbers. UNKNOWN if they hold commas that tell nothing."""
     data = text_bytes(values)[0]
     if b"." not in data and b"," not in data:
@@ -72,8 +86,10 @@ def numbers(values: pa.StringArray, mark: str) -> np.ndarray:
     data = text_bytes(values)[0]
     if mark == UNKNOWN and (b"." in data or b"," in data) and (unsure := matches(values, _AMBIGUOUS)).any():
         text = values[at := int(unsure.argmax())].as_py()
-        cause = f"{shown(text)} may be {text.replace(',', '.')} or {re.sub('[.,]', '', text)}"
-        raise BadValue(at, f"{cause}; name the decimal mark with data.decimal=. or 'data.decimal=\",\"'")
+        cause = f"{quoted_value(text)} may be {text.replace(',', '.')} or {re.sub('[.,]', '', text)}"
+        raise AmbiguousNumber(
+            at, f"{cause}; name the decimal mark with data.decimal=. or 'data.decimal=\",\"'"
+        )
     parsed = None
     if mark != "," or b"." not in data:  # else points group thousands, which pyarrow would misread
         pointed = pc.replace_substring(values, ",", ".") if mark == "," else values
@@ -84,9 +100,8 @@ def numbers(values: pa.StringArray, mark: str) -> np.ndarray:
         parsed = _spelt_numbers(values, mark)
     if (huge := np.abs(parsed) > np.finfo(np.float32).max).any():
         at = int(huge.argmax())
-        raise BadValue(
-            at, f"{shown(values[at].as_py())} is infinite or too large; leave the cell empty if it is unknown"
-        )
+        cause = f"{quoted_value(values[at].as_py())} is infinite or too large"
+        raise BadValue(at, f"{cause}; leave the cell empty if it is unknown")
     return parsed
 
 
@@ -108,10 +123,10 @@ def _spelt_numbers(values: pa.StringArray, mark: str) -> np.ndarray:
         elif (plain := _plain(text, mark)) is None:
             other = _plain(text, "." if mark == "," else ",")
             hint = f" with {mark or '.'!r} as the decimal mark, which other cells use" if other else ""
-            raise BadValue(at, f"{shown(text)} is not a number{hint}")
+            raise BadValue(at, f"{quoted_value(text)} is not a number{hint}")
         parsed[at] = float(plain)
     if answers and (present & (parsed != 0) & (parsed != 1)).sum() > len(answers):
-        raise BadValue(answers[0], f"{shown(values[answers[0]].as_py())} is not a number")
+        raise BadValue(answers[0], f"{quoted_value(values[answers[0]].as_py())} is not a number")
     return parsed
 
 
@@ -152,7 +167,7 @@ def labels(values: pa.StringArray, mark: str, positive_from: float | None) -> np
         return (parsed >= positive_from).astype(np.float32)
     if (other := (parsed != 0) & (parsed != 1)).any():
         at = int(other.argmax())
-        cause = f"the label is {shown(values[at].as_py())}, expected 0 or 1"
+        cause = f"the label is {quoted_value(values[at].as_py())}, expected 0 or 1"
         raise BadValue(at, f"{cause}; set data.positive_from to the least value that counts as 1")
     return parsed.astype(np.float32)
 
@@ -171,6 +186,6 @@ def times(values: pa.StringArray, mark: str) -> np.ndarray:
         try:
             moment = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
         except ValueError:
-            raise BadValue(at, f"{shown(text)} is not a date written like 2024-01-31 14:05") from None
+            raise BadValue(at, f"{quoted_value(text)} is not a date written like 2024-01-31 14:05") from None
         parsed[at] = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     return parsed

@@ -1,0 +1,192 @@
+"""Which columns are sparse and which dense, where the config leaves that open."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import nn
+
+from distembed.experiment.config.schema import DataConfig
+from distembed.experiment.data.cells import CellBlock
+from distembed.experiment.data.hashing import hash_text
+from distembed.experiment.data.notes import Report
+from distembed.experiment.data.parsing import AmbiguousNumber, BadValue, as_ids, matches, numbers
+from distembed.experiment.data.reading.columns import (
+    WantedColumns,
+    natural_order,
+    normalized_name,
+    split_type,
+)
+from distembed.experiment.data.splitting import Splitter
+from distembed.experiment.errors import DataError, quoted_value
+
+_SAMPLE_ROWS = 50_000
+_FEW_VALUES = 32
+_ID_NAME = re.compile(
+    r"(?!.*(paid|bid|valid|said)$).*(ids?|code|key)|user|item|movie|product|customer|sku|session"
+)
+
+
+@dataclass(frozen=True)
+class ColumnRoles:
+    sparse: dict[str, str]  # column to feature name
+    dense: list[str]
+
+
+def wanted_columns(config: DataConfig) -> WantedColumns:
+    for key in ("sparse", "dense", "multi_hot"):
+        names = [*(getattr(config, key) or ())]
+        if config.label in names:
+            raise DataError(f"data.{key} holds the label {config.label!r}, which a model must not see")
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise DataError(f"data.{key} holds {twice[0]!r} twice")
+    names = [config.label, config.time, *(config.sparse or ()), *config.multi_hot, *(config.dense or ())]
+    return WantedColumns(
+        [name for name in dict.fromkeys(names) if name is not None], others=config.sparse is None
+    )
+
+
+def assign_roles(
+    columns: Sequence[str], splitter: Splitter, config: DataConfig, report: Report
+) -> ColumnRoles:
+    # Names and order decide a table's initial values, so inferred ones must not depend on the header's style.
+    sparse = {column: column for column in (*(config.sparse or ()), *config.multi_hot)}
+    dense = [*(config.dense or ())]
+    _report_lists_of_fractions([*sparse], splitter, report)
+    if config.sparse is None:
+        given = wanted_columns(config).required
+        others = sorted(
+            {*columns} - {*given}, key=lambda column: (natural_order(normalized_name(column)), column)
+        )
+        profiles = _profiles(others, splitter)
+        if config.dense is None:
+            _rule_out_dense(profiles, splitter, report)
+        for column, profile in profiles.items():
+            as_sparse, as_dense = profile.roles(column)
+            if profile.holds_vectors:
+                report(f"column {quoted_value(column)}: left out, since lists of fractions are not ids")
+            if as_sparse and not profile.lists and split_type(column)[1] == "token_seq":
+                setting = shlex.quote(f"data.multi_hot.{column}= ")
+                report(
+                    f"column {quoted_value(column)}: each cell is one id; to split it at spaces set {setting}"
+                )
+            if as_sparse:
+                sparse[column] = normalized_name(column)
+            if as_dense and config.dense is None:
+                dense.append(column)
+        report(f"inferred data.sparse: {', '.join(sparse) or 'none'}")
+        if config.dense is None:
+            report(f"inferred data.dense: {', '.join(dense) or 'none'}")
+        if unused := [column for column in others if column not in sparse and column not in dense]:
+            report(f"left out as empty, continuous or different in nearly every row: {', '.join(unused)}")
+    if not sparse:
+        raise DataError(f"{config.path}: there is no column of ids to embed; name some in data.sparse")
+    if unknown := [
+        column for column in config.table_rows if normalized_name(column) not in map(normalized_name, sparse)
+    ]:
+        raise DataError(f"data.table_rows.{unknown[0]} is not one of the sparse columns: {', '.join(sparse)}")
+    return ColumnRoles(dict(zip(sparse, _safe_names([*sparse.values()]), strict=True)), dense)
+
+
+def _safe_names(names: list[str]) -> list[str]:
+    """Tables are kept in module dictionaries, which refuse dots and the names of their own attributes."""
+    safe: list[str] = []
+    taken = set(dir(nn.ModuleDict()))
+    for name in names:
+        name = re.sub(r"\W+", "_", name) or "_"
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        safe.append(name)
+    return safe
+
+
+class _ColumnProfile:
+    def __init__(self) -> None:
+        self.cells = self.numbers = self.fractions = 0  # of the cells that are not missing
+        self.lists = False
+        self.readable_as_numbers = True  # until a cell of any row shows otherwise
+        self.keys = np.empty(0, np.uint64)
+
+    @property
+    def holds_vectors(self) -> bool:
+        return self.lists and self.fractions > 0.1 * self.cells and self.numbers == self.cells
+
+    def roles(self, column: str) -> tuple[bool, bool]:
+        """Whether the column is sparse, and whether it is dense."""
+        if self.lists or not self.cells:
+            return self.lists and not self.holds_vectors, False
+        name, declared = split_type(column)
+        repeats = self.cells < 100 or len(self.keys) < 0.9 * self.cells
+        mostly_numbers = self.readable_as_numbers and self.numbers > 0.9 * self.cells
+        if self.fractions and mostly_numbers and declared != "token":
+            return False, True
+        if declared == "token" or _ID_NAME.fullmatch(normalized_name(name)):
+            return repeats or len(self.keys) < self.cells, False
+        if declared == "float" and mostly_numbers:
+            return False, True
+        if self.numbers < self.cells or len(self.keys) <= _FEW_VALUES:
+            return repeats, False
+        # Whole numbers may be ids or amounts, so the model gets both.
+        return repeats, self.readable_as_numbers
+
+
+def _rule_out_dense(profiles: dict[str, _ColumnProfile], splitter: Splitter, report: Report) -> None:
+    """Looks at every row, since one cell that is no number would stop the run when it is encoded."""
+    candidates = [column for column, profile in profiles.items() if profile.roles(column)[1]]
+    for block, _ in splitter if candidates else ():
+        for column in [*candidates]:
+            cells = block.columns[column]
+            try:
+                numbers(cells.values, block.marks[column])
+            except AmbiguousNumber:
+                pass  # these are numbers, and `data.decimal` says which
+            except BadValue as error:
+                candidates.remove(column)
+                profiles[column].readable_as_numbers = False
+                cause = f"the column is not dense unless this cell is mended: {error.cause}"
+                report(str(block.error(cells.first_row(error.index), column, cause)))
+
+
+def check_inferred_dense(block: CellBlock, columns: Sequence[str]) -> None:
+    """For rows at `data.eval_path`, which have no say in a column's role."""
+    for column in columns:
+        try:
+            block.convert(column, numbers)
+        except DataError as error:
+            advice = "the column was inferred dense, so if it holds ids, name it in data.sparse"
+            raise DataError(f"{error}; {advice}") from None
+
+
+def _report_lists_of_fractions(columns: list[str], splitter: Splitter, report: Report) -> None:
+    """Such lists can be meant as ids, half stars for example, but are more often vectors."""
+    block, _ = next(iter(splitter))
+    for column in columns:
+        cells = block.columns[column]
+        if cells.lengths is not None:
+            values, numeric = as_ids(cells.values[:1000], block.marks[column])
+            if numeric.all() and matches(values, r"\.").any():
+                report(f"column {quoted_value(column)}: its lists hold fractions, and each is read as an id")
+
+
+def _profiles(columns: list[str], splitter: Splitter) -> dict[str, _ColumnProfile]:
+    """Of the first training rows."""
+    profiles, left = {column: _ColumnProfile() for column in columns}, _SAMPLE_ROWS
+    for block, training in splitter.training():
+        training &= np.cumsum(training) <= left
+        for column, profile in profiles.items():
+            cells = block.columns[column]
+            values, numeric = as_ids(cells.values, block.marks[column])
+            counts = cells.counts(training) * matches(values, "(?s).")
+            profile.lists |= cells.lengths is not None
+            profile.cells += counts.sum()
+            profile.numbers += counts[numeric].sum()
+            profile.fractions += counts[numeric & matches(values, r"\.")].sum()
+            profile.keys = np.union1d(profile.keys, hash_text(values)[counts > 0])
+        if not (left := left - int(training.sum())):
+            break
+    return profiles

@@ -1,0 +1,131 @@
+"""Encoded rows: in memory, and on disk as flat arrays, so that any run of rows is a few reads."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class EncodedRows:
+    dense: np.ndarray  # [rows, dense columns] float32
+    labels: np.ndarray  # [rows] float32
+    lengths: np.ndarray  # [rows, features] uint16
+    ids: np.ndarray  # [sum of lengths] int32, row after row
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """Where each row's ids start: [rows + 1]."""
+        return np.concatenate([[0], np.cumsum(self.lengths.sum(axis=1, dtype=np.int64))])
+
+    def take(self, rows: np.ndarray) -> EncodedRows:
+        if self._one_hot:
+            ids = self.ids.reshape(self.lengths.shape).take(rows, 0).ravel()
+        else:
+            starts = self.offsets[rows]
+            ids = self.ids[concatenated_ranges(starts, self.offsets[rows + 1] - starts)]
+        return EncodedRows(self.dense.take(rows, 0), self.labels[rows], self.lengths.take(rows, 0), ids)
+
+    @cached_property
+    def _one_hot(self) -> bool:
+        return len(self.ids) == self.lengths.size and bool(self.lengths.all())
+
+    @staticmethod
+    def join(parts: Sequence[EncodedRows]) -> EncodedRows:
+        if len(parts) == 1:
+            return parts[0]
+        fields = zip(*((part.dense, part.labels, part.lengths, part.ids) for part in parts), strict=True)
+        return EncodedRows(*map(np.concatenate, fields))
+
+
+def concatenated_ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The ranges [start, start + size), one after another."""
+    sizes = sizes.astype(np.int64, copy=False)
+    positions = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
+    positions += np.arange(len(positions))
+    return positions
+
+
+def transpose_bags(lengths: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Reorders the ids of bags laid out as `lengths` [a, b] to the layout [b, a]."""
+    if (lengths == 1).all():
+        return ids.reshape(lengths.shape).T.ravel()
+    starts = np.cumsum(lengths, dtype=np.int64).reshape(lengths.shape) - lengths
+    return ids[concatenated_ranges(starts.T.ravel(), lengths.T.ravel())]
+
+
+class StoredSplit:
+    def __init__(self, folder: Path, dense: int, features: int) -> None:
+        self._folder = folder
+        self._arrays: dict[str, tuple[type, tuple[int, ...]]] = {
+            "dense": (np.float32, (dense,)),
+            "labels": (np.float32, ()),
+            "lengths": (np.uint16, (features,)),
+            "ids": (np.int32, ()),
+            "offsets": (np.int64, ()),  # of each row's ids, and of their end
+        }
+
+    def create(self) -> None:
+        self._folder.mkdir()
+        for name in self._arrays:
+            (self._folder / name).write_bytes(bytes(8 if name == "offsets" else 0))
+
+    def append(self, rows: EncodedRows) -> None:
+        offsets = self._size("ids") // 4 + rows.offsets[1:]
+        for name, (dtype, _) in self._arrays.items():
+            with (self._folder / name).open("ab") as file:
+                file.write(
+                    np.ascontiguousarray(offsets if name == "offsets" else getattr(rows, name), dtype).data
+                )
+
+    @property
+    def count(self) -> int:
+        return self._size("labels") // 4
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(map(self._size, self._arrays)) // max(self.count, 1)
+
+    def window(self, starts: np.ndarray, sizes: np.ndarray) -> EncodedRows:
+        edges = np.concatenate([starts, starts + sizes])
+        firsts, ends = self._read("offsets", edges, np.ones_like(edges)).reshape(2, -1)
+        dense, labels, lengths = (self._read(name, starts, sizes) for name in ("dense", "labels", "lengths"))
+        return EncodedRows(dense, labels, lengths, self._read("ids", firsts, ends - firsts))
+
+    def digest(self) -> bytes:
+        """Of the rows, whatever blocks they were appended in."""
+        digest = hashlib.sha256()
+        for name in ("dense", "labels", "lengths", "ids"):
+            with (self._folder / name).open("rb") as file:
+                while data := file.read(1 << 16):
+                    # Without their last bits, since logarithms round differently on other processors.
+                    digest.update(
+                        (np.frombuffer(data, np.uint32) >> 8).tobytes() if name == "dense" else data
+                    )
+        return digest.digest()
+
+    def _size(self, name: str) -> int:
+        return (self._folder / name).stat().st_size
+
+    def _read(self, name: str, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Not a memory map, whose pages would count as the process's memory."""
+        dtype, shape = self._arrays[name]
+        out: np.ndarray = np.empty((sizes.sum(), *shape), dtype)
+        width = out.itemsize * math.prod(shape)
+        room = out.reshape(-1).view(np.uint8).data
+        with (self._folder / name).open("rb") as file:
+            for start, size in zip((starts * width).tolist(), (sizes * width).tolist(), strict=True):
+                file.seek(start)
+                if file.readinto(room[:size]) != size:
+                    raise OSError(f"{self._folder / name} is cut short; delete {self._folder.parent}")
+                room = room[size:]
+        return out

@@ -1,0 +1,428 @@
+"""Reads delimited text: finds its separator and header, then splits its lines into fields.
+
+Splitting is strict, since a lenient parser lets one stray quote swallow rows. pyarrow splits the blocks
+that are regular; the others are read record by record.
+"""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from distembed.experiment.config.schema import DataConfig
+from distembed.experiment.data.cells import PADDING, TEXT, CellBlock, Cells, DataFile
+from distembed.experiment.data.notes import LineTally, Report
+from distembed.experiment.data.reading.columns import (
+    MAX_COLUMNS,
+    MissingColumn,
+    WantedColumns,
+    locate_columns,
+    normalized_name,
+    spellings,
+)
+from distembed.experiment.data.reading.lines import MAX_LINE
+from distembed.experiment.data.thread_map import thread_map
+from distembed.experiment.errors import DataError
+from distembed.planning.formatting import counted
+
+SEPARATORS = (",", "\t", ";", "::", "|")
+WHITESPACE = "whitespace"  # as `data.separator`: any run of spaces and tabs
+_HEAD_RECORDS = 100
+_CELLS_PER_BLOCK = 1 << 19
+_NO_HEADER = "; if the file has no header, set data.columns"
+# By their first lines. These only explain a missing column, so they never refuse a file that can be read.
+_OTHER_FORMATS = {
+    r"\{'.*\}\n": "Python dicts, not JSON; write each row with json.dumps",
+    r"\[[^,\n]*+,.*\],?\n\[": "JSON arrays; write one object a line, with the column names as keys",
+    r"(?i)<(\?xml|!doctype|html)": "XML or a web page; save the table as CSV",
+    r"version https://git-lfs": "a Git LFS pointer; fetch the file with git lfs pull",
+    r"(?i)(%.*\n|\n)*@relation ": "ARFF; save the table as CSV",
+    r"[-+.0-9]+( (qid|[0-9]+)(:[-+.0-9eE]+)+)+ ?\n": "LIBSVM's index:value pairs; save the table as CSV",
+}
+
+
+class BadQuote(Exception):
+    def __init__(self, field: int, closed: bool) -> None:
+        self.field, self.closed = field, closed
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoting: bool
+
+    def record(self, text: str, start: int, backslashes: bool = False) -> tuple[list[str], int]:
+        """The fields of the record at `start`, and where the next starts. `text` ends with a newline.
+
+        With `backslashes`, a quote inside quotes may also be written as MySQL and Spark do.
+        """
+        line = text[start : text.index("\n", start)]
+        if not self.quoting or '"' not in line:
+            return line.split(self.separator), start + len(line) + 1
+        fields: list[str] = []
+        field = _field_pattern(self.separator, backslashes)
+        while True:
+            match = field.match(text, start)
+            assert match is not None
+            quoted, closing, plain, ending = match.groups()
+            if ending is None or closing == "":
+                raise BadQuote(len(fields), closed=bool(closing))
+            if quoted is None:
+                fields.append(plain)
+            elif backslashes:
+                # Other backslashes stay, as they do in rows that hold no escaped quote.
+                fields.append(re.sub(r'(\\\\)|\\"|""', lambda escape: escape[1] or '"', quoted))
+            else:
+                fields.append(quoted.replace('""', '"'))
+            start = match.end()
+            if ending == "\n":
+                return fields, start
+
+    def table(self, text: str, width: int, places: list[int]) -> list[pa.DictionaryArray] | None:
+        """The columns at `places`, by pyarrow, if each line is plainly one record of `width` fields."""
+        separator, data = self.separator, text.encode()
+        quoted = self.quoting and '"' in text
+        if len(separator.encode()) > 1:
+            if quoted or "\x1f" in text:
+                return None
+            separator, data = "\x1f", data.replace(separator.encode(), b"\x1f")
+        if quoted:
+            ending = rf"\x{ord(separator):02x}\n"
+            plain = rf'\A(?:(?:"(?:[^"\n]|"")*"|[^"{ending}]*)[{ending}])*\z'
+            if not pc.match_substring_regex(pa.scalar(data), plain).as_py():
+                return None
+        names = [str(at) for at in range(width)]
+        chosen = [names[at] for at in places]
+        try:
+            table = csv.read_csv(
+                pa.BufferReader(data),
+                csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
+                csv.ParseOptions(delimiter=separator, quote_char=quoted and '"', ignore_empty_lines=False),
+                csv.ConvertOptions(
+                    include_columns=chosen, column_types=dict.fromkeys(chosen, TEXT), check_utf8=False
+                ),
+            )
+        except ValueError:
+            return None
+        return [column.combine_chunks() for column in table.columns]
+
+
+@cache
+def _field_pattern(separator: str, backslashes: bool) -> re.Pattern[str]:
+    """Its groups are the text inside quotes, the closing quote, the text without quotes, and what follows."""
+    ending = rf"{re.escape(separator)}|\n"
+    spaces = "" if separator.startswith(" ") else " *+"
+    inside = r'[^"\\]++|\\[\s\S]|""' if backslashes else '[^"]++|""'
+    return re.compile(rf'(?:{spaces}"((?:{inside})*+)("?){spaces}|(.*?)(?={ending}))({ending})?')
+
+
+def _tab_separated(text: str, quoting: bool) -> str:
+    """Lines whose columns are aligned with spaces, with one tab between fields."""
+    text = re.sub(r"(?m)^[ \t]+|(?<![ \t])[ \t]++$", "", text)
+    if quoting and '"' in text:
+        return re.sub(r'(?<![^ \t\n])("(?:[^"\n]|"")*+")|[ \t]+', lambda found: found[1] or "\t", text)
+    return re.sub(r"[ \t]+", "\t", text)
+
+
+@dataclass(frozen=True)
+class TableLayout:
+    dialect: Dialect
+    names: list[str]
+    header_line: int | None
+    start: int  # of the data, in characters
+    skipped: int  # lines with text above the header or the data
+
+
+class _Record(NamedTuple):
+    start: int
+    end: int
+    fields: list[str]
+
+
+def is_blank(fields: list[str]) -> bool:
+    return not "".join(fields).strip(PADDING)
+
+
+def find_layout(text: str, path: Path, wanted: WantedColumns, config: DataConfig) -> TableLayout:
+    """`text` is the file's first block. The header is the row that holds most of the names we know."""
+    start, separators = 0, list(SEPARATORS)
+    if hint := re.match(r"(?i)sep=(.)\n", text):  # Excel's
+        start, separators = hint.end(), [hint[1]]
+    if config.separator is not None:
+        separators = ["\t" if config.separator == WHITESPACE else config.separator.replace("\\t", "\t")]
+    dialects = [Dialect(separator, config.quoting and separator != "::") for separator in separators]
+    heads = {dialect: head for dialect in dialects if (head := _head(text, start, dialect))}
+    if not heads:
+        raise DataError.at(
+            path, f"the first {_HEAD_RECORDS} lines are blank" if text.strip(PADDING) else "the file is empty"
+        )
+    known = {normalized_name(name) for name in (*wanted.required, *wanted.optional, *(config.columns or ()))}
+    ranked = [(*_best_header(head, known), dialect) for dialect, head in heads.items()]
+    (matches, *_), at, dialect = max(ranked, key=lambda candidate: candidate[0])
+    if config.columns is not None and matches < min(2, len(config.columns)):
+        return _without_header(text, start, path, heads, _column_choices(config.columns, wanted))
+    header = heads[dialect][at]
+    names = [field.strip(PADDING) for field in header.fields]
+    return TableLayout(dialect, names, text.count("\n", 0, header.start) + 1, header.end, at)
+
+
+def _head(text: str, start: int, dialect: Dialect) -> list[_Record]:
+    records: list[_Record] = []
+    for _ in range(_HEAD_RECORDS):
+        if start == len(text):
+            break
+        try:
+            fields, end = dialect.record(text, start)
+        except BadQuote:  # a title, or the wrong separator; in the data it is reported later
+            fields, end = Dialect(dialect.separator, quoting=False).record(text, start)
+        if not is_blank(fields):
+            records.append(_Record(start, end, fields))
+        start = end
+    return records
+
+
+def _best_header(head: list[_Record], known: set[str]) -> tuple[tuple[int, bool, int], int]:
+    """The best row's rank among those of all separators, and its position."""
+    counts = []
+    for record in head:
+        names = chain.from_iterable(spellings(field[:200].strip()) for field in record.fields[:MAX_COLUMNS])
+        counts.append(len(known.intersection(names)))
+        if counts[-1] == len(known) > 1:
+            break
+    candidates, filled_widths = [], set()
+    for at, matches in enumerate(counts):
+        width = len(head[at].fields)
+        # One name that recurs below a full row is a value that happens to spell it, like Y.
+        if matches > 1 or width not in filled_widths or matches == sum(counts) == 1:
+            tabular = width > 1 and all(len(below.fields) == width for below in head[at + 1 : at + 2])
+            candidates.append(((matches, tabular, width), at))
+        if all(head[at].fields):
+            filled_widths.add(width)
+    return max(candidates, key=lambda candidate: candidate[0])
+
+
+def _column_choices(columns: list[str], wanted: WantedColumns) -> list[list[str]]:
+    """A file for prediction may lack the label, or hold only the columns that the model reads."""
+    if not wanted.optional:
+        return [columns]
+    unlabelled = [
+        name for name in columns if normalized_name(name) not in map(normalized_name, wanted.optional)
+    ]
+    return [
+        columns,
+        unlabelled,
+        [name for name in columns if normalized_name(name) in map(normalized_name, wanted.required)],
+    ]
+
+
+def _without_header(
+    text: str, start: int, path: Path, heads: dict[Dialect, list[_Record]], choices: list[list[str]]
+) -> TableLayout:
+    def fitting(dialect: Dialect, names: list[str]) -> int:
+        rows = (record.fields for record in heads[dialect])
+        return sum(len(fields) >= len(names) and is_blank(fields[len(names) :]) for fields in rows)
+
+    dialect, names = max(((d, names) for names in choices for d in heads), key=lambda pair: fitting(*pair))
+    if not fitting(dialect, names):
+        first = max((head[0] for head in heads.values()), key=lambda record: len(record.fields))
+        cause = f"found {counted(len(first.fields), 'field')}, expected {len(choices[0])} as in data.columns"
+        raise MissingColumn.at(path, cause, text.count("\n", 0, first.start) + 1)
+    head = heads[dialect]
+    titles = next(at for at, record in enumerate(head) if len(record.fields) > 1 or len(names) <= 1)
+    return TableLayout(dialect, names, None, head[titles - 1].end if titles else start, titles)
+
+
+def _find_columns(
+    text: str, path: Path, wanted: WantedColumns, config: DataConfig
+) -> tuple[TableLayout, dict[str, int]]:
+    layout = find_layout(text, path, wanted, config)
+    return layout, locate_columns(wanted, layout.names, path, layout.header_line, _NO_HEADER)
+
+
+def _working_separator(text: str, path: Path, wanted: WantedColumns, config: DataConfig) -> str | None:
+    """A `data.separator` under which the file's first lines have every required column, if there is one."""
+    first_lines = text[: 1 << 16].split("\n")[:-1][:_HEAD_RECORDS]
+    if config.separator is None and any(all(usual in line for line in first_lines) for usual in SEPARATORS):
+        return None  # the file was split rightly, and lacks the column
+    head = "".join(line + "\n" for line in first_lines)
+    runs = Counter(re.findall(r'[^\w \t\n".+-]+', head))
+    punctuation = [run for run, _ in runs.most_common(8) if len(run) < 4]
+    for separator in (" ", WHITESPACE, *punctuation, "\\t"):
+        lines = _tab_separated(head, config.quoting) if separator == WHITESPACE else head
+        try:
+            layout, _ = _find_columns(lines, path, wanted, replace(config, separator=separator))
+        except DataError:
+            continue
+        widths = {len(record.fields) for record in _head(lines, layout.start, layout.dialect)}
+        if len(layout.names) > 1 and widths <= {len(layout.names)}:
+            return separator
+    return None
+
+
+def _why_columns_are_missing(text: str, path: Path, wanted: WantedColumns, config: DataConfig) -> str | None:
+    """The cause and its remedy, if the file is in another format or has another separator."""
+    for pattern, kind in _OTHER_FORMATS.items():
+        if re.match(pattern, text[: 1 << 14]):
+            return f"this is {kind}"
+    if (separator := _working_separator(text, path, wanted, config)) is None:
+        return None
+    name = "spaces" if separator in (" ", WHITESPACE) else f"'{separator}'"
+    setting = shlex.quote(f"data.separator={separator}")
+    if not separator.isprintable():
+        escaped = separator.encode("unicode_escape").decode()
+        name, setting = repr(separator), shlex.quote(f'data.separator="{escaped}"')
+    return f"the columns are split by {name}; set {setting}"
+
+
+def read_delimited(
+    path: Path, texts: Iterator[tuple[int, str]], wanted: WantedColumns, config: DataConfig, report: Report
+) -> Iterator[CellBlock]:
+    """`texts` are the file's `line_blocks`."""
+    if config.separator == WHITESPACE:
+        texts = ((line, _tab_separated(text, config.quoting)) for line, text in texts)
+    reader = _DelimitedReader(path, texts, wanted, config)
+    yield from reader.blocks()
+    if reader.layout.skipped:
+        report(f"{path}: skipped {counted(reader.layout.skipped, 'line')} of text above the table")
+    reader.blank.tell(report, path, "skipped {}", "blank line")
+    reader.wrapped.tell(report, path, "read {} with a line break inside quotes", "row")
+    reader.escaped.tell(report, path, 'read \\" as a quote in {}', "row")
+
+
+class _DelimitedReader:
+    def __init__(
+        self, path: Path, texts: Iterator[tuple[int, str]], wanted: WantedColumns, config: DataConfig
+    ) -> None:
+        _, text = next(texts, (1, ""))
+        try:
+            layout, self._places = _find_columns(text, path, wanted, config)
+        except MissingColumn:
+            if (cause := _why_columns_are_missing(text, path, wanted, config)) is None:
+                raise
+            raise DataError.at(path, cause) from None
+        self.layout = layout
+        self.blank, self.wrapped, self.escaped = LineTally(), LineTally(), LineTally()
+        self._path, self._header = path, ""
+        if layout.header_line is not None and len(layout.names) > 1:
+            self._header = "\n" + text[text.rfind("\n", 0, layout.start - 1) + 1 : layout.start]
+        rest = chain([(text.count("\n", 0, layout.start) + 1, text[layout.start :])], texts)
+        self._texts = thread_map(lambda block: (*block, self._regular(*block)), rest)
+        self._named = max((at + 1 for at, name in enumerate(layout.names) if name), default=0)
+        # Without a label, a line of separators is a row whose cells are all empty, and it needs an answer.
+        self._unlabelled = config.label is not None and config.label not in self._places
+
+    def blocks(self) -> Iterator[CellBlock]:
+        last = 1, ""
+        for line, text, regular in self._texts:
+            last = line, text
+            self._refuse_second_header(line, text)
+            if regular:
+                yield regular
+                continue
+            records = self._records(line, text)
+            while batch := list(islice(records, max(1, _CELLS_PER_BLOCK // len(self.layout.names)))):
+                columns = [
+                    pa.array([row[at] for _, row in batch], pa.string()) for at in self._places.values()
+                ]
+                yield self._block(np.array([line for line, _ in batch]), columns)
+        self._refuse_totals(*last)
+
+    def _block(self, lines: np.ndarray, columns: list[pa.Array]) -> CellBlock:
+        cells = dict(zip(self._places, map(Cells.of, columns), strict=True))
+        return CellBlock(DataFile(self._path, self.layout.dialect.separator), lines, cells)
+
+    def _regular(self, line: int, text: str) -> CellBlock | None:
+        columns = self.layout.dialect.table(text, len(self.layout.names), [*self._places.values()])
+        if not columns:
+            return None
+        block = self._block(line + np.arange(len(columns[0])), columns)
+        maybe_blank = np.arange(len(block))
+        for cells in block.columns.values():
+            maybe_blank = maybe_blank[cells.empty[cells.codes[maybe_blank]]]
+            if not len(maybe_blank):
+                return block
+        return None
+
+    def _records(self, line: int, text: str) -> Iterator[tuple[int, list[str]]]:
+        start, width = 0, len(self.layout.names)
+        while start < len(text):
+            try:
+                fields, end = self._record(text, start, line)
+            except BadQuote as error:
+                may_close = not error.closed and len(text) - start <= MAX_LINE
+                if may_close and (more := next(self._texts, None)):
+                    text, start = text[start:] + more[1], 0
+                    continue
+                raise self._quote_error(error, line, text) from None
+            if is_blank(fields) and not (self._unlabelled and len(fields) == width > 1):
+                self.blank.add(line)
+            elif not self._fits(fields):
+                raise self._width_error(len(fields), line)
+            else:
+                yield line, fields
+            if (lines := text.count("\n", start, end)) > 1:
+                self.wrapped.add(line)
+            line, start = line + lines, end
+
+    def _fits(self, fields: list[str]) -> bool:
+        return len(fields) >= self._named and is_blank(fields[len(self.layout.names) :])
+
+    def _record(self, text: str, start: int, line: int) -> tuple[list[str], int]:
+        """A backslash is plain text, as in `"C:\\"`, unless the row only makes sense with it as an escape."""
+        dialect = self.layout.dialect
+        if not dialect.quoting or text.find('\\"', start, text.index("\n", start)) < 0:
+            return dialect.record(text, start)
+        for backslashes in (False, True):
+            with suppress(BadQuote):
+                fields, end = dialect.record(text, start, backslashes)
+                if self._fits(fields):
+                    if backslashes:
+                        self.escaped.add(line)
+                    return fields, end
+        return dialect.record(text, start)
+
+    def _quote_error(self, error: BadQuote, line: int, text: str) -> DataError:
+        fault = "text follows a closing quote" if error.closed else "a quote opens and never closes"
+        column = self.layout.names[error.field] if error.field < self._named else None
+        # Where other fields are quoted, `data.quoting=false` would leave their quotes in the values.
+        edge = rf"(?:^|$|{re.escape(self.layout.dialect.separator)})"
+        if re.search(rf'(?m){edge}"[^"\n]*+"{edge}', self._header + text[: 1 << 16]):
+            cause = f'{fault}; put the field in quotes, and write a quote inside it as ""'
+        else:
+            cause = f"{fault}; if quotes are plain text in this file, set data.quoting=false"
+        return DataError.at(self._path, cause, line, column)
+
+    def _width_error(self, found: int, line: int) -> DataError:
+        names, separator = self.layout.names, self.layout.dialect.separator
+        cause = f"found {counted(found, 'field')}, expected {len(names)}"
+        if found < len(names):
+            return DataError.at(self._path, f"the row ends before this column: {cause}", line, names[found])
+        cause += f"; a value that holds {separator!r} needs quotes"
+        return DataError.at(self._path, f"the row goes on past this column: {cause}", line, names[-1])
+
+    def _refuse_second_header(self, line: int, text: str) -> None:
+        if self._header and (at := ("\n" + text).find(self._header)) >= 0:
+            cause = "the header appears again; give the parts as separate files in a folder"
+            raise DataError.at(self._path, cause, line + text.count("\n", 0, at))
+
+    def _refuse_totals(self, line: int, text: str) -> None:
+        """A spreadsheet's row of sums would pass for a sample. `text` is the last block."""
+        separator = self.layout.dialect.separator
+        start = text.rstrip(PADDING + separator).rfind("\n") + 1
+        totals = re.compile(rf'(?im)^[" ]*(grand )?totals?[:" ]*{re.escape(separator)}')
+        if start and totals.match(text, start) and not totals.search(text, 0, start):
+            cause = "the last row holds totals, not a sample; remove it"
+            raise DataError.at(self._path, cause, line + text.count("\n", 0, start), self.layout.names[0])

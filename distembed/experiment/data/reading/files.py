@@ -1,0 +1,140 @@
+"""Which files a path means, and which reader each of them gets."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, takewhile
+from pathlib import Path
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from distembed.experiment.config import DataConfig
+from distembed.experiment.data.cells import CellBlock, Cells
+from distembed.experiment.data.notes import Report
+from distembed.experiment.data.reading.columns import WantedColumns, natural_order, normalized_name
+from distembed.experiment.data.reading.delimited import read_delimited
+from distembed.experiment.data.reading.json_lines import is_json, read_json_lines
+from distembed.experiment.data.reading.lines import line_blocks
+from distembed.experiment.data.reading.parquet import read_parquet
+from distembed.experiment.errors import DataError
+
+_NOT_DATA = re.compile(r"(?i)[._~].*|(readme|licen[cs]e)(\..*)?|.*\.(md|crc|ya?ml)")
+_JSON_LINES_NAME = re.compile(r"(?i)\.(json|ndjson)")
+
+
+@dataclass(frozen=True)
+class FoundFile:
+    path: Path
+    partition_columns: tuple[str, ...] = ()  # of all the files found with it, from folders named `key=value`
+
+
+def find_files(pattern: str | Path) -> list[FoundFile]:
+    """One file, the data files in a folder and below it, or the matches of a glob; in natural order."""
+    path = Path(pattern).expanduser()
+    try:
+        if not str(pattern):
+            raise DataError("the path of the data is empty")
+        if path.is_file():
+            return [FoundFile(path)]
+        if path.is_dir():
+            files, depth, fault = _files_in(path), len(path.parts), "the folder holds no data files"
+        elif path.exists():
+            raise DataError.at(path, "not a regular file; save the data to one first")
+        else:
+            files = [file for file in map(Path, glob.glob(str(path), recursive=True)) if file.is_file()]
+            depth = len(list(takewhile(lambda part: not glob.has_magic(part), path.parts)))
+            fault = "no file matches" if glob.has_magic(str(path)) else "no such file or folder"
+    except OSError as error:
+        raise DataError.at(path, f"cannot be read: {error.strerror}") from error
+    if not files:
+        raise DataError.at(path, fault)
+    files.sort(key=lambda file: natural_order(str(file)))
+    keys = chain.from_iterable(_partition_keys(file.parts[depth:-1]) for file in files)
+    columns = tuple(dict.fromkeys(keys))
+    return [FoundFile(file, columns) for file in files]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    files = []
+    for file in folder.rglob("*"):
+        is_data = not any(map(_NOT_DATA.fullmatch, file.relative_to(folder).parts))
+        if is_data and (file.is_file() or not file.exists()):  # a dead link stays, so that it is reported
+            files.append(file)
+    # Beside CSV or Parquet a .json describes them. Otherwise it is JSON Lines, as Spark names it.
+    others = {file for file in files if not _in_json(file.relative_to(folder))}
+    if all(_JSON_LINES_NAME.search(file.name) for file in others):
+        return [file for file in files if file in others or not _is_indented_json(file)] or files
+    return list(others)
+
+
+def _in_json(path: Path) -> bool:
+    return any(part.lower().endswith(".json") for part in path.parts)
+
+
+def _is_indented_json(path: Path) -> bool:
+    """A document such as dataset_info.json."""
+    with path.open("rb") as file:
+        return file.readline(16).strip() == b"{"
+
+
+def _partition_keys(folders: tuple[str, ...]) -> list[str]:
+    return [unquote(name.partition("=")[0]) for name in folders if "=" in name[1:]]
+
+
+def _partition_values(file: FoundFile, wanted: WantedColumns) -> dict[str, str]:
+    """The wanted columns that the file's folders give, by wanted name.
+
+    A column that is asked for by name may come from above the path that was given, so that one partition
+    serves as `data.eval_path` or for prediction.
+    """
+    path = Path(os.path.abspath(file.path))
+    values = dict.fromkeys(file.partition_columns, "")
+    if _partition_keys(path.parts[:-1]):
+        from pyarrow import dataset  # slow to import
+
+        for folder in path.parts[:-1]:
+            if keys := _partition_keys((folder,)):
+                hive = dataset.HivePartitioning(pa.schema({keys[0]: pa.string()}))
+                found = dataset.get_partition_keys(hive.parse(f"{folder}/file"))
+                values[keys[0]] = found.get(keys[0]) or ""
+    by_name = {normalized_name(key): value for key, value in values.items()}
+    named = {normalized_name(name): name for name in wanted.required}
+    if wanted.others:
+        named = {normalized_name(key): key for key in file.partition_columns} | named
+    return {name: by_name[key] for key, name in named.items() if key in by_name}
+
+
+def read_file(
+    file: FoundFile, wanted: WantedColumns, config: DataConfig, report: Report
+) -> Iterator[CellBlock]:
+    """The contents decide how a file is read, never its name. Its own columns win over its folders'."""
+    try:
+        partitions = _partition_values(file, wanted)
+        for block in _blocks(file.path, replace(wanted, supplied=partitions), config, report):
+            columns, own = dict(block.columns), set(map(normalized_name, block.columns))
+            for name, value in partitions.items():
+                if normalized_name(name) not in own:
+                    columns[name] = Cells(Cells.of(pa.array([value])).values, np.zeros(len(block), np.int32))
+            yield replace(block, columns=columns)
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        raise DataError.at(
+            file.path, f"cannot be read: {getattr(error, 'strerror', None) or error}"
+        ) from error
+
+
+def _blocks(path: Path, wanted: WantedColumns, config: DataConfig, report: Report) -> Iterator[CellBlock]:
+    with path.open("rb") as stream:
+        if stream.read(5) == b"PAR1\x15":
+            return read_parquet(path, wanted)
+    texts = line_blocks(path, config.encoding, report)
+    first = next(texts, (1, ""))
+    texts = chain([first], texts)
+    if is_json(first[1]):
+        return read_json_lines(path, texts, wanted, report)
+    return read_delimited(path, texts, wanted, config, report)

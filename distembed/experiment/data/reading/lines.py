@@ -1,0 +1,76 @@
+"""A text file as blocks of whole lines, whatever its compression, encoding and line ends."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+
+from distembed.decoding import Decoder
+from distembed.experiment.data.notes import Report
+from distembed.experiment.errors import DataError
+
+BLOCK_BYTES = 8 << 20
+MAX_LINE = 8 << 20  # characters
+
+_COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"BZh[1-9]1AY": "bz2", rb"\x28\xb5\x2f\xfd": "zstd"}
+_UNREADABLE = {
+    rb"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
+    rb"\xfd7zXZ": "compressed with xz; unpack it, or use gzip, bzip2 or zstd",
+    rb"(?s).{257}ustar[\x00 ]": "a tar archive; unpack it",
+    rb"PAR1\x15": "Parquet that was compressed again; unpack it",
+    rb"ARROW1\x00\x00|\xff{4}.{1,3}\x00": "an Arrow or Feather file; save the table as Parquet",
+    rb"(?s)ORC[\x00-\x1f].{0,64}\x00": "an ORC file; save the table as Parquet",
+    rb"Obj\x01": "an Avro file; save the table as Parquet",
+    rb"\x93NUMPY|\x89HDF": "a NumPy or HDF5 file; save the table as Parquet or CSV",
+    rb"\x80[\x02-\x05]": "a pickle; save the table as Parquet or CSV",
+    rb"SQLite format 3\x00": "an SQLite database; save the table as CSV",
+}
+
+
+def line_blocks(path: Path, encoding: str | None, report: Report) -> Iterator[tuple[int, str]]:
+    """Runs of whole lines, each line ended by a newline alone, with the number of the run's first line."""
+    line, rest, decoder = 1, "", Decoder(encoding)
+    for number, data in enumerate(_byte_blocks(path)):
+        if number == 0 and (kind := _first_match(_UNREADABLE, data)):
+            raise DataError.at(path, f"this is {kind}")
+        try:
+            text = rest + decoder.decode(data, final=not data)
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(error.encoding, "replace")
+            cause = (
+                f"byte {error.object[error.start]:#04x} is not valid {error.encoding}, which the file "
+                "otherwise is; save it in one encoding, or set data.encoding"
+            )
+            raise DataError.at(path, cause, line + len(re.findall(r"\r\n?|\n", before))) from None
+        if line == 1:
+            text = text.removeprefix("\ufeff")
+        if text and not data and not text.endswith("\n"):
+            text += "\n"
+        end = text.rfind("\n") + 1
+        if (text.find("\n") if end else len(text)) > MAX_LINE:  # later lines are shorter than a block
+            raise DataError.at(path, f"the line is over the limit of {MAX_LINE:,} characters", line)
+        text, rest = text[:end], text[end:]
+        if text:
+            yield line, text
+            line += text.count("\n")
+    if decoder.guessed_windows_1252:
+        report(f"{path}: not UTF-8, so read as Latin-1; set data.encoding if it is something else")
+
+
+def _byte_blocks(path: Path) -> Iterator[bytes]:
+    """The last block is empty."""
+    with path.open("rb") as file:
+        compression = _first_match(_COMPRESSIONS, file.read(8))
+        file.seek(0)
+        stream = pa.CompressedInputStream(file, compression) if compression else file
+        while data := stream.read(BLOCK_BYTES):
+            yield data
+    yield b""
+
+
+def _first_match(kinds: dict[bytes, str], data: bytes) -> str | None:
+    return next((kind for pattern, kind in kinds.items() if re.match(pattern, data)), None)
