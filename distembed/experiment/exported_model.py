@@ -4,7 +4,7 @@ import base64
 import json
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,9 +67,9 @@ class ExportedModel:
         with path.open("rb") as file, _as_damage(path):
             return cls(_Scorer(torch.export.load(file).module()), encoder)
 
-    def probabilities(self, data: Path) -> Iterator[list[float]]:
+    def probabilities(self, data: Path, overrides: Sequence[str] = ()) -> Iterator[list[float]]:
         """For every row of a data file, in order, a batch at a time."""
-        for batch in self.encoder.read(data):
+        for batch in self.encoder.with_reading(overrides).read(data):
             with torch.no_grad():
                 logits = logits_of(self.model, batch)
             yield logits.double().sigmoid().tolist()

@@ -26,8 +26,8 @@ def distembed(*arguments, status=0):
     return result
 
 
-def predictions(model, file):
-    rows = csv.DictReader(distembed("predict", model, file).stdout.splitlines())
+def predictions(model, file, *overrides):
+    rows = csv.DictReader(distembed("predict", model, file, *overrides).stdout.splitlines())
     return torch.tensor([float(row["probability"]) for row in rows])
 
 
@@ -66,6 +66,14 @@ def test_the_file_alone_scores_raw_values_as_the_run_does(clicks, tmp_path):
         found = predictions(tmp_path / "model.pt2", file)
         assert len(found) == rows
         torch.testing.assert_close(found, scores_of_the_run(clicks / "run", file))
+
+
+def test_a_file_without_a_header_is_scored_by_following_the_advice(clicks, tmp_path):
+    run, labelled = clicks / "run", clicks / "clicks.csv"
+    (bare := tmp_path / "bare.csv").write_text(labelled.read_text().partition("\n")[2])
+    assert "set data.columns" in distembed("predict", run, bare, status=1).stderr
+    found = predictions(run, bare, "data.columns=[user,tags,price,clicked]")
+    torch.testing.assert_close(found, scores_of_the_run(run, labelled))
 
 
 def test_a_pruned_fast_export_reports_its_tables_even_with_the_data_gone(clicks, tmp_path):
