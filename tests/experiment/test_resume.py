@@ -1,5 +1,6 @@
 import random
 import re
+import shlex
 import shutil
 import time
 from contextlib import ExitStack
@@ -68,6 +69,40 @@ def test_a_run_is_not_overwritten_or_resumed_as_something_else(small_run, overri
     with pytest.raises(ConfigError, match=re.escape(message)):
         train(None, *SMALL, f"output={small_run}", "resume=true", override)
     assert contents(small_run) == before
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["with a fingerprint", "from before fingerprints"])
+def test_a_run_resumes_on_its_own_rows_only(tmp_path, recorded, capsys):
+    log, run = "user,y\n" + "".join(f"u{row % 7},{row % 2}\n" for row in range(100)), tmp_path / "run"
+    for name, text in {
+        "monday.csv": log,
+        "moved.tsv": log.replace(",", "\t"),
+        "other ids.csv": log.replace("\nu", "\nv"),
+        "one label.csv": log.replace("u3,0", "u3,1", 1),
+    }.items():
+        (tmp_path / name).write_text(text)
+    start = "data.label=y", "train={max_steps: 1, device: cpu}", f"output={run}"
+    train(None, f"data.path={tmp_path / 'monday.csv'}", *start)
+    if not recorded:
+        (run / "encoder/rows.sha256").unlink()
+    before = contents(run)
+    for name in ("one label.csv", "other ids.csv"):
+        with pytest.raises(ConfigError, match="holds other rows than the run was trained on") as refusal:
+            train(None, f"resume={run}", f"data.path={tmp_path / name}")
+    assert contents(run) == before
+    advice = shlex.split(str(refusal.value).partition("distembed train ")[2])
+    assert train(None, *advice, f"output={tmp_path / 'new'}")["steps"] == 1
+    assert (
+        train(None, f"resume={run}", f"data.path={tmp_path / 'moved.tsv'}", "train.max_steps=2")["steps"] == 2
+    )
+
+    (tmp_path / "moved.tsv").write_text(log.replace("\nu", "\nv"))
+    if recorded:
+        with pytest.raises(ConfigError, match="holds other rows"):
+            train(None, f"resume={run}")
+    else:
+        train(None, f"resume={run}")
+        assert "only the number of rows is compared" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize("resume", [False, True])

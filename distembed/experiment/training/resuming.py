@@ -1,19 +1,25 @@
 """Decides which folder a run writes to, and whether it may continue what is there."""
 
 import os
+import shlex
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distembed.experiment.config import Config, load_config
-from distembed.experiment.errors import ConfigError
-from distembed.experiment.folder import RunFolder
+from distembed.experiment.errors import ConfigError, DataError
+from distembed.experiment.folder import RunFolder, write_whole
+
+if TYPE_CHECKING:
+    from distembed.experiment.data import Dataset
 
 # A checkpoint only makes sense under the same values of these keys, less the ones that say where things are.
 _FIXED = ("seed", "data.", "model.", "train.batch_size", "optimizer.tables.", "optimizer.dense.")
 _FREE = ("data.path", "data.eval_path", "data.cache_dir", "optimizer.tables.lr", "optimizer.dense.lr")
+_FINGERPRINT = "rows.sha256"  # in the encoder's folder: of the rows that the run trains on
 
 
 def config_for(source: str | None, overrides: Sequence[str]) -> Config:
@@ -65,6 +71,34 @@ def earlier_run(config: Config) -> RunFolder | None:
     if earlier is not None and earlier.saved_steps():
         _check_same(load_config(earlier.config), config, earlier)
     return earlier
+
+
+def record_rows(folder: RunFolder, dataset: "Dataset") -> None:
+    if dataset.fingerprint is not None:
+        write_whole(folder.encoder / _FINGERPRINT, dataset.fingerprint + "\n")
+
+
+def check_same_rows(earlier: RunFolder, config: Config, dataset: "Dataset") -> str | None:
+    """Raises if `dataset` is not what the run was trained on. Returns a note if that cannot be told."""
+    from distembed.experiment.data import open_data  # loads pyarrow, which `--help` does not need
+
+    if dataset.fingerprint is None:
+        return None  # the config decides generated rows
+    trained_on = None
+    if (recorded := earlier.encoder / _FINGERPRINT).is_file():
+        trained_on = recorded.read_text().strip()
+    elif (before := load_config(earlier.config)).data.path != config.data.path:
+        with suppress(DataError):  # older run folders hold no fingerprint, but their data may still be there
+            trained_on = open_data(before.data, before.seed, dataset.encoder).fingerprint
+    if trained_on is None:
+        return f"{earlier.path} has no fingerprint of its data, so only the number of rows is compared"
+    if trained_on != dataset.fingerprint:
+        new_run = shlex.join([str(earlier.config), f"data.path={config.data.path}", "output=NEW_FOLDER"])
+        raise ConfigError(
+            f"cannot resume {earlier.path}: {config.data.path} holds other rows than the run was trained on; "
+            f"set data.path to those, or start a new run with: distembed train {new_run}"
+        )
+    return None
 
 
 def copy_run(earlier: RunFolder, folder: RunFolder) -> None:

@@ -19,7 +19,7 @@ from distembed.experiment.folder import VERSION, RunFolder, write_whole
 from distembed.experiment.job import Job
 from distembed.experiment.model_setup import model_for, plan_for, shard_for, topology_for
 from distembed.experiment.training.log import check_tensorboard, say
-from distembed.experiment.training.resuming import copy_run, earlier_run
+from distembed.experiment.training.resuming import check_same_rows, copy_run, earlier_run, record_rows
 from distembed.experiment.training.trainer import Trainer
 from distembed.planning import Plan
 from distembed.tables import find_collections
@@ -37,6 +37,8 @@ def train(config: Config, job: Job) -> dict[str, Any]:
     )
     for line in (f"data: {dataset.description}", *dataset.notes):
         say(job, line)
+    if earlier and fitted and (note := job.on_first(lambda: check_same_rows(earlier, config, dataset))):
+        say(job, note)
 
     model, topology = model_for(config, dataset.encoder), topology_for(config, job)
     plan = job.on_first(lambda: plan_for(config, dataset, model, topology))
@@ -81,6 +83,7 @@ def _open_folder(trainer: Trainer, plan: Plan, earlier: RunFolder | None, held: 
     folder.claim()
     if not folder.saved_steps():
         trainer.dataset.encoder.save(folder.encoder)
+        record_rows(folder, trainer.dataset)
     resolved = replace(config.train, batch_size=trainer.batch_size)
     write_whole(
         folder.config, to_yaml(replace(config, output=str(folder.path), resume=False, train=resolved))
