@@ -56,31 +56,32 @@ def main() -> None:
     arguments = parser.parse_args()
     rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is not None and accelerator.type not in ("mps", "xpu"):  # those have no kernels here
+        device = torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", 0)))
+        torch.accelerator.set_device_index(device.index)
 
     torch.manual_seed(0)
     model = de.shard(Model(), device=device).to(device)  # starts the process group under torchrun
     dense = [parameter for parameter in model.parameters() if parameter.numel() > 0]
-    optimizers = [de.optim.RowWiseAdagrad(model, lr=0.05), torch.optim.Adam(dense, lr=0.003)]
+    optimizer = de.optim.Combined(de.optim.RowWiseAdagrad(model, lr=0.05), torch.optim.Adam(dense, lr=0.003))
     first = 0
     if arguments.checkpoint and arguments.checkpoint.exists():
-        first = de.load(arguments.checkpoint, model, *optimizers)["step"]
+        first = de.load(arguments.checkpoint, model, optimizer)["step"]
     parallel = DistributedDataParallel(model) if dist.is_initialized() else model
 
-    for step in range(first, first + arguments.steps):
-        batch, labels = made_up_batch(step * world_size + rank)
-        loss = F.binary_cross_entropy_with_logits(parallel(batch.to(device)), labels.to(device))
+    batches = (made_up_batch(step * world_size + rank) for step in range(first, first + arguments.steps))
+    # The pipeline moves later batches to the device, and sends their ids, while this one trains.
+    for step, (batch, labels) in enumerate(de.pipeline(model, batches), first):
+        loss = F.binary_cross_entropy_with_logits(parallel(batch), labels)
         loss.backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         if rank == 0 and step % 10 == 0:
             print(f"step {step}: loss {loss.item():.4f}")
 
     if arguments.checkpoint:
-        de.save(arguments.checkpoint, model, *optimizers, extra={"step": first + arguments.steps})
+        de.save(arguments.checkpoint, model, optimizer, extra={"step": first + arguments.steps})
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -66,9 +66,8 @@ def logits_of(model: nn.Module, batch: Batch) -> Tensor:
 
 @torch.no_grad()
 def evaluate(model: nn.Module, batches: Iterable[Batch], job: Job) -> Scores:
-    """Scores over the batches of all ranks. `model` is in evaluation mode and not wrapped in DDP."""
+    """Scores over all ranks' batches, which are on the device. `model` is in evaluation mode, outside DDP."""
     counter = ScoreCounter(job)
     for batch in batches:
-        batch = batch.to(job.device, non_blocking=True)
         counter.add(logits_of(model, batch), batch.labels)
     return counter.scores()

@@ -1,8 +1,8 @@
 """The two optimizers that a config names, and their learning rates over time."""
 
 import math
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +18,8 @@ _DECAYS = {
     "linear": lambda done: 1 - done,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
 }
-_UNSUITED = ("LBFGS", "Muon", "SparseAdam")  # they need a closure, matrices only, or sparse gradients
+# These need other optimizers, a closure, matrices only, or sparse gradients.
+_UNSUITED = ("Combined", "LBFGS", "Muon", "SparseAdam")
 
 
 def table_optimizer_class(name: str) -> type[Optimizer]:
@@ -34,7 +35,7 @@ def _find(key: str, module: ModuleType, name: str) -> type[Optimizer]:
     raise ConfigError(f"optimizer.{key}.name is {name!r}; {suggestion(name, classes)}")
 
 
-def _build(key: str, kind: Any, target: object, config: OptimizerConfig) -> Optimizer:
+def _build(key: str, kind: Callable[..., Optimizer], target: object, config: OptimizerConfig) -> Optimizer:
     options = {name: tuple(v) if isinstance(v, list) else v for name, v in config.options.items()}
     try:
         return kind(target, lr=config.lr, **options)
@@ -55,12 +56,13 @@ class Optimizers:
             raise ConfigError(
                 "optimizer.max_grad_norm cannot clip tables that in_backward has already updated"
             )
-        self.all = [_build("tables", table_optimizer_class(config.tables.name), model, config.tables)]
+        self.tables = _build("tables", table_optimizer_class(config.tables.name), model, config.tables)
+        self.peak_rates = {self.tables: config.tables.lr}
         # A sharded table shows up as a parameter with no elements.
-        if dense := [parameter for parameter in model.parameters() if parameter.numel() > 0]:
-            self.all.append(
-                _build("dense", _find("dense", torch.optim, config.dense.name), dense, config.dense)
-            )
+        if parameters := [parameter for parameter in model.parameters() if parameter.numel() > 0]:
+            dense = _build("dense", _find("dense", torch.optim, config.dense.name), parameters, config.dense)
+            self.peak_rates[dense] = config.dense.lr
+        self.combined = de.optim.Combined(*self.peak_rates)
 
     def set_rates(self, step: int) -> None:
         """For the update that follows `step` finished ones. Before backward, which may itself update."""
@@ -69,13 +71,12 @@ class Optimizers:
             factor = (step + 1) / warmup
         else:
             factor = _DECAYS[self.config.decay]((step - warmup) / (self.last_step - warmup))
-        for optimizer, config in zip(self.all, (self.config.tables, self.config.dense), strict=False):
+        for optimizer, peak in self.peak_rates.items():
             for group in optimizer.param_groups:
-                group["lr"] = config.lr * factor
+                group["lr"] = peak * factor
 
     def step(self) -> None:
         if self.config.max_grad_norm is not None:
             de.optim.clip_grad_norm_(self.model, self.config.max_grad_norm)
-        for optimizer in self.all:
-            optimizer.step()
-            optimizer.zero_grad()
+        self.combined.step()
+        self.combined.zero_grad()

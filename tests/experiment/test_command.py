@@ -76,6 +76,7 @@ def test_each_run_without_an_output_gets_a_fresh_folder():
         ("optimizer.dense.options.nesterov=true", "optimizer.dense.options"),
         ("optimizer.tables.options.nesterov=true", "optimizer.tables.options"),
         ("optimizer.dense.name=LBFGS", "expected one of"),
+        ("optimizer.tables.name=Combined", "optimizer.tables.name is 'Combined'"),
         ("optimizer.tables.options.in_backward=true optimizer.max_grad_norm=1", "cannot clip"),
         ("sharding.kinds.c1=row_wise", "did you mean C1?"),
         ("sharding.kinds.C1=rowwise", "row_wise"),

@@ -80,7 +80,7 @@ def train_in_every_setup(group):
 
 def test_three_ranks_pass_every_check_of_collectives(ranks):
     for names in ranks(3, train_in_every_setup):
-        assert names >= {*KINDS, *STRATEGIES, "DDP", "cache", "save and load"}
+        assert names >= {*KINDS, *STRATEGIES, "DDP", "pipeline", "cache", "save and load"}
 
 
 def test_a_fault_on_one_rank_is_printed_by_rank_0_and_fails_every_rank(tmp_path):

@@ -13,7 +13,6 @@ from distembed.experiment.data import open_data
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.job import Job
 from distembed.experiment.model_setup import model_for, open_run
-from distembed.experiment.training.trainer import prefetched
 from tests.experiment.runs import CPU, SMALL, assert_same_run, metrics, summary, train, weights
 
 OWN_MODEL = """
@@ -110,9 +109,23 @@ def test_ranks_agree_with_one_process(ranks, small_run, tmp_path, world, setting
         assert [len(shard.rows) < 200 for shard in shards("C3")] == [True] * 3
 
 
-def test_prefetching_changes_nothing(small_run, tmp_path):
+def test_prefetching_changes_nothing(small_run, tmp_path, monkeypatch):
+    monkeypatch.delattr(de, "pipeline")
     train(None, *SMALL, "train.prefetch=false", f"output={tmp_path}")
     assert_same_run(tmp_path, small_run)
+
+
+def test_every_batch_of_training_and_evaluation_goes_through_the_pipeline(tmp_path, monkeypatch):
+    rows = {True: 0, False: 0}  # by training mode
+
+    def counting(model, batches, pipeline=de.pipeline):
+        for batch in pipeline(model, batches):
+            rows[model.training] += len(batch.labels)
+            yield batch
+
+    monkeypatch.setattr(de, "pipeline", counting)
+    result = train(None, *SMALL, "train.epochs=1", f"output={tmp_path}")
+    assert rows == {True: result["rows_train"], False: result["rows_validation"] + result["rows_eval"]}
 
 
 def test_updating_in_backward_follows_the_same_schedule(tmp_path):
@@ -120,31 +133,6 @@ def test_updating_in_backward_follows_the_same_schedule(tmp_path):
         option = f"optimizer.tables.options.in_backward={early}"
         train(None, *SMALL, "optimizer.warmup_steps=9", option, f"output={tmp_path / str(early)}")
     assert_same_run(tmp_path / "True", tmp_path / "False")
-
-
-def test_the_next_batch_is_prefetched_before_this_one_runs():
-    events = []
-
-    class Collection(torch.nn.Module):
-        def prefetch(self, ids):
-            events.append(f"route {ids}")
-            return f"ticket {ids}"
-
-        def forward(self, ids):
-            events.append(ids)
-
-    class Batch:
-        def __init__(self, sparse):
-            self.sparse = sparse
-
-        def to(self, device, non_blocking):
-            return self
-
-    collection = Collection()
-    for batch in prefetched([collection], map(Batch, "abc"), CPU):
-        collection(batch.sparse)
-    collection("c")
-    assert events == ["route a", "route b", "ticket a", "route c", "ticket b", "ticket c", "c"]
 
 
 def test_tables_on_ssd_and_in_host_memory_change_nothing(small_run, tmp_path):

@@ -46,7 +46,7 @@ def command(kind: str, nproc: int | None, folder: Path | None, timeout: int, ver
     and train a small model beside plain torch.
 
     With --nproc or under torchrun, it trains over the job's process group with each placement and return
-    strategy, DDP, a cache, and a save and load.
+    strategy, DDP, the pipeline, a cache, and a save and load.
 
     The exit status is 1 on every rank if a check fails on any. The first run compiles the kernels, which
     takes a minute or two.

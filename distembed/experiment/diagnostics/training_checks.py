@@ -42,6 +42,7 @@ class Setup:
     strategy: str | None = None
     cached: bool = False
     ddp: bool = False  # without it, several ranks leave the dense layer untrained
+    pipelined: bool = False  # through `de.pipeline`, which also moves the batches
     reloaded_as: str | None = None  # saves halfway, and goes on in a new model with this sharding
 
 
@@ -54,6 +55,7 @@ def setups(world_size: int) -> dict[str, Setup]:
         chosen |= {strategy: Setup(strategy=strategy) for strategy in STRATEGIES}
         chosen["DDP"] = Setup(ddp=True)
     return chosen | {
+        "pipeline": Setup(ddp=world_size > 1, pipelined=True),
         "cache": Setup("table_wise", cached=True),
         "save and load": Setup(reloaded_as="column_wise"),
     }
@@ -122,6 +124,7 @@ class _Learner:
 
     def __init__(self, setup: Setup, sharding: str, job: Job) -> None:
         self.device, self.trains_dense = job.device, setup.ddp or job.world_size == 1
+        self.pipelined = setup.pipelined
         model = _Model(ROWS_PER_RANK * job.world_size)
         placement = de.Grid([70], [8], [[0, 0], [0, 0]]) if sharding == "cut" else sharding
         # Room for the rows of one step and no more, so that later steps evict.
@@ -135,7 +138,7 @@ class _Learner:
             storage=dict.fromkeys(TABLES, cache) if setup.cached else None,
         )
         self.model = de.shard(model, plan, group=job.group, device=job.device).to(job.device)
-        self.optimizers = (
+        self.optimizer = de.optim.Combined(
             de.optim.RowWiseAdagrad(self.model, lr=TABLE_LR, eps=EPS),
             torch.optim.SGD([self.model.scale], lr=DENSE_LR if self.trains_dense else 0),
         )
@@ -144,13 +147,16 @@ class _Learner:
         )
 
     def train(self, batches: Iterable[de.KeyedJaggedTensor]) -> list[Tensor]:
+        if self.pipelined:
+            batches = de.pipeline(self.model, batches)
+        else:
+            batches = (batch.to(self.device) for batch in batches)
         outputs = []
         for batch in batches:
-            output = self.forward(batch.to(self.device))
+            output = self.forward(batch)
             _loss(output).backward()
-            for optimizer in self.optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
             outputs.append(output.detach())
         return [output.cpu() for output in outputs]  # only now, so that steps overlap as they do in training
 
@@ -174,8 +180,8 @@ def _save_and_load(saved: _Learner, loaded: _Learner, job: Job, folder: Path | N
             f"{one_line(error)}; give --folder one that every rank can write to"
         ) from None
     try:
-        de.save(scratch / "checkpoint", saved.model, *saved.optimizers)
-        de.load(scratch / "checkpoint", loaded.model, *loaded.optimizers)
+        de.save(scratch / "checkpoint", saved.model, saved.optimizer)
+        de.load(scratch / "checkpoint", loaded.model, loaded.optimizer)
         job.gather(None)  # every rank has finished reading
     finally:
         if job.rank == 0:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from torch import nn
@@ -71,10 +70,10 @@ class Checkpoints:
         folder: RunFolder,
         job: Job,
         model: nn.Module,
-        optimizers: Sequence[Optimizer],
+        optimizer: Optimizer,
     ) -> None:
         self.config, self.folder, self.job = config, folder, job
-        self.model, self.optimizers = model, optimizers
+        self.model, self.optimizer = model, optimizer
         self.pending: tuple[Saving, list[list[int]]] | None = None
 
     def restore(self, rows: dict[str, int]) -> Progress:
@@ -84,7 +83,7 @@ class Checkpoints:
             return Progress(rows)
         path = self.folder.checkpoint(steps[-1])
         try:
-            saved = de.load(path, self.model, *self.optimizers)
+            saved = de.load(path, self.model, self.optimizer)
         except CheckpointError as error:
             if len(steps) == 1:
                 raise
@@ -100,7 +99,7 @@ class Checkpoints:
         progress.saves = [*progress.saves, [progress.step, progress.best_step]][-self.config.keep :]
         path = self.folder.checkpoint(progress.step)
         handle = de.save(
-            path, self.model, *self.optimizers, extra=asdict(progress), asynchronous=self.config.asynchronous
+            path, self.model, self.optimizer, extra=asdict(progress), asynchronous=self.config.asynchronous
         )
         if handle is not None:
             self.pending = handle, progress.saves

@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from itertools import count, islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +24,6 @@ from distembed.experiment.model_setup import batch_size_for
 from distembed.experiment.optimizers import Optimizers
 from distembed.experiment.training.checkpoints import Checkpoints, Progress, Schedule
 from distembed.experiment.training.log import Log, say
-from distembed.tables import find_collections
 
 if TYPE_CHECKING:
     from distembed.experiment.data import Batch, Dataset
@@ -49,7 +46,9 @@ class Trainer:
 
     def run(self, folder: RunFolder) -> Scores:
         """Trains on from the folder's newest checkpoint, then scores the best one on the test rows."""
-        checkpoints = Checkpoints(self.config.checkpoint, folder, self.job, self.model, self.optimizers.all)
+        checkpoints = Checkpoints(
+            self.config.checkpoint, folder, self.job, self.model, self.optimizers.combined
+        )
         progress = self.progress = checkpoints.restore(self.dataset.rows)
         if progress.step:
             say(self.job, f"resuming from step {progress.step:,}")
@@ -91,18 +90,25 @@ class Trainer:
             yield from self.dataset.batches("train", self.batch_size, epoch=epoch, start=start, **share)
             start = 0
 
+    def _on_device(self, batches: Iterable[Batch]) -> Iterable[Batch]:
+        if self.config.train.prefetch:
+            return de.pipeline(self.model, batches)
+        device = self.job.device
+        if device.type != "cpu":
+            batches = map(pinned, batches)
+        return (batch.to(device, non_blocking=True) for batch in batches)
+
     def _take(self, batches: Iterator[Batch], timed: bool) -> None:
-        """Trains on `batches`. Prefetching stops at their end, so none is in flight during a save."""
+        """Trains on `batches`. The pipeline stops at their end, so none is in flight during a save."""
         progress, started, rows = self.progress, time.perf_counter(), 0
         self.model.train()
-        routed_early = find_collections(self.model).values() if self.config.train.prefetch else ()
-        for batch in prefetched(routed_early, batches, self.job.device):
+        for batch in self._on_device(batches):
             self._step(batch)
             rows += batch.global_rows
             self.log.bar.update()
             if progress.step % self.config.train.log_every == 0:
                 self._count_loss()
-                rate = self.optimizers.all[0].param_groups[0]["lr"]
+                rate = self.optimizers.tables.param_groups[0]["lr"]
                 self.log.record("train", loss=progress.loss_sum / progress.loss_rows, lr=rate)
                 progress.loss_sum = progress.loss_rows = 0
         self._count_loss()  # also waits for the device
@@ -151,45 +157,17 @@ class Trainer:
     def _score(self, split: str) -> Scores:
         job = self.job
         batches = self.dataset.batches(split, self.batch_size, rank=job.rank, world_size=job.world_size)
-        scores = evaluate(self.model.eval(), batches, job)
+        scores = evaluate(self.model.eval(), self._on_device(batches), job)
         self._finite(scores.logloss or 0)
         self.log.record(split, **scores._asdict())
         return scores
 
 
-def prefetched(collections: Iterable[Any], batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
-    """Yields each batch on `device`, once `collections` have started to route the next from the host.
-
-    A hook swaps the batch for its ticket at each collection, so that a user's model sees an ordinary
-    batch and may hold several collections.
-    """
-
-    def start(batch: Batch | None) -> dict[Any, object]:
-        return {} if batch is None else {each: each.prefetch(batch.sparse) for each in collections}
-
-    if device.type != "cpu":
-        batches = map(_pinned, batches)
-    batch = next(batches, None)
-    tickets = start(batch)
-    while batch is not None:
-        following = next(batches, None)
-        coming = start(following)
-        batch = batch.to(device, non_blocking=True)
-        with ExitStack() as hooks:
-            for collection in tickets:
-                hooks.enter_context(collection.register_forward_pre_hook(partial(_redeem, batch, tickets)))
-            yield batch
-        batch, tickets = following, coming
-
-
-def _pinned(batch: Batch) -> Batch:
-    """Only copies from pinned memory overlap with the GPU's work."""
+def pinned(batch: Batch) -> Batch:
+    """Only a copy from pinned memory leaves the host free to go on."""
     return replace(
-        batch, **{name: getattr(batch, name).pin_memory() for name in ("dense", "sparse", "labels")}
+        batch,
+        dense=batch.dense.pin_memory(),
+        sparse=batch.sparse.pin_memory(),
+        labels=batch.labels.pin_memory(),
     )
-
-
-def _redeem(batch: Batch, tickets: dict[Any, object], collection: nn.Module, arguments: tuple) -> Any:
-    if arguments and arguments[0] is batch.sparse and collection in tickets:
-        return (tickets.pop(collection), *arguments[1:])
-    return None
