@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: train test test-slow lint benchmarks
+.PHONY: train test test-slow lint benchmarks gpu-report
 
 train: $(VENV)/.installed
 	$(BIN)/distembed train $(ARGS)
@@ -24,9 +24,13 @@ lint: $(VENV)/.installed-dev
 benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/two_ranks.py
-	for name in overheads tiers checkpoint inference shared_embedding containers reader planner planner_order; do \
+	for name in dcn overheads tiers checkpoint inference shared_embedding containers reader planner planner_order; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
+
+gpu-report: $(VENV)/.installed
+	$(INSTALL) pytest
+	$(BIN)/python benchmarks/gpu_report.py $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
