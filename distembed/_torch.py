@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.fx._pytree import register_pytree_flatten_spec
+from torch.optim.optimizer import _foreach_supported_types
 from torch.utils import _pytree as pytree
 
 __all__ = ["pytree", "register_pytree_flatten_spec"]
@@ -68,6 +69,16 @@ def multiply_all(tensors: list[Tensor], factor: Tensor | float) -> None:
     """In place, and on a GPU in one launch."""
     if tensors:
         torch._foreach_mul_(tensors, factor)
+
+
+def as_plain_tensors() -> AbstractContextManager[object]:
+    """Inside it, ops and attributes skip the `__torch_function__` of tensor subclasses."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def register_foreach_parameter(kind: type[Tensor]) -> None:
+    """One parameter of a class that they do not know makes torch's optimizers launch per tensor on a GPU."""
+    _foreach_supported_types.append(kind)
 
 
 def serves(group: dist.ProcessGroup, device_type: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from distembed._torch import eager, is_exporting, version_of
+from distembed._torch import as_plain_tensors, eager, is_exporting, version_of
 from distembed.errors import InputError
 from distembed.jagged import is_batch
 from distembed.lookup.batch import Sequences
@@ -132,7 +132,8 @@ class TableCollection(Collection):
         return prefetched
 
     def start_early(self, features: Any, one_of_several: bool) -> Prefetched:
-        return Prefetched(self._lookup, features, self._parameters_in_order(), one_of_several)
+        with as_plain_tensors():
+            return Prefetched(self._lookup, features, self._parameters_in_order(), one_of_several)
 
     def offer(self, features: Any, prefetched: Prefetched) -> Offer:
         """For `pipeline`, whose model is given the batch itself."""
@@ -204,7 +205,10 @@ class TableCollection(Collection):
         """The flat output, feature after feature for sequences and sample after sample for bags; or, while
         it is on its way from other ranks, what waits for it."""
         if not torch.compiler.is_compiling():
-            return self._look_up_eagerly(features, may_defer=True)
+            if torch.jit.is_tracing():
+                raise RuntimeError("torch.jit.trace would freeze this batch's ids; use distembed.export")
+            with as_plain_tensors():  # or every placeholder's `requires_grad` would run Python code
+                return self._look_up_eagerly(features, may_defer=True)
         if self.plan is not None and is_exporting():
             raise RuntimeError("torch.export cannot see a sharded table's rows; use distembed.export")
         if not self._lookup_name or isinstance(features, Prefetched):
@@ -225,6 +229,9 @@ class TableCollection(Collection):
         parameters, lookup = self._parameters_in_order(), self._lookup
         if parameters[0].is_meta and is_batch(features) and features.values().is_meta:
             return self._look_up_as_op(features)  # whose fake gives the shapes
+        if self.plan is not None and any(map(Tensor.numel, parameters)):  # as in `torch.func.functional_call`
+            for module, parameter in zip(self.tables.values(), parameters, strict=True):
+                module.check_weight(parameter)
         if not isinstance(features, Prefetched):
             with suppress(InputError):  # the lookup meets it again, where all ranks can raise together
                 features = self._prepared(features)

@@ -12,6 +12,7 @@ from distembed.comm.ranks import Ranks
 from distembed.optim.combined import members_of
 from distembed.optim.optimizer import TableOptimizer
 from distembed.table.gradients import pending, scale, with_gradients
+from distembed.table.placeholder import Placeholder
 from distembed.table.table import ShardedTable
 
 _SETTINGS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")  # torch's keys
@@ -65,9 +66,11 @@ class GradScaler:
             if node is not None and node not in seen:
                 seen.add(node)
                 nodes += [parent for parent, _ in node.next_functions]
-                if hasattr(node, "variable") and self._watches(node.variable):
-                    self._parameters[node.variable] = None
-                tables = getattr(node, "sharded_tables", ())
+                leaf, tables = getattr(node, "variable", None), getattr(node, "sharded_tables", ())
+                if isinstance(leaf, Placeholder):  # a compiled graph hides the lookup's own node
+                    tables = (leaf.table,)
+                elif leaf is not None and self._watches(leaf):
+                    self._parameters[leaf] = None
                 self._add_tables(table for table in tables if table.after_backward or self._watches(table))
         return outputs * self._state["scale"]
 

@@ -2,11 +2,13 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
+from distembed._torch import as_plain_tensors
+from distembed.table.placeholder import Placeholder
 from distembed.table.state_dict import as_tensor, prepare_copy
 from distembed.table.table import ShardedTable
 
@@ -19,9 +21,29 @@ class TableModule(nn.Module):
         super().__init__()
         self.table = table
         self.num_embeddings, self.embedding_dim = table.placement.rows, table.placement.columns
-        self.weight = nn.Parameter(
-            torch.empty(0, self.embedding_dim, device=table.ranks.device), requires_grad
-        )
+        empty = torch.empty(0, self.embedding_dim, device=table.ranks.device)
+        self.weight = Placeholder.of(table, empty, requires_grad)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight":  # which is also how an assignment arrives
+            self.check_weight(param)
+        super().register_parameter(name, param)
+
+    def __delattr__(self, name: str) -> None:
+        if name == "weight":  # as a parametrisation would
+            self.check_weight(None)
+        super().__delattr__(name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(f"table {self.table.name!r} is sharded; look rows up through its collection")
+
+    def check_weight(self, weight: Tensor | None) -> None:
+        """FSDP2 puts empty parameters of its own in the placeholder's place; any other would go unused."""
+        if weight is None or weight.numel():
+            raise RuntimeError(
+                f"table {self.table.name!r} is sharded, so its `weight` cannot be replaced; "
+                "use distembed.load_full_state_dict, or set it before distembed.shard"
+            )
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.table.placement.kind}"
@@ -38,7 +60,8 @@ class TableModule(nn.Module):
             except ValueError as error:
                 errors.append(f"cannot load {key}: {error}")
             state_dict = {**state_dict, key: self.weight}
-        super()._load_from_state_dict(state_dict, prefix, *others)
+        with as_plain_tensors():
+            super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = self.table.ranks.device
@@ -52,7 +75,8 @@ class TableModule(nn.Module):
                 f"table {self.table.name!r} is sharded, so share_memory() would not reach its rows; "
                 "leave the model unsharded, or run the processes as ranks under torchrun"
             )
-        return super()._apply(fn, recurse)
+        with as_plain_tensors():
+            return super()._apply(fn, recurse)
 
 
 class ZeroGrad:

@@ -1,0 +1,141 @@
+"""The parameter that stands for a sharded table. It has no rows, so it refuses what would need them.
+
+It can be inspected, frozen, and handed to DDP, FSDP2 and torch's optimizers.
+"""
+
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from distembed._torch import as_plain_tensors, pytree, register_foreach_parameter
+from distembed.table.table import ShardedTable
+
+_WRITE = "to set or average whole tables, use distembed.full_state_dict and distembed.load_full_state_dict"
+_READ = "look rows up through the collection, or get the whole table from distembed.full_state_dict"
+_PENALISE = f"{_READ}; for a penalty, give the table's optimizer a weight_decay"
+
+# The results of these stand for the table as much as the parameter does.
+_VIEWS = frozenset(
+    "T mT t transpose permute view view_as expand_as reshape flatten contiguous data detach clone "
+    "to cpu cuda float double half bfloat16".split()
+)
+_ARITHMETIC = frozenset("mul div add sub neg clamp normalize __rmul__".split())
+# They take it for a matrix of rows, whereas a sum or a norm may be for a log of all parameters.
+_NEED_ROWS = frozenset(
+    "matmul __matmul__ __rmatmul__ mm bmm addmm mv inner einsum tensordot linear cdist cosine_similarity "
+    "embedding embedding_bag __getitem__ index_select gather take".split()
+)
+_CHANGE_NO_VALUE = frozenset(["requires_grad_", "detach_", "share_memory_"])
+_IN_PLACE = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"])
+
+
+class NoRows(Tensor):
+    """The placeholder, or a view or copy of it."""
+
+    placeholder: "Placeholder"
+    computed = False  # by arithmetic, so that assigning it to the placeholder is meant to change the table
+
+    def refuse(self, doing: str, advice: str) -> NoReturn:
+        raise RuntimeError(
+            f"table {self.placeholder.table.name!r} is sharded, and its `weight` is a placeholder with no "
+            f"rows, so it cannot be {doing}; {advice}"
+        )
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Iterable[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with as_plain_tensors():
+            if torch.compiler.is_compiling():
+                return func(*args, **kwargs)
+            return _checked(func, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.new_empty(self.shape).__reduce_ex__(protocol)
+
+
+class Placeholder(NoRows, nn.Parameter):
+    table: ShardedTable
+
+    @classmethod
+    def of(cls, table: ShardedTable, empty: Tensor, requires_grad: bool) -> "Placeholder":
+        placeholder: Any = cls(empty, requires_grad)
+        placeholder.table = table
+        return placeholder
+
+    @property
+    def placeholder(self) -> "Placeholder":  # type: ignore[override]
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Placeholder of the sharded table {self.table.name!r}, requires_grad={self.requires_grad}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Placeholder":
+        table = deepcopy(self.table, memo)
+        return memo.setdefault(id(self), self.of(table, self.new_empty(self.shape), self.requires_grad))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.of, (self.table, self.new_empty(self.shape), self.requires_grad)
+
+
+register_foreach_parameter(Placeholder)
+
+
+def _checked(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(func, "__name__", "")
+    attribute = getattr(getattr(func, "__self__", None), "__name__", "")
+    if name == "__get__":
+        name = attribute
+    elif name == "__set__" and attribute == "data":
+        name = "assignment"
+    _check_writes(name, args, kwargs)
+    given = _placeholders((args, kwargs))
+    if name == "grad" and func is torch.autograd.grad and given and not kwargs.get("allow_unused"):
+        given[0].refuse("given a gradient", "call backward, and step the table with distembed.optim")
+    if not given or name in ("backward", "grad"):
+        return func(*args, **kwargs)
+    if name in _NEED_ROWS:
+        given[0].refuse(f"read by {name}", _READ)
+    try:
+        result = func(*args, **kwargs)
+    except RuntimeError:  # torch's own message would be about a size of 0
+        given[0].refuse(f"used in {name}", _READ)
+    if not isinstance(result, Tensor) or isinstance(result, NoRows):
+        return result
+
+    own = bool(args) and args[0] is given[0]
+    if not (own and name in _VIEWS):
+        if result.grad_fn is not None and any(each.requires_grad for each in given):
+            given[0].refuse(f"part of a loss through {name}", _PENALISE)
+        if not (own and name in _ARITHMETIC) or _is_being_stepped(given[0]):
+            return result
+    result = result.as_subclass(NoRows)
+    result.placeholder, result.computed = given[0].placeholder, given[0].computed or name in _ARITHMETIC
+    return result
+
+
+def _check_writes(name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    if name == "assignment":
+        in_place = not isinstance(args[1], NoRows) or args[1].computed  # or it is only being cast
+    else:
+        in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+    changed = (args[:1], kwargs.get("tensor")) if in_place and name not in _CHANGE_NO_VALUE else ()
+    for target in _placeholders((changed, kwargs.get("out"))):
+        if not _is_being_stepped(target):
+            target.refuse(f"changed by {name}", _WRITE)
+
+
+def _is_being_stepped(tensor: NoRows) -> bool:
+    """DDP gives the placeholder an empty gradient, and a dense optimizer then treats it like any other."""
+    return tensor.placeholder.grad is not None
+
+
+def _placeholders(values: Any) -> list[NoRows]:
+    return [each for each in pytree.tree_leaves(values) if isinstance(each, NoRows)]
