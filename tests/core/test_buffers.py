@@ -1,0 +1,121 @@
+"""A collection holds on to no buffer of the caller's, and to its own no longer than torch would."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch.profiler import profile
+
+import distembed as de
+from tests.support.batches import bags, one_hot
+from tests.support.simulated import simulate
+
+PLACES = [
+    (1, "table_wise", None),
+    (1, "table_wise", de.Host(8)),
+    (2, "row_wise", None),
+    (2, "data_parallel", None),
+]
+
+
+def build(group, kind="table_wise", storage=None):
+    """Row `i` holds `i`."""
+    model = de.EmbeddingBagCollection([de.EmbeddingBagConfig(10, 1, "t")], is_weighted=True)
+    model.embedding_bags["t"].weight.data[:, 0] = torch.arange(10.0)
+    topology = de.Topology(group.size() if group else 1)
+    plan = de.plan(model, topology, sharding={"t": kind}, storage=storage and {"t": storage})
+    model = de.shard(model, plan, group=group)
+    return model, de.optim.SGD(model, lr=1)
+
+
+def rows(model):
+    return de.full_state_dict(model)["embedding_bags.t.weight"][:, 0].tolist()
+
+
+def refill(batch):
+    batch.values().numpy()[:], batch.lengths().numpy()[:], batch.weights().numpy()[:] = 9, (2, 1), 5
+
+
+@pytest.mark.parametrize("spoil", [refill, de.KeyedJaggedTensor.clear_storage])
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize(("world", "kind", "storage"), PLACES)
+def test_a_batch_counts_as_it_was_given(world, kind, storage, early, spoil):
+    def run(group):
+        model, optimizer = build(group, kind, storage)
+        batch = bags(torch.ones(3), t=[[1], [2, 7]])
+        started = model.prefetch(batch) if early else model(batch)
+        spoil(batch)
+        output = (model(started) if early else started).values()
+        assert output[:, 0].tolist() == [1, 9]
+        (output[:, 0] * torch.tensor([1, 2])).sum().backward()
+        optimizer.step()
+        assert rows(model) == [0, 0, 0, 3, 4, 5, 6, 5, 8, 9]
+        if spoil is not refill:
+            with pytest.raises((de.InputError, RuntimeError), match=r"clear_storage"):
+                model(batch)
+
+    simulate(world, run)
+
+
+def test_memory_follows_the_ids_read_when_many_tables_read_one_key():
+    configs = [de.EmbeddingBagConfig(10, 1, f"t{n}", feature_names=["shared"]) for n in range(50)]
+    model = de.shard(de.EmbeddingBagCollection([*configs, de.EmbeddingBagConfig(10, 1, "long")]))
+    batch = bags(shared=[[1]], long=[[2] * 20_000])
+    with profile(profile_memory=True) as trace:
+        model(batch)
+    assert max(event.cpu_memory_usage for event in trace.events()) < 4 * batch.values().nbytes
+
+
+@pytest.mark.parametrize(("world", "kind", "storage"), PLACES)
+def test_a_kept_loss_does_not_keep_its_batch(world, kind, storage):
+    def run(group):
+        model, optimizer = build(group, kind, storage)
+        batch = bags(torch.ones(1), t=[[1]])
+        ids, loss = weakref.ref(batch.values()), model(batch).values().sum()
+        del batch
+        loss.backward(retain_graph=True)
+        loss.backward()
+        optimizer.step()
+        assert ids() is None and rows(model)[1] == -1
+        with pytest.raises(RuntimeError, match="retain_graph"):
+            loss.backward()
+
+    gc.disable()  # freed by counting references, as torch's saved tensors are
+    try:
+        simulate(world, run)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(("world", "kind", "storage"), PLACES)
+def test_backward_follows_torchs_rules(world, kind, storage):
+    def run(group):
+        model, optimizer = build(group, kind, storage)
+        weights = torch.ones(2, requires_grad=True)
+        batch = bags(weights, t=[[3, 7]])
+        model(batch).values().sum().backward(inputs=[weights])
+        optimizer.step()
+        assert weights.grad.tolist() == [3, 7] and rows(model) == list(range(10))
+        stale = model(batch).values().sum()
+        model(batch).values().sum().backward()
+        optimizer.step()
+        with pytest.raises(RuntimeError, match="changed the tables since"):
+            stale.backward()
+
+    simulate(world, run)
+
+
+@pytest.mark.parametrize("cuts", [{"stride": 3}, {"offsets": torch.tensor([0, 2, 3])}])
+def test_sizes_that_contradict_the_lengths_raise(cuts):
+    with pytest.raises(de.InputError, match=r"stride|disagree"):
+        build(None)[0](
+            de.KeyedJaggedTensor(["t"], torch.arange(3), torch.ones(3), torch.tensor([1, 2]), **cuts)
+        )
+
+
+def test_no_kernel_reads_past_a_storage():
+    batch = one_hot(t=[1] * 100)
+    batch.values().untyped_storage().resize_(8)
+    with pytest.raises(de.InputError, match="freed"):
+        de.EmbeddingBagCollection([de.EmbeddingBagConfig(10, 1, "t")])(batch)
