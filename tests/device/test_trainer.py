@@ -15,7 +15,7 @@ from tests.support import stand_in
 
 ROOT = Path(__file__).parents[2]
 TINY = [
-    "data.generated={samples: 200, rows: [30, 3, 40], ids_per_sample: [1, 1, 3]}",
+    "data.generated={samples: 400, rows: [30, 3, 40], ids_per_sample: [1, 1, 3]}",
     "train={batch_size: 16, max_steps: 3, log_every: 1, eval_every: 3}",
     "model={embedding_dim: 8, linear: false, bottom: [8], top: [8]}",
     "sharding.kinds={C1: table_wise, C2: data_parallel, C3: row_wise}",

@@ -53,6 +53,7 @@ def gradient_norm(
     for group, each, count in zip(kinds, options, programs, strict=True):
         terms = sum_long_runs(found, grad, tables, group)
         shape = {name: each[name] for name in ("BUFFER_ALIGN", "TILE", "COLUMNS", "num_warps")}
+        shape["maxnreg"] = 255  # left to guess at occupancy, ptxas spills
         arguments = tables, found.bounds, *group.span, found.rows, *terms, order, out, first
         launch(
             _norm, (count,), ids.device, *arguments, SQUARES=order == 2, LARGEST=math.isinf(order), **shape
