@@ -16,12 +16,13 @@ from distembed.modules import (
     share_tables,
 )
 from distembed.planning import SSD, Grid, Host, Plan, Topology, plan
-from distembed.tables import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
+from distembed.tables import DataType, Dynamic, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 
 __all__ = [
     "SSD",
     "CheckpointError",
     "DataType",
+    "Dynamic",
     "EmbeddingBagCollection",
     "EmbeddingBagConfig",
     "EmbeddingCollection",

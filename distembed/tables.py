@@ -42,7 +42,33 @@ def _unsupported(default: Any, reason: str) -> Any:
     return field(default=default, repr=False, metadata={"unsupported": reason})
 
 
-_NO_VIRTUAL_TABLES = "tables have a fixed number of rows; one too large for memory can rest on distembed.SSD"
+_NO_VIRTUAL_TABLES = "for any 64-bit id pass dynamic=distembed.Dynamic(), and for a large table distembed.SSD"
+_MOST_STEPS = 2**31 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dynamic:
+    """Makes a table take any int64 id, and give its `num_embeddings` rows to ids as they arrive.
+
+    Args:
+        admit_after: An id gets a row in this many-th step that has a gradient for it.
+        evict: Which row a full table gives up: `"lru"`, the one updated longest ago; `"lfu"`, the one updated
+            in the fewest steps; or with None, `step()` raises.
+        ttl: A row is gone once this many steps have passed with no update to it.
+    """
+
+    admit_after: int = 1
+    evict: str | None = "lru"
+    ttl: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.evict not in ("lru", "lfu", None):
+            raise ValueError(f"evict is {self.evict!r}, expected 'lru', 'lfu' or None")
+        for name in ("admit_after",) if self.ttl is None else ("admit_after", "ttl"):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= _MOST_STEPS:
+                raise ValueError(f"{name} is {value!r}, expected a number of steps from 1 to {_MOST_STEPS}")
+            object.__setattr__(self, name, operator.index(value))
 
 
 @dataclass
@@ -50,7 +76,7 @@ class TableConfig:
     """The fields that pooled and sequence tables share, in TorchRec's order.
 
     Initial values are uniform between `weight_init_min` and `weight_init_max`, by default ±√(1 / rows),
-    unless `init_fn` fills the table.
+    unless `init_fn` fills the table. With `dynamic`, `num_embeddings` is the table's capacity.
     """
 
     num_embeddings: int
@@ -69,6 +95,7 @@ class TableConfig:
     virtual_table_eviction_policy: None = _unsupported(None, _NO_VIRTUAL_TABLES)
     enable_embedding_update: bool = _unsupported(False, "write rows with distembed.load_full_state_dict")
     stash_weights: bool = _unsupported(False, "a table can rest in host memory with distembed.Host")
+    dynamic: Dynamic | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -87,6 +114,15 @@ class TableConfig:
             raise ValueError(f"table {self.name!r}: cannot draw initial values from [{low}, {high}]")
         if _is_uniform(self.init_fn, low, high):
             self.init_fn = None
+        if not isinstance(self.dynamic, Dynamic | None):
+            raise ValueError(
+                f"table {self.name!r}: dynamic is {self.dynamic!r}, expected distembed.Dynamic(...)"
+            )
+        if self.dynamic and self.init_fn is not None:
+            raise ValueError(
+                f"table {self.name!r}: init_fn cannot fill a dynamic table; use weight_init_min and "
+                "weight_init_max, or distembed.write_rows"
+            )
 
     def get_weight_init_max(self) -> float:
         return math.sqrt(1 / self.num_embeddings) if self.weight_init_max is None else self.weight_init_max
@@ -96,6 +132,11 @@ class TableConfig:
 
     def num_features(self) -> int:
         return len(self.feature_names)
+
+    @property
+    def unsharded_shape(self) -> tuple[int, int]:
+        """A dynamic table has no rows until it is sharded."""
+        return 0 if self.dynamic else self.num_embeddings, self.embedding_dim
 
     @property
     def dtype(self) -> torch.dtype:

@@ -23,6 +23,7 @@ from distembed.errors import InputError
 from distembed.lookup.batch import Batch, BatchShape, read_batch
 from distembed.lookup.inputs import Inputs
 from distembed.lookup.layout import InputLayout, OutputLayout
+from distembed.lookup.raw_ids import Addresses, with_raw_ids, with_upper_halves
 from distembed.lookup.routes import (
     BAD_IDS,
     CHOICES,
@@ -31,6 +32,7 @@ from distembed.lookup.routes import (
     MALFORMED,
     REDUCED,
     RELAY,
+    ROWS,
     STATUS,
     Routes,
 )
@@ -66,7 +68,9 @@ class Exchange:
         self.ranks: Ranks = tables.ranks
         rank, world = self.ranks.rank, self.ranks.size
         node_size = tables.tables[0].plan.topology.local_world_size
-        self.routes = routes = Routes(spec, [t.placement for t in tables.tables], rank, world, node_size)
+        placements = [table.placement for table in tables.tables]
+        self.routes = routes = Routes(spec, placements, rank, world, node_size)
+        self.addresses = Addresses(spec, placements) if spec.dynamic else None
         self.strategies = Strategies(spec, tables.tables)
         self.name = f"the collection of {spec.tables[0]!r}"
         self.identity, self.calls = zlib.crc32(spec.to_json().encode()), 0
@@ -137,6 +141,7 @@ class Received:
     weights: Tensor | None
     spans: np.ndarray
     transfers: list[Transfer]
+    upper_halves: list[Tensor] = field(default_factory=list)  # of raw ids, if `ids` are int32
 
 
 class InputDist:
@@ -181,13 +186,16 @@ class InputDist:
         """Checks and splits this rank's batch, and describes it in the buffer of headers."""
         exchange, device = self.exchange, self.exchange.ranks.device
         spec, inputs = exchange.spec, Inputs.of(features, exchange.spec.weighted)
-        # Routing copies the ids, but a sequence's ids and a batch's weights are read again later.
-        self.batch = batch = read_batch(spec, inputs, device, keep and (spec.weighted or not spec.pooled))
+        # Routing copies the ids, but raw ids, a sequence's ids and a batch's weights are read again later.
+        read_again = spec.weighted or not spec.pooled or bool(spec.dynamic)
+        self.batch = batch = read_batch(spec, inputs, device, keep and read_again)
         if device.type == "cpu" and batch.faults.numpy().any():  # bags that overlap could take very long
             batch.raise_fault(exchange.options.skip_bad_ids)
         layout, bags = exchange.input_layout(batch), batch.bags
         narrow = exchange.options.narrows(exchange.routes.largest_shard, len(bags.ids))
         dtype = torch.int32 if narrow else torch.int64
+        if exchange.addresses is not None:
+            bags = bags._replace(ids=exchange.addresses.of(bags, layout.gathered))
 
         self.routed = routed = Routed(layout)
         routed_offsets = row_bounds = None
@@ -298,7 +306,8 @@ class InputDist:
         )
 
         self.ids_to = routes.per_rank(sent_ids * inputs.is_bags)
-        self.ids_from = received[:, :, 1] @ (routes.own.kind <= REDUCED)
+        bag_ids_from = received[:, :, 1] * (routes.own.kind <= REDUCED)
+        self.ids_from = bag_ids_from.sum(1)
         bag_ids, row_ids = int(self.ids_from.sum()), int(layout.rows_per_rank.sum())
         edges = prefix_sum(received[:, :, 1][layout.segment_routes])
         dtype = torch.int64 if self.choices & WIDE_IDS else torch.int32
@@ -310,6 +319,21 @@ class InputDist:
                 values.to(out.dtype), to.tolist(), counts.tolist(), self.call, out
             )
             into.transfers.append(transfer)
+
+        def send_ids(values: Tensor, sizes: np.ndarray, counts: np.ndarray, out: Tensor) -> None:
+            """`sizes` are by route, and `counts` by requester and own route."""
+            if exchange.addresses is not None:
+                dynamic = exchange.addresses.dynamic
+                raw, in_order = dynamic[routes.all.table], routes.sent
+                values, upper = with_raw_ids(
+                    values, sizes[in_order], raw[in_order], self.batch.bags.ids, dtype
+                )
+                if dtype != torch.int64:
+                    raw_to, raw_from = routes.per_rank(sizes * raw), counts @ dynamic[routes.own.table]
+                    into.upper_halves.append(out.new_empty(int(raw_from.sum())))
+                    send(upper, raw_to, raw_from, into.upper_halves[-1])
+                    exchange.count_bytes("id_bytes_sent", raw_to * dtype.itemsize)
+            send(values, routes.per_rank(sizes), counts.sum(1), out)
 
         def with_ones(count: int, dtype: torch.dtype) -> Tensor:
             """Room for `count` items, and then a one for each distinct id: it is a bag by itself."""
@@ -323,7 +347,7 @@ class InputDist:
             count = int(layout.lengths_per_rank.sum())
             into.lengths = with_ones(count, dtype)
             send(lengths, inputs.lengths_per_rank, layout.lengths_per_rank, into.lengths[:count])
-            send(routed_ids, self.ids_to, self.ids_from, ids[:bag_ids])
+            send_ids(routed_ids, sent_ids * inputs.is_bags, bag_ids_from, ids[:bag_ids])
             exchange.count_bytes(
                 "id_bytes_sent", (self.ids_to + inputs.lengths_per_rank - 1) * dtype.itemsize
             )
@@ -336,7 +360,12 @@ class InputDist:
             distinct, rows_to = ids[:0], routes.per_rank(sent_ids * inputs.is_rows)
             if routed.distinct is not None:
                 distinct = inputs.row_order.arrange(routed.distinct, sent_ids[inputs.row_order.written])
-            send(distinct, rows_to, layout.rows_per_rank, ids[bag_ids:])
+            send_ids(
+                distinct,
+                sent_ids * inputs.is_rows,
+                received[:, :, 0] * (routes.own.kind == ROWS),
+                ids[bag_ids:],
+            )
             exchange.count_bytes("id_bytes_sent", rows_to * dtype.itemsize)
         routed.ids = routed.lengths = routed.distinct = None
 
@@ -360,6 +389,10 @@ class InputDist:
             with profiler_range("await_ids"):
                 for transfer in received.transfers:
                     transfer.wait()
+            if received.upper_halves and self.exchange.addresses is not None:
+                tables = self.exchange.routes.own.table[self.layout.segment_routes[1]]
+                spans = received.spans[self.exchange.addresses.dynamic[tables]]
+                received.ids = with_upper_halves(received.ids, spans, torch.cat(received.upper_halves))
             if received.lengths is None:
                 offsets = one_id_offsets(len(received.ids), received.ids.device)
             else:

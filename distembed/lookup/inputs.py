@@ -191,7 +191,7 @@ def raise_fault(spec: Spec, inputs: Inputs, skip_bad_ids: bool = False) -> NoRet
                 )
         ids, rows = ids_by_key[position], spec.rows[table]
         bad = _outside(ids, rows)
-        if bad.any() and not skip_bad_ids:
+        if bad.any() and not skip_bad_ids and not spec.is_dynamic(table):
             raise InputError(
                 f"feature {key!r}: id {int(ids[bad][0])} is out of range for table {spec.tables[table]!r}, "
                 f"expected 0 <= id < {rows}"

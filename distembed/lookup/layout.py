@@ -47,6 +47,7 @@ class InputLayout:
     def __init__(self, routes: Routes, spec: Spec, shape: BatchShape, gathered: np.ndarray) -> None:
         """`gathered` [tables] says whose distinct rows are fetched, in place of partial sums."""
         self.routes, every, segments = routes, routes.all, shape.segments.numpy()
+        self.gathered = gathered
         self.active = (every.kind == ROWS) == gathered[every.table]
         self.is_bags, self.is_rows = self.active & (every.kind <= REDUCED), self.active & (every.kind == ROWS)
         self.bags = np.where(self.active & (every.kind != ROWS), segments[every.feature, BAGS], 0)  # by route
@@ -110,7 +111,7 @@ class InputLayout:
         """Sets the arguments of `unique`, and returns the header word for each row route's ids."""
         routes, every = self.routes, self.routes.all
         self.table_numbers = np.where(gathered, gathered.cumsum() - 1, -1)  # among the gathered tables
-        self.gathered_rows = np.array(spec.rows, np.int64)[gathered].tolist()
+        self.gathered_rows = np.array(routes.table_rows, np.int64)[gathered].tolist()
         self.gathered_widths = np.array(spec.widths, np.int64)[gathered].tolist()
         kept = segments[gathered[segments[:, TABLE]]]
         kept[:, TABLE] = self.table_numbers[kept[:, TABLE]]

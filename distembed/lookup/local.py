@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -15,7 +15,7 @@ from distembed.lookup.batch import Batch, BatchShape, read_local_batch
 from distembed.lookup.inputs import Inputs
 from distembed.lookup.spec import Options, Spec
 from distembed.table.bags import Bags
-from distembed.table.table import CacheSlots, Gradient
+from distembed.table.table import Gradient, Slots
 from distembed.table.table_set import TableSet, keep_for_step
 from distembed_kernels.blocks import sum_blocks
 from distembed_kernels.memory import Download, allocate, copy_of, floats, upload
@@ -80,6 +80,11 @@ class UnshardedLookup:
     tables: TableSet | None = None
 
     def start(self, features: Any, parameters: Sequence[Tensor], keep: bool) -> Call:
+        if self.spec.dynamic:
+            name = self.spec.tables[self.spec.dynamic.index(True)]
+            raise RuntimeError(
+                f"table {name!r} is dynamic, and works once it is sharded; call distembed.shard"
+            )
         if parameters[0].is_meta:
             raise RuntimeError("the tables are on the meta device; call distembed.shard on the model first")
         inputs = Inputs.of(features, self.spec.weighted)
@@ -140,7 +145,8 @@ class LocalLookup:
 
     def start(self, features: Any, parameters: Sequence[Tensor], keep: bool) -> Call:
         spec, inputs = self.spec, Inputs.of(features, self.spec.weighted)
-        narrow = self.options.narrows(max(spec.rows), 0) and spec.pooled  # sequences hand their ids back
+        # Sequences hand their ids back, and raw ids need all their bits.
+        narrow = self.options.narrows(max(spec.rows), 0) and spec.pooled and not spec.dynamic
         batch = read_local_batch(spec, inputs, self.tables.ranks.device, keep, narrow)
         if self.tables.cached and batch.bags.spans is None:  # a cache slices the ids by their offsets
             batch.bags = batch.bags._replace(spans=batch.read_offsets(batch.shape.edges).T)
@@ -194,7 +200,7 @@ class _LocalOutput:
     batch: Batch
     training: bool
     in_flight: bool = False
-    slots: CacheSlots | None = None
+    slots: Slots = field(default_factory=Slots)
     check: _DeferredCheck | None = None
     steps: int | None = None  # of the tables, when their rows were read
 

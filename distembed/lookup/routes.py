@@ -11,6 +11,7 @@ import numpy as np
 
 from distembed.lookup.spec import Spec
 from distembed.planning import Placement
+from distembed_kernels.id_address import BLOCK_SIZE
 from distembed_kernels.segments import prefix_sum
 
 DIRECT = 0  # bags out, partial sums back
@@ -59,6 +60,7 @@ class Routes:
     ) -> None:
         self.rank, self.world, self.node_size = rank, world, node_size
         routes = _list_routes(spec, placements, rank, world)
+        self.table_rows = [int(_row_edges(spec, *each)[-1]) for each in enumerate(placements)]
         self.largest_shard = int((routes.row_stop - routes.row_start).max())
 
         reduced = np.flatnonzero(routes.kind == REDUCED)
@@ -114,6 +116,12 @@ def route_kinds(spec: Spec, placement: Placement, world: int) -> list[int]:
     return [planned, DIRECT if planned == ROWS else ROWS] if placement.adaptive else [planned]
 
 
+def _row_edges(spec: Spec, table: int, placement: Placement) -> np.ndarray:
+    """Among the numbers that are routed: a fixed table's ids, or a dynamic one's addresses."""
+    edges = np.array(placement.row_edges)
+    return BLOCK_SIZE * np.arange(len(edges)) if spec.is_dynamic(table) else edges
+
+
 def _list_routes(spec: Spec, placements: Sequence[Placement], rank: int, world: int) -> RouteColumns:
     """By table, kind, feature, column block and row block."""
     features: list[list[int]] = [[] for _ in placements]
@@ -121,7 +129,7 @@ def _list_routes(spec: Spec, placements: Sequence[Placement], rank: int, world: 
         features[feature.table].append(position)
     parts, id_lists, results = [], 0, 0
     for table, placement in enumerate(placements):
-        rows, columns = np.array(placement.row_edges), np.array(placement.column_edges)
+        rows, columns = _row_edges(spec, table, placement), np.array(placement.column_edges)
         owners = np.array([[rank]] if placement.replicated else placement.ranks)
         high, across = owners.shape
         column, row = np.divmod(np.arange(owners.size), high)

@@ -18,7 +18,7 @@ from distembed.lookup.input_dist import WEIGHTS_LEARN, Exchange, InputDist
 from distembed.lookup.local import Call, Output
 from distembed.lookup.spec import Options, Spec
 from distembed.table.bags import Bags, matrices
-from distembed.table.table import CacheSlots, Gradient
+from distembed.table.table import Gradient, Slots
 from distembed.table.table_set import TableSet, keep_for_step
 from distembed_kernels.blocks import sum_blocks
 from distembed_kernels.memory import floats
@@ -98,7 +98,7 @@ class _ShardedOutput:
         )
         self._backward, self.in_flight = f"the backward of {call.name}", self._tables.ranks.size > 1
         self._gathered_rows: list[Tensor] = []  # kept for the weights' gradient
-        self._slots: CacheSlots | None = None
+        self._slots = Slots()
         self._steps = self._tables.steps() if self.batch.spec.weighted else 0
 
     def look_up(self, forward: str) -> None:

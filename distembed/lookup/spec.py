@@ -23,9 +23,11 @@ class Spec:
     features: tuple[Feature, ...]  # in output order
     pooled: bool
     weighted: bool
+    dynamic: tuple[bool, ...] = ()  # by table, or empty if all are fixed
 
     @classmethod
     def of(cls, configs: Sequence[TableConfig], pooled: bool, weighted: bool) -> "Spec":
+        dynamic = tuple(config.dynamic is not None for config in configs)
         return cls(
             tuple(config.name for config in configs),
             tuple(config.num_embeddings for config in configs),
@@ -34,20 +36,33 @@ class Spec:
             features_of(configs),
             pooled,
             weighted,
+            dynamic if any(dynamic) else (),
         )
 
     @cached_property
     def feature_widths(self) -> tuple[int, ...]:
         return tuple(self.widths[feature.table] for feature in self.features)
 
+    def is_dynamic(self, table: int) -> bool:
+        return bool(self.dynamic) and self.dynamic[table]
+
     def to_json(self) -> str:
-        return json.dumps(astuple(self))
+        return json.dumps(astuple(self)[: None if self.dynamic else -1])  # as version 0.1 wrote it
 
     @classmethod
     def from_json(cls, text: str) -> "Spec":
-        tables, rows, widths, means, features, pooled, weighted = json.loads(text)
+        tables, rows, widths, means, features, pooled, weighted, *dynamic = json.loads(text)
         features = tuple(Feature(*feature) for feature in features)
-        return cls(tuple(tables), tuple(rows), tuple(widths), tuple(means), features, pooled, weighted)
+        return cls(
+            tuple(tables),
+            tuple(rows),
+            tuple(widths),
+            tuple(means),
+            features,
+            pooled,
+            weighted,
+            *map(tuple, dynamic),
+        )
 
 
 @dataclass

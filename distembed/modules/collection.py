@@ -80,9 +80,7 @@ class TableCollection(Collection):
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else operator.index(seed)
         modules = nn.ModuleDict()
         for config in self.configs:
-            module = module_for(
-                config, allocate((config.num_embeddings, config.embedding_dim), config.dtype, device)
-            )
+            module = module_for(config, allocate(config.unsharded_shape, config.dtype, device))
             module.initial = Initial.of(config, seed)  # type: ignore[assignment]
             modules._modules[config.name] = (
                 module  # `add_module` would refuse a table called `type` or `items`
@@ -162,6 +160,8 @@ class TableCollection(Collection):
         if isinstance(self._lookup, LocalLookup) and self._lookup.options.skip_bad_ids:
             self._lookup.read_checks(wait=True)
         counts = {name: int(self._counters[name]) for name in COUNTERS}
+        if (tables := self._lookup.tables) is not None and tables.dynamic is not None:
+            counts |= tables.dynamic.stats()
         return counts | {"cache_hits": max(0, self._counters["cache_lookups"] - counts["cache_misses"])}
 
     def sharded(self, table_modules: Sequence[TableModule], options: Options) -> Self:
@@ -176,11 +176,18 @@ class TableCollection(Collection):
         tables = TableSet([each.table for each in table_modules])
         for table in tables.tables:
             table.stats = twin._counters
+        tables.training = twin.training
         twin.plan = tables.tables[0].plan
         twin._batch_device = None if twin.device.type == "cpu" else twin.device
         whole = tables.ranks.size == 1 and len(tables.shards) == len(tables.tables)
         twin._use((LocalLookup if whole else ShardedLookup)(self._spec, tables, options, twin._counters))
         return twin
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self._lookup.tables is not None:
+            self._lookup.tables.training = mode
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_offers": ()}
@@ -284,7 +291,8 @@ def share_tables(first: TableCollection, *others: TableCollection) -> None:
             if earlier is config:
                 continue
             shapes = [
-                f"{each.num_embeddings} × {each.embedding_dim} {each.data_type}" for each in (earlier, config)
+                f"{each.num_embeddings} × {each.embedding_dim} {each.data_type} {each.dynamic or ''}".strip()
+                for each in (earlier, config)
             ]
             if shapes[0] != shapes[1]:
                 raise ValueError(f"table {config.name!r} cannot be shared: it is {shapes[0]} and {shapes[1]}")

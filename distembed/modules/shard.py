@@ -18,7 +18,7 @@ from distembed.table import transfer
 from distembed.table.initial import Initial
 from distembed.table.module import TableModule, ZeroGrad
 from distembed.table.table import ShardedTable
-from distembed.tables import find_collections
+from distembed.tables import TableConfig, find_collections
 
 
 def shard(
@@ -44,8 +44,9 @@ def shard(
     with ranks.together("shard"):
         options = _options(index_dtype, comm_dtype, out_of_range)
         sources = _sources(collections)
+        configs = {config.name: config for each in collections.values() for config in each.configs}
         if plan is not None:
-            _check_plan(plan, sources, ranks)
+            _check_plan(plan, configs, ranks)
         own = plan or (
             planning.plan(
                 model,
@@ -64,7 +65,7 @@ def shard(
     own = own or Plan.from_json(text)
 
     tables = {
-        name: ShardedTable(name, s.weight.dtype, Initial(*starts[name][0]), own, ranks)
+        name: ShardedTable(name, s.weight.dtype, Initial(*starts[name][0]), own, ranks, configs[name].dynamic)
         for name, s in sources.items()
     }
     with ranks.together("shard"):
@@ -121,22 +122,28 @@ def _sources(collections: dict[str, Any]) -> dict[str, Any]:
                 raise PlanError(
                     f"tables {names[id(weight)]!r} and {name!r} share a weight; give them one name"
                 )
-            if weight.dtype != config.dtype or weight.shape != (config.num_embeddings, config.embedding_dim):
+            if weight.dtype != config.dtype or weight.shape != config.unsharded_shape:
                 raise PlanError(
                     f"table {name!r} holds {weight.dtype} {tuple(weight.shape)}, but its config says "
-                    f"{config.data_type} ({config.num_embeddings}, {config.embedding_dim})"
+                    f"{config.data_type} {config.unsharded_shape}"
+                    + "; fill a dynamic table after shard, with distembed.write_rows"
+                    * bool(config.dynamic)
                 )
     return sources
 
 
-def _check_plan(plan: Plan, sources: dict[str, Any], ranks: Ranks) -> None:
+def _check_plan(plan: Plan, configs: dict[str, TableConfig], ranks: Ranks) -> None:
     if not isinstance(plan, Plan):
         raise PlanError(
             f"the plan is a {type(plan).__name__}, expected the result of distembed.plan or Plan.load"
         )
     if plan.topology.world_size != ranks.size:
         raise PlanError(f"the plan is for {plan.topology.world_size} ranks, but {ranks.size} are running")
-    plan.check_shapes({name: tuple(source.weight.shape) for name, source in sources.items()})
+    plan.check_shapes({name: (each.num_embeddings, each.embedding_dim) for name, each in configs.items()})
+    for name, config in configs.items():
+        if bool(config.dynamic) != bool(plan.workload.tables[name].index_size):
+            kinds = ("dynamic", "fixed") if config.dynamic else ("fixed", "dynamic")
+            raise PlanError(f"table {name!r} is {kinds[0]} in the model but {kinds[1]} in the plan")
 
 
 def _facts(collections: dict[str, Any], plan: Plan | None, options: Options) -> dict[str, str]:
@@ -149,7 +156,9 @@ def _facts(collections: dict[str, Any], plan: Plan | None, options: Options) -> 
             shape = (
                 f"{c.num_embeddings} × {c.embedding_dim} {c.data_type} {getattr(c, 'pooling', 'sequence')}"
             )
-            facts[f"table {c.name!r} of collection {path!r}"] = f"{shape} for {c.feature_names}"
+            facts[f"table {c.name!r} of collection {path!r}"] = (
+                f"{shape} for {c.feature_names} {c.dynamic or ''}".strip()
+            )
     for name, p in plan.placements.items() if plan else ():
         cells = f"cuts {p.row_cuts} × {p.column_cuts} on {p.ranks or 'every rank'}"
         facts[f"the plan for table {name!r}"] = (

@@ -67,6 +67,8 @@ class Candidates:
             self.options += self._grid_options.list
             parts.append([self._price_grids(member) for member in unit.members])
         free = unit.sharding is unit.ranks is None and all(m.strategy is None for m in unit.members)
+        # The replicas of a dynamic table would sum a row per id of every rank.
+        free = free and not any(m.demand.table.index_size for m in unit.members)
         if unit.sharding == "data_parallel" or (free and topology.world_size > 1):
             self.options.append(REPLICATE)
             parts.append([self._price_replica(member) for member in unit.members])
@@ -215,7 +217,7 @@ def _options(unit: PlacementUnit, topology: Topology) -> OptionArrays:
         )
         return _combine(shapes, choose, reduce, False, topology.nodes)
     pools = _pool_sizes(unit.ranks, topology.world_size, topology.local_world_size)
-    rows = min(topology.world_size, *(table.rows for table in tables))
+    rows = min(topology.world_size, *(table.most_row_blocks for table in tables))
     shapes = shapes_for(unit.sharding, rows, min(table.columns for table in tables), pools)
     return _combine(shapes, choose, reduce, any(table.skew for table in tables), topology.nodes)
 

@@ -10,7 +10,7 @@ from distembed.errors import PlanError
 from distembed.planning.placement import KINDS, SSD, STRATEGIES, Grid, Host, Placement, check_choices
 from distembed.planning.topology import Topology
 from distembed.planning.validation import check_known, errors_about, integers, items
-from distembed.planning.workload import Demand, Workload
+from distembed.planning.workload import Demand, Table, Workload
 
 
 class Member(NamedTuple):
@@ -59,6 +59,8 @@ def units_of(
             singles[name] = PlacementUnit((member,), _sharding_kind(sharding.get(name)), allowed)
             _check_choices(member, singles[name].sharding, topology)
             _check_ranks(singles[name].sharding, allowed, topology)
+            if isinstance(grid := singles[name].sharding, Grid):
+                singles[name] = PlacementUnit((member,), _between_buckets(grid, member.demand.table), allowed)
 
     groups = {name: [name] for name in singles}
     for names in items("together", together):
@@ -85,6 +87,13 @@ def _check_choices(member: Member, kind: str | Grid | None, topology: Topology) 
         cuts, ranks = (tuple(kind.row_cuts), tuple(kind.column_cuts)), tuple(map(tuple, kind.ranks))
         table = member.demand.table
         Placement(table.rows, table.columns, *cuts, ranks).check_ranks(topology.world_size)
+
+
+def _between_buckets(grid: Grid, table: Table) -> Grid:
+    """With a dynamic table's row cuts moved to the nearest edges of buckets, less the blocks that vanish."""
+    edges = [table.nearest_cut(row) for row in (0, *grid.row_cuts, table.rows)]
+    kept = [block for block in range(len(grid.ranks)) if edges[block] < edges[block + 1]]
+    return Grid([edges[block] for block in kept[1:]], grid.column_cuts, [grid.ranks[block] for block in kept])
 
 
 def _allowed(ranks: Sequence[int], topology: Topology) -> tuple[int, ...]:

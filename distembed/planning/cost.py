@@ -100,7 +100,9 @@ def cell_cost(cells: CellSpecs, demand: Demand, workload: Workload, world: int) 
     direct = 1 - gather
     bags, bag_ids = direct * demand.bags, direct * pooled_ids
     fetched, fetched_for = gather * pooled_distinct + sequence_distinct, gather * pooled_ids + sequence_ids
-    ids_asked = workload.index_size * (bags + bag_ids + fetched)
+    ids_asked = workload.index_size * bags + (8 if table.index_size else workload.index_size) * (
+        bag_ids + fetched
+    )
     weights_asked = 4 * direct * demand.weighted_ids * share
     asked = ids_asked + weights_asked
     served, replies = world * (bag_ids + fetched), world * (bags + fetched)
@@ -205,11 +207,12 @@ def replica_cost(
 def _with_storage(cost: Cost, cells: CellSpecs, demand: Demand, served: Amount) -> Cost:
     rows, *_, touched = cells.demand
     weights, state = cells.width * demand.table.element_size, demand.table.state_size(cells.width)
+    index = rows * demand.table.index_size
     if cells.tier is None:
-        cost.memory |= {"weights": rows * weights, "state": rows * state, "cache": 0, "index": 0}
+        cost.memory |= {"weights": rows * weights, "state": rows * state, "cache": 0, "index": index}
         return cost
     row, cached = weights + state, np.minimum(cells.cache_rows, rows)
-    cost.memory |= {"weights": 0, "state": 0, "cache": cached * row, "index": cached * CACHE_INDEX}
+    cost.memory |= {"weights": 0, "state": 0, "cache": cached * row, "index": index + cached * CACHE_INDEX}
     # The cache holds the rows of the last k steps, and a step misses on the rows that step k + 1 adds.
     growth = demand.growth
     steps = np.maximum(cached / np.maximum(touched, 1e-9), 1)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distembed.planning.workload import RANK_DISTINCT, ROWS, SHARE, Demand
+from distembed_kernels.buckets import bucket_start
 
 # What row blocks are made equal in: weights for lines of `Demand.within`.
 BALANCES = {
@@ -108,6 +109,8 @@ def widest(columns: int, column_blocks: np.ndarray) -> np.ndarray:
 
 def row_edges(demand: Demand, row_blocks: int, balance: str) -> np.ndarray:
     rows = demand.table.rows
+    if demand.table.index_size:  # a hash spreads the load evenly
+        return bucket_start(rows, _even(demand.table.most_row_blocks, row_blocks))
     if balance == "rows" or demand.table.skew is None or not demand.below[RANK_DISTINCT, -1]:
         return _even(rows, row_blocks)
     load = sum(

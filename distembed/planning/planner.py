@@ -189,7 +189,10 @@ def _workload_of(
             )
             for number, config in pairs
         )
-        tables[name] = Table(*shapes.pop(), rule, uses, _skew(configs, seen))
+        if (dynamic := configs[0].dynamic) is None:
+            tables[name] = Table(*shapes.pop(), rule, uses, _skew(configs, seen))
+        else:  # an id, a score and a tag; and an id and a score for the waiting list
+            tables[name] = Table(*shapes.pop(), rule, uses, index_size=18 + 16 * (dynamic.admit_after > 1))
     rows = {id(parameter) for collection in collections for parameter in collection.parameters()}
     dense = sum(p.numel() * p.element_size() for p in model.parameters() if _is_dense(p, rows))
     return Workload(tables, batch_size, index_dtype.itemsize, (comm_dtype or torch.float32).itemsize, dense)

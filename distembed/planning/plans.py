@@ -58,6 +58,9 @@ class Plan:
                         f"placed as {placement.rows} × {placement.columns}, "
                         f"expected {table.rows} × {table.columns}"
                     )
+                for cut in placement.row_cuts:
+                    if (nearest := table.nearest_cut(cut)) != cut:
+                        raise PlanError(f"the row cut {cut} splits a bucket; the nearest edge is {nearest}")
 
     def shards(self, table: str) -> list[Shard]:
         """The table's cells, row block by row block. A replicated table has one whole shard per rank."""
@@ -123,7 +126,7 @@ class Plan:
             "placements": {name: _placement_entry(placement) for name, placement in self.placements.items()},
             # Beside the placements, where version 0.1 passes over it.
             "adaptive": {name: each.strategy for name, each in self.placements.items() if each.adaptive},
-            "workload": _entry(self.workload, without="tables"),
+            "workload": _entry(self.workload, "tables"),
             "tables": {name: _table_entry(table) for name, table in self.workload.tables.items()},
             "estimate": {  # for readers: loading works it out again
                 "step_seconds": float(f"{estimate.step_seconds():.4g}"),
@@ -163,13 +166,13 @@ class Plan:
             return cls.from_json(json_files.read(path))
 
 
-def _entry(record: Any, without: str = "") -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in fields(record) if field.name != without}
+def _entry(record: Any, *without: str) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in fields(record) if field.name not in without}
 
 
 def _placement_entry(placement: Placement) -> dict[str, Any]:
     storage = placement.storage
-    return _entry(placement, without="adaptive") | {
+    return _entry(placement, "adaptive") | {
         "storage": storage and {"tier": type(storage).__name__.lower(), **_entry(storage)}
     }
 
@@ -183,8 +186,9 @@ def _placement(storage: dict[str, Any] | None = None, **rest: Any) -> Placement:
 
 
 def _table_entry(table: Table) -> dict[str, Any]:
-    # Left out where it is false, so that version 0.1 reads the plans that it could have made.
-    return _entry(table, without="" if table.host_rows_free else "host_rows_free") | {
+    # Left out where they are unset, so that version 0.1 reads the plans that it could have made.
+    unset = [name for name in ("host_rows_free", "index_size") if not getattr(table, name)]
+    return _entry(table, *unset) | {
         "rule": next(name for name, rule in RULES.items() if rule == table.rule),
         "uses": [use._asdict() for use in table.uses],
         "skew": table.skew and _entry(table.skew),

@@ -11,6 +11,7 @@ import numpy as np
 from distembed.errors import PlanError
 from distembed.planning.skew import Skew, uniform_distinct
 from distembed.planning.validation import amount, integer, set_frozen
+from distembed_kernels.buckets import bucket_count, bucket_start, nearest_bucket
 from distembed_kernels.update.rules import NEEDS
 
 
@@ -33,6 +34,7 @@ class Table:
     uses: tuple[Use, ...]
     skew: Skew | None = None  # None: every row is as likely as any other
     host_rows_free: bool = False  # on `Host`, whether the plan counts on most rows never being written
+    index_size: int = 0  # bytes per row of a dynamic table's index; 0 for a fixed table
 
     def __post_init__(self) -> None:
         uses = tuple(
@@ -47,6 +49,7 @@ class Table:
         )
         set_frozen(self, rows=integer("rows", self.rows, 1), columns=integer("columns", self.columns, 1))
         set_frozen(self, uses=uses, element_size=amount("element_size", self.element_size, positive=True))
+        set_frozen(self, index_size=integer("index_size", self.index_size, 0))
         if self.rule not in NEEDS:
             raise PlanError(f"the update rule is {self.rule!r}, expected one of {list(NEEDS)}")
         if self.skew and self.skew.edges[-1] != self.rows:
@@ -55,6 +58,14 @@ class Table:
     @cached_property
     def pooled(self) -> bool:
         return any(use.pooled for use in self.uses)
+
+    @property
+    def most_row_blocks(self) -> int:
+        """A dynamic table is cut only between its buckets."""
+        return bucket_count(self.rows) if self.index_size else self.rows
+
+    def nearest_cut(self, row: int) -> int:
+        return bucket_start(self.rows, nearest_bucket(self.rows, row)) if self.index_size else row
 
     def state_size(self, width: np.ndarray) -> np.ndarray:
         """Bytes of optimizer state per row of a shard. Every column shard holds a row's row-wise state."""

@@ -15,9 +15,10 @@ from distembed.comm.ranks import Ranks
 from distembed.errors import InputError
 from distembed.planning.cost import reduces_whole
 from distembed.table.bags import Bags, matrices, one_id_bags
-from distembed.table.table import Gradient, ShardedTable
+from distembed.table.table import Gradient, ShardedTable, Slots
 from distembed.table.table_set import TableSet
 from distembed_kernels.gradient_norm import gradient_norm
+from distembed_kernels.id_address import first_positions
 from distembed_kernels.memory import floats, stream_id, upload
 from distembed_kernels.segments import FIRST_BAG, START, TABLE, int_table, prefix_sum
 from distembed_kernels.unique import unique
@@ -57,8 +58,12 @@ def _gate(gradient: Gradient, fault: Tensor | None) -> None:
     if fault is not None and gradient.gate is not fault:
         gradient.gate, gradient.runs = fault, None
         gradient.bags = gradient.bags._replace(ids=gradient.bags.ids.masked_fill(fault, -1))
-        if gradient.slots is not None:
-            gradient.slots = gradient.slots._replace(ids=gradient.slots.ids.masked_fill(fault, -1))
+        if any(table.dynamic for table in gradient.tables):  # for which -1 is an id like any other
+            gradient.bags = gradient.bags._replace(offsets=gradient.bags.offsets.masked_fill(fault, 0))
+        if (cached := gradient.slots.cached) is not None:
+            gradient.slots = gradient.slots._replace(
+                cached=cached._replace(ids=cached.ids.masked_fill(fault, -1))
+            )
 
 
 def pending(tables: Iterable[ShardedTable]) -> dict[Gradient, list[ShardedTable]]:
@@ -137,20 +142,24 @@ def norms(tables: Sequence[ShardedTable], order: float) -> list[Tensor]:
         gradient = join(members)
         if members.ranks.size > 1 and members.tables[0].placement.replicated:
             if members.ranks.rank == 0:  # every rank holds the same sum
-                found.append(gradient.values() if gradient.reduced else _norm(gradient, order))
+                found.append(gradient.values() if gradient.reduced else _norm(members, gradient, order))
             continue
         for table in members.tables:  # so that the step joins and sorts nothing again
             table.gradients[:] = [gradient]
         if members.shards:
-            found.append(_norm(gradient, order))
+            found.append(_norm(members, gradient, order))
     return found
 
 
-def _norm(gradient: Gradient, order: float) -> Tensor:
+def _norm(tables: TableSet, gradient: Gradient, order: float) -> Tensor:
+    """An id of a dynamic table counts whether or not the step will admit it."""
     bags, rows = gradient.bags, [len(shard.rows) for shard in gradient.shards]
     widths = [len(shard.columns) for shard in gradient.shards]
-    if gradient.runs is None:
-        gradient.runs = bags.sorted_runs(rows)
+    if tables.dynamic is not None:
+        bags, rows = tables.dynamic.numbered(bags)
+    runs = gradient.runs or bags.sorted_runs(rows)
+    if tables.dynamic is None:
+        gradient.runs = runs
     return gradient_norm(
         bags.ids,
         bags.offsets,
@@ -160,7 +169,7 @@ def _norm(gradient: Gradient, order: float) -> Tensor:
         widths,
         gradient.values(),
         order,
-        gradient.runs,
+        runs,
     )
 
 
@@ -181,8 +190,10 @@ def _reduce(replicas: Sequence[ShardedTable]) -> None:
     for table in replicas:
         read = sum(int(gradient.replica_ids[table.name].sum()) for gradient in table.gradients)
         small = reduces_whole(table.placement.rows, table.placement.columns, read)
-        (whole if small else sparse).append(table)
-    for members, reduce in (whole, _reduce_whole), (sparse, _reduce_touched):
+        if not table.dynamic:
+            (whole if small else sparse).append(table)
+    dynamic = [([table], _reduce_raw) for table in replicas if table.dynamic]
+    for members, reduce in (whole, _reduce_whole), (sparse, _reduce_touched), *dynamic:
         if not members:
             continue
         tables = TableSet(members)
@@ -194,9 +205,8 @@ def _reduce(replicas: Sequence[ShardedTable]) -> None:
         bags = one_id_bags(ids, counts, [table.placement.columns for table in members])
         on_first = np.arange(tables.ranks.size) == 0
         ids_by_rank = {table.name: count * on_first for table, count in zip(members, counts, strict=True)}
-        reduced = Gradient(
-            tables.tables, tables.shards, bags, total, None, ids_by_rank, True, gate=local.gate
-        )
+        reduced = Gradient(tables.tables, tables.shards, bags, total, Slots(), ids_by_rank, True)
+        _gate(reduced, local.gate)
         for table in members:
             table.gradients[:] = [reduced]
 
@@ -253,6 +263,30 @@ def _reduce_touched(tables: TableSet, local: Gradient) -> tuple[Tensor, np.ndarr
         table.stats["bytes_sent"] += 8 * sent * (ranks.size - 1)
         _count_all_reduce(table, shared * table.placement.columns)
     return union[: int(touched.sum())], touched, total
+
+
+def _reduce_raw(tables: TableSet, local: Gradient) -> tuple[Tensor, np.ndarray, Tensor]:
+    """For one dynamic table, whose new ids have no rows yet. An id's sum lies where it first occurs among
+    all ranks' ids. An accelerator keeps the other occurrences as rows of zeros, to spare the host a wait."""
+    (table,), ranks, bags = tables.tables, tables.ranks, local.bags
+    counts = np.sum([each.replica_ids[table.name] for each in table.gradients], axis=0)
+    spans = [slice(*span) for span in bags.id_spans().tolist()]
+    mine = torch.cat([bags.ids[:0], *(bags.ids[span] for span in spans)]).long()
+    ids = ranks.all_gather(mine, _REDUCE, counts.tolist())
+    places = first_positions(ids)
+    if ids.is_cpu:
+        is_first = places == torch.arange(len(ids), device="cpu")
+        ids, places = ids[is_first], (is_first.cumsum(0) - 1)[places]
+
+    numbered, first = torch.empty_like(bags.ids, dtype=torch.int64), int(prefix_sum(counts)[ranks.rank])
+    for span in spans:
+        numbered[span], first = places[first : first + span.stop - span.start], first + span.stop - span.start
+    total = floats(len(ids) * table.placement.columns, ranks.device).zero_()
+    bags._replace(ids=numbered).add_gradient([total.view(-1, table.placement.columns)], local.values())
+    ranks.all_reduce(total, _REDUCE)
+    table.stats["bytes_sent"] += 8 * len(mine) * (ranks.size - 1)
+    _count_all_reduce(table, len(total))
+    return ids, np.array([len(ids)]), total
 
 
 def _count_all_reduce(table: ShardedTable, values: int) -> None:

@@ -13,8 +13,10 @@ from torch import Tensor
 from distembed.comm.ranks import Ranks
 from distembed.planning import SSD, Placement, Plan
 from distembed.table.bags import Bags
+from distembed.table.index import IdIndex
 from distembed.table.initial import Initial
 from distembed.table.rows import ResidentRows, Rows
+from distembed.tables import Dynamic
 from distembed_kernels.memory import allocate
 from distembed_kernels.update.rules import NEEDS
 
@@ -28,6 +30,7 @@ class TableShard:
     rows: range
     columns: range
     storage: Rows
+    index: IdIndex | None = None  # of a dynamic table
 
 
 class CacheSlots(NamedTuple):
@@ -36,6 +39,22 @@ class CacheSlots(NamedTuple):
     ids: Tensor  # the bags' ids, with slots in place of the cached shards' rows
     used: dict[TableShard, np.ndarray]  # each cached shard's distinct slots
     admissions: dict["ShardedTable", int]  # the slots hold until a table's count moves on
+
+
+class FoundRows(NamedTuple):
+    """The rows that dynamic tables' indexes gave for some bags."""
+
+    rows: Tensor  # the bags' ids, with rows in place of raw ids, and -1 for those that have none
+    absent: Tensor  # [1] how many have none
+    steps: dict["ShardedTable", int]  # the rows hold until a table's count moves on
+
+
+class Slots(NamedTuple):
+    """What a lookup learned of its ids, for its gradient to reuse."""
+
+    found: FoundRows | None = None
+    cached: CacheSlots | None = None
+    reads_initial: bool = False  # ids without rows were given initial values
 
 
 @dataclass(eq=False)
@@ -49,7 +68,7 @@ class Gradient:
     shards: list[TableShard]
     bags: Bags
     output_grad: Tensor | Callable[[], Tensor]  # or what waits for the other ranks to send it
-    slots: CacheSlots | None = None  # the lookup's
+    slots: Slots = field(default_factory=Slots)  # the lookup's
     replica_ids: dict[str, np.ndarray] = field(default_factory=dict)  # by replicated table: ids by rank
     reduced: bool = False  # the sum over all replicas, laid out by `one_id_bags`
     check: Callable[[], object] | None = None  # raises if the batch turns out to have been bad
@@ -69,6 +88,7 @@ class ShardedTable:
     initial: Initial
     plan: Plan
     ranks: Ranks
+    dynamic: Dynamic | None = None
     shards: list[TableShard] = field(default_factory=list)
     # A rank with no shard holds empty gradients, so all ranks agree on which tables have one.
     gradients: list[Gradient] = field(default_factory=list)
@@ -78,6 +98,11 @@ class ShardedTable:
     steps: int = 0  # that have changed rows
     admissions: int = 0  # calls that may have moved rows in its caches; the same on every rank
     half_updated: bool = False  # an exception left a step unfinished
+    clock: int = (
+        0  # steps that had a gradient for the table; a dynamic table's scores and checkpoints hold it
+    )
+    rows_loaded: int = 0  # how many more ids loads have left here than they found
+    _counts: Tensor | None = None  # see `admit`; on the device
 
     def __getstate__(self) -> dict[str, object]:
         """A copy belongs to no optimizer."""
@@ -88,15 +113,36 @@ class ShardedTable:
         return self.plan.placements[self.name]
 
     def allocate(self, initialise: bool) -> None:
-        """Unless told to `initialise` them, the caller writes every row."""
+        """Unless told to `initialise` them, the caller writes every row. A dynamic table starts empty."""
         for cell, (rank, rows, columns) in enumerate(self.plan.shards(self.name)):
             if rank == self.ranks.rank:
-                storage = self._storage(cell, rows, columns)
-                if initialise:
-                    storage.reset(self.initial)
-                self.shards.append(
-                    TableShard(self.name, 0 if self.placement.replicated else cell, rows, columns, storage)
+                shard = TableShard(
+                    self.name,
+                    0 if self.placement.replicated else cell,
+                    rows,
+                    columns,
+                    self._storage(cell, rows, columns),
                 )
+                if self.dynamic:
+                    shard.index = IdIndex(self.dynamic, self.placement.rows, rows, self.ranks.device)
+                    shard.storage.parts["weight"].zero_()
+                elif initialise:
+                    shard.storage.reset(self.initial)
+                self.shards.append(shard)
+
+    def counts_rows_of(self, shard: TableShard) -> bool:
+        """Of the shards that hold the same rows of a dynamic table, whether this is the one that counts."""
+        is_copy = shard.columns.start > 0 or (self.placement.replicated and self.ranks.rank > 0)
+        return shard.index is not None and not is_copy
+
+    def rows_held(self) -> int:
+        return sum(s.index.rows_held(self.clock) for s in self.shards if s.index and self.counts_rows_of(s))
+
+    def note_admissions(self, counts: Tensor) -> None:
+        self._counts = counts if self._counts is None else self._counts + counts
+
+    def admission_counts(self) -> list[int]:
+        return [0, 0, 0] if self._counts is None else self._counts.tolist()
 
     def assign(self, optimizer: object, rule: int, after_backward: Callable[[], None] | None) -> None:
         """Hands the table to an optimizer, with fresh state for its update rule."""

@@ -1,7 +1,7 @@
 """Tables that share their kernel launches: finds each id's row in this rank's shards, and looks it up.
 
 An id's *slot* is its place in the tensor that kernels read: the id itself in a resident shard, and wherever
-its row was put in a cached one.
+its row was put in a cached one. A dynamic table's index first turns the raw id into a row.
 """
 
 from collections import Counter
@@ -15,7 +15,8 @@ from torch import Tensor
 
 from distembed._torch import call_after_backward, profiler_range
 from distembed.table.bags import Bags
-from distembed.table.table import CacheSlots, Gradient, ShardedTable, TableShard
+from distembed.table.dynamic import DynamicTables
+from distembed.table.table import CacheSlots, Gradient, ShardedTable, Slots, TableShard
 from distembed_kernels.memory import copy_of, upload
 from distembed_kernels.segments import TABLE
 
@@ -34,24 +35,44 @@ class TableSet:
         self.tables, self.ranks = tuple(tables), tables[0].ranks
         self.shards = [shard for table in tables for shard in table.shards]
         self.cached = [table for table in tables if table.placement.storage]  # on any rank
+        self.dynamic = DynamicTables(tables) if any(table.dynamic for table in tables) else None
+        self.training = True  # the mode of the collection that looks up in them
 
     def parts(self, name: str) -> list[Tensor]:
         """Each shard's `weight`, or its `first` or `second` moment."""
         return [shard.storage.parts[name] for shard in self.shards]
 
-    def lookup(self, bags: Bags, stats: Counter[str]) -> tuple[Tensor, Tensor, CacheSlots | None]:
+    def lookup(self, bags: Bags, stats: Counter[str]) -> tuple[Tensor, Tensor, Slots]:
         """The flat output, the number of faults, and the slots to reuse for these bags' gradient."""
+        if self.dynamic is None:
+            out, faults, cached = self._lookup_rows(bags, stats)
+            return out, faults, Slots(None, cached)
+        with profiler_range("find"):
+            found = self.dynamic.find(bags)
+        out, faults, cached = self._lookup_rows(bags._replace(ids=found.rows), stats)
+        if self.training:
+            self.dynamic.add_initial(bags, found, out)
+        return out, faults - found.absent, Slots(found, cached, self.training)
+
+    def _lookup_rows(self, bags: Bags, stats: Counter[str]) -> tuple[Tensor, Tensor, CacheSlots | None]:
         if not self.cached:
             with profiler_range("lookup"):
                 return *bags.lookup(self.parts("weight")), None
         with self.in_cache(bags, None, stats) as slots, profiler_range("lookup"):
             return *bags._replace(ids=slots.ids).lookup(self.parts("weight")), slots
 
-    def weight_grad(self, bags: Bags, slots: CacheSlots | None, grad: Tensor) -> Tensor:
-        if not self.cached:
-            return bags.weight_grad(self.parts("weight"), grad)
-        with self.in_cache(bags, slots) as slots:
-            return bags._replace(ids=slots.ids).weight_grad(self.parts("weight"), grad)
+    def weight_grad(self, bags: Bags, slots: Slots, grad: Tensor) -> Tensor:
+        found = None if self.dynamic is None else self.dynamic.find(bags, slots.found)
+        rows = bags if found is None else bags._replace(ids=found.rows)
+        if self.cached:
+            with self.in_cache(rows, slots.cached) as cached:
+                products = rows._replace(ids=cached.ids).weight_grad(self.parts("weight"), grad)
+        else:
+            products = rows.weight_grad(self.parts("weight"), grad)
+        # A backward under `torch.compile` has no lookup's slots.
+        if self.dynamic and found and (slots.reads_initial if slots.found else self.training):
+            self.dynamic.dot_initial(bags, found, grad, products)
+        return products
 
     @contextmanager
     def in_cache(
@@ -92,6 +113,8 @@ class TableSet:
     def fill_caches(self, bags: Bags) -> None:
         """Starts fetching the rows of checked bags in the background."""
         with profiler_range("cache"):
+            if self.dynamic:
+                bags = bags._replace(ids=self.dynamic.find(bags).rows)
             for shard, spans in self._cached_spans(bags).items():
                 with suppress(OSError):  # the lookup meets it again, where all ranks can raise together
                     cache_of(shard).prefetch(_ids_on_host(bags.ids, spans)[0])

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distembed.table.gradients import by_launch, join
-from distembed.table.table import CacheSlots, Gradient, ShardedTable
+from distembed.table.table import CacheSlots, FoundRows, Gradient, ShardedTable
 from distembed.table.table_set import TableSet, cache_of
 from distembed_kernels.blocks import sum_blocks
 from distembed_kernels.memory import floats, upload
@@ -29,24 +30,43 @@ class StepSettings(NamedTuple):
 def step_tables(tables: Sequence[ShardedTable], rule: int, settings: Mapping[str, StepSettings]) -> None:
     """Consumes the tables' gradients. A collective."""
     with ExitStack() as held:
-        launches = []
-        for members in by_launch(tables):  # every row is in its cache before any row changes
-            gradient, slots = join(members), None
-            if members.cached:
-                slots = held.enter_context(members.in_cache(gradient.bags, gradient.slots))
-            gradient.values()  # a lost peer, too, is noticed before any row changes
-            launches.append((members, gradient, slots))
+        # Whatever can fail on some rank, such as a full cache or a lost peer, does so before any row changes.
+        launches = [_prepare(members, held) for members in by_launch(tables)]
         for table in tables:
             table.check_whole()
         for table in tables:
             table.half_updated = True
-        for members, gradient, slots in launches:
+        for members, gradient, found, slots in launches:
+            if members.dynamic is not None and found is not None:
+                admitted = members.dynamic.admit(gradient.bags, found)
+                members.dynamic.reset_rows(
+                    gradient.bags, admitted, admitted.rows if slots is None else slots.ids
+                )
+                by_row = gradient.bags._replace(ids=admitted.rows)
+                gradient = replace(gradient, bags=by_row, reduced=False, runs=None)
             _update(members, gradient, slots, rule, settings)
         for table in tables:
             table.gradients.clear()
             table.steps += 1
+            table.clock += 1
             table.admissions += 1  # a prefetch may now take the slots
             table.half_updated = False
+
+
+def _prepare(
+    tables: TableSet, held: ExitStack
+) -> tuple[TableSet, Gradient, FoundRows | None, CacheSlots | None]:
+    """Joins the gradients, finds their rows, and holds those in their caches."""
+    gradient, found, slots = join(tables), None, None
+    bags, known = gradient.bags, gradient.slots.cached
+    if tables.dynamic is not None:
+        found, known = tables.dynamic.find(bags, gradient.slots.found), None
+        if tables.cached or tables.dynamic.may_refuse:
+            bags = bags._replace(ids=tables.dynamic.try_admit(bags, found).rows)
+    if tables.cached:
+        slots = held.enter_context(tables.in_cache(bags, known))
+    gradient.values()
+    return tables, gradient, found, slots
 
 
 def _update(

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from distembed_kernels import simd
-from distembed_kernels.segments import check, describe
+from distembed_kernels.segments import BAGS, FIRST_BAG, check, describe
 
 ADDRESS, ROWS, WIDTH, CODE = range(4)  # columns of `describe`
 Index = tuple[int, int, int]  # an int32 or int64 vector: address, length, bytes per item
@@ -55,6 +55,13 @@ def bounds(ids: Index, offsets: Index, bag: int) -> tuple[int, int, int]:
     if 0 <= start <= stop <= ids[1]:
         return start, stop, 0
     return 0, 0, 1
+
+
+@simd.inline
+def id_span(ids: Index, offsets: Index, segment: np.ndarray) -> tuple[int, int]:
+    """Where a segment's ids start and stop, within the ids whatever the offsets hold."""
+    start = min(max(at(offsets, segment[FIRST_BAG]), 0), ids[1])
+    return start, min(max(at(offsets, segment[FIRST_BAG] + segment[BAGS]), start), ids[1])
 
 
 @simd.inline

@@ -31,6 +31,29 @@ def bits(z: Any, column: int) -> Any:
     return _mix32(uint32(_mix32(uint32(uint32(z) + uint32(column * GOLDEN_32))) ^ uint32(z >> uint64(32))))
 
 
+@simd.inline
+def _uniform(z: Any, column: int, low: float, span: float) -> Any:
+    return float32(low + np.int32(bits(z, column) >> 8) * 2**-24 * span)
+
+
+@simd.helper
+def initial_row(
+    key: int, row: int, first_column: int, width: int, code: int, low: float, span: float, out: int
+) -> None:
+    """Writes a row as `initialise` defines it."""
+    z = row_hash(key, row)
+    if code == simd.FLOAT32:
+        for column in range(width):
+            simd.write(out, column, _uniform(z, first_column + column, low, span))
+    elif code == simd.FLOAT16:
+        for column in range(width):
+            simd.write(out, column, simd.half_bits(_uniform(z, first_column + column, low, span)))
+    else:
+        for column in range(width):
+            pattern = simd.float_bits(_uniform(z, first_column + column, low, span))
+            simd.write(out, column, uint16((pattern + 0x7FFF + ((pattern >> 16) & 1)) >> 16))
+
+
 @simd.helper
 def widen(row: int, out: int, width: int, code: int) -> None:
     if code == simd.FLOAT16:

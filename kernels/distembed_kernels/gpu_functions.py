@@ -102,13 +102,28 @@ def _mix32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def noise_bits(key: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """`noise.bits` as uint32, from int64 rows [n, 1] and columns [1, m]."""
+def row_hash(key: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """`noise.row_hashes`, as uint64."""
     z = rows.to(tl.uint64) * _GOLDEN_64 + key.to(tl.uint64)
     z = (z ^ (z >> 30)) * _MIX_64_A
     z = (z ^ (z >> 27)) * _MIX_64_B
-    z = z ^ (z >> 31)
+    return z ^ (z >> 31)
+
+
+@triton.jit
+def noise_bits(key: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """`noise.bits` as uint32, from int64 rows [n, 1] and columns [1, m]."""
+    z = row_hash(key, rows)
     return _mix32(_mix32(z.to(tl.uint32) + columns.to(tl.uint32) * _GOLDEN_32) ^ (z >> 32).to(tl.uint32))
+
+
+@triton.jit
+def initial_values(
+    key: tl.tensor, rows: tl.tensor, columns: tl.tensor, low: tl.tensor, span: tl.tensor
+) -> tl.tensor:
+    """As `initialise` defines them, in float32."""
+    uniform = ((noise_bits(key, rows, columns) >> 8).to(tl.float32) * 2.0**-24).to(tl.float64)
+    return (low + uniform * span).to(tl.float32)
 
 
 @triton.jit

@@ -30,11 +30,15 @@ def _mix32(x: Tensor) -> Tensor:
     return _fold(x, 16)
 
 
+def row_hashes(key: int, rows: Tensor) -> Tensor:
+    """`z`, as int64."""
+    z = _fold(rows.long() * signed(GOLDEN_64) + key, 30) * signed(MIX_64[0])
+    return _fold(_fold(z, 27) * signed(MIX_64[1]), 31)
+
+
 def bits(key: int, rows: Tensor, first_column: int, width: int) -> Tensor:
     """[rows, width] int64 in [0, 2**32)."""
-    z = rows.long()[:, None] * signed(GOLDEN_64) + key
-    z = _fold(z, 30) * signed(MIX_64[0])
-    z = _fold(_fold(z, 27) * signed(MIX_64[1]), 31)
+    z = row_hashes(key, rows)[:, None]
     columns = torch.arange(first_column, first_column + width, device=rows.device)
     return _mix32(_mix32((z + columns * GOLDEN_32) & _LOW) ^ ((z >> 32) & _LOW))
 

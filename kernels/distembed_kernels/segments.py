@@ -115,3 +115,12 @@ def walk(
 def block(buffer: Tensor, start: int, stride: int, rows: int, width: int) -> Tensor:
     """The [rows, width] view of a flat buffer."""
     return buffer.as_strided((rows, width), (stride, 1), buffer.storage_offset() + start)
+
+
+def positions_by_table(ids: Tensor, offsets: Tensor, segments: Tensor) -> dict[int, Tensor]:
+    """For the references: where each table's ids stand, whatever their values."""
+    found: dict[int, list[Tensor]] = {}
+    for table, first, count, *_ in segments.tolist():
+        start, stop = offsets[[first, first + count]].clamp(0, len(ids)).tolist()
+        found.setdefault(table, []).append(torch.arange(start, max(start, stop), device=ids.device))
+    return {table: torch.cat(parts) for table, parts in found.items()}

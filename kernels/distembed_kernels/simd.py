@@ -257,6 +257,20 @@ def write(_: Any, address: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
+def first_equal(_: Any, address: Any, value: Any) -> Any:
+    """The position of the first of 128 int16 items that equals `value`, or 128."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        items = builder.load(pointer(builder, values[0], _I64(0), _I16, ir.VectorType(_I16, 128)), align=2)
+        mask = builder.bitcast(
+            builder.icmp_signed("==", items, splat(builder, values[1], 128)), ir.IntType(128)
+        )
+        return builder.trunc(call(builder, "llvm.cttz.i128", mask.type, mask, ir.IntType(1)(0)), _I64)
+
+    return types.int64(types.int64, types.int16), emit
+
+
+@intrinsic
 def float_bits(_: Any, value: Any) -> Any:
     return types.uint32(types.float32), lambda context, builder, _, values: builder.bitcast(values[0], _I32)
 

@@ -16,8 +16,11 @@ def sanitized(request, monkeypatch):
     from tests.support import sanitizer
 
     reachable = []  # tables and their state, which kernels find by address
-    for name in ("lookup", "weight_grad", "update", "gradient_norm"):
-        module = import_module(f"distembed_kernels.{name}.gpu")
+    packages = {name: name for name in ("lookup", "weight_grad", "update", "gradient_norm")}
+    for name, package in (
+        packages | {"find": "id_index", "admit": "id_index", "reset_rows": "new_rows"}
+    ).items():
+        module = import_module(f"distembed_kernels.{package}.gpu")
 
         def launcher(*arguments, original=getattr(module, name)):  # noqa: B008
             reachable[:] = arguments

@@ -32,7 +32,7 @@ class Oracle:
         for name, weight in self.weights.items():
             for row in self.touched[name] if name not in frozen else ():
                 state = self.state[name].setdefault(row, {"m": 0.0, "v": 0.0})
-                weight[row] -= _STEPS[optimizer](
+                weight[row] -= STEPS[optimizer](
                     weight[row], weight.grad[row] * factor, state, self.steps, **settings
                 )
             weight.grad, self.touched[name] = None, set()
@@ -76,7 +76,7 @@ def _lars(w, g, state, t, lr, momentum=0.9, eta=0.001, weight_decay=0):
     return state["m"]
 
 
-_STEPS = {
+STEPS = {
     "SGD": _sgd,
     "Adagrad": _adagrad,
     "RowWiseAdagrad": _row_wise_adagrad,
@@ -87,4 +87,4 @@ _STEPS = {
     "PartialRowWiseLAMB": _adam(decoupled=True, by_row=True, lamb=True),
     "LARS": _lars,
 }
-OPTIMIZERS = list(_STEPS)
+OPTIMIZERS = list(STEPS)

@@ -25,19 +25,9 @@ def _initialise(
         if first >= count:
             break
         for line in range(first, min(first + _TASK_ROWS, count)):
-            z = cpu_noise.row_hash(key, first_row + (simd.read(rows, line, np.int64) if rows else line))
+            row = first_row + (simd.read(rows, line, np.int64) if rows else line)
             out = base + line * width * item_bytes(code)
-            for column in range(width):
-                value = np.float32(
-                    low + np.int32(cpu_noise.bits(z, first_column + column) >> 8) * 2**-24 * span
-                )
-                if code == simd.FLOAT32:
-                    simd.write(out, column, value)
-                elif code == simd.FLOAT16:
-                    simd.write(out, column, simd.half_bits(value))
-                else:
-                    pattern = simd.float_bits(value)
-                    simd.write(out, column, np.uint16((pattern + 0x7FFF + ((pattern >> 16) & 1)) >> 16))
+            cpu_noise.initial_row(key, row, first_column, width, code, low, span, out)
     return 0
 
 

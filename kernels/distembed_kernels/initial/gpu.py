@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.gpu_functions import aligned, noise_bits, round_to_nearest
+from distembed_kernels.gpu_functions import aligned, initial_values, round_to_nearest
 from distembed_kernels.launch import cdiv, kernel, launch
 from distembed_kernels.segments import DTYPES
 
@@ -44,9 +44,7 @@ def _fill(
     line = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     row = line if rows is None else tl.load(rows + line, line < count, 0)
-    bits = noise_bits(key, first_row + row, first_column + column)
-    uniform = ((bits >> 8).to(tl.float32) * 2.0**-24).to(tl.float64)
-    values = round_to_nearest((low + uniform * span).to(tl.float32), DTYPE)
+    values = round_to_nearest(initial_values(key, first_row + row, first_column + column, low, span), DTYPE)
     width = aligned(width, ALIGN)
     target = out.to(tl.pointer_type(values.dtype)) + line * width + column
     tl.store(target, values, (line < count) & (column < width))

@@ -1,0 +1,59 @@
+"""How a dynamic table's raw ids take part in the input dist.
+
+They are routed by their addresses (see `distembed_kernels.id_address`), and put in their place just before
+they are sent. Where the other ids travel as int32, their upper halves follow in a message of their own.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed.lookup.spec import Spec
+from distembed.planning import Placement
+from distembed.table.bags import Bags
+from distembed_kernels.buckets import bucket_count, nearest_bucket
+from distembed_kernels.id_address import addresses
+from distembed_kernels.memory import upload
+from distembed_kernels.segments import int_table, prefix_sum
+
+
+class Addresses:
+    def __init__(self, spec: Spec, placements: Sequence[Placement]) -> None:
+        self.dynamic = np.array(spec.dynamic)
+        blocks = [len(each.row_edges) - 1 for each in placements]
+        buckets = [bucket_count(each.rows) for each in placements] * self.dynamic
+        self._tables = int_table(buckets, prefix_sum(blocks)[:-1], blocks)
+        starts = [nearest_bucket(each.rows, row) for each in placements for row in each.row_edges[:-1]]
+        self._first_buckets = torch.from_numpy(np.array(starts, np.int64))
+
+    def of(self, bags: Bags, gathered: np.ndarray) -> Tensor:
+        distinct = bool((gathered & self.dynamic).any())
+        return addresses(bags.ids, bags.offsets, bags.segments, self._tables, self._first_buckets, distinct)
+
+
+def with_raw_ids(
+    routed: Tensor, sizes: np.ndarray, dynamic: np.ndarray, raw: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """`routed` holds lists of these `sizes`. Returns it as `dtype`, with raw ids in the `dynamic` lists, and
+    the upper halves of those if `dtype` cannot hold them."""
+    where = _positions(prefix_sum(sizes)[:-1][dynamic], sizes[dynamic], routed)
+    routed, ids = routed.to(dtype), raw[routed[where]].long()
+    routed[where] = ids.to(dtype)
+    return routed, ids[:0] if dtype == torch.int64 else (ids >> 32).to(dtype)
+
+
+def with_upper_halves(ids: Tensor, spans: np.ndarray, upper: Tensor) -> Tensor:
+    """The inverse, as int64. `spans` [lists, 2] say where the dynamic lists start and stop."""
+    where, ids = _positions(spans[:, 0], spans[:, 1] - spans[:, 0], ids), ids.long()
+    ids[where] = (upper.long() << 32) | (ids[where] & 0xFFFFFFFF)
+    return ids
+
+
+def _positions(starts: np.ndarray, sizes: np.ndarray, within: Tensor) -> Tensor | slice:
+    edges = prefix_sum(sizes)
+    if (total := int(edges[-1])) in (0, len(within)):
+        return slice(total)
+    shifts, repeats = upload(np.stack([starts - edges[:-1], sizes]), within.device)
+    return shifts.repeat_interleave(repeats, output_size=total) + torch.arange(total, device=within.device)

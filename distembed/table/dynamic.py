@@ -1,0 +1,170 @@
+"""The dynamic tables of a `TableSet`: from raw ids to rows, and giving rows to new ids.
+
+Lookups only read the indexes. Ids are admitted and evicted in `step()`, so a row cannot leave between a
+forward and its backward, and a bad batch changes nothing.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed.errors import InputError
+from distembed.table.bags import Bags
+from distembed.table.index import no_index
+from distembed.table.table import FoundRows, ShardedTable
+from distembed_kernels.id_address import addresses
+from distembed_kernels.id_index import ADMITTED, DROPPED, REPLACED, admit, find
+from distembed_kernels.new_rows import NO_INITIAL, add_initial, dot_initial, initial_line, reset_rows
+from distembed_kernels.segments import int_table
+
+_FIXED = (0,) * 6
+
+
+class Admitted(NamedTuple):
+    rows: Tensor  # [ids] as in `FoundRows`
+    fresh: Tensor  # [ids] int8: set at one occurrence of each id that has just got its row
+    counts: Tensor  # [shards, 3]
+
+
+class DynamicTables:
+    """Segments number the shards of all of `tables`. The ids of the fixed ones pass through."""
+
+    def __init__(self, tables: Sequence[ShardedTable]) -> None:
+        self.tables = [table for table in tables if table.dynamic]
+        self._ranks = tables[0].ranks
+        self._shards = [(table, shard) for table in tables for shard in table.shards]
+        initials = [
+            initial_line(table.initial.key, shard.columns, table.dtype, table.initial.low, table.initial.high)
+            if table.dynamic
+            else NO_INITIAL
+            for table, shard in self._shards
+        ]
+        self._initials = _lines(initials)
+        at_once = [table.dynamic is not None and table.dynamic.admit_after == 1 for table, _ in self._shards]
+        self._unseen = _lines(
+            [line if used else NO_INITIAL for line, used in zip(initials, at_once, strict=True)]
+        )
+        self._any_unseen = any(at_once)
+
+    def find(self, bags: Bags, known: FoundRows | None = None) -> FoundRows:
+        if known is not None and all(known.steps[table] == table.steps for table in self.tables):
+            return known
+        entries, tags = self._parts("entries"), self._parts("tags")
+        rows, absent = find(entries, tags, self._settings(0), bags.ids, bags.offsets, bags.segments)
+        return FoundRows(rows, absent, {table: table.steps for table in self.tables})
+
+    def add_initial(self, bags: Bags, found: FoundRows, out: Tensor) -> None:
+        """In training, an id that the step will admit reads as the value that it will start from."""
+        if self._any_unseen and not (out.is_cpu and not found.absent):
+            add_initial(self._unseen, bags.ids, found.rows, bags.offsets, bags.weights, bags.segments, out)
+
+    def dot_initial(self, bags: Bags, found: FoundRows, grad: Tensor, products: Tensor) -> None:
+        if self._any_unseen:
+            dot_initial(self._unseen, bags.ids, found.rows, bags.offsets, bags.segments, grad, products)
+
+    def numbered(self, bags: Bags) -> tuple[Bags, list[int]]:
+        """The bags with small numbers in place of raw ids, equal where those are; and each shard's range."""
+        dynamic = [int(shard.index is not None) for _, shard in self._shards]
+        one_block = int_table(dynamic, 0, 1), torch.zeros(1, dtype=torch.int64, device="cpu")
+        ids = addresses(bags.ids, bags.offsets, bags.segments, *one_block, True)
+        rows = [max(len(ids), 1) if shard.index else len(shard.rows) for _, shard in self._shards]
+        return bags._replace(ids=ids), rows
+
+    def try_admit(self, bags: Bags, found: FoundRows, writing: bool = False) -> Admitted:
+        """What `admit` would do. A collective that waits for the device, if it may have to raise: every id
+        that is being written needs room, and so does every id of a table that never evicts."""
+        admitted = self._admit(bags, found, writing, commit=False)
+        if writing or self.may_refuse:
+            with self._ranks.together("the admission of ids"):
+                for (table, _), dropped in zip(
+                    self._shards, admitted.counts[:, DROPPED].tolist(), strict=True
+                ):
+                    if dropped and table.dynamic and (writing or table.dynamic.evict is None):
+                        raise InputError(_no_room(table, dropped, writing))
+        return admitted
+
+    @property
+    def may_refuse(self) -> bool:
+        return any(table.dynamic and table.dynamic.evict is None for table in self.tables)
+
+    def admit(self, bags: Bags, found: FoundRows, writing: bool = False) -> Admitted:
+        """Notes an update of these ids in the coming step, or if `writing` in the last one."""
+        admitted = self._admit(bags, found, writing, commit=True)
+        counted = [
+            number for number, (table, shard) in enumerate(self._shards) if table.counts_rows_of(shard)
+        ]
+        for number in counted:
+            self._shards[number][0].note_admissions(admitted.counts[number])
+        return admitted
+
+    def reset_rows(self, bags: Bags, admitted: Admitted, slots: Tensor) -> None:
+        """Gives the admitted ids initial values and zero state. `slots` are those of `admitted.rows`."""
+        parts = [shard.storage.parts for _, shard in self._shards]
+        weights, firsts, seconds = ([each[name] for each in parts if name in each] for name in _PARTS)
+        reset_rows(
+            weights,
+            firsts,
+            seconds,
+            self._initials,
+            bags.ids,
+            slots,
+            admitted.fresh,
+            bags.offsets,
+            bags.segments,
+        )
+
+    def _admit(self, bags: Bags, found: FoundRows, writing: bool, commit: bool) -> Admitted:
+        indexes = map(self._parts, ("entries", "tags", "waiting"))
+        settings = self._settings(0, admit_after=1) if writing else self._settings(1)
+        return Admitted(*admit(*indexes, settings, bags.ids, found.rows, bags.offsets, bags.segments, commit))
+
+    def _parts(self, name: str) -> list[Tensor]:
+        nothing = no_index(self._ranks.device)
+        return [getattr(shard.index, name, nothing) for _, shard in self._shards]
+
+    def _settings(self, ahead: int, admit_after: int | None = None) -> Tensor:
+        return _lines(
+            [
+                _FIXED if shard.index is None else shard.index.settings(table.clock + ahead, admit_after)
+                for table, shard in self._shards
+            ]
+        )
+
+    def stats(self) -> dict[str, int]:
+        """For this rank, with each row counted on one rank only."""
+        totals = dict.fromkeys(("rows_held", "admitted", "evicted", "dropped"), 0)
+        for table in self.tables:
+            counts, held = table.admission_counts(), table.rows_held()
+            totals["rows_held"] += held
+            totals["admitted"] += counts[ADMITTED]
+            totals["evicted"] += counts[ADMITTED] + table.rows_loaded - held
+            totals["dropped"] += counts[DROPPED]
+            room = sum(len(shard.rows) for shard in table.shards if table.counts_rows_of(shard))
+            if counts[REPLACED] and 2 * held < room and table.dynamic and table.dynamic.ttl is None:
+                warnings.warn(
+                    f"table {table.name!r} has evicted rows although only {held} of its {room} rows here are "
+                    "in use: its ids crowd into a few buckets; another num_embeddings spreads them anew",
+                    stacklevel=3,
+                )
+        return totals
+
+
+_PARTS = "weight", "first", "second"
+
+
+def _lines(lines: Sequence[Sequence[int]]) -> Tensor:
+    return torch.from_numpy(np.array(lines, np.int64).reshape(-1, 6))
+
+
+def _no_room(table: ShardedTable, count: int, writing: bool) -> str:
+    evicts = table.dynamic is not None and table.dynamic.evict is not None
+    cause = "the other ids written with them fill their buckets" if evicts else "evict is None"
+    after = "" if writing else "; call zero_grad() to go on without this step"
+    return (
+        f"table {table.name!r}: {count} new id(s) find no room, and {cause}. Raise num_embeddings, now "
+        f"{table.placement.rows}, to twice the number of ids{after}"
+    )

@@ -1,0 +1,65 @@
+"""A dynamic shard's index: the id that each row holds, its score, and the ids waiting to be admitted."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from distembed.tables import Dynamic
+from distembed_kernels.buckets import BUCKET_ROWS, tags_of
+from distembed_kernels.id_index import ID, LFU, LRU, NEVER, SCORE
+from distembed_kernels.memory import allocate
+
+_EVICT = {None: NEVER, "lru": LRU, "lfu": LFU}
+_CHUNK_ROWS = 2**22
+
+
+class IdIndex:
+    """See `distembed_kernels.id_index`. The column shards of a row block each keep one, and decide alike.
+
+    It stays on the compute device, also when the rows rest in another tier.
+    """
+
+    def __init__(self, rule: Dynamic, capacity: int, rows: range, device: torch.device) -> None:
+        self.rule, self.capacity, self.rows = rule, capacity, rows
+        self.entries = allocate((len(rows), 2), torch.int64, device).zero_()
+        self.waiting = allocate((len(rows) * (rule.admit_after > 1), 2), torch.int64, device).zero_()
+        self.tags = allocate(len(rows) + BUCKET_ROWS, torch.int16, device).zero_()
+
+    @property
+    def parts(self) -> dict[str, Tensor]:
+        """All its state, as int64 views with an item per row. Call `rebuild` after writing to them."""
+        parts = {"ids": self.entries[:, ID], "scores": self.entries[:, SCORE]}
+        if len(self.waiting):
+            parts |= {"waiting_ids": self.waiting[:, ID], "waiting_scores": self.waiting[:, SCORE]}
+        return parts
+
+    def rebuild(self) -> None:
+        for first in range(0, len(self.rows), _CHUNK_ROWS):
+            entries = self.entries[first : first + _CHUNK_ROWS]
+            self.tags[first : first + len(entries)] = tags_of(entries[:, ID]) * (entries[:, SCORE] != 0)
+
+    def clear(self) -> None:
+        for part in (self.entries, self.waiting, self.tags):
+            part.zero_()
+
+    def settings(self, step: int, admit_after: int | None = None) -> tuple[int, ...]:
+        """Its line of the kernels' `settings`."""
+        rule = self.rule
+        admit_after = rule.admit_after if admit_after is None else admit_after
+        return self.capacity, self.rows.start, step, rule.ttl or 0, admit_after, _EVICT[rule.evict]
+
+    def rows_held(self, clock: int) -> int:
+        parts = self.entries[:, SCORE].split(_CHUNK_ROWS)
+        return int(sum(is_held(scores, self.rule, clock).sum() for scores in parts))
+
+
+def is_held(scores: Tensor, rule: Dynamic, clock: int) -> Tensor:
+    """Which rows hold an id after `clock` steps. An expired one keeps its score until its place is needed."""
+    return scores != 0 if rule.ttl is None else (scores != 0) & (scores >> 32 > clock - rule.ttl)
+
+
+@cache
+def no_index(device: torch.device) -> Tensor:
+    """What the kernels are given for a fixed table."""
+    return torch.empty(0, dtype=torch.int64, device=device)

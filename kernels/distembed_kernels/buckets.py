@@ -1,0 +1,48 @@
+"""Where an id of a dynamic table may live: in one *bucket* of up to 128 adjacent rows, chosen by a hash.
+
+This is the definition, in torch; the Numba and Triton kernels must agree with it. It depends on the table's
+capacity alone, and stored tables rely on it, so it must never change.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distembed_kernels import noise
+
+BUCKET_ROWS = 128
+HASH_KEY = 0x5851F42D4C957F2D
+
+
+def bucket_count(capacity: int) -> int:
+    return -(-capacity // BUCKET_ROWS)
+
+
+def bucket_start(capacity: int, bucket: Any) -> Any:
+    """The first row of a bucket, or of an array of them. Their sizes differ by one at most."""
+    size, larger = divmod(capacity, bucket_count(capacity))
+    return bucket * size + bucket - (bucket - larger) * (bucket > larger)
+
+
+def nearest_bucket(capacity: int, row: int) -> int:
+    """The bucket that starts nearest to a row; `bucket_count` stands for the table's end."""
+    size, larger = divmod(capacity, bucket_count(capacity))
+    beyond = row - larger * (size + 1)
+    return (
+        (2 * row + size + 1) // (2 * size + 2) if beyond < 0 else larger + (2 * beyond + size) // (2 * size)
+    )
+
+
+def hashes(ids: Tensor) -> Tensor:
+    """Int64, and different for different ids."""
+    return noise.row_hashes(HASH_KEY, ids)
+
+
+def buckets_of(ids: Tensor, capacity: int) -> Tensor:
+    return ((hashes(ids) >> 32) & 0xFFFFFFFF) * bucket_count(capacity) >> 32
+
+
+def tags_of(ids: Tensor) -> Tensor:
+    """15 other bits of the hash, never 0, so that a bucket is searched without reading its ids."""
+    return (hashes(ids) | 1).to(torch.int16)

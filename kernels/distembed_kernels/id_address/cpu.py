@@ -1,0 +1,75 @@
+import numpy as np
+import torch
+from numpy import int64, uint64
+from torch import Tensor
+
+from distembed_kernels import cpu_noise, cpu_sort, simd
+from distembed_kernels.buckets import HASH_KEY
+from distembed_kernels.cpu_bags import Index, address_of, at, id_span, index_of
+from distembed_kernels.id_address import BLOCK_SIZE, BLOCKS, BUCKETS, FIRST_BLOCK
+from distembed_kernels.memory import allocate
+from distembed_kernels.segments import TABLE
+
+_AHEAD = 16
+
+
+@simd.jit
+def _first_positions(ids: Index, out: int) -> None:
+    mask = (2 << cpu_sort.bits_below(ids[1])) - 1
+    seen = np.full(mask + 1, -1, np.int32)  # a hash set of positions
+    for position in range(ids[1]):
+        later = int64(cpu_noise.row_hash(HASH_KEY, at(ids, min(position + _AHEAD, ids[1] - 1)))) & mask
+        simd.prefetch(int64(seen.ctypes.data) + 4 * later)
+        id_ = at(ids, position)
+        cell = int64(cpu_noise.row_hash(HASH_KEY, id_)) & mask
+        while seen[cell] >= 0 and at(ids, int64(seen[cell])) != id_:
+            cell = (cell + 1) & mask
+        if seen[cell] < 0:
+            seen[cell] = position
+        simd.write(out, position, int64(seen[cell]))
+
+
+def first_positions(ids: Tensor) -> Tensor:
+    out = allocate(ids.shape, torch.int64, ids.device)
+    _first_positions(index_of(ids), out.data_ptr())
+    return out
+
+
+@simd.jit
+def _addresses(
+    ids: Index,
+    offsets: Index,
+    segments: np.ndarray,
+    tables: np.ndarray,
+    first_buckets: np.ndarray,
+    first: int,
+    out: int,
+) -> None:
+    for s in range(len(segments)):
+        table = tables[segments[s, TABLE]]
+        buckets, base, blocks = table[BUCKETS], table[FIRST_BLOCK], table[BLOCKS]
+        start, stop = id_span(ids, offsets, segments[s])
+        for position in range(start, stop if buckets else start):
+            z = cpu_noise.row_hash(HASH_KEY, at(ids, position))
+            bucket, block, left = int64((z >> uint64(32)) * uint64(buckets) >> uint64(32)), 0, blocks
+            while left > 1:
+                half = left >> 1
+                block += half * (first_buckets[base + block + half] <= bucket)
+                left -= half
+            simd.write(
+                out, position, block * BLOCK_SIZE + (simd.read(first, position, int64) if first else position)
+            )
+
+
+def addresses(
+    ids: Tensor,
+    offsets: Tensor,
+    segments: Tensor,
+    tables: Tensor,
+    first_buckets: Tensor,
+    first: Tensor | None,
+) -> Tensor:
+    out = allocate(ids.shape, torch.int64, ids.device).copy_(ids)
+    layout = segments.numpy(), tables.numpy(), first_buckets.numpy()
+    _addresses(index_of(ids), index_of(offsets), *layout, address_of(first), out.data_ptr())
+    return out

@@ -1,0 +1,65 @@
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from distembed_kernels import id_address
+from distembed_kernels.gpu_segments import bucket_of, segment_lines, table_of
+from distembed_kernels.id_address.reference import first_positions  # a sort and a search, which never wait
+from distembed_kernels.launch import cdiv, constants, kernel, launch
+
+__all__ = ["addresses", "first_positions"]
+
+_BUCKETS, _FIRST_BLOCK, _BLOCKS = map(
+    tl.constexpr, (id_address.BUCKETS, id_address.FIRST_BLOCK, id_address.BLOCKS)
+)
+_BLOCK_SIZE, _TILE = tl.constexpr(id_address.BLOCK_SIZE), tl.constexpr(512)
+
+
+def addresses(
+    ids: Tensor,
+    offsets: Tensor,
+    segments: Tensor,
+    tables: Tensor,
+    first_buckets: Tensor,
+    first: Tensor | None,
+) -> Tensor:
+    out, described = torch.empty_like(ids, dtype=torch.int64), tables.numpy()
+    lines = segment_lines(segments, described[:, id_address.BUCKETS] > 0)
+    if not len(lines):
+        return out.copy_(ids)
+    layout = constants(ids.device, described, first_buckets.numpy(), lines)
+    most_blocks = int(described[:, id_address.BLOCKS].max())
+    arguments = *layout, len(lines), most_blocks, ids, len(ids), offsets, first, out
+    launch(_addresses, (cdiv(len(ids), _TILE.value),), ids.device, *arguments)
+    return out
+
+
+@kernel
+def _addresses(
+    tables: tl.tensor,
+    first_buckets: tl.tensor,
+    lines: tl.tensor,
+    line_count: tl.int32,
+    most_blocks: tl.int32,
+    ids: tl.tensor,
+    id_count: tl.int64,
+    offsets: tl.tensor,
+    first: tl.tensor | None,
+    out: tl.tensor,
+) -> None:
+    position = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE)
+    live = position < id_count
+    number, dynamic = table_of(lines, line_count, offsets, position, id_count)
+    table, named = tables + 3 * number, tl.load(ids + position, live, 0).to(tl.int64)
+    bucket, starts = (
+        bucket_of(named, tl.load(table + _BUCKETS)),
+        first_buckets + tl.load(table + _FIRST_BLOCK),
+    )
+    block, left = position * 0, tl.load(table + _BLOCKS)
+    while most_blocks > 1:
+        half = left >> 1
+        block += tl.where(tl.load(starts + block + half) <= bucket, half, 0)
+        left -= half
+        most_blocks -= most_blocks >> 1
+    place = position if first is None else tl.load(first + position, live, 0)
+    tl.store(out + position, tl.where(dynamic, block * _BLOCK_SIZE + place, named), live)

@@ -1,0 +1,129 @@
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from distembed_kernels import noise
+from distembed_kernels.buckets import BUCKET_ROWS, bucket_start, buckets_of, hashes, tags_of
+from distembed_kernels.id_index import ADMITTED, DROPPED, ID, LRU, NEVER, REPLACED, SCORE
+from distembed_kernels.segments import positions_by_table
+
+_COUNT = 2**32 - 1
+
+
+def find(
+    entries: Sequence[Tensor],
+    tags: Sequence[Tensor],
+    settings: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    segments: Tensor,
+) -> tuple[Tensor, Tensor]:
+    rows, absent = ids.to(torch.int64, copy=True), ids.new_zeros(1, dtype=torch.int64)
+    for table, positions in positions_by_table(ids, offsets, segments).items():
+        capacity, first, step, ttl, *_ = settings[table].tolist()
+        if capacity:
+            wanted = ids[positions].long()
+            start = bucket_start(capacity, buckets_of(wanted, capacity)) - first
+            lanes = (start[:, None] + torch.arange(BUCKET_ROWS, device=ids.device)).clamp(
+                0, len(entries[table]) - 1
+            )
+            held, score = entries[table][lanes].unbind(-1)
+            hit = (held == wanted[:, None]) & (score != 0) & ((step - (score >> 32) < ttl) | (ttl == 0))
+            rows[positions] = torch.where(hit, lanes, -1).amax(1)
+            absent += (~hit.any(1)).sum()
+    return rows, absent
+
+
+def admit(
+    entries: Sequence[Tensor],
+    tags: Sequence[Tensor],
+    waiting: Sequence[Tensor],
+    settings: Tensor,
+    ids: Tensor,
+    rows: Tensor,
+    offsets: Tensor,
+    segments: Tensor,
+    commit: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    out, fresh, counts = rows.tolist(), [0] * len(ids), [[0] * 3 for _ in entries]
+    for table, positions in positions_by_table(ids, offsets, segments).items():
+        capacity, first, step, ttl, admit_after, evict = settings[table].tolist()
+        if not capacity:
+            continue
+        positions = positions[noise.row_hashes(step, ids[positions]).argsort(stable=True)]
+        by_bucket: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        named = ids[positions]
+        for position, id_, bucket in zip(
+            *(t.tolist() for t in (positions, named, buckets_of(named, capacity))), strict=True
+        ):
+            by_bucket[bucket][id_].append(position)
+        for bucket, places in by_bucket.items():
+            span = slice(*(bucket_start(capacity, each) - first for each in (bucket, bucket + 1)))
+            if span.start < 0 or span.stop > len(entries[table]):
+                continue
+            held, waits = entries[table][span].tolist(), waiting[table][span].tolist()
+            updated = {out[at[0]] - span.start for at in places.values() if out[at[0]] >= 0}
+            new = [id_ for id_, at in places.items() if out[at[0]] < 0]
+            for entry in waits if admit_after > 1 else ():
+                if entry[SCORE] and entry[ID] in new:
+                    _count(entry, step)
+            for id_ in new:
+                if admit_after > 1 and not _has_waited(waits, id_, step, admit_after):
+                    continue
+                lane = _make_room(held, updated, id_, step, ttl, evict)
+                if lane is None:
+                    counts[table][DROPPED] += 1
+                    continue
+                counts[table][ADMITTED] += 1
+                counts[table][REPLACED] += held[lane][SCORE] != 0
+                held[lane], fresh[places[id_][0]] = [id_, 0], 1
+                updated.add(lane)
+                waits = [[0, 0] if entry[ID] == id_ else entry for entry in waits]
+                for position in places[id_]:
+                    out[position] = span.start + lane
+            if commit:
+                for lane in updated:
+                    _count(held[lane], step)
+                entries[table][span] = stored = rows.new_tensor(held)
+                tags[table][span] = tags_of(stored[:, ID]) * (stored[:, SCORE] != 0)
+                waiting[table][span] = rows.new_tensor(waits).view(-1, 2)
+    return rows.new_tensor(out), rows.new_tensor(fresh, dtype=torch.int8), rows.new_tensor(counts).view(-1, 3)
+
+
+def _count(entry: list[int], step: int) -> None:
+    entry[SCORE] = (step << 32) + (entry[SCORE] & _COUNT) + 1
+
+
+def _has_waited(waits: list[list[int]], id_: int, step: int, admit_after: int) -> bool:
+    for held, score in waits:
+        if score and held == id_:
+            return score & _COUNT >= admit_after
+    weakest = min(waits, key=lambda entry: entry[SCORE])
+    if weakest[SCORE] >> 32 < step:
+        weakest[:] = id_, (step << 32) + 1
+    return False
+
+
+def _make_room(
+    held: list[list[int]], updated: set[int], id_: int, step: int, ttl: int, evict: int
+) -> int | None:
+    """The lane to take. It is left with a score only if a live row is evicted."""
+    lanes = [lane for lane in range(len(held)) if lane not in updated]
+    for lane in lanes:
+        if held[lane][SCORE] and held[lane][ID] == id_:
+            held[lane] = [0, 0]
+            return lane
+    if ttl and all(held[lane][SCORE] for lane in lanes):
+        for lane in lanes:
+            if step - (held[lane][SCORE] >> 32) >= ttl:
+                held[lane] = [0, 0]
+    for lane in lanes:
+        if not held[lane][SCORE]:
+            return lane
+    if evict == NEVER or not lanes:
+        return None
+    ties = hashes(torch.tensor([entry[ID] for entry in held], device="cpu")).tolist()
+    worth = [score >> 32 if evict == LRU else score & _COUNT for _, score in held]
+    return min(lanes, key=lambda lane: (worth[lane], ties[lane]))
