@@ -16,6 +16,7 @@ from distembed.modules import (
     share_tables,
 )
 from distembed.planning import SSD, Grid, Host, Plan, Topology, plan
+from distembed.rows import iter_rows, read_rows, write_rows
 from distembed.tables import DataType, Dynamic, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "flags",
     "from_torchrec",
     "full_state_dict",
+    "iter_rows",
     "keep_masks",
     "load",
     "load_full_state_dict",
@@ -50,8 +52,10 @@ __all__ = [
     "plan",
     "quantize",
     "quantize_shared_embeddings",
+    "read_rows",
     "save",
     "shard",
     "shard_for_inference",
     "share_tables",
+    "write_rows",
 ]

@@ -93,7 +93,7 @@ class TableConfig:
     total_num_buckets: None = _unsupported(None, _NO_VIRTUAL_TABLES)
     use_virtual_table: bool = _unsupported(False, _NO_VIRTUAL_TABLES)
     virtual_table_eviction_policy: None = _unsupported(None, _NO_VIRTUAL_TABLES)
-    enable_embedding_update: bool = _unsupported(False, "write rows with distembed.load_full_state_dict")
+    enable_embedding_update: bool = _unsupported(False, "write rows with distembed.write_rows")
     stash_weights: bool = _unsupported(False, "a table can rest in host memory with distembed.Host")
     dynamic: Dynamic | None = field(default=None, kw_only=True)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distembed.checkpoint.manifest import Array
+from distembed.checkpoint.manifest import INDEX_PARTS, Array
 from distembed.checkpoint.model_state import ModelState, check_model, failing_together
 from distembed.checkpoint.optimizer_state import (
     Stateful,
@@ -25,8 +25,9 @@ from distembed.errors import CheckpointError
 from distembed.modules.state import check_entry, check_names, load_dense, try_extra_state
 from distembed.modules.wrapped import laid_out_like, local_box, ranks_of
 from distembed.optim.optimizer import TableOptimizer
+from distembed.table.index import is_held
 from distembed.table.module import TableModule
-from distembed.table.table import TableShard
+from distembed.table.table import ShardedTable, TableShard
 from distembed.table.transfer import chunks, within
 
 
@@ -89,6 +90,7 @@ def _check_shapes(reader: CheckpointReader, model_state: ModelState) -> None:
     source = str(reader.path)
     check_names("table", model_state.tables, reader.tables, source)
     for name, array in reader.tables.items():
+        _check_kind(name, array, model_state, source)
         check_entry(f"table {name!r}", model_state.describe(name), (array.shape, array.dtype), source)
     check_names("entry", model_state.dense, reader.manifest.dense, source)
     for name, own in model_state.dense.items():
@@ -99,6 +101,28 @@ def _check_shapes(reader: CheckpointReader, model_state: ModelState) -> None:
             array = reader.dense_array(node["tensor"])
             shape = array.shape if nn.parameter.is_lazy(own) else tuple(own.shape)
             check_entry(name, (shape, own.dtype), (array.shape, array.dtype), source)
+
+
+def _check_kind(name: str, array: Array, model_state: ModelState, source: str) -> None:
+    """A dynamic table's ids lie where its capacity puts them."""
+    rule, rows = model_state.dynamic[name], model_state.describe(name)[0][0]
+    if not rule and not array.dynamic:
+        return
+    saved, own = (
+        f"dynamic with capacity {count}" if dynamic else f"fixed with {count} rows"
+        for dynamic, count in ((array.dynamic, array.shape[0]), (rule, rows))
+    )
+    if saved != own:
+        raise CheckpointError(
+            f"table {name!r} is {saved} in {source}, but {own} in the model; build it as it was saved, or "
+            f"copy its rows by id: for ids, rows in distembed.iter_rows({source!r}, {name!r}): "
+            f"distembed.write_rows(model, {name!r}, ids, rows)"
+        )
+    if not isinstance(model_state.tables[name], TableModule) and any(each.listed for each in array.pieces):
+        raise CheckpointError(
+            f"the dynamic table {name!r} has no room for the rows in {source} until it is sharded; call "
+            "distembed.shard first"
+        )
 
 
 def _is_fixed(name: str, value: Any) -> bool:
@@ -121,16 +145,65 @@ def _dense_state(reader: CheckpointReader, model_state: ModelState) -> dict[str,
 def _load_table(reader: CheckpointReader, array: Array, module: Any, parts: Collection[str]) -> None:
     if not isinstance(module, TableModule):
         module.initial = array.initial
-        local, (rows, columns) = local_box(module.weight)
+        local, (rows, columns) = local_box(module.weight)  # a dynamic table has no rows yet
         for run in chunks(rows, len(columns)):
             local[within(run, rows)] = reader.read(array, (run, columns))
         return
     assert array.initial is not None
     module.table.initial = array.initial
-    load_shard = _load_resident if module.table.placement.storage is None else _load_cached
-    for shard in module.table.shards:
-        load_shard(reader, array, shard, parts)
+    if array.dynamic:
+        with module.table.loading():
+            for shard in module.table.shards:
+                _load_dynamic(reader, array, module.table, shard, parts)
+            module.table.clock = array.dynamic.steps
+    else:
+        load_shard = _load_resident if module.table.placement.storage is None else _load_cached
+        for shard in module.table.shards:
+            load_shard(reader, array, shard, parts)
     module.table.mark_loaded()
+
+
+def _load_dynamic(
+    reader: CheckpointReader, array: Array, table: ShardedTable, shard: TableShard, parts: Collection[str]
+) -> None:
+    """The state of an optimizer that is not being loaded stays only in the rows that keep their ids."""
+    index, storage, clock = shard.index, shard.storage, array.dynamic
+    assert index is not None and clock is not None
+    device, others = table.ranks.device, storage.parts.keys() - set(parts)
+    if others:
+        old_ids = index.parts["ids"].clone()
+        was_held = is_held(index.parts["scores"], index.rule, table.clock)
+    if storage.cached:
+        _reset(shard, array, parts)
+    else:
+        for part in parts:
+            storage.parts[part].zero_()
+    index.clear()
+
+    for run, listed in reader.stored(array, (shard.rows, shard.columns)):
+        assert listed is not None
+        box = run, shard.columns
+        values = {part: reader.read(array, box, part, listed) for part in (*parts, *INDEX_PARTS)}
+        if index.rule.ttl != clock.ttl:  # a longer life must not bring back rows that had gone
+            held = clock.holds(values["scores"])
+            listed, values = listed[held], {part: each[held] for part, each in values.items()}
+        rows = listed - shard.rows.start
+        places = rows.to(device)
+        for part in INDEX_PARTS:
+            index.parts[part][places] = values.pop(part).to(device)
+        if others:
+            changed = ~was_held[places] | (old_ids[places] != index.parts["ids"][places])
+            values |= {part: each for part, each in storage.take(rows).items() if part in others}
+            for part in others:
+                values[part][changed] = 0
+        storage.put(rows, values)
+    index.rebuild()
+
+    if len(index.waiting) and (waiting := reader.manifest.arrays.get(f"waiting/{table.name}")):
+        for run, listed in reader.stored(waiting, (shard.rows, range(2))):
+            assert listed is not None
+            entries = reader.read(waiting, (run, range(2)), rows=listed)
+            index.waiting[(listed - shard.rows.start).to(device)] = entries.to(device)
 
 
 def _load_resident(reader: CheckpointReader, array: Array, shard: TableShard, parts: Collection[str]) -> None:

@@ -19,9 +19,13 @@ import torch
 from torch import Tensor
 
 from distembed.errors import CheckpointError
+from distembed.table.index import is_held
 from distembed.table.initial import Initial
+from distembed.tables import Dynamic
 
-NAME, FORMAT, VERSION = "manifest.json", "distembed checkpoint", 1
+NAME, FORMAT = "manifest.json", "distembed checkpoint"
+VERSION, DYNAMIC_VERSION = 1, 2  # the second only where a table is dynamic, so that 0.1 reads all others
+INDEX_PARTS = "ids", "scores"  # what a dynamic table's pieces hold for each row, beside its `parts`
 # Rows that were never written are not stored, so a change to what `Initial.fill` gives needs a new number.
 INITIALISER = 1
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
@@ -45,21 +49,40 @@ class Piece(NamedTuple):
     listed: int | None  # if not None, only this many rows are stored, and `<name>/rows` numbers them
 
 
+class Clock(NamedTuple):
+    """What says which of a dynamic table's stored rows have expired."""
+
+    steps: int
+    ttl: int | None
+
+    def holds(self, scores: Tensor) -> Tensor:
+        return is_held(scores, Dynamic(ttl=self.ttl), self.steps)
+
+
 @dataclass
 class Array:
-    """A dense tensor, whose only part is `weight`, or a table with its optimizer state."""
+    """A dense tensor or a waiting list, whose only part is `weight`, or a table with its optimizer state."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     parts: dict[str, int]  # how many of the shape's axes each has: one for row-wise state
     initial: Initial | None = None
+    dynamic: Clock | None = None
     pieces: list[Piece] = field(default_factory=list)
 
+    @property
+    def stored_parts(self) -> dict[str, int]:
+        return self.parts | dict.fromkeys(INDEX_PARTS if self.dynamic else (), 1)
+
     def dtype_of(self, part: str) -> torch.dtype:
+        if part in INDEX_PARTS:
+            return torch.int64
         return self.dtype if part == "weight" else torch.float32
 
     def to_json(self) -> dict[str, Json]:
         described = {"shape": self.shape, "dtype": str(self.dtype), "parts": self.parts}
+        if self.dynamic:
+            described["dynamic"] = self.dynamic._asdict()
         if self.initial is None:
             return described
         return described | {"initial": {**self.initial._asdict(), "version": INITIALISER}}
@@ -70,7 +93,7 @@ class Manifest:
     checksum: str
     folder: Path
     files: dict[str, tuple[int, int]]  # size and CRC-32
-    arrays: dict[str, Array]  # a table's name is `tables/<name>`
+    arrays: dict[str, Array]  # a table's name is `tables/<name>`, and its waiting list's `waiting/<name>`
     dense: dict[str, Json]  # by `state_dict` key, as `encode_value` gives it
     optimizers: list[dict[str, Json]]  # with schedulers and scalers; `companions` in the file
     extra: Json
@@ -78,11 +101,16 @@ class Manifest:
 
 def render(folder: str, receipts: Sequence[Receipt]) -> bytes:
     """Joins what the ranks wrote. The first line holds the checksum of the bytes after it."""
-    body = {"format": FORMAT, "version": VERSION, "folder": folder, **receipts[0]["header"]}
+    header = receipts[0]["header"]
+    body = {"format": FORMAT, "version": _version_for(header), "folder": folder, **header}
     body["files"] = {name: facts for receipt in receipts for name, facts in receipt["files"].items()}
     body["pieces"] = [piece for receipt in receipts for piece in receipt["pieces"]]
     text = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in body.items()) + "}\n"
     return _first_line(text.encode()) + b"\n" + text.encode()
+
+
+def _version_for(header: dict[str, Json]) -> int:
+    return DYNAMIC_VERSION if any("dynamic" in each for each in header["arrays"].values()) else VERSION
 
 
 def _first_line(rest: bytes) -> bytes:
@@ -111,9 +139,10 @@ def read(root: Path) -> Manifest:
         text = path.read_bytes()
         body = json.loads(text)
         _require(body["format"] == FORMAT, f"its format is {body['format']!r}, expected {FORMAT!r}")
-        if body["version"] != VERSION:
+        if body["version"] not in (VERSION, DYNAMIC_VERSION) or body["version"] != _version_for(body):
             raise CheckpointError(
-                f"{path} has format version {body['version']!r}, and this distembed reads version {VERSION}"
+                f"{path} has format version {body['version']!r}, and this distembed reads version {VERSION}, "
+                f"or {DYNAMIC_VERSION} where a table is dynamic"
             )
         first, _, rest = text.partition(b"\n")
         _require(first == _first_line(rest), "it does not match its checksum")
@@ -149,18 +178,21 @@ def _parse(root: Path, body: dict[str, Json]) -> Manifest:
         inside = all(axis and axis.stop <= size for axis, size in zip(box, array.shape, strict=True))
         _require(inside, f"a piece of {name} lies outside it")
         _require(each["file"] in files, f"a piece of {name} is in the unlisted file {each['file']!r}")
-        if listed is not None:
+        if array.dynamic or name.startswith("waiting/"):
+            _require(listed is not None and _counts([listed]), f"a piece of {name} does not list its rows")
+        elif listed is not None:
             _require(array.initial and _counts([listed]), f"{name} has rows missing and no initial values")
             if (version := body["arrays"][name]["initial"]["version"]) != INITIALISER:
-                raise CheckpointError(
-                    f"{name} in {root} needs initialiser version {version!r}, and this distembed has "
-                    f"version {INITIALISER}"
-                )
+                raise _other_initialiser(f"{name} in {root}", version)
         array.pieces.append(Piece(each["file"], str(each["name"]), box, listed))
     places = [(piece.file, piece.name) for array in arrays.values() for piece in array.pieces]
     _require(len(set(places)) == len(places), "two pieces are stored in one place")
     for name, array in arrays.items():
         _require(_tiles(array), f"the pieces of {name} overlap or leave a gap")
+        if name.startswith("waiting/"):
+            table = arrays[name.replace("waiting", "tables", 1)]
+            suits = table.dynamic and (array.shape, array.dtype) == ((table.shape[0], 2), torch.int64)
+            _require(suits, f"{name} is not the waiting list of a dynamic table")
     optimizers = [
         {**each, "class": str(each["class"]), "state": each["state"]} for each in body["companions"]
     ]
@@ -179,9 +211,21 @@ def _array(name: str, described: dict[str, Json]) -> Array:
         usable = type(key) is int and -(2**63) <= key < 2**63 and type(low) is type(high) is float
         _require(usable and math.isfinite(high - low), f"{name} has bad initial values")
         array.initial = Initial(key, low, high)
+        if "dynamic" in described:
+            array.dynamic = steps, ttl = Clock(**described["dynamic"])
+            usable = max(_counts([steps, 1 if ttl is None else ttl])) < 2**31 and ttl != 0
+            _require(usable, f"{name} has a bad clock")
+            if (version := described["initial"]["version"]) != INITIALISER:
+                raise _other_initialiser(name, version)
     _counts(parts.values())
     _require("weight" in parts and parts.items() <= allowed, f"{name} has the parts {parts}")
     return array
+
+
+def _other_initialiser(table: str, version: Json) -> CheckpointError:
+    return CheckpointError(
+        f"{table} needs initialiser version {version!r}, and this distembed has version {INITIALISER}"
+    )
 
 
 def _tiles(array: Array) -> bool:

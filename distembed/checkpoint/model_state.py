@@ -12,6 +12,8 @@ from distembed.errors import CheckpointError
 from distembed.modules.collection import TableCollection
 from distembed.modules.wrapped import plain_names
 from distembed.table.module import TableModule
+from distembed.table.state_dict import INDEX_ENTRIES
+from distembed.tables import Dynamic
 
 
 class ModelState:
@@ -25,13 +27,20 @@ class ModelState:
         self.dense = {name: self.state[key] for name, key in self.keys.items()}
         self.parameters = {parameter: plain(name) for name, parameter in model.named_parameters()}
         self.tables: dict[str, Any] = {}  # a `TableModule`, or an unsharded table's module
+        self.dynamic: dict[str, Dynamic | None] = {}  # each table's rule
+        self._shapes: dict[str, tuple[int, int]] = {}
         for path, collection in model.named_modules(remove_duplicate=False):
-            for name, module in collection.tables.items() if isinstance(collection, TableCollection) else ():
+            for config in collection.configs if isinstance(collection, TableCollection) else ():
+                name, module = config.name, collection.tables[config.name]
                 if self.tables.setdefault(name, module).weight is not module.weight:
                     raise CheckpointError(
                         f"two tables are named {name!r}; rename one, or tie them with distembed.share_tables"
                     )
-                self.dense.pop(plain(f"{path}.{collection._tables_attribute}.{name}.weight"), None)
+                self.dynamic[name] = config.dynamic
+                for entry in ("weight", *(INDEX_ENTRIES if config.dynamic else ())):
+                    self.dense.pop(plain(f"{path}.{collection._tables_attribute}.{name}.{entry}"), None)
+                rows = config.num_embeddings if config.dynamic else module.num_embeddings
+                self._shapes[name] = rows, module.embedding_dim
                 self.parameters[module.weight] = f"tables/{name}"
         for key, value in self.state.items():
             if getattr(value, "is_meta", False):
@@ -41,7 +50,7 @@ class ModelState:
         """The table's shape and dtype."""
         module = self.tables[table]
         dtype = module.table.dtype if isinstance(module, TableModule) else module.weight.dtype
-        return (module.num_embeddings, module.embedding_dim), dtype
+        return self._shapes[table], dtype
 
 
 def check_model(model: object) -> None:

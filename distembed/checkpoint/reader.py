@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from distembed.checkpoint import data_files, manifest
-from distembed.checkpoint.manifest import Array, Box, Json, Piece
+from distembed.checkpoint.manifest import INDEX_PARTS, Array, Box, Json, Piece
 from distembed.errors import CheckpointError
 from distembed.files import refresh
 from distembed.table.transfer import chunks, overlap, within
+from distembed_kernels.buckets import bucket_start, buckets_of
 from distembed_kernels.memory import allocate
 
 
@@ -43,12 +44,33 @@ class CheckpointReader:
 
     def rows(self, table: str, start: int, stop: int, part: str = "weight") -> Tensor:
         """Whole rows of a table's weights, or of its optimizer's `first` or `second` moment."""
-        array = self.table(table)
-        if part not in array.parts:
-            raise CheckpointError(f"table {table!r} in {self.path} has {list(array.parts)}, not {part!r}")
+        array = self._table_with(table, part)
+        if array.dynamic:
+            raise CheckpointError(f"table {table!r} is dynamic in {self.path}, but fixed in the model")
         if not 0 <= start <= stop <= array.shape[0]:
             raise IndexError(f"rows {start} to {stop} are not among the {array.shape[0]} of table {table!r}")
         return self.read(array, (range(start, stop), range(array.shape[1])), part)
+
+    def held_rows(self, table: str, part: str = "weight") -> Iterator[tuple[Tensor, Tensor]]:
+        """Every id that has a row, once, and that row of the part, in chunks of bounded size."""
+        return self._held_rows(self._table_with(table, part), part)
+
+    def _held_rows(self, array: Array, part: str) -> Iterator[tuple[Tensor, Tensor]]:
+        rows, columns = map(range, array.shape)
+        if array.dynamic is None:
+            for run in chunks(rows, len(columns) + 2):
+                yield torch.arange(run.start, run.stop, device="cpu"), self.read(array, (run, columns), part)
+            return
+        for run, listed in self.stored(array, (rows, columns)):
+            ids, scores, values = (self.read(array, (run, columns), p, listed) for p in (*INDEX_PARTS, part))
+            if (held := array.dynamic.holds(scores)).any():
+                yield ids[held], values[held]
+
+    def _table_with(self, table: str, part: str) -> Array:
+        array = self.table(table)
+        if part not in array.parts:
+            raise CheckpointError(f"table {table!r} in {self.path} has {list(array.parts)}, not {part!r}")
+        return array
 
     def dense(self) -> dict[str, Any]:
         """The bare model's `state_dict`, less its tables."""
@@ -82,11 +104,11 @@ class CheckpointReader:
 
     def read(self, array: Array, box: Box, part: str = "weight", rows: Tensor | None = None) -> Tensor:
         """The box, or only `rows` of it, as `stored` lists them. Rows that are not stored are recomputed."""
-        axes, pieces = array.parts[part], self.pieces(array, box)
+        axes, pieces = array.stored_parts[part], self.pieces(array, box)
         shape = [len(axis) for axis in box[:axes]] if rows is None else [len(rows), *map(len, box[1:axes])]
         out = allocate(tuple(shape), array.dtype_of(part), torch.device("cpu"))
-        if array.initial and any(piece.listed is not None for piece in pieces):
-            if part == "weight":
+        if any(piece.listed is not None for piece in pieces):
+            if part == "weight" and array.initial and not array.dynamic:
                 array.initial.fill(out, box[0].start if rows is None else 0, box[1].start, rows)
             else:
                 out.zero_()
@@ -168,7 +190,7 @@ def _check_piece(file: Any, array: Array, piece: Piece) -> None:
         shape[0] = piece.listed
         expected["rows"] = data_files.stored_as(torch.int64, shape[:1])
     expected |= {
-        part: data_files.stored_as(array.dtype_of(part), shape[:n]) for part, n in array.parts.items()
+        part: data_files.stored_as(array.dtype_of(part), shape[:n]) for part, n in array.stored_parts.items()
     }
     for part, wanted in expected.items():
         stored = file.get_slice(f"{piece.name}/{part}")
@@ -178,3 +200,16 @@ def _check_piece(file: Any, array: Array, piece: Piece) -> None:
         ids, rows = file.get_tensor(f"{piece.name}/rows"), piece.box[0]
         if int(ids[0]) < rows.start or int(ids[-1]) >= rows.stop or (ids[1:] <= ids[:-1]).any():
             raise ValueError(f"the rows of {piece.name} do not rise from {rows.start} to {rows.stop}")
+        if array.dynamic:
+            _check_index(file, array.shape[0], array.dynamic.steps, piece, ids)
+
+
+def _check_index(file: Any, capacity: int, steps: int, piece: Piece, rows: Tensor) -> None:
+    ids, scores = (file.get_tensor(f"{piece.name}/{part}") for part in INDEX_PARTS)
+    buckets = buckets_of(ids, capacity)
+    if ((rows < bucket_start(capacity, buckets)) | (rows >= bucket_start(capacity, buckets + 1))).any():
+        raise ValueError(f"an id of {piece.name} lies outside its bucket")
+    if len(ids.unique()) < len(ids):
+        raise ValueError(f"an id of {piece.name} has two rows")
+    if ((scores <= 0) | (scores >> 32 > steps)).any():
+        raise ValueError(f"a score of {piece.name} is not from one of the table's {steps} steps")

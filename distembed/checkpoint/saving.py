@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from distembed.checkpoint import commit
 from distembed.checkpoint.data_files import PieceData, local_path, write_pieces
-from distembed.checkpoint.manifest import Array, Json, Receipt, encode_value
+from distembed.checkpoint.manifest import INDEX_PARTS, Array, Clock, Json, Receipt, encode_value
 from distembed.checkpoint.model_state import ModelState, check_model, failing_together
 from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, identify, state_to_save, unwrap
 from distembed.comm.ranks import Ranks
@@ -24,6 +24,7 @@ from distembed.errors import CheckpointError, PlanError
 from distembed.files import refresh
 from distembed.modules.wrapped import is_dtensor, local_box, ranks_of
 from distembed.optim.optimizer import TableOptimizer
+from distembed.table.index import used_rows
 from distembed.table.module import TableModule
 from distembed.table.table import TableShard
 from distembed.table.transfer import chunks, read_shard, within
@@ -197,6 +198,7 @@ class Snapshot:
         self._arrays: dict[str, Array] = {}
         self._tensors: dict[str, Tensor] = {}
         self._shards: dict[str, list[TableShard]] = {}
+        self._empty: list[str] = []  # dynamic tables that are not sharded yet
         self._aliases: dict[object, str] = {}
         moments: dict[str, dict[str, int]] = {}
         for optimizer in optimizers:
@@ -204,13 +206,19 @@ class Snapshot:
                 moments |= dict.fromkeys(optimizer.tables, optimizer.moment_axes())
         for table, module in model_state.tables.items():
             name, parts = f"tables/{table}", {"weight": 2, **moments.get(table, {})}
+            rule, (shape, dtype), steps = model_state.dynamic[table], model_state.describe(table), 0
             if isinstance(module, TableModule):
                 module.table.check_whole()
-                initial = module.table.initial
+                initial, steps = module.table.initial, module.table.clock
                 self._shards[name] = [] if module.table.placement.replicated and rank else module.table.shards
+                if rule and rule.admit_after > 1:
+                    self._arrays[f"waiting/{table}"] = Array((shape[0], 2), torch.int64, {"weight": 2})
+            elif rule:
+                initial = module.initial
+                self._empty += [] if rank else [name]
             else:
                 initial, self._tensors[name] = module.initial, module.weight
-            self._arrays[name] = Array(*model_state.describe(table), parts, initial)
+            self._arrays[name] = Array(shape, dtype, parts, initial, Clock(steps, rule.ttl) if rule else None)
         dense = {
             key: encode_value(value, f"dense/{key}", self._store) for key, value in model_state.dense.items()
         }
@@ -258,6 +266,12 @@ class Snapshot:
         for name, shards in self._shards.items():
             for shard in shards:
                 yield from _shard_pieces(name, self._arrays[name], shard, copy)
+                yield from _waiting_pieces(shard)
+        for name in self._empty:
+            array, nothing = self._arrays[name], torch.empty(0, dtype=torch.int64, device="cpu")
+            weight = nothing.new_empty(0, array.shape[1], dtype=array.dtype)
+            tensors = {"weight": weight, **dict.fromkeys(("rows", *INDEX_PARTS), nothing)}
+            yield PieceData(name, tuple(map(range, array.shape)), tensors)
 
     def _tensor_pieces(self, name: str, tensor: Any, copy: bool) -> Iterator[PieceData]:
         if is_dtensor(tensor):  # of each set of replicas, the first writes
@@ -285,18 +299,35 @@ def _on_host(values: Tensor, copy: bool) -> Tensor:
 def _shard_pieces(name: str, array: Array, shard: TableShard, copy: bool) -> Iterator[PieceData]:
     # Sized by the whole width, so that a reader can hold the same rows of every column shard at once.
     width = sum(array.shape[1] if axes == 2 else 1 for axes in array.parts.values())
-    written = shard.storage.written()
-    if written is None or len(written) == len(shard.rows):
+    # A row that has expired is stored too: its place decides where later ids go, and so their rounding noise.
+    index = shard.index
+    written = shard.storage.written() if index is None else used_rows(index.entries)
+    if written is None or (index is None and len(written) == len(shard.rows)):
         for rows in chunks(shard.rows, width):
             tensors = {part: _on_host(read_shard(shard, part, rows), copy) for part in array.parts}
             yield PieceData(name, (rows, shard.columns), tensors)
         return
-    start = shard.rows.start
-    for run in list(chunks(range(len(written)), width + 2)) or [range(0)]:
-        some = written[run.start : run.stop]
-        stop = shard.rows.start + int(written[run.stop]) if run.stop < len(written) else shard.rows.stop
+    for rows, some in _listed_runs(shard.rows, written, width + (2 if index is None else 6)):
         taken = shard.storage.take(some)
-        tensors = {part: taken[part].cpu() for part in array.parts}
+        if index is not None:
+            taken |= {part: index.parts[part][some.to(index.entries.device)] for part in INDEX_PARTS}
+        tensors = {part: taken[part].cpu() for part in array.stored_parts}
         tensors["rows"] = some.to(torch.int64) + shard.rows.start
-        yield PieceData(name, (range(start, stop), shard.columns), tensors)
+        yield PieceData(name, (rows, shard.columns), tensors)
+
+
+def _waiting_pieces(shard: TableShard) -> Iterator[PieceData]:
+    if shard.index is None or not len(waiting := shard.index.waiting) or shard.columns.start:
+        return
+    for rows, some in _listed_runs(shard.rows, used_rows(waiting), 6):
+        tensors = {"weight": waiting[some.to(waiting.device)].cpu(), "rows": some + shard.rows.start}
+        yield PieceData(f"waiting/{shard.table}", (rows, range(2)), tensors)
+
+
+def _listed_runs(rows: range, listed: Tensor, width: int) -> Iterator[tuple[range, Tensor]]:
+    """Cuts `rows` into runs, each with a bounded share of those `listed`, which count from `rows.start`."""
+    start = rows.start
+    for run in list(chunks(range(len(listed)), width)) or [range(0)]:
+        stop = rows.start + int(listed[run.stop]) if run.stop < len(listed) else rows.stop
+        yield range(start, stop), listed[run.start : run.stop]
         start = stop

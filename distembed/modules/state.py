@@ -10,10 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from distembed.errors import CheckpointError
+from distembed.modules.collection import TableCollection
 from distembed.modules.wrapped import is_dtensor, laid_out_like, plain_names, ranks_of
-from distembed.table import transfer
+from distembed.table import by_id, transfer
 from distembed.table.module import TableModule
+from distembed.table.state_dict import INDEX_ENTRIES
 from distembed.table.table import ShardedTable
+from distembed.tables import TableConfig
 
 
 def read_rows(collection: Any, table: str, start: int, stop: int, part: str = "weight") -> Tensor:
@@ -47,19 +50,54 @@ def _sharded_tables(model: nn.Module) -> dict[str, ShardedTable]:
     return {plain(f"{path}.weight"): each.table for path, each in modules if isinstance(each, TableModule)}
 
 
+def _dynamic_tables(model: nn.Module) -> dict[str, TableConfig]:
+    """Sharded or not, by their module's path in the bare model."""
+    plain, found = plain_names(model), {}
+    for path, collection in model.named_modules(remove_duplicate=False):
+        for config in collection.configs if isinstance(collection, TableCollection) else ():
+            if config.dynamic:
+                found[plain(f"{path}.{collection._tables_attribute}.{config.name}")] = config
+    return found
+
+
+def _gather_by_id(table: ShardedTable) -> tuple[Tensor, Tensor]:
+    """A dynamic table's ids, ascending, and their weights."""
+    count = int(table.ranks.all_gather_number(table.rows_held(), "full_state_dict").sum())
+    ids = torch.empty(count, dtype=torch.int64, device="cpu")
+    weights, start = torch.empty(count, table.placement.columns, dtype=table.dtype, device="cpu"), 0
+    for some, rows in by_id.held_rows(by_id.TableCells.of(table)):
+        ids[start : start + len(some)], weights[start : start + len(some)] = some, rows
+        start += len(some)
+    ids, order = ids.sort()
+    return ids, weights[order]
+
+
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """What the bare, unsharded model's `state_dict()` would hold, as CPU tensors on every rank."""
-    plain, tables = plain_names(model), _sharded_tables(model)
+    """What the bare, unsharded model's `state_dict()` would hold, as CPU tensors on every rank.
+
+    A dynamic table has `ids`, ascending, and the `weight` of each.
+    """
+    plain, tables, dynamic = plain_names(model), _sharded_tables(model), _dynamic_tables(model)
     if tables:
         with ranks_of(model).together("full_state_dict"):
             for table in tables.values():
                 table.check_whole()
-    whole = {
-        each: _gather(each, range(each.placement.rows), "weight") for each in dict.fromkeys(tables.values())
-    }
+    ids, whole = {}, {}
+    for table in dict.fromkeys(tables.values()):
+        if table.dynamic:
+            ids[table], whole[table] = _gather_by_id(table)
+        else:
+            whole[table] = _gather(table, range(table.placement.rows), "weight")
     state = {}
     for key, value in model.state_dict().items():
-        if (name := plain(key)) in tables:
+        name = plain(key)
+        path, _, entry = name.rpartition(".")
+        if path in dynamic and entry in INDEX_ENTRIES:
+            continue
+        if path in dynamic and entry == "weight":
+            no_ids = torch.empty(0, dtype=torch.int64, device="cpu")
+            state[f"{path}.ids"] = ids[tables[name]] if name in tables else no_ids
+        if name in tables:
             state[name] = whole[tables[name]]
         elif isinstance(value, Tensor):
             if value.is_meta:
@@ -76,13 +114,19 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     If it does not suit the model on some rank, all raise `CheckpointError` and nothing has changed.
     """
     plain, tables, ranks = plain_names(model), _sharded_tables(model), ranks_of(model)
-    own, dense = model.state_dict(), {}
+    own, dense, dynamic = model.state_dict(), {}, _dynamic_tables(model)
+    index_entries = {f"{path}.{entry}" for path in dynamic for entry in INDEX_ENTRIES}
     with ranks.together("load_full_state_dict"):
         if not isinstance(state, Mapping):
             raise CheckpointError(f"the state is a {type(state).__name__}, expected a dict of tensors")
-        check_names("entry", [plain(key) for key in own], state, "the state")
+        names = {plain(key) for key in own} - index_entries | {f"{path}.ids" for path in dynamic}
+        check_names("entry", names, state, "the state")
+        for path, config in dynamic.items():
+            _check_by_id(path, config, state, f"{path}.weight" in tables)
         for key, mine in own.items():
             name = plain(key)
+            if name in index_entries or name.removesuffix(".weight") in dynamic:
+                continue
             value = state[name]
             if (
                 isinstance(mine, Tensor)
@@ -100,8 +144,38 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     with ranks.together("load_full_state_dict"):
         load_dense(model, own, dense)
         for table, name in {table: name for name, table in tables.items()}.items():
-            transfer.write(table.shards, "weight", state[name].detach())
-            table.mark_loaded()
+            if table.dynamic:
+                ids = state[f"{name.removesuffix('.weight')}.ids"]
+                by_id.replace_all(table, ids.to("cpu", torch.int64), state[name].detach())
+            else:
+                transfer.write(table.shards, "weight", state[name].detach())
+                table.mark_loaded()
+
+
+def _check_by_id(path: str, config: TableConfig, state: Mapping[str, Any], sharded: bool) -> None:
+    ids, weight = state[f"{path}.ids"], state[f"{path}.weight"]
+    _check_plain(f"{path}.ids", ids, torch.strided)
+    _check_plain(f"{path}.weight", weight, torch.strided)
+    if ids.dim() != 1 or ids.dtype not in (torch.int64, torch.int32):
+        raise CheckpointError(
+            f"{path}.ids is {ids.dtype} of shape {tuple(ids.shape)} in the state, expected one axis of int64"
+        )
+    if weight.shape != (shape := (len(ids), config.embedding_dim)):
+        raise CheckpointError(
+            f"{path}.weight is {tuple(weight.shape)} in the state, expected {shape}: a row for each id"
+        )
+    if len(ids) and not sharded:
+        raise CheckpointError(
+            f"the dynamic table {config.name!r} has no rows until it is sharded; call distembed.shard first"
+        )
+    distinct, counts = ids.to("cpu", torch.int64).unique(return_counts=True)
+    if len(distinct) < len(ids):
+        raise CheckpointError(f"{path}.ids repeats the id {int(distinct[counts > 1][0])} in the state")
+    if left := by_id.ids_without_room(distinct, config.num_embeddings):
+        raise CheckpointError(
+            f"{left} of the {len(ids)} ids in {path}.ids find no room in table {config.name!r}; raise "
+            f"num_embeddings, now {config.num_embeddings}, to twice the number of ids"
+        )
 
 
 def _cut(whole: Tensor, box: tuple[range, ...]) -> Tensor:
@@ -111,10 +185,14 @@ def _cut(whole: Tensor, box: tuple[range, ...]) -> Tensor:
 def _check_whole(name: str, mine: Tensor, value: Any) -> None:
     if mine.is_meta:
         raise CheckpointError(f"{name} is on the meta device; shard or materialise the model first")
-    if type(value) not in (Tensor, nn.Parameter) or value.is_meta or value.layout != mine.layout:
+    _check_plain(name, value, mine.layout)
+    check_entry(name, (tuple(mine.shape),), (tuple(value.shape),), "the state")
+
+
+def _check_plain(name: str, value: Any, layout: torch.layout) -> None:
+    if type(value) not in (Tensor, nn.Parameter) or value.is_meta or value.layout != layout:
         found = f"{value.layout} tensor on {value.device}" if type(value) is Tensor else type(value).__name__
         raise CheckpointError(f"{name} is a {found} in the state, expected a whole tensor with values")
-    check_entry(name, (tuple(mine.shape),), (tuple(value.shape),), "the state")
 
 
 def check_names(noun: str, own: Collection[str], given: Collection[str], source: str) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from distembed.errors import InputError
 from distembed.table.bags import Bags
 from distembed.table.index import no_index
+from distembed.table.initial import Initial
 from distembed.table.table import FoundRows, ShardedTable
 from distembed_kernels.id_address import addresses
 from distembed_kernels.id_index import ADMITTED, DROPPED, REPLACED, admit, find
@@ -37,6 +38,14 @@ class DynamicTables:
         self.tables = [table for table in tables if table.dynamic]
         self._ranks = tables[0].ranks
         self._shards = [(table, shard) for table in tables for shard in table.shards]
+        self._made_from: list[Initial] = []
+        self._follow_loads()
+
+    def _follow_loads(self) -> None:
+        """A load brings the saved table's key and range of initial values."""
+        if (current := [table.initial for table in self.tables]) == self._made_from:
+            return
+        self._made_from = current
         initials = [
             initial_line(table.initial.key, shard.columns, table.dtype, table.initial.low, table.initial.high)
             if table.dynamic
@@ -53,6 +62,7 @@ class DynamicTables:
     def find(self, bags: Bags, known: FoundRows | None = None) -> FoundRows:
         if known is not None and all(known.steps[table] == table.steps for table in self.tables):
             return known
+        self._follow_loads()
         entries, tags = self._parts("entries"), self._parts("tags")
         rows, absent = find(entries, tags, self._settings(0), bags.ids, bags.offsets, bags.segments)
         return FoundRows(rows, absent, {table: table.steps for table in self.tables})

@@ -34,14 +34,24 @@ class IdIndex:
             parts |= {"waiting_ids": self.waiting[:, ID], "waiting_scores": self.waiting[:, SCORE]}
         return parts
 
-    def rebuild(self) -> None:
-        for first in range(0, len(self.rows), _CHUNK_ROWS):
-            entries = self.entries[first : first + _CHUNK_ROWS]
+    def rebuild(self, start: int = 0, stop: int | None = None) -> None:
+        """Of the rows from `start` to `stop`, numbered from the shard's first."""
+        stop = len(self.rows) if stop is None else stop
+        for first in range(start, stop, _CHUNK_ROWS):
+            entries = self.entries[first : min(first + _CHUNK_ROWS, stop)]
             self.tags[first : first + len(entries)] = tags_of(entries[:, ID]) * (entries[:, SCORE] != 0)
 
     def clear(self) -> None:
         for part in (self.entries, self.waiting, self.tags):
             part.zero_()
+
+    def keep_only(self, rows: Tensor) -> None:
+        """Forgets every id but those of these rows, and all that wait."""
+        rows = rows.to(self.entries.device)
+        kept = self.entries[rows]
+        self.clear()
+        self.entries[rows] = kept
+        self.rebuild()
 
     def settings(self, step: int, admit_after: int | None = None) -> tuple[int, ...]:
         """Its line of the kernels' `settings`."""
@@ -57,6 +67,11 @@ class IdIndex:
 def is_held(scores: Tensor, rule: Dynamic, clock: int) -> Tensor:
     """Which rows hold an id after `clock` steps. An expired one keeps its score until its place is needed."""
     return scores != 0 if rule.ttl is None else (scores != 0) & (scores >> 32 > clock - rule.ttl)
+
+
+def used_rows(entries: Tensor) -> Tensor:
+    """The rows of `entries` or `waiting` that have a score, on the CPU."""
+    return entries[:, SCORE].nonzero()[:, 0].cpu()
 
 
 @cache

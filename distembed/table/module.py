@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from distembed._torch import as_plain_tensors
 from distembed.table.placeholder import Placeholder
-from distembed.table.state_dict import as_tensor, prepare_copy
+from distembed.table.state_dict import as_tensor, index_entries, prepare_copy, prepare_index_copy
 from distembed.table.table import ShardedTable
 
 
@@ -42,7 +42,7 @@ class TableModule(nn.Module):
         if weight is None or weight.numel():
             raise RuntimeError(
                 f"table {self.table.name!r} is sharded, so its `weight` cannot be replaced; "
-                "use distembed.load_full_state_dict, or set it before distembed.shard"
+                "use distembed.write_rows or distembed.load_full_state_dict, or set it before distembed.shard"
             )
 
     def extra_repr(self) -> str:
@@ -51,17 +51,38 @@ class TableModule(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}weight"] = as_tensor(self.table)
+        destination.update({f"{prefix}{name}": each for name, each in index_entries(self.table).items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
-        key, errors = f"{prefix}weight", others[-1]
-        if key in state_dict:
-            try:
-                prepare_copy(self.table, "weight", 2, state_dict[key])()
-            except ValueError as error:
-                errors.append(f"cannot load {key}: {error}")
-            state_dict = {**state_dict, key: self.weight}
+        names, rest = [*index_entries(self.table), "weight"], dict(state_dict)
+        if given := {name: rest.pop(prefix + name) for name in names if prefix + name in rest}:
+            rest[f"{prefix}weight"] = self.weight
+            if lacking := [prefix + name for name in names if name not in given]:
+                error: str | None = (
+                    f"cannot load the dynamic table {self.table.name!r} without {', '.join(lacking)}; give "
+                    "the result of distembed.full_state_dict to distembed.load_full_state_dict, and change "
+                    "admit_after with distembed.save and distembed.load"
+                )
+            else:
+                error = self._load(given, prefix)
+            others[-1].extend([error] if error else [])
         with as_plain_tensors():
-            super()._load_from_state_dict(state_dict, prefix, *others)
+            super()._load_from_state_dict(rest, prefix, *others)
+
+    def _load(self, entries: dict[str, Any], prefix: str) -> str | None:
+        """Loads all of the table's entries, or none of them and says why."""
+        copies = {}
+        try:
+            for name, value in entries.items():
+                if name == "weight":
+                    copies[name] = prepare_copy(self.table, name, 2, value)
+                else:
+                    copies[name] = prepare_index_copy(self.table, name, value)
+            for name in copies:
+                copies[name]()
+        except ValueError as error:
+            return f"cannot load {prefix}{name}: {error}"
+        return None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = self.table.ranks.device

@@ -13,8 +13,14 @@ from torch import Tensor, nn
 from distembed._torch import as_plain_tensors, pytree, register_foreach_parameter
 from distembed.table.table import ShardedTable
 
-_WRITE = "to set or average whole tables, use distembed.full_state_dict and distembed.load_full_state_dict"
-_READ = "look rows up through the collection, or get the whole table from distembed.full_state_dict"
+_WRITE = (
+    "set rows with distembed.write_rows; to set or average whole tables, use distembed.full_state_dict and "
+    "distembed.load_full_state_dict"
+)
+_READ = (
+    "look rows up through the collection or with distembed.read_rows, or get the whole table from "
+    "distembed.full_state_dict"
+)
 _PENALISE = f"{_READ}; for a penalty, give the table's optimizer a weight_decay"
 
 # The results of these stand for the table as much as the parameter does.

@@ -59,6 +59,13 @@ class ResidentRows:
         self._corner, self._device = (rows.start, columns.start), device
         self.parts = {"weight": allocate((len(rows), len(columns)), dtype, device)}
 
+    @classmethod
+    def over(cls, weight: Tensor) -> "ResidentRows":
+        """Reads and writes an existing tensor in place."""
+        rows = cls(range(0), range(weight.shape[1]), weight.dtype, weight.device)
+        rows.parts["weight"] = weight
+        return rows
+
     def reset(self, initial: Initial) -> None:
         initial.fill(self.parts["weight"], *self._corner)
         for part, values in self.parts.items():

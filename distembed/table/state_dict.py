@@ -1,4 +1,4 @@
-"""A sharded table's weights or moments as one tensor, for `state_dict` and torch.distributed.checkpoint."""
+"""A sharded table's weights, moments and index as tensors, for `state_dict` and torch's checkpoints."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -8,10 +8,21 @@ import torch
 from torch import Tensor
 
 from distembed._torch import CheckpointedTensor, WrapperTensor, aliased_arguments, pytree
+from distembed.table.index import is_held
 from distembed.table.table import ShardedTable, TableShard
 from distembed.table.transfer import chunks, overlap, read_shard, within, write
 
 aten = torch.ops.aten
+
+# A dynamic table's entries beside `weight`, and the part of the index that each is. The clock comes first,
+# since only it can refuse to be written.
+INDEX_ENTRIES = {
+    "clock": "clock",
+    "row_ids": "ids",
+    "scores": "scores",
+    "waiting_ids": "waiting_ids",
+    "waiting_scores": "waiting_scores",
+}
 
 _HOW_TO_SAVE = (
     "use distembed.save, torch.distributed.checkpoint, or distembed.full_state_dict for whole tables. "
@@ -42,6 +53,89 @@ def prepare_copy(table: ShardedTable, part: str, axes: int, value: object) -> Ca
             table.mark_loaded()
 
     return copy
+
+
+def index_entries(table: ShardedTable) -> dict[str, "ShardTensor"]:
+    """Live views of a dynamic table's index and clock; none for a fixed table.
+
+    They are never plain tensors, since a load in place must keep the index's tags in step.
+    """
+    if table.dynamic is None:
+        return {}
+    placement, device = table.placement, table.ranks.device
+    everywhere = placement.replicated or table.ranks.size == 1
+    clock: Any = _Clock(table)
+    clocks = [TableShard(table.name, 0, range(2), range(1), clock)]
+    shares = {"clock": _Share(table.name, "clock", (2,), torch.int64, device, clocks, True, table)}
+    storages: list[Any] = [_Index(table, shard) for shard in table.shards]
+    shards = [replace(shard, storage=each) for shard, each in zip(table.shards, storages, strict=True)]
+    for name, part in INDEX_ENTRIES.items():
+        if name != "clock" and (table.dynamic.admit_after > 1 or not name.startswith("waiting")):
+            shape = (placement.rows,)
+            shares[name] = _Share(table.name, part, shape, torch.int64, device, shards, everywhere, table)
+    return {name: ShardTensor(share) for name, share in shares.items()}
+
+
+def prepare_index_copy(table: ShardedTable, name: str, value: object) -> Callable[[], None]:
+    """`prepare_copy` for one of `index_entries`."""
+    share = index_entries(table)[name].share
+    if isinstance(value, ShardTensor) and value.share.view_of is table and value.share.part == share.part:
+        return lambda: None
+    if isinstance(value, Tensor) and value.dtype != torch.int64:
+        raise ValueError(f"found {value.dtype}, expected torch.int64: a cast would change the ids")
+    return _prepare_copy(share.shards, share.part, share.shape, value)
+
+
+@dataclass
+class _Index:
+    """The part of `Rows` that a view of a shard's index needs."""
+
+    table: ShardedTable
+    shard: TableShard
+
+    def read(self, part: str, start: int, stop: int) -> Tensor:
+        assert self.shard.index is not None
+        return self.shard.index.parts[part][start:stop].contiguous()
+
+    def write(self, part: str, start: int, values: Tensor) -> None:
+        table, index, span = self.table, self.shard.index, slice(start, start + len(values))
+        assert index is not None
+        if values.dtype != torch.int64:
+            raise ValueError(f"the index of table {table.name!r} was given {values.dtype}, expected int64")
+        before = is_held(index.parts["scores"][span], index.rule, table.clock).sum()
+        index.parts[part][span].copy_(values)
+        index.rebuild(span.start, span.stop)
+        if table.counts_rows_of(self.shard):
+            after = is_held(index.parts["scores"][span], index.rule, table.clock).sum()
+            table.rows_loaded += int(after - before)
+        table.steps += 1
+
+
+@dataclass
+class _Clock:
+    """The same for the number of steps taken and the `ttl`, or 0, which together say what has expired."""
+
+    table: ShardedTable
+
+    def read(self, part: str, start: int, stop: int) -> Tensor:
+        return torch.tensor([self.table.clock, self._ttl() or 0], device=self.table.ranks.device)
+
+    def write(self, part: str, start: int, values: Tensor) -> None:
+        (steps, ttl), own = values.tolist(), self._ttl()
+        if not 0 <= steps < 2**31:
+            raise ValueError(f"the clock of table {self.table.name!r} is {steps}, expected a count of steps")
+        if ttl and (own is None or own > ttl):
+            raise ValueError(
+                f"table {self.table.name!r} had ttl={ttl}, so ttl={own} would bring back rows that have "
+                "expired; change the rule with distembed.save and distembed.load"
+            )
+        with self.table.loading():
+            self.table.clock = steps
+        self.table.steps += 1
+
+    def _ttl(self) -> int | None:
+        assert self.table.dynamic is not None
+        return self.table.dynamic.ttl
 
 
 def _is_live_view(table: ShardedTable, value: Any) -> bool:
@@ -107,6 +201,7 @@ class _Share:
     device: torch.device
     shards: list[TableShard]
     whole: bool  # on every rank
+    view_of: ShardedTable | None = None  # the table, for a live view of its index
 
     def runs(self) -> Iterator[tuple[tuple[int, ...], TableShard, range]]:
         """Runs of rows of bounded size, each with its corner in the table and its shard."""
@@ -122,7 +217,7 @@ class _Share:
         for shard in self.shards:
             storage: Any = _Copied(make(self.size_of(shard, shard.rows), dtype=dtype, device=device))
             shards.append(replace(shard, storage=storage))
-        return replace(self, dtype=dtype, device=device, shards=shards)
+        return replace(self, dtype=dtype, device=device, shards=shards, view_of=None)
 
     def copy(self, **options: Any) -> "_Share":
         twin = self.blank(torch.empty, **options)

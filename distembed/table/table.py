@@ -1,7 +1,8 @@
 """A sharded table as one rank sees it: its shards here, and the gradients that wait for `step()`."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -151,8 +152,17 @@ class ShardedTable:
         for shard in self.shards:
             shard.storage.reset_state(NEEDS[rule])
 
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Around a change to the index or the clock, so that `stats` does not take it for evictions."""
+        before = self.rows_held()
+        try:
+            yield
+        finally:
+            self.rows_loaded += self.rows_held() - before
+
     def mark_loaded(self) -> None:
-        """After every row has been replaced."""
+        """After a load, or a write of rows."""
         self.half_updated = False
         self.steps += 1
         self.admissions += 1

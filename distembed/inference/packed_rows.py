@@ -1,0 +1,53 @@
+"""The rows of one quantised table by id, decoded as a lookup would."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from distembed.inference.collection import QuantizedCollection
+from distembed.inference.encoding import spans
+from distembed.tables import TableConfig
+from distembed_kernels.packed import FIRST_ROW, FORMAT, ROWS, WIDTH, formats, views
+
+
+class PackedRows:
+    def __init__(self, collection: QuantizedCollection, config: TableConfig) -> None:
+        self.config, self._device = config, collection.device
+        self.packed = next(each for each in collection.lookups.packed_tables if config.name in each.tables)
+
+    def read(self, ids: Tensor) -> Tensor:
+        """Float32, on the collection's device. `ids` are checked, int64 and on the CPU."""
+        if (kept := self._kept()) is None:
+            return self._decode(ids, self._device)
+        rows = torch.searchsorted(kept, ids)
+        found = rows < len(kept)
+        found[found.clone()] = kept[rows[found]] == ids[found]
+        return self._decode(torch.where(found, rows, -1), self._device)
+
+    def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The ids that have a row, and those rows, on the CPU."""
+        kept = self._kept()
+        count = self.config.num_embeddings if kept is None else len(kept)
+        for start, stop in spans(count, self.config.embedding_dim):
+            rows = torch.arange(start, stop, device="cpu")
+            yield rows if kept is None else kept[rows], self._decode(rows, torch.device("cpu"))
+
+    def _kept(self) -> Tensor | None:
+        """Each row's id, ascending; None if that is its number."""
+        return None if self.packed.remap is None else self.packed.remap.kept(self.config.name)
+
+    def _decode(self, rows: Tensor, device: torch.device) -> Tensor:
+        """Zeros for the row -1."""
+        out = torch.zeros(len(rows), self.config.embedding_dim, dtype=torch.float32, device=device)
+        for columns, index, shards in self.packed.blocks_of(self.config.name):
+            for shard in shards:
+                block = shard.block_table[index]
+                here = ((rows >= block[FIRST_ROW]) & (rows < block[FIRST_ROW] + block[ROWS])).nonzero()[:, 0]
+                local = (rows[here] - block[FIRST_ROW]).to(shard.data.device)
+                stored, scales = views(shard.data, block)
+                codes = stored.view(torch.uint8)[local].view(stored.dtype)  # fp8 cannot be indexed everywhere
+                scales = None if scales is None else scales[local]
+                values = formats.decode(codes, scales, block[FORMAT], block[WIDTH])
+                out[here.to(device), columns.start : columns.stop] = values.to(device)
+        return out

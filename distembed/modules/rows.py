@@ -1,0 +1,55 @@
+"""One table of a trainable collection by id, whether or not it is sharded. Every method is a collective."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distembed.comm.ranks import Ranks
+from distembed.modules.wrapped import local_box
+from distembed.planning.placement import Shard
+from distembed.table import by_id
+from distembed.table.by_id import TableCells
+from distembed.table.module import TableModule
+from distembed.table.rows import ResidentRows
+from distembed.table.table import TableShard
+from distembed.tables import TableConfig
+
+
+class TrainableRows:
+    """`module` is an entry of a collection's `tables`. Ids are checked, int64 and on the CPU."""
+
+    def __init__(self, config: TableConfig, module: Any, ranks: Ranks) -> None:
+        self.config, self._module, self._ranks = config, module, ranks
+        self.sharded = module.table if isinstance(module, TableModule) else None
+        self.dtype: torch.dtype = self.sharded.dtype if self.sharded else module.weight.dtype
+        self._has_rows = self.sharded is not None or config.dynamic is None
+
+    def read(self, ids: Tensor) -> Tensor:
+        """Float32, on the table's device."""
+        device = self._module.weight.device
+        out = torch.zeros(len(ids), self.config.embedding_dim, dtype=torch.float32, device=device)
+        return by_id.read(self._cells(), ids, out) if self._has_rows else out
+
+    def write(self, ids: Tensor, rows: Tensor) -> None:
+        cells = self._cells()
+        own = {shard.storage.parts["weight"].untyped_storage().data_ptr() for shard in cells.shards}
+        if rows.untyped_storage().data_ptr() in own:  # a later round would read what an earlier one wrote
+            rows = rows.clone()
+        by_id.write(cells, ids, rows, self.sharded)
+
+    def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Ids and their rows in the table's dtype, on the CPU of every rank."""
+        return by_id.held_rows(self._cells()) if self._has_rows else iter(())
+
+    def _cells(self) -> TableCells:
+        if self.sharded:
+            return TableCells.of(self.sharded)
+        name, weight, ranks = self.config.name, self._module.weight, self._ranks
+        local, box = local_box(weight)
+        boxes = ranks.all_gather_json([[axis.start, axis.stop] for axis in box])
+        cells = [Shard(rank, range(*rows), range(*columns)) for rank, (rows, columns) in enumerate(boxes)]
+        shards = [TableShard(name, 0, box[0], box[1], ResidentRows.over(local))] if all(box) else []
+        filled = [cell for cell in cells if cell.rows and cell.columns]
+        return TableCells(name, tuple(weight.shape), self.dtype, ranks, filled, shards)

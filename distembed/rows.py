@@ -1,0 +1,162 @@
+"""`read_rows`, `write_rows` and `iter_rows`: a table's rows by id, in any kind of model or a checkpoint."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distembed.checkpoint.reader import CheckpointReader
+from distembed.errors import InputError
+from distembed.inference.collection import QuantizedCollection
+from distembed.inference.packed_rows import PackedRows
+from distembed.modules.collection import TableCollection
+from distembed.modules.rows import TrainableRows
+from distembed.modules.wrapped import ranks_of
+from distembed.table.transfer import chunks
+from distembed.tables import TableConfig, find_collections
+
+Ids = Tensor | np.ndarray | Sequence[int]
+Rows = Tensor | np.ndarray | Sequence[Sequence[float]]
+
+
+@torch.no_grad()
+def read_rows(model: nn.Module, table: str, ids: Ids) -> Tensor:
+    """The rows of `ids`, as float32 `[len(ids), dim]` on the table's device; zeros for an id that has none.
+
+    Every rank calls it, with ids of its own.
+    """
+    with _checking(model, table, "read_rows") as source:
+        checked = _checked_ids(source.config, ids)
+    return source.read(checked)
+
+
+@torch.no_grad()
+def write_rows(model: nn.Module, table: str, ids: Ids, rows: Rows) -> None:
+    """Sets the rows of `ids`, and resets their state in a table optimizer. A dynamic table admits the ids.
+
+    Every rank calls it, with ids of its own. For a repeated id, the first one from the lowest rank wins.
+    If it raises `InputError`, it does on every rank, and nothing has changed.
+    """
+    with _checking(model, table, "write_rows") as target:
+        if not isinstance(target, TrainableRows):
+            raise InputError(
+                f"table {table!r} is quantised; write to the trained model and quantise it again"
+            )
+        if target.sharded:
+            target.sharded.check_whole()
+        elif target.config.dynamic:
+            raise InputError(
+                f"the dynamic table {table!r} has no rows until it is sharded; call distembed.shard"
+            )
+        checked = _checked_ids(target.config, ids)
+        values = _checked_rows(target, len(checked), rows)
+    target.write(checked, values)
+
+
+def iter_rows(source: nn.Module | str | os.PathLike[str], table: str) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields every row once, as int64 ids and float32 rows on the CPU, in chunks of bounded size.
+
+    `source` is a checkpoint's path, which one process can read alone; or a model, for which every rank
+    calls this and gets every chunk.
+    """
+    if isinstance(source, str | os.PathLike):
+        found = CheckpointReader(source).held_rows(table)
+    else:
+        with _checking(source, table, "iter_rows") as held:
+            if isinstance(held, TrainableRows) and held.sharded:
+                held.sharded.check_whole()
+        found = held.chunks()
+    return ((ids, rows.float()) for ids, rows in found)
+
+
+@contextmanager
+def _checking(model: nn.Module, table: str, call: str) -> Iterator[TrainableRows | PackedRows]:
+    """Finds the table. If that or the block fails on any rank, it fails on all."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{call} was given a {type(model).__name__}, expected a torch.nn.Module")
+    ranks = ranks_of(model)
+    calls = ranks.all_gather_json(f"{call} of table {table!r}", call)
+    for rank, other in enumerate(calls):
+        if other != calls[0]:
+            raise InputError(f"rank 0 calls {calls[0]}, but rank {rank} calls {other}")
+    config, holder = _find(model, table)
+    if isinstance(holder, QuantizedCollection):
+        yield PackedRows(holder, config)
+        return
+    with ranks.together(call):
+        yield TrainableRows(config, holder, ranks)
+
+
+def _find(model: nn.Module, table: str) -> tuple[TableConfig, Any]:
+    """The table's config, and its module or its quantised collection."""
+    names: dict[str, None] = {}
+    found: dict[int, tuple[TableConfig, Any]] = {}
+    for collection in find_collections(model).values():
+        for config in collection.configs:
+            names[config.name] = None
+            if config.name != table:
+                continue
+            if isinstance(collection, QuantizedCollection):
+                found[id(PackedRows(collection, config).packed)] = config, collection
+            elif isinstance(collection, TableCollection):
+                module = collection.tables[table]
+                if module.weight.is_meta:
+                    raise InputError(f"table {table!r} is on the meta device; call distembed.shard first")
+                found[id(module.weight)] = config, module
+    if not found:
+        raise InputError(f"the model has no table {table!r}; it has {list(names)}")
+    if len(found) > 1:
+        raise InputError(f"two tables are named {table!r}; pass the collection that holds the one you mean")
+    return next(iter(found.values()))
+
+
+def _as_tensor(table: str, name: str, values: Any) -> Tensor:
+    if not isinstance(values, Tensor):
+        try:
+            values = torch.from_numpy(np.require(values, requirements=["C", "W"]))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"table {table!r}: {name} is not an array of numbers: {error}") from error
+    if type(values) not in (Tensor, nn.Parameter) or values.is_meta or values.layout != torch.strided:
+        raise InputError(f"table {table!r}: {name} is not a plain tensor with values")
+    return values.detach()
+
+
+def _checked_ids(config: TableConfig, ids: Ids) -> Tensor:
+    name, given = config.name, _as_tensor(config.name, "ids", ids)
+    integers = not (given.is_floating_point() or given.is_complex() or given.dtype == torch.bool)
+    if given.dim() != 1 or (len(given) and not integers):
+        raise InputError(
+            f"table {name!r}: ids is {given.dtype} of shape {tuple(given.shape)}, expected 1-D integers"
+        )
+    checked = given.to("cpu", torch.int64).contiguous()
+    if given.dtype == torch.uint64 and (checked < 0).any():
+        raise InputError(f"table {name!r}: an id is 2**63 or more, expected int64; view the ids as that")
+    if not config.dynamic and (outside := (checked < 0) | (checked >= config.num_embeddings)).any():
+        raise InputError(
+            f"table {name!r}: id {int(checked[outside][0])} is outside the table, expected "
+            f"0 <= id < {config.num_embeddings}"
+        )
+    return checked
+
+
+def _checked_rows(target: TrainableRows, count: int, rows: Rows) -> Tensor:
+    name, shape = target.config.name, (count, target.config.embedding_dim)
+    given = _as_tensor(name, "rows", rows)
+    if not count and given.shape == (0,):  # an empty list
+        given = given.view(shape)
+    if given.shape != shape or given.is_complex():
+        raise InputError(
+            f"table {name!r}: rows is {given.dtype} of shape {tuple(given.shape)}, expected real numbers of "
+            f"shape {shape}: a row for each id"
+        )
+    for run in chunks(range(count), shape[1]) if given.dtype != target.dtype else ():
+        some = given[run.start : run.stop]
+        if (lost := some.to(target.dtype).isinf() & some.isfinite()).any():
+            raise InputError(
+                f"table {name!r}: rows holds {some[lost][0].item()}, too large for {target.dtype}"
+            )
+    return given

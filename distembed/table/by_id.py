@@ -1,0 +1,302 @@
+"""Reads and writes a table's rows by id, outside training. Every function is a collective.
+
+Ids go to the owners of their rows at once, and values follow in rounds of bounded size.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed.comm.ranks import Ranks
+from distembed.planning.placement import Shard
+from distembed.table.bags import Bags, one_id_bags
+from distembed.table.dynamic import DynamicTables
+from distembed.table.index import is_held
+from distembed.table.table import ShardedTable, TableShard
+from distembed.table.transfer import chunks, within
+from distembed_kernels.buckets import bucket_start, buckets_of
+from distembed_kernels.memory import allocate, upload
+
+_CPU = torch.device("cpu")
+
+
+class TableCells(NamedTuple):
+    """Where a table's values lie: a sharded one's, or a parameter's that DDP copies or FSDP2 cuts."""
+
+    name: str
+    shape: tuple[int, int]
+    dtype: torch.dtype
+    ranks: Ranks
+    cells: list[Shard]  # of all ranks, in rank order; several may be copies of one rectangle
+    shards: list[TableShard]  # this rank's cells, in the same order
+    dynamic: ShardedTable | None = None  # the table, if it is dynamic
+
+    @classmethod
+    def of(cls, table: ShardedTable) -> "TableCells":
+        shape = table.placement.rows, table.placement.columns
+        cells = sorted(table.plan.shards(table.name), key=lambda cell: cell.rank)
+        dynamic = table if table.dynamic else None
+        return cls(table.name, shape, table.dtype, table.ranks, cells, table.shards, dynamic)
+
+
+def read(table: TableCells, ids: Tensor, out: Tensor) -> Tensor:
+    """Fills `out` [ids, columns] with the rows of int64 `ids`, which are on the CPU."""
+    route = _Route(table, ids, writing=False)
+    asked = route.send_ids()
+    rows = _rows_of(table, [torch.cat(each) for each in asked])
+    by_sender = [each.split([len(part) for part in parts]) for each, parts in zip(rows, asked, strict=True)]
+    for span in route.rounds():
+        with table.ranks.together(route.call):
+            values = [
+                [_take(shard, part[span]) for part in parts]
+                for shard, parts in zip(table.shards, by_sender, strict=True)
+            ]
+        for cell, picked, arrived in zip(table.cells, route.picks, route.answer(values, span), strict=True):
+            out[picked[span].to(out.device), cell.columns.start : cell.columns.stop] = arrived.to(out)
+    return out
+
+
+def write(table: TableCells, ids: Tensor, values: Tensor, sharded: ShardedTable | None) -> None:
+    """Sets rows, with zero state. Of a repeated id, the first from the lowest rank wins."""
+    route = _Route(table, ids, writing=True)
+    given = route.send_ids()
+    every = [torch.cat(parts) for parts in given]
+    winners = [torch.from_numpy(np.unique(each.numpy(), return_index=True)[1]) for each in every]
+    distinct = [each[first] for each, first in zip(every, winners, strict=True)]
+    if table.dynamic:
+        index, bags = DynamicTables([table.dynamic]), _bags(table.dynamic, distinct)
+        found = index.find(bags)
+        index.try_admit(bags, found, writing=True)
+    if sharded:
+        sharded.half_updated = True
+    if table.dynamic:
+        rows = list(index.admit(bags, found, writing=True).rows.cpu().split([len(each) for each in distinct]))
+    else:
+        rows = _rows_of(table, distinct)
+
+    targets = []  # by shard and sender: each id's row, or -1 where it repeats an earlier one
+    for each, parts, first, won in zip(every, given, winners, rows, strict=True):
+        targets.append(torch.full_like(each, -1).index_copy_(0, first, won).split(list(map(len, parts))))
+    for span in route.rounds():
+        arrived = route.send_values(values, span)
+        with table.ranks.together(route.call):
+            for shard, parts, weights in zip(table.shards, targets, arrived, strict=True):
+                for part, weight in zip(parts, weights, strict=True):
+                    _put(shard, part[span], weight)
+    if sharded:
+        sharded.mark_loaded()
+
+
+def held_rows(table: TableCells) -> Iterator[tuple[Tensor, Tensor]]:
+    """Every row that has an id, once: its id and its weights, in chunks on the CPU of every rank."""
+    ranks, width, call = table.ranks, table.shape[1], f"a read of table {table.name!r}"
+    cells = _one_copy(table)
+    if len(cells) == 1 and len(table.cells) == ranks.size:  # every rank has all of it
+        ranks = Ranks(None, ranks.device)
+        cells = [cells[0]._replace(rank=0)]
+    for block in sorted({cell.rows for cell in cells}, key=lambda rows: rows.start):
+        owners = [cell for cell in cells if cell.rows == block]
+        mine = {cell.columns for cell in owners if cell.rank == ranks.rank}
+        shards = [shard for shard in table.shards if shard.rows == block and shard.columns in mine]
+        for chunk in chunks(block, width + 2):
+            ids = torch.arange(chunk.start, chunk.stop, device="cpu")
+            rows = ids - block.start
+            if table.dynamic:
+                rows, ids = _held(table.dynamic, shards, chunk, ranks, call)
+            if not len(ids):
+                continue
+            with ranks.together(call):
+                sent = _packed([_take(shard, rows) for shard in shards], table.dtype, ranks.device)
+            sizes = [len(ids) * len(cell.columns) for cell in owners]
+            counts = np.bincount([cell.rank for cell in owners], sizes, ranks.size).astype(np.int64)
+            arrived = ranks.all_gather(sent, call, counts.tolist()).cpu()
+            out = allocate((len(ids), width), table.dtype, _CPU)
+            for cell, values in zip(owners, arrived.split(sizes), strict=True):
+                out[:, cell.columns.start : cell.columns.stop] = values.view(len(ids), -1)
+            yield ids, out
+
+
+def _held(
+    table: ShardedTable, shards: list[TableShard], chunk: range, ranks: Ranks, call: str
+) -> tuple[Tensor, Tensor]:
+    """The rows of a chunk that hold ids, if this rank has `shards` of its row block; and those ids."""
+    rows, ids = upload([], _CPU), upload([], ranks.device)
+    if shards:
+        index, span = shards[0].index, within(chunk, shards[0].rows)
+        assert index is not None
+        held = is_held(index.parts["scores"][span], index.rule, table.clock).nonzero()[:, 0]
+        rows = held.cpu() + span.start
+        if shards[0].columns.start == 0:
+            ids = index.parts["ids"][span][held]
+    return rows, ranks.all_gather(ids, call).cpu()
+
+
+def replace_all(table: ShardedTable, ids: Tensor, values: Tensor) -> None:
+    """Leaves a dynamic table with just these ids, which are distinct, fit, and are the same on every rank.
+
+    One that already has a row keeps its score and optimizer state. No rank needs another.
+    """
+    places = _places(ids, table.placement.rows)
+    picks = [((places >= s.rows.start) & (places < s.rows.stop)).nonzero()[:, 0] for s in table.shards]
+    cells, index = TableCells.of(table), DynamicTables([table])
+    kept = _rows_of(cells, [ids[picked] for picked in picks])
+    with table.loading():
+        for shard, rows in zip(table.shards, kept, strict=True):
+            assert shard.index is not None
+            shard.index.keep_only(rows[rows >= 0])
+    new = [picked[rows < 0] for picked, rows in zip(picks, kept, strict=True)]
+    bags = _bags(table, [ids[picked] for picked in new])
+    given = index.admit(bags, index.find(bags), writing=True).rows.cpu().split(list(map(len, new)))
+    for shard, picked, rows, fresh, fresh_rows in zip(table.shards, picks, kept, new, given, strict=True):
+        _put_in_chunks(shard, rows, values, picked, reset_state=False)
+        _put_in_chunks(shard, fresh_rows, values, fresh, reset_state=True)
+    table.mark_loaded()
+
+
+def _put_in_chunks(
+    shard: TableShard, rows: Tensor, values: Tensor, picked: Tensor, reset_state: bool
+) -> None:
+    columns = values[:, shard.columns.start : shard.columns.stop]
+    for run in chunks(range(len(rows)), len(shard.columns)):
+        span = slice(run.start, run.stop)
+        _put(shard, rows[span], columns[picked[span].to(values.device)], reset_state)
+
+
+def ids_without_room(ids: Tensor, capacity: int) -> int:
+    """How many of these distinct ids an empty dynamic table could not take."""
+    buckets, counts = buckets_of(ids, capacity).unique(return_counts=True)
+    sizes = bucket_start(capacity, buckets + 1) - bucket_start(capacity, buckets)
+    return int((counts - sizes).clamp(min=0).sum())
+
+
+def _places(ids: Tensor, capacity: int) -> Tensor:
+    """The first row of each id's bucket."""
+    return bucket_start(capacity, buckets_of(ids, capacity))
+
+
+def _one_copy(table: TableCells) -> list[Shard]:
+    """One cell for each rectangle. All ranks choose alike, unless each has a copy of the whole table."""
+    first = {(cell.rows, cell.columns): cell for cell in reversed(table.cells)}
+    if len(first) == 1 and len(table.cells) == table.ranks.size:
+        return [table.cells[table.ranks.rank]]
+    return [cell for cell in table.cells if first[cell.rows, cell.columns] is cell]
+
+
+def _bags(table: ShardedTable, ids: Sequence[Tensor]) -> Bags:
+    """`ids` by shard, as the index takes them."""
+    counts = np.array([len(each) for each in ids], np.int64)
+    widths = [len(shard.columns) for shard in table.shards]
+    return one_id_bags(_packed(ids, torch.int64, table.ranks.device), counts, widths)
+
+
+def _rows_of(table: TableCells, ids: Sequence[Tensor]) -> list[Tensor]:
+    """By shard, on the CPU: each id's row in the shard, or -1 if it has none."""
+    if table.dynamic is None:
+        return [each - shard.rows.start for each, shard in zip(ids, table.shards, strict=True)]
+    found = DynamicTables([table.dynamic]).find(_bags(table.dynamic, ids))
+    return list(found.rows.cpu().split([len(each) for each in ids]))
+
+
+def _take(shard: TableShard, rows: Tensor) -> Tensor:
+    """The weights of any rows, with zeros for -1."""
+    weight, found = shard.storage.parts["weight"], (rows >= 0).nonzero()[:, 0]
+    if shard.storage.cached:
+        distinct, inverse = rows[found].unique(return_inverse=True)
+        values = shard.storage.take(distinct)["weight"][inverse.to(weight.device)]
+    else:
+        values = weight[rows[found].to(weight.device)]
+    if len(found) == len(rows):
+        return values
+    out = weight.new_zeros(len(rows), weight.shape[1])
+    out[found.to(weight.device)] = values
+    return out
+
+
+def _put(shard: TableShard, rows: Tensor, weights: Tensor, reset_state: bool = True) -> None:
+    """`rows` are distinct, but for the -1 of weights to leave out."""
+    rows, order = rows.sort()
+    rows, order = rows[rows >= 0], order[rows >= 0]
+    if len(rows):
+        parts = shard.storage.parts.items() if reset_state else ()
+        state = {name: part.new_zeros(len(rows), *part.shape[1:]) for name, part in parts if name != "weight"}
+        shard.storage.put(rows, {"weight": weights[order.to(weights.device)], **state})
+
+
+def _packed(parts: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Flat and end to end."""
+    sizes = [part.numel() for part in parts]
+    flat = allocate(sum(sizes), dtype, device)
+    for target, part in zip(flat.split(sizes), parts, strict=True):
+        target.view(part.shape).copy_(part)
+    return flat
+
+
+class _Route:
+    """Which of each rank's ids go to which cell. A read asks one copy of a row, and a write goes to all."""
+
+    def __init__(self, table: TableCells, ids: Tensor, writing: bool) -> None:
+        self._table, self._ids, ranks = table, ids, table.ranks
+        self.call = f"a {'write' if writing else 'read'} of table {table.name!r}"
+        places, order = (_places(ids, table.shape[0]) if table.dynamic else ids).sort(stable=True)
+        asked = set(table.cells if writing else _one_copy(table))
+        self.picks = []  # by cell: positions in `ids`
+        for cell in table.cells:
+            start, stop = places.numpy().searchsorted([cell.rows.start, cell.rows.stop])
+            self.picks.append(order[start : stop if cell in asked else start])
+        mine, sizes = upload(list(map(len, self.picks)), ranks.device), [len(self.picks)] * ranks.size
+        self._counts = ranks.all_gather(mine, self.call, sizes).cpu().numpy().reshape(ranks.size, -1)
+        self._owners = np.array([cell.rank for cell in table.cells])
+        self._widths = np.array([len(cell.columns) for cell in table.cells])
+
+    def rounds(self) -> Iterator[slice]:
+        """Spans of the ids that one rank sends to one cell."""
+        for run in chunks(range(self._counts.max()), self._table.shape[1] * self._table.ranks.size):
+            yield slice(run.start, run.stop)
+
+    def send_ids(self) -> list[list[Tensor]]:
+        """What arrives, by shard and sender, on the CPU."""
+        parts = [self._ids[picked] for picked in self.picks]
+        return self._to_owners(parts, self._counts, torch.int64, _CPU)
+
+    def send_values(self, values: Tensor, span: slice) -> list[list[Tensor]]:
+        """What arrives, by shard and sender."""
+        table = self._table
+        parts = [
+            values[:, cell.columns.start : cell.columns.stop][picked[span].to(values.device)]
+            for cell, picked in zip(table.cells, self.picks, strict=True)
+        ]
+        arrived = self._to_owners(parts, self._sizes(span), table.dtype, table.ranks.device)
+        return [
+            [part.view(-1, len(shard.columns)) for part in parts]
+            for shard, parts in zip(table.shards, arrived, strict=True)
+        ]
+
+    def answer(self, values: list[list[Tensor]], span: slice) -> list[Tensor]:
+        """Sends values back, given by shard and sender. Returns what arrives, by cell."""
+        ranks, sizes = self._table.ranks, self._sizes(span)
+        parts = [by_sender[rank] for rank in range(ranks.size) for by_sender in values]
+        sent = _packed(parts, self._table.dtype, ranks.device)
+        receive, send = self._splits(sizes)
+        arrived = ranks.all_to_all(sent, send, receive, self.call).split(sizes[ranks.rank].tolist())
+        return [part.view(-1, width) for part, width in zip(arrived, self._widths.tolist(), strict=True)]
+
+    def _sizes(self, span: slice) -> np.ndarray:
+        """[ranks, cells] the number of values in a round."""
+        return (self._counts.clip(span.start, span.stop) - span.start) * self._widths
+
+    def _splits(self, sizes: np.ndarray) -> tuple[list[int], list[int]]:
+        """By rank: the items between this rank and its cells, and between it and this rank's cells."""
+        me = self._table.ranks.rank
+        theirs = [int(sizes[me, self._owners == rank].sum()) for rank in range(len(sizes))]
+        return theirs, sizes[:, self._owners == me].sum(1).tolist()
+
+    def _to_owners(
+        self, parts: list[Tensor], sizes: np.ndarray, dtype: torch.dtype, device: torch.device
+    ) -> list[list[Tensor]]:
+        ranks, shards = self._table.ranks, len(self._table.shards)
+        flat = ranks.all_to_all(_packed(parts, dtype, ranks.device), *self._splits(sizes), self.call)
+        arrived = flat.to(device).split(sizes[:, self._owners == ranks.rank].ravel().tolist())
+        return [list(arrived[shard::shards]) for shard in range(shards)]

@@ -1,0 +1,38 @@
+"""Rows by id, and checkpoints of dynamic tables, on an accelerator."""
+
+import pytest
+
+import distembed as de
+from tests.support.by_id import CUT, Job, Setup, check_write_and_read, write_and_read
+
+SETUP = Setup(CUT, dynamic=de.Dynamic(admit_after=2, ttl=3))
+
+
+def there_and_back(group, device, path):
+    job, other = Job(group, SETUP), Job(group, Setup("row_wise", de.Host(130), SETUP.dynamic), device)
+    job.train(range(4))
+    de.save(path, job.model)
+    de.load(path, other.model)
+    expected = job.rows()
+    assert other.rows() == expected
+    state = de.full_state_dict(job.model)
+    de.write_rows(other.model, "t", [-7, 1], [[1.0] * 6] * 2)
+    assert de.read_rows(other.model, "t", [-7, -8]).cpu().tolist() == [[1.0] * 6, [0.0] * 6]
+    de.load_full_state_dict(other.model, state)
+    other.model.load_state_dict({key: value.clone() for key, value in other.model.state_dict().items()})
+    de.save(path, other.model, asynchronous=True).result()
+    de.load(path, job.model)
+    assert job.rows() == expected
+
+
+def test_a_dynamic_table_moves_between_the_host_and_the_device(on_device, tmp_path):
+    on_device(2, there_and_back, tmp_path)
+
+
+def trained(group, device):
+    return write_and_read(group, SETUP, device)
+
+
+@pytest.mark.slow
+def test_writes_and_reads_between_steps_match_a_dictionary(on_device):
+    check_write_and_read(on_device(2, trained), SETUP)
