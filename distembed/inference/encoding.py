@@ -13,6 +13,8 @@ from distembed.checkpoint.reader import CheckpointReader
 from distembed.errors import CheckpointError
 from distembed.modules.collection import TableCollection
 from distembed.modules.state import read_rows
+from distembed.table import by_id
+from distembed.table.module import TableModule
 from distembed.tables import Collection, DataType, TableConfig, find_collections
 from distembed_kernels.packed import formats
 
@@ -29,16 +31,29 @@ CHUNK_ELEMENTS = 2**22
 
 Chunk = tuple[Tensor, Tensor | None]  # codes and scales of whole rows, as `formats.encode` gives them
 ReadRows = Callable[..., Tensor]  # (start, stop, part="weight") -> those rows, on the CPU
+ReadHeld = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # (ids, rows) on the CPU, always in one order
 CheckpointPath = str | os.PathLike[str] | None
+
+
+class TableSource(NamedTuple):
+    config: TableConfig
+    read: ReadRows  # for a fixed table
+    read_held: ReadHeld  # for a dynamic one
+    weight: nn.Parameter  # by which a torch optimizer knows the table
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.weight.is_meta else self.weight.device
 
 
 @dataclass(frozen=True)
 class EncodedTable:
     config: TableConfig
     data_type: DataType
-    kept: Tensor | None  # the ids that have a row, ascending, on the CPU; None if the table is not pruned
+    kept: Tensor | None  # the ids that have a row, ascending, on the CPU; None for a whole fixed table
     hashed: bool
-    chunks: Callable[[], Iterator[Chunk]]  # the kept rows, in order
+    chunks: Callable[[], Iterator[Chunk]]  # the kept rows
+    order: Tensor | None = None  # where each row of `chunks` belongs; None if they come in order
 
     @property
     def rows(self) -> int:
@@ -49,8 +64,17 @@ class EncodedTable:
         """Bytes of codes."""
         return self.rows * formats.row_bytes(FORMATS[self.data_type], self.config.embedding_dim)
 
-    def rows_before(self, id_: int) -> int:
-        return id_ if self.kept is None else int(torch.searchsorted(self.kept, id_))
+    def rows_before(self, cut: int) -> int:
+        """The stored rows before a plan's row cut. In a dynamic table a cut is a share of the capacity."""
+        if self.config.dynamic:
+            return self.rows * cut // self.config.num_embeddings
+        return cut if self.kept is None else int(torch.searchsorted(self.kept, cut))
+
+    def even_cuts(self, pieces: int) -> list[int]:
+        """Row cuts that give each piece about the same number of stored rows."""
+        if self.kept is None or self.config.dynamic:
+            return [self.config.num_embeddings * piece // pieces for piece in range(1, pieces)]
+        return [int(self.kept[self.rows * piece // pieces]) for piece in range(1, pieces)]
 
 
 def spans(rows: int, width: int) -> Iterator[tuple[int, int]]:
@@ -59,37 +83,45 @@ def spans(rows: int, width: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def encode_table(
-    config: TableConfig, read: ReadRows, data_type: DataType, keep: Tensor | None, hashed: bool
-) -> EncodedTable:
+def encode_table(source: TableSource, data_type: DataType, keep: Tensor | None, hashed: bool) -> EncodedTable:
+    config, read = source.config, source.read
+    if config.dynamic:
+        return _encode_dynamic(config, source.read_held, data_type)
+
     def chunks() -> Iterator[Chunk]:
         for start, stop in spans(config.num_embeddings, config.embedding_dim):
             rows, ids = read(start, stop), torch.arange(start, stop, device="cpu")
             if keep is not None:
                 rows, ids = rows[keep[start:stop]], ids[keep[start:stop]]
-            codes, scales = formats.encode(rows, FORMATS[data_type])
-            if codes.dtype != rows.dtype:
-                # fp8 saturates, so only its input can show an infinity.
-                witness = scales if scales is not None else rows if data_type is DataType.NFP8 else codes
-                lost = ~witness.isfinite().all(1)
-                if lost.any():
-                    raise ValueError(
-                        f"table {config.name!r}: row {int(ids[lost][0])} reaches "
-                        f"{float(rows[lost][0].abs().max())}, expected values that {data_type} can hold"
-                    )
-            yield codes, scales
+            yield _encode(config, ids, rows, data_type)
 
     return EncodedTable(config, data_type, None if keep is None else keep.nonzero()[:, 0], hashed, chunks)
 
 
-class TableSource(NamedTuple):
-    config: TableConfig
-    read: ReadRows
-    weight: nn.Parameter  # by which a torch optimizer knows the table
+def _encode_dynamic(config: TableConfig, read: ReadHeld, data_type: DataType) -> EncodedTable:
+    """Rows are stored in the order of their ids, which no plan affects. The table is read twice, first for
+    its ids alone, so that no more than a chunk of its rows is held."""
+    arriving = torch.cat([torch.empty(0, dtype=torch.int64, device="cpu"), *(ids for ids, _ in read())])
+    kept, order = arriving.unique(return_inverse=True)
 
-    @property
-    def device(self) -> torch.device:
-        return torch.device("cpu") if self.weight.is_meta else self.weight.device
+    def chunks() -> Iterator[Chunk]:
+        return (_encode(config, ids, rows, data_type) for ids, rows in read())
+
+    return EncodedTable(config, data_type, kept, True, chunks, order)
+
+
+def _encode(config: TableConfig, ids: Tensor, rows: Tensor, data_type: DataType) -> Chunk:
+    codes, scales = formats.encode(rows, FORMATS[data_type])
+    if codes.dtype != rows.dtype:
+        # fp8 saturates, so only its input can show an infinity.
+        witness = scales if scales is not None else rows if data_type is DataType.NFP8 else codes
+        lost = ~witness.isfinite().all(1)
+        if lost.any():
+            raise ValueError(
+                f"table {config.name!r}: {'id' if config.dynamic else 'row'} {int(ids[lost][0])} reaches "
+                f"{float(rows[lost][0].abs().max())}, expected values that {data_type} can hold"
+            )
+    return codes, scales
 
 
 def sources_of(model: nn.Module, checkpoint: CheckpointPath = None) -> dict[str, TableSource]:
@@ -100,25 +132,41 @@ def sources_of(model: nn.Module, checkpoint: CheckpointPath = None) -> dict[str,
         if not isinstance(collection, TableCollection):
             continue
         for config in collection.configs:
-            name, weight = config.name, collection.tables[config.name].weight
+            name, module = config.name, collection.tables[config.name]
+            weight = module.weight
             if reader is not None:
-                found, expected = (
-                    tuple(reader.table(name).shape),
-                    (config.num_embeddings, config.embedding_dim),
-                )
-                if found != expected:
-                    raise CheckpointError(f"table {name!r} is {found} in {checkpoint}, expected {expected}")
+                _check_saved(reader, config)
             elif weight.is_meta:
                 raise ValueError(
                     f"table {name!r} is on the meta device and has no values; shard or load the model first, "
                     "or pass checkpoint="
                 )
+            elif collection.plan is None and config.dynamic:
+                raise ValueError(
+                    f"table {name!r} is dynamic, and has no rows until it is sharded; shard and load the "
+                    "model first, or pass checkpoint="
+                )
             elif collection.plan is None and weight.dtype != config.dtype:  # cast since it was built
                 config = replace(config, data_type=DataType.FP32)
             read = partial(read_rows, collection, name) if reader is None else partial(reader.rows, name)
-            if sources.setdefault(name, TableSource(config, read, weight)).weight is not weight:
+            read_held = partial(_held_rows, module) if reader is None else partial(reader.held_rows, name)
+            if sources.setdefault(name, TableSource(config, read, read_held, weight)).weight is not weight:
                 raise ValueError(f"two tables are named {name!r}; rename one, or use distembed.share_tables")
     return sources
+
+
+def _check_saved(reader: CheckpointReader, config: TableConfig) -> None:
+    name, saved = config.name, reader.table(config.name)
+    if (saved.dynamic is None) != (config.dynamic is None):
+        there, here = ("fixed", "dynamic") if config.dynamic else ("dynamic", "fixed")
+        raise CheckpointError(f"table {name!r} is {there} in {reader.path}, but {here} in the model")
+    found, expected = tuple(saved.shape), (config.num_embeddings, config.embedding_dim)
+    if found != expected:
+        raise CheckpointError(f"table {name!r} is {found} in {reader.path}, expected {expected}")
+
+
+def _held_rows(module: TableModule) -> Iterator[tuple[Tensor, Tensor]]:
+    return by_id.held_rows(by_id.TableCells.of(module.table))
 
 
 def check_table_names(argument: str, names: Iterable[str], sources: Mapping[str, TableSource]) -> None:

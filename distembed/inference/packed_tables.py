@@ -1,8 +1,9 @@
 """Stores quantised tables in byte buffers.
 
-A `PackedTables` holds tables that share one index remap, or have none. Their column blocks are grouped by the
-devices that own their row ranges, and each of those devices has a `PackedShard`: one buffer, read by one
-call. All shards of a group see the same ids and give outputs of one shape, whose sum is the group's result.
+A `PackedTables` holds pruned tables that share one index remap, dynamic tables that share one, or tables with
+none. Their column blocks are grouped by the devices that own their row ranges, and each of those devices has
+a `PackedShard`: one buffer, read by one call. All shards of a group see the same ids and give outputs of one
+shape, whose sum is the group's result.
 """
 
 import hashlib
@@ -11,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -43,15 +44,17 @@ class PackedShard(nn.Module):
         for table, rows, columns in parts:
             form = FORMATS[table.data_type]
             codes, scales, end = place(form, len(rows), len(columns), end)
-            limit = table.rows if table.kept is None else 0  # the remap checks a pruned table's ids
+            limit = table.rows if table.kept is None else 0  # otherwise the remap checks the ids
             self.block_table.append([form, len(columns), rows.start, len(rows), limit, codes, scales])
         self.register_buffer("data", allocate((end + PADDING,), torch.uint8, device).zero_())
         # Other formats or tables may fill as many bytes, so the padding ends with a digest of the layout.
-        layout = (
+        layout = [
             _VERSION,
             self.block_table,
             [(table.config.name, columns.start) for table, _, columns in parts],
-        )
+        ]
+        if parts[0][0].config.dynamic:
+            layout.append("dynamic")
         self._digest = list(hashlib.sha256(json.dumps(layout).encode()).digest())
         self.data[-len(self._digest) :] = torch.tensor(self._digest, dtype=torch.uint8, device="cpu")
 
@@ -78,6 +81,18 @@ class PackedShard(nn.Module):
         if scales is not None and stored_scales is not None:
             stored_scales[target] = scales[source]
 
+    def scatter(self, index: int, rows: Tensor, codes: Tensor, scales: Tensor | None) -> None:
+        """`write` for a chunk whose `rows` are anywhere in the table."""
+        block, device = self.block_table[index], self.data.device
+        source = ((rows >= block[FIRST_ROW]) & (rows < block[FIRST_ROW] + block[ROWS])).nonzero()[:, 0]
+        if not len(source):
+            return
+        target = (rows[source] - block[FIRST_ROW]).to(device)
+        stored, stored_scales = views(self.data, block)
+        stored.view(torch.uint8)[target] = formats.pack(codes, block[FORMAT])[source].to(device)
+        if scales is not None and stored_scales is not None:
+            stored_scales[target] = scales[source].to(device)
+
     def read(self, index: int, start: int, stop: int) -> Chunk:
         """The inverse of `write`, on the CPU."""
         block = self.block_table[index]
@@ -98,7 +113,8 @@ class PackedTables(nn.Module):
     ) -> None:
         super().__init__()
         self.tables = {table.config.name: (table.config, table.data_type, table.rows) for table in tables}
-        self.remap = None if tables[0].kept is None else IndexRemap(tables, devices[0])
+        remap = DynamicRemap if tables[0].config.dynamic else IndexRemap
+        self.remap = None if tables[0].kept is None else remap(tables, devices[0])
         by_owners = defaultdict(list)
         for table in tables:
             grid, config = grids[table.config.name], table.config
@@ -132,8 +148,12 @@ class PackedTables(nn.Module):
         blocks, first_row = self.blocks_of(table.config.name), 0
         for codes, scales in table.chunks():
             for columns, index, shards in blocks:
+                part = codes[:, columns.start : columns.stop]
                 for shard in shards:
-                    shard.write(index, first_row, codes[:, columns.start : columns.stop], scales)
+                    if table.order is None:
+                        shard.write(index, first_row, part, scales)
+                    else:
+                        shard.scatter(index, table.order[first_row : first_row + len(codes)], part, scales)
             first_row += len(codes)
 
     def table(self, name: str) -> EncodedTable:
@@ -158,7 +178,15 @@ class PackedTables(nn.Module):
         """Raises unless the buffers that `state` has under `prefix` suit these tables."""
         checks: dict[str, Callable[[Tensor], str | None]]
         checks = {f"{prefix}shards.{n}.data": shard.mismatch for n, shard in enumerate(self._all_shards())}
-        if self.remap is not None:
+        if isinstance(self.remap, DynamicRemap):
+            checks = {f"{prefix}remap.ids": self.remap.mismatch} | checks
+            missing = [key for key in checks if not isinstance(state.get(key), Tensor)]
+            if 0 < len(missing) < len(checks):
+                raise CheckpointError(
+                    f"the state has no tensor {missing[0]}; expected the ids and the rows of dynamic table "
+                    f"{next(iter(self.tables))!r} together"
+                )
+        elif self.remap is not None:
             rows = {name: rows for name, (_, _, rows) in self.tables.items()}
             checks[f"{prefix}remap.maps"] = partial(self.remap.mismatch, rows=rows)
         for key, mismatch in checks.items():
@@ -236,3 +264,57 @@ class IndexRemap(nn.Module):
 
     def forward(self, ids: Tensor, offsets: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
         return (remap_hash if self.hashed else remap_array)(ids, offsets, self.maps, runs)
+
+
+class DynamicRemap(nn.Module):
+    """From dynamic tables' raw ids to their rows. Only `ids` is saved; the hash tables follow from it."""
+
+    ids: Tensor  # each row's id, table after table, and ascending in each
+    maps: Tensor  # [slots, 2] for `remap_hash`
+    hashed = True
+
+    def __init__(self, tables: Sequence[EncodedTable], device: torch.device) -> None:
+        super().__init__()
+        self.spans: dict[str, list[int]] = {}  # as in `IndexRemap`; with a `LIMIT` of 0 any id is good
+        self.places: dict[str, slice] = {}  # in `ids`
+        slots = rows = 0
+        for table in tables:
+            size = max(_SLOTS_PER_ROW * table.rows, 1)
+            self.spans[table.config.name] = [slots, size, 0]
+            self.places[table.config.name] = slice(rows, rows + table.rows)
+            slots, rows = slots + size, rows + table.rows
+        ids = torch.cat([table.kept for table in tables if table.kept is not None])
+        self.register_buffer("ids", ids.to(device))
+        self.register_buffer("maps", self._hash_tables(ids).to(device), persistent=False)
+
+    def _hash_tables(self, ids: Tensor) -> Tensor:
+        slots = sum(size for _, size, _ in self.spans.values())
+        if ids.is_meta:
+            return ids.new_empty(slots, 2)
+        maps = allocate((slots, 2), torch.int64, torch.device("cpu")).fill_(-1)
+        for table, (start, size, _) in self.spans.items():
+            held = ids[self.places[table]].cpu()
+            hashing.insert(maps[start : start + size], held, torch.arange(len(held), device="cpu"))
+        return maps
+
+    def kept(self, table: str) -> Tensor:
+        """The ids that have a row, ascending, on the CPU."""
+        return self.ids[self.places[table]].cpu()
+
+    def mismatch(self, ids: Tensor) -> str | None:
+        """Why `ids` cannot take the buffer's place, if so."""
+        if ids.dtype != torch.int64 or ids.shape != self.ids.shape:
+            tables = ", ".join(f"{span.stop - span.start} in {name!r}" for name, span in self.places.items())
+            return f"is {ids.dtype} {list(ids.shape)}, not an int64 for each id that this copy has: {tables}"
+        for table, span in () if ids.is_meta else self.places.items():
+            if (ids[span][1:] <= ids[span][:-1]).any():
+                return f"has ids of table {table!r} that are repeated or not ascending"
+        return None
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        if f"{prefix}ids" in state_dict:
+            self.maps = self._hash_tables(self.ids).to(self.ids.device)
+
+    def forward(self, ids: Tensor, offsets: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
+        return remap_hash(ids, offsets, self.maps, runs)

@@ -32,7 +32,8 @@ class _PortableTable(nn.Module):
             maps = packed.remap.maps
             self.start = packed.remap.spans[config.name][0]
             # Probing is a loop that a graph cannot hold, so a search among the kept ids takes its place.
-            last = torch.tensor([config.num_embeddings - 1], device="cpu")
+            largest = torch.iinfo(torch.int64).max if config.dynamic else config.num_embeddings - 1
+            last = torch.tensor([largest], device="cpu")
             entries = torch.cat([packed.remap.kept(config.name), last]).to(maps) if self.hashed else maps
         self.register_buffer("entries", entries)
 
@@ -45,7 +46,7 @@ class _PortableTable(nn.Module):
         return torch.where(self.entries[rows] == ids, rows, -1)  # the extra last entry is past every shard
 
     def forward(self, ids: Tensor) -> Tensor:
-        """[ids, width]; zeros for pruned ids."""
+        """[ids, width]; zeros for ids that have no row."""
         rows, blocks = self._rows(ids), []
         for _, position, shards in self.blocks:
             first, *others = (_gather(shard, position, rows).to(ids.device) for shard in shards)
@@ -80,12 +81,14 @@ class PortableCollection(InferenceCollection):
         for feature, position in zip(self._spec.features, positions, strict=True):
             named, bag, *weight = (parts[position] for parts in by_key)
             config = self.configs[feature.table]
-            good = named.long().clamp(0, config.num_embeddings - 1)
-            assert_none(
-                (good != named).sum(),
-                f"feature {feature.key!r} has an id outside table {config.name!r}, "
-                f"expected 0 <= id < {config.num_embeddings}",
-            )
+            good = named.long()
+            if not config.dynamic:
+                good = good.clamp(0, config.num_embeddings - 1)
+                assert_none(
+                    (good != named).sum(),
+                    f"feature {feature.key!r} has an id outside table {config.name!r}, "
+                    f"expected 0 <= id < {config.num_embeddings}",
+                )
             rows = self.tables[feature.table](good)
             if self.pooled:
                 rows = rows * weight[0][:, None] if weight else rows

@@ -36,6 +36,11 @@ def keep_masks(
     ratios = ratio if isinstance(ratio, Mapping) else dict.fromkeys(sources, ratio)
     check_table_names("ratio", ratios, sources)
     for name, share in ratios.items():
+        if sources[name].config.dynamic:
+            raise ValueError(
+                f"table {name!r} is dynamic and cannot be pruned: its copy stores just the ids that hold "
+                "rows; give ratio as a map that names only fixed tables"
+            )
         if not isinstance(share, Real) or not 0 <= share <= 1:
             raise ValueError(f"table {name!r}: the ratio to keep is {share!r}, expected 0 to 1")
     return {

@@ -38,7 +38,8 @@ def quantize(
 
     `dtype` is one type, or a map by table in which a table left out keeps its own. `keep` maps a table to a
     boolean mask of the rows to keep, and `remap`, `array` or `hash`, says how ids find them. With
-    `checkpoint`, all values come from that folder and `model` may be on the meta device.
+    `checkpoint`, all values come from that folder and `model` may be on the meta device. A dynamic table's
+    copy stores the ids that hold rows; any other id adds zero.
     """
     if remap not in ("array", "hash"):
         raise ValueError(f"remap is {remap!r}, expected 'array' or 'hash'")
@@ -50,13 +51,12 @@ def quantize(
     check_table_names("keep", masks, sources)
     tables = [
         encode_table(
-            config,
-            read,
-            replace(config, data_type=types.get(name, config.data_type)).data_type,
-            _checked_mask(config, masks[name]) if name in masks else None,
+            source,
+            replace(source.config, data_type=types.get(name, source.config.data_type)).data_type,
+            _checked_mask(source.config, masks[name]) if name in masks else None,
             hashed=remap == "hash",
         )
-        for name, (config, read, _) in sources.items()
+        for name, source in sources.items()
     ]
     result = copy_with(model, _pack_in_place(model, tables, sources))
     if checkpoint is not None:
@@ -65,6 +65,11 @@ def quantize(
 
 
 def _checked_mask(config: TableConfig, mask: Tensor) -> Tensor:
+    if config.dynamic:
+        raise ValueError(
+            f"table {config.name!r} is dynamic and cannot be pruned: its copy stores just the ids that hold "
+            "rows; leave it out of keep"
+        )
     mask = torch.as_tensor(mask, device="cpu")
     if mask.dtype != torch.bool or mask.shape != (config.num_embeddings,):
         raise ValueError(
@@ -88,7 +93,7 @@ def _pack_in_place(
 
 
 def _unchanged(sources: Mapping[str, TableSource]) -> list[EncodedTable]:
-    return [encode_table(config, read, config.data_type, None, False) for config, read, _ in sources.values()]
+    return [encode_table(source, source.config.data_type, None, False) for source in sources.values()]
 
 
 def pack_unchanged(model: nn.Module) -> dict[nn.Module, nn.Module]:
@@ -122,14 +127,14 @@ def _packed_together(
     """Sorts the tables into those that can share a `PackedTables`.
 
     They serve the same collections, so that a tied table is stored once. A remap gives each id one row, so
-    pruned tables that read the same key are kept apart.
+    pruned or dynamic tables that read the same key are kept apart.
     """
     sets: list[tuple[object, set[str], list[EncodedTable]]] = []
     for table in tables:
-        name, pruned = table.config.name, table.kept is not None
-        kind = users[name], pruned, table.hashed
+        name, remapped = table.config.name, table.kept is not None
+        kind = users[name], remapped, table.hashed, table.config.dynamic is not None
         configs = [config for user in users[name] for config in user.configs if config.name == name]
-        keys = {key for config in configs for key in config.feature_names} if pruned else set()
+        keys = {key for config in configs for key in config.feature_names} if remapped else set()
         for their_kind, their_keys, members in sets:
             if their_kind == kind and not their_keys & keys:
                 their_keys.update(keys)

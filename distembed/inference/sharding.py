@@ -57,8 +57,7 @@ def _balance(grids: dict[str, Grid], tables: Sequence[EncodedTable], devices: in
         name = table.config.name
         if name not in grids:
             pieces = min(devices, table.rows) if table.size > share else 1
-            rows = [table.rows * piece // pieces for piece in range(1, pieces)]
-            cuts = rows if table.kept is None else table.kept[rows].tolist()
+            cuts = table.even_cuts(pieces)
             grids[name] = Grid(
                 cuts, (), [[rank] for rank in range(pieces)] if cuts else [[loads.index(min(loads))]]
             )

@@ -9,34 +9,21 @@ import torch
 from torch import nn
 
 import distembed as de
-from tests.support.serving import Dlrm, bags, batch, masks, sequences, tensors
+from tests.support.serving import (
+    WITH_TORCH_ALONE,
+    Dlrm,
+    bags,
+    batch,
+    exported,
+    masks,
+    plain,
+    sequences,
+    tensors,
+)
 
 TYPES = de.DataType
 MIXED = {"users": TYPES.INT2, "items": TYPES.BF16, "tags": TYPES.NFP8, "tastes": TYPES.INT8}
 SHAPES = [(1, 4), (7, 4), (1000, 4), (3, 0), (1, 0), (0, 0)]  # batch size and longest bag
-WITH_TORCH_ALONE = """
-import sys
-sys.modules.update(dict.fromkeys(["distembed", "distembed_kernels", "numba", "fbgemm_gpu"]))
-import torch
-program = torch.export.load("model.pt2")
-torch.set_num_threads(2)  # an error thrown inside a parallel region would end the process
-compiled = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program))
-good, bad = torch.load("cases.pt")
-for model in torch.export.load("model.pt2").module(), compiled:
-    for arguments in bad:
-        try:
-            model(*arguments)
-        except RuntimeError:
-            continue
-        sys.exit(f"accepted {arguments}")
-    for arguments, expected in good:
-        torch.testing.assert_close(model(*arguments), expected)
-"""
-
-
-def plain(features):
-    parts = features.values(), features.lengths(), features.weights_or_none()
-    return tuple(part for part in parts if part is not None)
 
 
 def bad_batches():
@@ -44,11 +31,6 @@ def bad_batches():
     ones = torch.ones(4, dtype=torch.int64)
     wrong_ids = [(torch.tensor([bad, 0, 0, 0]), ones) for bad in (23, -1, 2**32 + 2)]
     return [*wrong_ids, *((ones * 0, torch.tensor(n)) for n in ([1, 1, 1, 0], [1, 1, 1, 2], [2, -1, 2, 1]))]
-
-
-def exported(model, example, path, portable):
-    de.export(model, example, path / "model.pt2", portable=portable)
-    return torch.export.load(path / "model.pt2")
 
 
 def two_by_two(model):

@@ -9,26 +9,11 @@ from torch import nn
 
 import distembed as de
 from distembed.inference import encoding
-from tests.support.serving import ROWS, Dlrm, bag_configs, bags, batch, masks, sequences, tensors
+from tests.support.serving import ROWS, Dlrm, bag_configs, bags, batch, masks, rounded, sequences, tensors
 
 TYPES = de.DataType
 MIXED = {"users": TYPES.INT4, "items": TYPES.INT2, "tags": TYPES.NFP8, "tastes": TYPES.INT8}
 KINDS = ["table_wise", "row_wise", "column_wise", "grid_shard", "data_parallel"]
-
-
-def rounded(weight, data_type):
-    floats = {
-        "FP32": torch.float32,
-        "FP16": torch.float16,
-        "BF16": torch.bfloat16,
-        "NFP8": torch.float8_e4m3fn,
-    }
-    if data_type.name in floats:
-        return weight.to(floats[data_type.name]).float()
-    top = 2 ** int(data_type.name[-1]) - 1
-    bias = weight.amin(1, keepdim=True).half().float()
-    scale = ((weight.amax(1, keepdim=True) - bias) / top).half().float()
-    return ((weight - bias) * (1 / scale)).round().clamp(0, top) * scale + bias
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""A small model with every kind of lookup, and batches for it."""
+"""A small model with every kind of lookup, batches for it, and helpers to check its served copies."""
 
 import torch
 from torch import nn
@@ -6,6 +6,24 @@ from torch import nn
 import distembed as de
 
 ROWS = {"user": 23, "item": 40, "history": 40, "tag": 3}
+WITH_TORCH_ALONE = """
+import sys
+sys.modules.update(dict.fromkeys(["distembed", "distembed_kernels", "numba", "fbgemm_gpu"]))
+import torch
+program = torch.export.load("model.pt2")
+torch.set_num_threads(2)  # an error thrown inside a parallel region would end the process
+compiled = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program))
+good, bad = torch.load("cases.pt")
+for model in torch.export.load("model.pt2").module(), compiled:
+    for arguments in bad:
+        try:
+            model(*arguments)
+        except RuntimeError:
+            continue
+        sys.exit(f"accepted {arguments}")
+    for arguments, expected in good:
+        torch.testing.assert_close(model(*arguments), expected)
+"""
 
 
 def bag_configs():
@@ -69,3 +87,28 @@ def tensors(result):
     if isinstance(result, dict):
         return {key: (jagged.values(), jagged.lengths()) for key, jagged in result.items()}
     return result if isinstance(result, torch.Tensor) else result.values()
+
+
+def plain(features):
+    parts = features.values(), features.lengths(), features.weights_or_none()
+    return tuple(part for part in parts if part is not None)
+
+
+def exported(model, example, path, portable):
+    de.export(model, example, path / "model.pt2", portable=portable)
+    return torch.export.load(path / "model.pt2")
+
+
+def rounded(weight, data_type):
+    floats = {
+        "FP32": torch.float32,
+        "FP16": torch.float16,
+        "BF16": torch.bfloat16,
+        "NFP8": torch.float8_e4m3fn,
+    }
+    if data_type.name in floats:
+        return weight.to(floats[data_type.name]).float()
+    top = 2 ** int(data_type.name[-1]) - 1
+    bias = weight.amin(1, keepdim=True).half().float()
+    scale = ((weight.amax(1, keepdim=True) - bias) / top).half().float()
+    return ((weight - bias) * (1 / scale)).round().clamp(0, top) * scale + bias

@@ -1,4 +1,4 @@
-"""Turns the ids of pruned tables into their compacted rows; -1 means pruned.
+"""Turns the ids of pruned or served dynamic tables into their compacted rows; -1 means no row.
 
 `runs` [runs, 5] is int64, on the CPU. A line sends the ids of `BAGS` bags from `FIRST_BAG` through the `SIZE`
 entries of `maps` from `START`; where `SIZE` is 0 they stay as they are. An id outside `[0, LIMIT)` is a fault
