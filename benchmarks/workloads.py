@@ -67,9 +67,9 @@ class Workload:
             torch.from_numpy(np.append(0, lengths.cumsum())),
         )
 
-    def configs(self, library: Any = de) -> list[Any]:
+    def configs(self, library: Any = de, **settings: Any) -> list[Any]:
         return [
-            library.EmbeddingBagConfig(rows, self.width, key, feature_names=[key])
+            library.EmbeddingBagConfig(rows, self.width, key, feature_names=[key], **settings)
             for rows, key in zip(self.rows, self.keys, strict=True)
         ]
 
@@ -77,17 +77,27 @@ class Workload:
 class Ours:
     """The public module, with its checks on and a new `KeyedJaggedTensor` for every call."""
 
-    def __init__(self, workload: Workload, planning: dict[str, Any] | None = None, **options: Any) -> None:
-        model = de.EmbeddingBagCollection(workload.configs(), device="meta", seed=0)
-        self.model = de.shard(model, planning and de.plan(model, **planning), device="cpu", **options)
-        self.optimizer, self.keys = de.optim.RowWiseAdagrad(self.model, lr=LR), workload.keys
-        self.grad = output_gradient(workload)
+    def __init__(
+        self,
+        workload: Workload,
+        planning: dict[str, Any] | None = None,
+        library: Any = de,
+        settings: dict[str, Any] | None = None,  # of every table
+        **options: Any,
+    ) -> None:
+        model = library.EmbeddingBagCollection(
+            workload.configs(library, **settings or {}), device="meta", seed=0
+        )
+        self.model = library.shard(
+            model, planning and library.plan(model, **planning), device="cpu", **options
+        )
+        self.optimizer, self.keys = library.optim.RowWiseAdagrad(self.model, lr=LR), workload.keys
+        self.grad, self.library = output_gradient(workload), library
 
     def lookup(self, drawn: Any) -> Tensor:
-        batch = (
-            de.KeyedJaggedTensor(self.keys, drawn[0], lengths=drawn[1]) if isinstance(drawn, tuple) else drawn
-        )
-        return self.model(batch).values()
+        if isinstance(drawn, tuple):
+            drawn = self.library.KeyedJaggedTensor(self.keys, drawn[0], lengths=drawn[1])
+        return self.model(drawn).values()
 
     def step(self, drawn: Any) -> None:
         self.lookup(drawn).backward(self.grad)
