@@ -71,6 +71,11 @@ def multiply_all(tensors: list[Tensor], factor: Tensor | float) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
+def add_all(tensors: list[Tensor], others: list[Tensor]) -> None:
+    if tensors:
+        torch._foreach_add_(tensors, others)
+
+
 def as_plain_tensors() -> AbstractContextManager[object]:
     """Inside it, ops and attributes skip the `__torch_function__` of tensor subclasses."""
     return torch._C.DisableTorchFunctionSubclass()

@@ -14,9 +14,11 @@ from distembed.lookup.spec import Spec
 from distembed.table.bags import Bags, matrices, offsets_of, one_id_bags, one_id_offsets
 from distembed_kernels.check_batch import MALFORMED, check_batch
 from distembed_kernels.memory import Download, floats, upload
+from distembed_kernels.registry import undispatched
 from distembed_kernels.segments import BAGS, INDEX_DTYPES, int_table, prefix_sum
 
 _MOST_WHOLE_COPIES = 4  # of a batch on an accelerator, where copying less would cost a wait
+_check_batch = undispatched(check_batch)
 
 
 class Sequences(NamedTuple):
@@ -68,6 +70,8 @@ class Batch:
         return bad_ids
 
     def check(self, bad_ids: Tensor, skip_bad_ids: bool = False) -> int:
+        if bad_ids.is_cpu and not any(bad_ids.tolist() + self.faults.tolist()):
+            return 0
         return self.finish_check(self.start_check(bad_ids), skip_bad_ids)
 
     def read_offsets(self, bags: np.ndarray, skip_bad_ids: bool = False) -> np.ndarray:
@@ -142,7 +146,7 @@ def read_batch(
     side_by_side = inputs.inverse is None and spec.pooled
     shape = _shape(spec, inputs.keys, strides, side_by_side, device.type == "cpu")
     ids, lengths, offsets = _indices(inputs.values), inputs.lengths, inputs.offsets
-    copy, offsets, faults = check_batch(
+    copy, offsets, faults = _check_batch(
         ids,
         None if lengths is None else _indices(lengths),
         None if offsets is None else _indices(offsets),

@@ -228,7 +228,7 @@ class _LocalOutput:
             weight_grad = tables.weight_grad(batch.bags, self.slots, grad)
         if learners:
             bags, kept = (batch.bags, grad) if batch.expansion else _copy_gradient(batch, grad)
-            gradient = Gradient(learners, tables.shards, bags, kept, self.slots)
+            gradient = Gradient(learners, tables.shards, bags, kept, self.slots, looked_up_in=tables)
             if self.check is not None:
                 gradient.check, self.check.left_to_step = self.check.read, True
             keep_for_step(gradient)

@@ -146,7 +146,13 @@ class _ShardedOutput:
         with profiler_range("send_gradients"):
             output_grad = self._send_gradients(spread)
         gradient = Gradient(
-            learners, tables.shards, inputs.wait_for_ids(), output_grad, self._slots, inputs.replica_ids
+            learners,
+            tables.shards,
+            inputs.wait_for_ids(),
+            output_grad,
+            self._slots,
+            inputs.replica_ids,
+            looked_up_in=tables,
         )
         weight_grad = self._weight_grad(grad, gradient) if any_weights_learn else None
         keep_for_step(gradient)

@@ -1,7 +1,7 @@
 """The `torch.optim.Optimizer` that every rule shares: groups of tables, their state, and `step`."""
 
+import _signal  # `signal` wraps these calls in conversions that take longer than a small update
 import math
-import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -61,6 +61,7 @@ class TableOptimizer(torch.optim.Optimizer):
         self._table_modules = find_table_modules(model)
         if not self._table_modules:
             raise ValueError("the model has no sharded tables; pass the result of distembed.shard")
+        self.tables: dict[str, ShardedTable] = {}  # those of its groups
         self.in_backward = in_backward
         self._token = object()  # stands for this optimizer in its tables, which must not keep it alive
         self._rule: int | None = None  # that the tables' state is allocated for
@@ -73,12 +74,6 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def current_rule(self) -> int:
         return self.rule
-
-    @property
-    def tables(self) -> dict[str, ShardedTable]:
-        return {
-            name: self._table_modules[name].table for group in self.param_groups for name in group["tables"]
-        }
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Takes `{"tables": names, **settings}`."""
@@ -102,6 +97,7 @@ class TableOptimizer(torch.optim.Optimizer):
         group = {**self.defaults, **param_group, "tables": names, "step": 0, "idle": dict.fromkeys(names, 0)}
         self.check_group(group)
         self.param_groups.append({"params": [self._table_modules[name].weight for name in names], **group})
+        self.tables |= {name: self._table_modules[name].table for name in names}
         # torch.distributed.checkpoint steps an optimizer that seems to have no state yet.
         self.state.update({self._table_modules[name].weight: {} for name in names})
         if self._rule is not None:
@@ -291,16 +287,16 @@ def refuse_torch_scaler(optimizer: torch.optim.Optimizer) -> None:
 @contextmanager
 def _ctrl_c_deferred() -> Iterator[None]:
     """So that a job which saves on Ctrl-C finds its tables whole."""
-    handler = signal.getsignal(signal.SIGINT)
+    handler = _signal.getsignal(_signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
     caught: list[tuple[Any, ...]] = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    _signal.signal(_signal.SIGINT, lambda *arguments: caught.append(arguments))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        _signal.signal(_signal.SIGINT, handler)
         if caught:
             handler(*caught[0])
 

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from distembed_kernels.lookup import lookup
 from distembed_kernels.memory import stream_id, upload
+from distembed_kernels.registry import undispatched
 from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE, int_table, prefix_sum
 from distembed_kernels.update import rules, sort_runs, update
 from distembed_kernels.weight_grad import weight_grad
 
 Numbers = Sequence[int] | np.ndarray
 _ADD = np.array(rules.Hyper(lr=-1), np.float32)  # SGD at this rate adds the gradient to the row
+_lookup = undispatched(lookup)
 _ranges: dict[tuple[torch.device, int], Tensor] = {}
 
 
@@ -30,7 +32,7 @@ class Bags(NamedTuple):
 
     def lookup(self, tables: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The flat output, and the number of faults."""
-        return lookup(tables, self.ids, self.offsets, self.weights, self.segments, self.size)
+        return _lookup(tables, self.ids, self.offsets, self.weights, self.segments, self.size)
 
     def weight_grad(self, tables: Sequence[Tensor], grad: Tensor) -> Tensor:
         return weight_grad(tables, self.ids, self.offsets, self.segments, grad)

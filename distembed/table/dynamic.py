@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distembed._torch import add_all
 from distembed.errors import InputError
 from distembed.table.bags import Bags
 from distembed.table.index import no_index
@@ -20,9 +21,11 @@ from distembed.table.table import FoundRows, ShardedTable
 from distembed_kernels.id_address import addresses
 from distembed_kernels.id_index import ADMITTED, DROPPED, REPLACED, admit, find
 from distembed_kernels.new_rows import NO_INITIAL, add_initial, dot_initial, initial_line, reset_rows
+from distembed_kernels.registry import undispatched
 from distembed_kernels.segments import int_table
 
-_FIXED = (0,) * 6
+_FIXED, _PARTS = (0,) * 6, ("weight", "first", "second")
+_find, _admit, _add_initial, _reset_rows = map(undispatched, (find, admit, add_initial, reset_rows))
 
 
 class Admitted(NamedTuple):
@@ -64,13 +67,13 @@ class DynamicTables:
             return known
         self._follow_loads()
         entries, tags = self._parts("entries"), self._parts("tags")
-        rows, absent = find(entries, tags, self._settings(0), bags.ids, bags.offsets, bags.segments)
+        rows, absent = _find(entries, tags, self._settings(0), bags.ids, bags.offsets, bags.segments)
         return FoundRows(rows, absent, {table: table.steps for table in self.tables})
 
     def add_initial(self, bags: Bags, found: FoundRows, out: Tensor) -> None:
         """In training, an id that the step will admit reads as the value that it will start from."""
         if self._any_unseen and not (out.is_cpu and not found.absent):
-            add_initial(self._unseen, bags.ids, found.rows, bags.offsets, bags.weights, bags.segments, out)
+            _add_initial(self._unseen, bags.ids, found.rows, bags.offsets, bags.weights, bags.segments, out)
 
     def dot_initial(self, bags: Bags, found: FoundRows, grad: Tensor, products: Tensor) -> None:
         if self._any_unseen:
@@ -104,18 +107,16 @@ class DynamicTables:
     def admit(self, bags: Bags, found: FoundRows, writing: bool = False) -> Admitted:
         """Notes an update of these ids in the coming step, or if `writing` in the last one."""
         admitted = self._admit(bags, found, writing, commit=True)
-        counted = [
-            number for number, (table, shard) in enumerate(self._shards) if table.counts_rows_of(shard)
-        ]
-        for number in counted:
-            self._shards[number][0].note_admissions(admitted.counts[number])
+        indexes = [shard.index for _, shard in self._shards]
+        pairs = [(index.counts, new) for index, new in zip(indexes, admitted.counts, strict=True) if index]
+        add_all([total for total, _ in pairs], [new for _, new in pairs])
         return admitted
 
     def reset_rows(self, bags: Bags, admitted: Admitted, slots: Tensor) -> None:
         """Gives the admitted ids initial values and zero state. `slots` are those of `admitted.rows`."""
         parts = [shard.storage.parts for _, shard in self._shards]
         weights, firsts, seconds = ([each[name] for each in parts if name in each] for name in _PARTS)
-        reset_rows(
+        _reset_rows(
             weights,
             firsts,
             seconds,
@@ -130,7 +131,9 @@ class DynamicTables:
     def _admit(self, bags: Bags, found: FoundRows, writing: bool, commit: bool) -> Admitted:
         indexes = map(self._parts, ("entries", "tags", "waiting"))
         settings = self._settings(0, admit_after=1) if writing else self._settings(1)
-        return Admitted(*admit(*indexes, settings, bags.ids, found.rows, bags.offsets, bags.segments, commit))
+        return Admitted(
+            *_admit(*indexes, settings, bags.ids, found.rows, bags.offsets, bags.segments, commit)
+        )
 
     def _parts(self, name: str) -> list[Tensor]:
         nothing = no_index(self._ranks.device)
@@ -161,9 +164,6 @@ class DynamicTables:
                     stacklevel=3,
                 )
         return totals
-
-
-_PARTS = "weight", "first", "second"
 
 
 def _lines(lines: Sequence[Sequence[int]]) -> Tensor:

@@ -78,11 +78,16 @@ def pending(tables: Iterable[ShardedTable]) -> dict[Gradient, list[ShardedTable]
 def by_launch(tables: Sequence[ShardedTable]) -> list[TableSet]:
     """The tables in the sets that are updated together. A collective: it sums the replicas' gradients."""
     if tables[0].ranks.size == 1:
-        return [TableSet(tables)]
+        return [_set_of(tables)]
     replicas = [table for table in tables if table.placement.replicated]
     _reduce([table for table in replicas if len(table.gradients) > 1 or not table.gradients[0].reduced])
     others = [table for table in tables if not table.placement.replicated]
-    return [TableSet(members) for members in (others, replicas) if members]
+    return [_set_of(members) for members in (others, replicas) if members]
+
+
+def _set_of(tables: Sequence[ShardedTable]) -> TableSet:
+    known = tables[0].gradients[0].looked_up_in
+    return known if known is not None and known.tables == tuple(tables) else TableSet(tables)
 
 
 def join(tables: TableSet, gradients: dict[Gradient, list[ShardedTable]] | None = None) -> Gradient:
@@ -90,7 +95,7 @@ def join(tables: TableSet, gradients: dict[Gradient, list[ShardedTable]] | None 
     if gradients is None:
         own = tables.tables[0].gradients
         same = len(own) == 1 and own[0].tables == tables.tables and own[0].shards == tables.shards
-        if same and all(table.gradients == own for table in tables.tables):
+        if same and [table.gradients for table in tables.tables] == [own] * len(tables.tables):
             return own[0]
         gradients = pending(tables.tables)
     numbers = {shard: number for number, shard in enumerate(tables.shards)}

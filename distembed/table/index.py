@@ -25,6 +25,7 @@ class IdIndex:
         self.entries = allocate((len(rows), 2), torch.int64, device).zero_()
         self.waiting = allocate((len(rows) * (rule.admit_after > 1), 2), torch.int64, device).zero_()
         self.tags = allocate(len(rows) + BUCKET_ROWS, torch.int16, device).zero_()
+        self.counts = torch.zeros(3, dtype=torch.int64, device=device)  # of `admit`, since `shard`
 
     @property
     def parts(self) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -74,6 +74,7 @@ class Gradient:
     reduced: bool = False  # the sum over all replicas, laid out by `one_id_bags`
     check: Callable[[], object] | None = None  # raises if the batch turns out to have been bad
     gate: Tensor | None = None  # the `Ranks.order_fault` that has been applied to the ids
+    looked_up_in: Any = None  # the lookup's `TableSet`, which the step mostly can reuse
     runs: list[Tensor] | None = None  # the bags sorted by row, once clipping has needed that
 
     def values(self) -> Tensor:
@@ -103,7 +104,6 @@ class ShardedTable:
         0  # steps that had a gradient for the table; a dynamic table's scores and checkpoints hold it
     )
     rows_loaded: int = 0  # how many more ids loads have left here than they found
-    _counts: Tensor | None = None  # see `admit`; on the device
 
     def __getstate__(self) -> dict[str, object]:
         """A copy belongs to no optimizer."""
@@ -139,11 +139,11 @@ class ShardedTable:
     def rows_held(self) -> int:
         return sum(s.index.rows_held(self.clock) for s in self.shards if s.index and self.counts_rows_of(s))
 
-    def note_admissions(self, counts: Tensor) -> None:
-        self._counts = counts if self._counts is None else self._counts + counts
-
     def admission_counts(self) -> list[int]:
-        return [0, 0, 0] if self._counts is None else self._counts.tolist()
+        counts = [
+            shard.index.counts.tolist() for shard in self.shards if shard.index and self.counts_rows_of(shard)
+        ]
+        return np.array(counts, np.int64).reshape(-1, 3).sum(0).tolist()
 
     def assign(self, optimizer: object, rule: int, after_backward: Callable[[], None] | None) -> None:
         """Hands the table to an optimizer, with fresh state for its update rule."""

@@ -7,6 +7,7 @@ its row was put in a cached one. A dynamic table's index first turns the raw id 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -37,6 +38,20 @@ class TableSet:
         self.cached = [table for table in tables if table.placement.storage]  # on any rank
         self.dynamic = DynamicTables(tables) if any(table.dynamic for table in tables) else None
         self.training = True  # the mode of the collection that looks up in them
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """The update kernel's argument, with no rounding noise and no sums."""
+        lines = [
+            (0, s.rows.start, s.columns.start, t.placement.columns, -1) for t in self.tables for s in t.shards
+        ]
+        return np.array(lines, np.int64).reshape(-1, 5)
+
+    @cached_property
+    def rounding_keys(self) -> list[tuple[int, int]]:
+        """Each half-precision shard's number, and its table's key."""
+        by_shard = enumerate(table for table in self.tables for _ in table.shards)
+        return [(number, table.initial.key) for number, table in by_shard if table.dtype is not torch.float32]
 
     def parts(self, name: str) -> list[Tensor]:
         """Each shard's `weight`, or its `first` or `second` moment."""

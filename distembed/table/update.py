@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +16,13 @@ from distembed.table.table_set import TableSet, cache_of
 from distembed_kernels.blocks import sum_blocks
 from distembed_kernels.memory import floats, upload
 from distembed_kernels.noise import signed
+from distembed_kernels.registry import undispatched
 from distembed_kernels.segments import prefix_sum
 from distembed_kernels.update import update
-from distembed_kernels.update.rules import FIRST_SUM, GRAD_SCALE, NEEDS, Hyper, summed_columns
+from distembed_kernels.update.rules import FIRST_SUM, GRAD_SCALE, NEEDS, NOISE_KEY, Hyper, summed_columns
 
 _STEP_KEY = 0xD1342543DE82EF95  # odd, so every step of a table has its own rounding noise
+_update_rows = undispatched(update)
 
 
 class StepSettings(NamedTuple):
@@ -91,7 +94,7 @@ def _update(
 
     def launch(sums: Tensor | None, measure: int) -> None:
         if weights:
-            update(
+            _update_rows(
                 tables=weights,
                 firsts=tables.parts("first") if needs.first else [],
                 seconds=tables.parts("second") if needs.second or needs.row_second else [],
@@ -121,23 +124,16 @@ def _update(
 
 def _numbers(tables: TableSet, settings: Mapping[str, StepSettings]) -> tuple[np.ndarray, np.ndarray]:
     """The kernel's `hyper` and `places`."""
-    hypers: list[Hyper] = []
-    counts: list[int] = []
-    places: list[int] = []
-    for table in tables.tables:
-        hyper, step = settings[table.name]
-        if not hypers or hyper is not hypers[-1]:  # most tables share theirs
-            hypers.append(hyper)
-            counts.append(0)
-        # Float32 is not rounded, and numbers that stay the same need not be sent to a GPU again.
-        key = 0 if table.dtype is torch.float32 else signed(table.initial.key + step * _STEP_KEY)
-        for shard in table.shards:
-            counts[-1] += 1
-            places += key, shard.rows.start, shard.columns.start, table.placement.columns, -1
-    by_shard = np.array(hypers, np.float32).repeat(counts, 0)
-    if tables.ranks.size > 1:  # gradients are sums over ranks, and DDP averages
-        by_shard[:, GRAD_SCALE] /= tables.ranks.size
-    return by_shard, np.array(places, np.int64).reshape(-1, 5)
+    by_shard = [settings[shard.table] for shard in tables.shards]
+    runs = [(each.hyper, len(list(run))) for each, run in groupby(by_shard)]  # most tables share theirs
+    hyper = np.array([hyper for hyper, count in runs], np.float32).repeat([count for _, count in runs], 0)
+    if tables.ranks.size > 1 and runs:  # gradients are sums over ranks, and DDP averages
+        hyper[:, GRAD_SCALE] /= tables.ranks.size
+    places = tables.places.copy()
+    # Float32 is not rounded, and numbers that stay the same need not be sent to a GPU again.
+    for number, key in tables.rounding_keys:
+        places[number, NOISE_KEY] = signed(key + by_shard[number].step * _STEP_KEY)
+    return hyper, places
 
 
 class _RowSums:

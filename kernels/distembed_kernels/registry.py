@@ -14,6 +14,7 @@ _MODULES = {"reference": "reference", "numba": "cpu", "triton": "gpu"}
 _library = torch.library.Library("distembed", "FRAGMENT")
 # Ops upload host tables and read results on the host, which a CUDA graph could not replay.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe)
+_functions: dict[Any, Callable[..., Any]] = {}
 
 
 def _automatic() -> str:
@@ -71,6 +72,14 @@ def define(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any
         _library.define(schema, tags=_TAGS)
         _library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"distembed::{name}", fake, lib=_library)
-        return getattr(torch.ops.distembed, name).default
+        op = getattr(torch.ops.distembed, name).default
+        _functions[op] = function
+        return op
 
     return register
+
+
+def undispatched(op: Any) -> Callable[..., Any]:
+    """The function behind an op, for a caller that is never traced and needs no autograd. Torch's dispatcher
+    takes tens of microseconds over a list of tables."""
+    return _functions[op]

@@ -23,7 +23,7 @@ def interrupt_at(line, kind=KeyboardInterrupt):
         nonlocal count
         # Python takes no signal as it leaves a `with` block, which shows here as a visit to its first line.
         source = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
-        if event == "line" and not source.startswith(("with ", "try:", "finally:", "signal.")):
+        if event == "line" and not source.startswith(("with ", "try:", "finally:", "_signal.")):
             count += 1
             if count == line:
                 outcome.fired = True

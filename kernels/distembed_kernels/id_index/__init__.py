@@ -11,6 +11,7 @@ Each argument lists one tensor per table of `segments`; those of a fixed table a
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -115,5 +116,10 @@ def _check(
                 ids.device,
             ) or not part.is_contiguous():
                 raise ValueError(f"a part of an index is {part.dtype} {tuple(part.shape)}, expected {shape}")
-        if any(bucket_start(capacity, nearest_bucket(capacity, row)) != row for row in (first, first + rows)):
+        if not _covers_buckets(capacity, first, first + rows):
             raise ValueError("an index must cover whole buckets")
+
+
+@lru_cache(maxsize=4096)
+def _covers_buckets(capacity: int, *edges: int) -> bool:
+    return all(bucket_start(capacity, nearest_bucket(capacity, row)) == row for row in edges)

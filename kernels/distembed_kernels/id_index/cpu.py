@@ -26,7 +26,7 @@ from distembed_kernels.id_index import (
 )
 from distembed_kernels.id_index.shards import BUCKETS, ENTRIES, LARGER, ROWS, SIZE, TAGS, WAITING, describe
 from distembed_kernels.memory import allocate
-from distembed_kernels.segments import TABLE
+from distembed_kernels.segments import BAGS, TABLE
 
 _TASK_IDS, _AHEAD = 4096, 16
 _COUNT = 2**32 - 1
@@ -99,29 +99,32 @@ def _find(
             if number - 1 != mine:
                 continue
             mine, end = simd.next_task(queue), min(begin + _TASK_IDS, last)
-            # Three passes, so that each can prefetch for itself: the bucket, the first like tag, the id.
-            for position in range(begin, end):
-                z = _hash(at(ids, position))
-                simd.write(out, position, _start(_bucket(z, shape), shape) << 16 | int64(z & uint64(0xFFFF)))
-            for position in range(begin, end):
-                later = tags + 2 * (simd.read(out, min(position + _AHEAD // 2, end - 1), int64) >> 16)
-                for line in range(5):
-                    simd.prefetch(later + min(64 * line, 2 * BUCKET_ROWS - 1))
-                word = simd.read(out, position, int64)
-                start, row = word >> 16, -1
-                if within(start, rows):
-                    lane = simd.first_equal(tags + 2 * start, int16(word | 1))
-                    row = start + lane if lane < BUCKET_ROWS else -1
-                simd.write(out, position, row)
-            for position in range(begin, end):
-                simd.prefetch(entries + 16 * simd.read(out, min(position + 2 * _AHEAD, end - 1), int64))
-                row, id_ = simd.read(out, position, int64), at(ids, position)
-                if row >= 0 and _id(entries, row) != id_:  # another id has the same tag
-                    row = _scan(entries, row, min(row + BUCKET_ROWS, rows), id_)
-                if ttl and row >= 0 and step - (_score(entries, row) >> 32) >= ttl:
-                    row = -1
-                simd.write(out, position, row)
-                absent += row < 0
+            # Each id passes three stages, and each stage prefetches for the next: its bucket, the first tag
+            # like its own, and that entry.
+            for position in range(begin, end + 2 * _AHEAD):
+                if position < end:
+                    z = _hash(at(ids, position))
+                    start = _start(_bucket(z, shape), shape)
+                    simd.write(out, position, start << 16 | int64(z & uint64(0xFFFF)))
+                    simd.prefetch_tile(tags + 2 * start, BUCKET_ROWS // 2, 32)
+                position -= _AHEAD
+                if begin <= position < end:
+                    word = simd.read(out, position, int64)
+                    start, row = word >> 16, -1
+                    if within(start, rows):
+                        lane = simd.first_equal(tags + 2 * start, int16(word | 1))
+                        row = start + lane if lane < BUCKET_ROWS else -1
+                    simd.write(out, position, row)
+                    simd.prefetch(entries + 16 * row)
+                position -= _AHEAD
+                if position >= begin:
+                    row, id_ = simd.read(out, position, int64), at(ids, position)
+                    if row >= 0 and _id(entries, row) != id_:  # another id has the same tag
+                        row = _scan(entries, row, min(row + BUCKET_ROWS, rows), id_)
+                    if ttl and row >= 0 and step - (_score(entries, row) >> 32) >= ttl:
+                        row = -1
+                    simd.write(out, position, row)
+                    absent += row < 0
     return absent
 
 
@@ -133,8 +136,14 @@ def find(
     offsets: Tensor,
     segments: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    rows = allocate(ids.shape, torch.int64, ids.device).copy_(ids)
-    arguments = describe(entries, tags, [], settings), index_of(ids), index_of(offsets), segments.numpy()
+    shards, lines, rows = (
+        describe(entries, tags, [], settings),
+        segments.numpy(),
+        allocate(ids.shape, torch.int64, ids.device),
+    )
+    if lines[shards[lines[:, TABLE], CAPACITY] > 0, BAGS].sum() < len(offsets) - 1:  # some ids pass through
+        rows.copy_(ids)
+    arguments = shards, index_of(ids), index_of(offsets), lines
     absent = threads.run(_find, threads.count(8 * ids.numel()), *arguments, rows.data_ptr())
     return rows, torch.from_numpy(np.array([absent]))
 
@@ -184,12 +193,13 @@ def _make_room(shard: np.ndarray, marks: int, start: int, stop: int, id_: int) -
     if shard[EVICT] == NEVER:
         return -1
     shift, row, least, tie = 32 if shard[EVICT] == LRU else 0, -1, _COUNT + 1, int64(0)
+    for each in range(start, stop):  # with no branch, since the least so far changes unpredictably
+        least = min(least, _score(entries, each) >> shift & _COUNT | _is_marked(marks, each) << 32)
     for each in range(start, stop):
-        worth = _score(entries, each) >> shift & _COUNT
-        if worth <= least and not _is_marked(marks, each):
+        if _score(entries, each) >> shift & _COUNT == least and not _is_marked(marks, each):
             z = int64(_hash(_id(entries, each)))
-            if worth < least or z < tie:
-                row, least, tie = each, worth, z
+            if row < 0 or z < tie:
+                row, tie = each, z
     return row
 
 
@@ -293,8 +303,16 @@ def _admit(
             bucket, last = simd.read(new, first, int64) >> shift, first + 1
             while last < missing and simd.read(new, last, int64) >> shift == bucket:
                 last += 1
-            later = _start(simd.read(new, min(last + 1, missing - 1), int64) >> shift, shape)
+            # The tags of a bucket some way ahead; and the entries of the next, if it is full.
+            later = _start(simd.read(new, min(last + _AHEAD // 2, missing - 1), int64) >> shift, shape)
             simd.prefetch_span(tags + 2 * later, 2 * BUCKET_ROWS)
+            later = _start(simd.read(new, min(last, missing - 1), int64) >> shift, shape)
+            if within(later, rows):
+                lane = simd.first_equal(tags + 2 * later, int16(0))
+                if lane < shape[1]:
+                    simd.prefetch(entries + 16 * (later + lane))
+                else:
+                    simd.prefetch_span(entries + 16 * later, 16 * BUCKET_ROWS)
             start, stop, members, first = (
                 _start(bucket, shape),
                 _start(bucket + 1, shape),

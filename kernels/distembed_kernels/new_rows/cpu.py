@@ -5,9 +5,11 @@ from numpy import float32, int64
 from torch import Tensor
 
 from distembed_kernels import cpu_noise, simd
-from distembed_kernels.cpu_bags import Index, address_of, at, bounds, id_span, index_of, item_bytes, within
+from distembed_kernels.cpu_bags import Index, address_of, at, id_span, index_of, item_bytes, within
 from distembed_kernels.new_rows import CODE, FIRST_COLUMN, KEY, LOW, SPAN, WIDTH, describe_targets
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
+
+_LANES, _AHEAD = 16, 8
 
 
 @simd.inline
@@ -31,28 +33,32 @@ def _pool(
     for s in range(len(segments)):
         line = initials[segments[s, TABLE]]
         width, code = line[WIDTH], line[CODE]
-        for bag in range(segments[s, BAGS] if width else 0):
-            start, stop, _ = bounds(ids, offsets, segments[s, FIRST_BAG] + bag)
+        first, bag = segments[s, FIRST_BAG], 0
+        begin, end = id_span(ids, offsets, segments[s])
+        for position in range(begin, end if width else begin):
+            if simd.read(rows, position, int64) >= 0:
+                continue
+            while bag + 1 < segments[s, BAGS] and at(offsets, first + bag + 1) <= position:
+                bag += 1
+            length = at(offsets, first + bag + 1) - at(offsets, first + bag)
             out = pooled + 4 * (segments[s, START] + bag * segments[s, STRIDE])
-            for position in range(start, stop):
-                if simd.read(rows, position, int64) >= 0:
-                    continue
-                values = scratch if code == simd.FLOAT32 else scratch + 4 * width
-                _fill(line, at(ids, position), scratch)
-                if code != simd.FLOAT32:
-                    cpu_noise.widen(scratch, values, width, code)
-                factor = float32(1 / (stop - start) if segments[s, MEAN] else 1)
+            simd.prefetch_span(out, 4 * width)
+            values = scratch if code == simd.FLOAT32 else scratch + 4 * width
+            _fill(line, at(ids, position), scratch)
+            if code != simd.FLOAT32:
+                cpu_noise.widen(scratch, values, width, code)
+            factor = float32(1 / length if segments[s, MEAN] else 1)
+            if weights:
+                factor *= simd.read(weights, position, float32)
+            total = simd.zeros(_LANES)
+            for column in range(0, width, _LANES):
+                part, there = simd.load(values, column, width, _LANES), simd.load(out, column, width, _LANES)
                 if products:
-                    total = float32(0)
-                    for column in range(width):
-                        total += simd.read(values, column, float32) * simd.read(out, column, float32)
-                    simd.write(products, position, factor * total)
-                    continue
-                if weights:
-                    factor *= simd.read(weights, position, float32)
-                for column in range(width):
-                    added = factor * simd.read(values, column, float32)
-                    simd.write(out, column, simd.read(out, column, float32) + added)
+                    total += part * there
+                else:
+                    simd.store(out, column, width, there + factor * part)
+            if products:
+                simd.write(products, position, factor * simd.total(total))
 
 
 def pool(
@@ -84,13 +90,22 @@ def _reset_rows(
     for s in range(len(segments)):
         line, target = initials[segments[s, TABLE]], targets[segments[s, TABLE]]
         start, stop = id_span(ids, offsets, segments[s])
-        for position in range(start, stop if line[WIDTH] else start):
-            row = simd.read(rows, position, int64) if simd.read(fresh, position, np.int8) else -1
-            if within(row, target[1]):
-                _fill(line, at(ids, position), target[0] + row * line[WIDTH] * item_bytes(line[CODE]))
-                for state in (2, 4):
-                    for column in range(target[state + 1]):
-                        simd.write(target[state], row * target[state + 1] + column, float32(0))
+        row_bytes, count = line[WIDTH] * item_bytes(line[CODE]), 0
+        found = np.empty(stop - start + 1, np.int64)
+        for position in range(start, stop if row_bytes else start):
+            if simd.read(fresh, position, np.int8) and within(simd.read(rows, position, int64), target[1]):
+                found[count] = position
+                count += 1
+        for i in range(count):
+            later = simd.read(rows, found[min(i + _AHEAD, count - 1)], int64)
+            simd.prefetch_span(target[0] + later * row_bytes, row_bytes)
+            row = simd.read(rows, found[i], int64)
+            _fill(line, at(ids, found[i]), target[0] + row * row_bytes)
+            for state in range(2, 6, 2):
+                address, floats = target[state], target[state + 1]
+                simd.prefetch_span(address + 4 * later * floats, 4 * floats)
+                for column in range(0, floats, _LANES):
+                    simd.store(address + 4 * row * floats, column, floats, simd.zeros(_LANES))
 
 
 def reset_rows(

@@ -1,6 +1,7 @@
 """The fused update: sort ids, sum each row's gradients, and step that row once."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch import Tensor
 from distembed_kernels.registry import backend, define, implementation
 from distembed_kernels.segments import check_bags, check_floats
 from distembed_kernels.update.rules import NEEDS, Hyper
+
+_form = attrgetter("dtype", "device")
 
 
 @define(
@@ -110,8 +113,8 @@ def _check_state(
     if len(states) != (len(tables) if kept else 0):
         raise ValueError("the optimizer state does not suit the rule")
     for state, table in zip(states, tables, strict=False):
-        check_floats("optimizer state", state, device)
-        if state.shape != ((table.shape[0],) if by_row else table.shape):
-            raise ValueError(
-                f"optimizer state of shape {tuple(state.shape)} for a table of {tuple(table.shape)}"
-            )
+        shape = table.shape
+        if state.shape != ((shape[0],) if by_row else shape):
+            raise ValueError(f"optimizer state of shape {tuple(state.shape)} for a table of {tuple(shape)}")
+    if set(map(_form, states)) - {(torch.float32, device)} or not all(map(Tensor.is_contiguous, states)):
+        raise ValueError(f"optimizer state must be contiguous float32 on {device}")

@@ -158,14 +158,11 @@ def update(
 ) -> None:
     described = checked_tables(tables, offsets, segments, grad.numel())
     extras = np.zeros((len(tables), 4), np.int64)
-    columns = (
-        (_FIRST, firsts),
-        (_ROW_SECOND if NEEDS[rule].row_second else _SECOND, seconds),
-        (_ROW_IDS, row_ids),
-    )
-    for column, tensors in columns:
-        if tensors:
-            extras[:, column] = [tensor.data_ptr() if tensor.numel() else 0 for tensor in tensors]
+    for column, states in (_FIRST, firsts), (_ROW_SECOND if NEEDS[rule].row_second else _SECOND, seconds):
+        if states:
+            extras[:, column] = list(map(Tensor.data_ptr, states))
+    if row_ids:
+        extras[:, _ROW_IDS] = [rows.data_ptr() if rows.numel() else 0 for rows in row_ids]
     ordered, first_segments = cpu_sort.by_table(segments.numpy(), len(tables))
     place_table = places.contiguous().numpy()
     workers = threads.count(40 * ids.numel() + grad.numel() / 2)
