@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import distembed as de
 from distembed import flags
 from distembed_kernels.check_batch import check_batch
 from distembed_kernels.gradient_norm import gradient_norm
@@ -14,6 +15,7 @@ from distembed_kernels.initial import initialise
 from distembed_kernels.update import rules, sort_runs
 from tests.kernels.cases import BF16, F16, F32, OPS, calls, make
 from tests.support import offline
+from tests.support.batches import bags
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 HYPER = rules.Hyper(lr=0.1, eps=0.1)
@@ -61,6 +63,20 @@ def test_every_kernel_builds_for_every_target():
     }
     wide = [built for built in binaries if built.name in ROW_KERNELS]
     assert all(built.load_bits("tl.load(rows") == {128} for built in wide)
+
+
+@pytest.mark.parametrize("targets", [["sm_90"], pytest.param(list(offline.TARGETS), marks=pytest.mark.slow)])
+def test_the_kernels_of_dynamic_tables_build(targets):
+    tables = [de.EmbeddingBagConfig(4, 8, "t", dynamic=de.Dynamic())]
+    model = de.shard(de.EmbeddingBagCollection(tables, is_weighted=True), device=DEVICE)
+    optimizer, weights = de.optim.Adam(model), torch.ones(1, device=DEVICE, requires_grad=True)
+    with offline.record() as launches:
+        model(bags(weights, t=[[-1]]).to(DEVICE)).values().sum().backward()
+        de.optim.clip_grad_norm_(model, 1)
+        optimizer.step()
+    wanted = {"_find", "_sort_keys", "_admit", "_addresses", "_pool_initial", "_reset_rows"}
+    binaries = assert_fast([launch for launch in launches if launch.name in wanted], targets)
+    assert {built.name for built in binaries} == wanted
 
 
 def test_the_other_branches_build():

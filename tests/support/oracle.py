@@ -5,7 +5,9 @@ import torch
 
 class Oracle:
     def __init__(self, weights):
-        self.weights = {name: weight.double().clone().requires_grad_() for name, weight in weights.items()}
+        self.weights = {
+            name: weight.detach().double().clone().requires_grad_() for name, weight in weights.items()
+        }
         self.touched = {name: set() for name in weights}
         self.state = {name: {} for name in weights}
         self.steps = 0

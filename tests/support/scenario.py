@@ -98,9 +98,9 @@ class Draw:
             self.inverse[key] = [rng.randrange(count) if scenario.variable else i for i in range(self.size)]
             self.weights[key] = [[rng.randint(1, 16) / 8 for _ in bag] for bag in self.bags[key]]
 
-    def batch(self):
+    def batch(self, dtype=None):
         device = "cpu" if self.scenario.host_batches else self.scenario.device
-        dtype = self.random.choice((torch.int32, torch.int64))
+        dtype = dtype or self.random.choice((torch.int32, torch.int64))
         bags = [bag for key in self.keys for bag in self.bags[key]]
         weights = [weight for key in self.keys for bag in self.weights[key] for weight in bag]
         lengths = torch.tensor([len(bag) for bag in bags], dtype=dtype, device=device)
