@@ -1,6 +1,6 @@
 """The `torch.optim.Optimizer` that every rule shares: groups of tables, their state, and `step`."""
 
-import _signal  # `signal` wraps these calls in conversions that take longer than a small update
+import _signal  # type: ignore[import-not-found]
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -287,6 +287,7 @@ def refuse_torch_scaler(optimizer: torch.optim.Optimizer) -> None:
 @contextmanager
 def _ctrl_c_deferred() -> Iterator[None]:
     """So that a job which saves on Ctrl-C finds its tables whole."""
+    # `signal` wraps these calls in conversions that take longer than a small update.
     handler = _signal.getsignal(_signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
