@@ -58,11 +58,15 @@ def export_run(path: Path, options: ExportConfig, say: Callable[[str], None]) ->
         raise ConfigError(str(error)) from error
     write_model(small, encoder, folder.model, options.portable)
 
+    before = _bytes(model)
     for name, table in tables.items():
         kept = int(keep[name].sum()) if name in keep else table.num_embeddings
+        if table.dynamic:  # `model` is not sharded, so it has none of these rows or their ids
+            kept = sum(len(ids) for ids, _ in de.iter_rows(checkpoint, name))
+            before += kept * (table.embedding_dim * table.dtype.itemsize + torch.int64.itemsize)
         kind = str(types[name]).lower().removeprefix("n")
         say(f"{name}: {kept:,} of {table.num_embeddings:,} rows × {table.embedding_dim}, {kind}")
-    lines = [f"before: {_size(_bytes(model))} of weights", f"after:  {_size(_bytes(small))} of weights"]
+    lines = [f"before: {_size(before)} of weights", f"after:  {_size(_bytes(small))} of weights"]
     if options.evaluate:
         try:
             data = open_data(config.data, config.seed, encoder)
@@ -93,6 +97,9 @@ def _masks(
         return {}
     # A row of one number is no larger than its entry in a remap.
     wide = [table for table in tables if table.embedding_dim > 1]
+    if wide and all(table.dynamic for table in wide):
+        raise ConfigError("keep would be ignored, since dynamic tables are not pruned; leave it out")
+    wide = [table for table in wide if not table.dynamic]
     shares = {table.name: options.keep for table in wide}
     masks = keep_masks(model, shares, by=options.prune_by, checkpoint=checkpoint)
     reserving = {feature.name for feature in encoder.features if feature.mapping != "index"}

@@ -41,7 +41,7 @@ def batch_size_for(config: Config, dataset: Dataset) -> int:
 def model_for(config: Config, encoder: Encoder) -> nn.Module:
     """The untrained model, with its tables on the meta device."""
     rows = {feature.name: feature.rows for feature in encoder.features}
-    return build_model(config.model, rows, len(encoder.dense), config.seed)
+    return build_model(config.model, rows, len(encoder.dense), config.seed, encoder.dynamic)
 
 
 def topology_for(config: Config, job: Job) -> Topology:

@@ -9,8 +9,8 @@ from __future__ import annotations
 import inspect
 import os
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, replace
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from itertools import pairwise
@@ -28,10 +28,21 @@ from distembed.tables import EmbeddingBagConfig, find_collections
 
 
 def build_model(
-    config: ModelConfig, rows: Mapping[str, int], dense_features: int, seed: int = 0
+    config: ModelConfig,
+    rows: Mapping[str, int],
+    dense_features: int,
+    seed: int = 0,
+    dynamic: Collection[str] = (),
 ) -> nn.Module:
-    """The model for sparse features with these table sizes. Tables stay on the meta device until `shard`."""
-    bound = config.init_range
+    """The model for sparse features with these table sizes, of which those named in `dynamic` take raw ids.
+
+    Tables stay on the meta device until `shard`.
+    """
+    bound, rule = config.init_range, de.Dynamic(**asdict(config.dynamic))
+    if not dynamic and rule != de.Dynamic():
+        raise ConfigError(
+            "model.dynamic would be ignored, since no column is dynamic; name some in data.dynamic"
+        )
     tables = [
         de.EmbeddingBagConfig(
             name=name,
@@ -42,6 +53,7 @@ def build_model(
             pooling=de.PoolingType[config.pooling.upper()],
             weight_init_min=None if bound is None else -bound,
             weight_init_max=bound,
+            dynamic=rule if name in dynamic else None,
         )
         for name, count in rows.items()
     ]

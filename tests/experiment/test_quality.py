@@ -1,5 +1,7 @@
 """The defaults and presets on public data."""
 
+import pytest
+
 from tests.experiment.runs import train
 
 
@@ -9,6 +11,19 @@ def test_movietweetings_reaches_its_auc_at_any_world_size(ranks, data_dir, tmp_p
     aucs = [result["auc"] for result in results]
     assert {(result["rows_total"], result["rows_eval"]) for result in results} == {(100_000, 20_000)}
     assert min(aucs) >= 0.80
+    assert max(aucs) - min(aucs) <= 0.001
+
+
+@pytest.mark.slow
+def test_dynamic_tables_match_vocabularies_on_movietweetings(ranks, data_dir, tmp_path):
+    preset = "movietweetings", f"data.path={data_dir / 'movietweetings-100k'}"
+    expected = train(None, *preset, f"output={tmp_path / 'vocabulary'}")["auc"]
+    aucs = [
+        ranks(world, train, *preset, "data.dynamic=[user,movie]", f"output={tmp_path / str(world)}")[0]["auc"]
+        for world in (1, 2, 3)
+    ]
+    assert aucs == pytest.approx([expected] * 3, abs=0.003)
+    # As with vocabularies: the order of sums differs, which can put a ReLU's input on the other side of zero.
     assert max(aucs) - min(aucs) <= 0.001
 
 

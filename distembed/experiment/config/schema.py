@@ -75,6 +75,7 @@ class DataConfig:
     dense: list[str] | None = None  # inferred when `sparse` is unset too
     multi_hot: dict[str, str] = _such_that(bool, "a separator, such as '|'", {})  # by column
     padding: str | None = None  # the value that pads lists
+    dynamic: list[str] = field(default_factory=list)  # columns with a dynamic table in place of a vocabulary
 
     split: str = _one_of("random", "time")
     time: str | None = None  # the column that `split: time` orders by
@@ -100,6 +101,15 @@ class DataConfig:
 
 
 @dataclass
+class DynamicConfig:
+    """The arguments of `distembed.Dynamic`, for the tables of `data.dynamic`."""
+
+    admit_after: int = _at_least(1, 1, at_most=2**31 - 1)
+    evict: str | None = _one_of("lru", "lfu", None)
+    ttl: int | None = _at_least(1, None, at_most=2**31 - 1)
+
+
+@dataclass
 class ModelConfig:
     name: str = "dlrm"  # or dcn, or the user's `module:Class` or `file.py:Class`
     embedding_dim: int = _at_least(1, 16)
@@ -113,6 +123,7 @@ class ModelConfig:
     cross_layers: int = _at_least(1, 2, at_most=1000)
     cross_rank: int = _at_least(1, 32)
     options: dict[str, Any] = field(default_factory=dict)  # for the user's class
+    dynamic: DynamicConfig = field(default_factory=DynamicConfig)
 
     def unread(self) -> tuple[str, ...]:
         """The keys that belong to other models than the one named."""

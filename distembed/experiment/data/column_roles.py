@@ -12,6 +12,7 @@ from torch import nn
 
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import CellBlock
+from distembed.experiment.data.dynamic_columns import spelt_as_in
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.notes import Report
 from distembed.experiment.data.parsing import AmbiguousNumber, BadValue, as_ids, matches, numbers
@@ -35,16 +36,26 @@ _ID_NAME = re.compile(
 class ColumnRoles:
     sparse: dict[str, str]  # column to feature name
     dense: list[str]
+    dynamic: list[str]  # among the sparse columns
+
+
+def _dynamic_columns(config: DataConfig) -> list[str]:
+    named = [*(config.sparse or ()), *config.multi_hot]
+    return [spelt_as_in(named, name) for name in config.dynamic]
+
+
+def _named_sparse(config: DataConfig) -> list[str]:
+    return [*(config.sparse or ()), *config.multi_hot, *_dynamic_columns(config)]
 
 
 def wanted_columns(config: DataConfig) -> WantedColumns:
-    for key in ("sparse", "dense", "multi_hot"):
+    for key in ("sparse", "dense", "multi_hot", "dynamic"):
         names = [*(getattr(config, key) or ())]
         if config.label in names:
             raise DataError(f"data.{key} holds the label {config.label!r}, which a model must not see")
         if twice := [name for name in names if names.count(name) > 1]:
             raise DataError(f"data.{key} holds {twice[0]!r} twice")
-    names = [config.label, config.time, *(config.sparse or ()), *config.multi_hot, *(config.dense or ())]
+    names = [config.label, config.time, *_named_sparse(config), *(config.dense or ())]
     return WantedColumns(
         [name for name in dict.fromkeys(names) if name is not None], others=config.sparse is None
     )
@@ -54,7 +65,7 @@ def assign_roles(
     columns: Sequence[str], splitter: Splitter, config: DataConfig, report: Report
 ) -> ColumnRoles:
     # Names and order decide a table's initial values, so inferred ones must not depend on the header's style.
-    sparse = {column: column for column in (*(config.sparse or ()), *config.multi_hot)}
+    sparse = {column: column for column in _named_sparse(config)}
     dense = [*(config.dense or ())]
     _report_lists_of_fractions([*sparse], splitter, report)
     if config.sparse is None:
@@ -89,7 +100,22 @@ def assign_roles(
         column for column in config.table_rows if normalized_name(column) not in map(normalized_name, sparse)
     ]:
         raise DataError(f"data.table_rows.{unknown[0]} is not one of the sparse columns: {', '.join(sparse)}")
-    return ColumnRoles(dict(zip(sparse, _safe_names([*sparse.values()]), strict=True)), dense)
+    dynamic = _dynamic_columns(config)
+    if sparse.keys() == set(dynamic):
+        _refuse_vocabulary_keys(config)
+    return ColumnRoles(dict(zip(sparse, _safe_names([*sparse.values()]), strict=True)), dense, dynamic)
+
+
+def _refuse_vocabulary_keys(config: DataConfig) -> None:
+    counterparts = {
+        "min_count": "model.dynamic.admit_after keeps rare values out",
+        "max_vocabulary": "data.table_rows sizes the tables",
+        "hash_rows": "data.table_rows sizes the tables",
+    }
+    for key, counterpart in counterparts.items():
+        if getattr(config, key) != (default := getattr(DataConfig(), key)):
+            cause = "would be ignored, since every sparse column is dynamic"
+            raise DataError(f"data.{key} {cause}; set data.{key}={default}, its default ({counterpart})")
 
 
 def _safe_names(names: list[str]) -> list[str]:

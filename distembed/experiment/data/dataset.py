@@ -19,12 +19,17 @@ from distembed.experiment.data.column_roles import assign_roles, check_inferred_
 from distembed.experiment.data.encoded_rows import EncodedRows, StoredSplit
 from distembed.experiment.data.encoder import Encoder
 from distembed.experiment.data.fitting import block_labels, fit
-from distembed.experiment.data.generated import ClickLog, GeneratedSplit, generated_encoder
+from distembed.experiment.data.generated import (
+    ClickLog,
+    GeneratedSplit,
+    generated_encoder,
+    with_dynamic_tables,
+)
 from distembed.experiment.data.public_datasets import data_files, find_movies, read_movies, with_defaults
 from distembed.experiment.data.reading.columns import WantedColumns
 from distembed.experiment.data.reading.files import FoundFile
 from distembed.experiment.data.shared_folder import SharedFolder
-from distembed.experiment.data.splitting import SPLITS, TEST, Splitter, split_sizes
+from distembed.experiment.data.splitting import SPLITS, TEST, TRAIN, Splitter, split_sizes
 from distembed.experiment.data.staging import StagedFiles
 from distembed.experiment.data.thread_map import thread_map
 from distembed.experiment.errors import DataError
@@ -77,11 +82,10 @@ def open_data(config: DataConfig, seed: int, encoder: Encoder | None = None) -> 
 def _check_keys_agree(config: DataConfig) -> None:
     """The schema has checked each value alone."""
     if config.path is None:
+        read = ["generated", "test_fraction", "validation_fraction"]
+        read += ["dynamic", "table_rows"] if config.dynamic else []
         for key, default in vars(DataConfig()).items():
-            if (
-                key not in ("generated", "test_fraction", "validation_fraction")
-                and vars(config)[key] != default
-            ):
+            if key not in read and vars(config)[key] != default:
                 raise DataError(f"data.{key} is set but data.path is not: add data.path=FILE_OR_FOLDER")
         rows, ids = config.generated.rows, config.generated.ids_per_sample
         if not rows:
@@ -98,11 +102,11 @@ def _check_keys_agree(config: DataConfig) -> None:
 
 
 def _generate(config: DataConfig, seed: int, saved: Encoder | None) -> Dataset:
-    encoder = generated_encoder(config.generated)
+    sizes = split_sizes(config, config.generated.samples)
+    encoder = with_dynamic_tables(generated_encoder(config.generated), config, sizes[TRAIN])
     if saved is not None and saved.manifest() != encoder.manifest():
         raise DataError("the saved encoder was made for other data than data.generated describes")
     log = ClickLog(config.generated, seed)
-    sizes = split_sizes(config, config.generated.samples)
     sources = {split: GeneratedSplit(log, sum(sizes[:at]), sizes[at]) for at, split in enumerate(SPLITS)}
     description = f"a generated click log of {sum(sizes):,} rows (not real data; set data.path to use yours)"
     return Dataset(encoder, description, [], sources, seed)
@@ -210,4 +214,9 @@ def _staged(staged: StagedFiles, files: list[FoundFile], wanted: WantedColumns) 
 
 
 def stored_splits(folder: Path, encoder: Encoder) -> dict[str, StoredSplit]:
-    return {name: StoredSplit(folder / name, len(encoder.dense), len(encoder.features)) for name in SPLITS}
+    dense, features, id_type = (
+        len(encoder.dense),
+        len(encoder.features),
+        np.int64 if encoder.dynamic else np.int32,
+    )
+    return {name: StoredSplit(folder / name, dense, features, id_type) for name in SPLITS}

@@ -17,7 +17,7 @@ class EncodedRows:
     dense: np.ndarray  # [rows, dense columns] float32
     labels: np.ndarray  # [rows] float32
     lengths: np.ndarray  # [rows, features] uint16
-    ids: np.ndarray  # [sum of lengths] int32, row after row
+    ids: np.ndarray  # [sum of lengths] row after row; int32, or int64 if a table is dynamic
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -64,13 +64,13 @@ def transpose_bags(lengths: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 
 class StoredSplit:
-    def __init__(self, folder: Path, dense: int, features: int) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, dense: int, features: int, id_type: type) -> None:
+        self._folder, self._id_bytes = folder, np.dtype(id_type).itemsize
         self._arrays: dict[str, tuple[type, tuple[int, ...]]] = {
             "dense": (np.float32, (dense,)),
             "labels": (np.float32, ()),
             "lengths": (np.uint16, (features,)),
-            "ids": (np.int32, ()),
+            "ids": (id_type, ()),
             "offsets": (np.int64, ()),  # of each row's ids, and of their end
         }
 
@@ -80,7 +80,7 @@ class StoredSplit:
             (self._folder / name).write_bytes(bytes(8 if name == "offsets" else 0))
 
     def append(self, rows: EncodedRows) -> None:
-        offsets = self._size("ids") // 4 + rows.offsets[1:]
+        offsets = self._size("ids") // self._id_bytes + rows.offsets[1:]
         for name, (dtype, _) in self._arrays.items():
             with (self._folder / name).open("ab") as file:
                 file.write(

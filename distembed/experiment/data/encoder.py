@@ -21,6 +21,7 @@ from distembed.experiment.config import apply_overrides
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.batches import Batch, to_batch
 from distembed.experiment.data.cells import CellBlock
+from distembed.experiment.data.dynamic_columns import raw_ids
 from distembed.experiment.data.encoded_rows import EncodedRows, transpose_bags
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.notes import Report
@@ -30,7 +31,7 @@ from distembed.experiment.data.reading.columns import WantedColumns
 from distembed.experiment.data.staging import StagedFiles
 from distembed.experiment.errors import ConfigError, DataError, quoted_value
 
-EMPTY, UNSEEN, RESERVED = 0, 1, 2  # two rows of every fitted table, and the first ordinary one
+EMPTY, UNSEEN, RESERVED = 0, 1, 2  # two rows of every vocabulary or hashed table, and the first ordinary one
 MAX_DEVIATIONS = 10  # one wild cell must not blow up a step
 VERSION = 1  # of encoder.json
 # The settings that say how to read a file, as opposed to which file or how to fit.
@@ -43,9 +44,9 @@ _PREDICT_KEYS = ("columns", "multi_hot", "padding", "separator", "encoding", "de
 class SparseFeature:
     name: str  # safe as the name of a table or a module
     column: str
-    rows: int
+    rows: int  # the capacity, of a dynamic table
     ids_per_sample: float
-    mapping: str  # "vocabulary", "hash", or "index" for values that are row numbers already
+    mapping: str  # "vocabulary", "hash", "dynamic", or "index" for values that are row numbers already
     numeric: bool  # 7, 07 and 7.0 are one value
     multi_hot: bool
     vocabulary: pa.StringArray | None = field(default=None, repr=False)  # in order of hash, and of row
@@ -55,6 +56,8 @@ class SparseFeature:
             values = as_ids(values, mark)[0]
         if self.mapping == "index":
             return self._indices(values)
+        if self.mapping == "dynamic":
+            return raw_ids(values)
         keys = hash_text(values)
         if self.mapping == "hash":
             ids = RESERVED + (keys % np.uint64(self.rows - RESERVED)).astype(np.int32)
@@ -121,6 +124,11 @@ class Encoder:
     @property
     def dense(self) -> list[str]:
         return [scaling.column for scaling in self.scalings]
+
+    @property
+    def dynamic(self) -> list[str]:
+        """The names of the features that have a dynamic table."""
+        return [feature.name for feature in self.features if feature.mapping == "dynamic"]
 
     @property
     def columns(self) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
+from abc import ABC, abstractmethod
 from functools import partial
 from operator import methodcaller
 
@@ -12,6 +13,7 @@ import pyarrow as pa
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.column_roles import ColumnRoles
+from distembed.experiment.data.dynamic_columns import DistinctIds, default_capacity, may_overflow, raw_ids
 from distembed.experiment.data.encoder import RESERVED, DenseFeature, SparseFeature, signed_log
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.notes import Report
@@ -35,7 +37,12 @@ def fit(
     splitter: Splitter, roles: ColumnRoles, config: DataConfig, report: Report
 ) -> tuple[list[SparseFeature], list[DenseFeature]]:
     numeric = _numeric_columns(splitter, [*roles.sparse], report)
-    counters = [_VocabularyCounter(column, column in numeric, config) for column in roles.sparse]
+    counters = [
+        (_DynamicCounter if column in roles.dynamic else _VocabularyCounter)(
+            column, column in numeric, config
+        )
+        for column in roles.sparse
+    ]
     scalers = [_Scaler(column) for column in roles.dense]
     rows = positives = 0
     for block, training in splitter.training():
@@ -87,12 +94,66 @@ def _report_lookalikes(column: str, values: pa.StringArray, report: Report) -> N
             return
 
 
-class _VocabularyCounter:
-    """Counts a column's values by their hash, until there are too many."""
+class _ColumnCounter(ABC):
+    """What is learnt of every sparse column: whether it holds lists, and how many ids in all."""
 
     def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
         self.column, self._numeric, self._config = column, numeric, config
-        self._ids, self._lists, self._overflowed = 0, False, False
+        self._ids, self._lists = 0, False
+        given = {normalized_name(name): rows for name, rows in config.table_rows.items()}
+        self._given_rows = given.get(normalized_name(column))
+
+    def add(self, block: CellBlock, training: np.ndarray) -> None:
+        cells = block.columns[self.column]
+        self._lists |= cells.lengths is not None
+        self._ids += int(training.sum() if cells.lengths is None else cells.lengths[training].sum())
+
+    def _values_in(self, block: CellBlock) -> pa.StringArray:
+        values = block.columns[self.column].values
+        return as_ids(values, block.marks[self.column])[0] if self._numeric else values
+
+    @abstractmethod
+    def feature(self, name: str, samples: int, report: Report) -> SparseFeature: ...
+
+
+class _DynamicCounter(_ColumnCounter):
+    """Counts a column's distinct ids, to size its dynamic table."""
+
+    def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
+        super().__init__(column, numeric, config)
+        self._distinct = DistinctIds()
+
+    def add(self, block: CellBlock, training: np.ndarray) -> None:
+        super().add(block, training)
+        used = block.columns[self.column].counts(training) > 0
+        self._distinct.add(raw_ids(self._values_in(block))[used])
+
+    def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
+        distinct = self._distinct.count
+        rows = self._given_rows or default_capacity(distinct)
+        note = f"a dynamic table of {rows:,} rows for about {distinct:,} values"
+        if may_overflow(rows, distinct):
+            note += (
+                f", which may not all keep a row; they need {default_capacity(distinct):,} in data.table_rows"
+            )
+        report(f"column {quoted_value(self.column)}: {note}")
+        return SparseFeature(
+            name=name,
+            column=self.column,
+            rows=rows,
+            ids_per_sample=self._ids / samples,
+            mapping="dynamic",
+            numeric=self._numeric,
+            multi_hot=self._lists,
+        )
+
+
+class _VocabularyCounter(_ColumnCounter):
+    """Counts a column's values by their hash, until there are too many."""
+
+    def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
+        super().__init__(column, numeric, config)
+        self._overflowed = False
         self._clear()
 
     def _clear(self) -> None:
@@ -100,13 +161,10 @@ class _VocabularyCounter:
         self._values: list[pa.StringArray] = []  # in order of arrival
 
     def add(self, block: CellBlock, training: np.ndarray) -> None:
-        cells = block.columns[self.column]
-        self._lists |= cells.lengths is not None
-        self._ids += int(training.sum() if cells.lengths is None else cells.lengths[training].sum())
+        super().add(block, training)
         if self._overflowed:
             return
-        values = as_ids(cells.values, block.marks[self.column])[0] if self._numeric else cells.values
-        counts = cells.counts(training)
+        values, counts = self._values_in(block), block.columns[self.column].counts(training)
         used = np.flatnonzero((counts > 0) & ~is_empty(values))
         keys = hash_text(values)[used]
         order = np.argsort(keys)
@@ -135,10 +193,7 @@ class _VocabularyCounter:
         _report_lookalikes(self.column, values, report)
         # Hash order scatters the popular ids, so that equal ranges of rows get about equal load.
         vocabulary = values.take(np.argsort(hash_text(values))[self._counts >= config.min_count])
-        given = {normalized_name(column): rows for column, rows in config.table_rows.items()}.get(
-            normalized_name(self.column)
-        )
-        needed = RESERVED + len(vocabulary)
+        given, needed = self._given_rows, RESERVED + len(vocabulary)
         hashed = self._overflowed or needed > (given or needed)
         self._clear()
         return SparseFeature(

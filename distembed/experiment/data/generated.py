@@ -5,15 +5,17 @@ A row is a function of the seed and its number, so a rank generates only the row
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
 
 from distembed.experiment.config.schema import DataConfig, GeneratedConfig
+from distembed.experiment.data.dynamic_columns import default_capacity, spelt_as_in
 from distembed.experiment.data.encoded_rows import EncodedRows, concatenated_ranges, transpose_bags
 from distembed.experiment.data.encoder import DenseFeature, Encoder, SparseFeature
 from distembed.experiment.data.hashing import mix, stream
+from distembed.experiment.errors import DataError, quoted_value
 
 _ZIPF = 1.05
 _SCATTER = 2_654_435_761  # a prime above every table size, so multiplying by it permutes the rows
@@ -36,6 +38,30 @@ def generated_encoder(log: GeneratedConfig) -> Encoder:
     dense = [DenseFeature(f"I{number + 1}") for number in range(log.dense)]
     lists = {feature.column: "|" for feature in sparse if feature.multi_hot}
     return Encoder(sparse, dense, DataConfig(label="label", multi_hot=lists))
+
+
+def with_dynamic_tables(encoder: Encoder, config: DataConfig, training_rows: int) -> Encoder:
+    """The log's ids are whole numbers, so a dynamic table takes them as they are."""
+    features = {feature.column: feature for feature in encoder.features}
+    dynamic = [spelt_as_in([*features], name) for name in config.dynamic]
+    given = {spelt_as_in([*features], name): rows for name, rows in config.table_rows.items()}
+    for column in given.keys() - set(dynamic):
+        raise DataError(
+            f"data.table_rows.{column} is not in data.dynamic; data.generated.rows sizes the other tables"
+        )
+    for column in dynamic:
+        if column not in features:
+            raise DataError(
+                f"data.dynamic holds {quoted_value(column)}, but the generated log's sparse columns are "
+                f"C1 to C{len(features)}; for your own data add data.path=FILE_OR_FOLDER"
+            )
+        if dynamic.count(column) > 1:
+            raise DataError(f"data.dynamic holds {column!r} twice")
+        feature = features[column]
+        most_ids = min(feature.rows, int(training_rows * feature.ids_per_sample))
+        rows = given.get(column) or default_capacity(most_ids)
+        features[column] = replace(feature, mapping="dynamic", rows=rows)
+    return replace(encoder, features=[*features.values()])
 
 
 class ClickLog:

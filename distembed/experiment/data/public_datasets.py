@@ -62,13 +62,14 @@ def with_defaults(config: DataConfig) -> DataConfig:
     unset = {key: value for key, value in _DEFAULTS[config.format].items() if getattr(config, key) is None}
     if config.label not in (None, "rating"):
         unset.pop("positive_from", None)
+    sparse = [*(config.sparse or ()), *config.dynamic]
     if "sparse" in unset:
         unset["sparse"] = [name for name in unset["sparse"] if name not in (config.dense or ())]
     if "dense" in unset:
-        unset["dense"] = [name for name in unset["dense"] if name not in (config.sparse or ())]
+        unset["dense"] = [name for name in unset["dense"] if name not in sparse]
     config = replace(config, **unset)
     if config.format in MOVIE_COLUMN:
-        if "genres" in (config.sparse or ()):
+        if "genres" in (*(config.sparse or ()), *config.dynamic):
             config.multi_hot = {"genres": "|", **config.multi_hot}
         if config.split == "time":
             config.time = config.time or "timestamp"
@@ -91,7 +92,7 @@ def data_files(pattern: str | Path, config: DataConfig) -> list[FoundFile]:
 
 def find_movies(ratings: Path, config: DataConfig) -> Path | None:
     """The publisher's list of movies beside `ratings`, if the config uses it."""
-    used = {*(config.sparse or ()), *(config.dense or ()), *config.multi_hot}
+    used = {*(config.sparse or ()), *(config.dense or ()), *config.multi_hot, *config.dynamic}
     if config.format not in MOVIE_COLUMN or used.isdisjoint(JOINED):
         return None
     names = sorted(_MOVIE_LISTS, key=lambda name: Path(name).suffix not in ratings.suffixes)

@@ -53,7 +53,14 @@ class Trainer:
         if progress.step:
             say(self.job, f"resuming from step {progress.step:,}")
         with Log(self.job, folder, progress, self.schedule, self.config.train.tensorboard) as self.log:
-            self._train(checkpoints)
+            try:
+                self._train(checkpoints)
+            except de.InputError as error:
+                if "find no room" not in str(error):
+                    raise
+                cause = str(error).partition(". ")[0]  # its advice is for callers of the library
+                advice = "start a new run with more rows in data.table_rows, or with model.dynamic.evict=lru"
+                raise ConfigError(f"{cause}; {advice}") from None
             # After the last save, so that a longer run resumed from it chooses as an unbroken one would.
             if not self.schedule.validates(progress.step):
                 self._validate()
