@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from distembed.modules import EmbeddingBagCollection, EmbeddingCollection
-from distembed.tables import TRAINABLE_DTYPES, TableConfig, adopt
+from distembed.modules.shard import set_starting_rows
+from distembed.table.by_id import ids_without_room
+from distembed.tables import TRAINABLE_DTYPES, Dynamic, TableConfig, adopt
 
 _HOME = "torchrec.modules.embedding_modules"
 _POOLED, _SEQUENCE = f"{_HOME}.EmbeddingBagCollection", f"{_HOME}.EmbeddingCollection"
+_MANAGED_HOME, _MAPS_HOME = "torchrec.modules.mc_embedding_modules", "torchrec.modules.mc_modules"
+_MANAGED = (
+    f"{_MANAGED_HOME}.ManagedCollisionEmbeddingBagCollection",
+    f"{_MANAGED_HOME}.ManagedCollisionEmbeddingCollection",
+)
+_EVICT = {f"{_MAPS_HOME}.LRU_EvictionPolicy": "lru", f"{_MAPS_HOME}.LFU_EvictionPolicy": "lfu"}
+_FREE_SLOT = torch.iinfo(torch.int64).max  # among a managed-collision module's ids
 
 # Why a module cannot move, by the start of the name of its class or of a base class. The first match counts.
 _REFUSED = {
@@ -19,7 +29,7 @@ _REFUSED = {
     "torchrec.quant.": "convert the float model, then use distembed.quantize",
     "torchrec.modules.fused_embedding_modules.": "use a plain collection with distembed.optim",
     "torchrec.modules.fp_embedding_modules.": "run the feature processors before a weighted collection",
-    "torchrec.modules.mc_embedding_modules.": "map ids to rows before a plain collection",
+    f"{_MANAGED_HOME}.": "what a subclass adds would be lost; use a collection with dynamic tables",
     "torchrec.modules.itep_embedding_modules.": "prune after training, with distembed.quantize(keep=...)",
     "torchrec.modules.pec_embedding_modules.": "use the collection that it wraps",
     "torchrec.modules.debug_embedding_modules.": "use a plain collection",
@@ -30,27 +40,55 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 _DATA_TYPES = {dtype: data_type for data_type, dtype in TRAINABLE_DTYPES.items()}
 
 
+class ManagedCollection(nn.Module):
+    """Stands in for a managed-collision collection: it has the same call, and attributes that lead to the
+    collection inside, whose dynamic tables take the raw ids."""
+
+    def __init__(self, collection: EmbeddingBagCollection | EmbeddingCollection) -> None:
+        super().__init__()
+        self._embedding_module = collection
+
+    @property
+    def _embedding_collection(self) -> nn.Module:
+        return self._embedding_module
+
+    _embedding_bag_collection = _embedding_collection
+
+    def forward(self, features: Any, mutate_miss_lengths: bool = True) -> tuple[Any, None]:
+        """As with TorchRec's `MCHManagedCollisionModule`, `mutate_miss_lengths` has no effect."""
+        return self._embedding_module(features), None
+
+
 def from_torchrec(model: nn.Module) -> nn.Module:
     """Replaces TorchRec's collections in `model` with ours, in place, and returns the model to use.
 
     The new collections hold the same parameters, so nothing is copied, frozen and tied tables stay so,
-    and an optimizer that was already built keeps working. Whatever cannot be kept raises `ValueError`,
-    and then the model is as it was.
+    and an optimizer that was already built keeps working. Managed-collision tables become dynamic ones,
+    which get their ids and rows in `shard`. Whatever cannot be kept raises `ValueError`, and then the model
+    is as it was.
     """
-    found = {}
+    plain: dict[str, nn.Module] = {}
+    managed: dict[str, nn.Module] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        if _class_name(type(module)) in (_POOLED, _SEQUENCE):
-            found[path] = module
-        else:
+        if _class_name(type(module)) in _MANAGED:
+            managed[path] = module
+        elif _class_name(type(module)) not in (_POOLED, _SEQUENCE):
             _check_class(module, path)
-    converted = {module: _convert(module) for module in dict.fromkeys(found.values())}
-    for ours in converted.values():
+        elif not any(_is_inside(path, outer) for outer in managed):
+            plain[path] = module
+    _check_not_shared(model, managed)
+    collections = {module: _convert(module) for module in dict.fromkeys(plain.values())}
+    converted: dict[nn.Module, nn.Module] = {
+        module: _convert_managed(module) for module in dict.fromkeys(managed.values())
+    }
+    for theirs, ours in collections.items():
+        converted[theirs] = ours
         for table in ours.configs:
             if (weight := ours.tables[table.name].weight).dtype != table.dtype:  # only on the meta device
                 weight.data = weight.data.to(table.dtype)
     if model in converted:
         return converted[model]
-    for path, module in found.items():
+    for path, module in (plain | managed).items():
         model.set_submodule(path, converted[module])
     return model
 
@@ -65,18 +103,32 @@ def _check_class(module: nn.Module, path: str) -> None:
             raise ValueError(f"{path or 'the model'}: {type(module).__name__} is not supported; {advice}")
 
 
-def _convert(theirs: Any) -> EmbeddingBagCollection | EmbeddingCollection:
-    pooled = _class_name(type(theirs)) == _POOLED
-    lookups = theirs.embedding_bags if pooled else theirs.embeddings
-    configs = theirs.embedding_bag_configs() if pooled else theirs.embedding_configs()
+def _is_inside(path: str, outer: str) -> bool:
+    return not outer or path.startswith(f"{outer}.")
+
+
+def _tables_of(theirs: Any) -> tuple[list[Any], Any]:
+    """A plain collection's configs, and its torch modules by table name."""
+    if _class_name(type(theirs)) == _POOLED:
+        return theirs.embedding_bag_configs(), theirs.embedding_bags
+    return theirs.embedding_configs(), theirs.embeddings
+
+
+def _check_no_hooks(theirs: nn.Module, tables: list[str]) -> None:
     if any(getattr(module, hooks) for module in theirs.modules() for hooks in _HOOKS):
-        raise ValueError(f"tables {list(lookups)} have module hooks; register them after from_torchrec")
-    tables: list[Any] = [_table(config, lookups[config.name]) for config in configs]
-    ours: EmbeddingBagCollection | EmbeddingCollection
-    if pooled:
-        ours = EmbeddingBagCollection(tables, theirs.is_weighted(), device="meta")
-    else:
-        ours = EmbeddingCollection(tables, device="meta", need_indices=theirs.need_indices())
+        raise ValueError(f"tables {tables} have module hooks; register them after from_torchrec")
+
+
+def _collection_like(theirs: Any, tables: list[Any]) -> EmbeddingBagCollection | EmbeddingCollection:
+    if _class_name(type(theirs)) == _POOLED:
+        return EmbeddingBagCollection(tables, theirs.is_weighted(), device="meta")
+    return EmbeddingCollection(tables, device="meta", need_indices=theirs.need_indices())
+
+
+def _convert(theirs: Any) -> EmbeddingBagCollection | EmbeddingCollection:
+    configs, lookups = _tables_of(theirs)
+    _check_no_hooks(theirs, list(lookups))
+    ours = _collection_like(theirs, [_table(config, lookups[config.name]) for config in configs])
     for table, config in zip(ours.configs, configs, strict=True):
         ours.tables[table.name].weight = lookups[table.name].weight
         table.init_fn = adopt(config).init_fn  # for `reset_parameters`
@@ -106,3 +158,122 @@ def _table(config: Any, lookup: Any) -> TableConfig:
     if not weight.is_meta:
         table.init_fn = None  # it has run already
     return table
+
+
+def _check_not_shared(model: nn.Module, managed: dict[str, nn.Module]) -> None:
+    """Held elsewhere too, a part of a managed-collision collection would keep TorchRec's row numbers."""
+    held = [*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False)]
+    for theirs in dict.fromkeys(managed.values()):
+        paths = [path for path, module in managed.items() if module is theirs]
+        parts = {id(part) for part in (*theirs.modules(), *theirs.parameters()) if part is not theirs}
+        for path, part in held:
+            if id(part) in parts and not any(_is_inside(path, outer) for outer in paths):
+                raise ValueError(
+                    f"{path} is also a part of the managed-collision collection {paths[0]}, and would not "
+                    "follow its dynamic tables; let that collection alone hold it"
+                )
+
+
+def _convert_managed(theirs: Any) -> ManagedCollection:
+    inner = theirs._embedding_module
+    configs, lookups = _tables_of(inner)
+    _check_no_hooks(theirs, list(lookups))
+    _check_managed(theirs, configs)
+    id_maps = theirs._managed_collision_collection._managed_collision_modules
+    ours = _collection_like(
+        inner, [_dynamic_table(config, lookups[config.name], id_maps[config.name]) for config in configs]
+    )
+    for table in ours.configs:
+        module, weight = ours.tables[table.name], lookups[table.name].weight
+        empty = weight.new_empty(table.unsharded_shape, dtype=table.dtype)
+        module.weight = nn.Parameter(empty, weight.requires_grad)
+        ids, row_numbers = _held_ids(id_maps[table.name])
+        if len(ids):
+            _check_ids_fit(table, ids, weight)
+            set_starting_rows(module, ids.to(weight.device), weight.detach()[row_numbers])
+    converted = ManagedCollection(ours.train(inner.training))
+    converted.training = theirs.training
+    return converted
+
+
+def _check_managed(theirs: Any, configs: list[Any]) -> None:
+    inner, id_maps = theirs._embedding_module, theirs._managed_collision_collection
+    names = [config.name for config in configs]
+    features = [feature for config in configs for feature in config.feature_names]
+    no_row_numbers = "is not supported, since dynamic tables show no row numbers; set it to False"
+    if _class_name(type(id_maps)) != f"{_MAPS_HOME}.ManagedCollisionCollection":
+        fault = f"{type(id_maps).__name__} is not supported, expected a ManagedCollisionCollection"
+    elif theirs._return_remapped_features:
+        fault = f"return_remapped_features=True {no_row_numbers}"
+    elif _class_name(type(inner)) == _SEQUENCE and inner.need_indices():
+        fault = f"need_indices=True {no_row_numbers}"
+    elif list(id_maps._managed_collision_modules) != names:
+        # TorchRec pairs them with tables by position until it is sharded, and by name afterwards.
+        order = list(id_maps._managed_collision_modules)
+        fault = f"the managed-collision modules are {order}; list them as the tables are"
+    elif len(set(features)) < len(features):
+        fault = "two of them read one feature, which TorchRec maps to one row number; give each its own key"
+    elif len(list(inner.parameters())) < len(names):
+        fault = "two of them share a weight; list their features in one table"
+    else:
+        return
+    raise ValueError(f"tables {names}: {fault}")
+
+
+def _dynamic_table(config: Any, lookup: Any, id_map: Any) -> TableConfig:
+    """With twice the rows, since some of the hashed buckets overflow once a table is three quarters full."""
+    table = _table(config, lookup)
+    return replace(
+        table,
+        num_embeddings=2 * table.num_embeddings,
+        weight_init_min=table.get_weight_init_min(),  # whose default would follow the capacity
+        weight_init_max=table.get_weight_init_max(),
+        init_fn=adopt(config).init_fn,  # raises if there is one: it could not give new ids their rows
+        dynamic=_rule(table.name, id_map),
+    )
+
+
+def _rule(table: str, id_map: Any) -> Dynamic:
+    if _class_name(type(id_map)) != f"{_MAPS_HOME}.MCHManagedCollisionModule":
+        raise ValueError(
+            f"table {table!r}: {type(id_map).__name__} is not supported, only MCHManagedCollisionModule; "
+            "give the table dynamic=distembed.Dynamic(), and fill it with distembed.write_rows"
+        )
+    policy = id_map._eviction_policy
+    if id_map._input_hash_func is not None:
+        fault = "input_hash_func is not supported; set it to None, and hash the ids before the collection"
+    elif id_map._output_global_offset:
+        fault = "output_global_offset is not supported; convert the model before it is sharded"
+    elif _class_name(type(policy)) not in _EVICT:
+        fault = (
+            f"{type(policy).__name__} is not supported; build the model with LRU_EvictionPolicy or "
+            "LFU_EvictionPolicy, and load this one's state_dict into it with strict=False"
+        )
+    elif policy._threshold_filtering_func is not None:
+        fault = "threshold_filtering_func is not supported; set it to None, or see Dynamic's admit_after"
+    elif getattr(policy, "_decay_exponent", 1) <= 0:  # all others give the same order
+        fault = f"decay_exponent={policy._decay_exponent} is not supported, expected a positive one"
+    else:
+        return Dynamic(evict=_EVICT[_class_name(type(policy))])
+    raise ValueError(f"table {table!r}: {fault}")
+
+
+def _held_ids(id_map: Any) -> tuple[Tensor, Tensor]:
+    """The raw ids that have a row, and their row numbers, on the CPU."""
+    ids, row_numbers = id_map._mch_sorted_raw_ids, id_map._mch_remapped_ids_mapping
+    if ids.is_meta:
+        ids = row_numbers = torch.empty(0, dtype=torch.int64, device="cpu")
+    held = ids != _FREE_SLOT
+    return ids[held].cpu(), row_numbers[held].cpu()
+
+
+def _check_ids_fit(table: TableConfig, ids: Tensor, weight: Tensor) -> None:
+    if weight.is_meta:
+        raise ValueError(
+            f"table {table.name!r} has {len(ids)} ids, but their rows are on the meta device; load them first"
+        )
+    if left := ids_without_room(ids, table.num_embeddings):
+        raise ValueError(
+            f"table {table.name!r}: {left} of its ids find no room in their buckets, even in twice the rows; "
+            "build a dynamic table of another size, and fill it with distembed.write_rows"
+        )

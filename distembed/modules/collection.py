@@ -102,6 +102,8 @@ class TableCollection(Collection):
             raise RuntimeError("a sharded collection cannot be reset; use distembed.load_full_state_dict")
         for config in self.configs:
             module = self.tables[config.name]
+            if hasattr(module, "starting_rows"):  # of a dynamic table; see `shard.set_starting_rows`
+                del module.starting_ids, module.starting_rows
             if not module.weight.is_meta:
                 module.initial.fill(module.weight)
                 if config.init_fn is not None:

@@ -14,7 +14,7 @@ from distembed.errors import PlanError
 from distembed.lookup.spec import Options
 from distembed.modules.collection import TableCollection
 from distembed.planning import Plan, Topology
-from distembed.table import transfer
+from distembed.table import by_id, transfer
 from distembed.table.initial import Initial
 from distembed.table.module import TableModule, ZeroGrad
 from distembed.table.table import ShardedTable
@@ -59,7 +59,10 @@ def shard(
         )
     ranks.agree(_facts(collections, plan, options))
 
-    starts = {name: (source.initial, source.weight.is_meta) for name, source in sources.items()}
+    starts = {
+        name: (source.initial, source.weight.is_meta, _has_starting_rows(source))
+        for name, source in sources.items()
+    }
     text = own.to_json() if own is not None and plan is None and ranks.size > 1 else None
     starts, text = ranks.all_gather_json((starts, text) if ranks.rank == 0 else None)[0]
     own = own or Plan.from_json(text)
@@ -74,6 +77,8 @@ def shard(
     for name, table in tables.items():
         if not starts[name][1]:
             _adopt_weights(table, sources[name].weight.detach())
+        if starts[name][2]:
+            _adopt_starting_rows(table, sources[name])
 
     modules = {name: TableModule(table, sources[name].weight.requires_grad) for name, table in tables.items()}
     replacements = {
@@ -177,3 +182,26 @@ def _adopt_weights(table: ShardedTable, weight: torch.Tensor) -> None:
         else:
             rows = torch.empty(len(chunk), weight.shape[1], dtype=table.dtype, device=ranks.device)
         transfer.write(table.shards, "weight", ranks.broadcast(rows, "shard"), chunk.start)
+
+
+def set_starting_rows(module: nn.Module, ids: torch.Tensor, rows: torch.Tensor) -> None:
+    """Gives an unsharded dynamic table's module the rows for `shard` to write.
+
+    As buffers, they follow the model through copies, moves and its `state_dict`.
+    """
+    module.register_buffer("starting_ids", ids)
+    module.register_buffer("starting_rows", rows)
+
+
+def _has_starting_rows(module: Any) -> bool:
+    return hasattr(module, "starting_rows") and not module.starting_rows.is_meta
+
+
+def _adopt_starting_rows(table: ShardedTable, source: Any) -> None:
+    """Writes rank 0's rows. In one call, since a later one could evict what an earlier one wrote."""
+    if table.ranks.rank == 0:
+        ids, rows = source.starting_ids.cpu(), source.starting_rows
+    else:
+        ids = torch.empty(0, dtype=torch.int64, device="cpu")
+        rows = torch.empty(0, table.placement.columns, dtype=table.dtype, device="cpu")
+    by_id.write(by_id.TableCells.of(table), ids, rows, table)

@@ -163,3 +163,10 @@ def train_on_checkpoint(group, source, target):
     train(de, Form(), model["sparse"], de.optim.SGD(model, 0.02))
     dcp.save({"model": model.state_dict()}, checkpoint_id=target, process_group=group)
     return loaded, de.full_state_dict(model)
+
+
+def shard_and_look_up(group, models, kind, features):
+    """Each rank brings a converted managed-collision collection of its own."""
+    model = shard(models[dist.get_rank(group)], group, [kind]).eval()
+    with torch.no_grad():
+        return model(features)[0].values()
