@@ -48,10 +48,10 @@ class TableSet:
         return np.array(lines, np.int64).reshape(-1, 5)
 
     @cached_property
-    def rounding_keys(self) -> list[tuple[int, int]]:
-        """Each half-precision shard's number, and its table's key."""
+    def rounded_shards(self) -> list[tuple[int, ShardedTable]]:
+        """Each half-precision shard's number, and its table, whose key a load may change."""
         by_shard = enumerate(table for table in self.tables for _ in table.shards)
-        return [(number, table.initial.key) for number, table in by_shard if table.dtype is not torch.float32]
+        return [(number, table) for number, table in by_shard if table.dtype is not torch.float32]
 
     def parts(self, name: str) -> list[Tensor]:
         """Each shard's `weight`, or its `first` or `second` moment."""

@@ -131,8 +131,8 @@ def _numbers(tables: TableSet, settings: Mapping[str, StepSettings]) -> tuple[np
         hyper[:, GRAD_SCALE] /= tables.ranks.size
     places = tables.places.copy()
     # Float32 is not rounded, and numbers that stay the same need not be sent to a GPU again.
-    for number, key in tables.rounding_keys:
-        places[number, NOISE_KEY] = signed(key + by_shard[number].step * _STEP_KEY)
+    for number, table in tables.rounded_shards:
+        places[number, NOISE_KEY] = signed(table.initial.key + by_shard[number].step * _STEP_KEY)
     return hyper, places
 
 
