@@ -13,9 +13,22 @@ from distembed.table.state_dict import as_tensor, index_entries, prepare_copy, p
 from distembed.table.table import ShardedTable
 
 
+def _index_entry(name: str) -> property:
+    def entry(module: "TableModule") -> Tensor:
+        if name not in (entries := index_entries(module.table)):
+            raise AttributeError(name)
+        return entries[name]
+
+    return property(entry)
+
+
 class TableModule(nn.Module):
     """`weight` is a parameter with no rows. It lets `requires_grad_` and autograd see the table, while the
     rows stay plain attributes: DDP and FSDP would overwrite parameters and buffers with rank 0's."""
+
+    # torch's `get_state_dict` looks every key up as an attribute.
+    clock, row_ids, scores = map(_index_entry, ("clock", "row_ids", "scores"))
+    waiting_ids, waiting_scores = map(_index_entry, ("waiting_ids", "waiting_scores"))
 
     def __init__(self, table: ShardedTable, requires_grad: bool) -> None:
         super().__init__()

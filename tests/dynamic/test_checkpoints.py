@@ -279,19 +279,19 @@ def test_a_copy_has_an_index_of_its_own(duplicate):
 
 def through_torch_checkpoint(group, path):
     import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
     job, other = (Job(group, Setup(each, dynamic=WAITING)) for each in (CUT, "row_wise"))
     job.train(range(6))
-    states = [
-        {"model": each.model.state_dict(), "tables": each.optimizer.state_dict()} for each in (job, other)
-    ]
+    pairs = [get_state_dict(each.model, each.optimizer) for each in (job, other)]
+    states = [{"model": model, "tables": tables} for model, tables in pairs]
     dcp.save(states[0], checkpoint_id=path, process_group=group)
     dcp.load(states[1], checkpoint_id=path, process_group=group)
     batch = one_hot(t=RAW_IDS)
     with torch.no_grad():  # the load was in place
         assert torch.equal(other.model(batch).values(), job.model(batch).values())
-    other.model.load_state_dict(states[1]["model"])
-    other.optimizer.load_state_dict(states[1]["tables"])
+    model, tables = states[1].values()
+    set_state_dict(other.model, other.optimizer, model_state_dict=model, optim_state_dict=tables)
     assert other.train(range(6, 10)) == job.train(range(6, 10))
     assert other.rows() == job.rows()
 

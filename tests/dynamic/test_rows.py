@@ -18,6 +18,7 @@ from tests.support.by_id import (
     WIDTH,
     Job,
     Setup,
+    assert_close,
     check_write_and_read,
     rows_of,
     values,
@@ -157,6 +158,16 @@ def test_a_quantised_table_reads_as_its_lookups_do(data_type, remap):
     torch.testing.assert_close(de.read_rows(served, "t", ids), looked_up[ids])
     expected = {id_: looked_up[id_].tolist() for id_ in range(300) if kept[id_]}
     torch.testing.assert_close(rows_of(served), expected, atol=1e-6, rtol=0)
+
+
+def test_a_quantised_dynamic_table_reads_as_its_lookups_do():
+    job, ids = Job(None, Setup()), [*RAW_IDS, 12345]
+    assert not de.read_rows(de.quantize(job.model), "t", ids).any()
+    job.train(range(2))
+    plan = de.plan(job.setup.collection(), de.Topology(2), sharding={"t": CUT})
+    served = de.shard_for_inference(de.quantize(job.model), ["cpu"] * 2, plan)
+    torch.testing.assert_close(de.read_rows(served, "t", ids), served(one_hot(t=ids)).values())
+    assert_close(rows_of(served), job.rows(), 0.01)
 
 
 def wrapped(group, kind):
