@@ -1,7 +1,8 @@
 """Everything that rests on torch's private hooks. Check this file first on a new torch release."""
 
 import functools
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
@@ -18,6 +19,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Corner = tuple[int, ...]
 _NOTHING = nullcontext()
+_OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # what wraps every `step`
 
 
 def eager(function: Callable[P, R]) -> Callable[P, R]:
@@ -58,6 +60,21 @@ def backward_reaches(node: Any) -> bool:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # `autograd.grad` was asked for this very leaf
         return True
+
+
+def run_first_in_backward(tensors: Sequence[Tensor], last: type, turn: int) -> None:
+    """Makes backward run the nodes behind these tensors, as far as one of the class `last`, as soon as their
+    gradients are ready: before other nodes, and those of a later `turn` first."""
+    for tensor in tensors:
+        node: Any = tensor.grad_fn
+        while node is not None:
+            node._set_sequence_nr(2**62 + turn)
+            node = None if getattr(node, "_forward_cls", None) is last else node.next_functions[0][0]
+
+
+def inside_optimizer_step() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_code is _OPTIMIZER_STEP for frame in frames)
 
 
 def version_of(tensor: Tensor | None) -> int:

@@ -168,11 +168,15 @@ class Ranks:
         if self.all_gather_number(error is not None, call).any():
             self.raise_first(error)
 
-    def check_order(self, call: str) -> None:
-        """Under the flag `check_order`, raises unless every rank is at this call."""
+    @property
+    def checks_order(self) -> bool:
         # Ranks see an edit of the flags file at different moments, so they then follow what they agreed on.
         watched = "DISTEMBED_FLAGS_FILE" in os.environ
-        if self.order.agreed_check if watched else flags.enabled("check_order"):
+        return self.order.agreed_check if watched else flags.enabled("check_order")
+
+    def check_order(self, call: str) -> None:
+        """Under the flag `check_order`, raises unless every rank is at this call."""
+        if self.checks_order:
             self.compare_calls(call, wait=True)
 
     def compare_calls(self, call: str, wait: bool) -> None:

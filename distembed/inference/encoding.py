@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.errors import CheckpointError
 from distembed.modules.collection import TableCollection
-from distembed.modules.state import read_rows
+from distembed.modules.state import read_range
 from distembed.table import by_id
 from distembed.table.module import TableModule
 from distembed.tables import Collection, DataType, TableConfig, find_collections
@@ -148,7 +148,7 @@ def sources_of(model: nn.Module, checkpoint: CheckpointPath = None) -> dict[str,
                 )
             elif collection.plan is None and weight.dtype != config.dtype:  # cast since it was built
                 config = replace(config, data_type=DataType.FP32)
-            read = partial(read_rows, collection, name) if reader is None else partial(reader.rows, name)
+            read = partial(read_range, collection, name) if reader is None else partial(reader.rows, name)
             read_held = partial(_held_rows, module) if reader is None else partial(reader.held_rows, name)
             if sources.setdefault(name, TableSource(config, read, read_held, weight)).weight is not weight:
                 raise ValueError(f"two tables are named {name!r}; rename one, or use distembed.share_tables")

@@ -26,9 +26,9 @@ from distembed.lookup.layout import InputLayout, OutputLayout
 from distembed.lookup.raw_ids import Addresses, with_raw_ids, with_upper_halves
 from distembed.lookup.routes import (
     BAD_IDS,
-    CHOICES,
+    CALL_HASH,
     COUNTS,
-    INTENT,
+    FLAGS,
     MALFORMED,
     REDUCED,
     RELAY,
@@ -46,7 +46,7 @@ from distembed_kernels.route import route
 from distembed_kernels.segments import prefix_sum
 from distembed_kernels.unique import unique
 
-# Bits of a header's `CHOICES`.
+# Bits of a header's `FLAGS`.
 WEIGHTS_LEARN, WIDE_IDS, SENDS_BAGS, SENDS_ROWS, UNCHECKED_ORDER = (1 << bit for bit in range(5))
 _MOST_LAYOUTS = 32
 
@@ -192,6 +192,8 @@ class InputDist:
         if device.type == "cpu" and batch.faults.numpy().any():  # bags that overlap could take very long
             batch.raise_fault(exchange.options.skip_bad_ids)
         layout, bags = exchange.input_layout(batch), batch.bags
+        if layout.sends_rows and bags.weights is not None and not keep:  # they are applied when rows return
+            batch.bags = bags = bags._replace(weights=bags.weights.clone())
         narrow = exchange.options.narrows(exchange.routes.largest_shard, len(bags.ids))
         dtype = torch.int32 if narrow else torch.int64
         if exchange.addresses is not None:
@@ -227,17 +229,17 @@ class InputDist:
         weights_learn = inputs.weights is not None and inputs.weights.requires_grad
         trainable = [parameter.requires_grad for parameter in parameters]
         differentiable = torch.is_grad_enabled() and (weights_learn or any(trainable))
-        intent = hash((exchange.identity, *(trainable if differentiable else ())))
-        choices = (
+        call_hash = hash((exchange.identity, *(trainable if differentiable else ())))
+        header_flags = (
             WEIGHTS_LEARN * weights_learn
             | WIDE_IDS * (not narrow)
             | SENDS_BAGS * layout.sends_bags
             | SENDS_ROWS * layout.sends_rows
             | UNCHECKED_ORDER * (not flags.enabled("check_order"))
         )
-        key = intent, choices, stream_id(device)
+        key = call_hash, header_flags, stream_id(device)
         if key not in layout.words_on_device:
-            layout.words_on_device[key] = upload(layout.header_words(intent, choices), device)
+            layout.words_on_device[key] = upload(layout.header_words(call_hash, header_flags), device)
         return write_header(
             layout.words_on_device[key], batch.faults, bags.offsets, routed_offsets, row_bounds
         )
@@ -258,8 +260,8 @@ class InputDist:
         except Exception as error:
             self.error = error
             return
-        self.choices = int(np.bitwise_or.reduce(received[:, CHOICES]))
-        ranks.order.agreed_check = not self.choices & UNCHECKED_ORDER
+        self.header_flags = int(np.bitwise_or.reduce(received[:, FLAGS]))
+        ranks.order.agreed_check = not self.header_flags & UNCHECKED_ORDER
         exchange.stats["skipped_ids"] += int(sent[0, BAD_IDS])
         with profiler_range("send_ids"):
             counts = [each[:, COUNTS:].reshape(ranks.size, -1, 2) for each in (sent, received)]
@@ -282,7 +284,7 @@ class InputDist:
                 except Exception as error:
                     self.error = error
             ranks.raise_first(self.error)
-        if other := int((received[:, INTENT] != received[0, INTENT]).argmax()):
+        if other := int((received[:, CALL_HASH] != received[0, CALL_HASH]).argmax()):
             raise InputError(
                 f"ranks 0 and {other} disagree on the collection to call or on which tables need "
                 "gradients; expected the same call, torch.no_grad() and requires_grad_() on every rank"
@@ -290,7 +292,7 @@ class InputDist:
 
     def _send(self, sent: np.ndarray, received: np.ndarray) -> None:
         """Both hold [ranks, positions, 2] bags and ids."""
-        exchange, routed, inputs = self.exchange, self.routed, self.routed.layout
+        exchange, routed, input_layout = self.exchange, self.routed, self.routed.layout
         ranks, routes = exchange.ranks, exchange.routes
         self.replica_ids: dict[str, np.ndarray] = {}
         for position, table in enumerate(routes.own.table[: routes.replicas].tolist()):
@@ -300,17 +302,17 @@ class InputDist:
         # Each rank asks only its own replicas.
         received[np.arange(ranks.size) != ranks.rank, : routes.replicas] = 0
         sent_bags, sent_ids = sent[routes.all.rank, routes.position].T
-        any_bags, any_rows = bool(self.choices & SENDS_BAGS), bool(self.choices & SENDS_ROWS)
+        any_bags, any_rows = bool(self.header_flags & SENDS_BAGS), bool(self.header_flags & SENDS_ROWS)
         self.layout = layout = exchange.output_layout(
-            inputs, self.batch.shape, sent_bags, received[:, :, 0], any_bags
+            input_layout, self.batch.shape, sent_bags, received[:, :, 0], any_bags
         )
 
-        self.ids_to = routes.per_rank(sent_ids * inputs.is_bags)
+        self.ids_to = routes.per_rank(sent_ids * input_layout.is_bags)
         bag_ids_from = received[:, :, 1] * (routes.own.kind <= REDUCED)
         self.ids_from = bag_ids_from.sum(1)
         bag_ids, row_ids = int(self.ids_from.sum()), int(layout.rows_per_rank.sum())
         edges = prefix_sum(received[:, :, 1][layout.segment_routes])
-        dtype = torch.int64 if self.choices & WIDE_IDS else torch.int32
+        dtype = torch.int64 if self.header_flags & WIDE_IDS else torch.int32
         ids = allocate(bag_ids + row_ids, dtype, ranks.device)
         self.received = into = Received(ids, None, None, np.column_stack([edges[:-1], edges[1:]]), [])
 
@@ -346,10 +348,10 @@ class InputDist:
             routed_ids, lengths, origins = self._bags_to_send(sent_ids, ids[:0])
             count = int(layout.lengths_per_rank.sum())
             into.lengths = with_ones(count, dtype)
-            send(lengths, inputs.lengths_per_rank, layout.lengths_per_rank, into.lengths[:count])
-            send_ids(routed_ids, sent_ids * inputs.is_bags, bag_ids_from, ids[:bag_ids])
+            send(lengths, input_layout.lengths_per_rank, layout.lengths_per_rank, into.lengths[:count])
+            send_ids(routed_ids, sent_ids * input_layout.is_bags, bag_ids_from, ids[:bag_ids])
             exchange.count_bytes(
-                "id_bytes_sent", (self.ids_to + inputs.lengths_per_rank - 1) * dtype.itemsize
+                "id_bytes_sent", (self.ids_to + input_layout.lengths_per_rank - 1) * dtype.itemsize
             )
             exchange.stats["bytes_sent"] += dtype.itemsize * (ranks.size - 1)
             if self.batch.bags.weights is not None:
@@ -357,12 +359,14 @@ class InputDist:
                 send(self.batch.bags.weights[origins], self.ids_to, self.ids_from, into.weights[:bag_ids])
                 exchange.count_bytes(None, 4 * self.ids_to)
         if any_rows:
-            distinct, rows_to = ids[:0], routes.per_rank(sent_ids * inputs.is_rows)
+            distinct, rows_to = ids[:0], routes.per_rank(sent_ids * input_layout.is_rows)
             if routed.distinct is not None:
-                distinct = inputs.row_order.arrange(routed.distinct, sent_ids[inputs.row_order.written])
+                distinct = input_layout.row_order.arrange(
+                    routed.distinct, sent_ids[input_layout.row_order.written]
+                )
             send_ids(
                 distinct,
-                sent_ids * inputs.is_rows,
+                sent_ids * input_layout.is_rows,
                 received[:, :, 0] * (routes.own.kind == ROWS),
                 ids[bag_ids:],
             )

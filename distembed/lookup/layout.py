@@ -72,10 +72,10 @@ class InputLayout:
         self._own_words = int_table(np.full(len(edges), header.BATCH_OFFSETS), 0, edges).numpy()
         self.words_on_device: dict[tuple[int, ...], Tensor] = {}
 
-    def header_words(self, intent: int, choices: int) -> np.ndarray:
+    def header_words(self, call_hash: int, header_flags: int) -> np.ndarray:
         """For one buffer: the headers to send, room for those to receive, and words for this rank alone."""
         sent = self._sent_words.copy()
-        sent[:, words.INTENT, header.START], sent[:, words.CHOICES, header.START] = intent, choices
+        sent[:, words.CALL_HASH, header.START], sent[:, words.FLAGS, header.START] = call_hash, header_flags
         flat = sent.reshape(-1, 3)
         return np.concatenate([flat, np.zeros_like(flat), self._own_words])
 

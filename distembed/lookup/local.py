@@ -52,12 +52,12 @@ class Call:
         """A pytree of the device tensors made so far."""
         return vars(self.batch)
 
-    def forward(self, parameters: Sequence[Tensor], training: bool) -> Output:
+    def forward(self, parameters: Sequence[Tensor], differentiable: bool) -> Output:
         raise NotImplementedError
 
     def without_rows(self, parameters: Sequence[Tensor]) -> Output:
         """For a backward that has to start afresh, as under `torch.compile`."""
-        return self.forward(parameters, training=False)
+        return self.forward(parameters, differentiable=False)
 
 
 class Lookup(Protocol):
@@ -95,7 +95,7 @@ class UnshardedLookup:
 class _UnshardedCall(Call):
     batch: Batch
 
-    def forward(self, parameters: Sequence[Tensor], training: bool) -> Output:
+    def forward(self, parameters: Sequence[Tensor], differentiable: bool) -> Output:
         spec = self.batch.spec
         for name, table, *shape in zip(spec.tables, parameters, spec.rows, spec.widths, strict=True):
             if list(table.shape) != shape:
@@ -188,17 +188,17 @@ class _LocalCall(Call):
     def fill_caches(self) -> None:
         self.lookup.tables.fill_caches(self.batch.bags)
 
-    def forward(self, parameters: Sequence[Tensor], training: bool) -> Output:
+    def forward(self, parameters: Sequence[Tensor], differentiable: bool) -> Output:
         if self.lookup.unread:
-            self.lookup.read_checks(wait=not training)
-        return _LocalOutput(self.lookup, self.batch, training)
+            self.lookup.read_checks(wait=not differentiable)
+        return _LocalOutput(self.lookup, self.batch, differentiable)
 
 
 @dataclass
 class _LocalOutput:
     lookup: LocalLookup
     batch: Batch
-    training: bool
+    differentiable: bool
     in_flight: bool = False
     slots: Slots = field(default_factory=Slots)
     check: _DeferredCheck | None = None
@@ -207,7 +207,7 @@ class _LocalOutput:
     def take(self) -> Tensor:
         lookup, batch, stats = self.lookup, self.batch, self.lookup.stats
         flat, bad_ids, self.slots = lookup.tables.lookup(batch.bags, stats)
-        if self.training and lookup.defers:
+        if self.differentiable and lookup.defers:
             self.check = _DeferredCheck(lookup, batch, batch.start_check(bad_ids))
             lookup.unread.append(self.check)
         else:

@@ -19,8 +19,9 @@ REDUCED = 1  # bags out, partial sums on to the requester's relay in the owner's
 ROWS = 2  # distinct ids out, rows back
 RELAY = 3  # nothing out, the sum of one node's `REDUCED` routes back
 
-# A header is these words, then the bags and the ids of each position.
-STATUS, INTENT, CHOICES, MALFORMED, BAD_IDS, COUNTS = range(6)
+# A header is these words, then the bags and the ids of each position. `CALL_HASH` stands for the collection
+# and its trainable tables. A *relay* is the rank that adds up one node's partial sums under `node_reduce`.
+STATUS, CALL_HASH, FLAGS, MALFORMED, BAD_IDS, COUNTS = range(6)
 
 
 @dataclass

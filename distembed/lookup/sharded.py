@@ -51,50 +51,50 @@ class ShardedLookup:
 
 
 class ShardedCall(Call):
-    def __init__(self, lookup: ShardedLookup, inputs: InputDist, name: str) -> None:
-        self.lookup, self.inputs, self.name = lookup, inputs, name
+    def __init__(self, lookup: ShardedLookup, input_dist: InputDist, name: str) -> None:
+        self.lookup, self.input_dist, self.name = lookup, input_dist, name
         self.one_of_several = False  # prefetched calls, which ranks could take in different orders
 
     @property
     def batch(self) -> Batch:  # type: ignore[override]
-        return self.inputs.batch
+        return self.input_dist.batch
 
     def send_ids(self) -> None:
-        self.inputs.send_ids()
+        self.input_dist.send_ids()
 
     def fill_caches(self) -> None:
-        if self.inputs.error is None:
-            self.lookup.tables.fill_caches(self.inputs.wait_for_ids())
+        if self.input_dist.error is None:
+            self.lookup.tables.fill_caches(self.input_dist.wait_for_ids())
 
     def tensors(self) -> object:
-        return self.inputs.tensors()
+        return self.input_dist.tensors()
 
-    def forward(self, parameters: Sequence[Tensor], training: bool) -> Output:
+    def forward(self, parameters: Sequence[Tensor], differentiable: bool) -> Output:
         ranks, call = self.lookup.tables.ranks, f"the forward of {self.name}"
-        self.inputs.send_ids()
+        self.input_dist.send_ids()
         if self.one_of_several:
-            ranks.compare_calls(call, wait=not training)
-        if self.inputs.error is not None:
-            raise self.inputs.error
-        ranks.order.forwards += training
+            ranks.compare_calls(call, wait=not differentiable)
+        if self.input_dist.error is not None:
+            raise self.input_dist.error
+        ranks.order.forwards += differentiable
         output = _ShardedOutput(self)
         output.look_up(call)
         return output
 
     def without_rows(self, parameters: Sequence[Tensor]) -> Output:
-        self.inputs.send_ids()
-        if self.inputs.error is not None:
-            raise self.inputs.error
+        self.input_dist.send_ids()
+        if self.input_dist.error is not None:
+            raise self.input_dist.error
         return _ShardedOutput(self)
 
 
 class _ShardedOutput:
     def __init__(self, call: ShardedCall) -> None:
-        self.lookup, self.inputs, self.batch = call.lookup, call.inputs, call.batch
+        self.lookup, self.input_dist, self.batch = call.lookup, call.input_dist, call.batch
         self._exchange, self._tables, self._layout = (
             call.lookup.exchange,
             call.lookup.tables,
-            call.inputs.layout,
+            call.input_dist.layout,
         )
         self._backward, self.in_flight = f"the backward of {call.name}", self._tables.ranks.size > 1
         self._gathered_rows: list[Tensor] = []  # kept for the weights' gradient
@@ -103,7 +103,7 @@ class _ShardedOutput:
 
     def look_up(self, forward: str) -> None:
         """Looks up what the ranks asked for, and starts to send that back."""
-        layout, stats, bags = self._layout, self._exchange.stats, self.inputs.wait_for_ids()
+        layout, stats, bags = self._layout, self._exchange.stats, self.input_dist.wait_for_ids()
         output, _, self._slots = self._tables.lookup(bags, stats)
         stats["ids_looked_up"] += len(bags.ids)
         with profiler_range("return"):
@@ -134,11 +134,11 @@ class _ShardedOutput:
     def backward(
         self, grad: Tensor, trainable: Sequence[bool], weights_learn: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
-        tables, inputs, ranks = self._tables, self.inputs, self._tables.ranks
+        tables, input_dist, ranks = self._tables, self.input_dist, self._tables.ranks
         if ranks.order.forwards != 1:  # the ranks' losses could depend on different calls
             ranks.compare_calls(self._backward, wait=False)
         learners = tables.trainable(trainable)
-        any_weights_learn = weights_learn if ranks.size == 1 else inputs.choices & WEIGHTS_LEARN
+        any_weights_learn = weights_learn if ranks.size == 1 else input_dist.header_flags & WEIGHTS_LEARN
         if any_weights_learn:
             tables.check_unchanged(self._steps)
         with profiler_range("spread"):
@@ -148,10 +148,10 @@ class _ShardedOutput:
         gradient = Gradient(
             learners,
             tables.shards,
-            inputs.wait_for_ids(),
+            input_dist.wait_for_ids(),
             output_grad,
             self._slots,
-            inputs.replica_ids,
+            input_dist.replica_ids,
             looked_up_in=tables,
         )
         weight_grad = self._weight_grad(grad, gradient) if any_weights_learn else None
@@ -166,7 +166,7 @@ class _ShardedOutput:
         _apply(layout.sums.adjoint, grad, spread, self.batch.bags.offsets)
         if gathered is not None:
             rows = floats(layout.rows_size, grad.device).zero_()
-            gathered.add_gradient(self._by_table(rows), grad, self.inputs.routed.runs)
+            gathered.add_gradient(self._by_table(rows), grad, self.input_dist.routed.runs)
             _apply(layout.rows.adjoint, rows, spread)
         return spread
 
@@ -181,25 +181,25 @@ class _ShardedOutput:
         return lambda: torch.cat([arrived, from_relays()])
 
     def _weight_grad(self, grad: Tensor, gradient: Gradient) -> Tensor:
-        inputs, gathered = self.inputs, self._gathered_bags()
+        input_dist, gathered = self.input_dist, self._gathered_bags()
         products = self._tables.weight_grad(gradient.bags, self._slots, gradient.values())
-        self._exchange.count_bytes("gradient_bytes_sent", 4 * inputs.ids_from)
+        self._exchange.count_bytes("gradient_bytes_sent", 4 * input_dist.ids_from)
         products = self._tables.ranks.all_to_all(
-            products[: int(inputs.ids_from.sum())],
-            inputs.ids_from.tolist(),
-            inputs.ids_to.tolist(),
+            products[: int(input_dist.ids_from.sum())],
+            input_dist.ids_from.tolist(),
+            input_dist.ids_to.tolist(),
             self._backward,
         )
         if gathered is None:
             total = products.new_zeros(len(self.batch.bags.ids))
         else:
             total = gathered.weight_grad(self._gathered_rows, grad)
-        if inputs.routed.origins is None:
+        if input_dist.routed.origins is None:
             return total
         # Column blocks repeat an id. Each of these adds them in a fixed order on its device only.
         if total.is_cpu:
-            return total.index_add_(0, inputs.routed.origins, products)
-        return total.index_put_((inputs.routed.origins,), products, accumulate=True)
+            return total.index_add_(0, input_dist.routed.origins, products)
+        return total.index_put_((input_dist.routed.origins,), products, accumulate=True)
 
     def _send(
         self, values: Tensor, send: np.ndarray, receive: np.ndarray, what: str, call: str
@@ -214,7 +214,7 @@ class _ShardedOutput:
 
     def _gathered_bags(self) -> Bags | None:
         """The bags that this rank pools itself, over the distinct rows that it gets back."""
-        routed, bags = self.inputs.routed, self.batch.bags
+        routed, bags = self.input_dist.routed, self.batch.bags
         if routed.places is None:
             return None
         if self.batch.spec.pooled:
@@ -222,7 +222,7 @@ class _ShardedOutput:
         return bags._replace(ids=routed.places)  # every table of a sequence lookup is gathered
 
     def _by_table(self, rows: Tensor) -> list[Tensor]:
-        return matrices(rows, self._layout.rows_per_table, self.inputs.routed.layout.gathered_widths)
+        return matrices(rows, self._layout.rows_per_table, self.input_dist.routed.layout.gathered_widths)
 
 
 def _apply(blocks: Tensor, source: Tensor, target: Tensor, offsets: Tensor | None = None) -> None:

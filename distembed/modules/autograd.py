@@ -1,17 +1,18 @@
 """A lookup as one node of the autograd graph."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from distembed._torch import backward_keeps_graph, backward_reaches
+from distembed._torch import backward_keeps_graph, backward_reaches, run_first_in_backward
 from distembed.lookup.local import Output
 from distembed.table.table_set import TableSet
 
-T = TypeVar("T")
+_turns = itertools.count()
 
 
 def needs_gradient(parameters: Sequence[Tensor], weights: object) -> bool:
@@ -20,24 +21,28 @@ def needs_gradient(parameters: Sequence[Tensor], weights: object) -> bool:
     return any(each.requires_grad for each in parameters) or getattr(weights, "requires_grad", False)
 
 
-def result(output: Output, tables: TableSet | None, parameters: Sequence[Tensor], training: bool) -> Tensor:
-    """The flat output, expanded to the full batch.
-
-    The node is made when the rows are first read, which may be after some dense layers have run. Backward
-    then reaches it before those, so they overlap the gradients' way back too.
-    """
-    if not training:
+def result(
+    output: Output, tables: TableSet | None, parameters: Sequence[Tensor], differentiable: bool
+) -> Tensor:
+    """The flat output, expanded to the full batch."""
+    if not differentiable:
         return output.batch.expand(output.take())
     return _LookupNode.apply(output, tables, output.batch.inputs.weights, *parameters)
 
 
-def as_in_forward(finish: Callable[[], T]) -> Callable[[], T]:
-    """`finish`, under the gradient mode of this moment whenever it is called."""
-    grad_mode, inference_mode = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+def when_read(finish: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
+    """`finish` makes views of a `result`. This calls it later, as if it were called now.
 
-    def run() -> T:
+    Backward would order its nodes by the moment of that first read, which one rank's log line can change.
+    So they always go first, which also lets the dense layers overlap the gradients' way back.
+    """
+    grad_mode, inference_mode, turn = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), next(_turns)
+
+    def run() -> list[Tensor]:
         with torch.inference_mode(inference_mode), torch.set_grad_enabled(grad_mode):
-            return finish()
+            views = finish()
+        run_first_in_backward(views, _LookupNode, turn)
+        return views
 
     return run
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from distembed.jagged import KeyedJaggedTensor, KeyedTensor
 from distembed.lookup.prefetch import Prefetched
-from distembed.modules.autograd import as_in_forward
+from distembed.modules.autograd import when_read
 from distembed.modules.collection import TableCollection
 from distembed.tables import EmbeddingBagConfig, TableConfig
 
@@ -52,7 +52,8 @@ class EmbeddingBagCollection(TableCollection):
         names, widths, columns = list(self._names), list(self._widths), sum(self._widths)
         if isinstance(flat, Tensor):
             return KeyedTensor(names, widths, flat.view(-1, columns))
-        return KeyedTensor._late(as_in_forward(lambda: flat().view(-1, columns)), names, widths)
+        views = when_read(lambda: [flat().view(-1, columns)])
+        return KeyedTensor._late(lambda: views()[0], names, widths)
 
     def embedding_bag_configs(self) -> list[Any]:
         return list(self.configs)

@@ -135,12 +135,13 @@ class TableCollection(Collection):
         with as_plain_tensors():
             return Prefetched(self._lookup, features, self._parameters_in_order(), one_of_several)
 
-    def offer(self, features: Any, prefetched: Prefetched) -> Offer:
-        """For `pipeline`, whose model is given the batch itself."""
+    def make_offer(self, features: Any, prefetched: Prefetched) -> Offer:
+        """For `pipeline`, whose model is given the batch itself. Make it when the call starts."""
         inputs = Inputs.of(features, self.weighted)
-        offer = Offer(inputs.keys, inputs.tensors(), list(map(version_of, inputs.tensors())), prefetched)
+        return Offer(inputs.keys, inputs.tensors(), list(map(version_of, inputs.tensors())), prefetched)
+
+    def present(self, offer: Offer) -> None:
         self._offers += (offer,)
-        return offer
 
     def withdraw(self, offer: Offer) -> None:
         self._offers = tuple(each for each in self._offers if each is not offer)
@@ -242,29 +243,45 @@ class TableCollection(Collection):
             for module, parameter in zip(self.tables.values(), parameters, strict=True):
                 module.check_weight(parameter)
         if not isinstance(features, Prefetched):
-            with suppress(InputError):  # the lookup meets it again, where all ranks can raise together
-                features = self._prepared(features)
+            features = self._prepared(features)
         if isinstance(features, Prefetched):
-            training = autograd.needs_gradient(parameters, features.weights)
+            differentiable = autograd.needs_gradient(parameters, features.weights)
             call = features.claim(lookup)
         else:
-            training = autograd.needs_gradient(parameters, getattr(features, "weights", None))
-            call = lookup.start(features, parameters, keep=training)
-        output = call.forward(parameters, training)
-        result = partial(autograd.result, output, lookup.tables, parameters, training)
+            differentiable = autograd.needs_gradient(parameters, getattr(features, "weights", None))
+            call = lookup.start(features, parameters, keep=differentiable)
+        output = call.forward(parameters, differentiable)
+        result = partial(autograd.result, output, lookup.tables, parameters, differentiable)
         return result if output.in_flight and may_defer else result(), output.batch.sequences
 
-    def _prepared(self, features: Any) -> Inputs | Prefetched:
+    def _prepared(self, features: Any) -> Any:
         """The batch's contents on the tables' device, or the call that `pipeline` has started on them."""
-        inputs = Inputs.of(features, self.weighted)
-        for offer in self._offers:
-            if offer.suits(inputs):
-                self.withdraw(offer)
-                return offer.prefetched
+        try:
+            inputs = Inputs.of(features, self.weighted)
+        except InputError:  # the lookup meets it again, where all ranks can raise together
+            inputs = None
+        if self._offers and (offer := self._choose_offer(inputs)) is not None:
+            self.withdraw(offer)
+            return offer.prefetched
         device = self._batch_device
-        if device is None or not any(isinstance(t, Tensor) and t.device != device for t in inputs.tensors()):
-            return inputs
-        return Inputs.of(copy_batch(features, partial(to_device, device=device)), self.weighted)
+        if inputs is None or device is None:
+            return inputs or features
+        if any(isinstance(each, Tensor) and each.device != device for each in inputs.tensors()):
+            return Inputs.of(copy_batch(features, partial(to_device, device=device)), self.weighted)
+        return inputs
+
+    def _choose_offer(self, inputs: Inputs | None) -> Offer | None:
+        """None unless every rank has been given that offer's batch, unchanged. On an accelerator, asking the
+        others would stall the host, so there they are trusted."""
+        suiting = [number for number, each in enumerate(self._offers) if inputs and each.suits(inputs)]
+        choice = suiting[0] if suiting else -1
+        if isinstance(lookup := self._lookup, ShardedLookup):
+            ranks, call = lookup.tables.ranks, f"a forward of {lookup.exchange.name}"
+            if (ranks.device.type == "cpu" or ranks.checks_order) and len(
+                set(ranks.all_gather_number(choice, call))
+            ) > 1:
+                return None
+        return None if choice < 0 else self._offers[choice]
 
 
 def _check_names(configs: Sequence[TableConfig]) -> None:

@@ -87,7 +87,7 @@ def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
 @define(f"collection({_BATCH}) -> (Tensor, Tensor, Tensor, Tensor)", _fake)
 def collection(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
     call = _start(parameters, *batch, keep=False)
-    output = call.forward(parameters, training=False)  # no later step could name this batch
+    output = call.forward(parameters, differentiable=False)  # no later step could name this batch
     flat = call.batch.expand(output.take())
     if call.batch.sequences is None:
         return flat, *(flat.new_empty(0, dtype=torch.int64) for _ in range(3))

@@ -18,7 +18,7 @@ from distembed.lookup.input_dist import Status
 from distembed.lookup.inputs import copy_batch
 from distembed.lookup.prefetch import Prefetched, SideStream
 from distembed.lookup.sharded import ShardedCall
-from distembed.modules.collection import TableCollection
+from distembed.modules.collection import Offer, TableCollection
 from distembed.modules.wrapped import ranks_of
 from distembed.tables import find_collections
 
@@ -48,7 +48,7 @@ class _Stage:
     error: Exception | None = None  # the loader's, which also ends this rank's batches
     tensors: list[Tensor] = dataclasses.field(default_factory=list)
     sparse: list[Any] = dataclasses.field(default_factory=list)  # its `KeyedJaggedTensor`s
-    started: list[tuple[TableCollection, Any, Prefetched]] = dataclasses.field(default_factory=list)
+    started: list[tuple[TableCollection, Offer | None, Prefetched]] = dataclasses.field(default_factory=list)
     ended_on: np.ndarray | None = None  # [ranks], once their headers have been read
 
 
@@ -74,10 +74,12 @@ class _Pipeline:
                 prefetched.fill_caches()
             stage.side.hand_over(stage.tensors)
             offers = [
-                (collection, collection.offer(features, prefetched))
-                for collection, features, prefetched in stage.started
-                if _reached_all_ranks(prefetched)
+                (collection, offer)
+                for collection, offer, prefetched in stage.started
+                if offer is not None and _reached_all_ranks(prefetched)
             ]
+            for collection, offer in offers:
+                collection.present(offer)
             try:
                 yield stage.batch
             finally:
@@ -101,7 +103,9 @@ class _Pipeline:
                 stage.side.copy_in(tensor.new_empty(0))  # orders the side stream after its writes
                 stage.tensors.append(tensor)
             else:
-                stage.tensors.append(stage.side.copy_in(tensor))
+                grad_mode = torch.is_grad_enabled()
+                with torch.inference_mode(False), torch.set_grad_enabled(grad_mode):  # so that edits show
+                    stage.tensors.append(stage.side.copy_in(tensor))
             return stage.tensors[-1]
 
         try:
@@ -120,7 +124,8 @@ class _Pipeline:
                     continue
                 features = [Status.ENDED if stage.ended else Status.ABSENT]
             prefetched = collection.start_early(features[0], one_of_several=len(readers) > 1)
-            stage.started.append((collection, features[0], prefetched))
+            offer = collection.make_offer(features[0], prefetched) if is_batch(features[0]) else None
+            stage.started.append((collection, offer, prefetched))
         return stage
 
     def _agree_on_readers(self, first: _Stage) -> list[tuple[int, int]]:
@@ -141,8 +146,8 @@ class _Pipeline:
                 prefetched.send_ids()
                 call = prefetched.call
                 if isinstance(call, ShardedCall) and call.lookup.tables.ranks == self._ranks:
-                    assert call.inputs.statuses is not None
-                    stage.ended_on = call.inputs.statuses == Status.ENDED
+                    assert call.input_dist.statuses is not None
+                    stage.ended_on = call.input_dist.statuses == Status.ENDED
         if stage.ended_on is None:  # no header carried the news
             stage.ended_on = self._ranks.all_gather_number(stage.ended, "a pipeline's next batch") > 0
         return stage.ended_on
@@ -150,7 +155,7 @@ class _Pipeline:
 
 def _reached_all_ranks(prefetched: Prefetched) -> bool:
     """If not, the forward starts afresh on every rank."""
-    statuses = prefetched.call.inputs.statuses if isinstance(prefetched.call, ShardedCall) else None
+    statuses = prefetched.call.input_dist.statuses if isinstance(prefetched.call, ShardedCall) else None
     return statuses is None or not (statuses == Status.ABSENT).any()
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, is_batch
 from distembed.lookup.prefetch import Prefetched
-from distembed.modules.autograd import as_in_forward
+from distembed.modules.autograd import when_read
 from distembed.modules.collection import TableCollection
 from distembed.tables import EmbeddingBagConfig, EmbeddingConfig, TableConfig
 
@@ -63,7 +63,7 @@ class EmbeddingCollection(TableCollection):
         if isinstance(flat, Tensor):
             results = list(map(JaggedTensor, self._by_feature(flat, counts), weights, lengths))
         else:
-            rows = cache(as_in_forward(lambda: self._by_feature(flat(), counts)))
+            rows = cache(when_read(lambda: self._by_feature(flat(), counts)))
             results = [
                 JaggedTensor._late(partial(_item, rows, f), weights=weights[f], lengths=lengths[f])
                 for f in range(len(ids))

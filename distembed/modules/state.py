@@ -19,7 +19,7 @@ from distembed.table.table import ShardedTable
 from distembed.tables import TableConfig
 
 
-def read_rows(collection: Any, table: str, start: int, stop: int, part: str = "weight") -> Tensor:
+def read_range(collection: Any, table: str, start: int, stop: int, part: str = "weight") -> Tensor:
     """Whole rows of the weights, or of the optimizer's `first` or `second` moment, on the CPU of every rank.
 
     A collective if the collection is sharded.

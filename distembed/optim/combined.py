@@ -29,8 +29,9 @@ class Combined(Optimizer):
                 )
         if len(set(self.optimizers)) < len(self.optimizers):
             raise ValueError("an optimizer is listed twice, and would step twice")
-        self._step_order = sorted(self.optimizers, key=lambda each: not isinstance(each, TableOptimizer))
-        self._step_supports_amp_scaling = isinstance(self._step_order[0], TableOptimizer)
+        self._for_tables = [each for each in self.optimizers if isinstance(each, TableOptimizer)]
+        self._dense = [each for each in self.optimizers if not isinstance(each, TableOptimizer)]
+        self._step_supports_amp_scaling = bool(self._for_tables)
         # Schedulers look here for a setting such as `momentum`, and then set it in every group.
         first, *others = (each.defaults for each in self.optimizers)
         shared = {name: value for name, value in first.items() if all(name in each for each in others)}
@@ -42,7 +43,8 @@ class Combined(Optimizer):
 
     @property
     def state(self) -> ChainMap[torch.Tensor, Any]:  # type: ignore[override]
-        return ChainMap(*(dict(each.state) for each in self._step_order))
+        """The dense optimizers'. While it is empty, torch.distributed.checkpoint knows to have it made."""
+        return ChainMap(*(dict(each.state) for each in self._dense))
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
         raise TypeError("add the group to one of this Combined's `optimizers`")
@@ -53,9 +55,18 @@ class Combined(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for each in self._step_order:
+        for_tables = [] if self._only_makes_state() else self._for_tables
+        for later in for_tables[1:]:  # before the first has changed anything
+            later.check_step()
+        for each in (*for_tables, *self._dense):
             each.step()
         return loss
+
+    def _only_makes_state(self) -> bool:
+        """torch.distributed.checkpoint takes such a step, at a rate of 0. The tables must not count it."""
+        if any(group["lr"] for each in self._for_tables for group in each.param_groups) or self.state:
+            return False
+        return not any(table.gradients for each in self._for_tables for table in each.tables.values())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for each in self.optimizers:
@@ -92,7 +103,7 @@ class Combined(Optimizer):
             own, first = groups[first : first + len(each.param_groups)], first + len(each.param_groups)
             keys = [key for group in own for key in group["params"] if key in state_dict["state"]]
             shares[each] = {"state": {key: state_dict["state"][key] for key in keys}, "param_groups": own}
-        for each in self._step_order:
+        for each in (*self._for_tables, *self._dense):
             each.load_state_dict(shares[each])
         for hook in after:
             hook(self)

@@ -19,7 +19,7 @@ from distembed.table.module import find_table_modules
 from distembed.table.rows import state_shapes
 from distembed.table.state_dict import as_tensor, prepare_copy
 from distembed.table.table import ShardedTable
-from distembed.table.update import StepSettings, step_tables
+from distembed.table.update import StepSettings, check_step, step_tables
 from distembed_kernels.update.rules import ADAGRAD, ADAM, MOMENTUM, NEEDS, SGD, Hyper
 
 Tables = Iterable[str | Mapping[str, Any]] | Mapping[str, Mapping[str, Any]] | None
@@ -118,6 +118,13 @@ class TableOptimizer(torch.optim.Optimizer):
         if not self.in_backward:
             self._step()
         return loss
+
+    @eager
+    @torch.no_grad()
+    def check_step(self) -> None:
+        """Raises the `InputError` that `step` would, for a bad batch or a full cache or table."""
+        for members in with_gradients(self.tables.values()).values():
+            check_step(members)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for table in self.tables.values():
@@ -252,6 +259,9 @@ class TableOptimizer(torch.optim.Optimizer):
                 for members in groups.values():
                     step_tables(members, self.current_rule(), settings)
                 active = {table.name for members in groups.values() for table in members}
+                for name in tables.keys() - active:
+                    if tables[name].dynamic and self._table_modules[name].weight.requires_grad:
+                        tables[name].age()
                 for group in self.param_groups:
                     group["step"] += 1
                     if len(active) < len(tables):

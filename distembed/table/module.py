@@ -38,8 +38,8 @@ class TableModule(nn.Module):
         self.weight = Placeholder.of(table, empty, requires_grad)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        if name == "weight":  # which is also how an assignment arrives
-            self.check_weight(param)
+        """Which is also how an assignment arrives, and how pruning starts."""
+        self.check_weight(param if name == "weight" else None)
         super().register_parameter(name, param)
 
     def __delattr__(self, name: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from distembed._torch import as_plain_tensors, pytree, register_foreach_parameter
+from distembed._torch import as_plain_tensors, inside_optimizer_step, pytree, register_foreach_parameter
 from distembed.table.table import ShardedTable
 
 _WRITE = (
@@ -26,20 +26,20 @@ _PENALISE = f"{_READ}; for a penalty, give the table's optimizer a weight_decay"
 # The results of these stand for the table as much as the parameter does.
 _VIEWS = frozenset(
     "T mT t transpose permute view view_as expand_as reshape flatten contiguous data detach clone "
-    "to cpu cuda float double half bfloat16".split()
+    "to cpu cuda float double half bfloat16 __getitem__".split()
 )
 _ARITHMETIC = frozenset("mul div add sub neg clamp normalize __rmul__".split())
-# They take it for a matrix of rows, whereas a sum or a norm may be for a log of all parameters.
+# They take it for the table's values, whereas a sum or a norm may be for a log of all parameters.
 _NEED_ROWS = frozenset(
     "matmul __matmul__ __rmatmul__ mm bmm addmm mv inner einsum tensordot linear cdist cosine_similarity "
-    "embedding embedding_bag __getitem__ index_select gather take".split()
+    "embedding embedding_bag index_select gather take isclose allclose".split()
 )
 _CHANGE_NO_VALUE = frozenset(["requires_grad_", "detach_", "share_memory_"])
 _IN_PLACE = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"])
 
 
 class NoRows(Tensor):
-    """The placeholder, or a view or copy of it."""
+    """The placeholder, or a view, copy or statistic of it."""
 
     placeholder: "Placeholder"
     computed = False  # by arithmetic, so that assigning it to the placeholder is meant to change the table
@@ -60,11 +60,15 @@ class NoRows(Tensor):
                 return func(*args, **kwargs)
             return _checked(func, args, kwargs)
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else repr(self)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.new_empty(self.shape).__reduce_ex__(protocol)
+        with as_plain_tensors():
+            return self.detach().clone().__reduce_ex__(protocol)
 
 
 class Placeholder(NoRows, nn.Parameter):
@@ -111,20 +115,32 @@ def _checked(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given[0].refuse(f"read by {name}", _READ)
     try:
         result = func(*args, **kwargs)
-    except RuntimeError:  # torch's own message would be about a size of 0
+    except (RuntimeError, IndexError):  # torch's own message would be about a size of 0
         given[0].refuse(f"used in {name}", _READ)
     if not isinstance(result, Tensor) or isinstance(result, NoRows):
         return result
+    return _guarded(result, name, given[0], first_argument=bool(args) and args[0] is given[0])
 
-    own = bool(args) and args[0] is given[0]
-    if not (own and name in _VIEWS):
-        if result.grad_fn is not None and any(each.requires_grad for each in given):
-            given[0].refuse(f"part of a loss through {name}", _PENALISE)
-        if not (own and name in _ARITHMETIC) or _is_being_stepped(given[0]):
-            return result
-    result = result.as_subclass(NoRows)
-    result.placeholder, result.computed = given[0].placeholder, given[0].computed or name in _ARITHMETIC
-    return result
+
+def _guarded(result: Tensor, name: str, source: NoRows, first_argument: bool) -> Tensor:
+    """A result that stands for the table stays guarded. One with values may be logged, but not minimised."""
+    if result.grad_fn is not None and result.numel() and source.requires_grad and not source.numel():
+
+        def refuse_penalty(grad: Tensor | None) -> None:
+            if grad is not None and grad.any():  # zero times a sum is how a loss keeps DDP content
+                source.refuse(f"part of a loss through {name}", _PENALISE)
+
+        result.register_hook(refuse_penalty)
+    is_view = first_argument and name in _VIEWS
+    is_statistic = first_argument and not source.numel() and result.dim() == 0 and result.is_floating_point()
+    if name.startswith("new_") or name.endswith("_like"):
+        return result
+    is_scaled = first_argument and name in _ARITHMETIC and not inside_optimizer_step()
+    if not (is_view or is_statistic or (not result.numel() and (is_scaled or result.grad_fn is not None))):
+        return result
+    guarded = result.as_subclass(NoRows)
+    guarded.placeholder, guarded.computed = source.placeholder, source.computed or not is_view
+    return guarded
 
 
 def _check_writes(name: str, args: Any, kwargs: dict[str, Any]) -> None:
@@ -134,13 +150,15 @@ def _check_writes(name: str, args: Any, kwargs: dict[str, Any]) -> None:
         in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
     changed = (args[:1], kwargs.get("tensor")) if in_place and name not in _CHANGE_NO_VALUE else ()
     for target in _placeholders((changed, kwargs.get("out"))):
-        if not _is_being_stepped(target):
+        if not (target.numel() or _is_being_stepped(target, args[1:])):
             target.refuse(f"changed by {name}", _WRITE)
 
 
-def _is_being_stepped(tensor: NoRows) -> bool:
-    """DDP gives the placeholder an empty gradient, and a dense optimizer then treats it like any other."""
-    return tensor.placeholder.grad is not None
+def _is_being_stepped(target: NoRows, operands: Any) -> bool:
+    """DDP gives the placeholder an empty gradient, and a dense optimizer then treats it like any other. Some
+    also apply their empty state to it outside `step`."""
+    has_state = any(type(each) is Tensor and not each.numel() for each in pytree.tree_leaves(operands))
+    return (has_state and target.placeholder.grad is not None) or inside_optimizer_step()
 
 
 def _placeholders(values: Any) -> list[NoRows]:

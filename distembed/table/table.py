@@ -39,7 +39,7 @@ class CacheSlots(NamedTuple):
 
     ids: Tensor  # the bags' ids, with slots in place of the cached shards' rows
     used: dict[TableShard, np.ndarray]  # each cached shard's distinct slots
-    admissions: dict["ShardedTable", int]  # the slots hold until a table's count moves on
+    cache_moves: dict["ShardedTable", int]  # the slots hold until a table's count moves on
 
 
 class FoundRows(NamedTuple):
@@ -98,11 +98,9 @@ class ShardedTable:
     after_backward: Callable[[], None] | None = None
     stats: Counter[str] = field(default_factory=Counter)  # of a collection that holds the table
     steps: int = 0  # that have changed rows
-    admissions: int = 0  # calls that may have moved rows in its caches; the same on every rank
+    cache_moves: int = 0  # calls that may have moved rows in its caches; the same on every rank
     half_updated: bool = False  # an exception left a step unfinished
-    clock: int = (
-        0  # steps that had a gradient for the table; a dynamic table's scores and checkpoints hold it
-    )
+    clock: int = 0  # steps taken, as a dynamic table's scores and checkpoints count them
     rows_loaded: int = 0  # how many more ids loads have left here than they found
 
     def __getstate__(self) -> dict[str, object]:
@@ -148,7 +146,7 @@ class ShardedTable:
     def assign(self, optimizer: object, rule: int, after_backward: Callable[[], None] | None) -> None:
         """Hands the table to an optimizer, with fresh state for its update rule."""
         self.optimizer, self.after_backward = optimizer, after_backward
-        self.admissions += 1
+        self.cache_moves += 1
         for shard in self.shards:
             shard.storage.reset_state(NEEDS[rule])
 
@@ -165,7 +163,13 @@ class ShardedTable:
         """After a load, or a write of rows."""
         self.half_updated = False
         self.steps += 1
-        self.admissions += 1
+        self.cache_moves += 1
+
+    def age(self) -> None:
+        """For a step that has no gradient for a dynamic table: its rows may still expire."""
+        self.clock += 1
+        self.steps += 1
+        self.cache_moves += 1
 
     def check_whole(self) -> None:
         if self.half_updated:

@@ -102,9 +102,9 @@ class TableSet:
             for shard in self.shards:
                 if shard.storage.cached:
                     locks.enter_context(cache_of(shard).lock())
-            if known is None or any(known.admissions[table] != table.admissions for table in self.cached):
+            if known is None or any(known.cache_moves[table] != table.cache_moves for table in self.cached):
                 for table in self.cached:
-                    table.admissions += 1
+                    table.cache_moves += 1
                 with profiler_range("cache"), self.ranks.together("a cache fill"):
                     known = self._admit(bags, stats)
             yield known
@@ -123,7 +123,7 @@ class TableSet:
                 stats["cache_misses"] += cache.fetched
                 stats["cache_lookups"] += len(slots)
                 cache.fetched = 0
-        return CacheSlots(translated, used, {table: table.admissions for table in self.cached})
+        return CacheSlots(translated, used, {table: table.cache_moves for table in self.cached})
 
     def fill_caches(self, bags: Bags) -> None:
         """Starts fetching the rows of checked bags in the background."""

@@ -52,8 +52,16 @@ def step_tables(tables: Sequence[ShardedTable], rule: int, settings: Mapping[str
             table.gradients.clear()
             table.steps += 1
             table.clock += 1
-            table.admissions += 1  # a prefetch may now take the slots
+            table.cache_moves += 1  # a prefetch may now take the slots
             table.half_updated = False
+
+
+def check_step(tables: Sequence[ShardedTable]) -> None:
+    """Raises what `step_tables` would refuse, and changes no row. A collective."""
+    if any(table.placement.storage or (table.dynamic and table.dynamic.evict is None) for table in tables):
+        with ExitStack() as held:
+            for members in by_launch(tables):
+                _prepare(members, held)
 
 
 def _prepare(

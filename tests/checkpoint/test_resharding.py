@@ -12,7 +12,7 @@ from torch import nn
 
 import distembed as de
 from distembed.checkpoint.reader import CheckpointReader
-from distembed.modules.state import read_rows
+from distembed.modules.state import read_range
 from distembed.table import media
 from tests.checkpoint.training import Net, Run, Setup, close, first_half, same, second_half, unbroken
 from tests.support.simulated import simulate
@@ -105,13 +105,13 @@ def test_an_optimizer_that_is_not_loaded_keeps_its_state(storage, tmp_path):
     source, (model, optimizer) = one_table(20, 0, storage), one_table(20, 1, storage)
     step(*source, [1, 2])
     step(model, optimizer, [2, 3])
-    moment = read_rows(model, "t", 0, 20, "second")
+    moment = read_range(model, "t", 0, 20, "second")
     assert moment.count_nonzero() == 2
     de.save(tmp_path, *source)
     with torch.inference_mode():
         assert de.load(tmp_path, model) is None
     same(de.full_state_dict(model), de.full_state_dict(source[0]))
-    same(read_rows(model, "t", 0, 20, "second"), moment)
+    same(read_range(model, "t", 0, 20, "second"), moment)
     same(step(model, optimizer, [1, 5]), step(*source, [1, 5]))
 
 
@@ -187,7 +187,7 @@ def saved_with_moments(group, storage, path):
     run.train([0])
     de.save(path, *run.state)
     return {
-        part: read_rows(run.model.sparse["bags"], "a", 0, 23, part) for part in ("weight", "first", "second")
+        part: read_range(run.model.sparse["bags"], "a", 0, 23, part) for part in ("weight", "first", "second")
     }
 
 

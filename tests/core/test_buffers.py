@@ -58,6 +58,20 @@ def test_a_batch_counts_as_it_was_given(world, kind, storage, early, spoil):
     simulate(world, run)
 
 
+def test_rows_that_return_later_are_weighted_as_the_batch_was_given():
+    def run(group):
+        model = de.EmbeddingBagCollection(
+            [de.EmbeddingBagConfig(10, 1, "t", weight_init_min=1, weight_init_max=1)], True
+        )
+        plan = de.plan(model, de.Topology(2), sharding={"t": "row_wise"}, strategy={"t": "gather"})
+        batch = bags(torch.ones(3), t=[[1], [2, 7]])
+        pooled = de.shard(model, plan, group=group).requires_grad_(False)(batch)
+        refill(batch)
+        assert pooled.values().tolist() == [[1], [2]]
+
+    simulate(2, run)
+
+
 def test_memory_follows_the_ids_read_when_many_tables_read_one_key():
     configs = [de.EmbeddingBagConfig(10, 1, f"t{n}", feature_names=["shared"]) for n in range(50)]
     model = de.shard(de.EmbeddingBagCollection([*configs, de.EmbeddingBagConfig(10, 1, "long")]))

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import distembed as de
 from tests.support.batches import one_hot
@@ -81,6 +82,32 @@ def test_tables_step_first_and_a_closure_runs_once():
 
     assert de.optim.Combined(*optimizers).step(closure) == 7
     assert events == ["closure", "tables", "dense"]
+
+
+def test_torchs_distributed_checkpoint_makes_the_dense_state_and_resumes():
+    (model, optimizers), (twin, others) = build(), build()
+    combined, restored = de.optim.Combined(*optimizers), de.optim.Combined(*others)
+    train(model, [combined], 2)
+    saved, fresh = copy.deepcopy(get_state_dict(model, combined)), get_state_dict(twin, restored)
+    assert saved[1]["state"].keys() == fresh[1]["state"].keys() and others[1].param_groups[0]["step"] == 0
+    set_state_dict(twin, restored, model_state_dict=saved[0], optim_state_dict=saved[1])
+    train(model, [combined], 2)
+    train(twin, [restored], 2)
+    assert_same(model, twin)
+
+
+def test_a_refusal_by_a_later_optimizer_changes_nothing():
+    tables = [
+        de.EmbeddingBagConfig(9, 4, "t"),
+        de.EmbeddingBagConfig(1, 4, "full", feature_names=["t"], dynamic=de.Dynamic(evict=None)),
+    ]
+    model = de.shard(de.EmbeddingBagCollection(tables))
+    before = copy.deepcopy(model)
+    optimizer = de.optim.Combined(*(de.optim.SGD(model, lr=1, tables=[each.name]) for each in tables))
+    model(BATCH).values().sum().backward()
+    with pytest.raises(de.InputError, match="no room"):
+        optimizer.step()
+    assert_same(model, before)
 
 
 def test_misuse_raises():

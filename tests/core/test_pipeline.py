@@ -165,14 +165,32 @@ def test_batches_keep_their_structure_and_a_loader_may_refill_them():
     simulate(2, run)
 
 
-def test_a_batch_changed_in_the_loop_is_looked_up_as_changed():
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("editors", [(0, 1), (1,)])
+def test_a_batch_changed_in_the_loop_is_looked_up_as_changed(editors, mode):
     def run(group):
-        model, _ = build(group)
-        for batch in de.pipeline(model, [one_hot(a=[1], b=[2])] * 2):
-            batch.values().add_(20)
-            assert model(batch) == model(one_hot(a=[21], b=[22]))
+        model, shift = build(group)[0], 20 * (group.rank() in editors)
+        with mode():
+            for batch in de.pipeline(model, [one_hot(a=[1], b=[2])] * 2):
+                if shift:
+                    batch.values().add_(shift)
+                assert model(batch) == model(one_hot(a=[1 + shift], b=[2 + shift]))
 
     simulate(2, run)
+
+
+def test_weights_that_learn_are_read_in_their_own_step():
+    def losses(piped):
+        model = de.shard(de.EmbeddingBagCollection([de.EmbeddingBagConfig(3, 2, "a")], True, seed=0))
+        weights = nn.Parameter(torch.ones(2))
+        optimizer = de.optim.Combined(de.optim.SGD(model, lr=0.1), torch.optim.SGD([weights], lr=0.1))
+        batches = [bags(weights, a=[[1, 2]])] * 4
+        for batch in de.pipeline(model, batches) if piped else batches:
+            (loss := model(batch).values().square().sum()).backward()
+            optimizer.step()
+            yield loss.item()
+
+    assert list(losses(True)) == list(losses(False))
 
 
 def test_unsharded_and_quantised_models_and_no_batches():
@@ -207,6 +225,24 @@ def late_results(group):
     model.bags(batch)  # never read
     with torch.no_grad():
         assert pooled.values().requires_grad
+
+
+def test_one_ranks_early_read_changes_nothing():
+    def run(group, logs):
+        model, optimizer = build(group)
+        batch, events, dense = draw(0, group), [], torch.ones(1, requires_grad=True)
+        pooled, sequences = model.bags(batch), model.sequences(batch)
+        if logs and group.rank() == 0:
+            sequences["b"].values().mean().item()
+            pooled.values().mean().item()
+        hidden = dense * 2
+        hidden.register_hook(lambda _: events.append(model.bags.stats()["gradient_bytes_sent"] > 0))
+        (pooled.values() * hidden * sequences["b"].values().sum()).sum().backward()
+        optimizer.step()
+        assert events == [True]  # DDP's collectives come after ours on every rank
+        return de.full_state_dict(model)
+
+    torch.testing.assert_close(simulate(2, run, True), simulate(2, run, False), atol=0, rtol=0)
 
 
 def test_rows_on_their_way_act_as_rows_that_have_arrived(ranks):

@@ -44,6 +44,11 @@ def traced(model):
     torch.jit.trace(lambda ids: model(de.KeyedJaggedTensor(["t"], ids, lengths=lengths)), BATCH.values())
 
 
+def clamped_with_a_gradient(model):
+    model.table.weight.grad = torch.zeros_like(model.table.weight)
+    model.table.weight.data.clamp_(-1, 1)
+
+
 def no_grad(use):
     return torch.no_grad()(use)
 
@@ -64,7 +69,14 @@ REFUSED = {
     "data = data * 2": (lambda m: setattr(m.table.weight, "data", m.table.weight.data * 2), WHOLE),
     "weight =": (lambda m: setattr(m.table, "weight", nn.Parameter(torch.ones(10, 4))), WHOLE),
     "functional_call": (lambda m: torch.func.functional_call(m, {KEY: torch.ones(10, 4)}, BATCH), WHOLE),
-    "a penalty": (lambda m: sum(each.square().sum() for each in m.parameters()), "weight_decay"),
+    "a penalty": (lambda m: sum(each.square().sum() for each in m.parameters()).backward(), "weight_decay"),
+    "a penalty on a vector": (
+        lambda m: nn.utils.parameters_to_vector(m.parameters()).norm().backward(),
+        WHOLE,
+    ),
+    "a norm to compare": (lambda m: torch.isclose(m.table.weight.norm(), rows(m).norm()), WHOLE),
+    "rows by id": (lambda m: m.table.weight[BATCH.values()], WHOLE),
+    "clamp_ after a step under DDP": (clamped_with_a_gradient, WHOLE),
     "scores": (no_grad(lambda m: torch.ones(4) @ F.normalize(m.table.weight.float()).T), WHOLE),
     "scaled scores": (no_grad(lambda m: torch.ones(4) @ (m.table.weight * 2).T), WHOLE),
     "F.embedding": (lambda m: F.embedding(BATCH.values(), m.table.weight), WHOLE),
@@ -142,6 +154,10 @@ def test_parameters_can_be_inspected():
     assert [each.isfinite().all().item() for each in model.parameters()] == [True] * 3
     assert [each.detach().cpu().numpy().size for each in model.parameters()] == [0, 16, 4]
     assert sum(each.data.norm() for each in model.parameters()) == sum(each.norm() for each in dense)
+    assert f"{next(model.parameters()).norm():.1f}" == "0.0"
+    assert [each.abs().sum().item() > 0 for each in model.parameters()] == [False, True, True]
+    assert [len(each.data.flatten()[:3]) for each in model.parameters()] == [0, 3, 3]
+    assert len(nn.utils.parameters_to_vector(model.parameters())) == 20
     assert "'t'" in repr(model.table.weight) and model.table.weight.grad is None
 
 
@@ -160,6 +176,20 @@ def test_torchs_optimizers_take_the_placeholder_even_with_ddps_gradient(name, fo
             optimizer.zero_grad()
         optimizer.load_state_dict(optimizer.state_dict())
     assert torch.equal(model.head.weight, twin.weight)
+
+
+def test_a_loss_may_name_every_parameter_times_zero_and_lbfgs_steps():
+    model = de.shard(Model())
+    optimizer = torch.optim.LBFGS(model.parameters())
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (model.head.bias - 1).square().sum() + 0 * sum(each.sum() for each in model.parameters())
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    torch.testing.assert_close(model.head.bias, torch.ones(4))
 
 
 def test_scaled_gradients_never_reach_a_table_that_steps_in_backward():

@@ -206,6 +206,16 @@ def test_no_id_enters_early_and_a_frequent_one_enters_on_time_amid_rare_ones():
         assert list(held(model)) == (list(range(-20, 0)) if number >= 2 else [])
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_steps_with_no_gradient_age_a_table_unless_it_is_frozen(frozen):
+    model, optimizer = build(ttl=2)
+    step(model, optimizer, [7])
+    model.requires_grad_(not frozen)
+    for expected in (True, frozen):
+        optimizer.step()
+        assert (7 in held(model)) == expected
+
+
 def test_crowded_buckets_give_a_warning():
     model, optimizer = build(1280)
     crowd = [id_ for id_ in range(2000) if bucket_of(id_, 1280) == 0]
