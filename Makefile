@@ -10,6 +10,7 @@ train: $(VENV)/.installed
 
 # Two workers of one thread each; tests that start ranks take a few processes more.
 test: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.support.compile_kernels
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: $(VENV)/.installed-dev

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._guards import CompileContext
 from torch.fx._pytree import register_pytree_flatten_spec
 from torch.optim.optimizer import _foreach_supported_types
 from torch.utils import _pytree as pytree
@@ -133,15 +134,18 @@ class LateValues:
         def __getattr__(self, name: str) -> Any:
             if name != "_values" or "_compute_values" not in vars(self):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-            eager(LateValues._settle)(self)
+            _settle_eagerly(self)
             return self._values
 
         @property
         def __class__(self) -> type:
             # The compiler cannot trace the wait, but it asks an argument's class before it reads any field.
-            if torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling():
+            if not torch.compiler.is_dynamo_compiling() and CompileContext.try_get() is not None:
                 self._settle()
             return type(self)
+
+
+_settle_eagerly = eager(LateValues._settle)
 
 
 class WrapperTensor(Tensor):

@@ -13,11 +13,16 @@ from torch import Tensor
 from distembed.inference.shared_modules import pack
 from distembed_kernels import packed, panels
 from distembed_kernels.blocks import sum_blocks
+from distembed_kernels.buckets import BUCKET_ROWS, buckets_of, tags_of
 from distembed_kernels.check_batch import check_batch
 from distembed_kernels.gradient_norm import gradient_norm
 from distembed_kernels.header import write_header
+from distembed_kernels.id_address import addresses, first_positions
+from distembed_kernels.id_index import LFU, LRU, admit, find
+from distembed_kernels.id_index import reference as index_reference
 from distembed_kernels.initial import initialise
 from distembed_kernels.lookup import lookup
+from distembed_kernels.new_rows import NO_INITIAL, add_initial, dot_initial, initial_line, reset_rows
 from distembed_kernels.packed import formats
 from distembed_kernels.remap import hashing, remap_array, remap_hash
 from distembed_kernels.route import route
@@ -47,6 +52,7 @@ def calls(batch: int) -> Iterator[Call]:
     """Draws from torch's generator."""
     yield from _training(batch)
     yield from _routing(batch)
+    yield from _dynamic(batch)
     yield from _serving(batch)
 
 
@@ -59,6 +65,9 @@ def defined(op: Any, results: Any) -> Any:
     if op is route:
         ids, lengths, offsets, origins = results
         return ids[: offsets[-1]], lengths, offsets, origins[: offsets[-1]]
+    if op is admit:  # any one occurrence of a new id may be marked
+        rows, fresh, counts = results
+        return rows, rows[fresh != 0].sort().values, counts
     if op is gradient_norm:
         return torch.linalg.vector_norm(results, _NORM_ORDER)
     return results
@@ -133,6 +142,38 @@ def _routing(batch: int) -> Iterator[Call]:
         [(0, 8, 0, 12, batch, 8, 0), (8 * batch, 8, 0, 12, batch, 8, 0), (1, 3, 8, 12, batch, 3, -1)]
     )
     yield sum_blocks, (torch.randn(16 * batch), torch.zeros(12 * batch), blocks, offsets)
+
+
+def _dynamic(batch: int) -> Iterator[Call]:
+    """A fixed table, and a dynamic one of two buckets whose rows are held, expired or empty."""
+    ids, offsets, weights, segments, size = _bags([8, 40], batch)
+    ids, capacity, step = ids * (2**54 + 1), 200, 9
+    yield first_positions, (ids,)
+    yield addresses, (ids, offsets, segments, np.array([(0, 0, 1), (2, 1, 2)]), np.array([0, 0, 1]), True)
+
+    known = torch.arange(1, _ROWS) * (2**54 + 1)
+    held = torch.cat([known[buckets_of(known, capacity) == bucket][: capacity // 2] for bucket in range(2)])
+    scores = (torch.randint(1, step, (capacity,)) << 32) + torch.randint(1, 4, (capacity,))
+    entries = torch.stack([held, scores], 1) * (torch.arange(capacity) % 67 > 0)[:, None]
+    tags = torch.cat([tags_of(held) * (entries[:, 1] > 0), torch.zeros(BUCKET_ROWS, dtype=torch.int16)])
+    waiting = torch.stack([held.flip(0) + 1, scores], 1)
+    index = [[part[:0], part] for part in (entries, tags, waiting)]
+    for ttl, admit_after, evict in (0, 1, LRU), (7, 2, LFU):
+        settings = np.array([(0,) * 6, (capacity, 0, step, ttl, admit_after, evict)])
+        yield find, (*index[:2], settings, ids, offsets, segments)
+        rows, _ = index_reference.find(
+            *index[:2], torch.from_numpy(settings), ids, offsets, torch.from_numpy(segments)
+        )
+        yield admit, (*index, settings, ids, rows, offsets, segments, True)
+
+    initials = np.array([NO_INITIAL, initial_line(-5, range(3, 43), torch.bfloat16, -0.1, 0.2)])
+    rows = torch.randperm(len(ids))
+    fresh, absent = (rows % 3 == 0).to(torch.int8), rows.where(rows % 4 > 0, -1)
+    yield add_initial, (initials, ids, absent, offsets, weights, segments, torch.randn(size))
+    yield dot_initial, (initials, ids, absent, offsets, segments, torch.randn(size), torch.zeros(len(ids)))
+    tables = [torch.ones(len(ids), 8), torch.ones(len(ids), 40, dtype=torch.bfloat16)]
+    state = [torch.ones(table.shape) for table in tables], [torch.ones(len(ids)) for _ in tables]
+    yield reset_rows, (tables, *state, initials, ids, rows, fresh, offsets, segments)
 
 
 def _serving(batch: int) -> Iterator[Call]:
