@@ -161,9 +161,8 @@ def _dynamic(batch: int) -> Iterator[Call]:
     for ttl, admit_after, evict in (0, 1, LRU), (7, 2, LFU):
         settings = np.array([(0,) * 6, (capacity, 0, step, ttl, admit_after, evict)])
         yield find, (*index[:2], settings, ids, offsets, segments)
-        rows, _ = index_reference.find(
-            *index[:2], torch.from_numpy(settings), ids, offsets, torch.from_numpy(segments)
-        )
+        bags = ids, offsets, torch.from_numpy(segments)
+        rows, _ = index_reference.find(index[0], index[1], torch.from_numpy(settings), *bags)
         yield admit, (*index, settings, ids, rows, offsets, segments, True)
 
     initials = np.array([NO_INITIAL, initial_line(-5, range(3, 43), torch.bfloat16, -0.1, 0.2)])

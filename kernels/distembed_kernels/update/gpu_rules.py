@@ -35,7 +35,7 @@ def step(
     """The new w, m and v, and this tile's part of g2, w2 and u2. The compiler drops what goes unused."""
     lr, decay, keep1 = tl.load(h + _LR), tl.load(h + _DECAY), tl.load(h + _KEEP1)
     g *= tl.load(h + _GRAD_SCALE)
-    if tl.load(h + _L2) != 0:
+    if (RULE != _ACCUMULATE) & (tl.load(h + _L2) != 0):
         g += tl.load(h + _L2) * w
     g2_part, w2_part, u2_part = tl.sum(g * g, 1, keep_dims=True), tl.sum(w * w, 1, keep_dims=True), u2
     g2, w2 = tl.where(whole, g2_part, g2), tl.where(whole, w2_part, w2)
