@@ -263,4 +263,4 @@ def test_configs_have_the_same_fields_in_the_same_order(kind):
         ]
         for library in (de, torchrec)
     )
-    assert ours == theirs
+    assert ours == [*theirs, ("dynamic", "None", True)]
