@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from distembed._torch import LateValues
 from distembed.errors import InputError
 from distembed.jagged.bags import Bags, no_bags, no_bags_like
 from distembed.jagged.container import braces, register
+from distembed.jagged.padding import checked_offsets, holds, pad
 
 
 class JaggedTensor(Bags, LateValues):
@@ -93,7 +93,7 @@ class JaggedTensor(Bags, LateValues):
             )
         if weights is not None and weights.shape[:2] != values.shape[:2]:
             raise InputError(f"weights have shape {tuple(weights.shape)}, expected {tuple(values.shape[:2])}")
-        if not _holds((lengths >= 0) & (lengths <= values.shape[1]), "a length does not fit its row"):
+        if not holds((lengths >= 0) & (lengths <= values.shape[1]), "a length does not fit its row"):
             raise InputError(
                 f"lengths run from {int(lengths.min())} to {int(lengths.max())}, "
                 f"expected 0 to {values.shape[1]}, the length of a row"
@@ -110,45 +110,25 @@ class JaggedTensor(Bags, LateValues):
 
     def to_padded_dense(self, desired_length: int | None = None, padding_value: float = 0.0) -> Tensor:
         """[bags, desired_length, ...]: each bag cut or padded at its end, by default to the longest."""
-        return self._pad(self._values, desired_length, padding_value)
+        return pad(self._values, self._checked_offsets(), desired_length, padding_value)
 
     def to_padded_dense_weights(
         self, desired_length: int | None = None, padding_value: float = 0.0
     ) -> Tensor | None:
-        return None if self._weights is None else self._pad(self._weights, desired_length, padding_value)
+        if self._weights is None:
+            return None
+        return pad(self._weights, self._checked_offsets(), desired_length, padding_value)
 
     def _checked_offsets(self) -> Tensor:
         self._check_tensors()
-        offsets, count = self.offsets(), self._values.shape[0]
-        if offsets.dim() != 1:
-            raise InputError(f"offsets have shape {tuple(offsets.shape)}, expected one dimension")
-        offsets = offsets.long()
-        steps = offsets.diff(prepend=offsets.new_zeros(1), append=offsets.new_full((1,), count))
-        if not _holds(steps >= 0, "a bag has a negative length or lies outside the values"):
-            at = min(int((steps < 0).nonzero()[0]), len(offsets) - 1)
-            raise InputError(
-                f"offset {at} is {int(offsets[at])}, expected offsets that rise from 0 "
-                f"to at most {count}, the number of values"
-            )
+        offsets = checked_offsets(self.offsets(), self._values.shape[0])
         given_both = self._lengths is not None and self._offsets is not None
-        if given_both and not _holds(self._cuts_agree(), "lengths and offsets disagree"):
+        if given_both and not holds(self._cuts_agree(), "lengths and offsets disagree"):
             raise self._disagreement()
         return offsets
 
     def _cut(self, tensor: Tensor) -> list[Tensor]:
         return [tensor[start:end] for start, end in pairwise(self._checked_offsets().tolist())]
-
-    def _pad(self, tensor: Tensor, width: Any, padding: float) -> Tensor:
-        offsets = self._checked_offsets()
-        if width is None:
-            width = torch.cat([offsets.diff(), offsets.new_zeros(1)]).max().item()
-            torch._check(width >= 0)
-        elif width < 0:
-            raise InputError(f"desired_length is {width}, expected 0 or more")
-        places = offsets[:-1, None] + torch.arange(width, device=offsets.device)
-        places = places.where(places < offsets[1:, None], tensor.shape[0])
-        padded = torch.cat([tensor, tensor.new_full((1, *tensor.shape[1:]), padding)])
-        return padded.index_select(0, places.flatten()).view(*places.shape, *tensor.shape[1:])
 
     def _entries(self) -> list[str]:
         """The printed bags."""
@@ -165,14 +145,6 @@ class JaggedTensor(Bags, LateValues):
             return braces("JaggedTensor", self._entries())
         except InputError:  # printing is how a malformed batch gets debugged
             return repr(self)
-
-
-def _holds(conditions: Tensor, otherwise: str) -> bool:
-    """Whether all are true. Where looking would stall a GPU or break a graph, the device asserts it."""
-    if conditions.is_cpu and not is_compiling():
-        return bool(conditions.all())
-    torch._assert_async(conditions.all(), otherwise)
-    return True
 
 
 register(JaggedTensor)

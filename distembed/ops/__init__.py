@@ -8,12 +8,22 @@ from distembed.inference.merge import (
 )
 from distembed.inference.remap_ops import pruned_array_lookup, pruned_hashmap_insert, pruned_hashmap_lookup
 from distembed.ops.all_to_all import all_to_all_pooled
+from distembed.ops.jagged import (
+    asynchronous_complete_cumsum,
+    dense_to_jagged,
+    jagged_2d_to_dense,
+    jagged_to_padded_dense,
+)
 from distembed.ops.variable_batch import generate_vbe_metadata
 
 __all__ = [
     "all_to_all_pooled",
     "all_to_one_device",
+    "asynchronous_complete_cumsum",
+    "dense_to_jagged",
     "generate_vbe_metadata",
+    "jagged_2d_to_dense",
+    "jagged_to_padded_dense",
     "merge_pooled_embeddings",
     "permute_pooled_embs",
     "pruned_array_lookup",
