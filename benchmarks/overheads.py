@@ -1,17 +1,16 @@
 """What does not show in a large step: small calls, growth with ids and tables, memory, and start-up."""
 
-import ctypes
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import torch
 import torchrec
-from timing import heading, milliseconds, race, ratio, row
+from timing import heading, milliseconds, peak_growth, race, ratio, row
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from workloads import LR, STANDARD, Ours, alike, output_gradient
 
@@ -70,25 +69,16 @@ def growth() -> None:
         row(name, *map(milliseconds, times), ratio(*times[::-1]))
 
 
-def _memory(field: str) -> int:
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
-    return int(line.split()[1]) * 1024
-
-
 def memory() -> None:
     heading("zipf", "Tables and state", "Peak of a step above that")
     Ours(small := alike(1, 10, 64, 1)).step(small.draw())
     for rows, batch in ((500_000, 2048), (2_000_000, 2048), (500_000, 8192)):
         workload = alike(8, rows, 64, 20, batch=batch)
         drawn, ours = workload.draw(), Ours(workload)
-        ctypes.CDLL(None).malloc_trim(0)  # or freed memory would hide the step's
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before = _memory("VmRSS")
-        ours.step(drawn)
         row(
             f"{rows:,} rows, batch {batch}",
             f"{8 * rows * 65 * 4 / 1e6:,.0f} MB",
-            f"{(_memory('VmHWM') - before) / 1e6:.0f} MB",
+            peak_growth(partial(ours.step, drawn)),
         )
 
 

@@ -1,10 +1,13 @@
 """The method that the benchmarks share: contestants take turns on a fresh input, and warm-ups are dropped."""
 
+import ctypes
 import gc
 import os
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 WARM_UPS, BUILDS = 3, 3
@@ -39,6 +42,19 @@ def pooled(measure: Callable[[], list[list[float]]], builds: int = BUILDS) -> li
         gc.collect()  # the last build's tables
         results.append(measure())
     return [[time for times in each for time in times] for each in zip(*results, strict=True)]
+
+
+def peak_growth(call: Callable[[], object]) -> str:
+    """How far the call takes the process's resident memory above where it was. Linux only."""
+
+    def peak() -> int:
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would hide the call's
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak()
+    call()
+    return f"{(peak() - before) / 1e6:,.0f} MB"
 
 
 def milliseconds(times: Sequence[float]) -> str:

@@ -16,7 +16,7 @@ from distembed.modules import (
     share_tables,
 )
 from distembed.planning import SSD, Grid, Host, Plan, Topology, plan
-from distembed.rows import iter_rows, read_rows, write_rows
+from distembed.rows import iter_rows, read_rows, top_k, write_rows
 from distembed.tables import DataType, Dynamic, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 
 __all__ = [
@@ -57,5 +57,6 @@ __all__ = [
     "shard",
     "shard_for_inference",
     "share_tables",
+    "top_k",
     "write_rows",
 ]

@@ -1,4 +1,4 @@
-"""`read_rows`, `write_rows` and `iter_rows`: a table's rows by id, in any kind of model or a checkpoint."""
+"""Reads, writes and searches a table's rows by id, in any kind of model or a checkpoint."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -13,9 +13,12 @@ from distembed.checkpoint.reader import CheckpointReader
 from distembed.errors import InputError
 from distembed.inference.collection import QuantizedCollection
 from distembed.inference.packed_rows import PackedRows
+from distembed.jagged import JaggedTensor
+from distembed.jagged.padding import checked_offsets
 from distembed.modules.collection import TableCollection
 from distembed.modules.rows import TrainableRows
 from distembed.modules.wrapped import ranks_of
+from distembed.search import search
 from distembed.table.transfer import chunks
 from distembed.tables import TableConfig, find_collections
 
@@ -71,6 +74,27 @@ def iter_rows(source: nn.Module | str | os.PathLike[str], table: str) -> Iterato
                 held.sharded.check_whole()
         found = held.chunks()
     return ((ids, rows.float()) for ids, rows in found)
+
+
+@torch.no_grad()
+def top_k(
+    model: nn.Module, table: str, queries: Rows, k: int, *, exclude: JaggedTensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The rows with the largest inner products with each query: float32 scores and int64 ids, both
+    `[len(queries), k]` and on the table's device. The best comes first, and of equal scores the lower id.
+
+    `exclude` holds a bag of ids to leave out for each query. Where fewer than `k` rows are left, the rest
+    have the score `-inf` and the id -1. Every rank calls it, with queries of its own.
+    """
+    with _checking(model, table, "top_k") as source:
+        if isinstance(source, TrainableRows) and source.sharded:
+            source.sharded.check_whole()
+        if isinstance(k, bool) or not isinstance(k, int | np.integer) or not 0 <= k < 2**31:
+            raise InputError(f"table {table!r}: k is {k!r}, expected an integer with 0 <= k < 2**31")
+        checked = _checked_queries(source.config, queries).to(source.device)
+        excluded = _excluded_pairs(source.config, exclude, len(checked)).to(source.device)
+    rounds, ranks = source.shares()
+    return search(table, rounds, ranks, checked, int(k), excluded)
 
 
 @contextmanager
@@ -160,3 +184,34 @@ def _checked_rows(target: TrainableRows, count: int, rows: Rows) -> Tensor:
                 f"table {name!r}: rows holds {some[lost][0].item()}, too large for {target.dtype}"
             )
     return given
+
+
+def _checked_queries(config: TableConfig, queries: Rows) -> Tensor:
+    name, width = config.name, config.embedding_dim
+    given = _as_tensor(name, "queries", queries)
+    if given.shape == (0,):  # an empty list
+        given = given.view(0, width)
+    if given.shape[1:] != (width,) or given.is_complex():
+        raise InputError(
+            f"table {name!r}: queries is {given.dtype} of shape {tuple(given.shape)}, expected real numbers "
+            f"of shape (queries, {width})"
+        )
+    checked = given.float()
+    if len(bad := (~checked.isfinite().all(1)).nonzero()):
+        raise InputError(f"table {name!r}: query {int(bad[0])} is not finite in float32")
+    return checked
+
+
+def _excluded_pairs(config: TableConfig, exclude: JaggedTensor | None, queries: int) -> Tensor:
+    """[pairs, 2]: a query's number, and an id."""
+    if exclude is None:
+        return torch.empty(0, 2, dtype=torch.int64, device="cpu")
+    if not hasattr(exclude, "to_padded_dense"):  # TorchRec's will do too
+        raise InputError(f"exclude is a {type(exclude).__name__}, expected a JaggedTensor")
+    offsets = checked_offsets(exclude.offsets().cpu(), len(exclude.values()))
+    lengths = offsets.diff()
+    if len(lengths) != queries:
+        raise InputError(f"exclude has {len(lengths)} bags, expected one for each of the {queries} queries")
+    start, stop = offsets[[0, -1]].tolist() if queries else (0, 0)
+    ids = _checked_ids(config, exclude.values()[start:stop])
+    return torch.stack([torch.repeat_interleave(lengths), ids], 1)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from distembed.comm.ranks import Ranks
 from distembed.inference.collection import QuantizedCollection
 from distembed.inference.encoding import spans
 from distembed.tables import TableConfig
@@ -13,25 +14,32 @@ from distembed_kernels.packed import FIRST_ROW, FORMAT, ROWS, WIDTH, formats, vi
 
 class PackedRows:
     def __init__(self, collection: QuantizedCollection, config: TableConfig) -> None:
-        self.config, self._device = config, collection.device
+        self.config, self.device = config, collection.device
         self.packed = next(each for each in collection.lookups.packed_tables if config.name in each.tables)
 
     def read(self, ids: Tensor) -> Tensor:
         """Float32, on the collection's device. `ids` are checked, int64 and on the CPU."""
         if (kept := self._kept()) is None:
-            return self._decode(ids, self._device)
+            return self._decode(ids, self.device)
         rows = torch.searchsorted(kept, ids)
         found = rows < len(kept)
         found[found.clone()] = kept[rows[found]] == ids[found]
-        return self._decode(torch.where(found, rows, -1), self._device)
+        return self._decode(torch.where(found, rows, -1), self.device)
 
     def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The ids that have a row, and those rows, on the CPU."""
+        return self._chunks(torch.device("cpu"))
+
+    def shares(self) -> tuple[list[Iterator[tuple[Tensor, Tensor]]], Ranks]:
+        """As `TrainableRows.shares`. This process has every row."""
+        return [self._chunks(self.device)], Ranks(None, self.device)
+
+    def _chunks(self, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
         kept = self._kept()
         count = self.config.num_embeddings if kept is None else len(kept)
         for start, stop in spans(count, self.config.embedding_dim):
             rows = torch.arange(start, stop, device="cpu")
-            yield rows if kept is None else kept[rows], self._decode(rows, torch.device("cpu"))
+            yield (rows if kept is None else kept[rows]).to(device), self._decode(rows, device)
 
     def _kept(self) -> Tensor | None:
         """Each row's id, ascending; None if that is its number."""

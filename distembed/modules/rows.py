@@ -1,6 +1,6 @@
 """One table of a trainable collection by id, whether or not it is sharded. Every method is a collective."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,12 +24,12 @@ class TrainableRows:
         self.config, self._module, self._ranks = config, module, ranks
         self.sharded = module.table if isinstance(module, TableModule) else None
         self.dtype: torch.dtype = self.sharded.dtype if self.sharded else module.weight.dtype
+        self.device: torch.device = module.weight.device
         self._has_rows = self.sharded is not None or config.dynamic is None
 
     def read(self, ids: Tensor) -> Tensor:
         """Float32, on the table's device."""
-        device = self._module.weight.device
-        out = torch.zeros(len(ids), self.config.embedding_dim, dtype=torch.float32, device=device)
+        out = torch.zeros(len(ids), self.config.embedding_dim, dtype=torch.float32, device=self.device)
         return by_id.read(self._cells(), ids, out) if self._has_rows else out
 
     def write(self, ids: Tensor, rows: Tensor) -> None:
@@ -42,6 +42,13 @@ class TrainableRows:
     def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Ids and their rows in the table's dtype, on the CPU of every rank."""
         return by_id.held_rows(self._cells()) if self._has_rows else iter(())
+
+    def shares(self) -> tuple[Iterator[Iterable[tuple[Tensor, Tensor]]], Ranks]:
+        """Rounds of ids and their rows on the table's device, and the ranks that share the rows out."""
+        if not self._has_rows:
+            return iter(()), Ranks(None, self.device)
+        cells = by_id.one_copy(self._cells())
+        return by_id.shared_rows(cells), Ranks(cells.ranks.group, self.device)
 
     def _cells(self) -> TableCells:
         if self.sharded:

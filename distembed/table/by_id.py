@@ -3,7 +3,9 @@
 Ids go to the owners of their rows at once, and values follow in rounds of bounded size.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ from distembed.table.bags import Bags, one_id_bags
 from distembed.table.dynamic import DynamicTables
 from distembed.table.index import is_held
 from distembed.table.table import ShardedTable, TableShard
-from distembed.table.transfer import chunks, within
+from distembed.table.transfer import chunks, read_shard, within
 from distembed_kernels.buckets import bucket_start, buckets_of
 from distembed_kernels.memory import allocate, upload
 
@@ -92,15 +94,10 @@ def write(table: TableCells, ids: Tensor, values: Tensor, sharded: ShardedTable 
 
 def held_rows(table: TableCells) -> Iterator[tuple[Tensor, Tensor]]:
     """Every row that has an id, once: its id and its weights, in chunks on the CPU of every rank."""
+    table = one_copy(table)
     ranks, width, call = table.ranks, table.shape[1], f"a read of table {table.name!r}"
-    cells = _one_copy(table)
-    if len(cells) == 1 and len(table.cells) == ranks.size:  # every rank has all of it
-        ranks = Ranks(None, ranks.device)
-        cells = [cells[0]._replace(rank=0)]
-    for block in sorted({cell.rows for cell in cells}, key=lambda rows: rows.start):
-        owners = [cell for cell in cells if cell.rows == block]
-        mine = {cell.columns for cell in owners if cell.rank == ranks.rank}
-        shards = [shard for shard in table.shards if shard.rows == block and shard.columns in mine]
+    for block, owners in _row_blocks(table).items():
+        shards = [shard for shard in table.shards if shard.rows == block]
         for chunk in chunks(block, width + 2):
             ids = torch.arange(chunk.start, chunk.stop, device="cpu")
             rows = ids - block.start
@@ -125,13 +122,92 @@ def _held(
     """The rows of a chunk that hold ids, if this rank has `shards` of its row block; and those ids."""
     rows, ids = upload([], _CPU), upload([], ranks.device)
     if shards:
-        index, span = shards[0].index, within(chunk, shards[0].rows)
-        assert index is not None
-        held = is_held(index.parts["scores"][span], index.rule, table.clock).nonzero()[:, 0]
-        rows = held.cpu() + span.start
+        held, held_ids = _held_in(table, shards[0], chunk)
+        rows = held.cpu() + (chunk.start - shards[0].rows.start)
         if shards[0].columns.start == 0:
-            ids = index.parts["ids"][span][held]
+            ids = held_ids
     return rows, ranks.all_gather(ids, call).cpu()
+
+
+def _held_in(table: ShardedTable, shard: TableShard, chunk: range) -> tuple[Tensor, Tensor]:
+    """The positions in a chunk of the rows that hold ids, and those ids."""
+    index, span = shard.index, within(chunk, shard.rows)
+    assert index is not None
+    held = is_held(index.parts["scores"][span], index.rule, table.clock).nonzero()[:, 0]
+    return held, index.parts["ids"][span][held]
+
+
+def shared_rows(table: TableCells) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """Every row that has an id, on one rank each: rounds of ids and whole rows, on the table's device.
+
+    `table` is one copy. Rows stay on their rank, but for the columns that another rank holds.
+    """
+    blocks = _row_blocks(table)
+    most_cells = max(Counter(cell.rank for cell in table.cells).values())
+    by_block = [chunks(block, (table.shape[1] + 2) * most_cells) for block in blocks]
+    for some in zip_longest(*by_block, fillvalue=range(0)):
+        # A chunk is dealt out among the cells of its row block.
+        shares = [
+            (chunk[len(chunk) * n // len(cells) : len(chunk) * (n + 1) // len(cells)], cell)
+            for chunk, cells in zip(some, blocks.values(), strict=True)
+            for n, cell in enumerate(cells)
+        ]
+        found = []
+        for span, shard, rows in _whole_rows(table, [(span, cell) for span, cell in shares if span]):
+            if table.dynamic:
+                held, ids = _held_in(table.dynamic, shard, span)
+                found.append((ids, rows[held]))
+            else:
+                found.append((torch.arange(span.start, span.stop, device=rows.device), rows))
+        yield found
+
+
+def _whole_rows(
+    table: TableCells, shares: list[tuple[range, Shard]]
+) -> list[tuple[range, TableShard, Tensor]]:
+    """Brings all columns of some rows to the rank of a cell that has part of them. Returns this rank's."""
+    ranks, blocks, call = table.ranks, _row_blocks(table), f"a read of table {table.name!r}"
+    shards = {(shard.rows, shard.columns): shard for shard in table.shards}
+    mine = [(span, shards[cell.rows, cell.columns]) for span, cell in shares if cell.rank == ranks.rank]
+    parts, send = [], [0] * ranks.size
+    with ranks.together(call):
+        for span, target in sorted(shares, key=lambda share: share[1].rank):
+            for cell in blocks[target.rows]:
+                if cell.rank == ranks.rank:
+                    parts.append(read_shard(shards[cell.rows, cell.columns], "weight", span))
+                    send[target.rank] += parts[-1].numel()
+    if len(blocks) == len(table.cells):  # no column cuts
+        return [(*each, part.to(table.ranks.device)) for each, part in zip(mine, parts, strict=True)]
+
+    whole = [allocate((len(span), table.shape[1]), table.dtype, ranks.device) for span, _ in mine]
+    targets: list[list[Tensor]] = [[] for _ in range(ranks.size)]  # by sender
+    for (_, shard), rows in zip(mine, whole, strict=True):
+        for cell in blocks[shard.rows]:
+            targets[cell.rank].append(rows[:, cell.columns.start : cell.columns.stop])
+    receive = [sum(map(Tensor.numel, each)) for each in targets]
+    arrived = ranks.all_to_all(_packed(parts, table.dtype, ranks.device), send, receive, call)
+    in_order = [view for each in targets for view in each]
+    for view, values in zip(in_order, arrived.split(list(map(Tensor.numel, in_order))), strict=True):
+        view.copy_(values.view(view.shape))
+    return [(*each, rows) for each, rows in zip(mine, whole, strict=True)]
+
+
+def one_copy(table: TableCells) -> TableCells:
+    """The table with one cell for each rectangle; in a world of one, if every rank has all of it."""
+    cells = _distinct_cells(table)
+    if len(cells) == 1 and len(table.cells) == table.ranks.size:
+        return table._replace(ranks=Ranks(None, table.ranks.device), cells=[cells[0]._replace(rank=0)])
+    mine = {(cell.rows, cell.columns) for cell in cells if cell.rank == table.ranks.rank}
+    shards = [shard for shard in table.shards if (shard.rows, shard.columns) in mine]
+    return table._replace(cells=cells, shards=shards)
+
+
+def _row_blocks(table: TableCells) -> dict[range, list[Shard]]:
+    """The cells of each run of rows, in rank order."""
+    blocks: dict[range, list[Shard]] = {}
+    for cell in sorted(table.cells, key=lambda cell: cell.rows.start):
+        blocks.setdefault(cell.rows, []).append(cell)
+    return blocks
 
 
 def replace_all(table: ShardedTable, ids: Tensor, values: Tensor) -> None:
@@ -177,7 +253,7 @@ def _places(ids: Tensor, capacity: int) -> Tensor:
     return bucket_start(capacity, buckets_of(ids, capacity))
 
 
-def _one_copy(table: TableCells) -> list[Shard]:
+def _distinct_cells(table: TableCells) -> list[Shard]:
     """One cell for each rectangle. All ranks choose alike, unless each has a copy of the whole table."""
     first = {(cell.rows, cell.columns): cell for cell in reversed(table.cells)}
     if len(first) == 1 and len(table.cells) == table.ranks.size:
@@ -241,7 +317,7 @@ class _Route:
         self._table, self._ids, ranks = table, ids, table.ranks
         self.call = f"a {'write' if writing else 'read'} of table {table.name!r}"
         places, order = (_places(ids, table.shape[0]) if table.dynamic else ids).sort(stable=True)
-        asked = set(table.cells if writing else _one_copy(table))
+        asked = set(table.cells if writing else _distinct_cells(table))
         self.picks = []  # by cell: positions in `ids`
         for cell in table.cells:
             start, stop = places.numpy().searchsorted([cell.rows.start, cell.rows.stop])

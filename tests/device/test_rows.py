@@ -4,8 +4,10 @@ import pytest
 
 import distembed as de
 from tests.support.by_id import CUT, Job, Setup, check_write_and_read, write_and_read
+from tests.support.searching import check_search, train_and_search
 
 SETUP = Setup(CUT, dynamic=de.Dynamic(admit_after=2, ttl=3))
+SEARCHED = Setup(CUT, dynamic=None)
 
 
 def there_and_back(group, device, path):
@@ -36,3 +38,11 @@ def trained(group, device):
 @pytest.mark.slow
 def test_writes_and_reads_between_steps_match_a_dictionary(on_device):
     check_write_and_read(on_device(2, trained), SETUP)
+
+
+def searched(group, device):
+    return train_and_search(group, SEARCHED, device)
+
+
+def test_top_k_is_exact(on_device):
+    check_search(on_device(2, searched), SEARCHED)
