@@ -6,8 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.experiment.runs import finish, free_port, python
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs" / "recipes.md"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -28,7 +31,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page != RECIPES], ids=lambda page: page.name
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     if any("import torchrec" in code for code in examples(page)):
         pytest.importorskip("torchrec")
@@ -37,6 +42,14 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     for code in examples(page):
         exec(compile(code, page, "exec"), namespace)
+
+
+def test_the_recipes_run_on_two_ranks(tmp_path):
+    pytest.importorskip("torchrec")
+    (tmp_path / "recipes.py").write_text("".join(examples(RECIPES)))
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+    with python(*torchrun, f"--master-port={free_port()}", "recipes.py", cwd=tmp_path) as process:
+        finish(process)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
