@@ -78,7 +78,7 @@ def _read_rows(
         for position in range(start + count * part // parts, stop):
             now, later, byte = ids[position] * size, ids[min(position + ahead, stop - 1)] * size, 0
             while byte < size:
-                simd.prefetch(base + later + byte)
+                simd.prefetch_l2(base + later + byte)
                 total += simd.read(base + now, byte, np.uint8)
                 byte += 64
 

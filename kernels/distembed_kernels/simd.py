@@ -8,22 +8,15 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_jitable, register_model
 
+from distembed_kernels.compiling import jit as jit
+
 FLOAT32, FLOAT16, BFLOAT16 = range(3)  # positions in segments.DTYPES
 _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
-
-
-def jit(function: Callable[..., Any]) -> Any:
-    """An entry point. Numba's cache only notices edits to the entry point's own file."""
-    try:
-        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
-    except RuntimeError:  # no writable cache folder: compile in every process
-        return numba.njit(function, nogil=True, error_model="numpy")
 
 
 def helper(function: Callable[..., Any], inline: bool = False) -> Any:
@@ -47,6 +40,11 @@ class Vector(types.Type):
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
         super().__init__(name=f"Vector{lanes}")
+
+
+def lanes_for(columns: int, least: int) -> int:
+    """Those of the narrowest tile that holds the columns."""
+    return max(least, (1 << (columns - 1).bit_length()) // 2)
 
 
 @register_model(Vector)
@@ -300,31 +298,45 @@ def bits_half(_: Any, bits: Any) -> Any:
     return types.float32(types.uint16), emit
 
 
-def _prefetch(builder: Any, address: Any, offset: int = 0) -> None:
-    line = pointer(builder, address, _I64(offset), ir.IntType(8))
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
+def _prefetches(locality: int) -> tuple[Any, Any, Any]:
+    """Calls that start loading memory into one level of the cache. Any address is safe."""
+
+    def emit_line(builder: Any, address: Any, offset: int = 0) -> None:
+        line = pointer(builder, address, _I64(offset), ir.IntType(8))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(locality), _I32(1))
+
+    @intrinsic
+    def one_line(_: Any, address: Any) -> Any:
+        return types.void(types.int64), lambda context, builder, _, values: emit_line(builder, values[0])
+
+    @intrinsic(prefer_literal=True)
+    def tile(_: Any, address: Any, columns: Any, lanes: Any) -> Any:
+        """Of float32, with no loop or branch."""
+        size = 4 * lanes.literal_value
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            end = builder.add(values[0], builder.mul(values[1], _I64(4)))
+            for offset in range(0, size, 64):
+                emit_line(builder, values[0], offset)
+            for offset in range(-size, 0, 64) if size >= 64 else ():
+                emit_line(builder, end, offset)
+            emit_line(builder, end, -1)
+
+        return types.void(types.int64, types.int64, lanes), emit
+
+    @inline
+    def span(address: int, size: int) -> None:
+        line = address & -64
+        while line < address + size:
+            one_line(line)
+            line += 64
+
+    return one_line, tile, span
 
 
-@intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    """Starts loading a cache line. Any address is safe."""
-    return types.void(types.int64), lambda context, builder, _, values: _prefetch(builder, values[0])
-
-
-@intrinsic(prefer_literal=True)
-def prefetch_tile(_: Any, address: Any, columns: Any, lanes: Any) -> Any:
-    """Starts loading a float32 tile, with no loop or branch."""
-    size = 4 * lanes.literal_value
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        end = builder.add(values[0], builder.mul(values[1], _I64(4)))
-        for offset in range(0, size, 64):
-            _prefetch(builder, values[0], offset)
-        for offset in range(-size, 0, 64) if size >= 64 else ():
-            _prefetch(builder, end, offset)
-        _prefetch(builder, end, -1)
-
-    return types.void(types.int64, types.int64, lanes), emit
+prefetch, prefetch_tile, prefetch_span = _prefetches(3)
+# For rows that come from main memory: a core can have more misses outstanding at L2 than at L1.
+prefetch_l2, prefetch_tile_l2, prefetch_span_l2 = _prefetches(2)
 
 
 @intrinsic
@@ -343,11 +355,3 @@ def next_task(_: Any, queue: Any) -> Any:
 def store_tile(address: int, columns: int, lanes: int, low: Any, high: Any) -> None:
     store(address, 0, lanes, low)
     store(address + 4 * (columns - lanes), 0, lanes, high)
-
-
-@inline
-def prefetch_span(address: int, size: int) -> None:
-    line = address & -64
-    while line < address + size:
-        prefetch(line)
-        line += 64

@@ -10,15 +10,24 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from distembed.experiment.diagnostics import kernel_cases
+from distembed_kernels.lookup import cpu as lookup
+from distembed_kernels.update import cpu_rows, rules
 
-SLOWEST = "distembed::update", "distembed::packed_lookup", "distembed::lookup"
+SLOWEST = "distembed::update", "distembed::lookup", "distembed::packed_lookup"
 CALLS = list(kernel_cases.calls(4))
+WIDTHS = 2, 4, 8, 16, 32, 64, 128
 
 
 def run(name):
     for op, arguments in CALLS:
         if op.name() == name:
             op(*tree_map_only(np.ndarray, torch.from_numpy, arguments))
+    for width in WIDTHS:
+        if name == "distembed::update":
+            cpu_rows.variant(rules.SGD, width, 0, False)
+        elif name == "distembed::lookup":
+            for weighted in False, True:
+                lookup._tiles(np.array([0, 1, width, 0]).tobytes(), weighted)
 
 
 if __name__ == "__main__":

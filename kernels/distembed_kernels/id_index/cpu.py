@@ -28,7 +28,7 @@ from distembed_kernels.id_index.shards import BUCKETS, ENTRIES, LARGER, ROWS, SI
 from distembed_kernels.memory import allocate
 from distembed_kernels.segments import BAGS, TABLE
 
-_TASK_IDS, _AHEAD = 4096, 16
+_TASK_IDS, _AHEAD = 1024, 32
 _COUNT = 2**32 - 1
 Geometry = tuple[int, int, int, int]  # buckets, the smaller size, how many are larger, the shard's first row
 
@@ -99,32 +99,31 @@ def _find(
             if number - 1 != mine:
                 continue
             mine, end = simd.next_task(queue), min(begin + _TASK_IDS, last)
-            # Each id passes three stages, and each stage prefetches for the next: its bucket, the first tag
-            # like its own, and that entry.
-            for position in range(begin, end + 2 * _AHEAD):
-                if position < end:
-                    z = _hash(at(ids, position))
-                    start = _start(_bucket(z, shape), shape)
-                    simd.write(out, position, start << 16 | int64(z & uint64(0xFFFF)))
-                    simd.prefetch_tile(tags + 2 * start, BUCKET_ROWS // 2, 32)
-                position -= _AHEAD
-                if begin <= position < end:
-                    word = simd.read(out, position, int64)
-                    start, row = word >> 16, -1
-                    if within(start, rows):
-                        lane = simd.first_equal(tags + 2 * start, int16(word | 1))
-                        row = start + lane if lane < BUCKET_ROWS else -1
-                    simd.write(out, position, row)
-                    simd.prefetch(entries + 16 * row)
-                position -= _AHEAD
-                if position >= begin:
-                    row, id_ = simd.read(out, position, int64), at(ids, position)
-                    if row >= 0 and _id(entries, row) != id_:  # another id has the same tag
-                        row = _scan(entries, row, min(row + BUCKET_ROWS, rows), id_)
-                    if ttl and row >= 0 and step - (_score(entries, row) >> 32) >= ttl:
-                        row = -1
-                    simd.write(out, position, row)
-                    absent += row < 0
+            # Three passes, each of which prefetches for the next: an id's bucket, the first tag like its own,
+            # and that entry.
+            for position in range(begin, end):
+                z = _hash(at(ids, position))
+                simd.write(out, position, _start(_bucket(z, shape), shape) << 16 | int64(z & uint64(0xFFFF)))
+            for position in range(begin - _AHEAD, end):
+                later = simd.read(out, min(position + _AHEAD, end - 1), int64) >> 16
+                simd.prefetch_tile_l2(tags + 2 * later, BUCKET_ROWS // 2, 32)
+                if position < begin:
+                    continue
+                word = simd.read(out, position, int64)
+                start, row = word >> 16, -1
+                if within(start, rows):
+                    lane = simd.first_equal(tags + 2 * start, int16(word | 1))
+                    row = start + lane if lane < BUCKET_ROWS else -1
+                simd.write(out, position, row)
+                simd.prefetch_l2(entries + 16 * row)
+            for position in range(begin, end):
+                row, id_ = simd.read(out, position, int64), at(ids, position)
+                if row >= 0 and _id(entries, row) != id_:  # another id has the same tag
+                    row = _scan(entries, row, min(row + BUCKET_ROWS, rows), id_)
+                if ttl and row >= 0 and step - (_score(entries, row) >> 32) >= ttl:
+                    row = -1
+                simd.write(out, position, row)
+                absent += row < 0
     return absent
 
 
@@ -305,14 +304,14 @@ def _admit(
                 last += 1
             # The tags of a bucket some way ahead; and the entries of the next, if it is full.
             later = _start(simd.read(new, min(last + _AHEAD // 2, missing - 1), int64) >> shift, shape)
-            simd.prefetch_span(tags + 2 * later, 2 * BUCKET_ROWS)
+            simd.prefetch_span_l2(tags + 2 * later, 2 * BUCKET_ROWS)
             later = _start(simd.read(new, min(last, missing - 1), int64) >> shift, shape)
             if within(later, rows):
                 lane = simd.first_equal(tags + 2 * later, int16(0))
                 if lane < shape[1]:
-                    simd.prefetch(entries + 16 * (later + lane))
+                    simd.prefetch_l2(entries + 16 * (later + lane))
                 else:
-                    simd.prefetch_span(entries + 16 * later, 16 * BUCKET_ROWS)
+                    simd.prefetch_span_l2(entries + 16 * later, 16 * BUCKET_ROWS)
             start, stop, members, first = (
                 _start(bucket, shape),
                 _start(bucket + 1, shape),
@@ -355,7 +354,7 @@ def _admit(
                 _copy_bucket(shard, start, stop, saved, True)
 
         for i in range(distinct if commit else 0):
-            simd.prefetch(entries + 16 * simd.read(updated, min(i + 2 * _AHEAD, distinct - 1), int64))
+            simd.prefetch_l2(entries + 16 * simd.read(updated, min(i + 2 * _AHEAD, distinct - 1), int64))
             row = simd.read(updated, i, int64)
             simd.write(entries, 2 * row + 1, _counted(_score(entries, row), step))
         memory[0] = bitmap[0]  # Numba frees an array after its last use, whoever holds its address

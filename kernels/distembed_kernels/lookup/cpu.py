@@ -1,13 +1,14 @@
 """A bag's sum stays in registers, so rows are read in tiles of up to 128 columns (see `simd.Vector`)."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distembed_kernels import simd, threads
+from distembed_kernels.compiling import Variants
 from distembed_kernels.cpu_bags import (
     ADDRESS,
     CODE,
@@ -27,15 +28,15 @@ from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TAB
 
 _TASK_BAGS = 256
 _BAGS_AHEAD = 8
+_NEAR = 12  # ids between a row's move from L2 to L1 and its use
 _BLOCK = 1024  # longer bags are summed block by block, or float32 would lose their last ids
 
 
-def _tile(lanes: int, plain: bool) -> Any:
+def _tile(lanes: int, plain: bool) -> Callable[..., int]:
     """Pools `lanes` to `2 * lanes` columns. A `plain` tile takes unweighted float32 rows, in fewer
     instructions."""
-    ahead = {64: 24, 32: 64}.get(lanes, 96)  # ids prefetched; more narrow rows fit the cache
+    ahead = 64 if lanes >= 32 else 96  # ids between a row's prefetch and its use
 
-    @simd.helper
     def pool(bags: Bags, table: tuple[int, ...], task: tuple[int, ...], column: int, columns: int) -> int:
         ids, offsets, weights = bags[0], bags[1], 0 if plain else bags[2]
         base, rows, width, code = table[ADDRESS], table[ROWS], table[WIDTH], 0 if plain else table[CODE]
@@ -54,9 +55,11 @@ def _tile(lanes: int, plain: bool) -> Any:
                 while position < block_stop:
                     later = base + at(ids, min(position + ahead, ids[1] - 1)) * row_bytes
                     if plain:
-                        simd.prefetch_tile(later, columns, lanes)
+                        simd.prefetch_tile_l2(later, columns, lanes)
+                        soon = base + at(ids, min(position + _NEAR, ids[1] - 1)) * row_bytes
+                        simd.prefetch_tile(soon, columns, lanes)
                     elif column == 0:  # the later tiles of a small task then find their part in cache
-                        simd.prefetch_span(later, row_bytes)
+                        simd.prefetch_span_l2(later, row_bytes)
                     row = at(ids, position)
                     if within(row, rows):
                         weight = simd.read(weights, position, np.float32) if weights else np.float32(1)
@@ -81,40 +84,30 @@ def _tile(lanes: int, plain: bool) -> Any:
     return pool
 
 
-def _narrowest(plain: bool, lanes: int, *smaller: int) -> Any:
-    """Pools some columns in the narrowest tile that holds them."""
-    tile = _tile(lanes, plain)
-    if not smaller:
-        return tile
-    narrower = _narrowest(plain, *smaller)
-
-    @simd.inline
-    def pool(bags: Bags, table: tuple[int, ...], task: tuple[int, ...], column: int, columns: int) -> int:
-        if columns > lanes:
-            return tile(bags, table, task, column, columns)
-        return narrower(bags, table, task, column, columns)
-
-    return pool
+_variants = Variants(_tile, ((0, 0, 0), (0, 0, 0), 0), (0,) * 4, (0,) * 5, 0, 0)
+_pool = _variants.call
+_STEP, _TILE, _LAST_COLUMN, _LAST_TILE, _BAGS_PER_TASK = range(5)  # columns of `_tiles`
 
 
-_pool_plain, _pool_any = _narrowest(True, 64, 32, 16, 8, 4), _narrowest(False, 32, 16, 8, 4, 2, 1)
-
-
-@simd.inline
-def _pool(bags: Bags, table: tuple[int, ...], task: tuple[int, ...], plain: bool) -> int:
-    width, widest = table[WIDTH], 128 if plain else 64
-    faults = 0  # every tile finds the same ones
-    for column in range(0, width, widest):
-        columns = min(width - column, widest)
-        if plain:  # its narrowest tile has 4 columns, so a shorter tail redoes some earlier ones
-            faults = _pool_plain(bags, table, task, min(column, width - 4), max(columns, 4))
-        else:
-            faults = _pool_any(bags, table, task, column, columns)
-    return faults
+@lru_cache(maxsize=64)
+def _tiles(described: bytes, weighted: bool) -> np.ndarray:
+    """How each table's columns are cut: into tiles of one width, and a last one for the rest."""
+    lines = []
+    for table in np.frombuffer(described, np.int64).reshape(-1, 4).tolist():
+        width = table[WIDTH]
+        plain = not weighted and table[CODE] == simd.FLOAT32 and width >= 4
+        step, least = (128, 4) if plain else (64, 1)
+        last = max(0, min((width - 1) // step * step, width - least))  # a short rest redoes some columns
+        last_tile = _variants.address(simd.lanes_for(width - last, least), plain)
+        tile = _variants.address(step // 2, plain) if last else 0
+        lines.append((step, tile, last, last_tile, _TASK_BAGS if plain else _TASK_BAGS // 16))
+    return np.array(lines, np.int64).reshape(-1, 5)
 
 
 @simd.jit
-def _lookup(queue: np.ndarray, tables: np.ndarray, bags: Bags, segments: np.ndarray, out: int) -> int:
+def _lookup(
+    queue: np.ndarray, tables: np.ndarray, tiles: np.ndarray, bags: Bags, segments: np.ndarray, out: int
+) -> int:
     faults = number = 0
     mine = simd.next_task(queue)
     for s in range(len(segments)):
@@ -125,13 +118,15 @@ def _lookup(queue: np.ndarray, tables: np.ndarray, bags: Bags, segments: np.ndar
             segments[s, STRIDE],
         )
         table = tables[t, ADDRESS], tables[t, ROWS], tables[t, WIDTH], tables[t, CODE]
-        plain = not bags[2] and table[CODE] == simd.FLOAT32 and table[WIDTH] >= 4
-        task_bags = _TASK_BAGS if plain else _TASK_BAGS // 16
+        step, last, task_bags = tiles[t, _STEP], tiles[t, _LAST_COLUMN], tiles[t, _BAGS_PER_TASK]
         for bag in range(0, count, task_bags):
             if number == mine:
                 target = out + 4 * (segments[s, START] + bag * stride)
                 task = first + bag, first + min(bag + task_bags, count), target, stride, segments[s, MEAN]
-                faults += _pool(bags, table, task, plain)
+                for column in range(0, last, step):
+                    _pool(tiles[t, _TILE], (bags, table, task, column, step))
+                # Every tile finds the same faults.
+                faults += _pool(tiles[t, _LAST_TILE], (bags, table, task, last, table[WIDTH] - last))
                 mine = simd.next_task(queue)
             number += 1
     return faults
@@ -149,5 +144,6 @@ def lookup(
     out = floats(size, ids.device)
     bags = index_of(ids), index_of(offsets), address_of(weights)
     workers = threads.count(15 * ids.numel() + size / 4)
-    faults = threads.run(_lookup, workers, described, bags, segments.numpy(), out.data_ptr())
+    tiles = _tiles(described.tobytes(), bool(bags[2]))
+    faults = threads.run(_lookup, workers, described, tiles, bags, segments.numpy(), out.data_ptr())
     return out, torch.from_numpy(np.array([faults]))

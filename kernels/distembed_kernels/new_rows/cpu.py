@@ -9,7 +9,7 @@ from distembed_kernels.cpu_bags import Index, address_of, at, id_span, index_of,
 from distembed_kernels.new_rows import CODE, FIRST_COLUMN, KEY, LOW, SPAN, WIDTH, describe_targets
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
 
-_LANES, _AHEAD = 16, 8
+_LANES, _AHEAD = 16, 16
 
 
 @simd.inline
@@ -98,12 +98,12 @@ def _reset_rows(
                 count += 1
         for i in range(count):
             later = simd.read(rows, found[min(i + _AHEAD, count - 1)], int64)
-            simd.prefetch_span(target[0] + later * row_bytes, row_bytes)
+            simd.prefetch_span_l2(target[0] + later * row_bytes, row_bytes)
             row = simd.read(rows, found[i], int64)
             _fill(line, at(ids, found[i]), target[0] + row * row_bytes)
             for state in range(2, 6, 2):
                 address, floats = target[state], target[state + 1]
-                simd.prefetch_span(address + 4 * later * floats, 4 * floats)
+                simd.prefetch_span_l2(address + 4 * later * floats, 4 * floats)
                 for column in range(0, floats, _LANES):
                     simd.store(address + 4 * row * floats, column, floats, simd.zeros(_LANES))
 

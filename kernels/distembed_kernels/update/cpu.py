@@ -6,34 +6,22 @@ from functools import lru_cache
 import numpy as np
 from torch import Tensor
 
-from distembed_kernels import cpu_noise, cpu_sort, simd, threads
-from distembed_kernels.cpu_bags import (
-    ADDRESS,
-    CODE,
-    ROWS,
-    WIDTH,
-    Bags,
-    address_of,
-    checked_tables,
-    index_of,
-    item_bytes,
-)
+from distembed_kernels import cpu_sort, simd, threads
+from distembed_kernels.cpu_bags import ADDRESS, CODE, ROWS, WIDTH, Bags, address_of, checked_tables, index_of
 from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE
-from distembed_kernels.update import cpu_runs
-from distembed_kernels.update.cpu_rules import step_row
-from distembed_kernels.update.cpu_runs import GRAD
+from distembed_kernels.update import cpu_rows, cpu_runs
 from distembed_kernels.update.rules import (
-    ACCUMULATE,
     FIRST_COLUMN,
     FIRST_ROW,
     FIRST_SUM,
     FULL_WIDTH,
+    L2,
     NEEDS,
     NOISE_KEY,
     Hyper,
 )
 
-_FIRST, _SECOND, _ROW_SECOND, _ROW_IDS = range(4)  # columns of `extras`
+_FIRST, _SECOND, _ROW_SECOND, _ROW_IDS, _VARIANT = range(5)  # columns of `extras`
 
 
 @simd.jit
@@ -59,61 +47,41 @@ def _update(
         if task >= len(tasks):
             break
         t = tasks[task, 0]
-        base, rows, width, code = tables[t, ADDRESS], tables[t, ROWS], tables[t, WIDTH], tables[t, CODE]
-        first, second, row_second, row_ids = (
+        first_sum = places[t, FIRST_SUM] if sums else -1
+        if measure and first_sum < 0:
+            continue
+        shard = cpu_rows.Shard(
+            tables[t, ADDRESS],
             extras[t, _FIRST],
             extras[t, _SECOND],
             extras[t, _ROW_SECOND],
             extras[t, _ROW_IDS],
+            sums + 12 * first_sum if first_sum >= 0 else 0,
+            tables[t, WIDTH],
+            tables[t, CODE],
+            places[t, NOISE_KEY],
+            places[t, FIRST_ROW],
+            places[t, FIRST_COLUMN],
+            places[t, FULL_WIDTH],
         )
         x = hyper[t]
         h = Hyper(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8], x[9], x[10], x[11], x[12], x[13])
-        first_sum = places[t, FIRST_SUM] if sums else -1
-        if measure and first_sum < 0:
-            continue
         mine, share = segments[first_segments[t] : first_segments[t + 1]], (tasks[task, 1], tasks[task, 2])
-        memory, g, runs = cpu_runs.sort(bags, mine, grad, h.grad_scale, rows, width, share, memory)
-        widened = g + 4 * width
+        memory, scratch, runs = cpu_runs.sort(
+            bags, mine, grad, h.grad_scale, tables[t, ROWS], shard.width, share, memory
+        )
         if first_sum >= 0 and first_sum + runs.size > sum_lines:
             raise ValueError("sums must have a line for each row")
-
-        plain = (
-            code == simd.FLOAT32 and rule != ACCUMULATE and not (first or second or first_sum >= 0 or h.l2)
-        )
-        done = plain and cpu_runs.step_in_registers(runs, base, width, row_second, h)
-        row_bytes = width * item_bytes(code)
-        ahead = min(max(1024 // max(width, 1), 8), 32)  # rows prefetched
-        for run in range(0 if done else runs.size):
-            row, term = cpu_runs.head(runs, run + ahead)
-            simd.prefetch_span(base + row * row_bytes, row_bytes)
-            simd.prefetch_span(simd.read(term, GRAD, np.int64), 4 * width)
-            if row_second:
-                simd.prefetch(row_second + 4 * row)
-            if first:
-                simd.prefetch_span(first + 4 * row * width, 4 * width)
-            if second:
-                simd.prefetch_span(second + 4 * row * width, 4 * width)
-
-            row, _ = cpu_runs.head(runs, run)
-            cpu_runs.add_up(runs, run, g, width)
-            stored = base + row * row_bytes
-            if code != simd.FLOAT32:
-                cpu_noise.widen(stored, widened, width, code)
-            addresses = (
-                stored if code == simd.FLOAT32 else widened,
-                g,
-                first + 4 * row * width if first else 0,
-                second + 4 * row * width if second else 0,
-                row_second + 4 * row if row_second else 0,
-            )
-            row_sums = sums + 12 * (first_sum + run) if first_sum >= 0 else 0
-            step_row(rule, h, addresses, width, places[t, FULL_WIDTH], row_sums, measure)
-            if code != simd.FLOAT32 and not measure:
-                number = places[t, FIRST_ROW] + (simd.read(row_ids, row, np.int64) if row_ids else row)
-                z = cpu_noise.row_hash(places[t, NOISE_KEY], number)
-                cpu_noise.narrow(widened, stored, width, code, z, places[t, FIRST_COLUMN])
+        cpu_rows.step_rows(extras[t, _VARIANT], (runs, shard, h, rule, measure, scratch))
         memory[0] = 0  # only addresses point into it, which would not keep it alive
     return 0
+
+
+@lru_cache(maxsize=64)
+def _variants(rule: int, described: bytes, has_l2: bytes) -> list[int]:
+    tables = np.frombuffer(described, np.int64).reshape(-1, 4).tolist()
+    pairs = zip(tables, has_l2, strict=True)
+    return [cpu_rows.variant(rule, table[WIDTH], table[CODE], bool(l2)) for table, l2 in pairs]
 
 
 @lru_cache(maxsize=64)
@@ -157,7 +125,8 @@ def update(
     runs: Sequence[Tensor],
 ) -> None:
     described = checked_tables(tables, offsets, segments, grad.numel())
-    extras = np.zeros((len(tables), 4), np.int64)
+    extras, numbers = np.zeros((len(tables), 5), np.int64), hyper.float().contiguous().numpy()
+    extras[:, _VARIANT] = _variants(rule, described.tobytes(), (numbers[:, L2] != 0).tobytes())
     for column, states in (_FIRST, firsts), (_ROW_SECOND if NEEDS[rule].row_second else _SECOND, seconds):
         if states:
             extras[:, column] = list(map(Tensor.data_ptr, states))
@@ -177,7 +146,7 @@ def update(
         _tasks(described, offsets, ordered, workers, place_table[:, FIRST_SUM] >= 0),
         grad.data_ptr(),
         rule,
-        hyper.float().contiguous().numpy(),
+        numbers,
         place_table,
         address_of(sums),
         0 if sums is None else len(sums),

@@ -14,7 +14,7 @@ _ONE, _ZERO = np.float32(1), np.float32(0)
 
 
 @simd.inline
-def _whole(part: Any, sums: int, column: int, measuring: bool) -> Any:
+def whole_sum(part: Any, sums: int, column: int, measuring: bool) -> Any:
     """The whole row's sum, given this shard's part of it."""
     if not sums:
         return part
@@ -59,9 +59,9 @@ def step_row(
 
     g2 = w2 = _ZERO
     if row_second or rule == rules.LARS:
-        g2 = _whole(sum_of_squares(g, width), sums, GRAD_SUM, measure == 1)
+        g2 = whole_sum(sum_of_squares(g, width), sums, GRAD_SUM, measure == 1)
     if lamb or rule == rules.LARS:
-        w2 = _whole(sum_of_squares(w, width), sums, WEIGHT_SUM, measure == 1)
+        w2 = whole_sum(sum_of_squares(w, width), sums, WEIGHT_SUM, measure == 1)
     if measure == 1:
         return
     if row_second:
@@ -90,7 +90,7 @@ def step_row(
         _blend(g, factor, w, decay, width)
         factor = _ONE
     if lamb:
-        factor = _trust(_ONE, w2, _whole(sum_of_squares(g, width), sums, STEP_SUM, measure == 2), _ZERO)
+        factor = _trust(_ONE, w2, whole_sum(sum_of_squares(g, width), sums, STEP_SUM, measure == 2), _ZERO)
     if not measure:
         _blend(w, _ONE, g, -lr * factor, width)
 

@@ -11,7 +11,6 @@ import numpy as np
 from distembed_kernels import cpu_sort, simd
 from distembed_kernels.cpu_bags import Bags, at, bounds, within
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE
-from distembed_kernels.update.cpu_rules import row_factor
 
 TERM_BYTES, GRAD, FACTOR = 16, 0, 2  # int64 item 0, float32 item 2
 _BLOCK = 1024  # longer runs are summed block by block, or float32 would lose their last terms
@@ -116,7 +115,7 @@ def head(runs: Runs, run: int) -> tuple[int, int]:
     return key >> runs.shift, _term(runs, key)
 
 
-def _tile(lanes: int) -> Any:
+def run_adder(lanes: int) -> Any:
     """Sums a run over `lanes` to `2 * lanes` columns from `column`."""
 
     @simd.inline
@@ -143,11 +142,8 @@ def _tile(lanes: int) -> Any:
     return add_run
 
 
-_ADD_RUN = {lanes: _tile(lanes) for lanes in (64, 32, 16, 8, 4, 1)}
-
-
 def _to_memory(lanes: int) -> Any:
-    add_run = _ADD_RUN[lanes]
+    add_run = run_adder(lanes)
 
     @simd.inline
     def add_columns(runs: Runs, run: int, out: int, column: int, width: int) -> int:
@@ -171,40 +167,3 @@ def add_up(runs: Runs, run: int, out: int, width: int) -> None:
     column = _add8(runs, run, out, column, width)
     column = _add4(runs, run, out, column, width)
     _add1(runs, run, out, column, width)
-
-
-def _in_registers(lanes: int, *smaller: int) -> Any:
-    add_run = _ADD_RUN[lanes]
-    ahead = {64: 16, 32: 32}.get(lanes, 48)  # rows prefetched; more of the narrow ones fit the cache
-    least = lanes + 1 if smaller else lanes  # a narrower tile holds `lanes` columns with no overlap
-    narrower = _in_registers(*smaller) if smaller else simd.inline(lambda *arguments: False)
-
-    @simd.helper
-    def step(runs: Runs, base: int, width: int, row_second: int, h: Any) -> bool:
-        if width > 2 * lanes:
-            return False
-        if width < least:
-            return narrower(runs, base, width, row_second, h)
-        keep = 1 - h.lr * h.decay
-        for run in range(runs.size):
-            row, term = head(runs, run + ahead)
-            simd.prefetch_tile(base + 4 * width * row, width, lanes)
-            simd.prefetch_tile(simd.read(term, GRAD, np.int64), width, lanes)
-            if row_second:
-                simd.prefetch(row_second + 4 * row)
-            row, _ = head(runs, run)
-            (low, high), rate = add_run(runs, run, 0, width), h.lr
-            if row_second:
-                squares = simd.total(low * low + simd.without_first(high * high, 2 * lanes - width))
-                rate *= row_factor(h, row_second + 4 * row, squares, width, True)
-            w = base + 4 * width * row
-            low = simd.add_scaled(low * -rate, keep, w, 0, simd.FLOAT32)
-            high = simd.add_scaled(high * -rate, keep, w, width - lanes, simd.FLOAT32)
-            simd.store_tile(w, width, lanes, low, high)
-        return True
-
-    return step
-
-
-# SGD or row-wise Adagrad on whole float32 rows, with no pass through memory. Returns whether they fit a tile.
-step_in_registers = _in_registers(64, 32, 16, 8, 4)

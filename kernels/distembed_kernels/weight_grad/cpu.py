@@ -58,7 +58,8 @@ def _weight_grad(
             source = grad + 4 * (segments[s, START] + i * segments[s, STRIDE])
             factor = 1 / (stop - start) if segments[s, MEAN] else 1.0
             for position in range(start, stop):
-                simd.prefetch_span(base + at(ids, min(position + _AHEAD, ids[1] - 1)) * row_bytes, row_bytes)
+                later = at(ids, min(position + _AHEAD, ids[1] - 1))
+                simd.prefetch_span_l2(base + later * row_bytes, row_bytes)
                 row = at(ids, position)
                 if within(row, rows):
                     simd.write(

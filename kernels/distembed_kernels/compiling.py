@@ -1,0 +1,105 @@
+"""When Numba compiles a kernel, and how long the result is kept, through Numba's private hooks."""
+
+import functools
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba import types
+from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.extending import intrinsic
+
+_log = logging.getLogger("distembed")
+
+
+@functools.cache
+def _sources() -> bytes:
+    """A digest of all that a CPU kernel can be built from."""
+    digest = hashlib.blake2b(digest_size=16)
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        if not path.name.startswith("gpu"):
+            digest.update(path.read_bytes())
+    return digest.digest()
+
+
+class _Cache(FunctionCache):
+    """Numba's own notices only a change to the file of the kernel itself, and not to those of its helpers."""
+
+    announced = False
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        own_source = Path(function.__code__.co_filename).read_bytes()
+        self._cache_file._source_stamp = hashlib.blake2b(own_source, key=_sources()).digest()
+
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        # Variants have names of their own. Their closures pickle differently in every process.
+        return sig, codegen.magic_tuple()
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        found = super().load_overload(sig, target_context)
+        if found is None:
+            _announce("Each takes a few seconds, and is then kept for later runs.")
+        return found
+
+
+def _announce(outlook: str) -> None:
+    if not _Cache.announced and os.environ.get("LOCAL_RANK", "0") == "0":
+        _log.warning("distembed is compiling the CPU kernels that this job uses. %s", outlook)
+    _Cache.announced = True
+
+
+def jit(function: Callable[..., Any], **options: bool) -> Any:
+    """An entry point, compiled on its first call or read from the cache."""
+    kernel = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
+    try:
+        kernel._cache = _Cache(function)
+    except RuntimeError:  # no folder is writable
+        _announce("To keep them for later runs, set NUMBA_CACHE_DIR to a folder that it can write to.")
+    return kernel
+
+
+class Variants:
+    """Forms of one function, such as one for each tile width, of which a job compiles only those it uses.
+
+    `make(*key)` returns a form, whose arguments have the types of `examples` and whose result is an integer.
+    A kernel is handed `address(*key)`, and runs that form with `call(address, (arguments, ...))`.
+    """
+
+    def __init__(self, make: Callable[..., Callable[..., int]], *examples: object) -> None:
+        self._make, self._types = make, tuple(map(numba.typeof, examples))
+        self._compiled: dict[tuple[Hashable, ...], tuple[int, object]] = {}
+        self.call = _indirect_call(self._types)
+
+    def address(self, *key: Hashable) -> int:
+        if key not in self._compiled:
+            function = self._make(*key)
+            function.__qualname__ = "_".join(map(str, (self._make.__name__, *key)))  # names its cache files
+            kernel = jit(function, no_cpython_wrapper=True)
+            kernel.compile(types.int64(*self._types))
+            (result,) = kernel.overloads.values()
+            address = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
+            self._compiled.setdefault(key, (address, kernel))
+        return self._compiled[key][0]
+
+
+def _indirect_call(argument_types: tuple[Any, ...]) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        convention, arguments = context.call_conv, cgutils.unpack_tuple(builder, values[1])
+        kind = convention.get_function_type(types.int64, argument_types)
+        function = builder.inttoptr(values[0], kind.as_pointer())
+        status, result = convention.call_function(builder, function, types.int64, argument_types, arguments)
+        with cgutils.if_unlikely(builder, status.is_error):
+            convention.return_status_propagate(builder, status)
+        return result
+
+    @intrinsic
+    def call(_: Any, address: Any, arguments: Any) -> Any:
+        return types.int64(types.int64, types.Tuple(argument_types)), emit
+
+    return call

@@ -1,0 +1,124 @@
+"""Steps each of a table's rows by the sum of its run, for Numba: in registers where the rule allows it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from distembed_kernels import cpu_noise, simd
+from distembed_kernels.compiling import Variants
+from distembed_kernels.cpu_bags import item_bytes
+from distembed_kernels.update import cpu_runs
+from distembed_kernels.update.cpu_rules import row_factor, step_row, whole_sum
+from distembed_kernels.update.cpu_runs import GRAD, Runs
+from distembed_kernels.update.rules import GRAD_SUM, ROWWISE_ADAGRAD, SGD, Hyper
+
+
+class Shard(NamedTuple):
+    """Up to `sums` these are addresses, or 0 for what the shard lacks."""
+
+    weights: int
+    first: int
+    second: int
+    row_second: int
+    row_ids: int
+    sums: int  # of its first run
+    width: int
+    code: int
+    noise_key: int
+    first_row: int
+    first_column: int
+    full_width: int
+
+
+Step = Callable[[Runs, Shard, Hyper, int, int, int], int]  # then the rule, `measure` and room for two rows
+
+
+def _in_registers(lanes: int) -> Step:
+    """SGD or row-wise Adagrad on float32 rows of `lanes` to `2 * lanes` columns."""
+    add_run = cpu_runs.run_adder(lanes)
+    ahead = {64: 16, 32: 32}.get(lanes, 48)  # rows prefetched; more of the narrow ones fit the cache
+
+    def step(runs: Runs, shard: Shard, h: Hyper, rule: int, measure: int, scratch: int) -> int:
+        base, width, row_second, keep = shard.weights, shard.width, shard.row_second, 1 - h.lr * h.decay
+        for run in range(runs.size):
+            row, term = cpu_runs.head(runs, run + ahead)
+            simd.prefetch_tile(simd.read(term, GRAD, np.int64), width, lanes)
+            if not measure:
+                simd.prefetch_tile_l2(base + 4 * width * row, width, lanes)
+                if row_second:
+                    simd.prefetch_l2(row_second + 4 * row)
+            row, _ = cpu_runs.head(runs, run)
+            (low, high), rate = add_run(runs, run, 0, width), h.lr
+            if row_second:
+                squares = simd.total(low * low + simd.without_first(high * high, 2 * lanes - width))
+                if shard.sums:
+                    squares = whole_sum(squares, shard.sums + 12 * run, GRAD_SUM, measure == 1)
+                if not measure:
+                    rate *= row_factor(h, row_second + 4 * row, squares, shard.full_width, True)
+            if measure:
+                continue
+            w = base + 4 * width * row
+            low = simd.add_scaled(low * -rate, keep, w, 0, simd.FLOAT32)
+            high = simd.add_scaled(high * -rate, keep, w, width - lanes, simd.FLOAT32)
+            simd.store_tile(w, width, lanes, low, high)
+        return 0
+
+    return step
+
+
+def _through_memory(half: bool) -> Step:
+    """Any rule, on rows of any width."""
+
+    def step(runs: Runs, shard: Shard, h: Hyper, rule: int, measure: int, scratch: int) -> int:
+        base, width, code = shard.weights, shard.width, shard.code
+        first, second, row_second = shard.first, shard.second, shard.row_second
+        row_bytes, widened = width * item_bytes(code), scratch + 4 * width
+        ahead = min(max(1024 // max(width, 1), 8), 32)  # rows prefetched
+        for run in range(runs.size):
+            row, term = cpu_runs.head(runs, run + ahead)
+            simd.prefetch_span_l2(base + row * row_bytes, row_bytes)
+            simd.prefetch_span(simd.read(term, GRAD, np.int64), 4 * width)
+            if row_second:
+                simd.prefetch_l2(row_second + 4 * row)
+            if first:
+                simd.prefetch_span_l2(first + 4 * row * width, 4 * width)
+            if second:
+                simd.prefetch_span_l2(second + 4 * row * width, 4 * width)
+
+            row, _ = cpu_runs.head(runs, run)
+            cpu_runs.add_up(runs, run, scratch, width)
+            stored = base + row * row_bytes
+            if half:
+                cpu_noise.widen(stored, widened, width, code)
+            addresses = (
+                widened if half else stored,
+                scratch,
+                first + 4 * row * width if first else 0,
+                second + 4 * row * width if second else 0,
+                row_second + 4 * row if row_second else 0,
+            )
+            sums = shard.sums + 12 * run if shard.sums else 0
+            step_row(rule, h, addresses, width, shard.full_width, sums, measure)
+            if half and not measure:
+                number = shard.first_row + (simd.read(shard.row_ids, row, np.int64) if shard.row_ids else row)
+                z = cpu_noise.row_hash(shard.noise_key, number)
+                cpu_noise.narrow(widened, stored, width, code, z, shard.first_column)
+        return 0
+
+    return step
+
+
+def _step_rows(lanes: int, half: bool) -> Step:
+    return _in_registers(lanes) if lanes else _through_memory(half)
+
+
+_EXAMPLES = Runs(*[0] * 5), Shard(*[0] * 12), Hyper(*np.zeros(len(Hyper._fields), np.float32)), 0, 0, 0
+_variants = Variants(_step_rows, *_EXAMPLES)
+step_rows = _variants.call
+
+
+def variant(rule: int, width: int, code: int, has_l2: bool) -> int:
+    """The address to give `step_rows` for such a shard."""
+    fits = rule in (SGD, ROWWISE_ADAGRAD) and code == simd.FLOAT32 and 4 <= width <= 128 and not has_l2
+    return _variants.address(simd.lanes_for(width, least=4) if fits else 0, code != simd.FLOAT32)

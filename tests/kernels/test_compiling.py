@@ -1,0 +1,53 @@
+"""What is compiled on a cold cache, what the user is told, and when the cache is stale."""
+
+import functools
+import runpy
+
+from distembed_kernels import compiling
+from tests.experiment.runs import finish, python
+
+HELPER = """
+from distembed_kernels import simd
+amount = simd.inline(lambda: {})
+"""
+KERNEL = """
+from distembed_kernels import simd
+@simd.jit
+def add(x):
+    return x + amount()
+"""
+FIRST_STEP = """
+import torch, distembed as de
+model = de.shard(de.EmbeddingBagCollection([de.EmbeddingBagConfig(9, 64, "t")]), device="cpu")
+optimizer = de.optim.RowWiseAdagrad(model)
+model(de.KeyedJaggedTensor(["t"], torch.tensor([1]), lengths=torch.tensor([1]))).values().sum().backward()
+optimizer.step()
+"""
+
+
+def test_the_cache_notices_an_edit_to_a_helper_in_another_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiling, "__file__", str(tmp_path / "compiling.py"))
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "edited_kernel.py").write_text(KERNEL)
+
+    def run(amount):
+        """As a new process would. Returns the result, and whether the cache had the kernel."""
+        monkeypatch.setattr(compiling, "_sources", functools.cache(compiling._sources.__wrapped__))
+        (tmp_path / "helper.py").write_text(HELPER.format(amount))
+        module = __import__("edited_kernel")
+        module.amount = runpy.run_path(str(tmp_path / "helper.py"))["amount"]
+        kernel = compiling.jit(module.add.py_func)
+        return kernel(10), bool(kernel.stats.cache_hits)
+
+    assert [run(1), run(1), run(2), run(2)] == [(11, False), (11, True), (12, False), (12, True)]
+
+
+def test_a_first_step_compiles_one_width_and_says_so_once(tmp_path):
+    def first_step():
+        with python("-c", FIRST_STEP, NUMBA_CACHE_DIR=str(tmp_path), LOCAL_RANK="0") as process:
+            return finish(process).count("is compiling")
+
+    assert (first_step(), first_step()) == (1, 0)
+    kept = {path.name.split("-")[0] for path in tmp_path.rglob("*.nbc")}
+    variants = {name for name in kept if name.endswith(("True", "False"))}
+    assert variants == {"cpu._tile_32_True", "cpu_rows._step_rows_32_False"}
