@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+# Modules are compiled as they are imported, which is quicker than compiling all of torch, if that is kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test test-slow lint benchmarks gpu-report
 

@@ -73,10 +73,14 @@ def worlds_and_scenarios(draw):
     )
 
 
-@settings(max_examples=120)
-@given(worlds_and_scenarios())
-def test_drawn_tables_grids_batches_and_optimizers(drawn):
-    check(simulate, *drawn)
+@pytest.mark.parametrize("examples", [50, pytest.param(240, marks=pytest.mark.slow)])
+def test_drawn_tables_grids_batches_and_optimizers(examples):
+    @settings(max_examples=examples)
+    @given(worlds_and_scenarios())
+    def holds(drawn):
+        check(simulate, *drawn)
+
+    holds()
 
 
 @pytest.mark.parametrize("world", [1, 2, 3])

@@ -117,6 +117,7 @@ def test_a_mistake_that_the_ranks_find_gets_one_line_under_nproc():
     assert line.startswith("Error: ") and "gone.csv" in line
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_go_on_from_the_last_checkpoint(small_run):
     Path("dies.py").write_text(DIES_ONCE)
     agent = (

@@ -38,14 +38,15 @@ def two_by_two(model):
 
 
 @pytest.mark.parametrize("remap", ["array", pytest.param("hash", marks=pytest.mark.slow)])
-def test_a_portable_int4_pruned_dlrm_loads_and_compiles_with_torch_alone(tmp_path, remap):
+@pytest.mark.parametrize("form", ["uncompiled", pytest.param("compiled too", marks=pytest.mark.slow)])
+def test_a_portable_int4_pruned_dlrm_runs_with_torch_alone(tmp_path, remap, form):
     small = de.quantize(Dlrm(), TYPES.INT4, keep=masks(), remap=remap)
     de.export(small, (torch.randn(4, 3), batch(4)), tmp_path / "model.pt2")
     inputs = [(torch.randn(size, 3), batch(size, longest)) for size, longest in SHAPES]
     good = [((dense, plain(sparse)), small(dense, sparse)) for dense, sparse in inputs]
     torch.save((good, [(torch.ones(1, 3), sparse) for sparse in bad_batches()]), tmp_path / "cases.pt")
     done = subprocess.run(
-        [sys.executable, "-c", WITH_TORCH_ALONE], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, "-c", WITH_TORCH_ALONE, form], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
 

@@ -3,6 +3,8 @@
 import functools
 import runpy
 
+import pytest
+
 from distembed_kernels import compiling
 from tests.experiment.runs import finish, python
 
@@ -42,6 +44,7 @@ def test_the_cache_notices_an_edit_to_a_helper_in_another_file(tmp_path, monkeyp
     assert [run(1), run(1), run(2), run(2)] == [(11, False), (11, True), (12, False), (12, True)]
 
 
+@pytest.mark.slow
 def test_a_first_step_compiles_one_width_and_says_so_once(tmp_path):
     def first_step():
         with python("-c", FIRST_STEP, NUMBA_CACHE_DIR=str(tmp_path), LOCAL_RANK="0") as process:

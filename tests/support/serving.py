@@ -10,11 +10,13 @@ WITH_TORCH_ALONE = """
 import sys
 sys.modules.update(dict.fromkeys(["distembed", "distembed_kernels", "numba", "fbgemm_gpu"]))
 import torch
-program = torch.export.load("model.pt2")
 torch.set_num_threads(2)  # an error thrown inside a parallel region would end the process
-compiled = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program))
+models = [torch.export.load("model.pt2").module()]
+if "uncompiled" not in sys.argv:
+    package = torch._inductor.aoti_compile_and_package(torch.export.load("model.pt2"))
+    models.append(torch._inductor.aoti_load_package(package))
 good, bad = torch.load("cases.pt")
-for model in torch.export.load("model.pt2").module(), compiled:
+for model in models:
     for arguments in bad:
         try:
             model(*arguments)

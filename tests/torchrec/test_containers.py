@@ -263,4 +263,5 @@ def test_configs_have_the_same_fields_in_the_same_order(kind):
         ]
         for library in (de, torchrec)
     )
-    assert ours == [*theirs, ("dynamic", "None", True)]
+    ours.remove(("dynamic", "None", True))  # keyword only, so it moves no argument
+    assert ours == theirs
