@@ -66,7 +66,7 @@ def _checked(values: Mapping[str, Any], source: str) -> dict[str, Any]:
             raise ValueError(f"{source}: flag {name} is over the limit of {_MAX_VALUE_CHARACTERS} characters")
         try:
             schema = OmegaConf.structured(Flags)
-            schema[name] = values[name]
+            OmegaConf.update(schema, name, values[name])
             flags = OmegaConf.to_object(schema)
         except OmegaConfBaseException as error:
             raise ValueError(f"{source}: flag {name}: {str(error).splitlines()[0]}") from None
