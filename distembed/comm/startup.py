@@ -15,6 +15,7 @@ from distembed._torch import serves
 from distembed.comm.ranks import Ranks
 from distembed_kernels.accelerator import default_accelerator
 
+_GLOO_CLEAN_UP_SECONDS = 0.2
 _started_with: timedelta | None = None  # the timeout that `start_default_group` was given
 
 
@@ -122,9 +123,13 @@ def _end_unless_failed() -> None:
     A rank that failed must exit at once, so that torchrun can stop the others and restart the job.
     """
     # Python sets these when an exception ends the program.
-    failed = hasattr(sys, "last_exc") or hasattr(sys, "last_value")
-    if dist.is_initialized() and not failed:
+    if hasattr(sys, "last_exc") or hasattr(sys, "last_value"):
+        return
+    if dist.is_initialized():
         dist.destroy_process_group()
+    # gloo's threads live as long as anything holds the group, and need the GIL to free their last tensors.
+    # One that asks for it once Python is shutting down aborts the job (pytorch issue 190489).
+    time.sleep(_GLOO_CLEAN_UP_SECONDS)
 
 
 def _unused_part(store: dist.Store, rank: int, world_size: int) -> dist.Store:
