@@ -56,8 +56,8 @@ def _tile(lanes: int, plain: bool) -> Callable[..., int]:
                     later = base + at(ids, min(position + ahead, ids[1] - 1)) * row_bytes
                     if plain:
                         simd.prefetch_tile_l2(later, columns, lanes)
-                        soon = base + at(ids, min(position + _NEAR, ids[1] - 1)) * row_bytes
-                        simd.prefetch_tile(soon, columns, lanes)
+                        if lanes <= 16:  # for wider rows this costs more than it saves
+                            simd.prefetch(base + at(ids, min(position + _NEAR, ids[1] - 1)) * row_bytes)
                     elif column == 0:  # the later tiles of a small task then find their part in cache
                         simd.prefetch_span_l2(later, row_bytes)
                     row = at(ids, position)
