@@ -6,6 +6,7 @@ forward and its backward, and a bad batch changes nothing.
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,8 @@ from distembed_kernels.registry import undispatched
 from distembed_kernels.segments import int_table
 
 _FIXED, _PARTS = (0,) * 6, ("weight", "first", "second")
-_find, _admit, _add_initial, _reset_rows = map(undispatched, (find, admit, add_initial, reset_rows))
+_find, _admit = (partial(undispatched(op), check_index=False) for op in (find, admit))
+_add_initial, _reset_rows = map(undispatched, (add_initial, reset_rows))
 
 
 class Admitted(NamedTuple):

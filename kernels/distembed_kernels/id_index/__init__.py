@@ -42,10 +42,13 @@ def find(
     ids: Tensor,
     offsets: Tensor,
     segments: Tensor,
+    check_index: bool = True,  # not in the op: a caller that built the index can spare a small step this
 ) -> tuple[Tensor, Tensor]:
     """Returns int64 `ids` with each dynamic table's replaced by its row in the shard, or by -1 if it has
     none; and the number of those. A row is gone once `TTL` steps have followed its last update."""
-    _check(entries, tags, [], settings, ids, offsets, segments)
+    _check(entries, tags, settings, ids, offsets, segments)
+    if check_index:
+        _check_index(entries, tags, [], settings, ids.device)
     return implementation(__name__, ids.device).find(entries, tags, settings, ids, offsets, segments)
 
 
@@ -68,6 +71,7 @@ def admit(
     offsets: Tensor,
     segments: Tensor,
     commit: bool,  # without it the results are the same, and the index stays as it was
+    check_index: bool = True,  # as in `find`
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Notes an update of these ids. Returns `rows` with those of the admitted ids; int8 [ids], 1 at one
     occurrence of each admitted id; and the counts of distinct ids, int64 [tables, 3].
@@ -82,7 +86,9 @@ def admit(
 
     A row that this call updates is never given up.
     """
-    _check(entries, tags, waiting, settings, ids, offsets, segments)
+    _check(entries, tags, settings, ids, offsets, segments)
+    if check_index:
+        _check_index(entries, tags, waiting, settings, ids.device)
     if len(waiting) != len(entries) or (rows.shape, rows.dtype) != (ids.shape, torch.int64):
         raise ValueError("expected a waiting list per table, and the rows that `find` gave")
     arguments = entries, tags, waiting, settings, ids, rows.contiguous(), offsets, segments, commit
@@ -92,7 +98,6 @@ def admit(
 def _check(
     entries: Sequence[Tensor],
     tags: Sequence[Tensor],
-    waiting: Sequence[Tensor],
     settings: Tensor,
     ids: Tensor,
     offsets: Tensor,
@@ -102,6 +107,15 @@ def _check(
     check(segments.numpy(), [0] * len(entries), len(offsets) - 1, 2**62)
     if settings.shape != (len(entries), 6) or len(tags) != len(entries):
         raise ValueError("settings and tags must have one line per table")
+
+
+def _check_index(
+    entries: Sequence[Tensor],
+    tags: Sequence[Tensor],
+    waiting: Sequence[Tensor],
+    settings: Tensor,
+    device: torch.device,
+) -> None:
     for table, (capacity, first, _, _, admit_after, _) in enumerate(settings.tolist()):
         if not capacity:
             continue
@@ -110,11 +124,7 @@ def _check(
         if waiting and (admit_after > 1 or waiting[table].numel()):
             parts.append((waiting[table], (rows, 2), torch.int64))
         for part, shape, dtype in parts:
-            if (part.shape, part.dtype, part.device) != (
-                shape,
-                dtype,
-                ids.device,
-            ) or not part.is_contiguous():
+            if (part.shape, part.dtype, part.device) != (shape, dtype, device) or not part.is_contiguous():
                 raise ValueError(f"a part of an index is {part.dtype} {tuple(part.shape)}, expected {shape}")
         if not _covers_buckets(capacity, first, first + rows):
             raise ValueError("an index must cover whole buckets")

@@ -92,10 +92,15 @@ def _reset_rows(
         start, stop = id_span(ids, offsets, segments[s])
         row_bytes, count = line[WIDTH] * item_bytes(line[CODE]), 0
         found = np.empty(stop - start + 1, np.int64)
-        for position in range(start, stop if row_bytes else start):
-            if simd.read(fresh, position, np.int8) and within(simd.read(rows, position, int64), target[1]):
-                found[count] = position
-                count += 1
+        for first in range(start, stop if row_bytes else start, 8):
+            if first + 8 <= stop and not simd.read(fresh + first, 0, int64):  # few ids are fresh
+                continue
+            for position in range(first, min(first + 8, stop)):
+                if simd.read(fresh, position, np.int8) and within(
+                    simd.read(rows, position, int64), target[1]
+                ):
+                    found[count] = position
+                    count += 1
         for i in range(count):
             later = simd.read(rows, found[min(i + _AHEAD, count - 1)], int64)
             simd.prefetch_span_l2(target[0] + later * row_bytes, row_bytes)
