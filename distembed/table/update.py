@@ -162,8 +162,8 @@ class _RowSums:
 
         # For each row block held here: its table, its owners by column, its lines, and where ours start.
         self._blocks: list[tuple[ShardedTable, Sequence[int], int, list[int]]] = []
-        shard = 0
-        for table in tables.tables:
+        first_shards = prefix_sum([len(table.shards) for table in tables.tables])[:-1].tolist()
+        for table, shard in zip(tables.tables, first_shards, strict=True):
             for owners in table.placement.ranks:
                 held = owners.count(ranks.rank)
                 if held and lines[shard]:

@@ -120,6 +120,15 @@ def test_each_optimizer_on_each_backend(backend, optimizer):
     )
 
 
+@pytest.mark.parametrize("optimizer", ["RowWiseAdagrad", "LAMB"])
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_replica_before_a_table_cut_by_columns(world, optimizer):
+    """One rank updates both in one launch, where the replica has a shard but no grid of owners."""
+    tables = (Table("a", 3, 8, bags=("a0",)), Table("b", 23, 8, bags=("b0", "b1")))
+    plan = {"sharding": {"a": "data_parallel", "b": de.Grid([9], [3], [[0, world - 1], [0, 0]])}}
+    check(simulate, world, Scenario(tables, plan, optimizer=optimizer))
+
+
 def test_the_whole_exchange_on_each_backend(backend):
     options = {"index_dtype": torch.int32}
     scenario = Scenario(plan=MIXED, options=options, weighted=True, variable=True, prefetch=True, clip=0.5)
