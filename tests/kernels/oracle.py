@@ -77,9 +77,9 @@ def update(case, rule, hypers, state):
 
 def _step(rule, h, w, g, m, v):
     norm = np.linalg.norm
+    if rule == rules.ACCUMULATE:  # `w` is a sum of gradients, which has no weight decay
+        return w + h.grad_scale * g, m, 1
     g = h.grad_scale * g + h.l2 * w
-    if rule == rules.ACCUMULATE:
-        return w + g, m, 1
     if rule == rules.LARS:
         trust = h.eta * norm(w) / (norm(g) + h.decay * norm(w)) if norm(w) and norm(g) else 1
         m = h.keep1 * m + h.lr * trust * (g + h.decay * w)

@@ -163,7 +163,7 @@ def test_whole_tables_take_their_own_sums_beside_cut_ones(backend, width):
 def test_accumulating_marks_the_rows_named_even_by_a_zero_gradient(backend):
     case = make([(30, 8, F32), (9, 5, F32)], [(0, 1), (1, 0)], weighted=True)
     case.grad[:13] = 0
-    check(case, backend, rules.ACCUMULATE, Hyper(lr=0.0))
+    check(case, backend, rules.ACCUMULATE, EVERYTHING)
 
 
 @pytest.mark.parametrize(

@@ -30,17 +30,17 @@ def update(
         rows, g = sum_by_row(
             t, list(map(len, tables)), tables[t].shape[1], ids, offsets, weights, segments, grad
         )
+        h = Hyper(*hyper[t].tolist())
+        g = g * h.grad_scale
         if rule == rules.ACCUMULATE:
             tables[t][rows] += g
             seconds[t][rows] = 1
             continue
-        h = Hyper(*hyper[t].tolist())
         key, first_row, first_column, full_width, first_sum = places[t].tolist()
         own = None if sums is None or first_sum < 0 else sums[first_sum : first_sum + len(rows)]
         w = tables[t][rows].float()
         m = firsts[t][rows] if firsts else w.new_zeros(())
         v = seconds[t][rows] if seconds else w.new_zeros(())
-        g = g * h.grad_scale
         if h.l2:
             g = g + h.l2 * w
 
