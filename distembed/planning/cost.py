@@ -181,9 +181,7 @@ def replica_cost(
     cost = cell_cost(CellSpecs(whole, demand.table.columns, cache_rows, tier), demand, workload, 1)
     rows, *_, touched = whole
     ids = cost.ids_looked_up
-    if reduces_whole(
-        demand.table.rows, demand.table.columns, world * (demand.pooled_ids + demand.sequence_ids)
-    ):
+    if reduces_whole(demand.table.rows, demand.table.columns, world * float(np.sum(ids))):
         touched, gathered, reduced = rows, 0, rows * (vector + 4)
     else:
         gathered, reduced = world * ids, touched * vector

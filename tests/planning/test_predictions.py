@@ -167,6 +167,22 @@ def test_plans_do_what_they_predict(job):
     check(job)
 
 
+def test_a_replica_that_sequences_read_counts_only_their_distinct_ids():
+    """The step has more ids than the table has rows, but fewer once each rank has dropped its repeats."""
+    tables = {
+        name: {
+            "shape": (20_000, 16, name, de.DataType.FP32),
+            "pooled": pooled,
+            "ids": 4,
+            "sequence": not pooled,
+        }
+        for name, pooled in (("a", 1), ("b", 0))
+    }
+    job = {"world": 5, "local": 2, "optimizer": "SGD", "weighted": False, "power": 0.0, "squeeze": None}
+    placed = {"sharding": dict.fromkeys(tables, "data_parallel"), "strategy": {}, "storage": {}}
+    check(job | placed | {"tables": tables, "wire": {}})
+
+
 @pytest.mark.slow
 @settings(max_examples=300)
 @given(jobs())
