@@ -28,7 +28,7 @@ benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/two_ranks.py
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/release.py
-	for name in release dynamic dcn overheads tiers checkpoint inference shared_embedding top_k containers reader planner planner_order; do \
+	for name in release dynamic dcn overheads tiers checkpoint inference serving shared_embedding top_k containers reader planner planner_order; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 

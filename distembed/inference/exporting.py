@@ -1,4 +1,4 @@
-"""`export`: a model as one `.pt2` file, for any batch size and number of ids.
+"""`export`: a model as one `.pt2` or ONNX file, for any batch size and number of ids.
 
 The program takes and returns plain tensors in place of our containers.
 """
@@ -19,8 +19,9 @@ from torch.fx import Graph
 from distembed._torch import pytree
 from distembed.errors import InputError
 from distembed.files import replacing
+from distembed.inference import onnx_file
 from distembed.inference.collection import QuantizedCollection
-from distembed.inference.portable import DECOMPOSITIONS, PortableCollection
+from distembed.inference.portable import DECOMPOSITIONS, portable_copies
 from distembed.inference.quantizing import copy_with, pack_unchanged
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, is_batch
 
@@ -36,17 +37,27 @@ _CONTAINERS = KeyedJaggedTensor, JaggedTensor, KeyedTensor
 def export(
     model: nn.Module, example_args: Sequence[Any], path: str | os.PathLike[str], *, portable: bool = True
 ) -> None:
-    """Writes `model`, quantised or not, for `torch.export.load`.
+    """Writes `model`, quantised or not, for `torch.export.load`, or as ONNX if `path` ends in `.onnx`.
 
     In the program a `KeyedJaggedTensor` argument is `(values, lengths)` or `(values, lengths, weights)`, in
     the example's key order; a `KeyedTensor` result is its values, a `JaggedTensor` `(values, lengths)`.
     A portable file loads with torch alone; the others run our kernels and need `import distembed`.
     """
-    save(*trace(model, example_args, portable), Path(path))
+    save(*trace(model, example_args, portable, is_onnx(path)), Path(path))
 
 
-def trace(model: nn.Module, example: Sequence[Any], portable: bool) -> tuple[ExportedProgram, dict[str, str]]:
+def is_onnx(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() == ".onnx"
+
+
+def trace(
+    model: nn.Module, example: Sequence[Any], portable: bool, for_onnx: bool = False
+) -> tuple[ExportedProgram, dict[str, str]]:
     """The program, and the extra files that describe it."""
+    if for_onnx:
+        if not portable:
+            raise ValueError("an ONNX file cannot hold distembed's kernels; leave out portable=False")
+        onnx_file.check_installed()
     if not isinstance(example, tuple | list):
         raise TypeError(
             f"example_args is a {type(example).__name__}, expected a tuple of the model's arguments"
@@ -60,7 +71,7 @@ def trace(model: nn.Module, example: Sequence[Any], portable: bool) -> tuple[Exp
     served |= pack_unchanged(model)
     shapes_only = any(collection.device.type == "meta" for collection in served.values())
     if portable:
-        served = {old: PortableCollection(new) for old, new in served.items()}
+        served = portable_copies(served, for_onnx)
     arguments = _arguments_for(example, "meta" if shapes_only else None)
     program = _export(_PlainTensorModel(copy_with(model, served), example), example, arguments, portable)
     _tidy(program, portable)
@@ -108,6 +119,9 @@ def _tidy(program: ExportedProgram, portable: bool) -> None:
 
 
 def save(program: ExportedProgram, extra_files: Mapping[str, str], path: Path) -> None:
+    if is_onnx(path):
+        onnx_file.save(program, extra_files, path)
+        return
     with replacing(path) as file:
         torch.export.save(program, file, extra_files=dict(extra_files))
         if file.tell() < _SMALL_BYTES:

@@ -174,3 +174,33 @@ def test_other_programs_run_under_aotinductor(tmp_path, kind, portable):
     for size, longest in SHAPES:
         features = batch(size, longest, weighted)
         torch.testing.assert_close(module(plain(features)), tensors(small(features)))
+
+
+def test_a_portable_program_is_as_long_for_many_tables_as_for_two(tmp_path):
+    nodes = []
+    for count in 2, 30:
+        keys = [f"t{number}" for number in range(count)]
+        configs = [
+            de.EmbeddingBagConfig(999 + number, 32, key, pooling=list(de.PoolingType)[number % 2])
+            for number, key in enumerate(keys)
+        ]
+        small = de.quantize(de.EmbeddingBagCollection(configs, is_weighted=True))
+        program = exported(small, (batch(2, weighted=True, keys=keys),), tmp_path, portable=True)
+        nodes.append(len(program.graph.nodes))
+    assert nodes[0] == nodes[1] < 130
+    for size, longest in SHAPES:
+        features = batch(size, longest, weighted=True, keys=keys)
+        torch.testing.assert_close(program.module()(plain(features)), small(features).values())
+
+
+def test_one_tables_ids_never_find_anothers_rows_in_a_portable_program(tmp_path):
+    configs = [de.EmbeddingBagConfig(64, 4, key, dynamic=de.Dynamic()) for key in "ab"]
+    model = de.shard(de.EmbeddingBagCollection(configs, device="meta"))
+    tag = int(torch.randint(2**62, (1,), generator=torch.Generator().manual_seed(0)))  # b's, at the first try
+    ids = torch.tensor([5, 5 ^ tag, 2**63 - 1])
+    for held in ids[:1], ids[1:]:  # the second makes two keys equal
+        de.write_rows(model, "a", ids[:1], torch.ones(1, 4))
+        de.write_rows(model, "b", held, torch.randn(len(held), 4))
+        features = de.KeyedJaggedTensor(["a", "b"], ids.repeat(2), lengths=torch.ones(6, dtype=torch.int64))
+        module = exported(model, (features,), tmp_path, portable=True).module()
+        torch.testing.assert_close(module(plain(features)), de.quantize(model, TYPES.FP32)(features).values())

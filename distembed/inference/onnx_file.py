@@ -1,0 +1,132 @@
+"""Writes a portable program as ONNX, with its checks on ids and lengths.
+
+ONNX has no assertion, and torch's converter drops them. So each check becomes a `Reshape` that cannot succeed
+once there is a fault. Every runtime decides that on the host, and its error gives the node's name, which is
+the check's message.
+"""
+
+from __future__ import annotations
+
+import glob
+import importlib.util
+import logging
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from distembed._torch import pytree
+from distembed.files import replacing
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+OPSET = 18
+_LARGEST_FILE = 2**31 - 2**26  # of weights: protobuf stops at 2 GiB
+
+
+def check_installed() -> None:
+    if not all(importlib.util.find_spec(name) for name in ("onnx", "onnxscript")):
+        raise ImportError("an ONNX export needs two more packages; run: pip install onnx onnxscript")
+
+
+def save(program: ExportedProgram, metadata: Mapping[str, str], path: Path) -> None:
+    from onnxscript import ir
+
+    model = _convert(program)
+    model.metadata_props.update(metadata)
+    weights = [value.const_value for value in model.graph.initializers.values()]
+    earlier = list(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"))
+    # A name of its own, so that the earlier file keeps its weights until it is replaced.
+    data = path.with_name(f"{path.name}.{os.urandom(4).hex()}.data")
+    try:
+        with replacing(path) as file:
+            if sum(each.nbytes for each in weights) > _LARGEST_FILE:
+                ir.external_data.unload_from_model(model, path.parent, data.name, size_threshold_bytes=1024)
+            file.write(ir.to_proto(model).SerializeToString())
+    except BaseException:
+        data.unlink(missing_ok=True)
+        raise
+    for each in earlier:
+        each.unlink(missing_ok=True)
+
+
+def _convert(program: ExportedProgram) -> Any:
+    # It would warn of each of torchvision's ops that it cannot find.
+    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # from torch's own use of its pytrees
+        if program.graph.find_nodes(
+            op="call_function", target=(search := torch.ops.aten.searchsorted.Tensor)
+        ):
+            program = program.run_decompositions({search: _binary_search})
+        messages = _return_faults(program)
+        converted = torch.onnx.export(program, opset_version=OPSET, verbose=False)
+    assert converted is not None
+    graph = converted.model.graph
+    _fail_on_faults(graph, messages)
+    for kind, values in ("input", graph.inputs), ("output", graph.outputs):
+        for number, value in enumerate(values):
+            value.name = f"{kind}_{number}"
+    for node in graph:
+        node.metadata_props.clear()  # bulky, and full of the author's paths
+    return converted.model
+
+
+def _binary_search(keys: Tensor, values: Tensor, *, right: bool = False, **options: Any) -> Any:
+    """`torch.searchsorted`, which ONNX lacks."""
+    if keys.dim() != 1 or any(options.values()):
+        return NotImplemented
+    size, found = int(keys.shape[0]), torch.zeros_like(values, dtype=torch.int64)
+    for bit in reversed(range(size.bit_length())):
+        further = (found + 2**bit).clamp(max=size)
+        passed = keys.index_select(0, further.flatten() - 1).view_as(values)
+        found = torch.where(passed <= values if right else passed < values, further, found)
+    return found
+
+
+def _return_faults(program: ExportedProgram) -> list[str]:
+    """Adds each `assert_none`'s count of faults to the outputs, and gives the messages."""
+    from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
+
+    graph, found = program.graph, {}
+    for check in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
+        condition, message = check.args
+        if getattr(condition, "args", ())[1:] == (1,) and not message.startswith("Runtime assertion failed"):
+            found[condition.args[0].args[0]] = message
+    output = graph.output_node()
+    output.args = ((*output.args[0], *found),)
+    for faults in found:
+        spec = OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(faults.name), None)
+        program.graph_signature.output_specs.append(spec)
+    call = program.module_call_graph[0].signature
+    assert call is not None
+    call.out_spec = pytree.tree_structure((0,) * len(program.graph_signature.user_outputs))
+    program.graph_module.recompile()
+    return list(found.values())
+
+
+def _fail_on_faults(graph: Any, messages: list[str]) -> None:
+    """Takes the counts of faults off the outputs, and makes every other output depend on their being 0."""
+    from onnxscript import ir
+
+    def add(op: str, *inputs: Any, name: str | None = None, **attributes: Any) -> Any:
+        graph.append(node := ir.node(op, inputs, attributes, name=name))
+        return node.outputs[0]
+
+    if not messages:
+        return
+    one = add("Constant", value_ints=[1])
+    zero = add("Constant", value_ints=[0])
+    for number, message in reversed(list(enumerate(messages, 1))):
+        size = add("Add", add("Reshape", graph.outputs.pop(), one), one)
+        zero = add("Reshape", zero, size, name=f"check {number}: {message}")
+    zero = add("Squeeze", zero)
+    for number, value in enumerate(list(graph.outputs)):
+        checked = add("Reshape", value, add("Add", add("Shape", value), zero), allowzero=1)
+        checked.type, checked.shape = value.type, value.shape
+        graph.outputs[number] = checked

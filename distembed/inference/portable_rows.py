@@ -1,0 +1,180 @@
+"""Packed tables laid out again for torch's own ops: one matrix per format and width, and one remap for all.
+
+Each class here trusts its ids; `portable` has clamped them.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, count
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from distembed.inference.encoding import spans
+from distembed.inference.packed_tables import PackedShard, PackedTables
+from distembed_kernels.packed import FIRST_ROW, FORMAT, ROWS, WIDTH, formats, views
+
+# torch's int8 op wants float32 scales in each row. Narrower rows would grow by more than a ninth.
+_FUSED_WIDTH = 32
+
+
+def runs(starts: Tensor, size: int) -> Tensor:
+    """For each of `size` positions, the number of the run that it is in. `starts` ascend from 0."""
+    later = starts[1:]
+    return later.new_zeros(size + 1).scatter_add(0, later, torch.ones_like(later)).cumsum(0)[:size]
+
+
+class Matrix(nn.Module):
+    """Some of a shard's blocks, of one format and width, one below another, and a last row of zeros."""
+
+    codes: Tensor
+    scales: Tensor | None
+
+    def __init__(self, shard: PackedShard, blocks: Sequence[int], for_onnx: bool) -> None:
+        super().__init__()
+        lines = [shard.block_table[block] for block in blocks]
+        self.form, self.width, self.for_onnx = lines[0][FORMAT], lines[0][WIDTH], for_onnx
+        *starts, self.zero_row = accumulate((line[ROWS] for line in lines), initial=0)
+        # By block: its first row in its table, its number of rows, and its first row here.
+        self.places = {
+            block: (line[FIRST_ROW], line[ROWS], start)
+            for block, line, start in zip(blocks, lines, starts, strict=True)
+        }
+        integer = self.form not in formats.FLOATS
+        # On CUDA that op takes neither weights nor every width.
+        self.has_int8_op = integer and not for_onnx and shard.data.device.type == "cpu"
+        self.fused = self.has_int8_op and self.form == formats.INT8 and self.width >= _FUSED_WIDTH
+        size = formats.row_bytes(self.form, self.width) + (8 if self.fused else 0)
+        codes = shard.data.new_zeros(self.zero_row + 1, size)
+        scales = codes.new_zeros(len(codes), 2, dtype=torch.float16) if integer and not self.fused else None
+        for line, start in zip(lines, starts, strict=True):
+            stored, stored_scales = views(shard.data, line)
+            for low, high in spans(line[ROWS], self.width):
+                rows = self._in_planes(stored[low:high])
+                if stored_scales is not None and scales is not None:
+                    scales[start + low : start + high] = stored_scales[low:high]
+                elif stored_scales is not None:
+                    rows = _with_scales([rows], stored_scales[low:high])
+                codes[start + low : start + high] = rows
+        self.register_buffer("codes", codes if self.form >= formats.FP8 else codes.view(stored.dtype))
+        self.register_buffer("scales", scales)
+        # Few runtimes can index fp8 or shift bytes, so a table gives what each byte holds.
+        self.tabled = self.form == formats.FP8 or (for_onnx and formats.BITS[self.form] < 8)
+        if self.tabled:
+            each = torch.arange(256, dtype=torch.uint8, device=codes.device)[:, None].view(stored.dtype)
+            self.register_buffer("by_byte", formats.unpack(each, self.form, 8).float())
+
+    def _in_planes(self, stored: Tensor) -> Tensor:
+        """Bytes whose lowest bits hold the first columns and so on, so that one shift unpacks a whole run."""
+        per_byte = 8 // formats.BITS[self.form]
+        if per_byte < 2 or self.for_onnx:
+            return stored.view(torch.uint8)
+        codes = formats.unpack(stored, self.form, stored.shape[1] * per_byte)
+        return formats.pack(codes.unflatten(1, (per_byte, -1)).transpose(1, 2).flatten(1), self.form)
+
+    def _planes(self, rows: Tensor) -> list[Tensor]:
+        codes, bits = self.codes.index_select(0, rows), formats.BITS[self.form]
+        if bits >= 8:
+            return [codes]
+        planes = [codes >> shift if shift else codes for shift in range(0, 8, bits)]
+        return [*(plane & (2**bits - 1) for plane in planes[:-1]), planes[-1]]
+
+    def read(self, rows: Tensor) -> Tensor:
+        """Float32 [rows, width]."""
+        if self.has_int8_op:
+            return self.pool(rows, torch.arange(rows.shape[0] + 1, device=rows.device), None)
+        if self.tabled:
+            planes = [
+                F.embedding(self.codes.index_select(0, rows).int(), self.get_buffer("by_byte")).flatten(1)
+            ]
+        else:
+            planes = self._planes(rows)
+        codes = (torch.cat(planes, 1) if planes[1:] else planes[0])[:, : self.width]
+        if self.scales is None:
+            return codes.float()
+        scales = self.scales.index_select(0, rows).float()
+        return codes.float() * scales[:, :1] + scales[:, 1:]
+
+    def pool(self, rows: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
+        """Float32 [bags, width]: each bag's sum."""
+        if self.for_onnx:  # where `embedding_bag` would become a loop over the bags
+            values = self.read(rows) if weights is None else self.read(rows) * weights[:, None]
+            bags = runs(offsets, rows.shape[0])[:, None].expand(-1, self.width)
+            return values.new_zeros(offsets.shape[0] - 1, self.width).scatter_add(0, bags, values)
+        matrix = self.codes
+        if not self.fused and self.form != formats.FP32:
+            if self.has_int8_op and self.scales is not None:
+                matrix = _with_scales(self._planes(rows), self.scales.index_select(0, rows))
+            else:
+                matrix = self.read(rows)
+            rows = torch.arange(rows.shape[0], device=rows.device)
+        if not self.has_int8_op:
+            return F.embedding_bag(
+                rows, matrix, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
+            )
+        sums = torch.ops.quantized.embedding_bag_byte_rowwise_offsets(
+            matrix, rows, offsets, per_sample_weights=weights, include_last_offset=True
+        )
+        return sums[:, : self.width]
+
+
+def _with_scales(planes: Sequence[Tensor], scales: Tensor) -> Tensor:
+    return torch.cat([*planes, scales.float().view(torch.uint8)], 1)
+
+
+class ArrayRemap(nn.Module):
+    """An entry for each id of each table. A table's `tag` is where its entries start."""
+
+    maps: Tensor
+
+    def __init__(self, packed: PackedTables) -> None:
+        super().__init__()
+        assert packed.remap is not None
+        self.tags = {name: start for name, (start, _, _) in packed.remap.spans.items()}
+        self.first_rows = dict.fromkeys(self.tags, 0)
+        self.register_buffer("maps", packed.remap.maps)
+
+    def forward(self, ids: Tensor, tags: Tensor) -> Tensor:
+        return self.maps.index_select(0, ids + tags).long()
+
+
+class SortedRemap(nn.Module):
+    """Probing a hash table is a loop that a graph cannot hold, so one search takes its place.
+
+    An id's key is its exclusive or with its table's tag. Rows are numbered through all the tables, so a key
+    that matches another table's gives a row outside its own.
+    """
+
+    keys: Tensor
+    rows: Tensor | None  # of each key; None if that is its position
+
+    def __init__(self, packed: PackedTables) -> None:
+        super().__init__()
+        assert packed.remap is not None
+        kept = [packed.remap.kept(name) for name in packed.tables]
+        configs = [config for config, _, _ in packed.tables.values()]
+        bits = max(config.num_embeddings - 1 for config in configs).bit_length()
+        for attempt in count():
+            tags = [number << bits for number in range(len(kept))]
+            if configs[0].dynamic:  # ids fill all 64 bits, so only a trial shows that no two keys are equal
+                draws = torch.Generator().manual_seed(attempt)
+                tags[1:] = torch.randint(2**62, (len(kept) - 1,), generator=draws, device="cpu").tolist()
+            keys, rows = torch.cat([ids ^ tag for ids, tag in zip(kept, tags, strict=True)]).sort()
+            if (keys[1:] != keys[:-1]).all():
+                break
+        self.tags = dict(zip(packed.tables, tags, strict=True))
+        self.first_rows = dict(zip(packed.tables, accumulate(map(len, kept), initial=0), strict=False))
+        dtype = torch.int64 if configs[0].dynamic or len(kept) << bits >= 2**31 else torch.int32
+        device, in_order = packed.remap.maps.device, bool((rows[1:] > rows[:-1]).all())
+        # A last key, so that every search ends on one. Its row is past all tables.
+        keys = F.pad(keys.to(dtype), (0, 1))
+        keys[-1] = torch.iinfo(dtype).max
+        rows = F.pad(rows, (0, 1), value=len(rows)).to(torch.int32 if len(rows) < 2**31 else torch.int64)
+        self.register_buffer("keys", keys.to(device))
+        self.register_buffer("rows", None if in_order else rows.to(device))
+
+    def forward(self, ids: Tensor, tags: Tensor) -> Tensor:
+        keys = (ids ^ tags).to(self.keys.dtype)
+        found = torch.searchsorted(self.keys, keys)
+        rows = found if self.rows is None else self.rows.index_select(0, found).long()
+        return torch.where(self.keys.index_select(0, found) == keys, rows, -1)
