@@ -41,6 +41,18 @@ def check(case, device, rule, hyper):
     assert_updated(case, rule, hypers, case.state(rule), case.update(device, rule, hypers))
 
 
+def test_marks_are_set_for_the_rows_named_and_never_cleared(backend):
+    case = make([(100, 4, F32), (9, 4, F32), (64, 4, F32)], lengths=[[40, 30], [2, 1], [90, 0]])
+    marks = [torch.tensor(each, dtype=torch.int32).to(backend) for each in ([0, 0, 0, 256], [], [0, 0])]
+    bags = case.ids.to(backend), case.offsets.to(backend), None, case.segments, case.grad.to(backend)
+    steering = torch.tensor([ADAGRAD] * 3), torch.zeros(3, 5, dtype=torch.int64)
+    update(copied(case.tables, backend), [], [], *bags, rules.SGD, *steering, [], None, 0, [], marks)
+    named = oracle.update(case, rules.SGD, [ADAGRAD] * 3, case.state(rules.SGD))[1]
+    bits = [np.unpackbits(each.cpu().numpy().view(np.uint8), bitorder="little") for each in marks]
+    found = {(t, int(row)) for t, each in enumerate(bits) for row in np.flatnonzero(each)}
+    assert found == {(t, row) for t, row in named if t != 1} | {(0, 104)}
+
+
 def test_every_rule_is_listed():
     assert set(RULES.values()) == set(NEEDS) - {rules.ACCUMULATE}
 

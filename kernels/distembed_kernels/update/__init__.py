@@ -16,7 +16,7 @@ _form = attrgetter("dtype", "device")
 @define(
     "update(Tensor(a!)[] tables, Tensor(b!)[] firsts, Tensor(c!)[] seconds, Tensor ids, Tensor offsets,"
     " Tensor? weights, Tensor segments, Tensor grad, int rule, Tensor hyper, Tensor places,"
-    " Tensor[] row_ids, Tensor(d!)? sums, int measure, Tensor[] runs) -> ()",
+    " Tensor[] row_ids, Tensor(d!)? sums, int measure, Tensor[] runs, Tensor(e!)[]? marks=None) -> ()",
     lambda *arguments: None,
 )
 def update(
@@ -35,6 +35,7 @@ def update(
     sums: Tensor | None,  # [lines, 3] float32
     measure: int,
     runs: Sequence[Tensor],  # from `sort_runs`, or none
+    marks: Sequence[Tensor] | None = None,
 ) -> None:
     """Updates every row that a good id names, even by a zero gradient, and no other.
 
@@ -42,6 +43,9 @@ def update(
     the row's number, on other rows or on the thread count. Half-precision tables are rounded stochastically,
     with noise keyed on the row's number in the whole table: `FIRST_ROW + r`, or `FIRST_ROW + row_ids[t][r]`
     for a cache. `row_ids` is no tensors, or one int64 vector per table, empty where the table is no cache.
+
+    `marks` is an int32 vector per table, which may be empty. Bit `r % 32` of its item `r // 32` is set for
+    each row `r` that is named.
 
     A row cut by columns needs sums over columns held elsewhere. The `i`th lowest row that a table's ids name
     has line `FIRST_SUM + i` of `sums`; a table whose `FIRST_SUM` is -1 is whole, and takes its own sums.
@@ -59,6 +63,8 @@ def update(
     for table, rows in zip(tables, row_ids, strict=True) if row_ids else ():
         if rows.dtype != torch.int64 or rows.numel() not in (0, len(table)):
             raise ValueError("row_ids must be empty or hold one int64 per row")
+    if marks:
+        _check_marks(marks, tables, ids.device)
     if sums is not None:
         check_floats("sums", sums, ids.device)
     if (measure or sums is not None) and (sums is None or sums.shape[1:] != (3,)):
@@ -79,6 +85,7 @@ def update(
         sums,
         measure,
         runs,
+        marks or (),
     )
 
 
@@ -105,6 +112,14 @@ def sort_runs(
     if distinct:
         return gpu_runs.of_distinct_rows(ids, segments, rows).to_list()
     return gpu_runs.sort(ids, offsets, weights, segments, rows, most_ids).to_list()
+
+
+def _check_marks(marks: Sequence[Tensor], tables: Sequence[Tensor], device: torch.device) -> None:
+    for words, table in zip(map(Tensor.numel, marks), tables, strict=True):
+        if words and 32 * words < table.shape[0]:
+            raise ValueError("marks must be empty or hold a bit per row")
+    if set(map(_form, marks)) - {(torch.int32, device)} or not all(map(Tensor.is_contiguous, marks)):
+        raise ValueError(f"marks must be contiguous int32 on {device}")
 
 
 def _check_state(

@@ -21,7 +21,7 @@ from distembed_kernels.update.rules import (
     Hyper,
 )
 
-_FIRST, _SECOND, _ROW_SECOND, _ROW_IDS, _VARIANT = range(5)  # columns of `extras`
+_FIRST, _SECOND, _ROW_SECOND, _ROW_IDS, _MARKS, _VARIANT = range(6)  # columns of `extras`
 
 
 @simd.jit
@@ -72,6 +72,8 @@ def _update(
         )
         if first_sum >= 0 and first_sum + runs.size > sum_lines:
             raise ValueError("sums must have a line for each row")
+        if extras[t, _MARKS]:
+            cpu_runs.mark(runs, extras[t, _MARKS])
         cpu_rows.step_rows(extras[t, _VARIANT], (runs, shard, h, rule, measure, scratch))
         memory[0] = 0  # only addresses point into it, which would not keep it alive
     return 0
@@ -123,15 +125,18 @@ def update(
     sums: Tensor | None,
     measure: int,
     runs: Sequence[Tensor],
+    marks: Sequence[Tensor],
 ) -> None:
     described = checked_tables(tables, offsets, segments, grad.numel())
-    extras, numbers = np.zeros((len(tables), 5), np.int64), hyper.float().contiguous().numpy()
+    extras, numbers = np.zeros((len(tables), 6), np.int64), hyper.float().contiguous().numpy()
     extras[:, _VARIANT] = _variants(rule, described.tobytes(), (numbers[:, L2] != 0).tobytes())
     for column, states in (_FIRST, firsts), (_ROW_SECOND if NEEDS[rule].row_second else _SECOND, seconds):
         if states:
             extras[:, column] = list(map(Tensor.data_ptr, states))
     if row_ids:
         extras[:, _ROW_IDS] = [rows.data_ptr() if rows.numel() else 0 for rows in row_ids]
+    if marks:
+        extras[:, _MARKS] = list(map(Tensor.data_ptr, marks))  # 0 for an empty one
     ordered, first_segments = cpu_sort.by_table(segments.numpy(), len(tables))
     place_table = places.contiguous().numpy()
     workers = threads.count(40 * ids.numel() + grad.numel() / 2)

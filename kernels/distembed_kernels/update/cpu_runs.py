@@ -115,6 +115,15 @@ def head(runs: Runs, run: int) -> tuple[int, int]:
     return key >> runs.shift, _term(runs, key)
 
 
+@simd.helper
+def mark(runs: Runs, marks: int) -> int:
+    """Sets each run's bit. It writes single bytes, so threads with other shares of the rows never meet."""
+    for run in range(runs.size):
+        row, _ = head(runs, run)
+        simd.write(marks, row >> 3, np.uint8(simd.read(marks, row >> 3, np.uint8) | 1 << (row & 7)))
+    return 0
+
+
 def run_adder(lanes: int) -> Any:
     """Sums a run over `lanes` to `2 * lanes` columns from `column`."""
 

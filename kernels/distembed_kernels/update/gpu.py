@@ -1,6 +1,6 @@
 """One sort for all tables, then for each kind of table a kernel in which a program owns a tile of rows.
 
-No two programs touch one row, so there are no atomics and no races. Nothing waits for the device.
+No two programs touch one row, so only the marks need atomics. Nothing waits for the device.
 """
 
 import functools
@@ -20,6 +20,7 @@ from distembed_kernels.update.gpu_sum import (
     ADDRESS,
     FIRST_MOMENT,
     KIND,
+    MARKS,
     ROW_IDS,
     SECOND_MOMENT,
     Group,
@@ -46,12 +47,13 @@ def update(
     sums: Tensor | None,
     measure: int,
     runs: Sequence[Tensor],
+    marks: Sequence[Tensor],
 ) -> None:
     device, count, needs = ids.device, ids.numel(), rules.NEEDS[rule]
     if any(rows.numel() and (rows.device != device or not rows.is_contiguous()) for rows in row_ids):
         raise ValueError(f"row_ids must be contiguous and on {device}")
     others = tuple(
-        tuple(t.data_ptr() if t.numel() else 0 for t in kept) for kept in (firsts, seconds, row_ids)
+        tuple(t.data_ptr() if t.numel() else 0 for t in kept) for kept in (firsts, seconds, row_ids, marks)
     )
     cut = () if sums is None else tuple((places.numpy()[:, rules.FIRST_SUM] >= 0).tolist())
     bags = segments.numpy().tobytes(), len(offsets) - 1, grad.numel()
@@ -78,7 +80,7 @@ def update(
 @functools.lru_cache(maxsize=256)
 def _plan(
     tables: tiling.Described,
-    others: tuple[tuple[int, ...], ...],  # addresses of the firsts, the seconds and the row_ids
+    others: tuple[tuple[int, ...], ...],  # addresses of the firsts, the seconds, the row_ids and the marks
     needs: rules.Needs,
     segments: bytes,
     bags: int,
@@ -87,7 +89,7 @@ def _plan(
     measuring: bool,
 ) -> tuple[np.ndarray, list[tuple[Group, bool]]]:
     """The device's tables; and the launches, each with whether it has a table that is cut."""
-    firsts, seconds, row_ids = (found or (0,) * len(tables) for found in others)
+    firsts, seconds, row_ids, marks = (found or (0,) * len(tables) for found in others)
     # A row and its state share a layout, so a table is as aligned as the worst of the three.
     worst = []
     for (start, *shape, dtype), first, second in zip(tables, firsts, seconds, strict=True):
@@ -96,6 +98,7 @@ def _plan(
     described, found = groups(tuple(worst), segments, bags, size)
     described[:, ADDRESS] = [table[0] for table in tables]
     described[:, FIRST_MOMENT], described[:, SECOND_MOMENT], described[:, ROW_IDS] = firsts, seconds, row_ids
+    described[:, MARKS] = marks
     is_cut = np.array(cut or [False] * len(tables), bool)
     launches = [(group, bool(is_cut[described[:, KIND] == group.span[0]].any())) for group in found]
     if measuring:

@@ -20,6 +20,7 @@ from distembed_kernels.update.gpu_sum import (
     ADDRESS,
     FIRST_MOMENT,
     KIND,
+    MARKS,
     ROW_IDS,
     SECOND_MOMENT,
     TABLE_COLUMNS,
@@ -84,6 +85,7 @@ def update_rows(
             run = cursor + tl.arange(0, TILE)[:, None]
             row = tl.load(run_rows + run, run < stop, -1).to(tl.int64)
             live = row >= 0
+            _mark(tl.load(table + MARKS), row, live)
             start = tl.load(starts + run, live, 0)
             length = tl.load(starts + run + 1, live, 0) - start
             zero = tl.full((TILE, 1), 0, tl.float32)
@@ -142,6 +144,13 @@ def update_rows(
                 tl.debug_barrier()  # every warp of a row has read the old value
                 tl.store(seconds + row, new_row_v, live)
         cursor = following
+
+
+@triton.jit
+def _mark(address: tl.tensor, row: tl.tensor, live: tl.tensor) -> None:
+    if address != 0:
+        words = address.to(tl.pointer_type(tl.int32)) + (row >> 5)
+        tl.atomic_or(words, 1 << (row & 31).to(tl.int32), live, sem="relaxed")
 
 
 @triton.jit

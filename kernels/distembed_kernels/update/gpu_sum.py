@@ -22,7 +22,7 @@ from distembed_kernels.launch import cdiv, kernel, launch
 LONG = tl.constexpr(64)
 _SMALLEST_PIECE, _MOST_PIECES = tl.constexpr(256), tl.constexpr(128)
 # Columns of the device's tables. KIND is the number of the launch that takes a table, or -1.
-KIND, WIDTH, ADDRESS, FIRST_MOMENT, SECOND_MOMENT, ROW_IDS, TABLE_COLUMNS = map(tl.constexpr, range(7))
+KIND, WIDTH, ADDRESS, FIRST_MOMENT, SECOND_MOMENT, ROW_IDS, MARKS, TABLE_COLUMNS = map(tl.constexpr, range(8))
 
 
 class Group(NamedTuple):

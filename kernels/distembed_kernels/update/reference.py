@@ -25,11 +25,15 @@ def update(
     sums: Tensor | None,
     measure: int,
     runs: Sequence[Tensor],
+    marks: Sequence[Tensor],
 ) -> None:
     for t in segments[:, TABLE].unique().tolist():
         rows, g = sum_by_row(
             t, list(map(len, tables)), tables[t].shape[1], ids, offsets, weights, segments, grad
         )
+        if marks and len(marks[t]):
+            words, inverse = (rows // 32).unique(return_inverse=True)
+            marks[t][words] |= torch.zeros_like(words).index_add_(0, inverse, 1 << rows % 32).int()
         h = Hyper(*hyper[t].tolist())
         g = g * h.grad_scale
         if rule == rules.ACCUMULATE:
