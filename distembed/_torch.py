@@ -39,11 +39,6 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def times_written(tensor: Tensor) -> int:
-    """How often torch has changed it, or a view of it, in place. Its `.data` has a count of its own."""
-    return tensor._version
-
-
 def profiler_range(name: str) -> AbstractContextManager[object]:
     """A range costs as much as a small lookup, so it exists only while a profiler runs."""
     if torch.autograd._profiler_enabled():

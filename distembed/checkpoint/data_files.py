@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from distembed.checkpoint.manifest import Box, Json, Receipt
+from distembed.checkpoint.manifest import Box, Json, Piece, Receipt, data_file
 from distembed.comm.ranks import as_bytes
 from distembed.errors import CheckpointError
 from distembed.table import transfer
@@ -21,6 +21,7 @@ from distembed.table import transfer
 T = TypeVar("T")
 
 _THREADS = 4
+_SMALL_FILE = 2**14  # bytes
 # Any other dtype is stored as its bytes, along one more axis.
 CODES = {
     torch.float64: "F64",
@@ -42,6 +43,7 @@ class PieceData(NamedTuple):
     array: str
     box: Box
     tensors: dict[str, Tensor]  # by part, with `rows` if only some are stored
+    layer: int = 0
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -74,23 +76,24 @@ def on_threads(function: Callable[..., T], calls: Iterable[tuple[object, ...]]) 
 
 
 def write_pieces(folder: Path, rank: int, pieces: Iterable[PieceData]) -> Receipt:
-    """Packs small pieces failing_together. Returns this rank's share of the manifest."""
+    """Packs small pieces together. Returns this rank's share of the manifest."""
     entries: list[dict[str, Json]] = []
 
     def packed() -> Iterator[tuple[Path, dict[str, Tensor]]]:
-        names = (f"{rank}-{number}.safetensors" for number in count())
+        names = (data_file(rank, number) for number in count())
         waiting: dict[str, Tensor] = {}
-        size, file = 0, next(names)
-        for array, box, tensors in pieces:
-            name = f"{array}@{','.join(str(axis.start) for axis in box)}"
-            corners = {"start": [axis.start for axis in box], "stop": [axis.stop for axis in box]}
-            listed = len(tensors["rows"]) if "rows" in tensors else None
-            entries.append({"array": array, **corners, "listed": listed, "file": file, "name": name})
-            waiting |= {f"{name}/{part}": values for part, values in tensors.items()}
-            size += sum(values.nbytes for values in tensors.values())
-            if size >= transfer.CHUNK_BYTES // 2:
+        size, file, in_tables = 0, next(names), False
+        for array, box, tensors, layer in pieces:
+            # A later save may link the tables' files, and should not keep the dense part alive with them.
+            ends_dense = not in_tables and (in_tables := array.startswith("tables/"))
+            if size >= transfer.CHUNK_BYTES // 2 or (ends_dense and size >= _SMALL_FILE):
                 yield folder / file, waiting
                 waiting, size, file = {}, 0, next(names)
+            name = f"{array}@{','.join(str(axis.start) for axis in box)}"
+            listed = len(tensors["rows"]) if "rows" in tensors else None
+            entries.append(Piece(file, name, box, listed, layer).to_json(array))
+            waiting |= {f"{name}/{part}": values for part, values in tensors.items()}
+            size += sum(values.nbytes for values in tensors.values())
         if waiting:
             yield folder / file, waiting
 

@@ -1,7 +1,9 @@
 """`load`: all ranks check everything, and only then does any of them change the model."""
 
 import os
-from collections.abc import Collection, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -10,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distembed.checkpoint.manifest import INDEX_PARTS, Array
+from distembed.checkpoint import history
+from distembed.checkpoint.manifest import Array
 from distembed.checkpoint.model_state import ModelState, check_model, failing_together
 from distembed.checkpoint.optimizer_state import (
     Stateful,
@@ -20,22 +23,26 @@ from distembed.checkpoint.optimizer_state import (
     unwrap,
 )
 from distembed.checkpoint.reader import CheckpointReader
+from distembed.checkpoint.resizing import moves
 from distembed.checkpoint.saving import finish_saves
+from distembed.checkpoint.table_loading import load_table
+from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError
 from distembed.modules.state import check_entry, check_names, load_dense, try_extra_state
-from distembed.modules.wrapped import laid_out_like, local_box, ranks_of
+from distembed.modules.wrapped import laid_out_like, ranks_of
 from distembed.optim.optimizer import TableOptimizer
-from distembed.table.index import is_held
 from distembed.table.module import TableModule
-from distembed.table.table import ShardedTable, TableShard
-from distembed.table.transfer import chunks, within
 
 
-def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Stateful) -> Any:
+def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Stateful, resize: bool = False) -> Any:
     """Restores the model, and those of the saved optimizers, schedulers and scalers that are passed.
 
     Every rank calls it. Returns the `extra` that was saved. If the checkpoint is damaged or does not suit
     the model, every rank raises `CheckpointError` and nothing has changed.
+
+    With `resize`, a fixed table may have more rows than the saved one: they get initial values and zero
+    state. A dynamic table may have any capacity: its rows move by id, and its rule picks among those that do
+    not fit.
     """
     check_model(model)
     ranks, doing = ranks_of(model), f"load {path}"
@@ -44,12 +51,14 @@ def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Stateful) 
         reader, model_state = CheckpointReader(path), ModelState(model)
         optimizers = tuple(unwrap(optimizers, keep=[each["class"] for each in reader.manifest.optimizers]))
         check_optimizers(optimizers, model_state)
-        _check_shapes(reader, model_state)
+        _check_shapes(reader, model_state, resize)
         saved = list(zip(optimizers, match_saved(optimizers, model_state, reader), strict=True))
         reader.check(list(reader.manifest.files)[ranks.rank :: ranks.size])
     if len(set(ranks.all_gather_json(reader.manifest.checksum))) > 1:
         raise CheckpointError(f"the ranks see different checkpoints at {path}")
     reader.checked.update(reader.manifest.files)  # each by some rank
+    if resize:
+        _check_room(reader, model_state, ranks)
 
     settings, others = [], []
     parts: dict[str, Sequence[str]] = dict.fromkeys(model_state.tables, ("weight",))
@@ -78,20 +87,24 @@ def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Stateful) 
         failing_together(ranks, f"finish loading {path}, and the model is now partly loaded"),
         torch.no_grad(),
     ):
+        for module in model_state.tables.values():
+            history.forget(module)
         load_dense(model, model_state.state, state)
         for apply in settings:
             apply()
         for name, module in model_state.tables.items():
-            _load_table(reader, reader.table(name), module, parts[name])
+            load_table(reader, model_state.configs[name], module, parts[name])
+            history.record(
+                module, reader.manifest.folder.name, len(parts[name]) == len(reader.table(name).parts)
+            )
     return reader.manifest.extra
 
 
-def _check_shapes(reader: CheckpointReader, model_state: ModelState) -> None:
+def _check_shapes(reader: CheckpointReader, model_state: ModelState, resize: bool) -> None:
     source = str(reader.path)
     check_names("table", model_state.tables, reader.tables, source)
     for name, array in reader.tables.items():
-        _check_kind(name, array, model_state, source)
-        check_entry(f"table {name!r}", model_state.describe(name), (array.shape, array.dtype), source)
+        _check_table(name, array, model_state, source, resize)
     check_names("entry", model_state.dense, reader.manifest.dense, source)
     for name, own in model_state.dense.items():
         if _is_fixed(name, own):
@@ -103,26 +116,50 @@ def _check_shapes(reader: CheckpointReader, model_state: ModelState) -> None:
             check_entry(name, (shape, own.dtype), (array.shape, array.dtype), source)
 
 
-def _check_kind(name: str, array: Array, model_state: ModelState, source: str) -> None:
-    """A dynamic table's ids lie where its capacity puts them."""
-    rule, rows = model_state.dynamic[name], model_state.describe(name)[0][0]
-    if not rule and not array.dynamic:
-        return
+def _check_table(name: str, array: Array, model_state: ModelState, source: str, resize: bool) -> None:
+    rule, (shape, dtype) = model_state.configs[name].dynamic, model_state.describe(name)
     saved, own = (
         f"dynamic with capacity {count}" if dynamic else f"fixed with {count} rows"
-        for dynamic, count in ((array.dynamic, array.shape[0]), (rule, rows))
+        for dynamic, count in ((array.dynamic, array.shape[0]), (rule, shape[0]))
     )
-    if saved != own:
+    can_resize = (shape[1], dtype) == (array.shape[1], array.dtype) and (rule or shape[0] > array.shape[0])
+    same_kind = bool(rule) == bool(array.dynamic)
+    if not same_kind or (rule and saved != own and can_resize and not resize):
         raise CheckpointError(
-            f"table {name!r} is {saved} in {source}, but {own} in the model; build it as it was saved, or "
+            f"table {name!r} is {saved} in {source}, but {own} in the model; "
+            f"{'pass resize=True' if same_kind else 'build it as it was saved'}, or "
             f"copy its rows by id: for ids, rows in distembed.iter_rows({source!r}, {name!r}): "
             f"distembed.write_rows(model, {name!r}, ids, rows)"
         )
-    if not isinstance(model_state.tables[name], TableModule) and any(each.listed for each in array.pieces):
+    if not (resize and can_resize):
+        advice = "; pass resize=True to load it into the larger table" if can_resize else ""
+        check_entry(f"table {name!r}", (shape, dtype), (array.shape, array.dtype), source, advice)
+    sharded = isinstance(model_state.tables[name], TableModule)
+    if rule and not sharded and any(each.listed for each in array.pieces):
         raise CheckpointError(
             f"the dynamic table {name!r} has no room for the rows in {source} until it is sharded; call "
             "distembed.shard first"
         )
+
+
+def _check_room(reader: CheckpointReader, model_state: ModelState, ranks: Ranks) -> None:
+    """Tells of the ids that a dynamic table's new capacity has no room for. A collective."""
+    left_out: Counter[str] = Counter()
+    with failing_together(ranks, f"load {reader.path}"):
+        for name, module in model_state.tables.items():
+            array, config = reader.table(name), model_state.configs[name]
+            if config.dynamic and isinstance(module, TableModule) and config.num_embeddings != array.shape[0]:
+                for shard in filter(module.table.counts_rows_of, module.table.shards):
+                    found = moves(reader, array, config.num_embeddings, shard.rows, config.dynamic)
+                    left_out[name] += sum(move.left_out for move in found)
+    for name, count in sorted(sum(map(Counter, ranks.all_gather_json(left_out)), Counter[str]()).items()):
+        config = model_state.configs[name]
+        lack = f"table {name!r}: {count} of the ids in {reader.path} find no room in it"
+        if config.dynamic and config.dynamic.evict is None:
+            raise CheckpointError(
+                f"{lack}, and evict is None. Raise num_embeddings to twice the number of ids"
+            )
+        warnings.warn(f"{lack}, and are left out", stacklevel=3)
 
 
 def _is_fixed(name: str, value: Any) -> bool:
@@ -140,99 +177,3 @@ def _dense_state(reader: CheckpointReader, model_state: ModelState) -> dict[str,
             value = reader.decode(node)
         state[model_state.keys[name]] = value
     return state
-
-
-def _load_table(reader: CheckpointReader, array: Array, module: Any, parts: Collection[str]) -> None:
-    if not isinstance(module, TableModule):
-        module.initial = array.initial
-        local, (rows, columns) = local_box(module.weight)  # a dynamic table has no rows yet
-        for run in chunks(rows, len(columns)):
-            local[within(run, rows)] = reader.read(array, (run, columns))
-        return
-    assert array.initial is not None
-    module.table.initial = array.initial
-    if array.dynamic:
-        with module.table.loading():
-            for shard in module.table.shards:
-                _load_dynamic(reader, array, module.table, shard, parts)
-            module.table.clock = array.dynamic.steps
-    else:
-        load_shard = _load_resident if module.table.placement.storage is None else _load_cached
-        for shard in module.table.shards:
-            load_shard(reader, array, shard, parts)
-    module.table.mark_loaded()
-
-
-def _load_dynamic(
-    reader: CheckpointReader, array: Array, table: ShardedTable, shard: TableShard, parts: Collection[str]
-) -> None:
-    """The state of an optimizer that is not being loaded stays only in the rows that keep their ids."""
-    index, storage, clock = shard.index, shard.storage, array.dynamic
-    assert index is not None and clock is not None
-    device, others = table.ranks.device, storage.parts.keys() - set(parts)
-    if others:
-        old_ids = index.parts["ids"].clone()
-        was_held = is_held(index.parts["scores"], index.rule, table.clock)
-    if storage.cached:
-        _reset(shard, array, parts)
-    else:
-        for part in parts:
-            storage.parts[part].zero_()
-    index.clear()
-
-    for run, listed in reader.stored(array, (shard.rows, shard.columns)):
-        assert listed is not None
-        box = run, shard.columns
-        values = {part: reader.read(array, box, part, listed) for part in (*parts, *INDEX_PARTS)}
-        if index.rule.ttl != clock.ttl:  # a longer life must not bring back rows that had gone
-            held = clock.holds(values["scores"])
-            listed, values = listed[held], {part: each[held] for part, each in values.items()}
-        rows = listed - shard.rows.start
-        places = rows.to(device)
-        for part in INDEX_PARTS:
-            index.parts[part][places] = values.pop(part).to(device)
-        if others:
-            changed = ~was_held[places] | (old_ids[places] != index.parts["ids"][places])
-            values |= {part: each for part, each in storage.take(rows).items() if part in others}
-            for part in others:
-                values[part][changed] = 0
-        storage.put(rows, values)
-    index.rebuild()
-
-    if len(index.waiting) and (waiting := reader.manifest.arrays.get(f"waiting/{table.name}")):
-        for run, listed in reader.stored(waiting, (shard.rows, range(2))):
-            assert listed is not None
-            entries = reader.read(waiting, (run, range(2)), rows=listed)
-            index.waiting[(listed - shard.rows.start).to(device)] = entries.to(device)
-
-
-def _load_resident(reader: CheckpointReader, array: Array, shard: TableShard, parts: Collection[str]) -> None:
-    for run in chunks(shard.rows, len(shard.columns) * len(parts)):
-        for part in parts:
-            values = reader.read(array, (run, shard.columns), part)
-            shard.storage.write(part, run.start - shard.rows.start, values)
-
-
-def _load_cached(reader: CheckpointReader, array: Array, shard: TableShard, parts: Collection[str]) -> None:
-    """Writes only the rows that the checkpoint stores."""
-    _reset(shard, array, parts)
-    for run, ids in reader.stored(array, (shard.rows, shard.columns)):
-        values = {part: reader.read(array, (run, shard.columns), part, ids) for part in parts}
-        rows = torch.arange(run.start, run.stop, device="cpu") if ids is None else ids
-        shard.storage.put(rows - shard.rows.start, values)
-
-
-def _reset(shard: TableShard, array: Array, parts: Collection[str]) -> None:
-    """Forgets a cached shard's rows, but not the state of an optimizer that is not being loaded."""
-    assert array.initial is not None
-    storage, kept = shard.storage, []
-    if others := storage.parts.keys() - set(parts):
-        written = storage.written()
-        written = torch.arange(len(shard.rows), device="cpu") if written is None else written
-        for run in chunks(range(len(written)), len(shard.columns)):
-            taken = storage.take(rows := written[run.start : run.stop])
-            kept.append((rows, {part: taken[part].cpu() for part in others}))
-    with torch.inference_mode(False):  # what it allocates must stay writable
-        storage.reset(array.initial)
-    for rows, values in kept:
-        storage.put(rows, values)

@@ -24,7 +24,8 @@ from distembed.table.initial import Initial
 from distembed.tables import Dynamic
 
 NAME, FORMAT = "manifest.json", "distembed checkpoint"
-VERSION, DYNAMIC_VERSION = 1, 2  # the second only where a table is dynamic, so that 0.1 reads all others
+# A checkpoint has the lowest version that can describe it, so that older releases read what they can.
+VERSION, DYNAMIC_VERSION, LAYERED_VERSION = 1, 2, 3
 INDEX_PARTS = "ids", "scores"  # what a dynamic table's pieces hold for each row, beside its `parts`
 # Rows that were never written are not stored, so a change to what `Initial.fill` gives needs a new number.
 INITIALISER = 1
@@ -47,6 +48,12 @@ class Piece(NamedTuple):
     name: str
     box: Box
     listed: int | None  # if not None, only this many rows are stored, and `<name>/rows` numbers them
+    layer: int = 0  # those of layer 0 cover the array; the rows of a later one replace those before
+
+    def to_json(self, array: str) -> dict[str, Json]:
+        corners = {"start": [axis.start for axis in self.box], "stop": [axis.stop for axis in self.box]}
+        described = {"array": array, **corners, "listed": self.listed, "file": self.file, "name": self.name}
+        return described | {"layer": self.layer} if self.layer else described
 
 
 class Clock(NamedTuple):
@@ -68,7 +75,12 @@ class Array:
     parts: dict[str, int]  # how many of the shape's axes each has: one for row-wise state
     initial: Initial | None = None
     dynamic: Clock | None = None
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)  # by layer
+
+    @property
+    def has_initial_rows(self) -> bool:
+        """Whether some rows may be stored nowhere."""
+        return any(piece.listed is not None and not piece.layer for piece in self.pieces)
 
     @property
     def stored_parts(self) -> dict[str, int]:
@@ -85,7 +97,8 @@ class Array:
             described["dynamic"] = self.dynamic._asdict()
         if self.initial is None:
             return described
-        return described | {"initial": {**self.initial._asdict(), "version": INITIALISER}}
+        initial = {name: value for name, value in self.initial._asdict().items() if value != ()}
+        return described | {"initial": {**initial, "version": INITIALISER}}
 
 
 @dataclass
@@ -99,18 +112,28 @@ class Manifest:
     extra: Json
 
 
+def data_file(rank: int, number: int) -> str:
+    return f"{rank}-{number}.safetensors"
+
+
 def render(folder: str, receipts: Sequence[Receipt]) -> bytes:
     """Joins what the ranks wrote. The first line holds the checksum of the bytes after it."""
     header = receipts[0]["header"]
-    body = {"format": FORMAT, "version": _version_for(header), "folder": folder, **header}
+    body = {"format": FORMAT, "version": VERSION, "folder": folder, **header}
     body["files"] = {name: facts for receipt in receipts for name, facts in receipt["files"].items()}
     body["pieces"] = [piece for receipt in receipts for piece in receipt["pieces"]]
+    body["version"] = _version_for(body)
     text = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in body.items()) + "}\n"
     return _first_line(text.encode()) + b"\n" + text.encode()
 
 
-def _version_for(header: dict[str, Json]) -> int:
-    return DYNAMIC_VERSION if any("dynamic" in each for each in header["arrays"].values()) else VERSION
+def _version_for(body: dict[str, Json]) -> int:
+    arrays = body["arrays"].values()
+    if any("layer" in each for each in body["pieces"]) or any(
+        "earlier" in a.get("initial", ()) for a in arrays
+    ):
+        return LAYERED_VERSION
+    return DYNAMIC_VERSION if any("dynamic" in each for each in arrays) else VERSION
 
 
 def _first_line(rest: bytes) -> bytes:
@@ -139,10 +162,13 @@ def read(root: Path) -> Manifest:
         text = path.read_bytes()
         body = json.loads(text)
         _require(body["format"] == FORMAT, f"its format is {body['format']!r}, expected {FORMAT!r}")
-        if body["version"] not in (VERSION, DYNAMIC_VERSION) or body["version"] != _version_for(body):
+        if body["version"] not in (VERSION, DYNAMIC_VERSION, LAYERED_VERSION) or body[
+            "version"
+        ] != _version_for(body):
             raise CheckpointError(
                 f"{path} has format version {body['version']!r}, and this distembed reads version {VERSION}, "
-                f"or {DYNAMIC_VERSION} where a table is dynamic"
+                f"or {DYNAMIC_VERSION} where a table is dynamic, or {LAYERED_VERSION} where one has layers "
+                "or has grown"
             )
         first, _, rest = text.partition(b"\n")
         _require(first == _first_line(rest), "it does not match its checksum")
@@ -173,21 +199,22 @@ def _parse(root: Path, body: dict[str, Json]) -> Manifest:
         files[name] = size, crc
     arrays = {name: _array(name, each) for name, each in body["arrays"].items()}
     for each in body["pieces"]:
-        name, listed = each["array"], each["listed"]
+        name, listed, (layer,) = each["array"], each["listed"], _counts([each.get("layer", 0)])
         array, box = arrays[name], tuple(map(range, _counts(each["start"]), _counts(each["stop"])))
         inside = all(axis and axis.stop <= size for axis, size in zip(box, array.shape, strict=True))
         _require(inside, f"a piece of {name} lies outside it")
         _require(each["file"] in files, f"a piece of {name} is in the unlisted file {each['file']!r}")
-        if array.dynamic or name.startswith("waiting/"):
+        if array.dynamic or name.startswith("waiting/") or (layer and array.initial):
             _require(listed is not None and _counts([listed]), f"a piece of {name} does not list its rows")
-        elif listed is not None:
+        elif listed is not None or layer:
             _require(array.initial and _counts([listed]), f"{name} has rows missing and no initial values")
             if (version := body["arrays"][name]["initial"]["version"]) != INITIALISER:
                 raise _other_initialiser(f"{name} in {root}", version)
-        array.pieces.append(Piece(each["file"], str(each["name"]), box, listed))
+        array.pieces.append(Piece(each["file"], str(each["name"]), box, listed, layer))
     places = [(piece.file, piece.name) for array in arrays.values() for piece in array.pieces]
     _require(len(set(places)) == len(places), "two pieces are stored in one place")
     for name, array in arrays.items():
+        array.pieces.sort(key=lambda piece: piece.layer)
         _require(_tiles(array), f"the pieces of {name} overlap or leave a gap")
         if name.startswith("waiting/"):
             table = arrays[name.replace("waiting", "tables", 1)]
@@ -207,10 +234,7 @@ def _array(name: str, described: dict[str, Json]) -> Array:
     if name.startswith("tables/"):
         _require(len(shape) == 2 and array.dtype.is_floating_point, f"{name} is not a matrix of floats")
         allowed |= {("first", 2), ("second", 2), ("second", 1)}
-        key, low, high = (described["initial"][each] for each in Initial._fields)
-        usable = type(key) is int and -(2**63) <= key < 2**63 and type(low) is type(high) is float
-        _require(usable and math.isfinite(high - low), f"{name} has bad initial values")
-        array.initial = Initial(key, low, high)
+        array.initial = _initial(name, described["initial"], shape[0])
         if "dynamic" in described:
             array.dynamic = steps, ttl = Clock(**described["dynamic"])
             usable = max(_counts([steps, 1 if ttl is None else ttl])) < 2**31 and ttl != 0
@@ -220,6 +244,17 @@ def _array(name: str, described: dict[str, Json]) -> Array:
     _counts(parts.values())
     _require("weight" in parts and parts.items() <= allowed, f"{name} has the parts {parts}")
     return array
+
+
+def _initial(name: str, described: dict[str, Json], rows: int) -> Initial:
+    earlier = described.get("earlier", ())
+    initial = Initial.from_json([described["key"], described["low"], described["high"], earlier])
+    sizes = _counts([*(each[0] for each in earlier), rows])
+    for key, low, high in (initial[:3], *(each[1:] for each in earlier)):
+        usable = type(key) is int and -(2**63) <= key < 2**63 and type(low) is type(high) is float
+        _require(usable and math.isfinite(high - low), f"{name} has bad initial values")
+    _require(sorted(sizes) == list(sizes), f"{name} has bad initial values")
+    return initial
 
 
 def _other_initialiser(table: str, version: Json) -> CheckpointError:
@@ -232,12 +267,12 @@ def _tiles(array: Array) -> bool:
     """Whether every element is in exactly one piece: then, and only then, all inner corners cancel."""
     if 0 in array.shape:
         return True
-    whole = tuple(map(range, array.shape))
-    cut = [axis for axis, span in enumerate(whole) if any(piece.box[axis] != span for piece in array.pieces)]
+    whole, boxes = tuple(map(range, array.shape)), [piece.box for piece in array.pieces if not piece.layer]
+    cut = [axis for axis, span in enumerate(whole) if any(box[axis] != span for box in boxes)]
     if len(cut) > _MOST_CUT_AXES:
         return False
     corners: Counter[tuple[int, ...]] = Counter()
-    for box, sign in [(whole, -1), *((piece.box, 1) for piece in array.pieces)]:
+    for box, sign in [(whole, -1), *((box, 1) for box in boxes)]:
         for ends in product((0, 1), repeat=len(cut)):
             corner = tuple(box[a].stop if end else box[a].start for a, end in zip(cut, ends, strict=True))
             corners[corner] += sign * (-1) ** sum(ends)

@@ -13,7 +13,7 @@ from distembed.modules.collection import TableCollection
 from distembed.modules.wrapped import plain_names
 from distembed.table.module import TableModule
 from distembed.table.state_dict import INDEX_ENTRIES
-from distembed.tables import Dynamic
+from distembed.tables import TableConfig
 
 
 class ModelState:
@@ -27,7 +27,7 @@ class ModelState:
         self.dense = {name: self.state[key] for name, key in self.keys.items()}
         self.parameters = {parameter: plain(name) for name, parameter in model.named_parameters()}
         self.tables: dict[str, Any] = {}  # a `TableModule`, or an unsharded table's module
-        self.dynamic: dict[str, Dynamic | None] = {}  # each table's rule
+        self.configs: dict[str, TableConfig] = {}
         self._shapes: dict[str, tuple[int, int]] = {}
         for path, collection in model.named_modules(remove_duplicate=False):
             for config in collection.configs if isinstance(collection, TableCollection) else ():
@@ -36,7 +36,7 @@ class ModelState:
                     raise CheckpointError(
                         f"two tables are named {name!r}; rename one, or tie them with distembed.share_tables"
                     )
-                self.dynamic[name] = config.dynamic
+                self.configs[name] = config
                 for entry in ("weight", *(INDEX_ENTRIES if config.dynamic else ())):
                     self.dense.pop(plain(f"{path}.{collection._tables_attribute}.{name}.{entry}"), None)
                 rows = config.num_embeddings if config.dynamic else module.num_embeddings

@@ -12,9 +12,10 @@ from typing import Any, Protocol, runtime_checkable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distembed.checkpoint.manifest import Json
+from distembed.checkpoint.manifest import Array, Json
 from distembed.checkpoint.model_state import ModelState
 from distembed.checkpoint.reader import CheckpointReader
+from distembed.checkpoint.resizing import grown
 from distembed.errors import CheckpointError
 from distembed.modules.wrapped import is_dtensor, laid_out_like
 from distembed.optim.combined import Combined
@@ -166,7 +167,10 @@ def _dense_state(
         for index, parameter, name in zip(packed["params"], live["params"], members, strict=True):
             if name in left and name not in sharded:
                 ((_, entries),) = left.pop(name).items()
-                state[index] = {key: _parameter_state(each, parameter, reader) for key, each in entries}
+                table = reader.manifest.arrays.get(name) if name.startswith("tables/") else None
+                state[index] = {
+                    key: _parameter_state(each, parameter, table, reader) for key, each in entries
+                }
             elif name.startswith("tables/") and index in own["state"]:
                 state[index] = own["state"][index]
     if left:
@@ -177,12 +181,16 @@ def _dense_state(
     return {**reader.decode(saved["others"]), "state": state, "param_groups": groups}
 
 
-def _parameter_state(node: Json, parameter: Tensor, reader: CheckpointReader) -> Any:
-    """State that has the shape of an FSDP2 parameter is cut as that is."""
-    if is_dtensor(parameter) and isinstance(node, dict) and "tensor" in node:
+def _parameter_state(node: Json, parameter: Tensor, table: Array | None, reader: CheckpointReader) -> Any:
+    """State that has the shape of an FSDP2 parameter is cut as that is, and a table's grows with it."""
+    if isinstance(node, dict) and "tensor" in node:
         array = reader.dense_array(node["tensor"])
-        if array.shape == parameter.shape:
+        if has_grown := table and array.shape[:1] == table.shape[:1] and table.shape[0] < len(parameter):
+            array = grown(array, len(parameter))
+        if is_dtensor(parameter) and array.shape == parameter.shape:
             return laid_out_like(parameter, partial(reader.read, array))
+        if has_grown:
+            return reader.read(array, tuple(map(range, array.shape)))
     return reader.decode(node)
 
 

@@ -103,32 +103,44 @@ class CheckpointReader:
         return [piece for piece in near if all(map(overlap, piece.box, box))]
 
     def read(self, array: Array, box: Box, part: str = "weight", rows: Tensor | None = None) -> Tensor:
-        """The box, or only `rows` of it, as `stored` lists them. Rows that are not stored are recomputed."""
+        """The box, or only `rows` of it, which ascend. Rows that are not stored are recomputed."""
         axes, pieces = array.stored_parts[part], self.pieces(array, box)
         shape = [len(axis) for axis in box[:axes]] if rows is None else [len(rows), *map(len, box[1:axes])]
         out = allocate(tuple(shape), array.dtype_of(part), torch.device("cpu"))
-        if any(piece.listed is not None for piece in pieces):
+        if any(piece.listed is not None and not piece.layer for piece in pieces):
             if part == "weight" and array.initial and not array.dynamic:
                 array.initial.fill(out, box[0].start if rows is None else 0, box[1].start, rows)
             else:
                 out.zero_()
-        for piece in pieces:
+        for piece in (piece for piece in pieces if piece.listed != 0):
             common = tuple(map(overlap, piece.box, box))[:axes]
             source, target = tuple(map(within, common, piece.box)), tuple(map(within, common, box))
             values = self._tensor(piece, part)
             if out.dtype not in data_files.CODES:
                 values = values.view(out.dtype).squeeze(-1)
-            if piece.listed is None:
+            if piece.listed is None and rows is None:
                 out[target] = values[source]
             else:
-                positions, ids = self._listed(piece, box[0])
-                places = ids - box[0].start if rows is None else torch.searchsorted(rows, ids)
+                positions, places = self._match(piece, common[0], box[0], rows)
                 out[(slice(None), *target[1:])][places] = values[(positions, *source[1:])]
         return out
 
+    def _match(self, piece: Piece, common: range, run: range, rows: Tensor | None) -> tuple[Any, Any]:
+        """Where a piece has some of `rows`, or of the whole `run`, and which of them those are."""
+        if rows is not None and piece.listed is None:
+            places = slice(*np.searchsorted(rows.numpy(), [common.start, common.stop]).tolist())
+            return rows[places] - piece.box[0].start, places
+        positions, listed = self._listed(piece, common)
+        if rows is None:
+            return positions, listed - run.start
+        low, high = (torch.searchsorted(rows, listed, right=right) for right in (False, True))
+        wanted = (high > low).nonzero()[:, 0]
+        return positions if len(wanted) == len(listed) else wanted + positions.start, low[wanted]
+
     def stored(self, array: Array, box: Box) -> Iterator[tuple[range, Tensor | None]]:
         """Cuts the box into runs of bounded size, each with its rows that are stored, or None for all."""
-        cuts = {edge for p in self.pieces(array, box) for edge in (p.box[0].start, p.box[0].stop)}
+        first = [piece for piece in self.pieces(array, box) if not piece.layer]
+        cuts = {edge for piece in first for edge in (piece.box[0].start, piece.box[0].stop)}
         inner = sorted(edge for edge in cuts if box[0].start < edge < box[0].stop)
         width = len(box[1]) * len(array.parts)
         for start, stop in pairwise([box[0].start, *inner, box[0].stop]):
@@ -137,10 +149,17 @@ class CheckpointReader:
             if any(piece.listed is None for piece in pieces):
                 yield from ((run, None) for run in chunks(band, width))
                 continue
-            ids = torch.cat([self._listed(piece, band)[1] for piece in pieces]).unique()
+            ids = self.listed_in(pieces, band)
+            if array.dynamic and pieces[-1].layer:  # a later layer empties a row with a score of 0
+                ids = ids[self.read(array, (band, box[1]), "scores", ids) != 0]
             for run in chunks(range(len(ids)), width):
                 some = ids[run.start : run.stop]
                 yield range(int(some[0]), int(some[-1]) + 1), some
+
+    def listed_in(self, pieces: Iterable[Piece], rows: range) -> Tensor:
+        """Those of `rows` that any of the pieces lists, ascending."""
+        found = [self._listed(p, rows)[1] for p in pieces if p.listed and overlap(p.box[0], rows)]
+        return torch.cat([torch.empty(0, dtype=torch.int64, device="cpu"), *found]).unique()
 
     def check(self, names: Iterable[str]) -> None:
         if not (new := sorted(set(names) - self.checked)):
@@ -206,6 +225,8 @@ def _check_piece(file: Any, array: Array, piece: Piece) -> None:
 
 def _check_index(file: Any, capacity: int, steps: int, piece: Piece, rows: Tensor) -> None:
     ids, scores = (file.get_tensor(f"{piece.name}/{part}") for part in INDEX_PARTS)
+    if piece.layer:
+        rows, ids, scores = (each[scores != 0] for each in (rows, ids, scores))
     buckets = buckets_of(ids, capacity)
     if ((rows < bucket_start(capacity, buckets)) | (rows >= bucket_start(capacity, buckets + 1))).any():
         raise ValueError(f"an id of {piece.name} lies outside its bucket")

@@ -1,34 +1,27 @@
-"""`save`: every rank cuts its share of the model into pieces and writes them; then one publishes."""
+"""`save`: every rank writes its share of the model; then one publishes."""
 
-import json
 import logging
-import math
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from weakref import WeakSet
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from distembed.checkpoint import commit
+from distembed.checkpoint import commit, history
 from distembed.checkpoint.data_files import PieceData, local_path, write_pieces
-from distembed.checkpoint.manifest import INDEX_PARTS, Array, Clock, Json, Receipt, encode_value
+from distembed.checkpoint.increments import Increment, plan_increment
+from distembed.checkpoint.manifest import Json, Receipt
 from distembed.checkpoint.model_state import ModelState, check_model, failing_together
-from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, identify, state_to_save, unwrap
+from distembed.checkpoint.optimizer_state import Stateful, unwrap
+from distembed.checkpoint.snapshot import Snapshot
 from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError, PlanError
 from distembed.files import refresh
-from distembed.modules.wrapped import is_dtensor, local_box, ranks_of
-from distembed.optim.optimizer import TableOptimizer
-from distembed.table.index import used_rows
-from distembed.table.module import TableModule
-from distembed.table.table import TableShard
-from distembed.table.transfer import chunks, read_shard, within
-from distembed_kernels.memory import allocate
+from distembed.modules.wrapped import ranks_of
 
 _unfinished: dict[tuple[Ranks, Path], "Saving"] = {}
 
@@ -39,26 +32,38 @@ def save(
     *optimizers: Stateful,
     extra: Json = None,
     asynchronous: bool = False,
+    since: str | os.PathLike[str] | None = None,
 ) -> "Saving | None":
     """Writes the model, its optimizers, schedulers and scalers, and rank 0's JSON-able `extra` to a folder.
 
     Every rank calls it, and all must see the folder. A checkpoint already there stays whole until the new one
     is. With `asynchronous`, it copies this rank's share to host memory and returns a handle while a thread
     writes; every rank then calls the handle's `result()`.
+
+    `since` is the checkpoint that this model last saved or loaded, and may be `path` itself. Only the rows
+    that have changed or left since then are written. The result loads like any other, also once `since` has
+    been deleted.
     """
     check_model(model)
     ranks = ranks_of(model)
     with failing_together(ranks, f"save to {path}"):
         target = local_path(path).resolve()
+        earlier = None if since is None else local_path(since).resolve()
         snapshot = Snapshot(ModelState(model), unwrap(optimizers), extra, ranks.rank)
     facts = {name: [each["shape"], each["dtype"]] for name, each in snapshot.header["arrays"].items()}
     try:
-        ranks.agree({"the path": str(target), **dict(sorted(facts.items()))})
+        ranks.agree(
+            {"the path": str(target), "since": earlier and str(earlier), **dict(sorted(facts.items()))}
+        )
     except PlanError as error:
         raise CheckpointError(f"cannot save to {path}: {error}") from None
     finish_saves(ranks, target)
+    increment = Increment()
+    if earlier is not None:
+        finish_saves(ranks, earlier)
+        increment = plan_increment(earlier, snapshot.tables, ranks)
     saving = Saving(ranks, target)
-    saving.start(snapshot, asynchronous)
+    saving.start(snapshot, increment, asynchronous)
     if asynchronous:
         return saving
     saving.result()
@@ -79,21 +84,26 @@ class Saving:
         self._ranks, self._path, self._doing = ranks, path, f"save to {path}"
         self._reservation: commit.Reservation | None = None
         self._written: Future[tuple[Receipt, bool]] = Future()  # and whether this rank published
+        self._modules: WeakSet[nn.Module] = WeakSet()  # of the tables
         self._ended = False
         self._error: CheckpointError | None = None
 
-    def start(self, snapshot: "Snapshot", asynchronous: bool) -> None:
-        ranks, header, data = self._ranks, None, None
+    def start(self, snapshot: Snapshot, increment: Increment, asynchronous: bool) -> None:
+        ranks, header, reserved = self._ranks, None, None
         try:
             with failing_together(ranks, self._doing):
                 if ranks.rank == 0:
                     self._reservation = reservation = commit.Reservation(self._path)
-                    header, data = (
-                        {"replaces": reservation.replaces, **snapshot.header},
-                        str(reservation.data),
-                    )
-                copies = deque(snapshot.pieces(copy=True) if asynchronous else ())
-            self._data = Path(ranks.all_gather_json(data)[0])
+                    header = {"replaces": reservation.replaces, **snapshot.header}
+                    reserved = str(reservation.data), increment.link_into(reservation.data)
+            data, linked = ranks.all_gather_json(reserved)[0]
+            self._data, increment = Path(data), increment if linked else Increment()
+            self._inherited = (Increment() if ranks.rank else increment).inherited
+            with failing_together(ranks, self._doing):
+                for table in snapshot.tables.values():
+                    history.record(table.module, self._data.name)
+                    self._modules.add(table.module)
+                copies = deque(snapshot.pieces(increment, copy=True) if asynchronous else ())
             if asynchronous:
                 pieces = (copies.popleft() for _ in range(len(copies)))  # frees each once it is written
                 thread = ThreadPoolExecutor(1, "distembed-save")  # which Python waits for at exit
@@ -104,7 +114,9 @@ class Saving:
                 _unfinished[ranks, self._path] = self
             else:
                 with failing_together(ranks, self._doing):
-                    self._written.set_result((self._write(header, snapshot.pieces(copy=False)), False))
+                    self._written.set_result(
+                        (self._write(header, snapshot.pieces(increment, copy=False)), False)
+                    )
         except CheckpointError as error:  # which all ranks raise, once all are idle
             self._end(error)
             raise
@@ -135,11 +147,13 @@ class Saving:
     def _write(self, header: dict[str, Json] | None, pieces: Iterable[PieceData]) -> Receipt:
         refresh(self._data.parent)
         try:
-            return write_pieces(self._data, self._ranks.rank, pieces) | {"header": header}
+            written = write_pieces(self._data, self._ranks.rank, pieces)
         except FileNotFoundError as error:
             raise CheckpointError(
                 f"cannot {self._doing}: {error}; all ranks must see the same file system"
             ) from error
+        files, inherited = self._inherited["files"] | written["files"], self._inherited["pieces"]
+        return {"header": header, "files": files, "pieces": inherited + written["pieces"]}
 
     def _write_in_background(
         self, header: dict[str, Json] | None, pieces: Iterable[PieceData]
@@ -172,6 +186,8 @@ class Saving:
     def _end(self, error: CheckpointError | None) -> None:
         self._ended, self._error = True, error
         _unfinished.pop((self._ranks, self._path), None)
+        if error is None:
+            history.forget_before(self._modules, self._data.name)
         self._release(published=error is None)
         self._ranks.all_gather_json(None)  # no rank goes on until the folder is tidy and free
 
@@ -185,149 +201,3 @@ class Saving:
         reservation, self._reservation = self._reservation, None
         if reservation is not None:
             reservation.release(published)
-
-
-class Snapshot:
-    """Describes what is saved. It refers to live tensors, so use up or copy `pieces` before training on."""
-
-    def __init__(
-        self, model_state: ModelState, optimizers: Sequence[Stateful], extra: Json, rank: int
-    ) -> None:
-        check_optimizers(optimizers, model_state)
-        self._rank = rank
-        self._arrays: dict[str, Array] = {}
-        self._tensors: dict[str, Tensor] = {}
-        self._shards: dict[str, list[TableShard]] = {}
-        self._empty: list[str] = []  # dynamic tables that are not sharded yet
-        self._aliases: dict[object, str] = {}
-        moments: dict[str, dict[str, int]] = {}
-        for optimizer in optimizers:
-            if isinstance(optimizer, TableOptimizer):
-                moments |= dict.fromkeys(optimizer.tables, optimizer.moment_axes())
-        for table, module in model_state.tables.items():
-            name, parts = f"tables/{table}", {"weight": 2, **moments.get(table, {})}
-            rule, (shape, dtype), steps = model_state.dynamic[table], model_state.describe(table), 0
-            if isinstance(module, TableModule):
-                module.table.check_whole()
-                initial, steps = module.table.initial, module.table.clock
-                self._shards[name] = [] if module.table.placement.replicated and rank else module.table.shards
-                if rule and rule.admit_after > 1:
-                    self._arrays[f"waiting/{table}"] = Array((shape[0], 2), torch.int64, {"weight": 2})
-            elif rule:
-                initial = module.initial
-                self._empty += [] if rank else [name]
-            else:
-                initial, self._tensors[name] = module.initial, module.weight
-            self._arrays[name] = Array(shape, dtype, parts, initial, Clock(steps, rule.ttl) if rule else None)
-        dense = {
-            key: encode_value(value, f"dense/{key}", self._store) for key, value in model_state.dense.items()
-        }
-        states = []
-        for number, each in enumerate(optimizers):
-            encoded = encode_value(
-                state_to_save(each, model_state), f"{type(each).__name__}-{number}", self._store
-            )
-            states.append({**identify(each, model_state), "state": encoded})
-        try:
-            extra = json.loads(json.dumps(extra))
-        except (TypeError, ValueError) as error:
-            raise CheckpointError(f"extra must be JSON-able: {error}") from error
-        arrays = {name: array.to_json() for name, array in self._arrays.items()}
-        self.header = {"extra": extra, "arrays": arrays, "dense": dense, "companions": states}
-
-    def _store(self, name: str, tensor: Any) -> str:
-        if not is_dtensor(tensor):
-            tensor = tensor.detach().to_dense()  # SGD's momentum is sparse if its gradients are
-            if type(tensor) is not Tensor or tensor.is_quantized:
-                raise CheckpointError(f"{name} is a quantised tensor or a subclass, which cannot be saved")
-        elif any(placement.is_partial() for placement in tensor.placements):
-            raise CheckpointError(f"{name} is a partial DTensor, which cannot be saved")
-        while name in self._arrays:
-            name += "'"
-        if not is_dtensor(tensor) and tensor.numel():  # tied parameters are stored once
-            view = (
-                tensor.device,
-                tensor.data_ptr(),
-                tensor.dtype,
-                tensor.shape,
-                tensor.stride(),
-                tensor.is_conj(),
-            )
-            if (first := self._aliases.setdefault(view, name)) != name:
-                return first
-        self._arrays[name] = Array(tuple(tensor.shape), tensor.dtype, {"weight": tensor.dim()})
-        self._tensors[name] = tensor
-        return name
-
-    def pieces(self, copy: bool) -> Iterator[PieceData]:
-        """On the CPU. Without `copy`, they may be views."""
-        for name, tensor in self._tensors.items():
-            yield from self._tensor_pieces(name, tensor, copy)
-        for name, shards in self._shards.items():
-            for shard in shards:
-                yield from _shard_pieces(name, self._arrays[name], shard, copy)
-                yield from _waiting_pieces(shard)
-        for name in self._empty:
-            array, nothing = self._arrays[name], torch.empty(0, dtype=torch.int64, device="cpu")
-            weight = nothing.new_empty(0, array.shape[1], dtype=array.dtype)
-            tensors = {"weight": weight, **dict.fromkeys(("rows", *INDEX_PARTS), nothing)}
-            yield PieceData(name, tuple(map(range, array.shape)), tensors)
-
-    def _tensor_pieces(self, name: str, tensor: Any, copy: bool) -> Iterator[PieceData]:
-        if is_dtensor(tensor):  # of each set of replicas, the first writes
-            places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
-            if any(placement.is_replicate() and index for placement, index in places):
-                return
-        elif self._rank:
-            return
-        local, box = local_box(tensor)
-        if not box:
-            yield PieceData(name, box, {"weight": _on_host(local, copy)})
-        elif all(box):
-            for rows in chunks(box[0], math.prod(local.shape[1:])):
-                yield PieceData(
-                    name, (rows, *box[1:]), {"weight": _on_host(local[within(rows, box[0])], copy)}
-                )
-
-
-def _on_host(values: Tensor, copy: bool) -> Tensor:
-    if values.is_cpu and not copy:
-        return values
-    return allocate(values.shape, values.dtype, torch.device("cpu")).copy_(values)
-
-
-def _shard_pieces(name: str, array: Array, shard: TableShard, copy: bool) -> Iterator[PieceData]:
-    # Sized by the whole width, so that a reader can hold the same rows of every column shard at once.
-    width = sum(array.shape[1] if axes == 2 else 1 for axes in array.parts.values())
-    # A row that has expired is stored too: its place decides where later ids go, and so their rounding noise.
-    index = shard.index
-    written = shard.storage.written() if index is None else used_rows(index.entries)
-    if written is None or (index is None and len(written) == len(shard.rows)):
-        for rows in chunks(shard.rows, width):
-            tensors = {part: _on_host(read_shard(shard, part, rows), copy) for part in array.parts}
-            yield PieceData(name, (rows, shard.columns), tensors)
-        return
-    for rows, some in _listed_runs(shard.rows, written, width + (2 if index is None else 6)):
-        taken = shard.storage.take(some)
-        if index is not None:
-            taken |= {part: index.parts[part][some.to(index.entries.device)] for part in INDEX_PARTS}
-        tensors = {part: taken[part].cpu() for part in array.stored_parts}
-        tensors["rows"] = some.to(torch.int64) + shard.rows.start
-        yield PieceData(name, (rows, shard.columns), tensors)
-
-
-def _waiting_pieces(shard: TableShard) -> Iterator[PieceData]:
-    if shard.index is None or not len(waiting := shard.index.waiting) or shard.columns.start:
-        return
-    for rows, some in _listed_runs(shard.rows, used_rows(waiting), 6):
-        tensors = {"weight": waiting[some.to(waiting.device)].cpu(), "rows": some + shard.rows.start}
-        yield PieceData(f"waiting/{shard.table}", (rows, range(2)), tensors)
-
-
-def _listed_runs(rows: range, listed: Tensor, width: int) -> Iterator[tuple[range, Tensor]]:
-    """Cuts `rows` into runs, each with a bounded share of those `listed`, which count from `rows.start`."""
-    start = rows.start
-    for run in list(chunks(range(len(listed)), width)) or [range(0)]:
-        stop = rows.start + int(listed[run.stop]) if run.stop < len(listed) else rows.stop
-        yield range(start, stop), listed[run.start : run.stop]
-        start = stop

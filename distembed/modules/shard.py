@@ -68,7 +68,9 @@ def shard(
     own = own or Plan.from_json(text)
 
     tables = {
-        name: ShardedTable(name, s.weight.dtype, Initial(*starts[name][0]), own, ranks, configs[name].dynamic)
+        name: ShardedTable(
+            name, s.weight.dtype, Initial.from_json(starts[name][0]), own, ranks, configs[name].dynamic
+        )
         for name, s in sources.items()
     }
     with ranks.together("shard"):

@@ -207,10 +207,12 @@ def _some(names: list[str]) -> str:
     return f"{names[0]!r} (and {len(names) - 1} more)" if names[1:] else repr(names[0])
 
 
-def check_entry(name: str, own: tuple[Any, ...], given: tuple[Any, ...], source: str) -> None:
+def check_entry(
+    name: str, own: tuple[Any, ...], given: tuple[Any, ...], source: str, advice: str = ""
+) -> None:
     if own != given:
         mine, theirs = (" ".join(map(str, each)) for each in (own, given))
-        raise CheckpointError(f"{name} is {theirs} in {source}, but {mine} in the model")
+        raise CheckpointError(f"{name} is {theirs} in {source}, but {mine} in the model{advice}")
 
 
 def load_dense(model: nn.Module, own: dict[str, Any], values: Mapping[str, Any]) -> None:

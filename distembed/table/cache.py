@@ -14,6 +14,7 @@ from distembed.errors import InputError
 from distembed.table.backing import Backing
 from distembed.table.initial import Initial
 from distembed.table.media import Medium, Memory
+from distembed.table.row_set import RowSet
 from distembed.table.rows import state_shapes
 from distembed.table.slots import SlotMap
 from distembed_kernels.memory import allocate, upload
@@ -66,6 +67,7 @@ class CachedRows:
         self.parts, self._device = {"weight": cache}, cache.device
         self._lock, self._process = threading.RLock(), os.getpid()
         self._swap: _Swap | None = None
+        self.marks = cache.new_empty(0, dtype=torch.int32)  # `mark_written` notes the rows
         self.reset(initial)
 
     def __getstate__(self) -> dict[str, object]:
@@ -103,6 +105,8 @@ class CachedRows:
             _slots=SlotMap(capacity, len(self._rows)),
             row_ids=torch.zeros(capacity, dtype=torch.int64, device=self._device),
             fetched=0,
+            _changed=None,
+            _changed_slots=np.zeros(capacity, bool),
             _swap=None,
         )
 
@@ -110,6 +114,8 @@ class CachedRows:
     _slots: SlotMap
     row_ids: Tensor  # [slots] each one's row
     fetched: int  # rows brought in since they were last counted
+    _changed: RowSet | None  # see `collect_changes`; with the rows of `_changed_slots`
+    _changed_slots: np.ndarray
 
     def reset_state(self, needs: Needs) -> None:
         with self.lock():
@@ -152,6 +158,8 @@ class CachedRows:
     def mark_written(self, slots: np.ndarray) -> None:
         """Before the update of the last `admit`'s distinct slots."""
         self._slots.mark_written(slots)
+        if self._changed is not None:
+            self._changed_slots[slots] = True
 
     def prefetch(self, ids: np.ndarray) -> None:
         """Starts fetching in the background as many of these rows as fit beside the current step's."""
@@ -167,6 +175,9 @@ class CachedRows:
 
     def _begin_swap(self, rows: np.ndarray, slots: np.ndarray) -> _Swap:
         dirty = self._slots.dirty(slots)
+        if self._changed is not None:
+            self._changed.add(self._slots.rows[dirty[self._changed_slots[dirty]]])
+            self._changed_slots[dirty] = False
         self._swap = swap = _Swap(
             self._slots.rows[dirty], self._backing.pack(self._gather(dirty)), rows, slots
         )
@@ -214,6 +225,15 @@ class CachedRows:
             self._finish_swap()
             return torch.from_numpy(np.union1d(self._backing.rows(), self._slots.rows[self._slots.dirty()]))
 
+    def collect_changes(self) -> RowSet | None:
+        with self.lock():
+            changed, self._changed = self._changed, None
+            if changed is not None:
+                changed.add(self._slots.rows[self._changed_slots])
+            self._changed_slots[:] = False
+            self._changed = RowSet()
+            return changed
+
     def take(self, rows: Tensor) -> dict[str, Tensor]:
         with self.lock():
             self._finish_swap()
@@ -228,6 +248,8 @@ class CachedRows:
         with self.lock():
             self._finish_swap()
             numbers = rows.contiguous().numpy()
+            if self._changed is not None:
+                self._changed.add(numbers)
             whole = {} if values.keys() == self.parts.keys() else self.take(rows)
             whole |= {name: part.detach().to(self.parts[name]) for name, part in values.items()}
             self._backing.write(numbers, self._backing.pack(whole))

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +27,7 @@ class IdIndex:
         self.waiting = allocate((len(rows) * (rule.admit_after > 1), 2), torch.int64, device).zero_()
         self.tags = allocate(len(rows) + BUCKET_ROWS, torch.int16, device).zero_()
         self.counts = torch.zeros(3, dtype=torch.int64, device=device)  # of `admit`, since `shard`
+        self._collected: tuple[int, list[Tensor]] | None = None  # the clock then, and the places in use
 
     @property
     def parts(self) -> dict[str, Tensor]:
@@ -37,12 +39,14 @@ class IdIndex:
 
     def rebuild(self, start: int = 0, stop: int | None = None) -> None:
         """Of the rows from `start` to `stop`, numbered from the shard's first."""
+        self._collected = None
         stop = len(self.rows) if stop is None else stop
         for first in range(start, stop, _CHUNK_ROWS):
             entries = self.entries[first : min(first + _CHUNK_ROWS, stop)]
             self.tags[first : first + len(entries)] = tags_of(entries[:, ID]) * (entries[:, SCORE] != 0)
 
     def clear(self) -> None:
+        self._collected = None
         for part in (self.entries, self.waiting, self.tags):
             part.zero_()
 
@@ -53,6 +57,20 @@ class IdIndex:
         self.clear()
         self.entries[rows] = kept
         self.rebuild()
+
+    def collect_changes(self, clock: int) -> list[np.ndarray] | None:
+        """The places of `entries`, and of `waiting`, that steps have filled, counted or emptied since the
+        last call; or None if any may have changed."""
+        before, self._collected = self._collected, None
+        scores = [each[:, SCORE] for each in (self.entries, self.waiting)]
+        used, changed = [each != 0 for each in scores], None
+        if before is not None:
+            changed = [
+                ((score >= (before[0] + 1) << 32) | (was_used != is_used)).nonzero()[:, 0].cpu().numpy()
+                for score, was_used, is_used in zip(scores, before[1], used, strict=True)
+            ]
+        self._collected = clock, used
+        return changed
 
     def settings(self, step: int, admit_after: int | None = None) -> tuple[int, ...]:
         """Its line of the kernels' `settings`."""

@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from distembed._torch import version_of
 from distembed.table.initial import Initial
+from distembed.table.row_set import RowSet
 from distembed_kernels.memory import allocate
 from distembed_kernels.update.rules import Needs
 
@@ -28,6 +31,7 @@ class Rows(Protocol):
 
     parts: dict[str, Tensor]  # what kernels run on: all rows, or a cache of some
     cached: bool
+    marks: Tensor  # the update kernel's; empty where it need not note the rows that it writes
 
     def reset(self, initial: Initial) -> None:
         """Gives every row its initial value, and zero state."""
@@ -37,6 +41,9 @@ class Rows(Protocol):
 
     def written(self) -> Tensor | None:
         """The rows that may differ from what `reset` gave them, or None if any may."""
+
+    def collect_changes(self) -> RowSet | None:
+        """The rows written since the last call, or None if any may have been. The first starts the count."""
 
     def read(self, part: str, start: int, stop: int) -> Tensor:
         """A run of rows. It may be a view, which the caller must not change."""
@@ -58,6 +65,12 @@ class ResidentRows:
     def __init__(self, rows: range, columns: range, dtype: torch.dtype, device: torch.device) -> None:
         self._corner, self._device = (rows.start, columns.start), device
         self.parts = {"weight": allocate((len(rows), len(columns)), dtype, device)}
+        self.marks = torch.empty(0, dtype=torch.int32, device=device)
+        self._changed: RowSet | None = None  # by `put`
+        self._lent: dict[str, tuple[Tensor, int]] = {}  # see `lend`; each with its count of writes
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_changed": None, "_lent": {}}
 
     @classmethod
     def over(cls, weight: Tensor) -> "ResidentRows":
@@ -67,6 +80,7 @@ class ResidentRows:
         return rows
 
     def reset(self, initial: Initial) -> None:
+        self._changed = None
         initial.fill(self.parts["weight"], *self._corner)
         for part, values in self.parts.items():
             if part != "weight":
@@ -74,22 +88,52 @@ class ResidentRows:
 
     def reset_state(self, needs: Needs) -> None:
         weight = self.parts["weight"]
-        self.parts = {"weight": weight}
+        self.parts, self._changed = {"weight": weight}, None
+        self._lent = {part: lent for part, lent in self._lent.items() if part == "weight"}
         for part, shape in state_shapes(needs, weight.shape[1]).items():
             self.parts[part] = allocate((len(weight), *shape), torch.float32, self._device).zero_()
 
     def written(self) -> None:
         return None
 
+    def lend(self, part: str) -> Tensor:
+        """A live view for others. It has a version counter of its own, which tells of their writes."""
+        if part not in self._lent:
+            with torch.inference_mode(False):
+                view = self.parts[part].data
+            self._lent[part] = view, version_of(view)
+        return self._lent[part][0].detach()
+
+    @torch.inference_mode(False)  # what it allocates is written to in later training
+    def collect_changes(self) -> RowSet | None:
+        changed, self._changed = self._changed, None
+        for part, (view, before) in self._lent.items():
+            self._lent[part] = view, version_of(view)
+            if view.is_inference() or version_of(view) != before:
+                changed = None
+        if changed is not None:
+            marks = self.marks.cpu().numpy()
+            words = np.flatnonzero(marks)
+            bits = np.flatnonzero(np.unpackbits(marks[words].view(np.uint8), bitorder="little").view(bool))
+            changed.add(32 * words[bits >> 5] + (bits & 31))
+        if not len(self.marks):
+            self.marks = allocate(-(-len(self.parts["weight"]) // 32), torch.int32, self._device)
+        self.marks.zero_()
+        self._changed = RowSet()
+        return changed
+
     def read(self, part: str, start: int, stop: int) -> Tensor:
         return self.parts[part][start:stop]
 
     def write(self, part: str, start: int, values: Tensor) -> None:
+        self._changed = None
         self.parts[part][start : start + len(values)].copy_(values)
 
     def take(self, rows: Tensor) -> dict[str, Tensor]:
         return {part: values[rows.to(self._device)] for part, values in self.parts.items()}
 
     def put(self, rows: Tensor, values: Mapping[str, Tensor]) -> None:
+        if self._changed is not None:
+            self._changed.add(rows.numpy())
         for part, new in values.items():
             self.parts[part][rows.to(self._device)] = new.to(self.parts[part])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distembed._torch import CheckpointedTensor, WrapperTensor, aliased_arguments, pytree
 from distembed.table.index import is_held
+from distembed.table.rows import ResidentRows
 from distembed.table.table import ShardedTable, TableShard
 from distembed.table.transfer import chunks, overlap, read_shard, within, write
 
@@ -36,8 +37,8 @@ def as_tensor(table: ShardedTable, part: str = "weight", axes: int = 2) -> Tenso
     """A live view of a part: a plain tensor if every rank holds the whole of it in one piece."""
     placement, shards = table.placement, table.shards
     everywhere = placement.replicated or table.ranks.size == 1
-    if everywhere and len(shards) == 1 and placement.storage is None:
-        return shards[0].storage.parts[part].detach()
+    if everywhere and len(shards) == 1 and isinstance(shards[0].storage, ResidentRows):
+        return shards[0].storage.lend(part)
     shape, dtype = (placement.rows, placement.columns), table.dtype if part == "weight" else torch.float32
     return ShardTensor(_Share(table.name, part, shape[:axes], dtype, table.ranks.device, shards, everywhere))
 

@@ -77,3 +77,10 @@ def read(table: ShardedTable, part: str, rows: range, out: Tensor) -> Tensor:
                 target.copy_(arrived[cell.rank][: target.numel()].view_as(target))
                 arrived[cell.rank] = arrived[cell.rank][target.numel() :]
     return out
+
+
+def rows_that_differ(first: Tensor, second: Tensor) -> Tensor:
+    """Bool [rows]. It compares bits, so a NaN equals itself and the two zeros differ."""
+    bits = torch.int16 if first.element_size() == 2 else torch.int32
+    mine, theirs = (each.contiguous().view(bits) for each in (first, second))
+    return mine != theirs if mine.dim() == 1 else (mine != theirs).any(1)

@@ -118,6 +118,7 @@ def _update(
                 sums=sums,
                 measure=measure,
                 runs=runs or [],
+                marks=[shard.storage.marks for shard in tables.shards],
             )
 
     if not (needs.rounds and any(table.placement.column_cuts for table in tables.tables)):

@@ -1,0 +1,184 @@
+"""What a save writes: the manifest's header, and this rank's share of the model as pieces."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distembed.checkpoint.data_files import PieceData
+from distembed.checkpoint.increments import Increment, Layer, SavedTable
+from distembed.checkpoint.manifest import INDEX_PARTS, Array, Clock, Json, encode_value
+from distembed.checkpoint.model_state import ModelState
+from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, identify, state_to_save
+from distembed.checkpoint.table_loading import own_shards
+from distembed.errors import CheckpointError
+from distembed.modules.wrapped import is_dtensor, local_box
+from distembed.optim.optimizer import TableOptimizer
+from distembed.table.index import used_rows
+from distembed.table.module import TableModule
+from distembed.table.table import TableShard
+from distembed.table.transfer import chunks, read_shard, within
+from distembed_kernels.memory import allocate
+
+
+class Snapshot:
+    """Describes what is saved. It refers to live tensors, so use up or copy `pieces` before training on."""
+
+    def __init__(
+        self, model_state: ModelState, optimizers: Sequence[Stateful], extra: Json, rank: int
+    ) -> None:
+        check_optimizers(optimizers, model_state)
+        self._rank = rank
+        self._arrays: dict[str, Array] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self.tables: dict[str, SavedTable] = {}
+        self._empty: list[str] = []  # dynamic tables that are not sharded yet
+        self._aliases: dict[object, str] = {}
+        moments: dict[str, dict[str, int]] = {}
+        for optimizer in optimizers:
+            if isinstance(optimizer, TableOptimizer):
+                moments |= dict.fromkeys(optimizer.tables, optimizer.moment_axes())
+        for table, module in model_state.tables.items():
+            name, parts = f"tables/{table}", {"weight": 2, **moments.get(table, {})}
+            rule, (shape, dtype), steps = model_state.configs[table].dynamic, model_state.describe(table), 0
+            waiting = {}
+            if isinstance(module, TableModule):
+                module.table.check_whole()
+                initial, steps = module.table.initial, module.table.clock
+                shards = [] if module.table.placement.replicated and rank else module.table.shards
+                if rule and rule.admit_after > 1:
+                    waiting[f"waiting/{table}"] = Array((shape[0], 2), torch.int64, {"weight": 2})
+            else:
+                initial = module.initial
+                shards = own_shards(table, module.weight) if self._writes(module.weight) else []
+                self._empty += [name] if rule and not rank else []
+            array = Array(shape, dtype, parts, initial, Clock(steps, rule.ttl) if rule else None)
+            self.tables[table] = SavedTable(module, {name: array, **waiting}, shards)
+            self._arrays |= self.tables[table].arrays
+        dense = {
+            key: encode_value(value, f"dense/{key}", self._store) for key, value in model_state.dense.items()
+        }
+        states = []
+        for number, each in enumerate(optimizers):
+            encoded = encode_value(
+                state_to_save(each, model_state), f"{type(each).__name__}-{number}", self._store
+            )
+            states.append({**identify(each, model_state), "state": encoded})
+        try:
+            extra = json.loads(json.dumps(extra))
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"extra must be JSON-able: {error}") from error
+        arrays = {name: array.to_json() for name, array in self._arrays.items()}
+        self.header = {"extra": extra, "arrays": arrays, "dense": dense, "companions": states}
+
+    def _store(self, name: str, tensor: Any) -> str:
+        if not is_dtensor(tensor):
+            tensor = tensor.detach().to_dense()  # SGD's momentum is sparse if its gradients are
+            if type(tensor) is not Tensor or tensor.is_quantized:
+                raise CheckpointError(f"{name} is a quantised tensor or a subclass, which cannot be saved")
+        elif any(placement.is_partial() for placement in tensor.placements):
+            raise CheckpointError(f"{name} is a partial DTensor, which cannot be saved")
+        while name in self._arrays:
+            name += "'"
+        if not is_dtensor(tensor) and tensor.numel():  # tied parameters are stored once
+            view = (
+                tensor.device,
+                tensor.data_ptr(),
+                tensor.dtype,
+                tensor.shape,
+                tensor.stride(),
+                tensor.is_conj(),
+            )
+            if (first := self._aliases.setdefault(view, name)) != name:
+                return first
+        self._arrays[name] = Array(tuple(tensor.shape), tensor.dtype, {"weight": tensor.dim()})
+        self._tensors[name] = tensor
+        return name
+
+    def pieces(self, increment: Increment, copy: bool) -> Iterator[PieceData]:
+        """On the CPU. Without `copy`, they may be views."""
+        for name, tensor in self._tensors.items():
+            yield from self._tensor_pieces(name, tensor, copy)
+        for name, table in self.tables.items():
+            for shard in table.shards:
+                yield from _shard_pieces(
+                    self._arrays[f"tables/{name}"], shard, increment.layers.get(name), copy
+                )
+                yield from _waiting_pieces(shard, increment.layers.get(name))
+        for name in self._empty:
+            array, nothing = self._arrays[name], torch.empty(0, dtype=torch.int64, device="cpu")
+            weight = nothing.new_empty(0, array.shape[1], dtype=array.dtype)
+            tensors = {"weight": weight, **dict.fromkeys(("rows", *INDEX_PARTS), nothing)}
+            yield PieceData(name, tuple(map(range, array.shape)), tensors)
+
+    def _writes(self, tensor: Any) -> bool:
+        """Of each set of replicas, the first writes."""
+        if not is_dtensor(tensor):
+            return self._rank == 0
+        places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
+        return not any(placement.is_replicate() and index for placement, index in places)
+
+    def _tensor_pieces(self, name: str, tensor: Any, copy: bool) -> Iterator[PieceData]:
+        if not self._writes(tensor):
+            return
+        local, box = local_box(tensor)
+        if not box:
+            yield PieceData(name, box, {"weight": _on_host(local, copy)})
+        elif all(box):
+            for rows in chunks(box[0], math.prod(local.shape[1:])):
+                yield PieceData(
+                    name, (rows, *box[1:]), {"weight": _on_host(local[within(rows, box[0])], copy)}
+                )
+
+
+def _on_host(values: Tensor, copy: bool) -> Tensor:
+    if values.is_cpu and not copy:
+        return values
+    return allocate(values.shape, values.dtype, torch.device("cpu")).copy_(values)
+
+
+def _shard_pieces(array: Array, shard: TableShard, layer: Layer | None, copy: bool) -> Iterator[PieceData]:
+    name, index = f"tables/{shard.table}", shard.index
+    # Sized by the whole width, so that a reader can hold the same rows of every column shard at once.
+    width = sum(array.shape[1] if axes == 2 else 1 for axes in array.parts.values())
+    if layer:
+        written: Tensor | None = layer.rows[shard][0]
+    else:
+        # An expired row is stored too: its place decides where later ids go, and so their rounding noise.
+        written = shard.storage.written() if index is None else used_rows(index.entries)
+    if written is None or (index is None and not layer and len(written) == len(shard.rows)):
+        for rows in chunks(shard.rows, width):
+            tensors = {part: _on_host(read_shard(shard, part, rows), copy) for part in array.parts}
+            yield PieceData(name, (rows, shard.columns), tensors)
+        return
+    for rows, some in _listed_runs(shard.rows, written, width + (2 if index is None else 6), layer):
+        taken = shard.storage.take(some)
+        if index is not None:
+            taken |= {part: index.parts[part][some.to(index.entries.device)] for part in INDEX_PARTS}
+        tensors = {part: taken[part].cpu() for part in array.stored_parts}
+        tensors["rows"] = some.to(torch.int64) + shard.rows.start
+        yield PieceData(name, (rows, shard.columns), tensors, layer.number if layer else 0)
+
+
+def _waiting_pieces(shard: TableShard, layer: Layer | None) -> Iterator[PieceData]:
+    if shard.index is None or not len(waiting := shard.index.waiting) or shard.columns.start:
+        return
+    for rows, some in _listed_runs(
+        shard.rows, layer.rows[shard][1] if layer else used_rows(waiting), 6, layer
+    ):
+        tensors = {"weight": waiting[some.to(waiting.device)].cpu(), "rows": some + shard.rows.start}
+        yield PieceData(f"waiting/{shard.table}", (rows, range(2)), tensors, layer.number if layer else 0)
+
+
+def _listed_runs(
+    rows: range, listed: Tensor, width: int, layer: Layer | None
+) -> Iterator[tuple[range, Tensor]]:
+    """Cuts `rows` into runs, each with a bounded share of those `listed`, which count from `rows.start`."""
+    start = rows.start
+    for run in list(chunks(range(len(listed)), width)) or ([] if layer else [range(0)]):
+        stop = rows.start + int(listed[run.stop]) if run.stop < len(listed) else rows.stop
+        yield range(start, stop), listed[run.start : run.stop]
+        start = stop
