@@ -1,9 +1,16 @@
 """Sharded embedding tables for PyTorch."""
 
 from distembed import flags, ops, optim
-from distembed.checkpoint import load, save
+from distembed.checkpoint import load, save, save_changes
 from distembed.errors import CheckpointError, InputError, PlanError
-from distembed.inference import export, keep_masks, quantize, quantize_shared_embeddings, shard_for_inference
+from distembed.inference import (
+    apply_changes,
+    export,
+    keep_masks,
+    quantize,
+    quantize_shared_embeddings,
+    shard_for_inference,
+)
 from distembed.interop import from_torchrec
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from distembed.modules import (
@@ -38,6 +45,7 @@ __all__ = [
     "PlanError",
     "PoolingType",
     "Topology",
+    "apply_changes",
     "export",
     "flags",
     "from_torchrec",
@@ -54,6 +62,7 @@ __all__ = [
     "quantize_shared_embeddings",
     "read_rows",
     "save",
+    "save_changes",
     "shard",
     "shard_for_inference",
     "share_tables",

@@ -34,6 +34,9 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
     return run
 
 
+MODULE_CALL = "_call_impl"  # the method, looked up on the instance, that runs a module's hooks and `forward`
+
+
 def is_exporting() -> bool:
     """`torch.compiler.is_exporting`, which in torch 2.11 is also true under `torch.compile`."""
     return torch.compiler._is_exporting_flag

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.errors import InputError
 from distembed.inference.collection import QuantizedCollection
+from distembed.inference.gate import calling
 from distembed.inference.packed_rows import PackedRows
 from distembed.jagged import JaggedTensor
 from distembed.jagged.padding import checked_offsets
@@ -32,9 +33,10 @@ def read_rows(model: nn.Module, table: str, ids: Ids) -> Tensor:
 
     Every rank calls it, with ids of its own.
     """
-    with _checking(model, table, "read_rows") as source:
-        checked = _checked_ids(source.config, ids)
-    return source.read(checked)
+    with calling(model):
+        with _checking(model, table, "read_rows") as source:
+            checked = _checked_ids(source.config, ids)
+        return source.read(checked)
 
 
 @torch.no_grad()
@@ -86,15 +88,16 @@ def top_k(
     `exclude` holds a bag of ids to leave out for each query. Where fewer than `k` rows are left, the rest
     have the score `-inf` and the id -1. Every rank calls it, with queries of its own.
     """
-    with _checking(model, table, "top_k") as source:
-        if isinstance(source, TrainableRows) and source.sharded:
-            source.sharded.check_whole()
-        if isinstance(k, bool) or not isinstance(k, int | np.integer) or not 0 <= k < 2**31:
-            raise InputError(f"table {table!r}: k is {k!r}, expected an integer with 0 <= k < 2**31")
-        checked = _checked_queries(source.config, queries).to(source.device)
-        excluded = _excluded_pairs(source.config, exclude, len(checked)).to(source.device)
-    rounds, ranks = source.shares()
-    return search(table, rounds, ranks, checked, int(k), excluded)
+    with calling(model):
+        with _checking(model, table, "top_k") as source:
+            if isinstance(source, TrainableRows) and source.sharded:
+                source.sharded.check_whole()
+            if isinstance(k, bool) or not isinstance(k, int | np.integer) or not 0 <= k < 2**31:
+                raise InputError(f"table {table!r}: k is {k!r}, expected an integer with 0 <= k < 2**31")
+            checked = _checked_queries(source.config, queries).to(source.device)
+            excluded = _excluded_pairs(source.config, exclude, len(checked)).to(source.device)
+        rounds, ranks = source.shares()
+        return search(table, rounds, ranks, checked, int(k), excluded)
 
 
 @contextmanager

@@ -57,6 +57,10 @@ def stored_as(dtype: torch.dtype, shape: Iterable[int]) -> tuple[str, list[int]]
     return (CODES[dtype], [*shape]) if dtype in CODES else ("U8", [*shape, dtype.itemsize])
 
 
+def from_stored(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values if dtype in CODES else values.view(dtype).squeeze(-1)
+
+
 def on_threads(function: Callable[..., T], calls: Iterable[tuple[object, ...]]) -> list[T]:
     """Overlaps checksums with disk waits. Only a few `calls` are drawn ahead, since they hold rows."""
     futures: list[Future[T]] = []
@@ -97,14 +101,16 @@ def write_pieces(folder: Path, rank: int, pieces: Iterable[PieceData]) -> Receip
         if waiting:
             yield folder / file, waiting
 
-    files = on_threads(lambda path, tensors: (path.name, _write_tensors(path, tensors)), packed())
+    files = on_threads(
+        lambda path, tensors: (path.name, write_durably(path, as_safetensors(tensors))), packed()
+    )
     return {"files": dict(files), "pieces": entries}
 
 
-def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """safetensors' own writer gives no checksum, and its `save` copies with the GIL held."""
+def as_safetensors(tensors: Mapping[str, Tensor], metadata: Json = None) -> list[bytes | memoryview]:
+    """A file's bytes. safetensors' own writer gives no checksum, and its `save` copies with the GIL held."""
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # keeps each aligned
-    header, end = {}, 0
+    header, end = {"__metadata__": metadata} if metadata else {}, 0
     for name, values in ordered:
         code, shape = stored_as(values.dtype, values.shape)
         header[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end + values.nbytes]}
@@ -112,7 +118,7 @@ def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, int]:
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     data = [as_bytes(values.cpu().resolve_conj()).numpy().data for _, values in ordered]
-    return write_durably(path, [len(text).to_bytes(8, "little"), text, *data])
+    return [len(text).to_bytes(8, "little"), text, *data]
 
 
 def write_durably(path: Path, buffers: Iterable[bytes | memoryview], mode: str = "xb") -> dict[str, int]:

@@ -31,7 +31,7 @@ INDEX_PARTS = "ids", "scores"  # what a dynamic table's pieces hold for each row
 INITIALISER = 1
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 _FILE = re.compile(r"\d+-\d+\.safetensors")
-_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _MOST_CUT_AXES = 8
 
 Json = Any  # what `json.loads` gives; a manifest that is read may hold anything anywhere
@@ -229,7 +229,7 @@ def _parse(root: Path, body: dict[str, Json]) -> Manifest:
 
 def _array(name: str, described: dict[str, Json]) -> Array:
     shape, parts = _counts(described["shape"]), dict(described["parts"])
-    array = Array(shape, _DTYPES[described["dtype"]], parts)
+    array = Array(shape, DTYPES[described["dtype"]], parts)
     allowed = {("weight", len(shape))}
     if name.startswith("tables/"):
         _require(len(shape) == 2 and array.dtype.is_floating_point, f"{name} is not a matrix of floats")

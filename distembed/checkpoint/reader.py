@@ -61,10 +61,17 @@ class CheckpointReader:
             for run in chunks(rows, len(columns) + 2):
                 yield torch.arange(run.start, run.stop, device="cpu"), self.read(array, (run, columns), part)
             return
+        for ids, held in self.held_ids(array):
+            yield ids, self.read(array, (range(int(held[0]), int(held[-1]) + 1), columns), part, held)
+
+    def held_ids(self, array: Array) -> Iterator[tuple[Tensor, Tensor]]:
+        """A dynamic table's ids and the numbers of their rows, which ascend, in chunks of bounded size."""
+        rows, columns = map(range, array.shape)
         for run, listed in self.stored(array, (rows, columns)):
-            ids, scores, values = (self.read(array, (run, columns), p, listed) for p in (*INDEX_PARTS, part))
+            assert array.dynamic is not None and listed is not None
+            ids, scores = (self.read(array, (run, columns), part, listed) for part in INDEX_PARTS)
             if (held := array.dynamic.holds(scores)).any():
-                yield ids[held], values[held]
+                yield ids[held], listed[held]
 
     def _table_with(self, table: str, part: str) -> Array:
         array = self.table(table)
@@ -115,9 +122,7 @@ class CheckpointReader:
         for piece in (piece for piece in pieces if piece.listed != 0):
             common = tuple(map(overlap, piece.box, box))[:axes]
             source, target = tuple(map(within, common, piece.box)), tuple(map(within, common, box))
-            values = self._tensor(piece, part)
-            if out.dtype not in data_files.CODES:
-                values = values.view(out.dtype).squeeze(-1)
+            values = data_files.from_stored(self._tensor(piece, part), out.dtype)
             if piece.listed is None and rows is None:
                 out[target] = values[source]
             else:

@@ -10,7 +10,15 @@ from distembed.inference.pruning import keep_masks
 from distembed.inference.quantizing import quantize
 from distembed.inference.sharding import shard_for_inference
 from distembed.inference.shared_embedding import quantize_shared_embeddings
+from distembed.inference.updating import apply_changes
 
-__all__ = ["export", "keep_masks", "quantize", "quantize_shared_embeddings", "shard_for_inference"]
+__all__ = [
+    "apply_changes",
+    "export",
+    "keep_masks",
+    "quantize",
+    "quantize_shared_embeddings",
+    "shard_for_inference",
+]
 
 old_pickles.register()

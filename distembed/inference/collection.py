@@ -1,12 +1,14 @@
 """The collection that takes a trained one's place in an inference copy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from distembed.errors import InputError
+from distembed.inference.gate import gate_of
 from distembed.inference.lookups import FlatBags, LookupArguments, PackedLookup
 from distembed.inference.packed_tables import PackedTables
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
@@ -118,6 +120,19 @@ class QuantizedCollection(InferenceCollection):
         self.lookups = PackedLookup(tables, cast(Sequence[PackedTables], self.banks), self._spread)
         self._arguments: dict[tuple[bytes, bool], LookupArguments] = {}  # by the batch's shape
 
+    def replace_tables(self, replacements: Mapping[PackedTables, PackedTables]) -> None:
+        """Each replacement has the same tables, which may have grown."""
+        if replacements.keys().isdisjoint(self.lookups.packed_tables):
+            return
+        packed = [replacements.get(each, each) for each in self.lookups.packed_tables]
+        rows = {
+            name: config.num_embeddings for each in packed for name, (config, _, _) in each.tables.items()
+        }
+        self.configs = tuple(replace(config, num_embeddings=rows[config.name]) for config in self.configs)
+        self.banks = nn.ModuleList(packed).eval()
+        self._describe_features()
+        self._prepare_lookups()
+
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out what is derived, so that a pickle names few private classes."""
         derived = "_spec", "lookups", "_arguments"
@@ -135,6 +150,8 @@ class QuantizedCollection(InferenceCollection):
         """Raises at once: torch would load the other buffers first, and pair new rows with an old remap."""
         for number, packed in enumerate(self.lookups.packed_tables):
             packed.check_state(state_dict, f"{prefix}banks.{number}.")
+        if (gate := gate_of(self)) and any(key.startswith(f"{prefix}banks.") for key in state_dict):
+            gate.checkpoint = None
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def forward(self, features: KeyedJaggedTensor) -> Output:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -93,7 +93,7 @@ def encode_table(source: TableSource, data_type: DataType, keep: Tensor | None, 
             rows, ids = read(start, stop), torch.arange(start, stop, device="cpu")
             if keep is not None:
                 rows, ids = rows[keep[start:stop]], ids[keep[start:stop]]
-            yield _encode(config, ids, rows, data_type)
+            yield encode_rows(config, ids, rows, data_type)
 
     return EncodedTable(config, data_type, None if keep is None else keep.nonzero()[:, 0], hashed, chunks)
 
@@ -105,12 +105,12 @@ def _encode_dynamic(config: TableConfig, read: ReadHeld, data_type: DataType) ->
     kept, order = arriving.unique(return_inverse=True)
 
     def chunks() -> Iterator[Chunk]:
-        return (_encode(config, ids, rows, data_type) for ids, rows in read())
+        return (encode_rows(config, ids, rows, data_type) for ids, rows in read())
 
     return EncodedTable(config, data_type, kept, True, chunks, order)
 
 
-def _encode(config: TableConfig, ids: Tensor, rows: Tensor, data_type: DataType) -> Chunk:
+def encode_rows(config: TableConfig, ids: Tensor, rows: Tensor, data_type: DataType) -> Chunk:
     codes, scales = formats.encode(rows, FORMATS[data_type])
     if codes.dtype != rows.dtype:
         # fp8 saturates, so only its input can show an infinity.
@@ -124,9 +124,12 @@ def _encode(config: TableConfig, ids: Tensor, rows: Tensor, data_type: DataType)
     return codes, scales
 
 
-def sources_of(model: nn.Module, checkpoint: CheckpointPath = None) -> dict[str, TableSource]:
+def open_checkpoint(path: CheckpointPath) -> CheckpointReader | None:
+    return None if path is None else CheckpointReader(path)
+
+
+def sources_of(model: nn.Module, reader: CheckpointReader | None = None) -> dict[str, TableSource]:
     """The tables that are not quantised, by name."""
-    reader = None if checkpoint is None else CheckpointReader(checkpoint)
     sources: dict[str, TableSource] = {}
     for collection in find_collections(model).values():
         if not isinstance(collection, TableCollection):
@@ -177,15 +180,22 @@ def check_table_names(argument: str, names: Iterable[str], sources: Mapping[str,
             raise ValueError(f"{argument} names table {name!r}, expected one of {', '.join(sources)}")
 
 
-def restore_dense(model: nn.Module, checkpoint: str | os.PathLike[str]) -> None:
-    """Loads all of a quantised model but its tables."""
+def dense_entries(model: nn.Module) -> dict[str, Any]:
+    """A quantised model's `state_dict`, less its tables."""
     paths = [
         path for path, each in model.named_modules(remove_duplicate=False) if isinstance(each, Collection)
     ]
     prefixes = tuple(f"{path}." if path else "" for path in paths)
-    own, saved = model.state_dict(), CheckpointReader(checkpoint).dense()
-    tables = {key: value for key, value in own.items() if key.startswith(prefixes)}
+    return {key: value for key, value in model.state_dict().items() if not key.startswith(prefixes)}
+
+
+def restore_dense(model: nn.Module, reader: CheckpointReader) -> None:
+    """Loads all of a quantised model but its tables."""
+    dense = dense_entries(model)
+    tables = {key: value for key, value in model.state_dict().items() if key not in dense}
     try:
-        model.load_state_dict(saved | tables, assign=any(each.is_meta for each in model.parameters()))
+        model.load_state_dict(
+            reader.dense() | tables, assign=any(each.is_meta for each in model.parameters())
+        )
     except RuntimeError as error:
-        raise CheckpointError(f"{checkpoint} does not suit the model: {error}") from error
+        raise CheckpointError(f"{reader.path} does not suit the model: {error}") from error

@@ -109,10 +109,15 @@ class ShardGroup(NamedTuple):
 
 class PackedTables(nn.Module):
     def __init__(
-        self, tables: Sequence[EncodedTable], grids: Mapping[str, Grid], devices: Sequence[torch.device]
+        self,
+        tables: Sequence[EncodedTable],
+        grids: Mapping[str, Grid],
+        devices: Sequence[torch.device] | Mapping[int, torch.device],
     ) -> None:
         super().__init__()
         self.tables = {table.config.name: (table.config, table.data_type, table.rows) for table in tables}
+        self._grids = {name: grids[name] for name in self.tables}
+        self._owners: list[int] = []  # by shard
         remap = DynamicRemap if tables[0].config.dynamic else IndexRemap
         self.remap = None if tables[0].kept is None else remap(tables, devices[0])
         by_owners = defaultdict(list)
@@ -127,6 +132,7 @@ class PackedTables(nn.Module):
         for owners, members in by_owners.items():
             blocks = [ColumnBlock(table.config.name, columns) for table, _, columns in members]
             self.groups.append(ShardGroup(blocks, []))
+            self._owners += owners
             for piece, owner in enumerate(owners):
                 parts = [(table, ranges[piece], columns) for table, ranges, columns in members]
                 self.groups[-1].shards.append(PackedShard(parts, devices[owner]))
@@ -144,17 +150,30 @@ class PackedTables(nn.Module):
         ]
         return sorted(found, key=lambda block: block[0].start)
 
+    def holding(self, tables: Sequence[EncodedTable]) -> "PackedTables":
+        """The same tables with other rows, cut in the same places and on the same devices."""
+        devices = {
+            owner: each.data.device for owner, each in zip(self._owners, self._all_shards(), strict=True)
+        }
+        return PackedTables(
+            tables, self._grids, devices | ({0: self.remap.maps.device} if self.remap else {})
+        )
+
     def _fill(self, table: EncodedTable) -> None:
-        blocks, first_row = self.blocks_of(table.config.name), 0
+        name, first_row = table.config.name, 0
         for codes, scales in table.chunks():
-            for columns, index, shards in blocks:
-                part = codes[:, columns.start : columns.stop]
+            if table.order is not None:
+                self.scatter(name, table.order[first_row : first_row + len(codes)], (codes, scales))
+            for columns, index, shards in self.blocks_of(name) if table.order is None else ():
                 for shard in shards:
-                    if table.order is None:
-                        shard.write(index, first_row, part, scales)
-                    else:
-                        shard.scatter(index, table.order[first_row : first_row + len(codes)], part, scales)
+                    shard.write(index, first_row, codes[:, columns.start : columns.stop], scales)
             first_row += len(codes)
+
+    def scatter(self, table: str, rows: Tensor, chunk: Chunk) -> None:
+        codes, scales = chunk
+        for columns, index, shards in self.blocks_of(table):
+            for shard in shards:
+                shard.scatter(index, rows, codes[:, columns.start : columns.stop], scales)
 
     def table(self, name: str) -> EncodedTable:
         """A table as it was given. Each column block keeps the whole row's scale, so cuts change nothing."""

@@ -7,7 +7,14 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
-from distembed.inference.encoding import CheckpointPath, TableSource, check_table_names, sources_of, spans
+from distembed.inference.encoding import (
+    CheckpointPath,
+    TableSource,
+    check_table_names,
+    open_checkpoint,
+    sources_of,
+    spans,
+)
 from distembed.optim.optimizer import TableOptimizer
 
 _SECOND_MOMENTS = "sum", "exp_avg_sq", "square_avg"  # as torch's optimizers name them
@@ -32,7 +39,7 @@ def keep_masks(
             raise ValueError("by is an optimizer, but checkpoint is given; use by='optimizer' for its state")
     elif by not in ("norm", "optimizer"):
         raise ValueError(f"by is {by!r}, expected 'norm', 'optimizer' or a torch optimizer")
-    sources = sources_of(model, checkpoint)
+    sources = sources_of(model, open_checkpoint(checkpoint))
     ratios = ratio if isinstance(ratio, Mapping) else dict.fromkeys(sources, ratio)
     check_table_names("ratio", ratios, sources)
     for name, share in ratios.items():

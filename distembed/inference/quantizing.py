@@ -16,9 +16,11 @@ from distembed.inference.encoding import (
     TableSource,
     check_table_names,
     encode_table,
+    open_checkpoint,
     restore_dense,
     sources_of,
 )
+from distembed.inference.gate import add_gate, remove_gate
 from distembed.inference.packed_tables import PackedTables
 from distembed.planning import Grid
 from distembed.tables import Collection, DataType, TableConfig, find_collections
@@ -38,14 +40,16 @@ def quantize(
 
     `dtype` is one type, or a map by table in which a table left out keeps its own. `keep` maps a table to a
     boolean mask of the rows to keep, and `remap`, `array` or `hash`, says how ids find them. With
-    `checkpoint`, all values come from that folder and `model` may be on the meta device. A dynamic table's
+    `checkpoint`, all values come from that folder and `model` may be on the meta device; `apply_changes`
+    can then bring the copy to later checkpoints. A dynamic table's
     copy stores the ids that hold rows; any other id adds zero.
     """
     if remap not in ("array", "hash"):
         raise ValueError(f"remap is {remap!r}, expected 'array' or 'hash'")
     if not isinstance(keep, Mapping | None):
         raise ValueError(f"keep is a {type(keep).__name__}, expected a map from table name to row mask")
-    sources, masks = sources_of(model, checkpoint), keep or {}
+    reader = open_checkpoint(checkpoint)
+    sources, masks = sources_of(model, reader), keep or {}
     types = dtype if isinstance(dtype, Mapping) else dict.fromkeys(sources, dtype)
     check_table_names("dtype", types, sources)
     check_table_names("keep", masks, sources)
@@ -59,8 +63,9 @@ def quantize(
         for name, source in sources.items()
     ]
     result = copy_with(model, _pack_in_place(model, tables, sources))
-    if checkpoint is not None:
-        restore_dense(result, checkpoint)
+    if reader is not None:
+        restore_dense(result, reader)
+        add_gate(result, reader.manifest.folder.name)
     return result
 
 
@@ -170,8 +175,10 @@ def copy_with(
         if isinstance(module, DistributedDataParallel):
             memo[id(module)] = copy.deepcopy(module.module, memo)
     result = copy.deepcopy(model, memo).eval().requires_grad_(False)
+    placed = {module for new in replacements.values() for module in new.modules()}
+    for module in set(result.modules()) - placed:
+        remove_gate(module)
     if device is not None:
-        placed = {module for new in replacements.values() for module in new.modules()}
         moved: dict[torch.Tensor, torch.Tensor] = {}  # so that tied weights stay tied
         for module in result.modules():
             if module not in placed:

@@ -7,6 +7,7 @@ from torch import nn
 
 from distembed.errors import PlanError
 from distembed.inference.encoding import EncodedTable
+from distembed.inference.gate import add_gate, gate_of
 from distembed.inference.merge import Device
 from distembed.inference.quantizing import copy_with, pack_collections, tables_as_they_are
 from distembed.planning import Grid, Plan
@@ -27,7 +28,10 @@ def shard_for_inference(model: nn.Module, devices: Sequence[Device], plan: Plan 
     grids = {} if plan is None else _planned(plan, tables, len(places))
     _balance(grids, tables, len(places))
     packed = pack_collections(model, tables, grids, places)
-    return copy_with(model, packed, places[0])
+    result = copy_with(model, packed, places[0])
+    if gate := gate_of(model, only_root=True):
+        add_gate(result, gate.checkpoint)
+    return result
 
 
 def _planned(plan: Plan, tables: Sequence[EncodedTable], devices: int) -> dict[str, Grid]:

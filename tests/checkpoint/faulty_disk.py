@@ -30,7 +30,7 @@ KINDS = (
     "power cut",  # no node makes any more, and whatever was not synced is lost
 )
 _LOOKUPS = "stat", "lstat", "open", "listdir", "scandir", "utime"
-_CHANGES = "mkdir", "rmdir", "unlink", "rename", "replace"
+_CHANGES = "mkdir", "rmdir", "unlink", "rename", "replace", "link"
 _REAL = {name: getattr(os, name) for name in (*_LOOKUPS, *_CHANGES, "fsync")}
 
 
@@ -157,6 +157,9 @@ class Disk:
         if name in ("rename", "replace"):
             cache.pop(Path(args[0]), None)
             return self._rename(call, found, self._resolve(Path(args[0])))
+        if name == "link":
+            call(found, target := self._resolve(Path(args[0])))
+            return self._unsynced_names[_inode(target.parent)].add(_inode(target))
         try:
             writes = mode not in ("", "r", "rb")
             result = _File(self, io.FileIO(found, mode.replace("b", ""))) if writes else None
@@ -184,7 +187,7 @@ class Disk:
             stale[source] = target
         elif os.access(target, os.F_OK):
             stale[target] = self._attic / str(_inode(target))
-            os.link(target, stale[target])
+            _REAL["link"](target, stale[target])
         call(source, target)
         self._unsynced_names[_inode(target.parent)].discard(_inode(target))
         for node in self._nodes - {_node()} if self._stale else ():

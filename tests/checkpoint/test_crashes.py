@@ -54,7 +54,19 @@ def plan_for(world):
     return de.plan(unsharded(0), de.Topology(world), sharding={"t": "row_wise"})
 
 
-def save(disk, world, last_to_write, version, name=NAME, then=None):
+def long_table():
+    return de.EmbeddingBagCollection([de.EmbeddingBagConfig(600, 2, "t")], seed=0)
+
+
+def changed_since(group, earlier, version):
+    """A model that has loaded `earlier`, and written two rows that no other version writes."""
+    plan = de.plan(long_table(), de.Topology(group.size()), sharding={"t": "row_wise"})
+    de.load(earlier, model := de.shard(long_table(), plan, group=group))
+    de.write_rows(model, "t", [version, 599 - version], torch.full((2, 2), version))
+    return model
+
+
+def save(disk, world, last_to_write, version, name=NAME, then=None, since=None):
     """Each rank's outcome: None, or what it raised."""
     outcomes, handles, others_done = [None] * world, [], threading.Event()
 
@@ -64,10 +76,17 @@ def save(disk, world, last_to_write, version, name=NAME, then=None):
 
     def run(group):
         try:
-            model = de.shard(unsharded(version), plan_for(world), group=group)
+            if since:
+                model = changed_since(group, since, version)
+            else:
+                model = de.shard(unsharded(version), plan_for(world), group=group)
             with disk.node(group.rank()):
                 handle = de.save(
-                    disk.root / name, model, extra=version, asynchronous=last_to_write is not None
+                    disk.root / name,
+                    model,
+                    extra=version,
+                    asynchronous=last_to_write is not None,
+                    since=since,
                 )
                 if handle is not None:
                     handles.append(handle)
@@ -207,6 +226,61 @@ def test_every_crash(case, new_disk):
     left = crash_at_each(new_disk, case, all_faults(new_disk, case))
     assert 0 < left.count(NEW) < len(left)
     print(f"{case}: {len(left)} points, of which {left.count(NEW)} left the new checkpoint")
+
+
+def versions_in(path):
+    """The saves whose rows a checkpoint of `long_table` holds, having checked every value of it."""
+    if not path.exists():
+        return None
+    last = de.load(path, model := long_table())
+    (found,), (expected,) = model.state_dict().values(), long_table().state_dict().values()
+    versions = [version for version in (OLD, NEW, NEXT) if found[version, 0] == version]
+    for version in versions:
+        expected[[version, 599 - version]] = version
+    same(found, expected)
+    assert last == versions[-1]
+    return versions
+
+
+@pytest.mark.parametrize("points", [5, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [NAME, "step-2"])
+@pytest.mark.parametrize(
+    ("world", "last_to_write", "stale"), [(1, None, False), (2, None, True), (2, 1, False)]
+)
+def test_an_incremental_save_that_crashes_loses_nothing(world, last_to_write, stale, name, points, new_disk):
+    def attempt(fault):
+        disk = new_disk("nothing", stale)
+        earlier, path = disk.root / NAME, disk.root / name
+        de.save(earlier, model := long_table())
+        de.write_rows(model, "t", [OLD, 599 - OLD], torch.full((2, 2), OLD))
+        de.save(earlier, model, extra=OLD, since=earlier)
+        disk.arm(fault)
+        outcomes, calls = (
+            save(disk, world, last_to_write, NEW, name, since=earlier),
+            faults_at_each_call(disk),
+        )
+        assert disk.fired or b'"layer": 2' in (path / "manifest.json").read_bytes()
+        if fault and fault.kind == "power cut":
+            disk.lose_unsynced()
+        before = [OLD] if path == earlier else None
+        assert (left := versions_in(path)) in ([[OLD, NEW]] if None in outcomes else [before, [OLD, NEW]]), (
+            fault
+        )
+        assert path == earlier or versions_in(earlier) == [OLD], fault
+
+        disk.arm(None)
+        disk.expire_caches()
+        assert save(disk, world, None, NEXT, name, since=path if left else earlier) == [None] * world, fault
+        if path != earlier:
+            shutil.rmtree(earlier)
+        assert versions_in(path) == [*(left or [OLD]), NEXT], fault
+        assert list(disk.root.iterdir()) == [path] and len(list(path.iterdir())) == 2, fault
+        return calls
+
+    faults = attempt(None)
+    for fault in random.Random(name).sample(faults, points or len(faults)):
+        attempt(fault)
+    print(f"an incremental save: {points or len(faults)} points")
 
 
 @pytest.mark.parametrize("points", [12, pytest.param(None, marks=pytest.mark.slow)])
