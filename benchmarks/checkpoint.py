@@ -1,6 +1,7 @@
 """Times saving and loading a table with its Adam state, beside torch.distributed.checkpoint.
 
     python benchmarks/checkpoint.py [--directory DIR]
+    python benchmarks/checkpoint.py --incremental # after 1% of the rows changed, beside a full save
     python benchmarks/checkpoint.py --billion     # a 10⁹ × 64 table on SSD: time, disk and peak memory
 
 Both sides sync their files to disk, and loads find them in the page cache. Only ours verifies checksums.
@@ -8,9 +9,12 @@ Both sides sync their files to disk, and loads find them in the page cache. Only
 
 import argparse
 import resource
+import shutil
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +82,47 @@ def beside_torch(folder: Path, rows: int) -> None:
         row(name, f"{megabytes(ours):.0f} MB", milliseconds(mine), milliseconds(peer), ratio(peer, mine))
 
 
+def incremental(folder: Path, rows: int) -> None:
+    """Two models take the same steps. Each save goes to a new folder, and the old one is deleted untimed."""
+    jobs = [build(rows, 0, de.optim.Adam) for _ in range(2)]
+    paths = [[folder / f"{side}-0"] for side in ("incremental", "full")]
+    written: list[list[float]] = [[], []]
+    for job, (path,) in zip(jobs, paths, strict=True):
+        de.save(path, *job)
+
+    def train() -> None:
+        ids = torch.randperm(rows)[: rows // 100]
+        for job in jobs:
+            step(*job, ids)
+
+    def save(side: int, _: None) -> None:
+        paths[side].append(folder / f"{side}-{len(written[side]) + 1}")
+        de.save(paths[side][-1], *jobs[side], since=None if side else paths[side][0])
+
+    def settle() -> None:
+        for side, kept in enumerate(paths):
+            if kept[1:]:
+                new = [each for each in kept[1].rglob("*") if each.is_file() and each.stat().st_nlink == 1]
+                written[side].append(sum(each.stat().st_size for each in new) / 1e6)
+                shutil.rmtree(kept.pop(0))
+
+    heading("Measure", "Incremental", "Full", "Ratio (quartiles)")
+    mine, full = race([partial(save, 0), partial(save, 1)], train, 12, settle)
+    settle()
+    row("Save", milliseconds(mine), milliseconds(full), ratio(mine, full))
+    sizes = [statistics.median(each) for each in written]
+    row("Written", *(f"{size:.1f} MB" for size in sizes), f"{sizes[0] / sizes[1]:.3f}×")
+    loads = [lambda _, path=kept[0]: de.load(path, *jobs[1]) for kept in paths]
+    mine, full = race(loads, lambda: None, 3)
+    row(f"Load after {len(written[0])} saves", milliseconds(mine), milliseconds(full), ratio(mine, full))
+
+    jobs[1] = build(rows, 0, de.optim.Adam)  # never saved, so it notes no changes
+    for ids in 256, 65_536:
+        steps = [partial(step, *job) for job in jobs]
+        mine, full = race(steps, partial(torch.randint, rows, (ids,)), 200)
+        row(f"Step of {ids:,} ids, with and without tracking", milliseconds(mine), milliseconds(full), ratio(mine, full))
+
+
 def billion(folder: Path, steps: int) -> None:
     rows, path = 10**9, folder / "saved"
 
@@ -101,6 +146,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--directory", help="where to write (default: the system's temporary folder)")
     parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--incremental", action="store_true")
     parser.add_argument("--billion", action="store_true")
     parser.add_argument(
         "--steps", type=int, default=100, help="of training before the billion rows are saved"
@@ -110,6 +156,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.directory) as folder:
         if arguments.billion:
             billion(Path(folder), arguments.steps)
+        elif arguments.incremental:
+            incremental(Path(folder), arguments.rows)
         else:
             beside_torch(Path(folder), arguments.rows)
 
