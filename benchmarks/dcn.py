@@ -22,7 +22,7 @@ from distembed.experiment.evaluation import logits_of
 from distembed.experiment.job import Job, pick_device
 from distembed.experiment.model_setup import model_for, plan_for, shard_for
 from distembed.experiment.optimizers import Optimizers
-from distembed.experiment.training.trainer import pinned
+from distembed.experiment.tasks.task import pinned
 
 BATCHES, WARM_UPS = 8, 10
 # Rows a table, samples and steps. MLPerf's batch of 65,536 is shared by eight GPUs.

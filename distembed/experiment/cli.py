@@ -7,7 +7,7 @@ import click
 
 from distembed.experiment.errors import USER_ERRORS, one_line
 
-COMMANDS = ("train", "plan", "export", "predict", "bench", "doctor")
+COMMANDS = ("train", "plan", "export", "predict", "recommend", "embeddings", "bench", "doctor")
 
 
 class _Commands(click.Group):

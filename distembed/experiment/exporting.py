@@ -15,12 +15,13 @@ from distembed.experiment.config.keys import suggestion
 from distembed.experiment.data import DataError, Encoder, open_data
 from distembed.experiment.data.encoder import RESERVED
 from distembed.experiment.errors import ConfigError, one_line
-from distembed.experiment.evaluation import evaluate
-from distembed.experiment.exported_model import ExportedModel, write_model
+from distembed.experiment.evaluation import describe
+from distembed.experiment.exported_model import ExportedModel, can_run_onnx, write_model
 from distembed.experiment.folder import RunFolder
 from distembed.experiment.job import Job
-from distembed.experiment.model_setup import model_for, open_run
-from distembed.inference import keep_masks
+from distembed.experiment.model_setup import open_run
+from distembed.experiment.tasks import Task, task_for
+from distembed.inference import keep_masks, onnx_file
 from distembed.inference.encoding import FORMATS
 from distembed.tables import DataType, TableConfig, find_collections
 from distembed_kernels.packed import formats
@@ -31,6 +32,7 @@ DTYPES = ("int8", "int4", "int2", "fp8", "fp16", "bf16", "fp32")
 
 @dataclass
 class ExportConfig:
+    format: str = field(default="pt2", metadata={"one_of": ("pt2", "onnx")})
     dtype: str = field(default="int8", metadata={"one_of": DTYPES})
     tables: dict[str, str] = field(default_factory=dict, metadata={"one_of": DTYPES})
     keep: float = field(default=1.0, metadata={"at_least": 0})
@@ -44,7 +46,11 @@ def export_run(path: Path, options: ExportConfig, say: Callable[[str], None]) ->
     folder = RunFolder(path)
     checkpoint = folder.best_checkpoint()
     config, encoder = load_config(folder.config), Encoder.load(folder.encoder)
-    model = model_for(config, encoder)
+    config.train.prefetch = False  # an exported program has no collection to send ids to
+    task, file = task_for(config, encoder), path / f"model.{options.format}"
+    if options.format == "onnx":
+        _check_onnx(options)
+    model = task.build_model()
     tables = {table.name: table for each in find_collections(model).values() for table in each.configs}
     for name in options.tables.keys() - tables.keys():
         raise ConfigError(f"tables.{name} matches no table; {suggestion(name, list(tables))}")
@@ -56,7 +62,7 @@ def export_run(path: Path, options: ExportConfig, say: Callable[[str], None]) ->
         small = de.quantize(model, types, keep=keep, remap=options.remap, checkpoint=checkpoint)
     except ValueError as error:  # such as weights that have diverged, or an optimizer with no state
         raise ConfigError(str(error)) from error
-    write_model(small, encoder, folder.model, options.portable)
+    write_model(small, task, file, options.portable)
 
     before = _bytes(model)
     for name, table in tables.items():
@@ -68,15 +74,35 @@ def export_run(path: Path, options: ExportConfig, say: Callable[[str], None]) ->
         say(f"{name}: {kept:,} of {table.num_embeddings:,} rows × {table.embedding_dim}, {kind}")
     lines = [f"before: {_size(before)} of weights", f"after:  {_size(_bytes(small))} of weights"]
     if options.evaluate:
-        try:
-            data = open_data(config.data, config.seed, encoder)
-        except (DataError, FileNotFoundError) as error:
-            lines.append(f"AUC not measured, since the run's data cannot be read: {one_line(error)}")
-        else:
-            job = Job(torch.device("cpu"))
-            for at, scorer in enumerate([open_run(path, job).model, ExportedModel.load(path).model]):
-                lines[at] += f", {evaluate(scorer, data.batches('test', _BATCH), job)}"
-    say("\n".join([*lines, f"wrote {folder.model}: {_size(folder.model.stat().st_size)}"]))
+        lines = _with_metrics(lines, task, path, file)
+    say("\n".join([*lines, f"wrote {file}: {_size(file.stat().st_size)}"]))
+
+
+def _check_onnx(options: ExportConfig) -> None:
+    if not options.portable:
+        raise ConfigError("an ONNX file cannot hold distembed's kernels; drop portable=false")
+    try:
+        onnx_file.check_installed()
+    except ImportError as error:
+        raise ConfigError(str(error)) from None
+    if options.evaluate and not can_run_onnx():
+        raise ConfigError("scoring an ONNX file needs: pip install onnxruntime; or set evaluate=false")
+
+
+@torch.no_grad()
+def _with_metrics(lines: list[str], task: Task, run: Path, file: Path) -> list[str]:
+    """Adds the test metrics of the checkpoint to the first line, and those of the file to the second."""
+    try:
+        data = open_data(task.config.data, task.config.seed, task.encoder)
+    except (DataError, FileNotFoundError) as error:
+        what = "AUC" if task.kind == "binary" else task.goal
+        return [*lines, f"{what} not measured, since the run's data cannot be read: {one_line(error)}"]
+    job = Job(torch.device("cpu"))
+    models = open_run(run, job).model, ExportedModel.load(file).program()
+    return [
+        f"{line}, {describe(task.evaluate(model, data, 'test', _BATCH, job))}"
+        for line, model in zip(lines, models, strict=True)
+    ]
 
 
 def _data_type(table: TableConfig, options: ExportConfig) -> DataType:

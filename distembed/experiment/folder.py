@@ -17,6 +17,7 @@ from distembed.files import discard, refresh, replacing
 
 VERSION = 1
 RUNS = Path("runs")
+_MODELS = "model.pt2", "model.onnx"
 _CONTENTS = (
     "run.json",
     "config.yaml",
@@ -25,7 +26,7 @@ _CONTENTS = (
     "summary.json",
     "checkpoints",
     "encoder",
-    "model.pt2",
+    *_MODELS,
 )
 
 
@@ -85,9 +86,9 @@ class RunFolder:
         return self.path / "summary.json"
 
     @property
-    def model(self) -> Path:
-        """What `distembed export` made of the best checkpoint."""
-        return self.path / "model.pt2"
+    def models(self) -> list[Path]:
+        """What `distembed export` can make of the best checkpoint."""
+        return [self.path / name for name in _MODELS]
 
     def check_unused(self) -> None:
         if self.is_run:
@@ -115,8 +116,9 @@ class RunFolder:
     def keep_only(self, steps: Container[int], best: int) -> None:
         """Call it with no save under way: it also removes what killed saves left."""
         self.summary.unlink(missing_ok=True)  # of an earlier, shorter run
-        if (before := self._record().get("best_step", best)) != best and self.model.exists():
-            self.model.replace(self.model.with_stem(f"model-step-{before}"))
+        if (before := self._record().get("best_step", best)) != best:
+            for model in filter(Path.exists, self.models):
+                model.replace(model.with_stem(f"model-step-{before}"))
         self._update(best_step=best)
         checkpoints = self.path / "checkpoints"
         shutil.rmtree(trash := checkpoints / ".trash", ignore_errors=True)

@@ -15,11 +15,12 @@ import distembed as de
 from distembed.experiment.config import Config, load_config
 from distembed.experiment.config.keys import suggestion
 from distembed.experiment.data import Encoder
+from distembed.experiment.data.batches import map_tensors
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.folder import RunFolder
 from distembed.experiment.job import Job
-from distembed.experiment.models import build_model
 from distembed.experiment.optimizers import table_optimizer_class
+from distembed.experiment.tasks import Task, task_for
 from distembed.planning import SSD, Host, Plan, Topology
 from distembed.planning.rates import Calibration
 from distembed.tables import TableConfig, find_collections
@@ -32,16 +33,15 @@ _DTYPES = {"int64": torch.int64, "int32": torch.int32, "fp16": torch.float16, "b
 _SAMPLE_IDS = 1 << 20  # about this many ids show the planner how skewed they are
 
 
-def batch_size_for(config: Config, dataset: Dataset) -> int:
+def batch_size_for(task: Task, dataset: Dataset) -> int:
     """Unless it is set: a power of two that gives an epoch about 64 steps, so small files train too."""
-    fitting = 2 ** (dataset.rows["train"] // 128).bit_length()
-    return config.train.batch_size or min(max(fitting, 16), 4096)
+    fitting = 2 ** (task.samples(dataset) // 128).bit_length()
+    return task.config.train.batch_size or min(max(fitting, 16), task.largest_batch)
 
 
 def model_for(config: Config, encoder: Encoder) -> nn.Module:
     """The untrained model, with its tables on the meta device."""
-    rows = {feature.name: feature.rows for feature in encoder.features}
-    return build_model(config.model, rows, len(encoder.dense), config.seed, encoder.dynamic)
+    return task_for(config, encoder).build_model()
 
 
 def topology_for(config: Config, job: Job) -> Topology:
@@ -60,13 +60,22 @@ def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topol
         topology = replace(topology, calibration=Calibration.load(sharding.calibration))
     lengths = {feature.name: feature.ids_per_sample for feature in dataset.encoder.features}
     read = {key for table in _tables(model) for key in table.feature_names}
-    sample_rows = min(max(int(_SAMPLE_IDS / (1 + sum(lengths.values()))), 1024), 32_768)
+    task = task_for(config, dataset.encoder)
+    batch_size, cpu = batch_size_for(task, dataset), Job(torch.device("cpu"))
+    if dataset.interactions is None:
+        sample_rows = min(max(int(_SAMPLE_IDS / (1 + sum(lengths.values()))), 1024), 32_768)
+        samples = _sparse_inputs(next(task.batches(dataset, sample_rows, cpu, 0, 0)))
+        bags = -(-min(batch_size, task.samples(dataset)) // topology.world_size)
+    else:  # every rank looks up all the negatives, so its bags are not a share of the global batch's
+        share = -(-batch_size // topology.world_size) if task.kind == "next_item" else batch_size
+        samples = _sparse_inputs(next(task.batches(dataset, share, cpu, 0, 0)))
+        bags = max(sample.stride() for sample in samples)
     return de.plan(
         model,
         topology,
-        batch_size=-(-min(batch_size_for(config, dataset), dataset.rows["train"]) // topology.world_size),
+        batch_size=bags,
         ids_per_sample={key: length for key, length in lengths.items() if key in read},
-        samples=[next(dataset.batches("train", sample_rows)).sparse],
+        samples=samples,
         optimizer=table_optimizer_class(config.optimizer.tables.name),
         sharding=_by_table("kinds", sharding.kinds, model),
         strategy=_by_table("strategy", sharding.strategy, model),
@@ -75,6 +84,12 @@ def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topol
         together=sharding.together,
         **_wire_types(config),
     )
+
+
+def _sparse_inputs(batch: Any) -> list[de.KeyedJaggedTensor]:
+    found: list[Any] = []
+    map_tensors(batch, found.append)
+    return [each for each in found if isinstance(each, de.KeyedJaggedTensor)]
 
 
 def storage_for(config: Config, model: nn.Module) -> dict[str, SSD | Host]:
@@ -112,6 +127,7 @@ def _by_table(key: str, settings: Mapping[str, T], model: nn.Module) -> dict[str
 class TrainedRun:
     config: Config
     encoder: Encoder
+    task: Task
     model: nn.Module  # sharded over the job, in evaluation mode
 
 
@@ -120,7 +136,8 @@ def open_run(path: str | Path, job: Job) -> TrainedRun:
     folder = RunFolder(Path(path))
     checkpoint = folder.best_checkpoint()
     config, encoder = load_config(folder.config), Encoder.load(folder.encoder)
-    model = model_for(config, encoder)
+    task = task_for(config, encoder)
+    model = task.build_model()
     topology = replace(de.Topology.detect(job.group, job.device), ssd_directory=config.topology.ssd_directory)
     # SGD has no state, and neither has a model that only serves.
     plan = job.on_first(
@@ -128,4 +145,4 @@ def open_run(path: str | Path, job: Job) -> TrainedRun:
     )
     model = de.shard(model, plan, group=job.group, device=job.device).to(job.device)
     de.load(checkpoint, model)
-    return TrainedRun(config, encoder, model.eval())
+    return TrainedRun(config, encoder, task, model.eval())

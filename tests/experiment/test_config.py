@@ -23,7 +23,10 @@ def write(folder, text, name="config.yaml"):
 
 
 def test_the_promised_presets_load_and_default_is_the_schema():
-    assert set(presets()) == {"default", "movietweetings", "movielens", "criteo", "mlperf-dcnv2"}
+    assert set(presets()) == {
+        *("default", "regression", "retrieval", "next_item"),
+        *("movietweetings", "movielens", "criteo", "mlperf-dcnv2"),
+    }
     for name in presets():
         load_config(name)
     assert load_config() == Config()

@@ -124,7 +124,7 @@ def test_a_flipped_bit_in_the_archives_headers_is_damage_or_harmless(flips, clic
     """Checksums cover the contents, so the headers are where a flip can surprise a reader."""
     whole, data = clicks / "run" / "model.pt2", tmp_path / "new.csv"
     data.write_text("price,tags,user\n3.5,a|c,u3\n")
-    content, expected = whole.read_bytes(), list(ExportedModel.load(whole).probabilities(data))
+    content, expected = whole.read_bytes(), list(ExportedModel.load(whole).predict(data)[1])
     with zipfile.ZipFile(whole) as archive:
         places = [*range(archive.start_dir, len(content))]
         places += [each.header_offset + at for each in archive.infolist() for at in range(30)]
@@ -135,7 +135,7 @@ def test_a_flipped_bit_in_the_archives_headers_is_damage_or_harmless(flips, clic
         flipped = tmp_path / "flipped.pt2"
         flipped.write_bytes(content[:at] + bytes([content[at] ^ 1 << bit]) + content[at + 1 :])
         try:
-            assert list(ExportedModel.load(flipped).probabilities(data)) == expected
+            assert list(ExportedModel.load(flipped).predict(data)[1]) == expected
         except ConfigError as error:
             assert "flipped.pt2 is damaged" in str(error) and "\n" not in str(error)
             refused += 1

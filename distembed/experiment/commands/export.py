@@ -11,16 +11,17 @@ from distembed.experiment.config import apply_overrides
 @click.argument("run_dir", type=click.Path(path_type=Path))
 @click.argument("overrides", nargs=-1, metavar="[key=value ...]")
 def command(run_dir: Path, overrides: tuple[str, ...]) -> None:
-    """Write the run's best checkpoint as RUN_DIR/model.pt2, and print size and AUC before and after.
+    """Write the run's best checkpoint as RUN_DIR/model.pt2, and print size and metrics before and after.
 
     \b
+      format=pt2       or onnx, for RUN_DIR/model.onnx
       dtype=int8       or int4, int2, fp8, fp16, bf16, fp32
       tables.NAME=...  another dtype for one table
       keep=1.0         the share of each table's rows to keep
       prune_by=norm    or optimizer: keep the rows that had the most gradient
       remap=array      or hash, which is smaller when few rows are kept
       portable=true    loads with torch alone; false is faster and needs distembed
-      evaluate=true    false skips the AUC, and never holds the float tables whole
+      evaluate=true    false skips the metrics, and never holds the float tables whole
     """
     # This loads pyarrow, which `--help` does not need.
     from distembed.experiment.exporting import ExportConfig, export_run

@@ -57,8 +57,8 @@ def command(
     if json_file is not None and json_file == html_file:
         raise click.UsageError("--json and --html name the same file")
 
-    from distembed.experiment.data import open_data  # loads pyarrow, which `--help` does not need
-    from distembed.experiment.model_setup import model_for, plan_for
+    from distembed.experiment.model_setup import plan_for  # loads pyarrow, which `--help` does not need
+    from distembed.experiment.tasks import open_task
 
     config = load_config(*split_arguments(arguments))
     if config.sharding.plan is not None and any(argument.startswith("topology.") for argument in arguments):
@@ -66,8 +66,8 @@ def command(
     topology = config.topology.described(config.sharding.calibration) or config.topology.amend(
         Topology.detect(device=pick_device(config.train.device))
     )
-    dataset = open_data(config.data, config.seed)
-    plan = plan_for(config, dataset, model_for(config, dataset.encoder), topology)
+    task, dataset = open_task(config)
+    plan = plan_for(config, dataset, task.build_model(), topology)
     if int(os.environ.get("RANK", 0)):
         return
     if "-" not in (json_file, html_file):

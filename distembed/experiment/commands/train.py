@@ -13,11 +13,12 @@ from distembed.experiment.training.resuming import config_for, earlier_run
 def command(arguments: tuple[str, ...], nproc: int | None) -> None:
     """Train a model, and evaluate its best checkpoint on held-out rows.
 
-    With no config it trains on a generated click log. The presets are default, movietweetings, movielens,
-    criteo and mlperf-dcnv2. On a file of your own:
+    With no config it trains on a generated click log. The presets are default, regression, retrieval,
+    next_item, movietweetings, movielens, criteo and mlperf-dcnv2. On a file of your own:
 
     \b
       distembed train data.path=clicks.csv data.label=clicked output=run
+      distembed train task=retrieval data.path=plays.csv data.user=user data.item=song
     """
     config = config_for(*split_arguments(arguments))
     check_nproc(nproc)

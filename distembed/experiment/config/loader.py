@@ -1,4 +1,4 @@
-"""Layers the schema's defaults, a file or preset with what it extends, and overrides."""
+"""Layers the schema's defaults, the task's, a file or preset with what it extends, and overrides."""
 
 import dataclasses
 import re
@@ -48,8 +48,13 @@ def load_config(source: str | Path | None = None, overrides: Sequence[str] = ())
     """`source` is a YAML file or a preset's name."""
     layers = _layers(_locate(str(source or presets()["default"]), Path()), ())
     config = apply_overrides(Config, overrides, list(layers.values()))
-    preset = next((values for path, values in layers.items() if path in presets().values()), {})
-    _drop_unread(config.model, preset.get("model", {}))
+    if config.task in presets():  # a task's preset holds its defaults
+        for path in layers.keys() & set(presets().values()):
+            layers[path].get("data", {}).pop("positive_from", None)  # a data set's, for its binary task
+        layers = _layers(presets()[config.task], ()) | layers
+        config = apply_overrides(Config, overrides, list(layers.values()))
+    from_presets = [values.get("model", {}) for path, values in layers.items() if path in presets().values()]
+    _drop_unread(config.model, {key: value for model in from_presets for key, value in model.items()})
     return config
 
 

@@ -202,7 +202,8 @@ class _ValueReader:
             return typing.cast(yaml.Node, self.parse(text))
         if text in ("", "null"):
             return yaml.ScalarNode(_NULL, text)
-        if any(typing.get_origin(member) is list for member in members) and "${" not in text:
+        only_lists = str not in members and any(typing.get_origin(member) is list for member in members)
+        if only_lists and "${" not in text:
             return typing.cast(yaml.Node, self.parse(f"[{text}]"))
         return yaml.ScalarNode(_TEXT, text)
 

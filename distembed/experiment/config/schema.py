@@ -7,11 +7,14 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from distembed.flags import Flags
 from distembed.planning import Topology
 
+TASKS = ("binary", "regression", "retrieval", "next_item")
+RANKING_TASKS = TASKS[2:]
 MAX_TABLE_ROWS = 2**31 - 1  # ids are stored as int32
 MAX_LIST_IDS = 2**16 - 1  # and list lengths as uint16
 _SIZE = re.compile(r"(\d[\d_]*\.?\d*(?:e\+?\d+)?) *(?:([kmgt])(i)?)?b?(?:/s)?", re.IGNORECASE)
@@ -69,16 +72,22 @@ class DataConfig:
     format: str | None = _one_of(None, "criteo", "movielens", "movietweetings")
 
     columns: list[str] | None = None  # names for a file without a header
-    label: str | None = None
+    label: str | list[str] | None = None
     positive_from: float | None = _such_that(math.isfinite, "a finite number")
     sparse: list[str] | None = None  # inferred when unset
     dense: list[str] | None = None  # inferred when `sparse` is unset too
     multi_hot: dict[str, str] = _such_that(bool, "a separator, such as '|'", {})  # by column
     padding: str | None = None  # the value that pads lists
     dynamic: list[str] = field(default_factory=list)  # columns with a dynamic table in place of a vocabulary
+    weight: str | None = None
+    user: str | None = None
+    item: str | None = None
+    history: int = _at_least(1, 50, at_most=MAX_LIST_IDS)  # how many of a user's last rows `next_item` reads
+    join: dict[str, str] = field(default_factory=dict)  # key column to side file
+    join_columns: dict[str, list[str]] = field(default_factory=dict)  # names for side files without a header
 
     split: str = _one_of("random", "time")
-    time: str | None = None  # the column that `split: time` orders by
+    time: str | None = None  # the column that `split: time` and `next_item` order by
     test_fraction: float = _such_that(lambda share: 0 < share < 1, "above 0 and below 1", 0.2)
     # Of the rows that are not test rows.
     validation_fraction: float = _such_that(lambda share: 0 <= share < 1, "0 or more and below 1", 0.1)
@@ -99,6 +108,10 @@ class DataConfig:
     cache_dir: str | None = None  # keeps the encoded rows for later runs
     generated: GeneratedConfig = field(default_factory=GeneratedConfig)
 
+    @property
+    def labels(self) -> list[str]:
+        return [self.label] if isinstance(self.label, str) else self.label or []
+
 
 @dataclass
 class DynamicConfig:
@@ -109,9 +122,17 @@ class DynamicConfig:
     ttl: int | None = _at_least(1, None, at_most=2**31 - 1)
 
 
+_KEYS_OF_MODEL = {
+    "dlrm": ("linear", "bottom", "top"),
+    "dcn": ("linear", "bottom", "top", "cross_layers", "cross_rank"),
+    "two_tower": ("tower", "temperature", "dropout"),
+    "sasrec": ("layers", "heads", "dropout"),
+}
+
+
 @dataclass
 class ModelConfig:
-    name: str = "dlrm"  # or dcn, or the user's `module:Class` or `file.py:Class`
+    name: str = "dlrm"  # or dcn, two_tower, sasrec, or the user's `module:Class` or `file.py:Class`
     embedding_dim: int = _at_least(1, 16)
     pooling: str = _one_of("mean", "sum")
     data_type: str = _one_of("fp32", "fp16", "bf16")
@@ -122,15 +143,19 @@ class ModelConfig:
     top: list[int] = _at_least(1, [64, 32])
     cross_layers: int = _at_least(1, 2, at_most=1000)
     cross_rank: int = _at_least(1, 32)
+    tower: list[int] = _at_least(1, [])
+    temperature: float | None = _at_least(1e-4, None)  # divides cosines; null scores by inner product
+    layers: int = _at_least(1, 2, at_most=1000)
+    heads: int = _at_least(1, 1)
+    dropout: float = _such_that(lambda share: 0 <= share < 1, "0 or more and below 1", 0.0)
     options: dict[str, Any] = field(default_factory=dict)  # for the user's class
     dynamic: DynamicConfig = field(default_factory=DynamicConfig)
 
     def unread(self) -> tuple[str, ...]:
         """The keys that belong to other models than the one named."""
-        cross = "cross_layers", "cross_rank"
-        if ":" in self.name:
-            return "linear", "bottom", "top", *cross
-        return ("options", *cross) if self.name == "dlrm" else ("options",)
+        keys = dict.fromkeys(chain(*_KEYS_OF_MODEL.values(), ["options"]))
+        read = ["options"] if ":" in self.name else _KEYS_OF_MODEL.get(self.name, keys)
+        return tuple(key for key in keys if key not in read)
 
 
 @dataclass
@@ -153,6 +178,7 @@ class OptimizersConfig:
 class TrainConfig:
     epochs: int = _at_least(1, 20)
     batch_size: int | None = _at_least(1, None)  # over all ranks; null follows the size of the data
+    negatives: int = _at_least(1, 256, at_most=2**24)  # items drawn for a step of a ranking task
     max_steps: int | None = _at_least(1, None)
     eval_every: int | None = _at_least(1, None)
     patience: int | None = _at_least(1, 8)
@@ -239,6 +265,11 @@ class TopologyConfig:
 
 @dataclass
 class Config:
+    task: str = _such_that(
+        lambda name: name in TASKS or ":" in name[1:],
+        f"one of {', '.join(TASKS)}, module:Class or file.py:Class",
+        "binary",
+    )
     output: str | None = None
     seed: int = _at_least(0, 0)
     resume: bool | str = False  # true, or the run folder

@@ -1,7 +1,8 @@
 """Turns files, or a generated click log, into batches of ids.
 
 A row passes through `reading` (bytes to cells), `staging`, `splitting`, `column_roles`, `fitting`, `encoder`
-(cells to numbers), `encoded_rows` and `batches`, in that order; `dataset` runs them.
+(cells to numbers), `encoded_rows` and `batches`, in that order; `dataset` runs them. A ranking
+task keeps its encoded rows as `interactions`.
 """
 
 from distembed.experiment.config import DataConfig

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -25,16 +25,25 @@ class Batch:
 
     dense: Tensor  # [rows, dense columns] float32
     sparse: KeyedJaggedTensor
-    labels: Tensor  # [rows] float32; NaN in batches for prediction
+    labels: Tensor  # [rows] float32, or [rows, labels] if there are several; NaN in batches for prediction
     global_rows: int
+    weights: Tensor | None = None  # [rows] float32, from `data.weight`
+    users: Tensor | None = None  # [rows] int64, a hash of `data.user`
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> Batch:
-        return Batch(
-            self.dense.to(device, non_blocking=non_blocking),
-            self.sparse.to(torch.device(device), non_blocking=non_blocking),
-            self.labels.to(device, non_blocking=non_blocking),
-            self.global_rows,
-        )
+        return map_tensors(self, lambda each: each.to(torch.device(device), non_blocking=non_blocking))
+
+
+def map_tensors(batch: Any, function: Callable[[Any], Any]) -> Any:
+    """Applies `function` to the tensors, jagged ones too, in a batch of dataclasses and tuples."""
+    if hasattr(batch, "pin_memory"):
+        return function(batch)
+    if isinstance(batch, tuple):
+        return tuple(map_tensors(each, function) for each in batch)
+    if is_dataclass(batch) and not isinstance(batch, type):
+        parts = {each.name: map_tensors(getattr(batch, each.name), function) for each in fields(batch)}
+        return replace(batch, **parts)
+    return batch
 
 
 class Window(Protocol):
@@ -61,7 +70,8 @@ def to_batch(rows: EncodedRows, keys: Sequence[str], global_rows: int) -> Batch:
         values=torch.from_numpy(transpose_bags(rows.lengths, rows.ids).astype(np.int64)),
         lengths=torch.from_numpy(rows.lengths.T.astype(np.int64, order="C").ravel()),
     )
-    return Batch(torch.from_numpy(rows.dense), sparse, torch.from_numpy(rows.labels), global_rows)
+    extras = {name: torch.from_numpy(array) for name, array in rows.extras.items()}
+    return Batch(torch.from_numpy(rows.dense), sparse, torch.from_numpy(rows.labels), global_rows, **extras)
 
 
 class RowOrder:

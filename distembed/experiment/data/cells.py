@@ -50,6 +50,19 @@ class Cells:
         """[values]"""
         return is_empty(self.values)
 
+    def take(self, rows: np.ndarray) -> Cells:
+        if self.lengths is None:
+            return Cells(self.values, self.codes[rows])
+        starts, lengths = np.cumsum(self.lengths) - self.lengths, self.lengths[rows]
+        return Cells(self.values, self.codes[concatenated_ranges(starts[rows], lengths)], lengths)
+
+    def to_text(self) -> pa.Array:
+        """Each row's value, or list of values."""
+        texts = self.values.take(self.codes)
+        if self.lengths is None:
+            return texts
+        return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(self.lengths)]), texts)
+
     def first_row(self, value: int) -> int:
         cell = int(np.argmax(self.codes == value))
         return cell if self.lengths is None else int(np.searchsorted(np.cumsum(self.lengths), cell, "right"))
@@ -83,12 +96,14 @@ class CellBlock:
     lines: np.ndarray  # [rows] where each row starts; its number, in Parquet
     columns: dict[str, Cells]
     marks: dict[str, str] = field(default_factory=dict)  # each column's decimal mark, known after staging
+    origins: dict[str, tuple[DataFile, np.ndarray]] = field(default_factory=dict)  # of a side file's columns
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def error(self, row: int, column: str, cause: str) -> DataError:
-        return DataError.at(self.file.path, cause, int(self.lines[row]), column, self.file.unit)
+        file, lines = self.origins.get(column, (self.file, self.lines))
+        return DataError.at(file.path, cause, int(lines[row]), column, file.unit)
 
     def convert(self, column: str, parse: Callable[[pa.StringArray, str], T], lists: bool = False) -> T:
         """`parse(distinct values, decimal mark)`, with the place added to its errors."""
@@ -144,7 +159,4 @@ def _split(cells: Cells, separator: str) -> Cells:
         bare = pc.utf8_slice_codeunits(texts, 1, -1)
         bare = pc.replace_substring_regex(bare, r"""'([^']*)'|"([^"]*)\"""", r"\1\2")
         texts = pc.if_else(bracketed, bare, texts)
-    parts = Cells.of(pc.split_pattern(texts, separator))
-    assert parts.lengths is not None
-    starts, lengths = np.cumsum(parts.lengths) - parts.lengths, parts.lengths[cells.codes]
-    return Cells(parts.values, parts.codes[concatenated_ranges(starts[cells.codes], lengths)], lengths)
+    return Cells.of(pc.split_pattern(texts, separator)).take(cells.codes)

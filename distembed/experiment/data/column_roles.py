@@ -48,28 +48,37 @@ def _named_sparse(config: DataConfig) -> list[str]:
     return [*(config.sparse or ()), *config.multi_hot, *_dynamic_columns(config)]
 
 
+def named_features(config: DataConfig) -> list[str]:
+    return [*_named_sparse(config), *(config.dense or ())]
+
+
+def other_columns(config: DataConfig) -> list[str]:
+    """The columns that are read for another purpose than to be a feature."""
+    names = [*config.labels, config.time, config.weight, config.user, config.item]
+    return [name for name in names if name is not None]
+
+
 def wanted_columns(config: DataConfig) -> WantedColumns:
     for key in ("sparse", "dense", "multi_hot", "dynamic"):
         names = [*(getattr(config, key) or ())]
-        if config.label in names:
-            raise DataError(f"data.{key} holds the label {config.label!r}, which a model must not see")
+        if label := next((name for name in config.labels if name in names), None):
+            raise DataError(f"data.{key} holds the label {label!r}, which a model must not see")
         if twice := [name for name in names if names.count(name) > 1]:
             raise DataError(f"data.{key} holds {twice[0]!r} twice")
-    names = [config.label, config.time, *_named_sparse(config), *(config.dense or ())]
-    return WantedColumns(
-        [name for name in dict.fromkeys(names) if name is not None], others=config.sparse is None
-    )
+    names = [*other_columns(config), *named_features(config)]
+    return WantedColumns([*dict.fromkeys(names)], others=config.sparse is None)
 
 
 def assign_roles(
-    columns: Sequence[str], splitter: Splitter, config: DataConfig, report: Report
+    columns: Sequence[str], splitter: Splitter, config: DataConfig, report: Report, ids: Sequence[str] = ()
 ) -> ColumnRoles:
+    """Chooses among `columns`. The columns `ids` are sparse whatever the config says."""
     # Names and order decide a table's initial values, so inferred ones must not depend on the header's style.
-    sparse = {column: column for column in _named_sparse(config)}
+    sparse = {column: column for column in (*ids, *_named_sparse(config)) if column in columns}
     dense = [*(config.dense or ())]
     _report_lists_of_fractions([*sparse], splitter, report)
     if config.sparse is None:
-        given = wanted_columns(config).required
+        given = {*config.labels, config.time, config.weight, *ids, *named_features(config)}
         others = sorted(
             {*columns} - {*given}, key=lambda column: (natural_order(normalized_name(column)), column)
         )

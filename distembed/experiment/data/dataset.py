@@ -11,30 +11,48 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
-from distembed.experiment.config.schema import DataConfig, GeneratedConfig
+from distembed.experiment.config.schema import RANKING_TASKS, DataConfig, GeneratedConfig
 from distembed.experiment.data.batches import Batch, RowOrder, SplitSource, rank_shares, to_batch
 from distembed.experiment.data.cells import CellBlock
-from distembed.experiment.data.column_roles import assign_roles, check_inferred_dense, wanted_columns
+from distembed.experiment.data.column_roles import (
+    ColumnRoles,
+    assign_roles,
+    check_inferred_dense,
+    named_features,
+    other_columns,
+    wanted_columns,
+)
 from distembed.experiment.data.encoded_rows import EncodedRows, StoredSplit
-from distembed.experiment.data.encoder import Encoder
-from distembed.experiment.data.fitting import block_labels, fit
+from distembed.experiment.data.encoder import Encoder, SparseFeature
+from distembed.experiment.data.fitting import block_labels, block_weights, fit
 from distembed.experiment.data.generated import (
     ClickLog,
     GeneratedSplit,
     generated_encoder,
     with_dynamic_tables,
 )
+from distembed.experiment.data.hashing import hash_text
+from distembed.experiment.data.interactions import InteractionReader, Interactions
+from distembed.experiment.data.parsing import as_ids
 from distembed.experiment.data.public_datasets import data_files, find_movies, read_movies, with_defaults
 from distembed.experiment.data.reading.columns import WantedColumns
-from distembed.experiment.data.reading.files import FoundFile
+from distembed.experiment.data.reading.files import FoundFile, find_files
 from distembed.experiment.data.shared_folder import SharedFolder
 from distembed.experiment.data.splitting import SPLITS, TEST, TRAIN, Splitter, split_sizes
-from distembed.experiment.data.staging import StagedFiles
+from distembed.experiment.data.staging import StagedFiles, read_side_file
 from distembed.experiment.data.thread_map import thread_map
-from distembed.experiment.errors import DataError
+from distembed.experiment.errors import DataError, quoted_value
 
-_CACHE_VERSION = 2  # raise it whenever the same files would give other rows, so that no old cache is used
+_CACHE_VERSION = 3  # raise it whenever the same files would give other rows, so that no old cache is used
+_UNREAD_KEYS = {
+    "binary": ("item", "history"),
+    "regression": ("item", "history", "user", "positive_from"),
+    "retrieval": ("history",),
+    "next_item": ("eval_path", "test_fraction"),
+}
+_INTERACTIONS = "interactions.safetensors"
 
 
 @dataclass(frozen=True)
@@ -47,9 +65,13 @@ class Dataset:
     _folder: SharedFolder | None = None  # the rows on disk last as long as this does
     # Of the encoded rows at `data.path`: the same however they are saved, and wherever. None if generated.
     fingerprint: str | None = None
+    mean_weight: float = 1.0  # of the training rows
+    interactions: Interactions | None = None  # for a ranking task, in place of `batches`
 
     @property
     def rows(self) -> dict[str, int]:
+        if self.interactions is not None:
+            return self.interactions.rows
         return {split: source.count for split, source in self._sources.items()}
 
     def batches(
@@ -72,14 +94,16 @@ class Dataset:
             yield to_batch(order.rows(first, stop), keys, size)
 
 
-def open_data(config: DataConfig, seed: int, encoder: Encoder | None = None) -> Dataset:
-    """Splits the data and encodes it, with `encoder` or with one fitted on the training rows."""
-    config, seed = with_defaults(config), seed % 2**64
-    _check_keys_agree(config)
-    return _generate(config, seed, encoder) if config.path is None else _open_files(config, seed, encoder)
+def open_data(config: DataConfig, seed: int, encoder: Encoder | None = None, kind: str = "binary") -> Dataset:
+    """Splits the data and encodes it: with `encoder`, or with one fitted for the built-in task `kind`."""
+    kind = encoder.kind if encoder else kind
+    config, seed = with_defaults(config, kind), seed % 2**64
+    _check_keys_suit_task(config, kind)
+    _check_keys_agree(config, kind)
+    return (_generate if config.path is None else _open_files)(config, seed, encoder, kind)
 
 
-def _check_keys_agree(config: DataConfig) -> None:
+def _check_keys_agree(config: DataConfig, kind: str) -> None:
     """The schema has checked each value alone."""
     if config.path is None:
         read = ["generated", "test_fraction", "validation_fraction"]
@@ -95,15 +119,45 @@ def _check_keys_agree(config: DataConfig) -> None:
             raise DataError(f"data.generated.ids_per_sample is {ids}, expected {expected}")
     elif config.generated != GeneratedConfig():
         raise DataError("data.generated is set, but the rows come from data.path: remove one of them")
-    elif config.label is None:
+    elif not config.labels and kind not in RANKING_TASKS:
         raise DataError("data.label is not set: name the column to predict, as in data.label=click")
-    elif (config.split == "time") != (config.time is not None):
+    elif kind != "next_item" and (config.split == "time") != (config.time is not None):
         raise DataError("data.split=time and data.time=COLUMN go together: set both or neither")
+    for key in config.join_columns.keys() - config.join.keys():
+        raise DataError(f"data.join_columns.{key} is set but data.join.{key} is not: name the file there")
 
 
-def _generate(config: DataConfig, seed: int, saved: Encoder | None) -> Dataset:
+def _check_keys_suit_task(config: DataConfig, kind: str) -> None:
+    for key in _UNREAD_KEYS[kind]:
+        if getattr(config, key) != getattr(DataConfig, key):
+            raise DataError(f"data.{key} would be ignored, since the task is {kind}; drop it")
+    names = [*config.labels, *filter(None, (config.user, config.item))]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise DataError(f"data.label, data.user and data.item name {twice[0]!r} twice")
+    if kind not in RANKING_TASKS:
+        return
+    needed = {"path": "FILE", "user": "COLUMN", "item": "COLUMN"}
+    needed |= {"time": "COLUMN"} if kind == "next_item" else {}
+    if unset := [f"data.{key}={value}" for key, value in needed.items() if getattr(config, key) is None]:
+        raise DataError(f"the task {kind} needs {' and '.join(unset)}")
+    if len(config.labels) > 1:
+        raise DataError(f"data.label is {config.label}, but the task {kind} keeps the positive rows of one")
+    if config.positive_from is not None and not config.labels:
+        raise DataError("data.positive_from is set but data.label is not: name the column that it is for")
+    if kind == "next_item" and config.validation_fraction not in (0, DataConfig.validation_fraction):
+        cause = "would be ignored, since next_item holds out one row of each user"
+        raise DataError(f"data.validation_fraction {cause}; drop it, or set it to 0 to train on those rows")
+    if kind == "next_item" and config.user in (*config.dynamic, *config.multi_hot, *(config.dense or ())):
+        raise DataError(
+            f"the task next_item knows a user by their items, so {config.user!r} cannot be a feature"
+        )
+
+
+def _generate(config: DataConfig, seed: int, saved: Encoder | None, kind: str) -> Dataset:
     sizes = split_sizes(config, config.generated.samples)
-    encoder = with_dynamic_tables(generated_encoder(config.generated), config, sizes[TRAIN])
+    encoder = replace(
+        with_dynamic_tables(generated_encoder(config.generated), config, sizes[TRAIN]), kind=kind
+    )
     if saved is not None and saved.manifest() != encoder.manifest():
         raise DataError("the saved encoder was made for other data than data.generated describes")
     log = ClickLog(config.generated, seed)
@@ -112,8 +166,8 @@ def _generate(config: DataConfig, seed: int, saved: Encoder | None) -> Dataset:
     return Dataset(encoder, description, [], sources, seed)
 
 
-def _open_files(config: DataConfig, seed: int, encoder: Encoder | None) -> Dataset:
-    preparation = Preparation(config, seed, encoder)
+def _open_files(config: DataConfig, seed: int, encoder: Encoder | None, kind: str) -> Dataset:
+    preparation = Preparation(config, seed, encoder, kind)
     try:
         folder = SharedFolder(preparation.key, config.cache_dir)
         folder.fill(preparation.write)
@@ -121,102 +175,232 @@ def _open_files(config: DataConfig, seed: int, encoder: Encoder | None) -> Datas
         cause = "cannot keep the encoded rows; set data.cache_dir to a writable folder with room for them"
         raise DataError(f"{config.path}: {cause} ({error})") from error
     encoder = encoder or Encoder.load(folder.path / "encoder")
-    sources = stored_splits(folder.path, encoder)
+    interactions = Interactions.load(folder.path / _INTERACTIONS) if kind in RANKING_TASKS else None
+    sources = {} if interactions else stored_splits(folder.path, encoder)
+    about = json.loads((folder.path / "about.json").read_text())
+    dataset = Dataset(
+        encoder, "", _sources=sources, _seed=seed, _folder=folder, interactions=interactions, **about
+    )
     first, *others = preparation.files
     origin = f"{1 + len(others)} files at {config.path}" if others else str(first.path)
     origin += f" and {config.eval_path}" if config.eval_path else ""
-    description = f"{sum(source.count for source in sources.values()):,} rows from {origin}"
-    about = json.loads((folder.path / "about.json").read_text())
-    return Dataset(encoder, description, about["notes"], sources, seed, folder, about["fingerprint"])
+    return replace(dataset, description=f"{sum(dataset.rows.values()):,} rows from {origin}")
 
 
 class Preparation:
-    def __init__(self, config: DataConfig, seed: int, encoder: Encoder | None) -> None:
+    def __init__(self, config: DataConfig, seed: int, encoder: Encoder | None, kind: str) -> None:
         assert config.path is not None
-        self._config, self._seed, self._saved = config, seed, encoder
+        self._config, self._seed, self._saved, self._kind = config, seed, encoder, kind
         self._eval_files = data_files(config.eval_path, config) if config.eval_path else []
         held_out = {file.path.resolve() for file in self._eval_files}
         self.files = [file for file in data_files(config.path, config) if file.path.resolve() not in held_out]
         if not self.files:
             raise DataError(f"data.eval_path covers all of {config.path}, which leaves nothing to train on")
+        self.files = _without_side_files(self.files, config)
         self._movies = None if encoder else find_movies(self.files[0].path, config)
         self._notes: list[str] = []
 
     @property
     def key(self) -> str:
         """Changes with anything that the encoded rows depend on."""
-        files = [file.path for file in (*self.files, *self._eval_files)]
+        sides = [] if self._saved else chain(*map(find_files, self._config.join.values()))
+        files = [file.path for file in (*self.files, *self._eval_files, *sides)]
         files += [self._movies] if self._movies else []
         stamps = [
             (str(file), str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns) for file in files
         ]
         config, encoder = replace(self._config, cache_dir=None), self._saved and self._saved.manifest()
-        text = json.dumps([_CACHE_VERSION, self._seed, asdict(config), stamps, encoder])
+        text = json.dumps([_CACHE_VERSION, self._seed, self._kind, asdict(config), stamps, encoder])
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def write(self, folder: Path) -> None:
-        config = self._config
-        blocks: Iterable[tuple[CellBlock, np.ndarray]]
         with tempfile.TemporaryDirectory(dir=folder) as name:
-            scratch = Path(name)
-            if (encoder := self._saved) is None:
-                encoder, blocks = self._fit(scratch)
-            else:
-                blocks = Splitter(self._stage(scratch, self.files, encoder, config.time), config, self._seed)
-            if self._eval_files:
-                held_out = self._stage(scratch, self._eval_files, encoder, None)
-                if self._saved is None and config.sparse is None and config.dense is None:
-                    for block in held_out:
-                        check_inferred_dense(block, encoder.dense)
-                blocks = chain(blocks, ((block, np.full(len(block), TEST)) for block in held_out))
-            self._store(folder, encoder, blocks)
+            write = self._write_interactions if self._kind in RANKING_TASKS else self._write_labelled
+            encoder, fingerprint, mean_weight = write(folder, Path(name))
+        if not mean_weight:
+            cause = "every training row has weight 0, so there is nothing to learn"
+            raise DataError(f"{self._config.path}, column {self._config.weight!r}: {cause}")
         encoder.save(folder / "encoder")
+        about = {"notes": self._notes, "fingerprint": fingerprint, "mean_weight": mean_weight}
+        (folder / "about.json").write_text(json.dumps(about))
+
+    def _write_labelled(self, folder: Path, scratch: Path) -> tuple[Encoder, str, float]:
+        """The encoder, the rows' fingerprint and the mean weight of the training rows."""
+        config = self._config
+        staged, encoder = self._stage_training(scratch)
+        splitter = Splitter(staged, config, self._seed)
+        if self._saved is None:
+            encoder = self._fit(
+                encoder, splitter, assign_roles(staged.columns, splitter, config, self._notes.append)
+            )
+        blocks: Iterable[tuple[CellBlock, np.ndarray]] = splitter
+        if self._eval_files:
+            held_out = self._stage(scratch, self._eval_files, encoder, encoder.columns)
+            if self._saved is None and config.sparse is None and config.dense is None:
+                for block in held_out:
+                    check_inferred_dense(block, encoder.dense)
+            blocks = chain(blocks, ((block, np.full(len(block), TEST)) for block in held_out))
         splits = stored_splits(folder, encoder)
+        weight = self._store([*splits.values()], encoder, blocks)
         if self._eval_files:
             del splits["test"]  # a resumed run may be tested on other rows
         fingerprint = hashlib.sha256(b"".join(split.digest() for split in splits.values())).hexdigest()
-        (folder / "about.json").write_text(json.dumps({"notes": self._notes, "fingerprint": fingerprint}))
+        return encoder, fingerprint, 1.0 if config.weight is None else weight / splits["train"].count
 
-    def _fit(self, scratch: Path) -> tuple[Encoder, Splitter]:
+    def _write_interactions(self, folder: Path, scratch: Path) -> tuple[Encoder, str, float]:
         config, report = self._config, self._notes.append
+        staged, encoder = self._stage_training(scratch)
+        every = [staged]
+        if self._eval_files:  # which of the columns are features is not known yet
+            every.append(self._stage(scratch, self._eval_files, encoder, []))
+        reader = InteractionReader(every, config, self._kind, self._seed, report)
+        if self._saved is None:
+            sides = self._sides(staged.columns, reader)
+            ids = [column for column in (config.user, config.item) if column is not None and column in sides]
+            encoder = self._fit(
+                encoder, reader.splitter, assign_roles([*sides], reader.splitter, config, report, ids)
+            )
+            encoder = replace(
+                encoder, user_columns=[each for each in encoder.columns if sides[each] == "user"]
+            )
+            for side in ("user", "item") if encoder.user_columns else ("item",):
+                report(f"the {side}'s features: {', '.join(encoder.side(side).columns)}")
+        if self._eval_files:
+            every = [staged, self._stage(scratch, self._eval_files, encoder, encoder.columns)]
+        found = reader.encode(encoder, every, report)
+        found.save(folder / _INTERACTIONS)
+        self._notes = [*dict.fromkeys(self._notes)]  # the test files were read twice
+        mean_weight = float(found.weight[found.training].mean(dtype=np.float64))
+        return encoder, found.digest(with_test=not self._eval_files), mean_weight
+
+    def _sides(self, columns: list[str], reader: InteractionReader) -> dict[str, str]:
+        """The columns that can be features in a ranking task, each with its side: the user or the item."""
+        config, towers = self._config, self._kind == "retrieval"
+        assert config.user is not None and config.item is not None
+        named = [column for column in named_features(config) if column not in (config.user, config.item)]
+        inferred = [
+            column
+            for column in columns
+            if config.sparse is None and column not in (*other_columns(config), *named)
+        ]
+        sides = reader.describing([*named, *inferred])
+        cause = f"differs between rows of one item{', and of one user' if towers else ''}"
+        for column in named:
+            if column not in sides:
+                raise DataError(
+                    f"{config.path}: column {quoted_value(column)} {cause}, so the task {self._kind} cannot "
+                    "use it; leave it out of the features"
+                )
+        if unused := [column for column in inferred if column not in sides]:
+            self._notes.append(f"left out, since each {cause}: {', '.join(unused)}")
+        return sides | {config.item: "item"} | ({config.user: "user"} if towers else {})
+
+    def _stage_training(self, scratch: Path) -> tuple[StagedFiles, Encoder]:
+        """The rows at `data.path`; and the saved encoder, or one that so far only knows how to read."""
+        config, report = self._config, self._notes.append
+        if self._saved is not None:
+            columns = [*filter(None, [config.time]), *self._saved.columns]
+            return self._stage(scratch, self.files, self._saved, columns), self._saved
         movies = read_movies(self._movies, config, report) if self._movies else None
-        staged = _staged(StagedFiles(scratch, config, movies, report), self.files, wanted_columns(config))
-        splitter = Splitter(staged, config, self._seed)
-        roles = assign_roles(staged.columns, splitter, config, report)
-        return Encoder(*fit(splitter, roles, config, report), config, staged.usual_mark, movies), splitter
+        sides = [read_side_file(scratch, key, config, report) for key in config.join]
+        staged = StagedFiles(scratch, config, movies, report, sides=sides)
+        _read_all(staged, self.files, wanted_columns(config))
+        return staged, Encoder([], [], config, staged.usual_mark, movies, kind=self._kind, side_files=sides)
+
+    def _fit(self, reading: Encoder, splitter: Splitter, roles: ColumnRoles) -> Encoder:
+        config = self._config
+        features, scalings, targets = fit(splitter, roles, config, self._kind, self._notes.append)
+        used = [*roles.sparse, *roles.dense, *other_columns(config)]
+        sides = [side.only(used) for side in reading.side_files]
+        for side, whole in zip(sides, reading.side_files, strict=True):
+            if not side.marks:
+                raise DataError(
+                    f"data.join.{side.key} would be ignored, since none of its columns is used; "
+                    f"name some in data.sparse or data.dense: {', '.join(whole.marks) or 'it has none'}"
+                )
+        return replace(
+            reading, features=features, scalings=scalings, label_scalings=targets, side_files=sides
+        )
 
     def _stage(
-        self, scratch: Path, files: list[FoundFile], encoder: Encoder, time: str | None
+        self, scratch: Path, files: list[FoundFile], encoder: Encoder, columns: list[str]
     ) -> StagedFiles:
-        """Reads the columns that a fitted encoder needs."""
-        names = [name for name in dict.fromkeys([self._config.label, time, *encoder.columns]) if name]
-        staged = StagedFiles(scratch, self._config, encoder.movies, self._notes.append, encoder.usual_mark)
-        return _staged(staged, files, WantedColumns(names))
+        """Reads `columns`, and the labels, weights, users and items."""
+        config = self._config
+        names = [*dict.fromkeys([*other_columns(replace(config, time=None)), *columns])]
+        staged = StagedFiles(
+            scratch, config, encoder.movies, self._notes.append, encoder.usual_mark, encoder.side_files
+        )
+        return _read_all(staged, files, WantedColumns(names))
 
-    def _store(self, folder: Path, encoder: Encoder, blocks: Iterable[tuple[CellBlock, np.ndarray]]) -> None:
+    def _store(
+        self, stores: list[StoredSplit], encoder: Encoder, blocks: Iterable[tuple[CellBlock, np.ndarray]]
+    ) -> float:
+        """Returns the total weight of the training rows, if they have weights."""
+        config = self._config
+        # A column of text may hold both 7 and 07, as two users.
+        numeric = all(feature.numeric for feature in encoder.features if feature.column == config.user)
+
+        def user_hashes(values: pa.StringArray, mark: str) -> np.ndarray:
+            return hash_text(as_ids(values, mark)[0] if numeric else values).view(np.int64)
+
         def encode(pair: tuple[CellBlock, np.ndarray]) -> list[EncodedRows]:
             block, splits = pair
-            rows = encoder.encode(block, block_labels(block, self._config))
+            rows = encoder.encode(block, block_labels(block, config, self._kind))
+            if config.weight is not None:
+                rows.extras["weights"] = block_weights(block, config)
+            if config.user is not None:
+                rows.extras["users"] = block.per_row(config.user, user_hashes)
             return [rows.take(np.flatnonzero(splits == split)) for split in range(len(SPLITS))]
 
-        stores = stored_splits(folder, encoder).values()
+        weight = 0.0
         for store in stores:
             store.create()
         for parts in thread_map(encode, blocks):
             for store, rows in zip(stores, parts, strict=True):
                 store.append(rows)
+            weight += float(np.sum(parts[TRAIN].extras.get("weights", 0), dtype=np.float64))
+        return weight
 
 
-def _staged(staged: StagedFiles, files: list[FoundFile], wanted: WantedColumns) -> StagedFiles:
+def distinct_values(
+    config: DataConfig, encoder: Encoder, feature: SparseFeature
+) -> tuple[np.ndarray, pa.StringArray]:
+    """The ids of a feature's values in the files, and each value as it is first spelt there."""
+    config = with_defaults(config, encoder.kind)
+    files = [file for path in (config.path, config.eval_path) if path for file in data_files(path, config)]
+    seen, ids, spellings = np.empty(0, np.uint64), [], []
+    with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:
+        staged = StagedFiles(
+            Path(scratch), config, encoder.movies, lambda _: None, encoder.usual_mark, encoder.side_files
+        )
+        for block in _read_all(staged, _without_side_files(files, config), WantedColumns([feature.column])):
+            values, mark = block.columns[feature.column].values, block.marks[feature.column]
+            hashes, firsts = np.unique(
+                hash_text(as_ids(values, mark)[0] if feature.numeric else values), return_index=True
+            )
+            new = ~np.isin(hashes, seen, assume_unique=True)
+            seen = np.concatenate([seen, hashes[new]])
+            spellings.append(values.take(firsts[new]))
+            ids.append(block.convert(feature.column, feature.ids, lists=True)[firsts[new]])
+    return np.concatenate(ids), pa.concat_arrays(spellings)
+
+
+def _without_side_files(files: list[FoundFile], config: DataConfig) -> list[FoundFile]:
+    """A side file may lie in the folder of the rows."""
+    sides = {Path(path).expanduser().resolve() for path in config.join.values()}
+    return [file for file in files if file.path.resolve() not in sides] or files
+
+
+def _read_all(staged: StagedFiles, files: list[FoundFile], wanted: WantedColumns) -> StagedFiles:
     if not staged.read(files, wanted).rows:
         raise DataError.at(files[0].path, "the file has no rows")
     return staged
 
 
 def stored_splits(folder: Path, encoder: Encoder) -> dict[str, StoredSplit]:
-    dense, features, id_type = (
-        len(encoder.dense),
-        len(encoder.features),
-        np.int64 if encoder.dynamic else np.int32,
-    )
-    return {name: StoredSplit(folder / name, dense, features, id_type) for name in SPLITS}
+    config, id_type = encoder.config, np.int64 if encoder.dynamic else np.int32
+    extras: dict[str, type] = {} if config.weight is None else {"weights": np.float32}
+    extras |= {} if config.user is None else {"users": np.int64}
+    sizes = len(encoder.dense), len(encoder.features)
+    return {name: StoredSplit(folder / name, *sizes, id_type, len(config.labels), extras) for name in SPLITS}

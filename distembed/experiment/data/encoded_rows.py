@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -15,9 +15,10 @@ import numpy as np
 @dataclass(frozen=True)
 class EncodedRows:
     dense: np.ndarray  # [rows, dense columns] float32
-    labels: np.ndarray  # [rows] float32
+    labels: np.ndarray  # [rows] float32, or [rows, labels] if there are several
     lengths: np.ndarray  # [rows, features] uint16
     ids: np.ndarray  # [sum of lengths] row after row; int32, or int64 if a table is dynamic
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # [rows] each: `weights` and `users`, if set
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -33,7 +34,10 @@ class EncodedRows:
         else:
             starts = self.offsets[rows]
             ids = self.ids[concatenated_ranges(starts, self.offsets[rows + 1] - starts)]
-        return EncodedRows(self.dense.take(rows, 0), self.labels[rows], self.lengths.take(rows, 0), ids)
+        extras = {name: array[rows] for name, array in self.extras.items()}
+        return EncodedRows(
+            self.dense.take(rows, 0), self.labels[rows], self.lengths.take(rows, 0), ids, extras
+        )
 
     @cached_property
     def _one_hot(self) -> bool:
@@ -44,7 +48,9 @@ class EncodedRows:
         if len(parts) == 1:
             return parts[0]
         fields = zip(*((part.dense, part.labels, part.lengths, part.ids) for part in parts), strict=True)
-        return EncodedRows(*map(np.concatenate, fields))
+        extras = {name: np.concatenate([part.extras[name] for part in parts]) for name in parts[0].extras}
+        dense, labels, lengths, ids = map(np.concatenate, fields)
+        return EncodedRows(dense, labels, lengths, ids, extras)
 
 
 def concatenated_ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -64,14 +70,17 @@ def transpose_bags(lengths: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 
 class StoredSplit:
-    def __init__(self, folder: Path, dense: int, features: int, id_type: type) -> None:
-        self._folder, self._id_bytes = folder, np.dtype(id_type).itemsize
+    def __init__(
+        self, folder: Path, dense: int, features: int, id_type: type, labels: int, extras: Mapping[str, type]
+    ) -> None:
+        self._folder, self._id_bytes, self._extras = folder, np.dtype(id_type).itemsize, extras
         self._arrays: dict[str, tuple[type, tuple[int, ...]]] = {
             "dense": (np.float32, (dense,)),
-            "labels": (np.float32, ()),
+            "labels": (np.float32, (labels,) if labels > 1 else ()),
             "lengths": (np.uint16, (features,)),
             "ids": (id_type, ()),
             "offsets": (np.int64, ()),  # of each row's ids, and of their end
+            **{name: (dtype, ()) for name, dtype in extras.items()},
         }
 
     def create(self) -> None:
@@ -80,16 +89,15 @@ class StoredSplit:
             (self._folder / name).write_bytes(bytes(8 if name == "offsets" else 0))
 
     def append(self, rows: EncodedRows) -> None:
-        offsets = self._size("ids") // self._id_bytes + rows.offsets[1:]
+        arrays = vars(rows) | rows.extras
+        arrays["offsets"] = self._size("ids") // self._id_bytes + rows.offsets[1:]
         for name, (dtype, _) in self._arrays.items():
             with (self._folder / name).open("ab") as file:
-                file.write(
-                    np.ascontiguousarray(offsets if name == "offsets" else getattr(rows, name), dtype).data
-                )
+                file.write(np.ascontiguousarray(arrays[name], dtype).data)
 
     @property
     def count(self) -> int:
-        return self._size("labels") // 4
+        return self._size("offsets") // 8 - 1
 
     @property
     def row_bytes(self) -> int:
@@ -99,12 +107,13 @@ class StoredSplit:
         edges = np.concatenate([starts, starts + sizes])
         firsts, ends = self._read("offsets", edges, np.ones_like(edges)).reshape(2, -1)
         dense, labels, lengths = (self._read(name, starts, sizes) for name in ("dense", "labels", "lengths"))
-        return EncodedRows(dense, labels, lengths, self._read("ids", firsts, ends - firsts))
+        extras = {name: self._read(name, starts, sizes) for name in self._extras}
+        return EncodedRows(dense, labels, lengths, self._read("ids", firsts, ends - firsts), extras)
 
     def digest(self) -> bytes:
         """Of the rows, whatever blocks they were appended in."""
         digest = hashlib.sha256()
-        for name in ("dense", "labels", "lengths", "ids"):
+        for name in ("dense", "labels", "lengths", "ids", *self._extras):
             with (self._folder / name).open("rb") as file:
                 while data := file.read(1 << 16):
                     # Without their last bits, since logarithms round differently on other processors.

@@ -7,6 +7,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +28,8 @@ from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.notes import Report
 from distembed.experiment.data.parsing import UNKNOWN, BadValue, as_ids, is_empty, matches, numbers
 from distembed.experiment.data.public_datasets import data_files
-from distembed.experiment.data.reading.columns import WantedColumns
+from distembed.experiment.data.reading.columns import WantedColumns, spellings
+from distembed.experiment.data.side_files import SideFile
 from distembed.experiment.data.staging import StagedFiles
 from distembed.experiment.errors import ConfigError, DataError, quoted_value
 
@@ -36,6 +38,7 @@ MAX_DEVIATIONS = 10  # one wild cell must not blow up a step
 VERSION = 1  # of encoder.json
 # The settings that say how to read a file, as opposed to which file or how to fit.
 _SAVED_KEYS = ("format", "columns", "label", "multi_hot", "padding", "separator", "encoding", "quoting")
+_LATER_KEYS = ("weight", "user", "item", "time", "history")  # saved only if set, as version 1 began without
 # Those that `predict` may be given.
 _PREDICT_KEYS = ("columns", "multi_hot", "padding", "separator", "encoding", "decimal", "quoting")
 
@@ -50,6 +53,7 @@ class SparseFeature:
     numeric: bool  # 7, 07 and 7.0 are one value
     multi_hot: bool
     vocabulary: pa.StringArray | None = field(default=None, repr=False)  # in order of hash, and of row
+    spellings: pa.StringArray | None = field(default=None, repr=False)  # of a numeric one, as in the files
 
     def ids(self, values: pa.StringArray, mark: str) -> np.ndarray:
         if self.numeric:
@@ -120,6 +124,10 @@ class Encoder:
     usual_mark: str = UNKNOWN  # the training files' decimal mark
     movies: pa.Table | None = None
     decimal: str | None = None  # `data.decimal` for the files that `read` is given; not saved
+    kind: str = "binary"  # the built-in task whose rows these are
+    label_scalings: list[DenseFeature] = field(default_factory=list)  # for regression
+    user_columns: list[str] = field(default_factory=list)  # for retrieval; the others describe the item
+    side_files: list[SideFile] = field(default_factory=list)
 
     @property
     def dense(self) -> list[str]:
@@ -134,11 +142,23 @@ class Encoder:
     def columns(self) -> list[str]:
         return [*dict.fromkeys([*(feature.column for feature in self.features), *self.dense])]
 
+    def side(self, name: str) -> Encoder:
+        """Of the columns that describe the `user` in a ranking task, or the `item`."""
+        columns = {column for column in self.columns if (column in self.user_columns) == (name == "user")}
+        return replace(
+            self,
+            features=[feature for feature in self.features if feature.column in columns],
+            scalings=[scaling for scaling in self.scalings if scaling.column in columns],
+        )
+
+    def batch(self, rows: EncodedRows) -> Batch:
+        return to_batch(rows, [feature.name for feature in self.features], len(rows))
+
     def encode(self, block: CellBlock, labels: np.ndarray) -> EncodedRows:
         dense = np.empty((len(self.scalings), len(block)), np.float32)
         for at, scaling in enumerate(self.scalings):
             dense[at] = block.per_row(scaling.column, scaling.scaled)
-        lengths, ids = np.ones((len(self.features), len(block)), np.uint16), []
+        lengths, ids = np.ones((len(self.features), len(block)), np.uint16), [np.empty(0, np.int32)]
         for at, feature in enumerate(self.features):
             cells = block.columns[feature.column]
             if cells.lengths is not None:
@@ -163,26 +183,46 @@ class Encoder:
                 raise ConfigError(f"data.{key} is fixed by training; a file's reading options are {options}")
         return replace(self, config=config, decimal=config.decimal)
 
+    @contextmanager
+    def staged(
+        self, path: str | Path, others: Sequence[str] = (), report: Report = _to_stderr
+    ) -> Iterator[StagedFiles]:
+        """The model's columns of a file, and `others`. A cell that cannot be encoded raises at once."""
+        config = DataConfig(**self._reading, decimal=self.decimal)
+        required = [*dict.fromkeys([*self.columns, *others])]
+        unused = [name for name in (*config.labels, config.weight) if name and name not in required]
+        with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:
+            staged = StagedFiles(Path(scratch), config, self.movies, report, self.usual_mark, self.side_files)
+            for block in staged.read(data_files(path, config), WantedColumns(required, unused)):
+                self.encode_unlabelled(block)
+            yield staged
+
+    def column_named(self, name: str) -> str:
+        """How the config spells the column that `name` means, if it names that column."""
+        config = self.config
+        known = [*self.columns, *config.labels, *filter(None, (config.weight, config.user, config.time))]
+        alike = (each for each in known if spellings(each) & spellings(name))
+        return name if name in known else next(alike, name)
+
+    def encode_unlabelled(self, block: CellBlock) -> EncodedRows:
+        return self.encode(block, np.full(len(block), np.nan, np.float32))
+
+    def batches_of(self, block: CellBlock, batch_size: int) -> Iterator[Batch]:
+        rows = self.encode_unlabelled(block)
+        for first in range(0, len(rows), batch_size):
+            yield self.batch(rows.take(np.arange(first, min(first + batch_size, len(rows)))))
+
     def read(self, path: str | Path, batch_size: int = 4096, report: Report = _to_stderr) -> Iterator[Batch]:
         """Every row of a file, in order, ignoring any labels. A fault is raised before the first batch."""
-        keys, label = [feature.name for feature in self.features], self.config.label
-        wanted = WantedColumns(self.columns, [] if label is None else [label])
-        config = DataConfig(**self._reading, decimal=self.decimal)
-        with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:
-            staged = StagedFiles(Path(scratch), config, self.movies, report, self.usual_mark)
-            for block in staged.read(data_files(path, config), wanted):
-                self.encode(block, np.empty(len(block), np.float32))
+        with self.staged(path, report=report) as staged:
             for block in staged:
-                rows = self.encode(block, np.full(len(block), np.nan, np.float32))
-                for first in range(0, len(rows), batch_size):
-                    part = rows.take(np.arange(first, min(first + batch_size, len(rows))))
-                    yield to_batch(part, keys, len(part))
+                yield from self.batches_of(block, batch_size)
 
     def save(self, folder: str | Path) -> None:
         """Writes encoder.json, and beside it a Parquet file for each vocabulary."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        for name, table in self._tables().items():
+        for name, table in self._tables(with_spellings=True).items():
             with (folder / name).open("wb") as file:
                 pq.write_table(table, file)
         (folder / "encoder.json").write_text(json.dumps(self.manifest(), indent=1), "utf-8")
@@ -204,11 +244,30 @@ class Encoder:
             features = []
             for at, settings in enumerate(saved["features"]):
                 words = table(f"vocabulary-{at}.parquet")
-                vocabulary = None if words is None else words["value"].combine_chunks()
-                features.append(SparseFeature(**settings, vocabulary=vocabulary))
+                texts = (
+                    {}
+                    if words is None
+                    else {name: words[name].combine_chunks() for name in words.column_names}
+                )
+                features.append(
+                    SparseFeature(**settings, vocabulary=texts.get("value"), spellings=texts.get("spelling"))
+                )
             scalings = [DenseFeature(**settings) for settings in saved["scalings"]]
             config = DataConfig(**saved["reading"])
-            encoder = Encoder(features, scalings, config, saved["usual_mark"], table("movies.parquet"))
+            encoder = Encoder(
+                features,
+                scalings,
+                config,
+                saved["usual_mark"],
+                table("movies.parquet"),
+                kind=saved.get("kind", "binary"),
+                label_scalings=[DenseFeature(**settings) for settings in saved.get("label_scalings", ())],
+                user_columns=saved.get("user_columns", []),
+                side_files=[
+                    SideFile(**settings, table=table(f"side-{at}.parquet"))
+                    for at, settings in enumerate(saved.get("side_files", ()))
+                ],
+            )
             if encoder.manifest() != saved:
                 raise ValueError("the files beside it are not the ones it was saved with")
         except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
@@ -217,7 +276,15 @@ class Encoder:
 
     def manifest(self) -> dict[str, object]:
         """Equal for two encoders only if they encode alike."""
-        settings = [each.name for each in fields(SparseFeature) if each.name != "vocabulary"]
+        settings = [each.name for each in fields(SparseFeature) if each.repr]
+        later = {
+            "kind": self.kind != "binary" and self.kind,
+            "label_scalings": [asdict(scaling) for scaling in self.label_scalings],
+            "user_columns": self.user_columns,
+            "side_files": [
+                {"key": side.key, "numeric": side.numeric, "marks": side.marks} for side in self.side_files
+            ],
+        }
         return {
             "version": VERSION,
             "features": [{name: getattr(feature, name) for name in settings} for feature in self.features],
@@ -225,23 +292,36 @@ class Encoder:
             "reading": self._reading,
             "usual_mark": self.usual_mark,
             "digests": {name: _digest(table) for name, table in self._tables().items()},
+            **{key: value for key, value in later.items() if value},
         }
 
     @property
     def _reading(self) -> dict[str, Any]:
-        return {key: getattr(self.config, key) for key in _SAVED_KEYS}
+        later = [key for key in _LATER_KEYS if getattr(self.config, key) != getattr(DataConfig, key)]
+        if self.kind != "next_item" and "time" in later:
+            later.remove("time")  # it only split the rows
+        return {key: getattr(self.config, key) for key in (*_SAVED_KEYS, *later)}
 
-    def _tables(self) -> dict[str, pa.Table]:
-        tables = {
-            f"vocabulary-{at}.parquet": pa.table({"value": feature.vocabulary})
-            for at, feature in enumerate(self.features)
-            if feature.vocabulary is not None
-        }
+    def _tables(self, with_spellings: bool = False) -> dict[str, pa.Table]:
+        tables = {}
+        for at, feature in enumerate(self.features):
+            if feature.vocabulary is not None:
+                spelt = (
+                    {"spelling": feature.spellings}
+                    if with_spellings and feature.spellings is not None
+                    else {}
+                )
+                tables[f"vocabulary-{at}.parquet"] = pa.table({"value": feature.vocabulary, **spelt})
+        tables |= {f"side-{at}.parquet": side.table for at, side in enumerate(self.side_files)}
         return tables if self.movies is None else {**tables, "movies.parquet": self.movies}
 
 
 def _digest(table: pa.Table) -> str:
     digest = hashlib.sha256()
     for column in table.columns:
-        digest.update(hash_text(column.combine_chunks()).astype("<u8").tobytes())
+        texts = column.combine_chunks()
+        if isinstance(texts, pa.LargeListArray):
+            digest.update(texts.value_lengths().to_numpy().astype("<u8").tobytes())
+            texts = texts.flatten()
+        digest.update(hash_text(texts).astype("<u8").tobytes())
     return digest.hexdigest()

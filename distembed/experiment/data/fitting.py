@@ -17,7 +17,7 @@ from distembed.experiment.data.dynamic_columns import DistinctIds, default_capac
 from distembed.experiment.data.encoder import RESERVED, DenseFeature, SparseFeature, signed_log
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.notes import Report
-from distembed.experiment.data.parsing import as_ids, is_empty, labels, numbers
+from distembed.experiment.data.parsing import amounts, as_ids, is_empty, labels, numbers, weights
 from distembed.experiment.data.reading.columns import normalized_name
 from distembed.experiment.data.splitting import Splitter
 from distembed.experiment.data.thread_map import thread_map
@@ -28,14 +28,22 @@ _FEW_WORDS = 1000
 _STRAIGHTENED = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 
-def block_labels(block: CellBlock, config: DataConfig) -> np.ndarray:
-    assert config.label is not None
-    return block.per_row(config.label, partial(labels, positive_from=config.positive_from))
+def block_labels(block: CellBlock, config: DataConfig, kind: str = "binary") -> np.ndarray:
+    """[rows], or [rows, labels] if there are several."""
+    parse = amounts if kind == "regression" else partial(labels, positive_from=config.positive_from)
+    columns = [block.per_row(column, parse) for column in config.labels]
+    return columns[0] if len(columns) == 1 else np.stack(columns, 1)
+
+
+def block_weights(block: CellBlock, config: DataConfig) -> np.ndarray:
+    assert config.weight is not None
+    return block.per_row(config.weight, weights)
 
 
 def fit(
-    splitter: Splitter, roles: ColumnRoles, config: DataConfig, report: Report
-) -> tuple[list[SparseFeature], list[DenseFeature]]:
+    splitter: Splitter, roles: ColumnRoles, config: DataConfig, kind: str, report: Report
+) -> tuple[list[SparseFeature], list[DenseFeature], list[DenseFeature]]:
+    """The sparse features, the dense ones, and for regression the mean and deviation of each label."""
     numeric = _numeric_columns(splitter, [*roles.sparse], report)
     counters = [
         (_DynamicCounter if column in roles.dynamic else _VocabularyCounter)(
@@ -44,18 +52,25 @@ def fit(
         for column in roles.sparse
     ]
     scalers = [_Scaler(column) for column in roles.dense]
-    rows = positives = 0
+    labelled = config.labels if kind in ("binary", "regression") else []
+    targets = [_Scaler(column) for column in labelled if kind == "regression"]
+    rows, lowest, highest = 0, np.full(len(labelled), np.inf), np.full(len(labelled), -np.inf)
     for block, training in splitter.training():
         rows += int(training.sum())
-        positives += int(np.count_nonzero(block_labels(block, config)[training]))
-        list(thread_map(methodcaller("add", block, training), [*counters, *scalers]))
-    if positives in (0, rows):
-        cause = f"all {rows:,} training rows have label {int(positives > 0)}, so there is nothing to learn"
-        raise DataError(f"{config.path}, column {config.label!r}: {cause}; check data.positive_from")
+        if labelled:
+            found = block_labels(block, config, kind).reshape(len(block), -1)[training]
+            lowest = np.minimum(lowest, found.min(0, initial=np.inf))
+            highest = np.maximum(highest, found.max(0, initial=-np.inf))
+        list(thread_map(methodcaller("add", block, training), [*counters, *scalers, *targets]))
+    for at in np.flatnonzero(lowest == highest):
+        cause = f"all {rows:,} training rows have label {lowest[at]:g}, so there is nothing to learn"
+        advice = "check data.positive_from" if kind == "binary" else "check data.label"
+        raise DataError(f"{config.path}, column {labelled[at]!r}: {cause}; {advice}")
     features = [counter.feature(roles.sparse[counter.column], rows, report) for counter in counters]
     if hashed := [feature.column for feature in features if feature.mapping == "hash"]:
         report(f"hashed, having more values than data.max_vocabulary or their table: {', '.join(hashed)}")
-    return features, [scaler.feature(config.scaling) for scaler in scalers]
+    scalings = [scaler.feature(config.scaling) for scaler in scalers]
+    return features, scalings, [scaler.feature("standard") for scaler in targets]
 
 
 def _numeric_columns(splitter: Splitter, columns: list[str], report: Report) -> list[str]:
@@ -159,6 +174,7 @@ class _VocabularyCounter(_ColumnCounter):
     def _clear(self) -> None:
         self._keys, self._counts = np.empty(0, np.uint64), np.empty(0, np.int64)  # in order of key
         self._values: list[pa.StringArray] = []  # in order of arrival
+        self._spellings: list[pa.StringArray] = []  # of those, as the files first wrote them
 
     def add(self, block: CellBlock, training: np.ndarray) -> None:
         super().add(block, training)
@@ -167,17 +183,21 @@ class _VocabularyCounter(_ColumnCounter):
         values, counts = self._values_in(block), block.columns[self.column].counts(training)
         used = np.flatnonzero((counts > 0) & ~is_empty(values))
         keys = hash_text(values)[used]
-        order = np.argsort(keys)
+        order = np.argsort(keys, kind="stable" if self._numeric else None)
         keys, used = keys[order], used[order]
         distinct = np.ones(len(keys), bool)
         distinct[1:] = keys[1:] != keys[:-1]
         firsts = np.flatnonzero(distinct)
-        self._merge(keys[firsts], np.add.reduceat(counts[used], firsts), values, used[firsts])
+        if len(new := used[firsts][self._merge(keys[firsts], np.add.reduceat(counts[used], firsts))]):
+            self._values.append(values.take(new))
+            if self._numeric:
+                self._spellings.append(block.columns[self.column].values.take(new))
         if len(self._keys) > self._config.max_vocabulary:
             self._overflowed = True
             self._clear()
 
-    def _merge(self, keys: np.ndarray, counts: np.ndarray, values: pa.StringArray, rows: np.ndarray) -> None:
+    def _merge(self, keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Says which keys are new."""
         places = np.searchsorted(self._keys, keys)
         known = places < len(self._keys)
         known[known] = self._keys[places[known]] == keys[known]
@@ -185,15 +205,17 @@ class _VocabularyCounter(_ColumnCounter):
         if not known.all():
             self._keys = np.insert(self._keys, places[~known], keys[~known])
             self._counts = np.insert(self._counts, places[~known], counts[~known])
-            self._values.append(values.take(rows[~known]))
+        return ~known
 
     def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
         config = self._config
-        values = pa.concat_arrays([pa.array([], pa.string()), *self._values])
+        values, spellings = (
+            pa.concat_arrays([pa.array([], pa.string()), *parts]) for parts in (self._values, self._spellings)
+        )
         _report_lookalikes(self.column, values, report)
         # Hash order scatters the popular ids, so that equal ranges of rows get about equal load.
-        vocabulary = values.take(np.argsort(hash_text(values))[self._counts >= config.min_count])
-        given, needed = self._given_rows, RESERVED + len(vocabulary)
+        kept = np.argsort(hash_text(values))[self._counts >= config.min_count]
+        given, needed = self._given_rows, RESERVED + len(kept)
         hashed = self._overflowed or needed > (given or needed)
         self._clear()
         return SparseFeature(
@@ -204,7 +226,8 @@ class _VocabularyCounter(_ColumnCounter):
             mapping="hash" if hashed else "vocabulary",
             numeric=self._numeric,
             multi_hot=self._lists,
-            vocabulary=None if hashed else vocabulary,
+            vocabulary=None if hashed else values.take(kept),
+            spellings=None if hashed or not self._numeric else spellings.take(kept),
         )
 
 

@@ -35,6 +35,11 @@ def permutation(size: int, *key: int) -> np.ndarray:
     return np.argsort(mix(np.arange(size, dtype=np.uint64) + stream(*key)))
 
 
+def draws(count: int, size: int, *key: int) -> np.ndarray:
+    """Uniform among `range(size)`, with replacement."""
+    return (mix(np.arange(count, dtype=np.uint64) + stream(*key)) % np.uint64(size)).astype(np.int64)
+
+
 def text_bytes(values: pa.StringArray) -> tuple[bytes, np.ndarray]:
     """The UTF-8 bytes of all `values`, and each value's offset in them: [values + 1]."""
     if len(values) == 0:

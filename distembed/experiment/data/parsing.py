@@ -156,6 +156,22 @@ def _as_id(text: str, mark: str) -> str | None:
     return plain and format(_EXACT.normalize(_EXACT.plus(_EXACT.create_decimal(plain))), "f")
 
 
+def amounts(values: pa.StringArray, mark: str, noun: str = "label") -> np.ndarray:
+    """Numbers of which none may be missing."""
+    parsed = numbers(values, mark)
+    if (missing := np.isnan(parsed)).any():
+        raise BadValue(int(missing.argmax()), f"the {noun} is missing; fill it in or remove the row")
+    return parsed.astype(np.float32)
+
+
+def weights(values: pa.StringArray, mark: str) -> np.ndarray:
+    parsed = amounts(values, mark, "weight")
+    if (negative := parsed < 0).any():
+        at = int(negative.argmax())
+        raise BadValue(at, f"the weight is {quoted_value(values[at].as_py())}, expected 0 or more")
+    return parsed
+
+
 def labels(values: pa.StringArray, mark: str, positive_from: float | None) -> np.ndarray:
     try:
         parsed = numbers(values, mark)

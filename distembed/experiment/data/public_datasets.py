@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distembed.experiment.config.schema import DataConfig
+from distembed.experiment.config.schema import RANKING_TASKS, DataConfig
 from distembed.experiment.data.cells import CellBlock, Cells
 from distembed.experiment.data.notes import Report
 from distembed.experiment.data.parsing import as_ids
@@ -36,6 +36,8 @@ def _rating_defaults(user: str, movie: str, positive_from: float) -> dict[str, A
     return {
         "columns": columns,
         "sparse": [user, movie, *JOINED],
+        "user": user,
+        "item": movie,
         "label": "rating",
         "positive_from": positive_from,
     }
@@ -55,13 +57,17 @@ _DEFAULTS: dict[str | None, dict[str, Any]] = {
 _RATING_FILES = ("ratings.csv", "ratings.dat", "u.data")
 
 
-def with_defaults(config: DataConfig) -> DataConfig:
+def with_defaults(config: DataConfig, kind: str = "binary") -> DataConfig:
     """Fills in what `data.format` knows and the user left unset."""
     if config.format not in _DEFAULTS or config.path is None:
         return config
     unset = {key: value for key, value in _DEFAULTS[config.format].items() if getattr(config, key) is None}
-    if config.label not in (None, "rating"):
+    if config.labels not in ([], ["rating"]) or kind != "binary":
         unset.pop("positive_from", None)
+    if kind not in RANKING_TASKS:
+        unset = {key: value for key, value in unset.items() if key not in ("user", "item")}
+    elif config.positive_from is None:
+        unset.pop("label", None)
     sparse = [*(config.sparse or ()), *config.dynamic]
     if "sparse" in unset:
         unset["sparse"] = [name for name in unset["sparse"] if name not in (config.dense or ())]
@@ -71,7 +77,7 @@ def with_defaults(config: DataConfig) -> DataConfig:
     if config.format in MOVIE_COLUMN:
         if "genres" in (*(config.sparse or ()), *config.dynamic):
             config.multi_hot = {"genres": "|", **config.multi_hot}
-        if config.split == "time":
+        if config.split == "time" or kind == "next_item":
             config.time = config.time or "timestamp"
     return config
 

@@ -15,7 +15,7 @@ from distembed.experiment.errors import DataError
 from distembed.planning.formatting import counted
 
 SPLITS = ("train", "validation", "test")
-TRAIN, VALIDATION, TEST = range(3)
+TRAIN, VALIDATION, TEST, DROPPED = range(4)
 _STRETCH = 1 << 16  # each stretch of this many rows gives its exact share to each split
 _TIME_SAMPLE = 1 << 18
 
@@ -35,15 +35,19 @@ def split_sizes(config: DataConfig, rows: int) -> tuple[int, int, int]:
 class Splitter:
     """Iterating gives each staged block with the split of each of its rows."""
 
-    def __init__(self, staged: StagedFiles, config: DataConfig, seed: int) -> None:
-        self._staged, self._config, self._seed = staged, config, seed
-        self._sizes = split_sizes(config, staged.rows)
-        self._cuts = None if config.time is None else self._time_cuts(config.time)
+    def __init__(
+        self, staged: StagedFiles, config: DataConfig, seed: int, splits: np.ndarray | None = None
+    ) -> None:
+        """`splits` gives every row's split, in place of the config."""
+        self._staged, self._config, self._seed, self._given = staged, config, seed, splits
+        if splits is None:
+            self._sizes = split_sizes(config, staged.rows)
+            self._cuts = None if config.time is None else self._time_cuts(config.time)
 
     def __iter__(self) -> Iterator[tuple[CellBlock, np.ndarray]]:
-        stretches, drawn = self._random(), np.empty(0, np.int8)
+        stretches, drawn = self._random(), np.empty(0, np.int8) if self._given is None else self._given
         for block in self._staged:
-            if self._config.time is not None:
+            if self._given is None and self._config.time is not None:
                 assert self._cuts is not None
                 yield block, np.searchsorted(self._cuts, block.per_row(self._config.time, times), "right")
                 continue

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,11 +14,14 @@ from tqdm import tqdm
 
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import CellBlock, Cells, DataFile, as_lists
+from distembed.experiment.data.dynamic_columns import spelt_as_in
 from distembed.experiment.data.notes import LineTally, Report
 from distembed.experiment.data.parsing import UNKNOWN, evident_decimal_mark
 from distembed.experiment.data.public_datasets import JOINED, MOVIE_COLUMN, join_movies
-from distembed.experiment.data.reading.columns import WantedColumns
-from distembed.experiment.data.reading.files import FoundFile, read_file
+from distembed.experiment.data.reading.columns import MissingColumn, WantedColumns, spellings
+from distembed.experiment.data.reading.files import FoundFile, find_files, read_file
+from distembed.experiment.data.side_files import SideFile
+from distembed.experiment.errors import DataError, quoted_value
 
 
 @dataclass
@@ -25,6 +29,7 @@ class _StagedFile:
     source: DataFile
     copy: Path
     marks: dict[str, str] = field(default_factory=dict)  # the decimal marks that columns gave away
+    joins: list[tuple[SideFile, str, list[str]]] = field(default_factory=list)  # the key, the columns to add
 
 
 class StagedFiles:
@@ -37,6 +42,7 @@ class StagedFiles:
         movies: pa.Table | None,
         report: Report,
         usual_mark: str = UNKNOWN,
+        sides: Sequence[SideFile] = (),
     ) -> None:
         """`usual_mark` settles the numbers of a file that does not give away its decimal mark."""
         self.rows = 0
@@ -44,7 +50,7 @@ class StagedFiles:
         self._folder = Path(tempfile.mkdtemp(dir=folder))
         self._config, self._movies, self._report = config, movies, report
         self._files: list[_StagedFile] = []
-        self._fallback = usual_mark
+        self._fallback, self._sides = usual_mark, sides
 
     def read(self, files: list[FoundFile], wanted: WantedColumns) -> StagedFiles:
         """Where any column is wanted, the first file with rows decides which there are."""
@@ -55,6 +61,8 @@ class StagedFiles:
                 wanted = WantedColumns(self.columns, unread=later_columns)
         if later_columns:
             self._report(f"left out, not being in the first file: {', '.join(dict.fromkeys(later_columns))}")
+        if self._sides:
+            self._report_unlisted_keys()
         return self
 
     def __iter__(self) -> Iterator[CellBlock]:
@@ -67,7 +75,11 @@ class StagedFiles:
                 marks = {name: self._mark(file, name) for name in batches.schema.names[1:]}
                 for batch in batches:
                     columns = {name: _from_arrow(batch[at]) for at, name in enumerate(marks, 1)}
-                    yield CellBlock(file.source, batch[0].to_numpy(), columns, marks)
+                    block = CellBlock(file.source, batch[0].to_numpy(), columns, marks)
+                    for side, key, names in file.joins:
+                        block = side.join(block, key, names)
+                        block.columns.update({name: as_lists(block, name, self._config) for name in names})
+                    yield block
 
     @property
     def usual_mark(self) -> str:
@@ -89,9 +101,13 @@ class StagedFiles:
 
     def _stage(self, found: FoundFile, wanted: WantedColumns) -> None:
         file = _StagedFile(DataFile(found.path), self._folder / str(len(self._files)))
+        keys = [spelt_as_in(wanted.required, side.key) for side in self._sides]
+        supplied = {name for side in self._sides for name in wanted.required if side.column_for(name)}
+        required = [*dict.fromkeys([*wanted.required, *keys])]
+        own = replace(wanted, required=required, supplied=supplied - set(keys))
         with pa.OSFile(str(file.copy), "wb") as stream:
             writer = None
-            for block in _with_progress(self._blocks(found, wanted), f"reading {found.path.name}"):
+            for block in _with_progress(self._blocks(found, own), f"reading {found.path.name}"):
                 for name, cells in block.columns.items():
                     if not file.marks.get(name) and (mark := evident_decimal_mark(cells.values)) is not None:
                         file.marks[name] = mark
@@ -101,8 +117,36 @@ class StagedFiles:
                     writer = pa.ipc.new_stream(stream, batch.schema)
                     file.source, self.columns = block.file, [*block.columns]
                     self._files.append(file)
+                    for side, key in zip(self._sides, keys, strict=True):
+                        file.joins.append((side, key, self._columns_from(side, wanted, found)))
+                        self.columns += file.joins[-1][2]
                 writer.write_batch(batch)
                 self.rows += len(block)
+
+    def _columns_from(self, side: SideFile, wanted: WantedColumns, found: FoundFile) -> list[str]:
+        """The wanted columns of `side` that there are not yet: a file's own come first."""
+        names = [name for name in wanted.required if side.column_for(name)]
+        if wanted.others:
+            named = set(map(side.column_for, names))
+            names += [column for column in side.marks if column not in named]
+        present = set().union(*map(spellings, self.columns))
+        if hidden := [name for name in names if spellings(name) & present]:
+            what = f"{', '.join(map(quoted_value, hidden))} not taken from data.join.{side.key}"
+            self._report(f"{found.path}: {what}, since the rows already have such a column")
+        return [name for name in names if name not in hidden]
+
+    def _report_unlisted_keys(self) -> None:
+        joins = {file.source: file.joins for file in self._files}
+        tallies: dict[tuple[Path, str], LineTally] = defaultdict(LineTally)
+        for block in self:
+            for side, key, names in joins[block.file]:
+                if names and len(rows := np.flatnonzero(block.per_row(key, side.rows_of) < 0)):
+                    tallies[block.file.path, side.key].add(int(block.lines[rows[0]]), len(rows))
+        for (path, key), tally in tallies.items():
+            name = key.replace("{", "{{").replace("}", "}}")
+            tally.tell(
+                self._report, path, f"empty cells for {{}} whose key is not in data.join.{name}", "row"
+            )
 
     def _blocks(self, found: FoundFile, wanted: WantedColumns) -> Iterator[CellBlock]:
         key, joined, unlisted = MOVIE_COLUMN.get(self._config.format, ""), [], LineTally()
@@ -119,6 +163,39 @@ class StagedFiles:
                 block, columns={name: as_lists(block, name, self._config) for name in block.columns}
             )
         unlisted.tell(self._report, found.path, "no year or genres for {} whose movie is not listed", "row")
+
+
+def read_side_file(folder: Path, key: str, config: DataConfig, report: Report) -> SideFile:
+    """The file that `data.join` names for `key`. `data.separator` counts only if none is detected."""
+    reading = DataConfig(
+        columns=config.join_columns.get(key),
+        encoding=config.encoding,
+        decimal=config.decimal,
+        quoting=config.quoting,
+    )
+    files = find_files(config.join[key])
+    if len(files) > 1:
+        raise DataError(f"data.join.{key} matches {len(files)} files, expected one")
+
+    def blocks(separator: str | None) -> list[CellBlock]:
+        staged = StagedFiles(folder, replace(reading, separator=separator), None, report)
+        return list(staged.read(files, WantedColumns([key], others=True)))
+
+    try:
+        found = blocks(None)
+    except DataError as error:
+        cause, advised, _ = str(error).partition("; set " if "data.separator" in str(error) else "\0")
+        if advised and config.separator is not None:
+            found = blocks(config.separator)
+        elif advised:
+            raise DataError(f"{cause}; save it with the separator of {config.path}") from None
+        elif isinstance(error, MissingColumn):
+            raise DataError(cause.replace("data.columns", f"data.join_columns.{key}")) from None
+        else:
+            raise
+    if not found:
+        raise DataError.at(files[0].path, "the file has no rows")
+    return SideFile.of(found, key)
 
 
 def _with_progress(blocks: Iterator[CellBlock], doing: str, total: int | None = None) -> Iterator[CellBlock]:

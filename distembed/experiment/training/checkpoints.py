@@ -13,10 +13,9 @@ from distembed.errors import CheckpointError
 from distembed.experiment.config import Config
 from distembed.experiment.config.schema import CheckpointConfig
 from distembed.experiment.errors import ConfigError
+from distembed.experiment.evaluation import Metrics
 from distembed.experiment.folder import RunFolder
 from distembed.experiment.job import Job
-
-_VALIDATIONS_PER_EPOCH = 4  # on a small file the best model often lies inside the second epoch
 
 
 @dataclass
@@ -24,11 +23,10 @@ class Progress:
     """What a checkpoint holds besides the model and optimizers. The step gives the position in the data."""
 
     rows: dict[str, int]  # by split
-    version: int = 1
+    version: int = 2
     step: int = 0
     best_step: int = 0
-    best_auc: float | None = None
-    best_logloss: float | None = None
+    best: Metrics = field(default_factory=dict)  # of the validation at `best_step`
     stale: int = 0  # validations since the best one
     loss_sum: float = 0  # since the last logged step
     loss_rows: int = 0
@@ -39,8 +37,8 @@ class Progress:
 
 
 class Schedule:
-    def __init__(self, config: Config, train_rows: int, batch_size: int) -> None:
-        self.epoch_steps = -(-train_rows // batch_size)
+    def __init__(self, config: Config, samples: int, batch_size: int, validations_per_epoch: int) -> None:
+        self.epoch_steps, self.validations_per_epoch = -(-samples // batch_size), validations_per_epoch
         self.planned_steps = self.epoch_steps * config.train.epochs
         self.last_step = min(self.planned_steps, config.train.max_steps or self.planned_steps)
         self.eval_every, self.save_every = config.train.eval_every, config.checkpoint.every
@@ -48,8 +46,8 @@ class Schedule:
     def next_validation(self, step: int) -> int:
         if self.eval_every is not None:
             return _next_multiple(step, self.eval_every)
-        parts = step * _VALIDATIONS_PER_EPOCH // self.epoch_steps + 1
-        return -(-parts * self.epoch_steps // _VALIDATIONS_PER_EPOCH)
+        parts = step * self.validations_per_epoch // self.epoch_steps + 1
+        return -(-parts * self.epoch_steps // self.validations_per_epoch)
 
     def validates(self, step: int) -> bool:
         return self.next_validation(step - 1) == step
@@ -88,8 +86,11 @@ class Checkpoints:
             if len(steps) == 1:
                 raise
             raise CheckpointError(f"{error}; to resume from step {steps[-2]}, remove {path}") from None
-        if not isinstance(saved, dict) or saved.get("version") != Progress.version:
-            raise CheckpointError(f"{path} holds no training progress of version {Progress.version}")
+        if not isinstance(saved, dict) or saved.get("version") not in (1, Progress.version):
+            raise CheckpointError(f"{path} holds no training progress of version 1 or {Progress.version}")
+        if saved.pop("version") == 1:
+            best = {"auc": saved.pop("best_auc"), "logloss": saved.pop("best_logloss")}
+            saved["best"] = {} if best["logloss"] is None else best
         if saved["rows"] != rows:
             raise ConfigError(f"cannot resume: the data has {rows} rows, but the run had {saved['rows']}")
         return Progress(**saved)

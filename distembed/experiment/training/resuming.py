@@ -4,12 +4,12 @@ import os
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import asdict
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from distembed.experiment.config import Config, load_config
+from distembed.experiment.config import Config, apply_overrides, load_config
 from distembed.experiment.errors import ConfigError, DataError
 from distembed.experiment.folder import RunFolder, write_whole
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from distembed.experiment.data import Dataset
 
 # A checkpoint only makes sense under the same values of these keys, less the ones that say where things are.
-_FIXED = ("seed", "data.", "model.", "train.batch_size", "optimizer.tables.", "optimizer.dense.")
+_FIXED = ("task", "seed", "data.", "model.", "train.batch_size", "optimizer.tables.", "optimizer.dense.")
 _FREE = ("data.path", "data.eval_path", "data.cache_dir", "optimizer.tables.lr", "optimizer.dense.lr")
 _FINGERPRINT = "rows.sha256"  # in the encoder's folder: of the rows that the run trains on
 
@@ -37,9 +37,14 @@ def config_for(source: str | None, overrides: Sequence[str]) -> Config:
     config.topology.ssd_directory = _absolute(config.topology.ssd_directory)
     for tier in sharding.storage.values():
         tier.directory = _absolute(tier.directory)
-    if (parts := config.model.name.rpartition(":"))[0].endswith(".py"):
-        config.model.name = f"{_absolute(parts[0])}:{parts[2]}"
+    data.join = {key: str(_absolute(path)) for key, path in data.join.items()}
+    config.task, config.model.name = _absolute_class(config.task), _absolute_class(config.model.name)
     return config
+
+
+def _absolute_class(name: str) -> str:
+    source, _, attribute = name.rpartition(":")
+    return f"{_absolute(source)}:{attribute}" if source.endswith(".py") else name
 
 
 def _absolute(path: str | Path | None) -> str | None:
@@ -78,16 +83,47 @@ def record_rows(folder: RunFolder, dataset: "Dataset") -> None:
         write_whole(folder.encoder / _FINGERPRINT, dataset.fingerprint + "\n")
 
 
+def recorded_rows(folder: RunFolder) -> str | None:
+    """The fingerprint of the rows that the run trained on. Older run folders hold none."""
+    recorded = folder.encoder / _FINGERPRINT
+    return recorded.read_text().strip() if recorded.is_file() else None
+
+
+@dataclass
+class _DataLocation:
+    path: str | None = None
+    eval_path: str | None = None
+    cache_dir: str | None = None
+
+
+@dataclass
+class _Locations:
+    data: _DataLocation = field(default_factory=_DataLocation)
+
+
+@contextmanager
+def with_data_at(config: Config, overrides: Sequence[str]) -> Iterator[None]:
+    """For a block that reads a finished run's data again. `overrides` say where that is now."""
+    given = apply_overrides(_Locations, overrides).data
+    vars(config.data).update({key: value for key, value in vars(given).items() if value is not None})
+    try:
+        yield
+    except DataError as error:
+        if overrides:
+            raise
+        raise DataError(
+            f"{error}; this needs the run's data, so if it has moved, add data.path=FILE"
+        ) from None
+
+
 def check_same_rows(earlier: RunFolder, config: Config, dataset: "Dataset") -> str | None:
     """Raises if `dataset` is not what the run was trained on. Returns a note if that cannot be told."""
     from distembed.experiment.data import open_data  # loads pyarrow, which `--help` does not need
 
     if dataset.fingerprint is None:
         return None  # the config decides generated rows
-    trained_on = None
-    if (recorded := earlier.encoder / _FINGERPRINT).is_file():
-        trained_on = recorded.read_text().strip()
-    elif (before := load_config(earlier.config)).data.path != config.data.path:
+    trained_on = recorded_rows(earlier)
+    if trained_on is None and (before := load_config(earlier.config)).data.path != config.data.path:
         with suppress(DataError):  # older run folders hold no fingerprint, but their data may still be there
             trained_on = open_data(before.data, before.seed, dataset.encoder).fingerprint
     if trained_on is None:

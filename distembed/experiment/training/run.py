@@ -11,13 +11,14 @@ from filelock import FileLock, Timeout
 
 import distembed as de
 from distembed.experiment.config import Config, to_yaml
-from distembed.experiment.data import Encoder, open_data
+from distembed.experiment.data import Encoder
 from distembed.experiment.diagnostics.environment import backend_on
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.evaluation import Scores
+from distembed.experiment.evaluation import Metrics, describe
 from distembed.experiment.folder import VERSION, RunFolder, write_whole
 from distembed.experiment.job import Job
-from distembed.experiment.model_setup import model_for, plan_for, shard_for, topology_for
+from distembed.experiment.model_setup import plan_for, shard_for, topology_for
+from distembed.experiment.tasks import open_task
 from distembed.experiment.training.log import check_tensorboard, say
 from distembed.experiment.training.resuming import check_same_rows, copy_run, earlier_run, record_rows
 from distembed.experiment.training.trainer import Trainer
@@ -32,17 +33,15 @@ def train(config: Config, job: Job) -> dict[str, Any]:
         check_tensorboard()
     earlier = job.on_first(lambda: earlier_run(config))
     fitted = earlier is not None and job.on_first(earlier.saved_steps)
-    dataset = open_data(
-        config.data, config.seed, Encoder.load(earlier.encoder) if earlier and fitted else None
-    )
+    task, dataset = open_task(config, Encoder.load(earlier.encoder) if earlier and fitted else None)
     for line in (f"data: {dataset.description}", *dataset.notes):
         say(job, line)
     if earlier and fitted and (note := job.on_first(lambda: check_same_rows(earlier, config, dataset))):
         say(job, note)
 
-    model, topology = model_for(config, dataset.encoder), topology_for(config, job)
+    model, topology = task.build_model(), topology_for(config, job)
     plan = job.on_first(lambda: plan_for(config, dataset, model, topology))
-    trainer = Trainer(config, job, dataset, shard_for(config, model, plan, job))
+    trainer = Trainer(task, job, dataset, shard_for(config, model, plan, job))
 
     with ExitStack() as held:
         folder = job.on_first(lambda: _open_folder(trainer, plan, earlier, held))
@@ -53,7 +52,7 @@ def train(config: Config, job: Job) -> dict[str, Any]:
         job.on_first(lambda: write_whole(folder.summary, json.dumps(summary, indent=2) + "\n"))
     if job.rank == 0:
         print(
-            f"test {scores}, from step {summary['best_step']:,}; see {folder.summary}",
+            f"test {describe(scores)}, from step {summary['best_step']:,}; see {folder.summary}",
             flush=True,
         )
     return summary
@@ -92,24 +91,24 @@ def _open_folder(trainer: Trainer, plan: Plan, earlier: RunFolder | None, held: 
     return folder
 
 
-def _summary(trainer: Trainer, folder: RunFolder, scores: Scores, backend: str) -> dict[str, Any]:
+def _summary(trainer: Trainer, folder: RunFolder, scores: Metrics, backend: str) -> dict[str, Any]:
     progress, job = trainer.progress, trainer.job
     counters: Counter[str] = Counter()
     collections: Any = find_collections(trainer.model).values()
     for of_rank in job.gather([collection.stats() for collection in collections]):
         for stats in of_rank:
             counters.update(stats)
+    metrics = {name: value for name, value in scores.items() if name not in ("rows", "users")}
     return {
         "version": VERSION,
-        "auc": scores.auc,
-        "logloss": scores.logloss,
-        "validation_auc": progress.best_auc,
-        "validation_logloss": progress.best_logloss,
+        "task": trainer.config.task,
+        **metrics,
+        **{f"validation_{name}": progress.best.get(name) for name in metrics},
         "data": trainer.dataset.description,
         "rows_total": sum(progress.rows.values()),
         "rows_train": progress.rows["train"],
         "rows_validation": progress.rows["validation"],
-        "rows_eval": scores.rows,
+        **{f"{name}_eval": scores[name] for name in ("rows", "users") if name in scores},
         "steps": progress.step,
         "best_step": progress.best_step,
         "checkpoint": str(folder.checkpoint(progress.best_step).relative_to(folder.path)),

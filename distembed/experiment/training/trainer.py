@@ -4,39 +4,38 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from itertools import count, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import distembed as de
-from distembed.experiment.config import Config
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.evaluation import Scores, evaluate, logits_of
+from distembed.experiment.evaluation import Metrics, describe
 from distembed.experiment.folder import RunFolder
 from distembed.experiment.job import Job
 from distembed.experiment.model_setup import batch_size_for
 from distembed.experiment.optimizers import Optimizers
+from distembed.experiment.tasks import Task
 from distembed.experiment.training.checkpoints import Checkpoints, Progress, Schedule
 from distembed.experiment.training.log import Log, say
 
 if TYPE_CHECKING:
-    from distembed.experiment.data import Batch, Dataset
+    from distembed.experiment.data import Dataset
 
 
 class Trainer:
     progress: Progress
     log: Log
 
-    def __init__(self, config: Config, job: Job, dataset: Dataset, model: nn.Module) -> None:
-        self.config, self.job, self.dataset, self.model = config, job, dataset, model
-        self.batch_size = batch_size_for(config, dataset)
-        self.schedule = Schedule(config, dataset.rows["train"], self.batch_size)
+    def __init__(self, task: Task, job: Job, dataset: Dataset, model: nn.Module) -> None:
+        self.task, self.job, self.dataset, self.model = task, job, dataset, model
+        config = self.config = task.config
+        self.batch_size = batch_size_for(task, dataset)
+        self.schedule = Schedule(config, task.samples(dataset), self.batch_size, task.validations_per_epoch)
         self.optimizers = Optimizers(config.optimizer, model, self.schedule.planned_steps)
         self.parallel = (
             model if job.group is None else DistributedDataParallel(model, process_group=job.group)
@@ -44,7 +43,7 @@ class Trainer:
         # This rank's loss that `progress` has not counted yet.
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=job.device)
 
-    def run(self, folder: RunFolder) -> Scores:
+    def run(self, folder: RunFolder) -> Metrics:
         """Trains on from the folder's newest checkpoint, then scores the best one on the test rows."""
         checkpoints = Checkpoints(
             self.config.checkpoint, folder, self.job, self.model, self.optimizers.combined
@@ -84,32 +83,23 @@ class Trainer:
             self._take(islice(batches, stop - progress.step), timed=True)
             if self.schedule.validates(stop):
                 self._validate()
-            progress.best_step = progress.best_step if progress.best_logloss is not None else stop
+            progress.best_step = progress.best_step if progress.best else stop
             checkpoints.save(progress)
         checkpoints.wait()
         if progress.step < self.schedule.last_step:
             say(self.job, f"stopping early: {progress.stale} validations without a gain (train.patience)")
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[Any]:
         first_epoch, start = divmod(self.progress.step, self.schedule.epoch_steps)
-        share = {"rank": self.job.rank, "world_size": self.job.world_size}
         for epoch in count(first_epoch):
-            yield from self.dataset.batches("train", self.batch_size, epoch=epoch, start=start, **share)
+            yield from self.task.batches(self.dataset, self.batch_size, self.job, epoch, start)
             start = 0
 
-    def _on_device(self, batches: Iterable[Batch]) -> Iterable[Batch]:
-        if self.config.train.prefetch:
-            return de.pipeline(self.model, batches)
-        device = self.job.device
-        if device.type != "cpu":
-            batches = map(pinned, batches)
-        return (batch.to(device, non_blocking=True) for batch in batches)
-
-    def _take(self, batches: Iterator[Batch], timed: bool) -> None:
+    def _take(self, batches: Iterator[Any], timed: bool) -> None:
         """Trains on `batches`. The pipeline stops at their end, so none is in flight during a save."""
         progress, started, rows = self.progress, time.perf_counter(), 0
         self.model.train()
-        for batch in self._on_device(batches):
+        for batch in self.task.on_device(self.model, batches, self.job):
             self._step(batch)
             rows += batch.global_rows
             self.log.bar.update()
@@ -123,12 +113,10 @@ class Trainer:
             progress.timed_seconds += time.perf_counter() - started
             progress.timed_rows += rows
 
-    def _step(self, batch: Batch) -> None:
-        self.job.seed(self.config.seed, self.progress.step)  # for dropout in a user's model
+    def _step(self, batch: Any) -> None:
+        self.job.seed(self.config.seed, self.progress.step)  # for dropout
         self.optimizers.set_rates(self.progress.step)
-        loss = F.binary_cross_entropy_with_logits(
-            logits_of(self.parallel, batch), batch.labels, reduction="sum"
-        )
+        loss = self.task.loss(self.parallel, batch)
         # Gradients are averaged over ranks, so this is the global batch's mean however unevenly it is shared.
         (loss * (self.job.world_size / batch.global_rows)).backward()
         self.optimizers.step()
@@ -152,29 +140,22 @@ class Trainer:
         progress = self.progress
         if not self.dataset.rows["validation"]:
             return
-        auc, logloss, _ = scores = self._score("validation")
-        assert logloss is not None
+        metrics, goal = self._score("validation"), self.task.goal
+        if (value := metrics.get(goal)) is None:
+            raise ConfigError(
+                f"the validation rows give no {goal} to choose a checkpoint by, only {describe(metrics)}; "
+                "to train without them, set data.validation_fraction=0"
+            )
         progress.stale += 1
-        if progress.best_logloss is None or logloss < progress.best_logloss:
-            progress.best_step, progress.best_auc, progress.best_logloss = progress.step, auc, logloss
-            progress.stale = 0
+        best = progress.best.get(goal)
+        if best is None or (value > best if self.task.higher_is_better else value < best):
+            progress.best_step, progress.best, progress.stale = progress.step, metrics, 0
         where = f"epoch {progress.step / self.schedule.epoch_steps:.2f}, step {progress.step:,}"
-        say(self.job, f"{where}: validation {scores}{'' if progress.stale else ' (best)'}")
+        say(self.job, f"{where}: validation {describe(metrics)}{'' if progress.stale else ' (best)'}")
 
-    def _score(self, split: str) -> Scores:
-        job = self.job
-        batches = self.dataset.batches(split, self.batch_size, rank=job.rank, world_size=job.world_size)
-        scores = evaluate(self.model.eval(), self._on_device(batches), job)
-        self._finite(scores.logloss or 0)
-        self.log.record(split, **scores._asdict())
-        return scores
-
-
-def pinned(batch: Batch) -> Batch:
-    """Only a copy from pinned memory leaves the host free to go on."""
-    return replace(
-        batch,
-        dense=batch.dense.pin_memory(),
-        sparse=batch.sparse.pin_memory(),
-        labels=batch.labels.pin_memory(),
-    )
+    @torch.no_grad()
+    def _score(self, split: str) -> Metrics:
+        metrics = self.task.evaluate(self.model.eval(), self.dataset, split, self.batch_size, self.job)
+        self._finite(metrics.get(self.task.goal) or 0)
+        self.log.record(split, **metrics)
+        return metrics

@@ -21,7 +21,7 @@ class WantedColumns:
     required: Sequence[str]
     optional: Sequence[str] = ()
     others: bool = False  # every other named column too
-    supplied: Collection[str] = ()  # required names that folder names give if the file lacks them
+    supplied: Collection[str] = ()  # required names that folders or side files give if the file lacks them
     unread: list[str] | None = None  # if given, the file's other columns are added to it
 
 

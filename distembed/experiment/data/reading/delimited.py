@@ -322,7 +322,7 @@ class _DelimitedReader:
         self._texts = thread_map(lambda block: (*block, self._regular(*block)), rest)
         self._named = max((at + 1 for at, name in enumerate(layout.names) if name), default=0)
         # Without a label, a line of separators is a row whose cells are all empty, and it needs an answer.
-        self._unlabelled = config.label is not None and config.label not in self._places
+        self._unlabelled = bool(config.labels) and self._places.keys().isdisjoint(config.labels)
 
     def blocks(self) -> Iterator[CellBlock]:
         last = 1, ""

@@ -116,7 +116,9 @@ def read_file(
     """The contents decide how a file is read, never its name. Its own columns win over its folders'."""
     try:
         partitions = _partition_values(file, wanted)
-        for block in _blocks(file.path, replace(wanted, supplied=partitions), config, report):
+        for block in _blocks(
+            file.path, replace(wanted, supplied={*wanted.supplied, *partitions}), config, report
+        ):
             columns, own = dict(block.columns), set(map(normalized_name, block.columns))
             for name, value in partitions.items():
                 if normalized_name(name) not in own:

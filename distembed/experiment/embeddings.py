@@ -1,0 +1,117 @@
+"""`distembed embeddings`: a run's vectors as Parquet, each beside the value that it stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+import distembed as de
+from distembed.experiment.config import Config, load_config
+from distembed.experiment.config.keys import suggestion
+from distembed.experiment.data import DataError, Encoder
+from distembed.experiment.data.dataset import distinct_values
+from distembed.experiment.data.encoded_rows import concatenated_ranges
+from distembed.experiment.data.encoder import RESERVED, SparseFeature
+from distembed.experiment.data.notes import Report
+from distembed.experiment.errors import ConfigError, one_line
+from distembed.experiment.folder import RunFolder
+from distembed.experiment.model_setup import model_for
+from distembed.experiment.recommending import AFTER_ALL_ROWS, RankingRun
+from distembed.experiment.training.resuming import with_data_at
+from distembed.files import replacing
+from distembed.tables import find_collections
+
+Chunk = tuple[pa.StringArray, Tensor]  # values, and their vectors
+
+
+def write_vectors(chunks: Iterator[Chunk], path: Path) -> int:
+    """Returns their number."""
+    if (first := next(chunks, None)) is None:
+        raise ConfigError("the table holds no row, so there is nothing to write")
+    count, dim = 0, first[1].shape[1]
+    schema = pa.schema({"value": pa.string(), "embedding": pa.list_(pa.float32(), dim)})
+    with replacing(path) as file, pq.ParquetWriter(file, schema) as writer:
+        for values, vectors in chain([first], chunks):
+            lists = pa.FixedSizeListArray.from_arrays(vectors.float().cpu().numpy().ravel(), dim)
+            writer.write_table(pa.table([values, lists], schema=schema))
+            count += len(values)
+    return count
+
+
+def table_rows(path: Path, name: str, overrides: Sequence[str], report: Report) -> Iterator[Chunk]:
+    """From the best checkpoint, in chunks, so the table need not fit in memory."""
+    folder = RunFolder(path)
+    checkpoint = folder.best_checkpoint()
+    config, encoder = load_config(folder.config), Encoder.load(folder.encoder)
+    features = {feature.name: feature for feature in encoder.features}
+    tables = {
+        table.name: features[table.feature_names[0]]
+        for collection in find_collections(model_for(config, encoder)).values()
+        for table in collection.configs
+        if table.feature_names[0] in features
+    }
+    if name not in tables:
+        raise ConfigError(f"{path} has no table {name!r}; {suggestion(name, tables)}")
+    if config.data.path is None and not overrides:  # a generated log's values are its ids
+        for ids, rows in de.iter_rows(checkpoint, name):
+            yield pa.array(ids.numpy()).cast(pa.string()), rows
+        return
+    known, values = _ids_and_values(tables[name], config, encoder, overrides, report)
+    order = known.argsort(kind="stable")
+    known, nameless = known[order], 0
+    for ids, rows in de.iter_rows(checkpoint, name):
+        firsts, stops = (known.searchsorted(ids.numpy(), side) for side in ("left", "right"))
+        counts = stops - firsts  # several values may share a hashed row
+        nameless += int((counts == 0).sum())
+        yield (
+            values.take(order[concatenated_ranges(firsts, counts)]),
+            rows.repeat_interleave(torch.from_numpy(counts), 0),
+        )
+    if nameless and tables[name].mapping == "dynamic":
+        report(f"left out {nameless:,} rows whose values are not in {config.data.path}")
+
+
+def _ids_and_values(
+    feature: SparseFeature, config: Config, encoder: Encoder, overrides: Sequence[str], report: Report
+) -> tuple[np.ndarray, pa.StringArray]:
+    """Only a vocabulary keeps its values, and one from release 0.1 not how the files spelt its numbers."""
+    kept = feature.spellings if feature.numeric else feature.vocabulary
+    if kept is not None:
+        if overrides:
+            raise ConfigError(
+                f"{overrides[0]} would be ignored, since the run keeps this table's values; drop it"
+            )
+        return RESERVED + np.arange(len(kept)), kept
+    try:
+        with with_data_at(config, overrides):
+            ids, values = distinct_values(config.data, encoder, feature)
+    except DataError as error:
+        if feature.vocabulary is None:
+            raise
+        report(f"numbers are written in their shortest form, 7 for 007: {one_line(error)}")
+        return RESERVED + np.arange(len(feature.vocabulary)), feature.vocabulary
+    own_row = np.ones(len(ids), bool) if feature.mapping == "dynamic" else ids >= RESERVED
+    return ids[own_row], values.filter(own_row)
+
+
+@torch.no_grad()
+def tower_vectors(run: RankingRun, column: str) -> Iterator[Chunk]:
+    """What the model makes of each user or item: their inner products are the scores."""
+    task, found, encoder = run.task, run.found, run.task.encoder
+    column = encoder.column_named(column)
+    if column == encoder.config.item:
+        for items, vectors in task.item_vectors(run.model, found, run.job):
+            yield found.items.values.take(items.cpu().numpy()), vectors
+    elif column == encoder.config.user:
+        everyone = np.arange(len(found.users))
+        for users, vectors in task.user_vectors(run.model, found, everyone, AFTER_ALL_ROWS, run.job):
+            yield found.users.values.take(users), vectors
+    else:
+        raise ConfigError(f"--tower takes {encoder.config.user} or {encoder.config.item}, not {column}")

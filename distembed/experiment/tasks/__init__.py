@@ -1,0 +1,36 @@
+"""What a run learns. `task` has the interface; `labelled` and `ranking` have the built-in tasks."""
+
+from distembed.experiment.config import Config
+from distembed.experiment.data import Dataset, Encoder, open_data
+from distembed.experiment.errors import ConfigError
+from distembed.experiment.models import import_class
+from distembed.experiment.tasks.labelled import Binary, Regression
+from distembed.experiment.tasks.ranking import NextItem, Ranking, Retrieval
+from distembed.experiment.tasks.task import Task
+
+__all__ = ["Binary", "NextItem", "Ranking", "Regression", "Retrieval", "Task", "open_task", "task_for"]
+
+_BUILT_IN = {task.kind: task for task in (Binary, Regression, Retrieval, NextItem)}
+
+
+def _task_class(name: str) -> type[Task]:
+    found = _BUILT_IN.get(name) or import_class("task", name)
+    if not (isinstance(found, type) and issubclass(found, Task) and getattr(found, "kind", "") in _BUILT_IN):
+        raise ConfigError(
+            f"task: {name} must extend a class of distembed.experiment.tasks: "
+            f"Binary, Regression, Retrieval, NextItem, or Task with a `kind` of {', '.join(_BUILT_IN)}"
+        )
+    if missing := sorted(found.__abstractmethods__):
+        raise ConfigError(f"task: {name} does not define {', '.join(missing)}")
+    return found
+
+
+def task_for(config: Config, encoder: Encoder) -> Task:
+    return _task_class(config.task)(config, encoder)
+
+
+def open_task(config: Config, encoder: Encoder | None = None) -> tuple[Task, Dataset]:
+    """The config's task and data. Without `encoder`, one is fitted on the training rows."""
+    task = _task_class(config.task)
+    dataset = open_data(config.data, config.seed, encoder, task.kind)
+    return task(config, dataset.encoder), dataset

@@ -1,0 +1,165 @@
+"""`binary` and `regression`: a model gives each row a number for each of its labels."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import distembed as de
+from distembed.experiment.config.schema import TrainConfig
+from distembed.experiment.data import Batch, Dataset
+from distembed.experiment.data.encoder import DenseFeature
+from distembed.experiment.data.staging import StagedFiles
+from distembed.experiment.errors import ConfigError
+from distembed.experiment.evaluation import ErrorCounter, Metrics, ScoreCounter, group_auc, logits_of
+from distembed.experiment.job import Job
+from distembed.experiment.models import build_model
+from distembed.experiment.tasks.task import Columns, Task, example_features
+
+_PREDICT_BATCH = 4096
+Scored = Iterable[tuple[Tensor, Batch]]  # the model's results, [rows, labels], and their batch
+
+
+class Labelled(Task):
+    output: ClassVar[str]  # the column that `predict` prints
+
+    @property
+    def labels(self) -> list[str]:
+        return self.encoder.config.labels
+
+    def build_model(self) -> nn.Module:
+        if self.config.train.negatives != TrainConfig.negatives:
+            raise ConfigError(f"train.negatives would be ignored, since the task is {self.kind}; drop it")
+        encoder = self.encoder
+        rows = {feature.name: feature.rows for feature in encoder.features}
+        return build_model(
+            self.config.model, rows, len(encoder.dense), self.config.seed, encoder.dynamic, len(self.labels)
+        )
+
+    def batches(self, dataset: Dataset, batch_size: int, job: Job, epoch: int, start: int) -> Iterator[Batch]:
+        share = {"rank": job.rank, "world_size": job.world_size}
+        for batch in dataset.batches("train", batch_size, epoch=epoch, start=start, **share):
+            # The weights' unit must not change the size of a step.
+            yield (
+                batch
+                if batch.weights is None
+                else replace(batch, weights=batch.weights / dataset.mean_weight)
+            )
+
+    @abstractmethod
+    def losses(self, results: Tensor, labels: Tensor) -> Tensor:
+        """All three are [rows, labels]."""
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        results = self._results(model, batch)
+        losses = self.losses(results, batch.labels.view_as(results))
+        return (losses if batch.weights is None else losses * batch.weights[:, None]).sum()
+
+    @abstractmethod
+    def metrics(self, scored: Scored, job: Job) -> tuple[list[Metrics], int]:
+        """Each label's, and the number of rows, over all ranks."""
+
+    def evaluate(self, model: nn.Module, dataset: Dataset, split: str, batch_size: int, job: Job) -> Metrics:
+        batches = dataset.batches(split, batch_size, rank=job.rank, world_size=job.world_size)
+        scored = ((self._results(model, batch), batch) for batch in self.on_device(model, batches, job))
+        by_label, rows = self.metrics(scored, job)
+        found: Metrics = {}
+        for name in by_label[0]:
+            values = [value for each in by_label if (value := each[name]) is not None]
+            found[name] = sum(values) / len(values) if len(values) == len(by_label) else None
+        if len(by_label) > 1:
+            for label, each in zip(self.labels, by_label, strict=True):
+                found |= {f"{name}_{label}": value for name, value in each.items()}
+        return found | {"rows": rows}
+
+    def example(self) -> tuple[Any, ...]:
+        return example_features(self.encoder, 4)
+
+    def output_names(self) -> list[str]:
+        return [self.output] if len(self.labels) == 1 else [f"{self.output}_{label}" for label in self.labels]
+
+    def outputs(self, model: nn.Module, rows: StagedFiles) -> Iterator[Columns]:
+        for block in rows:
+            for batch in self.encoder.batches_of(block, _PREDICT_BATCH):
+                predictions = self.predictions(self._results(model, batch))
+                yield dict(zip(self.output_names(), predictions.T, strict=True))
+
+    def predictions(self, results: Tensor) -> Tensor:
+        """What `predict` prints for the model's results. Both are [rows, labels]."""
+        return results
+
+    def _results(self, model: nn.Module, batch: Batch) -> Tensor:
+        return logits_of(model, batch, len(self.labels)).view(len(batch.labels), len(self.labels))
+
+
+class Binary(Labelled):
+    kind, goal, output = "binary", "logloss", "probability"
+
+    def losses(self, results: Tensor, labels: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(results, labels, reduction="none")
+
+    def predictions(self, results: Tensor) -> Tensor:
+        return results.double().sigmoid()
+
+    def metrics(self, scored: Scored, job: Job) -> tuple[list[Metrics], int]:
+        counters, with_users = [ScoreCounter(job) for _ in self.labels], []
+        for logits, batch in scored:
+            labels = batch.labels.view_as(logits)
+            for at, counter in enumerate(counters):
+                counter.add(logits[:, at], labels[:, at], batch.weights)
+            if batch.users is not None:
+                weights = torch.ones_like(logits[:, 0]) if batch.weights is None else batch.weights
+                with_users.append((batch.users, logits, labels, weights))
+        scores = [counter.scores() for counter in counters]
+        found: list[Metrics] = [{"auc": each.auc, "logloss": each.logloss} for each in scores]
+        if with_users:
+            users, logits, labels, weights = map(torch.cat, zip(*with_users, strict=True))
+            for at, each in enumerate(found):
+                each["group_auc"] = group_auc(users, logits[:, at], labels[:, at], weights, job)
+        return found, scores[0].rows
+
+
+class Regression(Labelled):
+    kind, goal, output = "regression", "rmse", "prediction"
+
+    @property
+    def _scalings(self) -> list[DenseFeature]:
+        """A generated log has none."""
+        return self.encoder.label_scalings or [DenseFeature(label) for label in self.labels]
+
+    def build_model(self) -> nn.Module:
+        return InLabelUnits(super().build_model(), self._scalings)
+
+    def losses(self, results: Tensor, labels: Tensor) -> Tensor:
+        errors = zip((results - labels).unbind(1), self._scalings, strict=True)
+        return torch.stack([error / scaling.deviation for error, scaling in errors], 1).square()
+
+    def metrics(self, scored: Scored, job: Job) -> tuple[list[Metrics], int]:
+        counter = ErrorCounter(len(self.labels), job)
+        for results, batch in scored:
+            counter.add(results, batch.labels.view_as(results), batch.weights)
+        return counter.metrics()
+
+
+class InLabelUnits(nn.Module):
+    """Lets `model` learn labels of mean 0 and deviation 1, so that one learning rate suits any unit."""
+
+    def __init__(self, model: nn.Module, scalings: Sequence[DenseFeature]) -> None:
+        super().__init__()
+        self.model, self.scalings = model, scalings
+
+    def forward(self, dense: Tensor, sparse: de.KeyedJaggedTensor) -> Any:
+        results, count = self.model(dense, sparse), len(self.scalings)
+        if not isinstance(results, Tensor) or (count > 1 and results.shape[1:] != (count,)):
+            return results  # for `logits_of` to refuse
+        if count == 1:
+            return results * self.scalings[0].deviation + self.scalings[0].mean
+        return torch.stack(
+            [results[:, at] * each.deviation + each.mean for at, each in enumerate(self.scalings)], 1
+        )
