@@ -120,7 +120,12 @@ def incremental(folder: Path, rows: int) -> None:
     for ids in 256, 65_536:
         steps = [partial(step, *job) for job in jobs]
         mine, full = race(steps, partial(torch.randint, rows, (ids,)), 200)
-        row(f"Step of {ids:,} ids, with and without tracking", milliseconds(mine), milliseconds(full), ratio(mine, full))
+        row(
+            f"Step of {ids:,} ids, with and without tracking",
+            milliseconds(mine),
+            milliseconds(full),
+            ratio(mine, full),
+        )
 
 
 def billion(folder: Path, steps: int) -> None:

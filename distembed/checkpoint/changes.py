@@ -138,7 +138,7 @@ def _checksum(described: str, tensors: Mapping[str, Tensor]) -> str:
     crc = zlib.crc32(described.encode())
     for name, tensor in sorted(tensors.items()):
         crc = zlib.crc32(json.dumps([name, data_files.stored_as(tensor.dtype, tensor.shape)]).encode(), crc)
-        crc = zlib.crc32(as_bytes(tensor).numpy().data, crc)
+        crc = data_files.crc32(as_bytes(tensor).numpy().data, crc)
     return str(crc)
 
 

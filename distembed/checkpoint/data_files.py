@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -121,12 +122,20 @@ def as_safetensors(tensors: Mapping[str, Tensor], metadata: Json = None) -> list
     return [len(text).to_bytes(8, "little"), text, *data]
 
 
+def crc32(data: bytes | memoryview, crc: int) -> int:
+    if len(data) < 2**20 or "numba" not in sys.modules:  # which takes longer to load than it would save
+        return zlib.crc32(data, crc)
+    from distembed_kernels.host import checksum
+
+    return checksum.crc32(data, crc)
+
+
 def write_durably(path: Path, buffers: Iterable[bytes | memoryview], mode: str = "xb") -> dict[str, int]:
     size = crc = 0
     with open(path, mode) as file:
         for buffer in buffers:
             size += file.write(buffer)
-            crc = zlib.crc32(buffer, crc)
+            crc = crc32(buffer, crc)
         file.flush()
         os.fsync(file.fileno())
     return {"bytes": size, "crc32": crc}
@@ -141,7 +150,7 @@ def check(path: Path, size: int, expected: int) -> None:
             raise CheckpointError(f"{path} is damaged: it has {found} bytes, expected {size}")
         with open(path, "rb", buffering=0) as file:
             while filled := file.readinto(buffer):
-                crc = zlib.crc32(buffer[:filled], crc)
+                crc = crc32(buffer[:filled], crc)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from error
     if crc != expected:

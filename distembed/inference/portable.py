@@ -10,7 +10,6 @@ from itertools import groupby
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distembed.inference.collection import InferenceCollection, Output, QuantizedCollection, assert_none
@@ -82,7 +81,9 @@ class _Lookup(nn.Module):
         else:
             by_key, chosen = lengths.sum(1), by_block(read)
             lengths, counts = lengths.index_select(0, chosen), by_key.index_select(0, chosen)
-            offsets, total = F.pad(lengths.flatten().cumsum(0), (1, 0)), counts.sum().item()
+            # Not `F.pad`: compiled, it reads from an empty batch's null pointer.
+            offsets = torch.cat([offsets.new_zeros(1), lengths.flatten().cumsum(0)])
+            total = counts.sum().item()
             torch._check(total >= 0)
             starts = counts.cumsum(0) - counts
             block_of = runs(starts, total)  # type: ignore[arg-type]
@@ -161,7 +162,7 @@ class PortableCollection(InferenceCollection):
         (ids, _, weights), lengths, keys = self._read_traced(features)
         # Whatever the lengths, these offsets ascend from 0 to the number of ids.
         ends = lengths.long().clamp(0, ids.shape[0]).flatten().cumsum(0).clamp(max=ids.shape[0])
-        offsets = torch.cat([F.pad(ends, (1, 0))[:-1], ends.new_full((1,), ids.shape[0])])
+        offsets = torch.cat([torch.cat([ends.new_zeros(1), ends])[:-1], ends.new_full((1,), ids.shape[0])])
         sizes = (offsets[1:] - offsets[:-1]).view(lengths.shape)
         tables = [self.configs[feature.table] for feature in self._spec.features]
         bags = FlatBags(ids, offsets, weights)
