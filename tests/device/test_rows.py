@@ -1,9 +1,10 @@
 """Rows by id, and checkpoints of dynamic tables, on an accelerator."""
 
 import pytest
+import torch
 
 import distembed as de
-from tests.support.by_id import CUT, Job, Setup, check_write_and_read, write_and_read
+from tests.support.by_id import CUT, Job, Setup, check_write_and_read, rows_of, write_and_read
 from tests.support.searching import check_search, train_and_search
 
 SETUP = Setup(CUT, dynamic=de.Dynamic(admit_after=2, ttl=3))
@@ -29,6 +30,24 @@ def there_and_back(group, device, path):
 
 def test_a_dynamic_table_moves_between_the_host_and_the_device(on_device, tmp_path):
     on_device(2, there_and_back, tmp_path)
+
+
+def daily_loop(group, device, folder):
+    setup = Setup(dynamic=de.Dynamic(ttl=2), rows=2000)
+    job = Job(group, setup, device)
+    de.write_rows(job.model, "t", range(1000, 1400), torch.ones(400, 6))
+    de.save(folder / "a", job.model)
+    job.train([0])
+    de.save(folder / "b", job.model, since=folder / "a", asynchronous=True).result()
+    assert '"layer"' in (folder / "b" / "manifest.json").read_text() and rows_of(folder / "b") == job.rows()
+    de.save_changes(folder / "changes", folder / "b", since=folder / "a")
+    served = de.quantize(job.model, de.DataType.FP32, checkpoint=folder / "a")
+    de.apply_changes(served, folder / "changes")
+    assert served.device == job.model.device and rows_of(served) == job.rows()
+
+
+def test_increments_and_changes_reach_the_device(on_device, tmp_path):
+    on_device(1, daily_loop, tmp_path)
 
 
 def trained(group, device):
