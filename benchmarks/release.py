@@ -25,6 +25,7 @@ from workloads import OTHERS, STANDARD, Ours, Workload
 
 import distembed as de
 
+RELEASE = "8334f1f"
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = {f"one-hot, batch {size}": replace(STANDARD["one-hot"], batch=size) for size in (1, 32)}
 Planning = Callable[[Any, list[str]], dict[str, Any] | None]  # from a library and the tables' names
@@ -96,7 +97,7 @@ def cases() -> dict[str, tuple[Workload, Planning]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--commit", default="8334f1f")
+    parser.add_argument("--commit", default=RELEASE)
     parser.add_argument("workloads", nargs="*", help="runs those whose names hold one of these")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
