@@ -15,7 +15,7 @@ from distembed_kernels.update import cpu_rows, rules
 
 SLOWEST = "distembed::update", "distembed::lookup", "distembed::packed_lookup"
 CALLS = list(kernel_cases.calls(4))
-WIDTHS = 2, 4, 8, 16, 32, 64, 128
+WIDTHS = 2, 4, 8, 16, 32, 64, 128, 256
 
 
 def run(name):

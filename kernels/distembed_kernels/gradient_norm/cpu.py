@@ -30,9 +30,6 @@ def _norms(
         memory, row, runs = cpu_runs.sort(bags, mine, grad, 1.0, rows, width, (0, 0), memory)
         total = 0.0
         for run in range(runs.size):
-            simd.prefetch_span(
-                simd.read(cpu_runs.head(runs, run + 16)[1], cpu_runs.GRAD, np.int64), 4 * width
-            )
             cpu_runs.add_up(runs, run, row, width)
             if order == 2:
                 total += sum_of_squares(row, width)

@@ -26,7 +26,7 @@ from distembed_kernels.cpu_bags import (
 from distembed_kernels.memory import floats
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
 
-_TASK_BAGS = 256
+_TASK_BAGS, _TASK_IDS = 256, 2**14  # at most, and on average
 _BAGS_AHEAD = 8
 _NEAR = 12  # ids between a row's move from L2 to L1 and its use
 _BLOCK = 1024  # longer bags are summed block by block, or float32 would lose their last ids
@@ -109,7 +109,7 @@ def _lookup(
     queue: np.ndarray, tables: np.ndarray, tiles: np.ndarray, bags: Bags, segments: np.ndarray, out: int
 ) -> int:
     faults = number = 0
-    mine = simd.next_task(queue)
+    mine, most_bags = simd.next_task(queue), 1 + _TASK_IDS * bags[1][1] // (bags[0][1] + 1)
     for s in range(len(segments)):
         t, first, count, stride = (
             segments[s, TABLE],
@@ -118,7 +118,11 @@ def _lookup(
             segments[s, STRIDE],
         )
         table = tables[t, ADDRESS], tables[t, ROWS], tables[t, WIDTH], tables[t, CODE]
-        step, last, task_bags = tiles[t, _STEP], tiles[t, _LAST_COLUMN], tiles[t, _BAGS_PER_TASK]
+        step, last, task_bags = (
+            tiles[t, _STEP],
+            tiles[t, _LAST_COLUMN],
+            min(tiles[t, _BAGS_PER_TASK], most_bags),
+        )
         for bag in range(0, count, task_bags):
             if number == mine:
                 target = out + 4 * (segments[s, START] + bag * stride)

@@ -10,7 +10,7 @@ from distembed_kernels.compiling import Variants
 from distembed_kernels.cpu_bags import item_bytes
 from distembed_kernels.update import cpu_runs
 from distembed_kernels.update.cpu_rules import row_factor, step_row, whole_sum
-from distembed_kernels.update.cpu_runs import GRAD, Runs
+from distembed_kernels.update.cpu_runs import Runs, row_of
 from distembed_kernels.update.rules import GRAD_SUM, ROWWISE_ADAGRAD, SGD, Hyper
 
 
@@ -37,18 +37,19 @@ Step = Callable[[Runs, Shard, Hyper, int, int, int], int]  # then the rule, `mea
 def _in_registers(lanes: int) -> Step:
     """SGD or row-wise Adagrad on float32 rows of `lanes` to `2 * lanes` columns."""
     add_run = cpu_runs.run_adder(lanes)
-    ahead = {64: 16, 32: 32}.get(lanes, 48)  # rows prefetched; more of the narrow ones fit the cache
+    ahead = {128: 16, 64: 24, 32: 32}.get(lanes, 48)  # runs between a row's prefetch and its use
 
     def step(runs: Runs, shard: Shard, h: Hyper, rule: int, measure: int, scratch: int) -> int:
         base, width, row_second, keep = shard.weights, shard.width, shard.row_second, 1 - h.lr * h.decay
-        for run in range(runs.size):
-            row, term = cpu_runs.head(runs, run + ahead)
-            simd.prefetch_tile(simd.read(term, GRAD, np.int64), width, lanes)
+        for run in range(0 if measure else -ahead, runs.size):
             if not measure:
+                row = row_of(runs, run + ahead)
                 simd.prefetch_tile_l2(base + 4 * width * row, width, lanes)
                 if row_second:
                     simd.prefetch_l2(row_second + 4 * row)
-            row, _ = cpu_runs.head(runs, run)
+                if run < 0:
+                    continue
+            row = row_of(runs, run)
             (low, high), rate = add_run(runs, run, 0, width), h.lr
             if row_second:
                 squares = simd.total(low * low + simd.without_first(high * high, 2 * lanes - width))
@@ -76,9 +77,8 @@ def _through_memory(half: bool) -> Step:
         row_bytes, widened = width * item_bytes(code), scratch + 4 * width
         ahead = min(max(1024 // max(width, 1), 8), 32)  # rows prefetched
         for run in range(runs.size):
-            row, term = cpu_runs.head(runs, run + ahead)
+            row = row_of(runs, run + ahead)
             simd.prefetch_span_l2(base + row * row_bytes, row_bytes)
-            simd.prefetch_span(simd.read(term, GRAD, np.int64), 4 * width)
             if row_second:
                 simd.prefetch_l2(row_second + 4 * row)
             if first:
@@ -86,7 +86,7 @@ def _through_memory(half: bool) -> Step:
             if second:
                 simd.prefetch_span_l2(second + 4 * row * width, 4 * width)
 
-            row, _ = cpu_runs.head(runs, run)
+            row = row_of(runs, run)
             cpu_runs.add_up(runs, run, scratch, width)
             stored = base + row * row_bytes
             if half:
@@ -120,5 +120,5 @@ step_rows = _variants.call
 
 def variant(rule: int, width: int, code: int, has_l2: bool) -> int:
     """The address to give `step_rows` for such a shard."""
-    fits = rule in (SGD, ROWWISE_ADAGRAD) and code == simd.FLOAT32 and 4 <= width <= 128 and not has_l2
+    fits = rule in (SGD, ROWWISE_ADAGRAD) and code == simd.FLOAT32 and 4 <= width <= 256 and not has_l2
     return _variants.address(simd.lanes_for(width, least=4) if fits else 0, code != simd.FLOAT32)

@@ -7,12 +7,19 @@ one per id where ids are weighted.
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from distembed_kernels import cpu_sort, simd
 from distembed_kernels.cpu_bags import Bags, at, bounds, within
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE
 
 TERM_BYTES, GRAD, FACTOR = 16, 0, 2  # int64 item 0, float32 item 2
+MOST_AHEAD = 64  # keys and runs that may be read past the last, which they repeat
+_TERMS_AHEAD = 24  # keys between a gradient row's prefetch and its use
+_KEY_LANES = 8
 _BLOCK = 1024  # longer runs are summed block by block, or float32 would lose their last terms
 
 
@@ -38,35 +45,32 @@ def sort(
     memory: np.ndarray,
 ) -> tuple[np.ndarray, int, Runs]:
     """One table's runs. They lie in the memory returned, after the address of room for two float32 rows."""
-    room = cpu_sort.count_ids(bags[0], bags[1], segments) + 1
-    shift = cpu_sort.bits_below(room)
+    room = cpu_sort.count_ids(bags[0], bags[1], segments) + MOST_AHEAD + 1
+    most_terms = room if bags[2] else 1
+    for s in range(len(segments)):
+        most_terms = min(most_terms + segments[s, BAGS], room)
+    shift = cpu_sort.bits_below(most_terms)
     if shift + cpu_sort.bits_below(rows) > 63:
         raise OverflowError("a table's rows times its ids in one step must stay below 2**63")
-    if len(memory) < 4 * room + width + 16:
-        memory = np.empty(4 * room + width + 16, np.int64)
+    items = width + 2 * room + 2 * most_terms + 8
+    if len(memory) < items:
+        memory = np.empty(items, np.int64)
     scratch: int = (np.int64(memory.ctypes.data) + 63) & -64  # type: ignore[assignment]
     keys = scratch + 8 * width
     spare, terms = keys + 8 * room, keys + 16 * room
-    count = _collect(bags, segments, grad, scale, rows, share, keys, shift, terms)
+    count, any_bad = _collect(bags, segments, grad, scale, rows, keys, shift, terms)
+    if any_bad or share[1]:
+        count = _keep(keys, count, shift, share)
     keys, spare = cpu_sort.sort(keys, spare, count, shift)
     return memory, scratch, _find(keys, count, shift, spare, terms)
 
 
 @simd.helper
 def _collect(
-    bags: Bags,
-    segments: np.ndarray,
-    grad: int,
-    scale: float,
-    rows: int,
-    share: tuple[int, int],
-    keys: int,
-    shift: int,
-    terms: int,
-) -> int:
-    """Writes the terms, and a key for each good id in this thread's share of the rows. Counts the keys."""
-    ids, offsets, weights = bags
-    part, part_mask = share
+    bags: Bags, segments: np.ndarray, grad: int, scale: float, rows: int, keys: int, shift: int, terms: int
+) -> tuple[int, bool]:
+    """Writes the terms, and a key for each id. Returns their number, and whether any id is bad."""
+    (ids, offsets, weights), any_bad = bags, False
     count = term = 0
     for s in range(len(segments)):
         first_bag, mean, stride = segments[s, FIRST_BAG], segments[s, MEAN], 4 * segments[s, STRIDE]
@@ -74,21 +78,73 @@ def _collect(
         for i in range(segments[s, BAGS]):
             start, stop, _ = bounds(ids, offsets, first_bag + i)
             factor = np.float32(scale / (stop - start) if mean else scale)
-            while start < stop:
-                address, weight = terms + TERM_BYTES * term, np.float32(1)
-                if weights:
-                    weight = simd.read(weights, start, np.float32)
-                simd.write(address, GRAD, first_grad + i * stride)
-                simd.write(address, FACTOR, factor * weight)
-                term_stop = start + 1 if weights else stop
-                while start < term_stop:
+            if weights or stop - start == 1:
+                while start < stop:
+                    weight = simd.read(weights, start, np.float32) if weights else np.float32(1)
+                    _write_term(terms, term, first_grad + i * stride, factor * weight)
                     row = at(ids, start)
-                    simd.write(keys, count, (row << shift) | term)
-                    # Shares are dealt in runs of 16 rows, so that threads never write the same cache line.
-                    count += within(row, rows) & ((row >> 4) & part_mask == part)
-                    start += 1
-                term += 1
-    return count
+                    simd.write(keys, count, (row << shift) | term if within(row, rows) else -1)
+                    any_bad |= not within(row, rows)
+                    start, count, term = start + 1, count + 1, term + 1
+                continue
+            _write_term(terms, term, first_grad + i * stride, factor)
+            place, count, is_empty = count, count + stop - start, start == stop
+            while True:  # short bags of any length take the same branches
+                source, target = ids[0] + ids[2] * start, keys + 8 * place
+                simd.prefetch(source + 1024)  # masked loads do not wake the hardware's prefetcher
+                any_bad |= _write_keys(source, ids[2], stop - start, rows, shift, term, target)
+                start, place = start + _KEY_LANES, place + _KEY_LANES
+                if start >= stop:
+                    break
+            term += not is_empty
+    return count, any_bad
+
+
+@simd.inline
+def _write_term(terms: int, number: int, grad: int, factor: Any) -> None:
+    simd.write(terms + TERM_BYTES * number, GRAD, grad)
+    simd.write(terms + TERM_BYTES * number, FACTOR, factor)
+
+
+@intrinsic
+def _write_keys(
+    _: Any, ids: Any, id_bytes: Any, count: Any, rows: Any, shift: Any, term: Any, keys: Any
+) -> Any:
+    """Writes `_KEY_LANES` keys, of which the first `count` are those of the ids at that address, or -1 for a
+    bad one. Returns whether any is bad."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        source, item, target, word = values[0], values[1], values[6], ir.IntType(64)
+        count, rows, shift, term = (simd.splat(builder, each, _KEY_LANES) for each in values[2:6])
+        wanted = builder.icmp_signed("<", ir.Constant(count.type, list(range(_KEY_LANES))), count)
+        loaded = cgutils.alloca_once(builder, count.type)
+        with builder.if_else(builder.icmp_signed("==", item, word(8))) as branches:
+            for bits, branch in zip((64, 32), branches, strict=True):
+                with branch:
+                    kind = ir.VectorType(ir.IntType(bits), _KEY_LANES)
+                    rest = builder.inttoptr(source, kind.as_pointer()), ir.IntType(32)(1), wanted, kind(None)
+                    found = simd.call(builder, f"llvm.masked.load.v{_KEY_LANES}i{bits}.p0", kind, *rest)
+                    builder.store(builder.sext(found, count.type), loaded)
+        row = builder.load(loaded)
+        bad = builder.icmp_unsigned(">=", row, rows)
+        key = builder.or_(builder.or_(builder.shl(row, shift), term), builder.sext(bad, count.type))
+        builder.store(key, builder.inttoptr(target, count.type.as_pointer()), align=8)
+        flags = builder.bitcast(bad, ir.IntType(_KEY_LANES))
+        return builder.icmp_unsigned("!=", flags, flags.type(0))
+
+    return types.boolean(*[types.int64] * 7), emit
+
+
+@simd.helper
+def _keep(keys: int, count: int, shift: int, share: tuple[int, int]) -> int:
+    """Drops the keys of bad ids, and of other threads' shares of the rows. Counts the rest."""
+    (part, part_mask), kept = share, 0
+    for number in range(count):
+        key = simd.read(keys, number, np.int64)
+        simd.write(keys, kept, key)
+        # Shares are dealt in runs of 16 rows, so that threads never write the same cache line.
+        kept += (key >= 0) & ((key >> shift >> 4) & part_mask == part)
+    return kept
 
 
 @simd.helper
@@ -99,27 +155,29 @@ def _find(keys: int, count: int, shift: int, starts: int, terms: int) -> Runs:
         simd.write(starts, runs, position)
         runs += row != previous
         previous = row
-    simd.write(starts, runs, count)
+    last = simd.read(keys, count - 1, np.int64) if count else 0
+    for past in range(MOST_AHEAD + 1):
+        simd.write(keys, count + past, last)
+        simd.write(starts, runs + past, count)
     return Runs(keys, starts, runs, shift, terms)
 
 
 @simd.inline
-def _term(runs: Runs, key: int) -> int:
-    return runs.terms + TERM_BYTES * (key & ((1 << runs.shift) - 1))
+def _term(runs: Runs, position: int) -> int:
+    """The address of a key's term."""
+    return runs.terms + TERM_BYTES * (simd.read(runs.keys, position, np.int64) & ((1 << runs.shift) - 1))
 
 
 @simd.inline
-def head(runs: Runs, run: int) -> tuple[int, int]:
-    """A run's row and its first term; past the end, the last run's."""
-    key = simd.read(runs.keys, simd.read(runs.starts, min(run, runs.size - 1), np.int64), np.int64)
-    return key >> runs.shift, _term(runs, key)
+def row_of(runs: Runs, run: int) -> int:
+    return simd.read(runs.keys, simd.read(runs.starts, run, np.int64), np.int64) >> runs.shift
 
 
 @simd.helper
 def mark(runs: Runs, marks: int) -> int:
     """Sets each run's bit. It writes single bytes, so threads with other shares of the rows never meet."""
     for run in range(runs.size):
-        row, _ = head(runs, run)
+        row = row_of(runs, run)
         simd.write(marks, row >> 3, np.uint8(simd.read(marks, row >> 3, np.uint8) | 1 << (row & 7)))
     return 0
 
@@ -128,10 +186,13 @@ def run_adder(lanes: int) -> Any:
     """Sums a run over `lanes` to `2 * lanes` columns from `column`."""
 
     @simd.inline
-    def add_block(runs: Runs, start: int, stop: int, column: int, columns: int) -> Any:
+    def add_block(runs: Runs, start: int, stop: int, column: int, columns: int, prefetch: bool) -> Any:
         low, high = simd.zeros(lanes), simd.zeros(lanes)
         while start < stop:
-            term = _term(runs, simd.read(runs.keys, start, np.int64))
+            if prefetch:
+                later = simd.read(_term(runs, start + _TERMS_AHEAD), GRAD, np.int64)
+                simd.prefetch_tile(later + 4 * column, columns, lanes)
+            term = _term(runs, start)
             factor, grad = simd.read(term, FACTOR, np.float32), simd.read(term, GRAD, np.int64)
             low = simd.add_scaled(low, factor, grad, column, simd.FLOAT32)
             high = simd.add_scaled(high, factor, grad, column + columns - lanes, simd.FLOAT32)
@@ -141,10 +202,10 @@ def run_adder(lanes: int) -> Any:
     @simd.inline
     def add_run(runs: Runs, run: int, column: int, columns: int) -> Any:
         start, stop = simd.read(runs.starts, run, np.int64), simd.read(runs.starts, run + 1, np.int64)
-        low, high = add_block(runs, start, min(start + _BLOCK, stop), column, columns)
-        while start + _BLOCK < stop:
+        low, high = add_block(runs, start, min(start + _BLOCK, stop), column, columns, True)
+        while start + _BLOCK < stop:  # so long a run reads the gradient in order, which needs no prefetch
             start += _BLOCK
-            more = add_block(runs, start, min(start + _BLOCK, stop), column, columns)
+            more = add_block(runs, start, min(start + _BLOCK, stop), column, columns, False)
             low, high = low + more[0], high + more[1]
         return low, high
 
