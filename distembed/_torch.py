@@ -58,12 +58,25 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def backward_is_whole() -> bool:
+    """Whether the backward pass under way runs every node; `inputs=` and `autograd.grad` leave some out."""
+    return torch.autograd._is_checkpoint_valid()
+
+
 def backward_reaches(node: Any) -> bool:
-    """Whether the backward pass under way runs `node`; `inputs=` and `autograd.grad` leave some out."""
+    """Whether the backward pass under way runs `node`."""
     try:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # `autograd.grad` was asked for this very leaf
         return True
+
+
+def apply_to_leaves(function: Any, *arguments: Any) -> Any:
+    """`Function.apply` for tensors that no `torch.func` transform has made. Looking for such tensors would
+    take three calls an argument."""
+    if torch._C._are_functorch_transforms_active():
+        return function.apply(*arguments)
+    return super(torch.autograd.Function, function).apply(*arguments)
 
 
 def run_first_in_backward(tensors: Sequence[Tensor], last: type, turn: int) -> None:

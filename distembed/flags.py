@@ -167,20 +167,23 @@ class _WatchedFile:
 
 
 _watch = functools.lru_cache(maxsize=1)(_WatchedFile)
-_configured: dict[str, Any] = {}
+_configured = _DEFAULTS
 _overrides: dict[object, dict[str, Any]] = {}  # oldest first
+# Every launch reads a flag, and `os.environ` takes five calls and an exception to say that a name is unset.
+_environment = vars(os.environ)["_data"]
+_FLAGS_KEY, _FILE_KEY = map(os.environ.encodekey, ("DISTEMBED_FLAGS", "DISTEMBED_FLAGS_FILE"))
 
 
 def value(name: str) -> Any:
     """The flag's setting at this moment."""
     if name not in _DEFAULTS:
         raise ValueError(_unknown(name))
-    setting = _configured.get(name, _DEFAULTS[name])
-    if text := os.environ.get("DISTEMBED_FLAGS"):
+    setting = _configured[name]
+    if _FLAGS_KEY in _environment and (text := os.environ.get("DISTEMBED_FLAGS")):
         setting = _environment_layer(text).get(name, setting)
-    if path := os.environ.get("DISTEMBED_FLAGS_FILE"):
+    if _FILE_KEY in _environment and (path := os.environ.get("DISTEMBED_FLAGS_FILE")):
         setting = _watch(path).values().get(name, setting)
-    for layer in tuple(_overrides.values()):
+    for layer in tuple(_overrides.values()) if _overrides else ():
         setting = layer.get(name, setting)
     return setting
 
@@ -207,7 +210,7 @@ def override(**values: Any) -> Iterator[None]:
 def configure(values: Flags | Mapping[str, Any]) -> None:
     """Replaces the layer that a config's `flags:` section sets."""
     global _configured
-    _configured = _checked(asdict(values) if isinstance(values, Flags) else values, "flags")
+    _configured = _DEFAULTS | _checked(asdict(values) if isinstance(values, Flags) else values, "flags")
 
 
 registry.follow(functools.partial(value, "backend"))

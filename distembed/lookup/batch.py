@@ -13,7 +13,7 @@ from distembed.lookup.inputs import Inputs, check_form, positions, raise_fault
 from distembed.lookup.spec import Spec
 from distembed.table.bags import Bags, matrices, offsets_of, one_id_bags, one_id_offsets
 from distembed_kernels.check_batch import MALFORMED, check_batch
-from distembed_kernels.memory import Download, floats, upload
+from distembed_kernels.memory import Download, scratch, upload
 from distembed_kernels.registry import undispatched
 from distembed_kernels.segments import BAGS, INDEX_DTYPES, int_table, prefix_sum
 
@@ -119,7 +119,7 @@ class Batch:
         """The adjoint of `expand`."""
         if self.expansion is None:
             return grad.contiguous()
-        flat = floats(self.bags.size, grad.device).zero_()
+        flat = scratch(self.bags.size, torch.float32, grad.device).zero_()
         self.expansion.add_gradient(self._by_feature(flat), grad.contiguous())
         return flat
 
@@ -159,7 +159,7 @@ def read_batch(
     batch = Batch(spec, inputs, shape, bags, faults, [])
     if inputs.inverse is not None:
         _read_inverse(batch, inputs.inverse)
-    if len(shape.copies):
+    if shape.copies.size:
         _append_copies(batch)
     return batch
 

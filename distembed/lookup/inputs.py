@@ -101,30 +101,27 @@ def positions(spec: Spec, keys: Sequence[str], where: str = "the batch") -> list
 
 def check_form(spec: Spec, inputs: Inputs, device: torch.device) -> tuple[int, ...]:
     """Checks all that does not need the tensors' contents, and returns the number of bags per key."""
-    _check_tensor("ids", inputs.values, 1, device)
+    ids = _checked_length("ids", inputs.values, 1, device)
     if inputs.lengths is not None:
-        bags = len(_check_tensor("lengths", inputs.lengths, 1, device))
-        if (
-            inputs.offsets is not None
-            and len(_check_tensor("offsets", inputs.offsets, 1, device)) != bags + 1
-        ):
+        bags = _checked_length("lengths", inputs.lengths, 1, device)
+        if inputs.offsets is not None and _checked_length("offsets", inputs.offsets, 1, device) != bags + 1:
             raise InputError(f"{len(inputs.offsets)} offsets for {bags} lengths, expected one more")
     else:
-        bags = len(_check_tensor("offsets", inputs.offsets, 1, device)) - 1
+        bags = _checked_length("offsets", inputs.offsets, 1, device) - 1
     if spec.weighted:
         if inputs.weights is None:
             raise InputError("the collection is weighted, but the batch has no weights")
-        if len(_check_tensor("weights", inputs.weights, 1, device)) != len(inputs.values):
-            raise InputError(f"{len(inputs.weights)} weights for {len(inputs.values)} ids, expected one each")
+        if _checked_length("weights", inputs.weights, 1, device) != ids:
+            raise InputError(f"{len(inputs.weights)} weights for {ids} ids, expected one each")
     if inputs.inverse is not None:
-        count = len(_check_tensor("inverse_indices", inputs.inverse, 2, device))
+        count = _checked_length("inverse_indices", inputs.inverse, 2, device)
         if count != len(inputs.inverse_keys):
             raise InputError(f"inverse_indices has {count} rows for {len(inputs.inverse_keys)} keys")
     keys = len(inputs.keys)
     if inputs.strides is None:
-        if bags < 0 or bags % max(keys, 1):
+        if bags < 0 or bags % (keys or 1):
             raise InputError(f"{bags} bags for {keys} keys, expected the same number for each key")
-        return (bags // max(keys, 1),) * keys
+        return (bags // (keys or 1),) * keys
     if len(inputs.strides) != keys or min(inputs.strides, default=0) < 0 or sum(inputs.strides) != bags:
         raise InputError(
             f"stride or stride_per_key_per_rank gives batch sizes {list(inputs.strides)}, "
@@ -133,10 +130,10 @@ def check_form(spec: Spec, inputs: Inputs, device: torch.device) -> tuple[int, .
     return inputs.strides
 
 
-def _check_tensor(name: str, tensor: Any, dims: int, device: torch.device) -> Tensor:
+def _checked_length(name: str, tensor: Any, dims: int, device: torch.device) -> int:
     if not isinstance(tensor, Tensor):
         raise InputError(f"{name} are a {type(tensor).__name__}, expected a tensor")
-    if tensor.dim() != dims or tensor.layout != torch.strided:
+    if tensor.ndim != dims or tensor.layout != torch.strided:
         raise InputError(f"{name} have shape {tuple(tensor.shape)}, expected a dense {dims}-D tensor")
     suits = tensor.is_floating_point() if name == "weights" else tensor.dtype in _INTEGERS
     if not suits and tensor.numel():  # `torch.tensor([])` is float
@@ -149,7 +146,7 @@ def _check_tensor(name: str, tensor: Any, dims: int, device: torch.device) -> Te
         raise InputError(
             f"the memory of the {name} has been freed; call clear_storage() after the batch's last use"
         )
-    return tensor
+    return tensor.shape[0]
 
 
 def _outruns_storage(tensor: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -15,10 +15,10 @@ from distembed.lookup.batch import Batch, BatchShape, read_local_batch
 from distembed.lookup.inputs import Inputs
 from distembed.lookup.spec import Options, Spec
 from distembed.table.bags import Bags
-from distembed.table.table import Gradient, Slots
+from distembed.table.table import NO_SLOTS, Gradient, Slots
 from distembed.table.table_set import TableSet, keep_for_step
 from distembed_kernels.blocks import sum_blocks
-from distembed_kernels.memory import Download, allocate, copy_of, floats, upload
+from distembed_kernels.memory import Download, allocate, copy_of, scratch, upload
 from distembed_kernels.segments import BAGS, START, STRIDE, int_table, prefix_sum
 
 
@@ -200,7 +200,7 @@ class _LocalOutput:
     batch: Batch
     differentiable: bool
     in_flight: bool = False
-    slots: Slots = field(default_factory=Slots)
+    slots: Slots = NO_SLOTS
     check: _DeferredCheck | None = None
     steps: int | None = None  # of the tables, when their rows were read
 
@@ -249,12 +249,11 @@ def _copy_gradient(batch: Batch, grad: Tensor) -> tuple[Bags, Tensor]:
     """The caller may refill `grad` before `step()`. One whose rows the update will read many times is laid
     out feature by feature: strided rows would crowd into a few sets of the CPU's cache."""
     bags = batch.bags
-    if not (
-        batch.spec.pooled and grad.is_cpu and len(grad) > 2**16 and len(bags.ids) > 2 * len(bags.offsets)
-    ):
+    is_large = batch.spec.pooled and grad.is_cpu and bags.size > 2**16
+    if not (is_large and bags.ids.numel() > 2 * bags.offsets.numel()):
         return bags, copy_of(grad)
     segments, blocks = _by_feature(batch.shape, batch.spec)
-    copy = floats(len(grad), grad.device)
+    copy = scratch(bags.size, torch.float32, grad.device)
     sum_blocks(grad, copy, blocks, None)
     return bags._replace(segments=segments), copy
 

@@ -18,10 +18,10 @@ from distembed.lookup.input_dist import WEIGHTS_LEARN, Exchange, InputDist
 from distembed.lookup.local import Call, Output
 from distembed.lookup.spec import Options, Spec
 from distembed.table.bags import Bags, matrices
-from distembed.table.table import Gradient, Slots
+from distembed.table.table import NO_SLOTS, Gradient
 from distembed.table.table_set import TableSet, keep_for_step
 from distembed_kernels.blocks import sum_blocks
-from distembed_kernels.memory import floats
+from distembed_kernels.memory import floats, scratch
 
 
 class ShardedLookup:
@@ -98,7 +98,7 @@ class _ShardedOutput:
         )
         self._backward, self.in_flight = f"the backward of {call.name}", self._tables.ranks.size > 1
         self._gathered_rows: list[Tensor] = []  # kept for the weights' gradient
-        self._slots = Slots()
+        self._slots = NO_SLOTS
         self._steps = self._tables.steps() if self.batch.spec.weighted else 0
 
     def look_up(self, forward: str) -> None:
@@ -123,7 +123,7 @@ class _ShardedOutput:
             if gathered is None:
                 flat = floats(self.batch.bags.size, returned.device)
             else:
-                rows = floats(layout.rows_size, returned.device)
+                rows = scratch(layout.rows_size, torch.float32, returned.device)
                 _apply(layout.rows.forward, returned, rows)
                 tables = self._by_table(rows)
                 flat, _ = gathered.lookup(tables)
@@ -162,10 +162,10 @@ class _ShardedOutput:
     def _spread(self, grad: Tensor) -> Tensor:
         """The adjoint of `take`."""
         layout, gathered = self._layout, self._gathered_bags()
-        spread = floats(int(layout.from_owners.sum()), grad.device)
+        spread = scratch(int(layout.from_owners.sum()), torch.float32, grad.device)
         _apply(layout.sums.adjoint, grad, spread, self.batch.bags.offsets)
         if gathered is not None:
-            rows = floats(layout.rows_size, grad.device).zero_()
+            rows = scratch(layout.rows_size, torch.float32, grad.device).zero_()
             gathered.add_gradient(self._by_table(rows), grad, self.input_dist.routed.runs)
             _apply(layout.rows.adjoint, rows, spread)
         return spread
@@ -175,7 +175,10 @@ class _ShardedOutput:
         from_requesters = self._send(spread, layout.from_owners, layout.to_requesters, "gradient", call)
         if not self._exchange.routes.reduces:
             return from_requesters
-        arrived, partial = from_requesters(), floats(int(layout.to_this_relay.sum()), spread.device)
+        arrived, partial = (
+            from_requesters(),
+            scratch(int(layout.to_this_relay.sum()), torch.float32, spread.device),
+        )
         _apply(layout.relay_sums.adjoint, arrived, partial)
         from_relays = self._send(partial, layout.to_this_relay, layout.to_relays, "gradient", call)
         return lambda: torch.cat([arrived, from_relays()])
@@ -209,7 +212,8 @@ class _ShardedOutput:
         if dtype is not None and ranks.size > 1:
             values = values.to(dtype)
         self._exchange.count_bytes(f"{what}_bytes_sent", send * values.itemsize)
-        transfer = ranks.start_all_to_all(values, send.tolist(), receive.tolist(), call)
+        out = scratch(int(receive.sum()), values.dtype, values.device) if ranks.size > 1 else None
+        transfer = ranks.start_all_to_all(values, send.tolist(), receive.tolist(), call, out)
         return lambda: transfer.wait().float()
 
     def _gathered_bags(self) -> Bags | None:

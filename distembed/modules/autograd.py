@@ -2,23 +2,31 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from distembed._torch import backward_keeps_graph, backward_reaches, run_first_in_backward
+from distembed._torch import (
+    apply_to_leaves,
+    backward_is_whole,
+    backward_keeps_graph,
+    backward_reaches,
+    run_first_in_backward,
+)
 from distembed.lookup.local import Output
 from distembed.table.table_set import TableSet
 
 _turns = itertools.count()
+_requires_grad = attrgetter("requires_grad")
 
 
 def needs_gradient(parameters: Sequence[Tensor], weights: object) -> bool:
     if not torch.is_grad_enabled():
         return False
-    return any(each.requires_grad for each in parameters) or getattr(weights, "requires_grad", False)
+    return True in map(_requires_grad, parameters) or getattr(weights, "requires_grad", False)
 
 
 def result(
@@ -27,7 +35,10 @@ def result(
     """The flat output, expanded to the full batch."""
     if not differentiable:
         return output.batch.expand(output.take())
-    return _LookupNode.apply(output, tables, output.batch.inputs.weights, *parameters)
+    weights = output.batch.inputs.weights
+    if tables is None or (weights is not None and weights.requires_grad):
+        return _LookupNode.apply(output, tables, weights, *parameters)
+    return apply_to_leaves(_LookupNode, output, tables, None, *parameters)
 
 
 def when_read(finish: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
@@ -60,6 +71,8 @@ def gradients(output: Output, grad: Tensor, wanted: Sequence[bool]) -> list[Tens
 
 
 def scatter(grads: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    if not grads:
+        return [None] * len(wanted)
     remaining = iter(grads)
     return [next(remaining, None) if want else None for want in wanted]
 
@@ -71,12 +84,14 @@ class _LookupNode(torch.autograd.Function):
     ) -> Tensor:
         ctx.output, ctx.sharded_tables = output, () if tables is None else tables.tables
         # The weights' gradient reads the rows again, so torch must notice if they have changed.
-        ctx.save_for_backward(*(parameters if tables is None and ctx.needs_input_grad[2] else ()))
+        if tables is None and ctx.needs_input_grad[2]:
+            ctx.save_for_backward(*parameters)
         return output.batch.expand(output.take())
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # under `create_graph=True`
+            return once_differentiable(_LookupNode.backward)(ctx, grad)
         _ = ctx.saved_tensors
         if (output := ctx.output) is None:
             raise RuntimeError(
@@ -86,7 +101,8 @@ class _LookupNode(torch.autograd.Function):
         if not backward_keeps_graph():
             ctx.output = None
         wanted = list(ctx.needs_input_grad[2:])
-        if ctx.sharded_tables:  # autograd cannot discard their gradients, so those it would are left out here
+        # Autograd cannot discard sharded tables' gradients, so those that it would are left out here.
+        if ctx.sharded_tables and not backward_is_whole():
             nodes = ctx.next_functions[-len(ctx.sharded_tables) :]
             wanted[1:] = [node is not None and backward_reaches(node) for node, _ in nodes]
         return None, None, *scatter(gradients(output, grad, wanted), wanted)

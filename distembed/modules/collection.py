@@ -90,7 +90,7 @@ class TableCollection(Collection):
 
     @property
     def tables(self) -> dict[str, Any]:
-        return getattr(self, self._tables_attribute)._modules
+        return self._modules[self._tables_attribute]._modules  # type: ignore[union-attr]
 
     @property
     def device(self) -> torch.device:

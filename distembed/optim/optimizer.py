@@ -3,8 +3,7 @@
 import _signal  # type: ignore[import-not-found]
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from numbers import Real
 from typing import Any, ClassVar, NoReturn
@@ -129,7 +128,7 @@ class TableOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         for table in self.tables.values():
             if table.optimizer is self._token:
-                table.gradients.clear()
+                table.gradients = ()
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's, with each table's `first` and `second` moments sharded as its weights are."""
@@ -239,42 +238,49 @@ class TableOptimizer(torch.optim.Optimizer):
 
     @eager
     def _step(self) -> None:
-        tables = self.tables
-        for name, table in tables.items():
+        tables = [*self.tables.values()]
+        for table in tables:
             if table.optimizer is not self._token:
                 raise RuntimeError(
-                    f"a newer optimizer has taken over table {name!r}; give each its own tables="
+                    f"a newer optimizer has taken over table {table.name!r}; give each its own tables="
                 )
-        with profiler_range("update"), torch.no_grad():
-            first = next(iter(tables.values()))
-            if first.ranks.size > 1:
-                first.ranks.check_order(f"the step of {type(self).__name__}")
-            groups = with_gradients(tables.values())
+        with profiler_range("update"):
+            if (ranks := tables[0].ranks).size > 1:
+                ranks.check_order(f"the step of {type(self).__name__}")
+            groups = with_gradients(tables)
             if self.in_backward and not groups:  # several lookups each asked for this step
                 return
-            if self.current_rule() != self._rule:
+            if (rule := self.current_rule()) != self._rule:
                 self._take([])
-            settings = self._step_settings()
-            with _ctrl_c_deferred():
-                for members in groups.values():
-                    step_tables(members, self.current_rule(), settings)
-                active = {table.name for members in groups.values() for table in members}
-                for name in tables.keys() - active:
-                    if tables[name].dynamic and self._table_modules[name].weight.requires_grad:
-                        tables[name].age()
-                for group in self.param_groups:
-                    group["step"] += 1
-                    if len(active) < len(tables):
-                        group["idle"] = {name: n + (name not in active) for name, n in group["idle"].items()}
+            _with_ctrl_c_deferred(self._apply, [*groups.values()], rule, self._step_settings())
+
+    def _apply(self, groups: list[list[ShardedTable]], rule: int, settings: dict[str, StepSettings]) -> None:
+        """Steps these groups of tables, and counts the step as idle for the others."""
+        for members in groups:
+            step_tables(members, rule, settings)
+        idle: set[str] = set()
+        if sum(map(len, groups)) < len(self.tables):
+            idle = self.tables.keys() - {table.name for members in groups for table in members}
+        for name in idle:
+            if self.tables[name].dynamic and self._table_modules[name].weight.requires_grad:
+                self.tables[name].age()
+        for group in self.param_groups:
+            group["step"] += 1
+            if idle:
+                group["idle"] = {name: count + (name in idle) for name, count in group["idle"].items()}
 
     def _step_settings(self) -> dict[str, StepSettings]:
         settings: dict[str, StepSettings] = {}
+        # torch's optimizers leave out of a parameter's count the steps that gave it no gradient.
+        skips = self.rule in _TORCH_RULES
         for group in self.param_groups:
-            step, idle = group["step"] + 1, group.setdefault("idle", dict.fromkeys(group["tables"], 0))
-            # torch's optimizers leave out of a parameter's count the steps that gave it no gradient.
-            skips = self.rule in _TORCH_RULES
-            by_idle = {n: StepSettings(self.hyper(group, step - n * skips), step) for n in set(idle.values())}
-            settings |= {name: by_idle[idle[name]] for name in group["tables"]}
+            if "idle" not in group:
+                group["idle"] = dict.fromkeys(group["tables"], 0)
+            step, idle, by_idle = group["step"] + 1, group["idle"], {}
+            for name in group["tables"]:
+                if (count := idle[name]) not in by_idle:
+                    by_idle[count] = StepSettings(self.hyper(group, step - count * skips), step)
+                settings[name] = by_idle[count]
         return settings
 
     def _take(self, tables: list[ShardedTable], rule: int | None = None) -> None:
@@ -294,18 +300,16 @@ def refuse_torch_scaler(optimizer: torch.optim.Optimizer) -> None:
         raise RuntimeError("torch's GradScaler cannot unscale sharded tables; use distembed.optim.GradScaler")
 
 
-@contextmanager
-def _ctrl_c_deferred() -> Iterator[None]:
-    """So that a job which saves on Ctrl-C finds its tables whole."""
+def _with_ctrl_c_deferred(function: Callable[..., None], *arguments: Any) -> None:
+    """Calls it so that a job which saves on Ctrl-C finds its tables whole."""
     # `signal` wraps these calls in conversions that take longer than a small update.
     handler = _signal.getsignal(_signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
+    if not callable(handler) or threading.get_ident() != threading.main_thread().ident:
+        return function(*arguments)
     caught: list[tuple[Any, ...]] = []
-    _signal.signal(_signal.SIGINT, lambda *arguments: caught.append(arguments))
+    _signal.signal(_signal.SIGINT, lambda *signalled: caught.append(signalled))
     try:
-        yield
+        function(*arguments)
     finally:
         _signal.signal(_signal.SIGINT, handler)
         if caught:

@@ -6,6 +6,8 @@ The tables of one call share their ranks, and all those ranks pass the same tabl
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -15,11 +17,11 @@ from distembed.comm.ranks import Ranks
 from distembed.errors import InputError
 from distembed.planning.cost import reduces_whole
 from distembed.table.bags import Bags, matrices, one_id_bags
-from distembed.table.table import Gradient, ShardedTable, Slots
+from distembed.table.table import NO_SLOTS, Gradient, ShardedTable
 from distembed.table.table_set import TableSet
 from distembed_kernels.gradient_norm import gradient_norm
 from distembed_kernels.id_address import first_positions
-from distembed_kernels.memory import floats, stream_id, upload
+from distembed_kernels.memory import scratch, stream_id, upload
 from distembed_kernels.segments import FIRST_BAG, START, TABLE, int_table, prefix_sum
 from distembed_kernels.unique import unique
 
@@ -33,22 +35,17 @@ def with_gradients(tables: Iterable[ShardedTable]) -> dict[Ranks, list[ShardedTa
     seen that batch too.
     """
     groups: dict[Ranks, list[ShardedTable]] = {}
-    ranks, members = None, []
-    for table in tables:
-        if table.gradients:
-            if table.ranks is not ranks:  # hashing it for every table would show in a small step
-                ranks = table.ranks
-                members = groups.setdefault(ranks, [])
-            members.append(table)
+    for ranks, alike in groupby([table for table in tables if table.gradients], attrgetter("ranks")):
+        groups.setdefault(ranks, []).extend(alike)
     for ranks, members in groups.items():
-        for gradient in dict.fromkeys(each for table in members for each in table.gradients):
+        for gradient in {each: None for table in members for each in table.gradients}:
             try:
                 if gradient.check is not None:
                     gradient.check()
                 _gate(gradient, ranks.order_fault())
             except InputError:
                 for table in (*gradient.tables, *(each for group in groups.values() for each in group)):
-                    table.gradients.clear()
+                    table.gradients = ()
                 raise
     return groups
 
@@ -95,7 +92,7 @@ def join(tables: TableSet, gradients: dict[Gradient, list[ShardedTable]] | None 
     if gradients is None:
         own = tables.tables[0].gradients
         same = len(own) == 1 and own[0].tables == tables.tables and own[0].shards == tables.shards
-        if same and [table.gradients for table in tables.tables] == [own] * len(tables.tables):
+        if same and {table.gradients for table in tables.tables} == {own}:
             return own[0]
         gradients = pending(tables.tables)
     numbers = {shard: number for number, shard in enumerate(tables.shards)}
@@ -137,7 +134,9 @@ def _concatenate(parts: list[tuple[Bags, Tensor]]) -> tuple[Bags, Tensor]:
         start,
         np.concatenate(spans) if len(spans) == len(parts) else None,
     )
-    return joined, torch.cat([grad for _, grad in parts], out=floats(start, joined.ids.device))
+    return joined, torch.cat(
+        [grad for _, grad in parts], out=scratch(start, torch.float32, joined.ids.device)
+    )
 
 
 def norms(tables: Sequence[ShardedTable], order: float) -> list[Tensor]:
@@ -150,7 +149,7 @@ def norms(tables: Sequence[ShardedTable], order: float) -> list[Tensor]:
                 found.append(gradient.values() if gradient.reduced else _norm(members, gradient, order))
             continue
         for table in members.tables:  # so that the step joins and sorts nothing again
-            table.gradients[:] = [gradient]
+            table.gradients = (gradient,)
         if members.shards:
             found.append(_norm(members, gradient, order))
     return found
@@ -182,10 +181,10 @@ def scale(tables: Sequence[ShardedTable], factor: float | Tensor) -> None:
     """Multiplies these tables' gradients. Other tables that share one of them keep it as it was."""
     for gradient, holders in pending(tables).items():
         values = gradient.values()
-        scaled = torch.mul(values, factor, out=floats(len(values), values.device))
+        scaled = torch.mul(values, factor, out=scratch(len(values), torch.float32, values.device))
         replacement = replace(gradient, tables=tuple(holders), output_grad=scaled)
         for table in holders:
-            table.gradients[table.gradients.index(gradient)] = replacement
+            table.gradients = tuple(replacement if each is gradient else each for each in table.gradients)
 
 
 def _reduce(replicas: Sequence[ShardedTable]) -> None:
@@ -210,10 +209,10 @@ def _reduce(replicas: Sequence[ShardedTable]) -> None:
         bags = one_id_bags(ids, counts, [table.placement.columns for table in members])
         on_first = np.arange(tables.ranks.size) == 0
         ids_by_rank = {table.name: count * on_first for table, count in zip(members, counts, strict=True)}
-        reduced = Gradient(tables.tables, tables.shards, bags, total, Slots(), ids_by_rank, True)
+        reduced = Gradient(tables.tables, tables.shards, bags, total, NO_SLOTS, ids_by_rank, True)
         _gate(reduced, local.gate)
         for table in members:
-            table.gradients[:] = [reduced]
+            table.gradients = (reduced,)
 
 
 def _reduce_whole(tables: TableSet, local: Gradient) -> tuple[Tensor, np.ndarray, Tensor]:
@@ -222,7 +221,7 @@ def _reduce_whole(tables: TableSet, local: Gradient) -> tuple[Tensor, np.ndarray
     rows = np.array([table.placement.rows for table in tables.tables], np.int64)
     widths = [table.placement.columns for table in tables.tables]
     size = int(rows @ widths)
-    buffer = floats(size + int(rows.sum()), ranks.device).zero_()
+    buffer = scratch(size + int(rows.sum()), torch.float32, ranks.device).zero_()
     total, touched = buffer[:size], buffer[size:]
     marks = touched.split_with_sizes(rows.tolist())
     local.bags.add_gradient(matrices(total, rows, widths), local.values(), touched=marks)
@@ -261,7 +260,7 @@ def _reduce_touched(tables: TableSet, local: Gradient) -> tuple[Tensor, np.ndarr
         faults=everyone.new_empty(1),
     )
     touched = np.diff(bounds.cpu().numpy())
-    total = floats(int(touched @ widths), ranks.device).zero_()
+    total = scratch(int(touched @ widths), torch.float32, ranks.device).zero_()
     bags._replace(ids=places[: len(bags.ids)]).add_gradient(matrices(total, touched, widths), local.values())
     ranks.all_reduce(total, _REDUCE)
     for table, sent, shared in zip(members, counts[ranks.rank].tolist(), touched.tolist(), strict=True):
@@ -286,7 +285,7 @@ def _reduce_raw(tables: TableSet, local: Gradient) -> tuple[Tensor, np.ndarray, 
     numbered, first = torch.empty_like(bags.ids, dtype=torch.int64), int(prefix_sum(counts)[ranks.rank])
     for span in spans:
         numbered[span], first = places[first : first + span.stop - span.start], first + span.stop - span.start
-    total = floats(len(ids) * table.placement.columns, ranks.device).zero_()
+    total = scratch(len(ids) * table.placement.columns, torch.float32, ranks.device).zero_()
     bags._replace(ids=numbered).add_gradient([total.view(-1, table.placement.columns)], local.values())
     ranks.all_reduce(total, _REDUCE)
     table.stats["bytes_sent"] += 8 * len(mine) * (ranks.size - 1)

@@ -124,7 +124,7 @@ class ZeroGrad:
             return
         type(module).zero_grad(module, *args, **kwargs)
         for each in find_table_modules(module).values():
-            each.table.gradients.clear()
+            each.table.gradients = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ZeroGrad, (self._module(),)

@@ -58,6 +58,9 @@ class Slots(NamedTuple):
     reads_initial: bool = False  # ids without rows were given initial values
 
 
+NO_SLOTS = Slots()
+
+
 @dataclass(eq=False)
 class Gradient:
     """The gradient of one lookup: its bags over `shards`, and the gradient of their output.
@@ -69,7 +72,7 @@ class Gradient:
     shards: list[TableShard]
     bags: Bags
     output_grad: Tensor | Callable[[], Tensor]  # or what waits for the other ranks to send it
-    slots: Slots = field(default_factory=Slots)  # the lookup's
+    slots: Slots = NO_SLOTS  # the lookup's
     replica_ids: dict[str, np.ndarray] = field(default_factory=dict)  # by replicated table: ids by rank
     reduced: bool = False  # the sum over all replicas, laid out by `one_id_bags`
     check: Callable[[], object] | None = None  # raises if the batch turns out to have been bad
@@ -93,7 +96,7 @@ class ShardedTable:
     dynamic: Dynamic | None = None
     shards: list[TableShard] = field(default_factory=list)
     # A rank with no shard holds empty gradients, so all ranks agree on which tables have one.
-    gradients: list[Gradient] = field(default_factory=list)
+    gradients: tuple[Gradient, ...] = ()
     optimizer: object | None = None  # identifies the one whose state the table holds
     after_backward: Callable[[], None] | None = None
     stats: Counter[str] = field(default_factory=Counter)  # of a collection that holds the table
@@ -105,7 +108,7 @@ class ShardedTable:
 
     def __getstate__(self) -> dict[str, object]:
         """A copy belongs to no optimizer."""
-        return {**vars(self), "gradients": [], "optimizer": None, "after_backward": None}
+        return {**vars(self), "gradients": (), "optimizer": None, "after_backward": None}
 
     @cached_property
     def placement(self) -> Placement:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch import Tensor
 from distembed._torch import call_after_backward, profiler_range
 from distembed.table.bags import Bags
 from distembed.table.dynamic import DynamicTables
-from distembed.table.table import CacheSlots, Gradient, ShardedTable, Slots, TableShard
+from distembed.table.table import NO_SLOTS, CacheSlots, Gradient, ShardedTable, Slots, TableShard
 from distembed_kernels.memory import copy_of, upload
 from distembed_kernels.segments import TABLE
 
@@ -53,6 +54,10 @@ class TableSet:
         by_shard = enumerate(table for table in self.tables for _ in table.shards)
         return [(number, table) for number, table in by_shard if table.dtype is not torch.float32]
 
+    @cached_property
+    def has_column_cuts(self) -> bool:
+        return any(table.placement.column_cuts for table in self.tables)
+
     def parts(self, name: str) -> list[Tensor]:
         """Each shard's `weight`, or its `first` or `second` moment."""
         return [shard.storage.parts[name] for shard in self.shards]
@@ -61,7 +66,7 @@ class TableSet:
         """The flat output, the number of faults, and the slots to reuse for these bags' gradient."""
         if self.dynamic is None:
             out, faults, cached = self._lookup_rows(bags, stats)
-            return out, faults, Slots(None, cached)
+            return out, faults, NO_SLOTS if cached is None else Slots(None, cached)
         with profiler_range("find"):
             found = self.dynamic.find(bags)
         out, faults, cached = self._lookup_rows(bags._replace(ids=found.rows), stats)
@@ -157,7 +162,7 @@ class TableSet:
 
     def trainable(self, wanted: Sequence[bool]) -> tuple[ShardedTable, ...]:
         """The tables that get a gradient, which would pile up unused without an optimizer."""
-        tables = tuple(table for table, want in zip(self.tables, wanted, strict=True) if want)
+        tables = tuple(compress(self.tables, wanted))
         if unassigned := [table.name for table in tables if table.optimizer is None]:
             raise RuntimeError(
                 f"no optimizer updates the sharded tables {unassigned}: make one from distembed.optim before "
@@ -169,7 +174,7 @@ class TableSet:
 def keep_for_step(gradient: Gradient) -> None:
     callbacks: dict[Callable[[], None], None] = {}
     for table in gradient.tables:
-        table.gradients.append(gradient)
+        table.gradients = (*table.gradients, gradient)
         if table.after_backward:
             callbacks[table.after_backward] = None
     for callback in callbacks:  # at the end of the pass, so that a table used twice still takes one step

@@ -36,7 +36,8 @@ def step_tables(tables: Sequence[ShardedTable], rule: int, settings: Mapping[str
         # Whatever can fail on some rank, such as a full cache or a lost peer, does so before any row changes.
         launches = [_prepare(members, held) for members in by_launch(tables)]
         for table in tables:
-            table.check_whole()
+            if table.half_updated:
+                table.check_whole()
         for table in tables:
             table.half_updated = True
         for members, gradient, found, slots in launches:
@@ -49,7 +50,7 @@ def step_tables(tables: Sequence[ShardedTable], rule: int, settings: Mapping[str
                 gradient = replace(gradient, bags=by_row, reduced=False, runs=None)
             _update(members, gradient, slots, rule, settings)
         for table in tables:
-            table.gradients.clear()
+            table.gradients = ()
             table.steps += 1
             table.clock += 1
             table.cache_moves += 1  # a prefetch may now take the slots
@@ -100,6 +101,8 @@ def _update(
     if runs is None and not bags.ids.is_cpu:
         runs = bags.sorted_runs([len(each) for each in weights], distinct=gradient.reduced and slots is None)
 
+    grad, marks = gradient.values(), [shard.storage.marks for shard in tables.shards]
+
     def launch(sums: Tensor | None, measure: int) -> None:
         if weights:
             _update_rows(
@@ -110,7 +113,7 @@ def _update(
                 offsets=bags.offsets,
                 weights=bags.weights,
                 segments=bags.segments,
-                grad=gradient.values(),
+                grad=grad,
                 rule=rule,
                 hyper=torch.from_numpy(hyper),
                 places=torch.from_numpy(places),
@@ -118,10 +121,10 @@ def _update(
                 sums=sums,
                 measure=measure,
                 runs=runs or [],
-                marks=[shard.storage.marks for shard in tables.shards],
+                marks=marks if any(map(Tensor.numel, marks)) else None,
             )
 
-    if not (needs.rounds and any(table.placement.column_cuts for table in tables.tables)):
+    if not (needs.rounds and tables.has_column_cuts):
         return launch(None, 0)
     row_sums = _RowSums(tables, gradient, slots)
     places[:, FIRST_SUM] = row_sums.first_lines
@@ -134,9 +137,11 @@ def _update(
 def _numbers(tables: TableSet, settings: Mapping[str, StepSettings]) -> tuple[np.ndarray, np.ndarray]:
     """The kernel's `hyper` and `places`."""
     by_shard = [settings[shard.table] for shard in tables.shards]
-    runs = [(each.hyper, len(list(run))) for each, run in groupby(by_shard)]  # most tables share theirs
-    hyper = np.array([hyper for hyper, count in runs], np.float32).repeat([count for _, count in runs], 0)
-    if tables.ranks.size > 1 and runs:  # gradients are sums over ranks, and DDP averages
+    hyper, start = np.empty((len(by_shard), len(Hyper._fields)), np.float32), 0
+    for each, run in groupby(by_shard):  # most tables share theirs
+        stop = start + len(list(run))
+        hyper[start:stop], start = each.hyper, stop
+    if tables.ranks.size > 1:  # gradients are sums over ranks, and DDP averages
         hyper[:, GRAD_SCALE] /= tables.ranks.size
     places = tables.places.copy()
     # Float32 is not rounded, and numbers that stay the same need not be sent to a GPU again.

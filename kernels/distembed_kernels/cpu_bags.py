@@ -17,7 +17,7 @@ _checked: dict[object, np.ndarray] = {}  # most calls repeat an earlier one's ta
 
 
 def index_of(tensor: Tensor) -> Index:
-    return tensor.data_ptr(), tensor.numel(), tensor.element_size()
+    return tensor.data_ptr(), tensor.numel(), tensor.itemsize
 
 
 def address_of(tensor: Tensor | None) -> int:

@@ -1,8 +1,12 @@
-"""Allocates large tensors, and moves tensors between the host and a device without waiting."""
+"""Allocates and reuses large tensors, and moves tensors between the host and a device without waiting."""
 
 import ctypes
+import itertools
 import mmap
+import weakref
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -10,6 +14,10 @@ from torch import Tensor
 
 _HUGE_PAGE = 2 * 2**20
 _LARGE = 2 * _HUGE_PAGE
+_REUSED = 2**20  # bytes from which `scratch` keeps a block
+_KEPT_FOR = 256  # requests after the one that last used a block
+_spare: deque[tuple[np.ndarray, int]] = deque()
+_requests = itertools.count()
 _madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
@@ -28,11 +36,40 @@ def floats(count: int, device: torch.device) -> Tensor:
     return allocate(count, torch.float32, device)
 
 
+def scratch(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An uninitialised vector that is never handed to the user. A large one on the CPU reuses the memory of
+    an earlier one: malloc would return that to the system, and faulting it in again costs several copies."""
+    size = count * dtype.itemsize
+    if size < _REUSED or device.type != "cpu":
+        return torch.empty(count, dtype=dtype, device=device)
+    request = next(_requests)
+    block = _take_spare(size, request)
+    if block is None:  # with room for the next batch to be a little larger
+        block = allocate(size + size // 8, torch.uint8, device).numpy()
+    part = block[:size]  # it lives as long as the tensor's storage
+    weakref.finalize(part, _spare.append, (block, request)).atexit = False
+    return torch.frombuffer(part, dtype=dtype)
+
+
+def _take_spare(size: int, request: int) -> np.ndarray | None:
+    """The last freed block that suits. Each is popped to be looked at, so threads need no lock."""
+    found, others = None, []
+    with suppress(IndexError):
+        while True:
+            block, last_request = _spare.pop()
+            if found is None and size <= len(block) <= 2 * size:
+                found = block
+            elif request - last_request < _KEPT_FOR:
+                others.append((block, last_request))
+    _spare.extendleft(others)
+    return found
+
+
 def copy_of(tensor: Tensor) -> Tensor:
-    """`clone`, whose page faults would cost several times the copy once malloc stops reusing a size."""
-    if tensor.nbytes < _LARGE:
+    """`clone` of a vector, into `scratch`."""
+    if tensor.nbytes < _REUSED or not tensor.is_cpu:
         return tensor.clone()
-    return allocate(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
+    return scratch(len(tensor), tensor.dtype, tensor.device).copy_(tensor)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

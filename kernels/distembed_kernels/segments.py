@@ -35,7 +35,7 @@ def check_bags(ids: Tensor, offsets: Tensor, weights: Tensor | None = None) -> N
 
 
 def check_indices(name: str, tensor: Tensor, device: torch.device) -> None:
-    if tensor.dtype not in INDEX_DTYPES or tensor.dim() != 1 or not tensor.is_contiguous():
+    if tensor.dtype not in INDEX_DTYPES or tensor.ndim != 1 or not tensor.is_contiguous():
         raise ValueError(f"{name} must be a contiguous int32 or int64 vector")
     if tensor.device != device:
         raise ValueError(f"ids are on {device} but {name} on {tensor.device}")

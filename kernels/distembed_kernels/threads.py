@@ -27,7 +27,8 @@ def _openmp() -> Any:
 
 def count(nanoseconds: float) -> int:
     """Threads worth waking for about this much work."""
-    return max(1, min(torch.get_num_threads(), int(nanoseconds / 100_000)))
+    wanted = int(nanoseconds / 100_000)
+    return min(torch.get_num_threads(), wanted) if wanted > 1 else 1
 
 
 def run(kernel: Callable[..., int], threads: int, *arguments: Any) -> int:

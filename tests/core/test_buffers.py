@@ -8,6 +8,7 @@ import torch
 from torch.profiler import profile
 
 import distembed as de
+from distembed_kernels.memory import scratch
 from tests.support.batches import bags, one_hot
 from tests.support.simulated import simulate
 
@@ -133,3 +134,28 @@ def test_no_kernel_reads_past_a_storage():
     batch.values().untyped_storage().resize_(8)
     with pytest.raises(de.InputError, match="freed"):
         de.EmbeddingBagCollection([de.EmbeddingBagConfig(10, 1, "t")])(batch)
+
+
+def test_gradients_that_wait_for_a_step_do_not_share_reused_memory():
+    """Each is large enough for its copy to take the memory of an earlier step's."""
+    model = de.shard(de.EmbeddingBagCollection([de.EmbeddingBagConfig(4, 128, "t")]))
+    optimizer, expected = de.optim.SGD(model, lr=1), de.full_state_dict(model)["embedding_bags.t.weight"]
+    expected, grad = expected.clone(), torch.empty(2048, 128)
+    for step in range(3):
+        for row in range(step + 1):
+            model(one_hot(t=[row] * 2048)).values().backward(grad.fill_((row + step) / 2048))
+            expected[row] -= row + step
+        optimizer.step()
+    torch.testing.assert_close(de.full_state_dict(model)["embedding_bags.t.weight"], expected)
+
+
+def test_scratch_memory_is_reused_once_no_view_of_it_is_left():
+    def new():
+        return scratch(2**24 + 5, torch.uint8, torch.device("cpu"))
+
+    view, address = (first := new())[3:], first.data_ptr()
+    del first
+    second = new()
+    assert second.data_ptr() != address
+    del view
+    assert new().data_ptr() == address

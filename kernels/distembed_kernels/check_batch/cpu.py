@@ -4,7 +4,7 @@ from torch import Tensor
 
 from distembed_kernels import simd
 from distembed_kernels.cpu_bags import Index, at, index_of, within
-from distembed_kernels.memory import allocate, copy_of
+from distembed_kernels.memory import allocate, copy_of, scratch
 
 _ABSENT = (0, 0, 0)
 
@@ -50,6 +50,6 @@ def check_batch(
     elif copy_as == torch.int64:
         copy = ids.long()
     else:
-        copy = allocate(ids.shape, copy_as, ids.device)
+        copy = scratch(len(ids), copy_as, ids.device)
         _narrow(index_of(ids), copy.data_ptr())
     return copy, out, torch.from_numpy(np.array([0, malformed], np.int64))

@@ -10,6 +10,7 @@ from distembed_kernels.registry import backend, define, implementation
 from distembed_kernels.segments import check_bags, check_floats
 from distembed_kernels.update.rules import NEEDS, Hyper
 
+_HYPER_COLUMNS = len(Hyper._fields)
 _form = attrgetter("dtype", "device")
 
 
@@ -56,9 +57,14 @@ def update(
     check_bags(ids, offsets, weights)
     check_floats("grad", grad, ids.device)
     needs = NEEDS[rule]
-    _check_state(firsts, tables, ids.device, needs.first, by_row=False)
-    _check_state(seconds, tables, ids.device, needs.second or needs.row_second, by_row=needs.row_second)
-    if hyper.shape != (len(tables), len(Hyper._fields)) or places.shape != (len(tables), 5):
+    count, keeps_second = len(tables), needs.second or needs.row_second
+    if len(firsts) != count * needs.first or len(seconds) != count * keeps_second:
+        raise ValueError("the optimizer state does not suit the rule")
+    if firsts:
+        _check_state(firsts, tables, ids.device, by_row=False)
+    if seconds:
+        _check_state(seconds, tables, ids.device, by_row=needs.row_second)
+    if hyper.shape != (count, _HYPER_COLUMNS) or places.shape != (count, 5):
         raise ValueError("hyper and places must have one line per table")
     for table, rows in zip(tables, row_ids, strict=True) if row_ids else ():
         if rows.dtype != torch.int64 or rows.numel() not in (0, len(table)):
@@ -123,11 +129,9 @@ def _check_marks(marks: Sequence[Tensor], tables: Sequence[Tensor], device: torc
 
 
 def _check_state(
-    states: Sequence[Tensor], tables: Sequence[Tensor], device: torch.device, kept: bool, by_row: bool
+    states: Sequence[Tensor], tables: Sequence[Tensor], device: torch.device, by_row: bool
 ) -> None:
-    if len(states) != (len(tables) if kept else 0):
-        raise ValueError("the optimizer state does not suit the rule")
-    for state, table in zip(states, tables, strict=False):
+    for state, table in zip(states, tables, strict=True):
         shape = table.shape
         if state.shape != ((shape[0],) if by_row else shape):
             raise ValueError(f"optimizer state of shape {tuple(state.shape)} for a table of {tuple(shape)}")

@@ -127,8 +127,9 @@ def update(
     runs: Sequence[Tensor],
     marks: Sequence[Tensor],
 ) -> None:
-    described = checked_tables(tables, offsets, segments, grad.numel())
-    extras, numbers = np.zeros((len(tables), 6), np.int64), hyper.float().contiguous().numpy()
+    count, size = len(tables), grad.numel()
+    described = checked_tables(tables, offsets, segments, size)
+    extras, numbers = np.zeros((count, 6), np.int64), hyper.float().contiguous().numpy()
     extras[:, _VARIANT] = _variants(rule, described.tobytes(), (numbers[:, L2] != 0).tobytes())
     for column, states in (_FIRST, firsts), (_ROW_SECOND if NEEDS[rule].row_second else _SECOND, seconds):
         if states:
@@ -137,9 +138,9 @@ def update(
         extras[:, _ROW_IDS] = [rows.data_ptr() if rows.numel() else 0 for rows in row_ids]
     if marks:
         extras[:, _MARKS] = list(map(Tensor.data_ptr, marks))  # 0 for an empty one
-    ordered, first_segments = cpu_sort.by_table(segments.numpy(), len(tables))
+    ordered, first_segments = cpu_sort.by_table(segments.numpy(), count)
     place_table = places.contiguous().numpy()
-    workers = threads.count(40 * ids.numel() + grad.numel() / 2)
+    workers = threads.count(40 * ids.numel() + size / 2)
     threads.run(
         _update,
         workers,
