@@ -37,6 +37,19 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
 MODULE_CALL = "_call_impl"  # the method, looked up on the instance, that runs a module's hooks and `forward`
 
 
+def runs_directly(tensor: Tensor) -> bool:
+    """Whether ops on this CPU tensor just run: no compiler, tracer, transform or subclass sees them."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(tensor) is not Tensor
+        or not tensor.is_cpu
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
 def is_exporting() -> bool:
     """`torch.compiler.is_exporting`, which in torch 2.11 is also true under `torch.compile`."""
     return torch.compiler._is_exporting_flag

@@ -11,13 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distembed._torch import runs_directly
 from distembed.errors import InputError
 from distembed_kernels.panels import HEADER_BYTES, LANES, STEP, VERSION, Layout
+from distembed_kernels.registry import undispatched
 from distembed_kernels.shared_linear import shared_linear
 from distembed_kernels.shared_lookup import shared_lookup
 
 _HEADER = struct.Struct("<5i?")
 _CHUNK_VALUES = 1 << 19
+_undispatched_lookup = undispatched(shared_lookup)
 
 
 class PackedLayer(nn.Module):
@@ -82,11 +85,14 @@ class SharedEmbedding(PackedLayer):
     def forward(self, input: Tensor) -> Tensor:
         if input.dtype not in (torch.int32, torch.int64):
             raise InputError(f"{self.name}: found ids of {input.dtype}, expected int32 or int64")
+        packed = self._matrix(input)
+        lookup = _undispatched_lookup if runs_directly(input) and type(packed) is Tensor else shared_lookup
         try:
-            rows = shared_lookup(self._matrix(input), input.flatten(), *self.layout)
+            rows = lookup(packed, input if input.ndim == 1 else input.flatten(), *self.layout)
         except IndexError as error:
             raise InputError(f"{self.name}: {error}") from None
-        return rows.to(self.dtype).view(*input.shape, self.embedding_dim)
+        rows = rows if self.dtype is torch.float32 else rows.to(self.dtype)
+        return rows if input.ndim == 1 else rows.view(*input.shape, self.embedding_dim)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `half()` and its kin skip integer buffers, so ask what they would have done to a weight.

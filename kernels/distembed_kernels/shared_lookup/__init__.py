@@ -1,19 +1,25 @@
 """Reads rows of a shared embedding's packed matrix; see `panels` for the buffer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from distembed_kernels.panels import Layout
 from distembed_kernels.registry import define, implementation
 
+_FEW = 64  # ids that Python checks sooner than torch would
 
-def _fake(
-    packed: Tensor, ids: Tensor, rows: int, width: int, bits: int, group_size: int, symmetric: bool
-) -> Tensor:
-    Layout(rows, width, bits, group_size, symmetric).check(packed, ids)
-    if ids.dim() != 1 or ids.dtype not in (torch.int32, torch.int64):
+
+def _empty_rows(packed: Tensor, ids: Tensor, layout: Layout) -> Tensor:
+    layout.check(packed, ids)
+    if ids.ndim != 1 or ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"ids must be 1-D int32 or int64, found {ids.dtype} {list(ids.shape)}")
-    return packed.new_empty(ids.shape[0], width, dtype=torch.float32)
+    return packed.new_empty((ids.shape[0], layout.width), dtype=torch.float32)
+
+
+def _fake(packed: Tensor, ids: Tensor, *layout: Any) -> Tensor:
+    return _empty_rows(packed, ids, Layout(*layout))
 
 
 @define(
@@ -26,9 +32,10 @@ def shared_lookup(
 ) -> Tensor:
     """Returns float32 [ids, width]. An id outside [0, rows) raises IndexError before anything is read."""
     layout = Layout(rows, width, bits, group_size, symmetric)
-    out = _fake(packed, ids, *layout)
-    if len(ids):
-        for extreme in torch.stack(ids.aminmax()).tolist():
+    out, count = _empty_rows(packed, ids, layout), ids.numel()
+    if count:
+        found = (ids if count <= _FEW else torch.stack(ids.aminmax())).tolist()
+        for extreme in min(found), max(found):
             if not 0 <= extreme < rows:
                 raise IndexError(f"found id {extreme}, expected 0 to {rows - 1}")
         implementation(__name__, ids.device).lookup(packed, ids.long().contiguous(), layout, out)
