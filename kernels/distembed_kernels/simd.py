@@ -255,6 +255,17 @@ def write(_: Any, address: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
+def copy(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """`memcpy`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        places = (builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2])
+        cgutils.raw_memcpy(builder, *places, values[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
 def first_equal(_: Any, address: Any, value: Any) -> Any:
     """The position of the first of 128 int16 items that equals `value`, or 128."""
 

@@ -334,3 +334,28 @@ def test_an_exported_program_takes_and_returns_containers():
     torch.export.save(torch.export.export(Model(), (example,), dynamic_shapes=shapes), file)
     other = batch((2, 0, 4, 1, 1, 3))
     assert_same(torch.export.load(file).module()(other), use_every_container(other))
+
+
+@pytest.mark.parametrize("length", [None, 5])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+def test_large_bags_are_padded_as_torch_pads_sequences(dtype, length):
+    lengths = torch.arange(300) * 7 % 9
+    start, stop = 4, 4 + int(lengths.sum())  # values before and after the bags belong to none
+    values = (torch.randn(45, stop + 3) * 9).to(dtype).requires_grad_(dtype.is_floating_point)
+    offsets = start + torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    padded = JaggedTensor(values.T, offsets=offsets).to_padded_dense(length, -3)
+    sequences = values.T[start:stop].split(lengths.tolist())
+    expected = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True, padding_value=-3)[:, :length]
+    assert torch.equal(padded, expected)
+    if dtype.is_floating_point:
+        offsets.zero_()  # backward has its own copy
+        grad = torch.randn_like(expected)
+        assert torch.equal(*(torch.autograd.grad(each, values, grad)[0] for each in (padded, expected)))
+
+
+def test_large_bags_are_padded_under_torch_func():
+    def pad(values):
+        return JaggedTensor(values, lengths=tensor([2, 1])).to_padded_dense(2**15)
+
+    values = torch.randn(2, 3, 2)
+    assert torch.equal(torch.func.vmap(pad)(values), torch.stack([pad(each) for each in values]))

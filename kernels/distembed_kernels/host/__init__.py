@@ -1,2 +1,2 @@
-"""Numba loops for the cached storage tiers and for checkpoints. They work on host memory and files whatever
-the compute device, so each has one version and none is an op."""
+"""Numba loops over host memory and files, for the cached storage tiers, checkpoints and padding. Each has one
+version whatever the compute device, and none is an op."""
