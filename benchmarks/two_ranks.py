@@ -54,10 +54,11 @@ class TorchRec:
 
 
 def ours_on(workload: Workload, kind: str, **options: Any) -> Ours:
+    """The planner is told only where the tables go, and nothing of the batches."""
     grids = {
         key: kind if kind == "row_wise" else de.Grid([], [], [[n % 2]]) for n, key in enumerate(workload.keys)
     }
-    return Ours(workload, {"sharding": grids, "strategy": dict.fromkeys(grids, "direct")}, **options)
+    return Ours(workload, {"sharding": grids}, **options)
 
 
 def together(contestants: list[Callable[[Any], object]], draw: Callable[[], Any]) -> list[list[float]]:

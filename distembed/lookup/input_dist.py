@@ -42,6 +42,7 @@ from distembed.table.bags import Bags, one_id_offsets
 from distembed.table.table_set import TableSet
 from distembed_kernels.header import write_header
 from distembed_kernels.memory import Download, allocate, stream_id, upload
+from distembed_kernels.registry import undispatched
 from distembed_kernels.route import route
 from distembed_kernels.segments import prefix_sum
 from distembed_kernels.unique import unique
@@ -49,6 +50,7 @@ from distembed_kernels.unique import unique
 # Bits of a header's `FLAGS`.
 WEIGHTS_LEARN, WIDE_IDS, SENDS_BAGS, SENDS_ROWS, UNCHECKED_ORDER = (1 << bit for bit in range(5))
 _MOST_LAYOUTS = 32
+_route_bags, _write_header = undispatched(route), undispatched(write_header)
 
 
 class Status(enum.IntEnum):
@@ -202,7 +204,7 @@ class InputDist:
         self.routed = routed = Routed(layout)
         routed_offsets = row_bounds = None
         if layout.sends_bags:
-            routed.ids, routed.lengths, routed_offsets, routed.origins = route(
+            routed.ids, routed.lengths, routed_offsets, routed.origins = _route_bags(
                 bags.ids,
                 bags.offsets,
                 layout.route_features,
@@ -240,7 +242,7 @@ class InputDist:
         key = call_hash, header_flags, stream_id(device)
         if key not in layout.words_on_device:
             layout.words_on_device[key] = upload(layout.header_words(call_hash, header_flags), device)
-        return write_header(
+        return _write_header(
             layout.words_on_device[key], batch.faults, bags.offsets, routed_offsets, row_bounds
         )
 

@@ -19,7 +19,10 @@ from distembed.table.table import NO_SLOTS, Gradient, Slots
 from distembed.table.table_set import TableSet, keep_for_step
 from distembed_kernels.blocks import sum_blocks
 from distembed_kernels.memory import Download, allocate, copy_of, scratch, upload
+from distembed_kernels.registry import undispatched
 from distembed_kernels.segments import BAGS, START, STRIDE, int_table, prefix_sum
+
+_sum_blocks = undispatched(sum_blocks)
 
 
 class Output(Protocol):
@@ -254,7 +257,7 @@ def _copy_gradient(batch: Batch, grad: Tensor) -> tuple[Bags, Tensor]:
         return bags, copy_of(grad)
     segments, blocks = _by_feature(batch.shape, batch.spec)
     copy = scratch(bags.size, torch.float32, grad.device)
-    sum_blocks(grad, copy, blocks, None)
+    _sum_blocks(grad, copy, blocks, None)
     return bags._replace(segments=segments), copy
 
 

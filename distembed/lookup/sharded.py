@@ -22,6 +22,9 @@ from distembed.table.table import NO_SLOTS, Gradient
 from distembed.table.table_set import TableSet, keep_for_step
 from distembed_kernels.blocks import sum_blocks
 from distembed_kernels.memory import floats, scratch
+from distembed_kernels.registry import undispatched
+
+_sum_blocks = undispatched(sum_blocks)
 
 
 class ShardedLookup:
@@ -231,4 +234,4 @@ class _ShardedOutput:
 
 def _apply(blocks: Tensor, source: Tensor, target: Tensor, offsets: Tensor | None = None) -> None:
     if len(blocks):
-        sum_blocks(source, target, blocks, offsets)
+        _sum_blocks(source, target, blocks, offsets)

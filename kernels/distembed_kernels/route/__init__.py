@@ -4,6 +4,9 @@ Each row block gets a copy of every bag of the feature with only the ids in its 
 range's start and in their order. A feature with one row block is just checked and copied.
 """
 
+from functools import lru_cache
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,17 +58,23 @@ def route(
     """
     check_bags(ids, offsets)
     check_faults(faults, ids.device)
-    feature, block = features.numpy(), blocks.numpy()
-    if (
+    if not _is_sound(features.numpy().tobytes(), blocks.numpy().tobytes(), offsets.numel(), bags):
+        raise ValueError("features must list the row blocks in order and stay within the bags")
+    return implementation(__name__, ids.device).route(
+        ids, offsets, features, blocks, bags, dtype, trace, faults
+    )
+
+
+@lru_cache(maxsize=64)  # most calls repeat an earlier one's layout
+def _is_sound(features: bytes, blocks: bytes, offsets: int, bags: int) -> bool:
+    feature = np.frombuffer(features, np.int64).reshape(-1, 4)
+    block = np.frombuffer(blocks, np.int64).reshape(-1, 3)
+    return not (
         (feature < 0).any()
         or (block < 0).any()
-        or (feature[:, FIRST_BAG] + feature[:, BAGS] >= len(offsets)).any()
+        or (feature[:, FIRST_BAG] + feature[:, BAGS] >= offsets).any()
         or (feature[:, BLOCKS] < 1).any()
         or (feature[:, FIRST_BLOCK] != feature[:, BLOCKS].cumsum() - feature[:, BLOCKS]).any()
         or feature[:, BLOCKS].sum() != len(block)
         or (block[:, OUT_BAG] + feature[:, BAGS].repeat(feature[:, BLOCKS]) > bags).any()
-    ):
-        raise ValueError("features must list the row blocks in order and stay within the bags")
-    return implementation(__name__, ids.device).route(
-        ids, offsets, features, blocks, bags, dtype, trace, faults
     )
