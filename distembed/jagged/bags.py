@@ -31,7 +31,7 @@ class Bags(Container):
 
     def _check_not_cleared(self) -> None:
         # The mark is on the tensor, so that it also stops other containers around the same values.
-        if not is_compiling() and hasattr(self._values, CLEARED) and not self._values.numel():
+        if hasattr(self._values, CLEARED) and not is_compiling() and not self._values.numel():
             raise InputError(
                 f"this {type(self).__name__} was freed by clear_storage(); call that after its last use"
             )

@@ -54,6 +54,7 @@ class KeyedBags(Bags):
 
     def _given_cuts(self) -> tuple[Tensor | None, Tensor | None, int | None]:
         """The lengths, offsets and stride that the batch was built with, never derived ones. Unchecked."""
+        self._check_not_cleared()
         return self._lengths, self._offsets, self._stride
 
     def _drop_derived(self) -> None:
