@@ -8,17 +8,23 @@ import resource
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from timing import heading, milliseconds, race, ratio, row
-from workloads import Ours, alike, random, zipf
+from timing import heading, milliseconds, ratio, row
+from workloads import Ours, Workload, alike, random, zipf
 
 import distembed as de
+from distembed_kernels.host import files
 
-ROWS, HOT, CACHE = 500_000, 20_000, 50_000
+ROWS, WIDTH, HOT, CACHE = 500_000, 64, 20_000, 50_000
+ROUNDS, STEPS = 3, 8
 
 
 def drop_page_cache(folder: Path) -> None:
@@ -28,9 +34,60 @@ def drop_page_cache(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def read_cold(folder: Path, rows: int) -> None:
+    """The disk's limit: so many random rows of the files, all requested before the first is awaited."""
+    paths, size = list(folder.glob("*.rows")), 4 * (WIDTH + 1)
+    for path in paths:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            positions = np.sort(random.integers(path.stat().st_size // size, size=rows // len(paths)))
+            files.request(file.fileno(), positions, size, 2**20)
+            files.transfer(file.fileno(), positions, np.empty((len(positions), size), np.uint8), False)
+
+
+def seconds_a_step(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return (time.perf_counter() - start) / STEPS
+
+
+def train(ours: Ours, batches: list[Any], pipelined: bool) -> None:
+    for batch in de.pipeline(ours.model, batches) if pipelined else batches:
+        ours.step(batch)
+
+
+def measure(ours: Ours, resident: Ours, workload: Workload, cold: Path | None) -> list[str]:
+    """A round is a run of steps, before which the files in the folder `cold` leave the page cache."""
+    times: defaultdict[str, list[float]] = defaultdict(list)
+    for _ in range(20):
+        ours.step(workload.draw())
+    for _ in range(ROUNDS):
+        for name in ("pipeline", "plain"):
+            drawn = [workload.draw() for _ in range(STEPS)]
+            batches = [de.KeyedJaggedTensor(workload.keys, ids, lengths=lengths) for ids, lengths, _ in drawn]
+            if cold:
+                drop_page_cache(cold)
+            before = ours.model.stats()
+            times[name].append(seconds_a_step(partial(train, ours, batches, name == "pipeline")))
+        hits, misses = (ours.model.stats()[key] - before[key] for key in ("cache_hits", "cache_misses"))
+        times["resident"].append(seconds_a_step(partial(train, resident, batches, False)))
+        if cold:
+            drop_page_cache(cold)
+            times["disk"].append(
+                seconds_a_step(lambda m=misses: [read_cold(cold, m // STEPS) for _ in range(STEPS)])
+            )
+    return [
+        f"{hits / (hits + misses):.1%}",
+        milliseconds(times["resident"]),
+        *(ratio(times[name], times["resident"]) for name in ("plain", "pipeline")),
+        milliseconds(times["pipeline"]),
+        milliseconds(times["disk"]) if cold and misses >= 100 * STEPS else "",
+    ]
+
+
 def hit_rates(folder: Path) -> None:
     """Ids are long-tailed over a hot set that fits the cache, but for a share that is uniform over all."""
-    base = alike(8, ROWS, 64, 20)
+    base = alike(8, ROWS, WIDTH, 20)
     tiers = {"SSD": de.SSD(folder, CACHE), "Host": de.Host(CACHE)}
     resident = Ours(base)
     models = {name: Ours(base, {"storage": dict.fromkeys(base.keys, tier)}) for name, tier in tiers.items()}
@@ -38,26 +95,28 @@ def hit_rates(folder: Path) -> None:
         ids = torch.arange(start, start + 2048 * 20).remainder(ROWS).repeat(8)
         for model in (resident, *models.values()):
             model.step((ids, base.draw()[1]))
-    heading("Tier", "Page cache", "Hits", "Step", "Resident step", "Slower by")
-    for name, page_cache in (("SSD", "warm"), ("Host", "-"), ("SSD", "cold")):
-        for cold_share in (0, 0.01, 0.05, 0.2):
+    heading(
+        "Tier",
+        "Page cache",
+        "Hits",
+        "Resident step",
+        "Slower by",
+        "In `de.pipeline`",
+        "Its step",
+        "Disk's limit",
+    )
+    for cold_share in (0, 0.01, 0.05):
 
-            def mixed(rows: int, count: int, share: float = cold_share) -> np.ndarray:
-                hot = zipf(HOT, count) * (rows // HOT)
-                return np.where(random.random(count) < share, random.integers(rows, size=count), hot)
+        def mixed(rows: int, count: int, share: float = cold_share) -> np.ndarray:
+            hot = zipf(HOT, count) * (rows // HOT)
+            return np.where(random.random(count) < share, random.integers(rows, size=count), hot)
 
-            def draw(workload=replace(base, ids=mixed), cold=page_cache == "cold"):  # noqa: B008
-                if cold:
-                    drop_page_cache(folder)
-                return workload.draw()
-
-            ours = models[name]
-            for _ in range(30):
-                ours.step(replace(base, ids=mixed).draw())
-            before = ours.model.stats()
-            times = race([ours.step, resident.step], draw, 5 if page_cache == "cold" else 15)
-            hits, misses = (ours.model.stats()[key] - before[key] for key in ("cache_hits", "cache_misses"))
-            row(name, page_cache, f"{hits / (hits + misses):.1%}", *map(milliseconds, times), ratio(*times))
+        for name, page_cache in (("Host", "-"), ("SSD", "warm"), ("SSD", "cold")):
+            if page_cache == "warm":
+                for path in folder.glob("*.rows"):
+                    path.read_bytes()
+            cold = folder if page_cache == "cold" else None
+            row(name, page_cache, *measure(models[name], resident, replace(base, ids=mixed), cold))
 
 
 def billion_rows(folder: Path) -> None:

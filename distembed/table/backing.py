@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,14 @@ from distembed.table.media import Medium
 from distembed_kernels.host.row_map import RowMap
 
 _CHUNK_BYTES = 32 * 2**20
+
+
+class Trade(NamedTuple):
+    """Pairs of rows that exchange their places."""
+
+    rows: np.ndarray
+    positions: np.ndarray  # each one's new place
+    pairs: int
 
 
 class Backing:
@@ -51,6 +60,18 @@ class Backing:
         order = positions.argsort()
         self._medium.write(positions[order], records.numpy()[order])
         self._positions.insert(rows[new], positions[new])
+
+    def plan_trade(self, leaving: np.ndarray, arrived: np.ndarray) -> Trade:
+        """Pairs rows that are about to be written with the first of those that have just been read."""
+        positions = self._positions.find(leaving)
+        stored = np.flatnonzero(positions >= 0)[: len(arrived)]
+        arrived = arrived[: len(stored)]
+        rows = np.concatenate([leaving[stored], arrived])
+        return Trade(rows, np.concatenate([self._positions.find(arrived), positions[stored]]), len(stored))
+
+    def trade(self, trade: Trade) -> None:
+        """It can be repeated. The rows that were read then have wrong records, until they are written."""
+        self._positions.overwrite(trade.rows, trade.positions)
 
     def copy_weights_to(self, other: "Backing") -> None:
         rows = self.rows()

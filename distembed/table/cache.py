@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from distembed.errors import InputError
-from distembed.table.backing import Backing
+from distembed.table.backing import Backing, Trade
 from distembed.table.initial import Initial
 from distembed.table.media import Medium, Memory
 from distembed.table.row_set import RowSet
@@ -33,15 +33,25 @@ class _Swap:
     records: Tensor  # of the leaving rows
     arriving: np.ndarray
     slots: np.ndarray
+    # A write to a page that is not in memory first reads it. So in training, where the arriving rows will be
+    # written anyway, the leaving ones take their places in the file, which halves the disk's reads.
+    trades: bool
     assigned: bool = False  # the slot map knows of it
     found: tuple[np.ndarray, Tensor] | None = None
+    trade: Trade | None = None
+    transferred: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def transfer(self, backing: Backing) -> tuple[np.ndarray, Tensor]:
         with self.lock:
             if self.found is None:
-                backing.write(self.leaving, self.records)
                 self.found = backing.read(self.arriving)
+            if not self.transferred:
+                if self.trades:
+                    self.trade = self.trade or backing.plan_trade(self.leaving, self.arriving[self.found[0]])
+                    backing.trade(self.trade)
+                backing.write(self.leaving, self.records)
+                self.transferred = True
             return self.found
 
     def try_transfer(self, backing: Backing) -> None:
@@ -82,7 +92,7 @@ class CachedRows:
         """Even a lookup moves rows, so threads take turns."""
         if self._process != os.getpid():
             # A fork copies host memory, but shares files and leaves the other threads' work half done.
-            reading = self._swap is not None and self._swap.found is None
+            reading = self._swap is not None and not self._swap.transferred
             if self._open is not Memory or reading or not self._lock.acquire(blocking=False):
                 raise RuntimeError(
                     f"the cache of table {self._table!r} belongs to the process that forked this one; "
@@ -116,6 +126,7 @@ class CachedRows:
     fetched: int  # rows brought in since they were last counted
     _changed: RowSet | None  # see `collect_changes`; with the rows of `_changed_slots`
     _changed_slots: np.ndarray
+    _updated = False  # by a step, since the last swap began
 
     def reset_state(self, needs: Needs) -> None:
         with self.lock():
@@ -158,6 +169,7 @@ class CachedRows:
     def mark_written(self, slots: np.ndarray) -> None:
         """Before the update of the last `admit`'s distinct slots."""
         self._slots.mark_written(slots)
+        self._updated = True
         if self._changed is not None:
             self._changed_slots[slots] = True
 
@@ -178,9 +190,9 @@ class CachedRows:
         if self._changed is not None:
             self._changed.add(self._slots.rows[dirty[self._changed_slots[dirty]]])
             self._changed_slots[dirty] = False
-        self._swap = swap = _Swap(
-            self._slots.rows[dirty], self._backing.pack(self._gather(dirty)), rows, slots
-        )
+        trades, self._updated = self._updated and self._open is not Memory, False
+        records = self._backing.pack(self._gather(dirty))
+        self._swap = swap = _Swap(self._slots.rows[dirty], records, rows, slots, trades)
         self._slots.assign(rows, slots)
         swap.assigned = True
         self.fetched += len(rows)
@@ -192,7 +204,10 @@ class CachedRows:
         if not swap.assigned:
             self._slots.assign_afresh(swap.arriving, swap.slots)
             swap.assigned = True
-        self._scatter(swap.slots, self._complete(swap.arriving, *swap.transfer(self._backing)))
+        found, records = swap.transfer(self._backing)
+        self._scatter(swap.slots, self._complete(swap.arriving, found, records))
+        if swap.trade is not None:
+            self._slots.mark_unsaved(swap.slots[found[: swap.trade.pairs]])
         self.row_ids[self._index(swap.slots)] = self._index(swap.arriving)
         self._swap = None  # first: once the slots can be updated, the swap must never be repeated
         self._slots.arrived(swap.slots)

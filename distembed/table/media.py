@@ -6,11 +6,8 @@ import fcntl
 import gc
 import itertools
 import os
-import time
 import weakref
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 from typing import NoReturn, Protocol
 from urllib.parse import quote
@@ -18,11 +15,10 @@ from urllib.parse import quote
 import numpy as np
 
 from distembed.errors import PlanError
-from distembed_kernels.host.files import transfer
+from distembed_kernels.host.files import request, transfer
 
 _SEGMENT_BYTES = 2**28
-_READERS = 16  # an SSD needs many requests in flight, and these threads mostly wait
-_PROBE, _SLOW = 16, 25e-6  # records, and the seconds each takes when it is not in the page cache
+_SHORT_WRITE, _SHORT_READ = 2**13, 2**20  # bytes; longer ones gain nothing from being requested ahead
 
 
 class Medium(Protocol):
@@ -94,11 +90,6 @@ def _acquire(lock: int) -> bool:
     return True
 
 
-@cache
-def _readers(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_READERS, "distembed-read")
-
-
 class File:
     def __init__(self, path: Path) -> None:
         self.path, self._descriptor = path, os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
@@ -107,23 +98,16 @@ class File:
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # read-ahead would only evict
 
     def read(self, positions: np.ndarray, records: np.ndarray) -> None:
-        self._move(positions, records, False)
+        self._request(positions, records.shape[1], _SHORT_READ)
+        self._transfer(positions, records, False)
 
     def write(self, positions: np.ndarray, records: np.ndarray) -> None:
-        self._move(positions, records, True)
+        self._request(positions, records.shape[1], _SHORT_WRITE)  # writing part of a page first reads it
+        self._transfer(positions, records, True)
 
-    def _move(self, positions: np.ndarray, records: np.ndarray, writing: bool) -> None:
-        """Threads only slow what the page cache holds, so they join once a few records have had to wait."""
-        start = time.perf_counter()
-        self._transfer(positions[:_PROBE], records[:_PROBE], writing)
-        positions, records = positions[_PROBE:], records[_PROBE:]
-        if time.perf_counter() - start > _PROBE * _SLOW and len(positions) > _READERS:
-            # Writes to one file take turns, each first reading its page; so pages are read ahead of both.
-            def load(share: np.ndarray) -> None:
-                transfer(self._descriptor, share, np.empty((len(share), records.shape[1]), np.uint8), False)
-
-            list(_readers(os.getpid()).map(load, np.array_split(positions, _READERS)))
-        self._transfer(positions, records, writing)
+    def _request(self, positions: np.ndarray, size: int, longest: int) -> None:
+        if hasattr(os, "posix_fadvise") and len(positions) > 1:
+            request(self._descriptor, positions, size, longest)
 
     def _transfer(self, positions: np.ndarray, records: np.ndarray, writing: bool) -> None:
         done = 0

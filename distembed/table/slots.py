@@ -36,6 +36,10 @@ class SlotMap:
         self._marks[slots] |= clock.DIRTY
         self._pinned = None
 
+    def mark_unsaved(self, slots: np.ndarray) -> None:
+        """Their rows must be written when they leave, even if no step changes them."""
+        self._marks[slots] |= clock.DIRTY
+
     def victims(self, count: int, early: bool) -> np.ndarray:
         """Up to `count` slots outside this use. If `early`, also outside the pinned use and those since the
         last early one, whose batches are still to be trained on."""

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import distembed as de
 from distembed.planning.placement import KINDS
+from distembed.table import media
 from distembed_kernels.host.row_map import RowMap
 from tests.support.batches import bags, one_hot
 from tests.support.oracle import OPTIMIZERS
@@ -191,3 +192,28 @@ def test_the_row_map_acts_as_a_dict(rounds):
         asked = [*range(61), *keys, *oracle, -1]
         assert table.find(np.array(asked)).tolist() == [oracle.get(key, -1) for key in asked]
         assert sorted(table.keys()) == sorted(oracle)
+
+
+def test_rows_that_trade_places_in_the_file_survive_lookups_that_change_nothing(tmp_path, monkeypatch):
+    """A training step's evicted rows are written where its missing ones were read."""
+    touched = {False: set(), True: set()}
+    transfer = media.transfer
+
+    def watched(descriptor, positions, records, writing):
+        touched[writing].update(positions.tolist())
+        return transfer(descriptor, positions, records, writing)
+
+    models = [model_on(storage, rows=40) for storage in (None, de.SSD(tmp_path, cache_rows=8))]
+    optimizers = [de.optim.RowWiseAdagrad(model, lr=0.1) for model in models]
+    batches = [one_hot(t=list(range(first, first + 8))) for first in range(0, 40, 8)]
+    for batch in batches * 2:
+        for model, optimizer in zip(models, optimizers, strict=True):
+            step(model, optimizer, batch)
+    monkeypatch.setattr(media, "transfer", watched)
+    models[1](batches[0])
+    assert len(touched[True]) == 8 and touched[True] == touched[False]
+    for batch in [*batches[1:], *batches]:
+        assert torch.equal(*(model(batch).values() for model in models))
+    touched[True].clear()
+    models[1](batches[0])
+    assert not touched[True]  # serving writes nothing for long

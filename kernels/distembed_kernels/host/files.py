@@ -1,5 +1,7 @@
 """Reads and writes many fixed-size records of a file with no Python between the system calls."""
 
+import os
+
 import numpy as np
 from numba import types
 
@@ -7,6 +9,30 @@ from distembed_kernels import simd
 
 _CALL = types.int64(types.int32, types.int64, types.int64, types.int64)
 _pread, _pwrite = types.ExternalFunction("pread", _CALL), types.ExternalFunction("pwrite", _CALL)
+_advise = types.ExternalFunction(
+    "posix_fadvise", types.int32(types.int32, types.int64, types.int64, types.int32)
+)
+_WILL_NEED = getattr(os, "POSIX_FADV_WILLNEED", None)
+
+
+@simd.inline
+def _end_of_run(positions: np.ndarray, first: int) -> int:
+    stop = first + 1
+    while stop < len(positions) and positions[stop] == positions[stop - 1] + 1:
+        stop += 1
+    return stop
+
+
+@simd.jit
+def request(descriptor: int, positions: np.ndarray, size: int, longest: int) -> None:
+    """Starts reading these records into the page cache, but for runs of more than `longest` bytes, and waits
+    for none. One thread can so fill an SSD's queue. Only where `os` has `posix_fadvise`."""
+    first = 0
+    while first < len(positions):
+        stop = _end_of_run(positions, first)
+        if (stop - first) * size <= longest:
+            _advise(descriptor, positions[first] * size, (stop - first) * size, _WILL_NEED)
+        first = stop
 
 
 @simd.jit
@@ -15,9 +41,7 @@ def transfer(descriptor: int, positions: np.ndarray, records: np.ndarray, writin
     were moved before a call fell short."""
     size, first = records.shape[1], 0
     while first < len(positions):
-        stop = first + 1
-        while stop < len(positions) and positions[stop] == positions[stop - 1] + 1:
-            stop += 1
+        stop = _end_of_run(positions, first)
         address, count = np.int64(records.ctypes.data) + first * size, (stop - first) * size
         if writing:
             moved = _pwrite(descriptor, address, count, positions[first] * size)

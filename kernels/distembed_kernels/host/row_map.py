@@ -39,6 +39,10 @@ class RowMap:
             self._entries = larger
         _insert(self._entries, self._count, keys, values)
 
+    def overwrite(self, keys: np.ndarray, values: np.ndarray) -> None:
+        """The keys are distinct and present."""
+        _insert(self._entries, np.zeros(1, np.int64), keys, values)
+
     def remove(self, keys: np.ndarray) -> None:
         """The keys are distinct and present."""
         _remove(self._entries, self._count, keys)
