@@ -1,8 +1,8 @@
 """Checkpoints that load under any plan, world size and storage tier.
 
 A `snapshot` cuts the `model_state` and `optimizer_state` into pieces. `saving` writes them as `data_files`,
-and has `commit` publish them with a `manifest`. With `since=`, `increments` picks the rows that the `history`
-has seen change. `loading` goes the other way through the `reader`, `resizing` and `table_loading`.
+and has `commit` publish them with a `manifest`. With `since=`, `increments` picks the rows that have
+changed. `loading` goes the other way through the `reader`, `resizing` and `table_loading`.
 `changes` compares two checkpoints, for a server.
 """
 

@@ -90,7 +90,8 @@ def write_pieces(folder: Path, rank: int, pieces: Iterable[PieceData]) -> Receip
         size, file, in_tables = 0, next(names), False
         for array, box, tensors, layer in pieces:
             # A later save may link the tables' files, and should not keep the dense part alive with them.
-            ends_dense = not in_tables and (in_tables := array.startswith("tables/"))
+            ends_dense = array.startswith("tables/") and not in_tables
+            in_tables |= ends_dense
             if size >= transfer.CHUNK_BYTES // 2 or (ends_dense and size >= _SMALL_FILE):
                 yield folder / file, waiting
                 waiting, size, file = {}, 0, next(names)

@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from distembed.checkpoint import history, manifest
+from distembed.checkpoint import manifest
 from distembed.checkpoint.manifest import Array, Piece, Receipt
 from distembed.checkpoint.model_state import failing_together
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError
+from distembed.table import history
 from distembed.table.table import TableShard
 from distembed.table.transfer import chunks, read_shard, rows_that_differ
 
@@ -101,7 +101,7 @@ def plan_increment(since: str | os.PathLike[str], tables: dict[str, SavedTable],
 
 def _layer(reader: CheckpointReader, name: str, table: SavedTable) -> Layer | None:
     """This rank's part of a table's next layer, or None if the table must be written whole."""
-    known, stored = history.update(table.module), reader.manifest.arrays
+    known, stored = history.changes_by_checkpoint(table.module), reader.manifest.arrays
     if reader.manifest.folder.name not in known:
         raise CheckpointError(f"table {name!r} was not last saved to or loaded from {reader.path}; {_ADVICE}")
     changes = known[reader.manifest.folder.name]
@@ -131,6 +131,7 @@ def _layer(reader: CheckpointReader, name: str, table: SavedTable) -> Layer | No
 
 
 def _form(array: Array) -> tuple[object, ...]:
+    """What all the layers of an array have in common."""
     return array.shape, array.dtype, array.parts, array.initial, array.dynamic and [array.dynamic.ttl]
 
 
@@ -162,9 +163,11 @@ def _rows_in(piece: Piece) -> int:
 
 
 def _value_bytes(array: Array) -> float:
-    """The bytes stored for each weight."""
-    row = sum(array.dtype_of(p).itemsize * np.prod(array.shape[1:n]) for p, n in array.stored_parts.items())
-    return float(row + 8 * (array.pieces[0].listed is not None)) / array.shape[1]
+    """The bytes stored for each weight, with its share of the row's state, index and number."""
+    columns, row = array.shape[1], 8 if array.has_initial_rows else 0
+    for part, axes in array.stored_parts.items():
+        row += array.dtype_of(part).itemsize * (columns if axes == 2 else 1)
+    return row / columns
 
 
 def _warn_of_full_save(error: Exception) -> None:

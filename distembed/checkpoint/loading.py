@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distembed.checkpoint import history
 from distembed.checkpoint.manifest import Array
 from distembed.checkpoint.model_state import ModelState, check_model, failing_together
 from distembed.checkpoint.optimizer_state import (
@@ -31,6 +30,7 @@ from distembed.errors import CheckpointError
 from distembed.modules.state import check_entry, check_names, load_dense, try_extra_state
 from distembed.modules.wrapped import laid_out_like, ranks_of
 from distembed.optim.optimizer import TableOptimizer
+from distembed.table import history
 from distembed.table.module import TableModule
 
 

@@ -10,6 +10,7 @@ import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,6 +77,11 @@ class Array:
     initial: Initial | None = None
     dynamic: Clock | None = None
     pieces: list[Piece] = field(default_factory=list)  # by layer
+
+    @cached_property
+    def spans(self) -> np.ndarray:
+        """[2, pieces] where each starts and stops along the first axis."""
+        return np.array([(piece.box[0].start, piece.box[0].stop) for piece in self.pieces]).T
 
     @property
     def has_initial_rows(self) -> bool:

@@ -31,7 +31,6 @@ class CheckpointReader:
         self.tables = {name[len("tables/") :]: each for name, each in arrays.items() if each.initial}
         self.checked: set[str] = set()
         self._pieces_by_file: dict[str, list[tuple[Array, Piece]]] = defaultdict(list)
-        self._spans: dict[int, np.ndarray] = {}
         self._last: tuple[str, Any] = "", None
         for array in arrays.values():
             for piece in array.pieces:
@@ -103,9 +102,7 @@ class CheckpointReader:
         """Those that meet `box`."""
         if not box or not array.pieces:
             return array.pieces
-        if id(array) not in self._spans:
-            self._spans[id(array)] = np.array([(p.box[0].start, p.box[0].stop) for p in array.pieces]).T
-        starts, stops = self._spans[id(array)]
+        starts, stops = array.spans
         near = (array.pieces[i] for i in np.flatnonzero((starts < box[0].stop) & (stops > box[0].start)))
         return [piece for piece in near if all(map(overlap, piece.box, box))]
 

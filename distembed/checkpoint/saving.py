@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 from torch import nn
 
-from distembed.checkpoint import commit, history
+from distembed.checkpoint import commit
 from distembed.checkpoint.data_files import PieceData, local_path, write_pieces
 from distembed.checkpoint.increments import Increment, plan_increment
 from distembed.checkpoint.manifest import Json, Receipt
@@ -22,6 +22,7 @@ from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError, PlanError
 from distembed.files import refresh
 from distembed.modules.wrapped import ranks_of
+from distembed.table import history
 
 _unfinished: dict[tuple[Ranks, Path], "Saving"] = {}
 

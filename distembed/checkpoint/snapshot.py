@@ -13,8 +13,8 @@ from distembed.checkpoint.increments import Increment, Layer, SavedTable
 from distembed.checkpoint.manifest import INDEX_PARTS, Array, Clock, Json, encode_value
 from distembed.checkpoint.model_state import ModelState
 from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, identify, state_to_save
-from distembed.checkpoint.table_loading import own_shards
 from distembed.errors import CheckpointError
+from distembed.modules.rows import own_shards
 from distembed.modules.wrapped import is_dtensor, local_box
 from distembed.optim.optimizer import TableOptimizer
 from distembed.table.index import used_rows

@@ -9,10 +9,9 @@ from torch import Tensor
 from distembed.checkpoint import resizing
 from distembed.checkpoint.manifest import INDEX_PARTS, Array
 from distembed.checkpoint.reader import CheckpointReader
-from distembed.modules.wrapped import local_box
+from distembed.modules.rows import own_shards
 from distembed.table.index import is_held
 from distembed.table.module import TableModule
-from distembed.table.rows import ResidentRows
 from distembed.table.table import ShardedTable, TableShard
 from distembed.table.transfer import chunks, overlap, read_shard, write
 from distembed.tables import TableConfig
@@ -42,12 +41,6 @@ def load_table(reader: CheckpointReader, config: TableConfig, module: Any, parts
     (table or module).initial = array.initial
     if table:
         table.mark_loaded()
-
-
-def own_shards(table: str, weight: Tensor) -> list[TableShard]:
-    """What this rank holds of an unsharded table's parameter, in place."""
-    local, (rows, columns) = local_box(weight)
-    return [TableShard(table, 0, rows, columns, ResidentRows.over(local))] if rows and columns else []
 
 
 def _load_dynamic(

@@ -21,6 +21,7 @@ from distembed.errors import InputError
 from distembed.files import replacing
 from distembed.inference import onnx_file
 from distembed.inference.collection import QuantizedCollection
+from distembed.inference.gate import holding_changes_back
 from distembed.inference.portable import DECOMPOSITIONS, portable_copies
 from distembed.inference.quantizing import copy_with, pack_unchanged
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, is_batch
@@ -43,7 +44,8 @@ def export(
     the example's key order; a `KeyedTensor` result is its values, a `JaggedTensor` `(values, lengths)`.
     A portable file loads with torch alone; the others run our kernels and need `import distembed`.
     """
-    save(*trace(model, example_args, portable, is_onnx(path)), Path(path))
+    with holding_changes_back(model):
+        save(*trace(model, example_args, portable, is_onnx(path)), Path(path))
 
 
 def is_onnx(path: str | os.PathLike[str]) -> bool:

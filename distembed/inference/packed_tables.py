@@ -162,11 +162,12 @@ class PackedTables(nn.Module):
     def _fill(self, table: EncodedTable) -> None:
         name, first_row = table.config.name, 0
         for codes, scales in table.chunks():
-            if table.order is not None:
+            if table.order is None:
+                for columns, index, shards in self.blocks_of(name):
+                    for shard in shards:
+                        shard.write(index, first_row, codes[:, columns.start : columns.stop], scales)
+            else:
                 self.scatter(name, table.order[first_row : first_row + len(codes)], (codes, scales))
-            for columns, index, shards in self.blocks_of(name) if table.order is None else ():
-                for shard in shards:
-                    shard.write(index, first_row, codes[:, columns.start : columns.stop], scales)
             first_row += len(codes)
 
     def scatter(self, table: str, rows: Tensor, chunk: Chunk) -> None:

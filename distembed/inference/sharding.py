@@ -7,7 +7,7 @@ from torch import nn
 
 from distembed.errors import PlanError
 from distembed.inference.encoding import EncodedTable
-from distembed.inference.gate import add_gate, gate_of
+from distembed.inference.gate import add_gate, gate_of, holding_changes_back
 from distembed.inference.merge import Device
 from distembed.inference.quantizing import copy_with, pack_collections, tables_as_they_are
 from distembed.planning import Grid, Plan
@@ -24,13 +24,13 @@ def shard_for_inference(model: nn.Module, devices: Sequence[Device], plan: Plan 
     if isinstance(devices, str | torch.device | int) or not devices:
         raise PlanError(f"devices is {devices!r}, expected a list of at least one device")
     places = [torch.device(device) for device in devices]
-    tables = tables_as_they_are(model)
-    grids = {} if plan is None else _planned(plan, tables, len(places))
-    _balance(grids, tables, len(places))
-    packed = pack_collections(model, tables, grids, places)
-    result = copy_with(model, packed, places[0])
-    if gate := gate_of(model, only_root=True):
-        add_gate(result, gate.checkpoint)
+    with holding_changes_back(model):
+        tables = tables_as_they_are(model)
+        grids = {} if plan is None else _planned(plan, tables, len(places))
+        _balance(grids, tables, len(places))
+        result = copy_with(model, pack_collections(model, tables, grids, places), places[0])
+        if gate := gate_of(model, only_root=True):
+            add_gate(result, gate.checkpoint)
     return result
 
 

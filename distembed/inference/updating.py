@@ -40,8 +40,8 @@ def apply_changes(served: nn.Module, path: str | os.PathLike[str]) -> None:
         raise TypeError(f"the model is a {type(served).__name__}, expected a torch.nn.Module before the path")
     if (gate := gate_of(served, only_root=True)) is None or gate.checkpoint is None:
         raise CheckpointError(
-            f"the model's rows are not those of a known checkpoint; expected a whole copy from "
-            f"{_START_OVER}, with no other state loaded into it"
+            f"the model's rows are not those of a known checkpoint; expected the whole copy that "
+            f"{_START_OVER} returned, not a wrapper of it, with no other state loaded into it"
         )
     changes = read_changes(path)
     with gate.applying, torch.no_grad():
@@ -53,7 +53,7 @@ def apply_changes(served: nn.Module, path: str | os.PathLike[str]) -> None:
         rebuilt: dict[PackedTables, PackedTables] = {}
         for packed in dict.fromkeys(packed for each in collections for packed in each.lookups.packed_tables):
             tables = [packed.table(name) for name in packed.tables]
-            changed = [_changed(table, changes, path) for table in tables]
+            changed = [_with_new_ids(table, changes, path) for table in tables]
             if any(new is not old for new, old in zip(changed, tables, strict=True)):
                 rebuilt[packed] = packed.holding(changed)
             for table in changed:
@@ -66,7 +66,7 @@ def apply_changes(served: nn.Module, path: str | os.PathLike[str]) -> None:
             raise CheckpointError(f"only one of the model and {path} has the entry {min(odd)!r}")
         backup = copy.deepcopy(own)
 
-        with gate.changing():
+        with gate.changing(), torch.inference_mode():  # in which the copy may have been made
             _wait_for_devices(served)
             try:
                 served.load_state_dict(changes.dense, strict=False)
@@ -94,7 +94,7 @@ def _check_order(gate: Gate, changes: Changes, path: object) -> None:
     )
 
 
-def _changed(table: EncodedTable, changes: Changes, path: object) -> EncodedTable:
+def _with_new_ids(table: EncodedTable, changes: Changes, path: object) -> EncodedTable:
     """The table with the ids that it will have: itself if they stay. The rows of new ids are zero."""
     config, found = table.config, changes.tables.get(table.config.name)
     if found is None or found.weight.shape != (len(found.ids), config.embedding_dim):

@@ -54,9 +54,14 @@ class TrainableRows:
         if self.sharded:
             return TableCells.of(self.sharded)
         name, weight, ranks = self.config.name, self._module.weight, self._ranks
-        local, box = local_box(weight)
+        _, box = local_box(weight)
         boxes = ranks.all_gather_json([[axis.start, axis.stop] for axis in box])
         cells = [Shard(rank, range(*rows), range(*columns)) for rank, (rows, columns) in enumerate(boxes)]
-        shards = [TableShard(name, 0, box[0], box[1], ResidentRows.over(local))] if all(box) else []
         filled = [cell for cell in cells if cell.rows and cell.columns]
-        return TableCells(name, tuple(weight.shape), self.dtype, ranks, filled, shards)
+        return TableCells(name, tuple(weight.shape), self.dtype, ranks, filled, own_shards(name, weight))
+
+
+def own_shards(table: str, weight: Tensor) -> list[TableShard]:
+    """What this rank holds of an unsharded table's parameter, in place."""
+    local, (rows, columns) = local_box(weight)
+    return [TableShard(table, 0, rows, columns, ResidentRows.over(local))] if rows and columns else []

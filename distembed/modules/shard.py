@@ -14,7 +14,7 @@ from distembed.errors import PlanError
 from distembed.lookup.spec import Options
 from distembed.modules.collection import TableCollection
 from distembed.planning import Plan, Topology
-from distembed.table import by_id, transfer
+from distembed.table import by_id, history, transfer
 from distembed.table.initial import Initial
 from distembed.table.module import TableModule, ZeroGrad
 from distembed.table.table import ShardedTable
@@ -83,6 +83,8 @@ def shard(
             _adopt_starting_rows(table, sources[name])
 
     modules = {name: TableModule(table, sources[name].weight.requires_grad) for name, table in tables.items()}
+    for name, module in modules.items():
+        history.hand_over(sources[name], module)
     replacements = {
         collection: collection.sharded([modules[config.name] for config in collection.configs], options)
         for collection in collections.values()

@@ -58,7 +58,7 @@ class IdIndex:
         self.entries[rows] = kept
         self.rebuild()
 
-    def collect_changes(self, clock: int) -> list[np.ndarray] | None:
+    def collect_changed_places(self, clock: int) -> list[np.ndarray] | None:
         """The places of `entries`, and of `waiting`, that steps have filled, counted or emptied since the
         last call; or None if any may have changed."""
         before, self._collected = self._collected, None

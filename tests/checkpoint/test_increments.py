@@ -15,7 +15,7 @@ from distembed.checkpoint import data_files, increments
 from distembed.table import transfer
 from tests.checkpoint.training import same
 from tests.support.batches import one_hot
-from tests.support.by_id import KEY, WIDTH, Job, Setup, values
+from tests.support.by_id import KEY, WIDTH, Job, Setup, rows_of, values
 from tests.support.simulated import simulate
 
 CUT = de.Grid([400, 800], [2], [[1, 0], [1, 1], [0, 1]])
@@ -155,6 +155,14 @@ def test_moments_that_were_not_loaded_are_saved(tmp_path):
     de.load(tmp_path, second.model)
     de.save(tmp_path, second.model, second.optimizer, since=tmp_path)
     same(contents(tmp_path, WIDE)[1], second.optimizer.state_dict()["state"])
+
+
+def test_a_model_may_be_sharded_after_its_load(tmp_path):
+    de.save(tmp_path, WIDE.collection("cpu"))
+    de.load(tmp_path, model := replace(WIDE, seed=1).collection("cpu"))
+    de.write_rows(model := de.shard(model), "t", [5], values([5], 0))
+    de.save(tmp_path, model, since=tmp_path)
+    assert layers(tmp_path) == 1 and rows_of(tmp_path) == rows_of(model)
 
 
 def test_a_table_that_has_not_changed_needs_no_new_version(tmp_path):

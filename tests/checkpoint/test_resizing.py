@@ -68,6 +68,19 @@ def test_further_rows_get_initial_values_and_zero_state(storages, tmp_path):
         assert sum(piece["listed"] for piece in manifest(tmp_path / "saved")["pieces"]) < 20
 
 
+def test_several_tables_grow_at_once(tmp_path, small_chunks):
+    def tables(factor, seed):
+        configs = [de.EmbeddingBagConfig(factor * rows, 4, f"t{rows}") for rows in range(70, 700, 70)]
+        return de.EmbeddingBagCollection(configs, seed=seed)
+
+    de.save(tmp_path, small := tables(1, seed=0))
+    de.load(tmp_path, large := tables(2, seed=1), resize=True)
+    for found, old, initial in zip(
+        *(each.parameters() for each in (large, small, tables(2, 1))), strict=True
+    ):
+        same(found, torch.cat([old, initial[len(old) :]]))
+
+
 @pytest.mark.parametrize("init_fn", [None, torch.nn.init.ones_])
 def test_an_unsharded_table_grows_with_its_torch_optimizer(init_fn, tmp_path):
     small, large = fixed(5, 0, "cpu"), fixed(8, 1, "cpu", init_fn=init_fn)

@@ -2,7 +2,9 @@
 
 import copy
 import io
+import os
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -13,6 +15,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import distembed as de
+from distembed.inference import exporting
 from tests.checkpoint.training import same
 
 KEYS = ["user", "item", "tag"]
@@ -123,6 +126,44 @@ def test_spread_pickled_and_exported_copies_follow(days, tmp_path):
     )
 
 
+def test_a_shallow_copy_runs_itself_and_one_made_in_inference_mode_follows(days):
+    with torch.inference_mode():
+        served = copy.copy(copy_of(days, 0))
+    de.apply_changes(served, days / "1.changes")
+    same(served(everything(50)), copy_of(days, 1)(everything(50)))
+
+
+def test_a_change_waits_for_an_export_but_not_for_the_threads_of_a_forks_parent(days, tmp_path, monkeypatch):
+    served, batch, inside, leave = copy_of(days, 0), everything(50), threading.Event(), threading.Event()
+    monkeypatch.setattr(exporting, "trace", lambda *_: (inside.set(), leave.wait()))
+    monkeypatch.setattr(exporting, "save", lambda *_: None)
+    served.top.register_forward_pre_hook(lambda *_: leave.wait() and None)
+    calls = (
+        (de.export, served, (batch,), tmp_path),
+        (served, batch),
+        (de.apply_changes, served, days / "1.changes"),
+    )
+    threads = [threading.Thread(target=call, args=arguments) for call, *arguments in calls]
+    for thread in threads:
+        thread.start()
+        inside.wait()
+    time.sleep(0.2)
+    if not (child := os.fork()):
+        try:
+            signal.alarm(60)
+            torch.set_num_threads(1)
+            de.apply_changes(served, days / "1.changes")
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status, waited = os.waitpid(child, 0)[1], threads[2].is_alive()
+    leave.set()
+    for thread in threads:
+        thread.join()
+    assert status == 0 and waited
+    same(served.state_dict(), copy_of(days, 1).state_dict())
+
+
 def test_a_compiled_copy_sees_the_changes(days):
     served, batch = copy_of(days, 0), everything(50)
     compiled = torch.compile(served.bags, backend="eager", fullgraph=True)
@@ -152,7 +193,7 @@ def test_what_does_not_follow_is_refused_and_changes_nothing(days, tmp_path):
     refused(served, days / "1", "is a folder")
     refused(served, days / "none", "is missing")
     refused(served, next((days / "0").rglob("*.safetensors")), "not a file that distembed.save_changes wrote")
-    refused(served.bags, days / "1.changes", "a whole copy")
+    refused(served.bags, days / "1.changes", "the whole copy")
     served.top, top = nn.Linear(17, 4), served.top
     refused(served, days / "1.changes", "does not suit the model")
     served.top = top

@@ -16,13 +16,13 @@ from distembed.table.row_set import RowSet
 from distembed.table.table import TableShard
 
 # By shard: its rows, and the places of its waiting list. None if any may have changed.
-Changes = dict[TableShard, tuple[RowSet, RowSet]] | None
+ChangedRows = dict[TableShard, tuple[RowSet, RowSet]] | None
 
-_histories: WeakKeyDictionary[nn.Module, dict[str, Changes]] = WeakKeyDictionary()
+_histories: WeakKeyDictionary[nn.Module, dict[str, ChangedRows]] = WeakKeyDictionary()
 
 
-def update(module: Any) -> dict[str, Changes]:
-    """A table's changes up to now, by checkpoint, oldest first."""
+def changes_by_checkpoint(module: Any) -> dict[str, ChangedRows]:
+    """A table's changes up to now, with the oldest checkpoint first."""
     known = _histories.pop(module, {})  # an interrupt must not leave it with some changes missing
     new = {shard: _collect(module, shard) for shard in _shards(module)}
     for checkpoint, changes in known.items():
@@ -40,7 +40,11 @@ def record(module: Any, checkpoint: str, exactly: bool = True) -> None:
     """Notes that the table has just been saved or loaded: `exactly`, or with parts left as they were."""
     tracked = exactly and isinstance(module, TableModule)
     changes = {shard: (RowSet(), RowSet()) for shard in _shards(module)} if tracked else None
-    update(module)[checkpoint] = changes
+    changes_by_checkpoint(module)[checkpoint] = changes
+
+
+def hand_over(unsharded: nn.Module, sharded: TableModule) -> None:
+    _histories[sharded] = dict.fromkeys(_histories.get(unsharded, ()))
 
 
 def forget_before(modules: Iterable[nn.Module], checkpoint: str) -> None:
@@ -60,7 +64,7 @@ def _shards(module: Any) -> list[TableShard]:
 
 def _collect(module: TableModule, shard: TableShard) -> tuple[np.ndarray, np.ndarray] | None:
     written, nothing = shard.storage.collect_changes(), np.empty(0, np.int64)
-    indexed = [nothing] * 2 if shard.index is None else shard.index.collect_changes(module.table.clock)
+    indexed = [nothing] * 2 if shard.index is None else shard.index.collect_changed_places(module.table.clock)
     if written is None or indexed is None:
         return None
     written.add(indexed[0])
