@@ -100,8 +100,9 @@ class GatedCall:
 
     def reduce(self, protocol: int) -> tuple[Any, ...]:
         """The module's `__reduce_ex__`, so that even a shallow copy gets a call of its own."""
-        module: Any = self._module()
-        new, arguments, state, *rest = type(module).__reduce_ex__(module, protocol)
+        module = self._module()
+        kind: Any = type(module)
+        new, arguments, state, *rest = kind.__reduce_ex__(module, protocol)
         state = {name: value for name, value in state.items() if name not in _ATTRIBUTES}
         return new_gated_module, (new, arguments, self.gate, self.is_root), state, *rest
 

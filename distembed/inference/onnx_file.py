@@ -60,10 +60,9 @@ def _convert(program: ExportedProgram) -> Any:
     logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # from torch's own use of its pytrees
-        if program.graph.find_nodes(
-            op="call_function", target=(search := torch.ops.aten.searchsorted.Tensor)
-        ):
-            program = program.run_decompositions({search: _binary_search})
+        lacking = {torch.ops.aten.searchsorted.Tensor: _binary_search, torch.ops.aten.view.dtype: _from_bytes}
+        if any(node.target in lacking for node in program.graph.nodes):
+            program = program.run_decompositions(lacking)
         messages = _return_faults(program)
         converted = torch.onnx.export(program, opset_version=OPSET, verbose=False)
     assert converted is not None
@@ -87,6 +86,19 @@ def _binary_search(keys: Tensor, values: Tensor, *, right: bool = False, **optio
         passed = keys.index_select(0, further.flatten() - 1).view_as(values)
         found = torch.where(passed <= values if right else passed < values, further, found)
     return found
+
+
+def _from_bytes(data: Tensor, dtype: torch.dtype) -> Any:
+    """`data.view(dtype)` for a shared embedding's buffer. A runtime works it out once, as it loads."""
+    if data.dtype != torch.uint8 or dtype not in (torch.int16, torch.float32):
+        return NotImplemented
+    *low, high = data.unflatten(-1, (-1, dtype.itemsize)).int().unbind(-1)
+    if dtype == torch.int16:
+        return (low[0] + 256 * torch.where(high < 128, high, high - 256)).to(dtype)
+    exponent = 2 * (high % 128) + (low[2] >= 128)
+    mantissa = low[0] + 2**8 * low[1] + 2**16 * (low[2] % 128) + 2**23 * (exponent > 0)
+    unit = 2.0 ** (exponent.clamp(min=1) - 150).double()
+    return (torch.where(high < 128, mantissa, -mantissa) * unit).to(dtype)
 
 
 def _return_faults(program: ExportedProgram) -> list[str]:

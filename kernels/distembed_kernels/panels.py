@@ -84,11 +84,11 @@ class Layout(NamedTuple):
     def decode(self, packed: Tensor, ids: Tensor) -> Tensor:
         """The rows `ids`, which must be in range, as float32 [ids, width], in traceable torch."""
         scales, words, zeros = self.sections(packed)
-        panel, lane = ids // LANES, ids % LANES
+        panel, lane = ids.long() // LANES, ids.long() % LANES
         low = words[panel, :, :, lane].int() & 0xFFFF  # [ids, steps, bits]
-        pairs = low | (low.roll(-1, 2) << 16)  # a code may straddle two words
+        pairs = low | (low.roll(-1, 2) * 2**16)  # a code may straddle two words; ONNX has no `<<` or `>>`
         position = torch.arange(STEP, dtype=torch.int32, device=ids.device) * self.bits
-        codes = (pairs[:, :, position // 16] >> (position % 16)) & (2**self.bits - 1)
+        codes = pairs[:, :, position.long() // 16].bitwise_right_shift(position % 16) & (2**self.bits - 1)
         codes = codes.flatten(1).unflatten(1, (self.width // self.group_size, self.group_size))
         zero = 2 ** (self.bits - 1) if zeros is None else zeros[panel, :, lane].unsqueeze(2)
         return ((codes - zero) * scales[panel, :, lane].unsqueeze(2)).flatten(1)

@@ -90,3 +90,15 @@ def test_our_kernels_and_missing_packages_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(ImportError, match="pip install onnx onnxscript"):
         de.export(bags(), (batch(2),), tmp_path / "model.onnx")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [3, 8])
+def test_a_shared_embedding(bits, tmp_path):
+    embed, head = nn.Embedding(40, 32), nn.Linear(32, 40)
+    head.weight = embed.weight
+    model = de.quantize_shared_embeddings(nn.Sequential(embed, head), bits=bits)
+    session = session_for(model, (ids := torch.tensor([[3, 1, 39], [0, 5, 9]]),), tmp_path)
+    torch.testing.assert_close(run(session, ids[:1]), [model(ids[:1]).detach()], rtol=1e-4, atol=1e-4)
+    with pytest.raises(Exception, match="outside 0 to 39"):
+        run(session, ids + 1)
