@@ -4,6 +4,9 @@ task: retrieval
 model:
   name: two_tower
   embedding_dim: 64
+  temperature: 0.2
+optimizer:
+  tables: {lr: 0.1}
 train:
   epochs: 100
   patience: 5

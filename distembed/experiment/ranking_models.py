@@ -117,7 +117,8 @@ class SASRec(nn.Module):
         items, lengths = self.item(item_dense, item_sparse), history.lengths()
         places, ends = history.values(), lengths.cumsum(0)
         entries = torch.arange(places.shape[0], device=places.device)
-        users = torch.searchsorted(ends, entries, right=True)
+        ended = ends.new_zeros(places.shape[0] + 1).scatter_add(0, ends, torch.ones_like(ends))
+        users = ended.cumsum(0).index_select(0, entries)
         positions = entries - (ends - lengths).index_select(0, users)
         states = F.embedding(places - START, torch.cat([self.start, items])) * items.shape[1] ** 0.5
         states = self.dropout(states + F.embedding(positions, self.positions))

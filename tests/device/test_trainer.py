@@ -12,6 +12,7 @@ from distembed.experiment.training import run
 from distembed.experiment.training.resuming import config_for
 from tests.experiment.runs import assert_same_run, finish, free_port, python, summary, train
 from tests.support import stand_in
+from tests.support.datafiles import write
 
 ROOT = Path(__file__).parents[2]
 TINY = [
@@ -62,3 +63,31 @@ def test_the_trainer_adds_no_wait_to_a_step(on_stand_in, tmp_path, prefetch):
     added = waits[4] - waits[2]
     assert added.total() <= 2, added  # the collection's own, once a step
     assert not [line for line in added if line.startswith(("training/", "experiment/", "data/"))]
+
+
+def metric_of_a_run(group, device, name, *arguments):
+    return run.train(config_for(*split_arguments(arguments)), Job(device, group))[name]
+
+
+@pytest.mark.parametrize(
+    ("metric", "settings"),
+    [
+        (
+            "group_auc",
+            ["data={label: [a, b], user: user, weight: time, sparse: [item]}", "model.linear=false"],
+        ),
+        ("rmse", ["regression", "data={label: time, sparse: [item]}", "model.linear=false"]),
+        ("ndcg@10", ["retrieval", "data={user: user, item: item, sparse: []}"]),
+        (
+            "ndcg@10",
+            ["next_item", "data={user: user, item: item, time: time, sparse: []}", "model.dropout=0"],
+        ),
+    ],
+)
+def test_each_task_gives_the_cpus_result(on_stand_in, tmp_path, metric, settings):
+    rows = [(n % 3, n * n % 11, n, n // 3 % 2, n // 6 % 2) for n in range(30)]
+    path = write(tmp_path / "rows.csv", [("user", "item", "time", "a", "b"), *rows])
+    small = "train={max_steps: 1, eval_every: 9}", "model.embedding_dim=4", "optimizer.dense={name: SGD}"
+    arguments = *settings, *small, f"data.path={path}", "data.validation_fraction=0"
+    (found,) = on_stand_in(1, metric_of_a_run, metric, *arguments, f"output={tmp_path / 'device'}")
+    assert found == pytest.approx(train(None, *arguments, f"output={tmp_path / 'cpu'}")[metric], rel=1e-4)

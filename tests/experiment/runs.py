@@ -1,5 +1,6 @@
 """Small training runs, in this process, on pooled ranks or in processes of their own."""
 
+import csv
 import json
 import os
 import socket
@@ -8,8 +9,10 @@ import sys
 from contextlib import contextmanager
 
 import torch
+from click.testing import CliRunner
 
 import distembed as de
+from distembed.experiment.cli import main
 from distembed.experiment.config import split_arguments
 from distembed.experiment.job import Job
 from distembed.experiment.model_setup import open_run
@@ -29,6 +32,16 @@ def train(group, *arguments):
         return training_run.train(config_for(*split_arguments(arguments)), Job(CPU, group))
     finally:
         de.flags.configure({})
+
+
+def distembed(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def printed_rows(*arguments):
+    return list(csv.DictReader(distembed(*arguments).stdout.splitlines()))
 
 
 def weights(folder):

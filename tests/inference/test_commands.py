@@ -1,6 +1,5 @@
 """`distembed export` and `distembed predict`, on runs that were really trained."""
 
-import csv
 import json
 import random
 import re
@@ -9,26 +8,20 @@ import zipfile
 
 import pytest
 import torch
-from click.testing import CliRunner
 from sklearn.metrics import roc_auc_score
 
-from distembed.experiment.cli import main
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.exported_model import ExportedModel
 from distembed.experiment.job import Job
 from distembed.experiment.model_setup import open_run
-from tests.experiment.runs import train
-
-
-def distembed(*arguments, status=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
+from tests.experiment.runs import distembed, printed_rows, train
+from tests.support.datafiles import write
 
 
 def predictions(model, file, *overrides):
-    rows = csv.DictReader(distembed("predict", model, file, *overrides).stdout.splitlines())
-    return torch.tensor([float(row["probability"]) for row in rows])
+    return torch.tensor(
+        [float(row["probability"]) for row in printed_rows("predict", model, file, *overrides)]
+    )
 
 
 def scores_of_the_run(folder, file):
@@ -117,6 +110,39 @@ def test_predict_names_what_is_wrong_and_prints_no_scores(clicks, tmp_path):
     ]:
         result = distembed("predict", model, file, status=1)
         assert message in result.stderr and not result.stdout
+
+
+def test_a_bad_file_is_refused_before_the_program_is_loaded(clicks, tmp_path, monkeypatch):
+    monkeypatch.delattr(torch.export, "load")
+    (tmp_path / "new.csv").write_text("price,tags,user\n" + "1,a,u1\n" * 5000 + "ten,a,u1\n")
+    assert (
+        "line 5002, column 'price'"
+        in distembed("predict", clicks / "run", tmp_path / "new.csv", status=1).stderr
+    )
+
+
+def test_kept_columns_pass_through_and_never_become_formulas(clicks, tmp_path):
+    notes = ["007", "-1.5", 'é, "so"', "", "=1+1", "@home", "-a"]
+    rows = [("note", "Tags", "user", "price"), *((note, "a|c", "u3", 1) for note in notes)]
+    arguments = "predict", clicks / "run", write(tmp_path / "new.csv", rows)
+    found = printed_rows(*arguments, "--keep", "note", "--keep", "TAGS")
+    assert list(found[0]) == ["note", "TAGS", "probability"] and found[0]["TAGS"] == "a|c"
+    assert [row["note"] for row in found] == [*notes[:4], "'=1+1", "'@home", "'-a"]
+    assert "did you mean 'note'" in distembed(*arguments, "--keep", "nota", status=1).stderr
+    assert "two columns" in distembed(*arguments, "--keep", "probability", status=1).stderr
+
+
+def test_an_onnx_export_scores_as_the_run_does(clicks, tmp_path):
+    pytest.importorskip("onnxruntime")
+    run = shutil.copytree(clicks / "run", tmp_path / "run", ignore=shutil.ignore_patterns("model.pt2"))
+    assert "drop portable=false" in distembed("export", run, "format=onnx", "portable=false", status=1).stderr
+    before, after = aucs(distembed("export", run, "format=onnx", "dtype=fp32").stdout)
+    assert before == after and not (run / "model.pt2").exists()
+    torch.testing.assert_close(
+        predictions(run, clicks / "clicks.csv"), scores_of_the_run(run, clicks / "clicks.csv")
+    )
+    (tmp_path / "cut.onnx").write_bytes((run / "model.onnx").read_bytes()[:-100])
+    assert "damaged" in distembed("predict", tmp_path / "cut.onnx", clicks / "clicks.csv", status=1).stderr
 
 
 @pytest.mark.parametrize("flips", [4, pytest.param(400, marks=pytest.mark.slow)])

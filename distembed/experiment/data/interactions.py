@@ -191,10 +191,13 @@ class InteractionReader:
     def describing(self, columns: Sequence[str]) -> dict[str, str]:
         """Each of `columns` that has one value for an item or for a user, and which of the two it is."""
         sides = {"item": self._items} | ({"user": self._users} if self._kind == "retrieval" else {})
+        assert self._config.user is not None
+        of_users = self._staged[0].joined_on(self._config.user)  # even if each item's users happen to agree
         known = {
             (column, side): np.zeros(len(numbering.first_rows), np.uint64)
             for side, numbering in sides.items()
             for column in columns
+            if side == "user" or column not in of_users
         }
         for first, block in _numbered(self._staged[:1]):
             hashes = {column: _row_hashes(block.columns[column]) for column in {pair[0] for pair in known}}

@@ -81,6 +81,10 @@ class StagedFiles:
                         block.columns.update({name: as_lists(block, name, self._config) for name in names})
                     yield block
 
+    def joined_on(self, key: str) -> list[str]:
+        """The columns that come from the side file of the column `key`."""
+        return [name for _, column, names in self._files[0].joins if column == key for name in names]
+
     @property
     def usual_mark(self) -> str:
         return self._config.decimal or _agreed({mark for file in self._files for mark in file.marks.values()})

@@ -127,6 +127,7 @@ class Binary(Labelled):
 
 class Regression(Labelled):
     kind, goal, output = "regression", "rmse", "prediction"
+    largest_batch = 1024  # the preset's weight decay suits no larger one
 
     @property
     def _scalings(self) -> list[DenseFeature]:
