@@ -6,7 +6,7 @@ model:
   embedding_dim: 64
   dropout: 0.3
 optimizer:
-  tables: {name: Adam, lr: 0.002}
+  tables: {lr: 0.1}
   dense: {lr: 0.002}
 train:
   epochs: 200

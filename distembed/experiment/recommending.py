@@ -83,6 +83,6 @@ def _numbers_of(names: Sequence[str], users: pa.StringArray) -> np.ndarray:
     if None in numbers:
         raise ConfigError(
             f"the run's data has no user {quoted_value(names[numbers.index(None)])}; "
-            "for a new user, give a file that holds their rows as data.path=FILE"
+            "for a new user, add their rows to a copy of that data, and give it as data.path=FILE"
         )
     return np.array(numbers)

@@ -18,7 +18,7 @@ from distembed.experiment.data.dynamic_columns import spelt_as_in
 from distembed.experiment.data.notes import LineTally, Report
 from distembed.experiment.data.parsing import UNKNOWN, evident_decimal_mark
 from distembed.experiment.data.public_datasets import JOINED, MOVIE_COLUMN, join_movies
-from distembed.experiment.data.reading.columns import MissingColumn, WantedColumns, spellings
+from distembed.experiment.data.reading.columns import WantedColumns, spellings
 from distembed.experiment.data.reading.files import FoundFile, find_files, read_file
 from distembed.experiment.data.side_files import SideFile
 from distembed.experiment.errors import DataError, quoted_value
@@ -188,15 +188,13 @@ def read_side_file(folder: Path, key: str, config: DataConfig, report: Report) -
     try:
         found = blocks(None)
     except DataError as error:
-        cause, advised, _ = str(error).partition("; set " if "data.separator" in str(error) else "\0")
-        if advised and config.separator is not None:
-            found = blocks(config.separator)
-        elif advised:
+        message = str(error)  # its advice names the keys for the main rows
+        if "data.separator" not in message:
+            raise DataError(message.replace("data.columns", f"data.join_columns.{key}")) from None
+        if config.separator is None:
+            cause = message.rpartition("; ")[0]
             raise DataError(f"{cause}; save it with the separator of {config.path}") from None
-        elif isinstance(error, MissingColumn):
-            raise DataError(cause.replace("data.columns", f"data.join_columns.{key}")) from None
-        else:
-            raise
+        found = blocks(config.separator)
     if not found:
         raise DataError.at(files[0].path, "the file has no rows")
     return SideFile.of(found, key)
