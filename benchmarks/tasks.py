@@ -213,9 +213,13 @@ def plain_sasrec(folder: Path, splits: Splits, seed: int) -> tuple[float, float]
     return score(2)
 
 
-def check(task: str, run: Path, folder: Path, seed: int) -> None:
+def read_ratings(folder: Path) -> list[Rating]:
     fields = (line.split("::") for line in (folder / "ratings.dat").read_text().splitlines())
-    ratings = [Rating(user, movie, int(stars), int(moment)) for user, movie, stars, moment in fields]
+    return [Rating(user, movie, int(stars), int(moment)) for user, movie, stars, moment in fields]
+
+
+def check(task: str, run: Path, folder: Path, seed: int) -> None:
+    ratings = read_ratings(folder)
     splits = last_rows_splits(ratings) if task == "next_item" else random_splits(ratings, seed, run.parent)
     if task == "regression":
         (rows := run.parent / "test.csv").write_text(

@@ -16,10 +16,10 @@ import distembed as de
 from distembed.experiment.config import Config, load_config
 from distembed.experiment.config.keys import suggestion
 from distembed.experiment.data import DataError, Encoder
-from distembed.experiment.data.dataset import distinct_values
 from distembed.experiment.data.encoded_rows import concatenated_ranges
 from distembed.experiment.data.encoder import RESERVED, SparseFeature
 from distembed.experiment.data.notes import Report
+from distembed.experiment.data.preparation import distinct_values
 from distembed.experiment.errors import ConfigError, one_line
 from distembed.experiment.folder import RunFolder
 from distembed.experiment.model_setup import model_for

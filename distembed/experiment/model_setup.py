@@ -69,13 +69,13 @@ def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topol
     else:  # every rank looks up all the negatives, so its bags are not a share of the global batch's
         share = -(-batch_size // topology.world_size) if task.kind == "next_item" else batch_size
         samples = _sparse_inputs(next(task.batches(dataset, share, cpu, 0, 0)))
-        bags = max(sample.stride() for sample in samples)
+        bags = max((sample.stride() for sample in samples), default=share)
     return de.plan(
         model,
         topology,
         batch_size=bags,
         ids_per_sample={key: length for key, length in lengths.items() if key in read},
-        samples=samples,
+        samples=samples or None,
         optimizer=table_optimizer_class(config.optimizer.tables.name),
         sharding=_by_table("kinds", sharding.kinds, model),
         strategy=_by_table("strategy", sharding.strategy, model),

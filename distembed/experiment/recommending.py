@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from distembed.experiment.config import load_config
+from distembed.experiment.config.schema import RANKING_TASKS
 from distembed.experiment.data import Encoder
 from distembed.experiment.data.interactions import Interactions
 from distembed.experiment.data.notes import Report
@@ -44,7 +45,7 @@ def open_ranking_run(path: Path, overrides: Sequence[str], report: Report) -> Ra
     folder = RunFolder(path)
     folder.best_checkpoint()
     config, encoder = load_config(folder.config), Encoder.load(folder.encoder)
-    if encoder.kind not in ("retrieval", "next_item"):
+    if encoder.kind not in RANKING_TASKS:
         raise ConfigError(f"the task of {path} is {encoder.kind}, expected retrieval or next_item")
     with with_data_at(config, overrides):
         task, dataset = open_task(config, encoder)

@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 
 from distembed.experiment.data import DataError, batches, thread_map
-from distembed.experiment.data.dataset import Preparation
 from distembed.experiment.data.encoded_rows import StoredSplit
+from distembed.experiment.data.preparation import Preparation
 from distembed.experiment.data.reading import lines as line_reading
 from tests.support.datafiles import everything, opened, write
 

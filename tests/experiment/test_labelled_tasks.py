@@ -229,6 +229,16 @@ def test_embeddings_are_what_the_model_looks_up_for_values_as_spelt(files, tmp_p
         torch.testing.assert_close(found, run.model.sparse(batch.sparse)[f"item@{table}"], rtol=0, atol=0)
 
 
+def test_a_vocabulary_without_spellings_takes_them_from_the_data(binary_run, tmp_path):
+    """As in a run folder of release 0.1."""
+    run = shutil.copytree(binary_run, tmp_path / "run")
+    words = run / "encoder/vocabulary-1.parquet"
+    pq.write_table(pq.read_table(words).drop_columns("spelling"), words)
+    expected = vectors(binary_run, "item", tmp_path)[0]
+    assert vectors(run, "item", tmp_path)[0] == expected
+    assert vectors(run, "item", tmp_path, "data.path=gone.csv")[0] == [str(int(value)) for value in expected]
+
+
 def test_commands_refuse_what_the_run_does_not_have(binary_run, tmp_path):
     for arguments, message in [
         (("embeddings", binary_run, "iten", tmp_path / "a.parquet"), "did you mean item?"),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.tasks import bias_model, random_splits, read_ratings
 from tests.experiment.runs import train
 
 
@@ -25,6 +26,22 @@ def test_dynamic_tables_match_vocabularies_on_movietweetings(ranks, data_dir, tm
     assert aucs == pytest.approx([expected] * 3, abs=0.003)
     # As with vocabularies: the order of sums differs, which can put a ReLU's input on the other side of zero.
     assert max(aucs) - min(aucs) <= 0.001
+
+
+def test_regression_is_no_worse_than_a_bias_model_on_movietweetings(data_dir, tmp_path):
+    folder = data_dir / "movietweetings-100k"
+    result = train(
+        None, "movietweetings", "task=regression", f"data.path={folder}", f"output={tmp_path / 'run'}"
+    )
+    assert result["rmse"] <= bias_model(random_splits(read_ratings(folder), 0, tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["retrieval", "next_item"])
+def test_ranking_beats_popularity_on_movietweetings(data_dir, tmp_path, task):
+    path = f"data.path={data_dir / 'movietweetings-100k'}"
+    result = train(None, "movietweetings", f"task={task}", path, f"output={tmp_path}")
+    assert result["recall@10"] > result["popularity_recall@10"]
 
 
 def test_the_defaults_give_a_sound_model_on_the_coupon_file(data_dir, tmp_path):

@@ -1,7 +1,7 @@
 """Turns files, or a generated click log, into batches of ids.
 
 A row passes through `reading` (bytes to cells), `staging`, `splitting`, `column_roles`, `fitting`, `encoder`
-(cells to numbers), `encoded_rows` and `batches`, in that order; `dataset` runs them. A ranking
+(cells to numbers), `encoded_rows` and `batches`, in that order; `preparation` runs them. A ranking
 task keeps its encoded rows as `interactions`.
 """
 

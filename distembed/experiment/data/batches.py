@@ -35,11 +35,13 @@ class Batch:
 
 
 def map_tensors(batch: Any, function: Callable[[Any], Any]) -> Any:
-    """Applies `function` to the tensors, jagged ones too, in a batch of dataclasses and tuples."""
+    """Applies `function` to the tensors, jagged ones too, in nested dataclasses, tuples, lists and dicts."""
     if hasattr(batch, "pin_memory"):
         return function(batch)
-    if isinstance(batch, tuple):
-        return tuple(map_tensors(each, function) for each in batch)
+    if isinstance(batch, tuple | list):
+        return getattr(batch, "_make", type(batch))([map_tensors(each, function) for each in batch])
+    if isinstance(batch, dict):
+        return {key: map_tensors(each, function) for key, each in batch.items()}
     if is_dataclass(batch) and not isinstance(batch, type):
         parts = {each.name: map_tensors(getattr(batch, each.name), function) for each in fields(batch)}
         return replace(batch, **parts)
