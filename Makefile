@@ -28,6 +28,9 @@ benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/two_ranks.py
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/release.py
+	for ranks in 1 2; do \
+		$(BIN)/torchrun --nproc-per-node $$ranks --master-addr 127.0.0.1 benchmarks/dlrm.py || exit; \
+	done
 	for name in release dynamic dcn overheads tiers checkpoint inference serving shared_embedding top_k containers reader planner planner_order; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done

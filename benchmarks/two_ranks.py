@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import torchrec
 from timing import heading, milliseconds, pooled, race, ratio, row
-from torch import Tensor
+from torch import Tensor, nn
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
@@ -27,23 +27,31 @@ import distembed as de
 ROUNDS = 20
 
 
+def sharded_by_torchrec(model: nn.Module, path: str, kind: str, weights: dict[str, Tensor]) -> nn.Module:
+    """With the collection at `path` under the fused kernel, and holding `weights`."""
+    collection, world = model.get_submodule(path), dist.get_world_size()
+    apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, collection.parameters(), {"lr": LR})
+    places = {
+        key: sharding_plan.row_wise() if kind == "row_wise" else sharding_plan.table_wise(number % world)
+        for number, key in enumerate(collection.embedding_bags)
+    }
+    sharder = EmbeddingBagCollectionSharder()
+    plan = sharding_plan.construct_module_sharding_plan(collection, places, sharder, world, world, "cpu")
+    assert {table.compute_kernel for table in plan.values()} == {"fused"}
+    model = DistributedModelParallel(model, None, torch.device("cpu"), ShardingPlan({path: plan}), [sharder])
+    for key, value in model.state_dict().items():
+        if not hasattr(value, "local_shards"):
+            value.copy_(weights[key])
+            continue
+        for shard in value.local_shards():
+            shard.tensor.copy_(weights[key][shard.metadata.shard_offsets[0] :][: len(shard.tensor)])
+    return model
+
+
 class TorchRec:
     def __init__(self, workload: Workload, kind: str, weights: dict[str, Tensor]) -> None:
         model = torchrec.EmbeddingBagCollection(workload.configs(torchrec), device=torch.device("meta"))
-        apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, model.parameters(), {"lr": LR})
-        places = {
-            key: sharding_plan.row_wise() if kind == "row_wise" else sharding_plan.table_wise(number % 2)
-            for number, key in enumerate(workload.keys)
-        }
-        sharder = EmbeddingBagCollectionSharder()
-        plan = sharding_plan.construct_module_sharding_plan(model, places, sharder, 2, 2, "cpu")
-        assert {table.compute_kernel for table in plan.values()} == {"fused"}
-        self.model = DistributedModelParallel(
-            model, None, torch.device("cpu"), ShardingPlan({"": plan}), [sharder]
-        )
-        for key, table in self.model.state_dict().items():
-            for shard in table.local_shards():
-                shard.tensor.copy_(weights[key][shard.metadata.shard_offsets[0] :][: len(shard.tensor)])
+        self.model = sharded_by_torchrec(model, "", kind, weights)
         self.keys, self.grad = workload.keys, output_gradient(workload)
 
     def lookup(self, drawn: Any) -> Tensor:
@@ -53,17 +61,25 @@ class TorchRec:
         self.lookup(drawn).backward(self.grad)
 
 
+def placements(workload: Workload, kind: str) -> dict[str, Any]:
+    """Where TorchRec is told to put the tables."""
+    world = dist.get_world_size()
+    return {
+        key: kind if kind == "row_wise" else de.Grid([], [], [[number % world]])
+        for number, key in enumerate(workload.keys)
+    }
+
+
 def ours_on(workload: Workload, kind: str, **options: Any) -> Ours:
     """The planner is told only where the tables go, and nothing of the batches."""
-    grids = {
-        key: kind if kind == "row_wise" else de.Grid([], [], [[n % 2]]) for n, key in enumerate(workload.keys)
-    }
-    return Ours(workload, {"sharding": grids}, **options)
+    return Ours(workload, {"sharding": placements(workload, kind)}, **options)
 
 
-def together(contestants: list[Callable[[Any], object]], draw: Callable[[], Any]) -> list[list[float]]:
+def together(
+    contestants: list[Callable[[Any], object]], draw: Callable[[], Any], rounds: int = ROUNDS
+) -> list[list[float]]:
     """A round takes as long as its slower rank."""
-    times = torch.tensor(race(contestants, draw, ROUNDS, dist.barrier))
+    times = torch.tensor(race(contestants, draw, rounds, dist.barrier))
     dist.all_reduce(times, dist.ReduceOp.MAX)
     return times.tolist()
 
