@@ -13,7 +13,7 @@ import torch
 from workloads import Workload
 
 from distembed_kernels import simd, threads
-from distembed_kernels.memory import allocate
+from distembed_kernels.memory import allocate_table
 from distembed_kernels.segments import prefix_sum
 
 
@@ -67,7 +67,9 @@ def _touch(address: int, rewrite: bool) -> int:
 class Floor:
     def __init__(self, workload: Workload) -> None:
         self.workload, cpu = workload, torch.device("cpu")
-        self.tables = [allocate((rows, workload.width), torch.float32, cpu).zero_() for rows in workload.rows]
+        self.tables = [
+            allocate_table((rows, workload.width), torch.float32, cpu).zero_() for rows in workload.rows
+        ]
         self.bases = np.array([table.data_ptr() for table in self.tables])
 
     def draw(self) -> tuple[Any, ...]:

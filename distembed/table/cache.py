@@ -17,7 +17,7 @@ from distembed.table.media import Medium, Memory
 from distembed.table.row_set import RowSet
 from distembed.table.rows import state_shapes
 from distembed.table.slots import SlotMap
-from distembed_kernels.memory import allocate, upload
+from distembed_kernels.memory import allocate_table, upload
 from distembed_kernels.update.rules import Needs
 
 
@@ -136,7 +136,7 @@ class CachedRows:
             weight = self.parts["weight"]
             parts = {"weight": weight}
             for part, shape in state_shapes(needs, weight.shape[1]).items():
-                parts[part] = allocate((len(weight), *shape), torch.float32, self._device)
+                parts[part] = allocate_table((len(weight), *shape), torch.float32, self._device)
             backing = Backing(self._open, len(self._rows), parts)
             self._backing.copy_weights_to(backing)
             self._empty(backing, parts)

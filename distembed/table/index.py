@@ -9,7 +9,7 @@ from torch import Tensor
 from distembed.tables import Dynamic
 from distembed_kernels.buckets import BUCKET_ROWS, tags_of
 from distembed_kernels.id_index import ID, LFU, LRU, NEVER, SCORE
-from distembed_kernels.memory import allocate
+from distembed_kernels.memory import allocate_table
 
 _EVICT = {None: NEVER, "lru": LRU, "lfu": LFU}
 _CHUNK_ROWS = 2**22
@@ -23,9 +23,9 @@ class IdIndex:
 
     def __init__(self, rule: Dynamic, capacity: int, rows: range, device: torch.device) -> None:
         self.rule, self.capacity, self.rows = rule, capacity, rows
-        self.entries = allocate((len(rows), 2), torch.int64, device).zero_()
-        self.waiting = allocate((len(rows) * (rule.admit_after > 1), 2), torch.int64, device).zero_()
-        self.tags = allocate(len(rows) + BUCKET_ROWS, torch.int16, device).zero_()
+        self.entries = allocate_table((len(rows), 2), torch.int64, device).zero_()
+        self.waiting = allocate_table((len(rows) * (rule.admit_after > 1), 2), torch.int64, device).zero_()
+        self.tags = allocate_table((len(rows) + BUCKET_ROWS,), torch.int16, device).zero_()
         self.counts = torch.zeros(3, dtype=torch.int64, device=device)  # of `admit`, since `shard`
         self._collected: tuple[int, list[Tensor]] | None = None  # the clock then, and the places in use
 

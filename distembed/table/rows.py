@@ -10,7 +10,7 @@ from torch import Tensor
 from distembed._torch import version_of
 from distembed.table.initial import Initial
 from distembed.table.row_set import RowSet
-from distembed_kernels.memory import allocate
+from distembed_kernels.memory import allocate, allocate_table
 from distembed_kernels.update.rules import Needs
 
 
@@ -64,7 +64,7 @@ class ResidentRows:
 
     def __init__(self, rows: range, columns: range, dtype: torch.dtype, device: torch.device) -> None:
         self._corner, self._device = (rows.start, columns.start), device
-        self.parts = {"weight": allocate((len(rows), len(columns)), dtype, device)}
+        self.parts = {"weight": allocate_table((len(rows), len(columns)), dtype, device)}
         self.marks = torch.empty(0, dtype=torch.int32, device=device)
         self._changed: RowSet | None = None  # by `put`
         self._lent: dict[str, tuple[Tensor, int]] = {}  # see `lend`; each with its count of writes
@@ -91,7 +91,7 @@ class ResidentRows:
         self.parts, self._changed = {"weight": weight}, None
         self._lent = {part: lent for part, lent in self._lent.items() if part == "weight"}
         for part, shape in state_shapes(needs, weight.shape[1]).items():
-            self.parts[part] = allocate((len(weight), *shape), torch.float32, self._device).zero_()
+            self.parts[part] = allocate_table((len(weight), *shape), torch.float32, self._device).zero_()
 
     def written(self) -> None:
         return None

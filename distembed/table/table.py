@@ -18,7 +18,7 @@ from distembed.table.index import IdIndex
 from distembed.table.initial import Initial
 from distembed.table.rows import ResidentRows, Rows
 from distembed.tables import Dynamic
-from distembed_kernels.memory import allocate
+from distembed_kernels.memory import allocate_table
 from distembed_kernels.update.rules import NEEDS
 
 
@@ -188,5 +188,5 @@ class ShardedTable:
         from distembed.table.media import Memory, Workspace
 
         medium = Workspace(tier.directory, self.name, cell) if isinstance(tier, SSD) else Memory
-        cache = allocate((min(tier.cache_rows, len(rows)), len(columns)), self.dtype, self.ranks.device)
+        cache = allocate_table((min(tier.cache_rows, len(rows)), len(columns)), self.dtype, self.ranks.device)
         return CachedRows(self.name, rows, columns, cache, self.initial, medium)

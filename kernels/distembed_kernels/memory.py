@@ -2,7 +2,9 @@
 
 import ctypes
 import itertools
+import math
 import mmap
+import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -14,6 +16,8 @@ from torch import Tensor
 
 _HUGE_PAGE = 2 * 2**20
 _LARGE = 2 * _HUGE_PAGE
+_LEAST_SHARED, _MOST_SHARED, _SHARED_BLOCK = 2**15, 2**24, 2**26  # bytes; see `allocate_table`
+_unused, _unused_lock = np.empty(0, np.uint8), threading.Lock()  # the rest of the last block
 _REUSED = 2**20  # bytes from which `scratch` keeps a block
 _KEPT_FOR = 256  # requests after the one that last used a block
 _spare: deque[tuple[np.ndarray, int]] = deque()
@@ -32,6 +36,27 @@ def allocate(shape: tuple[int, ...] | int, dtype: torch.dtype, device: torch.dev
     return tensor
 
 
+def _huge_pages(size: int) -> np.ndarray:
+    """At least so many bytes of host memory, in whole huge pages."""
+    size += -size % _HUGE_PAGE
+    memory = allocate(size + _HUGE_PAGE, torch.uint8, torch.device("cpu")).numpy()
+    return memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
+
+
+def allocate_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`allocate` for a long-lived tensor that is read at random. On the CPU, those too small to fill huge
+    pages share some. Each still has a storage of its own, so it is saved and copied alone."""
+    global _unused
+    size = math.prod(shape) * dtype.itemsize
+    if not (_madvise and device.type == "cpu" and _LEAST_SHARED <= size < _MOST_SHARED):
+        return allocate(shape, dtype, device)
+    with _unused_lock:
+        if len(_unused) < size:
+            _unused = _huge_pages(_SHARED_BLOCK)
+        part, _unused = _unused[:size], _unused[size + -size % 64 :]
+    return torch.frombuffer(part, dtype=dtype).view(shape)
+
+
 def floats(count: int, device: torch.device) -> Tensor:
     return allocate(count, torch.float32, device)
 
@@ -45,7 +70,7 @@ def scratch(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     request = next(_requests)
     block = _take_spare(size, request)
     if block is None:  # with room for the next batch to be a little larger
-        block = allocate(size + size // 8, torch.uint8, device).numpy()
+        block = _huge_pages(size + size // 8)
     part = block[:size]  # it lives as long as the tensor's storage
     weakref.finalize(part, _spare.append, (block, request)).atexit = False
     return torch.frombuffer(part, dtype=dtype)

@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.profiler import profile
 
 import distembed as de
@@ -159,3 +160,15 @@ def test_scratch_memory_is_reused_once_no_view_of_it_is_left():
     assert second.data_ptr() != address
     del view
     assert new().data_ptr() == address
+
+
+def test_tables_that_share_huge_pages_are_saved_and_shared_one_by_one(tmp_path):
+    configs = [de.EmbeddingBagConfig(1001, 9, name) for name in "ab"]
+    dense = de.EmbeddingBagCollection(configs, seed=0)
+    model = de.shard(de.EmbeddingBagCollection(configs, device="meta", seed=0), device="cpu")
+    state, batch = model.state_dict(), one_hot(a=[0, 1000], b=[0, 1000])
+    assert [each.untyped_storage().nbytes() for each in state.values()] == [1001 * 9 * 4] * 2
+    save_file(state, tmp_path / "tables")
+    torch.testing.assert_close(load_file(tmp_path / "tables"), dense.state_dict(), atol=0, rtol=0)
+    state["embedding_bags.a.weight"].share_memory_()
+    assert torch.equal(model(batch).values(), dense(batch).values())

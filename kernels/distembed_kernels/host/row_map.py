@@ -1,9 +1,11 @@
 """A hash map from rows to numbers: open addressing with linear probing, a batch at a time."""
 
 import numpy as np
+import torch
 from numba.cpython.unsafe.numbers import leading_zeros
 
 from distembed_kernels import simd
+from distembed_kernels.memory import allocate_table
 from distembed_kernels.noise import GOLDEN_64
 
 _EMPTY, _AHEAD = -1, 16
@@ -14,7 +16,7 @@ class RowMap:
     """Keys are not negative. Arguments are contiguous int64 vectors."""
 
     def __init__(self, expected: int = 0) -> None:
-        self._entries = np.full((1 << max(4, (2 * expected).bit_length()), 2), _EMPTY, np.int64)
+        self._entries = _no_entries(1 << max(4, (2 * expected).bit_length()))
         self._count = np.zeros(1, np.int64)  # kernels keep it, so an interrupt cannot leave it behind
 
     def __len__(self) -> int:
@@ -33,7 +35,7 @@ class RowMap:
         """The keys are distinct and new."""
         count = len(self) + len(keys)
         if 4 * count > 3 * len(self._entries):
-            larger = np.full((1 << (4 * count // 3).bit_length(), 2), _EMPTY, np.int64)
+            larger = _no_entries(1 << (4 * count // 3).bit_length())
             for part in np.array_split(self._entries, len(self._entries) // 2**20 + 1):
                 _insert(larger, np.zeros(1, np.int64), *np.ascontiguousarray(part[part[:, 0] != _EMPTY].T))
             self._entries = larger
@@ -46,6 +48,10 @@ class RowMap:
     def remove(self, keys: np.ndarray) -> None:
         """The keys are distinct and present."""
         _remove(self._entries, self._count, keys)
+
+
+def _no_entries(count: int) -> np.ndarray:
+    return allocate_table((count, 2), torch.int64, torch.device("cpu")).fill_(_EMPTY).numpy()
 
 
 @simd.inline
