@@ -14,6 +14,7 @@ other than `lookup` may drop some of their ids. The segments are trusted only af
 """
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -67,7 +68,12 @@ def describe(tables: Sequence[Tensor], device: torch.device) -> tuple[tuple[int,
 
 def check(segments: np.ndarray, widths: Sequence[int], bags: int, size: int) -> None:
     """Refuses segments that reach outside the tables, the bags or a buffer of `size` floats."""
-    for table, first, count, start, stride, _ in segments.tolist():
+    _check(segments.astype(np.int64, copy=False).tobytes(), tuple(widths), bags, size)
+
+
+@lru_cache(maxsize=64)  # most calls repeat an earlier one's segments
+def _check(segments: bytes, widths: tuple[int, ...], bags: int, size: int) -> None:
+    for table, first, count, start, stride, _ in np.frombuffer(segments, np.int64).reshape(-1, 6).tolist():
         if not (
             0 <= table < len(widths)
             and min(first, count, start, stride) >= 0

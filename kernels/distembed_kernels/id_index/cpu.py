@@ -25,7 +25,7 @@ from distembed_kernels.id_index import (
     TTL,
 )
 from distembed_kernels.id_index.shards import BUCKETS, ENTRIES, LARGER, ROWS, SIZE, TAGS, WAITING, describe
-from distembed_kernels.memory import allocate
+from distembed_kernels.memory import copy_of, scratch
 from distembed_kernels.segments import BAGS, TABLE
 
 _TASK_IDS, _AHEAD = 1024, 32
@@ -138,7 +138,7 @@ def find(
     shards, lines, rows = (
         describe(entries, tags, [], settings),
         segments.numpy(),
-        allocate(ids.shape, torch.int64, ids.device),
+        scratch(len(ids), torch.int64, ids.device),
     )
     if lines[shards[lines[:, TABLE], CAPACITY] > 0, BAGS].sum() < len(offsets) - 1:  # some ids pass through
         rows.copy_(ids)
@@ -372,7 +372,7 @@ def admit(
     commit: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     out, fresh = (
-        allocate(rows.shape, rows.dtype, rows.device).copy_(rows),
+        copy_of(rows),
         torch.zeros_like(rows, dtype=torch.int8),
     )
     counts = np.zeros((len(entries), 3), np.int64)

@@ -1,6 +1,7 @@
 """The indexes of a call as one table of numbers, for kernels that find them by address."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from torch import Tensor
@@ -15,11 +16,19 @@ def describe(
     entries: Sequence[Tensor], tags: Sequence[Tensor], waiting: Sequence[Tensor], settings: Tensor
 ) -> np.ndarray:
     """`FIRST_KEY` numbers the buckets of all the tables one after another."""
-    lines, first_key = [], 0
-    for table, (capacity, *rest) in enumerate(settings.tolist()):
-        buckets = bucket_count(capacity)
-        waits = waiting[table].data_ptr() if waiting and waiting[table].numel() else 0
-        parts = entries[table].data_ptr(), tags[table].data_ptr(), waits, entries[table].shape[0]
-        lines.append((capacity, *rest, *parts, buckets, *divmod(capacity, max(buckets, 1)), first_key))
-        first_key += buckets
-    return np.array(lines, np.int64).reshape(-1, COLUMNS)
+    lines = _geometry(settings.numpy()[:, 0].tobytes()).copy()
+    lines[:, :ENTRIES], lines[:, ROWS] = settings.numpy(), [each.shape[0] for each in entries]
+    for column, parts in (ENTRIES, entries), (TAGS, tags), (WAITING, waiting):
+        if parts:
+            lines[:, column] = list(map(Tensor.data_ptr, parts))  # 0 for an empty one
+    return lines
+
+
+@lru_cache(maxsize=64)
+def _geometry(capacities: bytes) -> np.ndarray:
+    capacity = np.frombuffer(capacities, np.int64)
+    lines = np.zeros((len(capacity), COLUMNS), np.int64)
+    buckets = np.array([bucket_count(each) for each in capacity.tolist()], np.int64)
+    lines[:, BUCKETS], lines[:, FIRST_KEY] = buckets, buckets.cumsum() - buckets
+    lines[:, SIZE], lines[:, LARGER] = np.divmod(capacity, buckets.clip(1))
+    return lines

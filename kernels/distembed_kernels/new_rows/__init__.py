@@ -97,14 +97,11 @@ def describe_targets(
 ) -> np.ndarray:
     """Per table: its address and rows, then each state's address and floats per row."""
     lines = np.zeros((len(tables), 6), np.int64)
-    for number, table in enumerate(tables):
-        lines[number, :2] = table.data_ptr(), table.shape[0]
-        for column, states in (2, firsts), (4, seconds):
-            if states:
-                lines[number, column : column + 2] = (
-                    states[number].data_ptr(),
-                    states[number].shape[1:].numel(),
-                )
+    lines[:, 0], lines[:, 1] = list(map(Tensor.data_ptr, tables)), [table.shape[0] for table in tables]
+    for column, states in (2, firsts), (4, seconds):
+        if states:
+            lines[:, column] = list(map(Tensor.data_ptr, states))
+            lines[:, column + 1] = [state.shape[1] if state.ndim > 1 else 1 for state in states]
     return lines
 
 
