@@ -41,7 +41,7 @@ from distembed.lookup.strategy import Strategies
 from distembed.table.bags import Bags, one_id_offsets
 from distembed.table.table_set import TableSet
 from distembed_kernels.header import write_header
-from distembed_kernels.memory import Download, allocate, stream_id, upload
+from distembed_kernels.memory import Download, scratch, stream_id, upload
 from distembed_kernels.registry import undispatched
 from distembed_kernels.route import route
 from distembed_kernels.segments import prefix_sum
@@ -315,7 +315,7 @@ class InputDist:
         bag_ids, row_ids = int(self.ids_from.sum()), int(layout.rows_per_rank.sum())
         edges = prefix_sum(received[:, :, 1][layout.segment_routes])
         dtype = torch.int64 if self.header_flags & WIDE_IDS else torch.int32
-        ids = allocate(bag_ids + row_ids, dtype, ranks.device)
+        ids = scratch(bag_ids + row_ids, dtype, ranks.device)
         self.received = into = Received(ids, None, None, np.column_stack([edges[:-1], edges[1:]]), [])
 
         def send(values: Tensor, to: np.ndarray, counts: np.ndarray, out: Tensor) -> None:
@@ -341,7 +341,7 @@ class InputDist:
 
         def with_ones(count: int, dtype: torch.dtype) -> Tensor:
             """Room for `count` items, and then a one for each distinct id: it is a bag by itself."""
-            buffer = allocate(count + row_ids, dtype, ranks.device)
+            buffer = scratch(count + row_ids, dtype, ranks.device)
             if row_ids:
                 buffer[count:].fill_(1)
             return buffer

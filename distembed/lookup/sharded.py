@@ -107,7 +107,7 @@ class _ShardedOutput:
     def look_up(self, forward: str) -> None:
         """Looks up what the ranks asked for, and starts to send that back."""
         layout, stats, bags = self._layout, self._exchange.stats, self.input_dist.wait_for_ids()
-        output, _, self._slots = self._tables.lookup(bags, stats)
+        output, _, self._slots = self._tables.lookup(bags, stats, reuse_memory=True)
         stats["ids_looked_up"] += len(bags.ids)
         with profiler_range("return"):
             if self._exchange.routes.reduces:

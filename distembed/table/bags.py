@@ -30,9 +30,9 @@ class Bags(NamedTuple):
     size: int  # floats in the output
     spans: np.ndarray | None = None  # [segments, 2] where each one's ids start and stop, if the host knows
 
-    def lookup(self, tables: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    def lookup(self, tables: Sequence[Tensor], reuse_memory: bool = False) -> tuple[Tensor, Tensor]:
         """The flat output, and the number of faults."""
-        return _lookup(tables, self.ids, self.offsets, self.weights, self.segments, self.size)
+        return _lookup(tables, self.ids, self.offsets, self.weights, self.segments, self.size, reuse_memory)
 
     def weight_grad(self, tables: Sequence[Tensor], grad: Tensor) -> Tensor:
         return weight_grad(tables, self.ids, self.offsets, self.segments, grad)

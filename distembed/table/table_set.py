@@ -62,24 +62,28 @@ class TableSet:
         """Each shard's `weight`, or its `first` or `second` moment."""
         return [shard.storage.parts[name] for shard in self.shards]
 
-    def lookup(self, bags: Bags, stats: Counter[str]) -> tuple[Tensor, Tensor, Slots]:
+    def lookup(
+        self, bags: Bags, stats: Counter[str], reuse_memory: bool = False
+    ) -> tuple[Tensor, Tensor, Slots]:
         """The flat output, the number of faults, and the slots to reuse for these bags' gradient."""
         if self.dynamic is None:
-            out, faults, cached = self._lookup_rows(bags, stats)
+            out, faults, cached = self._lookup_rows(bags, stats, reuse_memory)
             return out, faults, NO_SLOTS if cached is None else Slots(None, cached)
         with profiler_range("find"):
             found = self.dynamic.find(bags)
-        out, faults, cached = self._lookup_rows(bags._replace(ids=found.rows), stats)
+        out, faults, cached = self._lookup_rows(bags._replace(ids=found.rows), stats, reuse_memory)
         if self.training:
             self.dynamic.add_initial(bags, found, out)
         return out, faults - found.absent, Slots(found, cached, self.training)
 
-    def _lookup_rows(self, bags: Bags, stats: Counter[str]) -> tuple[Tensor, Tensor, CacheSlots | None]:
+    def _lookup_rows(
+        self, bags: Bags, stats: Counter[str], reuse_memory: bool
+    ) -> tuple[Tensor, Tensor, CacheSlots | None]:
         if not self.cached:
             with profiler_range("lookup"):
-                return *bags.lookup(self.parts("weight")), None
+                return *bags.lookup(self.parts("weight"), reuse_memory), None
         with self.in_cache(bags, None, stats) as slots, profiler_range("lookup"):
-            return *bags._replace(ids=slots.ids).lookup(self.parts("weight")), slots
+            return *bags._replace(ids=slots.ids).lookup(self.parts("weight"), reuse_memory), slots
 
     def weight_grad(self, bags: Bags, slots: Slots, grad: Tensor) -> Tensor:
         found = None if self.dynamic is None else self.dynamic.find(bags, slots.found)

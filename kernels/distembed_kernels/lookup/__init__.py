@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from distembed_kernels.memory import allocate, scratch
 from distembed_kernels.registry import define, implementation
 from distembed_kernels.segments import check_bags
 
@@ -32,10 +33,12 @@ def lookup(
     weights: Tensor | None,
     segments: Tensor,
     size: int,
+    reuse_memory: bool = False,  # not in the schema; for an output that the user never gets
 ) -> tuple[Tensor, Tensor]:
     """Returns the pooled rows, float32 [size], and the number of bad ids and bad bags, int64 [1].
 
     See `segments` for the arguments. Output that no segment covers is left uninitialised.
     """
     check_bags(ids, offsets, weights)
-    return implementation(__name__, ids.device).lookup(tables, ids, offsets, weights, segments, size)
+    out = (scratch if reuse_memory else allocate)(size, torch.float32, ids.device)
+    return out, implementation(__name__, ids.device).lookup(tables, ids, offsets, weights, segments, out)

@@ -23,7 +23,6 @@ from distembed_kernels.cpu_bags import (
     item_bytes,
     within,
 )
-from distembed_kernels.memory import floats
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
 
 _TASK_BAGS, _TASK_IDS = 256, 2**14  # at most, and on average
@@ -142,12 +141,12 @@ def lookup(
     offsets: Tensor,
     weights: Tensor | None,
     segments: Tensor,
-    size: int,
-) -> tuple[Tensor, Tensor]:
+    out: Tensor,
+) -> Tensor:
+    size = out.shape[0]
     described = checked_tables(tables, offsets, segments, size)
-    out = floats(size, ids.device)
     bags = index_of(ids), index_of(offsets), address_of(weights)
     workers = threads.count(15 * ids.numel() + size / 4)
     tiles = _tiles(described.tobytes(), bool(bags[2]))
     faults = threads.run(_lookup, workers, described, tiles, bags, segments.numpy(), out.data_ptr())
-    return out, torch.from_numpy(np.array([faults]))
+    return torch.from_numpy(np.array([faults]))

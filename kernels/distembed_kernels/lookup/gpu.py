@@ -27,11 +27,10 @@ def lookup(
     offsets: Tensor,
     weights: Tensor | None,
     segments: Tensor,
-    size: int,
-) -> tuple[Tensor, Tensor]:
-    device, bags, id_count = ids.device, offsets.numel() - 1, ids.numel()
+    out: Tensor,
+) -> Tensor:
+    device, bags, id_count, size = ids.device, offsets.numel() - 1, ids.numel(), out.numel()
     plan = _plan(describe(tables, device), segments.numpy().tobytes(), bags, size, id_count <= bags)
-    out = torch.empty(size, dtype=torch.float32, device=device)
     counts = torch.zeros(1 + len(plan), dtype=torch.int64, device=device)  # faults, then long bags by launch
     long_bags = torch.empty(bags, dtype=torch.int64, device=device)
     for number, (lines, grid, short, slices, long) in enumerate(plan, 1):
@@ -39,7 +38,7 @@ def lookup(
         launch(_pool, grid, device, *shared, counts, number, long_bags, **short)
         grid = (min(id_count // (LONG.value + 1), 512), slices)
         launch(_pool_long, grid, device, *shared, counts, number, long_bags, **long)
-    return out, counts[:1]
+    return counts[:1]
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,9 +12,9 @@ def lookup(
     offsets: Tensor,
     weights: Tensor | None,
     segments: Tensor,
-    size: int,
-) -> tuple[Tensor, Tensor]:
-    out = torch.zeros(size, dtype=torch.float32, device=ids.device)
+    out: Tensor,
+) -> Tensor:
+    out.zero_()
     faults = 0
     for line, position, bag, factor, bad in walk(ids, offsets, segments, [len(table) for table in tables]):
         table, _, bags, start, stride, _ = line
@@ -22,4 +22,4 @@ def lookup(
         scale = factor if weights is None else factor * weights[position]
         block(out, start, stride, bags, rows.shape[1]).index_add_(0, bag, rows * scale[:, None])
         faults += bad
-    return out, torch.tensor([faults], device=ids.device)
+    return torch.tensor([faults], device=ids.device)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distembed_kernels import simd, threads
 from distembed_kernels.cpu_bags import Index, at, bounds, index_of, within
-from distembed_kernels.memory import allocate
+from distembed_kernels.memory import scratch
 from distembed_kernels.route import BAGS, BLOCKS, FIRST_BAG, FIRST_BLOCK, OUT_BAG, ROW_START, ROW_STOP
 
 _FEW = 4  # row blocks for which a pass each is faster than a search for every id
@@ -133,8 +133,8 @@ def route(
         faults[0] += found
     lengths, out_offsets = counts[1:].to(dtype, copy=True), counts.cumsum_(0)
     cursors = out_offsets.clone()
-    out = allocate(len(ids), dtype, ids.device)
-    origins = allocate(len(ids) if trace else 0, torch.int64, ids.device)
+    out = scratch(len(ids), dtype, ids.device)
+    origins = scratch(len(ids) if trace else 0, torch.int64, ids.device)
     written = index_of(out), origins.data_ptr() if trace else 0
     threads.run(_walk, workers, *arguments, cursors.data_ptr(), *written, True)
     return out, lengths, out_offsets, origins
