@@ -71,7 +71,7 @@ def main() -> None:
     sys.stdout = io.StringIO() if dist.get_rank() else sys.stdout
     heading("Tables", "Ranks", "DLRM step", "vs TorchRec")
     for name in ("one-hot", "zipf"):
-        ours, peer = pooled(partial(measure, STANDARD[name]), builds=2)
+        ours, peer = pooled(partial(measure, STANDARD[name]))
         row(name, dist.get_world_size(), milliseconds(ours), ratio(peer, ours))
     dist.destroy_process_group()
 

@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 import torchrec
+from release import RELEASE, import_commit
 from timing import heading, milliseconds, peak_growth, race, ratio, row
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from workloads import LR, STANDARD, Ours, alike, output_gradient
@@ -83,16 +84,22 @@ def memory() -> None:
 
 
 def start_up() -> None:
-    heading("Compile cache", "`import distembed` after torch", "From there to the end of the first step")
-    with tempfile.TemporaryDirectory() as cache:
-        for name, runs in (("cold", 1), ("warm", 5)):
-            command, environment = [sys.executable, "-c", START_UP], os.environ | {"NUMBA_CACHE_DIR": cache}
-            environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-            outputs = [subprocess.check_output(command, env=environment).split() for _ in range(runs)]
-            row(
-                name,
-                *(f"{statistics.median(map(float, column)):.2f} s" for column in zip(*outputs, strict=True)),
-            )
+    heading(
+        "Version",
+        "Compile cache",
+        "`import distembed` after torch",
+        "From there to the end of the first step",
+    )
+    released = import_commit(RELEASE)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+    for version, package in ("present", "distembed"), (RELEASE, released.__name__):
+        command = [sys.executable, "-c", START_UP.replace("distembed", package)]
+        with tempfile.TemporaryDirectory() as environment["NUMBA_CACHE_DIR"]:
+            for name, runs in (("cold", 1), ("warm", 3)):
+                outputs = [subprocess.check_output(command, env=environment).split() for _ in range(runs)]
+                seconds = [statistics.median(map(float, column)) for column in zip(*outputs, strict=True)]
+                row(version, name, *(f"{each:.2f} s" for each in seconds))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-WARM_UPS, BUILDS = 3, 3
+WARM_UPS, BUILDS = 3, int(os.environ.get("BENCHMARK_BUILDS", 3))
 # One thread's CPU time is steadier than the wall clock on a busy machine, but it misses other threads' work.
 CLOCK = time.thread_time if os.environ.get("BENCHMARK_CPU_TIME") else time.perf_counter
 

@@ -43,7 +43,8 @@ class Torch:
 
     def __init__(self, workload: Workload, weights: list[Tensor]) -> None:
         bags = (
-            nn.EmbeddingBag.from_pretrained(each, freeze=False, mode="sum", sparse=True) for each in weights
+            nn.EmbeddingBag.from_pretrained(each.clone(), freeze=False, mode="sum", sparse=True)
+            for each in weights
         )
         self.model, self.batch, self.grad = nn.ModuleList(bags), workload.batch, output_gradient(workload)
         self.optimizer = torch.optim.Adagrad(self.model.parameters(), lr=LR)

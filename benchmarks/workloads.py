@@ -105,7 +105,8 @@ class Ours:
         self.optimizer.zero_grad()
 
     def weights(self) -> list[Tensor]:
-        return list(de.full_state_dict(self.model).values())
+        """Live views, in a world of one."""
+        return list(self.model.state_dict().values())
 
 
 @cache
