@@ -146,7 +146,7 @@ class CachedRows:
         slots. The caller holds the lock for as long as it uses them."""
         if self._swap is not None and not self._swap.assigned:
             self._finish_swap()
-        slots, distinct, missing, arriving = self._slots.use(ids)
+        slots, distinct, missing, arriving = self._slots.use(ids, early=False)
         self._slots.pin()
         if len(missing) or arriving:
             self._finish_swap()
@@ -177,7 +177,7 @@ class CachedRows:
         """Starts fetching in the background as many of these rows as fit beside the current step's."""
         with self.lock():
             self._finish_swap()
-            rows = np.unique(ids[self._slots.use(ids)[2]])
+            rows = np.unique(ids[self._slots.use(ids, early=True)[2]])
             victims = self._slots.victims(len(rows), early=True)
             if len(victims):
                 swap = self._begin_swap(rows[: len(victims)], victims)

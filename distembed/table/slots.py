@@ -1,12 +1,26 @@
 """Which row each slot of a cache holds, and which slots to reuse. It holds no values."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from distembed_kernels.host import clock
 from distembed_kernels.host.row_map import RowMap
 
 
+class _EarlyUse(NamedTuple):
+    ids: np.ndarray
+    slots: np.ndarray  # [ids]
+    missing: np.ndarray
+    distinct: np.ndarray
+    rows: np.ndarray  # that the distinct slots held
+
+
 class SlotMap:
+    _early: tuple[
+        _EarlyUse, ...
+    ] = ()  # two, as a pipeline prefetches the next batch before this one's lookup
+
     def __init__(self, capacity: int, limit: int) -> None:
         """Rows are numbered below `limit`."""
         self.rows = np.full(capacity, -1, np.int64)
@@ -18,15 +32,35 @@ class SlotMap:
     def find(self, rows: np.ndarray) -> np.ndarray:
         return self._slot_of.find(rows)
 
-    def use(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
+    def use(self, ids: np.ndarray, early: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
         """Starts a new use. Returns the ids' slots or -1; the distinct slots; the positions of the good ids
-        that have none; and whether any of the slots still waits for its values."""
+        that have none; and whether any of the slots still waits for its values.
+
+        What an `early` use finds is kept for the lookup that follows it.
+        """
         self._tick += clock.TICK
-        slots, distinct = self.find(ids), np.empty(len(ids), np.int64)
-        missing = np.flatnonzero(slots < 0)
-        seen, count = clock.touch(self._marks, slots, self._tick | clock.REUSED, distinct)
-        good = ids[missing].view(np.uint64) < self._limit
-        return slots, distinct[:count].copy(), missing[good], bool(seen & clock.ARRIVING)
+        if early or (known := self._take_early(ids)) is None:
+            slots = named = self.find(ids)
+            missing = np.flatnonzero(slots < 0)
+        else:
+            slots, found = known.slots, self.find(ids[known.missing])
+            slots[known.missing] = found
+            named, missing = np.concatenate([known.distinct, found]), known.missing[found < 0]
+        distinct = np.empty(len(named), np.int64)
+        seen, count = clock.touch(self._marks, named, self._tick | clock.REUSED, distinct)
+        distinct, missing = distinct[:count].copy(), missing[ids[missing].view(np.uint64) < self._limit]
+        if early:
+            use = _EarlyUse(ids.copy(), slots, missing, distinct, self.rows[distinct])
+            self._early = (*self._early[-1:], use)
+        return slots, distinct, missing, bool(seen & clock.ARRIVING)
+
+    def _take_early(self, ids: np.ndarray) -> _EarlyUse | None:
+        """An early use of these very ids, if its slots still hold the same rows."""
+        for use in self._early:
+            if np.array_equal(use.ids[:8], ids[:8]) and np.array_equal(use.ids, ids):
+                self._early = tuple(each for each in self._early if each is not use)
+                return use if np.array_equal(self.rows[use.distinct], use.rows) else None
+        return None
 
     def pin(self) -> None:
         """Keeps this use's slots from prefetches."""

@@ -217,3 +217,12 @@ def test_rows_that_trade_places_in_the_file_survive_lookups_that_change_nothing(
     touched[True].clear()
     models[1](batches[0])
     assert not touched[True]  # serving writes nothing for long
+
+
+def test_a_prefetched_batch_finds_its_rows_after_others_have_taken_their_slots():
+    resident, cached = model_on(None), model_on(de.Host(cache_rows=4))
+    batch = one_hot(t=[1, 2, 3, 1])
+    cached(one_hot(t=[1, 2]))
+    started = cached.prefetch(batch)
+    cached(one_hot(t=[5, 6, 7, 8]))
+    assert torch.equal(cached(started).values(), resident(batch).values())
