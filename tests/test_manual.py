@@ -1,16 +1,18 @@
 """The manual's Python examples run as written, and its links lead somewhere."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.experiment.runs import finish, free_port, python
+from tests.experiment.runs import distembed, finish, free_port, python
+from tests.support.datafiles import write
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RECIPES = ROOT / "docs" / "recipes.md"
+RECIPES, DAILY_LOOP = ROOT / "docs" / "recipes.md", ROOT / "docs" / "daily-loop.md"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -42,6 +44,18 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     for code in examples(page):
         exec(compile(code, page, "exec"), namespace)
+
+
+def test_the_daily_loops_commands_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for at, day in enumerate(["monday", "tuesday", "wednesday"], 1):
+        rows = [(f"u{n % 31 * at}", f"i{n % (9 * at)}", int(n % 3 == 0)) for n in range(300)]
+        write(tmp_path / f"{day}.csv", [("user", "item", "clicked"), *rows])
+    (block,) = (block[2] for block in FENCE.finditer(DAILY_LOOP.read_text("utf-8")) if block[1] == "sh")
+    for line in block.splitlines():
+        quick = ["train.max_steps=20"] if "data.path" in line else []
+        printed = distembed(*shlex.split(line)[1:], *quick).stdout
+    assert len(printed.splitlines()) == 1 + len(rows)
 
 
 def test_the_recipes_run_on_two_ranks(tmp_path):

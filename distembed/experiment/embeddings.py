@@ -98,7 +98,11 @@ def _ids_and_values(
         report(f"numbers are written in their shortest form, 7 for 007: {one_line(error)}")
         return RESERVED + np.arange(len(feature.vocabulary)), feature.vocabulary
     own_row = np.ones(len(ids), bool) if feature.mapping == "dynamic" else ids >= RESERVED
-    return ids[own_row], values.filter(own_row)
+    ids, values = ids[own_row], values.filter(own_row)
+    if feature.vocabulary is None:
+        return ids, values
+    earlier = np.setdiff1d(np.arange(len(feature.vocabulary)), ids - RESERVED)  # from the run of `init_from`
+    return np.append(ids, RESERVED + earlier), pa.concat_arrays([values, feature.vocabulary.take(earlier)])
 
 
 @torch.no_grad()

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import click
 
-from distembed.experiment.config import load_config, split_arguments
+from distembed.experiment.config import split_arguments
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.job import check_nproc, join, launch, pick_device
+from distembed.experiment.training.resuming import config_for
 from distembed.planning import Topology, json_files
 
 _FILE = click.Path(dir_okay=False, allow_dash=True)
@@ -59,14 +60,15 @@ def command(
 
     from distembed.experiment.model_setup import plan_for  # loads pyarrow, which `--help` does not need
     from distembed.experiment.tasks import open_task
+    from distembed.experiment.training.warm_start import earlier_model
 
-    config = load_config(*split_arguments(arguments))
+    config = config_for(*split_arguments(arguments))
     if config.sharding.plan is not None and any(argument.startswith("topology.") for argument in arguments):
         raise ConfigError("the topology keys would be ignored, since sharding.plan is set; drop one")
     topology = config.topology.described(config.sharding.calibration) or config.topology.amend(
         Topology.detect(device=pick_device(config.train.device))
     )
-    task, dataset = open_task(config)
+    task, dataset = open_task(config, earlier=earlier_model(config))
     plan = plan_for(config, dataset, task.build_model(), topology)
     if int(os.environ.get("RANK", 0)):
         return

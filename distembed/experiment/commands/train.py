@@ -19,6 +19,7 @@ def command(arguments: tuple[str, ...], nproc: int | None) -> None:
     \b
       distembed train data.path=clicks.csv data.label=clicked output=run
       distembed train task=retrieval data.path=plays.csv data.user=user data.item=song
+      distembed train init_from=run data.path=tuesday.csv output=tuesday
     """
     config = config_for(*split_arguments(arguments))
     check_nproc(nproc)

@@ -194,6 +194,7 @@ class CheckpointConfig:
     every: int | None = _at_least(1, None)
     keep: int = _at_least(1, 2)
     asynchronous: bool = False
+    incremental: bool = True
 
 
 @dataclass
@@ -273,6 +274,7 @@ class Config:
     output: str | None = None
     seed: int = _at_least(0, 0)
     resume: bool | str = False  # true, or the run folder
+    init_from: str | None = None  # the run folder whose best checkpoint a new run starts from
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     optimizer: OptimizersConfig = field(default_factory=OptimizersConfig)

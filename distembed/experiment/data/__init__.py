@@ -1,8 +1,8 @@
 """Turns files, or a generated click log, into batches of ids.
 
 A row passes through `reading` (bytes to cells), `staging`, `splitting`, `column_roles`, `fitting`, `encoder`
-(cells to numbers), `encoded_rows` and `batches`, in that order; `preparation` runs them. A ranking
-task keeps its encoded rows as `interactions`.
+(cells to numbers), `encoded_rows` and `batches`, in that order; `preparation` runs them. With `init_from`,
+`growing` takes the place of `column_roles` and `fitting`. A ranking task keeps its rows as `interactions`.
 """
 
 from distembed.experiment.config import DataConfig

@@ -105,14 +105,17 @@ def assign_roles(
             report(f"left out as empty, continuous or different in nearly every row: {', '.join(unused)}")
     if not sparse:
         raise DataError(f"{config.path}: there is no column of ids to embed; name some in data.sparse")
-    if unknown := [
-        column for column in config.table_rows if normalized_name(column) not in map(normalized_name, sparse)
-    ]:
-        raise DataError(f"data.table_rows.{unknown[0]} is not one of the sparse columns: {', '.join(sparse)}")
+    check_table_rows(config, [*sparse])
     dynamic = _dynamic_columns(config)
     if sparse.keys() == set(dynamic):
         _refuse_vocabulary_keys(config)
     return ColumnRoles(dict(zip(sparse, _safe_names([*sparse.values()]), strict=True)), dense, dynamic)
+
+
+def check_table_rows(config: DataConfig, sparse: Sequence[str]) -> None:
+    for column in config.table_rows:
+        if normalized_name(column) not in map(normalized_name, sparse):
+            raise DataError(f"data.table_rows.{column} is not one of the sparse columns: {', '.join(sparse)}")
 
 
 def _refuse_vocabulary_keys(config: DataConfig) -> None:

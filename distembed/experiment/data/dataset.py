@@ -15,6 +15,7 @@ from distembed.experiment.data.generated import (
     generated_encoder,
     with_dynamic_tables,
 )
+from distembed.experiment.data.growing import EarlierModel
 from distembed.experiment.data.interactions import Interactions
 from distembed.experiment.data.preparation import INTERACTIONS, Preparation, stored_splits
 from distembed.experiment.data.public_datasets import with_defaults
@@ -69,13 +70,22 @@ class Dataset:
             yield to_batch(order.rows(first, stop), keys, size)
 
 
-def open_data(config: DataConfig, seed: int, encoder: Encoder | None = None, kind: str = "binary") -> Dataset:
-    """Splits the data and encodes it: with `encoder`, or with one fitted for the built-in task `kind`."""
+def open_data(
+    config: DataConfig,
+    seed: int,
+    encoder: Encoder | None = None,
+    kind: str = "binary",
+    earlier: EarlierModel | None = None,
+) -> Dataset:
+    """Splits the data and encodes it: with `encoder`, with one that grows from `earlier`, or with one fitted
+    for the built-in task `kind`."""
     kind = encoder.kind if encoder else kind
     config, seed = with_defaults(config, kind), seed % 2**64
     _check_keys_suit_task(config, kind)
     _check_keys_agree(config, kind)
-    return (_generate if config.path is None else _open_files)(config, seed, encoder, kind)
+    if config.path is None:
+        return _generate(config, seed, encoder, kind)
+    return _open_files(config, seed, encoder, kind, earlier)
 
 
 def _check_keys_agree(config: DataConfig, kind: str) -> None:
@@ -141,8 +151,10 @@ def _generate(config: DataConfig, seed: int, saved: Encoder | None, kind: str) -
     return Dataset(encoder, description, [], sources, seed)
 
 
-def _open_files(config: DataConfig, seed: int, encoder: Encoder | None, kind: str) -> Dataset:
-    preparation = Preparation(config, seed, encoder, kind)
+def _open_files(
+    config: DataConfig, seed: int, encoder: Encoder | None, kind: str, earlier: EarlierModel | None
+) -> Dataset:
+    preparation = Preparation(config, seed, encoder, kind, earlier)
     try:
         folder = SharedFolder(preparation.key, config.cache_dir)
         folder.fill(preparation.write)

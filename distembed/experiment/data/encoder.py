@@ -35,7 +35,7 @@ from distembed.experiment.errors import ConfigError, DataError, quoted_value
 
 EMPTY, UNSEEN, RESERVED = 0, 1, 2  # two rows of every vocabulary or hashed table, and the first ordinary one
 MAX_DEVIATIONS = 10  # one wild cell must not blow up a step
-VERSION = 1  # of encoder.json
+VERSIONS = 1, 2  # of encoder.json; 2 only where a vocabulary has grown, and so is not in order of hash
 # The settings that say how to read a file, as opposed to which file or how to fit.
 _SAVED_KEYS = ("format", "columns", "label", "multi_hot", "padding", "separator", "encoding", "quoting")
 _LATER_KEYS = ("weight", "user", "item", "time", "history")  # saved only if set, as version 1 began without
@@ -52,7 +52,7 @@ class SparseFeature:
     mapping: str  # "vocabulary", "hash", "dynamic", or "index" for values that are row numbers already
     numeric: bool  # 7, 07 and 7.0 are one value
     multi_hot: bool
-    vocabulary: pa.StringArray | None = field(default=None, repr=False)  # in order of hash, and of row
+    vocabulary: pa.StringArray | None = field(default=None, repr=False)  # in order of row
     spellings: pa.StringArray | None = field(default=None, repr=False)  # of a numeric one, as in the files
 
     def ids(self, values: pa.StringArray, mark: str) -> np.ndarray:
@@ -66,18 +66,29 @@ class SparseFeature:
         if self.mapping == "hash":
             ids = RESERVED + (keys % np.uint64(self.rows - RESERVED)).astype(np.int32)
         else:
-            order = np.argsort(keys)  # searching in order keeps the vocabulary in cache
-            places = np.empty(len(keys), np.int32)
-            places[order] = np.searchsorted(self._keys[:-1], keys[order])
-            known = (self._keys[places] == keys) & (places < len(self._keys) - 1)
-            ids = np.where(known, RESERVED + places, UNSEEN)
+            places = self.places(keys)
+            ids = np.where(places < 0, UNSEEN, RESERVED + places)
         ids[is_empty(values)] = EMPTY
         return ids
 
+    def places(self, keys: np.ndarray) -> np.ndarray:
+        """Where the values with these hashes are in the vocabulary, or -1."""
+        known, places = self._by_hash
+        order = np.argsort(keys)  # searching in order keeps the vocabulary in cache
+        found = np.empty(len(keys), np.int32)
+        found[order] = np.searchsorted(known[:-1], keys[order])
+        return np.where(known[found] == keys, places[found], -1)
+
+    @property
+    def has_grown(self) -> bool:
+        return self.vocabulary is not None and bool((np.diff(self._by_hash[1][:-1]) < 0).any())
+
     @cached_property
-    def _keys(self) -> np.ndarray:
-        """With one spare, so that a search past the end can be looked at."""
-        return np.append(hash_text(self.vocabulary), np.uint64(0))
+    def _by_hash(self) -> tuple[np.ndarray, np.ndarray]:
+        """The vocabulary's hashes, ascending, and their places; with a spare for a search past the end."""
+        keys = hash_text(self.vocabulary)
+        order = np.argsort(keys, kind="stable").astype(np.int32)
+        return np.append(keys[order], np.uint64(0)), np.append(order, np.int32(-1))
 
     def _indices(self, values: pa.StringArray) -> np.ndarray:
         ids = pc.if_else(matches(values, "^[0-9]{1,10}$"), values, "-1").cast(pa.int64()).to_numpy()
@@ -239,8 +250,8 @@ class Encoder:
 
         try:
             saved = json.loads(path.read_text("utf-8"))
-            if saved["version"] != VERSION:
-                raise ValueError(f"its version is {saved['version']}, and this release reads {VERSION}")
+            if saved["version"] not in VERSIONS:
+                raise ValueError(f"its version is {saved['version']}, and this release reads 1 and 2")
             features = []
             for at, settings in enumerate(saved["features"]):
                 words = table(f"vocabulary-{at}.parquet")
@@ -286,7 +297,7 @@ class Encoder:
             ],
         }
         return {
-            "version": VERSION,
+            "version": VERSIONS[any(feature.has_grown for feature in self.features)],
             "features": [{name: getattr(feature, name) for name in settings} for feature in self.features],
             "scalings": [asdict(scaling) for scaling in self.scalings],
             "reading": self._reading,

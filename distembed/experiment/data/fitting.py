@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from operator import methodcaller
 
@@ -46,14 +47,24 @@ def fit(
     """The sparse features, the dense ones, and for regression the mean and deviation of each label."""
     numeric = _numeric_columns(splitter, [*roles.sparse], report)
     counters = [
-        (_DynamicCounter if column in roles.dynamic else _VocabularyCounter)(
-            column, column in numeric, config
-        )
+        (DynamicCounter if column in roles.dynamic else VocabularyCounter)(column, column in numeric, config)
         for column in roles.sparse
     ]
     scalers = [_Scaler(column) for column in roles.dense]
+    targets = [_Scaler(column) for column in config.labels if kind == "regression"]
+    rows = scan(splitter, [*counters, *scalers, *targets], config, kind)
+    features = [counter.feature(roles.sparse[counter.column], rows, report) for counter in counters]
+    if hashed := [feature.column for feature in features if feature.mapping == "hash"]:
+        report(f"hashed, having more values than data.max_vocabulary or their table: {', '.join(hashed)}")
+    scalings = [scaler.feature(config.scaling) for scaler in scalers]
+    return features, scalings, [scaler.feature("standard") for scaler in targets]
+
+
+def scan(
+    splitter: Splitter, counters: Sequence[ColumnCounter | _Scaler], config: DataConfig, kind: str
+) -> int:
+    """Adds the training rows to every counter, checks that their labels vary, and counts them."""
     labelled = config.labels if kind in ("binary", "regression") else []
-    targets = [_Scaler(column) for column in labelled if kind == "regression"]
     rows, lowest, highest = 0, np.full(len(labelled), np.inf), np.full(len(labelled), -np.inf)
     for block, training in splitter.training():
         rows += int(training.sum())
@@ -61,16 +72,12 @@ def fit(
             found = block_labels(block, config, kind).reshape(len(block), -1)[training]
             lowest = np.minimum(lowest, found.min(0, initial=np.inf))
             highest = np.maximum(highest, found.max(0, initial=-np.inf))
-        list(thread_map(methodcaller("add", block, training), [*counters, *scalers, *targets]))
+        list(thread_map(methodcaller("add", block, training), counters))
     for at in np.flatnonzero(lowest == highest):
         cause = f"all {rows:,} training rows have label {lowest[at]:g}, so there is nothing to learn"
         advice = "check data.positive_from" if kind == "binary" else "check data.label"
         raise DataError(f"{config.path}, column {labelled[at]!r}: {cause}; {advice}")
-    features = [counter.feature(roles.sparse[counter.column], rows, report) for counter in counters]
-    if hashed := [feature.column for feature in features if feature.mapping == "hash"]:
-        report(f"hashed, having more values than data.max_vocabulary or their table: {', '.join(hashed)}")
-    scalings = [scaler.feature(config.scaling) for scaler in scalers]
-    return features, scalings, [scaler.feature("standard") for scaler in targets]
+    return rows
 
 
 def _numeric_columns(splitter: Splitter, columns: list[str], report: Report) -> list[str]:
@@ -109,7 +116,7 @@ def _report_lookalikes(column: str, values: pa.StringArray, report: Report) -> N
             return
 
 
-class _ColumnCounter(ABC):
+class ColumnCounter(ABC):
     """What is learnt of every sparse column: whether it holds lists, and how many ids in all."""
 
     def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
@@ -131,7 +138,7 @@ class _ColumnCounter(ABC):
     def feature(self, name: str, samples: int, report: Report) -> SparseFeature: ...
 
 
-class _DynamicCounter(_ColumnCounter):
+class DynamicCounter(ColumnCounter):
     """Counts a column's distinct ids, to size its dynamic table."""
 
     def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
@@ -143,9 +150,12 @@ class _DynamicCounter(_ColumnCounter):
         used = block.columns[self.column].counts(training) > 0
         self._distinct.add(raw_ids(self._values_in(block))[used])
 
+    def _default_rows(self, distinct: int) -> int:
+        return default_capacity(distinct)
+
     def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
         distinct = self._distinct.count
-        rows = self._given_rows or default_capacity(distinct)
+        rows = self._given_rows or self._default_rows(distinct)
         note = f"a dynamic table of {rows:,} rows for about {distinct:,} values"
         if may_overflow(rows, distinct):
             note += (
@@ -163,7 +173,7 @@ class _DynamicCounter(_ColumnCounter):
         )
 
 
-class _VocabularyCounter(_ColumnCounter):
+class VocabularyCounter(ColumnCounter):
     """Counts a column's values by their hash, until there are too many."""
 
     def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
@@ -181,7 +191,7 @@ class _VocabularyCounter(_ColumnCounter):
         if self._overflowed:
             return
         values, counts = self._values_in(block), block.columns[self.column].counts(training)
-        used = np.flatnonzero((counts > 0) & ~is_empty(values))
+        used = np.flatnonzero((counts > 0) & self._counted(values))
         keys = hash_text(values)[used]
         order = np.argsort(keys, kind="stable" if self._numeric else None)
         keys, used = keys[order], used[order]
@@ -196,6 +206,9 @@ class _VocabularyCounter(_ColumnCounter):
             self._overflowed = True
             self._clear()
 
+    def _counted(self, values: pa.StringArray) -> np.ndarray:
+        return ~is_empty(values)
+
     def _merge(self, keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """Says which keys are new."""
         places = np.searchsorted(self._keys, keys)
@@ -207,17 +220,22 @@ class _VocabularyCounter(_ColumnCounter):
             self._counts = np.insert(self._counts, places[~known], counts[~known])
         return ~known
 
-    def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
-        config = self._config
+    def _frequent(self, report: Report) -> tuple[pa.StringArray, pa.StringArray, np.ndarray]:
+        """The values that reach `data.min_count`, their spellings and their counts. It ends the counting."""
         values, spellings = (
             pa.concat_arrays([pa.array([], pa.string()), *parts]) for parts in (self._values, self._spellings)
         )
         _report_lookalikes(self.column, values, report)
+        counts, frequent = self._counts, self._counts >= self._config.min_count
         # Hash order scatters the popular ids, so that equal ranges of rows get about equal load.
-        kept = np.argsort(hash_text(values))[self._counts >= config.min_count]
-        given, needed = self._given_rows, RESERVED + len(kept)
-        hashed = self._overflowed or needed > (given or needed)
+        kept = np.argsort(hash_text(values))[frequent]
         self._clear()
+        return values.take(kept), (spellings if self._numeric else values).take(kept), counts[frequent]
+
+    def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
+        config, (values, spellings, _) = self._config, self._frequent(report)
+        given, needed = self._given_rows, RESERVED + len(values)
+        hashed = self._overflowed or needed > (given or needed)
         return SparseFeature(
             name=name,
             column=self.column,
@@ -226,8 +244,8 @@ class _VocabularyCounter(_ColumnCounter):
             mapping="hash" if hashed else "vocabulary",
             numeric=self._numeric,
             multi_hot=self._lists,
-            vocabulary=None if hashed else values.take(kept),
-            spellings=None if hashed or not self._numeric else spellings.take(kept),
+            vocabulary=None if hashed else values,
+            spellings=None if hashed or not self._numeric else spellings,
         )
 
 

@@ -26,9 +26,10 @@ from distembed.experiment.data.column_roles import (
 from distembed.experiment.data.encoded_rows import EncodedRows, StoredSplit
 from distembed.experiment.data.encoder import Encoder, SparseFeature
 from distembed.experiment.data.fitting import block_labels, block_weights, fit
+from distembed.experiment.data.growing import EarlierModel, grow
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.interactions import InteractionReader
-from distembed.experiment.data.parsing import as_ids
+from distembed.experiment.data.parsing import UNKNOWN, as_ids
 from distembed.experiment.data.public_datasets import data_files, find_movies, read_movies, with_defaults
 from distembed.experiment.data.reading.columns import WantedColumns
 from distembed.experiment.data.reading.files import FoundFile, find_files
@@ -42,8 +43,12 @@ INTERACTIONS = "interactions.safetensors"
 
 
 class Preparation:
-    def __init__(self, config: DataConfig, seed: int, encoder: Encoder | None, kind: str) -> None:
+    def __init__(
+        self, config: DataConfig, seed: int, encoder: Encoder | None, kind: str, earlier: EarlierModel | None
+    ) -> None:
+        """The rows are encoded with `encoder`; or else with one that grows from `earlier`, or a new one."""
         assert config.path is not None
+        self._earlier = earlier
         self._config, self._seed, self._saved, self._kind = config, seed, encoder, kind
         self._eval_files = data_files(config.eval_path, config) if config.eval_path else []
         held_out = {file.path.resolve() for file in self._eval_files}
@@ -64,7 +69,8 @@ class Preparation:
             (str(file), str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns) for file in files
         ]
         config, encoder = replace(self._config, cache_dir=None), self._saved and self._saved.manifest()
-        text = json.dumps([_CACHE_VERSION, self._seed, self._kind, asdict(config), stamps, encoder])
+        earlier = self._earlier and self._earlier.key
+        text = json.dumps([_CACHE_VERSION, self._seed, self._kind, asdict(config), stamps, encoder, earlier])
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def write(self, folder: Path) -> None:
@@ -83,14 +89,16 @@ class Preparation:
         config = self._config
         staged, encoder = self._stage_training(scratch)
         splitter = Splitter(staged, config, self._seed)
-        if self._saved is None:
+        if self._earlier is not None:
+            encoder = self._grow(encoder, splitter, self._earlier)
+        elif self._saved is None:
             encoder = self._fit(
                 encoder, splitter, assign_roles(staged.columns, splitter, config, self._notes.append)
             )
         blocks: Iterable[tuple[CellBlock, np.ndarray]] = splitter
         if self._eval_files:
             held_out = self._stage(scratch, self._eval_files, encoder, encoder.columns)
-            if self._saved is None and config.sparse is None and config.dense is None:
+            if not (self._saved or self._earlier) and config.sparse is None and config.dense is None:
                 for block in held_out:
                     check_inferred_dense(block, encoder.dense)
             blocks = chain(blocks, ((block, np.full(len(block), TEST)) for block in held_out))
@@ -108,7 +116,9 @@ class Preparation:
         if self._eval_files:  # which of the columns are features is not known yet
             every.append(self._stage(scratch, self._eval_files, encoder, []))
         reader = InteractionReader(every, config, self._kind, self._seed, report)
-        if self._saved is None:
+        if self._earlier is not None:
+            encoder = self._grow(encoder, reader.splitter, self._earlier)
+        elif self._saved is None:
             sides = self._sides(staged.columns, reader)
             ids = [column for column in (config.user, config.item) if column is not None and column in sides]
             encoder = self._fit(
@@ -157,24 +167,25 @@ class Preparation:
             return self._stage(scratch, self.files, self._saved, columns), self._saved
         movies = read_movies(self._movies, config, report) if self._movies else None
         sides = [read_side_file(scratch, key, config, report) for key in config.join]
-        staged = StagedFiles(scratch, config, movies, report, sides=sides)
-        _read_all(staged, self.files, wanted_columns(config))
-        return staged, Encoder([], [], config, staged.usual_mark, movies, kind=self._kind, side_files=sides)
+        wanted, mark = wanted_columns(config), UNKNOWN
+        if self._earlier is not None:
+            before = self._earlier.encoder
+            wanted = WantedColumns([*dict.fromkeys([*other_columns(config), *before.columns])])
+            mark = before.usual_mark
+        staged = _read_all(StagedFiles(scratch, config, movies, report, mark, sides), self.files, wanted)
+        mark = mark if staged.usual_mark == UNKNOWN else staged.usual_mark
+        return staged, Encoder([], [], config, mark, movies, kind=self._kind, side_files=sides)
 
     def _fit(self, reading: Encoder, splitter: Splitter, roles: ColumnRoles) -> Encoder:
-        config = self._config
-        features, scalings, targets = fit(splitter, roles, config, self._kind, self._notes.append)
-        used = [*roles.sparse, *roles.dense, *other_columns(config)]
-        sides = [side.only(used) for side in reading.side_files]
-        for side, whole in zip(sides, reading.side_files, strict=True):
-            if not side.marks:
-                raise DataError(
-                    f"data.join.{side.key} would be ignored, since none of its columns is used; "
-                    f"name some in data.sparse or data.dense: {', '.join(whole.marks) or 'it has none'}"
-                )
-        return replace(
-            reading, features=features, scalings=scalings, label_scalings=targets, side_files=sides
+        features, scalings, targets = fit(splitter, roles, self._config, self._kind, self._notes.append)
+        return _with_used_sides(
+            replace(reading, features=features, scalings=scalings, label_scalings=targets)
         )
+
+    def _grow(self, reading: Encoder, splitter: Splitter, earlier: EarlierModel) -> Encoder:
+        features = grow(earlier, splitter, self._config, self._notes.append)
+        kept = {key: getattr(earlier.encoder, key) for key in ("scalings", "label_scalings", "user_columns")}
+        return _with_used_sides(replace(reading, features=features, **kept))
 
     def _stage(
         self, scratch: Path, files: list[FoundFile], encoder: Encoder, columns: list[str]
@@ -238,6 +249,19 @@ def distinct_values(
             spellings.append(values.take(firsts[new]))
             ids.append(block.convert(feature.column, feature.ids, lists=True)[firsts[new]])
     return np.concatenate(ids), pa.concat_arrays(spellings)
+
+
+def _with_used_sides(encoder: Encoder) -> Encoder:
+    """Keeps only the side files' columns that are read."""
+    used = [*encoder.columns, *other_columns(encoder.config)]
+    sides = [side.only(used) for side in encoder.side_files]
+    for side, whole in zip(sides, encoder.side_files, strict=True):
+        if not side.marks:
+            raise DataError(
+                f"data.join.{side.key} would be ignored, since none of its columns is used; "
+                f"name some in data.sparse or data.dense: {', '.join(whole.marks) or 'it has none'}"
+            )
+    return replace(encoder, side_files=sides)
 
 
 def _without_side_files(files: list[FoundFile], config: DataConfig) -> list[FoundFile]:

@@ -2,6 +2,7 @@
 
 from distembed.experiment.config import Config
 from distembed.experiment.data import Dataset, Encoder, open_data
+from distembed.experiment.data.growing import EarlierModel
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.models import import_class
 from distembed.experiment.tasks.labelled import Binary, Regression
@@ -13,7 +14,7 @@ __all__ = ["Binary", "NextItem", "Ranking", "Regression", "Retrieval", "Task", "
 _BUILT_IN = {task.kind: task for task in (Binary, Regression, Retrieval, NextItem)}
 
 
-def _task_class(name: str) -> type[Task]:
+def task_class(name: str) -> type[Task]:
     found = _BUILT_IN.get(name) or import_class("task", name)
     if not (isinstance(found, type) and issubclass(found, Task) and getattr(found, "kind", "") in _BUILT_IN):
         raise ConfigError(
@@ -26,11 +27,13 @@ def _task_class(name: str) -> type[Task]:
 
 
 def task_for(config: Config, encoder: Encoder) -> Task:
-    return _task_class(config.task)(config, encoder)
+    return task_class(config.task)(config, encoder)
 
 
-def open_task(config: Config, encoder: Encoder | None = None) -> tuple[Task, Dataset]:
-    """The config's task and data. Without `encoder`, one is fitted on the training rows."""
-    task = _task_class(config.task)
-    dataset = open_data(config.data, config.seed, encoder, task.kind)
+def open_task(
+    config: Config, encoder: Encoder | None = None, earlier: EarlierModel | None = None
+) -> tuple[Task, Dataset]:
+    """The config's task and data. Without `encoder`, one is fitted, or grown from `earlier`."""
+    task = task_class(config.task)
+    dataset = open_data(config.data, config.seed, encoder, task.kind, earlier)
     return task(config, dataset.encoder), dataset

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 from torch import nn
 from torch.optim import Optimizer
 
 import distembed as de
+from distembed.checkpoint.reader import CheckpointReader
 from distembed.checkpoint.saving import Saving
 from distembed.errors import CheckpointError
 from distembed.experiment.config import Config
@@ -69,9 +71,11 @@ class Checkpoints:
         job: Job,
         model: nn.Module,
         optimizer: Optimizer,
+        loaded: Path | None,
     ) -> None:
         self.config, self.folder, self.job = config, folder, job
         self.model, self.optimizer = model, optimizer
+        self.last = loaded  # the checkpoint that the model last saved or loaded
         self.pending: tuple[Saving, list[list[int]]] | None = None
 
     def restore(self, rows: dict[str, int]) -> Progress:
@@ -79,13 +83,15 @@ class Checkpoints:
         steps = self.job.on_first(self.folder.saved_steps)
         if not steps:
             return Progress(rows)
-        path = self.folder.checkpoint(steps[-1])
+        path = self.last = self.folder.checkpoint(steps[-1])
         try:
             saved = de.load(path, self.model, self.optimizer)
         except CheckpointError as error:
-            if len(steps) == 1:
+            whole = self.job.on_first(lambda: next(filter(self._is_whole, reversed(steps[:-1])), None))
+            if whole is None:
                 raise
-            raise CheckpointError(f"{error}; to resume from step {steps[-2]}, remove {path}") from None
+            later = " and ".join(str(self.folder.checkpoint(step)) for step in steps if step > whole)
+            raise CheckpointError(f"{error}; to resume from step {whole}, remove {later}") from None
         if not isinstance(saved, dict) or saved.get("version") not in (1, Progress.version):
             raise CheckpointError(f"{path} holds no training progress of version 1 or {Progress.version}")
         if saved.pop("version") == 1:
@@ -95,13 +101,30 @@ class Checkpoints:
             raise ConfigError(f"cannot resume: the data has {rows} rows, but the run had {saved['rows']}")
         return Progress(**saved)
 
+    def _is_whole(self, step: int) -> bool:
+        """Incremental checkpoints share files, and so may share damage."""
+        try:
+            reader = CheckpointReader(self.folder.checkpoint(step))
+            reader.check(list(reader.manifest.files))
+        except CheckpointError:
+            return False
+        return True
+
     def save(self, progress: Progress) -> None:
         self.wait()
         progress.saves = [*progress.saves, [progress.step, progress.best_step]][-self.config.keep :]
-        path = self.folder.checkpoint(progress.step)
+        path, last = self.folder.checkpoint(progress.step), self.last
+        # Yesterday's run may have been removed since this one started from it.
+        builds_on_last = self.config.incremental and last is not None and self.job.on_first(last.exists)
         handle = de.save(
-            path, self.model, self.optimizer, extra=asdict(progress), asynchronous=self.config.asynchronous
+            path,
+            self.model,
+            self.optimizer,
+            extra=asdict(progress),
+            asynchronous=self.config.asynchronous,
+            since=last if builds_on_last else None,
         )
+        self.last = path
         if handle is not None:
             self.pending = handle, progress.saves
         else:

@@ -17,19 +17,26 @@ if TYPE_CHECKING:
     from distembed.experiment.data import Dataset
 
 # A checkpoint only makes sense under the same values of these keys, less the ones that say where things are.
-_FIXED = ("task", "seed", "data.", "model.", "train.batch_size", "optimizer.tables.", "optimizer.dense.")
+_FIXED = (
+    *("task", "seed", "init_from", "data.", "model."),
+    *("train.batch_size", "optimizer.tables.", "optimizer.dense."),
+)
 _FREE = ("data.path", "data.eval_path", "data.cache_dir", "optimizer.tables.lr", "optimizer.dense.lr")
 _FINGERPRINT = "rows.sha256"  # in the encoder's folder: of the rows that the run trains on
 
 
 def config_for(source: str | None, overrides: Sequence[str]) -> Config:
-    """A run that is resumed with no config given starts from its own."""
-    config = load_config(source, overrides)
+    """With no config given, a resumed run has its own, and a new one has that of `init_from`."""
+    config = apply_overrides(Config, overrides) if source is None else load_config(source, overrides)
     earlier = _named_by_resume(config)
     output = config.output or (earlier.path if earlier else None)
-    if source is None and earlier is not None and earlier.is_run and earlier.config.is_file():
-        config = load_config(earlier.config, overrides)
-    config.output = _absolute(output)
+    if source is None:
+        resumed = earlier if earlier and earlier.is_run and earlier.config.is_file() else None
+        base = resumed or named_by_init_from(config)
+        config = load_config(base.config if base else None, overrides)
+    config.output, config.init_from = _absolute(output), _absolute(config.init_from)
+    if config.init_from is not None and config.init_from == config.output:
+        raise ConfigError(f"init_from starts a new run, which cannot be in {output} too; set another output")
     # With absolute paths, the run's config.yaml works from any folder.
     data, sharding = config.data, config.sharding
     data.path, data.eval_path, data.cache_dir = map(_absolute, (data.path, data.eval_path, data.cache_dir))
@@ -61,6 +68,15 @@ def _named_by_resume(config: Config) -> RunFolder | None:
     folder = RunFolder(Path(config.resume).expanduser())
     if not folder.is_run:
         raise ConfigError(f"resume is {config.resume!r}, expected true, false or a run folder")
+    return folder
+
+
+def named_by_init_from(config: Config) -> RunFolder | None:
+    if config.init_from is None:
+        return None
+    folder = RunFolder(Path(config.init_from).expanduser())
+    if not folder.is_run:
+        raise ConfigError(f"init_from is {config.init_from!r}, expected a run folder, which holds a run.json")
     return folder
 
 
@@ -129,10 +145,12 @@ def check_same_rows(earlier: RunFolder, config: Config, dataset: "Dataset") -> s
     if trained_on is None:
         return f"{earlier.path} has no fingerprint of its data, so only the number of rows is compared"
     if trained_on != dataset.fingerprint:
-        new_run = shlex.join([str(earlier.config), f"data.path={config.data.path}", "output=NEW_FOLDER"])
+        new_run = shlex.join(
+            [f"init_from={earlier.path}", f"data.path={config.data.path}", "output=NEW_FOLDER"]
+        )
         raise ConfigError(
             f"cannot resume {earlier.path}: {config.data.path} holds other rows than the run was trained on; "
-            f"set data.path to those, or start a new run with: distembed train {new_run}"
+            f"set data.path to those, or train on in a new run with: distembed train {new_run}"
         )
     return None
 
@@ -145,13 +163,19 @@ def copy_run(earlier: RunFolder, folder: RunFolder) -> None:
 
 
 def _check_same(before: Config, now: Config, folder: RunFolder) -> None:
+    unset = () if now.train.batch_size else ("train.batch_size",)
+    for key, old, new in changed_settings(before, now, _FIXED, (*_FREE, *unset)):
+        raise ConfigError(f"cannot resume {folder.path} with {key}={new}: it ran with {old}")
+
+
+def changed_settings(
+    before: Config, now: Config, among: tuple[str, ...], but: tuple[str, ...]
+) -> Iterator[tuple[str, Any, Any]]:
+    """Each key that differs, with its old value and its new. `among` and `but` hold the starts of keys."""
     old, new = dict(_flat(asdict(before))), dict(_flat(asdict(now)))
-    new["train.batch_size"] = now.train.batch_size or before.train.batch_size
     for key in old | new:
-        if key.startswith(_FIXED) and key not in _FREE and old.get(key) != new.get(key):
-            raise ConfigError(
-                f"cannot resume {folder.path} with {key}={new.get(key)}: it ran with {old.get(key)}"
-            )
+        if key.startswith(among) and not key.startswith(but) and old.get(key) != new.get(key):
+            yield key, old.get(key), new.get(key)
 
 
 def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

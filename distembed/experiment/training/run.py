@@ -22,6 +22,7 @@ from distembed.experiment.tasks import open_task
 from distembed.experiment.training.log import check_tensorboard, say
 from distembed.experiment.training.resuming import check_same_rows, copy_run, earlier_run, record_rows
 from distembed.experiment.training.trainer import Trainer
+from distembed.experiment.training.warm_start import earlier_model
 from distembed.planning import Plan
 from distembed.tables import find_collections
 
@@ -33,7 +34,8 @@ def train(config: Config, job: Job) -> dict[str, Any]:
         check_tensorboard()
     earlier = job.on_first(lambda: earlier_run(config))
     fitted = earlier is not None and job.on_first(earlier.saved_steps)
-    task, dataset = open_task(config, Encoder.load(earlier.encoder) if earlier and fitted else None)
+    start = None if fitted else earlier_model(config)
+    task, dataset = open_task(config, Encoder.load(earlier.encoder) if earlier and fitted else None, start)
     for line in (f"data: {dataset.description}", *dataset.notes):
         say(job, line)
     if earlier and fitted and (note := job.on_first(lambda: check_same_rows(earlier, config, dataset))):
@@ -42,6 +44,8 @@ def train(config: Config, job: Job) -> dict[str, Any]:
     model, topology = task.build_model(), topology_for(config, job)
     plan = job.on_first(lambda: plan_for(config, dataset, model, topology))
     trainer = Trainer(task, job, dataset, shard_for(config, model, plan, job))
+    if start is not None:
+        trainer.start_from(start.checkpoint)
 
     with ExitStack() as held:
         folder = job.on_first(lambda: _open_folder(trainer, plan, earlier, held))

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Iterator
 from itertools import count, islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -42,11 +43,22 @@ class Trainer:
         )
         # This rank's loss that `progress` has not counted yet.
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=job.device)
+        self._started_from: Path | None = None
+
+    def start_from(self, checkpoint: Path) -> None:
+        """Takes over another run's weights and optimizer state, but not its progress."""
+        say(self.job, f"starting from {checkpoint}")
+        try:
+            de.load(checkpoint, self.model, self.optimizers.combined, resize=True)
+        except de.CheckpointError as error:
+            _explain_full_table(error)
+            raise
+        self._started_from = checkpoint
 
     def run(self, folder: RunFolder) -> Metrics:
         """Trains on from the folder's newest checkpoint, then scores the best one on the test rows."""
         checkpoints = Checkpoints(
-            self.config.checkpoint, folder, self.job, self.model, self.optimizers.combined
+            self.config.checkpoint, folder, self.job, self.model, self.optimizers.combined, self._started_from
         )
         progress = self.progress = checkpoints.restore(self.dataset.rows)
         if progress.step:
@@ -55,11 +67,8 @@ class Trainer:
             try:
                 self._train(checkpoints)
             except de.InputError as error:
-                if "find no room" not in str(error):
-                    raise
-                cause = str(error).partition(". ")[0]  # its advice is for callers of the library
-                advice = "start a new run with more rows in data.table_rows, or with model.dynamic.evict=lru"
-                raise ConfigError(f"{cause}; {advice}") from None
+                _explain_full_table(error)
+                raise
             # After the last save, so that a longer run resumed from it chooses as an unbroken one would.
             if not self.schedule.validates(progress.step):
                 self._validate()
@@ -159,3 +168,10 @@ class Trainer:
         self._finite(metrics.get(self.task.goal) or 0)
         self.log.record(split, **metrics)
         return metrics
+
+
+def _explain_full_table(error: Exception) -> None:
+    if "find no room" in str(error):
+        cause = str(error).partition(". ")[0]  # its advice is for callers of the library
+        advice = "start a new run with more rows in data.table_rows, or with model.dynamic.evict=lru"
+        raise ConfigError(f"{cause}; {advice}") from None
