@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -26,7 +27,7 @@ from distembed.table.initial import Initial
 from distembed.table.module import TableModule
 from distembed.table.table_set import TableSet
 from distembed.tables import Collection, TableConfig, adopt
-from distembed_kernels.memory import allocate, to_device
+from distembed_kernels.memory import allocate, release_scratch, to_device
 
 COUNTERS = (
     "ids_looked_up",
@@ -201,6 +202,7 @@ class TableCollection(Collection):
         self._use(lookup)  # a copy's lookup needs a name of its own
 
     def _use(self, lookup: Lookup) -> None:
+        weakref.finalize(self, release_scratch)  # there may be no later step to let the blocks expire
         self._lookup = lookup
         # Collectives cannot be hidden in an op whose backward starts afresh.
         self._lookup_name = "" if self.exchanges else compiled.name_lookup(lookup)

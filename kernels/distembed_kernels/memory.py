@@ -82,12 +82,19 @@ def _take_spare(size: int, request: int) -> np.ndarray | None:
     with suppress(IndexError):
         while True:
             block, last_request = _spare.pop()
-            if found is None and size <= len(block) <= 2 * size:
+            if found is None and size <= len(block) <= 2 * size + _HUGE_PAGE:  # blocks are whole pages
                 found = block
             elif request - last_request < _KEPT_FOR:
                 others.append((block, last_request))
+    if found is None:  # the new block replaces those that the batches have outgrown
+        others = [each for each in others if not size // 2 <= len(each[0]) < size]
     _spare.extendleft(others)
     return found
+
+
+def release_scratch() -> None:
+    """Frees the blocks that wait to be reused."""
+    _spare.clear()
 
 
 def copy_of(tensor: Tensor) -> Tensor:

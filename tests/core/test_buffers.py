@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.profiler import profile
 
 import distembed as de
+from distembed_kernels import memory
 from distembed_kernels.memory import scratch
 from tests.support.batches import bags, one_hot
 from tests.support.simulated import simulate
@@ -160,6 +161,25 @@ def test_scratch_memory_is_reused_once_no_view_of_it_is_left():
     assert second.data_ptr() != address
     del view
     assert new().data_ptr() == address
+
+
+@pytest.mark.parametrize("mebibytes", [[1] * 5, [1.9] * 5, [3.9] * 5, [8, 11, 15, 20]])
+def test_scratch_keeps_one_block_for_steady_or_growing_batches(mebibytes):
+    memory.release_scratch()
+    for size in mebibytes:
+        scratch(int(size * 2**20), torch.uint8, torch.device("cpu"))
+    assert len(memory._spare) <= 1
+
+
+def test_scratch_memory_goes_with_the_model():
+    model = de.shard(de.EmbeddingBagCollection([de.EmbeddingBagConfig(4, 128, "t")]), device="cpu")
+    optimizer = de.optim.SGD(model, lr=1)
+    model(one_hot(t=[1] * 2048)).values().sum().backward()
+    optimizer.step()
+    assert memory._spare
+    del model, optimizer
+    gc.collect()
+    assert not memory._spare
 
 
 def test_tables_that_share_huge_pages_are_saved_and_shared_one_by_one(tmp_path):
