@@ -13,6 +13,7 @@ import logging
 import os
 import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -57,8 +58,10 @@ def save(program: ExportedProgram, metadata: Mapping[str, str], path: Path) -> N
 
 def _convert(program: ExportedProgram) -> Any:
     # It would warn of each of torchvision's ops that it cannot find.
-    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
+    registration = logging.getLogger("torch.onnx._internal.exporter._registration")
+    with warnings.catch_warnings(), ExitStack() as undo:
+        undo.callback(registration.setLevel, registration.level)
+        registration.setLevel(logging.ERROR)
         warnings.simplefilter("ignore", FutureWarning)  # from torch's own use of its pytrees
         lacking = {torch.ops.aten.searchsorted.Tensor: _binary_search, torch.ops.aten.view.dtype: _from_bytes}
         if any(node.target in lacking for node in program.graph.nodes):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.daily_loop import periods
 from benchmarks.tasks import bias_model, random_splits, read_ratings
 from tests.experiment.runs import train
 
@@ -42,6 +43,16 @@ def test_ranking_beats_popularity_on_movietweetings(data_dir, tmp_path, task):
     path = f"data.path={data_dir / 'movietweetings-100k'}"
     result = train(None, "movietweetings", f"task={task}", path, f"output={tmp_path}")
     assert result["recall@10"] > result["popularity_recall@10"]
+
+
+@pytest.mark.slow
+def test_a_served_copy_follows_ten_periods_of_movietweetings(ranks, data_dir, tmp_path):
+    found = list(
+        periods(data_dir / "movietweetings-100k", tmp_path, lambda world, *rest: ranks(world, train, *rest))
+    )
+    assert [period.served_equals_fresh for period in found] == [True] * 10
+    assert found[-1].evicted > 0
+    assert all(period.auc > period.auc_from_nothing for period in found[1:])
 
 
 def test_the_defaults_give_a_sound_model_on_the_coupon_file(data_dir, tmp_path):
