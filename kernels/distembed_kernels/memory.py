@@ -53,8 +53,16 @@ def allocate_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.dev
     with _unused_lock:
         if len(_unused) < size:
             _unused = _huge_pages(_SHARED_BLOCK)
-        part, _unused = _unused[:size], _unused[size + -size % 64 :]
+        pages, _unused = np.split(_unused, [size + -size % mmap.PAGESIZE])
+    part = pages[:size]  # it lives as long as the tensor's storage
+    weakref.finalize(part, _give_back, pages).atexit = False
     return torch.frombuffer(part, dtype=dtype).view(shape)
+
+
+def _give_back(pages: np.ndarray) -> None:
+    """Returns them to the system, since their block lives as long as any other tensor in it."""
+    assert _madvise
+    _madvise(ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(len(pages)), mmap.MADV_DONTNEED)
 
 
 def floats(count: int, device: torch.device) -> Tensor:

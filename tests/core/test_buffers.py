@@ -1,7 +1,10 @@
 """A collection holds on to no buffer of the caller's, and to its own no longer than torch would."""
 
 import gc
+import mmap
+import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -192,3 +195,16 @@ def test_tables_that_share_huge_pages_are_saved_and_shared_one_by_one(tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "tables"), dense.state_dict(), atol=0, rtol=0)
     state["embedding_bags.a.weight"].share_memory_()
     assert torch.equal(model(batch).values(), dense(batch).values())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has shared huge pages")
+def test_a_table_gives_its_memory_back_while_its_neighbours_live():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    sizes = [40_001, 12 * 2**20 + 1] * 3 + [40_001]
+    tables = [memory.allocate_table((size,), torch.uint8, torch.device("cpu")).fill_(7) for size in sizes]
+    view, before = tables[1][5:].numpy(), resident()
+    del tables[1::2]
+    assert before - resident() > 20 * 2**20
+    assert all((each == 7).all() for each in (view, *tables))
