@@ -4,14 +4,16 @@ import functools
 import hashlib
 import logging
 import os
+import pickle
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numba
 from numba import types
 from numba.core import cgutils
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.extending import intrinsic
 
 _log = logging.getLogger("distembed")
@@ -27,6 +29,22 @@ def _sources() -> bytes:
     return digest.digest()
 
 
+class _CacheFiles(IndexDataCacheFile):
+    """Numba writes the index before the code, and reuses the names of stale files. So the index can name the
+    wrong code, while another rank saves or after a save has failed, and each file must say what it holds."""
+
+    def save(self, key: Any, data: Any) -> None:
+        with suppress(OSError):  # a full disk only costs the next run a compilation
+            super().save(key, (self._label(key), self._dump(data)))
+
+    def load(self, key: Any) -> Any:
+        found = super().load(key)
+        return pickle.loads(found[1]) if found and found[0] == self._label(key) else None
+
+    def _label(self, key: Any) -> tuple[object, ...]:
+        return self._version, self._source_stamp, key
+
+
 class _Cache(FunctionCache):
     """Numba's own notices only a change to the file of the kernel itself, and not to those of its helpers."""
 
@@ -35,7 +53,8 @@ class _Cache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         own_source = Path(function.__code__.co_filename).read_bytes()
-        self._cache_file._source_stamp = hashlib.blake2b(own_source, key=_sources()).digest()
+        stamp = hashlib.blake2b(own_source, key=_sources()).digest()
+        self._cache_file = _CacheFiles(self._cache_path, self._impl.filename_base, stamp)
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         # Variants have names of their own. Their closures pickle differently in every process.

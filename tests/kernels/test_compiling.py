@@ -1,9 +1,12 @@
 """What is compiled on a cold cache, what the user is told, and when the cache is stale."""
 
+import errno
 import functools
 import runpy
+import sys
 
 import pytest
+from numba.core.caching import IndexDataCacheFile
 
 from distembed_kernels import compiling
 from tests.experiment.runs import finish, python
@@ -27,7 +30,8 @@ optimizer.step()
 """
 
 
-def test_the_cache_notices_an_edit_to_a_helper_in_another_file(tmp_path, monkeypatch):
+@pytest.fixture
+def run(tmp_path, monkeypatch):
     monkeypatch.setattr(compiling, "__file__", str(tmp_path / "compiling.py"))
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "edited_kernel.py").write_text(KERNEL)
@@ -41,7 +45,25 @@ def test_the_cache_notices_an_edit_to_a_helper_in_another_file(tmp_path, monkeyp
         kernel = compiling.jit(module.add.py_func)
         return kernel(10), bool(kernel.stats.cache_hits)
 
+    yield run
+    del sys.modules["edited_kernel"]
+
+
+def test_the_cache_notices_an_edit_to_a_helper_in_another_file(run):
     assert [run(1), run(1), run(2), run(2)] == [(11, False), (11, True), (12, False), (12, True)]
+
+
+def test_a_save_that_stops_after_the_index_does_not_revive_the_old_kernel(run, monkeypatch):
+    """Another rank sees the same files while the first is between its two writes."""
+
+    def disk_is_full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    run(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(IndexDataCacheFile, "_save_data", disk_is_full)
+        assert run(2) == (12, False)
+    assert [run(2), run(2)] == [(12, False), (12, True)]
 
 
 @pytest.mark.slow
