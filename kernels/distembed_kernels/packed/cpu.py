@@ -84,9 +84,7 @@ def _pooler(form: int, lanes: int) -> Any:
             out += 4 * stride
         return faults
 
-    # Numba's cache key pickles what a kernel closes over, which is stable only for a module-level name.
-    pool.__qualname__ = f"_pool_{form}_{lanes}"
-    globals()[pool.__qualname__] = pool
+    pool.__qualname__ = f"_pool_{form}_{lanes}"  # names its symbols
     return simd.helper(pool)
 
 
