@@ -18,7 +18,7 @@ from distembed.table.bags import Bags
 from distembed.table.table import NO_SLOTS, Gradient, Slots
 from distembed.table.table_set import TableSet, keep_for_step
 from distembed_kernels.blocks import sum_blocks
-from distembed_kernels.memory import Download, allocate, copy_of, scratch, upload
+from distembed_kernels.memory import Download, allocate, scratch, scratch_copy, upload
 from distembed_kernels.registry import undispatched
 from distembed_kernels.segments import BAGS, START, STRIDE, int_table, prefix_sum
 
@@ -254,7 +254,7 @@ def _copy_gradient(batch: Batch, grad: Tensor) -> tuple[Bags, Tensor]:
     bags = batch.bags
     is_large = batch.spec.pooled and grad.is_cpu and bags.size > 2**16
     if not (is_large and bags.ids.numel() > 2 * bags.offsets.numel()):
-        return bags, copy_of(grad)
+        return bags, scratch_copy(grad)
     segments, blocks = _by_feature(batch.shape, batch.spec)
     copy = scratch(bags.size, torch.float32, grad.device)
     _sum_blocks(grad, copy, blocks, None)

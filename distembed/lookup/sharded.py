@@ -21,7 +21,7 @@ from distembed.table.bags import Bags, matrices
 from distembed.table.table import NO_SLOTS, Gradient
 from distembed.table.table_set import TableSet, keep_for_step
 from distembed_kernels.blocks import sum_blocks
-from distembed_kernels.memory import floats, scratch
+from distembed_kernels.memory import allocate, scratch
 from distembed_kernels.registry import undispatched
 
 _sum_blocks = undispatched(sum_blocks)
@@ -124,7 +124,7 @@ class _ShardedOutput:
         returned, self._returned = self._returned(), None
         with profiler_range("merge"):
             if gathered is None:
-                flat = floats(self.batch.bags.size, returned.device)
+                flat = allocate(self.batch.bags.size, torch.float32, returned.device)
             else:
                 rows = scratch(layout.rows_size, torch.float32, returned.device)
                 _apply(layout.rows.forward, returned, rows)
@@ -178,10 +178,8 @@ class _ShardedOutput:
         from_requesters = self._send(spread, layout.from_owners, layout.to_requesters, "gradient", call)
         if not self._exchange.routes.reduces:
             return from_requesters
-        arrived, partial = (
-            from_requesters(),
-            scratch(int(layout.to_this_relay.sum()), torch.float32, spread.device),
-        )
+        arrived = from_requesters()
+        partial = scratch(int(layout.to_this_relay.sum()), torch.float32, spread.device)
         _apply(layout.relay_sums.adjoint, arrived, partial)
         from_relays = self._send(partial, layout.to_this_relay, layout.to_relays, "gradient", call)
         return lambda: torch.cat([arrived, from_relays()])

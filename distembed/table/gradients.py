@@ -134,9 +134,8 @@ def _concatenate(parts: list[tuple[Bags, Tensor]]) -> tuple[Bags, Tensor]:
         start,
         np.concatenate(spans) if len(spans) == len(parts) else None,
     )
-    return joined, torch.cat(
-        [grad for _, grad in parts], out=scratch(start, torch.float32, joined.ids.device)
-    )
+    out = scratch(start, torch.float32, joined.ids.device)
+    return joined, torch.cat([grad for _, grad in parts], out=out)
 
 
 def norms(tables: Sequence[ShardedTable], order: float) -> list[Tensor]:

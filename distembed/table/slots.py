@@ -17,9 +17,8 @@ class _EarlyUse(NamedTuple):
 
 
 class SlotMap:
-    _early: tuple[
-        _EarlyUse, ...
-    ] = ()  # two, as a pipeline prefetches the next batch before this one's lookup
+    # The last two, as a pipeline prefetches the next batch before this one's lookup.
+    _early: tuple[_EarlyUse, ...] = ()
 
     def __init__(self, capacity: int, limit: int) -> None:
         """Rows are numbered below `limit`."""

@@ -19,7 +19,7 @@ from distembed._torch import call_after_backward, profiler_range
 from distembed.table.bags import Bags
 from distembed.table.dynamic import DynamicTables
 from distembed.table.table import NO_SLOTS, CacheSlots, Gradient, ShardedTable, Slots, TableShard
-from distembed_kernels.memory import copy_of, upload
+from distembed_kernels.memory import scratch_copy, upload
 from distembed_kernels.segments import TABLE
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class TableSet:
             yield known
 
     def _admit(self, bags: Bags, stats: Counter[str] | None) -> CacheSlots:
-        translated, used = copy_of(bags.ids), {}
+        translated, used = scratch_copy(bags.ids), {}
         for shard, spans in self._cached_spans(bags).items():
             cache, (ids, inverse) = cache_of(shard), _ids_on_host(bags.ids, spans)
             found, used[shard] = cache.admit(ids)

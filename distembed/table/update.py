@@ -14,7 +14,7 @@ from distembed.table.gradients import by_launch, join
 from distembed.table.table import CacheSlots, FoundRows, Gradient, ShardedTable
 from distembed.table.table_set import TableSet, cache_of
 from distembed_kernels.blocks import sum_blocks
-from distembed_kernels.memory import floats, upload
+from distembed_kernels.memory import allocate, upload
 from distembed_kernels.noise import signed
 from distembed_kernels.registry import undispatched
 from distembed_kernels.segments import prefix_sum
@@ -164,7 +164,7 @@ class _RowSums:
         lines = np.minimum(gradient.bags.ids_per_table(len(rows)), rows).astype(np.int64) * cut
         edges = prefix_sum(lines)
         self.first_lines = np.where(cut, edges[:-1], -1)
-        self.sums = floats(3 * int(edges[-1]), ranks.device).view(-1, 3)
+        self.sums = allocate((int(edges[-1]), 3), torch.float32, ranks.device)
 
         # For each row block held here: its table, its owners by column, its lines, and where ours start.
         self._blocks: list[tuple[ShardedTable, Sequence[int], int, list[int]]] = []
@@ -214,7 +214,7 @@ class _RowSums:
 
         for lines_here, order in self._row_orders:
             lines_here.copy_(lines_here[order])
-        flat, packed = self.sums.view(-1), floats(size, ranks.device)
+        flat, packed = self.sums.view(-1), allocate(size, torch.float32, ranks.device)
         if packing:
             sum_blocks(flat, packed, torch.from_numpy(np.array(packing, np.int64)), None)
         send = [width * sum(lines for _, lines in parts) for parts in sent]

@@ -65,10 +65,6 @@ def _give_back(pages: np.ndarray) -> None:
     _madvise(ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(len(pages)), mmap.MADV_DONTNEED)
 
 
-def floats(count: int, device: torch.device) -> Tensor:
-    return allocate(count, torch.float32, device)
-
-
 def scratch(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """An uninitialised vector that is never handed to the user. A large one on the CPU reuses the memory of
     an earlier one: malloc would return that to the system, and faulting it in again costs several copies."""
@@ -105,7 +101,7 @@ def release_scratch() -> None:
     _spare.clear()
 
 
-def copy_of(tensor: Tensor) -> Tensor:
+def scratch_copy(tensor: Tensor) -> Tensor:
     """`clone` of a vector, into `scratch`."""
     if tensor.nbytes < _REUSED or not tensor.is_cpu:
         return tensor.clone()

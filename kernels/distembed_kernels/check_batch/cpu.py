@@ -4,7 +4,7 @@ from torch import Tensor
 
 from distembed_kernels import simd
 from distembed_kernels.cpu_bags import Index, at, index_of, within
-from distembed_kernels.memory import allocate, copy_of, scratch
+from distembed_kernels.memory import allocate, scratch, scratch_copy
 
 _ABSENT = (0, 0, 0)
 
@@ -46,7 +46,7 @@ def check_batch(
     if copy_as is None:
         copy = ids.new_empty(0)
     elif copy_as == ids.dtype:
-        copy = copy_of(ids)
+        copy = scratch_copy(ids)
     elif copy_as == torch.int64:
         copy = ids.long()
     else:

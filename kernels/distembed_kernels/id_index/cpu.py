@@ -25,7 +25,7 @@ from distembed_kernels.id_index import (
     TTL,
 )
 from distembed_kernels.id_index.shards import BUCKETS, ENTRIES, LARGER, ROWS, SIZE, TAGS, WAITING, describe
-from distembed_kernels.memory import copy_of, scratch
+from distembed_kernels.memory import scratch, scratch_copy
 from distembed_kernels.segments import BAGS, TABLE
 
 _TASK_IDS, _AHEAD = 1024, 32
@@ -372,7 +372,7 @@ def admit(
     commit: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     out, fresh = (
-        copy_of(rows),
+        scratch_copy(rows),
         torch.zeros_like(rows, dtype=torch.int8),
     )
     counts = np.zeros((len(entries), 3), np.int64)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distembed_kernels import simd, threads
 from distembed_kernels.cpu_bags import Index, at, bounds, index_of, within
-from distembed_kernels.memory import floats
+from distembed_kernels.memory import allocate
 from distembed_kernels.packed import CODES, FIRST_ROW, FORMAT, LIMIT, PADDING, ROWS, SCALES, WIDTH
 from distembed_kernels.packed.cpu_decode import add_row, in_order, pick
 from distembed_kernels.packed.formats import BITS, FLOATS, SCALE_BYTES
@@ -134,7 +134,7 @@ def lookup(
     segments: Tensor,
     size: int,
 ) -> tuple[Tensor, Tensor]:
-    out = floats(size, data.device)
+    out = allocate(size, torch.float32, data.device)
     factors = _UNWEIGHTED if weights is None else (weights.data_ptr(), 4)
     lines, bags = tables.numpy(), (index_of(ids), index_of(offsets), *factors, _BLANK_AT)
     workers = threads.count(10 * ids.numel() + size / 4)
