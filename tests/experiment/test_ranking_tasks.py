@@ -311,6 +311,7 @@ def test_a_users_own_ranking_model(files, tmp_path):
         (ROWS, ["data.item=user"], "'user' twice"),
         (ROWS, ["data.sparse=[stars]"], "column 'stars' differs between rows of one item"),
         (ROWS, ["data.dynamic=user"], "'user' cannot be a feature"),
+        (ROWS, ["data.split=time"], "data.split would be ignored"),
         (ROWS, ["data.test_fraction=0.5"], "data.test_fraction would be ignored"),
         (ROWS, ["data.validation_fraction=0.5"], "data.validation_fraction would be ignored"),
         (ROWS, ["data.positive_from=3"], "data.label is not"),

@@ -27,7 +27,7 @@ _UNREAD_KEYS = {
     "binary": ("item", "history"),
     "regression": ("item", "history", "user", "positive_from"),
     "retrieval": ("history",),
-    "next_item": ("eval_path", "test_fraction"),
+    "next_item": ("eval_path", "test_fraction", "split"),
 }
 
 
