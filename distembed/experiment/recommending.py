@@ -50,9 +50,8 @@ def open_ranking_run(path: Path, overrides: Sequence[str], report: Report) -> Ra
     with with_data_at(config, overrides):
         task, dataset = open_task(config, encoder)
     if dataset.fingerprint != recorded_rows(folder):
-        report(
-            f"{config.data.path} holds other rows than the run was trained on; users and items come from it"
-        )
+        files = " with ".join(filter(None, (config.data.path, config.data.eval_path)))
+        report(f"{files} holds other rows than the run was trained on; users and items come from it")
     assert isinstance(task, Ranking)
     job = Job(pick_device())
     return RankingRun(task, open_run(path, job).model, interactions_of(dataset), job)
@@ -62,7 +61,7 @@ def open_ranking_run(path: Path, overrides: Sequence[str], report: Report) -> Ra
 def recommend(run: RankingRun, k: int, names: Sequence[str], latest: bool) -> Iterator[list[list[Any]]]:
     """The columns of `HEADER`, in chunks: for the users in `names`, or for all."""
     found, split = run.found, AFTER_ALL_ROWS if latest else TEST
-    users = _numbers_of(names, found.users.values) if names else np.arange(len(found.users))
+    users = _numbers_of(names, run) if names else np.arange(len(found.users))
     for some, scores, items in run.task.best_items(
         run.model, found, users, split, min(k, len(found.items)), run.job
     ):
@@ -76,14 +75,16 @@ def recommend(run: RankingRun, k: int, names: Sequence[str], latest: bool) -> It
         ]
 
 
-def _numbers_of(names: Sequence[str], users: pa.StringArray) -> np.ndarray:
+def _numbers_of(names: Sequence[str], run: RankingRun) -> np.ndarray:
+    users, labels = run.found.users.values, run.task.encoder.config.labels
     wanted, (plain, numeric) = pa.array(names, pa.string()), as_ids(users, ".")
     if numeric.all():
         wanted, users = as_ids(wanted, ".")[0], plain
     numbers = pc.index_in(wanted, value_set=users).to_pylist()
     if None in numbers:
+        kept = f" with a row that is positive in {labels[0]!r}" if labels else ""
         raise ConfigError(
-            f"the run's data has no user {quoted_value(names[numbers.index(None)])}; "
-            "for a new user, add their rows to a copy of that data, and give it as data.path=FILE"
+            f"the run's data has no user {quoted_value(names[numbers.index(None)])}{kept}; for a new user, "
+            "add their rows to a copy of that data, and give data.path=FILE --latest"
         )
     return np.array(numbers)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 import distembed as de
 from distembed.experiment.config import load_config
+from distembed.experiment.errors import DataError
 from distembed.experiment.job import Job
 from distembed.experiment.tasks import open_task
 from tests.experiment.runs import CPU, assert_same_run, distembed, printed_rows, summary, train
@@ -174,6 +175,7 @@ def test_the_towers_vectors_give_the_latest_recommendations(run, tmp_path):
         assert scores == pytest.approx(expected, abs=1e-4)
     refused = distembed("recommend", run, "--user", "nobody", status=1)
     assert "has no user 'nobody'" in refused.stderr and not refused.stdout
+    assert "data.path=FILE --latest" in refused.stderr  # or their last row would be held out
 
 
 def test_new_users_get_recommendations_from_another_file(run, tmp_path):
@@ -277,6 +279,31 @@ def test_columns_go_to_the_tower_that_they_describe_and_only_positive_rows_count
         strict=True,
     )
     assert sorted(pairs) == sorted(row[:2] for row in ROWS if row[3] >= 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "answers"),
+    [("retrieval", [], 3), ("next_item", ["data={time: time, label: stars, positive_from: 1}"], 2)],
+)
+def test_a_line_of_separators_is_skipped_in_training_and_answered_if_it_can_be(tmp_path, kind, keys, answers):
+    path = write(tmp_path / "rows.csv", [HEADER, *ROWS[:20], ("",) * 4, *ROWS[20:40]])
+    _, dataset = open_task(load_config(kind, [f"data.path={path}", "data={user: user, item: item}", *keys]))
+    assert sum(dataset.rows.values()) == 40
+    with dataset.encoder.staged(write(tmp_path / "new.csv", "user,item\nu1,1\n,\nu2,2\n")) as rows:
+        assert rows.rows == answers
+
+
+@pytest.mark.parametrize(
+    ("side", "message"),
+    [
+        ("item,genre\ntt0001,a\n", "data.join.item lists none of the keys of .*like 'tt0001'"),
+        ("id,title\n1,a\n", "must name its key column 'item'"),
+    ],
+)
+def test_a_side_file_that_cannot_be_joined_says_why(files, tmp_path, side, message):
+    keys = f"data.path={files / 'all.csv'}", f"data.join.item={write(tmp_path / 'side.csv', side)}"
+    with pytest.raises(DataError, match=message):
+        open_task(load_config("retrieval", [*keys, "data={user: user, item: item}"]))
 
 
 OWN_MODEL = """

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from distembed.experiment.data.dynamic_columns import spelt_as_in
 from distembed.experiment.data.notes import LineTally, Report
 from distembed.experiment.data.parsing import UNKNOWN, evident_decimal_mark
 from distembed.experiment.data.public_datasets import JOINED, MOVIE_COLUMN, join_movies
-from distembed.experiment.data.reading.columns import WantedColumns, spellings
+from distembed.experiment.data.reading.columns import MissingColumn, WantedColumns, spellings
 from distembed.experiment.data.reading.files import FoundFile, find_files, read_file
 from distembed.experiment.data.side_files import SideFile
 from distembed.experiment.errors import DataError, quoted_value
@@ -55,6 +55,7 @@ class StagedFiles:
     def read(self, files: list[FoundFile], wanted: WantedColumns) -> StagedFiles:
         """Where any column is wanted, the first file with rows decides which there are."""
         later_columns: list[str] = []
+        inferring = wanted.others
         for file in files:
             self._stage(file, wanted)
             if wanted.others and self.columns:
@@ -62,7 +63,7 @@ class StagedFiles:
         if later_columns:
             self._report(f"left out, not being in the first file: {', '.join(dict.fromkeys(later_columns))}")
         if self._sides:
-            self._report_unlisted_keys()
+            self._report_unlisted_keys(refuse_all=inferring)
         return self
 
     def __iter__(self) -> Iterator[CellBlock]:
@@ -139,13 +140,23 @@ class StagedFiles:
             self._report(f"{found.path}: {what}, since the rows already have such a column")
         return [name for name in names if name not in hidden]
 
-    def _report_unlisted_keys(self) -> None:
+    def _report_unlisted_keys(self, refuse_all: bool) -> None:
+        """With `refuse_all`, raises if a side file lists no key: inference would just drop its columns."""
         joins = {file.source: file.joins for file in self._files}
         tallies: dict[tuple[Path, str], LineTally] = defaultdict(LineTally)
+        unlisted: Counter[str] = Counter()
         for block in self:
             for side, key, names in joins[block.file]:
                 if names and len(rows := np.flatnonzero(block.per_row(key, side.rows_of) < 0)):
                     tallies[block.file.path, side.key].add(int(block.lines[rows[0]]), len(rows))
+                    unlisted[side.key] += len(rows)
+                    if refuse_all and unlisted[side.key] == self.rows:
+                        ours = quoted_value(block.columns[key].take(rows[:1]).to_text()[0].as_py())
+                        theirs = quoted_value(side.table[side.key][0].as_py())
+                        raise DataError(
+                            f"data.join.{side.key} lists none of the keys of {block.file.path}: its own are "
+                            f"like {theirs}, and the rows' like {ours}; spell them alike"
+                        )
         for (path, key), tally in tallies.items():
             name = key.replace("{", "{{").replace("}", "}}")
             tally.tell(
@@ -189,6 +200,8 @@ def read_side_file(folder: Path, key: str, config: DataConfig, report: Report) -
         found = blocks(None)
     except DataError as error:
         message = str(error)  # its advice names the keys for the main rows
+        if isinstance(error, MissingColumn) and "data." not in message.rpartition("; ")[2]:
+            message += f" (the file of data.join.{key} must name its key column {quoted_value(key)})"
         if "data.separator" not in message:
             raise DataError(message.replace("data.columns", f"data.join_columns.{key}")) from None
         if config.separator is None:

@@ -322,7 +322,10 @@ class _DelimitedReader:
         self._texts = thread_map(lambda block: (*block, self._regular(*block)), rest)
         self._named = max((at + 1 for at, name in enumerate(layout.names) if name), default=0)
         # Without a label, a line of separators is a row whose cells are all empty, and it needs an answer.
-        self._unlabelled = bool(config.labels) and self._places.keys().isdisjoint(config.labels)
+        answered = bool(config.labels)
+        if config.item is not None and config.path is None:  # a ranking task's file for prediction
+            answered = config.time is None  # `next_item` cannot score a row with no user and no time
+        self._unlabelled = answered and self._places.keys().isdisjoint(config.labels)
 
     def blocks(self) -> Iterator[CellBlock]:
         last = 1, ""
