@@ -306,6 +306,13 @@ def test_a_side_file_that_cannot_be_joined_says_why(files, tmp_path, side, messa
         open_task(load_config("retrieval", [*keys, "data={user: user, item: item}"]))
 
 
+def test_a_file_for_prediction_without_a_header_may_hold_only_the_models_columns(tmp_path):
+    keys = f"data.path={write(tmp_path / 'rows.csv', ROWS[:40])}", f"data.columns=[{','.join(HEADER)}]"
+    _, dataset = open_task(load_config("retrieval", [*keys, "data={user: user, item: item, sparse: []}"]))
+    with dataset.encoder.staged(write(tmp_path / "new.csv", "u1,0007\n")) as rows:
+        assert [block.columns["item"].to_text().to_pylist() for block in rows] == [["0007"]]
+
+
 OWN_MODEL = """
 import torch
 import distembed as de

@@ -173,7 +173,7 @@ def find_layout(text: str, path: Path, wanted: WantedColumns, config: DataConfig
     ranked = [(*_best_header(head, known), dialect) for dialect, head in heads.items()]
     (matches, *_), at, dialect = max(ranked, key=lambda candidate: candidate[0])
     if config.columns is not None and matches < min(2, len(config.columns)):
-        return _without_header(text, start, path, heads, _column_choices(config.columns, wanted))
+        return _without_header(text, start, path, heads, _column_choices(config.columns, wanted, config))
     header = heads[dialect][at]
     names = [field.strip(PADDING) for field in header.fields]
     return TableLayout(dialect, names, text.count("\n", 0, header.start) + 1, header.end, at)
@@ -214,9 +214,14 @@ def _best_header(head: list[_Record], known: set[str]) -> tuple[tuple[int, bool,
     return max(candidates, key=lambda candidate: candidate[0])
 
 
-def _column_choices(columns: list[str], wanted: WantedColumns) -> list[list[str]]:
+def _for_ranking_prediction(config: DataConfig) -> bool:
+    """A ranking task may have no label to tell by, but only an encoder's config lacks `data.path`."""
+    return config.item is not None and config.path is None
+
+
+def _column_choices(columns: list[str], wanted: WantedColumns, config: DataConfig) -> list[list[str]]:
     """A file for prediction may lack the label, or hold only the columns that the model reads."""
-    if not wanted.optional:
+    if not wanted.optional and not _for_ranking_prediction(config):
         return [columns]
     unlabelled = [
         name for name in columns if normalized_name(name) not in map(normalized_name, wanted.optional)
@@ -323,7 +328,7 @@ class _DelimitedReader:
         self._named = max((at + 1 for at, name in enumerate(layout.names) if name), default=0)
         # Without a label, a line of separators is a row whose cells are all empty, and it needs an answer.
         answered = bool(config.labels)
-        if config.item is not None and config.path is None:  # a ranking task's file for prediction
+        if _for_ranking_prediction(config):
             answered = config.time is None  # `next_item` cannot score a row with no user and no time
         self._unlabelled = answered and self._places.keys().isdisjoint(config.labels)
 
