@@ -235,8 +235,9 @@ def test_corrected_negatives_count_each_item_once_on_average(task, files, tmp_pa
     pick = random.Random(0)
     rows = [(n % 500, int(8 * pick.random() ** 3), n, 1) for n in range(8000)]
     paths = f"data.path={write(tmp_path / 'skewed.csv', [HEADER, *rows])}", "data.sparse=[]"
-    data = "data={user: user, item: item, time: time, split: time}"
-    chosen, dataset = open_task(load_config(task, [*paths, data, "train.negatives=2", "data.history=50"]))
+    data = ["data={user: user, item: item, time: time}", "data.history=50"]
+    data += ["data.split=time"] if task == "retrieval" else []
+    chosen, dataset = open_task(load_config(task, [*paths, *data, "train.negatives=2"]))
     counts, steps = np.zeros(8), 500
     for batch in islice(chosen.batches(dataset, 4 if task == "retrieval" else 1, Job(CPU), 0, 0), steps):
         rows_of_items = batch.inputs[1]["item"].values()[batch.negatives[:-1]].numpy() - 2

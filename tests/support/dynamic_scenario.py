@@ -112,7 +112,7 @@ class MixedOracle(Oracle):
         super().__init__(by_table(dict(model.named_parameters())))
         self.dynamic, self.training = {}, True
         for config in (config for each in model.values() for config in each.configs if config.dynamic):
-            key, low, high = Initial.of(config, scenario.seed)
+            key, low, high = Initial.of(config, scenario.seed)[:3]
             initial = partial(initial_row, key, width=config.embedding_dim, low=low, high=high)
             self.dynamic[config.name] = DynamicOracle(config.num_embeddings, config.dynamic, initial)
 
