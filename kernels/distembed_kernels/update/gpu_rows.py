@@ -85,7 +85,8 @@ def update_rows(
             run = cursor + tl.arange(0, TILE)[:, None]
             row = tl.load(run_rows + run, run < stop, -1).to(tl.int64)
             live = row >= 0
-            _mark(tl.load(table + MARKS), row, live)
+            if PASSES >= 1 << 3:
+                _mark(tl.load(table + MARKS), row, live)
             start = tl.load(starts + run, live, 0)
             length = tl.load(starts + run + 1, live, 0) - start
             zero = tl.full((TILE, 1), 0, tl.float32)
