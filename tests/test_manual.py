@@ -58,6 +58,7 @@ def test_the_daily_loops_commands_run(tmp_path, monkeypatch):
     assert len(printed.splitlines()) == 1 + len(rows)
 
 
+@pytest.mark.slow
 def test_the_recipes_run_on_two_ranks(tmp_path):
     pytest.importorskip("torchrec")
     (tmp_path / "recipes.py").write_text("".join(examples(RECIPES)))

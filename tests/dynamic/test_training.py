@@ -80,7 +80,7 @@ def draw_legs(seed, folder):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 200))]
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 200))]
 )
 def test_drawn_streams_rules_capacities_and_plans(tmp_path, seed):
     check(simulate, draw_legs(seed, tmp_path), tmp_path)

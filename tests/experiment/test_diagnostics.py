@@ -83,6 +83,7 @@ def test_three_ranks_pass_every_check_of_collectives(ranks):
         assert names >= {*KINDS, *STRATEGIES, "DDP", "pipeline", "cache", "save and load"}
 
 
+@pytest.mark.slow
 def test_a_fault_on_one_rank_is_printed_by_rank_0_and_fails_every_rank(tmp_path):
     job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     job["DISTEMBED_FLAGS"] = "backend=reference"

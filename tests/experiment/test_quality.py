@@ -7,9 +7,10 @@ from benchmarks.tasks import bias_model, random_splits, read_ratings
 from tests.experiment.runs import train
 
 
-def test_movietweetings_reaches_its_auc_at_any_world_size(ranks, data_dir, tmp_path):
+@pytest.mark.parametrize("worlds", [(1,), pytest.param((1, 2, 3), marks=pytest.mark.slow)])
+def test_movietweetings_reaches_its_auc_at_any_world_size(ranks, data_dir, tmp_path, worlds):
     preset = "movietweetings", f"data.path={data_dir / 'movietweetings-100k'}"
-    results = [ranks(world, train, *preset, f"output={tmp_path / str(world)}")[0] for world in (1, 2, 3)]
+    results = [ranks(world, train, *preset, f"output={tmp_path / str(world)}")[0] for world in worlds]
     aucs = [result["auc"] for result in results]
     assert {(result["rows_total"], result["rows_eval"]) for result in results} == {(100_000, 20_000)}
     assert min(aucs) >= 0.80

@@ -168,6 +168,7 @@ def test_a_flipped_bit_in_the_archives_headers_is_damage_or_harmless(flips, clic
     assert refused > flips / 4
 
 
+@pytest.mark.slow
 def test_movietweetings_loses_little_and_predict_reproduces_its_scores(data_dir, tmp_path):
     folder, run = data_dir / "movietweetings-100k", tmp_path / "run"
     train(None, "movietweetings", f"data.path={folder}", "train.device=cpu", f"output={run}")

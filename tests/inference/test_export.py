@@ -51,8 +51,15 @@ def test_a_portable_int4_pruned_dlrm_runs_with_torch_alone(tmp_path, remap, form
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-@pytest.mark.parametrize("portable", [True, False])
-@pytest.mark.parametrize("kind", ["weighted", "sequence"])
+@pytest.mark.parametrize(
+    ("kind", "portable"),
+    [
+        ("weighted", True),
+        ("sequence", False),
+        pytest.param("weighted", False, marks=pytest.mark.slow),
+        pytest.param("sequence", True, marks=pytest.mark.slow),
+    ],
+)
 def test_a_multi_device_program_matches_eager_and_refuses_bad_batches(tmp_path, portable, kind):
     weighted = kind == "weighted"
     small = de.quantize(bags(True) if weighted else sequences(), MIXED, keep=masks(), remap="hash")
