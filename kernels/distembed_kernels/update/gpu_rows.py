@@ -85,8 +85,6 @@ def update_rows(
             run = cursor + tl.arange(0, TILE)[:, None]
             row = tl.load(run_rows + run, run < stop, -1).to(tl.int64)
             live = row >= 0
-            if PASSES >= 1 << 3:
-                _mark(tl.load(table + MARKS), row, live)
             start = tl.load(starts + run, live, 0)
             length = tl.load(starts + run + 1, live, 0) - start
             zero = tl.full((TILE, 1), 0, tl.float32)
@@ -144,6 +142,8 @@ def update_rows(
             elif ROW_SECOND:
                 tl.debug_barrier()  # every warp of a row has read the old value
                 tl.store(seconds + row, new_row_v, live)
+            if PASSES >= 1 << 3:
+                _mark(tl.load(table + MARKS), row, live)
         cursor = following
 
 
