@@ -100,7 +100,12 @@ def storage_for(config: Config, model: nn.Module) -> dict[str, SSD | Host]:
 
 
 def shard_for(config: Config, model: nn.Module, plan: Plan, job: Job) -> nn.Module:
-    return de.shard(model, plan, group=job.group, device=job.device, **_wire_types(config)).to(job.device)
+    try:
+        return de.shard(model, plan, group=job.group, device=job.device, **_wire_types(config)).to(job.device)
+    except de.PlanError as error:
+        if config.sharding.plan is None:
+            raise
+        raise de.PlanError(f"{error}; set sharding.plan=null to make a new plan") from None
 
 
 def _wire_types(config: Config) -> dict[str, Any]:

@@ -110,6 +110,22 @@ def test_a_plan_is_made_for_the_grown_tables(days, tmp_path):
     assert_same_run(tmp_path / "run", days / "tuesday")
 
 
+def test_an_outgrown_plan_gets_advice_that_works(days, tmp_path):
+    stale = *from_monday(days), f"sharding.plan={days / 'monday/plan.json'}", f"output={tmp_path}"
+    advice = distembed("train", *stale, status=1).stderr.partition("; set ")[2].split()[0]
+    train(None, *stale, advice)
+    assert_same_run(tmp_path, days / "tuesday")
+
+
+def test_a_batch_size_from_a_larger_file_gets_a_note(days, tmp_path):
+    file = write(tmp_path / "few.csv", [HEADER, *TUESDAY[:300]])
+    few = "train", *from_monday(days), f"data.path={file}", "train.max_steps=1"
+    kept = distembed(*few, f"output={tmp_path / 'kept'}").stderr
+    assert "only 4 steps; train.batch_size=null" in kept
+    chosen = distembed(*few, "train.batch_size=null", f"output={tmp_path / 'chosen'}").stderr
+    assert "batch 16" in chosen and "train.batch_size=null" not in chosen
+
+
 def test_saves_build_on_each_other_and_equal_whole_ones(days, tmp_path):
     def shares_files(run):
         return any(file.stat().st_nlink > 1 for file in run.glob("checkpoints/**/*.safetensors"))
@@ -171,8 +187,9 @@ def test_a_run_of_the_first_release_is_a_start(tmp_path):
         ("model.embedding_dim=8", "with model.embedding_dim=8: it ran with 16"),
         ("optimizer.dense.name=SGD", "with optimizer.dense.name=SGD: it ran with Adam"),
         ("data.sparse=[item]", r"with data.sparse=\['item'\]"),
+        ("data.item=item", "it ran without that setting, so drop it"),
         ("data.multi_hot.time=|", "data.multi_hot.time would be ignored"),
-        ("data.table_rows.item=10", "cannot shrink; set data.table_rows.item=22"),
+        ("data.table_rows.item=10", "cannot shrink; set data.table_rows.item=22 or more"),
         ("data.table_rows.shop=99", "is hashed.*set data.table_rows.shop=50"),
         ("data.table_rows.nothing=99", "is not one of the sparse columns"),
         ("data.max_vocabulary=5", "more than 5 of its values are new; raise data.max_vocabulary"),

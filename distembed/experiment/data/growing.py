@@ -85,7 +85,7 @@ class _GrowingVocabulary(VocabularyCounter):
         super().__init__(old.column, old.numeric, config)
         self._old = old
         if (self._given_rows or old.rows) < old.rows:
-            raise _wrong_size(old, self._given_rows, "cannot shrink")
+            raise _wrong_size(old, self._given_rows, "cannot shrink", " or more")
 
     def _counted(self, values: pa.StringArray) -> np.ndarray:
         return super()._counted(values) & (self._old.places(hash_text(values)) < 0)
@@ -123,6 +123,8 @@ class _GrowingVocabulary(VocabularyCounter):
         )
 
 
-def _wrong_size(old: SparseFeature, given: int | None, cause: str) -> DataError:
+def _wrong_size(old: SparseFeature, given: int | None, cause: str, other_way: str = "") -> DataError:
     setting = f"data.table_rows.{old.column}"
-    return DataError(f"{setting} is {given}, but the table of init_from {cause}; set {setting}={old.rows}")
+    return DataError(
+        f"{setting} is {given}, but the table of init_from {cause}; set {setting}={old.rows}{other_way}"
+    )

@@ -23,9 +23,12 @@ from distembed.experiment.optimizers import Optimizers
 from distembed.experiment.tasks import Task
 from distembed.experiment.training.checkpoints import Checkpoints, Progress, Schedule
 from distembed.experiment.training.log import Log, say
+from distembed.planning.formatting import counted
 
 if TYPE_CHECKING:
     from distembed.experiment.data import Dataset
+
+_FEW_STEPS = 8  # per epoch: the batch size was probably chosen for a larger file
 
 
 class Trainer:
@@ -48,6 +51,13 @@ class Trainer:
     def start_from(self, checkpoint: Path) -> None:
         """Takes over another run's weights and optimizer state, but not its progress."""
         say(self.job, f"starting from {checkpoint}")
+        steps = self.schedule.epoch_steps
+        if steps < _FEW_STEPS and self.config.train.batch_size:
+            say(
+                self.job,
+                f"at train.batch_size={self.batch_size}, an epoch has only {counted(steps, 'step')}; "
+                "train.batch_size=null chooses a size for this data",
+            )
         try:
             de.load(checkpoint, self.model, self.optimizers.combined, resize=True)
         except de.CheckpointError as error:

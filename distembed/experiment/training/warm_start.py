@@ -31,7 +31,8 @@ def earlier_model(config: Config) -> EarlierModel | None:
     moved = ("model.name",) if ":" in before.model.name and ":" in config.model.name else ()
     user = ("data.user",) if encoder.kind == "retrieval" else ()
     for key, old, new in changed_settings(before, config, (*_FIXED, *user), (*_FREE, *moved)):
-        raise ConfigError(f"cannot start from {folder.path} with {key}={new}: it ran with {old}")
+        cause = "it ran without that setting, so drop it" if old is None else f"it ran with {old}"
+        raise ConfigError(f"cannot start from {folder.path} with {key}={new}: {cause}")
     for key in "multi_hot", "join":
         for column in getattr(config.data, key).keys() - getattr(before.data, key).keys():
             if key == "join" or encoder.column_named(column) not in encoder.columns:
