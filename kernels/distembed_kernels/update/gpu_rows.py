@@ -65,6 +65,7 @@ def update_rows(
     WIDE: tl.constexpr,
     PASSES: tl.constexpr,  # bits 1 and 2: take that round of sums; bit 3: update
 ) -> None:
+    UPDATES: tl.constexpr = PASSES >= 1 << 3
     bounds += first_table
     cursor, end = tl.load(bounds) + tl.program_id(0) * TILE, tl.load(bounds + table_count)
     while cursor < end:
@@ -128,7 +129,7 @@ def update_rows(
                                 tl.store(seconds + at, v, inside)
                             if ROW_SECOND:
                                 new_row_v = v
-                    given = cut & (PASSES >= 1 << 3)  # the update of a cut row keeps the sums that it read
+                    given = cut & UPDATES  # the update of a cut row keeps the sums that it read
                     if number == 1:
                         g2, w2 = tl.where(given, g2, g2_found), tl.where(given, w2, w2_found)
                     if number == 2:
@@ -142,7 +143,7 @@ def update_rows(
             elif ROW_SECOND:
                 tl.debug_barrier()  # every warp of a row has read the old value
                 tl.store(seconds + row, new_row_v, live)
-            if PASSES >= 1 << 3:
+            if UPDATES:  # last: marking before the update spills registers
                 _mark(tl.load(table + MARKS), row, live)
         cursor = following
 
