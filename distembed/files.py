@@ -1,17 +1,192 @@
-"""Changes files so that a reader, or a restart after a crash, finds the old contents or the new."""
+"""Paths and URLs, and replacing a file so that a reader finds its old contents or its new ones.
+
+A URL names an object store or any other fsspec file system. A store has no rename, link or lock, but one
+object appears whole. `UPath.is_file` and `is_dir` take a failed request for a missing file, so code that
+acts on the answer uses `exists` and `names_in` instead.
+"""
 
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
+
+import fsspec
+from upath import UPath
+
+Location: TypeAlias = Path | UPath  # a `UPath` that is no `Path` is a URL
+PathOrUrl: TypeAlias = str | os.PathLike[str] | UPath
+
+_URL = re.compile(r"([a-z][a-z0-9+._-]+)(://|::.*://)", re.IGNORECASE)
+
+
+def locate(path: PathOrUrl) -> Location:
+    """Returns a `Path` for a local path or a `file://` URL, and a `UPath` for any other URL.
+
+    Raises `ImportError` if the URL's driver is not installed, and `ValueError` if fsspec knows of none.
+    """
+    if isinstance(path, UPath):
+        text, options = str(path), dict(path.storage_options)
+    else:
+        text, options = os.fspath(path), {}
+    if not (url := _URL.match(text)):
+        _check_not_collapsed(Path(text))
+        return Path(text)
+    protocol = url[1].lower()
+    text = protocol + text[len(protocol) :]
+    if protocol in ("file", "local"):
+        return Path(fsspec.url_to_fs(text)[1])
+    for each in re.findall(r"(?:^|::)([a-z][a-z0-9+._-]+)(?=::|://)", text):
+        _check_driver(each, text)
+    # Other processes write to the store too, so a cached listing would soon be wrong.
+    location = UPath(text, **options | {"use_listings_cache": False})
+    return location if location.name or location.parent == location else location.parent
+
+
+def _check_not_collapsed(path: Path) -> None:
+    """`Path("s3://bucket")` is the local folder `s3:/bucket`, which would be lost with the node."""
+    first = path.parts[0] if len(path.parts) > 1 else ""
+    if first.endswith(":") and first[:-1] in fsspec.available_protocols() and not os.path.exists(first):
+        raise ValueError(
+            f"{path} looks like a URL that went through pathlib.Path; pass the string "
+            f"{str(path).replace(':/', '://', 1)!r} instead"
+        )
+
+
+def _check_driver(protocol: str, url: str) -> None:
+    try:
+        fsspec.get_filesystem_class(protocol)
+    except ValueError:
+        raise ValueError(f"{url} is a URL, but fsspec has no driver for {protocol}://") from None
+    except ImportError as error:
+        package = (getattr(error.__cause__, "name", None) or "").partition(".")[0]
+        advice = "run: pip install 'distembed[s3]'" if package == "s3fs" else str(error)
+        raise ImportError(f"{url} needs the package {package or 'of its driver'}; {advice}") from error
+
+
+def is_url(path: Location) -> bool:
+    return not isinstance(path, Path)
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Yields a draft that replaces `path` unless the block raises. Several ranks may do so at once."""
-    path = Path(path).resolve()
+def store_errors(path: Location) -> Iterator[None]:
+    """Turns a driver's own errors, such as botocore's for missing credentials, into `OSError`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) or isinstance(path, Path):
+            raise
+        raise OSError(f"cannot reach {path}: {type(error).__name__}: {error}") from error
+
+
+def exists(path: Location) -> bool:
+    """Whether a file or folder is there. Raises `OSError` if the store does not answer."""
+    if isinstance(path, Path):
+        return path.exists()
+    try:
+        with store_errors(path):
+            path.fs.info(path.path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def names_in(folder: Location) -> list[str]:
+    """The sorted names in a folder, and none if it is missing. Raises `NotADirectoryError` for a file."""
+    try:
+        if isinstance(folder, Path):
+            return sorted(os.listdir(folder))
+        with store_errors(folder):
+            entries = folder.fs.ls(folder.path, detail=True)
+    except FileNotFoundError:
+        return []
+    own = folder.path.strip("/")
+    # An entry with a trailing slash is the marker that a store's console writes for a new folder.
+    if any(each["name"].lstrip("/") == own and each["type"] == "file" for each in entries):
+        raise NotADirectoryError(f"{folder} is a file")
+    paths = {each["name"].strip("/") for each in entries} - {own}
+    return sorted(each.rpartition("/")[2] for each in paths)
+
+
+def read_bytes(path: Location) -> bytes:
+    """A whole file. From a store it takes one request, so it never mixes two versions of the file."""
+    if isinstance(path, Path):
+        return path.read_bytes()
+    with store_errors(path):
+        return path.fs.cat_file(path.path)
+
+
+def write_bytes(path: PathOrUrl, contents: bytes) -> None:
+    """Replaces a whole file, as `replacing` does, but with no local draft for a URL."""
+    target = locate(path)
+    if isinstance(target, Path):
+        with replacing(target) as file:
+            file.write(contents)
+    else:
+        with store_errors(target):
+            target.fs.pipe_file(target.path, contents)
+
+
+def remove(path: Location) -> None:
+    """Removes a file, or a folder with all that it holds. It may be missing."""
+    with suppress(FileNotFoundError), store_errors(path):
+        if not isinstance(path, Path):
+            # `rm(recursive=True)` would read the `*` or `[` in a name as a pattern.
+            found = path.fs.find(path.path, withdirs=True, detail=True)
+            for name in sorted(found, reverse=True):  # a folder after what it holds
+                # Only some stores keep an empty folder, and the others may refuse to delete one.
+                with suppress(OSError if found[name]["type"] == "directory" else FileNotFoundError):
+                    path.fs.rm_file(name)
+        elif path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+@contextmanager
+def local_copy(path: PathOrUrl) -> Iterator[Path]:
+    """Yields a local file with the same name and contents, for a library that cannot read a URL."""
+    source = locate(path)
+    if isinstance(source, Path):
+        yield source
+        return
+    with tempfile.TemporaryDirectory(prefix="distembed-") as folder:
+        copy = Path(folder, source.name)
+        with store_errors(source):
+            source.fs.get_file(source.path, str(copy))
+        yield copy
+
+
+def upload(source: Path, target: UPath) -> None:
+    """Copies a local file to a URL, where it appears whole."""
+    with store_errors(target):
+        target.fs.put_file(str(source), target.path)
+
+
+@contextmanager
+def replacing(path: PathOrUrl) -> Iterator[BinaryIO]:
+    """Yields a seekable draft that replaces `path` unless the block raises. Several ranks may do so at once.
+
+    The draft for a URL is a temporary local file, which is uploaded when the block ends.
+    """
+    target = locate(path)
+    if isinstance(target, Path):
+        with _replacing_on_disk(target) as file:
+            yield file
+        return
+    with tempfile.TemporaryDirectory(prefix="distembed-") as folder:
+        draft = Path(folder, target.name)
+        with draft.open("w+b") as file:
+            yield file
+        upload(draft, target)
+
+
+@contextmanager
+def _replacing_on_disk(path: Path) -> Iterator[BinaryIO]:
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     trial, draft = (path.with_name(f".{path.name}.{os.urandom(6).hex()}") for _ in range(2))
     try:
@@ -53,8 +228,10 @@ def discard(folder: Path, trash: Path) -> None:
     shutil.rmtree(trash, ignore_errors=True)
 
 
-def refresh(folder: Path) -> None:
+def refresh(folder: Location) -> None:
     """Opens a folder and its parent, at which an NFS client checks the names that it has cached in them."""
+    if not isinstance(folder, Path):
+        return
     for each in folder.parent, folder:
         with suppress(OSError):
             os.scandir(each).close()

@@ -40,3 +40,29 @@ def ranks():
     pool = RankPool()
     yield pool.run
     pool.close()
+
+
+@pytest.fixture
+def store(tmp_path):
+    """The URL of an empty folder in a fast imitation of an object store; see `tests.support.object_store`."""
+    from tests.support.object_store import url_of
+
+    return url_of(tmp_path / "store")
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    from tests.support import s3_server
+
+    if (program := s3_server.install()) is None:
+        pytest.skip("needs SeaweedFS's `weed`, or micromamba to install it")
+    with s3_server.running(program) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def s3(s3_endpoint):
+    """The URL of an empty bucket on a real S3 server, which processes started from now on can reach too."""
+    from tests.support import s3_server
+
+    return s3_server.new_bucket()
