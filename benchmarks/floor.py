@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from workloads import Workload
 
-from distembed_kernels import simd, threads
+from distembed_kernels.cpu import simd, threads
 from distembed_kernels.memory import allocate_table
 from distembed_kernels.segments import prefix_sum
 

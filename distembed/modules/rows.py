@@ -12,7 +12,7 @@ from distembed.planning.placement import Shard
 from distembed.table import by_id
 from distembed.table.by_id import TableCells
 from distembed.table.module import TableModule
-from distembed.table.rows import ResidentRows
+from distembed.table.storage.rows import ResidentRows
 from distembed.table.table import TableShard
 from distembed.tables import TableConfig
 

@@ -15,8 +15,8 @@ from distembed._torch import eager, load_state_dict_hooks, profiler_range
 from distembed.errors import CheckpointError
 from distembed.table.gradients import with_gradients
 from distembed.table.module import find_table_modules
-from distembed.table.rows import state_shapes
 from distembed.table.state_dict import as_tensor, prepare_copy
+from distembed.table.storage.rows import state_shapes
 from distembed.table.table import ShardedTable
 from distembed.table.update import StepSettings, check_step, step_tables
 from distembed_kernels.update.rules import ADAGRAD, ADAM, MOMENTUM, NEEDS, SGD, Hyper

@@ -12,7 +12,7 @@ import numpy as np
 from torch import nn
 
 from distembed.table.module import TableModule
-from distembed.table.row_set import RowSet
+from distembed.table.storage.row_set import RowSet
 from distembed.table.table import TableShard
 
 # By shard: its rows, and the places of its waiting list. None if any may have changed.

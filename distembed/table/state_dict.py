@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distembed._torch import CheckpointedTensor, WrapperTensor, aliased_arguments, pytree
 from distembed.table.index import is_held
-from distembed.table.rows import ResidentRows
+from distembed.table.storage.rows import ResidentRows
 from distembed.table.table import ShardedTable, TableShard
 from distembed.table.transfer import chunks, overlap, read_shard, within, write
 

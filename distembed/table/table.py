@@ -16,7 +16,7 @@ from distembed.planning import SSD, Placement, Plan
 from distembed.table.bags import Bags
 from distembed.table.index import IdIndex
 from distembed.table.initial import Initial
-from distembed.table.rows import ResidentRows, Rows
+from distembed.table.storage.rows import ResidentRows, Rows
 from distembed.tables import Dynamic
 from distembed_kernels.memory import allocate_table
 from distembed_kernels.update.rules import NEEDS
@@ -184,8 +184,8 @@ class ShardedTable:
     def _storage(self, cell: int, rows: range, columns: range) -> Rows:
         if (tier := self.placement.storage) is None:
             return ResidentRows(rows, columns, self.dtype, self.ranks.device)
-        from distembed.table.cache import CachedRows  # these load Numba
-        from distembed.table.media import Memory, Workspace
+        from distembed.table.storage.cache import CachedRows  # these load Numba
+        from distembed.table.storage.media import Memory, Workspace
 
         medium = Workspace(tier.directory, self.name, cell) if isinstance(tier, SSD) else Memory
         cache = allocate_table((min(tier.cache_rows, len(rows)), len(columns)), self.dtype, self.ranks.device)

@@ -23,7 +23,7 @@ from distembed_kernels.memory import scratch_copy, upload
 from distembed_kernels.segments import TABLE
 
 if TYPE_CHECKING:
-    from distembed.table.cache import CachedRows
+    from distembed.table.storage.cache import CachedRows
 
 
 def cache_of(shard: TableShard) -> "CachedRows":

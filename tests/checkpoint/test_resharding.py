@@ -13,7 +13,7 @@ from torch import nn
 import distembed as de
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.modules.state import read_range
-from distembed.table import media
+from distembed.table.storage import media
 from tests.checkpoint.training import Net, Run, Setup, close, first_half, same, second_half, unbroken
 from tests.support.simulated import simulate
 

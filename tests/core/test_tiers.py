@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import distembed as de
 from distembed.planning.placement import KINDS
-from distembed.table import media
+from distembed.table.storage import media
 from distembed_kernels.host.row_map import RowMap
 from tests.support.batches import bags, one_hot
 from tests.support.oracle import OPTIMIZERS

@@ -8,15 +8,15 @@ import sys
 import pytest
 from numba.core.caching import IndexDataCacheFile
 
-from distembed_kernels import compiling
+from distembed_kernels.cpu import compiling
 from tests.experiment.runs import finish, python
 
 HELPER = """
-from distembed_kernels import simd
+from distembed_kernels.cpu import simd
 amount = simd.inline(lambda: {})
 """
 KERNEL = """
-from distembed_kernels import simd
+from distembed_kernels.cpu import simd
 @simd.jit
 def add(x):
     return x + amount()
@@ -32,7 +32,7 @@ optimizer.step()
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr(compiling, "__file__", str(tmp_path / "compiling.py"))
+    monkeypatch.setattr(compiling, "__file__", str(tmp_path / "cpu" / "compiling.py"))
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "edited_kernel.py").write_text(KERNEL)
 

@@ -1,9 +1,9 @@
 import numpy as np
 from torch import Tensor
 
-from distembed_kernels import simd, threads
 from distembed_kernels.blocks import MEAN_BAG, ROWS, SOURCE, SOURCE_STRIDE, TARGET, TARGET_STRIDE, WIDTH
-from distembed_kernels.cpu_bags import address_of
+from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu.bags import address_of
 
 _LANES = 16
 _TASK_ROWS = 16  # a task takes these rows of every block, so a strided side is still walked compactly

@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import blocks as columns
-from distembed_kernels.gpu_functions import aligned, search
-from distembed_kernels.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu.functions import aligned, search
+from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
 from distembed_kernels.segments import prefix_sum
 
 # Columns of the device's rectangles: a first block, then which blocks join it and its first program.

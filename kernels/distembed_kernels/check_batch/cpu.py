@@ -2,8 +2,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels import simd
-from distembed_kernels.cpu_bags import Index, at, index_of, within
+from distembed_kernels.cpu import simd
+from distembed_kernels.cpu.bags import Index, at, index_of, within
 from distembed_kernels.memory import allocate, scratch, scratch_copy
 
 _ABSENT = (0, 0, 0)

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.launch import cdiv, kernel, launch
+from distembed_kernels.gpu.launch import cdiv, kernel, launch
 
 _BLOCK = tl.constexpr(1024)
 _MOST_PROGRAMS = 511

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels import cpu_sort, simd, threads
-from distembed_kernels.cpu_bags import Bags, address_of, index_of
+from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu import sort as cpu_sort
+from distembed_kernels.cpu.bags import Bags, address_of, index_of
 from distembed_kernels.update import cpu_runs
 from distembed_kernels.update.cpu_rules import sum_of_squares
 

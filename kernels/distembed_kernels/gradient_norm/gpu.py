@@ -7,9 +7,10 @@ import numpy as np
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels import gpu_runs, tiling
-from distembed_kernels.gpu_functions import aligned, next_tile, skip_range
-from distembed_kernels.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu import runs as gpu_runs
+from distembed_kernels.gpu import tiling
+from distembed_kernels.gpu.functions import aligned, next_tile, skip_range
+from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
 from distembed_kernels.update.gpu_sum import (
     KIND,
     TABLE_COLUMNS,

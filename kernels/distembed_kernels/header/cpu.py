@@ -2,8 +2,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels import check_batch, simd
-from distembed_kernels.cpu_bags import address_of
+from distembed_kernels import check_batch
+from distembed_kernels.cpu import simd
+from distembed_kernels.cpu.bags import address_of
 from distembed_kernels.header import BAD_IDS, BATCH_OFFSETS, CONSTANT, MALFORMED, SOURCE, START, STOP
 
 

@@ -3,7 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import header
-from distembed_kernels.launch import cdiv, kernel, launch
+from distembed_kernels.gpu.launch import cdiv, kernel, launch
 
 _BLOCK = tl.constexpr(512)
 _SOURCE, _START, _STOP = map(tl.constexpr, (header.SOURCE, header.START, header.STOP))

@@ -9,7 +9,7 @@ import zlib
 
 import numpy as np
 
-from distembed_kernels import simd
+from distembed_kernels.cpu import simd
 
 _LEFT, _BLOCK = 300, 2048  # words
 

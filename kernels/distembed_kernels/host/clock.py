@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distembed_kernels import simd
+from distembed_kernels.cpu import simd
 
 DIRTY, ARRIVING, REUSED = 1, 2, 4
 TICK = 8

@@ -5,7 +5,7 @@ import os
 import numpy as np
 from numba import types
 
-from distembed_kernels import simd
+from distembed_kernels.cpu import simd
 
 _CALL = types.int64(types.int32, types.int64, types.int64, types.int64)
 _pread, _pwrite = types.ExternalFunction("pread", _CALL), types.ExternalFunction("pwrite", _CALL)

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from distembed_kernels import simd, threads
+from distembed_kernels.cpu import simd, threads
 
 _TASK_BYTES = 2**18
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numba.cpython.unsafe.numbers import leading_zeros
 
-from distembed_kernels import simd
+from distembed_kernels.cpu import simd
 from distembed_kernels.memory import allocate_table
 from distembed_kernels.noise import GOLDEN_64
 

@@ -3,9 +3,11 @@ import torch
 from numpy import int64, uint64
 from torch import Tensor
 
-from distembed_kernels import cpu_noise, cpu_sort, simd
 from distembed_kernels.buckets import HASH_KEY
-from distembed_kernels.cpu_bags import Index, address_of, at, id_span, index_of
+from distembed_kernels.cpu import noise as cpu_noise
+from distembed_kernels.cpu import simd
+from distembed_kernels.cpu import sort as cpu_sort
+from distembed_kernels.cpu.bags import Index, address_of, at, id_span, index_of
 from distembed_kernels.id_address import BLOCK_SIZE, BLOCKS, BUCKETS, FIRST_BLOCK
 from distembed_kernels.memory import allocate
 from distembed_kernels.segments import TABLE

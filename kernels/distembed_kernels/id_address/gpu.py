@@ -3,9 +3,9 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import id_address
-from distembed_kernels.gpu_segments import bucket_of, segment_lines, table_of
+from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu.segments import bucket_of, segment_lines, table_of
 from distembed_kernels.id_address.reference import first_positions  # a sort and a search, which never wait
-from distembed_kernels.launch import cdiv, constants, kernel, launch
 
 __all__ = ["addresses", "first_positions"]
 

@@ -8,9 +8,11 @@ import torch
 from numpy import int16, int64, uint64
 from torch import Tensor
 
-from distembed_kernels import cpu_noise, cpu_sort, simd, threads
 from distembed_kernels.buckets import BUCKET_ROWS, HASH_KEY
-from distembed_kernels.cpu_bags import Index, at, id_span, index_of, within
+from distembed_kernels.cpu import noise as cpu_noise
+from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu import sort as cpu_sort
+from distembed_kernels.cpu.bags import Index, at, id_span, index_of, within
 from distembed_kernels.id_index import (
     ADMIT_AFTER,
     ADMITTED,

@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import buckets, id_index
-from distembed_kernels.gpu_functions import count_faults, row_hash, search
-from distembed_kernels.gpu_segments import bucket_of, id_hash, segment_lines, table_of
+from distembed_kernels.gpu.functions import count_faults, row_hash, search
+from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu.segments import bucket_of, id_hash, segment_lines, table_of
 from distembed_kernels.id_index import shards as columns
-from distembed_kernels.launch import cdiv, constants, kernel, launch
 
 _LANES, _COLUMNS = tl.constexpr(buckets.BUCKET_ROWS), tl.constexpr(columns.COLUMNS)
 _FIRST_ROW, _STEP, _TTL, _ADMIT_AFTER, _EVICT = map(

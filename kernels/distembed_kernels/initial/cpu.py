@@ -1,8 +1,9 @@
 import numpy as np
 from torch import Tensor
 
-from distembed_kernels import cpu_noise, simd, threads
-from distembed_kernels.cpu_bags import address_of, item_bytes
+from distembed_kernels.cpu import noise as cpu_noise
+from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu.bags import address_of, item_bytes
 from distembed_kernels.segments import describe
 
 _TASK_ROWS = 1024

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.gpu_functions import aligned, initial_values, round_to_nearest
-from distembed_kernels.launch import cdiv, kernel, launch
+from distembed_kernels.gpu.functions import aligned, initial_values, round_to_nearest
+from distembed_kernels.gpu.launch import cdiv, kernel, launch
 from distembed_kernels.segments import DTYPES
 
 

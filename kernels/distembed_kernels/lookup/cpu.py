@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels import simd, threads
-from distembed_kernels.compiling import Variants
-from distembed_kernels.cpu_bags import (
+from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu.bags import (
     ADDRESS,
     CODE,
     ROWS,
@@ -23,6 +22,7 @@ from distembed_kernels.cpu_bags import (
     item_bytes,
     within,
 )
+from distembed_kernels.cpu.compiling import Variants
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
 
 _TASK_BAGS, _TASK_IDS = 256, 2**14  # at most, and on average

@@ -12,11 +12,22 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels import tiling
-from distembed_kernels.gpu_functions import aligned, bag_bounds, count_faults, load_floats, pointer, search
-from distembed_kernels.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu import tiling
+from distembed_kernels.gpu.functions import aligned, bag_bounds, count_faults, load_floats, pointer, search
+from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu.tiling import (
+    ADDRESS,
+    BAGS,
+    FIRST,
+    FIRST_BAG,
+    LINE,
+    MEAN,
+    ROWS,
+    START,
+    STRIDE,
+    WIDTH,
+)
 from distembed_kernels.segments import describe, prefix_sum
-from distembed_kernels.tiling import ADDRESS, BAGS, FIRST, FIRST_BAG, LINE, MEAN, ROWS, START, STRIDE, WIDTH
 
 LONG = tl.constexpr(256)
 

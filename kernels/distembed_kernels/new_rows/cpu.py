@@ -4,8 +4,9 @@ import numpy as np
 from numpy import float32, int64
 from torch import Tensor
 
-from distembed_kernels import cpu_noise, simd
-from distembed_kernels.cpu_bags import Index, address_of, at, id_span, index_of, item_bytes, within
+from distembed_kernels.cpu import noise as cpu_noise
+from distembed_kernels.cpu import simd
+from distembed_kernels.cpu.bags import Index, address_of, at, id_span, index_of, item_bytes, within
 from distembed_kernels.new_rows import CODE, FIRST_COLUMN, KEY, LOW, SPAN, WIDTH, describe_targets
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
 

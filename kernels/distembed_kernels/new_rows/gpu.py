@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distembed_kernels import new_rows
 from distembed_kernels import segments as columns
-from distembed_kernels.gpu_functions import (
+from distembed_kernels.gpu.functions import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
@@ -18,8 +18,8 @@ from distembed_kernels.gpu_functions import (
     round_to_nearest,
     search,
 )
-from distembed_kernels.gpu_segments import segment_lines, table_of
-from distembed_kernels.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu.segments import segment_lines, table_of
 
 _KEY, _FIRST_COLUMN, _WIDTH, _CODE, _LOW, _SPAN = map(tl.constexpr, range(new_rows.KEY, new_rows.SPAN + 1))
 _TABLE, _FIRST_BAG, _BAGS, _START, _STRIDE, _MEAN = map(tl.constexpr, range(columns.TABLE, columns.MEAN + 1))

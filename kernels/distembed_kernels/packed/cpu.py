@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels import simd, threads
-from distembed_kernels.cpu_bags import Index, at, bounds, index_of, within
+from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu.bags import Index, at, bounds, index_of, within
 from distembed_kernels.memory import allocate
 from distembed_kernels.packed import CODES, FIRST_ROW, FORMAT, LIMIT, PADDING, ROWS, SCALES, WIDTH
 from distembed_kernels.packed.cpu_decode import add_row, in_order, pick

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from distembed_kernels import simd
+from distembed_kernels.cpu import simd
 from distembed_kernels.packed.formats import BF16, BITS, FLOATS, FP8, FP16, FP32
 
 _F16, _F32, _I8, _I16, _I32 = ir.HalfType(), ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32)

@@ -15,8 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import packed, segments
-from distembed_kernels.gpu_functions import aligned, bag_bounds, count_faults
-from distembed_kernels.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu.functions import aligned, bag_bounds, count_faults
+from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
 from distembed_kernels.packed import PADDING, formats
 
 _FORMAT, _WIDTH, _FIRST_ROW, _ROWS, _LIMIT, _CODES, _SCALES = map(tl.constexpr, range(7))

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels import simd, threads
-from distembed_kernels.cpu_bags import Index, at, index_of, within
+from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu.bags import Index, at, index_of, within
 from distembed_kernels.remap import BAGS, FIRST_BAG, LIMIT, SIZE, START
 from distembed_kernels.remap.hashing import MULTIPLIER
 

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.gpu_functions import count_faults
-from distembed_kernels.launch import constants, kernel, launch
+from distembed_kernels.gpu.functions import count_faults
+from distembed_kernels.gpu.launch import constants, kernel, launch
 from distembed_kernels.remap.hashing import MULTIPLIER
 
 _FIRST_BAG, _BAGS, _START, _SIZE, _LIMIT = map(tl.constexpr, range(5))

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels import simd, threads
-from distembed_kernels.cpu_bags import Index, at, bounds, index_of, within
+from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu.bags import Index, at, bounds, index_of, within
 from distembed_kernels.memory import scratch
 from distembed_kernels.route import BAGS, BLOCKS, FIRST_BAG, FIRST_BLOCK, OUT_BAG, ROW_START, ROW_STOP
 

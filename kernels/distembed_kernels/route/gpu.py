@@ -8,10 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels import gpu_entries, segments, tiling
-from distembed_kernels.gpu_entries import BLOCK, Walk, locate
-from distembed_kernels.gpu_functions import search
-from distembed_kernels.launch import cdiv, constants, kernel, launch
+from distembed_kernels import segments
+from distembed_kernels.gpu import entries as gpu_entries
+from distembed_kernels.gpu import tiling
+from distembed_kernels.gpu.entries import BLOCK, Walk, locate
+from distembed_kernels.gpu.functions import search
+from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
 from distembed_kernels.route import BAGS, BLOCKS, FIRST_BAG, FIRST_BLOCK, OUT_BAG, ROW_START, ROW_STOP
 
 # Columns of the device's row blocks. PLACE is a block's place in the output.

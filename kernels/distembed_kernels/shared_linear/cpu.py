@@ -18,7 +18,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from distembed_kernels import simd, threads
+from distembed_kernels.cpu import simd, threads
 from distembed_kernels.panels import LANES, STEP, Layout
 
 _TILE = 4  # tokens that share one unpacking; their sums fill half of AVX2's registers

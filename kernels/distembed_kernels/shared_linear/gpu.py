@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.launch import cdiv, kernel, launch
+from distembed_kernels.gpu.launch import cdiv, kernel, launch
 from distembed_kernels.panels import Layout
 from distembed_kernels.shared_lookup.gpu import LANES, STEP, load_codes, load_group
 

@@ -9,7 +9,7 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from distembed_kernels import simd, threads
+from distembed_kernels.cpu import simd, threads
 from distembed_kernels.panels import LANES, STEP, Layout
 
 _TASK_IDS = 32

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import panels
-from distembed_kernels.launch import cdiv, kernel, launch
+from distembed_kernels.gpu.launch import cdiv, kernel, launch
 from distembed_kernels.panels import Layout
 
 LANES, STEP = tl.constexpr(panels.LANES), tl.constexpr(panels.STEP)

@@ -2,8 +2,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels import cpu_sort, simd, threads
-from distembed_kernels.cpu_bags import Index, at, bounds, index_of, within
+from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu import sort as cpu_sort
+from distembed_kernels.cpu.bags import Index, at, bounds, index_of, within
 from distembed_kernels.memory import allocate
 from distembed_kernels.segments import BAGS, FIRST_BAG
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from distembed_kernels import gpu_runs
+from distembed_kernels.gpu import runs as gpu_runs
 
 
 def unique(

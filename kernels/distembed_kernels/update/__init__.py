@@ -112,7 +112,7 @@ def sort_runs(
     """
     if backend(ids.device) != "triton":
         return []
-    from distembed_kernels import gpu_runs  # loads Triton
+    from distembed_kernels.gpu import runs as gpu_runs  # loads Triton
 
     check_bags(ids, offsets, weights)
     if distinct:

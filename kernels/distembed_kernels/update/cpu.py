@@ -6,8 +6,9 @@ from functools import lru_cache
 import numpy as np
 from torch import Tensor
 
-from distembed_kernels import cpu_sort, simd, threads
-from distembed_kernels.cpu_bags import ADDRESS, CODE, ROWS, WIDTH, Bags, address_of, checked_tables, index_of
+from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu import sort as cpu_sort
+from distembed_kernels.cpu.bags import ADDRESS, CODE, ROWS, WIDTH, Bags, address_of, checked_tables, index_of
 from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE
 from distembed_kernels.update import cpu_rows, cpu_runs
 from distembed_kernels.update.rules import (

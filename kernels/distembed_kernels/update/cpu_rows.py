@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distembed_kernels import cpu_noise, simd
-from distembed_kernels.compiling import Variants
-from distembed_kernels.cpu_bags import item_bytes
+from distembed_kernels.cpu import noise as cpu_noise
+from distembed_kernels.cpu import simd
+from distembed_kernels.cpu.bags import item_bytes
+from distembed_kernels.cpu.compiling import Variants
 from distembed_kernels.update import cpu_runs
 from distembed_kernels.update.cpu_rules import row_factor, step_row, whole_sum
 from distembed_kernels.update.cpu_runs import Runs, row_of

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from distembed_kernels import simd
-from distembed_kernels.simd import load, store
+from distembed_kernels.cpu import simd
+from distembed_kernels.cpu.simd import load, store
 from distembed_kernels.update import rules
 from distembed_kernels.update.rules import GRAD_SUM, STEP_SUM, WEIGHT_SUM
 

@@ -12,8 +12,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from distembed_kernels import cpu_sort, simd
-from distembed_kernels.cpu_bags import Bags, at, bounds, within
+from distembed_kernels.cpu import simd
+from distembed_kernels.cpu import sort as cpu_sort
+from distembed_kernels.cpu.bags import Bags, at, bounds, within
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE
 
 TERM_BYTES, GRAD, FACTOR = 16, 0, 2  # int64 item 0, float32 item 2

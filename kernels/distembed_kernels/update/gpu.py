@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from distembed_kernels import gpu_runs, tiling
-from distembed_kernels.gpu_functions import FLOAT32
-from distembed_kernels.launch import cdiv, constants, launch
+from distembed_kernels.gpu import runs as gpu_runs
+from distembed_kernels.gpu import tiling
+from distembed_kernels.gpu.functions import FLOAT32
+from distembed_kernels.gpu.launch import cdiv, constants, launch
 from distembed_kernels.segments import DTYPES, describe
 from distembed_kernels.update import rules
 from distembed_kernels.update.gpu_rows import update_rows

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from distembed_kernels.gpu_functions import (
+from distembed_kernels.gpu.functions import (
     FLOAT32,
     aligned,
     load_floats,
@@ -13,7 +13,7 @@ from distembed_kernels.gpu_functions import (
     round_stochastically,
     skip_range,
 )
-from distembed_kernels.launch import kernel
+from distembed_kernels.gpu.launch import kernel
 from distembed_kernels.update import rules
 from distembed_kernels.update.gpu_rules import step
 from distembed_kernels.update.gpu_sum import (

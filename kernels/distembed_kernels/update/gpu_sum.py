@@ -14,10 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels import tiling
-from distembed_kernels.gpu_functions import aligned, search
-from distembed_kernels.gpu_runs import Runs
-from distembed_kernels.launch import cdiv, kernel, launch
+from distembed_kernels.gpu import tiling
+from distembed_kernels.gpu.functions import aligned, search
+from distembed_kernels.gpu.launch import cdiv, kernel, launch
+from distembed_kernels.gpu.runs import Runs
 
 LONG = tl.constexpr(64)
 _SMALLEST_PIECE, _MOST_PIECES = tl.constexpr(256), tl.constexpr(128)

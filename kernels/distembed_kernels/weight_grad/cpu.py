@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels import simd, threads
-from distembed_kernels.cpu_bags import (
+from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu.bags import (
     ADDRESS,
     CODE,
     ROWS,

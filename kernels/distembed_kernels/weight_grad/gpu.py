@@ -8,11 +8,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels import gpu_entries, tiling
-from distembed_kernels.gpu_functions import aligned, load_floats, next_tile, pointer
-from distembed_kernels.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu import entries as gpu_entries
+from distembed_kernels.gpu import tiling
+from distembed_kernels.gpu.functions import aligned, load_floats, next_tile, pointer
+from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu.tiling import ADDRESS, FIRST, FIRST_KEY, LINE, ROWS, TABLE, WIDTH
 from distembed_kernels.segments import describe
-from distembed_kernels.tiling import ADDRESS, FIRST, FIRST_KEY, LINE, ROWS, TABLE, WIDTH
 
 
 def weight_grad(

@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.gpu_functions import bag_bounds, count_faults, search
-from distembed_kernels.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu.functions import bag_bounds, count_faults, search
+from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu.tiling import BAGS, FIRST, FIRST_BAG, FIRST_KEY, LINE, MEAN, ROWS, START, STRIDE
 from distembed_kernels.segments import prefix_sum
-from distembed_kernels.tiling import BAGS, FIRST, FIRST_BAG, FIRST_KEY, LINE, MEAN, ROWS, START, STRIDE
 
 BLOCK = tl.constexpr(512)  # entries per program
 

@@ -6,7 +6,7 @@ from operator import attrgetter
 import numpy as np
 from torch import Tensor
 
-from distembed_kernels import simd
+from distembed_kernels.cpu import simd
 from distembed_kernels.segments import BAGS, FIRST_BAG, check, describe
 
 ADDRESS, ROWS, WIDTH, CODE = range(4)  # columns of `describe`

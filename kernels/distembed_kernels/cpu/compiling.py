@@ -23,8 +23,8 @@ _log = logging.getLogger("distembed")
 def _sources() -> bytes:
     """A digest of all that a CPU kernel can be built from."""
     digest = hashlib.blake2b(digest_size=16)
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        if not path.name.startswith("gpu"):
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        if not path.name.startswith("gpu") and path.parent.name != "gpu":
             digest.update(path.read_bytes())
     return digest.digest()
 

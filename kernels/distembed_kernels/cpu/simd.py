@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_jitable, register_model
 
-from distembed_kernels.compiling import jit as jit
+from distembed_kernels.cpu.compiling import jit as jit
 
 FLOAT32, FLOAT16, BFLOAT16 = range(3)  # positions in segments.DTYPES
 _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)

@@ -8,7 +8,7 @@ from numba import types
 from numba.extending import intrinsic
 from numpy import float32, uint16, uint32, uint64
 
-from distembed_kernels import simd
+from distembed_kernels.cpu import simd
 from distembed_kernels.noise import GOLDEN_32, GOLDEN_64, MIX_32, MIX_64
 
 _GOLDEN, _MIX_A, _MIX_B = uint64(GOLDEN_64), uint64(MIX_64[0]), uint64(MIX_64[1])

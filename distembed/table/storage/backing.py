@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed.table.media import Medium
+from distembed.table.storage.media import Medium
 from distembed_kernels.host.row_map import RowMap
 
 _CHUNK_BYTES = 32 * 2**20

@@ -9,12 +9,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels import gpu_entries, segments, tiling
-from distembed_kernels.gpu_entries import BLOCK, Walk
-from distembed_kernels.gpu_functions import search
-from distembed_kernels.launch import cdiv, constants, kernel, launch
+from distembed_kernels import segments
+from distembed_kernels.gpu import entries as gpu_entries
+from distembed_kernels.gpu import tiling
+from distembed_kernels.gpu.entries import BLOCK, Walk
+from distembed_kernels.gpu.functions import search
+from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu.tiling import FIRST, FIRST_BAG, LINE, ROWS, START, STRIDE
 from distembed_kernels.segments import prefix_sum
-from distembed_kernels.tiling import FIRST, FIRST_BAG, LINE, ROWS, START, STRIDE
 
 
 class Runs(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distembed._torch import version_of
 from distembed.table.initial import Initial
-from distembed.table.row_set import RowSet
+from distembed.table.storage.row_set import RowSet
 from distembed_kernels.memory import allocate, allocate_table
 from distembed_kernels.update.rules import Needs
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import buckets, segments
-from distembed_kernels.gpu_functions import row_hash
+from distembed_kernels.gpu.functions import row_hash
 
 _TABLE, _FIRST_BAG, _BAGS, _LINE = map(tl.constexpr, (segments.TABLE, segments.FIRST_BAG, segments.BAGS, 6))
 _HASH_KEY = tl.constexpr(buckets.HASH_KEY)

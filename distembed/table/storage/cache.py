@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from distembed.errors import InputError
-from distembed.table.backing import Backing, Trade
 from distembed.table.initial import Initial
-from distembed.table.media import Medium, Memory
-from distembed.table.row_set import RowSet
-from distembed.table.rows import state_shapes
-from distembed.table.slots import SlotMap
+from distembed.table.storage.backing import Backing, Trade
+from distembed.table.storage.media import Medium, Memory
+from distembed.table.storage.row_set import RowSet
+from distembed.table.storage.rows import state_shapes
+from distembed.table.storage.slots import SlotMap
 from distembed_kernels.memory import allocate_table, upload
 from distembed_kernels.update.rules import Needs
 

@@ -4,8 +4,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from distembed_kernels import simd
-from distembed_kernels.cpu_bags import Index, bounds
+from distembed_kernels.cpu import simd
+from distembed_kernels.cpu.bags import Index, bounds
 from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE
 
 
