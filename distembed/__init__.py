@@ -10,6 +10,7 @@ from distembed.inference import (
     quantize,
     quantize_shared_embeddings,
     shard_for_inference,
+    version_of,
 )
 from distembed.interop import from_torchrec
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
@@ -67,5 +68,6 @@ __all__ = [
     "shard_for_inference",
     "share_tables",
     "top_k",
+    "version_of",
     "write_rows",
 ]

@@ -11,6 +11,7 @@ from distembed.inference.quantizing import quantize
 from distembed.inference.sharding import shard_for_inference
 from distembed.inference.shared_embedding import quantize_shared_embeddings
 from distembed.inference.updating import apply_changes
+from distembed.inference.versions import version_of
 
 __all__ = [
     "apply_changes",
@@ -19,6 +20,7 @@ __all__ = [
     "quantize",
     "quantize_shared_embeddings",
     "shard_for_inference",
+    "version_of",
 ]
 
 old_pickles.register()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from distembed.tables import Collection
 from distembed_kernels.segments import BAGS, FIRST_BAG
 
 Output = KeyedTensor | dict[str, JaggedTensor]
+OutOfRange = Literal["raise", "skip"]
 
 _CACHED_SHAPES = 256
 _PLAIN = EmbeddingBagCollection.forward, EmbeddingCollection.forward
@@ -36,10 +37,20 @@ def _is_variable(features: KeyedJaggedTensor) -> bool:
     return features.variable_stride_per_key() or features.inverse_indices_or_none() is not None
 
 
+def _out_of_range(collection: Any) -> OutOfRange:
+    if isinstance(collection, InferenceCollection):
+        return collection.out_of_range
+    if collection.plan is None:
+        return "raise"
+    lookup = collection._lookup
+    return "skip" if getattr(lookup, "exchange", lookup).options.skip_bad_ids else "raise"
+
+
 class InferenceCollection(Collection):
     """Takes and returns what `original` does, with results on `device`."""
 
     anchor: Tensor
+    out_of_range: OutOfRange = "raise"
 
     def __init__(self, original: Collection, device: torch.device) -> None:
         super().__init__()
@@ -51,6 +62,7 @@ class InferenceCollection(Collection):
         for hooks in _HOOKS:
             getattr(self, hooks).update(getattr(original, hooks))
         self.configs, self.pooled, self.weighted = original.configs, original.pooled, original.weighted
+        self.out_of_range = _out_of_range(original)
         self._need_indices = not self.pooled and original.need_indices()  # type: ignore[operator]
         self._describe_features()
         # A buffer, so that `to` moves the results along with the tables.
@@ -117,8 +129,8 @@ class QuantizedCollection(InferenceCollection):
 
     def _prepare_lookups(self) -> None:
         tables = [self.configs[feature.table] for feature in self._spec.features]
-        self.lookups = PackedLookup(tables, cast(Sequence[PackedTables], self.banks), self._spread)
         self._arguments: dict[tuple[bytes, bool], LookupArguments] = {}  # by the batch's shape
+        self.lookups = PackedLookup(tables, cast(Sequence[PackedTables], self.banks), self._spread)
 
     def replace_tables(self, replacements: Mapping[PackedTables, PackedTables]) -> None:
         """Each replacement has the same tables, which may have grown."""
@@ -175,12 +187,13 @@ class QuantizedCollection(InferenceCollection):
             self._arguments[shape] = arguments
 
         bags, counts, widths = FlatBags(ids, offsets, weights), spans[:, 1].tolist(), self._widths
+        skip_bad_ids = self.out_of_range == "skip"
         if concatenated:
             values, faults = self.lookups.concatenated(bags, arguments, counts[0])
-            batch.check(faults)
+            batch.check(faults, skip_bad_ids)
             return self._keyed(values)
         rows, faults = self.lookups.per_feature(bags, arguments, counts)
-        batch.check(faults)
+        batch.check(faults, skip_bad_ids)
         if batch.sequences is None:
             assert batch.expansion is not None
             return self._keyed(batch.expansion.lookup(rows)[0].view(-1, sum(widths)))
@@ -208,7 +221,8 @@ class QuantizedCollection(InferenceCollection):
             bags = FlatBags(ids, torch.arange(ids.shape[0] + 1, device=ids.device), None)
             rows, faults = self.lookups.per_feature(bags, arguments, [n.shape[0] for n in named])
             result = self._jagged(rows, [lengths[key] for key in order], named)
-        assert_none(faults, "an id is outside its table, expected 0 <= id < the table's number of rows")
+        if self.out_of_range == "raise":
+            assert_none(faults, "an id is outside its table, expected 0 <= id < the table's number of rows")
         return result
 
 

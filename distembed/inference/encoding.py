@@ -1,6 +1,5 @@
 """Reads trained rows from a model or a checkpoint, and quantises them a bounded chunk at a time."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.errors import CheckpointError
+from distembed.files import PathOrUrl
 from distembed.modules.collection import TableCollection
 from distembed.modules.state import read_range
 from distembed.table import by_id
@@ -32,7 +32,7 @@ CHUNK_ELEMENTS = 2**22
 Chunk = tuple[Tensor, Tensor | None]  # codes and scales of whole rows, as `formats.encode` gives them
 ReadRows = Callable[..., Tensor]  # (start, stop, part="weight") -> those rows, on the CPU
 ReadHeld = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # (ids, rows) on the CPU, always in one order
-CheckpointPath = str | os.PathLike[str] | None
+CheckpointPath = PathOrUrl | None
 
 
 class TableSource(NamedTuple):

@@ -6,10 +6,8 @@ The program takes and returns plain tensors in place of our containers.
 from __future__ import annotations
 
 import json
-import os
 import zipfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import torch
@@ -18,10 +16,10 @@ from torch.fx import Graph
 
 from distembed._torch import pytree
 from distembed.errors import InputError
-from distembed.files import replacing
+from distembed.files import PathOrUrl, locate, replacing
 from distembed.inference import onnx_file
 from distembed.inference.collection import QuantizedCollection
-from distembed.inference.gate import holding_changes_back
+from distembed.inference.gate import checkpoint_of, holding_changes_back
 from distembed.inference.portable import DECOMPOSITIONS, portable_copies
 from distembed.inference.quantizing import copy_with, pack_unchanged
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, is_batch
@@ -35,9 +33,7 @@ _SMALL_BYTES = 2**27
 _CONTAINERS = KeyedJaggedTensor, JaggedTensor, KeyedTensor
 
 
-def export(
-    model: nn.Module, example_args: Sequence[Any], path: str | os.PathLike[str], *, portable: bool = True
-) -> None:
+def export(model: nn.Module, example_args: Sequence[Any], path: PathOrUrl, *, portable: bool = True) -> None:
     """Writes `model`, quantised or not, for `torch.export.load`, or as ONNX if `path` ends in `.onnx`.
 
     In the program a `KeyedJaggedTensor` argument is `(values, lengths)` or `(values, lengths, weights)`, in
@@ -45,11 +41,11 @@ def export(
     A portable file loads with torch alone; the others run our kernels and need `import distembed`.
     """
     with holding_changes_back(model):
-        save(*trace(model, example_args, portable, is_onnx(path)), Path(path))
+        save(*trace(model, example_args, portable, is_onnx(path)), path)
 
 
-def is_onnx(path: str | os.PathLike[str]) -> bool:
-    return Path(path).suffix.lower() == ".onnx"
+def is_onnx(path: PathOrUrl) -> bool:
+    return locate(path).suffix.lower() == ".onnx"
 
 
 def trace(
@@ -81,7 +77,10 @@ def trace(
         where: {"keys": list(batch.keys()), "weighted": batch.weights_or_none() is not None}
         for where, batch in batches.items()
     }
-    return program, {RECORD: json.dumps({"version": VERSION, "portable": portable, "batches": described})}
+    record = {"version": VERSION, "portable": portable, "batches": described}
+    if checkpoint := checkpoint_of(model):
+        record["checkpoint"] = checkpoint
+    return program, {RECORD: json.dumps(record)}
 
 
 def _export(module: nn.Module, example: tuple, arguments: tuple, portable: bool) -> ExportedProgram:
@@ -120,9 +119,9 @@ def _tidy(program: ExportedProgram, portable: bool) -> None:
     program.graph_module.recompile()
 
 
-def save(program: ExportedProgram, extra_files: Mapping[str, str], path: Path) -> None:
+def save(program: ExportedProgram, extra_files: Mapping[str, str], path: PathOrUrl) -> None:
     if is_onnx(path):
-        onnx_file.save(program, extra_files, path)
+        onnx_file.save(program, extra_files, locate(path))
         return
     with replacing(path) as file:
         torch.export.save(program, file, extra_files=dict(extra_files))

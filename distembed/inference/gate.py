@@ -1,21 +1,33 @@
-"""Keeps the calls of a served model apart from the moment in which `apply_changes` writes to it."""
+"""Keeps the calls of a served model apart from the moment in which `apply_changes` writes to it.
 
+A `Gate` is a readers-writer lock. Each collection, and each module above one, gets a subclass of its own
+class whose methods hold that lock, in the way that FSDP2 and `torch.nn.utils.parametrize` extend a module.
+"""
+
+import functools
+import logging
 import os
 import threading
+import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 
-from distembed._torch import MODULE_CALL
-from distembed.tables import find_collections
+from distembed._torch import MODULE_CALL, is_exporting
+from distembed.inference._torch import forbids_graph_breaks, never_compiled_alone, run_while_compiling
+from distembed.tables import Collection, find_collections
 
-_ATTRIBUTES = MODULE_CALL, "__reduce_ex__"
+_GATE, _IS_ROOT, _ORIGINAL_CLASS = "_distembed_gate", "_distembed_is_root", "_distembed_original_class"
+_FORWARD_CALLS = MODULE_CALL, "forward"
 _PATIENCE = 0.25  # seconds for which new calls are first held back
+_WARN_AFTER = 30  # seconds of waiting for other threads
 _gates: "weakref.WeakSet[Gate]" = weakref.WeakSet()
+_log = logging.getLogger("distembed")
 
 
 def _after_fork() -> None:
@@ -27,11 +39,30 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+class _ThreadState(threading.local):
+    """The compiler can guard on a thread-local attribute, though not on a lookup in a set of threads."""
+
+    inside = False
+    in_forward = False
+
+
+class _CopyInProgress:
+    """Goes into a pickler's or `deepcopy`'s memo, and so lives exactly until the copy is complete."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+
 class Gate:
     """Any number of calls may be inside, or one change. A call may enter again."""
 
     def __init__(self, checkpoint: str | None) -> None:
-        self.checkpoint = checkpoint  # the data folder of the one that the model answers as
+        self.checkpoint = checkpoint  # the name of the one that the model answers as
+        self.bypassed = False  # whether a compiled graph runs the model without entering
+        self.thread = _ThreadState()
         self._inside: set[int] = set()  # threads
         self._closed = False
         self.make_locks()
@@ -43,96 +74,217 @@ class Gate:
             self.checkpoint = None
         self.applying, self._turn, self._closed = threading.RLock(), threading.Condition(), False
         self._inside &= {threading.get_ident()}
+        self._copies: list[weakref.ref[_CopyInProgress]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Gate, (self.checkpoint,)
 
     @contextmanager
-    def calling(self) -> Iterator[None]:
-        if (thread := threading.get_ident()) in self._inside:
+    def calling(self, is_forward: bool = True) -> Iterator[None]:
+        if self.thread.inside:
             yield
             return
         try:
-            with self._turn:
-                while self._closed:
-                    self._turn.wait()
-                self._inside.add(thread)
+            self._enter(is_forward)
             yield
         finally:
-            with self._turn:
-                self._inside.discard(thread)
-                if self._closed:
-                    self._turn.notify_all()
+            self._leave()
+
+    @never_compiled_alone
+    def _enter(self, is_forward: bool) -> None:
+        with self._turn:
+            while self._closed:
+                self._turn.wait()
+            self._inside.add(threading.get_ident())
+        self.thread.inside, self.thread.in_forward = True, is_forward
+
+    @never_compiled_alone
+    def _leave(self) -> None:
+        self.thread.inside = False
+        with self._turn:
+            self._inside.discard(threading.get_ident())
+            if self._closed:
+                self._turn.notify_all()
+
+    def start_copy(self) -> _CopyInProgress:
+        """Holds other threads' changes back for as long as the result lives."""
+        copy = _CopyInProgress()
+        with self.calling(), self._turn:
+            self._copies = [*(each for each in self._copies if each()), weakref.ref(copy)]
+        return copy
+
+    @contextmanager
+    def preparing_change(self) -> Iterator[None]:
+        """One thread at a time. A model's own method may ask for a change, and leaves the gate meanwhile."""
+        was_inside = self.thread.inside
+        if was_inside and self.thread.in_forward:
+            raise RuntimeError("apply_changes cannot run inside a call of the model that it changes")
+        try:
+            self._leave()
+            with self.applying:
+                yield
+        finally:
+            if was_inside:
+                self._enter(is_forward=False)
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        if threading.get_ident() in self._inside:
-            raise RuntimeError("apply_changes cannot run inside a call of the model that it changes")
         with self._turn:
             try:
-                patience, self._closed = _PATIENCE, True
-                while not self._turn.wait_for(lambda: not self._inside, patience):
-                    # A call that is inside may be waiting for another thread's.
-                    self._closed = False
-                    self._turn.notify_all()
-                    self._turn.wait(_PATIENCE)
-                    patience, self._closed = 2 * patience, True
+                self._close()
                 yield
             finally:
                 self._closed = False
                 self._turn.notify_all()
 
+    def _close(self) -> None:
+        patience, warn_at = _PATIENCE, time.monotonic() + _WARN_AFTER
+        while True:
+            if not self._copying_threads():
+                self._closed = True
+                if self._turn.wait_for(lambda: not self._inside, patience) and not self._copying_threads():
+                    return
+                # A call that is inside may be waiting for another thread's.
+                self._closed, patience = False, 2 * patience
+                self._turn.notify_all()
+            self._turn.wait(_PATIENCE)
+            if time.monotonic() > warn_at:
+                busy, warn_at = self._inside | self._copying_threads(), float("inf")
+                names = [thread.name for thread in threading.enumerate() if thread.ident in busy]
+                _log.warning("apply_changes is waiting for the threads %s to leave the model", names)
 
-class GatedCall:
-    """Runs a module's hooks and `forward`. Hooks of our own would not leave the gate after Ctrl-C."""
+    def _copying_threads(self) -> set[int]:
+        copies = (each() for each in self._copies)
+        return {copy.thread for copy in copies if copy} - {threading.get_ident()}
 
-    def __init__(self, module: nn.Module, gate: Gate, is_root: bool) -> None:
-        self._module = weakref.ref(module)  # a cycle would keep the tables' memory
-        self.gate, self.is_root = gate, is_root
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self._module()
-        call = getattr(type(module), MODULE_CALL)
+@run_while_compiling
+def _must_bypass(gate: Gate) -> bool:
+    """A graph cannot hold a lock, so a compiled caller's graph ends at the gate, if it may end at all."""
+    if is_exporting():
+        return True
+    bypasses = forbids_graph_breaks()
+    gate.bypassed |= bypasses
+    return bypasses
+
+
+@never_compiled_alone
+def _call_inside(gate: Gate, is_forward: bool, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    try:
+        gate._enter(is_forward)
+        return call(*args, **kwargs)
+    finally:
+        gate._leave()
+
+
+def _gated_method(method: Callable[..., Any], is_forward: bool) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        """The frame at which `torch.compile` starts, since it would skip one of torch's own methods."""
+        return method(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace()  # the compiler limits its graphs per code object
+
+    @functools.wraps(method)
+    @never_compiled_alone
+    def gated(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        gate = getattr(self, _GATE)
+        if gate is None or gate.thread.inside:
+            return call(self, *args, **kwargs)
+        enter = _call_inside
         if torch.compiler.is_dynamo_compiling():  # `is_compiling` would be true of all threads
-            return call(module, *args, **kwargs)
-        with self.gate.calling():
-            return call(module, *args, **kwargs)
+            if _must_bypass(gate):
+                return call(self, *args, **kwargs)
+            enter = torch.compiler.disable(_call_inside, recursive=False)
+        return enter(gate, is_forward, call, (self, *args), kwargs)
 
-    def reduce(self, protocol: int) -> tuple[Any, ...]:
-        """The module's `__reduce_ex__`, so that even a shallow copy gets a call of its own."""
-        module = self._module()
-        kind: Any = type(module)
-        new, arguments, state, *rest = kind.__reduce_ex__(module, protocol)
-        state = {name: value for name, value in state.items() if name not in _ATTRIBUTES}
-        return new_gated_module, (new, arguments, self.gate, self.is_root), state, *rest
+    return gated
 
 
-def new_gated_module(new: Any, arguments: tuple[Any, ...], gate: Gate, is_root: bool) -> nn.Module:
-    """Pickles name it, and `Gate`."""
+def _own_methods(kind: type[nn.Module]) -> set[str]:
+    """The names of the methods that the user's classes define, such as a `score` beside `forward`."""
+    names = {
+        name
+        for base in kind.__mro__
+        if not base.__module__.startswith("torch.") and not issubclass(base, Collection)
+        for name in vars(base)
+    }
+    return {name for name in names if name == "__call__" or not name.startswith("__")}
+
+
+@functools.cache
+def _gated_class(kind: type[nn.Module]) -> type[nn.Module]:
+    members: dict[str, Any] = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    for name in _own_methods(kind).union(_FORWARD_CALLS):
+        method = next(vars(base)[name] for base in kind.__mro__ if name in vars(base))
+        if isinstance(method, FunctionType):
+            members[name] = _gated_method(method, name in _FORWARD_CALLS)
+    members |= {"__reduce_ex__": _reduce, _ORIGINAL_CLASS: kind, _GATE: None, _IS_ROOT: False}
+    return type(kind)(kind.__name__, (kind,), members)  # type: ignore[misc]
+
+
+def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """Pickles a gated module as its original class and its gate."""
+    kind, gate = getattr(module, _ORIGINAL_CLASS), gate_of(module)
+    copy = gate.start_copy() if gate else None
+    new, arguments, state, *rest = kind.__reduce_ex__(module, protocol)
+    arguments = tuple(kind if each is type(module) else each for each in arguments)
+    if gate is None:
+        return new, arguments, state, *rest
+    state = {name: value for name, value in state.items() if name not in (_GATE, _IS_ROOT)}
+    return new_gated_module, (new, arguments, gate, getattr(module, _IS_ROOT), copy), state, *rest
+
+
+def new_gated_module(
+    new: Any, arguments: tuple[Any, ...], gate: Gate, is_root: bool, copy: object = None
+) -> nn.Module:
+    """Pickles name it, and `Gate`. `copy` is an argument only so that the pickler keeps it."""
     return _gated(new(*arguments), gate, is_root)
 
 
 def _gated(module: nn.Module, gate: Gate, is_root: bool) -> nn.Module:
-    call = GatedCall(module, gate, is_root)
-    vars(module).update(zip(_ATTRIBUTES, (call, call.reduce), strict=True))
+    module.__class__ = _gated_class(_original_class(module))
+    vars(module).update({_GATE: gate, _IS_ROOT: is_root})
     return module
 
 
-def gate_of(module: object, only_root: bool = False) -> Gate | None:
-    call = getattr(module, "__dict__", {}).get(MODULE_CALL)
-    return call.gate if isinstance(call, GatedCall) and (call.is_root or not only_root) else None
+def _original_class(module: nn.Module) -> Any:
+    return vars(type(module)).get(_ORIGINAL_CLASS, type(module))
 
 
-def calling(module: nn.Module) -> AbstractContextManager[None]:
-    return gate.calling() if (gate := gate_of(module)) else nullcontext()
+def gate_of(module: nn.Module, only_root: bool = False) -> Gate | None:
+    state = getattr(module, "__dict__", {})
+    return state.get(_GATE) if state.get(_IS_ROOT) or not only_root else None
+
+
+def _gates_in(model: nn.Module) -> list[Gate]:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return list(dict.fromkeys(filter(None, map(gate_of, modules))))
+
+
+def checkpoint_of(model: nn.Module) -> str | None:
+    """The checkpoint whose rows all of the model's collections hold, if there is one."""
+    gates = map(gate_of, find_collections(model).values())
+    names = {gate.checkpoint if gate else None for gate in gates}
+    return names.pop() if len(names) == 1 else None
+
+
+def calling(model: nn.Module) -> AbstractContextManager[object]:
+    """Holds changes back from `model`, which may be a served copy, a part of one or a wrapper of some."""
+    if gate := gate_of(model):
+        return gate.calling()
+    return _holding([gate.calling() for gate in _gates_in(model)])
+
+
+def holding_changes_back(model: nn.Module) -> AbstractContextManager[object]:
+    """For long work, such as a copy. Unlike `calling`, it never makes other calls wait."""
+    return _holding([nullcontext() if gate.thread.inside else gate.applying for gate in _gates_in(model)])
 
 
 @contextmanager
-def holding_changes_back(model: nn.Module) -> Iterator[None]:
-    """For long work, such as a copy. Unlike `calling`, it never makes other calls wait."""
-    with ExitStack() as locks:
-        for gate in dict.fromkeys(filter(None, map(gate_of, model.modules()))):
-            locks.enter_context(gate.applying)
+def _holding(locks: list[Any]) -> Iterator[None]:
+    with ExitStack() as held:
+        for lock in locks:
+            held.enter_context(lock)
         yield
 
 
@@ -145,5 +297,6 @@ def add_gate(model: nn.Module, checkpoint: str | None) -> None:
 
 
 def remove_gate(module: nn.Module) -> None:
-    for name in _ATTRIBUTES if gate_of(module) else ():
-        del vars(module)[name]
+    if gate_of(module):
+        module.__class__ = _original_class(module)
+        del vars(module)[_GATE], vars(module)[_IS_ROOT]

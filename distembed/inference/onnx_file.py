@@ -7,27 +7,28 @@ the check's message.
 
 from __future__ import annotations
 
-import glob
+import hashlib
 import importlib.util
 import logging
-import os
+import re
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from distembed._torch import pytree
-from distembed.files import replacing
+from distembed.files import Location, names_in, read_bytes, remove, replacing, write_bytes
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 OPSET = 18
 _LARGEST_FILE = 2**31 - 2**26  # of weights: protobuf stops at 2 GiB
+_SMALLEST_EXTERNAL = 1024  # bytes; a runtime needs the small tensors, such as shapes, in the graph
+_ALIGNMENT = 2**16  # of external tensors, so that a runtime can map them
 
 
 def check_installed() -> None:
@@ -35,25 +36,59 @@ def check_installed() -> None:
         raise ImportError("an ONNX export needs two more packages; run: pip install onnx onnxscript")
 
 
-def save(program: ExportedProgram, metadata: Mapping[str, str], path: Path) -> None:
+def save(program: ExportedProgram, metadata: Mapping[str, str], path: Location) -> None:
+    """Each file is durable before the next step, so a crash leaves the old model or the new one, whole."""
     from onnxscript import ir
 
     model = _convert(program)
     model.metadata_props.update(metadata)
-    weights = [value.const_value for value in model.graph.initializers.values()]
-    earlier = list(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"))
-    # A name of its own, so that the earlier file keeps its weights until it is replaced.
-    data = path.with_name(f"{path.name}.{os.urandom(4).hex()}.data")
+    pattern = re.compile(rf"{re.escape(path.name)}\.[0-9a-f]{{8}}\.data")
+    outdated = set(filter(pattern.fullmatch, names_in(path.parent)))
+    weights: list[Any] = list(model.graph.initializers.values())
+    if sum(each.const_value.nbytes for each in weights) > _LARGEST_FILE:
+        large = [each for each in weights if each.const_value.nbytes >= _SMALLEST_EXTERNAL]
+        outdated.discard(_move_to_data_file(large, path))
+    write_bytes(path, ir.to_proto(model).SerializeToString())
+    for name in outdated:
+        remove(path.parent / name)
+
+
+def _move_to_data_file(weights: list[Any], path: Location) -> str:
+    """Writes the weights beside `path`, points the graph at them, and returns the file's name.
+
+    The name follows from the contents. So the earlier model keeps its weights until it is replaced, and ranks
+    that export one model at once do not remove each other's file.
+    """
+    from onnxscript import ir
+
+    contents = [each.const_value.numpy().reshape(-1).view("uint8") for each in weights]
+    digest = hashlib.sha256()
+    for data in contents:
+        digest.update(len(data).to_bytes(8, "little"))
+        digest.update(data)
+    name = f"{path.name}.{digest.hexdigest()[:8]}.data"
+    with replacing(path.parent / name) as file:
+        for value, data in zip(weights, contents, strict=True):
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            old = value.const_value
+            value.const_value = ir.ExternalTensor(
+                name, file.tell(), len(data), old.dtype, shape=old.shape, name=value.name
+            )
+            file.write(data)
+    return name
+
+
+def read_metadata(path: Location) -> dict[str, str]:
+    """Raises `ValueError` if the file is not ONNX."""
+    check_installed()
+    import onnx
+    from google.protobuf.message import DecodeError
+
     try:
-        with replacing(path) as file:
-            if sum(each.nbytes for each in weights) > _LARGEST_FILE:
-                ir.external_data.unload_from_model(model, path.parent, data.name, size_threshold_bytes=1024)
-            file.write(ir.to_proto(model).SerializeToString())
-    except BaseException:
-        data.unlink(missing_ok=True)
-        raise
-    for each in earlier:
-        each.unlink(missing_ok=True)
+        model = onnx.load_from_string(read_bytes(path))
+    except DecodeError as error:
+        raise ValueError(str(error)) from error
+    return {entry.key: entry.value for entry in model.metadata_props}
 
 
 def _convert(program: ExportedProgram) -> Any:

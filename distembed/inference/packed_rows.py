@@ -8,13 +8,14 @@ from torch import Tensor
 from distembed.comm.ranks import Ranks
 from distembed.inference.collection import QuantizedCollection
 from distembed.inference.encoding import spans
+from distembed.inference.gate import calling, checkpoint_of
 from distembed.tables import TableConfig
 from distembed_kernels.packed import FIRST_ROW, FORMAT, ROWS, WIDTH, formats, views
 
 
 class PackedRows:
     def __init__(self, collection: QuantizedCollection, config: TableConfig) -> None:
-        self.config, self.device = config, collection.device
+        self.config, self.device, self._collection = config, collection.device, collection
         self.packed = next(each for each in collection.lookups.packed_tables if config.name in each.tables)
 
     def read(self, ids: Tensor) -> Tensor:
@@ -27,8 +28,25 @@ class PackedRows:
         return self._decode(torch.where(found, rows, -1), self.device)
 
     def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The ids that have a row, and those rows, on the CPU."""
-        return self._chunks(torch.device("cpu"))
+        """The ids that have a row, and those rows, on the CPU.
+
+        A loop over them may pause for any time, so it cannot hold changes back. It raises after one instead.
+        """
+        chunks, version = None, None
+        while True:
+            with calling(self._collection):
+                if chunks is None:
+                    version = checkpoint_of(self._collection)
+                    chunks = PackedRows(self._collection, self._current_config())._chunks(torch.device("cpu"))
+                elif checkpoint_of(self._collection) != version:
+                    raise RuntimeError(f"table {self.config.name!r} changed during iter_rows; start again")
+                chunk = next(chunks, None)
+            if chunk is None:
+                return
+            yield chunk
+
+    def _current_config(self) -> TableConfig:
+        return next(each for each in self._collection.configs if each.name == self.config.name)
 
     def shares(self) -> tuple[list[Iterator[tuple[Tensor, Tensor]]], Ranks]:
         """As `TrainableRows.shares`. This process has every row."""

@@ -64,7 +64,13 @@ class _Lookup(nn.Module):
         self.blocks: list[FeatureBlock] = []
 
     def forward(
-        self, bags: FlatBags, lengths: Tensor, keys: Sequence[int], spec: Spec, tables: Sequence[TableConfig]
+        self,
+        bags: FlatBags,
+        lengths: Tensor,
+        keys: Sequence[int],
+        spec: Spec,
+        tables: Sequence[TableConfig],
+        skip: bool,
     ) -> tuple[list[FeatureBlock], Tensor, Tensor]:
         """The blocks in the order read, their number of ids, and their rows: [batch, Σ widths] if
         pooled, else [ids, width]. `keys` and `tables` are by feature."""
@@ -103,8 +109,9 @@ class _Lookup(nn.Module):
                 rows,
                 rows.clamp(min=0).minimum(by_id([each.num_embeddings - 1 for each in configs])),
             )
-            assert_none((rows != given).sum(), _outside(configs))
-        first_rows = [0] * len(blocks)
+            if not skip:
+                assert_none((rows != given).sum(), _outside(configs))
+        first_rows, clamped = [0] * len(blocks), rows
         if self.remap is not None:
             rows = self.remap(rows, by_id([self.remap.tags[each.name] for each in configs]))
             first_rows = [self.remap.first_rows[each.name] for each in configs]
@@ -119,6 +126,8 @@ class _Lookup(nn.Module):
                 local = rows - by_id([a + b for a, b in zip(first_rows, firsts, strict=True)])
                 held = (local >= 0) & (local < by_id(sizes))
                 here = torch.where(held, local + by_id(starts_here), matrix.zero_row)
+            if skip and not configs[0].dynamic:
+                here = torch.where(clamped == given, here, matrix.zero_row)
             here, *rest = (_on(matrix.codes.device, each) for each in (here, offsets, weights))
             parts.append(_on(ids.device, matrix.pool(here, *rest) if spec.pooled else matrix.read(here)))
         values = sum(parts[1:], parts[0])
@@ -166,7 +175,10 @@ class PortableCollection(InferenceCollection):
         sizes = (offsets[1:] - offsets[:-1]).view(lengths.shape)
         tables = [self.configs[feature.table] for feature in self._spec.features]
         bags = FlatBags(ids, offsets, weights)
-        results = [lookup(bags, sizes, keys, self._spec, tables) for lookup in self.lookups]
+        results = [
+            lookup(bags, sizes, keys, self._spec, tables, self.out_of_range == "skip")
+            for lookup in self.lookups
+        ]
         if self.pooled:
             return self._keyed(self._side_by_side(results))
         pieces = [

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from distembed.inference.collection import QuantizedCollection
+from distembed.inference.collection import OutOfRange, QuantizedCollection
 from distembed.inference.encoding import (
     CheckpointPath,
     EncodedTable,
@@ -20,7 +20,7 @@ from distembed.inference.encoding import (
     restore_dense,
     sources_of,
 )
-from distembed.inference.gate import add_gate, remove_gate
+from distembed.inference.gate import add_gate, holding_changes_back, remove_gate
 from distembed.inference.packed_tables import PackedTables
 from distembed.planning import Grid
 from distembed.tables import Collection, DataType, TableConfig, find_collections
@@ -35,17 +35,34 @@ def quantize(
     keep: Mapping[str, Tensor] | None = None,
     remap: str = "array",
     checkpoint: CheckpointPath = None,
+    out_of_range: OutOfRange | None = None,
 ) -> nn.Module:
-    """An inference copy of `model`; for a sharded model, every rank calls this and gets the whole copy.
+    """Returns a frozen copy of `model` for inference, with its tables in smaller number formats.
 
-    `dtype` is one type, or a map by table in which a table left out keeps its own. `keep` maps a table to a
-    boolean mask of the rows to keep, and `remap`, `array` or `hash`, says how ids find them. With
-    `checkpoint`, all values come from that folder and `model` may be on the meta device; `apply_changes`
-    can then bring the copy to later checkpoints. A dynamic table's
-    copy stores the ids that hold rows; any other id adds zero.
+    For a sharded model, every rank calls this and gets the whole copy. A dynamic table's copy stores the ids
+    that hold rows, and any other id adds zero.
+
+    Args:
+        model: Any module that holds collections. It is left as it is.
+        dtype: One type, or a map by table in which a table that is left out keeps its own.
+        keep: Maps a table to a boolean mask of the rows to keep.
+        remap: How the ids of a pruned table find their rows: `"array"` or `"hash"`.
+        checkpoint: The path or URL of a checkpoint to take all values from. `model` may then be on the meta
+            device, and `apply_changes` can bring the copy to later checkpoints.
+        out_of_range: `"raise"`, or `"skip"` to let an id outside its table add nothing. Exports keep it.
+            The default is what the model was sharded with, and `"raise"` for an unsharded model.
+
+    Raises:
+        ValueError: An argument does not suit the model, or a kept row does not fit its format.
+        CheckpointError: The checkpoint is damaged or does not suit the model.
+
+    Example:
+        served = de.quantize(Model(), de.DataType.INT4, checkpoint="today", out_of_range="skip")
     """
     if remap not in ("array", "hash"):
         raise ValueError(f"remap is {remap!r}, expected 'array' or 'hash'")
+    if out_of_range not in (None, "raise", "skip"):
+        raise ValueError(f"out_of_range is {out_of_range!r}, expected 'raise', 'skip' or None")
     if not isinstance(keep, Mapping | None):
         raise ValueError(f"keep is a {type(keep).__name__}, expected a map from table name to row mask")
     reader = open_checkpoint(checkpoint)
@@ -62,7 +79,10 @@ def quantize(
         )
         for name, source in sources.items()
     ]
-    result = copy_with(model, _pack_in_place(model, tables, sources))
+    with holding_changes_back(model):
+        result = copy_with(model, _pack_in_place(model, tables, sources))
+    for collection in find_collections(result).values() if out_of_range else ():
+        collection.out_of_range = out_of_range  # type: ignore[assignment]
     if reader is not None:
         restore_dense(result, reader)
         add_gate(result, reader.manifest.folder.name)

@@ -94,14 +94,7 @@ def test_a_copy_that_applies_changes_equals_a_fresh_one(dtype, days):
 def test_the_file_holds_just_the_rows_that_changed_or_left(days):
     stored = load_file(days / "1.changes")
     for table in KEYS:
-        old, new = (
-            {
-                i: row
-                for ids, rows in de.iter_rows(days / day, table)
-                for i, row in zip(ids.tolist(), rows.tolist(), strict=True)
-            }
-            for day in "01"
-        )
+        old, new = (rows_by_id(days / day, table) for day in "01")
         changed = sorted(id_ for id_, row in new.items() if old.get(id_) != row)
         assert stored[f"tables/{table}/ids"].tolist() == changed and 0 < len(changed) < len(new)
         assert stored[f"tables/{table}/removed"].tolist() == sorted(old.keys() - new.keys())
@@ -162,6 +155,43 @@ def test_a_change_waits_for_an_export_but_not_for_the_threads_of_a_forks_parent(
         thread.join()
     assert status == 0 and waited
     same(served.state_dict(), copy_of(days, 1).state_dict())
+
+
+def rows_by_id(source, table):
+    chunks = de.iter_rows(source, table)
+    return {i: row for ids, rows in chunks for i, row in zip(ids.tolist(), rows.tolist(), strict=True)}
+
+
+def test_the_report_counts_what_changed(days):
+    served = copy_of(days, 0)
+    for day in 1, 2:
+        report = de.apply_changes(served, days / f"{day}.changes")
+        assert report[:2] == (de.version_of(days / str(day - 1)), de.version_of(days / str(day)))
+        assert report.dense == ["top.weight", "top.bias"]
+        for table in KEYS:
+            old, new = (rows_by_id(days / str(each), table) for each in (day - 1, day))
+            changed = sum(old[i] != new[i] for i in old.keys() & new.keys())
+            assert report.tables[table] == (changed, len(new.keys() - old), len(old.keys() - new))
+    assert report.tables["item"].added == 20 and report.tables["user"].removed
+
+
+def test_a_version_names_the_checkpoint_wherever_it_is_held(days, tmp_path):
+    served, names = copy_of(days, 0), [de.version_of(days / day) for day in "01"]
+    assert de.version_of(served) == de.version_of(shutil.copytree(days / "0", tmp_path / "moved")) == names[0]
+    de.apply_changes(torch.compile(served), days / "1.changes")
+    de.export(served.bags, (everything(50),), tmp_path / "model.pt2", portable=False)
+    holders = served, served.bags, nn.ModuleList([served]), de.shard_for_inference(served, ["cpu"])
+    for source in *holders, days / "1.changes", str(tmp_path / "model.pt2"):
+        assert de.version_of(source) == names[1] != names[0]
+    served.load_state_dict(served.state_dict())
+    for source in served, Net(), nn.ModuleList([copy_of(days, 0), copy_of(days, 1)]):
+        assert de.version_of(source) is None
+    torch.save({}, tmp_path / "other.pt")
+    for name in "text", "text.onnx":
+        (tmp_path / name).write_text("hello")
+    for name in ".", "missing", "other.pt", "text", "text.onnx":
+        with pytest.raises(de.CheckpointError):
+            de.version_of(tmp_path / name)
 
 
 def test_a_compiled_copy_sees_the_changes(days):
