@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import re
 
 from distembed.errors import CheckpointError, InputError, PlanError
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class ConfigError(ValueError):
@@ -16,7 +18,7 @@ class DataError(ValueError):
 
     @classmethod
     def at(
-        cls, path: Path, cause: str, line: int | None = None, column: str | None = None, unit: str = "line"
+        cls, path: object, cause: str, line: int | None = None, column: str | None = None, unit: str = "line"
     ) -> DataError:
         place = [str(path)]
         if line is not None:
@@ -29,10 +31,16 @@ class DataError(ValueError):
 USER_ERRORS = (ConfigError, DataError, PlanError, CheckpointError, InputError, OSError)
 
 
-def one_line(error: BaseException) -> str:
+def one_line(error: BaseException | str) -> str:
+    """A message as one line that is safe to print."""
     if isinstance(error, OSError) and error.filename is not None:
-        return f"{error.filename}: {error.strerror}"
-    return " ".join(line.strip() for line in str(error).splitlines() if line.strip())
+        return printable(f"{error.filename}: {error.strerror}")
+    return printable(" ".join(line.strip() for line in str(error).splitlines() if line.strip()))
+
+
+def printable(text: str) -> str:
+    """Escapes control characters. Names from a file may hold some, and a terminal would obey them."""
+    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def quoted_value(text: str) -> str:

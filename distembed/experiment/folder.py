@@ -6,14 +6,22 @@ import re
 import shutil
 import socket
 import time
-from collections.abc import Container
+import uuid
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from distembed.experiment.errors import ConfigError
-from distembed.files import discard, refresh, replacing
+from filelock import FileLock, Timeout
+
+from distembed import files
+from distembed.checkpoint.manifest import NAME as MANIFEST
+from distembed.experiment.config import untrusted
+from distembed.experiment.errors import ConfigError, quoted_value
+from distembed.experiment.locations import copy_file, identity, located
+from distembed.files import Location, PathOrUrl
 
 VERSION = 1
 RUNS = Path("runs")
@@ -30,10 +38,12 @@ _CONTENTS = (
 )
 
 
-def write_whole(path: Path, text: str) -> None:
+_JOB = uuid.uuid4().hex  # names this process as the writer of a run in an object store
+
+
+def write_whole(path: Location, text: str) -> None:
     """Replaces `path`, so that a reader or a crash finds the old text or the new."""
-    with replacing(path) as file:
-        file.write(text.encode())
+    files.write_bytes(path, text.encode())
 
 
 def _agent() -> str | None:
@@ -44,7 +54,12 @@ def _agent() -> str | None:
 
 @dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    path: Location  # a local folder or a URL
+
+    @classmethod
+    def at(cls, path: PathOrUrl) -> "RunFolder":
+        """The run at a path or URL as a user wrote it."""
+        return cls(located(path))
 
     @classmethod
     def fresh(cls) -> "RunFolder":
@@ -64,29 +79,32 @@ class RunFolder:
         """The folder that this job wrote to before `torchrun --max-restarts` started it again."""
         if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) == 0:
             return None
-        folders = map(cls, [Path(output)] if output else RUNS.glob("*"))
+        folders = map(cls.at, [output] if output else RUNS.glob("*"))
         return next(
             (each for each in folders if each.is_run and each._record().get("agent") == _agent()), None
         )
 
     @property
     def is_run(self) -> bool:
-        return (self.path / "run.json").is_file()
+        return files.exists(self.path / "run.json")
+
+    def same_as(self, other: "RunFolder | None") -> bool:
+        return other is not None and identity(self.path) == identity(other.path)
 
     @property
-    def config(self) -> Path:
+    def config(self) -> Location:
         return self.path / "config.yaml"
 
     @property
-    def encoder(self) -> Path:
+    def encoder(self) -> Location:
         return self.path / "encoder"
 
     @property
-    def summary(self) -> Path:
+    def summary(self) -> Location:
         return self.path / "summary.json"
 
     @property
-    def models(self) -> list[Path]:
+    def models(self) -> list[Location]:
         """What `distembed export` can make of the best checkpoint."""
         return [self.path / name for name in _MODELS]
 
@@ -95,41 +113,81 @@ class RunFolder:
             raise ConfigError(
                 f"{self.path} already holds a run; add resume=true to continue it, or set another output"
             )
-        if self.path.exists() and not self.path.is_dir():
-            raise ConfigError(f"output {self.path} is a file, expected a folder")
-        if taken := [name for name in _CONTENTS if (self.path / name).exists()]:
+        try:
+            names = files.names_in(self.path)
+        except NotADirectoryError:
+            raise ConfigError(f"output {self.path} is a file, expected a folder") from None
+        if taken := [name for name in _CONTENTS if name in names]:
             raise ConfigError(f"a run in {self.path} would overwrite its {taken[0]}; set another output")
 
-    def claim(self) -> None:
-        """Marks the folder as this job's run. It comes first, so any later crash leaves a run to resume."""
-        self._update(agent=_agent())
+    def check_links(self, trust_code: bool = False) -> None:
+        """Call it before writing here: a symbolic link could lead the write to a file outside the folder."""
+        if trust_code or not isinstance(self.path, Path):
+            return
+        inside = self.path.resolve()
+        for pattern in (*_CONTENTS, ".lock", "tensorboard", "profile", "model-step-"):
+            for entry in self.path.glob(f"{pattern}*"):
+                for path in chain([entry], entry.rglob("*")):
+                    if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(inside):
+                        raise untrusted(path, f"links to {quoted_value(os.readlink(path))}, outside the run")
 
-    def checkpoint(self, step: int) -> Path:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other jobs out of a local folder. A store has no lock: see `check_owner`."""
+        with ExitStack() as held:
+            if isinstance(self.path, Path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                try:
+                    held.enter_context(FileLock(self.path / ".lock", timeout=0))
+                except Timeout:
+                    raise ConfigError(f"another job is training in {self.path}; set another output") from None
+            yield
+
+    def check_owner(self) -> None:
+        """In a store the job that claimed the run last owns it, and an earlier one stops before it writes."""
+        if files.is_url(self.path) and self._record().get("job") != _JOB:
+            raise ConfigError(f"another job has resumed the run in {self.path}, so this one stops")
+
+    def claim(self, chose_batch_size: bool) -> None:
+        """Marks the folder as this job's run. It comes first, so any later crash leaves a run to resume."""
+        self._update(agent=_agent(), job=_JOB, chose_batch_size=chose_batch_size)
+
+    @property
+    def chose_batch_size(self) -> bool:
+        """Whether the batch size in the run's config followed from its data, and not from the user."""
+        return self.is_run and self._record().get("chose_batch_size") is True
+
+    def checkpoint(self, step: int) -> Location:
         return self.path / "checkpoints" / f"step-{step}"
 
     def saved_steps(self) -> list[int]:
-        """In order. Saves are atomic, so a checkpoint under its final name is whole."""
-        refresh(self.path / "checkpoints")
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in (self.path / "checkpoints").glob("*"))
-        return sorted(int(name[1]) for name in names if name)
+        """The steps of the whole checkpoints, in order."""
+        files.refresh(self.path / "checkpoints")
+        names = (re.fullmatch(r"step-(\d+)", name) for name in files.names_in(self.path / "checkpoints"))
+        steps = sorted(int(name[1]) for name in names if name)
+        if isinstance(self.path, Path):
+            return steps  # a checkpoint gets its name by a rename, once it is whole
+        return [step for step in steps if files.exists(self.checkpoint(step) / MANIFEST)]
 
     def keep_only(self, steps: Container[int], best: int) -> None:
         """Call it with no save under way: it also removes what killed saves left."""
-        self.summary.unlink(missing_ok=True)  # of an earlier, shorter run
+        self.check_owner()
+        files.remove(self.summary)  # of an earlier, shorter run
         if (before := self._record().get("best_step", best)) != best:
-            for model in filter(Path.exists, self.models):
-                model.replace(model.with_stem(f"model-step-{before}"))
+            for model in filter(files.exists, self.models):
+                _rename(model, model.with_name(f"model-step-{before}{model.suffix}"))
         self._update(best_step=best)
         checkpoints = self.path / "checkpoints"
-        shutil.rmtree(trash := checkpoints / ".trash", ignore_errors=True)
-        for path in list(checkpoints.glob("*step-*")):
+        if isinstance(checkpoints, Path):
+            shutil.rmtree(checkpoints / ".trash", ignore_errors=True)
+        for path in [checkpoints / name for name in files.names_in(checkpoints) if "step-" in name]:
             # On NFS, the hidden name under which another node built a checkpoint may still lead to it.
             name = re.fullmatch(r"step-(\d+)|\.step-(\d+)\.saving|\..*", path.name)
             step = name and (name[1] or name[2])
             if name and (not step or int(step) not in steps):
-                discard(path, trash)
+                _remove_checkpoint(path)
 
-    def best_checkpoint(self) -> Path:
+    def best_checkpoint(self) -> Location:
         if not self.is_run:
             raise ConfigError(f"{self.path} is not a run folder: it has no run.json")
         if (step := self._record().get("best_step")) is None:
@@ -139,14 +197,33 @@ class RunFolder:
     def _record(self) -> dict[str, Any]:
         path = self.path / "run.json"
         try:
-            record = json.loads(path.read_bytes())
+            record = json.loads(files.read_bytes(path))
             version = record["version"]
         except (ValueError, LookupError, TypeError):
             raise ConfigError(f"{path} is damaged: expected a JSON object with a version") from None
         if version != VERSION:
             raise ConfigError(f"{path} has version {version!r}, and this release reads version {VERSION}")
+        if not isinstance(record.get("best_step", 0), int):
+            raise ConfigError(f"{path} is damaged: expected a whole number as best_step")
         return record
 
     def _update(self, **values: Any) -> None:
         record = self._record() if self.is_run else {"version": VERSION}
         write_whole(self.path / "run.json", json.dumps(record | values) + "\n")
+
+
+def _rename(source: Location, target: Location) -> None:
+    if isinstance(source, Path):
+        source.replace(str(target))
+    else:
+        copy_file(source, target)
+        files.remove(source)
+
+
+def _remove_checkpoint(path: Location) -> None:
+    """A crash in here leaves nothing that passes for a checkpoint."""
+    if isinstance(path, Path):
+        files.discard(path, path.with_name(".trash"))
+    else:
+        files.remove(path / MANIFEST)
+        files.remove(path)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -21,6 +20,7 @@ from distembed.experiment.folder import RunFolder
 from distembed.experiment.job import Job
 from distembed.experiment.optimizers import table_optimizer_class
 from distembed.experiment.tasks import Task, task_for
+from distembed.files import PathOrUrl
 from distembed.planning import SSD, Host, Plan, Topology
 from distembed.planning.rates import Calibration
 from distembed.tables import TableConfig, find_collections
@@ -136,11 +136,11 @@ class TrainedRun:
     model: nn.Module  # sharded over the job, in evaluation mode
 
 
-def open_run(path: str | Path, job: Job) -> TrainedRun:
+def open_run(path: PathOrUrl, job: Job, *, trust_code: bool = False) -> TrainedRun:
     """The run's best checkpoint, whatever the plan and world size that trained it."""
-    folder = RunFolder(Path(path))
+    folder = RunFolder.at(path)
     checkpoint = folder.best_checkpoint()
-    config, encoder = load_config(folder.config), Encoder.load(folder.encoder)
+    config, encoder = load_config(folder.config, trust_code=trust_code), Encoder.load(folder.encoder)
     task = task_for(config, encoder)
     model = task.build_model()
     topology = replace(de.Topology.detect(job.group, job.device), ssd_directory=config.topology.ssd_directory)

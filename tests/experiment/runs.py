@@ -28,8 +28,10 @@ SMALL = [
 
 
 def train(group, *arguments):
+    settings = [each for each in arguments if each != "--trust-code"]
     try:
-        return training_run.train(config_for(*split_arguments(arguments)), Job(CPU, group))
+        config = config_for(*split_arguments(settings), trust_code="--trust-code" in arguments)
+        return training_run.train(config, Job(CPU, group))
     finally:
         de.flags.configure({})
 
@@ -45,7 +47,7 @@ def printed_rows(*arguments):
 
 
 def weights(folder):
-    return de.full_state_dict(open_run(folder, Job(CPU)).model)
+    return de.full_state_dict(open_run(folder, Job(CPU), trust_code=True).model)
 
 
 def summary(folder):

@@ -80,7 +80,7 @@ def test_the_optimizers_go_on(days, tmp_path):
     whole = *SETTINGS, monday, "train={batch_size: 1000, eval_every: 100}", "data.validation_fraction=0"
     train(None, *whole, "train.epochs=4", f"output={tmp_path / 'unbroken'}")
     train(None, *whole, "train.epochs=2", f"output={tmp_path / 'first'}")
-    train(None, f"init_from={tmp_path / 'first'}", f"output={tmp_path / 'second'}")
+    train(None, f"init_from={tmp_path / 'first'}", monday, f"output={tmp_path / 'second'}")
     found, expected = (
         scores_of_the_run(tmp_path / run, days / "monday.csv") for run in ("second", "unbroken")
     )

@@ -161,7 +161,7 @@ def test_a_users_model_may_read_the_batch_hold_two_collections_and_resume_with_d
     train(None, *own, "model.name=towers:Towers", "output=whole")
     train(None, *own, "model.name=towers.py:Towers", "output=parts", "train.max_steps=7")
     monkeypatch.chdir(tmp_path / "whole")
-    train(None, "resume=../parts", "train.max_steps=null")
+    train(None, "resume=../parts", "train.max_steps=null", "--trust-code")
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
     assert weights(tmp_path / "parts")["head.0.weight"].shape == (8, 49)
     with pytest.raises(ConfigError, match=re.escape("shape [80, 2] for 80 samples")):

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import click
 
-from distembed.experiment.config import split_arguments
+from distembed.experiment.config import split_arguments, trust_option
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.job import check_nproc, join, launch, pick_device
+from distembed.experiment.locations import located
 from distembed.experiment.training.resuming import config_for
 from distembed.planning import Topology, json_files
 
@@ -22,12 +23,14 @@ _FILE = click.Path(dir_okay=False, allow_dash=True)
     "--calibrate", type=click.Path(dir_okay=False), help="Measure this machine's rates into this file."
 )
 @click.option("--nproc", type=click.IntRange(min=1), help="Ranks to start here for --calibrate.")
+@trust_option
 def command(
     arguments: tuple[str, ...],
     json_file: str | None,
     html_file: str | None,
     calibrate: str | None,
     nproc: int | None,
+    trust_code: bool,
 ) -> None:
     """Print the plan that `train` would use, with each rank's load and the reason for each choice.
 
@@ -62,7 +65,7 @@ def command(
     from distembed.experiment.tasks import open_task
     from distembed.experiment.training.warm_start import earlier_model
 
-    config = config_for(*split_arguments(arguments))
+    config = config_for(*split_arguments(arguments), trust_code)
     if config.sharding.plan is not None and any(argument.startswith("topology.") for argument in arguments):
         raise ConfigError("the topology keys would be ignored, since sharding.plan is set; drop one")
     topology = config.topology.described(config.sharding.calibration) or config.topology.amend(
@@ -85,7 +88,8 @@ def command(
 def _calibrate(file: str) -> None:
     from distembed.experiment.calibration import calibrate
 
-    Path(file).parent.mkdir(parents=True, exist_ok=True)  # a bad path fails now, not after the measuring
+    if isinstance(target := located(file), Path):  # a bad path fails now, not after the measuring
+        target.parent.mkdir(parents=True, exist_ok=True)
     with join(pick_device()) as job:
         calibration, error = calibrate(job)
         if job.rank == 0:

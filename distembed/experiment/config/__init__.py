@@ -2,6 +2,7 @@
 
 from distembed.experiment.config.loader import apply_overrides, load_config, split_arguments, to_yaml
 from distembed.experiment.config.schema import Config, DataConfig, ModelConfig
+from distembed.experiment.config.trust import trust_option, untrusted
 
 __all__ = [
     "Config",
@@ -11,4 +12,6 @@ __all__ = [
     "load_config",
     "split_arguments",
     "to_yaml",
+    "trust_option",
+    "untrusted",
 ]

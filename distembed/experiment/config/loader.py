@@ -19,7 +19,10 @@ from distembed.experiment.config.reader import (
     read_resolved,
 )
 from distembed.experiment.config.schema import Config, ModelConfig
+from distembed.experiment.config.trust import check_self_contained, restrict
 from distembed.experiment.errors import ConfigError
+from distembed.experiment.locations import identity, located
+from distembed.files import Location, PathOrUrl, exists, is_url
 
 T = TypeVar("T")
 _DATA_SUFFIXES = (".csv", ".tsv", ".dat", ".parquet", ".jsonl", ".ndjson", ".gz", ".bz2", ".zst")
@@ -39,19 +42,30 @@ def presets() -> dict[str, Path]:
 
 def split_arguments(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
     """`[CONFIG or PRESET] [key=value ...]` as the config's name and the overrides."""
-    if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
+    if arguments and ("=" not in arguments[0].partition("://")[0] or Path(arguments[0]).is_file()):
         return arguments[0], list(arguments[1:])
     return None, list(arguments)
 
 
-def load_config(source: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
-    """`source` is a YAML file or a preset's name."""
-    layers = _layers(_locate(str(source or presets()["default"]), Path()), ())
+def load_config(
+    source: PathOrUrl | None = None, overrides: Sequence[str] = (), *, trust_code: bool = False
+) -> Config:
+    """Reads a YAML file or a preset, and applies `key=value` overrides.
+
+    A file in a run folder may come from anyone. Without `trust_code` it cannot name Python code to run, or
+    a folder to write to.
+    """
+    layers = _layers(_locate(str(source or presets()["default"]), Path()), (), trust_code)
+    later = [*layers.values(), *(read_override(Config, override) for override in overrides)]
+    for at, (path, values) in enumerate(layers.items(), 1):
+        if _in_run_folder(path) and not trust_code:
+            values.update(output=str(path.parent), resume=False)
+            restrict(values, path, later[at:])
     config = apply_overrides(Config, overrides, list(layers.values()))
     if config.task in presets():  # a task's preset holds its defaults
         for path in layers.keys() & set(presets().values()):
             layers[path].get("data", {}).pop("positive_from", None)  # a data set's, for its binary task
-        layers = _layers(presets()[config.task], ()) | layers
+        layers = _layers(presets()[config.task], (), trust_code) | layers
         config = apply_overrides(Config, overrides, list(layers.values()))
     from_presets = [values.get("model", {}) for path, values in layers.items() if path in presets().values()]
     _drop_unread(config.model, {key: value for model in from_presets for key, value in model.items()})
@@ -102,11 +116,12 @@ def to_yaml(config: Config) -> str:
     return OmegaConf.to_yaml(replaced(values, escaped))
 
 
-def _locate(name: str, folder: Path) -> Path:
-    path, known = folder / Path(name).expanduser(), presets()
+def _locate(name: str, folder: Location) -> Location:
+    given, known = located(name), presets()
+    path = given if is_url(given) or given.is_absolute() else folder / str(given)
     if path.suffix.lower() in _DATA_SUFFIXES:
         raise ConfigError(f"{name} is data, expected a config or a preset; write data.path={name}")
-    if path.exists() and not path.is_dir():
+    if exists(path) and not path.is_dir():
         return path
     if name in known:
         return known[name]
@@ -117,16 +132,22 @@ def _locate(name: str, folder: Path) -> Path:
     raise ConfigError(f"{name} is neither a config file nor a preset; {suggestion(name, known)}")
 
 
-def _layers(path: Path, children: tuple[Path, ...]) -> dict[Path, dict[str, Any]]:
+def _in_run_folder(path: Location) -> bool:
+    return exists(path.parent / "run.json")
+
+
+def _layers(path: Location, children: tuple[str, ...], trust_code: bool) -> dict[Location, dict[str, Any]]:
     """Each file's values, the one that the others extend first."""
-    if path.resolve() in children:
+    if identity(path) in children:
         raise ConfigError(
             f"configs extend each other in a circle: {' -> '.join(map(str, (*children, path)))}"
         )
     values = read_file(_ConfigFile, path)
+    if _in_run_folder(path) and (path.name == "config.yaml" or not trust_code):
+        check_self_contained(values, path)
     if (base := values.pop("extends", None)) is None:
         return {path: values}
-    return _layers(_locate(base, path.parent), (*children, path.resolve())) | {path: values}
+    return _layers(_locate(base, path.parent), (*children, identity(path)), trust_code) | {path: values}
 
 
 def _drop_unread(model: ModelConfig, preset: dict[str, Any]) -> None:

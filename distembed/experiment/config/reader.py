@@ -10,7 +10,6 @@ import dataclasses
 import math
 import typing
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -18,6 +17,8 @@ import yaml
 from distembed.decoding import Decoder
 from distembed.experiment.config.keys import alternatives, fields_of, key_suggestion
 from distembed.experiment.errors import ConfigError, quoted_value
+from distembed.experiment.locations import open_binary
+from distembed.files import Location
 
 KeyPath = tuple[str | int, ...]
 
@@ -31,8 +32,8 @@ _SHAPES: dict[type, str] = {yaml.SequenceNode: "a list", yaml.MappingNode: "a ma
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
 
 
-def read_file(schema: Any, path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
+def read_file(schema: Any, path: Location) -> dict[str, Any]:
+    with open_binary(path) as file:
         raw = file.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a config")
@@ -146,7 +147,7 @@ def _guess(text: str) -> Any:
 
 
 class _ValueReader:
-    def __init__(self, schema: Any, path: Path | None, resolved: bool = False) -> None:
+    def __init__(self, schema: Any, path: Location | None, resolved: bool = False) -> None:
         """With `resolved`, a `${` in a value is plain text."""
         self.schema, self.path, self.resolved = schema, path, resolved
         self.values = self.characters = self.depth = 0

@@ -6,7 +6,6 @@ import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -18,6 +17,7 @@ from distembed.experiment.data.encoded_rows import concatenated_ranges
 from distembed.experiment.data.hashing import text_bytes
 from distembed.experiment.data.parsing import BadValue, is_empty, matches
 from distembed.experiment.errors import DataError
+from distembed.files import Location
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
 PADDING = " \t\n\r\x00\x1a\xa0\u202f\u3000\ufeff"
@@ -83,7 +83,7 @@ class Cells:
 
 @dataclass(frozen=True)
 class DataFile:
-    path: Path
+    path: Location
     separator: str | None = None  # None for Parquet and JSON Lines, whose numbers are typed
     unit: str = "line"  # what a row's place is counted in; "row" in Parquet
 

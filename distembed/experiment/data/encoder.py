@@ -6,7 +6,7 @@ import hashlib
 import json
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
@@ -31,7 +31,9 @@ from distembed.experiment.data.public_datasets import data_files
 from distembed.experiment.data.reading.columns import WantedColumns, spellings
 from distembed.experiment.data.side_files import SideFile
 from distembed.experiment.data.staging import StagedFiles
-from distembed.experiment.errors import ConfigError, DataError, quoted_value
+from distembed.experiment.errors import ConfigError, DataError, printable, quoted_value
+from distembed.experiment.locations import located
+from distembed.files import PathOrUrl, read_bytes, write_bytes
 
 EMPTY, UNSEEN, RESERVED = 0, 1, 2  # two rows of every vocabulary or hashed table, and the first ordinary one
 MAX_DEVIATIONS = 10  # one wild cell must not blow up a step
@@ -124,7 +126,7 @@ class _DataSection:
 
 
 def _to_stderr(note: str) -> None:
-    print(note, file=sys.stderr)
+    print(printable(note), file=sys.stderr)
 
 
 @dataclass(frozen=True)
@@ -196,7 +198,7 @@ class Encoder:
 
     @contextmanager
     def staged(
-        self, path: str | Path, others: Sequence[str] = (), report: Report = _to_stderr
+        self, path: PathOrUrl, others: Sequence[str] = (), report: Report = _to_stderr
     ) -> Iterator[StagedFiles]:
         """The model's columns of a file, and `others`. A cell that cannot be encoded raises at once."""
         config = DataConfig(**self._reading, decimal=self.decimal)
@@ -223,33 +225,41 @@ class Encoder:
         for first in range(0, len(rows), batch_size):
             yield self.batch(rows.take(np.arange(first, min(first + batch_size, len(rows)))))
 
-    def read(self, path: str | Path, batch_size: int = 4096, report: Report = _to_stderr) -> Iterator[Batch]:
+    def read(self, path: PathOrUrl, batch_size: int = 4096, report: Report = _to_stderr) -> Iterator[Batch]:
         """Every row of a file, in order, ignoring any labels. A fault is raised before the first batch."""
         with self.staged(path, report=report) as staged:
             for block in staged:
                 yield from self.batches_of(block, batch_size)
 
-    def save(self, folder: str | Path) -> None:
+    def save(self, folder: PathOrUrl) -> None:
         """Writes encoder.json, and beside it a Parquet file for each vocabulary."""
-        folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
+        for name, contents in self.to_files().items():
+            write_bytes(located(folder) / name, contents)
+
+    def to_files(self) -> dict[str, bytes]:
+        """What `save` writes, by file name."""
+        files = {}
         for name, table in self._tables(with_spellings=True).items():
-            with (folder / name).open("wb") as file:
-                pq.write_table(table, file)
-        (folder / "encoder.json").write_text(json.dumps(self.manifest(), indent=1), "utf-8")
+            pq.write_table(table, sink := pa.BufferOutputStream())
+            files[name] = sink.getvalue().to_pybytes()
+        return files | {"encoder.json": json.dumps(self.manifest(), indent=1).encode()}
 
     @staticmethod
-    def load(folder: str | Path) -> Encoder:
-        path = Path(folder) / "encoder.json"
+    def load(folder: PathOrUrl) -> Encoder:
+        place = located(folder)
+        return Encoder.from_files(lambda name: read_bytes(place / name), place / "encoder.json")
+
+    @staticmethod
+    def from_files(read: Callable[[str], bytes], source: object) -> Encoder:
+        """The reverse of `to_files`. `read` gives a file by its name, and an error names `source`."""
 
         def table(name: str) -> pa.Table | None:
             if name not in saved["digests"]:
                 return None
-            with (path.parent / name).open("rb") as file:
-                return pq.ParquetFile(file, pre_buffer=False).read(use_threads=False)
+            return pq.ParquetFile(pa.BufferReader(read(name)), pre_buffer=False).read(use_threads=False)
 
         try:
-            saved = json.loads(path.read_text("utf-8"))
+            saved = json.loads(read("encoder.json"))
             if saved["version"] not in VERSIONS:
                 raise ValueError(f"its version is {saved['version']}, and this release reads 1 and 2")
             features = []
@@ -282,7 +292,7 @@ class Encoder:
             if encoder.manifest() != saved:
                 raise ValueError("the files beside it are not the ones it was saved with")
         except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
-            raise DataError.at(path, f"cannot load the encoder: {error}") from error
+            raise DataError.at(source, f"cannot load the encoder: {error}") from error
         return encoder
 
     def manifest(self) -> dict[str, object]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +18,7 @@ from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.notes import Report
 from distembed.experiment.data.splitting import Splitter
 from distembed.experiment.errors import DataError, quoted_value
+from distembed.files import Location
 from distembed.planning.formatting import counted
 
 _FULLEST = 0.625  # of a dynamic table that keeps its capacity; at 0.75 some buckets overflow
@@ -29,7 +29,7 @@ class EarlierModel:
     """What a new run starts from."""
 
     encoder: Encoder
-    checkpoint: Path
+    checkpoint: Location
 
     @property
     def key(self) -> object:
@@ -47,7 +47,7 @@ def grow(
     return [counter.feature(old.name, rows, report) for counter, old in zip(counters, features, strict=True)]
 
 
-def _counter(old: SparseFeature, checkpoint: Path, config: DataConfig) -> ColumnCounter:
+def _counter(old: SparseFeature, checkpoint: Location, config: DataConfig) -> ColumnCounter:
     if old.mapping == "dynamic":
         return _GrowingDynamic(old, checkpoint, config)
     return _GrowingVocabulary(old, config) if old.mapping == "vocabulary" else _Hashed(old, config)
@@ -67,7 +67,7 @@ class _Hashed(ColumnCounter):
 class _GrowingDynamic(DynamicCounter):
     """Sizes the table for the ids that it holds and the new ones together."""
 
-    def __init__(self, old: SparseFeature, checkpoint: Path, config: DataConfig) -> None:
+    def __init__(self, old: SparseFeature, checkpoint: Location, config: DataConfig) -> None:
         super().__init__(old.column, old.numeric, config)
         self._old_rows, reader = old.rows, CheckpointReader(checkpoint)
         if old.name in reader.tables:  # a user's own model may name its tables otherwise

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 
+from distembed.files import Location
 from distembed.planning.formatting import counted
 
 Report = Callable[[str], None]
@@ -20,6 +20,6 @@ class LineTally:
         self._count += count
         self._first = self._first or line
 
-    def tell(self, report: Report, path: Path, message: str, noun: str) -> None:
+    def tell(self, report: Report, path: Location, message: str, noun: str) -> None:
         if self._count:
             report(f"{path}: {message.format(counted(self._count, noun))}, first at line {self._first}")

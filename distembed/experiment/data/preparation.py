@@ -37,6 +37,8 @@ from distembed.experiment.data.splitting import SPLITS, TEST, TRAIN, Splitter
 from distembed.experiment.data.staging import StagedFiles, read_side_file
 from distembed.experiment.data.thread_map import thread_map
 from distembed.experiment.errors import DataError, quoted_value
+from distembed.experiment.locations import identity, located, size_and_version
+from distembed.files import Location
 
 _CACHE_VERSION = 3  # raise it whenever the same files would give other rows, so that no old cache is used
 INTERACTIONS = "interactions.safetensors"
@@ -51,8 +53,8 @@ class Preparation:
         self._earlier = earlier
         self._config, self._seed, self._saved, self._kind = config, seed, encoder, kind
         self._eval_files = data_files(config.eval_path, config) if config.eval_path else []
-        held_out = {file.path.resolve() for file in self._eval_files}
-        self.files = [file for file in data_files(config.path, config) if file.path.resolve() not in held_out]
+        held_out = {identity(file.path) for file in self._eval_files}
+        self.files = [file for file in data_files(config.path, config) if identity(file.path) not in held_out]
         if not self.files:
             raise DataError(f"data.eval_path covers all of {config.path}, which leaves nothing to train on")
         self.files = _without_side_files(self.files, config)
@@ -65,9 +67,7 @@ class Preparation:
         sides = [] if self._saved else chain(*map(find_files, self._config.join.values()))
         files = [file.path for file in (*self.files, *self._eval_files, *sides)]
         files += [self._movies] if self._movies else []
-        stamps = [
-            (str(file), str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns) for file in files
-        ]
+        stamps = [(str(file), identity(file), _stamp(file)) for file in files]
         config, encoder = replace(self._config, cache_dir=None), self._saved and self._saved.manifest()
         earlier = self._earlier and self._earlier.key
         text = json.dumps([_CACHE_VERSION, self._seed, self._kind, asdict(config), stamps, encoder, earlier])
@@ -251,6 +251,11 @@ def distinct_values(
     return np.concatenate(ids), pa.concat_arrays(spellings)
 
 
+def _stamp(file: Location) -> object:
+    """Also changes with a local file whose time of modification was set back."""
+    return size_and_version(file), file.stat().st_ctime_ns if isinstance(file, Path) else None
+
+
 def _with_used_sides(encoder: Encoder) -> Encoder:
     """Keeps only the side files' columns that are read."""
     used = [*encoder.columns, *other_columns(encoder.config)]
@@ -266,8 +271,8 @@ def _with_used_sides(encoder: Encoder) -> Encoder:
 
 def _without_side_files(files: list[FoundFile], config: DataConfig) -> list[FoundFile]:
     """A side file may lie in the folder of the rows."""
-    sides = {Path(path).expanduser().resolve() for path in config.join.values()}
-    return [file for file in files if file.path.resolve() not in sides] or files
+    sides = {identity(located(path)) for path in config.join.values()}
+    return [file for file in files if identity(file.path) not in sides] or files
 
 
 def _read_all(staged: StagedFiles, files: list[FoundFile], wanted: WantedColumns) -> StagedFiles:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,8 @@ from distembed.experiment.data.parsing import as_ids
 from distembed.experiment.data.reading.columns import WantedColumns
 from distembed.experiment.data.reading.files import FoundFile, find_files, read_file
 from distembed.experiment.errors import DataError
+from distembed.experiment.locations import located
+from distembed.files import Location, PathOrUrl, exists
 
 MOVIE_COLUMN: dict[str | None, str] = {"movielens": "movieId", "movietweetings": "movie"}
 JOINED = ("year", "genres")
@@ -82,9 +83,9 @@ def with_defaults(config: DataConfig, kind: str = "binary") -> DataConfig:
     return config
 
 
-def data_files(pattern: str | Path, config: DataConfig) -> list[FoundFile]:
+def data_files(pattern: PathOrUrl, config: DataConfig) -> list[FoundFile]:
     """In a publisher's folder, only the files of labelled rows."""
-    files, folder = find_files(pattern), Path(pattern).expanduser()
+    files, folder = find_files(pattern), located(pattern)
     if config.format is None or not folder.is_dir():
         return files
     if config.format == "criteo":
@@ -96,20 +97,20 @@ def data_files(pattern: str | Path, config: DataConfig) -> list[FoundFile]:
     return ratings
 
 
-def find_movies(ratings: Path, config: DataConfig) -> Path | None:
+def find_movies(ratings: Location, config: DataConfig) -> Location | None:
     """The publisher's list of movies beside `ratings`, if the config uses it."""
     used = {*(config.sparse or ()), *(config.dense or ()), *config.multi_hot, *config.dynamic}
     if config.format not in MOVIE_COLUMN or used.isdisjoint(JOINED):
         return None
-    names = sorted(_MOVIE_LISTS, key=lambda name: Path(name).suffix not in ratings.suffixes)
+    names = sorted(_MOVIE_LISTS, key=lambda name: Location(name).suffix not in ratings.suffixes)
     for name in (name + ending for name in names for ending in ("", ".gz")):
-        if (ratings.parent / name).is_file():
+        if exists(ratings.parent / name):
             return ratings.parent / name
     advice = "add one, or leave year and genres out of data.sparse"
     raise DataError.at(ratings, f"found none of {', '.join(_MOVIE_LISTS)} beside it; {advice}")
 
 
-def read_movies(path: Path, config: DataConfig, report: Report) -> pa.Table:
+def read_movies(path: Location, config: DataConfig, report: Report) -> pa.Table:
     """A table of text: movie, year, genres."""
     key, flagged = MOVIE_COLUMN[config.format], path.name.startswith("u.item")
     genres = _GENRES if flagged else ("genres",)

@@ -21,7 +21,8 @@ from distembed.experiment.data.public_datasets import JOINED, MOVIE_COLUMN, join
 from distembed.experiment.data.reading.columns import MissingColumn, WantedColumns, spellings
 from distembed.experiment.data.reading.files import FoundFile, find_files, read_file
 from distembed.experiment.data.side_files import SideFile
-from distembed.experiment.errors import DataError, quoted_value
+from distembed.experiment.errors import DataError, printable, quoted_value
+from distembed.files import Location
 
 
 @dataclass
@@ -112,7 +113,7 @@ class StagedFiles:
         own = replace(wanted, required=required, supplied=supplied - set(keys))
         with pa.OSFile(str(file.copy), "wb") as stream:
             writer = None
-            for block in _with_progress(self._blocks(found, own), f"reading {found.path.name}"):
+            for block in _with_progress(self._blocks(found, own), printable(f"reading {found.path.name}")):
                 for name, cells in block.columns.items():
                     if not file.marks.get(name) and (mark := evident_decimal_mark(cells.values)) is not None:
                         file.marks[name] = mark
@@ -143,7 +144,7 @@ class StagedFiles:
     def _report_unlisted_keys(self, refuse_all: bool) -> None:
         """With `refuse_all`, raises if a side file lists no key: inference would just drop its columns."""
         joins = {file.source: file.joins for file in self._files}
-        tallies: dict[tuple[Path, str], LineTally] = defaultdict(LineTally)
+        tallies: dict[tuple[Location, str], LineTally] = defaultdict(LineTally)
         unlisted: Counter[str] = Counter()
         for block in self:
             for side, key, names in joins[block.file]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 
 from torch import nn
 from torch.optim import Optimizer
@@ -18,6 +17,7 @@ from distembed.experiment.errors import ConfigError
 from distembed.experiment.evaluation import Metrics
 from distembed.experiment.folder import RunFolder
 from distembed.experiment.job import Job
+from distembed.files import Location, exists
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Checkpoints:
         job: Job,
         model: nn.Module,
         optimizer: Optimizer,
-        loaded: Path | None,
+        loaded: Location | None,
     ) -> None:
         self.config, self.folder, self.job = config, folder, job
         self.model, self.optimizer = model, optimizer
@@ -112,10 +112,13 @@ class Checkpoints:
 
     def save(self, progress: Progress) -> None:
         self.wait()
+        self.job.on_first(self.folder.check_owner)
         progress.saves = [*progress.saves, [progress.step, progress.best_step]][-self.config.keep :]
         path, last = self.folder.checkpoint(progress.step), self.last
         # Yesterday's run may have been removed since this one started from it.
-        builds_on_last = self.config.incremental and last is not None and self.job.on_first(last.exists)
+        builds_on_last = (
+            self.config.incremental and last is not None and self.job.on_first(lambda: exists(last))
+        )
         handle = de.save(
             path,
             self.model,

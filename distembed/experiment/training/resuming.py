@@ -1,17 +1,16 @@
 """Decides which folder a run writes to, and whether it may continue what is there."""
 
-import os
 import shlex
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from distembed import files
 from distembed.experiment.config import Config, apply_overrides, load_config
 from distembed.experiment.errors import ConfigError, DataError
-from distembed.experiment.folder import RunFolder, write_whole
+from distembed.experiment.folder import MANIFEST, RunFolder, write_whole
+from distembed.experiment.locations import absolute, copy_file, copy_folder, located
 
 if TYPE_CHECKING:
     from distembed.experiment.data import Dataset
@@ -25,27 +24,56 @@ _FREE = ("data.path", "data.eval_path", "data.cache_dir", "optimizer.tables.lr",
 _FINGERPRINT = "rows.sha256"  # in the encoder's folder: of the rows that the run trains on
 
 
-def config_for(source: str | None, overrides: Sequence[str]) -> Config:
-    """With no config given, a resumed run has its own, and a new one has that of `init_from`."""
-    config = apply_overrides(Config, overrides) if source is None else load_config(source, overrides)
+def config_for(source: str | None, overrides: Sequence[str], trust_code: bool = False) -> Config:
+    """The config of a `train` or `plan` command.
+
+    With no config given, a resumed run has its own, and a new one has the settings of `init_from`.
+    """
+    if source is None:
+        config = apply_overrides(Config, overrides)
+    else:
+        config = load_config(source, overrides, trust_code=trust_code)
     earlier = _named_by_resume(config)
     output = config.output or (earlier.path if earlier else None)
     if source is None:
-        resumed = earlier if earlier and earlier.is_run and earlier.config.is_file() else None
-        base = resumed or named_by_init_from(config)
-        config = load_config(base.config if base else None, overrides)
+        if earlier and earlier.is_run and files.exists(earlier.config):
+            config = load_config(earlier.config, overrides, trust_code=trust_code)
+        elif base := named_by_init_from(config):
+            config = _inherited(base, overrides, trust_code)
+        else:
+            config = load_config(None, overrides)
+    for folder in filter(None, (earlier, RunFolder.at(output) if output else None)):
+        folder.check_links(trust_code)
     config.output, config.init_from = _absolute(output), _absolute(config.init_from)
     if config.init_from is not None and config.init_from == config.output:
         raise ConfigError(f"init_from starts a new run, which cannot be in {output} too; set another output")
     # With absolute paths, the run's config.yaml works from any folder.
     data, sharding = config.data, config.sharding
-    data.path, data.eval_path, data.cache_dir = map(_absolute, (data.path, data.eval_path, data.cache_dir))
+    data.path, data.eval_path = _absolute(data.path), _absolute(data.eval_path)
+    data.cache_dir = _local("data.cache_dir", data.cache_dir)
     sharding.plan, sharding.calibration = _absolute(sharding.plan), _absolute(sharding.calibration)
-    config.topology.ssd_directory = _absolute(config.topology.ssd_directory)
-    for tier in sharding.storage.values():
-        tier.directory = _absolute(tier.directory)
+    config.topology.ssd_directory = _local("topology.ssd_directory", config.topology.ssd_directory)
+    for table, tier in sharding.storage.items():
+        tier.directory = _local(f"sharding.storage.{table}.directory", tier.directory)
     data.join = {key: str(_absolute(path)) for key, path in data.join.items()}
     config.task, config.model.name = _absolute_class(config.task), _absolute_class(config.model.name)
+    return config
+
+
+def _inherited(base: RunFolder, overrides: Sequence[str], trust_code: bool) -> Config:
+    """The model and the settings of an earlier run, without those that belong to its data."""
+    own = ["data.path=null", "data.eval_path=null", "data.cache_dir=null", "sharding.plan=null"]
+    own += ["train.batch_size=null"] if base.chose_batch_size else []
+    config = load_config(base.config, [*own, *overrides], trust_code=trust_code)
+    if config.data.path is None and recorded_config(base).data.path is not None:
+        raise ConfigError(f"init_from takes the model of {base.path}, but not its data; add data.path=FILE")
+    return config
+
+
+def recorded_config(folder: RunFolder) -> Config:
+    """The run's config, to compare with. The caller must not build the classes that it names."""
+    config = load_config(folder.config, trust_code=True)
+    config.data.cache_dir = None
     return config
 
 
@@ -54,8 +82,14 @@ def _absolute_class(name: str) -> str:
     return f"{_absolute(source)}:{attribute}" if source.endswith(".py") else name
 
 
-def _absolute(path: str | Path | None) -> str | None:
-    return None if path is None else os.path.abspath(os.path.expanduser(path))
+def _absolute(path: files.PathOrUrl | None) -> str | None:
+    return None if path is None else absolute(path)
+
+
+def _local(key: str, folder: str | None) -> str | None:
+    if folder is not None and files.is_url(located(folder)):
+        raise ConfigError(f"{key} is the URL {folder}, expected a folder on this machine for scratch files")
+    return _absolute(folder)
 
 
 def _named_by_resume(config: Config) -> RunFolder | None:
@@ -64,8 +98,8 @@ def _named_by_resume(config: Config) -> RunFolder | None:
     if config.resume is True:
         if config.output is None:
             raise ConfigError("resume=true needs output, the folder of the run to continue")
-        return RunFolder(Path(config.output).expanduser())
-    folder = RunFolder(Path(config.resume).expanduser())
+        return RunFolder.at(config.output)
+    folder = RunFolder.at(config.resume)
     if not folder.is_run:
         raise ConfigError(f"resume is {config.resume!r}, expected true, false or a run folder")
     return folder
@@ -74,7 +108,7 @@ def _named_by_resume(config: Config) -> RunFolder | None:
 def named_by_init_from(config: Config) -> RunFolder | None:
     if config.init_from is None:
         return None
-    folder = RunFolder(Path(config.init_from).expanduser())
+    folder = RunFolder.at(config.init_from)
     if not folder.is_run:
         raise ConfigError(f"init_from is {config.init_from!r}, expected a run folder, which holds a run.json")
     return folder
@@ -86,11 +120,11 @@ def earlier_run(config: Config) -> RunFolder | None:
     if earlier is not None and not earlier.is_run:
         earlier = None  # resume=true also starts a run, so one command line serves every attempt
     if config.output is not None:
-        output = RunFolder(Path(config.output))
-        if earlier is None or earlier.path.resolve() != output.path.resolve():
+        output = RunFolder.at(config.output)
+        if not output.same_as(earlier):
             output.check_unused()
     if earlier is not None and earlier.saved_steps():
-        _check_same(load_config(earlier.config), config, earlier)
+        _check_same(recorded_config(earlier), config, earlier)
     return earlier
 
 
@@ -102,7 +136,7 @@ def record_rows(folder: RunFolder, dataset: "Dataset") -> None:
 def recorded_rows(folder: RunFolder) -> str | None:
     """The fingerprint of the rows that the run trained on. Older run folders hold none."""
     recorded = folder.encoder / _FINGERPRINT
-    return recorded.read_text().strip() if recorded.is_file() else None
+    return files.read_bytes(recorded).decode().strip() if files.exists(recorded) else None
 
 
 @dataclass
@@ -139,7 +173,7 @@ def check_same_rows(earlier: RunFolder, config: Config, dataset: "Dataset") -> s
     if dataset.fingerprint is None:
         return None  # the config decides generated rows
     trained_on = recorded_rows(earlier)
-    if trained_on is None and (before := load_config(earlier.config)).data.path != config.data.path:
+    if trained_on is None and (before := recorded_config(earlier)).data.path != config.data.path:
         with suppress(DataError):  # older run folders hold no fingerprint, but their data may still be there
             trained_on = open_data(before.data, before.seed, dataset.encoder).fingerprint
     if trained_on is None:
@@ -157,9 +191,11 @@ def check_same_rows(earlier: RunFolder, config: Config, dataset: "Dataset") -> s
 
 def copy_run(earlier: RunFolder, folder: RunFolder) -> None:
     """Continues in another folder, leaving `earlier` as it is."""
-    for name in ("checkpoints", "encoder", "tensorboard", "metrics.jsonl", "config.yaml"):
-        if (source := earlier.path / name).exists():
-            (shutil.copytree if source.is_dir() else shutil.copy)(source, folder.path / name)
+    for name in ("config.yaml", "metrics.jsonl"):
+        if files.exists(earlier.path / name):
+            copy_file(earlier.path / name, folder.path / name)
+    for name in ("encoder", "tensorboard", "checkpoints"):
+        copy_folder(earlier.path / name, folder.path / name, last=MANIFEST)
 
 
 def _check_same(before: Config, now: Config, folder: RunFolder) -> None:

@@ -4,10 +4,7 @@ import json
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 import distembed as de
 from distembed.experiment.config import Config, to_yaml
@@ -73,17 +70,13 @@ def _configure_flags(config: Config, job: Job) -> str:
 def _open_folder(trainer: Trainer, plan: Plan, earlier: RunFolder | None, held: ExitStack) -> RunFolder:
     """Locks the run's folder for as long as `held` lasts, and writes what describes the run."""
     config = trainer.config
-    folder = RunFolder(Path(config.output)) if config.output else earlier or RunFolder.fresh()
-    folder.path.mkdir(parents=True, exist_ok=True)
-    try:
-        held.enter_context(FileLock(folder.path / ".lock", timeout=0))
-    except Timeout:
-        raise ConfigError(f"another job is training in {folder.path}; set another output") from None
-    if earlier is None or earlier.path.resolve() != folder.path.resolve():
+    folder = RunFolder.at(config.output) if config.output else earlier or RunFolder.fresh()
+    held.enter_context(folder.locked())
+    if not folder.same_as(earlier):
         folder.check_unused()  # again: reading the data took time
         if earlier is not None:
             copy_run(earlier, folder)
-    folder.claim()
+    folder.claim(config.train.batch_size is None or (earlier is not None and earlier.chose_batch_size))
     if not folder.saved_steps():
         trainer.dataset.encoder.save(folder.encoder)
         record_rows(folder, trainer.dataset)
@@ -91,7 +84,7 @@ def _open_folder(trainer: Trainer, plan: Plan, earlier: RunFolder | None, held: 
     write_whole(
         folder.config, to_yaml(replace(config, output=str(folder.path), resume=False, train=resolved))
     )
-    plan.save(folder.path / "plan.json")
+    write_whole(folder.path / "plan.json", plan.to_json())
     return folder
 
 
@@ -115,7 +108,7 @@ def _summary(trainer: Trainer, folder: RunFolder, scores: Metrics, backend: str)
         **{f"{name}_eval": scores[name] for name in ("rows", "users") if name in scores},
         "steps": progress.step,
         "best_step": progress.best_step,
-        "checkpoint": str(folder.checkpoint(progress.best_step).relative_to(folder.path)),
+        "checkpoint": "/".join(folder.checkpoint(progress.best_step).parts[-2:]),
         "samples_per_second": progress.timed_rows / progress.timed_seconds if progress.timed_rows else None,
         "world_size": job.world_size,
         "backend": backend,

@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Iterator
 from itertools import count, islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,6 +22,7 @@ from distembed.experiment.optimizers import Optimizers
 from distembed.experiment.tasks import Task
 from distembed.experiment.training.checkpoints import Checkpoints, Progress, Schedule
 from distembed.experiment.training.log import Log, say
+from distembed.files import Location
 from distembed.planning.formatting import counted
 
 if TYPE_CHECKING:
@@ -46,9 +46,9 @@ class Trainer:
         )
         # This rank's loss that `progress` has not counted yet.
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=job.device)
-        self._started_from: Path | None = None
+        self._started_from: Location | None = None
 
-    def start_from(self, checkpoint: Path) -> None:
+    def start_from(self, checkpoint: Location) -> None:
         """Takes over another run's weights and optimizer state, but not its progress."""
         say(self.job, f"starting from {checkpoint}")
         steps = self.schedule.epoch_steps
@@ -85,7 +85,9 @@ class Trainer:
             checkpoints.publish(progress.saves, progress.best_step)
             if progress.best_step != progress.step:
                 de.load(folder.checkpoint(progress.best_step), self.model)
-            return self._score("test")
+            scores = self._score("test")
+            self.job.on_first(self.log.flush)
+            return scores
 
     @property
     def _finished(self) -> bool:
@@ -103,6 +105,7 @@ class Trainer:
             if self.schedule.validates(stop):
                 self._validate()
             progress.best_step = progress.best_step if progress.best else stop
+            self.job.on_first(self.log.flush)
             checkpoints.save(progress)
         checkpoints.wait()
         if progress.step < self.schedule.last_step:

@@ -1,11 +1,11 @@
 """`init_from`: the earlier run that a new one starts from, and the settings that they must share."""
 
-from distembed.experiment.config import Config, load_config
+from distembed.experiment.config import Config
 from distembed.experiment.data import Encoder
 from distembed.experiment.data.growing import EarlierModel
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.tasks import task_class
-from distembed.experiment.training.resuming import changed_settings, named_by_init_from
+from distembed.experiment.training.resuming import changed_settings, named_by_init_from, recorded_config
 
 # These decide what the features are, what the weights mean, and what the optimizers' state holds.
 _FIXED = (
@@ -21,7 +21,7 @@ _FREE = (
 def earlier_model(config: Config) -> EarlierModel | None:
     if (folder := named_by_init_from(config)) is None:
         return None
-    checkpoint, before = folder.best_checkpoint(), load_config(folder.config)
+    checkpoint, before = folder.best_checkpoint(), recorded_config(folder)
     encoder = Encoder.load(folder.encoder)
     if task_class(config.task).kind != encoder.kind:
         raise ConfigError(

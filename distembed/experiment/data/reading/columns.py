@@ -8,9 +8,9 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from distembed.experiment.errors import DataError, quoted_value
+from distembed.files import Location
 
 MAX_COLUMNS = 10_000
 _TYPE_SUFFIX = re.compile(r"(?i): *(token|float|u?int|integer|long|double|str|string)([0-9]*|_seq)$")
@@ -53,7 +53,7 @@ def natural_order(name: str) -> list[tuple[int, str]]:
 
 
 def locate_columns(
-    wanted: WantedColumns, header: Sequence[str], path: Path, line: int | None, advice: str = ""
+    wanted: WantedColumns, header: Sequence[str], path: Location, line: int | None, advice: str = ""
 ) -> dict[str, int]:
     """Each wanted column's position. An exact name wins over one that differs in case or punctuation.
 

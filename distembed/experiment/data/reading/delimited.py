@@ -14,7 +14,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain, islice
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +35,7 @@ from distembed.experiment.data.reading.columns import (
 from distembed.experiment.data.reading.lines import MAX_LINE
 from distembed.experiment.data.thread_map import thread_map
 from distembed.experiment.errors import DataError
+from distembed.files import Location
 from distembed.planning.formatting import counted
 
 SEPARATORS = (",", "\t", ";", "::", "|")
@@ -156,7 +156,7 @@ def is_blank(fields: list[str]) -> bool:
     return not "".join(fields).strip(PADDING)
 
 
-def find_layout(text: str, path: Path, wanted: WantedColumns, config: DataConfig) -> TableLayout:
+def find_layout(text: str, path: Location, wanted: WantedColumns, config: DataConfig) -> TableLayout:
     """`text` is the file's first block. The header is the row that holds most of the names we know."""
     start, separators = 0, list(SEPARATORS)
     if hint := re.match(r"(?i)sep=(.)\n", text):  # Excel's
@@ -234,7 +234,7 @@ def _column_choices(columns: list[str], wanted: WantedColumns, config: DataConfi
 
 
 def _without_header(
-    text: str, start: int, path: Path, heads: dict[Dialect, list[_Record]], choices: list[list[str]]
+    text: str, start: int, path: Location, heads: dict[Dialect, list[_Record]], choices: list[list[str]]
 ) -> TableLayout:
     def fitting(dialect: Dialect, names: list[str]) -> int:
         rows = (record.fields for record in heads[dialect])
@@ -251,13 +251,13 @@ def _without_header(
 
 
 def _find_columns(
-    text: str, path: Path, wanted: WantedColumns, config: DataConfig
+    text: str, path: Location, wanted: WantedColumns, config: DataConfig
 ) -> tuple[TableLayout, dict[str, int]]:
     layout = find_layout(text, path, wanted, config)
     return layout, locate_columns(wanted, layout.names, path, layout.header_line, _NO_HEADER)
 
 
-def _working_separator(text: str, path: Path, wanted: WantedColumns, config: DataConfig) -> str | None:
+def _working_separator(text: str, path: Location, wanted: WantedColumns, config: DataConfig) -> str | None:
     """A `data.separator` under which the file's first lines have every required column, if there is one."""
     first_lines = text[: 1 << 16].split("\n")[:-1][:_HEAD_RECORDS]
     if config.separator is None and any(all(usual in line for line in first_lines) for usual in SEPARATORS):
@@ -277,7 +277,9 @@ def _working_separator(text: str, path: Path, wanted: WantedColumns, config: Dat
     return None
 
 
-def _why_columns_are_missing(text: str, path: Path, wanted: WantedColumns, config: DataConfig) -> str | None:
+def _why_columns_are_missing(
+    text: str, path: Location, wanted: WantedColumns, config: DataConfig
+) -> str | None:
     """The cause and its remedy, if the file is in another format or has another separator."""
     for pattern, kind in _OTHER_FORMATS.items():
         if re.match(pattern, text[: 1 << 14]):
@@ -293,7 +295,11 @@ def _why_columns_are_missing(text: str, path: Path, wanted: WantedColumns, confi
 
 
 def read_delimited(
-    path: Path, texts: Iterator[tuple[int, str]], wanted: WantedColumns, config: DataConfig, report: Report
+    path: Location,
+    texts: Iterator[tuple[int, str]],
+    wanted: WantedColumns,
+    config: DataConfig,
+    report: Report,
 ) -> Iterator[CellBlock]:
     """`texts` are the file's `line_blocks`."""
     if config.separator == WHITESPACE:
@@ -309,7 +315,7 @@ def read_delimited(
 
 class _DelimitedReader:
     def __init__(
-        self, path: Path, texts: Iterator[tuple[int, str]], wanted: WantedColumns, config: DataConfig
+        self, path: Location, texts: Iterator[tuple[int, str]], wanted: WantedColumns, config: DataConfig
     ) -> None:
         _, text = next(texts, (1, ""))
         try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -23,6 +22,8 @@ from distembed.experiment.data.reading.json_lines import is_json, read_json_line
 from distembed.experiment.data.reading.lines import line_blocks
 from distembed.experiment.data.reading.parquet import read_parquet
 from distembed.experiment.errors import DataError
+from distembed.experiment.locations import absolute, files_below, located, open_binary
+from distembed.files import Location, PathOrUrl, exists, store_errors
 
 _NOT_DATA = re.compile(r"(?i)[._~].*|(readme|licen[cs]e)(\..*)?|.*\.(md|crc|ya?ml)")
 _JSON_LINES_NAME = re.compile(r"(?i)\.(json|ndjson)")
@@ -30,28 +31,28 @@ _JSON_LINES_NAME = re.compile(r"(?i)\.(json|ndjson)")
 
 @dataclass(frozen=True)
 class FoundFile:
-    path: Path
+    path: Location
     partition_columns: tuple[str, ...] = ()  # of all the files found with it, from folders named `key=value`
 
 
-def find_files(pattern: str | Path) -> list[FoundFile]:
+def find_files(pattern: PathOrUrl) -> list[FoundFile]:
     """One file, the data files in a folder and below it, or the matches of a glob; in natural order."""
-    path = Path(pattern).expanduser()
+    if not str(pattern):
+        raise DataError("the path of the data is empty")
+    path = located(pattern)
     try:
-        if not str(pattern):
-            raise DataError("the path of the data is empty")
-        if path.is_file():
-            return [FoundFile(path)]
-        if path.is_dir():
-            files, depth, fault = _files_in(path), len(path.parts), "the folder holds no data files"
-        elif path.exists():
-            raise DataError.at(path, "not a regular file; save the data to one first")
-        else:
-            files = [file for file in map(Path, glob.glob(str(path), recursive=True)) if file.is_file()]
+        if not exists(path):
+            files = _matches(path) if glob.has_magic(str(path)) else []
             depth = len(list(takewhile(lambda part: not glob.has_magic(part), path.parts)))
             fault = "no file matches" if glob.has_magic(str(path)) else "no such file or folder"
+        elif path.is_file():
+            return [FoundFile(path)]
+        elif isinstance(path, Path) and not path.is_dir():
+            raise DataError.at(path, "not a regular file; save the data to one first")
+        else:
+            files, depth, fault = _files_in(path), len(path.parts), "the folder holds no data files"
     except OSError as error:
-        raise DataError.at(path, f"cannot be read: {error.strerror}") from error
+        raise DataError.at(path, f"cannot be read: {error.strerror or error}") from error
     if not files:
         raise DataError.at(path, fault)
     files.sort(key=lambda file: natural_order(str(file)))
@@ -60,27 +61,32 @@ def find_files(pattern: str | Path) -> list[FoundFile]:
     return [FoundFile(file, columns) for file in files]
 
 
-def _files_in(folder: Path) -> list[Path]:
-    files = []
-    for file in folder.rglob("*"):
-        is_data = not any(map(_NOT_DATA.fullmatch, file.relative_to(folder).parts))
-        if is_data and (file.is_file() or not file.exists()):  # a dead link stays, so that it is reported
-            files.append(file)
+def _matches(pattern: Location) -> list[Location]:
+    if isinstance(pattern, Path):
+        return [file for file in map(Path, glob.glob(str(pattern), recursive=True)) if file.is_file()]
+    root = next(folder for folder in pattern.parents if not glob.has_magic(str(folder)))
+    with store_errors(pattern):
+        found = pattern.fs.glob(pattern.path, detail=True)
+    names = [name.lstrip("/") for name, info in found.items() if info["type"] == "file"]
+    return [root / name.removeprefix(root.path.strip("/")).lstrip("/") for name in names]
+
+
+def _files_in(folder: Location) -> list[Location]:
+    depth = len(folder.parts)
+    files = [file for file in files_below(folder) if not any(map(_NOT_DATA.fullmatch, file.parts[depth:]))]
     # Beside CSV or Parquet a .json describes them. Otherwise it is JSON Lines, as Spark names it.
-    others = {file for file in files if not _in_json(file.relative_to(folder))}
+    others = {
+        file for file in files if not any(part.lower().endswith(".json") for part in file.parts[depth:])
+    }
     if all(_JSON_LINES_NAME.search(file.name) for file in others):
         return [file for file in files if file in others or not _is_indented_json(file)] or files
     return list(others)
 
 
-def _in_json(path: Path) -> bool:
-    return any(part.lower().endswith(".json") for part in path.parts)
-
-
-def _is_indented_json(path: Path) -> bool:
+def _is_indented_json(path: Location) -> bool:
     """A document such as dataset_info.json."""
-    with path.open("rb") as file:
-        return file.readline(16).strip() == b"{"
+    with open_binary(path) as file:
+        return file.read(16).partition(b"\n")[0].strip() == b"{"
 
 
 def _partition_keys(folders: tuple[str, ...]) -> list[str]:
@@ -93,7 +99,7 @@ def _partition_values(file: FoundFile, wanted: WantedColumns) -> dict[str, str]:
     A column that is asked for by name may come from above the path that was given, so that one partition
     serves as `data.eval_path` or for prediction.
     """
-    path = Path(os.path.abspath(file.path))
+    path = located(absolute(file.path))
     values = dict.fromkeys(file.partition_columns, "")
     if _partition_keys(path.parts[:-1]):
         from pyarrow import dataset  # slow to import
@@ -130,8 +136,8 @@ def read_file(
         ) from error
 
 
-def _blocks(path: Path, wanted: WantedColumns, config: DataConfig, report: Report) -> Iterator[CellBlock]:
-    with path.open("rb") as stream:
+def _blocks(path: Location, wanted: WantedColumns, config: DataConfig, report: Report) -> Iterator[CellBlock]:
+    with open_binary(path) as stream:
         if stream.read(5) == b"PAR1\x15":
             return read_parquet(path, wanted)
     texts = line_blocks(path, config.encoding, report)

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +17,7 @@ from distembed.experiment.data.notes import LineTally, Report
 from distembed.experiment.data.reading.columns import WantedColumns, locate_columns
 from distembed.experiment.data.thread_map import thread_map
 from distembed.experiment.errors import DataError
+from distembed.files import Location
 
 HEAD_ROWS = 1000  # their keys are the columns
 _LIST = pa.list_(pa.string())
@@ -52,7 +52,7 @@ def _json_fault(line: str) -> json.JSONDecodeError | None:
 
 
 def read_json_lines(
-    path: Path, texts: Iterator[tuple[int, str]], wanted: WantedColumns, report: Report
+    path: Location, texts: Iterator[tuple[int, str]], wanted: WantedColumns, report: Report
 ) -> Iterator[CellBlock]:
     """`texts` are the file's `line_blocks`."""
     blank = LineTally()
@@ -96,7 +96,7 @@ def _filled_lines(first: int, text: str, blank: LineTally) -> tuple[np.ndarray, 
     return first + np.flatnonzero(filled), list(filter(None, lines))
 
 
-def _object(path: Path, line: int, text: str) -> dict[str, object]:
+def _object(path: Location, line: int, text: str) -> dict[str, object]:
     try:
         row = _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
@@ -107,7 +107,7 @@ def _object(path: Path, line: int, text: str) -> dict[str, object]:
     return row
 
 
-def _column_types(path: Path, rows: Iterator[tuple[int, str]]) -> dict[str, pa.DataType]:
+def _column_types(path: Location, rows: Iterator[tuple[int, str]]) -> dict[str, pa.DataType]:
     """Each key as text, a list of text, or null for anything nested deeper."""
     types: dict[str, pa.DataType] = {}
     for line, text in islice(rows, HEAD_ROWS):
@@ -120,7 +120,7 @@ def _column_types(path: Path, rows: Iterator[tuple[int, str]]) -> dict[str, pa.D
     return types
 
 
-def _table(path: Path, lines: np.ndarray, rows: list[str], schema: pa.Schema) -> pa.Table:
+def _table(path: Location, lines: np.ndarray, rows: list[str], schema: pa.Schema) -> pa.Table:
     options = arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
     table, failure = None, "one line holds several objects"
     if all(row[0] == "{" and row[-1] == "}" for row in rows):
@@ -147,7 +147,7 @@ def _table(path: Path, lines: np.ndarray, rows: list[str], schema: pa.Schema) ->
     raise DataError.at(path, f"{_EXPECTED} ({cause})", int(lines[min(int(row or 0), len(lines) - 1)]))
 
 
-def _new_key(path: Path, lines: np.ndarray, rows: list[str], known: Collection[str]) -> str | None:
+def _new_key(path: Location, lines: np.ndarray, rows: list[str], known: Collection[str]) -> str | None:
     for line, text in zip(lines.tolist(), rows, strict=True):
         if new := _object(path, line, text).keys() - known:
             return min(new)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import pyarrow as pa
 
 from distembed.decoding import Decoder
 from distembed.experiment.data.notes import Report
 from distembed.experiment.errors import DataError
+from distembed.experiment.locations import open_binary
+from distembed.files import Location
 
 BLOCK_BYTES = 8 << 20
 MAX_LINE = 8 << 20  # characters
@@ -31,7 +32,7 @@ _UNREADABLE = {
 }
 
 
-def line_blocks(path: Path, encoding: str | None, report: Report) -> Iterator[tuple[int, str]]:
+def line_blocks(path: Location, encoding: str | None, report: Report) -> Iterator[tuple[int, str]]:
     """Runs of whole lines, each line ended by a newline alone, with the number of the run's first line."""
     line, rest, decoder = 1, "", Decoder(encoding)
     for number, data in enumerate(_byte_blocks(path)):
@@ -61,9 +62,9 @@ def line_blocks(path: Path, encoding: str | None, report: Report) -> Iterator[tu
         report(f"{path}: not UTF-8, so read as Latin-1; set data.encoding if it is something else")
 
 
-def _byte_blocks(path: Path) -> Iterator[bytes]:
+def _byte_blocks(path: Location) -> Iterator[bytes]:
     """The last block is empty."""
-    with path.open("rb") as file:
+    with open_binary(path) as file:
         compression = _first_match(_COMPRESSIONS, file.read(8))
         file.seek(0)
         stream = pa.CompressedInputStream(file, compression) if compression else file

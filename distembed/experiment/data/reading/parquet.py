@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +11,16 @@ import pyarrow.parquet as pq
 from distembed.experiment.data.cells import CellBlock, Cells, DataFile
 from distembed.experiment.data.reading.columns import WantedColumns, locate_columns
 from distembed.experiment.errors import DataError
+from distembed.experiment.locations import open_binary
+from distembed.files import Location
 
 _BLOCK_BYTES = 8 << 20
 _BLOCK_ROWS = 1 << 16
 _STEP_ROWS = 1024  # few, because rows may hold long lists
 
 
-def read_parquet(path: Path, wanted: WantedColumns) -> Iterator[CellBlock]:
-    with path.open("rb") as stream:
+def read_parquet(path: Location, wanted: WantedColumns) -> Iterator[CellBlock]:
+    with open_binary(path) as stream:
         file = pq.ParquetFile(stream, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True)
         # pandas saves its index under such a name.
         header = ["" if name.startswith("__index_level_") else name for name in file.schema_arrow.names]
@@ -50,7 +51,7 @@ def _tables(file: pq.ParquetFile, columns: list[str]) -> Iterator[pa.Table]:
         yield pa.Table.from_batches(held)
 
 
-def _cells(column: pa.ChunkedArray, path: Path, name: str, wanted: WantedColumns) -> Cells:
+def _cells(column: pa.ChunkedArray, path: Location, name: str, wanted: WantedColumns) -> Cells:
     try:
         return Cells.of(column.combine_chunks())
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:

@@ -1,0 +1,98 @@
+"""What a run folder or an export may not do unless the user trusts it, since it may come from anyone."""
+
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+
+from distembed.errors import PlanError
+from distembed.experiment.config.interpolation import references
+from distembed.experiment.config.reader import KeyPath, dotted
+from distembed.experiment.errors import ConfigError, one_line, quoted_value
+from distembed.experiment.locations import absolute
+from distembed.planning import SSD, Plan
+
+trust_option = click.option(
+    "--trust-code", is_flag=True, help="Run Python code that a run folder or an export names or holds."
+)
+
+_CODE_KEYS = ("task",), ("model", "name")
+_UNESCAPED_REFERENCE = re.compile(r"(?<!\\)(\\\\)*\$\{")
+
+
+def untrusted(source: object, what: str) -> ConfigError:
+    """The error for a run folder or an export that needs `--trust-code`. `what` follows its name."""
+    return ConfigError(f"{source} {what}; if you trust it, add --trust-code")
+
+
+def check_self_contained(values: dict[str, Any], source: object) -> None:
+    """Raises if a run's config refers to another file or to the environment. The trainer writes neither."""
+    keys = [dotted(path) for path, text in references(values) if _UNESCAPED_REFERENCE.search(text)]
+    if values.get("extends") is not None or keys:
+        found = f"${{...}} in {keys[0]}" if keys else "extends"
+        raise ConfigError(
+            f"{source} uses {found}, which is not resolved in a run folder; write the values themselves"
+        )
+
+
+def restrict(values: dict[str, Any], source: object, later_layers: Sequence[dict[str, Any]]) -> None:
+    """Refuses the code that a run's config names, and replaces the folders that it would write to.
+
+    A key that one of the user's own `later_layers` sets is the user's choice, and is left alone.
+    """
+    for path in _CODE_KEYS:
+        if ":" in (name := str(_get(values, path, ""))) and not _is_set(path, later_layers):
+            raise untrusted(source, f"names Python code to run, in {dotted(path)}: {quoted_value(name)}")
+    for path, replacement in _scratch_keys(values):
+        if (folder := _get(values, path, None)) not in (None, replacement) and not _is_set(
+            path, later_layers
+        ):
+            _get(values, path[:-1], None)[path[-1]] = replacement
+            note(
+                f"{source}: the temporary folder is used in place of {quoted_value(folder)}; "
+                f"to write there, add --trust-code or set {dotted(path)} yourself"
+            )
+    plan = _get(values, ("sharding", "plan"), None)
+    if plan is not None and not _is_set(("sharding", "plan"), later_layers) and _names_a_folder(plan):
+        values["sharding"]["plan"] = None
+        note(
+            f"{source}: a new plan is made in place of {quoted_value(plan)}, which keeps tables in a folder; "
+            "to use it, add --trust-code or set sharding.plan yourself"
+        )
+
+
+def _names_a_folder(plan: str) -> bool:
+    try:
+        return any(isinstance(each.storage, SSD) for each in Plan.load(absolute(plan)).placements.values())
+    except PlanError:
+        return False  # whatever needs the plan reports it
+
+
+def note(text: str) -> None:
+    """Tells the user once, however many ranks read the config."""
+    if os.environ.get("RANK", "0") == "0":
+        print(one_line(text), file=sys.stderr)
+
+
+def _scratch_keys(values: dict[str, Any]) -> Iterator[tuple[KeyPath, str | None]]:
+    """Each key that names a folder for scratch files, with the value that means the temporary folder."""
+    yield ("data", "cache_dir"), None
+    yield ("topology", "ssd_directory"), tempfile.gettempdir()
+    for table in _get(values, ("sharding", "storage"), {}):
+        yield ("sharding", "storage", table, "directory"), tempfile.gettempdir()
+
+
+def _is_set(path: KeyPath, layers: Sequence[dict[str, Any]]) -> bool:
+    return any(_get(layer, path, "???") != "???" for layer in layers)
+
+
+def _get(values: Any, path: KeyPath, default: Any) -> Any:
+    for key in path:
+        if not isinstance(values, dict) or key not in values:
+            return default
+        values = values[key]
+    return values
