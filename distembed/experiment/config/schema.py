@@ -88,6 +88,7 @@ class DataConfig:
 
     split: str = _one_of("random", "time")
     time: str | None = None  # the column that `split: time` and `next_item` order by
+    time_format: str | None = None  # a `strptime` pattern, for dates with more than one reading
     test_fraction: float = _such_that(lambda share: 0 < share < 1, "above 0 and below 1", 0.2)
     # Of the rows that are not test rows.
     validation_fraction: float = _such_that(lambda share: 0 <= share < 1, "0 or more and below 1", 0.1)

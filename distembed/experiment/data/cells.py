@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +17,13 @@ from distembed.experiment.config.schema import MAX_LIST_IDS, DataConfig
 from distembed.experiment.data.encoded_rows import concatenated_ranges
 from distembed.experiment.data.hashing import text_bytes
 from distembed.experiment.data.parsing import BadValue, is_empty, matches
+from distembed.experiment.data.times import TimeFormat
 from distembed.experiment.errors import DataError
 from distembed.files import Location
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
 PADDING = " \t\n\r\x00\x1a\xa0\u202f\u3000\ufeff"
+_LISTS = pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray, pa.ListViewArray, pa.LargeListViewArray
 
 T = TypeVar("T")
 
@@ -34,15 +37,14 @@ class Cells:
     @staticmethod
     def of(column: pa.Array) -> Cells:
         lengths = None
-        if isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        if isinstance(column, _LISTS):
             lengths, column = pc.list_value_length(column).fill_null(0).to_numpy(), column.flatten()
         if column.type != TEXT or column.null_count:
             if pa.types.is_dictionary(column.type):
                 column = column.dictionary_decode()
-            if pa.types.is_null(column.type):
-                column = column.cast(pa.string())
+            column = _hashable(column)
             column = pc.dictionary_encode(column, null_encoding="encode")
-        values = column.dictionary.cast(pa.string()).fill_null("")
+        values = _as_text(column.dictionary).fill_null("")
         return Cells(_cleaned(values), column.indices.to_numpy(), lengths)
 
     @property
@@ -97,6 +99,7 @@ class CellBlock:
     columns: dict[str, Cells]
     marks: dict[str, str] = field(default_factory=dict)  # each column's decimal mark, known after staging
     origins: dict[str, tuple[DataFile, np.ndarray]] = field(default_factory=dict)  # of a side file's columns
+    time_format: TimeFormat = field(default_factory=TimeFormat)  # known after staging
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -117,6 +120,39 @@ class CellBlock:
 
     def per_row(self, column: str, parse: Callable[[pa.StringArray, str], np.ndarray]) -> np.ndarray:
         return self.convert(column, parse)[self.columns[column].codes]
+
+    def times(self, column: str) -> np.ndarray:
+        """Each row's time, as `TimeFormat.parse` gives it."""
+        return self.per_row(column, self.time_format.parse)
+
+
+def _hashable(column: pa.Array) -> pa.Array:
+    """The same values, in a type that pyarrow can find the distinct values of."""
+    if isinstance(column, pa.ExtensionArray):
+        if column.type.extension_name != "arrow.uuid":
+            return _hashable(column.storage)
+        return pa.array([each and str(UUID(bytes=each)) for each in column.storage.to_pylist()], pa.string())
+    plainer = {pa.null(): pa.string(), pa.float16(): pa.float32()}
+    plainer |= {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    if pa.types.is_decimal(column.type) and column.type.bit_width < 128:
+        return column.cast(pa.decimal128(column.type.precision, column.type.scale))
+    return column.cast(plainer.get(column.type, column.type))
+
+
+def _as_text(values: pa.Array) -> pa.StringArray:
+    """Bytes that are no text, such as a hash or a packed number, are spelt in hexadecimal."""
+    if not isinstance(values, pa.BinaryArray | pa.LargeBinaryArray | pa.FixedSizeBinaryArray):
+        return values.cast(pa.string())
+    values = values.cast(pa.binary())
+    plain = pc.match_substring_regex(values, r"^[ -~]*\x00*$").fill_null(True)
+    others = pc.invert(plain)
+    spelt = [_bytes_as_text(each).encode() for each in values.filter(others).to_pylist()]
+    return pc.replace_with_mask(values, others, pa.array(spelt, pa.binary())).cast(pa.string())
+
+
+def _bytes_as_text(value: bytes) -> str:
+    text = value.rstrip(b"\0").decode(errors="replace")
+    return value.hex() if re.search("[\0-\x08\x0e-\x1f\ufffd]", text) else text
 
 
 def _cleaned(values: pa.StringArray) -> pa.StringArray:

@@ -108,6 +108,8 @@ def _check_keys_agree(config: DataConfig, kind: str) -> None:
         raise DataError("data.label is not set: name the column to predict, as in data.label=click")
     elif kind != "next_item" and (config.split == "time") != (config.time is not None):
         raise DataError("data.split=time and data.time=COLUMN go together: set both or neither")
+    if config.time_format is not None and config.time is None:
+        raise DataError("data.time_format is set but data.time is not: name the column that it is for")
     for key in config.join_columns.keys() - config.join.keys():
         raise DataError(f"data.join_columns.{key} is set but data.join.{key} is not: name the file there")
 

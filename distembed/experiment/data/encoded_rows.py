@@ -15,7 +15,7 @@ import numpy as np
 @dataclass(frozen=True)
 class EncodedRows:
     dense: np.ndarray  # [rows, dense columns] float32
-    labels: np.ndarray  # [rows] float32, or [rows, labels] if there are several
+    labels: np.ndarray  # [rows] of `Encoder.label_type`, or [rows, labels] if there are several
     lengths: np.ndarray  # [rows, features] uint16
     ids: np.ndarray  # [sum of lengths] row after row; int32, or int64 if a table is dynamic
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # [rows] each: `weights` and `users`, if set
@@ -71,12 +71,19 @@ def transpose_bags(lengths: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 class StoredSplit:
     def __init__(
-        self, folder: Path, dense: int, features: int, id_type: type, labels: int, extras: Mapping[str, type]
+        self,
+        folder: Path,
+        dense: int,
+        features: int,
+        id_type: type,
+        labels: int,
+        label_type: type,
+        extras: Mapping[str, type],
     ) -> None:
         self._folder, self._id_bytes, self._extras = folder, np.dtype(id_type).itemsize, extras
         self._arrays: dict[str, tuple[type, tuple[int, ...]]] = {
             "dense": (np.float32, (dense,)),
-            "labels": (np.float32, (labels,) if labels > 1 else ()),
+            "labels": (label_type, (labels,) if labels > 1 else ()),
             "lengths": (np.uint16, (features,)),
             "ids": (id_type, ()),
             "offsets": (np.int64, ()),  # of each row's ids, and of their end
@@ -116,6 +123,8 @@ class StoredSplit:
         for name in ("dense", "labels", "lengths", "ids", *self._extras):
             with (self._folder / name).open("rb") as file:
                 while data := file.read(1 << 16):
+                    if name == "labels":  # as float32, which earlier runs' fingerprints were taken from
+                        data = np.frombuffer(data, self._arrays[name][0]).astype(np.float32).tobytes()
                     # Without their last bits, since logarithms round differently on other processors.
                     digest.update(
                         (np.frombuffer(data, np.uint32) >> 8).tobytes() if name == "dense" else data

@@ -40,9 +40,25 @@ MAX_DEVIATIONS = 10  # one wild cell must not blow up a step
 VERSIONS = 1, 2  # of encoder.json; 2 only where a vocabulary has grown, and so is not in order of hash
 # The settings that say how to read a file, as opposed to which file or how to fit.
 _SAVED_KEYS = ("format", "columns", "label", "multi_hot", "padding", "separator", "encoding", "quoting")
-_LATER_KEYS = ("weight", "user", "item", "time", "history")  # saved only if set, as version 1 began without
+_LATER_KEYS = (
+    "weight",
+    "user",
+    "item",
+    "time",
+    "time_format",
+    "history",
+)  # saved only if set, as version 1 began without
 # Those that `predict` may be given.
-_PREDICT_KEYS = ("columns", "multi_hot", "padding", "separator", "encoding", "decimal", "quoting")
+_PREDICT_KEYS = (
+    "columns",
+    "multi_hot",
+    "padding",
+    "separator",
+    "encoding",
+    "decimal",
+    "quoting",
+    "time_format",
+)
 
 
 @dataclass(frozen=True)
@@ -109,6 +125,10 @@ class DenseFeature:
     mean: float = 0.0
     deviation: float = 1.0
 
+    @property
+    def needs_float64(self) -> bool:
+        return abs(self.mean) > 256 * self.deviation  # below that, float32 resolves 2e-5 of a deviation
+
     def scaled(self, values: pa.StringArray, mark: str) -> np.ndarray:
         """A missing value becomes the mean."""
         parsed = numbers(values, mark)
@@ -155,6 +175,11 @@ class Encoder:
     def columns(self) -> list[str]:
         return [*dict.fromkeys([*(feature.column for feature in self.features), *self.dense])]
 
+    @property
+    def label_type(self) -> type:
+        """float64 where labels lie so far from zero, as Unix times do, that float32 would blur them."""
+        return np.float64 if any(each.needs_float64 for each in self.label_scalings) else np.float32
+
     def side(self, name: str) -> Encoder:
         """Of the columns that describe the `user` in a ranking task, or the `item`."""
         columns = {column for column in self.columns if (column in self.user_columns) == (name == "user")}
@@ -182,7 +207,10 @@ class Encoder:
                 raise block.error(0, feature.column, cause)
             ids.append(block.convert(feature.column, feature.ids, lists=True)[cells.codes])
         return EncodedRows(
-            dense.T.copy(), labels, lengths.T.copy(), transpose_bags(lengths, np.concatenate(ids))
+            dense.T.copy(),
+            labels.astype(self.label_type),
+            lengths.T.copy(),
+            transpose_bags(lengths, np.concatenate(ids)),
         )
 
     def with_reading(self, overrides: Sequence[str]) -> Encoder:
@@ -319,8 +347,8 @@ class Encoder:
     @property
     def _reading(self) -> dict[str, Any]:
         later = [key for key in _LATER_KEYS if getattr(self.config, key) != getattr(DataConfig, key)]
-        if self.kind != "next_item" and "time" in later:
-            later.remove("time")  # it only split the rows
+        if self.kind != "next_item":  # the time only split the rows
+            later = [key for key in later if key not in ("time", "time_format")]
         return {key: getattr(self.config, key) for key in (*_SAVED_KEYS, *later)}
 
     def _tables(self, with_spellings: bool = False) -> dict[str, pa.Table]:

@@ -57,7 +57,12 @@ def fit(
     if hashed := [feature.column for feature in features if feature.mapping == "hash"]:
         report(f"hashed, having more values than data.max_vocabulary or their table: {', '.join(hashed)}")
     scalings = [scaler.feature(config.scaling) for scaler in scalers]
-    return features, scalings, [scaler.feature("standard") for scaler in targets]
+    label_scalings = [scaler.feature("standard") for scaler in targets]
+    for each in label_scalings:
+        if abs(each.mean) > 2**40 * each.deviation:
+            cause = f"the labels lie near {each.mean:g} and differ too little for float64 to tell them apart"
+            raise DataError.at(config.path, f"{cause}; subtract a constant from them", column=each.column)
+    return features, scalings, label_scalings
 
 
 def scan(

@@ -21,7 +21,7 @@ from distembed.experiment.data.encoder import Encoder
 from distembed.experiment.data.fitting import block_labels, block_weights
 from distembed.experiment.data.hashing import hash_text, mix, text_bytes
 from distembed.experiment.data.notes import Report
-from distembed.experiment.data.parsing import as_ids, is_empty, times
+from distembed.experiment.data.parsing import as_ids, is_empty
 from distembed.experiment.data.splitting import DROPPED, SPLITS, TEST, TRAIN, VALIDATION, Splitter
 from distembed.experiment.data.staging import StagedFiles
 from distembed.experiment.errors import DataError
@@ -141,7 +141,7 @@ def number_values(blocks: Sequence[StagedFiles], column: str, kept: np.ndarray |
 
 def by_user_and_time(staged: StagedFiles, time: str, users: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """`rows` in that order. Rows of one time keep the order of the files."""
-    moments = np.concatenate([block.per_row(time, times) for block in staged])
+    moments = np.concatenate([block.times(time) for block in staged])
     return rows[np.lexsort((moments[rows], users[rows]))]
 
 

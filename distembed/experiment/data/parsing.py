@@ -1,4 +1,4 @@
-"""What a cell's text means: a number, an id, a label or a time.
+"""What a cell's text means: a number, an id or a label.
 
 Each function takes a column's distinct values and its decimal mark: ".", "," or UNKNOWN.
 """
@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from datetime import UTC, datetime
 from decimal import Context
 
 import numpy as np
@@ -75,14 +74,14 @@ def evident_decimal_mark(values: pa.StringArray) -> str | None:
     return "." if point.sum() > comma.sum() else ","
 
 
-def _plain(text: str, mark: str) -> str | None:
+def plain_number(text: str, mark: str) -> str | None:
     """`text` as Python writes numbers, if it is one."""
     text = unicodedata.normalize("NFKC", text).replace("−", "-")
     return text.translate(_PLAIN[mark or "."]) if re.match(_NUMBER[mark or "."], text) else None
 
 
-def numbers(values: pa.StringArray, mark: str) -> np.ndarray:
-    """float64, with NaN for missing values."""
+def numbers(values: pa.StringArray, mark: str, required: bool = False) -> np.ndarray:
+    """float64, with NaN for missing values. `required` says that the caller will refuse those."""
     data = text_bytes(values)[0]
     if mark == UNKNOWN and (b"." in data or b"," in data) and (unsure := matches(values, _AMBIGUOUS)).any():
         text = values[at := int(unsure.argmax())].as_py()
@@ -100,8 +99,9 @@ def numbers(values: pa.StringArray, mark: str) -> np.ndarray:
         parsed = _spelt_numbers(values, mark)
     if (huge := np.abs(parsed) > np.finfo(np.float32).max).any():
         at = int(huge.argmax())
+        advice = "mend it or remove the row" if required else "leave the cell empty if it is unknown"
         cause = f"{quoted_value(values[at].as_py())} is infinite or too large"
-        raise BadValue(at, f"{cause}; leave the cell empty if it is unknown")
+        raise BadValue(at, f"{cause}; {advice}")
     return parsed
 
 
@@ -120,8 +120,8 @@ def _spelt_numbers(values: pa.StringArray, mark: str) -> np.ndarray:
     for at, text in zip(np.flatnonzero(present).tolist(), values.filter(present).to_pylist(), strict=True):
         if (plain := _ANSWERS.get(text.lower())) is not None:
             answers.append(at)
-        elif (plain := _plain(text, mark)) is None:
-            other = _plain(text, "." if mark == "," else ",")
+        elif (plain := plain_number(text, mark)) is None:
+            other = plain_number(text, "." if mark == "," else ",")
             hint = f" with {mark or '.'!r} as the decimal mark, which other cells use" if other else ""
             raise BadValue(at, f"{quoted_value(text)} is not a number{hint}")
         parsed[at] = float(plain)
@@ -152,20 +152,20 @@ def _as_id(text: str, mark: str) -> str | None:
     # Programs write an exponent with a sign or a point: 12345e10 is hexadecimal.
     if len(text) > _EXACT.prec or re.fullmatch("[0-9]+e[0-9]+", word):
         return None
-    plain = _TRUTH.get(word) or _plain(text, mark)
+    plain = _TRUTH.get(word) or plain_number(text, mark)
     return plain and format(_EXACT.normalize(_EXACT.plus(_EXACT.create_decimal(plain))), "f")
 
 
 def amounts(values: pa.StringArray, mark: str, noun: str = "label") -> np.ndarray:
-    """Numbers of which none may be missing."""
-    parsed = numbers(values, mark)
+    """float64 numbers of which none may be missing."""
+    parsed = numbers(values, mark, required=True)
     if (missing := np.isnan(parsed)).any():
         raise BadValue(int(missing.argmax()), f"the {noun} is missing; fill it in or remove the row")
-    return parsed.astype(np.float32)
+    return parsed
 
 
 def weights(values: pa.StringArray, mark: str) -> np.ndarray:
-    parsed = amounts(values, mark, "weight")
+    parsed = amounts(values, mark, "weight").astype(np.float32)
     if (negative := parsed < 0).any():
         at = int(negative.argmax())
         raise BadValue(at, f"the weight is {quoted_value(values[at].as_py())}, expected 0 or more")
@@ -174,7 +174,7 @@ def weights(values: pa.StringArray, mark: str) -> np.ndarray:
 
 def labels(values: pa.StringArray, mark: str, positive_from: float | None) -> np.ndarray:
     try:
-        parsed = numbers(values, mark)
+        parsed = numbers(values, mark, required=True)
     except BadValue as error:
         raise BadValue(error.index, f"{error.cause}; a label is 0 or 1, yes or no, or a rating") from None
     if np.isnan(parsed).any():
@@ -186,22 +186,3 @@ def labels(values: pa.StringArray, mark: str, positive_from: float | None) -> np
         cause = f"the label is {quoted_value(values[at].as_py())}, expected 0 or 1"
         raise BadValue(at, f"{cause}; set data.positive_from to the least value that counts as 1")
     return parsed.astype(np.float32)
-
-
-def times(values: pa.StringArray, mark: str) -> np.ndarray:
-    """Numbers as they are, or dates that start with the year as Unix time. Other dates are ambiguous."""
-    if (missing := is_missing(values)).any():
-        raise BadValue(int(missing.argmax()), "the time is missing; fill it in or remove the row")
-    if not matches(values, r"^[0-9]{4}[-/][0-9]").any():
-        try:
-            return numbers(values, mark)
-        except BadValue as error:
-            raise BadValue(error.index, f"{error.cause}, nor a date written like 2024-01-31 14:05") from None
-    parsed = np.empty(len(values))
-    for at, text in enumerate(values.to_pylist()):
-        try:
-            moment = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
-        except ValueError:
-            raise BadValue(at, f"{quoted_value(text)} is not a date written like 2024-01-31 14:05") from None
-        parsed[at] = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return parsed

@@ -40,7 +40,7 @@ from distembed.experiment.errors import DataError, quoted_value
 from distembed.experiment.locations import identity, located, size_and_version
 from distembed.files import Location
 
-_CACHE_VERSION = 3  # raise it whenever the same files would give other rows, so that no old cache is used
+_CACHE_VERSION = 4  # raise it whenever the same files would give other rows, so that no old cache is used
 INTERACTIONS = "interactions.safetensors"
 
 
@@ -286,4 +286,7 @@ def stored_splits(folder: Path, encoder: Encoder) -> dict[str, StoredSplit]:
     extras: dict[str, type] = {} if config.weight is None else {"weights": np.float32}
     extras |= {} if config.user is None else {"users": np.int64}
     sizes = len(encoder.dense), len(encoder.features)
-    return {name: StoredSplit(folder / name, *sizes, id_type, len(config.labels), extras) for name in SPLITS}
+    return {
+        name: StoredSplit(folder / name, *sizes, id_type, len(config.labels), encoder.label_type, extras)
+        for name in SPLITS
+    }

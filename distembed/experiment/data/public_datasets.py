@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,7 @@ def find_movies(ratings: Location, config: DataConfig) -> Location | None:
     used = {*(config.sparse or ()), *(config.dense or ()), *config.multi_hot, *config.dynamic}
     if config.format not in MOVIE_COLUMN or used.isdisjoint(JOINED):
         return None
-    names = sorted(_MOVIE_LISTS, key=lambda name: Location(name).suffix not in ratings.suffixes)
+    names = sorted(_MOVIE_LISTS, key=lambda name: Path(name).suffix not in ratings.suffixes)
     for name in (name + ending for name in names for ending in ("", ".gz")):
         if exists(ratings.parent / name):
             return ratings.parent / name

@@ -9,7 +9,6 @@ import numpy as np
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.hashing import permutation
-from distembed.experiment.data.parsing import times
 from distembed.experiment.data.staging import StagedFiles
 from distembed.experiment.errors import DataError
 from distembed.planning.formatting import counted
@@ -49,7 +48,7 @@ class Splitter:
         for block in self._staged:
             if self._given is None and self._config.time is not None:
                 assert self._cuts is not None
-                yield block, np.searchsorted(self._cuts, block.per_row(self._config.time, times), "right")
+                yield block, np.searchsorted(self._cuts, block.times(self._config.time), "right")
                 continue
             while len(drawn) < len(block):
                 drawn = np.concatenate([drawn, next(stretches)])
@@ -76,7 +75,7 @@ class Splitter:
         """When validation and test begin. Rows of one time stay together; big files are sampled."""
         step, first, sample = -(-self._staged.rows // _TIME_SAMPLE), 0, []
         for block in self._staged:
-            sample.append(block.per_row(column, times)[-first % step :: step].copy())
+            sample.append(block.times(column)[-first % step :: step].copy())
             first += len(block)
         ordered = np.sort(np.concatenate(sample))
         firsts = np.cumsum(self._sizes[:2]) * len(ordered) // self._staged.rows

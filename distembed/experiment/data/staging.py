@@ -21,6 +21,7 @@ from distembed.experiment.data.public_datasets import JOINED, MOVIE_COLUMN, join
 from distembed.experiment.data.reading.columns import MissingColumn, WantedColumns, spellings
 from distembed.experiment.data.reading.files import FoundFile, find_files, read_file
 from distembed.experiment.data.side_files import SideFile
+from distembed.experiment.data.times import TimeFormat
 from distembed.experiment.errors import DataError, printable, quoted_value
 from distembed.files import Location
 
@@ -52,6 +53,7 @@ class StagedFiles:
         self._config, self._movies, self._report = config, movies, report
         self._files: list[_StagedFile] = []
         self._fallback, self._sides = usual_mark, sides
+        self._time_format = TimeFormat(config.time_format)
 
     def read(self, files: list[FoundFile], wanted: WantedColumns) -> StagedFiles:
         """Where any column is wanted, the first file with rows decides which there are."""
@@ -77,7 +79,7 @@ class StagedFiles:
                 marks = {name: self._mark(file, name) for name in batches.schema.names[1:]}
                 for batch in batches:
                     columns = {name: _from_arrow(batch[at]) for at, name in enumerate(marks, 1)}
-                    block = CellBlock(file.source, batch[0].to_numpy(), columns, marks)
+                    block = CellBlock(file.source, batch[0].to_numpy(), columns, marks, {}, self._time_format)
                     for side, key, names in file.joins:
                         block = side.join(block, key, names)
                         block.columns.update({name: as_lists(block, name, self._config) for name in names})
@@ -117,6 +119,8 @@ class StagedFiles:
                 for name, cells in block.columns.items():
                     if not file.marks.get(name) and (mark := evident_decimal_mark(cells.values)) is not None:
                         file.marks[name] = mark
+                if self._config.time is not None and self._config.time in block.columns:
+                    self._time_format = self._time_format.narrowed_by(block.columns[self._config.time].values)
                 arrays = [pa.array(block.lines), *map(_to_arrow, block.columns.values())]
                 batch = pa.record_batch(arrays, ["", *block.columns])
                 if writer is None:

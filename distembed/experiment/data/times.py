@@ -89,7 +89,9 @@ class TimeFormat:
             raise ValueError(f"is not a date written like 2024-01-31 14:05; mend it, or {_ADVICE}")
         days = {day for order, day in readings.items() if order in self.orders or _is_evident(parts)}
         if not days:
-            raise ValueError("is in a column that has dates with the day first and others with the month first")
+            raise ValueError(
+                "is in a column that has dates with the day first and others with the month first"
+            )
         if len(days) > 1:
             choices = " or ".join(map(str, sorted(days)))
             example = _pattern_of(text, found, min(self.orders & readings.keys()))
@@ -101,22 +103,18 @@ def _exact_numbers(values: pa.StringArray, mark: str) -> np.ndarray:
     try:
         nearest = numbers(values, mark, required=True)
     except BadValue as error:
-        advice = f"; for a date, {_ADVICE}" if error.cause.endswith("a number") else ""
+        advice = f", nor a date; mend it, or {_ADVICE}" if error.cause.endswith("a number") else ""
         raise BadValue(error.index, error.cause + advice) from None
     parsed, long = nearest.astype(np.complex128), pc.binary_length(values).to_numpy() > _EXACT_DIGITS
     whole = long & matches(values, "^[0-9]+$") & (nearest < 2.0**63)
     parsed.imag[whole] = values.filter(whole).cast(pa.int64()).to_numpy() - nearest[whole].astype(np.int64)
     others = np.flatnonzero(long & ~whole)
     for at, text in zip(others.tolist(), values.take(others).to_pylist(), strict=True):
-        parsed.imag[at] = Decimal(plain_number(text, mark) or nearest[at]) - Decimal(nearest[at])
-    # A remainder must depend on the number alone, and not on how many zeros end it.
-    parsed.imag[others[[_is_short(nearest[at], parsed.imag[at]) for at in others]] if len(others) else []] = 0
+        exact = Decimal(plain_number(text, mark) or nearest[at])
+        # Trailing zeros must not set a number apart from its short spelling, which has no remainder.
+        if len(exact.normalize().as_tuple().digits) > _EXACT_DIGITS or abs(exact) >= 10**_EXACT_DIGITS:
+            parsed.imag[at] = exact - Decimal(nearest[at])
     return parsed
-
-
-def _is_short(nearest: float, remainder: float) -> bool:
-    """Whether the number could have been written in `_EXACT_DIGITS` digits."""
-    return float(Decimal(f"{nearest:.{_EXACT_DIGITS}g}") - Decimal(nearest)) == remainder and nearest < 1e15
 
 
 def _is_evident(parts: tuple[str, ...]) -> bool:

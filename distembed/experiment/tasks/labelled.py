@@ -159,6 +159,8 @@ class InLabelUnits(nn.Module):
         results, count = self.model(dense, sparse), len(self.scalings)
         if not isinstance(results, Tensor) or (count > 1 and results.shape[1:] != (count,)):
             return results  # for `logits_of` to refuse
+        if any(each.needs_float64 for each in self.scalings):
+            results = results.double()
         if count == 1:
             return results * self.scalings[0].deviation + self.scalings[0].mean
         return torch.stack(

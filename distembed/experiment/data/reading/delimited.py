@@ -41,6 +41,7 @@ from distembed.planning.formatting import counted
 SEPARATORS = (",", "\t", ";", "::", "|")
 WHITESPACE = "whitespace"  # as `data.separator`: any run of spaces and tabs
 _HEAD_RECORDS = 100
+_COMMENT_MARKS = ("#", "##", "%", "//")
 _CELLS_PER_BLOCK = 1 << 19
 _NO_HEADER = "; if the file has no header, set data.columns"
 # By their first lines. These only explain a missing column, so they never refuse a file that can be read.
@@ -176,6 +177,9 @@ def find_layout(text: str, path: Location, wanted: WantedColumns, config: DataCo
         return _without_header(text, start, path, heads, _column_choices(config.columns, wanted, config))
     header = heads[dialect][at]
     names = [field.strip(PADDING) for field in header.fields]
+    below = heads[dialect][at + 1 : at + 2]
+    if names[0] in _COMMENT_MARKS and all(len(row.fields) == len(names) - 1 for row in below):
+        del names[0]  # as in "# user item", which np.savetxt writes
     return TableLayout(dialect, names, text.count("\n", 0, header.start) + 1, header.end, at)
 
 
