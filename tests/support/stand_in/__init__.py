@@ -29,6 +29,15 @@ faults are collected, and fail the test or the program unless `take_faults()` ha
 - `freed`: memory is freed while another stream than its own may use it, with no `record_stream`.
 - `pinned refill`: pinned memory changes before its copy to the device is awaited.
 - `pinned read`: the host uses pinned memory before the copy into it is awaited.
+- `replay`: a graph's replay uses memory that has been freed since the capture.
+- `graph pool`: memory that a capture allocated is read before any replay has written it, or after the
+  replay of a graph that was captured earlier into the same pool.
+
+Graphs are captured with `torch.cuda`'s names, on `torch.get_device_module(device)`. Captured work does not
+run, and a trace lists it as `captured`. A replay is one launch. It repeats that work on the same addresses
+with the same plain arguments, and copies what pinned memory holds by then. What CUDA refuses in a capture
+raises: a host wait, a copy of pageable memory, a side stream that is not joined, a wait for work outside
+the capture, and an `AccumulateGrad` node that was left on the default stream. So does a collective.
 
 Unlike a GPU, it runs backward on the caller's current stream, makes that stream wait for DDP's collectives at
 once, and has no sparse tensors or `torch.compile`. Take streams and events from

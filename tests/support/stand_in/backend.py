@@ -9,7 +9,7 @@ import types
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tests.support.stand_in import collectives, memory, ops, streams
+from tests.support.stand_in import collectives, graphs, memory, ops, streams
 from tests.support.stand_in.record import thread
 from tests.support.stand_in.streams import NAME
 
@@ -29,8 +29,8 @@ _FACTORIES = (
 
 
 def _allocated(device=None):
-    live = [reference() for reference in list(memory.allocations.values())]
-    return sum(each.size for each in live if each and each.home.device_index == streams.index_of(device))
+    index = streams.index_of(device)
+    return sum(each.size for each in memory.live_allocations() if each.home.device_index == index)
 
 
 def _device_module():
@@ -45,7 +45,10 @@ def _device_module():
         default_stream=streams.default_stream,
         set_stream=streams.set_stream,
         synchronize=streams.synchronize,
-        is_current_stream_capturing=lambda: False,
+        CUDAGraph=graphs.Graph,
+        graph=graphs.graph,
+        graph_pool_handle=graphs.graph_pool_handle,
+        is_current_stream_capturing=lambda: streams.current_stream().is_capturing(),
         device=streams.use_device,
         set_device=streams.set_device,
         current_device=lambda: thread.device_index,
@@ -107,10 +110,11 @@ def _carry_errors_out_of_backward():
 
         return call
 
-    def backward(*args, **kwargs):
+    def backward(outputs, *args, **kwargs):
+        graphs.check_accumulators(outputs)
         errors.depth = getattr(errors, "depth", 0) + 1
         try:
-            return run_backward(*args, **kwargs)
+            return run_backward(outputs, *args, **kwargs)
         except RuntimeError as error:
             raise vars(errors).pop("first", error) from None
         finally:
@@ -143,6 +147,7 @@ def install():
     ops.register_autocast()
     ops.register_triton()
     collectives.register()
+    graphs.register()
 
     # A backend written in Python has no allocator, streams or current device on torch's C++ side.
     vars(torch.accelerator).update(

@@ -88,6 +88,7 @@ def _collective(method, name):
             return method(group, *args, **kwargs)
         if len(devices := {tensor.device for tensor in tensors}) > 1:
             raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got {devices}")
+        current_stream(tensors[0].device).refuse_in_capture(f"on the stand-in, {name}")
         reads, writes = [], []
         hosts = _to_host(args[0], writes), *_to_host(args[1:], reads)
         options = kwargs.get("opts", args[-1])

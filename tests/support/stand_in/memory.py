@@ -11,6 +11,7 @@ from tests.support.stand_in.streams import NAME, Uses
 
 _EXTENSION_DEVICE = 12  # DLPack's kDLExtDev, which torch reads as its PrivateUse1 backend
 _POISON = 0xA5
+_GARBAGE = 0x7F  # a huge number or a NaN in every dtype
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -20,17 +21,55 @@ _pinned = {}  # first address: end address
 
 
 class Allocation(Uses):
-    """Lives as long as the device storage that it is attached to."""
+    """The memory of one device storage. A graph may keep it after that storage has been freed."""
+
+    is_freed = False
+    pool = None  # of the capture that allocated it
+    is_recycled = False  # its pool had freed memory by then, which it may share
+    spoiled = None  # why it holds garbage
 
     def __init__(self, storage, stream):
         super().__init__(stream)
         self.storage, self.address, self.size = storage, storage.data_ptr(), storage.nbytes()
         if self.size:
             allocations[self.address] = weakref.ref(self)
+        if stream.capture:
+            stream.capture.adopt(self)
 
     def __del__(self, allocations=allocations):
         allocations.pop(self.address, None)
-        self.check_free()
+
+    def free(self):
+        self.is_freed = True
+        if self.pool:
+            self.pool.has_free_memory = True
+        if not self.pool or self.home.capture:  # only a capture reuses a pool's memory
+            self.check_free()
+
+    def spoil(self, reason):
+        self.spoiled = reason
+        ctypes.memset(self.address, _GARBAGE, self.size)
+
+    def use(self, stream, name, start, stop, writes):
+        if self.spoiled and start < stop:
+            if not writes:
+                self.host.report("graph pool", f"{name} reads memory {self.spoiled}")
+            self.spoiled = None
+        super().use(stream, name, start, stop, writes)
+
+
+class _Lease:
+    """Lives as long as the device storage that it is attached to."""
+
+    def __init__(self, allocation):
+        self.allocation = allocation
+
+    def __del__(self):
+        self.allocation.free()
+
+
+def live_allocations():
+    return [each for reference in list(allocations.values()) if (each := reference()) and not each.is_freed]
 
 
 def on_device(tensor):
@@ -46,7 +85,9 @@ def to_device(host, stream):
     device = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)
     device[:] = _EXTENSION_DEVICE, stream.device_index
     tensor = torch._C._from_dlpack(capsule)
-    tensor.untyped_storage().allocation = Allocation(host.untyped_storage(), stream)
+    storage = tensor.untyped_storage()
+    storage.allocation = Allocation(host.untyped_storage(), stream)
+    storage.lease = _Lease(storage.allocation)
     return tensor
 
 

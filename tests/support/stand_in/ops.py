@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from tests.support.stand_in import memory
 from tests.support.stand_in.memory import on_device, to_device, unwrap
@@ -29,7 +30,7 @@ class _Call:
 
     def __init__(self, name):
         self.name, self.device = name, None
-        self.reads, self.writes, self.written = [], [], []
+        self.reads, self.writes, self.written, self.host_numbers = [], [], [], []
 
     def take(self, value, writes=False, may_be_host=False):
         if isinstance(value, (list, tuple)):
@@ -37,7 +38,10 @@ class _Call:
         if not isinstance(value, Tensor):
             return value
         if not on_device(value):
-            if may_be_host or (value.is_cpu and value.dim() == 0 and not writes):
+            if value.is_cpu and value.dim() == 0 and not writes:
+                self.host_numbers.append(value)
+                return value
+            if may_be_host:
                 return value
             raise _two_devices(self.name, NAME, value.device)
         if self.device not in (None, value.device):
@@ -84,29 +88,80 @@ class _Op:
         self.sized_by_data = torch.Tag.dynamic_output_shape in tags and not self.indexes
         self.returns_number = name in ("_local_scalar_dense", "equal", "allclose")
 
-    def __call__(self, args, kwargs):
-        call, target = _Call(self.name), kwargs.get("device")
-        args = [self._take(call, name, value) for name, value in zip(self.names, args, strict=False)]
-        kwargs = {name: self._take(call, name, value) for name, value in kwargs.items()}
+    def __call__(self, *given):
+        call, args, kwargs = self._on_host(*given)
+        target = given[1].get("device")
         if target is not None and target.type != NAME:
-            return self.op(*args, **kwargs)
-        if "device" in self.names:
-            kwargs["device"] = _CPU
+            return self.op(*args, **kwargs | {"device": target})
         stream = current_stream(target or call.device)
-        result = call.give(self._run(args, kwargs), stream)
-        call.follow_resizes(stream)
-        if self.allocates:  # the stream's earlier work may still use this memory
-            for allocation, start, stop in call.writes:
-                allocation.use(stream, f"the work before {self.name}", start, stop, True)
-            return result
         waits = self.returns_number or (self.sized_by_data and kwargs.get("output_size") is None)
         if self.indexes:
             waits = self._index_waits(args, call, stream)
+        if stream.capture and waits:
+            stream.block(self.name)
+        captured = stream.capture and not self.allocates
+        result = call.give(
+            self._rehearse(call, args, kwargs) if captured else self._run(args, kwargs), stream
+        )
+        call.follow_resizes(stream)
+        if captured:
+            self._capture(*self._on_host(*given), result, stream)  # an `out` may have moved
+            return result
+        if self.allocates:  # the stream's earlier work may still use this memory
+            for allocation, start, stop in () if stream.capture else call.writes:
+                allocation.use(stream, f"the work before {self.name}", start, stop, True)
+            return result
         reads = () if self.reads_shape_only else call.reads
         stream.queue(None if waits else "launch", self.name, reads, call.writes)
         if waits:
             stream.block(self.name)
         return result
+
+    def _on_host(self, args, kwargs):
+        call = _Call(self.name)
+        args = [self._take(call, name, value) for name, value in zip(self.names, args, strict=False)]
+        kwargs = {name: self._take(call, name, value) for name, value in kwargs.items()}
+        return call, args, kwargs | ({"device": _CPU} if "device" in self.names else {})
+
+    def _rehearse(self, call, args, kwargs):
+        """Results of the right shapes, for a capture. It runs on zeros, and changes no argument's values."""
+        originals = {}
+
+        def blank(tensor, device):
+            twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+            originals[twin] = tensor
+            return twin.zero_()
+
+        def run_on(device):
+            blanks, named = tree_map_only(Tensor, functools.partial(blank, device=device), (args, kwargs))
+            with torch.random.fork_rng(devices=[]):
+                return self.op(*blanks, **{key: each for key, each in named.items() if key != "generator"})
+
+        try:
+            result = run_on(_CPU)
+        except (RuntimeError, IndexError):  # zeros are no valid input, as for an integer division
+            originals.clear()
+            result = run_on("meta")
+        for twin, tensor in list(originals.items()):
+            if twin.shape != tensor.shape:
+                tensor.resize_(twin.shape)
+        return tree_map_only(Tensor, lambda it: originals[it] if it in originals else blank(it, _CPU), result)
+
+    def _capture(self, call, args, kwargs, result, stream):
+        # A number in a host tensor is a plain argument of the launch, so later changes do not reach it.
+        frozen = {id(each): each.clone() for each in call.host_numbers}
+        args, kwargs = tree_map_only(Tensor, lambda it: frozen.get(id(it), it), (args, kwargs))
+        outputs = [unwrap(each) for each in memory.tensors_in([result])]
+        reads = [] if self.reads_shape_only else call.reads
+        writes = call.writes + [extent for _, extent in outputs]
+
+        def run(stream):
+            for (output, _), value in zip(outputs, memory.tensors_in([self._run(args, kwargs)]), strict=True):
+                if output.data_ptr() != value.data_ptr():
+                    output.copy_(value)
+            return reads, writes
+
+        stream.capture.add(stream, self.name, reads + writes, run)
 
     def _take(self, call, name, value):
         if self.indexes and name == "indices":
@@ -121,7 +176,10 @@ class _Op:
             return False
         indices = [index for index in args[1] if index is not None]
         fills = len(args) > 2 and args[2].numel() == 1 and len(indices) == 1
-        return not fills and any(index.dtype == torch.bool for index in indices)
+        masks = any(index.dtype == torch.bool for index in indices)
+        if len(args) > 2 and not (fills and masks) and any(args[2] is each for each in call.host_numbers):
+            stream.refuse_in_capture(f"a host wait ({BLOCKING_UPLOAD})")
+        return masks and not fills
 
     def _run(self, args, kwargs):
         if not self.random or kwargs.get("generator") is not None:
@@ -159,10 +217,17 @@ def _copy(target, source, non_blocking=False, name="aten.copy_.default"):
 
 def _copy_on_device(target, source, name):
     (to, written), (origin, read) = unwrap(target), unwrap(source)
-    to.copy_(origin)
+
+    def run(stream):
+        to.copy_(origin)
+        return [read], [written]
+
     stream, other = current_stream(source.device), current_stream(target.device)
     stream.wait_stream(other)  # between two devices, torch orders the copy with both current streams
-    stream.queue("launch", name, [read], [written])
+    if stream.capture:
+        stream.capture.add(stream, name, [read, written], run)
+    else:
+        stream.queue("launch", name, *run(stream))
     other.wait_stream(stream)
 
 
@@ -171,9 +236,16 @@ def _transfer(target, source, non_blocking):
     host, tensor = (target, source) if to_host else (source, target)
     stream, (data, extent) = current_stream(tensor.device), unwrap(tensor)
     pinned = memory.is_pinned(host)
+    direct = host.is_contiguous() or (host.stride() == data.stride() and extent[2] - extent[1] == data.nbytes)
+    if stream.capture:
+        # CUDA converts the dtype of an upload on the host, in pageable memory.
+        if host.numel() and not (
+            non_blocking and pinned and direct and (to_host or host.dtype == data.dtype)
+        ):
+            stream.capture.refuse("a copy that blocks, or is not of dense pinned memory,")
+        return _capture_transfer(host.detach(), data, extent, to_host, stream)
     if pinned:
         memory.order_copies(host, to_host, stream)
-    direct = host.is_contiguous() or (host.stride() == data.stride() and extent[2] - extent[1] == data.nbytes)
     blocks = host.numel() > 0 and (not non_blocking or (to_host and not (pinned and direct)))
     if to_host:
         host.copy_(data)
@@ -189,6 +261,18 @@ def _transfer(target, source, non_blocking):
         memory.Copy(host, to_host, stream)
     elif pinned:
         count_wait("strided pinned copy", stream.name)  # staged by the host, which learns of no other work
+
+
+def _capture_transfer(host, data, extent, to_host, capturing):
+    """Each replay copies what the pinned memory then holds. torch never recycles that memory."""
+
+    def run(stream):
+        memory.order_copies(host, to_host, stream)
+        host.copy_(data) if to_host else data.copy_(host)
+        memory.Copy(host, to_host, stream)
+        return ([extent], []) if to_host else ([], [extent])
+
+    capturing.capture.add(capturing, "to host" if to_host else "to device", [extent], run)
 
 
 def _to_copy(source, *, non_blocking=False, device=None, pin_memory=None, **options):
@@ -263,7 +347,7 @@ def register_autocast():
         aten.impl(name, functools.partial(cast, getattr(torch.ops.aten, name).default), "AutocastPrivateUse1")
 
 
-def _extents(kernel, device, accesses):
+def _extents(kernel, device, accesses, replayed):
     """The parts of allocations that a kernel reached, from its (addresses, bytes at each)."""
     if not accesses:
         return []
@@ -274,7 +358,8 @@ def _extents(kernel, device, accesses):
     while len(addresses):
         first = int(addresses[0])
         allocation = memory.allocations[int(starts[starts.searchsorted(addresses[0], "right") - 1])]()
-        if not 0 <= first - allocation.address < allocation.size or allocation.home.device != device:
+        inside = 0 <= first - allocation.address < allocation.size and allocation.home.device == device
+        if not inside or (allocation.is_freed and not replayed):  # a replay reports freed memory itself
             raise RuntimeError(f"{kernel} reached an address that is in no tensor of {device}")
         count = addresses.searchsorted(np.uint64(allocation.address + allocation.size))
         extents.append(
@@ -324,14 +409,22 @@ def register_triton():
                 raise RuntimeError(f"{name} is launched on {device} with a tensor on {tensor.device}")
         args = [_host_argument(arg) for arg in args]
         kwargs = {key: _host_argument(arg) for key, arg in kwargs.items()}
-        with turn, np.errstate(all="ignore"):  # masked lanes divide by zero, as they do on a GPU
-            noted.update(reads=[], writes=[])
-            try:
-                interpret(self, *args, **kwargs)
-                reads, writes = (_extents(name, device, noted[kind]) for kind in ("reads", "writes"))
-            finally:
-                noted.clear()
-        current_stream().queue("launch", name, reads, writes)
+        stream = current_stream()
+        replayed = stream.is_capturing()
+
+        def launch(stream):
+            with turn, np.errstate(all="ignore"):  # masked lanes divide by zero, as they do on a GPU
+                noted.update(reads=[], writes=[])
+                try:
+                    interpret(self, *args, **kwargs)
+                    return [_extents(name, device, noted[kind], replayed) for kind in ("reads", "writes")]
+                finally:
+                    noted.clear()
+
+        if replayed:
+            stream.capture.add(stream, name, [unwrap(tensor)[1] for tensor in tensors], launch)
+        else:
+            stream.queue("launch", name, *launch(stream))
 
     interpreter.InterpretedFunction.run = run
 

@@ -16,14 +16,14 @@ _NOT_CALLERS = tuple(
 
 
 class Entry(NamedTuple):
-    kind: str  # launch, copy, collective, collective wait, host wait or mark
+    kind: str  # launch, copy, collective, collective wait, host wait, mark or captured
     name: str  # the op or kernel; "to device" or "to host"; the collective; why the host waited; the mark
     stream: str = ""  # "default", "side <n>" or "group <n>"
     line: str = ""  # of a host wait, as "folder/file.py:12"
 
 
 class Fault(NamedTuple):
-    kind: str  # race, collective, freed, pinned refill or pinned read
+    kind: str  # race, collective, freed, pinned refill, pinned read, replay or graph pool
     message: str
     line: str
 
@@ -62,6 +62,8 @@ class Host:
         self.streams = set()  # those that it has queued work on
         self.default_streams = {}  # by device index
         self.copies = []  # in flight, to or from pinned memory
+        self.capture = None  # the graph that is being captured
+        self.capture_stream = None  # for captures that name none
         self.traces = []
         self.faults = []
 

@@ -30,6 +30,8 @@ def _merge(clock, other):
 
 
 def count_wait(reason, stream=""):
+    if capture := thread.host.capture:
+        capture.check_unrelated(f"a host wait ({reason})")
     if thread.host.traces:
         thread.host.log("host wait", reason, stream, caller())
 
@@ -59,6 +61,7 @@ class Stream:
         self.name = name or f"side {self.stream_id}"
         self.clock = {self: 0}
         self.last_work = 0  # events move the clock too
+        self.capture = None  # the graph that its work goes to
         self._entered = []
 
     def __repr__(self):
@@ -80,6 +83,7 @@ class Stream:
 
     def queue(self, kind, name, reads=(), writes=()):
         """Adds one piece of work. `reads` and `writes` hold (memory, first byte, end byte)."""
+        self.refuse_in_capture(name)  # what can be captured does not come here
         with _lock:
             self.last_work = self.tick()
             for memory, start, stop in reads:
@@ -89,7 +93,15 @@ class Stream:
         if kind:
             thread.host.log(kind, name, self.name)
 
+    def is_capturing(self):
+        return self.capture is not None
+
+    def refuse_in_capture(self, what):
+        if self.capture:
+            self.capture.refuse(what)
+
     def block(self, reason):
+        self.refuse_in_capture(f"a host wait ({reason})")
         count_wait(reason, self.name)
         await_clock(self.clock)
 
@@ -97,6 +109,7 @@ class Stream:
         self.block("Stream.synchronize")
 
     def query(self):
+        self.refuse_in_capture("Stream.query")
         return thread.host.awaited[self] >= self.clock[self]
 
     def record_event(self, event=None):
@@ -105,19 +118,31 @@ class Stream:
         return event
 
     def wait_event(self, event):
-        _merge(self.clock, event.clock)
+        if event.stream is not None:
+            self._wait(event.clock, event.capture)
 
     def wait_stream(self, stream):
-        _merge(self.clock, stream.clock)
+        self._wait(stream.clock, stream.capture)
+
+    def _wait(self, clock, capture):
+        if capture is None:
+            self.refuse_in_capture("waiting for work that is not captured")
+        elif capture is not thread.host.capture:
+            raise RuntimeError("an event that was recorded in a capture cannot be waited for after it")
+        elif not self.capture:
+            capture.include(self)
+        _merge(self.clock, clock)
 
 
 class Event:
     def __init__(self, enable_timing=False, blocking=False, interprocess=False):
         self.clock, self.stream, self.seconds = {}, None, None
+        self.capture = None  # the graph that it was last recorded in
 
     def record(self, stream=None):
         self.stream = stream or current_stream()
         self.stream.tick()
+        self.capture = self.stream.capture
         self.clock, self.seconds = dict(self.stream.clock), time.perf_counter()
 
     def wait(self, stream=None):
@@ -125,11 +150,21 @@ class Event:
 
     def query(self):
         """As on the slowest GPU, nothing is done until the host has waited for it or for later work."""
+        self._check_host_use("Event.query")
         return self.stream is None or thread.host.awaited[self.stream] >= self.clock[self.stream]
 
     def synchronize(self):
+        self._check_host_use("Event.synchronize")
         count_wait("Event.synchronize", self.stream.name if self.stream else "")
         await_clock(self.clock)
+
+    def _check_host_use(self, what):
+        if self.capture and self.capture is thread.host.capture:
+            self.capture.refuse(what)
+        if self.capture:
+            raise RuntimeError(f"{what} is not permitted on an event that was last recorded in a capture")
+        if thread.host.capture and self.stream:
+            thread.host.capture.check_unrelated(what)
 
     def elapsed_time(self, end):
         if not (self.query() and end.query()):
@@ -179,6 +214,8 @@ def use_stream(stream):
 
 
 def synchronize(device=None):
+    if capture := thread.host.capture:
+        capture.refuse("a host wait (synchronize)")
     count_wait("synchronize")
     for stream in list(thread.host.streams):
         if stream.device_index == index_of(device):
@@ -206,6 +243,11 @@ class Uses:
                 self._report_overlap(stream, name, start, stop, writes, other, known)
         self.latest[stream] = use = stream.last_work, name
         self.ranges.setdefault(stream, {})[start, stop, writes] = use
+
+    def note_captured_use(self, stream, name):
+        """For `check_free` alone. Races within a graph are found when it is replayed."""
+        self.latest[stream] = stream.last_work, name
+        self.ranges.setdefault(stream, {})
 
     def _report_overlap(self, stream, name, start, stop, writes, other, known):
         for (first, end, wrote), (moment, earlier) in self.ranges[other].items():
