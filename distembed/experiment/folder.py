@@ -34,6 +34,7 @@ _CONTENTS = (
     "summary.json",
     "checkpoints",
     "encoder",
+    "interactions.safetensors",
     *_MODELS,
 )
 
@@ -98,6 +99,20 @@ class RunFolder:
     @property
     def encoder(self) -> Location:
         return self.path / "encoder"
+
+    @property
+    def interactions(self) -> Location:
+        """A ranking run's users, items and rows, for recommending."""
+        return self.path / "interactions.safetensors"
+
+    @property
+    def series(self) -> str | None:
+        """The random name that a run shares with those that grow from it. Older releases gave none."""
+        return self._record().get("series")
+
+    def join_series(self, name: str | None) -> None:
+        """With no name, the run starts a new series."""
+        self._update(series=name or uuid.uuid4().hex)
 
     @property
     def summary(self) -> Location:

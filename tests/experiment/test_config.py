@@ -101,7 +101,7 @@ def test_an_override_is_read_by_its_keys_type_and_survives_saving(tmp_path, over
         ("model.options.a=???", "model.options.a is ???"),
         ("model.cross_layers=1e9", "expected at most 1,000"),
         ("data.format=netflix", "data.format is 'netflix', expected one of null, criteo"),
-        ("data.test_fraction=1", "data.test_fraction is 1.0, expected above 0 and below 1"),
+        ("data.test_fraction=1", "data.test_fraction is 1.0, expected 0 or more and below 1"),
         ("data.multi_hot.user=''", "data.multi_hot.user is '', expected a separator"),
         ("data.encoding=rot13", "expected a text encoding"),
         ("data.generated.samples=0", "data.generated.samples is 0"),

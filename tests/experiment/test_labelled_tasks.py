@@ -62,9 +62,9 @@ def regression_run(files):
     return files / "regression"
 
 
-def predicted(run, file):
-    distembed("export", run, "dtype=fp32", "evaluate=false", "portable=false")
-    rows = printed_rows("predict", run, file)
+def predicted(run, file, *options):
+    distembed("export", run, "dtype=fp32", "evaluate=false", "portable=false", *options)
+    rows = printed_rows("predict", run, file, *options)
     return {name: np.array([float(row[name]) for row in rows]) for name in rows[0]}
 
 
@@ -184,7 +184,9 @@ def test_a_users_own_task_trains_and_predicts(files, tmp_path):
     result = train(
         None, *settings(files), f"task={own}:Counts", "data.label=click", f"output={tmp_path / 'run'}"
     )
-    rates = predicted(tmp_path / "run", files / "test.csv")["rate"]
+    rates = predicted(tmp_path / "run", files / "test.csv", "--trust-code")["rate"]
+    refused = distembed("predict", tmp_path / "run" / "model.pt2", files / "test.csv", status=1).stderr
+    assert "names Python code to run" in refused and "--trust-code" in refused
     assert result["likelihood"] == pytest.approx((COLUMNS["click"] * np.log(rates) - rates).mean(), rel=1e-5)
     assert roc_auc_score(COLUMNS["click"], rates) > 0.7
     for name, message in ("Unfinished", "does not define batches"), ("build_model", "must extend"):

@@ -11,9 +11,9 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.exported_model import ExportedModel
 from distembed.experiment.job import Job
 from distembed.experiment.model_setup import open_run
+from distembed.experiment.serving.served_model import ServedModel
 from tests.experiment.runs import distembed, printed_rows, train
 from tests.support.datafiles import write
 
@@ -127,7 +127,7 @@ def test_kept_columns_pass_through_and_never_become_formulas(clicks, tmp_path):
     arguments = "predict", clicks / "run", write(tmp_path / "new.csv", rows)
     found = printed_rows(*arguments, "--keep", "note", "--keep", "TAGS")
     assert list(found[0]) == ["note", "TAGS", "probability"] and found[0]["TAGS"] == "a|c"
-    assert [row["note"] for row in found] == [*notes[:4], "'=1+1", "'@home", "'-a"]
+    assert [row["note"] for row in found] == [*notes[:4], "'=1+1", "'@home", "-a"]
     assert "did you mean 'note'" in distembed(*arguments, "--keep", "nota", status=1).stderr
     assert "two columns" in distembed(*arguments, "--keep", "probability", status=1).stderr
 
@@ -150,7 +150,7 @@ def test_a_flipped_bit_in_the_archives_headers_is_damage_or_harmless(flips, clic
     """Checksums cover the contents, so the headers are where a flip can surprise a reader."""
     whole, data = clicks / "run" / "model.pt2", tmp_path / "new.csv"
     data.write_text("price,tags,user\n3.5,a|c,u3\n")
-    content, expected = whole.read_bytes(), list(ExportedModel.load(whole).predict(data)[1])
+    content, expected = whole.read_bytes(), list(ServedModel(whole).score_file(data, [], []))
     with zipfile.ZipFile(whole) as archive:
         places = [*range(archive.start_dir, len(content))]
         places += [each.header_offset + at for each in archive.infolist() for at in range(30)]
@@ -161,7 +161,7 @@ def test_a_flipped_bit_in_the_archives_headers_is_damage_or_harmless(flips, clic
         flipped = tmp_path / "flipped.pt2"
         flipped.write_bytes(content[:at] + bytes([content[at] ^ 1 << bit]) + content[at + 1 :])
         try:
-            assert list(ExportedModel.load(flipped).predict(data)[1]) == expected
+            assert list(ServedModel(flipped).score_file(data, [], [])) == expected
         except ConfigError as error:
             assert "flipped.pt2 is damaged" in str(error) and "\n" not in str(error)
             refused += 1

@@ -83,13 +83,14 @@ class DataConfig:
     user: str | None = None
     item: str | None = None
     history: int = _at_least(1, 50, at_most=MAX_LIST_IDS)  # how many of a user's last rows `next_item` reads
+    repeats: bool = False  # a ranking task may offer a user an item that they have had
     join: dict[str, str] = field(default_factory=dict)  # key column to side file
     join_columns: dict[str, list[str]] = field(default_factory=dict)  # names for side files without a header
 
     split: str = _one_of("random", "time")
     time: str | None = None  # the column that `split: time` and `next_item` order by
     time_format: str | None = None  # a `strptime` pattern, for dates with more than one reading
-    test_fraction: float = _such_that(lambda share: 0 < share < 1, "above 0 and below 1", 0.2)
+    test_fraction: float = _such_that(lambda share: 0 <= share < 1, "0 or more and below 1", 0.2)
     # Of the rows that are not test rows.
     validation_fraction: float = _such_that(lambda share: 0 <= share < 1, "0 or more and below 1", 0.1)
 

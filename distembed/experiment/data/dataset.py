@@ -24,10 +24,10 @@ from distembed.experiment.data.splitting import SPLITS, TRAIN, split_sizes
 from distembed.experiment.errors import DataError
 
 _UNREAD_KEYS = {
-    "binary": ("item", "history"),
-    "regression": ("item", "history", "user", "positive_from"),
+    "binary": ("item", "history", "repeats"),
+    "regression": ("item", "history", "repeats", "user", "positive_from"),
     "retrieval": ("history",),
-    "next_item": ("eval_path", "test_fraction", "split"),
+    "next_item": ("eval_path", "split"),
 }
 
 
@@ -131,9 +131,10 @@ def _check_keys_suit_task(config: DataConfig, kind: str) -> None:
         raise DataError(f"data.label is {config.label}, but the task {kind} keeps the positive rows of one")
     if config.positive_from is not None and not config.labels:
         raise DataError("data.positive_from is set but data.label is not: name the column that it is for")
-    if kind == "next_item" and config.validation_fraction not in (0, DataConfig.validation_fraction):
-        cause = "would be ignored, since next_item holds out one row of each user"
-        raise DataError(f"data.validation_fraction {cause}; drop it, or set it to 0 to train on those rows")
+    for key in ("test_fraction", "validation_fraction") if kind == "next_item" else ():
+        if getattr(config, key) not in (0, getattr(DataConfig, key)):
+            cause = "would be ignored, since next_item holds out one row of each user"
+            raise DataError(f"data.{key} {cause}; drop it, or set it to 0 to train on those rows")
     if kind == "next_item" and config.user in (*config.dynamic, *config.multi_hot, *(config.dense or ())):
         raise DataError(
             f"the task next_item knows a user by their items, so {config.user!r} cannot be a feature"
@@ -164,7 +165,8 @@ def _open_files(
         cause = "cannot keep the encoded rows; set data.cache_dir to a writable folder with room for them"
         raise DataError(f"{config.path}: {cause} ({error})") from error
     encoder = encoder or Encoder.load(folder.path / "encoder")
-    interactions = Interactions.load(folder.path / INTERACTIONS) if kind in RANKING_TASKS else None
+    file = folder.path / INTERACTIONS
+    interactions = Interactions.from_bytes(file.read_bytes(), file) if kind in RANKING_TASKS else None
     sources = {} if interactions else stored_splits(folder.path, encoder)
     about = json.loads((folder.path / "about.json").read_text())
     dataset = Dataset(

@@ -213,6 +213,11 @@ class Encoder:
             transpose_bags(lengths, np.concatenate(ids)),
         )
 
+    @property
+    def reading_config(self) -> DataConfig:
+        """How to read rows for prediction."""
+        return DataConfig(**self._reading, decimal=self.decimal, dense=[*dict.fromkeys(self.dense)])
+
     def with_reading(self, overrides: Sequence[str]) -> Encoder:
         """For files that are saved in another way than the training files, as `data.key=value` says."""
         saved = DataConfig(**self._reading)
@@ -229,7 +234,7 @@ class Encoder:
         self, path: PathOrUrl, others: Sequence[str] = (), report: Report = _to_stderr
     ) -> Iterator[StagedFiles]:
         """The model's columns of a file, and `others`. A cell that cannot be encoded raises at once."""
-        config = DataConfig(**self._reading, decimal=self.decimal)
+        config = self.reading_config
         required = [*dict.fromkeys([*self.columns, *others])]
         unused = [name for name in (*config.labels, config.weight) if name and name not in required]
         with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:

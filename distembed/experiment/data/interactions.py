@@ -1,56 +1,101 @@
-"""The rows of `retrieval` and `next_item`: who had which item, and each user's and item's features."""
+"""The rows of `retrieval` and `next_item`: who had which item, in this run and in those that it grew from.
+
+A run keeps them in one safetensors file, whose layout docs/tasks.md gives.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from hashlib import sha256
-from itertools import chain
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from safetensors.numpy import load_file, save_file
+from safetensors import SafetensorError
+from safetensors import numpy as safetensors
 
-from distembed.experiment.config.schema import DataConfig
-from distembed.experiment.data.cells import CellBlock, Cells
-from distembed.experiment.data.encoded_rows import EncodedRows, concatenated_ranges
+from distembed.experiment.data.encoded_rows import concatenated_ranges
 from distembed.experiment.data.encoder import Encoder
-from distembed.experiment.data.fitting import block_labels, block_weights
-from distembed.experiment.data.hashing import hash_text, mix, text_bytes
-from distembed.experiment.data.notes import Report
-from distembed.experiment.data.parsing import as_ids, is_empty
-from distembed.experiment.data.splitting import DROPPED, SPLITS, TEST, TRAIN, VALIDATION, Splitter
-from distembed.experiment.data.staging import StagedFiles
+from distembed.experiment.data.entities import Entities
+from distembed.experiment.data.hashing import mix
+from distembed.experiment.data.splitting import DROPPED, SPLITS, TEST, TRAIN
 from distembed.experiment.errors import DataError
-from distembed.planning.formatting import counted
 
-_FEATURE_ARRAYS = "dense", "lengths", "ids"
+VERSION = 1
+AFTER_ALL_ROWS = len(SPLITS)  # as the split before which a user's rows count
+_OWN_ROWS = "user", "item", "split", "weight", "time"
+
+ItemsByUser = tuple[np.ndarray, np.ndarray]  # each user's items end to end, and how many each has
 
 
 @dataclass(frozen=True)
-class Entities:
-    """The users or the items, numbered in order of their first row."""
+class Events:
+    """Rows of a log, sorted by user."""
 
-    values: pa.StringArray  # as that row spells them
-    features: EncodedRows
+    user: np.ndarray  # [rows] int32
+    item: np.ndarray  # [rows] int32
+    time: np.ndarray  # [rows] float64; NaN where the file has no times
+    split: np.ndarray  # [rows] int8
+    positive: np.ndarray  # [rows] bool
 
     def __len__(self) -> int:
-        return len(self.values)
+        return len(self.user)
+
+    def take(self, rows: np.ndarray) -> Events:
+        return Events(*(array[rows] for array in vars(self).values()))
+
+    def merged(self, *others: Events) -> Events:
+        """By user; a user's rows of `self` come first."""
+        arrays = zip(*(vars(each).values() for each in (self, *others)), strict=True)
+        joined = Events(*map(np.concatenate, arrays))
+        return joined.take(joined.user.argsort(kind="stable"))
+
+    def of_users(self, users: np.ndarray, before: int = AFTER_ALL_ROWS) -> Events:
+        """These users' rows in the splits before `before`. A user becomes their position in `users`."""
+        users = users.astype(self.user.dtype)  # or else NumPy would convert the whole log to search it
+        starts = self.user.searchsorted(users)
+        counts = self.user.searchsorted(users, "right") - starts
+        found = self.take(concatenated_ranges(starts, counts))
+        found = replace(found, user=np.repeat(np.arange(len(users), dtype=np.int32), counts))
+        return found.take(found.split < before)
+
+    def occur_in(self, other: Events) -> np.ndarray:
+        """[rows] whether `other` has a row of that user, item and sign, and of that time if known."""
+        if not len(self) or not len(other):
+            return np.zeros(len(self), bool)
+        ours, theirs = ((each.pairs * 2 + each.positive).view(np.uint64) for each in (self, other))
+        timed = mix(ours) + self.time.view(np.uint64), mix(theirs) + other.time.view(np.uint64)
+        found, untimed = np.isin(*timed), np.isnan(self.time)
+        found[untimed] |= np.isin(ours[untimed], theirs)
+        return found | np.isin(ours, theirs[np.isnan(other.time)])
+
+    @property
+    def pairs(self) -> np.ndarray:
+        """[rows] the user and the item as one number."""
+        return (self.user.astype(np.int64) << 31) + self.item
+
+    def items_by_user(self, users: int) -> ItemsByUser:
+        return self.item.astype(np.int64), np.bincount(self.user, minlength=users)
 
 
 @dataclass(frozen=True)
 class Interactions:
-    """In memory, by user. A user's rows go by split, then by time, then by their place in the files."""
+    """All rows, in memory. Users and items that have a positive row in the run's own files come first."""
 
     users: Entities
     items: Entities
+    # The run's own positive rows, which it trains and scores on. They are sorted by user, then by split,
+    # then for `next_item` by time, and then by their place in the files.
     user: np.ndarray  # [rows] int32
     item: np.ndarray  # [rows] int32
     split: np.ndarray  # [rows] int8
     weight: np.ndarray  # [rows] float32
+    time: np.ndarray  # [rows] float64
+    candidates: np.ndarray  # the items to rank, ascending: all but those that only have non-positive rows
+    non_positive: Events  # the other rows of the run's own files
+    earlier: Events  # the rows of the runs that this one grew from; the split is TRAIN if one trained on it
 
     @property
     def rows(self) -> dict[str, int]:
@@ -78,11 +123,69 @@ class Interactions:
     def trained_items(self) -> np.ndarray:
         return np.flatnonzero(self.popularity)
 
-    def items_of(self, users: np.ndarray, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """These users' items in the splits from `first` up to `stop`, end to end; and how many each has."""
+    def items_of(self, users: np.ndarray, first: int, stop: int) -> ItemsByUser:
+        """The items of these users' own positive rows, in the splits from `first` up to `stop`."""
         starts = self.edges[users, first]
         lengths = self.edges[users, stop] - starts
         return self.item[concatenated_ranges(starts, lengths)].astype(np.int64), lengths
+
+    def histories(self, users: np.ndarray, split: int) -> ItemsByUser:
+        """The items of these users' positive rows before `split`, also in earlier runs, by time."""
+        rows = self._known(users, split)
+        rows = rows.take(rows.positive)
+        return rows.take(np.lexsort((rows.time, rows.user))).items_by_user(len(users))
+
+    def excluded(self, users: np.ndarray, split: int, repeats: bool) -> ItemsByUser:
+        """The items not to offer these users: all that they had before `split`, or with `repeats` those
+        that they had only in non-positive rows."""
+        rows = self._known(users, split)
+        if repeats:
+            rows = rows.take(~np.isin(rows.pairs, rows.pairs[rows.positive]))
+        return rows.items_by_user(len(users))
+
+    def _known(self, users: np.ndarray, split: int) -> Events:
+        own = (each.of_users(users, split) for each in (self._positive, self.non_positive))
+        return self._only_earlier.of_users(users).merged(*own)
+
+    @cached_property
+    def _positive(self) -> Events:
+        return Events(self.user, self.item, self.time, self.split, np.ones(len(self.user), bool))
+
+    @cached_property
+    def _only_earlier(self) -> Events:
+        """A log that has grown holds the earlier rows again. They then count once, in today's split."""
+        again = self.earlier.occur_in(self._positive) | self.earlier.occur_in(self.non_positive)
+        return self.earlier.take(~again)
+
+    def all_rows(self) -> Events:
+        """The rows of the whole series, as the `earlier` of a run that grows from this one."""
+        trained = self._positive.occur_in(self.earlier.take(self.earlier.split == TRAIN))
+        own = replace(self._positive, split=np.where(trained, TRAIN, self.split).astype(np.int8))
+        others = replace(self.non_positive, split=np.full_like(self.non_positive.split, TEST))
+        return self._only_earlier.merged(own, others)
+
+    def after(self, before: Interactions, rows: Events, encoder: Encoder) -> Interactions:
+        """Adds the users and items of `before`, and its `rows` as the earlier ones.
+
+        A held-out row that an earlier run trained on would flatter the metrics, so it is held out no longer.
+        """
+        config = encoder.config
+        assert config.user is not None and config.item is not None
+        users, user_numbers = self.users.with_others(before.users, config.user, encoder.side("user"))
+        items, item_numbers = self.items.with_others(before.items, config.item, encoder.side("item"))
+        numbers = user_numbers[rows.user].astype(np.int32), item_numbers[rows.item].astype(np.int32)
+        earlier = replace(rows, user=numbers[0], item=numbers[1]).merged()
+        kept = (self.split == TRAIN) | ~self._positive.occur_in(earlier.take(earlier.split == TRAIN))
+        own = {name: getattr(self, name)[kept] for name in _OWN_ROWS}
+        candidates = np.union1d(self.candidates, item_numbers[before.candidates])
+        return replace(self, users=users, items=items, candidates=candidates, earlier=earlier, **own)
+
+    def without_users(self) -> Interactions:
+        """Only the items."""
+        none = np.empty(0, np.int64)
+        own = {name: getattr(self, name)[none] for name in _OWN_ROWS}
+        nothing = self.earlier.take(none)
+        return replace(self, users=self.users.take(none), non_positive=nothing, earlier=nothing, **own)
 
     def digest(self, with_test: bool) -> str:
         rows = self.split < (DROPPED if with_test else TEST)
@@ -93,179 +196,46 @@ class Interactions:
             parts += [features.dense.view(np.uint32) >> 8, features.lengths, features.ids]  # as StoredSplit's
         return sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
 
-    def save(self, path: Path) -> None:
-        arrays = {each.name: getattr(self, each.name) for each in fields(self)[2:]}
-        for side, entities in ("users", self.users), ("items", self.items):
-            text, arrays[f"{side}.offsets"] = text_bytes(entities.values)
-            arrays[f"{side}.text"] = np.frombuffer(text, np.uint8)
-            arrays |= {f"{side}.{name}": getattr(entities.features, name) for name in _FEATURE_ARRAYS}
-        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path)
+    def to_bytes(self) -> bytes:
+        arrays = {"version": np.array([VERSION])}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, np.ndarray):
+                arrays[field.name] = value
+            else:
+                parts = value.to_arrays() if isinstance(value, Entities) else vars(value)
+                arrays |= {f"{field.name}.{name}": array for name, array in parts.items()}
+        arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        return safetensors.save(arrays | {"crc32": np.array([_checksum(arrays)])})
 
     @staticmethod
-    def load(path: Path) -> Interactions:
-        arrays, sides = load_file(path), []
-        for side in "users", "items":
-            offsets, text = arrays.pop(f"{side}.offsets").astype(np.int32), arrays.pop(f"{side}.text")
-            values = pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text))
-            dense, lengths, ids = (arrays.pop(f"{side}.{name}") for name in _FEATURE_ARRAYS)
-            sides.append(
-                Entities(values, EncodedRows(dense, np.zeros(len(values), np.float32), lengths, ids))
+    def from_bytes(content: bytes, origin: object) -> Interactions:
+        """`origin` names the file in an error."""
+        try:
+            arrays = safetensors.load(content)
+            if (version := arrays["version"].item()) != VERSION:
+                raise ValueError(f"its version is {version}, and this release reads {VERSION}")
+            if arrays.pop("crc32").item() != _checksum(arrays):
+                raise ValueError("it fails its checksum")
+
+            def group(prefix: str) -> dict[str, np.ndarray]:
+                found = (name.partition(".") for name in arrays)
+                return {name: arrays[f"{prefix}.{name}"] for first, _, name in found if first == prefix}
+
+            return Interactions(
+                users=Entities.from_arrays(group("users")),
+                items=Entities.from_arrays(group("items")),
+                non_positive=Events(**group("non_positive")),
+                earlier=Events(**group("earlier")),
+                **{name: arrays[name] for name in (*_OWN_ROWS, "candidates")},
             )
-        return Interactions(sides[0], sides[1], **arrays)
+        except (SafetensorError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
+            raise DataError(f"{origin}: cannot load the users and items: {error}") from None
 
 
-class Numbering(NamedTuple):
-    """A column's values as numbers from 0, in order of their first row."""
-
-    numbers: np.ndarray  # [rows] -1 for a row that is not kept
-    first_rows: np.ndarray  # [values]
-
-
-def number_values(blocks: Sequence[StagedFiles], column: str, kept: np.ndarray | None = None) -> Numbering:
-    """If all values are numbers, then 7, 07 and 7.0 are one."""
-    numeric = all(block.convert(column, as_ids)[1].all() for block in chain(*blocks))
-    parts = []
-    for block in chain(*blocks):
-        cells = block.columns[column]
-        values = block.convert(column, as_ids)[0] if numeric else cells.values
-        if (empty := is_empty(values)[cells.codes]).any():
-            raise block.error(int(empty.argmax()), column, "the id is missing; fill it in or remove the row")
-        parts.append(hash_text(values)[cells.codes])
-    hashes = np.concatenate(parts)
-    rows = np.arange(len(hashes)) if kept is None else np.flatnonzero(kept)
-    _, firsts, places = np.unique(hashes[rows], return_index=True, return_inverse=True)
-    numbers = np.full(len(hashes), -1, np.int32)
-    numbers[rows] = firsts.argsort().argsort()[places]
-    return Numbering(numbers, rows[np.sort(firsts)])
-
-
-def by_user_and_time(staged: StagedFiles, time: str, users: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`rows` in that order. Rows of one time keep the order of the files."""
-    moments = np.concatenate([block.times(time) for block in staged])
-    return rows[np.lexsort((moments[rows], users[rows]))]
-
-
-class InteractionReader:
-    """Numbers the users and items of staged files, and splits the rows. It holds a few numbers a row."""
-
-    def __init__(
-        self, staged: Sequence[StagedFiles], config: DataConfig, kind: str, seed: int, report: Report
-    ) -> None:
-        """`staged` holds the files at `data.path`, and then any at `data.eval_path`."""
-        assert config.user is not None and config.item is not None
-        self._staged, self._config, self._kind = staged, config, kind
-        kept = np.ones(sum(each.rows for each in staged), bool)
-        if config.labels:
-            kept = np.concatenate([block_labels(block, config) > 0 for block in chain(*staged)])
-            report(f"kept the {kept.sum():,} of {len(kept):,} rows that are positive in {config.labels[0]!r}")
-        self._users = number_values(staged, config.user, kept)
-        self._items = number_values(staged, config.item, kept)
-        if kind == "next_item":
-            self._order, self._splits = self._hold_out_last(np.flatnonzero(kept))
-        else:
-            splits = [splits for _, splits in Splitter(staged[0], config, seed)]
-            splits += [np.full(each.rows, TEST) for each in staged[1:]]
-            self._splits = np.where(kept, np.concatenate(splits), DROPPED).astype(np.int8)
-            self._order = np.lexsort((self._splits, self._users.numbers))[np.count_nonzero(~kept) :]
-        if not (self._splits == TRAIN).any():
-            advice = "check data.label and data.positive_from"
-            if kept.any() and kind == "next_item":
-                advice = "each user's last rows are held out, so some user needs three or more"
-            raise DataError(f"{config.path}: no row is left to train on; {advice}")
-        self.splitter = Splitter(staged[0], config, seed, self._splits)
-
-    def _hold_out_last(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rows by user and time, and every row's split."""
-        assert self._config.time is not None
-        users = self._users.numbers
-        order, counts = (
-            by_user_and_time(self._staged[0], self._config.time, users, rows),
-            np.bincount(users[rows]),
-        )
-        later_rows = np.repeat(counts.cumsum(), counts) - 1 - np.arange(len(rows))
-        before_last = VALIDATION if self._config.validation_fraction else TRAIN
-        splits = np.full(len(users), DROPPED, np.int8)
-        splits[order] = np.array([TEST, before_last, TRAIN])[later_rows.clip(max=2)]
-        return order, splits
-
-    def describing(self, columns: Sequence[str]) -> dict[str, str]:
-        """Each of `columns` that has one value for an item or for a user, and which of the two it is."""
-        sides = {"item": self._items} | ({"user": self._users} if self._kind == "retrieval" else {})
-        assert self._config.user is not None
-        of_users = self._staged[0].joined_on(self._config.user)  # even if each item's users happen to agree
-        known = {
-            (column, side): np.zeros(len(numbering.first_rows), np.uint64)
-            for side, numbering in sides.items()
-            for column in columns
-            if side == "user" or column not in of_users
-        }
-        for first, block in _numbered(self._staged[:1]):
-            hashes = {column: _row_hashes(block.columns[column]) for column in {pair[0] for pair in known}}
-            for (column, side), values in list(known.items()):
-                numbers, first_rows = sides[side]
-                new, rows = _first_rows_in(first_rows, first, len(block))
-                values[new] = hashes[column][rows]
-                owners = numbers[first : first + len(block)]
-                if (values[owners] != hashes[column])[owners >= 0].any():
-                    del known[column, side]
-        return dict(reversed(known.keys()))  # the item, where both would do
-
-    def encode(self, encoder: Encoder, staged: Sequence[StagedFiles], report: Report) -> Interactions:
-        """`staged` holds the same rows as before, with all the columns that `encoder` reads."""
-        config, order = self._config, self._order
-        assert config.user is not None and config.item is not None
-        weights = np.ones(len(self._splits), np.float32)
-        if config.weight is not None:
-            weights = np.concatenate([block_weights(block, config) for block in chain(*self._staged)])
-        found = Interactions(
-            _entities(staged, config.user, self._users, encoder.side("user")),
-            _entities(staged, config.item, self._items, encoder.side("item")),
-            self._users.numbers[order],
-            self._items.numbers[order],
-            self._splits[order],
-            weights[order],
-        )
-        _report_hard_cases(found, report)
-        return found
-
-
-def _entities(staged: Sequence[StagedFiles], column: str, numbering: Numbering, encoder: Encoder) -> Entities:
-    values, features = [], []
-    for first, block in _numbered(staged):
-        _, rows = _first_rows_in(numbering.first_rows, first, len(block))
-        values.append(block.columns[column].take(rows).to_text())
-        features.append(encoder.encode_unlabelled(block).take(rows))
-    return Entities(pa.concat_arrays(values), EncodedRows.join(features))
-
-
-def _numbered(staged: Sequence[StagedFiles]) -> Iterator[tuple[int, CellBlock]]:
-    """Each block, after the number of its first row."""
-    first = 0
-    for block in chain(*staged):
-        yield first, block
-        first += len(block)
-
-
-def _first_rows_in(first_rows: np.ndarray, first: int, count: int) -> tuple[slice, np.ndarray]:
-    """The values that first appear among `count` rows from `first` on, and where among those."""
-    new = slice(*np.searchsorted(first_rows, [first, first + count]))
-    return new, first_rows[new] - first
-
-
-def _row_hashes(cells: Cells) -> np.ndarray:
-    hashes = hash_text(cells.values)[cells.codes]
-    if cells.lengths is None:
-        return hashes
-    sums = np.concatenate([np.zeros(1, np.uint64), mix(hashes).cumsum()])
-    ends = np.cumsum(cells.lengths)
-    return sums[ends] - sums[ends - cells.lengths]
-
-
-def _report_hard_cases(found: Interactions, report: Report) -> None:
-    report(f"{counted(len(found.users), 'user')} and {counted(len(found.items), 'item')}")
-    counts = np.diff(found.edges)
-    if cold := int(np.count_nonzero((counts[:, TEST] > 0) & (counts[:, TRAIN] == 0))):
-        report(f"{counted(cold, 'user')} with test rows but no training row: scored like the others")
-    pairs, test = found.user.astype(np.int64) * len(found.items) + found.item, found.split == TEST
-    if repeats := int(np.isin(pairs[test], pairs[~test]).sum()):
-        report(f"{counted(repeats, 'test row')} with an item that the user had before: counted as missed")
+def _checksum(arrays: Mapping[str, np.ndarray]) -> int:
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(f"{name} {arrays[name].dtype} {arrays[name].shape}".encode(), checksum)
+        checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, checksum)
+    return checksum

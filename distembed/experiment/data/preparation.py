@@ -28,7 +28,7 @@ from distembed.experiment.data.encoder import Encoder, SparseFeature
 from distembed.experiment.data.fitting import block_labels, block_weights, fit
 from distembed.experiment.data.growing import EarlierModel, grow
 from distembed.experiment.data.hashing import hash_text
-from distembed.experiment.data.interactions import InteractionReader
+from distembed.experiment.data.interaction_reader import InteractionReader
 from distembed.experiment.data.parsing import UNKNOWN, as_ids
 from distembed.experiment.data.public_datasets import data_files, find_movies, read_movies, with_defaults
 from distembed.experiment.data.reading.columns import WantedColumns
@@ -40,7 +40,7 @@ from distembed.experiment.errors import DataError, quoted_value
 from distembed.experiment.locations import identity, located, size_and_version
 from distembed.files import Location
 
-_CACHE_VERSION = 4  # raise it whenever the same files would give other rows, so that no old cache is used
+_CACHE_VERSION = 5  # raise it whenever the same files would give other rows, so that no old cache is used
 INTERACTIONS = "interactions.safetensors"
 
 
@@ -115,7 +115,7 @@ class Preparation:
         every = [staged]
         if self._eval_files:  # which of the columns are features is not known yet
             every.append(self._stage(scratch, self._eval_files, encoder, []))
-        reader = InteractionReader(every, config, self._kind, self._seed, report)
+        reader = InteractionReader(every, config, self._kind, self._seed, report, self._saved is None)
         if self._earlier is not None:
             encoder = self._grow(encoder, reader.splitter, self._earlier)
         elif self._saved is None:
@@ -132,15 +132,22 @@ class Preparation:
         if self._eval_files:
             every = [staged, self._stage(scratch, self._eval_files, encoder, encoder.columns)]
         found = reader.encode(encoder, every, report)
-        found.save(folder / INTERACTIONS)
+        (folder / INTERACTIONS).write_bytes(found.to_bytes())
         self._notes = [*dict.fromkeys(self._notes)]  # the test files were read twice
-        mean_weight = float(found.weight[found.training].mean(dtype=np.float64))
+        mean_weight = (
+            float(found.weight[found.training].mean(dtype=np.float64)) if len(found.training) else 1.0
+        )
         return encoder, found.digest(with_test=not self._eval_files), mean_weight
 
     def _sides(self, columns: list[str], reader: InteractionReader) -> dict[str, str]:
         """The columns that can be features in a ranking task, each with its side: the user or the item."""
         config, towers = self._config, self._kind == "retrieval"
         assert config.user is not None and config.item is not None
+        if not towers and config.user in named_features(config):
+            raise DataError(
+                f"the task next_item knows a user by their items, so {quoted_value(config.user)} cannot be a "
+                "feature; leave it out of data.sparse"
+            )
         named = [column for column in named_features(config) if column not in (config.user, config.item)]
         inferred = [
             column
@@ -257,11 +264,11 @@ def _stamp(file: Location) -> object:
 
 
 def _with_used_sides(encoder: Encoder) -> Encoder:
-    """Keeps only the side files' columns that are read."""
+    """Keeps only the side files' columns that are read. A file of items is of use even with none."""
     used = [*encoder.columns, *other_columns(encoder.config)]
     sides = [side.only(used) for side in encoder.side_files]
     for side, whole in zip(sides, encoder.side_files, strict=True):
-        if not side.marks:
+        if not side.marks and not side.has_key(encoder.config.item):
             raise DataError(
                 f"data.join.{side.key} would be ignored, since none of its columns is used; "
                 f"name some in data.sparse or data.dense: {', '.join(whole.marks) or 'it has none'}"

@@ -73,6 +73,8 @@ def with_defaults(config: DataConfig, kind: str = "binary") -> DataConfig:
     sparse = [*(config.sparse or ()), *config.dynamic]
     if "sparse" in unset:
         unset["sparse"] = [name for name in unset["sparse"] if name not in (config.dense or ())]
+        if kind == "next_item":  # it knows a user by their items
+            unset["sparse"] = [name for name in unset["sparse"] if name != unset.get("user", config.user)]
     if "dense" in unset:
         unset["dense"] = [name for name in unset["dense"] if name not in sparse]
     config = replace(config, **unset)

@@ -9,11 +9,16 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from distembed.experiment.data.cells import CellBlock, Cells, DataFile
+from distembed.experiment.config.schema import DataConfig
+from distembed.experiment.data.cells import CellBlock, Cells, DataFile, as_lists
+from distembed.experiment.data.dynamic_columns import spelt_as_in
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.parsing import as_ids, is_empty
+from distembed.experiment.data.public_datasets import JOINED, MOVIE_COLUMN, join_movies
 from distembed.experiment.data.reading.columns import normalized_name, spellings
 from distembed.experiment.errors import DataError, quoted_value
+
+_SPELT = ""  # the column of keys as the file spells them, if that is not their shortest form
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,12 @@ class SideFile:
             )
             raise DataError.at(file.path, cause, int(lines[second]), key, file.unit)
         del marks[key]
+        if not keys.equals(spelt):
+            columns[_SPELT] = spelt
         return SideFile(key, bool(numeric.all()), marks, pa.table(columns).take(order), (file, lines[order]))
+
+    def has_key(self, column: str | None) -> bool:
+        return column is not None and spelt_as_in([column], self.key) == column
 
     def column_for(self, name: str) -> str | None:
         """The column that a config means by `name`."""
@@ -59,7 +69,13 @@ class SideFile:
         """Without the columns that none of `names` means."""
         used = set(map(self.column_for, names))
         marks = {column: mark for column, mark in self.marks.items() if column in used}
-        return replace(self, marks=marks, table=self.table.select([self.key, *marks]))
+        spelt = [_SPELT] if _SPELT in self.table.column_names else []
+        return replace(self, marks=marks, table=self.table.select([self.key, *marks, *spelt]))
+
+    @cached_property
+    def keys(self) -> pa.StringArray:
+        """Each row's key, as the file spells it."""
+        return self.table[_SPELT if _SPELT in self.table.column_names else self.key].combine_chunks()
 
     def rows_of(self, keys: pa.StringArray, mark: str) -> np.ndarray:
         """Each key's row, or -1."""
@@ -83,3 +99,27 @@ class SideFile:
     @cached_property
     def _hashes(self) -> np.ndarray:
         return hash_text(self.table[self.key].combine_chunks())
+
+
+def with_side_columns(
+    block: CellBlock,
+    names: Sequence[str],
+    sides: Sequence[SideFile],
+    movies: pa.Table | None,
+    config: DataConfig,
+) -> CellBlock:
+    """Adds those of the columns `names` that `block` lacks, from the side files or the list of movies."""
+    own, key = [*block.columns], MOVIE_COLUMN.get(config.format, "")
+    if (
+        movies is not None
+        and key in own
+        and (joined := [name for name in names if name in {*JOINED} - {*own}])
+    ):
+        block = join_movies(block, key, joined, movies)[0]
+        block = replace(block, marks=block.marks | dict.fromkeys(joined, "."))
+    for side in sides:
+        joined = [name for name in names if name not in block.columns and side.column_for(name)]
+        if joined and (key := spelt_as_in(own, side.key)) in own:
+            block = side.join(block, key, joined)
+    added = {name: as_lists(block, name, config) for name in block.columns if name not in own}
+    return replace(block, columns=block.columns | added)

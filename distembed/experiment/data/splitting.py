@@ -21,7 +21,7 @@ _TIME_SAMPLE = 1 << 18
 
 def split_sizes(config: DataConfig, rows: int) -> tuple[int, int, int]:
     """How many of the `rows` at `data.path` go to each split."""
-    test = 0 if config.eval_path else max(1, round(rows * config.test_fraction))
+    test = 0 if config.eval_path or not config.test_fraction else max(1, round(rows * config.test_fraction))
     validation = (
         max(1, round((rows - test) * config.validation_fraction)) if config.validation_fraction else 0
     )

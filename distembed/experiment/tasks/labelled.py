@@ -14,8 +14,8 @@ from torch import Tensor, nn
 import distembed as de
 from distembed.experiment.config.schema import TrainConfig
 from distembed.experiment.data import Batch, Dataset
+from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.encoder import DenseFeature
-from distembed.experiment.data.staging import StagedFiles
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.evaluation import ErrorCounter, Metrics, ScoreCounter, group_auc, logits_of
 from distembed.experiment.job import Job
@@ -84,7 +84,7 @@ class Labelled(Task):
     def output_names(self) -> list[str]:
         return [self.output] if len(self.labels) == 1 else [f"{self.output}_{label}" for label in self.labels]
 
-    def outputs(self, model: nn.Module, rows: StagedFiles) -> Iterator[Columns]:
+    def outputs(self, model: nn.Module, rows: Iterable[CellBlock]) -> Iterator[Columns]:
         for block in rows:
             for batch in self.encoder.batches_of(block, _PREDICT_BATCH):
                 predictions = self.predictions(self._results(model, batch))

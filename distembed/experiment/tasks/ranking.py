@@ -5,31 +5,37 @@ A model takes `(item_dense, item_sparse, *user_inputs)` and returns the users' v
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import distembed as de
 from distembed.comm.ranks import Ranks
-from distembed.experiment.data import Dataset
+from distembed.experiment.data import Dataset, Encoder
 from distembed.experiment.data.batches import rank_shares
+from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.encoded_rows import EncodedRows, concatenated_ranges
 from distembed.experiment.data.hashing import draws, permutation
-from distembed.experiment.data.interactions import Interactions, by_user_and_time, number_values
+from distembed.experiment.data.interaction_reader import number_values, row_times
+from distembed.experiment.data.interactions import Interactions, ItemsByUser
+from distembed.experiment.data.parsing import BadValue, is_missing, labels
 from distembed.experiment.data.splitting import SPLITS, TRAIN, VALIDATION
-from distembed.experiment.data.staging import StagedFiles
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.evaluation import Metrics, RankCounter, popularity_recall
 from distembed.experiment.job import Job
 from distembed.experiment.ranking_models import START, build_ranking_model
 from distembed.experiment.tasks.task import Columns, Task, example_features
-from distembed.search import search
+from distembed.search import Chunk, search
 
 _NOTHING = np.empty(0, np.int64)
 _ITEMS_AT_ONCE, _USERS_AT_ONCE = 8192, 512  # on a rank, outside training
@@ -65,8 +71,13 @@ class Ranking(Task):
         return vectors
 
     def features(self, side: str, rows: EncodedRows) -> tuple[Tensor, de.KeyedJaggedTensor]:
-        batch = self.encoder.side(side).batch(rows)
+        batch = self.sides[side].batch(rows)
         return batch.dense, batch.sparse
+
+    @cached_property
+    def sides(self) -> dict[str, Encoder]:
+        """The encoders of the columns that describe the `user`, and the `item`."""
+        return {side: self.encoder.side(side) for side in ("user", "item")}
 
     def loss(self, model: nn.Module, batch: RankingBatch) -> Tensor:
         """Softmax cross-entropy. A negative stands for 1 / its chance of items, and the target for itself."""
@@ -115,12 +126,10 @@ class Ranking(Task):
     def _seed(self) -> int:
         return self.config.seed % 2**64
 
-    def item_vectors(
-        self, model: nn.Module, found: Interactions, job: Job
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """This rank's share of the items, in chunks: their numbers and their vectors."""
+    def item_vectors(self, model: nn.Module, found: Interactions, job: Job) -> Iterator[Chunk]:
+        """This rank's share of the items to rank, in chunks: their numbers and their vectors."""
         nobody = self.query_inputs(found, _NOTHING, TRAIN)[2:]
-        shares = list(_shares(np.arange(len(found.items)), _ITEMS_AT_ONCE, job))
+        shares = list(_shares(found.candidates, _ITEMS_AT_ONCE, job))
         batches = ((*self.features("item", found.items.features.take(items)), *nobody) for items in shares)
         for inputs, items in zip(self.on_device(model, batches, job), shares, strict=True):
             yield torch.from_numpy(items).to(job.device), _vectors(model, inputs)[1]
@@ -135,27 +144,29 @@ class Ranking(Task):
             yield some, self.queries(_vectors(model, inputs)[0], inputs)
 
     def best_items(
-        self, model: nn.Module, found: Interactions, users: np.ndarray, split: int, k: int, job: Job
+        self,
+        model: nn.Module,
+        found: Interactions,
+        items: list[Chunk],
+        users: np.ndarray,
+        split: int,
+        k: int,
+        job: Job,
     ) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
         """A collective. For chunks of this rank's share of `users`: the scores and the numbers, [users, k],
-        of the best items among those that a user did not have before `split`. No rank holds all vectors."""
-        ranks, chunks = Ranks(job.group, job.device), list(self.item_vectors(model, found, job))
+        of the best items that may be offered before `split`. `items` are this rank's `item_vectors`."""
         for some, queries in self.user_vectors(model, found, users, split, job):
-            with ranks.together("ranking items"):
-                if not queries.isfinite().all():
-                    raise de.InputError("a user's vector is not finite; train with lower learning rates")
-            seen, counts = found.items_of(some, TRAIN, split)
-            excluded = torch.from_numpy(np.column_stack([np.repeat(np.arange(len(some)), counts), seen]))
-            yield some, *search("items", [chunks], ranks, queries.float(), k, excluded.to(job.device))
+            excluded = found.excluded(some, split, self.config.data.repeats)
+            yield some, *top_items(queries, items, excluded, k, job)
 
     def evaluate(self, model: nn.Module, dataset: Dataset, split: str, batch_size: int, job: Job) -> Metrics:
         found, number, counter = interactions_of(dataset), SPLITS.index(split), RankCounter(job)
         users = np.flatnonzero(np.diff(found.edges)[:, number])
-        for some, _, items in self.best_items(model, found, users, number, RankCounter.DEPTH, job):
+        vectors = list(self.item_vectors(model, found, job))
+        for some, _, items in self.best_items(model, found, vectors, users, number, RankCounter.DEPTH, job):
             counter.add(items.cpu().numpy(), *found.items_of(some, number, number + 1))
-        baseline = popularity_recall(
-            found.popularity, found.items_of(users, TRAIN, number), found.items_of(users, number, number + 1)
-        )
+        excluded = found.excluded(users, number, self.config.data.repeats)
+        baseline = popularity_recall(found.popularity, excluded, found.items_of(users, number, number + 1))
         sizes = {"users": len(users), "rows": dataset.rows[split]}
         return counter.metrics() | {"popularity_recall@10": baseline, **sizes}
 
@@ -188,9 +199,9 @@ class Retrieval(Ranking):
             self.encoder.side("user"), 3
         )
 
-    def outputs(self, model: nn.Module, rows: StagedFiles) -> Iterator[Columns]:
+    def outputs(self, model: nn.Module, rows: Iterable[CellBlock]) -> Iterator[Columns]:
         for block in rows:
-            sides = (self.encoder.side(side).batches_of(block, _ITEMS_AT_ONCE) for side in ("item", "user"))
+            sides = (self.sides[side].batches_of(block, _ITEMS_AT_ONCE) for side in ("item", "user"))
             for item, user in zip(*sides, strict=True):
                 users, items = _vectors(model, (item.dense, item.sparse, user.dense, user.sparse))
                 yield {"score": (users * items).sum(1)}
@@ -235,15 +246,25 @@ class NextItem(Ranking):
             yield self._batch(dataset, rows, drawn, items, (history,), global_rows)
 
     def query_inputs(self, found: Interactions, users: np.ndarray, split: int) -> tuple[Any, ...]:
-        before, lengths = self._last(found.item, found.edges[users, TRAIN], found.edges[users, split])
-        items, history = _history_among(before, lengths)
-        return *self.features("item", found.items.features.take(items)), history
+        return self._history_inputs(found.items.features, found.histories(users, split))
+
+    def _history_inputs(self, features: EncodedRows, histories: ItemsByUser) -> tuple[Any, ...]:
+        entries, lengths = histories
+        items, history = _history_among(*self._last(entries, lengths.cumsum() - lengths, lengths.cumsum()))
+        return *self.features("item", features.take(items)), history
+
+    def history_vectors(self, model: nn.Module, features: EncodedRows, histories: ItemsByUser) -> Tensor:
+        """A vector for each history. Their entries are positions in `features`."""
+        inputs = self._history_inputs(features, histories)
+        return self.queries(_vectors(model, inputs)[0], inputs)
 
     def _last(self, items: np.ndarray, firsts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The end of each sequence `[START, *items[first:end]]` that the model reads, and their lengths."""
         lengths = np.minimum(ends - firsts + 1, self._history)
         rows = concatenated_ranges(ends - lengths, lengths)
-        return np.where(rows >= np.repeat(firsts, lengths), items[rows], START), lengths
+        entries, within = np.full(len(rows), START), rows >= np.repeat(firsts, lengths)
+        entries[within] = items[rows[within]]
+        return entries, lengths
 
     def queries(self, vectors: Tensor, inputs: tuple[Any, ...]) -> Tensor:
         return vectors.index_select(0, inputs[2].lengths().cumsum(0) - 1)
@@ -256,28 +277,66 @@ class NextItem(Ranking):
     def columns_to_predict(self) -> list[str]:
         return [*filter(None, (self.encoder.config.user, self.encoder.config.time))]
 
-    def check_rows(self, rows: StagedFiles) -> None:
-        if rows.rows:
-            self._by_user(rows)
+    def check_rows(self, rows: Iterable[CellBlock]) -> None:
+        if any(map(len, rows)):
+            self._earlier_rows(rows)
 
-    def _by_user(self, rows: StagedFiles) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's user, and the rows by user and time."""
-        user, time = self.columns_to_predict()
-        users = number_values([rows], user).numbers
-        return users, by_user_and_time(rows, time, users, np.arange(len(users)))
+    def _earlier_rows(self, rows: Iterable[CellBlock]) -> tuple[np.ndarray, np.ndarray]:
+        """The positive rows by user and time. And for each row, [rows, 2]: where its user's start among
+        those, and where the ones that are strictly earlier than it end."""
+        config = self.encoder.config
+        assert config.user is not None
+        users, times = number_values([rows], config.user).numbers, row_times(rows, config)
+        order = np.lexsort((times, users))
+        users, times = users[order], times[order]
+        positive = np.concatenate([self._positive(block) for block in rows])[order]
+        new_user = np.append(True, users[1:] != users[:-1])
+        new_time = new_user | np.append(True, times[1:] != times[:-1])
+        before, ranges = positive.cumsum() - positive, np.empty((len(order), 2), np.int64)
+        ranges[order] = np.column_stack([np.maximum.accumulate(before * new) for new in (new_user, new_time)])
+        return order[positive], ranges
 
-    def outputs(self, model: nn.Module, rows: StagedFiles) -> Iterator[Columns]:
-        """Scores each row's item after the user's earlier rows in the same file."""
-        if not rows.rows:
+    def _positive(self, block: CellBlock) -> np.ndarray:
+        """Without the label's column, every row is positive. With it, a row whose cell is empty is not."""
+
+        def parse(values: pa.StringArray, mark: str) -> np.ndarray:
+            missing = is_missing(values)
+            filled = pc.if_else(missing, "0", values)
+            try:
+                return (labels(filled, mark, self.config.data.positive_from) > 0) & ~missing
+            except BadValue as error:  # an older export does not say from which rating a row is positive
+                advice = "if the run had data.positive_from, export it again"
+                raise BadValue(error.index, re.sub("set data.positive_from.*", advice, error.cause)) from None
+
+        column = next((name for name in self.encoder.config.labels if name in block.columns), None)
+        return np.ones(len(block), bool) if column is None else block.per_row(column, parse)
+
+    def outputs(self, model: nn.Module, rows: Iterable[CellBlock]) -> Iterator[Columns]:
+        """Scores each row's item after its user's strictly earlier, positive rows among `rows`."""
+        if not any(map(len, rows)):
             return
-        users, order = self._by_user(rows)
-        places, firsts = order.argsort(), users[order].searchsorted(users)
+        positive, ranges = self._earlier_rows(rows)
         features = EncodedRows.join([self.encoder.encode_unlabelled(block) for block in rows])
-        for some in _shares(np.arange(len(users)), _USERS_AT_ONCE, Job(torch.device("cpu"))):
-            needed, history = _history_among(*self._last(order, firsts[some], places[some]), some)
+        for some in _shares(np.arange(len(ranges)), _USERS_AT_ONCE, Job(torch.device("cpu"))):
+            # Candidates at one time share a history, which goes through the model once.
+            distinct, owners = np.unique(ranges[some], axis=0, return_inverse=True)
+            needed, history = _history_among(*self._last(positive, *distinct.T), some)
             inputs = *self.features("item", features.take(needed)), history
             vectors, items = _vectors(model, inputs)
-            yield {"score": (self.queries(vectors, inputs) * items[needed.searchsorted(some)]).sum(1)}
+            queries = self.queries(vectors, inputs)[owners.ravel()]
+            yield {"score": (queries * items[needed.searchsorted(some)]).sum(1)}
+
+
+def top_items(
+    queries: Tensor, items: list[Chunk], excluded: ItemsByUser, k: int, job: Job
+) -> tuple[Tensor, Tensor]:
+    """A collective. The scores and the numbers, [queries, k], of the best `items` of all ranks."""
+    ranks, (numbers, counts) = Ranks(job.group, job.device), excluded
+    with ranks.together("ranking items"):
+        if not queries.isfinite().all():
+            raise de.InputError("a user's vector is not finite; train with lower learning rates")
+    pairs = torch.from_numpy(np.column_stack([np.repeat(np.arange(len(counts)), counts), numbers]))
+    return search("items", [items], ranks, queries.float(), k, pairs.to(job.device))
 
 
 def interactions_of(dataset: Dataset) -> Interactions:

@@ -13,7 +13,7 @@ import distembed as de
 from distembed.experiment.config import Config
 from distembed.experiment.data import Dataset, Encoder
 from distembed.experiment.data.batches import map_tensors
-from distembed.experiment.data.staging import StagedFiles
+from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.evaluation import Metrics
 from distembed.experiment.job import Job
 
@@ -61,11 +61,11 @@ class Task(ABC):
         """What `predict` reads of a file besides the model's features."""
         return []
 
-    def check_rows(self, rows: StagedFiles) -> None:  # noqa: B027
+    def check_rows(self, rows: Iterable[CellBlock]) -> None:  # noqa: B027
         """Raises if those columns are wrong. The features have been checked, and the model is not loaded."""
 
     @abstractmethod
-    def outputs(self, model: nn.Module, rows: StagedFiles) -> Iterator[Columns]:
+    def outputs(self, model: nn.Module, rows: Iterable[CellBlock]) -> Iterator[Columns]:
         """What `predict` prints for `rows`, in order, a batch at a time."""
 
     @abstractmethod

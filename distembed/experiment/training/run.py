@@ -18,6 +18,7 @@ from distembed.experiment.model_setup import plan_for, shard_for, topology_for
 from distembed.experiment.tasks import open_task
 from distembed.experiment.training.log import check_tensorboard, say
 from distembed.experiment.training.resuming import check_same_rows, copy_run, earlier_run, record_rows
+from distembed.experiment.training.series import record_series, with_earlier_rows
 from distembed.experiment.training.trainer import Trainer
 from distembed.experiment.training.warm_start import earlier_model
 from distembed.planning import Plan
@@ -33,6 +34,7 @@ def train(config: Config, job: Job) -> dict[str, Any]:
     fitted = earlier is not None and job.on_first(earlier.saved_steps)
     start = None if fitted else earlier_model(config)
     task, dataset = open_task(config, Encoder.load(earlier.encoder) if earlier and fitted else None, start)
+    dataset = with_earlier_rows(dataset, config, earlier if fitted else None)
     for line in (f"data: {dataset.description}", *dataset.notes):
         say(job, line)
     if earlier and fitted and (note := job.on_first(lambda: check_same_rows(earlier, config, dataset))):
@@ -52,10 +54,8 @@ def train(config: Config, job: Job) -> dict[str, Any]:
         summary = _summary(trainer, folder, scores, backend)
         job.on_first(lambda: write_whole(folder.summary, json.dumps(summary, indent=2) + "\n"))
     if job.rank == 0:
-        print(
-            f"test {describe(scores)}, from step {summary['best_step']:,}; see {folder.summary}",
-            flush=True,
-        )
+        result = f"test {describe(scores)}," if scores["rows"] else "no test rows; the model is"
+        print(f"{result} from step {summary['best_step']:,}; see {folder.summary}", flush=True)
     return summary
 
 
@@ -80,6 +80,7 @@ def _open_folder(trainer: Trainer, plan: Plan, earlier: RunFolder | None, held: 
     if not folder.saved_steps():
         trainer.dataset.encoder.save(folder.encoder)
         record_rows(folder, trainer.dataset)
+    record_series(folder, trainer.dataset, config, earlier)
     resolved = replace(config.train, batch_size=trainer.batch_size)
     write_whole(
         folder.config, to_yaml(replace(config, output=str(folder.path), resume=False, train=resolved))

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
-from pathlib import Path
+from itertools import chain, starmap
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
@@ -18,38 +16,42 @@ from distembed.experiment.config.keys import suggestion
 from distembed.experiment.data import DataError, Encoder
 from distembed.experiment.data.encoded_rows import concatenated_ranges
 from distembed.experiment.data.encoder import RESERVED, SparseFeature
+from distembed.experiment.data.interactions import AFTER_ALL_ROWS
 from distembed.experiment.data.notes import Report
 from distembed.experiment.data.preparation import distinct_values
 from distembed.experiment.errors import ConfigError, one_line
 from distembed.experiment.folder import RunFolder
 from distembed.experiment.model_setup import model_for
-from distembed.experiment.recommending import AFTER_ALL_ROWS, RankingRun
+from distembed.experiment.serving.recommending import Recommender
+from distembed.experiment.serving.table_output import write_tables
 from distembed.experiment.training.resuming import with_data_at
-from distembed.files import replacing
+from distembed.files import Location, PathOrUrl
 from distembed.tables import find_collections
 
 Chunk = tuple[pa.StringArray, Tensor]  # values, and their vectors
 
 
-def write_vectors(chunks: Iterator[Chunk], path: Path) -> int:
+def write_vectors(chunks: Iterator[Chunk], path: Location) -> int:
     """Returns their number."""
     if (first := next(chunks, None)) is None:
         raise ConfigError("the table holds no row, so there is nothing to write")
-    count, dim = 0, first[1].shape[1]
+    dim = first[1].shape[1]
     schema = pa.schema({"value": pa.string(), "embedding": pa.list_(pa.float32(), dim)})
-    with replacing(path) as file, pq.ParquetWriter(file, schema) as writer:
-        for values, vectors in chain([first], chunks):
-            lists = pa.FixedSizeListArray.from_arrays(vectors.float().cpu().numpy().ravel(), dim)
-            writer.write_table(pa.table([values, lists], schema=schema))
-            count += len(values)
-    return count
+
+    def as_table(values: pa.StringArray, vectors: Tensor) -> pa.Table:
+        lists = pa.FixedSizeListArray.from_arrays(vectors.float().cpu().numpy().ravel(), dim)
+        return pa.table([values, lists], schema=schema)
+
+    return write_tables(schema, starmap(as_table, chain([first], chunks)), path)
 
 
-def table_rows(path: Path, name: str, overrides: Sequence[str], report: Report) -> Iterator[Chunk]:
+def table_rows(
+    path: PathOrUrl, name: str, overrides: Sequence[str], report: Report, trust_code: bool
+) -> Iterator[Chunk]:
     """From the best checkpoint, in chunks, so the table need not fit in memory."""
-    folder = RunFolder(path)
+    folder = RunFolder.at(path)
     checkpoint = folder.best_checkpoint()
-    config, encoder = load_config(folder.config), Encoder.load(folder.encoder)
+    config, encoder = load_config(folder.config, trust_code=trust_code), Encoder.load(folder.encoder)
     features = {feature.name: feature for feature in encoder.features}
     tables = {
         table.name: features[table.feature_names[0]]
@@ -106,7 +108,7 @@ def _ids_and_values(
 
 
 @torch.no_grad()
-def tower_vectors(run: RankingRun, column: str) -> Iterator[Chunk]:
+def tower_vectors(run: Recommender, column: str) -> Iterator[Chunk]:
     """What the model makes of each user or item: their inner products are the scores."""
     task, found, encoder = run.task, run.found, run.task.encoder
     column = encoder.column_named(column)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +11,23 @@ from torch import Tensor, nn
 import distembed as de
 from distembed.experiment.config import load_config
 from distembed.experiment.config.keys import suggestion
+from distembed.experiment.config.schema import RANKING_TASKS
 from distembed.experiment.data import DataError, Encoder, open_data
 from distembed.experiment.data.encoder import RESERVED
+from distembed.experiment.data.interactions import Interactions
 from distembed.experiment.errors import ConfigError, one_line
 from distembed.experiment.evaluation import describe
-from distembed.experiment.exported_model import ExportedModel, can_run_onnx, write_model
 from distembed.experiment.folder import RunFolder
 from distembed.experiment.job import Job
+from distembed.experiment.locations import size_and_version
 from distembed.experiment.model_setup import open_run
+from distembed.experiment.serving.exported_model import ExportedModel, RunSettings, can_run_onnx, write_model
 from distembed.experiment.tasks import Task, task_for
+from distembed.experiment.training.series import run_interactions, with_earlier_rows
+from distembed.files import Location, PathOrUrl, exists
 from distembed.inference import keep_masks, onnx_file
 from distembed.inference.encoding import FORMATS
+from distembed.planning.formatting import counted
 from distembed.tables import DataType, TableConfig, find_collections
 from distembed_kernels.packed import formats
 
@@ -40,14 +45,18 @@ class ExportConfig:
     remap: str = field(default="array", metadata={"one_of": ("array", "hash")})
     portable: bool = True
     evaluate: bool = True
+    histories: bool = True
 
 
-def export_run(path: Path, options: ExportConfig, say: Callable[[str], None]) -> None:
-    folder = RunFolder(path)
+def export_run(path: PathOrUrl, options: ExportConfig, say: Callable[[str], None], trust_code: bool) -> None:
+    folder = RunFolder.at(path)
     checkpoint = folder.best_checkpoint()
-    config, encoder = load_config(folder.config), Encoder.load(folder.encoder)
+    folder.check_links(trust_code)
+    config, encoder = load_config(folder.config, trust_code=trust_code), Encoder.load(folder.encoder)
+    if not options.histories and encoder.kind not in RANKING_TASKS:
+        raise ConfigError(f"histories would be ignored, since the task is {encoder.kind}; drop it")
     config.train.prefetch = False  # an exported program has no collection to send ids to
-    task, file = task_for(config, encoder), path / f"model.{options.format}"
+    task, file = task_for(config, encoder), folder.path / f"model.{options.format}"
     if options.format == "onnx":
         _check_onnx(options)
     model = task.build_model()
@@ -62,7 +71,8 @@ def export_run(path: Path, options: ExportConfig, say: Callable[[str], None]) ->
         small = de.quantize(model, types, keep=keep, remap=options.remap, checkpoint=checkpoint)
     except ValueError as error:  # such as weights that have diverged, or an optimizer with no state
         raise ConfigError(str(error)) from error
-    write_model(small, task, file, options.portable)
+    found = _interactions(folder, options, say) if encoder.kind in RANKING_TASKS else None
+    write_model(small, task, RunSettings.of(folder, config, encoder.kind), found, file, options.portable)
 
     before = _bytes(model)
     for name, table in tables.items():
@@ -74,8 +84,31 @@ def export_run(path: Path, options: ExportConfig, say: Callable[[str], None]) ->
         say(f"{name}: {kept:,} of {table.num_embeddings:,} rows × {table.embedding_dim}, {kind}")
     lines = [f"before: {_size(before)} of weights", f"after:  {_size(_bytes(small))} of weights"]
     if options.evaluate:
-        lines = _with_metrics(lines, task, path, file)
-    say("\n".join([*lines, f"wrote {file}: {_size(file.stat().st_size)}"]))
+        lines = _with_metrics(lines, task, folder, file, trust_code)
+    say("\n".join([*lines, f"wrote {file}: {_size(size_and_version(file)[0])}"]))
+    if file != folder.models[0] and exists(folder.models[0]):
+        say(f"predict takes {folder.models[0].name} from the run; to use this file, name it instead")
+
+
+def _interactions(
+    folder: RunFolder, options: ExportConfig, say: Callable[[str], None]
+) -> Interactions | None:
+    """What the file needs in order to recommend."""
+    try:
+        found = run_interactions(folder, say)
+    except DataError as error:
+        if exists(folder.interactions):
+            raise
+        say(
+            f"the file will predict but not recommend, since the run's data cannot be read: {one_line(error)}"
+        )
+        return None
+    if not options.histories:
+        return found.without_users()
+    say(
+        f"for recommending: the items of {counted(len(found.users), 'user')}; histories=false leaves them out"
+    )
+    return found
 
 
 def _check_onnx(options: ExportConfig) -> None:
@@ -90,17 +123,22 @@ def _check_onnx(options: ExportConfig) -> None:
 
 
 @torch.no_grad()
-def _with_metrics(lines: list[str], task: Task, run: Path, file: Path) -> list[str]:
+def _with_metrics(
+    lines: list[str], task: Task, folder: RunFolder, file: Location, trust_code: bool
+) -> list[str]:
     """Adds the test metrics of the checkpoint to the first line, and those of the file to the second."""
     try:
         data = open_data(task.config.data, task.config.seed, task.encoder)
     except (DataError, FileNotFoundError) as error:
         what = "AUC" if task.kind == "binary" else task.goal
         return [*lines, f"{what} not measured, since the run's data cannot be read: {one_line(error)}"]
-    job = Job(torch.device("cpu"))
-    models = open_run(run, job).model, ExportedModel.load(file).program()
+    data, job = with_earlier_rows(data, task.config, folder), Job(torch.device("cpu"))
+    if not (split := next((name for name in ("test", "validation") if data.rows[name]), None)):
+        return [*lines, "no metrics, since the run held no rows out"]
+    models = open_run(folder.path, job, trust_code=trust_code).model, ExportedModel(file, True).program
+    prefix = "" if split == "test" else "validation "
     return [
-        f"{line}, {describe(task.evaluate(model, data, 'test', _BATCH, job))}"
+        f"{line}, {prefix}{describe(task.evaluate(model, data, split, _BATCH, job))}"
         for line, model in zip(lines, models, strict=True)
     ]
 
@@ -117,7 +155,11 @@ def _data_type(table: TableConfig, options: ExportConfig) -> DataType:
 
 
 def _masks(
-    model: nn.Module, tables: Iterable[TableConfig], encoder: Encoder, options: ExportConfig, checkpoint: Path
+    model: nn.Module,
+    tables: Iterable[TableConfig],
+    encoder: Encoder,
+    options: ExportConfig,
+    checkpoint: Location,
 ) -> dict[str, Tensor]:
     if options.keep == 1:
         return {}

@@ -1,0 +1,164 @@
+"""Checks that a `.pt2` archive holds tensors and a graph of tensor ops, and nothing else that would run.
+
+`torch.export.load` unpickles files, loads compiled libraries, evaluates size expressions and guards, and
+pastes names into generated Python. So every file of the archive, and every string of its graph, must have a
+form that `distembed export` writes. What is not known to be harmless is refused.
+"""
+
+from __future__ import annotations
+
+import ast
+import io
+import json
+import re
+import shutil
+import zipfile
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import torch
+
+from distembed.experiment.errors import quoted_value
+
+_JSON_FILES = (
+    "models/model.json",
+    "data/weights/model_weights_config.json",
+    "data/constants/model_constants_config.json",
+)
+_EXAMPLE = "data/sample_inputs/model.pt"
+_RAW_FILE = re.compile(
+    r"data/weights/weight_\d+|data/constants/tensor_\d+|extra/[\w.]+"
+    r"|archive_format|archive_version|byteorder|\.data/(version|serialization_id)"
+)
+_NAME = re.compile(r"[\w.@]*")  # of a node, an argument or a module's path
+_TARGET = re.compile(
+    r"torch\.ops\.(aten|prims|quantized|distembed)\.\w+\.(?!_)\w+"
+    r"|torch\.ops\.higher_order\.(cond|while_loop|wrap_with_set_grad_enabled|wrap_with_autocast)"
+    r"|torch\._?sym_(not|int|float|max|min|ite|sum|sqrt)|math\.(ceil|floor|trunc)"
+    r"|_operator\.(eq|ne|l[et]|g[et]|add|sub|mul|floordiv|truediv|mod|pow|neg|pos|and_|or_|[lr]shift|getitem)"
+)
+_OPS_WITH_FILES = re.compile(r"torch\.ops\.aten\.(from_file|save|_print|print|warn)\.")
+_FUNCTIONS = frozenset(
+    # Of sympy and torch, in a size expression.
+    "Symbol Integer Float Rational Add Mul Pow Abs Max Min Mod PythonMod FloorDiv CleanDiv CeilDiv "
+    "Equality Unequality LessThan StrictLessThan GreaterThan StrictGreaterThan Eq Ne And Or Not Piecewise "
+    "ExprCondPair ModularIndexing Where CeilToInt FloorToInt LShift RShift PowByNatural FloatPow "
+    "floor ceiling FloatTrueDiv IntTrueDiv TruncToFloat TruncToInt RoundToInt RoundDecimal ToFloat Identity "
+    # Of Python, in a guard.
+    "min max abs int float round".split()
+)
+_METHODS = "size", "stride", "storage_offset", "floor", "ceil", "trunc"
+_VARIABLE = re.compile(r"[a-z]{1,3}\d+|L|math|true|false|oo|int_oo")
+
+
+class ForeignCode(Exception):
+    """Its message says what the archive holds that may run."""
+
+
+def copy_checked(archive: zipfile.ZipFile, copy: IO[bytes], trust_code: bool) -> None:
+    """Writes the archive's files to `copy` as a new archive, or raises `ForeignCode`.
+
+    torch has another zip reader than Python. Given the copy, it cannot see any file but the checked ones.
+    Copying also verifies the checksums, which torch's reader does not; with `trust_code` it does only that.
+    """
+    with zipfile.ZipFile(copy, "w") as checked:
+        for entry, name in {entry.partition("/")[2]: entry for entry in archive.namelist()}.items():
+            with checked.open(f"archive/{entry}", "w", force_zip64=True) as target:
+                if trust_code or _RAW_FILE.fullmatch(entry):
+                    with archive.open(name) as source:
+                        shutil.copyfileobj(source, target, 1 << 20)
+                else:
+                    _check_file(entry, content := archive.read(name))
+                    target.write(content)
+    copy.seek(0)
+
+
+def _check_file(name: str, content: bytes) -> None:
+    if name == _EXAMPLE:
+        try:
+            torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        except Exception:  # torch would then load it with the full unpickler
+            raise ForeignCode(f"a pickle of more than tensors, in {name}") from None
+    elif name not in _JSON_FILES:
+        raise ForeignCode(f"the file {quoted_value(name)}")
+    else:
+        for key, value in set(_leaves(json.loads(content), "")):
+            if key == "use_pickle" and value:
+                raise ForeignCode(f"a pickled object, listed in {name}")
+            if isinstance(value, str) and not _RULES.get(key, _NAME.fullmatch)(value):
+                raise ForeignCode(f"the {key or 'name'} {quoted_value(value)}")
+
+
+def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """Each string and flag, with the key that it is under. A map's own keys come under the empty key."""
+    if key == "use_pickle":
+        yield key, bool(value)
+    elif isinstance(value, dict):
+        for name, each in value.items():
+            yield "", name  # a node's name is a key too
+            yield from _leaves(each, name)
+    elif isinstance(value, list):
+        for each in value:
+            yield from _leaves(each, key)
+    elif isinstance(value, str):
+        yield key, value
+
+
+def _is_target(name: str) -> bool:
+    return bool(_TARGET.fullmatch(name)) and not _OPS_WITH_FILES.match(name)
+
+
+def _is_arithmetic(text: str) -> bool:
+    """Whether `text` only computes with sizes."""
+    try:
+        return '"' not in text and text.isascii() and _is_plain(ast.parse(text, mode="eval").body)
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+
+
+def _is_plain(node: ast.AST) -> bool:
+    match node:
+        case ast.Constant(value):
+            return isinstance(value, int | float)
+        case ast.Name(name):
+            return bool(_VARIABLE.fullmatch(name))
+        # Other sympy classes evaluate a string argument, so only these may have one.
+        case ast.Call(ast.Name("Symbol" | "Float"), [ast.Constant(str(text))], keywords):
+            plain = re.fullmatch(r"[a-z]{1,3}\d+|-?[\d.]+(e[-+]?\d+)?", text)
+            return bool(plain) and all(each.arg and _is_plain(each.value) for each in keywords)
+        case ast.Call(ast.Name(name), arguments, []):
+            return name in _FUNCTIONS and all(map(_is_plain, arguments))
+        case ast.Call(ast.Attribute(owner, method), arguments, []):
+            return method in _METHODS and all(map(_is_plain, [owner, *arguments]))
+        case ast.Subscript(ast.Name("L"), ast.Constant(str(key))):
+            return key.isidentifier()
+        case ast.Subscript(owner, ast.Constant(int())):
+            return _is_plain(owner)
+        case ast.BinOp() | ast.UnaryOp() | ast.BoolOp() | ast.Compare() | ast.IfExp():
+            return all(_is_plain(each) for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr))
+    return False
+
+
+def _is_nested_tuples(text: str) -> bool:
+    """Other containers in a call's signature can name modules to import."""
+
+    def is_plain(spec: dict[str, Any]) -> bool:
+        kinds = (None, None), ("builtins.tuple", "null"), ("builtins.list", "null"), ("builtins.dict", "[]")
+        return (spec["type"], spec["context"]) in kinds and all(map(is_plain, spec["children_spec"]))
+
+    return is_plain(json.loads(text)[1])
+
+
+_RULES: dict[str, Callable[[str], object]] = {
+    "target": _is_target,
+    "expr_str": _is_arithmetic,
+    "guards_code": _is_arithmetic,
+    "in_spec": _is_nested_tuples,
+    "out_spec": _is_nested_tuples,
+    "path_name": re.compile(r"(weight|tensor)_\d+").fullmatch,
+    "torch_version": re.compile(r"[\w.+-]*").fullmatch,
+    "as_float": re.compile(r"-?\w*").fullmatch,  # infinities and NaN are written as text
+    "as_floats": re.compile(r"-?\w*").fullmatch,
+    # An op's argument, such as a check's message; and notes for debugging, which are never run.
+    **dict.fromkeys(("as_string", "nn_module_stack", "torch_fn", "from_node", "custom"), lambda _: True),
+}

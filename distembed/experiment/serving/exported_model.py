@@ -1,0 +1,191 @@
+"""A run's exported model: one file that holds the program and all that turns raw values into its inputs."""
+
+from __future__ import annotations
+
+import base64
+import json
+import tempfile
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from importlib.util import find_spec
+from typing import IO, Any
+from zipfile import ZipFile
+
+import torch
+from torch import Tensor, nn
+
+from distembed.experiment.config import Config
+from distembed.experiment.config.trust import untrusted
+from distembed.experiment.data import Encoder
+from distembed.experiment.data.interactions import Interactions
+from distembed.experiment.data.public_datasets import with_defaults
+from distembed.experiment.errors import ConfigError
+from distembed.experiment.folder import RunFolder
+from distembed.experiment.locations import copy_file
+from distembed.experiment.serving.archive_check import ForeignCode, copy_checked
+from distembed.experiment.tasks import Task
+from distembed.files import Location, is_url, local_copy, names_in
+from distembed.inference import exporting
+
+# Among the file's `extra_files`, or an ONNX file's metadata.
+_ENCODER = "encoder.json"  # the encoder's own files by name, in base64
+_TASK = "task.txt"  # only for a user's own class
+_SETTINGS = "run.json"  # a `RunSettings`
+_INTERACTIONS = "interactions.txt"  # for a ranking task: the run's file of them, deflated and in base64
+_LARGEST_COPY_IN_MEMORY = 1 << 30
+_LOADING = threading.Lock()  # torch can load only one program at a time
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """What serving needs of a run, besides its encoder."""
+
+    series: str | None = None
+    positive_from: float | None = None
+    repeats: bool = False
+
+    @staticmethod
+    def of(folder: RunFolder, config: Config, kind: str) -> RunSettings:
+        data = with_defaults(config.data, kind)
+        return RunSettings(folder.series, data.positive_from, data.repeats)
+
+
+def write_model(
+    model: nn.Module,
+    task: Task,
+    settings: RunSettings,
+    found: Interactions | None,
+    path: Location,
+    portable: bool,
+) -> None:
+    program, extra_files = exporting.trace(model, task.example(), portable, exporting.is_onnx(path))
+    encoder = {name: base64.b64encode(content).decode() for name, content in task.encoder.to_files().items()}
+    extra_files |= {_ENCODER: json.dumps(encoder), _SETTINGS: json.dumps(asdict(settings))}
+    if task.config.task != task.kind:
+        extra_files[_TASK] = task.config.task
+    if found is not None:
+        extra_files[_INTERACTIONS] = base64.b64encode(zlib.compress(found.to_bytes(), 1)).decode()
+    exporting.save(program, extra_files, path)
+
+
+def can_run_onnx() -> bool:
+    return find_spec("onnxruntime") is not None
+
+
+class ExportedModel:
+    """An export that has been read and checked. Its program is slow to load, so that waits for `program`."""
+
+    def __init__(self, path: Location, trust_code: bool = False) -> None:
+        """The file is read once, so a newer export that replaces it meanwhile is never mixed in."""
+        self.path = path
+        self._load, extra_files = (
+            _read_onnx(path) if exporting.is_onnx(path) else _read_archive(path, trust_code)
+        )
+        if not extra_files.keys() >= {exporting.RECORD, _ENCODER}:
+            raise ConfigError(
+                f"{path} is damaged or was not written by distembed export: it holds no encoder"
+            )
+        with _as_damage(path):
+            record, encoder = json.loads(extra_files[exporting.RECORD]), json.loads(extra_files[_ENCODER])
+            version, self.version = record["version"], record.get("checkpoint")
+            self.settings = RunSettings(**json.loads(extra_files.get(_SETTINGS, b"{}")))
+            task_name = extra_files.get(_TASK, b"").decode()
+        if version != exporting.VERSION:
+            raise ConfigError(f"{path} has version {version!r}, and this release reads {exporting.VERSION}")
+        self.encoder = Encoder.from_files(lambda name: base64.b64decode(encoder[name]), path)
+        self.task_name = task_name or self.encoder.kind
+        self._interactions = extra_files.get(_INTERACTIONS)
+
+    @cached_property
+    def program(self) -> nn.Module:
+        with _as_damage(self.path):
+            return self._load()
+
+    @property
+    def has_interactions(self) -> bool:
+        return self._interactions is not None
+
+    def interactions(self) -> Interactions:
+        if self._interactions is None:
+            raise ConfigError(
+                f"{self.path} holds no users or items; use its run folder, or export that again with its data"
+            )
+        with _as_damage(self.path):
+            content = zlib.decompress(base64.b64decode(self._interactions))
+        return Interactions.from_bytes(content, self.path)
+
+
+class _Program(nn.Module):
+    """Gives the program the signature of the model that it came from."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__()
+        with file, _LOADING:
+            self.program = torch.export.load(file).module()
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.program(*(each if isinstance(each, Tensor) else _plain(each) for each in inputs))
+
+
+class _OnnxProgram(nn.Module):
+    def __init__(self, session: Any) -> None:
+        super().__init__()
+        self.session = session
+
+    def forward(self, *inputs: Any) -> Any:
+        arrays = [tensor.numpy() for each in inputs for tensor in _plain(each)]
+        results = self.session.run(None, {f"input_{at}": array for at, array in enumerate(arrays)})
+        return torch.from_numpy(results[0]) if len(results) == 1 else tuple(map(torch.from_numpy, results))
+
+
+def _plain(argument: Any) -> tuple[Tensor, ...]:
+    return (argument,) if isinstance(argument, Tensor) else (argument.values(), argument.lengths())
+
+
+def _read_archive(path: Location, trust_code: bool) -> tuple[Callable[[], nn.Module], dict[str, bytes]]:
+    """A function that loads the program, once; and the extra files."""
+    copy = tempfile.SpooledTemporaryFile(_LARGEST_COPY_IN_MEMORY)  # noqa: SIM115
+    load = partial(_Program, copy)
+    weakref.finalize(load, copy.close)
+    try:
+        with local_copy(path) as local, local.open("rb") as file, _as_damage(path), ZipFile(file) as archive:
+            if names := [name for name in archive.namelist() if "/extra/" in name]:  # or else it is no export
+                copy_checked(archive, copy, trust_code)
+            return load, {name.rpartition("/")[2]: archive.read(name) for name in names}
+    except ForeignCode as found:
+        raise untrusted(path, f"holds {found}, which could run code as the file is loaded") from None
+
+
+def _read_onnx(path: Location) -> tuple[Callable[[], nn.Module], dict[str, bytes]]:
+    """An ONNX graph can name only the runtime's own ops, so it needs no trust."""
+    if not can_run_onnx():
+        raise ConfigError(f"running {path} needs one more package; run: pip install onnxruntime")
+    import onnxruntime
+
+    with local_copy(path) as local:
+        if is_url(path):  # weights past 2 GB lie beside the file
+            for name in names_in(path.parent):
+                if name.startswith(f"{path.name}.") and name.endswith(".data"):
+                    copy_file(path.parent / name, local.with_name(name))
+        local.stat()  # a missing file is not damage
+        with _as_damage(path):
+            session = onnxruntime.InferenceSession(local, providers=["CPUExecutionProvider"])
+    metadata = session.get_modelmeta().custom_metadata_map
+    return partial(_OnnxProgram, session), {key: value.encode() for key, value in metadata.items()}
+
+
+@contextmanager
+def _as_damage(path: Location) -> Iterator[None]:
+    """No checksum covers a zip file's headers, and the readers raise errors of every kind on bad ones."""
+    try:
+        yield
+    except (MemoryError, ForeignCode):
+        raise
+    except Exception as error:
+        reason = str(error).partition("\n")[0][:200] or type(error).__name__
+        raise ConfigError(f"{path} is damaged or is not an exported model: {reason}") from None

@@ -1,0 +1,229 @@
+"""`Predictor`: a trained run in a server's process, answering requests of raw values."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from distembed import files
+from distembed.experiment.errors import ConfigError, DataError
+from distembed.experiment.serving.recommending import BY_HISTORY, BY_USER, Recommender
+from distembed.experiment.serving.requests import MAX_ROWS, RequestReader, as_list, ids_as_text
+from distembed.experiment.serving.served_model import ServedModel
+from distembed.experiment.tasks import NextItem
+
+MAX_RECOMMENDATIONS = 1_000_000  # the users or histories of a request, times k
+
+
+class Predictor:
+    """Scores raw rows and recommends items with a trained run, on the CPU, from any number of threads.
+
+    Everything is loaded and warmed here, so the first request is as fast as the others, and the files may
+    be removed afterwards.
+
+    Args:
+        path: A run folder or a file from `distembed export`, as a path or a URL. Of a run folder, `predict`
+            uses the export if there is one, and otherwise the best checkpoint, as the command does.
+        trust_code: Whether to run Python code that the run or the export names or holds, such as its own
+            task or model class. It also holds for `update`.
+
+    Raises:
+        ConfigError: `path` is no run or export, is damaged, or needs `trust_code`.
+        DataError, CheckpointError, OSError: One of its files is damaged or cannot be read.
+
+    Example:
+        >>> predictor = Predictor("run")
+        >>> predictor.predict([{"user": "ann", "item": 17, "price": 9.5}]).to_pylist()
+        [{'probability': 0.31}]
+    """
+
+    def __init__(self, path: files.PathOrUrl, *, trust_code: bool = False) -> None:
+        self._trust_code, self._updating = trust_code, threading.Lock()
+        # A request reads this attribute once, and `update` replaces it whole. So no request sees a mix.
+        self._loaded = _Loaded(path, trust_code)
+
+    @property
+    def version(self) -> str | None:
+        """The checkpoint that answers `predict`, as `de.version_of` names it; None for an older export."""
+        return self._loaded.version
+
+    def predict(self, rows: Any) -> pa.Table:
+        """Scores rows of raw values, as `distembed predict` scores a file of them.
+
+        Args:
+            rows: A list of dicts, a pyarrow table, or a pandas or Polars data frame, with the columns that
+                the model was trained on. None, NaN and a key that only some dicts lack are empty cells.
+                At most 100,000 rows and 128 MiB.
+
+        Returns:
+            One row for each of `rows`, in order, with the task's float64 columns, such as `probability`.
+
+        Raises:
+            DataError: A column is missing, a value cannot be read, or the request is too large. The message
+                names the column, and the row counted from 1.
+            TypeError: `rows` is none of those types.
+
+        Example:
+            >>> predictor.predict(frame)["probability"].to_numpy()
+        """
+        loaded = self._loaded
+        return _joined(loaded.served.scores(loaded.reader.blocks(rows)), loaded.schema)
+
+    def recommend(
+        self,
+        users: Sequence[Any] | None = None,
+        histories: Sequence[Sequence[Any]] | None = None,
+        k: int = 10,
+    ) -> pa.Table:
+        """Lists the best items, as `distembed recommend --latest` does.
+
+        Items that a user has had are left out, unless the run has `data.repeats=true`.
+
+        Args:
+            users: Ids of users whom the run knows. With neither argument, all of them.
+            histories: For `next_item`, in place of `users`: a list of items for each user, oldest first.
+                A history may be empty, and may hold items that the run has never met.
+            k: The length of each list. At most 100,000 lists, with 1,000,000 items in all.
+
+        Returns:
+            The columns `user`, `item`, `rank` (from 1) and `score`. Ids are text, spelt as in the data.
+            For `histories`, `user` is the history's position, from 0.
+
+        Raises:
+            DataError: A user is not known, or the request is too large.
+            ConfigError: The run's task cannot recommend, or cannot take `histories`.
+            TypeError, ValueError: An argument is not of the form above.
+
+        Example:
+            >>> predictor.recommend(["ann", "bob"], k=3).to_pylist()
+            >>> predictor.recommend(histories=[["tea", "milk"]], k=3)["item"].to_pylist()
+        """
+        recommender = self._loaded.recommender()
+        if (k := operator.index(k)) < 1:
+            raise ValueError(f"k is {k}, expected 1 or more")
+        if histories is None:
+            return _for_users(recommender, users, k)
+        if users is not None:
+            raise ValueError("both users and histories are given, expected one of them")
+        return _for_histories(recommender, histories, k)
+
+    def update(self, path: files.PathOrUrl) -> None:
+        """Moves to another run of the same series, with its vocabularies, users and items.
+
+        Other threads go on getting the old run's answers until the new one is loaded and warm. Both are in
+        memory meanwhile. If this raises, the old run stays.
+
+        Args:
+            path: A run folder or an export. A series is a run and all that grow from it by `init_from`.
+
+        Raises:
+            ConfigError: `path` belongs to another series, or gives other columns. Also as the constructor.
+
+        Example:
+            >>> predictor.update("runs/tuesday")
+        """
+        with self._updating:
+            self._loaded = _Loaded(path, self._trust_code, self._loaded.served)
+
+
+class _Loaded:
+    """One run, ready to answer. It never changes."""
+
+    def __init__(self, path: files.PathOrUrl, trust_code: bool, previous: ServedModel | None = None) -> None:
+        with _with_python_advice():
+            self.served = served = ServedModel(path, trust_code)
+            if previous is not None:
+                _check_same_series(previous, served)
+            task, self.schema, self.version = served.task, served.schema(), served.version
+            self.reader = RequestReader(task.encoder, task.columns_to_predict())
+            with torch.no_grad():
+                served.model(*task.example())  # compiles the kernels
+        self._recommender: Recommender | None = None
+        try:
+            with _with_python_advice():
+                self._recommender = served.recommender()
+        except (ConfigError, DataError) as error:
+            if served.is_meant_to_recommend():
+                raise
+            self._refusal = type(error), str(error)  # `predict` works all the same
+        else:
+            everyone = np.arange(len(self._recommender.found.users))
+            list(self._recommender.for_users(everyone[:1], 1))
+            self._recommender.found.users.numbers_of(ids_as_text([""], "users"))
+            self._recommender.found.items.numbers_of(ids_as_text([""], "items"))
+
+    def recommender(self) -> Recommender:
+        if self._recommender is None:
+            raise self._refusal[0](self._refusal[1])
+        return self._recommender
+
+
+def _check_same_series(old: ServedModel, new: ServedModel) -> None:
+    """Runs of older releases name no series."""
+    kinds = [(each.task.kind, each.task.output_names()) for each in (old, new)]
+    names = {each.settings.series for each in (old, new)} - {None}
+    if kinds[0] != kinds[1] or len(names) > 1:
+        what = f"is a {kinds[1][0]} model that gives {', '.join(kinds[1][1])}"
+        raise ConfigError(
+            f"cannot update from {old.path} to {new.path}, which "
+            f"{what if kinds[0] != kinds[1] else 'does not come from it by init_from'}; "
+            "to serve another series, make a new Predictor"
+        )
+
+
+def _for_users(recommender: Recommender, users: Sequence[Any] | None, k: int) -> pa.Table:
+    if users is None:
+        numbers = np.arange(_checked_count(len(recommender.users), k, recommender))
+    else:
+        users = as_list(users, "users")
+        _checked_count(len(users), k, recommender)
+        advice = "train on their rows with init_from, and update to that run"
+        if isinstance(recommender.task, NextItem):
+            advice = "for a new user, give their items as one of histories"
+        numbers = recommender.numbers_of(ids_as_text(users, "users"), advice)
+    return _joined(recommender.for_users(numbers, k), BY_USER)
+
+
+def _for_histories(recommender: Recommender, histories: Sequence[Sequence[Any]], k: int) -> pa.Table:
+    if not isinstance(recommender.task, NextItem):
+        raise ConfigError("the task retrieval knows a user by their id, so it takes users, not histories")
+    histories = as_list(histories, "histories")
+    _checked_count(len(histories), k, recommender)
+    lists, total = [], 0
+    for at, history in enumerate(histories):
+        lists.append(as_list(history, f"histories[{at}]"))
+        if (total := total + len(lists[-1])) > MAX_RECOMMENDATIONS:
+            raise DataError(f"histories holds over the limit of {MAX_RECOMMENDATIONS:,} items; split it")
+    entries = ids_as_text(list(chain.from_iterable(lists)), "histories")
+    lengths = np.array([len(each) for each in lists], np.int64)
+    return _joined(recommender.for_histories(entries, lengths, k), BY_HISTORY)
+
+
+def _checked_count(lists: int, k: int, recommender: Recommender) -> int:
+    if lists > MAX_ROWS or lists * min(k, len(recommender.found.candidates)) > MAX_RECOMMENDATIONS:
+        raise DataError(
+            f"{lists:,} lists of {k:,} items are over the limit of {MAX_ROWS:,} lists and "
+            f"{MAX_RECOMMENDATIONS:,} items; ask for fewer at a time, or use: distembed recommend --latest"
+        )
+    return lists
+
+
+def _joined(tables: Iterable[pa.Table], schema: pa.Schema) -> pa.Table:
+    return pa.concat_tables(list(tables) or [schema.empty_table()])
+
+
+@contextmanager
+def _with_python_advice() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        advice = "pass trust_code=True, as the commands take --trust-code"
+        raise ConfigError(str(error).replace("add --trust-code", advice)) from None

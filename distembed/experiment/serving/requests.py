@@ -1,0 +1,224 @@
+"""Turns the Python values of a request into the cells that a file with the same values would give."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from distembed.experiment.config.schema import MAX_LIST_IDS
+from distembed.experiment.data import Encoder
+from distembed.experiment.data.cells import CellBlock, Cells, DataFile, as_lists
+from distembed.experiment.data.dynamic_columns import spelt_as_in
+from distembed.experiment.data.hashing import text_bytes
+from distembed.experiment.data.parsing import evident_decimal_mark
+from distembed.experiment.data.public_datasets import JOINED, MOVIE_COLUMN
+from distembed.experiment.data.reading.columns import MAX_COLUMNS, WantedColumns, locate_columns
+from distembed.experiment.data.side_files import with_side_columns
+from distembed.experiment.data.times import TimeFormat
+from distembed.experiment.errors import DataError
+
+MAX_ROWS = 100_000
+MAX_BYTES = 128 << 20  # of the columns that are read: their text, and 8 for each value
+_REQUEST = DataFile(Path("the request"), unit="row")
+_LISTS = list, tuple, np.ndarray
+
+
+class RequestReader:
+    """Reads the columns of one model. It keeps nothing of a request, so threads may share it."""
+
+    def __init__(self, encoder: Encoder, others: Sequence[str]) -> None:
+        """`others` are read besides the model's features. A `next_item` request may also have labels."""
+        self._encoder, self._columns = encoder, [*dict.fromkeys([*encoder.columns, *others])]
+        self._lists = {feature.column for feature in encoder.features if feature.multi_hot}
+        self._reading = encoder.reading_config
+        keys = [spelt_as_in(self._columns, side.key) for side in encoder.side_files]
+        own = [*self._columns, *keys]
+        if encoder.movies is not None and {*JOINED} & {*own}:
+            own = [*(name for name in own if name not in JOINED), MOVIE_COLUMN[encoder.config.format]]
+        supplied = {name for side in encoder.side_files for name in own if side.column_for(name)} - {*keys}
+        labels = encoder.config.labels if encoder.kind == "next_item" else []
+        wanted = WantedColumns([*dict.fromkeys(own)], labels, supplied=supplied)
+        self._locate = lru_cache(16)(lambda header: locate_columns(wanted, header, _REQUEST.path, None))
+
+    def blocks(self, rows: Any) -> list[CellBlock]:
+        """`rows` is a list of dicts, a pyarrow table or a data frame. No rows give no block."""
+        if not isinstance(rows, list | tuple) and not hasattr(rows, "iloc"):
+            rows = _as_table(rows)
+        if len(rows) > MAX_ROWS:
+            raise DataError(f"the request has {len(rows):,} rows, over the limit of {MAX_ROWS:,}; split it")
+        if not len(rows):
+            return []
+        cells = _cells_of(self._select(rows), len(rows), self._lists)
+        dates = TimeFormat(self._reading.time_format)
+        if self._reading.time in cells:
+            dates = dates.narrowed_by(cells[self._reading.time].values)
+        block = CellBlock(_REQUEST, np.arange(1, len(rows) + 1), cells, self._marks(cells), time_format=dates)
+        block = replace(block, columns={name: as_lists(block, name, self._reading) for name in cells})
+        encoder = self._encoder
+        return [with_side_columns(block, self._columns, encoder.side_files, encoder.movies, self._reading)]
+
+    def _select(self, rows: Any) -> dict[str, list[Any] | pa.Array]:
+        """The wanted columns, each as Python values or as an Arrow array."""
+        if isinstance(rows, list | tuple):
+            for number, row in enumerate(rows, 1):
+                if not isinstance(row, dict) and not isinstance(row, Mapping):
+                    cause = f"found a {type(row).__name__}, expected a dict from column to value"
+                    raise DataError.at(_REQUEST.path, cause, number, unit="row")
+            keys = dict.fromkeys(rows[0])
+            for row in rows:
+                if len(keys) <= MAX_COLUMNS and not row.keys() <= keys.keys():
+                    keys.update(dict.fromkeys(row))
+            header = [*keys]
+        else:
+            header = [*(rows.column_names if isinstance(rows, pa.Table) else rows.columns)]
+        places = self._locate(tuple(map(str, header)))
+        if isinstance(rows, list | tuple):
+            return {name: [row.get(header[at]) for row in rows] for name, at in places.items()}
+        if isinstance(rows, pa.Table):
+            return {name: rows.column(at).combine_chunks() for name, at in places.items()}
+        return {name: _from_series(rows[header[at]]) for name, at in places.items()}
+
+    def _marks(self, cells: Mapping[str, Cells]) -> dict[str, str]:
+        """As in JSON Lines: a number has a decimal point, unless its column's text shows otherwise."""
+        marks = dict.fromkeys(cells, ".")
+        for name, column in cells.items():
+            if b"," in text_bytes(column.values)[0]:
+                marks[name] = evident_decimal_mark(column.values) or self._encoder.usual_mark or "."
+        return marks
+
+
+def ids_as_text(values: Any, name: str) -> pa.StringArray:
+    """The argument `name`, a list of users or of items, as cells."""
+    values = as_list(values, name)
+    cells = _cells_of({name: values}, len(values), set())[name]
+    if cells.lengths is not None:
+        raise TypeError(f"{name} holds a list, expected ids")
+    return cells.to_text()
+
+
+def as_list(values: Any, name: str) -> list[Any]:
+    """Refuses a string, which would be read as a list of characters."""
+    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
+        raise TypeError(f"{name} is a {type(values).__name__}, expected a list")
+    if len(values) > MAX_BYTES // 8:
+        raise DataError(f"{name} has {len(values):,} entries, over the limit of {MAX_BYTES // 8:,}; split it")
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values.to_pylist()
+    return values.tolist() if hasattr(values, "tolist") else list(values)
+
+
+def _as_table(rows: Any) -> pa.Table:
+    if isinstance(rows, pa.Table):
+        return rows
+    if not hasattr(rows, "__arrow_c_stream__"):
+        raise TypeError(
+            f"rows is a {type(rows).__name__}, expected a list of dicts, a pyarrow table or a data frame"
+        )
+    return pa.table(rows)
+
+
+def _from_series(series: Any) -> list[Any] | pa.Array:
+    """A pandas column of objects may mix types, which an Arrow array cannot."""
+    if series.dtype == object:
+        return series.tolist()
+    array = pa.array(series, from_pandas=True)
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def _cells_of(columns: Mapping[str, list[Any] | pa.Array], rows: int, lists: set[str]) -> dict[str, Cells]:
+    """Columns of single values are cleaned as one array, which makes a small request several times faster."""
+    arrays, room = {}, MAX_BYTES
+    for name, values in columns.items():
+        try:
+            if isinstance(values, list):
+                values = _text_array(values, name, name in lists, room)
+            elif values.null_count == rows and name in lists:
+                values = pa.nulls(rows, pa.list_(pa.string()))
+            room -= values.nbytes + 4 * rows
+            if room < 0:
+                raise _too_large(name)
+            if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
+                values = values.cast(pa.string())
+            arrays[name] = values if values.type == pa.string() else Cells.of(values)
+        except (pa.ArrowException, UnicodeError) as error:
+            cause = f"cannot use its values, expected numbers, text or lists of them ({error})"
+            raise DataError.at(_REQUEST.path, cause, column=name) from None
+    if plain := [name for name, array in arrays.items() if not isinstance(array, Cells)]:
+        texts, codes = Cells.of(pa.concat_arrays([arrays[name] for name in plain])).to_text(), np.arange(rows)
+        arrays |= {name: Cells(texts.slice(at * rows, rows), codes) for at, name in enumerate(plain)}
+    return arrays
+
+
+def _text_array(values: list[Any], name: str, expects_lists: bool, room: int) -> pa.Array:
+    """Text, or lists of text, of at most `room` bytes."""
+    kinds = set(map(type, values))
+    if not any(issubclass(kind, _LISTS) for kind in kinds):
+        texts = values if kinds == {str} else _texts(values, name)
+        if sum(map(len, texts)) > room:
+            raise _too_large(name)
+        if expects_lists and not any(texts):
+            return pa.nulls(len(values), pa.list_(pa.string()))
+        return pa.array(texts, pa.string())
+    lists = []
+    for row, value in enumerate(values, 1):
+        if not isinstance(value, _LISTS):
+            if _texts([value], name, row) != [""]:
+                raise _bad_cell("found one value, expected a list, as in other rows", row, name)
+            value = ()
+        if len(value) > MAX_LIST_IDS:
+            cause = f"a list of {len(value):,} values is over the limit of {MAX_LIST_IDS:,}"
+            raise _bad_cell(cause, row, name)
+        lists.append(value)
+    if 8 * sum(map(len, lists)) > room:
+        raise _too_large(name)
+    texts = list(chain.from_iterable(_texts(each, name, row) for row, each in enumerate(lists, 1)))
+    if sum(map(len, texts)) > room:
+        raise _too_large(name)
+    offsets = np.cumsum([0, *map(len, lists)], dtype=np.int32)
+    return pa.ListArray.from_arrays(offsets, pa.array(texts, pa.string()))
+
+
+def _texts(values: Sequence[Any], name: str, row: int | None = None) -> list[str]:
+    """`values` are a column's, or else those of one list in the row `row`."""
+    texts: list[str] = []
+    try:
+        texts.extend(map(_text, values))
+    except (TypeError, ValueError, pa.ArrowException):
+        cause = (
+            f"cannot use this {type(values[len(texts)]).__name__}, expected a number, text or a list of them"
+        )
+        raise _bad_cell(cause, row or len(texts) + 1, name) from None
+    return texts
+
+
+def _text(value: Any) -> str:
+    """A value as Parquet's reader spells it."""
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    if isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
+    if isinstance(value, int | np.integer):
+        return str(int(value))
+    if isinstance(value, float | np.floating):
+        return "" if value != value else str(value).removesuffix(".0")
+    if isinstance(value, (*_LISTS, Mapping, set)):
+        raise TypeError
+    return Cells.of(pa.array([value], from_pandas=True)).to_text()[0].as_py()
+
+
+def _bad_cell(cause: str, row: int, column: str) -> DataError:
+    return DataError.at(_REQUEST.path, cause, row, column, "row")
+
+
+def _too_large(column: str) -> DataError:
+    cause = f"the values are over the limit of {MAX_BYTES >> 20} MiB for a request; split it"
+    return DataError.at(_REQUEST.path, cause, column=column)

@@ -1,0 +1,246 @@
+"""A run folder or an export, opened to score raw values. Each part is loaded when it is first needed."""
+
+from __future__ import annotations
+
+import shlex
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import nn
+
+import distembed as de
+from distembed import files
+from distembed.experiment.config import Config, DataConfig, load_config
+from distembed.experiment.config.schema import RANKING_TASKS
+from distembed.experiment.config.trust import note, untrusted
+from distembed.experiment.data import Encoder, open_data
+from distembed.experiment.data.cells import CellBlock
+from distembed.experiment.data.interactions import Interactions
+from distembed.experiment.data.public_datasets import with_defaults
+from distembed.experiment.errors import ConfigError, DataError, quoted_value
+from distembed.experiment.folder import RunFolder
+from distembed.experiment.job import Job
+from distembed.experiment.locations import located
+from distembed.experiment.model_setup import open_run
+from distembed.experiment.serving.exported_model import ExportedModel, RunSettings
+from distembed.experiment.serving.recommending import Recommender
+from distembed.experiment.tasks import Ranking, Task, task_for
+from distembed.experiment.training.resuming import recorded_config, with_data_at
+from distembed.experiment.training.series import run_interactions
+
+_CPU = Job(torch.device("cpu"))
+
+
+class ServedModel:
+    """Of a run folder, `scores` uses the export if there is one, and `recommender` the best checkpoint."""
+
+    def __init__(self, path: files.PathOrUrl, trust_code: bool = False, job: Job = _CPU) -> None:
+        self.path, self.trust_code, self.job = located(path), trust_code, job
+        folder = RunFolder(self.path)
+        self.folder = folder if folder.is_run else None
+        self._file = next(filter(files.exists, folder.models), None)
+        if self.folder is None and self._file is None:
+            if self.path.is_dir():
+                raise ConfigError(
+                    f"{self.path} holds no run and no {folder.models[0].name}; once a run is trained there, "
+                    f"write it with: distembed export {shlex.quote(str(self.path))}"
+                )
+            self._file = self.path
+
+    @cached_property
+    def export(self) -> ExportedModel | None:
+        return None if self._file is None else ExportedModel(self._file, self.trust_code)
+
+    @cached_property
+    def settings(self) -> RunSettings:
+        """A run folder knows them even if its export is from a release that did not record them."""
+        if self.folder is None:
+            assert self.export is not None
+            return self.export.settings
+        encoder = self.export.encoder if self.export else self._run_encoder
+        return RunSettings.of(self.folder, recorded_config(self.folder), encoder.kind)
+
+    @property
+    def data_paths(self) -> list[str]:
+        """The files that the run was trained on."""
+        if self.folder is None or not files.exists(self.folder.config):
+            return []
+        data = recorded_config(self.folder).data
+        return [*filter(None, (data.path, data.eval_path)), *data.join.values()]
+
+    @property
+    def _kind(self) -> str:
+        return self._run_encoder.kind if self.folder else self.task.kind
+
+    @cached_property
+    def task(self) -> Task:
+        """The task that `scores` uses."""
+        if self.export is None:
+            return self._run_task
+        name, settings = self.export.task_name, self.settings
+        if ":" in name and not self.trust_code:
+            raise untrusted(self.export.path, f"names Python code to run, in task: {quoted_value(name)}")
+        config = Config(
+            task=name, data=DataConfig(positive_from=settings.positive_from, repeats=settings.repeats)
+        )
+        config.train.prefetch = False
+        return task_for(config, self.export.encoder)
+
+    @property
+    def model(self) -> nn.Module:
+        """The model that `scores` uses."""
+        return self.export.program if self.export else self._run_model
+
+    @property
+    def version(self) -> str | None:
+        return self.export.version if self.export else de.version_of(self._checkpoint)
+
+    @cached_property
+    def _checkpoint(self) -> files.Location:
+        assert self.folder is not None
+        return self.folder.best_checkpoint()
+
+    @cached_property
+    def _run_encoder(self) -> Encoder:
+        assert self.folder is not None
+        self.folder.best_checkpoint()  # a run that has none yet may have no encoder either
+        return Encoder.load(self.folder.encoder)
+
+    @cached_property
+    def _run_task(self) -> Task:
+        assert self.folder is not None
+        encoder, config = self._run_encoder, load_config(self.folder.config, trust_code=self.trust_code)
+        config.data, config.train.prefetch = with_defaults(config.data, encoder.kind), False
+        return task_for(config, encoder)
+
+    @cached_property
+    def _run_model(self) -> nn.Module:
+        task = self._run_task
+        if task.config.sharding.storage or self.job.device.type != "cpu":  # it may not fit in host memory
+            return _OneCallAtATime(open_run(self.path, self.job, trust_code=self.trust_code).model)
+        return de.quantize(task.build_model(), {}, checkpoint=self._checkpoint)
+
+    def schema(self, keep: Sequence[str] = ()) -> pa.Schema:
+        """Of the tables of `scores`: the columns `keep`, and then the task's."""
+        names = [*keep, *self.task.output_names()]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ConfigError(f"the output would have two columns {twice[0]!r}; drop --keep {twice[0]}")
+        return pa.schema([(name, pa.string() if name in keep else pa.float64()) for name in names])
+
+    @torch.no_grad()
+    def scores(self, rows: Iterable[CellBlock]) -> Iterator[pa.Table]:
+        """One result for each row, in order, a batch at a time."""
+        schema = self.schema()
+        for outputs in self.task.outputs(self.model, rows):
+            yield pa.table([outputs[name].double().numpy() for name in schema.names], schema=schema)
+
+    def score_file(
+        self, data: files.PathOrUrl, overrides: Sequence[str], keep: Sequence[str]
+    ) -> Iterator[pa.Table]:
+        """Tables of `schema(keep)`. All of the file is checked before the model is loaded."""
+        encoder, schema = self.task.encoder.with_reading(overrides), self.schema(keep)
+        columns = [encoder.column_named(name) for name in keep]
+        with encoder.staged(data, [*self.task.columns_to_predict(), *columns]) as rows:
+            self.task.check_rows(rows)
+            blocks, kept = iter(rows), pa.schema([*schema][: len(keep)]).empty_table()
+            for scores in self.scores(rows):
+                while keep and len(kept) < len(scores):
+                    block = next(blocks)
+                    texts = [_as_text(block, column, encoder) for column in columns]
+                    kept = pa.concat_tables([kept, pa.table(texts, schema=kept.schema)])
+                yield pa.table([*kept[: len(scores)].columns, *scores.columns], schema=schema)
+                kept = kept[len(scores) :]
+
+    def recommender(self, found: Interactions | None = None) -> Recommender:
+        """For the run's own users and items, or for `found`."""
+        task = self._ranking_task()
+        model = self.model if self.folder is None else self._run_model
+        job = _CPU if self.folder is None else self.job
+        return Recommender(task, model, self.interactions() if found is None else found, job)
+
+    def is_meant_to_recommend(self) -> bool:
+        """Whether it has all that `recommender` needs, so that a failure there means damage."""
+        if self.task.kind not in RANKING_TASKS:
+            return False
+        if self.folder is None:
+            return self.export is not None and self.export.has_interactions
+        needs_trust = ":" in recorded_config(self.folder).model.name and not self.trust_code
+        return files.exists(self.folder.interactions) and not needs_trust
+
+    def _ranking_task(self) -> Ranking:
+        if (kind := self._kind) not in RANKING_TASKS:
+            raise ConfigError(f"the task of {self.path} is {kind}, expected retrieval or next_item")
+        task = self.task if self.folder is None else self._run_task
+        assert isinstance(task, Ranking)
+        return task
+
+    def interactions(self) -> Interactions:
+        """The users, the items and the rows that the run keeps."""
+        self._ranking_task()
+        if self.folder is None:
+            assert self.export is not None
+            return self.export.interactions()
+        try:
+            return run_interactions(self.folder, note)
+        except DataError as error:
+            if files.exists(self.folder.interactions):
+                raise
+            raise DataError(
+                f"{error}; this run is from a release that kept no users or items, so it needs its data: if "
+                "that has moved, give data.path=FILE to the command, or set it in the run's config.yaml"
+            ) from None
+
+    def recommender_with(self, overrides: Sequence[str], latest: bool) -> tuple[Recommender, np.ndarray]:
+        """Adds the rows of any files that `overrides` name to the run's. Also returns the users to answer
+        for: those of the files, or else all.
+
+        With `latest` all rows count. Otherwise the files replace the run's own, and are split as those were.
+        """
+        if not overrides:
+            recommender = self.recommender()
+            return recommender, np.arange(len(recommender.users))
+        task = self._ranking_task()
+        if self.folder is None:
+            raise ConfigError(f"{overrides[0]} needs a run folder, and {self.path} is an export")
+        config = replace(task.config, data=replace(task.config.data, weight=None))
+        if latest:
+            config.data.eval_path, config.data.test_fraction, config.data.validation_fraction = None, 0, 0
+        with with_data_at(config, overrides):
+            found = open_data(config.data, config.seed, task.encoder).interactions
+        assert found is not None
+        users = np.arange(len(found.users))
+        try:
+            own = self.interactions()
+        except DataError:
+            if files.exists(self.folder.interactions):
+                raise
+            return self.recommender(found), users  # the data of an older run has moved to these files
+        # Without `latest`, rows of the run's own would hide the files' test items.
+        rows = own.all_rows() if latest else own.earlier
+        return self.recommender(found.after(own, rows, task.encoder)), users
+
+
+class _OneCallAtATime(nn.Module):
+    """A sharded model's caches change on every lookup."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.lock = model, threading.Lock()
+
+    def forward(self, *inputs: Any) -> Any:
+        with self.lock:
+            return self.model(*inputs)
+
+
+def _as_text(block: CellBlock, column: str, encoder: Encoder) -> pa.StringArray:
+    texts = block.columns[column].to_text()
+    if texts.type == pa.string():
+        return texts
+    return pc.binary_join(texts, encoder.config.multi_hot.get(column, "|"))

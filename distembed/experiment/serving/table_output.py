@@ -1,0 +1,101 @@
+"""Writes a command's result as CSV on standard output, or as a CSV or Parquet file."""
+
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any
+
+import click
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distembed.experiment.data.reading.files import find_files
+from distembed.experiment.errors import ConfigError, DataError, printable
+from distembed.experiment.locations import identity, located
+from distembed.files import Location, exists, replacing
+
+PARQUET_SUFFIXES = ".parquet", ".pq"
+# A number, or a cell of only letters, digits, `-` and `_`, cannot call anything.
+_FORMULA = re.compile(r"(?![-+][0-9.,]*(?:[eE][-+]?[0-9]+)?\Z|[-\w]*\Z)[-+=@\t\r\n]")
+_NEEDS_QUOTES = re.compile('[",;\t\r\n]')  # spreadsheets in many countries split at semicolons
+
+
+def output_file(name: str | None, inputs: Iterable[str]) -> Location | None:
+    """Checks the value of `--output`, before any work is done. It must not be one of the `inputs`."""
+    if name is None:
+        return None
+    path = located(name)
+    if path.suffix.lower() not in (".csv", *PARQUET_SUFFIXES):
+        raise ConfigError(f"--output is {name}, expected a name that ends in .csv or .parquet")
+    check_not_among(path, inputs)
+    return path
+
+
+def check_not_among(path: Location, inputs: Iterable[str]) -> None:
+    """Raises if writing `path` would destroy a file of data. `inputs` are files, folders or globs."""
+    if not exists(path):
+        return
+    for pattern in inputs:
+        with suppress(DataError, ConfigError):  # whatever needs the data reports that it is missing
+            if identity(path) in {identity(file.path) for file in find_files(pattern)}:
+                raise FileExistsError(
+                    f"{path} is data that the run or the command reads; choose another name"
+                )
+
+
+def write_tables(schema: pa.Schema, tables: Iterable[pa.Table], path: Location | None) -> int:
+    """Writes the tables one after another, and returns their number of rows.
+
+    Nothing is printed if making the first one fails, and a file is replaced only once it is whole.
+    """
+    tables, rows = iter(tables), 0
+    tables = chain(list(islice(tables, 1)), tables)
+
+    def counted() -> Iterator[pa.Table]:
+        nonlocal rows
+        for table in tables:
+            rows += len(table)
+            yield table
+
+    if path is None:
+        for lines in _csv_lines(schema, counted()):
+            click.echo(_joined(map(printable, lines) if sys.stdout.isatty() else lines), nl=False)
+    elif path.suffix.lower() in PARQUET_SUFFIXES:
+        with replacing(path) as file, pq.ParquetWriter(file, schema) as writer:
+            for table in counted():
+                writer.write_table(table)
+    else:
+        with replacing(path) as file:
+            file.writelines(map(_joined, _csv_lines(schema, counted())))
+    return rows
+
+
+def _csv_lines(schema: pa.Schema, tables: Iterable[pa.Table]) -> Iterator[Iterable[str]]:
+    yield [",".join(map(_text, schema.names))]
+    for table in tables:
+        columns = [
+            map(_text if pa.types.is_string(column.type) else _number, column.to_pylist())
+            for column in table.columns
+        ]
+        yield map(",".join, zip(*columns, strict=True))
+
+
+def _joined(lines: Iterable[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
+def _text(value: str) -> str:
+    """A spreadsheet would run text that starts like a formula, unless an apostrophe comes first.
+
+    Python's `csv` would leave a carriage return unquoted, and what follows it would start a new row.
+    """
+    if _FORMULA.match(value):
+        value = f"'{value}"
+    return '"{}"'.format(value.replace('"', '""')) if _NEEDS_QUOTES.search(value) else value
+
+
+def _number(value: Any) -> str:
+    """Eight digits, or as many as keep four decimals."""
+    return f"{value:.8g}" if abs(value) < 1e4 else repr(round(value, 4))
