@@ -42,7 +42,8 @@ def locate(path: PathOrUrl) -> Location:
     for each in re.findall(r"(?:^|::)([a-z][a-z0-9+._-]+)(?=::|://)", text):
         _check_driver(each, text)
     # Other processes write to the store too, so a cached listing would soon be wrong.
-    location = UPath(text, **options | {"use_listings_cache": False})
+    options["use_listings_cache"] = False
+    location = UPath(text, **options)
     return location if location.name or location.parent == location else location.parent
 
 

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from upath import UPath
 
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.errors import InputError
+from distembed.files import PathOrUrl
 from distembed.inference.collection import QuantizedCollection
 from distembed.inference.gate import calling
 from distembed.inference.packed_rows import PackedRows
@@ -62,13 +64,13 @@ def write_rows(model: nn.Module, table: str, ids: Ids, rows: Rows) -> None:
     target.write(checked, values)
 
 
-def iter_rows(source: nn.Module | str | os.PathLike[str], table: str) -> Iterator[tuple[Tensor, Tensor]]:
+def iter_rows(source: nn.Module | PathOrUrl, table: str) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields every row once, as int64 ids and float32 rows on the CPU, in chunks of bounded size.
 
-    `source` is a checkpoint's path, which one process can read alone; or a model, for which every rank
+    `source` is a checkpoint's path or URL, which one process can read alone; or a model, for which every rank
     calls this and gets every chunk.
     """
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike | UPath):
         found = CheckpointReader(source).held_rows(table)
     else:
         with _checking(source, table, "iter_rows") as held:

@@ -1,20 +1,19 @@
 """`save_changes`, and its file: the rows that differ between two checkpoints, and the later dense weights."""
 
 import json
-import os
-import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from zlib_ng.zlib_ng import crc32
 
 from distembed.checkpoint import data_files, manifest
 from distembed.checkpoint.manifest import Array, Json
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.comm.ranks import as_bytes
 from distembed.errors import CheckpointError
-from distembed.files import replacing
+from distembed.files import PathOrUrl, local_copy, replacing
 from distembed.table.transfer import chunks, rows_that_differ
 
 FORMAT, VERSION = "distembed changes", 1
@@ -35,12 +34,23 @@ class Changes(NamedTuple):
     dense: dict[str, Any]
 
 
-def save_changes(
-    path: str | os.PathLike[str], checkpoint: str | os.PathLike[str], *, since: str | os.PathLike[str]
-) -> None:
-    """Writes one file for `apply_changes`: the rows that changed or left between the checkpoints `since` and
-    `checkpoint`, and the dense weights. It needs one process and no model."""
-    target = data_files.local_path(path)
+def save_changes(path: PathOrUrl, checkpoint: PathOrUrl, *, since: PathOrUrl) -> None:
+    """Writes one file for `apply_changes`: the rows that differ between two checkpoints, and the later one's
+    dense weights. It needs one process and no model.
+
+    Args:
+        path: The file to write, as a path or URL. One that is there is replaced whole.
+        checkpoint: The later checkpoint.
+        since: The earlier checkpoint, which the served copy holds.
+
+    Raises:
+        CheckpointError: A checkpoint is missing or damaged, their tables differ in more than their rows, or
+            the file cannot be written.
+
+    Example:
+        >>> distembed.save_changes("tuesday.changes", "tuesday", since="monday")
+    """
+    target = data_files.located(path)
     before, after = CheckpointReader(since), CheckpointReader(checkpoint)
     _check_comparable(before, after)
     tensors: dict[str, Tensor] = {}
@@ -135,21 +145,21 @@ def _no_ids() -> Tensor:
 
 
 def _checksum(described: str, tensors: Mapping[str, Tensor]) -> str:
-    crc = zlib.crc32(described.encode())
+    crc = crc32(described.encode())
     for name, tensor in sorted(tensors.items()):
-        crc = zlib.crc32(json.dumps([name, data_files.stored_as(tensor.dtype, tensor.shape)]).encode(), crc)
-        crc = data_files.crc32(as_bytes(tensor).numpy().data, crc)
+        crc = crc32(json.dumps([name, data_files.stored_as(tensor.dtype, tensor.shape)]).encode(), crc)
+        crc = crc32(as_bytes(tensor).numpy().data, crc)
     return str(crc)
 
 
-def read_changes(path: str | os.PathLike[str]) -> Changes:
+def read_changes(path: PathOrUrl) -> Changes:
     from safetensors import SafetensorError, safe_open
 
-    if not (source := data_files.local_path(path)).is_file():
-        found = "a folder" if source.is_dir() else "missing"
-        raise CheckpointError(f"{path} is {found}, expected a file that distembed.save_changes wrote")
+    source, expected = data_files.located(path), "expected a file that distembed.save_changes wrote"
+    if source.is_dir():
+        raise CheckpointError(f"{path} is a folder, {expected}")
     try:
-        with safe_open(source, "pt") as file:
+        with local_copy(source) as local, safe_open(local, "pt") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise CheckpointError(f"{path} is not a file that distembed.save_changes wrote")
@@ -162,6 +172,8 @@ def read_changes(path: str | os.PathLike[str]) -> Changes:
         if metadata["crc32"] != _checksum(metadata["changes"], tensors):
             raise ValueError("it does not match its checksum")
         return _parse(json.loads(metadata["changes"]), tensors)
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing, {expected}") from None
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from error
     except (SafetensorError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

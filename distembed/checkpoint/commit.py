@@ -1,4 +1,4 @@
-"""Makes a save atomic: one rename takes the path from its old contents to the whole new checkpoint.
+"""Makes a save to a disk atomic: one rename takes the path from its old contents to the new checkpoint.
 
 Each save has its own data folder, which holds a draft of the manifest from the start. To publish is to
 rename that draft over the old manifest. A new checkpoint is built in a hidden folder beside its place and
@@ -25,7 +25,7 @@ from distembed.checkpoint import manifest
 from distembed.checkpoint.data_files import write_durably
 from distembed.checkpoint.manifest import Receipt
 from distembed.errors import CheckpointError
-from distembed.files import discard, refresh, trial_rename
+from distembed.files import Location, discard, names_in, read_bytes, refresh, trial_rename
 
 _NO_LOCKS = (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # some network file systems
 
@@ -38,14 +38,14 @@ class Reservation:
         self.path = path
         self.root = path if path.exists() else path.with_name(f".{path.name}.saving")
         self._trash = path.with_name(f".{path.name}.trash")
-        _check_replaceable(self.root)
+        check_replaceable(self.root)
         shutil.rmtree(self._trash, ignore_errors=True)
         if self.root != path:
             self._make_hidden_folder()
         with ExitStack() as held:
             held.enter_context(_locked(self.root, path))
             _remove_leftovers(self.root)
-            self.replaces = _data_folders(self.root)
+            self.replaces = data_folders(self.root)
             self.data = self._make_data_folder()
             self._held = held.pop_all()
 
@@ -107,38 +107,36 @@ def _locked(root: Path, path: Path) -> Iterator[None]:
         yield
 
 
-def _check_replaceable(root: Path) -> None:
+def check_replaceable(root: Location) -> None:
+    """Raises unless the path is new, empty or a checkpoint."""
     try:
-        names = os.listdir(root)
-    except FileNotFoundError:
-        return
+        names = names_in(root)
     except NotADirectoryError:
         file = next(each for each in (root, *root.parents) if each.exists())
         raise CheckpointError(f"{file} is a file, expected a checkpoint folder or a new path") from None
-    others = sorted(name for name in names if not manifest.DATA_FOLDER.fullmatch(name))
+    others = [name for name in names if not manifest.DATA_FOLDER.fullmatch(name)]
     damaged = others == [manifest.NAME] and len(names) > 1
-    if others and not damaged and f'"format": "{manifest.FORMAT}"'.encode() not in _manifest_text(root, 256):
+    if others and not damaged and f'"format": "{manifest.FORMAT}"'.encode() not in manifest_text(root)[:256]:
         raise CheckpointError(
             f"{root} holds {others[0]} and is not a checkpoint; save to a new or empty folder"
         )
 
 
-def _manifest_text(root: Path, limit: int = -1) -> bytes:
+def manifest_text(root: Location) -> bytes:
     try:
-        with open(root / manifest.NAME, "rb") as file:
-            return file.read(limit)
+        return read_bytes(root / manifest.NAME)
     except FileNotFoundError:
         return b""
 
 
-def _data_folders(root: Path) -> list[str]:
-    return sorted(name for name in os.listdir(root) if manifest.DATA_FOLDER.fullmatch(name))
+def data_folders(root: Location) -> list[str]:
+    return [name for name in names_in(root) if manifest.DATA_FOLDER.fullmatch(name)]
 
 
 def _remove_leftovers(root: Path) -> None:
     """Frees the room of saves that failed or were killed. What is in doubt stays until a save succeeds."""
-    current, replaced = manifest.lineage(_manifest_text(root))
-    for name in _data_folders(root):
+    current, replaced = manifest.lineage(manifest_text(root))
+    for name in data_folders(root):
         if name in replaced:
             _sync(root)  # the manifest that says so must outlast a power cut
         elif name == current or not _withdraw(root / name):

@@ -1,10 +1,7 @@
-"""The data files: safetensors of bounded size, each with a checksum."""
+"""Writes the data files: safetensors of bounded size, each with a checksum."""
 
 import json
 import os
-import re
-import sys
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
@@ -13,10 +10,12 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from zlib_ng.zlib_ng import crc32
 
 from distembed.checkpoint.manifest import Box, Json, Piece, Receipt, data_file
 from distembed.comm.ranks import as_bytes
 from distembed.errors import CheckpointError
+from distembed.files import Location, PathOrUrl, locate, store_errors, write_bytes
 from distembed.table import transfer
 
 T = TypeVar("T")
@@ -47,11 +46,12 @@ class PieceData(NamedTuple):
     layer: int = 0
 
 
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """`Path` would take `s3://bucket` for a local folder named `s3:`, which is lost with the node."""
-    if re.match(r"[a-z][a-z0-9+.-]+://", os.fspath(path), re.IGNORECASE):
-        raise CheckpointError(f"{path} is a URL, expected the path of a folder on a local or network disk")
-    return Path(path)
+def located(path: PathOrUrl) -> Location:
+    """`locate`, with a URL that cannot be used as a `CheckpointError`."""
+    try:
+        return locate(path)
+    except (ImportError, ValueError) as error:
+        raise CheckpointError(str(error)) from error
 
 
 def stored_as(dtype: torch.dtype, shape: Iterable[int]) -> tuple[str, list[int]]:
@@ -80,11 +80,11 @@ def on_threads(function: Callable[..., T], calls: Iterable[tuple[object, ...]]) 
         return [future.result() for future in futures]
 
 
-def write_pieces(folder: Path, rank: int, pieces: Iterable[PieceData]) -> Receipt:
+def write_pieces(folder: Location, rank: int, pieces: Iterable[PieceData]) -> Receipt:
     """Packs small pieces together. Returns this rank's share of the manifest."""
     entries: list[dict[str, Json]] = []
 
-    def packed() -> Iterator[tuple[Path, dict[str, Tensor]]]:
+    def packed() -> Iterator[tuple[Location, dict[str, Tensor]]]:
         names = (data_file(rank, number) for number in count())
         waiting: dict[str, Tensor] = {}
         size, file, in_tables = 0, next(names), False
@@ -123,15 +123,11 @@ def as_safetensors(tensors: Mapping[str, Tensor], metadata: Json = None) -> list
     return [len(text).to_bytes(8, "little"), text, *data]
 
 
-def crc32(data: bytes | memoryview, crc: int) -> int:
-    if len(data) < 2**20 or "numba" not in sys.modules:  # which takes longer to load than it would save
-        return zlib.crc32(data, crc)
-    from distembed_kernels.host import checksum
-
-    return checksum.crc32(data, crc)
-
-
-def write_durably(path: Path, buffers: Iterable[bytes | memoryview], mode: str = "xb") -> dict[str, int]:
+def write_durably(path: Location, buffers: Iterable[bytes | memoryview], mode: str = "xb") -> dict[str, Json]:
+    """Returns the file's entry in the manifest."""
+    if not isinstance(path, Path):
+        write_bytes(path, contents := b"".join(buffers))
+        return {"bytes": len(contents), "crc32": crc32(contents), "stamp": size_and_stamp(path)[1]}
     size = crc = 0
     with open(path, mode) as file:
         for buffer in buffers:
@@ -139,20 +135,14 @@ def write_durably(path: Path, buffers: Iterable[bytes | memoryview], mode: str =
             crc = crc32(buffer, crc)
         file.flush()
         os.fsync(file.fileno())
-    return {"bytes": size, "crc32": crc}
+        return {"bytes": size, "crc32": crc, "stamp": str(os.fstat(file.fileno()).st_mtime_ns)}
 
 
-def check(path: Path, size: int, expected: int) -> None:
-    crc, buffer = 0, memoryview(bytearray(2**20))
-    try:
-        if not path.is_file():
-            raise CheckpointError(f"{path} is missing")
-        if (found := path.stat().st_size) != size:
-            raise CheckpointError(f"{path} is damaged: it has {found} bytes, expected {size}")
-        with open(path, "rb", buffering=0) as file:
-            while filled := file.readinto(buffer):
-                crc = crc32(buffer[:filled], crc)
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error}") from error
-    if crc != expected:
-        raise CheckpointError(f"{path} is damaged: its checksum is {crc:08x}, expected {expected:08x}")
+def size_and_stamp(path: Location) -> tuple[int, str | None]:
+    """A write changes the stamp: on a disk it is the modification time, and in a store the ETag, if any."""
+    if isinstance(path, Path):
+        found = path.stat()
+        return (found.st_size, str(found.st_mtime_ns)) if path.is_file() else (-1, None)
+    with store_errors(path):
+        info = path.fs.info(path.path)
+    return info["size"], info.get("ETag") or info.get("etag")

@@ -1,7 +1,8 @@
 """What an incremental save takes over from an earlier checkpoint, and which rows it must write.
 
-The earlier files are hard-linked into the new data folder, so each checkpoint is whole by itself. Changed
-rows form a new *layer* of their table, which a reader lays over those before it.
+The earlier files are checked, and then hard-linked into the new data folder or copied within their store, so
+each checkpoint is whole by itself. Changed rows form a new *layer* of their table, which a reader lays over
+those before it.
 """
 
 import logging
@@ -14,17 +15,21 @@ import torch
 from torch import Tensor
 
 from distembed.checkpoint import manifest
-from distembed.checkpoint.manifest import Array, Piece, Receipt
+from distembed.checkpoint.data_files import on_threads, size_and_stamp
+from distembed.checkpoint.file_reading import check_file
+from distembed.checkpoint.manifest import Array, Json, Piece
 from distembed.checkpoint.model_state import failing_together
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError
+from distembed.files import Location, read_bytes, store_errors, write_bytes
 from distembed.table import history
 from distembed.table.table import TableShard
 from distembed.table.transfer import chunks, read_shard, rows_that_differ
 
 MOST_LAYERS = 16  # above a table's first; then they are merged into one
 _ADVICE = "since= takes the checkpoint that this model last saved or loaded; leave it out to save in full"
+_found_damaged: set[str] = set()  # data folders in which a background check has found damage
 
 
 class SavedTable(NamedTuple):
@@ -38,35 +43,94 @@ class Layer(NamedTuple):
     rows: dict[TableShard, list[Tensor]]  # by array, numbered from the shard's first
 
 
+class Inherited(NamedTuple):
+    """A file of the earlier checkpoint that the new one takes over."""
+
+    source: Location
+    size: int
+    crc: int
+    stamp: str | None  # as it was when the file was checked
+    unread: bool  # its stamp is as it should be, but its bytes have yet to be checked
+
+
 @dataclass
 class Increment:
-    """An empty one is a full save."""
+    """An empty one is a full save. Files go by their names in the new folder."""
 
     layers: dict[str, Layer] = field(default_factory=dict)  # by table; the others are written whole
-    sources: dict[str, Path] = field(default_factory=dict)  # by their names in the new folder
-    inherited: Receipt = field(default_factory=lambda: {"files": {}, "pieces": []})
+    pieces: list[Json] = field(default_factory=list)  # the manifest's entries for what is taken over
+    sources: dict[str, Location] = field(default_factory=dict)
+    share: dict[str, Inherited] = field(default_factory=dict)  # the files that this rank answers for
 
-    def link_into(self, folder: Path) -> bool:
-        """Whether all the earlier files could be linked. If not, none is."""
+    def link_into(self, folder: Location) -> bool:
+        """On rank 0: whether the new folder can take all the earlier files. On a disk it then has them."""
         try:
             for name, source in self.sources.items():
-                os.link(source, folder / name)
-                if (folder / name).stat().st_size != self.inherited["files"][name]["bytes"]:
-                    raise OSError(f"{source} is damaged")
+                if isinstance(source, Path) and isinstance(folder, Path):
+                    os.link(source, folder / name)
+                elif isinstance(source, Path) or isinstance(folder, Path) or not _same_store(source, folder):
+                    raise OSError(f"{source.parent.parent} is not in the same store")
         except OSError as error:
             _warn_of_full_save(error)
-            for name in self.sources:
+            for name in self.sources if isinstance(folder, Path) else ():
                 (folder / name).unlink(missing_ok=True)
             return False
         return True
 
+    def take_over(self, folder: Location) -> dict[str, Json]:
+        """Finishes this rank's share of the earlier files, and returns their entries in the manifest."""
+        entries = on_threads(_take_over, [(each, folder / name) for name, each in self.share.items()])
+        return dict(zip(self.share, entries, strict=True))
 
-def plan_increment(since: str | os.PathLike[str], tables: dict[str, SavedTable], ranks: Ranks) -> Increment:
+
+def _same_store(first: Any, second: Any) -> bool:
+    return (first.protocol, first.storage_options) == (second.protocol, second.storage_options)
+
+
+def _take_over(file: Inherited, target: Any) -> dict[str, Json]:
+    stamp, unread = file.stamp, file.unread
+    if not isinstance(file.source, Path):
+        with store_errors(target):
+            try:
+                target.fs.cp_file(file.source.path, target.path)
+            except NotImplementedError:  # not every driver can copy within its store
+                write_bytes(target, read_bytes(file.source))
+        stamp = size_and_stamp(target)[1]
+        # Some stores give a copy a new stamp. The source's then shows whether it has changed meanwhile.
+        unread = file.stamp not in (stamp, None) and size_and_stamp(file.source)[1] != file.stamp
+    if unread:
+        try:
+            check_file(target, file.size, file.crc)
+        except CheckpointError as error:
+            _found_damaged.add(file.source.parent.name)
+            raise CheckpointError(
+                f"{error}. It was taken over from {file.source}; save again, which writes every row anew"
+            ) from error
+    return {"bytes": file.size, "crc32": file.crc, "stamp": stamp}
+
+
+def _checked(source: Location, size: int, crc: int, stamp: Json, asynchronous: bool) -> Inherited:
+    """A store guards its objects' bytes, so its stamp is proof enough. A disk's is not: a file there is
+    always read, but in the background if the save is, so that training does not wait for that."""
+    found_size, found_stamp = size_and_stamp(source)
+    unchanged = stamp is not None and (found_size, found_stamp) == (size, stamp)
+    on_disk = isinstance(source, Path)
+    read_now = not unchanged or (on_disk and not asynchronous) or source.parent.name in _found_damaged
+    if read_now:
+        check_file(source, size, crc)
+    return Inherited(source, size, crc, found_stamp, unread=on_disk and not read_now)
+
+
+def plan_increment(
+    since: Location, tables: dict[str, SavedTable], ranks: Ranks, asynchronous: bool
+) -> Increment:
     """A collective. All ranks choose the same tables."""
     with failing_together(ranks, f"save the changes since {since}"):
         try:
             reader = CheckpointReader(since)
         except CheckpointError as error:
+            if isinstance(error.__cause__, OSError):  # it may well be the right one
+                raise
             raise CheckpointError(f"{error}; {_ADVICE}") from error
         layers = {name: _layer(reader, name, table) for name, table in tables.items()}
     everyones = ranks.all_gather_json(
@@ -92,11 +156,15 @@ def plan_increment(since: str | os.PathLike[str], tables: dict[str, SavedTable],
     if sum(files[old][0] for old in names) + added > 2 * whole:
         return Increment()
     increment.sources = {new: reader.manifest.folder / old for old, new in names.items()}
-    increment.inherited = {
-        "files": {new: {"bytes": files[old][0], "crc32": files[old][1]} for old, new in names.items()},
-        "pieces": [piece._replace(file=names[piece.file]).to_json(array) for array, piece in pieces],
-    }
-    return increment
+    increment.pieces = [piece._replace(file=names[piece.file]).to_json(array) for array, piece in pieces]
+    mine, stamps, usable = list(names)[ranks.rank :: ranks.size], reader.manifest.stamps, True
+    try:
+        calls = [(increment.sources[names[old]], *files[old], stamps[old], asynchronous) for old in mine]
+        increment.share = dict(zip(map(names.__getitem__, mine), on_threads(_checked, calls), strict=True))
+    except (CheckpointError, OSError) as error:
+        _warn_of_full_save(error)
+        usable = False
+    return increment if all(ranks.all_gather_json(usable)) else Increment()
 
 
 def _layer(reader: CheckpointReader, name: str, table: SavedTable) -> Layer | None:
@@ -108,16 +176,18 @@ def _layer(reader: CheckpointReader, name: str, table: SavedTable) -> Layer | No
     earlier = [stored[each] for each in (f"tables/{name}", f"waiting/{name}") if each in stored]
     if list(map(_form, earlier)) != list(map(_form, table.arrays.values())):
         return None
-    if changes is None and (earlier[0].dynamic or any(shard.storage.cached for shard in table.shards)):
+    if changes.rows is None and (earlier[0].dynamic or any(shard.storage.cached for shard in table.shards)):
         return None
     number = 1 + max(piece.layer for array in earlier for piece in array.pieces)
     layer = Layer(number if number <= MOST_LAYERS else 1, {})
     try:
         for shard in table.shards:
-            if changes is None:
+            if changes.rows is None:
                 found = [_compare(reader, earlier[0], shard)]
             else:
-                found = [torch.from_numpy(each.ascending()) for each in changes[shard][: len(earlier)]]
+                found = [torch.from_numpy(each.ascending()) for each in changes.rows[shard][: len(earlier)]]
+                if changes.exposed:
+                    found[0] = torch.cat([found[0], _compare(reader, earlier[0], shard)]).unique()
             if number > MOST_LAYERS:
                 found = [
                     _with_later_layers(reader, array, shard, rows)
@@ -136,16 +206,20 @@ def _form(array: Array) -> tuple[object, ...]:
 
 
 def _compare(reader: CheckpointReader, array: Array, shard: TableShard) -> Tensor:
-    """The changed rows of a shard whose writes were not all seen."""
-    found = []
-    for run in chunks(shard.rows, len(shard.columns)):
+    """The rows of a resident shard that differ from the checkpoint's; if dynamic, among those it stores."""
+    found = [torch.empty(0, dtype=torch.int64, device="cpu")]
+    whole = ((run, None) for run in chunks(shard.rows, len(shard.columns)))
+    for run, listed in reader.stored(array, (shard.rows, shard.columns)) if array.dynamic else whole:
+        rows = torch.arange(run.start, run.stop, device="cpu") if listed is None else listed
+        taken = {} if listed is None else shard.storage.take(listed - shard.rows.start)
         differ = [
             rows_that_differ(
-                read_shard(shard, part, run).cpu(), reader.read(array, (run, shard.columns), part)
+                (taken[part] if taken else read_shard(shard, part, run)).cpu(),
+                reader.read(array, (run, shard.columns), part, listed),
             )
             for part in array.parts
         ]
-        found.append(torch.stack(differ).any(0).nonzero()[:, 0] + (run.start - shard.rows.start))
+        found.append(rows[torch.stack(differ).any(0)] - shard.rows.start)
     return torch.cat(found)
 
 

@@ -1,85 +1,107 @@
 """`load`: all ranks check everything, and only then does any of them change the model."""
 
-import os
 import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from distembed.checkpoint.manifest import Array
+from distembed.checkpoint.data_files import located
+from distembed.checkpoint.manifest import Array, Json
+from distembed.checkpoint.matching import Unmatched, find_unmatched, is_fixed
 from distembed.checkpoint.model_state import ModelState, check_model, failing_together
-from distembed.checkpoint.optimizer_state import (
-    Stateful,
-    check_optimizers,
-    match_saved,
-    state_to_load,
-    unwrap,
-)
+from distembed.checkpoint.optimizer_loading import OptimizerLoader
+from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, unwrap
+from distembed.checkpoint.rank_state import OwnState
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.checkpoint.resizing import moves
 from distembed.checkpoint.saving import finish_saves
 from distembed.checkpoint.table_loading import load_table
 from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError
+from distembed.files import PathOrUrl
 from distembed.modules.state import check_entry, check_names, load_dense, try_extra_state
 from distembed.modules.wrapped import laid_out_like, ranks_of
 from distembed.optim.optimizer import TableOptimizer
 from distembed.table import history
 from distembed.table.module import TableModule
 
+_NOT_STRICT = "pass strict=False to load the rest"
 
-def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Stateful, resize: bool = False) -> Any:
-    """Restores the model, and those of the saved optimizers, schedulers and scalers that are passed.
 
-    Every rank calls it. Returns the `extra` that was saved. If the checkpoint is damaged or does not suit
-    the model, every rank raises `CheckpointError` and nothing has changed.
+def load(
+    path: PathOrUrl, model: nn.Module, *optimizers: Stateful, resize: bool = False, strict: bool = True
+) -> Any:
+    """Restores a model from a checkpoint that `save` wrote under any plan. Every rank calls it.
 
-    With `resize`, a fixed table may have more rows than the saved one: they get initial values and zero
-    state. A dynamic table may have any capacity: its rows move by id, and its rule picks among those that do
-    not fit.
+    Args:
+        path: The checkpoint's folder or fsspec URL.
+        model: The model, sharded or not, bare or wrapped.
+        *optimizers: Those of the saved optimizers, schedulers and other objects that should be restored.
+        resize: Lets a fixed table have more rows than the saved one, which get initial values and zero
+            state, and a dynamic table any capacity, where its rule picks among rows that do not fit.
+        strict: If False, tables and dense entries that only one side has, and dense entries of another
+            shape, stay as they were built, with their optimizer state. A warning names each.
+
+    Returns:
+        The `extra` that was saved.
+
+    Raises:
+        CheckpointError: On every rank, if the checkpoint is damaged or does not suit the model. Nothing has
+            changed then, unless the message says so.
+
+    Example:
+        >>> step = distembed.load("s3://bucket/checkpoint", model, optimizer)["step"]
     """
     check_model(model)
     ranks, doing = ranks_of(model), f"load {path}"
-    finish_saves(ranks, Path(path).resolve())
     with failing_together(ranks, doing):
-        reader, model_state = CheckpointReader(path), ModelState(model)
+        source = located(path)
+    finish_saves(ranks, source.resolve())
+    with failing_together(ranks, doing):
+        reader, model_state = CheckpointReader(source), ModelState(model)
         optimizers = tuple(unwrap(optimizers, keep=[each["class"] for each in reader.manifest.optimizers]))
         check_optimizers(optimizers, model_state)
-        _check_shapes(reader, model_state, resize)
-        saved = list(zip(optimizers, match_saved(optimizers, model_state, reader), strict=True))
+        own = OwnState(reader, model_state, ranks, strict)
+        nodes = {name: own.dense(name) for name in model_state.dense if name in reader.manifest.dense}
+        unmatched = Unmatched() if strict else find_unmatched(reader, model_state, nodes)
+        _check_shapes(reader, model_state, nodes, unmatched, resize)
+        loader = OptimizerLoader(optimizers, reader, model_state, own, unmatched)
         reader.check(list(reader.manifest.files)[ranks.rank :: ranks.size])
     if len(set(ranks.all_gather_json(reader.manifest.checksum))) > 1:
         raise CheckpointError(f"the ranks see different checkpoints at {path}")
     reader.checked.update(reader.manifest.files)  # each by some rank
+    tables = {name: module for name, module in model_state.tables.items() if name not in unmatched.tables}
     if resize:
-        _check_room(reader, model_state, ranks)
+        _check_room(reader, model_state, tables, ranks)
 
     settings, others = [], []
-    parts: dict[str, Sequence[str]] = dict.fromkeys(model_state.tables, ("weight",))
+    parts: dict[str, Sequence[str]] = dict.fromkeys(tables, ("weight",))
     with failing_together(ranks, doing):
-        state = _dense_state(reader, model_state)
-        for stateful, node in saved:
+        state = _dense_state(reader, model_state, nodes, unmatched)
+        for stateful in loader.matched:
             if isinstance(stateful, TableOptimizer):
-                stored = {name: reader.table(name).parts for name in stateful.tables}
-                moments = {
-                    name: {p: n for p, n in each.items() if p != "weight"} for name, each in stored.items()
-                }
-                settings.append(stateful.prepare_settings(reader.decode(node), moments))
-                parts |= {name: list(each) for name, each in stored.items()}
+                settings.append(loader.prepare_settings(stateful))
+                parts |= {name: list(reader.table(name).parts) for name in stateful.tables if name in tables}
             else:
-                others.append((stateful, state_to_load(stateful, node, model_state, reader)))
+                others.append((stateful, loader.state_for(stateful)))
+        own.warn()
+        if unmatched.notes:
+            warnings.warn(f"{path} is loaded in part: {'; '.join(unmatched.notes)}", stacklevel=2)
 
     # Others' code has the last word on their state, so it goes first and is undone if it objects.
     with ExitStack() as undo:
         with failing_together(ranks, doing):
             for stateful, theirs in others:
-                undo.callback(stateful.load_state_dict, stateful.state_dict())
+                before = stateful.state_dict()
+                # An optimizer takes the new tensors, but a module copies them into those of its state.
+                is_optimizer = isinstance(stateful, torch.optim.Optimizer)
+                undo.callback(stateful.load_state_dict, before if is_optimizer else deepcopy(before))
                 stateful.load_state_dict(theirs)
             try_extra_state(model, model_state.state, state, undo)
         undo.pop_all()
@@ -93,27 +115,41 @@ def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Stateful, 
         for apply in settings:
             apply()
         for name, module in model_state.tables.items():
-            load_table(reader, model_state.configs[name], module, parts[name])
-            history.record(
-                module, reader.manifest.folder.name, len(parts[name]) == len(reader.table(name).parts)
-            )
+            if name in tables:
+                load_table(reader, model_state.configs[name], module, parts[name])
+            exactly = name in tables and len(parts[name]) == len(reader.table(name).parts)
+            history.record(module, reader.manifest.folder.name, exactly)
     return reader.manifest.extra
 
 
-def _check_shapes(reader: CheckpointReader, model_state: ModelState, resize: bool) -> None:
+def _check_shapes(
+    reader: CheckpointReader,
+    model_state: ModelState,
+    nodes: dict[str, Json],
+    unmatched: Unmatched,
+    resize: bool,
+) -> None:
     source = str(reader.path)
-    check_names("table", model_state.tables, reader.tables, source)
+    _check_names("table", model_state.tables, reader.tables, unmatched.tables, source)
     for name, array in reader.tables.items():
-        _check_table(name, array, model_state, source, resize)
-    check_names("entry", model_state.dense, reader.manifest.dense, source)
-    for name, own in model_state.dense.items():
-        if _is_fixed(name, own):
-            node = reader.manifest.dense[name]
+        if name not in unmatched.tables:
+            _check_table(name, array, model_state, source, resize)
+    _check_names("entry", model_state.dense, reader.manifest.dense, unmatched.dense, source)
+    for name, node in nodes.items():
+        if name not in unmatched.dense and is_fixed(name, own := model_state.dense[name]):
             if not isinstance(node, dict) or "tensor" not in node:
                 raise CheckpointError(f"{name} is a tensor in the model, but not in {source}")
             array = reader.dense_array(node["tensor"])
             shape = array.shape if nn.parameter.is_lazy(own) else tuple(own.shape)
-            check_entry(name, (shape, own.dtype), (array.shape, array.dtype), source)
+            advice = f"; {_NOT_STRICT}" if shape != array.shape else ""
+            check_entry(name, (shape, own.dtype), (array.shape, array.dtype), source, advice)
+
+
+def _check_names(noun: str, own: dict[str, Any], saved: dict[str, Any], left: set[str], source: str) -> None:
+    try:
+        check_names(noun, own.keys() - left, saved.keys() - left, source)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}; {_NOT_STRICT}") from None
 
 
 def _check_table(name: str, array: Array, model_state: ModelState, source: str, resize: bool) -> None:
@@ -142,11 +178,13 @@ def _check_table(name: str, array: Array, model_state: ModelState, source: str, 
         )
 
 
-def _check_room(reader: CheckpointReader, model_state: ModelState, ranks: Ranks) -> None:
+def _check_room(
+    reader: CheckpointReader, model_state: ModelState, tables: dict[str, Any], ranks: Ranks
+) -> None:
     """Tells of the ids that a dynamic table's new capacity has no room for. A collective."""
     left_out: Counter[str] = Counter()
     with failing_together(ranks, f"load {reader.path}"):
-        for name, module in model_state.tables.items():
+        for name, module in tables.items():
             array, config = reader.table(name), model_state.configs[name]
             if config.dynamic and isinstance(module, TableModule) and config.num_embeddings != array.shape[0]:
                 for shard in filter(module.table.counts_rows_of, module.table.shards):
@@ -162,16 +200,15 @@ def _check_room(reader: CheckpointReader, model_state: ModelState, ranks: Ranks)
         warnings.warn(f"{lack}, and are left out", stacklevel=3)
 
 
-def _is_fixed(name: str, value: Any) -> bool:
-    return isinstance(value, Tensor) and not name.endswith("_extra_state")
-
-
-def _dense_state(reader: CheckpointReader, model_state: ModelState) -> dict[str, Any]:
+def _dense_state(
+    reader: CheckpointReader, model_state: ModelState, nodes: dict[str, Json], unmatched: Unmatched
+) -> dict[str, Any]:
     """By the model's own keys."""
     state = {}
-    for name, own in model_state.dense.items():
-        node = reader.manifest.dense[name]
-        if _is_fixed(name, own) and not nn.parameter.is_lazy(own):
+    for name, node in nodes.items():
+        if name in unmatched.dense:
+            continue
+        if is_fixed(name, own := model_state.dense[name]) and not nn.parameter.is_lazy(own):
             value = laid_out_like(own, partial(reader.read, reader.dense_array(node["tensor"])))
         else:
             value = reader.decode(node)

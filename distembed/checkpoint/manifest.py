@@ -9,10 +9,10 @@ import re
 import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,13 +20,13 @@ import torch
 from torch import Tensor
 
 from distembed.errors import CheckpointError
+from distembed.files import Location, exists, names_in, read_bytes
 from distembed.table.index import is_held
 from distembed.table.initial import Initial
 from distembed.tables import Dynamic
 
 NAME, FORMAT = "manifest.json", "distembed checkpoint"
-# A checkpoint has the lowest version that can describe it, so that older releases read what they can.
-VERSION, DYNAMIC_VERSION, LAYERED_VERSION = 1, 2, 3
+VERSION = 3  # 1 had no dynamic tables, and 2 no layers
 INDEX_PARTS = "ids", "scores"  # what a dynamic table's pieces hold for each row, beside its `parts`
 # Rows that were never written are not stored, so a change to what `Initial.fill` gives needs a new number.
 INITIALISER = 1
@@ -110,12 +110,14 @@ class Array:
 @dataclass
 class Manifest:
     checksum: str
-    folder: Path
+    folder: Location
     files: dict[str, tuple[int, int]]  # size and CRC-32
     arrays: dict[str, Array]  # a table's name is `tables/<name>`, and its waiting list's `waiting/<name>`
     dense: dict[str, Json]  # by `state_dict` key, as `encode_value` gives it
     optimizers: list[dict[str, Json]]  # with schedulers and scalers; `companions` in the file
     extra: Json
+    stamps: dict[str, Json]  # by file; see `data_files.size_and_stamp`
+    by_rank: list[dict[str, Json]]  # what differed from rank 0's `dense` and `optimizers`; empty if nothing
 
 
 def data_file(rank: int, number: int) -> str:
@@ -128,18 +130,8 @@ def render(folder: str, receipts: Sequence[Receipt]) -> bytes:
     body = {"format": FORMAT, "version": VERSION, "folder": folder, **header}
     body["files"] = {name: facts for receipt in receipts for name, facts in receipt["files"].items()}
     body["pieces"] = [piece for receipt in receipts for piece in receipt["pieces"]]
-    body["version"] = _version_for(body)
     text = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in body.items()) + "}\n"
     return _first_line(text.encode()) + b"\n" + text.encode()
-
-
-def _version_for(body: dict[str, Json]) -> int:
-    arrays = body["arrays"].values()
-    if any("layer" in each for each in body["pieces"]) or any(
-        "earlier" in a.get("initial", ()) for a in arrays
-    ):
-        return LAYERED_VERSION
-    return DYNAMIC_VERSION if any("dynamic" in each for each in arrays) else VERSION
 
 
 def _first_line(rest: bytes) -> bytes:
@@ -155,26 +147,19 @@ def lineage(text: bytes) -> tuple[str | None, list[str]]:
     return body.get("folder"), body.get("replaces", [])
 
 
-def read(root: Path) -> Manifest:
+def read(root: Location) -> Manifest:
     path = root / NAME
-    if not path.is_file():
-        if (root / ".metadata").is_file():
-            raise CheckpointError(
-                f"{root} was written by torch.distributed.checkpoint, whose pickles can run code; if you "
-                "trust it, read it with torch.distributed.checkpoint.load(model.state_dict(), ...)"
-            )
-        raise CheckpointError(f"{root} holds no checkpoint: {path} is missing")
     try:
-        text = path.read_bytes()
+        try:
+            text = read_bytes(path)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise _no_checkpoint(root) from None
         body = json.loads(text)
         _require(body["format"] == FORMAT, f"its format is {body['format']!r}, expected {FORMAT!r}")
-        if body["version"] not in (VERSION, DYNAMIC_VERSION, LAYERED_VERSION) or body[
-            "version"
-        ] != _version_for(body):
+        if body["version"] not in range(1, VERSION + 1):
             raise CheckpointError(
-                f"{path} has format version {body['version']!r}, and this distembed reads version {VERSION}, "
-                f"or {DYNAMIC_VERSION} where a table is dynamic, or {LAYERED_VERSION} where one has layers "
-                "or has grown"
+                f"{path} has format version {body['version']!r}, and this distembed reads versions 1 to "
+                f"{VERSION}; upgrade distembed"
             )
         first, _, rest = text.partition(b"\n")
         _require(first == _first_line(rest), "it does not match its checksum")
@@ -184,6 +169,19 @@ def read(root: Path) -> Manifest:
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         reason = error if isinstance(error, ValueError) else repr(error)
         raise CheckpointError(f"{path} is damaged: {reason}") from error
+
+
+def _no_checkpoint(root: Location) -> CheckpointError:
+    if exists(root / ".metadata"):
+        return CheckpointError(
+            f"{root} was written by torch.distributed.checkpoint, whose pickles can run code; if you "
+            "trust it, read it with torch.distributed.checkpoint.load(model.state_dict(), ...)"
+        )
+    cause = ""
+    with suppress(NotADirectoryError):
+        if any(map(DATA_FOLDER.fullmatch, names_in(root))):
+            cause = ", as when the first save to it has not finished"
+    return CheckpointError(f"{root} holds no checkpoint: {root / NAME} is missing{cause}")
 
 
 def _require(condition: object, otherwise: str) -> None:
@@ -196,7 +194,7 @@ def _counts(values: Json) -> tuple[int, ...]:
     return tuple(values)
 
 
-def _parse(root: Path, body: dict[str, Json]) -> Manifest:
+def _parse(root: Location, body: dict[str, Json]) -> Manifest:
     _require(DATA_FOLDER.fullmatch(body["folder"]), f"{body['folder']!r} is not the name of a data folder")
     files = {}
     for name, facts in body["files"].items():
@@ -229,8 +227,17 @@ def _parse(root: Path, body: dict[str, Json]) -> Manifest:
     optimizers = [
         {**each, "class": str(each["class"]), "state": each["state"]} for each in body["companions"]
     ]
-    folder = root / body["folder"]
-    return Manifest(str(body["crc32"]), folder, files, arrays, dict(body["dense"]), optimizers, body["extra"])
+    return Manifest(
+        checksum=str(body["crc32"]),
+        folder=root / body["folder"],
+        files=files,
+        arrays=arrays,
+        dense=dict(body["dense"]),
+        optimizers=optimizers,
+        extra=body["extra"],
+        stamps={name: facts.get("stamp") for name, facts in body["files"].items()},
+        by_rank=[dict(each) for each in body.get("by_rank", ())],
+    )
 
 
 def _array(name: str, described: dict[str, Json]) -> Array:
@@ -303,7 +310,9 @@ def encode_value(value: object, where: str, store: Callable[[str, Tensor], str])
         return [encode_value(item, f"{where}/{index}", store) for index, item in enumerate(value)]
     for kind, container in _SEQUENCES.items():
         if isinstance(value, container):
-            return {kind: encode_value(list(value), where, store)}  # type: ignore[call-overload]
+            # A set's order differs between processes, and would make equal states look different.
+            items = list(value) if kind == "tuple" else sorted(value, key=repr)  # type: ignore[call-overload]
+            return {kind: encode_value(items, where, store)}
     if isinstance(value, Mapping):
         kind = next((kind for kind, container in _MAPPINGS.items() if isinstance(value, container)), "dict")
         return {

@@ -12,7 +12,7 @@ from distembed.errors import CheckpointError
 from distembed.modules.collection import TableCollection
 from distembed.modules.wrapped import plain_names
 from distembed.table.module import TableModule
-from distembed.table.state_dict import INDEX_ENTRIES
+from distembed.table.state_dict import INDEX_ENTRIES, without_plain_views
 from distembed.tables import TableConfig
 
 
@@ -22,7 +22,8 @@ class ModelState:
     def __init__(self, model: nn.Module) -> None:
         plain = plain_names(model)
         self.model = model
-        self.state = model.state_dict()  # first, since it makes FSDP2 put its sharded parameters back
+        with without_plain_views():
+            self.state = model.state_dict()  # first, since it makes FSDP2 put its sharded parameters back
         self.keys = {plain(key): key for key in self.state}
         self.dense = {name: self.state[key] for name, key in self.keys.items()}
         self.parameters = {parameter: plain(name) for name, parameter in model.named_parameters()}

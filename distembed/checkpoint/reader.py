@@ -1,10 +1,10 @@
 """Reads any rectangle of a checkpoint's tensors, in one process and in bounded memory."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from distembed.checkpoint import data_files, manifest
+from distembed.checkpoint.file_reading import DiskFiles, StoreFiles, check_file
 from distembed.checkpoint.manifest import INDEX_PARTS, Array, Box, Json, Piece
 from distembed.errors import CheckpointError
-from distembed.files import refresh
+from distembed.files import PathOrUrl, refresh
 from distembed.table.transfer import chunks, overlap, within
 from distembed_kernels.buckets import bucket_start, buckets_of
 from distembed_kernels.memory import allocate
@@ -23,15 +24,16 @@ from distembed_kernels.memory import allocate
 class CheckpointReader:
     """A file is checked, against its checksum and the manifest, before it is first read."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = data_files.local_path(path)
+    def __init__(self, path: PathOrUrl) -> None:
+        self.path = data_files.located(path)
         refresh(self.path)
         self.manifest = manifest.read(self.path)
         arrays = self.manifest.arrays
         self.tables = {name[len("tables/") :]: each for name, each in arrays.items() if each.initial}
         self.checked: set[str] = set()
         self._pieces_by_file: dict[str, list[tuple[Array, Piece]]] = defaultdict(list)
-        self._last: tuple[str, Any] = "", None
+        folder, sizes = self.manifest.folder, {name: size for name, (size, _) in self.manifest.files.items()}
+        self._files = DiskFiles(folder) if isinstance(folder, Path) else StoreFiles(folder, sizes)
         for array in arrays.values():
             for piece in array.pieces:
                 self._pieces_by_file[piece.file].append((array, piece))
@@ -119,11 +121,14 @@ class CheckpointReader:
         for piece in (piece for piece in pieces if piece.listed != 0):
             common = tuple(map(overlap, piece.box, box))[:axes]
             source, target = tuple(map(within, common, piece.box)), tuple(map(within, common, box))
-            values = data_files.from_stored(self._tensor(piece, part), out.dtype)
-            if piece.listed is None and rows is None:
-                out[target] = values[source]
+            if not common:  # a scalar
+                out[()] = self._values(piece, part, out.dtype, None)
+            elif piece.listed is None and rows is None:
+                out[target] = self._values(piece, part, out.dtype, source[0])[(slice(None), *source[1:])]
             else:
                 positions, places = self._match(piece, common[0], box[0], rows)
+                span, positions = _span_of(positions)
+                values = self._values(piece, part, out.dtype, span)
                 out[(slice(None), *target[1:])][places] = values[(positions, *source[1:])]
         return out
 
@@ -167,32 +172,25 @@ class CheckpointReader:
         if not (new := sorted(set(names) - self.checked)):
             return
         data_files.on_threads(
-            data_files.check, [(self.manifest.folder / name, *self.manifest.files[name]) for name in new]
+            check_file, [(self.manifest.folder / name, *self.manifest.files[name]) for name in new]
         )
         for name in new:
             with self._about(name):
                 for array, piece in self._pieces_by_file[name]:
-                    _check_piece(self._open(name), array, piece)
+                    _check_piece(self._files, array, piece)
             self.checked.add(name)
 
     def _listed(self, piece: Piece, rows: range) -> tuple[slice, Tensor]:
         """Where a piece stores those of `rows` that it lists, and their numbers in the table."""
-        ids = self._tensor(piece, "rows")
+        ids = self._values(piece, "rows", torch.int64, None)
         positions = slice(*np.searchsorted(ids.numpy(), [rows.start, rows.stop]).tolist())
         return positions, ids[positions]
 
-    def _tensor(self, piece: Piece, part: str) -> Tensor:
+    def _values(self, piece: Piece, part: str, dtype: torch.dtype, rows: slice | None) -> Tensor:
+        """A part of a piece, or a run of the rows that it stores."""
         self.check([piece.file])
         with self._about(piece.file):
-            return self._open(piece.file).get_tensor(f"{piece.name}/{part}")
-
-    def _open(self, name: str) -> Any:
-        """Files are mapped, so keeping only the last one open bounds the memory."""
-        from safetensors import safe_open
-
-        if self._last[0] != name:
-            self._last = name, safe_open(self.manifest.folder / name, "pt")
-        return self._last[1]
+            return data_files.from_stored(self._files.read(piece.file, f"{piece.name}/{part}", rows), dtype)
 
     @contextmanager
     def _about(self, name: str) -> Iterator[None]:
@@ -200,11 +198,19 @@ class CheckpointReader:
 
         try:
             yield
-        except (OSError, SafetensorError, ValueError) as error:
+        except (OSError, SafetensorError, ValueError, RecursionError) as error:
             raise CheckpointError(f"cannot read {self.manifest.folder / name}: {error}") from error
 
 
-def _check_piece(file: Any, array: Array, piece: Piece) -> None:
+def _span_of(positions: slice | Tensor) -> tuple[slice, slice | Tensor]:
+    """The shortest run that holds some ascending positions, and those positions within the run."""
+    if isinstance(positions, slice):
+        return positions, slice(None)
+    first, last = positions[[0, -1]].tolist() if len(positions) else (0, -1)
+    return slice(first, last + 1), positions - first
+
+
+def _check_piece(files: DiskFiles | StoreFiles, array: Array, piece: Piece) -> None:
     shape = [len(axis) for axis in piece.box]
     expected = {}
     if piece.listed is not None:
@@ -214,19 +220,20 @@ def _check_piece(file: Any, array: Array, piece: Piece) -> None:
         part: data_files.stored_as(array.dtype_of(part), shape[:n]) for part, n in array.stored_parts.items()
     }
     for part, wanted in expected.items():
-        stored = file.get_slice(f"{piece.name}/{part}")
-        if (found := (stored.get_dtype(), stored.get_shape())) != wanted:
+        if (found := files.describe(piece.file, f"{piece.name}/{part}")) != wanted:
             raise ValueError(f"{piece.name}/{part} is {found}, expected {wanted}")
     if piece.listed:
-        ids, rows = file.get_tensor(f"{piece.name}/rows"), piece.box[0]
+        ids, rows = files.read(piece.file, f"{piece.name}/rows"), piece.box[0]
         if int(ids[0]) < rows.start or int(ids[-1]) >= rows.stop or (ids[1:] <= ids[:-1]).any():
             raise ValueError(f"the rows of {piece.name} do not rise from {rows.start} to {rows.stop}")
         if array.dynamic:
-            _check_index(file, array.shape[0], array.dynamic.steps, piece, ids)
+            _check_index(files, array.shape[0], array.dynamic.steps, piece, ids)
 
 
-def _check_index(file: Any, capacity: int, steps: int, piece: Piece, rows: Tensor) -> None:
-    ids, scores = (file.get_tensor(f"{piece.name}/{part}") for part in INDEX_PARTS)
+def _check_index(
+    files: DiskFiles | StoreFiles, capacity: int, steps: int, piece: Piece, rows: Tensor
+) -> None:
+    ids, scores = (files.read(piece.file, f"{piece.name}/{part}") for part in INDEX_PARTS)
     if piece.layer:
         rows, ids, scores = (each[scores != 0] for each in (rows, ids, scores))
     buckets = buckets_of(ids, capacity)

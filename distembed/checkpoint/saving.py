@@ -1,68 +1,74 @@
 """`save`: every rank writes its share of the model; then one publishes."""
 
 import logging
-import os
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from weakref import WeakSet
 
 from torch import nn
 
-from distembed.checkpoint import commit
-from distembed.checkpoint.data_files import PieceData, local_path, write_pieces
+from distembed.checkpoint import commit, store_commit
+from distembed.checkpoint.data_files import PieceData, located, write_pieces
 from distembed.checkpoint.increments import Increment, plan_increment
 from distembed.checkpoint.manifest import Json, Receipt
 from distembed.checkpoint.model_state import ModelState, check_model, failing_together
 from distembed.checkpoint.optimizer_state import Stateful, unwrap
 from distembed.checkpoint.snapshot import Snapshot
 from distembed.comm.ranks import Ranks
-from distembed.errors import CheckpointError, PlanError
-from distembed.files import refresh
+from distembed.errors import CheckpointError
+from distembed.files import Location, PathOrUrl, refresh
 from distembed.modules.wrapped import ranks_of
 from distembed.table import history
 
-_unfinished: dict[tuple[Ranks, Path], "Saving"] = {}
+_unfinished: dict[tuple[Ranks, Location], "Saving"] = {}
 
 
 def save(
-    path: str | os.PathLike[str],
+    path: PathOrUrl,
     model: nn.Module,
     *optimizers: Stateful,
     extra: Json = None,
     asynchronous: bool = False,
-    since: str | os.PathLike[str] | None = None,
+    since: PathOrUrl | None = None,
 ) -> "Saving | None":
-    """Writes the model, its optimizers, schedulers and scalers, and rank 0's JSON-able `extra` to a folder.
+    """Writes a checkpoint that loads under any plan and world size. Every rank calls it.
 
-    Every rank calls it, and all must see the folder. A checkpoint already there stays whole until the new one
-    is. With `asynchronous`, it copies this rank's share to host memory and returns a handle while a thread
-    writes; every rank then calls the handle's `result()`.
+    Args:
+        path: A folder or an fsspec URL that all ranks can see. A checkpoint that is already there stays
+            whole until the new one is.
+        model: The model, sharded or not, bare or wrapped.
+        *optimizers: Optimizers, schedulers, scalers, or anything else with `state_dict` and
+            `load_state_dict`. State that differs between the ranks is saved for each of them.
+        extra: Rank 0's JSON-able value, which `load` returns.
+        asynchronous: Copies this rank's share to host memory, and writes it on a thread.
+        since: The checkpoint that this model last saved or loaded, which may be `path` itself. Only the rows
+            that have changed since then are written. The result does not depend on `since` staying.
 
-    `since` is the checkpoint that this model last saved or loaded, and may be `path` itself. Only the rows
-    that have changed or left since then are written. The result loads like any other, also once `since` has
-    been deleted.
+    Returns:
+        With `asynchronous`, a handle whose `result()` every rank must call. Otherwise None.
+
+    Raises:
+        CheckpointError: On every rank, if anything fails on any.
+
+    Example:
+        >>> distembed.save("s3://bucket/checkpoint", model, optimizer, extra={"step": step})
     """
     check_model(model)
-    ranks = ranks_of(model)
-    with failing_together(ranks, f"save to {path}"):
-        target = local_path(path).resolve()
-        earlier = None if since is None else local_path(since).resolve()
-        snapshot = Snapshot(ModelState(model), unwrap(optimizers), extra, ranks.rank)
-    facts = {name: [each["shape"], each["dtype"]] for name, each in snapshot.header["arrays"].items()}
-    try:
-        ranks.agree(
-            {"the path": str(target), "since": earlier and str(earlier), **dict(sorted(facts.items()))}
-        )
-    except PlanError as error:
-        raise CheckpointError(f"cannot save to {path}: {error}") from None
+    ranks, doing = ranks_of(model), f"save to {path}"
+    with failing_together(ranks, doing):
+        target = located(path).resolve()
+        earlier = None if since is None else located(since).resolve()
+        snapshot = Snapshot(ModelState(model), unwrap(optimizers), extra, ranks)
+    snapshot.compare_ranks({"the path": str(target), "since": earlier and str(earlier)}, doing)
     finish_saves(ranks, target)
     increment = Increment()
     if earlier is not None:
         finish_saves(ranks, earlier)
-        increment = plan_increment(earlier, snapshot.tables, ranks)
+        increment = plan_increment(earlier, snapshot.tables, ranks, asynchronous)
     saving = Saving(ranks, target)
     saving.start(snapshot, increment, asynchronous)
     if asynchronous:
@@ -71,7 +77,7 @@ def save(
     return None
 
 
-def finish_saves(ranks: Ranks, path: Path) -> None:
+def finish_saves(ranks: Ranks, path: Location) -> None:
     """Waits for an asynchronous save to `path`. If it failed, its own handle says so."""
     if earlier := _unfinished.get((ranks, path)):
         with suppress(CheckpointError):
@@ -81,9 +87,10 @@ def finish_saves(ranks: Ranks, path: Path) -> None:
 class Saving:
     """A save under way. The checkpoint appears once every rank has written, even before `result()`."""
 
-    def __init__(self, ranks: Ranks, path: Path) -> None:
+    def __init__(self, ranks: Ranks, path: Location) -> None:
         self._ranks, self._path, self._doing = ranks, path, f"save to {path}"
-        self._reservation: commit.Reservation | None = None
+        self._commit: Any = commit if isinstance(path, Path) else store_commit
+        self._reservation: commit.Reservation | store_commit.Reservation | None = None
         self._written: Future[tuple[Receipt, bool]] = Future()  # and whether this rank published
         self._modules: WeakSet[nn.Module] = WeakSet()  # of the tables
         self._ended = False
@@ -94,12 +101,12 @@ class Saving:
         try:
             with failing_together(ranks, self._doing):
                 if ranks.rank == 0:
-                    self._reservation = reservation = commit.Reservation(self._path)
+                    self._reservation = reservation = self._commit.Reservation(self._path)
                     header = {"replaces": reservation.replaces, **snapshot.header}
                     reserved = str(reservation.data), increment.link_into(reservation.data)
             data, linked = ranks.all_gather_json(reserved)[0]
-            self._data, increment = Path(data), increment if linked else Increment()
-            self._inherited = (Increment() if ranks.rank else increment).inherited
+            self._data = Path(data) if isinstance(self._path, Path) else self._path / Path(data).name
+            self._increment = increment = increment if linked else Increment()
             with failing_together(ranks, self._doing):
                 for table in snapshot.tables.values():
                     history.record(table.module, self._data.name)
@@ -150,10 +157,13 @@ class Saving:
         try:
             written = write_pieces(self._data, self._ranks.rank, pieces)
         except FileNotFoundError as error:
+            if not isinstance(self._data, Path):
+                raise
             raise CheckpointError(
                 f"cannot {self._doing}: {error}; all ranks must see the same file system"
             ) from error
-        files, inherited = self._inherited["files"] | written["files"], self._inherited["pieces"]
+        files = self._increment.take_over(self._data) | written["files"]
+        inherited = [] if self._ranks.rank else self._increment.pieces
         return {"header": header, "files": files, "pieces": inherited + written["pieces"]}
 
     def _write_in_background(
@@ -161,7 +171,7 @@ class Saving:
     ) -> tuple[Receipt, bool]:
         """It runs beside training, so it must not use the process group."""
         ranks, receipt = self._ranks, self._write(header, pieces)
-        return receipt, commit.publish_if_last(self._data, self._path, ranks.rank, ranks.size, receipt)
+        return receipt, self._commit.publish_if_last(self._data, self._path, ranks.rank, ranks.size, receipt)
 
     def _log_failure(self, written: Future[tuple[Receipt, bool]]) -> None:
         """`result` may be a long time coming."""
@@ -180,12 +190,12 @@ class Saving:
         receipts = ranks.all_gather_json(receipt)
         with failing_together(ranks, self._doing):
             if ranks.rank == 0:
-                if (ranks, self._path) in _unfinished:
+                if isinstance(self._data, Path) and (ranks, self._path) in _unfinished:
                     commit.remove_receipts(self._data, ranks.size)
-                commit.publish(self._data, self._path, receipts)
+                self._commit.publish(self._data, self._path, receipts)
 
     def _end(self, error: CheckpointError | None) -> None:
-        self._ended, self._error = True, error
+        self._ended, self._error, self._increment = True, error, Increment()
         _unfinished.pop((self._ranks, self._path), None)
         if error is None:
             history.forget_before(self._modules, self._data.name)

@@ -1,6 +1,7 @@
 """What a save writes: the manifest's header, and this rank's share of the model as pieces."""
 
 import json
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distembed.checkpoint import rank_state
 from distembed.checkpoint.data_files import PieceData
 from distembed.checkpoint.increments import Increment, Layer, SavedTable
 from distembed.checkpoint.manifest import INDEX_PARTS, Array, Clock, Json, encode_value
 from distembed.checkpoint.model_state import ModelState
 from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, identify, state_to_save
-from distembed.errors import CheckpointError
+from distembed.comm.ranks import Ranks
+from distembed.errors import CheckpointError, PlanError
 from distembed.modules.rows import own_shards
 from distembed.modules.wrapped import is_dtensor, local_box
 from distembed.optim.optimizer import TableOptimizer
@@ -28,10 +31,10 @@ class Snapshot:
     """Describes what is saved. It refers to live tensors, so use up or copy `pieces` before training on."""
 
     def __init__(
-        self, model_state: ModelState, optimizers: Sequence[Stateful], extra: Json, rank: int
+        self, model_state: ModelState, optimizers: Sequence[Stateful], extra: Json, ranks: Ranks
     ) -> None:
         check_optimizers(optimizers, model_state)
-        self._rank = rank
+        self._ranks, rank = ranks, ranks.rank
         self._arrays: dict[str, Array] = {}
         self._tensors: dict[str, Tensor] = {}
         self.tables: dict[str, SavedTable] = {}
@@ -58,15 +61,15 @@ class Snapshot:
             array = Array(shape, dtype, parts, initial, Clock(steps, rule.ttl) if rule else None)
             self.tables[table] = SavedTable(module, {name: array, **waiting}, shards)
             self._arrays |= self.tables[table].arrays
+        self._nodes: dict[str, Json] = {}  # these three are by `rank_state`'s keys
+        self._digests: dict[str, str] = {}
+        self._names: dict[str, list[str]] = {}  # of the arrays
         dense = {
-            key: encode_value(value, f"dense/{key}", self._store) for key, value in model_state.dense.items()
+            name: self._encode(rank_state.dense_key(name), value) for name, value in model_state.dense.items()
         }
-        states = []
-        for number, each in enumerate(optimizers):
-            encoded = encode_value(
-                state_to_save(each, model_state), f"{type(each).__name__}-{number}", self._store
-            )
-            states.append({**identify(each, model_state), "state": encoded})
+        states = [identify(each, model_state) for each in optimizers]
+        for each, state, key in zip(optimizers, states, rank_state.optimizer_keys(states), strict=True):
+            state["state"] = self._encode(key, state_to_save(each, model_state))
         try:
             extra = json.loads(json.dumps(extra))
         except (TypeError, ValueError) as error:
@@ -74,8 +77,46 @@ class Snapshot:
         arrays = {name: array.to_json() for name, array in self._arrays.items()}
         self.header = {"extra": extra, "arrays": arrays, "dense": dense, "companions": states}
 
+    def _encode(self, key: str, value: object) -> Json:
+        names = self._names[key] = []
+
+        def store(where: str, tensor: Tensor) -> str:
+            names.append(self._store(where, tensor))
+            return names[-1]
+
+        self._nodes[key] = encode_value(value, key, store)
+        if self._ranks.size > 1:
+            self._digests[key] = rank_state.digest(value)
+        return self._nodes[key]
+
+    def compare_ranks(self, facts: dict[str, Json], doing: str) -> None:
+        """Checks that the ranks save one model, and keeps each one's own state where it differs from rank
+        0's. They must also agree on `facts`. A collective, which comes before `pieces`."""
+        ranks = self._ranks
+        if ranks.size == 1:
+            return
+        plain = {name for name, tensor in self._tensors.items() if not is_dtensor(tensor)}
+        shapes = {name: [a.shape, str(a.dtype)] for name, a in self._arrays.items() if name not in plain}
+        try:
+            ranks.agree(facts | dict(sorted(shapes.items())))
+        except PlanError as error:
+            raise CheckpointError(f"cannot {doing}: {error}") from None
+        if rank_state.extra_differs(self.header["extra"], ranks):
+            logging.getLogger("distembed").warning(rank_state.EXTRA_DIFFERS)
+        own = rank_state.differing_keys(self._digests, ranks, doing)
+        kept = [name for key in own for name in self._names.get(key, ()) if name in plain]
+        for name in plain - set(kept) if ranks.rank else ():
+            del self._tensors[name]
+        if own:
+            nodes = {key: self._nodes[key] for key in own if key in self._nodes}
+            arrays = {name: self._arrays[name].to_json() for name in kept}
+            everyones = ranks.all_gather_json((nodes, arrays) if ranks.rank else ({}, {}))
+            self.header["by_rank"] = [nodes for nodes, _ in everyones]
+            self.header["arrays"] |= {name: each for _, arrays in everyones for name, each in arrays.items()}
+
     def _store(self, name: str, tensor: Any) -> str:
         if not is_dtensor(tensor):
+            name = f"rank-{self._ranks.rank}/{name}" if self._ranks.rank else name
             tensor = tensor.detach().to_dense()  # SGD's momentum is sparse if its gradients are
             if type(tensor) is not Tensor or tensor.is_quantized:
                 raise CheckpointError(f"{name} is a quantised tensor or a subclass, which cannot be saved")
@@ -117,12 +158,12 @@ class Snapshot:
     def _writes(self, tensor: Any) -> bool:
         """Of each set of replicas, the first writes."""
         if not is_dtensor(tensor):
-            return self._rank == 0
+            return self._ranks.rank == 0
         places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
         return not any(placement.is_replicate() and index for placement, index in places)
 
     def _tensor_pieces(self, name: str, tensor: Any, copy: bool) -> Iterator[PieceData]:
-        if not self._writes(tensor):
+        if is_dtensor(tensor) and not self._writes(tensor):
             return
         local, box = local_box(tensor)
         if not box:

@@ -1,14 +1,13 @@
 """The envelope of the planner's JSON files: a format name, a version, and errors that say what is wrong."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from distembed.errors import PlanError
-from distembed.files import replacing
+from distembed.files import Location, PathOrUrl, locate, read_bytes, write_bytes
 
 VERSION = 1
 
@@ -43,17 +42,25 @@ def parsing(kind: str, text: str | bytes) -> Iterator[dict[str, Any]]:
         raise PlanError(f"the {kind} is malformed: {error}") from error
 
 
-def read(path: str | os.PathLike[str]) -> bytes:
+def located(path: PathOrUrl) -> Location:
     try:
-        return Path(path).read_bytes()
+        return locate(path)
+    except (ImportError, ValueError) as error:
+        raise PlanError(str(error)) from error
+
+
+def read(path: PathOrUrl) -> bytes:
+    try:
+        return read_bytes(located(path))
+    except FileNotFoundError as error:
+        raise PlanError("cannot be read: No such file or directory") from error
     except OSError as error:
-        raise PlanError(f"cannot be read: {error.strerror}") from error
+        raise PlanError(f"cannot be read: {error.strerror or error}") from error
 
 
-def write(path: str | os.PathLike[str], text: str) -> None:
-    path = Path(path)
-    if path.exists() and not path.is_file():  # a pipe or a terminal
-        path.write_text(text, encoding="utf-8")
-        return
-    with replacing(path) as file:
-        file.write(text.encode())
+def write(path: PathOrUrl, text: str) -> None:
+    target = located(path)
+    if isinstance(target, Path) and target.exists() and not target.is_file():  # a pipe or a terminal
+        target.write_text(text, encoding="utf-8")
+    else:
+        write_bytes(target, text.encode())

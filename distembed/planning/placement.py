@@ -31,10 +31,17 @@ class SSD:
     cache_rows: int
 
     def __post_init__(self) -> None:
-        if not isinstance(self.directory, str | os.PathLike) or not os.fspath(self.directory):
-            raise PlanError(f"the SSD directory is {self.directory!r}, expected a path")
-        cache_rows = integer("cache_rows", self.cache_rows, 1)
-        set_frozen(self, directory=os.fspath(self.directory), cache_rows=cache_rows)
+        set_frozen(
+            self, directory=ssd_folder(self.directory), cache_rows=integer("cache_rows", self.cache_rows, 1)
+        )
+
+
+def ssd_folder(directory: object) -> str:
+    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+        raise PlanError(f"the SSD directory is {directory!r}, expected a path")
+    if "://" in os.fspath(directory):
+        raise PlanError(f"the SSD directory is the URL {directory}, expected a folder on a disk")
+    return os.fspath(directory)
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 from distembed.errors import PlanError
+from distembed.files import PathOrUrl
 from distembed.planning import json_files
 from distembed.planning.capacity import check_fit
 from distembed.planning.estimate import Estimate
@@ -157,12 +157,12 @@ class Plan:
                     tables[name] = _table(**entry)
             return cls(Topology(**topology), placements, Workload(tables, **document["workload"]))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathOrUrl) -> None:
         json_files.write(path, self.to_json())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Plan:
-        with errors_about(os.fspath(path)):
+    def load(cls, path: PathOrUrl) -> Plan:
+        with errors_about(str(path)):
             return cls.from_json(json_files.read(path))
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from distembed.errors import PlanError
+from distembed.files import PathOrUrl
 from distembed.planning import json_files
 from distembed.planning.validation import amount, errors_about, set_frozen
 
@@ -48,13 +48,13 @@ class Calibration:
     def to_dict(self) -> dict[str, object]:
         return {"device": self.device, "source": self.source, "seconds": self.seconds._asdict()}
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathOrUrl) -> None:
         json_files.write(path, json_files.dumps("calibration", self.to_dict()))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Calibration:
+    def load(cls, path: PathOrUrl) -> Calibration:
         with (
-            errors_about(os.fspath(path)),
+            errors_about(str(path)),
             json_files.parsing("calibration", json_files.read(path)) as document,
         ):
             return cls(document["device"], document["source"], document["seconds"])

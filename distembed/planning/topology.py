@@ -14,6 +14,8 @@ import torch.distributed as dist
 
 from distembed.comm import startup
 from distembed.errors import PlanError
+from distembed.files import PathOrUrl
+from distembed.planning.placement import ssd_folder
 from distembed.planning.rates import DEFAULTS, Calibration, Rates
 from distembed.planning.validation import amount, integer, set_frozen
 from distembed_kernels.accelerator import default_accelerator
@@ -62,7 +64,7 @@ class Topology:
         host_memory: float | None = None,
         ssd_directory: str | os.PathLike[str] | None = None,
         device: torch.device | str | None = None,
-        calibration: Calibration | str | os.PathLike[str] | None = None,
+        calibration: Calibration | PathOrUrl | None = None,
         intra_node_bandwidth: float | None = None,
         inter_node_bandwidth: float | None = None,
         host_bandwidth: float | None = None,
@@ -92,7 +94,7 @@ class Topology:
             raise PlanError(f"the device is {kind!r}, expected 'cuda' or 'cpu'")
         if calibration and calibration.device != kind:
             raise PlanError(f"the calibration was made on {calibration.device}, expected one made on {kind}")
-        directory = None if ssd_directory is None else os.fspath(ssd_directory)
+        directory = None if ssd_directory is None else ssd_folder(ssd_directory)
         set_frozen(self, device=kind, calibration=calibration, ssd_directory=directory)
 
     @classmethod

@@ -5,6 +5,7 @@ forgotten only once a newer one is published, so a save that fails loses no chan
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,25 +13,34 @@ import numpy as np
 from torch import nn
 
 from distembed.table.module import TableModule
+from distembed.table.state_dict import collect_views
 from distembed.table.storage.row_set import RowSet
 from distembed.table.table import TableShard
 
-# By shard: its rows, and the places of its waiting list. None if any may have changed.
-ChangedRows = dict[TableShard, tuple[RowSet, RowSet]] | None
 
-_histories: WeakKeyDictionary[nn.Module, dict[str, ChangedRows]] = WeakKeyDictionary()
+@dataclass
+class Changes:
+    """What has happened to a table on this rank since one checkpoint."""
+
+    # By shard: its rows, and the places of its waiting list. None if any may have changed.
+    rows: dict[TableShard, tuple[RowSet, RowSet]] | None = None
+    exposed: bool = False  # the user has had a view of its memory, and may have written other rows
 
 
-def changes_by_checkpoint(module: Any) -> dict[str, ChangedRows]:
+_histories: WeakKeyDictionary[nn.Module, dict[str, Changes]] = WeakKeyDictionary()
+
+
+def changes_by_checkpoint(module: Any) -> dict[str, Changes]:
     """A table's changes up to now, with the oldest checkpoint first."""
     known = _histories.pop(module, {})  # an interrupt must not leave it with some changes missing
-    new = {shard: _collect(module, shard) for shard in _shards(module)}
-    for checkpoint, changes in known.items():
-        for shard, found in new.items():
+    for shard in _shards(module):
+        found, exposed = _collect(module, shard), collect_views(shard)
+        for changes in known.values():
+            changes.exposed |= exposed
             if found is None:
-                known[checkpoint] = None
-            elif changes is not None:
-                for rows, more in zip(changes[shard], found, strict=True):
+                changes.rows = None
+            elif changes.rows is not None:
+                for rows, more in zip(changes.rows[shard], found, strict=True):
                     rows.add(more)
     _histories[module] = known
     return known
@@ -39,12 +49,12 @@ def changes_by_checkpoint(module: Any) -> dict[str, ChangedRows]:
 def record(module: Any, checkpoint: str, exactly: bool = True) -> None:
     """Notes that the table has just been saved or loaded: `exactly`, or with parts left as they were."""
     tracked = exactly and isinstance(module, TableModule)
-    changes = {shard: (RowSet(), RowSet()) for shard in _shards(module)} if tracked else None
-    changes_by_checkpoint(module)[checkpoint] = changes
+    rows = {shard: (RowSet(), RowSet()) for shard in _shards(module)} if tracked else None
+    changes_by_checkpoint(module)[checkpoint] = Changes(rows)
 
 
 def hand_over(unsharded: nn.Module, sharded: TableModule) -> None:
-    _histories[sharded] = dict.fromkeys(_histories.get(unsharded, ()))
+    _histories[sharded] = {checkpoint: Changes() for checkpoint in _histories.get(unsharded, ())}
 
 
 def forget_before(modules: Iterable[nn.Module], checkpoint: str) -> None:

@@ -1,6 +1,9 @@
 """A sharded table's weights, moments and index as tensors, for `state_dict` and torch's checkpoints."""
 
+import weakref
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -32,15 +35,49 @@ _HOW_TO_SAVE = (
     "every rank in place of save_state, and distembed.load in place of load_state"
 )
 
+# By shard and part: the storage behind the plain tensors that `as_tensor` has given out.
+_views: "weakref.WeakKeyDictionary[TableShard, dict[str, weakref.ref[Any]]]" = weakref.WeakKeyDictionary()
+_gives_plain_tensors = ContextVar("gives_plain_tensors", default=True)
+
 
 def as_tensor(table: ShardedTable, part: str = "weight", axes: int = 2) -> Tensor:
     """A live view of a part: a plain tensor if every rank holds the whole of it in one piece."""
     placement, shards = table.placement, table.shards
     everywhere = placement.replicated or table.ranks.size == 1
-    if everywhere and len(shards) == 1 and isinstance(shards[0].storage, ResidentRows):
-        return shards[0].storage.lend(part)
+    in_one_piece = everywhere and len(shards) == 1 and isinstance(shards[0].storage, ResidentRows)
+    if in_one_piece and _gives_plain_tensors.get():
+        return _plain_view(shards[0], part)
     shape, dtype = (placement.rows, placement.columns), table.dtype if part == "weight" else torch.float32
     return ShardTensor(_Share(table.name, part, shape[:axes], dtype, table.ranks.device, shards, everywhere))
+
+
+@torch.inference_mode(False)  # the user may write to it later
+def _plain_view(shard: TableShard, part: str) -> Tensor:
+    """Writes through NumPy, `.data` or a collective leave no trace. So the view gets a storage object of its
+    own over the same memory, which lives exactly as long as the user has any way to write."""
+    values, views = shard.storage.parts[part], _views.setdefault(shard, {})
+    storage = views[part]() if part in views else None
+    if storage is None or storage.data_ptr() != values.untyped_storage().data_ptr():
+        storage = values.untyped_storage()[:]
+        views[part] = weakref.ref(storage)
+    return values.new_empty(0).set_(storage, values.storage_offset(), values.shape, values.stride())
+
+
+def collect_views(shard: TableShard) -> bool:
+    """Whether a plain view of the shard has existed at any time since the last call."""
+    views = _views.get(shard, {})
+    _views[shard] = {part: storage for part, storage in views.items() if storage() is not None}
+    return bool(views)
+
+
+@contextmanager
+def without_plain_views() -> Iterator[None]:
+    """For our own calls of `state_dict()`, which should not make the next incremental save compare rows."""
+    token = _gives_plain_tensors.set(False)
+    try:
+        yield
+    finally:
+        _gives_plain_tensors.reset(token)
 
 
 def prepare_copy(table: ShardedTable, part: str, axes: int, value: object) -> Callable[[], None]:

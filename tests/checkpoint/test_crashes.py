@@ -288,7 +288,7 @@ def test_a_run_that_crashes_while_it_saves_and_prunes_has_its_best_checkpoint(po
     def attempt(fault):
         disk = new_disk("nothing", stale=True)
         run = RunFolder(disk.root)
-        run.claim()
+        run.claim(chose_batch_size=False)
         de.save(run.checkpoint(OLD), unsharded(OLD), extra=OLD)
         run.keep_only({OLD}, best=OLD)
         disk.arm(fault)
@@ -327,7 +327,7 @@ def test_a_stale_hidden_name_does_not_lead_a_save_into_a_checkpoint_that_was_mov
 def test_a_run_folder_keeps_a_checkpoint_whose_hidden_name_is_still_listed(new_disk):
     disk = new_disk("nothing")
     run, folder = RunFolder(disk.root), disk.root / "checkpoints"
-    run.claim()
+    run.claim(chose_batch_size=False)
     for step in 1, 2:
         de.save(run.checkpoint(step), unsharded(step), extra=step)
     (folder / ".step-3.saving").mkdir()

@@ -99,7 +99,7 @@ def table_setting(body, name, value):
 @pytest.mark.parametrize(
     ("change", "match"),
     [
-        (lambda body: body.update(version=2), "format version 2"),
+        (lambda body: body.update(version=4), "format version 4"),
         (lambda body: body.update(folder="../other"), "not the name of a data folder"),
         (lambda body: body["files"].update({"../0-0.safetensors": {}}), "not the name of a data file"),
         (lambda body: body.update(arrays=[]), "damaged"),
@@ -326,6 +326,6 @@ def test_two_jobs_cannot_write_one_checkpoint_at_once(saved):
 def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for call in de.save, de.load:
-        with pytest.raises(de.CheckpointError, match="is a URL"):
-            call("s3://bucket/checkpoint", nn.Linear(1, 1))
+        with pytest.raises(de.CheckpointError, match="no driver for s4://"):
+            call("s4://bucket/checkpoint", nn.Linear(1, 1))
     assert not list(tmp_path.iterdir())

@@ -144,7 +144,7 @@ def test_rows_that_left_a_cache_or_were_written_through_a_view_are_saved(tmp_pat
         view[5000] += 1
         de.save(tmp_path, job.model, job.optimizer, since=tmp_path)
         listed = [piece["listed"] for piece in manifest(tmp_path)["pieces"] if "layer" in piece]
-        assert listed == [300 + (job is resident)] and manifest(tmp_path)["version"] == 3
+        assert listed == [300 + (job is resident)]
         same(contents(tmp_path, WIDE)[0], de.full_state_dict(job.model))
 
 
@@ -165,10 +165,10 @@ def test_a_model_may_be_sharded_after_its_load(tmp_path):
     assert layers(tmp_path) == 1 and rows_of(tmp_path) == rows_of(model)
 
 
-def test_a_table_that_has_not_changed_needs_no_new_version(tmp_path):
+def test_a_table_that_has_not_changed_is_not_written(tmp_path):
     de.save(tmp_path / "a", model := Job(None, WIDE).model)
     de.save(tmp_path / "b", model, since=(tmp_path / "a").rename(tmp_path / "moved"))
-    assert (manifest(tmp_path / "b")["version"], own_bytes(tmp_path / "b")) == (1, 0)
+    assert (layers(tmp_path / "b"), own_bytes(tmp_path / "b")) == (0, 0)
 
 
 def test_another_checkpoint_is_refused_with_advice_that_works(tmp_path):
@@ -208,5 +208,5 @@ def test_files_that_cannot_be_linked_are_written_anew(trouble, tmp_path, monkeyp
         file.unlink() if trouble == "missing" else os.truncate(file, 100)
     step(job, [1, 2])
     de.save(tmp_path / "b", job.model, job.optimizer, since=tmp_path / "a")
-    assert "saving in full" in caplog.text and manifest(tmp_path / "b")["version"] == 1
+    assert "saving in full" in caplog.text and layers(tmp_path / "b") == 0
     same(contents(tmp_path / "b", WIDE)[0], de.full_state_dict(job.model))

@@ -97,11 +97,6 @@ def test_only_rows_in_use_are_stored(storage, tmp_path):
         assert len(job.model.embedding_bags["t"].table.shards[0].storage.written()) == 120
 
 
-def test_only_a_dynamic_table_raises_the_version(saved, tmp_path):
-    de.save(tmp_path, Job(None, Setup(dynamic=None)).model)
-    assert (manifest(tmp_path)["version"], manifest(saved[0])["version"]) == (1, 2)
-
-
 @pytest.mark.parametrize("rule", [de.Dynamic(), de.Dynamic(admit_after=2, evict=None, ttl=50)])
 def test_another_rule_loads_and_brings_back_no_expired_row(rule, saved):
     job = Job(None, Setup(dynamic=rule))

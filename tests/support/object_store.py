@@ -116,7 +116,8 @@ def _entry(path):
                 return {"name": str(path), "type": "directory", "size": 0}
         elif not path.name.startswith(_DRAFT):
             found = path.stat()
-            return {"name": str(path), "type": "file", "size": found.st_size, "mtime": found.st_mtime}
+            stamps = {"mtime": found.st_mtime, "ETag": f"{found.st_ino}-{found.st_mtime_ns}"}
+            return {"name": str(path), "type": "file", "size": found.st_size, **stamps}
     return None
 
 
