@@ -19,6 +19,7 @@ from distembed.modules import (
     EmbeddingCollection,
     full_state_dict,
     load_full_state_dict,
+    old_pickles,
     pipeline,
     shard,
     share_tables,
@@ -71,3 +72,5 @@ __all__ = [
     "version_of",
     "write_rows",
 ]
+
+old_pickles.register()

@@ -4,7 +4,6 @@ Follow a row through `encoding` (read and quantised) and `packed_tables` (stored
 `collection` and `lookups`. Importing this package registers the ops that a fast export holds.
 """
 
-from distembed.inference import old_pickles
 from distembed.inference.exporting import export
 from distembed.inference.pruning import keep_masks
 from distembed.inference.quantizing import quantize
@@ -22,5 +21,3 @@ __all__ = [
     "shard_for_inference",
     "version_of",
 ]
-
-old_pickles.register()

@@ -15,7 +15,7 @@ from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from distembed.lookup.batch import read_local_batch
 from distembed.lookup.inputs import Inputs, positions
 from distembed.lookup.spec import Spec
-from distembed.modules import EmbeddingBagCollection, EmbeddingCollection
+from distembed.modules import EmbeddingBagCollection, EmbeddingCollection, old_pickles
 from distembed.table.bags import matrices
 from distembed.tables import Collection
 from distembed_kernels.segments import BAGS, FIRST_BAG
@@ -151,10 +151,7 @@ class QuantizedCollection(InferenceCollection):
         return {name: value for name, value in super().__getstate__().items() if name not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_spread" not in state:  # pickled by version 0.1
-            state["_spread"] = state["lookups"].spread
-            del state["_launches"]
-        super().__setstate__(state)
+        super().__setstate__(old_pickles.quantized_collection_state(state))
         self._describe_features()
         self._prepare_lookups()
 

@@ -88,9 +88,6 @@ class Exchange:
         self._input_layouts: dict[tuple[BatchShape, bytes], InputLayout] = {}
         self._output_layouts: dict[tuple[InputLayout, bool, bytes, bytes], OutputLayout] = {}
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_input_layouts": {}, "_output_layouts": {}}
-
     def input_layout(self, batch: Batch) -> InputLayout:
         gathered = self.strategies.gathered(batch)
         key = batch.shape, gathered.tobytes()

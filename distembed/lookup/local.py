@@ -143,9 +143,6 @@ class LocalLookup:
         self.defers = tables.ranks.device.type != "cpu" and not tables.cached
         self.unread: list[_DeferredCheck] = []
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "unread": []}
-
     def start(self, features: Any, parameters: Sequence[Tensor], keep: bool) -> Call:
         spec, inputs = self.spec, Inputs.of(features, self.spec.weighted)
         # Sequences hand their ids back, and raw ids need all their bits.

@@ -36,9 +36,6 @@ class ShardedLookup:
         # Reads the header of a prefetched batch once this step is queued, so that the device never idles.
         self.send_prefetched: Callable[[], None] | None = None
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "send_prefetched": None}
-
     def start(self, features: Any, parameters: Sequence[Tensor], keep: bool) -> "ShardedCall":
         self.flush()
         self.exchange.calls += 1

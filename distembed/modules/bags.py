@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from distembed.jagged import KeyedJaggedTensor, KeyedTensor
 from distembed.lookup.prefetch import Prefetched
+from distembed.modules import old_pickles, pickling
 from distembed.modules.autograd import when_read
 from distembed.modules.collection import TableCollection
 from distembed.tables import EmbeddingBagConfig, TableConfig
@@ -60,3 +61,9 @@ class EmbeddingBagCollection(TableCollection):
 
     def is_weighted(self) -> bool:
         return self.weighted
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.collection_state(self, EmbeddingBagCollection, is_weighted=self.weighted)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        pickling.restore_collection(self, EmbeddingBagCollection, old_pickles.collection_state(state))

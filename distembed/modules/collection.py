@@ -61,6 +61,7 @@ class TableCollection(Collection):
     _tables_attribute: str  # where TorchRec keeps them, which fixes the `state_dict` keys
     _batch_device: torch.device | None = None  # where batches are moved: `shard` may have chosen a GPU itself
     _offers: tuple["Offer", ...] = ()
+    _options: Options | None = None  # those of `shard`
 
     def __init__(
         self,
@@ -177,15 +178,19 @@ class TableCollection(Collection):
         modules = nn.ModuleDict()
         modules._modules.update({each.table.name: each for each in table_modules})
         setattr(twin, self._tables_attribute, modules)
-        tables = TableSet([each.table for each in table_modules])
-        for table in tables.tables:
-            table.stats = twin._counters
-        tables.training = twin.training
-        twin.plan = tables.tables[0].plan
-        twin._batch_device = None if twin.device.type == "cpu" else twin.device
-        whole = tables.ranks.size == 1 and len(tables.shards) == len(tables.tables)
-        twin._use((LocalLookup if whole else ShardedLookup)(self._spec, tables, options, twin._counters))
+        twin.use_sharded_tables(options)
         return twin
+
+    def use_sharded_tables(self, options: Options) -> None:
+        """Prepares the lookup, once the collection holds a `TableModule` for each table."""
+        tables = TableSet([each.table for each in self.tables.values()])
+        for table in tables.tables:
+            table.stats = self._counters
+        tables.training = self.training
+        self.plan, self._options = tables.tables[0].plan, options
+        self._batch_device = None if self.device.type == "cpu" else self.device
+        whole = tables.ranks.size == 1 and len(tables.shards) == len(tables.tables)
+        self._use((LocalLookup if whole else ShardedLookup)(self._spec, tables, options, self._counters))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -193,13 +198,11 @@ class TableCollection(Collection):
             self._lookup.tables.training = mode
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_offers": ()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        lookup = state.pop("_engine", None) or state["_lookup"]  # version 0.1 had the other name
-        super().__setstate__(state)
-        self._use(lookup)  # a copy's lookup needs a name of its own
+    def __copy__(self) -> Self:
+        twin = type(self).__new__(type(self))
+        vars(twin).update(super().__getstate__(), _offers=())
+        twin._use(self._lookup)  # a copy's lookup needs a name of its own
+        return twin
 
     def _use(self, lookup: Lookup) -> None:
         weakref.finalize(self, release_scratch)  # there may be no later step to let the blocks expire

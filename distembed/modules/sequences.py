@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, is_batch
 from distembed.lookup.prefetch import Prefetched
+from distembed.modules import old_pickles, pickling
 from distembed.modules.autograd import when_read
 from distembed.modules.collection import TableCollection
 from distembed.tables import EmbeddingBagConfig, EmbeddingConfig, TableConfig
@@ -98,3 +99,9 @@ class EmbeddingCollection(TableCollection):
 
     def need_indices(self) -> bool:
         return self._need_indices
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.collection_state(self, EmbeddingCollection, need_indices=self._need_indices)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        pickling.restore_collection(self, EmbeddingCollection, old_pickles.collection_state(state))

@@ -117,17 +117,14 @@ class ZeroGrad:
     """Stands in for the `zero_grad` of a module above sharded tables; torch's never asks child modules."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = weakref.ref(module)  # a cycle would keep the tables' memory until the next collection
+        self.module = weakref.ref(module)  # a cycle would keep the tables' memory until the next collection
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        if (module := self._module()) is None:
+        if (module := self.module()) is None:
             return
         type(module).zero_grad(module, *args, **kwargs)
         for each in find_table_modules(module).values():
             each.table.gradients = ()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ZeroGrad, (self._module(),)
 
 
 def find_table_modules(model: nn.Module) -> dict[str, TableModule]:

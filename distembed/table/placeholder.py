@@ -91,9 +91,6 @@ class Placeholder(NoRows, nn.Parameter):
         table = deepcopy(self.table, memo)
         return memo.setdefault(id(self), self.of(table, self.new_empty(self.shape), self.requires_grad))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.of, (self.table, self.new_empty(self.shape), self.requires_grad)
-
 
 register_foreach_parameter(Placeholder)
 

@@ -106,10 +106,6 @@ class ShardedTable:
     clock: int = 0  # steps taken, as a dynamic table's scores and checkpoints count them
     rows_loaded: int = 0  # how many more ids loads have left here than they found
 
-    def __getstate__(self) -> dict[str, object]:
-        """A copy belongs to no optimizer."""
-        return {**vars(self), "gradients": (), "optimizer": None, "after_backward": None}
-
     @cached_property
     def placement(self) -> Placement:
         return self.plan.placements[self.name]

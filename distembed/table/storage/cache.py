@@ -80,14 +80,6 @@ class CachedRows:
         self.marks = cache.new_empty(0, dtype=torch.int32)  # `mark_written` notes the rows
         self.reset(initial)
 
-    def __getstate__(self) -> dict[str, object]:
-        with self.lock():
-            self._finish_swap()
-        return {**vars(self), "_lock": None}
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, _lock=threading.RLock(), _process=os.getpid())
-
     def lock(self) -> threading.RLock:
         """Even a lookup moves rows, so threads take turns."""
         if self._process != os.getpid():

@@ -9,7 +9,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn, Protocol
+from typing import Protocol
 from urllib.parse import quote
 
 import numpy as np
@@ -77,9 +77,6 @@ class Workspace:
 
     def __call__(self, count: int, size: int) -> "File":
         return File(self._folder / f"{self._stem}.{next(self._numbers)}.rows")
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a table on SSD cannot be copied or pickled; use distembed.save")
 
 
 def _acquire(lock: int) -> bool:

@@ -69,9 +69,6 @@ class ResidentRows:
         self._changed: RowSet | None = None  # by `put`
         self._lent: dict[str, tuple[Tensor, int]] = {}  # see `lend`; each with its count of writes
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_changed": None, "_lent": {}}
-
     @classmethod
     def over(cls, weight: Tensor) -> "ResidentRows":
         """Reads and writes an existing tensor in place."""

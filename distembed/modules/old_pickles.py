@@ -1,0 +1,233 @@
+"""Opens the whole models that commits 8334f1f and 514ff65 pickled, which hold every object of their engines.
+
+Each such object is unpickled as a bag of attributes: an instance of `_Stored`, or of today's class if one has
+the same path. Only settings and tensors are then read from the bags, into the states of `pickling.py`.
+Attribute names in this file are those of the old commits, and never change.
+"""
+
+import pkgutil
+import sys
+from dataclasses import fields, replace
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distembed._torch import as_plain_tensors
+from distembed.modules import pickling
+from distembed.modules.pickling import State
+from distembed.planning.plans import RULES, Plan
+
+_RULES = "sgd momentum adagrad rowwise_adagrad adam rowwise_adam lamb rowwise_lamb lars".split()  # by number
+_DIRTY = 1  # the bit of a cache slot whose row is newer than its stored record
+_DERIVED = {"_engine", "_engine_name", "_lookup", "_lookup_name", "_spec", "_offers", "_batch_device"}
+_DERIVED |= {"_names", "_widths", "_outputs", "_need_indices", "_counters", "weighted", "plan"}
+
+# By module, the classes whose instances are only read.
+_STORED = {
+    # 8334f1f
+    "engine.exchange": "Exchange",
+    "engine.handle": "TableHandle",
+    "engine.layout": "Fans Lanes Layout",
+    "engine.local": "Local",
+    "engine.merge": "Blocks Merge Reply",
+    "engine.owner": "Owner",
+    "engine.ranks": "Ranks",
+    "engine.settings": "Settings",
+    "engine.spec": "Spec",
+    "engine.table": "Shard ShardedTable",
+    "engine.unsharded": "Unsharded",
+    "inference.lookups": "Lane Launch Lookups",
+    "storage.backing": "Backing",
+    "storage.cache": "CachedRows",
+    "storage.media": "Memory",
+    "storage.resident": "ResidentRows",
+    "storage.slots": "Slots _Use",
+    # 514ff65
+    "comm.ranks": "CallOrder Ranks",
+    "lookup.input_dist": "Exchange",
+    "lookup.local": "LocalLookup UnshardedLookup",
+    "lookup.raw_ids": "Addresses",
+    "lookup.routes": "RouteColumns Routes",
+    "lookup.sharded": "ShardedLookup",
+    "lookup.spec": "Options Spec",
+    "lookup.strategy": "Strategies",
+    "table.backing": "Backing",
+    "table.cache": "CachedRows",
+    "table.dynamic": "DynamicTables",
+    "table.index": "IdIndex",
+    "table.media": "Memory",
+    "table.module": "TableModule",
+    "table.placeholder": "Placeholder",
+    "table.row_set": "RowSet",
+    "table.rows": "ResidentRows",
+    "table.slots": "SlotMap _EarlyUse",
+    "table.table": "ShardedTable TableShard",
+    "table.table_set": "TableSet",
+    # Both
+    "planning.estimate": "Estimate ShardEstimates Shards",
+    "planning.rates": "Rates",
+    "planning.workload": "Demand",
+    "tables": "Feature",
+}
+# The classes that are settings or plain modules, and what stands for each today.
+_MOVED = {
+    "engine.handle.ZeroGrad": "modules.pickling:restore_zero_grad",
+    "table.module.ZeroGrad": "modules.pickling:restore_zero_grad",
+    "storage.initial.Initial": "table.initial:Initial",
+    "inference.remapping.Remap": "inference.packed_tables:IndexRemap",
+    "inference.bank.Bank": "inference.packed_tables:PackedTables",
+    "inference.bank.Block": "inference.packed_tables:ColumnBlock",
+    "inference.bank.Group": "inference.packed_tables:ShardGroup",
+    "inference.bank.Shard": "modules.old_pickles:_PackedShard",
+    "inference.shared.modules.SharedEmbedding": "inference.shared_modules:SharedEmbedding",
+    "inference.shared.modules.SharedLinear": "inference.shared_modules:SharedLinear",
+}
+
+
+class _Stored:
+    """Takes the place of a class that is gone, and keeps the attributes that it is unpickled with."""
+
+    def __new__(cls, *tuple_fields: object) -> "_Stored":
+        return super().__new__(cls)
+
+    @staticmethod
+    def of(table: object, empty: Tensor, requires_grad: bool) -> nn.Parameter:
+        """How 514ff65 pickled a placeholder."""
+        return nn.Parameter(empty, requires_grad)
+
+
+class _PackedShard:
+    def __setstate__(self, state: State) -> None:
+        state["block_table"] = state.pop("lines")
+        self.__class__ = pkgutil.resolve_name("distembed.inference.packed_tables:PackedShard")
+        self.__setstate__(state)
+
+
+def register() -> None:
+    """Gives pickle something to find under each old name that is no longer in use."""
+    for path, names in _STORED.items():
+        for name in names.split():
+            vars(_module(path)).setdefault(name, _Stored)
+    for old, new in _MOVED.items():
+        path, _, name = old.rpartition(".")
+        vars(_module(path)).setdefault(name, pkgutil.resolve_name(f"distembed.{new}"))
+    Plan.__setstate__ = _restore_plan  # type: ignore[attr-defined]  # new pickles hold a plan as JSON
+
+
+def _module(path: str) -> ModuleType:
+    """Today's module, or an empty one in `sys.modules`, where pickle looks before it looks for a file."""
+    name = f"distembed.{path}"
+    if name not in sys.modules:
+        try:
+            exists = find_spec(name) is not None
+        except ModuleNotFoundError:  # its package is gone too
+            exists = False
+        sys.modules[name] = pkgutil.resolve_name(f"{name}:") if exists else ModuleType(name)
+    return sys.modules[name]
+
+
+def _restore_plan(plan: Plan, state: State) -> None:
+    """`replace` runs the constructors, and leaves behind the estimates that were cached."""
+    workload = state["workload"]
+    tables = {name: replace(each, rule=RULES[_RULES[each.rule]]) for name, each in workload.tables.items()}
+    placements = {name: replace(each) for name, each in state["placements"].items()}
+    rebuilt = Plan(replace(state["topology"]), placements, replace(workload, tables=tables))
+    vars(plan).update({field.name: getattr(rebuilt, field.name) for field in fields(rebuilt)})
+
+
+def collection_state(state: State) -> State:
+    """`state` in today's form. The modules of old sharded tables become today's, in place."""
+    if "_modules" not in state:
+        return state
+    pooled, options = "_need_indices" not in state, None
+    if state["plan"] is not None:
+        lookup = vars(state.get("_lookup") or state["_engine"])
+        lookup = vars(lookup["exchange"]) if "exchange" in lookup else lookup
+        chosen = vars(lookup.get("options") or lookup["settings"])
+        options = {name: chosen[name] for name in ("index_dtype", "comm_dtype", "skip_bad_ids")}
+        for module in state["_modules"]["embedding_bags" if pooled else "embeddings"].values():
+            _rebuild_module(module)
+    return {
+        "arguments": {"is_weighted": state["weighted"]}
+        if pooled
+        else {"need_indices": state["_need_indices"]},
+        "options": options,
+        "counters": {name: int(count) for name, count in state["_counters"].items()},
+        "attributes": {name: value for name, value in state.items() if name not in _DERIVED},
+    }
+
+
+def quantized_collection_state(state: State) -> State:
+    if "_launches" in state:  # from 8334f1f
+        state["_spread"] = vars(state["lookups"])["spread"]
+        del state["_launches"]
+    return state
+
+
+def _rebuild_module(module: Any) -> None:
+    """The module and its weight keep their identities, since the pickle may hold them elsewhere too."""
+    old = vars(module)
+    if old.get("_is_rebuilt"):  # by another collection that shares it
+        return
+    table, weight = pickling.restore_table(_table_state(vars(old["table"]))), old["_parameters"]["weight"]
+    with as_plain_tensors():
+        placeholder = pickling.restore_placeholder(
+            table, weight.new_empty(weight.shape), weight.requires_grad
+        )
+        torch.utils.swap_tensors(weight, placeholder)
+    rebuilt = pickling.restore_module(table)
+    kept = {name: value for name, value in old.items() if name in vars(nn.Module())}
+    object.__setattr__(module, "__class__", type(rebuilt))
+    object.__setattr__(module, "__dict__", vars(rebuilt) | kept | {"_is_rebuilt": True})
+
+
+def _table_state(table: State) -> State:
+    counts = {"steps": 0, "clock": 0, "rows_loaded": 0, "half_updated": False, "dynamic": None}
+    shards = [vars(shard) for shard in table["shards"]]
+    ranks: Any = vars(table["ranks"])
+    if "rebuilt" not in ranks:  # the tables of a model share it
+        ranks["rebuilt"] = pickling.restore_ranks(vars(shards[0]["storage"])["parts"]["weight"])
+    return {
+        **{name: table[name] for name in ("name", "dtype", "initial", "plan")},
+        **{name: table.get(name, default) for name, default in counts.items()},
+        "ranks": ranks["rebuilt"],
+        "shards": [_rows(vars(shard["storage"])) | _index(shard.get("index")) for shard in shards],
+    }
+
+
+def _index(stored: Any) -> State:
+    if stored is None:
+        return {}
+    index = vars(stored)
+    columns = *index["entries"].unbind(1), *index["waiting"].unbind(1)
+    parts = dict(zip(("ids", "scores", "waiting_ids", "waiting_scores"), columns, strict=True))
+    return {"index": parts, "counts": index["counts"]}
+
+
+def _rows(storage: State) -> State:
+    """A cached shard's written rows are those in its records, and over them those changed in its cache."""
+    if "_backing" not in storage:
+        return {"rows": None, "parts": storage["parts"]}
+    backing, slots = vars(storage["_backing"]), vars(storage["_slots"])
+    dirty = np.flatnonzero(slots["_marks"] & _DIRTY)
+    stored_rows, positions = vars(backing["_positions"])["_entries"].T
+    current = (stored_rows >= 0) & ~np.isin(stored_rows, slots["rows"][dirty])
+    records = _read_records(vars(backing["_medium"]), positions[current], backing["_size"])
+    rows, order = torch.from_numpy(np.concatenate([stored_rows[current], slots["rows"][dirty]])).sort()
+    parts = {}
+    for name, (span, dtype, shape) in backing["_layout"].items():
+        stored = records[:, span].flatten().clone().view(dtype).view(len(records), *shape)
+        parts[name] = torch.cat([stored, storage["parts"][name].cpu()[dirty]])[order]
+    return {"rows": rows, "parts": parts}
+
+
+def _read_records(medium: State, positions: np.ndarray, size: int) -> Tensor:
+    records = np.empty((len(positions), size), np.uint8)
+    for number, segment in enumerate(medium["_segments"] if "_segments" in medium else [medium["_records"]]):
+        inside = positions // len(segment) == number
+        records[inside] = segment[positions[inside] % len(segment)]
+    return torch.from_numpy(records)

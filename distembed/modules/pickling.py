@@ -1,0 +1,166 @@
+"""What `pickle`, `torch.save` and `copy.deepcopy` keep of a collection: its settings and its tensors.
+
+Everything else is built again by constructors, so the engine's classes can change without breaking saved
+models. Pickles name the `restore_*` functions, which must keep their names and take what they once took.
+"""
+
+import copyreg
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distembed.comm.ranks import Ranks
+from distembed.lookup.spec import Options
+from distembed.planning import SSD, Plan
+from distembed.table.initial import Initial
+from distembed.table.module import TableModule, ZeroGrad
+from distembed.table.placeholder import Placeholder
+from distembed.table.table import ShardedTable, TableShard
+from distembed.tables import EmbeddingBagConfig, EmbeddingConfig, adopt
+from distembed_kernels.update.rules import Needs
+
+State = dict[str, Any]
+
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
+
+
+def collection_state(collection: Any, kind: type, **arguments: Any) -> State:
+    """The state of a collection of the class `kind` or a subclass, whose constructor took `arguments`."""
+    derived, options = _derived_attributes(kind), None
+    if collection.plan is not None:
+        chosen = collection._options
+        options = {
+            "index_dtype": chosen.index_dtype,
+            "comm_dtype": chosen.comm_dtype,
+            "skip_bad_ids": chosen.skip_bad_ids,
+        }
+    attributes = nn.Module.__getstate__(collection)
+    return {
+        "arguments": arguments,
+        "options": options,
+        "counters": {name: int(count) for name, count in collection._counters.items()},
+        "attributes": {name: value for name, value in attributes.items() if name not in derived},
+    }
+
+
+def restore_collection(collection: Any, kind: Any, state: State) -> None:
+    attributes = state["attributes"]
+    configs = [adopt(config) for config in attributes["configs"]]
+    for config in configs:
+        config.init_fn = None  # the saved tables replace the empty ones that this makes
+    kind.__init__(collection, configs, device="meta", seed=0, **state["arguments"])
+    nn.Module.__setstate__(collection, attributes)
+    collection._counters.update(state["counters"])
+    if state["options"] is not None:
+        collection.use_sharded_tables(Options(**state["options"]))
+
+
+@cache
+def _derived_attributes(kind: Any) -> frozenset[str]:
+    """What our own classes set, in the constructor or later, as opposed to torch or a user's subclass."""
+    example = kind(
+        [(EmbeddingBagConfig if kind.pooled else EmbeddingConfig)(1, 1, "t")], device="meta", seed=0
+    )
+    defaults = {name for name in set(dir(kind)) - set(dir(nn.Module)) if not callable(getattr(kind, name))}
+    return frozenset(defaults.union(vars(example)) - _TORCH_ATTRIBUTES - {"configs"})
+
+
+def _reduce_table(table: ShardedTable) -> tuple[Any, ...]:
+    if isinstance(table.placement.storage, SSD):
+        raise TypeError("a table on SSD cannot be copied or pickled; use distembed.save")
+    state = {
+        "name": table.name,
+        "dtype": table.dtype,
+        "initial": tuple(table.initial),
+        "plan": table.plan,
+        "ranks": table.ranks,
+        "dynamic": table.dynamic,
+        "steps": table.steps,
+        "clock": table.clock,
+        "rows_loaded": table.rows_loaded,
+        "half_updated": table.half_updated,
+        "shards": [_shard_state(shard) for shard in table.shards],
+    }
+    return restore_table, (state,)
+
+
+def _shard_state(shard: TableShard) -> State:
+    """`rows` numbers the rows in `parts`: the written ones of a cached shard, or None for all."""
+    rows = shard.storage.written()
+    state: State = {"rows": rows, "parts": shard.storage.parts if rows is None else shard.storage.take(rows)}
+    if shard.index is not None:
+        state |= {"index": shard.index.parts, "counts": shard.index.counts}
+    return state
+
+
+@torch.inference_mode(False)
+def restore_table(state: State) -> ShardedTable:
+    """The table belongs to no optimizer and has no gradients. It keeps its moments, for `keep_masks`."""
+    initial = Initial(*state["initial"])
+    table = ShardedTable(
+        state["name"], state["dtype"], initial, state["plan"], state["ranks"], state["dynamic"]
+    )
+    table.allocate(initialise=False)
+    for shard, saved in zip(table.shards, state["shards"], strict=True):
+        parts = saved["parts"]
+        if saved["rows"] is None:
+            shard.storage.parts = dict(parts)  # adopted, since a copy would need the table's memory twice
+        else:
+            axes = parts["second"].dim() if "second" in parts else 0
+            shard.storage.reset_state(Needs("first" in parts, axes == 2, axes == 1, 0))
+            shard.storage.put(saved["rows"].cpu(), parts)
+        if shard.index is not None:
+            for name, part in shard.index.parts.items():
+                part.copy_(saved["index"][name])
+            shard.index.counts.copy_(saved["counts"])
+            shard.index.rebuild()
+    table.steps, table.clock = state["steps"], state["clock"]
+    table.rows_loaded, table.half_updated = state["rows_loaded"], state["half_updated"]
+    return table
+
+
+def _reduce_module(module: TableModule) -> tuple[Any, ...]:
+    attributes = {name: value for name, value in vars(module).items() if name in _TORCH_ATTRIBUTES}
+    return restore_module, (module.table,), attributes
+
+
+def restore_module(table: ShardedTable) -> TableModule:
+    """Its placeholder is then replaced by the saved one, which a dense optimizer may hold too."""
+    return TableModule(table, requires_grad=True)
+
+
+def _reduce_placeholder(weight: Placeholder) -> tuple[Any, ...]:
+    return restore_placeholder, (weight.table, weight.new_empty(weight.shape), weight.requires_grad)
+
+
+def restore_placeholder(table: ShardedTable, empty: Tensor, requires_grad: bool) -> Placeholder:
+    return Placeholder.of(table, empty, requires_grad)
+
+
+def _reduce_ranks(ranks: Ranks) -> tuple[Any, ...]:
+    if ranks.size > 1:
+        raise TypeError("a model that is sharded over several ranks cannot be pickled; use distembed.save")
+    return restore_ranks, (torch.empty(0, device=ranks.device),)
+
+
+def restore_ranks(example: Tensor) -> Ranks:
+    """A world of one. A tensor gives its device, so that `torch.load` applies its `map_location`."""
+    return Ranks(None, example.device)
+
+
+def restore_plan(text: str) -> Plan:
+    return Plan.from_json(text)
+
+
+def restore_zero_grad(module: nn.Module) -> ZeroGrad:
+    return ZeroGrad(module)
+
+
+copyreg.pickle(ShardedTable, _reduce_table)
+copyreg.pickle(TableModule, _reduce_module)
+copyreg.pickle(Placeholder, _reduce_placeholder)
+copyreg.pickle(Ranks, _reduce_ranks)
+copyreg.pickle(Plan, lambda plan: (restore_plan, (plan.to_json(),)))
+copyreg.pickle(ZeroGrad, lambda call: (restore_zero_grad, (call.module(),)))
