@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 import tempfile
+import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,12 +29,16 @@ if TYPE_CHECKING:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 T = TypeVar("T")
+TERMINATED = 128 + signal.SIGTERM  # the exit status after SIGTERM
+_SAVE_SECONDS = 3600  # how long `--nproc` lets its ranks save after SIGTERM; a scheduler has its own limit
+_BEAT_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
 class Job:
     device: torch.device
     group: dist.ProcessGroup | None = None  # none in a world of one
+    timeout: float | None = None  # seconds; None is torch's
 
     @property
     def rank(self) -> int:
@@ -75,6 +82,70 @@ class Job:
             raise outcome[1]
         return outcome[0]
 
+    def on_each(self, function: Callable[[], T]) -> list[T]:
+        """Calls `function` on every rank, with no time limit. All get the results, or the first mistake."""
+        if self.group is None:
+            return [function()]
+        result, mistake = None, None
+        with self._beating():
+            try:
+                result = function()
+            except USER_ERRORS as error:
+                mistake = error
+            self.wait_for_all()
+        outcomes: list[Any] = self.gather((result, mistake))
+        for _, found in outcomes:
+            if found is not None:
+                raise found
+        return [result for result, _ in outcomes]
+
+    def wait_for_all(self) -> None:
+        """A barrier for use inside `on_each`. It has no timeout for as long as the other ranks live.
+
+        A collective would fail after `timeout`, so this one waits in the process group's store.
+        """
+        if self.group is None:
+            return
+        store, neighbour = self.group.get_group_store(), (self.rank + 1) % self.world_size
+        arrivals = -(-store.add("distembed/arrived", 1) // self.world_size) * self.world_size
+        beats, heard_at, pause = -1, time.monotonic(), 0.001
+        while store.add("distembed/arrived", 0) < arrivals:
+            if beats != (beats := store.add(f"distembed/beats/{neighbour}", 0)):
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > (limit := self.timeout or dist.default_pg_timeout.seconds):
+                raise TimeoutError(f"rank {neighbour} has given no sign of life for {limit:g} seconds")
+            time.sleep(pause := min(1.5 * pause, 0.02 + self.world_size / 1000))
+
+    @contextmanager
+    def _beating(self) -> Iterator[None]:
+        """Shows the rank before this one that this process lives."""
+        assert self.group is not None
+        store, done = self.group.get_group_store(), threading.Event()
+
+        def beat() -> None:
+            while not done.wait(_BEAT_SECONDS):
+                store.add(f"distembed/beats/{self.rank}", 1)
+
+        (thread := threading.Thread(target=beat, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def slowly_on_first(self, function: Callable[[], T]) -> T:
+        """Like `on_first`, for work that may take longer than the timeout."""
+        results: list[Any] = self.on_each(function if self.rank == 0 else lambda: None)
+        return results[0]
+
+    def send(self, value: object, rank: int) -> None:
+        dist.send_object_list([value], group=self.group, device=self.device, group_dst=rank)
+
+    def receive(self, rank: int) -> Any:
+        values = [None]
+        dist.recv_object_list(values, group=self.group, device=self.device, group_src=rank)
+        return values[0]
+
 
 def pick_device(kind: str = "auto", setting: str = "train.device=") -> torch.device:
     """This rank's device. The kind `cuda` stands for any GPU; `setting` is how the user chose the kind."""
@@ -97,7 +168,7 @@ def join(device: torch.device, timeout: float | None = None) -> Iterator[Job]:
         yield Job(device)
         return
     start_default_group(device, None if timeout is None else timedelta(seconds=timeout))
-    job = Job(device, dist.group.WORLD)
+    job = Job(device, dist.group.WORLD, timeout)
     try:
         yield job
     except BaseException:
@@ -121,6 +192,7 @@ def launch(processes: int, function: Callable[..., T], *arguments: object) -> T:
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // processes)))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SAVE_SECONDS))
     prefer_loopback()
     logging.disable(logging.ERROR)  # the agent would log each failure, with its own traceback on top
     with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:
@@ -140,6 +212,8 @@ def launch(processes: int, function: Callable[..., T], *arguments: object) -> T:
         try:
             return elastic_launch(config, _work)(mistake, function, *arguments)[0]
         except ChildFailedError as error:
+            if error.get_first_failure()[1].exitcode == TERMINATED:
+                raise SystemExit(TERMINATED) from None
             raise click.ClickException(mistake.read_text() if mistake.exists() else _cause(error)) from None
         except SignalException as error:
             raise SystemExit(128 + error.sigval) from None

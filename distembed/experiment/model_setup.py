@@ -64,7 +64,7 @@ def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topol
     batch_size, cpu = batch_size_for(task, dataset), Job(torch.device("cpu"))
     if dataset.interactions is None:
         sample_rows = min(max(int(_SAMPLE_IDS / (1 + sum(lengths.values()))), 1024), 32_768)
-        samples = _sparse_inputs(next(task.batches(dataset, sample_rows, cpu, 0, 0)))
+        samples = _sparse_inputs(next(task.batches(dataset.for_planning(), sample_rows, cpu, 0, 0)))
         bags = -(-min(batch_size, task.samples(dataset)) // topology.world_size)
     else:  # every rank looks up all the negatives, so its bags are not a share of the global batch's
         share = -(-batch_size // topology.world_size) if task.kind == "next_item" else batch_size

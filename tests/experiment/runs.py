@@ -63,6 +63,8 @@ def assert_same_run(folder, expected, tolerance=0.0):
     torch.testing.assert_close(weights(folder), weights(expected), rtol=0, atol=tolerance)
     assert summary(folder)["best_step"] == summary(expected)["best_step"]
     for ours, theirs in zip(metrics(folder), metrics(expected), strict=True):
+        for name in "samples_per_second", "data_wait", "cache_hit_rate":  # of the machine and the plan
+            ours.pop(name, None), theirs.pop(name, None)
         assert ours.pop("split") == theirs.pop("split")
         # One pair of rows changing places moves the AUC of a few hundred rows by 1e-3 at most.
         assert abs(ours.pop("auc", 0) - theirs.pop("auc", 0)) <= (tolerance and 1e-3)

@@ -76,20 +76,24 @@ def apply_overrides(schema: type[T], overrides: Sequence[str], layers: Sequence[
     """The dataclass `schema` with its defaults, then `layers`, then `key=value` overrides."""
     values, typed = _defaults(schema), partial(read_resolved, schema)
 
-    def merge(target: dict[str, Any], layer: dict[str, Any], hint: Any, path: KeyPath) -> None:
+    def merge(target: dict[str, Any], layer: dict[str, Any], hint: Any, path: KeyPath, clears: bool) -> None:
         for key, value in layer.items():
             if isinstance(value, dict):
                 inner = member_type(hint, key)
+                if clears and not value and not dataclasses.is_dataclass(inner):
+                    target[key] = {}  # an override of a map with `null`, the only way to take keys out of it
                 if isinstance(target.get(key), str) and "${" in target[key]:  # a section that copies another
                     target[key] = Interpolator(values, typed).value((*path, key))
                 if not isinstance(target.get(key), dict):
                     target[key] = _defaults(inner)
-                merge(target[key], value, inner, (*path, key))
+                merge(target[key], value, inner, (*path, key), clears)
             elif value != MISSING or key not in target:
                 target[key] = value
 
-    for layer in (*layers, *(read_override(schema, override) for override in overrides)):
-        merge(values, layer, schema, ())
+    for layer in layers:
+        merge(values, layer, schema, (), clears=False)
+    for override in overrides:
+        merge(values, read_override(schema, override), schema, (), clears=True)
     if paths := [path for path, _ in references(values)]:
         interpolator = Interpolator(values, typed)
         values = replaced(values, {path: interpolator.value(path) for path in paths})

@@ -107,6 +107,10 @@ class DataConfig:
     decimal: str | None = _such_that(lambda mark: mark in (".", ","), "'.' or ','")
     quoting: bool = True
 
+    stream: bool = False  # trains straight from Parquet files
+    sample_rows: int = _at_least(1, 100_000)  # that a stream's encoder is fitted on
+    streams: int = _at_least(1, 48, at_most=2**16)  # fixes the order of streamed rows at every world size
+
     cache_dir: str | None = None  # keeps the encoded rows for later runs
     generated: GeneratedConfig = field(default_factory=GeneratedConfig)
 
@@ -189,11 +193,13 @@ class TrainConfig:
     device: str = _one_of("auto", "cpu", "cuda")
     timeout: float | None = _at_least(1, None)  # seconds; null keeps torch's
     tensorboard: bool = False
+    profile: int | None = _at_least(1, None)  # steps to trace
 
 
 @dataclass
 class CheckpointConfig:
     every: int | None = _at_least(1, None)
+    every_minutes: float | None = _such_that(lambda minutes: minutes > 0, "above 0", 30.0)
     keep: int = _at_least(1, 2)
     asynchronous: bool = False
     incremental: bool = True

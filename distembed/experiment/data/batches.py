@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed.experiment.data.encoded_rows import EncodedRows, transpose_bags
+from distembed.experiment.data.encoded_rows import EncodedRows, concatenated_ranges, transpose_bags
 from distembed.experiment.data.hashing import permutation
 from distembed.jagged import KeyedJaggedTensor
 
@@ -64,6 +64,15 @@ class SplitSource(Protocol):
 
     def window(self, starts: np.ndarray, sizes: np.ndarray) -> Window:
         """These runs of rows, one after another."""
+
+
+class RowsInMemory:
+    def __init__(self, rows: EncodedRows) -> None:
+        self._rows, self.count = rows, len(rows)
+        self.row_bytes = 4 + (rows.dense.nbytes + rows.ids.nbytes) // len(rows)
+
+    def window(self, starts: np.ndarray, sizes: np.ndarray) -> Window:
+        return self._rows.take(concatenated_ranges(starts, sizes))
 
 
 def to_batch(rows: EncodedRows, keys: Sequence[str], global_rows: int) -> Batch:

@@ -47,6 +47,13 @@ class Cells:
         values = _as_text(column.dictionary).fill_null("")
         return Cells(_cleaned(values), column.indices.to_numpy(), lengths)
 
+    @staticmethod
+    def each(column: pa.Array) -> Cells:
+        """Keeps a value for each row, and leaves numbers typed. Only a feature's encoding takes these."""
+        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+            column = _cleaned(column.cast(pa.string()).fill_null(""))
+        return Cells(column, np.arange(len(column)))
+
     @property
     def empty(self) -> np.ndarray:
         """[values]"""

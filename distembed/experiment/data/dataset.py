@@ -1,13 +1,22 @@
-"""Opens the data that a config names. Its files are prepared once per machine."""
+"""Opens the data that a config names. Its files are prepared once by all ranks together, or streamed."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+import torch
+
 from distembed.experiment.config.schema import RANKING_TASKS, DataConfig, GeneratedConfig
-from distembed.experiment.data.batches import Batch, RowOrder, SplitSource, rank_shares, to_batch
+from distembed.experiment.data.batches import (
+    Batch,
+    RowOrder,
+    RowsInMemory,
+    SplitSource,
+    rank_shares,
+    to_batch,
+)
 from distembed.experiment.data.encoder import Encoder
 from distembed.experiment.data.generated import (
     ClickLog,
@@ -19,9 +28,17 @@ from distembed.experiment.data.growing import EarlierModel
 from distembed.experiment.data.interactions import Interactions
 from distembed.experiment.data.preparation import INTERACTIONS, Preparation, stored_splits
 from distembed.experiment.data.public_datasets import with_defaults
+from distembed.experiment.data.row_history import FOLDER as HISTORY
+from distembed.experiment.data.row_history import RowHistory
 from distembed.experiment.data.shared_folder import SharedFolder
 from distembed.experiment.data.splitting import SPLITS, TRAIN, split_sizes
+from distembed.experiment.data.streaming.opening import open_stream
+from distembed.experiment.data.streaming.rows import StreamedRows
+from distembed.experiment.data.work_sharing import fill_together
 from distembed.experiment.errors import DataError
+from distembed.experiment.job import Job
+from distembed.experiment.locations import copy_folder
+from distembed.files import Location
 
 _UNREAD_KEYS = {
     "binary": ("item", "history", "repeats"),
@@ -43,12 +60,27 @@ class Dataset:
     fingerprint: str | None = None
     mean_weight: float = 1.0  # of the training rows
     interactions: Interactions | None = None  # for a ranking task, in place of `batches`
+    stream: StreamedRows | None = None  # with `data.stream`, in place of `_sources`
+    # Writes which rows are trained on into a run's encoder folder, for later runs that start from it.
+    save_history: Callable[[Location], None] = lambda folder: None
 
     @property
     def rows(self) -> dict[str, int]:
         if self.interactions is not None:
             return self.interactions.rows
+        if self.stream is not None:
+            return self.stream.rows
         return {split: source.count for split, source in self._sources.items()}
+
+    def row_history(self) -> RowHistory:
+        """The record of prepared rows, which lasts as long as this object."""
+        return RowHistory.load(self._folder.path / "encoder" if self._folder else None)
+
+    def for_planning(self) -> Dataset:
+        """A stream's sample, which is in memory already. Other data is cheap to draw from as it is."""
+        if self.stream is None:
+            return self
+        return replace(self, stream=None, _sources={"train": RowsInMemory(self.stream.sample)})
 
     def batches(
         self,
@@ -63,9 +95,15 @@ class Dataset:
         """This rank's share of each global batch from number `start` on. Only training rows are shuffled."""
         if batch_size < 1 or start < 0 or not 0 <= rank < world_size:
             raise ValueError(f"cannot make batches with {batch_size=}, {start=}, {rank=} and {world_size=}")
+        keys = [feature.name for feature in self.encoder.features]
+        if self.stream is not None:
+            for rows, size in self.stream.shares(
+                SPLITS.index(split), batch_size, rank, world_size, epoch, start
+            ):
+                yield to_batch(rows, keys, size)
+            return
         source = self._sources[split]
         order = RowOrder(source, (self._seed, epoch) if split == "train" else None)
-        keys = [feature.name for feature in self.encoder.features]
         for first, stop, size in rank_shares(source.count, batch_size, rank, world_size, start):
             yield to_batch(order.rows(first, stop), keys, size)
 
@@ -76,16 +114,54 @@ def open_data(
     encoder: Encoder | None = None,
     kind: str = "binary",
     earlier: EarlierModel | None = None,
+    job: Job | None = None,
 ) -> Dataset:
     """Splits the data and encodes it: with `encoder`, with one that grows from `earlier`, or with one fitted
-    for the built-in task `kind`."""
+    for the built-in task `kind`. With a `job` it is a collective."""
     kind = encoder.kind if encoder else kind
     config, seed = with_defaults(config, kind), seed % 2**64
     _check_keys_suit_task(config, kind)
     _check_keys_agree(config, kind)
+    _check_stream_keys(config, kind, grows=earlier is not None or encoder is not None)
     if config.path is None:
         return _generate(config, seed, encoder, kind)
-    return _open_files(config, seed, encoder, kind, earlier)
+    config, job = earlier.relisted(config) if earlier else config, job or Job(torch.device("cpu"))
+    if not config.stream:
+        return _open_files(config, seed, encoder, kind, earlier, job)
+    opened = open_stream(config, seed, encoder, kind, earlier, job)
+    return Dataset(
+        opened.encoder,
+        _description(opened.rows.rows, opened.files, config),
+        opened.notes,
+        {},
+        seed,
+        fingerprint=opened.fingerprint,
+        mean_weight=opened.mean_weight,
+        stream=opened.rows,
+        save_history=opened.save_history,
+    )
+
+
+def _check_stream_keys(config: DataConfig, kind: str, grows: bool) -> None:
+    if not config.stream:
+        for key in "sample_rows", "streams":
+            if getattr(config, key) != getattr(DataConfig, key):
+                raise DataError(f"data.{key} would be ignored, since data.stream is false; drop it")
+    elif kind in RANKING_TASKS:
+        raise DataError(f"data.stream is for binary and regression, and {kind} needs all its rows; drop it")
+    elif config.split == "time":
+        raise DataError(
+            "data.split=time needs a pass over the files, which data.stream never makes; "
+            "drop it and data.time, and give the latest files as data.eval_path"
+        )
+    elif config.cache_dir is not None:
+        raise DataError("data.cache_dir would be ignored, since data.stream keeps no copy; drop it")
+    elif not grows and config.format is None:  # a preset may set these, and init_from may have vocabularies
+        for key in "min_count", "max_vocabulary":
+            if getattr(config, key) != getattr(DataConfig, key):
+                raise DataError(
+                    f"data.{key} would be ignored, since data.stream has no vocabularies; drop it"
+                )
 
 
 def _check_keys_agree(config: DataConfig, kind: str) -> None:
@@ -155,12 +231,20 @@ def _generate(config: DataConfig, seed: int, saved: Encoder | None, kind: str) -
 
 
 def _open_files(
-    config: DataConfig, seed: int, encoder: Encoder | None, kind: str, earlier: EarlierModel | None
+    config: DataConfig, seed: int, encoder: Encoder | None, kind: str, earlier: EarlierModel | None, job: Job
 ) -> Dataset:
-    preparation = Preparation(config, seed, encoder, kind, earlier)
+    opened: list[tuple[Preparation, SharedFolder]] = []
+
+    def find_folder() -> None:
+        preparation = Preparation(config, seed, encoder, kind, earlier)
+        opened.append((preparation, SharedFolder(preparation.key, config.cache_dir)))
+
     try:
-        folder = SharedFolder(preparation.key, config.cache_dir)
-        folder.fill(preparation.write)
+        job.on_each(find_folder)
+        preparation, folder = opened[0]
+        fill_together(folder, preparation.write, job)
+    except TimeoutError:
+        raise
     except OSError as error:
         cause = "cannot keep the encoded rows; set data.cache_dir to a writable folder with room for them"
         raise DataError(f"{config.path}: {cause} ({error})") from error
@@ -172,7 +256,15 @@ def _open_files(
     dataset = Dataset(
         encoder, "", _sources=sources, _seed=seed, _folder=folder, interactions=interactions, **about
     )
-    first, *others = preparation.files
-    origin = f"{1 + len(others)} files at {config.path}" if others else str(first.path)
-    origin += f" and {config.eval_path}" if config.eval_path else ""
-    return replace(dataset, description=f"{sum(dataset.rows.values()):,} rows from {origin}")
+    return replace(
+        dataset,
+        description=_description(dataset.rows, [file.path for file in preparation.files], config),
+        save_history=lambda run: copy_folder(folder.path / "encoder" / HISTORY, run / HISTORY),
+    )
+
+
+def _description(rows: Mapping[str, int], files: list[Location], config: DataConfig) -> str:
+    origin = f"{len(files):,} files at {config.path}" if len(files) > 1 else str(files[0])
+    return (
+        f"{sum(rows.values()):,} rows from {origin}{f' and {config.eval_path}' if config.eval_path else ''}"
+    )

@@ -39,6 +39,12 @@ class EncodedRows:
             self.dense.take(rows, 0), self.labels[rows], self.lengths.take(rows, 0), ids, extras
         )
 
+    def slice(self, start: int, stop: int) -> EncodedRows:
+        """Rows `start` up to `stop`, without a copy."""
+        rows, ids = slice(start, stop), self.ids[self.offsets[start] : self.offsets[stop]]
+        extras = {name: array[rows] for name, array in self.extras.items()}
+        return EncodedRows(self.dense[rows], self.labels[rows], self.lengths[rows], ids, extras)
+
     @cached_property
     def _one_hot(self) -> bool:
         return len(self.ids) == self.lengths.size and bool(self.lengths.all())

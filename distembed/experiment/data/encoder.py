@@ -33,7 +33,7 @@ from distembed.experiment.data.side_files import SideFile
 from distembed.experiment.data.staging import StagedFiles
 from distembed.experiment.errors import ConfigError, DataError, printable, quoted_value
 from distembed.experiment.locations import located
-from distembed.files import PathOrUrl, read_bytes, write_bytes
+from distembed.files import Location, PathOrUrl, read_bytes, write_bytes
 
 EMPTY, UNSEEN, RESERVED = 0, 1, 2  # two rows of every vocabulary or hashed table, and the first ordinary one
 MAX_DEVIATIONS = 10  # one wild cell must not blow up a step
@@ -74,7 +74,11 @@ class SparseFeature:
     spellings: pa.StringArray | None = field(default=None, repr=False)  # of a numeric one, as in the files
 
     def ids(self, values: pa.StringArray, mark: str) -> np.ndarray:
-        if self.numeric:
+        if pa.types.is_integer(values.type):  # see `Cells.each`
+            if self.mapping == "dynamic" and not values.null_count and values.type != pa.uint64():
+                return values.to_numpy().astype(np.int64)
+            values = values.cast(pa.string()).fill_null("")
+        elif self.numeric:
             values = as_ids(values, mark)[0]
         if self.mapping == "index":
             return self._indices(values)
@@ -161,6 +165,7 @@ class Encoder:
     label_scalings: list[DenseFeature] = field(default_factory=list)  # for regression
     user_columns: list[str] = field(default_factory=list)  # for retrieval; the others describe the item
     side_files: list[SideFile] = field(default_factory=list)
+    folder: Location | None = field(default=None, compare=False)  # that it was loaded from
 
     @property
     def dense(self) -> list[str]:
@@ -280,7 +285,9 @@ class Encoder:
     @staticmethod
     def load(folder: PathOrUrl) -> Encoder:
         place = located(folder)
-        return Encoder.from_files(lambda name: read_bytes(place / name), place / "encoder.json")
+        return replace(
+            Encoder.from_files(lambda name: read_bytes(place / name), place / "encoder.json"), folder=place
+        )
 
     @staticmethod
     def from_files(read: Callable[[str], bytes], source: object) -> Encoder:

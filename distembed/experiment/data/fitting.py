@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import methodcaller
 
@@ -15,7 +16,8 @@ from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.column_roles import ColumnRoles
 from distembed.experiment.data.dynamic_columns import DistinctIds, default_capacity, may_overflow, raw_ids
-from distembed.experiment.data.encoder import RESERVED, DenseFeature, SparseFeature, signed_log
+from distembed.experiment.data.encoded_rows import EncodedRows
+from distembed.experiment.data.encoder import RESERVED, DenseFeature, Encoder, SparseFeature, signed_log
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.notes import Report
 from distembed.experiment.data.parsing import amounts, as_ids, is_empty, labels, numbers, weights
@@ -41,28 +43,58 @@ def block_weights(block: CellBlock, config: DataConfig) -> np.ndarray:
     return block.per_row(config.weight, weights)
 
 
+def encode_labelled(encoder: Encoder, block: CellBlock) -> EncodedRows:
+    """With the rows' labels, weights and users. `encoder.config` must be the run's whole data section."""
+    config = encoder.config
+    rows = encoder.encode(block, block_labels(block, config, encoder.kind))
+    if config.weight is not None:
+        rows.extras["weights"] = block_weights(block, config)
+    if config.user is not None:
+        # A column of text may hold both 7 and 07, as two users.
+        numeric = all(feature.numeric for feature in encoder.features if feature.column == config.user)
+        rows.extras["users"] = block.per_row(
+            config.user, lambda values, mark: hash_text(as_ids(values, mark)[0] if numeric else values)
+        ).view(np.int64)
+    return rows
+
+
 def fit(
-    splitter: Splitter, roles: ColumnRoles, config: DataConfig, kind: str, report: Report
-) -> tuple[list[SparseFeature], list[DenseFeature], list[DenseFeature]]:
-    """The sparse features, the dense ones, and for regression the mean and deviation of each label."""
-    numeric = _numeric_columns(splitter, [*roles.sparse], report)
-    counters = [
-        (DynamicCounter if column in roles.dynamic else VocabularyCounter)(column, column in numeric, config)
-        for column in roles.sparse
-    ]
+    reading: Encoder,
+    splitter: Splitter,
+    roles: ColumnRoles,
+    report: Report,
+    scale: float = 1,
+    grown: Mapping[str, ColumnCounter] | None = None,
+) -> Encoder:
+    """Gives `reading` its sparse and dense features, and for regression each label's mean and deviation.
+
+    The data has `scale` times as many training rows as `splitter`. `grown` holds the counters of the columns
+    that an earlier run has fitted.
+    """
+    config, kind, counters = reading.config, reading.kind, dict(grown or {})
+    new = [column for column in roles.sparse if column not in counters]
+    numeric = _numeric_columns(splitter, new, report)
+    for column in new:
+        counter = partial(DynamicCounter, scale=scale) if column in roles.dynamic else VocabularyCounter
+        counters[column] = counter(column, column in numeric, config)
     scalers = [_Scaler(column) for column in roles.dense]
-    targets = [_Scaler(column) for column in config.labels if kind == "regression"]
-    rows = scan(splitter, [*counters, *scalers, *targets], config, kind)
-    features = [counter.feature(roles.sparse[counter.column], rows, report) for counter in counters]
-    if hashed := [feature.column for feature in features if feature.mapping == "hash"]:
-        report(f"hashed, having more values than data.max_vocabulary or their table: {', '.join(hashed)}")
-    scalings = [scaler.feature(config.scaling) for scaler in scalers]
+    targets = [_Scaler(column) for column in config.labels if kind == "regression" and grown is None]
+    rows = scan(splitter, [*counters.values(), *scalers, *targets], config, kind)
+    features = [counters[column].feature(name, rows, report) for column, name in roles.sparse.items()]
+    if hashed := [each.column for each in features if each.mapping == "hash" and each.column in new]:
+        cause = (
+            "as a stream has no vocabulary"
+            if config.stream
+            else "having more values than data.max_vocabulary or their table"
+        )
+        report(f"hashed, {cause}: {', '.join(hashed)}")
     label_scalings = [scaler.feature("standard") for scaler in targets]
     for each in label_scalings:
         if abs(each.mean) > 2**40 * each.deviation:
             cause = f"the labels lie near {each.mean:g} and differ too little for float64 to tell them apart"
             raise DataError.at(config.path, f"{cause}; subtract a constant from them", column=each.column)
-    return features, scalings, label_scalings
+    scalings = [scaler.feature(config.scaling) for scaler in scalers]
+    return replace(reading, features=features, scalings=scalings, label_scalings=label_scalings)
 
 
 def scan(
@@ -81,6 +113,7 @@ def scan(
     for at in np.flatnonzero(lowest == highest):
         cause = f"all {rows:,} training rows have label {lowest[at]:g}, so there is nothing to learn"
         advice = "check data.positive_from" if kind == "binary" else "check data.label"
+        advice += ", or raise data.sample_rows" if config.stream else ""
         raise DataError(f"{config.path}, column {labelled[at]!r}: {cause}; {advice}")
     return rows
 
@@ -102,7 +135,7 @@ def _numeric_columns(splitter: Splitter, columns: list[str], report: Report) -> 
             report(str(block.error(cells.first_row(words[0]), column, cause)))
         return not len(words)
 
-    for block, training in splitter.training():
+    for block, training in splitter.training() if columns else ():
         if not (columns := [column for column in columns if all_numbers(block, training, column)]):
             break
     return columns
@@ -146,9 +179,9 @@ class ColumnCounter(ABC):
 class DynamicCounter(ColumnCounter):
     """Counts a column's distinct ids, to size its dynamic table."""
 
-    def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
+    def __init__(self, column: str, numeric: bool, config: DataConfig, scale: float = 1) -> None:
         super().__init__(column, numeric, config)
-        self._distinct = DistinctIds()
+        self._distinct, self._scale = DistinctIds(), scale
 
     def add(self, block: CellBlock, training: np.ndarray) -> None:
         super().add(block, training)
@@ -160,8 +193,12 @@ class DynamicCounter(ColumnCounter):
 
     def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
         distinct = self._distinct.count
-        rows = self._given_rows or self._default_rows(distinct)
+        # Each row outside a sample may bring new ids, but a guess must not take all the memory.
+        expected = max(distinct, min(int(distinct * self._scale), self._config.hash_rows // 2))
+        rows = self._given_rows or self._default_rows(expected)
         note = f"a dynamic table of {rows:,} rows for about {distinct:,} values"
+        if self._scale > 1:
+            note += " in the sample" + ("" if self._given_rows else "; data.table_rows sets its size")
         if may_overflow(rows, distinct):
             note += (
                 f", which may not all keep a row; they need {default_capacity(distinct):,} in data.table_rows"
@@ -183,7 +220,7 @@ class VocabularyCounter(ColumnCounter):
 
     def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
         super().__init__(column, numeric, config)
-        self._overflowed = False
+        self._overflowed = config.stream  # a sample would give a vocabulary that lacks most values
         self._clear()
 
     def _clear(self) -> None:

@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from distembed.checkpoint.reader import CheckpointReader
-from distembed.experiment.config.schema import DataConfig
+from distembed.experiment.config.schema import Config, DataConfig
 from distembed.experiment.data.cells import CellBlock
-from distembed.experiment.data.column_roles import check_table_rows
-from distembed.experiment.data.dynamic_columns import default_capacity
+from distembed.experiment.data.column_roles import (
+    ColumnRoles,
+    check_table_rows,
+    other_columns,
+    wanted_columns,
+)
+from distembed.experiment.data.dynamic_columns import default_capacity, spelt_as_in
 from distembed.experiment.data.encoder import RESERVED, Encoder, SparseFeature
-from distembed.experiment.data.fitting import ColumnCounter, DynamicCounter, VocabularyCounter, scan
+from distembed.experiment.data.fitting import ColumnCounter, DynamicCounter, VocabularyCounter, fit
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.notes import Report
+from distembed.experiment.data.public_datasets import with_defaults
+from distembed.experiment.data.reading.columns import WantedColumns
+from distembed.experiment.data.row_history import RowHistory
 from distembed.experiment.data.splitting import Splitter
 from distembed.experiment.errors import DataError, quoted_value
 from distembed.files import Location
 from distembed.planning.formatting import counted
 
 _FULLEST = 0.625  # of a dynamic table that keeps its capacity; at 0.75 some buckets overflow
+_FEATURE_KEYS = "sparse", "dense", "dynamic"
 
 
 @dataclass(frozen=True)
@@ -30,26 +40,108 @@ class EarlierModel:
 
     encoder: Encoder
     checkpoint: Location
+    config: Config  # the earlier run's
+    history: RowHistory = field(default_factory=RowHistory)
+    held: object = None  # keeps the files of a `history` that had to be made again
 
     @property
     def key(self) -> object:
         """Changes with anything that the grown features depend on."""
         return self.encoder.manifest(), CheckpointReader(self.checkpoint).manifest.checksum
 
+    def changes_features(self, config: DataConfig) -> bool:
+        """Whether the new run's config names other features. If not, those that were inferred stay too."""
+        before = with_defaults(self.config.data, self.encoder.kind)
+        named = {self.encoder.column_named(name) for name in config.multi_hot}
+        changed = (getattr(config, key) != getattr(before, key) for key in _FEATURE_KEYS)
+        return any(changed) or not named <= {*self.encoder.columns, *before.multi_hot}
+
+    def relisted(self, config: DataConfig) -> DataConfig:
+        """`config`, with known columns spelt as before, and those named that the earlier run inferred."""
+        if not self.changes_features(config):
+            return config
+        sparse, dense = config.sparse, config.dense
+        if sparse is None and with_defaults(self.config.data, self.encoder.kind).sparse is None:
+            sparse = [feature.column for feature in self.encoder.features]
+            dense = self.encoder.dense if dense is None else dense
+        spelt = partial(spelt_as_in, self.encoder.columns)
+        return replace(
+            config,
+            sparse=sparse and [*map(spelt, sparse)],
+            dense=dense and [*map(spelt, dense)],
+            dynamic=[*map(spelt, config.dynamic)],
+            multi_hot={spelt(name): separator for name, separator in config.multi_hot.items()},
+        )
+
+    def wanted_columns(self, config: DataConfig) -> WantedColumns:
+        if self.changes_features(config):
+            return wanted_columns(config)
+        return WantedColumns([*dict.fromkeys([*other_columns(config), *self.encoder.columns])])
+
 
 def grow(
-    earlier: EarlierModel, splitter: Splitter, config: DataConfig, report: Report
-) -> list[SparseFeature]:
-    features = earlier.encoder.features
-    check_table_rows(config, [feature.column for feature in features])
-    counters = [_counter(feature, earlier.checkpoint, config) for feature in features]
-    rows = scan(splitter, counters, config, earlier.encoder.kind)
-    return [counter.feature(old.name, rows, report) for counter, old in zip(counters, features, strict=True)]
+    earlier: EarlierModel,
+    reading: Encoder,
+    splitter: Splitter,
+    roles: ColumnRoles | None,
+    report: Report,
+    scale: float = 1,
+) -> Encoder:
+    """Like `fit`. Without `roles` the features are the earlier ones; otherwise the new ones are fitted."""
+    config, before = reading.config, earlier.encoder
+    old = {feature.column: feature for feature in before.features}
+    scalings = {scaling.column: scaling for scaling in before.scalings}
+    if roles is None:
+        check_table_rows(config, [*old])
+        sparse, dense, dynamic = {column: old[column].name for column in old}, before.dense, []
+    else:
+        sparse, dense, dynamic = _names(roles, old), _in_old_places(roles.dense, before.dense), roles.dynamic
+        _report_changes([*sparse, *dense], [*old, *scalings], report)
+    counters = {
+        column: _counter(old[column], earlier.checkpoint, config, scale) for column in sparse if column in old
+    }
+    new_dense = [column for column in dense if column not in scalings]
+    fitted = fit(reading, splitter, ColumnRoles(sparse, new_dense, dynamic), report, scale, counters)
+    scalings |= {scaling.column: scaling for scaling in fitted.scalings}
+    kept = {key: getattr(before, key) for key in ("label_scalings", "user_columns")}
+    return replace(fitted, scalings=[scalings[column] for column in dense], **kept)
 
 
-def _counter(old: SparseFeature, checkpoint: Location, config: DataConfig) -> ColumnCounter:
+def _names(roles: ColumnRoles, old: dict[str, SparseFeature]) -> dict[str, str]:
+    """Each sparse column's table. A new one must not take the name, and so the rows, of an earlier table."""
+    names, taken = {}, {feature.name for feature in old.values()}
+    for column in _in_old_places([*roles.sparse], [*old]):
+        if column in old:
+            if (was := old[column].mapping == "dynamic") != (column in roles.dynamic):
+                raise DataError(
+                    f"the table of {quoted_value(column)} in init_from is {'' if was else 'not '}dynamic, "
+                    f"and cannot change its kind; {'keep it in' if was else 'leave it out of'} data.dynamic"
+                )
+            names[column] = old[column].name
+            continue
+        name = roles.sparse[column]
+        while name in taken:
+            name += "_"
+        taken.add(names.setdefault(column, name))
+    return names
+
+
+def _in_old_places(columns: list[str], before: list[str]) -> list[str]:
+    """Known columns keep their order and new ones fill the gaps, so that the layers still suit them."""
+    new = iter([column for column in columns if column not in before])
+    placed = [column if column in columns else next(new, None) for column in before]
+    return [*filter(None, placed), *new]
+
+
+def _report_changes(now: list[str], before: list[str], report: Report) -> None:
+    for verb, these, those in ("added", now, before), ("removed", before, now):
+        if changed := [column for column in dict.fromkeys(these) if column not in those]:
+            report(f"features {verb} since init_from: {', '.join(changed)}")
+
+
+def _counter(old: SparseFeature, checkpoint: Location, config: DataConfig, scale: float) -> ColumnCounter:
     if old.mapping == "dynamic":
-        return _GrowingDynamic(old, checkpoint, config)
+        return _GrowingDynamic(old, checkpoint, config, scale)
     return _GrowingVocabulary(old, config) if old.mapping == "vocabulary" else _Hashed(old, config)
 
 
@@ -67,8 +159,8 @@ class _Hashed(ColumnCounter):
 class _GrowingDynamic(DynamicCounter):
     """Sizes the table for the ids that it holds and the new ones together."""
 
-    def __init__(self, old: SparseFeature, checkpoint: Location, config: DataConfig) -> None:
-        super().__init__(old.column, old.numeric, config)
+    def __init__(self, old: SparseFeature, checkpoint: Location, config: DataConfig, scale: float) -> None:
+        super().__init__(old.column, old.numeric, config, scale)
         self._old_rows, reader = old.rows, CheckpointReader(checkpoint)
         if old.name in reader.tables:  # a user's own model may name its tables otherwise
             for ids, _ in reader.held_rows(old.name):
@@ -83,7 +175,7 @@ class _GrowingVocabulary(VocabularyCounter):
 
     def __init__(self, old: SparseFeature, config: DataConfig) -> None:
         super().__init__(old.column, old.numeric, config)
-        self._old = old
+        self._old, self._overflowed = old, False
         if (self._given_rows or old.rows) < old.rows:
             raise _wrong_size(old, self._given_rows, "cannot shrink", " or more")
 

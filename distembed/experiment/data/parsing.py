@@ -82,6 +82,8 @@ def plain_number(text: str, mark: str) -> str | None:
 
 def numbers(values: pa.StringArray, mark: str, required: bool = False) -> np.ndarray:
     """float64, with NaN for missing values. `required` says that the caller will refuse those."""
+    if not pa.types.is_string(values.type):  # see `Cells.each`
+        return _finite(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), values, required)
     data = text_bytes(values)[0]
     if mark == UNKNOWN and (b"." in data or b"," in data) and (unsure := matches(values, _AMBIGUOUS)).any():
         text = values[at := int(unsure.argmax())].as_py()
@@ -97,10 +99,14 @@ def numbers(values: pa.StringArray, mark: str, required: bool = False) -> np.nda
             parsed = _cast(pointed, is_missing(values))
     if parsed is None:
         parsed = _spelt_numbers(values, mark)
+    return _finite(parsed, values, required)
+
+
+def _finite(parsed: np.ndarray, values: pa.Array, required: bool) -> np.ndarray:
     if (huge := np.abs(parsed) > np.finfo(np.float32).max).any():
         at = int(huge.argmax())
         advice = "mend it or remove the row" if required else "leave the cell empty if it is unknown"
-        cause = f"{quoted_value(values[at].as_py())} is infinite or too large"
+        cause = f"{quoted_value(str(values[at].as_py()))} is infinite or too large"
         raise BadValue(at, f"{cause}; {advice}")
     return parsed
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from distembed.experiment.config.schema import RANKING_TASKS, DataConfig
+from distembed.experiment.data import row_history
 from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.column_roles import (
     ColumnRoles,
@@ -25,7 +27,7 @@ from distembed.experiment.data.column_roles import (
 )
 from distembed.experiment.data.encoded_rows import EncodedRows, StoredSplit
 from distembed.experiment.data.encoder import Encoder, SparseFeature
-from distembed.experiment.data.fitting import block_labels, block_weights, fit
+from distembed.experiment.data.fitting import encode_labelled, fit
 from distembed.experiment.data.growing import EarlierModel, grow
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.interaction_reader import InteractionReader
@@ -33,14 +35,16 @@ from distembed.experiment.data.parsing import UNKNOWN, as_ids
 from distembed.experiment.data.public_datasets import data_files, find_movies, read_movies, with_defaults
 from distembed.experiment.data.reading.columns import WantedColumns
 from distembed.experiment.data.reading.files import FoundFile, find_files
-from distembed.experiment.data.splitting import SPLITS, TEST, TRAIN, Splitter
+from distembed.experiment.data.row_history import Record, RowHistory
+from distembed.experiment.data.splitting import DROPPED, SPLITS, TEST, TRAIN, Splitter
 from distembed.experiment.data.staging import StagedFiles, read_side_file
-from distembed.experiment.data.thread_map import thread_map
+from distembed.experiment.data.work_sharing import Workers
 from distembed.experiment.errors import DataError, quoted_value
 from distembed.experiment.locations import identity, located, size_and_version
 from distembed.files import Location
+from distembed.planning.formatting import counted
 
-_CACHE_VERSION = 5  # raise it whenever the same files would give other rows, so that no old cache is used
+_CACHE_VERSION = 6  # raise it whenever the same files would give other rows, so that no old cache is used
 INTERACTIONS = "interactions.safetensors"
 
 
@@ -52,12 +56,9 @@ class Preparation:
         assert config.path is not None
         self._earlier = earlier
         self._config, self._seed, self._saved, self._kind = config, seed, encoder, kind
-        self._eval_files = data_files(config.eval_path, config) if config.eval_path else []
-        held_out = {identity(file.path) for file in self._eval_files}
-        self.files = [file for file in data_files(config.path, config) if identity(file.path) not in held_out]
-        if not self.files:
-            raise DataError(f"data.eval_path covers all of {config.path}, which leaves nothing to train on")
-        self.files = _without_side_files(self.files, config)
+        self.files, self._eval_files = find_run_files(config)
+        self._saved_splits = row_history.load_splits(encoder.folder if encoder else None)
+        self._workers = Workers()
         self._movies = None if encoder else find_movies(self.files[0].path, config)
         self._notes: list[str] = []
 
@@ -69,11 +70,18 @@ class Preparation:
         files += [self._movies] if self._movies else []
         stamps = [(str(file), identity(file), _stamp(file)) for file in files]
         config, encoder = replace(self._config, cache_dir=None), self._saved and self._saved.manifest()
-        earlier = self._earlier and self._earlier.key
+        earlier: object = self._earlier and (
+            self._earlier.key,
+            asdict(self._earlier.config.data),
+            len(self._earlier.history.records),
+        )
+        if self._saved_splits is not None:
+            earlier = hashlib.sha256(self._saved_splits.tobytes()).hexdigest()
         text = json.dumps([_CACHE_VERSION, self._seed, self._kind, asdict(config), stamps, encoder, earlier])
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, workers: Workers) -> None:
+        self._workers = workers
         with tempfile.TemporaryDirectory(dir=folder) as name:
             write = self._write_interactions if self._kind in RANKING_TASKS else self._write_labelled
             encoder, fingerprint, mean_weight = write(folder, Path(name))
@@ -86,28 +94,100 @@ class Preparation:
 
     def _write_labelled(self, folder: Path, scratch: Path) -> tuple[Encoder, str, float]:
         """The encoder, the rows' fingerprint and the mean weight of the training rows."""
-        config = self._config
+        config, earlier, report = self._config, self._earlier, self._notes.append
         staged, encoder = self._stage_training(scratch)
-        splitter = Splitter(staged, config, self._seed)
-        if self._earlier is not None:
-            encoder = self._grow(encoder, splitter, self._earlier)
-        elif self._saved is None:
-            encoder = self._fit(
-                encoder, splitter, assign_roles(staged.columns, splitter, config, self._notes.append)
-            )
-        blocks: Iterable[tuple[CellBlock, np.ndarray]] = splitter
+        given, history = self._saved_splits, RowHistory()
+        if earlier is not None:
+            given, history = self._splits_after(earlier.history, staged)
+        splitter = Splitter(
+            staged, config, self._seed, given if given is not None and len(given) == staged.rows else None
+        )
+        if self._saved is None:
+            roles = None
+            if earlier is None or earlier.changes_features(config):
+                roles = assign_roles(self._feature_columns(staged), splitter, config, report)
+            encoder = self._fit(encoder, splitter, roles)
+        splits, running = stored_splits(folder, encoder), replace(encoder, config=config)
+        for split in splits.values():
+            split.create()
+        record = Record(
+            folder / "encoder" / row_history.FOLDER / f"rows-{len(history.records)}",
+            row_history.identifying_columns(running),
+        )
+        weight = self._store([*splits.values()], running, splitter, record)
+        history = RowHistory([*history.records, record])
         if self._eval_files:
-            held_out = self._stage(scratch, self._eval_files, encoder, encoder.columns)
-            if not (self._saved or self._earlier) and config.sparse is None and config.dense is None:
-                for block in held_out:
-                    check_inferred_dense(block, encoder.dense)
-            blocks = chain(blocks, ((block, np.full(len(block), TEST)) for block in held_out))
-        splits = stored_splits(folder, encoder)
-        weight = self._store([*splits.values()], encoder, blocks)
+            if self._saved is not None and given is not None:
+                history = RowHistory.load(self._saved.folder)
+            inherits = earlier is not None or given is not None
+            blocks, dropped = self._test_blocks(scratch, encoder, history if inherits else None)
+            self._store([*splits.values()], running, blocks, None)
+            if dropped and given is None:
+                given = np.concatenate([each for _, each in splitter])
+        if self._saved is None or self._saved_splits is None:
+            history.save(folder / "encoder")
+            if given is not None:
+                row_history.save_splits(given, folder / "encoder")
         if self._eval_files:
             del splits["test"]  # a resumed run may be tested on other rows
         fingerprint = hashlib.sha256(b"".join(split.digest() for split in splits.values())).hexdigest()
         return encoder, fingerprint, 1.0 if config.weight is None else weight / splits["train"].count
+
+    def _splits_after(self, history: RowHistory, staged: StagedFiles) -> tuple[np.ndarray | None, RowHistory]:
+        """Every row's split, if earlier runs had some of the rows; and the history of their other rows."""
+        config, report = self._config, self._notes.append
+        if not history.records:
+            report(
+                "the run of init_from has no record of its rows, and its data is gone: all rows count as new"
+            )
+        found = history.find(staged, staged.rows, report)
+        if not (known := found.splits != row_history.NEW).any():
+            return None, found.rest
+        splits = np.concatenate([each for _, each in Splitter(staged, config, self._seed)])
+        tested = bool((splits == TEST).any())
+        if found.partly and tested:
+            raise DataError(
+                f"{config.path} holds rows that the streamed run of init_from has trained on, and only its "
+                "sample is on record; set data.stream=true, or give later rows as data.eval_path"
+            )
+        # A time split moves on, and trains on yesterday's test rows. A random one must not hold out more.
+        kept = np.isin(found.splits, [TRAIN] if config.time else [TRAIN, *np.unique(splits)])
+        splits[kept] = found.splits[kept]
+        if tested and not (splits == TEST).any():
+            cause = "the run of init_from has trained on every row that could be tested on"
+            raise DataError(f"{config.path}: {cause}; give later rows as data.eval_path")
+        report(f"{known.sum():,} of the rows were in an earlier run; none that it trained on is held out")
+        return splits, found.rest
+
+    def _test_blocks(
+        self, scratch: Path, encoder: Encoder, history: RowHistory | None
+    ) -> tuple[Iterable[tuple[CellBlock, np.ndarray]], int]:
+        """The rows at `data.eval_path`, and how many are dropped since `history` has trained on them."""
+        config = self._config
+        held_out = self._stage(
+            scratch, self._eval_files, encoder, encoder.columns, history.columns if history else ()
+        )
+        if not (self._saved or self._earlier) and config.sparse is None and config.dense is None:
+            for block in held_out:
+                check_inferred_dense(block, encoder.dense)
+        if history is None:
+            return ((block, np.full(len(block), TEST)) for block in held_out), 0
+        found = history.find(held_out, held_out.rows, self._notes.append)
+        trained = found.splits == TRAIN
+        if trained.all() or found.partly:
+            cause = "this run or the run of init_from trains on its rows"
+            raise DataError(f"{config.eval_path}: {cause}; give later rows as data.eval_path")
+        if dropped := int(trained.sum()):
+            self._notes.append(
+                f"{config.eval_path}: not scored, having been trained on: {counted(dropped, 'row')}"
+            )
+        return Splitter(held_out, config, self._seed, np.where(trained, DROPPED, TEST)), dropped
+
+    def _feature_columns(self, staged: StagedFiles) -> list[str]:
+        """Without those that are read only to compare the rows with an earlier run's."""
+        if self._config.sparse is None:
+            return staged.columns
+        return [column for column in staged.columns if column in wanted_columns(self._config).required]
 
     def _write_interactions(self, folder: Path, scratch: Path) -> tuple[Encoder, str, float]:
         config, report = self._config, self._notes.append
@@ -116,8 +196,8 @@ class Preparation:
         if self._eval_files:  # which of the columns are features is not known yet
             every.append(self._stage(scratch, self._eval_files, encoder, []))
         reader = InteractionReader(every, config, self._kind, self._seed, report, self._saved is None)
-        if self._earlier is not None:
-            encoder = self._grow(encoder, reader.splitter, self._earlier)
+        if self._earlier is not None and not self._earlier.changes_features(config):
+            encoder = self._fit(encoder, reader.splitter, None)
         elif self._saved is None:
             sides = self._sides(staged.columns, reader)
             ids = [column for column in (config.user, config.item) if column is not None and column in sides]
@@ -176,26 +256,29 @@ class Preparation:
         sides = [read_side_file(scratch, key, config, report) for key in config.join]
         wanted, mark = wanted_columns(config), UNKNOWN
         if self._earlier is not None:
-            before = self._earlier.encoder
-            wanted = WantedColumns([*dict.fromkeys([*other_columns(config), *before.columns])])
-            mark = before.usual_mark
-        staged = _read_all(StagedFiles(scratch, config, movies, report, mark, sides), self.files, wanted)
+            wanted, mark = self._earlier.wanted_columns(config), self._earlier.encoder.usual_mark
+            if not wanted.others:
+                optional = [name for name in self._earlier.history.columns if name not in wanted.required]
+                wanted = replace(wanted, optional=optional)
+        staged = StagedFiles(scratch, config, movies, report, mark, sides)
+        _read_all(staged, self.files, wanted, self._workers)
         mark = mark if staged.usual_mark == UNKNOWN else staged.usual_mark
         return staged, Encoder([], [], config, mark, movies, kind=self._kind, side_files=sides)
 
-    def _fit(self, reading: Encoder, splitter: Splitter, roles: ColumnRoles) -> Encoder:
-        features, scalings, targets = fit(splitter, roles, self._config, self._kind, self._notes.append)
-        return _with_used_sides(
-            replace(reading, features=features, scalings=scalings, label_scalings=targets)
-        )
-
-    def _grow(self, reading: Encoder, splitter: Splitter, earlier: EarlierModel) -> Encoder:
-        features = grow(earlier, splitter, self._config, self._notes.append)
-        kept = {key: getattr(earlier.encoder, key) for key in ("scalings", "label_scalings", "user_columns")}
-        return _with_used_sides(replace(reading, features=features, **kept))
+    def _fit(self, reading: Encoder, splitter: Splitter, roles: ColumnRoles | None) -> Encoder:
+        """Without `roles`, the features are those of the earlier run."""
+        if self._earlier is not None:
+            return with_used_sides(grow(self._earlier, reading, splitter, roles, self._notes.append))
+        assert roles is not None
+        return with_used_sides(fit(reading, splitter, roles, self._notes.append))
 
     def _stage(
-        self, scratch: Path, files: list[FoundFile], encoder: Encoder, columns: list[str]
+        self,
+        scratch: Path,
+        files: list[FoundFile],
+        encoder: Encoder,
+        columns: list[str],
+        optional: Sequence[str] = (),
     ) -> StagedFiles:
         """Reads `columns`, and the labels, weights, users and items."""
         config = self._config
@@ -203,36 +286,56 @@ class Preparation:
         staged = StagedFiles(
             scratch, config, encoder.movies, self._notes.append, encoder.usual_mark, encoder.side_files
         )
-        return _read_all(staged, files, WantedColumns(names))
+        return _read_all(
+            staged,
+            files,
+            WantedColumns(names, [name for name in optional if name not in names]),
+            self._workers,
+        )
 
     def _store(
-        self, stores: list[StoredSplit], encoder: Encoder, blocks: Iterable[tuple[CellBlock, np.ndarray]]
+        self,
+        stores: list[StoredSplit],
+        encoder: Encoder,
+        blocks: Iterable[tuple[CellBlock, np.ndarray]],
+        record: Record | None,
     ) -> float:
-        """Returns the total weight of the training rows, if they have weights."""
-        config = self._config
-        # A column of text may hold both 7 and 07, as two users.
-        numeric = all(feature.numeric for feature in encoder.features if feature.column == config.user)
-
-        def user_hashes(values: pa.StringArray, mark: str) -> np.ndarray:
-            return hash_text(as_ids(values, mark)[0] if numeric else values).view(np.int64)
-
-        def encode(pair: tuple[CellBlock, np.ndarray]) -> list[EncodedRows]:
-            block, splits = pair
-            rows = encoder.encode(block, block_labels(block, config, self._kind))
-            if config.weight is not None:
-                rows.extras["weights"] = block_weights(block, config)
-            if config.user is not None:
-                rows.extras["users"] = block.per_row(config.user, user_hashes)
-            return [rows.take(np.flatnonzero(splits == split)) for split in range(len(SPLITS))]
-
+        """Appends to `stores` and to `record`. Returns the total weight of the training rows."""
         weight = 0.0
-        for store in stores:
-            store.create()
-        for parts in thread_map(encode, blocks):
+        for parts, hashes in self._workers.map(
+            partial(_encode, encoder, record.columns if record else None), blocks
+        ):
             for store, rows in zip(stores, parts, strict=True):
                 store.append(rows)
             weight += float(np.sum(parts[TRAIN].extras.get("weights", 0), dtype=np.float64))
+            if record is not None and isinstance(record.file, Path):
+                record.file.parent.mkdir(parents=True, exist_ok=True)
+                with record.file.open("ab") as file:
+                    file.write(hashes)
         return weight
+
+
+def _encode(
+    encoder: Encoder, identifying: row_history.Columns | None, pair: tuple[CellBlock, np.ndarray]
+) -> tuple[list[EncodedRows], bytes]:
+    """A block's rows of each split, and its part of the run's record."""
+    block, splits = pair
+    rows = encode_labelled(encoder, block)
+    hashes = (
+        row_history.with_splits(row_history.row_hashes(block, identifying), splits) if identifying else b""
+    )
+    return [rows.take(np.flatnonzero(splits == split)) for split in range(len(SPLITS))], hashes
+
+
+def find_run_files(config: DataConfig) -> tuple[list[FoundFile], list[FoundFile]]:
+    """The files at `data.path` that are not at `data.eval_path`, and those that are."""
+    assert config.path is not None
+    eval_files = data_files(config.eval_path, config) if config.eval_path else []
+    held_out = {identity(file.path) for file in eval_files}
+    files = [file for file in data_files(config.path, config) if identity(file.path) not in held_out]
+    if not files:
+        raise DataError(f"data.eval_path covers all of {config.path}, which leaves nothing to train on")
+    return _without_side_files(files, config), eval_files
 
 
 def distinct_values(
@@ -263,7 +366,7 @@ def _stamp(file: Location) -> object:
     return size_and_version(file), file.stat().st_ctime_ns if isinstance(file, Path) else None
 
 
-def _with_used_sides(encoder: Encoder) -> Encoder:
+def with_used_sides(encoder: Encoder) -> Encoder:
     """Keeps only the side files' columns that are read. A file of items is of use even with none."""
     used = [*encoder.columns, *other_columns(encoder.config)]
     sides = [side.only(used) for side in encoder.side_files]
@@ -282,8 +385,10 @@ def _without_side_files(files: list[FoundFile], config: DataConfig) -> list[Foun
     return [file for file in files if identity(file.path) not in sides] or files
 
 
-def _read_all(staged: StagedFiles, files: list[FoundFile], wanted: WantedColumns) -> StagedFiles:
-    if not staged.read(files, wanted).rows:
+def _read_all(
+    staged: StagedFiles, files: list[FoundFile], wanted: WantedColumns, workers: Workers | None = None
+) -> StagedFiles:
+    if not staged.read(files, wanted, workers).rows:
         raise DataError.at(files[0].path, "the file has no rows")
     return staged
 

@@ -31,6 +31,18 @@ def split_sizes(config: DataConfig, rows: int) -> tuple[int, int, int]:
     return rows - validation - test, validation, test
 
 
+def random_splits(sizes: tuple[int, int, int], seed: int) -> Iterator[np.ndarray]:
+    """The split of each row in turn, a stretch of rows at a time."""
+    train, validation, test = sizes
+    while left := train + validation + test:
+        size = min(_STRETCH, left)
+        tests = test * size // left
+        validations = validation * (size - tests) // max(train + validation, 1)
+        counts = (size - tests - validations, validations, tests)
+        yield np.repeat(np.arange(3, dtype=np.int8), counts)[permutation(size, left, seed, _STRETCH)]
+        train, validation, test = train - counts[TRAIN], validation - validations, test - tests
+
+
 class Splitter:
     """Iterating gives each staged block with the split of each of its rows."""
 
@@ -44,7 +56,7 @@ class Splitter:
             self._cuts = None if config.time is None else self._time_cuts(config.time)
 
     def __iter__(self) -> Iterator[tuple[CellBlock, np.ndarray]]:
-        stretches, drawn = self._random(), np.empty(0, np.int8) if self._given is None else self._given
+        stretches, drawn = self._stretches(), np.empty(0, np.int8) if self._given is None else self._given
         for block in self._staged:
             if self._given is None and self._config.time is not None:
                 assert self._cuts is not None
@@ -59,17 +71,8 @@ class Splitter:
         """Each block with a mask of its training rows."""
         return ((block, splits == TRAIN) for block, splits in self)
 
-    def _random(self) -> Iterator[np.ndarray]:
-        train, validation, test = self._sizes
-        while left := train + validation + test:
-            size = min(_STRETCH, left)
-            tests = test * size // left
-            validations = validation * (size - tests) // max(train + validation, 1)
-            counts = (size - tests - validations, validations, tests)
-            yield np.repeat(np.arange(3, dtype=np.int8), counts)[
-                permutation(size, left, self._seed, _STRETCH)
-            ]
-            train, validation, test = train - counts[TRAIN], validation - validations, test - tests
+    def _stretches(self) -> Iterator[np.ndarray]:
+        yield from random_splits(self._sizes, self._seed)
 
     def _time_cuts(self, column: str) -> np.ndarray:
         """When validation and test begin. Rows of one time stay together; big files are sampled."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import tempfile
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from distembed.experiment.data.reading.columns import MissingColumn, WantedColum
 from distembed.experiment.data.reading.files import FoundFile, find_files, read_file
 from distembed.experiment.data.side_files import SideFile
 from distembed.experiment.data.times import TimeFormat
+from distembed.experiment.data.work_sharing import Workers
 from distembed.experiment.errors import DataError, printable, quoted_value
 from distembed.files import Location
 
@@ -53,21 +55,48 @@ class StagedFiles:
         self._config, self._movies, self._report = config, movies, report
         self._files: list[_StagedFile] = []
         self._fallback, self._sides = usual_mark, sides
+        self._unread: list[str] = []
         self._time_format = TimeFormat(config.time_format)
 
-    def read(self, files: list[FoundFile], wanted: WantedColumns) -> StagedFiles:
+    def read(
+        self, files: list[FoundFile], wanted: WantedColumns, workers: Workers | None = None
+    ) -> StagedFiles:
         """Where any column is wanted, the first file with rows decides which there are."""
         later_columns: list[str] = []
-        inferring = wanted.others
-        for file in files:
-            self._stage(file, wanted)
+        inferring, left = wanted.others, deque(files)
+        while left and (wanted.others or workers is None or len(workers) == 1):
+            self._stage(left.popleft(), wanted)
             if wanted.others and self.columns:
-                wanted = WantedColumns(self.columns, unread=later_columns)
+                optional = [name for name in wanted.optional if name not in self.columns]
+                wanted = WantedColumns(self.columns, optional, unread=later_columns)
+        if left and workers is not None:
+            later_columns += self._stage_on(workers, [*left], wanted)
         if later_columns:
             self._report(f"left out, not being in the first file: {', '.join(dict.fromkeys(later_columns))}")
         if self._sides:
             self._report_unlisted_keys(refuse_all=inferring)
         return self
+
+    def _stage_on(self, workers: Workers, files: list[FoundFile], wanted: WantedColumns) -> list[str]:
+        """Each worker parses a share of the files, and sends its copies here. Returns `wanted.unread`."""
+        count = min(len(workers), len(files))
+        stage = partial(_stage_apart, self._config, self._movies, self._sides, wanted)
+        try:
+            shares = workers.call(stage, [files[at::count] for at in range(count)])
+            copies = [[file.copy for each, _ in share for file in each._files] for share in shares]
+            targets = [[self._folder / f"{at}-{n}" for n in range(len(own))] for at, own in enumerate(copies)]
+            workers.fetch(copies, targets)
+        finally:
+            workers.call(_clear_scratch, [None] * count)
+        for at in range(len(files)):
+            staged, notes = shares[at % count][at // count]
+            for note in notes:
+                self._report(note)
+            self._files += [replace(file, copy=targets[at % count].pop(0)) for file in staged._files]
+            self.rows, self.columns = self.rows + staged.rows, staged.columns or self.columns
+            orders = self._time_format.orders & staged._time_format.orders
+            self._time_format = replace(self._time_format, orders=orders)
+        return [name for share in shares for staged, _ in share for name in staged._unread]
 
     def __iter__(self) -> Iterator[CellBlock]:
         return _with_progress(self._copies(), "preparing", self.rows)
@@ -183,6 +212,34 @@ class StagedFiles:
                 block, columns={name: as_lists(block, name, self._config) for name in block.columns}
             )
         unlisted.tell(self._report, found.path, "no year or genres for {} whose movie is not listed", "row")
+
+
+_scratch_folders: list[tempfile.TemporaryDirectory[str]] = []  # a worker's, until rank 0 has its copies
+
+
+def _stage_apart(
+    config: DataConfig,
+    movies: pa.Table | None,
+    sides: Sequence[SideFile],
+    wanted: WantedColumns,
+    files: list[FoundFile],
+) -> list[tuple[StagedFiles, list[str]]]:
+    """A worker's part of `StagedFiles.read`: each file staged alone, with its notes."""
+    if root := config.cache_dir and Path(config.cache_dir).expanduser():
+        root.mkdir(parents=True, exist_ok=True)
+    _scratch_folders.append(scratch := tempfile.TemporaryDirectory(prefix="distembed-", dir=root or None))
+    results = []
+    for file in files:
+        notes: list[str] = []
+        staged = StagedFiles(Path(scratch.name), config, movies, notes.append, sides=sides)
+        staged._stage(file, wanted if wanted.unread is None else replace(wanted, unread=staged._unread))
+        results.append((staged, notes))
+    return results
+
+
+def _clear_scratch(_: None) -> None:
+    while _scratch_folders:
+        _scratch_folders.pop().cleanup()
 
 
 def read_side_file(folder: Path, key: str, config: DataConfig, report: Report) -> SideFile:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-_MAX_THREADS = 4  # each holds a block in memory
+MAX_THREADS = 4  # each holds a block in memory
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -17,7 +17,7 @@ B = TypeVar("B")
 def thread_map(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     """Like `map`, running a bounded way ahead. It ignores OMP_NUM_THREADS: the other ranks are waiting."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, _MAX_THREADS)
+    threads = min(cores, MAX_THREADS)
     running: deque[Future[B]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:

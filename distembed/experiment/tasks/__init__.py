@@ -4,6 +4,7 @@ from distembed.experiment.config import Config
 from distembed.experiment.data import Dataset, Encoder, open_data
 from distembed.experiment.data.growing import EarlierModel
 from distembed.experiment.errors import ConfigError
+from distembed.experiment.job import Job
 from distembed.experiment.models import import_class
 from distembed.experiment.tasks.labelled import Binary, Regression
 from distembed.experiment.tasks.ranking import NextItem, Ranking, Retrieval
@@ -31,9 +32,12 @@ def task_for(config: Config, encoder: Encoder) -> Task:
 
 
 def open_task(
-    config: Config, encoder: Encoder | None = None, earlier: EarlierModel | None = None
+    config: Config,
+    encoder: Encoder | None = None,
+    earlier: EarlierModel | None = None,
+    job: Job | None = None,
 ) -> tuple[Task, Dataset]:
     """The config's task and data. Without `encoder`, one is fitted, or grown from `earlier`."""
     task = task_class(config.task)
-    dataset = open_data(config.data, config.seed, encoder, task.kind, earlier)
+    dataset = open_data(config.data, config.seed, encoder, task.kind, earlier, job)
     return task(config, dataset.encoder), dataset

@@ -34,6 +34,8 @@ class Progress:
     loss_rows: int = 0
     timed_seconds: float = 0
     timed_rows: int = 0
+    evicted: int = 0  # since the last logged step
+    validation_due: bool = False  # SIGTERM came before this step's validation had ended
     log_bytes: int = 0
     saves: list[list[int]] = field(default_factory=list)  # [step, best step then] of each kept checkpoint
 

@@ -82,7 +82,7 @@ class Log(ExitStack):
         if "loss" in values:
             self.bar.set_postfix(loss=f"{values['loss']:.4f}", refresh=False)
         for name, value in values.items():
-            if self.board is not None and isinstance(value, float):
+            if self.board is not None and (isinstance(value, float) or name == "evicted"):
                 self.board.add_scalar(f"{split}/{name}", value, step)
         if time.monotonic() - self.flushed_at > _UPLOAD_SECONDS:
             with suppress(OSError, ConfigError):  # the next save tries again, and fails on every rank

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from distembed import files
-from distembed.experiment.config import Config, apply_overrides, load_config
+from distembed.experiment.config import Config, DataConfig, apply_overrides, load_config
 from distembed.experiment.errors import ConfigError, DataError
 from distembed.experiment.folder import MANIFEST, RunFolder, write_whole
 from distembed.experiment.locations import absolute, copy_file, copy_folder, located
@@ -39,7 +39,7 @@ def config_for(source: str | None, overrides: Sequence[str], trust_code: bool = 
         if earlier and earlier.is_run and files.exists(earlier.config):
             config = load_config(earlier.config, overrides, trust_code=trust_code)
         elif base := named_by_init_from(config):
-            config = _inherited(base, overrides, trust_code)
+            config = _inherited(base, config.data, overrides, trust_code)
         else:
             config = load_config(None, overrides)
     for folder in filter(None, (earlier, RunFolder.at(output) if output else None)):
@@ -60,12 +60,29 @@ def config_for(source: str | None, overrides: Sequence[str], trust_code: bool = 
     return config
 
 
-def _inherited(base: RunFolder, overrides: Sequence[str], trust_code: bool) -> Config:
-    """The model and the settings of an earlier run, without those that belong to its data."""
+def _inherited(base: RunFolder, given: DataConfig, overrides: Sequence[str], trust_code: bool) -> Config:
+    """The model and the settings of an earlier run, without those that belong to its data.
+
+    `given` is what the `overrides` alone say of the data.
+    """
     own = ["data.path=null", "data.eval_path=null", "data.cache_dir=null", "sharding.plan=null"]
+    own += ["train.profile=null"]
     own += ["train.batch_size=null"] if base.chose_batch_size else []
     config = load_config(base.config, [*own, *overrides], trust_code=trust_code)
-    if config.data.path is None and recorded_config(base).data.path is not None:
+    before, data = recorded_config(base).data, config.data
+    if given.sparse is not None:
+        # A column that has left data.sparse takes its other settings along, or they would keep it a feature.
+        gone = {*(before.sparse or ())} - {*given.sparse, *given.dynamic, *given.multi_hot}
+        data.dynamic = [column for column in data.dynamic if column not in gone]
+        data.multi_hot = {key: value for key, value in data.multi_hot.items() if key not in gone}
+    gone = {*(before.sparse or ()), *before.dynamic} - {
+        *(data.sparse or ()),
+        *data.dynamic,
+        *given.table_rows,
+    }
+    if data.sparse is not None:
+        data.table_rows = {key: value for key, value in data.table_rows.items() if key not in gone}
+    if data.path is None and before.path is not None:
         raise ConfigError(f"init_from takes the model of {base.path}, but not its data; add data.path=FILE")
     return config
 

@@ -17,12 +17,12 @@ from distembed.experiment.job import Job
 from distembed.experiment.model_setup import plan_for, shard_for, topology_for
 from distembed.experiment.tasks import open_task
 from distembed.experiment.training.log import check_tensorboard, say
+from distembed.experiment.training.monitoring import table_counters
 from distembed.experiment.training.resuming import check_same_rows, copy_run, earlier_run, record_rows
 from distembed.experiment.training.series import record_series, with_earlier_rows
 from distembed.experiment.training.trainer import Trainer
-from distembed.experiment.training.warm_start import earlier_model
+from distembed.experiment.training.warm_start import changes_shape, earlier_model
 from distembed.planning import Plan
-from distembed.tables import find_collections
 
 
 def train(config: Config, job: Job) -> dict[str, Any]:
@@ -33,21 +33,27 @@ def train(config: Config, job: Job) -> dict[str, Any]:
     earlier = job.on_first(lambda: earlier_run(config))
     fitted = earlier is not None and job.on_first(earlier.saved_steps)
     start = None if fitted else earlier_model(config)
-    task, dataset = open_task(config, Encoder.load(earlier.encoder) if earlier and fitted else None, start)
+    task, dataset = open_task(
+        config, Encoder.load(earlier.encoder) if earlier and fitted else None, start, job
+    )
     dataset = with_earlier_rows(dataset, config, earlier if fitted else None)
     for line in (f"data: {dataset.description}", *dataset.notes):
         say(job, line)
-    if earlier and fitted and (note := job.on_first(lambda: check_same_rows(earlier, config, dataset))):
+    if (
+        earlier
+        and fitted
+        and (note := job.slowly_on_first(lambda: check_same_rows(earlier, config, dataset)))
+    ):
         say(job, note)
 
     model, topology = task.build_model(), topology_for(config, job)
-    plan = job.on_first(lambda: plan_for(config, dataset, model, topology))
+    plan = job.slowly_on_first(lambda: plan_for(config, dataset, model, topology))
     trainer = Trainer(task, job, dataset, shard_for(config, model, plan, job))
     if start is not None:
-        trainer.start_from(start.checkpoint)
+        trainer.start_from(start.checkpoint, strict=not changes_shape(config, start, dataset.encoder))
 
     with ExitStack() as held:
-        folder = job.on_first(lambda: _open_folder(trainer, plan, earlier, held))
+        folder = job.slowly_on_first(lambda: _open_folder(trainer, plan, earlier, held))
         where = f"{job.world_size} rank(s) on {job.device.type}, {backend} kernels"
         say(job, f"training in {folder.path}: {where}, batch {trainer.batch_size:,}")
         scores = trainer.run(folder)
@@ -79,6 +85,7 @@ def _open_folder(trainer: Trainer, plan: Plan, earlier: RunFolder | None, held: 
     folder.claim(config.train.batch_size is None or (earlier is not None and earlier.chose_batch_size))
     if not folder.saved_steps():
         trainer.dataset.encoder.save(folder.encoder)
+        trainer.dataset.save_history(folder.encoder)
         record_rows(folder, trainer.dataset)
     record_series(folder, trainer.dataset, config, earlier)
     resolved = replace(config.train, batch_size=trainer.batch_size)
@@ -92,10 +99,8 @@ def _open_folder(trainer: Trainer, plan: Plan, earlier: RunFolder | None, held: 
 def _summary(trainer: Trainer, folder: RunFolder, scores: Metrics, backend: str) -> dict[str, Any]:
     progress, job = trainer.progress, trainer.job
     counters: Counter[str] = Counter()
-    collections: Any = find_collections(trainer.model).values()
-    for of_rank in job.gather([collection.stats() for collection in collections]):
-        for stats in of_rank:
-            counters.update(stats)
+    for of_rank in job.gather(table_counters(trainer.model)):
+        counters.update(of_rank)
     metrics = {name: value for name, value in scores.items() if name not in ("rows", "users")}
     return {
         "version": VERSION,

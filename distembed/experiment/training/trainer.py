@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
-from itertools import count, islice
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import distembed as de
-from distembed.experiment.errors import ConfigError
+from distembed.experiment.errors import ConfigError, one_line
 from distembed.experiment.evaluation import Metrics, describe
 from distembed.experiment.folder import RunFolder
 from distembed.experiment.job import Job
@@ -21,14 +23,21 @@ from distembed.experiment.model_setup import batch_size_for
 from distembed.experiment.optimizers import Optimizers
 from distembed.experiment.tasks import Task
 from distembed.experiment.training.checkpoints import Checkpoints, Progress, Schedule
+from distembed.experiment.training.interruption import Interruptions, Reason, Terminated
 from distembed.experiment.training.log import Log, say
+from distembed.experiment.training.monitoring import Meter, Profile
 from distembed.files import Location
 from distembed.planning.formatting import counted
+from distembed.tables import find_collections
 
 if TYPE_CHECKING:
     from distembed.experiment.data import Dataset
 
 _FEW_STEPS = 8  # per epoch: the batch size was probably chosen for a larger file
+
+
+class _Terminating(Exception):
+    """All ranks have learnt of a SIGTERM."""
 
 
 class Trainer:
@@ -47,9 +56,18 @@ class Trainer:
         # This rank's loss that `progress` has not counted yet.
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=job.device)
         self._started_from: Location | None = None
+        self._meter = Meter(model, job)
+        self._evicts = any(
+            table.dynamic for each in find_collections(model).values() for table in each.configs
+        )
+        if dataset.stream is not None:
+            dataset.stream.defers_faults = job.world_size > 1
 
-    def start_from(self, checkpoint: Location) -> None:
-        """Takes over another run's weights and optimizer state, but not its progress."""
+    def start_from(self, checkpoint: Location, strict: bool = True) -> None:
+        """Takes over another run's weights and optimizer state, but not its progress.
+
+        Without `strict`, tables and layers that are new or have another shape keep their initial values.
+        """
         say(self.job, f"starting from {checkpoint}")
         steps = self.schedule.epoch_steps
         if steps < _FEW_STEPS and self.config.train.batch_size:
@@ -59,10 +77,14 @@ class Trainer:
                 "train.batch_size=null chooses a size for this data",
             )
         try:
-            de.load(checkpoint, self.model, self.optimizers.combined, resize=True)
+            with warnings.catch_warnings(record=True) as left_as_built:
+                warnings.simplefilter("always")
+                de.load(checkpoint, self.model, self.optimizers.combined, resize=True, strict=strict)
         except de.CheckpointError as error:
             _explain_full_table(error)
             raise
+        for warning in left_as_built:
+            say(self.job, one_line(warning.message))
         self._started_from = checkpoint
 
     def run(self, folder: RunFolder) -> Metrics:
@@ -73,21 +95,40 @@ class Trainer:
         progress = self.progress = checkpoints.restore(self.dataset.rows)
         if progress.step:
             say(self.job, f"resuming from step {progress.step:,}")
-        with Log(self.job, folder, progress, self.schedule, self.config.train.tensorboard) as self.log:
-            try:
-                self._train(checkpoints)
-            except de.InputError as error:
-                _explain_full_table(error)
-                raise
-            # After the last save, so that a longer run resumed from it chooses as an unbroken one would.
-            if not self.schedule.validates(progress.step):
-                self._validate()
-            checkpoints.publish(progress.saves, progress.best_step)
-            if progress.best_step != progress.step:
-                de.load(folder.checkpoint(progress.best_step), self.model)
-            scores = self._score("test")
-            self.job.on_first(self.log.flush)
-            return scores
+        self._saved_step = progress.step
+        self._interruptions = Interruptions(self.job, self.config.checkpoint.every_minutes, self._has_fault)
+        self._profile = Profile(
+            self.config.train.profile, progress.step, self.schedule.last_step, folder, self.job
+        )
+        log = Log(self.job, folder, progress, self.schedule, self.config.train.tensorboard)
+        with log as self.log, self._interruptions:
+            with suppress(_Terminating):
+                return self._train_and_test(checkpoints, folder)
+            if progress.step != self._saved_step:
+                self._save(checkpoints)
+            checkpoints.wait()
+        say(self.job, f"SIGTERM: saved step {progress.step:,}; to go on, add resume=true")
+        self.job.gather(None)  # the first rank to exit makes its launcher end the others
+        raise Terminated
+
+    def _train_and_test(self, checkpoints: Checkpoints, folder: RunFolder) -> Metrics:
+        progress = self.progress
+        try:
+            self._train(checkpoints)
+        except de.InputError as error:
+            _explain_full_table(error)
+            raise
+        finally:
+            self._profile.finish()
+        # After the last save, so that a longer run resumed from it chooses as an unbroken one would.
+        if not self.schedule.validates(progress.step):
+            self._validate()
+        checkpoints.publish(progress.saves, progress.best_step)
+        if progress.best_step != progress.step:
+            de.load(folder.checkpoint(progress.best_step), self.model)
+        scores = self._score("test")
+        self.job.on_first(self.log.flush)
+        return scores
 
     @property
     def _finished(self) -> bool:
@@ -95,45 +136,102 @@ class Trainer:
         return self.progress.step >= self.schedule.last_step or self.progress.stale >= patience
 
     def _train(self, checkpoints: Checkpoints) -> None:
-        progress, batches = self.progress, self._batches()
-        first_step = progress.step
-        while not self._finished:
-            stop = self.schedule.next_save(progress.step)
-            if progress.step == first_step:  # it compiles kernels, so it is timed only if it is the whole run
-                self._take(islice(batches, 1), timed=self.schedule.last_step == 1)
-            self._take(islice(batches, stop - progress.step), timed=True)
-            if self.schedule.validates(stop):
-                self._validate()
-            progress.best_step = progress.best_step if progress.best else stop
-            self.job.on_first(self.log.flush)
-            checkpoints.save(progress)
+        progress, first_step = self.progress, self.progress.step
+        if progress.validation_due:
+            self._validate()
+        with closing(self._batches()) as batches:
+            while not self._finished:
+                stop = self.schedule.next_save(progress.step)
+                if (
+                    progress.step == first_step
+                ):  # it compiles kernels, so it is timed only if it is the whole run
+                    self._take(batches, 1, timed=self.schedule.last_step == 1)
+                self._take(batches, stop - progress.step, timed=True)
+                if progress.validation_due:
+                    self._validate()
+                self._save(checkpoints)
         checkpoints.wait()
         if progress.step < self.schedule.last_step:
             say(self.job, f"stopping early: {progress.stale} validations without a gain (train.patience)")
 
-    def _batches(self) -> Iterator[Any]:
+    def _save(self, checkpoints: Checkpoints) -> None:
+        progress = self.progress
+        progress.best_step = progress.best_step if progress.best else progress.step
+        self.job.on_first(self.log.flush)
+        checkpoints.save(progress)
+        self._saved_step = progress.step
+        self._interruptions.saved()
+
+    def _batches(self) -> Generator[Any, None, None]:
         first_epoch, start = divmod(self.progress.step, self.schedule.epoch_steps)
         for epoch in count(first_epoch):
             yield from self.task.batches(self.dataset, self.batch_size, self.job, epoch, start)
             start = 0
 
-    def _take(self, batches: Iterator[Any], timed: bool) -> None:
-        """Trains on `batches`. The pipeline stops at their end, so none is in flight during a save."""
-        progress, started, rows = self.progress, time.perf_counter(), 0
+    def _take(self, batches: Iterator[Any], steps: int, timed: bool) -> None:
+        """Trains for `steps` steps, or until a save is due. The pipeline has emptied by then."""
+        progress, meter, started, rows = self.progress, self._meter, time.perf_counter(), 0
+        if not steps or self._interruptions.reason:
+            return
+
+        def until_interrupted() -> Iterator[Any]:
+            for _ in range(steps):
+                if not self._interruptions.reason:
+                    yield meter.waiting_for(batches)
+
         self.model.train()
-        for batch in self.task.on_device(self.model, batches, self.job):
+        meter.start()
+        for batch in self.task.on_device(self.model, until_interrupted(), self.job):
+            self._interruptions.begin_step()
+            self._profile.before_step(progress.step)
             self._step(batch)
+            self._profile.after_step(progress.step)
             rows += batch.global_rows
+            meter.add_rows(batch.global_rows)
             self.log.bar.update()
             if progress.step % self.config.train.log_every == 0:
-                self._count_loss()
-                rate = self.optimizers.tables.param_groups[0]["lr"]
-                self.log.record("train", loss=progress.loss_sum / progress.loss_rows, lr=rate)
-                progress.loss_sum = progress.loss_rows = 0
-        self._count_loss()  # also waits for the device
+                self._record_training()
+                meter.start()
+            if self._interruptions.end_step() >= Reason.TERMINATE:
+                break
+        self._end_interval()
         if timed:
             progress.timed_seconds += time.perf_counter() - started
             progress.timed_rows += rows
+        progress.validation_due = self.schedule.validates(progress.step)
+        if self._interruptions.reason == Reason.TERMINATE:
+            raise _Terminating
+
+    def _end_interval(self) -> None:
+        """Waits for the device, and adds what the ranks have counted to `progress`."""
+        self._raise_fault()
+        self._count_loss()
+        self._meter.stop()
+        self.progress.evicted += self._meter.take_evicted() if self._evicts else 0
+
+    def _record_training(self) -> None:
+        progress = self.progress
+        self._end_interval()
+        line = {
+            "loss": progress.loss_sum / progress.loss_rows,
+            "lr": self.optimizers.tables.param_groups[0]["lr"],
+        }
+        self.log.record(
+            "train",
+            **line,
+            **self._meter.take_line(),
+            **({"evicted": progress.evicted} if self._evicts else {}),
+        )
+        progress.loss_sum = progress.loss_rows = progress.evicted = 0
+
+    def _has_fault(self) -> bool:
+        return self.dataset.stream is not None and self.dataset.stream.fault is not None
+
+    def _raise_fault(self) -> None:
+        """A collective. If a rank could not read its stream, all raise its error before they save."""
+        if self.dataset.stream is not None:
+            for fault in filter(None, self.job.gather(self.dataset.stream.fault)):
+                raise fault
 
     def _step(self, batch: Any) -> None:
         self.job.seed(self.config.seed, self.progress.step)  # for dropout
@@ -161,8 +259,10 @@ class Trainer:
     def _validate(self) -> None:
         progress = self.progress
         if not self.dataset.rows["validation"]:
+            progress.validation_due = False
             return
         metrics, goal = self._score("validation"), self.task.goal
+        progress.validation_due = False
         if (value := metrics.get(goal)) is None:
             raise ConfigError(
                 f"the validation rows give no {goal} to choose a checkpoint by, only {describe(metrics)}; "
@@ -177,7 +277,19 @@ class Trainer:
 
     @torch.no_grad()
     def _score(self, split: str) -> Metrics:
-        metrics = self.task.evaluate(self.model.eval(), self.dataset, split, self.batch_size, self.job)
+        def between_batches(*_: object) -> None:
+            """Scoring may take longer than a scheduler waits after SIGTERM."""
+            reason = self._interruptions.end_step()
+            if reason == Reason.DATA_FAULT:
+                self._raise_fault()
+            if reason == Reason.TERMINATE:
+                raise _Terminating
+            self._interruptions.begin_step()
+
+        with self.model.register_forward_pre_hook(between_batches):
+            metrics = self.task.evaluate(self.model.eval(), self.dataset, split, self.batch_size, self.job)
+        self._interruptions.end_step()
+        self._raise_fault()
         self._finite(metrics.get(self.task.goal) or 0)
         self.log.record(split, **metrics)
         return metrics

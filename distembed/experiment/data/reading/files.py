@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, takewhile
 from pathlib import Path
@@ -89,11 +89,11 @@ def _is_indented_json(path: Location) -> bool:
         return file.read(16).partition(b"\n")[0].strip() == b"{"
 
 
-def _partition_keys(folders: tuple[str, ...]) -> list[str]:
+def _partition_keys(folders: Sequence[str]) -> list[str]:
     return [unquote(name.partition("=")[0]) for name in folders if "=" in name[1:]]
 
 
-def _partition_values(file: FoundFile, wanted: WantedColumns) -> dict[str, str]:
+def partition_values(file: FoundFile, wanted: WantedColumns) -> dict[str, str]:
     """The wanted columns that the file's folders give, by wanted name.
 
     A column that is asked for by name may come from above the path that was given, so that one partition
@@ -121,7 +121,7 @@ def read_file(
 ) -> Iterator[CellBlock]:
     """The contents decide how a file is read, never its name. Its own columns win over its folders'."""
     try:
-        partitions = _partition_values(file, wanted)
+        partitions = partition_values(file, wanted)
         for block in _blocks(
             file.path, replace(wanted, supplied={*wanted.supplied, *partitions}), config, report
         ):

@@ -22,16 +22,24 @@ _STEP_ROWS = 1024  # few, because rows may hold long lists
 def read_parquet(path: Location, wanted: WantedColumns) -> Iterator[CellBlock]:
     with open_binary(path) as stream:
         file = pq.ParquetFile(stream, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True)
-        # pandas saves its index under such a name.
-        header = ["" if name.startswith("__index_level_") else name for name in file.schema_arrow.names]
-        names = {name: header[at] for name, at in locate_columns(wanted, header, path, None).items()}
+        names = stored_names(file.schema_arrow, wanted, path)
         first = 1
         for table in _tables(file, [*names.values()] or file.schema_arrow.names[:1]):
-            columns = {name: _cells(table[stored], path, name, wanted) for name, stored in names.items()}
+            columns = {
+                name: column_cells(table[stored].combine_chunks(), path, name, wanted)
+                for name, stored in names.items()
+            }
             yield CellBlock(DataFile(path, unit="row"), first + np.arange(len(table)), columns)
             first += len(table)
         if first - 1 != file.metadata.num_rows:
             raise DataError.at(path, f"damaged: read {first - 1:,} of {file.metadata.num_rows:,} rows")
+
+
+def stored_names(schema: pa.Schema, wanted: WantedColumns, path: Location) -> dict[str, str]:
+    """The file's name for each wanted column that it has."""
+    # pandas saves its index under such a name.
+    header = ["" if name.startswith("__index_level_") else name for name in schema.names]
+    return {name: header[at] for name, at in locate_columns(wanted, header, path, None).items()}
 
 
 def _tables(file: pq.ParquetFile, columns: list[str]) -> Iterator[pa.Table]:
@@ -51,9 +59,9 @@ def _tables(file: pq.ParquetFile, columns: list[str]) -> Iterator[pa.Table]:
         yield pa.Table.from_batches(held)
 
 
-def _cells(column: pa.ChunkedArray, path: Location, name: str, wanted: WantedColumns) -> Cells:
+def column_cells(column: pa.Array, path: Location, name: str, wanted: WantedColumns) -> Cells:
     try:
-        return Cells.of(column.combine_chunks())
+        return Cells.of(column)
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
         cause = f"cannot use {column.type}, expected numbers, UTF-8 text or lists of them"
         if name not in wanted.required:

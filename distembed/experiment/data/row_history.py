@@ -1,0 +1,207 @@
+"""Which rows a series of runs has trained on, so that `init_from` never tests on one of them.
+
+A run keeps a 64-bit hash of each row's contents, with the row's split in the two lowest bits. Hashes find a
+row again wherever it has moved: in a log that has grown, slid forward, been sorted or been saved as Parquet.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from distembed import files
+from distembed.experiment.data.cells import CellBlock
+from distembed.experiment.data.encoder import Encoder
+from distembed.experiment.data.hashing import hash_text, mix
+from distembed.experiment.data.notes import Report
+from distembed.experiment.data.parsing import as_ids, numbers
+from distembed.experiment.data.public_datasets import JOINED
+from distembed.experiment.data.splitting import DROPPED
+from distembed.experiment.errors import DataError, quoted_value
+from distembed.experiment.locations import copy_file
+from distembed.files import Location
+
+FOLDER = "history"  # inside a run's encoder folder
+NEW = DROPPED  # in place of a split, for a row that no earlier run had
+Columns = Mapping[str, str]  # how each identifying column is compared: as text, id, number or time
+
+_INDEX, _VERSION = "history.json", 1
+_SPLITS = "splits"  # one byte for each row at `data.path`, where earlier runs had a say in them
+_SPLIT_BITS = np.uint64(3)
+_SPARSE_COLUMNS, _DENSE_COLUMNS = 4, 2
+
+
+def identifying_columns(encoder: Encoder) -> dict[str, str]:
+    """The labels, the time and a few features. More would slow the reading, and tell few more rows apart."""
+    config = encoder.config
+
+    def is_own(column: str) -> bool:  # a side file may change while the rows stay the same
+        joined = encoder.movies is not None and column in JOINED
+        return not joined and not any(side.column_for(column) for side in encoder.side_files)
+
+    sparse = sorted((each for each in encoder.features if is_own(each.column)), key=lambda each: -each.rows)
+    columns = dict.fromkeys([*filter(is_own, encoder.dense)][:_DENSE_COLUMNS], "number")
+    columns |= {each.column: "id" if each.numeric else "text" for each in sparse[:_SPARSE_COLUMNS]}
+    columns |= dict.fromkeys(config.labels, "number")
+    return columns if config.time is None else columns | {config.time: "time"}
+
+
+def row_hashes(block: CellBlock, columns: Columns) -> np.ndarray:
+    """[rows] uint64, with the bits of the split left at zero. Saved runs depend on this function."""
+    hashes = np.zeros(len(block), np.uint64)
+    for column, kind in sorted(columns.items()):
+        cells = block.columns[column]
+        each = block.convert(column, partial(_value_hashes, block, kind), lists=True)[cells.codes]
+        if cells.lengths is not None:
+            sums, ends = np.append(np.uint64(0), mix(each).cumsum()), np.cumsum(cells.lengths)
+            each = sums[ends] - sums[ends - cells.lengths]
+        hashes = mix(hashes + each)
+    return hashes & ~_SPLIT_BITS
+
+
+def _value_hashes(block: CellBlock, kind: str, values: pa.StringArray, mark: str) -> np.ndarray:
+    if kind == "time":
+        return block.time_format.parse(values, mark).real.copy().view(np.uint64)
+    if kind == "number":  # rounded, since a copy in Parquet may hold float32
+        parsed = numbers(values, mark)
+        rounded = np.where(np.abs(parsed) < 2**24, parsed.astype(np.float32), parsed)
+        return np.nan_to_num(rounded + 0.0, nan=np.inf).view(np.uint64)
+    return hash_text(as_ids(values, mark)[0] if kind == "id" else values)
+
+
+def with_splits(hashes: np.ndarray, splits: np.ndarray) -> bytes:
+    """Rows as a record holds them."""
+    return (hashes | splits.astype(np.uint64)).astype("<u8").tobytes()
+
+
+def save_splits(splits: np.ndarray, encoder_folder: Location) -> None:
+    """A resumed run needs these, since the earlier run's folder may be gone by then."""
+    files.write_bytes(encoder_folder / FOLDER / _SPLITS, splits.astype(np.int8).tobytes())
+
+
+def load_splits(encoder_folder: Location | None) -> np.ndarray | None:
+    if encoder_folder is None or not files.exists(path := encoder_folder / FOLDER / _SPLITS):
+        return None
+    return np.frombuffer(files.read_bytes(path), np.int8)
+
+
+@dataclass(frozen=True)
+class Record:
+    """One run's rows."""
+
+    file: Location
+    columns: Columns
+    whole: bool = True  # a streamed run records only its sample
+
+
+@dataclass(frozen=True)
+class RowHistory:
+    records: Sequence[Record] = ()
+
+    @staticmethod
+    def load(encoder_folder: Location | None) -> RowHistory:
+        """An empty one for a run of an earlier release."""
+        if encoder_folder is None or not files.exists(index := encoder_folder / FOLDER / _INDEX):
+            return RowHistory()
+        try:
+            saved = json.loads(files.read_bytes(index))
+            if saved["version"] != _VERSION:
+                raise ValueError(f"its version is {saved['version']!r}, and this release reads {_VERSION}")
+            if not all(re.fullmatch(r"rows-\d+", each["file"]) for each in saved["records"]):
+                raise ValueError("it names a file that is not one of its own")
+            return RowHistory(
+                [
+                    Record(index.parent / each["file"], dict(each["columns"]), each["whole"])
+                    for each in saved["records"]
+                ]
+            )
+        except (ValueError, LookupError, TypeError) as error:
+            raise DataError.at(index, f"cannot be read: {error}") from None
+
+    def save(self, encoder_folder: Location) -> None:
+        folder, entries = encoder_folder / FOLDER, []
+        for number, record in enumerate(self.records):
+            if record.file != (target := folder / f"rows-{number}"):
+                copy_file(record.file, target)
+            entries.append({"file": f"rows-{number}", "columns": record.columns, "whole": record.whole})
+        files.write_bytes(folder / _INDEX, json.dumps({"version": _VERSION, "records": entries}).encode())
+
+    @property
+    def columns(self) -> list[str]:
+        return [*dict.fromkeys(column for record in self.records for column in record.columns)]
+
+    def find(self, blocks: Iterable[CellBlock], rows: int, report: Report) -> Found:
+        """Looks for the `rows` rows of `blocks` in the earlier runs. It iterates `blocks` more than once."""
+        splits, kept, partly = np.full(rows, NEW, np.int8), [], False
+        hashed: dict[str, np.ndarray | None] = {}
+        for record in self.records:
+            if (key := json.dumps(record.columns, sort_keys=True)) not in hashed:
+                hashed[key] = _all_hashes(blocks, record.columns, report)
+            if (hashes := hashed[key]) is None:
+                kept.append(record)
+                continue
+            earlier = np.sort(np.frombuffer(files.read_bytes(record.file), "<u8"))
+            found = _match(hashes, earlier)
+            np.minimum(splits, found, out=splits)
+            matched = int((found != NEW).sum())
+            partly |= matched > 0 and not record.whole
+            if matched < len(earlier):
+                kept.append(record)
+        return Found(splits, RowHistory(kept), partly)
+
+
+@dataclass(frozen=True)
+class Found:
+    splits: np.ndarray  # [rows] each row's split in the earlier runs, or NEW
+    rest: RowHistory  # the records that hold rows besides these
+    partly: bool  # some rows are in the sample of a streamed run, so others may have been trained on too
+
+
+def _all_hashes(blocks: Iterable[CellBlock], columns: Columns, report: Report) -> np.ndarray | None:
+    parts = []
+    for block in blocks:
+        try:
+            parts.append(row_hashes(block, columns))
+        except (KeyError, DataError) as error:
+            cause = f"it has no column {quoted_value(error.args[0])}" if type(error) is KeyError else error
+            report(
+                f"{block.file.path} cannot be compared with an earlier run's rows, and counts as new: {cause}"
+            )
+            return None
+    return np.concatenate(parts)
+
+
+def _match(hashes: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """Each row's split in the sorted record `earlier`, or NEW. A recorded row stands for one row only."""
+    splits, order = np.full(len(hashes), NEW, np.int8), np.argsort(hashes, kind="stable")
+    ordered, contents = hashes[order], earlier & ~_SPLIT_BITS
+    places = contents.searchsorted(ordered) + np.arange(len(ordered)) - ordered.searchsorted(ordered)
+    equal = places < len(contents)
+    equal[equal] = contents[places[equal]] == ordered[equal]
+    if _overlaps(contents, places[equal], len(hashes)):
+        splits[order[equal]] = earlier[places[equal]] & _SPLIT_BITS
+    return splits
+
+
+def _overlaps(contents: np.ndarray, matched: np.ndarray, rows: int) -> bool:
+    """Whether more of a record's rows are among `rows` new ones than chance explains.
+
+    Two days' logs have equal rows too, if they have few distinct values. Those are new events, and to keep
+    them out of the test would bias it. Good-Turing's estimate says how many of the contents that the record
+    has once would come again in fresh rows.
+    """
+    if len(matched) == len(contents):
+        return True
+    _, counts = np.unique(contents, return_counts=True)
+    once, twice = int((counts == 1).sum()), int((counts == 2).sum())
+    ratio = rows / len(contents)
+    expected = -once * math.expm1(-2 * twice * ratio / max(once, 1))
+    observed = int((np.repeat(counts, counts)[matched] == 1).sum())
+    return observed > expected + 3 * math.sqrt(expected * (1 + 2 * ratio))

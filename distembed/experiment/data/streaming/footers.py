@@ -1,0 +1,113 @@
+"""Parquet files as their footers describe them, and reading one row group of such a file."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distembed.experiment.data.reading.files import FoundFile
+from distembed.experiment.errors import DataError
+from distembed.experiment.locations import open_binary, size_and_version
+from distembed.files import Location
+
+_LAST_ROWS_BYTES = 256  # count towards a file's digest, since a footer holds only sizes and ranges
+_REQUEST_BYTES = 1 << 20  # of one column at a time
+
+
+@dataclass(frozen=True)
+class Footer:
+    found: FoundFile
+    digest: str  # the same wherever the file is copied to
+    group_rows: tuple[int, ...]
+    schema: pa.Schema
+
+    @staticmethod
+    def read(found: FoundFile) -> Footer:
+        with _naming(found.path):
+            metadata, digest = _metadata(found.path, size_and_version(found.path))
+            rows = tuple(metadata.row_group(at).num_rows for at in range(metadata.num_row_groups))
+            if sum(rows) != metadata.num_rows or min(rows, default=0) < 0:
+                raise DataError.at(found.path, "damaged: its row groups do not add up to its rows")
+            return Footer(found, digest, rows, metadata.schema.to_arrow_schema().remove_metadata())
+
+
+@lru_cache(maxsize=64)
+def _metadata(path: Location, version: tuple[int, str]) -> tuple[pq.FileMetaData, str]:
+    """pyarrow would read 64 KiB to find a footer, and hide its bytes."""
+    size = version[0]
+    with open_binary(path) as file:
+        file.seek(max(size - 8, 0))
+        end = file.read(8)
+        length = int.from_bytes(end[:4], "little") + len(end)
+        if end[4:] != b"PAR1" or length > size:
+            raise DataError.at(
+                path,
+                "not Parquet, or cut short; data.stream reads only Parquet, so convert it or drop the key",
+            )
+        file.seek(start := max(size - length - _LAST_ROWS_BYTES, 0))
+        footer = file.read(size - start)
+    return pq.read_metadata(pa.BufferReader(footer)), hashlib.sha256(footer).hexdigest()[:24]
+
+
+@contextmanager
+def _naming(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        raise DataError.at(path, f"cannot be read: {getattr(error, 'strerror', None) or error}") from error
+
+
+class WatchedFile:
+    """A file that must stay as it is during the run. Each rank watches its own view of it."""
+
+    def __init__(self, footer: Footer) -> None:
+        self.footer, self.path = footer, footer.found.path
+        self._version: tuple[int, str] | None = None
+
+    def check(self) -> pq.FileMetaData:
+        """Raises if the file is not the one whose footer the run began with."""
+        with _naming(self.path):
+            version = size_and_version(self.path)
+            self._version = self._version or version
+            if version == self._version:
+                metadata, digest = _metadata(self.path, version)
+                if digest == self.footer.digest:
+                    return metadata
+        raise DataError.at(
+            self.path, "changed during the run; restore it and resume, or start a new run with init_from"
+        )
+
+    def tables(self, group: int, columns: Sequence[str], size: int) -> Iterator[pa.Table]:
+        """A row group's rows, `size` at a time."""
+        metadata, left = self.check(), self.footer.group_rows[group]
+        with _naming(self.path), open_binary(self.path) as stream:
+            file = pq.ParquetFile(
+                stream,
+                metadata=metadata,
+                buffer_size=_REQUEST_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            batches = file.iter_batches(size, [group], columns, use_threads=False)
+            held: list[pa.RecordBatch] = []
+            while left:
+                wanted = min(size, left)
+                try:
+                    while sum(map(len, held)) < wanted:
+                        if (batch := next(batches, None)) is None:
+                            raise DataError.at(
+                                self.path, f"damaged: row group {group} lacks some of its rows"
+                            )
+                        batch.validate(full=True)
+                        held.append(batch)
+                finally:
+                    self.check()  # a change would explain an error, and spoil rows that seem whole
+                table = pa.Table.from_batches(held)
+                held, left = table.slice(wanted).to_batches(), left - wanted
+                yield table.slice(0, wanted)

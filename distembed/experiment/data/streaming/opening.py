@@ -1,0 +1,263 @@
+"""Opens the files of `data.stream`: reads their footers, splits them, and fits an encoder on a sample."""
+
+from __future__ import annotations
+
+import hashlib
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from distembed.experiment.config.schema import DataConfig
+from distembed.experiment.data import row_history
+from distembed.experiment.data.cells import CellBlock
+from distembed.experiment.data.column_roles import assign_roles, other_columns, wanted_columns
+from distembed.experiment.data.encoded_rows import EncodedRows
+from distembed.experiment.data.encoder import Encoder
+from distembed.experiment.data.fitting import encode_labelled, fit
+from distembed.experiment.data.growing import EarlierModel, grow
+from distembed.experiment.data.hashing import permutation
+from distembed.experiment.data.notes import Report
+from distembed.experiment.data.preparation import find_run_files, with_used_sides
+from distembed.experiment.data.public_datasets import find_movies, read_movies
+from distembed.experiment.data.reading.columns import WantedColumns
+from distembed.experiment.data.row_history import Record, RowHistory
+from distembed.experiment.data.splitting import TRAIN, Splitter
+from distembed.experiment.data.staging import read_side_file
+from distembed.experiment.data.streaming import row_groups
+from distembed.experiment.data.streaming.decoding import FileColumns
+from distembed.experiment.data.streaming.footers import Footer
+from distembed.experiment.data.streaming.row_groups import FileSplit, RowGroup
+from distembed.experiment.data.streaming.rows import StreamedRows
+from distembed.experiment.errors import DataError, quoted_value
+from distembed.experiment.job import Job
+from distembed.files import Location
+from distembed.planning.formatting import counted
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+_REQUESTS_AT_ONCE = 16
+_MAX_SAMPLED_GROUPS = 16
+_SAMPLE_BLOCK_ROWS = 1 << 14
+
+
+@dataclass(frozen=True)
+class OpenedStream:
+    encoder: Encoder
+    rows: StreamedRows
+    notes: list[str]
+    files: list[Location]
+    fingerprint: str
+    mean_weight: float
+    save_history: Callable[[Location], None]  # into the run's encoder folder
+
+
+def open_stream(
+    config: DataConfig, seed: int, saved: Encoder | None, kind: str, earlier: EarlierModel | None, job: Job
+) -> OpenedStream:
+    """A collective. The arguments are those of `open_data`."""
+    notes: list[str] = []
+    files, eval_files = job.slowly_on_first(partial(find_run_files, config))
+    footers = _shared_map(Footer.read, [*files, *eval_files], job)
+    own, held_out = footers[: len(files)], footers[len(files) :]
+    for each, path in (own, config.path), (held_out, config.eval_path):
+        if path is not None and not any(any(footer.group_rows) for footer in each):
+            raise DataError.at(each[0].found.path, "the file has no rows")
+    source = saved or (earlier.encoder if earlier else None)
+    known = job.on_first(partial(row_groups.load_splits, source.folder if source else None))
+    splits = row_groups.split_files(own, known, config, seed)
+    groups = row_groups.row_groups(footers, [*splits.values(), *map(row_groups.held_out_file, held_out)])
+    _check_splits(groups, config, held_out, known if earlier else {})
+
+    if saved is not None:
+        reading, wanted = saved, WantedColumns(saved.columns)
+    else:
+        reading, notes = job.slowly_on_first(partial(_reading, config, kind, files[0].path))
+        wanted = earlier.wanted_columns(config) if earlier else wanted_columns(config)
+    history = earlier.history if earlier else RowHistory()
+    wanted = replace(wanted, required=[*dict.fromkeys([*other_columns(config), *wanted.required])])
+    first = next(footer for footer in own if any(footer.group_rows))
+    if wanted.others:  # the first file decides which columns there are
+        wanted = WantedColumns(_locator(wanted, config, reading)(first).names)
+    sampled = _sampled_groups(groups, config.sample_rows, seed)
+    locate = _locator(replace(wanted, optional=[*{*history.columns} - {*wanted.required}]), config, reading)
+    blocks = _shared_map(partial(_read_sample, locate), sampled, job)
+    sample = _Sample([block for each in blocks for block in each])
+    scale = sum(group.counts[TRAIN] for group in groups) / sample.rows
+
+    def fitted() -> tuple[Encoder, list[str]]:
+        unknown = {footer.found.path for key, footer in zip(splits, own, strict=True) if key not in known}
+        new = [block for block in sample.blocks if block.file.path in unknown]
+        if new and not held_out and config.test_fraction:
+            _check_not_trained_on(history, new, config, notes.append)
+        return _fit(reading, sample, [*wanted.required], config, earlier, scale, notes.append), notes
+
+    encoder = saved
+    if encoder is None:
+        encoder, notes = job.slowly_on_first(fitted)
+    running = replace(encoder, config=config)
+    columns_of = _locator(
+        WantedColumns([*dict.fromkeys([*other_columns(config), *encoder.columns])]), config, encoder
+    )
+    _check_columns(footers, first, columns_of)
+    encoded = EncodedRows.join([encode_labelled(running, block) for block in sample.blocks])
+    mean_weight = float(np.mean(encoded.extras.get("weights", 1.0), dtype=np.float64))
+    if not mean_weight:
+        cause = "every sampled training row has weight 0; raise data.sample_rows if other rows have more"
+        raise DataError.at(config.path, cause, column=config.weight)
+
+    def save_history(folder: Location) -> None:
+        row_groups.save_splits(known | splits, folder)
+        identifying = row_history.identifying_columns(running)
+        with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:
+            hashes = np.concatenate([row_history.row_hashes(block, identifying) for block in sample.blocks])
+            (file := Path(scratch, "rows")).write_bytes(row_history.with_splits(hashes, np.array(TRAIN)))
+            RowHistory([*history.records, Record(file, identifying, whole=scale == 1)]).save(folder)
+
+    return OpenedStream(
+        encoder,
+        StreamedRows(groups, columns_of, running, config.streams, seed, encoded),
+        [*notes, *_stream_notes(groups, sample.rows, config, job)],
+        [file.path for file in files],
+        hashlib.sha256(" ".join(splits).encode()).hexdigest(),
+        mean_weight,
+        save_history,
+    )
+
+
+def _shared_map(function: Callable[[A], B], items: Sequence[A], job: Job) -> list[B]:
+    """A collective. Each rank does its share of the items, and gets all the results."""
+
+    def own_share() -> list[B]:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(function, items[job.rank :: job.world_size]))
+
+    shares = job.on_each(own_share)
+    return [shares[at % job.world_size][at // job.world_size] for at in range(len(items))]
+
+
+def _locator(wanted: WantedColumns, config: DataConfig, encoder: Encoder) -> Callable[[Footer], FileColumns]:
+    return partial(
+        FileColumns.locate, wanted=wanted, config=config, movies=encoder.movies, sides=encoder.side_files
+    )
+
+
+def _reading(config: DataConfig, kind: str, first: Location) -> tuple[Encoder, list[str]]:
+    """An encoder that so far holds only the files that are joined to the rows; and the notes on those."""
+    notes: list[str] = []
+    listed = find_movies(first, config)
+    movies = read_movies(listed, config, notes.append) if listed else None
+    with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:
+        sides = [read_side_file(Path(scratch), key, config, notes.append) for key in config.join]
+    return Encoder([], [], config, config.decimal or ".", movies, kind=kind, side_files=sides), notes
+
+
+def _check_splits(
+    groups: Sequence[RowGroup], config: DataConfig, held_out: Sequence[Footer], known: dict[str, FileSplit]
+) -> None:
+    for key, footer in zip(row_groups.file_keys(held_out), held_out, strict=True):
+        if key in known and np.sum(known[key].counts, 0)[known[key].renamed() == TRAIN].any():
+            cause = "the run of init_from has trained on this file; give later rows as data.eval_path"
+            raise DataError.at(footer.found.path, cause)
+    train, _, test = np.sum([group.counts for group in groups], 0)
+    if not train or (not test and config.test_fraction):
+        what = "test on; give later rows as data.eval_path" if train else "train on"
+        raise DataError.at(
+            config.path, f"in the splits that earlier runs gave these files, no row is left to {what}"
+        )
+
+
+def _check_not_trained_on(
+    history: RowHistory, new: list[CellBlock], config: DataConfig, report: Report
+) -> None:
+    """Files that an earlier run has streamed keep their splits. This finds its rows in other files."""
+    if (history.find(new, sum(map(len, new)), report).splits == TRAIN).any():
+        raise DataError(
+            f"{config.path} holds rows that the run of init_from has trained on, and a stream cannot keep "
+            "them out of the test; give later rows as data.eval_path"
+        )
+
+
+def _check_columns(
+    footers: Sequence[Footer], first: Footer, columns_of: Callable[[Footer], FileColumns]
+) -> None:
+    """A file that lacks a column stops the run now, and not hours into it."""
+    expected, checked = columns_of(first).list_columns, set()
+    for footer in footers:
+        layout = footer.schema, footer.found.path.parent
+        if any(footer.group_rows) and layout not in checked:
+            checked.add(layout)
+            for column in columns_of(footer).list_columns ^ expected:
+                found = "single values" if column in expected else "lists"
+                cause = f"holds {found}, unlike the column {quoted_value(column)} of {first.found.path}"
+                raise DataError.at(footer.found.path, cause, column=column)
+
+
+def _sampled_groups(groups: Sequence[RowGroup], rows: int, seed: int) -> list[tuple[RowGroup, int]]:
+    """Row groups from all over the data, each with the number of its first training rows to take."""
+    training = [group for group in groups if group.counts[TRAIN]]
+    if rows >= sum(group.counts[TRAIN] for group in training):
+        return [(group, group.counts[TRAIN]) for group in training]
+    # Few groups, since a part of one may cost as many bytes as all of it.
+    spread = min(max(len(training) // 8, 2), len(training), _MAX_SAMPLED_GROUPS)
+    sampled, most = [], -(-rows // spread)
+    for at in permutation(len(training), seed, rows).tolist():
+        if rows:
+            sampled.append((training[at], min(training[at].counts[TRAIN], most, rows)))
+            rows -= sampled[-1][1]
+    return sampled
+
+
+def _read_sample(locate: Callable[[Footer], FileColumns], part: tuple[RowGroup, int]) -> list[CellBlock]:
+    (group, left), blocks = part, []
+    columns, size = locate(group.file.footer), min(max(left, 1024), _SAMPLE_BLOCK_ROWS)
+    for at, table in enumerate(group.file.tables(group.index, columns.to_read, size)):
+        chosen = np.flatnonzero(group.splits(at * size, at * size + len(table)) == TRAIN)[:left]
+        if len(chosen):
+            blocks.append(columns.block(table.take(chosen), group.first_row + at * size + chosen))
+        if not (left := left - len(chosen)):
+            break
+    return blocks
+
+
+class _Sample(Splitter):
+    """Training rows in memory, in the form in which fitting takes staged rows."""
+
+    def __init__(self, blocks: list[CellBlock]) -> None:
+        self.blocks, self.rows = blocks, sum(map(len, blocks))
+
+    def __iter__(self) -> Iterator[tuple[CellBlock, np.ndarray]]:
+        return ((block, np.full(len(block), TRAIN)) for block in self.blocks)
+
+
+def _fit(
+    reading: Encoder,
+    sample: _Sample,
+    columns: list[str],
+    config: DataConfig,
+    earlier: EarlierModel | None,
+    scale: float,
+    report: Report,
+) -> Encoder:
+    if earlier is None:
+        fitted = fit(reading, sample, assign_roles(columns, sample, config, report), report, scale)
+    else:
+        roles = assign_roles(columns, sample, config, report) if earlier.changes_features(config) else None
+        fitted = grow(earlier, reading, sample, roles, report, scale)
+    return with_used_sides(fitted)
+
+
+def _stream_notes(groups: Sequence[RowGroup], sampled: int, config: DataConfig, job: Job) -> Iterator[str]:
+    training = sum(1 for group in groups if group.counts[TRAIN])
+    yield f"streaming {counted(len(groups), 'row group')}; the encoder's sample has {sampled:,} training rows"
+    if job.world_size > min(training, config.streams):
+        advice = (
+            "write smaller row groups" if training < job.world_size else "a new run may raise data.streams"
+        )
+        yield f"there are fewer streams than ranks, so some ranks read the same rows; {advice}"

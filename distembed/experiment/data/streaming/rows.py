@@ -1,0 +1,197 @@
+"""Reads a rank's streams ahead of need, and cuts them into its shares of the global batches."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+
+from distembed.experiment.data.column_roles import other_columns
+from distembed.experiment.data.encoded_rows import EncodedRows, concatenated_ranges
+from distembed.experiment.data.encoder import Encoder
+from distembed.experiment.data.fitting import encode_labelled
+from distembed.experiment.data.hashing import permutation
+from distembed.experiment.data.public_datasets import MOVIE_COLUMN
+from distembed.experiment.data.splitting import SPLITS, TRAIN, VALIDATION
+from distembed.experiment.data.streaming.decoding import FileColumns
+from distembed.experiment.data.streaming.footers import Footer
+from distembed.experiment.data.streaming.order import deal, positions, shares_of
+from distembed.experiment.data.streaming.row_groups import RowGroup
+from distembed.experiment.data.thread_map import MAX_THREADS
+from distembed.experiment.errors import DataError
+
+# A stream shuffles one window of a row group at a time. These bound all streams' windows together.
+WINDOW_BYTES, WINDOW_ROWS = 96 << 20, 1 << 19
+MIN_WINDOW_ROWS = 1024
+CACHE_BYTES = 128 << 20  # of row groups that each validation would read again
+_CHUNK_ROWS = 1 << 14  # a rank assembles about this many rows of batches at once
+
+
+class StreamedRows:
+    def __init__(
+        self,
+        groups: Sequence[RowGroup],
+        columns_of: Callable[[Footer], FileColumns],
+        encoder: Encoder,
+        streams: int,
+        seed: int,
+        sample: EncodedRows,
+    ) -> None:
+        """`encoder.config` must be the run's whole data section. `sample` holds some training rows."""
+        self.groups, self.sample = groups, sample
+        self.rows = {name: sum(group.counts[at] for group in groups) for at, name in enumerate(SPLITS)}
+        # The trainer sets this and watches `fault`, so that all ranks can stop at the same step.
+        self.defers_faults = False
+        self.fault: DataError | None = None
+        self._columns_of, self._encoder, self._streams, self._seed = columns_of, encoder, streams, seed
+        self._cache: dict[tuple[int, int], list[EncodedRows]] = {}
+        self._cache_room, self._cache_lock = CACHE_BYTES, threading.Lock()
+        self._as_ids, self._as_numbers = _typed_columns(encoder)
+
+    def shares(
+        self, split: int, batch_size: int, rank: int, world_size: int, epoch: int, start: int
+    ) -> Iterator[tuple[EncodedRows, int]]:
+        """This rank's rows of each global batch from number `start` on, and the size of that batch."""
+        total = self.rows[SPLITS[split]]
+        sizes = (min(batch_size, total - first) for first in range(start * batch_size, total, batch_size))
+        try:
+            if self.fault is None and start * batch_size < total:
+                for rows in self._shares(split, batch_size, rank, world_size, epoch, start):
+                    yield rows, next(sizes)
+        except DataError as error:
+            if not self.defers_faults:
+                raise
+            self.fault = error
+        for size in sizes:  # after a fault, the other ranks still wait for this one in each step
+            yield self.sample.take(np.arange(0)), size
+
+    def _shares(
+        self, split: int, batch_size: int, rank: int, world_size: int, epoch: int, start: int
+    ) -> Iterator[EncodedRows]:
+        groups = [group for group in self.groups if group.counts[split]]
+        # Neither depends on the epoch or on a mixed group's split, so a rank finds its groups in its cache.
+        dealt = deal([group.rows for group in groups], self._streams, self._seed)
+        shares = shares_of(rank, world_size, [sum(groups[at].rows for at in each) for each in dealt])
+        lengths = [sum(groups[at].counts[split] for at in each) for each in dealt]
+        window, total = self._window_rows(len(dealt)), sum(lengths)
+        skipped = positions(np.array([start * batch_size]), lengths)[:, 0].tolist()
+        pool = ThreadPoolExecutor(
+            2 * MAX_THREADS, "distembed-stream"
+        )  # more than cores: they wait for a store
+        try:
+            readers = []
+            for stream, _, _ in shares:
+                key = (self._seed, epoch) if split == TRAIN else None
+                order = np.array(dealt[stream])
+                order = np.sort(order) if key is None else order[permutation(len(order), *key, stream)]
+                windows = self._windows([groups[at] for at in order], split, skipped[stream], window, key)
+                readers.append(_ReadAhead(windows, pool))
+            step = batch_size * max(1, min(_CHUNK_ROWS * world_size // batch_size, 256))
+            for first in range(start * batch_size, total, step):
+                edges = np.arange(first, min(first + step, total) + batch_size, batch_size).clip(max=total)
+                reached = positions(edges, lengths)
+                yield from self._cut(readers, reached[[share.stream for share in shares]], shares)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _cut(
+        self, readers: Sequence[_ReadAhead], reached: np.ndarray, shares: Sequence[tuple[int, int, int]]
+    ) -> Iterator[EncodedRows]:
+        """`reached` is [streams, batches + 1]: where each of some batches starts in each stream."""
+        taken, sizes = reached[:, -1] - reached[:, 0], np.diff(reached)
+        parts = [
+            part for reader, count in zip(readers, taken.tolist(), strict=True) for part in reader.take(count)
+        ]
+        rows = EncodedRows.join(parts) if parts else self.sample
+        part, of = np.array([share[1:] for share in shares], np.int64).reshape(-1, 2).T[:, :, None]
+        before, until = sizes * part // of, sizes * (part + 1) // of
+        starts = (np.cumsum(taken) - taken)[:, None] + reached[:, :-1] - reached[:, :1] + before
+        for firsts, counts in zip(starts.T, (until - before).T, strict=True):
+            yield rows.take(concatenated_ranges(firsts, counts))
+
+    def _window_rows(self, streams: int) -> int:
+        encoder = self._encoder
+        numbers = 1 + len(encoder.dense) + sum(1 + each.ids_per_sample for each in encoder.features)
+        return max(min(int(WINDOW_BYTES / (4 * numbers)), WINDOW_ROWS) // streams, MIN_WINDOW_ROWS)
+
+    def _windows(
+        self, groups: Sequence[RowGroup], split: int, skip: int, size: int, key: tuple[int, int] | None
+    ) -> Iterator[EncodedRows]:
+        """A stream's rows of `split`, shuffled by `key` if there is one, without the first `skip`."""
+        for group in groups:
+            if skip >= group.counts[split]:
+                skip -= group.counts[split]
+                continue
+            starts = range(0, group.rows, size)
+            counts = [
+                np.count_nonzero(group.splits(at, min(at + size, group.rows)) == split) for at in starts
+            ]
+            passed = int(np.searchsorted(np.cumsum(counts), skip, "right"))
+            skip -= int(sum(counts[:passed]))
+            encoded = self._encoded(group, size, passed, keep=group.is_mixed or split == VALIDATION)
+            for start, rows in zip(starts[passed:], encoded, strict=True):
+                chosen = np.flatnonzero(group.splits(start, start + len(rows)) == split)
+                if key is not None:
+                    chosen = chosen[permutation(len(chosen), *key, group.number, start)]
+                yield rows.take(chosen[skip:])
+                skip = 0
+
+    def _encoded(self, group: RowGroup, size: int, passed: int, keep: bool) -> Iterator[EncodedRows]:
+        """The windows of a row group after the first `passed`, with the rows of every split."""
+        if (cached := self._cache.get((group.number, size))) is not None:
+            group.file.check()
+            yield from cached[passed:]
+            return
+        columns, kept_bytes = self._columns_of(group.file.footer), 0
+        kept: list[EncodedRows] = []
+        for at, table in enumerate(group.file.tables(group.index, columns.to_read, size)):
+            if at < passed:
+                continue
+            rows = self._encode(columns, table, group.first_row + at * size)
+            kept_bytes += rows.dense.nbytes + rows.lengths.nbytes + rows.ids.nbytes + 24 * len(rows)
+            done = at * size + len(rows)
+            keep = keep and not passed and kept_bytes * group.rows / done <= self._cache_room
+            kept = [*kept, rows] if keep else []
+            if keep and done == group.rows:
+                with self._cache_lock:
+                    self._cache[group.number, size] = kept
+                    self._cache_room -= kept_bytes
+            yield rows
+
+    def _encode(self, columns: FileColumns, table: pa.Table, first_row: int) -> EncodedRows:
+        rows = first_row + np.arange(len(table))
+        with suppress(DataError):
+            return encode_labelled(self._encoder, columns.block(table, rows, self._as_ids, self._as_numbers))
+        return encode_labelled(self._encoder, columns.block(table, rows))  # whose errors quote the cell
+
+
+def _typed_columns(encoder: Encoder) -> tuple[set[str], set[str]]:
+    """The sparse and the dense columns that need not become text, which would take most of the time."""
+    config = encoder.config
+    keys = {name for side in encoder.side_files for name in encoder.columns if side.has_key(name)}
+    other = {*other_columns(config), *config.multi_hot, *keys, MOVIE_COLUMN.get(config.format, "")}
+    return {each.column for each in encoder.features} - other, {*encoder.dense} - other
+
+
+class _ReadAhead:
+    """One stream's rows. Its next window is read while this one is used."""
+
+    def __init__(self, windows: Iterator[EncodedRows], pool: Executor) -> None:
+        self._windows, self._pool = windows, pool
+        self._next = pool.submit(next, windows, None)
+        self._rows: EncodedRows | None = None
+        self._used = 0
+
+    def take(self, count: int) -> Iterator[EncodedRows]:
+        while count:
+            if self._rows is None or self._used == len(self._rows):
+                self._rows, self._used = self._next.result(), 0
+                self._next = self._pool.submit(next, self._windows, None)
+            assert self._rows is not None
+            part = self._rows.slice(self._used, min(self._used + count, len(self._rows)))
+            self._used, count = self._used + len(part), count - len(part)
+            yield part
