@@ -70,6 +70,8 @@ def from_torchrec(model: nn.Module) -> nn.Module:
     plain: dict[str, nn.Module] = {}
     managed: dict[str, nn.Module] = {}
     for path, module in model.named_modules(remove_duplicate=False):
+        if _is_empty(module):
+            continue
         if _class_name(type(module)) in _MANAGED:
             managed[path] = module
         elif _class_name(type(module)) not in (_POOLED, _SEQUENCE):
@@ -95,6 +97,12 @@ def from_torchrec(model: nn.Module) -> nn.Module:
 
 def _class_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
+
+
+def _is_empty(module: Any) -> bool:
+    """A collection with no tables has nothing to move, so it stays as it is."""
+    inner = module._embedding_module if _class_name(type(module)) in _MANAGED else module
+    return _class_name(type(inner)) in (_POOLED, _SEQUENCE) and not _tables_of(inner)[0]
 
 
 def _check_class(module: nn.Module, path: str) -> None:

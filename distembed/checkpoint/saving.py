@@ -1,9 +1,11 @@
 """`save`: every rank writes its share of the model; then one publishes."""
 
 import logging
+import os
+import threading
 from collections import deque
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,19 @@ from distembed.modules.wrapped import ranks_of
 from distembed.table import history
 
 _unfinished: dict[tuple[Ranks, Location], "Saving"] = {}
+
+
+def _wait_for_writers() -> None:
+    wait([saving._written for saving in list(_unfinished.values())])
+
+
+# At exit Python closes its thread pools before `atexit` runs, and a store's client needs them to look up
+# its host. The hook that closes them is private, and runs the handlers that were registered later first.
+with suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_wait_for_writers)  # type: ignore[attr-defined]
+# A forked child, such as a loader's worker, has none of the writing threads.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unfinished.clear)
 
 
 def save(

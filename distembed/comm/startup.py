@@ -1,12 +1,15 @@
 """Finds this rank's device, and finds, starts and ends torch's default process group."""
 
 import atexit
+import dis
 import math
 import os
 import sys
+import threading
 import time
 import uuid
 from datetime import timedelta
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -16,6 +19,8 @@ from distembed.comm.ranks import Ranks
 from distembed_kernels.accelerator import default_accelerator
 
 _GLOO_CLEAN_UP_SECONDS = 0.2
+_PENDING_WORK_SECONDS = 2.0
+_no_device_was_chosen = False  # when we first looked; our own look initialises CUDA too
 _started_with: timedelta | None = None  # the timeout that `start_default_group` was given
 
 
@@ -37,7 +42,8 @@ def join(
     if chosen.type == "cpu":
         chosen = torch.device("cpu")  # tensors made on cpu:0 report plain cpu
     elif chosen.index is None:
-        chosen = _own_device(chosen, by_local_rank=starts)
+        index = own_index(chosen, group) if starts or group else torch.accelerator.current_device_index()
+        chosen = torch.device(chosen.type, index)
     if starts:
         if chosen.type != "cpu":
             torch.get_device_module(chosen).set_device(chosen)
@@ -55,12 +61,26 @@ def _default_device(group: "dist.ProcessGroup | None", starts: bool, found: torc
         return accelerator if starts or found.type == "meta" else found
     if not serves(group, accelerator.type) or dist.get_backend(group) == "gloo":
         return torch.device("cpu")
-    return _own_device(accelerator, by_local_rank=True)
+    return accelerator
 
 
-def _own_device(kind: torch.device, by_local_rank: bool) -> torch.device:
-    index = os.environ.get("LOCAL_RANK") if by_local_rank else None
-    return torch.device(kind.type, torch.accelerator.current_device_index() if index is None else int(index))
+def own_index(kind: torch.device, group: "dist.ProcessGroup | None") -> int:
+    """Which GPU this rank uses. Before there is a group, it is `LOCAL_RANK`.
+
+    A user who started the group has bound it to a GPU or made one current. Only if they have not touched the
+    GPUs at all is it `LOCAL_RANK` then too, since every rank would otherwise take GPU 0.
+    """
+    global _no_device_was_chosen
+    bound, module = getattr(group, "bound_device_id", None), torch.get_device_module(kind)
+    if bound is not None and bound.type == kind.type:
+        return bound.index
+    _no_device_was_chosen |= not module.is_initialized()
+    if group is not None or "LOCAL_RANK" not in os.environ:
+        current = torch.accelerator.current_device_index() if module.is_initialized() else 0
+        if current or not _no_device_was_chosen:
+            return current
+    # A scheduler may show each rank its own GPU alone.
+    return int(os.environ.get("LOCAL_RANK", 0)) if module.device_count() > 1 else 0
 
 
 def or_default(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
@@ -104,12 +124,12 @@ def start_default_group(device: torch.device, timeout: timedelta | None = None) 
     """
     global _started_with
     backend = dist.get_default_backend_for_device(device)
-    store, rank, size = next(dist.rendezvous("env://"))
+    store, rank, size = next(dist.rendezvous("env://", **({} if timeout is None else {"timeout": timeout})))
     dist.init_process_group(
         backend, store=_unused_part(store, rank, size), rank=rank, world_size=size, timeout=timeout
     )
     _started_with = timeout
-    atexit.register(_end_unless_failed)
+    atexit.register(_end_unless_failed, _Exit(), device)
 
 
 def leave_group_open() -> None:
@@ -117,16 +137,45 @@ def leave_group_open() -> None:
     atexit.unregister(_end_unless_failed)
 
 
-def _end_unless_failed() -> None:
-    """NCCL's shutdown waits for the other ranks, which after an exception are waiting for this one.
+class _Exit:
+    """Finds out how the program ends, which Python does not tell an exit handler."""
+
+    def __init__(self) -> None:
+        self._frame = sys._current_frames()[threading.main_thread().ident or 0]
+        while self._frame.f_back is not None:
+            self._frame = self._frame.f_back
+        self._exited_with_zero: bool | None = None
+        self._exit, sys.exit = sys.exit, self._note_status  # type: ignore[assignment]
+
+    def _note_status(self, status: Any = None, /) -> NoReturn:
+        if threading.current_thread() is threading.main_thread():
+            self._exited_with_zero = status in (None, 0)
+        self._exit(status)
+
+    def succeeded(self) -> bool | None:
+        """None if it cannot be told, as after `raise SystemExit(status)` or `sys.exit(main())`."""
+        code, last = self._frame.f_code.co_code, self._frame.f_lasti
+        if dis.opname[code[last]].startswith("RETURN"):  # the outermost frame ran to its end
+            return True
+        # Python sets these when an exception ends the program.
+        return False if hasattr(sys, "last_exc") or hasattr(sys, "last_value") else self._exited_with_zero
+
+
+def _end_unless_failed(ending: _Exit, device: torch.device) -> None:
+    """NCCL's shutdown waits for the other ranks, which after a failure are waiting for this one.
 
     A rank that failed must exit at once, so that torchrun can stop the others and restart the job.
     """
-    # Python sets these when an exception ends the program.
-    if hasattr(sys, "last_exc") or hasattr(sys, "last_value"):
+    if (succeeded := ending.succeeded()) is False:
         return
-    if dist.is_initialized():
+    if succeeded and dist.is_initialized():
         dist.destroy_process_group()
+    elif dist.is_initialized() and device.type != "cpu":
+        # If this rank did succeed, the others may need its last collective.
+        stream = torch.get_device_module(device).current_stream(device)
+        deadline = time.monotonic() + _PENDING_WORK_SECONDS
+        while not stream.query() and time.monotonic() < deadline:
+            time.sleep(0.01)
     # gloo's threads live as long as anything holds the group, and need the GIL to free their last tensors.
     # One that asks for it once Python is shutting down aborts the job (pytorch issue 190489).
     time.sleep(_GLOO_CLEAN_UP_SECONDS)
@@ -140,7 +189,7 @@ def _unused_part(store: dist.Store, rank: int, world_size: int) -> dist.Store:
     """
     if rank == 0:
         store.set("attempt", uuid.uuid4().hex)
-    signed = None
+    signed, deadline = None, time.monotonic() + store.timeout.total_seconds()
     while True:
         name = store.get("attempt").decode()
         if name != signed and store.add(f"{name}/{rank}", 1) == 1:  # or a dead rank signed it
@@ -150,4 +199,8 @@ def _unused_part(store: dist.Store, rank: int, world_size: int) -> dist.Store:
             store.set(f"{name}/confirmed", "")
         if name == signed and store.check([f"{name}/confirmed"]):
             return dist.PrefixStore(f"{name}/group", store)
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(
+                f"rank {rank} timed out after {store.timeout}: not all {world_size} ranks have started"
+            )
         time.sleep(0.05)

@@ -111,7 +111,8 @@ class Topology:
             return cls(world, local, host_memory() // on_host, device="cpu")
         module, index = torch.get_device_module(device), device.index
         if index is None:
-            index = _variable("LOCAL_RANK", 0, 0) % module.device_count()
+            _variable("LOCAL_RANK", 0, 0)  # names a bad value
+            index = startup.own_index(device, group) % module.device_count()
         memory = module.get_device_properties(index).total_memory
         return cls(world, local, memory, host_memory=host_memory() * local // on_host, device="cuda")
 

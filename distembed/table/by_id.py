@@ -7,22 +7,28 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distembed.comm.ranks import Ranks
+from distembed.errors import InputError
 from distembed.planning.placement import Shard
 from distembed.table.bags import Bags, one_id_bags
-from distembed.table.dynamic import DynamicTables
+from distembed.table.dynamic import Admitted, DynamicTables
 from distembed.table.index import is_held
+from distembed.table.storage.row_set import RowSet
 from distembed.table.table import ShardedTable, TableShard
 from distembed.table.transfer import chunks, read_shard, within
 from distembed_kernels.buckets import bucket_start, buckets_of
+from distembed_kernels.id_index import ADMITTED, REPLACED
 from distembed_kernels.memory import allocate, upload
 
 _CPU = torch.device("cpu")
+# By dynamic shard: the table's clock at its last write, and the rows that were written at that clock.
+_written: WeakKeyDictionary[TableShard, tuple[int, RowSet]] = WeakKeyDictionary()
 
 
 class TableCells(NamedTuple):
@@ -71,11 +77,14 @@ def write(table: TableCells, ids: Tensor, values: Tensor, sharded: ShardedTable 
     if table.dynamic:
         index, bags = DynamicTables([table.dynamic]), _bags(table.dynamic, distinct)
         found = index.find(bags)
-        index.try_admit(bags, found, writing=True)
+        _check_evictions(table.dynamic, index.try_admit(bags, found, writing=True), distinct)
     if sharded:
         sharded.half_updated = True
     if table.dynamic:
         rows = list(index.admit(bags, found, writing=True).rows.cpu().split([len(each) for each in distinct]))
+        if clock := table.dynamic.clock:  # before the first step every row is a written one
+            for shard, some in zip(table.shards, rows, strict=True):
+                _written_at(shard, clock).add(some.numpy())
     else:
         rows = _rows_of(table, distinct)
 
@@ -90,6 +99,35 @@ def write(table: TableCells, ids: Tensor, values: Tensor, sharded: ShardedTable 
                     _put(shard, part[span], weight)
     if sharded:
         sharded.mark_loaded()
+
+
+def _written_at(shard: TableShard, clock: int) -> RowSet:
+    if _written.get(shard, (None,))[0] != clock:
+        _written[shard] = clock, RowSet()
+    return _written[shard][1]
+
+
+def _check_evictions(table: ShardedTable, trial: Admitted, ids: Sequence[Tensor]) -> None:
+    """A write may evict only if the ids outnumber the table's rows, and never a row that was written since
+    the last step. So writing in chunks keeps what one call would keep. `ids` are by shard."""
+    ranks, call, sizes = table.ranks, f"a write of table {table.name!r}", list(map(len, ids))
+    counted = [table.counts_rows_of(shard) for shard in table.shards]
+    counts = trial.counts.cpu().numpy()[np.array(counted, bool)].sum(0)
+    if not (evicted := int(ranks.all_gather_number(int(counts[REPLACED]), call).sum())):
+        return
+    loses_written = not table.clock
+    for shard, rows, fresh in zip(
+        table.shards, trial.rows.cpu().split(sizes), trial.fresh.cpu().split(sizes), strict=True
+    ):
+        loses_written |= np.isin(rows[fresh != 0].numpy(), _written_at(shard, table.clock).ascending()).any()
+    mine = table.rows_held() + int(counts[ADMITTED]), bool(loses_written)
+    needed, any_written = np.sum(ranks.all_gather_json(mine, call), 0).tolist()
+    if any_written or needed <= table.placement.rows:
+        raise InputError(
+            f"table {table.name!r}: {evicted} new id(s) find no room, since their buckets are full, and "
+            f"would evict {'rows that were just written' if any_written else 'rows although it is not full'}"
+            f". Raise num_embeddings, now {table.placement.rows}, to twice the number of ids"
+        )
 
 
 def held_rows(table: TableCells) -> Iterator[tuple[Tensor, Tensor]]:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from distembed.table.initial import Initial
 from distembed.table.table import FoundRows, ShardedTable
 from distembed_kernels.id_address import addresses
 from distembed_kernels.id_index import ADMITTED, DROPPED, REPLACED, admit, find
+from distembed_kernels.memory import Download
 from distembed_kernels.new_rows import NO_INITIAL, add_initial, dot_initial, initial_line, reset_rows
 from distembed_kernels.registry import undispatched
 from distembed_kernels.segments import int_table
@@ -28,6 +30,8 @@ from distembed_kernels.segments import int_table
 _FIXED, _PARTS = (0,) * 6, ("weight", "first", "second")
 _find, _admit = (partial(undispatched(op), check_index=False) for op in (find, admit))
 _add_initial, _reset_rows = map(undispatched, (add_initial, reset_rows))
+_STEPS_BETWEEN_LOOKS = 64  # at an accelerator's count of evictions
+_has_evicted: WeakSet[ShardedTable] = WeakSet()
 
 
 class Admitted(NamedTuple):
@@ -44,6 +48,9 @@ class DynamicTables:
         self._ranks = tables[0].ranks
         self._shards = [(table, shard) for table in tables for shard in table.shards]
         self._made_from: list[Initial] = []
+        self._watched = [table for table in self.tables if table.shards and table not in _has_evicted]
+        self._steps = 0
+        self._evictions: Download | None = None
         self._follow_loads()
 
     def _follow_loads(self) -> None:
@@ -112,7 +119,38 @@ class DynamicTables:
         indexes = [shard.index for _, shard in self._shards]
         pairs = [(index.counts, new) for index, new in zip(indexes, admitted.counts, strict=True) if index]
         add_all([total for total, _ in pairs], [new for _, new in pairs])
+        if self._watched and not writing and self._may_have_evicted(admitted):
+            self._warn_of_first_evictions()
         return admitted
+
+    def _may_have_evicted(self, admitted: Admitted) -> bool:
+        """Never waits for the device, so on an accelerator it answers some steps late."""
+        if admitted.counts.is_cpu:
+            return admitted.counts.numpy()[:, REPLACED].any()
+        self._steps += 1
+        module = torch.get_device_module(self._ranks.device)
+        if self._steps % _STEPS_BETWEEN_LOOKS or module.is_current_stream_capturing():
+            return False
+        earlier = self._evictions
+        counts = [shard.index.counts for table in self._watched for shard in table.shards if shard.index]
+        self._evictions = Download(torch.stack(counts))
+        return earlier is not None and earlier.ready() and earlier.wait()[:, REPLACED].any()
+
+    def _warn_of_first_evictions(self) -> None:
+        """A table is expected to evict once it is full, but not before."""
+        for table in self._watched:
+            if table in _has_evicted or not any(s.index and s.index.counts[REPLACED] for s in table.shards):
+                continue
+            _has_evicted.add(table)
+            room = sum(len(shard.rows) for shard in table.shards if table.counts_rows_of(shard))
+            if (held := table.rows_held()) < room:
+                warnings.warn(
+                    f"table {table.name!r} has begun to evict rows although only {held} of its {room} rows "
+                    "here are in use, since an id can only take a row of its own bucket; to keep every id, "
+                    "raise num_embeddings to twice their number",
+                    stacklevel=3,
+                )
+        self._watched = [table for table in self._watched if table not in _has_evicted]
 
     def reset_rows(self, bags: Bags, admitted: Admitted, slots: Tensor) -> None:
         """Gives the admitted ids initial values and zero state. `slots` are those of `admitted.rows`."""
@@ -158,13 +196,7 @@ class DynamicTables:
             totals["admitted"] += counts[ADMITTED]
             totals["evicted"] += counts[ADMITTED] + table.rows_loaded - held
             totals["dropped"] += counts[DROPPED]
-            room = sum(len(shard.rows) for shard in table.shards if table.counts_rows_of(shard))
-            if counts[REPLACED] and 2 * held < room and table.dynamic and table.dynamic.ttl is None:
-                warnings.warn(
-                    f"table {table.name!r} has evicted rows although only {held} of its {room} rows here are "
-                    "in use: its ids crowd into a few buckets; another num_embeddings spreads them anew",
-                    stacklevel=3,
-                )
+        self._warn_of_first_evictions()
         return totals
 
 

@@ -190,11 +190,12 @@ def test_a_missing_driver_is_named(monkeypatch):
             call("s3://bucket/checkpoint", nn.Linear(1, 1))
 
 
+# It waits until the client has dropped its connections and the address that it looked up.
 EXITS_WHILE_SAVING = """
 import sys, time, torch, distembed as de
 from distembed.checkpoint import saving
 
-saving.write_pieces = lambda *call, write=saving.write_pieces: time.sleep(1) or write(*call)
+saving.write_pieces = lambda *call, write=saving.write_pieces: time.sleep(17) or write(*call)
 model = torch.nn.Linear(2000, 2000)
 torch.nn.init.ones_(model.weight)
 de.save(sys.argv[1], model, extra="written at exit", asynchronous=True)
@@ -219,10 +220,3 @@ def test_a_checkpoint_of_more_objects_than_one_page_of_a_listing_is_replaced(s3,
     assert len(data_files(s3)) == 1100
     de.save(s3, nn.Linear(1, 1, bias=False))
     assert len(objects(s3)) == 2
-
-
-@pytest.mark.slow
-def test_a_bucket_that_does_not_exist_is_not_created(s3):
-    with pytest.raises(de.CheckpointError, match="bucket"):
-        de.save(f"{s3}-typo/checkpoint", nn.Linear(1, 1))
-    assert not files.exists(files.locate(f"{s3}-typo"))

@@ -1,9 +1,15 @@
 """Rows by id, and checkpoints of dynamic tables, on an accelerator."""
 
+import warnings
+from unittest import mock
+
 import pytest
 import torch
 
 import distembed as de
+from distembed.table import dynamic
+from distembed_kernels.buckets import buckets_of
+from tests.support.batches import one_hot
 from tests.support.by_id import CUT, Job, Setup, check_write_and_read, rows_of, write_and_read
 from tests.support.searching import check_search, train_and_search
 
@@ -65,3 +71,24 @@ def searched(group, device):
 
 def test_top_k_is_exact(on_device):
     check_search(on_device(2, searched), SEARCHED)
+
+
+def crowd_one_bucket(group, device):
+    job = Job(group, Setup(rows=256), device)
+    ids = torch.arange(600)
+    crowd = ids[buckets_of(ids, 256) == 0].tolist()
+    de.write_rows(job.model, "t", crowd[:128], torch.zeros(128, 6))
+    with (
+        mock.patch.object(dynamic, "_STEPS_BETWEEN_LOOKS", 1),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        for id_ in crowd[128:132]:
+            job.model(one_hot(t=[id_]).to(device)).values().sum().backward()
+            job.optimizer.step()
+            torch.accelerator.synchronize()
+    return [str(each.message) for each in caught if "evict" in str(each.message)]
+
+
+def test_training_on_a_device_says_once_that_it_evicts_early(on_device):
+    ((message,),) = on_device(1, crowd_one_bucket)
+    assert "only 128 of its 256 rows" in message

@@ -94,6 +94,34 @@ def test_a_bad_call_on_one_rank_raises_on_all_and_changes_nothing(setup):
     simulate(2, refused, replace(setup, sharding="row_wise", data_type="FP16"))
 
 
+def write_in_chunks(group, setup, steps_between):
+    job, kept = Job(group, setup), []
+    with pytest.raises(de.InputError, match=r"find no room.* twice the number of ids"):
+        for chunk in torch.arange(setup.rows).split(50):
+            ids = chunk.tolist()[job.rank :: job.world]
+            de.write_rows(job.model, "t", ids, values(ids, 0))
+            kept += chunk.tolist()
+            if steps_between:
+                job.optimizer.step()
+    assert job.rows() == dict(zip(kept, values(kept, 0).tolist(), strict=True)) and len(kept) > 700
+
+
+@pytest.mark.parametrize(("world", "sharding"), [(2, CUT), (2, "data_parallel")])
+@pytest.mark.parametrize("steps_between", [False, True])
+def test_writes_within_the_capacity_keep_every_row_or_raise(world, sharding, steps_between):
+    simulate(world, write_in_chunks, Setup(sharding, rows=1000), steps_between)
+
+
+@pytest.mark.parametrize("evict", ["lru", "lfu"])
+def test_a_write_to_a_full_table_evicts_trained_rows_but_not_those_of_the_write_before(evict):
+    job = Job(None, Setup(dynamic=de.Dynamic(evict=evict), rows=120))
+    job.train([0, 0])
+    de.write_rows(job.model, "t", range(-70, -10), values(range(60), 0))
+    with pytest.raises(de.InputError, match="would evict rows that were just written"):
+        de.write_rows(job.model, "t", range(-200, -130), values(range(70), 0))
+    assert len(job.rows()) == 120 and job.rows().keys() >= set(range(-70, -10))
+
+
 def write_everything(group):
     job = Job(group, replace(FIXED, rows=3000))
     de.write_rows(job.model, "t", range(3000), values(range(3000), job.rank))

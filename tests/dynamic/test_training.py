@@ -216,13 +216,16 @@ def test_steps_with_no_gradient_age_a_table_unless_it_is_frozen(frozen):
         assert (7 in held(model)) == expected
 
 
-def test_crowded_buckets_give_a_warning():
-    model, optimizer = build(1280)
+def test_training_says_once_that_it_evicts_from_a_table_that_is_not_full(recwarn):
+    (model, optimizer), full = build(1280), build(4)
     crowd = [id_ for id_ in range(2000) if bucket_of(id_, 1280) == 0]
-    for ids in crowd[:128], crowd[128:140]:
-        step(model, optimizer, ids)
+    step(model, optimizer, crowd[:128])
     with pytest.warns(UserWarning, match="only 128 of its 1280 rows"):
-        assert model.stats()["evicted"] == 12
+        step(model, optimizer, crowd[128:140])
+    step(model, optimizer, crowd[140:150])
+    for ids in [1, 2, 3, 4], [5, 6]:
+        step(*full, ids)
+    assert (model.stats()["evicted"], full[0].stats()["evicted"]) == (22, 2) and not recwarn
 
 
 def mixed(**options):

@@ -273,3 +273,13 @@ def test_a_plain_run_imports_neither_torchrec_nor_omegaconf():
         "sys.exit(any(name in sys.modules for name in ('torchrec', 'fbgemm_gpu', 'omegaconf')))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_collection_with_no_tables_stays_beside_those_that_move():
+    empty = torchrec.EmbeddingBagCollection([]), torchrec.EmbeddingCollection([])
+    model = nn.ModuleList([*empty, theirs := bags(feature_names=["t"])])
+    batch = torchrec.KeyedJaggedTensor(["t"], torch.tensor([1, 4]), lengths=torch.tensor([2]))
+    expected = theirs(batch).values()
+    model = de.shard(de.from_torchrec(model), device="cpu")
+    assert tuple(model[:2]) == empty and model[1](batch) == {}
+    torch.testing.assert_close(model[2](batch).values(), expected)
