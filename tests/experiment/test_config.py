@@ -78,7 +78,7 @@ def test_an_override_is_read_by_its_keys_type_and_survives_saving(tmp_path, over
         ("train.batch-size=1", "did you mean train.batch_size?"),
         ("train.lr=1", "did you mean optimizer.tables.lr or optimizer.dense.lr?"),
         ("flags.int32_indice=true", "did you mean flags.int32_indices?"),
-        ("checkpoint.zzz=1", "expected one of checkpoint.every, checkpoint.keep"),
+        ("checkpoint.zzz=1", "expected one of checkpoint.every, checkpoint.every_minutes"),
         ("seed.x=1", "unknown key seed.x"),
         ("train.epochs=1.5", "train.epochs is '1.5', expected a whole number"),
         ("train.epochs=1e999999999", "expected a whole number"),
