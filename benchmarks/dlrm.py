@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torchrec
+from peers import placements, sharded_by_torchrec
 from timing import heading, milliseconds, pooled, ratio, row
 from torch import Tensor, nn
 from torchrec.models.dlrm import DLRM
-from two_ranks import placements, sharded_by_torchrec, together
+from two_ranks import together
 from workloads import LR, STANDARD, Workload
 
 import distembed as de

@@ -1,10 +1,10 @@
-"""Runs doctor, the benchmarks and the device tests in under ten minutes, and writes one report.
+"""Runs doctor, the benchmarks and the device tests within twenty minutes, and writes one report.
 
-python benchmarks/gpu_report.py [--output gpu-report.md] [--only PART ...] [--minutes 9.5]
+python benchmarks/gpu_report.py [--output gpu-report.md] [--only PART ...] [--minutes 20]
 
-It needs distembed's dependencies and pytest, and runs the code of this clone, installed or not. With no GPU
-it runs on the CPU at small sizes. The exit status is 1 unless every part ran to its end and passed; a missed
-speed target does not count against it.
+It needs distembed's dependencies and pytest, and runs the code of this clone, installed or not. FBGEMM and
+TorchRec are raced if they are installed. With no GPU it runs on the CPU at small sizes. The exit status is 1
+unless every part ran to its end and passed; a missed speed target does not count against it.
 """
 
 import argparse
@@ -27,7 +27,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SOURCES = [str(ROOT), str(ROOT / "kernels")]
 GRACE = 8  # seconds for an interrupted part to print what it has, and to stop its ranks
 MOST_LINES = 200  # of one part's output in the report
-TARGET_LINE = re.compile(r"^(.+): (.+); GPU target (\S+): (.+)$", re.MULTILINE)
+TARGET_LINE = re.compile(r"^(.+): (.+); GPU target ([^:]+): (.+)$", re.MULTILINE)
 
 
 class Part(NamedTuple):
@@ -50,12 +50,28 @@ def parts(gpus: int) -> list[Part]:
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     return [
         Part("doctor", 7, ["-m", "distembed", "doctor", "--verbose", *ranks]),
-        Part("bench", 3, ["-m", "distembed", "bench", *sizes]),
-        Part("dcn", 3, ["benchmarks/dcn.py"]),
+        Part("bench", 2, ["-m", "distembed", "bench", *sizes]),
+        Part("captured", 1, ["benchmarks/gpu_race.py", "captured"]),
+        Part("peers", 9, ["benchmarks/gpu_race.py", "peers"]),
+        Part("rank", 3, ["benchmarks/gpu_race.py", "rank"]),
+        Part("dcn", 2, ["benchmarks/dcn.py"]),
+        *([Part("shared-gpu", 4, two_ranks_on_one_gpu())] if gpus < 2 else []),
         Part("device-tests", 4, [*pytest, "tests/device"]),
         # The cases on the Triton backend, which take the GPU where there is one.
         Part("kernel-tests", 3, [*pytest, "tests/kernels", "-k", "triton"]),
     ]
+
+
+def two_ranks_on_one_gpu() -> list[str]:
+    """Doctor over real NCCL. NCCL refuses two ranks of a host on one GPU, so each rank poses as a host, and
+    they talk through loopback sockets. NVIDIA does not support that; it checks results, not speed."""
+    rank = (
+        "NCCL_HOSTID=host$RANK NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 GLOO_SOCKET_IFNAME=lo "
+        f"LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 exec {shlex.quote(sys.executable)} -m distembed doctor --verbose "
+        f"--folder {shlex.quote(tempfile.gettempdir())}"
+    )
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return ["-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous, "--no-python", "sh", "-c", rank]
 
 
 def run(part: Part, limit: float) -> Result:
@@ -117,7 +133,7 @@ def report(gpus: int, facts: list[tuple[str, str]], results: list[Result]) -> st
     if gpus == 0:
         scope = "**No GPU was used.** Everything ran on the CPU at small sizes, and says nothing of a GPU."
     elif gpus == 1:
-        scope = "One GPU was used, so **collectives between GPUs were not checked**."
+        scope = "One GPU was used. Two NCCL ranks shared it, so **links between GPUs were not checked**."
     else:
         scope = f"Doctor used all {gpus} GPUs, and the benchmarks the first."
     outcomes = [(result.part.name, result.verdict, f"{result.seconds:.0f}") for result in results]
@@ -150,7 +166,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--output", type=Path, default=Path("gpu-report.md"))
     parser.add_argument("--only", nargs="+", choices=[part.name for part in parts(0)], help="parts to run")
-    parser.add_argument("--minutes", type=float, default=9.5, help="the limit for all parts together")
+    parser.add_argument("--minutes", type=float, default=20, help="the limit for all parts together")
     arguments = parser.parse_args()
     if not 0 < arguments.minutes < math.inf:
         parser.error("--minutes must be above 0")

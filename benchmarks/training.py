@@ -8,34 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
-from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
-    ComputeDevice,
-    SplitTableBatchedEmbeddingBagsCodegen,
-)
 from floor import Floor
+from peers import Fbgemm
 from release import RELEASE, import_commit
 from timing import BUILDS, heading, milliseconds, pooled, quartiles, race, ratio, row
 from torch import Tensor, nn
 from workloads import LR, OTHERS, STANDARD, Ours, Workload, output_gradient
-
-
-class Fbgemm:
-    def __init__(self, workload: Workload, weights: list[Tensor]) -> None:
-        specs = [(rows, workload.width, EmbeddingLocation.HOST, ComputeDevice.CPU) for rows in workload.rows]
-        self.model = SplitTableBatchedEmbeddingBagsCodegen(
-            specs, optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=LR, device="cpu"
-        )
-        for table, values in zip(self.model.split_embedding_weights(), weights, strict=True):
-            table.copy_(values)
-        self.grad = output_gradient(workload)
-
-    def lookup(self, drawn: Any) -> Tensor:
-        return self.model(drawn[0], drawn[2])
-
-    def step(self, drawn: Any) -> None:
-        self.lookup(drawn).backward(self.grad)
 
 
 class Torch:

@@ -14,60 +14,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torchrec
+from peers import TorchRec, placements
 from timing import heading, milliseconds, pooled, race, ratio, row
-from torch import Tensor, nn
-from torchrec.distributed import DistributedModelParallel, sharding_plan
-from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.distributed.types import ShardingPlan
-from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
-from workloads import LR, STANDARD, Ours, Workload, output_gradient
+from workloads import STANDARD, Ours, Workload
 
 import distembed as de
 
 ROUNDS = 20
-
-
-def sharded_by_torchrec(model: nn.Module, path: str, kind: str, weights: dict[str, Tensor]) -> nn.Module:
-    """With the collection at `path` under the fused kernel, and holding `weights`."""
-    collection, world = model.get_submodule(path), dist.get_world_size()
-    apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, collection.parameters(), {"lr": LR})
-    places = {
-        key: sharding_plan.row_wise() if kind == "row_wise" else sharding_plan.table_wise(number % world)
-        for number, key in enumerate(collection.embedding_bags)
-    }
-    sharder = EmbeddingBagCollectionSharder()
-    plan = sharding_plan.construct_module_sharding_plan(collection, places, sharder, world, world, "cpu")
-    assert {table.compute_kernel for table in plan.values()} == {"fused"}
-    model = DistributedModelParallel(model, None, torch.device("cpu"), ShardingPlan({path: plan}), [sharder])
-    for key, value in model.state_dict().items():
-        if not hasattr(value, "local_shards"):
-            value.copy_(weights[key])
-            continue
-        for shard in value.local_shards():
-            shard.tensor.copy_(weights[key][shard.metadata.shard_offsets[0] :][: len(shard.tensor)])
-    return model
-
-
-class TorchRec:
-    def __init__(self, workload: Workload, kind: str, weights: dict[str, Tensor]) -> None:
-        model = torchrec.EmbeddingBagCollection(workload.configs(torchrec), device=torch.device("meta"))
-        self.model = sharded_by_torchrec(model, "", kind, weights)
-        self.keys, self.grad = workload.keys, output_gradient(workload)
-
-    def lookup(self, drawn: Any) -> Tensor:
-        return self.model(torchrec.KeyedJaggedTensor(self.keys, drawn[0], lengths=drawn[1])).values()
-
-    def step(self, drawn: Any) -> None:
-        self.lookup(drawn).backward(self.grad)
-
-
-def placements(workload: Workload, kind: str) -> dict[str, Any]:
-    """Where TorchRec is told to put the tables."""
-    world = dist.get_world_size()
-    return {
-        key: kind if kind == "row_wise" else de.Grid([], [], [[number % world]])
-        for number, key in enumerate(workload.keys)
-    }
 
 
 def ours_on(workload: Workload, kind: str, **options: Any) -> Ours:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import distembed as de
 
-LR = 0.05
+LR, CPU = 0.05, torch.device("cpu")
 MLPERF_ROWS = (
     *(40000000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 40000000, 3067956, 405282, 10),
     *(2209, 11938, 155, 4, 976, 14, 40000000, 40000000, 40000000, 590152, 12973, 108, 36),
@@ -44,15 +44,21 @@ def same(rows: int, count: int) -> np.ndarray:
 @dataclass(frozen=True)
 class Workload:
     rows: tuple[int, ...]
-    width: int
+    width: int | tuple[int, ...]  # of all tables, or by table
     bag: tuple[int, ...]  # ids per bag, by table
     ids: Callable[[int, int], np.ndarray] = zipf
     batch: int = 2048
     uneven: bool = False  # bag lengths are geometric around `bag`
+    half: bool = False  # the tables are FP16
+    pooled: bool = True  # or the one table gives a row per id
 
     @property
     def keys(self) -> list[str]:
         return [f"t{number}" for number in range(len(self.rows))]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.width if isinstance(self.width, tuple) else (self.width,) * len(self.rows)
 
     def draw(self) -> tuple[Tensor, Tensor, Tensor]:
         """Int64 ids, lengths and offsets."""
@@ -68,10 +74,17 @@ class Workload:
         )
 
     def configs(self, library: Any = de, **settings: Any) -> list[Any]:
+        config = library.EmbeddingBagConfig if self.pooled else library.EmbeddingConfig
+        settings = {"data_type": library.DataType.FP16, **settings} if self.half else settings
         return [
-            library.EmbeddingBagConfig(rows, self.width, key, feature_names=[key], **settings)
-            for rows, key in zip(self.rows, self.keys, strict=True)
+            config(rows, width, key, feature_names=[key], **settings)
+            for rows, width, key in zip(self.rows, self.widths, self.keys, strict=True)
         ]
+
+    def collection(self, library: Any, settings: dict[str, Any] | None = None, **arguments: Any) -> Any:
+        """On the meta device. `settings` are those of every table."""
+        kind = library.EmbeddingBagCollection if self.pooled else library.EmbeddingCollection
+        return kind(self.configs(library, **settings or {}), device=torch.device("meta"), **arguments)
 
 
 class Ours:
@@ -83,24 +96,25 @@ class Ours:
         planning: dict[str, Any] | None = None,
         library: Any = de,
         settings: dict[str, Any] | None = None,  # of every table
+        device: torch.device = CPU,
         **options: Any,
     ) -> None:
-        model = library.EmbeddingBagCollection(
-            workload.configs(library, **settings or {}), device="meta", seed=0
-        )
+        model = workload.collection(library, settings, seed=0)
         self.model = library.shard(
-            model, planning and library.plan(model, **planning), device="cpu", **options
+            model, planning and library.plan(model, **planning), device=device, **options
         )
         self.optimizer, self.keys = library.optim.RowWiseAdagrad(self.model, lr=LR), workload.keys
-        self.grad, self.library = output_gradient(workload), library
+        self.grad, self.library = output_gradient(workload, device), library
+        self.pooled = workload.pooled
 
     def lookup(self, drawn: Any) -> Tensor:
         if isinstance(drawn, tuple):
             drawn = self.library.KeyedJaggedTensor(self.keys, drawn[0], lengths=drawn[1])
-        return self.model(drawn).values()
+        results = self.model(drawn)
+        return (results if self.pooled else results[self.keys[0]]).values()
 
     def step(self, drawn: Any) -> None:
-        self.lookup(drawn).backward(self.grad)
+        self.lookup(drawn).backward(self.grad if self.pooled else self.grad[: len(drawn[0])])
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -110,8 +124,10 @@ class Ours:
 
 
 @cache
-def output_gradient(workload: Workload) -> Tensor:
-    return torch.randn(workload.batch, len(workload.rows) * workload.width, generator=torch.Generator())
+def output_gradient(workload: Workload, device: torch.device = CPU) -> Tensor:
+    """Unpooled, it has more rows than a batch will have ids."""
+    rows = workload.batch if workload.pooled else (workload.batch * 3 // 2 + 20) * workload.bag[0]
+    return torch.randn(rows, sum(workload.widths), generator=torch.Generator(device), device=device)
 
 
 def alike(tables: int, rows: int, width: int, bag: int, **more: Any) -> Workload:
@@ -132,4 +148,19 @@ OTHERS = {
     "width 8": alike(16, 1_000_000, 8, 10, ids=uniform),
     "one bag of 1M ids": alike(1, 1_000_000, 64, 10**6, ids=uniform, batch=1),
     "one id throughout": alike(8, 500_000, 64, 20, ids=same),
+}
+_MLPERF_ON_GPU = tuple(min(rows, 4 * 10**6) for rows in MLPERF_ROWS)
+ON_GPU = {
+    "uniform": alike(8, 1_000_000, 128, 20, ids=uniform, batch=8192),
+    "zipf": alike(8, 2_000_000, 64, 20, batch=8192),
+    "tiny": alike(26, 100_000, 64, 3, batch=32),
+    "one-hot-16": alike(26, 1_000_000, 16, 1, batch=8192),
+    "one-hot-128": Workload(_MLPERF_ON_GPU, 128, (1,) * 26, batch=65536),
+    "mlperf-8k": Workload(_MLPERF_ON_GPU, 128, MLPERF_IDS, batch=8192),
+    "mlperf-64k": Workload(_MLPERF_ON_GPU, 128, MLPERF_IDS, batch=65536),
+    "many-mixed": Workload(
+        (100_000,) * 200, ((16, 32, 64, 96, 128, 256) * 34)[:200], (1, 4, 30, 10, 2) * 40, uneven=True
+    ),
+    "fp16": alike(8, 2_000_000, 128, 40, batch=8192, uneven=True, half=True),
+    "sequence": alike(1, 5_000_000, 256, 500, batch=1024, uneven=True, pooled=False),
 }
