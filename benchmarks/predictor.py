@@ -72,7 +72,10 @@ def time_recommend(run: Path, table: pa.Table, rounds: int) -> None:
         lambda user: predictor.recommend(histories=[list(range(user, user + 20))]),
     ]
     heading("recommend, k = 10", "A known user", "A history of 20")
-    row(f"SASRec, {len(table['item'].unique()):,} items", *map(milliseconds, race(contestants, users.__next__, rounds)))
+    row(
+        f"SASRec, {len(table['item'].unique()):,} items",
+        *map(milliseconds, race(contestants, users.__next__, rounds)),
+    )
 
 
 def main() -> None:
@@ -86,12 +89,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         run = Path(scratch, "run")
         if options.recommend:
-            train(table := plays(200_000, random), run, "task=next_item", "data={user: user, item: item, time: time}")
+            train(
+                table := plays(200_000, random),
+                run,
+                "task=next_item",
+                "data={user: user, item: item, time: time}",
+            )
             return time_recommend(run, table, options.rounds)
         table = clicks(30_000, options.sparse, options.dense, random)
         columns = {kind: [name for name in table.column_names if name[0] == kind] for kind in "CI"}
         train(table, run, "data.label=label", f"data.sparse={columns['C']}", f"data.dense={columns['I']}")
-        heading("Served from", "Rows", "List of dicts", "pyarrow table", "Model alone", "Dicts / model", "Target")
+        heading(
+            "Served from", "Rows", "List of dicts", "pyarrow table", "Model alone", "Dicts / model", "Target"
+        )
         time_predict("The checkpoint", run, table, options.rounds)
         distembed("export", run, "evaluate=false")
         time_predict("Its INT8 export", run, table, options.rounds)

@@ -123,7 +123,7 @@ def test_parquet_faults_name_the_row(tmp_path, monkeypatch):
     path, table = tmp_path / "log.parquet", {"user": [1, 2] * 5, "price": [1.0] * 10, "y": [0, 1] * 5}
     for change, message in [
         ({"y": [0, 1] * 4 + [None, 1]}, "row 9, column 'y': the label is missing"),
-        ({"price": [[1.0]] * 10}, "row 1, column 'price': found a list"),
+        ({"y": [[1.0]] * 10}, "row 1, column 'y': found a list"),
         ({"user": [{"a": 1}] * 10}, "column 'user': cannot use struct"),
     ]:
         pq.write_table(pa.table({**table, **change}), path, row_group_size=4)

@@ -45,13 +45,13 @@ class Cells:
             column = _hashable(column)
             column = pc.dictionary_encode(column, null_encoding="encode")
         values = _as_text(column.dictionary).fill_null("")
-        return Cells(_cleaned(values), column.indices.to_numpy(), lengths)
+        return Cells(cleaned(values), column.indices.to_numpy(), lengths)
 
     @staticmethod
     def each(column: pa.Array) -> Cells:
         """Keeps a value for each row, and leaves numbers typed. Only a feature's encoding takes these."""
         if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-            column = _cleaned(column.cast(pa.string()).fill_null(""))
+            column = cleaned(column.cast(pa.string()).fill_null(""))
         return Cells(column, np.arange(len(column)))
 
     @property
@@ -119,7 +119,7 @@ class CellBlock:
         """`parse(distinct values, decimal mark)`, with the place added to its errors."""
         cells = self.columns[column]
         if cells.lengths is not None and not lists:
-            raise self.error(0, column, "found a list, expected one value; only sparse columns hold lists")
+            raise self.error(0, column, "found a list, expected one value; only features hold lists")
         try:
             return parse(cells.values, self.marks[column])
         except BadValue as error:
@@ -148,7 +148,8 @@ def _hashable(column: pa.Array) -> pa.Array:
 
 def _as_text(values: pa.Array) -> pa.StringArray:
     """Bytes that are no text, such as a hash or a packed number, are spelt in hexadecimal."""
-    if not isinstance(values, pa.BinaryArray | pa.LargeBinaryArray | pa.FixedSizeBinaryArray):
+    is_bytes = isinstance(values, pa.BinaryArray | pa.LargeBinaryArray | pa.FixedSizeBinaryArray)
+    if not is_bytes or pa.types.is_decimal(values.type):
         return values.cast(pa.string())
     values = values.cast(pa.binary())
     plain = pc.match_substring_regex(values, r"^[ -~]*\x00*$").fill_null(True)
@@ -162,7 +163,7 @@ def _bytes_as_text(value: bytes) -> str:
     return value.hex() if re.search("[\0-\x08\x0e-\x1f\ufffd]", text) else text
 
 
-def _cleaned(values: pa.StringArray) -> pa.StringArray:
+def cleaned(values: pa.StringArray) -> pa.StringArray:
     """Drops the differences that nobody can see: padding, no-break spaces, and how accents are stored."""
     data = np.frombuffer(text_bytes(values)[0], np.int8)
     if data.min(initial=127) > ord(" "):
@@ -184,6 +185,8 @@ def as_lists(block: CellBlock, column: str, config: DataConfig) -> Cells:
         if column not in config.multi_hot:
             return cells
         cells = _split(cells, config.multi_hot[column])
+    if column in (config.dense or ()):  # a vector's numbers keep their places
+        return cells
     unwanted = cells.empty
     if config.padding is not None:
         unwanted |= matches(cells.values, rf"^{re.escape(config.padding)}(\.0*)?$")

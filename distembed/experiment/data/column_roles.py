@@ -45,7 +45,8 @@ def _dynamic_columns(config: DataConfig) -> list[str]:
 
 
 def _named_sparse(config: DataConfig) -> list[str]:
-    return [*(config.sparse or ()), *config.multi_hot, *_dynamic_columns(config)]
+    lists = [column for column in config.multi_hot if column not in (config.dense or ())]  # or else vectors
+    return [*(config.sparse or ()), *lists, *_dynamic_columns(config)]
 
 
 def named_features(config: DataConfig) -> list[str]:
@@ -89,6 +90,9 @@ def assign_roles(
             as_sparse, as_dense = profile.roles(column)
             if profile.holds_vectors:
                 report(f"column {quoted_value(column)}: left out, since lists of fractions are not ids")
+                report(
+                    f"to use the vectors of {quoted_value(column)} as dense features, name it in data.dense"
+                )
             if as_sparse and not profile.lists and split_type(column)[1] == "token_seq":
                 setting = shlex.quote(f"data.multi_hot.{column}= ")
                 report(

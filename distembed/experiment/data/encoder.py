@@ -6,10 +6,12 @@ import hashlib
 import json
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +24,12 @@ from distembed.experiment.config import apply_overrides
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.batches import Batch, to_batch
 from distembed.experiment.data.cells import CellBlock
+from distembed.experiment.data.dense_columns import DenseFeature, encode_dense
 from distembed.experiment.data.dynamic_columns import raw_ids
 from distembed.experiment.data.encoded_rows import EncodedRows, transpose_bags
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.notes import Report
-from distembed.experiment.data.parsing import UNKNOWN, BadValue, as_ids, is_empty, matches, numbers
+from distembed.experiment.data.parsing import UNKNOWN, BadValue, as_ids, is_empty, matches
 from distembed.experiment.data.public_datasets import data_files
 from distembed.experiment.data.reading.columns import WantedColumns, spellings
 from distembed.experiment.data.side_files import SideFile
@@ -36,7 +39,7 @@ from distembed.experiment.locations import located
 from distembed.files import Location, PathOrUrl, read_bytes, write_bytes
 
 EMPTY, UNSEEN, RESERVED = 0, 1, 2  # two rows of every vocabulary or hashed table, and the first ordinary one
-MAX_DEVIATIONS = 10  # one wild cell must not blow up a step
+_MOST_HASHED_TOGETHER = 2048  # distinct values of a column; with more, its own array stays in cache better
 VERSIONS = 1, 2  # of encoder.json; 2 only where a vocabulary has grown, and so is not in order of hash
 # The settings that say how to read a file, as opposed to which file or how to fit.
 _SAVED_KEYS = ("format", "columns", "label", "multi_hot", "padding", "separator", "encoding", "quoting")
@@ -82,23 +85,20 @@ class SparseFeature:
             values = as_ids(values, mark)[0]
         if self.mapping == "index":
             return self._indices(values)
-        if self.mapping == "dynamic":
-            return raw_ids(values)
-        keys = hash_text(values)
+        return _ids_of_columns([self], values, [len(values)])[0]
+
+    def rows_of(self, keys: np.ndarray) -> np.ndarray:
+        """The rows of the values with these hashes, in a table that is hashed or has a vocabulary."""
         if self.mapping == "hash":
-            ids = RESERVED + (keys % np.uint64(self.rows - RESERVED)).astype(np.int32)
-        else:
-            places = self.places(keys)
-            ids = np.where(places < 0, UNSEEN, RESERVED + places)
-        ids[is_empty(values)] = EMPTY
-        return ids
+            return RESERVED + (keys % np.uint64(self.rows - RESERVED)).astype(np.int32)
+        return RESERVED + self.places(keys)  # the place -1 gives UNSEEN
 
     def places(self, keys: np.ndarray) -> np.ndarray:
         """Where the values with these hashes are in the vocabulary, or -1."""
         known, places = self._by_hash
-        order = np.argsort(keys)  # searching in order keeps the vocabulary in cache
+        order = keys.argsort()  # searching in order keeps the vocabulary in cache
         found = np.empty(len(keys), np.int32)
-        found[order] = np.searchsorted(known[:-1], keys[order])
+        found[order] = known[:-1].searchsorted(keys[order])
         return np.where(known[found] == keys, places[found], -1)
 
     @property
@@ -122,26 +122,39 @@ class SparseFeature:
         return ids.astype(np.int32)
 
 
-@dataclass(frozen=True)
-class DenseFeature:
-    column: str
-    log: bool = False
-    mean: float = 0.0
-    deviation: float = 1.0
-
-    @property
-    def needs_float64(self) -> bool:
-        return abs(self.mean) > 256 * self.deviation  # below that, float32 resolves 2e-5 of a deviation
-
-    def scaled(self, values: pa.StringArray, mark: str) -> np.ndarray:
-        """A missing value becomes the mean."""
-        parsed = numbers(values, mark)
-        scaled = ((signed_log(parsed) if self.log else parsed) - self.mean) / self.deviation
-        return np.nan_to_num(scaled.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS)).astype(np.float32)
+def _ids_of_columns(
+    features: Sequence[SparseFeature], values: pa.StringArray, sizes: Sequence[int]
+) -> list[np.ndarray]:
+    """Each feature's ids. `values` are their columns end to end, and all or none of them are dynamic."""
+    parts = [slice(*pair) for pair in pairwise(accumulate(sizes, initial=0))]
+    if features[0].mapping == "dynamic":
+        ids = raw_ids(values)
+    else:
+        keys = hash_text(values)
+        ids = np.concatenate([each.rows_of(keys[part]) for each, part in zip(features, parts, strict=True)])
+        ids[is_empty(values)] = EMPTY
+    return [ids[part] for part in parts]
 
 
-def signed_log(values: np.ndarray) -> np.ndarray:
-    return np.copysign(np.log1p(np.abs(values)), values)
+def _distinct_ids(features: Sequence[SparseFeature], block: CellBlock) -> list[np.ndarray]:
+    """For each feature, the ids of its column's distinct values.
+
+    Short columns that are alike are hashed as one array, since a small block's time goes into the calls.
+    """
+    ids: dict[int, np.ndarray] = {}
+    groups: dict[tuple[str, bool, bool], list[int]] = defaultdict(list)
+    for at, feature in enumerate(features):
+        values = block.columns[feature.column].values
+        if feature.mapping == "index" or len(values) > _MOST_HASHED_TOGETHER or values.type != pa.string():
+            ids[at] = block.convert(feature.column, feature.ids, lists=True)
+        else:
+            groups[block.marks[feature.column], feature.numeric, feature.mapping == "dynamic"].append(at)
+    for (mark, numeric, _), places in groups.items():
+        alike = [features[at] for at in places]
+        columns = [block.columns[feature.column].values for feature in alike]
+        values = as_ids(pa.concat_arrays(columns), mark)[0] if numeric else pa.concat_arrays(columns)
+        ids.update(zip(places, _ids_of_columns(alike, values, [*map(len, columns)]), strict=True))
+    return [ids[at] for at in range(len(features))]
 
 
 @dataclass
@@ -169,7 +182,12 @@ class Encoder:
 
     @property
     def dense(self) -> list[str]:
+        """The column of each dense feature. A column of vectors is there once for each of its numbers."""
         return [scaling.column for scaling in self.scalings]
+
+    @property
+    def dense_columns(self) -> list[str]:
+        return [*dict.fromkeys(self.dense)]
 
     @property
     def dynamic(self) -> list[str]:
@@ -198,9 +216,7 @@ class Encoder:
         return to_batch(rows, [feature.name for feature in self.features], len(rows))
 
     def encode(self, block: CellBlock, labels: np.ndarray) -> EncodedRows:
-        dense = np.empty((len(self.scalings), len(block)), np.float32)
-        for at, scaling in enumerate(self.scalings):
-            dense[at] = block.per_row(scaling.column, scaling.scaled)
+        dense, distinct = encode_dense(self.scalings, block), _distinct_ids(self.features, block)
         lengths, ids = np.ones((len(self.features), len(block)), np.uint16), [np.empty(0, np.int32)]
         for at, feature in enumerate(self.features):
             cells = block.columns[feature.column]
@@ -210,9 +226,9 @@ class Encoder:
                 setting = f"data.multi_hot.{feature.column}"
                 cause = f"found one value, expected a list; use Parquet, or set {setting} to its separator"
                 raise block.error(0, feature.column, cause)
-            ids.append(block.convert(feature.column, feature.ids, lists=True)[cells.codes])
+            ids.append(distinct[at][cells.codes])
         return EncodedRows(
-            dense.T.copy(),
+            dense,
             labels.astype(self.label_type),
             lengths.T.copy(),
             transpose_bags(lengths, np.concatenate(ids)),
@@ -221,7 +237,7 @@ class Encoder:
     @property
     def reading_config(self) -> DataConfig:
         """How to read rows for prediction."""
-        return DataConfig(**self._reading, decimal=self.decimal, dense=[*dict.fromkeys(self.dense)])
+        return DataConfig(**self._reading, decimal=self.decimal, dense=self.dense_columns)
 
     def with_reading(self, overrides: Sequence[str]) -> Encoder:
         """For files that are saved in another way than the training files, as `data.key=value` says."""
@@ -261,7 +277,8 @@ class Encoder:
     def batches_of(self, block: CellBlock, batch_size: int) -> Iterator[Batch]:
         rows = self.encode_unlabelled(block)
         for first in range(0, len(rows), batch_size):
-            yield self.batch(rows.take(np.arange(first, min(first + batch_size, len(rows)))))
+            some = np.arange(first, min(first + batch_size, len(rows)))
+            yield self.batch(rows if len(some) == len(rows) else rows.take(some))
 
     def read(self, path: PathOrUrl, batch_size: int = 4096, report: Report = _to_stderr) -> Iterator[Batch]:
         """Every row of a file, in order, ignoring any labels. A fault is raised before the first batch."""
@@ -340,7 +357,7 @@ class Encoder:
         settings = [each.name for each in fields(SparseFeature) if each.repr]
         later = {
             "kind": self.kind != "binary" and self.kind,
-            "label_scalings": [asdict(scaling) for scaling in self.label_scalings],
+            "label_scalings": [scaling.settings() for scaling in self.label_scalings],
             "user_columns": self.user_columns,
             "side_files": [
                 {"key": side.key, "numeric": side.numeric, "marks": side.marks} for side in self.side_files
@@ -349,7 +366,7 @@ class Encoder:
         return {
             "version": VERSIONS[any(feature.has_grown for feature in self.features)],
             "features": [{name: getattr(feature, name) for name in settings} for feature in self.features],
-            "scalings": [asdict(scaling) for scaling in self.scalings],
+            "scalings": [scaling.settings() for scaling in self.scalings],
             "reading": self._reading,
             "usual_mark": self.usual_mark,
             "digests": {name: _digest(table) for name, table in self._tables().items()},

@@ -15,9 +15,10 @@ import pyarrow as pa
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.column_roles import ColumnRoles
+from distembed.experiment.data.dense_columns import DenseFeature, holds_vectors, signed_log, vectors
 from distembed.experiment.data.dynamic_columns import DistinctIds, default_capacity, may_overflow, raw_ids
 from distembed.experiment.data.encoded_rows import EncodedRows
-from distembed.experiment.data.encoder import RESERVED, DenseFeature, Encoder, SparseFeature, signed_log
+from distembed.experiment.data.encoder import RESERVED, Encoder, SparseFeature
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.notes import Report
 from distembed.experiment.data.parsing import amounts, as_ids, is_empty, labels, numbers, weights
@@ -77,7 +78,7 @@ def fit(
     for column in new:
         counter = partial(DynamicCounter, scale=scale) if column in roles.dynamic else VocabularyCounter
         counters[column] = counter(column, column in numeric, config)
-    scalers = [_Scaler(column) for column in roles.dense]
+    scalers = [_DenseColumn(column) for column in roles.dense]
     targets = [_Scaler(column) for column in config.labels if kind == "regression" and grown is None]
     rows = scan(splitter, [*counters.values(), *scalers, *targets], config, kind)
     features = [counters[column].feature(name, rows, report) for column, name in roles.sparse.items()]
@@ -93,12 +94,15 @@ def fit(
         if abs(each.mean) > 2**40 * each.deviation:
             cause = f"the labels lie near {each.mean:g} and differ too little for float64 to tell them apart"
             raise DataError.at(config.path, f"{cause}; subtract a constant from them", column=each.column)
-    scalings = [scaler.feature(config.scaling) for scaler in scalers]
+    scalings = [each for scaler in scalers for each in scaler.features(config.scaling)]
     return replace(reading, features=features, scalings=scalings, label_scalings=label_scalings)
 
 
 def scan(
-    splitter: Splitter, counters: Sequence[ColumnCounter | _Scaler], config: DataConfig, kind: str
+    splitter: Splitter,
+    counters: Sequence[ColumnCounter | _DenseColumn | _Scaler],
+    config: DataConfig,
+    kind: str,
 ) -> int:
     """Adds the training rows to every counter, checks that their labels vary, and counts them."""
     labelled = config.labels if kind in ("binary", "regression") else []
@@ -291,6 +295,26 @@ class VocabularyCounter(ColumnCounter):
         )
 
 
+class _DenseColumn:
+    """Fits the scaling of a column of numbers, or of each position in a column of vectors."""
+
+    def __init__(self, column: str) -> None:
+        self._column, self._single = column, _Scaler(column)
+        self._by_position: list[_Scaler] = []
+
+    def add(self, block: CellBlock, training: np.ndarray) -> None:
+        if not self._by_position and not holds_vectors(block.columns[self._column]):
+            return self._single.add(block, training)
+        found = vectors(block, self._column, len(self._by_position) or None)[training]
+        self._by_position = self._by_position or [_Scaler(self._column) for _ in found.T]
+        for scaler, values in zip(self._by_position, found.T, strict=True):
+            scaler.add_counted(values, np.ones(len(values)))
+
+    def features(self, scaling: str) -> list[DenseFeature]:
+        found = [replace(each.feature(scaling), position=at) for at, each in enumerate(self._by_position)]
+        return found or [self._single.feature(scaling)]
+
+
 class _Scaler:
     """Sums the first three powers of a column and of its logarithm."""
 
@@ -300,8 +324,10 @@ class _Scaler:
         self._sums = np.zeros((3, 2))
 
     def add(self, block: CellBlock, training: np.ndarray) -> None:
-        values, cells = block.convert(self._column, numbers), block.columns[self._column]
-        counts = cells.counts(training) * ~np.isnan(values)
+        self.add_counted(block.convert(self._column, numbers), block.columns[self._column].counts(training))
+
+    def add_counted(self, values: np.ndarray, counts: np.ndarray) -> None:
+        counts = counts * ~np.isnan(values)
         if not counts.any():
             return
         # In order of value, so that held-out rows cannot change even the rounding.

@@ -63,7 +63,7 @@ class EarlierModel:
         sparse, dense = config.sparse, config.dense
         if sparse is None and with_defaults(self.config.data, self.encoder.kind).sparse is None:
             sparse = [feature.column for feature in self.encoder.features]
-            dense = self.encoder.dense if dense is None else dense
+            dense = self.encoder.dense_columns if dense is None else dense
         spelt = partial(spelt_as_in, self.encoder.columns)
         return replace(
             config,
@@ -90,21 +90,21 @@ def grow(
     """Like `fit`. Without `roles` the features are the earlier ones; otherwise the new ones are fitted."""
     config, before = reading.config, earlier.encoder
     old = {feature.column: feature for feature in before.features}
-    scalings = {scaling.column: scaling for scaling in before.scalings}
+    known = before.dense_columns
     if roles is None:
         check_table_rows(config, [*old])
-        sparse, dense, dynamic = {column: old[column].name for column in old}, before.dense, []
+        sparse, dense, dynamic = {column: old[column].name for column in old}, known, []
     else:
-        sparse, dense, dynamic = _names(roles, old), _in_old_places(roles.dense, before.dense), roles.dynamic
-        _report_changes([*sparse, *dense], [*old, *scalings], report)
+        sparse, dense, dynamic = _names(roles, old), _in_old_places(roles.dense, known), roles.dynamic
+        _report_changes([*sparse, *dense], [*old, *known], report)
     counters = {
         column: _counter(old[column], earlier.checkpoint, config, scale) for column in sparse if column in old
     }
-    new_dense = [column for column in dense if column not in scalings]
+    new_dense = [column for column in dense if column not in known]
     fitted = fit(reading, splitter, ColumnRoles(sparse, new_dense, dynamic), report, scale, counters)
-    scalings |= {scaling.column: scaling for scaling in fitted.scalings}
+    scalings = [each for each in (*before.scalings, *fitted.scalings) if each.column in dense]
     kept = {key: getattr(before, key) for key in ("label_scalings", "user_columns")}
-    return replace(fitted, scalings=[scalings[column] for column in dense], **kept)
+    return replace(fitted, scalings=sorted(scalings, key=lambda each: dense.index(each.column)), **kept)
 
 
 def _names(roles: ColumnRoles, old: dict[str, SparseFeature]) -> dict[str, str]:

@@ -111,6 +111,12 @@ def _finite(parsed: np.ndarray, values: pa.Array, required: bool) -> np.ndarray:
     return parsed
 
 
+def plain_numbers(values: pa.StringArray) -> np.ndarray | None:
+    """What `numbers` gives with a decimal point, if no value needs more than a cast."""
+    parsed = _cast(values, is_empty(values))
+    return None if parsed is None or (np.abs(parsed) > np.finfo(np.float32).max).any() else parsed
+
+
 def _cast(values: pa.StringArray, missing: np.ndarray) -> np.ndarray | None:
     parsed = np.full(len(values), np.nan)
     try:

@@ -47,7 +47,8 @@ def identifying_columns(encoder: Encoder) -> dict[str, str]:
         return not joined and not any(side.column_for(column) for side in encoder.side_files)
 
     sparse = sorted((each for each in encoder.features if is_own(each.column)), key=lambda each: -each.rows)
-    columns = dict.fromkeys([*filter(is_own, encoder.dense)][:_DENSE_COLUMNS], "number")
+    single = [each.column for each in encoder.scalings if each.position is None]
+    columns = dict.fromkeys([*filter(is_own, single)][:_DENSE_COLUMNS], "number")
     columns |= {each.column: "id" if each.numeric else "text" for each in sparse[:_SPARSE_COLUMNS]}
     columns |= dict.fromkeys(config.labels, "number")
     return columns if config.time is None else columns | {config.time: "time"}

@@ -129,7 +129,8 @@ class _Program(nn.Module):
             self.program = torch.export.load(file).module()
 
     def forward(self, *inputs: Any) -> Any:
-        return self.program(*(each if isinstance(each, Tensor) else _plain(each) for each in inputs))
+        # `forward` skips the hook that checks the arguments' nesting, a tenth of a small request's time.
+        return self.program.forward(*(each if isinstance(each, Tensor) else _plain(each) for each in inputs))
 
 
 class _OnnxProgram(nn.Module):

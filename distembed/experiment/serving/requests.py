@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
@@ -14,7 +15,7 @@ import pyarrow as pa
 
 from distembed.experiment.config.schema import MAX_LIST_IDS
 from distembed.experiment.data import Encoder
-from distembed.experiment.data.cells import CellBlock, Cells, DataFile, as_lists
+from distembed.experiment.data.cells import CellBlock, Cells, DataFile, as_lists, cleaned
 from distembed.experiment.data.dynamic_columns import spelt_as_in
 from distembed.experiment.data.hashing import text_bytes
 from distembed.experiment.data.parsing import evident_decimal_mark
@@ -25,9 +26,10 @@ from distembed.experiment.data.times import TimeFormat
 from distembed.experiment.errors import DataError
 
 MAX_ROWS = 100_000
-MAX_BYTES = 128 << 20  # of the columns that are read: their text, and 8 for each value
+MAX_BYTES = 128 << 20  # of the columns that are read: their text, and a few bytes for each value
 _REQUEST = DataFile(Path("the request"), unit="row")
 _LISTS = list, tuple, np.ndarray
+_PLAIN_TYPES = {pa.type_for_alias(name).id for name in "string large_string int32 int64 float double".split()}
 
 
 class RequestReader:
@@ -88,10 +90,14 @@ class RequestReader:
     def _marks(self, cells: Mapping[str, Cells]) -> dict[str, str]:
         """As in JSON Lines: a number has a decimal point, unless its column's text shows otherwise."""
         marks = dict.fromkeys(cells, ".")
-        for name, column in cells.items():
-            if b"," in text_bytes(column.values)[0]:
+        for name, column in cells.items() if _has_commas(each.values for each in cells.values()) else ():
+            if _has_commas([column.values]):
                 marks[name] = evident_decimal_mark(column.values) or self._encoder.usual_mark or "."
         return marks
+
+
+def _has_commas(columns: Iterable[pa.StringArray]) -> bool:
+    return b"," in text_bytes(pa.concat_arrays(list(columns)))[0]
 
 
 def ids_as_text(values: Any, name: str) -> pa.StringArray:
@@ -133,56 +139,81 @@ def _from_series(series: Any) -> list[Any] | pa.Array:
 
 
 def _cells_of(columns: Mapping[str, list[Any] | pa.Array], rows: int, lists: set[str]) -> dict[str, Cells]:
-    """Columns of single values are cleaned as one array, which makes a small request several times faster."""
-    arrays, room = {}, MAX_BYTES
+    """`lists` names the columns in which an empty cell is an empty list.
+
+    Columns of single values become one array, since a small request's time goes into pyarrow's calls.
+    """
+    cells: dict[str, Cells] = {}
+    texts: dict[str, list[str]] = {}
+    arrays: dict[str, pa.StringArray] = {}
+    room = MAX_BYTES
     for name, values in columns.items():
-        try:
-            if isinstance(values, list):
-                values = _text_array(values, name, name in lists, room)
-            elif values.null_count == rows and name in lists:
-                values = pa.nulls(rows, pa.list_(pa.string()))
-            room -= values.nbytes + 4 * rows
-            if room < 0:
+        with _naming(name):
+            values, size = (
+                _as_text(values, name, room) if isinstance(values, list) else (values, values.nbytes)
+            )
+            if (room := room - size - 4 * rows) < 0:
                 raise _too_large(name)
-            if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
-                values = values.cast(pa.string())
-            arrays[name] = values if values.type == pa.string() else Cells.of(values)
-        except (pa.ArrowException, UnicodeError) as error:
-            cause = f"cannot use its values, expected numbers, text or lists of them ({error})"
-            raise DataError.at(_REQUEST.path, cause, column=name) from None
-    if plain := [name for name, array in arrays.items() if not isinstance(array, Cells)]:
-        texts, codes = Cells.of(pa.concat_arrays([arrays[name] for name in plain])).to_text(), np.arange(rows)
-        arrays |= {name: Cells(texts.slice(at * rows, rows), codes) for at, name in enumerate(plain)}
-    return arrays
+            if name in lists:
+                cells[name] = Cells.of(pa.array(values, pa.string()) if isinstance(values, list) else values)
+                if cells[name].lengths is None and cells[name].empty.all():
+                    cells[name] = Cells.of(pa.nulls(rows, pa.list_(pa.string())))
+            elif isinstance(values, list):
+                texts[name] = values
+            elif values.type.id in _PLAIN_TYPES:
+                arrays[name] = values.cast(pa.string())
+            else:
+                cells[name] = Cells.of(values)
+    try:
+        flat = pa.array(list(chain.from_iterable(texts.values())), pa.string())
+    except UnicodeError:
+        for name, values in texts.items():
+            with _naming(name):
+                pa.array(values, pa.string())
+        raise
+    flat, codes = cleaned(pa.concat_arrays([flat, *arrays.values()]).fill_null("")), np.arange(rows)
+    return cells | {
+        name: Cells(flat.slice(at * rows, rows), codes) for at, name in enumerate([*texts, *arrays])
+    }
 
 
-def _text_array(values: list[Any], name: str, expects_lists: bool, room: int) -> pa.Array:
-    """Text, or lists of text, of at most `room` bytes."""
-    kinds = set(map(type, values))
-    if not any(issubclass(kind, _LISTS) for kind in kinds):
-        texts = values if kinds == {str} else _texts(values, name)
-        if sum(map(len, texts)) > room:
+@contextmanager
+def _naming(column: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, UnicodeError) as error:
+        cause = f"cannot use its values, expected numbers, text or lists of them ({error})"
+        raise DataError.at(_REQUEST.path, cause, column=column) from None
+
+
+def _as_text(values: list[Any], name: str, room: int) -> tuple[list[str] | pa.ListArray, int]:
+    """Python values as text or lists of text, and their size. Raises early if that is over `room`."""
+    kinds, lists = set(map(type, values)), None
+    if kinds == {str}:
+        texts = values
+    elif any(issubclass(kind, _LISTS) for kind in kinds):
+        lists = [_as_cell_list(value, row, name) for row, value in enumerate(values, 1)]
+        if 4 * sum(map(len, lists)) > room:
             raise _too_large(name)
-        if expects_lists and not any(texts):
-            return pa.nulls(len(values), pa.list_(pa.string()))
-        return pa.array(texts, pa.string())
-    lists = []
-    for row, value in enumerate(values, 1):
-        if not isinstance(value, _LISTS):
-            if _texts([value], name, row) != [""]:
-                raise _bad_cell("found one value, expected a list, as in other rows", row, name)
-            value = ()
-        if len(value) > MAX_LIST_IDS:
-            cause = f"a list of {len(value):,} values is over the limit of {MAX_LIST_IDS:,}"
-            raise _bad_cell(cause, row, name)
-        lists.append(value)
-    if 8 * sum(map(len, lists)) > room:
+        texts = [text for row, each in enumerate(lists, 1) for text in _texts(each, name, row)]
+    else:
+        texts = _texts(values, name)
+    if (size := sum(map(len, texts)) + 4 * len(texts)) > room:
         raise _too_large(name)
-    texts = list(chain.from_iterable(_texts(each, name, row) for row, each in enumerate(lists, 1)))
-    if sum(map(len, texts)) > room:
-        raise _too_large(name)
+    if lists is None:
+        return texts, size
     offsets = np.cumsum([0, *map(len, lists)], dtype=np.int32)
-    return pa.ListArray.from_arrays(offsets, pa.array(texts, pa.string()))
+    return pa.ListArray.from_arrays(offsets, pa.array(texts, pa.string())), size
+
+
+def _as_cell_list(value: Any, row: int, name: str) -> Sequence[Any]:
+    if not isinstance(value, _LISTS):
+        if _texts([value], name, row) != [""]:
+            raise _bad_cell("found one value, expected a list, as in other rows", row, name)
+        return ()
+    if len(value) > MAX_LIST_IDS:
+        raise _bad_cell(f"a list of {len(value):,} values is over the limit of {MAX_LIST_IDS:,}", row, name)
+    return value
 
 
 def _texts(values: Sequence[Any], name: str, row: int | None = None) -> list[str]:
@@ -200,6 +231,8 @@ def _texts(values: Sequence[Any], name: str, row: int | None = None) -> list[str
 
 def _text(value: Any) -> str:
     """A value as Parquet's reader spells it."""
+    if type(value) is int:
+        return str(value)
     if isinstance(value, str):
         return value
     if value is None:

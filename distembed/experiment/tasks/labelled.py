@@ -15,7 +15,7 @@ import distembed as de
 from distembed.experiment.config.schema import TrainConfig
 from distembed.experiment.data import Batch, Dataset
 from distembed.experiment.data.cells import CellBlock
-from distembed.experiment.data.encoder import DenseFeature
+from distembed.experiment.data.dense_columns import DenseFeature
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.evaluation import ErrorCounter, Metrics, ScoreCounter, group_auc, logits_of
 from distembed.experiment.job import Job
