@@ -32,6 +32,7 @@ benchmarks: $(VENV)/.installed-dev
 		$(BIN)/torchrun --nproc-per-node $$ranks --master-addr 127.0.0.1 benchmarks/dlrm.py || exit; \
 	done
 	$(BIN)/python benchmarks/checkpoint.py --incremental
+	$(BIN)/python benchmarks/streaming.py
 	for name in release dynamic dcn overheads tiers checkpoint inference serving shared_embedding top_k containers reader planner planner_order; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
