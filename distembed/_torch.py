@@ -20,6 +20,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Corner = tuple[int, ...]
 _NOTHING = nullcontext()
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")  # torch 2.16 has none
 _OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # what wraps every `step`
 
 
@@ -52,7 +53,7 @@ def runs_directly(tensor: Tensor) -> bool:
 
 def is_exporting() -> bool:
     """`torch.compiler.is_exporting`, which in torch 2.11 is also true under `torch.compile`."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting()
 
 
 def profiler_range(name: str) -> AbstractContextManager[object]:

@@ -37,6 +37,8 @@ def test_an_old_model_answers_and_trains_on_as_it_did(commit, name):
     for key, value in expected.items():
         exact = key.startswith("saved/") or not value.is_floating_point()
         tolerance = 0 if exact else 1e-5
+        if name == "unsharded" and not exact:  # torch's own optimizer rounds differently from 2.16 on
+            tolerance = max(tolerance, torch.finfo(value.dtype).eps)
         torch.testing.assert_close(found[key], value, atol=tolerance, rtol=tolerance, msg=key)
 
 

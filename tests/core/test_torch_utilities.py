@@ -40,6 +40,8 @@ def tied(model):
 
 
 def traced(model):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no torch.jit.trace")
     lengths = BATCH.lengths()
     torch.jit.trace(lambda ids: model(de.KeyedJaggedTensor(["t"], ids, lengths=lengths)), BATCH.values())
 
