@@ -1,26 +1,30 @@
 """Lets a Lightning `Trainer` save and resume sharded tables. It needs the package `lightning`."""
 
 import io
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import strategies
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch import Trainer, strategies
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distembed.checkpoint import load, save
+from distembed import files
+from distembed.checkpoint import load, manifest, save
+from distembed.checkpoint.data_files import located
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.errors import CheckpointError
+from distembed.files import PathOrUrl
 
 __all__ = ["DDPStrategy"]
 
-_Path = str | os.PathLike[str]
 _FOLDER = "distembed_folder"  # in a loaded checkpoint: where its model and optimizers are
+_LOADERS = "combined_loader"  # in the state of Lightning's fit loop
 
 
 class _TrainerState:
@@ -37,6 +41,26 @@ class _TrainerState:
         self.pickled = state["pickled"].tobytes()
 
 
+class _LoaderState(_TrainerState):
+    """The positions of stateful data loaders. Lightning would give every rank those of rank 0."""
+
+
+def _pickled(value: object) -> bytes:
+    torch.save(value, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def _fit_loop_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+
+
+def _resumes_loaders(trainer: Trainer, checkpoint: Mapping[str, Any]) -> bool:
+    """Lightning restores loaders in the middle of an epoch, and whenever training is limited by steps."""
+    epoch = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]
+    unfinished = not epoch["ready"] == epoch["started"] == epoch["processed"]
+    return trainer.state.fn == TrainerFn.FITTING and (unfinished or trainer.max_steps != -1)
+
+
 class _StaysOnDevice(strategies.Strategy):
     def teardown(self) -> None:
         """As Lightning's, less the move to the CPU, which a sharded table refuses."""
@@ -46,9 +70,12 @@ class _StaysOnDevice(strategies.Strategy):
 
 
 class DDPStrategy(strategies.DDPStrategy, _StaysOnDevice):
-    """Lightning's `DDPStrategy`, with checkpoints that are `distembed.save` folders.
+    """Lightning's `DDPStrategy`, whose checkpoints are `distembed.save` folders, on a disk or at a URL.
 
     Lightning has rank 0 alone write `state_dict()`, which holds only that rank's rows.
+
+    Example:
+        >>> lightning.Trainer(strategy=DDPStrategy(), callbacks=[ModelCheckpoint("s3://bucket/run")])
     """
 
     def lightning_module_state_dict(self) -> dict[str, Tensor]:
@@ -58,10 +85,10 @@ class DDPStrategy(strategies.DDPStrategy, _StaysOnDevice):
         return {}
 
     def save_checkpoint(
-        self, checkpoint: dict[str, Any], filepath: _Path, storage_options: object = None
+        self, checkpoint: dict[str, Any], filepath: PathOrUrl, storage_options: object = None
     ) -> None:
         if storage_options is not None:
-            raise TypeError("distembed.save writes folders on a disk, and takes no storage_options")
+            raise TypeError("distembed.save takes no storage_options; set them in fsspec's configuration")
         if type(self.checkpoint_io) is not TorchCheckpointIO:
             plugin = type(self.checkpoint_io).__name__
             raise TypeError(f"distembed.save writes the checkpoints, so remove the plugin {plugin}")
@@ -70,32 +97,84 @@ class DDPStrategy(strategies.DDPStrategy, _StaysOnDevice):
                 "a hook or callback put weights into the checkpoint's 'state_dict', which would never be "
                 "loaded; the module's own are saved, so keep others under another key"
             )
-        torch.save(checkpoint, pickled := io.BytesIO())
         optimizers = self.optimizers if "optimizer_states" in checkpoint else []  # not with `weights_only`
-        save(filepath, self.lightning_module, *optimizers, _TrainerState(pickled.getvalue()))
+        states = [_TrainerState(_pickled(checkpoint))] if self.is_global_zero else []
+        if _LOADERS in (loop := _fit_loop_state(checkpoint)):
+            states.append(_LoaderState(_pickled(loop[_LOADERS])))
+        save(filepath, self.lightning_module, *optimizers, *states)
+        get_filesystem(filepath).invalidate_cache()  # Lightning's own client has not seen the save
 
-    def load_checkpoint(self, checkpoint_path: _Path, weights_only: bool | None = None) -> dict[str, Any]:
-        if os.path.isfile(checkpoint_path):  # written by another strategy, with whole tables
+    def remove_checkpoint(self, filepath: PathOrUrl) -> None:
+        if self.is_global_zero and files.is_url(path := located(filepath)):
+            files.remove(path / manifest.NAME)  # first, so that what a crash leaves is no checkpoint
+            files.remove(path)
+            get_filesystem(filepath).invalidate_cache()
+        else:
+            super().remove_checkpoint(filepath)
+
+    def load_checkpoint(self, checkpoint_path: PathOrUrl, weights_only: bool | None = None) -> dict[str, Any]:
+        path = located(checkpoint_path)
+        if path.name == manifest.NAME:  # as `_find_last_checkpoints` gives it
+            path = path.parent
+        elif path.is_file():  # written by another strategy, with whole tables
             return super().load_checkpoint(checkpoint_path, weights_only)
-        reader, rest = CheckpointReader(checkpoint_path), _TrainerState()
-        saved = [each for each in reader.manifest.optimizers if each["class"] == _TrainerState.__name__]
-        if not saved:
-            raise CheckpointError(
-                f"{checkpoint_path} holds no state of a Trainer; read its weights with distembed.load"
-            )
-        rest.load_state_dict(reader.decode(saved[0]["state"]))
-        checkpoint = torch.load(io.BytesIO(rest.pickled), "cpu", weights_only=weights_only)
-        return checkpoint | {_FOLDER: checkpoint_path}
+        reader = CheckpointReader(path)
+        saved = {each["class"]: each["state"] for each in reader.manifest.optimizers}
+        if _TrainerState.__name__ not in saved:
+            raise CheckpointError(f"{path} holds no state of a Trainer; read its weights with distembed.load")
+
+        def unpickled(node: object) -> Any:
+            (state := _TrainerState()).load_state_dict(reader.decode(node))
+            return torch.load(io.BytesIO(state.pickled), "cpu", weights_only=weights_only)
+
+        checkpoint = unpickled(saved[_TrainerState.__name__])
+        loaders = [each.get(f"{_LoaderState.__name__}-0") for each in reader.manifest.by_rank]
+        if any(loaders) and _resumes_loaders(self.lightning_module.trainer, checkpoint):
+            if len(loaders) != self.world_size:
+                raise CheckpointError(
+                    f"each of the {len(loaders)} ranks that saved {path} had its own position in the data, "
+                    f"so it cannot be resumed on {self.world_size}; resume on {len(loaders)} ranks, or read "
+                    "its weights with distembed.load"
+                )
+            if own := loaders[self.global_rank]:
+                _fit_loop_state(checkpoint)[_LOADERS] = unpickled(own)
+        return checkpoint | {_FOLDER: path}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if _FOLDER not in checkpoint:
             super().load_model_state_dict(checkpoint, strict)
         elif self.lightning_module.trainer.state.fn != TrainerFn.FITTING:
-            load(checkpoint[_FOLDER], self.lightning_module)
+            load(checkpoint[_FOLDER], self.lightning_module, strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """To train on, the model waits for its optimizers, so that rows and their state are read once."""
         if _FOLDER not in checkpoint:
             super().load_optimizer_state_dict(checkpoint)
         else:
-            load(checkpoint[_FOLDER], self.lightning_module, *self.optimizers)
+            module = self.lightning_module
+            load(checkpoint[_FOLDER], module, *self.optimizers, strict=module.strict_loading)
+
+
+_lightnings_search = ModelCheckpoint._find_last_checkpoints
+
+
+def _find_last_checkpoints(callback: ModelCheckpoint, trainer: Trainer) -> set[str]:
+    """For `ckpt_path="last"`. Lightning's own search drops a URL's scheme, finds nothing, and starts the
+    training again. It asks no strategy, so this takes its place. A manifest stands for its checkpoint, since
+    a store's folders have no time of change, and an unfinished one has no manifest."""
+    if not isinstance(trainer.strategy, DDPStrategy):
+        return _lightnings_search(callback, trainer)
+    folder = located(callback.dirpath or callback._ModelCheckpoint__resolve_ckpt_dir(trainer))
+    if not files.is_url(folder):
+        return _lightnings_search(callback, trainer)
+    names = files.names_in(folder)
+    last = [
+        n
+        for n in names
+        if n.startswith(callback.CHECKPOINT_NAME_LAST) and n.endswith(callback.FILE_EXTENSION)
+    ]
+    paths = [folder / name if (folder / name).is_file() else folder / name / manifest.NAME for name in last]
+    return {str(path) for path in paths if files.exists(path)}
+
+
+ModelCheckpoint._find_last_checkpoints = _find_last_checkpoints

@@ -32,6 +32,13 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return (flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)).view(torch.uint8)
 
 
+def _call_name(words: np.ndarray) -> str:
+    """What a rank sent to `compare_calls`; or some other payload, if it was in another collective."""
+    name = words[1:].tobytes().decode(errors="ignore")
+    is_name = name.isprintable() and len(name) > _NAME_BYTES // 4
+    return name.strip() if is_name else "another collective, as after a step() that only some ranks took"
+
+
 class Transfer:
     """An all-to-all under way, and the tensor that it fills."""
 
@@ -220,9 +227,7 @@ class Ranks:
             found += list(self._unread_calls().cpu().numpy())
         for words in found:
             if (other := int((words[:, 0] != words[0, 0]).argmax())) > 0:
-                first, second = (
-                    words[rank, 1:].tobytes().decode(errors="ignore").strip() for rank in (0, other)
-                )
+                first, second = (_call_name(words[rank]) for rank in (0, other))
                 raise InputError(
                     f"the ranks have diverged: rank 0 is at {first}, but rank {other} is at {second}; "
                     "every rank must make the same calls in the same order"

@@ -18,9 +18,11 @@ from torch.multiprocessing import ProcessRaisedException, start_processes
 from torch.utils.data import DataLoader
 
 import distembed as de
+from distembed import files
 from distembed.lightning import DDPStrategy
 from tests.checkpoint.test_frameworks import WORLDS, Net, batches
 from tests.experiment.runs import free_port
+from tests.support import object_store  # noqa: F401 (registers store://)
 
 
 def own_batches():
@@ -42,7 +44,7 @@ class Module(lightning.LightningModule):
     def __init__(self, seed):
         super().__init__()
         self.save_hyperparameters()
-        self.net = None
+        self.net, self.steps = None, 0
 
     def configure_model(self):
         if self.net is None:
@@ -53,18 +55,20 @@ class Module(lightning.LightningModule):
         return [optimizer], [schedule]
 
     def training_step(self, ids):
+        self.steps += 1
         return self.net(ids)
 
     def predict_step(self, ids):
         return self.net(ids)
 
 
-def trainer(folder, epochs, strategy):
+def trainer(folder, epochs, strategy, steps=-1):
     return lightning.Trainer(
         accelerator="cpu",
         devices=int(os.environ["LOCAL_WORLD_SIZE"]),
         strategy=strategy,
         max_epochs=epochs,
+        max_steps=steps,
         callbacks=[ModelCheckpoint(folder, "{epoch}", save_last=True)],
         use_distributed_sampler=False,
         logger=False,
@@ -78,8 +82,39 @@ def lightning_epoch(folder, epoch):
     module.cpu = None  # a table that is sharded on a GPU would refuse the call
     fitting.fit(module, own_batches(), ckpt_path="last")
     assert fitting.global_step == (epoch + 1) * len(batches())
-    assert sorted(each.name for each in folder.iterdir()) == [f"epoch={epoch}.ckpt", "last.ckpt"]
-    de.load(folder / "last.ckpt", module, module.optimizers())  # which Lightning has wrapped
+    dist.barrier()  # rank 0 removes the older checkpoint
+    location = files.locate(folder)
+    names = {name.removeprefix(location.path).split("/")[1] for name in location.fs.find(location.path)}
+    assert names == {f"epoch={epoch}.ckpt", "last.ckpt"}, names
+    assert module.steps == len(batches())
+    de.load(f"{folder}/last.ckpt", module, module.optimizers())  # which Lightning has wrapped
+
+
+class Positioned(list):
+    position = None
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def lightning_loaders(folder):
+    """Also resumes a module that has gained a layer."""
+    rank, resumed, module = int(os.environ["LOCAL_RANK"]), Positioned(own_batches()), Module(1)
+    if os.environ["LOCAL_WORLD_SIZE"] == "1":
+        with pytest.raises(de.CheckpointError, match="own position in the data"):
+            trainer(folder, 3, DDPStrategy(), steps=9).fit(module, resumed, ckpt_path="last")
+        trainer(folder, 2, DDPStrategy()).fit(module, resumed, ckpt_path="last")  # a new epoch needs none
+        return
+    (loader := Positioned(own_batches())).position = 10 + rank
+    trainer(folder, 1, DDPStrategy()).fit(Module(0), loader)
+    module.register_buffer("added", torch.ones(1))
+    module.strict_loading = False
+    with pytest.warns(UserWarning, match="'added' is new"):
+        trainer(folder / "on", 2, DDPStrategy(), steps=6).fit(module, resumed, ckpt_path=folder / "last.ckpt")
+    assert resumed.position == 10 + rank
 
 
 def lightning_default(folder):
@@ -154,7 +189,7 @@ def launch(world, job, *arguments):
     start_processes(run, nprocs=world, start_method="fork")
 
 
-def main(folder):
+def main(folder, url):
     warm = de.shard(Net(0), device="cpu")  # so that no rank has to load the kernels
     optimizer, _ = optimizer_for(warm)
     with torch.autograd.set_multithreading_enabled(False):  # whose threads would not survive a fork
@@ -162,8 +197,10 @@ def main(folder):
     optimizer.step()
 
     for epoch, world in enumerate(WORLDS):
-        launch(world, lightning_epoch, folder / "lightning", epoch)
+        launch(world, lightning_epoch, url, epoch)
         launch(world, accelerate_epoch, folder / "accelerate", epoch)
+    for world in 2, 1:
+        launch(world, lightning_loaders, folder / "loaders")
     launch(2, lightning_details, folder / "details")
     launch(2, accelerate_default, folder / "save_state")
     with pytest.raises(ProcessRaisedException, match=r"import DDPStrategy from distembed\.lightning"):
@@ -171,4 +208,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])

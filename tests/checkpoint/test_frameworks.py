@@ -50,12 +50,14 @@ def trained_with_torch_alone():
 
 
 @pytest.mark.skipif(not all(map(find_spec, ("lightning", "accelerate"))), reason="needs both frameworks")
-def test_frameworks_resume_at_other_world_sizes_and_their_own_saves_say_what_to_use(tmp_path):
-    with python("-m", "tests.checkpoint.in_frameworks", tmp_path, cwd=Path(__file__).parents[2]) as process:
+@pytest.mark.parametrize("kind", ["store", pytest.param("s3", marks=pytest.mark.slow)])
+def test_frameworks_resume_at_other_world_sizes_and_their_own_saves_say_what_to_use(kind, tmp_path, request):
+    url, root = f"{request.getfixturevalue(kind)}/lightning", Path(__file__).parents[2]
+    with python("-m", "tests.checkpoint.in_frameworks", tmp_path, url, cwd=root) as process:
         finish(process)
     expected = trained_with_torch_alone()
 
-    de.load(tmp_path / "lightning/last.ckpt", nn.ModuleDict({"net": (net := Net(5))}))
+    de.load(f"{url}/last.ckpt", nn.ModuleDict({"net": (net := Net(5))}))
     close(net.state_dict(), expected)
 
     net = de.shard(Net(5), device="cpu")  # the optimizers and the scheduler load without their wrappers

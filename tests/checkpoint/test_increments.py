@@ -210,3 +210,74 @@ def test_files_that_cannot_be_linked_are_written_anew(trouble, tmp_path, monkeyp
     de.save(tmp_path / "b", job.model, job.optimizer, since=tmp_path / "a")
     assert "saving in full" in caplog.text and layers(tmp_path / "b") == 0
     same(contents(tmp_path / "b", WIDE)[0], de.full_state_dict(job.model))
+
+
+def damage(file, keep_time):
+    before, data = file.stat(), bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns + (0 if keep_time else 10**9)))
+
+
+@pytest.mark.parametrize(("asynchronous", "keep_time"), [(False, True), (True, False), (True, True)])
+def test_damage_to_the_earlier_files_is_never_inherited(asynchronous, keep_time, tmp_path):
+    def run(group):
+        def save():
+            if saving := de.save(tmp_path / "b", job.model, since=tmp_path / "a", asynchronous=asynchronous):
+                saving.result()
+
+        de.save(tmp_path / "a", (job := Job(group, replace(WIDE, sharding="row_wise"))).model)
+        if job.rank == 0:
+            damage(next(tmp_path.rglob("1-0.safetensors")), keep_time)
+        step(job, [1, 2])
+        if asynchronous and keep_time:  # only the background check can find it
+            with pytest.raises(de.CheckpointError, match="save again, which writes every row anew"):
+                save()
+            assert not (tmp_path / "b").exists()
+        save()
+        return de.full_state_dict(job.model)
+
+    expected = simulate(2, run)[0]
+    de.load(tmp_path / "b", model := WIDE.collection("cpu"))
+    same(model.state_dict(), expected)
+
+
+def test_a_copy_of_the_earlier_checkpoint_serves_as_well(tmp_path):
+    de.save(tmp_path / "a", (job := Job(None, WIDE)).model)
+    shutil.copytree(tmp_path / "a", tmp_path / "copy", copy_function=shutil.copy)
+    step(job, [1])
+    de.save(tmp_path / "b", job.model, since=tmp_path / "copy", asynchronous=True).result()
+    assert layers(tmp_path / "b") == 1
+
+
+@pytest.mark.parametrize("setup", [WIDE, Setup(rows=2000)])
+@pytest.mark.parametrize("part", ["weight", "second"])
+@pytest.mark.parametrize("taken", ["before the last save", "after it"])
+def test_a_write_that_torch_does_not_count_is_saved(setup, part, taken, tmp_path):
+    def view():
+        state = job.model.state_dict()[f"{KEY}.weight"], job.optimizer.state_dict()["state"][0]["second"]
+        return state[part == "second"].numpy()
+
+    step(job := Job(None, setup), list(range(300)))
+    row = int(job.optimizer.state_dict()["state"][0]["second"].sum(1).argmax())  # one that holds an id
+    array = view() if taken == "before the last save" else None
+    de.save(tmp_path, job.model, job.optimizer)
+    (view() if array is None else array)[row] += 7
+    del array
+    de.save(tmp_path, job.model, job.optimizer, since=tmp_path)
+    assert [piece["listed"] for piece in manifest(tmp_path)["pieces"] if "layer" in piece] == [1]
+    weights, moments = contents(tmp_path, setup)
+    same(weights[f"{KEY}.weight"], job.model.state_dict()[f"{KEY}.weight"])
+    same(moments, job.optimizer.state_dict()["state"])
+
+
+def test_rows_are_compared_only_while_the_user_may_have_written_them(tmp_path, monkeypatch):
+    job, compared, compare = Job(None, WIDE), [], increments._compare
+    monkeypatch.setattr(increments, "_compare", lambda *call: compared.append(day) or compare(*call))
+    de.save(tmp_path, job.model, job.optimizer)
+    for day in range(4):
+        step(job, [day])
+        if day == 1:
+            job.model.state_dict()
+        de.save(tmp_path, job.model, job.optimizer, since=tmp_path)
+    assert compared == [1]

@@ -5,7 +5,9 @@ import torch
 from torch import nn
 
 import distembed as de
+from distembed.comm.ranks import Ranks
 from tests.support.batches import one_hot
+from tests.support.simulated import simulate
 
 BATCH = one_hot(k=[1, 6])
 
@@ -84,3 +86,20 @@ def test_payloads_of_the_same_size_are_never_mistaken(ranks, case, message):
 )
 def test_check_order_names_the_two_calls(ranks, case, message):
     ranks(2, diverge, case, True, message)
+
+
+def test_another_collectives_payload_is_not_shown_as_a_name():
+    def run(group):
+        ranks = Ranks(group, torch.device("cpu"))
+        if ranks.rank:
+            return ranks.all_to_all(
+                torch.linspace(-1, 1, 64).view(torch.int64), [16, 16], [16, 16], "gradients"
+            )
+        with pytest.raises(
+            de.InputError, match="at a backward, but rank 1 is at another collective"
+        ) as caught:
+            ranks.compare_calls("a backward", wait=True)
+        assert str(caught.value).isprintable()
+
+    with de.flags.override(check_order=False):
+        simulate(2, run)

@@ -8,6 +8,7 @@ no rename, and a listing comes in pages. A test can break any request through `O
 import os
 import secrets
 from contextlib import nullcontext, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 import fsspec
@@ -46,6 +47,11 @@ class ObjectStore(AbstractFileSystem):
             if entry := _entry(Path(path)):
                 return entry
         raise FileNotFoundError(path)
+
+    def modified(self, path):
+        if "mtime" not in (info := self.info(path)):
+            raise IsADirectoryError(path)
+        return datetime.fromtimestamp(info["mtime"], UTC)
 
     def find(self, path, maxdepth=None, withdirs=False, detail=False, **kwargs):
         return super().find(path, maxdepth, withdirs, detail, on_error=_raise_unless_missing, **kwargs)
