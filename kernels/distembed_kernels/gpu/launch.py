@@ -27,6 +27,19 @@ if triton.knobs.runtime.interpret and triton.__version__.startswith("3.6."):
 
     interpreter._patch_lang_tensor = _mend
 
+if triton.knobs.runtime.interpret:
+    from triton.runtime import interpreter
+
+    def _splat(
+        builder: Any, block: Any, scalar: Any, splat: Any = interpreter.InterpreterBuilder.create_splat
+    ) -> Any:
+        """The interpreter gives a comparison the type of its operands, so a scalar one is broadcast as
+        integers. From Triton 3.9 on, loads and stores refuse such a mask."""
+        is_flag = scalar.data.dtype == np.bool_
+        return splat(builder, block, interpreter.TensorHandle(scalar.data, tl.int1) if is_flag else scalar)
+
+    interpreter.InterpreterBuilder.create_splat = _splat
+
 
 def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, except that arguments annotated `tl.int32` or `tl.int64` never cause a recompilation.
