@@ -88,6 +88,7 @@ def test_an_output_never_replaces_data_or_is_left_half_written(tmp_path):
         (("recommend", run), tmp_path / "run.csv", "is data that"),
         (("recommend", run, f"data.path={asked}"), asked, "is data that"),
         (("recommend", run), tmp_path / "best.xlsx", "ends in .csv or .parquet"),
+        (("predict", run, asked, "data.multi_hot.tag=;"), old, "would be ignored; did you mean tags"),
         (("predict", run, bad), old, "'ten' is not a number"),
     ]:
         assert message in distembed(*arguments, "--output", output, status=1).stderr

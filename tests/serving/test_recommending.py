@@ -6,7 +6,10 @@ from collections import Counter
 import pyarrow.parquet as pq
 import pytest
 
+import distembed as de
 from distembed.experiment import Predictor
+from distembed.experiment.data import DataConfig, open_data
+from distembed.experiment.data.dynamic_columns import raw_ids
 from tests.experiment.runs import assert_same_run, distembed, summary, train
 from tests.experiment.test_ranking_tasks import metrics_of
 from tests.serving.shop import HEADER, ITEMS, ROWS, items_by_user, printed, purchases, train_shop
@@ -241,3 +244,32 @@ def test_ids_that_start_with_a_dash_come_out_as_they_went_in(tmp_path):
     assert pq.read_table(tmp_path / "best.parquet").to_pydict() == found | {
         "score": pytest.approx(found["score"])
     }
+
+
+def test_users_and_items_are_hashed_only_on_request(tmp_path, monkeypatch):
+    log = write(tmp_path / "log.csv", [HEADER, *ROWS])
+    monkeypatch.setattr(DataConfig, "max_vocabulary", 3)  # as if that were the default
+
+    def mappings(limit):
+        config = DataConfig(str(log), user="user", item="item", sparse=["price"], max_vocabulary=limit)
+        return [feature.mapping for feature in open_data(config, 0, kind="retrieval").encoder.features]
+
+    assert mappings(3) == ["vocabulary", "vocabulary", "hash"] and mappings(4) == ["hash"] * 3
+
+
+def test_a_dynamic_tables_users_are_named_with_the_files_gone(shop_run, tmp_path):
+    distembed("embeddings", shop_run("retrieval"), "user", tmp_path / "users.parquet")
+    (ids, rows), *_ = de.iter_rows(shop_run("retrieval") / "checkpoints/step-6", "user")
+    found = pq.read_table(tmp_path / "users.parquet")
+    assert raw_ids(found["value"].combine_chunks()).tolist() == ids.tolist() and len(ids) > 20
+    assert found["embedding"].to_pylist() == rows.tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["binary", "retrieval"])
+def test_an_export_is_scored_on_the_runs_own_test_rows_or_not_at_all(task, tmp_path):
+    monday, goal = train_shop(tmp_path / "monday", task), "logloss" if task == "binary" else "ndcg@10"
+    run = continued(monday, tmp_path / "run", ROWS + purchases(1, start=6))
+    assert distembed("export", run, "dtype=fp32").stdout.count(f" {summary(run)[goal]:.4f}") >= 2
+    write(run.with_suffix(".csv"), [HEADER, *purchases(2), *ROWS])
+    assert "not measured" in distembed("export", run).stdout

@@ -22,8 +22,10 @@ def command(
 
     With --tower, TABLE is the column of users or of items, and a vector includes all their features.
 
-    For a hashed or dynamic table it reads the run's data again. If that has moved, say where with data.path
-    and data.eval_path. With --tower, those name files whose rows are added to the run's.
+    For a hashed or dynamic table, other than of a ranking run's users or items, it reads the run's data
+    again. If that has moved, say where with data.path and data.eval_path.
+
+    With --tower, those name files whose rows are added to the run's.
     """
     # These load pyarrow, which `--help` does not need.
     from distembed.experiment.config.trust import note

@@ -4,6 +4,9 @@ import click
 
 from distembed.experiment.config import trust_option
 
+_BEFORE_THE_TEST = (
+    "these lists are from before the test rows, and may hold their items; to serve, add --latest"
+)
 _NEW_USER = "for a new user, put their rows in a file, and give data.path=FILE --latest"
 
 
@@ -50,3 +53,5 @@ def command(
     if users:
         numbers = recommender.numbers_of(ids_as_text(users, "--user"), _NEW_USER)
     write_tables(BY_USER, recommender.for_users(numbers, k, AFTER_ALL_ROWS if latest else TEST), target)
+    if not latest and recommender.found.rows["test"]:
+        click.echo(_BEFORE_THE_TEST, err=True)

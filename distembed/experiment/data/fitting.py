@@ -12,7 +12,7 @@ from operator import methodcaller
 import numpy as np
 import pyarrow as pa
 
-from distembed.experiment.config.schema import DataConfig
+from distembed.experiment.config.schema import MAX_TABLE_ROWS, DataConfig
 from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.column_roles import ColumnRoles
 from distembed.experiment.data.dense_columns import DenseFeature, holds_vectors, signed_log, vectors
@@ -225,6 +225,11 @@ class VocabularyCounter(ColumnCounter):
     def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
         super().__init__(column, numeric, config)
         self._overflowed = config.stream  # a sample would give a vocabulary that lacks most values
+        self._limit = config.max_vocabulary
+        # Two items in one row could not be ranked apart. A ranking task holds all its ids in memory anyway.
+        is_ranked = config.item is not None and column in (config.user, config.item)
+        if is_ranked and self._limit == DataConfig.max_vocabulary:
+            self._limit = MAX_TABLE_ROWS - RESERVED
         self._clear()
 
     def _clear(self) -> None:
@@ -248,7 +253,7 @@ class VocabularyCounter(ColumnCounter):
             self._values.append(values.take(new))
             if self._numeric:
                 self._spellings.append(block.columns[self.column].values.take(new))
-        if len(self._keys) > self._config.max_vocabulary:
+        if len(self._keys) > self._limit:
             self._overflowed = True
             self._clear()
 

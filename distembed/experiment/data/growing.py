@@ -187,13 +187,13 @@ class _GrowingVocabulary(VocabularyCounter):
         if self._overflowed:
             raise DataError(
                 f"{self._config.path}, column {quoted_value(self.column)}: more than "
-                f"{self._config.max_vocabulary:,} of its values are new; raise data.max_vocabulary"
+                f"{self._limit:,} of its values are new; raise data.max_vocabulary"
             )
 
     def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
         old, (values, spellings, counts) = self._old, self._frequent(report)
         assert old.vocabulary is not None
-        limit, key = self._config.max_vocabulary, "data.max_vocabulary"
+        limit, key = self._limit, "data.max_vocabulary"
         if self._given_rows is not None and self._given_rows - RESERVED < limit:
             limit, key = self._given_rows - RESERVED, f"data.table_rows.{self.column}"
         kept = np.sort(np.argsort(-counts, kind="stable")[: max(limit - len(old.vocabulary), 0)])

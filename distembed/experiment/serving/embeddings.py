@@ -25,7 +25,8 @@ from distembed.experiment.model_setup import model_for
 from distembed.experiment.serving.recommending import Recommender
 from distembed.experiment.serving.table_output import write_tables
 from distembed.experiment.training.resuming import with_data_at
-from distembed.files import Location, PathOrUrl
+from distembed.experiment.training.series import run_interactions
+from distembed.files import Location, PathOrUrl, exists
 from distembed.tables import find_collections
 
 Chunk = tuple[pa.StringArray, Tensor]  # values, and their vectors
@@ -65,7 +66,7 @@ def table_rows(
         for ids, rows in de.iter_rows(checkpoint, name):
             yield pa.array(ids.numpy()).cast(pa.string()), rows
         return
-    known, values = _ids_and_values(tables[name], config, encoder, overrides, report)
+    known, values = _ids_and_values(tables[name], folder, config, encoder, overrides, report)
     order = known.argsort(kind="stable")
     known, nameless = known[order], 0
     for ids, rows in de.iter_rows(checkpoint, name):
@@ -81,7 +82,12 @@ def table_rows(
 
 
 def _ids_and_values(
-    feature: SparseFeature, config: Config, encoder: Encoder, overrides: Sequence[str], report: Report
+    feature: SparseFeature,
+    folder: RunFolder,
+    config: Config,
+    encoder: Encoder,
+    overrides: Sequence[str],
+    report: Report,
 ) -> tuple[np.ndarray, pa.StringArray]:
     """Only a vocabulary keeps its values, and one from release 0.1 not how the files spelt its numbers."""
     kept = feature.spellings if feature.numeric else feature.vocabulary
@@ -91,9 +97,15 @@ def _ids_and_values(
                 f"{overrides[0]} would be ignored, since the run keeps this table's values; drop it"
             )
         return RESERVED + np.arange(len(kept)), kept
+    is_ranked = feature.column in (encoder.config.user, encoder.config.item) and exists(folder.interactions)
     try:
-        with with_data_at(config, overrides):
-            ids, values = distinct_values(config.data, encoder, feature)
+        if is_ranked and not overrides:
+            found = run_interactions(folder, report)
+            values = (found.users if feature.column == encoder.config.user else found.items).values
+            ids = feature.ids(values, ".")
+        else:
+            with with_data_at(config, overrides):
+                ids, values = distinct_values(config.data, encoder, feature)
     except DataError as error:
         if feature.vocabulary is None:
             raise

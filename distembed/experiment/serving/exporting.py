@@ -23,6 +23,7 @@ from distembed.experiment.locations import size_and_version
 from distembed.experiment.model_setup import open_run
 from distembed.experiment.serving.exported_model import ExportedModel, RunSettings, can_run_onnx, write_model
 from distembed.experiment.tasks import Task, task_for
+from distembed.experiment.training.resuming import recorded_rows
 from distembed.experiment.training.series import run_interactions, with_earlier_rows
 from distembed.files import Location, PathOrUrl, exists
 from distembed.inference import keep_masks, onnx_file
@@ -127,11 +128,13 @@ def _with_metrics(
     lines: list[str], task: Task, folder: RunFolder, file: Location, trust_code: bool
 ) -> list[str]:
     """Adds the test metrics of the checkpoint to the first line, and those of the file to the second."""
+    what = "AUC" if task.kind == "binary" else task.goal
     try:
         data = open_data(task.config.data, task.config.seed, task.encoder)
     except (DataError, FileNotFoundError) as error:
-        what = "AUC" if task.kind == "binary" else task.goal
         return [*lines, f"{what} not measured, since the run's data cannot be read: {one_line(error)}"]
+    if recorded_rows(folder) not in (None, data.fingerprint):  # a new split would test on trained rows
+        return [*lines, f"{what} not measured, since {task.config.data.path} has changed since training"]
     data, job = with_earlier_rows(data, task.config, folder), Job(torch.device("cpu"))
     if not (split := next((name for name in ("test", "validation") if data.rows[name]), None)):
         return [*lines, "no metrics, since the run held no rows out"]

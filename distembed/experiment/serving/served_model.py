@@ -18,6 +18,7 @@ from torch import nn
 import distembed as de
 from distembed import files
 from distembed.experiment.config import Config, DataConfig, load_config
+from distembed.experiment.config.keys import suggestion
 from distembed.experiment.config.schema import RANKING_TASKS
 from distembed.experiment.config.trust import note, untrusted
 from distembed.experiment.data import Encoder, open_data
@@ -147,6 +148,9 @@ class ServedModel:
         """Tables of `schema(keep)`. All of the file is checked before the model is loaded."""
         encoder, schema = self.task.encoder.with_reading(overrides), self.schema(keep)
         columns = [encoder.column_named(name) for name in keep]
+        used = {*self.task.encoder.config.multi_hot, *encoder.columns, *columns}
+        for name in encoder.config.multi_hot.keys() - used:
+            raise ConfigError(f"data.multi_hot.{name} would be ignored; {suggestion(name, encoder.columns)}")
         with encoder.staged(data, [*self.task.columns_to_predict(), *columns]) as rows:
             self.task.check_rows(rows)
             blocks, kept = iter(rows), pa.schema([*schema][: len(keep)]).empty_table()
