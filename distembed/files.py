@@ -20,6 +20,8 @@ from upath import UPath
 Location: TypeAlias = Path | UPath  # a `UPath` that is no `Path` is a URL
 PathOrUrl: TypeAlias = str | os.PathLike[str] | UPath
 
+# File systems that are no object stores: a file needs its folder, and is seen while it is being written.
+_WITH_FOLDERS = {"arrow_hdfs", "ftp", "hdfs", "sftp", "smb", "ssh", "webhdfs"}
 _URL = re.compile(r"([a-z][a-z0-9+._-]+)(://|::.*://)", re.IGNORECASE)
 
 
@@ -127,8 +129,8 @@ def write_bytes(path: PathOrUrl, contents: bytes) -> None:
         with replacing(target) as file:
             file.write(contents)
     else:
-        with store_errors(target):
-            target.fs.pipe_file(target.path, contents)
+        with _appearing_whole(target) as name:
+            target.fs.pipe_file(name, contents)
 
 
 def remove(path: Location) -> None:
@@ -138,9 +140,10 @@ def remove(path: Location) -> None:
             # `rm(recursive=True)` would read the `*` or `[` in a name as a pattern.
             found = path.fs.find(path.path, withdirs=True, detail=True)
             for name in sorted(found, reverse=True):  # a folder after what it holds
+                is_folder = found[name]["type"] == "directory"
                 # Only some stores keep an empty folder, and the others may refuse to delete one.
-                with suppress(OSError if found[name]["type"] == "directory" else FileNotFoundError):
-                    path.fs.rm_file(name)
+                with suppress(OSError if is_folder else FileNotFoundError):
+                    (path.fs.rmdir if is_folder and path.protocol in _WITH_FOLDERS else path.fs.rm_file)(name)
         elif path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
@@ -163,8 +166,26 @@ def local_copy(path: PathOrUrl) -> Iterator[Path]:
 
 def upload(source: Path, target: UPath) -> None:
     """Copies a local file to a URL, where it appears whole."""
+    with _appearing_whole(target) as name:
+        target.fs.put_file(str(source), name)
+
+
+@contextmanager
+def _appearing_whole(target: UPath) -> Iterator[str]:
+    """Yields the name to write to: the object's own in a store, and elsewhere a draft's."""
     with store_errors(target):
-        target.fs.put_file(str(source), target.path)
+        if target.protocol not in _WITH_FOLDERS:
+            yield target.path
+            return
+        target.fs.makedirs(target.parent.path, exist_ok=True)
+        draft = target.with_name(f".{target.name}.{os.urandom(6).hex()}")
+        try:
+            yield draft.path
+            target.fs.mv(draft.path, target.path)
+        except BaseException:
+            with suppress(OSError):
+                remove(draft)
+            raise
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from distembed.checkpoint.manifest import Receipt
 from distembed.errors import CheckpointError
 from distembed.files import Location, discard, names_in, read_bytes, refresh, trial_rename
 
+_TRIAL = "draft"  # the first name of the manifest's draft
 _NO_LOCKS = (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # some network file systems
 
 
@@ -44,8 +45,7 @@ class Reservation:
             self._make_hidden_folder()
         with ExitStack() as held:
             held.enter_context(_locked(self.root, path))
-            _remove_leftovers(self.root)
-            self.replaces = data_folders(self.root)
+            self.replaces = _remove_leftovers(self.root)
             self.data = self._make_data_folder()
             self._held = held.pop_all()
 
@@ -59,8 +59,8 @@ class Reservation:
         made, renamed = (self.root / f"data-{secrets.token_hex(8)}" for _ in range(2))
         try:
             made.mkdir()
-            (made / "draft").touch()
-            trial_rename(made / "draft", made / manifest.NAME)
+            (made / _TRIAL).touch()
+            trial_rename(made / _TRIAL, made / manifest.NAME)
             if self.root == self.path:
                 return made
             trial_rename(made, renamed)
@@ -114,6 +114,7 @@ def check_replaceable(root: Location) -> None:
     except NotADirectoryError:
         file = next(each for each in (root, *root.parents) if each.exists())
         raise CheckpointError(f"{file} is a file, expected a checkpoint folder or a new path") from None
+    names = [name for name in names if not name.startswith(f".{manifest.NAME}.")]  # see `files.write_bytes`
     others = [name for name in names if not manifest.DATA_FOLDER.fullmatch(name)]
     damaged = others == [manifest.NAME] and len(names) > 1
     if others and not damaged and f'"format": "{manifest.FORMAT}"'.encode() not in manifest_text(root)[:256]:
@@ -133,24 +134,36 @@ def data_folders(root: Location) -> list[str]:
     return [name for name in names_in(root) if manifest.DATA_FOLDER.fullmatch(name)]
 
 
-def _remove_leftovers(root: Path) -> None:
-    """Frees the room of saves that failed or were killed. What is in doubt stays until a save succeeds."""
-    current, replaced = manifest.lineage(manifest_text(root))
+def _remove_leftovers(root: Path) -> list[str]:
+    """Frees the room of saves that failed or were killed. What is in doubt stays until a save succeeds.
+
+    Returns the data folders that are left, none of which can be published any more. Where the folder cannot
+    be locked, a later listing could hold that of another job's save.
+    """
+    (current, replaced), left = manifest.lineage(manifest_text(root)), []
     for name in data_folders(root):
         if name in replaced:
             _sync(root)  # the manifest that says so must outlast a power cut
-        elif name == current or not _withdraw(root / name):
-            continue
-        shutil.rmtree(root / name, ignore_errors=True)
+        if name in replaced or (name != current and _withdraw(root / name)):
+            shutil.rmtree(root / name, ignore_errors=True)
+        if name == current or (root / name).exists():
+            left.append(name)
+    return left
 
 
 def _withdraw(data: Path) -> bool:
-    """Whether the save had not been published. If so, it now never can be."""
-    try:
-        (data / manifest.NAME).unlink()
-    except FileNotFoundError:
-        return False
-    return True
+    """Whether the save had not been published. If so, it now never can be.
+
+    The calls follow the stages of a new data folder in their order, so that a live save cannot slip past.
+    """
+    with suppress(OSError):
+        data.rmdir()
+        return True
+    for name in _TRIAL, manifest.NAME:
+        with suppress(FileNotFoundError):
+            (data / name).unlink()
+            return True
+    return False
 
 
 def publish(data: Path, path: Path, receipts: Sequence[Receipt]) -> None:

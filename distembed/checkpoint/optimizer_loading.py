@@ -1,13 +1,12 @@
 """Matches the objects that are passed to `load` with their saved states, and prepares those states."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distembed.checkpoint.manifest import Array, Json
+from distembed.checkpoint.manifest import Array, Box, Json
 from distembed.checkpoint.matching import Unmatched
 from distembed.checkpoint.model_state import ModelState
 from distembed.checkpoint.optimizer_state import (
@@ -198,8 +197,10 @@ class OptimizerLoader:
                 if name in left and name not in sharded:
                     ((_, entries),) = left.pop(name).items()
                     table = reader.manifest.arrays.get(name) if name.startswith("tables/") else None
+                    starts = {"sum": group.get("initial_accumulator_value", 0)}  # Adagrad's
                     state[index] = {
-                        key: _parameter_state(each, parameter, table, reader) for key, each in entries
+                        key: _parameter_state(each, parameter, table, reader, starts.get(key, 0))
+                        for key, each in entries
                     }
                 elif (name.startswith("tables/") or name in self._left_out) and index in own["state"]:
                     state[index] = own["state"][index]
@@ -220,14 +221,23 @@ def _placed_like(own: object, node: Json, reader: CheckpointReader) -> Any:
     return value.to(own.device) if isinstance(value, Tensor) else value
 
 
-def _parameter_state(node: Json, parameter: Tensor, table: Array | None, reader: CheckpointReader) -> Any:
-    """State that has the shape of an FSDP2 parameter is cut as that is, and a table's grows with it."""
-    if isinstance(node, dict) and "tensor" in node:
-        array = reader.dense_array(node["tensor"])
-        if has_grown := table and array.shape[:1] == table.shape[:1] and table.shape[0] < len(parameter):
-            array = grown(array, len(parameter))
-        if is_dtensor(parameter) and array.shape == parameter.shape:
-            return laid_out_like(parameter, partial(reader.read, array))
-        if has_grown:
-            return reader.read(array, tuple(map(range, array.shape)))
-    return reader.decode(node)
+def _parameter_state(
+    node: Json, parameter: Tensor, table: Array | None, reader: CheckpointReader, start: float = 0
+) -> Any:
+    """State that has the shape of an FSDP2 parameter is cut as that is. A table's grows with the table, and
+    its further rows get the value `start`."""
+    if not isinstance(node, dict) or "tensor" not in node:
+        return reader.decode(node)
+    saved = array = reader.dense_array(node["tensor"])
+    if table and saved.shape[:1] == table.shape[:1] and table.shape[0] < len(parameter):
+        array = grown(saved, len(parameter))
+
+    def read(box: Box) -> Tensor:
+        values = reader.read(array, box)
+        if array is not saved:
+            values[max(saved.shape[0] - box[0].start, 0) :] = start
+        return values
+
+    if is_dtensor(parameter) and array.shape == parameter.shape:
+        return laid_out_like(parameter, read)
+    return reader.decode(node) if array is saved else read(tuple(map(range, array.shape)))

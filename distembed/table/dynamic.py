@@ -30,6 +30,7 @@ from distembed_kernels.segments import int_table
 _FIXED, _PARTS = (0,) * 6, ("weight", "first", "second")
 _find, _admit = (partial(undispatched(op), check_index=False) for op in (find, admit))
 _add_initial, _reset_rows = map(undispatched, (add_initial, reset_rows))
+_LOST = slice(REPLACED, DROPPED + 1)  # the counts of ids that lost a row, or found none
 _STEPS_BETWEEN_LOOKS = 64  # at an accelerator's count of evictions
 _has_evicted: WeakSet[ShardedTable] = WeakSet()
 
@@ -126,7 +127,7 @@ class DynamicTables:
     def _may_have_evicted(self, admitted: Admitted) -> bool:
         """Never waits for the device, so on an accelerator it answers some steps late."""
         if admitted.counts.is_cpu:
-            return admitted.counts.numpy()[:, REPLACED].any()
+            return admitted.counts.numpy()[:, _LOST].any()
         self._steps += 1
         module = torch.get_device_module(self._ranks.device)
         if self._steps % _STEPS_BETWEEN_LOOKS or module.is_current_stream_capturing():
@@ -134,20 +135,22 @@ class DynamicTables:
         earlier = self._evictions
         counts = [shard.index.counts for table in self._watched for shard in table.shards if shard.index]
         self._evictions = Download(torch.stack(counts))
-        return earlier is not None and earlier.ready() and earlier.wait()[:, REPLACED].any()
+        return earlier is not None and earlier.ready() and earlier.wait()[:, _LOST].any()
 
     def _warn_of_first_evictions(self) -> None:
         """A table is expected to evict once it is full, but not before."""
         for table in self._watched:
-            if table in _has_evicted or not any(s.index and s.index.counts[REPLACED] for s in table.shards):
+            if table in _has_evicted or not any(
+                s.index and s.index.counts[_LOST].any() for s in table.shards
+            ):
                 continue
             _has_evicted.add(table)
             room = sum(len(shard.rows) for shard in table.shards if table.counts_rows_of(shard))
             if (held := table.rows_held()) < room:
                 warnings.warn(
-                    f"table {table.name!r} has begun to evict rows although only {held} of its {room} rows "
-                    "here are in use, since an id can only take a row of its own bucket; to keep every id, "
-                    "raise num_embeddings to twice their number",
+                    f"table {table.name!r} has begun to evict or turn away ids although only {held} of its "
+                    f"{room} rows here are in use, since an id can only take a row of its own bucket; to "
+                    "keep every id, raise num_embeddings to twice their number",
                     stacklevel=3,
                 )
         self._watched = [table for table in self._watched if table not in _has_evicted]

@@ -6,6 +6,7 @@ import resource
 import shutil
 import threading
 import zlib
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -329,3 +330,24 @@ def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
         with pytest.raises(de.CheckpointError, match="no driver for s4://"):
             call("s4://bucket/checkpoint", nn.Linear(1, 1))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("stage", ["mkdir", "replace", "fsync"])
+def test_two_jobs_on_a_disk_without_locks_never_break_the_checkpoint(stage, tmp_path, monkeypatch):
+    """The second job reserves the path just after a call of the first, which then must not publish."""
+    de.save(tmp_path, model := nn.Linear(1, 1), extra="old")
+    real, second = getattr(os, stage), []
+
+    def overtaken(*args, **kwargs):
+        real(*args, **kwargs)
+        monkeypatch.setattr(os, stage, real)
+        second.append(commit.Reservation(tmp_path))
+
+    monkeypatch.setattr(commit, "_locked", lambda root, path: nullcontext())
+    monkeypatch.setattr(os, stage, overtaken)
+    with pytest.raises(de.CheckpointError):
+        de.save(tmp_path, model, extra="first")
+    assert [each.name for each in tmp_path.glob("data-*") if (each / "0-0.safetensors").exists()] == (
+        second[0].replaces
+    )
+    assert de.load(tmp_path, model) == "old"

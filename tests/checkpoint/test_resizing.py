@@ -167,3 +167,20 @@ def test_a_table_that_never_evicts_refuses_to_lose_rows(tmp_path):
     with pytest.raises(de.CheckpointError, match=r"20 of the ids .* evict is None"):
         de.load(tmp_path, small.model, resize=True)
     assert small.rows() == before
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_further_rows_start_from_adagrads_initial_accumulator(sharded, tmp_path):
+    def build(rows):
+        model = de.EmbeddingBagCollection([de.EmbeddingBagConfig(rows, 2, "t")], seed=0)
+        settings = {"lr": 1.0, "initial_accumulator_value": 3.0}
+        if sharded:
+            return (model := de.shard(model)), de.optim.Adagrad(model, **settings)
+        return model, torch.optim.Adagrad(model.parameters(), **settings)
+
+    de.save(tmp_path, *build(4))
+    de.load(tmp_path, *(job := build(6)), resize=True)
+    before = de.read_rows(job[0], "t", [5])
+    job[0](one_hot(t=[5])).values().sum().backward()
+    job[1].step()
+    torch.testing.assert_close(de.read_rows(job[0], "t", [5]), before - 1 / (3 + 1) ** 0.5)

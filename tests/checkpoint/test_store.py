@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from torch import nn
 
 import distembed as de
@@ -220,3 +222,32 @@ def test_a_checkpoint_of_more_objects_than_one_page_of_a_listing_is_replaced(s3,
     assert len(data_files(s3)) == 1100
     de.save(s3, nn.Linear(1, 1, bias=False))
     assert len(objects(s3)) == 2
+
+
+class FolderSystem(LocalFileSystem):
+    """Stands for HDFS and SFTP, where a file needs its folder and is written in place."""
+
+    protocol = "folders"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("folders://"))
+
+
+@pytest.mark.filterwarnings("ignore:UPath 'folders'")
+def test_a_file_system_with_folders_gets_its_manifest_by_a_rename(tmp_path, monkeypatch):
+    def torn(system, path, contents):
+        write(system, path, contents[:9] if "manifest" in path else contents)
+        if "manifest" in path:
+            raise ConnectionError
+
+    fsspec.register_implementation("folders", FolderSystem, clobber=True)
+    monkeypatch.setattr(files, "_WITH_FOLDERS", {"folders"})
+    url, write, job = f"folders://{tmp_path}/new/checkpoint", FolderSystem.pipe_file, Job(None, WIDE)
+    de.save(url, job.model)
+    de.save(url, job.model, extra="old", since=url, asynchronous=True).result()
+    assert len(list(tmp_path.rglob("*"))) == 5  # three folders, the manifest and a data file
+    monkeypatch.setattr(FolderSystem, "pipe_file", torn)
+    with pytest.raises(de.CheckpointError):
+        de.save(url, job.model, extra="new")
+    assert de.load(url, job.model) == "old"
