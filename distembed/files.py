@@ -232,7 +232,8 @@ def trial_rename(source: Path, target: Path) -> None:
     except OSError as error:
         raise OSError(
             f"a rename in {source.parent} failed ({error.strerror or error}), and saving needs renames, "
-            "which some object-store mounts lack; save to a local or network disk and copy the result here"
+            "which some object-store mounts lack; save to a local or network disk and copy the result here, "
+            "or save to the store's URL"
         ) from error
 
 
