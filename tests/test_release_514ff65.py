@@ -14,19 +14,13 @@ from tests.fixtures.make_pickles import Net, batch
 from tests.fixtures.make_release_0_1 import TOKENS, command
 from tests.fixtures.make_release_514ff65 import FOLDER
 from tests.support.simulated import simulate
+from tests.test_release_0_1 import reads_exports, same
 
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
-reads_exports = pytest.mark.skipif(
-    torch.__version__ < EXPECTED["torch"], reason="torch does not promise to load a later version's exports"
-)
 
 
 def stored(name):
     return load_file(FOLDER / f"{name}.safetensors")
-
-
-def same(actual, expected):
-    torch.testing.assert_close(actual, expected, atol=0, rtol=0)
 
 
 def assert_resumes(training, name, step):
