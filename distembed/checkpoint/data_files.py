@@ -62,10 +62,12 @@ def from_stored(values: Tensor, dtype: torch.dtype) -> Tensor:
     return values if dtype in CODES else values.view(dtype).squeeze(-1)
 
 
-def on_threads(function: Callable[..., T], calls: Iterable[tuple[object, ...]]) -> list[T]:
+def on_threads(
+    function: Callable[..., T], calls: Iterable[tuple[object, ...]], threads: int = _THREADS
+) -> list[T]:
     """Overlaps checksums with disk waits. Only a few `calls` are drawn ahead, since they hold rows."""
     futures: list[Future[T]] = []
-    with ThreadPoolExecutor(_THREADS, "distembed-files") as pool:
+    with ThreadPoolExecutor(threads, "distembed-files") as pool:
         for arguments in calls:
             try:
                 futures.append(pool.submit(function, *arguments))
@@ -75,8 +77,8 @@ def on_threads(function: Callable[..., T], calls: Iterable[tuple[object, ...]]) 
                 # Python is exiting, and its pools take no more work.
                 futures.append(Future())
                 futures[-1].set_result(function(*arguments))
-            if len(futures) >= _THREADS:
-                futures[-_THREADS].result()
+            if len(futures) >= threads:
+                futures[-threads].result()
         return [future.result() for future in futures]
 
 

@@ -7,6 +7,7 @@ those before it.
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,12 +23,13 @@ from distembed.checkpoint.model_state import failing_together
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError
-from distembed.files import Location, read_bytes, store_errors, write_bytes
+from distembed.files import Location, read_bytes, remove, store_errors, write_bytes
 from distembed.table import history
 from distembed.table.table import TableShard
 from distembed.table.transfer import chunks, read_shard, rows_that_differ
 
 MOST_LAYERS = 16  # above a table's first; then they are merged into one
+_COPIES_AT_ONCE = 10  # within a store, where they take no memory here; S3's client has ten connections
 _ADVICE = "since= takes the checkpoint that this model last saved or loaded; leave it out to save in full"
 _found_damaged: set[str] = set()  # data folders in which a background check has found damage
 
@@ -46,7 +48,6 @@ class Layer(NamedTuple):
 class Inherited(NamedTuple):
     """A file of the earlier checkpoint that the new one takes over."""
 
-    source: Location
     size: int
     crc: int
     stamp: str | None  # as it was when the file was checked
@@ -62,51 +63,64 @@ class Increment:
     sources: dict[str, Location] = field(default_factory=dict)
     share: dict[str, Inherited] = field(default_factory=dict)  # the files that this rank answers for
 
-    def link_into(self, folder: Location) -> bool:
-        """On rank 0: whether the new folder can take all the earlier files. On a disk it then has them."""
+    def take_over(self, folder: Location, ranks: Ranks) -> bool:
+        """Gives the new data folder the earlier files, so that `since` may be deleted once `save` returns.
+
+        A collective. If any file cannot be linked or copied, it returns False and the folder keeps none.
+        """
+        if not self.sources:
+            return True
+        on_disk, done = isinstance(folder, Path), True
+        # Links are quick, so rank 0 makes them all, in the folder that it has just made.
+        mine = list(self.share) if not on_disk else [] if ranks.rank else list(self.sources)
         try:
-            for name, source in self.sources.items():
-                if isinstance(source, Path) and isinstance(folder, Path):
-                    os.link(source, folder / name)
-                elif isinstance(source, Path) or isinstance(folder, Path) or not _same_store(source, folder):
-                    raise OSError(f"{source.parent.parent} is not in the same store")
-        except OSError as error:
+            on_threads(
+                self._link_or_copy, [(folder, name) for name in mine], 1 if on_disk else _COPIES_AT_ONCE
+            )
+        except (CheckpointError, OSError) as error:
             _warn_of_full_save(error)
-            for name in self.sources if isinstance(folder, Path) else ():
-                (folder / name).unlink(missing_ok=True)
-            return False
-        return True
+            done = False
+        if all(ranks.all_gather_json(done)):
+            return True
+        with suppress(OSError):
+            for name in mine:
+                remove(folder / name)
+        return False
 
-    def take_over(self, folder: Location) -> dict[str, Json]:
-        """Finishes this rank's share of the earlier files, and returns their entries in the manifest."""
-        entries = on_threads(_take_over, [(each, folder / name) for name, each in self.share.items()])
-        return dict(zip(self.share, entries, strict=True))
-
-
-def _same_store(first: Any, second: Any) -> bool:
-    return (first.protocol, first.storage_options) == (second.protocol, second.storage_options)
-
-
-def _take_over(file: Inherited, target: Any) -> dict[str, Json]:
-    stamp, unread = file.stamp, file.unread
-    if not isinstance(file.source, Path):
+    def _link_or_copy(self, folder: Any, name: str) -> None:
+        source: Any = self.sources[name]
+        target = folder / name
+        if isinstance(source, Path) and isinstance(target, Path):
+            os.link(source, target)
+            return
+        if _store_of(source) != _store_of(target):
+            raise OSError(f"{source.parent.parent} is not in the same store")
         with store_errors(target):
             try:
-                target.fs.cp_file(file.source.path, target.path)
+                target.fs.cp_file(source.path, target.path)
             except NotImplementedError:  # not every driver can copy within its store
-                write_bytes(target, read_bytes(file.source))
-        stamp = size_and_stamp(target)[1]
+                write_bytes(target, read_bytes(source))
+        file, stamp = self.share[name], size_and_stamp(target)[1]
         # Some stores give a copy a new stamp. The source's then shows whether it has changed meanwhile.
-        unread = file.stamp not in (stamp, None) and size_and_stamp(file.source)[1] != file.stamp
-    if unread:
-        try:
+        if file.stamp not in (stamp, None) and size_and_stamp(source)[1] != file.stamp:
             check_file(target, file.size, file.crc)
+        self.share[name] = file._replace(stamp=stamp)
+
+    def finish_checks(self, folder: Location) -> dict[str, Json]:
+        """Checks the unread files of this rank's share, and returns the share's entries in the manifest."""
+        unread = {name: file for name, file in self.share.items() if file.unread}
+        try:
+            on_threads(check_file, [(folder / name, file.size, file.crc) for name, file in unread.items()])
         except CheckpointError as error:
-            _found_damaged.add(file.source.parent.name)
+            _found_damaged.add((earlier := self.sources[min(unread)].parent).name)
             raise CheckpointError(
-                f"{error}. It was taken over from {file.source}; save again, which writes every row anew"
+                f"{error}. It was taken over from {earlier}; save again, which writes every row anew"
             ) from error
-    return {"bytes": file.size, "crc32": file.crc, "stamp": stamp}
+        return {name: {"bytes": f.size, "crc32": f.crc, "stamp": f.stamp} for name, f in self.share.items()}
+
+
+def _store_of(path: Any) -> object:
+    return None if isinstance(path, Path) else (path.protocol, dict(path.storage_options))
 
 
 def _checked(source: Location, size: int, crc: int, stamp: Json, asynchronous: bool) -> Inherited:
@@ -118,7 +132,7 @@ def _checked(source: Location, size: int, crc: int, stamp: Json, asynchronous: b
     read_now = not unchanged or (on_disk and not asynchronous) or source.parent.name in _found_damaged
     if read_now:
         check_file(source, size, crc)
-    return Inherited(source, size, crc, found_stamp, unread=on_disk and not read_now)
+    return Inherited(size, crc, found_stamp, unread=on_disk and not read_now)
 
 
 def plan_increment(

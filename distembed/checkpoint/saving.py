@@ -118,10 +118,10 @@ class Saving:
                 if ranks.rank == 0:
                     self._reservation = reservation = self._commit.Reservation(self._path)
                     header = {"replaces": reservation.replaces, **snapshot.header}
-                    reserved = str(reservation.data), increment.link_into(reservation.data)
-            data, linked = ranks.all_gather_json(reserved)[0]
+                    reserved = str(reservation.data)
+            data = ranks.all_gather_json(reserved)[0]
             self._data = Path(data) if isinstance(self._path, Path) else self._path / Path(data).name
-            self._increment = increment = increment if linked else Increment()
+            self._increment = increment = increment if increment.take_over(self._data, ranks) else Increment()
             with failing_together(ranks, self._doing):
                 for table in snapshot.tables.values():
                     history.record(table.module, self._data.name)
@@ -177,7 +177,7 @@ class Saving:
             raise CheckpointError(
                 f"cannot {self._doing}: {error}; all ranks must see the same file system"
             ) from error
-        files = self._increment.take_over(self._data) | written["files"]
+        files = self._increment.finish_checks(self._data) | written["files"]
         inherited = [] if self._ranks.rank else self._increment.pieces
         return {"header": header, "files": files, "pieces": inherited + written["pieces"]}
 

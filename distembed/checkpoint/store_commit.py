@@ -163,5 +163,8 @@ def publish_if_last(data: UPath, path: UPath, rank: int, world_size: int, receip
     write_bytes(data / "pending" / names[rank], json.dumps(receipt).encode())
     if not set(names) <= set(names_in(data / "pending")):
         return False
-    receipts = [json.loads(read_bytes(data / "pending" / name)) for name in names]
+    try:
+        receipts = [json.loads(read_bytes(data / "pending" / name)) for name in names]
+    except FileNotFoundError:  # another job has withdrawn the save, which `publish` will report
+        return False
     return _publish(data, path, rank, receipts)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import nn
 
 import distembed as de
 from distembed import files
-from distembed.checkpoint import file_reading
+from distembed.checkpoint import file_reading, saving
 from tests.checkpoint import training
 from tests.checkpoint.test_increments import WIDE, contents, step
 from tests.checkpoint.training import close, first_half, same, second_half, unbroken
@@ -80,8 +81,8 @@ def test_increments_and_changes_in_a_store_equal_those_on_a_disk(dynamic, url, t
         for number, name in enumerate(["first", "last", "last", "last"]):
             step(job, setup.ids(0, 120)[number * 4 : number * 4 + 4])
             path = f"{folder}/{name}"
-            if saving := de.save(path, job.model, job.optimizer, since=since, asynchronous=number % 2):
-                saving.result()
+            if handle := de.save(path, job.model, job.optimizer, since=since, asynchronous=number % 2):
+                handle.result()
             since = path
 
     served = []
@@ -108,6 +109,19 @@ def test_an_increment_copies_its_base_within_the_store(store, requests):
         "copy",
         "put",
     ]
+
+
+def test_the_base_may_be_deleted_once_a_background_save_has_returned(store, monkeypatch):
+    job, gate, write = Job(None, WIDE), threading.Event(), saving.write_pieces
+    de.save(f"{store}/a", job.model, job.optimizer)
+    step(job, [1, 2])
+    monkeypatch.setattr(saving, "write_pieces", lambda *call: gate.wait(60) and write(*call))
+    handle = de.save(f"{store}/b", job.model, job.optimizer, since=f"{store}/a", asynchronous=True)
+    files.remove(files.locate(store) / "a")
+    gate.set()
+    handle.result()
+    assert layers(f"{store}/b") == 1
+    same(contents(f"{store}/b", WIDE)[0], de.full_state_dict(job.model))
 
 
 @pytest.mark.parametrize("trouble", ["changed", "missing", "on a disk", "in another store"])
