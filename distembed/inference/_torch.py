@@ -1,6 +1,10 @@
 """The private hooks of torch that only inference uses. Check them on each new torch release."""
 
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -36,3 +40,66 @@ def uncompiled(module: nn.Module) -> nn.Module:
     """The module that `torch.compile` wrapped, or `module` itself."""
     inner = module._modules.get("_orig_mod")
     return module if inner is None else inner
+
+
+@contextmanager
+def tracing_sizes_from_zero() -> Iterator[None]:
+    """Makes an export's free sizes cover 0 and 1.
+
+    Torch's own setting still declares each size positive to sympy, which then turns `n == 0` into False and
+    `max(n, 1)` into `n` and leaves no guard.
+    """
+    from torch.fx.experimental import _config, symbolic_shapes
+
+    shapes: Any = symbolic_shapes
+    original = shapes.make_symbol
+
+    def make_symbol(kind: Any, number: int, **assumptions: Any) -> Any:
+        if kind is shapes.SymT.SIZE and assumptions.pop("positive", None):
+            assumptions["nonnegative"] = True
+        return original(kind, number, **assumptions)
+
+    shapes.make_symbol = make_symbol
+    try:
+        with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            yield
+    finally:
+        shapes.make_symbol = original
+
+
+@contextmanager
+def answering_size_branches(answer: Callable[[torch.SymBool, FrameType], bool | None]) -> Iterator[None]:
+    """Lets `answer` decide each Python branch on a symbolic size in this thread, unless it returns None.
+
+    Torch's guards cannot serve: they do not tell a model's branch from a stride check inside an op.
+    """
+    original, thread = torch.SymBool.__bool__, threading.get_ident()
+
+    def intercepted(condition: torch.SymBool) -> bool:
+        caller = sys._getframe(1)
+        if caller.f_code is torch.SymInt.__bool__.__code__:
+            caller = sys._getframe(2)
+        given = answer(condition, caller) if threading.get_ident() == thread else None
+        return original(condition) if given is None else given
+
+    torch.SymBool.__bool__ = intercepted  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        torch.SymBool.__bool__ = original  # type: ignore[method-assign]
+
+
+def unsimplified(value: torch.SymInt | torch.SymBool) -> Any:
+    """Its sympy expression, before torch replaces the sizes that it has found to be equal or fixed."""
+    return value.node._expr
+
+
+def example_value(value: Any) -> Any:
+    """What a size, or a condition on sizes, is for the example."""
+    return value.node.hint if isinstance(value, torch.SymInt | torch.SymBool) else value
+
+
+def guards_on(sizes: Sequence[Any]) -> list[Any]:
+    """The sympy conditions that the trace of these sizes has assumed so far, in order."""
+    traced = [size for size in sizes if isinstance(size, torch.SymInt)]
+    return [guard.expr for guard in traced[0].node.shape_env.guards] if traced else []

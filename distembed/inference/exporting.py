@@ -6,6 +6,7 @@ The program takes and returns plain tensors in place of our containers.
 from __future__ import annotations
 
 import json
+import logging
 import zipfile
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -18,10 +19,13 @@ from distembed._torch import pytree
 from distembed.errors import InputError
 from distembed.files import PathOrUrl, locate, replacing
 from distembed.inference import onnx_file
+from distembed.inference._torch import tracing_sizes_from_zero
 from distembed.inference.collection import QuantizedCollection
 from distembed.inference.gate import checkpoint_of, holding_changes_back
+from distembed.inference.harmless_branches import harmless_branches
 from distembed.inference.portable import DECOMPOSITIONS, portable_copies
 from distembed.inference.quantizing import copy_with, pack_unchanged
+from distembed.inference.size_checks import SizeChecks, is_stride_check
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, is_batch
 
 if TYPE_CHECKING:
@@ -31,14 +35,28 @@ VERSION = 1
 RECORD = "distembed.json"  # among the file's `extra_files`
 _SMALL_BYTES = 2**27
 _CONTAINERS = KeyedJaggedTensor, JaggedTensor, KeyedTensor
+_log = logging.getLogger("distembed")
 
 
 def export(model: nn.Module, example_args: Sequence[Any], path: PathOrUrl, *, portable: bool = True) -> None:
     """Writes `model`, quantised or not, for `torch.export.load`, or as ONNX if `path` ends in `.onnx`.
 
     In the program a `KeyedJaggedTensor` argument is `(values, lengths)` or `(values, lengths, weights)`, in
-    the example's key order; a `KeyedTensor` result is its values, a `JaggedTensor` `(values, lengths)`.
-    A portable file loads with torch alone; the others run our kernels and need `import distembed`.
+    the example's key order. A `KeyedTensor` result is its values, and a `JaggedTensor` `(values, lengths)`.
+    Sizes are free, except that the file refuses those at which the model would take another Python branch.
+
+    Args:
+        model: A float, sharded, quantised or multi-device model. For a sharded one, every rank calls this.
+        example_args: A tuple of the model's arguments.
+        path: A path or URL, which is replaced at once.
+        portable: Whether the file loads with torch alone. If not, it runs distembed's kernels.
+
+    Raises:
+        InputError: The example is a variable batch, or lacks a feature.
+        ValueError: The model holds something that this kind of file cannot.
+
+    Example:
+        de.export(de.quantize(model), (batch,), "model.pt2")
     """
     with holding_changes_back(model):
         save(*trace(model, example_args, portable, is_onnx(path)), path)
@@ -71,7 +89,19 @@ def trace(
     if portable:
         served = portable_copies(served, for_onnx)
     arguments = _arguments_for(example, "meta" if shapes_only else None)
-    program = _export(_PlainTensorModel(copy_with(model, served), example), example, arguments, portable)
+    frozen = copy_with(model, served)
+
+    def traced(checks: SizeChecks) -> ExportedProgram:
+        return _export(_PlainTensorModel(frozen, example, checks), example, arguments)
+
+    program = traced(checks := SizeChecks(for_onnx))
+    if harmless := harmless_branches(checks.branches, traced):
+        program = traced(checks := SizeChecks(for_onnx, unchecked=harmless))
+    for message in checks.refusals:
+        _log.warning("export: %s", message)
+    if portable and any(node.target in DECOMPOSITIONS for node in program.graph.nodes):
+        with torch.no_grad(), tracing_sizes_from_zero():
+            program = program.run_decompositions(dict(DECOMPOSITIONS))
     _tidy(program, portable)
     described = {
         where: {"keys": list(batch.keys()), "weighted": batch.weights_or_none() is not None}
@@ -83,9 +113,8 @@ def trace(
     return program, {RECORD: json.dumps(record)}
 
 
-def _export(module: nn.Module, example: tuple, arguments: tuple, portable: bool) -> ExportedProgram:
+def _export(module: nn.Module, example: tuple, arguments: tuple) -> ExportedProgram:
     from torch.export import Dim, ShapesCollection
-    from torch.fx.experimental import _config
 
     shapes: Any = ShapesCollection()
 
@@ -97,12 +126,8 @@ def _export(module: nn.Module, example: tuple, arguments: tuple, portable: bool)
                 shapes[tensor] = [Dim.DYNAMIC if bags else Dim.AUTO] * tensor.dim()
 
     pytree.tree_map(mark, example, arguments, is_leaf=_is_container)
-    # Otherwise sizes 0 and 1 would be refused.
-    with torch.no_grad(), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        program = torch.export.export(module, arguments, dynamic_shapes=shapes, strict=False)
-        if portable and any(node.target in DECOMPOSITIONS for node in program.graph.nodes):
-            return program.run_decompositions(dict(DECOMPOSITIONS))
-        return program
+    with torch.no_grad(), tracing_sizes_from_zero():
+        return torch.export.export(module, arguments, dynamic_shapes=shapes, strict=False)
 
 
 def _tidy(program: ExportedProgram, portable: bool) -> None:
@@ -113,9 +138,8 @@ def _tidy(program: ExportedProgram, portable: bool) -> None:
                 f"the model calls {node.target}, which torch alone cannot run; use portable=False"
             )
     _restore_messages(program.graph)
-    # Stride checks inside torch's ops record that a size is not 0 or 1. Export assumes as much of any plain
-    # dynamic size without refusing those sizes, but would refuse them for a batch size that is a quotient.
-    program._guards_code = [guard for guard in program._guards_code if not guard.endswith((" != 0", " != 1"))]
+    # The model's own branches on sizes 0 and 1 are checked in the graph.
+    program._guards_code = [guard for guard in program._guards_code if not is_stride_check(guard)]
     program.graph_module.recompile()
 
 
@@ -197,17 +221,19 @@ def _as_container(example: Any, argument: Any) -> Any:
 
 
 class _PlainTensorModel(nn.Module):
-    """`model`, with plain tensors in place of our containers."""
+    """`model`, with plain tensors in place of our containers, and with checks on their sizes."""
 
-    def __init__(self, model: nn.Module, example: tuple) -> None:
+    def __init__(self, model: nn.Module, example: tuple, checks: SizeChecks) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.checks = model, checks
         self.rebuild = lambda arguments: pytree.tree_map(
             _as_container, example, arguments, is_leaf=_is_container
         )
 
     def forward(self, *arguments: Any) -> Any:
-        return pytree.tree_map(_as_result, self.model(*self.rebuild(arguments)), is_leaf=_is_container)
+        inputs = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        result = self.checks.run(inputs, lambda: self.model(*self.rebuild(arguments)))
+        return pytree.tree_map(_as_result, result, is_leaf=_is_container)
 
 
 def _arguments_for(example: tuple, device: str | None) -> tuple:
