@@ -17,12 +17,12 @@ ROWS, BAG = 100_000, 5
 
 
 def write_and_load(model: nn.Module, example: de.KeyedJaggedTensor, folder: Path) -> dict[str, Callable]:
-    """Times each kind of file three times, after a first that pays for torch's imports."""
+    """Times each kind of file twice, after a first time that pays for torch's imports."""
     heading("File", "Nodes", "Write, s", "Load, s")
     loaded = {}
     for name, portable in ("portable=False", False), ("portable", True):
         path, writes, loads = folder / f"{portable}.pt2", [], []
-        for _ in range(4):
+        for _ in range(3):
             start = time.perf_counter()
             de.export(model, (example,), path, portable=portable)
             writes.append(time.perf_counter() - start)
@@ -31,6 +31,16 @@ def write_and_load(model: nn.Module, example: de.KeyedJaggedTensor, folder: Path
         times = (f"{statistics.median(each[1:]):.2f}" for each in (writes, loads))
         row(name, len(loaded[name].graph.nodes), *times)
     return loaded
+
+
+def mixed_copy(keys: list[str], dim: int) -> nn.Module:
+    """Neighbouring tables differ, so neither the ids nor the results lie in the order of their formats."""
+    tables = [
+        de.EmbeddingBagConfig(ROWS, dim >> number // 2 % 2, key, pooling="SUM" if number % 3 else "MEAN")
+        for number, key in enumerate(keys)
+    ]
+    types = {key: de.DataType.INT4 if number % 2 else de.DataType.INT8 for number, key in enumerate(keys)}
+    return de.quantize(de.EmbeddingBagCollection(tables), types)
 
 
 def onnx_runtime(path: Path) -> Callable:
@@ -51,16 +61,27 @@ def main() -> None:
     parser.add_argument("--tables", type=int, default=26)
     parser.add_argument("--dim", type=int, default=64)
     parser.add_argument("--dtype", default="INT8", choices=[each.name for each in de.DataType])
+    parser.add_argument(
+        "--mixed", action="store_true", help="31 tables: INT8 and INT4, --dim and half of it, sums and means"
+    )
+    parser.add_argument("--uneven", action="store_true", help="geometric bag lengths, with the same mean")
     parser.add_argument("--also", nargs="*", default=["aoti", "onnx"], choices=["aoti", "onnx"])
     options = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(1)
     keys = [f"t{number}" for number in range(options.tables)]
-    tables = [de.EmbeddingBagConfig(ROWS, options.dim, key) for key in keys]
-    copy = de.quantize(de.EmbeddingBagCollection(tables), de.DataType[options.dtype])
+    if options.mixed:
+        keys = [f"t{number}" for number in range(31)]
+        copy = mixed_copy(keys, options.dim)
+    else:
+        tables = [de.EmbeddingBagConfig(ROWS, options.dim, key) for key in keys]
+        copy = de.quantize(de.EmbeddingBagCollection(tables), de.DataType[options.dtype])
 
     def draw(batch: int) -> tuple[Tensor, Tensor]:
-        return torch.randint(ROWS, (len(keys) * batch * BAG,)), torch.full((len(keys) * batch,), BAG)
+        lengths = torch.full((len(keys) * batch,), BAG)
+        if options.uneven:
+            lengths = lengths.geometric_(1 / (BAG + 1)) - 1
+        return torch.randint(ROWS, (int(lengths.sum()),)), lengths
 
     def keyed(bags: tuple[Tensor, Tensor]) -> de.KeyedJaggedTensor:
         return de.KeyedJaggedTensor(keys, bags[0], lengths=bags[1])

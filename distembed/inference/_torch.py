@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -103,3 +104,9 @@ def guards_on(sizes: Sequence[Any]) -> list[Any]:
     """The sympy conditions that the trace of these sizes has assumed so far, in order."""
     traced = [size for size in sizes if isinstance(size, torch.SymInt)]
     return [guard.expr for guard in traced[0].node.shape_env.guards] if traced else []
+
+
+def constant(values: Any, device: torch.device | str, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """`torch.tensor` for an export, in which it would be copied on every call. Never change the result."""
+    with _disable_current_modes():
+        return torch.tensor(values, dtype=dtype, device=device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,24 @@ _HOOKS = (
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
 )
+
+
+class TracedBatch(NamedTuple):
+    ids: Tensor  # [ids]
+    weights: Tensor | None  # [ids]
+    lengths: Tensor  # [keys × batch], as given
+    safe_lengths: Tensor  # int64 [keys, batch], all zero if any is bad, since a compiler may check them late
+    keys: list[int]  # the position of each feature's key
+
+
+def moved(tensor: Any, device: torch.device) -> Any:
+    """`tensor.to(device)`, which leaves no node in a graph where there is nothing to move."""
+    return tensor if tensor is None or tensor.device == device else tensor.to(device)
+
+
+def widened(integers: Tensor) -> Tensor:
+    """`integers.long()`, which leaves no node in a graph where there is nothing to cast."""
+    return integers if integers.dtype == torch.int64 else integers.long()
 
 
 def _is_variable(features: KeyedJaggedTensor) -> bool:
@@ -96,10 +114,10 @@ class InferenceCollection(Collection):
             for feature, name in enumerate(self._names)
         }
 
-    def _read_traced(self, features: KeyedJaggedTensor) -> tuple[FlatBags, Tensor, list[int]]:
-        """`read_batch` for symbolic sizes: the bags, their lengths [keys, batch], and each feature's key."""
+    def _read_traced(self, features: KeyedJaggedTensor) -> TracedBatch:
+        """`read_batch` for symbolic sizes."""
         order = positions(self._spec, features.keys())
-        ids, lengths = features.values().to(self.device), features.lengths().to(self.device)
+        ids, lengths = moved(features.values(), self.device), moved(features.lengths(), self.device)
         if ids.is_floating_point() or lengths.is_floating_point():
             raise InputError(f"ids and lengths are {ids.dtype} and {lengths.dtype}, expected integers")
         if _is_variable(features):
@@ -108,14 +126,12 @@ class InferenceCollection(Collection):
         if self.weighted:
             weights = features.weights().to(self.device, torch.float32).contiguous()
             torch._check(weights.shape[0] == ids.shape[0], lambda: "expected a weight for each id")
-        count, sizes = ids.shape[0], lengths.long()
-        assert_none(
-            ((sizes < 0) | (sizes > count)).sum() + (sizes.sum() != count),
-            "the bags' lengths are negative or do not add up to the number of ids",
-        )
-        offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
-        ids = ids if ids.dtype == torch.int32 else ids.long()
-        return FlatBags(ids.contiguous(), offsets, weights), lengths.view(len(features.keys()), -1), order
+        count, sizes = ids.shape[0], widened(lengths)
+        faults = (sizes.clamp(0, count) != sizes).sum() + (sizes.sum() != count)
+        assert_none(faults, "the bags' lengths are negative or do not add up to the number of ids")
+        ids = ids if ids.dtype == torch.int32 else widened(ids)
+        safe_lengths = (sizes * (faults == 0)).view(len(features.keys()), -1)
+        return TracedBatch(ids.contiguous(), weights, lengths, safe_lengths, order)
 
 
 class QuantizedCollection(InferenceCollection):
@@ -202,15 +218,18 @@ class QuantizedCollection(InferenceCollection):
         )
 
     def _forward_traced(self, features: KeyedJaggedTensor) -> Output:
-        bags, lengths, order = self._read_traced(features)
-        keys, size = torch.tensor(order, device="cpu"), lengths.shape[1]
+        ids, weights, lengths, safe_lengths, order = self._read_traced(features)
+        keys, size = torch.tensor(order, device="cpu"), safe_lengths.shape[1]
         if self.pooled:
+            offsets = torch.cat([safe_lengths.new_zeros(1), safe_lengths.flatten().cumsum(0)])
+            bags = FlatBags(ids, offsets, weights)
             spans = torch.stack([keys * size, torch.full_like(keys, size)], 1)
             arguments = self.lookups.arguments(spans, concatenated=True)
             values, faults = self.lookups.concatenated(bags, arguments, size)
             result: Output = self._keyed(values)
         else:
-            ids, counts = bags.ids, lengths.sum(1).cpu()
+            lengths = lengths.view(safe_lengths.shape)
+            counts = lengths.sum(1).cpu()
             by_key = ids.split(counts.tolist())
             named = [by_key[key] for key in order]
             spans = torch.stack([counts.cumsum(0) - counts, counts], 1)[keys]

@@ -138,6 +138,13 @@ def _tidy(program: ExportedProgram, portable: bool) -> None:
                 f"the model calls {node.target}, which torch alone cannot run; use portable=False"
             )
     _restore_messages(program.graph)
+    # Export checks the operand of every cast. Only an input can differ from the trace.
+    casts = program.graph.find_nodes(
+        op="call_function", target=torch.ops.aten._assert_tensor_metadata.default
+    )
+    for check in casts:
+        if check.args[0].op != "placeholder":
+            program.graph.erase_node(check)
     # The model's own branches on sizes 0 and 1 are checked in the graph.
     program._guards_code = [guard for guard in program._guards_code if not is_stride_check(guard)]
     program.graph_module.recompile()

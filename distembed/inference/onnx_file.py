@@ -21,6 +21,7 @@ from torch import Tensor
 
 from distembed._torch import pytree
 from distembed.files import Location, names_in, read_bytes, remove, replacing, write_bytes
+from distembed.inference import onnx_pooling
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -104,13 +105,18 @@ def _convert(program: ExportedProgram) -> Any:
         messages = _return_faults(program)
         converted = torch.onnx.export(program, opset_version=OPSET, verbose=False)
     assert converted is not None
+    onnx_pooling.expand(converted.model, OPSET)
     graph = converted.model.graph
     _fail_on_faults(graph, messages)
     for kind, values in ("input", graph.inputs), ("output", graph.outputs):
         for number, value in enumerate(values):
             value.name = f"{kind}_{number}"
-    for node in graph:
+    for node in graph.all_nodes():
         node.metadata_props.clear()  # bulky, and full of the author's paths
+        if node.op_type == "Gather" and all(
+            each and each.shape and len(each.shape) == 1 for each in node.inputs
+        ):
+            node.op_type = "GatherElements"  # the same for vectors, and far faster in ONNX Runtime
     return converted.model
 
 

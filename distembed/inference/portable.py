@@ -4,20 +4,29 @@ The number of ops follows the formats and widths, not the tables. Ids and length
 index anything, since a compiler may run a lookup before the check on them.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from itertools import groupby
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate, groupby
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from distembed.inference.collection import InferenceCollection, Output, QuantizedCollection, assert_none
-from distembed.inference.lookups import FeatureBlock, FlatBags
+from distembed.inference._torch import constant
+from distembed.inference.collection import (
+    InferenceCollection,
+    Output,
+    QuantizedCollection,
+    TracedBatch,
+    assert_none,
+    moved,
+    widened,
+)
+from distembed.inference.lookups import FeatureBlock
 from distembed.inference.packed_tables import PackedShard, PackedTables
 from distembed.inference.portable_rows import ArrayRemap, Matrix, SortedRemap, runs
 from distembed.jagged import KeyedJaggedTensor
-from distembed.lookup.spec import Spec
 from distembed.tables import TableConfig
 from distembed_kernels.packed import FORMAT, WIDTH
 from distembed_kernels.panels import Layout
@@ -25,6 +34,10 @@ from distembed_kernels.shared_linear import reference, shared_linear
 from distembed_kernels.shared_lookup import shared_lookup
 
 _NAMED_TABLES = 30  # in an error message
+_MOST_JOINED_BLOCKS = 128
+
+ById = Callable[[Sequence[int]], Tensor]  # spreads a value for each block over the block's ids
+MatrixRows = list[tuple[Matrix, Tensor]]  # a lookup's matrices, each with the ids' rows in it
 
 
 def portable_copies(
@@ -35,7 +48,7 @@ def portable_copies(
         packed: _Store(packed, for_onnx)
         for packed in {packed for each in collections.values() for packed in each.lookups.packed_tables}
     }
-    return {old: PortableCollection(new, stores) for old, new in collections.items()}
+    return {old: PortableCollection(new, stores, for_onnx) for old, new in collections.items()}
 
 
 class _Store:
@@ -62,103 +75,112 @@ class _Lookup(nn.Module):
         super().__init__()
         self.matrices, self.remap = nn.ModuleList(matrices), remap
         self.blocks: list[FeatureBlock] = []
+        self.holds_every_row = remap is None and len(matrices) == 1
 
-    def forward(
-        self,
-        bags: FlatBags,
-        lengths: Tensor,
-        keys: Sequence[int],
-        spec: Spec,
-        tables: Sequence[TableConfig],
-        skip: bool,
-    ) -> tuple[list[FeatureBlock], Tensor, Tensor]:
-        """The blocks in the order read, their number of ids, and their rows: [batch, Σ widths] if
-        pooled, else [ids, width]. `keys` and `tables` are by feature."""
-        blocks = sorted(self.blocks, key=lambda block: keys[block.feature])
-        read = [keys[block.feature] for block in blocks]
-        ids, offsets, weights = bags
+    def first_row(self, block: FeatureBlock) -> int:
+        """What to add to the block's ids before `forward`: its place in the matrix, if no more is needed."""
+        return cast(Matrix, self.matrices[0]).places[block.block][2] if self.holds_every_row else 0
 
-        def by_block(values: Sequence[int]) -> Tensor:
-            return torch.tensor(values, device=ids.device)
+    def rows(
+        self, blocks: Sequence[FeatureBlock], tables: Sequence[str], ids: Tensor, by_id: ById
+    ) -> Iterator[tuple[Matrix, Tensor]]:
+        """Each matrix, and the ids' rows in it. An id that it lacks gets its row of zeros."""
+        first_rows = [0] * len(blocks)
+        if self.remap is not None:
+            ids = self.remap(ids, by_id([self.remap.tags[name] for name in tables]))
+            first_rows = [self.remap.first_rows[name] for name in tables]
+        for matrix in cast(Sequence[Matrix], self.matrices):
+            if self.holds_every_row:
+                yield matrix, ids
+                continue
+            firsts, sizes, starts = zip(*(matrix.places[block.block] for block in blocks), strict=True)
+            local = ids - by_id([a + b for a, b in zip(first_rows, firsts, strict=True)])
+            held = (local >= 0) & (local < by_id(sizes))
+            yield matrix, torch.where(held, local + by_id(starts), matrix.zero_row)
 
-        if read == list(range(lengths.shape[0])):
-            counts = lengths.sum(1)
-            block_of = runs(counts.cumsum(0) - counts, ids.shape[0])
-        else:
-            by_key, chosen = lengths.sum(1), by_block(read)
-            lengths, counts = lengths.index_select(0, chosen), by_key.index_select(0, chosen)
-            # Not `F.pad`: compiled, it reads from an empty batch's null pointer.
-            offsets = torch.cat([offsets.new_zeros(1), lengths.flatten().cumsum(0)])
-            total = counts.sum().item()
-            torch._check(total >= 0)
-            starts = counts.cumsum(0) - counts
-            block_of = runs(starts, total)  # type: ignore[arg-type]
-            moves = (by_key.cumsum(0) - by_key).index_select(0, chosen) - starts
-            sources = torch.arange(total, device=ids.device) + moves.index_select(0, block_of)
-            ids = ids.index_select(0, sources)
-            weights = None if weights is None else weights.index_select(0, sources)
+
+class _Reads:
+    """A batch's ids in the order in which they are read: lookup by lookup, and block by block in each.
+
+    All lookups share this work, since at a small batch size each op costs more than its arithmetic.
+    """
+
+    def __init__(self, batch: TracedBatch, blocks: Sequence[Sequence[FeatureBlock]], for_onnx: bool) -> None:
+        self.ids, self.weights, self.lengths = batch.ids, batch.weights, batch.safe_lengths
+        self._device, self._blocks_per_lookup = self.ids.device, [len(each) for each in blocks]
+        keys = [batch.keys[block.feature] for each in blocks for block in each]
+        self.counts = by_key = self.lengths.sum(1)
+        starts = key_starts = by_key.cumsum(0) - by_key
+        in_order = keys == list(range(self.lengths.shape[0]))
+        if not in_order:
+            chosen = self.per_block(keys)
+            self.lengths, self.counts = self.lengths.index_select(0, chosen), by_key.index_select(0, chosen)
+            starts = self.counts.cumsum(0) - self.counts
+        self.totals: list[Any] = [self.ids.shape[0]]  # by lookup
+        if blocks[1:] or not in_order:
+            lookups = self.per_block([number for number, each in enumerate(blocks) for _ in each])
+            self.totals = starts.new_zeros(len(blocks)).scatter_add(0, lookups, self.counts).tolist()
+            for total in self.totals:
+                torch._check(total >= 0)
+        total = sum(self.totals[1:], self.totals[0])
+        if (blocks[1:] or not in_order) and not for_onnx:
+            self._block_of_id = torch.repeat_interleave(self.counts, output_size=total)
+        else:  # ONNX lacks that op, and it trusts the counts to add up
+            self._block_of_id = runs(starts, total)
+        if blocks[1:] or not in_order:
+            sources = torch.arange(total, device=self._device)
+            if not in_order:
+                moves = key_starts.index_select(0, chosen) - starts
+                sources = sources.add_(moves.index_select(0, self._block_of_id))
+            self.ids = self.ids.index_select(0, sources)
+            self.weights = None if self.weights is None else self.weights.index_select(0, sources)
+
+    def per_block(self, values: Sequence[Any]) -> Tensor:
+        return constant(values, self._device)
+
+    def by_id(self, values: Sequence[int]) -> Tensor:
+        """Each id's block's value, or just that value if all have the same."""
+        if len(set(values)) == 1:
+            return self.per_block(values[:1])
+        return self.per_block(values).index_select(0, self._block_of_id)
+
+    def by_id_of(self, lookup: int) -> ById:
+        """`by_id` for the blocks and ids of one lookup."""
+        before = sum(self._blocks_per_lookup[:lookup])
 
         def by_id(values: Sequence[int]) -> Tensor:
-            return (
-                by_block(values).index_select(0, block_of) if len(set(values)) > 1 else by_block(values[:1])
-            )
+            if len(set(values)) == 1:
+                return self.per_block(values[:1])
+            blocks = self.split_ids(self._block_of_id)[lookup]
+            return self.per_block([0] * before + list(values)).index_select(0, blocks)
 
-        configs, rows = [tables[block.feature] for block in blocks], ids.long()
-        if not configs[0].dynamic:
-            given, rows = (
-                rows,
-                rows.clamp(min=0).minimum(by_id([each.num_embeddings - 1 for each in configs])),
-            )
-            if not skip:
-                assert_none((rows != given).sum(), _outside(configs))
-        first_rows, clamped = [0] * len(blocks), rows
-        if self.remap is not None:
-            rows = self.remap(rows, by_id([self.remap.tags[each.name] for each in configs]))
-            first_rows = [self.remap.first_rows[each.name] for each in configs]
+        return by_id
 
-        parts = []
-        for matrix in self.matrices:
-            assert isinstance(matrix, Matrix)
-            firsts, sizes, starts_here = zip(*(matrix.places[block.block] for block in blocks), strict=True)
-            if self.remap is None and len(self.matrices) == 1:
-                here = rows + by_id(starts_here)
-            else:
-                local = rows - by_id([a + b for a, b in zip(first_rows, firsts, strict=True)])
-                held = (local >= 0) & (local < by_id(sizes))
-                here = torch.where(held, local + by_id(starts_here), matrix.zero_row)
-            if skip and not configs[0].dynamic:
-                here = torch.where(clamped == given, here, matrix.zero_row)
-            here, *rest = (_on(matrix.codes.device, each) for each in (here, offsets, weights))
-            parts.append(_on(ids.device, matrix.pool(here, *rest) if spec.pooled else matrix.read(here)))
-        values = sum(parts[1:], parts[0])
-        if spec.pooled:
-            if any(block.mean for block in blocks):
-                divisors = lengths * by_block([block.mean for block in blocks])[:, None]
-                values = values / divisors.flatten().clamp(min=1)[:, None]
-            # A transposed view would tie the trace to batches of more than one sample.
-            batch = lengths.shape[1]
-            bags_by_sample = torch.arange(batch, device=ids.device)[:, None] + batch * torch.arange(
-                len(blocks), device=ids.device
-            )
-            values = values.index_select(0, bags_by_sample.flatten())
-            values = values.view(batch, len(blocks) * blocks[0].width)
-        return blocks, counts, values
+    def split_ids(self, values: Any) -> Sequence[Any]:
+        """Cuts `[ids]` by lookup."""
+        if values is None or len(self.totals) == 1:
+            return [values] * len(self.totals)
+        return values.split(self.totals)
 
-
-def _on(device: torch.device, tensor: Any) -> Any:
-    """Leaves no node in the graph where there is nothing to move."""
-    return tensor if tensor is None or tensor.device == device else tensor.to(device)
+    def split_bags(self, values: Tensor, per_block: int) -> Sequence[Tensor]:
+        """Cuts `[blocks × per_block, ...]` by lookup."""
+        sizes = [count * per_block for count in self._blocks_per_lookup]
+        return values.split(sizes) if sizes[1:] else [values]
 
 
 def _outside(configs: Sequence[TableConfig]) -> str:
-    limits = list(dict.fromkeys(f"{config.num_embeddings} in {config.name!r}" for config in configs))
+    fixed = (config for config in configs if not config.dynamic)
+    limits = list(dict.fromkeys(f"{config.num_embeddings} in {config.name!r}" for config in fixed))
     named = ", ".join(limits[:_NAMED_TABLES]) + (" and so on" if limits[_NAMED_TABLES:] else "")
     return f"an id is outside its table, expected 0 <= id < {named}"
 
 
 class PortableCollection(InferenceCollection):
-    def __init__(self, collection: QuantizedCollection, stores: Mapping[PackedTables, _Store]) -> None:
+    def __init__(
+        self, collection: QuantizedCollection, stores: Mapping[PackedTables, _Store], for_onnx: bool
+    ) -> None:
         super().__init__(collection, collection.device)
+        self._for_onnx = for_onnx
         lookups: dict[tuple[Matrix, ...], _Lookup] = {}
         for group in collection.lookups.groups:
             store = stores[collection.lookups.packed_tables[group.packed]]
@@ -168,42 +190,115 @@ class PortableCollection(InferenceCollection):
         self.lookups = nn.ModuleList(lookups.values())
 
     def forward(self, features: KeyedJaggedTensor) -> Output:
-        (ids, _, weights), lengths, keys = self._read_traced(features)
-        # Whatever the lengths, these offsets ascend from 0 to the number of ids.
-        ends = lengths.long().clamp(0, ids.shape[0]).flatten().cumsum(0).clamp(max=ids.shape[0])
-        offsets = torch.cat([torch.cat([ends.new_zeros(1), ends])[:-1], ends.new_full((1,), ids.shape[0])])
-        sizes = (offsets[1:] - offsets[:-1]).view(lengths.shape)
-        tables = [self.configs[feature.table] for feature in self._spec.features]
-        bags = FlatBags(ids, offsets, weights)
-        results = [
-            lookup(bags, sizes, keys, self._spec, tables, self.out_of_range == "skip")
-            for lookup in self.lookups
+        batch = self._read_traced(features)
+        blocks = [
+            sorted(lookup.blocks, key=lambda block: batch.keys[block.feature])
+            for lookup in cast(Sequence[_Lookup], self.lookups)
         ]
+        reads = _Reads(batch, blocks, self._for_onnx)
+        rows = self._rows(reads, blocks)
         if self.pooled:
-            return self._keyed(self._side_by_side(results))
-        pieces = [
-            each
-            for blocks, counts, rows in results
-            for each in zip(blocks, rows.split(counts.tolist()), strict=True)
-        ]
+            pooled = self._pool(reads, blocks, rows)
+            return self._keyed(_side_by_side(blocks, pooled, reads.lengths.shape[1]))
+        pieces: list[tuple[FeatureBlock, Tensor]] = []
+        for some, matrices, counts in zip(blocks, rows, reads.split_bags(reads.counts, 1), strict=True):
+            parts = [moved(matrix.read(here), self.device) for matrix, here in matrices]
+            pieces += zip(some, sum(parts[1:], parts[0]).split(counts.tolist()), strict=True)
         by_feature = groupby(sorted(pieces, key=lambda piece: piece[0]), lambda piece: piece[0].feature)
         outputs = [_joined([rows for _, rows in each]) for _, each in by_feature]
-        by_key = ids.split(sizes.sum(1).tolist()) if self._need_indices else ()
-        named = [by_key[key] for key in keys] if by_key else []
-        return self._jagged(outputs, [lengths[key] for key in keys], named)
+        by_key = batch.ids.split(batch.safe_lengths.sum(1).tolist()) if self._need_indices else ()
+        named = [by_key[key] for key in batch.keys] if by_key else []
+        lengths = batch.lengths.view(batch.safe_lengths.shape)
+        return self._jagged(outputs, [lengths[key] for key in batch.keys], named)
 
-    def _side_by_side(self, results: Sequence[tuple[list[FeatureBlock], Tensor, Tensor]]) -> Tensor:
-        values = _joined([rows for _, _, rows in results])
-        columns = [
-            (block.feature, block.column + column)
-            for blocks, _, _ in results
-            for block in blocks
-            for column in range(block.width)
+    def _table(self, block: FeatureBlock) -> TableConfig:
+        return self.configs[self._spec.features[block.feature].table]
+
+    def _rows(self, reads: _Reads, blocks: Sequence[Sequence[FeatureBlock]]) -> list[MatrixRows]:
+        """Checks the ids, and finds their rows for each lookup."""
+        lookups = cast(Sequence[_Lookup], self.lookups)
+        configs = [self._table(block) for each in blocks for block in each]
+        ids, bad = widened(reads.ids), None
+        if not all(config.dynamic for config in configs):
+            lowest = reads.by_id([-(2**63) if each.dynamic else 0 for each in configs])
+            highest = reads.by_id(
+                [2**63 - 1 if each.dynamic else each.num_embeddings - 1 for each in configs]
+            )
+            given, ids = ids, ids.clamp(lowest, highest)
+            bad = ids != given
+            if self.out_of_range == "raise":
+                assert_none(bad.sum(), _outside(configs))
+                bad = None
+            first_rows = [
+                each.first_row(block) for each, some in zip(lookups, blocks, strict=True) for block in some
+            ]
+            if any(first_rows):
+                ids = ids.add_(reads.by_id(first_rows))
+
+        found: list[MatrixRows] = []
+        for number, (some, skipped) in enumerate(
+            zip(reads.split_ids(ids), reads.split_ids(bad), strict=True)
+        ):
+            found.append([])
+            tables = [self._table(block).name for block in blocks[number]]
+            for matrix, rows in lookups[number].rows(blocks[number], tables, some, reads.by_id_of(number)):
+                rows = rows if skipped is None else torch.where(skipped, matrix.zero_row, rows)
+                found[-1].append((matrix, moved(rows, matrix.codes.device)))
+        return found
+
+    def _pool(
+        self, reads: _Reads, blocks: Sequence[Sequence[FeatureBlock]], rows: Sequence[MatrixRows]
+    ) -> list[Tensor]:
+        """Each lookup's pooled rows, `[blocks × batch, width]`."""
+        lengths, batch = reads.lengths.flatten(), reads.lengths.shape[1]
+        all_starts = reads.split_bags(lengths.cumsum(0) - lengths, batch)
+        all_lengths = reads.split_bags(lengths, batch) if self._for_onnx else [None] * len(blocks)
+        means = [[block.mean] for each in blocks for block in each]
+        divisors: Sequence[Tensor] = ()
+        if [1] in means:
+            counted = (reads.lengths * reads.per_block(means)).clamp(min=1)
+            divisors = reads.split_bags(counted.view(lengths.shape[0], 1), batch)
+        pooled = []
+        for number, weights in enumerate(reads.split_ids(reads.weights)):
+            starts = all_starts[number] - sum(reads.totals[:number]) if number else all_starts[0]
+            bags = starts, all_lengths[number], weights
+            parts = [
+                moved(matrix.pool(here, *(moved(each, here.device) for each in bags)), self.device)
+                for matrix, here in rows[number]
+            ]
+            sums = sum(parts[1:], parts[0])
+            pooled.append(sums.div_(divisors[number]) if any(each.mean for each in blocks[number]) else sums)
+        return pooled
+
+
+def _side_by_side(blocks: Sequence[Sequence[FeatureBlock]], pooled: Sequence[Tensor], batch: int) -> Tensor:
+    """From each lookup's `[blocks × batch, width]` to `[batch, Σ widths]`, in the features' order."""
+    every_block, device = [block for each in blocks for block in each], pooled[0].device
+    order = sorted(range(len(every_block)), key=every_block.__getitem__)
+    if len(pooled) > 1 and len(order) <= _MOST_JOINED_BLOCKS:  # one copy, but a node for each block
+        matrices = [
+            matrix
+            for each, some in zip(pooled, blocks, strict=True)
+            for matrix in each.split([batch] * len(some))
         ]
-        order = sorted(range(len(columns)), key=columns.__getitem__)
-        if order == list(range(len(order))):
-            return values
-        return values.index_select(1, torch.tensor(order, device=values.device))
+        return torch.cat([matrices[position] for position in order], 1)
+
+    def by_sample(values: Tensor, positions: Sequence[int]) -> Tensor:
+        # A transposed view would tie the trace to batches of more than one sample.
+        bags = torch.arange(batch, device=device)[:, None] + constant(positions, device) * batch
+        rows = values.index_select(0, bags.flatten())
+        return rows.view(batch, len(positions) * values.shape[1])
+
+    if len(pooled) == 1:
+        return by_sample(pooled[0], order)
+    values = torch.cat(
+        [by_sample(each, range(len(some))) for each, some in zip(pooled, blocks, strict=True)], 1
+    )
+    run = math.gcd(*(block.width for block in every_block))  # columns that always stay together
+    firsts = list(accumulate((block.width // run for block in every_block), initial=0))
+    moves = [each for position in order for each in range(firsts[position], firsts[position + 1])]
+    values = values.view(batch, len(moves), run).index_select(1, constant(moves, device))
+    return values.view(batch, len(moves) * run)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distembed.inference import onnx_pooling
+from distembed.inference._torch import constant
 from distembed.inference.encoding import spans
 from distembed.inference.packed_tables import PackedShard, PackedTables
 from distembed_kernels.packed import FIRST_ROW, FORMAT, ROWS, WIDTH, formats, views
@@ -29,6 +31,7 @@ class Matrix(nn.Module):
 
     codes: Tensor
     scales: Tensor | None
+    by_byte: Tensor
 
     def __init__(self, shard: PackedShard, blocks: Sequence[int], for_onnx: bool) -> None:
         super().__init__()
@@ -58,67 +61,79 @@ class Matrix(nn.Module):
                 codes[start + low : start + high] = rows
         self.register_buffer("codes", codes if self.form >= formats.FP8 else codes.view(stored.dtype))
         self.register_buffer("scales", scales)
-        # Few runtimes can index fp8 or shift bytes, so a table gives what each byte holds.
-        self.tabled = self.form == formats.FP8 or (for_onnx and formats.BITS[self.form] < 8)
-        if self.tabled:
-            each = torch.arange(256, dtype=torch.uint8, device=codes.device)[:, None].view(stored.dtype)
-            self.register_buffer("by_byte", formats.unpack(each, self.form, 8).float())
+        if self.has_int8_op and scales is not None:
+            self.scales = scales.view(torch.int32)[:, 0]  # torch gathers numbers much faster than pairs
+        if self.form == formats.FP8:  # few runtimes can index it, so a table gives each byte's value
+            every_byte = torch.arange(256, dtype=torch.uint8, device=codes.device)
+            self.register_buffer("by_byte", every_byte.view(stored.dtype).float())
 
     def _in_planes(self, stored: Tensor) -> Tensor:
         """Bytes whose lowest bits hold the first columns and so on, so that one shift unpacks a whole run."""
         per_byte = 8 // formats.BITS[self.form]
-        if per_byte < 2 or self.for_onnx:
+        if per_byte < 2:
             return stored.view(torch.uint8)
         codes = formats.unpack(stored, self.form, stored.shape[1] * per_byte)
         return formats.pack(codes.unflatten(1, (per_byte, -1)).transpose(1, 2).flatten(1), self.form)
 
     def _planes(self, rows: Tensor) -> list[Tensor]:
-        codes, bits = self.codes.index_select(0, rows), formats.BITS[self.form]
+        """The rows' codes, one to a byte or wider, as blocks of columns."""
+        bits = formats.BITS[self.form]
+        if self.for_onnx:
+            codes = self.codes.index_select(0, rows)
+        else:  # on a CPU, torch gathers short rows much faster along a second dimension
+            codes = self.codes.unsqueeze(0).index_select(1, rows).squeeze(0)
         if bits >= 8:
             return [codes]
-        planes = [codes >> shift if shift else codes for shift in range(0, 8, bits)]
-        return [*(plane & (2**bits - 1) for plane in planes[:-1]), planes[-1]]
+
+        def number(value: int) -> Tensor:
+            return constant(value, codes.device, torch.uint8)
+
+        planes = [codes.bitwise_right_shift(number(shift)) if shift else codes for shift in range(0, 8, bits)]
+        return [*(plane & number(2**bits - 1) for plane in planes[:-1]), planes[-1]]
+
+    def _cut(self, values: Tensor) -> Tensor:
+        """Drops the columns that only fill a row's last byte."""
+        return values if values.shape[1] == self.width else values[:, : self.width]
 
     def read(self, rows: Tensor) -> Tensor:
         """Float32 [rows, width]."""
         if self.has_int8_op:
-            return self.pool(rows, torch.arange(rows.shape[0] + 1, device=rows.device), None)
-        if self.tabled:
-            planes = [
-                F.embedding(self.codes.index_select(0, rows).int(), self.get_buffer("by_byte")).flatten(1)
-            ]
-        else:
-            planes = self._planes(rows)
-        codes = (torch.cat(planes, 1) if planes[1:] else planes[0])[:, : self.width]
+            return self._pool_integers(rows, torch.arange(rows.shape[0], device=rows.device), None)
+        planes = self._planes(rows)
+        codes = self._cut(torch.cat(planes, 1) if planes[1:] else planes[0])
+        if self.form == formats.FP8:
+            return F.embedding(codes.int(), self.by_byte[:, None]).squeeze(2)
         if self.scales is None:
             return codes.float()
         scales = self.scales.index_select(0, rows).float()
         return codes.float() * scales[:, :1] + scales[:, 1:]
 
-    def pool(self, rows: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
-        """Float32 [bags, width]: each bag's sum."""
-        if self.for_onnx:  # where `embedding_bag` would become a loop over the bags
-            values = self.read(rows) if weights is None else self.read(rows) * weights[:, None]
-            bags = runs(offsets, rows.shape[0])[:, None].expand(-1, self.width)
-            return values.new_zeros(offsets.shape[0] - 1, self.width).scatter_add(0, bags, values)
-        matrix = self.codes
-        if not self.fused and self.form != formats.FP32:
-            if self.has_int8_op and self.scales is not None:
-                matrix = _with_scales(self._planes(rows), self.scales.index_select(0, rows))
-            else:
-                matrix = self.read(rows)
-            rows = torch.arange(rows.shape[0], device=rows.device)
-        if not self.has_int8_op:
-            return F.embedding_bag(
-                rows, matrix, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
+    def pool(self, rows: Tensor, starts: Tensor, lengths: Tensor | None, weights: Tensor | None) -> Tensor:
+        """Float32 [bags, width]: each bag's sum. `starts` is [bags]; so is `lengths`, given for ONNX."""
+        if lengths is not None:
+            decoder = self.by_byte if self.form == formats.FP8 else self.scales
+            return self._cut(
+                onnx_pooling.pool(self.form, self.codes, decoder, rows, starts, lengths, weights)
             )
-        sums = torch.ops.quantized.embedding_bag_byte_rowwise_offsets(
-            matrix, rows, offsets, per_sample_weights=weights, include_last_offset=True
-        )
-        return sums[:, : self.width]
+        if self.has_int8_op:
+            return self._pool_integers(rows, starts, weights)
+        matrix = self.codes
+        if self.form != formats.FP32:
+            matrix, rows = self.read(rows), torch.arange(rows.shape[0], device=rows.device)
+        return F.embedding_bag(rows, matrix, starts, mode="sum", per_sample_weights=weights)
+
+    def _pool_integers(self, rows: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
+        """Torch's 4-bit and 2-bit ops cannot be traced or compiled, so those rows are widened to bytes."""
+        matrix = self.codes
+        if self.scales is not None:
+            scales = self.scales.index_select(0, rows).unsqueeze(1).view(torch.float16)
+            matrix, rows = _with_scales(self._planes(rows), scales), torch.arange(rows.shape[0], device="cpu")
+        op = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
+        return self._cut(op(matrix, rows, starts, per_sample_weights=weights))
 
 
 def _with_scales(planes: Sequence[Tensor], scales: Tensor) -> Tensor:
+    """Rows of bytes as torch's int8 op takes them."""
     return torch.cat([*planes, scales.float().view(torch.uint8)], 1)
 
 

@@ -15,7 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distembed.inference._torch import answering_size_branches, example_value, guards_on, unsimplified
+from distembed.inference._torch import (
+    answering_size_branches,
+    constant,
+    example_value,
+    guards_on,
+    unsimplified,
+)
 from distembed.inference.collection import assert_none
 
 Sizes = dict[Any, Any]  # values by sympy expression
@@ -160,9 +166,9 @@ class SizeChecks:
             elif expression.is_Symbol:
                 value = self._read_size(expression)
             elif expression.is_Integer:
-                value = torch.full((1,), int(expression), dtype=torch.int64, device="cpu")
+                value = constant([int(expression)], "cpu")
             else:
-                value = torch.full((1,), float(expression), dtype=torch.float64, device="cpu")
+                value = constant([float(expression)], "cpu", torch.float64)
             self._values[expression] = value
         return self._values[expression]
 

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 
+import fsspec
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -192,6 +193,24 @@ def test_a_version_names_the_checkpoint_wherever_it_is_held(days, tmp_path):
     for name in ".", "missing", "other.pt", "text", "text.onnx":
         with pytest.raises(de.CheckpointError):
             de.version_of(tmp_path / name)
+
+
+def test_the_whole_loop_works_on_urls(days, store):
+    for day in "01":
+        de.load(days / day, model := de.shard(Net()))
+        de.save(f"{store}/{day}", model)
+    de.save_changes(f"{store}/changes", f"{store}/1", since=f"{store}/0")
+    keep = de.keep_masks(Net(), {"item": 0.5}, checkpoint=f"{store}/0")
+    served, batch = de.quantize(Net(), keep=keep, checkpoint=f"{store}/0"), everything(50)
+    assert de.apply_changes(served, f"{store}/changes").since == de.version_of(f"{store}/0")
+    same(served(batch), copy_of(days, 1, keep=keep)(batch))
+    de.export(served.bags, (batch,), f"{store}/model.pt2", portable=False)
+    assert {de.version_of(f"{store}/{name}") for name in ("1", "changes", "model.pt2")} == {
+        de.version_of(served)
+    }
+    with fsspec.open(f"{store}/model.pt2") as file:
+        program = torch.export.load(io.BytesIO(file.read()))
+    same(program.module()((batch.values(), batch.lengths())), served(batch)[0])
 
 
 def test_a_compiled_copy_sees_the_changes(days):

@@ -200,6 +200,26 @@ def test_a_portable_program_is_as_long_for_many_tables_as_for_two(tmp_path):
         torch.testing.assert_close(program.module()(plain(features)), small(features).values())
 
 
+@pytest.mark.parametrize("joined", [pytest.param(128, marks=pytest.mark.slow), 0])
+def test_interleaved_formats_widths_and_poolings_keep_their_order(tmp_path, monkeypatch, joined):
+    monkeypatch.setattr(de.inference.portable, "_MOST_JOINED_BLOCKS", joined)
+    keys = [f"t{number}" for number in range(7)]
+    configs = [
+        de.EmbeddingBagConfig(
+            999 + number, (32, 48)[number % 2], key, pooling="SUM" if number % 3 else "MEAN"
+        )
+        for number, key in enumerate(keys)
+    ]
+    small = de.quantize(
+        de.EmbeddingBagCollection(configs), dict.fromkeys(keys, TYPES.INT8) | {"t4": TYPES.INT4}
+    )
+    keys = ["unread", *reversed(keys)]
+    module = exported(small, (batch(2, keys=keys),), tmp_path, portable=True).module()
+    for size, longest in SHAPES:
+        features = batch(size, longest, keys=keys)
+        torch.testing.assert_close(module(plain(features)), small(features).values())
+
+
 def test_one_tables_ids_never_find_anothers_rows_in_a_portable_program(tmp_path):
     configs = [de.EmbeddingBagConfig(64, 4, key, dynamic=de.Dynamic()) for key in "ab"]
     model = de.shard(de.EmbeddingBagCollection(configs, device="meta"))

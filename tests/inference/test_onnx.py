@@ -1,6 +1,9 @@
 """`export` to ONNX, run in ONNX Runtime beside the model that it came from."""
 
 import json
+import os
+import stat
+from pathlib import Path
 
 import onnx
 import onnxruntime
@@ -10,6 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import distembed as de
+from distembed import files
 from distembed.inference import onnx_file
 from tests.inference.test_export import MIXED, SHAPES, bad_batches
 from tests.support.serving import Dlrm, bags, batch, masks, plain, sequences, tensors
@@ -55,6 +59,51 @@ def test_every_format_pruned_by_hash(tmp_path, kind, dtype):
     for sparse in bad_batches():
         with pytest.raises(Exception, match=r"outside its table|lengths are negative"):
             run(session, (*sparse, torch.ones(4)) if weighted else sparse)
+
+
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(each, marks=pytest.mark.slow) for each in ("INT8", "INT2", "NFP8", "BF16", "FP32")]
+)
+def test_very_uneven_bags_on_several_threads(tmp_path, dtype):
+    tables = de.EmbeddingBagCollection([de.EmbeddingBagConfig(50, 7, "a")], is_weighted=dtype != "FP32")
+    small, lengths = de.quantize(tables, de.DataType[dtype]), torch.arange(3000) % 2
+    lengths[[5, 700, 701, 2999]] = torch.tensor([3, 40, 900, 20_000])
+    count = int(lengths.sum())
+    features = de.KeyedJaggedTensor(["a"], torch.arange(count) % 50, torch.rand(count), lengths)
+    found = run(session_for(small, (features,), tmp_path), plain(features))
+    torch.testing.assert_close(found, [small(features).values()], rtol=1e-4, atol=1e-3)
+
+
+def test_replacing_a_large_file_leaves_a_whole_model_after_a_crash_at_any_step(tmp_path, monkeypatch):
+    """Only what has been synced counts as stored."""
+    monkeypatch.setattr(onnx_file, "_LARGEST_FILE", 0)
+    x, layer, steps = torch.ones(2, 64), nn.Linear(64, 8).requires_grad_(False), []
+    de.export(layer, (x,), tmp_path / "model.onnx")
+    (old_data,) = tmp_path.glob("*.data")
+    layer.weight += 1
+
+    def record(name, describe):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *args: (real(*args), steps.extend(describe(*args))))
+
+    record("fsync", lambda file: ["sync folder" if stat.S_ISDIR(os.fstat(file).st_mode) else "sync file"])
+    record("replace", lambda _, to: [] if Path(to).name.startswith(".") else [f"name {Path(to).suffix}"])
+    record("unlink", lambda path: ["remove old"] if Path(path) == old_data else [])
+    session = session_for(layer, (x,), tmp_path)
+    data, model = (["sync file", f"name {suffix}", "sync folder"] for suffix in (".data", ".onnx"))
+    assert steps == [*data, *model, "remove old"]
+    torch.testing.assert_close(run(session, x), [layer(x)])
+
+
+def test_a_large_file_at_a_url_is_replaced_with_its_weights(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_file, "_LARGEST_FILE", 0)
+    x, folder = torch.ones(2, 64), files.locate(store)
+    for _ in range(2):
+        de.export(layer := nn.Linear(64, 8).requires_grad_(False), (x,), f"{store}/model.onnx")
+    for name in files.names_in(folder):
+        (tmp_path / name).write_bytes(files.read_bytes(folder / name))
+    assert len(list(tmp_path.glob("*.data"))) == 1 and de.version_of(f"{store}/model.onnx") is None
+    torch.testing.assert_close(run(onnxruntime.InferenceSession(tmp_path / "model.onnx"), x), [layer(x)])
 
 
 class Padded(nn.Module):

@@ -1,0 +1,204 @@
+"""Sums bags of stored rows in ONNX, which has no op for that.
+
+Of ONNX's own ops, `ScatterElements` adds one number at a time, and in ONNX Runtime `ScatterND` loses updates
+when threads meet at a repeated index. So the bags are padded to one length and summed by a batched `MatMul`.
+That length is a little over the mean, and a `Loop` sums what is left of the longer bags in the same way.
+Padding therefore never multiplies the work, however uneven the bags are.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distembed_kernels.packed import formats
+
+_DOMAIN = "distembed"
+
+# Sums the next `taken` ids of each bag. `rows` and `weights` end with an entry for the padding, whose row is
+# zero. In ONNX Runtime, `GatherElements` and `GatherND` are several times as fast as `Gather`.
+_SUM_NEXT = """
+SumNext{kind} ({operands}, starts, lengths) => (sums, taken) {{
+    zero = Constant <value_int = 0> ()
+    one = Constant <value_int = 1> ()
+    last = Constant <value_int = -1> ()
+    axis = Constant <value_ints = [1]> ()
+    four = Constant <value_int = 4> ()
+    spare = Constant <value_int = 256> ()
+
+    ids = ReduceSum <keepdims = 0> (lengths)
+    quarter = Div (ids, four)
+    slots = Add (ids, quarter)
+    budget = Add (slots, spare)
+    size = Size (lengths)
+    bags = Max (size, one)
+    share = Div (budget, bags)
+    longest = ReduceMax <keepdims = 0> (lengths)
+    enough = Min (share, longest)
+    taken = Max (enough, one)
+
+    range = Range (zero, taken, one)
+    steps = Unsqueeze (range, axis)
+    wanted = Add (steps, starts)
+    held = Less (steps, lengths)
+    by_step = Where (held, wanted, last)
+    padded = Transpose (by_step)
+    flat = Constant <value_ints = [-1]> ()
+    positions = Reshape (padded, flat)
+    shape = Shape (padded)
+    column_shape = Concat <axis = 0> (shape, axis)
+    picked = GatherElements (rows, positions)
+    picked_rows = Reshape <allowzero = 1> (picked, column_shape)
+    stored = GatherND (codes, picked_rows)
+    {body}
+}}
+"""
+
+_POOL = """
+Pool{kind} ({operands}, starts, lengths) => (pooled) {{
+    axis = Constant <value_ints = [1]> ()
+    first_axis = Constant <value_ints = [0]> ()
+    first_sums, first_taken = {domain}.SumNext{kind} ({operands}, starts, lengths)
+
+    is_long = Greater (lengths, first_taken)
+    found_long = NonZero (is_long)
+    long_bags = Squeeze (found_long, first_axis)
+    long_starts = GatherElements (starts, long_bags)
+    long_lengths = GatherElements (lengths, long_bags)
+    long_sums = Gather (first_sums, long_bags)
+    longest = ReduceMax <keepdims = 0> (lengths)
+    unfinished = Greater (longest, first_taken)
+    whole_sums, all_taken = Loop ("", unfinished, long_sums, first_taken) <body = rest (
+        int64 turn, bool going, float[?, ?] so_far, int64 done
+    ) => (bool more, float[?, ?] total, int64 now_done) {{
+        is_longer = Greater (long_lengths, done)
+        found = NonZero (is_longer)
+        bags = Squeeze (found, first_axis)
+        bag_starts = GatherElements (long_starts, bags)
+        bag_lengths = GatherElements (long_lengths, bags)
+        rest_starts = Add (bag_starts, done)
+        rest_lengths = Sub (bag_lengths, done)
+        sums, taken = {domain}.SumNext{kind} ({operands}, rest_starts, rest_lengths)
+        targets = Unsqueeze (bags, axis)
+        total = ScatterND <reduction = "add"> (so_far, targets, sums)
+        now_done = Add (done, taken)
+        more = Greater (longest, now_done)
+    }}>
+    long_targets = Unsqueeze (long_bags, axis)
+    pooled = ScatterND (first_sums, long_targets, whole_sums)
+}}
+"""
+
+
+def pool(
+    form: int,
+    codes: Tensor,
+    decoder: Tensor | None,
+    rows: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    weights: Tensor | None,
+) -> Tensor:
+    """Traces one node that `expand` later replaces, and returns each bag's sum as float32.
+
+    Args:
+        form: The format of `codes`.
+        codes: `[stored rows, items]`, ending with a row of zeros. An integer format's columns come out in
+            planes: first those in the lowest bits of every byte, and so on.
+        decoder: An integer format's float16 `[stored rows, 2]` scales, or the value of each fp8 byte.
+        rows: `[ids]`
+        starts: `[bags]`, and so is `lengths`.
+        weights: `[ids]`
+    """
+    operands = [codes, torch.cat([rows, rows.new_full((1,), codes.shape[0] - 1)])]
+    operands += [] if decoder is None else [decoder]
+    operands += [] if weights is None else [torch.cat([weights, weights.new_zeros(1)])]
+    return torch.onnx.ops.symbolic(
+        f"{_DOMAIN}::Pool_{form}_{int(weights is not None)}",
+        (*operands, starts, lengths),
+        dtype=torch.float32,
+        shape=(lengths.shape[0], codes.shape[1] * max(8 // formats.BITS[form], 1)),
+        version=1,
+    )
+
+
+def expand(model: Any, opset: int) -> None:
+    """Replaces the nodes of `pool` in an `onnx_ir.Model` with standard ones."""
+    import onnx.parser
+    from onnxscript import ir
+
+    header = f'<domain: "{_DOMAIN}", opset_import: ["": {opset}, "{_DOMAIN}": 1]>'
+    for name in sorted({node.op_type for node in model.graph.all_nodes() if node.domain == _DOMAIN}):
+        form, weighted = map(int, name.split("_")[1:])
+        decoded = form >= formats.FP8
+        fields = {
+            "kind": name.removeprefix("Pool"),
+            "domain": _DOMAIN,
+            "operands": ", ".join(["codes", "rows", *["decoder"] * decoded, *["weights"] * weighted]),
+            "body": "\n".join(_summing(form, bool(weighted))),
+        }
+        for text in _SUM_NEXT, _POOL:
+            function = ir.from_proto(onnx.parser.parse_function(header + text.format(**fields)))
+            model.functions[function.identifier()] = function
+    ir.passes.common.InlinePass()(model)
+    model.opset_imports.pop(_DOMAIN, None)
+
+
+def _summing(form: int, weighted: bool) -> list[str]:
+    """The steps from `stored` [bags, taken, items] to `sums` [bags, columns]."""
+    steps = ["id_weights = GatherElements (weights, positions)"] if weighted else []
+    if form not in formats.FLOATS:
+        return steps + _summing_integers(formats.BITS[form], weighted)
+    if form == formats.FP8:
+        steps += [
+            "stored_shape = Shape (stored)",
+            "all_stored = Reshape (stored, flat)",
+            "bytes = Cast <to = 6> (all_stored)",
+            "all_values = GatherElements (decoder, bytes)",
+            "values = Reshape <allowzero = 1> (all_values, stored_shape)",
+        ]
+    else:
+        steps += ["values = Cast <to = 1> (stored)"]
+    if weighted:
+        steps += ["factors = Reshape <allowzero = 1> (id_weights, shape)"]
+    else:
+        steps += ["factors = ConstantOfShape <value = float[1] {1}> (shape)"]
+    return [
+        *steps,
+        "factor_rows = Unsqueeze (factors, axis)",
+        "product = MatMul (factor_rows, values)",
+        "sums = Squeeze (product, axis)",
+    ]
+
+
+def _summing_integers(bits: int, weighted: bool) -> list[str]:
+    """The scales are the factors of the product, so no row is ever dequantised."""
+    steps = [
+        "pairs = Reshape (decoder, flat)",
+        "scale_at = Add (picked, picked)",
+        "bias_at = Add (scale_at, one)",
+    ]
+    for name in "scale", "bias":
+        steps += [
+            f"{name}_half = GatherElements (pairs, {name}_at)",
+            f"{name}_float = Cast <to = 1> ({name}_half)",
+            f"{name}_weighted = "
+            + (f"Mul ({name}_float, id_weights)" if weighted else f"Identity ({name}_float)"),
+            f"{name} = Reshape <allowzero = 1> ({name}_weighted, shape)",
+        ]
+    steps += ["scale_rows = Unsqueeze (scale, axis)", "bias_sums = ReduceSum (bias, axis)"]
+    if bits == 8:
+        steps += ["values = Cast <to = 1> (stored)", "product = MatMul (scale_rows, values)"]
+    else:
+        shifts = range(0, 8, bits)
+        for shift in shifts:  # the codes stay where they are in their byte, and the scale makes up for it
+            steps += [
+                f"mask_{shift} = Constant <value = uint8 {{{(2**bits - 1) << shift}}}> ()",
+                f"unit_{shift} = Constant <value_float = {2.0**-shift}> ()",
+                f"plane_{shift} = BitwiseAnd (stored, mask_{shift})",
+                f"values_{shift} = Cast <to = 1> (plane_{shift})",
+                f"scale_rows_{shift} = Mul (scale_rows, unit_{shift})",
+                f"product_{shift} = MatMul (scale_rows_{shift}, values_{shift})",
+            ]
+        steps += [f"product = Concat <axis = 2> ({', '.join(f'product_{shift}' for shift in shifts)})"]
+    return [*steps, "unbiased = Squeeze (product, axis)", "sums = Add (unbiased, bias_sums)"]
