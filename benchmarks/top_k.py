@@ -34,7 +34,15 @@ def main() -> None:
     weight = torch.randn(ROWS, WIDTH)
     de.write_rows(model, "item", torch.arange(ROWS), weight)
     heading("Queries", "k", "Excluded", "Time", "vs dense", "Memory", "Dense memory")
-    for case in (256, 100, False), (256, 10, False), (256, 10, True), (256, 1000, False), (1, 10, False):
+    for case in (
+        (256, 100, False),
+        (256, 10, False),
+        (256, 10, True),
+        (256, 1000, False),
+        (1, 10, False),
+        (1, 1000, False),
+        (4, 10, False),
+    ):
         measure(model, weight, *case)
 
 

@@ -7,16 +7,20 @@ the result.
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from distembed.comm.ranks import Ranks
 from distembed.errors import InputError
 from distembed_kernels.memory import upload
+from distembed_kernels.registry import backend
 
 QUERIES_PER_TILE = 512
+FEW_QUERIES = 6  # for which a CPU sums every score in float64 sooner than it picks candidates
 CPU_TILE, ACCELERATOR_TILE = 2**19, 2**25  # scores at a time; an accelerator's host waits for each tile
 
 Chunk = tuple[Tensor, Tensor]  # ids, and their rows
@@ -50,18 +54,22 @@ def search(
     numbers = ranks.all_gather(excluded[:, 0] + first, call)
     excluded_ids = ranks.all_gather(excluded[:, 1].contiguous(), call)
 
-    searches = []
+    searches: list[_Search | _HeapSearch] = []
+    on_host = queries.is_cpu and backend(queries.device) == "numba"
     for start in range(0, len(every_query) if largest_k else 0, QUERIES_PER_TILE):
         stop = start + QUERIES_PER_TILE
         here = (numbers >= start) & (numbers < stop)
         exclusions = _Exclusions(numbers[here] - start, excluded_ids[here])
-        searches.append(_Search(every_query[start:stop], start, largest_k, exclusions))
+        searches.append(
+            (_HeapSearch if on_host else _Search)(every_query[start:stop], start, largest_k, exclusions)
+        )
+    exactly = on_host and len(every_query) <= FEW_QUERIES
     for chunks in rounds:
         with ranks.together(call):
             for ids, rows in chunks:
-                for tile in _tiles(table, ids, rows, len(every_query)):
+                for tile in _tiles(table, ids, rows, len(every_query), exactly):
                     for each in searches:
-                        each.add(*tile)
+                        each.add(tile)
 
     found = _joined([_no_matches(queries.device), *(each.result() for each in searches)])
     by_query = found.queries.bincount(minlength=len(every_query)).cpu()
@@ -76,17 +84,50 @@ def search(
     return scores, ids
 
 
-def _tiles(table: str, ids: Tensor, rows: Tensor, queries: int) -> Iterator[tuple[Tensor, Tensor, float]]:
-    """Ids, their rows as float32, and the largest magnitude in those."""
-    budget = CPU_TILE if rows.is_cpu else ACCELERATOR_TILE
-    step = max(1, budget // max(min(queries, QUERIES_PER_TILE), rows.shape[1]))
-    for start in range(0, len(ids), step):
-        some_ids, some_rows = ids[start : start + step], rows[start : start + step].float()
-        magnitude = float(torch.stack(some_rows.aminmax()).abs().max())
+class _Tile:
+    """Ids and their rows as float32. If `exactly`, every score is to be summed in float64 at once."""
+
+    def __init__(self, table: str, ids: Tensor, rows: Tensor, exactly: bool) -> None:
+        self._table, self.ids, self.rows, self.exactly = table, ids, rows.float(), exactly
+
+    @cached_property
+    def magnitude(self) -> float:
+        """The largest in the rows. Raises unless they are finite."""
+        magnitude = float(torch.stack(self.rows.aminmax()).abs().max())
         if not math.isfinite(magnitude):
-            bad = int(some_ids[~some_rows.isfinite().all(1)][0])
-            raise InputError(f"table {table!r}: the row of id {bad} is not finite, so it cannot be ranked")
-        yield some_ids, some_rows, magnitude
+            bad = int(self.ids[~self.rows.isfinite().all(1)][0])
+            raise InputError(
+                f"table {self._table!r}: the row of id {bad} is not finite, so it cannot be ranked"
+            )
+        return magnitude
+
+
+def _tiles(table: str, ids: Tensor, rows: Tensor, queries: int, exactly: bool) -> Iterator[_Tile]:
+    budget = CPU_TILE if rows.is_cpu else ACCELERATOR_TILE
+    read_once = exactly and rows.dtype == torch.float32 and rows.is_contiguous()  # so need not fit the cache
+    step = max(1, budget // max(min(queries, QUERIES_PER_TILE), 1 if read_once else rows.shape[1]))
+    for start in range(0, len(ids), step):
+        yield _Tile(table, ids[start : start + step], rows[start : start + step], exactly)
+
+
+class _RoughScores:
+    """Float32 products of some queries, with a bound on their rounding errors."""
+
+    def __init__(self, queries: Tensor) -> None:
+        self._queries = queries
+        self._sums = queries.abs().sum(1)  # times a row's largest magnitude, this bounds a score
+        self._largest_sum, self._error = float(self._sums.max()), _relative_error(queries)
+
+    def check(self, tile: _Tile) -> None:
+        if self._largest_sum * tile.magnitude > torch.finfo(torch.float32).max:
+            raise InputError("top_k: the queries and rows are so large that a score could overflow float32")
+
+    def of(self, tile: _Tile) -> tuple[Tensor, Tensor]:
+        """The scores [queries, rows], and each query's error."""
+        self.check(tile)
+        rough = tile.rows.new_empty(len(self._queries), len(tile.rows))
+        torch.mm(self._queries, tile.rows.T, out=rough)  # autocast leaves a call with `out` alone
+        return rough, self._sums * (tile.magnitude * self._error)
 
 
 class _Exclusions:
@@ -94,6 +135,12 @@ class _Exclusions:
         self._ids, positions = ids.unique(return_inverse=True)
         self._pairs = (positions * QUERIES_PER_TILE + queries).unique()
         self.counts = (self._pairs % QUERIES_PER_TILE).bincount(minlength=QUERIES_PER_TILE)
+
+    def by_query(self) -> tuple[np.ndarray, np.ndarray]:
+        """Offsets, and each query's ids in ascending order. On the CPU only."""
+        order = (self._pairs % QUERIES_PER_TILE).argsort(stable=True)
+        ids = self._ids[self._pairs[order] // QUERIES_PER_TILE]
+        return np.pad(self.counts.cumsum(0).numpy(), (1, 0)), ids.numpy()
 
     def remove_from(self, matches: Matches) -> Matches:
         if not len(self._ids):
@@ -109,23 +156,56 @@ def _find_sorted(ascending: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     return positions, ascending[positions] == wanted
 
 
+class _HeapSearch:
+    """`_Search` on a CPU, where a kernel keeps a heap for each query in place of sorting."""
+
+    def __init__(self, queries: Tensor, first: int, k: int, exclusions: _Exclusions) -> None:
+        self._queries, self._first, self._k = queries.double().contiguous(), first, k
+        self._rough, self._excluded, self._rows_seen = _RoughScores(queries), exclusions.by_query(), 0
+        self._scores = np.empty((len(queries), 0), np.float32)
+        self._ids, self._sizes = np.empty((len(queries), 0), np.int64), np.zeros(len(queries), np.int64)
+
+    def add(self, tile: _Tile) -> None:
+        from distembed_kernels.host.top_k import exact_scores, offer
+
+        rows, errors = tile.rows.contiguous(), None
+        if tile.exactly:  # one pass over the rows, where a bound on the errors would take a second
+            scores = exact_scores(self._queries, rows)
+            if not math.isfinite(scores.sum()):
+                self._rough.check(tile)
+        else:
+            scores, errors = self._rough.of(tile)
+        self._make_room(len(rows))
+        heaps = self._scores, self._ids, self._sizes
+        offer(heaps, scores, errors, self._queries, rows, tile.ids.contiguous(), self._excluded)
+
+    def _make_room(self, rows: int) -> None:
+        """The heaps grow with the rows, since `k` may be far larger than this rank's share."""
+        self._rows_seen += rows
+        if self._scores.shape[1] < min(self._k, self._rows_seen):
+            more = (0, 0), (0, min(self._k, 2 * self._rows_seen) - self._scores.shape[1])
+            self._scores, self._ids = np.pad(self._scores, more), np.pad(self._ids, more)
+
+    def result(self) -> Matches:
+        held = np.arange(self._scores.shape[1]) < self._sizes[:, None]
+        fields = held.nonzero()[0] + self._first, self._ids[held], self._scores[held]
+        return Matches(*map(torch.from_numpy, fields))
+
+
 class _Search:
     """The best matches so far of some queries, which are numbered from `first`."""
 
     def __init__(self, queries: Tensor, first: int, k: int, exclusions: _Exclusions) -> None:
         self._queries, self._first, self._k, self._exclusions = queries, first, k, exclusions
-        self._sums = queries.abs().sum(1)  # times a row's largest magnitude, this bounds a score
-        self._largest_sum = float(self._sums.max())
-        self._error = _relative_error(queries)
+        self._rough = _RoughScores(queries)
         self._found, self._unsorted = [_no_matches(queries.device)], 0
         # The match to beat: each query's k-th, as of the last sort.
         self._last_score = queries.new_full((len(queries),), -torch.inf)
         self._last_id = torch.zeros_like(self._last_score, dtype=torch.int64)
 
-    def add(self, ids: Tensor, rows: Tensor, magnitude: float) -> None:
-        if self._largest_sum * magnitude > torch.finfo(torch.float32).max:
-            raise InputError("top_k: the queries and rows are so large that a score could overflow float32")
-        queries, positions = self._candidates(ids, rows, self._sums * (magnitude * self._error))
+    def add(self, tile: _Tile) -> None:
+        ids, rows = tile.ids, tile.rows
+        queries, positions = self._candidates(ids, *self._rough.of(tile))
         if not len(queries):
             return
         new = Matches(queries, ids[positions], self._exact_scores(queries, rows, positions))
@@ -140,18 +220,16 @@ class _Search:
         best = self._sort()
         return best._replace(queries=best.queries + self._first)
 
-    def _candidates(self, ids: Tensor, rows: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
+    def _candidates(self, ids: Tensor, rough: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
         """The queries and rows of the pairs that may beat a k-th match, given each query's `error`."""
-        rough = rows.new_empty(len(self._queries), len(rows))
-        torch.mm(self._queries, rows.T, out=rough)  # autocast leaves a call with `out` alone
         bar, top = self._last_score - error, rough.amax(1)
         live = ((top > bar) | ((top == bar) & (ids.min() < self._last_id))).nonzero()[:, 0]
         rough, bar = rough.index_select(0, live), bar[live]
         passed = rough >= bar[:, None]
         if passed.count_nonzero() > 2 * self._k * len(live):  # too many, so let the tile set a bar too
             needed = self._exclusions.counts[live] + self._k
-            tops = rough.topk(min(int(needed.max()), len(rows))).values
-            own_bar = tops.gather(1, needed.clamp(max=len(rows))[:, None] - 1)
+            tops = rough.topk(min(int(needed.max()), len(ids))).values
+            own_bar = tops.gather(1, needed.clamp(max=len(ids))[:, None] - 1)
             passed &= rough >= own_bar - 2 * error[live, None]
         queries, positions = passed.nonzero().unbind(1)
         return live[queries], positions

@@ -10,7 +10,7 @@ from distembed.inference.collection import QuantizedCollection
 from distembed.inference.encoding import spans
 from distembed.inference.gate import calling, checkpoint_of
 from distembed.tables import TableConfig
-from distembed_kernels.packed import FIRST_ROW, FORMAT, ROWS, WIDTH, formats, views
+from distembed_kernels.packed import packed_lookup
 
 
 class PackedRows:
@@ -64,16 +64,15 @@ class PackedRows:
         return None if self.packed.remap is None else self.packed.remap.kept(self.config.name)
 
     def _decode(self, rows: Tensor, device: torch.device) -> Tensor:
-        """Zeros for the row -1."""
-        out = torch.zeros(len(rows), self.config.embedding_dim, dtype=torch.float32, device=device)
+        """Looks each row up as a bag of its own. The row -1 gives zeros."""
+        count, blocks = len(rows), []
         for columns, index, shards in self.packed.blocks_of(self.config.name):
+            width, parts = len(columns), []
+            segment = torch.tensor([[index, 0, count, 0, width, 0]], device="cpu")
             for shard in shards:
-                block = shard.block_table[index]
-                here = ((rows >= block[FIRST_ROW]) & (rows < block[FIRST_ROW] + block[ROWS])).nonzero()[:, 0]
-                local = (rows[here] - block[FIRST_ROW]).to(shard.data.device)
-                stored, scales = views(shard.data, block)
-                codes = stored.view(torch.uint8)[local].view(stored.dtype)  # fp8 cannot be indexed everywhere
-                scales = None if scales is None else scales[local]
-                values = formats.decode(codes, scales, block[FORMAT], block[WIDTH])
-                out[here.to(device), columns.start : columns.stop] = values.to(device)
-        return out
+                bags = rows.to(shard.data.device), torch.arange(count + 1, device=shard.data.device), None
+                block_table = torch.tensor(shard.block_table, device="cpu")
+                found, _ = packed_lookup(shard.data, block_table, *bags, segment, count * width)
+                parts.append(found.view(count, width).to(device))
+            blocks.append(sum(parts[1:], parts[0]))
+        return torch.cat(blocks, 1) if blocks[1:] else blocks[0]

@@ -3,6 +3,7 @@
 `distembed_kernels.panels` describes that buffer.
 """
 
+import functools
 import struct
 from collections.abc import Callable
 from typing import Any, Self
@@ -14,13 +15,21 @@ from torch import Tensor, nn
 from distembed._torch import runs_directly
 from distembed.errors import InputError
 from distembed_kernels.panels import HEADER_BYTES, LANES, STEP, VERSION, Layout
-from distembed_kernels.registry import undispatched
+from distembed_kernels.registry import backend, undispatched
 from distembed_kernels.shared_linear import shared_linear
 from distembed_kernels.shared_lookup import shared_lookup
 
 _HEADER = struct.Struct("<5i?")
 _CHUNK_VALUES = 1 << 19
 _undispatched_lookup = undispatched(shared_lookup)
+_CPU = torch.device("cpu")
+
+
+@functools.cache
+def _few_ids_reader(layout: Layout) -> Callable[[Tensor, Tensor], Tensor | None]:
+    from distembed_kernels.shared_lookup.cpu import few_ids_reader  # imports Numba
+
+    return few_ids_reader(layout)
 
 
 class PackedLayer(nn.Module):
@@ -83,6 +92,11 @@ class SharedEmbedding(PackedLayer):
         self.padding_idx, self.dtype = original.padding_idx, original.weight.dtype
 
     def forward(self, input: Tensor) -> Tensor:
+        if runs_directly(input) and backend(_CPU) == "numba":
+            # Through `_buffers`, since a module's `__getattr__` takes as long as the lookup of one token.
+            packed = (self._lender or self)._buffers["packed"]
+            if type(packed) is Tensor and (few := _few_ids_reader(self.layout)(packed, input)) is not None:
+                return few if self.dtype is torch.float32 else few.to(self.dtype)
         if input.dtype not in (torch.int32, torch.int64):
             raise InputError(f"{self.name}: found ids of {input.dtype}, expected int32 or int64")
         packed = self._matrix(input)

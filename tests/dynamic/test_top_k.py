@@ -53,7 +53,7 @@ def test_cached_and_half_precision_tables(setup):
 
 @pytest.mark.parametrize("order", ["rising", "falling", "equal", "an ulp apart", "of every size"])
 @pytest.mark.parametrize("k", [0, 1, 12, 500])
-def test_rows_in_awkward_orders(order, k):
+def test_rows_in_awkward_orders(order, k, monkeypatch):
     torch.manual_seed(k)
     row, steps = torch.rand(1, WIDTH), torch.arange(400.0)[:, None]
     rows = {
@@ -64,7 +64,21 @@ def test_rows_in_awkward_orders(order, k):
         "of every size": torch.randn(400, WIDTH) * 10.0 ** torch.randint(-12, 12, (400, 1)),
     }[order]
     exclude = [[], [0, 399, 398, 1], list(range(395)), list(range(400)), list(range(0, 400, 2))]
-    assert_exact(table_of(rows), QUERIES, k, exclude)
+    model, expected = table_of(rows), expected_top(dict(enumerate(rows.tolist())), QUERIES, k, exclude)
+    for backend, few in ("numba", 0), ("numba", 5), ("reference", 0):  # the last is also the way of a GPU
+        monkeypatch.setattr(search, "FEW_QUERIES", few)
+        with de.flags.override(backend=backend):
+            found = de.top_k(model, "t", QUERIES, k, exclude=as_jagged(exclude))
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def test_a_lone_query_notices_bad_rows_and_overflow():
+    model = table_of(torch.full((40, WIDTH), 1e30))
+    with pytest.raises(de.InputError, match="could overflow"):
+        de.top_k(model, "t", torch.full((1, WIDTH), 1e30), 2)
+    de.write_rows(model, "t", [33], torch.full((1, WIDTH), torch.inf))
+    with pytest.raises(de.InputError, match="row of id 33 is not finite"):
+        de.top_k(model, "t", torch.zeros(1, WIDTH), 2)
 
 
 def test_autocast_and_cheaper_products_change_nothing(monkeypatch):

@@ -1,9 +1,11 @@
 """A row's words lie a panel's width apart. Those of one step are read singly and unpacked as one vector."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
@@ -12,70 +14,105 @@ from torch import Tensor
 from distembed_kernels.cpu import simd, threads
 from distembed_kernels.panels import LANES, STEP, Layout
 
+# Rows, width and group size; then where the scales, words and zero points start, the last 0 if there are none.
+Sizes = tuple[int, ...]
+
 _TASK_IDS = 32
 _I16, _I32, _I64 = map(ir.IntType, (16, 32, 64))
 _INTS = ir.VectorType(_I32, STEP)
 
 
 def lookup(packed: Tensor, ids: Tensor, layout: Layout, out: Tensor) -> None:
-    (scales, words, zeros, _), base, count = layout.bounds, packed.data_ptr(), ids.numel()
+    count = ids.numel()
+    addresses = packed.data_ptr(), ids.data_ptr(), out.data_ptr()
     threads.run(
-        _kernel(layout.bits),
-        threads.count(count * layout.width),
-        base + scales,
-        base + words,
-        0 if layout.symmetric else base + zeros,
-        ids.data_ptr(),
-        count,
-        out.data_ptr(),
-        layout.width,
-        layout.group_size,
+        _kernels(layout.bits)[0], threads.count(count * layout.width), *addresses, count, _sizes(layout)
     )
 
 
+def few_ids_reader(layout: Layout) -> Callable[[Tensor, Tensor], Tensor | None]:
+    """Returns a lookup that costs as little Python as torch's own, for decoding a token at a time.
+
+    It takes the buffer and ids of any shape, on the CPU. It returns None for all but a few good contiguous
+    int64 ids, and leaves those cases and their errors to the op.
+    """
+    read, sizes, width, size = _kernels(layout.bits)[1], _sizes(layout), layout.width, (layout.bounds[-1],)
+    new_rows = torch.empty(0, dtype=torch.float32, device="cpu").new_empty
+    long, byte = torch.int64, torch.uint8
+
+    def read_few(packed: Tensor, ids: Tensor) -> Tensor | None:
+        count = ids.numel()
+        if count > _TASK_IDS or ids.dtype is not long or not ids.is_contiguous():
+            return None
+        if (
+            packed.shape != size
+            or packed.dtype is not byte
+            or not packed.is_cpu
+            or not packed.is_contiguous()
+        ):
+            return None
+        out = new_rows((*ids.shape, width))
+        return out if read(packed.data_ptr(), ids.data_ptr(), out.data_ptr(), count, *sizes) else None
+
+    return read_few
+
+
+def _sizes(layout: Layout) -> Sizes:
+    scales, words, zeros, _ = layout.bounds
+    return layout.rows, layout.width, layout.group_size, scales, words, 0 if layout.symmetric else zeros
+
+
 @functools.cache
-def _kernel(bits: int) -> Any:
+def _kernels(bits: int) -> tuple[Any, Any]:
+    """One for any number of threads, and one that checks the ids itself and takes only integers."""
     step_bytes = 2 * bits * LANES
 
-    def read_rows(
-        queue: np.ndarray,
-        scales: int,
-        words: int,
-        zeros: int,
-        ids: int,
-        count: int,
-        out: int,
-        width: int,
-        group_size: int,
-    ) -> int:
+    def read_span(packed: int, ids: int, out: int, first: int, last: int, sizes: Sizes) -> None:
+        _, width, group_size, scales_at, words_at, zeros_at = sizes
+        scales, words, zeros = packed + scales_at, packed + words_at, packed + zeros_at
         groups, panel_bytes = width // group_size, width // STEP * step_bytes
+        for position in range(first, last):
+            panel, lane = divmod(simd.read(ids, position, np.int64), LANES)
+            next_panel = simd.read(ids, min(position + 1, last - 1), np.int64) // LANES
+            source, target = words + panel * panel_bytes + 2 * lane, out + 4 * position * width
+            later = words + next_panel * panel_bytes
+            if position == first:  # no earlier row has asked for this one
+                simd.prefetch_span(scales + 4 * panel * groups * LANES, 4 * groups * LANES)
+                simd.prefetch_span(words + panel * panel_bytes, panel_bytes)
+            for group in range(groups):
+                slot, next_slot = (
+                    (panel * groups + group) * LANES + lane,
+                    (next_panel * groups + group) * LANES,
+                )
+                simd.prefetch_l2(scales + 4 * next_slot)
+                scale, zero = simd.read(scales, slot, np.float32), np.float32(1 << (bits - 1))
+                if zeros_at:
+                    simd.prefetch_l2(zeros + next_slot)
+                    zero = np.float32(simd.read(zeros, slot, np.uint8))
+                for _ in range(group_size // STEP):
+                    for byte in range(0, step_bytes, 64):
+                        simd.prefetch_l2(later + byte)
+                    simd.store(target, 0, STEP, (_codes(bits, source) - zero) * scale)
+                    source, later, target = source + step_bytes, later + step_bytes, target + 4 * STEP
+
+    def read_rows(queue: np.ndarray, packed: int, ids: int, out: int, count: int, sizes: Sizes) -> int:
         while True:
             first = simd.next_task(queue) * _TASK_IDS
             if first >= count:
                 return 0
-            for position in range(first, min(first + _TASK_IDS, count)):
-                panel, lane = divmod(simd.read(ids, position, np.int64), LANES)
-                next_panel = simd.read(ids, min(position + 1, count - 1), np.int64) // LANES
-                source, target = words + panel * panel_bytes + 2 * lane, out + 4 * position * width
-                later = words + next_panel * panel_bytes
-                for group in range(groups):
-                    slot, next_slot = (
-                        (panel * groups + group) * LANES + lane,
-                        (next_panel * groups + group) * LANES,
-                    )
-                    simd.prefetch_l2(scales + 4 * next_slot)
-                    scale, zero = simd.read(scales, slot, np.float32), np.float32(1 << (bits - 1))
-                    if zeros:
-                        simd.prefetch_l2(zeros + next_slot)
-                        zero = np.float32(simd.read(zeros, slot, np.uint8))
-                    for _ in range(group_size // STEP):
-                        for byte in range(0, step_bytes, 64):
-                            simd.prefetch_l2(later + byte)
-                        simd.store(target, 0, STEP, (_codes(bits, source) - zero) * scale)
-                        source, later, target = source + step_bytes, later + step_bytes, target + 4 * STEP
+            read_span(packed, ids, out, first, min(first + _TASK_IDS, count), sizes)
 
-    read_rows.__qualname__ = f"read_rows_{bits}"  # names its symbols and its cache file
-    return simd.jit(read_rows)
+    def read_few(packed: int, ids: int, out: int, count: int, *sizes: int) -> bool:
+        for position in range(count):
+            if not 0 <= simd.read(ids, position, np.int64) < sizes[0]:
+                return False
+        read_span(packed, ids, out, 0, count, sizes)
+        return True
+
+    for function in read_span, read_rows, read_few:
+        function.__qualname__ = f"{function.__name__}_{bits}"  # names its symbols and its cache file
+    simd.helper(read_span)
+    return simd.jit(read_rows), simd.jit(read_few)
 
 
 @intrinsic(prefer_literal=True)
