@@ -5,9 +5,11 @@ object appears whole. `UPath.is_file` and `is_dir` take a failed request for a m
 acts on the answer uses `exists` and `names_in` instead.
 """
 
+import errno
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -219,10 +221,25 @@ def _replacing_on_disk(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+        sync_folder(path.parent)
     finally:
         for each in trial, draft:
             with suppress(OSError):
                 each.unlink()
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the names in a folder outlast a power cut."""
+    if sys.platform == "win32":  # which cannot open a folder
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # not every file system syncs folders
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def trial_rename(source: Path, target: Path) -> None:

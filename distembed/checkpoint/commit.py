@@ -25,7 +25,7 @@ from distembed.checkpoint import manifest
 from distembed.checkpoint.data_files import write_durably
 from distembed.checkpoint.manifest import Receipt
 from distembed.errors import CheckpointError
-from distembed.files import Location, discard, names_in, read_bytes, refresh, trial_rename
+from distembed.files import Location, discard, names_in, read_bytes, refresh, sync_folder, trial_rename
 
 _TRIAL = "draft"  # the first name of the manifest's draft
 _NO_LOCKS = (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # some network file systems
@@ -143,7 +143,7 @@ def _remove_leftovers(root: Path) -> list[str]:
     (current, replaced), left = manifest.lineage(manifest_text(root)), []
     for name in data_folders(root):
         if name in replaced:
-            _sync(root)  # the manifest that says so must outlast a power cut
+            sync_folder(root)  # the manifest that says so must outlast a power cut
         if name in replaced or (name != current and _withdraw(root / name)):
             shutil.rmtree(root / name, ignore_errors=True)
         if name == current or (root / name).exists():
@@ -170,13 +170,13 @@ def publish(data: Path, path: Path, receipts: Sequence[Receipt]) -> None:
     """One rank calls it, once every rank's files are on disk."""
     root = data.parent
     write_durably(data / manifest.NAME, [manifest.render(data.name, receipts)], mode="r+b")
-    _sync(data)
-    _sync(root)
+    sync_folder(data)
+    sync_folder(root)
     os.replace(data / manifest.NAME, root / manifest.NAME)
-    _sync(root)
+    sync_folder(root)
     if root != path:
         root.rename(path)
-        _sync(path.parent)
+        sync_folder(path.parent)
 
 
 def publish_if_last(data: Path, path: Path, rank: int, world_size: int, receipt: Receipt) -> bool:
@@ -204,16 +204,3 @@ def remove_receipts(data: Path, world_size: int) -> None:
 
 def _receipt_files(data: Path, world_size: int) -> list[Path]:
     return [data / f"{rank}.json" for rank in range(world_size)]
-
-
-def _sync(folder: Path) -> None:
-    if sys.platform == "win32":  # which cannot open a folder
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # not every file system syncs folders
-            raise
-    finally:
-        os.close(descriptor)

@@ -12,17 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distembed import flags
 from distembed._torch import runs_directly
 from distembed.errors import InputError
 from distembed_kernels.panels import HEADER_BYTES, LANES, STEP, VERSION, Layout
-from distembed_kernels.registry import backend, undispatched
+from distembed_kernels.registry import undispatched
 from distembed_kernels.shared_linear import shared_linear
 from distembed_kernels.shared_lookup import shared_lookup
 
 _HEADER = struct.Struct("<5i?")
 _CHUNK_VALUES = 1 << 19
 _undispatched_lookup = undispatched(shared_lookup)
-_CPU = torch.device("cpu")
 
 
 @functools.cache
@@ -92,7 +92,7 @@ class SharedEmbedding(PackedLayer):
         self.padding_idx, self.dtype = original.padding_idx, original.weight.dtype
 
     def forward(self, input: Tensor) -> Tensor:
-        if runs_directly(input) and backend(_CPU) == "numba":
+        if runs_directly(input) and flags.value("backend") in ("auto", "numba"):
             # Through `_buffers`, since a module's `__getattr__` takes as long as the lookup of one token.
             packed = (self._lender or self)._buffers["packed"]
             if type(packed) is Tensor and (few := _few_ids_reader(self.layout)(packed, input)) is not None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from distembed_kernels.cpu import simd, threads
 from distembed_kernels.panels import LANES, STEP, Layout
 
-# Rows, width and group size; then where the scales, words and zero points start, the last 0 if there are none.
+# Rows, width and group size; then where the scales, words and zero points (0 for none) start.
 Sizes = tuple[int, ...]
 
 _TASK_IDS = 32
@@ -51,7 +51,7 @@ def few_ids_reader(layout: Layout) -> Callable[[Tensor, Tensor], Tensor | None]:
             or not packed.is_contiguous()
         ):
             return None
-        out = new_rows((*ids.shape, width))
+        out = new_rows(*ids.shape, width)  # a tuple would take torch several microseconds to parse
         return out if read(packed.data_ptr(), ids.data_ptr(), out.data_ptr(), count, *sizes) else None
 
     return read_few
