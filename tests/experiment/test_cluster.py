@@ -314,7 +314,9 @@ def test_a_stream_learns_movietweetings_as_prepared_rows_do(data_dir, tmp_path, 
 @pytest.mark.slow
 def test_a_job_lives_in_s3_from_its_data_to_its_predictions(s3, tmp_path, monkeypatch):
     log, work = write_log(tmp_path / "log", parts=12, rows=24_000), write_log(tmp_path / "work", parts=0)
-    settings = *STREAMED, "train={batch_size: 1024, epochs: 1, eval_every: 100}", "data.sample_rows=5000"
+    settings = *STREAMED, "train={batch_size: 2048, epochs: 1, eval_every: 60}", "data.sample_rows=5000"
+    # Adam would blow up the rounding in which world sizes differ.
+    settings += ("optimizer.dense={name: SGD, lr: 0.05}",)
     train(None, *settings, f"data.path={log}", f"output={tmp_path / 'unbroken'}")
     copy_folder(log, files.locate(s3) / "log")
     monkeypatch.chdir(work)
@@ -340,7 +342,7 @@ def test_a_job_lives_in_s3_from_its_data_to_its_predictions(s3, tmp_path, monkey
     with python(*command, "--nproc=3") as job:
         assert f"resuming from step {step}" in finish(job)
     copy_folder(run.path, tmp_path / "resumed")
-    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken", tolerance=1e-3)
+    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken", tolerance=1e-4)
 
     scores = []
     for folder, file in (
@@ -349,5 +351,5 @@ def test_a_job_lives_in_s3_from_its_data_to_its_predictions(s3, tmp_path, monkey
     ):
         assert "AUC" in distembed("export", folder, "dtype=fp32", "portable=false").stdout
         scores.append(np.array(distembed("predict", folder, file).stdout.split()[1:], float))
-    np.testing.assert_allclose(*scores, atol=1e-3)
+    np.testing.assert_allclose(*scores, atol=1e-4)
     assert len(scores[0]) == 24_000 and files.exists(run.models[0]) and not os.listdir()

@@ -76,10 +76,14 @@ class RowsInMemory:
 
 
 def to_batch(rows: EncodedRows, keys: Sequence[str], global_rows: int) -> Batch:
+    if rows.is_one_hot:
+        ids = rows.ids.reshape(rows.lengths.shape).T.astype(np.int64, order="C").ravel()
+        lengths = np.ones_like(ids)
+    else:
+        ids = transpose_bags(rows.lengths, rows.ids).astype(np.int64)
+        lengths = rows.lengths.T.astype(np.int64, order="C").ravel()
     sparse = KeyedJaggedTensor(
-        keys=list(keys),
-        values=torch.from_numpy(transpose_bags(rows.lengths, rows.ids).astype(np.int64)),
-        lengths=torch.from_numpy(rows.lengths.T.astype(np.int64, order="C").ravel()),
+        keys=list(keys), values=torch.from_numpy(ids), lengths=torch.from_numpy(lengths)
     )
     extras = {name: torch.from_numpy(array) for name, array in rows.extras.items()}
     return Batch(torch.from_numpy(rows.dense), sparse, torch.from_numpy(rows.labels), global_rows, **extras)

@@ -24,6 +24,7 @@ from distembed.files import Location
 TEXT = pa.dictionary(pa.int32(), pa.string())
 PADDING = " \t\n\r\x00\x1a\xa0\u202f\u3000\ufeff"
 _LISTS = pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray, pa.ListViewArray, pa.LargeListViewArray
+_EMPTY_TEXT = pa.array([""])
 
 T = TypeVar("T")
 
@@ -49,10 +50,17 @@ class Cells:
 
     @staticmethod
     def each(column: pa.Array) -> Cells:
-        """Keeps a value for each row, and leaves numbers typed. Only a feature's encoding takes these."""
+        """Faster than `of`: numbers stay typed, and values may repeat or be unused. For features only."""
+        if not pa.types.is_dictionary(column.type):
+            codes = np.arange(len(column))
+        elif column.null_count:  # only a column of text comes so
+            codes, column = column.indices.fill_null(len(column.dictionary)).to_numpy(), column.dictionary
+            column = pa.concat_arrays([column.cast(pa.string()), _EMPTY_TEXT])
+        else:
+            codes, column = column.indices.to_numpy(), column.dictionary
         if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-            column = cleaned(column.cast(pa.string()).fill_null(""))
-        return Cells(column, np.arange(len(column)))
+            column = cleaned(_nulls_as_empty(column.cast(pa.string())))
+        return Cells(column, codes)
 
     @property
     def empty(self) -> np.ndarray:
@@ -131,6 +139,15 @@ class CellBlock:
     def times(self, column: str) -> np.ndarray:
         """Each row's time, as `TimeFormat.parse` gives it."""
         return self.per_row(column, self.time_format.parse)
+
+
+def _nulls_as_empty(values: pa.StringArray) -> pa.StringArray:
+    """A null nearly always has no bytes, and then the values need no copy."""
+    if not values.null_count:
+        return values
+    bare = pa.Array.from_buffers(values.type, len(values), [None, *values.buffers()[1:]], 0, values.offset)
+    sizes = [pc.sum(pc.binary_length(each), min_count=0) for each in (bare, values)]
+    return bare if sizes[0] == sizes[1] else values.fill_null("")
 
 
 def _hashable(column: pa.Array) -> pa.Array:

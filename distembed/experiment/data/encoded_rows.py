@@ -29,24 +29,17 @@ class EncodedRows:
         return np.concatenate([[0], np.cumsum(self.lengths.sum(axis=1, dtype=np.int64))])
 
     def take(self, rows: np.ndarray) -> EncodedRows:
-        if self._one_hot:
+        if self.is_one_hot:
             ids = self.ids.reshape(self.lengths.shape).take(rows, 0).ravel()
+            lengths = np.ones((len(rows), self.lengths.shape[1]), np.uint16)
         else:
-            starts = self.offsets[rows]
+            starts, lengths = self.offsets[rows], self.lengths.take(rows, 0)
             ids = self.ids[concatenated_ranges(starts, self.offsets[rows + 1] - starts)]
         extras = {name: array[rows] for name, array in self.extras.items()}
-        return EncodedRows(
-            self.dense.take(rows, 0), self.labels[rows], self.lengths.take(rows, 0), ids, extras
-        )
-
-    def slice(self, start: int, stop: int) -> EncodedRows:
-        """Rows `start` up to `stop`, without a copy."""
-        rows, ids = slice(start, stop), self.ids[self.offsets[start] : self.offsets[stop]]
-        extras = {name: array[rows] for name, array in self.extras.items()}
-        return EncodedRows(self.dense[rows], self.labels[rows], self.lengths[rows], ids, extras)
+        return EncodedRows(self.dense.take(rows, 0), self.labels[rows], lengths, ids, extras)
 
     @cached_property
-    def _one_hot(self) -> bool:
+    def is_one_hot(self) -> bool:
         return len(self.ids) == self.lengths.size and bool(self.lengths.all())
 
     @staticmethod

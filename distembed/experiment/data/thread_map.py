@@ -14,10 +14,14 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 
+def thread_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, MAX_THREADS)
+
+
 def thread_map(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     """Like `map`, running a bounded way ahead. It ignores OMP_NUM_THREADS: the other ranks are waiting."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, MAX_THREADS)
+    threads = thread_count()
     running: deque[Future[B]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:

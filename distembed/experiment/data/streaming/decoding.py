@@ -87,15 +87,20 @@ class FileColumns:
         """`rows` are positions in the file. Columns read only `as_ids` or `as_numbers` may stay typed."""
         path, columns, marks = self.footer.found.path, {}, {}
         for name, stored in self.stored.items():
-            column = table[stored].combine_chunks()
-            if pa.types.is_dictionary(column.type):  # which may hold values that no row here uses
-                column = column.dictionary_decode()
-            is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
-            is_float = column.type in (pa.float32(), pa.float64())
-            if pa.types.is_integer(column.type):
+            chunks = table[stored].chunks
+            column = chunks[0] if len(chunks) == 1 else table[stored].combine_chunks()
+            kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+            is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
+            is_float = kind in (pa.float32(), pa.float64())
+            if pa.types.is_integer(kind):
                 typed = name in as_ids or name in as_numbers
             else:
                 typed = (name in as_ids) != (name in as_numbers) and (is_text if name in as_ids else is_float)
+            # A stored dictionary spans the row group, and may hold many values that no row here uses.
+            if kind != column.type and not (typed and is_text and len(column.dictionary) <= len(column)):
+                column = column.dictionary_decode()
+            if typed and name in as_numbers and not is_float:
+                column = column.dictionary_encode("encode")  # counts repeat, and their logarithms are slow
             columns[name] = Cells.each(column) if typed else column_cells(column, path, name, self.wanted)
             evident = evident_decimal_mark(columns[name].values) if is_text and not typed else None
             marks[name] = "." if evident in (None, ".") else self.config.decimal or evident

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -83,13 +83,18 @@ class WatchedFile:
             self.path, "changed during the run; restore it and resume, or start a new run with init_from"
         )
 
-    def tables(self, group: int, columns: Sequence[str], size: int) -> Iterator[pa.Table]:
-        """A row group's rows, `size` at a time."""
+    def tables(
+        self, group: int, columns: Sequence[str], size: int, repetitive: Sequence[str] = ()
+    ) -> Generator[pa.Table, None, None]:
+        """A row group's rows, `size` at a time. `repetitive` columns of text come as dictionaries."""
         metadata, left = self.check(), self.footer.group_rows[group]
         with _naming(self.path), open_binary(self.path) as stream:
             file = pq.ParquetFile(
                 stream,
                 metadata=metadata,
+                read_dictionary=[
+                    name for name in repetitive if self.footer.schema.field(name).type == pa.string()
+                ],
                 buffer_size=_REQUEST_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
@@ -108,6 +113,6 @@ class WatchedFile:
                         held.append(batch)
                 finally:
                     self.check()  # a change would explain an error, and spoil rows that seem whole
-                table = pa.Table.from_batches(held)
-                held, left = table.slice(wanted).to_batches(), left - wanted
-                yield table.slice(0, wanted)
+                whole = [pa.Table.from_batches(held)]  # in a list, so that this frame lets go of it
+                held, batch, left = [*filter(len, whole[0].slice(wanted).to_batches())], None, left - wanted
+                yield whole.pop().slice(0, wanted)

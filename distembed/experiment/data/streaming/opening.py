@@ -122,7 +122,7 @@ def open_stream(
 
     return OpenedStream(
         encoder,
-        StreamedRows(groups, columns_of, running, config.streams, seed, encoded),
+        StreamedRows(groups, columns_of, running, config.streams, seed, encoded, sample.repetitive),
         [*notes, *_stream_notes(groups, sample.rows, config, job)],
         [file.path for file in files],
         hashlib.sha256(" ".join(splits).encode()).hexdigest(),
@@ -231,6 +231,11 @@ class _Sample(Splitter):
 
     def __init__(self, blocks: list[CellBlock]) -> None:
         self.blocks, self.rows = blocks, sum(map(len, blocks))
+
+    @property
+    def repetitive(self) -> list[str]:
+        block = max(self.blocks, key=len)
+        return [name for name, cells in block.columns.items() if len(cells.values) < len(block) / 4]
 
     def __iter__(self) -> Iterator[tuple[CellBlock, np.ndarray]]:
         return ((block, np.full(len(block), TRAIN)) for block in self.blocks)

@@ -56,5 +56,6 @@ def positions(taken: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
     if len(lengths) == 1:
         return taken.astype(np.int64)[None]
     left, right = lengths[: len(lengths) // 2], lengths[len(lengths) // 2 :]
-    from_left = taken.astype(object) * sum(left) // sum(lengths)  # the product may not fit int64
+    exact: type = np.int64 if sum(lengths) < 2**31 else object  # the product may not fit int64
+    from_left = taken.astype(exact) * sum(left) // sum(lengths)
     return np.concatenate([positions(from_left, left), positions(taken - from_left, right)])

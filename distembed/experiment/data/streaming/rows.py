@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 
@@ -21,14 +21,17 @@ from distembed.experiment.data.streaming.decoding import FileColumns
 from distembed.experiment.data.streaming.footers import Footer
 from distembed.experiment.data.streaming.order import deal, positions, shares_of
 from distembed.experiment.data.streaming.row_groups import RowGroup
-from distembed.experiment.data.thread_map import MAX_THREADS
+from distembed.experiment.data.thread_map import thread_count
 from distembed.experiment.errors import DataError
+from distembed.files import is_url
 
 # A stream shuffles one window of a row group at a time. These bound all streams' windows together.
 WINDOW_BYTES, WINDOW_ROWS = 96 << 20, 1 << 19
 MIN_WINDOW_ROWS = 1024
 CACHE_BYTES = 128 << 20  # of row groups that each validation would read again
-_CHUNK_ROWS = 1 << 14  # a rank assembles about this many rows of batches at once
+_CHUNK_ROWS = 1 << 15  # a rank assembles about this many rows of batches at once
+
+Window = tuple[EncodedRows, np.ndarray]  # consecutive rows, and the ones to use in their order
 
 
 class StreamedRows:
@@ -40,8 +43,12 @@ class StreamedRows:
         streams: int,
         seed: int,
         sample: EncodedRows,
+        repetitive: Collection[str],
     ) -> None:
-        """`encoder.config` must be the run's whole data section. `sample` holds some training rows."""
+        """`encoder.config` must be the run's whole data section.
+
+        `sample` holds some training rows, among which the columns `repetitive` have few distinct values.
+        """
         self.groups, self.sample = groups, sample
         self.rows = {name: sum(group.counts[at] for group in groups) for at, name in enumerate(SPLITS)}
         # The trainer sets this and watches `fault`, so that all ranks can stop at the same step.
@@ -51,6 +58,7 @@ class StreamedRows:
         self._cache: dict[tuple[int, int], list[EncodedRows]] = {}
         self._cache_room, self._cache_lock = CACHE_BYTES, threading.Lock()
         self._as_ids, self._as_numbers = _typed_columns(encoder)
+        self._repetitive = self._as_ids.intersection(repetitive)
 
     def shares(
         self, split: int, batch_size: int, rank: int, world_size: int, epoch: int, start: int
@@ -79,9 +87,9 @@ class StreamedRows:
         lengths = [sum(groups[at].counts[split] for at in each) for each in dealt]
         window, total = self._window_rows(len(dealt)), sum(lengths)
         skipped = positions(np.array([start * batch_size]), lengths)[:, 0].tolist()
-        pool = ThreadPoolExecutor(
-            2 * MAX_THREADS, "distembed-stream"
-        )  # more than cores: they wait for a store
+        # Threads that read from a store spend most of their time waiting for it.
+        threads = thread_count() * (4 if is_url(groups[0].file.path) else 1)
+        pool = ThreadPoolExecutor(threads, "distembed-stream")
         try:
             readers = []
             for stream, _, _ in shares:
@@ -120,7 +128,7 @@ class StreamedRows:
 
     def _windows(
         self, groups: Sequence[RowGroup], split: int, skip: int, size: int, key: tuple[int, int] | None
-    ) -> Iterator[EncodedRows]:
+    ) -> Iterator[Window]:
         """A stream's rows of `split`, shuffled by `key` if there is one, without the first `skip`."""
         for group in groups:
             if skip >= group.counts[split]:
@@ -137,7 +145,7 @@ class StreamedRows:
                 chosen = np.flatnonzero(group.splits(start, start + len(rows)) == split)
                 if key is not None:
                     chosen = chosen[permutation(len(chosen), *key, group.number, start)]
-                yield rows.take(chosen[skip:])
+                yield rows, chosen[skip:]
                 skip = 0
 
     def _encoded(self, group: RowGroup, size: int, passed: int, keep: bool) -> Iterator[EncodedRows]:
@@ -148,10 +156,13 @@ class StreamedRows:
             return
         columns, kept_bytes = self._columns_of(group.file.footer), 0
         kept: list[EncodedRows] = []
-        for at, table in enumerate(group.file.tables(group.index, columns.to_read, size)):
+        repetitive = [stored for name, stored in columns.stored.items() if name in self._repetitive]
+        tables = group.file.tables(group.index, columns.to_read, size, repetitive)
+        for at in range(-(-group.rows // size)):
             if at < passed:
+                next(tables)
                 continue
-            rows = self._encode(columns, table, group.first_row + at * size)
+            rows = self._encode(columns, next(tables), group.first_row + at * size)
             kept_bytes += rows.dense.nbytes + rows.lengths.nbytes + rows.ids.nbytes + 24 * len(rows)
             done = at * size + len(rows)
             keep = keep and not passed and kept_bytes * group.rows / done <= self._cache_room
@@ -161,6 +172,7 @@ class StreamedRows:
                     self._cache[group.number, size] = kept
                     self._cache_room -= kept_bytes
             yield rows
+        tables.close()
 
     def _encode(self, columns: FileColumns, table: pa.Table, first_row: int) -> EncodedRows:
         rows = first_row + np.arange(len(table))
@@ -180,18 +192,18 @@ def _typed_columns(encoder: Encoder) -> tuple[set[str], set[str]]:
 class _ReadAhead:
     """One stream's rows. Its next window is read while this one is used."""
 
-    def __init__(self, windows: Iterator[EncodedRows], pool: Executor) -> None:
+    def __init__(self, windows: Iterator[Window], pool: Executor) -> None:
         self._windows, self._pool = windows, pool
         self._next = pool.submit(next, windows, None)
-        self._rows: EncodedRows | None = None
-        self._used = 0
+        self._order = np.arange(0)
 
     def take(self, count: int) -> Iterator[EncodedRows]:
         while count:
-            if self._rows is None or self._used == len(self._rows):
-                self._rows, self._used = self._next.result(), 0
+            if not len(self._order):
+                window = self._next.result()
+                assert window is not None  # the footers have counted the rows
+                self._rows, self._order = window
                 self._next = self._pool.submit(next, self._windows, None)
-            assert self._rows is not None
-            part = self._rows.slice(self._used, min(self._used + count, len(self._rows)))
-            self._used, count = self._used + len(part), count - len(part)
-            yield part
+            taken, self._order = self._order[:count], self._order[count:]
+            count -= len(taken)
+            yield self._rows.take(taken)
