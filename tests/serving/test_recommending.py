@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -13,7 +14,7 @@ from distembed.experiment.data.dynamic_columns import raw_ids
 from tests.experiment.runs import assert_same_run, distembed, summary, train
 from tests.experiment.test_ranking_tasks import metrics_of
 from tests.serving.shop import HEADER, ITEMS, ROWS, items_by_user, printed, purchases, train_shop
-from tests.support.datafiles import write
+from tests.support.datafiles import as_csv, write
 
 RANKING = "retrieval", "next_item"
 ALL_POSITIVE = "data={label: null, positive_from: null}"
@@ -162,6 +163,13 @@ def test_a_file_too_small_to_split_gets_answers_from_all_the_runs_items(task, sh
     data = f"data.path={write(tmp_path / 'live.csv', [HEADER, *rows])}"
     expected = {user: set(ITEMS) - had(ROWS + rows)[user] for user in ("guest", "u1")}
     assert as_sets(offered(shop_run(task), data, "--latest")) == expected
+    if task == "retrieval":  # the items that the file lacks have all their features still
+        before, after = (
+            printed("recommend", shop_run(task), *each, "--latest", "--user=u1", "--k=99")
+            for each in ([], [data])
+        )
+        scores = dict(zip(before["item"], before["score"], strict=True))
+        assert after["score"] == pytest.approx([scores[item] for item in after["item"]], abs=1e-5)
     assert list(offered(shop_run(task), data)) == ["guest", "u1"]
 
 
@@ -176,6 +184,19 @@ def test_items_that_only_a_side_file_lists_are_ranked_by_their_features(task, tm
     rows = [dict(zip(HEADER, row, strict=True)) for row in ROWS if row[0] == "u1"]
     rows.append({"user": "u1", "item": "071", "time": 99})
     assert predictor.predict(rows)["score"][-1].as_py() == pytest.approx(scores["071"], abs=1e-5)
+
+
+def test_a_side_files_vectors_describe_items_through_a_series(tmp_path):
+    vectors = [[item % 2, item % 3, 0.5] for item in range(40)]
+    pq.write_table(pa.table({"item": range(40), "text": vectors}), side := tmp_path / "items.parquet")
+    settings = f"data.join.item={side}", "data={sparse: [], dense: [text]}"
+    monday = train_shop(tmp_path / "monday", "retrieval", *settings)
+    run = continued(monday, tmp_path / "run", ROWS, "data.dense=[text,price]")
+    found = printed("recommend", run, "--user", "u1", "--k", 99)
+    scores = dict(zip(found["item"], found["score"], strict=True))
+    assert scores["30"] == scores["36"] and len({scores[str(item)] for item in range(30, 36)}) == 6
+    new = {"user": "u1", "item": 99, "tags": [], "price": None, "text": vectors[31]}
+    assert Predictor(run).predict([new])["score"].to_pylist() == pytest.approx([scores["31"]], abs=1e-5)
 
 
 def test_a_side_file_may_be_only_a_list_of_items(tmp_path):
@@ -273,3 +294,17 @@ def test_an_export_is_scored_on_the_runs_own_test_rows_or_not_at_all(task, tmp_p
     assert distembed("export", run, "dtype=fp32").stdout.count(f" {summary(run)[goal]:.4f}") >= 2
     write(run.with_suffix(".csv"), [HEADER, *purchases(2), *ROWS])
     assert "not measured" in distembed("export", run).stdout
+
+
+def test_earlier_items_keep_their_spelling_and_scores_when_files_have_decimal_commas(tmp_path):
+    def with_commas(name, rows):
+        return write(tmp_path / name, as_csv([HEADER, *rows], delimiter=";").replace(".", ","))
+
+    monday = train_shop(tmp_path / "monday", "retrieval", f"data.path={with_commas('a', ROWS)}")
+    later = f"data.path={with_commas('b', purchases(1, range(40, 60), range(30, 50)))}"
+    run = continued(monday, tmp_path / "run", [], later, "optimizer={tables: {lr: 0}, dense: {lr: 0}}")
+    before, after = (
+        printed("recommend", each, "--latest", "--user", "u1", "--k", 99) for each in (monday, run)
+    )
+    scores = dict(zip(after["item"], after["score"], strict=True))
+    assert [scores[item] for item in before["item"]] == pytest.approx(before["score"], abs=1e-5)

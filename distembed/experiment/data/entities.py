@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -92,7 +92,7 @@ class Entities:
         for name in {*encoder.columns} - {*block.columns}:
             empty = pa.nulls(len(values), pa.list_(pa.string()) if name in lists else pa.string())
             block.columns[name], block.marks[name] = Cells.of(empty), "."
-        return Entities.of_rows(block, rows, column, encoder)
+        return replace(Entities.of_rows(block, rows, column, encoder), values=values)
 
     def with_others(self, others: Entities, column: str, encoder: Encoder) -> tuple[Entities, np.ndarray]:
         """Appends those of `others` that are not here yet, encoded by `encoder`. Also returns the number

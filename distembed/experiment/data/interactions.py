@@ -172,12 +172,18 @@ class Interactions:
         config = encoder.config
         assert config.user is not None and config.item is not None
         users, user_numbers = self.users.with_others(before.users, config.user, encoder.side("user"))
-        items, item_numbers = self.items.with_others(before.items, config.item, encoder.side("item"))
+        # An item that only a side file lists today comes last, so that it keeps what earlier rows said of it.
+        with_rows = 1 + max(self.item.max(initial=-1), self.non_positive.item.max(initial=-1))
+        items, only_listed = map(self.items.take, np.split(np.arange(len(self.items)), [with_rows]))
+        items, item_numbers = items.with_others(before.items, config.item, encoder.side("item"))
+        items, listed = items.with_others(only_listed, config.item, encoder.side("item"))
         numbers = user_numbers[rows.user].astype(np.int32), item_numbers[rows.item].astype(np.int32)
         earlier = replace(rows, user=numbers[0], item=numbers[1]).merged()
         kept = (self.split == TRAIN) | ~self._positive.occur_in(earlier.take(earlier.split == TRAIN))
         own = {name: getattr(self, name)[kept] for name in _OWN_ROWS}
-        candidates = np.union1d(self.candidates, item_numbers[before.candidates])
+        candidates = np.union1d(
+            self.candidates[self.candidates < with_rows], np.append(item_numbers[before.candidates], listed)
+        )
         return replace(self, users=users, items=items, candidates=candidates, earlier=earlier, **own)
 
     def without_users(self) -> Interactions:

@@ -206,7 +206,7 @@ def _as_text(values: list[Any], name: str, room: int) -> tuple[list[str] | pa.Li
     return pa.ListArray.from_arrays(offsets, pa.array(texts, pa.string())), size
 
 
-def _as_cell_list(value: Any, row: int, name: str) -> Sequence[Any]:
+def _as_cell_list(value: Any, row: int, name: str) -> Any:
     if not isinstance(value, _LISTS):
         if _texts([value], name, row) != [""]:
             raise _bad_cell("found one value, expected a list, as in other rows", row, name)
