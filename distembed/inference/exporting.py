@@ -244,7 +244,7 @@ class _PlainTensorModel(nn.Module):
 
 
 def _arguments_for(example: tuple, device: str | None) -> tuple:
-    """A copy of `example` to trace with: the file keeps it, and would keep all the memory behind a view.
+    """Tensors like `example`'s to trace with. The file keeps them, so only the bags' lengths are not zero.
 
     A trace at size 0 or 1 may hold only for that size, so such a batch is padded to 2 samples and 2 ids.
     """
@@ -252,7 +252,9 @@ def _arguments_for(example: tuple, device: str | None) -> tuple:
     small = {leaf.stride() for leaf in leaves if isinstance(leaf, KeyedJaggedTensor)} & {0, 1}
 
     def grown(value: Any) -> Any:
-        argument = _as_argument(value)
+        argument = pytree.tree_map_only(Tensor, torch.zeros_like, _as_argument(value))
+        if isinstance(value, KeyedJaggedTensor | JaggedTensor):
+            argument = argument[0], value.lengths().reshape(-1), *argument[2:]
         if isinstance(value, KeyedJaggedTensor):
             values, lengths, *weights = argument
             lengths = _at_least_two(lengths.view(len(value.keys()), value.stride()).T).T.flatten().clone()

@@ -10,13 +10,13 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from distembed._torch import MODULE_CALL, is_exporting
 from distembed.inference._torch import forbids_graph_breaks, never_compiled_alone, run_while_compiling
@@ -65,6 +65,7 @@ class Gate:
         self.thread = _ThreadState()
         self._inside: set[int] = set()  # threads
         self._closed = False
+        self._lent: list[weakref.ref[Tensor]] = []  # the tensors of `state_dict`s
         self.make_locks()
         _gates.add(self)
 
@@ -112,6 +113,15 @@ class Gate:
         with self.calling(), self._turn:
             self._copies = [*(each for each in self._copies if each()), weakref.ref(copy)]
         return copy
+
+    def lend(self, tensors: Iterable[Tensor]) -> None:
+        with self._turn:
+            self._lent = [*(each for each in self._lent if each() is not None), *map(weakref.ref, tensors)]
+
+    def lent_memory(self) -> set[int]:
+        """The addresses that some `state_dict` still reads, and that a change must therefore not write to."""
+        tensors = (each() for each in self._lent)
+        return {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor is not None}
 
     @contextmanager
     def preparing_change(self) -> Iterator[None]:
@@ -218,8 +228,24 @@ def _gated_class(kind: type[nn.Module]) -> type[nn.Module]:
         method = next(vars(base)[name] for base in kind.__mro__ if name in vars(base))
         if isinstance(method, FunctionType):
             members[name] = _gated_method(method, name in _FORWARD_CALLS)
+    members["state_dict"] = _lending(kind.state_dict)
     members |= {"__reduce_ex__": _reduce, _ORIGINAL_CLASS: kind, _GATE: None, _IS_ROOT: False}
     return type(kind)(kind.__name__, (kind,), members)  # type: ignore[misc]
+
+
+def _lending(state_dict: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(state_dict)
+    def lending(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if (gate := gate_of(self)) is None or kwargs.get("keep_vars"):
+            return state_dict(self, *args, **kwargs)
+        with gate.calling():
+            state = state_dict(self, *args, **kwargs)
+            gate.lend(
+                each for each in state.values() if type(each) is Tensor and each.layout is torch.strided
+            )
+        return state
+
+    return lending
 
 
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:

@@ -22,6 +22,7 @@ from torch import Tensor
 from distembed._torch import pytree
 from distembed.files import Location, names_in, read_bytes, remove, replacing, write_bytes
 from distembed.inference import onnx_pooling
+from distembed.inference.collection import assert_none
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -99,7 +100,11 @@ def _convert(program: ExportedProgram) -> Any:
         undo.callback(registration.setLevel, registration.level)
         registration.setLevel(logging.ERROR)
         warnings.simplefilter("ignore", FutureWarning)  # from torch's own use of its pytrees
-        lacking = {torch.ops.aten.searchsorted.Tensor: _binary_search, torch.ops.aten.view.dtype: _from_bytes}
+        lacking = {
+            torch.ops.aten.searchsorted.Tensor: _binary_search,
+            torch.ops.aten.view.dtype: _from_bytes,
+            torch.ops.aten._assert_async.msg: lambda holds, message: assert_none((holds == 0).sum(), message),
+        }
         if any(node.target in lacking for node in program.graph.nodes):
             program = program.run_decompositions(lacking)
         messages = _return_faults(program)

@@ -88,7 +88,15 @@ class Matrix(nn.Module):
         def number(value: int) -> Tensor:
             return constant(value, codes.device, torch.uint8)
 
-        planes = [codes.bitwise_right_shift(number(shift)) if shift else codes for shift in range(0, 8, bits)]
+        def shifted(shift: int) -> Tensor:
+            if not self.for_onnx:
+                return codes.bitwise_right_shift(number(shift))
+            operands = codes, number(shift)  # torch's own conversion would make the bytes signed
+            return torch.onnx.ops.symbolic(
+                "BitShift", operands, {"direction": "RIGHT"}, dtype=codes.dtype, shape=codes.shape
+            )
+
+        planes = [shifted(shift) if shift else codes for shift in range(0, 8, bits)]
         return [*(plane & number(2**bits - 1) for plane in planes[:-1]), planes[-1]]
 
     def _cut(self, values: Tensor) -> Tensor:

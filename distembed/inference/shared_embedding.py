@@ -33,7 +33,7 @@ def quantize_shared_embeddings(
     """
     options = operator.index(bits), operator.index(group_size), bool(symmetric)
     ties = _find_ties(model) if pairs is None else _named_ties(model, pairs)
-    if not ties:
+    if not ties and not _packed_layers(model):
         warnings.warn("nothing was quantised: found no tied nn.Embedding and nn.Linear", stacklevel=2)
     if symmetric and bits == 1:
         warnings.warn("at 1 bit the symmetric rule rounds every value to 0", stacklevel=2)

@@ -5,6 +5,7 @@
 
 import functools
 import struct
+import traceback
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -22,6 +23,8 @@ from distembed_kernels.shared_lookup import shared_lookup
 
 _HEADER = struct.Struct("<5i?")
 _CHUNK_VALUES = 1 << 19
+_HUGGING_FACE_SAVE = "transformers.modeling_utils", "save_pretrained"
+_OUR_SAVE = "distembed.inference.shared_embedding", "_save_pretrained"
 _undispatched_lookup = undispatched(shared_lookup)
 
 
@@ -67,6 +70,17 @@ class PackedLayer(nn.Module):
     def extra_repr(self) -> str:
         fields = ", ".join(f"{field}={value}" for field, value in self.layout._asdict().items())
         return fields if self._lender is None else f"{fields}, buffer of {self._lender.name}"
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        """`from_pretrained` would leave the matrix random, were the packed buffer saved in its place."""
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        callers = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames}
+        if _HUGGING_FACE_SAVE in callers and _OUR_SAVE not in callers:
+            raise TypeError(
+                f"{self.name} was quantised as part of a smaller module, so this model's save_pretrained "
+                "cannot write it; call distembed.quantize_shared_embeddings on this model too"
+            )
+        super()._save_to_state_dict(*args)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         packed = state_dict.get(f"{prefix}packed")

@@ -136,6 +136,7 @@ class _Update:
 
     def commit(self, gate: Gate) -> None:
         """No call may be under way."""
+        self._leave_memory_to(gate.lent_memory())
         with torch.inference_mode():  # in which the copy may have been made
             try:
                 self._write(gate)
@@ -144,6 +145,13 @@ class _Update:
             except BaseException:  # such as Ctrl-C, which must not leave half a change to be served
                 self._write(gate)
                 raise
+
+    def _leave_memory_to(self, lent: set[int]) -> None:
+        """Moves the model to copies of that memory, since another thread may be saving a `state_dict`."""
+        for tensor in (*self._served.parameters(), *self._served.buffers()) if lent else ():
+            if tensor.layout is torch.strided and tensor.untyped_storage().data_ptr() in lent:
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data = tensor.detach().clone()
 
     def _write(self, gate: Gate) -> None:
         """Safe to repeat."""

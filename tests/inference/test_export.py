@@ -115,7 +115,7 @@ def test_torchrecs_batch_is_an_example_like_ours_and_folders_are_made(tmp_path):
     torch.testing.assert_close(module(plain(features)), model(features).values())
 
 
-def test_the_file_holds_a_tied_table_once_and_not_the_memory_behind_the_example(tmp_path):
+def test_the_file_holds_a_tied_table_once_and_none_of_the_examples_ids(tmp_path):
     class Both(nn.Module):
         def __init__(self):
             super().__init__()
@@ -126,10 +126,12 @@ def test_the_file_holds_a_tied_table_once_and_not_the_memory_behind_the_example(
         def forward(self, inputs):
             return self.pooled(inputs["ids"]), self.sequence(inputs["ids"])
 
-    ids = torch.zeros(10**6, dtype=torch.int64)[:3]
+    ids = torch.arange(10**6)[:3]
     example = {"ids": de.KeyedJaggedTensor(["item"], ids, lengths=torch.tensor([1, 2]))}
     de.export(de.quantize(Both()), (example,), tmp_path / "model.pt2")
     assert 1.2e6 < (tmp_path / "model.pt2").stat().st_size < 1.4e6
+    ((kept,), _) = torch.export.load(tmp_path / "model.pt2").example_inputs
+    assert [each.tolist() for each in kept["ids"]] == [[0, 0, 0], [1, 2]]
 
 
 def test_what_cannot_be_exported_is_refused_and_the_old_file_stays(tmp_path, monkeypatch):

@@ -161,6 +161,16 @@ def test_a_copy_holds_one_day_and_can_follow(copier, days):
     assert made(BATCH) == served(BATCH) == 22 and isinstance(made, Model)
 
 
+def test_a_state_dict_keeps_its_day_and_rows_are_otherwise_written_in_place(days):
+    served, other = first_day(days), first_day(days)
+    state, addresses = served.state_dict(), [each.data_ptr() for each in other.state_dict().values()]
+    for each in served, other:
+        de.apply_changes(each, days / "changes")
+    assert [each.data_ptr() for each in other.state_dict().values()] == addresses
+    other.load_state_dict(state)
+    assert (other(BATCH), served(BATCH)) == (11, 22)
+
+
 def test_iterating_across_a_change_raises(days, monkeypatch):
     monkeypatch.setattr(de.inference.encoding, "CHUNK_ELEMENTS", 5)
     chunks = de.iter_rows(served := first_day(days), "item")

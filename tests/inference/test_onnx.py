@@ -133,6 +133,19 @@ def test_dynamic_sequences_with_weights_too_large_for_one_file(tmp_path, monkeyp
     assert data.name != "model.onnx.0123abcd.data"
 
 
+@pytest.mark.slow
+def test_bad_lengths_of_a_jagged_argument_are_refused(tmp_path):
+    class Padding(nn.Module):
+        def forward(self, jagged):
+            return jagged.to_padded_dense(2)
+
+    jagged = de.JaggedTensor(torch.ones(3), lengths=torch.tensor([1, 2]))
+    session = session_for(Padding(), (jagged,), tmp_path)
+    assert run(session, jagged.values(), jagged.lengths())[0].tolist() == [[1, 0], [1, 1]]
+    with pytest.raises(Exception, match="negative length"):
+        run(session, jagged.values(), torch.tensor([-1, 4]))
+
+
 def test_our_kernels_and_missing_packages_are_refused(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="leave out portable=False"):
         de.export(bags(), (batch(2),), tmp_path / "model.onnx", portable=False)

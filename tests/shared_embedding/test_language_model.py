@@ -96,3 +96,20 @@ def test_from_pretrained_gives_the_logits_of_the_quantised_model(kind, tmp_path)
         model.transformer.save_pretrained(tmp_path / "part")
         part = type(model.transformer).from_pretrained(tmp_path / "part")
         torch.testing.assert_close(part(ids)[0], model.transformer(ids)[0])
+
+
+def test_a_model_around_a_quantised_part_is_never_saved_without_its_matrix(tmp_path):
+    import transformers
+
+    class Outer(transformers.GPT2PreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.inner = transformers.GPT2LMHeadModel(config)
+            self.post_init()
+
+    model, ids = Outer(tiny("tied").config).eval(), torch.tensor([[3, 36, 5]])
+    de.quantize_shared_embeddings(model.inner)
+    with pytest.raises(TypeError, match="on this model too"):
+        model.save_pretrained(tmp_path)
+    de.quantize_shared_embeddings(model).save_pretrained(tmp_path)
+    torch.testing.assert_close(Outer.from_pretrained(tmp_path).inner(ids).logits, model.inner(ids).logits)

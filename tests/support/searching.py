@@ -44,7 +44,7 @@ def train_and_search(group, setup, device="cpu"):
     """Many rows are equal, and lie in different shards."""
     job = Job(group, setup, device)
     job.train(range(3))
-    ids = setup.ids(77, 100)
+    ids = setup.ids(2, 120)[:100]  # of the last step, so a crowded dynamic table has room for them
     de.write_rows(job.model, "t", ids, values([id_ % 5 for id_ in ids], 0) * 1.1)
     queries, k, exclude = asked_by(setup, job.rank)
     found = de.top_k(job.model, "t", queries.to(device), k, exclude=as_jagged(exclude).to(device))
