@@ -145,7 +145,7 @@ def test_the_metrics_follow_from_the_recommendations(task, run):
 
 
 def test_predict_gives_the_scores_that_recommend_does(task, run, tmp_path):
-    output = distembed("export", run, "dtype=fp32").stdout
+    output = distembed("export", run, "dtype=fp32", f"portable={task == 'next_item'}").stdout
     assert output.count(f"ndcg@10 {summary(run)['ndcg@10']:.4f}") == 2
     _, before, _ = splits(task)
     best = {user: next(iter(scores.items())) for user, scores in recommended(run, "--k", 1).items()}

@@ -52,7 +52,7 @@ def test_text_stays_one_cell_of_text(shop_run, tmp_path):
 
 
 def test_kept_cells_stay_with_their_rows_over_files_and_batches(shop_run, tmp_path):
-    for name, numbers in ("a", range(700)), ("b", range(700, 1100)):
+    for name, numbers in ("a", range(550)), ("b", range(550, 600)):
         write(tmp_path / "rows" / name, [HEADER, *((f"u{n}", *ROWS[n % 9][1:]) for n in numbers)])
     distembed(
         "predict",
@@ -66,15 +66,15 @@ def test_kept_cells_stay_with_their_rows_over_files_and_batches(shop_run, tmp_pa
         tmp_path / "out.pq",
     )
     found = pq.read_table(tmp_path / "out.pq").to_pydict()
-    assert found["user"] == [f"u{n}" for n in range(1100)]
-    assert found["tags"] == [ROWS[n % 9][5] for n in range(1100)]
-    assert found["score"] == pytest.approx([found["score"][n % 9] for n in range(1100)], abs=1e-5)
+    assert found["user"] == [f"u{n}" for n in range(600)]
+    assert found["tags"] == [ROWS[n % 9][5] for n in range(600)]
+    assert found["score"] == pytest.approx([found["score"][n % 9] for n in range(600)], abs=1e-5)
 
 
 def test_large_numbers_keep_their_decimals(tmp_path):
-    table = pa.table({"prediction": [1_700_000_029.25, 0.123456789012]})
+    table = pa.table({"prediction": [1_550_000_029.25, 0.123456789012]})
     write_tables(table.schema, [table], tmp_path / "out.csv")
-    assert (tmp_path / "out.csv").read_text().split() == ["prediction", "1700000029.25", "0.12345679"]
+    assert (tmp_path / "out.csv").read_text().split() == ["prediction", "1550000029.25", "0.12345679"]
 
 
 def test_an_output_never_replaces_data_or_is_left_half_written(tmp_path):

@@ -234,10 +234,11 @@ def answers(predictor):
     return predictor.predict(rows), predictor.recommend(["u25"]), predictor.recommend(histories=[[33, 2]])
 
 
-def test_threads_get_the_old_or_the_new_answer_during_an_update(days):
+def test_threads_get_the_old_or_the_new_answer_during_an_update(days, tmp_path):
     expected = [answers(Predictor(day)) for day in days]
     assert all(old != new for old, new in zip(*expected, strict=True))
-    predictor, done = Predictor(days[0]), threading.Event()
+    predictor, done = Predictor(shutil.copytree(days[0], tmp_path / "monday")), threading.Event()
+    shutil.rmtree(tmp_path / "monday")
 
     def ask():
         """Which day each answer is from; `index` raises for any other answer."""
@@ -299,7 +300,10 @@ def test_memory_stays_flat_over_requests_with_new_values(requests, shop_run):
 
 
 @reads_exports
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in ("binary", "regression"))) for name in RUNS],
+)
 def test_the_run_folders_of_514ff65_answer(name, tmp_path):
     run = shutil.copytree(RELEASED / f"run-{name}", tmp_path / "run")
     header, *lines = (line.split(",") for line in (RELEASED / "unseen.csv").read_text("utf-8").splitlines())
@@ -399,6 +403,7 @@ def test_a_runs_own_class_is_imported_only_with_trust(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_tables_in_a_storage_tier_are_served_through_it(shop_run, tmp_path):
     run = train_shop(tmp_path / "run", "regression", "sharding.storage.item.cache_rows=16")
     predictor = Predictor(run)

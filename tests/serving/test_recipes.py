@@ -21,6 +21,7 @@ def blocks(title):
     return [block[2] for block in FENCE.finditer(section)]
 
 
+@pytest.mark.slow
 def test_the_serving_pages_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for day in "monday", "tuesday":

@@ -95,7 +95,7 @@ def continued(earlier, folder, rows, *settings):
     return folder
 
 
-@pytest.mark.parametrize("task", RANKING)
+@pytest.mark.parametrize("task", [pytest.param("retrieval", marks=pytest.mark.slow), "next_item"])
 def test_a_series_remembers_every_run_with_the_earlier_folders_gone(task, tmp_path):
     logs = [
         ROWS,

@@ -131,18 +131,19 @@ class Predictor:
             >>> predictor.update("runs/tuesday")
         """
         with self._updating:
-            self._loaded = _Loaded(path, self._trust_code, self._loaded.served)
+            self._loaded = _Loaded(path, self._trust_code, self._loaded)
 
 
 class _Loaded:
     """One run, ready to answer. It never changes."""
 
-    def __init__(self, path: files.PathOrUrl, trust_code: bool, previous: ServedModel | None = None) -> None:
+    def __init__(self, path: files.PathOrUrl, trust_code: bool, previous: _Loaded | None = None) -> None:
         with _with_python_advice():
             self.served = served = ServedModel(path, trust_code)
-            if previous is not None:
-                _check_same_series(previous, served)
             task, self.schema, self.version = served.task, served.schema(), served.version
+            self.series = served.settings.series
+            if previous is not None:
+                _check_same_series(previous, self)
             self.reader = RequestReader(task.encoder, task.columns_to_predict())
             with torch.no_grad():
                 served.model(*task.example())  # compiles the kernels
@@ -155,10 +156,7 @@ class _Loaded:
                 raise
             self._refusal = type(error), str(error)  # `predict` works all the same
         else:
-            everyone = np.arange(len(self._recommender.found.users))
-            list(self._recommender.for_users(everyone[:1], 1))
-            self._recommender.found.users.numbers_of(ids_as_text([""], "users"))
-            self._recommender.found.items.numbers_of(ids_as_text([""], "items"))
+            self._recommender.warm()
 
     def recommender(self) -> Recommender:
         if self._recommender is None:
@@ -166,17 +164,18 @@ class _Loaded:
         return self._recommender
 
 
-def _check_same_series(old: ServedModel, new: ServedModel) -> None:
-    """Runs of older releases name no series."""
-    kinds = [(each.task.kind, each.task.output_names()) for each in (old, new)]
-    names = {each.settings.series for each in (old, new)} - {None}
-    if kinds[0] != kinds[1] or len(names) > 1:
-        what = f"is a {kinds[1][0]} model that gives {', '.join(kinds[1][1])}"
-        raise ConfigError(
-            f"cannot update from {old.path} to {new.path}, which "
-            f"{what if kinds[0] != kinds[1] else 'does not come from it by init_from'}; "
-            "to serve another series, make a new Predictor"
-        )
+def _check_same_series(old: _Loaded, new: _Loaded) -> None:
+    kind = new.served.task.kind
+    if (kind, new.schema) != (old.served.task.kind, old.schema):
+        cause = f"is a {kind} model that gives {', '.join(new.schema.names)}"
+    elif len({old.series, new.series} - {None}) > 1:  # runs of older releases name no series
+        cause = "does not come from it by init_from"
+    else:
+        return
+    raise ConfigError(
+        f"cannot update from {old.served.path} to {new.served.path}, which {cause}; "
+        "to serve another series, make a new Predictor"
+    )
 
 
 def _for_users(recommender: Recommender, users: Sequence[Any] | None, k: int) -> pa.Table:

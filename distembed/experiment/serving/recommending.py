@@ -26,6 +26,8 @@ _HISTORIES_AT_ONCE = 512
 
 
 class Recommender:
+    """Ranks the candidates of `found` with `model`. Once it is warm, threads may share it."""
+
     def __init__(self, task: Ranking, model: nn.Module, found: Interactions, job: Job) -> None:
         self.task, self.model, self.found, self.job = task, model, found, job
 
@@ -33,6 +35,12 @@ class Recommender:
     def item_vectors(self) -> list[Chunk]:
         with torch.no_grad():
             return list(self.task.item_vectors(self.model, self.found, self.job))
+
+    def warm(self) -> None:
+        """Computes the items' vectors and the indexes of ids, which the first request would wait for."""
+        list(self.for_users(np.arange(min(len(self.found.users), 1)), 1))
+        for entities in self.found.users, self.found.items:
+            entities.numbers_of(entities.values[:1])
 
     @property
     def users(self) -> Entities:
