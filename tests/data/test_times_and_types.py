@@ -12,7 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from distembed.experiment import Predictor
 from distembed.experiment.data import DataConfig, DataError, open_data
+from tests.experiment.runs import train
 from tests.support.datafiles import everything, opened, samples, write
 
 MOMENTS = [datetime(2023, 12, 20, 0, 7) + timedelta(hours=29 * n, minutes=n) for n in range(50)]
@@ -150,3 +152,23 @@ def test_labels_far_from_zero_stay_exact(tmp_path):
     assert sorted(row[2] for rows in everything(regression(labels))[1].values() for row in rows) == labels
     with pytest.raises(DataError, match="subtract a constant"):
         regression([10**18 + 256 * n for n in range(50)])
+
+
+def test_the_reported_error_of_large_labels_is_that_of_the_predictions(tmp_path):
+    rows = [(n % 9, 1_700_000_000 + 200 * (n % 9) + n % 40) for n in range(400)]
+    log, test = (
+        write(tmp_path / name, [("user", "y"), *part])
+        for name, part in [("a", rows[:300]), ("b", rows[300:])]
+    )
+    data = f"data={{path: {log}, eval_path: {test}, label: y, sparse: [user]}}"
+    reported = train(None, "task=regression", data, "train.max_steps=30", f"output={tmp_path / 'run'}")["mae"]
+    predictions = Predictor(tmp_path / "run").predict([{"user": user} for user, _ in rows[300:]])[
+        "prediction"
+    ]
+    errors = [
+        abs(found - label) for found, (_, label) in zip(predictions.to_pylist(), rows[300:], strict=True)
+    ]
+    assert reported == pytest.approx(np.mean(errors), abs=0.01)
+    assert (
+        len({found % 128 for found in predictions.to_pylist()}) > 1
+    )  # float32 has only multiples of 128 there

@@ -195,6 +195,21 @@ def test_the_kubernetes_job_is_consistent():
     assert load_config(*split_arguments(container["args"][1:])).resume is True
 
 
+def test_the_slurm_script_lets_the_job_save_and_requeues_it_before_its_time_limit(tmp_path):
+    saves = "trap 'sleep 0.1; echo saved >> log; exit 1' TERM; echo $$ > step; kill -USR1 $PPID"
+    for name, body in (
+        ("scontrol", 'echo "$1" >> log; echo node1'),
+        ("scancel", 'kill -"$2" "$(cat step)"'),
+        ("srun", f"{saves}; for _ in $(seq 600); do sleep 0.05; done"),
+    ):
+        Path(name).write_text(f"#!/bin/sh\n{body}\n")
+        Path(name).chmod(0o755)
+    names = "GPUS_PER_NODE", "JOB_NODELIST", "CPUS_PER_TASK", "JOB_NUM_NODES", "JOB_ID"
+    environment = {f"SLURM_{name}": "1" for name in names} | {"PATH": f"{tmp_path}:{os.defpath}"}
+    subprocess.run(["bash", LAUNCH / "slurm.sbatch"], env=environment, check=False)
+    assert Path("log").read_text().split() == ["show", "saved", "requeue"]
+
+
 def test_the_slurm_script_gives_torchrun_arguments_that_it_accepts(tmp_path):
     for name, body in (
         ("scontrol", "printf 'node1\\nnode2\\n'"),

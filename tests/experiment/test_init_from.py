@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from distembed.experiment.data import Encoder
 from distembed.experiment.errors import ConfigError, DataError
 from tests.experiment.runs import assert_same_run, distembed, printed_rows, summary, train
 from tests.inference.test_commands import predictions, scores_of_the_run
@@ -215,3 +216,67 @@ def test_resuming_on_other_rows_advises_a_command_that_works(days, tmp_path, mon
     advice = distembed("train", *other_rows, status=1).stderr.partition("with: distembed ")[2]
     distembed(*shlex.split(advice))
     assert_same_run(tmp_path / "NEW_FOLDER", days / "tuesday")
+
+
+def test_nothing_of_the_earlier_data_is_inherited(days, tmp_path):
+    monday, run = days / "monday.csv", tmp_path / "monday"
+    first = *SETTINGS, f"data.path={monday}", "train={batch_size: null, max_steps: 1}"
+    distembed("plan", *first, "--json", tmp_path / "plan.json")
+    held_out = write(tmp_path / "test.csv", [HEADER, *MONDAY[:9]])
+    train(None, *first, f"sharding.plan={tmp_path / 'plan.json'}", f"output={run}")
+    config = run / "config.yaml"
+    config.write_text(config.read_text().replace("eval_path: null", f"eval_path: {held_out}"))
+    assert "but not its data; add data.path=FILE" in distembed("train", f"init_from={run}", status=1).stderr
+
+    larger = write(tmp_path / "larger.csv", [HEADER, *TUESDAY * 6])
+    printed = distembed(
+        "train", f"init_from={run}", f"data.path={larger}", f"output={tmp_path / 'next'}"
+    ).stderr
+    assert "batch 32" in printed and summary(tmp_path / "next")["rows_eval"] == 840
+
+
+@pytest.mark.parametrize(
+    ("changes", "features", "dense"),
+    [
+        (["data.sparse=[time,item]", "data.dense=[time,price]"], ["item", "time", "user"], ["price", "time"]),
+        (["data.sparse=[item]", "data.dense=[]", "model.top=[8]"], ["item", "user"], []),
+    ],
+)
+def test_features_and_layers_may_change_and_the_others_keep_their_rows(
+    days, tmp_path, changes, features, dense
+):
+    printed = distembed("train", *from_monday(days), *changes, *FROZEN, f"output={tmp_path}").stderr
+    assert (
+        "features removed since init_from: shop" in printed and "table 'shop' is not in the model" in printed
+    )
+    encoder, earlier = (Encoder.load(run / "encoder") for run in (tmp_path, days / "monday"))
+    assert [feature.name for feature in encoder.features] == features and encoder.dense == dense
+    assert encoder.scalings[:1] == earlier.scalings[: len(dense)]
+    assert vectors(days / "monday", "item").items() <= vectors(tmp_path, "item").items()
+    train(
+        None, f"resume={tmp_path}", "optimizer={tables: {lr: 0.15}, dense: {lr: 0.01}}", "train.max_steps=12"
+    )
+    assert summary(tmp_path)["auc"] > 0.9
+
+
+def test_a_ranking_run_takes_a_new_feature(tmp_path):
+    log = write(
+        tmp_path / "log.csv", [("user", "item", "kind"), *((n % 9, n % 14, n % 2) for n in range(126))]
+    )
+    first = (
+        "task=retrieval",
+        f"data.path={log}",
+        "data={user: user, item: item, sparse: []}",
+        "train.max_steps=2",
+    )
+    train(None, *first, f"output={tmp_path / 'a'}")
+    train(
+        None,
+        f"init_from={tmp_path / 'a'}",
+        first[1],
+        "data.sparse=[kind]",
+        *FROZEN,
+        f"output={tmp_path / 'b'}",
+    )
+    assert vectors(tmp_path / "a", "item") == vectors(tmp_path / "b", "item")
+    assert Encoder.load(tmp_path / "b/encoder").side("item").columns == ["item", "kind"]

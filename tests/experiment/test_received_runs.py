@@ -1,5 +1,6 @@
 """A run folder from someone else runs no code, resolves nothing and writes nothing outside itself."""
 
+import shlex
 import shutil
 from pathlib import Path
 
@@ -134,3 +135,9 @@ def test_escape_codes_in_names_do_not_reach_the_terminal():
     start = "train", "data.path=log.csv", "data.label=y", "train.max_steps=1", "output=next"
     for printed in distembed(*start, "data.table_rows.x=9", status=1).output, distembed(*start).output:
         assert r"shop\x1b]0;title\x07" in printed and not {*printed} & {*"\x1b\x07\x9b"}
+
+
+def test_an_advised_command_holds_the_runs_name_as_one_word():
+    Path(name := "my run; echo x").mkdir()
+    advice = distembed("predict", name, "log.csv", status=1).stderr.partition("with: ")[2]
+    assert shlex.split(advice) == ["distembed", "export", name]

@@ -31,18 +31,18 @@ from distembed.experiment.data.fitting import encode_labelled, fit
 from distembed.experiment.data.growing import EarlierModel, grow
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.interaction_reader import InteractionReader
+from distembed.experiment.data.overlap import splits_after, untrained_test_rows
 from distembed.experiment.data.parsing import UNKNOWN, as_ids
 from distembed.experiment.data.public_datasets import data_files, find_movies, read_movies, with_defaults
 from distembed.experiment.data.reading.columns import WantedColumns
 from distembed.experiment.data.reading.files import FoundFile, find_files
 from distembed.experiment.data.row_history import Record, RowHistory
-from distembed.experiment.data.splitting import DROPPED, SPLITS, TEST, TRAIN, Splitter
+from distembed.experiment.data.splitting import SPLITS, TEST, TRAIN, Splitter
 from distembed.experiment.data.staging import StagedFiles, read_side_file
 from distembed.experiment.data.work_sharing import Workers
 from distembed.experiment.errors import DataError, quoted_value
 from distembed.experiment.locations import identity, located, size_and_version
 from distembed.files import Location
-from distembed.planning.formatting import counted
 
 _CACHE_VERSION = 6  # raise it whenever the same files would give other rows, so that no old cache is used
 INTERACTIONS = "interactions.safetensors"
@@ -68,7 +68,7 @@ class Preparation:
         sides = [] if self._saved else chain(*map(find_files, self._config.join.values()))
         files = [file.path for file in (*self.files, *self._eval_files, *sides)]
         files += [self._movies] if self._movies else []
-        stamps = [(str(file), identity(file), _stamp(file)) for file in files]
+        stamps = [(str(file), identity(file), _stamp(file, self._config)) for file in files]
         config, encoder = replace(self._config, cache_dir=None), self._saved and self._saved.manifest()
         earlier: object = self._earlier and (
             self._earlier.key,
@@ -98,10 +98,9 @@ class Preparation:
         staged, encoder = self._stage_training(scratch)
         given, history = self._saved_splits, RowHistory()
         if earlier is not None:
-            given, history = self._splits_after(earlier.history, staged)
-        splitter = Splitter(
-            staged, config, self._seed, given if given is not None and len(given) == staged.rows else None
-        )
+            given, history = splits_after(earlier.history, staged, config, self._seed, report)
+        fits = given is not None and len(given) == staged.rows  # or the run refuses to resume on these rows
+        splitter = Splitter(staged, config, self._seed, given if fits else None)
         if self._saved is None:
             roles = None
             if earlier is None or earlier.changes_features(config):
@@ -120,68 +119,31 @@ class Preparation:
             if self._saved is not None and given is not None:
                 history = RowHistory.load(self._saved.folder)
             inherits = earlier is not None or given is not None
-            blocks, dropped = self._test_blocks(scratch, encoder, history if inherits else None)
+            held_out = self._stage_test_rows(scratch, encoder, history.columns if inherits else ())
+            blocks: Iterable[tuple[CellBlock, np.ndarray]] = (
+                (block, np.full(len(block), TEST)) for block in held_out
+            )
+            if inherits:
+                tested = untrained_test_rows(history, held_out, config, report)
+                blocks = Splitter(held_out, config, self._seed, tested)
+                if given is None and (tested != TEST).any():  # saved splits tell a resume to drop them too
+                    given = np.concatenate([each for _, each in splitter])
             self._store([*splits.values()], running, blocks, None)
-            if dropped and given is None:
-                given = np.concatenate([each for _, each in splitter])
+            del splits["test"]  # a resumed run may be tested on other rows
         if self._saved is None or self._saved_splits is None:
             history.save(folder / "encoder")
             if given is not None:
                 row_history.save_splits(given, folder / "encoder")
-        if self._eval_files:
-            del splits["test"]  # a resumed run may be tested on other rows
         fingerprint = hashlib.sha256(b"".join(split.digest() for split in splits.values())).hexdigest()
         return encoder, fingerprint, 1.0 if config.weight is None else weight / splits["train"].count
 
-    def _splits_after(self, history: RowHistory, staged: StagedFiles) -> tuple[np.ndarray | None, RowHistory]:
-        """Every row's split, if earlier runs had some of the rows; and the history of their other rows."""
-        config, report = self._config, self._notes.append
-        if not history.records:
-            report(
-                "the run of init_from has no record of its rows, and its data is gone: all rows count as new"
-            )
-        found = history.find(staged, staged.rows, report)
-        if not (known := found.splits != row_history.NEW).any():
-            return None, found.rest
-        splits = np.concatenate([each for _, each in Splitter(staged, config, self._seed)])
-        tested = bool((splits == TEST).any())
-        if found.partly and tested:
-            raise DataError(
-                f"{config.path} holds rows that the streamed run of init_from has trained on, and only its "
-                "sample is on record; set data.stream=true, or give later rows as data.eval_path"
-            )
-        # A time split moves on, and trains on yesterday's test rows. A random one must not hold out more.
-        kept = np.isin(found.splits, [TRAIN] if config.time else [TRAIN, *np.unique(splits)])
-        splits[kept] = found.splits[kept]
-        if tested and not (splits == TEST).any():
-            cause = "the run of init_from has trained on every row that could be tested on"
-            raise DataError(f"{config.path}: {cause}; give later rows as data.eval_path")
-        report(f"{known.sum():,} of the rows were in an earlier run; none that it trained on is held out")
-        return splits, found.rest
-
-    def _test_blocks(
-        self, scratch: Path, encoder: Encoder, history: RowHistory | None
-    ) -> tuple[Iterable[tuple[CellBlock, np.ndarray]], int]:
-        """The rows at `data.eval_path`, and how many are dropped since `history` has trained on them."""
+    def _stage_test_rows(self, scratch: Path, encoder: Encoder, optional: Sequence[str]) -> StagedFiles:
         config = self._config
-        held_out = self._stage(
-            scratch, self._eval_files, encoder, encoder.columns, history.columns if history else ()
-        )
+        held_out = self._stage(scratch, self._eval_files, encoder, encoder.columns, optional)
         if not (self._saved or self._earlier) and config.sparse is None and config.dense is None:
             for block in held_out:
-                check_inferred_dense(block, encoder.dense)
-        if history is None:
-            return ((block, np.full(len(block), TEST)) for block in held_out), 0
-        found = history.find(held_out, held_out.rows, self._notes.append)
-        trained = found.splits == TRAIN
-        if trained.all() or found.partly:
-            cause = "this run or the run of init_from trains on its rows"
-            raise DataError(f"{config.eval_path}: {cause}; give later rows as data.eval_path")
-        if dropped := int(trained.sum()):
-            self._notes.append(
-                f"{config.eval_path}: not scored, having been trained on: {counted(dropped, 'row')}"
-            )
-        return Splitter(held_out, config, self._seed, np.where(trained, DROPPED, TEST)), dropped
+                check_inferred_dense(block, encoder.dense_columns)
+        return held_out
 
     def _feature_columns(self, staged: StagedFiles) -> list[str]:
         """Without those that are read only to compare the rows with an earlier run's."""
@@ -361,9 +323,12 @@ def distinct_values(
     return np.concatenate(ids), pa.concat_arrays(spellings)
 
 
-def _stamp(file: Location) -> object:
+def _stamp(file: Location, config: DataConfig) -> object:
     """Also changes with a local file whose time of modification was set back."""
-    return size_and_version(file), file.stat().st_ctime_ns if isinstance(file, Path) else None
+    size, version = size_and_version(file)
+    if not version and config.cache_dir is not None:
+        raise DataError.at(file, "its store does not tell when it changes, so drop data.cache_dir")
+    return size, version, file.stat().st_ctime_ns if isinstance(file, Path) else None
 
 
 def with_used_sides(encoder: Encoder) -> Encoder:

@@ -149,7 +149,7 @@ class RowHistory:
                 kept.append(record)
                 continue
             earlier = np.sort(np.frombuffer(files.read_bytes(record.file), "<u8"))
-            found = _match(hashes, earlier)
+            found = _match(hashes, earlier, record.whole)
             np.minimum(splits, found, out=splits)
             matched = int((found != NEW).sum())
             partly |= matched > 0 and not record.whole
@@ -179,19 +179,19 @@ def _all_hashes(blocks: Iterable[CellBlock], columns: Columns, report: Report) -
     return np.concatenate(parts)
 
 
-def _match(hashes: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+def _match(hashes: np.ndarray, earlier: np.ndarray, whole: bool) -> np.ndarray:
     """Each row's split in the sorted record `earlier`, or NEW. A recorded row stands for one row only."""
     splits, order = np.full(len(hashes), NEW, np.int8), np.argsort(hashes, kind="stable")
     ordered, contents = hashes[order], earlier & ~_SPLIT_BITS
     places = contents.searchsorted(ordered) + np.arange(len(ordered)) - ordered.searchsorted(ordered)
     equal = places < len(contents)
     equal[equal] = contents[places[equal]] == ordered[equal]
-    if _overlaps(contents, places[equal], len(hashes)):
+    if _overlaps(contents, places[equal], len(hashes), whole):
         splits[order[equal]] = earlier[places[equal]] & _SPLIT_BITS
     return splits
 
 
-def _overlaps(contents: np.ndarray, matched: np.ndarray, rows: int) -> bool:
+def _overlaps(contents: np.ndarray, matched: np.ndarray, rows: int, whole: bool) -> bool:
     """Whether more of a record's rows are among `rows` new ones than chance explains.
 
     Two days' logs have equal rows too, if they have few distinct values. Those are new events, and to keep
@@ -202,6 +202,7 @@ def _overlaps(contents: np.ndarray, matched: np.ndarray, rows: int) -> bool:
         return True
     _, counts = np.unique(contents, return_counts=True)
     once, twice = int((counts == 1).sum()), int((counts == 2).sum())
+    twice += not whole  # a small sample may show no repeat though the data has many
     ratio = rows / len(contents)
     expected = -once * math.expm1(-2 * twice * ratio / max(once, 1))
     observed = int((np.repeat(counts, counts)[matched] == 1).sum())

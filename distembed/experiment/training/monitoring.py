@@ -39,13 +39,15 @@ class Meter:
         self._counted: Counter[str] = Counter()
 
     def start(self) -> None:
-        self._started_at, self._counters_then = time.perf_counter(), table_counters(self._model)
+        self._started_at, self._counters = time.perf_counter(), table_counters(self._model)
 
-    def stop(self) -> None:
-        """Call it once the device has finished the steps."""
-        self._seconds += time.perf_counter() - self._started_at
-        self._counted.update(table_counters(self._model))
-        self._counted.subtract(self._counters_then)
+    def count(self) -> None:
+        """Adds what has happened since `start` or the last `count`, once the device has finished it."""
+        now, counters = time.perf_counter(), table_counters(self._model)
+        self._seconds += now - self._started_at
+        self._counted.update(counters)
+        self._counted.subtract(self._counters)
+        self._started_at, self._counters = now, counters
 
     def add_rows(self, rows: int) -> None:
         self._rows += rows

@@ -9,6 +9,7 @@ from typing import Any
 import distembed as de
 from distembed.experiment.config import Config, to_yaml
 from distembed.experiment.data import Encoder
+from distembed.experiment.data.growing import EarlierModel
 from distembed.experiment.diagnostics.environment import backend_on
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.evaluation import Metrics, describe
@@ -32,7 +33,11 @@ def train(config: Config, job: Job) -> dict[str, Any]:
         check_tensorboard()
     earlier = job.on_first(lambda: earlier_run(config))
     fitted = earlier is not None and job.on_first(earlier.saved_steps)
-    start = None if fitted else earlier_model(config)
+    starts: list[EarlierModel | None] = []
+    job.on_each(
+        lambda: starts.append(None if fitted else earlier_model(config))
+    )  # it may read old data again
+    (start,) = starts
     task, dataset = open_task(
         config, Encoder.load(earlier.encoder) if earlier and fitted else None, start, job
     )

@@ -191,7 +191,6 @@ class Trainer:
             self.log.bar.update()
             if progress.step % self.config.train.log_every == 0:
                 self._record_training()
-                meter.start()
             if self._interruptions.end_step() >= Reason.TERMINATE:
                 break
         self._end_interval()
@@ -206,7 +205,7 @@ class Trainer:
         """Waits for the device, and adds what the ranks have counted to `progress`."""
         self._raise_fault()
         self._count_loss()
-        self._meter.stop()
+        self._meter.count()
         self.progress.evicted += self._meter.take_evicted() if self._evicts else 0
 
     def _record_training(self) -> None:
