@@ -88,7 +88,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(line_reading, "BLOCK_BYTES", 1 << 17)
     monkeypatch.setattr(batches, "WINDOW_BYTES", 1 << 17)
     monkeypatch.setattr(batches, "RUNS_PER_WINDOW", 8)
-    monkeypatch.setattr(thread_map, "_MAX_THREADS", 1)
+    monkeypatch.setattr(thread_map, "MAX_THREADS", 1)
 
     def peak(rows):
         path = write(tmp_path / "log.csv", "a,x,y\n" + "".join(f"u{i},{i}.5,{i % 2}\n" for i in range(rows)))

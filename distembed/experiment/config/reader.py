@@ -7,6 +7,7 @@ Limits and choices are checked last, by `build`, since a later layer may replace
 
 import contextlib
 import dataclasses
+import functools
 import math
 import typing
 from decimal import Decimal
@@ -117,6 +118,11 @@ def member_type(hint: Any, key: str | int) -> Any:
     return Any
 
 
+@functools.lru_cache(maxsize=16)  # a command reads a run's config several times, and PyYAML is slow
+def _composed(text: str) -> yaml.Node | None:
+    return yaml.compose(text, yaml.SafeLoader)
+
+
 def _node_of(value: Any) -> yaml.Node:
     """A plain value as YAML would have parsed it. Text is quoted, so that it stays text."""
     if isinstance(value, dict):
@@ -159,7 +165,7 @@ class _ValueReader:
 
     def parse(self, text: str) -> yaml.Node | None:
         try:
-            return yaml.compose(text, yaml.SafeLoader)
+            return _composed(text)
         except yaml.MarkedYAMLError as error:
             cause = ", ".join(filter(None, (error.context, error.problem)))
             if "'\\t'" in cause:
