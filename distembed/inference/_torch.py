@@ -83,7 +83,7 @@ def answering_size_branches(answer: Callable[[torch.SymBool, FrameType], bool | 
         given = answer(condition, caller) if threading.get_ident() == thread else None
         return original(condition) if given is None else given
 
-    torch.SymBool.__bool__ = intercepted  # type: ignore[method-assign, assignment]
+    torch.SymBool.__bool__ = intercepted  # type: ignore[method-assign]
     try:
         yield
     finally:

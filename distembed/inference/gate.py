@@ -142,9 +142,10 @@ class Gate:
         with self._turn:
             try:
                 self._close()
+                self.thread.inside = True  # loading the weights may call the model's own methods
                 yield
             finally:
-                self._closed = False
+                self._closed = self.thread.inside = False
                 self._turn.notify_all()
 
     def _close(self) -> None:

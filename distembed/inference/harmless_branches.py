@@ -88,7 +88,7 @@ def _graph_steps(module: GraphModule, sizes: Sizes, inputs: dict[str, Any]) -> l
             names[node] = size_of(value)
             continue
         if str(node.target) in _VIEWS and shape_of(node) == shape_of(node.args[0]):
-            names[node] = names[node.args[0]]  # type: ignore[index]
+            names[node] = names[node.args[0]]
             continue
         names[node] = f"%{len(steps)}"
         if node.op == "get_attr":  # the body of `torch.cond`, or of a `no_grad` or autocast block

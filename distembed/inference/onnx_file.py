@@ -84,7 +84,7 @@ def read_metadata(path: Location) -> dict[str, str]:
     """Raises `ValueError` if the file is not ONNX."""
     check_installed()
     import onnx
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
     try:
         model = onnx.load_from_string(read_bytes(path))

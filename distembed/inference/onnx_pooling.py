@@ -138,7 +138,9 @@ def expand(model: Any, opset: int) -> None:
             "body": "\n".join(_summing(form, bool(weighted))),
         }
         for text in _SUM_NEXT, _POOL:
-            function = ir.from_proto(onnx.parser.parse_function(header + text.format(**fields)))
+            function = ir.serde.deserialize_function(
+                onnx.parser.parse_function(header + text.format(**fields))
+            )
             model.functions[function.identifier()] = function
     ir.passes.common.InlinePass()(model)
     model.opset_imports.pop(_DOMAIN, None)

@@ -4,28 +4,26 @@ The number of ops follows the formats and widths, not the tables. Ids and length
 index anything, since a compiler may run a lookup before the check on them.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import accumulate, groupby
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from distembed.inference._torch import constant
 from distembed.inference.collection import (
     InferenceCollection,
     Output,
     QuantizedCollection,
-    TracedBatch,
     assert_none,
     moved,
     widened,
 )
 from distembed.inference.lookups import FeatureBlock
 from distembed.inference.packed_tables import PackedShard, PackedTables
-from distembed.inference.portable_rows import ArrayRemap, Matrix, SortedRemap, runs
+from distembed.inference.portable_order import ById, OrderedBatch, side_by_side
+from distembed.inference.portable_rows import ArrayRemap, Matrix, SortedRemap
 from distembed.jagged import KeyedJaggedTensor
 from distembed.tables import TableConfig
 from distembed_kernels.packed import FORMAT, WIDTH
@@ -34,9 +32,7 @@ from distembed_kernels.shared_linear import reference, shared_linear
 from distembed_kernels.shared_lookup import shared_lookup
 
 _NAMED_TABLES = 30  # in an error message
-_MOST_JOINED_BLOCKS = 128
 
-ById = Callable[[Sequence[int]], Tensor]  # spreads a value for each block over the block's ids
 MatrixRows = list[tuple[Matrix, Tensor]]  # a lookup's matrices, each with the ids' rows in it
 
 
@@ -78,7 +74,7 @@ class _Lookup(nn.Module):
         self.holds_every_row = remap is None and len(matrices) == 1
 
     def first_row(self, block: FeatureBlock) -> int:
-        """What to add to the block's ids before `forward`: its place in the matrix, if no more is needed."""
+        """What to add to the block's ids before `rows`: its place in the matrix, if no more is needed."""
         return cast(Matrix, self.matrices[0]).places[block.block][2] if self.holds_every_row else 0
 
     def rows(
@@ -97,75 +93,6 @@ class _Lookup(nn.Module):
             local = ids - by_id([a + b for a, b in zip(first_rows, firsts, strict=True)])
             held = (local >= 0) & (local < by_id(sizes))
             yield matrix, torch.where(held, local + by_id(starts), matrix.zero_row)
-
-
-class _Reads:
-    """A batch's ids in the order in which they are read: lookup by lookup, and block by block in each.
-
-    All lookups share this work, since at a small batch size each op costs more than its arithmetic.
-    """
-
-    def __init__(self, batch: TracedBatch, blocks: Sequence[Sequence[FeatureBlock]], for_onnx: bool) -> None:
-        self.ids, self.weights, self.lengths = batch.ids, batch.weights, batch.safe_lengths
-        self._device, self._blocks_per_lookup = self.ids.device, [len(each) for each in blocks]
-        keys = [batch.keys[block.feature] for each in blocks for block in each]
-        self.counts = by_key = self.lengths.sum(1)
-        starts = key_starts = by_key.cumsum(0) - by_key
-        in_order = keys == list(range(self.lengths.shape[0]))
-        if not in_order:
-            chosen = self.per_block(keys)
-            self.lengths, self.counts = self.lengths.index_select(0, chosen), by_key.index_select(0, chosen)
-            starts = self.counts.cumsum(0) - self.counts
-        self.totals: list[Any] = [self.ids.shape[0]]  # by lookup
-        if blocks[1:] or not in_order:
-            lookups = self.per_block([number for number, each in enumerate(blocks) for _ in each])
-            self.totals = starts.new_zeros(len(blocks)).scatter_add(0, lookups, self.counts).tolist()
-            for total in self.totals:
-                torch._check(total >= 0)
-        total = sum(self.totals[1:], self.totals[0])
-        if (blocks[1:] or not in_order) and not for_onnx:
-            self._block_of_id = torch.repeat_interleave(self.counts, output_size=total)
-        else:  # ONNX lacks that op, and it trusts the counts to add up
-            self._block_of_id = runs(starts, total)
-        if blocks[1:] or not in_order:
-            sources = torch.arange(total, device=self._device)
-            if not in_order:
-                moves = key_starts.index_select(0, chosen) - starts
-                sources = sources.add_(moves.index_select(0, self._block_of_id))
-            self.ids = self.ids.index_select(0, sources)
-            self.weights = None if self.weights is None else self.weights.index_select(0, sources)
-
-    def per_block(self, values: Sequence[Any]) -> Tensor:
-        return constant(values, self._device)
-
-    def by_id(self, values: Sequence[int]) -> Tensor:
-        """Each id's block's value, or just that value if all have the same."""
-        if len(set(values)) == 1:
-            return self.per_block(values[:1])
-        return self.per_block(values).index_select(0, self._block_of_id)
-
-    def by_id_of(self, lookup: int) -> ById:
-        """`by_id` for the blocks and ids of one lookup."""
-        before = sum(self._blocks_per_lookup[:lookup])
-
-        def by_id(values: Sequence[int]) -> Tensor:
-            if len(set(values)) == 1:
-                return self.per_block(values[:1])
-            blocks = self.split_ids(self._block_of_id)[lookup]
-            return self.per_block([0] * before + list(values)).index_select(0, blocks)
-
-        return by_id
-
-    def split_ids(self, values: Any) -> Sequence[Any]:
-        """Cuts `[ids]` by lookup."""
-        if values is None or len(self.totals) == 1:
-            return [values] * len(self.totals)
-        return values.split(self.totals)
-
-    def split_bags(self, values: Tensor, per_block: int) -> Sequence[Tensor]:
-        """Cuts `[blocks × per_block, ...]` by lookup."""
-        sizes = [count * per_block for count in self._blocks_per_lookup]
-        return values.split(sizes) if sizes[1:] else [values]
 
 
 def _outside(configs: Sequence[TableConfig]) -> str:
@@ -195,11 +122,11 @@ class PortableCollection(InferenceCollection):
             sorted(lookup.blocks, key=lambda block: batch.keys[block.feature])
             for lookup in cast(Sequence[_Lookup], self.lookups)
         ]
-        reads = _Reads(batch, blocks, self._for_onnx)
+        reads = OrderedBatch(batch, blocks, self._for_onnx)
         rows = self._rows(reads, blocks)
         if self.pooled:
             pooled = self._pool(reads, blocks, rows)
-            return self._keyed(_side_by_side(blocks, pooled, reads.lengths.shape[1]))
+            return self._keyed(side_by_side(blocks, pooled, reads.lengths.shape[1]))
         pieces: list[tuple[FeatureBlock, Tensor]] = []
         for some, matrices, counts in zip(blocks, rows, reads.split_bags(reads.counts, 1), strict=True):
             parts = [moved(matrix.read(here), self.device) for matrix, here in matrices]
@@ -214,7 +141,7 @@ class PortableCollection(InferenceCollection):
     def _table(self, block: FeatureBlock) -> TableConfig:
         return self.configs[self._spec.features[block.feature].table]
 
-    def _rows(self, reads: _Reads, blocks: Sequence[Sequence[FeatureBlock]]) -> list[MatrixRows]:
+    def _rows(self, reads: OrderedBatch, blocks: Sequence[Sequence[FeatureBlock]]) -> list[MatrixRows]:
         """Checks the ids, and finds their rows for each lookup."""
         lookups = cast(Sequence[_Lookup], self.lookups)
         configs = [self._table(block) for each in blocks for block in each]
@@ -247,7 +174,7 @@ class PortableCollection(InferenceCollection):
         return found
 
     def _pool(
-        self, reads: _Reads, blocks: Sequence[Sequence[FeatureBlock]], rows: Sequence[MatrixRows]
+        self, reads: OrderedBatch, blocks: Sequence[Sequence[FeatureBlock]], rows: Sequence[MatrixRows]
     ) -> list[Tensor]:
         """Each lookup's pooled rows, `[blocks × batch, width]`."""
         lengths, batch = reads.lengths.flatten(), reads.lengths.shape[1]
@@ -269,36 +196,6 @@ class PortableCollection(InferenceCollection):
             sums = sum(parts[1:], parts[0])
             pooled.append(sums.div_(divisors[number]) if any(each.mean for each in blocks[number]) else sums)
         return pooled
-
-
-def _side_by_side(blocks: Sequence[Sequence[FeatureBlock]], pooled: Sequence[Tensor], batch: int) -> Tensor:
-    """From each lookup's `[blocks × batch, width]` to `[batch, Σ widths]`, in the features' order."""
-    every_block, device = [block for each in blocks for block in each], pooled[0].device
-    order = sorted(range(len(every_block)), key=every_block.__getitem__)
-    if len(pooled) > 1 and len(order) <= _MOST_JOINED_BLOCKS:  # one copy, but a node for each block
-        matrices = [
-            matrix
-            for each, some in zip(pooled, blocks, strict=True)
-            for matrix in each.split([batch] * len(some))
-        ]
-        return torch.cat([matrices[position] for position in order], 1)
-
-    def by_sample(values: Tensor, positions: Sequence[int]) -> Tensor:
-        # A transposed view would tie the trace to batches of more than one sample.
-        bags = torch.arange(batch, device=device)[:, None] + constant(positions, device) * batch
-        rows = values.index_select(0, bags.flatten())
-        return rows.view(batch, len(positions) * values.shape[1])
-
-    if len(pooled) == 1:
-        return by_sample(pooled[0], order)
-    values = torch.cat(
-        [by_sample(each, range(len(some))) for each, some in zip(pooled, blocks, strict=True)], 1
-    )
-    run = math.gcd(*(block.width for block in every_block))  # columns that always stay together
-    firsts = list(accumulate((block.width // run for block in every_block), initial=0))
-    moves = [each for position in order for each in range(firsts[position], firsts[position + 1])]
-    values = values.view(batch, len(moves), run).index_select(1, constant(moves, device))
-    return values.view(batch, len(moves) * run)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

@@ -129,7 +129,7 @@ class SizeChecks:
 
     def _check_guards_of_ops(self) -> None:
         """Checks what torch's own ops assumed, such as that two inputs have one batch size."""
-        import sympy
+        import sympy  # type: ignore[import-untyped]
 
         positive = {each: sympy.Dummy(positive=True, integer=True) for each in self._dimensions}
         guards: list[Any] = []

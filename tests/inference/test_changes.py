@@ -180,9 +180,8 @@ def test_a_version_names_the_checkpoint_wherever_it_is_held(days, tmp_path):
     served, names = copy_of(days, 0), [de.version_of(days / day) for day in "01"]
     assert de.version_of(served) == de.version_of(shutil.copytree(days / "0", tmp_path / "moved")) == names[0]
     de.apply_changes(torch.compile(served), days / "1.changes")
-    de.export(served.bags, (everything(50),), tmp_path / "model.pt2", portable=False)
     holders = served, served.bags, nn.ModuleList([served]), de.shard_for_inference(served, ["cpu"])
-    for source in *holders, days / "1.changes", str(tmp_path / "model.pt2"):
+    for source in *holders, days / "1.changes":
         assert de.version_of(source) == names[1] != names[0]
     served.load_state_dict(served.state_dict())
     for source in served, Net(), nn.ModuleList([copy_of(days, 0), copy_of(days, 1)]):

@@ -65,13 +65,22 @@ class Model(nn.Module):
         lookup, top = self.children()
         return top(lookup(batch))
 
+    def get_extra_state(self):
+        return {"notes": [1, "a"]}
+
+    def set_extra_state(self, state):
+        """`apply_changes` calls this while the other methods are held back."""
+
     def refresh(self, path):
         return de.apply_changes(self, path)
 
 
 @pytest.fixture(scope="module")
 def days(tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("days"), de.shard(Model())
+    return save_days(tmp_path_factory.mktemp("days"), de.shard(Model()))
+
+
+def save_days(folder, model):
     for day in 1, 2:
         de.write_rows(model, "item", [0], [[day]])
         nn.init.constant_(model.get_parameter("1.bias"), day)
@@ -92,7 +101,7 @@ def during_a_change(served, days, work):
         def start():
             changes.append(pool.submit(de.apply_changes, served, days / "changes"))
             changes[0].add_done_callback(lambda _: done.set())
-            done.wait(0.3)
+            done.wait(0.2)
 
         meanwhile.append(start)
         result = work()
@@ -126,10 +135,17 @@ COMPILED = {
 }
 
 
-@pytest.mark.parametrize("how", COMPILED)
-def test_a_compiled_call_sees_one_day_and_is_still_compiled(how, days):
+@pytest.mark.parametrize(
+    "how",
+    [pytest.param(how, marks=() if how in ("module", "function") else pytest.mark.slow) for how in COMPILED],
+)
+def test_a_compiled_call_sees_one_day_and_is_still_compiled(how, days, tmp_path):
     torch.compiler.reset()
-    served = first_day(days, nn.Sequential(tables(), Top()) if how == "torch's own forward" else None)
+    model = Model()
+    if how == "torch's own forward":
+        model = nn.Sequential(tables(), Top())
+        days = save_days(tmp_path, de.shard(copy.deepcopy(model)))
+    served = first_day(days, model)
     call = COMPILED[how](served, graphs := [])
     assert call(BATCH) == 11
     assert during_a_change(served, days, lambda: call(BATCH)) == 11
@@ -157,16 +173,17 @@ def test_a_copy_holds_one_day_and_can_follow(copier, days):
     served = first_day(days)
     made = during_a_change(served, days, lambda: copier(served))
     assert made(BATCH) == 11 and de.version_of(made) == de.version_of(days / "1")
-    made.refresh(days / "changes")
+    assert made.refresh(days / "changes").dense == ["1.bias"]
     assert made(BATCH) == served(BATCH) == 22 and isinstance(made, Model)
 
 
 def test_a_state_dict_keeps_its_day_and_rows_are_otherwise_written_in_place(days):
     served, other = first_day(days), first_day(days)
-    state, addresses = served.state_dict(), [each.data_ptr() for each in other.state_dict().values()]
+    state, addresses = served.state_dict(), [each.data_ptr() for each in other.buffers()]
+    other.state_dict()  # dropped at once
     for each in served, other:
         de.apply_changes(each, days / "changes")
-    assert [each.data_ptr() for each in other.state_dict().values()] == addresses
+    assert [each.data_ptr() for each in other.buffers()] == addresses
     other.load_state_dict(state)
     assert (other(BATCH), served(BATCH)) == (11, 22)
 
@@ -191,7 +208,7 @@ def test_a_change_from_inside_a_forward_is_refused(days):
 def test_ctrl_c_leaves_a_whole_day(days):
     answers, line = set(), 0
     while True:
-        served, line = first_day(days), line + 9
+        served, line = first_day(days), line + 23
         with interrupt_at(line) as outcome:
             de.apply_changes(served, days / "changes")
         if not outcome.fired:

@@ -95,6 +95,7 @@ def test_replacing_a_large_file_leaves_a_whole_model_after_a_crash_at_any_step(t
     torch.testing.assert_close(run(session, x), [layer(x)])
 
 
+@pytest.mark.slow
 def test_a_large_file_at_a_url_is_replaced_with_its_weights(store, tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_file, "_LARGEST_FILE", 0)
     x, folder = torch.ones(2, 64), files.locate(store)

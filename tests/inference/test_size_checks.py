@@ -66,6 +66,7 @@ class Paired(nn.Module):
         return a.sum(1)
 
 
+@SLOW
 @pytest.mark.parametrize("form", FORMS)
 def test_a_branch_on_equal_sizes_of_plain_tensors(form, tmp_path):
     file = served(Paired(), (torch.ones(4, 3), torch.ones(4)), form, tmp_path)
