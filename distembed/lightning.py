@@ -1,5 +1,6 @@
 """Lets a Lightning `Trainer` save and resume sharded tables. It needs the package `lightning`."""
 
+import fnmatch
 import io
 from collections.abc import Mapping
 from typing import Any
@@ -167,13 +168,9 @@ def _find_last_checkpoints(callback: ModelCheckpoint, trainer: Trainer) -> set[s
     folder = located(callback.dirpath or callback._ModelCheckpoint__resolve_ckpt_dir(trainer))
     if not files.is_url(folder):
         return _lightnings_search(callback, trainer)
-    names = files.names_in(folder)
-    last = [
-        n
-        for n in names
-        if n.startswith(callback.CHECKPOINT_NAME_LAST) and n.endswith(callback.FILE_EXTENSION)
-    ]
-    paths = [folder / name if (folder / name).is_file() else folder / name / manifest.NAME for name in last]
+    pattern = f"{callback.CHECKPOINT_NAME_LAST}*{callback.FILE_EXTENSION}"
+    last = [folder / name for name in fnmatch.filter(files.names_in(folder), pattern)]
+    paths = [each if each.is_file() else each / manifest.NAME for each in last]
     return {str(path) for path in paths if files.exists(path)}
 
 

@@ -124,9 +124,10 @@ def start_default_group(device: torch.device, timeout: timedelta | None = None) 
     """
     global _started_with
     backend = dist.get_default_backend_for_device(device)
-    store, rank, size = next(dist.rendezvous("env://", **({} if timeout is None else {"timeout": timeout})))
+    waiting = timeout or dist.default_pg_timeout
+    store, rank, size = next(dist.rendezvous("env://", timeout=waiting))
     dist.init_process_group(
-        backend, store=_unused_part(store, rank, size), rank=rank, world_size=size, timeout=timeout
+        backend, store=_unused_part(store, rank, size, waiting), rank=rank, world_size=size, timeout=timeout
     )
     _started_with = timeout
     atexit.register(_end_unless_failed, _Exit(), device)
@@ -145,7 +146,7 @@ class _Exit:
         while self._frame.f_back is not None:
             self._frame = self._frame.f_back
         self._exited_with_zero: bool | None = None
-        self._exit, sys.exit = sys.exit, self._note_status  # type: ignore[assignment]
+        self._exit, sys.exit = sys.exit, self._note_status
 
     def _note_status(self, status: Any = None, /) -> NoReturn:
         if threading.current_thread() is threading.main_thread():
@@ -181,7 +182,7 @@ def _end_unless_failed(ending: _Exit, device: torch.device) -> None:
     time.sleep(_GLOO_CLEAN_UP_SECONDS)
 
 
-def _unused_part(store: dist.Store, rank: int, world_size: int) -> dist.Store:
+def _unused_part(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
     """A prefix of `store` that no earlier attempt has written to.
 
     torchrun keeps its store across restarts, so new ranks would dial the addresses of dead ones. Restart
@@ -189,7 +190,7 @@ def _unused_part(store: dist.Store, rank: int, world_size: int) -> dist.Store:
     """
     if rank == 0:
         store.set("attempt", uuid.uuid4().hex)
-    signed, deadline = None, time.monotonic() + store.timeout.total_seconds()
+    signed, deadline = None, time.monotonic() + timeout.total_seconds()
     while True:
         name = store.get("attempt").decode()
         if name != signed and store.add(f"{name}/{rank}", 1) == 1:  # or a dead rank signed it
@@ -201,6 +202,6 @@ def _unused_part(store: dist.Store, rank: int, world_size: int) -> dist.Store:
             return dist.PrefixStore(f"{name}/group", store)
         if time.monotonic() > deadline:
             raise dist.DistStoreError(
-                f"rank {rank} timed out after {store.timeout}: not all {world_size} ranks have started"
+                f"rank {rank} timed out after {timeout}: not all {world_size} ranks have started"
             )
         time.sleep(0.05)

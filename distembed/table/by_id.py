@@ -119,8 +119,9 @@ def _check_evictions(table: ShardedTable, trial: Admitted, ids: Sequence[Tensor]
     for shard, rows, fresh in zip(
         table.shards, trial.rows.cpu().split(sizes), trial.fresh.cpu().split(sizes), strict=True
     ):
-        loses_written |= np.isin(rows[fresh != 0].numpy(), _written_at(shard, table.clock).ascending()).any()
-    mine = table.rows_held() + int(counts[ADMITTED]), bool(loses_written)
+        taken = rows[fresh != 0].numpy()
+        loses_written |= bool(np.isin(taken, _written_at(shard, table.clock).ascending()).any())
+    mine = table.rows_held() + int(counts[ADMITTED]), loses_written
     needed, any_written = np.sum(ranks.all_gather_json(mine, call), 0).tolist()
     if any_written or needed <= table.placement.rows:
         raise InputError(

@@ -127,7 +127,7 @@ class DynamicTables:
     def _may_have_evicted(self, admitted: Admitted) -> bool:
         """Never waits for the device, so on an accelerator it answers some steps late."""
         if admitted.counts.is_cpu:
-            return admitted.counts.numpy()[:, _LOST].any()
+            return bool(admitted.counts.numpy()[:, _LOST].any())
         self._steps += 1
         module = torch.get_device_module(self._ranks.device)
         if self._steps % _STEPS_BETWEEN_LOOKS or module.is_current_stream_capturing():
@@ -135,7 +135,7 @@ class DynamicTables:
         earlier = self._evictions
         counts = [shard.index.counts for table in self._watched for shard in table.shards if shard.index]
         self._evictions = Download(torch.stack(counts))
-        return earlier is not None and earlier.ready() and earlier.wait()[:, _LOST].any()
+        return earlier is not None and earlier.ready() and bool(earlier.wait()[:, _LOST].any())
 
     def _warn_of_first_evictions(self) -> None:
         """A table is expected to evict once it is full, but not before."""

@@ -15,6 +15,7 @@ from distembed.comm import startup
 from distembed.comm.startup import _unused_part
 from tests.experiment.runs import finish, free_port, python
 
+MINUTE = timedelta(minutes=1)
 # Rank 1 never joins the collective, and ends normally once the test has seen rank 0 exit.
 ONE_RANK_IS_LATE = """
 import os, time
@@ -153,9 +154,9 @@ def test_restarted_ranks_agree_on_a_part_of_the_store_that_dead_ones_never_used(
     store.add("cut short/1", 1)
     with ThreadPoolExecutor(3) as pool:
         for attempt in ("first", "second"):
-            early = [pool.submit(_unused_part, client, rank, 3) for rank, client in clients.items()]
+            early = [pool.submit(_unused_part, client, rank, 3, MINUTE) for rank, client in clients.items()]
             time.sleep(0.1)  # they meet the last attempt's name first
-            parts = [_unused_part(store, 0, 3), *(future.result() for future in early)]
+            parts = [_unused_part(store, 0, 3, MINUTE), *(future.result() for future in early)]
             assert not parts[0].check(["address"])
             parts[0].set("address", attempt)
             assert [part.get("address").decode() for part in parts] == [attempt] * 3
