@@ -29,9 +29,16 @@ if TYPE_CHECKING:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 T = TypeVar("T")
-TERMINATED = 128 + signal.SIGTERM  # the exit status after SIGTERM
+_TERMINATED = 128 + signal.SIGTERM  # the exit status after SIGTERM
 _SAVE_SECONDS = 3600  # how long `--nproc` lets its ranks save after SIGTERM; a scheduler has its own limit
 _BEAT_SECONDS = 0.25
+
+
+class Terminated(SystemExit):
+    """The job got SIGTERM, and all its ranks have saved."""
+
+    def __init__(self) -> None:
+        super().__init__(_TERMINATED)
 
 
 @dataclass(frozen=True)
@@ -171,8 +178,11 @@ def join(device: torch.device, timeout: float | None = None) -> Iterator[Job]:
     job = Job(device, dist.group.WORLD, timeout)
     try:
         yield job
-    except BaseException:
-        leave_group_open()  # the command line turns errors into exit codes, which hides them at exit
+    except BaseException as error:
+        if isinstance(error, Terminated):  # on every rank, so they can leave together
+            dist.destroy_process_group()
+        else:
+            leave_group_open()  # the command line turns errors into exit codes, which hides them at exit
         raise
     job.gather(None)  # no rank hangs up while another still reads from it
     dist.destroy_process_group()
@@ -212,8 +222,8 @@ def launch(processes: int, function: Callable[..., T], *arguments: object) -> T:
         try:
             return elastic_launch(config, _work)(mistake, function, *arguments)[0]
         except ChildFailedError as error:
-            if error.get_first_failure()[1].exitcode == TERMINATED:
-                raise SystemExit(TERMINATED) from None
+            if error.get_first_failure()[1].exitcode == _TERMINATED:
+                raise Terminated from None
             raise click.ClickException(mistake.read_text() if mistake.exists() else _cause(error)) from None
         except SignalException as error:
             raise SystemExit(128 + error.sigval) from None

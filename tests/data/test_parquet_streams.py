@@ -49,8 +49,7 @@ def global_batches(data, split, size, world_size=1, **where):
     return found
 
 
-@settings(max_examples=20)
-@given(
+CASES = dict(  # noqa: C408
     files=st.lists(st.lists(st.integers(0, 90), max_size=5), max_size=6).map(
         lambda files: [*files, [41, 30]]
     ),
@@ -62,9 +61,9 @@ def global_batches(data, split, size, world_size=1, **where):
     resumed_at=st.floats(0, 1),
     seed=st.integers(0, 99),
 )
-def test_every_row_comes_once_in_the_same_global_batches(
-    files, world_size, streams, batch_size, window, by_groups, resumed_at, seed
-):
+
+
+def check_any_files(files, world_size, streams, batch_size, window, by_groups, resumed_at, seed):
     if by_groups:
         files = [*files, [20, 25]]
     few = {"FEW_ROWS": 0, "FEW_GROUPS": 4} if by_groups else {"FEW_GROUPS": 10}
@@ -89,6 +88,16 @@ def test_every_row_comes_once_in_the_same_global_batches(
         assert global_batches(again, "train", batch_size, world_size, epoch=1, start=start) == second[start:]
         first, second = ([row for batch in batches for row in batch] for batches in (alone["train"], second))
         assert sorted(first) == sorted(second) and first != second
+
+
+@pytest.mark.parametrize("examples", [15, pytest.param(400, marks=pytest.mark.slow)])
+def test_every_row_comes_once_in_the_same_global_batches(examples):
+    @settings(max_examples=examples)
+    @given(st.fixed_dictionaries(CASES))
+    def check(case):
+        check_any_files(**case)
+
+    check()
 
 
 def test_a_log_in_time_order_is_shuffled(tmp_path):
@@ -118,6 +127,13 @@ def test_a_rank_reads_its_share_of_the_files(tmp_path, monkeypatch, world_size):
             list(data.batches(split, 8192, rank=rank, world_size=world_size))
         counts.append(read["bytes"])
     assert sum(counts) > 0.9 * size and max(counts) < 1.5 * size / world_size
+
+
+def test_the_sample_is_not_read_twice(tmp_path, monkeypatch):
+    write_numbered(tmp_path, [[3000]] * 4)
+    data = opened(tmp_path, **NUMBERED)
+    monkeypatch.setattr(footers, "open_binary", None)
+    assert sum(map(len, everything(data)[1].values())) == 12_000
 
 
 def mixed_table(count, seed=0):
@@ -199,6 +215,25 @@ def test_a_bad_file_is_named(tmp_path, fault):
     spoil(path := tmp_path / "part-2.parquet")
     with pytest.raises(DataError, match=f"^{re.escape(str(path))}.*{message}"):
         everything(opened(tmp_path, **NUMBERED, sample_rows=20))
+
+
+def test_inferred_columns_must_be_in_every_file(tmp_path):
+    pq.write_table(mixed_table(50).drop_columns("shop"), tmp_path / "0.parquet")
+    pq.write_table(mixed_table(50), tmp_path / "1.parquet")
+    with pytest.raises(
+        DataError, match=r"1\.parquet: its columns differ from those of .*0\.parquet in 'shop'"
+    ):
+        opened(tmp_path, label="y", stream=True)
+    assert opened(tmp_path, label="y", stream=True, sparse=["user"]).rows["test"] == 20
+
+
+def test_a_change_inside_a_file_that_has_not_been_read_is_named(tmp_path):
+    write_numbered(tmp_path, [[500]] * 4)
+    os.utime(path := tmp_path / "part-2.parquet", (0, 0))
+    data = opened(tmp_path, **NUMBERED, sample_rows=20)
+    overwrite(path, 100, b"\x07")
+    with pytest.raises(DataError, match=r"part-2\.parquet: changed during"):
+        everything(data)
 
 
 @pytest.mark.parametrize("was_read", [False, True])

@@ -143,8 +143,9 @@ def open_data(
 
 
 def _check_stream_keys(config: DataConfig, kind: str, grows: bool) -> None:
+    """With `grows`, the config may come from an earlier run that did not read its data in this way."""
     if not config.stream:
-        for key in "sample_rows", "streams":
+        for key in () if grows else ("sample_rows", "streams"):
             if getattr(config, key) != getattr(DataConfig, key):
                 raise DataError(f"data.{key} would be ignored, since data.stream is false; drop it")
     elif kind in RANKING_TASKS:
@@ -152,11 +153,11 @@ def _check_stream_keys(config: DataConfig, kind: str, grows: bool) -> None:
     elif config.split == "time":
         raise DataError(
             "data.split=time needs a pass over the files, which data.stream never makes; "
-            "drop it and data.time, and give the latest files as data.eval_path"
+            "set data.split=random data.time=null, and give the latest files as data.eval_path"
         )
     elif config.cache_dir is not None:
         raise DataError("data.cache_dir would be ignored, since data.stream keeps no copy; drop it")
-    elif not grows and config.format is None:  # a preset may set these, and init_from may have vocabularies
+    elif not grows and config.format is None:  # a format's preset may set these
         for key in "min_count", "max_vocabulary":
             if getattr(config, key) != getattr(DataConfig, key):
                 raise DataError(

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 MAX_THREADS = 4  # each holds a block in memory
+_REQUESTS_AT_ONCE = 16
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -33,3 +34,9 @@ def thread_map(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
             yield running.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def map_requests(function: Callable[[A], B], items: Sequence[A]) -> list[B]:
+    """Like `map`, for calls that spend their time waiting for a store."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(function, items))

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distembed.experiment.job import TERMINATED, Job
+from distembed.experiment.job import Job
 
 
 class Reason(IntEnum):
@@ -23,13 +23,6 @@ class Reason(IntEnum):
     SAVE = 1  # `checkpoint.every_minutes` have passed
     TERMINATE = 2
     DATA_FAULT = 3
-
-
-class Terminated(SystemExit):
-    """The job got SIGTERM, and has saved."""
-
-    def __init__(self) -> None:
-        super().__init__(TERMINATED)
 
 
 class Interruptions:

@@ -11,7 +11,7 @@ from distembed.experiment.config import Config, to_yaml
 from distembed.experiment.data import Encoder
 from distembed.experiment.data.growing import EarlierModel
 from distembed.experiment.diagnostics.environment import backend_on
-from distembed.experiment.errors import ConfigError
+from distembed.experiment.errors import ConfigError, printable
 from distembed.experiment.evaluation import Metrics, describe
 from distembed.experiment.folder import VERSION, RunFolder, write_whole
 from distembed.experiment.job import Job
@@ -23,6 +23,7 @@ from distembed.experiment.training.resuming import check_same_rows, copy_run, ea
 from distembed.experiment.training.series import record_series, with_earlier_rows
 from distembed.experiment.training.trainer import Trainer
 from distembed.experiment.training.warm_start import changes_shape, earlier_model
+from distembed.files import remove
 from distembed.planning import Plan
 
 
@@ -66,7 +67,7 @@ def train(config: Config, job: Job) -> dict[str, Any]:
         job.on_first(lambda: write_whole(folder.summary, json.dumps(summary, indent=2) + "\n"))
     if job.rank == 0:
         result = f"test {describe(scores)}," if scores["rows"] else "no test rows; the model is"
-        print(f"{result} from step {summary['best_step']:,}; see {folder.summary}", flush=True)
+        print(printable(f"{result} from step {summary['best_step']:,}; see {folder.summary}"), flush=True)
     return summary
 
 
@@ -89,6 +90,7 @@ def _open_folder(trainer: Trainer, plan: Plan, earlier: RunFolder | None, held: 
             copy_run(earlier, folder)
     folder.claim(config.train.batch_size is None or (earlier is not None and earlier.chose_batch_size))
     if not folder.saved_steps():
+        remove(folder.encoder)  # of an attempt that never saved
         trainer.dataset.encoder.save(folder.encoder)
         trainer.dataset.save_history(folder.encoder)
         record_rows(folder, trainer.dataset)

@@ -18,12 +18,12 @@ import distembed as de
 from distembed.experiment.errors import ConfigError, one_line
 from distembed.experiment.evaluation import Metrics, describe
 from distembed.experiment.folder import RunFolder
-from distembed.experiment.job import Job
+from distembed.experiment.job import Job, Terminated
 from distembed.experiment.model_setup import batch_size_for
 from distembed.experiment.optimizers import Optimizers
 from distembed.experiment.tasks import Task
 from distembed.experiment.training.checkpoints import Checkpoints, Progress, Schedule
-from distembed.experiment.training.interruption import Interruptions, Reason, Terminated
+from distembed.experiment.training.interruption import Interruptions, Reason
 from distembed.experiment.training.log import Log, say
 from distembed.experiment.training.monitoring import Meter, Profile
 from distembed.files import Location

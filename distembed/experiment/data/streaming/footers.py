@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from distembed.experiment.data.reading.files import FoundFile
 from distembed.experiment.errors import DataError
 from distembed.experiment.locations import open_binary, size_and_version
-from distembed.files import Location
+from distembed.files import Location, is_url
 
 _LAST_ROWS_BYTES = 256  # count towards a file's digest, since a footer holds only sizes and ranges
 _REQUEST_BYTES = 1 << 20  # of one column at a time
@@ -24,17 +24,26 @@ _REQUEST_BYTES = 1 << 20  # of one column at a time
 class Footer:
     found: FoundFile
     digest: str  # the same wherever the file is copied to
+    version: tuple[int, str]  # as `size_and_version` gave it
     group_rows: tuple[int, ...]
     schema: pa.Schema
 
     @staticmethod
     def read(found: FoundFile) -> Footer:
         with _naming(found.path):
-            metadata, digest = _metadata(found.path, size_and_version(found.path))
+            metadata, digest = _metadata(found.path, version := size_and_version(found.path))
             rows = tuple(metadata.row_group(at).num_rows for at in range(metadata.num_row_groups))
             if sum(rows) != metadata.num_rows or min(rows, default=0) < 0:
                 raise DataError.at(found.path, "damaged: its row groups do not add up to its rows")
-            return Footer(found, digest, rows, metadata.schema.to_arrow_schema().remove_metadata())
+            return Footer(
+                found, digest, version, rows, _shared(metadata.schema.to_arrow_schema().remove_metadata())
+            )
+
+
+@lru_cache(maxsize=64)
+def _shared(schema: pa.Schema) -> pa.Schema:
+    """One object for equal schemas, so that the footers of many files stay small when they are sent."""
+    return schema
 
 
 @lru_cache(maxsize=64)
@@ -64,17 +73,18 @@ def _naming(path: Location) -> Iterator[None]:
 
 
 class WatchedFile:
-    """A file that must stay as it is during the run. Each rank watches its own view of it."""
+    """A file that must stay as it is during the run."""
 
     def __init__(self, footer: Footer) -> None:
         self.footer, self.path = footer, footer.found.path
-        self._version: tuple[int, str] | None = None
+        with _naming(self.path):  # each node may have its own copy of a local file
+            self._version = footer.version if is_url(self.path) else size_and_version(self.path)
+        self.sampled: dict[int, pa.Table] = {}  # row groups that were read whole for the sample, until used
 
     def check(self) -> pq.FileMetaData:
         """Raises if the file is not the one whose footer the run began with."""
         with _naming(self.path):
             version = size_and_version(self.path)
-            self._version = self._version or version
             if version == self._version:
                 metadata, digest = _metadata(self.path, version)
                 if digest == self.footer.digest:
@@ -88,6 +98,9 @@ class WatchedFile:
     ) -> Generator[pa.Table, None, None]:
         """A row group's rows, `size` at a time. `repetitive` columns of text come as dictionaries."""
         metadata, left = self.check(), self.footer.group_rows[group]
+        if (sampled := self.sampled.pop(group, None)) is not None:
+            yield from (sampled.slice(first, size) for first in range(0, left, size))
+            return
         with _naming(self.path), open_binary(self.path) as stream:
             file = pq.ParquetFile(
                 stream,

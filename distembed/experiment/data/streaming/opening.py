@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,19 +20,20 @@ from distembed.experiment.data.encoded_rows import EncodedRows
 from distembed.experiment.data.encoder import Encoder
 from distembed.experiment.data.fitting import encode_labelled, fit
 from distembed.experiment.data.growing import EarlierModel, grow
-from distembed.experiment.data.hashing import permutation
 from distembed.experiment.data.notes import Report
 from distembed.experiment.data.preparation import find_run_files, with_used_sides
 from distembed.experiment.data.public_datasets import find_movies, read_movies
-from distembed.experiment.data.reading.columns import WantedColumns
+from distembed.experiment.data.reading.columns import WantedColumns, normalized_name
 from distembed.experiment.data.row_history import Record, RowHistory
-from distembed.experiment.data.splitting import TRAIN, Splitter
+from distembed.experiment.data.splitting import TRAIN
 from distembed.experiment.data.staging import read_side_file
 from distembed.experiment.data.streaming import row_groups
 from distembed.experiment.data.streaming.decoding import FileColumns
 from distembed.experiment.data.streaming.footers import Footer
 from distembed.experiment.data.streaming.row_groups import FileSplit, RowGroup
 from distembed.experiment.data.streaming.rows import StreamedRows
+from distembed.experiment.data.streaming.sample import Sample, read_sample
+from distembed.experiment.data.thread_map import map_requests
 from distembed.experiment.errors import DataError, quoted_value
 from distembed.experiment.job import Job
 from distembed.files import Location
@@ -41,10 +41,6 @@ from distembed.planning.formatting import counted
 
 A = TypeVar("A")
 B = TypeVar("B")
-
-_REQUESTS_AT_ONCE = 16
-_MAX_SAMPLED_GROUPS = 16
-_SAMPLE_BLOCK_ROWS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -72,7 +68,9 @@ def open_stream(
     source = saved or (earlier.encoder if earlier else None)
     known = job.on_first(partial(row_groups.load_splits, source.folder if source else None))
     splits = row_groups.split_files(own, known, config, seed)
-    groups = row_groups.row_groups(footers, [*splits.values(), *map(row_groups.held_out_file, held_out)])
+    groups: list[RowGroup] = []
+    every = [*splits.values(), *map(row_groups.held_out_file, held_out)]
+    job.on_each(lambda: groups.extend(row_groups.row_groups(footers, every)))
     _check_splits(groups, config, held_out, known if earlier else {})
 
     if saved is not None:
@@ -83,12 +81,11 @@ def open_stream(
     history = earlier.history if earlier else RowHistory()
     wanted = replace(wanted, required=[*dict.fromkeys([*other_columns(config), *wanted.required])])
     first = next(footer for footer in own if any(footer.group_rows))
-    if wanted.others:  # the first file decides which columns there are
+    if wanted.others:
+        _check_same_columns(own, first)
         wanted = WantedColumns(_locator(wanted, config, reading)(first).names)
-    sampled = _sampled_groups(groups, config.sample_rows, seed)
     locate = _locator(replace(wanted, optional=[*{*history.columns} - {*wanted.required}]), config, reading)
-    blocks = _shared_map(partial(_read_sample, locate), sampled, job)
-    sample = _Sample([block for each in blocks for block in each])
+    sample = read_sample(groups, locate, config, seed, job)
     scale = sum(group.counts[TRAIN] for group in groups) / sample.rows
 
     def fitted() -> tuple[Encoder, list[str]]:
@@ -133,12 +130,7 @@ def open_stream(
 
 def _shared_map(function: Callable[[A], B], items: Sequence[A], job: Job) -> list[B]:
     """A collective. Each rank does its share of the items, and gets all the results."""
-
-    def own_share() -> list[B]:
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            return list(pool.map(function, items[job.rank :: job.world_size]))
-
-    shares = job.on_each(own_share)
+    shares = job.on_each(partial(map_requests, function, items[job.rank :: job.world_size]))
     return [shares[at % job.world_size][at // job.world_size] for at in range(len(items))]
 
 
@@ -184,6 +176,17 @@ def _check_not_trained_on(
         )
 
 
+def _check_same_columns(footers: Sequence[Footer], first: Footer) -> None:
+    """Where the features are inferred, it must not matter which file comes first."""
+    expected = set(map(normalized_name, first.schema.names))
+    for footer in footers:
+        if any(footer.group_rows) and (odd := expected ^ set(map(normalized_name, footer.schema.names))):
+            cause = f"its columns differ from those of {first.found.path} in {quoted_value(min(odd))}"
+            raise DataError.at(
+                footer.found.path, f"{cause}; name the columns to use in data.sparse and data.dense"
+            )
+
+
 def _check_columns(
     footers: Sequence[Footer], first: Footer, columns_of: Callable[[Footer], FileColumns]
 ) -> None:
@@ -199,51 +202,9 @@ def _check_columns(
                 raise DataError.at(footer.found.path, cause, column=column)
 
 
-def _sampled_groups(groups: Sequence[RowGroup], rows: int, seed: int) -> list[tuple[RowGroup, int]]:
-    """Row groups from all over the data, each with the number of its first training rows to take."""
-    training = [group for group in groups if group.counts[TRAIN]]
-    if rows >= sum(group.counts[TRAIN] for group in training):
-        return [(group, group.counts[TRAIN]) for group in training]
-    # Few groups, since a part of one may cost as many bytes as all of it.
-    spread = min(max(len(training) // 8, 2), len(training), _MAX_SAMPLED_GROUPS)
-    sampled, most = [], -(-rows // spread)
-    for at in permutation(len(training), seed, rows).tolist():
-        if rows:
-            sampled.append((training[at], min(training[at].counts[TRAIN], most, rows)))
-            rows -= sampled[-1][1]
-    return sampled
-
-
-def _read_sample(locate: Callable[[Footer], FileColumns], part: tuple[RowGroup, int]) -> list[CellBlock]:
-    (group, left), blocks = part, []
-    columns, size = locate(group.file.footer), min(max(left, 1024), _SAMPLE_BLOCK_ROWS)
-    for at, table in enumerate(group.file.tables(group.index, columns.to_read, size)):
-        chosen = np.flatnonzero(group.splits(at * size, at * size + len(table)) == TRAIN)[:left]
-        if len(chosen):
-            blocks.append(columns.block(table.take(chosen), group.first_row + at * size + chosen))
-        if not (left := left - len(chosen)):
-            break
-    return blocks
-
-
-class _Sample(Splitter):
-    """Training rows in memory, in the form in which fitting takes staged rows."""
-
-    def __init__(self, blocks: list[CellBlock]) -> None:
-        self.blocks, self.rows = blocks, sum(map(len, blocks))
-
-    @property
-    def repetitive(self) -> list[str]:
-        block = max(self.blocks, key=len)
-        return [name for name, cells in block.columns.items() if len(cells.values) < len(block) / 4]
-
-    def __iter__(self) -> Iterator[tuple[CellBlock, np.ndarray]]:
-        return ((block, np.full(len(block), TRAIN)) for block in self.blocks)
-
-
 def _fit(
     reading: Encoder,
-    sample: _Sample,
+    sample: Sample,
     columns: list[str],
     config: DataConfig,
     earlier: EarlierModel | None,
