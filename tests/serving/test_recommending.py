@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,7 +12,7 @@ import distembed as de
 from distembed.experiment import Predictor
 from distembed.experiment.data import DataConfig, open_data
 from distembed.experiment.data.dynamic_columns import raw_ids
-from tests.experiment.runs import assert_same_run, distembed, summary, train
+from tests.experiment.runs import assert_same_run, distembed, finish, python, summary, train
 from tests.experiment.test_ranking_tasks import metrics_of
 from tests.serving.shop import HEADER, ITEMS, ROWS, items_by_user, printed, purchases, train_shop
 from tests.support.datafiles import as_csv, write
@@ -308,3 +309,26 @@ def test_earlier_items_keep_their_spelling_and_scores_when_files_have_decimal_co
     )
     scores = dict(zip(after["item"], after["score"], strict=True))
     assert [scores[item] for item in before["item"]] == pytest.approx(before["score"], abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", RANKING)
+def test_ranks_continue_a_series_as_one_process_does(task, ranks, tmp_path):
+    # Adam would turn a gradient that is only rounding error into a whole step.
+    sgd = "optimizer={tables: {name: SGD, lr: 0.1}, dense: {name: SGD, lr: 0.1}}", "model.dropout=0"
+    monday = train_shop(tmp_path / "monday", task, *sgd, "data.repeats=true")
+    one = continued(monday, tmp_path / "one", ROWS[60:] + purchases(1, range(20, 40), start=6))
+    ranks(2, train, f"init_from={monday}", f"data.path={one}.csv", f"output={tmp_path / 'two'}")
+    assert_same_run(tmp_path / "two", one, tolerance=1e-5)
+    assert len({(run / "interactions.safetensors").read_bytes() for run in (one, tmp_path / "two")}) == 1
+
+
+@pytest.mark.slow
+def test_the_command_recommends_on_an_accelerator_as_on_the_cpu(shop_run, tmp_path):
+    arguments = "recommend", shop_run("next_item"), "--latest", "--user=u1", "--k=3"
+    command = "-m", "tests.support.stand_in", "-m", "distembed", *arguments, "--output", tmp_path / "best.pq"
+    with python(*command, cwd=Path(__file__).parents[2]) as process:
+        finish(process)
+    expected = printed(*arguments)
+    found = pq.read_table(tmp_path / "best.pq").to_pydict()
+    assert found == expected | {"score": pytest.approx(expected["score"], abs=1e-4)}

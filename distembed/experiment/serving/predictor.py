@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import operator
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -132,6 +133,7 @@ class Predictor:
         """
         with self._updating:
             self._loaded = _Loaded(path, self._trust_code, self._loaded)
+            gc.collect()  # an exported program refers to itself, so its tables would stay in memory
 
 
 class _Loaded:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -84,7 +85,7 @@ class RequestReader:
         if isinstance(rows, list | tuple):
             return {name: [row.get(header[at]) for row in rows] for name, at in places.items()}
         if isinstance(rows, pa.Table):
-            return {name: rows.column(at).combine_chunks() for name, at in places.items()}
+            return {name: _whole(rows.column(at)) for name, at in places.items()}
         return {name: _from_series(rows[header[at]]) for name, at in places.items()}
 
     def _marks(self, cells: Mapping[str, Cells]) -> dict[str, str]:
@@ -134,8 +135,13 @@ def _from_series(series: Any) -> list[Any] | pa.Array:
     """A pandas column of objects may mix types, which an Arrow array cannot."""
     if series.dtype == object:
         return series.tolist()
-    array = pa.array(series, from_pandas=True)
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    return _whole(pa.array(series, from_pandas=True))
+
+
+def _whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(column, pa.Array):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def _cells_of(columns: Mapping[str, list[Any] | pa.Array], rows: int, lists: set[str]) -> dict[str, Cells]:
@@ -145,7 +151,7 @@ def _cells_of(columns: Mapping[str, list[Any] | pa.Array], rows: int, lists: set
     """
     cells: dict[str, Cells] = {}
     texts: dict[str, list[str]] = {}
-    arrays: dict[str, pa.StringArray] = {}
+    arrays: dict[int, dict[str, pa.Array]] = defaultdict(dict)  # by type
     room = MAX_BYTES
     for name, values in columns.items():
         with _naming(name):
@@ -161,7 +167,7 @@ def _cells_of(columns: Mapping[str, list[Any] | pa.Array], rows: int, lists: set
             elif isinstance(values, list):
                 texts[name] = values
             elif values.type.id in _PLAIN_TYPES:
-                arrays[name] = values.cast(pa.string())
+                arrays[values.type.id][name] = values
             else:
                 cells[name] = Cells.of(values)
     try:
@@ -171,9 +177,11 @@ def _cells_of(columns: Mapping[str, list[Any] | pa.Array], rows: int, lists: set
             with _naming(name):
                 pa.array(values, pa.string())
         raise
-    flat, codes = cleaned(pa.concat_arrays([flat, *arrays.values()]).fill_null("")), np.arange(rows)
+    typed = [pa.concat_arrays([*alike.values()]).cast(pa.string()).fill_null("") for alike in arrays.values()]
+    flat, codes = cleaned(pa.concat_arrays([flat, *typed])), np.arange(rows)
     return cells | {
-        name: Cells(flat.slice(at * rows, rows), codes) for at, name in enumerate([*texts, *arrays])
+        name: Cells(flat.slice(at * rows, rows), codes)
+        for at, name in enumerate(chain(texts, *arrays.values()))
     }
 
 
