@@ -23,7 +23,7 @@ from tests.experiment.runs import CPU, distembed, train
 from tests.fixtures.make_release_514ff65 import FOLDER as RELEASED
 from tests.fixtures.make_release_514ff65 import RUNS
 from tests.serving.shop import HEADER, ITEMS, ROWS, TASKS, items_by_user, printed, purchases, train_shop
-from tests.support.datafiles import write
+from tests.support.datafiles import as_csv, write
 from tests.test_release_514ff65 import EXPECTED, reads_exports
 
 # Known and unseen values, a number in another spelling, padding, and empty cells.
@@ -106,11 +106,29 @@ def test_a_request_may_describe_an_item_in_place_of_the_side_file(shop_run):
     assert predictor.predict([row | {"shelf": 2}]) != predictor.predict([row])
 
 
+def test_a_number_in_text_is_never_guessed(shop_run, tmp_path):
+    log = write(tmp_path / "commas.csv", as_csv([HEADER, *ROWS], delimiter=";").replace(".", ","))
+    commas = Predictor(train_shop(tmp_path / "run", "binary", f"data.path={log}"))
+    points = Predictor(shop_run("binary"))
+
+    def scores(predictor, *prices):
+        return predictor.predict([ASKED[0] | {"price": price} for price in prices])
+
+    assert scores(commas, "1,250") == scores(commas, "1.25") == scores(commas, 1.25) != scores(commas, 1250)
+    assert scores(points, "1,250") == scores(points, 1250) != scores(points, "1.250")
+    with pytest.raises(DataError, match=r"'1\.250' may be 1\.250 or 1250; give it as a number"):
+        scores(commas, "1.250")
+    with pytest.raises(DataError, match="row 2, column 'price': '1,5' is not a number"):
+        scores(points, 1.125, "1,5", "2,5")  # the text must not make the first one 1125
+
+
 def test_times_may_be_dates(shop_run):
     predictor = Predictor(shop_run("next_item"))
     for spell in lambda day: datetime(2024, 1, 10 + day), lambda day: f"{10 + day}/01/2024":
         dated = [row | {"time": spell(row["time"])} for row in ASKED]
         assert predictor.predict(dated) == predictor.predict(ASKED)
+    with pytest.raises(DataError, match="may be 2024-01-02 or 2024-02-01; write it like 2024-01-31"):
+        predictor.predict([ASKED[0] | {"time": "01/02/2024"}])
 
 
 @pytest.mark.parametrize(

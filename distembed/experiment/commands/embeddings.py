@@ -38,7 +38,7 @@ def command(
     if (target := located(out)).suffix.lower() not in PARQUET_SUFFIXES:
         raise ConfigError(f"the vectors are written as Parquet, so name the file {target.stem}.parquet")
     served = ServedModel(run_dir, trust_code, Job(pick_device()))
-    check_not_among(target, [*served.data_paths, *(each.partition("=")[2] for each in overrides)])
+    check_not_among(target, served.data_paths(overrides))
     if tower:
         chunks = tower_vectors(served.recommender_with(overrides, latest=True)[0], table)
     else:

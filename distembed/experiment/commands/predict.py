@@ -1,5 +1,7 @@
 """`distembed predict`."""
 
+from itertools import chain
+
 import click
 
 from distembed.experiment.config import trust_option
@@ -35,5 +37,5 @@ def command(
     from distembed.experiment.serving.table_output import output_file, write_tables
 
     served = ServedModel(run_dir, trust_code)
-    target = output_file(output, [file, *served.data_paths])
+    target = output_file(output, chain([file], served.data_paths()))
     write_tables(served.schema(keep), served.score_file(file, overrides, keep), target)

@@ -48,7 +48,7 @@ def command(
     from distembed.experiment.serving.table_output import output_file, write_tables
 
     served = ServedModel(run_dir, trust_code, Job(pick_device()))
-    target = output_file(output, [*served.data_paths, *(each.partition("=")[2] for each in overrides)])
+    target = output_file(output, served.data_paths(overrides))
     recommender, numbers = served.recommender_with(overrides, latest)
     if users:
         numbers = recommender.numbers_of(ids_as_text(users, "--user"), _NEW_USER)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import operator
+import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,10 +19,17 @@ from distembed import files
 from distembed.experiment.errors import ConfigError, DataError
 from distembed.experiment.serving.recommending import BY_HISTORY, BY_USER, Recommender
 from distembed.experiment.serving.requests import MAX_ROWS, RequestReader, as_list, ids_as_text
-from distembed.experiment.serving.served_model import ServedModel
+from distembed.experiment.serving.served_model import ServedModel, check_ranks_items
 from distembed.experiment.tasks import NextItem
 
 MAX_RECOMMENDATIONS = 1_000_000  # the users or histories of a request, times k
+# The commands' advice names options that a caller in Python does not have.
+_PYTHON_ADVICE = {
+    "add --trust-code": "pass trust_code=True, as the commands take --trust-code",
+    "name the decimal mark with data.decimal.*": "give it as a number",
+    "give its strptime pattern in data.time_format.*": "write it like 2024-01-31 14:05",
+    "use Parquet, or set data.multi_hot.*": "give a list",
+}
 
 
 class Predictor:
@@ -76,7 +84,8 @@ class Predictor:
             >>> predictor.predict(frame)["probability"].to_numpy()
         """
         loaded = self._loaded
-        return _joined(loaded.served.scores(loaded.reader.blocks(rows)), loaded.schema)
+        with _with_python_advice():
+            return _joined(loaded.served.scores(loaded.reader.blocks(rows)), loaded.schema)
 
     def recommend(
         self,
@@ -152,6 +161,7 @@ class _Loaded:
         self._recommender: Recommender | None = None
         try:
             with _with_python_advice():
+                check_ranks_items(served.path, task.kind)
                 self._recommender = served.recommender()
         except (ConfigError, DataError) as error:
             if served.is_meant_to_recommend():
@@ -225,6 +235,9 @@ def _joined(tables: Iterable[pa.Table], schema: pa.Schema) -> pa.Table:
 def _with_python_advice() -> Iterator[None]:
     try:
         yield
-    except ConfigError as error:
-        advice = "pass trust_code=True, as the commands take --trust-code"
-        raise ConfigError(str(error).replace("add --trust-code", advice)) from None
+    except (ConfigError, DataError) as error:
+        message = str(error)
+        for theirs, ours in _PYTHON_ADVICE.items():
+            message = re.sub(theirs, ours, message)
+        error.args = (message,)
+        raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from distembed.experiment.data import Encoder
 from distembed.experiment.data.cells import CellBlock, Cells, DataFile, as_lists, cleaned
 from distembed.experiment.data.dynamic_columns import spelt_as_in
 from distembed.experiment.data.hashing import text_bytes
-from distembed.experiment.data.parsing import evident_decimal_mark
+from distembed.experiment.data.parsing import UNKNOWN, evident_decimal_mark
 from distembed.experiment.data.public_datasets import JOINED, MOVIE_COLUMN
 from distembed.experiment.data.reading.columns import MAX_COLUMNS, WantedColumns, locate_columns
 from distembed.experiment.data.side_files import with_side_columns
@@ -58,11 +59,14 @@ class RequestReader:
             raise DataError(f"the request has {len(rows):,} rows, over the limit of {MAX_ROWS:,}; split it")
         if not len(rows):
             return []
-        cells = _cells_of(self._select(rows), len(rows), self._lists)
+        columns = self._select(rows)
+        cells = _cells_of(columns, len(rows), self._lists)
         dates = TimeFormat(self._reading.time_format)
         if self._reading.time in cells:
             dates = dates.narrowed_by(cells[self._reading.time].values)
-        block = CellBlock(_REQUEST, np.arange(1, len(rows) + 1), cells, self._marks(cells), time_format=dates)
+        block = CellBlock(
+            _REQUEST, np.arange(1, len(rows) + 1), cells, self._marks(columns, cells), time_format=dates
+        )
         block = replace(block, columns={name: as_lists(block, name, self._reading) for name in cells})
         encoder = self._encoder
         return [with_side_columns(block, self._columns, encoder.side_files, encoder.movies, self._reading)]
@@ -88,13 +92,29 @@ class RequestReader:
             return {name: _whole(rows.column(at)) for name, at in places.items()}
         return {name: _from_series(rows[header[at]]) for name, at in places.items()}
 
-    def _marks(self, cells: Mapping[str, Cells]) -> dict[str, str]:
-        """As in JSON Lines: a number has a decimal point, unless its column's text shows otherwise."""
-        marks = dict.fromkeys(cells, ".")
-        for name, column in cells.items() if _has_commas(each.values for each in cells.values()) else ():
-            if _has_commas([column.values]):
-                marks[name] = evident_decimal_mark(column.values) or self._encoder.usual_mark or "."
+    def _marks(self, columns: Mapping[str, Any], cells: Mapping[str, Cells]) -> dict[str, str]:
+        """Each column's decimal mark. Only a column of text can have another than the point."""
+        marks, usual = dict.fromkeys(cells, "."), self._encoder.usual_mark
+        if usual == "," or _has_commas(each.values for each in cells.values()):
+            for name in filter(lambda name: _is_text(columns[name]), cells):
+                values = cells[name].values
+                # `1.250` is in doubt if the training files grouped thousands with points.
+                unsettled = usual if _has_commas([values]) else UNKNOWN if usual == "," else "."
+                marks[name] = evident_decimal_mark(values) or unsettled
         return marks
+
+
+def _is_text(values: list[Any] | pa.Array) -> bool:
+    if isinstance(values, list):
+        return all(
+            isinstance(value, str | None) or (isinstance(value, float) and math.isnan(value))
+            for value in values
+        )
+    return (
+        pa.types.is_string(values.type)
+        or pa.types.is_large_string(values.type)
+        or values.type == pa.string_view()
+    )
 
 
 def _has_commas(columns: Iterable[pa.StringArray]) -> bool:

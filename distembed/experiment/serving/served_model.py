@@ -68,17 +68,12 @@ class ServedModel:
         encoder = self.export.encoder if self.export else self._run_encoder
         return RunSettings.of(self.folder, recorded_config(self.folder), encoder.kind)
 
-    @property
-    def data_paths(self) -> list[str]:
-        """The files that the run was trained on."""
-        if self.folder is None or not files.exists(self.folder.config):
-            return []
-        data = recorded_config(self.folder).data
-        return [*filter(None, (data.path, data.eval_path)), *data.join.values()]
-
-    @property
-    def _kind(self) -> str:
-        return self._run_encoder.kind if self.folder else self.task.kind
+    def data_paths(self, overrides: Sequence[str] = ()) -> Iterator[str]:
+        """The data that the run was trained on, and any that `overrides` name."""
+        yield from (override.partition("=")[2] for override in overrides)
+        if self.folder is not None:
+            data = recorded_config(self.folder).data
+            yield from filter(None, (data.path, data.eval_path, *data.join.values()))
 
     @cached_property
     def task(self) -> Task:
@@ -179,8 +174,7 @@ class ServedModel:
         return files.exists(self.folder.interactions) and not needs_trust
 
     def _ranking_task(self) -> Ranking:
-        if (kind := self._kind) not in RANKING_TASKS:
-            raise ConfigError(f"the task of {self.path} is {kind}, expected retrieval or next_item")
+        check_ranks_items(self.path, self._run_encoder.kind if self.folder else self.task.kind)
         task = self.task if self.folder is None else self._run_task
         assert isinstance(task, Ranking)
         return task
@@ -229,6 +223,11 @@ class ServedModel:
         # Without `latest`, rows of the run's own would hide the files' test items.
         rows = own.all_rows() if latest else own.earlier
         return self.recommender(found.after(own, rows, task.encoder)), users
+
+
+def check_ranks_items(path: files.Location, kind: str) -> None:
+    if kind not in RANKING_TASKS:
+        raise ConfigError(f"the task of {path} is {kind}, expected retrieval or next_item")
 
 
 class _OneCallAtATime(nn.Module):
