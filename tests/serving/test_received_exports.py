@@ -26,8 +26,8 @@ class Marker:
         return os.mkdir, ("ran",)
 
 
-def pickled():
-    torch.save((Marker(),), file := io.BytesIO())
+def pickled(value=None):
+    torch.save(value or (Marker(),), file := io.BytesIO())
     return file.getvalue()
 
 
@@ -68,6 +68,9 @@ CHANGES = {
     "a second program": lambda files: {"models/other.json": files[GRAPH]},
     "a size": first_value("expr_str", CALL),
     "text that sympy would evaluate": first_value("expr_str", "Max('len(vars())', Integer(1))"),
+    "a size of another type": first_value("expr_str", {"as_string": CALL}),
+    "text as an input": first_value("inputs", [{"as_string": f"'+str({CALL})+'"}]),
+    "a key in the example": lambda _: {EXAMPLE: pickled(((), {f'"+str({CALL})+"': torch.ones(1)}))},
     "a guard": first_value("guards_code", [CALL]),
     "a guard's attribute": first_value("guards_code", ["torch.os.mkdir(L['a'])"]),
     "a function": first_value("target", "torch.os.mkdir"),

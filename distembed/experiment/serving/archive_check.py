@@ -31,6 +31,12 @@ _RAW_FILE = re.compile(
     r"|archive_format|archive_version|byteorder|\.data/(version|serialization_id)"
 )
 _NAME = re.compile(r"[\w.@]*")  # of a node, an argument or a module's path
+# Text that is never run: an op's argument, such as a check's message, and notes for debugging.
+_NOTE = re.compile(
+    r"/graph_module/graph/nodes(/inputs/arg/as_graph/graph/nodes)*"
+    r"(/inputs/arg/as_string|/metadata/(nn_module_stack|torch_fn|from_node|custom))"
+)
+_SIGNATURE = re.compile("/graph_module/module_call_graph/signature/(in|out)_spec")
 _TARGET = re.compile(
     r"torch\.ops\.(aten|prims|quantized|distembed)\.\w+\.(?!_)\w+"
     r"|torch\.ops\.higher_order\.(cond|while_loop|wrap_with_set_grad_enabled|wrap_with_autocast)"
@@ -76,32 +82,48 @@ def copy_checked(archive: zipfile.ZipFile, copy: IO[bytes], trust_code: bool) ->
 def _check_file(name: str, content: bytes) -> None:
     if name == _EXAMPLE:
         try:
-            torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+            example = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         except Exception:  # torch would then load it with the full unpickler
-            raise ForeignCode(f"a pickle of more than tensors, in {name}") from None
+            example = None
+        if not _is_tensors(example):
+            raise ForeignCode(f"a pickle of more than tensors, in {name}")
     elif name not in _JSON_FILES:
         raise ForeignCode(f"the file {quoted_value(name)}")
     else:
-        for key, value in set(_leaves(json.loads(content), "")):
-            if key == "use_pickle" and value:
-                raise ForeignCode(f"a pickled object, listed in {name}")
-            if isinstance(value, str) and not _RULES.get(key, _NAME.fullmatch)(value):
-                raise ForeignCode(f"the {key or 'name'} {quoted_value(value)}")
+        for place, text in set(_strings(json.loads(content), "")):
+            if not _rule_for(place)(text):
+                raise ForeignCode(f"the {place.rpartition('/')[2] or 'name'} {quoted_value(text)}")
 
 
-def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
-    """Each string and flag, with the key that it is under. A map's own keys come under the empty key."""
-    if key == "use_pickle":
-        yield key, bool(value)
-    elif isinstance(value, dict):
-        for name, each in value.items():
-            yield "", name  # a node's name is a key too
-            yield from _leaves(each, name)
+def _is_tensors(example: Any) -> bool:
+    """A dict's keys would be pasted into the guards."""
+    if type(example) in (tuple, list):
+        return all(map(_is_tensors, example))
+    return type(example) is torch.Tensor or (type(example) is dict and not example)
+
+
+def _strings(value: Any, place: str) -> Iterator[tuple[str, str]]:
+    """Each string, with the keys that lead to it, as in `/graph/nodes/name`. A key itself has no place."""
+    if isinstance(value, dict):
+        if value.get("use_pickle"):
+            raise ForeignCode("a pickled weight or constant")
+        for key, each in value.items():
+            yield "", key
+            yield from _strings(each, f"{place}/{key}")
     elif isinstance(value, list):
         for each in value:
-            yield from _leaves(each, key)
+            yield from _strings(each, place)
     elif isinstance(value, str):
-        yield key, value
+        yield place, value
+
+
+def _rule_for(place: str) -> Callable[[str], object]:
+    """torch does not check the types of fields, so a rule that allows quotes holds at one place only."""
+    if _NOTE.fullmatch(place):
+        return lambda _: True
+    if _SIGNATURE.fullmatch(place):
+        return _is_nested_tuples
+    return _RULES.get(place.rpartition("/")[2], _NAME.fullmatch)
 
 
 def _is_target(name: str) -> bool:
@@ -153,12 +175,8 @@ _RULES: dict[str, Callable[[str], object]] = {
     "target": _is_target,
     "expr_str": _is_arithmetic,
     "guards_code": _is_arithmetic,
-    "in_spec": _is_nested_tuples,
-    "out_spec": _is_nested_tuples,
     "path_name": re.compile(r"(weight|tensor)_\d+").fullmatch,
     "torch_version": re.compile(r"[\w.+-]*").fullmatch,
     "as_float": re.compile(r"-?\w*").fullmatch,  # infinities and NaN are written as text
     "as_floats": re.compile(r"-?\w*").fullmatch,
-    # An op's argument, such as a check's message; and notes for debugging, which are never run.
-    **dict.fromkeys(("as_string", "nn_module_stack", "torch_fn", "from_node", "custom"), lambda _: True),
 }

@@ -155,9 +155,10 @@ def _read_archive(path: Location, trust_code: bool) -> tuple[Callable[[], nn.Mod
     weakref.finalize(load, copy.close)
     try:
         with local_copy(path) as local, local.open("rb") as file, _as_damage(path), ZipFile(file) as archive:
-            if names := [name for name in archive.namelist() if "/extra/" in name]:  # or else it is no export
+            names = {name.rpartition("/")[2]: name for name in archive.namelist() if "/extra/" in name}
+            if _ENCODER in names:  # or else the caller refuses the file for that
                 copy_checked(archive, copy, trust_code)
-            return load, {name.rpartition("/")[2]: archive.read(name) for name in names}
+            return load, {key: archive.read(name) for key, name in names.items()}
     except ForeignCode as found:
         raise untrusted(path, f"holds {found}, which could run code as the file is loaded") from None
 
