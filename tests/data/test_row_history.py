@@ -123,8 +123,9 @@ def test_streamed_files_keep_their_splits_as_the_log_grows(monkeypatch, by_group
     save("whole.parquet", range(700))
     for settings in (
         ["data.path=whole.parquet", "data.sample_rows=600"],
-        ["data={path: whole.parquet, stream: false, sample_rows: 100000}"],
+        ["data={path: whole.parquet, stream: false}"],
         ["data.path=log", "data.eval_path=log/5.parquet"],
+        ["data.path=log", "data.stream=false"],
     ):
         with pytest.raises(DataError, match=r"trained on.*give later rows as data\.eval_path"):
             run("refused", "init_from=monday", *settings)

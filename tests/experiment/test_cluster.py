@@ -315,8 +315,8 @@ def test_a_stream_learns_movietweetings_as_prepared_rows_do(data_dir, tmp_path, 
 def test_a_job_lives_in_s3_from_its_data_to_its_predictions(s3, tmp_path, monkeypatch):
     log, work = write_log(tmp_path / "log", parts=12, rows=24_000), write_log(tmp_path / "work", parts=0)
     settings = *STREAMED, "train={batch_size: 2048, epochs: 1, eval_every: 60}", "data.sample_rows=5000"
-    # Adam would blow up the rounding in which world sizes differ.
-    settings += ("optimizer.dense={name: SGD, lr: 0.05}",)
+    # At the default rates, training on this log blows up the rounding in which world sizes differ.
+    settings += ("optimizer={dense: {name: SGD, lr: 0.05}, tables: {lr: 0.02}}",)
     train(None, *settings, f"data.path={log}", f"output={tmp_path / 'unbroken'}")
     copy_folder(log, files.locate(s3) / "log")
     monkeypatch.chdir(work)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -32,7 +33,7 @@ from distembed.experiment.data.row_history import FOLDER as HISTORY
 from distembed.experiment.data.row_history import RowHistory
 from distembed.experiment.data.shared_folder import SharedFolder
 from distembed.experiment.data.splitting import SPLITS, TRAIN, split_sizes
-from distembed.experiment.data.streaming.opening import open_stream
+from distembed.experiment.data.streaming.opening import check_not_streamed_before, open_stream
 from distembed.experiment.data.streaming.rows import StreamedRows
 from distembed.experiment.data.work_sharing import fill_together
 from distembed.experiment.errors import DataError
@@ -127,6 +128,8 @@ def open_data(
         return _generate(config, seed, encoder, kind)
     config, job = earlier.relisted(config) if earlier else config, job or Job(torch.device("cpu"))
     if not config.stream:
+        if earlier is not None and not all(record.whole for record in earlier.history.records):
+            job.slowly_on_first(partial(check_not_streamed_before, config, earlier))
         return _open_files(config, seed, encoder, kind, earlier, job)
     opened = open_stream(config, seed, encoder, kind, earlier, job)
     return Dataset(

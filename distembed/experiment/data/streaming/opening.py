@@ -128,6 +128,22 @@ def open_stream(
     )
 
 
+def check_not_streamed_before(config: DataConfig, earlier: EarlierModel) -> None:
+    """For prepared data. A streamed run has recorded only its sample's rows, but it knows all its files."""
+    known = row_groups.load_splits(earlier.encoder.folder)
+    own, held_out = find_run_files(config) if known else ([], [])
+    for file in held_out or (own if config.test_fraction else []):
+        try:
+            (key,) = row_groups.file_keys([Footer.read(file)])
+        except DataError:
+            continue  # it is not Parquet
+        if key in known:
+            cause = (
+                "the streamed run of init_from has trained on this file; give later rows as data.eval_path"
+            )
+            raise DataError.at(file.path, cause if held_out else f"{cause}, or set data.stream=true")
+
+
 def _shared_map(function: Callable[[A], B], items: Sequence[A], job: Job) -> list[B]:
     """A collective. Each rank does its share of the items, and gets all the results."""
     shares = job.on_each(partial(map_requests, function, items[job.rank :: job.world_size]))
