@@ -101,6 +101,12 @@ def test_sigterm_saves_the_step_and_cuts_a_validation_short(small_run, tmp_path,
     assert_same_run(tmp_path, small_run)
 
 
+def test_a_save_may_fall_due_in_the_validation_that_a_resume_begins_with(small_run, tmp_path):
+    terminated(None, "evaluate", 1, *SMALL, f"output={tmp_path}")
+    assert saved_steps(None, f"resume={tmp_path}", "checkpoint.every_minutes=1e-9") == [*range(11, 21)]
+    assert_same_run(tmp_path, small_run)
+
+
 def train_in_store(group, *arguments):
     """A rank that calls this imports this module, and with it the store's driver."""
     train(group, *arguments)

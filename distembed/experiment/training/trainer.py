@@ -104,8 +104,7 @@ class Trainer:
         with log as self.log, self._interruptions:
             with suppress(_Terminating):
                 return self._train_and_test(checkpoints, folder)
-            if progress.step != self._saved_step:
-                self._save(checkpoints)
+            self._save(checkpoints)
             checkpoints.wait()
         say(self.job, f"SIGTERM: saved step {progress.step:,}; to go on, add resume=true")
         self.job.gather(None)  # the first rank to exit makes its launcher end the others
@@ -142,9 +141,8 @@ class Trainer:
         with closing(self._batches()) as batches:
             while not self._finished:
                 stop = self.schedule.next_save(progress.step)
-                if (
-                    progress.step == first_step
-                ):  # it compiles kernels, so it is timed only if it is the whole run
+                # The first step compiles kernels, so it is timed only if it is the whole run.
+                if progress.step == first_step:
                     self._take(batches, 1, timed=self.schedule.last_step == 1)
                 self._take(batches, stop - progress.step, timed=True)
                 if progress.validation_due:
@@ -156,10 +154,11 @@ class Trainer:
 
     def _save(self, checkpoints: Checkpoints) -> None:
         progress = self.progress
-        progress.best_step = progress.best_step if progress.best else progress.step
-        self.job.on_first(self.log.flush)
-        checkpoints.save(progress)
-        self._saved_step = progress.step
+        if progress.step != self._saved_step:  # a resumed run may pause again before its first step
+            progress.best_step = progress.best_step if progress.best else progress.step
+            self.job.on_first(self.log.flush)
+            checkpoints.save(progress)
+            self._saved_step = progress.step
         self._interruptions.saved()
 
     def _batches(self) -> Generator[Any, None, None]:

@@ -57,5 +57,5 @@ def positions(taken: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
         return taken.astype(np.int64)[None]
     left, right = lengths[: len(lengths) // 2], lengths[len(lengths) // 2 :]
     exact: type = np.int64 if sum(lengths) < 2**31 else object  # the product may not fit int64
-    from_left = taken.astype(exact) * sum(left) // sum(lengths)
+    from_left: np.ndarray = taken.astype(exact) * sum(left) // sum(lengths)
     return np.concatenate([positions(from_left, left), positions(taken - from_left, right)])
