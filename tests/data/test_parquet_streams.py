@@ -118,15 +118,17 @@ def test_a_rank_reads_its_share_of_the_files(tmp_path, monkeypatch, world_size):
             read["bytes"] += len(contents := super().read(size))
             return contents
 
-    data = opened(tmp_path, **NUMBERED, sample_rows=100)
     monkeypatch.setattr(footers, "open_binary", CountingFile)
+    data, opening = opened(tmp_path, **NUMBERED, sample_rows=100), read["bytes"]
     size, counts = sum(path.stat().st_size for path in tmp_path.iterdir()), []
     for rank in range(world_size):
         read.clear()
         for split in ["train", *["validation"] * 4, "test"]:
             list(data.batches(split, 8192, rank=rank, world_size=world_size))
         counts.append(read["bytes"])
-    assert sum(counts) > 0.9 * size and max(counts) < 1.5 * size / world_size
+    assert (
+        opening + sum(counts) >= 0.99 * size and max(counts) + opening / world_size < 1.5 * size / world_size
+    )
 
 
 def test_the_sample_is_not_read_twice(tmp_path, monkeypatch):

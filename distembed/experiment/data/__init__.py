@@ -2,8 +2,8 @@
 
 A row passes through `reading` (bytes to cells), `staging`, `splitting`, `column_roles`, `fitting`, `encoder`
 (cells to numbers), `encoded_rows` and `batches`, in that order; `preparation` runs them. With `init_from`,
-`growing` takes the place of `column_roles` and `fitting`. `work_sharing` spreads that work over
-the ranks, and `streaming` does without it. A ranking task keeps its rows as `interactions`.
+`growing` extends the earlier run's encoder. `work_sharing` spreads that work over the ranks, and `streaming`
+does without it. A ranking task keeps its rows as `interactions`.
 """
 
 from distembed.experiment.config import DataConfig
