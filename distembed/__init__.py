@@ -2,6 +2,7 @@
 
 from distembed import flags, ops, optim
 from distembed.checkpoint import load, save, save_changes
+from distembed.cuda_graph import capture
 from distembed.errors import CheckpointError, InputError, PlanError
 from distembed.inference import (
     apply_changes,
@@ -48,6 +49,7 @@ __all__ = [
     "PoolingType",
     "Topology",
     "apply_changes",
+    "capture",
     "export",
     "flags",
     "from_torchrec",

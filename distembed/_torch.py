@@ -1,9 +1,11 @@
 """Everything that rests on torch's private hooks. Check this file first on a new torch release."""
 
 import functools
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
 import torch
@@ -67,22 +69,14 @@ def call_after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def backward_keeps_graph() -> bool:
-    """Whether the backward pass under way was given `retain_graph=True`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
+# Whether the backward pass under way was given `retain_graph=True`.
+backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+# Whether it runs every node; `inputs=` and `autograd.grad` leave some out.
+backward_is_whole: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 
-def backward_is_whole() -> bool:
-    """Whether the backward pass under way runs every node; `inputs=` and `autograd.grad` leave some out."""
-    return torch.autograd._is_checkpoint_valid()
-
-
-def backward_reaches(node: Any) -> bool:
-    """Whether the backward pass under way runs `node`."""
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # `autograd.grad` was asked for this very leaf
-        return True
+def assert_without_waiting(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
 
 
 def apply_to_leaves(function: Any, *arguments: Any) -> Any:
@@ -108,6 +102,29 @@ def inside_optimizer_step() -> bool:
     return any(frame.f_code is _OPTIMIZER_STEP for frame in frames)
 
 
+def calling_optimizer(frame: FrameType | None) -> tuple[torch.optim.Optimizer, str] | None:
+    """The optimizer whose method `frame` is running, if there is one, and that method's name."""
+    while frame is not None and frame.f_code.co_name.startswith("<") and frame.f_code.co_name != "<module>":
+        frame = frame.f_back  # a comprehension
+    if frame is None or frame.f_code.co_varnames[:1] != ("self",):
+        return None
+    owner = frame.f_locals.get("self")
+    return (owner, frame.f_code.co_name) if isinstance(owner, torch.optim.Optimizer) else None
+
+
+def fsdp_exclusion(attribute: str) -> tuple[dict[str, None], list[int]] | None:
+    """If FSDP2 is asking a module for this attribute: the answer that makes it leave the module alone, as one
+    that another kind of parallelism manages, and the ranks that it keeps alike."""
+    contract = sys.modules.get("torch.distributed._composable.contract")
+    if contract is None or attribute != contract.REGISTRY_KEY:
+        return None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        mesh = frame.f_locals.get("mesh") if frame.f_code.co_name == "fully_shard" else None
+        if mesh is not None and frame.f_locals.get("dp_mesh_dims") is None:
+            return {"replicate": None}, mesh.mesh.flatten().tolist()
+    return {"replicate": None}, []
+
+
 def version_of(tensor: Tensor | None) -> int:
     """Counts a tensor's changes in place. Inference tensors keep no count."""
     return 0 if tensor is None or tensor.is_inference() else tensor._version
@@ -119,17 +136,12 @@ def multiply_all(tensors: list[Tensor], factor: Tensor | float) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
-def add_all(tensors: list[Tensor], others: list[Tensor]) -> None:
-    if tensors:
-        torch._foreach_add_(tensors, others)
-
-
 def as_plain_tensors() -> AbstractContextManager[object]:
     """Inside it, ops and attributes skip the `__torch_function__` of tensor subclasses."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def register_foreach_parameter(kind: type[Tensor]) -> None:
+def register_for_foreach(kind: type[Tensor]) -> None:
     """One parameter of a class that they do not know makes torch's optimizers launch per tensor on a GPU."""
     _foreach_supported_types.append(kind)
 

@@ -57,11 +57,17 @@ class Transfer:
 class CallOrder:
     """What is known of the order in which the ranks of one group make their calls."""
 
+    collections: int = 0  # that have been sharded over this group, which gives each a number of its own
     forwards: int = 0  # that autograd recorded since the last step; after just one, backward has no choice
     agreed_check: bool = False  # whether every rank had the flag `check_order` at the last header
     unread: list[Transfer] = field(default_factory=list)  # of every rank's name for a call
     download: Download | None = None  # those of the last step
     fault: Tensor | None = None  # on the device: whether they differ
+
+    def next_number(self) -> int:
+        """For a collection that every rank is sharding."""
+        self.collections += 1
+        return self.collections
 
 
 _orders: "weakref.WeakKeyDictionary[dist.ProcessGroup, CallOrder]" = weakref.WeakKeyDictionary()
@@ -202,7 +208,7 @@ class Ranks:
             self._read_order(everything=True)
 
     def order_fault(self) -> Tensor | None:
-        """Before gradients are used: whether the ranks' calls differed since the last step, as a flag on the
+        """Before gradients are used: whether the ranks' calls differed since the last step, as a word on the
         device; None if they cannot have. The host raises the error a step later, so that it never stalls."""
         order = self.order
         if order.forwards or order.unread:
@@ -210,7 +216,7 @@ class Ranks:
             self._read_order(everything=False)
             if order.unread:
                 calls = self._unread_calls()
-                order.download, order.fault = Download(calls), (calls != calls[:, :1]).any()
+                order.download, order.fault = Download(calls), (calls != calls[:, :1]).any().long().view(1)
         return order.fault
 
     def _unread_calls(self) -> Tensor:

@@ -12,7 +12,7 @@ from distembed.inference.gate import gate_of
 from distembed.inference.lookups import FlatBags, LookupArguments, PackedLookup
 from distembed.inference.packed_tables import PackedTables
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
-from distembed.lookup.batch import read_local_batch
+from distembed.lookup.batch import BatchReader
 from distembed.lookup.inputs import Inputs, positions
 from distembed.lookup.spec import Spec
 from distembed.modules import EmbeddingBagCollection, EmbeddingCollection, old_pickles
@@ -58,10 +58,7 @@ def _is_variable(features: KeyedJaggedTensor) -> bool:
 def _out_of_range(collection: Any) -> OutOfRange:
     if isinstance(collection, InferenceCollection):
         return collection.out_of_range
-    if collection.plan is None:
-        return "raise"
-    lookup = collection._lookup
-    return "skip" if getattr(lookup, "exchange", lookup).options.skip_bad_ids else "raise"
+    return "skip" if collection.skips_bad_ids else "raise"
 
 
 class InferenceCollection(Collection):
@@ -145,6 +142,7 @@ class QuantizedCollection(InferenceCollection):
 
     def _prepare_lookups(self) -> None:
         tables = [self.configs[feature.table] for feature in self._spec.features]
+        self._reader = BatchReader(self._spec)
         self._arguments: dict[tuple[bytes, bool], LookupArguments] = {}  # by the batch's shape
         self.lookups = PackedLookup(tables, cast(Sequence[PackedTables], self.banks), self._spread)
 
@@ -163,7 +161,7 @@ class QuantizedCollection(InferenceCollection):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out what is derived, so that a pickle names few private classes."""
-        derived = "_spec", "lookups", "_arguments"
+        derived = "_spec", "_reader", "lookups", "_arguments"
         return {name: value for name, value in super().__getstate__().items() if name not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -187,10 +185,10 @@ class QuantizedCollection(InferenceCollection):
         return self._forward_traced(features)
 
     def _forward_eagerly(self, features: KeyedJaggedTensor) -> Output:
-        batch = read_local_batch(self._spec, Inputs.of(features, self.weighted), self.device)
+        batch = self._reader.read_local(Inputs.of(features, self.weighted), self.device)
         ids, offsets, weights, segments, *_ = batch.bags
         concatenated = self.pooled and batch.expansion is None
-        spans = segments.numpy()[:, [FIRST_BAG, BAGS]]
+        spans = segments.array[:, [FIRST_BAG, BAGS]]
         shape = spans.tobytes(), concatenated
         arguments = self._arguments.get(shape)
         if arguments is None:
@@ -203,16 +201,16 @@ class QuantizedCollection(InferenceCollection):
         skip_bad_ids = self.out_of_range == "skip"
         if concatenated:
             values, faults = self.lookups.concatenated(bags, arguments, counts[0])
-            batch.check(faults, skip_bad_ids)
+            batch.check(batch.with_bad_ids(faults), skip_bad_ids)
             return self._keyed(values)
         rows, faults = self.lookups.per_feature(bags, arguments, counts)
-        batch.check(faults, skip_bad_ids)
+        batch.check(batch.with_bad_ids(faults), skip_bad_ids)
         if batch.sequences is None:
             assert batch.expansion is not None
-            return self._keyed(batch.expansion.lookup(rows)[0].view(-1, sum(widths)))
+            return self._keyed(batch.expand(rows).view(-1, sum(widths)))
         bag_counts, counts = batch.sequences.counts.tolist()
         if batch.expansion is not None:
-            rows = matrices(batch.expansion.lookup(rows)[0], counts, widths)
+            rows = matrices(batch.expand(rows), counts, widths)
         return self._jagged(
             rows, batch.sequences.lengths.split(bag_counts), batch.sequences.ids.split(counts)
         )

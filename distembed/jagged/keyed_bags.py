@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from distembed.errors import InputError
-from distembed.jagged.bags import Bags
+from distembed.jagged.bags import CLEARED, Bags
 from distembed.jagged.container import find, prefix_sums
 
 
@@ -21,6 +21,7 @@ class KeyedBags(Bags):
     _FIELDS = ("values", "weights", "lengths", "offsets", "inverse")
     _inverse: Tensor | None
     _length_per_key: list[int] | None = None
+    _ids_per_key_hint: tuple[int, ...] | None = None
     _spans: dict[str, list[int]] | None = None  # where each key's ids and bags start and end, once asked for
 
     def __init__(
@@ -56,6 +57,22 @@ class KeyedBags(Bags):
         """The lengths, offsets and stride that the batch was built with, never derived ones. Unchecked."""
         self._check_not_cleared()
         return self._lengths, self._offsets, self._stride
+
+    def _plain_contents(self) -> tuple[Any, ...] | None:
+        """What a lookup reads, in one call: the keys, values, lengths, offsets, weights and the hint of ids
+        per key. None for a batch that states its strides, has inverse indices or may have been cleared."""
+        if self._stride is not None or self._strides is not None or self._inverse is not None:
+            return None
+        if hasattr(self._values, CLEARED):
+            return None
+        return (
+            tuple(self._keys),
+            self._values,
+            self._lengths,
+            self._offsets,
+            self._weights,
+            self._ids_per_key_hint,
+        )
 
     def _drop_derived(self) -> None:
         super()._drop_derived()

@@ -29,8 +29,6 @@ class KeyedJaggedTensor(KeyedBags):
     `jt_dict` follow from the rest, and are worked out from those.
     """
 
-    _ids_per_key_hint: tuple[int, ...] | None = None
-
     @staticmethod
     def from_lengths_sync(
         keys: list[str],

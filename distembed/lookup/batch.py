@@ -1,24 +1,30 @@
-"""Turns a user's batch into bags for the kernels, and their flat output into the user's result."""
+"""Turns a user's batch into bags for the kernels, and their output into the user's result."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distembed._torch import assert_without_waiting
 from distembed.errors import InputError
-from distembed.lookup.inputs import Inputs, check_form, positions, raise_fault
+from distembed.lookup.inputs import Inputs, bags_per_key, check_form, positions, raise_fault
 from distembed.lookup.spec import Spec
-from distembed.table.bags import Bags, matrices, offsets_of, one_id_bags, one_id_offsets
-from distembed_kernels.check_batch import MALFORMED, check_batch
-from distembed_kernels.memory import Download, scratch, upload
-from distembed_kernels.registry import undispatched
-from distembed_kernels.segments import BAGS, INDEX_DTYPES, int_table, prefix_sum
+from distembed.table.bags import offsets_of, one_id_bags, one_id_offsets
+from distembed_kernels import registry
+from distembed_kernels.check_batch import check_batch
+from distembed_kernels.fault_words import BAD_IDS, MALFORMED
+from distembed_kernels.lookup import lookup
+from distembed_kernels.memory import Constants, Download, allocate, is_capturing, scratch, upload
+from distembed_kernels.segments import BAGS, INDEX_DTYPES, Bags, Segments, int_array, prefix_sum
+from distembed_kernels.tables import Matrices, Table, Tables
+from distembed_kernels.update import rules, update
 
 _MOST_WHOLE_COPIES = 4  # of a batch on an accelerator, where copying less would cost a wait
-_check_batch = undispatched(check_batch)
+_MOST_SHAPES = 256
 
 
 class Sequences(NamedTuple):
@@ -31,54 +37,85 @@ class Sequences(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class BatchShape:
-    """What follows from a batch's keys and sizes. It is built once for each, and is a cache key itself."""
+    """What follows from a batch's keys and sizes. It is built once for each, and owns their launch plans."""
 
-    segments: Tensor  # a segment per feature
-    size: int  # floats in the pooled output
+    segments: Segments  # a segment per feature
+    output_shape: tuple[int, ...]  # [samples, columns] if the features lie side by side, and else flat
     key_positions: np.ndarray  # [features]
     edges: np.ndarray  # [2, features] each one's first bag, and the bag after its last
     covers_batch: bool  # every bag is read
     # Segments share no bags, so the bags of a key that several tables read are appended to the batch again.
-    copies: np.ndarray  # [copies, 2] the first bag, and the bag after the last
-    copies_whole: bool
+    whole_copies: int  # either the whole batch this many times, each after a bag for any padding
+    copied_keys: np.ndarray  # or these [copies, 2] ranges of bags
+
+    @cached_property
+    def edges_on_device(self) -> Constants:
+        return Constants(self.edges)
 
 
-@dataclass
+@dataclass(slots=True)
 class Batch:
     spec: Spec
     inputs: Inputs
     shape: BatchShape
     bags: Bags  # a segment per feature; after `unpool`, a bag per id
     faults: Tensor  # see `check_batch`; on the device, and not yet read
-    copied: list[slice]  # the ids that `bags` has appended
+    faults_taken: bool = False
+    spans: np.ndarray | None = None  # see `id_spans`; given where the host knows them
+    copied: Sequence[slice] = ()  # the ids that `bags` has appended
     inverse: Tensor | None = None  # [features, samples]
     expansion: Bags | None = None  # reads the output of `bags` as a table per feature, to repeat its rows
     sequences: Sequences | None = None
 
+    def tensors(self) -> object:
+        """A pytree of its device tensors."""
+        return self.inputs, self.bags, self.faults, self.inverse, self.expansion, self.sequences
+
+    def new_output(self) -> Tensor:
+        """An uninitialised buffer for the pooled rows of `bags`."""
+        shape = self.shape.output_shape if self.spec.pooled else self.bags.segments.size
+        return allocate(shape, torch.float32, self.faults.device)
+
+    def take_faults(self) -> Tensor:
+        """`faults` for one lookup to count in. A prefetched batch may be looked up more than once."""
+        if self.faults_taken:
+            self.faults = torch.cat([self.faults.new_zeros(MALFORMED), self.faults[MALFORMED:]])
+        self.faults_taken = True
+        return self.faults
+
+    def with_bad_ids(self, count: Tensor) -> Tensor:
+        """`faults`, with the bad ids [1] that a lookup has counted by itself."""
+        if not count.is_cpu or count.item():
+            self.faults[BAD_IDS:MALFORMED].copy_(count)
+        return self.faults
+
     def raise_fault(self, skip_bad_ids: bool = False) -> NoReturn:
         raise_fault(self.spec, self.inputs, skip_bad_ids)
 
-    def start_check(self, bad_ids: Tensor) -> Download:
-        """The batch's faults and a kernel's count of bad ids, copied to the host without blocking."""
-        return Download(torch.cat([bad_ids, self.faults[MALFORMED:]]))
-
-    def finish_check(self, faults: Download, skip_bad_ids: bool = False) -> int:
-        """Raises `InputError` for a bad batch; returns the ids skipped."""
-        bad_ids, *malformed = faults.wait().tolist()
-        if any(malformed) or (bad_ids and not skip_bad_ids):
-            self.raise_fault(skip_bad_ids)
-        return bad_ids
-
-    def check(self, bad_ids: Tensor, skip_bad_ids: bool = False) -> int:
-        if bad_ids.is_cpu and not any(bad_ids.tolist() + self.faults.tolist()):
+    def check(self, faults: Tensor | Download, skip_bad_ids: bool = False) -> int:
+        """Waits for a lookup's `faults`. Raises `InputError` for a bad batch, or returns the ids skipped."""
+        if isinstance(faults, Tensor) and faults.is_cpu:
+            words = faults.tolist()
+        elif isinstance(faults, Download) or not is_capturing(faults.device):
+            words = (faults if isinstance(faults, Download) else Download(faults)).wait().tolist()
+        else:
+            assert_on_device(faults[MALFORMED if skip_bad_ids else BAD_IDS :])
             return 0
-        return self.finish_check(self.start_check(bad_ids), skip_bad_ids)
+        if any(words[MALFORMED if skip_bad_ids else BAD_IDS :]):
+            self.raise_fault(skip_bad_ids)
+        return words[BAD_IDS]
 
     def read_offsets(self, bags: np.ndarray, skip_bad_ids: bool = False) -> np.ndarray:
         """These bags' offsets, on the host. It waits for them, and raises if the batch is malformed."""
         offsets = self.bags.offsets
         if offsets.is_cpu:
             found, malformed = offsets.numpy()[bags], self.faults.numpy()[MALFORMED:]
+        elif is_capturing(offsets.device):
+            raise RuntimeError(
+                f"the collection of table {self.spec.tables[0]!r} needs the batch's lengths on the host, as "
+                f"sequences, cached tables and a key that more than {_MOST_WHOLE_COPIES} tables read do; a "
+                "CUDA graph cannot replay that"
+            )
         else:
             words = torch.cat([offsets[upload(bags.ravel(), offsets.device)], self.faults[MALFORMED:]])
             found, malformed = np.split(words.cpu().numpy(), [bags.size])
@@ -91,10 +128,10 @@ class Batch:
         ids, offsets, widths = self.bags.ids, self.bags.offsets, self.spec.feature_widths
         (start, stop), (first, last) = id_edges, self.shape.edges
         counts, lengths = stop - start, offsets.diff().to(self.inputs.cuts.dtype)
-        starts = prefix_sum(counts * widths)
-        tables = [feature.table for feature in self.spec.features]
-        by_id = int_table(tables, start, counts, starts[:-1], widths, 0)
-        self.bags = Bags(ids, one_id_offsets(len(ids), ids.device), None, by_id, int(starts[-1]), id_edges.T)
+        starts, tables = prefix_sum(counts * widths), self.shape.segments.array[:, 0]
+        by_id = Segments(int_array(tables, start, counts, starts[:-1], widths, 0), int(starts[-1]), True)
+        self.bags = Bags(ids, one_id_offsets(len(ids), ids.device), None, by_id, self.bags.backend)
+        self.spans = id_edges.T
         if self.inverse is None:
             bag_counts = last - first
             lengths = torch.cat([lengths[a:b] for a, b in zip(first, last, strict=True)])
@@ -108,19 +145,25 @@ class Batch:
             places += torch.arange(total, device=ids.device)
             ids = ids[places]
             bases = upload(start, ids.device).repeat_interleave(upload(counts, ids.device), output_size=total)
-            self.expansion = one_id_bags(places - bases, counts, widths)
+            self.expansion = one_id_bags(places - bases, counts, widths, self.bags.backend)
         self.sequences = Sequences(lengths, ids, torch.from_numpy(np.stack([bag_counts, counts])))
 
-    def expand(self, flat: Tensor) -> Tensor:
-        """From a row per distinct bag of a variable batch to a row per sample."""
-        return flat if self.expansion is None else self.expansion.lookup(self._by_feature(flat))[0]
+    def expand(self, distinct: Tensor | Sequence[Tensor]) -> Tensor:
+        """From a row per distinct bag of a variable batch to a row per sample.
+
+        `distinct` is the output of `bags`, or its matrix for each feature.
+        """
+        assert self.expansion is not None
+        is_flat, device = isinstance(distinct, Tensor), self.faults.device
+        by_feature = self._by_feature(distinct) if is_flat else Tables([*map(Table, distinct)], device)  # type: ignore[arg-type]
+        out = allocate(self.expansion.segments.size, torch.float32, by_feature.device)
+        return lookup(by_feature, self.expansion, out)
 
     def contract(self, grad: Tensor) -> Tensor:
         """The adjoint of `expand`."""
-        if self.expansion is None:
-            return grad.contiguous()
-        flat = scratch(self.bags.size, torch.float32, grad.device).zero_()
-        self.expansion.add_gradient(self._by_feature(flat), grad.contiguous())
+        assert self.expansion is not None
+        flat = scratch(self.bags.segments.size, torch.float32, grad.device).zero_()
+        update(self._by_feature(flat), self.expansion, grad.contiguous(), rules.ACCUMULATE)
         return flat
 
     def fold(self, weight_grad: Tensor) -> Tensor:
@@ -131,121 +174,148 @@ class Batch:
             total[span] += part
         return total
 
-    def _by_feature(self, flat: Tensor) -> list[Tensor]:
-        return matrices(flat, self.bags.segments.numpy()[:, BAGS], self.spec.feature_widths)
+    def _by_feature(self, flat: Tensor) -> Matrices:
+        return Matrices(flat, self.bags.segments.array[:, BAGS], self.spec.feature_widths)
 
 
-def read_batch(
-    spec: Spec, inputs: Inputs, device: torch.device, copy_ids: bool = False, narrow: bool = False
-) -> Batch:
-    """Raises `InputError` for a wrong form. The contents are checked on the device without waiting for it.
-
-    The caller may refill their lengths and offsets afterwards, and with `copy_ids` everything.
-    """
-    strides = check_form(spec, inputs, device)
-    side_by_side = inputs.inverse is None and spec.pooled
-    shape = _shape(spec, inputs.keys, strides, side_by_side, device.type == "cpu")
-    ids, lengths, offsets = _indices(inputs.values), inputs.lengths, inputs.offsets
-    copy, offsets, faults = _check_batch(
-        ids,
-        None if lengths is None else _indices(lengths),
-        None if offsets is None else _indices(offsets),
-        (torch.int32 if narrow else ids.dtype) if copy_ids else None,
+def assert_on_device(faults: Tensor) -> None:
+    """A CUDA graph cannot raise, so a bad batch stops the device, as a bad id of `nn.Embedding` does."""
+    assert_without_waiting(
+        ~faults.any(), "distembed: a replayed batch has an id out of range, or bad lengths"
     )
-    weights = inputs.weights
-    if weights is not None:
-        weights = weights.detach().to(torch.float32, copy=copy_ids).contiguous()
-    bags = Bags(copy if copy_ids else ids, offsets, weights, shape.segments, shape.size)
-    batch = Batch(spec, inputs, shape, bags, faults, [])
-    if inputs.inverse is not None:
-        _read_inverse(batch, inputs.inverse)
-    if shape.copies.size:
-        _append_copies(batch)
-    return batch
 
 
-def read_local_batch(
-    spec: Spec, inputs: Inputs, device: torch.device, copy_ids: bool = False, narrow: bool = False
-) -> Batch:
-    """`read_batch` with no exchange to follow. A sequence waits for its lengths, which shape its output."""
-    batch = read_batch(spec, inputs, device, copy_ids, narrow)
-    if not spec.pooled:
-        batch.unpool(batch.read_offsets(batch.shape.edges))
-    return batch
+class BatchReader:
+    """Reads the batches of one collection, and keeps what follows from each of their shapes."""
+
+    def __init__(self, spec: Spec, numbers: Sequence[int] | None = None) -> None:
+        """Segments call the collection's tables by these `numbers`, or else by their positions."""
+        self.spec = spec
+        self._tables = [each.table if numbers is None else numbers[each.table] for each in spec.features]
+        self._shapes: dict[tuple[object, ...], BatchShape] = {}
+
+    def read(
+        self,
+        inputs: Inputs,
+        device: torch.device,
+        copy: bool = False,
+        narrow: bool = False,
+        backend: str = "",
+    ) -> Batch:
+        """Raises `InputError` for a wrong form. The contents are checked on the device without waiting.
+
+        The caller may refill their lengths and offsets afterwards, and with `copy` everything.
+        """
+        bag_count = check_form(self.spec, inputs, device)
+        key = inputs.keys, bag_count, inputs.strides, inputs.inverse is None, device.type == "cpu"
+        if (shape := self._shapes.get(key)) is None:
+            if len(self._shapes) >= _MOST_SHAPES:
+                self._shapes.clear()
+            shape = self._shapes[key] = self._describe(inputs, bag_count, on_host=device.type == "cpu")
+        ids, lengths, offsets, weights = (
+            _indices(inputs.values),
+            inputs.lengths,
+            inputs.offsets,
+            inputs.weights,
+        )
+        ids, offsets, faults = check_batch(
+            ids,
+            None if lengths is None else _indices(lengths),
+            None if offsets is None else _indices(offsets),
+            (torch.int32 if narrow else ids.dtype) if copy else None,
+            inputs.padded,
+            backend := backend or registry.backend(device),
+        )
+        if weights is not None:
+            weights = weights.detach().to(torch.float32, copy=copy).contiguous()
+        batch = Batch(self.spec, inputs, shape, Bags(ids, offsets, weights, shape.segments, backend), faults)
+        if inputs.inverse is not None:
+            _read_inverse(batch, inputs.inverse)
+        if shape.whole_copies or len(shape.copied_keys):
+            _append_copies(batch)
+        return batch
+
+    def read_local(
+        self, inputs: Inputs, device: torch.device, copy: bool = False, narrow: bool = False
+    ) -> Batch:
+        """`read` with no exchange to follow. A sequence waits for its lengths, which shape its output."""
+        batch = self.read(inputs, device, copy, narrow)
+        if not self.spec.pooled:
+            batch.unpool(batch.read_offsets(batch.shape.edges))
+        return batch
+
+    def _describe(self, inputs: Inputs, total: int, on_host: bool) -> BatchShape:
+        spec, strides = self.spec, bags_per_key(inputs, total)
+        order, key_edges = positions(spec, inputs.keys), prefix_sum(strides).tolist()
+        most_readers = int(np.bincount(order).max())
+        whole = not on_host and most_readers <= _MOST_WHOLE_COPIES
+        first_bags, copied, readers, appended = [], [], [0] * len(strides), total
+        for key in order:
+            if whole or not readers[key]:
+                first_bags.append(readers[key] * (total + 1) + key_edges[key])
+            else:
+                first_bags.append(appended)
+                copied.append((key_edges[key], key_edges[key + 1]))
+                appended += strides[key]
+            readers[key] += 1
+
+        counts, widths = np.array(strides, np.int64)[order], np.array(spec.feature_widths, np.int64)
+        output_shape: tuple[int, ...] = (size := int(counts @ widths),)
+        if inputs.inverse is not None or not spec.pooled:
+            starts, stride = prefix_sum(counts * widths)[:-1], widths
+        elif (counts == counts[:1]).all():
+            starts, stride = prefix_sum(widths)[:-1], widths.sum()
+            output_shape = int(counts[0]), int(stride)
+        else:
+            raise InputError(
+                f"the features have batch sizes {counts.tolist()}, so the batch needs inverse_indices"
+            )
+        means = [spec.means[feature.table] for feature in spec.features]
+        return BatchShape(
+            segments=Segments(int_array(self._tables, first_bags, counts, starts, stride, means), size),
+            output_shape=output_shape,
+            key_positions=np.array(order),
+            edges=np.stack([first_bags, first_bags + counts]),
+            covers_batch=bool(counts.sum() == (most_readers * total if whole else appended)),
+            whole_copies=most_readers - 1 if whole else 0,
+            copied_keys=np.array(copied, np.int64).reshape(-1, 2),
+        )
 
 
 def _indices(tensor: Tensor) -> Tensor:
     return (tensor if tensor.dtype in INDEX_DTYPES else tensor.long()).contiguous()
 
 
-@lru_cache(maxsize=256)
-def _shape(
-    spec: Spec, keys: tuple[str, ...], strides: tuple[int, ...], side_by_side: bool, on_host: bool
-) -> BatchShape:
-    order, key_edges = positions(spec, keys), prefix_sum(strides).tolist()
-    most_readers, total = int(np.bincount(order).max()), key_edges[-1]
-    whole = not on_host and most_readers <= _MOST_WHOLE_COPIES
-    copies = [(0, total)] * (most_readers - 1) if whole else []
-    first_bags, readers, appended = [], [0] * len(keys), total
-    for key in order:
-        if whole or not readers[key]:
-            first_bags.append(readers[key] * total + key_edges[key])
-        else:
-            first_bags.append(appended)
-            copies.append((key_edges[key], key_edges[key + 1]))
-            appended += strides[key]
-        readers[key] += 1
-
-    counts, widths = np.array(strides, np.int64)[order], np.array(spec.feature_widths, np.int64)
-    if not side_by_side:
-        starts, stride = prefix_sum(counts * widths)[:-1], widths
-    elif (counts == counts[:1]).all():
-        starts, stride = prefix_sum(widths)[:-1], widths.sum()
-    else:
-        raise InputError(
-            f"the features have batch sizes {counts.tolist()}, so the batch needs inverse_indices"
-        )
-    tables = [feature.table for feature in spec.features]
-    return BatchShape(
-        segments=int_table(tables, first_bags, counts, starts, stride, [spec.means[t] for t in tables]),
-        size=int(counts @ widths),
-        key_positions=np.array(order),
-        edges=np.stack([first_bags, first_bags + counts]),
-        covers_batch=counts.sum() == total + sum(stop - start for start, stop in copies),
-        copies=np.array(copies, np.int64).reshape(-1, 2),
-        copies_whole=whole,
-    )
-
-
 def _append_copies(batch: Batch) -> None:
-    bags, copies = batch.bags, batch.shape.copies
-    spans = (
-        [[0, len(bags.ids)]] * len(copies)
-        if batch.shape.copies_whole
-        else batch.read_offsets(copies).tolist()
-    )
-    batch.copied = [slice(start, stop) for start, stop in spans]
+    (ids, offsets, weights, *_), shape = batch.bags, batch.shape
 
-    def extended(values: Tensor, parts: list[slice]) -> Tensor:
+    def extended(values: Tensor, parts: Sequence[slice]) -> Tensor:
         return torch.cat([values, *(values[part] for part in parts)])
 
-    batch.bags = bags._replace(
-        ids=extended(bags.ids, batch.copied),
-        offsets=offsets_of(extended(bags.offsets.diff(), [slice(*each) for each in copies.tolist()])),
-        weights=None if bags.weights is None else extended(bags.weights, batch.copied),
-    )
+    if shape.whole_copies:
+        batch.copied = [slice(0, len(ids))] * shape.whole_copies
+        offsets = torch.cat([offsets, *(offsets + (n + 1) * len(ids) for n in range(shape.whole_copies))])
+    else:
+        batch.copied = [slice(*span) for span in batch.read_offsets(shape.copied_keys).tolist()]
+        offsets = offsets_of(extended(offsets.diff(), [slice(*each) for each in shape.copied_keys.tolist()]))
+    weights = None if weights is None else extended(weights, batch.copied)
+    batch.bags = batch.bags._replace(ids=extended(ids, batch.copied), offsets=offsets, weights=weights)
 
 
 def _read_inverse(batch: Batch, given: Tensor) -> None:
     """A variable batch names each sample's bag, and its output is looked up in the distinct bags'."""
-    spec, device = batch.spec, given.device
+    spec, device, segments = batch.spec, given.device, batch.shape.segments
     order = positions(spec, batch.inputs.inverse_keys, "inverse_indices")
     batch.inverse = inverse = given[upload(order, device)].long()
-    limits = upload(batch.shape.segments.numpy()[:, BAGS], device)[:, None]
+    limits = upload(segments.array[:, BAGS], device)[:, None]
     batch.faults[MALFORMED : MALFORMED + 1].add_(((inverse < 0) | (inverse >= limits)).any())
     if spec.pooled:
-        features, samples = np.arange(len(inverse)), inverse.shape[1]
-        columns = prefix_sum(spec.feature_widths)
-        segments = int_table(features, features * samples, samples, columns[:-1], columns[-1], 0)
+        expansion = segments.plan(_expansion, spec, inverse.shape[1])
         offsets = one_id_offsets(inverse.numel(), device)
-        batch.expansion = Bags(inverse.reshape(-1), offsets, None, segments, samples * int(columns[-1]))
+        batch.expansion = Bags(inverse.reshape(-1), offsets, None, expansion, batch.bags.backend)
+
+
+def _expansion(_: Segments, spec: Spec, samples: int) -> Segments:
+    features, columns = np.arange(len(spec.features)), prefix_sum(spec.feature_widths)
+    array = int_array(features, features * samples, samples, columns[:-1], columns[-1], 0)
+    return Segments(array, samples * int(columns[-1]), single_ids=True)

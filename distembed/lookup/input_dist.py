@@ -6,11 +6,11 @@ collectives follow depends only on the plan and on the headers, which all ranks 
 """
 
 import enum
-import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from operator import mul
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from distembed import flags
 from distembed._torch import profiler_range
 from distembed.comm.ranks import Ranks, Transfer
 from distembed.errors import InputError
-from distembed.lookup.batch import Batch, BatchShape, read_batch
+from distembed.lookup.batch import Batch, BatchReader, BatchShape
 from distembed.lookup.inputs import Inputs
 from distembed.lookup.layout import InputLayout, OutputLayout
 from distembed.lookup.raw_ids import Addresses, with_raw_ids, with_upper_halves
@@ -38,19 +38,20 @@ from distembed.lookup.routes import (
 )
 from distembed.lookup.spec import Options, Spec
 from distembed.lookup.strategy import Strategies
-from distembed.table.bags import Bags, one_id_offsets
-from distembed.table.table_set import TableSet
+from distembed.table.bags import consecutive_spans, one_id_offsets
+from distembed.table.table import ShardedTable
 from distembed_kernels.header import write_header
-from distembed_kernels.memory import Download, scratch, stream_id, upload
-from distembed_kernels.registry import undispatched
-from distembed_kernels.route import route
-from distembed_kernels.segments import prefix_sum
-from distembed_kernels.unique import unique
+from distembed_kernels.memory import Download, is_capturing, scratch, upload
+from distembed_kernels.route import Routed, route
+from distembed_kernels.segments import Bags
+from distembed_kernels.unique import Unique, unique
+
+if TYPE_CHECKING:
+    from distembed_kernels.gpu.runs import Runs
 
 # Bits of a header's `FLAGS`.
-WEIGHTS_LEARN, WIDE_IDS, SENDS_BAGS, SENDS_ROWS, UNCHECKED_ORDER = (1 << bit for bit in range(5))
+WEIGHTS_LEARN, WIDE_IDS, SENDS_BAGS, SENDS_ROWS, UNCHECKED_ORDER, AWAITS_STEP = (1 << bit for bit in range(6))
 _MOST_LAYOUTS = 32
-_route_bags, _write_header = undispatched(route), undispatched(write_header)
 
 
 class Status(enum.IntEnum):
@@ -65,26 +66,34 @@ class Status(enum.IntEnum):
 class Exchange:
     """What one collection's exchanges share from step to step."""
 
-    def __init__(self, spec: Spec, tables: TableSet, options: Options, stats: Counter[str]) -> None:
-        self.spec, self.tables, self.options, self.stats = spec, tables, options, stats
-        self.ranks: Ranks = tables.ranks
+    def __init__(
+        self, spec: Spec, tables: Sequence[ShardedTable], options: Options, stats: Counter[str], number: int
+    ) -> None:
+        """`number` tells the collection from all others on these ranks, whatever their tables are called."""
+        self.spec, self.tables, self.options, self.stats = spec, tables[0].set, options, stats
+        self.ranks: Ranks = tables[0].ranks
+        self.mask = sum(table.bit for table in tables)
+        self.reader = BatchReader(spec)
         rank, world = self.ranks.rank, self.ranks.size
-        node_size = tables.tables[0].plan.topology.local_world_size
-        placements = [table.placement for table in tables.tables]
+        node_size = tables[0].plan.topology.local_world_size
+        placements = [table.placement for table in tables]
         self.routes = routes = Routes(spec, placements, rank, world, node_size)
         self.addresses = Addresses(spec, placements) if spec.dynamic else None
-        self.strategies = Strategies(spec, tables.tables)
-        self.name = f"the collection of {spec.tables[0]!r}"
-        self.identity, self.calls = zlib.crc32(spec.to_json().encode()), 0
+        self.strategies = Strategies(spec, tables)
+        self.number, self.name, self.calls = number, f"collection {number} (of {spec.tables[0]!r})", 0
+        self.header_width = COUNTS + 2 * routes.positions
+        self.replica_tables = np.array([table.number for table in tables])[
+            routes.own.table[: routes.replicas]
+        ]
+        self.receives_bags = (routes.own.kind <= REDUCED).astype(np.int64)
 
-        numbers = {(shard.table, shard.cell): number for number, shard in enumerate(tables.shards)}
+        numbers = {(shard.table, shard.cell): number for number, shard in enumerate(self.tables.shards)}
         own = zip(routes.own.kind, routes.own.table, routes.own.cell, strict=True)
         self._shard_numbers = np.array(
             [-1 if kind == RELAY else numbers[spec.tables[table], cell] for kind, table, cell in own],
             np.int64,
         )
-        self._others = np.arange(world) != rank
-        self._other_nodes = np.arange(world) // node_size != rank // node_size
+        self._other_nodes = (np.arange(world) // node_size != rank // node_size).tolist()
         self._input_layouts: dict[tuple[BatchShape, bytes], InputLayout] = {}
         self._output_layouts: dict[tuple[InputLayout, bool, bytes, bytes], OutputLayout] = {}
 
@@ -109,26 +118,23 @@ class Exchange:
             )
         return self._output_layouts[key]
 
-    def count_bytes(self, counter: str | None, per_rank: np.ndarray) -> None:
-        sent = int(per_rank @ self._others)
+    def count_bytes(self, counter: str | None, items_per_rank: list[int], item_bytes: int) -> None:
+        sent = item_bytes * (sum(items_per_rank) - items_per_rank[self.ranks.rank])
         self.stats["bytes_sent"] += sent
         if counter:
             self.stats[counter] += sent
         if counter == "output_bytes_sent":
-            self.stats["cross_node_output_bytes_sent"] += int(per_rank @ self._other_nodes)
+            crossing = sum(map(mul, items_per_rank, self._other_nodes))
+            self.stats["cross_node_output_bytes_sent"] += item_bytes * crossing
 
 
-@dataclass
-class Routed:
-    """A batch, split among the shards. Ids are counted from the start of their shard."""
-
-    layout: InputLayout
-    ids: Tensor | None = None  # of the bags, by row block
-    lengths: Tensor | None = None
-    origins: Tensor | None = None  # where each of `ids` stands in the batch; only for a weighted one
-    distinct: Tensor | None = None  # the gathered tables' ids, by row block
-    places: Tensor | None = None  # of each id of the batch among its table's `distinct`
-    runs: list[Tensor] = field(default_factory=list)  # the sort that found them, for backward to reuse
+def check_steps(awaits_step: Sequence[int]) -> None:
+    """Raises unless all the ranks, or none, have run a forward since their last step."""
+    if any(awaits_step) and not all(awaits_step):
+        raise InputError(
+            f"rank {np.argmax(awaits_step)} has skipped a step() that rank {np.argmin(awaits_step)} has "
+            "taken; every rank must make the same calls, so decide on all ranks together whether to step"
+        )
 
 
 @dataclass
@@ -136,281 +142,285 @@ class Received:
     """What the ranks ask of this one: the ids of all their bags, and then their distinct ids."""
 
     ids: Tensor
-    lengths: Tensor | None  # None if no rank sends bags
-    weights: Tensor | None
-    spans: np.ndarray
-    transfers: list[Transfer]
+    spans: np.ndarray | None  # see `id_spans`; only where the tables need them
+    lengths: Tensor | None = None  # None if no rank sends bags
+    weights: Tensor | None = None
+    transfers: list[Transfer] = field(default_factory=list)
     upper_halves: list[Tensor] = field(default_factory=list)  # of raw ids, if `ids` are int32
 
 
 class InputDist:
-    """One batch's. Making it routes the batch and sends the headers; `send_ids` then reads theirs."""
+    """The input dist of one batch. The constructor buckets its ids by owner. `send_headers` then tells the
+    owners how many to expect, and `send_ids` reads the other ranks' headers and sends the ids."""
 
+    name: str  # the same on every rank, once the headers have been sent
     batch: Batch
-    routed: Routed
+    input_layout: InputLayout
     layout: OutputLayout
     received: Received
+    routed: Routed | None = None  # the bags, by row block; ids are counted from the start of their shard
+    distinct: Unique | None = None  # the ids of the tables whose rows are gathered
+    origins: Tensor | None = None  # of a weighted batch: where each id that was sent stands in it
+    replica_ids: np.ndarray | None = None  # see `Gradient.replica_ids`
+    runs: "Runs | None" = None  # the received bags sorted by row, if that has been started early
+    error: Exception | None = None  # what to raise in place of the result
+    statuses: list[int] | None = None  # every rank's, once the headers have been read
+    _transfer: Transfer | None = None
+    _download: Download | None = None
+    _bags: Bags | None = None
 
-    def __init__(
-        self, exchange: Exchange, features: Any, parameters: Sequence[Tensor], keep: bool, call: str
-    ) -> None:
-        self.exchange, self.call, ranks = exchange, call, exchange.ranks
-        self.error: Exception | None = None  # what to raise in place of the result
-        self.statuses: np.ndarray | None = None  # every rank's, once the headers have been read
-        self._bags: Bags | None = None
-        width = COUNTS + 2 * exchange.routes.positions
+    def __init__(self, exchange: Exchange, features: Any, keep: bool) -> None:
+        self.exchange, ranks = exchange, exchange.ranks
+        if is_capturing(ranks.device):
+            raise RuntimeError(
+                "a CUDA graph cannot replay a lookup in tables that are cut, or sharded over several ranks: "
+                "the host reads each batch's sizes"
+            )
         status = features if isinstance(features, Status) else Status.READY
         if status is Status.READY:
             with profiler_range("route"):
                 try:
-                    self._headers = self._route(features, parameters, keep)
+                    self._headers = self._route(features, keep)
                 except Exception as error:  # whatever it is, the other ranks must not be left waiting
                     status, self.error = Status.FAILED, error
         if status is not Status.READY:
-            words = np.zeros((2 * ranks.size, width), np.int64)
+            words = np.zeros((2 * ranks.size, exchange.header_width), np.int64)
             words[:, STATUS] = status
             self._headers = upload(words.ravel(), ranks.device)
 
-        with profiler_range("send_sizes"):
-            sizes, total = [width] * ranks.size, width * ranks.size
-            sent, received = self._headers[:total], self._headers[total : 2 * total]
-            self._transfer = ranks.start_all_to_all(sent, sizes, sizes, call, received)
-            self._download = None
-            if not sent.is_cpu:  # only the stream waits, and the copy queues behind it
-                self._transfer.wait()
-                self._download = Download(self._headers)
-        exchange.stats["bytes_sent"] += 8 * width * (ranks.size - 1)
-
-    def _route(self, features: Any, parameters: Sequence[Tensor], keep: bool) -> Tensor:
+    def _route(self, features: Any, keep: bool) -> Tensor:
         """Checks and splits this rank's batch, and describes it in the buffer of headers."""
         exchange, device = self.exchange, self.exchange.ranks.device
-        spec, inputs = exchange.spec, Inputs.of(features, exchange.spec.weighted)
+        spec, inputs, options = exchange.spec, Inputs.of(features, exchange.spec.weighted), exchange.options
         # Routing copies the ids, but raw ids, a sequence's ids and a batch's weights are read again later.
         read_again = spec.weighted or not spec.pooled or bool(spec.dynamic)
-        self.batch = batch = read_batch(spec, inputs, device, keep and read_again)
-        if device.type == "cpu" and batch.faults.numpy().any():  # bags that overlap could take very long
-            batch.raise_fault(exchange.options.skip_bad_ids)
-        layout, bags = exchange.input_layout(batch), batch.bags
+        self.batch = batch = exchange.reader.read(inputs, device, keep and read_again)
+        if device.type == "cpu" and any(batch.faults.tolist()):  # bags that overlap could take very long
+            batch.raise_fault(options.skip_bad_ids)
+        self.input_layout = layout = exchange.input_layout(batch)
+        bags = batch.bags
         if layout.sends_rows and bags.weights is not None and not keep:  # they are applied when rows return
             batch.bags = bags = bags._replace(weights=bags.weights.clone())
-        narrow = exchange.options.narrows(exchange.routes.largest_shard, len(bags.ids))
+        narrow = options.narrows(exchange.routes.largest_shard, bags.ids.numel())
         dtype = torch.int32 if narrow else torch.int64
         if exchange.addresses is not None:
             bags = bags._replace(ids=exchange.addresses.of(bags, layout.gathered))
-
-        self.routed = routed = Routed(layout)
-        routed_offsets = row_bounds = None
         if layout.sends_bags:
-            routed.ids, routed.lengths, routed_offsets, routed.origins = _route_bags(
-                bags.ids,
-                bags.offsets,
-                layout.route_features,
-                layout.route_blocks,
-                layout.routed_bags,
-                dtype,
-                spec.weighted,
-                batch.faults,
+            self.routed = route(
+                bags, layout.routing, dtype, spec.weighted, batch.faults, options.skip_bad_ids
             )
         if layout.sends_rows:
-            routed.distinct, routed.places, row_bounds, *runs = unique(
-                bags.ids,
-                bags.offsets,
-                bags.weights,
-                layout.gathered_segments,
-                layout.gathered_rows,
-                layout.row_blocks,
-                dtype,
-                batch.faults,
-            )
-            if spec.pooled and len(runs[0]):  # a sequence's output is not laid out yet
-                routed.runs = runs
+            gathered = bags._replace(segments=layout.gathered_segments)
+            self.distinct = unique(gathered, layout.row_blocks, dtype, batch.faults)
 
         weights_learn = inputs.weights is not None and inputs.weights.requires_grad
-        trainable = [parameter.requires_grad for parameter in parameters]
-        differentiable = torch.is_grad_enabled() and (weights_learn or any(trainable))
-        call_hash = hash((exchange.identity, *(trainable if differentiable else ())))
+        trainable = exchange.tables.trainable & exchange.mask
+        differentiable = torch.is_grad_enabled() and bool(weights_learn or trainable)
         header_flags = (
             WEIGHTS_LEARN * weights_learn
             | WIDE_IDS * (not narrow)
             | SENDS_BAGS * layout.sends_bags
             | SENDS_ROWS * layout.sends_rows
             | UNCHECKED_ORDER * (not flags.enabled("check_order"))
+            | AWAITS_STEP * (exchange.ranks.order.forwards > 0)
         )
-        key = call_hash, header_flags, stream_id(device)
-        if key not in layout.words_on_device:
-            layout.words_on_device[key] = upload(layout.header_words(call_hash, header_flags), device)
-        return _write_header(
-            layout.words_on_device[key], batch.faults, bags.offsets, routed_offsets, row_bounds
-        )
+        call_hash = hash((exchange.number, differentiable, trainable * differentiable))
+        (words,) = layout.header_words(call_hash, header_flags).on(device)
+        counted = self.routed and self.routed.offsets, self.distinct and self.distinct.bounds
+        return write_header(words, batch.faults, bags.offsets, *counted, bags.backend)
+
+    def send_headers(self) -> None:
+        if self._transfer is not None:
+            return
+        ranks, width = self.exchange.ranks, self.exchange.header_width
+        self.exchange.calls += 1  # only now: a rank may have routed batches that no rank will send
+        self.name = f"call {self.exchange.calls} of {self.exchange.name}"
+        self.call = f"the start of {self.name}"
+        with profiler_range("send_sizes"):
+            sizes, total = [width] * ranks.size, width * ranks.size
+            sent, received = self._headers[:total], self._headers[total : 2 * total]
+            self._transfer = ranks.start_all_to_all(sent, sizes, sizes, self.call, received)
+            if not sent.is_cpu:  # only the stream waits, and the copy queues behind it
+                self._transfer.wait()
+                self._download = Download(self._headers)
+        self.exchange.stats["bytes_sent"] += 8 * width * (ranks.size - 1)
 
     def send_ids(self) -> None:
         """Waits for the headers. If any rank's batch is bad or missing, all ranks set `error`."""
         if self.statuses is not None:
             return
+        self.send_headers()
+        assert self._transfer is not None
         exchange, ranks = self.exchange, self.exchange.ranks
         with profiler_range("await_sizes"):
             self._transfer.wait()
             words = self._headers.numpy() if self._download is None else self._download.wait()
-        total = ranks.size * (COUNTS + 2 * exchange.routes.positions)
-        sent, received = words[: 2 * total].reshape(2, ranks.size, -1)
-        self.statuses = received[:, STATUS]
+        total = ranks.size * exchange.header_width
+        received = words[total : 2 * total].reshape(ranks.size, -1)
+        columns = received[:, :COUNTS].T.tolist()
+        self.statuses = columns[STATUS]
         try:
-            self._check(received)
+            self._check(columns)
         except Exception as error:
             self.error = error
             return
-        self.header_flags = int(np.bitwise_or.reduce(received[:, FLAGS]))
+        self.header_flags = 0
+        for each in set(columns[FLAGS]):
+            self.header_flags |= each
         ranks.order.agreed_check = not self.header_flags & UNCHECKED_ORDER
-        exchange.stats["skipped_ids"] += int(sent[0, BAD_IDS])
+        exchange.stats["skipped_ids"] += columns[BAD_IDS][ranks.rank]
         with profiler_range("send_ids"):
-            counts = [each[:, COUNTS:].reshape(ranks.size, -1, 2) for each in (sent, received)]
-            self._send(*counts)
+            self._send(words, received[:, COUNTS:].reshape(ranks.size, -1, 2))
         if not exchange.spec.pooled:
             self.batch.unpool(words[2 * total :].reshape(2, -1))
         if self._download is not None:  # the stream that allocated the sent ids must be the one that waits
             self.wait_for_ids()
 
-    def _check(self, received: np.ndarray) -> None:
+    def _check(self, columns: list[list[int]]) -> None:
+        """`columns` has each of a header's first words for every rank."""
         ranks, skip_bad_ids = self.exchange.ranks, self.exchange.options.skip_bad_ids
-        if (received[:, STATUS] > Status.FAILED).any():
+        if max(columns[STATUS]) > Status.FAILED:
             raise InputError("some rank had no batch to prefetch")
-        faults = [STATUS, MALFORMED] if skip_bad_ids else [STATUS, MALFORMED, BAD_IDS]
-        bad = np.count_nonzero(received[:, faults], axis=1)
-        if bad.any():
-            if bad[ranks.rank] and self.error is None:
+        faults = columns[STATUS], columns[MALFORMED], *([] if skip_bad_ids else [columns[BAD_IDS]])
+        if any(map(any, faults)):
+            if any(column[ranks.rank] for column in faults) and self.error is None:
                 try:
                     self.batch.raise_fault(skip_bad_ids)
                 except Exception as error:
                     self.error = error
             ranks.raise_first(self.error)
-        if other := int((received[:, CALL_HASH] != received[0, CALL_HASH]).argmax()):
+        check_steps([each & AWAITS_STEP for each in columns[FLAGS]])
+        if len(set(hashes := columns[CALL_HASH])) > 1:
+            other = next(rank for rank, each in enumerate(hashes) if each != hashes[0])
             raise InputError(
                 f"ranks 0 and {other} disagree on the collection to call or on which tables need "
                 "gradients; expected the same call, torch.no_grad() and requires_grad_() on every rank"
             )
 
-    def _send(self, sent: np.ndarray, received: np.ndarray) -> None:
-        """Both hold [ranks, positions, 2] bags and ids."""
-        exchange, routed, input_layout = self.exchange, self.routed, self.routed.layout
+    def _send(self, sent_words: np.ndarray, received: np.ndarray) -> None:
+        """`received` holds [ranks, positions, 2] bags and ids."""
+        exchange, inputs = self.exchange, self.input_layout
         ranks, routes = exchange.ranks, exchange.routes
-        self.replica_ids: dict[str, np.ndarray] = {}
-        for position, table in enumerate(routes.own.table[: routes.replicas].tolist()):
-            name = exchange.spec.tables[table]
-            self.replica_ids[name] = self.replica_ids.get(name, 0) + received[:, position, 1]
-        received = received[:, : len(routes.own)].copy()
-        # Each rank asks only its own replicas.
-        received[np.arange(ranks.size) != ranks.rank, : routes.replicas] = 0
-        sent_bags, sent_ids = sent[routes.all.rank, routes.position].T
-        any_bags, any_rows = bool(self.header_flags & SENDS_BAGS), bool(self.header_flags & SENDS_ROWS)
+        received = received[:, : len(routes.own)]
+        if routes.replicas:
+            self.replica_ids = np.zeros((ranks.size, len(exchange.tables.members)), np.int64)
+            np.add.at(self.replica_ids.T, exchange.replica_tables, received[:, : routes.replicas, 1].T)
+            received = received.copy()  # each rank asks only its own replicas
+            received[np.arange(ranks.size) != ranks.rank, : routes.replicas] = 0
+        bags_from, ids_from = received[:, :, 0], received[:, :, 1]
+        sent_bags, sent_ids = sent_words[inputs.count_words], sent_words[1:][inputs.count_words]
+        any_bags = bool(self.header_flags & SENDS_BAGS)
         self.layout = layout = exchange.output_layout(
-            input_layout, self.batch.shape, sent_bags, received[:, :, 0], any_bags
+            inputs, self.batch.shape, sent_bags, bags_from, any_bags
         )
 
-        self.ids_to = routes.per_rank(sent_ids * input_layout.is_bags)
-        bag_ids_from = received[:, :, 1] * (routes.own.kind <= REDUCED)
-        self.ids_from = bag_ids_from.sum(1)
-        bag_ids, row_ids = int(self.ids_from.sum()), int(layout.rows_per_rank.sum())
-        edges = prefix_sum(received[:, :, 1][layout.segment_routes])
+        bag_sizes = sent_ids * inputs.is_bags
+        self.ids_to, self.ids_from = (
+            routes.per_rank(bag_sizes).tolist(),
+            (ids_from @ exchange.receives_bags).tolist(),
+        )
+        bag_ids = sum(self.ids_from)
         dtype = torch.int64 if self.header_flags & WIDE_IDS else torch.int32
-        ids = scratch(bag_ids + row_ids, dtype, ranks.device)
-        self.received = into = Received(ids, None, None, np.column_stack([edges[:-1], edges[1:]]), [])
-
-        def send(values: Tensor, to: np.ndarray, counts: np.ndarray, out: Tensor) -> None:
-            transfer = ranks.start_all_to_all(
-                values.to(out.dtype), to.tolist(), counts.tolist(), self.call, out
-            )
-            into.transfers.append(transfer)
-
-        def send_ids(values: Tensor, sizes: np.ndarray, counts: np.ndarray, out: Tensor) -> None:
-            """`sizes` are by route, and `counts` by requester and own route."""
-            if exchange.addresses is not None:
-                dynamic = exchange.addresses.dynamic
-                raw, in_order = dynamic[routes.all.table], routes.sent
-                values, upper = with_raw_ids(
-                    values, sizes[in_order], raw[in_order], self.batch.bags.ids, dtype
-                )
-                if dtype != torch.int64:
-                    raw_to, raw_from = routes.per_rank(sizes * raw), counts @ dynamic[routes.own.table]
-                    into.upper_halves.append(out.new_empty(int(raw_from.sum())))
-                    send(upper, raw_to, raw_from, into.upper_halves[-1])
-                    exchange.count_bytes("id_bytes_sent", raw_to * dtype.itemsize)
-            send(values, routes.per_rank(sizes), counts.sum(1), out)
-
-        def with_ones(count: int, dtype: torch.dtype) -> Tensor:
-            """Room for `count` items, and then a one for each distinct id: it is a bag by itself."""
-            buffer = scratch(count + row_ids, dtype, ranks.device)
-            if row_ids:
-                buffer[count:].fill_(1)
-            return buffer
+        ids = scratch(bag_ids + layout.row_count, dtype, ranks.device)
+        needs_spans = exchange.tables.needs_spans or exchange.addresses is not None
+        spans = consecutive_spans(ids_from[layout.segment_routes]) if needs_spans else None
+        self.received = into = Received(ids, spans)
 
         if any_bags:
-            routed_ids, lengths, origins = self._bags_to_send(sent_ids, ids[:0])
-            count = int(layout.lengths_per_rank.sum())
-            into.lengths = with_ones(count, dtype)
-            send(lengths, input_layout.lengths_per_rank, layout.lengths_per_rank, into.lengths[:count])
-            send_ids(routed_ids, sent_ids * input_layout.is_bags, bag_ids_from, ids[:bag_ids])
-            exchange.count_bytes(
-                "id_bytes_sent", (self.ids_to + input_layout.lengths_per_rank - 1) * dtype.itemsize
-            )
-            exchange.stats["bytes_sent"] += dtype.itemsize * (ranks.size - 1)
-            if self.batch.bags.weights is not None:
-                routed.origins, into.weights = origins, with_ones(bag_ids, torch.float32)
-                send(self.batch.bags.weights[origins], self.ids_to, self.ids_from, into.weights[:bag_ids])
-                exchange.count_bytes(None, 4 * self.ids_to)
-        if any_rows:
-            distinct, rows_to = ids[:0], routes.per_rank(sent_ids * input_layout.is_rows)
-            if routed.distinct is not None:
-                distinct = input_layout.row_order.arrange(
-                    routed.distinct, sent_ids[input_layout.row_order.written]
-                )
-            send_ids(
-                distinct,
-                sent_ids * input_layout.is_rows,
-                received[:, :, 0] * (routes.own.kind == ROWS),
-                ids[bag_ids:],
-            )
-            exchange.count_bytes("id_bytes_sent", rows_to * dtype.itemsize)
-        routed.ids = routed.lengths = routed.distinct = None
+            routed_ids, lengths = self._bags_to_send(sent_ids, ids)
+            into.lengths = self._send_with_ones(lengths, inputs.lengths_to, layout.lengths_from, dtype)
+            if exchange.addresses is not None:
+                routed_ids = self._with_raw_ids(routed_ids, bag_sizes, ids_from * exchange.receives_bags)
+            self._start(routed_ids, self.ids_to, self.ids_from, ids[:bag_ids] if layout.row_count else ids)
+            exchange.count_bytes("id_bytes_sent", self.ids_to, dtype.itemsize)
+            exchange.count_bytes("id_bytes_sent", inputs.lengths_to, dtype.itemsize)
+            exchange.stats["id_bytes_sent"] -= dtype.itemsize * (ranks.size - 1)  # the zero that starts them
+            if (weights := self.batch.bags.weights) is not None:
+                sent = weights[:0] if self.origins is None else weights[self.origins]
+                into.weights = self._send_with_ones(sent, self.ids_to, self.ids_from, torch.float32)
+                exchange.count_bytes(None, self.ids_to, 4)
+        if self.header_flags & SENDS_ROWS:
+            row_sizes, rows_from = sent_ids * inputs.is_rows, bags_from * (routes.own.kind == ROWS)
+            distinct, rows_to = ids[:0], routes.per_rank(row_sizes).tolist()
+            if self.distinct is not None:
+                distinct = inputs.row_order.arrange(self.distinct.ids, sent_ids[inputs.row_order.written])
+            if exchange.addresses is not None:
+                distinct = self._with_raw_ids(distinct, row_sizes, rows_from)
+            self._start(distinct, rows_to, rows_from.sum(1).tolist(), ids[bag_ids:])
+            exchange.count_bytes("id_bytes_sent", rows_to, dtype.itemsize)
+        self.routed = None
 
-    def _bags_to_send(self, sent_ids: np.ndarray, nothing: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Ids, lengths and origins."""
-        routed, order = self.routed, self.routed.layout.bag_order
-        if routed.ids is None or routed.lengths is None or routed.origins is None:  # only others send bags
-            return nothing, nothing.new_zeros(self.exchange.ranks.size), nothing.long()
-        sizes = np.where(order.written < 0, 0, sent_ids[order.written])
-        origins = order.arrange(routed.origins, sizes) if self.exchange.spec.weighted else routed.origins
-        return (
-            order.arrange(routed.ids, sizes),
-            order.arrange(routed.lengths, routed.layout.list_bags),
-            origins,
+    def _start(self, values: Tensor, send: list[int], receive: list[int], out: Tensor) -> None:
+        values = values if values.dtype == out.dtype else values.to(out.dtype)
+        self.received.transfers.append(
+            self.exchange.ranks.start_all_to_all(values, send, receive, self.call, out)
         )
+
+    def _send_with_ones(
+        self, values: Tensor, send: list[int], receive: list[int], dtype: torch.dtype
+    ) -> Tensor:
+        """Returns the buffer for what arrives, followed by a one for each distinct id, a bag by itself."""
+        count, rows = sum(receive), self.layout.row_count
+        buffer = scratch(count + rows, dtype, self.exchange.ranks.device)
+        if rows:
+            buffer[count:].fill_(1)
+        self._start(values, send, receive, buffer[:count] if rows else buffer)
+        return buffer
+
+    def _with_raw_ids(self, addresses: Tensor, sizes: np.ndarray, counts: np.ndarray) -> Tensor:
+        """Puts dynamic tables' raw ids in place of their addresses, and sends their upper halves if need be.
+
+        `sizes` are by route, and `counts` by requester and own route.
+        """
+        exchange, routes, dtype = self.exchange, self.exchange.routes, self.received.ids.dtype
+        assert exchange.addresses is not None
+        dynamic = exchange.addresses.dynamic
+        raw, in_order = dynamic[routes.all.table], routes.sent
+        ids, upper = with_raw_ids(addresses, sizes[in_order], raw[in_order], self.batch.bags.ids, dtype)
+        if dtype != torch.int64:
+            raw_to, raw_from = (
+                routes.per_rank(sizes * raw).tolist(),
+                (counts @ dynamic[routes.own.table]).tolist(),
+            )
+            self.received.upper_halves.append(ids.new_empty(sum(raw_from)))
+            self._start(upper, raw_to, raw_from, self.received.upper_halves[-1])
+            exchange.count_bytes("id_bytes_sent", raw_to, dtype.itemsize)
+        return ids
+
+    def _bags_to_send(self, sent_ids: np.ndarray, example: Tensor) -> tuple[Tensor, Tensor]:
+        """Their ids and lengths. It also sets `origins`."""
+        routed, layout = self.routed, self.input_layout
+        if routed is None:  # only other ranks send bags
+            return example[:0], example.new_zeros(self.exchange.ranks.size)
+        order = layout.bag_order
+        if order.sent is None:
+            count = sum(self.ids_to)
+            self.origins = routed.positions[:count] if self.exchange.spec.weighted else None
+            return routed.ids[:count], routed.lengths
+        sizes = np.where(order.written < 0, 0, sent_ids[order.written])
+        self.origins = order.arrange(routed.positions, sizes) if self.exchange.spec.weighted else None
+        return order.arrange(routed.ids, sizes), order.arrange(routed.lengths, layout.list_bags)
 
     def wait_for_ids(self) -> Bags:
         """What the ranks ask of this one. On an accelerator only the current stream waits."""
         if self._bags is None:
-            received = self.received
+            received, addresses = self.received, self.exchange.addresses
             with profiler_range("await_ids"):
                 for transfer in received.transfers:
                     transfer.wait()
-            if received.upper_halves and self.exchange.addresses is not None:
+            if received.upper_halves and addresses is not None and received.spans is not None:
                 tables = self.exchange.routes.own.table[self.layout.segment_routes[1]]
-                spans = received.spans[self.exchange.addresses.dynamic[tables]]
+                spans = received.spans[addresses.dynamic[tables]]
                 received.ids = with_upper_halves(received.ids, spans, torch.cat(received.upper_halves))
             if received.lengths is None:
                 offsets = one_id_offsets(len(received.ids), received.ids.device)
             else:
                 offsets = received.lengths.cumsum(0)
-            self._bags = Bags(
-                received.ids,
-                offsets,
-                received.weights,
-                self.layout.segments,
-                self.layout.size,
-                received.spans,
-            )
+            segments, backend = self.layout.segments, self.batch.bags.backend
+            self._bags = Bags(received.ids, offsets, received.weights, segments, backend)
         return self._bags
 
     def tensors(self) -> object:
         if self.error is not None:
             return ()
-        return vars(self.batch), vars(self.routed), vars(self.received), self._bags
+        return self.batch.tensors(), self.distinct, self.origins, self._bags, self.runs

@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch import Tensor
 
+from distembed._torch import pytree, version_of
 from distembed.errors import InputError
 from distembed.jagged import KeyedJaggedTensor, is_batch
 from distembed.lookup.spec import Spec
 
+_SAME_FOR_ANY_SIZE = frozenset(["device", "dtype", "is_cpu", "is_cuda", "is_meta", "ndim", "requires_grad"])
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -26,6 +29,8 @@ class Inputs(NamedTuple):
     inverse_keys: tuple[str, ...]
     inverse: Tensor | None  # [inverse keys, samples]
     ids_per_key: tuple[int, ...] | None = None  # a hint, noted while the lengths were on the host
+    padded: bool = False  # `values` and `weights` may go on past the last bag, as `capture` leaves them
+    checked: bool = False  # `capture` checks the contents before each replay
 
     @property
     def cuts(self) -> Tensor:
@@ -37,6 +42,9 @@ class Inputs(NamedTuple):
 
     @classmethod
     def of(cls, features: Any, weighted: bool) -> "Inputs":
+        if type(features) is KeyedJaggedTensor and (contents := features._plain_contents()) is not None:
+            keys, values, lengths, offsets, weights, hint = contents
+            return cls(keys, values, lengths, offsets, weights if weighted else None, None, (), None, hint)
         if isinstance(features, Inputs):
             return features
         if not is_batch(features):
@@ -54,6 +62,55 @@ class Inputs(NamedTuple):
         return cls(
             keys, features.values(), lengths, offsets, weights, strides, tuple(inverse_keys), inverse, hint
         )
+
+
+class StaticIds(Tensor):
+    """The ids, or the weights, of a batch in the buffers that a CUDA graph reads (see `capture`).
+
+    Those buffers have room to spare, which lookups ignore but other code would take for data. So this class
+    notes whether anything else has used them.
+    """
+
+    plain: Tensor
+    use: "StaticUse"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        found = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, StaticIds)]
+        plain_args, plain_kwargs = pytree.tree_map_only(
+            StaticIds, lambda each: each.plain, (args, kwargs or {})
+        )
+        result = func(*plain_args, **plain_kwargs)
+        if func is Tensor.to and result is plain_args[0]:  # it is on that device already
+            return args[0]
+        if getattr(getattr(func, "__self__", None), "__name__", "") not in _SAME_FOR_ANY_SIZE:
+            for each in found:
+                each.use.used_elsewhere = True
+        return result
+
+    def unwrap(self, inputs: Inputs, lookup: Any) -> Inputs:
+        """The contents for `lookup` to read."""
+        use, plain = self.use, pytree.tree_map_only(StaticIds, lambda each: each.plain, inputs)
+        is_whole = inputs.keys == use.keys and inputs.lengths is use.lengths and inputs.offsets is use.offsets
+        if not is_whole or not isinstance(inputs.weights, StaticIds | None):
+            use.used_elsewhere = True
+        if not is_whole or version_of(self.plain) != use.version:
+            return plain
+        use.lookups[lookup] = None
+        return plain._replace(padded=use.padded, checked=True)
+
+
+@dataclass
+class StaticUse:
+    """What a captured function has done with one `KeyedJaggedTensor` of its batch."""
+
+    keys: tuple[str, ...]
+    lengths: Tensor | None
+    offsets: Tensor | None
+    version: int  # of the ids, when the function was called
+    padded: bool
+    used_elsewhere: bool = False
+    lookups: dict[Any, None] = field(default_factory=dict)  # that have read it as it was given
 
 
 def copy_batch(features: Any, copy: Callable[[Tensor], Tensor]) -> Any:
@@ -99,8 +156,8 @@ def positions(spec: Spec, keys: Sequence[str], where: str = "the batch") -> list
     return [found[feature.key] for feature in spec.features]
 
 
-def check_form(spec: Spec, inputs: Inputs, device: torch.device) -> tuple[int, ...]:
-    """Checks all that does not need the tensors' contents, and returns the number of bags per key."""
+def check_form(spec: Spec, inputs: Inputs, device: torch.device) -> int:
+    """Checks the tensors' types, shapes and devices, and returns the number of bags."""
     ids = _checked_length("ids", inputs.values, 1, device)
     if inputs.lengths is not None:
         bags = _checked_length("lengths", inputs.lengths, 1, device)
@@ -117,6 +174,10 @@ def check_form(spec: Spec, inputs: Inputs, device: torch.device) -> tuple[int, .
         count = _checked_length("inverse_indices", inputs.inverse, 2, device)
         if count != len(inputs.inverse_keys):
             raise InputError(f"inverse_indices has {count} rows for {len(inputs.inverse_keys)} keys")
+    return bags
+
+
+def bags_per_key(inputs: Inputs, bags: int) -> tuple[int, ...]:
     keys = len(inputs.keys)
     if inputs.strides is None:
         if bags < 0 or bags % (keys or 1):
@@ -142,25 +203,23 @@ def _checked_length(name: str, tensor: Any, dims: int, device: torch.device) -> 
         )
     if tensor.device != device:
         raise InputError(f"{name} are on {tensor.device}, but the tables are on {device}")
-    if _outruns_storage(tensor):
+    reach = tensor.nbytes if tensor.is_contiguous() else _strided_reach(tensor)
+    if reach and tensor.storage_offset() * tensor.itemsize + reach > tensor.untyped_storage().nbytes():
         raise InputError(
             f"the memory of the {name} has been freed; call clear_storage() after the batch's last use"
         )
     return tensor.shape[0]
 
 
-def _outruns_storage(tensor: Tensor) -> bool:
-    last = tensor.numel() - 1
-    if last < 0:
-        return False
-    if not tensor.is_contiguous():
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (tensor.storage_offset() + last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes()
+def _strided_reach(tensor: Tensor) -> int:
+    """The bytes from a tensor's first item to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
 def raise_fault(spec: Spec, inputs: Inputs, skip_bad_ids: bool = False) -> NoReturn:
     """Names the first fault in a batch's contents. Slow: for after a kernel has seen one."""
-    strides, count = check_form(spec, inputs, inputs.values.device), len(inputs.values)
+    strides, count = bags_per_key(inputs, check_form(spec, inputs, inputs.values.device)), len(inputs.values)
     lengths = inputs.cuts.long().diff() if inputs.lengths is None else inputs.lengths.long()
     if inputs.offsets is not None:
         if inputs.offsets[0] != 0:
@@ -174,10 +233,12 @@ def raise_fault(spec: Spec, inputs: Inputs, skip_bad_ids: bool = False) -> NoRet
             raise InputError(
                 f"feature {key!r}: bag {bag} has length {int(part[bag])}, expected 0 to {count}, the id count"
             )
+    if inputs.padded and lengths.sum() <= count:
+        count = int(lengths.sum())
     if lengths.sum() != count:
         raise InputError(f"the bags' lengths add up to {int(lengths.sum())}, but there are {count} ids")
 
-    ids_by_key = inputs.values.long().split_with_sizes([int(part.sum()) for part in lengths_by_key])
+    ids_by_key = inputs.values[:count].long().split_with_sizes([int(part.sum()) for part in lengths_by_key])
     for (key, table, _), position in zip(spec.features, positions(spec, inputs.keys), strict=True):
         if inputs.inverse is not None:
             inverse = inputs.inverse[inputs.inverse_keys.index(key)].long()

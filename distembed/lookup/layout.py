@@ -4,6 +4,7 @@
 distinct rows are gathered. Both are kept while those stay the same.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,21 @@ from distembed.lookup import routes as words
 from distembed.lookup.batch import BatchShape
 from distembed.lookup.routes import COUNTS, REDUCED, RELAY, ROWS, Routes
 from distembed.lookup.spec import Spec
-from distembed_kernels import blocks, header
-from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE, int_table, prefix_sum
+from distembed_kernels import header
+from distembed_kernels.blocks import Blocks
+from distembed_kernels.memory import Constants
+from distembed_kernels.route import Routing
+from distembed_kernels.segments import (
+    BAGS,
+    FIRST_BAG,
+    MEAN,
+    START,
+    STRIDE,
+    Segments,
+    int_array,
+    prefix_sum,
+)
+from distembed_kernels.unique import RowBlocks
 
 
 class SendOrder(NamedTuple):
@@ -46,7 +60,7 @@ class InputLayout:
 
     def __init__(self, routes: Routes, spec: Spec, shape: BatchShape, gathered: np.ndarray) -> None:
         """`gathered` [tables] says whose distinct rows are fetched, in place of partial sums."""
-        self.routes, every, segments = routes, routes.all, shape.segments.numpy()
+        self.routes, every, segments = routes, routes.all, shape.segments.array
         self.gathered = gathered
         self.active = (every.kind == ROWS) == gathered[every.table]
         self.is_bags, self.is_rows = self.active & (every.kind <= REDUCED), self.active & (every.kind == ROWS)
@@ -58,7 +72,7 @@ class InputLayout:
         counts[:, 0, header.START] = self.bags
         counts[self.is_bags, 1] = self._lay_out_bags(segments)
         if self.sends_rows:
-            counts[self.is_rows] = self._lay_out_rows(spec, segments, gathered)[:, None]
+            counts[self.is_rows] = self._lay_out_rows(spec, shape.segments, gathered)[:, None]
 
         sent = np.zeros((routes.world, COUNTS + 2 * routes.positions, 3), np.int64)
         sent[:, words.MALFORMED, header.SOURCE] = header.MALFORMED
@@ -69,11 +83,19 @@ class InputLayout:
         sent[:, replicas] = sent[routes.rank, replicas]
         self._sent_words = sent
         edges = shape.edges.ravel()[: 0 if spec.pooled else None]  # a sequence's output is shaped by them
-        self._own_words = int_table(np.full(len(edges), header.BATCH_OFFSETS), 0, edges).numpy()
-        self.words_on_device: dict[tuple[int, ...], Tensor] = {}
+        self._own_words = int_array(np.full(len(edges), header.BATCH_OFFSETS), 0, edges)
+        self._words: dict[tuple[int, int], Constants] = {}
+        self.lengths_to = self.lengths_per_rank.tolist()
+        # Where a sent header has each route's bags. Its ids are in the next word.
+        self.count_words = every.rank * sent.shape[1] + COUNTS + 2 * routes.position
 
-    def header_words(self, call_hash: int, header_flags: int) -> np.ndarray:
+    def header_words(self, call_hash: int, header_flags: int) -> Constants:
         """For one buffer: the headers to send, room for those to receive, and words for this rank alone."""
+        if (key := (call_hash, header_flags)) not in self._words:
+            self._words[key] = Constants(self._list_words(call_hash, header_flags))
+        return self._words[key]
+
+    def _list_words(self, call_hash: int, header_flags: int) -> np.ndarray:
         sent = self._sent_words.copy()
         sent[:, words.CALL_HASH, header.START], sent[:, words.FLAGS, header.START] = call_hash, header_flags
         flat = sent.reshape(-1, 3)
@@ -92,59 +114,51 @@ class InputLayout:
         self.bag_order = _send_order(sent_routes[np.sort(first_sent)], place[number])
         self.list_bags = np.where(self.bag_order.written < 0, 1, self.bags[self.bag_order.written])
         first_out = prefix_sum(self.list_bags)
-        self.routed_bags = int(first_out[-1])
 
         by_list = sent_routes[first_sent][routes.world :]  # by feature, then by row block
         first_block = np.flatnonzero(every.row_start[by_list] == 0)
         features = segments[every.feature[by_list[first_block]]]
         block_counts = np.diff(first_block, append=len(by_list))
-        self.route_features = int_table(features[:, FIRST_BAG], features[:, BAGS], first_block, block_counts)
+        by_feature = int_array(features[:, FIRST_BAG], features[:, BAGS], first_block, block_counts)
         out_bags = first_out[place[routes.world :]]
-        self.route_blocks = int_table(every.row_start[by_list], every.row_stop[by_list], out_bags)
+        by_block = int_array(every.row_start[by_list], every.row_stop[by_list], out_bags)
+        self.routing = Routing(by_feature, by_block, int(first_out[-1]))
 
         start = first_out[place[lists.searchsorted(every.id_list[self.is_bags])]]
-        return int_table(
-            np.full(len(start), header.ROUTED_OFFSETS), start, start + self.bags[self.is_bags]
-        ).numpy()
+        return int_array(np.full(len(start), header.ROUTED_OFFSETS), start, start + self.bags[self.is_bags])
 
-    def _lay_out_rows(self, spec: Spec, segments: np.ndarray, gathered: np.ndarray) -> np.ndarray:
+    def _lay_out_rows(self, spec: Spec, segments: Segments, gathered: np.ndarray) -> np.ndarray:
         """Sets the arguments of `unique`, and returns the header word for each row route's ids."""
         routes, every = self.routes, self.routes.all
         self.table_numbers = np.where(gathered, gathered.cumsum() - 1, -1)  # among the gathered tables
-        self.gathered_rows = np.array(routes.table_rows, np.int64)[gathered].tolist()
-        self.gathered_widths = np.array(spec.widths, np.int64)[gathered].tolist()
-        kept = segments[gathered[segments[:, TABLE]]]
-        kept[:, TABLE] = self.table_numbers[kept[:, TABLE]]
-        self.gathered_segments = torch.from_numpy(kept)
+        gathered_rows = np.array(routes.table_rows, np.int64)[gathered]
+        self.gathered_widths = np.array(spec.widths, np.int64)[gathered]
+        self.gathered_segments = segments.renumbered(self.table_numbers)
 
         self.row_routes = np.flatnonzero(self.is_rows)
         lists, first, self.row_block = np.unique(
             every.id_list[self.row_routes], return_index=True, return_inverse=True
         )
         by_list = self.row_routes[first]  # by table, then by row block
-        first_rows = prefix_sum(self.gathered_rows)
+        first_rows = prefix_sum(gathered_rows)
         starts = first_rows[self.table_numbers[every.table[by_list]]] + every.row_start[by_list]
-        self.row_blocks = torch.from_numpy(np.append(starts, first_rows[-1]))
+        self.row_blocks = RowBlocks(gathered_rows, np.append(starts, first_rows[-1]))
         self.table_blocks = np.append(np.flatnonzero(every.row_start[by_list] == 0), len(by_list))
         sent = routes.sent[self.is_rows[routes.sent]]
         self.row_order = _send_order(by_list, lists.searchsorted(every.id_list[sent]))
         block = self.row_block
-        return int_table(np.full(len(block), header.ROW_BOUNDS), block, block + 1).numpy()
+        return int_array(np.full(len(block), header.ROW_BOUNDS), block, block + 1)
 
 
-class Blocks(NamedTuple):
-    """A linear map for `sum_blocks`. Its adjoint is the same rectangles, read the other way."""
+class LinearMap:
+    """Rectangles for `sum_blocks`. Its adjoint is the same rectangles, read the other way."""
 
-    forward: Tensor
-    adjoint: Tensor
+    def __init__(self, *columns: np.ndarray | int) -> None:
+        self.forward = Blocks(int_array(*columns))
 
-    @classmethod
-    def of(cls, *columns: np.ndarray | int) -> "Blocks":
-        table = int_table(*columns).numpy()
-        table = table[table[:, blocks.ROWS] > 0]
-        swapped = [blocks.TARGET, blocks.TARGET_STRIDE, blocks.SOURCE, blocks.SOURCE_STRIDE]
-        adjoint = table.take([*swapped, blocks.ROWS, blocks.WIDTH, blocks.MEAN_BAG], 1)
-        return cls(torch.from_numpy(table), torch.from_numpy(adjoint))
+    @cached_property
+    def adjoint(self) -> Blocks:
+        return self.forward.adjoint()
 
 
 class OutputLayout:
@@ -168,8 +182,8 @@ class OutputLayout:
         own, reduced = routes.own, routes.own.kind == REDUCED
         sizes = received * (own.width * ~reduced)
         starts = prefix_sum(sizes)[:-1].reshape(received.shape)
-        self.to_requesters = sizes.sum(1)
-        self.returned = self.size = int(self.to_requesters.sum())
+        self.to_requesters = sizes.sum(1).tolist()
+        self.returned = self.size = sum(self.to_requesters)
         if not routes.reduces:
             return starts
 
@@ -185,7 +199,7 @@ class OutputLayout:
         self.to_this_relay = _add_by_rank(routes.relayed_from, rows * width, routes.world)
         order = target.argsort(kind="stable")
         width = width[order]
-        self.relay_sums = Blocks.of(source[order], width, target[order], width, rows[order], width, -1)
+        self.relay_sums = LinearMap(source[order], width, target[order], width, rows[order], width, -1)
         return np.where(reduced, self.returned + onward_starts, starts)
 
     def _lay_out_owned_bags(
@@ -205,7 +219,7 @@ class OutputLayout:
         self.segment_routes = requester, position = requester[order], position[order]
         counts = received[requester, position]
         zeros_passed = np.where(is_rows[order], routes.world - 1, requester) * with_lengths
-        self.segments = int_table(
+        segments = int_array(
             shard_numbers[position],
             prefix_sum(counts)[:-1] + zeros_passed,
             counts,
@@ -213,26 +227,27 @@ class OutputLayout:
             own.width[position],
             0,
         )
-        self.lengths_per_rank = received @ (own.kind <= REDUCED) + 1
-        self.rows_per_rank = received @ (own.kind == ROWS)
+        self.segments = Segments(segments, self.size, single_ids=not with_lengths)
+        self.lengths_from = (received @ (own.kind <= REDUCED) + 1).tolist()
+        self.row_count = int((received @ (own.kind == ROWS)).sum())
 
     def _lay_out_merge(self, inputs: InputLayout, shape: BatchShape, sent: np.ndarray) -> None:
         """Partial sums go to the batch's output, and distinct rows to one matrix per table."""
         routes, every = inputs.routes, inputs.routes.all
         arrival = prefix_sum((sent * every.width * (every.kind != REDUCED))[routes.sent])
-        self.from_owners = np.diff(arrival[routes.rank_edges])
+        self.from_owners = np.diff(arrival[routes.rank_edges]).tolist()
         source = np.empty_like(sent)
         source[routes.sent] = arrival[:-1]
 
         summed = routes.summed
-        feature, width = shape.segments.numpy()[every.feature[summed]].T, every.width[summed]
+        feature, width = shape.segments.array[every.feature[summed]].T, every.width[summed]
         target = feature[START] + every.column[summed]
         mean_bag = np.where(feature[MEAN], feature[FIRST_BAG], -1)  # the whole bag's length, after merging
-        self.sums = Blocks.of(source[summed], width, target, feature[STRIDE], sent[summed], width, mean_bag)
+        self.sums = LinearMap(source[summed], width, target, feature[STRIDE], sent[summed], width, mean_bag)
         if not inputs.sends_rows:
             return
 
-        block_edges, widths = prefix_sum(sent[inputs.row_order.written]), np.array(inputs.gathered_widths)
+        block_edges, widths = prefix_sum(sent[inputs.row_order.written]), inputs.gathered_widths
         table_edges = block_edges[inputs.table_blocks]
         self.rows_per_table = np.diff(table_edges)
         matrix_starts = prefix_sum(self.rows_per_table * widths)
@@ -241,10 +256,10 @@ class OutputLayout:
         table, width = inputs.table_numbers[every.table[index]], every.width[index]
         first_row = block_edges[inputs.row_block] - table_edges[table]
         target = matrix_starts[table] + first_row * widths[table] + every.column[index]
-        self.rows = Blocks.of(source[index], width, target, widths[table], sent[index], width, -1)
+        self.rows = LinearMap(source[index], width, target, widths[table], sent[index], width, -1)
 
 
-def _add_by_rank(ranks: np.ndarray, sizes: np.ndarray, world: int) -> np.ndarray:
+def _add_by_rank(ranks: np.ndarray, sizes: np.ndarray, world: int) -> list[int]:
     totals = np.zeros(world, np.int64)
     np.add.at(totals, ranks, sizes)
-    return totals
+    return totals.tolist()

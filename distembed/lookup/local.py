@@ -1,59 +1,74 @@
-"""What every lookup offers; and those in whole tables in one process, which read the batch as it is."""
+"""Lookup interfaces, and their single-process implementations, which read the batch as it is."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distembed.errors import InputError
-from distembed.lookup.batch import Batch, BatchShape, read_local_batch
-from distembed.lookup.inputs import Inputs
+from distembed.lookup.batch import Batch, BatchReader, assert_on_device
+from distembed.lookup.inputs import Inputs, StaticIds
 from distembed.lookup.spec import Options, Spec
-from distembed.table.bags import Bags
-from distembed.table.table import NO_SLOTS, Gradient, Slots
-from distembed.table.table_set import TableSet, keep_for_step
-from distembed_kernels.blocks import sum_blocks
-from distembed_kernels.memory import Download, allocate, scratch, scratch_copy, upload
-from distembed_kernels.registry import undispatched
-from distembed_kernels.segments import BAGS, START, STRIDE, int_table, prefix_sum
+from distembed.table.bags import id_spans
+from distembed.table.table_set import NO_SLOTS, Gradient, TableSet
+from distembed_kernels.blocks import Blocks, sum_blocks
+from distembed_kernels.check_batch import count_bad_ids
+from distembed_kernels.fault_words import BAD_IDS, MALFORMED
+from distembed_kernels.lookup import lookup
+from distembed_kernels.memory import Download, allocate, current_stream, is_capturing, scratch
+from distembed_kernels.registry import exact_backend
+from distembed_kernels.segments import BAGS, START, STRIDE, Bags, Segments, int_array, prefix_sum
+from distembed_kernels.tables import Table, Tables
+from distembed_kernels.update import rules, update
+from distembed_kernels.weight_grad import weight_grad
 
-_sum_blocks = undispatched(sum_blocks)
+if TYPE_CHECKING:
+    from distembed_kernels.gpu.runs import Runs
 
 
 class Output(Protocol):
     """One forward's rows, and what its backward needs."""
 
     batch: Batch
-    in_flight: bool  # the rows are still on their way from other ranks
+    stream: Any  # while the rows are on their way from other ranks: the stream that sent for them
+    in_flight: bool
 
     def take(self) -> Tensor:
-        """The flat output of `batch.bags`. Called once."""
+        """The output of `batch.bags`. Called once."""
 
     def backward(
-        self, grad: Tensor, trainable: Sequence[bool], weights_learn: bool
+        self, grad: Tensor, trainable: int, weights_learn: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
-        """The gradients of `batch.bags.weights` and, unless they are sharded, of the trainable tables."""
+        """The gradients of `batch.bags.weights` and, unless they are sharded, of the `trainable` tables.
+
+        That is a mask of the `TableSet`, or of the collection's own tables if they are not sharded.
+        """
 
 
 class Call:
-    """A batch that a lookup has started on. `parameters` are the collection's, one per table."""
+    """A batch that a lookup has started on. `parameters` are an unsharded collection's, one per table."""
 
     batch: Batch
 
+    def send_headers(self) -> None:
+        """Tells the other ranks the batch's sizes. A collective."""
+
     def send_ids(self) -> None:
         """Waits for the other ranks' headers, and starts the exchange of ids. A collective."""
+
+    def sort_ahead(self) -> None:
+        """Starts the sort that the update will need."""
 
     def fill_caches(self) -> None:
         """Starts fetching the batch's rows."""
 
     def tensors(self) -> object:
         """A pytree of the device tensors made so far."""
-        return vars(self.batch)
+        return self.batch.tensors()
 
     def forward(self, parameters: Sequence[Tensor], differentiable: bool) -> Output:
         raise NotImplementedError
@@ -63,24 +78,28 @@ class Call:
         return self.forward(parameters, differentiable=False)
 
 
-class Lookup(Protocol):
-    spec: Spec
+class Lookup:
+    """How one collection's batches reach its tables."""
 
-    @property
-    def tables(self) -> TableSet | None:
-        """None until the collection is sharded."""
+    tables: TableSet | None = None  # None until the collection is sharded
+    training = True  # the collection's mode
+
+    def __init__(self, spec: Spec, numbers: Sequence[int]) -> None:
+        """`numbers` are the positions in the set of the collection's tables."""
+        self.spec, self.numbers, self.mask = spec, numbers, sum(1 << number for number in numbers)
 
     def start(self, features: Any, parameters: Sequence[Tensor], keep: bool) -> Call:
         """Does what needs no rows. `features` is a `KeyedJaggedTensor` or `Inputs`. With `keep`, the call
         outlives this forward, so it must not depend on the caller's buffers."""
+        raise NotImplementedError
 
 
-@dataclass
-class UnshardedLookup:
+class UnshardedLookup(Lookup):
     """The tables are ordinary parameters with dense gradients."""
 
-    spec: Spec
-    tables: TableSet | None = None
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec, range(len(spec.tables)))
+        self._reader = BatchReader(spec)
 
     def start(self, features: Any, parameters: Sequence[Tensor], keep: bool) -> Call:
         if self.spec.dynamic:
@@ -91,7 +110,7 @@ class UnshardedLookup:
         if parameters[0].is_meta:
             raise RuntimeError("the tables are on the meta device; call distembed.shard on the model first")
         inputs = Inputs.of(features, self.spec.weighted)
-        return _UnshardedCall(read_local_batch(self.spec, inputs, parameters[0].device, keep))
+        return _UnshardedCall(self._reader.read_local(inputs, parameters[0].device, keep))
 
 
 @dataclass
@@ -99,12 +118,6 @@ class _UnshardedCall(Call):
     batch: Batch
 
     def forward(self, parameters: Sequence[Tensor], differentiable: bool) -> Output:
-        spec = self.batch.spec
-        for name, table, *shape in zip(spec.tables, parameters, spec.rows, spec.widths, strict=True):
-            if list(table.shape) != shape:
-                raise ValueError(
-                    f"table {name!r} has a weight of shape {list(table.shape)}, expected {shape}"
-                )
         return _UnshardedOutput(self.batch, parameters)
 
 
@@ -112,156 +125,235 @@ class _UnshardedCall(Call):
 class _UnshardedOutput:
     batch: Batch
     parameters: Sequence[Tensor]
+    stream: Any = None
     in_flight: bool = False
 
     def take(self) -> Tensor:
-        flat, bad_ids = self.batch.bags.lookup([table.contiguous() for table in self.parameters])
-        self.batch.check(bad_ids)
-        return flat
+        faults = self.batch.take_faults()
+        out = lookup(self._described(), self.batch.bags, self.batch.new_output(), faults)
+        self.batch.check(faults)
+        return out
 
     def backward(
-        self, grad: Tensor, trainable: Sequence[bool], weights_learn: bool
+        self, grad: Tensor, trainable: int, weights_learn: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
-        bags = self.batch.bags
-        learners = [table for table, learns in zip(self.parameters, trainable, strict=True) if learns]
-        grads = [allocate(table.shape, torch.float32, table.device).zero_() for table in learners]
-        bags.renumbered(np.where(trainable, np.cumsum(trainable) - 1, -1)).add_gradient(grads, grad)
-        grads = [total.to(table.dtype) for total, table in zip(grads, learners, strict=True)]
-        if not weights_learn:
-            return None, grads
-        return bags.weight_grad([table.contiguous() for table in self.parameters], grad), grads
+        bags, grad = self.batch.bags, grad.contiguous()
+        learners = [table for number, table in enumerate(self.parameters) if trainable >> number & 1]
+        totals = [allocate(table.shape, torch.float32, table.device).zero_() for table in learners]
+        segments = bags.segments.plan(_of_learners, trainable, len(self.parameters))
+        targets = Tables([*map(Table, totals)], grad.device)
+        update(targets, bags._replace(segments=segments), grad, rules.ACCUMULATE)
+        grads = [total.to(table.dtype) for total, table in zip(totals, learners, strict=True)]
+        return weight_grad(self._described(), bags, grad) if weights_learn else None, grads
+
+    def _described(self) -> Tables:
+        spec = self.batch.spec
+        for name, table, *shape in zip(spec.tables, self.parameters, spec.rows, spec.widths, strict=True):
+            if list(table.shape) != shape:
+                raise ValueError(
+                    f"table {name!r} has a weight of shape {list(table.shape)}, expected {shape}"
+                )
+        return Tables(
+            [Table(each.detach().contiguous()) for each in self.parameters], self.batch.faults.device
+        )
 
 
-class LocalLookup:
+def _of_learners(segments: Segments, trainable: int, count: int) -> Segments:
+    learns = np.array([trainable >> number & 1 for number in range(count)])
+    return segments.renumbered(np.where(learns, learns.cumsum() - 1, -1))
+
+
+class LocalLookup(Lookup):
     """Sharded in a world of one, with no table cut."""
 
     tables: TableSet
 
-    def __init__(self, spec: Spec, tables: TableSet, options: Options, stats: Counter[str]) -> None:
-        self.spec, self.tables, self.options, self.stats = spec, tables, options, stats
+    def __init__(
+        self, spec: Spec, tables: TableSet, numbers: Sequence[int], options: Options, stats: Counter[str]
+    ) -> None:
+        super().__init__(spec, numbers)
+        self.tables, self.options, self.stats = tables, options, stats
+        self.reader = BatchReader(spec, tables.first_shards[numbers].tolist())
+        self.on_accelerator = tables.device.type != "cpu"
         # Reading a batch's faults from a GPU would stall the host, so training leaves it to `step()`.
-        self.defers = tables.ranks.device.type != "cpu" and not tables.cached
+        self.defers = self.on_accelerator and not tables.cached
         self.unread: list[_DeferredCheck] = []
+        # Sequences hand their ids back, and raw ids need all their bits.
+        self._may_narrow = options.index_dtype == torch.int32 and spec.pooled and not spec.dynamic
+        with torch.inference_mode(False):  # what only the device can count: ids looked up, and ids skipped
+            self.device_counts = torch.zeros(2, dtype=torch.int64, device=tables.device)
 
     def start(self, features: Any, parameters: Sequence[Tensor], keep: bool) -> Call:
-        spec, inputs = self.spec, Inputs.of(features, self.spec.weighted)
-        # Sequences hand their ids back, and raw ids need all their bits.
-        narrow = self.options.narrows(max(spec.rows), 0) and spec.pooled and not spec.dynamic
-        batch = read_local_batch(spec, inputs, self.tables.ranks.device, keep, narrow)
-        if self.tables.cached and batch.bags.spans is None:  # a cache slices the ids by their offsets
-            batch.bags = batch.bags._replace(spans=batch.read_offsets(batch.shape.edges).T)
+        inputs = Inputs.of(features, self.spec.weighted)
+        if type(inputs.values) is StaticIds:
+            inputs = inputs.values.unwrap(inputs, self)
+        narrow = self._may_narrow and self.options.narrows(self.spec.most_rows, 0)
+        batch = self.reader.read_local(inputs, self.tables.device, keep, narrow)
+        if self.tables.cached and batch.spans is None:  # a cache slices the ids by their offsets
+            batch.spans = batch.read_offsets(batch.shape.edges).T
         return _LocalCall(self, batch)
+
+    def check(self, inputs: Inputs) -> None:
+        """Raises `InputError` for a batch that a lookup would refuse. On the host it needs no device."""
+        device = inputs.values.device if isinstance(inputs.values, Tensor) else self.tables.device
+        batch = self.reader.read(inputs, device, backend=exact_backend(device))
+        if not self.options.skip_bad_ids:
+            dynamic = self.tables.dynamic
+            fixed = (
+                self.tables.segments_of(batch.bags.segments, ~dynamic.mask)
+                if dynamic
+                else batch.bags.segments
+            )
+            count_bad_ids(self.tables.descriptors, batch.bags._replace(segments=fixed), batch.faults)
+        batch.check(batch.faults)
 
     def read_checks(self, wait: bool) -> None:
         """Reads the checks that no step will, so that a forward with no backward is still checked."""
-        while self.unread and (wait or self.unread[0].done or self.unread[0].faults.ready()):
+        while self.unread and (wait or self.unread[0].is_ready()):
             if not (check := self.unread.pop(0)).left_to_step:
                 check.read()
 
+    def settle_stats(self) -> None:
+        """Brings `stats` up to date. It waits for the device."""
+        if self.options.skip_bad_ids:
+            self.read_checks(wait=True)
+        for name, count in zip(("ids_looked_up", "skipped_ids"), self.device_counts.tolist(), strict=True):
+            self.stats[name] += count
+        self.device_counts.zero_()
 
-@dataclass
+
 class _DeferredCheck:
-    """A batch's faults, on their way to the host."""
+    """A batch's faults, on their way to the host. In a CUDA graph they stay on the device."""
 
-    lookup: LocalLookup
-    batch: Batch
-    faults: Download
-    left_to_step: bool = False
-    done: bool = False
+    def __init__(self, batch: Batch, faults: Tensor, skip_bad_ids: bool, stats: Counter[str] | None) -> None:
+        """`stats` is None in a graph."""
+        self.faults = faults[MALFORMED if skip_bad_ids else BAD_IDS :]
+        self.left_to_step = False
+        self._batch, self._skip_bad_ids, self._stats = batch, skip_bad_ids, stats
+        self._download = None if stats is None else Download(faults)
+
+    def is_ready(self) -> bool:
+        return self._download is None or self._download.ready()
 
     def read(self) -> None:
-        if self.done:
+        if self._download is None or self._stats is None:
             return
         try:
-            skipped = self.batch.finish_check(self.faults, self.lookup.options.skip_bad_ids)
+            self._stats["skipped_ids"] += self._batch.check(self._download, self._skip_bad_ids)
         except InputError as error:
             raise InputError(f"in an earlier forward: {error}") from None
-        self.lookup.stats["skipped_ids"] += skipped
-        self.done = True
+        self._download = None
 
 
-@dataclass
 class _LocalCall(Call):
-    lookup: LocalLookup
-    batch: Batch
+    runs: "Runs | None" = None
+
+    def __init__(self, lookup: LocalLookup, batch: Batch) -> None:
+        self.lookup, self.batch = lookup, batch
+
+    def sort_ahead(self) -> None:
+        self.runs = self.lookup.tables.sort_ahead(self.batch.bags, self.lookup.mask)
 
     def fill_caches(self) -> None:
-        self.lookup.tables.fill_caches(self.batch.bags)
+        self.lookup.tables.fill_caches(self.batch.bags, self.batch.spans)
+
+    def tensors(self) -> object:
+        return self.batch.tensors(), self.runs
 
     def forward(self, parameters: Sequence[Tensor], differentiable: bool) -> Output:
-        if self.lookup.unread:
-            self.lookup.read_checks(wait=not differentiable)
-        return _LocalOutput(self.lookup, self.batch, differentiable)
+        return _LocalOutput(self, differentiable)
 
 
-@dataclass
 class _LocalOutput:
-    lookup: LocalLookup
-    batch: Batch
-    differentiable: bool
-    in_flight: bool = False
-    slots: Slots = NO_SLOTS
-    check: _DeferredCheck | None = None
-    steps: int | None = None  # of the tables, when their rows were read
+    stream, in_flight = None, False
+    _slots = NO_SLOTS
+    _check: _DeferredCheck | None = None
+    _version: int | None = None  # of the tables, when their rows were read
+
+    def __init__(self, call: _LocalCall, differentiable: bool) -> None:
+        self.batch, self._lookup, self._runs = call.batch, call.lookup, call.runs
+        self._differentiable = differentiable
 
     def take(self) -> Tensor:
-        lookup, batch, stats = self.lookup, self.batch, self.lookup.stats
-        flat, bad_ids, self.slots = lookup.tables.lookup(batch.bags, stats)
-        if self.differentiable and lookup.defers:
-            self.check = _DeferredCheck(lookup, batch, batch.start_check(bad_ids))
-            lookup.unread.append(self.check)
+        lookup, batch, tables = self._lookup, self.batch, self._lookup.tables
+        capturing = lookup.on_accelerator and is_capturing(tables.device)
+        if lookup.unread and not capturing:
+            lookup.read_checks(wait=not self._differentiable)
+        out, faults, skip_bad_ids = batch.new_output(), batch.take_faults(), lookup.options.skip_bad_ids
+        self._slots = tables.lookup(batch.bags, batch.spans, out, faults, lookup.stats, lookup.training)
+        self._version = tables.version
+        if capturing:
+            self._check_in_graph(faults)
+        elif self._differentiable and lookup.defers:
+            self._check = _DeferredCheck(batch, faults, skip_bad_ids, lookup.stats)
+            lookup.unread.append(self._check)
+        elif skipped := batch.check(faults, skip_bad_ids):
+            lookup.stats["skipped_ids"] += skipped
+        if batch.shape.covers_batch and not capturing and not batch.inputs.padded:
+            lookup.stats["ids_looked_up"] += batch.bags.ids.numel()
         else:
-            stats["skipped_ids"] += batch.check(bad_ids, lookup.options.skip_bad_ids)
-        stats["ids_looked_up"] = stats["ids_looked_up"] + _ids_read(batch)  # type: ignore[assignment]
-        if batch.bags.weights is not None:
-            self.steps = lookup.tables.steps()
-        return flat
+            self._count_ids()
+        return out
+
+    def _check_in_graph(self, faults: Tensor) -> None:
+        lookup, batch = self._lookup, self.batch
+        if lookup.tables.dynamic is not None:
+            lookup.tables.dynamic.is_captured = True
+        self._check = _DeferredCheck(batch, faults, lookup.options.skip_bad_ids, None)
+        if not batch.inputs.checked:
+            assert_on_device(self._check.faults)
+        if lookup.options.skip_bad_ids:
+            lookup.device_counts[1].add_(faults[BAD_IDS])
+
+    def _count_ids(self) -> None:
+        """On an accelerator the count stays there until `stats()` asks."""
+        lookup, batch, bags = self._lookup, self.batch, self.batch.bags
+        if batch.spans is not None or bags.ids.is_cpu:
+            lookup.stats["ids_looked_up"] += int(np.diff(id_spans(bags, batch.spans)).sum())
+        elif batch.shape.covers_batch and not batch.shape.whole_copies:
+            lookup.device_counts[0].add_(bags.offsets[-1])
+        else:
+            (edges,) = batch.shape.edges_on_device.on(bags.ids.device)
+            first, last = bags.offsets[edges].view(2, -1)
+            lookup.device_counts[0].add_((last - first).sum())
 
     def backward(
-        self, grad: Tensor, trainable: Sequence[bool], weights_learn: bool
+        self, grad: Tensor, trainable: int, weights_learn: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
-        tables, batch, weight_grad = self.lookup.tables, self.batch, None
-        learners = tables.trainable(trainable)
+        lookup, tables, batch, products = self._lookup, self._lookup.tables, self.batch, None
+        tables.check_trainable(trainable)
         if weights_learn:
-            if self.steps is not None:
-                tables.check_unchanged(self.steps)
-            weight_grad = tables.weight_grad(batch.bags, self.slots, grad)
-        if learners:
-            bags, kept = (batch.bags, grad) if batch.expansion else _copy_gradient(batch, grad)
-            gradient = Gradient(learners, tables.shards, bags, kept, self.slots, looked_up_in=tables)
-            if self.check is not None:
-                gradient.check, self.check.left_to_step = self.check.read, True
-            keep_for_step(gradient)
-        return weight_grad, []
+            if self._version is not None:
+                tables.check_unchanged(self._version)
+            products = tables.weight_grad(
+                batch.bags, batch.spans, self._slots, grad.contiguous(), lookup.training
+            )
+        if trainable:
+            bags, kept = (batch.bags, grad) if batch.expansion else _copy_gradient(batch, grad, self._runs)
+            stream = current_stream(tables.device) if lookup.on_accelerator else None
+            gradient = Gradient(lookup.mask, bags, kept, stream, self._slots, batch.spans, self._runs)
+            if self._check is not None:
+                gradient.checks, self._check.left_to_step = (self._check,), True
+            tables.add_gradient(gradient, trainable)
+        return products, []
 
 
-def _ids_read(batch: Batch) -> int | Tensor:
-    """On an accelerator the count stays there until `stats()` asks."""
-    bags, edges = batch.bags, batch.shape.edges
-    if batch.shape.covers_batch:
-        return bags.ids.numel()
-    if bags.spans is not None or bags.ids.is_cpu:
-        return int(np.diff(bags.id_spans()).sum())
-    return bags.offsets[upload(edges, bags.ids.device)].diff(dim=0).sum()
-
-
-def _copy_gradient(batch: Batch, grad: Tensor) -> tuple[Bags, Tensor]:
+def _copy_gradient(batch: Batch, grad: Tensor, runs: "Runs | None") -> tuple[Bags, Tensor]:
     """The caller may refill `grad` before `step()`. One whose rows the update will read many times is laid
     out feature by feature: strided rows would crowd into a few sets of the CPU's cache."""
-    bags = batch.bags
-    is_large = batch.spec.pooled and grad.is_cpu and bags.size > 2**16
-    if not (is_large and bags.ids.numel() > 2 * bags.offsets.numel()):
-        return bags, scratch_copy(grad)
-    segments, blocks = _by_feature(batch.shape, batch.spec)
-    copy = scratch(bags.size, torch.float32, grad.device)
-    _sum_blocks(grad, copy, blocks, None)
+    bags, size = batch.bags, batch.bags.segments.size
+    if size <= 2**16 or not grad.is_cpu:
+        return bags, grad.clone(memory_format=torch.contiguous_format)
+    copy = scratch(size, torch.float32, grad.device)
+    if runs is not None or not batch.spec.pooled or bags.ids.numel() <= 2 * bags.offsets.numel():
+        return bags, copy.view(grad.shape).copy_(grad)
+    segments, blocks = bags.segments.plan(_by_feature, batch.spec)
+    sum_blocks(grad.contiguous(), copy, blocks, None, bags.backend)
     return bags._replace(segments=segments), copy
 
 
-@lru_cache(maxsize=64)
-def _by_feature(shape: BatchShape, spec: Spec) -> tuple[Tensor, Tensor]:
-    old, widths = shape.segments.numpy(), np.array(spec.feature_widths)
-    new = old.copy()
+def _by_feature(segments: Segments, spec: Spec) -> tuple[Segments, Blocks]:
+    old, new, widths = segments.array, segments.array.copy(), np.array(spec.feature_widths)
     new[:, START], new[:, STRIDE] = prefix_sum(old[:, BAGS] * widths)[:-1], widths
-    blocks = int_table(old[:, START], old[:, STRIDE], new[:, START], widths, old[:, BAGS], widths, -1)
-    return torch.from_numpy(new), blocks
+    blocks = int_array(old[:, START], old[:, STRIDE], new[:, START], widths, old[:, BAGS], widths, -1)
+    return Segments(new, segments.size), Blocks(blocks)

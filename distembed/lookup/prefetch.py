@@ -33,10 +33,13 @@ class SideStream:
     def active(self) -> AbstractContextManager[object]:
         return nullcontext() if self._stream is None else self._module.stream(self._stream)
 
-    def copy_in(self, tensor: Tensor) -> Tensor:
-        """A copy on the device that this stream can read. The caller may refill `tensor` at once."""
+    def copy_in(self, tensor: Tensor, never_refilled: bool = False) -> Tensor:
+        """A copy on the device that this stream can read. Unless `tensor` is `never_refilled`, it may be
+        changed at once."""
         if self._stream is None or tensor.is_cpu:
             with self.active():
+                if never_refilled and self._stream is not None and tensor.is_pinned():
+                    return tensor.to(self._device, non_blocking=True)
                 return to_device(tensor, self._device)
         copy = to_device(tensor, self._device)  # where the caller's own writes to it are ordered
         self._stream.wait_stream(self._module.current_stream(self._device))
@@ -63,10 +66,15 @@ class Prefetched:
     """Pass it to the same collection's `forward` in place of the batch."""
 
     def __init__(
-        self, lookup: Lookup, features: Any, parameters: Sequence[Tensor], one_of_several: bool
+        self,
+        lookup: Lookup,
+        features: Any,
+        parameters: Sequence[Tensor],
+        device: torch.device,
+        one_of_several: bool,
     ) -> None:
-        """The side stream must be able to read `features`."""
-        self._lookup, self._side, self._sent = lookup, SideStream(parameters[0].device), False
+        """Routes the batch, with no collective. The side stream must be able to read `features`."""
+        self._lookup, self._side, self._sent = lookup, SideStream(device), False
         self.call: Call | InputError
         self.weights: Tensor | None = None  # the caller's, which may need a gradient
         try:
@@ -81,11 +89,17 @@ class Prefetched:
         else:
             self.send_ids()
 
+    def send_headers(self) -> None:
+        if isinstance(self.call, Call):
+            with self._side.active():
+                self.call.send_headers()
+
     def send_ids(self) -> None:
         if not self._sent and isinstance(self.call, Call):
             self._sent = True
             with self._side.active():
                 self.call.send_ids()
+                self.call.sort_ahead()
             self._side.mark_done()
 
     def fill_caches(self) -> None:

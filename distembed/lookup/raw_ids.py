@@ -12,11 +12,10 @@ from torch import Tensor
 
 from distembed.lookup.spec import Spec
 from distembed.planning import Placement
-from distembed.table.bags import Bags
 from distembed_kernels.buckets import bucket_count, nearest_bucket
-from distembed_kernels.id_address import addresses
+from distembed_kernels.id_address import BucketCuts, addresses
 from distembed_kernels.memory import upload
-from distembed_kernels.segments import int_table, prefix_sum
+from distembed_kernels.segments import Bags, int_array, prefix_sum
 
 
 class Addresses:
@@ -24,13 +23,13 @@ class Addresses:
         self.dynamic = np.array(spec.dynamic)
         blocks = [len(each.row_edges) - 1 for each in placements]
         buckets = [bucket_count(each.rows) for each in placements] * self.dynamic
-        self._tables = int_table(buckets, prefix_sum(blocks)[:-1], blocks)
+        tables = int_array(buckets, prefix_sum(blocks)[:-1], blocks)
         starts = [nearest_bucket(each.rows, row) for each in placements for row in each.row_edges[:-1]]
-        self._first_buckets = torch.from_numpy(np.array(starts, np.int64))
+        self._cuts = BucketCuts(tables, np.array(starts, np.int64))
 
     def of(self, bags: Bags, gathered: np.ndarray) -> Tensor:
         distinct = bool((gathered & self.dynamic).any())
-        return addresses(bags.ids, bags.offsets, bags.segments, self._tables, self._first_buckets, distinct)
+        return addresses(bags, self._cuts, distinct)
 
 
 def with_raw_ids(

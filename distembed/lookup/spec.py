@@ -43,6 +43,14 @@ class Spec:
     def feature_widths(self) -> tuple[int, ...]:
         return tuple(self.widths[feature.table] for feature in self.features)
 
+    @cached_property
+    def keys(self) -> frozenset[str]:
+        return frozenset(feature.key for feature in self.features)
+
+    @cached_property
+    def most_rows(self) -> int:
+        return max(self.rows)
+
     def is_dynamic(self, table: int) -> bool:
         return bool(self.dynamic) and self.dynamic[table]
 

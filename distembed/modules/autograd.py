@@ -2,47 +2,40 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from distembed._torch import (
-    apply_to_leaves,
-    backward_is_whole,
-    backward_keeps_graph,
-    backward_reaches,
-    run_first_in_backward,
-)
+from distembed._torch import apply_to_leaves, backward_is_whole, backward_keeps_graph, run_first_in_backward
 from distembed.lookup.local import Output
 from distembed.table.table_set import TableSet
+from distembed_kernels.memory import current_stream
 
 _turns = itertools.count()
-_requires_grad = attrgetter("requires_grad")
 
 
-def needs_gradient(parameters: Sequence[Tensor], weights: object) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    return True in map(_requires_grad, parameters) or getattr(weights, "requires_grad", False)
+def result(output: Output, tables: TableSet | None, trainable: int, leaves: Sequence[Tensor]) -> Tensor:
+    """The rows of the full batch, differentiable if there are `leaves`.
 
-
-def result(
-    output: Output, tables: TableSet | None, parameters: Sequence[Tensor], differentiable: bool
-) -> Tensor:
-    """The flat output, expanded to the full batch."""
-    if not differentiable:
-        return output.batch.expand(output.take())
+    Those are an unsharded collection's parameters; or the anchor of sharded `tables`, of which the mask
+    `trainable` gets a gradient.
+    """
+    if not leaves:
+        return full_rows(output)
     weights = output.batch.inputs.weights
     if tables is None or (weights is not None and weights.requires_grad):
-        return _LookupNode.apply(output, tables, weights, *parameters)
-    return apply_to_leaves(_LookupNode, output, tables, None, *parameters)
+        return LookupNode.apply(output, tables, trainable, weights, *leaves)
+    return apply_to_leaves(LookupNode, output, tables, trainable, None, *leaves)
 
 
-def when_read(finish: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
-    """`finish` makes views of a `result`. This calls it later, as if it were called now.
+def full_rows(output: Output) -> Tensor:
+    return output.take() if output.batch.expansion is None else output.batch.expand(output.take())
+
+
+def when_read(output: Output, finish: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
+    """`finish` makes views of the `result` of `output`. This calls it later, as if it were called now.
 
     Backward would order its nodes by the moment of that first read, which one rank's log line can change.
     So they always go first, which also lets the dense layers overlap the gradients' way back.
@@ -50,49 +43,69 @@ def when_read(finish: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
     grad_mode, inference_mode, turn = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), next(_turns)
 
     def run() -> list[Tensor]:
-        with torch.inference_mode(inference_mode), torch.set_grad_enabled(grad_mode):
-            views = finish()
-        run_first_in_backward(views, _LookupNode, turn)
+        if (grad_mode, inference_mode) == (torch.is_grad_enabled(), torch.is_inference_mode_enabled()):
+            views = _on_stream(output.stream, finish)
+        else:
+            with torch.inference_mode(inference_mode), torch.set_grad_enabled(grad_mode):
+                views = _on_stream(output.stream, finish)
+        run_first_in_backward(views, LookupNode, turn)
         return views
 
     return run
 
 
-def gradients(output: Output, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
-    """Those that are `wanted` among the gradients of the per-id weights and of each parameter.
+def _on_stream(stream: Any, finish: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """Awaiting a collective frees its buffers, so only the stream that allocated them may do that."""
+    if stream is None or (current := current_stream(stream.device)).stream_id == stream.stream_id:
+        return finish()
+    with torch.get_device_module(stream.device).stream(stream):
+        views = finish()
+    current.wait_stream(stream)
+    for view in views:
+        view.record_stream(current)
+    return views
 
-    A sharded table's parameter has no rows, and gets none.
-    """
+
+def gradients(output: Output, grad: Tensor, trainable: int, weights_learn: bool) -> list[Tensor]:
+    """The gradient of the per-id weights if they learn, and then those of unsharded `trainable` tables."""
     batch = output.batch
-    weight_grad, grads = output.backward(batch.contract(grad), wanted[1:], wanted[0])
+    grad = grad if batch.expansion is None else batch.contract(grad)
+    weight_grad, grads = output.backward(grad, trainable, weights_learn)
     if weight_grad is None or batch.inputs.weights is None:
         return grads
     return [batch.fold(weight_grad).to(batch.inputs.weights.dtype), *grads]
 
 
+def reached(tables: TableSet, trainable: int) -> int:
+    """Autograd cannot discard sharded tables' gradients, so those that it would are left out here."""
+    return trainable if backward_is_whole() else trainable & tables.requested
+
+
 def scatter(grads: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
-    if not grads:
-        return [None] * len(wanted)
     remaining = iter(grads)
     return [next(remaining, None) if want else None for want in wanted]
 
 
-class _LookupNode(torch.autograd.Function):
+class LookupNode(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, output: Output, tables: TableSet | None, weights: Tensor | None, *parameters: Tensor
+        ctx: Any,
+        output: Output,
+        tables: TableSet | None,
+        trainable: int,
+        weights: Tensor | None,
+        *leaves: Tensor,
     ) -> Tensor:
-        ctx.output, ctx.sharded_tables = output, () if tables is None else tables.tables
+        ctx.output, ctx.table_set, ctx.trainable = output, tables, trainable
         # The weights' gradient reads the rows again, so torch must notice if they have changed.
-        if tables is None and ctx.needs_input_grad[2]:
-            ctx.save_for_backward(*parameters)
-        return output.batch.expand(output.take())
+        if tables is None and ctx.needs_input_grad[3]:
+            ctx.save_for_backward(*leaves)
+        return full_rows(output)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():  # under `create_graph=True`
-            return once_differentiable(_LookupNode.backward)(ctx, grad)
-        _ = ctx.saved_tensors
+            return once_differentiable(LookupNode.backward)(ctx, grad)
         if (output := ctx.output) is None:
             raise RuntimeError(
                 "backward has already run through this lookup and freed its batch; "
@@ -100,9 +113,9 @@ class _LookupNode(torch.autograd.Function):
             )
         if not backward_keeps_graph():
             ctx.output = None
-        wanted = list(ctx.needs_input_grad[2:])
-        # Autograd cannot discard sharded tables' gradients, so those that it would are left out here.
-        if ctx.sharded_tables and not backward_is_whole():
-            nodes = ctx.next_functions[-len(ctx.sharded_tables) :]
-            wanted[1:] = [node is not None and backward_reaches(node) for node, _ in nodes]
-        return None, None, *scatter(gradients(output, grad, wanted), wanted)
+        wanted = ctx.needs_input_grad
+        if ctx.table_set is None:
+            _ = ctx.saved_tensors
+            return None, None, None, *scatter(gradients(output, grad, ctx.trainable, wanted[3]), wanted[3:])
+        grads = gradients(output, grad, reached(ctx.table_set, ctx.trainable), wanted[3])
+        return None, None, None, grads[0] if grads else None, *(None,) * (len(wanted) - 4)

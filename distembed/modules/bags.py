@@ -49,12 +49,15 @@ class EmbeddingBagCollection(TableCollection):
 
     def forward(self, features: KeyedJaggedTensor | Prefetched) -> KeyedTensor:
         """Values are [batch, Σ widths], in the order of the tables and their features."""
-        flat, _ = self._look_up(features)
-        names, widths, columns = list(self._names), list(self._widths), sum(self._widths)
-        if isinstance(flat, Tensor):
-            return KeyedTensor(names, widths, flat.view(-1, columns))
-        views = when_read(lambda: [flat().view(-1, columns)])
+        rows, _ = self._look_up(features)
+        names, widths = list(self._names), list(self._widths)
+        if isinstance(rows, Tensor):
+            return KeyedTensor(names, widths, self._by_sample(rows))
+        views = when_read(rows.output, lambda: [self._by_sample(rows.rows())])
         return KeyedTensor._late(lambda: views()[0], names, widths)
+
+    def _by_sample(self, rows: Tensor) -> Tensor:
+        return rows if rows.ndim == 2 else rows.view(-1, sum(self._widths))
 
     def embedding_bag_configs(self) -> list[Any]:
         return list(self.configs)

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from distembed._torch import as_plain_tensors, eager, is_exporting, version_of
+from distembed._torch import eager, is_exporting, version_of
 from distembed.errors import InputError
 from distembed.jagged import is_batch
 from distembed.lookup.batch import Sequences
-from distembed.lookup.inputs import Inputs, copy_batch
-from distembed.lookup.local import LocalLookup, Lookup, UnshardedLookup
+from distembed.lookup.input_dist import check_steps
+from distembed.lookup.inputs import Inputs, StaticIds, copy_batch
+from distembed.lookup.local import LocalLookup, Lookup, Output, UnshardedLookup
 from distembed.lookup.prefetch import Prefetched, SideStream
 from distembed.lookup.sharded import ShardedLookup
 from distembed.lookup.spec import Options, Spec
@@ -25,7 +26,7 @@ from distembed.modules import autograd, compiled
 from distembed.planning import Plan
 from distembed.table.initial import Initial
 from distembed.table.module import TableModule
-from distembed.table.table_set import TableSet
+from distembed.table.table import ShardedTable, dynamic_stats, join_tables
 from distembed.tables import Collection, TableConfig, adopt
 from distembed_kernels.memory import allocate, release_scratch, to_device
 
@@ -50,9 +51,16 @@ class Offer(NamedTuple):
     prefetched: Prefetched
 
     def suits(self, inputs: Inputs) -> bool:
-        """By its tensors: wrappers and `to` may have rebuilt the container around them."""
+        """Compares tensors by identity, since wrappers and `to` may rebuild the batch around them."""
         same = inputs.keys == self.keys and all(map(operator.is_, inputs.tensors(), self.tensors))
         return same and self.versions == [version_of(tensor) for tensor in self.tensors]
+
+
+class InFlight(NamedTuple):
+    """A lookup whose rows are on their way from other ranks."""
+
+    output: Output
+    rows: Callable[[], Tensor]  # waits for them
 
 
 class TableCollection(Collection):
@@ -62,6 +70,8 @@ class TableCollection(Collection):
     _batch_device: torch.device | None = None  # where batches are moved: `shard` may have chosen a GPU itself
     _offers: tuple["Offer", ...] = ()
     _options: Options | None = None  # those of `shard`
+    _copies = 0
+    _number = 0  # tells it from the other collections on its ranks
 
     def __init__(
         self,
@@ -126,6 +136,7 @@ class TableCollection(Collection):
             with suppress(InputError):  # the lookup meets it again, where all ranks can raise together
                 features = copy_batch(features, SideStream(self.device).copy_in)
         prefetched, lookup = self.start_early(features, one_of_several=True), self._lookup
+        prefetched.send_headers()
         if isinstance(lookup, ShardedLookup) and self.device.type != "cpu" and not lookup.tables.cached:
             lookup.send_prefetched = prefetched.send_ids
         else:
@@ -134,8 +145,19 @@ class TableCollection(Collection):
         return prefetched
 
     def start_early(self, features: Any, one_of_several: bool) -> Prefetched:
-        with as_plain_tensors():
-            return Prefetched(self._lookup, features, self._parameters_in_order(), one_of_several)
+        tables = self._lookup.tables
+        parameters = self._parameters_in_order() if tables is None else []
+        device = parameters[0].device if tables is None else tables.device
+        return Prefetched(self._lookup, features, parameters, device, one_of_several)
+
+    def after_output_dist(self, callback: Callable[[], None]) -> None:
+        """Has the next forward call it, once that has started to send its rows."""
+        if isinstance(self._lookup, ShardedLookup):
+            self._lookup.after_output_dist.append(callback)
+
+    def cancel_callbacks(self) -> None:
+        if isinstance(self._lookup, ShardedLookup):
+            self._lookup.after_output_dist.clear()
 
     def make_offer(self, features: Any, prefetched: Prefetched) -> Offer:
         """For `pipeline`, whose model is given the batch itself. Make it when the call starts."""
@@ -150,26 +172,25 @@ class TableCollection(Collection):
 
     def reads(self, features: Any) -> bool:
         """Whether a `KeyedJaggedTensor` holds what this collection needs."""
-        has_keys = {feature.key for feature in self._spec.features} <= set(features.keys())
+        has_keys = self._spec.keys.issubset(features.keys())
         return has_keys and not (self.weighted and features.weights_or_none() is None)
 
     @property
-    def exchanges(self) -> bool:
-        """Whether its lookups are collectives."""
-        return isinstance(self._lookup, ShardedLookup) and self._lookup.tables.ranks.size > 1
+    def skips_bad_ids(self) -> bool:
+        return self._options is not None and self._options.skip_bad_ids
 
     def stats(self) -> dict[str, int]:
         """This rank's counters since `shard`. Bytes are those sent to other ranks."""
         if self.plan is None:
             raise RuntimeError("only a sharded collection keeps counters; call distembed.shard first")
-        if isinstance(self._lookup, LocalLookup) and self._lookup.options.skip_bad_ids:
-            self._lookup.read_checks(wait=True)
+        if isinstance(self._lookup, LocalLookup):
+            self._lookup.settle_stats()
         counts = {name: int(self._counters[name]) for name in COUNTERS}
-        if (tables := self._lookup.tables) is not None and tables.dynamic is not None:
-            counts |= tables.dynamic.stats()
+        if dynamic := [table for table in self._sharded_tables() if table.dynamic]:
+            counts |= dynamic_stats(dynamic)
         return counts | {"cache_hits": max(0, self._counters["cache_lookups"] - counts["cache_misses"])}
 
-    def sharded(self, table_modules: Sequence[TableModule], options: Options) -> Self:
+    def sharded(self, table_modules: Sequence[TableModule], options: Options, number: int) -> Self:
         """A copy that keeps a subclass's methods, attributes and hooks; this collection stays as it is."""
         twin = copy.copy(self)
         vars(twin).update(
@@ -178,25 +199,51 @@ class TableCollection(Collection):
         modules = nn.ModuleDict()
         modules._modules.update({each.table.name: each for each in table_modules})
         setattr(twin, self._tables_attribute, modules)
-        twin.use_sharded_tables(options)
+        twin.use_sharded_tables(options, number)
         return twin
 
-    def use_sharded_tables(self, options: Options) -> None:
-        """Prepares the lookup, once the collection holds a `TableModule` for each table."""
-        tables = TableSet([each.table for each in self.tables.values()])
-        for table in tables.tables:
+    def use_sharded_tables(self, options: Options, number: int) -> None:
+        """Prepares the lookup, once the collection holds a `TableModule` for each table.
+
+        Its tables form one set with those of the collections that share a table with it.
+        """
+        self._options, self._number = options, number
+        for table in self._sharded_tables():
             table.stats = self._counters
-        tables.training = self.training
-        self.plan, self._options = tables.tables[0].plan, options
-        self._batch_device = None if self.device.type == "cpu" else self.device
-        whole = tables.ranks.size == 1 and len(tables.shards) == len(tables.tables)
-        self._use((LocalLookup if whole else ShardedLookup)(self._spec, tables, options, self._counters))
+        linked = [each for table in self._sharded_tables() for each in table.set.collections]
+        linked = sorted({*linked, self}, key=lambda each: each._number)
+        tables = join_tables(
+            list(dict.fromkeys(table for each in linked for table in each._sharded_tables()))
+        )
+        for each in linked:
+            tables.collections.add(each)
+            each._prepare_lookup()
+
+    def _prepare_lookup(self) -> None:
+        tables, options = self._sharded_tables(), self._options
+        assert options is not None
+        for weight in self._parameters_in_order():
+            weight.report()  # type: ignore[attr-defined]
+        self.plan, ranks = tables[0].plan, tables[0].ranks
+        self._batch_device = None if ranks.device.type == "cpu" else ranks.device
+        if ranks.size == 1 and all(len(table.shards) == 1 for table in tables):
+            numbers = [table.number for table in tables]
+            self._use(LocalLookup(self._spec, tables[0].set, numbers, options, self._counters))
+        else:
+            self._use(ShardedLookup(self._spec, tables, options, self._counters, self._number))
+        self._lookup.training = self.training
+
+    def number_of_copy(self) -> int:
+        """A number for a deep copy, such as a moving average, which ranks that make the same copies share."""
+        self._copies += 1
+        return hash((self._number, self._copies)) % 2**31
+
+    def _sharded_tables(self) -> list[ShardedTable]:
+        return [module.table for module in self.tables.values()]
 
     def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self._lookup.tables is not None:
-            self._lookup.tables.training = mode
-        return self
+        self._lookup.training = mode
+        return super().train(mode)
 
     def __copy__(self) -> Self:
         twin = type(self).__new__(type(self))
@@ -206,9 +253,9 @@ class TableCollection(Collection):
 
     def _use(self, lookup: Lookup) -> None:
         weakref.finalize(self, release_scratch)  # there may be no later step to let the blocks expire
-        self._lookup = lookup
-        # Collectives cannot be hidden in an op whose backward starts afresh.
-        self._lookup_name = "" if self.exchanges else compiled.name_lookup(lookup)
+        self._lookup, self._lookup_name = lookup, compiled.name_lookup(lookup)
+        # Whether its lookups are collectives.
+        self.exchanges = lookup.tables is not None and lookup.tables.ranks.size > 1
 
     def _parameters_in_order(self) -> list[Tensor]:
         try:  # `Module.__getattr__` is slow
@@ -216,48 +263,56 @@ class TableCollection(Collection):
         except KeyError:  # a parametrised weight
             return [module.weight for module in self.tables.values()]
 
-    def _look_up(self, features: Any) -> tuple[Tensor | Callable[[], Tensor], Sequences | None]:
-        """The flat output, feature after feature for sequences and sample after sample for bags; or, while
-        it is on its way from other ranks, what waits for it."""
+    def _look_up(self, features: Any) -> tuple[Tensor | InFlight, Sequences | None]:
+        """The output: sample after sample for bags, and flat, feature after feature, for sequences."""
         if not torch.compiler.is_compiling():
             if torch.jit.is_tracing():
                 raise RuntimeError("torch.jit.trace would freeze this batch's ids; use distembed.export")
-            with as_plain_tensors():  # or every placeholder's `requires_grad` would run Python code
-                return self._look_up_eagerly(features, may_defer=True)
+            return self._look_up_eagerly(features, may_defer=True)
         if self.plan is not None and is_exporting():
             raise RuntimeError("torch.export cannot see a sharded table's rows; use distembed.export")
-        if not self._lookup_name or isinstance(features, Prefetched):
-            return self._look_up_eagerly(features, may_defer=False)
-        if self._batch_device is not None and is_batch(features):
+        # A graph break lets the ranks' exchange overlap the dense layers, but a checkpointed block has none.
+        breaks = self.exchanges and not compiled.in_checkpoint()
+        if breaks or not is_batch(features) or type(features.values()) is StaticIds:
+            return self._look_up_outside_graph(features)
+        if self._batch_device is not None:
             features = features.to(self._batch_device)
         return self._look_up_as_op(features)
+
+    @eager
+    def _look_up_outside_graph(self, features: Any) -> tuple[Tensor | InFlight, Sequences | None]:
+        return self._look_up_eagerly(features, may_defer=False)
 
     def _look_up_as_op(self, features: Any) -> tuple[Tensor, Sequences | None]:
         inputs = Inputs.of(features, self.weighted)
         flat, *rest = compiled.run(self._lookup_name, inputs, self._parameters_in_order())
         return flat, None if self.pooled else Sequences(*rest)
 
-    @eager
-    def _look_up_eagerly(
-        self, features: Any, may_defer: bool
-    ) -> tuple[Tensor | Callable[[], Tensor], Sequences | None]:
-        parameters, lookup = self._parameters_in_order(), self._lookup
-        if parameters[0].is_meta and is_batch(features) and features.values().is_meta:
-            return self._look_up_as_op(features)  # whose fake gives the shapes
-        if self.plan is not None and any(map(Tensor.numel, parameters)):  # as in `torch.func.functional_call`
-            for module, parameter in zip(self.tables.values(), parameters, strict=True):
-                module.check_weight(parameter)
+    def _look_up_eagerly(self, features: Any, may_defer: bool) -> tuple[Tensor | InFlight, Sequences | None]:
+        lookup, tables = self._lookup, self._lookup.tables
+        if tables is not None:
+            parameters, trainable = [], tables.trainable & lookup.mask
+        else:
+            parameters = self._parameters_in_order()
+            if parameters[0].is_meta and is_batch(features) and features.values().is_meta:
+                return self._look_up_as_op(features)  # whose fake gives the shapes
+            trainable = sum(each.requires_grad << number for number, each in enumerate(parameters))
         if not isinstance(features, Prefetched):
             features = self._prepared(features)
+        weights_learn = getattr(getattr(features, "weights", None), "requires_grad", False)
+        differentiable = torch.is_grad_enabled() and bool(trainable or weights_learn)
         if isinstance(features, Prefetched):
-            differentiable = autograd.needs_gradient(parameters, features.weights)
             call = features.claim(lookup)
         else:
-            differentiable = autograd.needs_gradient(parameters, getattr(features, "weights", None))
             call = lookup.start(features, parameters, keep=differentiable)
         output = call.forward(parameters, differentiable)
-        result = partial(autograd.result, output, lookup.tables, parameters, differentiable)
-        return result if output.in_flight and may_defer else result(), output.batch.sequences
+        leaves = parameters if differentiable else []
+        if differentiable and tables is not None:
+            leaves = [tables.anchor, *self._parameters_in_order()] if tables.has_hooks else [tables.anchor]
+        if output.in_flight and may_defer:
+            rows = partial(autograd.result, output, tables, trainable, leaves)
+            return InFlight(output, rows), output.batch.sequences
+        return autograd.result(output, tables, trainable, leaves), output.batch.sequences
 
     def _prepared(self, features: Any) -> Any:
         """The batch's contents on the tables' device, or the call that `pipeline` has started on them."""
@@ -271,8 +326,9 @@ class TableCollection(Collection):
         device = self._batch_device
         if inputs is None or device is None:
             return inputs or features
-        if any(isinstance(each, Tensor) and each.device != device for each in inputs.tensors()):
-            return Inputs.of(copy_batch(features, partial(to_device, device=device)), self.weighted)
+        for tensor in inputs.tensors():
+            if isinstance(tensor, Tensor) and tensor.device != device:
+                return Inputs.of(copy_batch(features, partial(to_device, device=device)), self.weighted)
         return inputs
 
     def _choose_offer(self, inputs: Inputs | None) -> Offer | None:
@@ -282,10 +338,13 @@ class TableCollection(Collection):
         choice = suiting[0] if suiting else -1
         if isinstance(lookup := self._lookup, ShardedLookup):
             ranks, call = lookup.tables.ranks, f"a forward of {lookup.exchange.name}"
-            if (ranks.device.type == "cpu" or ranks.checks_order) and len(
-                set(ranks.all_gather_number(choice, call))
-            ) > 1:
-                return None
+            if ranks.device.type == "cpu" or ranks.checks_order:
+                choices, awaits_step = divmod(
+                    ranks.all_gather_number(2 * choice + (ranks.order.forwards > 0), call), 2
+                )
+                check_steps(awaits_step.tolist())
+                if len(set(choices)) > 1:
+                    return None
         return None if choice < 0 else self._offers[choice]
 
 

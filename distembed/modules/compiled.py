@@ -1,4 +1,4 @@
-"""A one-process call as a single op, so that `torch.compile` traces neither the checks nor the id count.
+"""A lookup as a single op, so that `torch.compile` traces neither the checks nor the id count.
 
 An op takes no objects, so the lookup is named by a string: its spec, after its number if it is sharded.
 """
@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from distembed.lookup.inputs import Inputs
-from distembed.lookup.local import Call, Lookup, UnshardedLookup
+from distembed.lookup.local import Lookup, UnshardedLookup
 from distembed.lookup.spec import Spec
-from distembed.modules.autograd import gradients, scatter
+from distembed.modules.autograd import full_rows, gradients, reached, scatter
 from distembed_kernels.registry import define
 
 _SEPARATOR = "\x1f"
@@ -33,6 +33,10 @@ def name_lookup(lookup: Lookup) -> str:
     number = str(next(_numbers))
     _sharded[number] = lookup
     return f"{number}:{lookup.spec.to_json()}"
+
+
+def in_checkpoint() -> bool:
+    return False
 
 
 def run(lookup: str, inputs: Inputs, parameters: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -53,10 +57,14 @@ def _inputs(*batch: Any) -> Inputs:
     return Inputs(keys, values, lengths, offsets, weights, strides and tuple(strides), inverse_keys, inverse)
 
 
-def _start(parameters: Sequence[Tensor], *batch: Any, keep: bool) -> Call:
-    number = batch[-1].partition(":")[0]
-    lookup = _sharded[number] if number else UnshardedLookup(_spec(batch[-1]))
-    return lookup.start(_inputs(*batch), parameters, keep)
+@lru_cache(maxsize=256)
+def _unsharded(lookup: str) -> Lookup:
+    return UnshardedLookup(_spec(lookup))
+
+
+def _named(lookup: str) -> Lookup:
+    number = lookup.partition(":")[0]
+    return _sharded[number] if number else _unsharded(lookup)
 
 
 def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
@@ -86,9 +94,9 @@ def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
 
 @define(f"collection({_BATCH}) -> (Tensor, Tensor, Tensor, Tensor)", _fake)
 def collection(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
-    call = _start(parameters, *batch, keep=False)
+    call = _named(batch[-1]).start(_inputs(*batch), parameters, keep=False)
     output = call.forward(parameters, differentiable=False)  # no later step could name this batch
-    flat = call.batch.expand(output.take())
+    flat = full_rows(output).view(-1)
     if call.batch.sequences is None:
         return flat, *(flat.new_empty(0, dtype=torch.int64) for _ in range(3))
     lengths, ids, counts = call.batch.sequences
@@ -109,9 +117,13 @@ def _fake_backward(
 def collection_backward(
     token: Tensor, grad: Tensor, wanted: list[bool], parameters: Sequence[Tensor], *batch: Any
 ) -> list[Tensor]:
-    grads = scatter(
-        gradients(_start(parameters, *batch, keep=True).without_rows(parameters), grad, wanted), wanted
-    )
+    lookup, inputs = _named(batch[-1]), _inputs(*batch)
+    if inputs.weights is not None:  # which is how the ranks tell each other that they learn
+        inputs = inputs._replace(weights=inputs.weights.detach().requires_grad_(wanted[0]))
+    trainable = sum(want << number for want, number in zip(wanted[1:], lookup.numbers, strict=True))
+    trainable = trainable if lookup.tables is None else reached(lookup.tables, trainable)
+    output = lookup.start(inputs, parameters, keep=True).without_rows(parameters)
+    grads = scatter(gradients(output, grad, trainable, wanted[0]), wanted)
     results = zip(grads, (batch[0], *parameters), wanted, strict=True)
     return [torch.empty_like(like) if found is None else found for found, like, want in results if want]
 

@@ -7,7 +7,9 @@ Attribute names in this file are those of the old commits, and never change.
 
 import pkgutil
 import sys
+from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import partial
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -75,8 +77,8 @@ _STORED = {
 }
 # The classes that are settings or plain modules, and what stands for each today.
 _MOVED = {
-    "engine.handle.ZeroGrad": "modules.pickling:restore_zero_grad",
-    "table.module.ZeroGrad": "modules.pickling:restore_zero_grad",
+    "engine.handle.ZeroGrad": "modules.old_pickles:_torchs_zero_grad",
+    "table.module.ZeroGrad": "modules.old_pickles:_torchs_zero_grad",
     "storage.initial.Initial": "table.initial:Initial",
     "inference.remapping.Remap": "inference.packed_tables:IndexRemap",
     "inference.bank.Bank": "inference.packed_tables:PackedTables",
@@ -86,6 +88,11 @@ _MOVED = {
     "inference.shared.modules.SharedEmbedding": "inference.shared_modules:SharedEmbedding",
     "inference.shared.modules.SharedLinear": "inference.shared_modules:SharedLinear",
 }
+
+
+def _torchs_zero_grad(module: nn.Module) -> Callable[..., None]:
+    """Releases gave the modules above a sharded table a `zero_grad` of their own."""
+    return partial(type(module).zero_grad, module)
 
 
 class _Stored:
@@ -180,13 +187,14 @@ def _rebuild_module(module: Any) -> None:
         )
         torch.utils.swap_tensors(weight, placeholder)
     rebuilt = pickling.restore_module(table)
-    kept = {name: value for name, value in old.items() if name in vars(nn.Module())}
+    rebuilt.weight = weight
+    kept = {name: old[name] for name in old.keys() & vars(nn.Module()).keys() - {"_parameters"}}
     object.__setattr__(module, "__class__", type(rebuilt))
     object.__setattr__(module, "__dict__", vars(rebuilt) | kept | {"_is_rebuilt": True})
 
 
 def _table_state(table: State) -> State:
-    counts = {"steps": 0, "clock": 0, "rows_loaded": 0, "half_updated": False, "dynamic": None}
+    counts = {"clock": 0, "rows_loaded": 0, "half_updated": False, "dynamic": None}
     shards = [vars(shard) for shard in table["shards"]]
     ranks: Any = vars(table["ranks"])
     if "rebuilt" not in ranks:  # the tables of a model share it

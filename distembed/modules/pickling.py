@@ -15,7 +15,7 @@ from distembed.comm.ranks import Ranks
 from distembed.lookup.spec import Options
 from distembed.planning import SSD, Plan
 from distembed.table.initial import Initial
-from distembed.table.module import TableModule, ZeroGrad
+from distembed.table.module import TableModule
 from distembed.table.placeholder import Placeholder
 from distembed.table.table import ShardedTable, TableShard
 from distembed.tables import EmbeddingBagConfig, EmbeddingConfig, adopt
@@ -40,6 +40,7 @@ def collection_state(collection: Any, kind: type, **arguments: Any) -> State:
     return {
         "arguments": arguments,
         "options": options,
+        "number": collection.number_of_copy(),
         "counters": {name: int(count) for name, count in collection._counters.items()},
         "attributes": {name: value for name, value in attributes.items() if name not in derived},
     }
@@ -54,7 +55,7 @@ def restore_collection(collection: Any, kind: Any, state: State) -> None:
     nn.Module.__setstate__(collection, attributes)
     collection._counters.update(state["counters"])
     if state["options"] is not None:
-        collection.use_sharded_tables(Options(**state["options"]))
+        collection.use_sharded_tables(Options(**state["options"]), state.get("number", 0))
 
 
 @cache
@@ -77,7 +78,6 @@ def _reduce_table(table: ShardedTable) -> tuple[Any, ...]:
         "plan": table.plan,
         "ranks": table.ranks,
         "dynamic": table.dynamic,
-        "steps": table.steps,
         "clock": table.clock,
         "rows_loaded": table.rows_loaded,
         "half_updated": table.half_updated,
@@ -116,13 +116,14 @@ def restore_table(state: State) -> ShardedTable:
                 part.copy_(saved["index"][name])
             shard.index.counts.copy_(saved["counts"])
             shard.index.rebuild()
-    table.steps, table.clock = state["steps"], state["clock"]
+    table.clock = state["clock"]
     table.rows_loaded, table.half_updated = state["rows_loaded"], state["half_updated"]
     return table
 
 
 def _reduce_module(module: TableModule) -> tuple[Any, ...]:
     attributes = {name: value for name, value in vars(module).items() if name in _TORCH_ATTRIBUTES}
+    attributes["_parameters"] = dict(attributes["_parameters"])
     return restore_module, (module.table,), attributes
 
 
@@ -154,13 +155,8 @@ def restore_plan(text: str) -> Plan:
     return Plan.from_json(text)
 
 
-def restore_zero_grad(module: nn.Module) -> ZeroGrad:
-    return ZeroGrad(module)
-
-
 copyreg.pickle(ShardedTable, _reduce_table)
 copyreg.pickle(TableModule, _reduce_module)
 copyreg.pickle(Placeholder, _reduce_placeholder)
 copyreg.pickle(Ranks, _reduce_ranks)
 copyreg.pickle(Plan, lambda plan: (restore_plan, (plan.to_json(),)))
-copyreg.pickle(ZeroGrad, lambda call: (restore_zero_grad, (call.module(),)))

@@ -2,14 +2,17 @@
 
 import copy
 import dataclasses
+import sys
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from distembed.errors import InputError
 from distembed.jagged import is_batch
@@ -19,23 +22,40 @@ from distembed.lookup.inputs import copy_batch
 from distembed.lookup.prefetch import Prefetched, SideStream
 from distembed.lookup.sharded import ShardedCall
 from distembed.modules.collection import Offer, TableCollection
+from distembed.modules.nested import Path, is_constant, map_leaves
 from distembed.modules.wrapped import ranks_of
 from distembed.tables import find_collections
 
 T = TypeVar("T")
-_AHEAD = 2  # batches: the ids of the next are on their way, and the header of the one after
+_AHEAD = 2  # batches: the ids of the next are on their way, and the one after is routed
 
 
-def pipeline(model: nn.Module, batches: Iterable[T]) -> Iterator[T]:
+def pipeline(
+    model: nn.Module, batches: Iterable[T], *, uneven: Literal["raise", "stop"] = "raise"
+) -> Iterator[T]:
     """Yields each batch on the model's device, with its ids already on their way to their tables.
 
-    A batch is a `KeyedJaggedTensor`, or tuples, lists, dicts and dataclasses that hold some. Every rank
-    iterates, and all raise `InputError` if their batches end at different steps. It reads two batches ahead
-    and yields copies, so a loader may reuse its buffers.
+    Every rank iterates. It reads two batches ahead and yields copies, so a loader may reuse its buffers. If
+    the loop is left early, the next pipeline over the same iterator yields those two first.
+
+    Args:
+        model: A module that holds sharded collections.
+        batches: Each is a `KeyedJaggedTensor`, or tuples, lists, dicts and objects that hold some.
+        uneven: What to do if the ranks' batches end at different steps: all raise, or all stop there.
+
+    Raises:
+        InputError: On every rank, if their batches end at different steps and `uneven` is "raise".
+
+    Example:
+        for features, labels in de.pipeline(model, loader):
+            criterion(model(features), labels).backward()
+            optimizer.step()
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"pipeline takes the model first, not a {type(model).__name__}")
-    return _Pipeline(model, iter(batches)).run()
+    if uneven not in ("raise", "stop"):
+        raise ValueError(f"uneven is {uneven!r}, expected 'raise' or 'stop'")
+    return _Pipeline(model, batches, uneven == "stop").run()
 
 
 @dataclasses.dataclass
@@ -52,64 +72,104 @@ class _Stage:
     ended_on: np.ndarray | None = None  # [ranks], once their headers have been read
 
 
+class _ReadAhead:
+    """The batches that were taken from an iterator and not yet yielded, which outlive their pipeline."""
+
+    def __init__(self) -> None:
+        self.stages: deque[_Stage] = deque()  # of the pipeline that now reads the iterator
+        self.left: deque[_Stage] = deque()  # by an earlier one
+        self.reader: object = None
+
+    def take_over(self, reader: object) -> None:
+        unused = [stage for stage in self.stages if not stage.ended or stage.error is not None]
+        self.left.extendleft(reversed(unused))
+        self.stages, self.reader = deque(), reader
+
+
+_read_ahead: dict[int, tuple[Any, _ReadAhead]] = {}  # by an iterator's id, with a reference to it
+
+
+def _read_ahead_of(iterator: Iterator[Any]) -> _ReadAhead:
+    # Built-in iterators take no weak reference, so they are held until nobody else holds them.
+    for key, entry in list(_read_ahead.items()):
+        if not isinstance(entry[0], weakref.ref) and sys.getrefcount(entry[0]) <= 2:
+            del _read_ahead[key]
+    if (key := id(iterator)) not in _read_ahead:
+        try:
+            held: Any = weakref.ref(iterator, lambda _: _read_ahead.pop(key, None))
+        except TypeError:
+            held = iterator
+        _read_ahead[key] = held, _ReadAhead()
+    return _read_ahead[key][1]
+
+
 class _Pipeline:
-    def __init__(self, model: nn.Module, batches: Iterator[Any]) -> None:
+    def __init__(self, model: nn.Module, batches: Iterable[Any], stops_early: bool) -> None:
         found = find_collections(model).values()
         self._collections = [c for c in dict.fromkeys(found) if isinstance(c, TableCollection) and c.plan]
-        self._batches, self._ranks = batches, ranks_of(model)
+        self._batches, self._ranks, self._stops_early = iter(batches), ranks_of(model), stops_early
+        self._ahead = _read_ahead_of(self._batches) if isinstance(batches, Iterator) else _ReadAhead()
         placed: Iterable[Any] = chain(self._collections, model.parameters(), model.buffers())
         self._device = next((each.device for each in placed), torch.device("cpu"))
         self._readers: list[tuple[int, int]] | None = None  # collection, position among a batch's `sparse`
+        # A DataLoader pins every batch anew, so its batches need no copy of ours on their way to the device.
+        self._pins_anew = isinstance(batches, DataLoader) and batches.pin_memory
 
-    def run(self) -> Iterator[Any]:
-        ahead, steps = deque([self._start()]), 0
+    def run(self) -> Generator[Any, None, None]:
+        self._ahead.take_over(reader := object())
+        stages, steps = self._ahead.stages, 0
         while True:
-            # A header is read a whole step after it was sent, when the device has that step to work on.
-            while len(ahead) <= _AHEAD and not self._send_ids(ahead[-1]).any():
-                ahead.append(self._start())
-            stage = ahead.popleft()
+            # Copies and routing come first: the side stream then waits for ids, behind the last gradients.
+            while len(stages) <= _AHEAD and not (stages and stages[-1].ended):
+                stages.append(self._start())
+            stage = stages[0]
             if (ended := self._send_ids(stage)).any():
                 break
-            for _, _, prefetched in ahead[0].started:
+            # A header is read a step after it was sent, when the device has that step to work on.
+            if not self._send_ids(stages[1]).any():
+                for collection, _, prefetched in stages[2].started:
+                    collection.after_output_dist(prefetched.send_headers)
+            for _, _, prefetched in stages[1].started:
                 prefetched.fill_caches()
-            stage.side.hand_over(stage.tensors)
-            offers = [
-                (collection, offer)
-                for collection, offer, prefetched in stage.started
-                if offer is not None and _reached_all_ranks(prefetched)
-            ]
-            for collection, offer in offers:
-                collection.present(offer)
-            try:
-                yield stage.batch
-            finally:
-                for collection, offer in offers:
-                    collection.withdraw(offer)
+            yield from self._offer(stages.popleft())
+            if self._ahead.reader is not reader:
+                raise RuntimeError("a later pipeline has taken over this one's iterator; go on with that one")
             steps += 1
-        if stage.error is not None:
-            raise stage.error
+        error = stages.popleft().error if stage.ended else None
+        if self._stops_early:  # a loader's error on one rank must not look like the end of its data
+            return self._ranks.raise_first(error)
+        if error is not None:
+            raise error
         if not ended.all():
             raise InputError(
                 f"the batches of rank {int(ended.argmax())} ended after {steps} steps, but rank "
-                f"{int(ended.argmin())} has more; give every rank as many, with empty ones if need be"
+                f"{int(ended.argmin())} has more; give every rank as many, with empty ones if need be, or "
+                'pass uneven="stop"'
             )
 
-    def _start(self) -> _Stage:
-        """Reads a batch, copies it to the device, routes it and sends its headers."""
-        stage = _Stage(SideStream(self._device))
-
-        def copy_in(tensor: Tensor) -> Tensor:
-            if tensor.requires_grad and tensor.device == self._device:  # the caller may want its `grad`
-                stage.side.copy_in(tensor.new_empty(0))  # orders the side stream after its writes
-                stage.tensors.append(tensor)
-            else:
-                grad_mode = torch.is_grad_enabled()
-                with torch.inference_mode(False), torch.set_grad_enabled(grad_mode):  # so that edits show
-                    stage.tensors.append(stage.side.copy_in(tensor))
-            return stage.tensors[-1]
-
+    def _offer(self, stage: _Stage) -> Iterator[Any]:
+        """Yields the batch, while each collection knows which call has been started on it."""
+        stage.side.hand_over(stage.tensors)
+        offers = [
+            (collection, offer)
+            for collection, offer, prefetched in stage.started
+            if offer is not None and _reached_all_ranks(prefetched)
+        ]
+        for collection, offer in offers:
+            collection.present(offer)
         try:
-            stage.batch = _copy(next(self._batches), copy_in, stage.sparse)
+            yield stage.batch
+        finally:
+            for collection, offer in offers:
+                collection.withdraw(offer)
+            for collection in self._collections:
+                collection.cancel_callbacks()
+
+    def _start(self) -> _Stage:
+        """Reads a batch, copies it to the device and routes it."""
+        stage = _Stage(SideStream(self._device))
+        try:
+            stage.batch = map_leaves(self._next_batch(), lambda each, path: self._copy(stage, each, path))
         except StopIteration:
             stage.ended = True
         except Exception as error:  # it belongs after the batches before it, and the other ranks must hear
@@ -128,6 +188,40 @@ class _Pipeline:
             stage.started.append((collection, offer, prefetched))
         return stage
 
+    def _next_batch(self) -> Any:
+        if not self._ahead.left:
+            return next(self._batches)
+        left = self._ahead.left.popleft()
+        if left.error is not None:
+            raise left.error
+        left.side.hand_over(left.tensors)
+        return left.batch
+
+    def _copy(self, stage: _Stage, value: Any, path: Path) -> Any:
+        """A copy of one of a batch's leaves, with its tensors on the device."""
+
+        def copy_in(tensor: Tensor) -> Tensor:
+            if tensor.requires_grad and tensor.device == self._device:  # the caller may want its `grad`
+                stage.side.copy_in(tensor.new_empty(0))  # orders the side stream after its writes
+                stage.tensors.append(tensor)
+            else:
+                grad_mode = torch.is_grad_enabled()
+                with torch.inference_mode(False), torch.set_grad_enabled(grad_mode):  # so that edits show
+                    stage.tensors.append(stage.side.copy_in(tensor, never_refilled=self._pins_anew))
+            return stage.tensors[-1]
+
+        if isinstance(value, Tensor):
+            return copy_in(value)
+        if is_batch(value):
+            stage.sparse.append(copy_batch(value, copy_in))
+            return stage.sparse[-1]
+        if isinstance(value, Container):
+            return value._map(copy_in)
+        try:
+            return value if is_constant(value) else copy.deepcopy(value)
+        except TypeError:  # such as an open file, which is no buffer of the loader's
+            return value
+
     def _agree_on_readers(self, first: _Stage) -> list[tuple[int, int]]:
         """Every rank must start the same calls, so the first batches settle them for all the rest."""
         mine = [
@@ -143,11 +237,13 @@ class _Pipeline:
         """Returns which ranks' batches had ended."""
         if stage.ended_on is None:
             for _, _, prefetched in stage.started:
+                prefetched.send_headers()  # unless a forward has
+            for _, _, prefetched in stage.started:
                 prefetched.send_ids()
                 call = prefetched.call
                 if isinstance(call, ShardedCall) and call.lookup.tables.ranks == self._ranks:
                     assert call.input_dist.statuses is not None
-                    stage.ended_on = call.input_dist.statuses == Status.ENDED
+                    stage.ended_on = np.array(call.input_dist.statuses) == Status.ENDED
         if stage.ended_on is None:  # no header carried the news
             stage.ended_on = self._ranks.all_gather_number(stage.ended, "a pipeline's next batch") > 0
         return stage.ended_on
@@ -156,36 +252,4 @@ class _Pipeline:
 def _reached_all_ranks(prefetched: Prefetched) -> bool:
     """If not, the forward starts afresh on every rank."""
     statuses = prefetched.call.input_dist.statuses if isinstance(prefetched.call, ShardedCall) else None
-    return statuses is None or not (statuses == Status.ABSENT).any()
-
-
-def _copy(value: Any, copy_tensor: Callable[[Tensor], Tensor], sparse: list[Any]) -> Any:
-    """The same structure around copies of its tensors. `sparse` gains the `KeyedJaggedTensor`s in it."""
-
-    def visit(inner: Any) -> Any:
-        return _copy(inner, copy_tensor, sparse)
-
-    if isinstance(value, Tensor):
-        return copy_tensor(value)
-    if is_batch(value):
-        sparse.append(copy_batch(value, copy_tensor))
-        return sparse[-1]
-    if isinstance(value, Container):
-        return value._map(copy_tensor)
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(map(visit, value))
-    if isinstance(value, tuple | list):
-        return type(value)(map(visit, value))
-    if isinstance(value, Mapping):
-        items = {key: visit(inner) for key, inner in value.items()}
-        if isinstance(value, dict):  # keeps a subclass and its attributes
-            twin = copy.copy(value)
-            twin.update(items)
-            return twin
-        return type(value)(items)  # type: ignore[call-arg]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        record = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(record, field.name, visit(getattr(value, field.name)))  # it may be frozen
-        return record
-    return value
+    return statuses is None or Status.ABSENT not in statuses

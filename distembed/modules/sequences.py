@@ -54,7 +54,12 @@ class EmbeddingCollection(TableCollection):
 
     def forward(self, features: KeyedJaggedTensor | Prefetched) -> dict[str, JaggedTensor]:
         """Per feature, values [ids, width] and the bags' lengths."""
-        if not torch.compiler.is_compiling() and self.device.type == "meta" and _is_meta(features):
+        if (
+            not torch.compiler.is_compiling()
+            and self.plan is None
+            and self.device.type == "meta"
+            and _is_meta(features)
+        ):
             return self._shapes_only(features)
         flat, sequences = self._look_up(features)
         assert sequences is not None
@@ -64,7 +69,7 @@ class EmbeddingCollection(TableCollection):
         if isinstance(flat, Tensor):
             results = list(map(JaggedTensor, self._by_feature(flat, counts), weights, lengths))
         else:
-            rows = cache(when_read(lambda: self._by_feature(flat(), counts)))
+            rows = cache(when_read(flat.output, lambda: self._by_feature(flat.rows(), counts)))
             results = [
                 JaggedTensor._late(partial(_item, rows, f), weights=weights[f], lengths=lengths[f])
                 for f in range(len(ids))

@@ -16,7 +16,7 @@ from distembed.modules.collection import TableCollection
 from distembed.planning import Plan, Topology
 from distembed.table import by_id, history, transfer
 from distembed.table.initial import Initial
-from distembed.table.module import TableModule, ZeroGrad
+from distembed.table.module import TableModule
 from distembed.table.table import ShardedTable
 from distembed.tables import TableConfig, find_collections
 
@@ -86,17 +86,15 @@ def shard(
     for name, module in modules.items():
         history.hand_over(sources[name], module)
     replacements = {
-        collection: collection.sharded([modules[config.name] for config in collection.configs], options)
-        for collection in collections.values()
+        each: each.sharded(
+            [modules[config.name] for config in each.configs], options, ranks.order.next_number()
+        )
+        for each in dict.fromkeys(collections.values())
     }
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
             parent._modules[name] = replacements.get(child, child)
-    model = replacements.get(model, model)
-    for module in model.modules():
-        if find_collections(module):
-            vars(module)["zero_grad"] = ZeroGrad(module)
-    return model
+    return replacements.get(model, model)
 
 
 def _options(index_dtype: torch.dtype, comm_dtype: torch.dtype | None, out_of_range: str) -> Options:

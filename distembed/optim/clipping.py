@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from distembed._torch import eager, multiply_all
 from distembed.comm.ranks import Ranks
-from distembed.table.gradients import norms, scale, with_gradients
-from distembed.table.module import find_table_modules
-from distembed.table.table import ShardedTable
+from distembed.table.gradients import check_batches, norms, scale, total_norm
+from distembed.table.placeholder import Placeholder
+from distembed.table.table import ShardedTable, masks_by_set
+from distembed.table.table_set import TableSet
 
 _CALL = "clip_grad_norm_"
 
@@ -26,39 +27,41 @@ def clip_grad_norm_(
     order = float(norm_type)
     if not (max_norm >= 0 and order > 0):
         raise ValueError(f"max_norm is {max_norm} and norm_type {norm_type}, expected positive numbers")
-    tables = [each.table for each in find_table_modules(model).values()]
-    if early := [table.name for table in tables if table.after_backward]:
+    tables, parameters = _contents(model)
+    if early := [table.name for table in tables if table.set.after_backward and table.steps_in_backward]:
         raise RuntimeError(
             f"tables {early} were already updated by in_backward=True, so they cannot be clipped"
         )
-    groups: dict[Ranks, list[ShardedTable]] = {table.ranks: [] for table in tables}
-    groups |= with_gradients(tables)
-    parameters = [each for each in model.parameters() if each.numel()]
+    check_batches(masks := masks_by_set(tables))
+    groups: dict[Ranks, list[TableSet]] = {}
+    for each in masks:
+        groups.setdefault(each.ranks, []).append(each)
     dense = [each.grad for each in parameters if each.grad is not None]
     device = tables[0].ranks.device if tables else dense[0].device if dense else torch.device("cpu")
 
     dense_norms = _dense_norms(dense, order, device)
-    total = _norm(dense_norms, order) if dense_norms else None
+    total = total_norm(dense_norms, order, device) if dense_norms else None
     for ranks, members in groups.items():
-        found = norms(members, order) if members else []
-        mine = _norm(found, order) if found else torch.zeros((), device=ranks.device)
+        found = [vector for each in members for vector in norms(each, masks[each], order)]
+        mine = total_norm(found, order, ranks.device)
         if ranks.size == 1:
-            total = mine if total is None else _norm([total.to(ranks.device), mine], order)
+            total = mine if total is None else total_norm([total.to(ranks.device), mine], order, device)
             continue
         mine = mine / ranks.size  # table gradients are sums over ranks, and DDP averages
         if len(groups) == 1 and not parameters:
-            total = _norm([ranks.all_gather(mine.view(1), _CALL, [1] * ranks.size)], order)
+            total = total_norm([ranks.all_gather(mine.view(1), _CALL, [1] * ranks.size)], order, device)
             continue
         pair = torch.stack([mine, mine.new_zeros(()) if total is None else total.to(ranks.device)])
         pairs = ranks.all_gather(pair, _CALL, [2] * ranks.size).view(-1, 2)
-        total = _norm([pairs[:, 0], pairs[:, 1].max()], order)  # one dense norm for all, so all clip alike
+        # One dense norm for all the ranks, so that all clip alike.
+        total = total_norm([pairs[:, 0], pairs[:, 1].max()], order, device)
     total = torch.zeros((), device=device) if total is None else total
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"the gradients' norm is {float(total)}, so they cannot be clipped")
 
     factor = torch.div(max_norm, total + 1e-6).clamp_(max=1.0)
-    for ranks, members in groups.items():
-        scale(members, factor.to(ranks.device))
+    for each, mask in masks.items():
+        scale(each, mask, factor.to(each.device))
     by_device: dict[torch.device, list[Tensor]] = {}
     for grad in dense:
         by_device.setdefault(grad.device, []).append(grad.to_local() if hasattr(grad, "to_local") else grad)
@@ -75,9 +78,8 @@ def _dense_norms(grads: list[Tensor], order: float, device: torch.device) -> lis
     return [(n.full_tensor() if hasattr(n, "full_tensor") else n).to(device, torch.float32) for n in found]
 
 
-def _norm(vectors: list[Tensor], order: float) -> Tensor:
-    """Of all their items together."""
-    if len(vectors) == 1 and vectors[0].dim() == 0:
-        return vectors[0]
-    whole = vectors[0] if len(vectors) == 1 else torch.cat([each.reshape(-1) for each in vectors])
-    return torch.linalg.vector_norm(whole, order) if whole.numel() else whole.new_zeros(())
+def _contents(model: nn.Module) -> tuple[list[ShardedTable], list[nn.Parameter]]:
+    """Its sharded tables and its dense parameters."""
+    every = list(model.parameters())
+    tables = [each.table for each in every if isinstance(each, Placeholder)]
+    return tables, [each for each in every if not isinstance(each, Placeholder) and each.numel()]

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from distembed._torch import load_state_dict_hooks, state_dict_hooks
 from distembed.errors import CheckpointError
-from distembed.optim.optimizer import TableOptimizer, refuse_torch_scaler
+from distembed.optim.optimizer import TableOptimizer, refuse_torch_scaler, with_ctrl_c_deferred
 
 
 class Combined(Optimizer):
@@ -58,15 +58,30 @@ class Combined(Optimizer):
         for_tables = [] if self._only_makes_state() else self._for_tables
         for later in for_tables[1:]:  # before the first has changed anything
             later.check_step()
-        for each in (*for_tables, *self._dense):
-            each.step()
+        with_ctrl_c_deferred(self._step_all, for_tables)
         return loss
+
+    def _step_all(self, for_tables: list[TableOptimizer]) -> None:
+        stepped: list[TableOptimizer] = []
+        try:
+            for each in for_tables:
+                each.step()
+                stepped.append(each)
+            for dense in self._dense:
+                dense.step()
+        except BaseException:
+            for update in (update for each in stepped for update in each.updates):
+                update.tables.half_updated |= update.trained
+            raise
 
     def _only_makes_state(self) -> bool:
         """torch.distributed.checkpoint takes such a step, at a rate of 0. The tables must not count it."""
-        if any(group["lr"] for each in self._for_tables for group in each.param_groups) or self.state:
-            return False
-        return not any(table.gradients for each in self._for_tables for table in each.tables.values())
+        for each in self._for_tables:
+            for update in each.updates:
+                if update.tables.with_gradients() & update.mask:
+                    return False
+        rates = (group["lr"] for each in self._for_tables for group in each.param_groups)
+        return not any(not getattr(rate, "is_cpu", True) or rate for rate in rates) and not self.state
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for each in self.optimizers:

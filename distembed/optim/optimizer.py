@@ -4,27 +4,32 @@ import _signal  # type: ignore[import-not-found]
 import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from numbers import Real
+from operator import itemgetter
 from typing import Any, ClassVar, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distembed._torch import eager, load_state_dict_hooks, profiler_range
+from distembed._torch import eager, load_state_dict_hooks, profiler_range, pytree
 from distembed.errors import CheckpointError
-from distembed.table.gradients import with_gradients
+from distembed.table.gradients import check_batches
 from distembed.table.module import find_table_modules
 from distembed.table.state_dict import as_tensor, prepare_copy
 from distembed.table.storage.rows import state_shapes
 from distembed.table.table import ShardedTable
-from distembed.table.update import StepSettings, check_step, step_tables
-from distembed_kernels.update.rules import ADAGRAD, ADAM, MOMENTUM, NEEDS, SGD, Hyper
+from distembed.table.table_set import TableSet
+from distembed.table.update import TableUpdate, check_step, step_tables
+from distembed_kernels.memory import is_capturing, keep_for_graphs
+from distembed_kernels.update.rules import LR, MOMENTUM, NEEDS, SGD, Hyper
 
 Tables = Iterable[str | Mapping[str, Any]] | Mapping[str, Mapping[str, Any]] | None
 # Switches of torch that we do not implement; left off, they ask for nothing.
-_INERT = ("amsgrad", "capturable", "differentiable", "foreach", "fused")
-_TORCH_RULES = (SGD, ADAGRAD, ADAM)
+_INERT = ("amsgrad", "differentiable", "foreach", "fused")
+_steps_of = itemgetter("step")
+_caught_signals: list[tuple[Any, ...]] = []
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -46,6 +51,7 @@ class TableOptimizer(torch.optim.Optimizer):
         in_backward: bool,
         others: dict[str, Any],
     ) -> None:
+        others.pop("capturable", None)  # a table's step can always be captured
         for name, value in others.items():
             if name not in _INERT:
                 raise TypeError(
@@ -64,11 +70,15 @@ class TableOptimizer(torch.optim.Optimizer):
         self.in_backward = in_backward
         self._token = object()  # stands for this optimizer in its tables, which must not keep it alive
         self._rule: int | None = None  # that the tables' state is allocated for
+        self.updates: list[TableUpdate] = []  # one for each set that has tables of ours
+        self._settings_of = itemgetter(*defaults)
+        self._captured = False  # a CUDA graph may count steps on the device behind the host's back
         super().__init__(_groups(list(self._table_modules) if tables is None else tables), defaults)
         self._take(list(self.tables.values()))
+        self._prepare_updates()
 
-    def hyper(self, group: Mapping[str, Any], step: int) -> Hyper:
-        """The kernel's numbers for a group's `step`th step, counted from 1."""
+    def hyper(self, group: Mapping[str, Any]) -> Hyper:
+        """A group's hyper-parameters. The kernels add what depends on the step; see `NewStep`."""
         raise NotImplementedError
 
     def current_rule(self) -> int:
@@ -95,17 +105,19 @@ class TableOptimizer(torch.optim.Optimizer):
             taken.add(name)
         group = {**self.defaults, **param_group, "tables": names, "step": 0, "idle": dict.fromkeys(names, 0)}
         self.check_group(group)
+        self._read_counts()
         self.param_groups.append({"params": [self._table_modules[name].weight for name in names], **group})
         self.tables |= {name: self._table_modules[name].table for name in names}
         # torch.distributed.checkpoint steps an optimizer that seems to have no state yet.
         self.state.update({self._table_modules[name].weight: {} for name in names})
         if self._rule is not None:
             self._take([self._table_modules[name].table for name in names])
+            self._prepare_updates()
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         for name in self.defaults:
             _check_setting(name, group[name])
-        self.hyper(group, 1)
+        self.hyper(group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """A collective. It consumes the gradients, so a second call without a backward changes no row."""
@@ -122,16 +134,21 @@ class TableOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def check_step(self) -> None:
         """Raises the `InputError` that `step` would, for a bad batch or a full cache or table."""
-        for members in with_gradients(self.tables.values()).values():
-            check_step(members)
+        check_batches(self.masks())
+        check_step(self.updates)
+
+    def masks(self) -> dict[TableSet, int]:
+        """The sets of its tables, each with the mask of those."""
+        return {each.tables: each.mask for each in self.updates}
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for table in self.tables.values():
-            if table.optimizer is self._token:
-                table.gradients = ()
+        for each in self.updates:
+            if each.tables.pending:
+                each.tables.drop_gradients(each.tables.optimizers.get(self._token, 0))
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's, with each table's `first` and `second` moments sharded as its weights are."""
+        self._read_counts()
         kept, self.state = self.state, self._live_state()
         try:
             return super().state_dict()
@@ -176,12 +193,13 @@ class TableOptimizer(torch.optim.Optimizer):
     def moment_axes(self) -> dict[str, int]:
         """The number of axes of each moment that the optimizer now keeps."""
         for name, table in self.tables.items():
-            if table.optimizer is not self._token:
+            if not table.belongs_to(self._token):
                 raise CheckpointError(f"a newer optimizer has taken over table {name!r}, and holds its state")
         assert self._rule is not None
         return _moment_axes(self._rule)
 
     def settings(self) -> list[dict[str, Any]]:
+        self._read_counts()
         return [{k: deepcopy(v) for k, v in group.items() if k != "params"} for group in self.param_groups]
 
     def prepare_settings(
@@ -218,9 +236,16 @@ class TableOptimizer(torch.optim.Optimizer):
 
         def apply() -> None:
             for live, saved in zip(self.param_groups, groups, strict=True):
+                rate = live["lr"]
                 live.update({k: deepcopy(v) for k, v in saved.items() if k not in ("params", "tables")})
+                if "idle" not in saved:
+                    live["idle"] = dict.fromkeys(live["tables"], 0)
+                if isinstance(rate, Tensor):  # a CUDA graph may be reading it
+                    live["lr"] = rate.fill_(float(live["lr"]))
             if rule != self._rule:
                 self._take([], rule)
+            self._write_counts()
+            self.write_settings()
 
         return apply
 
@@ -238,50 +263,105 @@ class TableOptimizer(torch.optim.Optimizer):
 
     @eager
     def _step(self) -> None:
-        tables = [*self.tables.values()]
-        for table in tables:
-            if table.optimizer is not self._token:
+        for each in self.updates:
+            if lost := each.mask & ~each.tables.optimizers.get(self._token, 0):
                 raise RuntimeError(
-                    f"a newer optimizer has taken over table {table.name!r}; give each its own tables="
+                    f"a newer optimizer has taken over table {each.tables.names(lost)[0]!r}; give each its "
+                    "own tables="
                 )
+        first = self.updates[0].tables
         with profiler_range("update"):
-            if (ranks := tables[0].ranks).size > 1:
-                ranks.check_order(f"the step of {type(self).__name__}")
-            groups = with_gradients(tables)
-            if self.in_backward and not groups:  # several lookups each asked for this step
+            if first.ranks.size > 1:
+                first.ranks.check_order(f"the step of {type(self).__name__}")
+            # Several lookups may each have asked for this step.
+            if self.in_backward and not any(
+                each.tables.with_gradients() & each.mask for each in self.updates
+            ):
                 return
             if (rule := self.current_rule()) != self._rule:
                 self._take([])
-            _with_ctrl_c_deferred(self._apply, [*groups.values()], rule, self._step_settings())
+            if not is_capturing(first.device):
+                self._read_counts()
+            elif not self._captured:
+                self._captured = True
+                keep_for_graphs([each.state for each in self.updates])
+            if list(map(_steps_of, self.param_groups)) != self._steps:
+                self._write_counts()
+            self.write_settings()
+            with_ctrl_c_deferred(self._apply, rule)
 
-    def _apply(self, groups: list[list[ShardedTable]], rule: int, settings: dict[str, StepSettings]) -> None:
-        """Steps these groups of tables, and counts the step as idle for the others."""
-        for members in groups:
-            step_tables(members, rule, settings)
-        idle: set[str] = set()
-        if sum(map(len, groups)) < len(self.tables):
-            idle = self.tables.keys() - {table.name for members in groups for table in members}
-        for name in idle:
-            if self.tables[name].dynamic and self._table_modules[name].weight.requires_grad:
-                self.tables[name].age()
-        for group in self.param_groups:
-            group["step"] += 1
-            if idle:
-                group["idle"] = {name: count + (name in idle) for name, count in group["idle"].items()}
+    def _apply(self, rule: int) -> None:
+        try:
+            step_tables(self.updates, rule)
+        except BaseException:
+            if not is_capturing(self.updates[0].tables.device):
+                self._write_counts()  # the device may have counted a step that did not take place
+            raise
+        for number, group in enumerate(self.param_groups):
+            self._steps[number] = group["step"] = group["step"] + 1
+        for each in self.updates:
+            if idle := each.mask & ~each.trained:
+                for number, names in each.names_by_group(idle).items():
+                    counts = self.param_groups[number]["idle"] = dict(self.param_groups[number]["idle"])
+                    for name in names:
+                        counts[name] += 1
 
-    def _step_settings(self) -> dict[str, StepSettings]:
-        settings: dict[str, StepSettings] = {}
-        # torch's optimizers leave out of a parameter's count the steps that gave it no gradient.
-        skips = self.rule in _TORCH_RULES
+    def _prepare_updates(self) -> None:
+        groups: dict[TableSet, np.ndarray] = {}
+        for number, group in enumerate(self.param_groups):
+            for table in map(self.tables.__getitem__, group["tables"]):
+                if table.set not in groups:
+                    groups[table.set] = np.full(len(table.set.members), -1)
+                groups[table.set][table.number] = number
+        self.updates = [TableUpdate(tables, each, len(self.param_groups)) for tables, each in groups.items()]
+        self._captured, self._has_tensors = False, False
+        self._written: list[Any] = []  # each group's settings, as the devices have them
+        self._hyper = np.empty(0)
+        self._write_counts()
+        self.write_settings()
+
+    def write_settings(self) -> None:
+        """Sends the devices the settings that have changed, as a scheduler changes them."""
+        current = list(map(self._settings_of, self.param_groups))
+        if not self._has_tensors and current == self._written:
+            return
+        # A rate that is a tensor on the device is copied there, which a CUDA graph can replay.
+        rates = {n: g["lr"] for n, g in enumerate(self.param_groups) if not getattr(g["lr"], "is_cpu", True)}
+        groups = ({**group, "lr": 0} if n in rates else group for n, group in enumerate(self.param_groups))
+        hyper = np.array([[*map(float, self.hyper(group))] for group in groups])
+        changed = not np.array_equal(hyper, self._hyper)
+        for each in self.updates:
+            if changed:
+                each.write_settings(hyper)
+            for number, rate in rates.items():
+                each.state.settings[number, LR].copy_(rate.detach().reshape(()))
+        self._has_tensors = any(isinstance(each, Tensor) for each in pytree.tree_leaves(current))
+        self._hyper, self._written = (
+            hyper,
+            [] if self._has_tensors else [tuple(map(copy, g)) for g in current],
+        )
+
+    def _write_counts(self) -> None:
+        for each in self.updates:
+            steps, idle = np.zeros((2, len(each.groups)), np.int64)
+            for table in np.flatnonzero(each.groups >= 0).tolist():
+                group = self.param_groups[each.groups[table]]
+                steps[table], idle[table] = group["step"], group["idle"][each.tables.members[table].name]
+            each.write_counts(steps, idle)
+        self._steps = list(map(_steps_of, self.param_groups))
+
+    def _read_counts(self) -> None:
+        """Catches up with the steps that a CUDA graph has taken, unless the host has set the counts since."""
+        if not self._captured or list(map(_steps_of, self.param_groups)) != self._steps:
+            return
         for group in self.param_groups:
-            if "idle" not in group:
-                group["idle"] = dict.fromkeys(group["tables"], 0)
-            step, idle, by_idle = group["step"] + 1, group["idle"], {}
-            for name in group["tables"]:
-                if (count := idle[name]) not in by_idle:
-                    by_idle[count] = StepSettings(self.hyper(group, step - count * skips), step)
-                settings[name] = by_idle[count]
-        return settings
+            group["idle"] = dict(group["idle"])
+        for each in self.updates:
+            steps, idle = (counts.tolist() for counts in each.read_counts())
+            for table in np.flatnonzero(each.groups >= 0).tolist():
+                group = self.param_groups[each.groups[table]]
+                group["step"], group["idle"][each.tables.members[table].name] = steps[table], idle[table]
+        self._steps = list(map(_steps_of, self.param_groups))
 
     def _take(self, tables: list[ShardedTable], rule: int | None = None) -> None:
         """Claims `tables` and gives them fresh state; all of ours if the rule has changed."""
@@ -300,20 +380,25 @@ def refuse_torch_scaler(optimizer: torch.optim.Optimizer) -> None:
         raise RuntimeError("torch's GradScaler cannot unscale sharded tables; use distembed.optim.GradScaler")
 
 
-def _with_ctrl_c_deferred(function: Callable[..., None], *arguments: Any) -> None:
-    """Calls it so that a job which saves on Ctrl-C finds its tables whole."""
+def with_ctrl_c_deferred(function: Callable[..., None], *arguments: Any) -> None:
+    """Calls it so that a job which saves on Ctrl-C finds a whole step."""
     # `signal` wraps these calls in conversions that take longer than a small update.
     handler = _signal.getsignal(_signal.SIGINT)
-    if not callable(handler) or threading.get_ident() != threading.main_thread().ident:
+    if handler is _catch or not callable(handler) or threading.get_ident() != threading.main_thread().ident:
         return function(*arguments)
-    caught: list[tuple[Any, ...]] = []
-    _signal.signal(_signal.SIGINT, lambda *signalled: caught.append(signalled))
+    _signal.signal(_signal.SIGINT, _catch)
     try:
         function(*arguments)
     finally:
         _signal.signal(_signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])
+        if _caught_signals:
+            caught = _caught_signals[0]
+            _caught_signals.clear()
+            handler(*caught)
+
+
+def _catch(*signalled: Any) -> None:
+    _caught_signals.append(signalled)
 
 
 def _moment_axes(rule: int) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""The optimizers: each turns its settings into the numbers of the one update kernel.
+"""The optimizers: each computes the hyper-parameters of the one update kernel from its settings.
 
 Those that torch also has take torch's arguments and defaults.
 """
@@ -18,13 +18,7 @@ Group = Mapping[str, Any]
 def _common(group: Group) -> Hyper:
     decay = "decay" if group.get("decoupled_weight_decay") else "l2"
     sign = -1.0 if group.get("maximize") else 1.0
-    return Hyper(float(group["lr"]), sign, eps=group.get("eps", 0.0), **{decay: group["weight_decay"]})
-
-
-def _moments(group: Group, step: int) -> Hyper:
-    beta1, beta2 = map(float, group["betas"])
-    first = {"keep1": beta1, "take1": 1 - beta1, "unbias1": 1 / (1 - beta1**step)}
-    return _common(group)._replace(**first, keep2=beta2, take2=1 - beta2, unbias2=1 / (1 - beta2**step))
+    return Hyper(group["lr"], sign, eps=group.get("eps", 0.0), **{decay: group["weight_decay"]})
 
 
 class SGD(TableOptimizer):
@@ -56,11 +50,11 @@ class SGD(TableOptimizer):
         used = self._rule == rules.MOMENTUM or any(group["momentum"] for group in self.param_groups)
         return rules.MOMENTUM if used else rules.SGD
 
-    def hyper(self, group: Group, step: int) -> Hyper:
+    def hyper(self, group: Group) -> Hyper:
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("nesterov needs a momentum and no dampening")
-        take = 1 - group["dampening"] if group["momentum"] and step > 1 else 1.0
-        return _common(group)._replace(keep1=group["momentum"], take1=take, nesterov=float(group["nesterov"]))
+        weight, nesterov = 1 - group["dampening"] if group["momentum"] else 1.0, float(group["nesterov"])
+        return _common(group)._replace(beta1=group["momentum"], grad_weight1=weight, nesterov=nesterov)
 
 
 class Adagrad(TableOptimizer):
@@ -92,9 +86,9 @@ class Adagrad(TableOptimizer):
         defaults["initial_accumulator_value"] = initial_accumulator_value
         super().__init__(model, defaults, tables, in_backward, others)
 
-    def hyper(self, group: Group, step: int) -> Hyper:
-        lr = float(group["lr"]) / (1 + (step - 1) * group["lr_decay"])
-        return _common(group)._replace(lr=lr, floor2=group["initial_accumulator_value"])
+    def hyper(self, group: Group) -> Hyper:
+        start = group["initial_accumulator_value"]
+        return _common(group)._replace(lr_decay=group["lr_decay"], initial_accumulator_value=start)
 
 
 class RowWiseAdagrad(TableOptimizer):
@@ -122,7 +116,7 @@ class RowWiseAdagrad(TableOptimizer):
         }
         super().__init__(model, defaults, tables, in_backward, others)
 
-    def hyper(self, group: Group, step: int) -> Hyper:
+    def hyper(self, group: Group) -> Hyper:
         return _common(group)
 
 
@@ -159,8 +153,11 @@ class Adam(TableOptimizer):
         }
         super().__init__(model, defaults, tables, in_backward, others)
 
-    def hyper(self, group: Group, step: int) -> Hyper:
-        return _moments(group, step)
+    def hyper(self, group: Group) -> Hyper:
+        beta1, beta2 = map(float, group["betas"])
+        return _common(group)._replace(
+            beta1=beta1, grad_weight1=1 - beta1, beta2=beta2, grad_weight2=1 - beta2
+        )
 
 
 class AdamW(Adam):
@@ -210,7 +207,5 @@ class LARS(TableOptimizer):
         defaults = {"lr": lr, "momentum": momentum, "eta": eta, "weight_decay": weight_decay}
         super().__init__(model, defaults, tables, in_backward, others)
 
-    def hyper(self, group: Group, step: int) -> Hyper:
-        return Hyper(
-            float(group["lr"]), decay=group["weight_decay"], keep1=group["momentum"], eta=group["eta"]
-        )
+    def hyper(self, group: Group) -> Hyper:
+        return Hyper(group["lr"], decay=group["weight_decay"], beta1=group["momentum"], eta=group["eta"])

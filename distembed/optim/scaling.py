@@ -1,7 +1,9 @@
 """Loss scaling under which all ranks, and all optimizers, take a step or skip it together."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,11 +13,23 @@ from distembed.comm import startup
 from distembed.comm.ranks import Ranks
 from distembed.optim.combined import members_of
 from distembed.optim.optimizer import TableOptimizer
-from distembed.table.gradients import pending, scale, with_gradients
+from distembed.table.gradients import check_batches, move_to_current_stream, scale
 from distembed.table.placeholder import Placeholder
-from distembed.table.table import ShardedTable
+from distembed.table.table_set import TableSet
+from distembed_kernels.memory import is_capturing
 
 _SETTINGS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")  # torch's keys
+_preparing_graph: list[object] = []
+
+
+@contextmanager
+def refusing_loss_scaling() -> Iterator[None]:
+    """For the warm-up of a step that will be captured, so that it fails at its first call."""
+    _preparing_graph.append(None)
+    try:
+        yield
+    finally:
+        _preparing_graph.pop()
 
 
 class GradScaler:
@@ -40,18 +54,19 @@ class GradScaler:
         values = float(init_scale), growth_factor, backoff_factor, growth_interval, 0
         self._state: dict[str, Any] = dict(zip(_SETTINGS, values, strict=True))
         self._enabled = enabled
-        self._stepped_before: set[int] = set()  # ids of the parameters and tables that some optimizer clears
+        self._stepped_before: set[int] = set()  # ids of the parameters that some optimizer clears
+        self._stepped_tables: WeakKeyDictionary[TableSet, int] = WeakKeyDictionary()  # likewise, as masks
         self._begin()
 
     def _begin(self) -> None:
-        self._tables: dict[ShardedTable, None] = {}  # all that this iteration's losses depend on
+        self._tables: dict[TableSet, int] = {}  # the masks of all that this iteration's losses depend on
         self._parameters: dict[Tensor, None] = {}
         self._unscaled: set[torch.optim.Optimizer] = set()
         self._stepped: set[torch.optim.Optimizer] = set()
         self._overflow = False
         # A gradient that no optimizer clears would stay infinite for ever, so only the first iteration, which
         # cannot tell, looks at all of them.
-        self._watched = frozenset(self._stepped_before)
+        self._watched, self._watched_tables = frozenset(self._stepped_before), dict(self._stepped_tables)
 
     @eager
     def scale(self, outputs: Any) -> Any:
@@ -59,6 +74,11 @@ class GradScaler:
             return outputs
         if not isinstance(outputs, Tensor):
             return type(outputs)(map(self.scale, outputs))
+        if _preparing_graph or is_capturing(outputs.device):
+            raise RuntimeError(
+                "loss scaling decides on the host whether to take a step, which a CUDA graph cannot replay; "
+                "use bfloat16, which needs no scaling, or do not capture"
+            )
         # Knowing every gradient before the first `step` is what lets one overflow stop all optimizers.
         seen, nodes = set(), [outputs.grad_fn]
         while nodes:
@@ -66,12 +86,14 @@ class GradScaler:
             if node is not None and node not in seen:
                 seen.add(node)
                 nodes += [parent for parent, _ in node.next_functions]
-                leaf, tables = getattr(node, "variable", None), getattr(node, "sharded_tables", ())
-                if isinstance(leaf, Placeholder):  # a compiled graph hides the lookup's own node
-                    tables = (leaf.table,)
+                if isinstance(leaf := getattr(node, "variable", None), Placeholder):
+                    self._add_tables(
+                        leaf.table.set, leaf.table.bit
+                    )  # a compiled graph hides the lookup's node
                 elif leaf is not None and self._watches(leaf):
                     self._parameters[leaf] = None
-                self._add_tables(table for table in tables if table.after_backward or self._watches(table))
+                elif (tables := getattr(node, "table_set", None)) is not None:
+                    self._add_tables(tables, node.trainable)
         return outputs * self._state["scale"]
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
@@ -86,17 +108,24 @@ class GradScaler:
     @eager
     @torch.no_grad()
     def _unscale(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        tables = [t for each in optimizers if isinstance(each, TableOptimizer) for t in each.tables.values()]
-        parameters = [each for one in optimizers for group in one.param_groups for each in group["params"]]
+        masks: dict[TableSet, int] = {}
+        for update in (each for one in optimizers if isinstance(one, TableOptimizer) for each in one.updates):
+            masks[update.tables] = masks.get(update.tables, 0) | update.mask
+        dense = [each for each in optimizers if not isinstance(each, TableOptimizer)]
+        every = [each for one in dense for group in one.param_groups for each in group["params"]]
+        parameters = [each for each in every if not isinstance(each, Placeholder)]
         if any(grad.dtype == torch.float16 for grad in _gradients(parameters)):
             raise ValueError("float16 gradients cannot be unscaled; keep float32 parameters and use autocast")
-        self._add_tables(tables)
+        for tables, mask in masks.items():
+            self._tables[tables] = self._tables.get(tables, 0) | self._checked(tables, mask)
+            self._stepped_tables[tables] = self._stepped_tables.get(tables, 0) | mask
         self._parameters |= dict.fromkeys(parameters)
-        self._stepped_before.update(map(id, (*parameters, *tables)))
-        self._overflow |= self._any_overflow(parameters[0].device)
+        self._stepped_before.update(map(id, parameters))
+        self._overflow |= self._any_overflow([*masks, *every][0].device)
         self._unscaled.update(optimizers)
-        for members in with_gradients(tables).values():
-            scale(members, 1 / self._state["scale"])
+        check_batches(masks)
+        for tables, mask in masks.items():
+            scale(tables, mask, 1 / self._state["scale"])
         multiply_all(_gradients(parameters), 1 / self._state["scale"])
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -148,17 +177,25 @@ class GradScaler:
             self._state = {name: state_dict[name] for name in _SETTINGS}
 
     def _watches(self, owner: object) -> bool:
-        return not self._watched or id(owner) in self._watched
+        return not (self._watched or self._watched_tables) or id(owner) in self._watched
 
-    def _add_tables(self, tables: Iterable[ShardedTable]) -> None:
-        for table in tables:
-            if table.after_backward:
-                raise RuntimeError(f"in_backward=True would write scaled gradients into table {table.name!r}")
-            self._tables[table] = None
+    def _add_tables(self, tables: TableSet, mask: int) -> None:
+        watched = self._watched_tables.get(tables, 0) if self._watched or self._watched_tables else tables.all
+        self._tables[tables] = self._tables.get(tables, 0) | self._checked(tables, mask) & watched
+
+    def _checked(self, tables: TableSet, mask: int) -> int:
+        for early in tables.after_backward.values():
+            if early & mask:
+                name = tables.names(early & mask)[0]
+                raise RuntimeError(f"in_backward=True would write scaled gradients into table {name!r}")
+        return mask
 
     def _any_overflow(self, device: torch.device) -> bool:
         """Whether any rank has a gradient that is not finite."""
-        grads = _gradients(self._parameters) + [gradient.values() for gradient in pending(self._tables)]
+        grads = _gradients(self._parameters)
+        for tables, mask in self._tables.items():
+            move_to_current_stream(tables)
+            grads += [gradient.values() for gradient in tables.pending if gradient.tables & mask]
         self._parameters.clear()
         # Infinities and NaN both survive a maximum.
         peaks = [
@@ -175,8 +212,8 @@ class GradScaler:
             .view(1)
         )
         default = Ranks(startup.or_default(None), device)
-        tables = sorted(self._tables, key=lambda table: table.name)
-        for ranks in dict.fromkeys(table.ranks for table in tables) or [default]:
+        sets = sorted(self._tables, key=lambda each: each.members[0].name)
+        for ranks in dict.fromkeys(each.ranks for each in sets) or [default]:
             found = ranks.all_reduce(found.to(ranks.device), "unscaling")
         return bool(found)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from distembed.comm.ranks import Ranks
 from distembed.errors import InputError
 from distembed.planning.placement import Shard
-from distembed.table.bags import Bags, one_id_bags
+from distembed.table.bags import one_id_bags
 from distembed.table.dynamic import Admitted, DynamicTables
 from distembed.table.index import is_held
 from distembed.table.storage.row_set import RowSet
@@ -25,6 +25,8 @@ from distembed.table.transfer import chunks, read_shard, within
 from distembed_kernels.buckets import bucket_start, buckets_of
 from distembed_kernels.id_index import ADMITTED, REPLACED
 from distembed_kernels.memory import allocate, upload
+from distembed_kernels.registry import backend
+from distembed_kernels.segments import Bags
 
 _CPU = torch.device("cpu")
 # By dynamic shard: the table's clock at its last write, and the rows that were written at that clock.
@@ -75,7 +77,7 @@ def write(table: TableCells, ids: Tensor, values: Tensor, sharded: ShardedTable 
     winners = [torch.from_numpy(np.unique(each.numpy(), return_index=True)[1]) for each in every]
     distinct = [each[first] for each, first in zip(every, winners, strict=True)]
     if table.dynamic:
-        index, bags = DynamicTables([table.dynamic]), _bags(table.dynamic, distinct)
+        index, bags = _index_of(table.dynamic), _bags(table.dynamic, distinct)
         found = index.find(bags)
         _check_evictions(table.dynamic, index.try_admit(bags, found, writing=True), distinct)
     if sharded:
@@ -256,7 +258,7 @@ def replace_all(table: ShardedTable, ids: Tensor, values: Tensor) -> None:
     """
     places = _places(ids, table.placement.rows)
     picks = [((places >= s.rows.start) & (places < s.rows.stop)).nonzero()[:, 0] for s in table.shards]
-    cells, index = TableCells.of(table), DynamicTables([table])
+    cells, index = TableCells.of(table), _index_of(table)
     kept = _rows_of(cells, [ids[picked] for picked in picks])
     with table.loading():
         for shard, rows in zip(table.shards, kept, strict=True):
@@ -300,18 +302,24 @@ def _distinct_cells(table: TableCells) -> list[Shard]:
     return [cell for cell in table.cells if first[cell.rows, cell.columns] is cell]
 
 
+def _index_of(table: ShardedTable) -> DynamicTables:
+    return DynamicTables([table.member()], table.ranks)
+
+
 def _bags(table: ShardedTable, ids: Sequence[Tensor]) -> Bags:
     """`ids` by shard, as the index takes them."""
     counts = np.array([len(each) for each in ids], np.int64)
     widths = [len(shard.columns) for shard in table.shards]
-    return one_id_bags(_packed(ids, torch.int64, table.ranks.device), counts, widths)
+    return one_id_bags(
+        _packed(ids, torch.int64, table.ranks.device), counts, widths, backend(table.ranks.device)
+    )
 
 
 def _rows_of(table: TableCells, ids: Sequence[Tensor]) -> list[Tensor]:
     """By shard, on the CPU: each id's row in the shard, or -1 if it has none."""
     if table.dynamic is None:
         return [each - shard.rows.start for each, shard in zip(ids, table.shards, strict=True)]
-    found = DynamicTables([table.dynamic]).find(_bags(table.dynamic, ids))
+    found = _index_of(table.dynamic).find(_bags(table.dynamic, ids))
     return list(found.rows.cpu().split([len(each) for each in ids]))
 
 

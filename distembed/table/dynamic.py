@@ -6,33 +6,39 @@ forward and its backward, and a bad batch changes nothing.
 
 import warnings
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
-from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distembed._torch import add_all
+from distembed.comm.ranks import Ranks
 from distembed.errors import InputError
-from distembed.table.bags import Bags
-from distembed.table.index import no_index
 from distembed.table.initial import Initial
-from distembed.table.table import FoundRows, ShardedTable
-from distembed_kernels.id_address import addresses
-from distembed_kernels.id_index import ADMITTED, DROPPED, REPLACED, admit, find
-from distembed_kernels.memory import Download
-from distembed_kernels.new_rows import NO_INITIAL, add_initial, dot_initial, initial_line, reset_rows
-from distembed_kernels.registry import undispatched
-from distembed_kernels.segments import int_table
+from distembed.table.shard import Member, TableShard, counts_rows
+from distembed_kernels.id_address import BucketCuts, addresses
+from distembed_kernels.id_index import DROPPED, REPLACED, STEP, Indexes, admit, find
+from distembed_kernels.memory import Constants, Download, is_capturing, upload_into
+from distembed_kernels.new_rows import (
+    NO_INITIAL,
+    InitialValues,
+    add_initial,
+    describe_initial,
+    dot_initial,
+    reset_rows,
+)
+from distembed_kernels.segments import Bags, int_array
+from distembed_kernels.tables import Tables, TableShapes
 
-_FIXED, _PARTS = (0,) * 6, ("weight", "first", "second")
-_find, _admit = (partial(undispatched(op), check_index=False) for op in (find, admit))
-_add_initial, _reset_rows = map(undispatched, (add_initial, reset_rows))
 _LOST = slice(REPLACED, DROPPED + 1)  # the counts of ids that lost a row, or found none
 _STEPS_BETWEEN_LOOKS = 64  # at an accelerator's count of evictions
-_has_evicted: WeakSet[ShardedTable] = WeakSet()
+
+
+class FoundRows(NamedTuple):
+    """The rows that the indexes gave for some bags."""
+
+    rows: Tensor  # the bags' ids, with rows in place of raw ids, and -1 for those that have none
+    absent: Tensor  # [1] how many have none
 
 
 class Admitted(NamedTuple):
@@ -42,65 +48,115 @@ class Admitted(NamedTuple):
 
 
 class DynamicTables:
-    """Segments number the shards of all of `tables`. The ids of the fixed ones pass through."""
+    """Segments number the shards of all the `members`. The ids of the fixed ones pass through.
 
-    def __init__(self, tables: Sequence[ShardedTable]) -> None:
-        self.tables = [table for table in tables if table.dynamic]
-        self._ranks = tables[0].ranks
-        self._shards = [(table, shard) for table in tables for shard in table.shards]
-        self._made_from: list[Initial] = []
-        self._watched = [table for table in self.tables if table.shards and table not in _has_evicted]
-        self._steps = 0
-        self._evictions: Download | None = None
-        self._follow_loads()
+    The one that is `in_set` keeps the tables' clocks. Others serve a single read or write of rows by id.
+    """
 
-    def _follow_loads(self) -> None:
-        """A load brings the saved table's key and range of initial values."""
-        if (current := [table.initial for table in self.tables]) == self._made_from:
-            return
-        self._made_from = current
-        initials = [
-            initial_line(table.initial.key, shard.columns, table.dtype, table.initial.low, table.initial.high)
-            if table.dynamic
-            else NO_INITIAL
-            for table, shard in self._shards
-        ]
-        self._initials = _lines(initials)
-        at_once = [table.dynamic is not None and table.dynamic.admit_after == 1 for table, _ in self._shards]
-        self._unseen = _lines(
-            [line if used else NO_INITIAL for line, used in zip(initials, at_once, strict=True)]
-        )
+    def __init__(self, members: Sequence[Member], ranks: Ranks, in_set: bool = False) -> None:
+        self._ranks, device = ranks, ranks.device
+        self._shards = [(member, shard) for member in members for shard in member.shards]
+        self._table_of_shard = np.arange(len(members)).repeat([len(member.shards) for member in members])
+        self.mask = sum(1 << number for number, member in enumerate(members) if member.dynamic)
+        self.may_refuse = any(member.dynamic and member.dynamic.evict is None for member in members)
+        self.is_captured = False  # a CUDA graph may advance the device's clocks behind the host's back
+        self._clocks = np.array([member.clock for member in members], np.int64)
+        self._ticks: dict[bytes, Constants] = {}
+        self._indexes = self._describe_indexes(writing=False)
+
+        initials = [_describe_initial(member, shard, member.initial) for member, shard in self._shards]
+        at_once = [_admits_at_once(member) for member, _ in self._shards]
+        self._initials = InitialValues(initials, device)
+        unseen = [each if used else NO_INITIAL for each, used in zip(initials, at_once, strict=True)]
+        self._unseen = InitialValues(unseen, device)
         self._any_unseen = any(at_once)
+        is_dynamic = [int(shard.index is not None) for _, shard in self._shards]
+        self._one_block = BucketCuts(int_array(is_dynamic, 0, 1), np.zeros(1, np.int64))
+        if in_set:
+            self._counts = self._share_counts()
+            self._members, self._steps = members, 0
+            self._not_evicting = np.array(is_dynamic, bool)  # by shard, as far as the host has seen
+            self._evictions: Download | None = None
 
-    def find(self, bags: Bags, known: FoundRows | None = None) -> FoundRows:
-        if known is not None and all(known.steps[table] == table.steps for table in self.tables):
-            return known
-        self._follow_loads()
-        entries, tags = self._parts("entries"), self._parts("tags")
-        rows, absent = _find(entries, tags, self._settings(0), bags.ids, bags.offsets, bags.segments)
-        return FoundRows(rows, absent, {table: table.steps for table in self.tables})
+    def _describe_indexes(self, writing: bool) -> Indexes:
+        """A write counts as part of the last step, and admits its ids at once."""
+        steps = (self._clocks[self._table_of_shard] - writing).tolist()
+        indexes = [
+            None if shard.index is None else shard.index.describe(step, 1 if writing else None)
+            for (_, shard), step in zip(self._shards, steps, strict=True)
+        ]
+        return Indexes(indexes, self._ranks.device)
+
+    @torch.inference_mode(False)
+    def _share_counts(self) -> Tensor:
+        """Makes the indexes' counts views of one tensor, so that a step adds to them in one launch."""
+        counts = torch.zeros(len(self._shards), 3, dtype=torch.int64, device=self._ranks.device)
+        for number, (_, shard) in enumerate(self._shards):
+            if shard.index is not None:
+                shard.index.counts = counts[number].copy_(shard.index.counts)
+        return counts
+
+    def describe(self, table: int, initial: Initial) -> None:
+        """A load brings the saved table's key and range of initial values."""
+        for number in np.flatnonzero(self._table_of_shard == table).tolist():
+            member, shard = self._shards[number]
+            self._initials.replace(number, described := _describe_initial(member, shard, initial))
+            if _admits_at_once(member):
+                self._unseen.replace(number, described)
+
+    def clock(self, table: int) -> int:
+        self._read_clocks()
+        return int(self._clocks[table])
+
+    def set_clock(self, table: int, steps: int) -> None:
+        self._read_clocks()
+        self._clocks[table] = steps
+        upload_into(self._indexes.on_device[:, STEP], self._clocks[self._table_of_shard])
+
+    def _read_clocks(self) -> None:
+        if self.is_captured:
+            self._clocks[self._table_of_shard] = self._indexes.on_device[:, STEP].cpu().numpy()
+
+    def advance(self, tables: np.ndarray, steps: int = 1) -> None:
+        """Adds a step to the clocks of the tables where `tables` is true, or with -1 takes it back."""
+        if (key := tables.tobytes()) not in self._ticks:
+            self._ticks[key] = Constants(tables[self._table_of_shard].astype(np.int64))
+        if self._shards:
+            (ticks,) = self._ticks[key].on(self._ranks.device)
+            self._indexes.on_device[:, STEP].add_(ticks, alpha=steps)
+        self._clocks += steps * tables
+
+    def find(self, bags: Bags) -> FoundRows:
+        return FoundRows(*find(self._indexes, bags))
 
     def add_initial(self, bags: Bags, found: FoundRows, out: Tensor) -> None:
         """In training, an id that the step will admit reads as the value that it will start from."""
         if self._any_unseen and not (out.is_cpu and not found.absent):
-            _add_initial(self._unseen, bags.ids, found.rows, bags.offsets, bags.weights, bags.segments, out)
+            add_initial(self._unseen, bags, found.rows, out)
 
     def dot_initial(self, bags: Bags, found: FoundRows, grad: Tensor, products: Tensor) -> None:
         if self._any_unseen:
-            dot_initial(self._unseen, bags.ids, found.rows, bags.offsets, bags.segments, grad, products)
+            dot_initial(self._unseen, bags, found.rows, grad, products)
 
-    def numbered(self, bags: Bags) -> tuple[Bags, list[int]]:
-        """The bags with small numbers in place of raw ids, equal where those are; and each shard's range."""
-        dynamic = [int(shard.index is not None) for _, shard in self._shards]
-        one_block = int_table(dynamic, 0, 1), torch.zeros(1, dtype=torch.int64, device="cpu")
-        ids = addresses(bags.ids, bags.offsets, bags.segments, *one_block, True)
-        rows = [max(len(ids), 1) if shard.index else len(shard.rows) for _, shard in self._shards]
-        return bags._replace(ids=ids), rows
+    def numbered(self, bags: Bags, tables: Tables) -> tuple[Bags, TableShapes]:
+        """The bags with small numbers in place of raw ids, equal where those are; and tables to fit."""
+        ids = addresses(bags, self._one_block, distinct=True)
+        is_dynamic = np.frombuffer(self._one_block.is_dynamic, bool)
+        rows = [len(shard.rows) for _, shard in self._shards]
+        # A power of two, so that batches of many sizes share a launch plan.
+        shapes = TableShapes(np.where(is_dynamic, 1 << len(ids).bit_length(), rows), tables.widths)
+        return bags._replace(ids=ids), shapes
 
     def try_admit(self, bags: Bags, found: FoundRows, writing: bool = False) -> Admitted:
         """What `admit` would do. A collective that waits for the device, if it may have to raise: every id
         that is being written needs room, and so does every id of a table that never evicts."""
-        admitted = self._admit(bags, found, writing, commit=False)
+        if is_capturing(self._ranks.device):
+            raise RuntimeError(
+                "a dynamic table with evict=None refuses a step that finds no room, which a CUDA graph "
+                "cannot replay; give the table a rule for eviction, or do not capture"
+            )
+        indexes = self._describe_indexes(writing=True) if writing else self._indexes
+        admitted = Admitted(*admit(indexes, bags, found.rows, commit=False))
         if writing or self.may_refuse:
             with self._ranks.together("the admission of ids"):
                 for (table, _), dropped in zip(
@@ -110,104 +166,66 @@ class DynamicTables:
                         raise InputError(_no_room(table, dropped, writing))
         return admitted
 
-    @property
-    def may_refuse(self) -> bool:
-        return any(table.dynamic and table.dynamic.evict is None for table in self.tables)
-
     def admit(self, bags: Bags, found: FoundRows, writing: bool = False) -> Admitted:
         """Notes an update of these ids in the coming step, or if `writing` in the last one."""
-        admitted = self._admit(bags, found, writing, commit=True)
-        indexes = [shard.index for _, shard in self._shards]
-        pairs = [(index.counts, new) for index, new in zip(indexes, admitted.counts, strict=True) if index]
-        add_all([total for total, _ in pairs], [new for _, new in pairs])
-        if self._watched and not writing and self._may_have_evicted(admitted):
-            self._warn_of_first_evictions()
+        if not writing:
+            admitted = Admitted(*admit(self._indexes, bags, found.rows, commit=True))
+            self._counts += admitted.counts
+            if self._may_have_begun_to_evict():
+                self.warn_of_first_evictions()
+            return admitted
+        admitted = Admitted(*admit(self._describe_indexes(writing=True), bags, found.rows, commit=True))
+        for (_, shard), counts in zip(self._shards, admitted.counts, strict=True):
+            if shard.index is not None:
+                shard.index.counts += counts
         return admitted
 
-    def _may_have_evicted(self, admitted: Admitted) -> bool:
+    def _may_have_begun_to_evict(self) -> bool:
         """Never waits for the device, so on an accelerator it answers some steps late."""
-        if admitted.counts.is_cpu:
-            return bool(admitted.counts.numpy()[:, _LOST].any())
+        if self._counts.is_cpu:
+            return bool(self._counts.numpy()[:, _LOST].sum(1) @ self._not_evicting)
         self._steps += 1
-        module = torch.get_device_module(self._ranks.device)
-        if self._steps % _STEPS_BETWEEN_LOOKS or module.is_current_stream_capturing():
+        if self._steps % _STEPS_BETWEEN_LOOKS or is_capturing(self._counts.device):
             return False
-        earlier = self._evictions
-        counts = [shard.index.counts for table in self._watched for shard in table.shards if shard.index]
-        self._evictions = Download(torch.stack(counts))
-        return earlier is not None and earlier.ready() and bool(earlier.wait()[:, _LOST].any())
+        earlier, self._evictions = self._evictions, Download(self._counts)
+        return (
+            earlier is not None
+            and earlier.ready()
+            and bool(earlier.wait()[:, _LOST].sum(1) @ self._not_evicting)
+        )
 
-    def _warn_of_first_evictions(self) -> None:
-        """A table is expected to evict once it is full, but not before."""
-        for table in self._watched:
-            if table in _has_evicted or not any(
-                s.index and s.index.counts[_LOST].any() for s in table.shards
-            ):
-                continue
-            _has_evicted.add(table)
-            room = sum(len(shard.rows) for shard in table.shards if table.counts_rows_of(shard))
-            if (held := table.rows_held()) < room:
+    def warn_of_first_evictions(self) -> None:
+        """A table is expected to evict once it is full, but not before. This waits for the device."""
+        begun = (self._counts[:, _LOST].cpu().numpy().any(1)) & self._not_evicting
+        for number in np.unique(self._table_of_shard[begun]).tolist():
+            self._not_evicting[self._table_of_shard == number] = False
+            table, clock = self._members[number], self.clock(number)
+            counted = [each for each in table.shards if counts_rows(each, table.placement, self._ranks.rank)]
+            room = sum(len(shard.rows) for shard in counted)
+            if (held := sum(shard.index.rows_held(clock) for shard in counted if shard.index)) < room:
                 warnings.warn(
                     f"table {table.name!r} has begun to evict or turn away ids although only {held} of its "
                     f"{room} rows here are in use, since an id can only take a row of its own bucket; to "
                     "keep every id, raise num_embeddings to twice their number",
                     stacklevel=3,
                 )
-        self._watched = [table for table in self._watched if table not in _has_evicted]
 
-    def reset_rows(self, bags: Bags, admitted: Admitted, slots: Tensor) -> None:
+    def reset_rows(self, tables: Tables, bags: Bags, admitted: Admitted, slots: Tensor) -> None:
         """Gives the admitted ids initial values and zero state. `slots` are those of `admitted.rows`."""
-        parts = [shard.storage.parts for _, shard in self._shards]
-        weights, firsts, seconds = ([each[name] for each in parts if name in each] for name in _PARTS)
-        _reset_rows(
-            weights,
-            firsts,
-            seconds,
-            self._initials,
-            bags.ids,
-            slots,
-            admitted.fresh,
-            bags.offsets,
-            bags.segments,
-        )
-
-    def _admit(self, bags: Bags, found: FoundRows, writing: bool, commit: bool) -> Admitted:
-        indexes = map(self._parts, ("entries", "tags", "waiting"))
-        settings = self._settings(0, admit_after=1) if writing else self._settings(1)
-        return Admitted(
-            *_admit(*indexes, settings, bags.ids, found.rows, bags.offsets, bags.segments, commit)
-        )
-
-    def _parts(self, name: str) -> list[Tensor]:
-        nothing = no_index(self._ranks.device)
-        return [getattr(shard.index, name, nothing) for _, shard in self._shards]
-
-    def _settings(self, ahead: int, admit_after: int | None = None) -> Tensor:
-        return _lines(
-            [
-                _FIXED if shard.index is None else shard.index.settings(table.clock + ahead, admit_after)
-                for table, shard in self._shards
-            ]
-        )
-
-    def stats(self) -> dict[str, int]:
-        """For this rank, with each row counted on one rank only."""
-        totals = dict.fromkeys(("rows_held", "admitted", "evicted", "dropped"), 0)
-        for table in self.tables:
-            counts, held = table.admission_counts(), table.rows_held()
-            totals["rows_held"] += held
-            totals["admitted"] += counts[ADMITTED]
-            totals["evicted"] += counts[ADMITTED] + table.rows_loaded - held
-            totals["dropped"] += counts[DROPPED]
-        self._warn_of_first_evictions()
-        return totals
+        reset_rows(tables, self._initials, bags, slots, admitted.fresh)
 
 
-def _lines(lines: Sequence[Sequence[int]]) -> Tensor:
-    return torch.from_numpy(np.array(lines, np.int64).reshape(-1, 6))
+def _admits_at_once(member: Member) -> bool:
+    return member.dynamic is not None and member.dynamic.admit_after == 1
 
 
-def _no_room(table: ShardedTable, count: int, writing: bool) -> str:
+def _describe_initial(member: Member, shard: TableShard, initial: Initial) -> tuple[int, ...]:
+    if member.dynamic is None:
+        return NO_INITIAL
+    return describe_initial(initial.key, shard.columns, member.dtype, initial.low, initial.high)
+
+
+def _no_room(table: Member, count: int, writing: bool) -> str:
     evicts = table.dynamic is not None and table.dynamic.evict is not None
     cause = "the other ids written with them fill their buckets" if evicts else "evict is None"
     after = "" if writing else "; call zero_grad() to go on without this step"

@@ -1,297 +1,186 @@
-"""The tables' pending gradients: checked, joined for one launch, summed over replicas, measured and scaled.
+"""A set's pending gradients: awaited, checked, joined for one launch, summed over replicas, measured, scaled.
 
-The tables of one call share their ranks, and all those ranks pass the same tables.
+Every function takes a set and the mask of the tables to work on, which all of its ranks pass alike.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from functools import lru_cache
-from itertools import groupby
-from operator import attrgetter
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distembed.comm.ranks import Ranks
+from distembed._torch import pytree
 from distembed.errors import InputError
-from distembed.planning.cost import reduces_whole
-from distembed.table.bags import Bags, matrices, one_id_bags
-from distembed.table.table import NO_SLOTS, Gradient, ShardedTable
-from distembed.table.table_set import TableSet
+from distembed.table.replicas import sum_replicas, summing_groups
+from distembed.table.table_set import Gradient, TableSet
 from distembed_kernels.gradient_norm import gradient_norm
-from distembed_kernels.id_address import first_positions
-from distembed_kernels.memory import scratch, stream_id, upload
-from distembed_kernels.segments import FIRST_BAG, START, TABLE, int_table, prefix_sum
-from distembed_kernels.unique import unique
-
-_REDUCE = "the sum of replicated tables' gradients"
+from distembed_kernels.memory import current_stream, scratch
+from distembed_kernels.segments import BAGS, FIRST_BAG, START, STRIDE, TABLE, Bags, Segments, block
+from distembed_kernels.tables import TableShapes
+from distembed_kernels.update import sort_runs
 
 
-def with_gradients(tables: Iterable[ShardedTable]) -> dict[Ranks, list[ShardedTable]]:
-    """Those that have gradients, by their ranks.
+def move_to_current_stream(tables: TableSet) -> None:
+    """Lets the current stream use the pending gradients; autograd orders only those that it stores."""
+    current = current_stream(tables.device)
+    for gradient in tables.pending:
+        if gradient.stream is None or gradient.stream.stream_id == current.stream_id:
+            continue
+        with torch.get_device_module(tables.device).stream(gradient.stream):
+            values = gradient.values()  # the stream that allocated a collective's buffers must await it
+        current.wait_stream(gradient.stream)
+        faults = [check.faults for check in gradient.checks]
+        for tensor in pytree.tree_leaves((values, gradient.bags, gradient.slots, gradient.runs, faults)):
+            if isinstance(tensor, Tensor):
+                tensor.record_stream(current)
+        gradient.stream = current
 
-    If a batch turns out bad, it raises and forgets all their gradients, since other collections may have
-    seen that batch too.
+
+def check_batches(masks: Mapping[TableSet, int]) -> None:
+    """Makes these tables' gradients ready to read, and raises `InputError` if one of their batches was bad.
+
+    It then drops all their gradients, since other collections may have seen that batch too.
     """
-    groups: dict[Ranks, list[ShardedTable]] = {}
-    for ranks, alike in groupby([table for table in tables if table.gradients], attrgetter("ranks")):
-        groups.setdefault(ranks, []).extend(alike)
-    for ranks, members in groups.items():
-        for gradient in {each: None for table in members for each in table.gradients}:
-            try:
-                if gradient.check is not None:
-                    gradient.check()
-                _gate(gradient, ranks.order_fault())
-            except InputError:
-                for table in (*gradient.tables, *(each for group in groups.values() for each in group)):
-                    table.gradients = ()
-                raise
-    return groups
+    try:
+        for tables, mask in masks.items():
+            move_to_current_stream(tables)
+            if tables.ranks.size > 1 and tables.pending:
+                tables.ranks.order_fault()
+            for gradient in tables.pending:
+                for check in gradient.checks if gradient.tables & mask else ():
+                    check.read()
+    except InputError:
+        drop_after_error(masks)
+        raise
 
 
-def _gate(gradient: Gradient, fault: Tensor | None) -> None:
-    """If the ranks have diverged, which only the device knows yet, the gradient names no row."""
-    if fault is not None and gradient.gate is not fault:
-        gradient.gate, gradient.runs = fault, None
-        gradient.bags = gradient.bags._replace(ids=gradient.bags.ids.masked_fill(fault, -1))
-        if any(table.dynamic for table in gradient.tables):  # for which -1 is an id like any other
-            gradient.bags = gradient.bags._replace(offsets=gradient.bags.offsets.masked_fill(fault, 0))
-        if (cached := gradient.slots.cached) is not None:
-            gradient.slots = gradient.slots._replace(
-                cached=cached._replace(ids=cached.ids.masked_fill(fault, -1))
-            )
+def drop_after_error(masks: Mapping[TableSet, int]) -> None:
+    """Drops these tables' gradients, and other tables' from the same lookups."""
+    for tables, mask in masks.items():
+        tables.pending = [each for each in tables.pending if not each.tables & mask]
 
 
-def pending(tables: Iterable[ShardedTable]) -> dict[Gradient, list[ShardedTable]]:
-    """Each gradient, with those of `tables` that hold it."""
-    found: dict[Gradient, list[ShardedTable]] = {}
-    for table in tables:
-        for gradient in table.gradients:
-            found.setdefault(gradient, []).append(table)
-    return found
+def by_launch(tables: TableSet, mask: int, sort: bool = False) -> list[Gradient]:
+    """These tables' gradients, joined into one for each launch. A collective: it sums the replicas'.
+
+    With `sort`, a GPU sorts them by row now where the update will be able to reuse that.
+    """
+    replicas = mask & tables.replicated
+    for members in summing_groups(tables, replicas) if replicas else ():
+        # What all ranks already hold must enter the next sum once.
+        parts = [each for each in _parts(tables, members) if not each.reduced or tables.ranks.rank == 0]
+        _replace(tables, members, sum_replicas(tables, _joined(tables, parts)))
+    gradients = [_join(tables, each) for each in (mask & ~replicas, replicas) if each]
+    if sort and tables.dynamic is None and not tables.cached:
+        for gradient in tables.pending:
+            if gradient.tables & mask and gradient.runs is None:
+                gradient.runs = sort_runs(gradient.bags, tables.descriptors)
+        return by_launch(tables, mask)
+    return gradients
 
 
-def by_launch(tables: Sequence[ShardedTable]) -> list[TableSet]:
-    """The tables in the sets that are updated together. A collective: it sums the replicas' gradients."""
-    if tables[0].ranks.size == 1:
-        return [_set_of(tables)]
-    replicas = [table for table in tables if table.placement.replicated]
-    _reduce([table for table in replicas if len(table.gradients) > 1 or not table.gradients[0].reduced])
-    others = [table for table in tables if not table.placement.replicated]
-    return [_set_of(members) for members in (others, replicas) if members]
+def _join(tables: TableSet, mask: int) -> Gradient:
+    """These tables' gradients as one, which takes their place so that nothing is joined twice."""
+    if len(parts := _parts(tables, mask)) > 1:
+        _replace(tables, mask, joined := _joined(tables, parts))
+        return joined
+    return parts[0]
 
 
-def _set_of(tables: Sequence[ShardedTable]) -> TableSet:
-    known = tables[0].gradients[0].looked_up_in
-    return known if known is not None and known.tables == tuple(tables) else TableSet(tables)
+def _parts(tables: TableSet, mask: int) -> list[Gradient]:
+    return [tables.part_of(each, mask) for each in tables.pending if each.tables & mask]
 
 
-def join(tables: TableSet, gradients: dict[Gradient, list[ShardedTable]] | None = None) -> Gradient:
-    """These `gradients` as one over `tables.shards`; by default, all that the tables hold."""
-    if gradients is None:
-        own = tables.tables[0].gradients
-        same = len(own) == 1 and own[0].tables == tables.tables and own[0].shards == tables.shards
-        if same and {table.gradients for table in tables.tables} == {own}:
-            return own[0]
-        gradients = pending(tables.tables)
-    numbers = {shard: number for number, shard in enumerate(tables.shards)}
-    parts = []
-    for gradient, holders in gradients.items():
-        names = {table.name for table in holders}
-        bags = gradient.bags.renumbered([numbers[s] if s.table in names else -1 for s in gradient.shards])
-        parts.append((bags, gradient.values()))
-    first = next(iter(gradients))
+def _replace(tables: TableSet, mask: int, gradient: Gradient) -> None:
+    others = [tables.part_of(each, ~mask) for each in tables.pending if each.tables & ~mask]
+    tables.pending = [*others, gradient]
+
+
+def _joined(tables: TableSet, parts: Sequence[Gradient]) -> Gradient:
     if len(parts) == 1:
-        return Gradient(tables.tables, tables.shards, *parts[0], first.slots, gate=first.gate)
-    return Gradient(tables.tables, tables.shards, *_concatenate(parts), gate=first.gate)
-
-
-def _concatenate(parts: list[tuple[Bags, Tensor]]) -> tuple[Bags, Tensor]:
-    offsets, segments, spans = [], [], []
-    first_id = first_bag = start = 0
-    for bags, grad in parts:  # each keeps its closing offset, which leaves an unused bag between two parts
+        return parts[0]
+    every, values = [part.bags for part in parts], [part.values().view(-1) for part in parts]
+    offsets, spans, layout = [], [], []
+    first_id = first_bag = start = mask = 0
+    # Each part keeps its closing offset, which leaves an unused bag between two parts.
+    for part, bags, grad in zip(parts, every, values, strict=True):
         offsets.append(bags.offsets + first_id)
-        segments.append(bags.segments.numpy().copy())
-        segments[-1][:, [FIRST_BAG, START]] += first_bag, start
-        if bags.spans is not None:
-            spans.append(bags.spans + first_id)
+        layout.append((bags.segments, first_bag, start))
+        if part.spans is not None:
+            spans.append(part.spans + first_id)
         first_id, first_bag, start = (
             first_id + len(bags.ids),
             first_bag + len(bags.offsets),
             start + len(grad),
         )
+        mask |= part.tables
     weights = None
-    if any(bags.weights is not None for bags, _ in parts):
+    if any(bags.weights is not None for bags in every):
         weights = torch.cat(
-            [grad.new_ones(len(b.ids)) if b.weights is None else b.weights for b, grad in parts]
+            [values[0].new_ones(len(b.ids)) if b.weights is None else b.weights for b in every]
         )
-    joined = Bags(
-        torch.cat([bags.ids for bags, _ in parts]),
-        torch.cat(offsets),
-        weights,
-        torch.from_numpy(np.concatenate(segments)),
-        start,
-        np.concatenate(spans) if len(spans) == len(parts) else None,
+    segments = every[0].segments.plan(_joined_segments, tuple(layout[1:]), start)
+    replica_ids = [part.replica_ids for part in parts if part.replica_ids is not None]
+    return Gradient(
+        mask,
+        Bags(
+            torch.cat([bags.ids for bags in every]), torch.cat(offsets), weights, segments, every[0].backend
+        ),
+        torch.cat(values, out=scratch(start, torch.float32, tables.device)),
+        parts[0].stream,
+        spans=np.concatenate(spans) if len(spans) == len(parts) else None,
+        checks=tuple(dict.fromkeys(check for part in parts for check in part.checks)),
+        replica_ids=np.sum(replica_ids, 0) if replica_ids else None,
+        reduced=all(part.reduced for part in parts),
     )
-    out = scratch(start, torch.float32, joined.ids.device)
-    return joined, torch.cat([grad for _, grad in parts], out=out)
 
 
-def norms(tables: Sequence[ShardedTable], order: float) -> list[Tensor]:
-    """Vectors whose norm over all ranks is that of the tables' gradients, before averaging. A collective."""
+def _joined_segments(first: Segments, others: tuple[tuple[Segments, int, int], ...], size: int) -> Segments:
+    arrays = [first.array]
+    for segments, first_bag, start in others:
+        arrays.append(segments.array.copy())
+        arrays[-1][:, [FIRST_BAG, START]] += first_bag, start
+    return Segments(np.concatenate(arrays), size)
+
+
+def norms(tables: TableSet, mask: int, order: float) -> list[Tensor]:
+    """Vectors whose norm over all ranks is that of the tables' gradients, before averaging. A collective.
+
+    An id of a dynamic table counts whether or not the step will admit it.
+    """
     found = []
-    for members in by_launch(tables):
-        gradient = join(members)
-        if members.ranks.size > 1 and members.tables[0].placement.replicated:
-            if members.ranks.rank == 0:  # every rank holds the same sum
-                found.append(gradient.values() if gradient.reduced else _norm(members, gradient, order))
+    for gradient in by_launch(tables, mask & tables.with_gradients(), sort=True):
+        is_copy = gradient.reduced and tables.ranks.rank > 0  # every rank holds the same sum
+        if is_copy or not tables.shards:
             continue
-        for table in members.tables:  # so that the step joins and sorts nothing again
-            table.gradients = (gradient,)
-        if members.shards:
-            found.append(_norm(members, gradient, order))
+        bags = gradient.bags
+        shapes: TableShapes = tables.descriptors
+        if tables.dynamic is not None:
+            bags, shapes = tables.dynamic.numbered(bags, tables.descriptors)
+        elif tables.cached:  # the descriptors have the caches' sizes
+            shapes = TableShapes([len(shard.rows) for shard in tables.shards], shapes.widths)
+        found.append(gradient_norm(shapes, bags, gradient.values(), order, gradient.runs))
     return found
 
 
-def _norm(tables: TableSet, gradient: Gradient, order: float) -> Tensor:
-    """An id of a dynamic table counts whether or not the step will admit it."""
-    bags, rows = gradient.bags, [len(shard.rows) for shard in gradient.shards]
-    widths = [len(shard.columns) for shard in gradient.shards]
-    if tables.dynamic is not None:
-        bags, rows = tables.dynamic.numbered(bags)
-    runs = gradient.runs or bags.sorted_runs(rows)
-    if tables.dynamic is None:
-        gradient.runs = runs
-    return gradient_norm(
-        bags.ids,
-        bags.offsets,
-        bags.weights,
-        bags.segments,
-        rows,
-        widths,
-        gradient.values(),
-        order,
-        runs,
-    )
+def total_norm(vectors: Sequence[Tensor], order: float, device: torch.device) -> Tensor:
+    """The norm of all their items together."""
+    if len(vectors) == 1 and vectors[0].dim() == 0:
+        return vectors[0]
+    if not (filled := [each.reshape(-1) for each in vectors if each.numel()]):
+        return torch.zeros((), device=device)
+    return torch.linalg.vector_norm(filled[0] if len(filled) == 1 else torch.cat(filled), order)
 
 
-def scale(tables: Sequence[ShardedTable], factor: float | Tensor) -> None:
-    """Multiplies these tables' gradients. Other tables that share one of them keep it as it was."""
-    for gradient, holders in pending(tables).items():
-        values = gradient.values()
-        scaled = torch.mul(values, factor, out=scratch(len(values), torch.float32, values.device))
-        replacement = replace(gradient, tables=tuple(holders), output_grad=scaled)
-        for table in holders:
-            table.gradients = tuple(replacement if each is gradient else each for each in table.gradients)
-
-
-def _reduce(replicas: Sequence[ShardedTable]) -> None:
-    """Leaves each replicated table with one gradient, the same on every rank."""
-    whole: list[ShardedTable] = []
-    sparse: list[ShardedTable] = []
-    for table in replicas:
-        read = sum(int(gradient.replica_ids[table.name].sum()) for gradient in table.gradients)
-        small = reduces_whole(table.placement.rows, table.placement.columns, read)
-        if not table.dynamic:
-            (whole if small else sparse).append(table)
-    dynamic = [([table], _reduce_raw) for table in replicas if table.dynamic]
-    for members, reduce in (whole, _reduce_whole), (sparse, _reduce_touched), *dynamic:
-        if not members:
-            continue
-        tables = TableSet(members)
-        gradients = pending(members)
-        if tables.ranks.rank > 0:  # what all ranks already hold must enter the next sum once
-            gradients = {each: holders for each, holders in gradients.items() if not each.reduced}
-        local = join(tables, gradients)
-        ids, counts, total = reduce(tables, local)
-        bags = one_id_bags(ids, counts, [table.placement.columns for table in members])
-        on_first = np.arange(tables.ranks.size) == 0
-        ids_by_rank = {table.name: count * on_first for table, count in zip(members, counts, strict=True)}
-        reduced = Gradient(tables.tables, tables.shards, bags, total, NO_SLOTS, ids_by_rank, True)
-        _gate(reduced, local.gate)
-        for table in members:
-            table.gradients = (reduced,)
-
-
-def _reduce_whole(tables: TableSet, local: Gradient) -> tuple[Tensor, np.ndarray, Tensor]:
-    """For small tables: a dense gradient and a mark per touched row, in one all-reduce with no host wait."""
-    ranks = tables.ranks
-    rows = np.array([table.placement.rows for table in tables.tables], np.int64)
-    widths = [table.placement.columns for table in tables.tables]
-    size = int(rows @ widths)
-    buffer = scratch(size + int(rows.sum()), torch.float32, ranks.device).zero_()
-    total, touched = buffer[:size], buffer[size:]
-    marks = touched.split_with_sizes(rows.tolist())
-    local.bags.add_gradient(matrices(total, rows, widths), local.values(), touched=marks)
-    ranks.all_reduce(buffer, _REDUCE)
-    for table in tables.tables:
-        _count_all_reduce(table, table.placement.rows * (table.placement.columns + 1))
-    every_row = _every_row(tuple(rows.tolist()), ranks.device, stream_id(ranks.device))
-    return every_row.masked_fill(touched == 0, -1), rows, total
-
-
-@lru_cache(maxsize=16)
-def _every_row(rows: tuple[int, ...], device: torch.device, stream: int) -> Tensor:
-    return upload(np.concatenate([np.arange(count) for count in rows]), device)
-
-
-def _reduce_touched(tables: TableSet, local: Gradient) -> tuple[Tensor, np.ndarray, Tensor]:
-    """For large tables: only the rows that some rank touched. The host waits to learn how many those are."""
-    ranks, bags, members = tables.ranks, local.bags, tables.tables
-    rows, widths = [table.placement.rows for table in members], [table.placement.columns for table in members]
-    counts = np.column_stack([sum(each.replica_ids[t.name] for each in t.gradients) for t in members])
-    spans = bags.id_spans()[bags.segments.numpy()[:, TABLE].argsort(kind="stable")].tolist()
-    mine = torch.cat([bags.ids[:0], *(bags.ids[start:stop] for start, stop in spans)]).long()
-    everyone = ranks.all_gather(mine, _REDUCE, counts.sum(1).tolist())  # by rank, then by table
-
-    # Our own bags come first, so that `unique` also numbers our ids among the rows of the union.
-    others = np.flatnonzero(np.arange(counts.size) // len(members) != ranks.rank)
-    their_bags = int_table(others % len(members), len(bags.offsets) + others, 1, 0, 0, 0)
-    union, places, bounds, *_ = unique(
-        ids=torch.cat([bags.ids, everyone]),
-        offsets=torch.cat([bags.offsets, upload(len(bags.ids) + prefix_sum(counts), ranks.device)]),
-        weights=None,
-        segments=torch.cat([bags.segments, their_bags]),
-        rows=rows,
-        blocks=torch.from_numpy(prefix_sum(rows)),
-        dtype=torch.int64,
-        faults=everyone.new_empty(1),
-    )
-    touched = np.diff(bounds.cpu().numpy())
-    total = scratch(int(touched @ widths), torch.float32, ranks.device).zero_()
-    bags._replace(ids=places[: len(bags.ids)]).add_gradient(matrices(total, touched, widths), local.values())
-    ranks.all_reduce(total, _REDUCE)
-    for table, sent, shared in zip(members, counts[ranks.rank].tolist(), touched.tolist(), strict=True):
-        table.stats["bytes_sent"] += 8 * sent * (ranks.size - 1)
-        _count_all_reduce(table, shared * table.placement.columns)
-    return union[: int(touched.sum())], touched, total
-
-
-def _reduce_raw(tables: TableSet, local: Gradient) -> tuple[Tensor, np.ndarray, Tensor]:
-    """For one dynamic table, whose new ids have no rows yet. An id's sum lies where it first occurs among
-    all ranks' ids. An accelerator keeps the other occurrences as rows of zeros, to spare the host a wait."""
-    (table,), ranks, bags = tables.tables, tables.ranks, local.bags
-    counts = np.sum([each.replica_ids[table.name] for each in table.gradients], axis=0)
-    spans = [slice(*span) for span in bags.id_spans().tolist()]
-    mine = torch.cat([bags.ids[:0], *(bags.ids[span] for span in spans)]).long()
-    ids = ranks.all_gather(mine, _REDUCE, counts.tolist())
-    places = first_positions(ids)
-    if ids.is_cpu:
-        is_first = places == torch.arange(len(ids), device="cpu")
-        ids, places = ids[is_first], (is_first.cumsum(0) - 1)[places]
-
-    numbered, first = torch.empty_like(bags.ids, dtype=torch.int64), int(prefix_sum(counts)[ranks.rank])
-    for span in spans:
-        numbered[span], first = places[first : first + span.stop - span.start], first + span.stop - span.start
-    total = scratch(len(ids) * table.placement.columns, torch.float32, ranks.device).zero_()
-    bags._replace(ids=numbered).add_gradient([total.view(-1, table.placement.columns)], local.values())
-    ranks.all_reduce(total, _REDUCE)
-    table.stats["bytes_sent"] += 8 * len(mine) * (ranks.size - 1)
-    _count_all_reduce(table, len(total))
-    return ids, np.array([len(ids)]), total
-
-
-def _count_all_reduce(table: ShardedTable, values: int) -> None:
-    """What a ring sends."""
-    table.stats["bytes_sent"] += 2 * 4 * values * (table.ranks.size - 1) // table.ranks.size
+def scale(tables: TableSet, mask: int, factor: float | Tensor) -> None:
+    """Multiplies these tables' gradients in place."""
+    for gradient in tables.pending:
+        if not gradient.tables & ~mask:
+            gradient.values().mul_(factor)
+        elif gradient.tables & mask:
+            segments, values = tables.part_of(gradient, mask).bags.segments.array, gradient.values()
+            widths = tables.descriptors.widths[segments[:, TABLE]].tolist()
+            for (start, stride, bags), width in zip(
+                segments[:, [START, STRIDE, BAGS]].tolist(), widths, strict=True
+            ):
+                block(values, start, stride, bags, width).mul_(factor)

@@ -74,6 +74,7 @@ def _shards(module: Any) -> list[TableShard]:
 
 def _collect(module: TableModule, shard: TableShard) -> tuple[np.ndarray, np.ndarray] | None:
     written, nothing = shard.storage.collect_changes(), np.empty(0, np.int64)
+    module.table.describe()  # the first count allocates the bits that the update sets
     indexed = [nothing] * 2 if shard.index is None else shard.index.collect_changed_places(module.table.clock)
     if written is None or indexed is None:
         return None

@@ -1,14 +1,12 @@
 """A dynamic shard's index: the id that each row holds, its score, and the ids waiting to be admitted."""
 
-from functools import cache
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from distembed.tables import Dynamic
 from distembed_kernels.buckets import BUCKET_ROWS, tags_of
-from distembed_kernels.id_index import ID, LFU, LRU, NEVER, SCORE
+from distembed_kernels.id_index import ID, LFU, LRU, NEVER, SCORE, Index
 from distembed_kernels.memory import allocate_table
 
 _EVICT = {None: NEVER, "lru": LRU, "lfu": LFU}
@@ -72,11 +70,11 @@ class IdIndex:
         self._collected = clock, used
         return changed
 
-    def settings(self, step: int, admit_after: int | None = None) -> tuple[int, ...]:
-        """Its line of the kernels' `settings`."""
+    def describe(self, step: int, admit_after: int | None = None) -> Index:
+        """The index as the kernels take it, after `step` steps."""
         rule = self.rule
-        admit_after = rule.admit_after if admit_after is None else admit_after
-        return self.capacity, self.rows.start, step, rule.ttl or 0, admit_after, _EVICT[rule.evict]
+        settings = rule.ttl or 0, admit_after or rule.admit_after, _EVICT[rule.evict]
+        return Index(self.entries, self.tags, self.waiting, self.capacity, self.rows.start, step, *settings)
 
     def rows_held(self, clock: int) -> int:
         parts = self.entries[:, SCORE].split(_CHUNK_ROWS)
@@ -91,9 +89,3 @@ def is_held(scores: Tensor, rule: Dynamic, clock: int) -> Tensor:
 def used_rows(entries: Tensor) -> Tensor:
     """The rows of `entries` or `waiting` that have a score, on the CPU."""
     return entries[:, SCORE].nonzero()[:, 0].cpu()
-
-
-@cache
-def no_index(device: torch.device) -> Tensor:
-    """What the kernels are given for a fixed table."""
-    return torch.empty(0, dtype=torch.int64, device=device)

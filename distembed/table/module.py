@@ -1,13 +1,13 @@
 """What stands in a sharded model where a table's module was."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from distembed._torch import as_plain_tensors
+from distembed._torch import as_plain_tensors, fsdp_exclusion
 from distembed.table.placeholder import Placeholder
 from distembed.table.state_dict import as_tensor, index_entries, prepare_copy, prepare_index_copy
 from distembed.table.table import ShardedTable
@@ -23,8 +23,8 @@ def _index_entry(name: str) -> property:
 
 
 class TableModule(nn.Module):
-    """`weight` is a parameter with no rows. It lets `requires_grad_` and autograd see the table, while the
-    rows stay plain attributes: DDP and FSDP would overwrite parameters and buffers with rank 0's."""
+    """`weight` is a parameter with no rows. It lets `requires_grad_`, `zero_grad` and clipping see the table,
+    while the rows stay plain attributes: DDP would overwrite parameters and buffers with rank 0's."""
 
     # torch's `get_state_dict` looks every key up as an attribute.
     clock, row_ids, scores = map(_index_entry, ("clock", "row_ids", "scores"))
@@ -32,31 +32,34 @@ class TableModule(nn.Module):
 
     def __init__(self, table: ShardedTable, requires_grad: bool) -> None:
         super().__init__()
-        self.table = table
+        self.table, self._parameters = table, _Parameters(table)
         self.num_embeddings, self.embedding_dim = table.placement.rows, table.placement.columns
         empty = torch.empty(0, self.embedding_dim, device=table.ranks.device)
         self.weight = Placeholder.of(table, empty, requires_grad)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Which is also how an assignment arrives, and how pruning starts."""
-        self.check_weight(param if name == "weight" else None)
+        _check_weight(self.table, param if name == "weight" else None)
         super().register_parameter(name, param)
 
     def __delattr__(self, name: str) -> None:
         if name == "weight":  # as a parametrisation would
-            self.check_weight(None)
+            _check_weight(self.table, None)
         super().__delattr__(name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "weight" and (exclusion := fsdp_exclusion(name)) is not None:
+            _note_data_parallel(self.table, "FSDP2", exclusion[1])
+            return exclusion[0]
+        return super().__getattr__(name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        own = vars(self).get("_parameters", {})  # none in an old pickle, which `old_pickles` then rebuilds
+        super().__setstate__({**state, "_parameters": own})
+        own["weight"] = state["_parameters"]["weight"]
 
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(f"table {self.table.name!r} is sharded; look rows up through its collection")
-
-    def check_weight(self, weight: Tensor | None) -> None:
-        """FSDP2 puts empty parameters of its own in the placeholder's place; any other would go unused."""
-        if weight is None or weight.numel():
-            raise RuntimeError(
-                f"table {self.table.name!r} is sharded, so its `weight` cannot be replaced; "
-                "use distembed.write_rows or distembed.load_full_state_dict, or set it before distembed.shard"
-            )
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.table.placement.kind}"
@@ -109,22 +112,59 @@ class TableModule(nn.Module):
                 f"table {self.table.name!r} is sharded, so share_memory() would not reach its rows; "
                 "leave the model unsharded, or run the processes as ranks under torchrun"
             )
+        with as_plain_tensors():  # torch's own way may replace the placeholder
+            self.weight.data, self.weight.grad = fn(self.weight.data), None
+        return self
+
+
+class _Parameters(dict[str, Any]):
+    """A `TableModule`'s parameters, which `torch.func.functional_call` swaps without telling the module."""
+
+    def __init__(self, table: ShardedTable) -> None:
+        super().__init__()
+        self.table = table
+
+    def __setitem__(self, name: str, weight: Any) -> None:
+        _check_weight(self.table, weight if name == "weight" else None)
+        super().__setitem__(name, weight)
+        tables, bit = self.table.set, self.table.bit
         with as_plain_tensors():
-            return super()._apply(fn, recurse)
+            tables.trainable = tables.trainable & ~bit | bit * weight.requires_grad
 
 
-class ZeroGrad:
-    """Stands in for the `zero_grad` of a module above sharded tables; torch's never asks child modules."""
+def _check_weight(table: ShardedTable, weight: Tensor | None) -> None:
+    """A weight with rows would go unused."""
+    if weight is None or weight.numel():
+        raise RuntimeError(
+            f"table {table.name!r} is sharded, so its `weight` cannot be replaced; "
+            "use distembed.write_rows or distembed.load_full_state_dict, or set it before distembed.shard"
+        )
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = weakref.ref(module)  # a cycle would keep the tables' memory until the next collection
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        if (module := self.module()) is None:
-            return
-        type(module).zero_grad(module, *args, **kwargs)
-        for each in find_table_modules(module).values():
-            each.table.gradients = ()
+def watch_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """A hook for the registration of any module, which tells sharded tables that DDP is wrapping them."""
+    if isinstance(parent, nn.parallel.DistributedDataParallel) and child is not None:
+        ranks = dist.get_process_group_ranks(parent.process_group)
+        for weight in child.parameters():
+            if isinstance(weight, Placeholder):
+                weight.table.set.has_hooks = True
+                _note_data_parallel(weight.table, "DDP", ranks)
+
+
+def _note_data_parallel(table: ShardedTable, wrapper: str, ranks: list[int]) -> None:
+    """The wrapper keeps the dense part alike on `ranks`. Tables are kept alike only on their own ranks."""
+    if len(ranks) < 2:
+        return
+    own = [dist.get_rank()] if table.ranks.group is None else dist.get_process_group_ranks(table.ranks.group)
+    if not set(ranks) <= set(own):
+        table.set.drift = (
+            f"table {table.name!r} is sharded over {len(own)} rank(s), but {wrapper} averages the model over "
+            f"{len(ranks)}, so the table's copies would drift apart; shard it over all those ranks, and "
+            "for a copy in each group of them plan it with replicas"
+        )
+
+
+nn.modules.module.register_module_module_registration_hook(watch_data_parallel)
 
 
 def find_table_modules(model: nn.Module) -> dict[str, TableModule]:

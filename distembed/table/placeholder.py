@@ -1,17 +1,27 @@
 """The parameter that stands for a sharded table. It has no rows, so it refuses what would need them.
 
-It can be inspected, frozen, and handed to DDP, FSDP2 and torch's optimizers.
+It can be inspected, frozen, and handed to DDP and torch's optimizers. Its `grad` stands for the table's
+pending gradient. The table's set hears of every change to it, so a step never has to look at it.
 """
 
+import sys
 from collections.abc import Callable, Iterable
 from copy import deepcopy
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from distembed._torch import as_plain_tensors, inside_optimizer_step, pytree, register_foreach_parameter
-from distembed.table.table import ShardedTable
+from distembed._torch import (
+    as_plain_tensors,
+    calling_optimizer,
+    inside_optimizer_step,
+    pytree,
+    register_for_foreach,
+)
+from distembed.table.placeholder_grad import PendingGrad, function_name
+from distembed.table.table import ShardedTable, masks_by_set
 
 _WRITE = (
     "set rows with distembed.write_rows; to set or average whole tables, use distembed.full_state_dict and "
@@ -34,6 +44,8 @@ _NEED_ROWS = frozenset(
     "matmul __matmul__ __rmatmul__ mm bmm addmm mv inner einsum tensordot linear cdist cosine_similarity "
     "embedding embedding_bag index_select gather take isclose allclose".split()
 )
+_GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
+_HOOKS = frozenset(["register_hook", "register_post_accumulate_grad_hook"])
 _CHANGE_NO_VALUE = frozenset(["requires_grad_", "detach_", "share_memory_"])
 _IN_PLACE = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"])
 
@@ -58,6 +70,8 @@ class NoRows(Tensor):
         with as_plain_tensors():
             if torch.compiler.is_compiling():
                 return func(*args, **kwargs)
+            if func == _GET_GRAD and isinstance(args[0], Placeholder):
+                return args[0].visible_grad(sys._getframe(1))
             return _checked(func, args, kwargs)
 
     def __format__(self, spec: str) -> str:
@@ -84,6 +98,30 @@ class Placeholder(NoRows, nn.Parameter):
     def placeholder(self) -> "Placeholder":  # type: ignore[override]
         return self
 
+    def report(self) -> None:
+        """Tells the table's set whether the table is frozen."""
+        tables, bit = self.table.set, self.table.bit
+        with as_plain_tensors():
+            tables.trainable = tables.trainable & ~bit | bit * self.requires_grad
+
+    def visible_grad(self, reader: FrameType) -> PendingGrad | None:
+        """What `grad` is to the code that reads it.
+
+        A dense optimizer that was given all of a model's parameters must not step the table, so it finds
+        none. Nor does it when it clears the gradients after its step, which leaves them to the table's own.
+        """
+        table = self.table
+        pending = [each for each in table.set.pending if each.tables & table.bit]
+        if not pending and not (table.steps_in_backward and self.requires_grad):
+            return None
+        if (caller := calling_optimizer(reader)) is not None:
+            if caller[1] != "zero_grad":
+                for gradient in pending:
+                    gradient.dense_has_stepped = True
+            if not pending or pending[-1].dense_has_stepped:
+                return None
+        return PendingGrad.of(table, self)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Placeholder of the sharded table {self.table.name!r}, requires_grad={self.requires_grad}"
 
@@ -92,20 +130,27 @@ class Placeholder(NoRows, nn.Parameter):
         return memo.setdefault(id(self), self.of(table, self.new_empty(self.shape), self.requires_grad))
 
 
-register_foreach_parameter(Placeholder)
+register_for_foreach(Placeholder)
 
 
 def _checked(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name = getattr(func, "__name__", "")
-    attribute = getattr(getattr(func, "__self__", None), "__name__", "")
-    if name == "__get__":
-        name = attribute
-    elif name == "__set__" and attribute == "data":
-        name = "assignment"
+    name = function_name(func)
+    if name == "__set__":
+        name = f"assignment to {func.__self__.__name__}"
+    if args and isinstance(own := args[0], Placeholder):
+        if name == "assignment to grad":
+            if not (isinstance(args[1], PendingGrad) and args[1].table is own.table):
+                own.table.set.drop_gradients(own.table.bit)
+            return None
+        if name in ("assignment to requires_grad", "requires_grad_", "detach_"):
+            result = func(*args, **kwargs)
+            own.report()
+            return result
+        own.table.set.has_hooks |= name in _HOOKS
     _check_writes(name, args, kwargs)
     given = _placeholders((args, kwargs))
-    if name == "grad" and func is torch.autograd.grad and given and not kwargs.get("allow_unused"):
-        given[0].refuse("given a gradient", "call backward, and step the table with distembed.optim")
+    if func is torch.autograd.grad or func is torch.autograd.backward:
+        return _run_backward(func, args, kwargs)
     if not given or name in ("backward", "grad"):
         return func(*args, **kwargs)
     if name in _NEED_ROWS:
@@ -117,6 +162,26 @@ def _checked(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not isinstance(result, Tensor) or isinstance(result, NoRows):
         return result
     return _guarded(result, name, given[0], first_argument=bool(args) and args[0] is given[0])
+
+
+def _run_backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A backward pass reaches a lookup through its set's anchor, so that is added to any `inputs`."""
+    is_grad = func is torch.autograd.grad
+    inputs = tuple(args[1] if is_grad else kwargs.get("inputs") or ())
+    if is_grad and (given := _placeholders(inputs)) and not kwargs.get("allow_unused"):
+        given[0].refuse("given a gradient", "call backward, and step the table with distembed.optim")
+    if not (masks := masks_by_set([each.table for each in inputs if isinstance(each, Placeholder)])):
+        return func(*args, **kwargs)
+    with_anchors = (*inputs, *(tables.anchor for tables in masks))
+    try:
+        for tables, mask in masks.items():
+            tables.requested = mask
+        if is_grad:
+            return func(args[0], with_anchors, *args[2:], **kwargs)[: len(inputs)]
+        return func(*args, **kwargs | {"inputs": with_anchors})
+    finally:
+        for tables in masks:
+            tables.requested = 0
 
 
 def _guarded(result: Tensor, name: str, source: NoRows, first_argument: bool) -> Tensor:
@@ -141,21 +206,14 @@ def _guarded(result: Tensor, name: str, source: NoRows, first_argument: bool) ->
 
 
 def _check_writes(name: str, args: Any, kwargs: dict[str, Any]) -> None:
-    if name == "assignment":
+    if name == "assignment to data":
         in_place = not isinstance(args[1], NoRows) or args[1].computed  # or it is only being cast
     else:
         in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
     changed = (args[:1], kwargs.get("tensor")) if in_place and name not in _CHANGE_NO_VALUE else ()
     for target in _placeholders((changed, kwargs.get("out"))):
-        if not (target.numel() or _is_being_stepped(target, args[1:])):
+        if not (target.numel() or inside_optimizer_step()):  # LBFGS adds to every parameter
             target.refuse(f"changed by {name}", _WRITE)
-
-
-def _is_being_stepped(target: NoRows, operands: Any) -> bool:
-    """DDP gives the placeholder an empty gradient, and a dense optimizer then treats it like any other. Some
-    also apply their empty state to it outside `step`."""
-    has_state = any(type(each) is Tensor and not each.numel() for each in pytree.tree_leaves(operands))
-    return (has_state and target.placeholder.grad is not None) or inside_optimizer_step()
 
 
 def _placeholders(values: Any) -> list[NoRows]:

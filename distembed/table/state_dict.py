@@ -146,7 +146,7 @@ class _Index:
         if table.counts_rows_of(self.shard):
             after = is_held(index.parts["scores"][span], index.rule, table.clock).sum()
             table.rows_loaded += int(after - before)
-        table.steps += 1
+        table.set.mark_changed()
 
 
 @dataclass
@@ -169,7 +169,7 @@ class _Clock:
             )
         with self.table.loading():
             self.table.clock = steps
-        self.table.steps += 1
+        self.table.set.mark_changed()
 
     def _ttl(self) -> int | None:
         assert self.table.dynamic is not None

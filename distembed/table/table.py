@@ -1,137 +1,125 @@
-"""A sharded table as one rank sees it: its shards here, and the gradients that wait for `step()`."""
+"""A sharded table as one rank sees it: its shards here, and its place in a `TableSet`."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from distembed.comm.ranks import Ranks
 from distembed.planning import SSD, Placement, Plan
-from distembed.table.bags import Bags
 from distembed.table.index import IdIndex
 from distembed.table.initial import Initial
+from distembed.table.shard import Member, TableShard, counts_rows
 from distembed.table.storage.rows import ResidentRows, Rows
+from distembed.table.table_set import TableSet
 from distembed.tables import Dynamic
+from distembed_kernels.id_index import ADMITTED, DROPPED
 from distembed_kernels.memory import allocate_table
 from distembed_kernels.update.rules import NEEDS
 
-
-@dataclass(eq=False)
-class TableShard:
-    """One cell of a table's grid, with its values."""
-
-    table: str
-    cell: int  # position in `Plan.shards`; 0 for a replica
-    rows: range
-    columns: range
-    storage: Rows
-    index: IdIndex | None = None  # of a dynamic table
+__all__ = ["ShardedTable", "TableShard", "dynamic_stats", "join_tables", "masks_by_set"]
 
 
-class CacheSlots(NamedTuple):
-    """Where the rows of some bags lay in their caches."""
-
-    ids: Tensor  # the bags' ids, with slots in place of the cached shards' rows
-    used: dict[TableShard, np.ndarray]  # each cached shard's distinct slots
-    cache_moves: dict["ShardedTable", int]  # the slots hold until a table's count moves on
-
-
-class FoundRows(NamedTuple):
-    """The rows that dynamic tables' indexes gave for some bags."""
-
-    rows: Tensor  # the bags' ids, with rows in place of raw ids, and -1 for those that have none
-    absent: Tensor  # [1] how many have none
-    steps: dict["ShardedTable", int]  # the rows hold until a table's count moves on
-
-
-class Slots(NamedTuple):
-    """What a lookup learned of its ids, for its gradient to reuse."""
-
-    found: FoundRows | None = None
-    cached: CacheSlots | None = None
-    reads_initial: bool = False  # ids without rows were given initial values
-
-
-NO_SLOTS = Slots()
-
-
-@dataclass(eq=False)
-class Gradient:
-    """The gradient of one lookup: its bags over `shards`, and the gradient of their output.
-
-    It is a sum over ranks, not yet averaged. Nobody changes its tensors in place.
-    """
-
-    tables: tuple["ShardedTable", ...]  # that it is meant for; `shards` may also hold frozen ones
-    shards: list[TableShard]
-    bags: Bags
-    output_grad: Tensor | Callable[[], Tensor]  # or what waits for the other ranks to send it
-    slots: Slots = NO_SLOTS  # the lookup's
-    replica_ids: dict[str, np.ndarray] = field(default_factory=dict)  # by replicated table: ids by rank
-    reduced: bool = False  # the sum over all replicas, laid out by `one_id_bags`
-    check: Callable[[], object] | None = None  # raises if the batch turns out to have been bad
-    gate: Tensor | None = None  # the `Ranks.order_fault` that has been applied to the ids
-    looked_up_in: Any = None  # the lookup's `TableSet`, which the step mostly can reuse
-    runs: list[Tensor] | None = None  # the bags sorted by row, once clipping has needed that
-
-    def values(self) -> Tensor:
-        if not isinstance(self.output_grad, Tensor):
-            self.output_grad = self.output_grad()
-        return self.output_grad
-
-
-@dataclass(eq=False)
 class ShardedTable:
-    name: str
-    dtype: torch.dtype
-    initial: Initial
-    plan: Plan
-    ranks: Ranks
-    dynamic: Dynamic | None = None
-    shards: list[TableShard] = field(default_factory=list)
-    # A rank with no shard holds empty gradients, so all ranks agree on which tables have one.
-    gradients: tuple[Gradient, ...] = ()
-    optimizer: object | None = None  # identifies the one whose state the table holds
-    after_backward: Callable[[], None] | None = None
-    stats: Counter[str] = field(default_factory=Counter)  # of a collection that holds the table
-    steps: int = 0  # that have changed rows
-    cache_moves: int = 0  # calls that may have moved rows in its caches; the same on every rank
-    half_updated: bool = False  # an exception left a step unfinished
-    clock: int = 0  # steps taken, as a dynamic table's scores and checkpoints count them
-    rows_loaded: int = 0  # how many more ids loads have left here than they found
+    """What changes in a step is kept by the table's `set`, so that a step does no work for each table."""
+
+    def __init__(
+        self,
+        name: str,
+        dtype: torch.dtype,
+        initial: Initial,
+        plan: Plan,
+        ranks: Ranks,
+        dynamic: Dynamic | None = None,
+    ) -> None:
+        self.name, self.dtype, self.plan, self.ranks, self.dynamic = name, dtype, plan, ranks, dynamic
+        self.shards: list[TableShard] = []
+        self.stats: Counter[str] = Counter()  # of a collection that holds the table
+        self.rows_loaded = 0  # how many more ids loads have left here than they found
+        self.number = 0  # its position in `set`
+        self._initial = initial
+        self._set: TableSet | None = None
 
     @cached_property
     def placement(self) -> Placement:
         return self.plan.placements[self.name]
 
+    @property
+    def set(self) -> TableSet:
+        """It has one to itself until a collection joins it with others."""
+        return self._set or join_tables([self])
+
+    @property
+    def bit(self) -> int:
+        """The table in its set's masks."""
+        return 1 << self.number
+
+    @property
+    def initial(self) -> Initial:
+        return self._initial
+
+    @initial.setter
+    def initial(self, initial: Initial) -> None:
+        self._initial = initial
+        self.describe()
+
+    @property
+    def clock(self) -> int:
+        """The steps that a dynamic table has taken, as its scores and checkpoints count them."""
+        dynamic = self._set and self._set.dynamic
+        return dynamic.clock(self.number) if dynamic else 0
+
+    @clock.setter
+    def clock(self, steps: int) -> None:
+        if self.dynamic and self.set.dynamic:
+            self.set.dynamic.set_clock(self.number, steps)
+
+    @property
+    def half_updated(self) -> bool:
+        """Whether an exception has left a step or a write unfinished."""
+        return self._set is not None and bool(self._set.half_updated & self.bit)
+
+    @half_updated.setter
+    def half_updated(self, value: bool) -> None:
+        self.set.half_updated = self.set.half_updated & ~self.bit | self.bit * value
+
+    @property
+    def has_gradient(self) -> bool:
+        return bool(self.set.with_gradients() & self.bit)
+
+    @property
+    def steps_in_backward(self) -> bool:
+        return any(mask & self.bit for mask in self.set.after_backward.values())
+
+    def member(self) -> Member:
+        given = self.name, self.dtype, self.placement, self.dynamic, self.shards, self.stats
+        return Member(*given, self._initial, self.clock)
+
     def allocate(self, initialise: bool) -> None:
         """Unless told to `initialise` them, the caller writes every row. A dynamic table starts empty."""
         for cell, (rank, rows, columns) in enumerate(self.plan.shards(self.name)):
             if rank == self.ranks.rank:
+                storage = self._storage(cell, rows, columns)
                 shard = TableShard(
-                    self.name,
-                    0 if self.placement.replicated else cell,
-                    rows,
-                    columns,
-                    self._storage(cell, rows, columns),
+                    self.name, 0 if self.placement.replicated else cell, rows, columns, storage
                 )
                 if self.dynamic:
                     shard.index = IdIndex(self.dynamic, self.placement.rows, rows, self.ranks.device)
-                    shard.storage.parts["weight"].zero_()
+                    storage.parts["weight"].zero_()
                 elif initialise:
-                    shard.storage.reset(self.initial)
+                    storage.reset(self.initial)
                 self.shards.append(shard)
 
+    def describe(self) -> None:
+        """Tells the kernels of a change to the table's initial values, or to where its tensors lie."""
+        if self._set is not None:
+            self._set.describe(self.number, self._initial)
+
     def counts_rows_of(self, shard: TableShard) -> bool:
-        """Of the shards that hold the same rows of a dynamic table, whether this is the one that counts."""
-        is_copy = shard.columns.start > 0 or (self.placement.replicated and self.ranks.rank > 0)
-        return shard.index is not None and not is_copy
+        return counts_rows(shard, self.placement, self.ranks.rank)
 
     def rows_held(self) -> int:
         return sum(s.index.rows_held(self.clock) for s in self.shards if s.index and self.counts_rows_of(s))
@@ -144,10 +132,15 @@ class ShardedTable:
 
     def assign(self, optimizer: object, rule: int, after_backward: Callable[[], None] | None) -> None:
         """Hands the table to an optimizer, with fresh state for its update rule."""
-        self.optimizer, self.after_backward = optimizer, after_backward
-        self.cache_moves += 1
-        for shard in self.shards:
-            shard.storage.reset_state(NEEDS[rule])
+        self.set.assign(self.bit, optimizer, after_backward)
+        try:
+            for shard in self.shards:
+                shard.storage.reset_state(NEEDS[rule])
+        finally:
+            self.describe()
+
+    def belongs_to(self, optimizer: object) -> bool:
+        return bool(self.set.optimizers.get(optimizer, 0) & self.bit)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -161,21 +154,11 @@ class ShardedTable:
     def mark_loaded(self) -> None:
         """After a load, or a write of rows."""
         self.half_updated = False
-        self.steps += 1
-        self.cache_moves += 1
-
-    def age(self) -> None:
-        """For a step that has no gradient for a dynamic table: its rows may still expire."""
-        self.clock += 1
-        self.steps += 1
-        self.cache_moves += 1
+        self.set.mark_changed()
 
     def check_whole(self) -> None:
-        if self.half_updated:
-            raise RuntimeError(
-                f"an exception interrupted a step of table {self.name!r}, so only some of its rows may have "
-                "been updated; go back to a checkpoint with distembed.load"
-            )
+        if self._set is not None:
+            self._set.check_whole(self.bit)
 
     def _storage(self, cell: int, rows: range, columns: range) -> Rows:
         if (tier := self.placement.storage) is None:
@@ -186,3 +169,34 @@ class ShardedTable:
         medium = Workspace(tier.directory, self.name, cell) if isinstance(tier, SSD) else Memory
         cache = allocate_table((min(tier.cache_rows, len(rows)), len(columns)), self.dtype, self.ranks.device)
         return CachedRows(self.name, rows, columns, cache, self.initial, medium)
+
+
+def join_tables(tables: Sequence[ShardedTable]) -> TableSet:
+    """Moves tables that have no optimizer yet into one new set, and returns it."""
+    joined = TableSet([table.member() for table in tables], tables[0].ranks)
+    for number, table in enumerate(tables):
+        joined.half_updated |= table.half_updated << number
+        table._set, table.number = joined, number
+    return joined
+
+
+def dynamic_stats(tables: Sequence[ShardedTable]) -> dict[str, int]:
+    """The counters of dynamic tables of one set on this rank. Each row is counted on one rank only."""
+    totals = dict.fromkeys(("rows_held", "admitted", "evicted", "dropped"), 0)
+    for table in tables:
+        counts, held = table.admission_counts(), table.rows_held()
+        totals["rows_held"] += held
+        totals["admitted"] += counts[ADMITTED]
+        totals["evicted"] += counts[ADMITTED] + table.rows_loaded - held
+        totals["dropped"] += counts[DROPPED]
+    if (dynamic := tables[0].set.dynamic) is not None:
+        dynamic.warn_of_first_evictions()
+    return totals
+
+
+def masks_by_set(tables: Sequence[ShardedTable]) -> dict[TableSet, int]:
+    """The sets of these tables, each with the mask of those among them."""
+    masks: dict[TableSet, int] = {}
+    for table in tables:
+        masks[table.set] = masks.get(table.set, 0) | table.bit
+    return masks

@@ -1,29 +1,96 @@
-"""Tables that share their kernel launches: finds each id's row in this rank's shards, and looks it up.
+"""The tables that share their kernel launches: one collection's, and those of any that shares a table.
+
+The set is prepared once. It owns the kernels' descriptors, the gradients that wait for `step()`, and the
+counters that a step changes. A subset of its tables is a *mask*: an integer with a bit for each table.
 
 An id's *slot* is its place in the tensor that kernels read: the id itself in a resident shard, and wherever
 its row was put in a cached one. A dynamic table's index first turns the raw id into a row.
 """
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
-from itertools import compress
-from typing import TYPE_CHECKING, cast
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distembed._torch import call_after_backward, profiler_range
-from distembed.table.bags import Bags
-from distembed.table.dynamic import DynamicTables
-from distembed.table.table import NO_SLOTS, CacheSlots, Gradient, ShardedTable, Slots, TableShard
-from distembed_kernels.memory import scratch_copy, upload
-from distembed_kernels.segments import TABLE
+from distembed.comm.ranks import Ranks
+from distembed.errors import PlanError
+from distembed.table.bags import id_spans
+from distembed.table.dynamic import DynamicTables, FoundRows
+from distembed.table.initial import Initial
+from distembed.table.shard import Member, TableShard
+from distembed_kernels.fault_words import BAD_IDS, MALFORMED
+from distembed_kernels.lookup import lookup
+from distembed_kernels.memory import is_capturing, scratch_copy, upload
+from distembed_kernels.segments import TABLE, Bags, Segments, prefix_sum
+from distembed_kernels.tables import Table, Tables
+from distembed_kernels.update import sort_runs
+from distembed_kernels.weight_grad import weight_grad
 
 if TYPE_CHECKING:
     from distembed.table.storage.cache import CachedRows
+    from distembed_kernels.gpu.runs import Runs
+
+
+class CacheSlots(NamedTuple):
+    """Where the rows of some bags lay in their caches."""
+
+    ids: Tensor  # the bags' ids, with slots in place of the cached shards' rows
+    used: dict[TableShard, np.ndarray]  # each cached shard's distinct slots
+    cache_version: int  # the slots hold until the set's has moved on
+
+
+class Slots(NamedTuple):
+    """What a lookup learned of its ids, for its gradient to reuse."""
+
+    found: FoundRows | None = None
+    cached: CacheSlots | None = None
+    reads_initial: bool = False  # ids without rows were given initial values
+    version: int = -1  # `found` holds until the set's has moved on
+
+
+NO_SLOTS = Slots()
+
+
+class PendingCheck(Protocol):
+    """The check of a batch, whose result only the device has seen so far."""
+
+    faults: Tensor  # int64 words, of which one is not zero if the batch is bad
+
+    def read(self) -> None:
+        """Waits for the result, and raises `InputError` for a bad batch."""
+
+
+@dataclass(eq=False, slots=True)
+class Gradient:
+    """The gradient of one lookup: its bags, and the gradient of their pooled rows.
+
+    It is a sum over ranks, not yet averaged. A rank that holds no shard of the tables has one with no bags,
+    so all ranks agree on which tables have a gradient.
+    """
+
+    tables: int  # the mask of those that it is for; the segments name no others
+    bags: Bags
+    output_grad: Tensor | Callable[[], Tensor]  # its own buffer, or what waits for the other ranks to fill it
+    stream: Any = None  # that its tensors were last written on
+    slots: Slots = NO_SLOTS  # the lookup's
+    spans: np.ndarray | None = None  # see `id_spans`; given where the host knows them
+    runs: "Runs | None" = None  # the bags sorted by row, if that has been done ahead of the update
+    checks: tuple[PendingCheck, ...] = ()
+    replica_ids: np.ndarray | None = None  # [ranks, tables] the ids that each rank looked up in its replicas
+    reduced: bool = False  # it is the sum over all replicas, and the same on every rank
+    dense_has_stepped: bool = False  # see `Placeholder.grad`
+
+    def values(self) -> Tensor:
+        if not isinstance(self.output_grad, Tensor):
+            self.output_grad = self.output_grad()
+        return self.output_grad
 
 
 def cache_of(shard: TableShard) -> "CachedRows":
@@ -33,161 +100,284 @@ def cache_of(shard: TableShard) -> "CachedRows":
 class TableSet:
     """The tables have the same ranks. A segment's `TABLE` is a position in `shards`."""
 
-    def __init__(self, tables: Sequence[ShardedTable]) -> None:
-        self.tables, self.ranks = tuple(tables), tables[0].ranks
-        self.shards = [shard for table in tables for shard in table.shards]
-        self.cached = [table for table in tables if table.placement.storage]  # on any rank
-        self.dynamic = DynamicTables(tables) if any(table.dynamic for table in tables) else None
-        self.training = True  # the mode of the collection that looks up in them
+    def __init__(self, members: Sequence[Member], ranks: Ranks) -> None:
+        self.members, self.ranks, self.device = tuple(members), ranks, ranks.device
+        self.shards = [shard for member in members for shard in member.shards]
+        counts = [len(member.shards) for member in members]
+        self.first_shards = prefix_sum(counts)  # [tables + 1]
+        self.table_of_shard = np.arange(len(members)).repeat(counts)
+        self._table_of_shard = self.table_of_shard.tobytes()  # a key for launch plans
+        with torch.inference_mode(False):
+            described = [_describe(each, shard, each.initial) for each in members for shard in each.shards]
+            self.descriptors = Tables(described, self.device)
+        self.dynamic = DynamicTables(members, ranks, in_set=True) if any(m.dynamic for m in members) else None
 
-    @cached_property
-    def places(self) -> np.ndarray:
-        """The update kernel's argument, with no rounding noise and no sums."""
-        lines = [
-            (0, s.rows.start, s.columns.start, t.placement.columns, -1) for t in self.tables for s in t.shards
-        ]
-        return np.array(lines, np.int64).reshape(-1, 5)
+        self.all = (1 << len(members)) - 1
+        self.cached = self.mask(member.placement.storage is not None for member in members)  # on any rank
+        self.replicated = self.mask(ranks.size > 1 and member.placement.replicated for member in members)
+        self.column_cut = self.mask(bool(member.placement.column_cuts) for member in members)
+        self.needs_spans = bool(self.cached or self.replicated or self.column_cut)
 
-    @cached_property
-    def rounded_shards(self) -> list[tuple[int, ShardedTable]]:
-        """Each half-precision shard's number, and its table, whose key a load may change."""
-        by_shard = enumerate(table for table in self.tables for _ in table.shards)
-        return [(number, table) for number, table in by_shard if table.dtype is not torch.float32]
+        self.trainable = 0  # the tables whose placeholders require a gradient
+        self.assigned = 0  # those that have an optimizer
+        self.optimizers: dict[object, int] = {}  # the tables of each, by its token
+        self.after_backward: dict[Callable[[], None], int] = {}  # the steps that end a backward pass
+        self.half_updated = 0  # the tables of a step that is under way, or that an exception has interrupted
+        self.pending: list[Gradient] = []
+        self.version = 0  # counts the steps and writes that have changed rows
+        self.cache_version = 0  # counts the calls that may have moved rows in caches; the same on every rank
 
-    @cached_property
-    def has_column_cuts(self) -> bool:
-        return any(table.placement.column_cuts for table in self.tables)
+        # One leaf stands for all the tables in autograd, which spends microseconds on each leaf it visits.
+        with torch.inference_mode(False):
+            self.anchor = torch.empty(0, device="cpu", requires_grad=True)
+        self.requested = 0  # the tables among the `inputs` of the backward pass under way
+        self.has_hooks = False  # DDP or the user waits for autograd to visit each placeholder
+        self.collections: weakref.WeakSet[Any] = weakref.WeakSet()  # that look up in these tables
+        self.drift: str | None = None  # why training would let copies of these tables drift apart
 
-    def parts(self, name: str) -> list[Tensor]:
-        """Each shard's `weight`, or its `first` or `second` moment."""
-        return [shard.storage.parts[name] for shard in self.shards]
+    @staticmethod
+    def mask(wanted: Iterator[bool]) -> int:
+        return sum(each << number for number, each in enumerate(wanted))
+
+    def flags(self, mask: int) -> np.ndarray:
+        """A mask as a bool for each table."""
+        return _flags(mask, len(self.members))
+
+    def names(self, mask: int) -> list[str]:
+        return [self.members[number].name for number in np.flatnonzero(self.flags(mask))]
+
+    def shard_numbers(self, table: int) -> range:
+        return range(*self.first_shards[table : table + 2].tolist())
+
+    def describe(self, table: int, initial: Initial) -> None:
+        """See `ShardedTable.describe`."""
+        for number in self.shard_numbers(table):
+            self.descriptors.replace(number, _describe(self.members[table], self.shards[number], initial))
+        if self.dynamic is not None:
+            self.dynamic.describe(table, initial)
+
+    def assign(self, mask: int, optimizer: object, after_backward: Callable[[], None] | None) -> None:
+        self.optimizers = _reassigned(self.optimizers, mask, optimizer)
+        self.after_backward = _reassigned(self.after_backward, mask, after_backward)
+        self.assigned |= mask
+        self.cache_version += 1
+
+    def mark_changed(self) -> None:
+        self.version += 1
+        self.cache_version += 1
 
     def lookup(
-        self, bags: Bags, stats: Counter[str], reuse_memory: bool = False
-    ) -> tuple[Tensor, Tensor, Slots]:
-        """The flat output, the number of faults, and the slots to reuse for these bags' gradient."""
-        if self.dynamic is None:
-            out, faults, cached = self._lookup_rows(bags, stats, reuse_memory)
-            return out, faults, NO_SLOTS if cached is None else Slots(None, cached)
-        with profiler_range("find"):
-            found = self.dynamic.find(bags)
-        out, faults, cached = self._lookup_rows(bags._replace(ids=found.rows), stats, reuse_memory)
-        if self.training:
-            self.dynamic.add_initial(bags, found, out)
-        return out, faults - found.absent, Slots(found, cached, self.training)
-
-    def _lookup_rows(
-        self, bags: Bags, stats: Counter[str], reuse_memory: bool
-    ) -> tuple[Tensor, Tensor, CacheSlots | None]:
-        if not self.cached:
+        self,
+        bags: Bags,
+        spans: np.ndarray | None,
+        out: Tensor,
+        faults: Tensor | None,
+        stats: Counter[str],
+        training: bool,
+    ) -> Slots:
+        """Pools the bags into `out`, and counts bad ids in `faults`. Their gradient reuses the result."""
+        if self.dynamic is None and not self.cached:
             with profiler_range("lookup"):
-                return *bags.lookup(self.parts("weight"), reuse_memory), None
-        with self.in_cache(bags, None, stats) as slots, profiler_range("lookup"):
-            return *bags._replace(ids=slots.ids).lookup(self.parts("weight"), reuse_memory), slots
+                lookup(self.descriptors, bags, out, faults)
+            return NO_SLOTS
+        found, cached, rows = None, None, bags
+        if self.dynamic is not None:
+            with profiler_range("find"):
+                found = self.dynamic.find(bags)
+            rows = bags._replace(ids=found.rows)
+        with ExitStack() as held:
+            if self.cached:
+                cached = held.enter_context(self.in_cache(rows, spans, None, stats))
+                rows = rows._replace(ids=cached.ids)
+            with profiler_range("lookup"):
+                lookup(self.descriptors, rows, out, faults)
+        if self.dynamic is not None and found is not None:
+            if faults is not None:  # an id that has no row yet is not a bad one
+                faults[BAD_IDS:MALFORMED].sub_(found.absent)
+            if training:
+                self.dynamic.add_initial(bags, found, out)
+        return Slots(found, cached, training, self.version)
 
-    def weight_grad(self, bags: Bags, slots: Slots, grad: Tensor) -> Tensor:
-        found = None if self.dynamic is None else self.dynamic.find(bags, slots.found)
+    def weight_grad(
+        self, bags: Bags, spans: np.ndarray | None, slots: Slots, grad: Tensor, training: bool
+    ) -> Tensor:
+        found = self.find_again(bags, slots)
         rows = bags if found is None else bags._replace(ids=found.rows)
-        if self.cached:
-            with self.in_cache(rows, slots.cached) as cached:
-                products = rows._replace(ids=cached.ids).weight_grad(self.parts("weight"), grad)
-        else:
-            products = rows.weight_grad(self.parts("weight"), grad)
+        with ExitStack() as held:
+            if self.cached:
+                rows = rows._replace(ids=held.enter_context(self.in_cache(rows, spans, slots.cached)).ids)
+            products = weight_grad(self.descriptors, rows, grad)
         # A backward under `torch.compile` has no lookup's slots.
-        if self.dynamic and found and (slots.reads_initial if slots.found else self.training):
+        if self.dynamic and found and (slots.reads_initial if slots.found else training):
             self.dynamic.dot_initial(bags, found, grad, products)
         return products
 
+    def find_again(self, bags: Bags, slots: Slots) -> FoundRows | None:
+        """The rows of dynamic tables' ids: those that the lookup found, unless they may have moved since."""
+        if self.dynamic is None:
+            return None
+        unseen_steps = self.dynamic.is_captured and not is_capturing(self.device)
+        return slots.found if slots.version == self.version and not unseen_steps else self.dynamic.find(bags)
+
+    def sort_ahead(self, bags: Bags, mask: int) -> "Runs | None":
+        """The update's sort depends only on the ids, so it can start before the forward. That does not hold
+        for dynamic and cached tables, whose slots are not known yet."""
+        wanted = self.trainable & mask & ~self.replicated and self.dynamic is None and not self.cached
+        return sort_runs(bags, self.descriptors) if wanted and torch.is_grad_enabled() else None
+
     @contextmanager
     def in_cache(
-        self, bags: Bags, known: CacheSlots | None, stats: Counter[str] | None = None
+        self,
+        bags: Bags,
+        spans: np.ndarray | None,
+        known: CacheSlots | None,
+        stats: Counter[str] | None = None,
     ) -> Iterator[CacheSlots]:
         """Holds the rows of checked bags in their caches, against other threads too.
 
         If `known` slots are still good, that is all. Otherwise it is a collective, since only the owner
         can tell that its cache is too small.
         """
+        if is_capturing(self.device):
+            raise RuntimeError(
+                f"table {self.names(self.cached)[0]!r} is cached, so the host decides which of its rows come "
+                "in, and a CUDA graph cannot replay that; keep the table on the device, or do not capture"
+            )
         with ExitStack() as locks:
             for shard in self.shards:
                 if shard.storage.cached:
                     locks.enter_context(cache_of(shard).lock())
-            if known is None or any(known.cache_moves[table] != table.cache_moves for table in self.cached):
-                for table in self.cached:
-                    table.cache_moves += 1
+            if known is None or known.cache_version != self.cache_version:
+                self.cache_version += 1
                 with profiler_range("cache"), self.ranks.together("a cache fill"):
-                    known = self._admit(bags, stats)
+                    known = self._admit(bags, spans, stats)
             yield known
 
-    def _admit(self, bags: Bags, stats: Counter[str] | None) -> CacheSlots:
+    def _admit(self, bags: Bags, spans: np.ndarray | None, stats: Counter[str] | None) -> CacheSlots:
         translated, used = scratch_copy(bags.ids), {}
-        for shard, spans in self._cached_spans(bags).items():
-            cache, (ids, inverse) = cache_of(shard), _ids_on_host(bags.ids, spans)
+        for shard, slices in self._cached_ids(bags, spans).items():
+            cache, (ids, inverse) = cache_of(shard), _ids_on_host(bags.ids, slices)
             found, used[shard] = cache.admit(ids)
             slots = upload(found, translated.device)
             slots = slots if inverse is None else slots[inverse]
-            parts = [translated[span] for span in spans]
+            parts = [translated[each] for each in slices]
             for part, values in zip(parts, slots.split([len(part) for part in parts]), strict=True):
                 part.copy_(values)
             if stats is not None:
                 stats["cache_misses"] += cache.fetched
                 stats["cache_lookups"] += len(slots)
                 cache.fetched = 0
-        return CacheSlots(translated, used, {table: table.cache_moves for table in self.cached})
+        return CacheSlots(translated, used, self.cache_version)
 
-    def fill_caches(self, bags: Bags) -> None:
+    def fill_caches(self, bags: Bags, spans: np.ndarray | None) -> None:
         """Starts fetching the rows of checked bags in the background."""
         with profiler_range("cache"):
             if self.dynamic:
                 bags = bags._replace(ids=self.dynamic.find(bags).rows)
-            for shard, spans in self._cached_spans(bags).items():
+            for shard, slices in self._cached_ids(bags, spans).items():
                 with suppress(OSError):  # the lookup meets it again, where all ranks can raise together
-                    cache_of(shard).prefetch(_ids_on_host(bags.ids, spans)[0])
+                    cache_of(shard).prefetch(_ids_on_host(bags.ids, slices)[0])
 
-    def _cached_spans(self, bags: Bags) -> dict[TableShard, list[slice]]:
+    def _cached_ids(self, bags: Bags, spans: np.ndarray | None) -> dict[TableShard, list[slice]]:
         """Where the ids of each cached shard lie."""
-        spans: dict[TableShard, list[slice]] = {}
-        for number, span in zip(
-            bags.segments.numpy()[:, TABLE].tolist(), bags.id_spans().tolist(), strict=True
-        ):
+        found: dict[TableShard, list[slice]] = {}
+        numbers = bags.segments.array[:, TABLE].tolist()
+        for number, span in zip(numbers, id_spans(bags, spans).tolist(), strict=True):
             if self.shards[number].storage.cached:
-                spans.setdefault(self.shards[number], []).append(slice(*span))
-        return spans
+                found.setdefault(self.shards[number], []).append(slice(*span))
+        return found
 
-    def steps(self) -> int:
-        """Changes when any of the tables' rows do."""
-        return sum(table.steps for table in self.tables)
-
-    def check_unchanged(self, steps: int) -> None:
-        if steps != self.steps():
+    def check_unchanged(self, version: int) -> None:
+        if version != self.version:
             raise RuntimeError(
                 "the per-id weights' gradient needs the rows that the forward read, but a step or a load has "
                 "changed the tables since; call backward first"
             )
 
-    def trainable(self, wanted: Sequence[bool]) -> tuple[ShardedTable, ...]:
-        """The tables that get a gradient, which would pile up unused without an optimizer."""
-        tables = tuple(compress(self.tables, wanted))
-        if unassigned := [table.name for table in tables if table.optimizer is None]:
+    def check_trainable(self, mask: int) -> None:
+        """Raises unless these tables may be given a gradient."""
+        if mask and self.drift:
+            raise PlanError(self.drift)
+        if mask & ~self.assigned:
             raise RuntimeError(
-                f"no optimizer updates the sharded tables {unassigned}: make one from distembed.optim before "
-                "calling backward, or freeze them with requires_grad_(False)"
+                f"no optimizer updates the sharded tables {self.names(mask & ~self.assigned)}: make one from "
+                "distembed.optim before calling backward, or freeze them with requires_grad_(False)"
             )
-        return tables
+
+    def check_whole(self, mask: int) -> None:
+        if mask & self.half_updated:
+            raise RuntimeError(
+                f"an exception interrupted a step of table {self.names(mask & self.half_updated)[0]!r}, so "
+                "only a part of the model may have been updated; go back to a checkpoint with distembed.load"
+            )
+
+    def add_gradient(self, gradient: Gradient, mask: int) -> None:
+        """Keeps the part of a lookup's gradient that is for the tables of `mask`, until their step."""
+        self.pending.append(self.part_of(gradient, mask))
+        for callback, tables in self.after_backward.items():
+            if tables & mask:  # at the end of the pass, so that a table used twice still takes one step
+                call_after_backward(callback)
+
+    def with_gradients(self) -> int:
+        mask = 0
+        for gradient in self.pending:
+            mask |= gradient.tables
+        return mask
+
+    def drop_gradients(self, mask: int) -> None:
+        if mask == self.all:
+            self.pending = []
+        else:
+            self.pending = [self.part_of(each, ~mask) for each in self.pending if each.tables & ~mask]
+
+    def segments_of(self, segments: Segments, mask: int) -> Segments:
+        return segments.plan(_segments_of, mask, self._table_of_shard)[0]
+
+    def part_of(self, gradient: Gradient, mask: int) -> Gradient:
+        """The gradient of those of its tables that are in `mask`. The two share their buffers."""
+        if (mask := gradient.tables & mask) == gradient.tables:
+            return gradient
+        segments, kept = gradient.bags.segments.plan(_segments_of, mask, self._table_of_shard)
+        spans = None if gradient.spans is None else gradient.spans[kept]
+        return replace(gradient, tables=mask, bags=gradient.bags._replace(segments=segments), spans=spans)
 
 
-def keep_for_step(gradient: Gradient) -> None:
-    callbacks: dict[Callable[[], None], None] = {}
-    for table in gradient.tables:
-        table.gradients = (*table.gradients, gradient)
-        if table.after_backward:
-            callbacks[table.after_backward] = None
-    for callback in callbacks:  # at the end of the pass, so that a table used twice still takes one step
-        call_after_backward(callback)
+def _describe(member: Member, shard: TableShard, initial: Initial) -> Table:
+    parts = shard.storage.parts
+    return Table(
+        parts["weight"],
+        parts.get("first"),
+        parts.get("second"),
+        cache_of(shard).row_ids if shard.storage.cached else None,
+        shard.storage.changed_bits,
+        initial.key,
+        shard.rows.start,
+        shard.columns.start,
+        member.placement.columns,
+    )
 
 
-def _ids_on_host(ids: Tensor, spans: list[slice]) -> tuple[np.ndarray, Tensor | None]:
+def _flags(mask: int, count: int) -> np.ndarray:
+    packed = np.frombuffer((mask & (1 << count) - 1).to_bytes(-(-count // 8), "little"), np.uint8)
+    return np.unpackbits(packed, count=count, bitorder="little").view(bool)
+
+
+def _segments_of(segments: Segments, mask: int, table_of_shard: bytes) -> tuple[Segments, np.ndarray]:
+    """The segments of the tables of `mask`, and which of the given ones those are."""
+    tables = np.frombuffer(table_of_shard, np.int64)[segments.array[:, TABLE]]
+    kept = _flags(mask, int(tables.max(initial=0)) + 1)[tables]
+    return Segments(segments.array[kept], segments.size, segments.single_ids), kept
+
+
+def _reassigned(masks: dict[Any, int], mask: int, owner: object) -> dict[Any, int]:
+    """`masks` with the tables of `mask` taken from their owners, and given to `owner` unless that is None."""
+    masks = {each: own & ~mask for each, own in masks.items() if own & ~mask}
+    return masks if owner is None else masks | {owner: masks.get(owner, 0) | mask}
+
+
+def _ids_on_host(ids: Tensor, slices: list[slice]) -> tuple[np.ndarray, Tensor | None]:
     """The ids for the host's bookkeeping. A GPU sends only the distinct ones, and keeps their inverse."""
-    parts = [ids[span] for span in spans]
+    parts = [ids[each] for each in slices]
     ids, inverse = (parts[0] if len(parts) == 1 else torch.cat(parts)).long(), None
     if not ids.is_cpu:
         ids, inverse = ids.unique(return_inverse=True)

@@ -9,6 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ _unused, _unused_lock = np.empty(0, np.uint8), threading.Lock()  # the rest of t
 _REUSED = 2**20  # bytes from which `scratch` keeps a block
 _KEPT_FOR = 256  # requests after the one that last used a block
 _spare: deque[tuple[np.ndarray, int]] = deque()
+_PADDING = np.zeros(2, np.int64)
+_kept_for_graphs: dict[int, object] = {}
 _requests = itertools.count()
 _madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 
@@ -123,6 +126,44 @@ def upload(array: np.ndarray | Sequence[int], device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else to_device(tensor, device)
 
 
+def upload_into(target: Tensor, values: np.ndarray | Tensor) -> None:
+    """Overwrites `target` in place without waiting for its device. The caller may refill `values` at once."""
+    values = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    if values.is_cpu and not target.is_cpu:
+        values = torch.empty(values.shape, dtype=target.dtype, device="cpu", pin_memory=True).copy_(values)
+    target.copy_(values, non_blocking=not target.is_cpu)
+
+
+class Constants:
+    """Small read-only int64 arrays of a launch plan, which reach the device in one copy on first use,
+    as vectors.
+
+    Each stream gets a copy of its own, so none has to wait for another's upload.
+    """
+
+    def __init__(self, *arrays: np.ndarray) -> None:
+        self.arrays = arrays
+        self._copies: dict[tuple[torch.device, int], list[Tensor]] = {}
+
+    def on(self, device: torch.device) -> list[Tensor]:
+        key, capturing = (device, stream_id(device)), is_capturing(device)
+        if (copies := self._copies.get(key)) is None and not capturing:
+            copies = self._copies[key] = self._upload(device)
+        if capturing:  # it begins after all earlier work, so any stream's copy will do
+            copies = copies or next(
+                (each for (where, _), each in self._copies.items() if where == device), None
+            )
+            if copies is not None:
+                keep_for_graphs(copies)
+        return self._upload(device) if copies is None else copies  # one made in a graph exists only in it
+
+    def _upload(self, device: torch.device) -> list[Tensor]:
+        # Each is followed by padding: Triton compiles again for a pointer that is no multiple of 16 bytes.
+        parts = [part for array in self.arrays for part in (array.ravel(), _PADDING[array.size % 2 :])]
+        whole = upload(np.concatenate([_PADDING[:0], *parts]), device)
+        return list(whole.split_with_sizes([len(part) for part in parts])[::2])
+
+
 class Download:
     """A small tensor on its way to the host. Only `wait` stops the host."""
 
@@ -143,6 +184,21 @@ class Download:
         return self._host.numpy()
 
 
+def current_stream(device: torch.device) -> Any:
+    """None on the CPU, which has no streams."""
+    return None if device.type == "cpu" else torch.get_device_module(device).current_stream(device)
+
+
 def stream_id(device: torch.device) -> int:
     """For the key of a cached tensor: only the stream that made one is sure to find it written."""
     return 0 if device.type == "cpu" else torch.get_device_module(device).current_stream(device).stream_id
+
+
+def keep_for_graphs(small: object) -> None:
+    """Keeps a few small tensors for the life of the process: nothing says when a user's graph is deleted."""
+    _kept_for_graphs[id(small)] = small
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for `device` is being recorded in a CUDA graph, and not run."""
+    return device.type != "cpu" and torch.get_device_module(device).is_current_stream_capturing()

@@ -1,4 +1,4 @@
-"""Registers ops with torch and picks the backend that runs them."""
+"""Picks the backend that runs an op, and registers with torch the ops that exported programs call."""
 
 import functools
 import os
@@ -25,7 +25,7 @@ _preference = _automatic
 
 
 def follow(preference: Callable[[], str]) -> None:
-    """Asks `preference` for the backend's name, or `auto`, before every launch."""
+    """Asks `preference` for the backend's name, or `auto`, whenever one is chosen."""
     global _preference
     _preference = preference
 
@@ -45,23 +45,28 @@ def backend(device: torch.device) -> str:
 
 
 @functools.cache
-def _load(package: str, name: str) -> Any:
+def load(package: str, name: str) -> Any:
+    """The module of the op `package` for the backend `name`, imported on first use."""
     if name == "triton":
         require_triton()
     return import_module(f"{package}.{_MODULES[name]}")
 
 
 def implementation(package: str, device: torch.device) -> Any:
-    """The module of `package` that serves `device`, imported on first use."""
-    return _load(package, backend(device))
+    """The module of the op `package` that serves `device`."""
+    return load(package, backend(device))
 
 
-def exact_implementation(package: str, device: torch.device) -> Any:
+def exact_backend(device: torch.device) -> str:
     """For a kernel whose backends all give the same bits, and which a GPU job also runs on host tensors, as
     in reading a checkpoint. `backend=triton` is about the job's device, so Numba serves those."""
     if device.type == "cpu" and _preference() == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
-        return _load(package, "numba")
-    return implementation(package, device)
+        return "numba"
+    return backend(device)
+
+
+def exact_implementation(package: str, device: torch.device) -> Any:
+    return load(package, exact_backend(device))
 
 
 def define(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:

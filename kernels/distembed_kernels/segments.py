@@ -1,28 +1,90 @@
-"""How the table-batched ops are told what to look up.
+"""How the table-batched ops are told what to look up: bags of ids, and the segments that group them.
 
-`ids` [ids] and `offsets` [bags + 1] are contiguous, each int32 or int64; bag `b` is
-`ids[offsets[b]:offsets[b + 1]]`. `weights` [ids], where given, is contiguous float32. Each table is a
-contiguous [rows, width] tensor of float32, float16 or bfloat16, and one call may mix them.
-
-`segments` [segments, 6] is an int64 tensor **on the CPU**. Each line sends a run of bags to one table and
-places their pooled rows in a flat float32 buffer. Bag `FIRST_BAG + i` lands at `START + i * STRIDE`.
-Segments share no bags and no output; they need not cover either, and may be empty.
-
-Ids and offsets are never trusted: an id outside its table adds nothing (but counts in a mean's length), and
-a bag that is not within `0 <= start <= stop <= len(ids)` is empty. Where bad offsets make bags overlap, ops
-other than `lookup` may drop some of their ids. The segments are trusted only after `check`.
+Ids and offsets are never trusted. An id outside its table adds nothing, but counts in a mean's length. In
+`lookup`, a bag that is not within `0 <= start <= stop <= len(ids)` is empty. Given such offsets, the other
+ops stay inside their buffers but their results are undefined, since `check_batch` has the batch refused.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-TABLE, FIRST_BAG, BAGS, START, STRIDE, MEAN = range(6)
+TABLE, FIRST_BAG, BAGS, START, STRIDE, MEAN = range(6)  # the columns of a segment
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # a dtype's position is its code in kernels
 INDEX_DTYPES = (torch.int32, torch.int64)
+Numbers = Sequence[int] | np.ndarray
+Plan = TypeVar("Plan")
+_MOST_PLANS = 64
+
+
+class Prepared:
+    """An argument that many launches share. It owns the launch plans that the backends derive from it."""
+
+    def __init__(self) -> None:
+        self._plans: dict[tuple[Hashable, ...], Any] = {}
+
+    def plan(self, make: Callable[..., Plan], *key: Hashable) -> Plan:
+        """Returns `make(self, *key)`, which is computed on first use."""
+        try:
+            return self._plans[make, key]
+        except KeyError:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[make, key] = make(self, *key)
+            return plan
+
+
+class Segments(Prepared):
+    """Each segment sends a run of bags to one table, and places their pooled rows in a flat float32 buffer.
+
+    `array` is int64 [segments, 6] and never changes. Bag `FIRST_BAG + i` lands at `START + i * STRIDE` in a
+    buffer of `size` floats. Segments share no bags and no output; they need not cover either, and may be
+    empty. `single_ids` promises that no bag has more than one id.
+    """
+
+    def __init__(self, array: np.ndarray, size: int, single_ids: bool = False) -> None:
+        super().__init__()
+        self.array, self.size, self.single_ids = array, size, single_ids
+        self.bag_count = int((array[:, FIRST_BAG] + array[:, BAGS]).max(initial=0))
+
+    def check(self, widths: np.ndarray) -> None:
+        """Raises if a segment reaches outside tables of these widths, or outside the buffer."""
+        _check(self.array, widths, self.bag_count, self.size)
+
+    def check_tables(self, count: int) -> None:
+        """`check` for an op that touches no buffer."""
+        self.check(np.zeros(count, np.int64))
+
+    def renumbered(self, numbers: np.ndarray) -> "Segments":
+        """The segments with table `t` called `numbers[t]`, and without those where that is -1."""
+        array = self.array.copy()
+        array[:, TABLE] = numbers[array[:, TABLE]]
+        return Segments(array[array[:, TABLE] >= 0], self.size, self.single_ids)
+
+
+class Bags(NamedTuple):
+    """Bag `b` is `ids[offsets[b]:offsets[b + 1]]`. Ids past the last offset are padding, and are ignored."""
+
+    ids: Tensor  # [ids] contiguous int32 or int64
+    offsets: Tensor  # [bags + 1] likewise
+    weights: Tensor | None  # [ids] contiguous float32
+    segments: Segments
+    backend: str  # from `registry.backend`, so that a step reads that flag once
+
+    def check(self, pooled: Tensor | None = None) -> None:
+        """Raises unless kernels may read these bags, and their pooled rows or gradients in `pooled`."""
+        ids, offsets, weights, segments, _ = self
+        check_bags(ids, offsets, weights)
+        if offsets.numel() <= segments.bag_count:
+            raise ValueError(f"a segment lies outside the {offsets.numel() - 1} bags")
+        if pooled is not None:
+            check_floats("the pooled rows", pooled, ids.device)
+            if pooled.numel() < segments.size:
+                raise ValueError(f"a segment lies outside a buffer of {pooled.numel()} floats")
 
 
 def check_bags(ids: Tensor, offsets: Tensor, weights: Tensor | None = None) -> None:
@@ -42,48 +104,34 @@ def check_indices(name: str, tensor: Tensor, device: torch.device) -> None:
         raise ValueError(f"ids are on {device} but {name} on {tensor.device}")
 
 
-def check_faults(faults: Tensor, device: torch.device) -> None:
-    if faults.dtype != torch.int64 or faults.device != device or not faults.numel():
-        raise ValueError(f"faults must be int64 words on {device}")
-
-
 def check_floats(name: str, tensor: Tensor, device: torch.device) -> None:
     if tensor.dtype != torch.float32 or tensor.device != device or not tensor.is_contiguous():
         raise ValueError(f"{name} must be contiguous float32 on {device}")
 
 
-def describe(tables: Sequence[Tensor], device: torch.device) -> tuple[tuple[int, ...], ...]:
-    """Per table: address, rows, width and dtype code. Hashable, so launchers can cache on it."""
-    lines = []
-    for table in tables:
-        if table.dtype not in DTYPES or table.device != device or not table.is_contiguous():
-            raise ValueError(
-                f"tables must be contiguous float32, float16 or bfloat16 on {device}, "
-                f"found {table.dtype} on {table.device}"
-            )
-        rows, width = table.shape
-        lines.append((table.data_ptr(), rows, width, DTYPES.index(table.dtype)))
-    return tuple(lines)
-
-
 def check(segments: np.ndarray, widths: Sequence[int], bags: int, size: int) -> None:
-    """Refuses segments that reach outside the tables, the bags or a buffer of `size` floats."""
-    _check(segments.astype(np.int64, copy=False).tobytes(), tuple(widths), bags, size)
+    """`Segments.check` for the ops of exported programs, which take their segments as a tensor."""
+    _check_once(segments.astype(np.int64, copy=False).tobytes(), tuple(widths), bags, size)
 
 
 @lru_cache(maxsize=64)  # most calls repeat an earlier one's segments
-def _check(segments: bytes, widths: tuple[int, ...], bags: int, size: int) -> None:
-    for table, first, count, start, stride, _ in np.frombuffer(segments, np.int64).reshape(-1, 6).tolist():
-        if not (
-            0 <= table < len(widths)
-            and min(first, count, start, stride) >= 0
-            and first + count <= bags
-            and (count == 0 or start + (count - 1) * stride + widths[table] <= size)
-        ):
-            raise ValueError(f"a segment of table {table} lies outside its bags or its buffer")
+def _check_once(segments: bytes, widths: tuple[int, ...], bags: int, size: int) -> None:
+    _check(np.frombuffer(segments, np.int64).reshape(-1, 6), np.array(widths, np.int64), bags, size)
 
 
-def prefix_sum(sizes: np.ndarray | Sequence[int]) -> np.ndarray:
+def _check(segments: np.ndarray, widths: np.ndarray, bags: int, size: int) -> None:
+    table, first, count, start, stride, _ = segments.T
+    if len(segments) and (
+        segments.min() < 0
+        or table.max() >= len(widths)
+        or (first > bags - count).any()
+        # In float64, which cannot wrap around and is exact for any buffer that can exist.
+        or ((start + (count - 1.0) * stride + widths[table] > size) & (count > 0)).any()
+    ):
+        raise ValueError("a segment lies outside its tables, its bags or its buffer")
+
+
+def prefix_sum(sizes: Numbers) -> np.ndarray:
     """Int64 [len(sizes) + 1], from 0 to the total."""
     flat = np.asarray(sizes, np.int64).ravel()
     sums = np.zeros(len(flat) + 1, np.int64)
@@ -91,31 +139,35 @@ def prefix_sum(sizes: np.ndarray | Sequence[int]) -> np.ndarray:
     return sums
 
 
-def int_table(*columns: np.ndarray | Sequence[int] | int) -> Tensor:
-    """An int64 CPU tensor with these columns, such as `segments`. The first has the full length, and others
-    may be single numbers. Such tables are built with NumPy, whose operations cost a fifth of torch's."""
-    table = np.empty((np.size(columns[0]), len(columns)), np.int64)
+def int_array(*columns: Numbers | int) -> np.ndarray:
+    """An int64 matrix with these columns. The first has the full length; others may be single numbers."""
+    array = np.empty((np.size(columns[0]), len(columns)), np.int64)
     for position, column in enumerate(columns):
-        table[:, position] = column
-    return torch.from_numpy(table)
+        array[:, position] = column
+    return array
+
+
+def int_table(*columns: Numbers | int) -> Tensor:
+    """`int_array` as a CPU tensor, for the ops of exported programs."""
+    return torch.from_numpy(int_array(*columns))
 
 
 def walk(
-    ids: Tensor, offsets: Tensor, segments: Tensor, rows: Sequence[int]
+    ids: Tensor, offsets: Tensor, segments: Tensor | np.ndarray, rows: Sequence[int]
 ) -> Iterator[tuple[list[int], Tensor, Tensor, Tensor, int]]:
-    """For the references. Per segment: its line; each good id's position, bag and pooling factor; and the
-    number of faults."""
-    for line in segments.tolist():
-        bounds = offsets[line[FIRST_BAG] : line[FIRST_BAG] + line[BAGS] + 1].long()
+    """For the references. Yields each segment; its good ids' positions, bags and pooling factors; and the
+    number of its bad ids and bad bags."""
+    for segment in segments.tolist():
+        bounds = offsets[segment[FIRST_BAG] : segment[FIRST_BAG] + segment[BAGS] + 1].long()
         starts, stops = bounds[:-1], bounds[1:]
         sound = (starts >= 0) & (starts <= stops) & (stops <= len(ids))
         lengths = torch.where(sound, stops - starts, 0)
         bag = torch.repeat_interleave(lengths)
         position = torch.arange(len(bag), device=ids.device) + (starts - lengths.cumsum(0) + lengths)[bag]
         found = ids[position].long()
-        good = (found >= 0) & (found < rows[line[TABLE]])
-        factor = 1 / lengths[bag] if line[MEAN] else torch.ones(len(bag), device=ids.device)
-        yield line, position[good], bag[good], factor[good].float(), int((~good).sum() + (~sound).sum())
+        good = (found >= 0) & (found < rows[segment[TABLE]])
+        factor = 1 / lengths[bag] if segment[MEAN] else torch.ones(len(bag), device=ids.device)
+        yield segment, position[good], bag[good], factor[good].float(), int((~good).sum() + (~sound).sum())
 
 
 def block(buffer: Tensor, start: int, stride: int, rows: int, width: int) -> Tensor:
@@ -123,10 +175,11 @@ def block(buffer: Tensor, start: int, stride: int, rows: int, width: int) -> Ten
     return buffer.as_strided((rows, width), (stride, 1), buffer.storage_offset() + start)
 
 
-def positions_by_table(ids: Tensor, offsets: Tensor, segments: Tensor) -> dict[int, Tensor]:
+def positions_by_table(bags: Bags) -> dict[int, Tensor]:
     """For the references: where each table's ids stand, whatever their values."""
+    ids, offsets = bags.ids, bags.offsets
     found: dict[int, list[Tensor]] = {}
-    for table, first, count, *_ in segments.tolist():
+    for table, first, count, *_ in bags.segments.array.tolist():
         start, stop = offsets[[first, first + count]].clamp(0, len(ids)).tolist()
         found.setdefault(table, []).append(torch.arange(start, max(start, stop), device=ids.device))
     return {table: torch.cat(parts) for table, parts in found.items()}

@@ -129,13 +129,13 @@ def test_an_interrupted_step_leaves_the_model_whole_or_refusing(tmp_path):
 def test_ctrl_c_waits_for_the_end_of_a_step(monkeypatch):
     model, optimizer = build(de.Host(8))
     backward(model, [5])
-    kernel = sys.modules["distembed.table.update"]._update_rows
+    kernel = sys.modules["distembed.table.update"].update
 
-    def interrupted(**arguments):
+    def interrupted(*arguments):
         os.kill(os.getpid(), signal.SIGINT)
-        kernel(**arguments)
+        kernel(*arguments)
 
-    monkeypatch.setattr("distembed.table.update._update_rows", interrupted)
+    monkeypatch.setattr("distembed.table.update.update", interrupted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -64,7 +64,7 @@ def test_doctor_names_a_wrong_kernel_and_goes_on(monkeypatch):
     every = checks.kernel_checks
     monkeypatch.setattr(checks, "kernel_checks", lambda device: {"weight_grad": every(device)["weight_grad"]})
     kernels = registry.implementation("distembed_kernels.weight_grad", CPU)
-    monkeypatch.setattr(kernels, "weight_grad", lambda tables, ids, *_: torch.zeros(len(ids)))
+    monkeypatch.setattr(kernels, "weight_grad", lambda tables, bags, _: torch.zeros(len(bags.ids)))
     result = run("doctor", "--device", "cpu")
     assert result.exit_code == 1
     assert re.search(r"weight_grad +FAILED.*\nwhole tables +ok", result.output)

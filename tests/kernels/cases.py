@@ -5,16 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from distembed_kernels.blocks import sum_blocks
-from distembed_kernels.check_batch import check_batch
-from distembed_kernels.gradient_norm import gradient_norm
-from distembed_kernels.header import write_header
-from distembed_kernels.initial import initialise
+from distembed_kernels.fault_words import BAD_IDS, MALFORMED
 from distembed_kernels.lookup import lookup
-from distembed_kernels.route import route
-from distembed_kernels.unique import unique
-from distembed_kernels.update import update
-from distembed_kernels.update.rules import NEEDS, ROWWISE_ADAM, Hyper
+from distembed_kernels.memory import Constants
+from distembed_kernels.registry import backend
+from distembed_kernels.segments import Bags, Segments
+from distembed_kernels.tables import Table, Tables, TableShapes
+from distembed_kernels.update import RowSums, StepState, update
+from distembed_kernels.update.rules import ACCUMULATE, NEEDS, Hyper
 from distembed_kernels.weight_grad import weight_grad
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -22,6 +20,17 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 def ints(lines, columns):
     return torch.tensor(lines, dtype=torch.int64).view(-1, columns)
+
+
+def no_faults(device):
+    return torch.zeros(MALFORMED + 1, dtype=torch.int64, device=device)
+
+
+def state_with(hypers, device):
+    """A state whose hyper-parameters are these, whatever the step."""
+    state = StepState(1, len(hypers), device)
+    state.hyper.copy_(torch.tensor(hypers))
+    return state
 
 
 def copied(value, device):
@@ -41,24 +50,41 @@ class Case:
     segments: torch.Tensor
     grad: torch.Tensor
 
+    def bags(self, device):
+        ids, offsets, weights = copied([self.ids, self.offsets, self.weights], device)
+        return Bags(
+            ids, offsets, weights, Segments(self.segments.numpy(), len(self.grad)), backend(ids.device)
+        )
+
+    def shapes(self):
+        return TableShapes(*([table.shape[axis] for table in self.tables] for axis in (0, 1)))
+
+    def described(self, device):
+        return Tables([Table(each) for each in copied(self.tables, device)], torch.device(device))
+
     def lookup(self, device):
-        inputs = copied([self.tables, self.ids, self.offsets, self.weights], device)
-        out, faults = lookup(*inputs, self.segments, len(self.grad))
-        return out.cpu(), faults.item()
+        out, faults = torch.empty_like(self.grad, device=device), no_faults(device)
+        return lookup(self.described(device), self.bags(device), out, faults).cpu(), faults[BAD_IDS].item()
 
     def weight_grad(self, device):
-        inputs = copied([self.tables, self.ids, self.offsets], device)
-        return weight_grad(*inputs, self.segments, self.grad.to(device)).cpu()
+        return weight_grad(self.described(device), self.bags(device), self.grad.to(device)).cpu()
 
     def update(self, device, rule, hyper, state=None, places=None, row_ids=(), sums=None, measure=0):
-        """Returns the new tables, firsts and seconds. `sums` is on `device`, and is written in place."""
-        changed = copied([self.tables, *(state or self.state(rule))], device)
-        inputs = copied([self.ids, self.offsets, self.weights], device)
-        hyper = torch.tensor([hyper] * len(self.tables) if isinstance(hyper, Hyper) else hyper)
+        """Returns the new tables, firsts and seconds. `sums` is on `device`, and is written in place.
+
+        A place is a noise key, first row, first column and full width, and perhaps a first row of `sums`.
+        """
+        changed, device = copied([self.tables, *(state or self.state(rule))], device), torch.device(device)
         places = places or [(7 + t, 0, 0, table.shape[1]) for t, table in enumerate(self.tables)]
-        places = ints([(*place, -1 if sums is None else 0)[:5] for place in places], 5)
-        rest = (self.grad.to(device), rule, hyper, places, copied(list(row_ids), device), sums, measure)
-        update(*changed, *inputs, self.segments, *rest, [])
+        parts = [each or [None] * len(places) for each in (*changed, copied(list(row_ids), device))]
+        tables = [Table(*own, None, *place[:4]) for *own, place in zip(*parts, places, strict=True)]
+        hypers = [hyper] * len(self.tables) if isinstance(hyper, Hyper) else hyper
+        steps = None if rule == ACCUMULATE else state_with(hypers, device)
+        sums = (
+            None if sums is None else RowSums(sums, Constants(np.array([(*each, 0)[4] for each in places])))
+        )
+        arguments = Tables(tables, device), self.bags(device), self.grad.to(device), rule, steps
+        update(*arguments, sums=sums, measure=measure)
         return copied(changed, "cpu")
 
     def state(self, rule):
@@ -155,52 +181,7 @@ CASES = {
 }
 
 
-def calls(case, device="cpu"):
-    """Arguments for each op, from a case of two tables."""
-    tables, weights, grad, *bags = copied(
-        [case.tables, case.weights, case.grad, case.ids, case.offsets], device
-    )
-    size = len(grad)
-    batch, rows = case.segments[0, 2].item(), [len(table) for table in tables]
-    hyper = torch.tensor([Hyper(lr=0.1, eps=1e-3, keep1=0.9)] * 2)
-    steering = (
-        ROWWISE_ADAM,
-        hyper,
-        ints([(t, 0, 0, tables[t].shape[1], -1) for t in (0, 1)], 5),
-        [],
-        None,
-        0,
-        [],
-    )
-    features = ints([(0, batch, 0, 2), (batch, batch, 2, 1)], 4)
-    pieces = ints([(0, rows[0] // 2, 2 * batch), (rows[0] // 2, rows[0], 0), (0, rows[1], batch)], 3)
-    blocks = ints([(0, 4, 0, 4, batch, 4, 0), (4 * batch, 4, 0, 4, batch, 4, 0)], 7)
-    row_blocks = torch.tensor([0, rows[0] // 2, rows[0], sum(rows)])
-    faults, words = torch.zeros(2, dtype=torch.int64, device=device), ints([(s, 0, 1) for s in range(5)], 3)
-    state = copied(list(case.state(ROWWISE_ADAM)), device)
-    return {
-        lookup: (tables, *bags, weights, case.segments, size),
-        weight_grad: (tables, *bags, case.segments, grad),
-        update: (tables, *state, *bags, weights, case.segments, grad, *steering),
-        gradient_norm: (*bags, weights, case.segments, rows, [t.shape[1] for t in tables], grad, 2.0, []),
-        check_batch: (bags[0], bags[1].diff(), None, torch.int32),
-        unique: (*bags, weights, case.segments, rows, row_blocks, torch.int32, faults.clone()),
-        route: (*bags, features, pieces, 3 * batch, torch.int32, True, faults.clone()),
-        write_header: (words.to(device), faults, bags[1], bags[1].clone(), None),
-        sum_blocks: (grad, torch.zeros_like(grad), blocks, bags[1]),
-        initialise: (tables[0], 3, 0, None, 0, -1.0, 1.0),
-    }
-
-
-OPS = [
-    lookup,
-    weight_grad,
-    update,
-    gradient_norm,
-    check_batch,
-    unique,
-    route,
-    write_header,
-    sum_blocks,
-    initialise,
-]
+def is_defined(name, device):
+    """Only `lookup` defines its result for bad offsets. The others must stay in bounds, which the sanitizer
+    checks on Triton; the reference and Numba happen to treat such bags as empty too."""
+    return "bad" not in name or "offsets" not in name or backend(device) != "triton"

@@ -3,6 +3,9 @@ from importlib import import_module
 import pytest
 import torch
 
+OPS_BY_ADDRESS = {name: name for name in ("lookup", "weight_grad", "update")}
+OPS_BY_ADDRESS |= {"find": "id_index", "admit": "id_index", "reset_rows": "new_rows"}
+
 
 @pytest.fixture(autouse=True)
 def sanitized(request, monkeypatch):
@@ -15,16 +18,13 @@ def sanitized(request, monkeypatch):
         return
     from tests.support import sanitizer
 
-    reachable = []  # tables and their state, which kernels find by address
-    packages = {name: name for name in ("lookup", "weight_grad", "update", "gradient_norm")}
-    for name, package in (
-        packages | {"find": "id_index", "admit": "id_index", "reset_rows": "new_rows"}
-    ).items():
+    reachable = []  # tables, their state and their indexes, which kernels find by address
+    for name, package in OPS_BY_ADDRESS.items():
         module = import_module(f"distembed_kernels.{package}.gpu")
 
-        def launcher(*arguments, original=getattr(module, name)):  # noqa: B008
-            reachable[:] = arguments
-            return original(*arguments)
+        def launcher(described, *arguments, original=getattr(module, name)):  # noqa: B008
+            reachable[:] = [described[number] for number in range(len(described))]
+            return original(described, *arguments)
 
         monkeypatch.setattr(module, name, launcher)
     with sanitizer.watch(reachable):

@@ -78,19 +78,19 @@ def update(case, rule, hypers, state):
 def _step(rule, h, w, g, m, v):
     norm = np.linalg.norm
     if rule == rules.ACCUMULATE:  # `w` is a sum of gradients, which has no weight decay
-        return w + h.grad_scale * g, m, 1
+        return w + g, m, 1
     g = h.grad_scale * g + h.l2 * w
     if rule == rules.LARS:
         trust = h.eta * norm(w) / (norm(g) + h.decay * norm(w)) if norm(w) and norm(g) else 1
-        m = h.keep1 * m + h.lr * trust * (g + h.decay * w)
+        m = h.beta1 * m + h.lr * trust * (g + h.decay * w)
         return w - m, m, v
     u = g
     if m is not None:
-        m = h.keep1 * m + h.take1 * g
-        u = g + h.keep1 * m if h.nesterov else h.unbias1 * m
+        m = h.beta1 * m + h.grad_weight1 * g
+        u = g + h.beta1 * m if h.nesterov else h.bias_correction1 * m
     if v is not None:
-        v = h.keep2 * v + h.take2 * (g**2 if np.ndim(v) else np.mean(g**2))
-        u = u / (np.sqrt(h.unbias2 * v + h.floor2) + h.eps)
+        v = h.beta2 * v + h.grad_weight2 * (g**2 if np.ndim(v) else np.mean(g**2))
+        u = u / (np.sqrt(h.bias_correction2 * v + h.initial_accumulator_value) + h.eps)
     u = u + h.decay * w
     if rule in (rules.LAMB, rules.ROWWISE_LAMB) and norm(w) and norm(u):
         u = u * norm(w) / norm(u)

@@ -3,17 +3,26 @@
 import re
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import distembed as de
 from distembed import flags
-from distembed_kernels.check_batch import check_batch
+from distembed_kernels.blocks import Blocks, sum_blocks
+from distembed_kernels.check_batch import check_batch, count_bad_ids
 from distembed_kernels.gradient_norm import gradient_norm
+from distembed_kernels.header import write_header
 from distembed_kernels.initial import initialise
-from distembed_kernels.update import rules, sort_runs
-from tests.kernels.cases import BF16, F16, F32, OPS, calls, make
+from distembed_kernels.lookup import lookup
+from distembed_kernels.memory import Constants
+from distembed_kernels.route import Routing, route
+from distembed_kernels.tables import Table, Tables
+from distembed_kernels.unique import RowBlocks, unique
+from distembed_kernels.update import NewStep, StepState, count_step, rules, sort_runs, update
+from distembed_kernels.weight_grad import weight_grad
+from tests.kernels.cases import BF16, F16, F32, copied, ints, make, no_faults
 from tests.support import offline
 from tests.support.batches import bags
 
@@ -29,8 +38,34 @@ def triton_backend():
 
 
 def run_every_op(case):
-    for op, arguments in calls(case, DEVICE).items():
-        op(*arguments)
+    """On a case of two tables."""
+    bags, grad, faults, rule = case.bags(DEVICE), case.grad.to(DEVICE), no_faults(DEVICE), rules.ROWWISE_ADAM
+    tables = Tables([*map(Table, *copied([case.tables, *case.state(rule)], DEVICE))], DEVICE)
+    batch, (first, second) = int(case.segments.numpy()[0, 2]), map(len, case.tables)
+    state, new_step = StepState(1, 2, DEVICE), NewStep(Constants(np.zeros(2, np.int64)), no_faults(DEVICE))
+    state.settings.copy_(torch.tensor([HYPER._replace(beta2=0.9)], dtype=torch.float64))
+    check_batch(bags.ids, bags.offsets.diff(), None, torch.int32, False, "triton")
+    count_bad_ids(tables, bags, faults)
+    lookup(tables, bags, torch.empty_like(grad), faults)
+    weight_grad(tables, bags, grad)
+    gradient_norm(tables, bags, grad, 2.0)
+    update(tables, bags, grad, rule, state, new_step)
+    count_step(state, rule, new_step, "triton")
+    unique(
+        bags,
+        RowBlocks([first, second], np.array([0, first // 2, first, first + second])),
+        torch.int32,
+        faults,
+    )
+    pieces = np.array([(0, first // 2, 2 * batch), (first // 2, first, 0), (0, second, batch)])
+    split = Routing(np.array([(0, batch, 0, 2), (batch, batch, 2, 1)]), pieces, 3 * batch)
+    for routing in split, Routing(np.array([(batch, batch, 0, 1)]), pieces[2:], 2 * batch):
+        route(bags, routing, torch.int32, True, faults, False)
+    words = ints([(source, 0, 1) for source in range(5)], 3).to(DEVICE)
+    write_header(words, faults, bags.offsets, bags.offsets.clone(), None, "triton")
+    blocks = Blocks(np.array([(0, 4, 0, 4, batch, 4, 0), (4 * batch, 4, 0, 4, batch, 4, 0)]))
+    sum_blocks(grad, torch.zeros_like(grad), blocks, bags.offsets, "triton")
+    initialise(tables[0].weight, 3, 0, None, 0, -1.0, 1.0)
 
 
 def assert_fast(launches, targets=tuple(offline.TARGETS)):
@@ -56,8 +91,8 @@ def test_every_kernel_builds_for_every_target():
         half.lookup(DEVICE)
         half.update(DEVICE, rules.ROWWISE_ADAGRAD, HYPER)
     binaries = assert_fast(launches)
-    others = {"_lengths", "_expand", "_mark_runs", "_arrange", "sum_pieces", "_norm", "_sum", "_fill"}
-    others |= {"_check", "_find_blocks", "_place", "_write_header"}
+    others = {"_expand", "_count_runs", "_arrange", "sum_pieces", "_norm", "_sum", "_fill"}
+    others |= {"_check", "_find_blocks", "_place", "_copy", "_write_header", "_count_bad_ids", "_count_step"}
     assert {(built.name, built.target) for built in binaries} == {
         (name, target) for name in ROW_KERNELS | others for target in offline.TARGETS
     }
@@ -92,11 +127,12 @@ def test_the_other_branches_build():
         wide.update(DEVICE, rules.LAMB, HYPER, sums=torch.ones(1, 3, device=DEVICE))
         case = make([(2, 32, F32)], lengths=[[1]])
         case.update(DEVICE, rules.ACCUMULATE, HYPER)
-        ids, offsets, grad = (each.to(DEVICE) for each in (case.ids, case.offsets, case.grad))
-        runs = sort_runs(ids, offsets, None, case.segments, [2], 1, distinct=True)
+        one = case.bags(DEVICE)
+        runs = sort_runs(one, case.shapes(), distinct=True)
         for order in (1.5, torch.inf):
-            gradient_norm(ids, offsets, None, case.segments, [2], [32], grad, order, runs)
-        check_batch(ids, offsets.diff(), offsets, None)
+            gradient_norm(case.shapes(), one, case.grad.to(DEVICE), order, runs)
+        check_batch(one.ids, one.offsets.diff(), one.offsets, None, False, "triton")
+        check_batch(one.ids, one.ids.new_zeros(2**16 + 1), None, None, True, "triton")
         for dtype in (F16, BF16):
             initialise(
                 torch.empty(2, 10, dtype=dtype, device=DEVICE), 0, 0, torch.arange(2).to(DEVICE), 0, 0, 1
@@ -139,21 +175,8 @@ def test_more_tables_add_no_launch():
             case.update(DEVICE, rules.SGD, HYPER)
         return [launch.name for launch in launches]
 
-    assert (
-        names(1)
-        == names(3)
-        == [
-            "_pool",
-            "_lengths",
-            "_expand",
-            "_dot",
-            "_lengths",
-            "_expand",
-            "_mark_runs",
-            "_arrange",
-            "update_rows",
-        ]
-    )
+    sort = ["_expand", "_count_runs", "_arrange"]
+    assert names(1) == names(3) == ["_pool", "_expand", "_dot", *sort, "update_rows"]
 
 
 class Waits(TorchDispatchMode):
@@ -172,11 +195,8 @@ class Waits(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("op", OPS, ids=str)
-def test_no_op_makes_the_host_wait(op):
-    arguments = calls(make([(9, 8, F32)] * 2), DEVICE)[op]
+def test_no_op_makes_the_host_wait():
+    case = make([(9, 8, F32)] * 2)
     with Waits() as waits:
-        op.redispatch(
-            torch.DispatchKeySet(torch.DispatchKey.CPU), *arguments
-        )  # or the mode would end at the op
+        run_every_op(case)
     assert waits.count == 0

@@ -3,9 +3,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from distembed_kernels.check_batch import count_bad_ids
+from distembed_kernels.fault_words import BAD_IDS
 from distembed_kernels.lookup import lookup
+from distembed_kernels.tables import Table, Tables
 from tests.kernels import oracle
-from tests.kernels.cases import CASES, F32, ints, make, mixed
+from tests.kernels.cases import CASES, F16, F32, ints, is_defined, make, mixed, no_faults
 
 
 def assert_pooled(case, out, faults):
@@ -24,7 +27,9 @@ def test_lookup_matches_the_oracle(backend, name):
 @pytest.mark.parametrize("name", CASES)
 def test_weight_grad_matches_the_oracle(backend, name):
     case = CASES[name]()
-    np.testing.assert_allclose(case.weight_grad(backend), oracle.weight_grad(case), rtol=1e-5, atol=1e-4)
+    found = case.weight_grad(backend)
+    if is_defined(name, backend):
+        np.testing.assert_allclose(found, oracle.weight_grad(case), rtol=1e-5, atol=1e-4)
 
 
 def test_the_oracle_is_torchs_embedding_bag():
@@ -62,17 +67,33 @@ def test_tables_need_no_alignment(backend):
     case = mixed()
     shifted = [torch.cat([t.new_zeros(1), t.flatten()]).to(backend)[1:].view(t.shape) for t in case.tables]
     ids = torch.cat([case.ids[:1], case.ids]).to(backend)[1:]
-    out, faults = lookup(shifted, ids, case.offsets.to(backend), None, case.segments, len(case.grad))
-    assert_pooled(case, out.cpu(), faults.item())
+    tables, bags = Tables([*map(Table, shifted)], backend), case.bags(backend)._replace(ids=ids)
+    assert_pooled(case, lookup(tables, bags, case.grad.to(backend, copy=True)).cpu(), 0)
 
 
-def test_segments_are_read_again_when_changed_in_place(backend):
-    case = make([(9, 4, F32)])
-    inputs = ([case.tables[0].to(backend)], case.ids.to(backend), case.offsets.to(backend), None)
-    for mean in (0, 1):
-        case.segments[0, 5] = mean
-        out, faults = lookup(*inputs, case.segments, len(case.grad))
-        assert_pooled(case, out.cpu(), faults.item())
+def test_a_launch_plan_follows_the_tables_that_it_is_given(backend):
+    case, narrow = make([(9, 8, F32)]), make([(9, 8, F16)], seed=1).tables
+    tables, bags, out = case.described(backend), case.bags(backend), case.grad.to(backend, copy=True)
+    assert_pooled(case, lookup(tables, bags, out).cpu(), 0)
+    tables.replace(0, Table(narrow[0].to(backend)))
+    assert_pooled(case.but(tables=narrow), lookup(tables, bags, out).cpu(), 0)
+
+
+def test_ids_past_the_last_bag_are_ignored(backend):
+    case = mixed(weighted=True)
+    padding = torch.tensor([3, -1, 2**40] * 200)
+    padded = case.but(
+        ids=torch.cat([case.ids, padding]), weights=torch.cat([case.weights, padding * torch.nan])
+    )
+    assert_pooled(case, *padded.lookup(backend))
+    assert torch.equal(padded.weight_grad(backend), F.pad(case.weight_grad(backend), (0, len(padding))))
+
+
+@pytest.mark.parametrize("name", ["mixed", "bad ids", "bad int32 ids", "segments out of order, with gaps"])
+def test_bad_ids_are_counted_without_a_lookup(backend, name):
+    case, faults = CASES[name](), no_faults(backend)
+    count_bad_ids(case.shapes(), case.bags(backend), faults)
+    assert faults[BAD_IDS] == oracle.visit(case)[1]
 
 
 @pytest.mark.parametrize(

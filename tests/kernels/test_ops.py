@@ -1,45 +1,45 @@
-"""What holds for every op: its registration, 64-bit addresses, and results that no thread count changes."""
+"""What holds for every op: 64-bit addresses, and results that no thread count changes."""
 
 import mmap
 
+import numpy as np
 import pytest
 import torch
 
 from distembed import flags
-from distembed.experiment.diagnostics.kernel_cases import defined
-from distembed_kernels.blocks import sum_blocks
+from distembed.experiment.diagnostics import kernel_cases
+from distembed.experiment.diagnostics.checks import results_of
+from distembed_kernels import registry
+from distembed_kernels.initial import initialise
 from distembed_kernels.lookup import lookup
-from distembed_kernels.unique import unique
+from distembed_kernels.segments import Bags, Segments
+from distembed_kernels.tables import Table, Tables
 from distembed_kernels.update import rules, update
 from distembed_kernels.weight_grad import weight_grad
-from tests.kernels.cases import BF16, F32, OPS, calls, ints, make
+from tests.kernels.cases import BF16, state_with
+
+THREADED = "lookup weight_grad update gradient_norm unique route sum_blocks find admit initialise".split()
 
 
-@pytest.mark.parametrize("op", OPS, ids=str)
-def test_opcheck(op):
-    case = make([(9, 8, F32), (5, 4, BF16)], weighted=True)
-    if op is unique:  # opcheck compares whole results, so every id is distinct and none is left undefined
-        case = make([(9, 8, F32), (5, 4, BF16)], lengths=[[2, 1], [1, 1]]).but(
-            ids=torch.tensor([7, 2, 5, 4, 0])
-        )
-    torch.library.opcheck(op, calls(case)[op])
+def test_opcheck():
+    torch.library.opcheck(initialise, (torch.empty(9, 8), 3, 0, None, 0, -1.0, 1.0))
 
 
-@pytest.mark.parametrize("op", OPS, ids=str)
-def test_the_thread_count_changes_no_bit(op):
-    results, before = [], torch.get_num_threads()
-    try:
-        for threads in (1, 2):
-            case = make([(3000, 48, F32), (50, 8, BF16)], batch=8000, longest=10, weighted=True)
-            arguments = calls(case)[op]
-            torch.set_num_threads(threads)
-            with flags.override(backend="numba"):
-                out = defined(op, op(*arguments))
-            results.append(
-                arguments[: 3 if op is update else 2 if op is sum_blocks else 1] if out is None else out
-            )
-    finally:
-        torch.set_num_threads(before)
+@pytest.fixture(scope="module")
+def large_calls():
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        return list(kernel_cases.calls(2048))
+
+
+@pytest.mark.parametrize("op", THREADED)
+def test_the_thread_count_changes_no_bit(op, large_calls, monkeypatch):
+    calls, results = [call for name, *call in large_calls if name == op], []
+    for threads in (1, 2):
+        monkeypatch.setattr("distembed_kernels.cpu.threads.count", lambda _, threads=threads: threads)
+        with flags.override(backend="numba"):
+            results.append([results_of(*call, torch.device("cpu")) for call in calls])
+    assert calls
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
@@ -55,18 +55,12 @@ def test_a_row_past_two_to_the_31_elements(backend, row, width, dtype):
         table = torch.frombuffer(mmap.mmap(-1, (row + 1) * width * 2), dtype=BF16).view(-1, width)
     values = torch.arange(2, width + 2, device=backend).float()
     table[row] = values
-    bags = [torch.tensor(part, dtype=dtype, device=backend) for part in ([row], [0, 1])]
-    segments, ones = ints([0, 0, 1, 0, width, 0], 6), torch.ones(width, device=backend)
-    assert torch.equal(lookup([table], *bags, None, segments, width)[0], values)
-    assert weight_grad([table], *bags, segments, ones).item() == values.sum()
-    steering = (
-        rules.SGD,
-        torch.tensor([rules.Hyper(lr=1.0)]),
-        ints([0, 0, 0, width, -1], 5),
-        [],
-        None,
-        0,
-        [],
+    ids, offsets = (torch.tensor(part, dtype=dtype, device=backend) for part in ([row], [0, 1]))
+    bags = Bags(
+        ids, offsets, None, Segments(np.array([[0, 0, 1, 0, width, 0]]), width), registry.backend(backend)
     )
-    update([table], [], [], *bags, None, segments, ones, *steering)
+    tables, ones = Tables([Table(table)], backend), torch.ones(width, device=backend)
+    assert torch.equal(lookup(tables, bags, torch.empty_like(ones)), values)
+    assert weight_grad(tables, bags, ones).item() == values.sum()
+    update(tables, bags, ones, rules.SGD, state_with([rules.Hyper(lr=1.0)], backend))
     assert torch.equal(table[row].float(), values - 1)

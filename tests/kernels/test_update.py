@@ -1,13 +1,17 @@
 import numpy as np
 import pytest
 import torch
+import triton.language as tl
 
 from distembed import flags
+from distembed_kernels import registry
 from distembed_kernels.gradient_norm import gradient_norm
-from distembed_kernels.update import rules, sort_runs, update
+from distembed_kernels.memory import Constants
+from distembed_kernels.tables import Table, Tables
+from distembed_kernels.update import NewStep, StepState, count_step, rules, sort_runs, update
 from distembed_kernels.update.rules import NEEDS, Hyper
 from tests.kernels import oracle
-from tests.kernels.cases import BF16, CASES, F16, F32, copied, ints, make, mixed
+from tests.kernels.cases import BF16, CASES, F16, F32, copied, ints, is_defined, make, mixed, state_with
 
 NAMES = (
     "SGD",
@@ -41,16 +45,85 @@ def check(case, device, rule, hyper):
     assert_updated(case, rule, hypers, case.state(rule), case.update(device, rule, hypers))
 
 
-def test_marks_are_set_for_the_rows_named_and_never_cleared(backend):
+def norm_of(case, device, order):
+    bags, shapes = case.bags(device), case.shapes()
+    runs = sort_runs(bags, shapes) if order == 2 else None
+    return torch.linalg.vector_norm(
+        gradient_norm(shapes, bags, case.grad.to(device), order, runs), order
+    ).item()
+
+
+def test_changed_bits_are_set_for_the_rows_named_and_never_cleared(backend):
     case = make([(100, 4, F32), (9, 4, F32), (64, 4, F32)], lengths=[[40, 30], [2, 1], [90, 0]])
-    marks = [torch.tensor(each, dtype=torch.int32).to(backend) for each in ([0, 0, 0, 256], [], [0, 0])]
-    bags = case.ids.to(backend), case.offsets.to(backend), None, case.segments, case.grad.to(backend)
-    steering = torch.tensor([ADAGRAD] * 3), torch.zeros(3, 5, dtype=torch.int64)
-    update(copied(case.tables, backend), [], [], *bags, rules.SGD, *steering, [], None, 0, [], marks)
+    words = [
+        each and torch.tensor(each, dtype=torch.int32).to(backend) for each in ([0, 0, 0, 256], None, [0, 0])
+    ]
+    tables = [Table(each, changed=own) for each, own in zip(copied(case.tables, backend), words, strict=True)]
+    state = state_with([ADAGRAD] * 3, backend)
+    update(Tables(tables, backend), case.bags(backend), case.grad.to(backend), rules.SGD, state)
     named = oracle.update(case, rules.SGD, [ADAGRAD] * 3, case.state(rules.SGD))[1]
-    bits = [np.unpackbits(each.cpu().numpy().view(np.uint8), bitorder="little") for each in marks]
-    found = {(t, int(row)) for t, each in enumerate(bits) for row in np.flatnonzero(each)}
+    bits = {t: np.unpackbits(words[t].cpu().numpy().view(np.uint8), bitorder="little") for t in (0, 2)}
+    found = {(t, int(row)) for t, each in bits.items() for row in np.flatnonzero(each)}
     assert found == {(t, row) for t, row in named if t != 1} | {(0, 104)}
+
+
+@pytest.mark.parametrize("rule", [rules.MOMENTUM, rules.ADAGRAD, rules.ADAM, rules.LAMB])
+def test_a_step_is_counted_and_gives_each_table_its_hyper_parameters(backend, rule):
+    """Forty tables take two programs on a GPU. Every fourth is another optimizer's."""
+    settings = [EVERYTHING._replace(lr_decay=0.5), ADAGRAD._replace(beta1=0.0, beta2=0.999)]
+    counts = [(t % 2 if t % 4 < 3 else -1, 1000 * (t % 3), t % 3) for t in range(40)]
+    state, idle = StepState(2, 40, backend), np.arange(40) % 5 // 4
+    state.settings.copy_(torch.tensor(settings, dtype=torch.float64))
+    state.counts.copy_(torch.tensor(counts))
+    count_step(state, rule, NewStep(Constants(idle)), registry.backend(backend))
+    for t, (group, steps, idle_steps) in enumerate(counts):
+        if group < 0:
+            assert state.counts[t].tolist() == list(counts[t]) and not state.hyper[t].any()
+            continue
+        assert state.counts[t].tolist() == [group, steps + 1, idle_steps + idle[t]]
+        h, step = (
+            settings[group],
+            steps + 1 if rule == rules.LAMB else max(steps + 1 - idle_steps - idle[t], 1),
+        )
+        h = h._replace(lr=h.lr / (1 + (step - 1) * h.lr_decay))
+        if rule in (rules.ADAM, rules.LAMB):
+            h = h._replace(bias_correction1=1 / (1 - h.beta1**step), bias_correction2=1 / (1 - h.beta2**step))
+        h = h._replace(grad_weight1=1) if rule == rules.MOMENTUM and step == 1 else h
+        np.testing.assert_allclose(state.hyper[t].cpu(), h, rtol=1e-6)
+
+
+@pytest.mark.parametrize("word", [None, 0, 200])
+def test_a_fault_on_the_device_leaves_every_row_as_it_was(backend, word):
+    case, faults = mixed(), torch.zeros(300, dtype=torch.int64, device=backend)
+    faults[slice(0) if word is None else word] = -3
+    tables, state = case.described(backend), StepState(1, 5, backend)
+    state.settings.copy_(torch.tensor([ADAGRAD], dtype=torch.float64))
+    new_step = NewStep(Constants(np.zeros(5, np.int64)), faults)
+    update(tables, case.bags(backend), case.grad.to(backend), rules.SGD, state, new_step)
+    changed = [not torch.equal(tables[t].weight.cpu(), before) for t, before in enumerate(case.tables)]
+    assert changed == [word is None and t != 2 for t in range(5)]
+    assert state.counts[:, rules.STEPS].tolist() == [1] * 5
+
+
+def test_padding_changes_no_bit(backend):
+    case = mixed(weighted=True, longest=30)
+    padding = torch.tensor([3, -1, 2**40] * 200)
+    padded = case.but(
+        ids=torch.cat([case.ids, padding]), weights=torch.cat([case.weights, padding * torch.nan])
+    )
+    results = [
+        (each.update(backend, rules.ADAM, EVERYTHING), norm_of(each, backend, 2.0)) for each in (case, padded)
+    ]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_runs_are_numbered_across_spans_of_several_tiles(backend, monkeypatch):
+    for module in "entries", "runs":
+        monkeypatch.setattr(f"distembed_kernels.gpu.{module}.BLOCK", tl.constexpr(4))
+    case = make([(9, 4, F32), (2, 4, F32), (30, 4, F32), (5, 4, F32), (7, 4, F32)], batch=6)
+    assert len(case.ids) > 3 * 4 * 4
+    check(case, backend, rules.ROWWISE_ADAGRAD, ADAGRAD)
 
 
 def test_every_rule_is_listed():
@@ -59,7 +132,10 @@ def test_every_rule_is_listed():
 
 @pytest.mark.parametrize("name", CASES)
 def test_any_input_matches_the_oracle(backend, name):
-    check(CASES[name](), backend, rules.ROWWISE_ADAGRAD, ADAGRAD)
+    if is_defined(name, backend):
+        check(CASES[name](), backend, rules.ROWWISE_ADAGRAD, ADAGRAD)
+    else:
+        CASES[name]().update(backend, rules.ROWWISE_ADAGRAD, ADAGRAD)
 
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
@@ -85,7 +161,7 @@ def test_a_zero_norm_gives_a_trust_of_one(backend, rule):
 
 
 def test_columns_past_the_width_stay_out_of_the_norms(backend):
-    hyper = EVERYTHING._replace(eps=0.0, floor2=0.0)  # they hold 0 / 0
+    hyper = EVERYTHING._replace(eps=0.0, initial_accumulator_value=0.0)  # they hold 0 / 0
     check(make([(4, 5, F32)]), backend, rules.LAMB, hyper)
 
 
@@ -189,12 +265,8 @@ def test_accumulating_marks_the_rows_named_even_by_a_zero_gradient(backend):
 )
 def test_the_gradient_norm_matches_the_oracle(backend, name, order):
     case = CASES[name]()
-    bags = (*copied([case.ids, case.offsets, case.weights], backend), case.segments)
-    rows, widths = ([table.shape[axis] for table in case.tables] for axis in (0, 1))
-    runs = sort_runs(*bags, rows, len(case.ids)) if order == 2 else []
-    found = gradient_norm(*bags, rows, widths, case.grad.to(backend), order, runs)
     expected = np.linalg.norm(np.concatenate([[0], *oracle.row_gradients(case).values()]), order)
-    assert torch.linalg.vector_norm(found, order).item() == pytest.approx(expected, rel=1e-4)
+    assert norm_of(case, backend, order) == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("order", [2.0, np.inf])
@@ -202,9 +274,7 @@ def test_the_gradient_norm_matches_the_oracle(backend, name, order):
 def test_the_gradient_norm_keeps_what_is_not_finite(backend, order, value):
     case = make([(9, 4, F32)], lengths=[[2, 3]])
     case.grad[1] = value
-    ids, offsets, grad = copied([case.ids, case.offsets, case.grad], backend)
-    found = gradient_norm(ids, offsets, None, case.segments, [9], [4], grad, order, [])
-    np.testing.assert_equal(torch.linalg.vector_norm(found, order).item(), value)
+    np.testing.assert_equal(norm_of(case, backend, order), value)
 
 
 def stepped(device, weights, steps, key=3, first_row=0, first_column=0):
@@ -256,9 +326,11 @@ def test_state_needs_no_alignment(backend):
     case = make([(9, 8, F16)])
     state = case.state(rules.ADAM)
     kept = [[torch.cat([t.new_zeros(1), t.flatten()]).to(backend)[1:].view(9, 8)] for (t,) in state]
-    tables, inputs = [case.tables[0].to(backend, copy=True)], (case.ids.to(backend), case.offsets.to(backend))
-    rest = (rules.ADAM, torch.tensor([EVERYTHING]), ints([0, 0, 0, 8, -1], 5), [], None, 0, [])
-    update(tables, *kept, *inputs, None, case.segments, case.grad.to(backend), *rest)
+    tables = [case.tables[0].to(backend, copy=True)]
+    described = Tables([Table(*tables, *kept[0], *kept[1])], backend)
+    update(
+        described, case.bags(backend), case.grad.to(backend), rules.ADAM, state_with([EVERYTHING], backend)
+    )
     assert_updated(case, rules.ADAM, [EVERYTHING], state, [[t.cpu()] for (t,) in (tables, *kept)])
 
 

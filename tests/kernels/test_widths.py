@@ -27,11 +27,11 @@ def test_lookup(dtype, weighted):
 
 @pytest.mark.parametrize("rule", [rules.SGD, rules.ROWWISE_ADAGRAD, rules.ADAM])
 def test_update(rule):
-    check(make([(7, width, F32) for width in WIDTHS]), CPU, rule, EVERYTHING._replace(l2=0.0))
+    check(make([(7, width, F32) for width in WIDTHS]), CPU, rule, EVERYTHING)
 
 
 @pytest.mark.parametrize("width", [3, 12, 100, 130])
 def test_overlapping_tiles_add_each_block_of_a_long_bag_once(width):
     case = make([(500, width, F32)], lengths=[[2500, 1]])
     assert_pooled(case, *case.lookup(CPU))
-    check(case, CPU, rules.ROWWISE_ADAGRAD, EVERYTHING._replace(l2=0.0))
+    check(case, CPU, rules.ROWWISE_ADAGRAD, EVERYTHING)

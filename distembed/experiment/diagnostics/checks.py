@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,36 +25,35 @@ def kernel_checks(device: torch.device) -> dict[str, Callable[[], None]]:
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         # Races show only when many programs run at once, and the interpreter runs them one by one.
-        for op, arguments in kernel_cases.calls(4 if is_interpreted(device) else 2048):
-            by_op[op].append(arguments)
-    return {op.name().split("::")[1]: partial(_compare, op, cases, device) for op, cases in by_op.items()}
+        for name, *call in kernel_cases.calls(4 if is_interpreted(device) else 2048):
+            by_op[name].append(call)
+    return {name: partial(_compare, name, calls, device) for name, calls in by_op.items()}
 
 
-def _compare(op: Any, cases: list[tuple[Any, ...]], device: torch.device) -> None:
-    for arguments in cases:
+def _compare(name: str, calls: list[Any], device: torch.device) -> None:
+    for function, arguments in calls:
         with de.flags.override(backend="reference"):
-            expected = _results(op, arguments, torch.device("cpu"))
-        found = _results(op, arguments, device)
+            expected = results_of(function, arguments, torch.device("cpu"))
+        found = results_of(function, arguments, device)
         for mine, wanted in zip(found, expected, strict=True):
             # Sums are taken in another order, after which half precision may round the other way.
-            slack = 2e-3 if wanted.is_floating_point() and op.name() != "distembed::initialise" else 0
+            slack = 2e-3 if wanted.is_floating_point() and name != "initialise" else 0
             step = torch.finfo(wanted.dtype).eps if slack else 0
             torch.testing.assert_close(mine, wanted, rtol=slack + step, atol=slack)
-        if not is_interpreted(device) and not all(map(torch.equal, found, _results(op, arguments, device))):
+        if is_interpreted(device):
+            continue
+        if not all(map(torch.equal, found, results_of(function, arguments, device))):
             raise AssertionError("two runs on the same input differ")
 
 
-def _results(op: Any, arguments: tuple[Any, ...], device: torch.device) -> list[Tensor]:
-    """What the op returns, and its arguments as it leaves them."""
-
-    def place(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            return torch.from_numpy(value)
-        return value.to(device, copy=True) if isinstance(value, Tensor) else value
-
-    placed = pytree.tree_map(place, arguments)
-    results = kernel_cases.defined(op, op(*placed))
-    return [leaf.cpu() for leaf in pytree.tree_leaves((results, placed)) if isinstance(leaf, Tensor)]
+def results_of(
+    function: Callable[..., Any], arguments: tuple[Any, ...], device: torch.device
+) -> list[Tensor]:
+    """What one of `kernel_cases.calls` returns, and its arguments as it leaves them."""
+    placed = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), arguments)
+    return [
+        leaf.cpu() for leaf in pytree.tree_leaves((function(*placed), placed)) if isinstance(leaf, Tensor)
+    ]
 
 
 def check_compiler() -> None:

@@ -1,9 +1,11 @@
-"""Arguments for every op, chosen to reach each of its kernels' paths.
+"""A few calls of every op, chosen to reach each of its kernels' paths.
 
-Tensors are to be copied to the device. NumPy arrays stand for the tensors that an op takes on the CPU.
+A call is a function and its arguments, whose tensors are to be copied to the device. The function prepares
+what its op needs and returns the part of the results that the op's contract fixes. NumPy arrays stay on the
+host; the ops of exported programs take them as CPU tensors.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,70 +14,74 @@ from torch import Tensor
 
 from distembed.inference.shared_modules import pack
 from distembed_kernels import packed, panels
-from distembed_kernels.blocks import sum_blocks
+from distembed_kernels.blocks import Blocks, sum_blocks
 from distembed_kernels.buckets import BUCKET_ROWS, buckets_of, tags_of
-from distembed_kernels.check_batch import check_batch
+from distembed_kernels.check_batch import check_batch, count_bad_ids
+from distembed_kernels.fault_words import BAD_IDS, MALFORMED
 from distembed_kernels.gradient_norm import gradient_norm
 from distembed_kernels.header import write_header
-from distembed_kernels.id_address import addresses, first_positions
-from distembed_kernels.id_index import LFU, LRU, admit, find
-from distembed_kernels.id_index import reference as index_reference
+from distembed_kernels.id_address import BucketCuts, addresses, first_positions
+from distembed_kernels.id_index import LFU, LRU, Index, Indexes, admit, find
 from distembed_kernels.initial import initialise
 from distembed_kernels.lookup import lookup
-from distembed_kernels.new_rows import NO_INITIAL, add_initial, dot_initial, initial_line, reset_rows
+from distembed_kernels.memory import Constants
+from distembed_kernels.new_rows import (
+    NO_INITIAL,
+    InitialValues,
+    add_initial,
+    describe_initial,
+    dot_initial,
+    reset_rows,
+)
 from distembed_kernels.packed import formats
+from distembed_kernels.registry import backend
 from distembed_kernels.remap import hashing, remap_array, remap_hash
-from distembed_kernels.route import route
-from distembed_kernels.segments import DTYPES
+from distembed_kernels.route import Routing, route
+from distembed_kernels.segments import DTYPES, Bags, Segments
 from distembed_kernels.shared_linear import shared_linear
 from distembed_kernels.shared_lookup import shared_lookup
-from distembed_kernels.unique import unique
-from distembed_kernels.update import rules, update
+from distembed_kernels.tables import Table, Tables, TableShapes
+from distembed_kernels.unique import RowBlocks, unique
+from distembed_kernels.update import NewStep, RowSums, StepState, rules, update
 from distembed_kernels.weight_grad import weight_grad
 
-Call = tuple[Any, tuple[Any, ...]]  # an op and its arguments
+Call = tuple[str, Callable[..., Any], tuple[Any, ...]]  # an op's name, a function that runs it, and arguments
 
-_HYPER = rules.Hyper(lr=0.1, l2=0.01, decay=0.01, eps=1e-3, keep1=0.9, take1=0.1, keep2=0.9, eta=0.1)
+_HYPER = rules.Hyper(lr=0.1, l2=0.01, decay=0.01, eps=1e-3, beta1=0.9, grad_weight1=0.1, beta2=0.9, eta=0.1)
 _ROWS = 500
-_NORM_ORDER = 2.0
 
 
-class _Bags(NamedTuple):
+class _Batch(NamedTuple):
     ids: Tensor
     offsets: Tensor
     weights: Tensor | None
     segments: np.ndarray
     size: int
 
+    def bags(self) -> Bags:
+        return Bags(*self[:3], Segments(self.segments, self.size), backend(self.ids.device))
+
+    def faults(self) -> Tensor:
+        return self.ids.new_zeros(MALFORMED + 1, dtype=torch.int64)
+
 
 def calls(batch: int) -> Iterator[Call]:
     """Draws from torch's generator."""
-    yield from _training(batch)
-    yield from _routing(batch)
-    yield from _dynamic(batch)
-    yield from _serving(batch)
+    for function, arguments in *_training(batch), *_routing(batch), *_dynamic(batch):
+        yield function.__name__.lstrip("_"), function, arguments
+    for op, arguments in *_serving(batch), *_initial_values(batch):
+        yield op.name().split("::")[1], _with_host_tensors(op), arguments
 
 
-def defined(op: Any, results: Any) -> Any:
-    """The part of an op's results that its contract fixes. The rest may differ between backends and runs."""
-    if op is check_batch:
-        return *results[:2], results[2][0], results[2].any()
-    if op is unique:
-        return results[0][: results[2][-1]], *results[1:3]
-    if op is route:
-        ids, lengths, offsets, origins = results
-        return ids[: offsets[-1]], lengths, offsets, origins[: offsets[-1]]
-    if op is admit:  # any one occurrence of a new id may be marked
-        rows, fresh, counts = results
-        return rows, rows[fresh != 0].sort().values, counts
-    if op is gradient_norm:
-        return torch.linalg.vector_norm(results, _NORM_ORDER)
-    return results
+def _with_host_tensors(op: Any) -> Callable[..., Any]:
+    return lambda *given: op(
+        *(torch.from_numpy(each) if isinstance(each, np.ndarray) else each for each in given)
+    )
 
 
 def _bags(
     widths: Sequence[int], batch: int, dtype: torch.dtype = torch.int64, weighted: bool = True
-) -> _Bags:
+) -> _Batch:
     """A feature per table, means among them, with a long bag, a hot id and some ids out of range."""
     lengths = torch.randint(0, 6, (len(widths) * batch,))
     lengths[0] = 300 + batch
@@ -85,71 +91,173 @@ def _bags(
     edges = np.cumsum([0, *widths])
     segments = np.array([(t, t * batch, batch, edges[t], edges[-1], t % 2) for t in range(len(widths))])
     weights = torch.randn(len(ids)) if weighted else None
-    return _Bags(ids.to(dtype), offsets.to(dtype), weights, segments, batch * int(edges[-1]))
+    return _Batch(ids.to(dtype), offsets.to(dtype), weights, segments, batch * int(edges[-1]))
+
+
+def _with_state(weights: list[Tensor], rule: int) -> list[Table]:
+    needs = rules.NEEDS[rule]
+    return [
+        Table(
+            weight,
+            torch.randn(weight.shape) if needs.first else None,
+            torch.rand(weight.shape[: 1 + needs.second]) + 0.5 if needs.second or needs.row_second else None,
+            noise_key=number,
+        )
+        for number, weight in enumerate(weights)
+    ]
+
+
+def _lookup(tables: list[Table], batch: _Batch) -> Any:
+    out, faults = batch.ids.new_empty(batch.size, dtype=torch.float32), batch.faults()
+    return lookup(Tables(tables, out.device), batch.bags(), out, faults), faults[BAD_IDS]
+
+
+def _weight_grad(tables: list[Table], batch: _Batch, grad: Tensor) -> Any:
+    return weight_grad(Tables(tables, grad.device), batch.bags(), grad)
 
 
 def _update(
-    tables: list[Tensor], bags: _Bags, rule: int, sums: Tensor | None = None, measure: int = 0
-) -> Call:
-    needs = rules.NEEDS[rule]
-    firsts = [torch.randn(table.shape) for table in tables if needs.first]
-    shapes = [table.shape[:1] if needs.row_second else table.shape for table in tables]
-    seconds = [torch.rand(shape) + 0.5 for shape in shapes if needs.second or needs.row_second]
-    hyper = np.array([_HYPER] * len(tables), np.float32)
-    places = np.array(
-        [(t, 0, 0, table.shape[1], -1 if sums is None else 0) for t, table in enumerate(tables)]
-    )
-    grad = torch.randn(bags.size)
-    return update, (tables, firsts, seconds, *bags[:4], grad, rule, hyper, places, [], sums, measure, [])
+    tables: list[Table], batch: _Batch, grad: Tensor, rule: int, sums: Tensor | None = None, measure: int = 0
+) -> Any:
+    state, nothing = StepState(1, len(tables), grad.device), Constants(np.zeros(len(tables), np.int64))
+    state.settings.copy_(torch.tensor([_HYPER], dtype=torch.float64))
+    state.counts[:, rules.STEPS].fill_(2)
+    steps = rule != rules.ACCUMULATE
+    step = state if steps else None, NewStep(nothing, batch.faults()) if steps else None
+    row_sums = None if sums is None else RowSums(sums, nothing)
+    update(Tables(tables, grad.device), batch.bags(), grad, rule, *step, None, row_sums, measure)
+    return state.counts, state.hyper
 
 
-def _training(batch: int) -> Iterator[Call]:
+def _gradient_norm(batch: _Batch, grad: Tensor, width: int) -> Any:
+    return torch.linalg.vector_norm(gradient_norm(TableShapes([_ROWS], [width]), batch.bags(), grad, 2.0))
+
+
+def _training(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
     float32, float16, bfloat16 = DTYPES
     for shapes, dtype, count in (
         ([(128, float32), (16, float32), (64, bfloat16), (128, float16)], torch.int64, batch),
         ([(1, float32), (10, float32), (2100, float32)], torch.int32, max(batch // 16, 1)),
     ):
-        tables = [torch.randn(_ROWS, width).to(kind) for width, kind in shapes]
+        weights = [torch.randn(_ROWS, width).to(kind) for width, kind in shapes]
+        tables = _with_state(weights, rules.ROWWISE_ADAGRAD)
         bags = _bags([width for width, _ in shapes], count, dtype, weighted=dtype == torch.int64)
-        yield lookup, (tables, *bags)
         steps = torch.arange(len(bags.offsets), dtype=dtype)
-        yield lookup, (tables, bags.ids[: len(steps) - 1], steps, None, *bags[3:])
-        yield weight_grad, (tables, bags.ids, bags.offsets, bags.segments, torch.randn(bags.size))
-        yield _update(tables, bags, rules.ROWWISE_ADAGRAD)
-    tables, bags = [torch.randn(_ROWS, 32)], _bags([32], batch)
+        yield _lookup, (tables, bags)
+        yield _lookup, (tables, bags._replace(ids=bags.ids[: len(steps) - 1], offsets=steps, weights=None))
+        yield _weight_grad, (tables, bags, torch.randn(bags.size))
+        yield _update, (tables, bags, torch.randn(bags.size), rules.ROWWISE_ADAGRAD)
+    weights, bags = [torch.randn(_ROWS, 32)], _bags([32], batch)
+    grad, lamb = torch.randn(bags.size), rules.ROWWISE_LAMB
     for rule in rules.NEEDS:
-        yield _update(tables, bags, rule)
+        yield _update, (_with_state(weights, rule), bags, grad, rule)
     for measure in (1, 2, 0):  # of rows cut by columns
-        yield _update(tables, bags, rules.ROWWISE_LAMB, torch.rand(_ROWS, 3) + 2000, measure)
-    yield gradient_norm, (*bags[:4], [_ROWS], [32], torch.randn(bags.size), _NORM_ORDER, [])
+        yield _update, (_with_state(weights, lamb), bags, grad, lamb, torch.rand(_ROWS, 3) + 2000, measure)
+    yield _gradient_norm, (bags, grad, 32)
+
+
+def _initial_values(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
     for dtype in DTYPES:
         yield initialise, (torch.empty(batch, 36, dtype=dtype), -(2**40), 2**33, None, 3, -0.1, 0.2)
 
 
-def _routing(batch: int) -> Iterator[Call]:
-    ids, offsets, _, segments, _ = _bags([1, 1], batch)
-    lengths, faults = offsets.diff(), torch.zeros(2, dtype=torch.int64)
-    for cuts in (lengths, None), (None, offsets), (lengths.flip(0).int(), offsets):
-        yield check_batch, (ids << 40 * (ids == 7), *cuts, torch.int32)
-    row_blocks = np.array([0, 9, _ROWS, 2 * _ROWS])
-    yield unique, (ids, offsets, None, segments, [_ROWS] * 2, row_blocks, torch.int32, faults)
-    features = np.array([(0, batch, 0, 2), (batch, batch, 2, 1)])
-    pieces = np.array([(0, 9, 2 * batch + 1), (9, _ROWS, 0), (0, _ROWS, batch)])
-    yield route, (ids, offsets, features, pieces, 3 * batch + 1, torch.int32, True, faults)
-    words = torch.tensor([(source, 1, batch) for source in range(6)])
-    yield write_header, (words, faults + 3, offsets, 2 * offsets, 3 * offsets)
+def _check_batch(ids: Tensor, lengths: Tensor | None, offsets: Tensor | None) -> Any:
+    ids, offsets, faults = check_batch(ids, lengths, offsets, torch.int32, False, backend(ids.device))
+    return ids, offsets, faults[:MALFORMED], faults[MALFORMED:].any()
+
+
+def _count_bad_ids(batch: _Batch) -> Any:
+    count_bad_ids(TableShapes([_ROWS] * 2, [1, 1]), batch.bags(), faults := batch.faults())
+    return faults
+
+
+def _unique(batch: _Batch) -> Any:
+    blocks = RowBlocks([_ROWS] * 2, np.array([0, 9, _ROWS, 2 * _ROWS]))
+    found = unique(batch.bags(), blocks, torch.int32, faults := batch.faults())
+    return found.ids[: found.bounds[-1]], found.inverse, found.bounds, faults
+
+
+def _route(batch: _Batch, features: np.ndarray, blocks: np.ndarray, drop_bad_ids: bool) -> Any:
+    routing = Routing(features, blocks, 3 * int(features[0, 1]) + 1)
+    ids, lengths, offsets, positions = route(
+        batch.bags(), routing, torch.int32, True, faults := batch.faults(), drop_bad_ids
+    )
+    return ids[: offsets[-1]], lengths, offsets, positions[: offsets[-1]], faults
+
+
+def _write_header(words: Tensor, faults: Tensor, offsets: Tensor) -> Any:
+    return write_header(words, faults, offsets, 2 * offsets, 3 * offsets, backend(words.device))
+
+
+def _sum_blocks(source: Tensor, target: Tensor, blocks: np.ndarray, offsets: Tensor) -> None:
+    sum_blocks(source, target, Blocks(blocks), offsets, backend(source.device))
+
+
+def _routing(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    bags = _bags([1, 1], batch, weighted=False)
+    ids, offsets, lengths = bags.ids, bags.offsets, bags.offsets.diff()
+    many = torch.cat([lengths, lengths.new_zeros(batch * 32)])  # a GPU sums so many in a launch of their own
+    for cuts in (lengths, None), (many, None), (None, offsets), (lengths.flip(0).int(), offsets):
+        yield _check_batch, (ids << 40 * (ids == 7), *cuts)
+    yield _count_bad_ids, (bags,)
+    yield _unique, (bags,)
+    blocks = np.array([(0, 9, 2 * batch + 1), (9, _ROWS, 0), (0, _ROWS, batch)])
+    yield _route, (bags, np.array([(0, batch, 0, 2), (batch, batch, 2, 1)]), blocks, True)
+    whole = (
+        np.array([(0, batch, 0, 1), (batch, batch, 1, 1)]),
+        np.array([(0, _ROWS, 2 * batch), (0, _ROWS, 0)]),
+    )
+    yield _route, (bags._replace(ids=ids % _ROWS), *whole, False)
+    yield (
+        _write_header,
+        (torch.tensor([(source, 1, batch) for source in range(6)]), bags.faults() + 3, offsets),
+    )
     blocks = np.array(
         [(0, 8, 0, 12, batch, 8, 0), (8 * batch, 8, 0, 12, batch, 8, 0), (1, 3, 8, 12, batch, 3, -1)]
     )
-    yield sum_blocks, (torch.randn(16 * batch), torch.zeros(12 * batch), blocks, offsets)
+    yield _sum_blocks, (torch.randn(16 * batch), torch.zeros(12 * batch), blocks, offsets)
 
 
-def _dynamic(batch: int) -> Iterator[Call]:
+def _first_positions(ids: Tensor) -> Any:
+    return first_positions(ids, backend(ids.device))
+
+
+def _addresses(batch: _Batch) -> Any:
+    return addresses(batch.bags(), BucketCuts(np.array([(0, 0, 1), (2, 1, 2)]), np.array([0, 0, 1])), True)
+
+
+def _find(index: Index, batch: _Batch) -> Any:
+    return find(Indexes([None, index], batch.ids.device), batch.bags())
+
+
+def _admit(index: Index, batch: _Batch) -> Any:
+    indexes = Indexes([None, index], batch.ids.device)
+    rows, fresh, counts = admit(indexes, batch.bags(), find(indexes, batch.bags())[0], True)
+    return rows, rows[fresh != 0].sort().values, counts  # any one occurrence of a new id may be marked
+
+
+def _initials(device: torch.device) -> InitialValues:
+    return InitialValues([NO_INITIAL, describe_initial(-5, range(3, 43), torch.bfloat16, -0.1, 0.2)], device)
+
+
+def _add_initial(batch: _Batch, rows: Tensor, out: Tensor) -> None:
+    add_initial(_initials(out.device), batch.bags(), rows, out)
+
+
+def _dot_initial(batch: _Batch, rows: Tensor, grad: Tensor, products: Tensor) -> None:
+    dot_initial(_initials(grad.device), batch.bags(), rows, grad, products)
+
+
+def _reset_rows(tables: list[Table], batch: _Batch, rows: Tensor, fresh: Tensor) -> None:
+    reset_rows(Tables(tables, rows.device), _initials(rows.device), batch.bags(), rows, fresh)
+
+
+def _dynamic(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
     """A fixed table, and a dynamic one of two buckets whose rows are held, expired or empty."""
-    ids, offsets, weights, segments, size = _bags([8, 40], batch)
-    ids, capacity, step = ids * (2**54 + 1), 200, 9
-    yield first_positions, (ids,)
-    yield addresses, (ids, offsets, segments, np.array([(0, 0, 1), (2, 1, 2)]), np.array([0, 0, 1]), True)
+    bags, capacity, step = _bags([8, 40], batch), 200, 9
+    bags, count = bags._replace(ids=bags.ids * (2**54 + 1)), len(bags.ids)
+    yield _first_positions, (bags.ids,)
+    yield _addresses, (bags,)
 
     known = torch.arange(1, _ROWS) * (2**54 + 1)
     held = torch.cat([known[buckets_of(known, capacity) == bucket][: capacity // 2] for bucket in range(2)])
@@ -157,25 +265,19 @@ def _dynamic(batch: int) -> Iterator[Call]:
     entries = torch.stack([held, scores], 1) * (torch.arange(capacity) % 67 > 0)[:, None]
     tags = torch.cat([tags_of(held) * (entries[:, 1] > 0), torch.zeros(BUCKET_ROWS, dtype=torch.int16)])
     waiting = torch.stack([held.flip(0) + 1, scores], 1)
-    index = [[part[:0], part] for part in (entries, tags, waiting)]
-    for ttl, admit_after, evict in (0, 1, LRU), (7, 2, LFU):
-        settings = np.array([(0,) * 6, (capacity, 0, step, ttl, admit_after, evict)])
-        yield find, (*index[:2], settings, ids, offsets, segments)
-        bags = ids, offsets, torch.from_numpy(segments)
-        rows, _ = index_reference.find(index[0], index[1], torch.from_numpy(settings), *bags)
-        yield admit, (*index, settings, ids, rows, offsets, segments, True)
+    for rule in (0, 1, LRU), (7, 2, LFU):  # the ttl, admit_after and evict
+        for function in _find, _admit:
+            yield function, (Index(entries, tags, waiting, capacity, 0, step - 1, *rule), bags)
 
-    initials = np.array([NO_INITIAL, initial_line(-5, range(3, 43), torch.bfloat16, -0.1, 0.2)])
-    rows = torch.randperm(len(ids))
+    rows = torch.randperm(count)
     fresh, absent = (rows % 3 == 0).to(torch.int8), rows.where(rows % 4 > 0, -1)
-    yield add_initial, (initials, ids, absent, offsets, weights, segments, torch.randn(size))
-    yield dot_initial, (initials, ids, absent, offsets, segments, torch.randn(size), torch.zeros(len(ids)))
-    tables = [torch.ones(len(ids), 8), torch.ones(len(ids), 40, dtype=torch.bfloat16)]
-    state = [torch.ones(table.shape) for table in tables], [torch.ones(len(ids)) for _ in tables]
-    yield reset_rows, (tables, *state, initials, ids, rows, fresh, offsets, segments)
+    yield _add_initial, (bags, absent, torch.randn(bags.size))
+    yield _dot_initial, (bags, absent, torch.randn(bags.size), torch.zeros(count))
+    weights = [torch.ones(count, 8), torch.ones(count, 40, dtype=torch.bfloat16)]
+    yield _reset_rows, (_with_state(weights, rules.ROWWISE_ADAM), bags, rows, fresh)
 
 
-def _serving(batch: int) -> Iterator[Call]:
+def _serving(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
     for form in range(len(formats.BITS)):
         *starts, end = packed.place(form, _ROWS, 64, 0)
         line, data = (

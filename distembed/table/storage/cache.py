@@ -77,7 +77,9 @@ class CachedRows:
         self.parts, self._device = {"weight": cache}, cache.device
         self._lock, self._process = threading.RLock(), os.getpid()
         self._swap: _Swap | None = None
-        self.marks = cache.new_empty(0, dtype=torch.int32)  # `mark_written` notes the rows
+        self.changed_bits: Tensor | None = None  # `mark_written` notes the rows
+        with torch.inference_mode(False):
+            self.row_ids = cache.new_zeros(len(cache), dtype=torch.int64)  # [slots] each one's row
         self.reset(initial)
 
     def lock(self) -> threading.RLock:
@@ -105,7 +107,6 @@ class CachedRows:
             parts=parts,
             _backing=backing,
             _slots=SlotMap(capacity, len(self._rows)),
-            row_ids=torch.zeros(capacity, dtype=torch.int64, device=self._device),
             fetched=0,
             _changed=None,
             _changed_slots=np.zeros(capacity, bool),
@@ -114,7 +115,6 @@ class CachedRows:
 
     _backing: Backing
     _slots: SlotMap
-    row_ids: Tensor  # [slots] each one's row
     fetched: int  # rows brought in since they were last counted
     _changed: RowSet | None  # see `collect_changes`; with the rows of `_changed_slots`
     _changed_slots: np.ndarray

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed._torch import version_of
 from distembed.table.initial import Initial
 from distembed.table.storage.row_set import RowSet
 from distembed_kernels.memory import allocate, allocate_table
@@ -31,7 +30,7 @@ class Rows(Protocol):
 
     parts: dict[str, Tensor]  # what kernels run on: all rows, or a cache of some
     cached: bool
-    marks: Tensor  # the update kernel's; empty where it need not note the rows that it writes
+    changed_bits: Tensor | None  # int32 with a bit per row, if the update must note the rows that it writes
 
     def reset(self, initial: Initial) -> None:
         """Gives every row its initial value, and zero state."""
@@ -65,9 +64,8 @@ class ResidentRows:
     def __init__(self, rows: range, columns: range, dtype: torch.dtype, device: torch.device) -> None:
         self._corner, self._device = (rows.start, columns.start), device
         self.parts = {"weight": allocate_table((len(rows), len(columns)), dtype, device)}
-        self.marks = torch.empty(0, dtype=torch.int32, device=device)
+        self.changed_bits: Tensor | None = None
         self._changed: RowSet | None = None  # by `put`
-        self._lent: dict[str, tuple[Tensor, int]] = {}  # see `lend`; each with its count of writes
 
     @classmethod
     def over(cls, weight: Tensor) -> "ResidentRows":
@@ -86,36 +84,23 @@ class ResidentRows:
     def reset_state(self, needs: Needs) -> None:
         weight = self.parts["weight"]
         self.parts, self._changed = {"weight": weight}, None
-        self._lent = {part: lent for part, lent in self._lent.items() if part == "weight"}
         for part, shape in state_shapes(needs, weight.shape[1]).items():
             self.parts[part] = allocate_table((len(weight), *shape), torch.float32, self._device).zero_()
 
     def written(self) -> None:
         return None
 
-    def lend(self, part: str) -> Tensor:
-        """A live view for others. It has a version counter of its own, which tells of their writes."""
-        if part not in self._lent:
-            with torch.inference_mode(False):
-                view = self.parts[part].data
-            self._lent[part] = view, version_of(view)
-        return self._lent[part][0].detach()
-
     @torch.inference_mode(False)  # what it allocates is written to in later training
     def collect_changes(self) -> RowSet | None:
         changed, self._changed = self._changed, None
-        for part, (view, before) in self._lent.items():
-            self._lent[part] = view, version_of(view)
-            if view.is_inference() or version_of(view) != before:
-                changed = None
-        if changed is not None:
-            marks = self.marks.cpu().numpy()
-            words = np.flatnonzero(marks)
-            bits = np.flatnonzero(np.unpackbits(marks[words].view(np.uint8), bitorder="little").view(bool))
+        if self.changed_bits is None:
+            self.changed_bits = allocate(-(-len(self.parts["weight"]) // 32), torch.int32, self._device)
+        elif changed is not None:
+            found = self.changed_bits.cpu().numpy()
+            words = np.flatnonzero(found)
+            bits = np.flatnonzero(np.unpackbits(found[words].view(np.uint8), bitorder="little").view(bool))
             changed.add(32 * words[bits >> 5] + (bits & 31))
-        if not len(self.marks):
-            self.marks = allocate(-(-len(self.parts["weight"]) // 32), torch.int32, self._device)
-        self.marks.zero_()
+        self.changed_bits.zero_()
         self._changed = RowSet()
         return changed
 

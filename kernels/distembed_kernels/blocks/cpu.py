@@ -1,7 +1,16 @@
 import numpy as np
 from torch import Tensor
 
-from distembed_kernels.blocks import MEAN_BAG, ROWS, SOURCE, SOURCE_STRIDE, TARGET, TARGET_STRIDE, WIDTH
+from distembed_kernels.blocks import (
+    MEAN_BAG,
+    ROWS,
+    SOURCE,
+    SOURCE_STRIDE,
+    TARGET,
+    TARGET_STRIDE,
+    WIDTH,
+    Blocks,
+)
 from distembed_kernels.cpu import simd, threads
 from distembed_kernels.cpu.bags import address_of
 
@@ -55,8 +64,11 @@ def _sum_blocks(
     return 0
 
 
-def sum_blocks(source: Tensor, target: Tensor, blocks: Tensor, offsets: Tensor | None) -> None:
-    lines = blocks.contiguous().numpy()
-    workers = threads.count(max(source.numel(), target.numel()) / 2)
-    parts = max(workers, int(lines[:, ROWS].sum()) // (_TASK_ROWS * max(1, len(lines))))
-    threads.run(_sum_blocks, workers, source.data_ptr(), target.data_ptr(), lines, address_of(offsets), parts)
+def _parts(blocks: Blocks) -> int:
+    return int(blocks.array[:, ROWS].sum()) // (_TASK_ROWS * len(blocks.array))
+
+
+def sum_blocks(source: Tensor, target: Tensor, blocks: Blocks, offsets: Tensor | None) -> None:
+    workers = threads.count(max(blocks.source_size, blocks.target_size) / 2)
+    buffers, parts = (source.data_ptr(), target.data_ptr()), max(workers, blocks.plan(_parts))
+    threads.run(_sum_blocks, workers, *buffers, blocks.array, address_of(offsets), parts)

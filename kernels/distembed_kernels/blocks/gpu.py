@@ -1,14 +1,14 @@
 """A program takes a stretch of one target rectangle, read row by row, so all widths share a launch."""
 
-import functools
-
 import numpy as np
 import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import blocks as columns
+from distembed_kernels.blocks import Blocks
 from distembed_kernels.gpu.functions import aligned, search
-from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu.launch import cdiv, kernel, launch
+from distembed_kernels.memory import Constants
 from distembed_kernels.segments import prefix_sum
 
 # Columns of the device's rectangles: a first block, then which blocks join it and its first program.
@@ -29,27 +29,28 @@ _FIRST_PROGRAM, _FIRST_BLOCK, _STOP_BLOCK, _RECTANGLE = map(tl.constexpr, range(
 _TILE = tl.constexpr(512)  # vectors per program
 
 
-def sum_blocks(source: Tensor, target: Tensor, blocks: Tensor, offsets: Tensor | None) -> None:
-    device = target.device
-    for align, rectangles, programs in _plan(blocks.numpy().tobytes()):
-        arguments = (source, target, *constants(device, blocks.numpy(), rectangles), len(rectangles))
-        launch(_sum, (programs,), device, *arguments, offsets, ALIGN=align)
+def sum_blocks(source: Tensor, target: Tensor, blocks: Blocks, offsets: Tensor | None) -> None:
+    device, (constants, plan) = target.device, blocks.plan(_plan)
+    on_device, *rectangles = constants.on(device)
+    for mine, (align, count, programs) in zip(rectangles, plan, strict=True):
+        launch(_sum, (programs,), device, source, target, on_device, mine, count, offsets, ALIGN=align)
 
 
-@functools.lru_cache(maxsize=256)
-def _plan(content: bytes) -> list[tuple[int, np.ndarray, int]]:
-    blocks = np.frombuffer(content, np.int64).reshape(-1, _BLOCK)
+def _plan(given: Blocks) -> tuple[Constants, list[tuple[int, int, int]]]:
+    """The blocks and each launch's rectangles; and each launch's alignment, rectangles and programs."""
+    blocks = given.array
     first = np.flatnonzero(np.diff(blocks[:, _TARGET], prepend=-1))
     stop = np.append(first, len(blocks))[1:]
     places = blocks[:, [columns.SOURCE, columns.SOURCE_STRIDE, columns.TARGET, columns.TARGET_STRIDE]]
     ragged = np.logical_or.reduceat((places % 4).any(1) | (blocks[:, _WIDTH] % 4 != 0), first)
-    plan = []
+    arrays, plan = [blocks], []
     for align, mine in ((4, ~ragged), (1, ragged)):
         if mine.any():
             sizes = blocks[first[mine], _ROWS] * blocks[first[mine], _WIDTH]
             programs = prefix_sum(cdiv(sizes, align * _TILE.value))
-            plan.append((align, np.stack([programs[:-1], first[mine], stop[mine]], 1), int(programs[-1])))
-    return plan
+            arrays.append(np.stack([programs[:-1], first[mine], stop[mine]], 1))
+            plan.append((align, len(sizes), int(programs[-1])))
+    return Constants(*arrays), plan
 
 
 @kernel

@@ -1,51 +1,77 @@
 """Each program writes a word of `faults` of its own, so no launch is spent on zeroing them."""
 
+import numpy as np
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
+from distembed_kernels.fault_words import MALFORMED
+from distembed_kernels.gpu.entries import BLOCK, Keys, entry_count, locate
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
+from distembed_kernels.memory import Constants
+from distembed_kernels.segments import Bags, Segments
+from distembed_kernels.tables import TableShapes
 
-_BLOCK = tl.constexpr(1024)
-_MOST_PROGRAMS = 511
+_BLOCK, _MALFORMED = tl.constexpr(1024), tl.constexpr(MALFORMED)
+_MOST_PROGRAMS = 510
+# Up to this many bags, each program adds up all the lengths before its own, which saves the launch of a
+# prefix sum. That work grows with the square of their number.
+_MOST_SUMMED_IN_PLACE = 2**16
 
 
 def check_batch(
-    ids: Tensor, lengths: Tensor | None, offsets: Tensor | None, copy_as: torch.dtype | None
-) -> tuple[Tensor, ...]:
-    if offsets is None:
-        assert lengths is not None
-        out = ids.new_empty(len(lengths) + 1, dtype=torch.int64)
-        torch.cumsum(lengths, 0, dtype=torch.int64, out=out[1:])
-    else:
+    ids: Tensor, lengths: Tensor | None, offsets: Tensor | None, copy_as: torch.dtype | None, padded: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    count, sums_lengths = ids.numel(), False
+    if offsets is not None:
         out = torch.empty_like(offsets, dtype=torch.int64)
-    copy = ids.new_empty(0 if copy_as is None else len(ids), dtype=copy_as)
-    programs = min(cdiv(max(len(out), len(copy)), _BLOCK.value), _MOST_PROGRAMS)
-    faults = out.new_empty(1 + programs)
-    copied = None if copy_as is None else copy
-    launch(
-        _check, (programs,), ids.device, ids, len(ids), lengths, offsets, len(out) - 1, copied, out, faults
-    )
-    return copy, out, faults
+    else:
+        assert lengths is not None
+        out = ids.new_empty(lengths.numel() + 1, dtype=torch.int64)
+        if not (sums_lengths := lengths.numel() <= _MOST_SUMMED_IN_PLACE):
+            torch.cumsum(lengths, 0, dtype=torch.int64, out=out[1:])
+    copy = None if copy_as is None else ids.new_empty(count, dtype=copy_as)
+    programs = min(cdiv(max(out.numel(), 0 if copy is None else count), _BLOCK.value), _MOST_PROGRAMS)
+    faults = out.new_empty(MALFORMED + programs)
+    arguments = ids, count, 0 if padded else count, lengths, offsets, out.numel() - 1, copy, out, faults
+    launch(_check, (programs,), ids.device, *arguments, SUMS_LENGTHS=sums_lengths)
+    return ids if copy is None else copy, out, faults
+
+
+@triton.jit
+def _sum_before(lengths: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    total = tl.full((4 * _BLOCK,), 0, tl.int64)
+    for start in range(0, stop, 4 * _BLOCK):
+        bag = start + tl.arange(0, 4 * _BLOCK)
+        total += tl.load(lengths + bag, bag < stop, 0)
+    return tl.sum(total)
 
 
 @kernel
 def _check(
     ids: tl.tensor,
     id_count: tl.int64,
+    least_ids: tl.int64,  # that the bags must hold
     lengths: tl.tensor | None,
-    offsets: tl.tensor | None,  # without them, `out` holds the lengths' sums from its second item on
+    offsets: tl.tensor | None,
     bags: tl.int64,
     copy: tl.tensor | None,
-    out: tl.tensor,
+    out: tl.tensor,  # with neither `offsets` nor `SUMS_LENGTHS`, it holds the sums from its second item on
     faults: tl.tensor,
+    SUMS_LENGTHS: tl.constexpr,
 ) -> None:
     first, lap = tl.program_id(0).to(tl.int64) * _BLOCK, tl.num_programs(0) * _BLOCK
     malformed = tl.full((_BLOCK,), 0, tl.int32)
     for start in range(first, bags + 1, lap):
         edge = start + tl.arange(0, _BLOCK)
         live = edge <= bags
-        if offsets is None:
+        if SUMS_LENGTHS:
+            length = tl.load(lengths + edge, edge < bags, 0).to(tl.int64)
+            here = _sum_before(lengths, start) + tl.cumsum(length, 0) - length
+            tl.store(out + edge, here, live)
+            bad = (length < 0) | (length > id_count)
+        elif offsets is None:
             here = tl.load(out + edge, live & (edge > 0), 0)
             before = tl.load(out + edge - 1, live & (edge > 1), 0)
             tl.store(out + edge, here, edge == 0)
@@ -57,9 +83,9 @@ def _check(
             bad = (here < before) | ((edge == 0) & (here != 0))
             if lengths is not None:
                 bad |= here - before != tl.load(lengths + edge - 1, live & (edge > 0), 0)
-        malformed |= (bad | ((edge == bags) & (here != id_count))).to(tl.int32)
-    tl.store(faults + 1 + tl.program_id(0), tl.max(malformed))
-    tl.store(faults, 0, tl.program_id(0) == 0)
+        malformed |= (bad | ((edge == bags) & ((here < least_ids) | (here > id_count)))).to(tl.int32)
+    tl.store(faults + _MALFORMED + tl.program_id(0), tl.max(malformed))
+    tl.store(faults + tl.arange(0, _MALFORMED), 0, tl.program_id(0) == 0)
 
     if copy is not None:
         for start in range(first, id_count, lap):
@@ -67,3 +93,28 @@ def _check(
             value = tl.load(ids + position, position < id_count, 0)
             kept = value.to(copy.dtype.element_ty)
             tl.store(copy + position, tl.where(kept == value, kept, -1), position < id_count)
+
+
+def count_bad_ids(tables: TableShapes, bags: Bags, faults: Tensor) -> None:
+    ids, offsets, constants = bags.ids, bags.offsets, bags.segments.plan(_plan, tables.row_counts)
+    segments, count = (*constants.on(ids.device), len(constants.arrays[0])), entry_count(ids, offsets) - 1
+    batch = *segments, ids, count, offsets, offsets.numel() - 1
+    launch(_count_bad_ids, (cdiv(count, BLOCK.value),), ids.device, *batch, faults)
+
+
+def _plan(segments: Segments, row_counts: bytes) -> Constants:
+    return Constants(Keys.of(segments.array, np.frombuffer(row_counts, np.int64)).segments)
+
+
+@kernel
+def _count_bad_ids(
+    segments: tl.tensor,
+    segment_count: tl.int32,
+    ids: tl.tensor,
+    id_count: tl.int32,
+    offsets: tl.tensor,
+    bag_count: tl.int32,
+    faults: tl.tensor,
+) -> None:
+    position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    locate(position, segments, segment_count, ids, id_count, offsets, bag_count, 0, faults)

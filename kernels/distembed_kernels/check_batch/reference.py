@@ -1,18 +1,27 @@
 import torch
 from torch import Tensor
 
+from distembed_kernels.fault_words import BAD_IDS, MALFORMED
+from distembed_kernels.segments import Bags, walk
+from distembed_kernels.tables import TableShapes
+
 
 def check_batch(
-    ids: Tensor, lengths: Tensor | None, offsets: Tensor | None, copy_as: torch.dtype | None
-) -> tuple[Tensor, ...]:
+    ids: Tensor, lengths: Tensor | None, offsets: Tensor | None, copy_as: torch.dtype | None, padded: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     if offsets is None:
         assert lengths is not None
         offsets = torch.cat([lengths.new_zeros(1), lengths]).cumsum(0)
     offsets = offsets.to(torch.int64, copy=True)
-    malformed = (offsets[0] != 0) | (offsets[-1] != len(ids)) | (offsets[1:] < offsets[:-1]).any()
+    malformed = offsets[-1] > len(ids) if padded else offsets[-1] != len(ids)
+    malformed |= (offsets[0] != 0) | (offsets[1:] < offsets[:-1]).any()
     if lengths is not None:
         malformed |= (offsets.diff() != lengths).any()
-    copy = ids.new_empty(0)
     if copy_as is not None:
-        copy = ids.to(copy_as).where(ids.to(copy_as) == ids, -1)
-    return copy, offsets, torch.stack([torch.zeros_like(malformed), malformed]).long()
+        ids = ids.to(copy_as).where(ids.to(copy_as) == ids, -1)
+    return ids, offsets, torch.cat([offsets.new_zeros(MALFORMED), malformed.long().view(1)])
+
+
+def count_bad_ids(tables: TableShapes, bags: Bags, faults: Tensor) -> None:
+    for *_, bad in walk(bags.ids, bags.offsets, bags.segments.array, tables.rows.tolist()):
+        faults[BAD_IDS] += bad

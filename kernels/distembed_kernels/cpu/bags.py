@@ -1,19 +1,13 @@
-"""How the Numba kernels read ids, offsets and tables (see `segments`)."""
-
-from collections.abc import Sequence
-from operator import attrgetter
+"""How the Numba kernels read ids and offsets (see `segments`)."""
 
 import numpy as np
 from torch import Tensor
 
 from distembed_kernels.cpu import simd
-from distembed_kernels.segments import BAGS, FIRST_BAG, check, describe
+from distembed_kernels.segments import BAGS, FIRST_BAG
 
-ADDRESS, ROWS, WIDTH, CODE = range(4)  # columns of `describe`
 Index = tuple[int, int, int]  # an int32 or int64 vector: address, length, bytes per item
-Bags = tuple[Index, Index, int]  # ids, offsets, and the address of the weights or 0
-_form = attrgetter("shape", "dtype")
-_checked: dict[object, np.ndarray] = {}  # most calls repeat an earlier one's tables and segments
+BagAddresses = tuple[Index, Index, int]  # ids, offsets, and the address of the weights or 0
 
 
 def index_of(tensor: Tensor) -> Index:
@@ -22,23 +16,6 @@ def index_of(tensor: Tensor) -> Index:
 
 def address_of(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
-
-
-def checked_tables(tables: Sequence[Tensor], offsets: Tensor, segments: Tensor, size: int) -> np.ndarray:
-    """`describe` as an array, once the segments are known to fit a buffer of `size` floats."""
-    key = (
-        *map(Tensor.data_ptr, tables),
-        *map(Tensor.is_contiguous, tables),
-        *map(_form, tables),
-        (segments.numpy().tobytes(), offsets.numel(), size),
-    )
-    if (described := _checked.get(key)) is None:
-        lines = describe(tables, offsets.device)
-        check(segments.numpy(), [line[WIDTH] for line in lines], offsets.numel() - 1, size)
-        if len(_checked) >= 64:
-            _checked.clear()
-        described = _checked[key] = np.array(lines, np.int64).reshape(-1, 4)
-    return described
 
 
 @simd.inline

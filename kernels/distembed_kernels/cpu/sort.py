@@ -1,23 +1,16 @@
 """The radix sort behind the Numba update and `unique`."""
 
-from functools import lru_cache
-
 import numpy as np
 
 from distembed_kernels.cpu import simd
 from distembed_kernels.cpu.bags import Index, bounds
-from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE
+from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE, Segments
 
 
-def by_table(segments: np.ndarray, tables: int) -> tuple[np.ndarray, np.ndarray]:
-    """The segments in table order, and where each table's begin [tables + 1]. Callers share them."""
-    return _by_table(segments.tobytes(), segments.shape, tables)
-
-
-@lru_cache(maxsize=64)  # most calls repeat an earlier one's segments
-def _by_table(lines: bytes, shape: tuple[int, ...], tables: int) -> tuple[np.ndarray, np.ndarray]:
-    segments = np.frombuffer(lines, np.int64).reshape(shape)
-    ordered = segments[segments[:, TABLE].argsort(kind="stable")]
+def by_table(segments: Segments, tables: int) -> tuple[np.ndarray, np.ndarray]:
+    """A launch plan: the segments in table order, and where each table's begin [tables + 1]."""
+    segments.check_tables(tables)
+    ordered = segments.array[segments.array[:, TABLE].argsort(kind="stable")]
     return ordered, ordered[:, TABLE].searchsorted(np.arange(tables + 1))
 
 

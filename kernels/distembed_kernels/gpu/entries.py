@@ -1,7 +1,7 @@
-"""Turns bags into one *entry* per id on a GPU, in the order of their segments.
+"""Turns bags into one *entry* per id on a GPU: a key that names its row, and where its gradient lies.
 
 An entry finds its bag by binary search, so the work is even however long the bags are. Nothing here waits
-for the device: buffers are sized by a bound, and entries that name no row get a key that sorts last.
+for the device. Entries that name no row, such as bad ids and padding, get a key that sorts last.
 """
 
 from typing import NamedTuple
@@ -12,160 +12,127 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.gpu.functions import bag_bounds, count_faults, search
-from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
-from distembed_kernels.gpu.tiling import BAGS, FIRST, FIRST_BAG, FIRST_KEY, LINE, MEAN, ROWS, START, STRIDE
-from distembed_kernels.segments import prefix_sum
+from distembed_kernels import fault_words
+from distembed_kernels.gpu import tiling
+from distembed_kernels.gpu.functions import count_faults, search
+from distembed_kernels.gpu.launch import cdiv, kernel, launch
+from distembed_kernels.gpu.tiling import (
+    BAGS,
+    FIRST,
+    FIRST_BAG,
+    LIMIT,
+    MEAN,
+    SEGMENT_COLUMNS,
+    START,
+    STRIDE,
+    TABLE,
+)
+from distembed_kernels.segments import Bags, prefix_sum
 
 BLOCK = tl.constexpr(512)  # entries per program
+_BAD_IDS = tl.constexpr(fault_words.BAD_IDS)
 
 
-class Walk(NamedTuple):
-    """The bags to visit."""
+class Keys(NamedTuple):
+    """Numbers the rows of all the tables one after another, so that one sort serves them all."""
 
-    lines: np.ndarray
-    bags: int
-    first_keys: np.ndarray  # [key ranges + 1]; the last is the key of an entry that names no row
+    segments: np.ndarray  # see `tiling.for_device`; never empty
+    first_keys: np.ndarray  # [tables + 1]
+    last_key: int  # of an entry that names no row
+    has_means: bool
+
+    @classmethod
+    def of(cls, segments: np.ndarray, rows: np.ndarray) -> "Keys":
+        if rows.sum(dtype=np.float64) >= 2**63:
+            raise ValueError("the tables of one call must have fewer than 2**63 rows in all")
+        found, first_keys = tiling.for_device(segments), prefix_sum(rows)
+        tables = found[:, TABLE.value]
+        found[:, FIRST.value], found[:, LIMIT.value] = first_keys[tables], rows[tables]
+        found = found if len(found) else np.zeros((1, SEGMENT_COLUMNS.value), np.int64)
+        return cls(found, first_keys, int(first_keys[-1]), bool(found[:, MEAN.value].any()))
 
 
 class Entries(NamedTuple):
-    """In the order of the lines, then of the ids. At least one entry at the end names no row."""
+    """One for each position in the ids, and a last one that names no row."""
 
-    keys: Tensor  # FIRST_KEY + id; int32 where all keys fit, which halves the passes of a sort
-    starts: Tensor  # [bags of the walk + 1] each bag's first entry
+    keys: Tensor  # int32 where all keys fit, which halves the passes of a sort
     sources: Tensor  # where the bag's pooled row lies in the buffer
-    scales: Tensor | None  # weight, over the bag's length for a mean
-    positions: Tensor | None  # in `ids`
+    scales: Tensor | None  # the id's weight, over the bag's length for a mean
 
 
-def walk(lines: np.ndarray, key_range: np.ndarray, rows: np.ndarray) -> Walk:
-    """Numbers the bags of `lines`, and their rows: line `i` names the `rows[key_range[i]]` of one range."""
-    if sum(rows.tolist()) >= 2**63:
-        raise ValueError("the tables of one call must have fewer than 2**63 rows in all")
-    first, first_keys = prefix_sum(lines[:, BAGS]), prefix_sum(rows)
-    lines[:, FIRST], lines[:, FIRST_KEY] = first[:-1], first_keys[key_range]
-    return Walk(lines, int(first[-1]), first_keys)
+def entry_count(ids: Tensor, offsets: Tensor) -> int:
+    count, bags = ids.numel(), offsets.numel() - 1
+    if max(count, bags) >= 2**31 - 2**24:  # entries are numbered in 32 bits, and tiles overshoot
+        raise ValueError(f"{count} ids in {bags} bags are too many for one call on a GPU")
+    return count + 1
 
 
-def number_entries(
-    walk: Walk, offsets: Tensor, id_count: int, faults: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The lines on the device, and each bag's first entry. Adds the bad bags to `faults[0]`."""
-    if max(id_count, walk.bags) >= 2**31 - 2**24:  # entries are numbered in 32 bits, and tiles overshoot
-        raise ValueError(f"{id_count} ids in {walk.bags} bags are too many for one call on a GPU")
-    (lines,) = constants(offsets.device, walk.lines)
-    starts = offsets.new_empty(walk.bags + 1, dtype=torch.int64)
-    grid = (cdiv(walk.bags + 1, BLOCK.value),)
-    launch(_lengths, grid, offsets.device, lines, len(lines), walk.bags, offsets, id_count, starts, faults)
-    return lines, starts.cumsum_(0)
-
-
-def expand(
-    walk: Walk,
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None = None,
-    *,
-    scales: bool = False,
-    positions: bool = False,
-    most_ids: int | None = None,
-    faults: Tensor | None = None,
-) -> Entries:
-    """The entries, with the fields asked for. `most_ids` bounds the ids in the walk's bags."""
-    lines, starts = number_entries(walk, offsets, len(ids), faults)
-    size, last_key = (len(ids) if most_ids is None else most_ids) + 1, int(walk.first_keys[-1])
-    found = Entries(
-        ids.new_empty(size, dtype=torch.int32 if last_key < 2**31 else torch.int64),
-        starts,
-        starts.new_empty(size),
+def expand(bags: Bags, keys: Keys, segments: Tensor, scales: bool, faults: Tensor | None = None) -> Entries:
+    """`segments` is the device's copy of `keys.segments`. `faults` gains the number of bad ids."""
+    ids, offsets, weights, *_ = bags
+    size = entry_count(ids, offsets)
+    entries = Entries(
+        ids.new_empty(size, dtype=torch.int32 if keys.last_key < 2**31 else torch.int64),
+        ids.new_empty(size, dtype=torch.int64),
         ids.new_empty(size, dtype=torch.float32) if scales else None,
-        starts.new_empty(size) if positions else None,
     )
-    arguments = lines, len(lines), walk.bags, ids, offsets, weights, last_key, size, faults, *found
-    launch(_expand, (cdiv(size, BLOCK.value),), ids.device, *arguments)
-    return found
-
-
-@kernel
-def _lengths(
-    lines: tl.tensor,
-    line_count: tl.int32,
-    bag_count: tl.int32,
-    offsets: tl.tensor,
-    id_count: tl.int64,
-    starts: tl.tensor,
-    faults: tl.tensor | None,
-) -> None:
-    """Writes a zero, and then the bags' lengths."""
-    number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK) - 1
-    live = (number >= 0) & (number < bag_count)
-    line = lines + search(lines + FIRST, LINE, line_count, number) * LINE
-    bag = tl.load(line + FIRST_BAG, live, 0) + number - tl.load(line + FIRST, live, 0)
-    _, length, bad = bag_bounds(offsets + bag, live, id_count)
-    tl.store(starts + 1 + number, length, number < bag_count)
-    if faults is not None:
-        count_faults(faults, bad)
+    batch = segments, len(keys.segments), ids, size - 1, offsets, offsets.numel() - 1, keys.last_key, faults
+    launch(_expand, (cdiv(size, BLOCK.value),), ids.device, *batch, weights, *entries)
+    return entries
 
 
 @triton.jit
 def locate(
-    entry: tl.tensor,
-    size: tl.tensor,
-    lines: tl.tensor,
-    line_count: tl.tensor,
-    bag_count: tl.tensor,
-    starts: tl.tensor,
+    position: tl.tensor,
+    segments: tl.tensor,
+    segment_count: tl.tensor,
     ids: tl.tensor,
+    id_count: tl.tensor,
     offsets: tl.tensor,
+    bag_count: tl.tensor,
     last_key: tl.tensor,
     faults: tl.tensor | None,
 ) -> tuple[tl.tensor, ...]:
-    """Whether an entry has an id; its line, bag in the walk and in the line, position in `ids` and key."""
-    live = entry < tl.minimum(tl.load(starts + bag_count), size - 1)
-    number = search(starts, 1, bag_count, entry)
-    line = lines + search(lines + FIRST, LINE, line_count, number) * LINE
-    within = number - tl.load(line + FIRST, live, 0)
-    bag = tl.load(line + FIRST_BAG, live, 0) + within
-    position = tl.load(offsets + bag, live, 0) + (entry - tl.load(starts + number))
+    """Returns whether a segment holds the id at `position`, that segment, the bag's number in it, the bag's
+    length, and the entry's key."""
+    bag = search(offsets, 1, bag_count, position)
+    start, stop = tl.load(offsets + bag), tl.load(offsets + bag + 1, bag < bag_count, 0)
+    segment = segments + search(segments + FIRST_BAG, SEGMENT_COLUMNS, segment_count, bag) * SEGMENT_COLUMNS
+    within = bag - tl.load(segment + FIRST_BAG)
+    live = (position < id_count) & (start <= position) & (position < stop)
+    live = live & (within >= 0) & (within < tl.load(segment + BAGS))
     named = tl.load(ids + position, live, -1).to(tl.int64)
-    good = (named >= 0) & (named < tl.load(line + ROWS, live, 0))
+    good = (named >= 0) & (named < tl.load(segment + LIMIT))
     if faults is not None:
-        count_faults(faults, live & ~good)
-    key = tl.where(good, tl.load(line + FIRST_KEY, live, 0) + named, last_key)
-    return live, line, number, within, position, key
+        count_faults(faults + _BAD_IDS, live & ~good)
+    key = tl.where(good, tl.load(segment + FIRST) + named, last_key)
+    return live, segment, tl.where(live, within, 0), stop - start, key
 
 
 @kernel
 def _expand(
-    lines: tl.tensor,
-    line_count: tl.int32,
-    bag_count: tl.int32,
+    segments: tl.tensor,
+    segment_count: tl.int32,
     ids: tl.tensor,
+    id_count: tl.int32,
     offsets: tl.tensor,
-    weights: tl.tensor | None,
+    bag_count: tl.int32,
     last_key: tl.int64,
-    size: tl.int32,
     faults: tl.tensor | None,
+    weights: tl.tensor | None,
     keys: tl.tensor,
-    starts: tl.tensor,
     sources: tl.tensor,
     scales: tl.tensor | None,
-    positions: tl.tensor | None,
 ) -> None:
-    entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    live, line, number, within, position, key = locate(
-        entry, size, lines, line_count, bag_count, starts, ids, offsets, last_key, faults
+    position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    live, segment, within, length, key = locate(
+        position, segments, segment_count, ids, id_count, offsets, bag_count, last_key, faults
     )
-    inside = entry < size
-    tl.store(keys + entry, key, inside)
-    source = tl.load(line + START, live, 0) + within * tl.load(line + STRIDE, live, 0)
-    tl.store(sources + entry, source, inside)
+    inside = position <= id_count
+    tl.store(keys + position, key, inside)
+    tl.store(sources + position, tl.load(segment + START) + within * tl.load(segment + STRIDE), inside)
     if scales is not None:
-        mean = live & (tl.load(line + MEAN, live, 0) != 0)
-        length = tl.load(starts + number + 1, mean, 1) - tl.load(starts + number, mean, 0)
-        scale = tl.div_rn(1.0, length.to(tl.float32))
+        scale = tl.div_rn(1.0, tl.where(live & (tl.load(segment + MEAN) != 0), length, 1).to(tl.float32))
         if weights is not None:
             scale *= tl.load(weights + position, live, 0)
-        tl.store(scales + entry, scale, inside)
-    if positions is not None:
-        tl.store(positions + entry, tl.where(live, position, -1), inside)
+        tl.store(scales + position, scale, inside)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.memory import stream_id, to_device
+from distembed_kernels.memory import is_capturing, stream_id, to_device
 
 _interpreter = threading.Lock()  # it keeps the running program in globals
 
@@ -65,8 +65,12 @@ def launch(
     if device.type != "cpu" and isinstance(function, triton.JITFunction):
         if torch.version.hip:
             options.pop("maxnreg", None)  # NVIDIA's alone
-        with torch.get_device_module(device).device(device):
+        module = torch.get_device_module(device)
+        if module.current_device() == device.index:
             function[grid](*arguments, **options)
+        else:
+            with module.device(device):
+                function[grid](*arguments, **options)
     elif device.type == "cuda":  # the interpreter would follow the tables' device addresses on the host
         raise RuntimeError(f"TRITON_INTERPRET=1 needs CPU tensors, found {device}")
     else:
@@ -75,10 +79,13 @@ def launch(
 
 
 def constants(device: torch.device, *arrays: np.ndarray) -> tuple[Tensor, ...]:
-    """Read-only copies on `device` of small host arrays: one transfer, cached on content. Never waits."""
+    """Read-only copies on `device` of small host arrays: one transfer, cached on content. Never waits.
+
+    It serves the ops of exported programs, which have no object to keep a launch plan in.
+    """
     # A replay would read them after the cache has let them go.
-    if device.type != "cpu" and torch.get_device_module(device).is_current_stream_capturing():
-        raise RuntimeError("distembed's kernels cannot be captured in a CUDA graph")
+    if is_capturing(device):
+        raise RuntimeError("lookups in quantised tables cannot be captured in a CUDA graph")
     described = tuple((array.tobytes(), array.dtype, array.shape) for array in arrays)
     return _constants(described, device, stream_id(device))
 

@@ -1,22 +1,24 @@
 """Sorts a GPU's entries into a *run* per distinct row. One sort serves every op on the same bags."""
 
-import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels import segments
-from distembed_kernels.gpu import entries as gpu_entries
-from distembed_kernels.gpu import tiling
-from distembed_kernels.gpu.entries import BLOCK, Walk
+from distembed_kernels import segments as columns
+from distembed_kernels.gpu import entries
+from distembed_kernels.gpu.entries import BLOCK, Keys
 from distembed_kernels.gpu.functions import search
-from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
-from distembed_kernels.gpu.tiling import FIRST, FIRST_BAG, LINE, ROWS, START, STRIDE
-from distembed_kernels.segments import prefix_sum
+from distembed_kernels.gpu.launch import cdiv, kernel, launch
+from distembed_kernels.gpu.tiling import BAGS, FIRST_BAG, LIMIT, SEGMENT_COLUMNS, START, STRIDE
+from distembed_kernels.memory import Constants
+from distembed_kernels.segments import Bags, Segments, prefix_sum
+from distembed_kernels.tables import TableShapes
+
+LONG = tl.constexpr(64)  # entries from which a run is summed in pieces; see `update/gpu_sum.py`
 
 
 class Runs(NamedTuple):
@@ -27,183 +29,190 @@ class Runs(NamedTuple):
     starts: Tensor  # by run: its first sorted entry
     sources: Tensor  # by sorted entry: where its gradient lies
     scales: Tensor | None  # by sorted entry: its gradient's factor
-    numbers: Tensor | None  # by sorted entry: its run; None if every run is one entry
-
-    def to_list(self) -> list[Tensor]:
-        """As ops pass them."""
-        return [self.rows[:0] if part is None else part for part in self]
-
-    @classmethod
-    def from_list(cls, parts: Sequence[Tensor]) -> "Runs":
-        bounds, rows, starts, sources, scales, numbers = parts
-        return cls(
-            bounds, rows, starts, sources, scales if len(scales) else None, numbers if len(numbers) else None
-        )
+    sampled: Tensor  # the run of every `LONG`th sorted entry; empty if no run can be long
 
 
 class Distinct(NamedTuple):
     """Asks `sort` for the results of `unique` too. A run's row is then its place among its table's runs."""
 
-    block_keys: np.ndarray  # [row blocks + 1] each block's first key
+    block_keys: bytes  # int64 [row blocks + 1] each block's first key
     ids: Tensor
     inverse: Tensor
     block_bounds: Tensor
     faults: Tensor
 
 
-@functools.lru_cache(maxsize=256)
-def _walk(content: bytes, rows: tuple[int, ...], bags: int) -> Walk:
-    found, sizes = np.frombuffer(content, np.int64).reshape(-1, 6), np.array(rows, np.int64)
-    segments.check(found, [0] * len(rows), bags, 2**62)
-    found = found[found[:, segments.BAGS] > 0]
-    table = found[:, segments.TABLE]
-    return gpu_entries.walk(tiling.as_lines(found, sizes[table]), table, sizes)
+def _plan(segments: Segments, row_counts: bytes, block_keys: bytes) -> tuple[Keys, Constants]:
+    rows = np.frombuffer(row_counts, np.int64)
+    segments.check_tables(len(rows))
+    keys = Keys.of(segments.array, rows)
+    return keys, Constants(keys.segments, np.append(keys.first_keys, np.frombuffer(block_keys, np.int64)))
 
 
-def sort(
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segment_table: Tensor,
-    rows: Sequence[int],
-    most_ids: int,
-    distinct: Distinct | None = None,
-) -> Runs:
+def sort(bags: Bags, tables: TableShapes, distinct: Distinct | None = None) -> Runs:
     """The entries of one row keep their order."""
-    device, walk = ids.device, _walk(segment_table.numpy().tobytes(), tuple(rows), len(offsets) - 1)
-    entries = gpu_entries.expand(
-        walk,
-        ids,
-        offsets,
-        weights,
-        scales=weights is not None or bool(walk.lines[:, tiling.MEAN].any()),
-        positions=distinct is not None,
-        most_ids=most_ids,
-        faults=None if distinct is None else distinct.faults,
-    )
-    keys, order = entries.keys.sort(stable=True)
-    first_keys = walk.first_keys if distinct is None else np.append(walk.first_keys, distinct.block_keys)
-    (wanted,) = constants(device, first_keys)
-    numbers = torch.empty_like(keys, dtype=torch.int32)
-    first_entries, grid = numbers.new_empty(len(wanted)), (cdiv(max(len(keys), len(wanted)), BLOCK.value),)
-    launch(_mark_runs, grid, device, keys, len(keys), wanted, len(wanted), numbers, first_entries)
+    device = bags.ids.device
+    plan, constants = bags.segments.plan(_plan, tables.row_counts, distinct.block_keys if distinct else b"")
+    (segments, wanted), wanted_count = constants.on(device), len(constants.arrays[1])
+    scaled = bags.weights is not None or plan.has_means
+    unsorted = entries.expand(bags, plan, segments, scaled, distinct.faults if distinct else None)
+    keys, order = unsorted.keys.sort(stable=True)
+
+    size, table_count = keys.numel(), len(plan.first_keys) - 1
+    blocks = cdiv(max(size, wanted_count), BLOCK.value)
+    span = cdiv(blocks, BLOCK.value) * BLOCK.value  # so that one tile holds the totals of all the spans
+    counts = keys.new_empty(size, dtype=torch.int32)
+    totals, first_entries = counts.new_empty(cdiv(blocks * BLOCK.value, span)), counts.new_empty(wanted_count)
+    counted = keys, size, span, counts, totals, wanted, first_entries
+    launch(_count_runs, (totals.numel(),), device, *counted, wanted_count)
     runs = Runs(
-        numbers.new_empty(len(rows) + 1),
+        counts.new_empty(table_count + 1),
         torch.empty_like(keys),
-        torch.empty_like(numbers),
-        torch.empty_like(entries.sources),
-        None if entries.scales is None else torch.empty_like(entries.scales),
-        numbers.cumsum_(0),
+        torch.empty_like(counts),
+        torch.empty_like(unsorted.sources),
+        None if unsorted.scales is None else torch.empty_like(unsorted.scales),
+        counts.new_empty((size - 1) // LONG.value),
     )
-    unsorted = entries.sources, entries.scales, entries.positions
-    edges = wanted, first_entries, len(rows), len(wanted) - len(rows) - 2
-    results = (None,) * 3 if distinct is None else (distinct.ids, distinct.inverse, distinct.block_bounds)
-    launch(_arrange, grid, device, keys, order, len(keys), *unsorted, *edges, *runs, *results)
+    results = (distinct.ids, distinct.inverse, distinct.block_bounds) if distinct else (None, None, None)
+    edges = table_count, wanted_count - table_count - 2
+    launch(_arrange, (blocks,), device, *counted, *edges, order, *unsorted[1:], *runs, *results)
     return runs
 
 
-def of_distinct_rows(ids: Tensor, segment_table: Tensor, rows: Sequence[int]) -> Runs:
-    """Runs without a sort: bag `b` is id `b` alone, segment `t` is table `t`'s, and its good ids ascend."""
-    walk = _walk(segment_table.numpy().tobytes(), tuple(rows), len(ids))
-    first_runs = prefix_sum(segment_table.numpy()[:, segments.BAGS]).astype(np.int32)
-    lines, bounds = constants(ids.device, walk.lines, first_runs)
-    size = walk.bags + 1
-    found, sources = (ids.new_empty(size, dtype=torch.int64) for _ in range(2))
-    starts = bounds.new_empty(size)
-    arguments = lines, len(lines), walk.bags, ids, found, starts, sources
-    launch(_list_rows, (cdiv(size, BLOCK.value),), ids.device, *arguments)
-    return Runs(bounds, found, starts, sources, None, None)
+def _plan_distinct_rows(segments: Segments, row_counts: bytes) -> tuple[Keys, Constants]:
+    keys, _ = _plan(segments, row_counts, b"")
+    bags = np.bincount(
+        segments.array[:, columns.TABLE], segments.array[:, columns.BAGS], len(row_counts) // 8
+    )
+    return keys, Constants(keys.segments, prefix_sum(bags))
+
+
+def of_distinct_rows(bags: Bags, tables: TableShapes) -> Runs:
+    """Runs without a sort: bag `b` is id `b` alone, segments cover the bags in the order of their tables,
+    and a table's good ids ascend."""
+    ids, size = bags.ids, entries.entry_count(bags.ids, bags.offsets)
+    plan, constants = bags.segments.plan(_plan_distinct_rows, tables.row_counts)
+    segments, first_runs = constants.on(ids.device)
+    rows, sources = ids.new_empty(size, dtype=torch.int64), ids.new_empty(size, dtype=torch.int64)
+    starts = ids.new_empty(size, dtype=torch.int32)
+    runs = Runs(starts.new_empty(len(tables) + 1), rows, starts, sources, None, starts[:0])
+    arguments = segments, len(plan.segments), ids, size - 1, first_runs, len(tables), *runs[:4]
+    launch(_list_rows, (cdiv(max(size, len(tables) + 1), BLOCK.value),), ids.device, *arguments)
+    return runs
 
 
 @kernel
-def _mark_runs(
+def _count_runs(
     keys: tl.tensor,
     size: tl.int32,
+    span: tl.int32,
+    counts: tl.tensor,
+    totals: tl.tensor,
     wanted: tl.tensor,
-    wanted_count: tl.int32,
-    marks: tl.tensor,
     first_entries: tl.tensor,
+    wanted_count: tl.int32,
 ) -> None:
-    """Marks the entries that start a further run, and finds the first at or past each wanted key."""
-    entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    later = (entry > 0) & (entry < size)
-    tl.store(
-        marks + entry, tl.load(keys + entry, later, 0) != tl.load(keys + entry - 1, later, 0), entry < size
-    )
-    if tl.program_id(0) * BLOCK < wanted_count:
-        key = tl.load(wanted + entry, entry < wanted_count, 0)
-        below = search(keys, 1, size, key - 1)
-        tl.store(first_entries + entry, below + (tl.load(keys + below) < key), entry < wanted_count)
+    """The first half of a prefix sum that numbers the runs: a program counts those that start in its span.
+
+    It also finds the first entry at or past each wanted key.
+    """
+    first, total = tl.program_id(0) * span, tl.full((), 0, tl.int32)
+    for start in range(first, first + span, BLOCK):
+        entry = start + tl.arange(0, BLOCK)
+        later = (entry > 0) & (entry < size)
+        begins = (tl.load(keys + entry, later, 0) != tl.load(keys + entry - 1, later, 0)).to(tl.int32)
+        tl.store(counts + entry, total + tl.cumsum(begins, 0), entry < size)
+        total += tl.sum(begins)
+        if start < wanted_count:
+            key = tl.load(wanted + entry, entry < wanted_count, 0)
+            below = search(keys, 1, size, key - 1)
+            tl.store(first_entries + entry, below + (tl.load(keys + below) < key), entry < wanted_count)
+    tl.store(totals + tl.program_id(0), total)
+
+
+@triton.jit
+def _run_of(entry: tl.tensor, counts: tl.tensor, span: tl.tensor, span_totals: tl.tensor) -> tl.tensor:
+    """The run of any sorted entries."""
+    earlier = tl.cumsum(span_totals, 0) - span_totals
+    return tl.gather(earlier, entry // span, 0) + tl.load(counts + entry)
 
 
 @kernel
 def _arrange(
     keys: tl.tensor,
-    order: tl.tensor,
     size: tl.int32,
-    unsorted_sources: tl.tensor,
-    unsorted_scales: tl.tensor | None,
-    positions: tl.tensor | None,
+    span: tl.int32,
+    counts: tl.tensor,
+    totals: tl.tensor,
     first_keys: tl.tensor,  # the tables' and one more; then the row blocks' and one more
     first_entries: tl.tensor,
     table_count: tl.int32,
     block_count: tl.int32,
+    order: tl.tensor,
+    unsorted_sources: tl.tensor,
+    unsorted_scales: tl.tensor | None,
     bounds: tl.tensor,
     run_rows: tl.tensor,
     starts: tl.tensor,
     sources: tl.tensor,
     scales: tl.tensor | None,
-    numbers: tl.tensor,
+    sampled: tl.tensor,
     distinct: tl.tensor | None,
     inverse: tl.tensor | None,
     block_bounds: tl.tensor | None,
 ) -> None:
     """Lists the runs and puts the entries in sorted order, which saves the update a dependent load."""
-    entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    first, lane = tl.program_id(0) * BLOCK, tl.arange(0, BLOCK)
+    entry, span_totals = first + lane, tl.load(totals + lane, lane <= (size - 1) // span, 0)
     live = entry < size
-    origin, run = tl.load(order + entry, live, 0), tl.load(numbers + entry, live, 0)
-    head = live & (tl.load(numbers + entry - 1, live & (entry > 0), -1) != run)
+    run = tl.sum(tl.where(lane < first // span, span_totals, 0)) + tl.load(counts + entry, live, 0)
+    key, position = tl.load(keys + entry, live, 0), tl.load(order + entry, live, 0)
+    head = live & (tl.load(keys + entry - 1, live & (entry > 0), -1) != key)
     tl.store(starts + run, entry, head)
-    tl.store(sources + entry, tl.load(unsorted_sources + origin, live, 0), live)
+    tl.store(sampled + entry // LONG, run, (entry < size - 1) & (entry % LONG == LONG - 1))
+    tl.store(sources + entry, tl.load(unsorted_sources + position, live, 0), live)
     if scales is not None:
-        tl.store(scales + entry, tl.load(unsorted_scales + origin, live, 0), live)
-    is_table = entry <= table_count
-    tl.store(bounds + entry, tl.load(numbers + tl.load(first_entries + entry, is_table, 0)), is_table)
+        tl.store(scales + entry, tl.load(unsorted_scales + position, live, 0), live)
+    if first <= table_count:
+        table_entry = tl.load(first_entries + entry, entry <= table_count, 0)
+        tl.store(bounds + entry, _run_of(table_entry, counts, span, span_totals), entry <= table_count)
 
-    key = tl.load(keys + entry, live, 0)
     table = search(first_keys, 1, table_count, key)
     if distinct is None:
         tl.store(run_rows + run, key - tl.load(first_keys + table), head)
     else:
         good = live & (key < tl.load(first_keys + table_count))
-        place = run - tl.load(numbers + tl.load(first_entries + table))
+        place = run - _run_of(tl.load(first_entries + table), counts, span, span_totals)
         tl.store(run_rows + run, place, head)
-        position = tl.load(positions + origin, live, -1)
-        tl.store(inverse + position, tl.where(good, place, -1), position >= 0)
+        tl.store(inverse + position, tl.where(good, place, -1), live & (position < size - 1))
         block_keys, block_entries = first_keys + table_count + 1, first_entries + table_count + 1
         block = search(block_keys, 1, block_count, key)
         tl.store(distinct + run, key - tl.load(block_keys + block), head & good)
-        is_block = entry <= block_count
-        tl.store(
-            block_bounds + entry, tl.load(numbers + tl.load(block_entries + entry, is_block, 0)), is_block
-        )
+        if first <= block_count:
+            block_entry = tl.load(block_entries + entry, entry <= block_count, 0)
+            block_run = _run_of(block_entry, counts, span, span_totals)
+            tl.store(block_bounds + entry, block_run, entry <= block_count)
 
 
 @kernel
 def _list_rows(
-    lines: tl.tensor,
-    line_count: tl.int32,
-    bag_count: tl.int32,
+    segments: tl.tensor,
+    segment_count: tl.int32,
     ids: tl.tensor,
+    id_count: tl.int32,
+    first_runs: tl.tensor,
+    table_count: tl.int32,
+    bounds: tl.tensor,
     run_rows: tl.tensor,
     starts: tl.tensor,
     sources: tl.tensor,
 ) -> None:
     run = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    live = run < bag_count
-    line = lines + search(lines + FIRST, LINE, line_count, run) * LINE
-    within = run - tl.load(line + FIRST, live, 0)
-    named = tl.load(ids + tl.load(line + FIRST_BAG, live, 0) + within, live, -1)
-    tl.store(run_rows + run, tl.where(named < tl.load(line + ROWS, live, 0), named, -1), live)
-    tl.store(starts + run, run, run <= bag_count)
-    tl.store(sources + run, tl.load(line + START, live, 0) + within * tl.load(line + STRIDE, live, 0), live)
+    segment = segments + search(segments + FIRST_BAG, SEGMENT_COLUMNS, segment_count, run) * SEGMENT_COLUMNS
+    within = run - tl.load(segment + FIRST_BAG)
+    live = (run < id_count) & (within < tl.load(segment + BAGS))
+    named = tl.load(ids + run, live, -1)
+    tl.store(run_rows + run, tl.where(named < tl.load(segment + LIMIT), named, -1), live)
+    tl.store(starts + run, run, run <= id_count)
+    tl.store(sources + run, tl.load(segment + START) + within * tl.load(segment + STRIDE), live)
+    tl.store(bounds + run, tl.load(first_runs + run, run <= table_count, 0), run <= table_count)

@@ -3,36 +3,44 @@
 import numpy as np
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from distembed_kernels import buckets, segments
 from distembed_kernels.gpu.functions import row_hash
+from distembed_kernels.gpu.launch import cdiv
+from distembed_kernels.memory import Constants
+from distembed_kernels.segments import Segments
 
-_TABLE, _FIRST_BAG, _BAGS, _LINE = map(tl.constexpr, (segments.TABLE, segments.FIRST_BAG, segments.BAGS, 6))
+_TABLE, _FIRST_BAG, _BAGS, _COLUMNS = map(
+    tl.constexpr, (segments.TABLE, segments.FIRST_BAG, segments.BAGS, 6)
+)
+BAG_TILE = tl.constexpr(16)
 _HASH_KEY = tl.constexpr(buckets.HASH_KEY)
 
 
-def segment_lines(segment_table: Tensor, wanted: np.ndarray) -> np.ndarray:
-    """The segments of the `wanted` tables that have bags, in the order of their ids."""
-    lines = segment_table.numpy()
-    lines = lines[wanted[lines[:, segments.TABLE]] & (lines[:, segments.BAGS] > 0)]
-    return lines[lines[:, segments.FIRST_BAG].argsort()]
+def dynamic_segments(given: Segments, wanted: bytes) -> Constants:
+    """A launch plan: the segments of the tables that are `wanted`, a bool each, in the order of their ids.
+
+    The second array has each one's first tile of `BAG_TILE` bags."""
+    array = given.array[np.frombuffer(wanted, bool)[given.array[:, segments.TABLE]]]
+    array = array[array[:, segments.BAGS] > 0]
+    array = array[array[:, segments.FIRST_BAG].argsort()]
+    return Constants(array, segments.prefix_sum(cdiv(array[:, segments.BAGS], BAG_TILE.value)))
 
 
 @triton.jit
 def table_of(
-    lines: tl.tensor, count: tl.tensor, offsets: tl.tensor, position: tl.tensor, id_count: tl.tensor
+    found: tl.tensor, count: tl.tensor, offsets: tl.tensor, position: tl.tensor, id_count: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The table of some line, and whether that line holds the id at `position`."""
-    line = lines + position * 0
+    """The table of some segment, and whether that segment holds the id at `position`."""
+    segment = found + position * 0
     while count > 1:
         half = count >> 1
-        reached = tl.load(offsets + tl.load(line + half * _LINE + _FIRST_BAG)) <= position
-        line += tl.where(reached, half * _LINE, 0)
+        reached = tl.load(offsets + tl.load(segment + half * _COLUMNS + _FIRST_BAG)) <= position
+        segment += tl.where(reached, half * _COLUMNS, 0)
         count -= half
-    first = offsets + tl.load(line + _FIRST_BAG)
-    inside = (tl.load(first) <= position) & (position < tl.load(first + tl.load(line + _BAGS)))
-    return tl.load(line + _TABLE), inside & (position < id_count)
+    first = offsets + tl.load(segment + _FIRST_BAG)
+    inside = (tl.load(first) <= position) & (position < tl.load(first + tl.load(segment + _BAGS)))
+    return tl.load(segment + _TABLE), inside & (position < id_count)
 
 
 @triton.jit

@@ -1,23 +1,27 @@
-"""Sorts the tables of a call into the groups that share a Triton launch, and shapes their tiles."""
+"""Sorts the tables of a call into the kinds that share a Triton launch, and shapes their tiles."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 import triton.language as tl
 
-from distembed_kernels import segments
+from distembed_kernels import segments, tables
+from distembed_kernels.segments import Segments
+from distembed_kernels.tables import Formats
 
 WARPS = 2  # few, because a program's warps all wait for its longest bag
 MOST_PROGRAMS = 8192  # of a kernel that walks with `next_tile`: enough to fill any GPU a few times over
 
-# Columns of a *line*, the device's copy of a segment. FIRST numbers its first bag among the bags of all the
-# lines, and FIRST_KEY numbers its table's first row among the rows of all the tables.
-TABLE, FIRST_BAG, BAGS, START, STRIDE, MEAN, FIRST, FIRST_KEY, ROWS, ADDRESS, WIDTH, LINE = map(
-    tl.constexpr, range(12)
+# Triton reads only globals that are constexpr. These are the columns of a table's descriptor.
+ADDRESS, ROWS, WIDTH, _, FIRST_MOMENT, SECOND_MOMENT, SECOND_WIDTH = map(
+    tl.constexpr, range(tables.ADDRESS, tables.SECOND_WIDTH + 1)
 )
-
-Described = tuple[tuple[int, ...], ...]  # see `segments.describe`
+ROW_IDS, CHANGED, NOISE_KEY, FIRST_ROW, FIRST_COLUMN, FULL_WIDTH, TABLE_COLUMNS = map(
+    tl.constexpr, range(tables.ROW_IDS, tables.COLUMNS + 1)
+)
+# The device's copy of a segment has two more columns. FIRST numbers its first bag among the bags of a
+# launch, or its table's first row among the rows of all the tables; LIMIT is then the table's row count.
+TABLE, FIRST_BAG, BAGS, START, STRIDE, MEAN, FIRST, LIMIT, SEGMENT_COLUMNS = map(tl.constexpr, range(9))
 
 
 class Kind(NamedTuple):
@@ -32,7 +36,7 @@ class Kind(NamedTuple):
         """For a kernel that reads the gradients and not the table."""
         return self._replace(align=self.buffer_align)
 
-    def constants(self, most_columns: int, rows_per_thread: int, warps: int = WARPS) -> dict[str, int]:
+    def options(self, most_columns: int, rows_per_thread: int, warps: int = WARPS) -> dict[str, int]:
         """Launch options for tiles of TILE rows by COLUMNS. Narrow rows lie side by side in a warp."""
         columns = min(self.columns, most_columns)
         threads_per_row = min(columns // self.align, 32)
@@ -46,38 +50,26 @@ class Kind(NamedTuple):
         }
 
 
-def group(tables: Described, content: bytes, bags: int, size: int) -> dict[Kind, np.ndarray]:
-    """Checks the segments whose bytes are `content`, and returns the lines of each kind of table.
-
-    Empty segments are left out. A table's segments keep their order.
-    """
-    found = np.frombuffer(content, np.int64).reshape(-1, 6).copy()
-    segments.check(found, [table[2] for table in tables], bags, size)
-    found = found[found[:, segments.BAGS] > 0]
-    found = found[found[:, segments.TABLE].argsort(kind="stable")]
-    table = found[:, segments.TABLE]
-    buffer_align = np.full(len(tables), 4)
-    np.gcd.at(buffer_align, table, np.gcd(found[:, segments.START], found[:, segments.STRIDE]))
-    numbers: dict[Kind, int] = {}
-    kinds = np.zeros(len(tables), np.int64)
-    for t in dict.fromkeys(table.tolist()):
-        address, _, width, dtype = tables[t]
-        item = segments.DTYPES[dtype].itemsize
-        align = math.gcd(16 // item, address // item, width)
-        kind = Kind(dtype, 1 << (width - 1).bit_length(), align, math.gcd(buffer_align[t], align))
-        kinds[t] = numbers.setdefault(kind, len(numbers))
-    described = np.array(tables, np.int64).reshape(-1, 4)[table]
-    lines = as_lines(found, described[:, 1])
-    lines[:, ADDRESS], lines[:, WIDTH] = described[:, 0], described[:, 2]
-    return {kind: lines[kinds[table] == number] for kind, number in numbers.items()}
+def kinds_of(found: Segments, formats: Formats) -> tuple[list[Kind], np.ndarray]:
+    """Checks the segments. Returns the kinds of their tables, and each table's number among those kinds,
+    which is -1 for a table with no bags."""
+    found.check(formats.width)
+    array = found.array[found.array[:, segments.BAGS] > 0]
+    starts = formats.alignment | 4
+    np.bitwise_or.at(starts, array[:, segments.TABLE], array[:, segments.START] | array[:, segments.STRIDE])
+    bits = np.frexp(formats.width - 1)[1]
+    codes = bits << 24 | formats.dtype << 16 | formats.alignment << 8 | starts & -starts
+    used, numbers = array[:, segments.TABLE], np.full(len(codes), -1)
+    distinct, numbers[used] = np.unique(codes[used], return_inverse=True)
+    kinds = [
+        Kind(code >> 16 & 255, 1 << (code >> 24), code >> 8 & 255, code & 255) for code in distinct.tolist()
+    ]
+    return kinds, numbers
 
 
-def joined(groups: dict[Kind, np.ndarray]) -> np.ndarray:
-    return np.concatenate([np.empty((0, LINE), np.int64), *groups.values()])
-
-
-def as_lines(found: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Lines for the segments `found`, whose tables have these `rows`."""
-    lines = np.zeros((len(found), LINE), np.int64)
-    lines[:, : found.shape[1]], lines[:, ROWS] = found, rows
-    return lines
+def for_device(array: np.ndarray) -> np.ndarray:
+    """The segments that have bags, in the order of those bags, with room for `FIRST` and `LIMIT`."""
+    array = array[array[:, segments.BAGS] > 0]
+    wider = np.zeros((len(array), SEGMENT_COLUMNS.value), np.int64)
+    wider[:, : array.shape[1]] = array[array[:, segments.FIRST_BAG].argsort()]
+    return wider

@@ -6,7 +6,9 @@ from torch import Tensor
 
 from distembed_kernels.cpu import simd, threads
 from distembed_kernels.cpu import sort as cpu_sort
-from distembed_kernels.cpu.bags import Bags, address_of, index_of
+from distembed_kernels.cpu.bags import BagAddresses, address_of, index_of
+from distembed_kernels.segments import Bags, Segments
+from distembed_kernels.tables import ROWS, WIDTH, Formats, TableShapes
 from distembed_kernels.update import cpu_runs
 from distembed_kernels.update.cpu_rules import sum_of_squares
 
@@ -14,10 +16,10 @@ from distembed_kernels.update.cpu_rules import sum_of_squares
 @simd.jit
 def _norms(
     queue: np.ndarray,
-    bags: Bags,
+    bags: BagAddresses,
     segments: np.ndarray,
     first_segments: np.ndarray,
-    shapes: np.ndarray,  # [2, tables] rows and widths
+    tables: np.ndarray,
     grad: int,
     order: float,
     out: np.ndarray,
@@ -27,7 +29,11 @@ def _norms(
         t = simd.next_task(queue)
         if t >= len(out):
             break
-        rows, width, mine = shapes[0, t], shapes[1, t], segments[first_segments[t] : first_segments[t + 1]]
+        rows, width, mine = (
+            tables[t, ROWS],
+            tables[t, WIDTH],
+            segments[first_segments[t] : first_segments[t + 1]],
+        )
         memory, row, runs = cpu_runs.sort(bags, mine, grad, 1.0, rows, width, (0, 0), memory)
         total = 0.0
         for run in range(runs.size):
@@ -46,20 +52,15 @@ def _norms(
     return 0
 
 
-def gradient_norm(
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
-    rows: list[int],
-    widths: list[int],
-    grad: Tensor,
-    order: float,
-    runs: list[Tensor],
-) -> Tensor:
-    out, shapes = np.zeros(len(rows), np.float32), np.array([rows, widths], np.int64)
-    bags = index_of(ids), index_of(offsets), address_of(weights)
-    by_table = cpu_sort.by_table(segments.numpy(), len(rows))
-    workers = threads.count(20 * ids.numel() + grad.numel() / 2)
-    threads.run(_norms, workers, bags, *by_table, shapes, grad.data_ptr(), float(order), out)
+def _plan(segments: Segments, formats: bytes) -> tuple[np.ndarray, np.ndarray]:
+    widths = Formats.from_bytes(formats).width
+    segments.check(widths)
+    return cpu_sort.by_table(segments, len(widths))
+
+
+def gradient_norm(tables: TableShapes, bags: Bags, grad: Tensor, order: float, runs: None) -> Tensor:
+    (ids, offsets, weights, segments, _), out = bags, np.zeros(len(tables), np.float32)
+    batch = (index_of(ids), index_of(offsets), address_of(weights)), *segments.plan(_plan, tables.formats)
+    workers = threads.count(20 * ids.numel() + segments.size / 2)
+    threads.run(_norms, workers, *batch, tables.descriptors, grad.data_ptr(), float(order), out)
     return torch.from_numpy(out)

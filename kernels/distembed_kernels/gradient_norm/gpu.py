@@ -1,78 +1,56 @@
 """Sums each run as the update does. Every program writes the norm of the runs that it took."""
 
-import functools
 import math
 
-import numpy as np
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.gpu import runs as gpu_runs
 from distembed_kernels.gpu import tiling
 from distembed_kernels.gpu.functions import aligned, next_tile, skip_range
-from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
-from distembed_kernels.update.gpu_sum import (
-    KIND,
-    TABLE_COLUMNS,
-    WIDTH,
-    Group,
-    groups,
-    sum_long_runs,
-    sum_runs,
-)
+from distembed_kernels.gpu.launch import cdiv, kernel, launch
+from distembed_kernels.gpu.runs import Runs, sort
+from distembed_kernels.memory import Constants
+from distembed_kernels.segments import BAGS, Bags, Segments
+from distembed_kernels.tables import Formats, TableShapes
+from distembed_kernels.update.gpu_sum import Group, groups, sum_long_runs, sum_runs
+
+_RUNS_PER_BAG, _LEAST_PROGRAMS = 4, 16
 
 
-def gradient_norm(
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
-    rows: list[int],
-    widths: list[int],
-    grad: Tensor,
-    order: float,
-    runs: list[Tensor],
-) -> Tensor:
-    table_rows, kinds = _plan(
-        tuple(rows), tuple(widths), segments.numpy().tobytes(), len(offsets) - 1, len(grad)
-    )
-    if not len(ids) or not kinds:
+def gradient_norm(tables: TableShapes, bags: Bags, grad: Tensor, order: float, runs: Runs | None) -> Tensor:
+    constants, plan, size = bags.segments.plan(_plan, tables.formats)
+    if not bags.ids.numel() or not plan:
         return grad.new_zeros(1)
-    found = (
-        gpu_runs.Runs.from_list(runs)
-        if runs
-        else gpu_runs.sort(ids, offsets, weights, segments, rows, len(ids))
-    )
+    runs = runs or sort(bags, tables)
     grad = grad.clone() if grad.data_ptr() % 16 else grad  # `sum_runs` relies on that alignment
-    (tables,) = constants(ids.device, table_rows)
-    options = [group.kind.for_gradients().constants(128, 2) for group in kinds]
-    programs = [
-        min(cdiv(max(1, min(len(found.rows), group.rows)), each["TILE"]), tiling.MOST_PROGRAMS)
-        for group, each in zip(kinds, options, strict=True)
-    ]
-    out, first = grad.new_empty(sum(programs)), 0
-    for group, each, count in zip(kinds, options, programs, strict=True):
-        terms = sum_long_runs(found, grad, tables, group)
-        shape = {name: each[name] for name in ("BUFFER_ALIGN", "TILE", "COLUMNS", "num_warps")}
-        shape["maxnreg"] = 255  # left to guess at occupancy, ptxas spills
-        arguments = tables, found.bounds, *group.span, found.rows, *terms, order, out, first
-        launch(
-            _norm, (count,), ids.device, *arguments, SQUARES=order == 2, LARGEST=math.isinf(order), **shape
-        )
-        first += count
+    (kinds,), out, first = constants.on(grad.device), grad.new_empty(size), 0
+    for group, programs, options in plan:
+        terms = sum_long_runs(runs, grad, kinds, group)
+        arguments = kinds, runs.bounds, *group.span, runs.rows, *terms, order, out, first
+        traits = {"SQUARES": order == 2, "LARGEST": math.isinf(order)}
+        launch(_norm, (programs,), grad.device, *arguments, **traits, **options)
+        first += programs
     return out
 
 
-@functools.lru_cache(maxsize=256)
 def _plan(
-    rows: tuple[int, ...], widths: tuple[int, ...], segments: bytes, bags: int, size: int
-) -> tuple[np.ndarray, list[Group]]:
-    return groups(tuple((0, *shape, 0) for shape in zip(rows, widths, strict=True)), segments, bags, size)
+    segments: Segments, formats: bytes
+) -> tuple[Constants, list[tuple[Group, int, dict[str, int]]], int]:
+    """The number of programs sets the order of the sum. It follows the bags and not the ids, so that a
+    batch gives the same bits when its ids are padded."""
+    (kinds, found), plan = groups(segments, Formats.from_bytes(formats)), []
+    for group in found:
+        tile = group.kind.for_gradients().options(128, 2)
+        options = {name: tile[name] for name in ("BUFFER_ALIGN", "TILE", "COLUMNS", "num_warps")}
+        options["maxnreg"] = 255  # left to guess at occupancy, ptxas spills
+        programs = cdiv(_RUNS_PER_BAG * int(segments.array[:, BAGS].sum()), tile["TILE"])
+        plan.append((group, min(max(programs, _LEAST_PROGRAMS), tiling.MOST_PROGRAMS), options))
+    return kinds, plan, sum(programs for _, programs, _ in plan)
 
 
 @kernel
 def _norm(
-    tables: tl.tensor,
+    kinds: tl.tensor,  # see `gpu_sum.groups`
     bounds: tl.tensor,
     kind: tl.int32,
     first_table: tl.int32,
@@ -98,9 +76,9 @@ def _norm(
     cursor, end = tl.load(bounds) + tl.program_id(0) * TILE, tl.load(bounds + table_count)
     while cursor < end:
         index, stop, following = next_tile(bounds, table_count, cursor, TILE)
-        table = tables + (first_table + index) * TABLE_COLUMNS
-        if tl.load(table + KIND) == kind:
-            width = aligned(tl.load(table + WIDTH).to(tl.int32), BUFFER_ALIGN)
+        table = kinds + 2 * (first_table + index)
+        if tl.load(table) == kind:
+            width = aligned(tl.load(table + 1).to(tl.int32), BUFFER_ALIGN)
             run = cursor + tl.arange(0, TILE)[:, None]
             live = tl.load(run_rows + run, run < stop, -1) >= 0
             start = tl.load(starts + run, live, 0)

@@ -1,24 +1,16 @@
+import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels.segments import TABLE
+from distembed_kernels.segments import TABLE, Bags
+from distembed_kernels.tables import TableShapes
 from distembed_kernels.update.reference import sum_by_row
 
 
-def gradient_norm(
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
-    rows: list[int],
-    widths: list[int],
-    grad: Tensor,
-    order: float,
-    runs: list[Tensor],
-) -> Tensor:
-    norms = grad.new_zeros(len(rows))
-    for table in segments[:, TABLE].unique().tolist():
-        _, total = sum_by_row(table, rows, widths[table], ids, offsets, weights, segments, grad)
+def gradient_norm(tables: TableShapes, bags: Bags, grad: Tensor, order: float, runs: None) -> Tensor:
+    norms = grad.new_zeros(len(tables))
+    for table in np.unique(bags.segments.array[:, TABLE]).tolist():
+        _, total = sum_by_row(table, tables, bags, grad)
         if total.numel():
             norms[table] = torch.linalg.vector_norm(total, order)
     return norms

@@ -2,7 +2,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels import check_batch
+from distembed_kernels import fault_words
 from distembed_kernels.cpu import simd
 from distembed_kernels.cpu.bags import address_of
 from distembed_kernels.header import BAD_IDS, BATCH_OFFSETS, CONSTANT, MALFORMED, SOURCE, START, STOP
@@ -11,14 +11,14 @@ from distembed_kernels.header import BAD_IDS, BATCH_OFFSETS, CONSTANT, MALFORMED
 @simd.jit
 def _write(words: np.ndarray, faults: np.ndarray, vectors: tuple[int, int, int], out: np.ndarray) -> None:
     malformed = 0
-    for word in range(check_batch.MALFORMED, len(faults)):
+    for word in range(fault_words.MALFORMED, len(faults)):
         malformed |= faults[word] != 0
     for word in range(len(words)):
         source, start, stop = words[word, SOURCE], words[word, START], words[word, STOP]
         if source == CONSTANT:
             out[word] = start
         elif source == BAD_IDS:
-            out[word] = faults[check_batch.BAD_IDS]
+            out[word] = faults[fault_words.BAD_IDS]
         elif source == MALFORMED:
             out[word] = malformed
         else:
@@ -27,6 +27,6 @@ def _write(words: np.ndarray, faults: np.ndarray, vectors: tuple[int, int, int],
 
 
 def write_header(words: Tensor, faults: Tensor, *vectors: Tensor | None) -> Tensor:
-    out = np.empty(len(words), np.int64)
-    _write(words.numpy(), faults.numpy(), tuple(map(address_of, vectors)), out)
+    out = np.empty(words.numel() // 3, np.int64)
+    _write(words.numpy().reshape(-1, 3), faults.numpy(), tuple(map(address_of, vectors)), out)
     return torch.from_numpy(out)

@@ -2,21 +2,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels import header
+from distembed_kernels import fault_words, header
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
 
 _BLOCK = tl.constexpr(512)
 _SOURCE, _START, _STOP = map(tl.constexpr, (header.SOURCE, header.START, header.STOP))
 _BAD_IDS, _MALFORMED = map(tl.constexpr, (header.BAD_IDS, header.MALFORMED))
+_BAD_ID_COUNT, _FIRST_MALFORMED = map(tl.constexpr, (fault_words.BAD_IDS, fault_words.MALFORMED))
 _BATCH_OFFSETS, _ROUTED_OFFSETS, _ROW_BOUNDS = map(
     tl.constexpr, (header.BATCH_OFFSETS, header.ROUTED_OFFSETS, header.ROW_BOUNDS)
 )
 
 
 def write_header(words: Tensor, faults: Tensor, *vectors: Tensor | None) -> Tensor:
-    out = faults.new_empty(len(words))
-    grid = (cdiv(len(words), _BLOCK.value),)
-    launch(_write_header, grid, faults.device, words, len(words), faults, len(faults), *vectors, out)
+    count = words.numel() // 3
+    out, grid = faults.new_empty(count), (cdiv(count, _BLOCK.value),)
+    launch(_write_header, grid, faults.device, words, count, faults, faults.numel(), *vectors, out)
     return out
 
 
@@ -37,7 +38,7 @@ def _write_header(
     out: tl.tensor,
 ) -> None:
     malformed = tl.full((_BLOCK,), 0, tl.int64)
-    for first in range(1, fault_count, _BLOCK):
+    for first in range(_FIRST_MALFORMED, fault_count, _BLOCK):
         place = first + tl.arange(0, _BLOCK)
         malformed |= tl.load(faults + place, place < fault_count, 0)
 
@@ -45,7 +46,7 @@ def _write_header(
     live = word < word_count
     source = tl.load(words + 3 * word + _SOURCE, live, 0)
     start, stop = tl.load(words + 3 * word + _START, live, 0), tl.load(words + 3 * word + _STOP, live, 0)
-    value = tl.where(source == _BAD_IDS, tl.load(faults), start)
+    value = tl.where(source == _BAD_IDS, tl.load(faults + _BAD_ID_COUNT), start)
     value = tl.where(source == _MALFORMED, tl.max((malformed != 0).to(tl.int64)), value)
     value = tl.where(source < _BATCH_OFFSETS, value, 0)
     value += _difference(batch_offsets, start, stop, source == _BATCH_OFFSETS)

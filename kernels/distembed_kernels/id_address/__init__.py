@@ -4,48 +4,46 @@ An id's *address* is its row block times `BLOCK_SIZE`, plus its position in the 
 a fixed one with that many rows to a block, and a routed id says where to find the raw one.
 """
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from distembed_kernels.registry import define, implementation
-from distembed_kernels.segments import check, check_bags, check_indices
+from distembed_kernels.memory import Constants
+from distembed_kernels.registry import load
+from distembed_kernels.segments import Bags, Segments, check_indices
 
 BLOCK_SIZE = 2**31 - 1
-BUCKETS, FIRST_BLOCK, BLOCKS = range(3)  # columns of `tables`; a fixed table has no buckets
+BUCKETS, FIRST_BLOCK, BLOCKS = range(3)  # the columns of `BucketCuts.tables`; a fixed table has no buckets
 
 
-def _like_ids(ids: Tensor, *_: object) -> Tensor:
-    return ids.new_empty(ids.shape, dtype=torch.int64)
+class BucketCuts(Constants):
+    """How some tables' buckets are cut into row blocks.
+
+    `tables` is int64 [tables, 3]. `first_buckets` is int64 [row blocks], and a table's rise from 0.
+    """
+
+    def __init__(self, tables: np.ndarray, first_buckets: np.ndarray) -> None:
+        if (tables < 0).any() or (
+            tables[:, FIRST_BLOCK] + tables[:, BLOCKS].clip(1) > len(first_buckets)
+        ).any():
+            raise ValueError("a table's row blocks must lie within first_buckets")
+        super().__init__(tables, first_buckets)
+        self.tables, self.first_buckets = tables, first_buckets
+        self.is_dynamic = (tables[:, BUCKETS] > 0).tobytes()  # a key for launch plans
+        self.most_blocks = int(tables[:, BLOCKS].max(initial=0))
 
 
-@define("first_positions(Tensor ids) -> Tensor", _like_ids)
-def first_positions(ids: Tensor) -> Tensor:
+def first_positions(ids: Tensor, backend: str) -> Tensor:
     """Int64: where each id first occurs."""
     check_indices("ids", ids, ids.device)
-    return implementation(__name__, ids.device).first_positions(ids)
+    return load(__name__, backend).first_positions(ids)
 
 
-@define(
-    "addresses(Tensor ids, Tensor offsets, Tensor segments, Tensor tables, Tensor first_buckets,"
-    " bool distinct) -> Tensor",
-    _like_ids,
-)
-def addresses(
-    ids: Tensor,
-    offsets: Tensor,
-    segments: Tensor,
-    tables: Tensor,  # [tables, 3] int64, on the CPU
-    first_buckets: Tensor,  # [row blocks] int64, on the CPU; a table's rise from 0
-    distinct: bool,  # whether equal ids get equal addresses, by their first position
-) -> Tensor:
-    """Int64 `ids`, with each dynamic table's replaced by their addresses."""
-    check_bags(ids, offsets)
-    check(segments.numpy(), [0] * len(tables), len(offsets) - 1, 2**62)
-    lines = tables.numpy()
-    if (lines < 0).any() or (lines[:, FIRST_BLOCK] + lines[:, BLOCKS].clip(1) > len(first_buckets)).any():
-        raise ValueError("a table's row blocks must lie within first_buckets")
-    if len(ids) > BLOCK_SIZE:
+def addresses(bags: Bags, cuts: BucketCuts, distinct: bool) -> Tensor:
+    """Int64 ids, with each dynamic table's replaced by their addresses. With `distinct`, equal ids get equal
+    addresses, by their first position."""
+    bags.check()
+    bags.segments.plan(Segments.check_tables, len(cuts.tables))
+    if len(bags.ids) > BLOCK_SIZE:
         raise OverflowError(f"a dynamic table takes at most {BLOCK_SIZE} ids in one call")
-    backend = implementation(__name__, ids.device)
-    positions = backend.first_positions(ids) if distinct else None
-    return backend.addresses(ids, offsets, segments, tables, first_buckets, positions)
+    backend = load(__name__, bags.backend)
+    return backend.addresses(bags, cuts, backend.first_positions(bags.ids) if distinct else None)

@@ -8,9 +8,9 @@ from distembed_kernels.cpu import noise as cpu_noise
 from distembed_kernels.cpu import simd
 from distembed_kernels.cpu import sort as cpu_sort
 from distembed_kernels.cpu.bags import Index, address_of, at, id_span, index_of
-from distembed_kernels.id_address import BLOCK_SIZE, BLOCKS, BUCKETS, FIRST_BLOCK
+from distembed_kernels.id_address import BLOCK_SIZE, BLOCKS, BUCKETS, FIRST_BLOCK, BucketCuts
 from distembed_kernels.memory import allocate
-from distembed_kernels.segments import TABLE
+from distembed_kernels.segments import TABLE, Bags
 
 _AHEAD = 16
 
@@ -63,15 +63,8 @@ def _addresses(
             )
 
 
-def addresses(
-    ids: Tensor,
-    offsets: Tensor,
-    segments: Tensor,
-    tables: Tensor,
-    first_buckets: Tensor,
-    first: Tensor | None,
-) -> Tensor:
-    out = allocate(ids.shape, torch.int64, ids.device).copy_(ids)
-    layout = segments.numpy(), tables.numpy(), first_buckets.numpy()
-    _addresses(index_of(ids), index_of(offsets), *layout, address_of(first), out.data_ptr())
+def addresses(bags: Bags, cuts: BucketCuts, first: Tensor | None) -> Tensor:
+    out = allocate(bags.ids.shape, torch.int64, bags.ids.device).copy_(bags.ids)
+    batch = index_of(bags.ids), index_of(bags.offsets), bags.segments.array
+    _addresses(*batch, cuts.tables, cuts.first_buckets, address_of(first), out.data_ptr())
     return out

@@ -3,9 +3,11 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import id_address
-from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
-from distembed_kernels.gpu.segments import bucket_of, segment_lines, table_of
+from distembed_kernels.gpu.launch import cdiv, kernel, launch
+from distembed_kernels.gpu.segments import bucket_of, dynamic_segments, table_of
+from distembed_kernels.id_address import BucketCuts
 from distembed_kernels.id_address.reference import first_positions  # a sort and a search, which never wait
+from distembed_kernels.segments import Bags
 
 __all__ = ["addresses", "first_positions"]
 
@@ -15,22 +17,23 @@ _BUCKETS, _FIRST_BLOCK, _BLOCKS = map(
 _BLOCK_SIZE, _TILE = tl.constexpr(id_address.BLOCK_SIZE), tl.constexpr(512)
 
 
-def addresses(
-    ids: Tensor,
-    offsets: Tensor,
-    segments: Tensor,
-    tables: Tensor,
-    first_buckets: Tensor,
-    first: Tensor | None,
-) -> Tensor:
-    out, described = torch.empty_like(ids, dtype=torch.int64), tables.numpy()
-    lines = segment_lines(segments, described[:, id_address.BUCKETS] > 0)
-    if not len(lines):
+def addresses(bags: Bags, cuts: BucketCuts, first: Tensor | None) -> Tensor:
+    ids, constants = bags.ids, bags.segments.plan(dynamic_segments, cuts.is_dynamic)
+    out = torch.empty_like(ids, dtype=torch.int64)
+    if not (count := len(constants.arrays[0])):
         return out.copy_(ids)
-    layout = constants(ids.device, described, first_buckets.numpy(), lines)
-    most_blocks = int(described[:, id_address.BLOCKS].max())
-    arguments = *layout, len(lines), most_blocks, ids, len(ids), offsets, first, out
-    launch(_addresses, (cdiv(len(ids), _TILE.value),), ids.device, *arguments)
+    layout = *cuts.on(ids.device), constants.on(ids.device)[0], count, cuts.most_blocks
+    launch(
+        _addresses,
+        (cdiv(len(ids), _TILE.value),),
+        ids.device,
+        *layout,
+        ids,
+        len(ids),
+        bags.offsets,
+        first,
+        out,
+    )
     return out
 
 
@@ -38,8 +41,8 @@ def addresses(
 def _addresses(
     tables: tl.tensor,
     first_buckets: tl.tensor,
-    lines: tl.tensor,
-    line_count: tl.int32,
+    segments: tl.tensor,
+    segment_count: tl.int32,
     most_blocks: tl.int32,
     ids: tl.tensor,
     id_count: tl.int64,
@@ -49,7 +52,7 @@ def _addresses(
 ) -> None:
     position = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE)
     live = position < id_count
-    number, dynamic = table_of(lines, line_count, offsets, position, id_count)
+    number, dynamic = table_of(segments, segment_count, offsets, position, id_count)
     table, named = tables + 3 * number, tl.load(ids + position, live, 0).to(tl.int64)
     bucket, starts = (
         bucket_of(named, tl.load(table + _BUCKETS)),

@@ -1,6 +1,5 @@
 """A bucket's 128 tags are compared at once, so finding an id reads one entry."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,19 +15,26 @@ from distembed_kernels.cpu.bags import Index, at, id_span, index_of, within
 from distembed_kernels.id_index import (
     ADMIT_AFTER,
     ADMITTED,
+    BUCKETS,
     CAPACITY,
     DROPPED,
+    ENTRIES,
     EVICT,
     FIRST_ROW,
+    LARGER,
     LRU,
     NEVER,
     REPLACED,
+    ROWS,
+    SIZE,
     STEP,
+    TAGS,
     TTL,
+    WAITING,
+    Indexes,
 )
-from distembed_kernels.id_index.shards import BUCKETS, ENTRIES, LARGER, ROWS, SIZE, TAGS, WAITING, describe
 from distembed_kernels.memory import scratch, scratch_copy
-from distembed_kernels.segments import BAGS, TABLE
+from distembed_kernels.segments import BAGS, TABLE, Bags, Segments
 
 _TASK_IDS, _AHEAD = 1024, 32
 _COUNT = 2**32 - 1
@@ -129,22 +135,16 @@ def _find(
     return absent
 
 
-def find(
-    entries: Sequence[Tensor],
-    tags: Sequence[Tensor],
-    settings: Tensor,
-    ids: Tensor,
-    offsets: Tensor,
-    segments: Tensor,
-) -> tuple[Tensor, Tensor]:
-    shards, lines, rows = (
-        describe(entries, tags, [], settings),
-        segments.numpy(),
-        scratch(len(ids), torch.int64, ids.device),
-    )
-    if lines[shards[lines[:, TABLE], CAPACITY] > 0, BAGS].sum() < len(offsets) - 1:  # some ids pass through
+def _dynamic_bags(segments: Segments, is_dynamic: bytes) -> int:
+    return int(segments.array[np.frombuffer(is_dynamic, bool)[segments.array[:, TABLE]], BAGS].sum())
+
+
+def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
+    ids, offsets, _, segments, _ = bags
+    rows = scratch(len(ids), torch.int64, ids.device)
+    if segments.plan(_dynamic_bags, indexes.is_dynamic) < len(offsets) - 1:  # some ids pass through
         rows.copy_(ids)
-    arguments = shards, index_of(ids), index_of(offsets), lines
+    arguments = indexes.on_device.numpy(), index_of(ids), index_of(offsets), segments.array
     absent = threads.run(_find, threads.count(8 * ids.numel()), *arguments, rows.data_ptr())
     return rows, torch.from_numpy(np.array([absent]))
 
@@ -176,7 +176,7 @@ def _has_waited(waiting: int, start: int, stop: int, id_: int, step: int, admit_
 @simd.helper
 def _make_room(shard: np.ndarray, marks: int, start: int, stop: int, id_: int) -> int:
     """The row to take, or -1. It is left with a score only if a live row is evicted."""
-    entries, tags, step, ttl = shard[ENTRIES], shard[TAGS], shard[STEP], shard[TTL]
+    entries, tags, step, ttl = shard[ENTRIES], shard[TAGS], shard[STEP] + 1, shard[TTL]
     if ttl and simd.first_equal(tags + 2 * start, int16(_hash(id_) | uint64(1))) < BUCKET_ROWS:
         row = _scan(entries, start, stop, id_)
         if row >= 0:
@@ -208,7 +208,7 @@ def _make_room(shard: np.ndarray, marks: int, start: int, stop: int, id_: int) -
 def _sort_new(shard: np.ndarray, ids: Index, new: int, spare: int, count: int) -> int:
     """Orders the positions in `new` by bucket and then as `admit` says, each with its bucket in the bits
     above. Returns the buffer that holds them."""
-    shape, step, shift = _geometry(shard), shard[STEP], cpu_sort.bits_below(ids[1])
+    shape, step, shift = _geometry(shard), shard[STEP] + 1, cpu_sort.bits_below(ids[1])
     bits = max(1, min(8, 62 - shift - cpu_sort.bits_below(shape[0])))  # of the order; the rest seldom matters
     for i in range(count):
         position = simd.read(new, i, int64)
@@ -278,7 +278,7 @@ def _admit(
         if not shard[CAPACITY]:
             continue
         entries, tags, waiting, rows = shard[ENTRIES], shard[TAGS], shard[WAITING], shard[ROWS]
-        step, admit_after, shape = shard[STEP], shard[ADMIT_AFTER], _geometry(shard)
+        step, admit_after, shape = shard[STEP] + 1, shard[ADMIT_AFTER], _geometry(shard)
         for s in range(first_segments[t], first_segments[t + 1]):
             first, last = id_span(ids, offsets, segments[s])
             room += last - first
@@ -362,24 +362,10 @@ def _admit(
         memory[0] = bitmap[0]  # Numba frees an array after its last use, whoever holds its address
 
 
-def admit(
-    entries: Sequence[Tensor],
-    tags: Sequence[Tensor],
-    waiting: Sequence[Tensor],
-    settings: Tensor,
-    ids: Tensor,
-    rows: Tensor,
-    offsets: Tensor,
-    segments: Tensor,
-    commit: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    out, fresh = (
-        scratch_copy(rows),
-        torch.zeros_like(rows, dtype=torch.int8),
-    )
-    counts = np.zeros((len(entries), 3), np.int64)
-    bags = index_of(ids), index_of(offsets), *cpu_sort.by_table(segments.numpy(), len(entries))
+def admit(indexes: Indexes, bags: Bags, rows: Tensor, commit: bool) -> tuple[Tensor, Tensor, Tensor]:
+    out, fresh = scratch_copy(rows), torch.zeros_like(rows, dtype=torch.int8)
+    counts, workers = np.zeros((len(indexes), 3), np.int64), threads.count(5 * rows.numel())
+    batch = index_of(bags.ids), index_of(bags.offsets), *bags.segments.plan(cpu_sort.by_table, len(indexes))
     results = out.data_ptr(), fresh.data_ptr(), counts
-    shards = describe(entries, tags, waiting, settings)
-    threads.run(_admit, threads.count(5 * ids.numel()), shards, *bags, *results, commit)
+    threads.run(_admit, workers, indexes.on_device.numpy(), *batch, *results, commit)
     return out, fresh, torch.from_numpy(counts)

@@ -1,7 +1,5 @@
 """`admit` sorts the ids by bucket. One program then works through a bucket, with its entries in registers."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 import triton
@@ -10,16 +8,17 @@ from torch import Tensor
 
 from distembed_kernels import buckets, id_index
 from distembed_kernels.gpu.functions import count_faults, row_hash, search
-from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
-from distembed_kernels.gpu.segments import bucket_of, id_hash, segment_lines, table_of
-from distembed_kernels.id_index import shards as columns
+from distembed_kernels.gpu.launch import cdiv, kernel, launch
+from distembed_kernels.gpu.segments import bucket_of, dynamic_segments, id_hash, table_of
+from distembed_kernels.id_index import Indexes
+from distembed_kernels.segments import Bags
 
-_LANES, _COLUMNS = tl.constexpr(buckets.BUCKET_ROWS), tl.constexpr(columns.COLUMNS)
+_LANES, _COLUMNS = tl.constexpr(buckets.BUCKET_ROWS), tl.constexpr(id_index.COLUMNS)
 _FIRST_ROW, _STEP, _TTL, _ADMIT_AFTER, _EVICT = map(
     tl.constexpr, range(id_index.FIRST_ROW, id_index.EVICT + 1)
 )
 _ENTRIES, _TAGS, _WAITING, _ROWS, _BUCKETS, _SIZE, _LARGER, _FIRST_KEY = map(
-    tl.constexpr, range(columns.ENTRIES, columns.COLUMNS)
+    tl.constexpr, range(id_index.ENTRIES, id_index.COLUMNS)
 )
 _NEVER, _LRU = tl.constexpr(id_index.NEVER), tl.constexpr(id_index.LRU)
 _ADMITTED, _REPLACED, _DROPPED = map(tl.constexpr, (id_index.ADMITTED, id_index.REPLACED, id_index.DROPPED))
@@ -27,57 +26,35 @@ _FIND_TILE, _BLOCK, _HEADS, _CHUNK = map(tl.constexpr, (16, 512, 16, 16))
 _COUNT, _MOST = tl.constexpr(2**32 - 1), tl.constexpr(2**63 - 1)
 
 
-def find(
-    entries: Sequence[Tensor],
-    tags: Sequence[Tensor],
-    settings: Tensor,
-    ids: Tensor,
-    offsets: Tensor,
-    segments: Tensor,
-) -> tuple[Tensor, Tensor]:
-    described = columns.describe(entries, tags, [], settings)
+def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
+    ids, constants = bags.ids, bags.segments.plan(dynamic_segments, indexes.is_dynamic)
     rows, absent = torch.empty_like(ids, dtype=torch.int64), ids.new_zeros(1, dtype=torch.int64)
-    lines = segment_lines(segments, described[:, id_index.CAPACITY] > 0)
-    if not len(lines):
+    if not (count := len(constants.arrays[0])):
         return rows.copy_(ids), absent
-    shards, found = constants(ids.device, described, lines)
-    arguments = shards, found, len(lines), ids, len(ids), offsets, rows, absent
-    launch(_find, (cdiv(len(ids), _FIND_TILE.value),), ids.device, *arguments)
+    batch = constants.on(ids.device)[0], count, ids, len(ids), bags.offsets
+    launch(_find, (cdiv(len(ids), _FIND_TILE.value),), ids.device, indexes.on_device, *batch, rows, absent)
     return rows, absent
 
 
-def admit(
-    entries: Sequence[Tensor],
-    tags: Sequence[Tensor],
-    waiting: Sequence[Tensor],
-    settings: Tensor,
-    ids: Tensor,
-    rows: Tensor,
-    offsets: Tensor,
-    segments: Tensor,
-    commit: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    described, device, count = columns.describe(entries, tags, waiting, settings), ids.device, len(ids)
-    out, fresh, counts = (
-        torch.empty_like(rows),
-        torch.empty_like(rows, dtype=torch.int8),
-        rows.new_zeros(len(entries), 3),
-    )
-    lines = segment_lines(segments, described[:, id_index.CAPACITY] > 0)
-    if not len(lines) or not count:
+def admit(indexes: Indexes, bags: Bags, rows: Tensor, commit: bool) -> tuple[Tensor, Tensor, Tensor]:
+    ids, constants = bags.ids, bags.segments.plan(dynamic_segments, indexes.is_dynamic)
+    shards, no_bucket, device, count = indexes.on_device, indexes.bucket_count, ids.device, len(ids)
+    out, fresh = torch.empty_like(rows), torch.empty_like(rows, dtype=torch.int8)
+    counts = rows.new_zeros(len(indexes), 3)
+    if not len(constants.arrays[0]) or not count:
         return out.copy_(rows), fresh.zero_(), counts
-    shards, found = constants(device, described, lines)
-    no_bucket = int(described[:, columns.BUCKETS].sum())
     turns = torch.empty_like(rows)
     keys = torch.empty_like(rows, dtype=torch.int32 if no_bucket <= np.iinfo(np.int32).max else torch.int64)
-    arguments = shards, found, len(lines), ids, count, offsets, rows, no_bucket, turns, keys, out, fresh
-    launch(_sort_keys, (cdiv(count, _BLOCK.value),), device, *arguments)
+    batch = constants.on(device)[0], len(constants.arrays[0]), ids, count, bags.offsets, rows
+    launch(
+        _sort_keys, (cdiv(count, _BLOCK.value),), device, shards, *batch, no_bucket, turns, keys, out, fresh
+    )
     by_turn = turns.sort(stable=True).indices
     keys, by_bucket = keys[by_turn].sort(stable=True)
     ordered = keys, by_turn[by_bucket], count, no_bucket
     results = out, fresh, counts, int(commit)
     grid = (cdiv(count, _HEADS.value),)
-    launch(_admit, grid, device, shards, len(entries), ids, rows, *ordered, *results, maxnreg=255)
+    launch(_admit, grid, device, shards, len(indexes), ids, rows, *ordered, *results, maxnreg=255)
     return out, fresh, counts
 
 
@@ -98,8 +75,8 @@ def _tag(ids: tl.tensor) -> tl.tensor:
 @kernel
 def _find(
     shards: tl.tensor,
-    lines: tl.tensor,
-    line_count: tl.int32,
+    segments: tl.tensor,
+    segment_count: tl.int32,
     ids: tl.tensor,
     id_count: tl.int64,
     offsets: tl.tensor,
@@ -107,7 +84,7 @@ def _find(
     absent: tl.tensor,
 ) -> None:
     position = tl.program_id(0).to(tl.int64) * _FIND_TILE + tl.arange(0, _FIND_TILE)
-    table, dynamic = table_of(lines, line_count, offsets, position, id_count)
+    table, dynamic = table_of(segments, segment_count, offsets, position, id_count)
     shard, wanted = shards + table * _COLUMNS, tl.load(ids + position, position < id_count, 0).to(tl.int64)
     start, size = _bucket_rows(shard, bucket_of(wanted, tl.load(shard + _BUCKETS)))
     lane = tl.arange(0, _LANES)[None, :]
@@ -128,8 +105,8 @@ def _find(
 @kernel
 def _sort_keys(
     shards: tl.tensor,
-    lines: tl.tensor,
-    line_count: tl.int32,
+    segments: tl.tensor,
+    segment_count: tl.int32,
     ids: tl.tensor,
     id_count: tl.int64,
     offsets: tl.tensor,
@@ -142,11 +119,11 @@ def _sort_keys(
 ) -> None:
     position = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     live = position < id_count
-    table, dynamic = table_of(lines, line_count, offsets, position, id_count)
+    table, dynamic = table_of(segments, segment_count, offsets, position, id_count)
     shard, named = shards + table * _COLUMNS, tl.load(ids + position, live, 0).to(tl.int64)
     key = tl.load(shard + _FIRST_KEY) + bucket_of(named, tl.load(shard + _BUCKETS))
     tl.store(keys + position, tl.where(dynamic, key, no_bucket), live)
-    tl.store(turns + position, row_hash(tl.load(shard + _STEP), named).to(tl.int64), live)
+    tl.store(turns + position, row_hash(tl.load(shard + _STEP) + 1, named).to(tl.int64), live)
     tl.store(out + position, tl.load(rows + position, live, 0), live)
     tl.store(fresh + position, 0, live)
 
@@ -229,7 +206,7 @@ def _admit_bucket(
     commit: tl.tensor,
 ) -> None:
     start, size = _bucket_rows(shard, key - tl.load(shard + _FIRST_KEY))
-    step, ttl, evict = tl.load(shard + _STEP), tl.load(shard + _TTL), tl.load(shard + _EVICT)
+    step, ttl, evict = tl.load(shard + _STEP) + 1, tl.load(shard + _TTL), tl.load(shard + _EVICT)
     admit_after, lane = tl.load(shard + _ADMIT_AFTER), tl.arange(0, _LANES)
     inside = lane < size
 

@@ -1,57 +1,47 @@
 from collections import defaultdict
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from distembed_kernels import noise
 from distembed_kernels.buckets import BUCKET_ROWS, bucket_start, buckets_of, hashes, tags_of
-from distembed_kernels.id_index import ADMITTED, DROPPED, ID, LRU, NEVER, REPLACED, SCORE
-from distembed_kernels.segments import positions_by_table
+from distembed_kernels.id_index import ADMITTED, DROPPED, ID, LRU, NEVER, REPLACED, SCORE, STEP, Indexes
+from distembed_kernels.segments import Bags, positions_by_table
 
 _COUNT = 2**32 - 1
 
 
-def find(
-    entries: Sequence[Tensor],
-    tags: Sequence[Tensor],
-    settings: Tensor,
-    ids: Tensor,
-    offsets: Tensor,
-    segments: Tensor,
-) -> tuple[Tensor, Tensor]:
+def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
+    ids = bags.ids
     rows, absent = ids.to(torch.int64, copy=True), ids.new_zeros(1, dtype=torch.int64)
-    for table, positions in positions_by_table(ids, offsets, segments).items():
-        capacity, first, step, ttl, *_ = settings[table].tolist()
-        if capacity:
+    for table, positions in positions_by_table(bags).items():
+        if (index := indexes[table]) is not None:
+            capacity, first, ttl, step = (
+                index.capacity,
+                index.first_row,
+                index.ttl,
+                indexes.on_device[table, STEP],
+            )
             wanted = ids[positions].long()
             start = bucket_start(capacity, buckets_of(wanted, capacity)) - first
             lanes = (start[:, None] + torch.arange(BUCKET_ROWS, device=ids.device)).clamp(
-                0, len(entries[table]) - 1
+                0, len(index.entries) - 1
             )
-            held, score = entries[table][lanes].unbind(-1)
+            held, score = index.entries[lanes].unbind(-1)
             hit = (held == wanted[:, None]) & (score != 0) & ((step - (score >> 32) < ttl) | (ttl == 0))
             rows[positions] = torch.where(hit, lanes, -1).amax(1)
             absent += (~hit.any(1)).sum()
     return rows, absent
 
 
-def admit(
-    entries: Sequence[Tensor],
-    tags: Sequence[Tensor],
-    waiting: Sequence[Tensor],
-    settings: Tensor,
-    ids: Tensor,
-    rows: Tensor,
-    offsets: Tensor,
-    segments: Tensor,
-    commit: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    out, fresh, counts = rows.tolist(), [0] * len(ids), [[0] * 3 for _ in entries]
-    for table, positions in positions_by_table(ids, offsets, segments).items():
-        capacity, first, step, ttl, admit_after, evict = settings[table].tolist()
-        if not capacity:
+def admit(indexes: Indexes, bags: Bags, rows: Tensor, commit: bool) -> tuple[Tensor, Tensor, Tensor]:
+    ids = bags.ids
+    out, fresh, counts = rows.tolist(), [0] * len(ids), [[0] * 3 for _ in range(len(indexes))]
+    for table, positions in positions_by_table(bags).items():
+        if (index := indexes[table]) is None:
             continue
+        capacity, first, _, ttl, admit_after, evict = index[3:]
+        step = int(indexes.on_device[table, STEP]) + 1
         positions = positions[noise.row_hashes(step, ids[positions]).argsort(stable=True)]
         by_bucket: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         named = ids[positions]
@@ -61,9 +51,9 @@ def admit(
             by_bucket[bucket][id_].append(position)
         for bucket, places in by_bucket.items():
             span = slice(*(bucket_start(capacity, each) - first for each in (bucket, bucket + 1)))
-            if span.start < 0 or span.stop > len(entries[table]):
+            if span.start < 0 or span.stop > len(index.entries):
                 continue
-            held, waits = entries[table][span].tolist(), waiting[table][span].tolist()
+            held, waits = index.entries[span].tolist(), index.waiting[span].tolist()
             updated = {out[at[0]] - span.start for at in places.values() if out[at[0]] >= 0}
             new = [id_ for id_, at in places.items() if out[at[0]] < 0]
             for entry in waits if admit_after > 1 else ():
@@ -86,9 +76,9 @@ def admit(
             if commit:
                 for lane in updated:
                     _count(held[lane], step)
-                entries[table][span] = stored = rows.new_tensor(held)
-                tags[table][span] = tags_of(stored[:, ID]) * (stored[:, SCORE] != 0)
-                waiting[table][span] = rows.new_tensor(waits).view(-1, 2)
+                index.entries[span] = stored = rows.new_tensor(held)
+                index.tags[span] = tags_of(stored[:, ID]) * (stored[:, SCORE] != 0)
+                index.waiting[span] = rows.new_tensor(waits).view(-1, 2)
     return rows.new_tensor(out), rows.new_tensor(fresh, dtype=torch.int8), rows.new_tensor(counts).view(-1, 3)
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from distembed_kernels.registry import define, exact_implementation
-from distembed_kernels.segments import describe
+from distembed_kernels.tables import check_weight
 
 
 @define(
@@ -22,7 +22,7 @@ def initialise(
     float32 and then in the table's dtype. `low` and `span` are first rounded to float32 and the sum is taken
     in float64, where the product is exact, so a fused multiply-add cannot change it.
     """
-    describe([out], out.device)
+    check_weight(out, out.device)
     if rows is not None and (
         rows.dtype != torch.int64 or rows.shape != out.shape[:1] or rows.device != out.device
     ):

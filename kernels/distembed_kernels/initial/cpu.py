@@ -4,7 +4,7 @@ from torch import Tensor
 from distembed_kernels.cpu import noise as cpu_noise
 from distembed_kernels.cpu import simd, threads
 from distembed_kernels.cpu.bags import address_of, item_bytes
-from distembed_kernels.segments import describe
+from distembed_kernels.segments import DTYPES
 
 _TASK_ROWS = 1024
 
@@ -35,7 +35,7 @@ def _initialise(
 def initialise(
     out: Tensor, key: int, first_row: int, rows: Tensor | None, first_column: int, low: float, span: float
 ) -> None:
-    (table,) = describe([out], out.device)
+    table = out.data_ptr(), *out.shape, DTYPES.index(out.dtype)
     threads.run(
         _initialise,
         threads.count(out.numel()),

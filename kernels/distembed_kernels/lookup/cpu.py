@@ -1,29 +1,17 @@
 """A bag's sum stays in registers, so rows are read in tiles of up to 128 columns (see `simd.Vector`)."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from distembed_kernels.cpu import simd, threads
-from distembed_kernels.cpu.bags import (
-    ADDRESS,
-    CODE,
-    ROWS,
-    WIDTH,
-    Bags,
-    address_of,
-    at,
-    bounds,
-    checked_tables,
-    index_of,
-    item_bytes,
-    within,
-)
+from distembed_kernels.cpu.bags import BagAddresses, address_of, at, bounds, index_of, item_bytes, within
 from distembed_kernels.cpu.compiling import Variants
-from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
+from distembed_kernels.fault_words import BAD_IDS
+from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE, Bags, Segments
+from distembed_kernels.tables import ADDRESS, DTYPE, ROWS, WIDTH, Formats, Tables
 
 _TASK_BAGS, _TASK_IDS = 256, 2**14  # at most, and on average
 _BAGS_AHEAD = 8
@@ -36,9 +24,11 @@ def _tile(lanes: int, plain: bool) -> Callable[..., int]:
     instructions."""
     ahead = 64 if lanes >= 32 else 96  # ids between a row's prefetch and its use
 
-    def pool(bags: Bags, table: tuple[int, ...], task: tuple[int, ...], column: int, columns: int) -> int:
+    def pool(
+        bags: BagAddresses, table: tuple[int, ...], task: tuple[int, ...], column: int, columns: int
+    ) -> int:
         ids, offsets, weights = bags[0], bags[1], 0 if plain else bags[2]
-        base, rows, width, code = table[ADDRESS], table[ROWS], table[WIDTH], 0 if plain else table[CODE]
+        base, rows, width, code = table[ADDRESS], table[ROWS], table[WIDTH], 0 if plain else table[DTYPE]
         first, last, out, stride, mean = task
         row_bytes, upper = width * item_bytes(code), columns - lanes
         base, out = base + column * item_bytes(code), out + 4 * column
@@ -88,24 +78,37 @@ _pool = _variants.call
 _STEP, _TILE, _LAST_COLUMN, _LAST_TILE, _BAGS_PER_TASK = range(5)  # columns of `_tiles`
 
 
-@lru_cache(maxsize=64)
-def _tiles(described: bytes, weighted: bool) -> np.ndarray:
-    """How each table's columns are cut: into tiles of one width, and a last one for the rest."""
-    lines = []
-    for table in np.frombuffer(described, np.int64).reshape(-1, 4).tolist():
-        width = table[WIDTH]
-        plain = not weighted and table[CODE] == simd.FLOAT32 and width >= 4
-        step, least = (128, 4) if plain else (64, 1)
-        last = max(0, min((width - 1) // step * step, width - least))  # a short rest redoes some columns
-        last_tile = _variants.address(simd.lanes_for(width - last, least), plain)
-        tile = _variants.address(step // 2, plain) if last else 0
-        lines.append((step, tile, last, last_tile, _TASK_BAGS if plain else _TASK_BAGS // 16))
-    return np.array(lines, np.int64).reshape(-1, 5)
+@cache
+def tiles_for(width: int, dtype: int, weighted: bool) -> tuple[int, ...]:
+    """How a table's columns are cut: into tiles of one width, and a last one for the rest."""
+    plain = not weighted and dtype == simd.FLOAT32 and width >= 4
+    step, least = (128, 4) if plain else (64, 1)
+    last = max(0, min((width - 1) // step * step, width - least))  # a short rest redoes some columns
+    last_tile = _variants.address(simd.lanes_for(width - last, least), plain)
+    tile = _variants.address(step // 2, plain) if last else 0
+    return step, tile, last, last_tile, _TASK_BAGS if plain else _TASK_BAGS // 16
+
+
+@lru_cache(maxsize=64)  # the segments of sequences change with every batch, but their tables do not
+def _tiles(formats: bytes, weighted: bool) -> np.ndarray:
+    widths, dtypes, *_ = (column.tolist() for column in Formats.from_bytes(formats))
+    tiles = [tiles_for(width, dtype, weighted) for width, dtype in zip(widths, dtypes, strict=True)]
+    return np.array(tiles, np.int64).reshape(-1, 5)
+
+
+def _plan(segments: Segments, formats: bytes, weighted: bool) -> np.ndarray:
+    segments.check(Formats.from_bytes(formats).width)
+    return _tiles(formats, weighted)
 
 
 @simd.jit
 def _lookup(
-    queue: np.ndarray, tables: np.ndarray, tiles: np.ndarray, bags: Bags, segments: np.ndarray, out: int
+    queue: np.ndarray,
+    tables: np.ndarray,
+    tiles: np.ndarray,
+    bags: BagAddresses,
+    segments: np.ndarray,
+    out: int,
 ) -> int:
     faults = number = 0
     mine, most_bags = simd.next_task(queue), 1 + _TASK_IDS * bags[1][1] // (bags[0][1] + 1)
@@ -116,7 +119,7 @@ def _lookup(
             segments[s, BAGS],
             segments[s, STRIDE],
         )
-        table = tables[t, ADDRESS], tables[t, ROWS], tables[t, WIDTH], tables[t, CODE]
+        table = tables[t, ADDRESS], tables[t, ROWS], tables[t, WIDTH], tables[t, DTYPE]
         step, last, task_bags = (
             tiles[t, _STEP],
             tiles[t, _LAST_COLUMN],
@@ -135,18 +138,11 @@ def _lookup(
     return faults
 
 
-def lookup(
-    tables: Sequence[Tensor],
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
-    out: Tensor,
-) -> Tensor:
-    size = out.shape[0]
-    described = checked_tables(tables, offsets, segments, size)
-    bags = index_of(ids), index_of(offsets), address_of(weights)
-    workers = threads.count(15 * ids.numel() + size / 4)
-    tiles = _tiles(described.tobytes(), bool(bags[2]))
-    faults = threads.run(_lookup, workers, described, tiles, bags, segments.numpy(), out.data_ptr())
-    return torch.from_numpy(np.array([faults]))
+def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> None:
+    ids, offsets, weights, segments, _ = bags
+    tiles = segments.plan(_plan, tables.formats, weights is not None)
+    addresses = index_of(ids), index_of(offsets), address_of(weights)
+    workers = threads.count(15 * ids.numel() + segments.size / 4)
+    bad = threads.run(_lookup, workers, tables.descriptors, tiles, addresses, segments.array, out.data_ptr())
+    if bad and faults is not None:
+        faults[BAD_IDS] += bad

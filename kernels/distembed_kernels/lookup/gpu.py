@@ -4,84 +4,115 @@ Bags longer than LONG would hold their tile up. They go on a list instead, and a
 one a large program per slice of columns. Either way a bag's sum depends on that bag alone.
 """
 
-import functools
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
+from distembed_kernels import fault_words
 from distembed_kernels.gpu import tiling
 from distembed_kernels.gpu.functions import aligned, bag_bounds, count_faults, load_floats, pointer, search
-from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu.launch import cdiv, kernel, launch
 from distembed_kernels.gpu.tiling import (
     ADDRESS,
     BAGS,
     FIRST,
     FIRST_BAG,
-    LINE,
     MEAN,
     ROWS,
+    SEGMENT_COLUMNS,
     START,
     STRIDE,
+    TABLE,
+    TABLE_COLUMNS,
     WIDTH,
 )
-from distembed_kernels.segments import describe, prefix_sum
+from distembed_kernels.memory import Constants
+from distembed_kernels.segments import Bags, Segments, prefix_sum
+from distembed_kernels.tables import Formats, Tables
 
 LONG = tl.constexpr(256)
+_LONG_BAGS, _BAD_IDS = tl.constexpr(fault_words.LONG_BAGS), tl.constexpr(fault_words.BAD_IDS)
 
 
-def lookup(
-    tables: Sequence[Tensor],
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
-    out: Tensor,
-) -> Tensor:
-    device, bags, id_count, size = ids.device, offsets.numel() - 1, ids.numel(), out.numel()
-    plan = _plan(describe(tables, device), segments.numpy().tobytes(), bags, size, id_count <= bags)
-    counts = torch.zeros(1 + len(plan), dtype=torch.int64, device=device)  # faults, then long bags by launch
-    long_bags = torch.empty(bags, dtype=torch.int64, device=device)
-    for number, (lines, grid, short, slices, long) in enumerate(plan, 1):
-        shared = (*constants(device, lines), len(lines), ids, id_count, offsets, weights, out)
-        launch(_pool, grid, device, *shared, counts, number, long_bags, **short)
-        grid = (min(id_count // (LONG.value + 1), 512), slices)
-        launch(_pool_long, grid, device, *shared, counts, number, long_bags, **long)
-    return counts[:1]
+class _Launches(NamedTuple):
+    """The two launches for one kind of table. Bags are numbered through all kinds, in whole tiles."""
+
+    segment_count: int
+    first_number: int
+    stop_number: int
+    grid: tuple[int, int]
+    options: dict[str, int]
+    long_slices: int
+    long_options: dict[str, int]
 
 
-@functools.lru_cache(maxsize=256)
-def _plan(
-    tables: tiling.Described, segments: bytes, bags: int, size: int, one_hot: bool
-) -> list[tuple[np.ndarray, tuple[int, int], dict[str, int], int, dict[str, int]]]:
-    plan = []
-    for kind, lines in tiling.group(tables, segments, bags, size).items():
+def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> None:
+    (ids, offsets, weights, segments, _), device = bags, tables.device
+    id_count = ids.numel()
+    constants, plan = segments.plan(_plan, tables.formats, id_count <= segments.bag_count)
+    most_long = 0 if segments.single_ids else min(id_count // (LONG.value + 1), 512)
+    if faults is None:  # nobody reads the count of bad ids, so only the count of long bags must start at zero
+        faults = (ids.new_zeros if most_long else ids.new_empty)(fault_words.MALFORMED, dtype=torch.int64)
+    long_bags = ids.new_empty(segments.bag_count if most_long else 1, dtype=torch.int64)
+    for mine, each in zip(constants.on(device), plan, strict=True):
+        shared = tables.on_device, mine, each.segment_count, ids, id_count, offsets, weights, out, faults
+        launch(
+            _pool, each.grid, device, *shared, long_bags, long_bags.numel(), each.first_number, **each.options
+        )
+        if most_long:
+            numbers = long_bags, each.first_number, each.stop_number
+            launch(_pool_long, (most_long, each.long_slices), device, *shared, *numbers, **each.long_options)
+
+
+def _plan(segments: Segments, formats: bytes, one_hot: bool) -> tuple[Constants, list[_Launches]]:
+    tables = Formats.from_bytes(formats)
+    kinds, numbers = tiling.kinds_of(segments, tables)
+    every, arrays, plan, first_number = tiling.for_device(segments.array), [], [], 0
+    for number, kind in enumerate(kinds):
+        mine = every[numbers[every[:, TABLE.value]] == number]
         # With one id to a bag, only more bags can put more rows in flight.
-        short = kind.constants(max(128, 32 * kind.align), 4 if one_hot else 2)
+        short = kind.options(max(128, 32 * kind.align), 4 if one_hot else 2)
         short["DEPTH"] = 1 if one_hot else 4
-        long = kind.constants(max(16, 4 * kind.align), 8, warps=8)  # slices of 64 bytes, a DRAM burst
-        first = prefix_sum(cdiv(lines[:, BAGS], short["TILE"]))
-        lines[:, FIRST] = first[:-1] * short["TILE"]
-        width = int(lines[:, WIDTH].max())
-        grid = (int(first[-1]), cdiv(width, short["COLUMNS"]))
-        plan.append((lines, grid, short, cdiv(width, long["COLUMNS"]), long))
-    return plan
+        long = kind.options(max(16, 4 * kind.align), 8, warps=8)  # slices of 64 bytes, a DRAM burst
+        first_tiles = prefix_sum(cdiv(mine[:, BAGS.value], short["TILE"]))
+        mine[:, FIRST.value] = first_number + first_tiles[:-1] * short["TILE"]
+        width, tiles = int(np.max(tables.width[numbers == number])), int(first_tiles[-1])
+        stop_number = first_number + tiles * short["TILE"]
+        grid, slices = (tiles, cdiv(width, short["COLUMNS"])), cdiv(width, long["COLUMNS"])
+        arrays.append(mine)
+        plan.append(_Launches(len(mine), first_number, stop_number, grid, short, slices, long))
+        first_number = stop_number
+    return Constants(*arrays), plan
+
+
+@triton.jit
+def _table_of(
+    tables: tl.tensor, segment: tl.tensor, DTYPE: tl.constexpr, ALIGN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A pointer to the segment's table, its number of rows and its width."""
+    table = tables + tl.load(segment + TABLE) * TABLE_COLUMNS
+    width = aligned(tl.load(table + WIDTH).to(tl.int32), ALIGN)
+    return pointer(tl.load(table + ADDRESS), DTYPE, ALIGN), tl.load(table + ROWS), width
 
 
 @kernel
 def _pool(
-    lines: tl.tensor,
-    line_count: tl.int32,
+    tables: tl.tensor,
+    segments: tl.tensor,
+    segment_count: tl.int32,
     ids: tl.tensor,
     id_count: tl.int64,
     offsets: tl.tensor,
     weights: tl.tensor | None,
     out: tl.tensor,
-    counts: tl.tensor,
-    number: tl.int32,
+    counters: tl.tensor,
     long_bags: tl.tensor,
+    most_long: tl.int64,
+    first_number: tl.int64,
     DTYPE: tl.constexpr,
     ALIGN: tl.constexpr,
     BUFFER_ALIGN: tl.constexpr,
@@ -89,22 +120,21 @@ def _pool(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0).to(tl.int64) * TILE
-    line = lines + search(lines + FIRST, LINE, line_count, first) * LINE
-    table, rows = pointer(tl.load(line + ADDRESS), DTYPE, ALIGN), tl.load(line + ROWS)
-    width = aligned(tl.load(line + WIDTH).to(tl.int32), ALIGN)
+    first = first_number + tl.program_id(0).to(tl.int64) * TILE
+    segment = segments + search(segments + FIRST, SEGMENT_COLUMNS, segment_count, first) * SEGMENT_COLUMNS
+    table, rows, width = _table_of(tables, segment, DTYPE, ALIGN)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     lane = first + tl.arange(0, TILE)[:, None]
-    bag = lane - tl.load(line + FIRST)
-    live = bag < tl.load(line + BAGS)
-    start, whole_length, bad = bag_bounds(offsets + tl.load(line + FIRST_BAG) + bag, live, id_count)
+    bag = lane - tl.load(segment + FIRST)
+    live = bag < tl.load(segment + BAGS)
+    start, whole_length, bad = bag_bounds(offsets + tl.load(segment + FIRST_BAG) + bag, live, id_count)
     long = whole_length > LONG
     length = tl.where(long, 0, whole_length).to(tl.int32)
     longest = tl.max(tl.minimum(whole_length, LONG + 1).to(tl.int32))
     if longest > LONG:
         if tl.program_id(1) == 0:
-            place = tl.atomic_add(counts + number + length * 0, 1, long, sem="relaxed")
-            tl.store(long_bags + place, lane, long)
+            place = tl.atomic_add(counters + _LONG_BAGS + length * 0, 1, long, sem="relaxed")
+            tl.store(long_bags + place, lane, long & (place >= 0) & (place < most_long))
         longest = tl.max(length)
 
     total = tl.full((TILE, COLUMNS), 0, tl.float32)
@@ -123,28 +153,30 @@ def _pool(
         for k in tl.static_range(DEPTH):
             total = tl.fma(terms[2 * k], terms[2 * k + 1], total)
 
-    if tl.load(line + MEAN) != 0:
+    if tl.load(segment + MEAN) != 0:
         total /= tl.maximum(length, 1).to(tl.float32)
-    target = aligned(tl.load(line + START), BUFFER_ALIGN) + bag * aligned(
-        tl.load(line + STRIDE), BUFFER_ALIGN
+    target = aligned(tl.load(segment + START), BUFFER_ALIGN) + bag * aligned(
+        tl.load(segment + STRIDE), BUFFER_ALIGN
     )
     tl.store(out + target + column, total, live & ~long & (column < width))
     if tl.program_id(1) == 0:
-        count_faults(counts, faults)
+        count_faults(counters + _BAD_IDS, faults)
 
 
 @kernel
 def _pool_long(
-    lines: tl.tensor,
-    line_count: tl.int32,
+    tables: tl.tensor,
+    segments: tl.tensor,
+    segment_count: tl.int32,
     ids: tl.tensor,
     id_count: tl.int64,
     offsets: tl.tensor,
     weights: tl.tensor | None,
     out: tl.tensor,
-    counts: tl.tensor,
-    number: tl.int32,
+    counters: tl.tensor,
     long_bags: tl.tensor,
+    first_number: tl.int64,
+    stop_number: tl.int64,
     DTYPE: tl.constexpr,
     ALIGN: tl.constexpr,
     BUFFER_ALIGN: tl.constexpr,
@@ -152,13 +184,13 @@ def _pool_long(
     COLUMNS: tl.constexpr,
 ) -> None:
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    for place in range(tl.program_id(0), tl.load(counts + number), tl.num_programs(0)):
+    for place in range(tl.program_id(0), tl.load(counters + _LONG_BAGS), tl.num_programs(0)):
         lane = tl.load(long_bags + place)
-        line = lines + search(lines + FIRST, LINE, line_count, lane) * LINE
-        table, rows = pointer(tl.load(line + ADDRESS), DTYPE, ALIGN), tl.load(line + ROWS)
-        width = aligned(tl.load(line + WIDTH).to(tl.int32), ALIGN)
-        bag = lane - tl.load(line + FIRST)
-        start, length, _ = bag_bounds(offsets + tl.load(line + FIRST_BAG) + bag, bag >= 0, id_count)
+        mine = (lane >= first_number) & (lane < stop_number)  # the list also has other kinds' bags
+        segment = segments + search(segments + FIRST, SEGMENT_COLUMNS, segment_count, lane) * SEGMENT_COLUMNS
+        table, rows, width = _table_of(tables, segment, DTYPE, ALIGN)
+        bag = lane - tl.load(segment + FIRST)
+        start, length, _ = bag_bounds(offsets + tl.load(segment + FIRST_BAG) + bag, mine, id_count)
         stop = start + length
 
         total = tl.full((TILE, COLUMNS), 0, tl.float32)
@@ -177,7 +209,8 @@ def _pool_long(
             total += weight * load_floats(table + named * width + column, good & (column < width))
             position += TILE
 
-        pooled = tl.sum(total, 0) / tl.where(tl.load(line + MEAN) != 0, length, 1).to(tl.float32)
-        tl.store(out + tl.load(line + START) + bag * tl.load(line + STRIDE) + column, pooled, column < width)
+        pooled = tl.sum(total, 0) / tl.where(tl.load(segment + MEAN) != 0, length, 1).to(tl.float32)
+        target = out + tl.load(segment + START) + bag * tl.load(segment + STRIDE)
+        tl.store(target + column, pooled, mine & (column < width))
         if tl.program_id(1) == 0:
-            count_faults(counts, faults)
+            count_faults(counters + _BAD_IDS, faults)

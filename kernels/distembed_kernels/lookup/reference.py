@@ -1,25 +1,17 @@
-from collections.abc import Sequence
-
-import torch
 from torch import Tensor
 
-from distembed_kernels.segments import block, walk
+from distembed_kernels.fault_words import BAD_IDS
+from distembed_kernels.segments import Bags, block, walk
+from distembed_kernels.tables import Tables
 
 
-def lookup(
-    tables: Sequence[Tensor],
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
-    out: Tensor,
-) -> Tensor:
+def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> None:
+    ids, offsets, weights, segments, _ = bags
     out.zero_()
-    faults = 0
-    for line, position, bag, factor, bad in walk(ids, offsets, segments, [len(table) for table in tables]):
-        table, _, bags, start, stride, _ = line
-        rows = tables[table][ids[position]].float()
+    for segment, position, bag, factor, bad in walk(ids, offsets, segments.array, tables.rows.tolist()):
+        table, _, count, start, stride, _ = segment
+        rows = tables[table].weight[ids[position]].float()
         scale = factor if weights is None else factor * weights[position]
-        block(out, start, stride, bags, rows.shape[1]).index_add_(0, bag, rows * scale[:, None])
-        faults += bad
-    return torch.tensor([faults], device=ids.device)
+        block(out, start, stride, count, rows.shape[1]).index_add_(0, bag, rows * scale[:, None])
+        if faults is not None:
+            faults[BAD_IDS] += bad

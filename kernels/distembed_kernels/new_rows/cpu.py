@@ -1,22 +1,24 @@
-from collections.abc import Sequence
-
 import numpy as np
 from numpy import float32, int64
 from torch import Tensor
 
+from distembed_kernels import tables as columns
 from distembed_kernels.cpu import noise as cpu_noise
 from distembed_kernels.cpu import simd
 from distembed_kernels.cpu.bags import Index, address_of, at, id_span, index_of, item_bytes, within
-from distembed_kernels.new_rows import CODE, FIRST_COLUMN, KEY, LOW, SPAN, WIDTH, describe_targets
-from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
+from distembed_kernels.new_rows import DTYPE, FIRST_COLUMN, KEY, LOW, SPAN, WIDTH, InitialValues
+from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE, Bags
+from distembed_kernels.tables import Tables
 
 _LANES, _AHEAD = 16, 16
 
 
 @simd.inline
-def _fill(line: np.ndarray, id_: int, out: int) -> None:
-    low, span = np.float64(simd.bits_float(line[LOW])), np.float64(simd.bits_float(line[SPAN]))
-    cpu_noise.initial_row(line[KEY], id_, line[FIRST_COLUMN], line[WIDTH], line[CODE], low, span, out)
+def _fill(initial: np.ndarray, id_: int, out: int) -> None:
+    low, span = np.float64(simd.bits_float(initial[LOW])), np.float64(simd.bits_float(initial[SPAN]))
+    cpu_noise.initial_row(
+        initial[KEY], id_, initial[FIRST_COLUMN], initial[WIDTH], initial[DTYPE], low, span, out
+    )
 
 
 @simd.jit
@@ -32,8 +34,8 @@ def _pool(
     scratch: int,  # two rows of floats
 ) -> None:
     for s in range(len(segments)):
-        line = initials[segments[s, TABLE]]
-        width, code = line[WIDTH], line[CODE]
+        initial = initials[segments[s, TABLE]]
+        width, code = initial[WIDTH], initial[DTYPE]
         first, bag = segments[s, FIRST_BAG], 0
         begin, end = id_span(ids, offsets, segments[s])
         for position in range(begin, end if width else begin):
@@ -45,7 +47,7 @@ def _pool(
             out = pooled + 4 * (segments[s, START] + bag * segments[s, STRIDE])
             simd.prefetch_span(out, 4 * width)
             values = scratch if code == simd.FLOAT32 else scratch + 4 * width
-            _fill(line, at(ids, position), scratch)
+            _fill(initial, at(ids, position), scratch)
             if code != simd.FLOAT32:
                 cpu_noise.widen(scratch, values, width, code)
             factor = float32(1 / length if segments[s, MEAN] else 1)
@@ -62,20 +64,10 @@ def _pool(
                 simd.write(products, position, factor * simd.total(total))
 
 
-def pool(
-    initials: Tensor,
-    ids: Tensor,
-    rows: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
-    pooled: Tensor,
-    products: Tensor | None,
-) -> None:
-    lines = initials.numpy()
-    scratch = np.empty(2 * lines[:, WIDTH].max(initial=0), np.float32)
-    bags = index_of(ids), rows.data_ptr(), index_of(offsets), address_of(weights), segments.numpy()
-    _pool(lines, *bags, pooled.data_ptr(), address_of(products), scratch.ctypes.data)
+def pool(initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor, products: Tensor | None) -> None:
+    (ids, offsets, weights, segments, _), scratch = bags, np.empty(2 * initials.widest, np.float32)
+    batch = index_of(ids), rows.data_ptr(), index_of(offsets), address_of(weights), segments.array
+    _pool(initials.descriptors, *batch, pooled.data_ptr(), address_of(products), scratch.ctypes.data)
 
 
 @simd.jit
@@ -89,42 +81,36 @@ def _reset_rows(
     segments: np.ndarray,
 ) -> None:
     for s in range(len(segments)):
-        line, target = initials[segments[s, TABLE]], targets[segments[s, TABLE]]
+        initial, target = initials[segments[s, TABLE]], targets[segments[s, TABLE]]
         start, stop = id_span(ids, offsets, segments[s])
-        row_bytes, count = line[WIDTH] * item_bytes(line[CODE]), 0
+        row_bytes, count = initial[WIDTH] * item_bytes(initial[DTYPE]), 0
+        moments = (
+            (target[columns.FIRST_MOMENT], initial[WIDTH] * (target[columns.FIRST_MOMENT] != 0)),
+            (target[columns.SECOND_MOMENT], target[columns.SECOND_WIDTH]),
+        )
         found = np.empty(stop - start + 1, np.int64)
         for first in range(start, stop if row_bytes else start, 8):
             if first + 8 <= stop and not simd.read(fresh + first, 0, int64):  # few ids are fresh
                 continue
             for position in range(first, min(first + 8, stop)):
                 if simd.read(fresh, position, np.int8) and within(
-                    simd.read(rows, position, int64), target[1]
+                    simd.read(rows, position, int64), target[columns.ROWS]
                 ):
                     found[count] = position
                     count += 1
         for i in range(count):
             later = simd.read(rows, found[min(i + _AHEAD, count - 1)], int64)
-            simd.prefetch_span_l2(target[0] + later * row_bytes, row_bytes)
+            simd.prefetch_span_l2(target[columns.ADDRESS] + later * row_bytes, row_bytes)
             row = simd.read(rows, found[i], int64)
-            _fill(line, at(ids, found[i]), target[0] + row * row_bytes)
-            for state in range(2, 6, 2):
-                address, floats = target[state], target[state + 1]
+            _fill(initial, at(ids, found[i]), target[columns.ADDRESS] + row * row_bytes)
+            for address, floats in moments:
                 simd.prefetch_span_l2(address + 4 * later * floats, 4 * floats)
                 for column in range(0, floats, _LANES):
                     simd.store(address + 4 * row * floats, column, floats, simd.zeros(_LANES))
 
 
-def reset_rows(
-    tables: Sequence[Tensor],
-    firsts: Sequence[Tensor],
-    seconds: Sequence[Tensor],
-    initials: Tensor,
-    ids: Tensor,
-    rows: Tensor,
-    fresh: Tensor,
-    offsets: Tensor,
-    segments: Tensor,
-) -> None:
-    per_id = index_of(ids), rows.data_ptr(), fresh.data_ptr()
-    targets = describe_targets(tables, firsts, seconds)
-    _reset_rows(targets, initials.numpy(), *per_id, index_of(offsets), segments.numpy())
+def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor, fresh: Tensor) -> None:
+    per_id = index_of(bags.ids), rows.data_ptr(), fresh.data_ptr()
+    _reset_rows(
+        tables.descriptors, initials.descriptors, *per_id, index_of(bags.offsets), bags.segments.array
+    )

@@ -1,41 +1,30 @@
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from distembed_kernels.initial.reference import initialise
-from distembed_kernels.new_rows import WIDTH
-from distembed_kernels.segments import DTYPES, START, STRIDE, TABLE, positions_by_table, walk
+from distembed_kernels.new_rows import WIDTH, InitialValues
+from distembed_kernels.segments import DTYPES, START, STRIDE, TABLE, Bags, positions_by_table, walk
+from distembed_kernels.tables import Tables
 
 
-def _values(line: list[int], ids: Tensor) -> Tensor:
-    key, first_column, width, code, *bits = line
+def _values(initial: list[int], ids: Tensor) -> Tensor:
+    key, first_column, width, code, *bits = initial
     out = ids.new_empty(len(ids), width, dtype=DTYPES[code])
     initialise(out, key, 0, ids.long(), first_column, *np.array(bits, np.int32).view(np.float32).tolist())
     return out
 
 
-def pool(
-    initials: Tensor,
-    ids: Tensor,
-    rows: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
-    pooled: Tensor,
-    products: Tensor | None,
-) -> None:
+def pool(initials: InitialValues, batch: Bags, rows: Tensor, pooled: Tensor, products: Tensor | None) -> None:
+    (ids, offsets, weights, segments, _), sizes = batch, [1] * len(initials.descriptors)
     # To `walk`, the good ids of tables with one row are then those that have none here.
-    for segment, positions, bags, factors, _ in walk(
-        (rows >= 0).long(), offsets, segments, [1] * len(initials)
-    ):
-        line = initials[segment[TABLE]].tolist()
-        if not line[WIDTH]:
+    for segment, positions, bags, factors, _ in walk((rows >= 0).long(), offsets, segments.array, sizes):
+        initial = initials.descriptors[segment[TABLE]].tolist()
+        if not initial[WIDTH]:
             continue
-        values = _values(line, ids[positions]).float() * factors[:, None]
+        values = _values(initial, ids[positions]).float() * factors[:, None]
         places = (
-            segment[START] + bags[:, None] * segment[STRIDE] + torch.arange(line[WIDTH], device=ids.device)
+            segment[START] + bags[:, None] * segment[STRIDE] + torch.arange(initial[WIDTH], device=ids.device)
         )
         if products is not None:
             products[positions] = (values * pooled[places]).sum(1).float()
@@ -44,21 +33,13 @@ def pool(
             pooled.index_put_((places,), values.float(), accumulate=True)
 
 
-def reset_rows(
-    tables: Sequence[Tensor],
-    firsts: Sequence[Tensor],
-    seconds: Sequence[Tensor],
-    initials: Tensor,
-    ids: Tensor,
-    rows: Tensor,
-    fresh: Tensor,
-    offsets: Tensor,
-    segments: Tensor,
-) -> None:
-    for table, positions in positions_by_table(ids, offsets, segments).items():
-        if initials[table, WIDTH]:
+def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor, fresh: Tensor) -> None:
+    for number, positions in positions_by_table(bags).items():
+        table, initial = tables[number], initials.descriptors[number].tolist()
+        if initial[WIDTH]:
             named = rows[positions]
-            positions = positions[(fresh[positions] != 0) & (named >= 0) & (named < len(tables[table]))]
-            tables[table][rows[positions]] = _values(initials[table].tolist(), ids[positions])
-            for states in filter(None, (firsts, seconds)):
-                states[table][rows[positions]] = 0
+            positions = positions[(fresh[positions] != 0) & (named >= 0) & (named < len(table.weight))]
+            table.weight[rows[positions]] = _values(initial, bags.ids[positions])
+            for moment in table.first_moment, table.second_moment:
+                if moment is not None:
+                    moment[rows[positions]] = 0

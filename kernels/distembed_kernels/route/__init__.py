@@ -4,77 +4,78 @@ Each row block gets a copy of every bag of the feature with only the ids in its 
 range's start and in their order. A feature with one row block is just checked and copied.
 """
 
-from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels.registry import define, implementation
-from distembed_kernels.segments import check_bags, check_faults
+from distembed_kernels.fault_words import check_faults
+from distembed_kernels.registry import load
+from distembed_kernels.segments import Bags, Prepared
 
-FIRST_BAG, BAGS, FIRST_BLOCK, BLOCKS = range(4)  # columns of `features`
-ROW_START, ROW_STOP, OUT_BAG = range(3)  # columns of `blocks`
-
-
-def _fake(
-    ids: Tensor,
-    offsets: Tensor,
-    features: Tensor,
-    blocks: Tensor,
-    bags: int,
-    dtype: torch.dtype,
-    trace: bool,
-    faults: Tensor,
-) -> tuple[Tensor, ...]:
-    return (
-        ids.new_empty(ids.shape, dtype=dtype),
-        ids.new_empty(bags, dtype=dtype),
-        ids.new_empty(bags + 1, dtype=torch.int64),
-        ids.new_empty(ids.shape if trace else 0, dtype=torch.int64),
-    )
+FIRST_BAG, BAGS, FIRST_BLOCK, BLOCKS = range(4)  # the columns of `Routing.features`
+ROW_START, ROW_STOP, OUT_BAG = range(3)  # the columns of `Routing.blocks`
 
 
-@define(
-    "route(Tensor ids, Tensor offsets, Tensor features, Tensor blocks, SymInt bags, ScalarType dtype,"
-    " bool trace, Tensor(a!) faults) -> (Tensor, Tensor, Tensor, Tensor)",
-    _fake,
-)
-def route(
-    ids: Tensor,
-    offsets: Tensor,
-    features: Tensor,  # [features, 4] int64, on the CPU; they share no bags
-    blocks: Tensor,  # [row blocks, 3] int64, on the CPU; a feature's ranges ascend without gaps from row 0
-    bags: int,  # output bags; a row block fills `BAGS` of them from `OUT_BAG`, and any others are empty
-    dtype: torch.dtype,  # of the routed ids and lengths; int32 only if every range is shorter than 2**31
-    trace: bool,
-    faults: Tensor,  # its first word gains the number of bad ids and bad bags (see `segments`)
-) -> tuple[Tensor, ...]:
-    """Returns the routed ids; their lengths [bags] and int64 offsets [bags + 1]; and with `trace`, each
-    one's int64 position in `ids`. Bad ids are left out.
+class Routing(Prepared):
+    """Where the bags of a batch go.
 
-    So that the host need not wait for a size, the ids and positions have room for all of `ids`. What lies
-    past the last offset is undefined.
+    `features` is int64 [features, 4]; they share no bags. `blocks` is int64 [row blocks, 3]; a feature's
+    ranges ascend without gaps from row 0. A row block fills `BAGS` of the `out_bags` from `OUT_BAG` on, and
+    any others are empty.
     """
-    check_bags(ids, offsets)
-    check_faults(faults, ids.device)
-    if not _is_sound(features.numpy().tobytes(), blocks.numpy().tobytes(), offsets.numel(), bags):
-        raise ValueError("features must list the row blocks in order and stay within the bags")
-    return implementation(__name__, ids.device).route(
-        ids, offsets, features, blocks, bags, dtype, trace, faults
-    )
+
+    def __init__(self, features: np.ndarray, blocks: np.ndarray, out_bags: int) -> None:
+        super().__init__()
+        counts = features[:, BLOCKS]
+        if (
+            (features < 0).any()
+            or (blocks < 0).any()
+            or (counts < 1).any()
+            or (features[:, FIRST_BLOCK] != counts.cumsum() - counts).any()
+            or counts.sum() != len(blocks)
+            or (blocks[:, OUT_BAG] + features[:, BAGS].repeat(counts) > out_bags).any()
+        ):
+            raise ValueError("the features must list the row blocks in order, and stay within the output")
+        self.features, self.blocks, self.out_bags = features, blocks, out_bags
+        self.bag_count = int((features[:, FIRST_BAG] + features[:, BAGS]).max(initial=0))
+        self.splits = len(blocks) > len(features)
+
+    def in_output_order(self) -> np.ndarray:
+        """For features that are not split: [runs, 4] the first bag, bags, first output bag and rows of each,
+        and of the runs of empty output bags around them, whose first bag is -1."""
+        order, runs, done = self.blocks[:, OUT_BAG].argsort(kind="stable"), [], 0
+        for (first, bags, *_), (_, rows, out) in zip(
+            self.features[order].tolist(), self.blocks[order].tolist(), strict=True
+        ):
+            if bags:
+                runs += [(-1, out - done, done, 0)] * (out > done) + [(first, bags, out, rows)]
+                done = out + bags
+        return np.array([*runs, (-1, self.out_bags - done, done, 0)], np.int64)
 
 
-@lru_cache(maxsize=64)  # most calls repeat an earlier one's layout
-def _is_sound(features: bytes, blocks: bytes, offsets: int, bags: int) -> bool:
-    feature = np.frombuffer(features, np.int64).reshape(-1, 4)
-    block = np.frombuffer(blocks, np.int64).reshape(-1, 3)
-    return not (
-        (feature < 0).any()
-        or (block < 0).any()
-        or (feature[:, FIRST_BAG] + feature[:, BAGS] >= offsets).any()
-        or (feature[:, BLOCKS] < 1).any()
-        or (feature[:, FIRST_BLOCK] != feature[:, BLOCKS].cumsum() - feature[:, BLOCKS]).any()
-        or feature[:, BLOCKS].sum() != len(block)
-        or (block[:, OUT_BAG] + feature[:, BAGS].repeat(feature[:, BLOCKS]) > bags).any()
-    )
+class Routed(NamedTuple):
+    """The ids and positions have room for the whole batch's, so that the host need not wait for a size."""
+
+    ids: Tensor
+    lengths: Tensor  # [out_bags]
+    offsets: Tensor  # int64 [out_bags + 1]
+    positions: Tensor  # int64, with `trace`: where each of the ids stands in the batch
+
+
+def route(
+    bags: Bags, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor, drop_bad_ids: bool
+) -> Routed:
+    """`dtype` is that of the routed ids and lengths; int32 only if every range is shorter than 2**31.
+
+    The word `BAD_IDS` of `faults` gains the number of bad ids. With `drop_bad_ids` they are left out.
+    Otherwise they make the results undefined, which lets features that are not split be copied in one pass.
+    """
+    bags.check()
+    check_faults(faults, bags.ids.device)
+    if bags.offsets.numel() <= routing.bag_count:
+        raise ValueError(f"a feature lies outside the {bags.offsets.numel() - 1} bags")
+    backend = load(__name__, bags.backend)
+    split = backend.split if drop_bad_ids or routing.splits else backend.copy
+    return split(bags.ids, bags.offsets, routing, dtype, trace, faults)

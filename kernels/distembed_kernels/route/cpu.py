@@ -8,8 +8,19 @@ from torch import Tensor
 
 from distembed_kernels.cpu import simd, threads
 from distembed_kernels.cpu.bags import Index, at, bounds, index_of, within
+from distembed_kernels.fault_words import BAD_IDS
 from distembed_kernels.memory import scratch
-from distembed_kernels.route import BAGS, BLOCKS, FIRST_BAG, FIRST_BLOCK, OUT_BAG, ROW_START, ROW_STOP
+from distembed_kernels.route import (
+    BAGS,
+    BLOCKS,
+    FIRST_BAG,
+    FIRST_BLOCK,
+    OUT_BAG,
+    ROW_START,
+    ROW_STOP,
+    Routed,
+    Routing,
+)
 
 _FEW = 4  # row blocks for which a pass each is faster than a search for every id
 
@@ -116,25 +127,65 @@ def _place(output: _Output, cursor: int, row: int, position: int) -> None:
         simd.write(sink + inside * (origins + 8 * cursor - sink), 0, position)
 
 
-def route(
-    ids: Tensor,
-    offsets: Tensor,
-    features: Tensor,
-    blocks: Tensor,
-    bags: int,
-    dtype: torch.dtype,
-    trace: bool,
-    faults: Tensor,
-) -> tuple[Tensor, ...]:
-    blocks, workers = blocks.contiguous(), threads.count(2 * ids.numel())
-    arguments = index_of(ids), index_of(offsets), features.contiguous().numpy(), blocks.data_ptr()
-    counts = ids.new_zeros(bags + 1, dtype=torch.int64)
+def split(
+    ids: Tensor, offsets: Tensor, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor
+) -> Routed:
+    workers = threads.count(2 * ids.numel())
+    arguments = index_of(ids), index_of(offsets), routing.features, routing.blocks.ctypes.data
+    counts = ids.new_zeros(routing.out_bags + 1, dtype=torch.int64)
     if found := threads.run(_walk, workers, *arguments, counts.data_ptr() + 8, (0, 0, 0), 0, False):
-        faults[0] += found
+        faults[BAD_IDS] += found
     lengths, out_offsets = counts[1:].to(dtype, copy=True), counts.cumsum_(0)
     cursors = out_offsets.clone()
     out = scratch(len(ids), dtype, ids.device)
     origins = scratch(len(ids) if trace else 0, torch.int64, ids.device)
     written = index_of(out), origins.data_ptr() if trace else 0
     threads.run(_walk, workers, *arguments, cursors.data_ptr(), *written, True)
-    return out, lengths, out_offsets, origins
+    return Routed(out, lengths, out_offsets, origins)
+
+
+@simd.inline
+def _write_index(vector: Index, position: int, value: int) -> None:
+    if vector[2] == 8:
+        simd.write(vector[0], position, value)
+    else:
+        simd.write(vector[0], position, np.int32(value))
+
+
+@simd.jit
+def _copy(
+    ids: Index, offsets: Index, runs: np.ndarray, out: Index, lengths: Index, out_offsets: int, origins: int
+) -> int:
+    faults = written = 0
+    for run in range(len(runs)):
+        first, bags, out_bag, rows = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
+        start = stop = 0
+        if first >= 0:
+            start = min(max(at(offsets, first), 0), ids[1])
+            stop = min(max(at(offsets, first + bags), start), ids[1], start + out[1] - written)
+        for i in range(bags):
+            low, high = (at(offsets, first + i), at(offsets, first + i + 1)) if first >= 0 else (0, 0)
+            _write_index(lengths, out_bag + i, high - low)
+            simd.write(out_offsets, out_bag + i, written + low - start)
+        for i in range(stop - start):
+            row = at(ids, start + i)
+            faults += not within(row, rows)
+            _write_index(out, written + i, row)
+        for i in range(stop - start if origins else 0):
+            simd.write(origins, written + i, start + i)
+        written += stop - start
+    simd.write(out_offsets, lengths[1], written)
+    return faults
+
+
+def copy(
+    ids: Tensor, offsets: Tensor, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor
+) -> Routed:
+    count, device = ids.numel(), ids.device
+    out, lengths = scratch(count, dtype, device), scratch(routing.out_bags, dtype, device)
+    out_offsets = scratch(routing.out_bags + 1, torch.int64, device)
+    origins = scratch(count if trace else 0, torch.int64, device)
+    results = index_of(out), index_of(lengths), out_offsets.data_ptr(), origins.data_ptr() if trace else 0
+    if found := _copy(index_of(ids), index_of(offsets), routing.plan(Routing.in_output_order), *results):
+        faults[BAD_IDS] += found
+    return Routed(out, lengths, out_offsets, origins)

@@ -1,100 +1,171 @@
 """Entries are in bag order already, so a stable sort by row block alone routes them, mostly in one pass."""
 
-import functools
-
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels import segments
-from distembed_kernels.gpu import entries as gpu_entries
-from distembed_kernels.gpu import tiling
-from distembed_kernels.gpu.entries import BLOCK, Walk, locate
-from distembed_kernels.gpu.functions import search
-from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
-from distembed_kernels.route import BAGS, BLOCKS, FIRST_BAG, FIRST_BLOCK, OUT_BAG, ROW_START, ROW_STOP
+from distembed_kernels import fault_words
+from distembed_kernels.gpu.entries import BLOCK, Keys, entry_count, locate
+from distembed_kernels.gpu.functions import count_faults, search
+from distembed_kernels.gpu.launch import cdiv, kernel, launch
+from distembed_kernels.memory import Constants
+from distembed_kernels.route import (
+    BAGS,
+    BLOCKS,
+    FIRST_BAG,
+    FIRST_BLOCK,
+    OUT_BAG,
+    ROW_START,
+    ROW_STOP,
+    Routed,
+    Routing,
+)
+from distembed_kernels.segments import int_array
 
-# Columns of the device's row blocks. PLACE is a block's place in the output.
+# The columns of the device's row blocks. PLACE is a block's place in the output.
 _FIRST_KEY, _OUT_BAG, _PLACE, _COLUMNS = map(tl.constexpr, range(4))
+_BAD_IDS = tl.constexpr(fault_words.BAD_IDS)
+_COPY_PROGRAMS = 8192  # in all, unless there are very many features
 
 
-def route(
-    ids: Tensor,
-    offsets: Tensor,
-    features: Tensor,
-    blocks: Tensor,
-    bags: int,
-    dtype: torch.dtype,
-    trace: bool,
-    faults: Tensor,
-) -> tuple[Tensor, ...]:
-    device, size = ids.device, len(ids) + 1
-    walk, cuts = _plan(features.numpy().tobytes(), blocks.numpy().tobytes(), bags)
-    lines, starts = gpu_entries.number_entries(walk, offsets, len(ids), faults)
-    narrow = torch.uint8 if len(cuts) <= 2**8 else torch.int16 if len(cuts) <= 2**15 else torch.int32
-    places, local = ids.new_empty(size, dtype=narrow), ids.new_empty(size, dtype=dtype)
-    out_bags, positions = starts.new_empty(size), starts.new_empty(size) if trace else None
-    batch = lines, len(lines), walk.bags, starts, ids, offsets, int(walk.first_keys[-1]), faults
-    found = size, places, local, out_bags, positions
-    launch(
-        _find_blocks, (cdiv(size, BLOCK.value),), device, *batch, *constants(device, cuts), len(cuts), *found
+def _results(ids: Tensor, bags: int, dtype: torch.dtype, trace: bool) -> Routed:
+    new, count = ids.new_empty, ids.numel()
+    positions = new(count if trace else 0, dtype=torch.int64)
+    return Routed(
+        new(count, dtype=dtype), new(bags, dtype=dtype), new(bags + 1, dtype=torch.int64), positions
     )
 
-    order = places.argsort(stable=True)
-    out = local.new_empty(len(ids)), local.new_empty(bags), starts.new_empty(bags + 1)
-    origins = starts.new_empty(len(ids) if trace else 0)
-    unsorted = order, len(ids), local, out_bags, positions
-    grid = (cdiv(max(len(ids), bags + 1), BLOCK.value),)
-    launch(_place, grid, device, *unsorted, bags, *out, origins if trace else None)
-    return *out, origins
+
+def split(
+    ids: Tensor, offsets: Tensor, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor
+) -> Routed:
+    device, size, (keys, constants) = ids.device, entry_count(ids, offsets), routing.plan(_plan_split)
+    (segments, blocks), block_count = constants.on(device), len(routing.blocks) + 1
+    narrow = torch.uint8 if block_count <= 2**8 else torch.int16 if block_count <= 2**15 else torch.int32
+    places, local = ids.new_empty(size, dtype=narrow), ids.new_empty(size, dtype=dtype)
+    out_bags = ids.new_empty(size, dtype=torch.int64)
+    batch = segments, len(keys.segments), ids, size - 1, offsets, offsets.numel() - 1, keys.last_key, faults
+    launch(
+        _find_blocks, (cdiv(size, BLOCK.value),), device, *batch, blocks, block_count, places, local, out_bags
+    )
+
+    order, out = places.argsort(stable=True), _results(ids, routing.out_bags, dtype, trace)
+    grid = (cdiv(max(size - 1, routing.out_bags + 1), BLOCK.value),)
+    results = routing.out_bags, *out[:3], out.positions if trace else None
+    launch(_place, grid, device, order, size - 1, local, out_bags, *results)
+    return out
 
 
-@functools.lru_cache(maxsize=256)
-def _plan(feature_bytes: bytes, block_bytes: bytes, bags: int) -> tuple[Walk, np.ndarray]:
-    features = np.frombuffer(feature_bytes, np.int64).reshape(-1, 4)
-    blocks = np.frombuffer(block_bytes, np.int64).reshape(-1, 3)
+def _plan_split(routing: Routing) -> tuple[Keys, Constants]:
+    features, blocks = routing.features, routing.blocks
     rows = blocks[features[:, FIRST_BLOCK] + features[:, BLOCKS] - 1, ROW_STOP]
-    found = np.zeros((len(features), 6), np.int64)
-    found[:, segments.FIRST_BAG], found[:, segments.BAGS] = features[:, FIRST_BAG], features[:, BAGS]
-    walk = gpu_entries.walk(tiling.as_lines(found, rows), np.arange(len(features)), rows)
-
+    keys = Keys.of(int_array(np.arange(len(rows)), features[:, FIRST_BAG], features[:, BAGS], 0, 0, 0), rows)
     # A last block, past the output, takes the entries that name no row.
-    first_keys = walk.first_keys.repeat([*features[:, BLOCKS], 1]) + np.append(blocks[:, ROW_START], 0)
-    out_bags = np.append(blocks[:, OUT_BAG], bags)
-    return walk, np.stack([first_keys, out_bags, out_bags.argsort(kind="stable").argsort()], 1)
+    first_keys = keys.first_keys.repeat([*features[:, BLOCKS], 1]) + np.append(blocks[:, ROW_START], 0)
+    out_bags = np.append(blocks[:, OUT_BAG], routing.out_bags)
+    return keys, Constants(
+        keys.segments, int_array(first_keys, out_bags, out_bags.argsort(kind="stable").argsort())
+    )
+
+
+def copy(
+    ids: Tensor, offsets: Tensor, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor
+) -> Routed:
+    constants, out = routing.plan(_plan_copy), _results(ids, routing.out_bags, dtype, trace)
+    runs, count = len(constants.arrays[0]), entry_count(ids, offsets) - 1
+    # Any feature may hold most of the ids, so each gets many programs. Those with no work leave at once.
+    parts = min(cdiv(max(count, routing.out_bags, 1), 4 * BLOCK.value), max(_COPY_PROGRAMS // runs, 8))
+    results = *out[:3], out.positions if trace else None, faults
+    launch(_copy, (runs, parts), ids.device, *constants.on(ids.device), ids, count, offsets, *results)
+    return out
+
+
+def _plan_copy(routing: Routing) -> Constants:
+    return Constants(routing.in_output_order())
+
+
+@triton.jit
+def _id_span(
+    runs: tl.tensor, live: tl.tensor, offsets: tl.tensor, id_count: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Where the ids of these runs of bags start and stop, within the ids whatever the offsets hold."""
+    first = tl.load(runs, live, -1)
+    start = tl.load(offsets + first, first >= 0, 0).to(tl.int64)
+    stop = tl.load(offsets + first + tl.load(runs + 1, live, 0), first >= 0, 0).to(tl.int64)
+    start = tl.minimum(tl.maximum(start, 0), id_count)
+    return start, tl.minimum(tl.maximum(stop, start), id_count)
+
+
+@kernel
+def _copy(
+    runs: tl.tensor,  # see `Routing.in_output_order`
+    ids: tl.tensor,
+    id_count: tl.int64,
+    offsets: tl.tensor,
+    out: tl.tensor,
+    lengths: tl.tensor,
+    out_offsets: tl.tensor,
+    origins: tl.tensor | None,
+    faults: tl.tensor,
+) -> None:
+    number, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    run, first, lap = runs + 4 * number, tl.program_id(1).to(tl.int64) * BLOCK, tl.num_programs(1) * BLOCK
+    start, stop = _id_span(run, number >= 0, offsets, id_count)
+    first_bag, bags, out_bag = tl.load(run), tl.load(run + 1), tl.load(run + 2)
+    is_last = (number == tl.num_programs(0) - 1).to(tl.int64)  # which also writes the closing offset
+    if first < tl.maximum(stop - start, bags + is_last):
+        earlier = tl.full((BLOCK,), 0, tl.int64)
+        for step in range(0, number, BLOCK):
+            low, high = _id_span(runs + 4 * (step + lane), step + lane < number, offsets, id_count)
+            earlier += high - low
+        written = tl.sum(earlier)
+        for step in range(first, bags + is_last, lap):
+            bag = step + lane
+            given = (bag < bags) & (first_bag >= 0)
+            here = tl.load(offsets + first_bag + bag, given, 0).to(tl.int64)
+            tl.store(
+                lengths + out_bag + bag, tl.load(offsets + first_bag + bag + 1, given, 0) - here, bag < bags
+            )
+            tl.store(out_offsets + out_bag + bag, written + here - start, bag < bags + is_last)
+        bad = tl.full((BLOCK,), 0, tl.int32)
+        for step in range(first, stop - start, lap):
+            place = step + lane
+            live = (place < stop - start) & (written + place < id_count)
+            named = tl.load(ids + start + place, live, 0).to(tl.int64)
+            bad += (live & ((named < 0) | (named >= tl.load(run + 3)))).to(tl.int32)
+            tl.store(out + written + place, named, live)
+            if origins is not None:
+                tl.store(origins + written + place, start + place, live)
+        count_faults(faults + _BAD_IDS, bad)
 
 
 @kernel
 def _find_blocks(
-    lines: tl.tensor,
-    line_count: tl.int32,
-    bag_count: tl.int32,
-    starts: tl.tensor,
+    segments: tl.tensor,
+    segment_count: tl.int32,
     ids: tl.tensor,
+    id_count: tl.int32,
     offsets: tl.tensor,
+    bag_count: tl.int32,
     last_key: tl.int64,
     faults: tl.tensor,
     blocks: tl.tensor,
     block_count: tl.int32,
-    size: tl.int32,
     places: tl.tensor,
     local: tl.tensor,
     out_bags: tl.tensor,
-    positions: tl.tensor | None,
 ) -> None:
     """Each entry's row block, its row in that block, and its bag in the output."""
     entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    _, _, _, within, position, key = locate(
-        entry, size, lines, line_count, bag_count, starts, ids, offsets, last_key, faults
+    _, _, within, _, key = locate(
+        entry, segments, segment_count, ids, id_count, offsets, bag_count, last_key, faults
     )
     block = blocks + search(blocks + _FIRST_KEY, _COLUMNS, block_count, key) * _COLUMNS
-    tl.store(places + entry, tl.load(block + _PLACE), entry < size)
-    tl.store(local + entry, key - tl.load(block + _FIRST_KEY), entry < size)
-    tl.store(out_bags + entry, tl.load(block + _OUT_BAG) + within, entry < size)
-    if positions is not None:
-        tl.store(positions + entry, position, entry < size)
+    tl.store(places + entry, tl.load(block + _PLACE), entry <= id_count)
+    tl.store(local + entry, key - tl.load(block + _FIRST_KEY), entry <= id_count)
+    tl.store(out_bags + entry, tl.load(block + _OUT_BAG) + within, entry <= id_count)
 
 
 @triton.jit
@@ -116,7 +187,6 @@ def _place(
     id_count: tl.int32,
     local: tl.tensor,
     out_bags: tl.tensor,
-    positions: tl.tensor | None,
     bag_count: tl.int64,
     ids: tl.tensor,
     lengths: tl.tensor,
@@ -127,8 +197,8 @@ def _place(
     item = first + tl.arange(0, BLOCK)
     origin = tl.load(order + item, item < id_count, 0)
     tl.store(ids + item, tl.load(local + origin), item < id_count)
-    if positions is not None:
-        tl.store(origins + item, tl.load(positions + origin), item < id_count)
+    if origins is not None:
+        tl.store(origins + item, origin, item < id_count)
     if first <= bag_count:
         # The program first finds its own stretch of the entries, so each bag's search is short.
         low = _first_entry(order, out_bags, id_count * 0, id_count, first)

@@ -5,8 +5,10 @@ from torch import Tensor
 from distembed_kernels.cpu import simd, threads
 from distembed_kernels.cpu import sort as cpu_sort
 from distembed_kernels.cpu.bags import Index, at, bounds, index_of, within
+from distembed_kernels.fault_words import BAD_IDS
 from distembed_kernels.memory import allocate
-from distembed_kernels.segments import BAGS, FIRST_BAG
+from distembed_kernels.segments import BAGS, FIRST_BAG, Bags
+from distembed_kernels.unique import RowBlocks, Unique
 
 
 @simd.jit
@@ -86,25 +88,17 @@ def _split(
     return bounds
 
 
-def unique(
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
-    rows: list[int],
-    blocks: Tensor,
-    dtype: torch.dtype,
-    faults: Tensor,
-) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
-    if max(rows, default=0).bit_length() + ids.numel().bit_length() > 63:
+def unique(bags: Bags, blocks: RowBlocks, dtype: torch.dtype, faults: Tensor) -> Unique:
+    ids, rows = bags.ids, np.frombuffer(blocks.row_counts, np.int64)
+    if int(rows.max(initial=0)).bit_length() + ids.numel().bit_length() > 63:
         raise OverflowError("a table's rows times the ids in one call must stay below 2**63")
-    bags = index_of(ids), index_of(offsets), *cpu_sort.by_table(segments.numpy(), len(rows))
-    starts, sizes, counts = _room(*bags), np.array(rows, np.int64), np.zeros(len(rows), np.int64)
+    batch = index_of(ids), index_of(bags.offsets), *bags.segments.plan(cpu_sort.by_table, len(rows))
+    starts, counts = _room(*batch), np.zeros(len(rows), np.int64)
     found, spare = allocate((2, int(starts[-1])), torch.int64, ids.device)
     inverse = torch.full_like(ids, -1, dtype=torch.int64)
     buffers = found.data_ptr(), spare.data_ptr(), inverse.data_ptr()
-    if bad := threads.run(_unique, threads.count(10 * ids.numel()), *bags, sizes, starts, *buffers, counts):
-        faults[0] += bad
+    if bad := threads.run(_unique, threads.count(10 * ids.numel()), *batch, rows, starts, *buffers, counts):
+        faults[BAD_IDS] += bad
     distinct = torch.empty_like(ids, dtype=dtype)
-    bounds = _split(found.data_ptr(), starts, counts, sizes, blocks.contiguous().numpy(), index_of(distinct))
-    return distinct, inverse, torch.from_numpy(bounds), []
+    bounds = _split(found.data_ptr(), starts, counts, rows, blocks.starts, index_of(distinct))
+    return Unique(distinct, inverse, torch.from_numpy(bounds), None)

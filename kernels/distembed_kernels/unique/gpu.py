@@ -3,21 +3,13 @@
 import torch
 from torch import Tensor
 
-from distembed_kernels.gpu import runs as gpu_runs
+from distembed_kernels.gpu import runs
+from distembed_kernels.segments import Bags
+from distembed_kernels.unique import RowBlocks, Unique
 
 
-def unique(
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
-    rows: list[int],
-    blocks: Tensor,
-    dtype: torch.dtype,
-    faults: Tensor,
-) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
-    distinct, inverse = torch.empty_like(ids, dtype=dtype), torch.empty_like(ids, dtype=torch.int64)
-    bounds = inverse.new_empty(len(blocks))
-    wanted = gpu_runs.Distinct(blocks.numpy(), distinct, inverse, bounds, faults)
-    runs = gpu_runs.sort(ids, offsets, weights, segments, rows, len(ids), wanted)
-    return distinct, inverse, bounds, runs.to_list()
+def unique(bags: Bags, blocks: RowBlocks, dtype: torch.dtype, faults: Tensor) -> Unique:
+    distinct, inverse = torch.empty_like(bags.ids, dtype=dtype), torch.empty_like(bags.ids, dtype=torch.int64)
+    bounds = inverse.new_empty(len(blocks.starts))
+    wanted = runs.Distinct(blocks.start_bytes, distinct, inverse, bounds, faults)
+    return Unique(distinct, inverse, bounds, runs.sort(bags, blocks, wanted))

@@ -1,139 +1,114 @@
-"""The fused update: sort ids, sum each row's gradients, and step that row once."""
+"""The fused update: sort the ids, sum each row's gradients, and step that row once."""
 
-from collections.abc import Sequence
-from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels.registry import backend, define, implementation
-from distembed_kernels.segments import check_bags, check_floats
-from distembed_kernels.update.rules import NEEDS, Hyper
+from distembed_kernels.memory import Constants
+from distembed_kernels.registry import load
+from distembed_kernels.segments import TABLE, Bags, Segments, check_floats
+from distembed_kernels.tables import HAS_FIRST, HAS_ROW_SECOND, HAS_SECOND, Formats, Tables, TableShapes
+from distembed_kernels.update.rules import ACCUMULATE, NEEDS, Hyper
 
-_HYPER_COLUMNS = len(Hyper._fields)
-_form = attrgetter("dtype", "device")
+if TYPE_CHECKING:
+    from distembed_kernels.gpu.runs import Runs
 
 
-@define(
-    "update(Tensor(a!)[] tables, Tensor(b!)[] firsts, Tensor(c!)[] seconds, Tensor ids, Tensor offsets,"
-    " Tensor? weights, Tensor segments, Tensor grad, int rule, Tensor hyper, Tensor places,"
-    " Tensor[] row_ids, Tensor(d!)? sums, int measure, Tensor[] runs, Tensor(e!)[]? marks=None) -> ()",
-    lambda *arguments: None,
-)
+class StepState:
+    """An optimizer's settings and step counts for some tables. They stay on the device, where kernels count
+    the steps and compute `hyper` from them, so the host writes only what a scheduler has changed."""
+
+    def __init__(self, groups: int, tables: int, device: torch.device) -> None:
+        with torch.inference_mode(False):  # they are written to in later training
+            self.settings = torch.zeros(groups, len(Hyper._fields), dtype=torch.float64, device=device)
+            self.counts = torch.zeros(tables, 3, dtype=torch.int64, device=device)  # see `rules.GROUP`
+            self.hyper = torch.zeros(tables, len(Hyper._fields), dtype=torch.float32, device=device)
+        self.tables, self.device = tables, device
+        if device.type == "cpu":
+            self.arrays = self.settings.numpy(), self.counts.numpy(), self.hyper.numpy()
+
+
+class NewStep(NamedTuple):
+    """Has an op count a step in its `StepState`, and compute `hyper` for that step.
+
+    With `t` the table's step count, `lr` is divided by `1 + (t - 1) * lr_decay`, the rules in `CORRECT_BIAS`
+    get bias corrections of `1 / (1 - beta**t)`, and momentum starts undamped.
+    """
+
+    idle: Constants  # [tables] 1 for a table that has no gradient in this step
+    faults: Tensor | None = None  # int64 words; if any is not zero, the step is counted but changes no row
+
+
+class RowSums(NamedTuple):
+    """For rows that are cut by columns: sums of squares over the columns that other shards hold.
+
+    The `i`th lowest row that table `t`'s ids name has row `first_rows[t] + i` of `values`. A table whose
+    entry is -1 is whole, and takes its own sums.
+    """
+
+    values: Tensor  # [rows, 3] float32
+    first_rows: Constants  # [tables]
+
+
 def update(
-    tables: Sequence[Tensor],
-    firsts: Sequence[Tensor],  # float32 per table, or no tensors where the rule keeps none (rules.NEEDS)
-    seconds: Sequence[Tensor],
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
+    tables: Tables,
+    bags: Bags,
     grad: Tensor,  # laid out as the lookup's output
     rule: int,
-    hyper: Tensor,  # [tables, len(Hyper)] float32, on the CPU
-    places: Tensor,  # [tables, 5] int64, on the CPU
-    row_ids: Sequence[Tensor],
-    sums: Tensor | None,  # [lines, 3] float32
-    measure: int,
-    runs: Sequence[Tensor],  # from `sort_runs`, or none
-    marks: Sequence[Tensor] | None = None,
+    state: StepState | None = None,  # every rule but `ACCUMULATE` needs it
+    new_step: NewStep | None = None,
+    runs: "Runs | None" = None,  # from `sort_runs`
+    sums: RowSums | None = None,
+    measure: int = 0,
 ) -> None:
     """Updates every row that a good id names, even by a zero gradient, and no other.
 
-    The order in which a row's gradients are added depends only on their order in `segments` and `ids`: not on
-    the row's number, on other rows or on the thread count. Half-precision tables are rounded stochastically,
-    with noise keyed on the row's number in the whole table: `FIRST_ROW + r`, or `FIRST_ROW + row_ids[t][r]`
-    for a cache. `row_ids` is no tensors, or one int64 vector per table, empty where the table is no cache.
+    The order in which a row's gradients are added depends only on the order of the bags and the segments: not
+    on the row's number, on other rows or on the thread count. Half-precision tables are rounded
+    stochastically, with noise keyed on the step and on the row's number in the whole table.
 
-    `marks` is an int32 vector per table, which may be empty. Bit `r % 32` of its item `r // 32` is set for
-    each row `r` that is named.
-
-    A row cut by columns needs sums over columns held elsewhere. The `i`th lowest row that a table's ids name
-    has line `FIRST_SUM + i` of `sums`; a table whose `FIRST_SUM` is -1 is whole, and takes its own sums.
-    With `measure` 1 the op changes no row and writes this shard's part of `GRAD_SUM` and `WEIGHT_SUM`, as far
-    as the rule uses them; with 2 it reads those and writes its part of `STEP_SUM`; with 0 it reads them and
+    With `measure` 1 the op changes no row, and writes this shard's part of `GRAD_SUM` and `WEIGHT_SUM` as far
+    as the rule uses them. With 2 it reads those and writes its part of `STEP_SUM`. With 0 it reads them and
     updates.
     """
-    check_bags(ids, offsets, weights)
-    check_floats("grad", grad, ids.device)
-    needs = NEEDS[rule]
-    count, keeps_second = len(tables), needs.second or needs.row_second
-    if len(firsts) != count * needs.first or len(seconds) != count * keeps_second:
-        raise ValueError("the optimizer state does not suit the rule")
-    if firsts:
-        _check_state(firsts, tables, ids.device, by_row=False)
-    if seconds:
-        _check_state(seconds, tables, ids.device, by_row=needs.row_second)
-    if hyper.shape != (count, _HYPER_COLUMNS) or places.shape != (count, 5):
-        raise ValueError("hyper and places must have one line per table")
-    for table, rows in zip(tables, row_ids, strict=True) if row_ids else ():
-        if rows.dtype != torch.int64 or rows.numel() not in (0, len(table)):
-            raise ValueError("row_ids must be empty or hold one int64 per row")
-    if marks:
-        _check_marks(marks, tables, ids.device)
+    bags.check(grad)
+    if tables.device != grad.device:
+        raise ValueError(f"the ids are on {grad.device}, but the tables are on {tables.device}")
+    if rule != ACCUMULATE and (state is None or state.tables != len(tables) or state.device != tables.device):
+        raise ValueError(f"rule {rule} needs a StepState for {len(tables)} tables on {tables.device}")
     if sums is not None:
-        check_floats("sums", sums, ids.device)
-    if (measure or sums is not None) and (sums is None or sums.shape[1:] != (3,)):
-        raise ValueError("sums must have three columns")
-    implementation(__name__, ids.device).update(
-        tables,
-        firsts,
-        seconds,
-        ids,
-        offsets,
-        weights,
-        segments,
-        grad,
-        rule,
-        hyper,
-        places,
-        row_ids,
-        sums,
-        measure,
-        runs,
-        marks or (),
-    )
+        check_floats("sums", sums.values, tables.device)
+    if (measure or sums is not None) and (sums is None or sums.values.shape[1:] != (3,)):
+        raise ValueError("the sums must be [rows, 3]")
+    load(__name__, bags.backend).update(tables, bags, grad, rule, state, new_step, runs, sums, measure)
 
 
-def sort_runs(
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
-    rows: Sequence[int],  # of each table
-    most_ids: int,  # in the segments' bags
-    distinct: bool = False,
-) -> list[Tensor]:
-    """A GPU's sort of these bags by row, for `update` and `gradient_norm` to share. A CPU sorts each table
-    inside those ops, while its keys are in cache, and returns nothing.
+def count_step(state: StepState, rule: int, new_step: NewStep, backend: str) -> None:
+    """Does what `new_step` asks for, in a step that updates none of these tables."""
+    load(__name__, backend).count_step(state, rule, new_step)
 
-    `distinct` promises that there is nothing to sort: bag `b` is id `b` alone, with no weight, segment `t`
-    is table `t`'s, and its good ids ascend.
+
+def sort_runs(bags: Bags, tables: TableShapes, distinct: bool = False) -> "Runs | None":
+    """A GPU's sort of these bags by row, for `update` and `gradient_norm` to share. It also serves any subset
+    of their segments. A CPU sorts each table inside those ops, while its keys are in cache, and gives None.
+
+    `distinct` promises that there is nothing to sort: see `gpu.runs.of_distinct_rows`.
     """
-    if backend(ids.device) != "triton":
-        return []
-    from distembed_kernels.gpu import runs as gpu_runs  # loads Triton
-
-    check_bags(ids, offsets, weights)
-    if distinct:
-        return gpu_runs.of_distinct_rows(ids, segments, rows).to_list()
-    return gpu_runs.sort(ids, offsets, weights, segments, rows, most_ids).to_list()
+    if bags.backend != "triton":
+        return None
+    bags.check()
+    return load(__name__, "triton").sort_runs(bags, tables, distinct)
 
 
-def _check_marks(marks: Sequence[Tensor], tables: Sequence[Tensor], device: torch.device) -> None:
-    for words, table in zip(map(Tensor.numel, marks), tables, strict=True):
-        if words and 32 * words < table.shape[0]:
-            raise ValueError("marks must be empty or hold a bit per row")
-    if set(map(_form, marks)) - {(torch.int32, device)} or not all(map(Tensor.is_contiguous, marks)):
-        raise ValueError(f"marks must be contiguous int32 on {device}")
-
-
-def _check_state(
-    states: Sequence[Tensor], tables: Sequence[Tensor], device: torch.device, by_row: bool
-) -> None:
-    for state, table in zip(states, tables, strict=True):
-        shape = table.shape
-        if state.shape != ((shape[0],) if by_row else shape):
-            raise ValueError(f"optimizer state of shape {tuple(state.shape)} for a table of {tuple(shape)}")
-    if set(map(_form, states)) - {(torch.float32, device)} or not all(map(Tensor.is_contiguous, states)):
-        raise ValueError(f"optimizer state must be contiguous float32 on {device}")
+def check_state(segments: Segments, formats: Formats, rule: int) -> bool:
+    """Raises unless the segments' tables keep the rule's state. Returns whether that has a float per row."""
+    segments.check(formats.width)
+    needs, found = NEEDS[rule], set(np.unique(formats.state[segments.array[:, TABLE]]).tolist())
+    wanted = HAS_FIRST * needs.first | HAS_SECOND * needs.second | HAS_ROW_SECOND * needs.row_second
+    if rule == ACCUMULATE and found <= {0}:
+        return False
+    if found - {wanted}:
+        raise ValueError("the optimizer state does not suit the rule")
+    return needs.row_second

@@ -1,45 +1,73 @@
 """Per table: radix-sort (row, term) keys, then one pass that sums each row's terms and steps the row."""
 
-from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
+from numba.np.unsafe.ndarray import to_fixed_tuple
 from torch import Tensor
 
+from distembed_kernels import tables as columns
 from distembed_kernels.cpu import simd, threads
-from distembed_kernels.cpu import sort as cpu_sort
-from distembed_kernels.cpu.bags import ADDRESS, CODE, ROWS, WIDTH, Bags, address_of, checked_tables, index_of
-from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE
-from distembed_kernels.update import cpu_rows, cpu_runs
-from distembed_kernels.update.rules import (
-    FIRST_COLUMN,
-    FIRST_ROW,
-    FIRST_SUM,
-    FULL_WIDTH,
-    L2,
-    NEEDS,
-    NOISE_KEY,
-    Hyper,
-)
+from distembed_kernels.cpu.bags import BagAddresses, address_of, index_of
+from distembed_kernels.cpu.sort import by_table
+from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE, Bags, Segments
+from distembed_kernels.tables import Formats, Tables
+from distembed_kernels.update import NewStep, RowSums, StepState, check_state, cpu_rows, cpu_runs, rules
+from distembed_kernels.update.rules import GROUP, IDLE_STEPS, STEPS, Hyper
 
-_FIRST, _SECOND, _ROW_SECOND, _ROW_IDS, _MARKS, _VARIANT = range(6)  # columns of `extras`
+_HYPER_COLUMNS = len(Hyper._fields)
+# `ACCUMULATE` has no state. For tables that keep no row-wise float it runs as SGD at this rate.
+_ADDING = np.zeros((1, 3), np.int64), np.array([Hyper(lr=-1)], np.float32)
+
+
+@simd.jit
+def _count_step(
+    settings: np.ndarray, counts: np.ndarray, hyper: np.ndarray, idle: np.ndarray, rule: int, skip: bool
+) -> None:
+    previous, skips_idle = (-1, -1, -1), rule in rules.SKIP_IDLE_STEPS  # a table, its group and its step
+    for t in range(len(counts)):
+        group = counts[t, GROUP]
+        if group < 0:
+            continue
+        counts[t, STEPS] += 1
+        counts[t, IDLE_STEPS] += idle[t]
+        step = max(counts[t, STEPS] - counts[t, IDLE_STEPS] * skips_idle, 1)
+        if previous[1:] == (group, step):  # as for most tables
+            for column in range(hyper.shape[1]):
+                hyper[t, column] = hyper[previous[0], column]
+            continue
+        previous, given = (t, group, step), settings[group]
+        for column in range(hyper.shape[1]):
+            hyper[t, column] = given[column]
+        hyper[t, rules.LR] = given[rules.LR] / (1 + (step - 1) * given[rules.LR_DECAY])
+        hyper[t, rules.SKIP] = skip
+        if rule in rules.CORRECT_BIAS:
+            hyper[t, rules.BIAS_CORRECTION1] = 1 / (1 - given[rules.BETA1] ** step)
+            hyper[t, rules.BIAS_CORRECTION2] = 1 / (1 - given[rules.BETA2] ** step)
+        if rule == rules.MOMENTUM and step == 1:
+            hyper[t, rules.GRAD_WEIGHT1] = 1
+
+
+def count_step(state: StepState, rule: int, new_step: NewStep) -> None:
+    skip = new_step.faults is not None and any(new_step.faults.tolist())
+    _count_step(*state.arrays, new_step.idle.arrays[0], rule, skip)
 
 
 @simd.jit
 def _update(
     queue: np.ndarray,
     tables: np.ndarray,
-    extras: np.ndarray,
-    bags: Bags,
+    variants: np.ndarray,
+    bags: BagAddresses,
     segments: np.ndarray,
     first_segments: np.ndarray,
     tasks: np.ndarray,  # table, part, parts - 1
     grad: int,
     rule: int,
+    counts: np.ndarray,  # this and `hyper` have a row per table, or one for all
     hyper: np.ndarray,
-    places: np.ndarray,
-    sums: int,
-    sum_lines: int,
+    sums: tuple[int, int, int],  # the addresses of `RowSums`' fields, and its number of rows
     measure: int,
 ) -> int:
     memory = np.empty(0, np.int64)
@@ -48,114 +76,111 @@ def _update(
         if task >= len(tasks):
             break
         t = tasks[task, 0]
-        first_sum = places[t, FIRST_SUM] if sums else -1
-        if measure and first_sum < 0:
+        table, x = tables[t], hyper[min(t, len(hyper) - 1)]
+        h = Hyper(*to_fixed_tuple(x, _HYPER_COLUMNS))
+        first_sum = simd.read(sums[1], t, np.int64) if sums[0] else -1
+        if h.skip or (measure and first_sum < 0):
             continue
+        second, by_row = table[columns.SECOND_MOMENT], table[columns.STATE] & columns.HAS_ROW_SECOND
         shard = cpu_rows.Shard(
-            tables[t, ADDRESS],
-            extras[t, _FIRST],
-            extras[t, _SECOND],
-            extras[t, _ROW_SECOND],
-            extras[t, _ROW_IDS],
-            sums + 12 * first_sum if first_sum >= 0 else 0,
-            tables[t, WIDTH],
-            tables[t, CODE],
-            places[t, NOISE_KEY],
-            places[t, FIRST_ROW],
-            places[t, FIRST_COLUMN],
-            places[t, FULL_WIDTH],
+            table[columns.ADDRESS],
+            table[columns.FIRST_MOMENT],
+            0 if by_row else second,
+            second if by_row else 0,
+            table[columns.ROW_IDS],
+            sums[0] + 12 * first_sum if first_sum >= 0 else 0,
+            table[columns.WIDTH],
+            table[columns.DTYPE],
+            table[columns.NOISE_KEY] + counts[min(t, len(counts) - 1), STEPS] * rules.STEP_KEY,
+            table[columns.FIRST_ROW],
+            table[columns.FIRST_COLUMN],
+            table[columns.FULL_WIDTH],
         )
-        x = hyper[t]
-        h = Hyper(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8], x[9], x[10], x[11], x[12], x[13])
         mine, share = segments[first_segments[t] : first_segments[t + 1]], (tasks[task, 1], tasks[task, 2])
         memory, scratch, runs = cpu_runs.sort(
-            bags, mine, grad, h.grad_scale, tables[t, ROWS], shard.width, share, memory
+            bags, mine, grad, h.grad_scale, table[columns.ROWS], shard.width, share, memory
         )
-        if first_sum >= 0 and first_sum + runs.size > sum_lines:
-            raise ValueError("sums must have a line for each row")
-        if extras[t, _MARKS]:
-            cpu_runs.mark(runs, extras[t, _MARKS])
-        cpu_rows.step_rows(extras[t, _VARIANT], (runs, shard, h, rule, measure, scratch))
+        if first_sum >= 0 and first_sum + runs.size > sums[2]:
+            raise ValueError("the sums must have a row for each row that is updated")
+        if table[columns.CHANGED]:
+            cpu_runs.mark_changed(runs, table[columns.CHANGED])
+        cpu_rows.step_rows(variants[t], (runs, shard, h, rule, measure, scratch))
         memory[0] = 0  # only addresses point into it, which would not keep it alive
     return 0
 
 
-@lru_cache(maxsize=64)
-def _variants(rule: int, described: bytes, has_l2: bytes) -> list[int]:
-    tables = np.frombuffer(described, np.int64).reshape(-1, 4).tolist()
-    pairs = zip(tables, has_l2, strict=True)
-    return [cpu_rows.variant(rule, table[WIDTH], table[CODE], bool(l2)) for table, l2 in pairs]
+class _Plan(NamedTuple):
+    rule: int
+    variants: np.ndarray  # [tables] see `cpu_rows.variant`
+    segments: np.ndarray  # these two are from `by_table`
+    first_segments: np.ndarray
+    tasks: np.ndarray  # for one thread: each table that has segments, whole
 
 
-@lru_cache(maxsize=64)
-def _whole_tables(count: int) -> np.ndarray:
-    return np.arange(count)[:, None] * np.array([1, 0, 0])
+def _plan(segments: Segments, formats: bytes, rule: int) -> _Plan:
+    tables = Formats.from_bytes(formats)
+    if not check_state(segments, tables, rule) and rule == rules.ACCUMULATE:
+        rule = rules.SGD
+    ordered, first = by_table(segments, len(tables.width))
+    tasks = np.flatnonzero(first[1:] > first[:-1])[:, None] * np.array([1, 0, 0])
+    return _Plan(rule, _variants(formats, rule), ordered, first, tasks)
 
 
-def _tasks(
-    tables: np.ndarray, offsets: Tensor, segments: np.ndarray, workers: int, cut: np.ndarray
+@lru_cache(maxsize=64)  # the segments of sequences change with every batch, but their tables do not
+def _variants(formats: bytes, rule: int) -> np.ndarray:
+    widths, dtypes, *_ = (column.tolist() for column in Formats.from_bytes(formats))
+    return np.array([cpu_rows.variant(rule, *each) for each in zip(widths, dtypes, strict=True)], np.int64)
+
+
+def _share_out(
+    tables: Tables, offsets: Tensor, segments: np.ndarray, workers: int, sums: RowSums | None
 ) -> np.ndarray:
-    """The tables that have work, largest first. One that would hold up the others is shared out by rows,
-    unless it is `cut` by columns: its rows must then be counted in order."""
-    if workers == 1:
-        return _whole_tables(len(tables))
+    """The tasks for several threads, largest first. A table that would hold up the others is shared out by
+    rows, unless it is cut by columns: its rows must then be counted in order."""
     first, edges = segments[:, FIRST_BAG], offsets.numpy()
     ids = (edges[first + segments[:, BAGS]] - edges[first]).clip(0) + (segments[:, BAGS] > 0)
-    work = np.bincount(segments[:, TABLE], ids, len(tables)) * (tables[:, WIDTH] + 32)
+    work = np.bincount(segments[:, TABLE], ids, len(tables)) * (tables.widths + 32)
     order = (-work).argsort(kind="stable")[: np.count_nonzero(work)]
+    whole = True if sums is None else sums.first_rows.arrays[0][order] < 0
     # Every part scans all of its table's ids, so there are few; the count is a power of two.
-    wanted = work[order] * ~cut[order] * 1.5 * workers / max(work.sum(), 1)
+    wanted = work[order] * whole * 1.5 * workers / max(work.sum(), 1)
     parts = 1 << np.ceil(np.log2(wanted.clip(1, workers))).astype(np.int64)
     part = np.arange(parts.sum()) - (parts.cumsum() - parts).repeat(parts)
     return np.column_stack([order.repeat(parts), part, parts.repeat(parts) - 1])
 
 
 def update(
-    tables: Sequence[Tensor],
-    firsts: Sequence[Tensor],
-    seconds: Sequence[Tensor],
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
+    tables: Tables,
+    bags: Bags,
     grad: Tensor,
     rule: int,
-    hyper: Tensor,
-    places: Tensor,
-    row_ids: Sequence[Tensor],
-    sums: Tensor | None,
+    state: StepState | None,
+    new_step: NewStep | None,
+    runs: None,
+    sums: RowSums | None,
     measure: int,
-    runs: Sequence[Tensor],
-    marks: Sequence[Tensor],
 ) -> None:
-    count, size = len(tables), grad.numel()
-    described = checked_tables(tables, offsets, segments, size)
-    extras, numbers = np.zeros((count, 6), np.int64), hyper.float().contiguous().numpy()
-    extras[:, _VARIANT] = _variants(rule, described.tobytes(), (numbers[:, L2] != 0).tobytes())
-    for column, states in (_FIRST, firsts), (_ROW_SECOND if NEEDS[rule].row_second else _SECOND, seconds):
-        if states:
-            extras[:, column] = list(map(Tensor.data_ptr, states))
-    if row_ids:
-        extras[:, _ROW_IDS] = [rows.data_ptr() if rows.numel() else 0 for rows in row_ids]
-    if marks:
-        extras[:, _MARKS] = list(map(Tensor.data_ptr, marks))  # 0 for an empty one
-    ordered, first_segments = cpu_sort.by_table(segments.numpy(), count)
-    place_table = places.contiguous().numpy()
-    workers = threads.count(40 * ids.numel() + size / 2)
+    ids, offsets, weights, segments, _ = bags
+    plan = segments.plan(_plan, tables.formats, rule)
+    if state is not None and new_step is not None:
+        count_step(state, rule, new_step)
+    workers = threads.count(40 * ids.numel() + segments.size / 2)
     threads.run(
         _update,
         workers,
-        described,
-        extras,
+        tables.descriptors,
+        plan.variants,
         (index_of(ids), index_of(offsets), address_of(weights)),
-        ordered,
-        first_segments,
-        _tasks(described, offsets, ordered, workers, place_table[:, FIRST_SUM] >= 0),
+        plan.segments,
+        plan.first_segments,
+        plan.tasks if workers == 1 else _share_out(tables, offsets, plan.segments, workers, sums),
         grad.data_ptr(),
-        rule,
-        numbers,
-        place_table,
-        address_of(sums),
-        0 if sums is None else len(sums),
+        plan.rule,
+        *(_ADDING if state is None else state.arrays[1:]),
+        (0, 0, 0) if sums is None else _addresses(sums),
         measure,
     )
+
+
+def _addresses(sums: RowSums) -> tuple[int, int, int]:
+    return sums.values.data_ptr(), sums.first_rows.arrays[0].ctypes.data, len(sums.values)

@@ -1,6 +1,7 @@
 """Steps each of a table's rows by the sum of its run, for Numba: in registers where the rule allows it."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +52,10 @@ def _in_registers(lanes: int) -> Step:
                 if run < 0:
                     continue
             row = row_of(runs, run)
-            (low, high), rate = add_run(runs, run, 0, width), h.lr
+            (low, high), rate, w = add_run(runs, run, 0, width), h.lr, base + 4 * width * row
+            if h.l2:
+                low = simd.add_scaled(low, h.l2, w, 0, simd.FLOAT32)
+                high = simd.add_scaled(high, h.l2, w, width - lanes, simd.FLOAT32)
             if row_second:
                 squares = simd.total(low * low + simd.without_first(high * high, 2 * lanes - width))
                 if shard.sums:
@@ -60,7 +64,6 @@ def _in_registers(lanes: int) -> Step:
                     rate *= row_factor(h, row_second + 4 * row, squares, shard.full_width, True)
             if measure:
                 continue
-            w = base + 4 * width * row
             low = simd.add_scaled(low * -rate, keep, w, 0, simd.FLOAT32)
             high = simd.add_scaled(high * -rate, keep, w, width - lanes, simd.FLOAT32)
             simd.store_tile(w, width, lanes, low, high)
@@ -119,7 +122,8 @@ _variants = Variants(_step_rows, *_EXAMPLES)
 step_rows = _variants.call
 
 
-def variant(rule: int, width: int, code: int, has_l2: bool) -> int:
+@cache
+def variant(rule: int, width: int, code: int) -> int:
     """The address to give `step_rows` for such a shard."""
-    fits = rule in (SGD, ROWWISE_ADAGRAD) and code == simd.FLOAT32 and 4 <= width <= 256 and not has_l2
+    fits = rule in (SGD, ROWWISE_ADAGRAD) and code == simd.FLOAT32 and 4 <= width <= 256
     return _variants.address(simd.lanes_for(width, least=4) if fits else 0, code != simd.FLOAT32)

@@ -33,10 +33,10 @@ def _trust(eta: Any, w2: Any, step2: Any, decay: Any) -> Any:
 @simd.inline
 def row_factor(h: Any, row_second: int, g2: Any, width: int, keep: bool) -> Any:
     """What scales a row's step under its one second moment, which `g2` feeds."""
-    mean = h.keep2 * simd.read(row_second, 0, np.float32) + h.take2 * g2 / np.float32(width)
+    mean = h.beta2 * simd.read(row_second, 0, np.float32) + h.grad_weight2 * g2 / np.float32(width)
     if keep:
         simd.write(row_second, 0, mean)
-    return _ONE / (np.sqrt(mean * h.unbias2 + h.floor2) + h.eps)
+    return _ONE / (np.sqrt(mean * h.bias_correction2 + h.initial_accumulator_value) + h.eps)
 
 
 @simd.inline
@@ -50,8 +50,8 @@ def step_row(
         _blend(w, _ONE, g, _ONE, width)
         simd.write(row_second, 0, _ONE)
         return
-    lr, decay, take1, factor = h.lr, h.decay, h.take1, _ONE
-    nesterov, unbias1 = h.nesterov, h.unbias1
+    lr, decay, grad_weight1, factor = h.lr, h.decay, h.grad_weight1, _ONE
+    nesterov, bias_correction1 = h.nesterov, h.bias_correction1
     lamb = rule == rules.LAMB or rule == rules.ROWWISE_LAMB
     if h.l2:
         for c in range(0, width, _LANES):
@@ -68,20 +68,20 @@ def step_row(
         factor = row_factor(h, row_second, g2, full_width, not measure)
     if rule == rules.LARS:
         _blend(g, _ONE, w, decay, width)
-        take1, lr, decay = lr * _trust(h.eta, w2, g2, decay), _ONE, _ZERO
-        nesterov, unbias1 = _ZERO, _ONE
+        grad_weight1, lr, decay = lr * _trust(h.eta, w2, g2, decay), _ONE, _ZERO
+        nesterov, bias_correction1 = _ZERO, _ONE
 
     if first or second:
         for c in range(0, width, _LANES):
             gradient = direction = load(g, c, width, _LANES)
             if first:
-                m = h.keep1 * load(first, c, width, _LANES) + take1 * gradient
-                direction = gradient + h.keep1 * m if nesterov else m * unbias1
+                m = h.beta1 * load(first, c, width, _LANES) + grad_weight1 * gradient
+                direction = gradient + h.beta1 * m if nesterov else m * bias_correction1
                 if not measure:
                     store(first, c, width, m)
             if second:
-                v = h.keep2 * load(second, c, width, _LANES) + h.take2 * gradient * gradient
-                direction /= simd.sqrt(v * h.unbias2 + h.floor2) + h.eps
+                v = h.beta2 * load(second, c, width, _LANES) + h.grad_weight2 * gradient * gradient
+                direction /= simd.sqrt(v * h.bias_correction2 + h.initial_accumulator_value) + h.eps
                 if not measure:
                     store(second, c, width, v)
             store(g, c, width, direction)

@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from distembed_kernels.cpu import simd
 from distembed_kernels.cpu import sort as cpu_sort
-from distembed_kernels.cpu.bags import Bags, at, bounds, within
+from distembed_kernels.cpu.bags import BagAddresses, at, bounds, within
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE
 
 TERM_BYTES, GRAD, FACTOR = 16, 0, 2  # int64 item 0, float32 item 2
@@ -36,7 +36,7 @@ class Runs(NamedTuple):
 
 @simd.helper
 def sort(
-    bags: Bags,
+    bags: BagAddresses,
     segments: np.ndarray,
     grad: int,
     scale: float,
@@ -68,7 +68,14 @@ def sort(
 
 @simd.helper
 def _collect(
-    bags: Bags, segments: np.ndarray, grad: int, scale: float, rows: int, keys: int, shift: int, terms: int
+    bags: BagAddresses,
+    segments: np.ndarray,
+    grad: int,
+    scale: float,
+    rows: int,
+    keys: int,
+    shift: int,
+    terms: int,
 ) -> tuple[int, bool]:
     """Writes the terms, and a key for each id. Returns their number, and whether any id is bad."""
     (ids, offsets, weights), any_bad = bags, False
@@ -175,11 +182,11 @@ def row_of(runs: Runs, run: int) -> int:
 
 
 @simd.helper
-def mark(runs: Runs, marks: int) -> int:
+def mark_changed(runs: Runs, changed: int) -> int:
     """Sets each run's bit. It writes single bytes, so threads with other shares of the rows never meet."""
     for run in range(runs.size):
         row = row_of(runs, run)
-        simd.write(marks, row >> 3, np.uint8(simd.read(marks, row >> 3, np.uint8) | 1 << (row & 7)))
+        simd.write(changed, row >> 3, np.uint8(simd.read(changed, row >> 3, np.uint8) | 1 << (row & 7)))
     return 0
 
 

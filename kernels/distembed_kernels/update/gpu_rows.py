@@ -14,23 +14,24 @@ from distembed_kernels.gpu.functions import (
     skip_range,
 )
 from distembed_kernels.gpu.launch import kernel
-from distembed_kernels.update import rules
-from distembed_kernels.update.gpu_rules import step
-from distembed_kernels.update.gpu_sum import (
+from distembed_kernels.gpu.tiling import (
     ADDRESS,
+    CHANGED,
+    FIRST_COLUMN,
     FIRST_MOMENT,
-    KIND,
-    MARKS,
+    FIRST_ROW,
+    FULL_WIDTH,
+    NOISE_KEY,
     ROW_IDS,
     SECOND_MOMENT,
     TABLE_COLUMNS,
     WIDTH,
-    sum_runs,
 )
+from distembed_kernels.update import rules
+from distembed_kernels.update.gpu_rules import step
+from distembed_kernels.update.gpu_sum import sum_runs
 
-_NOISE_KEY, _FIRST_ROW, _FIRST_COLUMN, _FULL_WIDTH, _FIRST_SUM, _PLACE = map(
-    tl.constexpr, (rules.NOISE_KEY, rules.FIRST_ROW, rules.FIRST_COLUMN, rules.FULL_WIDTH, rules.FIRST_SUM, 5)
-)
+_SKIP, _STEPS, _STEP_KEY = map(tl.constexpr, (rules.SKIP, rules.STEPS, rules.STEP_KEY))
 _GRAD_SUM, _WEIGHT_SUM, _STEP_SUM = map(tl.constexpr, (rules.GRAD_SUM, rules.WEIGHT_SUM, rules.STEP_SUM))
 _HYPER = tl.constexpr(len(rules.Hyper._fields))
 
@@ -38,15 +39,17 @@ _HYPER = tl.constexpr(len(rules.Hyper._fields))
 @kernel
 def update_rows(
     tables: tl.tensor,
-    hyper: tl.tensor,
-    places: tl.tensor,
+    kinds: tl.tensor,  # see `gpu_sum.groups`
+    hyper: tl.tensor | None,
+    counts: tl.tensor | None,
     bounds: tl.tensor,  # each table's first run
     kind: tl.int32,
     first_table: tl.int32,
     table_count: tl.int32,
     run_rows: tl.tensor,
     sums: tl.tensor | None,
-    sum_lines: tl.int64,
+    first_sums: tl.tensor | None,
+    sum_rows: tl.int64,
     starts: tl.tensor,
     sources: tl.tensor,
     scales: tl.tensor | None,
@@ -70,14 +73,18 @@ def update_rows(
     cursor, end = tl.load(bounds) + tl.program_id(0) * TILE, tl.load(bounds + table_count)
     while cursor < end:
         index, stop, following = next_tile(bounds, table_count, cursor, TILE)
-        table = tables + (first_table + index) * TABLE_COLUMNS
-        if tl.load(table + KIND) != kind:
+        t = first_table + index
+        table, left_out = tables + t * TABLE_COLUMNS, tl.load(kinds + 2 * t) != kind
+        if hyper is not None:
+            left_out |= tl.load(hyper + t * _HYPER + _SKIP) != 0
+        if not UPDATES:
+            left_out |= tl.load(first_sums + t) < 0
+        if left_out:
             following = skip_range(bounds, index, TILE)
         else:
-            h, place = hyper + (first_table + index) * _HYPER, places + (first_table + index) * _PLACE
             width, full_width = (
                 aligned(tl.load(table + WIDTH).to(tl.int32), ALIGN),
-                tl.load(place + _FULL_WIDTH),
+                tl.load(table + FULL_WIDTH),
             )
             weights = pointer(tl.load(table + ADDRESS), DTYPE, ALIGN)
             firsts = pointer(tl.load(table + FIRST_MOMENT), FLOAT32, ALIGN)
@@ -93,9 +100,9 @@ def update_rows(
             g2, w2, u2, new_row_v = zero, zero, zero, zero
             cut = tl.full((), 0, tl.int1)
             if sums is not None:
-                cut = tl.load(place + _FIRST_SUM) >= 0
-                line = tl.load(place + _FIRST_SUM) + run - tl.load(bounds + index)
-                mine, listed = sums + line * 3, live & cut & (line < sum_lines)
+                cut = tl.load(first_sums + t) >= 0
+                sum_row = tl.load(first_sums + t) + run - tl.load(bounds + index)
+                mine, listed = sums + sum_row * 3, live & cut & (sum_row < sum_rows)
                 g2, w2 = tl.load(mine + _GRAD_SUM, listed, 0), tl.load(mine + _WEIGHT_SUM, listed, 0)
                 u2 = tl.load(mine + _STEP_SUM, listed, 0)
 
@@ -113,15 +120,19 @@ def update_rows(
                             sources, scales, grad, pieces, piece_stride, start, length, column, inside,
                             BUFFER_ALIGN, 1 if ALIGN == 8 else 2,
                         )  # fmt: skip
-                        w, m, v, g2_part, w2_part, u2_part = step(
-                            h, g, w, m, v, inside, full_width.to(tl.float32), g2, w2, u2,
-                            ~cut & (not WIDE), RULE, FIRST, SECOND, ROW_SECOND,
-                        )  # fmt: skip
-                        g2_found, w2_found = g2_found + g2_part, w2_found + w2_part
-                        u2_found += u2_part
+                        if hyper is None:
+                            w, v = w + g, zero + 1
+                        else:
+                            w, m, v, g2_part, w2_part, u2_part = step(
+                                hyper + t * _HYPER, g, w, m, v, inside, full_width.to(tl.float32), g2, w2, u2,
+                                ~cut & (not WIDE), RULE, FIRST, SECOND, ROW_SECOND,
+                            )  # fmt: skip
+                            g2_found, w2_found = g2_found + g2_part, w2_found + w2_part
+                            u2_found += u2_part
                         if number == 3:
                             if DTYPE != FLOAT32:
-                                w = round_stochastically(w, _noise(table, place, row, live, column), DTYPE)
+                                bits = _noise(table, tl.load(counts + 3 * t + _STEPS), row, live, column)
+                                w = round_stochastically(w, bits, DTYPE)
                             tl.store(weights + at, w, inside)
                             if FIRST:
                                 tl.store(firsts + at, m, inside)
@@ -144,12 +155,12 @@ def update_rows(
                 tl.debug_barrier()  # every warp of a row has read the old value
                 tl.store(seconds + row, new_row_v, live)
             if UPDATES:  # last: marking before the update spills registers
-                _mark(tl.load(table + MARKS), row, live)
+                _mark_changed(tl.load(table + CHANGED), row, live)
         cursor = following
 
 
 @triton.jit
-def _mark(address: tl.tensor, row: tl.tensor, live: tl.tensor) -> None:
+def _mark_changed(address: tl.tensor, row: tl.tensor, live: tl.tensor) -> None:
     if address != 0:
         words = address.to(tl.pointer_type(tl.int32)) + (row >> 5)
         tl.atomic_or(words, 1 << (row & 31).to(tl.int32), live, sem="relaxed")
@@ -157,10 +168,10 @@ def _mark(address: tl.tensor, row: tl.tensor, live: tl.tensor) -> None:
 
 @triton.jit
 def _noise(
-    table: tl.tensor, place: tl.tensor, row: tl.tensor, live: tl.tensor, column: tl.tensor
+    table: tl.tensor, step: tl.tensor, row: tl.tensor, live: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
     address = tl.load(table + ROW_IDS)
     if address != 0:
         row = tl.load(address.to(tl.pointer_type(tl.int64)) + row, live, 0)
-    row += tl.load(place + _FIRST_ROW)
-    return noise_bits(tl.load(place + _NOISE_KEY), row, column + tl.load(place + _FIRST_COLUMN))
+    key = tl.load(table + NOISE_KEY) + step * _STEP_KEY
+    return noise_bits(key, row + tl.load(table + FIRST_ROW), column + tl.load(table + FIRST_COLUMN))

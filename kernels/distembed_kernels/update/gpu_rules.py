@@ -7,11 +7,16 @@ from distembed_kernels.update import rules
 
 # As constexpr, so that they are part of the key under which Triton caches a binary.
 _LR, _GRAD_SCALE, _L2, _DECAY = map(tl.constexpr, (rules.LR, rules.GRAD_SCALE, rules.L2, rules.DECAY))
-_KEEP1, _TAKE1, _UNBIAS1 = map(tl.constexpr, (rules.KEEP1, rules.TAKE1, rules.UNBIAS1))
-_KEEP2, _TAKE2, _UNBIAS2 = map(tl.constexpr, (rules.KEEP2, rules.TAKE2, rules.UNBIAS2))
-_FLOOR2, _EPS, _NESTEROV, _ETA = map(tl.constexpr, (rules.FLOOR2, rules.EPS, rules.NESTEROV, rules.ETA))
+_BETA1, _GRAD_WEIGHT1, _BIAS_CORRECTION1 = map(
+    tl.constexpr, (rules.BETA1, rules.GRAD_WEIGHT1, rules.BIAS_CORRECTION1)
+)
+_BETA2, _GRAD_WEIGHT2, _BIAS_CORRECTION2 = map(
+    tl.constexpr, (rules.BETA2, rules.GRAD_WEIGHT2, rules.BIAS_CORRECTION2)
+)
+_INITIAL_ACCUMULATOR_VALUE, _EPS, _NESTEROV, _ETA = map(
+    tl.constexpr, (rules.INITIAL_ACCUMULATOR_VALUE, rules.EPS, rules.NESTEROV, rules.ETA)
+)
 _LAMB, _ROWWISE_LAMB, _LARS = map(tl.constexpr, (rules.LAMB, rules.ROWWISE_LAMB, rules.LARS))
-_ACCUMULATE = tl.constexpr(rules.ACCUMULATE)
 
 
 @triton.jit
@@ -33,26 +38,28 @@ def step(
     ROW_SECOND: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The new w, m and v, and this tile's part of g2, w2 and u2. The compiler drops what goes unused."""
-    lr, decay, keep1 = tl.load(h + _LR), tl.load(h + _DECAY), tl.load(h + _KEEP1)
+    lr, decay, beta1 = tl.load(h + _LR), tl.load(h + _DECAY), tl.load(h + _BETA1)
     g *= tl.load(h + _GRAD_SCALE)
-    if (RULE != _ACCUMULATE) & (tl.load(h + _L2) != 0):
+    if tl.load(h + _L2) != 0:
         g += tl.load(h + _L2) * w
     g2_part, w2_part, u2_part = tl.sum(g * g, 1, keep_dims=True), tl.sum(w * w, 1, keep_dims=True), u2
     g2, w2 = tl.where(whole, g2_part, g2), tl.where(whole, w2_part, w2)
     if SECOND or ROW_SECOND:
-        v = tl.load(h + _KEEP2) * v + tl.load(h + _TAKE2) * (g2 / full_width if ROW_SECOND else g * g)
-    if RULE == _ACCUMULATE:
-        w, v = w + g, tl.full(v.shape, 1, tl.float32)
-    elif RULE == _LARS:
-        m = keep1 * m + lr * _trust(tl.load(h + _ETA), w2, g2, decay) * (g + decay * w)
+        v = tl.load(h + _BETA2) * v + tl.load(h + _GRAD_WEIGHT2) * (g2 / full_width if ROW_SECOND else g * g)
+    if RULE == _LARS:
+        m = beta1 * m + lr * _trust(tl.load(h + _ETA), w2, g2, decay) * (g + decay * w)
         w -= m
     else:
         direction = g
         if FIRST:
-            m = keep1 * m + tl.load(h + _TAKE1) * g
-            direction = tl.where(tl.load(h + _NESTEROV) != 0, g + keep1 * m, m * tl.load(h + _UNBIAS1))
+            m = beta1 * m + tl.load(h + _GRAD_WEIGHT1) * g
+            direction = tl.where(
+                tl.load(h + _NESTEROV) != 0, g + beta1 * m, m * tl.load(h + _BIAS_CORRECTION1)
+            )
         if SECOND or ROW_SECOND:
-            direction /= tl.sqrt_rn(v * tl.load(h + _UNBIAS2) + tl.load(h + _FLOOR2)) + tl.load(h + _EPS)
+            direction /= tl.sqrt_rn(
+                v * tl.load(h + _BIAS_CORRECTION2) + tl.load(h + _INITIAL_ACCUMULATOR_VALUE)
+            ) + tl.load(h + _EPS)
         if decay != 0:
             direction += decay * w
         if (RULE == _LAMB) | (RULE == _ROWWISE_LAMB):

@@ -7,7 +7,8 @@ Piece `j` of a run that starts at entry `s` has the slot `s // LONG + j`. Runs n
 `(slot + 1) * LONG - 1` lies in the slot's run, so a program finds its piece without a list.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 import triton
@@ -17,12 +18,13 @@ from torch import Tensor
 from distembed_kernels.gpu import tiling
 from distembed_kernels.gpu.functions import aligned, search
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
-from distembed_kernels.gpu.runs import Runs
+from distembed_kernels.gpu.runs import LONG, Runs
+from distembed_kernels.memory import Constants
+from distembed_kernels.segments import Segments
+from distembed_kernels.tables import Formats
+from distembed_kernels.update.gpu_count import NOT_COUNTING, TABLES_PER_PROGRAM, count_tables
 
-LONG = tl.constexpr(64)
 _SMALLEST_PIECE, _MOST_PIECES = tl.constexpr(256), tl.constexpr(128)
-# Columns of the device's tables. KIND is the number of the launch that takes a table, or -1.
-KIND, WIDTH, ADDRESS, FIRST_MOMENT, SECOND_MOMENT, ROW_IDS, MARKS, TABLE_COLUMNS = map(tl.constexpr, range(8))
 
 
 class Group(NamedTuple):
@@ -30,34 +32,39 @@ class Group(NamedTuple):
 
     kind: tiling.Kind
     span: tuple[int, int, int]  # its number, its first table, and the tables from there to its last
-    rows: int  # in all
     width: int  # the greatest
 
 
-def groups(tables: tiling.Described, segments: bytes, bags: int, size: int) -> tuple[np.ndarray, list[Group]]:
-    """The device's tables, without their state, and the launches."""
-    address, rows, width, _ = np.array(tables, np.int64).reshape(-1, 4).T
-    described = np.zeros((len(tables), TABLE_COLUMNS), np.int64)
-    described[:, KIND], described[:, WIDTH], described[:, ADDRESS] = -1, width, address
-    found = []
-    for number, (kind, lines) in enumerate(tiling.group(tables, segments, bags, size).items()):
-        members = np.unique(lines[:, tiling.TABLE])
-        described[members, KIND] = number
+def groups(segments: Segments, formats: Formats) -> tuple[Constants, list[Group]]:
+    """Each table's launch number and width [tables, 2], and the launches. The number is -1 with no bags."""
+    (kinds, numbers), found = tiling.kinds_of(segments, formats), []
+    for number, kind in enumerate(kinds):
+        members = np.flatnonzero(numbers == number)
         span = number, int(members[0]), int(members[-1] - members[0] + 1)
-        found.append(Group(kind, span, int(rows[members].sum()), int(width[members].max())))
-    return described, found
+        found.append(Group(kind, span, int(formats.width[members].max())))
+    return Constants(np.column_stack([numbers, formats.width])), found
 
 
-def sum_long_runs(runs: Runs, grad: Tensor, tables: Tensor, group: Group) -> tuple[Tensor | int | None, ...]:
-    """Adds up the pieces of a group's long runs. Returns what a kernel needs for `sum_runs`."""
-    slots = 0 if runs.numbers is None else (len(runs.numbers) - 1) // LONG.value
-    stride = cdiv(group.width, 4) * 4
+def sum_long_runs(
+    runs: Runs, grad: Tensor, kinds: Tensor, group: Group, counting: tuple[Any, ...] | None = None
+) -> tuple[Tensor | int | None, ...]:
+    """Adds up the pieces of a group's long runs. Returns what a kernel needs for `sum_runs`.
+
+    This launch comes just before the update's, so it can also count the step, given `counting_arguments`.
+    """
+    slots, stride, options = runs.sampled.numel(), cdiv(group.width, 4) * 4, _options(group.kind)
     terms = runs.starts, runs.sources, runs.scales, grad, grad.new_empty(max(slots, 1), stride), stride
-    options = group.kind.for_gradients().constants(128, 4, warps=4)
-    del options["DTYPE"], options["ALIGN"]
-    grid = slots, cdiv(group.width, options["COLUMNS"])
-    launch(sum_pieces, grid, grad.device, runs.numbers, tables, runs.bounds, *group.span, *terms, **options)
+    counters = cdiv(runs.bounds.numel() - 1, TABLES_PER_PROGRAM.value) if counting else 0
+    grid = max(slots, counters), cdiv(group.width, options["COLUMNS"])
+    arguments = *(counting or NOT_COUNTING), runs.sampled, slots, kinds, runs.bounds, *group.span, *terms
+    launch(sum_pieces, grid, grad.device, *arguments, **options)
     return terms
+
+
+@functools.cache
+def _options(kind: tiling.Kind) -> dict[str, int]:
+    options = kind.for_gradients().options(128, 4, warps=4)
+    return {name: value for name, value in options.items() if name not in ("DTYPE", "ALIGN")}
 
 
 @triton.jit
@@ -67,8 +74,17 @@ def _piece_size(length: tl.tensor) -> tl.tensor:
 
 @kernel
 def sum_pieces(
-    runs: tl.tensor,
-    tables: tl.tensor,
+    settings: tl.tensor | None,
+    counts: tl.tensor | None,
+    hyper: tl.tensor | None,
+    idle: tl.tensor | None,
+    counted_tables: tl.int32,
+    faults: tl.tensor | None,
+    fault_count: tl.int32,
+    traits: tl.int32,
+    sampled_runs: tl.tensor,
+    slot_count: tl.int32,
+    kinds: tl.tensor,
     bounds: tl.tensor,  # each table's first run
     kind: tl.int32,
     first_table: tl.int32,
@@ -84,7 +100,10 @@ def sum_pieces(
     COLUMNS: tl.constexpr,
 ) -> None:
     slot = tl.program_id(0)
-    run = tl.load(runs + (slot + 1) * LONG - 1)
+    if settings is not None:  # noqa: SIM102 (the compiler settles this condition, but not the next)
+        if (tl.program_id(1) == 0) & (slot * TABLES_PER_PROGRAM < counted_tables):
+            count_tables(settings, counts, hyper, idle, counted_tables, faults, fault_count, traits)
+    run = tl.load(sampled_runs + slot, slot < slot_count, -1)
     bounds += first_table
     if (run < tl.load(bounds)) | (run >= tl.load(bounds + table_count)):
         return
@@ -93,10 +112,10 @@ def sum_pieces(
     start = run_start + (slot - run_start // LONG).to(tl.int64) * size
     if (run_stop - run_start < LONG) | (start >= run_stop):
         return
-    table = tables + (first_table + search(bounds, 1, table_count, run)) * TABLE_COLUMNS
-    if tl.load(table + KIND) != kind:
+    table = kinds + 2 * (first_table + search(bounds, 1, table_count, run))
+    if tl.load(table) != kind:
         return
-    stop, width = tl.minimum(start + size, run_stop), tl.load(table + WIDTH).to(tl.int32)
+    stop, width = tl.minimum(start + size, run_stop), tl.load(table + 1).to(tl.int32)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < aligned(width, BUFFER_ALIGN)
     total = tl.full((TILE, COLUMNS), 0, tl.float32)

@@ -1,50 +1,70 @@
-from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from distembed_kernels import noise
-from distembed_kernels.segments import TABLE, block, walk
-from distembed_kernels.update import rules
+from distembed_kernels.segments import TABLE, Bags, block, walk
+from distembed_kernels.tables import Formats, Tables, TableShapes
+from distembed_kernels.update import NewStep, RowSums, StepState, check_state, rules
 from distembed_kernels.update.rules import GRAD_SUM, NEEDS, STEP_SUM, WEIGHT_SUM, Hyper
+
+if TYPE_CHECKING:
+    from distembed_kernels.gpu.runs import Runs
+
+
+def count_step(state: StepState, rule: int, new_step: NewStep) -> None:
+    skip = new_step.faults is not None and bool(new_step.faults.any())
+    settings, counts, hyper = state.settings.tolist(), state.counts.tolist(), state.hyper.tolist()
+    for t, is_idle in enumerate(new_step.idle.arrays[0].tolist()):
+        group, steps, idle = counts[t]
+        if group < 0:
+            continue
+        counts[t] = _, steps, idle = group, steps + 1, idle + is_idle
+        h, step = Hyper(*settings[group]), max(steps - idle * (rule in rules.SKIP_IDLE_STEPS), 1)
+        h = h._replace(lr=h.lr / (1 + (step - 1) * h.lr_decay), skip=float(skip))
+        if rule in rules.CORRECT_BIAS:
+            h = h._replace(bias_correction1=1 / (1 - h.beta1**step), bias_correction2=1 / (1 - h.beta2**step))
+        hyper[t] = h._replace(grad_weight1=1.0) if rule == rules.MOMENTUM and step == 1 else h
+    state.counts.copy_(torch.tensor(counts, device="cpu").view_as(state.counts))
+    state.hyper.copy_(torch.tensor(hyper, dtype=torch.float32, device="cpu").view_as(state.hyper))
 
 
 def update(
-    tables: Sequence[Tensor],
-    firsts: Sequence[Tensor],
-    seconds: Sequence[Tensor],
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
+    tables: Tables,
+    bags: Bags,
     grad: Tensor,
     rule: int,
-    hyper: Tensor,
-    places: Tensor,
-    row_ids: Sequence[Tensor],
-    sums: Tensor | None,
+    state: StepState | None,
+    new_step: NewStep | None,
+    runs: "Runs | None",
+    sums: RowSums | None,
     measure: int,
-    runs: Sequence[Tensor],
-    marks: Sequence[Tensor],
 ) -> None:
-    for t in segments[:, TABLE].unique().tolist():
-        rows, g = sum_by_row(
-            t, list(map(len, tables)), tables[t].shape[1], ids, offsets, weights, segments, grad
-        )
-        if marks and len(marks[t]):
-            words, inverse = (rows // 32).unique(return_inverse=True)
-            marks[t][words] |= torch.zeros_like(words).index_add_(0, inverse, 1 << rows % 32).int()
-        h = Hyper(*hyper[t].tolist())
-        g = g * h.grad_scale
-        if rule == rules.ACCUMULATE:
-            tables[t][rows] += g
-            seconds[t][rows] = 1
+    check_state(bags.segments, Formats.from_bytes(tables.formats), rule)
+    if state is not None and new_step is not None:
+        count_step(state, rule, new_step)
+    for t in np.unique(bags.segments.array[:, TABLE]).tolist():
+        table, (rows, g) = tables[t], sum_by_row(t, tables, bags, grad)
+        firsts, seconds = table.first_moment, table.second_moment
+        if state is None:
+            table.weight[rows] += g
+            if seconds is not None:
+                seconds[rows] = 1
             continue
-        key, first_row, first_column, full_width, first_sum = places[t].tolist()
-        own = None if sums is None or first_sum < 0 else sums[first_sum : first_sum + len(rows)]
-        w = tables[t][rows].float()
-        m = firsts[t][rows] if firsts else w.new_zeros(())
-        v = seconds[t][rows] if seconds else w.new_zeros(())
+        h = Hyper(*state.hyper[t].tolist())
+        if h.skip:
+            continue
+        if table.changed is not None:
+            words, inverse = (rows // 32).unique(return_inverse=True)
+            table.changed[words] |= torch.zeros_like(words).index_add_(0, inverse, 1 << rows % 32).int()
+        g, full_width = g * h.grad_scale, table.full_width or g.shape[1]
+        first_sum = -1 if sums is None else int(sums.first_rows.arrays[0][t])
+        own = None if sums is None or first_sum < 0 else sums.values[first_sum : first_sum + len(rows)]
+        w = table.weight[rows].float()
+        m = w.new_zeros(()) if firsts is None else firsts[rows]
+        v = w.new_zeros(()) if seconds is None else seconds[rows]
         if h.l2:
             g = g + h.l2 * w
 
@@ -56,19 +76,19 @@ def update(
 
         g2, w2 = whole(GRAD_SUM, g, 1), whole(WEIGHT_SUM, w, 1)
         if NEEDS[rule].row_second:
-            v = h.keep2 * v + h.take2 * g2 / full_width
-        elif seconds:
-            v = h.keep2 * v + h.take2 * g * g
+            v = h.beta2 * v + h.grad_weight2 * g2 / full_width
+        elif seconds is not None:
+            v = h.beta2 * v + h.grad_weight2 * g * g
         if rule == rules.LARS:
             rate = h.lr * _trust(h.eta, w2.sqrt(), g2.sqrt(), h.decay)
-            step = m = h.keep1 * m + rate[:, None] * (g + h.decay * w)
+            step = m = h.beta1 * m + rate[:, None] * (g + h.decay * w)
         else:
             direction = g
-            if firsts:
-                m = h.keep1 * m + h.take1 * g
-                direction = g + h.keep1 * m if h.nesterov else m * h.unbias1
-            if seconds:
-                root = (v * h.unbias2 + h.floor2).sqrt() + h.eps
+            if firsts is not None:
+                m = h.beta1 * m + h.grad_weight1 * g
+                direction = g + h.beta1 * m if h.nesterov else m * h.bias_correction1
+            if seconds is not None:
+                root = (v * h.bias_correction2 + h.initial_accumulator_value).sqrt() + h.eps
                 direction = direction / (root[:, None] if NEEDS[rule].row_second else root)
             if h.decay:
                 direction = direction + h.decay * w
@@ -78,15 +98,16 @@ def update(
         if measure:
             continue
         w = w - step
-        if tables[t].dtype != torch.float32:
-            numbers = first_row + (row_ids[t][rows] if row_ids and row_ids[t].numel() else rows)
-            bits = noise.bits(key, numbers, first_column, w.shape[1])
-            w = noise.round_stochastically(w, bits, tables[t].dtype)
-        tables[t][rows] = w
-        if firsts:
-            firsts[t][rows] = m
-        if seconds:
-            seconds[t][rows] = v
+        if table.weight.dtype != torch.float32:
+            numbers = table.first_row + (rows if table.row_ids is None else table.row_ids[rows])
+            key = noise.signed(table.noise_key + int(state.counts[t, rules.STEPS]) * rules.STEP_KEY)
+            bits = noise.bits(key, numbers, table.first_column, w.shape[1])
+            w = noise.round_stochastically(w, bits, table.weight.dtype)
+        table.weight[rows] = w
+        if firsts is not None:
+            firsts[rows] = m
+        if seconds is not None:
+            seconds[rows] = v
 
 
 def _trust(eta: float, weight_norm: Tensor, step_norm: Tensor, decay: float) -> Tensor:
@@ -94,20 +115,12 @@ def _trust(eta: float, weight_norm: Tensor, step_norm: Tensor, decay: float) -> 
     return torch.where((weight_norm > 0) & (step_norm > 0), ratio, 1.0)
 
 
-def sum_by_row(
-    t: int,
-    table_rows: Sequence[int],
-    width: int,
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
-    grad: Tensor,
-) -> tuple[Tensor, Tensor]:
+def sum_by_row(t: int, tables: TableShapes, bags: Bags, grad: Tensor) -> tuple[Tensor, Tensor]:
     """Table `t`'s distinct rows, ascending, and their summed gradients."""
-    found = []
-    for line, position, bag, factor, _ in walk(ids, offsets, segments[segments[:, TABLE] == t], table_rows):
-        _, _, count, start, stride, _ = line
+    (ids, offsets, weights, segments, _), width, found = bags, int(tables.widths[t]), []
+    mine = segments.array[segments.array[:, TABLE] == t]
+    for segment, position, bag, factor, _ in walk(ids, offsets, mine, tables.rows.tolist()):
+        _, _, count, start, stride, _ = segment
         scale = factor if weights is None else factor * weights[position]
         found.append((ids[position].long(), block(grad, start, stride, count, width)[bag] * scale[:, None]))
     named, terms = (torch.cat(part) for part in zip(*found, strict=True))

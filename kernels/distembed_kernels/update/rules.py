@@ -1,9 +1,9 @@
-"""The update rules, the state that each keeps, and the per-table numbers that steer them."""
+"""The update rules, the state that each keeps, and the hyper-parameters."""
 
 from typing import NamedTuple
 
 SGD, MOMENTUM, ADAGRAD, ROWWISE_ADAGRAD, ADAM, ROWWISE_ADAM, LAMB, ROWWISE_LAMB, LARS = range(9)
-ACCUMULATE = 9  # no optimizer: adds the gradient to the row, and sets the row's one float of state to 1
+ACCUMULATE = 9  # no optimizer: adds the gradient to the row, and sets its row-wise state, if any, to 1
 
 
 class Needs(NamedTuple):
@@ -27,33 +27,40 @@ NEEDS = {
 }
 
 
+# As in torch, these rules leave out of a table's step count the steps that gave it no gradient.
+SKIP_IDLE_STEPS = (SGD, MOMENTUM, ADAGRAD, ADAM)
+CORRECT_BIAS = (ADAM, ROWWISE_ADAM, LAMB, ROWWISE_LAMB)
+
+
 class Hyper(NamedTuple):
-    """One line of the `hyper` argument. `reference.py` shows what each number does."""
+    """A table's hyper-parameters. `reference.py` shows what each one does."""
 
     lr: float
     grad_scale: float = 1.0
     l2: float = 0.0  # weight decay that joins the gradient
     decay: float = 0.0  # weight decay that joins the step
     eps: float = 0.0
-    keep1: float = 0.0  # first moment = keep1 * first moment + take1 * gradient
-    take1: float = 1.0
-    keep2: float = 1.0  # second moment = keep2 * second moment + take2 * gradient²
-    take2: float = 1.0
-    unbias1: float = 1.0  # factors that undo the moments' start at zero
-    unbias2: float = 1.0
-    floor2: float = 0.0  # added to the second moment where it is read, so that all state starts at zero
+    beta1: float = 0.0  # first moment = beta1 * first moment + grad_weight1 * gradient
+    grad_weight1: float = 1.0
+    beta2: float = 1.0  # second moment = beta2 * second moment + grad_weight2 * gradient²
+    grad_weight2: float = 1.0
+    bias_correction1: float = 1.0  # the moments are multiplied by these where they are read
+    bias_correction2: float = 1.0
+    initial_accumulator_value: float = 0.0  # added where the second moment is read, so state starts at zero
     nesterov: float = 0.0  # 0 or 1
     eta: float = 0.0
+    lr_decay: float = 0.0
+    skip: float = 0.0  # 1 leaves the table as it is
 
 
-LR, GRAD_SCALE, L2, DECAY, EPS, KEEP1, TAKE1, KEEP2, TAKE2, UNBIAS1, UNBIAS2, FLOOR2, NESTEROV, ETA = range(
-    14
-)
+LR, GRAD_SCALE, L2, DECAY, EPS, BETA1, GRAD_WEIGHT1, BETA2, GRAD_WEIGHT2 = range(9)
+BIAS_CORRECTION1, BIAS_CORRECTION2, INITIAL_ACCUMULATOR_VALUE, NESTEROV, ETA, LR_DECAY, SKIP = range(9, 16)
 
-# Columns of the `places` argument: where a shard lies in its whole table, and its first line in `sums`.
-NOISE_KEY, FIRST_ROW, FIRST_COLUMN, FULL_WIDTH, FIRST_SUM = range(5)
+# The columns of `StepState.counts`. `GROUP` is a row of its `settings`, or -1 for another optimizer's table.
+GROUP, STEPS, IDLE_STEPS = range(3)
+STEP_KEY = 0xD1342543DE82EF95 - 2**64  # odd, so every step of a table has its own rounding noise
 
-# Columns of the `sums` argument: a row's sums of squares.
+# The columns of `RowSums.values`: a row's sums of squares.
 GRAD_SUM, WEIGHT_SUM, STEP_SUM = range(3)
 
 

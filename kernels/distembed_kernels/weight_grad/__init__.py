@@ -1,28 +1,18 @@
 """The gradient of a pooled lookup with respect to its per-id weights."""
 
-from collections.abc import Sequence
-
-import torch
 from torch import Tensor
 
-from distembed_kernels.registry import define, implementation
-from distembed_kernels.segments import check_bags, check_floats
+from distembed_kernels.registry import load
+from distembed_kernels.segments import Bags
+from distembed_kernels.tables import Tables
 
 
-def _fake(tables: Sequence[Tensor], ids: Tensor, offsets: Tensor, segments: Tensor, grad: Tensor) -> Tensor:
-    return torch.empty_like(ids, dtype=torch.float32)
-
-
-@define(
-    "weight_grad(Tensor[] tables, Tensor ids, Tensor offsets, Tensor segments, Tensor grad) -> Tensor", _fake
-)
-def weight_grad(
-    tables: Sequence[Tensor], ids: Tensor, offsets: Tensor, segments: Tensor, grad: Tensor
-) -> Tensor:
+def weight_grad(tables: Tables, bags: Bags, grad: Tensor) -> Tensor:
     """Float32 [ids]: each id's row times its bag's gradient, over the bag's length for a mean.
 
     `grad` is laid out as the lookup's output. Bad ids, and ids outside every segment, get zero.
     """
-    check_bags(ids, offsets)
-    check_floats("grad", grad, ids.device)
-    return implementation(__name__, ids.device).weight_grad(tables, ids, offsets, segments, grad)
+    bags.check(grad)
+    if tables.device != grad.device:
+        raise ValueError(f"the ids are on {grad.device}, but the tables are on {tables.device}")
+    return load(__name__, bags.backend).weight_grad(tables, bags, grad)

@@ -1,24 +1,11 @@
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from distembed_kernels.cpu import simd, threads
-from distembed_kernels.cpu.bags import (
-    ADDRESS,
-    CODE,
-    ROWS,
-    WIDTH,
-    Index,
-    at,
-    bounds,
-    checked_tables,
-    index_of,
-    item_bytes,
-    within,
-)
-from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
+from distembed_kernels.cpu.bags import Index, at, bounds, index_of, item_bytes, within
+from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE, Bags
+from distembed_kernels.tables import ADDRESS, DTYPE, ROWS, WIDTH, Tables, check_segments
 
 _AHEAD, _LANES = 16, 16
 
@@ -51,7 +38,7 @@ def _weight_grad(
             break
         s, part = divmod(task, parts)
         t, count = segments[s, TABLE], segments[s, BAGS]
-        base, rows, width, code = tables[t, ADDRESS], tables[t, ROWS], tables[t, WIDTH], tables[t, CODE]
+        base, rows, width, code = tables[t, ADDRESS], tables[t, ROWS], tables[t, WIDTH], tables[t, DTYPE]
         row_bytes = width * item_bytes(code)
         for i in range(count * part // parts, count * (part + 1) // parts):
             start, stop, _ = bounds(ids, offsets, segments[s, FIRST_BAG] + i)
@@ -68,12 +55,9 @@ def _weight_grad(
     return 0
 
 
-def weight_grad(
-    tables: Sequence[Tensor], ids: Tensor, offsets: Tensor, segments: Tensor, grad: Tensor
-) -> Tensor:
-    described = checked_tables(tables, offsets, segments, grad.numel())
-    out = torch.zeros_like(ids, dtype=torch.float32)
-    workers = threads.count(20 * ids.numel())
-    arguments = described, index_of(ids), index_of(offsets), segments.numpy(), grad.data_ptr(), out.data_ptr()
-    threads.run(_weight_grad, workers, *arguments, workers)
+def weight_grad(tables: Tables, bags: Bags, grad: Tensor) -> Tensor:
+    bags.segments.plan(check_segments, tables.formats)
+    out, workers = torch.zeros_like(bags.ids, dtype=torch.float32), threads.count(20 * bags.ids.numel())
+    batch = index_of(bags.ids), index_of(bags.offsets), bags.segments.array
+    threads.run(_weight_grad, workers, tables.descriptors, *batch, grad.data_ptr(), out.data_ptr(), workers)
     return out

@@ -1,59 +1,67 @@
 """A program takes a tile of ids, whatever their bags, and forms each one's dot product."""
 
-import functools
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.gpu import entries as gpu_entries
-from distembed_kernels.gpu import tiling
-from distembed_kernels.gpu.functions import aligned, load_floats, next_tile, pointer
-from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
-from distembed_kernels.gpu.tiling import ADDRESS, FIRST, FIRST_KEY, LINE, ROWS, TABLE, WIDTH
-from distembed_kernels.segments import describe
+from distembed_kernels.gpu import entries, tiling
+from distembed_kernels.gpu.functions import aligned, load_floats, next_tile, pointer, skip_range
+from distembed_kernels.gpu.launch import cdiv, kernel, launch
+from distembed_kernels.gpu.tiling import (
+    ADDRESS,
+    BAGS,
+    FIRST,
+    FIRST_BAG,
+    LIMIT,
+    SEGMENT_COLUMNS,
+    TABLE,
+    TABLE_COLUMNS,
+    WIDTH,
+)
+from distembed_kernels.memory import Constants
+from distembed_kernels.segments import Bags, Segments
+from distembed_kernels.tables import Formats, Tables
 
 
-def weight_grad(
-    tables: Sequence[Tensor], ids: Tensor, offsets: Tensor, segments: Tensor, grad: Tensor
-) -> Tensor:
-    device, out = ids.device, torch.zeros_like(ids, dtype=torch.float32)
-    walk, kinds = _plan(describe(tables, device), segments.numpy().tobytes(), len(offsets) - 1, grad.numel())
-    found = gpu_entries.expand(walk, ids, offsets, scales=True, positions=True)
-    lines, first_bags = constants(device, walk.lines, np.append(walk.lines[:, FIRST], walk.bags))
-    bounds = found.starts[first_bags].clamp_(max=len(ids))
-    fields = (found.keys, found.sources, found.scales, found.positions)
-    first = 0
-    for kind, count in kinds.items():
-        options = kind.constants(max(128, 32 * kind.align), 4)
-        grid = (min(cdiv(len(ids), options["TILE"]), tiling.MOST_PROGRAMS),)
-        launch(_dot, grid, device, lines, bounds, first, count, *fields, grad, out, **options)
-        first += count
+def weight_grad(tables: Tables, bags: Bags, grad: Tensor) -> Tensor:
+    device, count, out = tables.device, bags.ids.numel(), torch.zeros_like(bags.ids, dtype=torch.float32)
+    keys, constants, launches = bags.segments.plan(_plan, tables.formats, tables.row_counts)
+    if not launches or not count:
+        return out
+    segments, first_bags, kinds = constants.on(device)
+    found = entries.expand(bags._replace(weights=None), keys, segments, scales=True)
+    # They must rise even if the offsets do not, or the programs' walk might not end.
+    bounds = bags.offsets[first_bags].long().clamp_(0, count).cummax(0).values
+    for kind, options in enumerate(launches):
+        grid = (min(cdiv(count, options["TILE"]), tiling.MOST_PROGRAMS),)
+        arguments = tables.on_device, kinds, kind, segments, bounds, len(keys.segments), *found, grad, out
+        launch(_dot, grid, device, *arguments, **options)
     return out
 
 
-@functools.lru_cache(maxsize=256)
 def _plan(
-    tables: tiling.Described, segments: bytes, bags: int, size: int
-) -> tuple[gpu_entries.Walk, dict[tiling.Kind, int]]:
-    groups = tiling.group(tables, segments, bags, size)
-    lines = tiling.joined(groups)
-    walk = gpu_entries.walk(lines, lines[:, TABLE], np.array([table[1] for table in tables], np.int64))
-    return walk, {kind: len(mine) for kind, mine in groups.items()}
+    segments: Segments, formats: bytes, row_counts: bytes
+) -> tuple[entries.Keys, Constants, list[dict[str, int]]]:
+    kinds, numbers = tiling.kinds_of(segments, Formats.from_bytes(formats))
+    keys = entries.Keys.of(segments.array, np.frombuffer(row_counts, np.int64))
+    first_bags = keys.segments[:, FIRST_BAG.value]
+    first_bags = np.append(first_bags, first_bags[-1] + keys.segments[-1, BAGS.value])
+    launches = [kind.options(max(128, 32 * kind.align), 4) for kind in kinds]
+    return keys, Constants(keys.segments, first_bags, numbers), launches
 
 
 @kernel
 def _dot(
-    lines: tl.tensor,
-    bounds: tl.tensor,  # each line's first entry
-    first_line: tl.int32,
-    line_count: tl.int32,
+    tables: tl.tensor,
+    kinds: tl.tensor,  # each table's launch
+    kind: tl.int32,
+    segments: tl.tensor,
+    bounds: tl.tensor,  # each segment's first entry
+    segment_count: tl.int32,
     keys: tl.tensor,
     sources: tl.tensor,
     scales: tl.tensor,
-    positions: tl.tensor,
     grad: tl.tensor,
     out: tl.tensor,
     DTYPE: tl.constexpr,
@@ -62,23 +70,25 @@ def _dot(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    bounds += first_line
-    cursor, end = tl.load(bounds) + tl.program_id(0) * TILE, tl.load(bounds + line_count)
+    cursor, end = tl.load(bounds) + tl.program_id(0) * TILE, tl.load(bounds + segment_count)
     while cursor < end:
-        index, stop, following = next_tile(bounds, line_count, cursor, TILE)
-        line = lines + (first_line + index) * LINE
-        table = pointer(tl.load(line + ADDRESS), DTYPE, ALIGN)
-        width = aligned(tl.load(line + WIDTH).to(tl.int32), ALIGN)
-        entry = cursor + tl.arange(0, TILE)[:, None]
-        row = tl.load(keys + entry, entry < stop, 0) - tl.load(line + FIRST_KEY)
-        good = (entry < stop) & (row < tl.load(line + ROWS))
-        source = aligned(tl.load(sources + entry, entry < stop, 0), BUFFER_ALIGN)
-        total = tl.full((TILE, COLUMNS), 0, tl.float32)
-        for first_column in range(0, width, COLUMNS):
-            column = first_column + tl.arange(0, COLUMNS)[None, :]
-            mask = good & (column < width)
-            gradient = tl.load(grad + source + column, mask, 0)
-            total += load_floats(table + row * width + column, mask) * gradient
-        product = tl.sum(total, 1, keep_dims=True) * tl.load(scales + entry, good, 0)
-        tl.store(out + tl.load(positions + entry, good, 0), product, good)
+        index, stop, following = next_tile(bounds, segment_count, cursor, TILE)
+        segment = segments + index * SEGMENT_COLUMNS
+        if tl.load(kinds + tl.load(segment + TABLE)) != kind:
+            following = skip_range(bounds, index, TILE)
+        else:
+            described = tables + tl.load(segment + TABLE) * TABLE_COLUMNS
+            table = pointer(tl.load(described + ADDRESS), DTYPE, ALIGN)
+            width = aligned(tl.load(described + WIDTH).to(tl.int32), ALIGN)
+            entry = cursor + tl.arange(0, TILE)[:, None]
+            row = tl.load(keys + entry, entry < stop, -1) - tl.load(segment + FIRST)
+            good = (row >= 0) & (row < tl.load(segment + LIMIT))
+            source = aligned(tl.load(sources + entry, good, 0), BUFFER_ALIGN)
+            total = tl.full((TILE, COLUMNS), 0, tl.float32)
+            for first_column in range(0, width, COLUMNS):
+                column = first_column + tl.arange(0, COLUMNS)[None, :]
+                mask = good & (column < width)
+                gradient = tl.load(grad + source + column, mask, 0)
+                total += load_floats(table + row * width + column, mask) * gradient
+            tl.store(out + entry, tl.sum(total, 1, keep_dims=True) * tl.load(scales + entry, good, 0), good)
         cursor = following

@@ -1,17 +1,16 @@
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from distembed_kernels.segments import block, walk
+from distembed_kernels.segments import Bags, block, walk
+from distembed_kernels.tables import Tables
 
 
-def weight_grad(
-    tables: Sequence[Tensor], ids: Tensor, offsets: Tensor, segments: Tensor, grad: Tensor
-) -> Tensor:
-    out = torch.zeros_like(ids, dtype=torch.float32)
-    for line, position, bag, factor, _ in walk(ids, offsets, segments, [len(table) for table in tables]):
-        table, _, bags, start, stride, _ = line
-        rows = tables[table][ids[position]].float()
-        out[position] = (rows * block(grad, start, stride, bags, rows.shape[1])[bag]).sum(1) * factor
+def weight_grad(tables: Tables, bags: Bags, grad: Tensor) -> Tensor:
+    ids, out = bags.ids, torch.zeros_like(bags.ids, dtype=torch.float32)
+    for segment, position, bag, factor, _ in walk(
+        ids, bags.offsets, bags.segments.array, tables.rows.tolist()
+    ):
+        table, _, count, start, stride, _ = segment
+        rows = tables[table].weight[ids[position]].float()
+        out[position] = (rows * block(grad, start, stride, count, rows.shape[1])[bag]).sum(1) * factor
     return out

@@ -20,6 +20,10 @@ class Entry(NamedTuple):
     name: str  # the op or kernel; "to device" or "to host"; the collective; why the host waited; the mark
     stream: str = ""  # "default", "side <n>" or "group <n>"
     line: str = ""  # of a host wait, as "folder/file.py:12"
+    clock: dict | None = None  # of work on the device: how much of each stream's work it comes after
+
+    def waits_for(self, earlier):
+        return all(self.clock.get(stream, 0) >= ticks for stream, ticks in earlier.clock.items())
 
 
 class Fault(NamedTuple):

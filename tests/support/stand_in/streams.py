@@ -91,7 +91,7 @@ class Stream:
             for memory, start, stop in writes:
                 memory.use(self, name, start, stop, True)
         if kind:
-            thread.host.log(kind, name, self.name)
+            thread.host.log(kind, name, self.name, "", {id(each): n for each, n in self.clock.items()})
 
     def is_capturing(self):
         return self.capture is not None

@@ -1,0 +1,492 @@
+"""`capture`: a whole training step, replayed as a CUDA graph."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from distembed._torch import version_of
+from distembed.errors import InputError
+from distembed.jagged import KeyedJaggedTensor, is_batch
+from distembed.jagged.container import Container
+from distembed.lookup.inputs import Inputs, StaticIds, StaticUse, copy_batch
+from distembed.modules.collection import TableCollection
+from distembed.modules.nested import Path, is_constant, map_leaves
+from distembed.modules.wrapped import ranks_of
+from distembed.optim.combined import members_of
+from distembed.optim.optimizer import TableOptimizer
+from distembed.optim.scaling import refusing_loss_scaling
+from distembed.table.placeholder import Placeholder
+from distembed_kernels.memory import to_device, upload_into
+
+MOST_GRAPHS = 8
+_HEADROOM = 1.25  # a graph has room for this many times the ids of the batch that it was made for
+
+
+def capture(function: Callable[..., Any], model: nn.Module, *optimizers: Optimizer) -> "CapturedStep":
+    """Returns a training step that replays `function` as a CUDA graph. On a CPU it calls the function.
+
+    Every call is one step, and the model ends as it would in the plain loop. The first calls with a new kind
+    of batch run eagerly, as warm-ups. After those the function's Python code no longer runs, so step
+    schedulers and write logs outside it. Batches may differ in their number of ids. One that no graph fits
+    gets a further graph, up to 8, and then runs eagerly.
+
+    Args:
+        function: Takes a batch, nested as `pipeline` takes it. It runs forward, backward and the optimizers'
+            steps, and returns tensors or None.
+        model: The sharded model, on one device.
+        optimizers: All that the function steps.
+
+    Returns:
+        A callable with the function's arguments, whose results are the caller's to keep. It raises
+        `InputError` for a bad batch, before anything has changed.
+
+    Raises:
+        RuntimeError: For what a replay would get wrong: several ranks, a cached or cut table, sequences, loss
+            scaling, a dense optimizer that is not capturable, or a dense rate that changes but is no tensor.
+
+    Example:
+        step = de.capture(train_step, model, optimizer)
+        for batch in loader:
+            loss = step(batch)
+            scheduler.step()
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"capture takes the function and then the model, not a {type(model).__name__}")
+    for each in (members := members_of(optimizers)):
+        if not isinstance(each, Optimizer):
+            raise TypeError(f"capture takes optimizers after the model, not a {type(each).__name__}")
+    return CapturedStep(function, model, members)
+
+
+class _Leaves(NamedTuple):
+    """A batch taken apart."""
+
+    kind: tuple[Any, ...]  # all that a graph depends on, but for the numbers of ids
+    tensors: list[Tensor]
+    sparse: list[Inputs]
+
+
+class _Kind:
+    """What is known of one kind of batch, from the first time that the function ran on one."""
+
+    def __init__(self, uses: list[StaticUse]) -> None:
+        self.may_pad = [not use.used_elsewhere for use in uses]
+        self.lookups = [list(use.lookups) for use in uses]
+
+
+class _Graph:
+    """The buffers that a graph reads, and the graph once it has been captured."""
+
+    def __init__(self, leaves: _Leaves, capacities: list[int], device: torch.device) -> None:
+        def buffer(like: Any, size: int | None = None) -> Any:
+            if like is None:
+                return None
+            return torch.zeros(like.shape if size is None else (size,), dtype=like.dtype, device=device)
+
+        self.kind, self.capacities = leaves.kind, capacities
+        self.tensors = [buffer(each) for each in leaves.tensors]
+        self.sparse = [
+            each._replace(
+                values=buffer(each.values, size),
+                weights=buffer(each.weights, size),
+                lengths=buffer(each.lengths),
+                offsets=buffer(each.offsets),
+                inverse=buffer(each.inverse),
+            )
+            for each, size in zip(leaves.sparse, capacities, strict=True)
+        ]
+        self.is_warm = False
+        self.graph: Any = None
+        self.results: Any = None
+
+    def fits(self, leaves: _Leaves, may_pad: list[bool]) -> bool:
+        counts = (each.values.numel() for each in leaves.sparse)
+        return self.kind == leaves.kind and all(
+            count <= size if padded else count == size
+            for count, size, padded in zip(counts, self.capacities, may_pad, strict=True)
+        )
+
+    def fill(self, leaves: _Leaves) -> None:
+        pairs = list(zip(self.tensors, leaves.tensors, strict=True))
+        for static, given in zip(self.sparse, leaves.sparse, strict=True):
+            for target, source in zip(static.tensors(), given.tensors(), strict=True):
+                if target is not None and source is not None:
+                    pairs.append((target if target.shape == source.shape else target[: len(source)], source))
+        for target, source in pairs:
+            upload_into(target, source)
+
+    def arguments(
+        self, given: tuple[Any, ...], padded: list[bool]
+    ) -> tuple[tuple[Any, ...], list[StaticUse]]:
+        """The batch `given`, around these buffers; and where lookups note what is done with its ids."""
+        tensors, sparse, uses = iter(self.tensors), zip(self.sparse, padded, strict=True), []
+
+        def static(value: Any, _: Path) -> Any:
+            if is_batch(value):
+                inputs, is_padded = next(sparse)
+                uses.append(
+                    StaticUse(
+                        inputs.keys, inputs.lengths, inputs.offsets, version_of(inputs.values), is_padded
+                    )
+                )
+                return _static_batch(inputs, uses[-1], value)
+            if isinstance(value, Container):
+                return value._map(lambda _: next(tensors))
+            return next(tensors) if isinstance(value, Tensor) else value
+
+        return map_leaves(given, static), uses
+
+
+def _static_batch(inputs: Inputs, use: StaticUse, like: Any) -> KeyedJaggedTensor:
+    def watched(tensor: Tensor) -> StaticIds:
+        ids = tensor.as_subclass(StaticIds)
+        ids.plain, ids.use = tensor, use
+        return ids
+
+    is_variable = like.variable_stride_per_key()
+    return KeyedJaggedTensor(
+        list(inputs.keys),
+        watched(inputs.values),
+        None if inputs.weights is None else watched(inputs.weights),
+        inputs.lengths,
+        inputs.offsets,
+        stride_per_key_per_rank=like.stride_per_key_per_rank() if is_variable else None,
+        inverse_indices=None if inputs.inverse is None else (list(inputs.inverse_keys), inputs.inverse),
+    )
+
+
+class CapturedStep:
+    """See `capture`."""
+
+    def __init__(self, function: Callable[..., Any], model: nn.Module, optimizers: list[Optimizer]) -> None:
+        self._function, self._optimizers = function, optimizers
+        self._for_tables = [each for each in optimizers if isinstance(each, TableOptimizer)]
+        self._dense = [each for each in optimizers if not isinstance(each, TableOptimizer)]
+        self._counts = {"replays": 0, "eager_steps": 0}
+        self._device = next((each.device for each in model.parameters()), torch.device("cpu"))
+        if self._device.type == "cpu":
+            return
+        self._sets = _check_model(model)
+        for each in self._dense:
+            _check_dense_optimizer(each)
+        self._api = torch.get_device_module(self._device)
+        self._stream, self._pool = self._api.Stream(self._device), None
+        self._state = _ModelState(model, self._for_tables, self._dense)
+        self._kinds: dict[tuple[Any, ...], _Kind] = {}
+        self._graphs: list[_Graph] = []
+
+    def stats(self) -> dict[str, int]:
+        """How many calls were `replays`, and how many `eager_steps`, warm-ups included."""
+        return dict(self._counts)
+
+    def __call__(self, *batch: Any) -> Any:
+        if self._device.type == "cpu":
+            results = self._function(*batch)
+            self._counts["eager_steps"] += 1
+            return results
+        leaves = _take_apart(batch, self._state.modes())
+        if self._state.has_moved():  # as after a load, which replaces a dense optimizer's state
+            self._graphs, self._pool = [], None
+        if (kind := self._kinds.get(leaves.kind)) is not None:
+            for inputs, lookups in zip(leaves.sparse, kind.lookups, strict=True):
+                for lookup in lookups:
+                    lookup.check(inputs if lookup.spec.weighted else inputs._replace(weights=None))
+        if (graph := self._graph_for(leaves, kind)) is None:
+            return self._run_eagerly(map_leaves(batch, self._to_device))
+        graph.fill(leaves)
+        if kind is None or not graph.is_warm:
+            return self._warm_up(graph, batch, leaves, kind)
+        for each in self._for_tables:
+            each.write_settings()
+        if graph.graph is None:
+            self._capture(graph, batch, kind)
+        graph.graph.replay()
+        for tables in self._sets:
+            tables.mark_changed()
+        self._counts["replays"] += 1
+        return map_leaves(graph.results, _clone)
+
+    def _graph_for(self, leaves: _Leaves, kind: _Kind | None) -> _Graph | None:
+        """The smallest graph that fits the batch, or a new one, or None if there are too many."""
+        may_pad = [False] * len(leaves.sparse) if kind is None else kind.may_pad
+        if fitting := [each for each in self._graphs if each.fits(leaves, may_pad)]:
+            return min(fitting, key=lambda each: (each.graph is None, sum(each.capacities)))
+        if len(self._graphs) >= MOST_GRAPHS:
+            if (unused := next((each for each in self._graphs if each.graph is None), None)) is None:
+                return None
+            self._graphs.remove(unused)
+        capacities = list(map(_capacity, leaves.sparse, may_pad))
+        self._graphs.append(_Graph(leaves, capacities, self._device))
+        return self._graphs[-1]
+
+    def _warm_up(self, graph: _Graph, batch: tuple[Any, ...], leaves: _Leaves, kind: _Kind | None) -> Any:
+        """The first run on a kind of batch has no padding, and shows whether later ones may have some."""
+        padded = [False] * len(leaves.sparse) if kind is None else kind.may_pad
+        arguments, uses = graph.arguments(batch, padded)
+        results = self._run_eagerly(arguments)
+        if kind is None:
+            if len(self._kinds) >= 8 * MOST_GRAPHS:
+                captured = {each.kind for each in self._graphs}
+                self._kinds = {key: each for key, each in self._kinds.items() if key in captured}
+            kind = self._kinds[leaves.kind] = _Kind(uses)
+            if graph.capacities != list(map(_capacity, leaves.sparse, kind.may_pad)):
+                self._graphs.remove(graph)
+        else:
+            _check_same_use(uses, kind)
+        graph.is_warm = True
+        return results
+
+    def _run_eagerly(self, arguments: tuple[Any, ...]) -> Any:
+        """On the capture's stream, where autograd then keeps the nodes that it reuses."""
+        current = self._api.current_stream(self._device)
+        self._stream.wait_stream(current)
+        try:
+            with self._api.stream(self._stream), self._as_whole_step():
+                results = self._function(*arguments)
+        finally:
+            current.wait_stream(self._stream)
+        self._counts["eager_steps"] += 1
+        map_leaves((arguments, results), lambda each, _: _record(each, (current, self._stream)))
+        return map_leaves(results, _clone)
+
+    def _capture(self, graph: _Graph, batch: tuple[Any, ...], kind: _Kind) -> None:
+        arguments, uses = graph.arguments(batch, kind.may_pad)
+        self._pool = self._pool or self._api.graph_pool_handle()
+        recorded = self._api.CUDAGraph()
+        # Other threads, such as a DataLoader's that pins memory, may go on with their own work meanwhile.
+        options = {"pool": self._pool, "stream": self._stream, "capture_error_mode": "thread_local"}
+        with self._api.device(self._device), self._as_whole_step(), self._api.graph(recorded, **options):
+            results = self._function(*arguments)
+        _check_same_use(uses, kind)
+        graph.graph, graph.results = recorded, map_leaves(results, _detach)
+
+    @contextmanager
+    def _as_whole_step(self) -> Iterator[None]:
+        """Around a call of the function, which must leave nothing behind that a replay would not."""
+        before = self._state.rates()
+        try:
+            with refusing_loss_scaling():
+                yield
+        except Exception:
+            for each in self._optimizers:
+                each.zero_grad()
+            raise
+        finally:
+            if self._state.has_moved():  # the first step makes the optimizers' state
+                self._graphs = [each for each in self._graphs if each.graph is None]
+        if before != self._state.rates():
+            raise RuntimeError(
+                "the captured function changes a learning rate, which its replays would not; step the "
+                "scheduler outside it"
+            )
+        for tables in self._sets:
+            if left := tables.with_gradients():
+                tables.drop_gradients(left)
+                raise RuntimeError(
+                    f"the captured function leaves a gradient of table {tables.names(left)[0]!r} for a later "
+                    "step, which its replays would not; call the optimizer's step() inside it"
+                )
+
+    def _to_device(self, value: Any, _: Path) -> Any:
+        def move(tensor: Tensor) -> Tensor:
+            return tensor if tensor.device == self._device else to_device(tensor, self._device)
+
+        if is_batch(value):
+            return copy_batch(value, move)
+        return _each_tensor(value, move)
+
+
+class _ModelState:
+    """What a graph has built in of the model and its optimizers: addresses, modes and settings."""
+
+    def __init__(self, model: nn.Module, for_tables: list[TableOptimizer], dense: list[Optimizer]) -> None:
+        self._modules = [each for each in model.modules() if not _is_table(each)]
+        self._sets = list(
+            {each.table.set: None for each in model.parameters() if isinstance(each, Placeholder)}
+        )
+        self._for_tables, self._dense = for_tables, dense
+        self._held: list[Any] = []  # so that no other object can get one of their ids
+        self._identity: list[int] = []
+        self._rates = [_device_rate(group) for each in dense for group in each.param_groups]
+        self._settings: list[dict[str, Any]] = []
+        self.has_moved()
+
+    def modes(self) -> tuple[Any, ...]:
+        """What makes the function do other work for the same batch."""
+        trainable = *(each.requires_grad for each in self._parameters), *(s.trainable for s in self._sets)
+        training = tuple(each.training for each in self._modules)
+        return trainable, training, torch.is_grad_enabled(), *_autocast(self._parameters)
+
+    def rates(self) -> list[Any]:
+        groups = (group for each in (*self._for_tables, *self._dense) for group in each.param_groups)
+        return [version_of(g["lr"]) if isinstance(g["lr"], Tensor) else g["lr"] for g in groups if "lr" in g]
+
+    def has_moved(self) -> bool:
+        """Whether tensors have been replaced since the last call. Raises if dense settings have changed."""
+        groups = [group for each in self._dense for group in each.param_groups]
+        for group, rate in zip(groups, self._rates, strict=False):
+            if rate is not None and group["lr"] is not rate:  # a load, or the user, has assigned another
+                group["lr"] = (
+                    rate.copy_(group["lr"]) if isinstance(group["lr"], Tensor) else rate.fill_(group["lr"])
+                )
+        own = [t for each in self._modules for t in (*each._parameters.values(), *each._buffers.values())]
+        tensors = [each for each in own if each is not None]
+        states = [each for one in self._dense for state in one.state.values() for each in state.values()]
+        updates = [each for one in self._for_tables for each in one.updates]
+        owners = [owner for each in self._sets for owner in each.optimizers]
+        rates = [
+            g["lr"] for each in self._for_tables for g in each.param_groups if isinstance(g["lr"], Tensor)
+        ]
+        held = [*groups, *states, *updates, *owners, *rates]
+        rules = [each.current_rule() for each in self._for_tables]
+        identity = [*map(id, held), *map(Tensor.data_ptr, tensors), *rules]
+        settings = [_host_settings(group) for group in groups]
+        if identity != self._identity:
+            self._held, self._identity, self._settings = [*held, *tensors], identity, copy.deepcopy(settings)
+            self._parameters = [each for each in tensors if isinstance(each, nn.Parameter)]
+            return True
+        for now, before in zip(settings, self._settings, strict=True):
+            if changed := [name for name in before if now.get(name) != before[name]]:
+                raise RuntimeError(_changed_setting(changed[0], before[changed[0]], now.get(changed[0])))
+        return False
+
+
+def _is_table(module: nn.Module) -> bool:
+    return isinstance(module._parameters.get("weight"), Placeholder)
+
+
+def _autocast(parameters: list[nn.Parameter]) -> tuple[Any, ...]:
+    device = parameters[0].device.type if parameters else "cpu"
+    return torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+
+
+def _device_rate(group: dict[str, Any]) -> Tensor | None:
+    return rate if isinstance(rate := group.get("lr"), Tensor) and not rate.is_cpu else None
+
+
+def _host_settings(group: dict[str, Any]) -> dict[str, Any]:
+    """Those that a graph has built in. A scheduler's own notes in the group are not among them."""
+    names = group.keys() - {"params", "param_names", "initial_lr"}
+    return {name: group[name] for name in names if not isinstance(group[name], Tensor) or group[name].is_cpu}
+
+
+def _changed_setting(name: str, before: Any, now: Any) -> str:
+    advice = (
+        "give it lr=torch.tensor(lr, device=device)" if name == "lr" else "keep it fixed, or do not capture"
+    )
+    change = f"{name} has changed from {before} to {now}"
+    return f"a dense optimizer's {change}, but a replay would use the old value; {advice}"
+
+
+def _check_model(model: nn.Module) -> list[Any]:
+    """Raises for a model whose step needs the host. Returns the sets of its sharded tables."""
+    if (size := ranks_of(model).size) > 1:
+        raise RuntimeError(f"a step over several ranks cannot be captured, and this model is on {size}")
+    for collection in model.modules():
+        if not isinstance(collection, TableCollection):
+            continue
+        for config in collection.configs:
+            placement = collection.plan and collection.plan.placements[config.name]
+            causes = {
+                "is not sharded": placement is None,
+                "is cached, so the host decides which rows come in": placement and placement.storage,
+                "is cut into shards": placement and (placement.row_cuts or placement.column_cuts),
+                "returns sequences, whose lengths the host reads": not collection.pooled,
+                "has evict=None, so the host decides whether to step": config.dynamic
+                and not config.dynamic.evict,
+            }
+            if cause := next((text for text, holds in causes.items() if holds), None):
+                raise RuntimeError(f"this step cannot be captured, since table {config.name!r} {cause}")
+    return list({each.table.set: None for each in model.parameters() if isinstance(each, Placeholder)})
+
+
+def _check_dense_optimizer(optimizer: Optimizer) -> None:
+    """torch's optimizers count their steps on the host unless told otherwise. SGD has no count."""
+    name = type(optimizer).__name__
+    for group in optimizer.param_groups:
+        if not group.get("capturable", True):
+            raise RuntimeError(f"the dense optimizer {name} is not capturable; give it capturable=True")
+        is_plain_sgd = isinstance(optimizer, torch.optim.SGD) and _device_rate(group) is None
+        if "capturable" not in group and not group.get("fused") and not is_plain_sgd:
+            advice = (
+                "give it fused=True" if "fused" in group else "use one with capturable=True, such as Adam"
+            )
+            raise RuntimeError(f"the dense optimizer {name} is not capturable; {advice}")
+
+
+def _take_apart(batch: tuple[Any, ...], modes: tuple[Any, ...]) -> _Leaves:
+    kind: list[Any] = [modes]
+    tensors: list[Tensor] = []
+    sparse: list[Inputs] = []
+
+    def form(tensor: Any, sized: bool = True) -> tuple[Any, ...] | None:
+        if not isinstance(tensor, Tensor | None):
+            raise InputError(f"the batch holds a {type(tensor).__name__} in place of a tensor")
+        if tensor is not None and tensor.requires_grad:
+            raise RuntimeError("a tensor of the batch requires a gradient, which a replay would not give it")
+        return None if tensor is None else (tensor.dtype, tensor.shape if sized else tensor.ndim)
+
+    def note(value: Any, path: Path) -> Any:
+        if is_batch(value):
+            sparse.append(inputs := Inputs.of(value, weighted=True))
+            if inputs.weights is not None and inputs.weights.shape != inputs.values.shape:
+                raise InputError(
+                    f"{inputs.weights.numel()} weights for {inputs.values.numel()} ids, expected one each"
+                )
+            forms = form(inputs.values, False), form(inputs.weights, False), *map(form, inputs.tensors()[1:3])
+            kind.append((path, inputs.keys, inputs.strides, inputs.inverse_keys, form(inputs.inverse), forms))
+        elif isinstance(value, Tensor | Container):
+            own = [value] if isinstance(value, Tensor) else list(value._tensors().values())
+            tensors.extend(own)
+            kind.append((path, "" if isinstance(value, Tensor) else repr(value._layout()), *map(form, own)))
+        elif is_constant(value):
+            kind.append((path, type(value), value))
+        else:
+            raise TypeError(
+                f"the batch holds a {type(value).__name__}, which a replay could not read; make it a tensor"
+            )
+        return value
+
+    map_leaves(batch, note)
+    return _Leaves(tuple(kind), tensors, sparse)
+
+
+def _capacity(inputs: Inputs, may_pad: bool) -> int:
+    count, bags = inputs.values.numel(), inputs.cuts.numel() - (inputs.lengths is None)
+    roomy = int(count * _HEADROOM) + 64
+    # The lookup has a faster kernel for at most one id to a bag.
+    return count if not may_pad else min(roomy, bags) if count <= bags else roomy
+
+
+def _check_same_use(uses: list[StaticUse], kind: _Kind) -> None:
+    for use, may_pad, lookups in zip(uses, kind.may_pad, kind.lookups, strict=True):
+        if (may_pad and use.used_elsewhere) or list(use.lookups) != lookups:
+            raise RuntimeError("the captured function does not do the same with its batch at every call")
+
+
+def _detach(value: Any, _: Path) -> Any:
+    return _each_tensor(value, Tensor.detach)
+
+
+def _clone(value: Any, _: Path) -> Any:
+    return _each_tensor(value, lambda tensor: tensor.detach().clone())
+
+
+def _record(value: Any, streams: tuple[Any, ...]) -> Any:
+    def record(tensor: Tensor) -> Tensor:
+        for stream in () if tensor.is_cpu or isinstance(tensor, StaticIds) else streams:
+            tensor.record_stream(stream)
+        return tensor
+
+    return _each_tensor(value, record)
+
+
+def _each_tensor(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, Container):
+        return value._map(function)
+    return function(value) if isinstance(value, Tensor) else value
