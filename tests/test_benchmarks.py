@@ -100,8 +100,8 @@ def race_on_the_cpu(gpu_race, monkeypatch, capsys, *parts):
 
 def test_the_races_run_beside_their_peers(gpu_race, monkeypatch, capsys):
     pytest.importorskip("torchrec")
-    output, figures = race_on_the_cpu(gpu_race, monkeypatch, capsys, "peers", "rank")
-    assert "left out" not in output and len(figures) == 4
+    output, figures = race_on_the_cpu(gpu_race, monkeypatch, capsys)
+    assert "left out" not in output and len(figures) == 5
     assert all(re.fullmatch(r"[\d.,]+(×| µs)", figure) for figure in figures.values())
 
 
