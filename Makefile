@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+DOCS_VENV ?= .venv-docs
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # Modules are compiled as they are imported, which is quicker than compiling all of torch, if that is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-slow lint benchmarks gpu-report
+.PHONY: train test test-slow lint docs benchmarks gpu-report
 
 train: $(VENV)/.installed
 	$(BIN)/distembed train $(ARGS)
@@ -23,6 +24,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The API reference is read from the source, so the site's own environment needs no torch.
+docs: $(DOCS_VENV)/.installed
+	$(DOCS_VENV)/bin/mkdocs build --strict
 
 benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/training.py
@@ -49,4 +54,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(VENV)/.installed-dev: $(VENV)/.installed requirements-dev.txt
 	$(INSTALL) --requirement requirements-dev.txt
 	$(INSTALL) --no-deps torchrec
+	touch $@
+
+$(DOCS_VENV)/.installed: requirements-docs.txt
+	test -x $(DOCS_VENV)/bin/pip || $(PYTHON) -m venv $(DOCS_VENV)
+	$(DOCS_VENV)/bin/pip install --quiet --requirement requirements-docs.txt
 	touch $@

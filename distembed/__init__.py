@@ -29,6 +29,8 @@ from distembed.planning import SSD, Grid, Host, Plan, Topology, plan
 from distembed.rows import iter_rows, read_rows, top_k, write_rows
 from distembed.tables import DataType, Dynamic, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 
+__version__ = "0.2.0"
+
 __all__ = [
     "SSD",
     "CheckpointError",

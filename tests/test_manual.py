@@ -1,5 +1,6 @@
-"""The manual's Python examples run as written, and its links lead somewhere."""
+"""The manual's Python examples run as written and print what it says, and its links lead somewhere."""
 
+import doctest
 import re
 import shlex
 from pathlib import Path
@@ -11,9 +12,13 @@ from tests.experiment.runs import distembed, finish, free_port, python
 from tests.support.datafiles import write
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("[A-Z]*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 RECIPES, DAILY_LOOP = ROOT / "docs" / "recipes.md", ROOT / "docs" / "daily-loop.md"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
 
 
 def examples(page):
@@ -23,27 +28,42 @@ def examples(page):
     return ["\n" * text.count("\n", 0, block.start(2)) + block[2] for block in blocks]
 
 
+def outputs(page, language="python"):
+    """For each block, the ```text block right after it, or None."""
+    text = page.read_text("utf-8")
+    following = (
+        FENCE.match(text, block.end() + len("\n\n")) for block in FENCE.finditer(text) if block[1] == language
+    )
+    return [block[2] if block and block[1] == "text" else None for block in following]
+
+
+def assert_printed(printed, shown):
+    """`...` in the manual stands for any text."""
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    assert shown is None or doctest.OutputChecker().check_output(shown, printed, flags), printed
+
+
 def prose(page):
     return FENCE.sub("", page.read_text("utf-8"))
 
 
 def anchors(page):
-    """As GitHub spells them."""
+    """Headings as GitHub spells them, and the names in a page of the API reference."""
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    names = set(re.findall(r"^::: (.*)", prose(page), re.MULTILINE))
+    return names | {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page) and page != RECIPES], ids=lambda page: page.name
-)
-def test_the_examples_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page != RECIPES], ids=name_of)
+def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     if any("import torchrec" in code for code in examples(page)):
         pytest.importorskip("torchrec")
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     namespace = {"__name__": "__main__"}
-    for code in examples(page):
+    for code, shown in zip(examples(page), outputs(page), strict=True):
         exec(compile(code, page, "exec"), namespace)
+        assert_printed(capsys.readouterr().out, shown)
 
 
 def test_the_daily_loops_commands_run(tmp_path, monkeypatch):
@@ -67,12 +87,12 @@ def test_the_recipes_run_on_two_ranks(tmp_path):
         finish(process)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_relative_links_resolve(page):
     broken = []
     for link in re.findall(r"\]\(([^:)\s]+)\)", prose(page)):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
-        if not target.exists() or (anchor and anchor not in anchors(target)):
+        if not target.exists() or (anchor and not {anchor, anchor.rpartition(".")[0]} & anchors(target)):
             broken.append(link)
     assert broken == []

@@ -9,7 +9,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+import distembed
+from distembed.experiment.cli import main
 from tests.experiment.runs import SMALL
 
 ROOT = Path(__file__).parents[1]
@@ -61,7 +64,7 @@ def wheel(tmp_path_factory):
 
 
 def test_the_wheel_holds_the_source_the_presets_and_the_licence(wheel):
-    assert wheel.name.endswith("-py3-none-any.whl")
+    assert wheel.name == f"distembed-{distembed.__version__}-py3-none-any.whl"
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     about = {name for name in names if ".dist-info/" in name}
@@ -71,6 +74,11 @@ def test_the_wheel_holds_the_source_the_presets_and_the_licence(wheel):
     for package in (ROOT / "distembed", ROOT / "kernels/distembed_kernels"):
         expected |= {str(path.relative_to(package.parent)) for path in package.rglob("*.py")}
     assert names - about == expected
+
+
+def test_the_command_and_the_changelog_give_the_packages_version():
+    assert CliRunner().invoke(main, ["--version"]).output == f"distembed, version {distembed.__version__}\n"
+    assert f"\n## {distembed.__version__}\n" in (ROOT / "CHANGELOG.md").read_text("utf-8")
 
 
 def test_an_installed_wheel_trains(wheel, tmp_path):

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from distembed import __version__
 from distembed.experiment.errors import USER_ERRORS, one_line
 
 COMMANDS = ("train", "plan", "export", "predict", "recommend", "embeddings", "bench", "doctor")
@@ -34,6 +35,6 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="distembed")
+@click.version_option(__version__, prog_name="distembed")
 def main() -> None:
     """Train, plan and export recommenders with sharded embedding tables."""

@@ -61,7 +61,8 @@ def plan(
         ranks: by table, the ranks that may hold it.
         together: lists of tables that must lie on the same ranks.
         samples: `KeyedJaggedTensor` batches to measure bag lengths and the skew of ids from.
-        index_dtype, comm_dtype: as will be given to `shard`, for the size of the traffic.
+        index_dtype: as will be given to `shard`, for the size of the traffic.
+        comm_dtype: likewise.
 
     Raises:
         PlanError: the tables do not fit, or an argument does not suit the model or the topology.
