@@ -66,6 +66,7 @@ class InferenceCollection(Collection):
 
     anchor: Tensor
     out_of_range: OutOfRange = "raise"
+    output_dtype: torch.dtype = torch.float32
 
     def __init__(self, original: Collection, device: torch.device) -> None:
         super().__init__()
@@ -78,6 +79,7 @@ class InferenceCollection(Collection):
             getattr(self, hooks).update(getattr(original, hooks))
         self.configs, self.pooled, self.weighted = original.configs, original.pooled, original.weighted
         self.out_of_range = _out_of_range(original)
+        self.output_dtype = original.output_dtype  # type: ignore[assignment]
         self._need_indices = not self.pooled and original.need_indices()  # type: ignore[operator]
         self._describe_features()
         # A buffer, so that `to` moves the results along with the tables.
@@ -100,14 +102,19 @@ class InferenceCollection(Collection):
     embedding_names_by_table = EmbeddingCollection.embedding_names_by_table
     need_indices = EmbeddingCollection.need_indices
 
+    def _rounded(self, rows: Tensor) -> Tensor:
+        return rows if rows.dtype == self.output_dtype else rows.to(self.output_dtype)
+
     def _keyed(self, values: Tensor) -> KeyedTensor:
-        return KeyedTensor(list(self._names), list(self._widths), values)
+        return KeyedTensor(list(self._names), list(self._widths), self._rounded(values))
 
     def _jagged(
         self, rows: Sequence[Tensor], lengths: Sequence[Tensor], ids: Sequence[Tensor]
     ) -> dict[str, JaggedTensor]:
         return {
-            name: JaggedTensor(rows[feature], ids[feature] if self._need_indices else None, lengths[feature])
+            name: JaggedTensor(
+                self._rounded(rows[feature]), ids[feature] if self._need_indices else None, lengths[feature]
+            )
             for feature, name in enumerate(self._names)
         }
 

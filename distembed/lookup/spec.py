@@ -10,6 +10,7 @@ import torch
 
 from distembed import flags
 from distembed.tables import Feature, PoolingType, TableConfig, features_of
+from distembed_kernels.segments import DTYPES
 
 INT32_LIMIT = 2**31  # counts and shard rows from here up need int64
 
@@ -24,9 +25,20 @@ class Spec:
     pooled: bool
     weighted: bool
     dynamic: tuple[bool, ...] = ()  # by table, or empty if all are fixed
+    output_dtype: torch.dtype = torch.float32
 
     @classmethod
-    def of(cls, configs: Sequence[TableConfig], pooled: bool, weighted: bool) -> "Spec":
+    def of(
+        cls,
+        configs: Sequence[TableConfig],
+        pooled: bool,
+        weighted: bool,
+        output_dtype: torch.dtype = torch.float32,
+    ) -> "Spec":
+        if output_dtype not in DTYPES:
+            raise ValueError(
+                f"output_dtype is {output_dtype!r}, expected torch.float32, torch.bfloat16 or torch.float16"
+            )
         dynamic = tuple(config.dynamic is not None for config in configs)
         return cls(
             tuple(config.name for config in configs),
@@ -37,6 +49,7 @@ class Spec:
             pooled,
             weighted,
             dynamic if any(dynamic) else (),
+            output_dtype,
         )
 
     @cached_property
@@ -55,11 +68,12 @@ class Spec:
         return bool(self.dynamic) and self.dynamic[table]
 
     def to_json(self) -> str:
-        return json.dumps(astuple(self)[: None if self.dynamic else -1])  # as version 0.1 wrote it
+        return json.dumps([*astuple(self)[:-1], DTYPES.index(self.output_dtype)])
 
     @classmethod
     def from_json(cls, text: str) -> "Spec":
-        tables, rows, widths, means, features, pooled, weighted, *dynamic = json.loads(text)
+        """Programs that earlier releases exported lack the last field or two."""
+        tables, rows, widths, means, features, pooled, weighted, *rest = json.loads(text)
         features = tuple(Feature(*feature) for feature in features)
         return cls(
             tuple(tables),
@@ -69,7 +83,8 @@ class Spec:
             features,
             pooled,
             weighted,
-            *map(tuple, dynamic),
+            tuple(rest[0]) if rest else (),
+            DTYPES[rest[1]] if rest[1:] else torch.float32,
         )
 
 

@@ -31,7 +31,9 @@ def result(output: Output, tables: TableSet | None, trainable: int, leaves: Sequ
 
 
 def full_rows(output: Output) -> Tensor:
-    return output.take() if output.batch.expansion is None else output.batch.expand(output.take())
+    batch = output.batch
+    rows = output.take() if batch.expansion is None else batch.expand(output.take())
+    return rows if rows.dtype == batch.spec.output_dtype else rows.to(batch.spec.output_dtype)
 
 
 def when_read(output: Output, finish: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
@@ -69,6 +71,7 @@ def _on_stream(stream: Any, finish: Callable[[], list[Tensor]]) -> list[Tensor]:
 def gradients(output: Output, grad: Tensor, trainable: int, weights_learn: bool) -> list[Tensor]:
     """The gradient of the per-id weights if they learn, and then those of unsharded `trainable` tables."""
     batch = output.batch
+    grad = grad if grad.dtype == torch.float32 else grad.float()
     grad = grad if batch.expansion is None else batch.contract(grad)
     weight_grad, grads = output.backward(grad, trainable, weights_learn)
     if weight_grad is None or batch.inputs.weights is None:

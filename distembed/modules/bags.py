@@ -24,10 +24,22 @@ def _module_for(config: TableConfig, weight: Tensor) -> nn.Module:
 
 
 class EmbeddingBagCollection(TableCollection):
-    """Looks up a bag of ids per feature and sample, and pools each bag into one float32 row.
+    """Looks up a bag of ids per feature and sample, and pools each bag into one row.
 
-    With `is_weighted`, each row is first scaled by its id's weight, which may itself need a gradient.
-    `seed` fixes the initial values, and is drawn from torch's generator when absent.
+    Args:
+        tables: An `EmbeddingBagConfig` for each table.
+        is_weighted: Each row is first scaled by its id's weight, which may itself need a gradient.
+        device: Where the tables are made. On `"meta"` they take no memory until `shard` allocates them.
+        seed: Fixes the initial values. It is drawn from torch's generator when absent.
+        output_dtype: `torch.float32`, `torch.bfloat16` or `torch.float16`, whatever the tables hold. Sums
+            are taken in float32 and rounded once.
+
+    Raises:
+        ValueError: There is no table, two share a name, or `output_dtype` is none of those.
+        TypeError: A table's config is of the other kind.
+
+    Example:
+        bags = de.EmbeddingBagCollection([de.EmbeddingBagConfig(1000, 16, "item")], device="meta")
     """
 
     pooled = True
@@ -41,9 +53,10 @@ class EmbeddingBagCollection(TableCollection):
         device: torch.device | str | None = None,
         *,
         seed: int | None = None,
+        output_dtype: torch.dtype = torch.float32,
     ) -> None:
         self.weighted = bool(is_weighted)
-        super().__init__(tables, _module_for, device, seed)
+        super().__init__(tables, _module_for, device, seed, output_dtype)
         self._names = [feature.name for feature in self._spec.features]
         self._widths = list(self._spec.feature_widths)
 
@@ -66,7 +79,9 @@ class EmbeddingBagCollection(TableCollection):
         return self.weighted
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.collection_state(self, EmbeddingBagCollection, is_weighted=self.weighted)
+        return pickling.collection_state(
+            self, EmbeddingBagCollection, is_weighted=self.weighted, output_dtype=self.output_dtype
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         pickling.restore_collection(self, EmbeddingBagCollection, old_pickles.collection_state(state))

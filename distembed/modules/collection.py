@@ -79,13 +79,14 @@ class TableCollection(Collection):
         module_for: Callable[[TableConfig, Tensor], nn.Module],
         device: torch.device | str | None,
         seed: int | None,
+        output_dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
         self.configs = tuple(adopt(table) for table in tables)
         _check_names(self.configs)
         self.plan: Plan | None = None
         self._counters: Counter[str] = Counter()
-        self._spec = Spec.of(self.configs, self.pooled, self.weighted)
+        self._spec = Spec.of(self.configs, self.pooled, self.weighted, output_dtype)
         self._use(UnshardedLookup(self._spec))
 
         device = torch.get_default_device() if device is None else torch.device(device)
@@ -107,6 +108,18 @@ class TableCollection(Collection):
     @property
     def device(self) -> torch.device:
         return self.tables[self.configs[0].name].weight.device
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        """The dtype of the results. It can be set until the collection is sharded."""
+        return self._spec.output_dtype
+
+    @output_dtype.setter
+    def output_dtype(self, dtype: torch.dtype) -> None:
+        if self.plan is not None:
+            raise RuntimeError("the output_dtype of a sharded collection is fixed; set it before shard")
+        self._spec = Spec.of(self.configs, self.pooled, self.weighted, dtype)
+        self._use(UnshardedLookup(self._spec))
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

@@ -75,7 +75,7 @@ def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
         lengths_dtype = cuts.dtype
         counts = new((2, len(spec.features)), dtype=torch.int64, device="cpu")
         return (
-            new(floats, dtype=torch.float32),
+            new(floats, dtype=spec.output_dtype),
             new(bags, dtype=lengths_dtype),
             new(ids, dtype=torch.int64),
             counts,
@@ -87,7 +87,7 @@ def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
         samples = dict(zip(inputs.keys, inputs.strides, strict=False)).get(spec.features[0].key, 0)
     else:
         samples = (cuts.numel() - (inputs.lengths is None)) // max(1, len(inputs.keys))
-    return new(samples * sum(spec.feature_widths), dtype=torch.float32), *(
+    return new(samples * sum(spec.feature_widths), dtype=spec.output_dtype), *(
         new(0, dtype=torch.int64) for _ in range(3)
     )
 

@@ -30,10 +30,22 @@ def _item(rows: Callable[[], list[Tensor]], feature: int) -> Tensor:
 
 
 class EmbeddingCollection(TableCollection):
-    """Looks up one float32 row per id.
+    """Looks up one row per id.
 
-    With `need_indices`, each result carries its ids as its weights. `seed` fixes the initial values, and is
-    drawn from torch's generator when absent.
+    Args:
+        tables: An `EmbeddingConfig` for each table.
+        device: Where the tables are made. On `"meta"` they take no memory until `shard` allocates them.
+        need_indices: Each result carries its ids as its weights.
+        seed: Fixes the initial values. It is drawn from torch's generator when absent.
+        output_dtype: `torch.float32`, `torch.bfloat16` or `torch.float16`, whatever the tables hold. A row's
+            gradients are added in float32.
+
+    Raises:
+        ValueError: There is no table, two share a name, or `output_dtype` is none of those.
+        TypeError: A table's config is of the other kind.
+
+    Example:
+        items = de.EmbeddingCollection([de.EmbeddingConfig(1000, 16, "item")], output_dtype=torch.bfloat16)
     """
 
     pooled = weighted = False
@@ -47,8 +59,9 @@ class EmbeddingCollection(TableCollection):
         need_indices: bool = False,
         *,
         seed: int | None = None,
+        output_dtype: torch.dtype = torch.float32,
     ) -> None:
-        super().__init__(tables, _module_for, device, seed)
+        super().__init__(tables, _module_for, device, seed, output_dtype)
         self._need_indices = need_indices
         self._outputs = [(feature.name, self._spec.widths[feature.table]) for feature in self._spec.features]
 
@@ -77,6 +90,8 @@ class EmbeddingCollection(TableCollection):
         return {name: results[f] for f, (name, _) in enumerate(self._outputs)}
 
     def _by_feature(self, flat: Tensor, counts: list[int]) -> list[Tensor]:
+        if len(counts) == 1:  # the backward of a split would copy the gradient
+            return [flat.view(counts[0], self._outputs[0][1])]
         sizes = [count * width for count, (_, width) in zip(counts, self._outputs, strict=True)]
         # Plain views of one result could not be changed in place under autograd; no one else sees `flat`.
         rows = flat.split(sizes) if torch.compiler.is_compiling() else flat.unsafe_split_with_sizes(sizes)
@@ -86,7 +101,7 @@ class EmbeddingCollection(TableCollection):
         results, by_key = {}, features.to_dict()
         for key, table, name in self._spec.features:
             bags = by_key[key]
-            rows = self.tables[self.configs[table].name](bags.values()).float()
+            rows = self.tables[self.configs[table].name](bags.values()).to(self.output_dtype)
             results[name] = JaggedTensor(rows, bags.values() if self._need_indices else None, bags.lengths())
         return results
 
@@ -106,7 +121,9 @@ class EmbeddingCollection(TableCollection):
         return self._need_indices
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.collection_state(self, EmbeddingCollection, need_indices=self._need_indices)
+        return pickling.collection_state(
+            self, EmbeddingCollection, need_indices=self._need_indices, output_dtype=self.output_dtype
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         pickling.restore_collection(self, EmbeddingCollection, old_pickles.collection_state(state))
