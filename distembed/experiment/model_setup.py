@@ -29,7 +29,13 @@ if TYPE_CHECKING:
     from distembed.experiment.data import Dataset, Encoder
 
 T = TypeVar("T")
-_DTYPES = {"int64": torch.int64, "int32": torch.int32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_DTYPES = {
+    "int64": torch.int64,
+    "int32": torch.int32,
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
 _SAMPLE_IDS = 1 << 20  # about this many ids show the planner how skewed they are
 
 
@@ -109,7 +115,11 @@ def shard_for(config: Config, model: nn.Module, plan: Plan, job: Job) -> nn.Modu
 
 
 def _wire_types(config: Config) -> dict[str, Any]:
-    return {key: _DTYPES.get(getattr(config.sharding, key)) for key in ("index_dtype", "comm_dtype")}
+    comm = config.sharding.comm_dtype or "fp32"
+    return {
+        "index_dtype": _DTYPES[config.sharding.index_dtype],
+        "comm_dtype": _DTYPES[comm] if isinstance(comm, str) else tuple(_DTYPES[each] for each in comm),
+    }
 
 
 def _tables(model: nn.Module) -> list[TableConfig]:

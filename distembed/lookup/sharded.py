@@ -228,13 +228,13 @@ class _ShardedOutput:
         self, values: Tensor, send: list[int], receive: list[int], what: str, call: str
     ) -> Callable[[], Tensor]:
         """Starts an all-to-all of floats. The result waits for it."""
-        ranks, dtype = self._tables.ranks, self._exchange.options.comm_dtype
-        if dtype is not None and ranks.size > 1:
+        ranks, dtype = self._tables.ranks, self._exchange.options.comm_dtype[what == "gradient"]
+        if narrows := dtype != torch.float32 and ranks.size > 1:
             values = values.to(dtype)
         self._exchange.count_bytes(f"{what}_bytes_sent", send, values.itemsize)
         out = scratch(sum(receive), values.dtype, values.device) if ranks.size > 1 else None
         transfer = ranks.start_all_to_all(values, send, receive, call, out)
-        return transfer.wait if dtype is None else lambda: transfer.wait().float()
+        return (lambda: transfer.wait().float()) if narrows else transfer.wait
 
     def _gathered_bags(self) -> Bags | None:
         """The bags that this rank pools itself, over the distinct rows that it gets back."""

@@ -91,7 +91,7 @@ class Spec:
 @dataclass
 class Options:
     index_dtype: torch.dtype = torch.int64
-    comm_dtype: torch.dtype | None = None
+    comm_dtype: tuple[torch.dtype, torch.dtype] = torch.float32, torch.float32  # forward, backward
     skip_bad_ids: bool = False
     warned: bool = False
 

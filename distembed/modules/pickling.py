@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from distembed.comm.ranks import Ranks
 from distembed.lookup.spec import Options
 from distembed.planning import SSD, Plan
+from distembed.planning.workload import comm_dtypes
 from distembed.table.initial import Initial
 from distembed.table.module import TableModule
 from distembed.table.placeholder import Placeholder
@@ -55,7 +56,8 @@ def restore_collection(collection: Any, kind: Any, state: State) -> None:
     nn.Module.__setstate__(collection, attributes)
     collection._counters.update(state["counters"])
     if state["options"] is not None:
-        collection.use_sharded_tables(Options(**state["options"]), state.get("number", 0))
+        options = state["options"] | {"comm_dtype": comm_dtypes(state["options"]["comm_dtype"])}
+        collection.use_sharded_tables(Options(**options), state.get("number", 0))
 
 
 @cache

@@ -14,6 +14,7 @@ from distembed.errors import PlanError
 from distembed.lookup.spec import Options
 from distembed.modules.collection import TableCollection
 from distembed.planning import Plan, Topology
+from distembed.planning.workload import CommDtype, comm_dtypes
 from distembed.table import by_id, history, transfer
 from distembed.table.initial import Initial
 from distembed.table.module import TableModule
@@ -28,7 +29,7 @@ def shard(
     group: "dist.ProcessGroup | None" = None,
     device: torch.device | str | None = None,
     index_dtype: torch.dtype = torch.int64,
-    comm_dtype: torch.dtype | None = None,
+    comm_dtype: CommDtype = None,
     out_of_range: Literal["raise", "skip"] = "raise",
     timeout: timedelta | float | None = None,
 ) -> Any:
@@ -97,16 +98,15 @@ def shard(
     return replacements.get(model, model)
 
 
-def _options(index_dtype: torch.dtype, comm_dtype: torch.dtype | None, out_of_range: str) -> Options:
+def _options(index_dtype: torch.dtype, comm_dtype: CommDtype, out_of_range: str) -> Options:
     choices: dict[str, tuple[object, tuple[object, ...]]] = {
         "index_dtype": (index_dtype, (torch.int64, torch.int32)),
-        "comm_dtype": (comm_dtype, (None, torch.float32, torch.float16, torch.bfloat16)),
         "out_of_range": (out_of_range, ("raise", "skip")),
     }
     for name, (value, allowed) in choices.items():
         if value not in allowed:
             raise ValueError(f"{name} is {value!r}, expected one of {', '.join(map(repr, allowed))}")
-    return Options(index_dtype, comm_dtype, out_of_range == "skip")
+    return Options(index_dtype, comm_dtypes(comm_dtype), out_of_range == "skip")
 
 
 def _sources(collections: dict[str, Any]) -> dict[str, Any]:

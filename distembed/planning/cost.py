@@ -61,7 +61,7 @@ class Cost:
     # On every rank.
     asking: Work
     asking_memory: Amount
-    # Between the owner and one rank, in bytes; gradients go back as large as the outputs.
+    # Between the owner and one rank, in bytes. A gradient goes back for each value that is returned.
     ids_asked: Amount
     weights_asked: Amount
     sums_returned: Amount
@@ -116,10 +116,11 @@ def cell_cost(cells: CellSpecs, demand: Demand, workload: Workload, world: int) 
 
     reduced = (cells.summed > 0) * (world > 1) * bags
     merged = reduced / np.maximum(cells.summed, 1)  # this cell's part of the node's sum
-    traded = asked + 2 * wire * (bags - reduced + fetched)
+    both_ways = wire + workload.gradient_size * width
+    traded = asked + both_ways * (bags - reduced + fetched)
     exchange = {
-        "intra_node_byte": (cells.neighbours - 1) * (traded + 2 * wire * reduced * world / cells.neighbours),
-        "inter_node_byte": (world - cells.neighbours) * (traded + 2 * wire * merged),
+        "intra_node_byte": (cells.neighbours - 1) * (traded + both_ways * reduced * world / cells.neighbours),
+        "inter_node_byte": (world - cells.neighbours) * (traded + both_ways * merged),
         "copied_byte": 4 * vector * world * reduced,
     }
 

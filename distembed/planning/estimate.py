@@ -45,7 +45,7 @@ class Estimate:
             phase: defaultdict(partial(np.zeros, world)) for phase in ("route and merge", *PHASES)
         }
         self.tables: dict[str, ShardEstimates] = {}
-        extras, traffic = 0, Traffic(topology)
+        extras, traffic = 0, Traffic(topology, workload)
         for name, placement in placements.items():
             demand = workload.demand(name, world)
             ranks, cost = placement_cost(placement, demand, workload, topology)

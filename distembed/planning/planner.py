@@ -27,7 +27,7 @@ from distembed.planning.skew import Skew
 from distembed.planning.spill import grow_caches, spilled_candidates
 from distembed.planning.topology import Topology
 from distembed.planning.validation import amount, check_known
-from distembed.planning.workload import Table, Use, Workload
+from distembed.planning.workload import CommDtype, Table, Use, Workload, comm_dtypes
 from distembed.tables import TableConfig, find_collections
 from distembed_kernels.update.rules import NEEDS, ROWWISE_ADAGRAD
 
@@ -46,7 +46,7 @@ def plan(
     together: Sequence[Sequence[str]] = (),
     samples: Iterable[Any] | None = None,
     index_dtype: torch.dtype = torch.int64,
-    comm_dtype: torch.dtype | None = None,
+    comm_dtype: CommDtype = None,
 ) -> Plan:
     """Finds the placement of `model`'s tables with the shortest predicted step. Allocates nothing.
 
@@ -143,7 +143,7 @@ def _workload_of(
     samples: Iterable[Any] | None,
     optimizer: type[Optimizer] | Optimizer | None,
     index_dtype: torch.dtype,
-    comm_dtype: torch.dtype | None,
+    comm_dtype: CommDtype,
 ) -> Workload:
     if not isinstance(model, nn.Module):
         raise PlanError(
@@ -161,8 +161,7 @@ def _workload_of(
         )
     if index_dtype not in (torch.int32, torch.int64):
         raise PlanError(f"index_dtype is {index_dtype!r}, expected torch.int32 or torch.int64")
-    if comm_dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
-        raise PlanError(f"comm_dtype is {comm_dtype!r}, expected None, torch.float16 or torch.bfloat16")
+    forward, backward = comm_dtypes(comm_dtype)
     rule = ROWWISE_ADAGRAD if optimizer is None else getattr(optimizer, "rule", None)
     if not isinstance(rule, int) or rule not in NEEDS:
         raise PlanError(f"the optimizer is {optimizer!r}, expected a class from distembed.optim")
@@ -196,7 +195,7 @@ def _workload_of(
             tables[name] = Table(*shapes.pop(), rule, uses, index_size=18 + 16 * (dynamic.admit_after > 1))
     rows = {id(parameter) for collection in collections for parameter in collection.parameters()}
     dense = sum(p.numel() * p.element_size() for p in model.parameters() if _is_dense(p, rows))
-    return Workload(tables, batch_size, index_dtype.itemsize, (comm_dtype or torch.float32).itemsize, dense)
+    return Workload(tables, batch_size, index_dtype.itemsize, forward.itemsize, dense, backward.itemsize)
 
 
 def _is_dense(parameter: nn.Parameter, tables: set[int]) -> bool:

@@ -9,13 +9,14 @@ import numpy as np
 from distembed.planning.cost import Amount, Cost
 from distembed.planning.placement import Placement
 from distembed.planning.topology import Topology
-from distembed.planning.workload import Table
+from distembed.planning.workload import Table, Workload
 
 HEADER_WORDS = 5  # that every call sends to each rank, beside two for each route to the fullest rank
 
 
 class Traffic:
-    def __init__(self, topology: Topology) -> None:
+    def __init__(self, topology: Topology, workload: Workload) -> None:
+        self.gradient_per_output = workload.gradient_size / workload.value_size  # in bytes
         self.world, self.local = topology.world_size, topology.local_world_size
         self.node = np.arange(self.world) // self.local
         # What each rank trades with one requester, summed over the cells that it owns.
@@ -65,6 +66,7 @@ class Traffic:
         outputs = self.returned * (world - 1) + self.reduced * (world - served) + relayed * (served - 1)
         gradients = self.returned.sum() - self.returned + self.relayed.sum() - relayed
         gradients += (np.bincount(node, self.reduced)[node] - self.reduced) * served
+        gradients *= self.gradient_per_output
         words = sum(HEADER_WORDS + 2 * routes.max(1).sum() for routes in self.routes.values())
         headers = 8 * (world - 1) * (words + len(self.sends_bags))
         return {

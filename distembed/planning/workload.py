@@ -7,12 +7,27 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from distembed.errors import PlanError
 from distembed.planning.skew import Skew, uniform_distinct
 from distembed.planning.validation import amount, integer, set_frozen
 from distembed_kernels.buckets import bucket_count, bucket_start, nearest_bucket
 from distembed_kernels.update.rules import NEEDS
+
+CommDtype = torch.dtype | tuple[torch.dtype | None, torch.dtype | None] | None
+
+
+def comm_dtypes(given: CommDtype) -> tuple[torch.dtype, torch.dtype]:
+    """The dtypes of outputs and of gradients between ranks, from the `comm_dtype` of `shard` or `plan`."""
+    pair = given if isinstance(given, tuple | list) else (given, given)
+    allowed = None, torch.float32, torch.float16, torch.bfloat16
+    if len(pair) != 2 or any(each not in allowed for each in pair):
+        raise PlanError(
+            f"comm_dtype is {given!r}, expected torch.float32, torch.float16 or torch.bfloat16, "
+            "or a pair of those for forward and backward"
+        )
+    return pair[0] or torch.float32, pair[1] or torch.float32
 
 
 class Use(NamedTuple):
@@ -78,12 +93,14 @@ class Workload:
     tables: dict[str, Table]
     batch_size: int  # per rank
     index_size: int = 8  # bytes of an id or a length on the wire
-    value_size: int = 4  # bytes of an output or a gradient on the wire
+    value_size: int = 4  # bytes of an output on the wire
     dense_bytes: int = 0  # of the parameters outside the tables
+    gradient_size: int = 0  # bytes of a gradient on the wire; 0 stands for `value_size`
 
     def __post_init__(self) -> None:
         for name, least in ("batch_size", 1), ("index_size", 1), ("value_size", 1), ("dense_bytes", 0):
             set_frozen(self, **{name: integer(name, getattr(self, name), least)})
+        set_frozen(self, gradient_size=integer("gradient_size", self.gradient_size, 0) or self.value_size)
 
     @cached_property
     def collections(self) -> int:

@@ -163,3 +163,14 @@ def test_half_precision_traffic_is_close(ranks, dtype, tolerance):
     scenario = Scenario(plan=MIXED, options={"comm_dtype": dtype})
     narrow = check(ranks, 2, scenario, tolerance)
     assert not torch.equal(narrow[0][0][0], ranks(2, train, replace(scenario, options={}))[0][0][0])
+
+
+@pytest.mark.parametrize("narrow", ["forward", "backward"])
+def test_each_direction_has_a_comm_dtype_of_its_own(narrow):
+    """The loss is linear, so narrow outputs leave the tables exact, and narrow gradients the outputs."""
+    scenario = Scenario(plan=MIXED, sizes=((4, 3),))
+    pair = (torch.bfloat16, torch.float32) if narrow == "forward" else (torch.float32, torch.bfloat16)
+    exact = simulate(2, train, replace(scenario, optimizer="SGD"))[0]
+    found = check(simulate, 2, replace(scenario, optimizer="SGD", options={"comm_dtype": pair}), 6e-2)[0]
+    assert all(map(torch.equal, found[0], exact[0])) == (narrow == "backward")
+    assert all(map(torch.equal, found[1].values(), exact[1].values())) == (narrow == "forward")

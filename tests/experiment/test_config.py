@@ -90,6 +90,8 @@ def test_an_override_is_read_by_its_keys_type_and_survives_saving(tmp_path, over
         ("model.linear=maybe", "expected true or false"),
         ("train=3", "train is '3', expected `key: value` pairs"),
         ("sharding.index_dtype=int16", "expected one of int64, int32"),
+        ("sharding.comm_dtype=[fp16]", "expected one type or [forward, backward]"),
+        ("sharding.comm_dtype=[fp16, int8]", "expected one of null, fp32, fp16, bf16"),
         ("flags.backend=cuda", "flag backend is 'cuda'"),
         ("data.sparse=[a", "cannot read '[a'"),
         ("data.multi_hot={genres: |}", "`|` needs quotes"),

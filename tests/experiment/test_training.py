@@ -196,3 +196,10 @@ def test_mlperf_trains_with_capped_rows(tmp_path):
     )
     first, *_, last = (line["loss"] for line in metrics(tmp_path) if line["split"] == "train")
     assert last < first and result["counters"]["ids_looked_up"] > 3 * 190 * 26
+
+
+@pytest.mark.slow
+def test_a_comm_dtype_for_each_direction(ranks, tmp_path):
+    ranks(2, train, *SMALL, "sharding.comm_dtype=[fp32, fp16]", "train.max_steps=2", f"output={tmp_path}")
+    workload = de.Plan.load(tmp_path / "plan.json").workload
+    assert (workload.value_size, workload.gradient_size) == (4, 2)

@@ -58,7 +58,7 @@ def jobs(draw):
         "optimizer": draw(st.sampled_from(OPTIMIZERS)),
         "wire": {
             "index_dtype": draw(st.sampled_from([torch.int64, torch.int32])),
-            "comm_dtype": draw(st.sampled_from([None, torch.bfloat16])),
+            "comm_dtype": draw(st.sampled_from([None, (torch.bfloat16, None), (None, torch.float16)])),
         },
         "weighted": draw(st.booleans()),
         "power": draw(st.sampled_from([0.0, 1.05])),

@@ -221,7 +221,11 @@ class ShardingConfig:
     together: list[list[str]] = field(default_factory=list)
     calibration: str | None = None  # rates that `distembed plan` measured
     index_dtype: str = _one_of("int64", "int32")
-    comm_dtype: str | None = _one_of(None, "fp16", "bf16")
+    comm_dtype: str | list[str] | None = _one_of(None, "fp32", "fp16", "bf16")  # or [forward, backward]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.comm_dtype, list) and len(self.comm_dtype) != 2:
+            raise ValueError(f"comm_dtype is {self.comm_dtype}, expected one type or [forward, backward]")
 
 
 def _size() -> Any:
