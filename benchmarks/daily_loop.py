@@ -22,7 +22,7 @@ from torch import nn
 import distembed as de
 from distembed.experiment.config import load_config
 from distembed.experiment.data import Encoder
-from distembed.experiment.model_setup import model_for
+from distembed.experiment.training.model_setup import model_for
 
 PERIODS = 10
 USERS = "data.dynamic=[user]", "data.table_rows.user=12000"  # of 16,554

@@ -15,14 +15,14 @@ from torch.autograd.profiler_util import FunctionEvent
 from torch.profiler import ProfilerActivity, profile, supported_activities
 
 import distembed as de
+from distembed.diagnostics.bench import Target
 from distembed.experiment.config import load_config
 from distembed.experiment.data import Batch, open_data
-from distembed.experiment.diagnostics.timing import Target
-from distembed.experiment.evaluation import logits_of
-from distembed.experiment.job import Job, pick_device
-from distembed.experiment.model_setup import model_for, plan_for, shard_for
-from distembed.experiment.optimizers import Optimizers
+from distembed.experiment.tasks.metrics import logits_of
 from distembed.experiment.tasks.task import pinned
+from distembed.experiment.training.model_setup import model_for, plan_for, shard_for
+from distembed.experiment.training.optimizers import Optimizers
+from distembed.job import Job, pick_device
 
 BATCHES, WARM_UPS = 8, 10
 # Rows a table, samples and steps. MLPerf's batch of 65,536 is shared by eight GPUs.

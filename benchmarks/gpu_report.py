@@ -115,14 +115,13 @@ def machine() -> tuple[int, list[tuple[str, str]]]:
     sys.path[:0] = SOURCES
     import torch
 
-    from distembed.experiment.diagnostics.environment import describe
-    from distembed.experiment.errors import ConfigError
-    from distembed.experiment.job import pick_device
+    from distembed.diagnostics.environment import describe
+    from distembed.job import CommandError, pick_device
 
     device = pick_device()
     try:
         facts = describe(device)
-    except ConfigError as error:
+    except CommandError as error:
         sys.exit(f"Error: {error}")
     commit = subprocess.getoutput(f"git -C {shlex.quote(str(ROOT))} describe --always --dirty 2>/dev/null")
     facts = [("date", f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"), ("commit", commit or "unknown"), *facts]

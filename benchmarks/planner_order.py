@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 import distembed as de
-from distembed.experiment.calibration import calibrate, stepper, time_steps
-from distembed.experiment.job import Job, join, launch, pick_device
+from distembed.diagnostics.calibration import calibrate, stepper, time_steps
+from distembed.job import Job, join, launch, pick_device
 
 BATCH, BATCHES, PASSES, STEPS = 2048, 6, 7, 3
 MODELS = {  # rows, columns and ids per sample of each table

@@ -47,9 +47,9 @@ def first_step(folder: Path, started: float) -> tuple[float, float]:
 
     import torch
 
-    from distembed.experiment.job import Job
     from distembed.experiment.training import run, trainer
     from distembed.experiment.training.resuming import config_for
+    from distembed.job import Job
 
     class Stepped(Exception):
         pass
@@ -93,8 +93,8 @@ def bytes_read(folder: Path) -> int:
     """On each rank. Returns the most that one reads."""
     import torch
 
-    from distembed.experiment.data.streaming import footers
-    from distembed.experiment.job import join
+    from distembed.experiment.data.streaming import parquet_files
+    from distembed.job import join
 
     sizes = []
 
@@ -103,7 +103,7 @@ def bytes_read(folder: Path) -> int:
             sizes.append(len(contents := super().read(size)))
             return contents
 
-    footers.open_binary = CountingFile
+    parquet_files.open_binary = CountingFile
     with join(torch.device("cpu")) as job:
         data = opened(folder, job)
         for split in ["train", *["validation"] * 4, "test"]:
@@ -113,7 +113,7 @@ def bytes_read(folder: Path) -> int:
 
 
 def main() -> None:
-    from distembed.experiment.job import launch
+    from distembed.job import launch
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, default=500_000, help="the usual size")

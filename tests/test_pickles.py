@@ -142,3 +142,12 @@ def test_a_model_on_several_ranks_is_copied_but_not_pickled():
             pickle.dumps(model)
 
     simulate(2, rank)
+
+
+@pytest.mark.parametrize(
+    "path", ["ranking_models.TwoTower", "models.Recommender", "models.interactions.CrossNetwork"]
+)
+def test_the_commands_models_are_found_under_their_old_paths(path):
+    module, _, name = path.rpartition(".")
+    found = pickle.loads(f"cdistembed.experiment.{module}\n{name}\n.".encode())
+    assert issubclass(found, torch.nn.Module) and found.__name__ == name

@@ -1,24 +1,19 @@
 """`distembed COMMAND`."""
 
-from importlib import import_module
 from typing import Any
 
 import click
 
 from distembed import __version__
-from distembed.experiment.errors import USER_ERRORS, one_line
-
-COMMANDS = ("train", "plan", "export", "predict", "recommend", "embeddings", "bench", "doctor")
+from distembed.experiment.commands import COMMANDS
+from distembed.job import USER_ERRORS, one_line
 
 
 class _Commands(click.Group):
-    """Imports only the command that runs."""
+    """Lists the commands in the order of their use, and reports a user's mistake in one line."""
 
     def list_commands(self, context: click.Context) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, context: click.Context, name: str) -> click.Command | None:
-        return import_module(f"distembed.experiment.commands.{name}").command if name in COMMANDS else None
+        return list(self.commands)
 
     def invoke(self, context: click.Context) -> Any:
         try:
@@ -34,7 +29,7 @@ class _Commands(click.Group):
             raise click.ClickException(one_line(error)) from error
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="distembed")
 def main() -> None:
     """Train, plan and export recommenders with sharded embedding tables."""

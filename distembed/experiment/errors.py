@@ -1,19 +1,23 @@
-"""Mistakes that a user can mend, which the command line reports in one line."""
+"""The errors and notes that tell users about their config and data."""
 
 from __future__ import annotations
 
-import re
+import difflib
+import os
+import sys
+from collections.abc import Callable, Iterable
 
-from distembed.errors import CheckpointError, InputError, PlanError
+from distembed.files import Location
+from distembed.job import CommandError, one_line
 
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+Report = Callable[[str], None]
 
 
-class ConfigError(ValueError):
+class ConfigError(CommandError):
     """A config, an override or a run folder cannot be used as given."""
 
 
-class DataError(ValueError):
+class DataError(CommandError):
     """A data file is wrong, or does not suit the `data.*` settings. The message is one line."""
 
     @classmethod
@@ -28,21 +32,40 @@ class DataError(ValueError):
         return cls(" ".join(f"{', '.join(place)}: {cause}".splitlines()))
 
 
-USER_ERRORS = (ConfigError, DataError, PlanError, CheckpointError, InputError, OSError)
-
-
-def one_line(error: BaseException | str) -> str:
-    """A message as one line that is safe to print."""
-    if isinstance(error, OSError) and error.filename is not None:
-        return printable(f"{error.filename}: {error.strerror}")
-    return printable(" ".join(line.strip() for line in str(error).splitlines() if line.strip()))
-
-
-def printable(text: str) -> str:
-    """Escapes control characters. Names from a file may hold some, and a terminal would obey them."""
-    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
-
-
 def quoted_value(text: str) -> str:
     """`text` quoted, escaped and short enough for a message."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+class LineTally:
+    """Counts lines that deserve one note between them."""
+
+    def __init__(self) -> None:
+        self._count = self._first = 0
+
+    def add(self, line: int, count: int = 1) -> None:
+        self._count += count
+        self._first = self._first or line
+
+    def tell(self, report: Report, path: Location, message: str, noun: str) -> None:
+        if self._count:
+            report(f"{path}: {message.format(counted(self._count, noun))}, first at line {self._first}")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown `word`: the nearest known one, or else all of them."""
+    by_lower_case = {name.lower(): name for name in known}
+    if near := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
+        return f"did you mean {by_lower_case[near[0]]}?"
+    return f"expected one of {', '.join(by_lower_case.values())}"
+
+
+def note(text: str) -> None:
+    """Tells the user once, however many ranks read the config."""
+    if os.environ.get("RANK", "0") == "0":
+        print(one_line(text), file=sys.stderr)
+
+
+def counted(count: int, noun: str) -> str:
+    """Returns `count` and `noun`, as in `1 row` and `2,000 rows`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -88,6 +88,12 @@ _MOVED = {
     "inference.shared.modules.SharedEmbedding": "inference.shared_modules:SharedEmbedding",
     "inference.shared.modules.SharedLinear": "inference.shared_modules:SharedLinear",
 }
+# The command line's models. They are imported only when a pickle names one, since that loads pyarrow.
+_MOVED_MODELS = {
+    "experiment.models.interactions": ("experiment.models.dlrm", "CrossNetwork PairwiseDots"),
+    "experiment.models.recommender": ("experiment.models.dlrm", "Recommender"),
+    "experiment.ranking_models": ("experiment.models.ranking", "SASRec Tower TwoTower _Block"),
+}
 
 
 def _torchs_zero_grad(module: nn.Module) -> Callable[..., None]:
@@ -122,7 +128,16 @@ def register() -> None:
     for old, new in _MOVED.items():
         path, _, name = old.rpartition(".")
         vars(_module(path)).setdefault(name, pkgutil.resolve_name(f"distembed.{new}"))
+    for old, (new, names) in _MOVED_MODELS.items():
+        module = sys.modules[f"distembed.{old}"] = ModuleType(f"distembed.{old}")
+        vars(module)["__getattr__"] = partial(_moved_class, new, names.split())
     Plan.__setstate__ = _restore_plan  # type: ignore[attr-defined]  # new pickles hold a plan as JSON
+
+
+def _moved_class(path: str, names: list[str], name: str) -> type:
+    if name not in names:
+        raise AttributeError(name)
+    return pkgutil.resolve_name(f"distembed.{path}:{name}")
 
 
 def _module(path: str) -> ModuleType:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 import distembed as de
-from distembed.experiment.folder import RunFolder
+from distembed.experiment.training.run_folder import RunFolder
 from tests.checkpoint.faulty_disk import KINDS, Disk, Fault, Stopped
 from tests.checkpoint.training import same
 from tests.support.simulated import simulate

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from distembed.experiment.config import split_arguments
-from distembed.experiment.job import Job
 from distembed.experiment.training import run
 from distembed.experiment.training.resuming import config_for
+from distembed.job import Job
 from tests.experiment.runs import assert_same_run, finish, free_port, python, summary, train
 from tests.support import stand_in
 from tests.support.datafiles import write

@@ -14,10 +14,10 @@ from click.testing import CliRunner
 import distembed as de
 from distembed.experiment.cli import main
 from distembed.experiment.config import split_arguments
-from distembed.experiment.job import Job
-from distembed.experiment.model_setup import open_run
 from distembed.experiment.training import run as training_run
+from distembed.experiment.training.model_setup import open_run
 from distembed.experiment.training.resuming import config_for
+from distembed.job import Job
 
 CPU = torch.device("cpu")
 # 721 training rows: the last batch of an epoch has one row, which leaves all but one rank empty.

@@ -17,14 +17,14 @@ import torch
 
 import tests.support.object_store  # noqa: F401
 from distembed import files
-from distembed.experiment.data import DataConfig, DataError, open_data, staging, work_sharing
+from distembed.experiment.data import DataConfig, DataError, open_data, parallel, staging
 from distembed.experiment.data.reading import lines
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.folder import RunFolder
-from distembed.experiment.job import Job
 from distembed.experiment.locations import copy_folder
 from distembed.experiment.tasks import Binary
 from distembed.experiment.training.checkpoints import Checkpoints
+from distembed.experiment.training.run_folder import RunFolder
+from distembed.job import Job
 from tests.experiment.runs import (
     CPU,
     SMALL,
@@ -181,13 +181,13 @@ def prepared(group, folder, config):
     def take_piece(place):
         return plain_take(place and (*place[:2], Path(folder, "out of reach", "copy")))
 
-    plain_take = work_sharing._take_piece
-    take_piece.__module__, take_piece.__qualname__ = work_sharing.__name__, "_take_piece"
+    plain_take = parallel._take_piece
+    take_piece.__module__, take_piece.__qualname__ = parallel.__name__, "_take_piece"
     with (
         mock.patch.object(tempfile, "tempdir", str(own_disk)),
         mock.patch.object(staging, "read_file", slow_read),
         mock.patch.object(lines, "BLOCK_BYTES", 600),
-        mock.patch.multiple(work_sharing, _take_piece=take_piece, _PIECE_BYTES=2000),
+        mock.patch.multiple(parallel, _take_piece=take_piece, _PIECE_BYTES=2000),
     ):
         try:
             data = open_data(config, 0, job=Job(CPU, group, timeout=0.9))
@@ -247,7 +247,7 @@ def test_prepared_data_may_lie_in_a_store(store, tmp_path):
 
 def test_a_job_stops_once_another_has_taken_its_run_in_a_store(store):
     def take_over():
-        with mock.patch("distembed.experiment.folder._JOB", "another"):
+        with mock.patch("distembed.experiment.training.run_folder._JOB", "another"):
             RunFolder.at(store).claim(chose_batch_size=False)
 
     with at_call("loss", 12, take_over), pytest.raises(ConfigError, match="another job has resumed the run"):

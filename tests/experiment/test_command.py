@@ -104,7 +104,7 @@ def test_nproc_trains_as_one_process_does(small_run):
 
 
 def test_too_many_ranks_are_refused_before_any_starts(monkeypatch):
-    monkeypatch.setattr("distembed.experiment.commands.train.launch", lambda *_: pytest.fail("launched"))
+    monkeypatch.setattr("distembed.experiment.commands.training.launch", lambda *_: pytest.fail("launched"))
     result = CliRunner().invoke(main, ["train", "--nproc", "100000000"])
     assert result.exit_code == 1 and "over the limit of 1,024 ranks" in result.output
 

@@ -9,8 +9,8 @@ import torch
 
 import distembed as de
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.folder import RunFolder
-from tests.data.test_dynamic_columns import dynamic_id
+from distembed.experiment.training.run_folder import RunFolder
+from tests.experiment.data.test_dynamic_columns import dynamic_id
 from tests.experiment.runs import SMALL, assert_same_run, summary, train, weights
 from tests.inference.test_commands import aucs, distembed, predictions, scores_of_the_run
 from tests.support.datafiles import write

@@ -12,9 +12,9 @@ import torch
 from sklearn.metrics import log_loss, mean_absolute_error, roc_auc_score, root_mean_squared_error
 
 from distembed.experiment.config import load_config
-from distembed.experiment.evaluation import group_auc
-from distembed.experiment.job import Job
-from distembed.experiment.model_setup import open_run
+from distembed.experiment.tasks.metrics import group_auc
+from distembed.experiment.training.model_setup import open_run
+from distembed.job import Job
 from tests.experiment.runs import CPU, assert_same_run, distembed, printed_rows, summary, train, weights
 from tests.support.datafiles import write
 from tests.test_manual import examples

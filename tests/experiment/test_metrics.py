@@ -2,8 +2,8 @@ import pytest
 import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
-from distembed.experiment.evaluation import ScoreCounter
-from distembed.experiment.job import Job
+from distembed.experiment.tasks.metrics import ScoreCounter
+from distembed.job import Job
 
 CPU = torch.device("cpu")
 

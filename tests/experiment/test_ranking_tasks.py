@@ -15,8 +15,8 @@ import torch.nn.functional as F
 import distembed as de
 from distembed.experiment.config import load_config
 from distembed.experiment.errors import DataError
-from distembed.experiment.job import Job
 from distembed.experiment.tasks import open_task
+from distembed.job import Job
 from tests.experiment.runs import CPU, assert_same_run, distembed, printed_rows, summary, train
 from tests.support.datafiles import write
 

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 import distembed as de
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.folder import RunFolder
+from distembed.experiment.training.run_folder import RunFolder
 from tests.experiment.runs import SMALL, assert_same_run, free_port, python, summary, train
 
 SCHEDULE = "optimizer={warmup_steps: 5, decay: cosine}"

@@ -11,8 +11,8 @@ import distembed as de
 from distembed.experiment.config import load_config
 from distembed.experiment.data import open_data
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.job import Job
-from distembed.experiment.model_setup import model_for, open_run
+from distembed.experiment.training.model_setup import model_for, open_run
+from distembed.job import Job
 from tests.experiment.runs import CPU, SMALL, assert_same_run, metrics, summary, train, weights
 
 OWN_MODEL = """

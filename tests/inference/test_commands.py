@@ -11,9 +11,9 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.job import Job
-from distembed.experiment.model_setup import open_run
 from distembed.experiment.serving.served_model import ServedModel
+from distembed.experiment.training.model_setup import open_run
+from distembed.job import Job
 from tests.experiment.runs import distembed, printed_rows, train
 from tests.support.datafiles import write
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from distembed import flags
-from distembed.experiment.diagnostics import kernel_cases
-from distembed.experiment.diagnostics.checks import results_of
+from distembed.diagnostics import kernel_cases
+from distembed.diagnostics.kernel_checks import results_of
 from distembed_kernels import registry
 from distembed_kernels.initial import initialise
 from distembed_kernels.lookup import lookup

@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 import distembed as de
-from distembed.experiment import calibration
-from distembed.experiment.calibration import fit_rates
+from distembed.diagnostics import calibration
+from distembed.diagnostics.calibration import fit_rates
 from distembed.experiment.cli import main
 from distembed.planning.rates import DEFAULTS, Calibration
 from tests.planning.models import GIB, bags

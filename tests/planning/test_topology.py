@@ -6,7 +6,7 @@ import torch
 
 import distembed as de
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.job import pick_device
+from distembed.job import pick_device
 from distembed.planning.topology import host_memory
 
 

@@ -5,7 +5,7 @@ python -m tests.support.compile_kernels
 
 from concurrent.futures import ProcessPoolExecutor
 
-from distembed.experiment.diagnostics import kernel_cases
+from distembed.diagnostics import kernel_cases
 from distembed_kernels.lookup import cpu as lookup
 from distembed_kernels.update import cpu_rows, rules
 

@@ -5,7 +5,7 @@ import difflib
 import functools
 import types
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -29,14 +29,6 @@ def all_keys(schema: Any) -> Iterator[str]:
         yield name
         for member in filter(dataclasses.is_dataclass, alternatives(hint)):
             yield from (f"{name}.{key}" for key in all_keys(member))
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown `word`: the nearest known one, or else all of them."""
-    by_lower_case = {name.lower(): name for name in known}
-    if near := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
-        return f"did you mean {by_lower_case[near[0]]}?"
-    return f"expected one of {', '.join(by_lower_case.values())}"
 
 
 def key_suggestion(root: Any, section: Any, prefix: str, rest: str) -> str:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from distembed.experiment.config.interpolation import Interpolator, references, replaced
-from distembed.experiment.config.keys import suggestion
 from distembed.experiment.config.reader import (
     MISSING,
     KeyPath,
@@ -20,7 +19,7 @@ from distembed.experiment.config.reader import (
 )
 from distembed.experiment.config.schema import Config, ModelConfig
 from distembed.experiment.config.trust import check_self_contained, restrict
-from distembed.experiment.errors import ConfigError
+from distembed.experiment.errors import ConfigError, suggestion
 from distembed.experiment.locations import identity, located
 from distembed.files import Location, PathOrUrl, exists, is_url
 

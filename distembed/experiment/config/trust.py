@@ -1,8 +1,6 @@
 """What a run folder or an export may not do unless the user trusts it, since it may come from anyone."""
 
-import os
 import re
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,7 +10,7 @@ import click
 from distembed.errors import PlanError
 from distembed.experiment.config.interpolation import references
 from distembed.experiment.config.reader import KeyPath, dotted
-from distembed.experiment.errors import ConfigError, one_line, quoted_value
+from distembed.experiment.errors import ConfigError, note, quoted_value
 from distembed.experiment.locations import absolute
 from distembed.planning import SSD, Plan
 
@@ -70,12 +68,6 @@ def _names_a_folder(plan: str) -> bool:
         return any(isinstance(each.storage, SSD) for each in Plan.load(absolute(plan)).placements.values())
     except PlanError:
         return False  # whatever needs the plan reports it
-
-
-def note(text: str) -> None:
-    """Tells the user once, however many ranks read the config."""
-    if os.environ.get("RANK", "0") == "0":
-        print(one_line(text), file=sys.stderr)
 
 
 def _scratch_keys(values: dict[str, Any]) -> Iterator[tuple[KeyPath, str | None]]:

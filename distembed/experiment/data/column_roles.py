@@ -12,18 +12,17 @@ from torch import nn
 
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import CellBlock
-from distembed.experiment.data.dynamic_columns import spelt_as_in
 from distembed.experiment.data.hashing import hash_text
-from distembed.experiment.data.notes import Report
 from distembed.experiment.data.parsing import AmbiguousNumber, BadValue, as_ids, matches, numbers
 from distembed.experiment.data.reading.columns import (
     WantedColumns,
     natural_order,
     normalized_name,
+    spelt_as_in,
     split_type,
 )
 from distembed.experiment.data.splitting import Splitter
-from distembed.experiment.errors import DataError, quoted_value
+from distembed.experiment.errors import DataError, Report, quoted_value
 
 _SAMPLE_ROWS = 50_000
 _FEW_VALUES = 32

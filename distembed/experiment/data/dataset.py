@@ -27,19 +27,18 @@ from distembed.experiment.data.generated import (
 )
 from distembed.experiment.data.growing import EarlierModel
 from distembed.experiment.data.interactions import Interactions
+from distembed.experiment.data.parallel import SharedFolder, fill_together
 from distembed.experiment.data.preparation import INTERACTIONS, Preparation, stored_splits
 from distembed.experiment.data.public_datasets import with_defaults
 from distembed.experiment.data.row_history import FOLDER as HISTORY
 from distembed.experiment.data.row_history import RowHistory
-from distembed.experiment.data.shared_folder import SharedFolder
 from distembed.experiment.data.splitting import SPLITS, TRAIN, split_sizes
 from distembed.experiment.data.streaming.opening import check_not_streamed_before, open_stream
 from distembed.experiment.data.streaming.rows import StreamedRows
-from distembed.experiment.data.work_sharing import fill_together
 from distembed.experiment.errors import DataError
-from distembed.experiment.job import Job
 from distembed.experiment.locations import copy_folder
 from distembed.files import Location
+from distembed.job import Job
 
 _UNREAD_KEYS = {
     "binary": ("item", "history", "repeats"),

@@ -6,40 +6,38 @@ import hashlib
 import json
 import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from distembed.experiment.config import apply_overrides
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.batches import Batch, to_batch
 from distembed.experiment.data.cells import CellBlock
-from distembed.experiment.data.dense_columns import DenseFeature, encode_dense
-from distembed.experiment.data.dynamic_columns import raw_ids
 from distembed.experiment.data.encoded_rows import EncodedRows, transpose_bags
+from distembed.experiment.data.features import (
+    DenseFeature,
+    SparseFeature,
+    encode_dense,
+    ids_of_distinct_values,
+)
 from distembed.experiment.data.hashing import hash_text
-from distembed.experiment.data.notes import Report
-from distembed.experiment.data.parsing import UNKNOWN, BadValue, as_ids, is_empty, matches
+from distembed.experiment.data.parsing import UNKNOWN
 from distembed.experiment.data.public_datasets import data_files
 from distembed.experiment.data.reading.columns import WantedColumns, spellings
 from distembed.experiment.data.side_files import SideFile
 from distembed.experiment.data.staging import StagedFiles
-from distembed.experiment.errors import ConfigError, DataError, printable, quoted_value
+from distembed.experiment.errors import ConfigError, DataError, Report
 from distembed.experiment.locations import located
 from distembed.files import Location, PathOrUrl, read_bytes, write_bytes
+from distembed.job import printable
 
-EMPTY, UNSEEN, RESERVED = 0, 1, 2  # two rows of every vocabulary or hashed table, and the first ordinary one
-_MOST_HASHED_TOGETHER = 2048  # distinct values of a column; with more, its own array stays in cache better
 VERSIONS = 1, 2  # of encoder.json; 2 only where a vocabulary has grown, and so is not in order of hash
 # The settings that say how to read a file, as opposed to which file or how to fit.
 _SAVED_KEYS = ("format", "columns", "label", "multi_hot", "padding", "separator", "encoding", "quoting")
@@ -62,99 +60,6 @@ _PREDICT_KEYS = (
     "quoting",
     "time_format",
 )
-
-
-@dataclass(frozen=True)
-class SparseFeature:
-    name: str  # safe as the name of a table or a module
-    column: str
-    rows: int  # the capacity, of a dynamic table
-    ids_per_sample: float
-    mapping: str  # "vocabulary", "hash", "dynamic", or "index" for values that are row numbers already
-    numeric: bool  # 7, 07 and 7.0 are one value
-    multi_hot: bool
-    vocabulary: pa.StringArray | None = field(default=None, repr=False)  # in order of row
-    spellings: pa.StringArray | None = field(default=None, repr=False)  # of a numeric one, as in the files
-
-    def ids(self, values: pa.StringArray, mark: str) -> np.ndarray:
-        if pa.types.is_integer(values.type):  # see `Cells.each`
-            if self.mapping == "dynamic" and not values.null_count and values.type != pa.uint64():
-                return values.to_numpy().astype(np.int64)
-            values = values.cast(pa.string()).fill_null("")
-        elif self.numeric:
-            values = as_ids(values, mark)[0]
-        if self.mapping == "index":
-            return self._indices(values)
-        return _ids_of_columns([self], values, [len(values)])[0]
-
-    def rows_of(self, keys: np.ndarray) -> np.ndarray:
-        """The rows of the values with these hashes, in a table that is hashed or has a vocabulary."""
-        if self.mapping == "hash":
-            return RESERVED + (keys % np.uint64(self.rows - RESERVED)).astype(np.int32)
-        return RESERVED + self.places(keys)  # the place -1 gives UNSEEN
-
-    def places(self, keys: np.ndarray) -> np.ndarray:
-        """Where the values with these hashes are in the vocabulary, or -1."""
-        known, places = self._by_hash
-        order = keys.argsort()  # searching in order keeps the vocabulary in cache
-        found = np.empty(len(keys), np.int32)
-        found[order] = known[:-1].searchsorted(keys[order])
-        return np.where(known[found] == keys, places[found], -1)
-
-    @property
-    def has_grown(self) -> bool:
-        return self.vocabulary is not None and bool((np.diff(self._by_hash[1][:-1]) < 0).any())
-
-    @cached_property
-    def _by_hash(self) -> tuple[np.ndarray, np.ndarray]:
-        """The vocabulary's hashes, ascending, and their places; with a spare for a search past the end."""
-        keys = hash_text(self.vocabulary)
-        order = np.argsort(keys, kind="stable").astype(np.int32)
-        return np.append(keys[order], np.uint64(0)), np.append(order, np.int32(-1))
-
-    def _indices(self, values: pa.StringArray) -> np.ndarray:
-        ids = pc.if_else(matches(values, "^[0-9]{1,10}$"), values, "-1").cast(pa.int64()).to_numpy()
-        if (bad := (ids < 0) | (ids >= self.rows)).any():
-            at = int(bad.argmax())
-            raise BadValue(
-                at, f"found {quoted_value(values[at].as_py())}, expected an id from 0 to {self.rows - 1}"
-            )
-        return ids.astype(np.int32)
-
-
-def _ids_of_columns(
-    features: Sequence[SparseFeature], values: pa.StringArray, sizes: Sequence[int]
-) -> list[np.ndarray]:
-    """Each feature's ids. `values` are their columns end to end, and all or none of them are dynamic."""
-    parts = [slice(*pair) for pair in pairwise(accumulate(sizes, initial=0))]
-    if features[0].mapping == "dynamic":
-        ids = raw_ids(values)
-    else:
-        keys = hash_text(values)
-        ids = np.concatenate([each.rows_of(keys[part]) for each, part in zip(features, parts, strict=True)])
-        ids[is_empty(values)] = EMPTY
-    return [ids[part] for part in parts]
-
-
-def _distinct_ids(features: Sequence[SparseFeature], block: CellBlock) -> list[np.ndarray]:
-    """For each feature, the ids of its column's distinct values.
-
-    Short columns that are alike are hashed as one array, since a small block's time goes into the calls.
-    """
-    ids: dict[int, np.ndarray] = {}
-    groups: dict[tuple[str, bool, bool], list[int]] = defaultdict(list)
-    for at, feature in enumerate(features):
-        values = block.columns[feature.column].values
-        if feature.mapping == "index" or len(values) > _MOST_HASHED_TOGETHER or values.type != pa.string():
-            ids[at] = block.convert(feature.column, feature.ids, lists=True)
-        else:
-            groups[block.marks[feature.column], feature.numeric, feature.mapping == "dynamic"].append(at)
-    for (mark, numeric, _), places in groups.items():
-        alike = [features[at] for at in places]
-        columns = [block.columns[feature.column].values for feature in alike]
-        values = as_ids(pa.concat_arrays(columns), mark)[0] if numeric else pa.concat_arrays(columns)
-        ids.update(zip(places, _ids_of_columns(alike, values, [*map(len, columns)]), strict=True))
-    return [ids[at] for at in range(len(features))]
 
 
 @dataclass
@@ -216,7 +121,7 @@ class Encoder:
         return to_batch(rows, [feature.name for feature in self.features], len(rows))
 
     def encode(self, block: CellBlock, labels: np.ndarray) -> EncodedRows:
-        dense, distinct = encode_dense(self.scalings, block), _distinct_ids(self.features, block)
+        dense, distinct = encode_dense(self.scalings, block), ids_of_distinct_values(self.features, block)
         lengths, ids = np.ones((len(self.features), len(block)), np.uint16), [np.empty(0, np.int32)]
         for at, feature in enumerate(self.features):
             cells = block.columns[feature.column]

@@ -15,17 +15,26 @@ import pyarrow as pa
 from distembed.experiment.config.schema import MAX_TABLE_ROWS, DataConfig
 from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.column_roles import ColumnRoles
-from distembed.experiment.data.dense_columns import DenseFeature, holds_vectors, signed_log, vectors
-from distembed.experiment.data.dynamic_columns import DistinctIds, default_capacity, may_overflow, raw_ids
 from distembed.experiment.data.encoded_rows import EncodedRows
-from distembed.experiment.data.encoder import RESERVED, Encoder, SparseFeature
+from distembed.experiment.data.encoder import Encoder
+from distembed.experiment.data.features import (
+    RESERVED,
+    DenseFeature,
+    DistinctIds,
+    SparseFeature,
+    default_capacity,
+    holds_vectors,
+    may_overflow,
+    raw_ids,
+    signed_log,
+    vectors,
+)
 from distembed.experiment.data.hashing import hash_text
-from distembed.experiment.data.notes import Report
+from distembed.experiment.data.parallel import thread_map
 from distembed.experiment.data.parsing import amounts, as_ids, is_empty, labels, numbers, weights
 from distembed.experiment.data.reading.columns import normalized_name
 from distembed.experiment.data.splitting import Splitter
-from distembed.experiment.data.thread_map import thread_map
-from distembed.experiment.errors import DataError, quoted_value
+from distembed.experiment.errors import DataError, Report, quoted_value
 
 _SKEWED = 2.0
 _FEW_WORDS = 1000

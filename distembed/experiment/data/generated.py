@@ -11,11 +11,11 @@ from itertools import product
 import numpy as np
 
 from distembed.experiment.config.schema import DataConfig, GeneratedConfig
-from distembed.experiment.data.dense_columns import DenseFeature
-from distembed.experiment.data.dynamic_columns import default_capacity, spelt_as_in
 from distembed.experiment.data.encoded_rows import EncodedRows, concatenated_ranges, transpose_bags
-from distembed.experiment.data.encoder import Encoder, SparseFeature
+from distembed.experiment.data.encoder import Encoder
+from distembed.experiment.data.features import DenseFeature, SparseFeature, default_capacity
 from distembed.experiment.data.hashing import mix, stream
+from distembed.experiment.data.reading.columns import spelt_as_in
 from distembed.experiment.errors import DataError, quoted_value
 
 _ZIPF = 1.05

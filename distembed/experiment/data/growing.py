@@ -17,18 +17,16 @@ from distembed.experiment.data.column_roles import (
     other_columns,
     wanted_columns,
 )
-from distembed.experiment.data.dynamic_columns import default_capacity, spelt_as_in
-from distembed.experiment.data.encoder import RESERVED, Encoder, SparseFeature
+from distembed.experiment.data.encoder import Encoder
+from distembed.experiment.data.features import RESERVED, SparseFeature, default_capacity
 from distembed.experiment.data.fitting import ColumnCounter, DynamicCounter, VocabularyCounter, fit
 from distembed.experiment.data.hashing import hash_text
-from distembed.experiment.data.notes import Report
 from distembed.experiment.data.public_datasets import with_defaults
-from distembed.experiment.data.reading.columns import WantedColumns
+from distembed.experiment.data.reading.columns import WantedColumns, spelt_as_in
 from distembed.experiment.data.row_history import RowHistory
 from distembed.experiment.data.splitting import Splitter
-from distembed.experiment.errors import DataError, quoted_value
+from distembed.experiment.errors import DataError, Report, counted, quoted_value
 from distembed.files import Location
-from distembed.planning.formatting import counted
 
 _FULLEST = 0.625  # of a dynamic table that keeps its capacity; at 0.75 some buckets overflow
 _FEATURE_KEYS = "sparse", "dense", "dynamic"

@@ -12,16 +12,13 @@ import numpy as np
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import CellBlock, Cells
 from distembed.experiment.data.encoder import Encoder
-from distembed.experiment.data.entities import Entities, side_file_of
 from distembed.experiment.data.fitting import block_labels, block_weights
 from distembed.experiment.data.hashing import hash_text, mix
-from distembed.experiment.data.interactions import Events, Interactions
-from distembed.experiment.data.notes import Report
+from distembed.experiment.data.interactions import Entities, Events, Interactions, side_file_of
 from distembed.experiment.data.parsing import as_ids, is_empty
 from distembed.experiment.data.splitting import DROPPED, TEST, TRAIN, VALIDATION, Splitter
 from distembed.experiment.data.staging import StagedFiles
-from distembed.experiment.errors import DataError
-from distembed.planning.formatting import counted
+from distembed.experiment.errors import DataError, Report, counted
 
 
 @dataclass(frozen=True)

@@ -26,20 +26,20 @@ from distembed.experiment.data.column_roles import (
     wanted_columns,
 )
 from distembed.experiment.data.encoded_rows import EncodedRows, StoredSplit
-from distembed.experiment.data.encoder import Encoder, SparseFeature
+from distembed.experiment.data.encoder import Encoder
+from distembed.experiment.data.features import SparseFeature
 from distembed.experiment.data.fitting import encode_labelled, fit
 from distembed.experiment.data.growing import EarlierModel, grow
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.interaction_reader import InteractionReader
-from distembed.experiment.data.overlap import splits_after, untrained_test_rows
+from distembed.experiment.data.parallel import Workers
 from distembed.experiment.data.parsing import UNKNOWN, as_ids
 from distembed.experiment.data.public_datasets import data_files, find_movies, read_movies, with_defaults
 from distembed.experiment.data.reading.columns import WantedColumns
 from distembed.experiment.data.reading.files import FoundFile, find_files
-from distembed.experiment.data.row_history import Record, RowHistory
+from distembed.experiment.data.row_history import Record, RowHistory, splits_after, untrained_test_rows
 from distembed.experiment.data.splitting import SPLITS, TEST, TRAIN, Splitter
 from distembed.experiment.data.staging import StagedFiles, read_side_file
-from distembed.experiment.data.work_sharing import Workers
 from distembed.experiment.errors import DataError, quoted_value
 from distembed.experiment.locations import identity, located, size_and_version
 from distembed.files import Location

@@ -13,11 +13,10 @@ import pyarrow.compute as pc
 
 from distembed.experiment.config.schema import RANKING_TASKS, DataConfig
 from distembed.experiment.data.cells import CellBlock, Cells
-from distembed.experiment.data.notes import Report
 from distembed.experiment.data.parsing import as_ids
 from distembed.experiment.data.reading.columns import WantedColumns
 from distembed.experiment.data.reading.files import FoundFile, find_files, read_file
-from distembed.experiment.errors import DataError
+from distembed.experiment.errors import DataError, Report
 from distembed.experiment.locations import located
 from distembed.files import Location, PathOrUrl, exists
 

@@ -11,11 +11,10 @@ import pyarrow as pa
 
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import CellBlock, Cells, DataFile, as_lists
-from distembed.experiment.data.dynamic_columns import spelt_as_in
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.parsing import as_ids, is_empty
 from distembed.experiment.data.public_datasets import JOINED, MOVIE_COLUMN, join_movies
-from distembed.experiment.data.reading.columns import normalized_name, spellings
+from distembed.experiment.data.reading.columns import normalized_name, spellings, spelt_as_in
 from distembed.experiment.errors import DataError, quoted_value
 
 _SPELT = ""  # the column of keys as the file spells them, if that is not their shortest form

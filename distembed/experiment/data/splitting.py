@@ -10,8 +10,7 @@ from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.hashing import permutation
 from distembed.experiment.data.staging import StagedFiles
-from distembed.experiment.errors import DataError
-from distembed.planning.formatting import counted
+from distembed.experiment.errors import DataError, counted
 
 SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST, DROPPED = range(4)

@@ -15,17 +15,16 @@ from tqdm import tqdm
 
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import CellBlock, Cells, DataFile, as_lists
-from distembed.experiment.data.dynamic_columns import spelt_as_in
-from distembed.experiment.data.notes import LineTally, Report
+from distembed.experiment.data.parallel import Workers
 from distembed.experiment.data.parsing import UNKNOWN, evident_decimal_mark
 from distembed.experiment.data.public_datasets import JOINED, MOVIE_COLUMN, join_movies
-from distembed.experiment.data.reading.columns import MissingColumn, WantedColumns, spellings
+from distembed.experiment.data.reading.columns import MissingColumn, WantedColumns, spellings, spelt_as_in
 from distembed.experiment.data.reading.files import FoundFile, find_files, read_file
 from distembed.experiment.data.side_files import SideFile
 from distembed.experiment.data.times import TimeFormat
-from distembed.experiment.data.work_sharing import Workers
-from distembed.experiment.errors import DataError, printable, quoted_value
+from distembed.experiment.errors import DataError, LineTally, Report, quoted_value
 from distembed.files import Location
+from distembed.job import printable
 
 
 @dataclass

@@ -12,21 +12,20 @@ from torch import Tensor
 
 import distembed as de
 from distembed.experiment.config import Config, load_config
-from distembed.experiment.config.keys import suggestion
 from distembed.experiment.data import DataError, Encoder
 from distembed.experiment.data.encoded_rows import concatenated_ranges
-from distembed.experiment.data.encoder import RESERVED, SparseFeature
+from distembed.experiment.data.features import RESERVED, SparseFeature
 from distembed.experiment.data.interactions import AFTER_ALL_ROWS
-from distembed.experiment.data.notes import Report
 from distembed.experiment.data.preparation import distinct_values
-from distembed.experiment.errors import ConfigError, one_line
-from distembed.experiment.folder import RunFolder
-from distembed.experiment.model_setup import model_for
+from distembed.experiment.errors import ConfigError, Report, suggestion
 from distembed.experiment.serving.recommending import Recommender
 from distembed.experiment.serving.table_output import write_tables
+from distembed.experiment.training.init_from import run_interactions
+from distembed.experiment.training.model_setup import model_for
 from distembed.experiment.training.resuming import with_data_at
-from distembed.experiment.training.series import run_interactions
+from distembed.experiment.training.run_folder import RunFolder
 from distembed.files import Location, PathOrUrl, exists
+from distembed.job import one_line
 from distembed.tables import find_collections
 
 Chunk = tuple[pa.StringArray, Tensor]  # values, and their vectors

@@ -25,10 +25,10 @@ from distembed.experiment.data import Encoder
 from distembed.experiment.data.interactions import Interactions
 from distembed.experiment.data.public_datasets import with_defaults
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.folder import RunFolder
 from distembed.experiment.locations import copy_file
 from distembed.experiment.serving.archive_check import ForeignCode, copy_checked
 from distembed.experiment.tasks import Task
+from distembed.experiment.training.run_folder import RunFolder
 from distembed.files import Location, is_url, local_copy, names_in
 from distembed.inference import exporting
 

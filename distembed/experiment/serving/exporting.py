@@ -10,25 +10,23 @@ from torch import Tensor, nn
 
 import distembed as de
 from distembed.experiment.config import load_config
-from distembed.experiment.config.keys import suggestion
 from distembed.experiment.config.schema import RANKING_TASKS
 from distembed.experiment.data import DataError, Encoder, open_data
-from distembed.experiment.data.encoder import RESERVED
+from distembed.experiment.data.features import RESERVED
 from distembed.experiment.data.interactions import Interactions
-from distembed.experiment.errors import ConfigError, one_line
-from distembed.experiment.evaluation import describe
-from distembed.experiment.folder import RunFolder
-from distembed.experiment.job import Job
+from distembed.experiment.errors import ConfigError, counted, suggestion
 from distembed.experiment.locations import size_and_version
-from distembed.experiment.model_setup import open_run
 from distembed.experiment.serving.exported_model import ExportedModel, RunSettings, can_run_onnx, write_model
 from distembed.experiment.tasks import Task, task_for
+from distembed.experiment.tasks.metrics import describe
+from distembed.experiment.training.init_from import run_interactions, with_earlier_rows
+from distembed.experiment.training.model_setup import open_run
 from distembed.experiment.training.resuming import recorded_rows
-from distembed.experiment.training.series import run_interactions, with_earlier_rows
+from distembed.experiment.training.run_folder import RunFolder
 from distembed.files import Location, PathOrUrl, exists
 from distembed.inference import keep_masks, onnx_file
 from distembed.inference.encoding import FORMATS
-from distembed.planning.formatting import counted
+from distembed.job import Job, one_line
 from distembed.tables import DataType, TableConfig, find_collections
 from distembed_kernels.packed import formats
 

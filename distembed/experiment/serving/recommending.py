@@ -10,13 +10,12 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from distembed.experiment.data.entities import Entities
-from distembed.experiment.data.interactions import AFTER_ALL_ROWS, Interactions
+from distembed.experiment.data.interactions import AFTER_ALL_ROWS, Entities, Interactions
 from distembed.experiment.data.parsing import is_empty
 from distembed.experiment.errors import ConfigError, DataError, quoted_value
-from distembed.experiment.job import Job
 from distembed.experiment.tasks import NextItem, Ranking
 from distembed.experiment.tasks.ranking import top_items
+from distembed.job import Job
 from distembed.search import Chunk
 
 _LIST_COLUMNS = {"item": pa.string(), "rank": pa.int64(), "score": pa.float64()}

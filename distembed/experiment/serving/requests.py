@@ -18,11 +18,10 @@ import pyarrow as pa
 from distembed.experiment.config.schema import MAX_LIST_IDS
 from distembed.experiment.data import Encoder
 from distembed.experiment.data.cells import CellBlock, Cells, DataFile, as_lists, cleaned
-from distembed.experiment.data.dynamic_columns import spelt_as_in
 from distembed.experiment.data.hashing import text_bytes
 from distembed.experiment.data.parsing import UNKNOWN, evident_decimal_mark
 from distembed.experiment.data.public_datasets import JOINED, MOVIE_COLUMN
-from distembed.experiment.data.reading.columns import MAX_COLUMNS, WantedColumns, locate_columns
+from distembed.experiment.data.reading.columns import MAX_COLUMNS, WantedColumns, locate_columns, spelt_as_in
 from distembed.experiment.data.side_files import with_side_columns
 from distembed.experiment.data.times import TimeFormat
 from distembed.experiment.errors import DataError

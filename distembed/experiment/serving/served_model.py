@@ -18,23 +18,22 @@ from torch import nn
 import distembed as de
 from distembed import files
 from distembed.experiment.config import Config, DataConfig, load_config
-from distembed.experiment.config.keys import suggestion
 from distembed.experiment.config.schema import RANKING_TASKS
-from distembed.experiment.config.trust import note, untrusted
+from distembed.experiment.config.trust import untrusted
 from distembed.experiment.data import Encoder, open_data
 from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.interactions import Interactions
 from distembed.experiment.data.public_datasets import with_defaults
-from distembed.experiment.errors import ConfigError, DataError, quoted_value
-from distembed.experiment.folder import RunFolder
-from distembed.experiment.job import Job
+from distembed.experiment.errors import ConfigError, DataError, note, quoted_value, suggestion
 from distembed.experiment.locations import located
-from distembed.experiment.model_setup import open_run
 from distembed.experiment.serving.exported_model import ExportedModel, RunSettings
 from distembed.experiment.serving.recommending import Recommender
 from distembed.experiment.tasks import Ranking, Task, task_for
+from distembed.experiment.training.init_from import run_interactions
+from distembed.experiment.training.model_setup import open_run
 from distembed.experiment.training.resuming import recorded_config, with_data_at
-from distembed.experiment.training.series import run_interactions
+from distembed.experiment.training.run_folder import RunFolder
+from distembed.job import Job
 
 _CPU = Job(torch.device("cpu"))
 

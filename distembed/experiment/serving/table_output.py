@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distembed.experiment.data.reading.files import find_files
-from distembed.experiment.errors import ConfigError, DataError, printable
+from distembed.experiment.errors import ConfigError, DataError
 from distembed.experiment.locations import identity, located
 from distembed.files import Location, exists, replacing
+from distembed.job import printable
 
 PARQUET_SUFFIXES = ".parquet", ".pq"
 # A number, or a cell of only letters, digits, `-` and `_`, cannot call anything.

@@ -4,11 +4,11 @@ from distembed.experiment.config import Config
 from distembed.experiment.data import Dataset, Encoder, open_data
 from distembed.experiment.data.growing import EarlierModel
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.job import Job
 from distembed.experiment.models import import_class
 from distembed.experiment.tasks.labelled import Binary, Regression
 from distembed.experiment.tasks.ranking import NextItem, Ranking, Retrieval
 from distembed.experiment.tasks.task import Task
+from distembed.job import Job
 
 __all__ = ["Binary", "NextItem", "Ranking", "Regression", "Retrieval", "Task", "open_task", "task_for"]
 

@@ -15,12 +15,12 @@ import distembed as de
 from distembed.experiment.config.schema import TrainConfig
 from distembed.experiment.data import Batch, Dataset
 from distembed.experiment.data.cells import CellBlock
-from distembed.experiment.data.dense_columns import DenseFeature
+from distembed.experiment.data.features import DenseFeature
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.evaluation import ErrorCounter, Metrics, ScoreCounter, group_auc, logits_of
-from distembed.experiment.job import Job
 from distembed.experiment.models import build_model
+from distembed.experiment.tasks.metrics import ErrorCounter, Metrics, ScoreCounter, group_auc, logits_of
 from distembed.experiment.tasks.task import Columns, Task, example_features
+from distembed.job import Job
 
 _PREDICT_BATCH = 4096
 Scored = Iterable[tuple[Tensor, Batch]]  # the model's results, [rows, labels], and their batch

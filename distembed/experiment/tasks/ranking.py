@@ -31,10 +31,11 @@ from distembed.experiment.data.interactions import Interactions, ItemsByUser
 from distembed.experiment.data.parsing import BadValue, is_missing, labels
 from distembed.experiment.data.splitting import SPLITS, TRAIN, VALIDATION
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.evaluation import Metrics, RankCounter, popularity_recall
-from distembed.experiment.job import Job
-from distembed.experiment.ranking_models import START, build_ranking_model
+from distembed.experiment.models import build_ranking_model
+from distembed.experiment.models.ranking import START
+from distembed.experiment.tasks.metrics import Metrics, RankCounter, popularity_recall
 from distembed.experiment.tasks.task import Columns, Task, example_features
+from distembed.job import Job
 from distembed.search import Chunk, search
 
 _NOTHING = np.empty(0, np.int64)

@@ -14,8 +14,8 @@ from distembed.experiment.config import Config
 from distembed.experiment.data import Dataset, Encoder
 from distembed.experiment.data.batches import map_tensors
 from distembed.experiment.data.cells import CellBlock
-from distembed.experiment.evaluation import Metrics
-from distembed.experiment.job import Job
+from distembed.experiment.tasks.metrics import Metrics
+from distembed.job import Job
 
 B = TypeVar("B")
 Columns = dict[str, Tensor]  # by name, [rows] each

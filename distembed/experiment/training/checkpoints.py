@@ -14,10 +14,10 @@ from distembed.errors import CheckpointError
 from distembed.experiment.config import Config
 from distembed.experiment.config.schema import CheckpointConfig
 from distembed.experiment.errors import ConfigError
-from distembed.experiment.evaluation import Metrics
-from distembed.experiment.folder import RunFolder
-from distembed.experiment.job import Job
+from distembed.experiment.tasks.metrics import Metrics
+from distembed.experiment.training.run_folder import RunFolder
 from distembed.files import Location, exists
+from distembed.job import Job
 
 
 @dataclass

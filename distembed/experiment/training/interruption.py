@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distembed.experiment.job import Job
+from distembed.job import Job
 
 
 class Reason(IntEnum):

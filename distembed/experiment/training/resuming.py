@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from distembed import files
 from distembed.experiment.config import Config, DataConfig, apply_overrides, load_config
 from distembed.experiment.errors import ConfigError, DataError
-from distembed.experiment.folder import MANIFEST, RunFolder, write_whole
 from distembed.experiment.locations import absolute, copy_file, copy_folder, located
+from distembed.experiment.training.run_folder import MANIFEST, RunFolder, write_whole
 
 if TYPE_CHECKING:
     from distembed.experiment.data import Dataset

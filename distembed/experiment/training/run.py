@@ -7,23 +7,26 @@ from dataclasses import replace
 from typing import Any
 
 import distembed as de
+from distembed.diagnostics.environment import backend_on
 from distembed.experiment.config import Config, to_yaml
 from distembed.experiment.data import Encoder
 from distembed.experiment.data.growing import EarlierModel
-from distembed.experiment.diagnostics.environment import backend_on
-from distembed.experiment.errors import ConfigError, printable
-from distembed.experiment.evaluation import Metrics, describe
-from distembed.experiment.folder import VERSION, RunFolder, write_whole
-from distembed.experiment.job import Job
-from distembed.experiment.model_setup import plan_for, shard_for, topology_for
+from distembed.experiment.errors import ConfigError
 from distembed.experiment.tasks import open_task
-from distembed.experiment.training.log import check_tensorboard, say
-from distembed.experiment.training.monitoring import table_counters
+from distembed.experiment.tasks.metrics import Metrics, describe
+from distembed.experiment.training.init_from import (
+    changes_shape,
+    earlier_model,
+    record_series,
+    with_earlier_rows,
+)
+from distembed.experiment.training.model_setup import plan_for, shard_for, topology_for
+from distembed.experiment.training.monitoring import check_tensorboard, say, table_counters
 from distembed.experiment.training.resuming import check_same_rows, copy_run, earlier_run, record_rows
-from distembed.experiment.training.series import record_series, with_earlier_rows
+from distembed.experiment.training.run_folder import VERSION, RunFolder, write_whole
 from distembed.experiment.training.trainer import Trainer
-from distembed.experiment.training.warm_start import changes_shape, earlier_model
 from distembed.files import remove
+from distembed.job import Job, printable
 from distembed.planning import Plan
 
 

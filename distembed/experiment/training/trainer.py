@@ -15,19 +15,17 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import distembed as de
-from distembed.experiment.errors import ConfigError, one_line
-from distembed.experiment.evaluation import Metrics, describe
-from distembed.experiment.folder import RunFolder
-from distembed.experiment.job import Job, Terminated
-from distembed.experiment.model_setup import batch_size_for
-from distembed.experiment.optimizers import Optimizers
+from distembed.experiment.errors import ConfigError, counted
 from distembed.experiment.tasks import Task
+from distembed.experiment.tasks.metrics import Metrics, describe
 from distembed.experiment.training.checkpoints import Checkpoints, Progress, Schedule
 from distembed.experiment.training.interruption import Interruptions, Reason
-from distembed.experiment.training.log import Log, say
-from distembed.experiment.training.monitoring import Meter, Profile
+from distembed.experiment.training.model_setup import batch_size_for
+from distembed.experiment.training.monitoring import Log, Meter, Profile, say
+from distembed.experiment.training.optimizers import Optimizers
+from distembed.experiment.training.run_folder import RunFolder
 from distembed.files import Location
-from distembed.planning.formatting import counted
+from distembed.job import Job, Terminated, one_line
 from distembed.tables import find_collections
 
 if TYPE_CHECKING:

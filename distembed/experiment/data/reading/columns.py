@@ -103,3 +103,9 @@ def _missing(name: str, header: Sequence[str], advice: str) -> str:
         return f"there is no column {quoted_value(name)}; did you mean {quoted_value(known[close[0]])}?"
     listed = ", ".join(map(quoted_value, header[:30])) + (", ..." if len(header) > 30 else "")
     return f"there is no column {quoted_value(name)} among {listed}{advice}"
+
+
+def spelt_as_in(columns: Sequence[str], name: str) -> str:
+    """The one of `columns` that `name` stands for, or else `name`. An exact match wins."""
+    alike = (column for column in columns if normalized_name(column) == normalized_name(name))
+    return name if name in columns else next(alike, name)

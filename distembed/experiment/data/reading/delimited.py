@@ -23,7 +23,7 @@ from pyarrow import csv
 
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import PADDING, TEXT, CellBlock, Cells, DataFile
-from distembed.experiment.data.notes import LineTally, Report
+from distembed.experiment.data.parallel import thread_map
 from distembed.experiment.data.reading.columns import (
     MAX_COLUMNS,
     MissingColumn,
@@ -33,10 +33,8 @@ from distembed.experiment.data.reading.columns import (
     spellings,
 )
 from distembed.experiment.data.reading.lines import MAX_LINE
-from distembed.experiment.data.thread_map import thread_map
-from distembed.experiment.errors import DataError
+from distembed.experiment.errors import DataError, LineTally, Report, counted
 from distembed.files import Location
-from distembed.planning.formatting import counted
 
 SEPARATORS = (",", "\t", ";", "::", "|")
 WHITESPACE = "whitespace"  # as `data.separator`: any run of spaces and tabs

@@ -15,13 +15,12 @@ import pyarrow as pa
 
 from distembed.experiment.config import DataConfig
 from distembed.experiment.data.cells import CellBlock, Cells
-from distembed.experiment.data.notes import Report
 from distembed.experiment.data.reading.columns import WantedColumns, natural_order, normalized_name
 from distembed.experiment.data.reading.delimited import read_delimited
 from distembed.experiment.data.reading.json_lines import is_json, read_json_lines
 from distembed.experiment.data.reading.lines import line_blocks
 from distembed.experiment.data.reading.parquet import read_parquet
-from distembed.experiment.errors import DataError
+from distembed.experiment.errors import DataError, Report
 from distembed.experiment.locations import absolute, files_below, located, open_binary
 from distembed.files import Location, PathOrUrl, exists, store_errors
 

@@ -13,10 +13,9 @@ import pyarrow.compute as pc
 from pyarrow import json as arrow_json
 
 from distembed.experiment.data.cells import PADDING, CellBlock, Cells, DataFile
-from distembed.experiment.data.notes import LineTally, Report
+from distembed.experiment.data.parallel import thread_map
 from distembed.experiment.data.reading.columns import WantedColumns, locate_columns
-from distembed.experiment.data.thread_map import thread_map
-from distembed.experiment.errors import DataError
+from distembed.experiment.errors import DataError, LineTally, Report
 from distembed.files import Location
 
 HEAD_ROWS = 1000  # their keys are the columns

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from distembed.decoding import Decoder
-from distembed.experiment.data.notes import Report
-from distembed.experiment.errors import DataError
+from distembed.experiment.errors import DataError, Report
 from distembed.experiment.locations import open_binary
 from distembed.files import Location
 

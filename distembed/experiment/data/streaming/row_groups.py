@@ -19,7 +19,7 @@ from distembed import files
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.hashing import permutation
 from distembed.experiment.data.splitting import SPLITS, TEST, TRAIN, VALIDATION, random_splits, split_sizes
-from distembed.experiment.data.streaming.footers import Footer, WatchedFile
+from distembed.experiment.data.streaming.parquet_files import Footer, WatchedFile
 from distembed.experiment.errors import DataError
 from distembed.files import Location
 

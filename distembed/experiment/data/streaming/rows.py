@@ -1,11 +1,17 @@
-"""Reads a rank's streams ahead of need, and cuts them into its shares of the global batches."""
+"""Reads streamed rows in an order that is the same at every world size.
+
+Row groups are dealt to a fixed number of streams. A global batch takes from every stream in proportion to
+its length. Each rank reads only its own streams, ahead of need.
+"""
 
 from __future__ import annotations
 
+import heapq
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,13 +21,11 @@ from distembed.experiment.data.encoded_rows import EncodedRows, concatenated_ran
 from distembed.experiment.data.encoder import Encoder
 from distembed.experiment.data.fitting import encode_labelled
 from distembed.experiment.data.hashing import permutation
+from distembed.experiment.data.parallel import thread_count
 from distembed.experiment.data.public_datasets import MOVIE_COLUMN
 from distembed.experiment.data.splitting import SPLITS, TRAIN, VALIDATION
-from distembed.experiment.data.streaming.decoding import FileColumns
-from distembed.experiment.data.streaming.footers import Footer
-from distembed.experiment.data.streaming.order import deal, positions, shares_of
+from distembed.experiment.data.streaming.parquet_files import FileColumns, Footer
 from distembed.experiment.data.streaming.row_groups import RowGroup
-from distembed.experiment.data.thread_map import thread_count
 from distembed.experiment.errors import DataError
 from distembed.files import is_url
 
@@ -32,6 +36,52 @@ CACHE_BYTES = 128 << 20  # of row groups that each validation would read again
 _CHUNK_ROWS = 1 << 15  # a rank assembles about this many rows of batches at once
 
 Window = tuple[EncodedRows, np.ndarray]  # consecutive rows, and the ones to use in their order
+
+
+def deal(rows: Sequence[int], streams: int, seed: int) -> list[list[int]]:
+    """The row groups of each stream, as positions in `rows`. Large ones go first, to the shortest stream."""
+    dealt: list[list[int]] = [[] for _ in range(min(streams, len(rows)))]
+    shortest = [(0, stream) for stream in range(len(dealt))]
+    for group in sorted(permutation(len(rows), seed).tolist(), key=lambda group: -rows[group].bit_length()):
+        length, stream = shortest[0]
+        heapq.heapreplace(shortest, (length + rows[group], stream))
+        dealt[stream].append(group)
+    return dealt
+
+
+class Share(NamedTuple):
+    """A rank reads `stream`, and takes part number `part` of `parts` of its rows in each batch."""
+
+    stream: int
+    part: int
+    parts: int
+
+
+def shares_of(rank: int, world_size: int, lengths: Sequence[int]) -> list[Share]:
+    """Ranks get about equal numbers of rows. They share a stream only if it is longer than one rank's due."""
+    shares, start, total = [], 0, sum(lengths)
+    for stream, length in enumerate(lengths):
+        first, stop = ((2 * edge * world_size + total) // (2 * total) for edge in (start, start + length))
+        if first == stop:
+            first = (2 * start + length) * world_size // (2 * total)
+            stop = first + 1
+        if first <= rank < stop:
+            shares.append(Share(stream, rank - first, stop - first))
+        start += length
+    return shares
+
+
+def positions(taken: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
+    """[streams, len(taken)]: how many rows each stream has given once all have given `taken` together.
+
+    Rounding each stream's share alone could make it go back by a row. Halving the streams cannot.
+    """
+    if len(lengths) == 1:
+        return taken.astype(np.int64)[None]
+    left, right = lengths[: len(lengths) // 2], lengths[len(lengths) // 2 :]
+    exact: type = np.int64 if sum(lengths) < 2**31 else object  # the product may not fit int64
+    from_left: np.ndarray = taken.astype(exact) * sum(left) // sum(lengths)
+    return np.concatenate([positions(from_left, left), positions(taken - from_left, right)])
 
 
 class StreamedRows:

@@ -1,0 +1,173 @@
+"""Measures this job's rates: times real steps of small probe models, and fits the cost model to them."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import cycle
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import distembed as de
+from distembed.job import Job
+from distembed.planning import Plan, Topology
+from distembed.planning.estimate import Estimate
+from distembed.planning.formatting import counted
+from distembed.planning.rates import DEFAULTS, Calibration, Rates
+
+PASSES, STEPS = 3, 4  # the passes are apart in time, so that a slow spell of the machine spoils only one
+GPU_BATCH_FACTOR = 16  # a GPU needs more work than a CPU before it outweighs the launches
+PULL = 0.06  # a rate e times its starting value counts as much as one step time that is wrong by this part
+ROUNDS = 60
+
+
+class Probe(NamedTuple):
+    tables: int  # per rank
+    rows: int
+    columns: int
+    ids: int  # per bag
+    batch_size: int
+    kind: str = "table_wise"
+    strategy: str | None = "direct"
+    optimizer: str = "RowWiseAdagrad"
+    features: int = 1  # per table
+
+
+def probes(topology: Topology) -> Iterator[Probe]:
+    """Between them they vary each unit of work apart from the others."""
+    for tables, features in (1, 1), (32, 1), (2, 64):  # fixed costs
+        yield Probe(tables, 1000, 16, 1, 8, features=features)
+    for shape in (2, 200_000, 16, 24, 1024), (2, 100_000, 128, 12, 1024), (4, 50_000, 128, 1, 2048):
+        yield Probe(*shape)
+        if topology.world_size > 1:
+            yield Probe(*shape, kind="table_row_wise")
+            yield Probe(*shape, kind="table_row_wise", strategy="gather")
+            yield Probe(*shape, kind="table_column_wise")
+    yield Probe(2, 2000, 128, 24, 1024)  # many ids, few rows to update
+    yield Probe(1, 100_000, 128, 12, 1024, optimizer="Adam")
+    if topology.world_size > 1:
+        yield Probe(2, 2000, 128, 24, 1024, strategy="gather")
+        yield Probe(1, 1000, 16, 1, 8, strategy="gather")
+        yield Probe(1, 1000, 16, 1, 8, kind="table_column_wise")
+        for shape in (1, 1000, 16, 1, 8), (2, 2000, 128, 24, 1024), (1, 50_000, 128, 8, 1024):
+            yield Probe(*shape, kind="data_parallel", strategy=None)
+    if 1 < topology.local_world_size < topology.world_size:
+        for shape in (1, 1000, 16, 1, 8), (4, 50_000, 128, 1, 2048):
+            yield Probe(*shape, kind="table_row_wise", strategy="node_reduce")
+
+
+def calibrate(job: Job) -> tuple[Calibration, float]:
+    """A collective. Returns the rates, and their median relative error on the probes."""
+    from tqdm import tqdm
+
+    topology = replace(job.gather(Topology.detect(job.group, job.device))[0], device_memory=None)
+    planned = [(probe, *plan_probe(probe, topology)) for probe in probes(topology)]
+    turns = tqdm(planned * PASSES, "calibrating", unit="probe", leave=False, disable=job.rank > 0 or None)
+    times = [_time_probe(*turn, job) for turn in turns]
+    measured = [min(times[place :: len(planned)]) for place in range(len(planned))]
+    estimates = [plan.estimate for _, _, plan in planned]
+    rates = fit_rates(estimates, measured, DEFAULTS[topology.device].seconds)
+    errors = [
+        abs(each.step_seconds(rates) / took - 1) for each, took in zip(estimates, measured, strict=True)
+    ]
+    return Calibration(topology.device, _source(topology, job), rates), statistics.median(errors)
+
+
+def time_steps(step: Callable[[], object], job: Job, steps: int) -> float:
+    """The median seconds of a step after a first one, which compiles and allocates. Equal on all ranks."""
+    times = []
+    for _ in range(steps + 1):
+        start = time.perf_counter()
+        step()
+        torch.get_device_module(job.device).synchronize(job.device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(map(statistics.mean, zip(*job.gather(times[1:]), strict=True)))
+
+
+def stepper(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, batches: Sequence[de.KeyedJaggedTensor]
+) -> Callable[[], None]:
+    """A training step with no dense part, on the next of `batches` at each call."""
+    turns = cycle(batches)
+
+    def step() -> None:
+        output = model(next(turns)).values()
+        output.backward(output.detach())
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def plan_probe(probe: Probe, topology: Topology) -> tuple[de.EmbeddingBagCollection, Plan]:
+    """The probe's model, on the meta device, and its plan."""
+    keys = {
+        f"t{t}": [f"t{t}f{f}" for f in range(probe.features)]
+        for t in range(probe.tables * topology.world_size)
+    }
+    configs = [
+        de.EmbeddingBagConfig(probe.rows, probe.columns, name, feature_names=keys[name]) for name in keys
+    ]
+    model = de.EmbeddingBagCollection(configs, device="meta", seed=0)
+    # More ranks bring more requesters, so a smaller batch keeps an owner's work the same.
+    batch_size = probe.batch_size * (1 if topology.device == "cpu" else GPU_BATCH_FACTOR)
+    return model, de.plan(
+        model,
+        topology,
+        batch_size=max(1, 2 * batch_size // max(topology.world_size, 2)),
+        ids_per_sample={key: probe.ids for each in keys.values() for key in each},
+        optimizer=getattr(de.optim, probe.optimizer),
+        sharding=dict.fromkeys(keys, probe.kind),
+        strategy=dict.fromkeys(keys, probe.strategy) if probe.strategy else None,
+    )
+
+
+def _time_probe(probe: Probe, model: de.EmbeddingBagCollection, plan: Plan, job: Job) -> float:
+    keys = [key for config in model.configs for key in config.feature_names]
+    lengths = torch.full((len(keys) * plan.workload.batch_size,), probe.ids)
+    generator = torch.Generator().manual_seed(job.rank)
+    ids = torch.randint(probe.rows, (STEPS + 1, len(lengths) * probe.ids), generator=generator)
+    batches = [de.KeyedJaggedTensor(keys, values, lengths=lengths).to(job.device) for values in ids]
+    sharded = de.shard(model, plan, group=job.group, device=job.device)
+    optimizer = getattr(de.optim, probe.optimizer)(sharded, lr=0.01)
+    return time_steps(stepper(sharded, optimizer, batches), job, STEPS)
+
+
+def _source(topology: Topology, job: Job) -> str:
+    if topology.device == "cpu":
+        device = f"CPU, {counted(torch.get_num_threads(), 'thread')} a rank"
+    else:
+        device = torch.get_device_module(job.device).get_device_properties(job.device).name
+    assumed = ["intra-node"] * (topology.local_world_size == 1) + ["inter-node"] * (topology.nodes == 1)
+    ranks = f"{counted(topology.world_size, 'rank')} in {counted(topology.nodes, 'node')} ({device})"
+    return f"measured on {ranks}, except the {', '.join([*assumed, 'host'])} and SSD bandwidths"
+
+
+def fit_rates(estimates: Sequence[Estimate], measured: Sequence[float], start: Rates) -> Rates:
+    """Least squares on logarithms, so errors are relative and rates stay positive.
+
+    A rate that the measurements say nothing about keeps its value in `start`.
+    """
+
+    def rates(logs: np.ndarray) -> Rates:
+        return Rates(*(np.array(start) * np.exp(logs)).tolist())
+
+    def errors(logs: np.ndarray) -> np.ndarray:
+        trial = rates(logs)
+        predicted = [estimate.step_seconds(trial) for estimate in estimates]
+        return np.concatenate([np.log(np.divide(predicted, measured)), PULL * logs])
+
+    logs, damping = np.zeros(len(start)), 1e-2
+    for _ in range(ROUNDS):  # Levenberg-Marquardt
+        error = errors(logs)
+        slopes = np.column_stack([(errors(logs + step) - error) / 1e-4 for step in 1e-4 * np.eye(len(logs))])
+        move = np.linalg.solve(slopes.T @ slopes + damping * np.eye(len(logs)), -slopes.T @ error).clip(-1, 1)
+        if np.abs(move).max() < 1e-3:
+            break
+        better = np.square(errors(logs + move)).sum() < np.square(error).sum()
+        logs, damping = (logs + move, damping / 3) if better else (logs, damping * 4)
+    return rates(logs)

@@ -1,0 +1,285 @@
+"""Spreads the preparation of data over threads and ranks, and gives every machine a copy of the result."""
+
+from __future__ import annotations
+
+import getpass
+import os
+import shutil
+import socket
+import tempfile
+import threading
+import uuid
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from distembed.experiment.errors import DataError
+from distembed.job import USER_ERRORS, Job
+
+MAX_THREADS = 4  # each holds a block in memory
+_REQUESTS_AT_ONCE = 16
+
+A = TypeVar("A")
+B = TypeVar("B")
+_sweeping = threading.Lock()
+
+_MAX_WORKERS = 32  # rank 0 receives all their results, and could not keep up with more
+_PIECE_BYTES = 32 << 20
+
+
+def thread_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, MAX_THREADS)
+
+
+def thread_map(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+    """Like `map`, running a bounded way ahead. It ignores OMP_NUM_THREADS: the other ranks are waiting."""
+    threads = thread_count()
+    running: deque[Future[B]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def map_requests(function: Callable[[A], B], items: Sequence[A]) -> list[B]:
+    """Like `map`, for calls that spend their time waiting for a store."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(function, items))
+
+
+class SharedFolder:
+    """Without `cache_dir` it lasts as long as any process holds it; a killed job's goes with the next run."""
+
+    def __init__(self, key: str, cache_dir: str | None) -> None:
+        root = _temporary_root() if cache_dir is None else Path(cache_dir).expanduser()
+        self.path = root / key / "rows"
+        if cache_dir is None:
+            lease = FileLock(root / f"{key}.{uuid.uuid4().hex}.lease", thread_local=False)
+            with _sweeping, FileLock(root / "guard"):
+                lease.acquire()
+                _sweep(root)
+            weakref.finalize(self, _release, root, lease, os.getpid())
+
+    def fill(self, build: Callable[[Path], None]) -> None:
+        """Runs `build` in the first process to arrive. The others wait for it."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path.with_name("lock")):
+            if self.path.exists():
+                return
+            partial = self.path.with_name("partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            try:
+                build(partial)
+                partial.rename(self.path)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+
+
+def _temporary_root() -> Path:
+    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    root = Path(tempfile.gettempdir()) / f"distembed-data-{user}"
+    root.mkdir(mode=0o700, exist_ok=True)
+    if isinstance(user, int) and root.lstat().st_uid != user:
+        raise DataError.at(root, "belongs to another user; set data.cache_dir or TMPDIR")
+    return root
+
+
+def _release(root: Path, lease: BaseFileLock, owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    lease.release()
+    # The garbage collector may call this in the middle of a sweep, which it must not wait for.
+    if root.exists() and _sweeping.acquire(blocking=False):
+        try:
+            with FileLock(root / "guard"):
+                _sweep(root)
+        finally:
+            _sweeping.release()
+
+
+def _sweep(root: Path) -> None:
+    """Removes the folders that no live process holds."""
+    held = set()
+    for lease in root.glob("*.lease"):
+        try:
+            with FileLock(lease, timeout=0):
+                pass
+            lease.unlink(missing_ok=True)
+        except Timeout:
+            held.add(lease.name.partition(".")[0])
+    for folder in root.iterdir():
+        if folder.is_dir() and folder.name not in held:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+class Workers:
+    """The ranks that work for rank 0, which is the first of them. Without a job it works alone."""
+
+    def __init__(self, job: Job | None = None) -> None:
+        self._job, self._function = job, None
+        size = 1 if job is None else job.world_size
+        count = min(size, _MAX_WORKERS)
+        self._ranks = [at * size // count for at in range(count)]  # spread over the machines
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def call(self, function: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
+        """Calls `function` once on each of the first workers, at the same time. Everything is pickled."""
+        if self._job is None or len(arguments) <= 1:
+            return list(map(function, arguments))
+        job, ranks = self._job, self._ranks[: len(arguments)]
+        job.wait_for_all()
+        job.on_first(lambda: (ranks, None if function is self._function else function))
+        self._function = function  # type: ignore[assignment]
+        for rank, argument in zip(ranks[1:], arguments[1:], strict=True):
+            job.send(argument, rank)
+        outcomes = [_outcome(function, arguments[0])]
+        job.wait_for_all()
+        outcomes += [job.receive(rank) for rank in ranks[1:]]
+        for _, error in outcomes:
+            if error is not None:
+                raise error
+        return [result for result, _ in outcomes]
+
+    def map(self, function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+        """Like `map`, a few items at a time on each worker's threads."""
+        if len(self) == 1:
+            yield from thread_map(function, items)
+            return
+        items, on_threads = iter(items), partial(_map_on_threads, function)
+        while some := list(islice(items, MAX_THREADS * len(self))):
+            size = -(-len(some) // len(self))
+            shares = [some[first : first + size] for first in range(0, len(some), size)]
+            yield from chain.from_iterable(self.call(on_threads, shares))
+
+    def fetch(self, paths: Sequence[Sequence[Path]], targets: Sequence[Sequence[Path]]) -> None:
+        """Moves each worker's files to rank 0's `targets`."""
+        pending = [
+            [(path, 0, target) for path, target in zip(*each, strict=True)]
+            for each in zip(paths, targets, strict=True)
+        ]
+        while any(pending):
+            pieces = self.call(_take_piece, [each[0] if each else None for each in pending])
+            for left, piece in zip(pending, pieces, strict=True):
+                if left:
+                    path, offset, target = left.pop(0)
+                    if piece:
+                        with target.open("ab") as file:
+                            file.write(piece)
+                        left.insert(0, (path, offset + len(piece), target))
+
+    def serve(self) -> None:
+        """What the other ranks do until rank 0 calls `dismiss`."""
+        job = self._job
+        assert job is not None
+        while True:
+            job.wait_for_all()
+            command: Any = job.on_first(lambda: None)
+            if command is None:
+                return
+            ranks, self._function = command[0], command[1] or self._function
+            outcome = _outcome(self._function, job.receive(0)) if job.rank in ranks else None
+            job.wait_for_all()
+            if outcome is not None:
+                job.send(outcome, 0)
+
+    def dismiss(self) -> None:
+        if self._job is not None:
+            self._job.wait_for_all()
+            self._job.on_first(lambda: None)
+
+
+def _outcome(function: Any, argument: object) -> tuple[Any, Exception | None]:
+    try:
+        return function(argument), None
+    except USER_ERRORS as error:
+        return None, error
+
+
+def _map_on_threads(function: Callable[[A], B], items: Sequence[A]) -> list[B]:
+    return list(thread_map(function, items))
+
+
+def _take_piece(place: tuple[Path, int, Path] | None) -> bytes:
+    """The next bytes of a worker's file. There are none at its end, or if the worker could move the file."""
+    if place is None:
+        return b""
+    path, offset, target = place
+    if offset == 0 and target.parent.is_dir():  # its name is random, so this is rank 0's own folder
+        shutil.move(path, target)
+        return b""
+    with path.open("rb") as file:
+        file.seek(offset)
+        piece = file.read(_PIECE_BYTES)
+    if not piece:
+        path.unlink()
+    return piece
+
+
+def fill_together(folder: SharedFolder, build: Callable[[Path, Workers], None], job: Job) -> None:
+    """A collective. Rank 0 builds its folder with the others' help, and each other machine gets a copy."""
+    workers = Workers(job if job.world_size > 1 else None)
+
+    def lead() -> None:
+        try:
+            folder.fill(lambda path: build(path, workers))
+        except USER_ERRORS:
+            workers.dismiss()
+            raise
+        workers.dismiss()
+
+    job.on_each(lead if job.rank == 0 else workers.serve)
+    # Containers may share a host name and no disk, so one round may not reach them all.
+    while any(
+        places := job.gather(None if folder.path.exists() else (socket.gethostname(), str(folder.path)))
+    ):
+        first_there = places[job.rank] is not None and places.index(places[job.rank]) == job.rank
+        _copy_from_first(folder, first_there, job)
+
+
+def _copy_from_first(folder: SharedFolder, receives: bool, job: Job) -> None:
+    def listing() -> list[tuple[Path, int]]:
+        found = [path for path in folder.path.rglob("*") if path.is_file()]
+        return [(path.relative_to(folder.path), path.stat().st_size) for path in found]
+
+    def read(name: Path, offset: int) -> bytes:
+        with (folder.path / name).open("rb") as file:
+            file.seek(offset)
+            return file.read(_PIECE_BYTES)
+
+    def append(name: Path, piece: bytes) -> None:
+        if draft is not None:
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            with (draft / name).open("ab") as file:
+                file.write(piece)
+
+    def move_into(path: Path) -> None:
+        for entry in list(draft.iterdir()) if draft else ():
+            entry.rename(path / entry.name)
+
+    with ExitStack() as scratch:
+        draft = None
+        if receives:
+            folder.path.parent.mkdir(parents=True, exist_ok=True)
+            draft = Path(scratch.enter_context(tempfile.TemporaryDirectory(dir=folder.path.parent)))
+        for name, size in job.on_first(listing):
+            for offset in range(0, size or 1, _PIECE_BYTES):
+                job.on_each(partial(append, name, job.on_first(partial(read, name, offset))))
+        job.on_each(lambda: folder.fill(move_into) if receives else None)

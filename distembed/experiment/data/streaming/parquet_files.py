@@ -1,0 +1,234 @@
+"""One streamed Parquet file: its footer, the rows of its row groups, and their conversion to cells."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distembed.experiment.config.schema import DataConfig
+from distembed.experiment.data.cells import CellBlock, Cells, DataFile, as_lists
+from distembed.experiment.data.parsing import evident_decimal_mark
+from distembed.experiment.data.public_datasets import JOINED, MOVIE_COLUMN, join_movies
+from distembed.experiment.data.reading.columns import WantedColumns, normalized_name, spellings, spelt_as_in
+from distembed.experiment.data.reading.files import FoundFile, partition_values
+from distembed.experiment.data.reading.parquet import column_cells, stored_names
+from distembed.experiment.data.side_files import SideFile
+from distembed.experiment.errors import DataError
+from distembed.experiment.locations import open_binary, size_and_version
+from distembed.files import Location, is_url
+
+_LAST_ROWS_BYTES = 256  # count towards a file's digest, since a footer holds only sizes and ranges
+_REQUEST_BYTES = 1 << 20  # of one column at a time
+
+
+@dataclass(frozen=True)
+class Footer:
+    found: FoundFile
+    digest: str  # the same wherever the file is copied to
+    version: tuple[int, str]  # as `size_and_version` gave it
+    group_rows: tuple[int, ...]
+    schema: pa.Schema
+
+    @staticmethod
+    def read(found: FoundFile) -> Footer:
+        with _naming(found.path):
+            metadata, digest = _metadata(found.path, version := size_and_version(found.path))
+            rows = tuple(metadata.row_group(at).num_rows for at in range(metadata.num_row_groups))
+            if sum(rows) != metadata.num_rows or min(rows, default=0) < 0:
+                raise DataError.at(found.path, "damaged: its row groups do not add up to its rows")
+            return Footer(
+                found, digest, version, rows, _shared(metadata.schema.to_arrow_schema().remove_metadata())
+            )
+
+
+@lru_cache(maxsize=64)
+def _shared(schema: pa.Schema) -> pa.Schema:
+    """One object for equal schemas, so that the footers of many files stay small when they are sent."""
+    return schema
+
+
+@lru_cache(maxsize=64)
+def _metadata(path: Location, version: tuple[int, str]) -> tuple[pq.FileMetaData, str]:
+    """pyarrow would read 64 KiB to find a footer, and hide its bytes."""
+    size = version[0]
+    with open_binary(path) as file:
+        file.seek(max(size - 8, 0))
+        end = file.read(8)
+        length = int.from_bytes(end[:4], "little") + len(end)
+        if end[4:] != b"PAR1" or length > size:
+            raise DataError.at(
+                path,
+                "not Parquet, or cut short; data.stream reads only Parquet, so convert it or drop the key",
+            )
+        file.seek(start := max(size - length - _LAST_ROWS_BYTES, 0))
+        footer = file.read(size - start)
+    return pq.read_metadata(pa.BufferReader(footer)), hashlib.sha256(footer).hexdigest()[:24]
+
+
+@contextmanager
+def _naming(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        raise DataError.at(path, f"cannot be read: {getattr(error, 'strerror', None) or error}") from error
+
+
+class WatchedFile:
+    """A file that must stay as it is during the run."""
+
+    def __init__(self, footer: Footer) -> None:
+        self.footer, self.path = footer, footer.found.path
+        with _naming(self.path):  # each node may have its own copy of a local file
+            self._version = footer.version if is_url(self.path) else size_and_version(self.path)
+        self.sampled: dict[int, pa.Table] = {}  # row groups that were read whole for the sample, until used
+
+    def check(self) -> pq.FileMetaData:
+        """Raises if the file is not the one whose footer the run began with."""
+        with _naming(self.path):
+            version = size_and_version(self.path)
+            if version == self._version:
+                metadata, digest = _metadata(self.path, version)
+                if digest == self.footer.digest:
+                    return metadata
+        raise DataError.at(
+            self.path, "changed during the run; restore it and resume, or start a new run with init_from"
+        )
+
+    def tables(
+        self, group: int, columns: Sequence[str], size: int, repetitive: Sequence[str] = ()
+    ) -> Generator[pa.Table, None, None]:
+        """A row group's rows, `size` at a time. `repetitive` columns of text come as dictionaries."""
+        metadata, left = self.check(), self.footer.group_rows[group]
+        if (sampled := self.sampled.pop(group, None)) is not None:
+            yield from (sampled.slice(first, size) for first in range(0, left, size))
+            return
+        with _naming(self.path), open_binary(self.path) as stream:
+            file = pq.ParquetFile(
+                stream,
+                metadata=metadata,
+                read_dictionary=[
+                    name for name in repetitive if self.footer.schema.field(name).type == pa.string()
+                ],
+                buffer_size=_REQUEST_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            batches = file.iter_batches(size, [group], columns, use_threads=False)
+            held: list[pa.RecordBatch] = []
+            while left:
+                wanted = min(size, left)
+                try:
+                    while sum(map(len, held)) < wanted:
+                        if (batch := next(batches, None)) is None:
+                            raise DataError.at(
+                                self.path, f"damaged: row group {group} lacks some of its rows"
+                            )
+                        batch.validate(full=True)
+                        held.append(batch)
+                finally:
+                    self.check()  # a change would explain an error, and spoil rows that seem whole
+                whole = [pa.Table.from_batches(held)]  # in a list, so that this frame lets go of it
+                held, batch, left = [*filter(len, whole[0].slice(wanted).to_batches())], None, left - wanted
+                yield whole.pop().slice(0, wanted)
+
+
+@dataclass(frozen=True)
+class FileColumns:
+    """Where each wanted column of one file comes from."""
+
+    footer: Footer
+    config: DataConfig
+    wanted: WantedColumns
+    stored: dict[str, str]  # the file's own name for it
+    partitions: dict[str, str]  # the value that a folder named `key=value` gives it
+    movies: pa.Table | None
+    from_movies: list[str]
+    joins: list[tuple[SideFile, str, list[str]]]  # the key, and the columns to add
+
+    @staticmethod
+    def locate(
+        footer: Footer,
+        wanted: WantedColumns,
+        config: DataConfig,
+        movies: pa.Table | None,
+        sides: Sequence[SideFile],
+    ) -> FileColumns:
+        """Raises if the file lacks a required column."""
+        keys = [spelt_as_in(wanted.required, side.key) for side in sides]
+        from_movies = [name for name in wanted.required if name in JOINED and movies is not None]
+        required = [*wanted.required, *keys, *([MOVIE_COLUMN[config.format]] if from_movies else [])]
+        own = replace(wanted, required=[name for name in dict.fromkeys(required) if name not in from_movies])
+        partitions = partition_values(footer.found, own)
+        supplied = {name for side in sides for name in own.required if side.column_for(name)} - {*keys}
+        stored = stored_names(
+            footer.schema, replace(own, supplied={*supplied, *partitions}), footer.found.path
+        )
+        taken = set(map(normalized_name, stored))
+        partitions = {name: value for name, value in partitions.items() if normalized_name(name) not in taken}
+        present, joins = set().union(*map(spellings, [*stored, *partitions, *from_movies])), []
+        for side, key in zip(sides, keys, strict=True):
+            names = []
+            for name in (*filter(side.column_for, wanted.required), *(side.marks if wanted.others else ())):
+                if not spellings(name) & present:
+                    names.append(name)
+                    present |= spellings(name)
+            joins.append((side, key, names))
+        return FileColumns(footer, config, wanted, stored, partitions, movies, from_movies, joins)
+
+    @property
+    def names(self) -> list[str]:
+        joined = [name for _, _, names in self.joins for name in names]
+        return [*self.stored, *self.partitions, *self.from_movies, *joined]
+
+    @property
+    def list_columns(self) -> set[str]:
+        types = {name: self.footer.schema.field(stored).type for name, stored in self.stored.items()}
+        return {name for name, kind in types.items() if kind.num_fields and name not in self.config.multi_hot}
+
+    @property
+    def to_read(self) -> list[str]:
+        return [*self.stored.values()] or self.footer.schema.names[:1]
+
+    def block(
+        self,
+        table: pa.Table,
+        rows: np.ndarray,
+        as_ids: Collection[str] = (),
+        as_numbers: Collection[str] = (),
+    ) -> CellBlock:
+        """`rows` are positions in the file. Columns read only `as_ids` or `as_numbers` may stay typed."""
+        path, columns, marks = self.footer.found.path, {}, {}
+        for name, stored in self.stored.items():
+            chunks = table[stored].chunks
+            column = chunks[0] if len(chunks) == 1 else table[stored].combine_chunks()
+            kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+            is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
+            is_float = kind in (pa.float32(), pa.float64())
+            if pa.types.is_integer(kind):
+                typed = name in as_ids or name in as_numbers
+            else:
+                typed = (name in as_ids) != (name in as_numbers) and (is_text if name in as_ids else is_float)
+            # A stored dictionary spans the row group, and may hold many values that no row here uses.
+            if kind != column.type and not (typed and is_text and len(column.dictionary) <= len(column)):
+                column = column.dictionary_decode()
+            if typed and name in as_numbers and not is_float:
+                column = column.dictionary_encode("encode")  # counts repeat, and their logarithms are slow
+            columns[name] = Cells.each(column) if typed else column_cells(column, path, name, self.wanted)
+            evident = evident_decimal_mark(columns[name].values) if is_text and not typed else None
+            marks[name] = "." if evident in (None, ".") else self.config.decimal or evident
+        for name, value in self.partitions.items():
+            columns[name] = Cells(Cells.of(pa.array([value])).values, np.zeros(len(table), np.int32))
+        marks = dict.fromkeys([*self.partitions, *self.from_movies], ".") | marks
+        block = CellBlock(DataFile(path, unit="row"), rows + 1, columns, marks)
+        if self.from_movies:
+            block, _ = join_movies(block, MOVIE_COLUMN[self.config.format], self.from_movies, self.movies)
+        for side, key, names in self.joins:
+            block = side.join(block, key, names)
+        return replace(block, columns={name: as_lists(block, name, self.config) for name in block.columns})

@@ -1,1 +1,0 @@
-"""What `distembed doctor` checks and `distembed bench` times. Needs only the run-time dependencies."""

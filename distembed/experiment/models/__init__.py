@@ -1,0 +1,13 @@
+"""The built-in models, and building the one that a config names."""
+
+from distembed.experiment.models.building import build_model, build_ranking_model, import_class
+from distembed.experiment.models.dlrm import CrossNetwork, PairwiseDots, Recommender
+
+__all__ = [
+    "CrossNetwork",
+    "PairwiseDots",
+    "Recommender",
+    "build_model",
+    "build_ranking_model",
+    "import_class",
+]

@@ -1,0 +1,174 @@
+"""Builds the model that a config names: DLRM, DCN-v2 or a user's own class.
+
+Every model maps `(dense, sparse)` to a number per sample and label. An interaction mixes the feature vectors,
+`[batch, vectors, dim]`, into `[batch, out_features]`.
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+import distembed as de
+from distembed.experiment.config import Config, ModelConfig
+from distembed.experiment.data import Encoder
+from distembed.experiment.errors import ConfigError
+from distembed.experiment.models.dlrm import CrossNetwork, PairwiseDots, Recommender
+from distembed.experiment.models.ranking import SASRec, TwoTower
+from distembed.tables import EmbeddingBagConfig, find_collections
+
+
+def build_model(
+    config: ModelConfig,
+    rows: Mapping[str, int],
+    dense_features: int,
+    seed: int = 0,
+    dynamic: Collection[str] = (),
+    labels: int = 1,
+) -> nn.Module:
+    """The model for sparse features with these table sizes, of which those named in `dynamic` take raw ids.
+
+    Tables stay on the meta device until `shard`.
+    """
+    check_name(config, ["dlrm", "dcn"])
+    tables = table_configs(config, rows, dynamic)
+    with building(config, seed):
+        if ":" in config.name:
+            return custom_model(config.name, tables, dense_features, config.options)
+        return _built_in(config, tables, dense_features, labels)
+
+
+def build_ranking_model(config: Config, encoder: Encoder) -> nn.Module:
+    """Tables stay on the meta device until `shard`."""
+    model, towers = config.model, encoder.kind == "retrieval"
+    check_name(model, ["two_tower" if towers else "sasrec"])
+    if model.embedding_dim % model.heads:
+        raise ConfigError(f"model.heads is {model.heads}, expected a divisor of model.embedding_dim")
+    rows = {feature.name: feature.rows for feature in encoder.features}
+    by_name = {table.name: table for table in table_configs(model, rows, encoder.dynamic)}
+    sides = {side: encoder.side(side) for side in (("user", "item") if towers else ("item",))}
+    tables = {side: [by_name[feature.name] for feature in each.features] for side, each in sides.items()}
+    dense_features = {side: len(each.dense) for side, each in sides.items()}
+    with building(model, config.seed):
+        if ":" in model.name:
+            return custom_model(model.name, tables, dense_features, model.options)
+        if towers:
+            return TwoTower(tables, dense_features, model)
+        return SASRec(tables["item"], dense_features["item"], encoder.config.history, model)
+
+
+def check_name(config: ModelConfig, built_in: Sequence[str]) -> None:
+    if config.name not in built_in and ":" not in config.name[1:]:
+        expected = f"{', '.join(built_in)}, module:Class or file.py:Class"
+        raise ConfigError(f"model.name is {config.name!r}, expected {expected} for this task")
+
+
+def table_configs(
+    config: ModelConfig, rows: Mapping[str, int], dynamic: Collection[str]
+) -> list[EmbeddingBagConfig]:
+    bound, rule = config.init_range, de.Dynamic(**asdict(config.dynamic))
+    if not dynamic and rule != de.Dynamic():
+        raise ConfigError(
+            "model.dynamic would be ignored, since no column is dynamic; name some in data.dynamic"
+        )
+    return [
+        de.EmbeddingBagConfig(
+            name=name,
+            num_embeddings=count,
+            embedding_dim=config.embedding_dim,
+            feature_names=[name],
+            data_type=de.DataType[config.data_type.upper()],
+            pooling=de.PoolingType[config.pooling.upper()],
+            weight_init_min=None if bound is None else -bound,
+            weight_init_max=bound,
+            dynamic=rule if name in dynamic else None,
+        )
+        for name, count in rows.items()
+    ]
+
+
+@contextmanager
+def building(config: ModelConfig, seed: int) -> Iterator[None]:
+    """Seeds the initial values, and explains a layer that is too large."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        try:
+            yield
+        except RuntimeError as error:  # torch has no class of its own for a failed allocation on the CPU
+            if ":" in config.name or ("allocate" not in str(error) and "overflow" not in str(error)):
+                raise
+            keys = [
+                key
+                for key in ("embedding_dim", "bottom", "top", "cross_rank", "tower")
+                if key not in config.unread()
+            ]
+            sizes = ", ".join(f"model.{key}={getattr(config, key)}" for key in keys)
+            raise ConfigError(f"a dense layer does not fit in memory; lower one of {sizes}") from None
+
+
+def _built_in(
+    config: ModelConfig, tables: list[EmbeddingBagConfig], dense_features: int, labels: int
+) -> nn.Module:
+    if not dense_features and config.bottom not in ([], ModelConfig().bottom):
+        raise ConfigError("model.bottom would be ignored, since no column is dense; set model.bottom=[]")
+    vectors = len(tables) + (dense_features > 0)
+    interaction: PairwiseDots | CrossNetwork
+    if config.name == "dlrm":
+        interaction = PairwiseDots(vectors, config.embedding_dim)
+    else:
+        interaction = CrossNetwork(vectors * config.embedding_dim, config.cross_layers, config.cross_rank)
+    return Recommender(tables, dense_features, interaction, config.bottom, config.top, config.linear, labels)
+
+
+def custom_model(name: str, tables: object, dense_features: object, options: dict[str, Any]) -> nn.Module:
+    """A user's own model class."""
+    build = import_class("model.name", name)
+    try:
+        inspect.signature(build).bind(tables, dense_features, **options)
+    except TypeError as error:
+        raise ConfigError(f"{name} must take (tables, dense_features, **model.options): {error}") from None
+    model = build(tables, dense_features, **options)
+    if not isinstance(model, nn.Module) or not find_collections(model):
+        raise ConfigError(f"{name} must be an nn.Module that holds a distembed embedding collection")
+    return model
+
+
+def import_class(key: str, name: str) -> Any:
+    """`name`, the value of `key`, is `module:Class` or `file.py:Class`."""
+    source, _, attribute = name.rpartition(":")
+    found = getattr(_import(key, source), attribute, None)
+    if not callable(found):
+        raise ConfigError(f"{key}: {source} has no class {attribute!r}")
+    return found
+
+
+def _import(key: str, source: str) -> ModuleType:
+    if not source.endswith(".py"):
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # as under `python -m distembed`
+        try:
+            return import_module(source)
+        except ModuleNotFoundError as error:
+            raise ConfigError(f"{key}: cannot import {source}: {error}") from None
+    path = Path(source).expanduser().resolve()
+    if not path.is_file():
+        raise ConfigError(f"{key}: {source} does not exist")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the modules beside it
+    spec = spec_from_file_location(f"distembed_model_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

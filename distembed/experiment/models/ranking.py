@@ -1,0 +1,128 @@
+"""The models of `retrieval` and `next_item`: two towers, SASRec, or a user's own class."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import distembed as de
+from distembed.experiment.config import ModelConfig
+from distembed.experiment.models.dlrm import relu_layers
+from distembed.tables import EmbeddingBagConfig
+
+START = -1  # in a history, before the user's first item
+
+
+class Tower(nn.Module):
+    """The sum of a vector for each feature, plus an MLP of that sum if there are hidden layers."""
+
+    def __init__(
+        self, tables: Sequence[EmbeddingBagConfig], dense_features: int, hidden: Sequence[int] = ()
+    ) -> None:
+        super().__init__()
+        self.shape = len(tables), (dim := tables[0].embedding_dim)
+        self.sparse = de.EmbeddingBagCollection(tables, device="meta")
+        self.dense = nn.Linear(dense_features, dim, bias=False) if dense_features else None
+        if self.dense is not None:  # as small as a table's rows
+            nn.init.uniform_(
+                self.dense.weight, tables[0].get_weight_init_min(), tables[0].get_weight_init_max()
+            )
+        self.mlp = nn.Sequential(*relu_layers(dim, *hidden), nn.Linear(hidden[-1], dim)) if hidden else None
+
+    def forward(self, dense: Tensor, sparse: de.KeyedJaggedTensor) -> Tensor:
+        vectors = self.sparse(sparse).values().float().unflatten(1, self.shape).sum(1)
+        if self.dense is not None:
+            vectors = vectors + self.dense(dense)
+        return vectors if self.mlp is None else vectors + self.mlp(vectors)
+
+
+class TwoTower(nn.Module):
+    """A tower for users and one for items (Yi et al., 2019).
+
+    All users share one more vector, so that a user with few rows starts from what everybody likes.
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, Sequence[EmbeddingBagConfig]],
+        dense_features: Mapping[str, int],
+        config: ModelConfig,
+    ) -> None:
+        super().__init__()
+        self.item = Tower(tables["item"], dense_features["item"], config.tower)
+        self.user = Tower(tables["user"], dense_features["user"], config.tower)
+        self.everybody = nn.Parameter(torch.full((config.embedding_dim,), config.embedding_dim**-0.5))
+        self.dropout, self.temperature = nn.Dropout(config.dropout), config.temperature
+
+    def forward(
+        self,
+        item_dense: Tensor,
+        item_sparse: de.KeyedJaggedTensor,
+        user_dense: Tensor,
+        user_sparse: de.KeyedJaggedTensor,
+    ) -> tuple[Tensor, Tensor]:
+        items = self.item(item_dense, item_sparse)
+        users = self.dropout(self.user(user_dense, user_sparse)) + self.everybody
+        if self.temperature is None:
+            return users, items
+        return F.normalize(users) / self.temperature, F.normalize(items)
+
+
+class SASRec(nn.Module):
+    """A causal transformer over a user's items (Kang and McAuley, 2018), which come from the targets' tables.
+
+    Only attention sees padding: the other layers work on the histories end to end.
+    """
+
+    def __init__(
+        self, tables: Sequence[EmbeddingBagConfig], dense_features: int, history: int, config: ModelConfig
+    ) -> None:
+        super().__init__()
+        dim, self.history = config.embedding_dim, history
+        self.item = Tower(tables, dense_features)
+        self.start = nn.Parameter(0.02 * torch.randn(1, dim))
+        self.positions = nn.Parameter(0.02 * torch.randn(history, dim))
+        self.dropout = nn.Dropout(config.dropout)
+        self.blocks = nn.ModuleList(_Block(dim, config.heads, config.dropout) for _ in range(config.layers))
+        self.norm = nn.LayerNorm(dim)
+
+    def forward(
+        self, item_dense: Tensor, item_sparse: de.KeyedJaggedTensor, history: de.JaggedTensor
+    ) -> tuple[Tensor, Tensor]:
+        """`history` holds places among the items, or START. Each gets a vector, to score what follows it."""
+        items, lengths = self.item(item_dense, item_sparse), history.lengths()
+        places, ends = history.values(), lengths.cumsum(0)
+        entries = torch.arange(places.shape[0], device=places.device)
+        ended = ends.new_zeros(places.shape[0] + 1).scatter_add(0, ends, torch.ones_like(ends))
+        users = ended.cumsum(0).index_select(0, entries)
+        positions = entries - (ends - lengths).index_select(0, users)
+        states = F.embedding(places - START, torch.cat([self.start, items])) * items.shape[1] ** 0.5
+        states = self.dropout(states + F.embedding(positions, self.positions))
+        for block in self.blocks:
+            states = block(states, users * self.history + positions, lengths.shape[0], self.history)
+        return self.norm(states), items
+
+
+class _Block(nn.Module):
+    def __init__(self, dim: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_in = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 3 * dim))
+        self.attention_out = nn.Sequential(nn.Linear(dim, dim), nn.Dropout(dropout))
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(dim), nn.Linear(dim, dim), nn.ReLU(), nn.Linear(dim, dim), nn.Dropout(dropout)
+        )
+
+    def forward(self, states: Tensor, padded_places: Tensor, users: int, history: int) -> Tensor:
+        """Padding follows a user's entries, so the causal mask hides it."""
+        dim = states.shape[1]
+        padded = states.new_zeros(users * history, 3 * dim)
+        padded = padded.index_copy(0, padded_places, self.attention_in(states))
+        by_head = padded.view(users, history, 3, self.heads, dim // self.heads).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(by_head[0], by_head[1], by_head[2], is_causal=True)
+        attended = attended.transpose(1, 2).reshape(users * history, dim).index_select(0, padded_places)
+        states = states + self.attention_out(attended)
+        return states + self.feed_forward(states)

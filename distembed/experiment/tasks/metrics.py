@@ -1,0 +1,169 @@
+"""Metrics over any number of rows and ranks."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from distembed.comm.ranks import Ranks
+from distembed.experiment.errors import ConfigError
+from distembed.job import Job
+
+if TYPE_CHECKING:
+    from distembed.experiment.data import Batch
+
+Metrics = dict[str, float | None]  # None where undefined; counts are ints
+ItemsByUser = tuple[np.ndarray, np.ndarray]  # each user's items end to end, and how many each has
+
+BINS = 1 << 18
+_TITLES = {"auc": "AUC", "logloss": "log loss", "group_auc": "group AUC", "rmse": "RMSE", "mae": "MAE"}
+_COUNTS = "users", "rows"
+
+
+def describe(metrics: Metrics) -> str:
+    values = [
+        f"{_TITLES.get(name, name)} {'undefined' if value is None else format(value, '.4f')}"
+        for name, value in metrics.items()
+        if name not in _COUNTS
+    ]
+    users = f" of {metrics['users']:,} users" if "users" in metrics else ""
+    return f"{', '.join(values)} on {metrics['rows']:,} rows{users}"
+
+
+class Scores(NamedTuple):
+    auc: float | None  # none unless both labels occur
+    logloss: float | None  # none without rows
+    rows: int
+
+
+class ScoreCounter:
+    """Counts each label in bins of the logit. AUC takes rows that share a bin as tied.
+
+    Bins are 8e-6 wide near a logit of 0 and 3e-4 near ±5, so rare clicks are resolved too. Without weights
+    the counts are whole, so the result does not depend on how rows are shared between batches or ranks.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.rows = job, 0
+        self.counts = torch.zeros(2 * BINS, dtype=torch.float64, device=job.device)  # [label, bin]
+        self.loss = torch.zeros((), dtype=torch.float64, device=job.device)
+
+    def add(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
+        logits = logits.double()
+        weights = torch.ones_like(logits) if weights is None else weights.double()
+        self.loss += F.binary_cross_entropy_with_logits(logits, labels.double(), weights, reduction="sum")
+        bins = ((F.softsign(logits.nan_to_num()) + 1) * (BINS / 2)).long().clamp_(max=BINS - 1)
+        self.counts.index_add_(0, bins + BINS * labels.long(), weights)
+        self.rows += len(logits)
+
+    def scores(self) -> Scores:
+        """A collective. A logit that is not finite shows in the log loss."""
+        negative, positive = self.job.total(self.counts.clone()).view(2, BINS)
+        loss, rows = self.job.total(torch.stack([self.loss, torch.full_like(self.loss, self.rows)])).tolist()
+        negatives, positives = float(negative.sum()), float(positive.sum())
+        ordered = float((positive * (negative.cumsum(0) - negative / 2)).sum())
+        pairs, weight = negatives * positives, negatives + positives
+        return Scores(ordered / pairs if pairs else None, loss / weight if weight else None, int(rows))
+
+
+def group_auc(users: Tensor, logits: Tensor, labels: Tensor, weights: Tensor, job: Job) -> float | None:
+    """A collective. The mean of the exact AUCs of the users who have both labels. Arguments are [rows]."""
+    ranks, owners, ones = Ranks(job.group, job.device), users % job.world_size, [1] * job.world_size
+    order, send = owners.argsort(), owners.bincount(minlength=job.world_size)
+    sizes = send.tolist(), ranks.all_to_all(send, ones, ones, "group AUC").tolist()
+    user, logit, label, weight = (
+        ranks.all_to_all(each[order], *sizes, "group AUC").cpu().numpy()
+        for each in (users, logits.float(), labels, weights)
+    )
+    by_logit = np.lexsort((logit, user))
+    user, logit, label, weight = user[by_logit], logit[by_logit], label[by_logit], weight[by_logit]
+    new_user = np.concatenate([np.ones(min(len(user), 1), bool), user[1:] != user[:-1]])
+    new_tie = new_user | (logit != np.roll(logit, 1))
+    tie, owner = new_tie.cumsum() - 1, (new_user.cumsum() - 1)[new_tie]
+    positive, negative = np.bincount(tie, weight * label), np.bincount(tie, weight * (1 - label))
+    positives, negatives = np.bincount(owner, positive), np.bincount(owner, negative)
+    below = negative.cumsum() - negative / 2 - (negatives.cumsum() - negatives)[owner]
+    both = positives * negatives > 0
+    aucs = np.bincount(owner, positive * below)[both] / (positives * negatives)[both]
+    total, count = _over_ranks([aucs.sum(), len(aucs)], job)
+    return total / count if count else None
+
+
+class ErrorCounter:
+    def __init__(self, labels: int, job: Job) -> None:
+        self.job, self.rows = job, 0
+        self.sums = torch.zeros(3, labels, dtype=torch.float64, device=job.device)  # of 1, |error| and error²
+
+    def add(self, predictions: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
+        errors = (predictions.double() - labels).abs()
+        terms = torch.stack([torch.ones_like(errors), errors, errors.square()])
+        self.sums += (terms if weights is None else terms * weights[:, None]).sum(1)
+        self.rows += len(errors)
+
+    def metrics(self) -> tuple[list[Metrics], int]:
+        """A collective. Each label's, and the number of rows."""
+        found: list[Metrics] = [
+            {"rmse": (squared / weight) ** 0.5, "mae": absolute / weight}
+            if weight
+            else {"rmse": None, "mae": None}
+            for weight, absolute, squared in self.job.total(self.sums.clone()).T.tolist()
+        ]
+        return found, int(_over_ranks([self.rows], self.job)[0])
+
+
+class RankCounter:
+    """Means over users, of how high their held-out items rank. An item counts once for a user."""
+
+    DEPTH = 20
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.sums = job, np.zeros(4)
+
+    def add(self, best: np.ndarray, items: np.ndarray, counts: np.ndarray) -> None:
+        """`best` is [users, DEPTH], with -1 where no item is left. Every user has some of `items`."""
+        wanted = _pairs(items, counts)
+        sizes = np.bincount(wanted >> 32, minlength=len(best))
+        hits = np.isin((np.arange(len(best))[:, None] << 32) + best, wanted)
+        gains = 1 / np.log2(np.arange(2, 12))
+        ndcg = hits[:, :10] @ gains / gains.cumsum()[sizes.clip(max=10) - 1]
+        self.sums += [(hits[:, :10].sum(1) / sizes).sum(), (hits.sum(1) / sizes).sum(), ndcg.sum(), len(best)]
+
+    def metrics(self) -> Metrics:
+        """A collective."""
+        *sums, users = _over_ranks(self.sums.tolist(), self.job)
+        names = "recall@10", "recall@20", "ndcg@10"
+        return {name: total / users if users else None for name, total in zip(names, sums, strict=True)}
+
+
+def popularity_recall(popularity: np.ndarray, seen: ItemsByUser, held_out: ItemsByUser) -> float | None:
+    """The recall@10 of giving each user the most popular items they have not seen; of equals, the first."""
+    places = np.argsort(-popularity, kind="stable").argsort()
+    had, wanted = (_pairs(places[items], counts) for items, counts in (seen, held_out))
+    users = wanted >> 32
+    skipped = had.searchsorted(wanted) - had.searchsorted(users << 32)
+    hits = (wanted - (users << 32) - skipped < 10) & ~np.isin(wanted, had)
+    return float((np.bincount(users, hits) / np.bincount(users)).mean()) if len(users) else None
+
+
+def _pairs(items: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The distinct pairs of a user's place and an item, each as one number, ascending."""
+    return np.unique((np.repeat(np.arange(len(counts)), counts) << 32) + items)
+
+
+def _over_ranks(numbers: list[float], job: Job) -> list[float]:
+    return job.total(torch.tensor(numbers, dtype=torch.float64).to(job.device)).tolist()
+
+
+def logits_of(model: nn.Module, batch: Batch, labels: int = 1) -> Tensor:
+    """[rows], or [rows, labels] if there are several."""
+    logits, rows = model(batch.dense, batch.sparse), len(batch.labels)
+    shapes = [(rows, labels)] if labels > 1 else [(rows,), (rows, 1)]
+    if not isinstance(logits, Tensor) or logits.shape not in shapes:
+        found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        expected = f"one number for each of their {labels} labels" if labels > 1 else "one logit for each"
+        raise ConfigError(f"the model returned {found} for {rows} samples, expected {expected}")
+    return logits.contiguous() if labels > 1 else logits.flatten()

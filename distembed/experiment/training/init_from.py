@@ -1,0 +1,154 @@
+"""`init_from`: what a new run takes over from an earlier one, and the settings that they must share.
+
+A run and all those that grow from it form a series. A ranking run knows the users and items of its series.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from distembed import files
+from distembed.experiment.config import Config
+from distembed.experiment.config.schema import RANKING_TASKS
+from distembed.experiment.data import DataError, Dataset, Encoder, open_data
+from distembed.experiment.data.growing import EarlierModel
+from distembed.experiment.data.interactions import Interactions
+from distembed.experiment.data.row_history import RowHistory
+from distembed.experiment.data.splitting import TEST
+from distembed.experiment.errors import ConfigError, Report, counted
+from distembed.experiment.tasks import task_class
+from distembed.experiment.training.resuming import (
+    changed_settings,
+    named_by_init_from,
+    recorded_config,
+    recorded_rows,
+)
+from distembed.experiment.training.run_folder import RunFolder
+from distembed.job import one_line
+
+# These decide what the weights mean, and what the optimizers' state holds.
+_FIXED = (
+    *(f"data.{key}" for key in ("format", "label", "item", "history", "scaling", "hash_rows")),
+    *("model.", "optimizer.tables.", "optimizer.dense."),
+)
+# A layer that these add or resize starts from its initial values.
+_LAYERS = tuple(
+    f"model.{key}"
+    for key in ("linear", "bottom", "top", "cross_layers", "cross_rank", "tower", "layers", "options.")
+)
+_FREE = (
+    *(f"model.{key}" for key in ("init_range", "dropout", "temperature", "dynamic.")),
+    *("optimizer.tables.lr", "optimizer.dense.lr", *_LAYERS),
+)
+
+
+def earlier_model(config: Config) -> EarlierModel | None:
+    if (folder := named_by_init_from(config)) is None:
+        return None
+    checkpoint, before = folder.best_checkpoint(), recorded_config(folder)
+    encoder = Encoder.load(folder.encoder)
+    if task_class(config.task).kind != encoder.kind:
+        raise ConfigError(
+            f"cannot start from {folder.path} with task={config.task}: it ran with {before.task}"
+        )
+    # A user's own class may have moved. Loading tells whether it still has the same weights.
+    moved = ("model.name",) if ":" in before.model.name and ":" in config.model.name else ()
+    user = ("data.user",) if encoder.kind == "retrieval" else ()
+    for key, old, new in changed_settings(before, config, (*_FIXED, *user), (*_FREE, *moved)):
+        cause = "it ran without that setting, so drop it" if old is None else f"it ran with {old}"
+        raise ConfigError(f"cannot start from {folder.path} with {key}={new}: {cause}")
+    history, held = RowHistory.load(folder.encoder), None
+    if not history.records and before.data.path is not None and encoder.kind not in RANKING_TASKS:
+        with suppress(DataError):  # an earlier release kept no record, but its data may still be there
+            held = open_data(before.data, before.seed, encoder)
+            history = held.row_history() if recorded_rows(folder) in (None, held.fingerprint) else history
+    return EarlierModel(encoder, checkpoint, before, history, held)
+
+
+def changes_shape(config: Config, earlier: EarlierModel, encoder: Encoder) -> bool:
+    """Whether the new run has other features or layers. If not, any misfit of the checkpoint is an error."""
+    before, now = (
+        ([feature.name for feature in each.features], each.dense) for each in (earlier.encoder, encoder)
+    )
+    return before != now or any(changed_settings(earlier.config, config, _LAYERS, ()))
+
+
+def with_earlier_rows(dataset: Dataset, config: Config, resumed: RunFolder | None) -> Dataset:
+    """Adds to a ranking task's rows those of the runs that it grows from.
+
+    A `resumed` run has its own copy of them, since the earlier folders may be gone.
+    """
+    found, encoder, notes = dataset.interactions, dataset.encoder, list(dataset.notes)
+    if found is None or config.init_from is None:
+        return dataset
+    if resumed is None:
+        start = named_by_init_from(config)
+        before = _interactions_if_any(start, notes.append) if start else None
+        grown = found.after(before, before.all_rows(), encoder) if before else found
+    elif files.exists(resumed.interactions):
+        own = _load(resumed)
+        grown = found.after(own, own.earlier, encoder)
+    else:
+        grown = _after_older_series(found, config, encoder, notes.append)
+    if len(grown.earlier):
+        users, items = counted(len(grown.users), "user"), counted(len(grown.candidates), "item")
+        notes.append(f"with the rows of earlier runs: {users} and {items}")
+    if left_out := len(found.user) - len(grown.user):
+        notes.append(f"{counted(left_out, 'held-out row')} that an earlier run trained on: not scored")
+    return replace(dataset, interactions=grown, notes=notes)
+
+
+def record_series(folder: RunFolder, dataset: Dataset, config: Config, resumed: RunFolder | None) -> None:
+    """Writes what serving needs: the name of the series, and for a ranking task its users and items."""
+    name = resumed.series if resumed else None
+    if name is None and config.init_from is not None and (start := RunFolder.at(config.init_from)).is_run:
+        name = start.series
+    folder.join_series(name)
+    if dataset.interactions is not None:
+        files.write_bytes(folder.interactions, dataset.interactions.to_bytes())
+
+
+def run_interactions(folder: RunFolder, report: Report, later: Iterable[RunFolder] = ()) -> Interactions:
+    """A ranking run's users, items and rows. Older releases kept none, so their data is read again."""
+    if files.exists(folder.interactions):
+        return _load(folder)
+    config, encoder = recorded_config(folder), Encoder.load(folder.encoder)
+    dataset = open_data(config.data, config.seed, encoder)
+    assert dataset.interactions is not None
+    if dataset.fingerprint != recorded_rows(folder):
+        names = " with ".join(filter(None, (config.data.path, config.data.eval_path)))
+        report(f"{names} holds other rows than {folder.path} was trained on; users and items come from it")
+    return _after_older_series(dataset.interactions, config, encoder, report, [*later, folder])
+
+
+def _load(folder: RunFolder) -> Interactions:
+    return Interactions.from_bytes(files.read_bytes(folder.interactions), folder.interactions)
+
+
+def _after_older_series(
+    found: Interactions, config: Config, encoder: Encoder, report: Report, later: Iterable[RunFolder] = ()
+) -> Interactions:
+    """For a run of an older release, whose splits must stay as they were."""
+    if config.init_from is None or any(map((start := RunFolder.at(config.init_from)).same_as, later)):
+        return found
+    if (before := _interactions_if_any(start, report, later)) is None:
+        return found
+    rows = before.all_rows()
+    return found.after(before, replace(rows, split=np.full_like(rows.split, TEST)), encoder)
+
+
+def _interactions_if_any(
+    folder: RunFolder, report: Report, later: Iterable[RunFolder] = ()
+) -> Interactions | None:
+    if files.exists(folder.interactions):
+        return _load(folder)
+    cause = "it is gone"
+    try:
+        if folder.is_run:
+            return run_interactions(folder, report, later)
+    except DataError as error:
+        cause = one_line(error)
+    report(f"the items that users had in {folder.path} are not known, and may be recommended: {cause}")
+    return None

@@ -1,0 +1,272 @@
+"""The ranks of a command: starting them on this machine, and this process's place among them."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import signal
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from distembed.comm.startup import leave_group_open, prefer_loopback, start_default_group
+from distembed.errors import CheckpointError, InputError, PlanError
+from distembed_kernels.accelerator import default_accelerator
+
+if TYPE_CHECKING:
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+T = TypeVar("T")
+_TERMINATED = 128 + signal.SIGTERM  # the exit status after SIGTERM
+_SAVE_SECONDS = 3600  # how long `--nproc` lets its ranks save after SIGTERM; a scheduler has its own limit
+_BEAT_SECONDS = 0.25
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class CommandError(ValueError):
+    """A mistake in a command's options, config or data."""
+
+
+# The errors that users can fix themselves. A command reports them in one line, without a traceback.
+USER_ERRORS = (CommandError, PlanError, CheckpointError, InputError, OSError)
+
+
+def one_line(error: BaseException | str) -> str:
+    """Returns an error's message as one line that is safe to print."""
+    if isinstance(error, OSError) and error.filename is not None:
+        return printable(f"{error.filename}: {error.strerror}")
+    return printable(" ".join(line.strip() for line in str(error).splitlines() if line.strip()))
+
+
+def printable(text: str) -> str:
+    """Escapes control characters. Names from a file may hold some, and a terminal would obey them."""
+    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+class Terminated(SystemExit):
+    """The job got SIGTERM, and all its ranks have saved."""
+
+    def __init__(self) -> None:
+        super().__init__(_TERMINATED)
+
+
+@dataclass(frozen=True)
+class Job:
+    device: torch.device
+    group: dist.ProcessGroup | None = None  # none in a world of one
+    timeout: float | None = None  # seconds; None is torch's
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.group is None else self.group.rank()
+
+    @property
+    def world_size(self) -> int:
+        return 1 if self.group is None else self.group.size()
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """Sums `tensor` over the ranks, in place."""
+        if self.group is not None:
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.world_size
+        if self.group is not None:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def seed(self, seed: int, step: int) -> None:
+        """Makes this rank's random numbers depend on the step, not on where the process started."""
+        mixed = hash((seed, step, self.rank)) % 2**63
+        torch.default_generator.manual_seed(mixed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed_all(mixed)
+
+    def on_first(self, function: Callable[[], T]) -> T:
+        """Calls `function` on rank 0. Every rank gets its result, or the user's mistake that it found."""
+        if self.group is None:
+            return function()
+        outcome: list[Any] = [None, None]
+        if self.rank == 0:
+            try:
+                outcome[0] = function()
+            except USER_ERRORS as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome, group=self.group, group_src=0, device=self.device)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
+
+    def on_each(self, function: Callable[[], T]) -> list[T]:
+        """Calls `function` on every rank, with no time limit. All get the results, or the first mistake."""
+        if self.group is None:
+            return [function()]
+        result, mistake = None, None
+        with self._beating():
+            try:
+                result = function()
+            except USER_ERRORS as error:
+                mistake = error
+            self.wait_for_all()
+        outcomes: list[Any] = self.gather((result, mistake))
+        for _, found in outcomes:
+            if found is not None:
+                raise found
+        return [result for result, _ in outcomes]
+
+    def wait_for_all(self) -> None:
+        """A barrier for use inside `on_each`. It has no timeout for as long as the other ranks live.
+
+        A collective would fail after `timeout`, so this one waits in the process group's store.
+        """
+        if self.group is None:
+            return
+        store, neighbour = self.group.get_group_store(), (self.rank + 1) % self.world_size
+        arrivals = -(-store.add("distembed/arrived", 1) // self.world_size) * self.world_size
+        beats, heard_at, pause = -1, time.monotonic(), 0.001
+        while store.add("distembed/arrived", 0) < arrivals:
+            if beats != (beats := store.add(f"distembed/beats/{neighbour}", 0)):
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > (limit := self.timeout or dist.default_pg_timeout.seconds):
+                raise TimeoutError(f"rank {neighbour} has given no sign of life for {limit:g} seconds")
+            time.sleep(pause := min(1.5 * pause, 0.02 + self.world_size / 1000))
+
+    @contextmanager
+    def _beating(self) -> Iterator[None]:
+        """Shows the rank before this one that this process lives."""
+        assert self.group is not None
+        store, done = self.group.get_group_store(), threading.Event()
+
+        def beat() -> None:
+            while not done.wait(_BEAT_SECONDS):
+                store.add(f"distembed/beats/{self.rank}", 1)
+
+        (thread := threading.Thread(target=beat, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def slowly_on_first(self, function: Callable[[], T]) -> T:
+        """Like `on_first`, for work that may take longer than the timeout."""
+        results: list[Any] = self.on_each(function if self.rank == 0 else lambda: None)
+        return results[0]
+
+    def send(self, value: object, rank: int) -> None:
+        dist.send_object_list([value], group=self.group, device=self.device, group_dst=rank)
+
+    def receive(self, rank: int) -> Any:
+        values = [None]
+        dist.recv_object_list(values, group=self.group, device=self.device, group_src=rank)
+        return values[0]
+
+
+def pick_device(kind: str = "auto", setting: str = "train.device=") -> torch.device:
+    """This rank's device. The kind `cuda` stands for any GPU; `setting` is how the user chose the kind."""
+    accelerator = None if kind == "cpu" else default_accelerator()
+    if accelerator is None:
+        if kind == "cuda":
+            raise CommandError(f"{setting}cuda, but torch {torch.__version__} finds no GPU; use {setting}cpu")
+        return torch.device("cpu")
+    wanted, found = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.accelerator.device_count()
+    if wanted > found:
+        raise CommandError(f"{wanted} ranks on this node need a GPU each, found {found}; or use {setting}cpu")
+    return torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", 0)))
+
+
+@contextmanager
+def join(device: torch.device, timeout: float | None = None) -> Iterator[Job]:
+    """Joins the other ranks that torchrun started, if there are any. `timeout` is in seconds."""
+    torch.get_device_module(device).set_device(device)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Job(device)
+        return
+    start_default_group(device, None if timeout is None else timedelta(seconds=timeout))
+    job = Job(device, dist.group.WORLD, timeout)
+    try:
+        yield job
+    except BaseException as error:
+        if isinstance(error, Terminated):  # on every rank, so they can leave together
+            dist.destroy_process_group()
+        else:
+            leave_group_open()  # the command line turns errors into exit codes, which hides them at exit
+        raise
+    job.gather(None)  # no rank hangs up while another still reads from it
+    dist.destroy_process_group()
+
+
+def check_nproc(nproc: int | None) -> None:
+    if nproc is not None and "TORCHELASTIC_RUN_ID" in os.environ:
+        raise click.ClickException("torchrun has started the ranks already; drop --nproc")
+    if nproc is not None and nproc > 1024:
+        raise click.ClickException(f"--nproc is {nproc:,}, over the limit of 1,024 ranks on one machine")
+
+
+def launch(processes: int, function: Callable[..., T], *arguments: object) -> T:
+    """Calls `function` on that many new ranks, and returns rank 0's result. A failure is reported once."""
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // processes)))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SAVE_SECONDS))
+    prefer_loopback()
+    logging.disable(logging.ERROR)  # the agent would log each failure, with its own traceback on top
+    with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:
+        mistake = Path(scratch, "mistake")
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=processes,
+            logs_specs=DefaultLogsSpecs(scratch),
+            run_id=uuid.uuid4().hex,
+            rdzv_backend="c10d",
+            rdzv_endpoint="127.0.0.1:0",  # any free port
+            rdzv_configs={"is_host": True},
+            local_addr="127.0.0.1",
+            max_restarts=0,
+        )
+        try:
+            return elastic_launch(config, _work)(mistake, function, *arguments)[0]
+        except ChildFailedError as error:
+            if error.get_first_failure()[1].exitcode == _TERMINATED:
+                raise Terminated from None
+            raise click.ClickException(mistake.read_text() if mistake.exists() else _cause(error)) from None
+        except SignalException as error:
+            raise SystemExit(128 + error.sigval) from None
+
+
+def _work(mistake: Path, function: Callable[..., T], *arguments: object) -> T:
+    try:
+        return function(*arguments)
+    except USER_ERRORS as error:
+        # The rank that exits first may be a bystander that only lost its connection to this one.
+        draft = mistake.with_suffix(f".{os.getpid()}")
+        draft.write_text(one_line(error))
+        draft.replace(mistake)
+        raise SystemExit(1) from None
+
+
+def _cause(error: ChildFailedError) -> str:
+    rank, failure = error.get_first_failure()
+    if isinstance(failure.message, dict):
+        return f"rank {rank} failed:\n{failure.message['extraInfo']['py_callstack']}"
+    ending = (
+        f"was ended by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with {failure.exitcode}"
+    )
+    return f"rank {rank} {ending}"
