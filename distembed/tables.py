@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from enum import Enum
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -75,8 +76,10 @@ class Dynamic:
 class TableConfig:
     """The fields that pooled and sequence tables share, in TorchRec's order.
 
-    Initial values are uniform between `weight_init_min` and `weight_init_max`, by default ±√(1 / rows),
-    unless `init_fn` fills the table. With `dynamic`, `num_embeddings` is the table's capacity.
+    Initial values are uniform between `weight_init_min` and `weight_init_max`, by default ±√(1 / rows).
+    With `weight_init_std` they are normal about zero. An `init_fn` fills the table in their place; on the
+    meta device it must be a constant, uniform or normal fill from `torch.nn.init`. With `dynamic`,
+    `num_embeddings` is the table's capacity.
     """
 
     num_embeddings: int
@@ -96,6 +99,7 @@ class TableConfig:
     enable_embedding_update: bool = _unsupported(False, "write rows with distembed.write_rows")
     stash_weights: bool = _unsupported(False, "a table can rest in host memory with distembed.Host")
     dynamic: Dynamic | None = field(default=None, kw_only=True)
+    weight_init_std: float | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -114,6 +118,8 @@ class TableConfig:
             raise ValueError(f"table {self.name!r}: cannot draw initial values from [{low}, {high}]")
         if _is_uniform(self.init_fn, low, high):
             self.init_fn = None
+        if self.weight_init_std is not None:
+            self._check_std(self.weight_init_std)
         if not isinstance(self.dynamic, Dynamic | None):
             raise ValueError(
                 f"table {self.name!r}: dynamic is {self.dynamic!r}, expected distembed.Dynamic(...)"
@@ -121,8 +127,15 @@ class TableConfig:
         if self.dynamic and self.init_fn is not None:
             raise ValueError(
                 f"table {self.name!r}: init_fn cannot fill a dynamic table; use weight_init_min and "
-                "weight_init_max, or distembed.write_rows"
+                "weight_init_max, weight_init_std, or distembed.write_rows"
             )
+
+    def _check_std(self, std: float) -> None:
+        if isinstance(std, bool) or not isinstance(std, Real) or not 0 <= std < math.inf:
+            raise ValueError(f"table {self.name!r}: weight_init_std is {std!r}, expected a number from 0 up")
+        for other in ("weight_init_min", "weight_init_max", "init_fn"):
+            if getattr(self, other) is not None:
+                raise ValueError(f"table {self.name!r}: give weight_init_std or {other}, not both")
 
     def get_weight_init_max(self) -> float:
         return math.sqrt(1 / self.num_embeddings) if self.weight_init_max is None else self.weight_init_max

@@ -29,7 +29,7 @@ NAME, FORMAT = "manifest.json", "distembed checkpoint"
 VERSION = 3  # 1 had no dynamic tables, and 2 no layers
 INDEX_PARTS = "ids", "scores"  # what a dynamic table's pieces hold for each row, beside its `parts`
 # Rows that were never written are not stored, so a change to what `Initial.fill` gives needs a new number.
-INITIALISER = 1
+INITIALISER = 2  # 1 had no normal distribution
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 _FILE = re.compile(r"\d+-\d+\.safetensors")
 DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
@@ -103,7 +103,8 @@ class Array:
             described["dynamic"] = self.dynamic._asdict()
         if self.initial is None:
             return described
-        initial = {name: value for name, value in self.initial._asdict().items() if value != ()}
+        optional = {name: value for name in ("earlier", "std") if (value := getattr(self.initial, name))}
+        initial = {"key": self.initial.key, "low": self.initial.low, "high": self.initial.high, **optional}
         return described | {"initial": {**initial, "version": INITIALISER}}
 
 
@@ -212,7 +213,7 @@ def _parse(root: Location, body: dict[str, Json]) -> Manifest:
             _require(listed is not None and _counts([listed]), f"a piece of {name} does not list its rows")
         elif listed is not None or layer:
             _require(array.initial and _counts([listed]), f"{name} has rows missing and no initial values")
-            if (version := body["arrays"][name]["initial"]["version"]) != INITIALISER:
+            if (version := body["arrays"][name]["initial"]["version"]) not in range(1, INITIALISER + 1):
                 raise _other_initialiser(f"{name} in {root}", version)
         array.pieces.append(Piece(each["file"], str(each["name"]), box, listed, layer))
     places = [(piece.file, piece.name) for array in arrays.values() for piece in array.pieces]
@@ -252,7 +253,7 @@ def _array(name: str, described: dict[str, Json]) -> Array:
             array.dynamic = steps, ttl = Clock(**described["dynamic"])
             usable = max(_counts([steps, 1 if ttl is None else ttl])) < 2**31 and ttl != 0
             _require(usable, f"{name} has a bad clock")
-            if (version := described["initial"]["version"]) != INITIALISER:
+            if (version := described["initial"]["version"]) not in range(1, INITIALISER + 1):
                 raise _other_initialiser(name, version)
     _counts(parts.values())
     _require("weight" in parts and parts.items() <= allowed, f"{name} has the parts {parts}")
@@ -260,11 +261,14 @@ def _array(name: str, described: dict[str, Json]) -> Array:
 
 
 def _initial(name: str, described: dict[str, Json], rows: int) -> Initial:
-    earlier = described.get("earlier", ())
-    initial = Initial.from_json([described["key"], described["low"], described["high"], earlier])
+    earlier, std = described.get("earlier", ()), described.get("std", 0.0)
+    initial = Initial.from_json([described["key"], described["low"], described["high"], earlier, std])
     sizes = _counts([*(each[0] for each in earlier), rows])
-    for key, low, high in (initial[:3], *(each[1:] for each in earlier)):
+    for key, low, high, *stds in ((*initial[:3], std), *(each[1:] for each in earlier)):
         usable = type(key) is int and -(2**63) <= key < 2**63 and type(low) is type(high) is float
+        usable = (
+            usable and len(stds) < 2 and all(type(each) is float and 0 <= each < math.inf for each in stds)
+        )
         _require(usable and math.isfinite(high - low), f"{name} has bad initial values")
     _require(sorted(sizes) == list(sizes), f"{name} has bad initial values")
     return initial
@@ -272,7 +276,7 @@ def _initial(name: str, described: dict[str, Json], rows: int) -> Initial:
 
 def _other_initialiser(table: str, version: Json) -> CheckpointError:
     return CheckpointError(
-        f"{table} needs initialiser version {version!r}, and this distembed has version {INITIALISER}"
+        f"{table} needs initialiser version {version!r}, and this distembed has versions 1 to {INITIALISER}"
     )
 
 

@@ -27,7 +27,7 @@ from distembed_kernels.buckets import (
 def grown(array: Array, rows: int, initial: Initial | None = None) -> Array:
     """The array with further rows, which read as `initial` gives them, or as zeros."""
     if initial is not None and array.initial is not None:
-        earlier = (*array.initial.earlier, (array.shape[0], *array.initial[:3]))
+        earlier = (*array.initial.earlier, (array.shape[0], *array.initial.draw))
         initial = initial._replace(earlier=earlier if array.has_initial_rows else ())
     further = Piece("", "", (range(array.shape[0], rows), *map(range, array.shape[1:])), 0)
     return replace(array, shape=(rows, *array.shape[1:]), initial=initial, pieces=[*array.pieces, further])

@@ -24,6 +24,7 @@ from distembed.lookup.sharded import ShardedLookup
 from distembed.lookup.spec import Options, Spec
 from distembed.modules import autograd, compiled
 from distembed.planning import Plan
+from distembed.table.fills import distribution_of
 from distembed.table.initial import Initial
 from distembed.table.module import TableModule
 from distembed.table.table import ShardedTable, dynamic_stats, join_tables
@@ -129,15 +130,7 @@ class TableCollection(Collection):
             module = self.tables[config.name]
             if hasattr(module, "starting_rows"):  # of a dynamic table; see `shard.set_starting_rows`
                 del module.starting_ids, module.starting_rows
-            if not module.weight.is_meta:
-                module.initial.fill(module.weight)
-                if config.init_fn is not None:
-                    config.init_fn(module.weight)
-            elif config.init_fn is not None:
-                raise ValueError(
-                    f"table {config.name!r}: init_fn cannot run on the meta device; build it on a real "
-                    "one, or use weight_init_min and weight_init_max"
-                )
+            initialise_module(config, module)
 
     @eager
     def prefetch(self, features: Any) -> Prefetched:
@@ -359,6 +352,22 @@ class TableCollection(Collection):
                 if len(set(choices)) > 1:
                     return None
         return None if choice < 0 else self._offers[choice]
+
+
+def initialise_module(config: TableConfig, module: Any) -> None:
+    """Fills an unsharded table. On the meta device it notes what `shard` must fill it from."""
+    if not module.weight.is_meta:
+        module.initial.fill(module.weight)
+        if config.init_fn is not None:
+            config.init_fn(module.weight)
+    elif config.init_fn is not None:
+        if (distribution := distribution_of(config.init_fn, config.unsharded_shape)) is None:
+            raise ValueError(
+                f"table {config.name!r}: this init_fn cannot run on the meta device, where only a constant, "
+                "uniform or normal fill from torch.nn.init can; build the table on a real device, or set its "
+                "rows with distembed.write_rows after distembed.shard"
+            )
+        module.initial = module.initial.drawing_from(distribution)
 
 
 def _check_names(configs: Sequence[TableConfig]) -> None:

@@ -222,7 +222,7 @@ def _admits_at_once(member: Member) -> bool:
 def _describe_initial(member: Member, shard: TableShard, initial: Initial) -> tuple[int, ...]:
     if member.dynamic is None:
         return NO_INITIAL
-    return describe_initial(initial.key, shard.columns, member.dtype, initial.low, initial.high)
+    return describe_initial(initial.key, shard.columns, member.dtype, *initial.distribution)
 
 
 def _no_room(table: Member, count: int, writing: bool) -> str:

@@ -7,12 +7,23 @@ leave untouched rows out and recompute them, so the definition must never change
     bits = mix32(mix32(low32(z) + column * GOLDEN_32) ^ high32(z))  # 32-bit, so it vectorises
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
 GOLDEN_64, MIX_64 = 0x9E3779B97F4A7C15, (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 GOLDEN_32, MIX_32 = 0x9E3779B9, (0x7FEB352D, 0x846CA68B)
 _LOW = 0xFFFFFFFF
+# The polynomials of `normal`, from the highest power down, as float32 numbers.
+LOG2, NUMERATOR, DENOMINATOR = (
+    tuple(np.array(coefficients, np.float32).tolist())
+    for coefficients in (
+        (0.04424374, -0.19126251, 0.41355506, -0.7083722, 1.4418359),
+        (0.00012803002, 0.026881412, 0.41605875, 0.86766845),
+        (0.002443199, 0.12156922, 0.81915015, 1.0),
+    )
+)
+NORMAL_ERROR = 2e-4  # the most by which `normal` misses the true quantile
 
 
 def signed(value: int) -> int:
@@ -41,6 +52,28 @@ def bits(key: int, rows: Tensor, first_column: int, width: int) -> Tensor:
     z = row_hashes(key, rows)[:, None]
     columns = torch.arange(first_column, first_column + width, device=rows.device)
     return _mix32(_mix32((z + columns * GOLDEN_32) & _LOW) ^ ((z >> 32) & _LOW))
+
+
+def _polynomial(x: Tensor, coefficients: tuple[float, ...]) -> Tensor:
+    value = torch.full_like(x, coefficients[0])
+    for coefficient in coefficients[1:]:
+        value = (x.double() * value + coefficient).float()
+    return value
+
+
+def normal(bits: Tensor, tail: int) -> Tensor:
+    """Standard normal float32 values from `bits`, less the outermost `tail / 2**31` of the distribution.
+
+    The top bit is the sign. The others give the probability `p` of a larger magnitude, whose quantile is a
+    rational function of `t = -log2(p)`. Libraries' logarithms differ between devices, so that is a polynomial
+    too. Each product is of two float32 numbers and taken in float64, where it is exact, so a fused
+    multiply-add cannot change the result.
+    """
+    pattern = (tail + ((bits & 0x7FFFFFFF) * (2**31 - tail) >> 31)).float().view(torch.int32)  # of p * 2**31
+    fraction = (pattern & 0x7FFFFF).float() * 2**-23
+    t = (158 - (pattern >> 23) - fraction.double() * _polynomial(fraction, LOG2)).float()
+    size = (t.double() * _polynomial(t, NUMERATOR) / _polynomial(t, DENOMINATOR)).float()
+    return torch.where(bits >> 31 != 0, -size, size)
 
 
 def round_stochastically(values: Tensor, noise: Tensor, dtype: torch.dtype) -> Tensor:

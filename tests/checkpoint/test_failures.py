@@ -110,7 +110,7 @@ def table_setting(body, name, value):
         (lambda body: piece(body).update(start=[-1, 0]), "not counts"),
         (lambda body: piece(body).update(listed=10**15), "expected"),
         (lambda body: piece(body).update(name="absent"), "absent"),
-        (lambda body: body["arrays"]["tables/c"]["initial"].update(version=2), "initialiser version 2"),
+        (lambda body: body["arrays"]["tables/c"]["initial"].update(version=3), "initialiser version 3"),
         (lambda body: body["arrays"]["tables/c"]["initial"].update(key="x"), "bad initial values"),
         (lambda body: body["arrays"]["tables/c"].update(dtype="torch.load"), "damaged"),
         (lambda body: body["dense"].update(calls=3), "calls is a tensor in the model"),

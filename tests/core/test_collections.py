@@ -146,7 +146,7 @@ def test_ranks_that_disagree_raise_in_shard(ranks):
 
 def test_mistakes_in_building_a_model():
     with pytest.raises(ValueError, match="init_fn cannot run on the meta device"):
-        collection(device="meta", init_fn=nn.init.normal_)
+        collection(device="meta", init_fn=nn.init.orthogonal_)
     with pytest.raises(ValueError, match="2 tables are named 't'"):
         de.EmbeddingBagCollection([de.EmbeddingBagConfig(3, 4, "t")] * 2)
     with pytest.raises(RuntimeError, match="meta device; call"):

@@ -183,7 +183,7 @@ class Subclass(torchrec.EmbeddingBagCollection):
     [
         (lambda: bags(data_type=torchrec.DataType.INT8), "INT8 cannot be trained"),
         (lambda: bags().double(), "float64"),
-        (lambda: bags(device=torch.device("meta"), init_fn=nn.init.ones_), "init_fn"),
+        (lambda: bags(device=torch.device("meta"), init_fn=nn.init.eye_), "init_fn"),
         (lambda: changed(lambda _, table: setattr(table, "padding_idx", 0)), "padding_idx=0"),
         (
             lambda: changed(lambda _, table: setattr(table, "weight", nn.Parameter(torch.ones(6, 4)))),

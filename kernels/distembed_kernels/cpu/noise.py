@@ -1,18 +1,22 @@
 """`noise` for Numba, and the conversions of half-precision rows."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import float32, uint16, uint32, uint64
 
 from distembed_kernels.cpu import simd
-from distembed_kernels.noise import GOLDEN_32, GOLDEN_64, MIX_32, MIX_64
+from distembed_kernels.noise import DENOMINATOR, GOLDEN_32, GOLDEN_64, LOG2, MIX_32, MIX_64, NUMERATOR
 
 _GOLDEN, _MIX_A, _MIX_B = uint64(GOLDEN_64), uint64(MIX_64[0]), uint64(MIX_64[1])
 _LANES = 16
+_WORD, _DOUBLE = ir.IntType(32), ir.DoubleType()
+_FLOATS, _DOUBLES = ir.VectorType(ir.FloatType(), _LANES), ir.VectorType(_DOUBLE, _LANES)
 
 
 @simd.inline
@@ -35,55 +39,124 @@ def bits(z: Any, column: int) -> Any:
     return _mix32(uint32(_mix32(uint32(uint32(z) + uint32(column * GOLDEN_32))) ^ uint32(z >> uint64(32))))
 
 
-@simd.inline
-def _uniform(z: Any, column: int, low: float, span: float) -> Any:
-    return float32(low + np.int32(bits(z, column) >> 8) * 2**-24 * span)
+class _Lanes:
+    """Emits arithmetic on 16 lanes. Left to itself, Numba widens the hash's words to 64 bits."""
+
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
+
+    def of(self, value: Any) -> Any:
+        return simd.splat(self.builder, value, _LANES)
+
+    def double(self, x: Any) -> Any:
+        return self.of(_DOUBLE(x)) if isinstance(x, float) else self.builder.fpext(x, _DOUBLES)
+
+    def multiply_add(self, x: Any, y: Any, addend: Any) -> Any:
+        """Of float32 lanes or constants, in float64."""
+        product = self.builder.fmul(self.double(x), self.double(y))
+        return self.builder.fptrunc(self.builder.fadd(product, self.double(addend)), _FLOATS)
+
+    def polynomial(self, x: Any, coefficients: tuple[float, ...]) -> Any:
+        return reduce(lambda value, coefficient: self.multiply_add(x, value, coefficient), coefficients)
+
+    def bits(self, z: Any, first_column: Any) -> Any:
+        builder, lanes = self.builder, self.of
+
+        def fold(x: Any, shift: int) -> Any:
+            return builder.xor(x, builder.lshr(x, lanes(_WORD(shift))))
+
+        def mix(x: Any) -> Any:
+            x = builder.mul(fold(x, 16), lanes(_WORD(MIX_32[0])))
+            return fold(builder.mul(fold(x, 15), lanes(_WORD(MIX_32[1]))), 16)
+
+        halves = z, builder.lshr(z, z.type(32)), first_column
+        bottom, top, first = (lanes(builder.trunc(half, _WORD)) for half in halves)
+        columns = builder.add(first, ir.Constant(first.type, list(range(_LANES))))
+        return mix(builder.xor(mix(builder.add(bottom, builder.mul(columns, lanes(_WORD(GOLDEN_32))))), top))
+
+    def fraction(self, words: Any, bits: int) -> Any:
+        return self.builder.fmul(self.builder.sitofp(words, _FLOATS), self.of(ir.FloatType()(2**-bits)))
+
+    def normal(self, bits: Any, tail: Any) -> Any:
+        """`noise.normal`."""
+        builder, lanes, long = self.builder, self.of, tail.type
+        given = builder.zext(builder.and_(bits, lanes(_WORD(0x7FFFFFFF))), ir.VectorType(long, _LANES))
+        kept = builder.and_(builder.sub(long(2**31), tail), long(0xFFFFFFFF))  # a 32-bit product is faster
+        count = builder.add(builder.lshr(builder.mul(given, lanes(kept)), lanes(long(31))), lanes(tail))
+        pattern = builder.bitcast(builder.sitofp(builder.trunc(count, bits.type), _FLOATS), bits.type)
+        fraction = self.fraction(builder.and_(pattern, lanes(_WORD(0x7FFFFF))), 23)
+        whole = builder.sitofp(
+            builder.sub(lanes(_WORD(158)), builder.lshr(pattern, lanes(_WORD(23)))), _FLOATS
+        )
+        t = self.multiply_add(fraction, builder.fneg(self.polynomial(fraction, LOG2)), whole)
+        above = builder.fmul(self.double(t), self.double(self.polynomial(t, NUMERATOR)))
+        size = builder.fptrunc(builder.fdiv(above, self.double(self.polynomial(t, DENOMINATOR))), _FLOATS)
+        return builder.select(builder.icmp_signed("<", bits, lanes(_WORD(0))), builder.fneg(size), size)
+
+
+def _drawn_lanes(is_normal: bool) -> Any:
+    @intrinsic
+    def drawn(_: Any, z: Any, column: Any, base: Any, scale: Any, tail: Any) -> Any:
+        """The initial values of 16 columns."""
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            lanes = _Lanes(builder)
+            bits = lanes.bits(*values[:2])
+            if is_normal:
+                standard = lanes.normal(bits, values[4])
+            else:
+                standard = lanes.fraction(builder.lshr(bits, lanes.of(_WORD(8))), 24)
+            return lanes.multiply_add(standard, lanes.of(values[3]), lanes.of(values[2]))
+
+        kinds = types.uint64, types.int64, types.float32, types.float32, types.int64
+        return simd.Vector(_LANES)(*kinds), emit
+
+    return drawn
+
+
+_uniform_lanes, _normal_lanes = _drawn_lanes(False), _drawn_lanes(True)
 
 
 @intrinsic
-def _uniform_lanes(_: Any, z: Any, column: Any, low: Any, span: Any) -> Any:
-    """`_uniform` of 16 columns. Left to itself, Numba widens the hash's words to 64 bits."""
+def _store_halves(_: Any, address: Any, count: Any, vector: Any, is_float16: Any) -> Any:
+    """Stores up to `count` finite lanes, as the nearest float16 or bfloat16."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        word = ir.IntType(32)
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        lanes, shorts = _Lanes(builder).of, ir.VectorType(ir.IntType(16), _LANES)
+        half = builder.bitcast(builder.fptrunc(values[2], ir.VectorType(ir.HalfType(), _LANES)), shorts)
+        pattern = builder.bitcast(values[2], ir.VectorType(_WORD, _LANES))
+        is_odd = builder.and_(builder.lshr(pattern, lanes(_WORD(16))), lanes(_WORD(1)))
+        brain = builder.lshr(
+            builder.add(builder.add(pattern, lanes(_WORD(0x7FFF))), is_odd), lanes(_WORD(16))
+        )
+        rounded = cgutils.alloca_once_value(
+            builder, builder.select(values[3], half, builder.trunc(brain, shorts))
+        )
+        target = builder.inttoptr(values[0], shorts.as_pointer())
+        with builder.if_else(builder.icmp_signed(">=", values[1], values[1].type(_LANES))) as (whole, part):
+            with whole:
+                builder.store(builder.load(rounded), target, align=2)
+            with part:
+                cgutils.raw_memcpy(builder, target, rounded, values[1], 2)
 
-        def lanes(value: Any) -> Any:
-            return simd.splat(builder, value, _LANES)
-
-        def fold(x: Any, shift: int) -> Any:
-            return builder.xor(x, builder.lshr(x, lanes(word(shift))))
-
-        def mix(x: Any) -> Any:
-            x = builder.mul(fold(x, 16), lanes(word(MIX_32[0])))
-            return fold(builder.mul(fold(x, 15), lanes(word(MIX_32[1]))), 16)
-
-        halves = values[0], builder.lshr(values[0], values[0].type(32)), values[1]
-        bottom, top, first = (lanes(builder.trunc(half, word)) for half in halves)
-        columns = builder.add(first, ir.Constant(first.type, list(range(_LANES))))
-        x = mix(builder.xor(mix(builder.add(bottom, builder.mul(columns, lanes(word(GOLDEN_32))))), top))
-        doubles = builder.sitofp(builder.lshr(x, lanes(word(8))), ir.VectorType(ir.DoubleType(), _LANES))
-        scaled = builder.fmul(builder.fmul(doubles, lanes(ir.DoubleType()(2**-24))), lanes(values[3]))
-        return builder.fptrunc(builder.fadd(lanes(values[2]), scaled), ir.VectorType(ir.FloatType(), _LANES))
-
-    return simd.Vector(_LANES)(types.uint64, types.int64, types.float64, types.float64), emit
+    return types.void(types.int64, types.int64, vector, types.boolean), emit
 
 
 @simd.helper
 def initial_row(
-    key: int, row: int, first_column: int, width: int, code: int, low: float, span: float, out: int
+    key: int, row: int, first_column: int, width: int, code: int, draw: tuple[Any, Any, int], out: int
 ) -> None:
-    """Writes a row as `initialise` defines it."""
-    z = row_hash(key, row)
-    if code == simd.FLOAT32:
-        for column in range(0, width, _LANES):
-            simd.store(out, column, width, _uniform_lanes(z, first_column + column, low, span))
-    elif code == simd.FLOAT16:
-        for column in range(width):
-            simd.write(out, column, simd.half_bits(_uniform(z, first_column + column, low, span)))
-    else:
-        for column in range(width):
-            pattern = simd.float_bits(_uniform(z, first_column + column, low, span))
-            simd.write(out, column, uint16((pattern + 0x7FFF + ((pattern >> 16) & 1)) >> 16))
+    """Writes a row as `initialise` defines it. `draw` is the result of `draw_parameters`."""
+    z, (base, scale, tail) = row_hash(key, row), draw
+    for column in range(0, width, _LANES):
+        if tail:
+            values = _normal_lanes(z, first_column + column, base, scale, tail)
+        else:
+            values = _uniform_lanes(z, first_column + column, base, scale, tail)
+        if code == simd.FLOAT32:
+            simd.store(out, column, width, values)
+        else:
+            _store_halves(out + 2 * column, width - column, values, code == simd.FLOAT16)
 
 
 @simd.helper

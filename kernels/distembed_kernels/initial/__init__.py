@@ -1,32 +1,52 @@
 """Initial values of any rectangle of a table, the same bits on every backend."""
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from distembed_kernels.noise import NORMAL_ERROR
 from distembed_kernels.registry import define, exact_implementation
 from distembed_kernels.tables import check_weight
 
 
+def draw_parameters(low: float, high: float, std: float) -> tuple[float, float, int]:
+    """The `base`, `scale` and `tail` that kernels take for a distribution. `tail` is 0 for a uniform one."""
+    base, scale = np.array([(low + high) / 2, std] if std else [low, high - low], np.float32).tolist()
+    if not std:
+        return base, scale, 0
+    outside = math.erfc(((high - low) / 2 / std - NORMAL_ERROR) / math.sqrt(2))
+    return base, scale, min(max(math.ceil(outside * 2**31), 1), 2**31 - 1)
+
+
 @define(
     "initialise(Tensor(a!) out, int key, int first_row, Tensor? rows, int first_column,"
-    " float low, float high) -> ()",
+    " float low, float high, float std=0.0) -> ()",
     lambda *arguments: None,
 )
 def initialise(
-    out: Tensor, key: int, first_row: int, rows: Tensor | None, first_column: int, low: float, high: float
+    out: Tensor,
+    key: int,
+    first_row: int,
+    rows: Tensor | None,
+    first_column: int,
+    low: float,
+    high: float,
+    std: float = 0.0,
 ) -> None:
-    """Fills `out` [rows, width] uniformly. Line `i` is the table's row `first_row + rows[i]`, or
-    `first_row + i`.
+    """Fills `out` [rows, width] between `low` and `high`: uniformly, or with `std` from a normal distribution
+    about their middle. Row `i` of `out` is the table's row `first_row + rows[i]`, or `first_row + i`.
 
-    With `u` the top 24 bits of `noise.bits` over 2**24, a value is `low + u * span`, rounded to nearest in
-    float32 and then in the table's dtype. `low` and `span` are first rounded to float32 and the sum is taken
-    in float64, where the product is exact, so a fused multiply-add cannot change it.
+    With `x` the top 24 bits of `noise.bits` over 2**24, or their `noise.normal`, a value is
+    `base + x * scale`, rounded to nearest in float32 and then in the table's dtype. `base` and `scale` are
+    float32 numbers and the sum is taken in float64, where the product is exact, so a fused multiply-add
+    cannot change it.
     """
     check_weight(out, out.device)
     if rows is not None and (
         rows.dtype != torch.int64 or rows.shape != out.shape[:1] or rows.device != out.device
     ):
-        raise ValueError("rows must hold one int64 per line of out, on its device")
-    low, span = torch.tensor([low, high - low], dtype=torch.float32, device="cpu").tolist()
-    rows = None if rows is None else rows.contiguous()
-    exact_implementation(__name__, out.device).initialise(out, key, first_row, rows, first_column, low, span)
+        raise ValueError("rows must hold one int64 per row of out, on its device")
+    rows, draw = None if rows is None else rows.contiguous(), draw_parameters(low, high, std)
+    exact_implementation(__name__, out.device).initialise(out, key, first_row, rows, first_column, draw)

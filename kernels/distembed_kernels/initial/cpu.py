@@ -17,8 +17,7 @@ def _initialise(
     first_row: int,
     rows: int,
     first_column: int,
-    low: float,
-    span: float,
+    draw: tuple[float, float, int],
 ) -> int:
     base, count, width, code = table
     while True:
@@ -28,12 +27,17 @@ def _initialise(
         for line in range(first, min(first + _TASK_ROWS, count)):
             row = first_row + (simd.read(rows, line, np.int64) if rows else line)
             out = base + line * width * item_bytes(code)
-            cpu_noise.initial_row(key, row, first_column, width, code, low, span, out)
+            cpu_noise.initial_row(key, row, first_column, width, code, draw, out)
     return 0
 
 
 def initialise(
-    out: Tensor, key: int, first_row: int, rows: Tensor | None, first_column: int, low: float, span: float
+    out: Tensor,
+    key: int,
+    first_row: int,
+    rows: Tensor | None,
+    first_column: int,
+    draw: tuple[float, float, int],
 ) -> None:
     table = out.data_ptr(), *out.shape, DTYPES.index(out.dtype)
     threads.run(
@@ -44,6 +48,5 @@ def initialise(
         first_row,
         address_of(rows),
         first_column,
-        low,
-        span,
+        draw,
     )

@@ -4,18 +4,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.gpu.functions import aligned, initial_values, round_to_nearest
+from distembed_kernels.gpu.functions import aligned, round_to_nearest
+from distembed_kernels.gpu.initial_values import initial_values
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
 from distembed_kernels.segments import DTYPES
 
 
 def initialise(
-    out: Tensor, key: int, first_row: int, rows: Tensor | None, first_column: int, low: float, span: float
+    out: Tensor,
+    key: int,
+    first_row: int,
+    rows: Tensor | None,
+    first_column: int,
+    draw: tuple[float, float, int],
 ) -> None:
     count, width = out.shape
     columns = min(triton.next_power_of_2(width), 128)
     tile = 1024 // columns
-    arguments = (out, count, width, key, first_row, rows, first_column, low, span)
+    arguments = (out, count, width, key, first_row, rows, first_column, *draw)
     options = {
         "DTYPE": DTYPES.index(out.dtype),
         "ALIGN": math.gcd(width, 4),
@@ -34,8 +40,9 @@ def _fill(
     first_row: tl.int64,
     rows: tl.tensor | None,
     first_column: tl.int64,
-    low: tl.float32,
-    span: tl.float32,
+    base: tl.float32,
+    scale: tl.float32,
+    tail: tl.int64,
     DTYPE: tl.constexpr,
     ALIGN: tl.constexpr,
     TILE: tl.constexpr,
@@ -44,7 +51,10 @@ def _fill(
     line = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     row = line if rows is None else tl.load(rows + line, line < count, 0)
-    values = round_to_nearest(initial_values(key, first_row + row, first_column + column, low, span), DTYPE)
+    drawn = initial_values(
+        key, first_row + row, first_column + column, base, scale, tail.to(tl.int64), tail != 0
+    )
+    values = round_to_nearest(drawn, DTYPE)
     width = aligned(width, ALIGN)
     target = out.to(tl.pointer_type(values.dtype)) + line * width + column
     tl.store(target, values, (line < count) & (column < width))

@@ -5,11 +5,18 @@ from distembed_kernels import noise
 
 
 def initialise(
-    out: Tensor, key: int, first_row: int, rows: Tensor | None, first_column: int, low: float, span: float
+    out: Tensor,
+    key: int,
+    first_row: int,
+    rows: Tensor | None,
+    first_column: int,
+    draw: tuple[float, float, int],
 ) -> None:
+    base, scale, tail = draw
     if rows is None:
         rows = torch.arange(len(out), device=out.device)
     chunk = max(1, 2**20 // out.shape[1])  # the temporaries are many times the table's size
     for lines, numbers in zip(out.split(chunk), rows.split(chunk), strict=True):
         bits = noise.bits(key, first_row + numbers, first_column, out.shape[1])
-        lines.copy_((low + (bits >> 8).double() * 2**-24 * span).float())
+        standard = noise.normal(bits, tail).double() if tail else (bits >> 8).double() * 2**-24
+        lines.copy_((base + standard * scale).float())

@@ -10,27 +10,30 @@ import torch
 from torch import Tensor
 
 from distembed_kernels import tables as table_columns
+from distembed_kernels.initial import draw_parameters
 from distembed_kernels.memory import upload, upload_into
 from distembed_kernels.registry import load
 from distembed_kernels.segments import DTYPES, Bags, Segments, check_floats
 from distembed_kernels.tables import Tables
 
-KEY, FIRST_COLUMN, WIDTH, DTYPE, LOW, SPAN = range(6)  # the last two are the bits of float32 numbers
-NO_INITIAL = (0,) * 6  # leaves its table out
+# The last three are from `draw_parameters`, with the two float32 numbers as their bits.
+KEY, FIRST_COLUMN, WIDTH, DTYPE, BASE, SCALE, TAIL = range(COLUMNS := 7)
+NO_INITIAL = (0,) * COLUMNS  # leaves its table out
 
 
 def describe_initial(
-    key: int, columns: range, dtype: torch.dtype, low: float, high: float
+    key: int, columns: range, dtype: torch.dtype, low: float, high: float, std: float = 0.0
 ) -> tuple[int, ...]:
-    bits = np.array([low, high - low], np.float32).view(np.int32).tolist()
-    return key, columns.start, len(columns), DTYPES.index(dtype), *bits
+    base, scale, tail = draw_parameters(low, high, std)
+    bits = np.array([base, scale], np.float32).view(np.int32).tolist()
+    return key, columns.start, len(columns), DTYPES.index(dtype), *bits, tail
 
 
 class InitialValues:
     """For each table of some segments, the result of `describe_initial` or `NO_INITIAL`."""
 
     def __init__(self, described: Sequence[Sequence[int]], device: torch.device) -> None:
-        self.descriptors = np.array(described, np.int64).reshape(-1, 6)
+        self.descriptors = np.array(described, np.int64).reshape(-1, COLUMNS)
         self.widths = self.descriptors[:, WIDTH].tobytes()  # these two are keys for launch plans
         self.wanted = (self.descriptors[:, WIDTH] > 0).tobytes()
         self.widest = int(self.descriptors[:, WIDTH].max(initial=0))
@@ -38,7 +41,7 @@ class InitialValues:
             self.on_device = upload(self.descriptors, device)
 
     def replace(self, table: int, described: Sequence[int]) -> None:
-        """Changes a table's key or range. The device's copy changes in place, so a captured graph follows."""
+        """Changes a table's initial values. The device's copy changes in place, so a CUDA graph follows."""
         self.descriptors[table] = described
         upload_into(self.on_device[table], self.descriptors[table])
 

@@ -6,7 +6,7 @@ from distembed_kernels import tables as columns
 from distembed_kernels.cpu import noise as cpu_noise
 from distembed_kernels.cpu import simd
 from distembed_kernels.cpu.bags import Index, address_of, at, id_span, index_of, item_bytes, within
-from distembed_kernels.new_rows import DTYPE, FIRST_COLUMN, KEY, LOW, SPAN, WIDTH, InitialValues
+from distembed_kernels.new_rows import BASE, DTYPE, FIRST_COLUMN, KEY, SCALE, TAIL, WIDTH, InitialValues
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE, Bags
 from distembed_kernels.tables import Tables
 
@@ -15,10 +15,8 @@ _LANES, _AHEAD = 16, 16
 
 @simd.inline
 def _fill(initial: np.ndarray, id_: int, out: int) -> None:
-    low, span = np.float64(simd.bits_float(initial[LOW])), np.float64(simd.bits_float(initial[SPAN]))
-    cpu_noise.initial_row(
-        initial[KEY], id_, initial[FIRST_COLUMN], initial[WIDTH], initial[DTYPE], low, span, out
-    )
+    draw = simd.bits_float(initial[BASE]), simd.bits_float(initial[SCALE]), initial[TAIL]
+    cpu_noise.initial_row(initial[KEY], id_, initial[FIRST_COLUMN], initial[WIDTH], initial[DTYPE], draw, out)
 
 
 @simd.jit

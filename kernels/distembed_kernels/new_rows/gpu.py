@@ -11,10 +11,10 @@ from distembed_kernels.gpu.functions import (
     FLOAT16,
     FLOAT32,
     bag_bounds,
-    initial_values,
     round_to_nearest,
     search,
 )
+from distembed_kernels.gpu.initial_values import initial_values
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
 from distembed_kernels.gpu.segments import BAG_TILE, dynamic_segments, table_of
 from distembed_kernels.gpu.tiling import (
@@ -29,7 +29,8 @@ from distembed_kernels.new_rows import InitialValues
 from distembed_kernels.segments import Bags
 from distembed_kernels.tables import Tables
 
-_KEY, _FIRST_COLUMN, _WIDTH, _DTYPE, _LOW, _SPAN = map(tl.constexpr, range(new_rows.KEY, new_rows.SPAN + 1))
+_KEY, _FIRST_COLUMN, _WIDTH, _DTYPE, _BASE, _SCALE, _TAIL = map(tl.constexpr, range(new_rows.COLUMNS))
+_INITIAL_COLUMNS = tl.constexpr(new_rows.COLUMNS)
 _TABLE, _FIRST_BAG, _BAGS, _START, _STRIDE, _MEAN = map(tl.constexpr, range(columns.TABLE, columns.MEAN + 1))
 _TILE, _COLUMNS = BAG_TILE, tl.constexpr(32)
 
@@ -52,11 +53,12 @@ def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor
 
 
 @triton.jit
-def _values(initial: tl.tensor, ids: tl.tensor, column: tl.tensor) -> tl.tensor:
+def _values(initial: tl.tensor, ids: tl.tensor, column: tl.tensor, any_normal: tl.tensor) -> tl.tensor:
     """Float32, before the rounding to the table's dtype."""
-    low = tl.load(initial + _LOW).to(tl.int32).to(tl.float32, bitcast=True)
-    span = tl.load(initial + _SPAN).to(tl.int32).to(tl.float32, bitcast=True)
-    return initial_values(tl.load(initial + _KEY), ids, tl.load(initial + _FIRST_COLUMN) + column, low, span)
+    base = tl.load(initial + _BASE).to(tl.int32).to(tl.float32, bitcast=True)
+    scale = tl.load(initial + _SCALE).to(tl.int32).to(tl.float32, bitcast=True)
+    key, columns = tl.load(initial + _KEY), tl.load(initial + _FIRST_COLUMN) + column
+    return initial_values(key, ids, columns, base, scale, tl.load(initial + _TAIL), any_normal)
 
 
 @kernel
@@ -75,7 +77,7 @@ def _pool_initial(
 ) -> None:
     number = search(first_tiles, 1, segment_count, tl.program_id(0))
     segment = segments + 6 * number
-    initial = initials + 6 * tl.load(segment + _TABLE)
+    initial = initials + _INITIAL_COLUMNS * tl.load(segment + _TABLE)
     bag = (tl.program_id(0) - tl.load(first_tiles + number)) * _TILE + tl.arange(0, _TILE)
     start, length, _ = bag_bounds(
         offsets + tl.load(segment + _FIRST_BAG) + bag, bag < tl.load(segment + _BAGS), id_count
@@ -92,7 +94,8 @@ def _pool_initial(
             total = tl.zeros((_TILE,), tl.float32)
             for first in range(0, width, _COLUMNS):
                 column = first + tl.arange(0, _COLUMNS)[None, :]
-                values, inside = _values(initial, named[:, None], column), missing[:, None] & (column < width)
+                values = _values(initial, named[:, None], column, tl.load(initial + _TAIL) != 0)
+                inside = missing[:, None] & (column < width)
                 brain = (round_to_nearest(values, BFLOAT16).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
                 values = tl.where(code == FLOAT16, values.to(tl.float16).to(tl.float32), values)
                 values = tl.where(code == BFLOAT16, brain, values) * factor[:, None]
@@ -123,14 +126,15 @@ def _reset_rows(
     live = tl.load(fresh + position, position < id_count, 0) != 0
     if tl.max(live.to(tl.int32)) > 0:
         table, inside = table_of(segments, segment_count, offsets, position, id_count)
-        target, initial = targets + TABLE_COLUMNS * table, initials + 6 * table
+        target, initial = targets + TABLE_COLUMNS * table, initials + _INITIAL_COLUMNS * table
         row, named = tl.load(rows + position, live, -1), tl.load(ids + position, live, 0).to(tl.int64)
         live &= inside & (row >= 0) & (row < tl.load(target + ROWS))
         address, width, code = tl.load(target + ADDRESS), tl.load(initial + _WIDTH), tl.load(initial + _DTYPE)
+        any_normal = tl.max(tl.load(initial + _TAIL)) != 0
         for first in range(0, tl.max(tl.where(live, width, 0)), _COLUMNS):
             column = first + tl.arange(0, _COLUMNS)[None, :]
             values, item, mask = (
-                _values(initial, named, column),
+                _values(initial, named, column, any_normal),
                 row * width + column,
                 live & (column < width),
             )

@@ -9,9 +9,10 @@ from distembed_kernels.tables import Tables
 
 
 def _values(initial: list[int], ids: Tensor) -> Tensor:
-    key, first_column, width, code, *bits = initial
+    key, first_column, width, code, *bits, tail = initial
     out = ids.new_empty(len(ids), width, dtype=DTYPES[code])
-    initialise(out, key, 0, ids.long(), first_column, *np.array(bits, np.int32).view(np.float32).tolist())
+    base, scale = np.array(bits, np.int32).view(np.float32).tolist()
+    initialise(out, key, 0, ids.long(), first_column, (base, scale, tail))
     return out
 
 
@@ -27,10 +28,10 @@ def pool(initials: InitialValues, batch: Bags, rows: Tensor, pooled: Tensor, pro
             segment[START] + bags[:, None] * segment[STRIDE] + torch.arange(initial[WIDTH], device=ids.device)
         )
         if products is not None:
-            products[positions] = (values * pooled[places]).sum(1).float()
+            products[positions] = (values * pooled.view(-1)[places]).sum(1).float()
         else:
             values = values if weights is None else values * weights[positions, None]
-            pooled.index_put_((places,), values.float(), accumulate=True)
+            pooled.view(-1).index_put_((places,), values.float(), accumulate=True)
 
 
 def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor, fresh: Tensor) -> None:
