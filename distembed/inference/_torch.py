@@ -15,8 +15,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def never_compiled_alone(function: Function) -> Function:
-    """Makes `torch.compile` run the function eagerly and compile what it calls. A compiled caller still
-    inlines it. Unlike `torch.compiler.disable`, this does not import the compiler."""
+    """Makes `torch.compile` run this function eagerly, but still compile what it calls.
+
+    A compiled caller inlines it as usual. Unlike `torch.compiler.disable`, this does not import the compiler.
+    """
     frames: Any = torch._C._dynamo.eval_frame
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, strategy)
@@ -24,13 +26,16 @@ def never_compiled_alone(function: Function) -> Function:
 
 
 def run_while_compiling(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    """Has `torch.compile` call the function once while tracing, and treat its result as a constant.
+
+    This is `torch.compiler.assume_constant_result`, without importing the compiler.
+    """
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
 def forbids_graph_breaks() -> bool:
-    """Whether the compilation under way must give one graph, as with `fullgraph=True`."""
+    """Returns whether the compilation under way must give one graph, as with `fullgraph=True`."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.utils import _get_error_on_graph_break
 
@@ -38,7 +43,7 @@ def forbids_graph_breaks() -> bool:
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
-    """The module that `torch.compile` wrapped, or `module` itself."""
+    """Returns the module that `torch.compile` wrapped, or `module` itself."""
     inner = module._modules.get("_orig_mod")
     return module if inner is None else inner
 
@@ -56,6 +61,7 @@ def tracing_sizes_from_zero() -> Iterator[None]:
     original = shapes.make_symbol
 
     def make_symbol(kind: Any, number: int, **assumptions: Any) -> Any:
+        """Creates a size's symbol as non-negative instead of positive."""
         if kind is shapes.SymT.SIZE and assumptions.pop("positive", None):
             assumptions["nonnegative"] = True
         return original(kind, number, **assumptions)
@@ -77,6 +83,7 @@ def answering_size_branches(answer: Callable[[torch.SymBool, FrameType], bool | 
     original, thread = torch.SymBool.__bool__, threading.get_ident()
 
     def intercepted(condition: torch.SymBool) -> bool:
+        """Stands in for `SymBool.__bool__`, and asks `answer` first."""
         caller = sys._getframe(1)
         if caller.f_code is torch.SymInt.__bool__.__code__:
             caller = sys._getframe(2)
@@ -91,22 +98,25 @@ def answering_size_branches(answer: Callable[[torch.SymBool, FrameType], bool | 
 
 
 def unsimplified(value: torch.SymInt | torch.SymBool) -> Any:
-    """Its sympy expression, before torch replaces the sizes that it has found to be equal or fixed."""
+    """Returns a symbolic value's sympy expression, before torch substitutes sizes it has found equal."""
     return value.node._expr
 
 
 def example_value(value: Any) -> Any:
-    """What a size, or a condition on sizes, is for the example."""
+    """Returns the value that a symbolic size or condition has for the example inputs."""
     return value.node.hint if isinstance(value, torch.SymInt | torch.SymBool) else value
 
 
 def guards_on(sizes: Sequence[Any]) -> list[Any]:
-    """The sympy conditions that the trace of these sizes has assumed so far, in order."""
+    """Returns the sympy conditions that the trace of these sizes has assumed so far, in order."""
     traced = [size for size in sizes if isinstance(size, torch.SymInt)]
     return [guard.expr for guard in traced[0].node.shape_env.guards] if traced else []
 
 
 def constant(values: Any, device: torch.device | str, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """`torch.tensor` for an export, in which it would be copied on every call. Never change the result."""
+    """Returns a tensor that an export stores as a constant. Never change it in place.
+
+    A plain `torch.tensor` would be copied on every call of the exported program.
+    """
     with _disable_current_modes():
         return torch.tensor(values, dtype=dtype, device=device)

@@ -1,8 +1,8 @@
-"""The collection that takes a trained one's place in an inference copy."""
+"""The quantised collection that replaces a trained one in an inference copy."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +23,10 @@ from distembed_kernels.segments import BAGS, FIRST_BAG
 Output = KeyedTensor | dict[str, JaggedTensor]
 OutOfRange = Literal["raise", "skip"]
 
+_MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
+
 _CACHED_SHAPES = 256
-_PLAIN = EmbeddingBagCollection.forward, EmbeddingCollection.forward
+_STOCK_FORWARDS = EmbeddingBagCollection.forward, EmbeddingCollection.forward
 _HOOKS = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
@@ -34,6 +36,8 @@ _HOOKS = (
 
 
 class TracedBatch(NamedTuple):
+    """A batch's tensors during `torch.compile` or export, where their sizes are symbolic."""
+
     ids: Tensor  # [ids]
     weights: Tensor | None  # [ids]
     lengths: Tensor  # [keys × batch], as given
@@ -41,28 +45,35 @@ class TracedBatch(NamedTuple):
     keys: list[int]  # the position of each feature's key
 
 
-def moved(tensor: Any, device: torch.device) -> Any:
-    """`tensor.to(device)`, which leaves no node in a graph where there is nothing to move."""
+def move_to(tensor: _MaybeTensor, device: torch.device) -> _MaybeTensor:
+    """Returns `tensor.to(device)`, but adds no node to a traced graph if it is already there. None stays
+    None.
+    """
     return tensor if tensor is None or tensor.device == device else tensor.to(device)
 
 
-def widened(integers: Tensor) -> Tensor:
-    """`integers.long()`, which leaves no node in a graph where there is nothing to cast."""
+def as_int64(integers: Tensor) -> Tensor:
+    """Returns `integers.long()`, but adds no node to a traced graph if they are already int64."""
     return integers if integers.dtype == torch.int64 else integers.long()
 
 
 def _is_variable(features: KeyedJaggedTensor) -> bool:
+    """Returns whether this is a variable batch, whose keys have their own numbers of bags."""
     return features.variable_stride_per_key() or features.inverse_indices_or_none() is not None
 
 
-def _out_of_range(collection: Any) -> OutOfRange:
+def _out_of_range(collection: Collection) -> OutOfRange:
+    """Returns what a trained or quantised collection does with an id outside its table."""
     if isinstance(collection, InferenceCollection):
         return collection.out_of_range
     return "skip" if collection.skips_bad_ids else "raise"
 
 
 class InferenceCollection(Collection):
-    """Takes and returns what `original` does, with results on `device`."""
+    """The base of the quantised and the portable collection.
+
+    It takes over the configs, options and forward hooks of `original`, and returns results on `device`.
+    """
 
     anchor: Tensor
     out_of_range: OutOfRange = "raise"
@@ -70,7 +81,7 @@ class InferenceCollection(Collection):
 
     def __init__(self, original: Collection, device: torch.device) -> None:
         super().__init__()
-        if not isinstance(original, InferenceCollection) and type(original).forward not in _PLAIN:
+        if not isinstance(original, InferenceCollection) and type(original).forward not in _STOCK_FORWARDS:
             raise TypeError(
                 f"{type(original).__name__} overrides forward, which its inference copy would lose; "
                 "hold the collection in a module of your own instead"
@@ -86,6 +97,7 @@ class InferenceCollection(Collection):
         self.register_buffer("anchor", torch.zeros(1, dtype=torch.uint8, device=device), persistent=False)
 
     def _describe_features(self) -> None:
+        """Derives the output's feature names and widths from the table configs."""
         self._spec = Spec.of(self.configs, self.pooled, self.weighted)
         self._widths = self._spec.feature_widths
         self._names = [feature.name for feature in self._spec.features]
@@ -103,14 +115,17 @@ class InferenceCollection(Collection):
     need_indices = EmbeddingCollection.need_indices
 
     def _rounded(self, rows: Tensor) -> Tensor:
+        """Casts float32 results to `output_dtype`."""
         return rows if rows.dtype == self.output_dtype else rows.to(self.output_dtype)
 
     def _keyed(self, values: Tensor) -> KeyedTensor:
+        """Wraps pooled rows `[batch, Σ widths]` as the collection's result."""
         return KeyedTensor(list(self._names), list(self._widths), self._rounded(values))
 
     def _jagged(
         self, rows: Sequence[Tensor], lengths: Sequence[Tensor], ids: Sequence[Tensor]
     ) -> dict[str, JaggedTensor]:
+        """Wraps each feature's rows, lengths and ids as the result of a sequence collection."""
         return {
             name: JaggedTensor(
                 self._rounded(rows[feature]), ids[feature] if self._need_indices else None, lengths[feature]
@@ -119,9 +134,9 @@ class InferenceCollection(Collection):
         }
 
     def _read_traced(self, features: KeyedJaggedTensor) -> TracedBatch:
-        """`read_batch` for symbolic sizes."""
+        """Checks a batch and moves it to the device, using only ops that work on symbolic sizes."""
         order = positions(self._spec, features.keys())
-        ids, lengths = moved(features.values(), self.device), moved(features.lengths(), self.device)
+        ids, lengths = move_to(features.values(), self.device), move_to(features.lengths(), self.device)
         if ids.is_floating_point() or lengths.is_floating_point():
             raise InputError(f"ids and lengths are {ids.dtype} and {lengths.dtype}, expected integers")
         if _is_variable(features):
@@ -130,15 +145,20 @@ class InferenceCollection(Collection):
         if self.weighted:
             weights = features.weights().to(self.device, torch.float32).contiguous()
             torch._check(weights.shape[0] == ids.shape[0], lambda: "expected a weight for each id")
-        count, sizes = ids.shape[0], widened(lengths)
+        count, sizes = ids.shape[0], as_int64(lengths)
         faults = (sizes.clamp(0, count) != sizes).sum() + (sizes.sum() != count)
-        assert_none(faults, "the bags' lengths are negative or do not add up to the number of ids")
-        ids = ids if ids.dtype == torch.int32 else widened(ids)
+        assert_no_faults(faults, "the bags' lengths are negative or do not add up to the number of ids")
+        ids = ids if ids.dtype == torch.int32 else as_int64(ids)
         safe_lengths = (sizes * (faults == 0)).view(len(features.keys()), -1)
         return TracedBatch(ids.contiguous(), weights, lengths, safe_lengths, order)
 
 
 class QuantizedCollection(InferenceCollection):
+    """A frozen collection whose tables are packed byte buffers, on one device or several.
+
+    Pickles name this class and its attributes.
+    """
+
     def __init__(
         self, original: Collection, packed_tables: Sequence[PackedTables], devices: Sequence[torch.device]
     ) -> None:
@@ -148,13 +168,14 @@ class QuantizedCollection(InferenceCollection):
         self._prepare_lookups()
 
     def _prepare_lookups(self) -> None:
+        """Builds all that is derived from the tables, and that a pickle therefore leaves out."""
         tables = [self.configs[feature.table] for feature in self._spec.features]
         self._reader = BatchReader(self._spec)
         self._arguments: dict[tuple[bytes, bool], LookupArguments] = {}  # by the batch's shape
         self.lookups = PackedLookup(tables, cast(Sequence[PackedTables], self.banks), self._spread)
 
     def replace_tables(self, replacements: Mapping[PackedTables, PackedTables]) -> None:
-        """Each replacement has the same tables, which may have grown."""
+        """Swaps in rebuilt `PackedTables`, which hold the same tables, possibly grown."""
         if replacements.keys().isdisjoint(self.lookups.packed_tables):
             return
         packed = [replacements.get(each, each) for each in self.lookups.packed_tables]
@@ -177,7 +198,7 @@ class QuantizedCollection(InferenceCollection):
         self._prepare_lookups()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Raises at once: torch would load the other buffers first, and pair new rows with an old remap."""
+        """Checks every buffer before any is loaded, so that new rows are never paired with an old remap."""
         for number, packed in enumerate(self.lookups.packed_tables):
             packed.check_state(state_dict, f"{prefix}banks.{number}.")
         if (gate := gate_of(self)) and any(key.startswith(f"{prefix}banks.") for key in state_dict):
@@ -185,6 +206,7 @@ class QuantizedCollection(InferenceCollection):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def forward(self, features: KeyedJaggedTensor) -> Output:
+        """Looks a batch up, and returns what the trained collection would."""
         if not torch.compiler.is_compiling() and not self.anchor.is_meta:
             return self._forward_eagerly(features)
         if torch.compiler.is_dynamo_compiling() and _is_variable(features):
@@ -192,6 +214,7 @@ class QuantizedCollection(InferenceCollection):
         return self._forward_traced(features)
 
     def _forward_eagerly(self, features: KeyedJaggedTensor) -> Output:
+        """The lookup outside a trace. It takes variable batches, and its errors name the bad id."""
         batch = self._reader.read_local(Inputs.of(features, self.weighted), self.device)
         ids, offsets, weights, segments, *_ = batch.bags
         concatenated = self.pooled and batch.expansion is None
@@ -223,6 +246,7 @@ class QuantizedCollection(InferenceCollection):
         )
 
     def _forward_traced(self, features: KeyedJaggedTensor) -> Output:
+        """The lookup for symbolic sizes: under `torch.compile`, in an export and on the meta device."""
         ids, weights, lengths, safe_lengths, order = self._read_traced(features)
         keys, size = torch.tensor(order, device="cpu"), safe_lengths.shape[1]
         if self.pooled:
@@ -243,12 +267,15 @@ class QuantizedCollection(InferenceCollection):
             rows, faults = self.lookups.per_feature(bags, arguments, [n.shape[0] for n in named])
             result = self._jagged(rows, [lengths[key] for key in order], named)
         if self.out_of_range == "raise":
-            assert_none(faults, "an id is outside its table, expected 0 <= id < the table's number of rows")
+            assert_no_faults(
+                faults, "an id is outside its table, expected 0 <= id < the table's number of rows"
+            )
         return result
 
 
-def assert_none(faults: Tensor, message: str) -> None:
-    """Raises `InputError`, or `RuntimeError` from a traced program, unless the one element of `faults` is 0.
+def assert_no_faults(faults: Tensor, message: str) -> None:
+    """Raises unless the one-element tensor `faults` is 0: `InputError`, or in a traced program
+    `RuntimeError`.
 
     A compiler may run later work before the check, so that work must be safe on bad input too.
     """
@@ -256,6 +283,6 @@ def assert_none(faults: Tensor, message: str) -> None:
         # A device-side assert would end the process or its device's context; these run on the host.
         count = faults.item()
         torch._check(count <= 0)
-        torch.ops.aten._assert_scalar(count < 1, message)  # implied, so export keeps it with its message
+        torch.ops.aten._assert_scalar(count < 1, message)  # export drops the message above, not this
     elif not faults.is_meta and faults.item():
         raise InputError(message)

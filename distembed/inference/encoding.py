@@ -36,60 +36,74 @@ CheckpointPath = PathOrUrl | None
 
 
 class TableSource(NamedTuple):
+    """A trained table, with functions that read its rows from the model or from a checkpoint."""
+
     config: TableConfig
     read: ReadRows  # for a fixed table
     read_held: ReadHeld  # for a dynamic one
-    weight: nn.Parameter  # by which a torch optimizer knows the table
+    weight: nn.Parameter  # the table's key in a torch optimizer's state
 
     @property
     def device(self) -> torch.device:
+        """The device of the table's quantised copy: the table's own, or the CPU for a meta table."""
         return torch.device("cpu") if self.weight.is_meta else self.weight.device
 
 
 @dataclass(frozen=True)
 class EncodedTable:
+    """A table's quantised rows as a lazy stream of chunks, before they are packed onto devices."""
+
     config: TableConfig
     data_type: DataType
     kept: Tensor | None  # the ids that have a row, ascending, on the CPU; None for a whole fixed table
-    hashed: bool
-    chunks: Callable[[], Iterator[Chunk]]  # the kept rows
+    hashed: bool  # whether ids find their rows through a hash table, and not an array
+    chunks: Callable[[], Iterator[Chunk]]  # yields the kept rows
     order: Tensor | None = None  # where each row of `chunks` belongs; None if they come in order
 
     @property
     def rows(self) -> int:
+        """The number of rows that are stored."""
         return self.config.num_embeddings if self.kept is None else len(self.kept)
 
     @property
     def size(self) -> int:
-        """Bytes of codes."""
+        """The bytes of the stored rows, without their scales."""
         return self.rows * formats.row_bytes(FORMATS[self.data_type], self.config.embedding_dim)
 
     def rows_before(self, cut: int) -> int:
-        """The stored rows before a plan's row cut. In a dynamic table a cut is a share of the capacity."""
+        """Returns how many stored rows lie before a plan's row cut.
+
+        In a dynamic table, a cut divides the stored rows in the proportion that it divides the capacity.
+        """
         if self.config.dynamic:
             return self.rows * cut // self.config.num_embeddings
         return cut if self.kept is None else int(torch.searchsorted(self.kept, cut))
 
     def even_cuts(self, pieces: int) -> list[int]:
-        """Row cuts that give each piece about the same number of stored rows."""
+        """Returns the row cuts that give each of `pieces` about the same number of stored rows."""
         if self.kept is None or self.config.dynamic:
             return [self.config.num_embeddings * piece // pieces for piece in range(1, pieces)]
         return [int(self.kept[self.rows * piece // pieces]) for piece in range(1, pieces)]
 
 
-def spans(rows: int, width: int) -> Iterator[tuple[int, int]]:
-    """The start and stop of each chunk."""
+def chunk_spans(rows: int, width: int) -> Iterator[tuple[int, int]]:
+    """Yields the `(start, stop)` of each chunk of a table with this many rows and columns."""
     step = max(CHUNK_ELEMENTS // width, 1)
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def encode_table(source: TableSource, data_type: DataType, keep: Tensor | None, hashed: bool) -> EncodedTable:
+    """Describes a table in `data_type`, with only the rows in the mask `keep`.
+
+    A fixed table's rows are not read until the result's chunks are. `hashed` picks a pruned table's remap.
+    """
     config, read = source.config, source.read
     if config.dynamic:
         return _encode_dynamic(config, source.read_held, data_type)
 
     def chunks() -> Iterator[Chunk]:
-        for start, stop in spans(config.num_embeddings, config.embedding_dim):
+        """Reads, prunes and quantises the table a chunk at a time."""
+        for start, stop in chunk_spans(config.num_embeddings, config.embedding_dim):
             rows, ids = read(start, stop), torch.arange(start, stop, device="cpu")
             if keep is not None:
                 rows, ids = rows[keep[start:stop]], ids[keep[start:stop]]
@@ -99,8 +113,10 @@ def encode_table(source: TableSource, data_type: DataType, keep: Tensor | None, 
 
 
 def _encode_dynamic(config: TableConfig, read: ReadHeld, data_type: DataType) -> EncodedTable:
-    """Rows are stored in the order of their ids, which no plan affects. The table is read twice, first for
-    its ids alone, so that no more than a chunk of its rows is held."""
+    """`encode_table` for a dynamic table, whose rows are stored in order of id so that no plan affects them.
+
+    The table is read twice, first for its ids alone, so that no more than a chunk of rows is ever held.
+    """
     arriving = torch.cat([torch.empty(0, dtype=torch.int64, device="cpu"), *(ids for ids, _ in read())])
     kept, order = arriving.unique(return_inverse=True)
 
@@ -111,11 +127,12 @@ def _encode_dynamic(config: TableConfig, read: ReadHeld, data_type: DataType) ->
 
 
 def encode_rows(config: TableConfig, ids: Tensor, rows: Tensor, data_type: DataType) -> Chunk:
+    """Quantises whole rows. Raises `ValueError`, naming one of `ids`, if the format cannot hold a value."""
     codes, scales = formats.encode(rows, FORMATS[data_type])
     if codes.dtype != rows.dtype:
         # fp8 saturates, so only its input can show an infinity.
-        witness = scales if scales is not None else rows if data_type is DataType.NFP8 else codes
-        lost = ~witness.isfinite().all(1)
+        probe = scales if scales is not None else rows if data_type is DataType.NFP8 else codes
+        lost = ~probe.isfinite().all(1)
         if lost.any():
             raise ValueError(
                 f"table {config.name!r}: {'id' if config.dynamic else 'row'} {int(ids[lost][0])} reaches "
@@ -125,11 +142,15 @@ def encode_rows(config: TableConfig, ids: Tensor, rows: Tensor, data_type: DataT
 
 
 def open_checkpoint(path: CheckpointPath) -> CheckpointReader | None:
+    """Returns a reader for the checkpoint, or None if there is no path."""
     return None if path is None else CheckpointReader(path)
 
 
 def sources_of(model: nn.Module, reader: CheckpointReader | None = None) -> dict[str, TableSource]:
-    """The tables that are not quantised, by name."""
+    """Returns a `TableSource` for each table that is not yet quantised, by name.
+
+    With `reader`, rows come from that checkpoint, and otherwise from the model.
+    """
     sources: dict[str, TableSource] = {}
     for collection in find_collections(model).values():
         if not isinstance(collection, TableCollection):
@@ -159,6 +180,7 @@ def sources_of(model: nn.Module, reader: CheckpointReader | None = None) -> dict
 
 
 def _check_saved(reader: CheckpointReader, config: TableConfig) -> None:
+    """Raises `CheckpointError` unless the checkpoint has a table of this name, kind and shape."""
     name, saved = config.name, reader.table(config.name)
     if (saved.dynamic is None) != (config.dynamic is None):
         there, here = ("fixed", "dynamic") if config.dynamic else ("dynamic", "fixed")
@@ -169,10 +191,12 @@ def _check_saved(reader: CheckpointReader, config: TableConfig) -> None:
 
 
 def _held_rows(module: TableModule) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields the ids and rows of a sharded dynamic table. A collective."""
     return by_id.held_rows(by_id.TableCells.of(module.table))
 
 
 def check_table_names(argument: str, names: Iterable[str], sources: Mapping[str, TableSource]) -> None:
+    """Raises `ValueError` if the argument names an unknown table, or the model has none to quantise."""
     if not sources:
         raise ValueError("the model has no embedding collection, or only ones that are quantised already")
     for name in names:
@@ -181,7 +205,7 @@ def check_table_names(argument: str, names: Iterable[str], sources: Mapping[str,
 
 
 def dense_entries(model: nn.Module) -> dict[str, Any]:
-    """A quantised model's `state_dict`, less its tables."""
+    """Returns a quantised model's `state_dict` without its tables."""
     paths = [
         path for path, each in model.named_modules(remove_duplicate=False) if isinstance(each, Collection)
     ]
@@ -190,7 +214,7 @@ def dense_entries(model: nn.Module) -> dict[str, Any]:
 
 
 def restore_dense(model: nn.Module, reader: CheckpointReader) -> None:
-    """Loads all of a quantised model but its tables."""
+    """Loads a quantised model's dense part from a checkpoint."""
     dense = dense_entries(model)
     tables = {key: value for key, value in model.state_dict().items() if key not in dense}
     try:

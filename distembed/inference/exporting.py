@@ -22,10 +22,9 @@ from distembed.inference import onnx_file
 from distembed.inference._torch import tracing_sizes_from_zero
 from distembed.inference.collection import QuantizedCollection
 from distembed.inference.gate import checkpoint_of, holding_changes_back
-from distembed.inference.harmless_branches import harmless_branches
 from distembed.inference.portable import DECOMPOSITIONS, portable_copies
 from distembed.inference.quantizing import copy_with, pack_unchanged
-from distembed.inference.size_checks import SizeChecks, is_stride_check
+from distembed.inference.size_checks import SizeChecks, harmless_branches, is_stride_check
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, is_batch
 
 if TYPE_CHECKING:
@@ -33,30 +32,37 @@ if TYPE_CHECKING:
 
 VERSION = 1
 RECORD = "distembed.json"  # among the file's `extra_files`
-_SMALL_BYTES = 2**27
+_SMALL_BYTES = 2**27  # a smaller file is rewritten with its JSON compressed
 _CONTAINERS = KeyedJaggedTensor, JaggedTensor, KeyedTensor
 _log = logging.getLogger("distembed")
 
 
 def export(model: nn.Module, example_args: Sequence[Any], path: PathOrUrl, *, portable: bool = True) -> None:
-    """Writes `model`, quantised or not, for `torch.export.load`, or as ONNX if `path` ends in `.onnx`.
+    """Writes a model as one file for `torch.export.load`, or as ONNX if `path` ends in `.onnx`.
 
-    In the program a `KeyedJaggedTensor` argument is `(values, lengths)` or `(values, lengths, weights)`, in
-    the example's key order. A `KeyedTensor` result is its values, and a `JaggedTensor` `(values, lengths)`.
-    Sizes are free, except that the file refuses those at which the model would take another Python branch.
+    The program takes and returns plain tensors. A `KeyedJaggedTensor` argument becomes `(values, lengths)` or
+    `(values, lengths, weights)`, in the example's key order. A `KeyedTensor` result becomes its values, and a
+    `JaggedTensor` becomes `(values, lengths)`.
+
+    The batch size and the number of ids are free, except that the file refuses sizes at which the model would
+    take another Python branch. It keeps the example's shapes and bag lengths, but none of its values.
 
     Args:
         model: A float, sharded, quantised or multi-device model. For a sharded one, every rank calls this.
         example_args: A tuple of the model's arguments.
-        path: A path or URL, which is replaced at once.
-        portable: Whether the file loads with torch alone. If not, it runs distembed's kernels.
+        path: A path or URL. An existing file is replaced atomically.
+        portable: Whether the file loads with torch alone. If not, it runs distembed's kernels, and needs
+            `import distembed` before it is loaded.
 
     Raises:
         InputError: The example is a variable batch, or lacks a feature.
         ValueError: The model holds something that this kind of file cannot.
 
     Example:
-        de.export(de.quantize(model), (batch,), "model.pt2")
+        >>> de.export(de.quantize(model), (batch,), "model.pt2")
+        >>> program = torch.export.load("model.pt2").module()
+        >>> program((batch.values(), batch.lengths())).shape
+        torch.Size([2, 32])
     """
     with holding_changes_back(model):
         save(*trace(model, example_args, portable, is_onnx(path)), path)
@@ -69,7 +75,7 @@ def is_onnx(path: PathOrUrl) -> bool:
 def trace(
     model: nn.Module, example: Sequence[Any], portable: bool, for_onnx: bool = False
 ) -> tuple[ExportedProgram, dict[str, str]]:
-    """The program, and the extra files that describe it."""
+    """Traces a frozen copy of the model. Returns the program, and the extra files that describe it."""
     if for_onnx:
         if not portable:
             raise ValueError("an ONNX file cannot hold distembed's kernels; leave out portable=False")
@@ -81,17 +87,17 @@ def trace(
     example = _with_our_batches(tuple(example))
     leaves = pytree.tree_leaves_with_path(example, is_leaf=_is_container)
     batches = {pytree.keystr(where): leaf for where, leaf in leaves if isinstance(leaf, KeyedJaggedTensor)}
-    served: dict[nn.Module, Any] = {
+    quantized: dict[nn.Module, QuantizedCollection] = {
         each: each for each in model.modules() if isinstance(each, QuantizedCollection)
     }
-    served |= pack_unchanged(model)
-    shapes_only = any(collection.device.type == "meta" for collection in served.values())
-    if portable:
-        served = portable_copies(served, for_onnx)
-    arguments = _arguments_for(example, "meta" if shapes_only else None)
+    quantized |= pack_unchanged(model)
+    shapes_only = any(collection.device.type == "meta" for collection in quantized.values())
+    served = portable_copies(quantized, for_onnx) if portable else quantized
+    arguments = _tracing_arguments(example, "meta" if shapes_only else None)
     frozen = copy_with(model, served)
 
     def traced(checks: SizeChecks) -> ExportedProgram:
+        """Traces the copy once, with these checks on its sizes."""
         return _export(_PlainTensorModel(frozen, example, checks), example, arguments)
 
     program = traced(checks := SizeChecks(for_onnx))
@@ -102,7 +108,7 @@ def trace(
     if portable and any(node.target in DECOMPOSITIONS for node in program.graph.nodes):
         with torch.no_grad(), tracing_sizes_from_zero():
             program = program.run_decompositions(dict(DECOMPOSITIONS))
-    _tidy(program, portable)
+    _clean_up(program, portable)
     described = {
         where: {"keys": list(batch.keys()), "weighted": batch.weights_or_none() is not None}
         for where, batch in batches.items()
@@ -114,11 +120,13 @@ def trace(
 
 
 def _export(module: nn.Module, example: tuple, arguments: tuple) -> ExportedProgram:
+    """Calls `torch.export.export` with every size free. `arguments` is `example` as plain tensors."""
     from torch.export import Dim, ShapesCollection
 
     shapes: Any = ShapesCollection()
 
-    def mark(given: Any, argument: Any) -> None:
+    def mark(given: object, argument: object) -> None:
+        """Marks every dimension of one argument's tensors as dynamic."""
         for tensor in pytree.tree_leaves(argument):
             if isinstance(tensor, Tensor):
                 # A model that fixes the size of a batch of bags is refused; other sizes it may fix.
@@ -130,7 +138,8 @@ def _export(module: nn.Module, example: tuple, arguments: tuple) -> ExportedProg
         return torch.export.export(module, arguments, dynamic_shapes=shapes, strict=False)
 
 
-def _tidy(program: ExportedProgram, portable: bool) -> None:
+def _clean_up(program: ExportedProgram, portable: bool) -> None:
+    """Removes stack traces and needless checks from a program. Raises if a portable one calls our kernels."""
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # bulky, and full of the author's paths
         if portable and getattr(node.target, "namespace", None) == "distembed":
@@ -151,6 +160,7 @@ def _tidy(program: ExportedProgram, portable: bool) -> None:
 
 
 def save(program: ExportedProgram, extra_files: Mapping[str, str], path: PathOrUrl) -> None:
+    """Writes a traced program to `path` atomically, as `.pt2` or ONNX by its suffix."""
     if is_onnx(path):
         onnx_file.save(program, extra_files, locate(path))
         return
@@ -161,7 +171,7 @@ def save(program: ExportedProgram, extra_files: Mapping[str, str], path: PathOrU
 
 
 def _deflate_text(file: BinaryIO) -> None:
-    """Torch stores the graph as plain JSON, which can outweigh a small model's weights."""
+    """Compresses a `.pt2` archive's JSON in place, since it can outweigh a small model's weights."""
     with zipfile.ZipFile(file) as archive:
         entries = {name: archive.read(name) for name in archive.namelist()}
     file.seek(0)
@@ -172,8 +182,10 @@ def _deflate_text(file: BinaryIO) -> None:
 
 
 def _restore_messages(graph: Graph) -> None:
-    """Export puts its own form of a check first, with a message that names only a symbol. This gives it the
-    message of the check that it came from."""
+    """Gives export's own copies of our checks the original messages.
+
+    Export puts its copy first, so that is the one that fails, and its message names only a symbol.
+    """
     checks = graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default)
     subjects = {check: tuple(getattr(check.args[0], "all_input_nodes", ())) for check in checks}
     worded = [check for check in checks if not str(check.args[1]).startswith("Runtime assertion failed")]
@@ -188,9 +200,10 @@ def _is_container(value: object) -> bool:
 
 
 def _with_our_batches(example: tuple) -> tuple:
-    """Collections also read TorchRec's batches, but a file traced on one would need TorchRec to load."""
+    """Converts TorchRec's batches in the example to ours, so that the file loads without TorchRec."""
 
-    def ours(path: Any, value: Any) -> Any:
+    def ours(path: pytree.KeyPath, value: Any) -> Any:
+        """Converts one value if it is a batch, and refuses a variable batch."""
         if not is_batch(value):
             return value
         if value.variable_stride_per_key() or value.inverse_indices_or_none() is not None:
@@ -203,6 +216,7 @@ def _with_our_batches(example: tuple) -> tuple:
 
 
 def _as_argument(value: Any) -> Any:
+    """Converts a container to the plain tensors that the exported program takes in its place."""
     if isinstance(value, KeyedTensor):
         return value.values()
     if not _is_container(value):
@@ -211,12 +225,13 @@ def _as_argument(value: Any) -> Any:
     return tuple(tensor for tensor in tensors if tensor is not None)
 
 
-def _as_result(value: Any) -> Any:
+def _as_result(value: object) -> object:
+    """Converts a container to the plain tensors that the exported program returns in its place."""
     return (value.values(), value.lengths()) if isinstance(value, JaggedTensor) else _as_argument(value)
 
 
 def _as_container(example: Any, argument: Any) -> Any:
-    """The inverse of `_as_argument`."""
+    """Rebuilds a container like `example` from plain tensors; the inverse of `_as_argument`."""
     if isinstance(example, KeyedTensor):
         return KeyedTensor(example.keys(), example.length_per_key(), argument, example.key_dim())
     if not _is_container(example):
@@ -228,7 +243,7 @@ def _as_container(example: Any, argument: Any) -> Any:
 
 
 class _PlainTensorModel(nn.Module):
-    """`model`, with plain tensors in place of our containers, and with checks on their sizes."""
+    """Wraps a model so that it takes and returns plain tensors, and checks their sizes."""
 
     def __init__(self, model: nn.Module, example: tuple, checks: SizeChecks) -> None:
         super().__init__()
@@ -243,15 +258,17 @@ class _PlainTensorModel(nn.Module):
         return pytree.tree_map(_as_result, result, is_leaf=_is_container)
 
 
-def _arguments_for(example: tuple, device: str | None) -> tuple:
-    """Tensors like `example`'s to trace with. The file keeps them, so only the bags' lengths are not zero.
+def _tracing_arguments(example: tuple, device: str | None) -> tuple:
+    """Returns plain tensors shaped like `example`, to trace with.
 
-    A trace at size 0 or 1 may hold only for that size, so such a batch is padded to 2 samples and 2 ids.
+    The file keeps them, so all are zero except the bags' lengths. A trace at size 0 or 1 may hold only for
+    that size, so such a batch is padded to 2 samples and 2 ids.
     """
     leaves = pytree.tree_leaves(example, is_leaf=_is_container)
     small = {leaf.stride() for leaf in leaves if isinstance(leaf, KeyedJaggedTensor)} & {0, 1}
 
     def grown(value: Any) -> Any:
+        """Returns one argument as zeroed plain tensors, padded if its batch has fewer than 2 samples."""
         argument = pytree.tree_map_only(Tensor, torch.zeros_like, _as_argument(value))
         if isinstance(value, KeyedJaggedTensor | JaggedTensor):
             argument = argument[0], value.lengths().reshape(-1), *argument[2:]
@@ -271,4 +288,5 @@ def _arguments_for(example: tuple, device: str | None) -> tuple:
 
 
 def _at_least_two(rows: Tensor) -> Tensor:
+    """Pads a tensor with zeros to at least two rows."""
     return torch.cat([rows, rows.new_zeros(max(2 - len(rows), 0), *rows.shape[1:])])

@@ -17,23 +17,25 @@ from distembed_kernels.packed import packed_lookup
 
 
 class FlatBags(NamedTuple):
+    """A batch's ids, with offsets that cut them into bags: all of the first key's, then the next key's."""
+
     ids: Tensor  # [ids]
     offsets: Tensor  # [bags + 1]
     weights: Tensor | None  # [ids]
 
 
 class FeatureBlock(NamedTuple):
-    """One feature's share of one column block."""
+    """The columns of one feature's output that come from one column block of its table."""
 
     feature: int
-    column: int  # the first, in the feature's output
+    column: int  # its first column in the feature's output
     width: int
     block: int  # the column block's position in its shards
-    mean: int
+    mean: int  # 1 for mean pooling, and 0 for a sum
 
 
 class GroupReads(NamedTuple):
-    """What a collection reads from one group of shards, in the order of that group's output."""
+    """The feature blocks that a collection reads from one group of shards, in that group's output order."""
 
     packed: int  # which of the collection's `PackedTables`
     shards: list[PackedShard]
@@ -41,18 +43,24 @@ class GroupReads(NamedTuple):
 
 
 class LookupArguments(NamedTuple):
-    """The ops' arguments that depend only on a batch's shape, on the CPU."""
+    """The kernels' descriptor tensors, on the CPU. They depend only on a batch's shape, and can be cached."""
 
     remap_runs: list[Tensor | None]  # by `PackedTables`
     segments: list[Tensor]  # by group
     block_tables: list[list[Tensor]]  # by group, then by shard
 
 
-def _on_host(values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+def _host_tensor(values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+    """Returns the integers as an int64 tensor on the CPU."""
     return torch.tensor(values, dtype=torch.int64, device="cpu")
 
 
 class PackedLookup:
+    """Runs the lookups of one quantised collection, with a kernel call for each shard.
+
+    `feature_tables` has each feature's table, and `spread` says whether there are several devices.
+    """
+
     def __init__(
         self, feature_tables: Sequence[TableConfig], packed_tables: Sequence[PackedTables], spread: bool
     ) -> None:
@@ -80,7 +88,7 @@ class PackedLookup:
             self.group_widths.append(width)
         self.output_order.sort()
 
-        self.output_slices: list[list[int]] = []  # group, start, stop: the same, with neighbours joined
+        self.output_slices: list[list[int]] = []  # the same as (group, start, stop), with runs joined
         for block, number, _, start in self.output_order:
             last = self.output_slices[-1] if self.output_slices else None
             if last and last[0] == number and last[2] == start:
@@ -89,25 +97,30 @@ class PackedLookup:
                 self.output_slices.append([number, start, start + block.width])
 
     def arguments(self, spans: Tensor, concatenated: bool) -> LookupArguments:
-        """`spans` [features, 2], on the CPU, holds each feature's first bag and number of bags."""
+        """Builds the kernels' descriptors for batches of one shape.
+
+        Args:
+            spans: `[features, 2]` on the CPU: each feature's first bag and number of bags.
+            concatenated: Whether they are for the method `concatenated`, and not for `per_feature`.
+        """
         made = LookupArguments([], [], [])
         for packed in self.packed_tables:
             if packed.remap is None:
                 made.remap_runs.append(None)
                 continue
             features = [index for index, table in enumerate(self.feature_tables) if table in packed.tables]
-            maps = _on_host([packed.remap.spans[self.feature_tables[feature]] for feature in features])
-            made.remap_runs.append(torch.cat([spans[_on_host(features)], maps], 1))
+            maps = _host_tensor([packed.remap.spans[self.feature_tables[feature]] for feature in features])
+            made.remap_runs.append(torch.cat([spans[_host_tensor(features)], maps], 1))
         for group in self.groups:
-            feature, _, width, block, mean = _on_host([list(each) for each in group.blocks]).unbind(1)
+            feature, _, width, block, mean = _host_tensor([list(each) for each in group.blocks]).unbind(1)
             first, bags = spans[feature].unbind(1)
             size, stride = (width, width.sum().expand_as(width)) if concatenated else (width * bags, width)
             made.segments.append(torch.stack([block, first, bags, size.cumsum(0) - size, stride, mean], 1))
-            made.block_tables.append([_on_host(shard.block_table) for shard in group.shards])
+            made.block_tables.append([_host_tensor(shard.block_table) for shard in group.shards])
         return made
 
     def concatenated(self, bags: FlatBags, arguments: LookupArguments, batch: int) -> tuple[Tensor, Tensor]:
-        """The pooled rows [batch, Σ widths] of features with `batch` bags each, and the bad ids' count."""
+        """Pools features of `batch` bags each. Returns `[batch, Σ widths]` and the count of bad ids."""
         flat, faults = self._read(bags, arguments, [batch * width for width in self.group_widths])
         outputs = [out.view(batch, width) for out, width in zip(flat, self.group_widths, strict=True)]
         if len(self.output_slices) == 1 and not self.spread:
@@ -118,7 +131,7 @@ class PackedLookup:
     def per_feature(
         self, bags: FlatBags, arguments: LookupArguments, counts: Sequence[int]
     ) -> tuple[list[Tensor], Tensor]:
-        """Each feature's pooled rows [its count of bags, width], and the bad ids' count."""
+        """Returns each feature's pooled rows, `[counts[feature], width]`, and the count of bad ids."""
         sizes = [[counts[block.feature] * block.width for block in group.blocks] for group in self.groups]
         flat, faults = self._read(bags, arguments, [sum(each) for each in sizes])
         by_group = [out.split(each) for out, each in zip(flat, sizes, strict=True)]
@@ -135,7 +148,10 @@ class PackedLookup:
     def _read(
         self, bags: FlatBags, arguments: LookupArguments, sizes: Sequence[int]
     ) -> tuple[list[Tensor], Tensor]:
-        """Each group's flat output, and the bad ids' count."""
+        """Remaps the ids, runs every shard's kernel, and sums the row shards on the batch's device.
+
+        Returns each group's flat output, with `sizes[group]` elements, and the count of bad ids.
+        """
         ids, offsets, weights = bags
         home, rows, faults = ids.device, [], []
         for packed, runs in zip(self.packed_tables, arguments.remap_runs, strict=True):

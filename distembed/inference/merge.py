@@ -1,4 +1,4 @@
-"""Brings together pooled rows that lie on several devices of one process."""
+"""FBGEMM's ops for bringing together pooled rows that lie on several devices of one process."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -12,13 +12,14 @@ from distembed_kernels.registry import define
 Device = torch.device | str | int
 
 
-def _allocate(parts: Sequence[Tensor], uncat_size: int, target: torch.device, cat_dim: int) -> Tensor:
-    """The merge's meta function. Every device starts here, so all check alike; sizes may be symbolic."""
+def _allocate_merged(parts: Sequence[Tensor], uncat_size: int, target: torch.device, cat_dim: int) -> Tensor:
+    """Checks the parts and allocates the merged result. It is also the op's meta function."""
     torch._check(cat_dim in (0, 1), lambda: f"cat_dim is {cat_dim}, expected 0 or 1")
     dtype, total = parts[0].dtype, 0
     for index, part in enumerate(parts):
 
         def refusal(index: int = index, part: Tensor = part) -> str:
+            """Returns the error message for this part."""
             return (
                 f"input {index} is {part.dtype} of shape {tuple(part.shape)}, "
                 f"expected a {dtype} matrix with size {uncat_size} in dimension {1 - cat_dim}"
@@ -33,19 +34,22 @@ def _allocate(parts: Sequence[Tensor], uncat_size: int, target: torch.device, ca
 @define(
     "merge_pooled_embeddings(Tensor[] pooled_embeddings, SymInt uncat_dim_size, Device target_device,"
     " int cat_dim) -> Tensor",
-    _allocate,
+    _allocate_merged,
 )
 def _merge(parts: Sequence[Tensor], uncat_size: int, target: torch.device, cat_dim: int) -> Tensor:
-    out = _allocate(parts, uncat_size, target, cat_dim)
+    """The op behind `merge_pooled_embeddings`."""
+    out = _allocate_merged(parts, uncat_size, target, cat_dim)
     return torch.cat(all_to_one_device(parts, out.device), cat_dim, out=out)
 
 
 def _remember_parts(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Saves each part's size and device for the merge's backward."""
     parts, _, _, ctx.cat_dim = inputs
     ctx.sizes, ctx.devices = [part.shape[ctx.cat_dim] for part in parts], [part.device for part in parts]
 
 
 def _split_gradient(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    """The merge's backward: splits the gradient, and returns each part to its device."""
     parts = gradient.split(ctx.sizes, ctx.cat_dim)
     return [part.to(device) for part, device in zip(parts, ctx.devices, strict=True)], None, None, None
 
@@ -56,19 +60,62 @@ torch.library.register_autograd(_merge, _split_gradient, setup_context=_remember
 def merge_pooled_embeddings(
     pooled_embeddings: Sequence[Tensor], uncat_dim_size: int, target_device: Device, cat_dim: int = 1
 ) -> Tensor:
-    """Concatenates matrices from any devices on `target_device`. Each has size `uncat_dim_size` in the
-    dimension that is not `cat_dim`."""
+    """Concatenates matrices from any devices on one device. It has a gradient.
+
+    Args:
+        pooled_embeddings: Matrices of one dtype.
+        uncat_dim_size: Their common size in the dimension that is not `cat_dim`.
+        target_device: The device of the result.
+        cat_dim: 1 to join columns, or 0 to join rows.
+
+    Returns:
+        `[uncat_dim_size, Σ widths]`, or with `cat_dim=0` `[Σ rows, uncat_dim_size]`.
+
+    Raises:
+        RuntimeError: There is no input, or one has another dtype or size.
+
+    Example:
+        >>> de.ops.merge_pooled_embeddings([torch.ones(2, 3), torch.ones(2, 1)], 2, "cpu").shape
+        torch.Size([2, 4])
+    """
     torch._check(len(pooled_embeddings) > 0, lambda: "there is nothing to merge, expected at least one input")
     return _merge(list(pooled_embeddings), uncat_dim_size, torch.device(target_device), cat_dim)
 
 
 def all_to_one_device(input_tensors: Sequence[Tensor], target_device: Device) -> list[Tensor]:
-    """The tensors on `target_device`; those already there are not copied."""
+    """Moves tensors to one device.
+
+    Args:
+        input_tensors: Tensors on any devices.
+        target_device: The device of the results.
+
+    Returns:
+        The tensors, in order. Those that are already there are not copied.
+
+    Example:
+        >>> de.ops.all_to_one_device([torch.ones(2)], "cpu")
+        [tensor([1., 1.])]
+    """
     return [tensor.to(target_device) for tensor in input_tensors]
 
 
 def sum_reduce_to_one(input_tensors: Sequence[Tensor], target_device: Device) -> Tensor:
-    """The sum, in order, of equal-shaped tensors from any devices, as a new tensor on `target_device`."""
+    """Sums tensors from any devices, in order, and leaves them intact.
+
+    Args:
+        input_tensors: Tensors of one shape and dtype.
+        target_device: The device of the result.
+
+    Returns:
+        The sum, as a new tensor.
+
+    Raises:
+        RuntimeError: There is no input, or their shapes or dtypes differ.
+
+    Example:
+        >>> de.ops.sum_reduce_to_one([torch.ones(2), torch.ones(2)], "cpu")
+        tensor([2., 2.])
+    """
     torch._check(len(input_tensors) > 0, lambda: "there is nothing to sum, expected at least one input")
     first = input_tensors[0]
     for tensor in input_tensors[1:]:
@@ -92,6 +139,7 @@ def sum_reduce_to_one(input_tensors: Sequence[Tensor], target_device: Device) ->
     lambda pooled, *lists: pooled.new_empty(pooled.shape),
 )
 def _permute(pooled: Tensor, offsets: Tensor, order: Tensor, new_offsets: Tensor, inverse: Tensor) -> Tensor:
+    """The op behind `permute_pooled_embs`."""
     bounds, blocks = offsets.tolist(), order.tolist()
     widths = [stop - start for start, stop in pairwise(bounds)]
     if pooled.dim() != 2 or bounds[:1] != [0] or bounds[-1] != pooled.shape[1] or min(widths, default=-1) < 0:
@@ -109,11 +157,13 @@ def _permute(pooled: Tensor, offsets: Tensor, order: Tensor, new_offsets: Tensor
 
 
 def _remember_inverse(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    """Saves the inverse permutation for backward."""
     _, offsets, order, new_offsets, inverse = inputs
     ctx.save_for_backward(new_offsets, inverse, offsets, order)
 
 
 def _permute_gradient(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    """The permutation's backward: applies the inverse to the gradient."""
     return _permute(gradient, *ctx.saved_tensors), None, None, None, None
 
 
@@ -127,6 +177,24 @@ def permute_pooled_embs(
     inv_offset_dim_list: Tensor,
     inv_permute_list: Tensor,
 ) -> Tensor:
-    """Reorders column blocks: output block `i` is input block `permute_list[i]`. The two offset lists are the
-    prefix sums of the input's and the output's widths."""
+    """Reorders the column blocks of a matrix. It has a gradient. Keep the four lists on the CPU.
+
+    Args:
+        pooled_embs: `[batch, Σ widths]`.
+        offset_dim_list: `[blocks + 1]`, the prefix sums of the input's widths.
+        permute_list: `[blocks]`. Output block `i` is input block `permute_list[i]`.
+        inv_offset_dim_list: `[blocks + 1]`, the prefix sums of the output's widths.
+        inv_permute_list: `[blocks]`, the inverse permutation.
+
+    Returns:
+        `[batch, Σ widths]`.
+
+    Raises:
+        RuntimeError: The lists do not fit the matrix or each other.
+
+    Example:
+        >>> lists = map(torch.tensor, ([0, 1, 3], [1, 0], [0, 2, 3], [1, 0]))
+        >>> de.ops.permute_pooled_embs(torch.tensor([[1.0, 2.0, 3.0]]), *lists)
+        tensor([[2., 3., 1.]])
+    """
     return _permute(pooled_embs, offset_dim_list, permute_list, inv_offset_dim_list, inv_permute_list)

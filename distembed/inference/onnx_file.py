@@ -22,9 +22,10 @@ from torch import Tensor
 from distembed._torch import pytree
 from distembed.files import Location, names_in, read_bytes, remove, replacing, write_bytes
 from distembed.inference import onnx_pooling
-from distembed.inference.collection import assert_none
+from distembed.inference.collection import assert_no_faults
 
 if TYPE_CHECKING:
+    from onnxscript import ir
     from torch.export import ExportedProgram
 
 OPSET = 18
@@ -34,12 +35,16 @@ _ALIGNMENT = 2**16  # of external tensors, so that a runtime can map them
 
 
 def check_installed() -> None:
+    """Raises `ImportError`, saying what to install, unless the ONNX packages are there."""
     if not all(importlib.util.find_spec(name) for name in ("onnx", "onnxscript")):
         raise ImportError("an ONNX export needs two more packages; run: pip install onnx onnxscript")
 
 
 def save(program: ExportedProgram, metadata: Mapping[str, str], path: Location) -> None:
-    """Each file is durable before the next step, so a crash leaves the old model or the new one, whole."""
+    """Converts a program to ONNX and writes it, with weights past 2 GB in a file beside it.
+
+    Each file is synced before the next step, so a crash leaves either the old model or the new one, whole.
+    """
     from onnxscript import ir
 
     model = _convert(program)
@@ -58,7 +63,7 @@ def save(program: ExportedProgram, metadata: Mapping[str, str], path: Location) 
 def _move_to_data_file(weights: list[Any], path: Location) -> str:
     """Writes the weights beside `path`, points the graph at them, and returns the file's name.
 
-    The name follows from the contents. So the earlier model keeps its weights until it is replaced, and ranks
+    The name is a hash of the contents. So the earlier model keeps its weights until it is replaced, and ranks
     that export one model at once do not remove each other's file.
     """
     from onnxscript import ir
@@ -81,7 +86,7 @@ def _move_to_data_file(weights: list[Any], path: Location) -> str:
 
 
 def read_metadata(path: Location) -> dict[str, str]:
-    """Raises `ValueError` if the file is not ONNX."""
+    """Returns an ONNX file's metadata. Raises `ValueError` if the file is not ONNX."""
     check_installed()
     import onnx
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
@@ -93,8 +98,9 @@ def read_metadata(path: Location) -> dict[str, str]:
     return {entry.key: entry.value for entry in model.metadata_props}
 
 
-def _convert(program: ExportedProgram) -> Any:
-    # It would warn of each of torchvision's ops that it cannot find.
+def _convert(program: ExportedProgram) -> ir.Model:
+    """Converts a program to an `onnx_ir.Model`, keeping its checks and rewriting ops that ONNX lacks."""
+    # This logger would warn of each of torchvision's ops that it cannot find.
     registration = logging.getLogger("torch.onnx._internal.exporter._registration")
     with warnings.catch_warnings(), ExitStack() as undo:
         undo.callback(registration.setLevel, registration.level)
@@ -103,7 +109,9 @@ def _convert(program: ExportedProgram) -> Any:
         lacking = {
             torch.ops.aten.searchsorted.Tensor: _binary_search,
             torch.ops.aten.view.dtype: _from_bytes,
-            torch.ops.aten._assert_async.msg: lambda holds, message: assert_none((holds == 0).sum(), message),
+            torch.ops.aten._assert_async.msg: lambda holds, message: assert_no_faults(
+                (holds == 0).sum(), message
+            ),
         }
         if any(node.target in lacking for node in program.graph.nodes):
             program = program.run_decompositions(lacking)
@@ -125,8 +133,8 @@ def _convert(program: ExportedProgram) -> Any:
     return converted.model
 
 
-def _binary_search(keys: Tensor, values: Tensor, *, right: bool = False, **options: Any) -> Any:
-    """`torch.searchsorted`, which ONNX lacks."""
+def _binary_search(keys: Tensor, values: Tensor, *, right: bool = False, **options: object) -> Tensor:
+    """Implements `torch.searchsorted` on sorted 1-D keys with ops that ONNX has."""
     if keys.dim() != 1 or any(options.values()):
         return NotImplemented
     size, found = int(keys.shape[0]), torch.zeros_like(values, dtype=torch.int64)
@@ -137,8 +145,11 @@ def _binary_search(keys: Tensor, values: Tensor, *, right: bool = False, **optio
     return found
 
 
-def _from_bytes(data: Tensor, dtype: torch.dtype) -> Any:
-    """`data.view(dtype)` for a shared embedding's buffer. A runtime works it out once, as it loads."""
+def _from_bytes(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """Implements `data.view(dtype)` with arithmetic, for a shared embedding's buffer.
+
+    ONNX cannot reinterpret bytes. A runtime folds this into a constant once, as it loads the file.
+    """
     if data.dtype != torch.uint8 or dtype not in (torch.int16, torch.float32):
         return NotImplemented
     *low, high = data.unflatten(-1, (-1, dtype.itemsize)).int().unbind(-1)
@@ -151,7 +162,7 @@ def _from_bytes(data: Tensor, dtype: torch.dtype) -> Any:
 
 
 def _return_faults(program: ExportedProgram) -> list[str]:
-    """Adds each `assert_none`'s count of faults to the outputs, and gives the messages."""
+    """Adds the count of each `assert_no_faults` to the program's outputs. Returns their messages."""
     from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 
     graph, found = program.graph, {}
@@ -171,11 +182,12 @@ def _return_faults(program: ExportedProgram) -> list[str]:
     return list(found.values())
 
 
-def _fail_on_faults(graph: Any, messages: list[str]) -> None:
-    """Takes the counts of faults off the outputs, and makes every other output depend on their being 0."""
+def _fail_on_faults(graph: ir.Graph, messages: list[str]) -> None:
+    """Takes the fault counts off the outputs again, and makes every real output fail unless they are 0."""
     from onnxscript import ir
 
-    def add(op: str, *inputs: Any, name: str | None = None, **attributes: Any) -> Any:
+    def add(op: str, *inputs: ir.Value, name: str | None = None, **attributes: int | list[int]) -> ir.Value:
+        """Appends an ONNX node to the graph, and returns its output."""
         graph.append(node := ir.node(op, inputs, attributes, name=name))
         return node.outputs[0]
 

@@ -6,12 +6,17 @@ That length is a little over the mean, and a `Loop` sums what is left of the lon
 Padding therefore never multiplies the work, however uneven the bags are.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from distembed_kernels.packed import formats
+
+if TYPE_CHECKING:
+    from onnxscript import ir
 
 _DOMAIN = "distembed"
 
@@ -122,7 +127,7 @@ def pool(
     )
 
 
-def expand(model: Any, opset: int) -> None:
+def expand(model: ir.Model, opset: int) -> None:
     """Replaces the nodes of `pool` in an `onnx_ir.Model` with standard ones."""
     import onnx.parser
     from onnxscript import ir
@@ -135,7 +140,7 @@ def expand(model: Any, opset: int) -> None:
             "kind": name.removeprefix("Pool"),
             "domain": _DOMAIN,
             "operands": ", ".join(["codes", "rows", *["decoder"] * decoded, *["weights"] * weighted]),
-            "body": "\n".join(_summing(form, bool(weighted))),
+            "body": "\n".join(_sum_steps(form, bool(weighted))),
         }
         for text in _SUM_NEXT, _POOL:
             function = ir.serde.deserialize_function(
@@ -146,11 +151,11 @@ def expand(model: Any, opset: int) -> None:
     model.opset_imports.pop(_DOMAIN, None)
 
 
-def _summing(form: int, weighted: bool) -> list[str]:
-    """The steps from `stored` [bags, taken, items] to `sums` [bags, columns]."""
+def _sum_steps(form: int, weighted: bool) -> list[str]:
+    """Returns the ONNX text that turns `stored` `[bags, taken, items]` into `sums` `[bags, columns]`."""
     steps = ["id_weights = GatherElements (weights, positions)"] if weighted else []
     if form not in formats.FLOATS:
-        return steps + _summing_integers(formats.BITS[form], weighted)
+        return steps + _integer_sum_steps(formats.BITS[form], weighted)
     if form == formats.FP8:
         steps += [
             "stored_shape = Shape (stored)",
@@ -173,8 +178,8 @@ def _summing(form: int, weighted: bool) -> list[str]:
     ]
 
 
-def _summing_integers(bits: int, weighted: bool) -> list[str]:
-    """The scales are the factors of the product, so no row is ever dequantised."""
+def _integer_sum_steps(bits: int, weighted: bool) -> list[str]:
+    """`_sum_steps` for an integer format. The scales are the `MatMul`'s factors, so no row is dequantised."""
     steps = [
         "pairs = Reshape (decoder, flat)",
         "scale_at = Add (picked, picked)",

@@ -1,4 +1,4 @@
-"""The rows of one quantised table by id, decoded as a lookup would."""
+"""Reads a quantised table's rows by id, for `read_rows`, `iter_rows` and `top_k`."""
 
 from collections.abc import Iterator
 
@@ -7,19 +7,21 @@ from torch import Tensor
 
 from distembed.comm.ranks import Ranks
 from distembed.inference.collection import QuantizedCollection
-from distembed.inference.encoding import spans
+from distembed.inference.encoding import chunk_spans
 from distembed.inference.gate import calling, checkpoint_of
 from distembed.tables import TableConfig
 from distembed_kernels.packed import packed_lookup
 
 
 class PackedRows:
+    """The counterpart of `TrainableRows` for a quantised table. Rows are decoded as a lookup would."""
+
     def __init__(self, collection: QuantizedCollection, config: TableConfig) -> None:
         self.config, self.device, self._collection = config, collection.device, collection
         self.packed = next(each for each in collection.lookups.packed_tables if config.name in each.tables)
 
     def read(self, ids: Tensor) -> Tensor:
-        """Float32, on the collection's device. `ids` are checked, int64 and on the CPU."""
+        """Returns the rows of checked int64 CPU `ids`, as float32 on the collection's device."""
         if (kept := self._kept()) is None:
             return self._decode(ids, self.device)
         rows = torch.searchsorted(kept, ids)
@@ -28,9 +30,10 @@ class PackedRows:
         return self._decode(torch.where(found, rows, -1), self.device)
 
     def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The ids that have a row, and those rows, on the CPU.
+        """Yields all `(ids, rows)` in chunks, on the CPU.
 
-        A loop over them may pause for any time, so it cannot hold changes back. It raises after one instead.
+        The caller may pause between chunks for any time, so this cannot block `apply_changes`. It raises
+        `RuntimeError` after a change instead.
         """
         chunks, version = None, None
         while True:
@@ -46,25 +49,27 @@ class PackedRows:
             yield chunk
 
     def _current_config(self) -> TableConfig:
+        """Returns the table's config as it is now, since a change may have grown the table."""
         return next(each for each in self._collection.configs if each.name == self.config.name)
 
     def shares(self) -> tuple[list[Iterator[tuple[Tensor, Tensor]]], Ranks]:
-        """As `TrainableRows.shares`. This process has every row."""
+        """Returns the rounds of chunks and the ranks that `search` takes: here one round and one process."""
         return [self._chunks(self.device)], Ranks(None, self.device)
 
     def _chunks(self, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields all `(ids, rows)` in chunks, on `device`."""
         kept = self._kept()
         count = self.config.num_embeddings if kept is None else len(kept)
-        for start, stop in spans(count, self.config.embedding_dim):
+        for start, stop in chunk_spans(count, self.config.embedding_dim):
             rows = torch.arange(start, stop, device="cpu")
             yield (rows if kept is None else kept[rows]).to(device), self._decode(rows, device)
 
     def _kept(self) -> Tensor | None:
-        """Each row's id, ascending; None if that is its number."""
+        """Returns the id of each stored row, ascending, or None if row `i` is id `i`."""
         return None if self.packed.remap is None else self.packed.remap.kept(self.config.name)
 
     def _decode(self, rows: Tensor, device: torch.device) -> Tensor:
-        """Looks each row up as a bag of its own. The row -1 gives zeros."""
+        """Returns stored rows as float32, by looking each up as a bag of its own. Row -1 gives zeros."""
         count, blocks = len(rows), []
         for columns, index, shards in self.packed.blocks_of(self.config.name):
             width, parts = len(columns), []

@@ -1,9 +1,11 @@
-"""Stores quantised tables in byte buffers.
+"""Stores quantised tables in byte buffers, on one device or several.
 
-A `PackedTables` holds pruned tables that share one index remap, dynamic tables that share one, or tables with
-none. Their column blocks are grouped by the devices that own their row ranges, and each of those devices has
-a `PackedShard`: one buffer, read by one call. All shards of a group see the same ids and give outputs of one
-shape, whose sum is the group's result.
+A `PackedTables` holds tables that are alike: all pruned, all dynamic, or all whole. The first two kinds share
+one *remap* from ids to stored rows. Each table is cut into column *blocks*, and blocks whose row ranges lie
+on the same devices form a *group*. Each of those devices has a `PackedShard`: one buffer, read by one kernel
+call. All shards of a group see the same ids, and the sum of their outputs is the group's result.
+
+Stored pickles name the classes here and their attributes.
 """
 
 import hashlib
@@ -18,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from distembed.errors import CheckpointError
-from distembed.inference.encoding import FORMATS, Chunk, EncodedTable, spans
+from distembed.inference.encoding import FORMATS, Chunk, EncodedTable, chunk_spans
 from distembed.planning import Grid
 from distembed_kernels.memory import allocate
 from distembed_kernels.packed import FIRST_ROW, FORMAT, PADDING, ROWS, WIDTH, formats, place, views
@@ -29,12 +31,17 @@ _SLOTS_PER_ROW = 2
 
 
 class ColumnBlock(NamedTuple):
+    """A range of one table's columns."""
+
     table: str
     columns: range
 
 
 class PackedShard(nn.Module):
-    """One row range of each of a group's blocks; `block_table` describes them to `packed_lookup`."""
+    """One device's buffer, with one range of rows from each column block of a group.
+
+    `parts` has each block's table, rows and columns. `block_table` describes the blocks to `packed_lookup`.
+    """
 
     data: Tensor
 
@@ -59,14 +66,14 @@ class PackedShard(nn.Module):
         self.data[-len(self._digest) :] = torch.tensor(self._digest, dtype=torch.uint8, device="cpu")
 
     def mismatch(self, data: Tensor) -> str | None:
-        """Why `data` cannot take the buffer's place, if so."""
+        """Returns why `data` cannot be loaded into this buffer, or None if it can."""
         same_size = data.dtype == torch.uint8 and data.shape == self.data.shape
         if same_size and (data.is_meta or data[-len(self._digest) :].tolist() == self._digest):
             return None
         return "holds other tables, formats, numbers of kept rows or cuts"
 
     def write(self, index: int, first_row: int, codes: Tensor, scales: Tensor | None) -> None:
-        """Stores what block `index` holds of a chunk of its columns."""
+        """Stores the rows that block `index` holds of a chunk, which starts at stored row `first_row`."""
         block = self.block_table[index]
         start, stop = (
             max(first_row, block[FIRST_ROW]),
@@ -82,7 +89,7 @@ class PackedShard(nn.Module):
             stored_scales[target] = scales[source]
 
     def scatter(self, index: int, rows: Tensor, codes: Tensor, scales: Tensor | None) -> None:
-        """`write` for a chunk whose `rows` are anywhere in the table."""
+        """Like `write`, for a chunk whose stored rows are given one by one in `rows`."""
         block, device = self.block_table[index], self.data.device
         source = ((rows >= block[FIRST_ROW]) & (rows < block[FIRST_ROW] + block[ROWS])).nonzero()[:, 0]
         if not len(source):
@@ -94,7 +101,7 @@ class PackedShard(nn.Module):
             stored_scales[target] = scales[source].to(device)
 
     def read(self, index: int, start: int, stop: int) -> Chunk:
-        """The inverse of `write`, on the CPU."""
+        """Returns the stored rows from `start` to `stop` that block `index` holds, on the CPU."""
         block = self.block_table[index]
         rows = slice(max(start - block[FIRST_ROW], 0), max(stop - block[FIRST_ROW], 0))
         stored, scales = views(self.data, block)
@@ -103,11 +110,15 @@ class PackedShard(nn.Module):
 
 
 class ShardGroup(NamedTuple):
+    """Column blocks whose row ranges lie on the same devices, with a shard for each range."""
+
     blocks: list[ColumnBlock]
     shards: list[PackedShard]  # in row order
 
 
 class PackedTables(nn.Module):
+    """Quantised tables that share their buffers and remap, cut by `grids` over `devices`."""
+
     def __init__(
         self,
         tables: Sequence[EncodedTable],
@@ -117,7 +128,7 @@ class PackedTables(nn.Module):
         super().__init__()
         self.tables = {table.config.name: (table.config, table.data_type, table.rows) for table in tables}
         self._grids = {name: grids[name] for name in self.tables}
-        self._owners: list[int] = []  # by shard
+        self._owners: list[int] = []  # the plan's rank for each shard
         remap = DynamicRemap if tables[0].config.dynamic else IndexRemap
         self.remap = None if tables[0].kept is None else remap(tables, devices[0])
         by_owners = defaultdict(list)
@@ -141,7 +152,7 @@ class PackedTables(nn.Module):
             self._fill(table)
 
     def blocks_of(self, table: str) -> list[tuple[range, int, list[PackedShard]]]:
-        """Left to right: the block's columns, its position in its shards, and those shards."""
+        """Returns a table's column blocks, left to right, as (columns, index in the shards, shards)."""
         found = [
             (block.columns, index, group.shards)
             for group in self.groups
@@ -150,8 +161,8 @@ class PackedTables(nn.Module):
         ]
         return sorted(found, key=lambda block: block[0].start)
 
-    def holding(self, tables: Sequence[EncodedTable]) -> "PackedTables":
-        """The same tables with other rows, cut in the same places and on the same devices."""
+    def rebuilt_with(self, tables: Sequence[EncodedTable]) -> "PackedTables":
+        """Returns a new `PackedTables` with other rows for the same tables, and the same cuts and devices."""
         devices = {
             owner: each.data.device for owner, each in zip(self._owners, self._all_shards(), strict=True)
         }
@@ -160,6 +171,7 @@ class PackedTables(nn.Module):
         )
 
     def _fill(self, table: EncodedTable) -> None:
+        """Reads a table's chunks, and stores them in the shards."""
         name, first_row = table.config.name, 0
         for codes, scales in table.chunks():
             if table.order is None:
@@ -171,17 +183,19 @@ class PackedTables(nn.Module):
             first_row += len(codes)
 
     def scatter(self, table: str, rows: Tensor, chunk: Chunk) -> None:
+        """Overwrites some stored rows of a table with a quantised chunk."""
         codes, scales = chunk
         for columns, index, shards in self.blocks_of(table):
             for shard in shards:
                 shard.scatter(index, rows, codes[:, columns.start : columns.stop], scales)
 
     def table(self, name: str) -> EncodedTable:
-        """A table as it was given. Each column block keeps the whole row's scale, so cuts change nothing."""
+        """Returns a table as it was before packing. Its chunks are read from the shards on demand."""
         config, data_type, rows = self.tables[name]
 
         def chunks() -> Iterator[Chunk]:
-            for span in spans(rows, config.embedding_dim):
+            """Joins the shards again. Scales come from the first column block, since all have the same."""
+            for span in chunk_spans(rows, config.embedding_dim):
                 parts = [
                     [shard.read(index, *span) for shard in shards]
                     for _, index, shards in self.blocks_of(name)
@@ -195,7 +209,7 @@ class PackedTables(nn.Module):
         return EncodedTable(config, data_type, self.remap.kept(name), self.remap.hashed, chunks)
 
     def check_state(self, state: Mapping[str, object], prefix: str) -> None:
-        """Raises unless the buffers that `state` has under `prefix` suit these tables."""
+        """Raises `CheckpointError` unless the buffers under `prefix` in a `state_dict` suit these tables."""
         checks: dict[str, Callable[[Tensor], str | None]]
         checks = {f"{prefix}shards.{n}.data": shard.mismatch for n, shard in enumerate(self._all_shards())}
         if isinstance(self.remap, DynamicRemap):
@@ -228,14 +242,17 @@ class PackedTables(nn.Module):
 
 
 class IndexRemap(nn.Module):
-    """An array costs an entry for every id; a hash table costs four for every kept row."""
+    """Maps the ids of pruned tables to their stored rows, and a pruned id to -1.
+
+    It is an array with an entry for every id, or a hash table with four entries for every kept row.
+    """
 
     maps: Tensor
 
     def __init__(self, tables: Sequence[EncodedTable], device: torch.device) -> None:
         super().__init__()
         self.hashed = tables[0].hashed
-        self.spans, end = {}, 0  # by table: the `START`, `SIZE` and `LIMIT` of its runs
+        self.spans, end = {}, 0  # by table: its first entry, number of entries and number of ids
         for table in tables:
             ids = table.config.num_embeddings
             size = max(_SLOTS_PER_ROW * table.rows, 1) if self.hashed else ids
@@ -254,7 +271,7 @@ class IndexRemap(nn.Module):
         self.register_buffer("maps", maps.to(device))
 
     def kept(self, table: str) -> Tensor:
-        """The ids that have a row, ascending, on the CPU."""
+        """Returns a table's ids that have a row, ascending, on the CPU."""
         start, size, _ = self.spans[table]
         entries = self.maps[start : start + size].cpu()
         if self.hashed:
@@ -262,7 +279,7 @@ class IndexRemap(nn.Module):
         return (entries >= 0).nonzero()[:, 0]
 
     def mismatch(self, maps: Tensor, rows: Mapping[str, int]) -> str | None:
-        """Why `maps` cannot take the buffer's place, if so. `rows` counts each table's kept rows."""
+        """Returns why `maps` cannot be loaded, or None if it can. `rows` counts each table's kept rows."""
         if maps.dtype != self.maps.dtype or maps.shape != self.maps.shape:
             return f"is {maps.dtype} {list(maps.shape)}, not {self.maps.dtype} {list(self.maps.shape)}"
         for table, (start, size, ids) in () if maps.is_meta else self.spans.items():
@@ -271,7 +288,7 @@ class IndexRemap(nn.Module):
         return None
 
     def _is_sound(self, entries: Tensor, ids: int, rows: int) -> bool:
-        """Whether `__init__` could have made `entries`, for some choice of `rows` ids."""
+        """Returns whether `entries` maps exactly `rows` of a table's `ids` ids to its rows, in order."""
         in_order = torch.arange(rows, dtype=entries.dtype, device="cpu")
         if not self.hashed:
             return torch.equal(entries[entries != -1], in_order)
@@ -283,11 +300,15 @@ class IndexRemap(nn.Module):
         return torch.equal(hashing.find(entries, kept), slots)  # no id is repeated or out of probing's reach
 
     def forward(self, ids: Tensor, offsets: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each id's stored row, and the count of ids outside their tables."""
         return (remap_hash if self.hashed else remap_array)(ids, offsets, self.maps, runs)
 
 
 class DynamicRemap(nn.Module):
-    """From dynamic tables' raw ids to their rows. Only `ids` is saved; the hash tables follow from it."""
+    """Maps the raw ids of dynamic tables to their stored rows, and any other id to -1.
+
+    Only `ids` is in the `state_dict`. The hash tables are rebuilt from it.
+    """
 
     ids: Tensor  # each row's id, table after table, and ascending in each
     maps: Tensor  # [slots, 2] for `remap_hash`
@@ -295,8 +316,8 @@ class DynamicRemap(nn.Module):
 
     def __init__(self, tables: Sequence[EncodedTable], device: torch.device) -> None:
         super().__init__()
-        self.spans: dict[str, list[int]] = {}  # as in `IndexRemap`; with a `LIMIT` of 0 any id is good
-        self.places: dict[str, slice] = {}  # in `ids`
+        self.spans: dict[str, list[int]] = {}  # as in `IndexRemap`; 0 ids means that any is valid
+        self.places: dict[str, slice] = {}  # each table's part of `ids`
         slots = rows = 0
         for table in tables:
             size = max(_SLOTS_PER_ROW * table.rows, 1)
@@ -308,6 +329,7 @@ class DynamicRemap(nn.Module):
         self.register_buffer("maps", self._hash_tables(ids).to(device), persistent=False)
 
     def _hash_tables(self, ids: Tensor) -> Tensor:
+        """Builds all tables' hash tables from their ids, as one `[slots, 2]` tensor."""
         slots = sum(size for _, size, _ in self.spans.values())
         if ids.is_meta:
             return ids.new_empty(slots, 2)
@@ -318,11 +340,11 @@ class DynamicRemap(nn.Module):
         return maps
 
     def kept(self, table: str) -> Tensor:
-        """The ids that have a row, ascending, on the CPU."""
+        """Returns a table's ids that have a row, ascending, on the CPU."""
         return self.ids[self.places[table]].cpu()
 
     def mismatch(self, ids: Tensor) -> str | None:
-        """Why `ids` cannot take the buffer's place, if so."""
+        """Returns why `ids` cannot be loaded, or None if they can."""
         if ids.dtype != torch.int64 or ids.shape != self.ids.shape:
             tables = ", ".join(f"{span.stop - span.start} in {name!r}" for name, span in self.places.items())
             return f"is {ids.dtype} {list(ids.shape)}, not an int64 for each id that this copy has: {tables}"
@@ -337,4 +359,5 @@ class DynamicRemap(nn.Module):
             self.maps = self._hash_tables(self.ids).to(self.ids.device)
 
     def forward(self, ids: Tensor, offsets: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each id's stored row, and a count of bad ids, which is always 0."""
         return remap_hash(ids, offsets, self.maps, runs)

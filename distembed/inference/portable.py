@@ -1,29 +1,32 @@
-"""Quantised lookups in torch's own ops, so that their trace loads and compiles with torch alone.
+"""Quantised lookups written in torch's own ops, so that their export loads and compiles with torch alone.
 
-The number of ops follows the formats and widths, not the tables. Ids and lengths are made safe before they
-index anything, since a compiler may run a lookup before the check on them.
+Tables of one format and width are stacked in one matrix and read by one `_Lookup`, so the number of ops
+follows the formats and widths, not the tables. A *block* is a `FeatureBlock`. Ids and lengths are clamped
+before they index anything, since a compiler may run a lookup before the check on them.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate, groupby
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from distembed.inference._torch import constant
 from distembed.inference.collection import (
     InferenceCollection,
     Output,
     QuantizedCollection,
-    assert_none,
-    moved,
-    widened,
+    TracedBatch,
+    as_int64,
+    assert_no_faults,
+    move_to,
 )
 from distembed.inference.lookups import FeatureBlock
 from distembed.inference.packed_tables import PackedShard, PackedTables
-from distembed.inference.portable_order import ById, OrderedBatch, side_by_side
-from distembed.inference.portable_rows import ArrayRemap, Matrix, SortedRemap
+from distembed.inference.portable_tables import ArrayRemap, PortableMatrix, SortedRemap, run_of_position
 from distembed.jagged import KeyedJaggedTensor
 from distembed.tables import TableConfig
 from distembed_kernels.packed import FORMAT, WIDTH
@@ -31,61 +34,169 @@ from distembed_kernels.panels import Layout
 from distembed_kernels.shared_linear import reference, shared_linear
 from distembed_kernels.shared_lookup import shared_lookup
 
+_MAX_JOINED_BLOCKS = 128
+
+ById = Callable[[Sequence[int]], Tensor]  # spreads a value for each block over the block's ids
+
 _NAMED_TABLES = 30  # in an error message
 
-MatrixRows = list[tuple[Matrix, Tensor]]  # a lookup's matrices, each with the ids' rows in it
+MatrixRows = list[tuple[PortableMatrix, Tensor]]  # a lookup's matrices, each with the ids' rows in it
+
+
+class OrderedBatch:
+    """A traced batch, with its ids sorted by lookup, and by block within each lookup.
+
+    All lookups share this one sort, since at a small batch size each op costs more than its arithmetic.
+    """
+
+    def __init__(self, batch: TracedBatch, blocks: Sequence[Sequence[FeatureBlock]], for_onnx: bool) -> None:
+        self.ids, self.weights, self.lengths = batch.ids, batch.weights, batch.safe_lengths
+        self._device, self._blocks_per_lookup = self.ids.device, [len(each) for each in blocks]
+        keys = [batch.keys[block.feature] for each in blocks for block in each]
+        self.counts = by_key = self.lengths.sum(1)
+        starts = key_starts = by_key.cumsum(0) - by_key
+        in_order = keys == list(range(self.lengths.shape[0]))
+        if not in_order:
+            chosen = self.per_block(keys)
+            self.lengths, self.counts = self.lengths.index_select(0, chosen), by_key.index_select(0, chosen)
+            starts = self.counts.cumsum(0) - self.counts
+        self.totals: list[int] = [self.ids.shape[0]]  # each lookup's number of ids, which is symbolic
+        as_given = in_order and len(blocks) == 1
+        if not as_given:
+            lookups = self.per_block([number for number, each in enumerate(blocks) for _ in each])
+            self.totals = starts.new_zeros(len(blocks)).scatter_add(0, lookups, self.counts).tolist()
+            for total in self.totals:
+                torch._check(total >= 0)
+        total = sum(self.totals[1:], self.totals[0])
+        if as_given or for_onnx:  # the faster op is unsafe unless the counts add up, and ONNX lacks it
+            self._block_of_id = run_of_position(starts, total)
+        else:
+            self._block_of_id = torch.repeat_interleave(self.counts, output_size=total)
+        if not as_given:
+            sources = torch.arange(total, device=self._device)
+            if not in_order:
+                moves = key_starts.index_select(0, chosen) - starts
+                sources = sources.add_(moves.index_select(0, self._block_of_id))
+            self.ids = self.ids.index_select(0, sources)
+            self.weights = None if self.weights is None else self.weights.index_select(0, sources)
+
+    def per_block(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        """Returns a list with a value for each block as a constant tensor."""
+        return constant(values, self._device)
+
+    def by_id(self, values: Sequence[int]) -> Tensor:
+        """Repeats each block's value for each of its ids. If all values are equal, it returns just one."""
+        if len(set(values)) == 1:
+            return self.per_block(values[:1])
+        return self.per_block(values).index_select(0, self._block_of_id)
+
+    def by_id_of(self, lookup: int) -> ById:
+        """Returns a function like `by_id` for only the blocks and ids of one lookup."""
+        before = sum(self._blocks_per_lookup[:lookup])
+
+        def by_id(values: Sequence[int]) -> Tensor:
+            if len(set(values)) == 1:
+                return self.per_block(values[:1])
+            blocks = self.split_ids(self._block_of_id)[lookup]
+            return self.per_block([0] * before + list(values)).index_select(0, blocks)
+
+        return by_id
+
+    def split_ids(self, values: Any) -> Sequence[Any]:
+        """Splits a tensor `[ids]` by lookup. None gives a None for each."""
+        if values is None or len(self.totals) == 1:
+            return [values] * len(self.totals)
+        return values.split(self.totals)
+
+    def split_bags(self, values: Tensor, per_block: int) -> Sequence[Tensor]:
+        """Splits a tensor `[blocks × per_block, ...]` by lookup."""
+        sizes = [count * per_block for count in self._blocks_per_lookup]
+        return values.split(sizes) if sizes[1:] else [values]
+
+
+def side_by_side(blocks: Sequence[Sequence[FeatureBlock]], pooled: Sequence[Tensor], batch: int) -> Tensor:
+    """Joins each lookup's `[blocks × batch, width]` into `[batch, Σ widths]`, in the features' order."""
+    every_block, device = [block for each in blocks for block in each], pooled[0].device
+    order = sorted(range(len(every_block)), key=every_block.__getitem__)
+    if len(pooled) > 1 and len(order) <= _MAX_JOINED_BLOCKS:  # one copy, but a node for each block
+        matrices = [
+            matrix
+            for each, some in zip(pooled, blocks, strict=True)
+            for matrix in each.split([batch] * len(some))
+        ]
+        return torch.cat([matrices[position] for position in order], 1)
+
+    def by_sample(values: Tensor, positions: Sequence[int]) -> Tensor:
+        """Gathers the blocks at `positions` of `[blocks × batch, width]` into `[batch, blocks × width]`."""
+        # A transposed view would tie the trace to batches of more than one sample.
+        bags = torch.arange(batch, device=device)[:, None] + constant(positions, device) * batch
+        rows = values.index_select(0, bags.flatten())
+        return rows.view(batch, len(positions) * values.shape[1])
+
+    if len(pooled) == 1:
+        return by_sample(pooled[0], order)
+    values = torch.cat(
+        [by_sample(each, range(len(some))) for each, some in zip(pooled, blocks, strict=True)], 1
+    )
+    run = math.gcd(*(block.width for block in every_block))  # columns that always stay together
+    firsts = list(accumulate((block.width // run for block in every_block), initial=0))
+    moves = [each for position in order for each in range(firsts[position], firsts[position + 1])]
+    values = values.view(batch, len(moves), run).index_select(1, constant(moves, device))
+    return values.view(batch, len(moves) * run)
 
 
 def portable_copies(
     collections: Mapping[nn.Module, QuantizedCollection], for_onnx: bool
 ) -> dict[nn.Module, nn.Module]:
-    """Each collection's replacement. Tied tables stay stored once."""
+    """Returns a `PortableCollection` for each quantised collection. Tied tables are still stored once."""
     stores = {
-        packed: _Store(packed, for_onnx)
+        packed: _PortableTables(packed, for_onnx)
         for packed in {packed for each in collections.values() for packed in each.lookups.packed_tables}
     }
     return {old: PortableCollection(new, stores, for_onnx) for old, new in collections.items()}
 
 
-class _Store:
-    """A `PackedTables` as matrices, by shard and block."""
+class _PortableTables:
+    """The contents of one `PackedTables` as a remap and matrices. `matrices` is keyed by shard and block."""
 
     def __init__(self, packed: PackedTables, for_onnx: bool) -> None:
         self.remap: ArrayRemap | SortedRemap | None = None
         if packed.remap is not None:
             self.remap = SortedRemap(packed) if packed.remap.hashed else ArrayRemap(packed)
-        self.matrices: dict[tuple[PackedShard, int], Matrix] = {}
+        self.matrices: dict[tuple[PackedShard, int], PortableMatrix] = {}
         for shard in (shard for group in packed.groups for shard in group.shards):
             alike = defaultdict(list)
-            for block, line in enumerate(shard.block_table):
-                alike[line[FORMAT], line[WIDTH]].append(block)
+            for block, descriptor in enumerate(shard.block_table):
+                alike[descriptor[FORMAT], descriptor[WIDTH]].append(block)
             for blocks in alike.values():
-                matrix = Matrix(shard, blocks, for_onnx)
+                matrix = PortableMatrix(shard, blocks, for_onnx)
                 self.matrices |= {(shard, block): matrix for block in blocks}
 
 
 class _Lookup(nn.Module):
-    """Reads one matrix, or one on each device that has a range of its tables' rows."""
+    """Finds rows in one matrix, or in one on each device where the tables are cut by rows."""
 
-    def __init__(self, matrices: Sequence[Matrix], remap: ArrayRemap | SortedRemap | None) -> None:
+    def __init__(self, matrices: Sequence[PortableMatrix], remap: ArrayRemap | SortedRemap | None) -> None:
         super().__init__()
         self.matrices, self.remap = nn.ModuleList(matrices), remap
         self.blocks: list[FeatureBlock] = []
         self.holds_every_row = remap is None and len(matrices) == 1
 
     def first_row(self, block: FeatureBlock) -> int:
-        """What to add to the block's ids before `rows`: its place in the matrix, if no more is needed."""
-        return cast(Matrix, self.matrices[0]).places[block.block][2] if self.holds_every_row else 0
+        """Returns the offset to add to a block's ids before `rows`. It is 0 unless adding is all that it
+        takes.
+        """
+        return cast(PortableMatrix, self.matrices[0]).places[block.block][2] if self.holds_every_row else 0
 
     def rows(
         self, blocks: Sequence[FeatureBlock], tables: Sequence[str], ids: Tensor, by_id: ById
-    ) -> Iterator[tuple[Matrix, Tensor]]:
-        """Each matrix, and the ids' rows in it. An id that it lacks gets its row of zeros."""
+    ) -> Iterator[tuple[PortableMatrix, Tensor]]:
+        """Yields each matrix with the ids' rows in it. An id that it lacks gets its row of zeros."""
         first_rows = [0] * len(blocks)
         if self.remap is not None:
             ids = self.remap(ids, by_id([self.remap.tags[name] for name in tables]))
             first_rows = [self.remap.first_rows[name] for name in tables]
-        for matrix in cast(Sequence[Matrix], self.matrices):
+        for matrix in cast(Sequence[PortableMatrix], self.matrices):
             if self.holds_every_row:
                 yield matrix, ids
                 continue
@@ -95,7 +206,8 @@ class _Lookup(nn.Module):
             yield matrix, torch.where(held, local + by_id(starts), matrix.zero_row)
 
 
-def _outside(configs: Sequence[TableConfig]) -> str:
+def _out_of_range_message(configs: Sequence[TableConfig]) -> str:
+    """Returns the error message for an id outside its table, with each fixed table's size."""
     fixed = (config for config in configs if not config.dynamic)
     limits = list(dict.fromkeys(f"{config.num_embeddings} in {config.name!r}" for config in fixed))
     named = ", ".join(limits[:_NAMED_TABLES]) + (" and so on" if limits[_NAMED_TABLES:] else "")
@@ -103,12 +215,14 @@ def _outside(configs: Sequence[TableConfig]) -> str:
 
 
 class PortableCollection(InferenceCollection):
+    """Stands in for a `QuantizedCollection` while a portable export is traced."""
+
     def __init__(
-        self, collection: QuantizedCollection, stores: Mapping[PackedTables, _Store], for_onnx: bool
+        self, collection: QuantizedCollection, stores: Mapping[PackedTables, _PortableTables], for_onnx: bool
     ) -> None:
         super().__init__(collection, collection.device)
         self._for_onnx = for_onnx
-        lookups: dict[tuple[Matrix, ...], _Lookup] = {}
+        lookups: dict[tuple[PortableMatrix, ...], _Lookup] = {}
         for group in collection.lookups.groups:
             store = stores[collection.lookups.packed_tables[group.packed]]
             for block in group.blocks:
@@ -117,99 +231,104 @@ class PortableCollection(InferenceCollection):
         self.lookups = nn.ModuleList(lookups.values())
 
     def forward(self, features: KeyedJaggedTensor) -> Output:
+        """Looks a batch up, and returns what the quantised collection would."""
         batch = self._read_traced(features)
         blocks = [
             sorted(lookup.blocks, key=lambda block: batch.keys[block.feature])
             for lookup in cast(Sequence[_Lookup], self.lookups)
         ]
-        reads = OrderedBatch(batch, blocks, self._for_onnx)
-        rows = self._rows(reads, blocks)
+        ordered = OrderedBatch(batch, blocks, self._for_onnx)
+        rows = self._rows(ordered, blocks)
         if self.pooled:
-            pooled = self._pool(reads, blocks, rows)
-            return self._keyed(side_by_side(blocks, pooled, reads.lengths.shape[1]))
+            pooled = self._pool(ordered, blocks, rows)
+            return self._keyed(side_by_side(blocks, pooled, ordered.lengths.shape[1]))
         pieces: list[tuple[FeatureBlock, Tensor]] = []
-        for some, matrices, counts in zip(blocks, rows, reads.split_bags(reads.counts, 1), strict=True):
-            parts = [moved(matrix.read(here), self.device) for matrix, here in matrices]
+        for some, matrices, counts in zip(blocks, rows, ordered.split_bags(ordered.counts, 1), strict=True):
+            parts = [move_to(matrix.read(here), self.device) for matrix, here in matrices]
             pieces += zip(some, sum(parts[1:], parts[0]).split(counts.tolist()), strict=True)
         by_feature = groupby(sorted(pieces, key=lambda piece: piece[0]), lambda piece: piece[0].feature)
-        outputs = [_joined([rows for _, rows in each]) for _, each in by_feature]
+        outputs = [_concatenated([rows for _, rows in each]) for _, each in by_feature]
         by_key = batch.ids.split(batch.safe_lengths.sum(1).tolist()) if self._need_indices else ()
         named = [by_key[key] for key in batch.keys] if by_key else []
         lengths = batch.lengths.view(batch.safe_lengths.shape)
         return self._jagged(outputs, [lengths[key] for key in batch.keys], named)
 
     def _table(self, block: FeatureBlock) -> TableConfig:
+        """Returns the config of the table that a block reads."""
         return self.configs[self._spec.features[block.feature].table]
 
-    def _rows(self, reads: OrderedBatch, blocks: Sequence[Sequence[FeatureBlock]]) -> list[MatrixRows]:
-        """Checks the ids, and finds their rows for each lookup."""
+    def _rows(self, ordered: OrderedBatch, blocks: Sequence[Sequence[FeatureBlock]]) -> list[MatrixRows]:
+        """Checks and clamps the ids. Returns, for each lookup, its matrices with the ids' rows in them."""
         lookups = cast(Sequence[_Lookup], self.lookups)
         configs = [self._table(block) for each in blocks for block in each]
-        ids, bad = widened(reads.ids), None
+        ids, bad = as_int64(ordered.ids), None
         if not all(config.dynamic for config in configs):
-            lowest = reads.by_id([-(2**63) if each.dynamic else 0 for each in configs])
-            highest = reads.by_id(
+            lowest = ordered.by_id([-(2**63) if each.dynamic else 0 for each in configs])
+            highest = ordered.by_id(
                 [2**63 - 1 if each.dynamic else each.num_embeddings - 1 for each in configs]
             )
             given, ids = ids, ids.clamp(lowest, highest)
             bad = ids != given
             if self.out_of_range == "raise":
-                assert_none(bad.sum(), _outside(configs))
+                assert_no_faults(bad.sum(), _out_of_range_message(configs))
                 bad = None
             first_rows = [
                 each.first_row(block) for each, some in zip(lookups, blocks, strict=True) for block in some
             ]
             if any(first_rows):
-                ids = ids.add_(reads.by_id(first_rows))
+                ids = ids.add_(ordered.by_id(first_rows))
 
         found: list[MatrixRows] = []
         for number, (some, skipped) in enumerate(
-            zip(reads.split_ids(ids), reads.split_ids(bad), strict=True)
+            zip(ordered.split_ids(ids), ordered.split_ids(bad), strict=True)
         ):
             found.append([])
             tables = [self._table(block).name for block in blocks[number]]
-            for matrix, rows in lookups[number].rows(blocks[number], tables, some, reads.by_id_of(number)):
+            for matrix, rows in lookups[number].rows(blocks[number], tables, some, ordered.by_id_of(number)):
                 rows = rows if skipped is None else torch.where(skipped, matrix.zero_row, rows)
-                found[-1].append((matrix, moved(rows, matrix.codes.device)))
+                found[-1].append((matrix, move_to(rows, matrix.codes.device)))
         return found
 
     def _pool(
-        self, reads: OrderedBatch, blocks: Sequence[Sequence[FeatureBlock]], rows: Sequence[MatrixRows]
+        self, ordered: OrderedBatch, blocks: Sequence[Sequence[FeatureBlock]], rows: Sequence[MatrixRows]
     ) -> list[Tensor]:
-        """Each lookup's pooled rows, `[blocks × batch, width]`."""
-        lengths, batch = reads.lengths.flatten(), reads.lengths.shape[1]
-        all_starts = reads.split_bags(lengths.cumsum(0) - lengths, batch)
-        all_lengths = reads.split_bags(lengths, batch) if self._for_onnx else [None] * len(blocks)
+        """Returns each lookup's pooled rows, `[blocks × batch, width]`."""
+        lengths, batch = ordered.lengths.flatten(), ordered.lengths.shape[1]
+        all_starts = ordered.split_bags(lengths.cumsum(0) - lengths, batch)
+        all_lengths = ordered.split_bags(lengths, batch) if self._for_onnx else [None] * len(blocks)
         means = [[block.mean] for each in blocks for block in each]
         divisors: Sequence[Tensor] = ()
         if [1] in means:
-            counted = (reads.lengths * reads.per_block(means)).clamp(min=1)
-            divisors = reads.split_bags(counted.view(lengths.shape[0], 1), batch)
+            counted = (ordered.lengths * ordered.per_block(means)).clamp(min=1)
+            divisors = ordered.split_bags(counted.view(lengths.shape[0], 1), batch)
         pooled = []
-        for number, weights in enumerate(reads.split_ids(reads.weights)):
-            starts = all_starts[number] - sum(reads.totals[:number]) if number else all_starts[0]
-            bags = starts, all_lengths[number], weights
-            parts = [
-                moved(matrix.pool(here, *(moved(each, here.device) for each in bags)), self.device)
-                for matrix, here in rows[number]
-            ]
+        for number, weights in enumerate(ordered.split_ids(ordered.weights)):
+            starts = all_starts[number] - sum(ordered.totals[:number]) if number else all_starts[0]
+            parts = []
+            for matrix, here in rows[number]:
+                device, lengths_here = here.device, move_to(all_lengths[number], here.device)
+                part = matrix.pool(here, move_to(starts, device), lengths_here, move_to(weights, device))
+                parts.append(move_to(part, self.device))
             sums = sum(parts[1:], parts[0])
             pooled.append(sums.div_(divisors[number]) if any(each.mean for each in blocks[number]) else sums)
         return pooled
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
+def _concatenated(parts: Sequence[Tensor]) -> Tensor:
+    """Concatenates column blocks, adding no node to the graph if there is only one."""
     return torch.cat(list(parts), 1) if parts[1:] else parts[0]
 
 
 def _shared_lookup(packed: Tensor, ids: Tensor, *fields: Any) -> Tensor:
+    """The op `shared_lookup` in torch's own ops."""
     layout = Layout(*fields)
     safe = ids.clamp(0, layout.rows - 1)
-    assert_none((safe != ids).sum(), f"an id of the shared embedding is outside 0 to {layout.rows - 1}")
+    assert_no_faults((safe != ids).sum(), f"an id of the shared embedding is outside 0 to {layout.rows - 1}")
     return layout.decode(packed, safe)
 
 
 def _shared_linear(packed: Tensor, x: Tensor, *fields: Any) -> Tensor:
+    """The op `shared_linear` in torch's own ops."""
     return reference.product(packed, x, Layout(*fields))
 
 

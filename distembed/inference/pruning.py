@@ -1,4 +1,4 @@
-"""`keep_masks`: which rows matter most."""
+"""`keep_masks`: picks the rows that pruning keeps."""
 
 import math
 from collections.abc import Mapping
@@ -11,9 +11,9 @@ from distembed.inference.encoding import (
     CheckpointPath,
     TableSource,
     check_table_names,
+    chunk_spans,
     open_checkpoint,
     sources_of,
-    spans,
 )
 from distembed.optim.optimizer import TableOptimizer
 
@@ -27,11 +27,28 @@ def keep_masks(
     by: str | torch.optim.Optimizer = "norm",
     checkpoint: CheckpointPath = None,
 ) -> dict[str, Tensor]:
-    """Masks for `quantize` that keep `ratio` of each table's rows, rounded up; `ratio` may be a map by table.
+    """Returns masks of each table's most important rows, for `quantize(keep=...)`.
 
-    `by="norm"` keeps the longest rows. `by="optimizer"` keeps those with the most squared gradient, by the
-    state that a sharded model or a checkpoint holds; for an unsharded model, pass its torch optimizer. Of
-    equal rows the first are kept. For a sharded model, every rank calls this.
+    For a sharded model, every rank calls this. Of rows with equal scores, the first are kept.
+
+    Args:
+        model: A model with fixed tables. Dynamic tables cannot be pruned.
+        ratio: The share of rows to keep, rounded up; or a map from table name to share.
+        by: `"norm"` keeps the longest rows. `"optimizer"` keeps those with the largest second moment in a
+            sharded model or a checkpoint, which tells a trained row from one that still has its initial
+            values. For an unsharded model, pass its torch optimizer.
+        checkpoint: The path or URL of a checkpoint to read in place of the model's values.
+
+    Returns:
+        For each table, a boolean `[num_embeddings]` on the CPU.
+
+    Raises:
+        ValueError: A table is unknown or dynamic, a ratio is outside 0 to 1, or a row scores NaN.
+
+    Example:
+        >>> keep = de.keep_masks(model, {"item": 0.1})
+        >>> int(keep["item"].sum())
+        100
     """
     by = "optimizer" if isinstance(by, TableOptimizer) else by
     if isinstance(by, torch.optim.Optimizer):
@@ -51,14 +68,17 @@ def keep_masks(
         if not isinstance(share, Real) or not 0 <= share <= 1:
             raise ValueError(f"table {name!r}: the ratio to keep is {share!r}, expected 0 to 1")
     return {
-        name: _best(_scores(source, by), ratios[name]) for name, source in sources.items() if name in ratios
+        name: _top_mask(_scores(source, by), ratios[name])
+        for name, source in sources.items()
+        if name in ratios
     }
 
 
 def _scores(source: TableSource, by: str | torch.optim.Optimizer) -> Tensor:
+    """Returns each row's importance, `[num_embeddings]`: its squared norm, or its summed second moment."""
     config = source.config
     scores = torch.empty(config.num_embeddings, dtype=torch.float32, device="cpu")
-    for start, stop in spans(config.num_embeddings, config.embedding_dim):
+    for start, stop in chunk_spans(config.num_embeddings, config.embedding_dim):
         if by == "norm":
             rows = source.read(start, stop).float().square()
         elif by == "optimizer":
@@ -72,6 +92,7 @@ def _scores(source: TableSource, by: str | torch.optim.Optimizer) -> Tensor:
 
 
 def _second_moment(source: TableSource, optimizer: torch.optim.Optimizer) -> Tensor:
+    """Returns the squared gradients that a torch optimizer has accumulated for a table."""
     state = optimizer.state.get(source.weight, {})
     for name in _SECOND_MOMENTS:
         if name in state:
@@ -82,7 +103,8 @@ def _second_moment(source: TableSource, optimizer: torch.optim.Optimizer) -> Ten
     )
 
 
-def _best(scores: Tensor, ratio: float) -> Tensor:
+def _top_mask(scores: Tensor, ratio: float) -> Tensor:
+    """Returns a mask of the highest scores, `ratio` of them rounded up. Ties go to the first."""
     count = math.ceil(round(ratio * len(scores), 6))  # 0.07 * 100 is a little over 7
     if count == 0:
         return torch.zeros_like(scores, dtype=torch.bool)

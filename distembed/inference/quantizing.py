@@ -1,4 +1,4 @@
-"""`quantize`: a copy of a model with its tables in smaller number formats, less the rows that are pruned."""
+"""`quantize`: a frozen copy of a model, with its tables in smaller number formats and without pruned rows."""
 
 import copy
 from collections import defaultdict
@@ -39,25 +39,34 @@ def quantize(
 ) -> nn.Module:
     """Returns a frozen copy of `model` for inference, with its tables in smaller number formats.
 
-    For a sharded model, every rank calls this and gets the whole copy. A dynamic table's copy stores the ids
-    that hold rows, and any other id adds zero.
+    The copy takes the same batches as the model. For a sharded model, every rank calls this and gets the
+    whole copy, without any DDP wrapper. Rows are read in chunks, so the float tables are never held a second
+    time. Tied tables are stored once. A dynamic table's copy stores the ids that hold rows, and any other id
+    adds zero.
 
     Args:
         model: Any module that holds collections. It is left as it is.
-        dtype: One type, or a map by table in which a table that is left out keeps its own.
-        keep: Maps a table to a boolean mask of the rows to keep.
-        remap: How the ids of a pruned table find their rows: `"array"` or `"hash"`.
-        checkpoint: The path or URL of a checkpoint to take all values from. `model` may then be on the meta
-            device, and `apply_changes` can bring the copy to later checkpoints.
-        out_of_range: `"raise"`, or `"skip"` to let an id outside its table add nothing. Exports keep it.
-            The default is what the model was sharded with, and `"raise"` for an unsharded model.
+        dtype: One type, or a map by table name. A table that the map leaves out keeps its own type.
+        keep: Maps a table's name to a boolean `[num_embeddings]` mask of the rows to keep; see `keep_masks`.
+            A pruned id adds zero, but still counts in a mean's length.
+        remap: How the ids of a pruned table find their rows. `"array"` takes 4 bytes per original row, and is
+            the faster. `"hash"` takes 16 bytes per kept row.
+        checkpoint: The path or URL of a checkpoint to take all values from, in one process. `model` may then
+            be on the meta device, and `apply_changes` can bring the copy to later checkpoints.
+        out_of_range: `"raise"`, or `"skip"` to treat an id outside its table like a pruned one. Exports keep
+            the setting. The default is what the model was sharded with, and `"raise"` for an unsharded model.
+
+    Returns:
+        The copy, in evaluation mode.
 
     Raises:
         ValueError: An argument does not suit the model, or a kept row does not fit its format.
         CheckpointError: The checkpoint is damaged or does not suit the model.
 
     Example:
-        served = de.quantize(Model(), de.DataType.INT4, checkpoint="today", out_of_range="skip")
+        >>> small = de.quantize(model, {"user": de.DataType.INT8, "item": de.DataType.INT4})
+        >>> small(batch).values().shape
+        torch.Size([2, 32])
     """
     if remap not in ("array", "hash"):
         raise ValueError(f"remap is {remap!r}, expected 'array' or 'hash'")
@@ -80,7 +89,7 @@ def quantize(
         for name, source in sources.items()
     ]
     with holding_changes_back(model):
-        result = copy_with(model, _pack_in_place(model, tables, sources))
+        result = copy_with(model, _pack_on_own_devices(model, tables, sources))
     for collection in find_collections(result).values() if out_of_range else ():
         collection.out_of_range = out_of_range  # type: ignore[assignment]
     if reader is not None:
@@ -90,6 +99,7 @@ def quantize(
 
 
 def _checked_mask(config: TableConfig, mask: Tensor) -> Tensor:
+    """Returns a table's `keep` mask on the CPU, or raises `ValueError` if it does not suit the table."""
     if config.dynamic:
         raise ValueError(
             f"table {config.name!r} is dynamic and cannot be pruned: its copy stores just the ids that hold "
@@ -104,12 +114,12 @@ def _checked_mask(config: TableConfig, mask: Tensor) -> Tensor:
     return mask
 
 
-def _pack_in_place(
+def _pack_on_own_devices(
     model: nn.Module, tables: Iterable[EncodedTable], sources: Mapping[str, TableSource]
-) -> dict[nn.Module, nn.Module]:
-    """Each collection's tables stay on its device."""
+) -> dict[nn.Module, QuantizedCollection]:
+    """Returns a quantised replacement for each collection, with its tables uncut and on their own device."""
     by_device = defaultdict(list)
-    packed: dict[nn.Module, nn.Module] = {}
+    packed: dict[nn.Module, QuantizedCollection] = {}
     for table in tables:
         by_device[sources[table.config.name].device].append(table)
     for device, mine in by_device.items():
@@ -117,28 +127,32 @@ def _pack_in_place(
     return packed
 
 
-def _unchanged(sources: Mapping[str, TableSource]) -> list[EncodedTable]:
+def _encode_unchanged(sources: Mapping[str, TableSource]) -> list[EncodedTable]:
+    """Returns the tables encoded in their own dtypes, so that no value changes."""
     return [encode_table(source, source.config.data_type, None, False) for source in sources.values()]
 
 
-def pack_unchanged(model: nn.Module) -> dict[nn.Module, nn.Module]:
-    """The replacement, with the same values, of each collection that is not quantised yet."""
+def pack_unchanged(model: nn.Module) -> dict[nn.Module, QuantizedCollection]:
+    """Returns a packed replacement, with the same values, for each collection that is not yet quantised."""
     sources = sources_of(model)
-    return _pack_in_place(model, _unchanged(sources), sources)
+    return _pack_on_own_devices(model, _encode_unchanged(sources), sources)
 
 
-def tables_as_they_are(model: nn.Module) -> list[EncodedTable]:
-    """Every table, quantised or not, with the same values."""
+def all_tables_unchanged(model: nn.Module) -> list[EncodedTable]:
+    """Returns every table of the model, quantised or not, ready to be packed again with the same values."""
     quantised: dict[str, PackedTables] = {}
     for collection in find_collections(model).values():
         if isinstance(collection, QuantizedCollection):
             for packed in collection.lookups.packed_tables:
                 quantised |= dict.fromkeys(packed.tables, packed)
-    return [*(packed.table(name) for name, packed in quantised.items()), *_unchanged(sources_of(model))]
+    return [
+        *(packed.table(name) for name, packed in quantised.items()),
+        *_encode_unchanged(sources_of(model)),
+    ]
 
 
 def _collections_by_table(model: nn.Module) -> dict[str, list[Collection]]:
-    """Each table's collections: several where it is tied."""
+    """Returns the collections that hold each table, of which a tied table has several."""
     users = defaultdict(list)
     for collection in find_collections(model).values():
         for config in collection.configs:
@@ -146,13 +160,13 @@ def _collections_by_table(model: nn.Module) -> dict[str, list[Collection]]:
     return dict(users)
 
 
-def _packed_together(
+def _sets_to_pack(
     tables: Sequence[EncodedTable], users: Mapping[str, list[Collection]]
 ) -> list[list[EncodedTable]]:
-    """Sorts the tables into those that can share a `PackedTables`.
+    """Partitions the tables into sets that can share one `PackedTables`.
 
-    They serve the same collections, so that a tied table is stored once. A remap gives each id one row, so
-    pruned or dynamic tables that read the same key are kept apart.
+    The tables of a set belong to the same collections, so that a tied table is stored once. A remap gives
+    each id one row, so pruned or dynamic tables that read the same key go into different sets.
     """
     sets: list[tuple[object, set[str], list[EncodedTable]]] = []
     for table in tables:
@@ -175,10 +189,10 @@ def pack_collections(
     tables: Sequence[EncodedTable],
     grids: Mapping[str, Grid],
     devices: Sequence[torch.device],
-) -> dict[nn.Module, nn.Module]:
-    """The replacement of each collection that holds `tables`."""
+) -> dict[nn.Module, QuantizedCollection]:
+    """Packs `tables` onto `devices` by their grids, and returns a replacement for each collection."""
     users, held = _collections_by_table(model), defaultdict(list)
-    for members in _packed_together(tables, users):
+    for members in _sets_to_pack(tables, users):
         packed = PackedTables(members, grids, devices)
         for collection in users[members[0].config.name]:
             held[collection].append(packed)
@@ -188,8 +202,10 @@ def pack_collections(
 def copy_with(
     model: nn.Module, replacements: Mapping[nn.Module, nn.Module], device: torch.device | None = None
 ) -> nn.Module:
-    """A frozen copy in evaluation mode, out of any DDP wrapper. The replacements go in as they are; the rest
-    goes to `device`, if one is given."""
+    """Returns a frozen copy of the model in evaluation mode, with some modules replaced and DDP unwrapped.
+
+    The replacements are not copied. The rest of the copy moves to `device`, if one is given.
+    """
     memo = {id(old): new for old, new in replacements.items()}
     for module in reversed(list(model.modules())):
         if isinstance(module, DistributedDataParallel):

@@ -9,33 +9,54 @@ from distembed.errors import PlanError
 from distembed.inference.encoding import EncodedTable
 from distembed.inference.gate import add_gate, gate_of, holding_changes_back
 from distembed.inference.merge import Device
-from distembed.inference.quantizing import copy_with, pack_collections, tables_as_they_are
+from distembed.inference.quantizing import all_tables_unchanged, copy_with, pack_collections
 from distembed.planning import Grid, Plan
 
 _SMALL_BYTES = 2**28  # a table up to this size is never cut unless a plan says so
 
 
 def shard_for_inference(model: nn.Module, devices: Sequence[Device], plan: Plan | None = None) -> nn.Module:
-    """An inference copy of `model`, quantised or not, with its tables spread over `devices`.
+    """Returns an inference copy of a model, with its tables spread over several devices of this process.
 
-    Rank `i` of `plan` is `devices[i]`; with no plan the devices get about the same bytes. The rest of the
-    model and the results go to `devices[0]`.
+    Every device gets the whole batch of ids, and skips those that it does not hold. No plan changes a stored
+    value; a row cut changes only the order of a bag's sum.
+
+    Args:
+        model: A float or quantised model. It is left as it is.
+        devices: The devices. The dense part, the batch and the results are on the first.
+        plan: A plan whose rank `i` stands for `devices[i]`. Without one, whole tables are balanced by bytes,
+            and one over 256 MiB that exceeds a device's share is cut by rows.
+
+    Returns:
+        The copy, frozen and in evaluation mode.
+
+    Raises:
+        PlanError: There is no device, or the plan is for another number of ranks or other tables, or has a
+            storage tier.
+
+    Example:
+        >>> spread = de.shard_for_inference(de.quantize(model), ["cpu", "cpu"])  # or ["cuda:0", "cuda:1"]
+        >>> spread(batch).values().shape
+        torch.Size([2, 32])
     """
     if isinstance(devices, str | torch.device | int) or not devices:
         raise PlanError(f"devices is {devices!r}, expected a list of at least one device")
-    places = [torch.device(device) for device in devices]
+    targets = [torch.device(device) for device in devices]
     with holding_changes_back(model):
-        tables = tables_as_they_are(model)
-        grids = {} if plan is None else _planned(plan, tables, len(places))
-        _balance(grids, tables, len(places))
-        result = copy_with(model, pack_collections(model, tables, grids, places), places[0])
+        tables = all_tables_unchanged(model)
+        grids = {} if plan is None else _grids_of_plan(plan, tables, len(targets))
+        _balance(grids, tables, len(targets))
+        result = copy_with(model, pack_collections(model, tables, grids, targets), targets[0])
         if gate := gate_of(model, only_root=True):
             add_gate(result, gate.checkpoint)
     return result
 
 
-def _planned(plan: Plan, tables: Sequence[EncodedTable], devices: int) -> dict[str, Grid]:
-    """One process reads a batch once, so a replicated table needs one copy and is left to `_balance`."""
+def _grids_of_plan(plan: Plan, tables: Sequence[EncodedTable], devices: int) -> dict[str, Grid]:
+    """Checks a plan, and returns the grid of each table that it does not replicate.
+
+    One process reads a batch once, so a replicated table needs only one copy, which `_balance` places.
+    """
     if plan.topology.world_size != devices:
         raise PlanError(
             f"the plan is for {plan.topology.world_size} ranks, expected {devices}: one per device"
@@ -54,7 +75,7 @@ def _planned(plan: Plan, tables: Sequence[EncodedTable], devices: int) -> dict[s
 
 
 def _balance(grids: dict[str, Grid], tables: Sequence[EncodedTable], devices: int) -> None:
-    """Places the tables that have no grid yet: the largest first, each on the emptiest device."""
+    """Adds a grid for each table that has none: the largest first, each on the emptiest device."""
     loads = [0.0] * devices
     share = max(sum(table.size for table in tables) / devices, _SMALL_BYTES)
     for table in sorted(tables, key=lambda table: (table.config.name not in grids, -table.size)):

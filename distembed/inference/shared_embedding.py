@@ -1,4 +1,4 @@
-"""`quantize_shared_embeddings`: finds the tied layers of a model, and swaps them for `shared_modules`."""
+"""`quantize_shared_embeddings`: finds a model's tied layers, and replaces them with `shared_modules`."""
 
 import inspect
 import operator
@@ -15,21 +15,39 @@ from distembed_kernels.panels import Layout
 
 Model = TypeVar("Model", bound=nn.Module)
 Pairs = Mapping[str, str] | Iterable[tuple[str, str]]
-Tie = tuple[list[nn.Embedding], list[nn.Linear]]
+Tie = tuple[list[nn.Embedding], list[nn.Linear]]  # layers that hold one matrix
 
 
 def quantize_shared_embeddings(
     model: Model, bits: int = 4, *, group_size: int = 32, symmetric: bool = False, pairs: Pairs | None = None
 ) -> Model:
-    """Replaces each tied `nn.Embedding` and `nn.Linear`, in place, with modules over one packed buffer.
+    """Quantises a language model's tied `nn.Embedding` and `nn.Linear` to one packed buffer, in place.
+
+    Neither of the new modules ever holds the whole matrix in float. A value takes `bits + 40 / group_size`
+    bits, or `bits + 32 / group_size` when symmetric. Few bits can cost much accuracy, so check the model's
+    perplexity.
 
     Args:
-        model: Returned. If this call raises, it is unchanged.
-        bits: Per value, 1 to 8.
-        group_size: Values of a row that share a scale: a multiple of 16 that divides the width.
-        symmetric: Whether to do without a zero point per group.
-        pairs: Embedding name to linear name, as a mapping or as tuples. By default layers are paired by
-            equal shape and values.
+        model: The model. If this call raises, it is unchanged.
+        bits: Bits per value, 1 to 8.
+        group_size: How many values of a row share a scale: a multiple of 16 that divides the width.
+        symmetric: Whether to store no zero points. At 1 bit this rounds every value to 0, and warns.
+        pairs: The layers to replace, as `{embedding name: linear name}` or a list of such tuples. Pairs with
+            a layer in common share one buffer. By default, layers with equal shapes and values are paired.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: A layer matches two others, has behaviour that would be lost, or has a weight that is not
+            finite.
+
+    Example:
+        >>> embed, head = torch.nn.Embedding(1000, 64), torch.nn.Linear(64, 1000)
+        >>> head.weight = embed.weight
+        >>> small = de.quantize_shared_embeddings(torch.nn.Sequential(embed, head), bits=8)
+        >>> small(torch.tensor([[3, 1, 4]])).shape
+        torch.Size([1, 3, 1000])
     """
     options = operator.index(bits), operator.index(group_size), bool(symmetric)
     ties = _find_ties(model) if pairs is None else _named_ties(model, pairs)
@@ -47,13 +65,16 @@ def quantize_shared_embeddings(
 
 
 def _packed_layers(model: nn.Module) -> dict[str, PackedLayer]:
+    """Returns the model's quantised embedding and linear layers, by path."""
     modules = model.named_modules(remove_duplicate=False)
     return {name: module for name, module in modules if isinstance(module, PackedLayer)}
 
 
 def _save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Hugging Face's `from_pretrained` builds float layers, and leaves those that the file lacks random. So
-    each packed layer is saved as the float weight that it stands for."""
+    """Hugging Face's `save_pretrained`, with each packed layer saved as the float weight that it stands for.
+
+    `from_pretrained` builds float layers, and would leave those that the file lacks random.
+    """
     save = type(model).save_pretrained  # type: ignore[attr-defined]
     call = inspect.signature(save).bind(model, *args, **kwargs)
     if "state_dict" not in call.signature.parameters:
@@ -76,10 +97,13 @@ def _save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def _replacements(
     model: nn.Module, tie: Tie, bits: int, group_size: int, symmetric: bool
 ) -> list[tuple[str, nn.Module]]:
-    """A new module for every place that holds a layer of `tie`. The first embedding owns the buffer."""
-    embeddings, linears = (_places(model, layers) for layers in tie)
+    """Packs a tie's matrix, and returns the path and the new module for each of its layers.
+
+    The first embedding owns the buffer, and the others borrow it.
+    """
+    embeddings, linears = (_paths_of(model, layers) for layers in tie)
     for name, layer in (*embeddings, *linears):
-        if problem := _unsupported(layer):
+        if problem := _why_unsupported(layer):
             raise ValueError(f"cannot replace {name!r}: {problem}")
     (name, embedding), weight = embeddings[0], tie[1][0].weight
     layout = Layout(weight.shape[0], weight.shape[1], bits, group_size, symmetric)
@@ -98,8 +122,10 @@ def _replacements(
     return [(module.name, module) for module in modules]
 
 
-def _places(model: nn.Module, layers: list[Model]) -> list[tuple[str, Model]]:
-    """One layer may be an attribute of several parents."""
+def _paths_of(model: nn.Module, layers: list[Model]) -> list[tuple[str, Model]]:
+    """Returns `(path, layer)` for every attribute that holds one of the layers, which may have several
+    parents.
+    """
     return [
         (f"{path}.{attribute}" if path else attribute, layer)
         for path, parent in model.named_modules()
@@ -109,8 +135,8 @@ def _places(model: nn.Module, layers: list[Model]) -> list[tuple[str, Model]]:
     ]
 
 
-def _unsupported(layer: nn.Embedding | nn.Linear) -> str | None:
-    """What `layer` does that its replacement would not. Options that only shape gradients pass."""
+def _why_unsupported(layer: nn.Embedding | nn.Linear) -> str | None:
+    """Returns why a layer cannot be replaced, or None. Options that affect only gradients are allowed."""
     if "forward" in vars(layer) or type(layer).forward not in (nn.Embedding.forward, nn.Linear.forward):
         return f"{type(layer).__name__} has its own forward"
     hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
@@ -126,7 +152,10 @@ def _unsupported(layer: nn.Embedding | nn.Linear) -> str | None:
 
 
 def _find_ties(model: nn.Module) -> list[Tie]:
-    """Pairs by shape and values. Embeddings with one parameter, as in encoder-decoders, count as one."""
+    """Finds the embeddings and linear layers that hold the same matrix.
+
+    Embeddings that share one parameter, as in encoder-decoder models, count as one.
+    """
     names = {module: name for name, module in model.named_modules()}
     tables: dict[Tensor, list[nn.Embedding]] = {}
     for module in names:
@@ -135,7 +164,7 @@ def _find_ties(model: nn.Module) -> list[Tie]:
     linears = [module for module in names if isinstance(module, nn.Linear)]
     ties: list[Tie] = []
     for weight, embeddings in tables.items():
-        heads = [linear for linear in linears if _same(weight, linear.weight)]
+        heads = [linear for linear in linears if _same_matrix(weight, linear.weight)]
         rivals = [others[0] for others, taken in ties if taken[0] in heads]
         if len(heads) > 1 or rivals:
             found = ", ".join(repr(names[module]) for module in (*rivals, embeddings[0], *heads))
@@ -149,7 +178,7 @@ def _find_ties(model: nn.Module) -> list[Tie]:
 
 
 def _named_ties(model: nn.Module, pairs: Pairs) -> list[Tie]:
-    """Checks the user's pairs, and joins those that have a module in common."""
+    """Checks the user's pairs, and merges those that have a module in common into ties."""
     modules = dict(model.named_modules(remove_duplicate=False))
     ties: list[Tie] = []
     for pair in pairs.items() if isinstance(pairs, Mapping) else pairs:
@@ -160,7 +189,7 @@ def _named_ties(model: nn.Module, pairs: Pairs) -> list[Tie]:
             raise ValueError(f"pairs: expected an nn.Embedding at {pair[0]!r}, found {_kind(embedding)}")
         if not isinstance(linear, nn.Linear):
             raise ValueError(f"pairs: expected an nn.Linear at {pair[1]!r}, found {_kind(linear)}")
-        if not _same(embedding.weight, linear.weight):
+        if not _same_matrix(embedding.weight, linear.weight):
             raise ValueError(
                 f"pairs: {pair[0]!r} {list(embedding.weight.shape)} and {pair[1]!r} "
                 f"{list(linear.weight.shape)} must hold the same values on one device"
@@ -174,11 +203,13 @@ def _named_ties(model: nn.Module, pairs: Pairs) -> list[Tie]:
 
 
 def _kind(module: nn.Module | None) -> str:
+    """Returns a module's class name, for an error."""
     return "no module" if module is None else type(module).__name__
 
 
 @torch.no_grad()
-def _same(first: Tensor, second: Tensor) -> bool:
+def _same_matrix(first: Tensor, second: Tensor) -> bool:
+    """Returns whether two weights are one tensor, or have the same shape, device and `allclose` values."""
     if first is second:
         return True
     if nn.parameter.is_lazy(second) or first.shape != second.shape:

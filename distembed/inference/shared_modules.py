@@ -30,6 +30,7 @@ _undispatched_lookup = undispatched(shared_lookup)
 
 @functools.cache
 def _few_ids_reader(layout: Layout) -> Callable[[Tensor, Tensor], Tensor | None]:
+    """Returns a fast CPU lookup for a few ids. That function returns None for input it does not take."""
     from distembed_kernels.shared_lookup.cpu import few_ids_reader  # imports Numba
 
     return few_ids_reader(layout)
@@ -55,13 +56,14 @@ class PackedLayer(nn.Module):
         self.__dict__["_lender"] = None if isinstance(source, Tensor) else source
 
     def _matrix(self, operand: Tensor) -> Tensor:
+        """Returns the packed buffer, after checking that `operand` is on its device."""
         packed = self.packed if self._lender is None else self._lender.packed
         if operand.device != packed.device:
             raise InputError(f"{self.name}: found an input on {operand.device}, expected {packed.device}")
         return packed
 
     def unpack(self) -> Tensor:
-        """The whole matrix, on the CPU, as the embedding returns its rows."""
+        """Returns the whole dequantised matrix on the CPU, in the dtype that the embedding returns."""
         owner = self._lender or self
         ids = torch.arange(self.layout.rows, device=owner.packed.device)
         step = max(1, _CHUNK_VALUES // self.layout.width)
@@ -72,7 +74,7 @@ class PackedLayer(nn.Module):
         return fields if self._lender is None else f"{fields}, buffer of {self._lender.name}"
 
     def _save_to_state_dict(self, *args: Any) -> None:
-        """`from_pretrained` would leave the matrix random, were the packed buffer saved in its place."""
+        """Refuses a stock `save_pretrained`, after which `from_pretrained` would leave the matrix random."""
         frames = (frame for frame, _ in traceback.walk_stack(None))
         callers = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames}
         if _HUGGING_FACE_SAVE in callers and _OUR_SAVE not in callers:
@@ -83,6 +85,7 @@ class PackedLayer(nn.Module):
         super()._save_to_state_dict(*args)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Loads the buffer, unless its header shows another format version or other options."""
         packed = state_dict.get(f"{prefix}packed")
         if (
             self._lender is None
@@ -106,6 +109,7 @@ class SharedEmbedding(PackedLayer):
         self.padding_idx, self.dtype = original.padding_idx, original.weight.dtype
 
     def forward(self, input: Tensor) -> Tensor:
+        """Returns the dequantised rows `[..., embedding_dim]` of ids `[...]`."""
         if runs_directly(input) and flags.value("backend") in ("auto", "numba"):
             # Through `_buffers`, since a module's `__getattr__` takes as long as the lookup of one token.
             packed = (self._lender or self)._buffers["packed"]
@@ -123,6 +127,7 @@ class SharedEmbedding(PackedLayer):
         return rows if input.ndim == 1 else rows.view(*input.shape, self.embedding_dim)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Makes `to(dtype)` and `half()` change the dtype of the rows returned, and not the buffer."""
         # `half()` and its kin skip integer buffers, so ask what they would have done to a weight.
         if fn(torch.empty(0, dtype=torch.uint8, device="cpu")).dtype != torch.uint8:
             raise TypeError(f"{self.name}: packed bytes cannot be cast; use to(dtype) in place of type()")
@@ -139,6 +144,7 @@ class SharedLinear(PackedLayer):
         self.register_parameter("bias", original.bias)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Returns logits `[..., out_features]` for input `[..., in_features]`, in the input's dtype."""
         if not input.is_floating_point() or input.shape[-1:] != (self.in_features,):
             raise InputError(
                 f"{self.name}: found {input.dtype} {list(input.shape)}, "
@@ -151,7 +157,7 @@ class SharedLinear(PackedLayer):
 
 
 def pack(weight: Tensor, layout: Layout) -> Tensor:
-    """Works through `weight` [rows, width] a few panels at a time, on its device."""
+    """Quantises `weight` `[rows, width]` into a new packed buffer on its device, in chunks."""
     layout.validate()
     packed = torch.zeros(layout.bounds[-1], dtype=torch.uint8, device=weight.device)
     if weight.is_meta:
@@ -174,7 +180,7 @@ def pack(weight: Tensor, layout: Layout) -> Tensor:
 
 
 def _mismatch(packed: Tensor, layout: Layout) -> str | None:
-    """Says why `packed` was not written by `pack` for `layout`, if so. Equal sizes do not prove that."""
+    """Returns why `packed` is not a buffer that `pack` wrote for `layout`, or None if it is."""
     if packed.dtype != torch.uint8 or packed.dim() != 1 or len(packed) < HEADER_BYTES:
         return f"expected a packed uint8 buffer, found {packed.dtype} {list(packed.shape)}"
     if packed.is_meta:
@@ -186,7 +192,10 @@ def _mismatch(packed: Tensor, layout: Layout) -> str | None:
 
 
 def _quantize(groups: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
-    """[rows, groups, size] to scales and zeros [rows, groups, 1] and codes; the last two unsigned."""
+    """Quantises `[rows, groups, size]`. Returns scales and zero points `[rows, groups, 1]`, and the codes.
+
+    Zero points and codes run from 0 to `2**bits - 1`.
+    """
     top = 2**layout.bits - 1
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     scale = torch.maximum(-low, high) / (top / 2) if layout.symmetric else (high - low) / top
@@ -199,7 +208,7 @@ def _quantize(groups: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:
-    """[rows, steps, STEP] codes to int16 [rows, steps, bits]."""
+    """Packs codes `[rows, steps, STEP]` into int16 words `[rows, steps, bits]`."""
     position = torch.arange(STEP, dtype=torch.int32, device=codes.device) * bits
     pairs = codes.new_zeros(*codes.shape[:2], bits, dtype=torch.int32)
     pairs.index_add_(2, position // 16, codes.int() << (position % 16))
@@ -208,4 +217,5 @@ def _words(codes: Tensor, bits: int) -> Tensor:
 
 
 def _in_panels(rows: Tensor) -> Tensor:
+    """Rearranges `[rows, ...]` as `[panels, ..., LANES]`, so that a panel's rows are interleaved."""
     return rows.unflatten(0, (-1, LANES)).movedim(1, -1)

@@ -1,12 +1,14 @@
-"""`apply_changes`: brings a quantised copy from one checkpoint to the next while it serves.
+"""`apply_changes` and `version_of`: bring a served copy from one checkpoint to the next while it serves.
 
-Everything is checked, encoded and built first. Calls wait only while rows are written and modules swapped.
+A change is checked, encoded and built first. Calls wait only while rows are written and modules swapped.
 """
 
 import copy
+import json
+import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,19 +16,26 @@ from torch import Tensor, nn
 
 from distembed._torch import pytree
 from distembed.checkpoint.changes import Changes, TableChanges, read_changes
+from distembed.checkpoint.reader import CheckpointReader
 from distembed.errors import CheckpointError
-from distembed.files import PathOrUrl
+from distembed.files import Location, PathOrUrl, locate, names_in, store_errors
+from distembed.inference import onnx_file
 from distembed.inference._torch import uncompiled
 from distembed.inference.collection import QuantizedCollection
-from distembed.inference.encoding import Chunk, EncodedTable, dense_entries, encode_rows, spans
-from distembed.inference.gate import Gate, gate_of
+from distembed.inference.encoding import Chunk, EncodedTable, chunk_spans, dense_entries, encode_rows
+from distembed.inference.exporting import RECORD, is_onnx
+from distembed.inference.gate import Gate, checkpoint_of, gate_of
 from distembed.inference.packed_tables import PackedTables
 from distembed.tables import find_collections
 
 _START_OVER = "distembed.quantize(model, checkpoint=...)"
 
+_ZIP_MAGIC = b"PK\x03\x04"
+
 
 class _Write(NamedTuple):
+    """A quantised chunk, and the stored rows of a table that it will overwrite."""
+
     packed: PackedTables
     table: str
     rows: Tensor
@@ -34,7 +43,13 @@ class _Write(NamedTuple):
 
 
 class RowCounts(NamedTuple):
-    """What a change did to the stored rows of one table."""
+    """What `apply_changes` did to the stored rows of one table. Pruned rows do not count.
+
+    Attributes:
+        changed: Rows that got new values.
+        added: Rows that are new.
+        removed: Rows whose ids have left a dynamic table.
+    """
 
     changed: int
     added: int
@@ -42,34 +57,49 @@ class RowCounts(NamedTuple):
 
 
 class AppliedChanges(NamedTuple):
-    """The result of `apply_changes`. The two checkpoints are named as by `version_of`."""
+    """The result of `apply_changes`.
+
+    Attributes:
+        since: The name of the earlier checkpoint, as `version_of` gives it.
+        version: The name of the checkpoint that the copy now holds.
+        tables: The counts of rows, by table name.
+        dense: The `state_dict` keys of the other entries whose values changed.
+    """
 
     since: str
     version: str
     tables: dict[str, RowCounts]
-    dense: list[str]  # the `state_dict` keys of the other entries whose values changed
+    dense: list[str]
 
 
 def apply_changes(served: nn.Module, path: PathOrUrl) -> AppliedChanges:
-    """Makes a served copy answer as a copy of the next checkpoint does, while other threads call it.
+    """Brings a served copy to the next checkpoint, in place, while other threads go on calling it.
 
-    Each call of `served` or of one of its methods, compiled or not, sees the old values or the new ones.
+    The copy then answers as a fresh one of that checkpoint does, bit for bit. Each call of `served` or of one
+    of its methods, compiled or not, sees either the old values or the new ones. A pruned table keeps its
+    mask.
 
     Args:
-        served: A copy from `quantize(model, checkpoint=...)`, or `torch.compile` of one.
+        served: A copy from `quantize(model, checkpoint=...)`, also one that has since been spread over
+            devices, copied, pickled or compiled.
         path: The path or URL of a file from `save_changes`.
 
     Returns:
-        The two checkpoints, how many rows of each table changed, were added and were removed, and the dense
-        entries that changed.
+        The names of the two checkpoints, and what changed.
 
     Raises:
         CheckpointError: A file was skipped or repeated, or this one is damaged or does not suit the model.
-        ValueError: A row does not fit its number format. After either error nothing has changed.
+            Nothing has changed.
+        ValueError: A row does not fit its number format. Nothing has changed.
 
     Example:
-        report = de.apply_changes(served, "s3://models/today.changes")
-        print(report.version, report.tables["user"].added)
+        >>> de.save("monday", model)
+        >>> served = de.quantize(model, checkpoint="monday")
+        >>> de.write_rows(model, "item", [7], torch.ones(1, 16))
+        >>> de.save("tuesday", model)
+        >>> de.save_changes("tuesday.changes", "tuesday", since="monday")
+        >>> de.apply_changes(served, "tuesday.changes").tables["item"]
+        RowCounts(changed=1, added=0, removed=0)
     """
     if not isinstance(served, nn.Module):
         raise TypeError(f"the model is a {type(served).__name__}, expected a torch.nn.Module before the path")
@@ -95,14 +125,14 @@ def apply_changes(served: nn.Module, path: PathOrUrl) -> AppliedChanges:
 
 
 class _Update:
-    """One change of a served copy. The constructor checks and builds all that it can, and changes nothing."""
+    """One change to a served copy. The constructor checks and builds it; only `commit` touches the model."""
 
     def __init__(self, served: nn.Module, changes: Changes, path: PathOrUrl) -> None:
         self._served, self._changes, self._path = served, changes, path
         self._collections = [
             each for each in find_collections(served).values() if isinstance(each, QuantizedCollection)
         ]
-        self._writes: list[_Write] = []  # to tables that are being served
+        self._encode_writes: list[_Write] = []  # to tables that are being served
         self._rebuilt: dict[PackedTables, PackedTables] = {}
         self.report = AppliedChanges(changes.since, changes.checkpoint, {}, [])
         in_use = (packed for each in self._collections for packed in each.lookups.packed_tables)
@@ -115,17 +145,18 @@ class _Update:
         self.report.dense.extend(key for key in own if not _equal(own[key], changes.dense[key]))
 
     def _prepare(self, packed: PackedTables) -> None:
+        """Encodes some tables' changed rows, and rebuilds them on the side if their ids have changed."""
         before = [packed.table(name) for name in packed.tables]
         after = [_with_new_ids(table, self._changes, self._path) for table in before]
         target = packed
         if any(new is not old for new, old in zip(after, before, strict=True)):
-            target = self._rebuilt[packed] = packed.holding(after)
+            target = self._rebuilt[packed] = packed.rebuilt_with(after)
         for old, new in zip(before, after, strict=True):
             name, written = new.config.name, 0
-            for write in _writes(target, new, self._changes.tables[name]):
+            for write in _encode_writes(target, new, self._changes.tables[name]):
                 written += len(write.rows)
                 if target is packed:
-                    self._writes.append(write)
+                    self._encode_writes.append(write)
                 else:  # nobody reads the new tables yet
                     target.scatter(*write[1:])
             removed = 0
@@ -135,9 +166,9 @@ class _Update:
             self.report.tables[name] = RowCounts(written - added, added, removed)
 
     def commit(self, gate: Gate) -> None:
-        """No call may be under way."""
-        self._leave_memory_to(gate.lent_memory())
-        with torch.inference_mode():  # in which the copy may have been made
+        """Writes the change into the model. The caller holds the gate, so that no call is under way."""
+        self._unshare_memory(gate.lent_memory())
+        with torch.inference_mode():  # the copy may have been made in it
             try:
                 self._write(gate)
             except CheckpointError:
@@ -146,22 +177,22 @@ class _Update:
                 self._write(gate)
                 raise
 
-    def _leave_memory_to(self, lent: set[int]) -> None:
-        """Moves the model to copies of that memory, since another thread may be saving a `state_dict`."""
+    def _unshare_memory(self, lent: set[int]) -> None:
+        """Gives the model copies of its tensors at the `lent` addresses, which a `state_dict` still reads."""
         for tensor in (*self._served.parameters(), *self._served.buffers()) if lent else ():
             if tensor.layout is torch.strided and tensor.untyped_storage().data_ptr() in lent:
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data = tensor.detach().clone()
 
     def _write(self, gate: Gate) -> None:
-        """Safe to repeat."""
+        """Loads the dense part, writes the rows, and swaps in the rebuilt tables. It is safe to repeat."""
         _wait_for_devices(self._served)
         try:
             self._served.load_state_dict(self._changes.dense, strict=False)
         except Exception as error:
             self._served.load_state_dict(self._old_dense, strict=False)
             raise CheckpointError(f"{self._path} does not suit the model: {error}") from error
-        for write in self._writes:
+        for write in self._encode_writes:
             write.packed.scatter(*write[1:])
         for collection in self._collections:
             collection.replace_tables(self._rebuilt)
@@ -169,8 +200,10 @@ class _Update:
         gate.checkpoint = self._changes.checkpoint
 
 
-def _equal(old: Any, new: Any) -> bool:
-    """Compares two `state_dict` entries. A module's extra state may be any nesting of tensors and values."""
+def _equal(old: object, new: object) -> bool:
+    """Returns whether two `state_dict` entries are equal. Extra state may be any nesting of tensors and
+    values.
+    """
     (old_leaves, old_nesting), (new_leaves, new_nesting) = map(pytree.tree_flatten, (old, new))
     return old_nesting == new_nesting and all(
         torch.equal(a, b.to(a)) if isinstance(a, Tensor) and isinstance(b, Tensor) else np.array_equal(a, b)
@@ -179,6 +212,7 @@ def _equal(old: Any, new: Any) -> bool:
 
 
 def _check_order(gate: Gate, changes: Changes, path: object) -> None:
+    """Raises `CheckpointError` unless the changes start from the checkpoint that the model holds."""
     if gate.checkpoint == changes.since:
         return
     earlier, later = changes.paths
@@ -191,7 +225,10 @@ def _check_order(gate: Gate, changes: Changes, path: object) -> None:
 
 
 def _with_new_ids(table: EncodedTable, changes: Changes, path: object) -> EncodedTable:
-    """The table with the ids that it will have: itself if they stay. The rows of new ids are zero."""
+    """Returns the table with the set of ids that it has after the changes, or `table` if that is the same.
+
+    The rows of new ids are left zero, for `_encode_writes` to fill.
+    """
     config, found = table.config, changes.tables.get(table.config.name)
     if found is None or found.weight.shape != (len(found.ids), config.embedding_dim):
         raise CheckpointError(f"{path} has no rows that suit table {config.name!r}")
@@ -211,8 +248,9 @@ def _with_new_ids(table: EncodedTable, changes: Changes, path: object) -> Encode
         return table
 
     def chunks() -> Iterator[Chunk]:
+        """Yields the old rows whose ids stay."""
         for span, (codes, scales) in zip(
-            spans(table.rows, config.embedding_dim), table.chunks(), strict=True
+            chunk_spans(table.rows, config.embedding_dim), table.chunks(), strict=True
         ):
             picked = stays[slice(*span)]
             yield (
@@ -223,21 +261,78 @@ def _with_new_ids(table: EncodedTable, changes: Changes, path: object) -> Encode
     return replace(table, kept=kept, chunks=chunks, order=order)
 
 
-def _writes(packed: PackedTables, table: EncodedTable, changes: TableChanges) -> Iterator[_Write]:
-    for start, stop in spans(len(changes.ids), table.config.embedding_dim):
+def _encode_writes(packed: PackedTables, table: EncodedTable, changes: TableChanges) -> Iterator[_Write]:
+    """Quantises a table's changed rows, and yields them in chunks. Pruned rows are left out."""
+    for start, stop in chunk_spans(len(changes.ids), table.config.embedding_dim):
         ids, weight = changes.ids[start:stop], changes.weight[start:stop]
         rows = ids
         if table.kept is not None:
             rows, after = (torch.searchsorted(table.kept, ids, right=right) for right in (False, True))
-            ids, rows, weight = (each[after > rows] for each in (ids, rows, weight))  # but the pruned
+            ids, rows, weight = (each[after > rows] for each in (ids, rows, weight))  # drops pruned ids
         if len(ids):
             yield _Write(
                 packed, table.config.name, rows, encode_rows(table.config, ids, weight, table.data_type)
             )
 
 
-def _wait_for_devices(model: Any) -> None:
-    """Other threads' calls may have work queued on streams of their own."""
+def _wait_for_devices(model: nn.Module) -> None:
+    """Synchronises the model's accelerators, since other threads may have work on their own streams."""
     for device in {each.device for each in (*model.parameters(), *model.buffers())}:
         if device.type != "cpu":
             torch.get_device_module(device).synchronize(device)
+
+
+def version_of(source: nn.Module | PathOrUrl) -> str | None:
+    """Returns the name of the checkpoint that a served copy holds, or that lies at a path.
+
+    Every save gets a random name, which stays the same when its folder is moved or copied.
+
+    Args:
+        source: A copy from `quantize(model, checkpoint=...)`, or a module that holds one. Or the path or URL
+            of a checkpoint, of an exported file, or of a file of changes, which gives the checkpoint that it
+            leads to.
+
+    Returns:
+        The name, or None for a model or an export whose rows did not come from one known checkpoint.
+
+    Raises:
+        CheckpointError: The path holds none of these, or cannot be read.
+
+    Example:
+        >>> de.save("monday", model)
+        >>> de.version_of(de.quantize(model, checkpoint="monday")) == de.version_of("monday")
+        True
+    """
+    if isinstance(source, nn.Module):
+        return checkpoint_of(source)
+    path = locate(source)
+    try:
+        if _is_folder(path):
+            return CheckpointReader(path).manifest.folder.name
+        record = _export_record(path)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+    except (zipfile.BadZipFile, ValueError, LookupError) as error:
+        raise CheckpointError(f"{path} is damaged, or was not written by distembed.export") from error
+    return read_changes(path).checkpoint if record is None else record.get("checkpoint")
+
+
+def _is_folder(path: Location) -> bool:
+    """Returns False for a file, and True for a folder or a missing path."""
+    try:
+        names_in(path)
+    except NotADirectoryError:
+        return False
+    return True
+
+
+def _export_record(path: Location) -> dict[str, str] | None:
+    """Returns the JSON that `export` put in the file, or None if it is no export. It runs no code."""
+    if is_onnx(path):
+        return json.loads(onnx_file.read_metadata(path)[RECORD])
+    with store_errors(path), path.open("rb") as file:
+        if file.read(len(_ZIP_MAGIC)) != _ZIP_MAGIC:
+            return None
+        with zipfile.ZipFile(file) as archive:
+            names = {name.rpartition("/extra/")[2]: name for name in archive.namelist()}
+            return json.loads(archive.read(names[RECORD]))

@@ -1,7 +1,7 @@
-"""Bags laid end to end, to and from rows of one length."""
+"""Converts between bags that lie end to end and padded rows of one length."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,8 +15,12 @@ from distembed_kernels.registry import backend
 _LARGE = 2**16  # items
 
 
-def holds(conditions: Tensor, otherwise: str) -> bool:
-    """Whether all are true. Where looking would stall a GPU or break a graph, the device asserts it."""
+def all_true(conditions: Tensor, otherwise: str) -> bool:
+    """Returns whether all `conditions` are true.
+
+    Where reading them would stall a GPU or break a graph, it returns True and has the device assert them,
+    with the message `otherwise`.
+    """
     if conditions.is_cpu and not is_compiling():
         return bool(conditions.all())
     torch._assert_async(conditions.all(), otherwise)
@@ -24,7 +28,9 @@ def holds(conditions: Tensor, otherwise: str) -> bool:
 
 
 def checked_offsets(offsets: Tensor, count: int) -> Tensor:
-    """As int64, if they cut bags from `count` values."""
+    """Returns the offsets as int64, or raises `InputError` unless they rise from 0 or more to at most
+    `count`.
+    """
     if offsets.dim() != 1:
         raise InputError(f"offsets have shape {tuple(offsets.shape)}, expected one dimension")
     offsets = offsets.long()
@@ -33,7 +39,7 @@ def checked_offsets(offsets: Tensor, count: int) -> Tensor:
         if len(found) and found[0] >= 0 and found[-1] <= count and (found[1:] >= found[:-1]).all():
             return offsets
     steps = offsets.diff(prepend=offsets.new_zeros(1), append=offsets.new_full((1,), count))
-    if not holds(steps >= 0, "a bag has a negative length or lies outside the values"):
+    if not all_true(steps >= 0, "a bag has a negative length or lies outside the values"):
         at = min(int((steps < 0).nonzero()[0]), len(offsets) - 1)
         raise InputError(
             f"offset {at} is {int(offsets[at])}, expected offsets that rise from 0 "
@@ -42,30 +48,33 @@ def checked_offsets(offsets: Tensor, count: int) -> Tensor:
     return offsets
 
 
-def pad(values: Tensor, offsets: Tensor, width: Any, padding: float) -> Tensor:
-    """[values, ...] → [bags, width, ...], by default as wide as the longest bag. `offsets` are checked."""
+def pad(values: Tensor, offsets: Tensor, width: int | None, padding: float) -> Tensor:
+    """Pads `[values, ...]` to `[bags, width, ...]`. A `width` of None means the longest bag's.
+
+    `offsets` must come from `checked_offsets`.
+    """
     if width is None and runs_directly(offsets):
         width = int(np.diff(offsets.numpy()).max(initial=0))
     elif width is None:
-        width = torch.cat([offsets.diff(), offsets.new_zeros(1)]).max().item()
+        width = cast(int, torch.cat([offsets.diff(), offsets.new_zeros(1)]).max().item())
         torch._check(width >= 0)
     elif width < 0:
         raise InputError(f"desired_length is {width}, expected 0 or more")
     if runs_directly(values) and _is_large(values, offsets, width) and backend(values.device) == "numba":
-        learns = values.requires_grad and torch.is_grad_enabled()
-        return (_PadOnHost.apply if learns else _pad_on_host)(values, offsets, width, padding)
-    places = _places(offsets, width, values.shape[0])
+        needs_grad = values.requires_grad and torch.is_grad_enabled()
+        return (_PadOnHost.apply if needs_grad else _pad_on_host)(values, offsets, width, padding)
+    positions = _source_positions(offsets, width, values.shape[0])
     padded = torch.cat([values, values.new_full((1, *values.shape[1:]), padding)])
-    return padded.index_select(0, places.flatten()).view(*places.shape, *values.shape[1:])
+    return padded.index_select(0, positions.flatten()).view(*positions.shape, *values.shape[1:])
 
 
 def _is_large(values: Tensor, offsets: Tensor, width: int) -> bool:
-    """Whether the padded result is worth loading Numba for."""
+    """Returns whether the padded result is large enough to be worth loading Numba for."""
     return (offsets.numel() - 1) * width * math.prod(values.shape[1:]) >= _LARGE and offsets.is_cpu
 
 
 def _pad_on_host(values: Tensor, offsets: Tensor, width: int, padding: float) -> Tensor:
-    """Torch's own ops need a copy of the values and an index per cell, and take three times as long."""
+    """`pad` with a Numba kernel. Torch's ops need a copy of the values, and take three times as long."""
     from distembed_kernels.host.padding import pad_bags
 
     filler = values.new_full((width, *values.shape[1:]), padding)
@@ -73,6 +82,8 @@ def _pad_on_host(values: Tensor, offsets: Tensor, width: int, padding: float) ->
 
 
 class _PadOnHost(torch.autograd.Function):
+    """`_pad_on_host` with a gradient."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor, offsets: Tensor, width: int, padding: float) -> Tensor:
         ctx.offsets, ctx.count = offsets.clone(), len(values)
@@ -83,19 +94,19 @@ class _PadOnHost(torch.autograd.Function):
         return unpad(grad, ctx.offsets, ctx.count), None, None, None
 
 
-def unpad(dense: Tensor, offsets: Tensor, count: Any) -> Tensor:
-    """[bags, width, ...] → [count, ...], by default up to the last offset."""
+def unpad(dense: Tensor, offsets: Tensor, count: int | None) -> Tensor:
+    """Lays `[bags, width, ...]` end to end as `[count, ...]`. A `count` of None means the last offset."""
     if offsets.is_floating_point() or offsets.dtype == torch.bool:
         raise InputError(f"offsets are {offsets.dtype}, expected integers")
     if count is None:
-        count = offsets[-1].clamp(min=0).item()
+        count = cast(int, offsets[-1].clamp(min=0).item())
         torch._check(count >= 0)
-    places = _places(checked_offsets(offsets, count), dense.shape[1], count)
+    positions = _source_positions(checked_offsets(offsets, count), dense.shape[1], count)
     values = dense.new_zeros(count + 1, *dense.shape[2:])
-    return values.index_copy_(0, places.flatten(), dense.flatten(0, 1))[:count]
+    return values.index_copy_(0, positions.flatten(), dense.flatten(0, 1))[:count]
 
 
-def _places(offsets: Tensor, width: int, count: int) -> Tensor:
-    """[bags, width]: each cell's position among `count` values, or `count` for padding."""
-    places = offsets[:-1, None] + torch.arange(width, device=offsets.device)
-    return places.where(places < offsets[1:, None], count)
+def _source_positions(offsets: Tensor, width: int, count: int) -> Tensor:
+    """Returns `[bags, width]`: each cell's position among the `count` values, or `count` for padding."""
+    positions = offsets[:-1, None] + torch.arange(width, device=offsets.device)
+    return positions.where(positions < offsets[1:, None], count)

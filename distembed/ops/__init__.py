@@ -1,4 +1,7 @@
-"""Building blocks that are useful by themselves, under FBGEMM's names where it has them."""
+"""Building blocks that are useful by themselves, with FBGEMM's names and arguments where it has them.
+
+The ops on one process's tensors also work on meta tensors and can be exported, unless they say otherwise.
+"""
 
 from distembed.inference.merge import (
     all_to_one_device,
@@ -6,7 +9,6 @@ from distembed.inference.merge import (
     permute_pooled_embs,
     sum_reduce_to_one,
 )
-from distembed.inference.remap_ops import pruned_array_lookup, pruned_hashmap_insert, pruned_hashmap_lookup
 from distembed.ops.all_to_all import all_to_all_pooled
 from distembed.ops.jagged import (
     asynchronous_complete_cumsum,
@@ -14,6 +16,7 @@ from distembed.ops.jagged import (
     jagged_2d_to_dense,
     jagged_to_padded_dense,
 )
+from distembed.ops.remap import pruned_array_lookup, pruned_hashmap_insert, pruned_hashmap_lookup
 from distembed.ops.variable_batch import generate_vbe_metadata
 
 __all__ = [

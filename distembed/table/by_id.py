@@ -19,7 +19,7 @@ from distembed.planning.placement import Shard
 from distembed.table.bags import one_id_bags
 from distembed.table.dynamic import Admitted, DynamicTables
 from distembed.table.index import is_held
-from distembed.table.storage.row_set import RowSet
+from distembed.table.storage.rows import RowSet
 from distembed.table.table import ShardedTable, TableShard
 from distembed.table.transfer import chunks, read_shard, within
 from distembed_kernels.buckets import bucket_start, buckets_of

@@ -14,7 +14,7 @@ from torch import nn
 
 from distembed.table.module import TableModule
 from distembed.table.state_dict import collect_views
-from distembed.table.storage.row_set import RowSet
+from distembed.table.storage.rows import RowSet
 from distembed.table.table import TableShard
 
 

@@ -164,9 +164,9 @@ class ShardedTable:
         if (tier := self.placement.storage) is None:
             return ResidentRows(rows, columns, self.dtype, self.ranks.device)
         from distembed.table.storage.cache import CachedRows  # these load Numba
-        from distembed.table.storage.media import Memory, Workspace
+        from distembed.table.storage.media import MemoryMedium, Workspace
 
-        medium = Workspace(tier.directory, self.name, cell) if isinstance(tier, SSD) else Memory
+        medium = Workspace(tier.directory, self.name, cell) if isinstance(tier, SSD) else MemoryMedium
         cache = allocate_table((min(tier.cache_rows, len(rows)), len(columns)), self.dtype, self.ranks.device)
         return CachedRows(self.name, rows, columns, cache, self.initial, medium)
 

@@ -204,7 +204,7 @@ def test_a_portable_program_is_as_long_for_many_tables_as_for_two(tmp_path):
 
 @pytest.mark.parametrize("joined", [pytest.param(128, marks=pytest.mark.slow), 0])
 def test_interleaved_formats_widths_and_poolings_keep_their_order(tmp_path, monkeypatch, joined):
-    monkeypatch.setattr(de.inference.portable_order, "_MOST_JOINED_BLOCKS", joined)
+    monkeypatch.setattr(de.inference.portable, "_MAX_JOINED_BLOCKS", joined)
     keys = [f"t{number}" for number in range(7)]
     configs = [
         de.EmbeddingBagConfig(

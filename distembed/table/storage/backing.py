@@ -1,4 +1,4 @@
-"""The rows that have ever left a cache changed. All others cost nothing: they are recomputed when needed."""
+"""The store behind a cache. It holds only rows that were changed; the others are recomputed when needed."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -15,16 +15,19 @@ _CHUNK_BYTES = 32 * 2**20
 
 
 class Trade(NamedTuple):
-    """Pairs of rows that exchange their places."""
+    """A planned swap of record positions between rows that leave the cache and rows that entered it."""
 
     rows: np.ndarray
-    positions: np.ndarray  # each one's new place
+    positions: np.ndarray  # each row's new position
     pairs: int
 
 
 class Backing:
-    """A row is one record, weights beside optimizer state, so a miss is one read. Records are appended
-    in the order they are first written, so space follows the rows touched, however scattered they are."""
+    """Stores rows as fixed-size *records* in a `Medium`, with an index from row to record position.
+
+    A record holds a row's weights beside its optimizer state, so a miss is one read. Records are appended as
+    they are first written, so the space used follows the rows touched, however scattered they are.
+    """
 
     def __init__(
         self, open_medium: Callable[[int, int], Medium], rows: int, parts: Mapping[str, Tensor]
@@ -39,10 +42,11 @@ class Backing:
         self._medium = open_medium(rows, self._size)
 
     def rows(self) -> np.ndarray:
+        """Returns the numbers of all stored rows, in no order."""
         return self._positions.keys()
 
     def read(self, rows: np.ndarray) -> tuple[np.ndarray, Tensor]:
-        """Which of `rows` are here, as indices into it, and their records in that order."""
+        """Reads those of `rows` that are stored. Returns their indices in `rows`, and their records."""
         positions = self._positions.find(rows)
         found = np.flatnonzero(positions >= 0)
         found = found[positions[found].argsort()]
@@ -53,7 +57,7 @@ class Backing:
         return found, records
 
     def write(self, rows: np.ndarray, records: Tensor) -> None:
-        """After a failure, the same write can be tried again."""
+        """Stores a record for each of `rows`. After a failure, the same write can be tried again."""
         positions = self._positions.find(rows)
         new = np.flatnonzero(positions < 0)
         positions[new] = len(self._positions) + np.arange(len(new))
@@ -62,7 +66,7 @@ class Backing:
         self._positions.insert(rows[new], positions[new])
 
     def plan_trade(self, leaving: np.ndarray, arrived: np.ndarray) -> Trade:
-        """Pairs rows that are about to be written with the first of those that have just been read."""
+        """Plans for stored `leaving` rows to take the positions of `arrived` rows, which were just read."""
         positions = self._positions.find(leaving)
         stored = np.flatnonzero(positions >= 0)[: len(arrived)]
         arrived = arrived[: len(stored)]
@@ -70,10 +74,15 @@ class Backing:
         return Trade(rows, np.concatenate([self._positions.find(arrived), positions[stored]]), len(stored))
 
     def trade(self, trade: Trade) -> None:
-        """It can be repeated. The rows that were read then have wrong records, until they are written."""
+        """Exchanges the positions in the index. It is safe to repeat.
+
+        The arrived rows' records are then wrong until they are written, so the cache must count them as
+        dirty.
+        """
         self._positions.overwrite(trade.rows, trade.positions)
 
     def copy_weights_to(self, other: "Backing") -> None:
+        """Copies every stored row's weights to a backing with another layout, with zero optimizer state."""
         rows = self.rows()
         rows = rows[self._positions.find(rows).argsort()]
         for chunk in np.array_split(rows, len(rows) * other._size // _CHUNK_BYTES + 1):
@@ -81,7 +90,9 @@ class Backing:
             other.write(chunk[found], other.pack({"weight": self.unpack(records)["weight"]}))
 
     def pack(self, values: Mapping[str, Tensor]) -> Tensor:
-        """Records on the host, after one copy from the values' device. Parts that are missing become zero."""
+        """Packs parts into uint8 records on the host, with one copy from their device. Missing parts are
+        zero.
+        """
         weight = values["weight"]
         records = weight.new_zeros(len(weight), self._size, dtype=torch.uint8)
         fields = self.unpack(records)
@@ -90,7 +101,7 @@ class Backing:
         return records.cpu() if len(records) else torch.empty_like(records, device="cpu")
 
     def unpack(self, records: Tensor) -> dict[str, Tensor]:
-        """Views of each part."""
+        """Returns a view of each part in some records; the inverse of `pack`."""
         return {
             name: records[:, span].view(dtype).view(len(records), *shape)
             for name, (span, dtype, shape) in self._layout.items()

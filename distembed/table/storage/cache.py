@@ -13,9 +13,8 @@ from torch import Tensor
 from distembed.errors import InputError
 from distembed.table.initial import Initial
 from distembed.table.storage.backing import Backing, Trade
-from distembed.table.storage.media import Medium, Memory
-from distembed.table.storage.row_set import RowSet
-from distembed.table.storage.rows import state_shapes
+from distembed.table.storage.media import Medium, MemoryMedium
+from distembed.table.storage.rows import RowSet, state_shapes
 from distembed.table.storage.slots import SlotMap
 from distembed_kernels.memory import allocate_table, upload
 from distembed_kernels.update.rules import Needs
@@ -23,10 +22,10 @@ from distembed_kernels.update.rules import Needs
 
 @dataclass
 class _Swap:
-    """Rows on their way out and in.
+    """One exchange of rows between the cache and its backing: dirty rows leave, and missing ones arrive.
 
-    It is noted before anything changes and kept until all is done, and each part can be repeated. So neither
-    a failed write nor an interrupt loses a row.
+    It is recorded before anything changes and kept until all is done, and each stage can be repeated. So
+    neither a failed write nor an interrupt loses a row.
     """
 
     leaving: np.ndarray
@@ -36,13 +35,14 @@ class _Swap:
     # A write to a page that is not in memory first reads it. So in training, where the arriving rows will be
     # written anyway, the leaving ones take their places in the file, which halves the disk's reads.
     trades: bool
-    assigned: bool = False  # the slot map knows of it
+    assigned: bool = False  # whether the slot map has been updated
     found: tuple[np.ndarray, Tensor] | None = None
     trade: Trade | None = None
     transferred: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def transfer(self, backing: Backing) -> tuple[np.ndarray, Tensor]:
+        """Reads the arriving rows and writes the leaving ones, once. Returns what `Backing.read` gave."""
         with self.lock:
             if self.found is None:
                 self.found = backing.read(self.arriving)
@@ -55,12 +55,16 @@ class _Swap:
             return self.found
 
     def try_transfer(self, backing: Backing) -> None:
+        """`transfer` for the prefetch thread, which ignores errors."""
         with suppress(Exception):  # whoever needs the rows tries again, and gets the error
             self.transfer(backing)
 
 
 class CachedRows:
-    """See `Rows`. Rows keep their slots from one `admit` to the next, or until `mark_written`."""
+    """`Rows` for a shard on `Host` or `SSD`. `parts` holds the cache, in which each row has a *slot*.
+
+    Rows keep their slots from one `admit` to the next, or until `mark_written`.
+    """
 
     cached = True
 
@@ -77,17 +81,20 @@ class CachedRows:
         self.parts, self._device = {"weight": cache}, cache.device
         self._lock, self._process = threading.RLock(), os.getpid()
         self._swap: _Swap | None = None
-        self.changed_bits: Tensor | None = None  # `mark_written` notes the rows
+        self.changed_bits: Tensor | None = None  # always None, since `mark_written` tracks the changes
         with torch.inference_mode(False):
-            self.row_ids = cache.new_zeros(len(cache), dtype=torch.int64)  # [slots] each one's row
+            self.row_ids = cache.new_zeros(len(cache), dtype=torch.int64)  # [slots]: the row in each
         self.reset(initial)
 
     def lock(self) -> threading.RLock:
-        """Even a lookup moves rows, so threads take turns."""
+        """Returns the lock to hold while using the cache, since even a lookup moves rows.
+
+        In a forked process it raises, unless the rows are in host memory and were at rest at the fork.
+        """
         if self._process != os.getpid():
             # A fork copies host memory, but shares files and leaves the other threads' work half done.
             reading = self._swap is not None and not self._swap.transferred
-            if self._open is not Memory or reading or not self._lock.acquire(blocking=False):
+            if self._open is not MemoryMedium or reading or not self._lock.acquire(blocking=False):
                 raise RuntimeError(
                     f"the cache of table {self._table!r} belongs to the process that forked this one; "
                     "build the model here and fill it with distembed.load, or use threads"
@@ -96,12 +103,14 @@ class CachedRows:
         return self._lock
 
     def reset(self, initial: Initial) -> None:
+        """Forgets every row, so that all read as `initial` gives them, with zero optimizer state."""
         with self.lock():
             self._initial = initial
-            self._empty(Backing(self._open, len(self._rows), self.parts), self.parts)
+            self._start_empty(Backing(self._open, len(self._rows), self.parts), self.parts)
 
     @torch.inference_mode(False)  # what it allocates is written to in later training
-    def _empty(self, backing: Backing, parts: dict[str, Tensor]) -> None:
+    def _start_empty(self, backing: Backing, parts: dict[str, Tensor]) -> None:
+        """Starts afresh with an empty cache in `parts`, in front of `backing`."""
         capacity = len(parts["weight"])
         vars(self).update(  # at once, so that an interrupt leaves the old state or the new
             parts=parts,
@@ -116,11 +125,12 @@ class CachedRows:
     _backing: Backing
     _slots: SlotMap
     fetched: int  # rows brought in since they were last counted
-    _changed: RowSet | None  # see `collect_changes`; with the rows of `_changed_slots`
+    _changed: RowSet | None  # for `collect_changes`, which adds the rows of `_changed_slots`
     _changed_slots: np.ndarray
-    _updated = False  # by a step, since the last swap began
+    _updated = False  # whether a step has updated rows since the last swap began
 
     def reset_state(self, needs: Needs) -> None:
+        """Changes the optimizer state's layout, which means copying every stored row to a new backing."""
         with self.lock():
             self._finish_swap()
             dirty = self._slots.dirty()
@@ -131,20 +141,25 @@ class CachedRows:
                 parts[part] = allocate_table((len(weight), *shape), torch.float32, self._device)
             backing = Backing(self._open, len(self._rows), parts)
             self._backing.copy_weights_to(backing)
-            self._empty(backing, parts)
+            self._start_empty(backing, parts)
 
     def admit(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Brings in the rows of int64 `ids`. Returns their slots, with -1 for a bad id, and the distinct
-        slots. The caller holds the lock for as long as it uses them."""
+        """Brings the rows of int64 `ids` into the cache. Returns each id's slot, and the distinct slots.
+
+        An id outside the shard gets -1. The caller holds the lock for as long as it uses the slots.
+
+        Raises:
+            InputError: The distinct rows do not fit in the cache.
+        """
         if self._swap is not None and not self._swap.assigned:
             self._finish_swap()
-        slots, distinct, missing, arriving = self._slots.use(ids, early=False)
+        slots, distinct, missing, arriving = self._slots.use(ids, prefetching=False)
         self._slots.pin()
         if len(missing) or arriving:
             self._finish_swap()
         if len(missing):
             rows, inverse = np.unique(ids[missing], return_inverse=True)
-            victims = self._slots.victims(len(rows), early=False)
+            victims = self._slots.victims(len(rows), prefetching=False)
             if len(victims) < len(rows):
                 raise InputError(
                     f"table {self._table!r}: this step needs {len(rows) + len(distinct)} rows in its "
@@ -156,21 +171,22 @@ class CachedRows:
         return slots, distinct
 
     def rows_in(self, slots: np.ndarray) -> np.ndarray:
+        """Returns the row that each of the slots holds."""
         return self._slots.rows[slots]
 
     def mark_written(self, slots: np.ndarray) -> None:
-        """Before the update of the last `admit`'s distinct slots."""
+        """Marks the last `admit`'s distinct slots as dirty. Call it before the update writes to them."""
         self._slots.mark_written(slots)
         self._updated = True
         if self._changed is not None:
             self._changed_slots[slots] = True
 
     def prefetch(self, ids: np.ndarray) -> None:
-        """Starts fetching in the background as many of these rows as fit beside the current step's."""
+        """Starts fetching, on a thread, as many of these rows as fit beside the current step's."""
         with self.lock():
             self._finish_swap()
-            rows = np.unique(ids[self._slots.use(ids, early=True)[2]])
-            victims = self._slots.victims(len(rows), early=True)
+            rows = np.unique(ids[self._slots.use(ids, prefetching=True)[2]])
+            victims = self._slots.victims(len(rows), prefetching=True)
             if len(victims):
                 swap = self._begin_swap(rows[: len(victims)], victims)
                 threading.Thread(
@@ -178,11 +194,12 @@ class CachedRows:
                 ).start()
 
     def _begin_swap(self, rows: np.ndarray, slots: np.ndarray) -> _Swap:
+        """Gives `slots` to the missing `rows`, after copying out the dirty rows that they held."""
         dirty = self._slots.dirty(slots)
         if self._changed is not None:
             self._changed.add(self._slots.rows[dirty[self._changed_slots[dirty]]])
             self._changed_slots[dirty] = False
-        trades, self._updated = self._updated and self._open is not Memory, False
+        trades, self._updated = self._updated and self._open is not MemoryMedium, False
         records = self._backing.pack(self._gather(dirty))
         self._swap = swap = _Swap(self._slots.rows[dirty], records, rows, slots, trades)
         self._slots.assign(rows, slots)
@@ -191,48 +208,57 @@ class CachedRows:
         return swap
 
     def _finish_swap(self) -> None:
+        """Completes any swap in progress, and copies its arriving rows into their slots."""
         if (swap := self._swap) is None:
             return
         if not swap.assigned:
             self._slots.assign_afresh(swap.arriving, swap.slots)
             swap.assigned = True
         found, records = swap.transfer(self._backing)
-        self._scatter(swap.slots, self._complete(swap.arriving, found, records))
+        self._scatter(swap.slots, self._stored_or_initial(swap.arriving, found, records))
         if swap.trade is not None:
             self._slots.mark_unsaved(swap.slots[found[: swap.trade.pairs]])
-        self.row_ids[self._index(swap.slots)] = self._index(swap.arriving)
+        self.row_ids[self._on_device(swap.slots)] = self._on_device(swap.arriving)
         self._swap = None  # first: once the slots can be updated, the swap must never be repeated
         self._slots.arrived(swap.slots)
 
-    def _complete(self, rows: np.ndarray, found: np.ndarray, records: Tensor) -> dict[str, Tensor]:
-        """Every part of `rows`: stored values where there are some, and initial ones elsewhere."""
+    def _stored_or_initial(self, rows: np.ndarray, found: np.ndarray, records: Tensor) -> dict[str, Tensor]:
+        """Returns every part of `rows`: `records` at the indices `found`, and elsewhere initial values."""
         values = {name: part.new_zeros(len(rows), *part.shape[1:]) for name, part in self.parts.items()}
         if len(found) < len(rows):
-            self._initial.fill(values["weight"], self._rows.start, self._first_column, self._index(rows))
+            self._initial.fill(values["weight"], self._rows.start, self._first_column, self._on_device(rows))
         # Whole records: a strided view of pinned memory would be copied through an unpinned temporary.
-        stored, places = self._backing.unpack(records.to(self._device, non_blocking=True)), self._index(found)
+        stored, indices = (
+            self._backing.unpack(records.to(self._device, non_blocking=True)),
+            self._on_device(found),
+        )
         for name, part in stored.items():
-            values[name].index_copy_(0, places, part)
+            values[name].index_copy_(0, indices, part)
         return values
 
-    def _index(self, numbers: np.ndarray) -> Tensor:
+    def _on_device(self, numbers: np.ndarray) -> Tensor:
+        """Returns row or slot numbers as a tensor on the cache's device."""
         return upload(numbers, self._device)
 
     def _gather(self, slots: np.ndarray) -> dict[str, Tensor]:
-        places = self._index(slots)
-        return {name: part.index_select(0, places) for name, part in self.parts.items()}
+        """Returns a copy of every part of these slots."""
+        indices = self._on_device(slots)
+        return {name: part.index_select(0, indices) for name, part in self.parts.items()}
 
     def _scatter(self, slots: np.ndarray, values: Mapping[str, Tensor]) -> None:
-        places = self._index(slots)
+        """Overwrites the parts in `values` of these slots."""
+        indices = self._on_device(slots)
         for name, part in values.items():
-            self.parts[name].index_copy_(0, places, part)
+            self.parts[name].index_copy_(0, indices, part)
 
     def written(self) -> Tensor:
+        """Returns the rows that have been written to, ascending: those in the backing, and the dirty ones."""
         with self.lock():
             self._finish_swap()
             return torch.from_numpy(np.union1d(self._backing.rows(), self._slots.rows[self._slots.dirty()]))
 
     def collect_changes(self) -> RowSet | None:
+        """Returns the rows written since the last call, or None on the first call after a reset."""
         with self.lock():
             changed, self._changed = self._changed, None
             if changed is not None:
@@ -242,16 +268,18 @@ class CachedRows:
             return changed
 
     def take(self, rows: Tensor) -> dict[str, Tensor]:
+        """Returns a copy of every part of these rows, without bringing them into the cache."""
         with self.lock():
             self._finish_swap()
             numbers = rows.contiguous().numpy()
-            values = self._complete(numbers, *self._backing.read(numbers))
+            values = self._stored_or_initial(numbers, *self._backing.read(numbers))
             slots = self._slots.find(numbers)
             for name, part in self._gather(slots[slots >= 0]).items():
-                values[name].index_copy_(0, self._index(np.flatnonzero(slots >= 0)), part)
+                values[name].index_copy_(0, self._on_device(np.flatnonzero(slots >= 0)), part)
             return values
 
     def put(self, rows: Tensor, values: Mapping[str, Tensor]) -> None:
+        """Overwrites the given parts of these rows in the backing, and in the cache if they are in it."""
         with self.lock():
             self._finish_swap()
             numbers = rows.contiguous().numpy()
@@ -261,11 +289,13 @@ class CachedRows:
             whole |= {name: part.detach().to(self.parts[name]) for name, part in values.items()}
             self._backing.write(numbers, self._backing.pack(whole))
             slots = self._slots.find(numbers)
-            cached = self._index(np.flatnonzero(slots >= 0))
+            cached = self._on_device(np.flatnonzero(slots >= 0))
             self._scatter(slots[slots >= 0], {name: part[cached] for name, part in whole.items()})
 
     def read(self, part: str, start: int, stop: int) -> Tensor:
+        """Returns a copy of one part of the rows from `start` to `stop`."""
         return self.take(torch.from_numpy(np.arange(start, stop)))[part]
 
     def write(self, part: str, start: int, values: Tensor) -> None:
+        """Overwrites one part of the rows from `start` on."""
         self.put(torch.from_numpy(np.arange(start, start + len(values))), {part: values})

@@ -1,8 +1,7 @@
-"""Numbered records of one size, in a file or in host memory."""
+"""Arrays of fixed-size records, in host memory or in a file on an SSD."""
 
 import contextlib
 import errno
-import fcntl
 import gc
 import itertools
 import os
@@ -13,6 +12,7 @@ from typing import Protocol
 from urllib.parse import quote
 
 import numpy as np
+from filelock import BaseFileLock, FileLock, Timeout
 
 from distembed.errors import PlanError
 from distembed_kernels.host.files import request, transfer
@@ -22,31 +22,40 @@ _SHORT_WRITE, _SHORT_READ = 2**13, 2**20  # bytes; longer ones gain nothing from
 
 
 class Medium(Protocol):
-    """`positions` is int64 [n], ascending, and `records` is contiguous uint8 [n, record size]."""
+    """An array of records. `positions` is ascending int64 `[n]`; `records` is dense uint8 `[n, size]`."""
 
-    def read(self, positions: np.ndarray, records: np.ndarray) -> None: ...
+    def read(self, positions: np.ndarray, records: np.ndarray) -> None:
+        """Fills `records` with those at `positions`."""
 
-    def write(self, positions: np.ndarray, records: np.ndarray) -> None: ...
+    def write(self, positions: np.ndarray, records: np.ndarray) -> None:
+        """Stores `records` at `positions`."""
 
 
-class Memory:
-    """Grows by segments. Pages cost nothing until they are written, but the system refuses to set aside more
-    address space at once than it has memory, and growing one array would hold its rows twice."""
+class MemoryMedium:
+    """A `Medium` in host memory, for up to `count` records of `size` bytes.
+
+    It grows by segments. Growing one array would hold its rows twice, and the system refuses to reserve more
+    address space at once than it has memory.
+    """
 
     def __init__(self, count: int, size: int) -> None:
         self._shape = max(1, min(count, _SEGMENT_BYTES // size)), size
         self._segments: list[np.ndarray] = []
 
     def read(self, positions: np.ndarray, records: np.ndarray) -> None:
-        for segment, inside, run in self._runs(positions):
+        """Fills `records` with those at `positions`."""
+        for segment, inside, run in self._by_segment(positions):
             segment.take(inside, 0, records[run], mode="clip")
 
     def write(self, positions: np.ndarray, records: np.ndarray) -> None:
-        for segment, inside, run in self._runs(positions):
+        """Stores `records` at `positions`."""
+        for segment, inside, run in self._by_segment(positions):
             segment[inside] = records[run]
 
-    def _runs(self, positions: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, slice]]:
-        """Each segment that `positions` reach, their places in it, and which of them those are."""
+    def _by_segment(self, positions: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, slice]]:
+        """Yields each segment that `positions` reach, the positions within it, and their slice of
+        `positions`.
+        """
         length, start = self._shape[0], 0
         while start < len(positions):
             number = int(positions[start]) // length
@@ -58,14 +67,17 @@ class Memory:
 
 
 class Workspace:
-    """One shard's exclusive share of an SSD directory. Its files are scratch: they go when it does."""
+    """One shard's locked share of an SSD directory. Calling it creates a scratch file there.
+
+    The constructor deletes the files that a killed job left for the same shard.
+    """
 
     def __init__(self, directory: str | os.PathLike[str], table: str, cell: int) -> None:
         self._folder, self._stem = Path(directory).resolve(), f"{quote(table, safe='')}.{cell}"
         self._numbers = itertools.count()
         self._folder.mkdir(parents=True, exist_ok=True)
-        lock = os.open(self._folder / f"{self._stem}.lock", os.O_CREAT | os.O_RDWR, 0o666)
-        weakref.finalize(self, os.close, lock)
+        lock = FileLock(self._folder / f"{self._stem}.lock", timeout=0, thread_local=False)
+        weakref.finalize(self, _release, lock, os.getpid())
         if not _acquire(lock):
             gc.collect()  # the holder may be a model of this process that nothing uses any more
             if not _acquire(lock):
@@ -75,19 +87,29 @@ class Workspace:
         for stale in self._folder.glob(f"{self._stem}.*.rows"):  # left by a job that was killed
             stale.unlink()
 
-    def __call__(self, count: int, size: int) -> "File":
-        return File(self._folder / f"{self._stem}.{next(self._numbers)}.rows")
+    def __call__(self, count: int, size: int) -> "FileMedium":
+        """Creates a new, empty `Medium`. The file grows as needed, so the sizes are not used."""
+        return FileMedium(self._folder / f"{self._stem}.{next(self._numbers)}.rows")
 
 
-def _acquire(lock: int) -> bool:
+def _acquire(lock: BaseFileLock) -> bool:
+    """Takes the lock if it is free, and returns whether it was."""
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        lock.acquire()
+    except Timeout:
         return False
     return True
 
 
-class File:
+def _release(lock: BaseFileLock, process: int) -> None:
+    """Releases the lock, but not from a forked data loader, which shares it with its parent."""
+    if os.getpid() == process:
+        lock.release()
+
+
+class FileMedium:
+    """A `Medium` in a scratch file, which is deleted when this object is."""
+
     def __init__(self, path: Path) -> None:
         self.path, self._descriptor = path, os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
         weakref.finalize(self, _discard, self._descriptor, path, os.getpid())
@@ -95,18 +117,25 @@ class File:
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # read-ahead would only evict
 
     def read(self, positions: np.ndarray, records: np.ndarray) -> None:
-        self._request(positions, records.shape[1], _SHORT_READ)
+        """Fills `records` with those at `positions`."""
+        self._read_ahead(positions, records.shape[1], _SHORT_READ)
         self._transfer(positions, records, False)
 
     def write(self, positions: np.ndarray, records: np.ndarray) -> None:
-        self._request(positions, records.shape[1], _SHORT_WRITE)  # writing part of a page first reads it
+        """Stores `records` at `positions`."""
+        self._read_ahead(positions, records.shape[1], _SHORT_WRITE)  # writing part of a page first reads it
         self._transfer(positions, records, True)
 
-    def _request(self, positions: np.ndarray, size: int, longest: int) -> None:
+    def _read_ahead(self, positions: np.ndarray, size: int, longest: int) -> None:
+        """Asks the system to start reading all these records' pages, so that the SSD serves them in parallel.
+
+        Runs of more than `longest` bytes are skipped.
+        """
         if hasattr(os, "posix_fadvise") and len(positions) > 1:
             request(self._descriptor, positions, size, longest)
 
     def _transfer(self, positions: np.ndarray, records: np.ndarray, writing: bool) -> None:
+        """Reads or writes all the records, and raises an `OSError` that names the file if it cannot."""
         done = 0
         while (done := done + transfer(self._descriptor, positions[done:], records[done:], writing)) < len(
             positions
@@ -126,6 +155,7 @@ class File:
 
 
 def _discard(descriptor: int, path: Path, process: int) -> None:
+    """Closes and deletes a scratch file, in the process that created it only."""
     if os.getpid() == process:  # not in a forked data loader
         with contextlib.suppress(OSError):
             if os.path.samestat(os.fstat(descriptor), path.stat()):  # a successor may have reused the name

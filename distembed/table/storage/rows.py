@@ -1,4 +1,4 @@
-"""Where a shard's rows and optimizer state rest: what every tier offers, and the tier that is the device."""
+"""`Rows`, the interface to a shard's weights and optimizer state, and its form for a shard on the device."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -8,13 +8,37 @@ import torch
 from torch import Tensor
 
 from distembed.table.initial import Initial
-from distembed.table.storage.row_set import RowSet
 from distembed_kernels.memory import allocate, allocate_table
 from distembed_kernels.update.rules import Needs
 
 
+class RowSet:
+    """A growing set of row numbers, whose memory follows its own size and not the table's."""
+
+    def __init__(self) -> None:
+        self._distinct = np.empty(0, np.int64)
+        self._added: list[np.ndarray] = []
+        self._count = 0
+
+    def add(self, rows: np.ndarray) -> None:
+        """Adds row numbers, which may repeat."""
+        if len(rows):
+            self._added.append(rows.copy())
+            self._count += len(rows)
+            if self._count > max(len(self._distinct), 2**16):
+                self.ascending()
+
+    def ascending(self) -> np.ndarray:
+        """Returns the distinct row numbers, sorted."""
+        if self._added:
+            every = np.sort(np.concatenate([self._distinct, *self._added]))
+            self._distinct = every[np.append(True, every[1:] != every[:-1])]
+            self._added, self._count = [], 0
+        return self._distinct
+
+
 def state_shapes(needs: Needs, width: int) -> dict[str, tuple[int, ...]]:
-    """The shape of one row of each optimizer state. All state is float32 and starts at zero."""
+    """Returns the shape of one row of each optimizer moment. All moments are float32 and start at zero."""
     shapes: dict[str, tuple[int, ...]] = {"first": (width,)} if needs.first else {}
     if needs.second or needs.row_second:
         shapes["second"] = () if needs.row_second else (width,)
@@ -39,25 +63,26 @@ class Rows(Protocol):
         """Replaces the optimizer state with zeros of the shapes that `needs` asks for."""
 
     def written(self) -> Tensor | None:
-        """The rows that may differ from what `reset` gave them, or None if any may."""
+        """Returns the rows that may differ from what `reset` gave them, or None if any may."""
 
     def collect_changes(self) -> RowSet | None:
-        """The rows written since the last call, or None if any may have been. The first starts the count."""
+        """Returns the rows written since the last call; None if any may have been, as at first."""
 
     def read(self, part: str, start: int, stop: int) -> Tensor:
-        """A run of rows. It may be a view, which the caller must not change."""
+        """Returns one part of the rows from `start` to `stop`. It may be a view, so do not change it."""
 
-    def write(self, part: str, start: int, values: Tensor) -> None: ...
+    def write(self, part: str, start: int, values: Tensor) -> None:
+        """Overwrites one part of the rows from `start` on."""
 
     def take(self, rows: Tensor) -> dict[str, Tensor]:
-        """A copy of every part of these rows."""
+        """Returns a copy of every part of these rows."""
 
     def put(self, rows: Tensor, values: Mapping[str, Tensor]) -> None:
-        """Overwrites the parts named in `values`."""
+        """Overwrites the parts that `values` names, in these rows."""
 
 
 class ResidentRows:
-    """See `Rows`. Its weights are undefined until `reset`, or until every row is written."""
+    """`Rows` for a shard that is held whole on its device. Its weights are undefined until they are set."""
 
     cached = False
 
@@ -65,16 +90,17 @@ class ResidentRows:
         self._corner, self._device = (rows.start, columns.start), device
         self.parts = {"weight": allocate_table((len(rows), len(columns)), dtype, device)}
         self.changed_bits: Tensor | None = None
-        self._changed: RowSet | None = None  # by `put`
+        self._changed: RowSet | None = None  # the rows that `put` has written
 
     @classmethod
     def over(cls, weight: Tensor) -> "ResidentRows":
-        """Reads and writes an existing tensor in place."""
+        """Returns a `ResidentRows` that reads and writes an existing weight in place."""
         rows = cls(range(0), range(weight.shape[1]), weight.dtype, weight.device)
         rows.parts["weight"] = weight
         return rows
 
     def reset(self, initial: Initial) -> None:
+        """Gives every row its initial value, and zero optimizer state."""
         self._changed = None
         initial.fill(self.parts["weight"], *self._corner)
         for part, values in self.parts.items():
@@ -82,16 +108,19 @@ class ResidentRows:
                 values.zero_()
 
     def reset_state(self, needs: Needs) -> None:
+        """Replaces the optimizer state with zeros of the shapes that `needs` asks for."""
         weight = self.parts["weight"]
         self.parts, self._changed = {"weight": weight}, None
         for part, shape in state_shapes(needs, weight.shape[1]).items():
             self.parts[part] = allocate_table((len(weight), *shape), torch.float32, self._device).zero_()
 
     def written(self) -> None:
+        """Returns None: any row may have been written."""
         return None
 
     @torch.inference_mode(False)  # what it allocates is written to in later training
     def collect_changes(self) -> RowSet | None:
+        """Returns the rows that updates and `put` have written since the last call, or None if unknown."""
         changed, self._changed = self._changed, None
         if self.changed_bits is None:
             self.changed_bits = allocate(-(-len(self.parts["weight"]) // 32), torch.int32, self._device)
@@ -105,16 +134,20 @@ class ResidentRows:
         return changed
 
     def read(self, part: str, start: int, stop: int) -> Tensor:
+        """Returns a view of one part of the rows from `start` to `stop`."""
         return self.parts[part][start:stop]
 
     def write(self, part: str, start: int, values: Tensor) -> None:
+        """Overwrites one part of the rows from `start` on. Any row then counts as changed."""
         self._changed = None
         self.parts[part][start : start + len(values)].copy_(values)
 
     def take(self, rows: Tensor) -> dict[str, Tensor]:
+        """Returns a copy of every part of these rows."""
         return {part: values[rows.to(self._device)] for part, values in self.parts.items()}
 
     def put(self, rows: Tensor, values: Mapping[str, Tensor]) -> None:
+        """Overwrites the parts that `values` names, in these rows."""
         if self._changed is not None:
             self._changed.add(rows.numpy())
         for part, new in values.items():

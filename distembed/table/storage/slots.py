@@ -1,4 +1,4 @@
-"""Which row each slot of a cache holds, and which slots to reuse. It holds no values."""
+"""A cache's bookkeeping: which row each slot holds, and which slots to reuse. It holds no values."""
 
 from typing import NamedTuple
 
@@ -8,37 +8,47 @@ from distembed_kernels.host import clock
 from distembed_kernels.host.row_map import RowMap
 
 
-class _EarlyUse(NamedTuple):
+class _Prefetch(NamedTuple):
+    """What a prefetch found for a batch's ids, kept so that its lookup need not search again."""
+
     ids: np.ndarray
     slots: np.ndarray  # [ids]
     missing: np.ndarray
     distinct: np.ndarray
-    rows: np.ndarray  # that the distinct slots held
+    rows: np.ndarray  # the rows that the distinct slots held
 
 
 class SlotMap:
-    # The last two, as a pipeline prefetches the next batch before this one's lookup.
-    _early: tuple[_EarlyUse, ...] = ()
+    """Maps rows to a cache's slots, and picks slots to evict by the clock algorithm.
+
+    Each batch is one *use*, with a tick of its own. A slot's mark holds its last tick and the flags of
+    `clock`.
+    """
+
+    # The last two prefetches, since a pipeline prefetches the next batch before this one's lookup.
+    _prefetches: tuple[_Prefetch, ...] = ()
 
     def __init__(self, capacity: int, limit: int) -> None:
-        """Rows are numbered below `limit`."""
+        """`capacity` is the number of slots, and `limit` the number of rows in the shard."""
         self.rows = np.full(capacity, -1, np.int64)
         self._limit, self._slot_of = limit, RowMap(capacity)
-        self._marks = np.zeros(capacity, np.int64)
-        self._tick = self._last_early = self._hand = 0
+        self._slot_marks = np.zeros(capacity, np.int64)
+        self._tick = self._last_prefetch = self._hand = 0
         self._pinned: int | None = None  # the tick of the use whose update is still to come
 
     def find(self, rows: np.ndarray) -> np.ndarray:
+        """Returns each row's slot, or -1 if it is not cached."""
         return self._slot_of.find(rows)
 
-    def use(self, ids: np.ndarray, early: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
-        """Starts a new use. Returns the ids' slots or -1; the distinct slots; the positions of the good ids
-        that have none; and whether any of the slots still waits for its values.
+    def use(self, ids: np.ndarray, prefetching: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
+        """Finds a batch's ids, and marks their slots as just used.
 
-        What an `early` use finds is kept for the lookup that follows it.
+        Returns:
+            Each id's slot or -1; the distinct slots; the positions in `ids` of the valid ids that are not
+            cached; and whether any of the slots is still waiting for its values.
         """
         self._tick += clock.TICK
-        if early or (known := self._take_early(ids)) is None:
+        if prefetching or (known := self._take_prefetch(ids)) is None:
             slots = named = self.find(ids)
             missing = np.flatnonzero(slots < 0)
         else:
@@ -46,62 +56,67 @@ class SlotMap:
             slots[known.missing] = found
             named, missing = np.concatenate([known.distinct, found]), known.missing[found < 0]
         distinct = np.empty(len(named), np.int64)
-        seen, count = clock.touch(self._marks, named, self._tick | clock.REUSED, distinct)
+        seen, count = clock.touch(self._slot_marks, named, self._tick | clock.REUSED, distinct)
         distinct, missing = distinct[:count].copy(), missing[ids[missing].view(np.uint64) < self._limit]
-        if early:
-            use = _EarlyUse(ids.copy(), slots, missing, distinct, self.rows[distinct])
-            self._early = (*self._early[-1:], use)
+        if prefetching:
+            use = _Prefetch(ids.copy(), slots, missing, distinct, self.rows[distinct])
+            self._prefetches = (*self._prefetches[-1:], use)
         return slots, distinct, missing, bool(seen & clock.ARRIVING)
 
-    def _take_early(self, ids: np.ndarray) -> _EarlyUse | None:
-        """An early use of these very ids, if its slots still hold the same rows."""
-        for use in self._early:
+    def _take_prefetch(self, ids: np.ndarray) -> _Prefetch | None:
+        """Removes and returns the prefetch of exactly these ids, if its slots still hold the same rows."""
+        for use in self._prefetches:
             if np.array_equal(use.ids[:8], ids[:8]) and np.array_equal(use.ids, ids):
-                self._early = tuple(each for each in self._early if each is not use)
+                self._prefetches = tuple(each for each in self._prefetches if each is not use)
                 return use if np.array_equal(self.rows[use.distinct], use.rows) else None
         return None
 
     def pin(self) -> None:
-        """Keeps this use's slots from prefetches."""
+        """Protects the current use's slots from eviction by prefetches, until `mark_written`."""
         self._pinned = self._tick
 
     def mark_written(self, slots: np.ndarray) -> None:
-        self._marks[slots] |= clock.DIRTY
+        """Marks slots as dirty for the step's update, and ends the pin."""
+        self._slot_marks[slots] |= clock.DIRTY
         self._pinned = None
 
     def mark_unsaved(self, slots: np.ndarray) -> None:
-        """Their rows must be written when they leave, even if no step changes them."""
-        self._marks[slots] |= clock.DIRTY
+        """Marks slots as dirty, so that their rows are written on eviction even if no step changes them."""
+        self._slot_marks[slots] |= clock.DIRTY
 
-    def victims(self, count: int, early: bool) -> np.ndarray:
-        """Up to `count` slots outside this use. If `early`, also outside the pinned use and those since the
-        last early one, whose batches are still to be trained on."""
+    def victims(self, count: int, prefetching: bool) -> np.ndarray:
+        """Returns up to `count` slots to evict, none of which the current use needs.
+
+        A prefetch also spares the pinned use and those since the last prefetch, whose updates are still to
+        come.
+        """
         keep_from = self._tick
-        if early:
-            keep_from = min(self._last_early or self._tick, self._pinned or self._tick)
-            self._last_early = self._tick
+        if prefetching:
+            keep_from = min(self._last_prefetch or self._tick, self._pinned or self._tick)
+            self._last_prefetch = self._tick
         victims = np.empty(count, np.int64)
-        found, self._hand = clock.sweep(self._marks, self._hand, keep_from, victims)
+        found, self._hand = clock.sweep(self._slot_marks, self._hand, keep_from, victims)
         return victims[:found]
 
     def dirty(self, among: np.ndarray | None = None) -> np.ndarray:
-        """The slots that have been written to."""
+        """Returns the slots, out of `among` or all, whose rows are newer than their stored records."""
         if among is None:
-            return np.flatnonzero(self._marks & clock.DIRTY)
-        return among[self._marks[among] & clock.DIRTY > 0]
+            return np.flatnonzero(self._slot_marks & clock.DIRTY)
+        return among[self._slot_marks[among] & clock.DIRTY > 0]
 
     def assign(self, rows: np.ndarray, slots: np.ndarray) -> None:
-        """Gives `slots` to `rows`, which have none."""
+        """Gives `slots` to `rows`, which are not cached, and marks them as waiting for their values."""
         old = self.rows[slots]
         self._slot_of.remove(old[old >= 0])
         self._slot_of.insert(rows, slots)
-        self.rows[slots], self._marks[slots] = rows, self._tick | clock.ARRIVING
+        self.rows[slots], self._slot_marks[slots] = rows, self._tick | clock.ARRIVING
 
     def assign_afresh(self, rows: np.ndarray, slots: np.ndarray) -> None:
-        """Finishes an `assign` that was interrupted anywhere."""
-        self.rows[slots], self._marks[slots] = rows, self._tick | clock.ARRIVING
+        """Completes an `assign` that was interrupted at any point, by rebuilding the map."""
+        self.rows[slots], self._slot_marks[slots] = rows, self._tick | clock.ARRIVING
         held, self._slot_of = np.flatnonzero(self.rows >= 0), RowMap(len(self.rows))
         self._slot_of.insert(self.rows[held], held)
 
     def arrived(self, slots: np.ndarray) -> None:
-        self._marks[slots] &= ~clock.ARRIVING
+        """Notes that these slots now hold their rows' values."""
+        self._slot_marks[slots] &= ~clock.ARRIVING

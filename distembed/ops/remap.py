@@ -1,4 +1,7 @@
-"""Index remapping with FBGEMM's arguments: `offsets` holds the same number of bags for each table."""
+"""FBGEMM's ops for mapping the ids of pruned tables to their rows.
+
+In all of them `offsets` holds the same number of bags for each table, one table after another.
+"""
 
 import numpy as np
 import torch
@@ -11,13 +14,14 @@ from distembed_kernels.segments import INDEX_DTYPES, int_table
 
 
 def _check_dtypes(**tensors: Tensor) -> None:
+    """Raises `InputError` unless each named tensor is int32 or int64."""
     for name, tensor in tensors.items():
         if tensor.dtype not in INDEX_DTYPES:
             raise InputError(f"{name} is {tensor.dtype}, expected int32 or int64")
 
 
-def _runs(indices: Tensor, offsets: Tensor, maps: Tensor, map_offsets: Tensor) -> np.ndarray:
-    """`remap`'s runs, one for each table, with no limit on its ids."""
+def _table_descriptors(indices: Tensor, offsets: Tensor, maps: Tensor, map_offsets: Tensor) -> np.ndarray:
+    """Checks the offsets, and returns the remap kernels' descriptor for each table, `[tables, 5]`."""
     tables, bags = map_offsets.numel() - 1, offsets.numel() - 1
     if offsets.dim() != 1 or map_offsets.dim() != 1 or tables < 1 or bags < 0 or bags % tables:
         raise InputError(
@@ -35,6 +39,7 @@ def _runs(indices: Tensor, offsets: Tensor, maps: Tensor, map_offsets: Tensor) -
 
 
 def _fake(indices: Tensor, *others: Tensor) -> Tensor:
+    """The meta function of both lookups."""
     return indices.new_empty(indices.shape)
 
 
@@ -44,11 +49,30 @@ def _fake(indices: Tensor, *others: Tensor) -> Tensor:
     _fake,
 )
 def pruned_array_lookup(indices: Tensor, offsets: Tensor, maps: Tensor, map_offsets: Tensor) -> Tensor:
-    """Each index's entry in its table's slice of `index_remappings`; an empty slice is the identity."""
+    """Maps each index to its entry in its table's array.
+
+    Args:
+        indices: `[ids]`, int32 or int64.
+        offsets: `[tables × bags + 1]`.
+        maps: FBGEMM's `index_remappings`: all tables' arrays, end to end. -1 marks a pruned index, and a
+            table with an empty array keeps its indices.
+        map_offsets: FBGEMM's `index_remappings_offsets`, `[tables + 1]`: where each array starts.
+
+    Returns:
+        `[ids]`, in the dtype of `indices`.
+
+    Raises:
+        InputError: An index is outside its array, or the offsets do not fit.
+
+    Example:
+        >>> indices, offsets = torch.tensor([0, 1, 2]), torch.tensor([0, 3])
+        >>> de.ops.pruned_array_lookup(indices, offsets, torch.tensor([0, -1, 1]), torch.tensor([0, 3]))
+        tensor([ 0, -1,  1])
+    """
     _check_dtypes(
         indices=indices, offsets=offsets, index_remappings=maps, index_remappings_offsets=map_offsets
     )
-    ids, runs = indices.contiguous().view(-1), _runs(indices, offsets, maps, map_offsets)
+    ids, runs = indices.contiguous().view(-1), _table_descriptors(indices, offsets, maps, map_offsets)
     runs[:, LIMIT] = runs[:, SIZE]
     rows, faults = remap_array(ids, offsets.contiguous(), maps.contiguous(), torch.from_numpy(runs))
     for table, (first, bags, _, size, _) in enumerate(runs.tolist() if faults.item() else ()):
@@ -66,9 +90,28 @@ def pruned_array_lookup(indices: Tensor, offsets: Tensor, maps: Tensor, map_offs
     _fake,
 )
 def pruned_hashmap_lookup(indices: Tensor, offsets: Tensor, slots: Tensor, slot_offsets: Tensor) -> Tensor:
-    """Each index's inserted row, or -1; an empty slice of `hash_table` is the identity."""
+    """Maps each index to the row that `pruned_hashmap_insert` gave it, or to -1.
+
+    Args:
+        indices: `[ids]`, int32 or int64.
+        offsets: `[tables × bags + 1]`.
+        slots: FBGEMM's `hash_table`, `[slots, 2]`. A table with no slots keeps its indices.
+        slot_offsets: FBGEMM's `hash_table_offsets`, `[tables + 1]`: where each table's slots start.
+
+    Returns:
+        `[ids]`, in the dtype of `indices`.
+
+    Raises:
+        InputError: A dtype is wrong, or the offsets do not fit.
+
+    Example:
+        >>> table, starts, offsets = torch.full((4, 2), -1), torch.tensor([0, 4]), torch.tensor([0, 2])
+        >>> de.ops.pruned_hashmap_insert(torch.tensor([70, 90]), torch.tensor([0, 1]), offsets, table, starts)
+        >>> de.ops.pruned_hashmap_lookup(torch.tensor([90, 80]), offsets, table, starts)
+        tensor([ 1, -1])
+    """
     _check_dtypes(indices=indices, offsets=offsets, hash_table=slots, hash_table_offsets=slot_offsets)
-    runs = torch.from_numpy(_runs(indices, offsets, slots, slot_offsets))
+    runs = torch.from_numpy(_table_descriptors(indices, offsets, slots, slot_offsets))
     rows, _ = remap_hash(indices.contiguous().view(-1), offsets.contiguous(), slots.contiguous(), runs)
     return rows.view(indices.shape)
 
@@ -76,9 +119,23 @@ def pruned_hashmap_lookup(indices: Tensor, offsets: Tensor, slots: Tensor, slot_
 def pruned_hashmap_insert(
     indices: Tensor, dense_indices: Tensor, offsets: Tensor, hash_table: Tensor, hash_table_offsets: Tensor
 ) -> None:
-    """Maps each index to its dense index in `hash_table` [slots, 2], which starts filled with -1.
+    """Fills hash tables for `pruned_hashmap_lookup`, in place. Their layout is not FBGEMM's.
 
-    A dense index of -1 is skipped, and of a repeated index the last wins. On an error nothing changes.
+    Unlike the other ops, this one does not work on meta tensors and cannot be exported.
+
+    Args:
+        indices: `[ids]`, int32 or int64. Of a repeated index, the last wins.
+        dense_indices: `[ids]`, each index's row. -1 skips the index.
+        offsets: `[tables × bags + 1]`.
+        hash_table: `[slots, 2]`, filled with -1 before the first call.
+        hash_table_offsets: `[tables + 1]`: where each table's slots start.
+
+    Raises:
+        InputError: A table is full, or an argument does not fit. Nothing has changed.
+
+    Example:
+        >>> table, starts, offsets = torch.full((4, 2), -1), torch.tensor([0, 4]), torch.tensor([0, 2])
+        >>> de.ops.pruned_hashmap_insert(torch.tensor([70, 90]), torch.tensor([0, 1]), offsets, table, starts)
     """
     _check_dtypes(indices=indices, dense_indices=dense_indices, offsets=offsets, hash_table=hash_table)
     if indices.shape != dense_indices.shape or hash_table.shape[1:] != (2,):
@@ -86,7 +143,7 @@ def pruned_hashmap_insert(
             f"indices, dense_indices and hash_table have shapes {tuple(indices.shape)}, "
             f"{tuple(dense_indices.shape)} and {tuple(hash_table.shape)}, expected [n], [n] and [slots, 2]"
         )
-    runs = _runs(indices, offsets, hash_table, hash_table_offsets)
+    runs = _table_descriptors(indices, offsets, hash_table, hash_table_offsets)
     pairs = torch.stack([indices.flatten().long(), dense_indices.flatten().long()], 1).to(hash_table.device)
     if (bad := pairs[:, 1] < -1).any():
         raise InputError(f"a dense index is {int(pairs[bad][0, 1])}, expected a row or -1")

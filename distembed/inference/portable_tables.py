@@ -1,6 +1,6 @@
-"""Packed tables laid out again for torch's own ops: one matrix per format and width, and one remap for all.
+"""The tables of a portable export: matrices and remaps that torch's own ops can read.
 
-Each class here trusts its ids; `portable` has clamped them.
+Nothing here checks its ids, since `portable` has clamped them.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from distembed.inference import onnx_pooling
 from distembed.inference._torch import constant
-from distembed.inference.encoding import spans
+from distembed.inference.encoding import chunk_spans
 from distembed.inference.packed_tables import PackedShard, PackedTables
 from distembed_kernels.packed import FIRST_ROW, FORMAT, ROWS, WIDTH, formats, views
 
@@ -20,14 +20,14 @@ from distembed_kernels.packed import FIRST_ROW, FORMAT, ROWS, WIDTH, formats, vi
 _FUSED_WIDTH = 32
 
 
-def runs(starts: Tensor, size: int) -> Tensor:
-    """For each of `size` positions, the number of the run that it is in. `starts` ascend from 0."""
+def run_of_position(starts: Tensor, size: int) -> Tensor:
+    """Returns `[size]`: for each position, the number of the run that it lies in. `starts` ascend from 0."""
     later = starts[1:]
     return later.new_zeros(size + 1).scatter_add(0, later, torch.ones_like(later)).cumsum(0)[:size]
 
 
-class Matrix(nn.Module):
-    """Some of a shard's blocks, of one format and width, one below another, and a last row of zeros."""
+class PortableMatrix(nn.Module):
+    """A shard's blocks of one format and width, stacked into one matrix that ends with a row of zeros."""
 
     codes: Tensor
     scales: Tensor | None
@@ -35,13 +35,13 @@ class Matrix(nn.Module):
 
     def __init__(self, shard: PackedShard, blocks: Sequence[int], for_onnx: bool) -> None:
         super().__init__()
-        lines = [shard.block_table[block] for block in blocks]
-        self.form, self.width, self.for_onnx = lines[0][FORMAT], lines[0][WIDTH], for_onnx
-        *starts, self.zero_row = accumulate((line[ROWS] for line in lines), initial=0)
+        descriptors = [shard.block_table[block] for block in blocks]
+        self.form, self.width, self.for_onnx = descriptors[0][FORMAT], descriptors[0][WIDTH], for_onnx
+        *starts, self.zero_row = accumulate((descriptor[ROWS] for descriptor in descriptors), initial=0)
         # By block: its first row in its table, its number of rows, and its first row here.
         self.places = {
-            block: (line[FIRST_ROW], line[ROWS], start)
-            for block, line, start in zip(blocks, lines, starts, strict=True)
+            block: (descriptor[FIRST_ROW], descriptor[ROWS], start)
+            for block, descriptor, start in zip(blocks, descriptors, starts, strict=True)
         }
         integer = self.form not in formats.FLOATS
         # On CUDA that op takes neither weights nor every width.
@@ -50,9 +50,9 @@ class Matrix(nn.Module):
         size = formats.row_bytes(self.form, self.width) + (8 if self.fused else 0)
         codes = shard.data.new_zeros(self.zero_row + 1, size)
         scales = codes.new_zeros(len(codes), 2, dtype=torch.float16) if integer and not self.fused else None
-        for line, start in zip(lines, starts, strict=True):
-            stored, stored_scales = views(shard.data, line)
-            for low, high in spans(line[ROWS], self.width):
+        for descriptor, start in zip(descriptors, starts, strict=True):
+            stored, stored_scales = views(shard.data, descriptor)
+            for low, high in chunk_spans(descriptor[ROWS], self.width):
                 rows = self._in_planes(stored[low:high])
                 if stored_scales is not None and scales is not None:
                     scales[start + low : start + high] = stored_scales[low:high]
@@ -68,7 +68,11 @@ class Matrix(nn.Module):
             self.register_buffer("by_byte", every_byte.view(stored.dtype).float())
 
     def _in_planes(self, stored: Tensor) -> Tensor:
-        """Bytes whose lowest bits hold the first columns and so on, so that one shift unpacks a whole run."""
+        """Repacks 4-bit or 2-bit rows so that one shift of all bytes gives a contiguous block of columns.
+
+        Such a block is a *plane*. The lowest bits of the bytes hold the first plane, the next bits the
+        second.
+        """
         per_byte = 8 // formats.BITS[self.form]
         if per_byte < 2:
             return stored.view(torch.uint8)
@@ -76,7 +80,7 @@ class Matrix(nn.Module):
         return formats.pack(codes.unflatten(1, (per_byte, -1)).transpose(1, 2).flatten(1), self.form)
 
     def _planes(self, rows: Tensor) -> list[Tensor]:
-        """The rows' codes, one to a byte or wider, as blocks of columns."""
+        """Gathers rows and unpacks their codes to a byte or more each. Returns the planes, in order."""
         bits = formats.BITS[self.form]
         if self.for_onnx:
             codes = self.codes.index_select(0, rows)
@@ -89,6 +93,7 @@ class Matrix(nn.Module):
             return constant(value, codes.device, torch.uint8)
 
         def shifted(shift: int) -> Tensor:
+            """Returns the codes shifted right by some bits."""
             if not self.for_onnx:
                 return codes.bitwise_right_shift(number(shift))
             operands = codes, number(shift)  # torch's own conversion would make the bytes signed
@@ -99,16 +104,16 @@ class Matrix(nn.Module):
         planes = [shifted(shift) if shift else codes for shift in range(0, 8, bits)]
         return [*(plane & number(2**bits - 1) for plane in planes[:-1]), planes[-1]]
 
-    def _cut(self, values: Tensor) -> Tensor:
-        """Drops the columns that only fill a row's last byte."""
+    def _drop_padding(self, values: Tensor) -> Tensor:
+        """Drops the padding columns that only fill a row's last byte."""
         return values if values.shape[1] == self.width else values[:, : self.width]
 
     def read(self, rows: Tensor) -> Tensor:
-        """Float32 [rows, width]."""
+        """Returns the dequantised rows, as float32 `[rows, width]`."""
         if self.has_int8_op:
             return self._pool_integers(rows, torch.arange(rows.shape[0], device=rows.device), None)
         planes = self._planes(rows)
-        codes = self._cut(torch.cat(planes, 1) if planes[1:] else planes[0])
+        codes = self._drop_padding(torch.cat(planes, 1) if planes[1:] else planes[0])
         if self.form == formats.FP8:
             return F.embedding(codes.int(), self.by_byte[:, None]).squeeze(2)
         if self.scales is None:
@@ -117,10 +122,14 @@ class Matrix(nn.Module):
         return codes.float() * scales[:, :1] + scales[:, 1:]
 
     def pool(self, rows: Tensor, starts: Tensor, lengths: Tensor | None, weights: Tensor | None) -> Tensor:
-        """Float32 [bags, width]: each bag's sum. `starts` is [bags]; so is `lengths`, given for ONNX."""
+        """Returns each bag's sum, as float32 `[bags, width]`.
+
+        `rows` and `weights` are `[ids]`. `starts` is `[bags]`, and so is `lengths`, which is given only for
+        ONNX.
+        """
         if lengths is not None:
             decoder = self.by_byte if self.form == formats.FP8 else self.scales
-            return self._cut(
+            return self._drop_padding(
                 onnx_pooling.pool(self.form, self.codes, decoder, rows, starts, lengths, weights)
             )
         if self.has_int8_op:
@@ -131,22 +140,22 @@ class Matrix(nn.Module):
         return F.embedding_bag(rows, matrix, starts, mode="sum", per_sample_weights=weights)
 
     def _pool_integers(self, rows: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
-        """Torch's 4-bit and 2-bit ops cannot be traced or compiled, so those rows are widened to bytes."""
+        """Pools with torch's int8 op. Its 4-bit and 2-bit ops cannot be traced, so such rows become bytes."""
         matrix = self.codes
         if self.scales is not None:
             scales = self.scales.index_select(0, rows).unsqueeze(1).view(torch.float16)
             matrix, rows = _with_scales(self._planes(rows), scales), torch.arange(rows.shape[0], device="cpu")
         op = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
-        return self._cut(op(matrix, rows, starts, per_sample_weights=weights))
+        return self._drop_padding(op(matrix, rows, starts, per_sample_weights=weights))
 
 
 def _with_scales(planes: Sequence[Tensor], scales: Tensor) -> Tensor:
-    """Rows of bytes as torch's int8 op takes them."""
+    """Appends each row's float32 scale and bias to its bytes, as torch's int8 op expects."""
     return torch.cat([*planes, scales.float().view(torch.uint8)], 1)
 
 
 class ArrayRemap(nn.Module):
-    """An entry for each id of each table. A table's `tag` is where its entries start."""
+    """`IndexRemap`'s array in torch's own ops. A table's `tag` is the position of its first entry."""
 
     maps: Tensor
 
@@ -158,14 +167,15 @@ class ArrayRemap(nn.Module):
         self.register_buffer("maps", packed.remap.maps)
 
     def forward(self, ids: Tensor, tags: Tensor) -> Tensor:
+        """Returns each id's stored row, or -1. `tags` has the tag of each id's table."""
         return self.maps.index_select(0, ids + tags).long()
 
 
 class SortedRemap(nn.Module):
-    """Probing a hash table is a loop that a graph cannot hold, so one search takes its place.
+    """Maps ids to stored rows by binary search, since a graph cannot hold the loop that probes a hash table.
 
     An id's key is its exclusive or with its table's tag. Rows are numbered through all the tables, so a key
-    that matches another table's gives a row outside its own.
+    that matches another table's gives a row outside its own, which then reads as missing.
     """
 
     keys: Tensor
@@ -197,6 +207,7 @@ class SortedRemap(nn.Module):
         self.register_buffer("rows", None if in_order else rows.to(device))
 
     def forward(self, ids: Tensor, tags: Tensor) -> Tensor:
+        """Returns each id's stored row, or -1. `tags` has the tag of each id's table."""
         keys = (ids ^ tags).to(self.keys.dtype)
         found = torch.searchsorted(self.keys, keys)
         rows = found if self.rows is None else self.rows.index_select(0, found).long()
