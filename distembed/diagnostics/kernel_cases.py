@@ -47,7 +47,18 @@ from distembed_kernels.weight_grad import weight_grad
 
 Call = tuple[str, Callable[..., Any], tuple[Any, ...]]  # an op's name, a function that runs it, and arguments
 
-_HYPER = rules.Hyper(lr=0.1, l2=0.01, decay=0.01, eps=1e-3, beta1=0.9, grad_weight1=0.1, beta2=0.9, eta=0.1)
+_HYPER = rules.Hyper(
+    lr=0.1,
+    weight_decay=0.01,
+    decoupled_decay=0.01,
+    eps=1e-3,
+    beta1=0.9,
+    grad_weight1=0.1,
+    beta2=0.9,
+    eta=0.1,
+    l1=0.1,
+    l2=0.1,
+)
 _ROWS = 500
 
 

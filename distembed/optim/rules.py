@@ -16,7 +16,7 @@ Group = Mapping[str, Any]
 
 
 def _common(group: Group) -> Hyper:
-    decay = "decay" if group.get("decoupled_weight_decay") else "l2"
+    decay = "decoupled_decay" if group.get("decoupled_weight_decay") else "weight_decay"
     sign = -1.0 if group.get("maximize") else 1.0
     return Hyper(group["lr"], sign, eps=group.get("eps", 0.0), **{decay: group["weight_decay"]})
 
@@ -208,4 +208,6 @@ class LARS(TableOptimizer):
         super().__init__(model, defaults, tables, in_backward, others)
 
     def hyper(self, group: Group) -> Hyper:
-        return Hyper(group["lr"], decay=group["weight_decay"], beta1=group["momentum"], eta=group["eta"])
+        return Hyper(
+            group["lr"], decoupled_decay=group["weight_decay"], beta1=group["momentum"], eta=group["eta"]
+        )

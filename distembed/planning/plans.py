@@ -35,6 +35,8 @@ RULES = {
     "lamb": rules.LAMB,
     "rowwise_lamb": rules.ROWWISE_LAMB,
     "lars": rules.LARS,
+    "rmsprop_momentum": rules.RMSPROP_MOMENTUM,
+    "ftrl": rules.FTRL,
 }
 
 

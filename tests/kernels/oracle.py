@@ -79,11 +79,20 @@ def _step(rule, h, w, g, m, v):
     norm = np.linalg.norm
     if rule == rules.ACCUMULATE:  # `w` is a sum of gradients, which has no weight decay
         return w + g, m, 1
-    g = h.grad_scale * g + h.l2 * w
+    g = h.grad_scale * g + h.weight_decay * w
     if rule == rules.LARS:
-        trust = h.eta * norm(w) / (norm(g) + h.decay * norm(w)) if norm(w) and norm(g) else 1
-        m = h.beta1 * m + h.lr * trust * (g + h.decay * w)
+        trust = h.eta * norm(w) / (norm(g) + h.decoupled_decay * norm(w)) if norm(w) and norm(g) else 1
+        m = h.beta1 * m + h.lr * trust * (g + h.decoupled_decay * w)
         return w - m, m, v
+    if rule == rules.FTRL:  # McMahan et al.'s Algorithm 1, whose z is m / lr
+        n = h.beta2 * v + h.grad_weight2 * g**2
+        z = m / h.lr + g - (np.sqrt(n) - np.sqrt(v)) / h.lr * w
+        w = np.where(abs(z) <= h.l1, 0, -(z - np.sign(z) * h.l1) / ((h.eps + np.sqrt(n)) / h.lr + h.l2))
+        return w, z * h.lr, n
+    if rule == rules.RMSPROP_MOMENTUM:
+        v = h.beta2 * v + h.grad_weight2 * g**2
+        m = h.beta1 * m + g / (np.sqrt(v) + h.eps)
+        return w - h.lr * m, m, v
     u = g
     if m is not None:
         m = h.beta1 * m + h.grad_weight1 * g
@@ -91,7 +100,7 @@ def _step(rule, h, w, g, m, v):
     if v is not None:
         v = h.beta2 * v + h.grad_weight2 * (g**2 if np.ndim(v) else np.mean(g**2))
         u = u / (np.sqrt(h.bias_correction2 * v + h.initial_accumulator_value) + h.eps)
-    u = u + h.decay * w
+    u = u + h.decoupled_decay * w
     if rule in (rules.LAMB, rules.ROWWISE_LAMB) and norm(w) and norm(u):
         u = u * norm(w) / norm(u)
     return w - h.lr * u, m, v

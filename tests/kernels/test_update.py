@@ -23,10 +23,12 @@ NAMES = (
     "LAMB",
     "ROWWISE_LAMB",
     "LARS",
+    "RMSPROP_MOMENTUM",
+    "FTRL",
 )
 RULES = {name: getattr(rules, name) for name in NAMES}
 # No two numbers are alike, so none can stand in for another.
-EVERYTHING = Hyper(0.1, 0.5, 0.02, 0.03, 1e-2, 0.9, 0.15, 0.8, 0.25, 1.3, 1.7, 0.05, 0.0, 0.4)
+EVERYTHING = Hyper(0.1, 0.5, 0.02, 0.03, 1e-2, 0.9, 0.15, 0.8, 0.25, 1.3, 1.7, 0.05, 0.0, 0.4, l1=2.0, l2=0.7)
 ADAGRAD = Hyper(lr=0.1, eps=1e-8)
 
 
@@ -69,7 +71,7 @@ def test_changed_bits_are_set_for_the_rows_named_and_never_cleared(backend):
 
 @pytest.mark.parametrize("rule", [rules.MOMENTUM, rules.ADAGRAD, rules.ADAM, rules.LAMB])
 def test_a_step_is_counted_and_gives_each_table_its_hyper_parameters(backend, rule):
-    """Forty tables take two programs on a GPU. Every fourth is another optimizer's."""
+    """Forty tables take several programs on a GPU. Every fourth is another optimizer's."""
     settings = [EVERYTHING._replace(lr_decay=0.5), ADAGRAD._replace(beta1=0.0, beta2=0.999)]
     counts = [(t % 2 if t % 4 < 3 else -1, 1000 * (t % 3), t % 3) for t in range(40)]
     state, idle = StepState(2, 40, backend), np.arange(40) % 5 // 4
@@ -142,8 +144,8 @@ def test_any_input_matches_the_oracle(backend, name):
 def test_every_rule_matches_the_oracle(backend, rule):
     shapes = [(9, 12, F32), (6, 12, BF16), (5, 10, F16), (7, 12, F32)]
     case = make(shapes, [(3, 0), (1, 1), (0, 0), (2, 0)], weighted=True)
-    nesterov = EVERYTHING._replace(nesterov=float(rule == rules.MOMENTUM), l2=0.0, lr=0.2)
-    check(case, backend, rule, [EVERYTHING, nesterov, EVERYTHING._replace(decay=0.0), nesterov])
+    nesterov = EVERYTHING._replace(nesterov=float(rule == rules.MOMENTUM), weight_decay=0.0, lr=0.2)
+    check(case, backend, rule, [EVERYTHING, nesterov, EVERYTHING._replace(decoupled_decay=0.0), nesterov])
 
 
 @pytest.mark.parametrize("rule", ["ADAM", "ROWWISE_LAMB", "LARS"])
@@ -156,7 +158,7 @@ def test_a_zero_norm_gives_a_trust_of_one(backend, rule):
     case = make([(2, 3, F32)], lengths=[[1, 1]]).but(ids=torch.tensor([0, 1]))
     case.tables[0][0] = case.grad[3:] = 0
     state = [[torch.zeros_like(t) for t in kept] for kept in case.state(RULES[rule])]
-    hyper = EVERYTHING._replace(l2=0.0, decay=0.0)
+    hyper = EVERYTHING._replace(weight_decay=0.0, decoupled_decay=0.0)
     assert_updated(case, RULES[rule], [hyper], state, case.update(backend, RULES[rule], hyper, state))
 
 

@@ -29,6 +29,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import KernelInterface, create_function_from_signature
 
+from distembed_kernels.gpu.launch import options_for_amd
+
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
@@ -154,9 +156,7 @@ def _serve(path):
         triton.runtime.driver.set_active(driver)
         for launch in launches:
             kernel = getattr(import_module(launch.module), launch.name)
-            options = dict(launch.options)
-            if TARGETS[target].backend == "hip":
-                options.pop("maxnreg", None)  # as `launch` does
+            options = options_for_amd(launch.options) if TARGETS[target].backend == "hip" else launch.options
             binary = kernel.run(*launch.arguments, grid=None, warmup=True, **options)
             if binary.hash not in found:
                 found[binary.hash] = _inspect(launch, target, binary)

@@ -119,6 +119,19 @@ def sqrt(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def clamp(_: Any, vector: Any, bound: Any) -> Any:
+    """Limits each lane to the range from `-bound` to `bound`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value, high = values[0], splat(builder, values[1], vector.lanes)
+        for comparison, limit in (">", high), ("<", builder.fneg(high)):
+            value = builder.select(builder.fcmp_ordered(comparison, value, limit), limit, value)
+        return value
+
+    return vector(vector, types.float32), emit
+
+
+@intrinsic
 def total(_: Any, vector: Any) -> Any:
     """The sum of a power-of-two number of lanes, as a fixed tree."""
 

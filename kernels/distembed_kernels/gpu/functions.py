@@ -95,6 +95,34 @@ def load_floats(rows: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def store_floats(
+    rows: tl.tensor,  # [rows, 1] float32 pointers
+    first_column: tl.tensor,
+    width: tl.tensor,
+    live: tl.tensor,  # [rows, 1]
+    values: tl.tensor,  # [rows, columns]
+    ALIGN: tl.constexpr,  # of the table that the values were computed from
+) -> None:
+    """Stores a tile from the threads that computed it.
+
+    A thread that loads 16 bytes of half precision holds eight adjacent values, but a store takes four floats
+    at most. Given the whole tile, Triton would regroup it through shared memory, so it gets two halves.
+    """
+    ROWS: tl.constexpr = values.shape[0]
+    COLUMNS: tl.constexpr = values.shape[1]
+    if ALIGN == 8:
+        halves = tl.split(tl.permute(tl.reshape(values, (ROWS, COLUMNS // 8, 2, 4)), (0, 1, 3, 2)))
+        place = tl.arange(0, COLUMNS // 2)[None, :]
+        column = first_column + place // 4 * 8 + place % 4
+        for k in tl.static_range(2):
+            half = tl.reshape(halves[k], (ROWS, COLUMNS // 2))
+            tl.store(rows + column + 4 * k, half, live & (column < width))
+    else:
+        column = first_column + tl.arange(0, COLUMNS)[None, :]
+        tl.store(rows + column, values, live & (column < width))
+
+
+@triton.jit
 def _mix32(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * _MIX_32_A
     x = (x ^ (x >> 15)) * _MIX_32_B

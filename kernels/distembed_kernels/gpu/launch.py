@@ -56,6 +56,15 @@ def cdiv(count: Any, size: int) -> Any:
     return (count + size - 1) // size
 
 
+def options_for_amd(options: dict[str, Any]) -> dict[str, Any]:
+    """AMD's compiler takes no limit on registers. Its warps have 64 threads, so a tile that was shaped to
+    give each thread whole 16-byte loads needs half as many."""
+    options = {name: value for name, value in options.items() if name != "maxnreg"}
+    if "BUFFER_ALIGN" in options:  # the tiles of `tiling.Kind`
+        options["num_warps"] = max(options["num_warps"] // 2, 1)
+    return options
+
+
 def launch(
     function: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any
 ) -> None:
@@ -64,7 +73,7 @@ def launch(
         return
     if device.type != "cpu" and isinstance(function, triton.JITFunction):
         if torch.version.hip:
-            options.pop("maxnreg", None)  # NVIDIA's alone
+            options = options_for_amd(options)
         module = torch.get_device_module(device)
         if module.current_device() == device.index:
             function[grid](*arguments, **options)

@@ -14,7 +14,15 @@ from torch import Tensor
 
 from distembed_kernels import fault_words
 from distembed_kernels.gpu import tiling
-from distembed_kernels.gpu.functions import aligned, bag_bounds, count_faults, load_floats, pointer, search
+from distembed_kernels.gpu.functions import (
+    aligned,
+    bag_bounds,
+    count_faults,
+    load_floats,
+    pointer,
+    search,
+    store_floats,
+)
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
 from distembed_kernels.gpu.tiling import (
     ADDRESS,
@@ -53,7 +61,9 @@ class _Launches(NamedTuple):
 def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> None:
     (ids, offsets, weights, segments, _), device = bags, tables.device
     id_count = ids.numel()
-    constants, plan = segments.plan(_plan, tables.formats, id_count <= segments.bag_count)
+    constants, plan = segments.plan(
+        _plan, tables.formats, id_count <= segments.bag_count, weights is not None
+    )
     most_long = 0 if segments.single_ids else min(id_count // (LONG.value + 1), 512)
     if faults is None:  # nobody reads the count of bad ids, so only the count of long bags must start at zero
         faults = (ids.new_zeros if most_long else ids.new_empty)(fault_words.MALFORMED, dtype=torch.int64)
@@ -68,15 +78,15 @@ def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> No
             launch(_pool_long, (most_long, each.long_slices), device, *shared, *numbers, **each.long_options)
 
 
-def _plan(segments: Segments, formats: bytes, one_hot: bool) -> tuple[Constants, list[_Launches]]:
+def _plan(
+    segments: Segments, formats: bytes, one_hot: bool, weighted: bool
+) -> tuple[Constants, list[_Launches]]:
     tables = Formats.from_bytes(formats)
     kinds, numbers = tiling.kinds_of(segments, tables)
     every, arrays, plan, first_number = tiling.for_device(segments.array), [], [], 0
     for number, kind in enumerate(kinds):
         mine = every[numbers[every[:, TABLE.value]] == number]
-        # With one id to a bag, only more bags can put more rows in flight.
-        short = kind.options(max(128, 32 * kind.align), 4 if one_hot else 2)
-        short["DEPTH"] = 1 if one_hot else 4
+        short = _short_options(kind, one_hot, weighted)
         long = kind.options(max(16, 4 * kind.align), 8, warps=8)  # slices of 64 bytes, a DRAM burst
         first_tiles = prefix_sum(cdiv(mine[:, BAGS.value], short["TILE"]))
         mine[:, FIRST.value] = first_number + first_tiles[:-1] * short["TILE"]
@@ -87,6 +97,22 @@ def _plan(segments: Segments, formats: bytes, one_hot: bool) -> tuple[Constants,
         plan.append(_Launches(len(mine), first_number, stop_number, grid, short, slices, long))
         first_number = stop_number
     return Constants(*arrays), plan
+
+
+def _short_options(kind: tiling.Kind, one_hot: bool, weighted: bool) -> dict[str, int]:
+    """The launch options of `_pool`."""
+    # A bag takes more of a thread's registers where it has eight sums, where those are regrouped for narrower
+    # stores, and where its row spans both warps.
+    spans_warps = kind.align < 4 and kind.columns > 32 * kind.align
+    costly = kind.align == 8 or kind.buffer_align < kind.align or spans_warps
+    bags_per_thread = 1 if costly else 2
+    if one_hot:  # only more bags can put more rows in flight, but their weights take registers too
+        bags_per_thread = 2 if costly or weighted else 4
+    options = kind.options(max(128, 32 * kind.align), bags_per_thread)
+    if kind.columns >= 16:
+        # Given as many bags as threads, Triton loads an id per thread and deals them out in shared memory.
+        options["TILE"] = min(options["TILE"], 16 * tiling.WARPS)
+    return options | {"DEPTH": 1 if one_hot else 4}
 
 
 @triton.jit
@@ -124,17 +150,18 @@ def _pool(
     segment = segments + search(segments + FIRST, SEGMENT_COLUMNS, segment_count, first) * SEGMENT_COLUMNS
     table, rows, width = _table_of(tables, segment, DTYPE, ALIGN)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    lane = first + tl.arange(0, TILE)[:, None]
-    bag = lane - tl.load(segment + FIRST)
-    live = bag < tl.load(segment + BAGS)
-    start, whole_length, bad = bag_bounds(offsets + tl.load(segment + FIRST_BAG) + bag, live, id_count)
+    # A bag is the tile's first plus a lane, so that no 64-bit number per bag stays in registers.
+    first_bag, lane = first - tl.load(segment + FIRST), tl.arange(0, TILE)[:, None]
+    live = lane < tl.minimum(tl.load(segment + BAGS) - first_bag, TILE).to(tl.int32)
+    offsets += tl.load(segment + FIRST_BAG) + first_bag
+    start, whole_length, bad = bag_bounds(offsets + lane, live, id_count)
     long = whole_length > LONG
     length = tl.where(long, 0, whole_length).to(tl.int32)
     longest = tl.max(tl.minimum(whole_length, LONG + 1).to(tl.int32))
     if longest > LONG:
         if tl.program_id(1) == 0:
             place = tl.atomic_add(counters + _LONG_BAGS + length * 0, 1, long, sem="relaxed")
-            tl.store(long_bags + place, lane, long & (place >= 0) & (place < most_long))
+            tl.store(long_bags + place, first + lane, long & (place >= 0) & (place < most_long))
         longest = tl.max(length)
 
     total = tl.full((TILE, COLUMNS), 0, tl.float32)
@@ -155,10 +182,9 @@ def _pool(
 
     if tl.load(segment + MEAN) != 0:
         total /= tl.maximum(length, 1).to(tl.float32)
-    target = aligned(tl.load(segment + START), BUFFER_ALIGN) + bag * aligned(
-        tl.load(segment + STRIDE), BUFFER_ALIGN
-    )
-    tl.store(out + target + column, total, live & ~long & (column < width))
+    stride = aligned(tl.load(segment + STRIDE), BUFFER_ALIGN)
+    target = aligned(tl.load(segment + START), BUFFER_ALIGN) + first_bag * stride + lane * stride
+    store_floats(out + target, tl.program_id(1) * COLUMNS, width, live & ~long, total, ALIGN)
     if tl.program_id(1) == 0:
         count_faults(counters + _BAD_IDS, faults)
 

@@ -42,7 +42,12 @@ def _in_registers(lanes: int) -> Step:
     ahead = {128: 16, 64: 24, 32: 32}.get(lanes, 48)  # runs between a row's prefetch and its use
 
     def step(runs: Runs, shard: Shard, h: Hyper, rule: int, measure: int, scratch: int) -> int:
-        base, width, row_second, keep = shard.weights, shard.width, shard.row_second, 1 - h.lr * h.decay
+        base, width, row_second, keep = (
+            shard.weights,
+            shard.width,
+            shard.row_second,
+            1 - h.lr * h.decoupled_decay,
+        )
         for run in range(0 if measure else -ahead, runs.size):
             if not measure:
                 row = row_of(runs, run + ahead)
@@ -53,9 +58,9 @@ def _in_registers(lanes: int) -> Step:
                     continue
             row = row_of(runs, run)
             (low, high), rate, w = add_run(runs, run, 0, width), h.lr, base + 4 * width * row
-            if h.l2:
-                low = simd.add_scaled(low, h.l2, w, 0, simd.FLOAT32)
-                high = simd.add_scaled(high, h.l2, w, width - lanes, simd.FLOAT32)
+            if h.weight_decay:
+                low = simd.add_scaled(low, h.weight_decay, w, 0, simd.FLOAT32)
+                high = simd.add_scaled(high, h.weight_decay, w, width - lanes, simd.FLOAT32)
             if row_second:
                 squares = simd.total(low * low + simd.without_first(high * high, 2 * lanes - width))
                 if shard.sums:

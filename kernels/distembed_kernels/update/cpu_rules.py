@@ -50,12 +50,18 @@ def step_row(
         _blend(w, _ONE, g, _ONE, width)
         simd.write(row_second, 0, _ONE)
         return
-    lr, decay, grad_weight1, factor = h.lr, h.decay, h.grad_weight1, _ONE
+    lr, decay, grad_weight1, factor = h.lr, h.decoupled_decay, h.grad_weight1, _ONE
     nesterov, bias_correction1 = h.nesterov, h.bias_correction1
     lamb = rule == rules.LAMB or rule == rules.ROWWISE_LAMB
-    if h.l2:
+    if h.weight_decay:
         for c in range(0, width, _LANES):
-            store(g, c, width, load(g, c, width, _LANES) + h.l2 * load(w, c, width, _LANES))
+            store(g, c, width, load(g, c, width, _LANES) + h.weight_decay * load(w, c, width, _LANES))
+    if rule == rules.FTRL:
+        _ftrl(h, w, g, first, second, width)
+        return
+    if rule == rules.RMSPROP_MOMENTUM:
+        _rmsprop_with_momentum(h, w, g, first, second, width)
+        return
 
     g2 = w2 = _ZERO
     if row_second or rule == rules.LARS:
@@ -93,6 +99,30 @@ def step_row(
         factor = _trust(_ONE, w2, whole_sum(sum_of_squares(g, width), sums, STEP_SUM, measure == 2), _ZERO)
     if not measure:
         _blend(w, _ONE, g, -lr * factor, width)
+
+
+@simd.inline
+def _ftrl(h: Any, w: int, g: int, first: int, second: int, width: int) -> None:
+    for c in range(0, width, _LANES):
+        gradient, old_v = load(g, c, width, _LANES), load(second, c, width, _LANES)
+        v = h.beta2 * old_v + h.grad_weight2 * gradient * gradient
+        root = simd.sqrt(v)
+        m = load(first, c, width, _LANES) + h.lr * gradient
+        m -= (root - simd.sqrt(old_v)) * load(w, c, width, _LANES)
+        store(first, c, width, m)
+        store(second, c, width, v)
+        store(w, c, width, (simd.clamp(m, h.lr * h.l1) - m) / (root + (h.eps + h.lr * h.l2)))
+
+
+@simd.inline
+def _rmsprop_with_momentum(h: Any, w: int, g: int, first: int, second: int, width: int) -> None:
+    for c in range(0, width, _LANES):
+        gradient = load(g, c, width, _LANES)
+        v = h.beta2 * load(second, c, width, _LANES) + h.grad_weight2 * gradient * gradient
+        m = h.beta1 * load(first, c, width, _LANES) + gradient / (simd.sqrt(v) + h.eps)
+        store(first, c, width, m)
+        store(second, c, width, v)
+        store(w, c, width, load(w, c, width, _LANES) - h.lr * m)
 
 
 @simd.inline

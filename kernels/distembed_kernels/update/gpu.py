@@ -21,6 +21,8 @@ from distembed_kernels.update.gpu_rows import update_rows
 from distembed_kernels.update.gpu_sum import Group, groups, sum_long_runs
 
 _MOST_COLUMNS = 2048  # wider rows take a pass over their columns for each round of sums
+# The most registers that a thread may use if a multiprocessor is to hold 28 warps, or 20, of its 64.
+_REGISTERS_FOR_28_WARPS, _REGISTERS_FOR_20_WARPS = 72, 96
 
 
 class _Plan(NamedTuple):
@@ -75,16 +77,33 @@ def update(
         launch(update_rows, grid, device, *arguments, **options)
 
 
+def _tile(kind: tiling.Kind, has_moment: bool) -> dict[str, int]:
+    """Launch options for a tile in which a thread takes up to four or eight weights, from one or two rows."""
+    columns = min(kind.columns, _MOST_COLUMNS)
+    takes_eight = (
+        kind.align == 8  # one 16-byte load of half precision
+        or columns > 512  # four would need too many warps
+        # Moments, rounding noise, unaligned loads and sums across warps each need the other four's registers.
+        or (kind.align == 4 and kind.dtype == FLOAT32.value and not has_moment and columns <= 128)
+    )
+    per_warp = 32 * (8 if takes_eight else 4)
+    warps = max(tiling.WARPS, columns // per_warp)
+    rows_side_by_side = max(32 * warps * kind.align // columns, 1)
+    tile = min(2 * rows_side_by_side, warps * per_warp // columns)
+    return kind.options(columns, 1, warps) | {"TILE": tile}
+
+
 @functools.cache
 def _options(kind: tiling.Kind, rule: int, row_second: bool, measure: int) -> dict[str, int]:
     needs, wide = rules.NEEDS[rule], kind.columns > _MOST_COLUMNS
-    # Two 16-byte loads of weights to a thread, from two rows at most: a row costs registers of its own too.
-    columns, per_warp = min(kind.columns, _MOST_COLUMNS), 64 * max(kind.align, 4)
-    warps = max(tiling.WARPS, columns // per_warp)
-    options = kind.options(columns, 2, warps)
-    options["TILE"] = min(options["TILE"], warps * per_warp // columns)
-    if wide or kind.dtype != FLOAT32.value:
-        options["maxnreg"] = 255  # left to guess at occupancy, ptxas spills in some of these
+    options = _tile(kind, needs.first or needs.second)
+    # Left to guess at an occupancy, ptxas spills to reach it.
+    if not 16 <= kind.columns <= 512:
+        options["maxnreg"] = 255
+    elif needs.first and (needs.second or needs.row_second):
+        options["maxnreg"] = _REGISTERS_FOR_20_WARPS
+    else:
+        options["maxnreg"] = _REGISTERS_FOR_28_WARPS
     passes = [measure] if measure else [*range(1, 1 + needs.rounds * wide), 3]
     return options | {
         "RULE": rule,

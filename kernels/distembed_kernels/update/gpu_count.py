@@ -8,9 +8,10 @@ import triton.language as tl
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
 from distembed_kernels.update import NewStep, StepState, rules
 
-TABLES_PER_PROGRAM = tl.constexpr(32)
+TABLES_PER_PROGRAM = tl.constexpr(16)
 NOT_COUNTING = None, None, None, None, 0, None, 0, 0  # in place of `counting_arguments`
 _HYPER = tl.constexpr(len(rules.Hyper._fields))
+_PADDED_HYPER = tl.constexpr(triton.next_power_of_2(_HYPER.value))
 _GROUP, _STEPS, _IDLE_STEPS = map(tl.constexpr, (rules.GROUP, rules.STEPS, rules.IDLE_STEPS))
 _LR, _LR_DECAY, _SKIP = map(tl.constexpr, (rules.LR, rules.LR_DECAY, rules.SKIP))
 _BETA1, _BETA2, _GRAD_WEIGHT1 = map(tl.constexpr, (rules.BETA1, rules.BETA2, rules.GRAD_WEIGHT1))
@@ -68,8 +69,8 @@ def count_tables(
     idle_steps = tl.load(counts + 3 * table + _IDLE_STEPS, mine, 0) + tl.load(idle + table, mine, 0)
     step = tl.maximum(steps - tl.where(traits & _SKIPS_IDLE != 0, idle_steps, 0), 1)
 
-    column = tl.arange(0, _HYPER)[None, :]
-    values = tl.load(given + column, mine, 0)
+    column = tl.arange(0, _PADDED_HYPER)[None, :]
+    values = tl.load(given + column, mine & (column < _HYPER), 0)
     values /= tl.where(column == _LR, 1 + (step - 1) * tl.load(given + _LR_DECAY, mine, 0), 1)
     if traits & _CORRECTS_BIAS != 0:
         beta = tl.load(given + tl.where(column == _CORRECTION1, _BETA1, _BETA2), mine, 0)
@@ -83,7 +84,7 @@ def count_tables(
             word = first + tl.arange(0, 128)
             found |= tl.load(faults + word, word < fault_count, 0)
         values = tl.where((column == _SKIP) & (tl.max((found != 0).to(tl.int32)) > 0), 1, values)
-    tl.store(hyper + table * _HYPER + column, values.to(tl.float32), mine)
+    tl.store(hyper + table * _HYPER + column, values.to(tl.float32), mine & (column < _HYPER))
     tl.debug_barrier()  # every warp has read the old counts
     tl.store(counts + 3 * table + _STEPS, steps, mine)
     tl.store(counts + 3 * table + _IDLE_STEPS, idle_steps, mine)

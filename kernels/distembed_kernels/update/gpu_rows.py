@@ -12,6 +12,7 @@ from distembed_kernels.gpu.functions import (
     pointer,
     round_stochastically,
     skip_range,
+    store_floats,
 )
 from distembed_kernels.gpu.launch import kernel
 from distembed_kernels.gpu.tiling import (
@@ -82,10 +83,7 @@ def update_rows(
         if left_out:
             following = skip_range(bounds, index, TILE)
         else:
-            width, full_width = (
-                aligned(tl.load(table + WIDTH).to(tl.int32), ALIGN),
-                tl.load(table + FULL_WIDTH),
-            )
+            width = aligned(tl.load(table + WIDTH).to(tl.int32), ALIGN)
             weights = pointer(tl.load(table + ADDRESS), DTYPE, ALIGN)
             firsts = pointer(tl.load(table + FIRST_MOMENT), FLOAT32, ALIGN)
             seconds = pointer(tl.load(table + SECOND_MOMENT), FLOAT32, ALIGN if SECOND else 1)
@@ -118,13 +116,14 @@ def update_rows(
                         v = load_floats(seconds + at, inside) if SECOND else row_v
                         g = sum_runs(
                             sources, scales, grad, pieces, piece_stride, start, length, column, inside,
-                            BUFFER_ALIGN, 1 if ALIGN == 8 else 2,
+                            BUFFER_ALIGN, 2,
                         )  # fmt: skip
                         if hyper is None:
                             w, v = w + g, zero + 1
                         else:
+                            full_width = tl.load(table + FULL_WIDTH).to(tl.float32)
                             w, m, v, g2_part, w2_part, u2_part = step(
-                                hyper + t * _HYPER, g, w, m, v, inside, full_width.to(tl.float32), g2, w2, u2,
+                                hyper + t * _HYPER, g, w, m, v, inside, full_width, g2, w2, u2,
                                 ~cut & (not WIDE), RULE, FIRST, SECOND, ROW_SECOND,
                             )  # fmt: skip
                             g2_found, w2_found = g2_found + g2_part, w2_found + w2_part
@@ -135,9 +134,9 @@ def update_rows(
                                 w = round_stochastically(w, bits, DTYPE)
                             tl.store(weights + at, w, inside)
                             if FIRST:
-                                tl.store(firsts + at, m, inside)
+                                store_floats(firsts + row * width, first_column, width, live, m, ALIGN)
                             if SECOND:
-                                tl.store(seconds + at, v, inside)
+                                store_floats(seconds + row * width, first_column, width, live, v, ALIGN)
                             if ROW_SECOND:
                                 new_row_v = v
                     given = cut & UPDATES  # the update of a cut row keeps the sums that it read

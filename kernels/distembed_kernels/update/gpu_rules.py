@@ -6,7 +6,8 @@ import triton.language as tl
 from distembed_kernels.update import rules
 
 # As constexpr, so that they are part of the key under which Triton caches a binary.
-_LR, _GRAD_SCALE, _L2, _DECAY = map(tl.constexpr, (rules.LR, rules.GRAD_SCALE, rules.L2, rules.DECAY))
+_LR, _GRAD_SCALE, _L1, _L2 = map(tl.constexpr, (rules.LR, rules.GRAD_SCALE, rules.L1, rules.L2))
+_WEIGHT_DECAY, _DECOUPLED_DECAY = map(tl.constexpr, (rules.WEIGHT_DECAY, rules.DECOUPLED_DECAY))
 _BETA1, _GRAD_WEIGHT1, _BIAS_CORRECTION1 = map(
     tl.constexpr, (rules.BETA1, rules.GRAD_WEIGHT1, rules.BIAS_CORRECTION1)
 )
@@ -17,6 +18,7 @@ _INITIAL_ACCUMULATOR_VALUE, _EPS, _NESTEROV, _ETA = map(
     tl.constexpr, (rules.INITIAL_ACCUMULATOR_VALUE, rules.EPS, rules.NESTEROV, rules.ETA)
 )
 _LAMB, _ROWWISE_LAMB, _LARS = map(tl.constexpr, (rules.LAMB, rules.ROWWISE_LAMB, rules.LARS))
+_RMSPROP_MOMENTUM, _FTRL = map(tl.constexpr, (rules.RMSPROP_MOMENTUM, rules.FTRL))
 
 
 @triton.jit
@@ -38,17 +40,27 @@ def step(
     ROW_SECOND: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The new w, m and v, and this tile's part of g2, w2 and u2. The compiler drops what goes unused."""
-    lr, decay, beta1 = tl.load(h + _LR), tl.load(h + _DECAY), tl.load(h + _BETA1)
+    lr, decay, beta1 = tl.load(h + _LR), tl.load(h + _DECOUPLED_DECAY), tl.load(h + _BETA1)
     g *= tl.load(h + _GRAD_SCALE)
-    if tl.load(h + _L2) != 0:
-        g += tl.load(h + _L2) * w
+    if tl.load(h + _WEIGHT_DECAY) != 0:
+        g += tl.load(h + _WEIGHT_DECAY) * w
     g2_part, w2_part, u2_part = tl.sum(g * g, 1, keep_dims=True), tl.sum(w * w, 1, keep_dims=True), u2
     g2, w2 = tl.where(whole, g2_part, g2), tl.where(whole, w2_part, w2)
+    old_v = v
     if SECOND or ROW_SECOND:
         v = tl.load(h + _BETA2) * v + tl.load(h + _GRAD_WEIGHT2) * (g2 / full_width if ROW_SECOND else g * g)
     if RULE == _LARS:
         m = beta1 * m + lr * _trust(tl.load(h + _ETA), w2, g2, decay) * (g + decay * w)
         w -= m
+    elif RULE == _FTRL:
+        root, bound = tl.sqrt_rn(v), lr * tl.load(h + _L1)
+        m = m + lr * g - (root - tl.sqrt_rn(old_v)) * w
+        w = (tl.minimum(tl.maximum(m, -bound), bound) - m) / (
+            root + (tl.load(h + _EPS) + lr * tl.load(h + _L2))
+        )
+    elif RULE == _RMSPROP_MOMENTUM:
+        m = beta1 * m + g / (tl.sqrt_rn(v) + tl.load(h + _EPS))
+        w -= lr * m
     else:
         direction = g
         if FIRST:

@@ -146,20 +146,21 @@ def sum_runs(
     if most >= LONG:  # keeps the division off the common path
         count = tl.where(long, (length - 1) // _piece_size(length) + 1, length)
         most = tl.max(count)
+    first = tl.where(long, start // LONG, start)  # a slot or an entry: one register serves for both
     total = tl.full((start.shape[0], column.shape[1]), 0, tl.float32)
     for step in range(0, most, DEPTH):
         # Three passes, so that all the loads of one are issued before the next waits for any.
         found = ()  # type: tuple
         for k in tl.static_range(DEPTH):
-            source = tl.load(sources + (start + step) + k, ~long & (step + k < count), 0)
-            piece = (start // LONG + step + k).to(tl.int64) * piece_stride
+            source = tl.load(sources + (first + step) + k, ~long & (step + k < count), 0)
+            piece = (first + step + k).to(tl.int64) * piece_stride
             # As integers, because AMD's compiler cannot choose between two buffers' pointers.
             address = tl.where(long, pieces.to(tl.int64) + 4 * piece, grad.to(tl.int64) + 4 * source)
             found += (tl.multiple_of(address.to(grad.dtype), (4 * BUFFER_ALIGN, 4 * BUFFER_ALIGN)),)
         loaded = ()  # type: tuple
         for k in tl.static_range(DEPTH):
             live = step + k < count
-            scale = 1.0 if scales is None else tl.load(scales + (start + step) + k, ~long & live, 1)
+            scale = 1.0 if scales is None else tl.load(scales + (first + step) + k, ~long & live, 1)
             gradient = found[k] + column
             loaded += (scale, tl.load(gradient, live & inside, 0))
         for k in tl.static_range(DEPTH):

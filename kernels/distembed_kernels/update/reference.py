@@ -65,8 +65,8 @@ def update(
         w = table.weight[rows].float()
         m = w.new_zeros(()) if firsts is None else firsts[rows]
         v = w.new_zeros(()) if seconds is None else seconds[rows]
-        if h.l2:
-            g = g + h.l2 * w
+        if h.weight_decay:
+            g = g + h.weight_decay * w
 
         def whole(column: int, values: Tensor, measured_in: int, own: Tensor | None = own) -> Tensor:
             part = values.square().sum(1)
@@ -75,13 +75,21 @@ def update(
             return part if own is None else own[:, column]
 
         g2, w2 = whole(GRAD_SUM, g, 1), whole(WEIGHT_SUM, w, 1)
+        old_v = v
         if NEEDS[rule].row_second:
             v = h.beta2 * v + h.grad_weight2 * g2 / full_width
         elif seconds is not None:
             v = h.beta2 * v + h.grad_weight2 * g * g
         if rule == rules.LARS:
-            rate = h.lr * _trust(h.eta, w2.sqrt(), g2.sqrt(), h.decay)
-            step = m = h.beta1 * m + rate[:, None] * (g + h.decay * w)
+            rate = h.lr * _trust(h.eta, w2.sqrt(), g2.sqrt(), h.decoupled_decay)
+            m = h.beta1 * m + rate[:, None] * (g + h.decoupled_decay * w)
+            w = w - m
+        elif rule == rules.FTRL:  # `m` is the paper's z times `lr`, so that `lr` may change, or be zero
+            m = m + h.lr * g - (v.sqrt() - old_v.sqrt()) * w
+            w = (m.clamp(-h.lr * h.l1, h.lr * h.l1) - m) / (v.sqrt() + h.eps + h.lr * h.l2)
+        elif rule == rules.RMSPROP_MOMENTUM:
+            m = h.beta1 * m + g / (v.sqrt() + h.eps)
+            w = w - h.lr * m
         else:
             direction = g
             if firsts is not None:
@@ -90,14 +98,13 @@ def update(
             if seconds is not None:
                 root = (v * h.bias_correction2 + h.initial_accumulator_value).sqrt() + h.eps
                 direction = direction / (root[:, None] if NEEDS[rule].row_second else root)
-            if h.decay:
-                direction = direction + h.decay * w
+            if h.decoupled_decay:
+                direction = direction + h.decoupled_decay * w
             if rule in (rules.LAMB, rules.ROWWISE_LAMB):
                 direction = direction * _trust(1, w2.sqrt(), whole(STEP_SUM, direction, 2).sqrt(), 0)[:, None]
-            step = h.lr * direction
+            w = w - h.lr * direction
         if measure:
             continue
-        w = w - step
         if table.weight.dtype != torch.float32:
             numbers = table.first_row + (rows if table.row_ids is None else table.row_ids[rows])
             key = noise.signed(table.noise_key + int(state.counts[t, rules.STEPS]) * rules.STEP_KEY)

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 SGD, MOMENTUM, ADAGRAD, ROWWISE_ADAGRAD, ADAM, ROWWISE_ADAM, LAMB, ROWWISE_LAMB, LARS = range(9)
-ACCUMULATE = 9  # no optimizer: adds the gradient to the row, and sets its row-wise state, if any, to 1
+RMSPROP_MOMENTUM, FTRL = 9, 10  # without momentum, RMSprop is `ADAGRAD` with a `beta2` below 1
+ACCUMULATE = 11  # no optimizer: adds the gradient to the row, and sets its row-wise state, if any, to 1
 
 
 class Needs(NamedTuple):
@@ -23,6 +24,8 @@ NEEDS = {
     LAMB: Needs(True, True, False, 2),
     ROWWISE_LAMB: Needs(True, False, True, 2),
     LARS: Needs(True, False, False, 1),
+    RMSPROP_MOMENTUM: Needs(True, True, False, 0),
+    FTRL: Needs(True, True, False, 0),
     ACCUMULATE: Needs(False, False, True, 0),
 }
 
@@ -37,9 +40,9 @@ class Hyper(NamedTuple):
 
     lr: float
     grad_scale: float = 1.0
-    l2: float = 0.0  # weight decay that joins the gradient
-    decay: float = 0.0  # weight decay that joins the step
-    eps: float = 0.0
+    weight_decay: float = 0.0  # times the weight, is added to the gradient
+    decoupled_decay: float = 0.0  # times the weight, is added to the step, as in AdamW
+    eps: float = 0.0  # added to the root of the second moment; FTRL calls it beta
     beta1: float = 0.0  # first moment = beta1 * first moment + grad_weight1 * gradient
     grad_weight1: float = 1.0
     beta2: float = 1.0  # second moment = beta2 * second moment + grad_weight2 * gradient²
@@ -48,13 +51,16 @@ class Hyper(NamedTuple):
     bias_correction2: float = 1.0
     initial_accumulator_value: float = 0.0  # added where the second moment is read, so state starts at zero
     nesterov: float = 0.0  # 0 or 1
-    eta: float = 0.0
+    eta: float = 0.0  # LARS's trust coefficient
     lr_decay: float = 0.0
     skip: float = 0.0  # 1 leaves the table as it is
+    l1: float = 0.0  # FTRL's penalties
+    l2: float = 0.0
 
 
-LR, GRAD_SCALE, L2, DECAY, EPS, BETA1, GRAD_WEIGHT1, BETA2, GRAD_WEIGHT2 = range(9)
+LR, GRAD_SCALE, WEIGHT_DECAY, DECOUPLED_DECAY, EPS, BETA1, GRAD_WEIGHT1, BETA2, GRAD_WEIGHT2 = range(9)
 BIAS_CORRECTION1, BIAS_CORRECTION2, INITIAL_ACCUMULATOR_VALUE, NESTEROV, ETA, LR_DECAY, SKIP = range(9, 16)
+L1, L2 = range(16, 18)
 
 # The columns of `StepState.counts`. `GROUP` is a row of its `settings`, or -1 for another optimizer's table.
 GROUP, STEPS, IDLE_STEPS = range(3)
