@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from distembed.modules import EmbeddingBagCollection, EmbeddingCollection
+from distembed.modules.position_weighted import PositionWeightedCollection
 from distembed.modules.shard import set_starting_rows
 from distembed.table.by_id import ids_without_room
 from distembed.tables import TRAINABLE_DTYPES, Dynamic, TableConfig, adopt
@@ -20,6 +21,8 @@ _MANAGED = (
     f"{_MANAGED_HOME}.ManagedCollisionEmbeddingBagCollection",
     f"{_MANAGED_HOME}.ManagedCollisionEmbeddingCollection",
 )
+_PROCESSED = "torchrec.modules.fp_embedding_modules.FeatureProcessedEmbeddingBagCollection"
+_POSITION_WEIGHTS = "torchrec.modules.feature_processor_.PositionWeightedModule"
 _EVICT = {f"{_MAPS_HOME}.LRU_EvictionPolicy": "lru", f"{_MAPS_HOME}.LFU_EvictionPolicy": "lfu"}
 _FREE_SLOT = torch.iinfo(torch.int64).max  # among a managed-collision module's ids
 
@@ -64,25 +67,33 @@ def from_torchrec(model: nn.Module) -> nn.Module:
 
     The new collections hold the same parameters, so nothing is copied, frozen and tied tables stay so,
     and an optimizer that was already built keeps working. Managed-collision tables become dynamic ones,
-    which get their ids and rows in `shard`. Whatever cannot be kept raises `ValueError`, and then the model
-    is as it was.
+    which get their ids and rows in `shard`. Position weights stay dense parameters. Whatever cannot be kept
+    raises `ValueError`, and then the model is as it was.
     """
     plain: dict[str, nn.Module] = {}
     managed: dict[str, nn.Module] = {}
+    processed: dict[str, Any] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         if _is_empty(module):
             continue
         if _class_name(type(module)) in _MANAGED:
             managed[path] = module
+        elif _class_name(type(module)) == _PROCESSED:
+            processed[path] = module
         elif _class_name(type(module)) not in (_POOLED, _SEQUENCE):
             _check_class(module, path)
         elif not any(_is_inside(path, outer) for outer in managed):
             plain[path] = module
     _check_not_shared(model, managed)
-    collections = {module: _convert(module) for module in dict.fromkeys(plain.values())}
+    position_weighted = {module._embedding_bag_collection for module in processed.values()}
+    collections = {
+        module: _convert(module, module in position_weighted) for module in dict.fromkeys(plain.values())
+    }
     converted: dict[nn.Module, nn.Module] = {
         module: _convert_managed(module) for module in dict.fromkeys(managed.values())
     }
+    for theirs in dict.fromkeys(processed.values()):
+        converted[theirs] = _convert_position_weighted(theirs, collections[theirs._embedding_bag_collection])
     for theirs, ours in collections.items():
         converted[theirs] = ours
         for table in ours.configs:
@@ -90,7 +101,7 @@ def from_torchrec(model: nn.Module) -> nn.Module:
                 weight.data = weight.data.to(table.dtype)
     if model in converted:
         return converted[model]
-    for path, module in (plain | managed).items():
+    for path, module in (plain | managed | processed).items():
         model.set_submodule(path, converted[module])
     return model
 
@@ -102,6 +113,7 @@ def _class_name(kind: type) -> str:
 def _is_empty(module: Any) -> bool:
     """A collection with no tables has nothing to move, so it stays as it is."""
     inner = module._embedding_module if _class_name(type(module)) in _MANAGED else module
+    inner = module._embedding_bag_collection if _class_name(type(module)) == _PROCESSED else inner
     return _class_name(type(inner)) in (_POOLED, _SEQUENCE) and not _tables_of(inner)[0]
 
 
@@ -133,8 +145,10 @@ def _collection_like(theirs: Any, tables: list[Any]) -> EmbeddingBagCollection |
     return EmbeddingCollection(tables, device="meta", need_indices=theirs.need_indices())
 
 
-def _convert(theirs: Any) -> EmbeddingBagCollection | EmbeddingCollection:
+def _convert(theirs: Any, position_weighted: bool) -> EmbeddingBagCollection | EmbeddingCollection:
     configs, lookups = _tables_of(theirs)
+    if position_weighted:  # our ids are weighted before they are routed, so their positions need not travel
+        configs = [replace(config, need_pos=False) for config in configs]
     _check_no_hooks(theirs, list(lookups))
     ours = _collection_like(theirs, [_table(config, lookups[config.name]) for config in configs])
     for table, config in zip(ours.configs, configs, strict=True):
@@ -166,6 +180,35 @@ def _table(config: Any, lookup: Any) -> TableConfig:
     if not weight.is_meta:
         table.init_fn = None  # it has run already
     return table
+
+
+def _convert_position_weighted(theirs: Any, collection: nn.Module) -> PositionWeightedCollection:
+    processors, tables = theirs._feature_processors, list(theirs._embedding_bag_collection.embedding_bags)
+    _check_no_hooks(theirs, tables)
+    by_module = isinstance(processors, nn.ModuleDict)
+    for each in processors.values() if by_module else [processors]:
+        if _class_name(type(each)) != _POSITION_WEIGHTS + ("" if by_module else "Collection"):
+            raise ValueError(
+                f"tables {tables}: {type(each).__name__} is not supported, only TorchRec's position weights; "
+                "run the feature processors before a weighted collection"
+            )
+        if each._pre_processed:
+            raise ValueError(
+                f"tables {tables}: pre_process_input has been called, so a batch's weights hold positions; "
+                "convert the model before it is sharded"
+            )
+    if by_module:
+        weights = {key: each.position_weight for key, each in processors.items()}
+    else:
+        weights = dict(processors.position_weights.items())
+    # TorchRec's sharding gives values to those on the meta device, but `shard` leaves dense parameters alone.
+    made = {
+        weight: nn.Parameter(torch.ones_like(weight, device="cpu"), weight.requires_grad)
+        for weight in weights.values()
+        if weight.is_meta
+    }
+    weights = {key: made.get(weight, weight) for key, weight in weights.items()}
+    return PositionWeightedCollection(collection, weights, by_module).train(theirs.training)
 
 
 def _check_not_shared(model: nn.Module, managed: dict[str, nn.Module]) -> None:

@@ -15,6 +15,9 @@ from distembed.lookup.spec import Spec
 
 _SAME_FOR_ANY_SIZE = frozenset(["device", "dtype", "is_cpu", "is_cuda", "is_meta", "ndim", "requires_grad"])
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+# Put in place of an id that has no position weight, so that it is refused as a bad id is: on all ranks, and
+# with no wait for the device.
+PAST_POSITION_WEIGHTS = -1_999_999_973
 
 
 class Inputs(NamedTuple):
@@ -250,11 +253,22 @@ def raise_fault(spec: Spec, inputs: Inputs, skip_bad_ids: bool = False) -> NoRet
         ids, rows = ids_by_key[position], spec.rows[table]
         bad = _outside(ids, rows)
         if bad.any() and not skip_bad_ids and not spec.is_dynamic(table):
+            if spec.weighted and ids[bad][0] == PAST_POSITION_WEIGHTS:
+                _raise_too_long(key, ids, lengths_by_key[position])
             raise InputError(
                 f"feature {key!r}: id {int(ids[bad][0])} is out of range for table {spec.tables[table]!r}, "
                 f"expected 0 <= id < {rows}"
             )
     raise InputError("the batch held a bad id or length, but has been overwritten since it was passed in")
+
+
+def _raise_too_long(key: str, ids: Tensor, lengths: Tensor) -> NoReturn:
+    first, ends = int((ids == PAST_POSITION_WEIGHTS).nonzero()[0]), lengths.cumsum(0)
+    bag = int((ends <= first).sum())
+    raise InputError(
+        f"feature {key!r}: bag {bag} has {int(lengths[bag])} ids, expected at most "
+        f"{first - int(ends[bag] - lengths[bag])}, the number of its position weights"
+    )
 
 
 def _outside(values: Tensor, limit: int) -> Tensor:

@@ -12,7 +12,7 @@ import torchrec
 from torch import nn
 from torchrec.models.dlrm import DLRM
 from torchrec.modules.embedding_configs import EmbeddingTableConfig
-from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.feature_processor_ import FeatureProcessor
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
@@ -198,9 +198,7 @@ class Subclass(torchrec.EmbeddingBagCollection):
         ),
         (lambda: Subclass(bags().embedding_bag_configs()), "1: Subclass is not supported"),
         (
-            lambda: FeatureProcessedEmbeddingBagCollection(
-                bags(weighted=True), PositionWeightedModuleCollection({"t": 3})
-            ),
+            lambda: FeatureProcessedEmbeddingBagCollection(bags(weighted=True), {"t": FeatureProcessor()}),
             "feature processors",
         ),
         (
