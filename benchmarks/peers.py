@@ -41,6 +41,7 @@ class Fbgemm(Peer):
             learning_rate=LR,
             weights_precision=SparseType.FP16 if workload.half else SparseType.FP32,
             pooling_mode=common.PoolingMode.SUM if workload.pooled else common.PoolingMode.NONE,
+            output_dtype=SparseType.from_dtype(workload.output_dtype),
             device=device,
         )
         for table, values in zip(self.model.split_embedding_weights(), weights, strict=True):

@@ -44,6 +44,12 @@ def pooled(measure: Callable[[], list[list[float]]], builds: int = BUILDS) -> li
     return [[time for times in each for time in times] for each in zip(*results, strict=True)]
 
 
+def resident_bytes() -> int:
+    """The process's resident memory, less what malloc holds free. Linux only."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return 1024 * int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
 def peak_growth(call: Callable[[], object]) -> str:
     """How far the call takes the process's resident memory above where it was. Linux only."""
 

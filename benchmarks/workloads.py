@@ -41,6 +41,12 @@ def same(rows: int, count: int) -> np.ndarray:
     return np.full(count, random.integers(rows))
 
 
+def repeated(rows: int, count: int) -> np.ndarray:
+    """6% of the ids are distinct, and occur about equally often, in a random order."""
+    distinct = random.choice(rows, min(rows, -(-count * 6 // 100)), replace=False)
+    return random.permutation(np.resize(distinct, count))
+
+
 @dataclass(frozen=True)
 class Workload:
     rows: tuple[int, ...]
@@ -51,6 +57,7 @@ class Workload:
     uneven: bool = False  # bag lengths are geometric around `bag`
     half: bool = False  # the tables are FP16
     pooled: bool = True  # or the one table gives a row per id
+    output_dtype: torch.dtype = torch.float32
 
     @property
     def keys(self) -> list[str]:
@@ -84,6 +91,8 @@ class Workload:
     def collection(self, library: Any, settings: dict[str, Any] | None = None, **arguments: Any) -> Any:
         """On the meta device. `settings` are those of every table."""
         kind = library.EmbeddingBagCollection if self.pooled else library.EmbeddingCollection
+        if self.output_dtype != torch.float32:
+            arguments["output_dtype"] = self.output_dtype
         return kind(self.configs(library, **settings or {}), device=torch.device("meta"), **arguments)
 
 
@@ -127,7 +136,8 @@ class Ours:
 def output_gradient(workload: Workload, device: torch.device = CPU) -> Tensor:
     """Unpooled, it has more rows than a batch will have ids."""
     rows = workload.batch if workload.pooled else (workload.batch * 3 // 2 + 20) * workload.bag[0]
-    return torch.randn(rows, sum(workload.widths), generator=torch.Generator(device), device=device)
+    grad = torch.randn(rows, sum(workload.widths), generator=torch.Generator(device), device=device)
+    return grad.to(workload.output_dtype)
 
 
 def alike(tables: int, rows: int, width: int, bag: int, **more: Any) -> Workload:
@@ -149,6 +159,7 @@ OTHERS = {
     "one bag of 1M ids": alike(1, 1_000_000, 64, 10**6, ids=uniform, batch=1),
     "one id throughout": alike(8, 500_000, 64, 20, ids=same),
 }
+HISTORIES = alike(1, 600_000, 384, 1000, ids=repeated, batch=150, pooled=False)
 _MLPERF_ON_GPU = tuple(min(rows, 4 * 10**6) for rows in MLPERF_ROWS)
 ON_GPU = {
     "uniform": alike(8, 1_000_000, 128, 20, ids=uniform, batch=8192),
@@ -163,4 +174,5 @@ ON_GPU = {
     ),
     "fp16": alike(8, 2_000_000, 128, 40, batch=8192, uneven=True, half=True),
     "sequence": alike(1, 5_000_000, 256, 500, batch=1024, uneven=True, pooled=False),
+    "histories": HISTORIES,
 }

@@ -269,6 +269,8 @@ class CapturedStep:
     def _as_whole_step(self) -> Iterator[None]:
         """Around a call of the function, which must leave nothing behind that a replay would not."""
         before = self._state.rates()
+        for tables in self._sets:
+            tables.in_captured_step = True
         try:
             with refusing_loss_scaling():
                 yield
@@ -277,6 +279,8 @@ class CapturedStep:
                 each.zero_grad()
             raise
         finally:
+            for tables in self._sets:
+                tables.in_captured_step = False
             if self._state.has_moved():  # the first step makes the optimizers' state
                 self._graphs = [each for each in self._graphs if each.graph is None]
         if before != self._state.rates():

@@ -40,6 +40,7 @@ from distembed_kernels.route import Routing, route
 from distembed_kernels.segments import DTYPES, Bags, Segments
 from distembed_kernels.shared_linear import shared_linear
 from distembed_kernels.shared_lookup import shared_lookup
+from distembed_kernels.sum_by_row import sum_by_row
 from distembed_kernels.tables import Table, Tables, TableShapes
 from distembed_kernels.unique import RowBlocks, unique
 from distembed_kernels.update import NewStep, RowSums, StepState, rules, update
@@ -78,7 +79,7 @@ class _Batch(NamedTuple):
 
 def calls(batch: int) -> Iterator[Call]:
     """Draws from torch's generator."""
-    for function, arguments in *_training(batch), *_routing(batch), *_dynamic(batch):
+    for function, arguments in *_training(batch), *_sequences(batch), *_routing(batch), *_dynamic(batch):
         yield function.__name__.lstrip("_"), function, arguments
     for op, arguments in *_serving(batch), *_initial_values(batch):
         yield op.name().split("::")[1], _with_host_tensors(op), arguments
@@ -118,8 +119,8 @@ def _with_state(weights: list[Tensor], rule: int) -> list[Table]:
     ]
 
 
-def _lookup(tables: list[Table], batch: _Batch) -> Any:
-    out, faults = batch.ids.new_empty(batch.size, dtype=torch.float32), batch.faults()
+def _lookup(tables: list[Table], batch: _Batch, dtype: torch.dtype = torch.float32) -> Any:
+    out, faults = batch.ids.new_empty(batch.size, dtype=dtype), batch.faults()
     return lookup(Tables(tables, out.device), batch.bags(), out, faults), faults[BAD_IDS]
 
 
@@ -142,6 +143,27 @@ def _update(
 
 def _gradient_norm(batch: _Batch, grad: Tensor, width: int) -> Any:
     return torch.linalg.vector_norm(gradient_norm(TableShapes([_ROWS], [width]), batch.bags(), grad, 2.0))
+
+
+def _sum_by_row(batch: _Batch, grads: list[Tensor]) -> Any:
+    bags = batch.bags()._replace(segments=Segments(batch.segments, batch.size, single_ids=True))
+    found = unique(bags, RowBlocks([_ROWS], np.array([0, _ROWS])), torch.int64, batch.faults())
+    out = batch.ids.new_empty(int(found.bounds[-1]), grads[0].shape[1], dtype=torch.float32)
+    sum_by_row(
+        TableShapes([len(out)], [out.shape[1]]), bags._replace(ids=found.inverse), grads, out, found.runs
+    )
+    return out
+
+
+def _sequences(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Two features of one table, with results and gradients in every dtype."""
+    ids, width = _bags([1], batch).ids, 40
+    first, rest = len(ids) // 4, len(ids) - len(ids) // 4
+    segments = np.array([(0, 0, first, 0, width, 0), (0, first, rest, first * width, width, 0)])
+    bags = _Batch(ids, torch.arange(len(ids) + 1), None, segments, len(ids) * width)
+    for dtype in DTYPES:
+        yield _lookup, ([Table(torch.randn(_ROWS, width).bfloat16())], bags, dtype)
+        yield _sum_by_row, (bags, [torch.randn(count, width).to(dtype) for count in (first, rest)])
 
 
 def _training(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:

@@ -71,10 +71,12 @@ class Batch:
         """A pytree of its device tensors."""
         return self.inputs, self.bags, self.faults, self.inverse, self.expansion, self.sequences
 
-    def new_output(self) -> Tensor:
-        """An uninitialised buffer for the pooled rows of `bags`."""
+    def new_output(self, in_floats: bool = False) -> Tensor:
+        """An uninitialised buffer for the pooled rows of `bags`. It has the result's dtype, unless the caller
+        adds to it `in_floats` or it has yet to be expanded."""
+        dtype = torch.float32 if in_floats or self.expansion is not None else self.spec.output_dtype
         shape = self.shape.output_shape if self.spec.pooled else self.bags.segments.size
-        return allocate(shape, torch.float32, self.faults.device)
+        return allocate(shape, dtype, self.faults.device)
 
     def take_faults(self) -> Tensor:
         """`faults` for one lookup to count in. A prefetched batch may be looked up more than once."""
@@ -156,14 +158,14 @@ class Batch:
         assert self.expansion is not None
         is_flat, device = isinstance(distinct, Tensor), self.faults.device
         by_feature = self._by_feature(distinct) if is_flat else Tables([*map(Table, distinct)], device)  # type: ignore[arg-type]
-        out = allocate(self.expansion.segments.size, torch.float32, by_feature.device)
+        out = allocate(self.expansion.segments.size, self.spec.output_dtype, by_feature.device)
         return lookup(by_feature, self.expansion, out)
 
     def contract(self, grad: Tensor) -> Tensor:
-        """The adjoint of `expand`."""
+        """The adjoint of `expand`, for a contiguous float32 gradient."""
         assert self.expansion is not None
         flat = scratch(self.bags.segments.size, torch.float32, grad.device).zero_()
-        update(self._by_feature(flat), self.expansion, grad.contiguous(), rules.ACCUMULATE)
+        update(self._by_feature(flat), self.expansion, grad, rules.ACCUMULATE)
         return flat
 
     def fold(self, weight_grad: Tensor) -> Tensor:

@@ -12,16 +12,16 @@ from torch import Tensor
 from distembed.errors import InputError
 from distembed.lookup.batch import Batch, BatchReader, assert_on_device
 from distembed.lookup.inputs import Inputs, StaticIds
+from distembed.lookup.output_gradient import DistinctRows, OutputGradient, as_floats, copy_gradient, is_summed
 from distembed.lookup.spec import Options, Spec
 from distembed.table.bags import id_spans
 from distembed.table.table_set import NO_SLOTS, Gradient, TableSet
-from distembed_kernels.blocks import Blocks, sum_blocks
 from distembed_kernels.check_batch import count_bad_ids
 from distembed_kernels.fault_words import BAD_IDS, MALFORMED
 from distembed_kernels.lookup import lookup
-from distembed_kernels.memory import Download, allocate, current_stream, is_capturing, scratch
+from distembed_kernels.memory import Download, allocate, current_stream, is_capturing
 from distembed_kernels.registry import exact_backend
-from distembed_kernels.segments import BAGS, START, STRIDE, Bags, Segments, int_array, prefix_sum
+from distembed_kernels.segments import Segments
 from distembed_kernels.tables import Table, Tables
 from distembed_kernels.update import rules, update
 from distembed_kernels.weight_grad import weight_grad
@@ -41,7 +41,7 @@ class Output(Protocol):
         """The output of `batch.bags`. Called once."""
 
     def backward(
-        self, grad: Tensor, trainable: int, weights_learn: bool
+        self, grad: OutputGradient, trainable: int, weights_learn: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
         """The gradients of `batch.bags.weights` and, unless they are sharded, of the `trainable` tables.
 
@@ -135,9 +135,9 @@ class _UnshardedOutput:
         return out
 
     def backward(
-        self, grad: Tensor, trainable: int, weights_learn: bool
+        self, grad: OutputGradient, trainable: int, weights_learn: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
-        bags, grad = self.batch.bags, grad.contiguous()
+        bags, grad = self.batch.bags, as_floats(grad)
         learners = [table for number, table in enumerate(self.parameters) if trainable >> number & 1]
         totals = [allocate(table.shape, torch.float32, table.device).zero_() for table in learners]
         segments = bags.segments.plan(_of_learners, trainable, len(self.parameters))
@@ -247,20 +247,32 @@ class _DeferredCheck:
 
 class _LocalCall(Call):
     runs: "Runs | None" = None
+    distinct: DistinctRows | None = None
 
     def __init__(self, lookup: LocalLookup, batch: Batch) -> None:
         self.lookup, self.batch = lookup, batch
 
     def sort_ahead(self) -> None:
-        self.runs = self.lookup.tables.sort_ahead(self.batch.bags, self.lookup.mask)
+        if self.batch.spec.pooled or not is_summed(self.batch.bags, self.lookup.tables):
+            self.runs = self.lookup.tables.sort_ahead(self.batch.bags, self.lookup.mask)
+        elif torch.is_grad_enabled():
+            self._find_distinct_ahead()
+
+    def _find_distinct_ahead(self) -> None:
+        tables, bags = self.lookup.tables, self.batch.bags
+        trainable = tables.trainable & self.lookup.mask
+        if self.lookup.on_accelerator and trainable and self.distinct is None and is_summed(bags, tables):
+            self.distinct = DistinctRows.find(tables, bags, trainable)
 
     def fill_caches(self) -> None:
         self.lookup.tables.fill_caches(self.batch.bags, self.batch.spans)
 
     def tensors(self) -> object:
-        return self.batch.tensors(), self.runs
+        return self.batch.tensors(), self.runs, self.distinct
 
     def forward(self, parameters: Sequence[Tensor], differentiable: bool) -> Output:
+        if differentiable and not self.batch.spec.pooled:
+            self._find_distinct_ahead()
         return _LocalOutput(self, differentiable)
 
 
@@ -272,14 +284,15 @@ class _LocalOutput:
 
     def __init__(self, call: _LocalCall, differentiable: bool) -> None:
         self.batch, self._lookup, self._runs = call.batch, call.lookup, call.runs
-        self._differentiable = differentiable
+        self._distinct, self._differentiable = call.distinct, differentiable
 
     def take(self) -> Tensor:
         lookup, batch, tables = self._lookup, self.batch, self._lookup.tables
         capturing = lookup.on_accelerator and is_capturing(tables.device)
         if lookup.unread and not capturing:
             lookup.read_checks(wait=not self._differentiable)
-        out, faults, skip_bad_ids = batch.new_output(), batch.take_faults(), lookup.options.skip_bad_ids
+        out = batch.new_output(tables.dynamic is not None and lookup.training)  # see `add_initial`
+        faults, skip_bad_ids = batch.take_faults(), lookup.options.skip_bad_ids
         self._slots = tables.lookup(batch.bags, batch.spans, out, faults, lookup.stats, lookup.training)
         self._version = tables.version
         if capturing:
@@ -318,7 +331,7 @@ class _LocalOutput:
             lookup.device_counts[0].add_((last - first).sum())
 
     def backward(
-        self, grad: Tensor, trainable: int, weights_learn: bool
+        self, grad: OutputGradient, trainable: int, weights_learn: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
         lookup, tables, batch, products = self._lookup, self._lookup.tables, self.batch, None
         tables.check_trainable(trainable)
@@ -326,34 +339,23 @@ class _LocalOutput:
             if self._version is not None:
                 tables.check_unchanged(self._version)
             products = tables.weight_grad(
-                batch.bags, batch.spans, self._slots, grad.contiguous(), lookup.training
+                batch.bags, batch.spans, self._slots, as_floats(grad), lookup.training
             )
         if trainable:
-            bags, kept = (batch.bags, grad) if batch.expansion else _copy_gradient(batch, grad, self._runs)
-            stream = current_stream(tables.device) if lookup.on_accelerator else None
-            gradient = Gradient(lookup.mask, bags, kept, stream, self._slots, batch.spans, self._runs)
+            if not batch.spec.pooled and is_summed(batch.bags, tables):
+                distinct = self._distinct
+                if distinct is None or trainable & ~distinct.mask:
+                    distinct = DistinctRows.find(tables, batch.bags, trainable)
+                gradient = distinct.summed(tables, grad)
+            else:
+                is_ours = batch.expansion is not None
+                bags, kept = (
+                    (batch.bags, as_floats(grad)) if is_ours else copy_gradient(batch, grad, self._runs)
+                )
+                gradient = Gradient(lookup.mask, bags, kept, None, self._slots, batch.spans, self._runs)
+            if lookup.on_accelerator:
+                gradient.stream = current_stream(tables.device)
             if self._check is not None:
                 gradient.checks, self._check.left_to_step = (self._check,), True
             tables.add_gradient(gradient, trainable)
         return products, []
-
-
-def _copy_gradient(batch: Batch, grad: Tensor, runs: "Runs | None") -> tuple[Bags, Tensor]:
-    """The caller may refill `grad` before `step()`. One whose rows the update will read many times is laid
-    out feature by feature: strided rows would crowd into a few sets of the CPU's cache."""
-    bags, size = batch.bags, batch.bags.segments.size
-    if size <= 2**16 or not grad.is_cpu:
-        return bags, grad.clone(memory_format=torch.contiguous_format)
-    copy = scratch(size, torch.float32, grad.device)
-    if runs is not None or not batch.spec.pooled or bags.ids.numel() <= 2 * bags.offsets.numel():
-        return bags, copy.view(grad.shape).copy_(grad)
-    segments, blocks = bags.segments.plan(_by_feature, batch.spec)
-    sum_blocks(grad.contiguous(), copy, blocks, None, bags.backend)
-    return bags._replace(segments=segments), copy
-
-
-def _by_feature(segments: Segments, spec: Spec) -> tuple[Segments, Blocks]:
-    old, new, widths = segments.array, segments.array.copy(), np.array(spec.feature_widths)
-    new[:, START], new[:, STRIDE] = prefix_sum(old[:, BAGS] * widths)[:-1], widths
-    blocks = int_array(old[:, START], old[:, STRIDE], new[:, START], widths, old[:, BAGS], widths, -1)
-    return Segments(new, segments.size), Blocks(blocks)

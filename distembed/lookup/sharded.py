@@ -15,6 +15,7 @@ from distembed._torch import profiler_range
 from distembed.lookup.batch import Batch
 from distembed.lookup.input_dist import WEIGHTS_LEARN, Exchange, InputDist
 from distembed.lookup.local import Call, Lookup, Output
+from distembed.lookup.output_gradient import OutputGradient, as_floats, as_parts
 from distembed.lookup.spec import Options, Spec
 from distembed.table.table import ShardedTable
 from distembed.table.table_set import NO_SLOTS, Gradient, TableSet
@@ -22,7 +23,8 @@ from distembed_kernels.blocks import sum_blocks
 from distembed_kernels.lookup import lookup
 from distembed_kernels.memory import current_stream, scratch
 from distembed_kernels.segments import Bags
-from distembed_kernels.tables import Matrices
+from distembed_kernels.sum_by_row import sum_by_row
+from distembed_kernels.tables import Matrices, TableShapes
 from distembed_kernels.update import rules, update
 from distembed_kernels.weight_grad import weight_grad
 
@@ -143,21 +145,23 @@ class _ShardedOutput:
         assert self._returned is not None
         returned, self._returned = self._returned(), None
         with profiler_range("merge"):
-            out = self.batch.new_output()
+            has_partial_sums = bool(layout.sums.forward.target_size)
+            out = self.batch.new_output(in_floats=has_partial_sums)
             if gathered is not None:
                 rows = scratch(layout.rows_size, torch.float32, returned.device)
                 sum_blocks(returned, rows, layout.rows.forward, None, self._backend)
                 tables = self._by_table(rows)
                 lookup(tables, gathered, out, self._spare_faults())
                 self._gathered_rows = tables if gathered.weights is not None else None
-            sum_blocks(returned, out, layout.sums.forward, self.batch.bags.offsets, self._backend)
+            if has_partial_sums:
+                sum_blocks(returned, out, layout.sums.forward, self.batch.bags.offsets, self._backend)
         return out
 
     def backward(
-        self, grad: Tensor, trainable: int, weights_learn: bool
+        self, grad: OutputGradient, trainable: int, weights_learn: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
         tables, input_dist, ranks = self._tables, self.input_dist, self._tables.ranks
-        call, grad = f"the backward of {self._name}", grad.contiguous()
+        call = f"the backward of {self._name}"
         if ranks.order.forwards != 1:  # the ranks' losses could depend on different calls
             ranks.compare_calls(call, wait=False)
         tables.check_trainable(trainable)
@@ -165,7 +169,10 @@ class _ShardedOutput:
         if any_weights_learn:
             tables.check_unchanged(self._version)
         with profiler_range("spread"):
-            spread = self._spread(grad)
+            if self.batch.spec.pooled:
+                spread = self._spread(grad := as_floats(grad))
+            else:
+                spread = self._spread_sequences(as_parts(grad))
         with profiler_range("send_gradients"):
             output_grad = self._send_gradients(spread, call)
         gradient = Gradient(
@@ -178,7 +185,7 @@ class _ShardedOutput:
             input_dist.runs,
             replica_ids=input_dist.replica_ids,
         )
-        products = self._weight_grad(grad, gradient, call) if any_weights_learn else None
+        products = self._weight_grad(as_floats(grad), gradient, call) if any_weights_learn else None
         if trainable:
             tables.add_gradient(gradient, trainable)
         self.lookup.flush()
@@ -191,9 +198,20 @@ class _ShardedOutput:
         sum_blocks(grad, spread, layout.sums.adjoint, self.batch.bags.offsets, self._backend)
         if gathered is not None and distinct is not None:
             rows = scratch(layout.rows_size, torch.float32, grad.device).zero_()
-            runs = distinct.runs if self.batch.spec.pooled else None  # a sequence was not laid out yet
-            update(self._by_table(rows), gathered, grad, rules.ACCUMULATE, runs=runs)
+            update(self._by_table(rows), gathered, grad, rules.ACCUMULATE, runs=distinct.runs)
             sum_blocks(rows, spread, layout.rows.adjoint, None, self._backend)
+        return spread
+
+    def _spread_sequences(self, grads: list[Tensor]) -> Tensor:
+        """The same for a sequence lookup, which has no partial sums. It cannot reuse the input dist's sort,
+        at which time the output was not laid out."""
+        layout, gathered, device = self._layout, self._gathered_bags(), self._tables.device
+        assert gathered is not None
+        shapes = TableShapes(layout.rows_per_table, self.input_dist.input_layout.gathered_widths)
+        rows = scratch(layout.rows_size, torch.float32, device)
+        sum_by_row(shapes, gathered, grads, rows)
+        spread = scratch(sum(layout.from_owners), torch.float32, device)
+        sum_blocks(rows, spread, layout.rows.adjoint, None, self._backend)
         return spread
 
     def _send_gradients(self, spread: Tensor, call: str) -> Callable[[], Tensor]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from operator import mul
 from typing import Any
 
 import torch
@@ -10,20 +11,22 @@ from torch.autograd.function import once_differentiable
 
 from distembed._torch import apply_to_leaves, backward_is_whole, backward_keeps_graph, run_first_in_backward
 from distembed.lookup.local import Output
+from distembed.lookup.output_gradient import OutputGradient, as_floats
 from distembed.table.table_set import TableSet
 from distembed_kernels.memory import current_stream
 
 _turns = itertools.count()
+Rows = Any  # a tensor, or from a sequence lookup of several features a flat tensor for each
 
 
-def result(output: Output, tables: TableSet | None, trainable: int, leaves: Sequence[Tensor]) -> Tensor:
+def result(output: Output, tables: TableSet | None, trainable: int, leaves: Sequence[Tensor]) -> Rows:
     """The rows of the full batch, differentiable if there are `leaves`.
 
     Those are an unsharded collection's parameters; or the anchor of sharded `tables`, of which the mask
     `trainable` gets a gradient.
     """
     if not leaves:
-        return full_rows(output)
+        return _results(output)
     weights = output.batch.inputs.weights
     if tables is None or (weights is not None and weights.requires_grad):
         return LookupNode.apply(output, tables, trainable, weights, *leaves)
@@ -34,6 +37,15 @@ def full_rows(output: Output) -> Tensor:
     batch = output.batch
     rows = output.take() if batch.expansion is None else batch.expand(output.take())
     return rows if rows.dtype == batch.spec.output_dtype else rows.to(batch.spec.output_dtype)
+
+
+def _results(output: Output) -> Rows:
+    """Features are split inside the node, since the backward of a split would copy all their gradients."""
+    rows, sequences = full_rows(output), output.batch.sequences
+    if sequences is None or len(widths := output.batch.spec.feature_widths) == 1:
+        return rows
+    # Plain views of one result could not be changed in place under autograd; no one else sees `rows`.
+    return rows.unsafe_split_with_sizes(list(map(mul, sequences.counts[1].tolist(), widths)))
 
 
 def when_read(output: Output, finish: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
@@ -68,11 +80,10 @@ def _on_stream(stream: Any, finish: Callable[[], list[Tensor]]) -> list[Tensor]:
     return views
 
 
-def gradients(output: Output, grad: Tensor, trainable: int, weights_learn: bool) -> list[Tensor]:
+def gradients(output: Output, grad: OutputGradient, trainable: int, weights_learn: bool) -> list[Tensor]:
     """The gradient of the per-id weights if they learn, and then those of unsharded `trainable` tables."""
     batch = output.batch
-    grad = grad if grad.dtype == torch.float32 else grad.float()
-    grad = grad if batch.expansion is None else batch.contract(grad)
+    grad = grad if batch.expansion is None else batch.contract(as_floats(grad))
     weight_grad, grads = output.backward(grad, trainable, weights_learn)
     if weight_grad is None or batch.inputs.weights is None:
         return grads
@@ -98,17 +109,17 @@ class LookupNode(torch.autograd.Function):
         trainable: int,
         weights: Tensor | None,
         *leaves: Tensor,
-    ) -> Tensor:
+    ) -> Rows:
         ctx.output, ctx.table_set, ctx.trainable = output, tables, trainable
         # The weights' gradient reads the rows again, so torch must notice if they have changed.
         if tables is None and ctx.needs_input_grad[3]:
             ctx.save_for_backward(*leaves)
-        return full_rows(output)
+        return _results(output)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():  # under `create_graph=True`
-            return once_differentiable(LookupNode.backward)(ctx, grad)
+            return once_differentiable(LookupNode.backward)(ctx, *output_grads)
         if (output := ctx.output) is None:
             raise RuntimeError(
                 "backward has already run through this lookup and freed its batch; "
@@ -116,7 +127,7 @@ class LookupNode(torch.autograd.Function):
             )
         if not backward_keeps_graph():
             ctx.output = None
-        wanted = ctx.needs_input_grad
+        wanted, grad = ctx.needs_input_grad, output_grads if output_grads[1:] else output_grads[0]
         if ctx.table_set is None:
             _ = ctx.saved_tensors
             return None, None, None, *scatter(gradients(output, grad, ctx.trainable, wanted[3]), wanted[3:])

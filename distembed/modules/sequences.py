@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, is_batch
 from distembed.lookup.prefetch import Prefetched
 from distembed.modules import old_pickles, pickling
-from distembed.modules.autograd import when_read
-from distembed.modules.collection import TableCollection
+from distembed.modules.autograd import Rows, when_read
+from distembed.modules.collection import InFlight, TableCollection
 from distembed.tables import EmbeddingBagConfig, EmbeddingConfig, TableConfig
 
 
@@ -79,7 +79,7 @@ class EmbeddingCollection(TableCollection):
         bags, counts = sequences.counts.tolist()
         lengths, ids = sequences.lengths.split(bags), sequences.ids.split(counts)
         weights = ids if self._need_indices else [None] * len(ids)
-        if isinstance(flat, Tensor):
+        if not isinstance(flat, InFlight):
             results = list(map(JaggedTensor, self._by_feature(flat, counts), weights, lengths))
         else:
             rows = cache(when_read(flat.output, lambda: self._by_feature(flat.rows(), counts)))
@@ -89,12 +89,13 @@ class EmbeddingCollection(TableCollection):
             ]
         return {name: results[f] for f, (name, _) in enumerate(self._outputs)}
 
-    def _by_feature(self, flat: Tensor, counts: list[int]) -> list[Tensor]:
-        if len(counts) == 1:  # the backward of a split would copy the gradient
-            return [flat.view(counts[0], self._outputs[0][1])]
-        sizes = [count * width for count, (_, width) in zip(counts, self._outputs, strict=True)]
-        # Plain views of one result could not be changed in place under autograd; no one else sees `flat`.
-        rows = flat.split(sizes) if torch.compiler.is_compiling() else flat.unsafe_split_with_sizes(sizes)
+    def _by_feature(self, rows: Rows, counts: list[int]) -> list[Tensor]:
+        if len(counts) == 1:
+            rows = [rows]
+        elif isinstance(rows, Tensor):  # from the compiled op
+            rows = rows.split(
+                [count * width for count, (_, width) in zip(counts, self._outputs, strict=True)]
+            )
         return [rows[f].view(counts[f], width) for f, (_, width) in enumerate(self._outputs)]
 
     def _shapes_only(self, features: Any) -> dict[str, JaggedTensor]:

@@ -134,6 +134,7 @@ class TableSet:
         self.has_hooks = False  # DDP or the user waits for autograd to visit each placeholder
         self.collections: weakref.WeakSet[Any] = weakref.WeakSet()  # that look up in these tables
         self.drift: str | None = None  # why training would let copies of these tables drift apart
+        self.in_captured_step = False  # also in its warm-ups, which must take the path that the graph will
 
     @staticmethod
     def mask(wanted: Iterator[bool]) -> int:

@@ -39,7 +39,7 @@ class Prepared:
 
 
 class Segments(Prepared):
-    """Each segment sends a run of bags to one table, and places their pooled rows in a flat float32 buffer.
+    """Each segment sends a run of bags to one table, and places their pooled rows in a flat buffer.
 
     `array` is int64 [segments, 6] and never changes. Bag `FIRST_BAG + i` lands at `START + i * STRIDE` in a
     buffer of `size` floats. Segments share no bags and no output; they need not cover either, and may be
@@ -75,14 +75,14 @@ class Bags(NamedTuple):
     segments: Segments
     backend: str  # from `registry.backend`, so that a step reads that flag once
 
-    def check(self, pooled: Tensor | None = None) -> None:
+    def check(self, pooled: Tensor | None = None, dtype: torch.dtype = torch.float32) -> None:
         """Raises unless kernels may read these bags, and their pooled rows or gradients in `pooled`."""
         ids, offsets, weights, segments, _ = self
         check_bags(ids, offsets, weights)
         if offsets.numel() <= segments.bag_count:
             raise ValueError(f"a segment lies outside the {offsets.numel() - 1} bags")
         if pooled is not None:
-            check_floats("the pooled rows", pooled, ids.device)
+            check_floats("the pooled rows", pooled, ids.device, dtype)
             if pooled.numel() < segments.size:
                 raise ValueError(f"a segment lies outside a buffer of {pooled.numel()} floats")
 
@@ -104,9 +104,9 @@ def check_indices(name: str, tensor: Tensor, device: torch.device) -> None:
         raise ValueError(f"ids are on {device} but {name} on {tensor.device}")
 
 
-def check_floats(name: str, tensor: Tensor, device: torch.device) -> None:
-    if tensor.dtype != torch.float32 or tensor.device != device or not tensor.is_contiguous():
-        raise ValueError(f"{name} must be contiguous float32 on {device}")
+def check_floats(name: str, tensor: Tensor, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+    if tensor.dtype != dtype or tensor.device != device or not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous {str(dtype).removeprefix('torch.')} on {device}")
 
 
 def check(segments: np.ndarray, widths: Sequence[int], bags: int, size: int) -> None:

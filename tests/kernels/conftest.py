@@ -18,7 +18,7 @@ def sanitized(request, monkeypatch):
         return
     from tests.support import sanitizer
 
-    reachable = []  # tables, their state and their indexes, which kernels find by address
+    reachable = []  # tables, their state and indexes, and gradients, which kernels find by address
     for name, package in OPS_BY_ADDRESS.items():
         module = import_module(f"distembed_kernels.{package}.gpu")
 
@@ -27,5 +27,12 @@ def sanitized(request, monkeypatch):
             return original(described, *arguments)
 
         monkeypatch.setattr(module, name, launcher)
+    summing = import_module("distembed_kernels.sum_by_row.gpu")
+
+    def sum_by_row(tables, bags, segments, grads, *arguments, original=summing.sum_by_row):
+        reachable[:] = grads
+        return original(tables, bags, segments, grads, *arguments)
+
+    monkeypatch.setattr(summing, "sum_by_row", sum_by_row)
     with sanitizer.watch(reachable):
         yield

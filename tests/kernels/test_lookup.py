@@ -8,7 +8,7 @@ from distembed_kernels.fault_words import BAD_IDS
 from distembed_kernels.lookup import lookup
 from distembed_kernels.tables import Table, Tables
 from tests.kernels import oracle
-from tests.kernels.cases import CASES, F16, F32, ints, is_defined, make, mixed, no_faults
+from tests.kernels.cases import BF16, CASES, F16, F32, ints, is_defined, make, mixed, no_faults
 
 
 def assert_pooled(case, out, faults):
@@ -106,3 +106,22 @@ def test_a_segment_outside_its_buffers_is_refused(backend, segment):
     for call in (case.lookup, case.weight_grad):
         with pytest.raises(ValueError, match="outside"):
             call(backend)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_a_half_precision_result_is_the_float32_one_rounded(backend, dtype):
+    shapes = [(9, 1, F32), (9, 37, F32), (9, 16, BF16), (9, 136, F32)]
+    for case in (
+        make(
+            shapes, [(0, 1), (1, 0), (2, 1), (3, 0)], lengths=[[1, 0, 3], [2, 1100, 1], [1, 2, 1], [0, 1, 2]]
+        ),
+        make([(9, 16, F16)], batch=20, weighted=True),
+        make([(9, 12, F16), (9, 16, BF16)]),
+    ):
+        case.tables[0][:4, 0] = torch.tensor([torch.nan, torch.inf, 1e5, 1 + 2**-8])
+        case.tables[-1][::2, 1] = torch.nan
+        out = torch.empty_like(case.grad, dtype=dtype, device=backend)
+        lookup(case.described(backend), case.bags(backend), out)
+        torch.testing.assert_close(
+            out.cpu(), case.lookup(backend)[0].to(dtype), atol=0, rtol=0, equal_nan=True
+        )

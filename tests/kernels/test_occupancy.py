@@ -2,11 +2,13 @@
 
 import math
 import re
+from itertools import product
 
 import pytest
 import torch
 
 from distembed import flags
+from distembed_kernels.lookup import lookup
 from distembed_kernels.update import rules
 from tests.kernels.cases import BF16, F16, F32, make
 from tests.support import offline
@@ -91,3 +93,16 @@ def test_every_width_and_rule_keeps_enough_warps_resident(dtype):
             (dtype, 128, True, [rules.ROWWISE_ADAGRAD, rules.LARS, rules.LAMB], True),
         ]
     )
+
+
+@pytest.mark.slow
+def test_a_half_precision_result_costs_the_lookup_no_warps_and_no_regrouping():
+    with flags.override(backend="triton"), offline.record() as launches:
+        for dtype, width, length, result in product([F32, BF16], [16, 100, 384], [1, 300], [F16, BF16]):
+            case = make([(3, width, dtype)], lengths=[[length]])
+            lookup(case.described(DEVICE), case.bags(DEVICE), case.grad.to(DEVICE, result))
+    for built in offline.build(launches, list(offline.TARGETS)):
+        assert built.spilled == 0, built
+        if (built.name, built.target) == ("_pool", "sm_90"):
+            assert occupancy(built.registers, built.launch.options["num_warps"], built.shared) >= 0.4, built
+            assert not re.search(r"convert_layout .*tensor<\d+x(?!1x)\d+x", built.layouts), built

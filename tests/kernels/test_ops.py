@@ -18,7 +18,10 @@ from distembed_kernels.update import rules, update
 from distembed_kernels.weight_grad import weight_grad
 from tests.kernels.cases import BF16, state_with
 
-THREADED = "lookup weight_grad update gradient_norm unique route sum_blocks find admit initialise".split()
+THREADED = [
+    *"lookup weight_grad update sum_by_row gradient_norm".split(),
+    *"unique route sum_blocks find admit initialise".split(),
+]
 
 
 def test_opcheck():

@@ -95,8 +95,16 @@ def load_floats(rows: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded_for(pointers: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """Any float32 values, as the nearest that these pointers store."""
+    if pointers.dtype.element_ty == tl.uint16:
+        values = tl.where(values != values, 0x7FC0, round_to_nearest(values, BFLOAT16)).to(tl.uint16)
+    return values.to(pointers.dtype.element_ty)
+
+
+@triton.jit
 def store_floats(
-    rows: tl.tensor,  # [rows, 1] float32 pointers
+    rows: tl.tensor,  # [rows, 1] pointers, of the types that `pointer` gives
     first_column: tl.tensor,
     width: tl.tensor,
     live: tl.tensor,  # [rows, 1]
@@ -110,6 +118,7 @@ def store_floats(
     """
     ROWS: tl.constexpr = values.shape[0]
     COLUMNS: tl.constexpr = values.shape[1]
+    values = rounded_for(rows, values)
     if ALIGN == 8:
         halves = tl.split(tl.permute(tl.reshape(values, (ROWS, COLUMNS // 8, 2, 4)), (0, 1, 3, 2)))
         place = tl.arange(0, COLUMNS // 2)[None, :]

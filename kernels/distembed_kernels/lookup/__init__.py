@@ -4,17 +4,19 @@ from torch import Tensor
 
 from distembed_kernels.fault_words import check_faults
 from distembed_kernels.registry import load
-from distembed_kernels.segments import Bags
+from distembed_kernels.segments import DTYPES, Bags
 from distembed_kernels.tables import Tables
 
 
 def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None = None) -> Tensor:
-    """Writes the bags' pooled rows to the float32 `out`, and returns it. What no segment covers is undefined.
+    """Writes the bags' pooled rows to `out`, and returns it. What no segment covers is undefined.
+
+    Sums are taken in float32, and rounded to the nearest value if `out` is float16 or bfloat16.
 
     `faults` comes from `check_batch` and serves one lookup. Its word `BAD_IDS` gains the number of bad ids
     and bad bags.
     """
-    bags.check(out)
+    bags.check(out, out.dtype if out.dtype in DTYPES else DTYPES[0])
     if tables.device != out.device:
         raise ValueError(f"the ids are on {out.device}, but the tables are on {tables.device}")
     if faults is not None:

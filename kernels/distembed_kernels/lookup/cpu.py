@@ -4,13 +4,15 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from distembed_kernels.cpu import simd, threads
 from distembed_kernels.cpu.bags import BagAddresses, address_of, at, bounds, index_of, item_bytes, within
 from distembed_kernels.cpu.compiling import Variants
+from distembed_kernels.cpu.rounding import store_rounded_tile
 from distembed_kernels.fault_words import BAD_IDS
-from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE, Bags, Segments
+from distembed_kernels.segments import BAGS, DTYPES, FIRST_BAG, MEAN, START, STRIDE, TABLE, Bags, Segments
 from distembed_kernels.tables import ADDRESS, DTYPE, ROWS, WIDTH, Formats, Tables
 
 _TASK_BAGS, _TASK_IDS = 256, 2**14  # at most, and on average
@@ -19,10 +21,12 @@ _NEAR = 12  # ids between a row's move from L2 to L1 and its use
 _BLOCK = 1024  # longer bags are summed block by block, or float32 would lose their last ids
 
 
-def _tile(lanes: int, plain: bool) -> Callable[..., int]:
+def _tile(lanes: int, plain: bool, out_code: int) -> Callable[..., int]:
     """Pools `lanes` to `2 * lanes` columns. A `plain` tile takes unweighted float32 rows, in fewer
-    instructions."""
+    instructions. `out_code` is the result's dtype."""
+    rounds, out_bytes = out_code != simd.FLOAT32, DTYPES[out_code].itemsize
     ahead = 64 if lanes >= 32 else 96  # ids between a row's prefetch and its use
+    half_lanes = (lanes + 1) // 2
 
     def pool(
         bags: BagAddresses, table: tuple[int, ...], task: tuple[int, ...], column: int, columns: int
@@ -31,12 +35,16 @@ def _tile(lanes: int, plain: bool) -> Callable[..., int]:
         base, rows, width, code = table[ADDRESS], table[ROWS], table[WIDTH], 0 if plain else table[DTYPE]
         first, last, out, stride, mean = task
         row_bytes, upper = width * item_bytes(code), columns - lanes
-        base, out = base + column * item_bytes(code), out + 4 * column
+        base, out = base + column * item_bytes(code), out + out_bytes * column
         faults = 0
+        earlier_low = earlier_high = simd.zeros(lanes)  # a long bag's blocks, which `out` would round
         for bag in range(first, last):
             start, stop, bad = bounds(ids, offsets, bag)
             faults += bad
-            simd.prefetch_tile(out + 4 * _BAGS_AHEAD * stride, columns, lanes)
+            if rounds:
+                simd.prefetch_tile(out + 2 * _BAGS_AHEAD * stride, (columns + 1) // 2, half_lanes)
+            else:
+                simd.prefetch_tile(out + 4 * _BAGS_AHEAD * stride, columns, lanes)
             low, high = simd.zeros(lanes), simd.zeros(lanes)
             position = start
             while True:
@@ -57,17 +65,25 @@ def _tile(lanes: int, plain: bool) -> Callable[..., int]:
                     else:
                         faults += 1
                     position += 1
-                if position - start > _BLOCK:
+                if position - start > _BLOCK and rounds:
+                    low, high = low + earlier_low, high + earlier_high
+                elif position - start > _BLOCK:
                     low = simd.add_scaled(low, 1, out, 0, simd.FLOAT32)
                     high = simd.add_scaled(high, 1, out, upper, simd.FLOAT32)
                 if position == stop:
                     break
-                simd.store_tile(out, columns, lanes, low, high)
+                if rounds:
+                    earlier_low, earlier_high = low, high
+                else:
+                    simd.store_tile(out, columns, lanes, low, high)
                 low, high = simd.zeros(lanes), simd.zeros(lanes)
             if mean and stop - start > 1:
                 low, high = low * (1 / (stop - start)), high * (1 / (stop - start))
-            simd.store_tile(out, columns, lanes, low, high)
-            out += 4 * stride
+            if rounds:
+                store_rounded_tile(out, columns, lanes, low, high, out_code)
+            else:
+                simd.store_tile(out, columns, lanes, low, high)
+            out += out_bytes * stride
         return faults
 
     return pool
@@ -79,26 +95,26 @@ _STEP, _TILE, _LAST_COLUMN, _LAST_TILE, _BAGS_PER_TASK = range(5)  # columns of 
 
 
 @cache
-def tiles_for(width: int, dtype: int, weighted: bool) -> tuple[int, ...]:
+def tiles_for(width: int, dtype: int, weighted: bool, out_code: int = simd.FLOAT32) -> tuple[int, ...]:
     """How a table's columns are cut: into tiles of one width, and a last one for the rest."""
     plain = not weighted and dtype == simd.FLOAT32 and width >= 4
     step, least = (128, 4) if plain else (64, 1)
     last = max(0, min((width - 1) // step * step, width - least))  # a short rest redoes some columns
-    last_tile = _variants.address(simd.lanes_for(width - last, least), plain)
-    tile = _variants.address(step // 2, plain) if last else 0
+    last_tile = _variants.address(simd.lanes_for(width - last, least), plain, out_code)
+    tile = _variants.address(step // 2, plain, out_code) if last else 0
     return step, tile, last, last_tile, _TASK_BAGS if plain else _TASK_BAGS // 16
 
 
 @lru_cache(maxsize=64)  # the segments of sequences change with every batch, but their tables do not
-def _tiles(formats: bytes, weighted: bool) -> np.ndarray:
+def _tiles(formats: bytes, weighted: bool, out_code: int) -> np.ndarray:
     widths, dtypes, *_ = (column.tolist() for column in Formats.from_bytes(formats))
-    tiles = [tiles_for(width, dtype, weighted) for width, dtype in zip(widths, dtypes, strict=True)]
+    tiles = [tiles_for(*each, weighted, out_code) for each in zip(widths, dtypes, strict=True)]
     return np.array(tiles, np.int64).reshape(-1, 5)
 
 
-def _plan(segments: Segments, formats: bytes, weighted: bool) -> np.ndarray:
+def _plan(segments: Segments, formats: bytes, weighted: bool, out_dtype: torch.dtype) -> np.ndarray:
     segments.check(Formats.from_bytes(formats).width)
-    return _tiles(formats, weighted)
+    return _tiles(formats, weighted, DTYPES.index(out_dtype))
 
 
 @simd.jit
@@ -109,6 +125,7 @@ def _lookup(
     bags: BagAddresses,
     segments: np.ndarray,
     out: int,
+    out_bytes: int,
 ) -> int:
     faults = number = 0
     mine, most_bags = simd.next_task(queue), 1 + _TASK_IDS * bags[1][1] // (bags[0][1] + 1)
@@ -127,7 +144,7 @@ def _lookup(
         )
         for bag in range(0, count, task_bags):
             if number == mine:
-                target = out + 4 * (segments[s, START] + bag * stride)
+                target = out + out_bytes * (segments[s, START] + bag * stride)
                 task = first + bag, first + min(bag + task_bags, count), target, stride, segments[s, MEAN]
                 for column in range(0, last, step):
                     _pool(tiles[t, _TILE], (bags, table, task, column, step))
@@ -140,9 +157,10 @@ def _lookup(
 
 def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> None:
     ids, offsets, weights, segments, _ = bags
-    tiles = segments.plan(_plan, tables.formats, weights is not None)
+    tiles = segments.plan(_plan, tables.formats, weights is not None, out.dtype)
     addresses = index_of(ids), index_of(offsets), address_of(weights)
     workers = threads.count(15 * ids.numel() + segments.size / 4)
-    bad = threads.run(_lookup, workers, tables.descriptors, tiles, addresses, segments.array, out.data_ptr())
+    target = out.data_ptr(), out.itemsize
+    bad = threads.run(_lookup, workers, tables.descriptors, tiles, addresses, segments.array, *target)
     if bad and faults is not None:
         faults[BAD_IDS] += bad

@@ -20,6 +20,7 @@ from distembed_kernels.gpu.functions import (
     count_faults,
     load_floats,
     pointer,
+    rounded_for,
     search,
     store_floats,
 )
@@ -62,8 +63,10 @@ def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> No
     (ids, offsets, weights, segments, _), device = bags, tables.device
     id_count = ids.numel()
     constants, plan = segments.plan(
-        _plan, tables.formats, id_count <= segments.bag_count, weights is not None
+        _plan, tables.formats, id_count <= segments.bag_count, weights is not None, out.itemsize
     )
+    if out.dtype == torch.bfloat16:
+        out = out.view(torch.uint16)  # see `functions`
     most_long = 0 if segments.single_ids else min(id_count // (LONG.value + 1), 512)
     if faults is None:  # nobody reads the count of bad ids, so only the count of long bags must start at zero
         faults = (ids.new_zeros if most_long else ids.new_empty)(fault_words.MALFORMED, dtype=torch.int64)
@@ -79,7 +82,7 @@ def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> No
 
 
 def _plan(
-    segments: Segments, formats: bytes, one_hot: bool, weighted: bool
+    segments: Segments, formats: bytes, one_hot: bool, weighted: bool, out_bytes: int
 ) -> tuple[Constants, list[_Launches]]:
     tables = Formats.from_bytes(formats)
     kinds, numbers = tiling.kinds_of(segments, tables)
@@ -87,6 +90,8 @@ def _plan(
     for number, kind in enumerate(kinds):
         mine = every[numbers[every[:, TABLE.value]] == number]
         short = _short_options(kind, one_hot, weighted)
+        if out_bytes == 2 and kind.align == 8 and not (mine[:, [START.value, STRIDE.value]] % 8).any():
+            short["BUFFER_ALIGN"] = 8  # a thread stores its eight values at once
         long = kind.options(max(16, 4 * kind.align), 8, warps=8)  # slices of 64 bytes, a DRAM burst
         first_tiles = prefix_sum(cdiv(mine[:, BAGS.value], short["TILE"]))
         mine[:, FIRST.value] = first_number + first_tiles[:-1] * short["TILE"]
@@ -184,7 +189,10 @@ def _pool(
         total /= tl.maximum(length, 1).to(tl.float32)
     stride = aligned(tl.load(segment + STRIDE), BUFFER_ALIGN)
     target = aligned(tl.load(segment + START), BUFFER_ALIGN) + first_bag * stride + lane * stride
-    store_floats(out + target, tl.program_id(1) * COLUMNS, width, live & ~long, total, ALIGN)
+    if BUFFER_ALIGN == 8:
+        tl.store(out + target + column, rounded_for(out, total), live & ~long & (column < width))
+    else:
+        store_floats(out + target, tl.program_id(1) * COLUMNS, width, live & ~long, total, ALIGN)
     if tl.program_id(1) == 0:
         count_faults(counters + _BAD_IDS, faults)
 
@@ -237,6 +245,6 @@ def _pool_long(
 
         pooled = tl.sum(total, 0) / tl.where(tl.load(segment + MEAN) != 0, length, 1).to(tl.float32)
         target = out + tl.load(segment + START) + bag * tl.load(segment + STRIDE)
-        tl.store(target + column, pooled, mine & (column < width))
+        tl.store(target + column, rounded_for(out, pooled), mine & (column < width))
         if tl.program_id(1) == 0:
             count_faults(counters + _BAD_IDS, faults)

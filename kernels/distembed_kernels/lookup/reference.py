@@ -7,11 +7,12 @@ from distembed_kernels.tables import Tables
 
 def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> None:
     ids, offsets, weights, segments, _ = bags
-    out.zero_()
+    sums = out.zero_().float()
     for segment, position, bag, factor, bad in walk(ids, offsets, segments.array, tables.rows.tolist()):
         table, _, count, start, stride, _ = segment
         rows = tables[table].weight[ids[position]].float()
         scale = factor if weights is None else factor * weights[position]
-        block(out, start, stride, count, rows.shape[1]).index_add_(0, bag, rows * scale[:, None])
+        block(sums, start, stride, count, rows.shape[1]).index_add_(0, bag, rows * scale[:, None])
         if faults is not None:
             faults[BAD_IDS] += bad
+    out.copy_(sums)

@@ -68,7 +68,7 @@ def _options(kind: tiling.Kind) -> dict[str, int]:
 
 
 @triton.jit
-def _piece_size(length: tl.tensor) -> tl.tensor:
+def piece_size(length: tl.tensor) -> tl.tensor:
     return tl.maximum((length + _MOST_PIECES - 1) // _MOST_PIECES, _SMALLEST_PIECE)
 
 
@@ -108,7 +108,7 @@ def sum_pieces(
     if (run < tl.load(bounds)) | (run >= tl.load(bounds + table_count)):
         return
     run_start, run_stop = tl.load(starts + run), tl.load(starts + run + 1)
-    size = _piece_size(run_stop - run_start)
+    size = piece_size(run_stop - run_start)
     start = run_start + (slot - run_start // LONG).to(tl.int64) * size
     if (run_stop - run_start < LONG) | (start >= run_stop):
         return
@@ -144,7 +144,7 @@ def sum_runs(
     long, count = length >= LONG, length
     most = tl.max(length)
     if most >= LONG:  # keeps the division off the common path
-        count = tl.where(long, (length - 1) // _piece_size(length) + 1, length)
+        count = tl.where(long, (length - 1) // piece_size(length) + 1, length)
         most = tl.max(count)
     first = tl.where(long, start // LONG, start)  # a slot or an entry: one register serves for both
     total = tl.full((start.shape[0], column.shape[1]), 0, tl.float32)

@@ -1,0 +1,124 @@
+"""What a backward keeps of an output's gradient until `step()`, since the caller may refill its buffer.
+
+That is a float32 copy, or for a large sequence lookup one sum per distinct row. A batch of histories or of
+tokens repeats its ids many times, so those sums are a small part of the gradient.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distembed.lookup.batch import Batch
+from distembed.lookup.spec import Spec
+from distembed.table.bags import consecutive_spans, one_id_bags
+from distembed.table.table_set import Gradient, TableSet
+from distembed_kernels.blocks import Blocks, sum_blocks
+from distembed_kernels.fault_words import MALFORMED
+from distembed_kernels.memory import Download, allocate, is_capturing, scratch
+from distembed_kernels.segments import BAGS, START, STRIDE, Bags, Segments, int_array, prefix_sum
+from distembed_kernels.sum_by_row import sum_by_row
+from distembed_kernels.tables import TableShapes
+from distembed_kernels.unique import RowBlocks, Unique, unique
+from distembed_kernels.update import sort_runs
+
+if TYPE_CHECKING:
+    from distembed_kernels.gpu.runs import Runs
+
+# In the output's dtype and with any strides. A sequence lookup of several features has a vector for each.
+OutputGradient = Tensor | Sequence[Tensor]
+
+# Values of an output. Below these, a copy takes less time than the calls that would save it.
+LEAST_SUMMED_ON_CPU, LEAST_SUMMED_ON_ACCELERATOR = 2**19, 2**22
+
+
+def as_floats(grad: OutputGradient) -> Tensor:
+    """As one contiguous float32 tensor, which may be `grad` itself."""
+    if not isinstance(grad, Tensor):
+        grad = torch.cat(list(grad))
+    return grad if grad.dtype == torch.float32 and grad.is_contiguous() else _contiguous(grad, torch.float32)
+
+
+def as_parts(grad: OutputGradient) -> list[Tensor]:
+    """As `sum_by_row` takes it."""
+    parts = [grad] if isinstance(grad, Tensor) else grad
+    return [each if each.is_contiguous() else _contiguous(each, each.dtype) for each in parts]
+
+
+def _contiguous(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    return allocate(grad.shape, dtype, grad.device).copy_(grad)
+
+
+def copy_gradient(batch: Batch, grad: OutputGradient, runs: "Runs | None") -> tuple[Bags, Tensor]:
+    """A float32 copy, and its bags. One whose rows the update will read many times is laid out feature by
+    feature: strided rows would crowd into a few sets of the CPU's cache."""
+    bags, size = batch.bags, batch.bags.segments.size
+    if not isinstance(grad, Tensor):
+        return bags, torch.cat(list(grad)).float()
+    if size <= 2**16 or not grad.is_cpu:
+        return bags, grad.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    copy = scratch(size, torch.float32, grad.device)
+    if runs is not None or not batch.spec.pooled or bags.ids.numel() <= 2 * bags.offsets.numel():
+        return bags, copy.view(grad.shape).copy_(grad)
+    segments, blocks = bags.segments.plan(_by_feature, batch.spec)
+    sum_blocks(as_floats(grad), copy, blocks, None, bags.backend)
+    return bags._replace(segments=segments), copy
+
+
+def _by_feature(segments: Segments, spec: Spec) -> tuple[Segments, Blocks]:
+    old, new, widths = segments.array, segments.array.copy(), np.array(spec.feature_widths)
+    new[:, START], new[:, STRIDE] = prefix_sum(old[:, BAGS] * widths)[:-1], widths
+    blocks = int_array(old[:, START], old[:, STRIDE], new[:, START], widths, old[:, BAGS], widths, -1)
+    return Segments(new, segments.size), Blocks(blocks)
+
+
+def is_summed(bags: Bags, tables: TableSet) -> bool:
+    """Whether a sequence lookup keeps sums. A CUDA graph cannot: their number changes with the batch."""
+    if bags.ids.is_cpu:
+        return bags.segments.size >= LEAST_SUMMED_ON_CPU
+    is_large = bags.segments.size >= LEAST_SUMMED_ON_ACCELERATOR
+    return is_large and not tables.in_captured_step and not is_capturing(tables.device)
+
+
+class DistinctRows(NamedTuple):
+    """The distinct ids of a sequence lookup in a world of one.
+
+    An accelerator finds them ahead of the lookup. So their number has reached the host long before backward
+    needs it to allocate the sums, and that wait never leaves the device idle.
+    """
+
+    mask: int  # of the tables whose ids these are
+    bags: Bags  # the lookup's, with those tables' segments alone
+    found: Unique  # a dynamic table's ids are positions in `bags`
+    bounds: Download  # of `found`
+
+    @classmethod
+    def find(cls, tables: TableSet, bags: Bags, mask: int) -> "DistinctRows":
+        bags = numbered = bags._replace(segments=tables.segments_of(bags.segments, mask))
+        rows: Sequence[int] = [len(shard.rows) for shard in tables.shards]
+        if tables.dynamic is not None:
+            numbered, shapes = tables.dynamic.numbered(bags, tables.descriptors)
+            rows = shapes.rows.tolist()
+        unread_faults = bags.ids.new_empty(MALFORMED, dtype=torch.int64)  # the lookup counts bad ids
+        found = unique(numbered, RowBlocks(rows, prefix_sum(rows)), torch.int64, unread_faults)
+        return cls(mask, bags, found, Download(found.bounds))
+
+    def summed(self, tables: TableSet, grad: OutputGradient) -> Gradient:
+        """A gradient in which each id occurs once."""
+        bounds, widths = self.bounds.wait(), tables.descriptors.widths
+        counts, ids = np.diff(bounds), self.found.ids[: int(bounds[-1])]
+        sums = scratch(int(counts @ widths), torch.float32, tables.device)
+        numbered = self.bags._replace(ids=self.found.inverse)
+        sum_by_row(TableShapes(counts, widths), numbered, as_parts(grad), sums, self.found.runs)
+
+        spans = consecutive_spans(counts)
+        if tables.dynamic is not None:
+            parts = zip(tables.shards, ids.split_with_sizes(counts.tolist()), strict=True)
+            ids = torch.cat([part if shard.index is None else self.bags.ids[part] for shard, part in parts])
+        bags = one_id_bags(ids, counts, widths, self.bags.backend)
+        # The update finds the rows of dynamic and cached tables again, now once for each id.
+        is_sorted = tables.dynamic is None and not tables.cached
+        runs = sort_runs(bags, tables.descriptors, distinct=True) if is_sorted and len(ids) else None
+        return tables.part_of(Gradient(tables.all, bags, sums, spans=spans, runs=runs), self.mask)

@@ -1,0 +1,40 @@
+"""Rounds float32 vectors to the nearest half-precision values for Numba, as torch's casts do."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from distembed_kernels.cpu import simd
+
+
+@intrinsic
+def _store_rounded(_: Any, address: Any, vector: Any, code: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        (start, floats, found), lanes, word = values, vector.lanes, ir.IntType(32)
+        halves = ir.VectorType(ir.IntType(16), lanes)
+        target = builder.inttoptr(start, halves.as_pointer())
+
+        def each(value: int) -> Any:
+            return simd.splat(builder, word(value), lanes)
+
+        with builder.if_else(builder.icmp_signed("==", found, found.type(simd.FLOAT16))) as (half, brain):
+            with half:
+                rounded = builder.fptrunc(floats, ir.VectorType(ir.HalfType(), lanes))
+                builder.store(builder.bitcast(rounded, halves), target, align=2)
+            with brain:
+                bits = builder.bitcast(floats, ir.VectorType(word, lanes))
+                to_even = builder.add(builder.and_(builder.lshr(bits, each(16)), each(1)), each(0x7FFF))
+                rounded = builder.lshr(builder.add(bits, to_even), each(16))
+                rounded = builder.select(builder.fcmp_unordered("uno", floats, floats), each(0x7FC0), rounded)
+                builder.store(builder.trunc(rounded, halves), target, align=2)
+
+    return types.void(types.int64, vector, types.int64), emit
+
+
+@simd.inline
+def store_rounded_tile(address: int, columns: int, lanes: int, low: Any, high: Any, code: int) -> None:
+    """`simd.store_tile` for a `code` of `FLOAT16` or `BFLOAT16`."""
+    _store_rounded(address, low, code)
+    _store_rounded(address + 2 * (columns - lanes), high, code)

@@ -1,0 +1,74 @@
+"""On an accelerator, a large sequence lookup finds its distinct ids ahead, and sums its gradient by them."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+import distembed as de
+from distembed.lookup import output_gradient
+from tests.support import dynamic_scenario, stand_in
+from tests.support.batches import bags
+from tests.support.dynamic_scenario import DynamicTable
+from tests.support.scenario import Scenario, Table, check, train
+
+TABLES = (Table("a", 5, 8, sequences=("a0", "a1")), Table("b", 30, 3, sequences=("b0",)))
+
+
+def always_summed(group, device, function, scenario, *args):
+    with mock.patch.object(output_gradient, "LEAST_SUMMED_ON_ACCELERATOR", 0):
+        return function(group, replace(scenario, device=str(device)), *args)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"pipeline": True, "host_batches": True, "clip": 0.5, "sizes": ((3,), (0,), (2,))},
+        pytest.param({"micro_batches": 2, "frozen": ("b",), "sizes": ((3,),)}, marks=pytest.mark.slow),
+        pytest.param({"variable": True, "prefetch": True, "sizes": ((3,), (2,))}, marks=pytest.mark.slow),
+        pytest.param({"plan": {"storage": {"a": de.Host(5)}}, "sizes": ((3,), (2,))}, marks=pytest.mark.slow),
+    ],
+)
+def test_training_equals_the_oracle(on_device, settings):
+    check(
+        lambda world, _, each: on_device(world, always_summed, train, each), 1, Scenario(TABLES, **settings)
+    )
+
+
+@pytest.mark.slow
+def test_a_dynamic_table_equals_the_oracle(on_device):
+    tables = (DynamicTable("a", 9, 4, ("a0",), ("a1", "a2"), capacity=12), TABLES[1])
+    scenario = Scenario(tables, sizes=((3,), (2,)), clip=0.5)
+    dynamic_scenario.check(lambda world, *rest: on_device(world, always_summed, *rest), [(1, scenario)])
+
+
+def one_step(group, scenario, ids):
+    config = de.EmbeddingConfig(4, 8, "t", weight_init_min=1, weight_init_max=1)
+    model = de.EmbeddingCollection([config], output_dtype=torch.bfloat16)
+    model = de.shard(model, group=group, device=scenario.device)
+    optimizer, batch, error = de.optim.SGD(model, lr=1), bags(t=[ids]).to(scenario.device), None
+    with stand_in.watch() as trace:
+        rows = model(batch)["t"].values()
+        stand_in.mark("backward")
+        rows.backward(rows.detach())
+    kept = sum(each.values().numel() for each in model._lookup.tables.pending)
+    try:
+        optimizer.step()
+    except de.InputError as raised:
+        error = str(raised)
+    return trace, kept, error, de.read_rows(model, "t", torch.arange(4))[:, 0].tolist()
+
+
+def test_backward_waits_only_for_a_sort_that_was_queued_before_the_lookup(on_stand_in):
+    ((trace, kept, error, rows),) = on_stand_in(1, always_summed, one_step, Scenario(), [2, 0, 2, 2])
+    assert (kept, error, rows) == (2 * 8, None, [0, 1, -2, 1])
+    names, (backward,) = [each.name for each in trace[:]], trace.positions("mark", "backward")
+    assert names.index("triton _arrange") < names.index("triton _pool") < backward
+    assert [each.kind for each in trace[backward:]].count("host wait") <= 1
+    assert not [name for name in names[backward:] if "sort" in name or "_to_copy" in name]
+
+
+def test_a_bad_id_changes_no_row(on_stand_in):
+    ((_, _, error, rows),) = on_stand_in(1, always_summed, one_step, Scenario(), [2, 4, 2])
+    assert "id 4 is out of range" in error and rows == [1] * 4
