@@ -1,6 +1,7 @@
 """`distembed train` on two ranks of an accelerator."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,27 @@ def test_the_command_on_two_ranks_equals_one_cpu(real_gpu, tmp_path):
         printed, _ = map(finish, processes)
     assert f"2 rank(s) on {'cuda' if real_gpu else stand_in.NAME}, triton kernels" in printed
     assert summary(tmp_path / "device")["steps"] == 3
+    assert_same_run(tmp_path / "device", tmp_path / "cpu", tolerance=1e-5)
+
+
+def printed_by_a_run(group, device, *arguments):
+    with redirect_stdout(printed := StringIO()), redirect_stderr(printed):
+        run.train(config_for(*split_arguments(arguments)), Job(device, group))
+    return printed.getvalue()
+
+
+def test_a_captured_run_equals_one_on_the_cpu_which_can_also_resume_it(on_device, tmp_path):
+    settings = (
+        *(each for each in TINY if not each.startswith(("sharding", "optimizer"))),
+        "train={capture: true, max_steps: 5, eval_every: 9}",
+        "optimizer={warmup_steps: 9, max_grad_norm: 1, dense: {name: Adam, lr: 0.1, options: {eps: 0.01}}}",
+    )
+    (printed,) = on_device(1, printed_by_a_run, *settings, f"output={tmp_path / 'device'}")
+    assert "train.capture: 3 steps replayed, 2 eager" in printed
+    train(None, *settings, "train.device=cpu", f"output={tmp_path / 'cpu'}")
+    assert_same_run(tmp_path / "device", tmp_path / "cpu", tolerance=1e-5)
+    for name in ("device", "cpu"):
+        train(None, f"resume={tmp_path / name}", "train={max_steps: 6, device: cpu}")
     assert_same_run(tmp_path / "device", tmp_path / "cpu", tolerance=1e-5)
 
 

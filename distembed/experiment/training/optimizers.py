@@ -1,8 +1,10 @@
 """The two optimizers that a config names, and their learning rates over time."""
 
+import inspect
 import math
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import nn
@@ -34,20 +36,42 @@ def _find(key: str, module: ModuleType, name: str) -> type[Optimizer]:
     raise ConfigError(f"optimizer.{key}.name is {name!r}; {suggestion(name, classes)}")
 
 
-def _build(key: str, kind: Callable[..., Optimizer], target: object, config: OptimizerConfig) -> Optimizer:
+def _build(
+    key: str, kind: Callable[..., Optimizer], target: object, config: OptimizerConfig, **defaults: Any
+) -> Optimizer:
     options = {name: tuple(v) if isinstance(v, list) else v for name, v in config.options.items()}
     try:
-        return kind(target, lr=config.lr, **options)
+        return kind(target, **{"lr": config.lr, **defaults}, **options)
     except de.PlanError:
         raise
     except (TypeError, ValueError) as error:
         raise ConfigError(f"optimizer.{key}.options: {error}") from None
 
 
+def _capture_options(kind: type[Optimizer], config: OptimizersConfig, device: torch.device) -> dict[str, Any]:
+    """The arguments that put a dense optimizer's step count, and a rate that changes, on the device."""
+    accepted, options = inspect.signature(kind).parameters, dict[str, Any]()
+    if config.warmup_steps or config.decay != "none":
+        options["lr"] = torch.tensor(config.dense.lr, device=device)
+    if options or kind is not torch.optim.SGD:
+        options["capturable" if "capturable" in accepted else "fused"] = True
+    return {name: value for name, value in options.items() if name == "lr" or name not in config.dense.options}
+
+
+def _keep_implementation(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """A hook for loading. A checkpoint may come from a run with another `train.capture` or device."""
+    saved["param_groups"] = [
+        {**theirs, **{name: own[name] for name in ("lr", "capturable", "fused") if name in own}}
+        for own, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=False)
+    ]
+
+
 class Optimizers:
     """Rates are a function of the step alone, so a resumed run needs no scheduler state."""
 
-    def __init__(self, config: OptimizersConfig, model: nn.Module, last_step: int) -> None:
+    def __init__(
+        self, config: OptimizersConfig, model: nn.Module, last_step: int, capturable: bool = False
+    ) -> None:
         self.config, self.model, self.last_step = config, model, last_step
         if "tables" in config.tables.options:
             raise ConfigError("optimizer.tables.options.tables would leave the other tables untrained")
@@ -59,7 +83,10 @@ class Optimizers:
         self.peak_rates = {self.tables: config.tables.lr}
         # A sharded table shows up as a parameter with no elements.
         if parameters := [parameter for parameter in model.parameters() if parameter.numel() > 0]:
-            dense = _build("dense", _find("dense", torch.optim, config.dense.name), parameters, config.dense)
+            kind = _find("dense", torch.optim, config.dense.name)
+            options = _capture_options(kind, config, parameters[0].device) if capturable else {}
+            dense = _build("dense", kind, parameters, config.dense, **options)
+            dense.register_load_state_dict_pre_hook(_keep_implementation)
             self.peak_rates[dense] = config.dense.lr
         self.combined = de.optim.Combined(*self.peak_rates)
 
