@@ -1,12 +1,13 @@
 """Everything that rests on torch's private hooks. Check this file first on a new torch release."""
 
+import dataclasses
 import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -56,6 +57,23 @@ def runs_directly(tensor: Tensor) -> bool:
 def is_exporting() -> bool:
     """`torch.compiler.is_exporting`, which in torch 2.11 is also true under `torch.compile`."""
     return torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting()
+
+
+def traces_without_breaks() -> bool:
+    """Whether `torch.compile` is tracing a region that cannot have a graph break, such as a checkpointed
+    block. If so, it lets the graph have sizes that depend on the data, as `fullgraph=True` does."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    graph = InstructionTranslator.current_tx().output
+    if graph.current_tracer.parent is None:
+        return False
+    allowed = {"allow_scalar_outputs": True, "allow_dynamic_output_shape_ops": True}
+    graph.shape_env.settings = dataclasses.replace(graph.shape_env.settings, **allowed)
+    return True
+
+
+# `torch.compiler.assume_constant_result`, without importing the compiler: it is called rather than traced.
+traces_without_breaks._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def profiler_range(name: str) -> AbstractContextManager[object]:
@@ -110,6 +128,22 @@ def calling_optimizer(frame: FrameType | None) -> tuple[torch.optim.Optimizer, s
         return None
     owner = frame.f_locals.get("self")
     return (owner, frame.f_code.co_name) if isinstance(owner, torch.optim.Optimizer) else None
+
+
+class StateDictCall(NamedTuple):
+    loading: dict[str, Any]  # the optimizers' state as the user gave it; empty when it is being saved
+    flattens: bool
+
+
+def distributed_state_dict_call() -> StateDictCall | None:
+    """The call of torch's `get_state_dict` or `set_state_dict` that this thread is inside, if any."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name in ("_get_optim_state_dict", "_load_optim_state_dict"):
+            variables = frame.f_locals
+            return StateDictCall(
+                variables.get("state_dict", {}), variables["info"].flatten_optimizer_state_dict
+            )
+    return None
 
 
 def fsdp_exclusion(attribute: str) -> tuple[dict[str, None], list[int]] | None:

@@ -391,6 +391,8 @@ def _check_model(model: nn.Module) -> list[Any]:
     """Raises for a model whose step needs the host. Returns the sets of its sharded tables."""
     if (size := ranks_of(model).size) > 1:
         raise RuntimeError(f"a step over several ranks cannot be captured, and this model is on {size}")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise RuntimeError("DDP's collectives cannot be captured; on one rank, use the model without it")
     for collection in model.modules():
         if not isinstance(collection, TableCollection):
             continue

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from distembed._torch import eager, is_exporting, version_of
+from distembed._torch import eager, is_exporting, traces_without_breaks, version_of
 from distembed.errors import InputError
 from distembed.jagged import is_batch
 from distembed.lookup.batch import Sequences
@@ -278,7 +278,7 @@ class TableCollection(Collection):
         if self.plan is not None and is_exporting():
             raise RuntimeError("torch.export cannot see a sharded table's rows; use distembed.export")
         # A graph break lets the ranks' exchange overlap the dense layers, but a checkpointed block has none.
-        breaks = self.exchanges and not compiled.in_checkpoint()
+        breaks = self.exchanges and not traces_without_breaks()
         if breaks or not is_batch(features) or type(features.values()) is StaticIds:
             return self._look_up_outside_graph(features)
         if self._batch_device is not None:

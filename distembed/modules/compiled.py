@@ -35,10 +35,6 @@ def name_lookup(lookup: Lookup) -> str:
     return f"{number}:{lookup.spec.to_json()}"
 
 
-def in_checkpoint() -> bool:
-    return False
-
-
 def run(lookup: str, inputs: Inputs, parameters: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The flat output, and the three tensors of `Sequences`, which are empty for pooled bags."""
     tensors = inputs.weights, inputs.values, inputs.lengths, inputs.offsets, inputs.inverse

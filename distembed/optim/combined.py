@@ -1,15 +1,25 @@
 """Several optimizers behind one, for schedulers, scalers, checkpoints and frameworks that expect one."""
 
-from collections import ChainMap
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
 from torch.optim import Optimizer
 
-from distembed._torch import load_state_dict_hooks, state_dict_hooks
+from distembed._torch import distributed_state_dict_call, load_state_dict_hooks, state_dict_hooks
 from distembed.errors import CheckpointError
 from distembed.optim.optimizer import TableOptimizer, refuse_torch_scaler, with_ctrl_c_deferred
+
+
+class _State(dict[torch.Tensor, Any]):
+    """Lists the dense optimizers' state, and answers for other parameters too, as torch's `state` does."""
+
+    def __init__(self, dense: list[Optimizer], for_tables: list[TableOptimizer]) -> None:
+        super().__init__(item for each in dense for item in each.state.items())
+        self._of_tables = dict(item for each in for_tables for item in each.state.items())
+
+    def __missing__(self, parameter: torch.Tensor) -> dict[str, Any]:
+        return self._of_tables.get(parameter, {})
 
 
 class Combined(Optimizer):
@@ -42,9 +52,9 @@ class Combined(Optimizer):
         return [group for each in self.optimizers for group in each.param_groups]
 
     @property
-    def state(self) -> ChainMap[torch.Tensor, Any]:  # type: ignore[override]
-        """The dense optimizers'. While it is empty, torch.distributed.checkpoint knows to have it made."""
-        return ChainMap(*(dict(each.state) for each in self._dense))
+    def state(self) -> dict[torch.Tensor, Any]:  # type: ignore[override]
+        """Empty until the dense optimizers have state, so that torch.distributed.checkpoint has it made."""
+        return _State(self._dense, self._for_tables)
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
         raise TypeError("add the group to one of this Combined's `optimizers`")
@@ -93,12 +103,17 @@ class Combined(Optimizer):
         for hook in before:
             hook(self)
         whole: dict[str, Any] = {"state": {}, "param_groups": []}
-        first = 0
+        parameters = [each for group in self.param_groups for each in group["params"]]
+        numbers, first = list(range(len(parameters))), 0
+        if distributed_state_dict_call():  # it knows a placeholder that two members hold by its last number
+            last = dict(zip(parameters, numbers, strict=True))
+            numbers = [last[each] for each in parameters]
         for each in self.optimizers:
             own = each.state_dict()
-            whole["state"] |= {first + key: value for key, value in own["state"].items()}
+            whole["state"] |= {numbers[first + key]: value for key, value in own["state"].items()}
             for group in own["param_groups"]:
-                whole["param_groups"].append({**group, "params": [first + key for key in group["params"]]})
+                keys = [numbers[first + key] for key in group["params"]]
+                whole["param_groups"].append({**group, "params": keys})
             first += sum(len(group["params"]) for group in own["param_groups"])
         for hook in after:
             whole = hook(self, whole) or whole

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from distembed._torch import eager, load_state_dict_hooks, profiler_range, pytree
 from distembed.errors import CheckpointError
+from distembed.table.dense_optimizers import own_groups
 from distembed.table.gradients import check_batches
 from distembed.table.module import find_table_modules
 from distembed.table.state_dict import as_tensor, prepare_copy
@@ -108,8 +109,6 @@ class TableOptimizer(torch.optim.Optimizer):
         self._read_counts()
         self.param_groups.append({"params": [self._table_modules[name].weight for name in names], **group})
         self.tables |= {name: self._table_modules[name].table for name in names}
-        # torch.distributed.checkpoint steps an optimizer that seems to have no state yet.
-        self.state.update({self._table_modules[name].weight: {} for name in names})
         if self._rule is not None:
             self._take([self._table_modules[name].table for name in names])
             self._prepare_updates()
@@ -162,7 +161,7 @@ class TableOptimizer(torch.optim.Optimizer):
         for hook in before:
             saved = dict(saved)
             saved = hook(self, saved) or saved
-        groups = saved["param_groups"]
+        groups = own_groups(saved["param_groups"], for_tables=True)
         moments: dict[str, dict[str, Any]] = {}
         for group in groups:
             names, keys = group.get("tables", ()), group["params"]
@@ -373,6 +372,8 @@ class TableOptimizer(torch.optim.Optimizer):
         self._rule = rule
         for table in tables:
             table.assign(self._token, rule, self._step if self.in_backward else None)
+            # torch.distributed.checkpoint reads the moments' names here, and steps an optimizer with none.
+            self.state[self._table_modules[table.name].weight] = dict.fromkeys(_moment_axes(rule))
 
 
 def refuse_torch_scaler(optimizer: torch.optim.Optimizer) -> None:

@@ -20,6 +20,7 @@ from distembed._torch import (
     pytree,
     register_for_foreach,
 )
+from distembed.table.dense_optimizers import watch_dense_optimizer
 from distembed.table.placeholder_grad import PendingGrad, function_name
 from distembed.table.table import ShardedTable, masks_by_set
 
@@ -45,6 +46,7 @@ _NEED_ROWS = frozenset(
     "embedding embedding_bag index_select gather take isclose allclose".split()
 )
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
+_GET_IS_LEAF = Tensor.is_leaf.__get__  # type: ignore[attr-defined]
 _HOOKS = frozenset(["register_hook", "register_post_accumulate_grad_hook"])
 _CHANGE_NO_VALUE = frozenset(["requires_grad_", "detach_", "share_memory_"])
 _IN_PLACE = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"])
@@ -72,6 +74,8 @@ class NoRows(Tensor):
                 return func(*args, **kwargs)
             if func == _GET_GRAD and isinstance(args[0], Placeholder):
                 return args[0].visible_grad(sys._getframe(1))
+            if func == _GET_IS_LEAF and (caller := calling_optimizer(sys._getframe(1))) is not None:
+                watch_dense_optimizer(caller[0])  # `add_param_group` is checking its parameters
             return _checked(func, args, kwargs)
 
     def __format__(self, spec: str) -> str:

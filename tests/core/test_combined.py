@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import distembed as de
 from tests.support.batches import one_hot
@@ -84,15 +84,42 @@ def test_tables_step_first_and_a_closure_runs_once():
     assert events == ["closure", "tables", "dense"]
 
 
-def test_torchs_distributed_checkpoint_makes_the_dense_state_and_resumes():
-    (model, optimizers), (twin, others) = build(), build()
-    combined, restored = de.optim.Combined(*optimizers), de.optim.Combined(*others)
-    train(model, [combined], 2)
-    saved, fresh = copy.deepcopy(get_state_dict(model, combined)), get_state_dict(twin, restored)
-    assert saved[1]["state"].keys() == fresh[1]["state"].keys() and others[1].param_groups[0]["step"] == 0
-    set_state_dict(twin, restored, model_state_dict=saved[0], optim_state_dict=saved[1])
-    train(model, [combined], 2)
-    train(twin, [restored], 2)
+def for_distributed_checkpoint(dense, everything, tables_first, combined, rates):
+    model, _ = build()
+    parameters = (model if everything else model[1]).parameters()
+    members = [getattr(torch.optim, dense)(parameters, lr=rates[0]), de.optim.Adam(model, lr=rates[1])]
+    members = members[::-1] if tables_first else members
+    return model, [de.optim.Combined(*members)] if combined else members
+
+
+@pytest.mark.parametrize("combined", [True, False])
+@pytest.mark.parametrize("tables_first", [True, False])
+@pytest.mark.parametrize(("dense", "everything"), [("Adam", False), ("Adam", True), ("Adagrad", True)])
+def test_torchs_distributed_checkpoint_resumes_each_optimizer(dense, everything, tables_first, combined):
+    model, optimizers = for_distributed_checkpoint(dense, everything, tables_first, combined, (0.02, 0.1))
+    twin, others = for_distributed_checkpoint(dense, everything, tables_first, combined, (1.0, 2.0))
+    train(model, optimizers, 2)
+    saved, fresh = copy.deepcopy(get_state_dict(model, optimizers)), get_state_dict(twin, others)
+    assert saved[1]["state"].keys() == fresh[1]["state"].keys()
+    assert [group["step"] for group in fresh[1]["param_groups"] if "tables" in group] == [0]
+    set_state_dict(twin, others, model_state_dict=saved[0], optim_state_dict=saved[1])
+    train(model, optimizers, 2)
+    train(twin, others, 2)
+    assert_same(model, twin)
+
+
+@pytest.mark.parametrize("combined", [True, False])
+def test_a_flat_state_dict_needs_one_optimizer_for_each_parameter(combined):
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    with pytest.raises(RuntimeError, match="only the parameters whose numel"):
+        get_state_dict(*for_distributed_checkpoint("Adam", True, True, combined, (1, 2)), options=options)
+    model, optimizers = for_distributed_checkpoint("Adam", False, True, combined, (0.02, 0.1))
+    twin, others = for_distributed_checkpoint("Adam", False, True, combined, (1.0, 2.0))
+    train(model, optimizers, 2)
+    saved = copy.deepcopy(get_state_dict(model, optimizers, options=options))
+    set_state_dict(twin, others, model_state_dict=saved[0], optim_state_dict=saved[1], options=options)
+    train(model, optimizers, 2)
+    train(twin, others, 2)
     assert_same(model, twin)
 
 

@@ -65,6 +65,44 @@ def test_the_dense_part_wrapped(ranks, how):
     ranks(2, wrapped, how)
 
 
+class Block(Model):
+    """Pooled and sequence lookups between dense layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows = de.EmbeddingCollection([de.EmbeddingConfig(9, 8, "c", feature_names=["b", "a"])])
+
+    def forward(self, batch):
+        rows = self.rows(batch)
+        return self.top(self.tables(batch).values() + rows["a"].values() + rows["b"].values().sum(0)).sum()
+
+
+def compiled_and_checkpointed(group):
+    def backend(graph, inputs):
+        parts = [each for each in graph.modules() if isinstance(each, torch.fx.GraphModule)]
+        linears.extend(node for each in parts for node in each.graph.nodes if "linear" in str(node.target))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch._dynamo.reset()
+    plain, model, linears = Block(), de.shard(Block(), group=group, device="cpu"), []
+    runner = torch.compile(lambda batch: checkpoint(model, batch, use_reentrant=False), backend=backend)
+    optimizers = de.optim.SGD(model, 0.1), torch.optim.SGD(plain.parameters(), 0.1)
+    plain.top.requires_grad_(False)
+    for step in range(2):
+        batches = [bags(a=[[rank], [8]], b=[[step + 3] * (rank + 1), []]) for rank in range(2)]
+        runner(batches[group.rank()]).backward()
+        (sum(map(plain, batches)) / 2).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(de.full_state_dict(model), dict(plain.state_dict()))
+    return len(linears)
+
+
+def test_the_dense_layers_of_a_checkpointed_block_are_compiled(ranks):
+    assert ranks(2, compiled_and_checkpointed) == [2, 2]
+
+
 def train_compiled(scenario, sharded, backend):
     """Trains a compiled model beside an eager one, and returns the number of graphs compiled."""
 

@@ -62,7 +62,7 @@ def test_a_captured_run_equals_one_on_the_cpu_which_can_also_resume_it(on_device
         "optimizer={warmup_steps: 9, max_grad_norm: 1, dense: {name: Adam, lr: 0.1, options: {eps: 0.01}}}",
     )
     (printed,) = on_device(1, printed_by_a_run, *settings, f"output={tmp_path / 'device'}")
-    assert "train.capture: 3 steps replayed, 2 eager" in printed
+    assert "train.capture: 3 replayed, 2 eager" in printed
     train(None, *settings, "train.device=cpu", f"output={tmp_path / 'cpu'}")
     assert_same_run(tmp_path / "device", tmp_path / "cpu", tolerance=1e-5)
     for name in ("device", "cpu"):

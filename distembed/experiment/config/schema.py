@@ -190,6 +190,7 @@ class TrainConfig:
     patience: int | None = _at_least(1, 8)
     log_every: int = _at_least(1, 50)
     prefetch: bool = True
+    capture: bool = False
     device: str = _one_of("auto", "cpu", "cuda")
     timeout: float | None = _at_least(1, None)  # seconds; null keeps torch's
     tensorboard: bool = False

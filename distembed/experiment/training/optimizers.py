@@ -55,7 +55,9 @@ def _capture_options(kind: type[Optimizer], config: OptimizersConfig, device: to
         options["lr"] = torch.tensor(config.dense.lr, device=device)
     if options or kind is not torch.optim.SGD:
         options["capturable" if "capturable" in accepted else "fused"] = True
-    return {name: value for name, value in options.items() if name == "lr" or name not in config.dense.options}
+    return {
+        name: value for name, value in options.items() if name == "lr" or name not in config.dense.options
+    }
 
 
 def _keep_implementation(optimizer: Optimizer, saved: dict[str, Any]) -> None:

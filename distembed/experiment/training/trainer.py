@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -49,22 +49,20 @@ class Trainer:
         self.schedule = Schedule(config, task.samples(dataset), self.batch_size, task.validations_per_epoch)
         if config.train.capture and isinstance(task, Ranking):
             raise ConfigError(
-                f"train.capture needs batches of one shape, but those of the task {task.kind} differ in their "
-                "number of items; drop it"
+                f"train.capture needs batches of one shape, but those of the task {task.kind} differ in "
+                "their number of items; drop it"
             )
-        self._captures = config.train.capture and job.device.type != "cpu"
-        self.optimizers = Optimizers(config.optimizer, model, self.schedule.planned_steps, self._captures)
+        captures = config.train.capture and job.device.type != "cpu"
+        self.optimizers = Optimizers(config.optimizer, model, self.schedule.planned_steps, captures)
         self.parallel = (
-            model if job.group is None else DistributedDataParallel(model, process_group=job.group)
+            model if job.world_size == 1 else DistributedDataParallel(model, process_group=job.group)
         )
         # This rank's loss that `progress` has not counted yet.
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=job.device)
-        self._learn: Callable[[Any], Tensor] = self._forward_backward_update
-        if self._captures:
-            try:
-                self._learn = de.capture(self._learn, model, self.optimizers.combined)
-            except RuntimeError as error:
-                raise ConfigError(f"train.capture: {error}") from None
+        try:
+            self._captured = de.capture(self._learn, model, self.optimizers.combined) if captures else None
+        except RuntimeError as error:
+            raise ConfigError(f"train.capture: {error}") from None
         self._started_from: Location | None = None
         self._meter = Meter(model, job)
         self._evicts = any(
@@ -159,8 +157,9 @@ class Trainer:
                     self._validate()
                 self._save(checkpoints)
         checkpoints.wait()
-        if stats := getattr(self._learn, "stats", dict)():
-            say(self.job, f"train.capture: {counted(stats['replays'], 'step')} replayed, {stats['eager_steps']:,} eager")
+        if self._captured is not None:
+            steps = self._captured.stats()
+            say(self.job, f"train.capture: {steps['replays']:,} replayed, {steps['eager_steps']:,} eager")
         if progress.step < self.schedule.last_step:
             say(self.job, f"stopping early: {progress.stale} validations without a gain (train.patience)")
 
@@ -194,7 +193,7 @@ class Trainer:
         meter.start()
         ready: Iterable[Any] = until_interrupted()
         # A captured step checks a batch on the host, and copies it straight into its graph's buffers.
-        for batch in ready if self._captures else self.task.on_device(self.model, ready, self.job):
+        for batch in ready if self._captured else self.task.on_device(self.model, ready, self.job):
             self._interruptions.begin_step()
             self._profile.before_step(progress.step)
             self._step(batch)
@@ -248,11 +247,12 @@ class Trainer:
     def _step(self, batch: Any) -> None:
         self.job.seed(self.config.seed, self.progress.step)  # for dropout
         self.optimizers.set_rates(self.progress.step)
-        self.loss_sum += self._learn(batch)
+        self.loss_sum += (self._captured or self._learn)(batch)
         self.progress.loss_rows += batch.global_rows
         self.progress.step += 1
 
-    def _forward_backward_update(self, batch: Any) -> Tensor:
+    def _learn(self, batch: Any) -> Tensor:
+        """Forward, backward and the update. Returns the loss."""
         loss = self.task.loss(self.parallel, batch)
         # Gradients are averaged over ranks, so this is the global batch's mean however unevenly it is shared.
         (loss * (self.job.world_size / batch.global_rows)).backward()

@@ -1,0 +1,68 @@
+"""Keeps a table's optimizer state apart from that of a dense optimizer which holds the same placeholder.
+
+`torch.optim.Adam(model.parameters())` lists the tables' placeholders too. torch's `get_state_dict` and
+`set_state_dict` file state and settings by parameter name, so they would mix the two optimizers' up.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from distembed._torch import distributed_state_dict_call, state_dict_hooks
+
+
+def watch_dense_optimizer(optimizer: Optimizer) -> None:
+    """Called when one of torch's optimizers is given a placeholder."""
+    if _leave_out_tables not in state_dict_hooks(optimizer)[1]:
+        optimizer.register_state_dict_post_hook(_leave_out_tables)
+        optimizer.register_load_state_dict_pre_hook(_take_own_share)
+
+
+def own_groups(groups: list[dict[str, Any]], for_tables: bool) -> list[dict[str, Any]]:
+    """The groups that an optimizer was asked to load, as they were before `set_state_dict` merged them."""
+    call = distributed_state_dict_call()
+    if call is None or "param_groups" not in call.loading:
+        return groups
+    saved = [each for each in call.loading["param_groups"] if ("tables" in each) == for_tables]
+
+    def original(group: dict[str, Any]) -> dict[str, Any]:
+        names = set(group["params"])
+        best = max(saved, key=lambda each: len(names.intersection(each["params"])), default=group)
+        return {**best, "params": group["params"]} if names.intersection(best["params"]) else group
+
+    return list(map(original, groups))
+
+
+def _placeholder_keys(optimizer: Optimizer, groups: list[dict[str, Any]]) -> dict[Any, Tensor]:
+    """The optimizer's placeholders, by what the saved `groups` call them."""
+    pairs = zip(groups, optimizer.param_groups, strict=False)
+    named = (each for saved, live in pairs for each in zip(saved["params"], live["params"], strict=False))
+    return {key: parameter for key, parameter in named if hasattr(parameter, "placeholder")}
+
+
+def _leave_out_tables(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    if (call := distributed_state_dict_call()) is None:
+        return
+    for key, placeholder in _placeholder_keys(optimizer, state_dict["param_groups"]).items():
+        table = placeholder.table  # type: ignore[attr-defined]
+        if not table.set.assigned & table.bit:
+            continue
+        if call.flattens:
+            raise RuntimeError(
+                f"flatten_optimizer_state_dict keeps one optimizer's settings for each parameter, but both "
+                f"{type(optimizer).__name__} and the tables' optimizer hold table {table.name!r}; "
+                f"give {type(optimizer).__name__} only the parameters whose numel() is not 0"
+            )
+        state_dict["state"].pop(key, None)
+
+
+def _take_own_share(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    if distributed_state_dict_call() is None:
+        return
+    state_dict["param_groups"] = own_groups(state_dict["param_groups"], for_tables=False)
+    state = state_dict["state"] = dict(state_dict["state"])
+    for key, placeholder in _placeholder_keys(optimizer, state_dict["param_groups"]).items():
+        state.pop(key, None)
+        if placeholder in optimizer.state:  # Adagrad makes state for every parameter, and expects it
+            state[key] = optimizer.state[placeholder]

@@ -1,0 +1,156 @@
+"""What clears, clips or asks for gradients treats a sharded table's as it treats an unsharded one's."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+import distembed as de
+from tests.support.batches import one_hot
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.tables = de.EmbeddingBagCollection([de.EmbeddingBagConfig(9, 4, name) for name in "ab"])
+        self.head = nn.Linear(8, 2)
+
+    def forward(self, batch):
+        return 100 * self.head(self.tables(batch).values()).square().sum()
+
+
+def batch_of(rank, step=0):
+    return one_hot(a=[rank, step, 8], b=[step + 3, 1, 1])
+
+
+def wrap(model, wrapper, group):
+    if wrapper == "fsdp":
+        return fully_shard(model, mesh=DeviceMesh.from_group(group, "cpu"))
+    return nn.parallel.DistributedDataParallel(model, process_group=group)
+
+
+class Pair:
+    """A sharded model under a wrapper, and the unsharded one that sees all ranks' batches."""
+
+    def __init__(self, group=None, wrapper=None):
+        self.rank, self.world = (group.rank(), group.size()) if group else (0, 1)
+        self.plain, model = Model(), Model()
+        plan = de.plan(model, de.Topology(self.world), sharding={"a": "row_wise", "b": "data_parallel"})
+        self.model = de.shard(model, plan, group=group, device="cpu")
+        self.runner = wrap(self.model, wrapper, group) if wrapper else self.model
+        self.tables, self.dense = (
+            de.optim.SGD(self.model, 0.01),
+            torch.optim.SGD(self.runner.parameters(), 0.01),
+        )
+        self.plain_optimizer = torch.optim.SGD(self.plain.parameters(), 0.01)
+
+    def backward(self, step=0, factor=1.0):
+        (self.runner(batch_of(self.rank, step)) * factor).backward()
+        (sum(self.plain(batch_of(rank, step)) for rank in range(self.world)) * factor / self.world).backward()
+
+    def step_and_compare(self):
+        for optimizer in (self.dense, self.tables, self.plain_optimizer):  # the dense one clears first
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.testing.assert_close(de.full_state_dict(self.model), dict(self.plain.state_dict()))
+
+
+def set_to_none(model):
+    for parameter in model.parameters():
+        parameter.grad = None
+
+
+def skip_bad_steps(group, wrapper):
+    pair = Pair(group, wrapper)
+    for step, clear in enumerate(
+        [nn.Module.zero_grad, lambda model: model.zero_grad(set_to_none=False), set_to_none]
+    ):
+        pair.backward(step, torch.nan)
+        clear(pair.runner), pair.plain.zero_grad()
+        pair.backward(step + 1)
+        pair.step_and_compare()
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_a_wrappers_zero_grad_drops_a_skipped_batch(ranks, wrapper):
+    ranks(2, skip_bad_steps, wrapper)
+
+
+def clip_with_torch(group, wrapper):
+    pair = Pair(group, wrapper)
+    for step, options in enumerate([{}, {"foreach": False}, {"foreach": True}, {"norm_type": torch.inf}]):
+        pair.backward(step)
+        found, expected = (
+            nn.utils.clip_grad_norm_(each.parameters(), 1.0, **options) for each in (pair.runner, pair.plain)
+        )
+        torch.testing.assert_close(found.full_tensor() if hasattr(found, "full_tensor") else found, expected)
+        pair.step_and_compare()
+
+
+def test_torchs_clipping_covers_the_tables():
+    clip_with_torch(None, None)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_torchs_clipping_covers_the_tables_under_a_wrapper(ranks, wrapper):
+    ranks(2, clip_with_torch, wrapper)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.1),
+        lambda model: [each.grad.add_(torch.randn_like(each)) for each in model.parameters()],
+        lambda model: torch.cat([each.grad.flatten() for each in model.parameters()]),
+    ],
+)
+def test_what_needs_a_gradients_values_raises_and_changes_nothing(use):
+    pair = Pair()
+    pair.backward()
+    with pytest.raises(RuntimeError, match="table 'a' is sharded, so its `grad` has no values"):
+        use(pair.model)
+    pair.step_and_compare()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_asking_for_a_dense_gradient_trains_no_table(compiled):
+    pair = Pair()
+    runner = torch.compile(pair.model, backend="aot_eager", fullgraph=True) if compiled else pair.model
+    found = torch.autograd.grad(runner(batch_of(5)), [pair.model.head.weight])
+    torch.testing.assert_close(found, torch.autograd.grad(pair.plain(batch_of(5)), [pair.plain.head.weight]))
+    runner(batch_of(6)).backward(inputs=[pair.model.head.bias, pair.model.tables.embedding_bags["b"].weight])
+    pair.plain(batch_of(6)).backward(
+        inputs=[pair.plain.head.bias, pair.plain.tables.embedding_bags["b"].weight]
+    )
+    pair.step_and_compare()
+
+
+def misuse_under_fsdp(group):
+    pair = Pair(group, "fsdp")
+    weight = pair.model.tables.embedding_bags["a"].weight
+    with pytest.raises(RuntimeError, match="write_rows"):
+        nn.init.zeros_(weight)
+    with pytest.raises(RuntimeError, match="weight_decay"):
+        weight.square().sum().backward()
+    pair.backward()
+    pair.step_and_compare()
+
+
+def test_under_fsdp_a_table_still_refuses_initialisation_and_penalties(ranks):
+    ranks(2, misuse_under_fsdp)
+
+
+def sharded_over_fewer_ranks(group, wrapper):
+    own = [torch.distributed.new_group([rank]) for rank in range(group.size())][group.rank()]
+    model = de.shard(Model(), group=own, device="cpu")
+    de.optim.SGD(model, 0.1)
+    wrap(model, wrapper, group)
+    with pytest.raises(de.PlanError, match="replicas"):
+        model.tables(batch_of(0)).values().sum().backward()
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_copies_that_would_drift_apart_are_refused(ranks, wrapper):
+    ranks(3, sharded_over_fewer_ranks, wrapper)
