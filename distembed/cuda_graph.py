@@ -203,6 +203,8 @@ class CapturedStep:
             return self._warm_up(graph, batch, leaves, kind)
         for each in self._for_tables:
             each.write_settings()
+        for tables in self._sets:
+            tables.clear_inherited_moments()
         if graph.graph is None:
             self._capture(graph, batch, kind)
         graph.graph.replay()

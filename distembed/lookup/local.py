@@ -297,7 +297,7 @@ class _LocalOutput:
         self._version = tables.version
         if capturing:
             self._check_in_graph(faults)
-        elif self._differentiable and lookup.defers:
+        elif self._differentiable and lookup.defers and lookup.training:
             self._check = _DeferredCheck(batch, faults, skip_bad_ids, lookup.stats)
             lookup.unread.append(self._check)
         elif skipped := batch.check(faults, skip_bad_ids):

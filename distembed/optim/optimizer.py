@@ -198,7 +198,10 @@ class TableOptimizer(torch.optim.Optimizer):
         return _moment_axes(self._rule)
 
     def settings(self) -> list[dict[str, Any]]:
+        """The groups without their parameters, for a checkpoint."""
         self._read_counts()
+        for each in self.updates:
+            each.tables.clear_inherited_moments()
         return [{k: deepcopy(v) for k, v in group.items() if k != "params"} for group in self.param_groups]
 
     def prepare_settings(
@@ -243,6 +246,8 @@ class TableOptimizer(torch.optim.Optimizer):
                     live["lr"] = rate.fill_(float(live["lr"]))
             if rule != self._rule:
                 self._take([], rule)
+            for table in self.tables.values():
+                table.set.reassigned_rows |= dict.fromkeys(table.shards if table.dynamic else ())
             self._write_counts()
             self.write_settings()
 
@@ -268,6 +273,8 @@ class TableOptimizer(torch.optim.Optimizer):
                     f"a newer optimizer has taken over table {each.tables.names(lost)[0]!r}; give each its "
                     "own tables="
                 )
+            if each.tables.reassigned_rows:
+                each.tables.clear_inherited_moments()
         first = self.updates[0].tables
         with profiler_range("update"):
             if first.ranks.size > 1:

@@ -141,6 +141,8 @@ class _Index:
         if values.dtype != torch.int64:
             raise ValueError(f"the index of table {table.name!r} was given {values.dtype}, expected int64")
         before = is_held(index.parts["scores"][span], index.rule, table.clock).sum()
+        if part == "ids" and (reassigned := table.set.reassigned_rows.setdefault(self.shard, [])) is not None:
+            reassigned.append(start + (index.parts[part][span].cpu() != values.cpu()).nonzero().view(-1))
         index.parts[part][span].copy_(values)
         index.rebuild(span.start, span.stop)
         if table.counts_rows_of(self.shard):

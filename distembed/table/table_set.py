@@ -124,6 +124,8 @@ class TableSet:
         self.after_backward: dict[Callable[[], None], int] = {}  # the steps that end a backward pass
         self.half_updated = 0  # the tables of a step that is under way, or that an exception has interrupted
         self.pending: list[Gradient] = []
+        # The rows that a load has given to other ids; or None, if the shard's moments have been loaded too.
+        self.reassigned_rows: dict[TableShard, list[Tensor] | None] = {}
         self.version = 0  # counts the steps and writes that have changed rows
         self.cache_version = 0  # counts the calls that may have moved rows in caches; the same on every rank
 
@@ -162,6 +164,18 @@ class TableSet:
         self.after_backward = _reassigned(self.after_backward, mask, after_backward)
         self.assigned |= mask
         self.cache_version += 1
+
+    def clear_inherited_moments(self) -> None:
+        """Moments go by row, so an id that was loaded without them must not keep those of the row's last id.
+
+        It runs before the next step, since a model and its optimizer may be loaded in either order.
+        """
+        for shard, chunks in self.reassigned_rows.items():
+            moments = {name: part for name, part in shard.storage.parts.items() if name != "weight"}
+            for rows in chunks if chunks and moments else ():
+                zeros = {name: part.new_zeros(len(rows), *part.shape[1:]) for name, part in moments.items()}
+                shard.storage.put(rows, zeros)
+        self.reassigned_rows = {}
 
     def mark_changed(self) -> None:
         self.version += 1

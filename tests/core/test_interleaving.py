@@ -4,8 +4,12 @@ import copy
 import random
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 
 import distembed as de
 from distembed.planning.placement import KINDS
@@ -28,14 +32,45 @@ WEIGHTS = {
     "bad_batch": 1,
     "interrupted_lookup": 2,
     "interrupted_step": 1,
+    "clip": 2,
+    "loop_over_a_loader": 1,
+    "train_namesake": 1,
+    "call_different_models": 1,
 }
+
+
+class Net(nn.Module):
+    """The collections with a dense parameter, for the wrappers. It does not change the loss."""
+
+    def __init__(self, collections):
+        super().__init__()
+        self.collections, self.unused = collections, nn.Parameter(torch.zeros(3))
+
+    def forward(self, batch, rank):
+        return loss_of(outputs_of(*(each(batch) for each in self.collections.values())), rank) + (
+            0 * self.unused.sum()
+        )
+
+
+def outputs_of(pooled, sequences, reverse=False):
+    """The order in which results are first read decides the order of their nodes in autograd."""
+    if reverse:
+        sequences["b0"].values()
+    return [*pooled.to_dict().values(), *(each.values() for each in sequences.values())]
+
+
+def wrapped(net, wrapper, group):
+    if wrapper == "fsdp":
+        return fully_shard(net, mesh=DeviceMesh.from_group(group, "cpu"))
+    return nn.parallel.DistributedDataParallel(net, process_group=group) if wrapper else net
 
 
 class Job:
     """One rank's model beside its own copy of the oracle. All ranks draw the same choices."""
 
-    def __init__(self, group, seed, folder):
-        self.group, self.folder, self.random = group, folder, random.Random(seed)
+    def __init__(self, group, seed, folder, wrapper=None):
+        self.group, self.folder, self.random, self.wrapper = group, folder, random.Random(seed), wrapper
+        self.namesake = None  # another model, whose tables have the same names
         self.rank, self.world = group.rank(), group.size()
         self.scenario = Scenario(TABLES, sizes=((2, 1, 0),), seed=seed, variable=self.random.random() < 0.3)
         self.rule, self.draws = self.random.choice(list(RULES)), 0
@@ -54,6 +89,7 @@ class Job:
         plan = de.plan(model, de.Topology(self.world), sharding=sharding, storage=storage)
         self.model = de.shard(model, plan, group=self.group)
         self.optimizer = getattr(de.optim, self.rule)(self.model, **RULES[self.rule])
+        self.net = wrapped(Net(self.model), self.wrapper, self.group)
 
     def draw(self):
         self.draws += 1
@@ -63,7 +99,7 @@ class Job:
         batch = draws[self.rank].batch()
         pooled, sequences = (each((started or {}).get(name, batch)) for name, each in self.model.items())
         spoil(batch)
-        outputs = [*pooled.to_dict().values(), *(each.values() for each in sequences.values())]
+        outputs = outputs_of(pooled, sequences, reverse=self.rank % 2)
         expected, _ = draws[self.rank].expected(copy.deepcopy(self.oracle))
         torch.testing.assert_close(outputs, expected, check_dtype=False, atol=1e-4, rtol=1e-4)
         return outputs
@@ -89,12 +125,66 @@ class Job:
 
     def backward(self):
         """The loss is linear, so its gradient is the same after any number of steps."""
-        if self.losses:
-            draws, loss = self.losses.pop(self.random.randrange(len(self.losses)))
-            loss.backward()
-            for rank, draw in enumerate(draws):
-                loss_of(draw.expected(self.oracle)[0], rank).backward()
-            self.graded = True
+        count = min(len(self.losses), self.random.choice([1, 1, 2, 3]))
+        if chosen := [self.losses.pop(self.random.randrange(len(self.losses))) for _ in range(count)]:
+            sum(loss for _, loss in random.Random(self.rank).sample(chosen, count)).backward()
+            for draws, _ in chosen:
+                self.backward_oracle(draws)
+
+    def backward_oracle(self, draws):
+        for rank, draw in enumerate(draws):
+            loss_of(draw.expected(self.oracle)[0], rank).backward()
+        self.graded = True
+
+    def clip(self):
+        """With torch's function, which finds the tables among the wrapper's parameters."""
+        if self.graded:
+            self.net_parameter().grad = None
+            found = nn.utils.clip_grad_norm_(self.net.parameters(), 2.0)
+            expected = self.oracle.norm() / self.world
+            torch.testing.assert_close(found.double(), expected, atol=1e-4, rtol=1e-4)
+            for weight in self.oracle.weights.values():
+                weight.grad *= min(1, 2.0 / (expected + 1e-6))
+
+    def net_parameter(self):
+        return next(each for each in self.net.parameters() if each.numel())
+
+    def loop_over_a_loader(self):
+        """Through the wrapper and the pipeline, which is left once. The loader refills one NumPy array."""
+        every, number = [self.draw() for _ in range(3)], np.zeros(1, int)
+
+        def loader():
+            for number[0], draws in enumerate(every):
+                yield number, (batch := draws[self.rank].batch())
+                spoil(batch)
+
+        batches, seen = loader(), []
+        for most in (1, 3):
+            for found, batch in de.pipeline(self.net, batches):
+                self.net(batch, self.rank).backward()
+                self.backward_oracle(every[found[0]])
+                self.step()
+                seen.append(int(found[0]))
+                if len(seen) == most:
+                    break
+        assert seen == [0, 1, 2]
+
+    def train_namesake(self):
+        """Between this model's forward, backward and step."""
+        if self.namesake is None:
+            self.namesake = Job(self.group, self.scenario.seed + 1000, self.folder / "namesake")
+        self.namesake.forward()
+        self.forward()
+        self.namesake.backward()
+        self.namesake.step()
+        assert self.namesake.agrees()
+
+    @torch.no_grad()
+    def call_different_models(self):
+        if self.world > 1 and self.namesake is not None:
+            job = self.namesake if self.rank else self
+            with pytest.raises(de.InputError, match="disagree on the collection"):
+                job.model["bags"](self.draw()[self.rank].batch())
 
     def step(self):
         if self.graded:
@@ -110,7 +200,7 @@ class Job:
         self.graded = False
 
     def zero_grad(self):
-        self.optimizer.zero_grad()
+        self.random.choice([self.optimizer, self.model, self.net]).zero_grad()
         self.graded = False
         for name, weight in self.oracle.weights.items():
             weight.grad, self.oracle.touched[name] = None, set()
@@ -178,8 +268,8 @@ def spoil(batch):
             tensor.numpy()[:] = 1
 
 
-def run(group, seed, folder):
-    job, history = Job(group, seed, folder), []
+def run(group, seed, folder, wrapper=None):
+    job, history = Job(group, seed, folder, wrapper), []
     for name in job.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=40):
         history.append(name)
         getattr(job, name)()
@@ -193,3 +283,9 @@ def run(group, seed, folder):
 )
 def test_any_interleaving_equals_the_oracle(tmp_path, seed):
     simulate((1, 2, 1, 3)[seed % 4], run, seed, tmp_path)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 20))])
+def test_any_interleaving_under_a_wrapper(ranks, tmp_path, seed, wrapper):
+    ranks(2 + seed % 2, run, seed, tmp_path, wrapper)

@@ -135,6 +135,24 @@ def state_by_id(job):
 
 
 @pytest.mark.parametrize("storage", [None, de.Host(130)])
+@pytest.mark.parametrize("order", ["model", "model optimizer", "optimizer model"])
+def test_a_state_dict_gives_no_id_the_moments_of_another(storage, order):
+    job, source = Job(None, replace(BRIEF, storage=storage)), Job(None, BRIEF)
+    job.train([0, 9])
+    source.train(range(4))
+    before = state_by_id(job)
+    for name in order.split():
+        getattr(job, name).load_state_dict(copy.deepcopy(getattr(source, name).state_dict()))
+    for each in (job, source):
+        each.optimizer.step()  # with no gradients
+    after = state_by_id(job)
+    if order == "model":
+        assert after and all(sums in (before.get(id_), [0] * WIDTH) for id_, sums in after.items())
+    else:
+        assert after == state_by_id(source)
+
+
+@pytest.mark.parametrize("storage", [None, de.Host(130)])
 @pytest.mark.parametrize("whole", [False, True])
 def test_no_id_inherits_the_state_of_an_optimizer_that_is_not_loaded(storage, whole, saved):
     job, source = Job(None, replace(BRIEF, storage=storage)), Job(None, BRIEF)
