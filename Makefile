@@ -31,6 +31,8 @@ docs: $(DOCS_VENV)/.installed
 
 benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/host_time.py
+	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/host_time.py
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/two_ranks.py
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/release.py
 	for ranks in 1 2; do \

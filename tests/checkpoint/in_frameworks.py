@@ -69,6 +69,7 @@ def trainer(folder, epochs, strategy, steps=-1):
         strategy=strategy,
         max_epochs=epochs,
         max_steps=steps,
+        gradient_clip_val=0.5,
         callbacks=[ModelCheckpoint(folder, "{epoch}", save_last=True)],
         use_distributed_sampler=False,
         logger=False,
@@ -160,6 +161,7 @@ def accelerate_epoch(folder, epoch):
         assert de.load(folder / "last.ckpt", model, optimizer, schedule) == {"epochs": epoch}
     for ids in own_batches():
         accelerator.backward(model(ids))
+        accelerator.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
         optimizer.zero_grad()
     schedule.step()

@@ -42,6 +42,7 @@ def trained_with_torch_alone():
         for ids in batches():
             net.zero_grad()
             net(ids).backward()
+            assert nn.utils.clip_grad_norm_(net.parameters(), 0.5) > 0.5
             for each in optimizers:
                 each.step()
         for each in schedules:

@@ -1,6 +1,7 @@
 """`de.optim.Combined` acts as its optimizers do one by one."""
 
 import copy
+import signal
 
 import pytest
 import torch
@@ -120,6 +121,20 @@ def test_a_flat_state_dict_needs_one_optimizer_for_each_parameter(combined):
     set_state_dict(twin, others, model_state_dict=saved[0], optim_state_dict=saved[1], options=options)
     train(model, optimizers, 2)
     train(twin, others, 2)
+    assert_same(model, twin)
+
+
+@pytest.mark.parametrize("member", [0, 1])
+def test_ctrl_c_waits_for_all_members_to_step(member):
+    (model, optimizers), (twin, others) = build(), build()
+    optimizers[member].register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            train(model, [de.optim.Combined(*optimizers)], 1)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    train(twin, others, 1)
     assert_same(model, twin)
 
 

@@ -35,7 +35,6 @@ WEIGHTS = {
     "clip": 2,
     "loop_over_a_loader": 1,
     "train_namesake": 1,
-    "call_different_models": 1,
 }
 
 
