@@ -129,7 +129,9 @@ def test_each_backend_finds_faults_where_a_gpu_would_report_them(backend, case):
     model(make().to(backend))  # no backward follows, so a later forward reports it
     with torch.no_grad(), pytest.raises(de.InputError, match="earlier forward"):
         model(batch().to(backend))
-    step(model, optimizer, batch().to(backend))
+    with pytest.raises(de.InputError, match=message):
+        model.eval()(make().to(backend))
+    step(model.train(), optimizer, batch().to(backend))
     assert torch.equal(
         copy.deepcopy(model)(batch().to(backend)).values(), model(batch().to(backend)).values()
     )
