@@ -31,6 +31,8 @@ plugins:
           options:
             docstring_style: google
             docstring_options: {returns_multiple_items: false, warn_missing_types: false}
+            extensions: ["docs/hooks.py:FenceExamples"]
+            inherited_members: true
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true
@@ -43,6 +45,7 @@ plugins:
 nav:
   - Home: index.md
   - Command line:
+      - csv.md
       - tasks.md
       - daily-loop.md
       - cluster.md
@@ -60,8 +63,15 @@ nav:
   - Reference:
       - configs.md
       - data.md
+      - reference/tasks.md
+      - reference/serving.md
+      - reference/tables.md
+      - reference/checkpoints.md
+      - reference/inference.md
+      - reference/formats.md
       - performance.md
   - API:
+      - api/index.md
       - api/tables.md
       - api/batches.md
       - api/training.md

@@ -3,8 +3,10 @@
 The pages link to each other by their paths in the repository, so that they also work on GitHub.
 """
 
+import re
 from pathlib import Path
 
+import griffe
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
@@ -24,3 +26,12 @@ def on_page_markdown(markdown: str, **_: object) -> str:
     for name in "launch/", "CHANGELOG.md", "CONTRIBUTING.md":
         markdown = markdown.replace(f"](../{name}", f"]({name}")
     return markdown
+
+
+class FenceExamples(griffe.Extension):
+    """Shows the `Example:` that ends a docstring as code. It would otherwise be read as Markdown."""
+
+    def on_instance(self, *, obj: griffe.Object, **_: object) -> None:
+        if obj.docstring and "```" not in (text := obj.docstring.value):
+            fenced = rf"\1    ```{'pycon' if '>>>' in text else 'python'}\n\2\n    ```"
+            obj.docstring.value = re.sub(r"(?ms)^(Example:\n)(.*)", fenced, text)

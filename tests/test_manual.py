@@ -3,6 +3,7 @@
 import doctest
 import re
 import shlex
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -76,6 +77,35 @@ def test_the_daily_loops_commands_run(tmp_path, monkeypatch):
         quick = ["train.max_steps=20"] if "data.path" in line else []
         printed = distembed(*shlex.split(line)[1:], *quick).stdout
     assert len(printed.splitlines()) == 1 + len(rows)
+
+
+def without_numbers(text):
+    return re.sub(r"\d+([.,]\d+)*", "0", text)
+
+
+@pytest.mark.slow
+def test_the_command_line_guides_run_one_after_another(tmp_path, monkeypatch, capsys):
+    """Their numbers move with the order of sums, so only the test metrics are compared, and loosely."""
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for page in (ROOT / "docs" / name for name in ("csv.md", "tasks.md", "serving.md")):
+        blocks = [block.groups() for block in FENCE.finditer(page.read_text("utf-8"))]
+        for (language, code), (following, shown) in pairwise([*blocks, ("", "")]):
+            if language == "sh":
+                commands = [
+                    shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines()
+                ]
+                results = [distembed(*command[1:]) for command in commands]
+                printed = "".join(result.stderr + result.stdout for result in results)
+            elif name := re.match(r"# (\w+\.py)\n", code):
+                Path(name[1]).write_text(code)
+            elif language in ("python", "py"):
+                exec(code, namespace)
+                printed = capsys.readouterr().out
+            if following == "text":
+                assert_printed(without_numbers(printed), without_numbers(shown))
+                found, expected = (re.findall(r"^test \S+ ([\d.]+)", text, re.M) for text in (printed, shown))
+                assert list(map(float, found)) == pytest.approx(list(map(float, expected)), abs=0.02)
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """The rows of `retrieval` and `next_item`: who had which item, in this run and in those that it grew from.
 
-A run keeps them in one safetensors file, whose layout docs/tasks.md gives.
+A run keeps them in one safetensors file, whose layout docs/reference/formats.md gives.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The interface between a task and the trainer, `export` and `predict`. docs/tasks.md describes it."""
+"""The interface between a task and the trainer, `export` and `predict`. See docs/reference/tasks.md."""
 
 from __future__ import annotations
 

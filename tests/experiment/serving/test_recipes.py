@@ -10,7 +10,7 @@ import torch
 
 import distembed as de
 from distembed.experiment import Predictor
-from tests.experiment.runs import distembed, train
+from tests.experiment.runs import train
 from tests.experiment.serving.shop import HEADER, purchases, train_shop
 from tests.support.datafiles import write
 from tests.test_manual import FENCE, RECIPES
@@ -19,24 +19,6 @@ from tests.test_manual import FENCE, RECIPES
 def blocks(title):
     section = RECIPES.read_text("utf-8").partition(f"## {title}\n")[2].partition("\n## ")[0]
     return [block[2] for block in FENCE.finditer(section)]
-
-
-@pytest.mark.slow
-def test_the_serving_pages_example_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for day in "monday", "tuesday":
-        rows = [
-            (user, item, at) for user in ("ann", day) for at, item in enumerate(["tea", "milk", "jam", user])
-        ]
-        write(tmp_path / f"{day}.csv", [("user", "item", "time"), *rows])
-    commands, code = (
-        block[2] for block in FENCE.finditer(RECIPES.with_name("serving.md").read_text("utf-8"))
-    )
-    for line in commands.splitlines():
-        distembed(*line.split()[1:], "train.max_steps=1")
-    exec(code, made := {})
-    assert len(made["scores"]) == 2 and [row["item"] for row in made["for_ann"]] == ["monday"]
-    assert len(made["predictor"].recommend(["ann"])) == 2
 
 
 def wait_until(condition):
