@@ -53,6 +53,7 @@ nav:
   - Library:
       - library.md
       - torchrec.md
+      - update-rules.md
       - planning.md
       - dynamic.md
       - storage.md

@@ -18,6 +18,7 @@ from distembed.modules.collection import TableCollection
 from distembed.modules.nested import Path, is_constant, map_leaves
 from distembed.modules.wrapped import ranks_of
 from distembed.optim.combined import members_of
+from distembed.optim.custom import CANNOT_CAPTURE, Custom
 from distembed.optim.optimizer import TableOptimizer
 from distembed.optim.scaling import refusing_loss_scaling
 from distembed.table.placeholder import Placeholder
@@ -171,6 +172,8 @@ class CapturedStep:
         self._device = next((each.device for each in model.parameters()), torch.device("cpu"))
         if self._device.type == "cpu":
             return
+        if any(isinstance(each, Custom) for each in optimizers):
+            raise RuntimeError(CANNOT_CAPTURE)
         self._sets = _check_model(model)
         for each in self._dense:
             _check_dense_optimizer(each)

@@ -182,7 +182,7 @@ def _training(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
         yield _update, (tables, bags, torch.randn(bags.size), rules.ROWWISE_ADAGRAD)
     weights, bags = [torch.randn(_ROWS, 32)], _bags([32], batch)
     grad, lamb = torch.randn(bags.size), rules.ROWWISE_LAMB
-    for rule in rules.NEEDS:
+    for rule in rules.KERNEL_RULES:
         yield _update, (_with_state(weights, rule), bags, grad, rule)
     for measure in (1, 2, 0):  # of rows cut by columns
         yield _update, (_with_state(weights, lamb), bags, grad, lamb, torch.rand(_ROWS, 3) + 2000, measure)

@@ -2,7 +2,9 @@
 
 from distembed.optim.clipping import clip_grad_norm_
 from distembed.optim.combined import Combined
+from distembed.optim.custom import Custom
 from distembed.optim.rules import (
+    FTRL,
     LAMB,
     LARS,
     SGD,
@@ -11,11 +13,13 @@ from distembed.optim.rules import (
     AdamW,
     PartialRowWiseAdam,
     PartialRowWiseLAMB,
+    RMSprop,
     RowWiseAdagrad,
 )
 from distembed.optim.scaling import GradScaler
 
 __all__ = [
+    "FTRL",
     "LAMB",
     "LARS",
     "SGD",
@@ -23,9 +27,11 @@ __all__ = [
     "Adam",
     "AdamW",
     "Combined",
+    "Custom",
     "GradScaler",
     "PartialRowWiseAdam",
     "PartialRowWiseLAMB",
+    "RMSprop",
     "RowWiseAdagrad",
     "clip_grad_norm_",
 ]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from distembed._torch import eager, load_state_dict_hooks, profiler_range, pytree
 from distembed.errors import CheckpointError
+from distembed.table.custom_step import CustomStep
 from distembed.table.dense_optimizers import own_groups
 from distembed.table.gradients import check_batches
 from distembed.table.module import find_table_modules
@@ -24,7 +25,7 @@ from distembed.table.table import ShardedTable
 from distembed.table.table_set import TableSet
 from distembed.table.update import TableUpdate, check_step, step_tables
 from distembed_kernels.memory import is_capturing, keep_for_graphs
-from distembed_kernels.update.rules import LR, MOMENTUM, NEEDS, SGD, Hyper
+from distembed_kernels.update.rules import LR, NEEDS, Hyper
 
 Tables = Iterable[str | Mapping[str, Any]] | Mapping[str, Mapping[str, Any]] | None
 # Switches of torch that we do not implement; left off, they ask for nothing.
@@ -41,7 +42,8 @@ class TableOptimizer(torch.optim.Optimizer):
     With `in_backward`, every backward pass ends with the step. A table belongs to its newest optimizer.
     """
 
-    rule: ClassVar[int]  # which state the planner reserves
+    rule: int  # the kernels' number for the update rule
+    rule_with_momentum: ClassVar[int | None] = None  # takes its place once a group has a momentum
     _step_supports_amp_scaling = True  # makes torch's GradScaler reveal itself in `step`
 
     def __init__(
@@ -82,8 +84,23 @@ class TableOptimizer(torch.optim.Optimizer):
         """A group's hyper-parameters. The kernels add what depends on the step; see `NewStep`."""
         raise NotImplementedError
 
+    @classmethod
+    def rule_for(cls, settings: Mapping[str, Any]) -> int:
+        """The rule that these keyword arguments would choose. The planner reserves memory for its state."""
+        return cls.rule_with_momentum if cls.rule_with_momentum and settings.get("momentum") else cls.rule
+
     def current_rule(self) -> int:
-        return self.rule
+        """A scheduler may switch momentum on later. Once it has, the momentum's state stays."""
+        if (other := self.rule_with_momentum) is None:
+            return self.rule
+        return other if self._rule == other or any(g["momentum"] for g in self.param_groups) else self.rule
+
+    def custom_step(self) -> CustomStep | None:
+        """What takes the place of the update kernel in the coming step, if anything."""
+        return None
+
+    def check_table(self, table: ShardedTable, group: Mapping[str, Any]) -> None:
+        """Raises if the optimizer cannot update this table as it is placed."""
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Takes `{"tables": names, **settings}`."""
@@ -106,6 +123,8 @@ class TableOptimizer(torch.optim.Optimizer):
             taken.add(name)
         group = {**self.defaults, **param_group, "tables": names, "step": 0, "idle": dict.fromkeys(names, 0)}
         self.check_group(group)
+        for name in names:
+            self.check_table(self._table_modules[name].table, group)
         self._read_counts()
         self.param_groups.append({"params": [self._table_modules[name].weight for name in names], **group})
         self.tables |= {name: self._table_modules[name].table for name in names}
@@ -115,7 +134,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         for name in self.defaults:
-            _check_setting(name, group[name])
+            check_setting(name, group[name])
         self.hyper(group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -225,8 +244,9 @@ class TableOptimizer(torch.optim.Optimizer):
                 self.check_group(group)
             except (TypeError, ValueError) as error:
                 raise CheckpointError(f"in the saved {kind}, {error}") from error
-        # SGD has momentum state only from when it was first given a momentum.
-        rule = MOMENTUM if self.rule == SGD and any(parts.values()) else self.rule
+        # SGD and RMSprop have a first moment only from when they were first given a momentum.
+        has_first = any("first" in each for each in parts.values())
+        rule = self.rule_with_momentum if self.rule_with_momentum and has_first else self.rule
         for name, table in self.tables.items():
             if (found := dict(parts.get(name, {}))) != _moment_axes(rule):
                 raise CheckpointError(
@@ -298,7 +318,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def _apply(self, rule: int) -> None:
         try:
-            step_tables(self.updates, rule)
+            step_tables(self.updates, rule, self.custom_step())
         except BaseException:
             if not is_capturing(self.updates[0].tables.device):
                 self._write_counts()  # the device may have counted a step that did not take place
@@ -424,7 +444,7 @@ def _groups(tables: Any) -> list[dict[str, Any]]:
     return [{"tables": names}, *groups] if names or not groups else groups
 
 
-def _check_setting(name: str, value: Any) -> None:
+def check_setting(name: str, value: Any) -> None:
     if name in ("maximize", "nesterov", "decoupled_weight_decay"):
         if value not in (True, False):
             raise ValueError(f"{name} is {value!r}, expected True or False")

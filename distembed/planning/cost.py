@@ -17,7 +17,7 @@ from distembed.planning.placement import SSD, Host, Placement
 from distembed.planning.rates import Rates
 from distembed.planning.topology import Topology
 from distembed.planning.workload import Demand, Workload
-from distembed_kernels.update.rules import NEEDS, summed_columns
+from distembed_kernels.update.rules import CUSTOM, NEEDS, summed_columns
 
 Amount = Any  # an array with an entry per cell, or one number for them all
 Work = dict[str, Amount]  # units of work by the name of their rate
@@ -131,11 +131,13 @@ def cell_cost(cells: CellSpecs, demand: Demand, workload: Workload, world: int) 
     columns = sum(map(len, summed_columns(table.rule)))
     sums = 4 * summing * columns * np.minimum(served, rows)
     row = stored + table.state_size(width)
+    # A user's rule works on float32 copies of the rows, their gradients and state, and makes temporaries.
+    copies = (table.rule in CUSTOM) * touched * (4 * vector + table.state_size(width))
     update = {
         "sorted_id": (1 + rounds) * served,
         "read_byte": (1 + rounds) * served * _padded(vector, LINE) + rounds * touched * row,
         "written_byte": touched * row,
-        "copied_byte": 3 * sums,
+        "copied_byte": 3 * sums + 2 * copies,
         "intra_node_byte": sums * cells.near_partners,
         "inter_node_byte": sums * cells.far_partners,
     }
@@ -149,7 +151,7 @@ def cell_cost(cells: CellSpecs, demand: Demand, workload: Workload, world: int) 
         "read_byte": 2 * fetched_for * _padded(vector, LINE),
         "copied_byte": 2 * ((received + 2 * fetched) * vector + outputs),
     }
-    buffers = world * asked + 2 * (replies + world * reduced) * vector + 3 * sums
+    buffers = world * asked + 2 * (replies + world * reduced) * vector + 3 * sums + copies
     cost = Cost(
         work={"lookup": lookup, "exchange": exchange, "update": update},
         memory={"buffers": buffers + SORT_SPACE * served},

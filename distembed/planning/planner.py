@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ from distembed.planning.topology import Topology
 from distembed.planning.validation import amount, check_known
 from distembed.planning.workload import CommDtype, Table, Use, Workload, comm_dtypes
 from distembed.tables import TableConfig, find_collections
-from distembed_kernels.update.rules import NEEDS, ROWWISE_ADAGRAD
+from distembed_kernels.update.rules import ROWWISE_ADAGRAD
 
 
 def plan(
@@ -38,7 +39,7 @@ def plan(
     *,
     batch_size: int = 512,
     ids_per_sample: Mapping[str, float] | None = None,
-    optimizer: type[Optimizer] | Optimizer | None = None,
+    optimizer: Callable[..., Optimizer] | Optimizer | None = None,
     sharding: Mapping[str, str | Grid] | None = None,
     storage: Mapping[str, SSD | Host | None] | None = None,
     strategy: Mapping[str, str] | None = None,
@@ -55,6 +56,7 @@ def plan(
         batch_size: per rank.
         ids_per_sample: mean bag length by feature; 1 where neither this nor `samples` says.
         optimizer: a class from `distembed.optim`, for the size of its state. Defaults to row-wise Adagrad.
+            Where settings change that size, pass such as `functools.partial(SGD, momentum=0.9)`.
         sharding: by table, one of the seven kinds or a `Grid`.
         storage: by table, `SSD` or `Host`.
         strategy: by table, how pooled results return: `"direct"`, `"gather"` or `"node_reduce"`.
@@ -141,7 +143,7 @@ def _workload_of(
     batch_size: int,
     ids_per_sample: Mapping[str, float],
     samples: Iterable[Any] | None,
-    optimizer: type[Optimizer] | Optimizer | None,
+    optimizer: Callable[..., Optimizer] | Optimizer | None,
     index_dtype: torch.dtype,
     comm_dtype: CommDtype,
 ) -> Workload:
@@ -162,9 +164,7 @@ def _workload_of(
     if index_dtype not in (torch.int32, torch.int64):
         raise PlanError(f"index_dtype is {index_dtype!r}, expected torch.int32 or torch.int64")
     forward, backward = comm_dtypes(comm_dtype)
-    rule = ROWWISE_ADAGRAD if optimizer is None else getattr(optimizer, "rule", None)
-    if not isinstance(rule, int) or rule not in NEEDS:
-        raise PlanError(f"the optimizer is {optimizer!r}, expected a class from distembed.optim")
+    rule = ROWWISE_ADAGRAD if optimizer is None else _rule_of(optimizer)
 
     keys = {key: None for pairs in readers.values() for _, config in pairs for key in config.feature_names}
     check_known("ids_per_sample", ids_per_sample, keys, "feature")
@@ -196,6 +196,19 @@ def _workload_of(
     rows = {id(parameter) for collection in collections for parameter in collection.parameters()}
     dense = sum(p.numel() * p.element_size() for p in model.parameters() if _is_dense(p, rows))
     return Workload(tables, batch_size, index_dtype.itemsize, forward.itemsize, dense, backward.itemsize)
+
+
+def _rule_of(optimizer: Any) -> int:
+    """The update rule of a table optimizer, of its class, or of a `functools.partial` of its class."""
+    kind: Any = optimizer.func if isinstance(optimizer, partial) else optimizer
+    if not hasattr(kind, "rule_for"):
+        raise PlanError(f"the optimizer is {optimizer!r}, expected a class from distembed.optim")
+    if hasattr(optimizer, "param_groups"):
+        return int(optimizer.current_rule())
+    try:
+        return int(kind.rule_for(getattr(optimizer, "keywords", {})))
+    except ValueError as error:
+        raise PlanError(f"the optimizer's {error}") from None
 
 
 def _is_dense(parameter: nn.Parameter, tables: set[int]) -> bool:

@@ -37,6 +37,7 @@ RULES = {
     "lars": rules.LARS,
     "rmsprop_momentum": rules.RMSPROP_MOMENTUM,
     "ftrl": rules.FTRL,
+    **{f"custom_{moments}": rule for moments, rule in enumerate(rules.CUSTOM)},
 }
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from distembed.errors import InputError
+from distembed.table.custom_step import CustomStep
 from distembed.table.dynamic import FoundRows
 from distembed.table.gradients import by_launch, drop_after_error, move_to_current_stream
 from distembed.table.row_sums import ColumnShardSums
@@ -84,7 +85,9 @@ class TableUpdate:
         slots = held.enter_context(tables.in_cache(bags, gradient.spans, known)) if tables.cached else None
         return Launch(gradient, found, slots)
 
-    def apply(self, launches: list[Launch], rule: int, faults: Tensor | None) -> None:
+    def apply(
+        self, launches: list[Launch], rule: int, faults: Tensor | None, custom: CustomStep | None
+    ) -> None:
         """Queues the step. If one of the device's `faults` is not zero, it changes nothing but the counts."""
         tables = self.tables
         new_step: NewStep | None = NewStep(self._idle.get(self.trained) or self._list_idle(), faults)
@@ -101,6 +104,9 @@ class TableUpdate:
                 bags, runs = bags._replace(ids=slots.ids), None
                 for shard, used in slots.used.items():
                     cache_of(shard).mark_written(used)
+            if custom is not None:
+                custom.add(tables, bags, gradient.values(), self.state)
+                continue
             arguments = tables.descriptors, bags, gradient.values(), rule, self.state
             if not (tables.column_cut & gradient.tables and NEEDS[rule].rounds):
                 update(*arguments, new_step, runs)
@@ -141,7 +147,7 @@ class TableUpdate:
         return self._idle.setdefault(self.trained, Constants(is_idle.astype(np.int64)))
 
 
-def step_tables(updates: Sequence[TableUpdate], rule: int) -> None:
+def step_tables(updates: Sequence[TableUpdate], rule: int, custom: CustomStep | None) -> None:
     """Consumes the tables' gradients. A collective.
 
     A batch that has been checked only on the device is checked there again by the update. The host reads the
@@ -150,8 +156,8 @@ def step_tables(updates: Sequence[TableUpdate], rule: int) -> None:
     for each in updates:
         if each.tables.cached or each.tables.dynamic is not None:
             with ExitStack() as held:
-                return _step(updates, rule, held)
-    return _step(updates, rule, None)
+                return _step(updates, rule, custom, held)
+    return _step(updates, rule, custom, None)
 
 
 def check_step(updates: Sequence[TableUpdate]) -> None:
@@ -162,7 +168,9 @@ def check_step(updates: Sequence[TableUpdate]) -> None:
                 each.prepare(held)
 
 
-def _step(updates: Sequence[TableUpdate], rule: int, held: ExitStack | None) -> None:
+def _step(
+    updates: Sequence[TableUpdate], rule: int, custom: CustomStep | None, held: ExitStack | None
+) -> None:
     checks: list[PendingCheck] = []
     faults, prepared = [], []
     for each in updates:
@@ -177,7 +185,9 @@ def _step(updates: Sequence[TableUpdate], rule: int, held: ExitStack | None) -> 
     for each in updates:
         each.tables.half_updated |= each.trained
     for each, launches in zip(updates, prepared, strict=True):
-        each.apply(launches, rule, words)
+        each.apply(launches, rule, words, custom)
+    if custom is not None:
+        _finish_custom_step(custom, updates, words)
     try:
         for check in checks:
             check.read()
@@ -193,6 +203,18 @@ def _step(updates: Sequence[TableUpdate], rule: int, held: ExitStack | None) -> 
             tables.drop_gradients(each.mask)
             tables.mark_changed()
             tables.half_updated &= ~each.trained
+
+
+def _finish_custom_step(custom: CustomStep, updates: Sequence[TableUpdate], faults: Tensor | None) -> None:
+    try:
+        custom.compute(updates[0].tables.ranks, faults)
+    except Exception:
+        for each in updates:  # the rule has changed no row, but dynamic tables have admitted their new ids
+            each.advance_clocks(-1)
+            dynamic = each.tables.dynamic.mask if each.tables.dynamic else 0
+            each.tables.half_updated &= ~each.trained | dynamic
+        raise
+    custom.store()
 
 
 def _order_fault(update: TableUpdate, updates: Sequence[TableUpdate]) -> Tensor | None:

@@ -29,6 +29,9 @@ OPTIMIZERS = [
     ("LAMB", {}),
     ("PartialRowWiseLAMB", {}),
     ("LARS", {}),
+    ("RMSprop", {"momentum": 0.5, "alpha": 0.9}),
+    ("FTRL", {"l1": 0.01, "beta": 0.1}),
+    ("Custom", {"weight_decay": 0.1}),
 ]
 
 

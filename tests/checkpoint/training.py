@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import distembed as de
+from tests.support.optimizers import table_optimizer
 from tests.support.scenario import TABLES, Draw, Scenario, build
 
 NAMES = [table.name for table in TABLES]
@@ -45,7 +46,7 @@ class Run:
     """Every rank gets the same batch, so that gradients, which are averaged, are equal at any world size."""
 
     def __init__(self, group, setup):
-        model, kind = Net(setup.seed), getattr(de.optim, setup.optimizer)
+        model, kind = Net(setup.seed), table_optimizer(setup.optimizer)
         sharding = (
             setup.sharding if isinstance(setup.sharding, dict) else dict.fromkeys(NAMES, setup.sharding)
         )

@@ -18,6 +18,9 @@ VARIANTS = {
     "Adagrad": [{"lr_decay": 0.1, "initial_accumulator_value": 0.5}],
     "RowWiseAdagrad": [{"decoupled_weight_decay": True}],
     "LARS": [{"eta": 0.5, "momentum": 0.5}],
+    "RMSprop": [{"alpha": 0.5, "eps": 1e-3}, {"momentum": 0.5}],
+    "FTRL": [{"l1": 0.5, "l2": 3.0, "beta": 0.25}],
+    "Custom": [{"moments": 0}, {"moments": 1}],
 }
 
 

@@ -46,7 +46,8 @@ def train_both(dense, model, theirs, ours, schedule=None):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        *((name, {}) for name in ("SGD", "Adagrad", "Adam", "AdamW")),
+        *((name, {}) for name in ("SGD", "Adagrad", "Adam", "AdamW", "RMSprop")),
+        ("RMSprop", {"alpha": 0.5, "eps": 0.1, "weight_decay": 0.1, "momentum": 0.7, "maximize": True}),
         ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
         ("SGD", {"lr": 0.01, "momentum": 0.9, "nesterov": True, "maximize": True, "foreach": False}),
         (
@@ -64,7 +65,7 @@ def test_names_that_torch_has_act_as_torchs(name, settings):
     train_both(dense, model, theirs, getattr(de.optim, name)(model, **settings))
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "AdamW"])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "AdamW", "RMSprop"])
 def test_every_argument_of_torchs_is_known(name):
     arguments = list(inspect.signature(getattr(torch.optim, name)).parameters.values())[1:]
     defaults = {argument.name: argument.default for argument in arguments}
@@ -73,11 +74,42 @@ def test_every_argument_of_torchs_is_known(name):
     getattr(de.optim, name)(pair()[1], **defaults)
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam"])
+@pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop"])
 def test_a_scheduler_drives_rate_and_momentum(name):
     dense, model = pair()
     optimizers = getattr(torch.optim, name)(dense.parameters()), getattr(de.optim, name)(model)
     train_both(dense, model, *optimizers, lambda each: torch.optim.lr_scheduler.OneCycleLR(each, 0.05, 10))
+
+
+def test_rmsprop_keeps_its_state_when_momentum_comes_too_late():
+    dense, model = pair()
+    theirs, ours = torch.optim.RMSprop(dense.parameters()), de.optim.RMSprop(model)
+    train_both(dense, model, theirs, ours)
+    ours.param_groups[0]["momentum"] = 0.9
+    with pytest.raises(RuntimeError, match="momentum from the start"):
+        ours.step()
+    ours.param_groups[0]["momentum"] = 0
+    train_both(dense, model, theirs, ours)
+
+
+def test_ftrl_without_penalties_is_adagrad_under_a_schedule_that_starts_at_zero():
+    dense, model = pair()
+    optimizers = torch.optim.Adagrad(dense.parameters(), 0.1), de.optim.FTRL(model, 0.1)
+    train_both(
+        dense, model, *optimizers, lambda each: torch.optim.lr_scheduler.LambdaLR(each, lambda t: t % 3)
+    )
+
+
+def test_ftrl_gives_exact_zeros_and_survives_gradients_that_square_to_zero(backend):
+    model = de.EmbeddingBagCollection([de.EmbeddingBagConfig(1, 4, name) for name in "ab"], seed=0)
+    model = de.shard(model, device=backend)
+    optimizer = de.optim.FTRL(model, 10.0, tables={"a": {"l1": 1.0}, "b": {}})
+    grad = torch.tensor([[0.5, -0.5, 3, -3, 0, 1e-30, -1e-21, 1]], device=backend)
+    model(one_hot(a=[0], b=[0]).to(backend)).values().backward(grad)
+    optimizer.step()
+    a, b = (each[0] for each in de.full_state_dict(model).values())
+    assert a.sign().tolist() == [0, 0, -1, 1]
+    assert b[0] == 0 and b.abs().max() < 11
 
 
 @pytest.mark.parametrize("tables", [["a", {"tables": ["b"], "lr": 0.3}], {"a": {}, "b": {"lr": 0.3}}])
@@ -181,6 +213,9 @@ def test_zero_grad_forgets_and_step_consumes():
         ("SGD", {"fused": True}, "does not implement fused"),
         ("RowWiseAdagrad", {"momentum": 0.9}, "no argument 'momentum'"),
         ("SGD", {"nesterov": True}, "needs a momentum"),
+        ("RMSprop", {"centered": True}, "does not implement centered"),
+        ("RMSprop", {"alpha": 1.5}, "alpha is 1.5"),
+        ("FTRL", {"l1": -1}, "l1 is -1"),
         ("LARS", {"lr": -1}, "lr is -1"),
         ("LAMB", {"betas": (0.9, 1)}, "betas"),
         ("SGD", {"tables": ["c"]}, "no sharded table is named 'c'"),

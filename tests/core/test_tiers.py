@@ -16,6 +16,7 @@ from distembed.planning.placement import KINDS
 from distembed.table.storage import media
 from distembed_kernels.host.row_map import RowMap
 from tests.support.batches import bags, one_hot
+from tests.support.optimizers import table_optimizer
 from tests.support.oracle import OPTIMIZERS
 from tests.support.scenario import Scenario, Table, train
 from tests.support.simulated import simulate
@@ -46,7 +47,7 @@ def long_tailed(steps, count, rows, device="cpu"):
 
 def run(storage, optimizer, batches, prefetch=False, **options):
     model = model_on(storage, **options)
-    optimizer = getattr(de.optim, optimizer)(model, lr=0.1, weight_decay=0.01)
+    optimizer = table_optimizer(optimizer)(model, lr=0.1, weight_decay=0.01)
     outputs, upcoming = [], model.prefetch(batches[0]) if prefetch else batches[0]
     for batch in [*batches[1:], batches[0]]:
         current, upcoming = upcoming, model.prefetch(batch) if prefetch else batch

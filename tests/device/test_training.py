@@ -68,6 +68,15 @@ SCENARIOS = {
             FEW, weighted=True, pipeline=True, host_batches=True, micro_batches=2, clip=0.5, sizes=((3,),)
         ),
     ),
+    "a custom rule, on a cache and a replica": (
+        2,
+        Scenario(
+            FEW,
+            {"sharding": {"a": CUT, "b": "data_parallel"}, "storage": {"a": de.Host(cache_rows=20)}},
+            optimizer="Custom",
+            sizes=((2, 2),) * 2,
+        ),
+    ),
     "a cache on one device through the pipeline": (
         1,
         Scenario(FEW[:1], {"storage": {"a": de.Host(cache_rows=20)}}, pipeline=True, sizes=((2,),) * 4),
@@ -140,6 +149,20 @@ def bad_batches(group, device):
 @pytest.mark.parametrize("world", [1, 2])
 def test_faults_found_on_the_device_raise_on_every_rank(on_device, world):
     assert on_device(world, bad_batches) == [2] * world
+
+
+def custom_rule_and_a_bad_batch(group, device):
+    model, _ = build(group, device, "row_wise")
+    optimizer, before = de.optim.Custom(model, lambda w, g, *_: w.sub_(g), 0.1), de.full_state_dict(model)
+    with pytest.raises(RuntimeError, match="a Custom optimizer cannot be captured"):
+        de.capture(step, model, de.optim.Combined(optimizer))
+    with pytest.raises(de.InputError, match="id 20 is out of range"):
+        step(model, optimizer, one_hot(t=[3, 20]))
+    torch.testing.assert_close(de.full_state_dict(model), before, atol=0, rtol=0)
+
+
+def test_a_custom_rule_is_not_captured_and_never_sees_a_bad_batch(on_device):
+    on_device(1, custom_rule_and_a_bad_batch)
 
 
 def diverge(group, device):

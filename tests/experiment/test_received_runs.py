@@ -51,6 +51,14 @@ def test_code_that_it_names_is_refused(key, command):
     assert not Path("code-ran").exists()
 
 
+@pytest.mark.parametrize("command", [*STARTS, ("export", "run")])
+def test_an_update_rule_that_it_names_is_refused(command):
+    write(Path("run/extra.py"), MARKS_ITS_IMPORT)
+    edit_config("optimizer.tables", {"name": "Custom", "options": {"rule": "run/extra.py:Binary"}})
+    assert "options.rule: 'run/extra.py:Binary'; if you trust it" in distembed(*command, status=1).stderr
+    assert not Path("code-ran").exists()
+
+
 @pytest.mark.parametrize("consent", ["--trust-code", "task=run/extra.py:Binary"])
 def test_code_runs_once_the_user_trusts_or_names_it(consent):
     write(Path("run/extra.py"), MARKS_ITS_IMPORT)

@@ -150,7 +150,9 @@ def test_every_shape_builds_for_every_target(dtype, width):
         case.lookup(DEVICE)
         case.weight_grad(DEVICE)
         make([(3, width, dtype)], lengths=[[1]]).lookup(DEVICE)
-        for rule in rules.NEEDS if (dtype, width) == (F32, 64) else (rules.ROWWISE_ADAGRAD, rules.LAMB):
+        for rule in (
+            rules.KERNEL_RULES if (dtype, width) == (F32, 64) else (rules.ROWWISE_ADAGRAD, rules.LAMB)
+        ):
             case.update(DEVICE, rule, HYPER)
     assert_fast(launches)
 

@@ -85,7 +85,7 @@ def test_the_costliest_kernels_keep_enough_warps_resident():
 @pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
 def test_every_width_and_rule_keeps_enough_warps_resident(dtype):
     widths = 16, 32, 64, 128, 256, 512, 100, 130, 511  # the last three are not multiples of 16 bytes in half
-    optimizers = [rule for rule in rules.NEEDS if rule != rules.ACCUMULATE]
+    optimizers = [rule for rule in rules.KERNEL_RULES if rule != rules.ACCUMULATE]
     assert_occupied(
         [
             *((dtype, width, True, optimizers) for width in widths),

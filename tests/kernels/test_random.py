@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from distembed_kernels.update.rules import NEEDS
+from distembed_kernels.update.rules import KERNEL_RULES
 from tests.kernels import oracle
 from tests.kernels.cases import BF16, F16, F32, make, with_bad_ids
 from tests.kernels.test_lookup import assert_pooled
@@ -33,6 +33,6 @@ def test_a_random_call_matches_the_oracle(backend, seed):
 
     assert_pooled(case, *case.lookup(backend))
     np.testing.assert_allclose(case.weight_grad(backend), oracle.weight_grad(case), rtol=1e-5, atol=1e-4)
-    check(case, backend, pick(*NEEDS), EVERYTHING)
+    check(case, backend, pick(*KERNEL_RULES), EVERYTHING)
     rows = [shapes[table][0] for table in case.segments[:, 0]]
     check_route(backend, case, [sorted(random.integers(0, n + 1, pick(0, 1, 3))) for n in rows], dtype)

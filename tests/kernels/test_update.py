@@ -129,7 +129,7 @@ def test_runs_are_numbered_across_spans_of_several_tiles(backend, monkeypatch):
 
 
 def test_every_rule_is_listed():
-    assert set(RULES.values()) == set(NEEDS) - {rules.ACCUMULATE}
+    assert set(RULES.values()) == set(NEEDS) - {rules.ACCUMULATE, *rules.CUSTOM}
 
 
 @pytest.mark.parametrize("name", CASES)

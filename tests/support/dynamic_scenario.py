@@ -10,6 +10,7 @@ from torch import nn
 import distembed as de
 from distembed.table.initial import Initial
 from tests.support.dynamic_oracle import DynamicOracle, initial_row
+from tests.support.optimizers import table_optimizer
 from tests.support.oracle import Oracle
 from tests.support.scenario import Draw, Table, by_table, loss_of
 
@@ -74,7 +75,7 @@ def outputs_of(model, batch):
 
 def train(group, scenario, resume=None, save=None):
     """Returns what this rank saw, the whole tables, and the pooled collection's counters."""
-    rank, model, kind = group.rank(), build(scenario), getattr(de.optim, scenario.optimizer)
+    rank, model, kind = group.rank(), build(scenario), table_optimizer(scenario.optimizer)
     plan = de.plan(model, de.Topology(group.size(), scenario.node_size), optimizer=kind, **scenario.plan)
     model = de.shard(
         model, de.Plan.from_json(plan.to_json()), group=group, device=scenario.device, **scenario.options

@@ -78,6 +78,29 @@ def _lars(w, g, state, t, lr, momentum=0.9, eta=0.001, weight_decay=0):
     return state["m"]
 
 
+def _rmsprop(w, g, state, t, lr, alpha=0.99, eps=1e-8, weight_decay=0, momentum=0):
+    g = g + weight_decay * w
+    state["v"] = alpha * state["v"] + (1 - alpha) * g * g
+    state["m"] = momentum * state["m"] + g / (state["v"].sqrt() + eps)
+    return lr * state["m"]
+
+
+def _ftrl(w, g, state, t, lr, l1=0, l2=0, beta=0, weight_decay=0):
+    """Algorithm 1 of McMahan et al. (2013)."""
+    g = g + weight_decay * w
+    sigma = ((state["v"] + g * g).sqrt() - state["v"] ** 0.5) / lr
+    z, n = state["m"], state["v"] = state["m"] + g - sigma * w, state["v"] + g * g
+    return w - torch.where(z.abs() <= l1, 0, -(z - z.sign() * l1) / ((beta + n.sqrt()) / lr + l2))
+
+
+def _damped(w, g, state, t, lr, moments=2, weight_decay=0):
+    """The rule that `optimizers.py` gives to `Custom`."""
+    state["m"] = 0.75 * state["m"] + 0.25 * (g + weight_decay * w)
+    state["v"] = state["v"] + g.abs()
+    mean = state["m"] / (1 - 0.75**t)
+    return lr / t**0.5 * (g + weight_decay * w, mean, mean / (1 + state["v"]))[moments]
+
+
 STEPS = {
     "SGD": _sgd,
     "Adagrad": _adagrad,
@@ -88,5 +111,8 @@ STEPS = {
     "LAMB": _adam(decoupled=True, lamb=True),
     "PartialRowWiseLAMB": _adam(decoupled=True, by_row=True, lamb=True),
     "LARS": _lars,
+    "RMSprop": _rmsprop,
+    "FTRL": _ftrl,
+    "Custom": _damped,
 }
 OPTIMIZERS = list(STEPS)

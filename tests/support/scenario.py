@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import distembed as de
+from tests.support.optimizers import table_optimizer
 from tests.support.oracle import Oracle
 
 
@@ -154,7 +155,7 @@ def train(group, scenario):
     """Runs on each rank. Returns its outputs, weight gradients and norms, and the final tables."""
     rank, world = (group.rank(), group.size()) if group else (0, 1)
     model = build(scenario)
-    kind = getattr(de.optim, scenario.optimizer)
+    kind = table_optimizer(scenario.optimizer)
     plan = de.plan(model, de.Topology(world, scenario.node_size), optimizer=kind, **scenario.plan)
     model = de.shard(model, plan, group=group, device=scenario.device, **scenario.options)
     optimizer = kind(model, in_backward=scenario.in_backward, **scenario.settings)

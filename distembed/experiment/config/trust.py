@@ -18,7 +18,7 @@ trust_option = click.option(
     "--trust-code", is_flag=True, help="Run Python code that a run folder or an export names or holds."
 )
 
-_CODE_KEYS: tuple[KeyPath, ...] = ("task",), ("model", "name")
+_CODE_KEYS: tuple[KeyPath, ...] = ("task",), ("model", "name"), ("optimizer", "tables", "options", "rule")
 _UNESCAPED_REFERENCE = re.compile(r"(?<!\\)(\\\\)*\$\{")
 
 

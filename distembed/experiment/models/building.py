@@ -150,7 +150,7 @@ def import_class(key: str, name: str) -> Any:
     source, _, attribute = name.rpartition(":")
     found = getattr(_import(key, source), attribute, None)
     if not callable(found):
-        raise ConfigError(f"{key}: {source} has no class {attribute!r}")
+        raise ConfigError(f"{key}: {source} has no class or function {attribute!r}")
     return found
 
 

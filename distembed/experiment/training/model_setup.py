@@ -16,7 +16,7 @@ from distembed.experiment.data import Encoder
 from distembed.experiment.data.batches import map_tensors
 from distembed.experiment.errors import ConfigError, suggestion
 from distembed.experiment.tasks import Task, task_for
-from distembed.experiment.training.optimizers import table_optimizer_class
+from distembed.experiment.training.optimizers import planned_optimizer
 from distembed.experiment.training.run_folder import RunFolder
 from distembed.files import PathOrUrl
 from distembed.job import Job
@@ -81,7 +81,7 @@ def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topol
         batch_size=bags,
         ids_per_sample={key: length for key, length in lengths.items() if key in read},
         samples=samples or None,
-        optimizer=table_optimizer_class(config.optimizer.tables.name),
+        optimizer=planned_optimizer(config.optimizer.tables),
         sharding=_by_table("kinds", sharding.kinds, model),
         strategy=_by_table("strategy", sharding.strategy, model),
         storage=storage_for(config, model),

@@ -3,6 +3,8 @@
 import inspect
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +15,7 @@ from torch.optim import Optimizer
 import distembed as de
 from distembed.experiment.config.schema import OptimizerConfig, OptimizersConfig
 from distembed.experiment.errors import ConfigError, suggestion
+from distembed.experiment.models import import_class
 
 _DECAYS = {
     "none": lambda _: 1,
@@ -23,8 +26,20 @@ _DECAYS = {
 _UNSUITED = ("Combined", "LBFGS", "Muon", "SparseAdam")
 
 
-def table_optimizer_class(name: str) -> type[Optimizer]:
-    return _find("tables", de.optim, name)
+def planned_optimizer(config: OptimizerConfig) -> Callable[..., Optimizer]:
+    """The tables' optimizer as `plan` takes it, with the options that decide the size of its state."""
+    kind: Callable[..., Optimizer] = _find("tables", de.optim, config.name)
+    return partial(kind, **({"moments": 0} if kind is de.optim.Custom else {}) | config.options)
+
+
+def _build_for_tables(model: nn.Module, config: OptimizerConfig) -> Optimizer:
+    kind: Callable[..., Optimizer] = _find("tables", de.optim, config.name)
+    if kind is de.optim.Custom:
+        key, name = "optimizer.tables.options.rule", config.options.get("rule")
+        if not isinstance(name, str) or ":" not in name[1:]:
+            raise ConfigError(f"{key} is {name!r}, but Custom needs module:function or file.py:function")
+        config = replace(config, options=config.options | {"rule": import_class(key, name)})
+    return _build("tables", kind, model, config)
 
 
 def _find(key: str, module: ModuleType, name: str) -> type[Optimizer]:
@@ -81,7 +96,7 @@ class Optimizers:
             raise ConfigError(
                 "optimizer.max_grad_norm cannot clip tables that in_backward has already updated"
             )
-        self.tables = _build("tables", table_optimizer_class(config.tables.name), model, config.tables)
+        self.tables = _build_for_tables(model, config.tables)
         self.peak_rates = {self.tables: config.tables.lr}
         # A sharded table shows up as a parameter with no elements.
         if parameters := [parameter for parameter in model.parameters() if parameter.numel() > 0]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from distembed_kernels import noise
 from distembed_kernels.segments import TABLE, Bags, block, walk
-from distembed_kernels.tables import Formats, Tables, TableShapes
+from distembed_kernels.tables import Formats, Table, Tables, TableShapes
 from distembed_kernels.update import NewStep, RowSums, StepState, check_state, rules
 from distembed_kernels.update.rules import GRAD_SUM, NEEDS, STEP_SUM, WEIGHT_SUM, Hyper
 
@@ -56,9 +56,6 @@ def update(
         h = Hyper(*state.hyper[t].tolist())
         if h.skip:
             continue
-        if table.changed is not None:
-            words, inverse = (rows // 32).unique(return_inverse=True)
-            table.changed[words] |= torch.zeros_like(words).index_add_(0, inverse, 1 << rows % 32).int()
         g, full_width = g * h.grad_scale, table.full_width or g.shape[1]
         first_sum = -1 if sums is None else int(sums.first_rows.arrays[0][t])
         own = None if sums is None or first_sum < 0 else sums.values[first_sum : first_sum + len(rows)]
@@ -103,18 +100,31 @@ def update(
             if rule in (rules.LAMB, rules.ROWWISE_LAMB):
                 direction = direction * _trust(1, w2.sqrt(), whole(STEP_SUM, direction, 2).sqrt(), 0)[:, None]
             w = w - h.lr * direction
-        if measure:
-            continue
-        if table.weight.dtype != torch.float32:
-            numbers = table.first_row + (rows if table.row_ids is None else table.row_ids[rows])
-            key = noise.signed(table.noise_key + int(state.counts[t, rules.STEPS]) * rules.STEP_KEY)
-            bits = noise.bits(key, numbers, table.first_column, w.shape[1])
-            w = noise.round_stochastically(w, bits, table.weight.dtype)
-        table.weight[rows] = w
-        if firsts is not None:
-            firsts[rows] = m
-        if seconds is not None:
-            seconds[rows] = v
+        if not measure:
+            store_rows(table, rows, int(state.counts[t, rules.STEPS]), w, m, v)
+
+
+def store_rows(
+    table: Table,
+    rows: Tensor,  # [rows] distinct int64 row numbers
+    step: int,  # the table's step count, which seeds the rounding
+    weight: Tensor,  # [rows, width] float32
+    first_moment: Tensor | None,  # a moment that the table does not keep is ignored
+    second_moment: Tensor | None,
+) -> None:
+    """Writes updated rows as the kernels do: rounds half precision stochastically, and marks them changed."""
+    if table.weight.dtype != torch.float32:
+        numbers = table.first_row + (rows if table.row_ids is None else table.row_ids[rows])
+        key = noise.signed(table.noise_key + step * rules.STEP_KEY)
+        bits = noise.bits(key, numbers, table.first_column, weight.shape[1])
+        weight = noise.round_stochastically(weight, bits, table.weight.dtype)
+    parts = table.weight, table.first_moment, table.second_moment
+    for part, values in zip(parts, (weight, first_moment, second_moment), strict=True):
+        if part is not None and values is not None:
+            part.index_copy_(0, rows, values)
+    if table.changed is not None:
+        words, inverse = (rows // 32).unique(return_inverse=True)
+        table.changed[words] |= torch.zeros_like(words).index_add_(0, inverse, 1 << rows % 32).int()
 
 
 def _trust(eta: float, weight_norm: Tensor, step_norm: Tensor, decay: float) -> Tensor:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 SGD, MOMENTUM, ADAGRAD, ROWWISE_ADAGRAD, ADAM, ROWWISE_ADAM, LAMB, ROWWISE_LAMB, LARS = range(9)
 RMSPROP_MOMENTUM, FTRL = 9, 10  # without momentum, RMSprop is `ADAGRAD` with a `beta2` below 1
 ACCUMULATE = 11  # no optimizer: adds the gradient to the row, and sets its row-wise state, if any, to 1
+KERNEL_RULES = range(12)
+CUSTOM = 12, 13, 14  # a user's rule with no, one or two moments; no kernel runs these
 
 
 class Needs(NamedTuple):
@@ -27,6 +29,7 @@ NEEDS = {
     RMSPROP_MOMENTUM: Needs(True, True, False, 0),
     FTRL: Needs(True, True, False, 0),
     ACCUMULATE: Needs(False, False, True, 0),
+    **{rule: Needs(moments > 0, moments > 1, False, 0) for moments, rule in enumerate(CUSTOM)},
 }
 
 
