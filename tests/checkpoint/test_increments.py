@@ -60,7 +60,10 @@ def leg(group, setup, folder, start, actions):
             if action == "step":
                 step(each, argument, len(argument))
             elif action == "write":
-                de.write_rows(each.model, "t", argument, values(argument, 3))
+                try:
+                    de.write_rows(each.model, "t", argument, values(argument, 3))
+                except de.InputError as error:  # the table is nearly full, and both twins refuse alike
+                    assert "find no room" in str(error)
             elif action == "replace":
                 state = de.full_state_dict(each.model)
                 state[f"{KEY}.weight"][argument % len(state[f"{KEY}.weight"])] = 0.5

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 from click.testing import CliRunner
 
 from distembed import flags
-from distembed.diagnostics import kernel_checks, training_checks
+from distembed.diagnostics import kernel_cases, kernel_checks, training_checks
 from distembed.diagnostics.bench import WORKLOADS
 from distembed.experiment.cli import main
 from distembed.job import Job
@@ -52,12 +51,15 @@ def test_doctor_passes_and_reports_the_setup(name):
 
 def test_doctor_checks_every_op_that_has_kernels():
     packages = {path.parent.name for path in Path(registry.__file__).parent.glob("*/gpu.py")}
-    members = [
-        member for name in packages for member in vars(import_module(f"distembed_kernels.{name}")).values()
-    ]
-    ops = {member.name() for member in members if isinstance(member, torch._ops.OpOverload)}
-    assert len(ops) >= len(packages) > 0
-    assert {f"distembed::{name}" for name in kernel_checks.kernel_checks(CPU)} == ops
+    entered = set()
+    sys.setprofile(lambda frame, *_: entered.add(frame.f_code.co_filename))
+    try:
+        with flags.override(backend="reference"):
+            for _, function, arguments in kernel_cases.calls(2):
+                function(*arguments)
+    finally:
+        sys.setprofile(None)
+    assert {path.parent.name for path in map(Path, entered) if path.name == "reference.py"} == packages
 
 
 def test_doctor_names_a_wrong_kernel_and_goes_on(monkeypatch):

@@ -103,9 +103,12 @@ def test_regression_learns_labels_of_any_unit_and_predicts_in_it(regression_run,
             assert result[f"{name}_{label}"] == pytest.approx(expected, rel=1e-5)
 
 
-def test_ranks_agree(ranks, files, binary_run, regression_run, tmp_path):
-    ranks(3, train, *settings(files), *BINARY, f"output={tmp_path / 'binary'}")
-    assert_same_run(tmp_path / "binary", binary_run, tolerance=1e-4)
+def test_ranks_agree(ranks, files, regression_run, tmp_path):
+    # With a dense column no two rows tie, so the last bit of a score cannot move a user's AUC.
+    binary = *settings(files), *BINARY, "data.dense=[stars]"
+    train(None, *binary, f"output={tmp_path / 'one'}")
+    ranks(3, train, *binary, f"output={tmp_path / 'three'}")
+    assert_same_run(tmp_path / "three", tmp_path / "one", tolerance=1e-4)
     result = ranks(2, train, *settings(files), *REGRESSION, f"output={tmp_path / 'regression'}")[0]
     for name in "rmse_cents", "rmse_stars":
         assert result[name] == pytest.approx(summary(regression_run)[name], rel=1e-4)

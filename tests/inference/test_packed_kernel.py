@@ -121,7 +121,7 @@ def test_lines_that_leave_their_buffers_are_refused():
     ids, offsets, segments = torch.tensor([0]), torch.tensor([0, 1]), torch.tensor([[0, 0, 1, 0, 16, 0]])
     with pytest.raises(ValueError, match="outside its buffer"):
         packed_lookup(data[:-1], tables, ids, offsets, None, segments, 16)
-    with pytest.raises(ValueError, match="outside its bags or its buffer"):
+    with pytest.raises(ValueError, match="outside its tables, its bags or its buffer"):
         packed_lookup(data, tables, ids, offsets, None, segments, 15)
 
 

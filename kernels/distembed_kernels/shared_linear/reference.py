@@ -5,10 +5,6 @@ from distembed_kernels.panels import Layout
 
 
 def linear(packed: Tensor, x: Tensor, layout: Layout, out: Tensor) -> None:
-    with torch.autocast(x.device.type, enabled=False):
-        out.copy_(product(packed, x, layout))
-
-
-def product(packed: Tensor, x: Tensor, layout: Layout) -> Tensor:
-    x = x.float()
-    return torch.cat([x @ layout.decode(packed, ids).T for ids in layout.slices(x.device)], dim=1)
+    """Sums in float64, so that its error does not depend on the order in which the machine's BLAS adds."""
+    parts = [x.float().double() @ layout.decode(packed, ids).double().T for ids in layout.slices(x.device)]
+    out.copy_(torch.cat(parts, dim=1))
