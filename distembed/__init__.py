@@ -16,8 +16,10 @@ from distembed.inference import (
 from distembed.interop import from_torchrec
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from distembed.modules import (
+    Embedding,
     EmbeddingBagCollection,
     EmbeddingCollection,
+    from_torch,
     full_state_dict,
     load_full_state_dict,
     old_pickles,
@@ -36,6 +38,7 @@ __all__ = [
     "CheckpointError",
     "DataType",
     "Dynamic",
+    "Embedding",
     "EmbeddingBagCollection",
     "EmbeddingBagConfig",
     "EmbeddingCollection",
@@ -54,6 +57,7 @@ __all__ = [
     "capture",
     "export",
     "flags",
+    "from_torch",
     "from_torchrec",
     "full_state_dict",
     "iter_rows",

@@ -38,6 +38,7 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
     return run
 
 
+WRAPPED_MODULES = frozenset(["_orig_mod", "_checkpoint_wrapped_module"])  # steps that wrappers add to paths
 MODULE_CALL = "_call_impl"  # the method, looked up on the instance, that runs a module's hooks and `forward`
 
 
@@ -157,6 +158,22 @@ def fsdp_exclusion(attribute: str) -> tuple[dict[str, None], list[int]] | None:
         if mesh is not None and frame.f_locals.get("dp_mesh_dims") is None:
             return {"replicate": None}, mesh.mesh.flatten().tolist()
     return {"replicate": None}, []
+
+
+def fsdp_parameter_dtype() -> torch.dtype | None:
+    """The `param_dtype` of the call of `fully_shard` that has led here."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    policies = (frame.f_locals.get("mp_policy") for frame in frames if frame.f_code.co_name == "fully_shard")
+    return getattr(next(policies, None), "param_dtype", None)
+
+
+@functools.cache
+def answer_fsdp(kind: type, answer: Callable[[Any, str], Any]) -> None:
+    """Has `answer(module, attribute)` reply for the modules of a class where `fsdp_exclusion` would. It is a
+    property, since `fully_shard` sets that attribute on the very module that it is given."""
+    from torch.distributed._composable.contract import REGISTRY_KEY
+
+    setattr(kind, REGISTRY_KEY, property(lambda module: answer(module, REGISTRY_KEY)))
 
 
 def version_of(tensor: Tensor | None) -> int:

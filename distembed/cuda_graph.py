@@ -16,11 +16,14 @@ from distembed.jagged.container import Container
 from distembed.lookup.inputs import Inputs, StaticIds, StaticUse, copy_batch
 from distembed.modules.collection import TableCollection
 from distembed.modules.nested import Path, is_constant, map_leaves
+from distembed.modules.seen_calls import SeenCall, noting_calls
+from distembed.modules.single import SingleTable
 from distembed.modules.wrapped import ranks_of
 from distembed.optim.combined import members_of
 from distembed.optim.custom import CANNOT_CAPTURE, Custom
 from distembed.optim.optimizer import TableOptimizer
 from distembed.optim.scaling import refusing_loss_scaling
+from distembed.table.module import TableModule
 from distembed.table.placeholder import Placeholder
 from distembed_kernels.memory import to_device, upload_into
 
@@ -44,7 +47,9 @@ def capture(function: Callable[..., Any], model: nn.Module, *optimizers: Optimiz
 
     Returns:
         A callable with the function's arguments, whose results are the caller's to keep. It raises
-        `InputError` for a bad batch, before anything has changed.
+        `InputError` for a bad batch, before anything has changed. The ids of a `de.Embedding` are checked
+        then if they are a tensor of the batch or a view of one; a bad id that the function computes stops
+        the device, as in `nn.Embedding`.
 
     Raises:
         RuntimeError: For what a replay would get wrong: several ranks, a cached or cut table, sequences, loss
@@ -75,7 +80,8 @@ class _Leaves(NamedTuple):
 class _Kind:
     """What is known of one kind of batch, from the first time that the function ran on one."""
 
-    def __init__(self, uses: list[StaticUse]) -> None:
+    def __init__(self, uses: list[StaticUse], calls: list[SeenCall]) -> None:
+        self.calls = calls
         self.may_pad = [not use.used_elsewhere for use in uses]
         self.lookups = [list(use.lookups) for use in uses]
 
@@ -175,6 +181,7 @@ class CapturedStep:
         if any(isinstance(each, Custom) for each in optimizers):
             raise RuntimeError(CANNOT_CAPTURE)
         self._sets = _check_model(model)
+        self._single_tables = [each for each in model.modules() if isinstance(each, SingleTable)]
         for each in self._dense:
             _check_dense_optimizer(each)
         self._api = torch.get_device_module(self._device)
@@ -199,6 +206,8 @@ class CapturedStep:
             for inputs, lookups in zip(leaves.sparse, kind.lookups, strict=True):
                 for lookup in lookups:
                     lookup.check(inputs if lookup.spec.weighted else inputs._replace(weights=None))
+            for call in kind.calls:
+                call.check(leaves.tensors)
         if (graph := self._graph_for(leaves, kind)) is None:
             return self._run_eagerly(map_leaves(batch, self._to_device))
         graph.fill(leaves)
@@ -233,12 +242,13 @@ class CapturedStep:
         """The first run on a kind of batch has no padding, and shows whether later ones may have some."""
         padded = [False] * len(leaves.sparse) if kind is None else kind.may_pad
         arguments, uses = graph.arguments(batch, padded)
-        results = self._run_eagerly(arguments)
+        with noting_calls(self._single_tables, graph.tensors) as calls:
+            results = self._run_eagerly(arguments)
         if kind is None:
             if len(self._kinds) >= 8 * MOST_GRAPHS:
                 captured = {each.kind for each in self._graphs}
                 self._kinds = {key: each for key, each in self._kinds.items() if key in captured}
-            kind = self._kinds[leaves.kind] = _Kind(uses)
+            kind = self._kinds[leaves.kind] = _Kind(uses, calls)
             if graph.capacities != list(map(_capacity, leaves.sparse, kind.may_pad)):
                 self._graphs.remove(graph)
         else:
@@ -344,7 +354,7 @@ class _ModelState:
                     rate.copy_(group["lr"]) if isinstance(group["lr"], Tensor) else rate.fill_(group["lr"])
                 )
         own = [t for each in self._modules for t in (*each._parameters.values(), *each._buffers.values())]
-        tensors = [each for each in own if each is not None]
+        tensors = [each for each in own if each is not None and not isinstance(each, Placeholder)]
         states = [each for one in self._dense for state in one.state.values() for each in state.values()]
         updates = [each for one in self._for_tables for each in one.updates]
         owners = [owner for each in self._sets for owner in each.optimizers]
@@ -366,7 +376,7 @@ class _ModelState:
 
 
 def _is_table(module: nn.Module) -> bool:
-    return isinstance(module._parameters.get("weight"), Placeholder)
+    return isinstance(module, TableModule)
 
 
 def _autocast(parameters: list[nn.Parameter]) -> tuple[Any, ...]:
@@ -401,13 +411,14 @@ def _check_model(model: nn.Module) -> list[Any]:
     for collection in model.modules():
         if not isinstance(collection, TableCollection):
             continue
+        is_single = isinstance(collection, SingleTable)
         for config in collection.configs:
             placement = collection.plan and collection.plan.placements[config.name]
             causes = {
                 "is not sharded": placement is None,
                 "is cached, so the host decides which rows come in": placement and placement.storage,
                 "is cut into shards": placement and (placement.row_cuts or placement.column_cuts),
-                "returns sequences, whose lengths the host reads": not collection.pooled,
+                "returns sequences, whose lengths the host reads": not (collection.pooled or is_single),
                 "has evict=None, so the host decides whether to step": config.dynamic
                 and not config.dynamic.evict,
             }

@@ -36,6 +36,7 @@ class DataType(Enum):
 
 
 TRAINABLE_DTYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16, DataType.BF16: torch.bfloat16}
+DATA_TYPES = {dtype: data_type for data_type, dtype in TRAINABLE_DTYPES.items()}
 
 
 def _unsupported(default: Any, reason: str) -> Any:

@@ -39,7 +39,7 @@ class ModelState:
                     )
                 self.configs[name] = config
                 for entry in ("weight", *(INDEX_ENTRIES if config.dynamic else ())):
-                    self.dense.pop(plain(f"{path}.{collection._tables_attribute}.{name}.{entry}"), None)
+                    self.dense.pop(plain(f"{path}.{collection.path_of(name)}.{entry}"), None)
                 rows = config.num_embeddings if config.dynamic else module.num_embeddings
                 self._shapes[name] = rows, module.embedding_dim
                 self.parameters[module.weight] = f"tables/{name}"

@@ -16,7 +16,7 @@ from distembed.checkpoint.model_state import ModelState
 from distembed.errors import CheckpointError
 from distembed.optim.combined import Combined
 from distembed.optim.optimizer import TableOptimizer
-from distembed.table.module import TableModule
+from distembed.table.module import TableModule, named_table_modules
 
 POSITIONAL = ("params", "param_names")
 _TABLE_GROUP = {"tables", "step"}  # keys that mark a table optimizer's group
@@ -61,7 +61,7 @@ def check_optimizers(optimizers: Sequence[Stateful], model_state: ModelState) ->
             raise CheckpointError(
                 f"expected objects with state_dict and load_state_dict after the model, not a {kind}"
             )
-        if isinstance(stateful, nn.Module) and any(isinstance(m, TableModule) for m in stateful.modules()):
+        if isinstance(stateful, nn.Module) and any(named_table_modules(stateful)):
             raise CheckpointError(
                 f"the {kind} after the model has sharded tables; give each model a checkpoint of its own, "
                 "or pass one nn.ModuleDict that holds both"

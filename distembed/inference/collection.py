@@ -16,6 +16,7 @@ from distembed.lookup.batch import BatchReader
 from distembed.lookup.inputs import Inputs, positions
 from distembed.lookup.spec import Spec
 from distembed.modules import EmbeddingBagCollection, EmbeddingCollection, old_pickles
+from distembed.modules.single import SingleTable
 from distembed.table.bags import matrices
 from distembed.tables import Collection
 from distembed_kernels.segments import BAGS, FIRST_BAG
@@ -81,17 +82,22 @@ class InferenceCollection(Collection):
 
     def __init__(self, original: Collection, device: torch.device) -> None:
         super().__init__()
-        if not isinstance(original, InferenceCollection) and type(original).forward not in _STOCK_FORWARDS:
+        is_single = isinstance(original, SingleTable)  # whose `forward` and hooks go to `served_module`
+        if not (
+            is_single
+            or isinstance(original, InferenceCollection)
+            or type(original).forward in _STOCK_FORWARDS
+        ):
             raise TypeError(
                 f"{type(original).__name__} overrides forward, which its inference copy would lose; "
                 "hold the collection in a module of your own instead"
             )
-        for hooks in _HOOKS:
+        for hooks in () if is_single else _HOOKS:
             getattr(self, hooks).update(getattr(original, hooks))
         self.configs, self.pooled, self.weighted = original.configs, original.pooled, original.weighted
         self.out_of_range = _out_of_range(original)
-        self.output_dtype = original.output_dtype  # type: ignore[assignment]
-        self._need_indices = not self.pooled and original.need_indices()  # type: ignore[operator]
+        self.output_dtype = torch.float32 if is_single else original.output_dtype  # type: ignore[assignment]
+        self._need_indices = not (self.pooled or is_single) and original.need_indices()  # type: ignore[operator]
         self._describe_features()
         # A buffer, so that `to` moves the results along with the tables.
         self.register_buffer("anchor", torch.zeros(1, dtype=torch.uint8, device=device), persistent=False)

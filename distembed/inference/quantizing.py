@@ -22,6 +22,8 @@ from distembed.inference.encoding import (
 )
 from distembed.inference.gate import add_gate, holding_changes_back, remove_gate
 from distembed.inference.packed_tables import PackedTables
+from distembed.inference.single import served_module
+from distembed.modules.single import SingleTable
 from distembed.planning import Grid
 from distembed.tables import Collection, DataType, TableConfig, find_collections
 
@@ -133,8 +135,16 @@ def _encode_unchanged(sources: Mapping[str, TableSource]) -> list[EncodedTable]:
 
 
 def pack_unchanged(model: nn.Module) -> dict[nn.Module, QuantizedCollection]:
-    """Returns a packed replacement, with the same values, for each collection that is not yet quantised."""
-    sources = sources_of(model)
+    """Returns a packed replacement, with the same values, for each collection that is not yet quantised.
+
+    A single table that is not sharded needs none, since it runs torch's own op.
+    """
+    users = _collections_by_table(model)
+    sources = {
+        name: source
+        for name, source in sources_of(model).items()
+        if not all(isinstance(each, SingleTable) and each.plan is None for each in users[name])
+    }
     return _pack_on_own_devices(model, _encode_unchanged(sources), sources)
 
 
@@ -206,7 +216,10 @@ def copy_with(
 
     The replacements are not copied. The rest of the copy moves to `device`, if one is given.
     """
-    memo = {id(old): new for old, new in replacements.items()}
+    memo = {id(old): new for old, new in replacements.items() if not isinstance(old, SingleTable)}
+    for old, new in replacements.items():
+        if isinstance(old, SingleTable):
+            memo[id(old)] = served_module(old, new, memo)
     for module in reversed(list(model.modules())):
         if isinstance(module, DistributedDataParallel):
             memo[id(module)] = copy.deepcopy(module.module, memo)

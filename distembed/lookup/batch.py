@@ -150,6 +150,14 @@ class Batch:
             self.expansion = one_id_bags(places - bases, counts, widths, self.bags.backend)
         self.sequences = Sequences(lengths, ids, torch.from_numpy(np.stack([bag_counts, counts])))
 
+    def unpool_one_sequence(self) -> None:
+        """`unpool` for a batch of one bag. That holds all the ids, or else the lookup finds it malformed."""
+        ids, offsets, _, segments, backend = self.bags
+        by_id, self.spans = segments.plan(_one_sequence, len(ids), self.spec.feature_widths[0])
+        self.bags = Bags(ids, one_id_offsets(len(ids), ids.device), None, by_id, backend)
+        counts = torch.from_numpy(np.array([[1], [len(ids)]]))
+        self.sequences = Sequences(offsets.diff().to(self.inputs.cuts.dtype), ids.clone(), counts)
+
     def expand(self, distinct: Tensor | Sequence[Tensor]) -> Tensor:
         """From a row per distinct bag of a variable batch to a row per sample.
 
@@ -240,9 +248,15 @@ class BatchReader:
     def read_local(
         self, inputs: Inputs, device: torch.device, copy: bool = False, narrow: bool = False
     ) -> Batch:
-        """`read` with no exchange to follow. A sequence waits for its lengths, which shape its output."""
+        """`read` with no exchange to follow. Sequences wait for their lengths, which shape their output,
+        unless there is just one, as in a call of `de.Embedding`."""
         batch = self.read(inputs, device, copy, narrow)
-        if not self.spec.pooled:
+        if self.spec.pooled:
+            return batch
+        is_one = batch.bags.offsets.numel() == 2 and len(self._tables) == 1 == batch.shape.segments.bag_count
+        if is_one and batch.shape.covers_batch and inputs.inverse is None and not inputs.padded:
+            batch.unpool_one_sequence()
+        else:
             batch.unpool(batch.read_offsets(batch.shape.edges))
         return batch
 
@@ -282,6 +296,12 @@ class BatchReader:
             whole_copies=most_readers - 1 if whole else 0,
             copied_keys=np.array(copied, np.int64).reshape(-1, 2),
         )
+
+
+def _one_sequence(segments: Segments, count: int, width: int) -> tuple[Segments, np.ndarray]:
+    """A bag for each of `count` ids, and the span of those."""
+    array = int_array(segments.array[:, 0], 0, count, 0, width, 0)
+    return Segments(array, count * width, single_ids=True), np.array([[0, count]])
 
 
 def _indices(tensor: Tensor) -> Tensor:

@@ -83,13 +83,7 @@ class TableCollection(Collection):
         output_dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
-        self.configs = tuple(adopt(table) for table in tables)
-        _check_names(self.configs)
-        self.plan: Plan | None = None
-        self._counters: Counter[str] = Counter()
-        self._spec = Spec.of(self.configs, self.pooled, self.weighted, output_dtype)
-        self._use(UnshardedLookup(self._spec))
-
+        self._set_up(tables, output_dtype)
         device = torch.get_default_device() if device is None else torch.device(device)
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else operator.index(seed)
         modules = nn.ModuleDict()
@@ -101,6 +95,30 @@ class TableCollection(Collection):
             )
         setattr(self, self._tables_attribute, modules)
         self.reset_parameters()
+
+    def _set_up(self, tables: Sequence[Any], output_dtype: torch.dtype) -> None:
+        self.configs = tuple(adopt(table) for table in tables)
+        _check_names(self.configs)
+        self.plan: Plan | None = None
+        self._counters: Counter[str] = Counter()
+        self._spec = Spec.of(self.configs, self.pooled, self.weighted, output_dtype)
+        self._use(UnshardedLookup(self._spec))
+
+    def path_of(self, table: str) -> str:
+        """Where a table's entries lie in the collection's `state_dict`."""
+        return f"{self._tables_attribute}.{table}"
+
+    def tie(self, table: str, module: Any) -> None:
+        """Uses the unsharded `module` of another collection as this table."""
+        if isinstance(module, TableCollection):  # a single table, which must stay in its own place
+            self.tables[table].weight, self.tables[table].initial = module.weight, module.initial
+        else:
+            self.tables[table] = module
+
+    @property
+    def zero_rows(self) -> Sequence[int]:
+        """Rows that start at zero, whatever the initial values of the others."""
+        return ()
 
     @property
     def tables(self) -> dict[str, Any]:
@@ -405,4 +423,4 @@ def share_tables(first: TableCollection, *others: TableCollection) -> None:
     if not ties:
         raise ValueError(f"no table name appears in two of these collections; they hold {list(kept)}")
     for collection, name, module in ties:
-        collection.tables[name] = module
+        collection.tie(name, module)

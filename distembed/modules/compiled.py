@@ -67,7 +67,14 @@ def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
     spec, inputs = _spec(batch[-1]), _inputs(*batch)
     new, cuts = inputs.values.new_empty, inputs.cuts
     if not spec.pooled:
-        floats, bags, ids = (torch.library.get_ctx().new_dynamic_size() for _ in range(3))
+        sizes: list[Any]
+        given = cuts.numel() - (inputs.lengths is None)
+        if isinstance(given, int) and given == 1 and inputs.inverse is None:  # one bag holds all the ids
+            count, features = inputs.values.numel(), len(spec.features)
+            sizes = [count * sum(spec.feature_widths), features, count * features]
+        else:
+            sizes = [torch.library.get_ctx().new_dynamic_size() for _ in range(3)]
+        floats, bags, ids = sizes
         lengths_dtype = cuts.dtype
         counts = new((2, len(spec.features)), dtype=torch.int64, device="cpu")
         return (

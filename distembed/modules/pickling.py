@@ -29,7 +29,12 @@ _TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 def collection_state(collection: Any, kind: type, **arguments: Any) -> State:
     """The state of a collection of the class `kind` or a subclass, whose constructor took `arguments`."""
-    derived, options = _derived_attributes(kind), None
+    return state_without(collection, _derived_attributes(kind)) | {"arguments": arguments}
+
+
+def state_without(collection: Any, derived: frozenset[str]) -> State:
+    """How the collection is sharded, and its attributes but those that are `derived`."""
+    options = None
     if collection.plan is not None:
         chosen = collection._options
         options = {
@@ -39,7 +44,6 @@ def collection_state(collection: Any, kind: type, **arguments: Any) -> State:
         }
     attributes = nn.Module.__getstate__(collection)
     return {
-        "arguments": arguments,
         "options": options,
         "number": collection.number_of_copy(),
         "counters": {name: int(count) for name, count in collection._counters.items()},
@@ -54,6 +58,10 @@ def restore_collection(collection: Any, kind: Any, state: State) -> None:
         config.init_fn = None  # the saved tables replace the empty ones that this makes
     kind.__init__(collection, configs, device="meta", seed=0, **state["arguments"])
     nn.Module.__setstate__(collection, attributes)
+    restore_sharding(collection, state)
+
+
+def restore_sharding(collection: Any, state: State) -> None:
     collection._counters.update(state["counters"])
     if state["options"] is not None:
         options = state["options"] | {"comm_dtype": comm_dtypes(state["options"]["comm_dtype"])}

@@ -13,9 +13,10 @@ from distembed.comm.startup import join
 from distembed.errors import PlanError
 from distembed.lookup.spec import Options
 from distembed.modules.collection import TableCollection
+from distembed.modules.conversion import check_single_tables
 from distembed.planning import Plan, Topology
 from distembed.planning.workload import CommDtype, comm_dtypes
-from distembed.table import by_id, history, transfer
+from distembed.table import by_id, fills, history, transfer
 from distembed.table.initial import Initial
 from distembed.table.module import TableModule
 from distembed.table.table import ShardedTable
@@ -45,6 +46,7 @@ def shard(
     with ranks.together("shard"):
         options = _options(index_dtype, comm_dtype, out_of_range)
         sources = _sources(collections)
+        check_single_tables(model)
         configs = {config.name: config for each in collections.values() for config in each.configs}
         if plan is not None:
             _check_plan(plan, configs, ranks)
@@ -61,7 +63,11 @@ def shard(
     ranks.agree(_facts(collections, plan, options))
 
     starts = {
-        name: (source.initial, source.weight.is_meta, _has_starting_rows(source))
+        name: (
+            fills.initial_of(source.initial, source.weight),
+            source.weight.is_meta,
+            _has_starting_rows(source),
+        )
         for name, source in sources.items()
     }
     text = own.to_json() if own is not None and plan is None and ranks.size > 1 else None
@@ -82,6 +88,9 @@ def shard(
             _adopt_weights(table, sources[name].weight.detach())
         if starts[name][2]:
             _adopt_starting_rows(table, sources[name])
+    for collection in collections.values():
+        for row in collection.zero_rows if starts[collection.configs[0].name][1] else ():
+            fills.fill_row(tables[collection.configs[0].name], row, 0.0)
 
     modules = {name: TableModule(table, sources[name].weight.requires_grad) for name, table in tables.items()}
     for name, module in modules.items():
@@ -112,7 +121,10 @@ def _options(index_dtype: torch.dtype, comm_dtype: CommDtype, out_of_range: str)
 def _sources(collections: dict[str, Any]) -> dict[str, Any]:
     """The unsharded tables' modules, by name."""
     if not collections:
-        raise PlanError("the model holds no EmbeddingBagCollection or EmbeddingCollection; see from_torchrec")
+        raise PlanError(
+            "the model holds no distembed tables; convert it with distembed.from_torch or "
+            "distembed.from_torchrec"
+        )
     sources: dict[str, Any] = {}
     names: dict[int, str] = {}
     for path, collection in collections.items():

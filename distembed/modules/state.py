@@ -13,7 +13,7 @@ from distembed.errors import CheckpointError
 from distembed.modules.collection import TableCollection
 from distembed.modules.wrapped import is_dtensor, laid_out_like, plain_names, ranks_of
 from distembed.table import by_id, transfer
-from distembed.table.module import TableModule
+from distembed.table.module import TableModule, named_table_modules
 from distembed.table.state_dict import INDEX_ENTRIES
 from distembed.table.table import ShardedTable
 from distembed.tables import TableConfig
@@ -46,17 +46,19 @@ def _gather(table: ShardedTable, rows: range, part: str) -> Tensor:
 
 def _sharded_tables(model: nn.Module) -> dict[str, ShardedTable]:
     """By key in the bare model."""
-    plain, modules = plain_names(model), model.named_modules(remove_duplicate=False)
-    return {plain(f"{path}.weight"): each.table for path, each in modules if isinstance(each, TableModule)}
+    plain = plain_names(model)
+    return {plain(f"{path}.weight"): each.table for path, each in named_table_modules(model)}
 
 
 def _dynamic_tables(model: nn.Module) -> dict[str, TableConfig]:
-    """Sharded or not, by their module's path in the bare model."""
+    """Sharded or not, by the prefix of their keys in the bare model."""
     plain, found = plain_names(model), {}
     for path, collection in model.named_modules(remove_duplicate=False):
         for config in collection.configs if isinstance(collection, TableCollection) else ():
             if config.dynamic:
-                found[plain(f"{path}.{collection._tables_attribute}.{config.name}")] = config
+                found[plain(f"{path}.{collection.path_of(config.name)}.weight").removesuffix("weight")] = (
+                    config
+                )
     return found
 
 
@@ -91,12 +93,12 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     state = {}
     for key, value in model.state_dict().items():
         name = plain(key)
-        path, _, entry = name.rpartition(".")
-        if path in dynamic and entry in INDEX_ENTRIES:
+        prefix = name.removesuffix(entry := name.rpartition(".")[2])
+        if prefix in dynamic and entry in INDEX_ENTRIES:
             continue
-        if path in dynamic and entry == "weight":
+        if prefix in dynamic and entry == "weight":
             no_ids = torch.empty(0, dtype=torch.int64, device="cpu")
-            state[f"{path}.ids"] = ids[tables[name]] if name in tables else no_ids
+            state[f"{prefix}ids"] = ids[tables[name]] if name in tables else no_ids
         if name in tables:
             state[name] = whole[tables[name]]
         elif isinstance(value, Tensor):
@@ -115,17 +117,17 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     """
     plain, tables, ranks = plain_names(model), _sharded_tables(model), ranks_of(model)
     own, dense, dynamic = model.state_dict(), {}, _dynamic_tables(model)
-    index_entries = {f"{path}.{entry}" for path in dynamic for entry in INDEX_ENTRIES}
+    index_entries = {f"{prefix}{entry}" for prefix in dynamic for entry in INDEX_ENTRIES}
     with ranks.together("load_full_state_dict"):
         if not isinstance(state, Mapping):
             raise CheckpointError(f"the state is a {type(state).__name__}, expected a dict of tensors")
-        names = {plain(key) for key in own} - index_entries | {f"{path}.ids" for path in dynamic}
+        names = {plain(key) for key in own} - index_entries | {f"{prefix}ids" for prefix in dynamic}
         check_names("entry", names, state, "the state")
-        for path, config in dynamic.items():
-            _check_by_id(path, config, state, f"{path}.weight" in tables)
+        for prefix, config in dynamic.items():
+            _check_by_id(prefix, config, state, f"{prefix}weight" in tables)
         for key, mine in own.items():
             name = plain(key)
-            if name in index_entries or name.removesuffix(".weight") in dynamic:
+            if name in index_entries or name.removesuffix("weight") in dynamic:
                 continue
             value = state[name]
             if (
@@ -145,24 +147,24 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
         load_dense(model, own, dense)
         for table, name in {table: name for name, table in tables.items()}.items():
             if table.dynamic:
-                ids = state[f"{name.removesuffix('.weight')}.ids"]
+                ids = state[f"{name.removesuffix('weight')}ids"]
                 by_id.replace_all(table, ids.to("cpu", torch.int64), state[name].detach())
             else:
                 transfer.write(table.shards, "weight", state[name].detach())
                 table.mark_loaded()
 
 
-def _check_by_id(path: str, config: TableConfig, state: Mapping[str, Any], sharded: bool) -> None:
-    ids, weight = state[f"{path}.ids"], state[f"{path}.weight"]
-    _check_plain(f"{path}.ids", ids, torch.strided)
-    _check_plain(f"{path}.weight", weight, torch.strided)
+def _check_by_id(prefix: str, config: TableConfig, state: Mapping[str, Any], sharded: bool) -> None:
+    ids, weight = state[f"{prefix}ids"], state[f"{prefix}weight"]
+    _check_plain(f"{prefix}ids", ids, torch.strided)
+    _check_plain(f"{prefix}weight", weight, torch.strided)
     if ids.dim() != 1 or ids.dtype not in (torch.int64, torch.int32):
         raise CheckpointError(
-            f"{path}.ids is {ids.dtype} of shape {tuple(ids.shape)} in the state, expected one axis of int64"
+            f"{prefix}ids is {ids.dtype} of shape {tuple(ids.shape)} in the state, expected one axis of int64"
         )
     if weight.shape != (shape := (len(ids), config.embedding_dim)):
         raise CheckpointError(
-            f"{path}.weight is {tuple(weight.shape)} in the state, expected {shape}: a row for each id"
+            f"{prefix}weight is {tuple(weight.shape)} in the state, expected {shape}: a row for each id"
         )
     if len(ids) and not sharded:
         raise CheckpointError(
@@ -170,10 +172,10 @@ def _check_by_id(path: str, config: TableConfig, state: Mapping[str, Any], shard
         )
     distinct, counts = ids.to("cpu", torch.int64).unique(return_counts=True)
     if len(distinct) < len(ids):
-        raise CheckpointError(f"{path}.ids repeats the id {int(distinct[counts > 1][0])} in the state")
+        raise CheckpointError(f"{prefix}ids repeats the id {int(distinct[counts > 1][0])} in the state")
     if left := by_id.ids_without_room(distinct, config.num_embeddings):
         raise CheckpointError(
-            f"{left} of the {len(ids)} ids in {path}.ids find no room in table {config.name!r}; raise "
+            f"{left} of the {len(ids)} ids in {prefix}ids find no room in table {config.name!r}; raise "
             f"num_embeddings, now {config.num_embeddings}, to twice the number of ids"
         )
 

@@ -8,11 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from distembed._torch import local_rectangle
+from distembed._torch import WRAPPED_MODULES, local_rectangle
 from distembed.comm.ranks import Ranks
-from distembed.table.module import TableModule
+from distembed.table.module import named_table_modules
 
-_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
 _PARALLEL = nn.parallel.DistributedDataParallel | nn.DataParallel
 
 
@@ -20,7 +19,7 @@ def plain_names(model: nn.Module) -> Callable[[str], str]:
     """Maps a `state_dict` key or a module's path to what it would be in the bare model."""
 
     def steps(name: str) -> tuple[str, ...]:
-        return tuple(step for step in name.split(".") if step and step not in _WRAPPED)
+        return tuple(step for step in name.split(".") if step and step not in WRAPPED_MODULES)
 
     modules = model.named_modules(remove_duplicate=False)
     inner = {(*steps(path), "module") for path, module in modules if isinstance(module, _PARALLEL)}
@@ -34,9 +33,8 @@ def plain_names(model: nn.Module) -> Callable[[str], str]:
 
 def ranks_of(model: nn.Module) -> Ranks:
     """The ranks that hold the model between them; a world of one if nothing in it is distributed."""
-    for module in model.modules():
-        if isinstance(module, TableModule):
-            return module.table.ranks
+    for _, table_module in named_table_modules(model):
+        return table_module.table.ranks
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel):
             return Ranks(module.process_group, module.device)

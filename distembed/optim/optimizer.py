@@ -5,20 +5,21 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy, deepcopy
+from itertools import takewhile
 from numbers import Real
-from operator import itemgetter
+from operator import eq, itemgetter
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distembed._torch import eager, load_state_dict_hooks, profiler_range, pytree
+from distembed._torch import WRAPPED_MODULES, eager, load_state_dict_hooks, profiler_range, pytree
 from distembed.errors import CheckpointError
 from distembed.table.custom_step import CustomStep
 from distembed.table.dense_optimizers import own_groups
 from distembed.table.gradients import check_batches
-from distembed.table.module import find_table_modules
+from distembed.table.module import find_table_modules, named_table_modules
 from distembed.table.state_dict import as_tensor, prepare_copy
 from distembed.table.storage.rows import state_shapes
 from distembed.table.table import ShardedTable
@@ -67,6 +68,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 f"{type(self).__name__} takes the sharded model itself, not a {type(model).__name__}"
             )
         self._table_modules = find_table_modules(model)
+        self._paths = {path: each.table.name for path, each in named_table_modules(model)}
         if not self._table_modules:
             raise ValueError("the model has no sharded tables; pass the result of distembed.shard")
         self.tables: dict[str, ShardedTable] = {}  # those of its groups
@@ -187,11 +189,7 @@ class TableOptimizer(torch.optim.Optimizer):
             if all(isinstance(key, int) for key in keys):
                 moments |= {name: saved["state"].get(key, {}) for name, key in zip(names, keys, strict=False)}
             else:  # torch.distributed.checkpoint gives paths, and several for a tied table
-                by_name = {
-                    key.removesuffix(".weight").rpartition(".")[2]: saved["state"][key]
-                    for key in keys
-                    if key in saved["state"]
-                }
+                by_name = {self._table_at(key): saved["state"][key] for key in keys if key in saved["state"]}
                 moments |= {name: by_name.get(name, {}) for name in names}
         parts = {name: {p: getattr(v, "ndim", 0) for p, v in each.items()} for name, each in moments.items()}
         steps = [self.prepare_settings(groups, parts)]
@@ -207,6 +205,17 @@ class TableOptimizer(torch.optim.Optimizer):
             step()
         for hook in after:
             hook(self)
+
+    def _table_at(self, key: str) -> str:
+        """The table whose path ends most like that of a parameter's key, which may lack or add wrappers."""
+
+        def steps(path: str) -> list[str]:
+            return [step for step in reversed(path.split(".")) if step and step not in WRAPPED_MODULES]
+
+        def likeness(path: str) -> tuple[int, int]:
+            return sum(takewhile(bool, map(eq, steps(path), steps(key)[1:]))), -len(path)
+
+        return self._paths[max(self._paths, key=likeness)]
 
     def moment_axes(self) -> dict[str, int]:
         """The number of axes of each moment that the optimizer now keeps."""

@@ -159,7 +159,7 @@ def _workload_of(
     if not readers:
         raise PlanError(
             "the model holds no distembed EmbeddingBagCollection or EmbeddingCollection; "
-            "convert TorchRec's with distembed.from_torchrec"
+            "convert torch's tables with distembed.from_torch, and TorchRec's with distembed.from_torchrec"
         )
     if index_dtype not in (torch.int32, torch.int64):
         raise PlanError(f"index_dtype is {index_dtype!r}, expected torch.int32 or torch.int64")

@@ -1,17 +1,31 @@
-"""Finds the distribution that a function such as `nn.init.normal_` fills a table from, without any rows."""
+"""Initialisation by functions such as `nn.init.normal_`, for weights that do not hold their table's rows.
+
+A fill is run on a tensor without values, to find its distribution. The table then draws from that itself, so
+its values do not depend on the plan.
+"""
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from distembed._torch import WrapperTensor
-from distembed.table.initial import Distribution
+from distembed._torch import WrapperTensor, as_plain_tensors
+from distembed.table import transfer
+from distembed.table.initial import Distribution, Initial
+from distembed.table.placeholder_grad import function_name
+from distembed.table.table import ShardedTable
 
 aten = torch.ops.aten
+_FILLS = frozenset("normal_ uniform_ constant_ kaiming_uniform_ fill_ zero_".split())
+_SIZES = frozenset(["size", "shape", "numel"])
+_TRUNCATING = "_no_grad_trunc_normal_"
+# Attributes of a watched parameter. They hold plain tuples, since torch pickles them with it.
+_LAST_FILL, _DYNAMIC = "_distembed_fill", "_distembed_dynamic"
+WHOLE_VIEWS = frozenset(["data", "detach"])
 
 
 class _NotAFill(Exception):
@@ -45,7 +59,7 @@ class _Recorder(WrapperTensor):
             own.fills.append(Distribution(float(first), float(first)))
         else:
             raise _NotAFill
-        if (truncated := truncated_normal_under_way()) is not None:
+        if (truncated := _truncation_under_way()) is not None:
             raise _Truncated(truncated)
         return own
 
@@ -54,10 +68,10 @@ class _Truncated(Exception):
     """Ends `trunc_normal_` at its first draw, since it would go on to look at the values."""
 
 
-def truncated_normal_under_way() -> dict[str, Any] | None:
+def _truncation_under_way() -> dict[str, Any] | None:
     """The arguments of the call of `nn.init.trunc_normal_` that has led here, if there is one."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "_no_grad_trunc_normal_" and frame.f_globals is vars(nn.init):
+        if frame.f_code.co_name == _TRUNCATING and frame.f_globals is vars(nn.init):
             return frame.f_locals
     return None
 
@@ -74,3 +88,171 @@ def distribution_of(fill: Callable[[Tensor], object], shape: tuple[int, ...]) ->
     except _Truncated as stop:
         return Distribution.truncated(*(stop.args[0][name] for name in ("mean", "std", "a", "b")))
     return fills[-1] if fills else None
+
+
+def intercept(
+    func: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    caller: FrameType,
+    shape: tuple[int, int],
+    adopt: Callable[[Distribution], None],
+) -> Any:
+    """Answers a torch function on a whole weight if that is part of a fill, and gives `adopt` the fill's
+    distribution. For any other function it returns `NotImplemented`."""
+    name, weight = function_name(func), args[0] if args else kwargs["tensor"]
+    in_torch_init = caller.f_globals is vars(nn.init)
+    if in_torch_init and name in _SIZES:  # Xavier's and Kaiming's rules depend on them
+        return func(torch.empty(shape, device="meta"), *args[1:], **kwargs)
+    if in_torch_init and caller.f_code.co_name == _TRUNCATING:
+        # It returns at once for a meta tensor. In older releases it transforms a uniform draw in place.
+        if name not in ("is_meta", "uniform_"):
+            return weight
+        distribution = Distribution.truncated(*(caller.f_locals[each] for each in ("mean", "std", "a", "b")))
+        if distribution is None:
+            raise RuntimeError(
+                "trunc_normal_ can fill this table only between bounds that centre on the mean"
+            )
+        adopt(distribution)
+        return True if name == "is_meta" else weight
+    if name not in _FILLS:
+        return NotImplemented
+    settings = {key: value for key, value in kwargs.items() if key != "tensor"}
+    if (distribution := distribution_of(lambda rows: func(rows, *args[1:], **settings), shape)) is None:
+        return NotImplemented
+    adopt(distribution)
+    return weight
+
+
+def refill(table: ShardedTable, distribution: Distribution) -> None:
+    """Gives this rank's rows new initial values, and empties a dynamic table. No rank needs another."""
+    table.initial = table.initial.drawing_from(distribution)
+    with table.loading():
+        for shard in table.shards:
+            if shard.index is None or shard.storage.cached:
+                shard.storage.reset(table.initial)
+            if shard.index is not None:
+                shard.index.clear()
+    table.describe()
+    table.mark_loaded()
+
+
+def fill_row(table: ShardedTable, row: int, value: float) -> None:
+    transfer.write(table.shards, "weight", torch.full((1, table.placement.columns), value, device="cpu"), row)
+    table.mark_loaded()
+
+
+class RowToFill(WrapperTensor):
+    """`weight[row]`, which initialisation code sets to zero for padding. It cannot be read."""
+
+    fill: Callable[[float], None]
+
+    @classmethod
+    def of(cls, width: int, like: Tensor, fill: Callable[[float], None]) -> "RowToFill":
+        row = cls._blank((width,), like.dtype, like.device)
+        row.fill = fill
+        return row
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "A row of a sharded or dynamic table; read it with distembed.read_rows"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        row, op = args[0], func.overloadpacket
+        if op is aten.detach:
+            return cls.of(len(row), row, row.fill)
+        if not isinstance(row, cls) or op not in (aten.fill_, aten.zero_):
+            raise RuntimeError(
+                f"the `weight` of a sharded or dynamic table holds no rows, so one cannot be used in {op}; "
+                "use distembed.read_rows and distembed.write_rows"
+            )
+        row.fill(float(args[1]) if args[1:] else 0.0)
+        return row
+
+
+def answer_row(
+    name: str, args: tuple[Any, ...], fill_for: Callable[[int], Callable[[float], None] | None]
+) -> Any:
+    """Answers `weight[row]` and `weight[row] = number`. `fill_for` gives what sets a row, if anything can."""
+    if name not in ("__getitem__", "__setitem__"):
+        return NotImplemented
+    weight, index, *value = args
+    row = index[0] if isinstance(index, tuple) and index[1:] == (slice(None),) else index
+    if type(row) is not int or (fill := fill_for(row)) is None:
+        return NotImplemented
+    if not value:
+        return RowToFill.of(weight.shape[1], weight, fill)
+    number = value[0]
+    if isinstance(number, Tensor) and type(number) is Tensor and number.numel() and not number.any():
+        number = 0.0
+    return fill(float(number)) if isinstance(number, int | float) else NotImplemented
+
+
+def keep_padding_zero(value: float) -> None:
+    """Sets the padding of a dynamic table, which has no row."""
+    if value:
+        raise RuntimeError(f"the padding_idx of a dynamic table always reads as zero, and cannot be {value}")
+
+
+class _Watched(Tensor):
+    """An unsharded weight that is on the meta device or belongs to a dynamic table, or its `data`."""
+
+    parameter: Tensor
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Iterable[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with as_plain_tensors():
+            own, name = args[0] if args else kwargs.get("tensor"), function_name(func)
+            if not isinstance(own, _Watched):
+                return func(*args, **kwargs)
+            notes, caller = vars(own.parameter), sys._getframe(1)
+            dynamic = notes.get(_DYNAMIC)
+            shape = (dynamic[0] if dynamic else own.shape[0]), own.shape[1]
+            answer = intercept(
+                func, args, kwargs, caller, shape, lambda d: notes.update({_LAST_FILL: tuple(d)})
+            )
+            if answer is NotImplemented and dynamic:
+                answer = answer_row(name, args, lambda row: keep_padding_zero if row == dynamic[1] else None)
+            if answer is not NotImplemented:
+                return answer
+            result = func(*args, **kwargs)
+            for_torch = own is own.parameter and caller.f_globals.get("__name__", "").startswith("torch.")
+            if name in WHOLE_VIEWS and not for_torch:  # whose state dicts and copies must be plain
+                result = result.as_subclass(_Watched)
+                result.parameter = own.parameter
+            return result
+
+
+class _WatchedParameter(_Watched, nn.Parameter):
+    @property
+    def parameter(self) -> Tensor:  # type: ignore[override]
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        with as_plain_tensors():
+            return repr(nn.Parameter(self.data, self.requires_grad))
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is an ordinary tensor or parameter, watched or not."""
+    return type(value) in (Tensor, nn.Parameter, _WatchedParameter)
+
+
+def watch(weight: Tensor, dynamic: tuple[int, int | None] | None) -> None:
+    """Makes a parameter without values note its fills. `dynamic` is a capacity and a padding id."""
+    if type(weight) in (nn.Parameter, _WatchedParameter):
+        weight.__class__ = _WatchedParameter
+        vars(weight)[_DYNAMIC] = dynamic
+
+
+def forget(weight: Tensor) -> None:
+    vars(weight).pop(_LAST_FILL, None)
+
+
+def initial_of(initial: Initial, weight: Tensor) -> Initial:
+    """`initial`, with the distribution that a watched weight was last filled from."""
+    last = vars(weight).get(_LAST_FILL)
+    return initial if last is None else initial.drawing_from(Distribution(*last))

@@ -1,6 +1,6 @@
 """What stands in a sharded model where a table's module was."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
 import torch
@@ -13,9 +13,10 @@ from distembed.table.state_dict import as_tensor, index_entries, prepare_copy, p
 from distembed.table.table import ShardedTable
 
 
-def _index_entry(name: str) -> property:
-    def entry(module: "TableModule") -> Tensor:
-        if name not in (entries := index_entries(module.table)):
+def index_entry(name: str) -> property:
+    def entry(module: nn.Module) -> Tensor:
+        sharded = table_module_of(module)
+        if sharded is None or name not in (entries := index_entries(sharded.table)):
             raise AttributeError(name)
         return entries[name]
 
@@ -27,8 +28,8 @@ class TableModule(nn.Module):
     while the rows stay plain attributes: DDP would overwrite parameters and buffers with rank 0's."""
 
     # torch's `get_state_dict` looks every key up as an attribute.
-    clock, row_ids, scores = map(_index_entry, ("clock", "row_ids", "scores"))
-    waiting_ids, waiting_scores = map(_index_entry, ("waiting_ids", "waiting_scores"))
+    clock, row_ids, scores = map(index_entry, ("clock", "row_ids", "scores"))
+    waiting_ids, waiting_scores = map(index_entry, ("waiting_ids", "waiting_scores"))
 
     def __init__(self, table: ShardedTable, requires_grad: bool) -> None:
         super().__init__()
@@ -49,7 +50,7 @@ class TableModule(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if name != "weight" and (exclusion := fsdp_exclusion(name)) is not None:
-            _note_data_parallel(self.table, "FSDP2", exclusion[1])
+            note_data_parallel(self.table, "FSDP2", exclusion[1])
             return exclusion[0]
         return super().__getattr__(name)
 
@@ -70,6 +71,12 @@ class TableModule(nn.Module):
         destination.update({f"{prefix}{name}": each for name, each in index_entries(self.table).items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        rest = self.load_entries(state_dict, prefix, others[-1])
+        with as_plain_tensors():
+            super()._load_from_state_dict(rest, prefix, *others)
+
+    def load_entries(self, state_dict: dict[str, Any], prefix: str, errors: list[str]) -> dict[str, Any]:
+        """Loads the table's entries. Returns the others, and the placeholder, for torch to load."""
         names, rest = [*index_entries(self.table), "weight"], dict(state_dict)
         if given := {name: rest.pop(prefix + name) for name in names if prefix + name in rest}:
             rest[f"{prefix}weight"] = self.weight
@@ -81,9 +88,8 @@ class TableModule(nn.Module):
                 )
             else:
                 error = self._load(given, prefix)
-            others[-1].extend([error] if error else [])
-        with as_plain_tensors():
-            super()._load_from_state_dict(rest, prefix, *others)
+            errors.extend([error] if error else [])
+        return rest
 
     def _load(self, entries: dict[str, Any], prefix: str) -> str | None:
         """Loads all of the table's entries, or none of them and says why."""
@@ -148,10 +154,10 @@ def watch_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) -
         for weight in child.parameters():
             if isinstance(weight, Placeholder):
                 weight.table.set.has_hooks = True
-                _note_data_parallel(weight.table, "DDP", ranks)
+                note_data_parallel(weight.table, "DDP", ranks)
 
 
-def _note_data_parallel(table: ShardedTable, wrapper: str, ranks: list[int]) -> None:
+def note_data_parallel(table: ShardedTable, wrapper: str, ranks: list[int]) -> None:
     """The wrapper keeps the dense part alike on `ranks`. Tables are kept alike only on their own ranks."""
     if len(ranks) < 2:
         return
@@ -167,10 +173,23 @@ def _note_data_parallel(table: ShardedTable, wrapper: str, ranks: list[int]) -> 
 nn.modules.module.register_module_module_registration_hook(watch_data_parallel)
 
 
+def table_module_of(module: nn.Module) -> TableModule | None:
+    """The module itself, or the one that a sharded `de.Embedding` shares its parameters with."""
+    found = vars(module).get("table_module", module)
+    return found if isinstance(found, TableModule) else None
+
+
+def named_table_modules(model: nn.Module) -> Iterator[tuple[str, TableModule]]:
+    """The sharded tables, at every path where their `weight` appears."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        if (found := table_module_of(module)) is not None:
+            yield path, found
+
+
 def find_table_modules(model: nn.Module) -> dict[str, TableModule]:
     """The model's sharded tables by name, in an order that all ranks share."""
     found: dict[str, TableModule] = {}
-    for module in model.modules():
-        if isinstance(module, TableModule) and found.setdefault(module.table.name, module) is not module:
+    for _, module in named_table_modules(model):
+        if found.setdefault(module.table.name, module) is not module:
             raise ValueError(f"two sharded tables are named {module.table.name!r}; rename one")
     return found

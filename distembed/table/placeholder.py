@@ -7,6 +7,7 @@ pending gradient. The table's set hears of every change to it, so a step never h
 import sys
 from collections.abc import Callable, Iterable
 from copy import deepcopy
+from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -20,6 +21,7 @@ from distembed._torch import (
     pytree,
     register_for_foreach,
 )
+from distembed.table import fills
 from distembed.table.dense_optimizers import watch_dense_optimizer
 from distembed.table.placeholder_grad import PendingGrad, function_name
 from distembed.table.table import ShardedTable, masks_by_set
@@ -57,6 +59,7 @@ class NoRows(Tensor):
 
     placeholder: "Placeholder"
     computed = False  # by arithmetic, so that assigning it to the placeholder is meant to change the table
+    whole = False  # it is the placeholder, or its `data`
 
     def refuse(self, doing: str, advice: str) -> NoReturn:
         raise RuntimeError(
@@ -76,6 +79,11 @@ class NoRows(Tensor):
                 return args[0].visible_grad(sys._getframe(1))
             if func == _GET_IS_LEAF and (caller := calling_optimizer(sys._getframe(1))) is not None:
                 watch_dense_optimizer(caller[0])  # `add_param_group` is checking its parameters
+            own = args[0] if args else kwargs.get("tensor")
+            if isinstance(own, NoRows) and own.whole and own.placeholder.takes_fills:
+                answer = own.placeholder.answer_fill(func, args, kwargs, sys._getframe(1))
+                if answer is not NotImplemented:
+                    return answer
             return _checked(func, args, kwargs)
 
     def __format__(self, spec: str) -> str:
@@ -91,6 +99,9 @@ class NoRows(Tensor):
 
 class Placeholder(NoRows, nn.Parameter):
     table: ShardedTable
+    whole = True
+    takes_fills = False
+    _padding_idx: int | None = None
 
     @classmethod
     def of(cls, table: ShardedTable, empty: Tensor, requires_grad: bool) -> "Placeholder":
@@ -101,6 +112,22 @@ class Placeholder(NoRows, nn.Parameter):
     @property
     def placeholder(self) -> "Placeholder":  # type: ignore[override]
         return self
+
+    def accept_fills(self, padding_idx: int | None) -> None:
+        """Lets the code that initialises a torch model's weights initialise the table; see `fills`."""
+        self.takes_fills, self._padding_idx = True, padding_idx
+
+    def answer_fill(self, func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType) -> Any:
+        table = self.table
+        shape = table.placement.rows, table.placement.columns
+
+        def fill_for(row: int) -> Callable[[float], None] | None:
+            if table.dynamic:
+                return fills.keep_padding_zero if row == self._padding_idx else None
+            return partial(fills.fill_row, table, row % shape[0]) if -shape[0] <= row < shape[0] else None
+
+        answer = fills.intercept(func, args, kwargs, caller, shape, partial(fills.refill, table))
+        return fills.answer_row(function_name(func), args, fill_for) if answer is NotImplemented else answer
 
     def report(self) -> None:
         """Tells the table's set whether the table is frozen."""
@@ -206,6 +233,7 @@ def _guarded(result: Tensor, name: str, source: NoRows, first_argument: bool) ->
         return result
     guarded = result.as_subclass(NoRows)
     guarded.placeholder, guarded.computed = source.placeholder, source.computed or not is_view
+    guarded.whole = source.whole and first_argument and name in fills.WHOLE_VIEWS
     return guarded
 
 

@@ -155,15 +155,6 @@ def noise_bits(key: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def initial_values(
-    key: tl.tensor, rows: tl.tensor, columns: tl.tensor, low: tl.tensor, span: tl.tensor
-) -> tl.tensor:
-    """As `initialise` defines them, in float32."""
-    uniform = ((noise_bits(key, rows, columns) >> 8).to(tl.float32) * 2.0**-24).to(tl.float64)
-    return (low + uniform * span).to(tl.float32)
-
-
-@triton.jit
 def round_to_nearest(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Finite float32 values as a `pointer` of `DTYPE` stores them."""
     if DTYPE == BFLOAT16:

@@ -1,0 +1,94 @@
+"""The calls of `nn.Embedding` and `nn.EmbeddingBag` as batches of one key, and their rows as torch's result.
+
+Every size follows from the arguments' shapes, so nothing here waits for a device.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from distembed.errors import InputError
+from distembed.jagged import KeyedJaggedTensor
+from distembed.tables import TableConfig
+
+
+class TorchCall(NamedTuple):
+    batch: KeyedJaggedTensor
+    shape: tuple[int, ...]  # of the result
+    padding: Tensor | None = None  # [ids, 1] true where a row must get no gradient
+    padding_is_zero: bool = False  # such a row also reads as zero
+    counts: Tensor | None = None  # [bags, 1] what the sums are divided by
+
+    def finish(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        """The result, from the output of the batch's lookup."""
+        width, padding = self.shape[-1], self.padding
+        if self.counts is not None:
+            rows = rows.view(-1, width) / self.counts
+        elif padding is not None and self.padding_is_zero:
+            rows = rows.view(-1, width).masked_fill(padding, 0)
+        elif padding is not None and rows.requires_grad:
+            if torch.compiler.is_compiling():
+                rows = torch.where(padding, rows.view(-1, width).detach(), rows.view(-1, width))
+            else:  # which spares the forward a pass over the rows
+                rows.register_hook(lambda grad: _masked(grad, padding, width))
+        return (rows if rows.dtype == dtype else rows.to(dtype)).view(self.shape)
+
+
+def _masked(grad: Tensor | None, padding: Tensor, width: int) -> Tensor | None:
+    return None if grad is None else grad.reshape(-1, width).masked_fill(padding, 0).view(grad.shape)
+
+
+def embedding_call(config: TableConfig, padding_idx: int | None, ids: Tensor) -> TorchCall:
+    """All the ids form one sequence, whose length the host therefore knows."""
+    values = _tensor(config, "the ids", ids).reshape(-1)
+    lengths = torch.full((1,), values.shape[0], dtype=torch.int64, device=values.device)
+    return TorchCall(
+        KeyedJaggedTensor(config.feature_names, values, lengths=lengths),
+        (*ids.shape, config.embedding_dim),
+        None if padding_idx is None else (values == padding_idx).unsqueeze(1),
+        padding_is_zero=config.dynamic is not None,
+    )
+
+
+def bags_are_weighted(mode: str, padding_idx: int | None) -> bool:
+    """Any call of a sum may bring weights, and padding is left out by a weight of zero."""
+    return mode == "sum" or padding_idx is not None
+
+
+def bag_call(
+    config: TableConfig, module: Any, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+) -> TorchCall:
+    """`module` has the settings of an `nn.EmbeddingBag`."""
+    values = _tensor(config, "the ids", ids).reshape(-1)
+    if ids.dim() == 2 and offsets is None:
+        offsets = torch.arange(ids.shape[0] + 1, device=ids.device) * ids.shape[1]
+    elif ids.dim() != 1 or offsets is None or _tensor(config, "the offsets", offsets).dim() != 1:
+        raise InputError(
+            f"table {config.name!r}: the ids have shape {tuple(ids.shape)}, expected 2-D ids without "
+            "offsets, or 1-D ids with 1-D offsets"
+        )
+    elif not module.include_last_offset:
+        offsets = torch.cat([offsets, offsets.new_full((1,), values.shape[0])])
+    if weights is not None:
+        if module.mode != "sum" or _tensor(config, "per_sample_weights", weights).shape != ids.shape:
+            raise InputError(f'table {config.name!r}: per_sample_weights need mode="sum" and the ids\' shape')
+        weights = weights.reshape(-1)
+    counts = None
+    if module.padding_idx is not None:
+        kept = values != module.padding_idx
+        weights = kept.float() if weights is None else weights * kept
+        if module.mode == "mean":  # the lookup checks the offsets, which until then must only be safe
+            before = torch.cat([kept.new_zeros(1), kept]).cumsum(0)[offsets.long().clamp(0, values.shape[0])]
+            counts = before.diff().clamp(min=1).unsqueeze(1)
+    elif weights is None and module.mode == "sum":
+        weights = torch.ones(values.shape, dtype=torch.float32, device=values.device)
+    batch = KeyedJaggedTensor(config.feature_names, values, weights, offsets=offsets)
+    return TorchCall(batch, (offsets.shape[0] - 1, config.embedding_dim), counts=counts)
+
+
+def _tensor(config: TableConfig, name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor) or value.is_nested:
+        found = "nested tensor" if isinstance(value, Tensor) else type(value).__name__
+        raise InputError(f"table {config.name!r}: {name} are a {found}, expected a plain tensor")
+    return value

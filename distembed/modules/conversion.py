@@ -1,0 +1,213 @@
+"""`from_torch`: puts tables that can be sharded in the place of a model's torch embedding modules."""
+
+import inspect
+from collections import defaultdict
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from distembed.errors import PlanError
+from distembed.modules.embedding import Embedding, EmbeddingBag
+from distembed.modules.single import SingleTable, mixed_class
+from distembed.modules.wrapped import plain_names
+from distembed.table.fills import is_plain
+from distembed.table.initial import Initial
+from distembed.tables import (
+    DATA_TYPES,
+    Collection,
+    EmbeddingBagConfig,
+    EmbeddingConfig,
+    PoolingType,
+    TableConfig,
+    find_collections,
+)
+
+Model = TypeVar("Model", bound=nn.Module)
+_SETTINGS = {"max_norm": None, "scale_grad_by_freq": False}  # that must have these values
+
+
+def from_torch(model: Model, *, min_rows: int = 0) -> Model:
+    """Replaces a model's `nn.Embedding` and `nn.EmbeddingBag` modules with tables that `shard` can spread.
+
+    Calls, parameters, hooks and `state_dict` keys stay, and nothing is copied. A table's name is its path
+    with `_` for `.`. Modules that share a weight become one table, named after the first. A subclass keeps
+    its methods, as long as its `forward` looks rows up with `super().forward`.
+
+    Args:
+        model: Changed in place. It may be on the meta device, where its tables then stay.
+        min_rows: Smaller modules are left as they are, and train with the dense part.
+
+    Returns:
+        The model, or its replacement if it is itself such a module, whose table is then named `embedding`.
+
+    Raises:
+        ValueError: Something cannot be kept, such as a weight that is tied to a linear layer, `max_norm`, or
+            `mode="max"`. The model is then as it was.
+
+    Example:
+        >>> model = de.shard(de.from_torch(model, min_rows=10_000))
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"from_torch takes a torch.nn.Module, not a {type(model).__name__}")
+    if isinstance(min_rows, bool) or not hasattr(min_rows, "__index__") or min_rows < 0:
+        raise ValueError(f"min_rows is {min_rows!r}, expected a number of rows from 0 up")
+    found = _candidates(model, min_rows)
+    for module, path in found.items():
+        if fault := _fault_of(module) or _fault_of_class(module):
+            raise _refusal(path, module, fault)
+    if tie := _first_tie(model, set(found)):
+        raise _refusal(found[tie[0]], *tie)
+    names = _names(model, found)
+    configs = {module: _config_of(module, names[module.weight]) for module in found}
+    # Only tables without values take from torch's generator, so that dropout and shuffling stay as they were.
+    with torch.random.fork_rng([], enabled=not any(module.weight.is_meta for module in found)):
+        seed = int(torch.randint(2**62, (), device="cpu"))
+    replacements = {module: _convert(module, config, seed) for module, config in configs.items()}
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            parent._modules[name] = replacements.get(child, child)
+    return replacements.get(model, model)  # type: ignore[return-value]
+
+
+def check_single_tables(model: nn.Module) -> None:
+    """Raises `PlanError` for a single table that has since been given something that `shard` would lose."""
+    modules = dict(model.named_modules())
+    paths = {module: path for path, module in modules.items() if isinstance(module, SingleTable)}
+    faults: list[Any] = [(module, fault) for module in paths if (fault := _fault_of(module))]
+    if paths and not faults:
+        tables = {table for each in find_collections(model).values() for table in each.tables.values()}  # type: ignore[operator]
+        faults = [_first_tie(model, tables)]
+    for module, fault in filter(None, faults):
+        raise PlanError(f"cannot shard {paths.get(module) or 'the table'}: {fault}")
+
+
+def _candidates(model: nn.Module, min_rows: int) -> dict[Any, str]:
+    """The modules to replace, each with its first path."""
+    ours: set[nn.Module] = set()
+    for path, module in model.named_modules():
+        if any(isinstance(each, Collection) for each in (module, getattr(module, "served_table", None))):
+            ours.update(module.modules())
+        elif type(module).__module__.startswith("torchrec.modules.embedding_modules"):
+            raise ValueError(f"{path or 'the model'} is TorchRec's; call distembed.from_torchrec first")
+    return {
+        module: path
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        and module not in ours
+        and module.weight.shape[0] >= min_rows
+    }
+
+
+def _refusal(path: str, module: Any, fault: str) -> ValueError:
+    return ValueError(
+        f"cannot convert {path or 'the model'}: {fault}. To leave it as it is, pass "
+        f"min_rows={module.weight.shape[0] + 1}"
+    )
+
+
+def _fault_of(module: Any) -> str | None:
+    weight = module._parameters.get("weight")
+    for setting, default in _SETTINGS.items():
+        if (value := getattr(module, setting)) != default:
+            return f"{setting}={value!r} is not supported"
+    if getattr(module, "mode", None) == "max":
+        return 'mode="max" is not supported, only "sum" and "mean"'
+    if weight is None:
+        return "its weight is computed, as by a parametrisation or pruning"
+    if not is_plain(weight):
+        return f"its weight is a {type(weight).__name__}; convert the model before it is wrapped or quantised"
+    if weight.dtype not in DATA_TYPES:
+        return f"its weight is {weight.dtype}, expected float32, bfloat16 or float16"
+    if not weight.numel() and not isinstance(module, SingleTable):
+        return f"its weight has shape {tuple(weight.shape)}"
+    if others := [*(module._parameters.keys() - {"weight"}), *module._modules]:
+        return f"it holds {others[0]!r} beside its weight; move that to a module of its own"
+    if "forward" in vars(module) and not isinstance(module, SingleTable):
+        return "its forward has been replaced, as by Accelerate's hooks; convert the model before that"
+    return None
+
+
+def _fault_of_class(module: nn.Module) -> str | None:
+    base, ours = _classes_of(module)
+    own = type(module).__mro__[: type(module).__mro__.index(base)]
+    for kind in own:
+        code = getattr(inspect.unwrap(vars(kind).get("forward", print)), "__code__", None)
+        if "forward" in vars(kind) and not {"super", "forward"} <= set(getattr(code, "co_names", ())):
+            return f"{kind.__name__}.forward does not look its rows up with super().forward"
+    used = {*vars(module), *module._buffers, *chain.from_iterable(map(vars, own))}
+    taken = {*dir(ours), *vars(Embedding(1, 1, name="t", device="meta", seed=0)), "served_table"}
+    torchs = {*dir(base), *vars(base(1, 1, device="meta")), "__abstractmethods__", "_abc_impl"}
+    if clashes := [name for name in used & taken - torchs if not name.startswith("__")]:
+        return f"a table needs the name of its attribute {min(clashes)!r}; rename that"
+    return None
+
+
+def _classes_of(module: nn.Module) -> tuple[Any, Any]:
+    """Its torch class, and ours for that."""
+    return (nn.Embedding, Embedding) if isinstance(module, nn.Embedding) else (nn.EmbeddingBag, EmbeddingBag)
+
+
+def _first_tie(model: nn.Module, tables: set[Any]) -> tuple[Any, str] | None:
+    """A table whose memory something else holds, which would keep the old values; and the fault."""
+    holders = defaultdict(list)
+    for path, module in model.named_modules():
+        for name, value in {**vars(module), **module._buffers, **module._parameters}.items():
+            if is_plain(value) and value.dim():
+                is_table = module in tables and name == "weight"
+                holders[_memory_of(value)].append((f"{path}.{name}".lstrip("."), value, is_table))
+    for module in (each for each in model.modules() if each in tables):
+        for where, value, is_table in holders[_memory_of(module.weight)]:
+            if not (is_table and value is module.weight) and _overlap(value, module.weight):
+                return module, f"its weight is tied to {where}, which needs all its rows; untie them"
+    return None
+
+
+def _memory_of(tensor: Any) -> object:
+    return tensor.untyped_storage() if tensor.layout == torch.strided else None
+
+
+def _overlap(first: Any, second: Any) -> bool:
+    """Of two tensors in one storage, as all the weights of a file that is mapped into memory may be."""
+
+    def span(tensor: Any) -> tuple[int, int]:
+        reach = 1 + sum(
+            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        return tensor.storage_offset() * tensor.itemsize, (tensor.storage_offset() + reach) * tensor.itemsize
+
+    starts, stops = zip(span(first), span(second), strict=True)
+    return max(starts) < min(stops)
+
+
+def _names(model: nn.Module, found: dict[Any, str]) -> dict[Tensor, str]:
+    """Each table's name, by its weight."""
+    plain, names = plain_names(model), {}
+    owners = {each.name: path for path, one in find_collections(model).items() for each in one.configs}
+    for module, path in found.items():
+        if module.weight not in names:
+            names[module.weight] = name = plain(path).replace(".", "_") or "embedding"
+            if owners.setdefault(name, path) != path:
+                fault = f"its table would be named {name!r}, as one of {owners[name]} is; rename either"
+                raise _refusal(path, module, fault)
+    return names
+
+
+def _config_of(module: Any, name: str) -> TableConfig:
+    (rows, width), data_type = module.weight.shape, DATA_TYPES[module.weight.dtype]
+    if isinstance(module, nn.Embedding):
+        return EmbeddingConfig(rows, width, name, data_type, weight_init_std=1.0)
+    # With padding, a mean is a sum that is divided by the number of other ids.
+    pooling = PoolingType.MEAN if module.mode == "mean" and module.padding_idx is None else PoolingType.SUM
+    return EmbeddingBagConfig(rows, width, name, data_type, pooling=pooling, weight_init_std=1.0)
+
+
+def _convert(module: Any, config: TableConfig, seed: int) -> SingleTable:
+    base, ours = _classes_of(module)
+    kind = ours if module.__class__ is base else mixed_class(module.__class__, ours)
+    table = kind.__new__(kind)
+    vars(table).update(nn.Module.__getstate__(module))
+    table.become_table(config, Initial.of(config, seed))
+    table.watch_fills()
+    return table

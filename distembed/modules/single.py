@@ -1,0 +1,303 @@
+"""A collection of one table that stands where a torch embedding module stood, and holds its own `weight`."""
+
+import copy
+import copyreg
+from abc import ABCMeta
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from distembed._torch import answer_fsdp, as_plain_tensors, eager, fsdp_exclusion, fsdp_parameter_dtype
+from distembed.errors import InputError
+from distembed.lookup.inputs import Inputs
+from distembed.lookup.prefetch import Prefetched
+from distembed.lookup.spec import Options, Spec
+from distembed.modules import pickling
+from distembed.modules.calls import TorchCall
+from distembed.modules.collection import InFlight, TableCollection, initialise_module
+from distembed.table import fills
+from distembed.table.initial import Initial
+from distembed.table.module import TableModule, index_entry, note_data_parallel
+from distembed.tables import DATA_TYPES, EmbeddingConfig, TableConfig
+from distembed_kernels.memory import to_device
+
+
+class PrefetchedCall(NamedTuple):
+    """The result of `SingleTable.prefetch`."""
+
+    call: TorchCall
+    prefetched: Prefetched
+
+
+class SingleTable(TableCollection):
+    """Unsharded, it is the torch module that its subclass also derives from, and runs torch's op.
+
+    Sharded, it shares its parameters with a `TableModule`, which is no child of it. So the names of its
+    parameters and the keys of its `state_dict` stay those of the torch module.
+    """
+
+    weight: Tensor
+    padding_idx: int | None
+    num_embeddings: int
+    embedding_dim: int
+    table_module: TableModule | None = None
+    on_call: Callable[..., None] | None = None  # `capture` is told the arguments of each lookup
+    _chosen_dtype: torch.dtype | None = None  # by the user, or by FSDP2's policy for mixed precision
+    _config: TableConfig
+    _weight_dtype: torch.dtype  # of the placeholder, whose own attributes are slow to read
+    _under_fsdp = False
+
+    # torch's `get_state_dict` looks every key up as an attribute.
+    clock, row_ids, scores = map(index_entry, ("clock", "row_ids", "scores"))
+    waiting_ids, waiting_scores = map(index_entry, ("waiting_ids", "waiting_scores"))
+
+    def become_table(self, config: TableConfig, initial: Initial) -> None:
+        """Completes a module that has the attributes of its torch class."""
+        self._set_up([config], torch.float32)
+        self.initial = initial
+
+    def read_call(self, *arguments: Any, **named: Any) -> TorchCall:
+        """The arguments of `forward` as a batch."""
+        raise NotImplementedError
+
+    @property
+    def configs(self) -> tuple[TableConfig, ...]:
+        """Until `shard` the config follows the weight, which may be cast, resized or replaced."""
+        config, weight = self._config, self._parameters.get("weight")
+        if self.table_module is not None or weight is None:
+            return (config,)
+        found: dict[str, Any] = {
+            "num_embeddings": config.num_embeddings if config.dynamic else weight.shape[0],
+            "embedding_dim": weight.shape[1],
+            "data_type": DATA_TYPES.get(weight.dtype, config.data_type),
+        }
+        if any(getattr(config, name) != value for name, value in found.items()):
+            self._config = replace(config, **found)
+        return (self._config,)
+
+    @configs.setter
+    def configs(self, configs: tuple[TableConfig, ...]) -> None:
+        (self._config,) = configs
+
+    @property
+    def tables(self) -> dict[str, Any]:
+        return {self._config.name: self if self.table_module is None else self.table_module}
+
+    def path_of(self, table: str) -> str:
+        return ""
+
+    def tie(self, table: str, module: Any) -> None:
+        self.weight, self.initial = module.weight, module.initial
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        """The dtype of the results: the weight's, unless another has been set."""
+        return self._chosen_dtype or (self.weight.dtype if self.table_module is None else self._weight_dtype)
+
+    @output_dtype.setter
+    def output_dtype(self, dtype: torch.dtype) -> None:
+        Spec.of(self.configs, self.pooled, self.weighted, dtype)  # which checks it
+        self._chosen_dtype = dtype
+
+    @property
+    def zero_rows(self) -> Sequence[int]:
+        return () if self.padding_idx is None or self._config.dynamic else (self.padding_idx,)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Gives every row its initial value again, also once the table is sharded."""
+        (config,) = self.configs
+        distribution = Initial.of(config, 0).distribution
+        if self.table_module is None:
+            self.initial = self.initial.drawing_from(distribution)
+            initialise_module(config, self)
+            self.watch_fills()
+            fills.forget(self.weight)
+        elif config.init_fn is None:
+            fills.refill(self.table_module.table, distribution)
+        else:
+            config.init_fn(self.weight)
+        for row in self.zero_rows:
+            self.weight[row].zero_()
+
+    def watch_fills(self) -> None:
+        """A weight with no values notes how the user's code initialises it, for `shard` to do."""
+        weight, config = self.weight, self._config
+        if self.table_module is None and (weight.is_meta or config.dynamic):
+            fills.watch(weight, (config.num_embeddings, self.padding_idx) if config.dynamic else None)
+
+    def sharded(self, table_modules: Sequence[TableModule], options: Options, number: int) -> Self:
+        twin, (module,) = copy.copy(self), table_modules
+        vars(twin).update(
+            {name: value.copy() for name, value in vars(self).items() if isinstance(value, dict | set)}
+        )
+        twin.configs = self.configs
+        with as_plain_tensors():  # models read the dtype that they compute in from their first parameter
+            module.weight.data = module.weight.data.to(module.table.dtype)
+        twin._hold(module)
+        twin.use_sharded_tables(options, number)
+        return twin
+
+    def _hold(self, module: TableModule) -> None:
+        vars(self).update(table_module=module, _parameters=module._parameters)
+        self._weight_dtype = module.weight.dtype
+        module.weight.accept_fills(self.padding_idx)
+        # Pooled rows may be divided afterwards, so they are rounded last.
+        dtype = self.output_dtype if not self.pooled and self.output_dtype in DATA_TYPES else torch.float32
+        self._spec = Spec.of(self.configs, self.pooled, self.weighted, dtype)
+        answer_fsdp(SingleTable, SingleTable._answer_fsdp)
+
+    def _answer_fsdp(self, attribute: str) -> Any:
+        """FSDP2 leaves a sharded table alone, which then gives rows in the dtype of FSDP2's parameters."""
+        if self.table_module is None or (exclusion := fsdp_exclusion(attribute)) is None:
+            return vars(self).get(attribute)
+        note_data_parallel(self.table_module.table, "FSDP2", exclusion[1])
+        if exclusion[1] and not self._under_fsdp:  # the innermost call's policy holds
+            self._under_fsdp, self._chosen_dtype = True, self._chosen_dtype or fsdp_parameter_dtype()
+        return exclusion[0]
+
+    def _run_unsharded(self, op: Callable[..., Tensor], ids: Tensor, *arguments: Any) -> Tensor:
+        """`op` is torch's, which takes the ids, the weight and then `arguments`."""
+        config, weight = self._config, self.weight
+        if config.dynamic:
+            raise RuntimeError(
+                f"table {config.name!r} is dynamic, and works once it is sharded; call distembed.shard"
+            )
+        if weight.is_meta and isinstance(ids, Tensor) and not ids.is_meta:
+            raise RuntimeError(f"table {config.name!r} is on the meta device; call distembed.shard first")
+        try:
+            rows = op(ids, weight, *arguments)
+        except IndexError:
+            bad = ids[(ids < 0) | (ids >= len(weight))]
+            raise InputError(
+                f"id {int(bad[0])} is out of range for table {config.name!r}, "
+                f"expected 0 <= id < {len(weight)}"
+            ) from None
+        return rows if self._chosen_dtype is None else rows.to(self._chosen_dtype)
+
+    def _run_sharded(self, *arguments: Any) -> Tensor:
+        batch: Any
+        if isinstance(arguments[0], PrefetchedCall):
+            call, batch = arguments[0]
+        else:
+            if not torch.compiler.is_compiling():
+                if self.on_call is not None:
+                    self.on_call(self, arguments)
+                if self._batch_device is not None:
+                    arguments = tuple(map(self._on_device, arguments))
+            call = self.read_call(*arguments)
+            batch = call.batch
+        rows, _ = self._look_up(batch)
+        return call.finish(rows.rows() if isinstance(rows, InFlight) else rows, self.output_dtype)
+
+    def _on_device(self, value: Any) -> Any:
+        device = self._batch_device
+        moves = device is not None and isinstance(value, Tensor) and value.device != device
+        return to_device(value, device) if moves else value  # type: ignore[arg-type]
+
+    @eager
+    def prefetch(self, *arguments: Any, **named: Any) -> PrefetchedCall:  # type: ignore[override]
+        """Starts the input dist and cache fill for the arguments of a later call, which takes the result.
+
+        Every rank must call it at the same point.
+        """
+        if self.table_module is None:
+            raise RuntimeError("only a sharded table can prefetch; call distembed.shard first")
+        moved = {name: self._on_device(value) for name, value in named.items()}
+        call = self.read_call(*map(self._on_device, arguments), **moved)
+        return PrefetchedCall(call, super().prefetch(call.batch))
+
+    def reads(self, features: Any) -> bool:
+        return False
+
+    def check(self, ids: Tensor, offsets: Tensor | None = None) -> None:
+        """Raises `InputError` if a lookup would. On the host it needs no device."""
+        call = self.read_call(ids.reshape(1, -1)) if offsets is None else self.read_call(ids, offsets)
+        self._lookup.check(Inputs.of(call.batch, self.weighted))  # type: ignore[attr-defined]
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if self.table_module is not None and param is not self.weight:
+            raise RuntimeError(
+                f"table {self._config.name!r} is sharded, so its parameters cannot be replaced; use "
+                "distembed.write_rows or distembed.load_full_state_dict, or set them before distembed.shard"
+            )
+        super().register_parameter(name, param)
+
+    def __delattr__(self, name: str) -> None:
+        if name == "weight":  # as a parametrisation would
+            self.register_parameter(name, self.weight if self.table_module is None else None)  # type: ignore[arg-type]
+        super().__delattr__(name)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.table_module is not None:
+            self.table_module._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        if self.table_module is not None:
+            state_dict = self.table_module.load_entries(state_dict, prefix, others[-1])
+        with as_plain_tensors():
+            super()._load_from_state_dict(state_dict, prefix, *others)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self.table_module is None:
+            before = self.weight
+            super()._apply(fn, recurse)
+            if self.weight is not before and (self.weight.is_meta or self._config.dynamic):
+                self.initial = fills.initial_of(self.initial, before)
+                self.watch_fills()
+            return self
+        self._weight_dtype = self.table_module._apply(fn).weight.dtype
+        self._buffers.update({name: fn(each) for name, each in self._buffers.items() if each is not None})
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = pickling.state_without(self, _derived_attributes())
+        if self.table_module is None:
+            state["attributes"]["initial"] = fills.initial_of(self.initial, self.weight)
+        else:
+            state["attributes"]["_parameters"] = {}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, attributes := state["attributes"])
+        self._set_up([attributes["_config"]], torch.float32)
+        if self.table_module is not None:
+            self._hold(self.table_module)
+        self.watch_fills()
+        pickling.restore_sharding(self, state)
+
+
+@cache
+def _derived_attributes() -> frozenset[str]:
+    """Those that `_set_up` and sharding make, which a copy builds again."""
+    example = SingleTable.__new__(SingleTable)
+    nn.Module.__init__(example)
+    vars(example).update(pooled=False, weighted=False)
+    before = set(vars(example))
+    example._set_up([EmbeddingConfig(1, 1, "t")], torch.float32)
+    defaults = {name for name, value in vars(TableCollection).items() if not callable(value)}
+    return frozenset((set(vars(example)) - before | defaults | {"on_call"}) - {"_config"})
+
+
+def own_attributes(table: SingleTable) -> dict[str, Any]:
+    """Those of its torch class and of the user, as opposed to a table's."""
+    ours = _derived_attributes() | {"_config", "_weight_dtype", "initial", *vars(SingleTable)}
+    return {name: value for name, value in nn.Module.__getstate__(table).items() if name not in ours}
+
+
+class _Mixed(ABCMeta):
+    """The class of the classes that `mixed_class` makes, which tells pickle how to make them again."""
+
+
+@cache
+def mixed_class(theirs: Any, ours: Any) -> Any:
+    """A user's subclass of a torch embedding module, whose `super()` leads to `ours`."""
+    return _Mixed(theirs.__name__, (theirs, ours), {"__module__": __name__})
+
+
+copyreg.pickle(_Mixed, lambda kind: (mixed_class, kind.__bases__))
