@@ -24,6 +24,7 @@ PathOrUrl: TypeAlias = str | os.PathLike[str] | UPath
 
 # File systems that are no object stores: a file needs its folder, and is seen while it is being written.
 _WITH_FOLDERS = {"arrow_hdfs", "ftp", "hdfs", "sftp", "smb", "ssh", "webhdfs"}
+_ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()
 _URL = re.compile(r"([a-z][a-z0-9+._-]+)(://|::.*://)", re.IGNORECASE)
 
 
@@ -122,6 +123,16 @@ def read_bytes(path: Location) -> bytes:
         return path.read_bytes()
     with store_errors(path):
         return path.fs.cat_file(path.path)
+
+
+def detect_encoding(sample: bytes) -> str:
+    """Returns the encoding of a user's text file: UTF-8, UTF-16, UTF-32 or Windows-1252 ("Latin-1")."""
+    import chardet
+
+    found = chardet.detect(
+        sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS, compat_names=False
+    )
+    return found["encoding"] or "utf-8"
 
 
 def write_bytes(path: PathOrUrl, contents: bytes) -> None:

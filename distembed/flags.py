@@ -14,9 +14,10 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any
 
-from distembed.decoding import Decoder
+from distembed.files import detect_encoding
 from distembed_kernels import registry
 
 __all__ = ["enabled", "override", "value"]
@@ -48,32 +49,28 @@ def _unknown(name: object) -> str:
     return f"unknown flag {name!r}, expected one of {', '.join(_DEFAULTS)}"
 
 
-def _checked(values: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """One layer, converted to the schema's types."""
+def _checked(values: Mapping[str, object], source: str) -> dict[str, Any]:
+    """Returns one layer of flags, converted to their types. An error names `source`."""
     if not values:
         return {}
-    from omegaconf import OmegaConf
+    from omegaconf import MISSING, OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
-    layer = {}
-    for name in values:
+    for name, setting in values.items():
         if name not in _DEFAULTS:
             raise ValueError(f"{source}: {_unknown(name)}")
-        if values[name] is None or isinstance(values[name], list | dict | tuple):
-            found = "has no value" if values[name] is None else "is a list or a mapping"
+        if setting in (None, MISSING) or isinstance(setting, list | dict | tuple):
+            found = "has no value" if setting in (None, MISSING) else "is a list or a mapping"
             raise ValueError(f"{source}: flag {name} {found}, expected one such as {_DEFAULTS[name]}")
-        if isinstance(values[name], str) and len(values[name]) > _MAX_VALUE_CHARACTERS:
+        if isinstance(setting, str) and len(setting) > _MAX_VALUE_CHARACTERS:
             raise ValueError(f"{source}: flag {name} is over the limit of {_MAX_VALUE_CHARACTERS} characters")
-        try:
-            schema = OmegaConf.structured(Flags)
-            OmegaConf.update(schema, name, values[name])
-            flags = OmegaConf.to_object(schema)
-        except OmegaConfBaseException as error:
-            raise ValueError(f"{source}: flag {name}: {str(error).splitlines()[0]}") from None
-        except ValueError as error:
-            raise ValueError(f"{source}: {error}") from None
-        layer[name] = getattr(flags, name)
-    return layer
+    try:
+        flags = OmegaConf.to_object(OmegaConf.merge(Flags, dict(values)))
+    except OmegaConfBaseException as error:
+        raise ValueError(f"{source}: flag {error.full_key}: {str(error).splitlines()[0]}") from None
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
+    return {name: getattr(flags, name) for name in values}
 
 
 @functools.lru_cache(maxsize=1)
@@ -87,31 +84,22 @@ def _environment_layer(text: str) -> dict[str, Any]:
     return _checked(values, "DISTEMBED_FLAGS")
 
 
-def _parsed(content: bytes | str, path: str) -> dict[str, Any]:
-    """What the file's bytes set; a string says why there are none."""
+def _parse_file(content: bytes, path: str) -> dict[str, object]:
+    """Returns the names and values in a flags file. Raises `ValueError` unless it is one flat mapping."""
     import yaml
 
-    if isinstance(content, str):
-        raise ValueError(f"{path}: {content}")
     if len(content) > _MAX_FILE_BYTES:
         raise ValueError(f"{path}: larger than {_MAX_FILE_BYTES:,} bytes, the limit for a flags file")
-    values: dict[str, Any] = {}
     # No flag holds free text, so a no-break space can only be a pasted space.
-    text = Decoder(errors="replace").decode(content, final=True).replace("\xa0", " ")
+    text = content.decode(detect_encoding(content), "replace").replace("\xa0", " ")
     try:
-        loader = yaml.SafeLoader(text)
-        root = loader.get_single_node()
-        if not isinstance(root, yaml.MappingNode):
-            found = "nothing" if root is None else "a list"
-            if isinstance(root, yaml.ScalarNode):
-                found = repr(root.value[:60])
-            raise ValueError(f"{path}: found {found}, expected `name: value` lines, or {{}} to set no flag")
-        for key, node in root.value:
-            # Only scalars are built. A few lines of aliases can stand for a list of any size.
-            name = key.value if isinstance(key, yaml.ScalarNode) else "[...]"
-            values[name] = loader.construct_object(node) if isinstance(node, yaml.ScalarNode) else []
-    except (yaml.YAMLError, RecursionError) as error:
+        # A few lines of nested aliases could stand for billions of values, so nothing nested is loaded.
+        collections = (event for event in yaml.parse(text) if isinstance(event, yaml.CollectionStartEvent))
+        values = yaml.safe_load(text) if len(list(islice(collections, 2))) == 1 else None
+    except yaml.YAMLError as error:
         raise ValueError(f"{path}: not YAML ({' '.join(str(error).split())})") from None
+    if not isinstance(values, dict):
+        raise ValueError(f"{path}: expected `name: value` lines with one value each, or {{}} to set no flag")
     return values
 
 
@@ -157,7 +145,9 @@ class _WatchedFile:
     def _take(self, content: bytes | str) -> None:
         given = None
         try:
-            given = _parsed(content, self._path)
+            if isinstance(content, str):
+                raise ValueError(f"{self._path}: {content}")
+            given = _parse_file(content, self._path)
             self._values = _checked(given, self._path)
         except ValueError as error:
             if given and self._content is None:

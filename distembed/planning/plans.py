@@ -127,7 +127,6 @@ class Plan:
         body = {
             "topology": topology,
             "placements": {name: _placement_entry(placement) for name, placement in self.placements.items()},
-            # Beside the placements, where version 0.1 passes over it.
             "adaptive": {name: each.strategy for name, each in self.placements.items() if each.adaptive},
             "workload": _entry(self.workload, "tables"),
             "tables": {name: _table_entry(table) for name, table in self.workload.tables.items()},
@@ -189,9 +188,7 @@ def _placement(storage: dict[str, Any] | None = None, **rest: Any) -> Placement:
 
 
 def _table_entry(table: Table) -> dict[str, Any]:
-    # Left out where they are unset, so that version 0.1 reads the plans that it could have made.
-    unset = [name for name in ("host_rows_free", "index_size") if not getattr(table, name)]
-    return _entry(table, *unset) | {
+    return _entry(table) | {
         "rule": next(name for name, rule in RULES.items() if rule == table.rule),
         "uses": [use._asdict() for use in table.uses],
         "skew": table.skew and _entry(table.skew),

@@ -1,4 +1,6 @@
+import dataclasses
 import re
+import typing
 from pathlib import Path
 
 import pytest
@@ -8,8 +10,8 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from distembed.experiment.config import Config, ModelConfig, load_config, split_arguments, to_yaml
-from distembed.experiment.config.keys import all_keys
-from distembed.experiment.config.loader import presets
+from distembed.experiment.config.loading import presets
+from distembed.experiment.config.parsing import all_keys
 from distembed.experiment.errors import ConfigError
 
 SAMPLE = "# café\nseed: 3\ndata:\n  label: café\n  sparse: [a, b]\ntrain:\n  epochs: 2\n"
@@ -234,3 +236,24 @@ def test_the_manual_lists_every_key():
     assert [
         key for key in leaves if not key.startswith(("data.", "topology.")) and f"`{key}`" not in manual
     ] == []
+
+
+def test_no_annotation_needs_more_than_omegaconf_2_3():
+    """Hydra pins that version, which refuses a union of a list with anything but None."""
+
+    def annotations(section):
+        for hint in typing.get_type_hints(section).values():
+            yield from annotations(hint) if dataclasses.is_dataclass(hint) else [str(hint)]
+
+    unions = [hint.removesuffix(" | None") for hint in annotations(Config)]
+    assert "list[str]" in unions and [hint for hint in unions if "|" in hint and "[" in hint] == []
+
+
+def test_references_may_point_forward_and_are_resolved_once(tmp_path):
+    lines = nested("''", "REF" * 10).splitlines()
+    backwards = write(tmp_path, "\n".join([*lines[:2], *reversed(lines[2:])]))
+    assert set(load_config(backwards, ["model.name=own:Model"]).model.options.values()) == {""}
+    config = load_config(None, ["output=${oc.select:data.path,none}", "data.path=${model.name}.csv"])
+    assert config.output == "dlrm.csv"
+    with pytest.raises(ConfigError, match="refers to itself"):
+        load_config(None, ["output=${data.path}", "data.path=${output}"])

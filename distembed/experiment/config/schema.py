@@ -33,8 +33,16 @@ def _such_that(test: Callable[[Any], object], expected: str, default: Any = None
     return _field(default, test=test, expected=expected)
 
 
+def _text_or_list(**rules: Any) -> Any:
+    """Annotate such a field as `Any`: OmegaConf 2.3, which Hydra needs, refuses a union that holds a list."""
+    return _field(None, type=str | list[str] | None, **rules)
+
+
 def _field(default: Any, **rules: Any) -> Any:
-    """The rules of a list or a map hold for each of its values."""
+    """Returns a field with rules: `at_least`, `at_most`, `one_of`, or a `test` and what it `expected`.
+
+    The rules of a list or a map hold for each of its values.
+    """
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=rules)
     return field(default=default, metadata=rules)
@@ -72,7 +80,7 @@ class DataConfig:
     format: str | None = _one_of(None, "criteo", "movielens", "movietweetings")
 
     columns: list[str] | None = None  # names for a file without a header
-    label: str | list[str] | None = None
+    label: Any = _text_or_list()
     positive_from: float | None = _such_that(math.isfinite, "a finite number")
     sparse: list[str] | None = None  # inferred when unset
     dense: list[str] | None = None  # inferred when `sparse` is unset too
@@ -222,7 +230,7 @@ class ShardingConfig:
     together: list[list[str]] = field(default_factory=list)
     calibration: str | None = None  # rates that `distembed plan` measured
     index_dtype: str = _one_of("int64", "int32")
-    comm_dtype: str | list[str] | None = _one_of(None, "fp32", "fp16", "bf16")  # or [forward, backward]
+    comm_dtype: Any = _text_or_list(one_of=(None, "fp32", "fp16", "bf16"))  # or [forward, backward]
 
     def __post_init__(self) -> None:
         if isinstance(self.comm_dtype, list) and len(self.comm_dtype) != 2:

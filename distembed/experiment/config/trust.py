@@ -8,8 +8,7 @@ from typing import Any
 import click
 
 from distembed.errors import PlanError
-from distembed.experiment.config.interpolation import references
-from distembed.experiment.config.reader import KeyPath, dotted
+from distembed.experiment.config.parsing import KeyPath, Layer, dotted, interpolations
 from distembed.experiment.errors import ConfigError, note, quoted_value
 from distembed.experiment.locations import absolute
 from distembed.planning import SSD, Plan
@@ -27,9 +26,9 @@ def untrusted(source: object, what: str) -> ConfigError:
     return ConfigError(f"{source} {what}; if you trust it, add --trust-code")
 
 
-def check_self_contained(values: dict[str, Any], source: object) -> None:
+def check_self_contained(values: Layer, source: object) -> None:
     """Raises if a run's config refers to another file or to the environment. The trainer writes neither."""
-    keys = [dotted(path) for path, text in references(values) if _UNESCAPED_REFERENCE.search(text)]
+    keys = [dotted(path) for path, text in interpolations(values) if _UNESCAPED_REFERENCE.search(text)]
     if values.get("extends") is not None or keys:
         found = f"${{...}} in {keys[0]}" if keys else "extends"
         raise ConfigError(
@@ -37,7 +36,7 @@ def check_self_contained(values: dict[str, Any], source: object) -> None:
         )
 
 
-def restrict(values: dict[str, Any], source: object, later_layers: Sequence[dict[str, Any]]) -> None:
+def restrict(values: Layer, source: object, later_layers: Sequence[Layer]) -> None:
     """Refuses the code that a run's config names, and replaces the folders that it would write to.
 
     A key that one of the user's own `later_layers` sets is the user's choice, and is left alone.
@@ -70,7 +69,7 @@ def _names_a_folder(plan: str) -> bool:
         return False  # whatever needs the plan reports it
 
 
-def _scratch_keys(values: dict[str, Any]) -> Iterator[tuple[KeyPath, str | None]]:
+def _scratch_keys(values: Layer) -> Iterator[tuple[KeyPath, str | None]]:
     """Each key that names a folder for scratch files, with the value that means the temporary folder."""
     yield ("data", "cache_dir"), None
     yield ("topology", "ssd_directory"), tempfile.gettempdir()
@@ -78,7 +77,7 @@ def _scratch_keys(values: dict[str, Any]) -> Iterator[tuple[KeyPath, str | None]
         yield ("sharding", "storage", table, "directory"), tempfile.gettempdir()
 
 
-def _is_set(path: KeyPath, layers: Sequence[dict[str, Any]]) -> bool:
+def _is_set(path: KeyPath, layers: Sequence[Layer]) -> bool:
     return any(_get(layer, path, "???") != "???" for layer in layers)
 
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,28 +38,11 @@ from distembed.experiment.locations import located
 from distembed.files import Location, PathOrUrl, read_bytes, write_bytes
 from distembed.job import printable
 
-VERSIONS = 1, 2  # of encoder.json; 2 only where a vocabulary has grown, and so is not in order of hash
-# The settings that say how to read a file, as opposed to which file or how to fit.
-_SAVED_KEYS = ("format", "columns", "label", "multi_hot", "padding", "separator", "encoding", "quoting")
-_LATER_KEYS = (
-    "weight",
-    "user",
-    "item",
-    "time",
-    "time_format",
-    "history",
-)  # saved only if set, as version 1 began without
-# Those that `predict` may be given.
-_PREDICT_KEYS = (
-    "columns",
-    "multi_hot",
-    "padding",
-    "separator",
-    "encoding",
-    "decimal",
-    "quoting",
-    "time_format",
-)
+VERSION = 3  # of encoder.json; 1 and 2 left out the keys that were at their defaults
+# The keys of `data` that say how to read a file. `predict` may be given new values for the first ones.
+_FILE_KEYS = "columns multi_hot padding separator encoding quoting time_format".split()
+_PREDICT_KEYS = [*_FILE_KEYS, "decimal"]
+_SAVED_KEYS = [*_FILE_KEYS, *"format label weight user item time history".split()]
 
 
 @dataclass
@@ -222,8 +205,8 @@ class Encoder:
 
         try:
             saved = json.loads(read("encoder.json"))
-            if saved["version"] not in VERSIONS:
-                raise ValueError(f"its version is {saved['version']}, and this release reads 1 and 2")
+            if saved["version"] not in range(1, VERSION + 1):
+                raise ValueError(f"its version is {saved['version']}, and this release reads 1 to {VERSION}")
             features = []
             for at, settings in enumerate(saved["features"]):
                 words = table(f"vocabulary-{at}.parquet")
@@ -251,39 +234,35 @@ class Encoder:
                     for at, settings in enumerate(saved.get("side_files", ()))
                 ],
             )
-            if encoder.manifest() != saved:
+            if encoder.manifest()["digests"] != saved["digests"]:
                 raise ValueError("the files beside it are not the ones it was saved with")
         except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
             raise DataError.at(source, f"cannot load the encoder: {error}") from error
         return encoder
 
     def manifest(self) -> dict[str, object]:
-        """Equal for two encoders only if they encode alike."""
+        """Returns the contents of encoder.json. Two encoders' are equal only if they encode alike."""
         settings = [each.name for each in fields(SparseFeature) if each.repr]
-        later = {
-            "kind": self.kind != "binary" and self.kind,
-            "label_scalings": [scaling.settings() for scaling in self.label_scalings],
+        return {
+            "version": VERSION,
+            "kind": self.kind,
+            "features": [{name: getattr(feature, name) for name in settings} for feature in self.features],
+            "scalings": [asdict(scaling) for scaling in self.scalings],
+            "label_scalings": [asdict(scaling) for scaling in self.label_scalings],
             "user_columns": self.user_columns,
             "side_files": [
                 {"key": side.key, "numeric": side.numeric, "marks": side.marks} for side in self.side_files
             ],
-        }
-        return {
-            "version": VERSIONS[any(feature.has_grown for feature in self.features)],
-            "features": [{name: getattr(feature, name) for name in settings} for feature in self.features],
-            "scalings": [scaling.settings() for scaling in self.scalings],
             "reading": self._reading,
             "usual_mark": self.usual_mark,
             "digests": {name: _digest(table) for name, table in self._tables().items()},
-            **{key: value for key, value in later.items() if value},
         }
 
     @property
     def _reading(self) -> dict[str, Any]:
-        later = [key for key in _LATER_KEYS if getattr(self.config, key) != getattr(DataConfig, key)]
-        if self.kind != "next_item":  # the time only split the rows
-            later = [key for key in later if key not in ("time", "time_format")]
-        return {key: getattr(self.config, key) for key in (*_SAVED_KEYS, *later)}
+        """The saved keys of `data`. Only `next_item` needs the time in order to predict."""
+        unused = () if self.kind == "next_item" else ("time", "time_format")
+        return {key: getattr(self.config, key) for key in _SAVED_KEYS if key not in unused}
 
     def _tables(self, with_spellings: bool = False) -> dict[str, pa.Table]:
         tables = {}

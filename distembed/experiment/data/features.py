@@ -70,10 +70,6 @@ class SparseFeature:
         found[order] = known[:-1].searchsorted(keys[order])
         return np.where(known[found] == keys, places[found], -1)
 
-    @property
-    def has_grown(self) -> bool:
-        return self.vocabulary is not None and bool((np.diff(self._by_hash[1][:-1]) < 0).any())
-
     @cached_property
     def _by_hash(self) -> tuple[np.ndarray, np.ndarray]:
         """The vocabulary's hashes, ascending, and their places; with a spare for a search past the end."""
@@ -177,10 +173,6 @@ class DenseFeature:
     @property
     def needs_float64(self) -> bool:
         return abs(self.mean) > 256 * self.deviation  # below that, float32 resolves 2e-5 of a deviation
-
-    def settings(self) -> dict[str, object]:
-        """As encoder.json holds them."""
-        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 def signed_log(values: np.ndarray) -> np.ndarray:

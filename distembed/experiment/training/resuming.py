@@ -20,7 +20,14 @@ _FIXED = (
     *("task", "seed", "init_from", "data.", "model."),
     *("train.batch_size", "optimizer.tables.", "optimizer.dense."),
 )
-_FREE = ("data.path", "data.eval_path", "data.cache_dir", "optimizer.tables.lr", "optimizer.dense.lr")
+_FREE = (
+    "data.path",
+    "data.eval_path",
+    "data.cache_dir",
+    "data.encoding",
+    "optimizer.tables.lr",
+    "optimizer.dense.lr",
+)
 _FINGERPRINT = "rows.sha256"  # in the encoder's folder: of the rows that the run trains on
 
 

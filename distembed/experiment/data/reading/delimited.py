@@ -1,25 +1,25 @@
 """Reads delimited text: finds its separator and header, then splits its lines into fields.
 
-Splitting is strict, since a lenient parser lets one stray quote swallow rows. pyarrow splits the blocks
-that are regular; the others are read record by record.
+pyarrow parses each block in which every line is one well-formed row. It has no strict mode, so a stray quote
+would swallow rows. Any other block is therefore parsed by Python's `csv`, one record at a time.
 """
 
 from __future__ import annotations
 
+import csv
 import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv
+from pyarrow import csv as arrow_csv
 
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import PADDING, TEXT, CellBlock, Cells, DataFile
@@ -41,9 +41,16 @@ WHITESPACE = "whitespace"  # as `data.separator`: any run of spaces and tabs
 _HEAD_RECORDS = 100
 _COMMENT_MARKS = ("#", "##", "%", "//")
 _CELLS_PER_BLOCK = 1 << 19
+_DELIMITER = "\ud800"  # stands for the separator, since `csv` takes one character; no decoded text holds it
+_STRICT, _LENIENT = (
+    csv.reader([], delimiter=_DELIMITER, skipinitialspace=True, strict=strict).dialect
+    for strict in (True, False)
+)
+_SPACES_AFTER_QUOTE = re.compile(f'" +(?=[{_DELIMITER}\n])')
 _NO_HEADER = "; if the file has no header, set data.columns"
 # By their first lines. These only explain a missing column, so they never refuse a file that can be read.
 _OTHER_FORMATS = {
+    r".*[\x00\u0a00]": "binary, or UTF-16 with no byte-order mark; set data.encoding=utf-16-le or utf-16-be",
     r"\{'.*\}\n": "Python dicts, not JSON; write each row with json.dumps",
     r"\[[^,\n]*+,.*\],?\n\[": "JSON arrays; write one object a line, with the column names as keys",
     r"(?i)<(\?xml|!doctype|html)": "XML or a web page; save the table as CSV",
@@ -53,42 +60,35 @@ _OTHER_FORMATS = {
 }
 
 
-class BadQuote(Exception):
-    def __init__(self, field: int, closed: bool) -> None:
-        self.field, self.closed = field, closed
-
-
 @dataclass(frozen=True)
 class Dialect:
     separator: str
     quoting: bool
 
     def record(self, text: str, start: int, backslashes: bool = False) -> tuple[list[str], int]:
-        """The fields of the record at `start`, and where the next starts. `text` ends with a newline.
+        """Returns the fields of the record at `start`, and where the next starts. May raise `csv.Error`.
 
-        With `backslashes`, a quote inside quotes may also be written as MySQL and Spark do.
+        With `backslashes`, a quote inside quotes may also be written with a backslash, as MySQL and Spark do.
         """
         line = text[start : text.index("\n", start)]
         if not self.quoting or '"' not in line:
             return line.split(self.separator), start + len(line) + 1
-        fields: list[str] = []
-        field = _field_pattern(self.separator, backslashes)
-        while True:
-            match = field.match(text, start)
-            assert match is not None
-            quoted, closing, plain, ending = match.groups()
-            if ending is None or closing == "":
-                raise BadQuote(len(fields), closed=bool(closing))
-            if quoted is None:
-                fields.append(plain)
-            elif backslashes:
+        end = start
+
+        def lines(position: int) -> Iterator[str]:
+            nonlocal end
+            while position < len(text):
+                end = text.index("\n", position) + 1
+                line, position = text[position:end].replace(self.separator, _DELIMITER), end
                 # Other backslashes stay, as they do in rows that hold no escaped quote.
-                fields.append(re.sub(r'(\\\\)|\\"|""', lambda escape: escape[1] or '"', quoted))
-            else:
-                fields.append(quoted.replace('""', '"'))
-            start = match.end()
-            if ending == "\n":
-                return fields, start
+                yield re.sub(r'(\\\\)|\\"', lambda escape: escape[1] or '""', line) if backslashes else line
+
+        try:
+            fields = next(csv.reader(lines(start), _STRICT))
+        except csv.Error:  # spaces after a closing quote are harmless, so check a copy without them
+            next(csv.reader((_SPACES_AFTER_QUOTE.sub('"', line) for line in lines(start)), _STRICT))
+            fields = next(csv.reader(lines(start), _LENIENT))
+        return [field.replace(_DELIMITER, self.separator) for field in fields], end
 
     def table(self, text: str, width: int, places: list[int]) -> list[pa.DictionaryArray] | None:
         """The columns at `places`, by pyarrow, if each line is plainly one record of `width` fields."""
@@ -106,26 +106,19 @@ class Dialect:
         names = [str(at) for at in range(width)]
         chosen = [names[at] for at in places]
         try:
-            table = csv.read_csv(
+            table = arrow_csv.read_csv(
                 pa.BufferReader(data),
-                csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
-                csv.ParseOptions(delimiter=separator, quote_char=quoted and '"', ignore_empty_lines=False),
-                csv.ConvertOptions(
+                arrow_csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
+                arrow_csv.ParseOptions(
+                    delimiter=separator, quote_char=quoted and '"', ignore_empty_lines=False
+                ),
+                arrow_csv.ConvertOptions(
                     include_columns=chosen, column_types=dict.fromkeys(chosen, TEXT), check_utf8=False
                 ),
             )
         except ValueError:
             return None
         return [column.combine_chunks() for column in table.columns]
-
-
-@cache
-def _field_pattern(separator: str, backslashes: bool) -> re.Pattern[str]:
-    """Its groups are the text inside quotes, the closing quote, the text without quotes, and what follows."""
-    ending = rf"{re.escape(separator)}|\n"
-    spaces = "" if separator.startswith(" ") else " *+"
-    inside = r'[^"\\]++|\\[\s\S]|""' if backslashes else '[^"]++|""'
-    return re.compile(rf'(?:{spaces}"((?:{inside})*+)("?){spaces}|(.*?)(?={ending}))({ending})?')
 
 
 def _tab_separated(text: str, quoting: bool) -> str:
@@ -188,7 +181,7 @@ def _head(text: str, start: int, dialect: Dialect) -> list[_Record]:
             break
         try:
             fields, end = dialect.record(text, start)
-        except BadQuote:  # a title, or the wrong separator; in the data it is reported later
+        except csv.Error:  # a title, or the wrong separator; in the data it is reported later
             fields, end = Dialect(dialect.separator, quoting=False).record(text, start)
         if not is_blank(fields):
             records.append(_Record(start, end, fields))
@@ -304,6 +297,7 @@ def read_delimited(
     report: Report,
 ) -> Iterator[CellBlock]:
     """`texts` are the file's `line_blocks`."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_LINE))
     if config.separator == WHITESPACE:
         texts = ((line, _tab_separated(text, config.quoting)) for line, text in texts)
     reader = _DelimitedReader(path, texts, wanted, config)
@@ -377,12 +371,12 @@ class _DelimitedReader:
         while start < len(text):
             try:
                 fields, end = self._record(text, start, line)
-            except BadQuote as error:
-                may_close = not error.closed and len(text) - start <= MAX_LINE
-                if may_close and (more := next(self._texts, None)):
+            except csv.Error as error:
+                is_open = "expected after" not in str(error)
+                if is_open and len(text) - start <= MAX_LINE and (more := next(self._texts, None)):
                     text, start = text[start:] + more[1], 0
                     continue
-                raise self._quote_error(error, line, text) from None
+                raise self._quote_error(is_open, line, text, start) from None
             if is_blank(fields) and not (self._unlabelled and len(fields) == width > 1):
                 self.blank.add(line)
             elif not self._fits(fields):
@@ -402,7 +396,7 @@ class _DelimitedReader:
         if not dialect.quoting or text.find('\\"', start, text.index("\n", start)) < 0:
             return dialect.record(text, start)
         for backslashes in (False, True):
-            with suppress(BadQuote):
+            with suppress(csv.Error):
                 fields, end = dialect.record(text, start, backslashes)
                 if self._fits(fields):
                     if backslashes:
@@ -410,12 +404,18 @@ class _DelimitedReader:
                     return fields, end
         return dialect.record(text, start)
 
-    def _quote_error(self, error: BadQuote, line: int, text: str) -> DataError:
-        fault = "text follows a closing quote" if error.closed else "a quote opens and never closes"
-        column = self.layout.names[error.field] if error.field < self._named else None
+    def _quote_error(self, is_open: bool, line: int, text: str, start: int) -> DataError:
+        dialect, first_line = self.layout.dialect, text[start : text.index("\n", start)]
+        separator, column = re.escape(dialect.separator), None
+        if len(first_line) < 1 << 13:  # the faulty field follows the longest part of the line that parses
+            position = 0
+            for cut in re.finditer(separator, first_line):
+                with suppress(csv.Error):
+                    position = len(dialect.record(first_line[: cut.start()] + "\n", 0)[0])
+            column = self.layout.names[position] if position < self._named else None
+        fault = "a quote opens and never closes" if is_open else "text follows a closing quote"
         # Where other fields are quoted, `data.quoting=false` would leave their quotes in the values.
-        edge = rf"(?:^|$|{re.escape(self.layout.dialect.separator)})"
-        if re.search(rf'(?m){edge}"[^"\n]*+"{edge}', self._header + text[: 1 << 16]):
+        if re.search(rf'(?m)(^|{separator})"[^"\n]*+"($|{separator})', self._header + text[: 1 << 16]):
             cause = f'{fault}; put the field in quotes, and write a quote inside it as ""'
         else:
             cause = f"{fault}; if quotes are plain text in this file, set data.quoting=false"

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import codecs
+import io
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 
 import pyarrow as pa
 
-from distembed.decoding import Decoder
 from distembed.experiment.errors import DataError, Report
 from distembed.experiment.locations import open_binary
-from distembed.files import Location
+from distembed.files import Location, detect_encoding
 
 BLOCK_BYTES = 8 << 20
+SAMPLE_BYTES = 8 << 20  # the encoding is detected in this much of the file's start
 MAX_LINE = 8 << 20  # characters
 
 _COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"BZh[1-9]1AY": "bz2", rb"\x28\xb5\x2f\xfd": "zstd"}
@@ -32,18 +35,30 @@ _UNREADABLE = {
 
 
 def line_blocks(path: Location, encoding: str | None, report: Report) -> Iterator[tuple[int, str]]:
-    """Runs of whole lines, each line ended by a newline alone, with the number of the run's first line."""
-    line, rest, decoder = 1, "", Decoder(encoding)
-    for number, data in enumerate(_byte_blocks(path)):
-        if number == 0 and (kind := _first_match(_UNREADABLE, data)):
-            raise DataError.at(path, f"this is {kind}")
+    """Yields blocks of whole lines, each after the number of its first line. Every line ends with `\\n`."""
+    blocks = _byte_blocks(path)
+    head = list(islice(blocks, SAMPLE_BYTES // BLOCK_BYTES))
+    sample = b"".join(head)
+    if kind := _first_match(_UNREADABLE, sample):
+        raise DataError.at(path, f"this is {kind}")
+    if encoding is None:
+        if len(sample) == SAMPLE_BYTES:  # it may end inside a character
+            sample = sample.rpartition(b"\n")[0]
+        encoding = detect_encoding(sample)
+        if encoding == "cp1252" and _is_damaged_utf8(sample):
+            encoding = "utf-8"
+        elif encoding == "cp1252":
+            report(f"{path}: not UTF-8, so read as Latin-1; set data.encoding if it is something else")
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    line, rest = 1, ""
+    for data in chain(head, blocks, [b""]):
         try:
             text = rest + decoder.decode(data, final=not data)
         except UnicodeDecodeError as error:
-            before = error.object[: error.start].decode(error.encoding, "replace")
+            before = error.object[: error.start].decode(encoding, "replace")
             cause = (
-                f"byte {error.object[error.start]:#04x} is not valid {error.encoding}, which the file "
-                "otherwise is; save it in one encoding, or set data.encoding"
+                f"byte {error.object[error.start]:#04x} is not valid {encoding}; save the file in one "
+                "encoding, or set data.encoding, such as cp1252 or utf-16-le"
             )
             raise DataError.at(path, cause, line + len(re.findall(r"\r\n?|\n", before))) from None
         if line == 1:
@@ -57,19 +72,22 @@ def line_blocks(path: Location, encoding: str | None, report: Report) -> Iterato
         if text:
             yield line, text
             line += text.count("\n")
-    if decoder.guessed_windows_1252:
-        report(f"{path}: not UTF-8, so read as Latin-1; set data.encoding if it is something else")
+
+
+def _is_damaged_utf8(data: bytes) -> bool:
+    """Such a file must be refused at its stray byte. Read as Latin-1, all its accents would be garbled."""
+    text = data.decode("utf-8", "replace")
+    return len(text) - len(text.encode("ascii", "ignore")) >= 2 * text.count("\ufffd") > 0
 
 
 def _byte_blocks(path: Location) -> Iterator[bytes]:
-    """The last block is empty."""
+    """Yields the file's bytes, decompressed if it starts like a compressed file."""
     with open_binary(path) as file:
         compression = _first_match(_COMPRESSIONS, file.read(8))
         file.seek(0)
         stream = pa.CompressedInputStream(file, compression) if compression else file
         while data := stream.read(BLOCK_BYTES):
             yield data
-    yield b""
 
 
 def _first_match(kinds: dict[bytes, str], data: bytes) -> str | None:

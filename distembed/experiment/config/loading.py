@@ -1,0 +1,254 @@
+"""Builds a config from its layers with OmegaConf.
+
+Later layers win: the schema's defaults, the task's preset, a file with those that it extends, and overrides.
+"""
+
+import copy
+import dataclasses
+import functools
+import json
+import math
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from distembed.experiment.config.parsing import (
+    MAX_DEPTH,
+    KeyPath,
+    Layer,
+    Parser,
+    dotted,
+    interpolations,
+    parse_file,
+    parse_override,
+)
+from distembed.experiment.config.schema import Config, ModelConfig
+from distembed.experiment.config.trust import check_self_contained, restrict
+from distembed.experiment.errors import ConfigError, suggestion
+from distembed.experiment.locations import identity, located
+from distembed.files import Location, PathOrUrl, exists, is_url
+
+T = TypeVar("T")
+_DATA_SUFFIXES = (".csv", ".tsv", ".dat", ".parquet", ".jsonl", ".ndjson", ".gz", ".bz2", ".zst")
+MAX_INTERPOLATIONS, MAX_INTERPOLATIONS_PER_VALUE = 1000, 100
+_UNRESOLVED = "distembed_unresolved"  # no resolver has this name, so a reference to such a value raises
+
+
+@dataclasses.dataclass
+class _ConfigFile(Config):
+    extends: str | None = None
+
+
+def presets() -> dict[str, Path]:
+    package = Path(__file__).parents[2]
+    # A wheel carries the presets inside the package; a checkout has them beside it.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
+    """`[CONFIG or PRESET] [key=value ...]` as the config's name and the overrides."""
+    if arguments and ("=" not in arguments[0].partition("://")[0] or Path(arguments[0]).is_file()):
+        return arguments[0], list(arguments[1:])
+    return None, list(arguments)
+
+
+def load_config(
+    source: PathOrUrl | None = None, overrides: Sequence[str] = (), *, trust_code: bool = False
+) -> Config:
+    """Reads a YAML file or a preset, and applies `key=value` overrides.
+
+    A file in a run folder may come from anyone. Without `trust_code` it cannot name Python code to run, or
+    a folder to write to.
+    """
+    layers = _layers(_locate(str(source or presets()["default"]), Path()), (), trust_code)
+    later = [*layers.values(), *(parse_override(Config, override) for override in overrides)]
+    for at, (path, values) in enumerate(layers.items(), 1):
+        if _in_run_folder(path) and not trust_code:
+            values.update(output=str(path.parent), resume=False)
+            restrict(values, path, later[at:])
+    config = apply_overrides(Config, overrides, list(layers.values()))
+    if config.task in presets():  # a task's preset holds its defaults
+        for path in layers.keys() & set(presets().values()):
+            layers[path].get("data", {}).pop("positive_from", None)  # a data set's, for its binary task
+        layers = _layers(presets()[config.task], (), trust_code) | layers
+        config = apply_overrides(Config, overrides, list(layers.values()))
+    from_presets = [values.get("model", {}) for path, values in layers.items() if path in presets().values()]
+    _drop_unread(config.model, {key: value for model in from_presets for key, value in model.items()})
+    return config
+
+
+def apply_overrides(schema: type[T], overrides: Sequence[str], layers: Sequence[Layer] = ()) -> T:
+    """Returns an instance of the dataclass `schema`: its defaults, then `layers`, then `key=value` overrides.
+
+    Raises `ConfigError` for an unknown key, or a value that its field does not allow.
+    """
+    parsed = [parse_override(schema, override) for override in overrides]
+    uses = [(text.count("${"), dotted(path[1:])) for path, text in interpolations([*layers, *parsed])]
+    if uses and (
+        max(uses)[0] > MAX_INTERPOLATIONS_PER_VALUE or sum(count for count, _ in uses) > MAX_INTERPOLATIONS
+    ):
+        raise ConfigError(
+            f"{max(uses)[1]}: a config holds at most {MAX_INTERPOLATIONS:,} uses of ${{...}}, "
+            f"and one value {MAX_INTERPOLATIONS_PER_VALUE}"
+        )
+    try:
+        merged = _merge(schema, json.dumps([layers, parsed]))
+        if uses:
+            resolved = _resolve(schema, cast(Layer, OmegaConf.to_container(merged)))
+            merged = _merge(schema, json.dumps([[resolved], []]))
+        config = cast(T, OmegaConf.to_object(merged))
+    except MissingMandatoryValue as error:
+        raise ConfigError(f"{error.full_key} is ???, expected a value") from None
+    except (OmegaConfBaseException, RecursionError, TypeError, ValueError) as error:
+        key = getattr(error, "full_key", None)
+        raise ConfigError(f"{f'{key}: ' if key else ''}{error}".splitlines()[0]) from None
+    _check_rules(config, {}, ())
+    return config
+
+
+@functools.lru_cache(maxsize=16)  # a command loads a run's config several times, and a merge takes 20 ms
+def _merge(schema: type, layers_and_overrides: str) -> DictConfig:
+    """Merges two lists of layers, given as JSON, over the defaults. The caller must not change the result."""
+    layers, overrides = json.loads(layers_and_overrides)
+    config = copy.deepcopy(_structured(schema))
+    config.merge_with(*layers)
+    for override in overrides:
+        config.merge_with(override)
+        _clear_maps(config, override)
+    return config
+
+
+_structured = functools.cache(OmegaConf.structured)
+
+
+def _clear_maps(config: DictConfig, override: Layer) -> None:
+    """Empties the maps that an override sets to `null`. A merge alone never removes a key."""
+    for key, value in override.items():
+        if value == {} and OmegaConf.get_type(config[key]) is dict:
+            config[key] = {}
+        elif isinstance(value, dict):
+            _clear_maps(config[key], value)
+
+
+def _resolve(schema: type, values: Layer) -> Layer:
+    """Replaces every `${...}` by its value, in its key's type.
+
+    OmegaConf resolves a reference again at each use, so ten lines that each repeat the one before would ask
+    for gigabytes. Here a value waits until those that it refers to are plain, and is then resolved once.
+    """
+    config, parser, waiting = OmegaConf.create(values), Parser(schema), dict(interpolations(values))
+
+    def assign(path: KeyPath, value: object) -> Any:
+        parent = functools.reduce(operator.getitem, path[:-1], cast(Any, config))
+        parent[path[-1]] = value
+        return parent
+
+    for path in waiting:
+        assign(path, f"${{{_UNRESOLVED}:}}")
+    for _ in range(MAX_DEPTH):
+        for path, text in list(waiting.items()):
+            try:
+                found = assign(path, text)[path[-1]]
+                found = OmegaConf.to_container(found, resolve=True) if OmegaConf.is_config(found) else found
+            except OmegaConfBaseException as error:
+                if _UNRESOLVED not in str(error):
+                    raise ConfigError(f"{dotted(path)}: {error}") from None
+                assign(path, f"${{{_UNRESOLVED}:}}")
+            else:
+                assign(path, _escaped(parser.interpolated(path, found)))
+                del waiting[path]
+    for path in waiting:
+        raise ConfigError(
+            f"{dotted(path)}: ${{...}} refers to itself, or is nested more than {MAX_DEPTH} deep"
+        )
+    return cast(Layer, OmegaConf.to_container(config))
+
+
+def _escaped(value: Any) -> Any:
+    """Returns a copy in which every `${` is escaped, so that OmegaConf reads it as plain text."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) and "${" in value else value
+
+
+def _check_rules(value: object, rules: Mapping[str, Any], path: KeyPath) -> None:
+    """Holds a value, and all inside it, to the rules in the fields' metadata: see `schema._field`."""
+    if dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            _check_rules(getattr(value, field.name), field.metadata, (*path, field.name))
+        return
+    if isinstance(value, dict):
+        for name, item in value.items():
+            _check_rules(item, rules, (*path, name))
+        return
+    low, high, choices = rules.get("at_least"), rules.get("at_most"), rules.get("one_of")
+    for item in value if isinstance(value, list) else [value]:
+        if choices and item not in choices:
+            expected = "one of " + ", ".join(choice or "null" for choice in choices)
+        elif item is None:
+            continue
+        elif low is not None and not low <= item < math.inf:
+            expected = f"at least {low}"
+        elif high is not None and item > high:
+            expected = f"at most {high:,}"
+        elif "test" in rules and not rules["test"](item):
+            expected = rules["expected"]
+        else:
+            continue
+        raise ConfigError(f"{dotted(path)} is {value!r}, expected {expected}")
+
+
+def to_yaml(config: Config) -> str:
+    """Returns YAML with every key, so that the file still means the same after a default has changed."""
+    return OmegaConf.to_yaml(_escaped(dataclasses.asdict(config)))
+
+
+def _locate(name: str, folder: Location) -> Location:
+    given, known = located(name), presets()
+    path = given if is_url(given) or given.is_absolute() else folder / str(given)
+    if path.suffix.lower() in _DATA_SUFFIXES:
+        raise ConfigError(f"{name} is data, expected a config or a preset; write data.path={name}")
+    if exists(path) and not path.is_dir():
+        return path
+    if name in known:
+        return known[name]
+    if path.is_dir():
+        raise ConfigError(f"{path} is a folder, expected a config file; a run's is its config.yaml")
+    if path.suffix or len(Path(name).parts) > 1:
+        raise ConfigError(f"config file {path} does not exist")
+    raise ConfigError(f"{name} is neither a config file nor a preset; {suggestion(name, known)}")
+
+
+def _in_run_folder(path: Location) -> bool:
+    return exists(path.parent / "run.json")
+
+
+def _layers(path: Location, children: tuple[str, ...], trust_code: bool) -> dict[Location, Layer]:
+    """Each file's values, the one that the others extend first."""
+    if identity(path) in children:
+        raise ConfigError(
+            f"configs extend each other in a circle: {' -> '.join(map(str, (*children, path)))}"
+        )
+    values = parse_file(_ConfigFile, path)
+    if _in_run_folder(path) and (path.name == "config.yaml" or not trust_code):
+        check_self_contained(values, path)
+    if (base := values.pop("extends", None)) is None:
+        return {path: values}
+    return _layers(_locate(base, path.parent), (*children, identity(path)), trust_code) | {path: values}
+
+
+def _drop_unread(model: ModelConfig, preset: Layer) -> None:
+    """A preset's layers go when its model is replaced; a user's own setting is never ignored."""
+    for key in model.unread():
+        default = getattr(ModelConfig(), key)
+        if getattr(model, key) not in (default, preset.get(key, default)):
+            raise ConfigError(f"model.{key} would be ignored, since model.name is {model.name}; drop it")
+        setattr(model, key, default)
