@@ -82,6 +82,7 @@ nav:
       - api/inference.md
       - api/ops.md
       - api/experiment.md
+      - api/tools.md
   - Development:
       - CHANGELOG.md
       - CONTRIBUTING.md

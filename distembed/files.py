@@ -19,6 +19,24 @@ from typing import BinaryIO, TypeAlias
 import fsspec
 from upath import UPath
 
+__all__ = [
+    "Location",
+    "PathOrUrl",
+    "detect_encoding",
+    "discard",
+    "exists",
+    "is_url",
+    "local_copy",
+    "locate",
+    "names_in",
+    "read_bytes",
+    "refresh",
+    "remove",
+    "replacing",
+    "store_errors",
+    "write_bytes",
+]
+
 Location: TypeAlias = Path | UPath  # a `UPath` that is no `Path` is a URL
 PathOrUrl: TypeAlias = str | os.PathLike[str] | UPath
 

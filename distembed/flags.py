@@ -20,7 +20,7 @@ from typing import Any
 from distembed.files import detect_encoding
 from distembed_kernels import registry
 
-__all__ = ["enabled", "override", "value"]
+__all__ = ["Flags", "configure", "enabled", "override", "value"]
 
 _BACKENDS = ("auto", "triton", "numba", "reference")
 # File times are this coarse on some file systems, so a second edit may leave `os.stat` as it was.

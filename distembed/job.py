@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -22,12 +22,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distembed.comm.ranks import Ranks
 from distembed.comm.startup import leave_group_open, prefer_loopback, start_default_group
 from distembed.errors import CheckpointError, InputError, PlanError
+from distembed.search import search
 from distembed_kernels.accelerator import default_accelerator
 
 if TYPE_CHECKING:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+__all__ = [
+    "USER_ERRORS",
+    "CommandError",
+    "Job",
+    "Terminated",
+    "check_nproc",
+    "join",
+    "launch",
+    "one_line",
+    "pick_device",
+    "printable",
+]
 
 T = TypeVar("T")
 _TERMINATED = 128 + signal.SIGTERM  # the exit status after SIGTERM
@@ -88,6 +103,36 @@ class Job:
         if self.group is not None:
             dist.all_gather_object(values, value, group=self.group)
         return values
+
+    def exchange(self, tensors: Sequence[Tensor], owners: Tensor) -> list[Tensor]:
+        """Sends element `i` of each 1-D tensor to rank `owners[i]`, and returns what arrives. Collective."""
+        ranks, ones, call = Ranks(self.group, self.device), [1] * self.world_size, "Job.exchange"
+        order, counts = owners.argsort(), owners.bincount(minlength=self.world_size)
+        sizes = counts.tolist(), ranks.all_to_all(counts, ones, ones, call).tolist()
+        return [ranks.all_to_all(tensor[order], *sizes, call) for tensor in tensors]
+
+    def top_k(
+        self, queries: Tensor, items: Iterable[tuple[Tensor, Tensor]], k: int, excluded: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Like `distembed.top_k`, for item vectors that the ranks have computed. Collective.
+
+        Args:
+            queries: This rank's query vectors, `[queries, dim]`.
+            items: This rank's share of the items, in chunks of ids `[n]` and vectors `[n, dim]`.
+            k: The number of items to find for each query.
+            excluded: `[pairs, 2]`: the position of a query, ascending, and an id to leave out for it.
+
+        Returns:
+            The scores and the ids of the best items of all ranks, both `[queries, k]`.
+
+        Raises:
+            InputError: A vector is not finite.
+        """
+        ranks = Ranks(self.group, self.device)
+        with ranks.together("ranking items"):
+            if not queries.isfinite().all():
+                raise InputError("a user's vector is not finite; train with lower learning rates")
+        return search("items", [items], ranks, queries.float(), k, excluded.to(self.device))
 
     def seed(self, seed: int, step: int) -> None:
         """Makes this rank's random numbers depend on the step, not on where the process started."""

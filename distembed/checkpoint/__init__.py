@@ -10,6 +10,7 @@ between the ranks. `saving` writes the pieces as `data_files`, and publishes the
 
 from distembed.checkpoint.changes import save_changes
 from distembed.checkpoint.loading import load
+from distembed.checkpoint.reader import verify
 from distembed.checkpoint.saving import save
 
-__all__ = ["load", "save", "save_changes"]
+__all__ = ["load", "save", "save_changes", "verify"]

@@ -243,3 +243,19 @@ def _check_index(
         raise ValueError(f"an id of {piece.name} has two rows")
     if ((scores <= 0) | (scores >> 32 > steps)).any():
         raise ValueError(f"a score of {piece.name} is not from one of the table's {steps} steps")
+
+
+def verify(path: PathOrUrl) -> None:
+    """Checks every file of a checkpoint against its checksum, without a model. One process can call it.
+
+    Args:
+        path: The checkpoint's path or URL.
+
+    Raises:
+        CheckpointError: The checkpoint is missing or damaged. The message names the file.
+
+    Example:
+        >>> de.checkpoint.verify("checkpoint")
+    """
+    reader = CheckpointReader(path)
+    reader.check(list(reader.manifest.files))

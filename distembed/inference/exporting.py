@@ -37,7 +37,14 @@ _CONTAINERS = KeyedJaggedTensor, JaggedTensor, KeyedTensor
 _log = logging.getLogger("distembed")
 
 
-def export(model: nn.Module, example_args: Sequence[Any], path: PathOrUrl, *, portable: bool = True) -> None:
+def export(
+    model: nn.Module,
+    example_args: Sequence[Any],
+    path: PathOrUrl,
+    *,
+    portable: bool = True,
+    extra_files: Mapping[str, str] | None = None,
+) -> None:
     """Writes a model as one file for `torch.export.load`, or as ONNX if `path` ends in `.onnx`.
 
     The program takes and returns plain tensors. A `KeyedJaggedTensor` argument becomes `(values, lengths)` or
@@ -53,6 +60,7 @@ def export(model: nn.Module, example_args: Sequence[Any], path: PathOrUrl, *, po
         path: A path or URL. An existing file is replaced atomically.
         portable: Whether the file loads with torch alone. If not, it runs distembed's kernels, and needs
             `import distembed` before it is loaded.
+        extra_files: Texts to store by name, as `torch.export.save` does. ONNX keeps them as metadata.
 
     Raises:
         InputError: The example is a variable batch, or lacks a feature.
@@ -65,7 +73,8 @@ def export(model: nn.Module, example_args: Sequence[Any], path: PathOrUrl, *, po
         torch.Size([2, 32])
     """
     with holding_changes_back(model):
-        save(*trace(model, example_args, portable, is_onnx(path)), path)
+        program, record = trace(model, example_args, portable, is_onnx(path))
+        save(program, {**(extra_files or {}), **record}, path)
 
 
 def is_onnx(path: PathOrUrl) -> bool:

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import click
 
-from distembed import diagnostics
+from distembed import Topology
+from distembed.diagnostics import calibrate as measure_rates
 from distembed.experiment.config import Config, split_arguments, trust_option
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.locations import located
 from distembed.experiment.training.resuming import config_for, earlier_run
+from distembed.files import write_bytes
 from distembed.job import check_nproc, join, launch, pick_device
-from distembed.planning import Topology, json_files
 
 _FILE = click.Path(dir_okay=False, allow_dash=True)
 
@@ -115,15 +116,22 @@ def plan(
         if file == "-":
             click.echo(render(), nl=False)
         elif file is not None:
-            json_files.write(file, render())
+            _write(file, render())
             click.echo(f"Wrote {file}", err=True)
+
+
+def _write(file: str, text: str) -> None:
+    if isinstance(target := located(file), Path) and target.exists() and not target.is_file():
+        target.write_text(text, encoding="utf-8")  # a pipe or a terminal cannot be replaced
+    else:
+        write_bytes(target, text.encode())
 
 
 def _calibrate(file: str) -> None:
     if isinstance(target := located(file), Path):  # a bad path fails now, not after the measuring
         target.parent.mkdir(parents=True, exist_ok=True)
     with join(pick_device()) as job:
-        calibration, error = diagnostics.calibrate(job)
+        calibration, error = measure_rates(job)
         if job.rank == 0:
             calibration.save(file)
             click.echo(

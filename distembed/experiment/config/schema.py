@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from typing import Any
 
+from distembed import Topology
 from distembed.flags import Flags
-from distembed.planning import Topology
 
 TASKS = ("binary", "regression", "retrieval", "next_item")
 RANKING_TASKS = TASKS[2:]

@@ -7,11 +7,10 @@ from typing import Any
 
 import click
 
-from distembed.errors import PlanError
+from distembed import SSD, Plan, PlanError
 from distembed.experiment.config.parsing import KeyPath, Layer, dotted, interpolations
 from distembed.experiment.errors import ConfigError, note, quoted_value
 from distembed.experiment.locations import absolute
-from distembed.planning import SSD, Plan
 
 trust_option = click.option(
     "--trust-code", is_flag=True, help="Run Python code that a run folder or an export names or holds."

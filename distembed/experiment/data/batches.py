@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distembed import KeyedJaggedTensor
 from distembed.experiment.data.encoded_rows import EncodedRows, concatenated_ranges, transpose_bags
 from distembed.experiment.data.hashing import permutation
-from distembed.jagged import KeyedJaggedTensor
 
 # A shuffle draws runs of neighbouring rows from all over the split, and mixes one window of them at a time.
 RUNS_PER_WINDOW = 256

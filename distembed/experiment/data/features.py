@@ -24,10 +24,10 @@ from distembed.experiment.data.parsing import (
     plain_numbers,
 )
 from distembed.experiment.errors import quoted_value
-from distembed_kernels.buckets import BUCKET_ROWS
 
 EMPTY, UNSEEN, RESERVED = 0, 1, 2  # two rows of every vocabulary or hashed table, and the first ordinary one
 _MOST_HASHED_TOGETHER = 2048  # distinct values of a column; with more, its own array stays in cache better
+BUCKET_ROWS = 128  # a dynamic table hashes each id to a bucket of this many rows
 _COUNTED_EXACTLY = 1 << 16  # beyond this many ids the count is an estimate, with a deviation of 0.4%
 MAX_DEVIATIONS = 10  # one wild cell must not blow up a step
 MAX_WIDTH = 10_000  # of a vector

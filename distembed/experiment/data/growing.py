@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from distembed.checkpoint.reader import CheckpointReader
+import distembed as de
 from distembed.experiment.config.schema import Config, DataConfig
 from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.column_roles import (
@@ -45,7 +45,7 @@ class EarlierModel:
     @property
     def key(self) -> object:
         """Changes with anything that the grown features depend on."""
-        return self.encoder.manifest(), CheckpointReader(self.checkpoint).manifest.checksum
+        return self.encoder.manifest(), de.version_of(self.checkpoint)
 
     def changes_features(self, config: DataConfig) -> bool:
         """Whether the new run's config names other features. If not, those that were inferred stay too."""
@@ -159,10 +159,13 @@ class _GrowingDynamic(DynamicCounter):
 
     def __init__(self, old: SparseFeature, checkpoint: Location, config: DataConfig, scale: float) -> None:
         super().__init__(old.column, old.numeric, config, scale)
-        self._old_rows, reader = old.rows, CheckpointReader(checkpoint)
-        if old.name in reader.tables:  # a user's own model may name its tables otherwise
-            for ids, _ in reader.held_rows(old.name):
-                self._distinct.add(ids.numpy())
+        self._old_rows = old.rows
+        try:
+            chunks = de.iter_rows(checkpoint, old.name)
+        except de.CheckpointError:  # a user's own model may name its tables otherwise
+            return
+        for ids, _ in chunks:
+            self._distinct.add(ids.numpy())
 
     def _default_rows(self, distinct: int) -> int:
         return self._old_rows if distinct <= _FULLEST * self._old_rows else default_capacity(distinct)

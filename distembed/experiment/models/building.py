@@ -16,18 +16,21 @@ from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 import distembed as de
+from distembed import EmbeddingBagConfig
 from distembed.experiment.config import Config, ModelConfig
 from distembed.experiment.data import Encoder
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.models.dlrm import CrossNetwork, PairwiseDots, Recommender
 from distembed.experiment.models.ranking import SASRec, TwoTower
-from distembed.tables import EmbeddingBagConfig, find_collections
+from distembed.tables import find_collections
+
+Table = de.EmbeddingBagConfig | de.EmbeddingConfig
 
 
 def build_model(
@@ -67,6 +70,11 @@ def build_ranking_model(config: Config, encoder: Encoder) -> nn.Module:
         if towers:
             return TwoTower(tables, dense_features, model)
         return SASRec(tables["item"], dense_features["item"], encoder.config.history, model)
+
+
+def tables_of(model: nn.Module) -> list[Table]:
+    """Returns the config of every embedding table in `model`."""
+    return [cast(Table, table) for each in find_collections(model).values() for table in each.configs]
 
 
 def check_name(config: ModelConfig, built_in: Sequence[str]) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import distembed as de
-from distembed.tables import EmbeddingBagConfig
+from distembed import EmbeddingBagConfig
 
 
 def relu_layers(*widths: int) -> list[nn.Module]:

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import distembed as de
+from distembed import EmbeddingBagConfig
 from distembed.experiment.config import ModelConfig
 from distembed.experiment.models.dlrm import relu_layers
-from distembed.tables import EmbeddingBagConfig
 
 START = -1  # in a history, before the user's first item
 

@@ -18,6 +18,7 @@ from distembed.experiment.data.features import RESERVED, SparseFeature
 from distembed.experiment.data.interactions import AFTER_ALL_ROWS
 from distembed.experiment.data.preparation import distinct_values
 from distembed.experiment.errors import ConfigError, Report, suggestion
+from distembed.experiment.models import tables_of
 from distembed.experiment.serving.recommending import Recommender
 from distembed.experiment.serving.table_output import write_tables
 from distembed.experiment.training.init_from import run_interactions
@@ -26,7 +27,6 @@ from distembed.experiment.training.resuming import with_data_at
 from distembed.experiment.training.run_folder import RunFolder
 from distembed.files import Location, PathOrUrl, exists
 from distembed.job import one_line
-from distembed.tables import find_collections
 
 Chunk = tuple[pa.StringArray, Tensor]  # values, and their vectors
 
@@ -55,8 +55,7 @@ def table_rows(
     features = {feature.name: feature for feature in encoder.features}
     tables = {
         table.name: features[table.feature_names[0]]
-        for collection in find_collections(model_for(config, encoder)).values()
-        for table in collection.configs
+        for table in tables_of(model_for(config, encoder))
         if table.feature_names[0] in features
     }
     if name not in tables:

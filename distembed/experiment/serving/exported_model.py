@@ -19,6 +19,7 @@ from zipfile import ZipFile
 import torch
 from torch import Tensor, nn
 
+import distembed as de
 from distembed.experiment.config import Config
 from distembed.experiment.config.trust import untrusted
 from distembed.experiment.data import Encoder
@@ -30,9 +31,9 @@ from distembed.experiment.serving.archive_check import ForeignCode, copy_checked
 from distembed.experiment.tasks import Task
 from distembed.experiment.training.run_folder import RunFolder
 from distembed.files import Location, is_url, local_copy, names_in
-from distembed.inference import exporting
 
 # Among the file's `extra_files`, or an ONNX file's metadata.
+_RECORD, _VERSION = "distembed.json", 1  # which `de.export` writes
 _ENCODER = "encoder.json"  # the encoder's own files by name, in base64
 _TASK = "task.txt"  # only for a user's own class
 _SETTINGS = "run.json"  # a `RunSettings`
@@ -63,14 +64,13 @@ def write_model(
     path: Location,
     portable: bool,
 ) -> None:
-    program, extra_files = exporting.trace(model, task.example(), portable, exporting.is_onnx(path))
     encoder = {name: base64.b64encode(content).decode() for name, content in task.encoder.to_files().items()}
-    extra_files |= {_ENCODER: json.dumps(encoder), _SETTINGS: json.dumps(asdict(settings))}
+    extra_files = {_ENCODER: json.dumps(encoder), _SETTINGS: json.dumps(asdict(settings))}
     if task.config.task != task.kind:
         extra_files[_TASK] = task.config.task
     if found is not None:
         extra_files[_INTERACTIONS] = base64.b64encode(zlib.compress(found.to_bytes(), 1)).decode()
-    exporting.save(program, extra_files, path)
+    de.export(model, task.example(), path, portable=portable, extra_files=extra_files)
 
 
 def can_run_onnx() -> bool:
@@ -84,19 +84,19 @@ class ExportedModel:
         """The file is read once, so a newer export that replaces it meanwhile is never mixed in."""
         self.path = path
         self._load, extra_files = (
-            _read_onnx(path) if exporting.is_onnx(path) else _read_archive(path, trust_code)
+            _read_onnx(path) if path.suffix.lower() == ".onnx" else _read_archive(path, trust_code)
         )
-        if not extra_files.keys() >= {exporting.RECORD, _ENCODER}:
+        if not extra_files.keys() >= {_RECORD, _ENCODER}:
             raise ConfigError(
                 f"{path} is damaged or was not written by distembed export: it holds no encoder"
             )
         with _as_damage(path):
-            record, encoder = json.loads(extra_files[exporting.RECORD]), json.loads(extra_files[_ENCODER])
+            record, encoder = json.loads(extra_files[_RECORD]), json.loads(extra_files[_ENCODER])
             version, self.version = record["version"], record.get("checkpoint")
             self.settings = RunSettings(**json.loads(extra_files.get(_SETTINGS, b"{}")))
             task_name = extra_files.get(_TASK, b"").decode()
-        if version != exporting.VERSION:
-            raise ConfigError(f"{path} has version {version!r}, and this release reads {exporting.VERSION}")
+        if version != _VERSION:
+            raise ConfigError(f"{path} has version {version!r}, and this release reads {_VERSION}")
         self.encoder = Encoder.from_files(lambda name: base64.b64decode(encoder[name]), path)
         self.task_name = task_name or self.encoder.kind
         self._interactions = extra_files.get(_INTERACTIONS)

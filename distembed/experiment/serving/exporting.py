@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
 
 import distembed as de
+from distembed import DataType, keep_masks
 from distembed.experiment.config import load_config
 from distembed.experiment.config.schema import RANKING_TASKS
 from distembed.experiment.data import DataError, Encoder, open_data
@@ -16,6 +18,7 @@ from distembed.experiment.data.features import RESERVED
 from distembed.experiment.data.interactions import Interactions
 from distembed.experiment.errors import ConfigError, counted, suggestion
 from distembed.experiment.locations import size_and_version
+from distembed.experiment.models import Table, tables_of
 from distembed.experiment.serving.exported_model import ExportedModel, RunSettings, can_run_onnx, write_model
 from distembed.experiment.tasks import Task, task_for
 from distembed.experiment.tasks.metrics import describe
@@ -24,13 +27,10 @@ from distembed.experiment.training.model_setup import open_run
 from distembed.experiment.training.resuming import recorded_rows
 from distembed.experiment.training.run_folder import RunFolder
 from distembed.files import Location, PathOrUrl, exists
-from distembed.inference import keep_masks, onnx_file
-from distembed.inference.encoding import FORMATS
 from distembed.job import Job, one_line
-from distembed.tables import DataType, TableConfig, find_collections
-from distembed_kernels.packed import formats
 
 _BATCH = 4096
+_SCALE_BYTES = 4  # of a row of integer codes: its float16 scale and bias
 DTYPES = ("int8", "int4", "int2", "fp8", "fp16", "bf16", "fp32")
 
 
@@ -59,7 +59,7 @@ def export_run(path: PathOrUrl, options: ExportConfig, say: Callable[[str], None
     if options.format == "onnx":
         _check_onnx(options)
     model = task.build_model()
-    tables = {table.name: table for each in find_collections(model).values() for table in each.configs}
+    tables = {table.name: table for table in tables_of(model)}
     for name in options.tables.keys() - tables.keys():
         raise ConfigError(f"tables.{name} matches no table; {suggestion(name, list(tables))}")
     if options.keep == 1 and (options.prune_by, options.remap) != ("norm", "array"):
@@ -105,7 +105,8 @@ def _interactions(
     if not options.histories:
         return found.without_users()
     say(
-        f"for recommending: the items of {counted(len(found.users), 'user')}; histories=false leaves them out"
+        f"to recommend, the file holds who had which item, for {counted(len(found.users), 'user')}; "
+        "histories=false leaves that out"
     )
     return found
 
@@ -113,10 +114,8 @@ def _interactions(
 def _check_onnx(options: ExportConfig) -> None:
     if not options.portable:
         raise ConfigError("an ONNX file cannot hold distembed's kernels; drop portable=false")
-    try:
-        onnx_file.check_installed()
-    except ImportError as error:
-        raise ConfigError(str(error)) from None
+    if not (find_spec("onnx") and find_spec("onnxscript")):
+        raise ConfigError("an ONNX export needs two more packages; run: pip install onnx onnxscript")
     if options.evaluate and not can_run_onnx():
         raise ConfigError("scoring an ONNX file needs: pip install onnxruntime; or set evaluate=false")
 
@@ -144,20 +143,19 @@ def _with_metrics(
     ]
 
 
-def _data_type(table: TableConfig, options: ExportConfig) -> DataType:
+def _data_type(table: Table, options: ExportConfig) -> DataType:
     name = options.tables.get(table.name, options.dtype)
     chosen = DataType.NFP8 if name == "fp8" else DataType[name.upper()]
-    form, width = FORMATS[chosen], table.embedding_dim
-    if table.name in options.tables or form in formats.FLOATS:
+    if table.name in options.tables or not name.startswith("int"):
         return chosen
     # A very narrow row's scale and bias outweigh what its codes save.
-    smaller = formats.row_bytes(form, width) + formats.SCALE_BYTES < formats.row_bytes(formats.FP16, width)
-    return chosen if smaller else DataType.FP16
+    code_bytes = -(-table.embedding_dim * int(name.removeprefix("int")) // 8)
+    return chosen if code_bytes + _SCALE_BYTES < 2 * table.embedding_dim else DataType.FP16
 
 
 def _masks(
     model: nn.Module,
-    tables: Iterable[TableConfig],
+    tables: Iterable[Table],
     encoder: Encoder,
     options: ExportConfig,
     checkpoint: Location,

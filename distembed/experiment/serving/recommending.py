@@ -14,9 +14,8 @@ from distembed.experiment.data.interactions import AFTER_ALL_ROWS, Entities, Int
 from distembed.experiment.data.parsing import is_empty
 from distembed.experiment.errors import ConfigError, DataError, quoted_value
 from distembed.experiment.tasks import NextItem, Ranking
-from distembed.experiment.tasks.ranking import top_items
+from distembed.experiment.tasks.ranking import ItemVectors, top_items
 from distembed.job import Job
-from distembed.search import Chunk
 
 _LIST_COLUMNS = {"item": pa.string(), "rank": pa.int64(), "score": pa.float64()}
 BY_USER = pa.schema({"user": pa.string(), **_LIST_COLUMNS})
@@ -31,7 +30,7 @@ class Recommender:
         self.task, self.model, self.found, self.job = task, model, found, job
 
     @cached_property
-    def item_vectors(self) -> list[Chunk]:
+    def item_vectors(self) -> list[ItemVectors]:
         with torch.no_grad():
             return list(self.task.item_vectors(self.model, self.found, self.job))
 

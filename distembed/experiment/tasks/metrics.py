@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from distembed.comm.ranks import Ranks
 from distembed.experiment.errors import ConfigError
 from distembed.job import Job
 
@@ -72,13 +71,8 @@ class ScoreCounter:
 
 def group_auc(users: Tensor, logits: Tensor, labels: Tensor, weights: Tensor, job: Job) -> float | None:
     """A collective. The mean of the exact AUCs of the users who have both labels. Arguments are [rows]."""
-    ranks, owners, ones = Ranks(job.group, job.device), users % job.world_size, [1] * job.world_size
-    order, send = owners.argsort(), owners.bincount(minlength=job.world_size)
-    sizes = send.tolist(), ranks.all_to_all(send, ones, ones, "group AUC").tolist()
-    user, logit, label, weight = (
-        ranks.all_to_all(each[order], *sizes, "group AUC").cpu().numpy()
-        for each in (users, logits.float(), labels, weights)
-    )
+    received = job.exchange([users, logits.float(), labels, weights], users % job.world_size)
+    user, logit, label, weight = (each.cpu().numpy() for each in received)
     by_logit = np.lexsort((logit, user))
     user, logit, label, weight = user[by_logit], logit[by_logit], label[by_logit], weight[by_logit]
     new_user = np.concatenate([np.ones(min(len(user), 1), bool), user[1:] != user[:-1]])

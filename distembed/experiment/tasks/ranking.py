@@ -20,7 +20,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import distembed as de
-from distembed.comm.ranks import Ranks
 from distembed.experiment.data import Dataset, Encoder
 from distembed.experiment.data.batches import rank_shares
 from distembed.experiment.data.cells import CellBlock
@@ -36,11 +35,12 @@ from distembed.experiment.models.ranking import START
 from distembed.experiment.tasks.metrics import Metrics, RankCounter, popularity_recall
 from distembed.experiment.tasks.task import Columns, Task, example_features
 from distembed.job import Job
-from distembed.search import Chunk, search
 
 _NOTHING = np.empty(0, np.int64)
 _ITEMS_AT_ONCE, _USERS_AT_ONCE = 8192, 512  # on a rank, outside training
 _UNIFORM, _POPULAR = range(2)
+
+ItemVectors = tuple[Tensor, Tensor]  # the numbers of some items, and their vectors
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class Ranking(Task):
     def _seed(self) -> int:
         return self.config.seed % 2**64
 
-    def item_vectors(self, model: nn.Module, found: Interactions, job: Job) -> Iterator[Chunk]:
+    def item_vectors(self, model: nn.Module, found: Interactions, job: Job) -> Iterator[ItemVectors]:
         """This rank's share of the items to rank, in chunks: their numbers and their vectors."""
         nobody = self.query_inputs(found, _NOTHING, TRAIN)[2:]
         shares = list(_shares(found.candidates, _ITEMS_AT_ONCE, job))
@@ -148,7 +148,7 @@ class Ranking(Task):
         self,
         model: nn.Module,
         found: Interactions,
-        items: list[Chunk],
+        items: list[ItemVectors],
         users: np.ndarray,
         split: int,
         k: int,
@@ -329,15 +329,12 @@ class NextItem(Ranking):
 
 
 def top_items(
-    queries: Tensor, items: list[Chunk], excluded: ItemsByUser, k: int, job: Job
+    queries: Tensor, items: list[ItemVectors], excluded: ItemsByUser, k: int, job: Job
 ) -> tuple[Tensor, Tensor]:
     """A collective. The scores and the numbers, [queries, k], of the best `items` of all ranks."""
-    ranks, (numbers, counts) = Ranks(job.group, job.device), excluded
-    with ranks.together("ranking items"):
-        if not queries.isfinite().all():
-            raise de.InputError("a user's vector is not finite; train with lower learning rates")
+    numbers, counts = excluded
     pairs = torch.from_numpy(np.column_stack([np.repeat(np.arange(len(counts)), counts), numbers]))
-    return search("items", [items], ranks, queries.float(), k, pairs.to(job.device))
+    return job.top_k(queries, items, k, pairs)
 
 
 def interactions_of(dataset: Dataset) -> Interactions:

@@ -8,9 +8,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 import distembed as de
-from distembed.checkpoint.reader import CheckpointReader
+from distembed import CheckpointError
+from distembed.checkpoint import verify
 from distembed.checkpoint.saving import Saving
-from distembed.errors import CheckpointError
 from distembed.experiment.config import Config
 from distembed.experiment.config.schema import CheckpointConfig
 from distembed.experiment.errors import ConfigError
@@ -106,8 +106,7 @@ class Checkpoints:
     def _is_whole(self, step: int) -> bool:
         """Incremental checkpoints share files, and so may share damage."""
         try:
-            reader = CheckpointReader(self.folder.checkpoint(step))
-            reader.check(list(reader.manifest.files))
+            verify(self.folder.checkpoint(step))
         except CheckpointError:
             return False
         return True

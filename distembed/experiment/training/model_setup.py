@@ -5,24 +5,23 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import nn
 
 import distembed as de
+from distembed import SSD, Host, Plan, Topology
 from distembed.experiment.config import Config, load_config
 from distembed.experiment.data import Encoder
 from distembed.experiment.data.batches import map_tensors
 from distembed.experiment.errors import ConfigError, suggestion
+from distembed.experiment.models import tables_of
 from distembed.experiment.tasks import Task, task_for
 from distembed.experiment.training.optimizers import planned_optimizer
 from distembed.experiment.training.run_folder import RunFolder
 from distembed.files import PathOrUrl
 from distembed.job import Job
-from distembed.planning import SSD, Host, Plan, Topology
-from distembed.planning.rates import Calibration
-from distembed.tables import TableConfig, find_collections
 
 if TYPE_CHECKING:
     from distembed.experiment.data import Dataset, Encoder
@@ -62,9 +61,9 @@ def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topol
                 raise ConfigError(f"sharding.{key} would be ignored, since sharding.plan is set; drop one")
         return Plan.load(sharding.plan)
     if sharding.calibration is not None:
-        topology = replace(topology, calibration=Calibration.load(sharding.calibration))
+        topology = replace(topology, calibration=cast(Any, sharding.calibration))  # it loads the path
     lengths = {feature.name: feature.ids_per_sample for feature in dataset.encoder.features}
-    read = {key for table in _tables(model) for key in table.feature_names}
+    read = {key for table in tables_of(model) for key in table.feature_names}
     task = task_for(config, dataset.encoder)
     batch_size, cpu = batch_size_for(task, dataset), Job(torch.device("cpu"))
     if dataset.interactions is None:
@@ -121,13 +120,9 @@ def _wire_types(config: Config) -> dict[str, Any]:
     }
 
 
-def _tables(model: nn.Module) -> list[TableConfig]:
-    return [table for collection in find_collections(model).values() for table in collection.configs]
-
-
 def _by_table(key: str, settings: Mapping[str, T], model: nn.Module) -> dict[str, T]:
     """Expands patterns such as `C*`. A table's own name wins, and then the last pattern."""
-    names = [table.name for table in _tables(model)]
+    names = [table.name for table in tables_of(model)]
     chosen: dict[str, T] = {}
     for pattern in sorted(settings, key=lambda pattern: pattern in names):
         matches = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 import distembed as de
-from distembed.diagnostics.environment import backend_on
+from distembed import Plan
+from distembed.diagnostics import backend_on
 from distembed.experiment.config import Config, to_yaml
 from distembed.experiment.data import Encoder
 from distembed.experiment.data.growing import EarlierModel
@@ -27,7 +28,6 @@ from distembed.experiment.training.run_folder import VERSION, RunFolder, write_w
 from distembed.experiment.training.trainer import Trainer
 from distembed.files import remove
 from distembed.job import Job, printable
-from distembed.planning import Plan
 
 
 def train(config: Config, job: Job) -> dict[str, Any]:

@@ -17,13 +17,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from distembed import files
-from distembed.checkpoint.manifest import NAME as MANIFEST
 from distembed.experiment.config import untrusted
 from distembed.experiment.errors import ConfigError, quoted_value
 from distembed.experiment.locations import copy_file, identity, located
 from distembed.files import Location, PathOrUrl
 
 VERSION = 1
+MANIFEST = "manifest.json"  # the file of a checkpoint that is written last
 RUNS = Path("runs")
 _MODELS = "model.pt2", "model.onnx"
 _CONTENTS = (
