@@ -6,6 +6,7 @@ acts on the answer uses `exists` and `names_in` instead.
 """
 
 import errno
+import json
 import os
 import re
 import shutil
@@ -42,7 +43,7 @@ PathOrUrl: TypeAlias = str | os.PathLike[str] | UPath
 
 # File systems that are no object stores: a file needs its folder, and is seen while it is being written.
 _WITH_FOLDERS = {"arrow_hdfs", "ftp", "hdfs", "sftp", "smb", "ssh", "webhdfs"}
-_ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()
+_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-32 cp1252".split()
 _URL = re.compile(r"([a-z][a-z0-9+._-]+)(://|::.*://)", re.IGNORECASE)
 
 
@@ -150,7 +151,7 @@ def detect_encoding(sample: bytes) -> str:
     found = chardet.detect(
         sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS, compat_names=False
     )
-    return found["encoding"] or "utf-8"
+    return "cp1252" if found["encoding"] == "cp1252" else json.detect_encoding(sample)
 
 
 def write_bytes(path: PathOrUrl, contents: bytes) -> None:

@@ -91,7 +91,6 @@ FAULTS = [
     (GOOD.encode("utf-16")[:-1], ", line 11: byte 0x0a is not valid utf-16"),
     (gzip.compress(GOOD.encode())[:-9], ": cannot be read"),
     (b"PAR1\x15" + bytes(50), ": cannot be read"),
-    (GOOD.encode("utf-16-le"), ": this is binary, or UTF-16 with no byte-order mark; set data.encoding"),
     (zipped(), ": this is a zip archive or an Excel workbook"),
     (saved(feather.write_feather), ": this is an Arrow or Feather file"),
     (gzip.compress(saved(pq.write_table)), ": this is Parquet that was compressed again"),
@@ -169,13 +168,25 @@ def test_the_first_accent_may_come_anywhere(tmp_path, monkeypatch, encoding, blo
 
 def test_an_encoding_that_the_start_of_a_file_does_not_show_is_asked_for(tmp_path, monkeypatch):
     monkeypatch.setattr(line_reading, "BLOCK_BYTES", 99)
-    monkeypatch.setattr(line_reading, "SAMPLE_BYTES", 99)  # which ends inside the first €
+    monkeypatch.setattr(line_reading, "SAMPLE_BYTES", 99)
     text = GOOD + "abcde€,1,1\n" * 9
-    assert len(text.partition("€")[0]) == 98
     expected = everything(opened(write(tmp_path / "clean.csv", text), **SETTINGS))
     path = write(tmp_path / "log.csv", text.encode("cp1252"))
     assert "line 12: byte 0x80 is not valid utf-8" in refusal(path) and "set data.encoding" in refusal(path)
     assert everything(opened(path, **SETTINGS, encoding="cp1252")) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_wide_text_needs_no_byte_order_mark(tmp_path, encoding):
+    wide, plain = write(tmp_path / "a.csv", GOOD.encode(encoding)), write(tmp_path / "b.csv", GOOD)
+    assert everything(opened(wide, **SETTINGS)) == everything(opened(plain, **SETTINGS))
+
+
+def test_a_file_that_starts_in_ascii_is_utf8(tmp_path, monkeypatch):
+    monkeypatch.setattr(line_reading, "BLOCK_BYTES", 99)
+    monkeypatch.setattr(line_reading, "SAMPLE_BYTES", 99)
+    data = opened(write(tmp_path / "log.csv", GOOD + "abcde€,1,1\n" * 9), **SETTINGS)
+    assert data.notes == [] and "abcde€" in data.encoder.features[0].vocabulary.to_pylist()
 
 
 def test_advice_about_an_inferred_column_works(tmp_path):

@@ -50,7 +50,6 @@ _SPACES_AFTER_QUOTE = re.compile(f'" +(?=[{_DELIMITER}\n])')
 _NO_HEADER = "; if the file has no header, set data.columns"
 # By their first lines. These only explain a missing column, so they never refuse a file that can be read.
 _OTHER_FORMATS = {
-    r".*[\x00\u0a00]": "binary, or UTF-16 with no byte-order mark; set data.encoding=utf-16-le or utf-16-be",
     r"\{'.*\}\n": "Python dicts, not JSON; write each row with json.dumps",
     r"\[[^,\n]*+,.*\],?\n\[": "JSON arrays; write one object a line, with the column names as keys",
     r"(?i)<(\?xml|!doctype|html)": "XML or a web page; save the table as CSV",

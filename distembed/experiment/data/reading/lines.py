@@ -45,7 +45,7 @@ def line_blocks(path: Location, encoding: str | None, report: Report) -> Iterato
         if len(sample) == SAMPLE_BYTES:  # it may end inside a character
             sample = sample.rpartition(b"\n")[0]
         encoding = detect_encoding(sample)
-        if encoding == "cp1252" and _is_damaged_utf8(sample):
+        if encoding == "cp1252" and _is_mostly_utf8(sample):
             encoding = "utf-8"
         elif encoding == "cp1252":
             report(f"{path}: not UTF-8, so read as Latin-1; set data.encoding if it is something else")
@@ -58,7 +58,7 @@ def line_blocks(path: Location, encoding: str | None, report: Report) -> Iterato
             before = error.object[: error.start].decode(encoding, "replace")
             cause = (
                 f"byte {error.object[error.start]:#04x} is not valid {encoding}; save the file in one "
-                "encoding, or set data.encoding, such as cp1252 or utf-16-le"
+                "encoding, or set data.encoding, such as to cp1252"
             )
             raise DataError.at(path, cause, line + len(re.findall(r"\r\n?|\n", before))) from None
         if line == 1:
@@ -74,10 +74,10 @@ def line_blocks(path: Location, encoding: str | None, report: Report) -> Iterato
             line += text.count("\n")
 
 
-def _is_damaged_utf8(data: bytes) -> bool:
+def _is_mostly_utf8(data: bytes) -> bool:
     """Such a file must be refused at its stray byte. Read as Latin-1, all its accents would be garbled."""
     text = data.decode("utf-8", "replace")
-    return len(text) - len(text.encode("ascii", "ignore")) >= 2 * text.count("\ufffd") > 0
+    return len(text) - len(text.encode("ascii", "ignore")) >= 2 * text.count("\ufffd")
 
 
 def _byte_blocks(path: Location) -> Iterator[bytes]:
