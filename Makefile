@@ -35,6 +35,7 @@ benchmarks: $(VENV)/.installed-dev
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/host_time.py
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/two_ranks.py
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/release.py
+	$(BIN)/torchrun --nproc-per-node 4 --master-addr 127.0.0.1 benchmarks/replicas.py
 	for ranks in 1 2; do \
 		$(BIN)/torchrun --nproc-per-node $$ranks --master-addr 127.0.0.1 benchmarks/dlrm.py || exit; \
 	done

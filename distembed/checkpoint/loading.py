@@ -187,7 +187,7 @@ def _check_room(
         for name, module in tables.items():
             array, config = reader.table(name), model_state.configs[name]
             if config.dynamic and isinstance(module, TableModule) and config.num_embeddings != array.shape[0]:
-                for shard in filter(module.table.counts_rows_of, module.table.shards):
+                for shard in (each for each in module.table.shards if each.counts_rows):
                     found = moves(reader, array, config.num_embeddings, shard.rows, config.dynamic)
                     left_out[name] += sum(move.left_out for move in found)
     for name, count in sorted(sum(map(Counter, ranks.all_gather_json(left_out)), Counter[str]()).items()):

@@ -22,7 +22,7 @@ from distembed.modules.wrapped import is_dtensor, local_box
 from distembed.optim.optimizer import TableOptimizer
 from distembed.table.index import used_rows
 from distembed.table.module import TableModule
-from distembed.table.table import TableShard
+from distembed.table.table import ShardedTable, TableShard
 from distembed.table.transfer import chunks, read_shard, within
 from distembed_kernels.memory import allocate
 
@@ -51,7 +51,7 @@ class Snapshot:
             if isinstance(module, TableModule):
                 module.table.check_whole()
                 initial, steps = module.table.initial, module.table.clock
-                shards = [] if module.table.placement.replicated and rank else module.table.shards
+                shards = _shards_to_write(module.table)
                 if rule and rule.admit_after > 1:
                     waiting[f"waiting/{table}"] = Array((shape[0], 2), torch.int64, {"weight": 2})
             else:
@@ -173,6 +173,12 @@ class Snapshot:
                 yield PieceData(
                     name, (rows, *box[1:]), {"weight": _on_host(local[within(rows, box[0])], copy)}
                 )
+
+
+def _shards_to_write(table: ShardedTable) -> list[TableShard]:
+    """Each row block is written by one of the table's copies. They take turns, to share the work."""
+    across = len(table.placement.column_cuts) + 1
+    return [shard for shard in table.shards if shard.cell // across % table.replicas == shard.replica]
 
 
 def _on_host(values: Tensor, copy: bool) -> Tensor:

@@ -138,7 +138,7 @@ class Ranks:
         """Every rank's, on the host."""
         if self.size == 1:
             return np.array([number], np.int64)
-        self._read_order(everything=True)  # the host is about to wait anyway
+        self.check_earlier_calls()  # the host is about to wait anyway
         ones = [1] * self.size
         return self.all_to_all(upload([number] * self.size, self.device), ones, ones, call).cpu().numpy()
 
@@ -206,6 +206,10 @@ class Ranks:
         self.order.unread.append(self._start(sent, counts, counts))
         if wait or self.device.type == "cpu" or len(self.order.unread) > _MOST_UNREAD:
             self._read_order(everything=True)
+
+    def check_earlier_calls(self) -> None:
+        """Waits for the results of every `compare_calls` so far, and raises if the ranks differed."""
+        self._read_order(everything=True)
 
     def order_fault(self) -> Tensor | None:
         """Before gradients are used: whether the ranks' calls differed since the last step, as a word on the

@@ -55,7 +55,8 @@ def shard_for_inference(model: nn.Module, devices: Sequence[Device], plan: Plan 
 def _grids_of_plan(plan: Plan, tables: Sequence[EncodedTable], devices: int) -> dict[str, Grid]:
     """Checks a plan, and returns the grid of each table that it does not replicate.
 
-    One process reads a batch once, so a replicated table needs only one copy, which `_balance` places.
+    One process reads a batch once, so it needs only one copy of a table. `_balance` places a replicated
+    table, and the groups of a plan with `replicas` take the other tables in turn.
     """
     if plan.topology.world_size != devices:
         raise PlanError(
@@ -67,11 +68,13 @@ def _grids_of_plan(plan: Plan, tables: Sequence[EncodedTable], devices: int) -> 
             raise PlanError(
                 f"table {name!r} rests in {storage} in the plan; inference keeps rows on the devices"
             )
-    return {
-        name: Grid(placement.row_cuts, placement.column_cuts, placement.ranks)
-        for name, placement in plan.placements.items()
-        if not placement.replicated
-    }
+    grids: dict[str, Grid] = {}
+    for name, placement in plan.placements.items():
+        if not placement.replicated:
+            first = len(grids) % plan.replicas * plan.group.world_size
+            ranks = [[first + rank for rank in row] for row in placement.ranks]
+            grids[name] = Grid(placement.row_cuts, placement.column_cuts, ranks)
+    return grids
 
 
 def _balance(grids: dict[str, Grid], tables: Sequence[EncodedTable], devices: int) -> None:

@@ -3,6 +3,9 @@
 The host waits once, for the headers. Until then nothing may depend on a batch's contents, so kernels write
 into buffers sized for all its ids, and put their counts and faults into the headers on the device. Which
 collectives follow depends only on the plan and on the headers, which all ranks see alike.
+
+Under a plan with `replicas`, ids stay within a sharding group. Headers still go to every rank of the job, so
+that all raise together.
 """
 
 import enum
@@ -22,7 +25,7 @@ from distembed.comm.ranks import Ranks, Transfer
 from distembed.errors import InputError
 from distembed.lookup.batch import Batch, BatchReader, BatchShape
 from distembed.lookup.inputs import Inputs
-from distembed.lookup.layout import InputLayout, OutputLayout
+from distembed.lookup.layout import HeaderLayout, InputLayout, OutputLayout
 from distembed.lookup.raw_ids import Addresses, with_raw_ids, with_upper_halves
 from distembed.lookup.routes import (
     BAD_IDS,
@@ -74,14 +77,13 @@ class Exchange:
         self.ranks: Ranks = tables[0].ranks
         self.mask = sum(table.bit for table in tables)
         self.reader = BatchReader(spec)
-        rank, world = self.ranks.rank, self.ranks.size
-        node_size = tables[0].plan.topology.local_world_size
-        placements = [table.placement for table in tables]
-        self.routes = routes = Routes(spec, placements, rank, world, node_size)
+        self.group = group = self.tables.sharding_ranks
+        plan, placements = tables[0].plan, [table.placement for table in tables]
+        self.routes = routes = Routes(spec, placements, group.rank, group.size, plan.group.local_world_size)
         self.addresses = Addresses(spec, placements) if spec.dynamic else None
         self.strategies = Strategies(spec, tables)
         self.number, self.name, self.calls = number, f"collection {number} (of {spec.tables[0]!r})", 0
-        self.header_width = COUNTS + 2 * routes.positions
+        self.headers = HeaderLayout(routes, self.ranks.rank, self.ranks.size)
         self.replica_tables = np.array([table.number for table in tables])[
             routes.own.table[: routes.replicas]
         ]
@@ -93,7 +95,8 @@ class Exchange:
             [-1 if kind == RELAY else numbers[spec.tables[table], cell] for kind, table, cell in own],
             np.int64,
         )
-        self._other_nodes = (np.arange(world) // node_size != rank // node_size).tolist()
+        nodes = (self.headers.first_rank + np.arange(group.size)) // plan.topology.local_world_size
+        self._other_nodes = (nodes != nodes[group.rank]).tolist()
         self._input_layouts: dict[tuple[BatchShape, bytes], InputLayout] = {}
         self._output_layouts: dict[tuple[InputLayout, bool, bytes, bytes], OutputLayout] = {}
 
@@ -103,7 +106,9 @@ class Exchange:
         if key not in self._input_layouts:
             if len(self._input_layouts) >= _MOST_LAYOUTS:
                 self._input_layouts.clear()
-            self._input_layouts[key] = InputLayout(self.routes, self.spec, batch.shape, gathered)
+            self._input_layouts[key] = InputLayout(
+                self.routes, self.headers, self.spec, batch.shape, gathered
+            )
         return self._input_layouts[key]
 
     def output_layout(
@@ -119,7 +124,7 @@ class Exchange:
         return self._output_layouts[key]
 
     def count_bytes(self, counter: str | None, items_per_rank: list[int], item_bytes: int) -> None:
-        sent = item_bytes * (sum(items_per_rank) - items_per_rank[self.ranks.rank])
+        sent = item_bytes * (sum(items_per_rank) - items_per_rank[self.group.rank])
         self.stats["bytes_sent"] += sent
         if counter:
             self.stats[counter] += sent
@@ -184,9 +189,9 @@ class InputDist:
                 except Exception as error:  # whatever it is, the other ranks must not be left waiting
                     status, self.error = Status.FAILED, error
         if status is not Status.READY:
-            words = np.zeros((2 * ranks.size, exchange.header_width), np.int64)
-            words[:, STATUS] = status
-            self._headers = upload(words.ravel(), ranks.device)
+            words = np.zeros(2 * exchange.headers.size, np.int64)
+            words[exchange.headers.starts + STATUS] = status
+            self._headers = upload(words, ranks.device)
 
     def _route(self, features: Any, keep: bool) -> Tensor:
         """Checks and splits this rank's batch, and describes it in the buffer of headers."""
@@ -232,18 +237,18 @@ class InputDist:
     def send_headers(self) -> None:
         if self._transfer is not None:
             return
-        ranks, width = self.exchange.ranks, self.exchange.header_width
+        ranks, headers = self.exchange.ranks, self.exchange.headers
         self.exchange.calls += 1  # only now: a rank may have routed batches that no rank will send
         self.name = f"call {self.exchange.calls} of {self.exchange.name}"
         self.call = f"the start of {self.name}"
         with profiler_range("send_sizes"):
-            sizes, total = [width] * ranks.size, width * ranks.size
+            sizes, total = headers.sizes, headers.size
             sent, received = self._headers[:total], self._headers[total : 2 * total]
             self._transfer = ranks.start_all_to_all(sent, sizes, sizes, self.call, received)
             if not sent.is_cpu:  # only the stream waits, and the copy queues behind it
                 self._transfer.wait()
                 self._download = Download(self._headers)
-        self.exchange.stats["bytes_sent"] += 8 * width * (ranks.size - 1)
+        self.exchange.stats["bytes_sent"] += 8 * (headers.size - headers.width)
 
     def send_ids(self) -> None:
         """Waits for the headers. If any rank's batch is bad or missing, all ranks set `error`."""
@@ -255,9 +260,8 @@ class InputDist:
         with profiler_range("await_sizes"):
             self._transfer.wait()
             words = self._headers.numpy() if self._download is None else self._download.wait()
-        total = ranks.size * exchange.header_width
-        received = words[total : 2 * total].reshape(ranks.size, -1)
-        columns = received[:, :COUNTS].T.tolist()
+        shared = words[exchange.headers.from_all]
+        columns = shared[:, :COUNTS].T.tolist()
         self.statuses = columns[STATUS]
         try:
             self._check(columns)
@@ -269,10 +273,14 @@ class InputDist:
             self.header_flags |= each
         ranks.order.agreed_check = not self.header_flags & UNCHECKED_ORDER
         exchange.stats["skipped_ids"] += columns[BAD_IDS][ranks.rank]
+        if exchange.routes.replicas:
+            self.replica_ids = np.zeros((ranks.size, len(exchange.tables.members)), np.int64)
+            np.add.at(self.replica_ids.T, exchange.replica_tables, shared[:, COUNTS + 1 :: 2].T)
         with profiler_range("send_ids"):
-            self._send(words, received[:, COUNTS:].reshape(ranks.size, -1, 2))
+            received = words[exchange.headers.from_group].reshape(exchange.group.size, -1)
+            self._send(words, received[:, COUNTS:].reshape(exchange.group.size, -1, 2))
         if not exchange.spec.pooled:
-            self.batch.unpool(words[2 * total :].reshape(2, -1))
+            self.batch.unpool(words[2 * exchange.headers.size :].reshape(2, -1))
         if self._download is not None:  # the stream that allocated the sent ids must be the one that waits
             self.wait_for_ids()
 
@@ -298,15 +306,13 @@ class InputDist:
             )
 
     def _send(self, sent_words: np.ndarray, received: np.ndarray) -> None:
-        """`received` holds [ranks, positions, 2] bags and ids."""
+        """`received` holds [ranks of the sharding group, positions, 2] bags and ids."""
         exchange, inputs = self.exchange, self.input_layout
-        ranks, routes = exchange.ranks, exchange.routes
+        group, routes = exchange.group, exchange.routes
         received = received[:, : len(routes.own)]
         if routes.replicas:
-            self.replica_ids = np.zeros((ranks.size, len(exchange.tables.members)), np.int64)
-            np.add.at(self.replica_ids.T, exchange.replica_tables, received[:, : routes.replicas, 1].T)
             received = received.copy()  # each rank asks only its own replicas
-            received[np.arange(ranks.size) != ranks.rank, : routes.replicas] = 0
+            received[np.arange(group.size) != group.rank, : routes.replicas] = 0
         bags_from, ids_from = received[:, :, 0], received[:, :, 1]
         sent_bags, sent_ids = sent_words[inputs.count_words], sent_words[1:][inputs.count_words]
         any_bags = bool(self.header_flags & SENDS_BAGS)
@@ -321,7 +327,7 @@ class InputDist:
         )
         bag_ids = sum(self.ids_from)
         dtype = torch.int64 if self.header_flags & WIDE_IDS else torch.int32
-        ids = scratch(bag_ids + layout.row_count, dtype, ranks.device)
+        ids = scratch(bag_ids + layout.row_count, dtype, exchange.ranks.device)
         needs_spans = exchange.tables.needs_spans or exchange.addresses is not None
         spans = consecutive_spans(ids_from[layout.segment_routes]) if needs_spans else None
         self.received = into = Received(ids, spans)
@@ -334,7 +340,7 @@ class InputDist:
             self._start(routed_ids, self.ids_to, self.ids_from, ids[:bag_ids] if layout.row_count else ids)
             exchange.count_bytes("id_bytes_sent", self.ids_to, dtype.itemsize)
             exchange.count_bytes("id_bytes_sent", inputs.lengths_to, dtype.itemsize)
-            exchange.stats["id_bytes_sent"] -= dtype.itemsize * (ranks.size - 1)  # the zero that starts them
+            exchange.stats["id_bytes_sent"] -= dtype.itemsize * (group.size - 1)  # the zero that starts them
             if (weights := self.batch.bags.weights) is not None:
                 sent = weights[:0] if self.origins is None else weights[self.origins]
                 into.weights = self._send_with_ones(sent, self.ids_to, self.ids_from, torch.float32)
@@ -353,7 +359,7 @@ class InputDist:
     def _start(self, values: Tensor, send: list[int], receive: list[int], out: Tensor) -> None:
         values = values if values.dtype == out.dtype else values.to(out.dtype)
         self.received.transfers.append(
-            self.exchange.ranks.start_all_to_all(values, send, receive, self.call, out)
+            self.exchange.group.start_all_to_all(values, send, receive, self.call, out)
         )
 
     def _send_with_ones(
@@ -391,7 +397,7 @@ class InputDist:
         """Their ids and lengths. It also sets `origins`."""
         routed, layout = self.routed, self.input_layout
         if routed is None:  # only other ranks send bags
-            return example[:0], example.new_zeros(self.exchange.ranks.size)
+            return example[:0], example.new_zeros(self.exchange.group.size)
         order = layout.bag_order
         if order.sent is None:
             count = sum(self.ids_to)

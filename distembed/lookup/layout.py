@@ -51,6 +51,24 @@ def _send_order(written: np.ndarray, sent: np.ndarray) -> SendOrder:
     return SendOrder(written, None if np.array_equal(sent, np.arange(len(written))) else sent.tolist())
 
 
+class HeaderLayout:
+    """Where the headers lie in their buffer: those to send in rank order, and then those received.
+
+    A rank outside this one's sharding group gets only the *shared* words, which a header starts with: the
+    status, the faults, and the counts for replicated tables.
+    """
+
+    def __init__(self, routes: Routes, rank: int, world: int) -> None:
+        self.width, self.shared_width = COUNTS + 2 * routes.positions, COUNTS + 2 * routes.replicas
+        self.first_rank = rank - routes.rank  # of the sharding group
+        sizes = np.full(world, self.shared_width)
+        sizes[self.first_rank : self.first_rank + routes.world] = self.width
+        self.sizes, self.starts, self.size = sizes.tolist(), prefix_sum(sizes)[:-1], int(sizes.sum())
+        first_word = self.size + self.first_rank * self.shared_width
+        self.from_group = slice(first_word, first_word + routes.world * self.width)
+        self.from_all = self.size + self.starts[:, None] + np.arange(self.shared_width)  # the shared words
+
+
 class InputLayout:
     """The input dist: what the kernels that route a batch are told, and the headers that they fill in.
 
@@ -58,7 +76,9 @@ class InputLayout:
     its offsets, with no launch spent on the first.
     """
 
-    def __init__(self, routes: Routes, spec: Spec, shape: BatchShape, gathered: np.ndarray) -> None:
+    def __init__(
+        self, routes: Routes, headers: HeaderLayout, spec: Spec, shape: BatchShape, gathered: np.ndarray
+    ) -> None:
         """`gathered` [tables] says whose distinct rows are fetched, in place of partial sums."""
         self.routes, every, segments = routes, routes.all, shape.segments.array
         self.gathered = gathered
@@ -74,20 +94,19 @@ class InputLayout:
         if self.sends_rows:
             counts[self.is_rows] = self._lay_out_rows(spec, shape.segments, gathered)[:, None]
 
-        sent = np.zeros((routes.world, COUNTS + 2 * routes.positions, 3), np.int64)
-        sent[:, words.MALFORMED, header.SOURCE] = header.MALFORMED
-        sent[:, words.BAD_IDS, header.SOURCE] = header.BAD_IDS
+        # Where a sent header has each route's bags. Its ids are in the next word.
+        self.count_words = headers.starts[headers.first_rank + every.rank] + COUNTS + 2 * routes.position
+        sent, shared = np.zeros((headers.size, 3), np.int64), headers.from_all - headers.size
+        sent[headers.starts + words.MALFORMED, header.SOURCE] = header.MALFORMED
+        sent[headers.starts + words.BAD_IDS, header.SOURCE] = header.BAD_IDS
         for word in range(2):
-            sent[every.rank, COUNTS + 2 * routes.position + word] = counts[:, word]
-        replicas = slice(COUNTS, COUNTS + 2 * routes.replicas)
-        sent[:, replicas] = sent[routes.rank, replicas]
-        self._sent_words = sent
+            sent[self.count_words + word] = counts[:, word]
+        sent[shared] = sent[shared[headers.first_rank + routes.rank]]
+        self._sent_words, self._header_starts = sent, headers.starts
         edges = shape.edges.ravel()[: 0 if spec.pooled else None]  # a sequence's output is shaped by them
         self._own_words = int_array(np.full(len(edges), header.BATCH_OFFSETS), 0, edges)
         self._words: dict[tuple[int, int], Constants] = {}
         self.lengths_to = self.lengths_per_rank.tolist()
-        # Where a sent header has each route's bags. Its ids are in the next word.
-        self.count_words = every.rank * sent.shape[1] + COUNTS + 2 * routes.position
 
     def header_words(self, call_hash: int, header_flags: int) -> Constants:
         """For one buffer: the headers to send, room for those to receive, and words for this rank alone."""
@@ -97,9 +116,9 @@ class InputLayout:
 
     def _list_words(self, call_hash: int, header_flags: int) -> np.ndarray:
         sent = self._sent_words.copy()
-        sent[:, words.CALL_HASH, header.START], sent[:, words.FLAGS, header.START] = call_hash, header_flags
-        flat = sent.reshape(-1, 3)
-        return np.concatenate([flat, np.zeros_like(flat), self._own_words])
+        sent[self._header_starts + words.CALL_HASH, header.START] = call_hash
+        sent[self._header_starts + words.FLAGS, header.START] = header_flags
+        return np.concatenate([sent, np.zeros_like(sent), self._own_words])
 
     def _lay_out_bags(self, segments: np.ndarray) -> np.ndarray:
         """Sets the arguments of `route`, and returns the header word for each bag route's ids."""

@@ -116,7 +116,7 @@ class _ShardedOutput:
         self._exchange, self._tables = call.lookup.exchange, call.lookup.tables
         self._layout, self._name = call.input_dist.layout, call.input_dist.name
         self._version, self._backend = self._tables.version, self.batch.bags.backend
-        self.stream, self.in_flight = current_stream(self._tables.device), self._tables.ranks.size > 1
+        self.stream, self.in_flight = current_stream(self._tables.device), self._exchange.group.size > 1
 
     def look_up(self, forward: str) -> None:
         """Looks up what the ranks asked for, and starts to send that back."""
@@ -230,7 +230,7 @@ class _ShardedOutput:
         owned = gradient.bags, gradient.spans, self._slots, gradient.values()
         products = tables.weight_grad(*owned, self.lookup.training)[: sum(input_dist.ids_from)]
         self._exchange.count_bytes("gradient_bytes_sent", input_dist.ids_from, 4)
-        products = tables.ranks.all_to_all(products, input_dist.ids_from, input_dist.ids_to, call)
+        products = self._exchange.group.all_to_all(products, input_dist.ids_from, input_dist.ids_to, call)
         if gathered is None or self._gathered_rows is None:
             total = products.new_zeros(len(self.batch.bags.ids))
         else:
@@ -246,7 +246,7 @@ class _ShardedOutput:
         self, values: Tensor, send: list[int], receive: list[int], what: str, call: str
     ) -> Callable[[], Tensor]:
         """Starts an all-to-all of floats. The result waits for it."""
-        ranks, dtype = self._tables.ranks, self._exchange.options.comm_dtype[what == "gradient"]
+        ranks, dtype = self._exchange.group, self._exchange.options.comm_dtype[what == "gradient"]
         if narrows := dtype != torch.float32 and ranks.size > 1:
             values = values.to(dtype)
         self._exchange.count_bytes(f"{what}_bytes_sent", send, values.itemsize)

@@ -20,7 +20,7 @@ _GATHER_COST = 1.5  # of a gathered row, in partial sums: the requester also sor
 
 class Strategies:
     def __init__(self, spec: Spec, tables: Sequence[ShardedTable]) -> None:
-        kinds = [route_kinds(spec, table.placement, table.ranks.size) for table in tables]
+        kinds = [route_kinds(spec, table.placement, table.sharding_ranks.size) for table in tables]
         self._planned = np.array([each[0] == ROWS for each in kinds])
         self._free = np.array([len(each) > 1 for each in kinds])
         self._any_free = bool(self._free.any())

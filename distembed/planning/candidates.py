@@ -13,8 +13,8 @@ import numpy as np
 from distembed.planning.constraints import Member, PlacementUnit
 from distembed.planning.cost import PHASES, CellSpecs, Cost, cell_cost, replica_cost, seconds
 from distembed.planning.grids import BALANCES, GridShape, column_edges, row_edges, shapes_for, widest
+from distembed.planning.groups import ShardingGroup
 from distembed.planning.placement import Grid, Placement
-from distembed.planning.topology import Topology
 from distembed.planning.workload import ROWS, WORLD_DISTINCT, Workload
 
 # A load is a vector. On the owner: seconds in each phase, bytes looked up with and without deduplication, and
@@ -57,19 +57,19 @@ class Candidates:
     is its heaviest cell.
     """
 
-    def __init__(self, unit: PlacementUnit, workload: Workload, topology: Topology) -> None:
-        self.unit, self.workload, self.topology = unit, workload, topology
+    def __init__(self, unit: PlacementUnit, workload: Workload, group: ShardingGroup) -> None:
+        self.unit, self.workload, self.group = unit, workload, group
         self.options: list[ShardingOption] = []
         self._cells: dict[int, np.ndarray] = {}
         parts = []
         if unit.sharding != "data_parallel":
-            self._grid_options = _options(unit, topology)
+            self._grid_options = _options(unit, group)
             self.options += self._grid_options.list
             parts.append([self._price_grids(member) for member in unit.members])
         free = unit.sharding is unit.ranks is None and all(m.strategy is None for m in unit.members)
         # The replicas of a dynamic table would sum a row per id of every rank.
         free = free and not any(m.demand.table.index_size for m in unit.members)
-        if unit.sharding == "data_parallel" or (free and topology.world_size > 1):
+        if unit.sharding == "data_parallel" or (free and group.job.world_size > 1):
             self.options.append(REPLICATE)
             parts.append([self._price_replica(member) for member in unit.members])
         total, worst, extras, cache_rows = (
@@ -135,9 +135,9 @@ class Candidates:
 
     def _price_replica(self, member: Member) -> tuple[np.ndarray, ...]:
         cache_rows = _cache_rows(member, member.demand.below[:, -1:])
-        cost = replica_cost(int(cache_rows[0]), member.tier, member.demand, self.workload, self.topology)
+        cost = replica_cost(int(cache_rows[0]), member.tier, member.demand, self.workload, self.group.job)
         load = self._load(cost, (1,))
-        return load * self.topology.world_size, load, np.array([cost.extras]), cache_rows
+        return load * self.group.world_size, load, np.array([cost.extras]), cache_rows
 
     def _price_cells(self, choice: int) -> np.ndarray:
         (_, row_blocks, column_blocks, _), _, balance = self.options[choice]
@@ -161,8 +161,8 @@ class Candidates:
     ) -> Cost:
         options = self._grid_options
         strategy = member.strategy or options.strategy[which]
-        column_blocks, local = options.column_blocks[which], self.topology.local_world_size
-        near = (column_blocks - 1) * (options.one_node[which] | (self.topology.nodes == 1))
+        column_blocks, local = options.column_blocks[which], self.group.local_world_size
+        near = (column_blocks - 1) * (options.one_node[which] | (self.group.nodes == 1))
         cells = CellSpecs(
             blocks,
             widths,
@@ -175,14 +175,16 @@ class Candidates:
             neighbours=local,
             near_partners=near,
             far_partners=column_blocks - 1 - near,
+            near_copies=self.group.near_copies,
+            far_copies=self.group.far_copies,
         )
-        return cell_cost(cells, member.demand, self.workload, self.topology.world_size)
+        return cell_cost(cells, member.demand, self.workload, self.group.world_size)
 
     def _load(self, cost: Cost, shape: tuple[int, ...]) -> np.ndarray:
-        rates, load = self.topology.rates, np.empty((*shape, SHARED_DEVICE + 1))
+        rates, load = self.group.rates, np.empty((*shape, SHARED_DEVICE + 1))
         for place, phase in enumerate(PHASES):
             load[..., place] = seconds(cost.work[phase], rates)
-        load[..., DEVICE] = sum(cost.memory.values()) + cost.host * (self.topology.device == "cpu")
+        load[..., DEVICE] = sum(cost.memory.values()) + cost.host * (self.group.device == "cpu")
         load[..., READ], load[..., NAMED], load[..., HOST] = cost.lookup_bytes, cost.named_bytes, cost.host
         load[..., SHARED_TIME], load[..., SHARED_DEVICE] = seconds(cost.asking, rates), cost.asking_memory
         return load
@@ -205,21 +207,19 @@ def _cache_rows(member: Member, blocks: np.ndarray) -> np.ndarray:
     return np.ceil(np.minimum(wanted, blocks[ROWS])).astype(np.int64)
 
 
-def _options(unit: PlacementUnit, topology: Topology) -> OptionArrays:
+def _options(unit: PlacementUnit, group: ShardingGroup) -> OptionArrays:
     tables = [member.demand.table for member in unit.members]
-    choose = topology.world_size > 1 and any(
-        m.strategy is None and m.demand.table.pooled for m in unit.members
-    )
-    reduce = topology.nodes > 1 and topology.local_world_size > 1
+    choose = group.world_size > 1 and any(m.strategy is None and m.demand.table.pooled for m in unit.members)
+    reduce = group.nodes > 1 and group.local_world_size > 1
     if isinstance(grid := unit.sharding, Grid):
         shapes: tuple[GridShape, ...] = (
             GridShape("grid", len(grid.row_cuts) + 1, len(grid.column_cuts) + 1),
         )
-        return _combine(shapes, choose, reduce, False, topology.nodes)
-    pools = _pool_sizes(unit.ranks, topology.world_size, topology.local_world_size)
-    rows = min(topology.world_size, *(table.most_row_blocks for table in tables))
+        return _combine(shapes, choose, reduce, False, group.nodes)
+    pools = _pool_sizes(unit.ranks, group.world_size, group.local_world_size)
+    rows = min(group.world_size, *(table.most_row_blocks for table in tables))
     shapes = shapes_for(unit.sharding, rows, min(table.columns for table in tables), pools)
-    return _combine(shapes, choose, reduce, any(table.skew for table in tables), topology.nodes)
+    return _combine(shapes, choose, reduce, any(table.skew for table in tables), group.nodes)
 
 
 @lru_cache(maxsize=256)
@@ -243,7 +243,7 @@ def _combine(
     return OptionArrays(options, nodes)
 
 
-def memory_limits(topology: Topology, reserve: int) -> np.ndarray:
+def memory_limits(group: ShardingGroup, reserve: int) -> np.ndarray:
     """Device and host bytes that one rank may fill."""
-    host = math.inf if topology.host_memory is None else topology.host_memory / topology.local_world_size
-    return np.array([topology.capacity - reserve, host])
+    host = math.inf if group.host_memory is None else group.host_memory / group.local_world_size
+    return np.array([group.capacity - reserve, host])

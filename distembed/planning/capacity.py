@@ -43,11 +43,12 @@ def check_fit(
             for name, shards in estimate.tables.items()
         }
         name = max(held, key=lambda name: held[name])
+        fewer = "fewer replicas; or " * (estimate.group.replicas > 1)
         raise PlanError(
             f"the tables in host memory do not fit: node {node} needs {size(hosts[node])}, which is "
             f"{size(hosts[node] - topology.host_memory)} more than its {size(topology.host_memory)}.\n"
             f"Largest on node {node}: {name!r} {size(held[name])}.\n"
-            f"What would help: more nodes; or more host memory; or storing {name!r} on distembed.SSD."
+            f"What would help: more nodes; or {fewer}more host memory; or storing {name!r} on distembed.SSD."
         )
 
 
@@ -59,10 +60,12 @@ def _advice(
     over = used[rank] - topology.capacity
     if fixed := [repr(name) for name in largest if name in pinned]:
         yield f"lifting the constraints on {', '.join(fixed)}, so that the planner may cut or move the rows"
+    if (replicas := estimate.group.replicas) > 1:
+        yield f"fewer replicas than {replicas}, since each is a further copy of the tables"
     room = topology.capacity - here["reserve"] - estimate.memory["buffers"].mean()
     rows = sum(estimate.memory[part].sum() for part in ("weights", "state", "cache"))
     if room > 0 and rows > room * len(used):
-        yield f"more ranks: about {math.ceil(rows / room)} of this size"
+        yield f"more ranks: about {replicas * math.ceil(rows / room / replicas)} of this size"
     tenth = topology.reserve is None  # the default reserve grows with the device
     yield f"devices of {size(np.ceil(topology.capacity + over / (0.9 if tenth else 1)))}"
     tables = [workload.tables[name] for name in largest]

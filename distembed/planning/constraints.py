@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from distembed.errors import PlanError
+from distembed.planning.groups import ShardingGroup
 from distembed.planning.placement import KINDS, SSD, STRATEGIES, Grid, Host, Placement, check_choices
-from distembed.planning.topology import Topology
 from distembed.planning.validation import check_known, errors_about, integers, items
 from distembed.planning.workload import Demand, Table, Workload
 
@@ -40,7 +40,7 @@ class PlacementUnit:
 
 def units_of(
     workload: Workload,
-    topology: Topology,
+    group: ShardingGroup,
     sharding: Mapping[str, str | Grid],
     storage: Mapping[str, SSD | Host | None],
     strategy: Mapping[str, str],
@@ -51,24 +51,22 @@ def units_of(
         check_known(what, given, workload.tables, "table")
     singles = {}
     for name in workload.tables:
-        member = Member(
-            name, workload.demand(name, topology.world_size), strategy.get(name), storage.get(name)
-        )
+        member = Member(name, workload.demand(name, group), strategy.get(name), storage.get(name))
         with errors_about(f"table {name!r}"):
-            allowed = _allowed(ranks[name], topology) if name in ranks else None
+            allowed = _allowed(ranks[name], group) if name in ranks else None
             singles[name] = PlacementUnit((member,), _sharding_kind(sharding.get(name)), allowed)
-            _check_choices(member, singles[name].sharding, topology)
-            _check_ranks(singles[name].sharding, allowed, topology)
+            _check_choices(member, singles[name].sharding, group)
+            _check_ranks(singles[name].sharding, allowed, group)
             if isinstance(grid := singles[name].sharding, Grid):
                 singles[name] = PlacementUnit((member,), _between_buckets(grid, member.demand.table), allowed)
 
-    groups = {name: [name] for name in singles}
+    kept_with = {name: [name] for name in singles}
     for names in items("together", together):
         check_known("together", items("an entry of together", names), singles, "table")
-        merged = list(dict.fromkeys(other for name in names for other in groups[name]))
-        groups.update(dict.fromkeys(merged, merged))
+        merged = list(dict.fromkeys(other for name in names for other in kept_with[name]))
+        kept_with.update(dict.fromkeys(merged, merged))
     return [
-        _join([singles[n] for n in group], topology) for name, group in groups.items() if name == group[0]
+        _join([singles[n] for n in names], group) for name, names in kept_with.items() if name == names[0]
     ]
 
 
@@ -81,12 +79,14 @@ def _sharding_kind(kind: object) -> str | Grid | None:
     return name
 
 
-def _check_choices(member: Member, kind: str | Grid | None, topology: Topology) -> None:
+def _check_choices(member: Member, kind: str | Grid | None, group: ShardingGroup) -> None:
     check_choices(STRATEGIES[0] if member.strategy is None else member.strategy, member.storage)
     if isinstance(kind, Grid):
         cuts, ranks = (tuple(kind.row_cuts), tuple(kind.column_cuts)), tuple(map(tuple, kind.ranks))
         table = member.demand.table
-        Placement(table.rows, table.columns, *cuts, ranks).check_ranks(topology.world_size)
+        placement = Placement(table.rows, table.columns, *cuts, ranks)
+        with group.checking_ranks():
+            placement.check_ranks(group.world_size)
 
 
 def _between_buckets(grid: Grid, table: Table) -> Grid:
@@ -96,23 +96,24 @@ def _between_buckets(grid: Grid, table: Table) -> Grid:
     return Grid([edges[block] for block in kept[1:]], grid.column_cuts, [grid.ranks[block] for block in kept])
 
 
-def _allowed(ranks: Sequence[int], topology: Topology) -> tuple[int, ...]:
+def _allowed(ranks: Sequence[int], group: ShardingGroup) -> tuple[int, ...]:
     allowed = tuple(sorted(set(integers("ranks", ranks, 0))))
-    if not allowed or allowed[-1] >= topology.world_size:
-        raise PlanError(f"ranks is {list(ranks)}, expected some of 0 to {topology.world_size - 1}")
+    with group.checking_ranks():
+        if not allowed or allowed[-1] >= group.world_size:
+            raise PlanError(f"ranks is {list(ranks)}, expected some of 0 to {group.world_size - 1}")
     return allowed
 
 
-def _check_ranks(kind: str | Grid | None, allowed: tuple[int, ...] | None, topology: Topology) -> None:
+def _check_ranks(kind: str | Grid | None, allowed: tuple[int, ...] | None, group: ShardingGroup) -> None:
     if allowed is None:
         return
-    if kind == "data_parallel" and len(allowed) < topology.world_size:
+    if kind == "data_parallel" and len(allowed) < group.world_size:
         raise PlanError(f"data_parallel puts a copy on every rank, but ranks allows only {list(allowed)}")
     if isinstance(kind, Grid) and not {rank for row in kind.ranks for rank in row} <= set(allowed):
         raise PlanError(f"the Grid has ranks {kind.ranks}, but ranks allows only {list(allowed)}")
 
 
-def _join(units: list[PlacementUnit], topology: Topology) -> PlacementUnit:
+def _join(units: list[PlacementUnit], group: ShardingGroup) -> PlacementUnit:
     if len(units) == 1:
         return units[0]
     members = tuple(unit.members[0] for unit in units)
@@ -127,5 +128,5 @@ def _join(units: list[PlacementUnit], topology: Topology) -> PlacementUnit:
         if allowed == ():
             raise PlanError("no rank is allowed to all of them")
         kind = kinds.pop() if kinds else None
-        _check_ranks(kind, allowed, topology)
+        _check_ranks(kind, allowed, group)
     return PlacementUnit(members, kind, allowed)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distembed.planning.groups import ShardingGroup
 from distembed.planning.placement import SSD, Host, Placement
 from distembed.planning.rates import Rates
 from distembed.planning.topology import Topology
@@ -25,8 +26,8 @@ Work = dict[str, Amount]  # units of work by the name of their rate
 PHASES = ("lookup", "exchange", "update")
 
 # Collectives that a step has only if some table needs them, and how many of each.
-GATHER, NODE_REDUCE, ROW_SUMS, REPLICAS = (1 << bit for bit in range(4))
-EXTRA_ROUNDS = {GATHER: 1, NODE_REDUCE: 2, ROW_SUMS: 2, REPLICAS: 3}
+GATHER, NODE_REDUCE, ROW_SUMS, REPLICAS, COPIES = (1 << bit for bit in range(5))
+EXTRA_ROUNDS = {GATHER: 1, NODE_REDUCE: 2, ROW_SUMS: 2, REPLICAS: 3, COPIES: 3}
 
 SORT_SPACE = 24  # bytes per id while a batch is sorted
 CACHE_INDEX = 56  # bytes per cached row to find it and to choose what to evict, wherever those are kept
@@ -35,7 +36,7 @@ PAGE = 4096  # and a disk in pages
 
 
 class CellSpecs(NamedTuple):
-    demand: np.ndarray  # [6, cells], from Demand.within
+    demand: np.ndarray  # [7, cells], from Demand.within
     width: Amount
     cache_rows: Amount
     tier: type[SSD | Host] | None
@@ -46,6 +47,8 @@ class CellSpecs(NamedTuple):
     neighbours: Amount = 1  # ranks in the owner's node, itself included
     near_partners: Amount = 0  # other owners of these rows, in this node
     far_partners: Amount = 0  # and in other nodes
+    near_copies: float = 0  # owners of the same cell in other sharding groups, in this node
+    far_copies: float = 0  # and in other nodes
 
 
 @dataclass
@@ -69,6 +72,7 @@ class Cost:
     # Bytes behind the owner's cache.
     host: Amount = 0
     ssd: Amount = 0
+    replica_bytes_sent: Amount = 0  # the part of `update_bytes_sent` that goes to other sharding groups
 
 
 def seconds(work: Work, rates: Rates) -> Amount:
@@ -90,7 +94,7 @@ def reserve(workload: Workload, topology: Topology) -> int:
 
 def cell_cost(cells: CellSpecs, demand: Demand, workload: Workload, world: int) -> Cost:
     """Cells that `world` ranks ask."""
-    rows, share, pooled_distinct, sequence_distinct, _, touched = cells.demand
+    rows, share, pooled_distinct, sequence_distinct, _, group_distinct, touched = cells.demand
     table, width = demand.table, cells.width
     stored, vector, wire = table.element_size * width, 4 * width, workload.value_size * width
     pooled_ids, sequence_ids = demand.pooled_ids * share, demand.sequence_ids * share
@@ -124,22 +128,29 @@ def cell_cost(cells: CellSpecs, demand: Demand, workload: Workload, world: int) 
         "copied_byte": 4 * vector * world * reduced,
     }
 
+    # With replicas, an owner sums its group's gradients by row, and sends those sums to the cell's other
+    # owners. The update then reads all the groups' sums in place of the lookups' gradients.
+    others = round(cells.near_copies + cells.far_copies)
+    own_sums = group_distinct * (others > 0)
+    updated = (1 + others) * own_sums if others else served
+    presummed, message = served * (others > 0), 8 * (others > 0) + own_sums * (8 + vector)
+
     # A rule that needs whole-row sums measures its rows first, and trades a bounded list of sums with their
     # other owners.
     rounds = NEEDS[table.rule].rounds * (cells.column_blocks > 1)
     summing = np.minimum(rounds, 1)
     columns = sum(map(len, summed_columns(table.rule)))
-    sums = 4 * summing * columns * np.minimum(served, rows)
+    sums = 4 * summing * columns * np.minimum(updated, rows)
     row = stored + table.state_size(width)
     # A user's rule works on float32 copies of the rows, their gradients and state, and makes temporaries.
     copies = (table.rule in CUSTOM) * touched * (4 * vector + table.state_size(width))
     update = {
-        "sorted_id": (1 + rounds) * served,
-        "read_byte": (1 + rounds) * served * _padded(vector, LINE) + rounds * touched * row,
-        "written_byte": touched * row,
-        "copied_byte": 3 * sums + 2 * copies,
-        "intra_node_byte": sums * cells.near_partners,
-        "inter_node_byte": sums * cells.far_partners,
+        "sorted_id": presummed + (1 + rounds) * updated,
+        "read_byte": (presummed + (1 + rounds) * updated) * _padded(vector, LINE) + rounds * touched * row,
+        "written_byte": touched * row + own_sums * vector,
+        "copied_byte": 3 * sums + 2 * copies + (1 + others) * message,
+        "intra_node_byte": sums * cells.near_partners + message * cells.near_copies,
+        "inter_node_byte": sums * cells.far_partners + message * cells.far_copies,
     }
 
     received = bags - reduced + merged + fetched
@@ -152,20 +163,25 @@ def cell_cost(cells: CellSpecs, demand: Demand, workload: Workload, world: int) 
         "copied_byte": 2 * ((received + 2 * fetched) * vector + outputs),
     }
     buffers = world * asked + 2 * (replies + world * reduced) * vector + 3 * sums + copies
+    buffers = buffers + 2 * (1 + others) * message
     cost = Cost(
         work={"lookup": lookup, "exchange": exchange, "update": update},
-        memory={"buffers": buffers + SORT_SPACE * served},
+        memory={"buffers": buffers + SORT_SPACE * (presummed + updated)},
         ids_looked_up=served,
         lookup_bytes=served * stored,
         named_bytes=world * (pooled_ids + sequence_ids) * stored,
-        extras=GATHER * gather * table.pooled | NODE_REDUCE * (reduced > 0) | ROW_SUMS * summing,
+        extras=GATHER * gather * table.pooled
+        | NODE_REDUCE * (reduced > 0)
+        | ROW_SUMS * summing
+        | COPIES * (others > 0),
         asking=asking,
         asking_memory=(world > 1) * (asked + 2 * (received * vector + outputs)) + SORT_SPACE * fetched_for,
         ids_asked=ids_asked,
         weights_asked=weights_asked,
         sums_returned=bags * wire,
         rows_returned=fetched * wire,
-        update_bytes_sent=sums * (cells.near_partners + cells.far_partners),
+        update_bytes_sent=sums * (cells.near_partners + cells.far_partners) + others * message,
+        replica_bytes_sent=others * message,
     )
     return _with_storage(cost, cells, demand, served)
 
@@ -177,10 +193,10 @@ def reduces_whole(rows: int, columns: int, ids: float) -> bool:
 
 
 def replica_cost(
-    cache_rows: int, tier: type[SSD | Host] | None, demand: Demand, workload: Workload, topology: Topology
+    cache_rows: int, tier: type[SSD | Host] | None, demand: Demand, workload: Workload, job: Topology
 ) -> Cost:
     """What each rank pays for its copy: it asks only itself, and then all ranks sum their gradients."""
-    whole, world, vector = demand.below[:, -1:], topology.world_size, 4 * demand.table.columns
+    whole, world, vector = demand.below[:, -1:], job.world_size, 4 * demand.table.columns
     cost = cell_cost(CellSpecs(whole, demand.table.columns, cache_rows, tier), demand, workload, 1)
     rows, *_, touched = whole
     ids = cost.ids_looked_up
@@ -189,7 +205,7 @@ def replica_cost(
     else:
         gathered, reduced = world * ids, touched * vector
     sent = (world - 1) * (8 * gathered + 2 * reduced) / world  # the ids, then a ring all-reduce
-    far = (topology.nodes - 1) / max(world - 1, 1)  # rings cross between nodes once per node
+    far = (job.nodes - 1) / max(world - 1, 1)  # rings cross between nodes once per node
     summing = {
         "sorted_id": gathered + touched,
         "copied_byte": 3 * reduced,
@@ -234,13 +250,13 @@ def _padded(size: Amount, unit: int) -> Amount:
 
 
 def placement_cost(
-    placement: Placement, demand: Demand, workload: Workload, topology: Topology
+    placement: Placement, demand: Demand, workload: Workload, group: ShardingGroup
 ) -> tuple[np.ndarray, Cost]:
-    """Each shard's rank, and the costs of the shards in that order."""
-    storage, world, local = placement.storage, topology.world_size, topology.local_world_size
+    """The rank of each shard within one sharding group, and the costs of the shards in that order."""
+    storage, world, local = placement.storage, group.world_size, group.local_world_size
     cache_rows, tier = (storage.cache_rows, type(storage)) if storage else (0, None)
     if placement.replicated:
-        return np.arange(world), replica_cost(cache_rows, tier, demand, workload, topology)
+        return np.arange(world), replica_cost(cache_rows, tier, demand, workload, group.job)
     grid = np.array(placement.ranks)
     row_blocks, column_blocks = grid.shape
     ranks, (rows, columns) = grid.ravel(), np.divmod(np.arange(grid.size), column_blocks)
@@ -256,6 +272,8 @@ def placement_cost(
         gather=int(placement.strategy == "gather"),
         summed=np.bincount(relays)[relays] if placement.strategy == "node_reduce" else 0,
         neighbours=np.minimum(local, world - nodes * local),
+        near_copies=group.near_copies,
+        far_copies=group.far_copies,
     )
     if column_blocks > 1:
         owners = np.unique(rows * world + ranks)  # of each row block, counted once

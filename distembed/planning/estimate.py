@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from distembed.planning.cost import PHASES, Cost, fixed_work, placement_cost, reserve, seconds
+from distembed.planning.groups import ShardingGroup
 from distembed.planning.placement import Placement
 from distembed.planning.rates import Rates
-from distembed.planning.topology import Topology
 from distembed.planning.traffic import Traffic
 from distembed.planning.workload import Workload
 
@@ -30,12 +30,16 @@ class ShardEstimates(NamedTuple):
 class Estimate:
     """Figures for one step. Every array has an entry per rank.
 
-    `counters` has the names of `module.stats()`, and two more: `lookup_bytes`, of the rows that a rank reads,
-    and `named_bytes`, which it would read if no ids were deduplicated.
+    `counters` has the names of `module.stats()`, and these more:
+
+    - `lookup_bytes`: of the rows that a rank reads.
+    - `named_bytes`: what it would read if no ids were deduplicated.
+    - `cross_node_bytes_sent`: the part of `bytes_sent` that leaves the node.
+    - `replica_bytes_sent`: the part of `bytes_sent` that sums gradients over the groups of `replicas`.
     """
 
-    def __init__(self, placements: dict[str, Placement], workload: Workload, topology: Topology) -> None:
-        self.topology = topology
+    def __init__(self, placements: dict[str, Placement], workload: Workload, group: ShardingGroup) -> None:
+        self.group, self.topology = group, (topology := group.job)
         world = topology.world_size
         self.memory = {part: np.zeros(world) for part in MEMORY}
         self.memory["reserve"] += reserve(workload, topology)
@@ -45,10 +49,10 @@ class Estimate:
             phase: defaultdict(partial(np.zeros, world)) for phase in ("route and merge", *PHASES)
         }
         self.tables: dict[str, ShardEstimates] = {}
-        extras, traffic = 0, Traffic(topology, workload)
+        extras, traffic = 0, Traffic(group, workload)
         for name, placement in placements.items():
-            demand = workload.demand(name, world)
-            ranks, cost = placement_cost(placement, demand, workload, topology)
+            demand = workload.demand(name, group)
+            ranks, cost = placement_cost(placement, demand, workload, group)
             self.tables[name] = self._add(ranks, cost)
             traffic.add(placement, workload.tables[name], ranks, cost)
             extras |= int(np.max(cost.extras))
@@ -83,10 +87,12 @@ class Estimate:
         return float(read.max() / read.mean()) if read.any() else 1.0
 
     def _add(self, ranks: np.ndarray, cost: Cost) -> ShardEstimates:
-        each = np.zeros(len(ranks))
+        """`ranks` and `cost` are those of one group's shards, and every group has the same."""
+        each, copies = np.zeros(len(ranks)), np.zeros((self.group.replicas, len(ranks)))
+        owners = self.group.in_every_group(ranks).reshape(copies.shape)
         for phase, work in cost.work.items():
             for rate, amount in work.items():
-                np.add.at(self.work[phase][rate], ranks, amount + each)
+                np.add.at(self.work[phase][rate], owners, amount + copies)
         for rate, amount in cost.asking.items():
             self.work["route and merge"][rate] += (amount + each).sum()
         self.memory["buffers"] += (cost.asking_memory + each).sum()
@@ -98,7 +104,9 @@ class Estimate:
             (self.counters["lookup_bytes"], cost.lookup_bytes),
             (self.counters["named_bytes"], cost.named_bytes),
         ):
-            np.add.at(totals, ranks, amount + each)
+            np.add.at(totals, owners, amount + copies)
         held = sum(size for part, size in cost.memory.items() if part != "buffers")
         busy = sum(seconds(work, self.topology.rates) for work in cost.work.values())
-        return ShardEstimates(ranks, held + each, cost.host + each, busy + each)
+        return ShardEstimates(
+            owners.ravel(), *((amount + copies).ravel() for amount in (held, cost.host, busy))
+        )

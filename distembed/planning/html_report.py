@@ -93,9 +93,15 @@ def _ranks(placements: dict[str, Placement], estimate: Estimate, hues: dict[str,
                 hint = f"{name}: {_extent(placements[name], cell)}, {word(amounts[cell])}"
                 bar[shards.ranks[cell]].append(BarPart(amounts[cell], f"h{hues[name]}", name, hint))
 
-    for node, ranks in groupby(range(len(used)), lambda rank: rank // topology.local_world_size):
-        if topology.nodes > 1:
-            yield f'<tr class="node"><td colspan="7">node {node}</td></tr>'
+    sizes = {"group": estimate.group.world_size, "node": topology.local_world_size}
+    for heading, ranks in groupby(
+        range(len(used)),
+        lambda rank: ", ".join(
+            f"{name} {rank // count}" for name, count in sizes.items() if count < len(used)
+        ),
+    ):
+        if heading:
+            yield f'<tr class="node"><td colspan="7">{heading}</td></tr>'
         for rank in ranks:
             (bytes_, shards_), (seconds, loads) = small[:, :, rank]
             others = [
@@ -123,8 +129,10 @@ def _ranks(placements: dict[str, Placement], estimate: Estimate, hues: dict[str,
             )
 
 
-def _extent(placement: Placement, cell: int) -> str:
-    row, column = (0, 0) if placement.replicated else divmod(cell, len(placement.column_cuts) + 1)
+def _extent(placement: Placement, shard: int) -> str:
+    """`shard` is a position in `Plan.shards`, which lists one copy of the table after another."""
+    row, column = divmod(shard, len(placement.column_cuts) + 1)
+    row %= len(placement.row_cuts) + 1
     (top, bottom), (left, right) = (
         placement.row_edges[row : row + 2],
         placement.column_edges[column : column + 2],

@@ -18,8 +18,8 @@ from distembed.planning.candidates import (
 )
 from distembed.planning.cost import fixed_work, seconds
 from distembed.planning.grids import GridShape
+from distembed.planning.groups import ShardingGroup
 from distembed.planning.placement import Grid
-from distembed.planning.topology import Topology
 
 MOST_MOVABLE = 16  # cells of one unit; those of larger grids are too small and too alike to be worth trading
 TRADES_TRIED_PER_RANK = 20_000
@@ -40,30 +40,30 @@ class Packing:
         self,
         candidate_sets: Sequence[Candidates],
         choices: Sequence[int],
-        topology: Topology,
+        group: ShardingGroup,
         limits: np.ndarray,
     ):
-        self.candidate_sets, self.choices, self.topology = candidate_sets, tuple(choices), topology
+        self.candidate_sets, self.choices, self.group = candidate_sets, tuple(choices), group
         picks = list(zip(candidate_sets, choices, strict=True))
         self.cells = [candidates.cells(choice)[:, OWNER] for candidates, choice in picks]
         self.extras = int(np.bitwise_or.reduce([candidates.extras[choice] for candidates, choice in picks]))
         total = np.sum([candidates.total[choice] for candidates, choice in picks], axis=0)
         shared = np.sum([candidates.cells(choice).sum(0) for candidates, choice in picks], axis=0)
         self.shared_seconds = shared[SHARED_TIME] + seconds(
-            fixed_work(self.extras, candidate_sets[0].workload), topology.rates
+            fixed_work(self.extras, candidate_sets[0].workload), group.rates
         )
         self.room, self.host_room = limits[0] - shared[SHARED_DEVICE], limits[1]
 
         heaviest = np.array([cells.max(0) for cells in self.cells])
         self.floor = (
-            np.maximum(total[OWNER] / topology.world_size, heaviest.max(0)) + 1e-15
+            np.maximum(total[OWNER] / group.world_size, heaviest.max(0)) + 1e-15
         )  # no rank does better
         fullness = np.minimum(self.floor[DEVICE:] / np.maximum([self.room, self.host_room], 1), 1)
         time = self.floor[TIMES].sum()
         self.weights = np.r_[self.floor[TIMES], [time * LOOKUP_WEIGHT] * 2, time * (1e-3 + 2 * fullness**8)]
         self.overflow_price = 1e3 * time / self.floor[DEVICE]
 
-        self.loads = np.zeros((topology.world_size, HOST + 1))
+        self.loads = np.zeros((group.world_size, HOST + 1))
         self.ranks = [np.empty(0, int)] * len(candidate_sets)
         sizes = (heaviest / self.floor) @ (self.weights + time * np.r_[np.zeros(DEVICE), fullness])
         freedom = [self._freedom(unit) for unit in range(len(candidate_sets))]
@@ -77,7 +77,7 @@ class Packing:
     @property
     def overflow(self) -> float:
         """Bytes too many on the fullest device, plus those on the fullest host."""
-        local = self.topology.local_world_size
+        local = self.group.local_world_size
         hosts = np.bincount(np.arange(len(self.loads)) // local, self.loads[:, HOST])
         return max(self.loads[:, DEVICE].max() - self.room, 0) + max(hosts.max() - self.host_room * local, 0)
 
@@ -107,7 +107,7 @@ class Packing:
         owner = np.repeat(np.arange(len(units) + 1), [*counts, world])
         real = owner < len(units)
         tied = np.r_[[self._shape(unit).per_node > 0 for unit in units], False][owner]  # to its node
-        node = np.arange(world) // self.topology.local_world_size
+        node = np.arange(world) // self.group.local_world_size
         barred = np.zeros((len(units) + 1, world), bool)
         for line, unit in enumerate(units):
             barred[line] = ~self._allowed(unit)
@@ -169,7 +169,7 @@ class Packing:
         if len(cells) == 1 and not per_node:
             return added.argmin(keepdims=True)
         if per_node:
-            local = self.topology.local_world_size
+            local = self.group.local_world_size
             added = np.r_[added, np.full(-len(added) % local, np.inf)].reshape(-1, local)
             best = np.argsort(added, axis=1, kind="stable")[:, :per_node]
             nodes = np.argsort(np.take_along_axis(added, best, 1).sum(1), kind="stable")[

@@ -19,6 +19,7 @@ from distembed.planning.candidates import Candidates, memory_limits
 from distembed.planning.capacity import check_fit
 from distembed.planning.constraints import PlacementUnit, units_of
 from distembed.planning.cost import reserve
+from distembed.planning.groups import ShardingGroup
 from distembed.planning.packing import Packing
 from distembed.planning.placement import SSD, Grid, Host, Placement
 from distembed.planning.plans import Plan
@@ -37,6 +38,7 @@ def plan(
     model: nn.Module,
     topology: Topology | None = None,
     *,
+    replicas: int = 1,
     batch_size: int = 512,
     ids_per_sample: Mapping[str, float] | None = None,
     optimizer: Callable[..., Optimizer] | Optimizer | None = None,
@@ -53,6 +55,9 @@ def plan(
 
     Args:
         topology: defaults to `Topology.detect()`.
+        replicas: 2D parallelism. The ranks form this many equal groups of neighbours, each with a sharded
+            copy of the tables. Lookups stay inside a group, and `step()` sums the gradients over the copies,
+            so results do not change. `sharding` and `ranks` then describe one group, numbered from 0.
         batch_size: per rank.
         ids_per_sample: mean bag length by feature; 1 where neither this nor `samples` says.
         optimizer: a class from `distembed.optim`, for the size of its state. Defaults to row-wise Adagrad.
@@ -73,27 +78,28 @@ def plan(
         topology = Topology.detect()
     if not isinstance(topology, Topology):
         raise PlanError(f"the topology is {topology!r}, expected a distembed.Topology")
+    group = ShardingGroup(topology, replicas)
     lengths = _by_name("ids_per_sample", ids_per_sample)
     workload = _workload_of(model, batch_size, lengths, samples, optimizer, index_dtype, comm_dtype)
     units = units_of(
         workload,
-        topology,
+        group,
         _by_name("sharding", sharding),
         _by_name("storage", storage),
         _by_name("strategy", strategy),
         _by_name("ranks", ranks),
         together,
     )
-    best = _best_packing(units, workload, topology)
+    best = _best_packing(units, workload, group)
     # Rows that were never written take no room. Room for all is safer, so it is only given up if it must be.
     on_host = [member.name for unit in units for member in unit.members if member.tier is Host]
     if best.overflow and on_host:
         free = {name: replace(workload.tables[name], host_rows_free=True) for name in on_host}
         workload = replace(workload, tables=workload.tables | free)
-        best = _best_packing([_under(workload, unit, topology) for unit in units], workload, topology)
+        best = _best_packing([_under(workload, unit, group) for unit in units], workload, group)
 
     placements = _placements(best)
-    result = Plan(topology, {name: placements[name] for name in workload.tables}, workload)
+    result = Plan(topology, {name: placements[name] for name in workload.tables}, workload, group.replicas)
     check_fit(result.estimate, workload, {m.name for unit in units if unit.constrained for m in unit.members})
     if cached := [
         member.name
@@ -105,19 +111,19 @@ def plan(
     return result
 
 
-def _best_packing(units: Sequence[PlacementUnit], workload: Workload, topology: Topology) -> Packing:
-    limits = memory_limits(topology, reserve(workload, topology))
-    candidate_sets = [Candidates(unit, workload, topology) for unit in units]
-    best = Search(candidate_sets, topology, limits).best()
-    for spilled in spilled_candidates(candidate_sets, topology, limits) if best.overflow else ():
-        best = min(best, Search(spilled, topology, limits).best(), key=lambda packing: packing.score)
+def _best_packing(units: Sequence[PlacementUnit], workload: Workload, group: ShardingGroup) -> Packing:
+    limits = memory_limits(group, reserve(workload, group))
+    candidate_sets = [Candidates(unit, workload, group) for unit in units]
+    best = Search(candidate_sets, group, limits).best()
+    for spilled in spilled_candidates(candidate_sets, group, limits) if best.overflow else ():
+        best = min(best, Search(spilled, group, limits).best(), key=lambda packing: packing.score)
         if not best.overflow:
             break
     return best
 
 
-def _under(workload: Workload, unit: PlacementUnit, topology: Topology) -> PlacementUnit:
-    members = (m._replace(demand=workload.demand(m.name, topology.world_size)) for m in unit.members)
+def _under(workload: Workload, unit: PlacementUnit, group: ShardingGroup) -> PlacementUnit:
+    members = (m._replace(demand=workload.demand(m.name, group)) for m in unit.members)
     return replace(unit, members=tuple(members))
 
 

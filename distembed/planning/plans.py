@@ -14,13 +14,14 @@ from distembed.files import PathOrUrl
 from distembed.planning import json_files
 from distembed.planning.capacity import check_fit
 from distembed.planning.estimate import Estimate
+from distembed.planning.groups import ShardingGroup
 from distembed.planning.html_report import html_report
 from distembed.planning.placement import SSD, Host, Placement, Shard
 from distembed.planning.rates import Calibration
 from distembed.planning.report import report
 from distembed.planning.skew import Skew
 from distembed.planning.topology import Topology
-from distembed.planning.validation import check_known, errors_about
+from distembed.planning.validation import check_known, errors_about, set_frozen
 from distembed.planning.workload import Table, Use, Workload
 from distembed_kernels.update import rules
 
@@ -48,14 +49,17 @@ class Plan:
     topology: Topology
     placements: dict[str, Placement]
     workload: Workload
+    replicas: int = 1  # sharding groups, each with a copy of the tables; placements number ranks within one
 
     def __post_init__(self) -> None:
+        set_frozen(self, replicas=self.group.replicas)
         if not self.placements or self.placements.keys() != self.workload.tables.keys():
             raise PlanError(f"the plan places {list(self.placements)}, expected {list(self.workload.tables)}")
         for name, placement in self.placements.items():
             table = self.workload.tables[name]
             with errors_about(f"table {name!r}"):
-                placement.check_ranks(self.topology.world_size)
+                with self.group.checking_ranks():
+                    placement.check_ranks(self.group.world_size)
                 if (placement.rows, placement.columns) != (table.rows, table.columns):
                     raise PlanError(
                         f"placed as {placement.rows} × {placement.columns}, "
@@ -65,14 +69,24 @@ class Plan:
                     if (nearest := table.nearest_cut(cut)) != cut:
                         raise PlanError(f"the row cut {cut} splits a bucket; the nearest edge is {nearest}")
 
+    @cached_property
+    def group(self) -> ShardingGroup:
+        return ShardingGroup(self.topology, self.replicas)
+
     def shards(self, table: str) -> list[Shard]:
-        """The table's cells, row block by row block. A replicated table has one whole shard per rank."""
+        """The table's shards, row block by row block, and with `replicas` for one group after another.
+
+        A replicated table has one whole shard per rank.
+        """
         check_known("shards()", [table], self.placements, "table")
-        return self.placements[table].shards(self.topology.world_size)
+        size, shards = self.group.world_size, self.placements[table].shards(self.group.world_size)
+        return [
+            each._replace(rank=copy * size + each.rank) for copy in range(self.replicas) for each in shards
+        ]
 
     @cached_property
     def estimate(self) -> Estimate:
-        return Estimate(self.placements, self.workload, self.topology)
+        return Estimate(self.placements, self.workload, self.group)
 
     def check_fits(self, rules: Mapping[str, int]) -> None:
         """Raises unless the tables fit with these update rules; other tables keep the rule planned for."""
@@ -86,7 +100,7 @@ class Plan:
         if changed:
             workload = replace(self.workload, tables=tables | changed)
             advice = "planning for this optimizer, with distembed.plan(model, optimizer=...)"
-            check_fit(Estimate(self.placements, workload, self.topology), workload, first_advice=advice)
+            check_fit(Estimate(self.placements, workload, self.group), workload, first_advice=advice)
         else:
             check_fit(self.estimate, self.workload)
 
@@ -102,7 +116,7 @@ class Plan:
 
     def fingerprint(self) -> str:
         """Equal for plans that run the same thing, whatever their estimates, memory sizes and directories."""
-        runs: list[Any] = [self.topology.world_size, self.topology.local_world_size]
+        runs: list[Any] = [self.topology.world_size, self.topology.local_world_size, self.replicas]
         for name, p in sorted(self.placements.items()):
             storage = p.storage and (type(p.storage).__name__, p.storage.cache_rows)
             runs.append((name, p.rows, p.columns, p.row_cuts, p.column_cuts, p.ranks, p.strategy, storage))
@@ -126,6 +140,7 @@ class Plan:
         figures = {f"{part}_bytes": sizes for part, sizes in estimate.memory.items()} | estimate.counters
         body = {
             "topology": topology,
+            "replicas": self.replicas,
             "placements": {name: _placement_entry(placement) for name, placement in self.placements.items()},
             "adaptive": {name: each.strategy for name, each in self.placements.items() if each.adaptive},
             "workload": _entry(self.workload, "tables"),
@@ -157,7 +172,8 @@ class Plan:
             for name, entry in document["tables"].items():
                 with errors_about(f"table {name!r}"):
                     tables[name] = _table(**entry)
-            return cls(Topology(**topology), placements, Workload(tables, **document["workload"]))
+            workload = Workload(tables, **document["workload"])
+            return cls(Topology(**topology), placements, workload, document.get("replicas", 1))
 
     def save(self, path: PathOrUrl) -> None:
         json_files.write(path, self.to_json())

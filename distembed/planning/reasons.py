@@ -28,7 +28,7 @@ def reason(packing: Packing, unit: int, member: Member) -> str:
         and not isinstance(candidates.unit.sharding, Grid)
     ):
         parts.append("equal row ranges, as no ids were sampled")
-    if option is not REPLICATE and candidates.topology.world_size > 1:
+    if option is not REPLICATE and candidates.group.world_size > 1:
         parts.append(_why_strategy(candidates, choice, member))
     if member.spilled:
         place = "SSD" if isinstance(member.storage, SSD) else "host memory"
@@ -41,18 +41,19 @@ def reason(packing: Packing, unit: int, member: Member) -> str:
 
 
 def _why_shape(candidates: Candidates, choice: int, packing: Packing) -> str:
-    given, option, topology = candidates.unit.sharding, candidates.options[choice], candidates.topology
+    given, option, group = candidates.unit.sharding, candidates.options[choice], candidates.group
     if given is not None:
         return "grid as given" if isinstance(given, Grid) else f"{given} as asked"
-    if topology.world_size == 1:
-        return "there is one rank"
-    price = mean_seconds(candidates.total, topology)
+    if group.world_size == 1 and option is not REPLICATE:
+        return "there is one rank" if group.replicas == 1 else "a group has one rank"
+    price = mean_seconds(candidates.total, group)
     wholes = [place for place, other in enumerate(candidates.options) if other.shape.kind == "table_wise"]
     whole = min(wholes, key=lambda place: price[place])
     if option is REPLICATE:
+        owner = "a single owner" if group.replicas == 1 else "one owner in each group"
         return (
             f"a copy costs each rank {duration(candidates.worst[choice, TIMES].sum())} a step, against "
-            f"{duration(candidates.worst[whole, TIMES].sum())} for a single owner"
+            f"{duration(candidates.worst[whole, TIMES].sum())} for {owner}"
         )
     share = candidates.worst[whole, TIMES].sum() / max(packing.loads[:, TIMES].sum(1).mean(), 1e-15)
     memory = candidates.worst[wholes, DEVICE].min()
@@ -76,7 +77,7 @@ def _why_strategy(candidates: Candidates, choice: int, member: Member) -> str:
         for place, other in enumerate(candidates.options)
         if (other.shape, other.balance) == (option.shape, option.balance) and place != choice
     ]
-    price = mean_seconds(candidates.total, candidates.topology)
+    price = mean_seconds(candidates.total, candidates.group)
     rival = rivals[int(np.argmin(price[rivals]))]
     other_strategy = candidates.options[rival].strategy
     if price[rival] <= price[choice]:

@@ -47,10 +47,19 @@ def summary(placements: dict[str, Placement], workload: Workload, estimate: Esti
     sent = {name: size(counter.sum()) for name, counter in estimate.counters.items()}
     traffic = f"{sent['bytes_sent']} a step, {sent['output_bytes_sent']} of it outputs"
     if topology.nodes > 1:
-        traffic += f" ({sent['cross_node_output_bytes_sent']} between nodes)"
+        traffic += (
+            f"; between nodes {sent['cross_node_bytes_sent']}, "
+            f"{sent['cross_node_output_bytes_sent']} of it outputs"
+        )
+    group = estimate.group
+    replicas = (
+        f"{group.replicas} groups of {counted(group.world_size, 'rank')}, each with a copy of the tables; "
+        f"summing their gradients sends {sent['replica_bytes_sent']} a step"
+    )
     sampled = sum(table.skew is not None for table in workload.tables.values())
     return {
         "Plan": f"{counted(len(placements), 'table')} on {ranks}, batch {workload.batch_size:,} per rank",
+        **({"Replicas": replicas} if group.replicas > 1 else {}),
         "Memory": memory,
         "Step": f"{duration(estimate.step_seconds())} predicted for the tables ({phases})",
         "Balance": f"the busiest rank looks up {estimate.imbalance():.2f}x the mean bytes",
@@ -90,10 +99,14 @@ def _ranks(estimate: Estimate) -> str:
         )
         note = f"\n(the extremes among {len(used):,} ranks; the JSON and the picture have them all)"
     memory = {part: sizes for part, sizes in estimate.memory.items() if sizes.any()}
-    headings = ("rank", "node", "shards", *memory, "total", "looked up", "sent", "time")
+    places = {"rank": 1, "node": topology.local_world_size}  # with the ranks in each
+    if estimate.group.replicas > 1:
+        places["group"] = estimate.group.world_size
+    headings = (*places, "shards", *memory, "total", "looked up", "sent", "time")
     lines = [
         (
-            *map(str, (rank, rank // topology.local_world_size, shards[rank])),
+            *(str(rank // count) for count in places.values()),
+            str(shards[rank]),
             *(size(sizes[rank]) for sizes in (*memory.values(), used, looked_up, sent)),
             duration(busy[rank]),
         )

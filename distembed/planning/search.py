@@ -13,8 +13,8 @@ import numpy as np
 
 from distembed.planning.candidates import DEVICE, HOST, LOOKUPS, SHARED_DEVICE, SHARED_TIME, TIMES, Candidates
 from distembed.planning.cost import EXTRA_ROUNDS, REPLICAS, fixed_work, seconds
+from distembed.planning.groups import ShardingGroup
 from distembed.planning.packing import Packing
-from distembed.planning.topology import Topology
 
 Choices = tuple[int, ...]  # an option for each unit
 
@@ -29,18 +29,20 @@ WORTHWHILE = 1.005  # a later trial must be faster by this factor
 
 
 class Search:
-    def __init__(self, candidate_sets: Sequence[Candidates], topology: Topology, limits: np.ndarray) -> None:
-        self.candidate_sets, self.topology, self.limits = candidate_sets, topology, limits
+    def __init__(
+        self, candidate_sets: Sequence[Candidates], group: ShardingGroup, limits: np.ndarray
+    ) -> None:
+        self.candidate_sets, self.group, self.limits = candidate_sets, group, limits
         sizes = [len(candidates.options) for candidates in candidate_sets]
         self.starts, self.unit = np.cumsum([0, *sizes[:-1]]), np.repeat(np.arange(len(candidate_sets)), sizes)
         self.total = np.concatenate([candidates.total for candidates in candidate_sets])
         self.worst = np.concatenate([candidates.worst for candidates in candidate_sets])
         self.extras = np.concatenate([candidates.extras for candidates in candidate_sets])
-        self.mean_seconds = mean_seconds(self.total, topology)
+        self.mean_seconds = mean_seconds(self.total, group)
         cheapest = self.starts + self._cheapest(self.mean_seconds)
-        self.mean_load = self.total[cheapest].sum(0) / topology.world_size
+        self.mean_load = self.total[cheapest].sum(0) / group.world_size
         self.step = self.mean_seconds[cheapest].sum() + 1e-12
-        self.packings = max(2, UNITS_PACKED // (len(candidate_sets) + 16 + topology.world_size // 8))
+        self.packings = max(2, UNITS_PACKED // (len(candidate_sets) + 16 + group.world_size // 8))
         self.many = len(candidate_sets) > MANY
         self.tried: set[Choices] = set()
 
@@ -57,9 +59,7 @@ class Search:
             if fitted or (best is not None and not best.crowded):
                 break
         if best is None:
-            return Packing(
-                self.candidate_sets, min(trials, key=self._least_bytes), self.topology, self.limits
-            )
+            return Packing(self.candidate_sets, min(trials, key=self._least_bytes), self.group, self.limits)
         return best.refine(SLACK) if self.many else self._improve(best, trials)
 
     def _trials(self, memory_cap: float, memory_price: float) -> list[Choices]:
@@ -75,7 +75,7 @@ class Search:
         ):
             if (room := max(limit, 1)) < np.inf:
                 over = np.maximum(self.worst[:, line] + shared - memory_cap * room, 0)
-                spread = self.total[:, line] / self.topology.world_size + shared
+                spread = self.total[:, line] / self.group.world_size + shared
                 base = base + self.step / room * (1e4 * over + memory_price * spread)
         prices = [base + np.maximum(times - cap * self.mean_load[TIMES], 0).sum(1) for cap in TIME_CAPS]
         if not self.many:  # cells of one kind are alike, and often pack better than a mix
@@ -119,7 +119,7 @@ class Search:
         if best is not None and (choices in self.tried or not _beats(0, self._least_seconds(choices), best)):
             return best
         self.tried.add(choices)
-        packing = Packing(self.candidate_sets, choices, self.topology, self.limits)
+        packing = Packing(self.candidate_sets, choices, self.group, self.limits)
         if not self.many and (best is None or best.overflow or packing.seconds < 1.1 * best.seconds):
             packing.refine()
         return packing if best is None or _beats(*packing.score, best) else best
@@ -128,13 +128,11 @@ class Search:
         """The busiest rank's load if these options were spread perfectly, and their total load."""
         chosen = self.starts + choices
         total = self.total[chosen].sum(0)
-        return np.maximum(total / self.topology.world_size, self.worst[chosen].max(0)), total
+        return np.maximum(total / self.group.world_size, self.worst[chosen].max(0)), total
 
     def _least_seconds(self, choices: Choices) -> float:
         least, total = self._least(choices)
-        fixed = seconds(
-            fixed_work(self._extras(choices), self.candidate_sets[0].workload), self.topology.rates
-        )
+        fixed = seconds(fixed_work(self._extras(choices), self.candidate_sets[0].workload), self.group.rates)
         return least[TIMES].sum() + total[SHARED_TIME] + fixed
 
     def _least_bytes(self, choices: Choices) -> float:
@@ -157,6 +155,6 @@ def _beats(overflow: float, time: float, best: Packing) -> bool:
     return (overflow, time * WORTHWHILE) < best.score
 
 
-def mean_seconds(total: np.ndarray, topology: Topology) -> np.ndarray:
+def mean_seconds(total: np.ndarray, group: ShardingGroup) -> np.ndarray:
     """What options add to the step if their cells' work is spread perfectly."""
-    return total[..., TIMES].sum(-1) / topology.world_size + total[..., SHARED_TIME]
+    return total[..., TIMES].sum(-1) / group.world_size + total[..., SHARED_TIME]

@@ -10,8 +10,8 @@ import numpy as np
 from distembed.planning.candidates import DEVICE, HOST, SHARED_DEVICE, Candidates
 from distembed.planning.constraints import Member
 from distembed.planning.estimate import Estimate
+from distembed.planning.groups import ShardingGroup
 from distembed.planning.placement import SSD, Host, Placement
-from distembed.planning.topology import Topology
 
 FILLS = (0.95, 0.85, 0.7, 0.5, 0.25, 0)  # parts of the devices that tables may take, tried in turn
 CACHE_FILL = {"cuda": 0.9, "cpu": 0.5}  # of the free memory; a CPU's also serves as the page cache
@@ -19,17 +19,17 @@ HOST_FILL = 0.8  # the rest is for data loading and the system
 
 
 def spilled_candidates(
-    candidate_sets: Sequence[Candidates], topology: Topology, limits: np.ndarray
+    candidate_sets: Sequence[Candidates], group: ShardingGroup, limits: np.ndarray
 ) -> Iterator[list[Candidates]]:
     """Yields the units' candidates with more and more tables moved off the devices."""
     # A CPU's host memory is its device memory, so moving rows there frees nothing.
-    host = HOST_FILL * (topology.host_memory or 0) * topology.nodes if topology.device != "cpu" else 0
-    if not host and topology.ssd_directory is None:
+    host = HOST_FILL * (group.host_memory or 0) * group.nodes if group.device != "cpu" else 0
+    if not host and group.ssd_directory is None:
         return
-    world = topology.world_size
+    world = group.world_size
     host -= sum(candidates.total[:, HOST].min() for candidates in candidate_sets)
     tiers: list[SSD | Host] = [Host(1)] if host > 0 else []
-    tiers += [SSD(topology.ssd_directory, 1)] if topology.ssd_directory is not None else []
+    tiers += [SSD(group.ssd_directory, 1)] if group.ssd_directory is not None else []
     moved = [[_moved(candidates, tier) for tier in tiers] for candidates in candidate_sets]
     sizes = np.array(
         [
@@ -54,7 +54,7 @@ def spilled_candidates(
                 continue
             for candidates in moved[unit]:
                 needs = candidates.total[:, HOST].min() - candidate_sets[unit].total[:, HOST].min()
-                on_one_node = candidates.worst[:, HOST].min() <= HOST_FILL * (topology.host_memory or 0)
+                on_one_node = candidates.worst[:, HOST].min() <= HOST_FILL * (group.host_memory or 0)
                 if not needs or (needs <= host_left and on_one_node):
                     chosen[unit], host_left = candidates, host_left - needs
                     break
@@ -77,7 +77,7 @@ def _moved(candidates: Candidates, tier: SSD | Host) -> Candidates:
     return Candidates(
         replace(candidates.unit, members=tuple(map(move, candidates.unit.members))),
         candidates.workload,
-        candidates.topology,
+        candidates.group,
     )
 
 

@@ -7,23 +7,29 @@ from collections import defaultdict
 import numpy as np
 
 from distembed.planning.cost import Amount, Cost
+from distembed.planning.groups import ShardingGroup
 from distembed.planning.placement import Placement
-from distembed.planning.topology import Topology
 from distembed.planning.workload import Table, Workload
 
 HEADER_WORDS = 5  # that every call sends to each rank, beside two for each route to the fullest rank
 
 
 class Traffic:
-    def __init__(self, topology: Topology, workload: Workload) -> None:
+    """It adds up the traffic of one sharding group. Every group sends the same."""
+
+    def __init__(self, group: ShardingGroup, workload: Workload) -> None:
+        self.group = group
         self.gradient_per_output = workload.gradient_size / workload.value_size  # in bytes
-        self.world, self.local = topology.world_size, topology.local_world_size
+        self.world, self.local = group.world_size, group.local_world_size
         self.node = np.arange(self.world) // self.local
         # What each rank trades with one requester, summed over the cells that it owns.
-        self.ids, self.weights, self.returned, self.reduced, self.at_step = np.zeros((5, self.world))
-        self.relayed = np.zeros(topology.nodes)  # each node's sums for one requester
+        self.ids, self.weights, self.returned, self.reduced = np.zeros((4, self.world))
+        # What each rank sends in `step()`: in all, to other nodes, and to other groups.
+        self.at_step, self.at_step_cross_node, self.at_step_to_replicas = np.zeros((3, self.world))
+        self.relayed = np.zeros(group.nodes)  # each node's sums for one requester
         # By collection: the routes to each rank as an owner, and as a relay.
         self.routes: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, self.world)))
+        self.replicated_routes = 0  # which headers to other groups have room for too
         self.sends_bags: set[int] = set()  # collections, whose lengths start with a zero for each rank
 
     def add(self, placement: Placement, table: Table, ranks: np.ndarray, cost: Cost) -> None:
@@ -34,6 +40,8 @@ class Traffic:
         self.weights += owned(cost.weights_asked)
         self.returned += owned(cost.rows_returned)
         self.at_step += owned(cost.update_bytes_sent)
+        self.at_step_cross_node += owned(cost.work["update"]["inter_node_byte"])
+        self.at_step_to_replicas += owned(cost.replica_bytes_sent)
         relays = np.zeros(len(self.relayed))
         if placement.strategy == "node_reduce":
             self.reduced += owned(cost.sums_returned)
@@ -50,6 +58,7 @@ class Traffic:
             self.routes[use.collection] += np.stack(
                 [routes * owned(1), bags * use.features * relays[self.node]]
             )
+            self.replicated_routes += routes * placement.replicated
             if bags:
                 self.sends_bags.add(use.collection)
 
@@ -68,11 +77,42 @@ class Traffic:
         gradients += (np.bincount(node, self.reduced)[node] - self.reduced) * served
         gradients *= self.gradient_per_output
         words = sum(HEADER_WORDS + 2 * routes.max(1).sum() for routes in self.routes.values())
-        headers = 8 * (world - 1) * (words + len(self.sends_bags))
-        return {
+        header = 8 * (words + len(self.sends_bags))
+        short_header = 8 * (HEADER_WORDS * len(self.routes) + 2 * self.replicated_routes)  # to other groups
+        headers = (world - 1) * header + (self.group.job.world_size - world) * short_header
+        counters = {
             "bytes_sent": headers + ids + weights + outputs + gradients + self.at_step,
             "id_bytes_sent": ids,
             "output_bytes_sent": outputs,
             "gradient_bytes_sent": gradients,
-            "cross_node_output_bytes_sent": self.returned * (world - neighbours) + relayed * (served - 1),
+            "replica_bytes_sent": self.at_step_to_replicas,
         }
+        # A relay's sums go to requesters in the group's other nodes, which are spread evenly over those.
+        per_far_rank = self.returned + relayed * (served - 1) / np.maximum(world - neighbours, 1)
+        to_owner = self.ids + self.weights + self.gradient_per_output * (self.returned + relayed / neighbours)
+        return {name: self._in_every_group(sent) for name, sent in counters.items()} | self._cross_node(
+            per_far_rank, header + to_owner, short_header
+        )
+
+    def _cross_node(
+        self, outputs: np.ndarray, received: np.ndarray, short_header: int
+    ) -> dict[str, np.ndarray]:
+        """The bytes that leave each rank's real node, which a group need not fill.
+
+        By rank of a group, `outputs` is what it returns to a rank in another node, and `received` is the rest
+        of what it gets from one.
+        """
+        job, ranks = self.group.job, np.arange(self.group.job.world_size)
+        node = ranks // job.local_world_size
+        part = node + ranks // self.world  # the same for the ranks that share both a node and a group
+        far_in_group, far = self.world - np.bincount(part)[part], job.world_size - np.bincount(node)[node]
+        to_far = received.sum() - np.bincount(part, self._in_every_group(received))[part]
+        outputs = self._in_every_group(outputs) * far_in_group
+        rest = to_far * (far_in_group > 0) + short_header * (far - far_in_group)
+        return {
+            "cross_node_output_bytes_sent": outputs,
+            "cross_node_bytes_sent": outputs + rest + self._in_every_group(self.at_step_cross_node),
+        }
+
+    def _in_every_group(self, amounts: np.ndarray) -> np.ndarray:
+        return np.tile(amounts, self.group.replicas)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from distembed.errors import PlanError
+from distembed.planning.groups import ShardingGroup
 from distembed.planning.skew import Skew, uniform_distinct
 from distembed.planning.validation import amount, integer, set_frozen
 from distembed_kernels.buckets import bucket_count, bucket_start, nearest_bucket
@@ -106,24 +107,25 @@ class Workload:
     def collections(self) -> int:
         return len({use.collection for table in self.tables.values() for use in table.uses})
 
-    def demand(self, name: str, world_size: int) -> Demand:
-        if (name, world_size) not in self._demands:
-            self._demands[name, world_size] = Demand(self.tables[name], self.batch_size, world_size)
-        return self._demands[name, world_size]
+    def demand(self, name: str, group: ShardingGroup) -> Demand:
+        if (key := (name, group.world_size, group.job.world_size)) not in self._demands:
+            self._demands[key] = Demand(self.tables[name], self.batch_size, *key[1:])
+        return self._demands[key]
 
     @cached_property
-    def _demands(self) -> dict[tuple[str, int], Demand]:
+    def _demands(self) -> dict[tuple[str, int, int], Demand]:
         return {}
 
 
 # Lines of `Demand.within`: what falls in a range of rows in one step.
-ROWS, SHARE, POOLED_DISTINCT, SEQUENCE_DISTINCT, RANK_DISTINCT, WORLD_DISTINCT = range(6)
+ROWS, SHARE, POOLED_DISTINCT, SEQUENCE_DISTINCT, RANK_DISTINCT, GROUP_DISTINCT, WORLD_DISTINCT = range(7)
 
 
 class Demand:
-    """A table's ids at one batch and world size. Counts are for one rank's batch, except `WORLD_DISTINCT`."""
+    """The ids that a step looks up in a table. Counts are for one rank's batch, except that
+    `GROUP_DISTINCT` is for a sharding group's batches and `WORLD_DISTINCT` for all ranks'."""
 
-    def __init__(self, table: Table, batch_size: int, world_size: int) -> None:
+    def __init__(self, table: Table, batch_size: int, group_size: int, world_size: int) -> None:
         self.table = table
         pooled = [use for use in table.uses if use.pooled]
         sequence = [use for use in table.uses if not use.pooled]
@@ -148,6 +150,7 @@ class Demand:
             sum((distinct(batch_size * use.ids) for use in pooled), 0 * rows),
             sum((distinct(batch_size * use.ids) for use in sequence), 0 * rows),
             distinct(ids),
+            distinct(ids * group_size),
             distinct(ids * world_size),
         ]
         self.below = np.zeros((len(lines), len(self.edges)))  # running totals at each edge
@@ -159,7 +162,7 @@ class Demand:
             self.growth = float(np.clip(np.log(later) / np.log(4), 0.05, 1))
 
     def within(self, row_edges: np.ndarray) -> np.ndarray:
-        """[6, row blocks]"""
+        """[7, row blocks] the quantities from `ROWS` to `WORLD_DISTINCT`, for each row block."""
         rows = np.diff(row_edges).astype(float)
         if self.table.skew is None:
             lines = self.below[:, -1:] * (rows / self.table.rows)

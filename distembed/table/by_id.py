@@ -43,13 +43,16 @@ class TableCells(NamedTuple):
     cells: list[Shard]  # of all ranks, in rank order; several may be copies of one rectangle
     shards: list[TableShard]  # this rank's cells, in the same order
     dynamic: ShardedTable | None = None  # the table, if it is dynamic
+    own_copy: list[Shard] | None = None  # the cells that this rank's lookups read, if it is sharded
 
     @classmethod
     def of(cls, table: ShardedTable) -> "TableCells":
         shape = table.placement.rows, table.placement.columns
         cells = sorted(table.plan.shards(table.name), key=lambda cell: cell.rank)
         dynamic = table if table.dynamic else None
-        return cls(table.name, shape, table.dtype, table.ranks, cells, table.shards, dynamic)
+        size = table.sharding_ranks.size
+        own_copy = [cell for cell in cells if cell.rank // size == table.ranks.rank // size]
+        return cls(table.name, shape, table.dtype, table.ranks, cells, table.shards, dynamic, own_copy)
 
 
 def read(table: TableCells, ids: Tensor, out: Tensor) -> Tensor:
@@ -113,7 +116,7 @@ def _check_evictions(table: ShardedTable, trial: Admitted, ids: Sequence[Tensor]
     """A write may evict only if the ids outnumber the table's rows, and never a row that was written since
     the last step. So writing in chunks keeps what one call would keep. `ids` are by shard."""
     ranks, call, sizes = table.ranks, f"a write of table {table.name!r}", list(map(len, ids))
-    counted = [table.counts_rows_of(shard) for shard in table.shards]
+    counted = [shard.counts_rows for shard in table.shards]
     counts = trial.counts.cpu().numpy()[np.array(counted, bool)].sum(0)
     if not (evicted := int(ranks.all_gather_number(int(counts[REPLACED]), call).sum())):
         return
@@ -235,7 +238,7 @@ def _whole_rows(
 
 def one_copy(table: TableCells) -> TableCells:
     """The table with one cell for each rectangle; in a world of one, if every rank has all of it."""
-    cells = _distinct_cells(table)
+    cells, table = _distinct_cells(table), table._replace(own_copy=None)
     if len(cells) == 1 and len(table.cells) == table.ranks.size:
         return table._replace(ranks=Ranks(None, table.ranks.device), cells=[cells[0]._replace(rank=0)])
     mine = {(cell.rows, cell.columns) for cell in cells if cell.rank == table.ranks.rank}
@@ -364,7 +367,7 @@ class _Route:
         self._table, self._ids, ranks = table, ids, table.ranks
         self.call = f"a {'write' if writing else 'read'} of table {table.name!r}"
         places, order = (_places(ids, table.shape[0]) if table.dynamic else ids).sort(stable=True)
-        asked = set(table.cells if writing else _distinct_cells(table))
+        asked = set(table.cells if writing else table.own_copy or _distinct_cells(table))
         self.picks = []  # by cell: positions in `ids`
         for cell in table.cells:
             start, stop = places.numpy().searchsorted([cell.rows.start, cell.rows.stop])

@@ -15,7 +15,7 @@ from torch import Tensor
 from distembed.comm.ranks import Ranks
 from distembed.errors import InputError
 from distembed.table.initial import Initial
-from distembed.table.shard import Member, TableShard, counts_rows
+from distembed.table.shard import Member, TableShard
 from distembed_kernels.id_address import BucketCuts, addresses
 from distembed_kernels.id_index import DROPPED, REPLACED, STEP, Indexes, admit, find
 from distembed_kernels.memory import Constants, Download, is_capturing, upload_into
@@ -200,7 +200,7 @@ class DynamicTables:
         for number in np.unique(self._table_of_shard[begun]).tolist():
             self._not_evicting[self._table_of_shard == number] = False
             table, clock = self._members[number], self.clock(number)
-            counted = [each for each in table.shards if counts_rows(each, table.placement, self._ranks.rank)]
+            counted = [each for each in table.shards if each.counts_rows]
             room = sum(len(shard.rows) for shard in counted)
             if (held := sum(shard.index.rows_held(clock) for shard in counted if shard.index)) < room:
                 warnings.warn(

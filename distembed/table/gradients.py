@@ -65,12 +65,19 @@ def by_launch(tables: TableSet, mask: int, sort: bool = False) -> list[Gradient]
 
     With `sort`, a GPU sorts them by row now where the update will be able to reuse that.
     """
-    replicas = mask & tables.replicated
-    for members in summing_groups(tables, replicas) if replicas else ():
-        # What all ranks already hold must enter the next sum once.
-        parts = [each for each in _parts(tables, members) if not each.reduced or tables.ranks.rank == 0]
-        _replace(tables, members, sum_replicas(tables, _joined(tables, parts)))
-    gradients = [_join(tables, each) for each in (mask & ~replicas, replicas) if each]
+    for members in summing_groups(tables, mask) if mask & tables.with_copies else ():
+        # A sum that all the copies already hold must enter the next sum once.
+        parts = [
+            each for each in _parts(tables, members) if not each.reduced or tables.in_first_copy(members)
+        ]
+        try:
+            _replace(tables, members, sum_replicas(tables, _joined(tables, parts)))
+        except InputError:  # the ranks have diverged
+            drop_after_error({tables: tables.all})
+            raise
+    gradients = [
+        _join(tables, each) for each in (mask & ~tables.replicated, mask & tables.replicated) if each
+    ]
     if sort and tables.dynamic is None and not tables.cached:
         for gradient in tables.pending:
             if gradient.tables & mask and gradient.runs is None:
@@ -150,7 +157,7 @@ def norms(tables: TableSet, mask: int, order: float) -> list[Tensor]:
     """
     found = []
     for gradient in by_launch(tables, mask & tables.with_gradients(), sort=True):
-        is_copy = gradient.reduced and tables.ranks.rank > 0  # every rank holds the same sum
+        is_copy = gradient.reduced and not tables.in_first_copy(gradient.tables)  # all hold the same sum
         if is_copy or not tables.shards:
             continue
         bags = gradient.bags

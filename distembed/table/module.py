@@ -163,10 +163,11 @@ def note_data_parallel(table: ShardedTable, wrapper: str, ranks: list[int]) -> N
         return
     own = [dist.get_rank()] if table.ranks.group is None else dist.get_process_group_ranks(table.ranks.group)
     if not set(ranks) <= set(own):
+        copies = max(len(ranks) // len(own), 1)
         table.set.drift = (
             f"table {table.name!r} is sharded over {len(own)} rank(s), but {wrapper} averages the model over "
             f"{len(ranks)}, so the table's copies would drift apart; shard it over all those ranks, and "
-            "for a copy in each group of them plan it with replicas"
+            f"to keep a copy in each group of them, give shard distembed.plan(model, replicas={copies})"
         )
 
 

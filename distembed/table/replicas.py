@@ -1,4 +1,13 @@
-"""Sums the gradients of replicated tables over the ranks, so that every copy takes the same update."""
+"""Sums gradients over the copies of a table, so that every copy takes the same update.
+
+A plan with `replicas` has a sharded copy in each group of ranks, and a replicated table has a copy in each
+group of one. Either way, the owners of a shard replace their own gradients with one that has a bag for each
+row, and is the same in all of them, bit for bit. The usual update then applies it.
+
+Only the transport differs. The few owners of a shard send each other their own sums, which is the least that
+two or three can send. A replicated table is on every rank, so its sums go through an all-reduce, in which a
+row crosses between two nodes twice however many of their ranks have touched it.
+"""
 
 from functools import lru_cache
 
@@ -15,47 +24,47 @@ from distembed_kernels.id_address import first_positions
 from distembed_kernels.memory import Constants, scratch, upload
 from distembed_kernels.segments import TABLE, Bags, Segments, int_array, prefix_sum
 from distembed_kernels.tables import Matrices
-from distembed_kernels.unique import RowBlocks, unique
+from distembed_kernels.unique import RowBlocks, Unique, unique
 from distembed_kernels.update import rules, sort_runs, update
 
-_CALL = "the sum of replicated tables' gradients"
-Sum = tuple[Tensor, np.ndarray, Tensor]  # ids, how many of them each table has, and a gradient row for each
+_CALL = "the sum of gradients over the tables' copies"
+# Ids; how many of them each shard has, as [shards] or as [senders, shards]; and a gradient row for each id.
+Sum = tuple[Tensor, np.ndarray, Tensor]
 
 
 def summing_groups(tables: TableSet, mask: int) -> list[int]:
     """The masks of the tables that are summed together, among those of `mask` that have new gradients."""
     unsummed = 0
     for gradient in tables.pending:
-        unsummed |= 0 if gradient.reduced else gradient.tables & mask
+        unsummed |= 0 if gradient.reduced else gradient.tables & mask & tables.with_copies
+    sharded, unsummed = unsummed & ~tables.replicated, unsummed & tables.replicated
     if not unsummed:
-        return []
+        return [sharded] if sharded else []
     dynamic = unsummed & (tables.dynamic.mask if tables.dynamic else 0)
     fixed, ids = unsummed & ~dynamic, _ids_by_rank(tables).sum(0).tolist()
     small = sum(1 << t for t in _numbers(tables, fixed) if _is_small(tables.members[t], ids[t]))
-    return [each for each in (small, fixed & ~small, *(1 << t for t in _numbers(tables, dynamic))) if each]
+    groups = sharded, small, fixed & ~small, *(1 << t for t in _numbers(tables, dynamic))
+    return [each for each in groups if each]
 
 
 def sum_replicas(tables: TableSet, local: Gradient) -> Gradient:
     """The gradient of one of `summing_groups` over all ranks, from this rank's. A collective."""
-    numbers = np.flatnonzero(tables.flags(local.tables))
-    members, shards = [tables.members[t] for t in numbers], tables.first_shards[numbers]
-    ids_by_rank = _ids_by_rank(tables)[:, numbers]
-    segments = local.bags.segments.plan(_renumbered, shards.tobytes(), len(tables.shards))
-    bags = local.bags._replace(segments=segments)
-    if members[0].dynamic:
-        ids, counts, total = _sum_raw_ids(tables, members[0], bags, local, ids_by_rank[:, 0])
-    elif _is_small(members[0], int(ids_by_rank[:, 0].sum())):
-        ids, counts, total = _sum_whole(tables, members, bags, local)
+    replica_ids = None
+    if local.tables & tables.replicated:
+        numbers = np.flatnonzero(tables.flags(local.tables))
+        shards = tables.first_shards[numbers]
+        ids, counts, total = _all_reduce(tables, numbers, local)
+        replica_ids = np.zeros((tables.ranks.size, len(tables.members)), np.int64)
+        replica_ids[0, numbers] = counts  # rank 0 brings this sum into the next one
     else:
-        ids, counts, total = _sum_touched(tables, members, bags, local, ids_by_rank)
+        ids, counts, total = _exchange_sums(tables, local)
+        shards, counts = np.nonzero(counts)[1], counts[counts > 0]
 
     segments = _summed_segments(
         shards.tobytes(), counts.tobytes(), tables.descriptors.widths[shards].tobytes()
     )
-    summed = Bags(ids, one_id_offsets(len(ids), ids.device), None, segments, bags.backend)
-    is_sorted = tables.dynamic is None and not tables.cached
-    replica_ids = np.zeros((tables.ranks.size, len(tables.members)), np.int64)
-    replica_ids[0, numbers] = counts  # rank 0 brings this sum into the next one
+    summed = Bags(ids, one_id_offsets(len(ids), ids.device), None, segments, local.bags.backend)
+    is_sorted = local.tables & tables.replicated and tables.dynamic is None and not tables.cached
     return Gradient(
         local.tables,
         summed,
@@ -66,6 +75,82 @@ def sum_replicas(tables: TableSet, local: Gradient) -> Gradient:
         replica_ids=replica_ids,
         reduced=True,
     )
+
+
+def _exchange_sums(tables: TableSet, local: Gradient) -> Sum:
+    """For sharded copies: every owner's distinct ids and their summed gradients, in the order of the copies.
+
+    A row occurs once for each copy that has touched it. The host waits to learn how many rows those are.
+    """
+    owners, widths = tables.replica_ranks, tables.descriptors.widths
+    distinct = _distinct_ids(tables, local.bags)
+    tables.ranks.check_earlier_calls()  # ranks that have diverged would exchange messages of different sizes
+    bounds = owners.all_gather(distinct.bounds, _CALL, [len(distinct.bounds)] * owners.size)
+    counts = np.diff(bounds.cpu().numpy().reshape(owners.size, -1))  # [copies, shards]
+    id_counts, value_counts, mine = counts.sum(1).tolist(), (counts @ widths).tolist(), counts[owners.rank]
+
+    ids = distinct.ids[: id_counts[owners.rank]]
+    sent = scratch(owners.size * value_counts[owners.rank], torch.float32, tables.device)
+    sums = sent[: value_counts[owners.rank]]
+    if len(ids):
+        numbered = local.bags._replace(ids=distinct.inverse)
+        update(
+            Matrices(sums.zero_(), mine, widths),
+            numbered,
+            local.values(),
+            rules.ACCUMULATE,
+            runs=distinct.runs,
+        )
+        sent[len(sums) :].view(owners.size - 1, -1).copy_(sums)  # an all-to-all reads each part once
+        ids = ids if tables.dynamic is None else _with_raw_ids(tables, ids, mine, local.bags.ids)
+    arrived = scratch(sum(value_counts), torch.float32, tables.device)
+    transfer = owners.start_all_to_all(sent, [len(sums)] * owners.size, value_counts, _CALL, arrived)
+    ids = owners.all_gather(ids, _CALL, id_counts)
+    _count_exchange(tables, local.tables, mine)
+    return ids, counts, transfer.wait()
+
+
+def _distinct_ids(tables: TableSet, bags: Bags) -> Unique:
+    """By shard. In place of a dynamic table's raw id it has the position where that first occurs."""
+    if not tables.shards:
+        bounds = bags.ids.new_zeros(1, dtype=torch.int64)
+        return Unique(bounds[:0], bounds[:0], bounds, None)
+    if tables.dynamic is None:
+        blocks = tables.whole_shards
+    else:
+        bags, shapes = tables.dynamic.numbered(bags, tables.descriptors)
+        blocks = RowBlocks(shapes.rows, prefix_sum(shapes.rows))
+    return unique(bags, blocks, torch.int64, bags.ids.new_empty(MALFORMED, dtype=torch.int64))
+
+
+def _with_raw_ids(tables: TableSet, distinct: Tensor, counts: np.ndarray, raw: Tensor) -> Tensor:
+    """Replaces the positions from `_distinct_ids` with the ids that they stand for."""
+    assert tables.dynamic is not None
+    is_dynamic = tables.flags(tables.dynamic.mask)[tables.table_of_shard]
+    flags, repeats = upload(np.stack([is_dynamic, counts]), tables.device)
+    is_position = flags.bool().repeat_interleave(repeats, output_size=len(distinct))
+    return torch.where(is_position, raw[distinct * is_position], distinct)
+
+
+def _count_exchange(tables: TableSet, mask: int, rows: np.ndarray) -> None:
+    """`rows` is how many each shard has sent. The counts that went first are put down to the first table."""
+    others, sizes = tables.replica_ranks.size - 1, rows * (8 + 4 * tables.descriptors.widths)
+    by_table = np.diff(prefix_sum(sizes)[tables.first_shards])
+    by_table[(mask & -mask).bit_length() - 1] += 8 * (len(rows) + 1)
+    for table, size in zip(tables.members, (others * by_table).tolist(), strict=True):
+        table.stats["bytes_sent"] += size
+
+
+def _all_reduce(tables: TableSet, numbers: np.ndarray, local: Gradient) -> Sum:
+    """For the replicated tables with these `numbers`: each row that any rank has touched, with its sum."""
+    members, ids_by_rank = [tables.members[t] for t in numbers], _ids_by_rank(tables)[:, numbers]
+    shards = tables.first_shards[numbers].tobytes()
+    bags = local.bags._replace(segments=local.bags.segments.plan(_renumbered, shards, len(tables.shards)))
+    if members[0].dynamic:
+        return _sum_raw_ids(tables, members[0], bags, local, ids_by_rank[:, 0])
+    if _is_small(members[0], int(ids_by_rank[:, 0].sum())):
+        return _sum_whole(tables, members, bags, local)
+    return _sum_touched(tables, members, bags, local, ids_by_rank)
 
 
 def _numbers(tables: TableSet, mask: int) -> list[int]:

@@ -23,13 +23,13 @@ class ColumnShardSums:
     """
 
     def __init__(self, tables: TableSet, gradient: Gradient, slots: CacheSlots | None) -> None:
-        self._ranks, self._backend = ranks, _ = tables.ranks, gradient.bags.backend
+        self._ranks, self._backend = ranks, _ = tables.sharding_ranks, gradient.bags.backend
         cut = tables.flags(tables.column_cut & gradient.tables)[tables.table_of_shard]
         ids, spans = np.zeros(len(cut), np.int64), id_spans(gradient.bags, gradient.spans)
         np.add.at(ids, gradient.bags.segments.array[:, TABLE], spans[:, 1] - spans[:, 0])
         counts = np.minimum(ids, [len(shard.rows) for shard in tables.shards]).astype(np.int64) * cut
         edges = prefix_sum(counts)
-        values = allocate((int(edges[-1]), 3), torch.float32, ranks.device)
+        values = allocate((int(edges[-1]), 3), torch.float32, tables.device)
         self.sums = RowSums(values, Constants(np.where(cut, edges[:-1], -1)))
 
         # For each row block held here: its table, its owners, its number of sums, and where ours start.
@@ -48,7 +48,7 @@ class ColumnShardSums:
         for number, each in enumerate(tables.shards):
             if cut[number] and slots is not None and each in slots.used:
                 order = cache_of(each).rows_in(np.sort(slots.used[each])).argsort()
-                self._row_orders.append((values[edges[number] :][: len(order)], upload(order, ranks.device)))
+                self._row_orders.append((values[edges[number] :][: len(order)], upload(order, tables.device)))
 
     def add_across_owners(self, columns: range) -> None:
         """Replaces partial sums with the whole row's. All owners add in one order, to the same bits."""
@@ -79,7 +79,8 @@ class ColumnShardSums:
 
         for sums, order in self._row_orders:
             sums.copy_(sums[order])
-        flat, packed = self.sums.values.view(-1), allocate(size, torch.float32, ranks.device)
+        flat = self.sums.values.view(-1)
+        packed = allocate(size, torch.float32, flat.device)
         if packing:
             sum_blocks(flat, packed, Blocks(np.array(packing, np.int64)), None, self._backend)
         send = [width * sum(count for _, count in parts) for parts in sent]

@@ -18,11 +18,17 @@ class TableShard:
     """One cell of a table's grid, with its values."""
 
     table: str
-    cell: int  # position in `Plan.shards`; 0 for a replica
+    cell: int  # position in the grid, row block by row block
     rows: range
     columns: range
     storage: Rows
     index: IdIndex | None = None  # of a dynamic table
+    replica: int = 0  # which of the table's copies it belongs to
+
+    @property
+    def counts_rows(self) -> bool:
+        """Whether this is the shard that counts a dynamic table's rows, of all those that hold them."""
+        return self.index is not None and self.columns.start == 0 and self.replica == 0
 
 
 class Member(NamedTuple):
@@ -37,9 +43,3 @@ class Member(NamedTuple):
     stats: Counter[str]  # of a collection that holds the table
     initial: Initial
     clock: int  # when it joined the set
-
-
-def counts_rows(shard: TableShard, placement: Placement, rank: int) -> bool:
-    """Of the shards that hold the same rows of a dynamic table, whether this is the one that counts them."""
-    is_copy = shard.columns.start > 0 or (placement.replicated and rank > 0)
-    return shard.index is not None and not is_copy

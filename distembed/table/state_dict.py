@@ -43,7 +43,7 @@ _gives_plain_tensors = ContextVar("gives_plain_tensors", default=True)
 def as_tensor(table: ShardedTable, part: str = "weight", axes: int = 2) -> Tensor:
     """A live view of a part: a plain tensor if every rank holds the whole of it in one piece."""
     placement, shards = table.placement, table.shards
-    everywhere = placement.replicated or table.ranks.size == 1
+    everywhere = table.sharding_ranks.size == 1
     in_one_piece = everywhere and len(shards) == 1 and isinstance(shards[0].storage, ResidentRows)
     if in_one_piece and _gives_plain_tensors.get():
         return _plain_view(shards[0], part)
@@ -101,7 +101,7 @@ def index_entries(table: ShardedTable) -> dict[str, "ShardTensor"]:
     if table.dynamic is None:
         return {}
     placement, device = table.placement, table.ranks.device
-    everywhere = placement.replicated or table.ranks.size == 1
+    everywhere = table.sharding_ranks.size == 1
     clock: Any = _Clock(table)
     clocks = [TableShard(table.name, 0, range(2), range(1), clock)]
     shares = {"clock": _Share(table.name, "clock", (2,), torch.int64, device, clocks, True, table)}
@@ -145,7 +145,7 @@ class _Index:
             reassigned.append(start + (index.parts[part][span].cpu() != values.cpu()).nonzero().view(-1))
         index.parts[part][span].copy_(values)
         index.rebuild(span.start, span.stop)
-        if table.counts_rows_of(self.shard):
+        if self.shard.counts_rows:
             after = is_held(index.parts["scores"][span], index.rule, table.clock).sum()
             table.rows_loaded += int(after - before)
         table.set.mark_changed()

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from distembed.comm.ranks import Ranks
+from distembed.comm.subgroup import Subgroup, sharding_ranks
 from distembed.planning import SSD, Placement, Plan
 from distembed.table.index import IdIndex
 from distembed.table.initial import Initial
-from distembed.table.shard import Member, TableShard, counts_rows
+from distembed.table.shard import Member, TableShard
 from distembed.table.storage.rows import ResidentRows, Rows
 from distembed.table.table_set import TableSet
 from distembed.tables import Dynamic
@@ -46,6 +47,16 @@ class ShardedTable:
     @cached_property
     def placement(self) -> Placement:
         return self.plan.placements[self.name]
+
+    @property
+    def replicas(self) -> int:
+        """How many copies of the table the job holds."""
+        return self.ranks.size if self.placement.replicated else self.plan.replicas
+
+    @cached_property
+    def sharding_ranks(self) -> Ranks | Subgroup:
+        """The ranks that hold this rank's copy. A replicated table has a copy in each group of one."""
+        return sharding_ranks(self.ranks, self.replicas)
 
     @property
     def set(self) -> TableSet:
@@ -100,12 +111,12 @@ class ShardedTable:
 
     def allocate(self, initialise: bool) -> None:
         """Unless told to `initialise` them, the caller writes every row. A dynamic table starts empty."""
-        for cell, (rank, rows, columns) in enumerate(self.plan.shards(self.name)):
-            if rank == self.ranks.rank:
-                storage = self._storage(cell, rows, columns)
-                shard = TableShard(
-                    self.name, 0 if self.placement.replicated else cell, rows, columns, storage
-                )
+        group = self.sharding_ranks
+        cells, replica = self.placement.shards(group.size), self.ranks.rank // group.size
+        for cell, (rank, rows, columns) in enumerate(cells):
+            if rank == group.rank:
+                storage = self._storage(replica * len(cells) + cell, rows, columns)
+                shard = TableShard(self.name, cell, rows, columns, storage, replica=replica)
                 if self.dynamic:
                     shard.index = IdIndex(self.dynamic, self.placement.rows, rows, self.ranks.device)
                     storage.parts["weight"].zero_()
@@ -118,16 +129,11 @@ class ShardedTable:
         if self._set is not None:
             self._set.describe(self.number, self._initial)
 
-    def counts_rows_of(self, shard: TableShard) -> bool:
-        return counts_rows(shard, self.placement, self.ranks.rank)
-
     def rows_held(self) -> int:
-        return sum(s.index.rows_held(self.clock) for s in self.shards if s.index and self.counts_rows_of(s))
+        return sum(s.index.rows_held(self.clock) for s in self.shards if s.index and s.counts_rows)
 
     def admission_counts(self) -> list[int]:
-        counts = [
-            shard.index.counts.tolist() for shard in self.shards if shard.index and self.counts_rows_of(shard)
-        ]
+        counts = [shard.index.counts.tolist() for shard in self.shards if shard.index and shard.counts_rows]
         return np.array(counts, np.int64).reshape(-1, 3).sum(0).tolist()
 
     def assign(self, optimizer: object, rule: int, after_backward: Callable[[], None] | None) -> None:
@@ -160,20 +166,21 @@ class ShardedTable:
         if self._set is not None:
             self._set.check_whole(self.bit)
 
-    def _storage(self, cell: int, rows: range, columns: range) -> Rows:
+    def _storage(self, number: int, rows: range, columns: range) -> Rows:
+        """`number` is the shard's position in `Plan.shards`, which names its file on an SSD."""
         if (tier := self.placement.storage) is None:
             return ResidentRows(rows, columns, self.dtype, self.ranks.device)
         from distembed.table.storage.cache import CachedRows  # these load Numba
         from distembed.table.storage.media import MemoryMedium, Workspace
 
-        medium = Workspace(tier.directory, self.name, cell) if isinstance(tier, SSD) else MemoryMedium
+        medium = Workspace(tier.directory, self.name, number) if isinstance(tier, SSD) else MemoryMedium
         cache = allocate_table((min(tier.cache_rows, len(rows)), len(columns)), self.dtype, self.ranks.device)
         return CachedRows(self.name, rows, columns, cache, self.initial, medium)
 
 
 def join_tables(tables: Sequence[ShardedTable]) -> TableSet:
     """Moves tables that have no optimizer yet into one new set, and returns it."""
-    joined = TableSet([table.member() for table in tables], tables[0].ranks)
+    joined = TableSet([table.member() for table in tables], tables[0].ranks, tables[0].plan.replicas)
     for number, table in enumerate(tables):
         joined.half_updated |= table.half_updated << number
         table._set, table.number = joined, number

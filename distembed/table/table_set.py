@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import numpy as np
@@ -20,6 +21,7 @@ from torch import Tensor
 
 from distembed._torch import call_after_backward, profiler_range
 from distembed.comm.ranks import Ranks
+from distembed.comm.subgroup import replica_ranks, sharding_ranks
 from distembed.errors import PlanError
 from distembed.table.bags import id_spans
 from distembed.table.dynamic import DynamicTables, FoundRows
@@ -30,6 +32,7 @@ from distembed_kernels.lookup import lookup
 from distembed_kernels.memory import is_capturing, scratch_copy, upload
 from distembed_kernels.segments import TABLE, Bags, Segments, prefix_sum
 from distembed_kernels.tables import Table, Tables
+from distembed_kernels.unique import RowBlocks
 from distembed_kernels.update import sort_runs
 from distembed_kernels.weight_grad import weight_grad
 
@@ -84,7 +87,7 @@ class Gradient:
     runs: "Runs | None" = None  # the bags sorted by row, if that has been done ahead of the update
     checks: tuple[PendingCheck, ...] = ()
     replica_ids: np.ndarray | None = None  # [ranks, tables] the ids that each rank looked up in its replicas
-    reduced: bool = False  # it is the sum over all replicas, and the same on every rank
+    reduced: bool = False  # it is the sum over all the tables' copies, and the same in each of them
     dense_has_stepped: bool = False  # see `Placeholder.grad`
 
     def values(self) -> Tensor:
@@ -100,8 +103,10 @@ def cache_of(shard: TableShard) -> "CachedRows":
 class TableSet:
     """The tables have the same ranks. A segment's `TABLE` is a position in `shards`."""
 
-    def __init__(self, members: Sequence[Member], ranks: Ranks) -> None:
+    def __init__(self, members: Sequence[Member], ranks: Ranks, replicas: int = 1) -> None:
         self.members, self.ranks, self.device = tuple(members), ranks, ranks.device
+        self.sharding_ranks = sharding_ranks(ranks, replicas)  # that its lookups stay among
+        self.replica_ranks = replica_ranks(ranks, replicas)  # that hold the same shards
         self.shards = [shard for member in members for shard in member.shards]
         counts = [len(member.shards) for member in members]
         self.first_shards = prefix_sum(counts)  # [tables + 1]
@@ -115,6 +120,7 @@ class TableSet:
         self.all = (1 << len(members)) - 1
         self.cached = self.mask(member.placement.storage is not None for member in members)  # on any rank
         self.replicated = self.mask(ranks.size > 1 and member.placement.replicated for member in members)
+        self.with_copies = self.all if replicas > 1 else self.replicated  # whose gradients `step()` sums
         self.column_cut = self.mask(bool(member.placement.column_cuts) for member in members)
         self.needs_spans = bool(self.cached or self.replicated or self.column_cut)
 
@@ -151,6 +157,16 @@ class TableSet:
 
     def shard_numbers(self, table: int) -> range:
         return range(*self.first_shards[table : table + 2].tolist())
+
+    @cached_property
+    def whole_shards(self) -> RowBlocks:
+        """The shards' sizes, for `unique`. The descriptors have a cached shard's number of slots instead."""
+        rows = [len(shard.rows) for shard in self.shards]
+        return RowBlocks(rows, prefix_sum(rows))
+
+    def in_first_copy(self, mask: int) -> bool:
+        """Whether this rank is part of the first copy of these tables, which are all replicated or none."""
+        return (self.ranks if mask & self.replicated else self.replica_ranks).rank == 0
 
     def describe(self, table: int, initial: Initial) -> None:
         """See `ShardedTable.describe`."""
@@ -237,7 +253,7 @@ class TableSet:
     def sort_ahead(self, bags: Bags, mask: int) -> "Runs | None":
         """The update's sort depends only on the ids, so it can start before the forward. That does not hold
         for dynamic and cached tables, whose slots are not known yet."""
-        wanted = self.trainable & mask & ~self.replicated and self.dynamic is None and not self.cached
+        wanted = self.trainable & mask & ~self.with_copies and self.dynamic is None and not self.cached
         return sort_runs(bags, self.descriptors) if wanted and torch.is_grad_enabled() else None
 
     @contextmanager

@@ -54,6 +54,8 @@ def write(shards: Sequence[TableShard], part: str, values: Tensor, row: int = 0,
 def read(table: ShardedTable, part: str, rows: range, out: Tensor) -> Tensor:
     """Fills `out`, [rows, columns] or [rows] for a row-wise part, on every rank. A collective."""
     ranks, row_wise, call = table.ranks, out.dim() == 1, f"a read of table {table.name!r}"
+    group = table.sharding_ranks
+    first = ranks.rank - group.rank
 
     def share(cell_rows: range, columns: range, chunk: range) -> range:
         return range(0) if row_wise and columns.start else overlap(cell_rows, chunk)
@@ -68,9 +70,9 @@ def read(table: ShardedTable, part: str, rows: range, out: Tensor) -> Tensor:
             target.copy_(mine[1].view_as(target))
             continue
         sent = torch.cat([as_bytes(each) for each in mine])  # autocast leaves bytes alone
-        counts = ranks.all_gather_number(len(sent), call).tolist()
-        arrived = [each.view(out.dtype) for each in ranks.all_gather(sent, call, counts).split(counts)]
-        for cell in table.plan.shards(table.name):
+        counts = ranks.all_gather_number(len(sent), call)[first : first + group.size].tolist()
+        arrived = [each.view(out.dtype) for each in group.all_gather(sent, call, counts).split(counts)]
+        for cell in table.placement.shards(group.size):
             if held := share(cell.rows, cell.columns, chunk):
                 target = out[within(held, rows)]
                 target = target if row_wise else target[:, cell.columns.start : cell.columns.stop]

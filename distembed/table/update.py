@@ -62,7 +62,7 @@ class TableUpdate:
         tables, pending = self.tables, self.tables.pending
         if tables.device.type != "cpu":
             move_to_current_stream(tables)
-        if len(pending) == 1 and not pending[0].tables & (tables.replicated | ~self.mask):
+        if len(pending) == 1 and not pending[0].tables & (tables.with_copies | ~self.mask):
             self.trained, gradients = pending[0].tables, pending[:]
         else:
             self.trained = tables.with_gradients() & self.mask

@@ -44,13 +44,14 @@ def grids(draw, table, world):
 def worlds_and_scenarios(draw):
     world = draw(st.sampled_from([1, 2, 3, 4, 6, 8, 16]))
     node_size = draw(st.sampled_from([size for size in (1, 2, 3, 4, 8, 16) if world % size == 0]))
+    replicas = draw(st.sampled_from([1, *(count for count in range(1, world + 1) if world % count == 0)]))
     keys = st.lists(st.sampled_from("uvwxyz"), max_size=2, unique=True).map(tuple)
     tables, sharding, strategy = [], {}, {}
     for name in "abcd"[: draw(st.integers(1, 4))]:
         bags, sequences = draw(st.tuples(keys, keys).filter(any))
         shape = draw(st.integers(1, 40)), draw(st.sampled_from([1, 2, 5, 8, 19, 70]))
         tables.append(Table(name, *shape, bags, sequences, mean=draw(st.booleans())))
-        sharding[name] = draw(st.sampled_from(KINDS) | grids(tables[-1], world))
+        sharding[name] = draw(st.sampled_from(KINDS) | grids(tables[-1], world // replicas))
         if bags and sharding[name] != "data_parallel" and draw(st.integers(0, 3)):  # or each batch picks
             strategy[name] = draw(st.sampled_from(STRATEGIES))
     optimizer, in_backward = draw(st.sampled_from(OPTIMIZERS)), draw(st.integers(0, 3)) == 3
@@ -58,7 +59,7 @@ def worlds_and_scenarios(draw):
     extra = draw(st.sampled_from([{}, *VARIANTS.get(optimizer, [{"betas": (0.5, 0.75), "eps": 1e-3}])]))
     return world, Scenario(
         tuple(tables),
-        {"sharding": sharding, "strategy": strategy},
+        {"sharding": sharding, "strategy": strategy, "replicas": replicas},
         node_size,
         {"index_dtype": draw(st.sampled_from([torch.int64, torch.int32]))},
         optimizer,

@@ -17,7 +17,8 @@ from tests.support.simulated import simulate
 
 
 def draw_plan(rng, world, tables, folder):
-    plan = {"sharding": {}, "strategy": {}, "storage": {}}
+    replicas = rng.choice([1, *(count for count in range(1, world + 1) if world % count == 0)])
+    plan = {"sharding": {}, "strategy": {}, "storage": {}, "replicas": replicas}
     for table in tables:
         rows = getattr(table, "capacity", table.rows)
         row_cuts, column_cuts = (
@@ -25,7 +26,8 @@ def draw_plan(rng, world, tables, folder):
             for size in (rows, table.width)
         )
         owners = [
-            [rng.randrange(world) for _ in range(len(column_cuts) + 1)] for _ in range(len(row_cuts) + 1)
+            [rng.randrange(world // replicas) for _ in range(len(column_cuts) + 1)]
+            for _ in range(len(row_cuts) + 1)
         ]
         plan["sharding"][table.name] = rng.choice([*KINDS, *[de.Grid(row_cuts, column_cuts, owners)] * 3])
         if rng.random() < 0.7:

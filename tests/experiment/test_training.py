@@ -109,6 +109,15 @@ def test_ranks_agree_with_one_process(ranks, small_run, tmp_path, world, setting
         assert [len(shard.rows) < 200 for shard in shards("C3")] == [True] * 3
 
 
+def test_replicas_agree_with_one_process(ranks, small_run, tmp_path):
+    ranks(2, train, *SMALL, "sharding.replicas=2", "sharding.kinds.*=row_wise", f"output={tmp_path}")
+    assert de.Plan.load(tmp_path / "plan.json").replicas == 2
+    assert_same_run(tmp_path, small_run, tolerance=1e-5)
+    with pytest.raises(ConfigError, match=r"sharding\.replicas would be ignored"):
+        saved = f"sharding.plan={tmp_path / 'plan.json'}"
+        train(None, *SMALL, "sharding.replicas=2", saved, f"output={tmp_path / 'again'}")
+
+
 def test_prefetching_changes_nothing(small_run, tmp_path, monkeypatch):
     monkeypatch.delattr(de, "pipeline")
     train(None, *SMALL, "train.prefetch=false", f"output={tmp_path}")

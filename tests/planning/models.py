@@ -42,6 +42,10 @@ def assert_covers(plan, table, rows, columns):
     if plan.placements[table].replicated:
         assert shards == [(rank, range(rows), range(columns)) for rank in range(plan.topology.world_size)]
         return
+    size = plan.topology.world_size // plan.replicas
+    first = [shard for shard in shards if shard.rank < size]
+    assert shards == [s._replace(rank=s.rank + n * size) for n in range(plan.replicas) for s in first]
+    shards = first
     for blocks, size in ({s.rows for s in shards}, rows), ({s.columns for s in shards}, columns):
         ordered = sorted(blocks, key=lambda block: block.start)
         assert [0, *(block.stop for block in ordered)] == [*(block.start for block in ordered), size]

@@ -52,8 +52,10 @@ def grids(draw, rows, columns, world):
 @st.composite
 def jobs(draw):
     world = draw(st.sampled_from([4, 2, 3, 6, 5, 1]))
+    replicas = draw(st.sampled_from([1, *(count for count in range(1, world + 1) if world % count == 0)]))
     job = {
         "world": world,
+        "replicas": replicas,
         "local": draw(st.sampled_from([2, 3, 1, world])),
         "optimizer": draw(st.sampled_from(OPTIMIZERS)),
         "wire": {
@@ -76,7 +78,9 @@ def jobs(draw):
             "ids": draw(st.sampled_from([4, 1])),
         }
         job["tables"][name]["sequence"] = not job["tables"][name]["pooled"] or draw(st.booleans())
-        job["sharding"][name] = draw(st.sampled_from(KINDS[::-1]) | st.none() | grids(rows, columns, world))
+        job["sharding"][name] = draw(
+            st.sampled_from(KINDS[::-1]) | st.none() | grids(rows, columns, world // replicas)
+        )
         if how := draw(st.sampled_from([None, "node_reduce", "gather", "direct"])):
             job["strategy"][name] = how
         job["storage"][name] = draw(st.sampled_from([None, None, None, de.Host(cache_rows=19_900)]))
@@ -139,6 +143,7 @@ def check(job):
     lengths = {key: t["ids"] for name, t in job["tables"].items() for key in chain(*features(name, t))}
     options = job["wire"] | {key: job[key] for key in ("sharding", "strategy", "storage")}
     options |= {"batch_size": BATCH, "optimizer": getattr(de.optim, job["optimizer"])}
+    options |= {"replicas": job.get("replicas", 1)}
     options |= {"samples": batch_of(job, 0, 8 * BATCH)} if job["power"] else {"ids_per_sample": lengths}
     plan = de.plan(build(job), de.Topology(job["world"], job["local"]), **options)
     if job["squeeze"]:

@@ -223,6 +223,7 @@ class StorageConfig:
 @dataclass
 class ShardingConfig:
     plan: str | None = None  # a saved plan, in place of planning
+    replicas: int = _at_least(1, 1)  # groups of ranks that each hold a copy of the tables
     kinds: dict[str, str] = field(default_factory=dict)  # by table name or pattern, as are the next three
     strategy: dict[str, str] = field(default_factory=dict)
     storage: dict[str, StorageConfig] = field(default_factory=dict)

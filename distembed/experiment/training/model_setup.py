@@ -56,8 +56,8 @@ def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topol
     """The plan that training uses on `topology`. It needs no process group and allocates no table."""
     sharding = config.sharding
     if sharding.plan is not None:
-        for key in ("kinds", "strategy", "storage", "ranks", "together", "calibration"):
-            if getattr(sharding, key):
+        for key in ("kinds", "strategy", "storage", "ranks", "together", "calibration", "replicas"):
+            if getattr(sharding, key) != getattr(type(sharding)(), key):
                 raise ConfigError(f"sharding.{key} would be ignored, since sharding.plan is set; drop one")
         return Plan.load(sharding.plan)
     if sharding.calibration is not None:
@@ -77,6 +77,7 @@ def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topol
     return de.plan(
         model,
         topology,
+        replicas=sharding.replicas,
         batch_size=bags,
         ids_per_sample={key: length for key, length in lengths.items() if key in read},
         samples=samples or None,
