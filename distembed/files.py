@@ -1,8 +1,7 @@
-"""Paths and URLs, and replacing a file so that a reader finds its old contents or its new ones.
+"""File operations that work alike on local paths and fsspec URLs, and atomic replacement of a file.
 
-A URL names an object store or any other fsspec file system. A store has no rename, link or lock, but one
-object appears whole. `UPath.is_file` and `is_dir` take a failed request for a missing file, so code that
-acts on the answer uses `exists` and `names_in` instead.
+An object store has no rename, link or lock, but each object appears whole. `UPath.is_file` and `is_dir` take
+a failed request for a missing file, so code that acts on the answer uses `exists` and `names_in` instead.
 """
 
 import errno
@@ -38,11 +37,11 @@ __all__ = [
     "write_bytes",
 ]
 
-Location: TypeAlias = Path | UPath  # a `UPath` that is no `Path` is a URL
+Location: TypeAlias = Path | UPath  # a local `Path`, or else a URL
 PathOrUrl: TypeAlias = str | os.PathLike[str] | UPath
 
-# File systems that are no object stores: a file needs its folder, and is seen while it is being written.
-_WITH_FOLDERS = {"arrow_hdfs", "ftp", "hdfs", "sftp", "smb", "ssh", "webhdfs"}
+# These are not object stores: a file needs its folder to exist, and is visible while it is being written.
+_PROTOCOLS_WITH_FOLDERS = {"arrow_hdfs", "ftp", "hdfs", "sftp", "smb", "ssh", "webhdfs"}
 _ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-32 cp1252".split()
 _URL = re.compile(r"([a-z][a-z0-9+._-]+)(://|::.*://)", re.IGNORECASE)
 
@@ -57,7 +56,7 @@ def locate(path: PathOrUrl) -> Location:
     else:
         text, options = os.fspath(path), {}
     if not (url := _URL.match(text)):
-        _check_not_collapsed(Path(text))
+        _check_not_mangled_url(Path(text))
         return Path(text)
     protocol = url[1].lower()
     text = protocol + text[len(protocol) :]
@@ -71,8 +70,11 @@ def locate(path: PathOrUrl) -> Location:
     return location if location.name or location.parent == location else location.parent
 
 
-def _check_not_collapsed(path: Path) -> None:
-    """`Path("s3://bucket")` is the local folder `s3:/bucket`, which would be lost with the node."""
+def _check_not_mangled_url(path: Path) -> None:
+    """Raises `ValueError` for a URL that `pathlib.Path` has turned into a local path, such as `s3:/bucket`.
+
+    Data saved there would be lost with the node.
+    """
     first = path.parts[0] if len(path.parts) > 1 else ""
     if first.endswith(":") and first[:-1] in fsspec.available_protocols() and not os.path.exists(first):
         raise ValueError(
@@ -82,6 +84,7 @@ def _check_not_collapsed(path: Path) -> None:
 
 
 def _check_driver(protocol: str, url: str) -> None:
+    """Raises unless fsspec has a working driver for the protocol, and says what to install."""
     try:
         fsspec.get_filesystem_class(protocol)
     except ValueError:
@@ -108,7 +111,7 @@ def store_errors(path: Location) -> Iterator[None]:
 
 
 def exists(path: Location) -> bool:
-    """Whether a file or folder is there. Raises `OSError` if the store does not answer."""
+    """Returns whether a file or folder is there. Raises `OSError` if the store does not answer."""
     if isinstance(path, Path):
         return path.exists()
     try:
@@ -120,7 +123,7 @@ def exists(path: Location) -> bool:
 
 
 def names_in(folder: Location) -> list[str]:
-    """The sorted names in a folder, and none if it is missing. Raises `NotADirectoryError` for a file."""
+    """Returns the sorted names in a folder; none if it is missing. Raises `NotADirectoryError` for a file."""
     try:
         if isinstance(folder, Path):
             return sorted(os.listdir(folder))
@@ -137,7 +140,7 @@ def names_in(folder: Location) -> list[str]:
 
 
 def read_bytes(path: Location) -> bytes:
-    """A whole file. From a store it takes one request, so it never mixes two versions of the file."""
+    """Reads a whole file. From a store it takes one request, so it never mixes two versions of the file."""
     if isinstance(path, Path):
         return path.read_bytes()
     with store_errors(path):
@@ -155,13 +158,13 @@ def detect_encoding(sample: bytes) -> str:
 
 
 def write_bytes(path: PathOrUrl, contents: bytes) -> None:
-    """Replaces a whole file, as `replacing` does, but with no local draft for a URL."""
+    """Replaces a file atomically with `contents`. Unlike `replacing`, it needs no local draft for a URL."""
     target = locate(path)
     if isinstance(target, Path):
         with replacing(target) as file:
             file.write(contents)
     else:
-        with _appearing_whole(target) as name:
+        with _atomic_name(target) as name:
             target.fs.pipe_file(name, contents)
 
 
@@ -175,7 +178,11 @@ def remove(path: Location) -> None:
                 is_folder = found[name]["type"] == "directory"
                 # Only some stores keep an empty folder, and the others may refuse to delete one.
                 with suppress(OSError if is_folder else FileNotFoundError):
-                    (path.fs.rmdir if is_folder and path.protocol in _WITH_FOLDERS else path.fs.rm_file)(name)
+                    (
+                        path.fs.rmdir
+                        if is_folder and path.protocol in _PROTOCOLS_WITH_FOLDERS
+                        else path.fs.rm_file
+                    )(name)
         elif path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
@@ -198,15 +205,18 @@ def local_copy(path: PathOrUrl) -> Iterator[Path]:
 
 def upload(source: Path, target: UPath) -> None:
     """Copies a local file to a URL, where it appears whole."""
-    with _appearing_whole(target) as name:
+    with _atomic_name(target) as name:
         target.fs.put_file(str(source), name)
 
 
 @contextmanager
-def _appearing_whole(target: UPath) -> Iterator[str]:
-    """Yields the name to write to: the object's own in a store, and elsewhere a draft's."""
+def _atomic_name(target: UPath) -> Iterator[str]:
+    """Yields the name to write to so that `target` appears atomically.
+
+    In an object store that is the target's own name. Elsewhere it is a draft, which is renamed afterwards.
+    """
     with store_errors(target):
-        if target.protocol not in _WITH_FOLDERS:
+        if target.protocol not in _PROTOCOLS_WITH_FOLDERS:
             yield target.path
             return
         target.fs.makedirs(target.parent.path, exist_ok=True)
@@ -222,9 +232,10 @@ def _appearing_whole(target: UPath) -> Iterator[str]:
 
 @contextmanager
 def replacing(path: PathOrUrl) -> Iterator[BinaryIO]:
-    """Yields a seekable draft that replaces `path` unless the block raises. Several ranks may do so at once.
+    """Yields a seekable file that atomically replaces `path` when the block ends without an error.
 
-    The draft for a URL is a temporary local file, which is uploaded when the block ends.
+    Several ranks may replace one path at once. For a URL it is a temporary local file, which is then
+    uploaded.
     """
     target = locate(path)
     if isinstance(target, Path):
@@ -240,6 +251,7 @@ def replacing(path: PathOrUrl) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _replacing_on_disk(path: Path) -> Iterator[BinaryIO]:
+    """`replacing` for a local path: writes a draft beside it, syncs that, and renames it."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     trial, draft = (path.with_name(f".{path.name}.{os.urandom(6).hex()}") for _ in range(2))
@@ -259,7 +271,7 @@ def _replacing_on_disk(path: Path) -> Iterator[BinaryIO]:
 
 
 def sync_folder(folder: Path) -> None:
-    """Makes the names in a folder outlast a power cut."""
+    """Syncs a folder, so that the files created or renamed in it survive a power cut."""
     if sys.platform == "win32":  # which cannot open a folder
         return
     descriptor = os.open(folder, os.O_RDONLY)
@@ -273,7 +285,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def trial_rename(source: Path, target: Path) -> None:
-    """Renames something empty, before the work that would end in a rename."""
+    """Renames an empty file or folder, to find out before a long save whether this mount can rename."""
     try:
         os.replace(source, target)
     except OSError as error:
@@ -285,10 +297,10 @@ def trial_rename(source: Path, target: Path) -> None:
 
 
 def discard(folder: Path, trash: Path) -> None:
-    """Removes a folder, unless another node has renamed it.
+    """Deletes a folder by renaming it to `trash` first. Does nothing if another node has renamed it.
 
-    An NFS client may go on resolving the old name, and would empty the folder under its new one. A rename is
-    decided by the server, so it fails instead. It also never leaves half a folder under the name.
+    An NFS client may still resolve the old name, and would then empty the folder under its new one. The
+    server decides a rename, so that fails instead. It also never leaves half a folder under the name.
     """
     shutil.rmtree(trash, ignore_errors=True)
     try:
@@ -299,7 +311,7 @@ def discard(folder: Path, trash: Path) -> None:
 
 
 def refresh(folder: Location) -> None:
-    """Opens a folder and its parent, at which an NFS client checks the names that it has cached in them."""
+    """Makes an NFS client drop its stale cached names in a folder and its parent, by opening both."""
     if not isinstance(folder, Path):
         return
     for each in folder.parent, folder:

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from distembed import files
 from distembed.checkpoint import load, manifest, save
-from distembed.checkpoint.data_files import located
+from distembed.checkpoint.data_files import locate_checkpoint
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.errors import CheckpointError
 from distembed.files import PathOrUrl
@@ -29,8 +29,10 @@ _LOADERS = "combined_loader"  # in the state of Lightning's fit loop
 
 
 class _TrainerState:
-    """The rest of Lightning's checkpoint, as the bytes that it would have written: loops, callbacks,
-    schedulers and hyperparameters. It rides in the same checkpoint, so that both are of one step."""
+    """Lightning's loops, callbacks, schedulers and hyperparameters, as the bytes that it would have written.
+
+    They are saved as one more object in our checkpoint, so that they and the model are of the same step.
+    """
 
     def __init__(self, pickled: bytes = b"") -> None:
         self.pickled = pickled
@@ -47,47 +49,58 @@ class _LoaderState(_TrainerState):
 
 
 def _pickled(value: object) -> bytes:
+    """Returns the bytes that `torch.save` writes for a value."""
     torch.save(value, buffer := io.BytesIO())
     return buffer.getvalue()
 
 
 def _fit_loop_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the fit loop's state inside a Lightning checkpoint, or an empty dict."""
     return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
 
 
 def _resumes_loaders(trainer: Trainer, checkpoint: Mapping[str, Any]) -> bool:
-    """Lightning restores loaders in the middle of an epoch, and whenever training is limited by steps."""
+    """Returns whether Lightning will restore the loaders' positions: mid-epoch, or with `max_steps`."""
     epoch = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]
     unfinished = not epoch["ready"] == epoch["started"] == epoch["processed"]
     return trainer.state.fn == TrainerFn.FITTING and (unfinished or trainer.max_steps != -1)
 
 
 class _StaysOnDevice(strategies.Strategy):
+    """Replaces the teardown of Lightning's base strategy, which `DDPStrategy.teardown` ends by calling."""
+
     def teardown(self) -> None:
-        """As Lightning's, less the move to the CPU, which a sharded table refuses."""
+        """Tears down as Lightning does, but without the move to the CPU, which sharded tables refuse."""
         self.precision_plugin.teardown()
         self.accelerator.teardown()
         self.checkpoint_io.teardown()
 
 
 class DDPStrategy(strategies.DDPStrategy, _StaysOnDevice):
-    """Lightning's `DDPStrategy`, whose checkpoints are `distembed.save` folders, on a disk or at a URL.
+    """Lightning's `DDPStrategy`, with checkpoints that are `distembed.save` folders, on a disk or at a URL.
 
-    Lightning has rank 0 alone write `state_dict()`, which holds only that rank's rows.
+    Lightning's own has rank 0 alone write `state_dict()`, which holds only that rank's rows. This one takes
+    the same arguments, and a job resumes at any world size. Shard the model in `configure_model`.
 
     Example:
-        >>> lightning.Trainer(strategy=DDPStrategy(), callbacks=[ModelCheckpoint("s3://bucket/run")])
+        ```py
+        trainer = lightning.Trainer(strategy=DDPStrategy(), callbacks=[ModelCheckpoint("s3://bucket/run")])
+        trainer.fit(module, loader, ckpt_path="last")
+        ```
     """
 
     def lightning_module_state_dict(self) -> dict[str, Tensor]:
+        """Returns no weights, since `save_checkpoint` saves the module itself."""
         return {}
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        """Returns no state, since `save_checkpoint` saves the optimizers themselves."""
         return {}
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: PathOrUrl, storage_options: object = None
     ) -> None:
+        """Saves the module, the optimizers and the trainer's state with `distembed.save`, on every rank."""
         if storage_options is not None:
             raise TypeError("distembed.save takes no storage_options; set them in fsspec's configuration")
         if type(self.checkpoint_io) is not TorchCheckpointIO:
@@ -106,7 +119,8 @@ class DDPStrategy(strategies.DDPStrategy, _StaysOnDevice):
         get_filesystem(filepath).invalidate_cache()  # Lightning's own client has not seen the save
 
     def remove_checkpoint(self, filepath: PathOrUrl) -> None:
-        if self.is_global_zero and files.is_url(path := located(filepath)):
+        """Deletes a checkpoint's folder, on a disk or at a URL."""
+        if self.is_global_zero and files.is_url(path := locate_checkpoint(filepath)):
             files.remove(path / manifest.NAME)  # first, so that what a crash leaves is no checkpoint
             files.remove(path)
             get_filesystem(filepath).invalidate_cache()
@@ -114,7 +128,8 @@ class DDPStrategy(strategies.DDPStrategy, _StaysOnDevice):
             super().remove_checkpoint(filepath)
 
     def load_checkpoint(self, checkpoint_path: PathOrUrl, weights_only: bool | None = None) -> dict[str, Any]:
-        path = located(checkpoint_path)
+        """Reads the trainer's state from a checkpoint. The weights are loaded by the two methods below."""
+        path = locate_checkpoint(checkpoint_path)
         if path.name == manifest.NAME:  # as `_find_last_checkpoints` gives it
             path = path.parent
         elif path.is_file():  # written by another strategy, with whole tables
@@ -125,6 +140,7 @@ class DDPStrategy(strategies.DDPStrategy, _StaysOnDevice):
             raise CheckpointError(f"{path} holds no state of a Trainer; read its weights with distembed.load")
 
         def unpickled(node: object) -> Any:
+            """Reads a saved `_TrainerState`, and unpickles it."""
             (state := _TrainerState()).load_state_dict(reader.decode(node))
             return torch.load(io.BytesIO(state.pickled), "cpu", weights_only=weights_only)
 
@@ -142,13 +158,14 @@ class DDPStrategy(strategies.DDPStrategy, _StaysOnDevice):
         return checkpoint | {_FOLDER: path}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """Loads the module for evaluation. For training, `load_optimizer_state_dict` loads it instead."""
         if _FOLDER not in checkpoint:
             super().load_model_state_dict(checkpoint, strict)
         elif self.lightning_module.trainer.state.fn != TrainerFn.FITTING:
             load(checkpoint[_FOLDER], self.lightning_module, strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        """To train on, the model waits for its optimizers, so that rows and their state are read once."""
+        """Loads the module and its optimizers together, so that rows and their state are read only once."""
         if _FOLDER not in checkpoint:
             super().load_optimizer_state_dict(checkpoint)
         else:
@@ -160,12 +177,15 @@ _lightnings_search = ModelCheckpoint._find_last_checkpoints
 
 
 def _find_last_checkpoints(callback: ModelCheckpoint, trainer: Trainer) -> set[str]:
-    """For `ckpt_path="last"`. Lightning's own search drops a URL's scheme, finds nothing, and starts the
-    training again. It asks no strategy, so this takes its place. A manifest stands for its checkpoint, since
-    a store's folders have no time of change, and an unfinished one has no manifest."""
+    """Finds the candidates for `ckpt_path="last"`, also at a URL.
+
+    Lightning's own search drops a URL's scheme, finds nothing and starts training again. It has no hook for a
+    strategy, so this function replaces it. It returns the paths of manifests, since a store's folders have no
+    modification time, and an unfinished checkpoint has no manifest.
+    """
     if not isinstance(trainer.strategy, DDPStrategy):
         return _lightnings_search(callback, trainer)
-    folder = located(callback.dirpath or callback._ModelCheckpoint__resolve_ckpt_dir(trainer))
+    folder = locate_checkpoint(callback.dirpath or callback._ModelCheckpoint__resolve_ckpt_dir(trainer))
     if not files.is_url(folder):
         return _lightnings_search(callback, trainer)
     pattern = f"{callback.CHECKPOINT_NAME_LAST}*{callback.FILE_EXTENSION}"

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -31,24 +30,58 @@ Rows = Tensor | np.ndarray | Sequence[Sequence[float]]
 
 @torch.no_grad()
 def read_rows(model: nn.Module, table: str, ids: Ids) -> Tensor:
-    """The rows of `ids`, as float32 `[len(ids), dim]` on the table's device; zeros for an id that has none.
+    """Returns the rows of some ids. Every rank calls it, with ids of its own or none.
 
-    Every rank calls it, with ids of its own.
+    Args:
+        model: A sharded, unsharded or quantised model.
+        table: The table's name.
+        ids: `[n]` integers, as a tensor on any device, an array or a list.
+
+    Returns:
+        Float32 `[n, embedding_dim]`, on the table's device and with no gradient. An id that has no row in a
+        dynamic table, or that was pruned, reads as zeros.
+
+    Raises:
+        InputError: On every rank, for an unknown table, a wrong shape or an id outside a fixed table.
+
+    Example:
+        >>> de.read_rows(model, "item", [7, 42]).shape
+        torch.Size([2, 16])
     """
     with calling(model):
-        with _checking(model, table, "read_rows") as source:
+        with _open_table(model, table, "read_rows") as source:
             checked = _checked_ids(source.config, ids)
         return source.read(checked)
 
 
 @torch.no_grad()
 def write_rows(model: nn.Module, table: str, ids: Ids, rows: Rows) -> None:
-    """Sets the rows of `ids`, and resets their state in a table optimizer. A dynamic table admits the ids.
+    """Overwrites the rows of some ids. Every rank calls it, with ids of its own or none.
 
-    Every rank calls it, with ids of its own. For a repeated id, the first one from the lowest rank wins.
-    If it raises `InputError`, it does on every rank, and nothing has changed.
+    The rows' state in a `distembed.optim` optimizer is zeroed; a torch optimizer's is left alone. For a
+    repeated id, the first one from the lowest rank wins.
+
+    A dynamic table admits the ids at once, whatever `admit_after` is, and counts that as an update in the
+    last step. While all its ids fit in `num_embeddings` it loses no row, and raises if an id's bucket is
+    full; so give it twice as many rows as you write. Beyond that it evicts by its rule, but never a row that
+    was written since the last step.
+
+    Args:
+        model: A sharded model, or for a fixed table also an unsharded one.
+        table: The table's name.
+        ids: `[n]` integers, as a tensor on any device, an array or a list.
+        rows: `[n, embedding_dim]` numbers, in any of those forms.
+
+    Raises:
+        InputError: On every rank and with nothing changed, for an unknown or quantised table, a wrong shape,
+            an id outside a fixed table, a value too large for the table's dtype, or ids that find no room.
+
+    Example:
+        >>> de.write_rows(model, "item", [7], torch.full((1, 16), 0.5))
+        >>> de.read_rows(model, "item", [7])[0, :2]
+        tensor([0.5000, 0.5000])
     """
-    with _checking(model, table, "write_rows") as target:
+    with _open_table(model, table, "write_rows") as target:
         if not isinstance(target, TrainableRows):
             raise InputError(
                 f"table {table!r} is quantised; write to the trained model and quantise it again"
@@ -65,15 +98,28 @@ def write_rows(model: nn.Module, table: str, ids: Ids, rows: Rows) -> None:
 
 
 def iter_rows(source: nn.Module | PathOrUrl, table: str) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields every row once, as int64 ids and float32 rows on the CPU, in chunks of bounded size.
+    """Iterates over all rows of a table, in chunks of up to 32 MiB. Each row comes once, in any order.
 
-    `source` is a checkpoint's path or URL, which one process can read alone; or a model, for which every rank
-    calls this and gets every chunk.
+    Args:
+        source: A checkpoint's path or URL, which one process can read alone. Or any model; every rank then
+            makes the call, gets every chunk, and must take the same number of chunks.
+        table: The table's name.
+
+    Returns:
+        An iterator of int64 ids `[n]` and float32 rows `[n, embedding_dim]`, on the CPU.
+
+    Raises:
+        InputError: The model has no such table.
+        CheckpointError: The checkpoint is damaged, or has no such table.
+
+    Example:
+        >>> sum(len(ids) for ids, rows in de.iter_rows(model, "item"))
+        1000
     """
     if isinstance(source, str | os.PathLike | UPath):
         found = CheckpointReader(source).held_rows(table)
     else:
-        with _checking(source, table, "iter_rows") as held:
+        with _open_table(source, table, "iter_rows") as held:
             if isinstance(held, TrainableRows) and held.sharded:
                 held.sharded.check_whole()
         found = held.chunks()
@@ -84,14 +130,34 @@ def iter_rows(source: nn.Module | PathOrUrl, table: str) -> Iterator[tuple[Tenso
 def top_k(
     model: nn.Module, table: str, queries: Rows, k: int, *, exclude: JaggedTensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The rows with the largest inner products with each query: float32 scores and int64 ids, both
-    `[len(queries), k]` and on the table's device. The best comes first, and of equal scores the lower id.
+    """Finds the rows with the largest inner products with each query. The search is exact.
 
-    `exclude` holds a bag of ids to leave out for each query. Where fewer than `k` rows are left, the rest
-    have the score `-inf` and the id -1. Every rank calls it, with queries of its own.
+    Every rank calls it, with its own queries and `k`, or with no queries. Scores are summed in float64, so
+    equal rows tie, and neither the plan, autocast nor TF32 changes the order.
+
+    Args:
+        model: A sharded, unsharded or quantised model.
+        table: The name of a fixed or dynamic table.
+        queries: `[queries, embedding_dim]`.
+        k: How many rows to find for each query.
+        exclude: A bag of ids to leave out for each query.
+
+    Returns:
+        Float32 scores and int64 ids, both `[queries, k]`, on the table's device and with no gradient. The
+        best comes first, and of equal scores the lower id. Where fewer than `k` rows are left, the rest have
+        the score `-inf` and the id -1.
+
+    Raises:
+        InputError: On every rank, for a query or a row that is not finite, a wrong shape, or an excluded id
+            outside a fixed table.
+
+    Example:
+        >>> de.write_rows(model, "item", [7, 42], torch.tensor([[1.0], [2.0]]).expand(2, 16))
+        >>> de.top_k(model, "item", torch.ones(1, 16), k=2)
+        (tensor([[32., 16.]]), tensor([[42,  7]]))
     """
     with calling(model):
-        with _checking(model, table, "top_k") as source:
+        with _open_table(model, table, "top_k") as source:
             if isinstance(source, TrainableRows) and source.sharded:
                 source.sharded.check_whole()
             if isinstance(k, bool) or not isinstance(k, int | np.integer) or not 0 <= k < 2**31:
@@ -103,8 +169,11 @@ def top_k(
 
 
 @contextmanager
-def _checking(model: nn.Module, table: str, call: str) -> Iterator[TrainableRows | PackedRows]:
-    """Finds the table. If that or the block fails on any rank, it fails on all."""
+def _open_table(model: nn.Module, table: str, call: str) -> Iterator[TrainableRows | PackedRows]:
+    """Yields access to a table's rows, after checking that all ranks make the same `call` on it.
+
+    If that, or the block, raises on any rank, it raises on all.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"{call} was given a {type(model).__name__}, expected a torch.nn.Module")
     ranks = ranks_of(model)
@@ -112,7 +181,7 @@ def _checking(model: nn.Module, table: str, call: str) -> Iterator[TrainableRows
     for rank, other in enumerate(calls):
         if other != calls[0]:
             raise InputError(f"rank 0 calls {calls[0]}, but rank {rank} calls {other}")
-    config, holder = _find(model, table)
+    config, holder = _find_table(model, table)
     if isinstance(holder, QuantizedCollection):
         yield PackedRows(holder, config)
         return
@@ -120,10 +189,10 @@ def _checking(model: nn.Module, table: str, call: str) -> Iterator[TrainableRows
         yield TrainableRows(config, holder, ranks)
 
 
-def _find(model: nn.Module, table: str) -> tuple[TableConfig, Any]:
-    """The table's config, and its module or its quantised collection."""
+def _find_table(model: nn.Module, table: str) -> tuple[TableConfig, nn.Module]:
+    """Returns a table's config, with its module or else the quantised collection that holds it."""
     names: dict[str, None] = {}
-    found: dict[int, tuple[TableConfig, Any]] = {}
+    found: dict[int, tuple[TableConfig, nn.Module]] = {}
     for collection in find_collections(model).values():
         for config in collection.configs:
             names[config.name] = None
@@ -143,7 +212,8 @@ def _find(model: nn.Module, table: str) -> tuple[TableConfig, Any]:
     return next(iter(found.values()))
 
 
-def _as_tensor(table: str, name: str, values: Any) -> Tensor:
+def _as_tensor(table: str, name: str, values: Ids | Rows) -> Tensor:
+    """Converts the argument called `name` to a plain tensor, or raises `InputError`."""
     if not isinstance(values, Tensor):
         try:
             values = torch.from_numpy(np.require(values, requirements=["C", "W"]))
@@ -155,6 +225,7 @@ def _as_tensor(table: str, name: str, values: Any) -> Tensor:
 
 
 def _checked_ids(config: TableConfig, ids: Ids) -> Tensor:
+    """Returns the ids as int64 on the CPU, or raises `InputError` if they do not suit the table."""
     name, given = config.name, _as_tensor(config.name, "ids", ids)
     integers = not (given.is_floating_point() or given.is_complex() or given.dtype == torch.bool)
     if given.dim() != 1 or (len(given) and not integers):
@@ -173,6 +244,9 @@ def _checked_ids(config: TableConfig, ids: Ids) -> Tensor:
 
 
 def _checked_rows(target: TrainableRows, count: int, rows: Rows) -> Tensor:
+    """Returns `rows` as a tensor, or raises `InputError` unless they are `count` rows that the table can
+    hold.
+    """
     name, shape = target.config.name, (count, target.config.embedding_dim)
     given = _as_tensor(name, "rows", rows)
     if not count and given.shape == (0,):  # an empty list
@@ -192,6 +266,7 @@ def _checked_rows(target: TrainableRows, count: int, rows: Rows) -> Tensor:
 
 
 def _checked_queries(config: TableConfig, queries: Rows) -> Tensor:
+    """Returns the queries as float32, or raises `InputError` unless they are finite and fit the table."""
     name, width = config.name, config.embedding_dim
     given = _as_tensor(name, "queries", queries)
     if given.shape == (0,):  # an empty list
@@ -208,7 +283,7 @@ def _checked_queries(config: TableConfig, queries: Rows) -> Tensor:
 
 
 def _excluded_pairs(config: TableConfig, exclude: JaggedTensor | None, queries: int) -> Tensor:
-    """[pairs, 2]: a query's number, and an id."""
+    """Converts `exclude` to `[pairs, 2]`, each a query's number and an id, after checking it."""
     if exclude is None:
         return torch.empty(0, 2, dtype=torch.int64, device="cpu")
     if not hasattr(exclude, "to_padded_dense"):  # TorchRec's will do too

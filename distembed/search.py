@@ -1,8 +1,7 @@
-"""The search behind `top_k`: each query's largest inner products, among rows that come in chunks.
+"""The exact search behind `top_k`, over rows that arrive in chunks on several ranks.
 
-A float32 product of matrices rounds a pair's score differently from one shape to the next, so it only picks
-candidates. Those are scored again in float64. Equal rows then tie wherever they lie, and no plan changes
-the result.
+A float32 matrix product rounds a score differently from one shape to the next, so it only picks candidates,
+which are then scored in float64. Equal rows thus tie wherever they lie, and no plan changes the result.
 """
 
 import math
@@ -20,20 +19,21 @@ from distembed_kernels.memory import upload
 from distembed_kernels.registry import backend
 
 QUERIES_PER_TILE = 512
-FEW_QUERIES = 6  # for which a CPU sums every score in float64 sooner than it picks candidates
+FEW_QUERIES = 6  # up to this many, a CPU is faster with every score in float64 than with candidates
 CPU_TILE, ACCELERATOR_TILE = 2**19, 2**25  # scores at a time; an accelerator's host waits for each tile
 
 Chunk = tuple[Tensor, Tensor]  # ids, and their rows
 
 
 class Matches(NamedTuple):
-    """Pairs of a query and an id."""
+    """Pairs of a query and an id, with their scores."""
 
     queries: Tensor  # [pairs] the query's number
     ids: Tensor  # [pairs]
     scores: Tensor  # [pairs]
 
     def at(self, index: Tensor) -> "Matches":
+        """Returns the pairs that an index or a mask selects."""
         return Matches(*(each[index] for each in self))
 
 
@@ -45,7 +45,11 @@ def search(
     k: int,
     excluded: Tensor,  # [pairs, 2]: a query's number, ascending, and an id
 ) -> tuple[Tensor, Tensor]:
-    """A collective. The ranks have as many `rounds` as each other, and between them see each row once."""
+    """Returns the `k` best scores and ids, both `[queries, k]`, for this rank's queries. A collective.
+
+    Every rank scores all ranks' queries against its own rows, and sends the best to each query's rank. All
+    ranks must have the same number of `rounds`, and between them see each row once.
+    """
     call = f"top_k of table {table!r}"
     counts = ranks.all_gather_number(len(queries), call).tolist()
     largest_k = int(ranks.all_gather_number(k, call).max())
@@ -54,14 +58,16 @@ def search(
     numbers = ranks.all_gather(excluded[:, 0] + first, call)
     excluded_ids = ranks.all_gather(excluded[:, 1].contiguous(), call)
 
-    searches: list[_Search | _HeapSearch] = []
+    searches: list[_SortingSearch | _HeapSearch] = []
     on_host = queries.is_cpu and backend(queries.device) == "numba"
     for start in range(0, len(every_query) if largest_k else 0, QUERIES_PER_TILE):
         stop = start + QUERIES_PER_TILE
         here = (numbers >= start) & (numbers < stop)
         exclusions = _Exclusions(numbers[here] - start, excluded_ids[here])
         searches.append(
-            (_HeapSearch if on_host else _Search)(every_query[start:stop], start, largest_k, exclusions)
+            (_HeapSearch if on_host else _SortingSearch)(
+                every_query[start:stop], start, largest_k, exclusions
+            )
         )
     exactly = on_host and len(every_query) <= FEW_QUERIES
     for chunks in rounds:
@@ -71,28 +77,31 @@ def search(
                     for each in searches:
                         each.add(tile)
 
-    found = _joined([_no_matches(queries.device), *(each.result() for each in searches)])
+    found = _concatenated([_no_matches(queries.device), *(each.result() for each in searches)])
     by_query = found.queries.bincount(minlength=len(every_query)).cpu()
     send = [int(each.sum()) for each in by_query.split(counts)]
     ones = [1] * ranks.size
     receive = ranks.all_to_all(upload(send, queries.device), ones, ones, call).tolist()
     mine = Matches(*(ranks.all_to_all(each, send, receive, call) for each in found))
-    best, places = _best(mine, k)
+    best, standings = _top_per_query(mine, k)
     scores = queries.new_full((len(queries), k), -torch.inf)
     ids = torch.full_like(scores, -1, dtype=torch.int64)
-    scores[best.queries - first, places], ids[best.queries - first, places] = best.scores, best.ids
+    scores[best.queries - first, standings], ids[best.queries - first, standings] = best.scores, best.ids
     return scores, ids
 
 
 class _Tile:
-    """Ids and their rows as float32. If `exactly`, every score is to be summed in float64 at once."""
+    """As many rows as are scored at once, in float32, with their ids.
+
+    With `exactly`, every score is computed in float64 straight away, and no candidates are picked first.
+    """
 
     def __init__(self, table: str, ids: Tensor, rows: Tensor, exactly: bool) -> None:
         self._table, self.ids, self.rows, self.exactly = table, ids, rows.float(), exactly
 
     @cached_property
     def magnitude(self) -> float:
-        """The largest in the rows. Raises unless they are finite."""
+        """The largest absolute value in the rows. Raises `InputError` if one is not finite."""
         magnitude = float(torch.stack(self.rows.aminmax()).abs().max())
         if not math.isfinite(magnitude):
             bad = int(self.ids[~self.rows.isfinite().all(1)][0])
@@ -103,6 +112,7 @@ class _Tile:
 
 
 def _tiles(table: str, ids: Tensor, rows: Tensor, queries: int, exactly: bool) -> Iterator[_Tile]:
+    """Cuts a chunk into tiles whose scores fit a fixed budget of memory."""
     budget = CPU_TILE if rows.is_cpu else ACCELERATOR_TILE
     read_once = exactly and rows.dtype == torch.float32 and rows.is_contiguous()  # so need not fit the cache
     step = max(1, budget // max(min(queries, QUERIES_PER_TILE), 1 if read_once else rows.shape[1]))
@@ -111,7 +121,7 @@ def _tiles(table: str, ids: Tensor, rows: Tensor, queries: int, exactly: bool) -
 
 
 class _RoughScores:
-    """Float32 products of some queries, with a bound on their rounding errors."""
+    """Computes float32 scores of some queries, with a bound on their rounding errors."""
 
     def __init__(self, queries: Tensor) -> None:
         self._queries = queries
@@ -119,11 +129,12 @@ class _RoughScores:
         self._largest_sum, self._error = float(self._sums.max()), _relative_error(queries)
 
     def check(self, tile: _Tile) -> None:
+        """Raises `InputError` if a row of the tile is not finite, or a score could overflow float32."""
         if self._largest_sum * tile.magnitude > torch.finfo(torch.float32).max:
             raise InputError("top_k: the queries and rows are so large that a score could overflow float32")
 
     def of(self, tile: _Tile) -> tuple[Tensor, Tensor]:
-        """The scores [queries, rows], and each query's error."""
+        """Returns the scores `[queries, rows]`, and a bound `[queries]` on their errors."""
         self.check(tile)
         rough = tile.rows.new_empty(len(self._queries), len(tile.rows))
         torch.mm(self._queries, tile.rows.T, out=rough)  # autocast leaves a call with `out` alone
@@ -131,18 +142,21 @@ class _RoughScores:
 
 
 class _Exclusions:
+    """The set of (query, id) pairs to leave out, for one group of queries."""
+
     def __init__(self, queries: Tensor, ids: Tensor) -> None:
         self._ids, positions = ids.unique(return_inverse=True)
         self._pairs = (positions * QUERIES_PER_TILE + queries).unique()
         self.counts = (self._pairs % QUERIES_PER_TILE).bincount(minlength=QUERIES_PER_TILE)
 
     def by_query(self) -> tuple[np.ndarray, np.ndarray]:
-        """Offsets, and each query's ids in ascending order. On the CPU only."""
+        """Returns the excluded ids as bags: offsets by query, and the ascending ids. For the CPU only."""
         order = (self._pairs % QUERIES_PER_TILE).argsort(stable=True)
         ids = self._ids[self._pairs[order] // QUERIES_PER_TILE]
         return np.pad(self.counts.cumsum(0).numpy(), (1, 0)), ids.numpy()
 
     def remove_from(self, matches: Matches) -> Matches:
+        """Returns the matches that are not excluded."""
         if not len(self._ids):
             return matches
         positions, listed = _find_sorted(self._ids, matches.ids)
@@ -151,13 +165,13 @@ class _Exclusions:
 
 
 def _find_sorted(ascending: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """Each one's position, and whether it is there."""
+    """Returns the position of each wanted value in `ascending`, and whether it is really there."""
     positions = torch.searchsorted(ascending, wanted).clamp_(max=len(ascending) - 1)
     return positions, ascending[positions] == wanted
 
 
 class _HeapSearch:
-    """`_Search` on a CPU, where a kernel keeps a heap for each query in place of sorting."""
+    """The `k` best matches so far of a group of queries, on a CPU: a kernel keeps a heap for each query."""
 
     def __init__(self, queries: Tensor, first: int, k: int, exclusions: _Exclusions) -> None:
         self._queries, self._first, self._k = queries.double().contiguous(), first, k
@@ -166,6 +180,7 @@ class _HeapSearch:
         self._ids, self._sizes = np.empty((len(queries), 0), np.int64), np.zeros(len(queries), np.int64)
 
     def add(self, tile: _Tile) -> None:
+        """Scores a tile, and offers its rows to the heaps."""
         from distembed_kernels.host.top_k import exact_scores, offer
 
         rows, errors = tile.rows.contiguous(), None
@@ -180,20 +195,24 @@ class _HeapSearch:
         offer(heaps, scores, errors, self._queries, rows, tile.ids.contiguous(), self._excluded)
 
     def _make_room(self, rows: int) -> None:
-        """The heaps grow with the rows, since `k` may be far larger than this rank's share."""
+        """Grows the heaps for `rows` more rows. They start small, as `k` may exceed this rank's rows."""
         self._rows_seen += rows
         if self._scores.shape[1] < min(self._k, self._rows_seen):
             more = (0, 0), (0, min(self._k, 2 * self._rows_seen) - self._scores.shape[1])
             self._scores, self._ids = np.pad(self._scores, more), np.pad(self._ids, more)
 
     def result(self) -> Matches:
+        """Returns each query's best matches, grouped by query."""
         held = np.arange(self._scores.shape[1]) < self._sizes[:, None]
         fields = held.nonzero()[0] + self._first, self._ids[held], self._scores[held]
         return Matches(*map(torch.from_numpy, fields))
 
 
-class _Search:
-    """The best matches so far of some queries, which are numbered from `first`."""
+class _SortingSearch:
+    """The `k` best matches so far of a group of queries, on any device, kept by sorting now and then.
+
+    `first` is the number of the group's first query among all.
+    """
 
     def __init__(self, queries: Tensor, first: int, k: int, exclusions: _Exclusions) -> None:
         self._queries, self._first, self._k, self._exclusions = queries, first, k, exclusions
@@ -204,6 +223,7 @@ class _Search:
         self._last_id = torch.zeros_like(self._last_score, dtype=torch.int64)
 
     def add(self, tile: _Tile) -> None:
+        """Scores a tile, and keeps the pairs that beat their query's present k-th match."""
         ids, rows = tile.ids, tile.rows
         queries, positions = self._candidates(ids, *self._rough.of(tile))
         if not len(queries):
@@ -217,54 +237,58 @@ class _Search:
             self._sort()
 
     def result(self) -> Matches:
+        """Returns each query's best matches, grouped by query."""
         best = self._sort()
         return best._replace(queries=best.queries + self._first)
 
     def _candidates(self, ids: Tensor, rough: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
-        """The queries and rows of the pairs that may beat a k-th match, given each query's `error`."""
-        bar, top = self._last_score - error, rough.amax(1)
-        live = ((top > bar) | ((top == bar) & (ids.min() < self._last_id))).nonzero()[:, 0]
-        rough, bar = rough.index_select(0, live), bar[live]
-        passed = rough >= bar[:, None]
-        if passed.count_nonzero() > 2 * self._k * len(live):  # too many, so let the tile set a bar too
+        """Returns the query and row numbers of the pairs that, within `error`, may beat a k-th match."""
+        threshold, top = self._last_score - error, rough.amax(1)
+        live = ((top > threshold) | ((top == threshold) & (ids.min() < self._last_id))).nonzero()[:, 0]
+        rough, threshold = rough.index_select(0, live), threshold[live]
+        passed = rough >= threshold[:, None]
+        if passed.count_nonzero() > 2 * self._k * len(live):  # too many; use the tile's own k-th too
             needed = self._exclusions.counts[live] + self._k
             tops = rough.topk(min(int(needed.max()), len(ids))).values
-            own_bar = tops.gather(1, needed.clamp(max=len(ids))[:, None] - 1)
-            passed &= rough >= own_bar - 2 * error[live, None]
+            tile_threshold = tops.gather(1, needed.clamp(max=len(ids))[:, None] - 1)
+            passed &= rough >= tile_threshold - 2 * error[live, None]
         queries, positions = passed.nonzero().unbind(1)
         return live[queries], positions
 
     def _exact_scores(self, queries: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        """Scores pairs of a query and a row in float64, and rounds the results to float32."""
         if len(queries) * rows.shape[1] > len(self._queries) * len(rows):  # the whole tile is less work
             return (self._queries.double() @ rows.double().T)[queries, positions].float()
         pairs = self._queries.index_select(0, queries).double().mul_(rows.index_select(0, positions))
         return pairs.sum(1).float()
 
     def _sort(self) -> Matches:
-        best, places = _best(_joined(self._found), self._k)
+        """Cuts the matches down to each query's best `k`, updates the match to beat, and returns them."""
+        best, standings = _top_per_query(_concatenated(self._found), self._k)
         self._found, self._unsorted = [best], 0
-        last = best.at(places == self._k - 1)
+        last = best.at(standings == self._k - 1)
         self._last_score[last.queries], self._last_id[last.queries] = last.scores, last.ids
         return best
 
 
 def _relative_error(queries: Tensor) -> float:
-    """Bounds the error of a float32 inner product, over the sum of its terms' magnitudes."""
+    """Returns a bound on a float32 inner product's error, relative to the sum of its terms' magnitudes."""
     settings = torch.backends.mkldnn if queries.is_cpu else torch.backends.cuda
     inputs = 0 if settings.matmul.fp32_precision in ("none", "ieee") else 2**-6  # TF32 or bfloat16
     return inputs + (queries.shape[1] + 2) * 2**-23
 
 
-def _best(matches: Matches, k: int) -> tuple[Matches, Tensor]:
-    """Each query's first `k`, by query and then best first; and each one's place among its query's."""
+def _top_per_query(matches: Matches, k: int) -> tuple[Matches, Tensor]:
+    """Returns each query's `k` best matches, by query and then best first, and the rank of each from 0."""
     order = matches.ids.argsort(stable=True)
     order = order[matches.scores[order].argsort(descending=True, stable=True)]
     queries, by_query = matches.queries[order].sort(stable=True)
-    places = torch.arange(len(order), device=order.device) - torch.searchsorted(queries, queries)
-    return matches.at(order[by_query[places < k]]), places[places < k]
+    standings = torch.arange(len(order), device=order.device) - torch.searchsorted(queries, queries)
+    return matches.at(order[by_query[standings < k]]), standings[standings < k]
 
 
-def _joined(parts: list[Matches]) -> Matches:
+def _concatenated(parts: list[Matches]) -> Matches:
+    """Concatenates lists of matches."""
     return Matches(*(torch.cat(each) for each in zip(*parts, strict=True)))
 
 

@@ -1,11 +1,15 @@
 """Checkpoints that load under any plan, world size and storage tier.
 
-A `snapshot` cuts the `model_state` and `optimizer_state` into pieces, and `rank_state` finds what differs
-between the ranks. `saving` writes the pieces as `data_files`, and publishes them with a `manifest`, through
-`commit` on a disk or `store_commit` in an object store. With `since=`, `increments` picks the changed rows.
+A checkpoint is a JSON manifest and a folder of safetensors files. The manifest calls each saved tensor an
+*array*. An array has *parts* (`weight`, and a table's optimizer moments `first` and `second`), and is stored
+as rectangular *pieces*. A *box* is such a rectangle: one `range` for each dimension.
 
-`loading` goes the other way, through the `reader` and its `file_reading`, `matching`, `resizing`,
-`table_loading` and `optimizer_loading`. `changes` compares two checkpoints, for a server.
+To save, `saving` has `snapshot` cut this rank's state into pieces and `data_files` write them. One rank then
+publishes the `manifest`, through `disk_commit` or `store_commit`. With `since=`, `increments` picks the rows.
+
+To load, `loading` checks the checkpoint through the `reader`, and then `table_loading` fills the tables.
+
+Both directions use `model_state`, `optimizer_state` and `rank_state`. `changes` compares two checkpoints.
 """
 
 from distembed.checkpoint.changes import save_changes

@@ -20,6 +20,8 @@ FORMAT, VERSION = "distembed changes", 1
 
 
 class TableChanges(NamedTuple):
+    """The rows of one table that are new, changed or gone in the later checkpoint."""
+
     rows: int  # in the later checkpoint; a dynamic table's capacity
     ids: Tensor  # [changed] ascending
     weight: Tensor  # [changed, columns]
@@ -27,6 +29,8 @@ class TableChanges(NamedTuple):
 
 
 class Changes(NamedTuple):
+    """The contents of a file of changes."""
+
     since: str  # each checkpoint is known by the name of its data folder
     checkpoint: str
     paths: list[str]  # where the two were, for messages
@@ -35,28 +39,36 @@ class Changes(NamedTuple):
 
 
 def save_changes(path: PathOrUrl, checkpoint: PathOrUrl, *, since: PathOrUrl) -> None:
-    """Writes one file for `apply_changes`: the rows that differ between two checkpoints, and the later one's
-    dense weights. It needs one process and no model.
+    """Writes the differences between two checkpoints to one file, for `apply_changes`.
+
+    The file has the rows that differ, the ids that have left dynamic tables, and all the later dense weights.
+    One process writes it, without a model. It reads both checkpoints in chunks, and holds the changed rows in
+    memory.
 
     Args:
-        path: The file to write, as a path or URL. One that is there is replaced whole.
+        path: The file to write, as a path or URL. An existing file is replaced atomically.
         checkpoint: The later checkpoint.
-        since: The earlier checkpoint, which the served copy holds.
+        since: The earlier checkpoint, which the served copy holds. The later one need not have been saved
+            with `since=`.
 
     Raises:
         CheckpointError: A checkpoint is missing or damaged, their tables differ in more than their rows, or
             the file cannot be written.
 
     Example:
-        >>> distembed.save_changes("tuesday.changes", "tuesday", since="monday")
+        >>> de.save("monday", model)
+        >>> de.write_rows(model, "item", [7], torch.ones(1, 16))
+        >>> de.save("tuesday", model)
+        >>> de.save_changes("tuesday.changes", "tuesday", since="monday")
     """
-    target = data_files.located(path)
+    target = data_files.locate_checkpoint(path)
     before, after = CheckpointReader(since), CheckpointReader(checkpoint)
     _check_comparable(before, after)
     tensors: dict[str, Tensor] = {}
     dtypes: dict[str, str] = {}
 
     def store(name: str, tensor: Tensor) -> str:
+        """Adds a tensor to the file under a unique name, and returns that name."""
         while name in tensors:
             name += "'"
         tensors[name], dtypes[name] = tensor, str(tensor.dtype)
@@ -66,7 +78,7 @@ def save_changes(path: PathOrUrl, checkpoint: PathOrUrl, *, since: PathOrUrl) ->
         compare = _dynamic_changes if array.dynamic else _fixed_changes
         for part, tensor in zip(TableChanges._fields[1:], compare(before, after, name), strict=True):
             store(f"tables/{name}/{part}", tensor)
-    described = {
+    description = {
         "since": before.manifest.folder.name,
         "checkpoint": after.manifest.folder.name,
         "paths": [before.path.name, after.path.name],
@@ -76,7 +88,7 @@ def save_changes(path: PathOrUrl, checkpoint: PathOrUrl, *, since: PathOrUrl) ->
         },
         "dtypes": dtypes,
     }
-    metadata = {"format": FORMAT, "version": str(VERSION), "changes": json.dumps(described)}
+    metadata = {"format": FORMAT, "version": str(VERSION), "changes": json.dumps(description)}
     metadata["crc32"] = _checksum(metadata["changes"], tensors)
     try:
         with replacing(target) as file:
@@ -86,6 +98,8 @@ def save_changes(path: PathOrUrl, checkpoint: PathOrUrl, *, since: PathOrUrl) ->
 
 
 def _check_comparable(before: CheckpointReader, after: CheckpointReader) -> None:
+    """Raises unless both checkpoints have the same tables, with only their rows changed or added to."""
+
     def describe(array: Array | None) -> str:
         if array is None:
             return "missing"
@@ -106,6 +120,7 @@ def _check_comparable(before: CheckpointReader, after: CheckpointReader) -> None
 
 
 def _fixed_changes(before: CheckpointReader, after: CheckpointReader, table: str) -> tuple[Tensor, ...]:
+    """Compares a fixed table row by row. Returns the `ids`, `weight` and `removed` of `TableChanges`."""
     array, old_rows = after.table(table), before.table(table).shape[0]
     ids, weights = [_no_ids()], [after.rows(table, 0, 0)]
     for run in chunks(range(array.shape[0]), array.shape[1]):
@@ -119,22 +134,25 @@ def _fixed_changes(before: CheckpointReader, after: CheckpointReader, table: str
 
 
 def _dynamic_changes(before: CheckpointReader, after: CheckpointReader, table: str) -> tuple[Tensor, ...]:
-    """An id may be in another row now, as after a change of capacity."""
+    """Compares a dynamic table id by id, since an id may have moved to another row.
+
+    Returns the `ids`, `weight` and `removed` of `TableChanges`.
+    """
     old, new = before.table(table), after.table(table)
     old_ids, old_rows = torch.cat([_no_ids().view(2, 0), *map(torch.stack, before.held_ids(old))], 1)
     old_ids, order = old_ids.sort()
     old_rows, stays = old_rows[order], torch.zeros_like(old_ids, dtype=torch.bool)
     ids, weights = [_no_ids()], [torch.empty(0, new.shape[1], dtype=new.dtype, device="cpu")]
-    for some, rows in after.held_rows(table):
-        low, high = (torch.searchsorted(old_ids, some, right=right) for right in (False, True))
+    for new_ids, rows in after.held_rows(table):
+        low, high = (torch.searchsorted(old_ids, new_ids, right=right) for right in (False, True))
         changed = high == low
-        places, order = old_rows[low[~changed]].sort()
+        saved_rows, order = old_rows[low[~changed]].sort()
         known = (~changed).nonzero()[order, 0]
         stays[low[known]] = True
         if len(known):
-            box = range(int(places[0]), int(places[-1]) + 1), range(old.shape[1])
-            changed[known] = rows_that_differ(before.read(old, box, rows=places), rows[known])
-        ids.append(some[changed])
+            box = range(int(saved_rows[0]), int(saved_rows[-1]) + 1), range(old.shape[1])
+            changed[known] = rows_that_differ(before.read(old, box, rows=saved_rows), rows[known])
+        ids.append(new_ids[changed])
         weights.append(rows[changed])
     ascending, order = torch.cat(ids).sort()
     return ascending, torch.cat(weights)[order], old_ids[~stays]
@@ -144,18 +162,22 @@ def _no_ids() -> Tensor:
     return torch.empty(0, dtype=torch.int64, device="cpu")
 
 
-def _checksum(described: str, tensors: Mapping[str, Tensor]) -> str:
-    crc = crc32(described.encode())
+def _checksum(description: str, tensors: Mapping[str, Tensor]) -> str:
+    """Returns the CRC-32 of the JSON description and of every tensor's name, dtype, shape and bytes."""
+    crc = crc32(description.encode())
     for name, tensor in sorted(tensors.items()):
-        crc = crc32(json.dumps([name, data_files.stored_as(tensor.dtype, tensor.shape)]).encode(), crc)
+        crc = crc32(
+            json.dumps([name, data_files.stored_dtype_and_shape(tensor.dtype, tensor.shape)]).encode(), crc
+        )
         crc = crc32(as_bytes(tensor).numpy().data, crc)
     return str(crc)
 
 
 def read_changes(path: PathOrUrl) -> Changes:
+    """Reads a file that `save_changes` wrote. Raises `CheckpointError` if it is missing or damaged."""
     from safetensors import SafetensorError, safe_open
 
-    source, expected = data_files.located(path), "expected a file that distembed.save_changes wrote"
+    source, expected = data_files.locate_checkpoint(path), "expected a file that distembed.save_changes wrote"
     if source.is_dir():
         raise CheckpointError(f"{path} is a folder, {expected}")
     try:
@@ -180,13 +202,15 @@ def read_changes(path: PathOrUrl) -> Changes:
         raise CheckpointError(f"{path} is damaged, or is no file of changes: {error}") from error
 
 
-def _parse(described: dict[str, Json], tensors: dict[str, Tensor]) -> Changes:
+def _parse(description: dict[str, Json], tensors: dict[str, Tensor]) -> Changes:
+    """Builds `Changes` from the file's JSON description and its tensors."""
+
     def fetch(name: str) -> Tensor:
-        return data_files.from_stored(tensors[name], manifest.DTYPES[described["dtypes"][name]])
+        return data_files.from_stored(tensors[name], manifest.DTYPES[description["dtypes"][name]])
 
     tables = {
         name: TableChanges(int(rows), *(fetch(f"tables/{name}/{part}") for part in TableChanges._fields[1:]))
-        for name, rows in described["tables"].items()
+        for name, rows in description["tables"].items()
     }
-    dense = {key: manifest.decode_value(node, fetch) for key, node in described["dense"].items()}
-    return Changes(described["since"], described["checkpoint"], described["paths"], tables, dense)
+    dense = {key: manifest.decode_value(node, fetch) for key, node in description["dense"].items()}
+    return Changes(description["since"], description["checkpoint"], description["paths"], tables, dense)

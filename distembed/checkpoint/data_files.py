@@ -1,15 +1,18 @@
-"""Writes the data files: safetensors of bounded size, each with a checksum."""
+"""Writes, checks and reads a checkpoint's data files: safetensors of bounded size, each with a checksum."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache, partial
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from upath import UPath
 from zlib_ng.zlib_ng import crc32
 
 from distembed.checkpoint.manifest import Box, Json, Piece, Receipt, data_file
@@ -17,13 +20,14 @@ from distembed.comm.ranks import as_bytes
 from distembed.errors import CheckpointError
 from distembed.files import Location, PathOrUrl, locate, store_errors, write_bytes
 from distembed.table import transfer
+from distembed_kernels.memory import allocate
 
 T = TypeVar("T")
 
 _THREADS = 4
-_SMALL_FILE = 2**14  # bytes
+_SMALL_FILE_BYTES = 2**14
 # Any other dtype is stored as its bytes, along one more axis.
-CODES = {
+_SAFETENSORS_DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -36,36 +40,50 @@ CODES = {
     torch.bool: "BOOL",
 }
 
+_DTYPES = {code: dtype for dtype, code in _SAFETENSORS_DTYPES.items()}
+_REQUEST_BYTES = 8 * 2**20
+_BLOCK_BYTES, _CACHED_BLOCKS = 2**20, 32
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
 
 class PieceData(NamedTuple):
     """The values of one rectangle of an array, ready to be written."""
 
     array: str
     box: Box
-    tensors: dict[str, Tensor]  # by part, with `rows` if only some are stored
+    tensors: dict[str, Tensor]  # by part; if only some rows are stored, `rows` has their numbers
     layer: int = 0
 
 
-def located(path: PathOrUrl) -> Location:
-    """`locate`, with a URL that cannot be used as a `CheckpointError`."""
+def locate_checkpoint(path: PathOrUrl) -> Location:
+    """Returns `locate(path)`, but raises `CheckpointError` for a URL that cannot be used."""
     try:
         return locate(path)
     except (ImportError, ValueError) as error:
         raise CheckpointError(str(error)) from error
 
 
-def stored_as(dtype: torch.dtype, shape: Iterable[int]) -> tuple[str, list[int]]:
-    return (CODES[dtype], [*shape]) if dtype in CODES else ("U8", [*shape, dtype.itemsize])
+def stored_dtype_and_shape(dtype: torch.dtype, shape: Iterable[int]) -> tuple[str, list[int]]:
+    """Returns the safetensors dtype and shape under which such a tensor is stored."""
+    return (
+        (_SAFETENSORS_DTYPES[dtype], [*shape])
+        if dtype in _SAFETENSORS_DTYPES
+        else ("U8", [*shape, dtype.itemsize])
+    )
 
 
 def from_stored(values: Tensor, dtype: torch.dtype) -> Tensor:
-    return values if dtype in CODES else values.view(dtype).squeeze(-1)
+    """Returns a tensor that was read from a file, viewed in the dtype that it was saved with."""
+    return values if dtype in _SAFETENSORS_DTYPES else values.view(dtype).squeeze(-1)
 
 
-def on_threads(
+def map_on_threads(
     function: Callable[..., T], calls: Iterable[tuple[object, ...]], threads: int = _THREADS
 ) -> list[T]:
-    """Overlaps checksums with disk waits. Only a few `calls` are drawn ahead, since they hold rows."""
+    """Returns `[function(*arguments) for arguments in calls]`, computed on a few threads.
+
+    This overlaps checksums with disk waits. Only a few `calls` are drawn ahead, since they hold rows.
+    """
     futures: list[Future[T]] = []
     with ThreadPoolExecutor(threads, "distembed-files") as pool:
         for arguments in calls:
@@ -83,10 +101,11 @@ def on_threads(
 
 
 def write_pieces(folder: Location, rank: int, pieces: Iterable[PieceData]) -> Receipt:
-    """Packs small pieces together. Returns this rank's share of the manifest."""
+    """Writes this rank's pieces to data files in `folder`, and returns their entries for the manifest."""
     entries: list[dict[str, Json]] = []
 
     def packed() -> Iterator[tuple[Location, dict[str, Tensor]]]:
+        """Yields each file's path and tensors, with small pieces packed together."""
         names = (data_file(rank, number) for number in count())
         waiting: dict[str, Tensor] = {}
         size, file, in_tables = 0, next(names), False
@@ -94,7 +113,7 @@ def write_pieces(folder: Location, rank: int, pieces: Iterable[PieceData]) -> Re
             # A later save may link the tables' files, and should not keep the dense part alive with them.
             ends_dense = array.startswith("tables/") and not in_tables
             in_tables |= ends_dense
-            if size >= transfer.CHUNK_BYTES // 2 or (ends_dense and size >= _SMALL_FILE):
+            if size >= transfer.CHUNK_BYTES // 2 or (ends_dense and size >= _SMALL_FILE_BYTES):
                 yield folder / file, waiting
                 waiting, size, file = {}, 0, next(names)
             name = f"{array}@{','.join(str(axis.start) for axis in box)}"
@@ -105,18 +124,21 @@ def write_pieces(folder: Location, rank: int, pieces: Iterable[PieceData]) -> Re
         if waiting:
             yield folder / file, waiting
 
-    files = on_threads(
+    files = map_on_threads(
         lambda path, tensors: (path.name, write_durably(path, as_safetensors(tensors))), packed()
     )
     return {"files": dict(files), "pieces": entries}
 
 
 def as_safetensors(tensors: Mapping[str, Tensor], metadata: Json = None) -> list[bytes | memoryview]:
-    """A file's bytes. safetensors' own writer gives no checksum, and its `save` copies with the GIL held."""
+    """Returns the bytes of a safetensors file, as buffers that share the tensors' memory.
+
+    The library's own writer gives no checksum, and its `save` copies while it holds the GIL.
+    """
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # keeps each aligned
     header, end = {"__metadata__": metadata} if metadata else {}, 0
     for name, values in ordered:
-        code, shape = stored_as(values.dtype, values.shape)
+        code, shape = stored_dtype_and_shape(values.dtype, values.shape)
         header[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end + values.nbytes]}
         end += values.nbytes
     text = json.dumps(header).encode()
@@ -126,7 +148,7 @@ def as_safetensors(tensors: Mapping[str, Tensor], metadata: Json = None) -> list
 
 
 def write_durably(path: Location, buffers: Iterable[bytes | memoryview], mode: str = "xb") -> dict[str, Json]:
-    """Returns the file's entry in the manifest."""
+    """Writes a file and syncs it. Returns its size, checksum and stamp, for the manifest."""
     if not isinstance(path, Path):
         write_bytes(path, contents := b"".join(buffers))
         return {"bytes": len(contents), "crc32": crc32(contents), "stamp": size_and_stamp(path)[1]}
@@ -141,10 +163,146 @@ def write_durably(path: Location, buffers: Iterable[bytes | memoryview], mode: s
 
 
 def size_and_stamp(path: Location) -> tuple[int, str | None]:
-    """A write changes the stamp: on a disk it is the modification time, and in a store the ETag, if any."""
+    """Returns a file's size, and a stamp that changes when it is written to.
+
+    The stamp is the modification time on a disk. In a store it is the ETag, or None if there is none.
+    """
     if isinstance(path, Path):
         found = path.stat()
         return (found.st_size, str(found.st_mtime_ns)) if path.is_file() else (-1, None)
     with store_errors(path):
         info = path.fs.info(path.path)
     return info["size"], info.get("ETag") or info.get("etag")
+
+
+def check_file(path: Location, size: int, expected: int) -> None:
+    """Reads a whole file, and raises `CheckpointError` unless it has this size and checksum."""
+    crc = 0
+    try:
+        if (found := size_and_stamp(path)[0]) != size:
+            raise CheckpointError(f"{path} is damaged: it has {max(found, 0)} bytes, expected {size}")
+        for block in _read_blocks(path, size):
+            crc = crc32(block, crc)
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing") from None
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+    if crc != expected:
+        raise CheckpointError(f"{path} is damaged: its checksum is {crc:08x}, expected {expected:08x}")
+
+
+def _read_blocks(path: Location, size: int) -> Iterator[bytes | memoryview]:
+    """Yields a file's contents block by block. A block is valid only until the next one is read."""
+    if not isinstance(path, Path):
+        for start in range(0, size, _REQUEST_BYTES):
+            yield _download(path, start, min(start + _REQUEST_BYTES, size))
+        return
+    buffer = memoryview(bytearray(_BLOCK_BYTES))
+    with open(path, "rb", buffering=0) as file:
+        while filled := file.readinto(buffer):
+            yield buffer[:filled]
+
+
+def _download(path: UPath, start: int, stop: int) -> bytes:
+    """Returns bytes `start` to `stop` of an object in a store."""
+    with store_errors(path):
+        contents = path.fs.cat_file(path.path, start=start, end=stop)
+    if len(contents) != stop - start:
+        raise OSError(f"the store sent {len(contents)} bytes, expected {stop - start}")
+    return contents
+
+
+class DiskFiles:
+    """Reads tensors from the data files in a local folder. Only the last file used stays memory-mapped."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._last: tuple[str, Any] = "", None
+
+    def describe(self, file: str, tensor: str) -> tuple[str, list[int]]:
+        """Returns a tensor's safetensors dtype and shape."""
+        stored = self._open(file).get_slice(tensor)
+        return stored.get_dtype(), stored.get_shape()
+
+    def read(self, file: str, tensor: str, rows: slice | None = None) -> Tensor:
+        """Returns a tensor, or a slice of its rows."""
+        values = self._open(file).get_tensor(tensor)
+        return values if rows is None else values[rows]
+
+    def _open(self, file: str) -> Any:
+        """Returns the file's safetensors handle."""
+        from safetensors import safe_open
+
+        if self._last[0] != file:
+            self._last = file, safe_open(self._folder / file, "pt")
+        return self._last[1]
+
+
+class StoreFiles:
+    """`DiskFiles` for an object store. It downloads only the bytes that are asked for.
+
+    Small tensors and row numbers are read again for every chunk of rows, so they go through a cache.
+    """
+
+    def __init__(self, folder: UPath, sizes: dict[str, int]) -> None:
+        self._folder, self._sizes = folder, sizes
+        self._block = lru_cache(_CACHED_BLOCKS)(partial(_download_block, folder, sizes))
+        self._headers: dict[str, tuple[int, dict[str, Json]]] = {}
+
+    def describe(self, file: str, tensor: str) -> tuple[str, list[int]]:
+        """Returns a tensor's safetensors dtype and shape."""
+        entry = self._header_entry(file, tensor)[1]
+        return entry["dtype"], entry["shape"]
+
+    def read(self, file: str, tensor: str, rows: slice | None = None) -> Tensor:
+        """Downloads a tensor, or a slice of its rows."""
+        start, entry = self._header_entry(file, tensor)
+        dtype, shape = _DTYPES[entry["dtype"]], list(entry["shape"])
+        if rows is not None:
+            run = range(shape[0])[rows]
+            start += run.start * math.prod(shape[1:]) * dtype.itemsize
+            shape[0] = len(run)
+        values = allocate(tuple(shape), dtype, torch.device("cpu"))
+        out = as_bytes(values).numpy().data
+        if len(out) < _BLOCK_BYTES or tensor.endswith("/rows"):
+            out[:] = self._cached_bytes(file, start, start + len(out))
+            return values
+
+        def fill(at: int) -> None:
+            """Downloads one request's worth of the tensor, from its byte `at`."""
+            stop = min(at + _REQUEST_BYTES, len(out))
+            out[at:stop] = _download(self._folder / file, start + at, start + stop)
+
+        map_on_threads(fill, [(at,) for at in range(0, len(out), _REQUEST_BYTES)])
+        return values
+
+    def _cached_bytes(self, file: str, start: int, stop: int) -> bytes:
+        """Returns bytes `start` to `stop` of a file, through the cache of blocks."""
+        return b"".join(
+            memoryview(self._block(file, at))[max(start - at, 0) : stop - at]
+            for at in range(start - start % _BLOCK_BYTES, stop if stop > start else 0, _BLOCK_BYTES)
+        )
+
+    def _header_entry(self, file: str, tensor: str) -> tuple[int, dict[str, Json]]:
+        """Returns a tensor's offset in its file and its header entry, after checking both."""
+        size = self._sizes[file]
+        if file not in self._headers:
+            end = 8 + int.from_bytes(self._cached_bytes(file, 0, min(8, size)), "little")
+            if end > min(size, _MAX_HEADER_BYTES):
+                raise ValueError("its header is too long")
+            self._headers[file] = end, json.loads(self._cached_bytes(file, 8, end))
+        end, header = self._headers[file]
+        try:
+            entry = header[tensor]
+            start, stop = entry["data_offsets"]
+            counts = all(type(each) is int and each >= 0 for each in (start, stop, *entry["shape"]))
+            fits = counts and stop - start == math.prod(entry["shape"]) * _DTYPES[entry["dtype"]].itemsize
+        except (LookupError, TypeError):
+            fits = False
+        if not fits or end + stop > size:
+            raise ValueError(f"it does not hold the tensor {tensor}")
+        return end + start, entry
+
+
+def _download_block(folder: UPath, sizes: dict[str, int], file: str, start: int) -> bytes:
+    return _download(folder / file, start, min(start + _BLOCK_BYTES, sizes[file]))

@@ -1,8 +1,8 @@
-"""`load`: all ranks check everything, and only then does any of them change the model."""
+"""`load`: all ranks check the whole checkpoint against the model, and only then change the model."""
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from functools import partial
@@ -11,17 +11,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from distembed.checkpoint.data_files import located
+from distembed.checkpoint.data_files import locate_checkpoint
 from distembed.checkpoint.manifest import Array, Json
-from distembed.checkpoint.matching import Unmatched, find_unmatched, is_fixed
-from distembed.checkpoint.model_state import ModelState, check_model, failing_together
-from distembed.checkpoint.optimizer_loading import OptimizerLoader
-from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, unwrap
-from distembed.checkpoint.rank_state import OwnState
+from distembed.checkpoint.model_state import (
+    ModelState,
+    Unmatched,
+    check_model,
+    failing_together,
+    find_unmatched,
+    is_parameter_or_buffer,
+)
+from distembed.checkpoint.optimizer_state import OptimizerLoader, Stateful, check_optimizers, unwrap
+from distembed.checkpoint.rank_state import RankStatePicker
 from distembed.checkpoint.reader import CheckpointReader
-from distembed.checkpoint.resizing import moves
 from distembed.checkpoint.saving import finish_saves
-from distembed.checkpoint.table_loading import load_table
+from distembed.checkpoint.table_loading import load_table, resizing_moves
 from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError
 from distembed.files import PathOrUrl
@@ -31,7 +35,7 @@ from distembed.optim.optimizer import TableOptimizer
 from distembed.table import history
 from distembed.table.module import TableModule
 
-_NOT_STRICT = "pass strict=False to load the rest"
+_TRY_NOT_STRICT = "pass strict=False to load the rest"
 
 
 def load(
@@ -39,14 +43,18 @@ def load(
 ) -> Any:
     """Restores a model from a checkpoint that `save` wrote under any plan. Every rank calls it.
 
+    Only what is passed is restored: `load(path, model)` leaves every optimizer as it was. Saved settings,
+    such as the learning rate, replace those that an optimizer was built with. Nothing in the files is run.
+
     Args:
         path: The checkpoint's folder or fsspec URL.
-        model: The model, sharded or not, bare or wrapped.
-        *optimizers: Those of the saved optimizers, schedulers and other objects that should be restored.
-        resize: Lets a fixed table have more rows than the saved one, which get initial values and zero
-            state, and a dynamic table any capacity, where its rule picks among rows that do not fit.
-        strict: If False, tables and dense entries that only one side has, and dense entries of another
-            shape, stay as they were built, with their optimizer state. A warning names each.
+        model: The model, sharded or not, bare or under DDP, FSDP2 or `torch.compile`.
+        *optimizers: The saved optimizers, schedulers and other objects to restore.
+        resize: Lets a fixed table have more rows than the saved one; the further rows get initial values and
+            fresh optimizer state. Lets a dynamic table have any capacity; its eviction rule decides which
+            rows stay.
+        strict: If False, tables and dense entries that only one side has, and dense entries of another shape,
+            stay as they were built, with their optimizer state. A warning names each.
 
     Returns:
         The `extra` that was saved.
@@ -56,45 +64,47 @@ def load(
             changed then, unless the message says so.
 
     Example:
-        >>> step = distembed.load("s3://bucket/checkpoint", model, optimizer)["step"]
+        >>> de.save("checkpoint", model, optimizer, extra={"step": 100})
+        >>> de.load("checkpoint", model, optimizer)
+        {'step': 100}
     """
     check_model(model)
     ranks, doing = ranks_of(model), f"load {path}"
     with failing_together(ranks, doing):
-        source = located(path)
+        source = locate_checkpoint(path)
     finish_saves(ranks, source.resolve())
     with failing_together(ranks, doing):
         reader, model_state = CheckpointReader(source), ModelState(model)
         optimizers = tuple(unwrap(optimizers, keep=[each["class"] for each in reader.manifest.optimizers]))
         check_optimizers(optimizers, model_state)
-        own = OwnState(reader, model_state, ranks, strict)
-        nodes = {name: own.dense(name) for name in model_state.dense if name in reader.manifest.dense}
+        rank_state = RankStatePicker(reader, model_state, ranks, strict)
+        nodes = {name: rank_state.dense(name) for name in model_state.dense if name in reader.manifest.dense}
         unmatched = Unmatched() if strict else find_unmatched(reader, model_state, nodes)
         _check_shapes(reader, model_state, nodes, unmatched, resize)
-        loader = OptimizerLoader(optimizers, reader, model_state, own, unmatched)
+        loader = OptimizerLoader(optimizers, reader, model_state, rank_state, unmatched)
         reader.check(list(reader.manifest.files)[ranks.rank :: ranks.size])
     if len(set(ranks.all_gather_json(reader.manifest.checksum))) > 1:
         raise CheckpointError(f"the ranks see different checkpoints at {path}")
-    reader.checked.update(reader.manifest.files)  # each by some rank
+    reader.checked.update(reader.manifest.files)  # the ranks have checked them all between them
     tables = {name: module for name, module in model_state.tables.items() if name not in unmatched.tables}
     if resize:
-        _check_room(reader, model_state, tables, ranks)
+        _check_dynamic_capacity(reader, model_state, tables, ranks)
 
     settings, others = [], []
     parts: dict[str, Sequence[str]] = dict.fromkeys(tables, ("weight",))
     with failing_together(ranks, doing):
-        state = _dense_state(reader, model_state, nodes, unmatched)
+        state = _read_dense_state(reader, model_state, nodes, unmatched)
         for stateful in loader.matched:
             if isinstance(stateful, TableOptimizer):
                 settings.append(loader.prepare_settings(stateful))
                 parts |= {name: list(reader.table(name).parts) for name in stateful.tables if name in tables}
             else:
                 others.append((stateful, loader.state_for(stateful)))
-        own.warn()
+        rank_state.warn()
         if unmatched.notes:
             warnings.warn(f"{path} is loaded in part: {'; '.join(unmatched.notes)}", stacklevel=2)
 
-    # Others' code has the last word on their state, so it goes first and is undone if it objects.
+    # A user's `load_state_dict` may still refuse its state. So those calls come first, and can be undone.
     with ExitStack() as undo:
         with failing_together(ranks, doing):
             for stateful, theirs in others:
@@ -129,6 +139,7 @@ def _check_shapes(
     unmatched: Unmatched,
     resize: bool,
 ) -> None:
+    """Raises `CheckpointError` unless the tables and dense entries to load match in name, shape and dtype."""
     source = str(reader.path)
     _check_names("table", model_state.tables, reader.tables, unmatched.tables, source)
     for name, array in reader.tables.items():
@@ -136,24 +147,28 @@ def _check_shapes(
             _check_table(name, array, model_state, source, resize)
     _check_names("entry", model_state.dense, reader.manifest.dense, unmatched.dense, source)
     for name, node in nodes.items():
-        if name not in unmatched.dense and is_fixed(name, own := model_state.dense[name]):
+        if name not in unmatched.dense and is_parameter_or_buffer(name, own := model_state.dense[name]):
             if not isinstance(node, dict) or "tensor" not in node:
                 raise CheckpointError(f"{name} is a tensor in the model, but not in {source}")
             array = reader.dense_array(node["tensor"])
             shape = array.shape if nn.parameter.is_lazy(own) else tuple(own.shape)
-            advice = f"; {_NOT_STRICT}" if shape != array.shape else ""
+            advice = f"; {_TRY_NOT_STRICT}" if shape != array.shape else ""
             check_entry(name, (shape, own.dtype), (array.shape, array.dtype), source, advice)
 
 
-def _check_names(noun: str, own: dict[str, Any], saved: dict[str, Any], left: set[str], source: str) -> None:
+def _check_names(
+    noun: str, own: Mapping[str, object], saved: Mapping[str, object], ignored: set[str], source: str
+) -> None:
+    """Raises `CheckpointError` unless both sides have the same names, apart from those in `ignored`."""
     try:
-        check_names(noun, own.keys() - left, saved.keys() - left, source)
+        check_names(noun, own.keys() - ignored, saved.keys() - ignored, source)
     except CheckpointError as error:
-        raise CheckpointError(f"{error}; {_NOT_STRICT}") from None
+        raise CheckpointError(f"{error}; {_TRY_NOT_STRICT}") from None
 
 
 def _check_table(name: str, array: Array, model_state: ModelState, source: str, resize: bool) -> None:
-    rule, (shape, dtype) = model_state.configs[name].dynamic, model_state.describe(name)
+    """Raises `CheckpointError` unless the saved table can be loaded into the model's table of that name."""
+    rule, (shape, dtype) = model_state.configs[name].dynamic, model_state.shape_and_dtype(name)
     saved, own = (
         f"dynamic with capacity {count}" if dynamic else f"fixed with {count} rows"
         for dynamic, count in ((array.dynamic, array.shape[0]), (rule, shape[0]))
@@ -178,37 +193,37 @@ def _check_table(name: str, array: Array, model_state: ModelState, source: str, 
         )
 
 
-def _check_room(
-    reader: CheckpointReader, model_state: ModelState, tables: dict[str, Any], ranks: Ranks
+def _check_dynamic_capacity(
+    reader: CheckpointReader, model_state: ModelState, tables: Mapping[str, nn.Module], ranks: Ranks
 ) -> None:
-    """Tells of the ids that a dynamic table's new capacity has no room for. A collective."""
+    """Warns if resizing a dynamic table would lose ids, or raises if it has `evict=None`. A collective."""
     left_out: Counter[str] = Counter()
     with failing_together(ranks, f"load {reader.path}"):
         for name, module in tables.items():
             array, config = reader.table(name), model_state.configs[name]
             if config.dynamic and isinstance(module, TableModule) and config.num_embeddings != array.shape[0]:
                 for shard in (each for each in module.table.shards if each.counts_rows):
-                    found = moves(reader, array, config.num_embeddings, shard.rows, config.dynamic)
+                    found = resizing_moves(reader, array, config.num_embeddings, shard.rows, config.dynamic)
                     left_out[name] += sum(move.left_out for move in found)
     for name, count in sorted(sum(map(Counter, ranks.all_gather_json(left_out)), Counter[str]()).items()):
         config = model_state.configs[name]
-        lack = f"table {name!r}: {count} of the ids in {reader.path} find no room in it"
+        problem = f"table {name!r}: {count} of the ids in {reader.path} find no room in it"
         if config.dynamic and config.dynamic.evict is None:
             raise CheckpointError(
-                f"{lack}, and evict is None. Raise num_embeddings to twice the number of ids"
+                f"{problem}, and evict is None. Raise num_embeddings to twice the number of ids"
             )
-        warnings.warn(f"{lack}, and are left out", stacklevel=3)
+        warnings.warn(f"{problem}, and are left out", stacklevel=3)
 
 
-def _dense_state(
+def _read_dense_state(
     reader: CheckpointReader, model_state: ModelState, nodes: dict[str, Json], unmatched: Unmatched
 ) -> dict[str, Any]:
-    """By the model's own keys."""
+    """Reads the dense entries to load, keyed as in the model's own `state_dict`, wrappers included."""
     state = {}
     for name, node in nodes.items():
         if name in unmatched.dense:
             continue
-        if is_fixed(name, own := model_state.dense[name]) and not nn.parameter.is_lazy(own):
+        if is_parameter_or_buffer(name, own := model_state.dense[name]) and not nn.parameter.is_lazy(own):
             value = laid_out_like(own, partial(reader.read, reader.dense_array(node["tensor"])))
         else:
             value = reader.decode(node)

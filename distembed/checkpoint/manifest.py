@@ -1,6 +1,8 @@
-"""The manifest: which rectangle of which tensor lies in which file. One that is read is not trusted.
+"""The manifest: a JSON file that says which piece of which array lies in which data file.
 
-Nested Python values are stored in it as JSON, with no pickle. Whatever JSON lacks is `{kind: contents}`.
+A manifest may come from anywhere, so `read` validates all of it. Nested Python values are stored without
+pickle; a type that JSON lacks is written as `{kind: contents}`. The format is described in
+docs/reference/formats.md.
 """
 
 import json
@@ -33,83 +35,93 @@ INITIALISER = 2  # 1 had no normal distribution
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 _FILE = re.compile(r"\d+-\d+\.safetensors")
 DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
-_MOST_CUT_AXES = 8
+_MAX_CUT_AXES = 8
 
 Json = Any  # what `json.loads` gives; a manifest that is read may hold anything anywhere
 Box = tuple[range, ...]
-Receipt = dict[str, Json]  # a rank's share of the manifest: its `files` and `pieces`, and rank 0's `header`
+Receipt = dict[str, Json]  # what one rank has written: its `files` and `pieces`, and rank 0's `header`
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 
 
 class Piece(NamedTuple):
-    """Stored in `file` as a tensor `<name>/<part>` for each part."""
+    """A rectangle of an array. Each of its parts is the tensor `<name>/<part>` in `file`."""
 
     file: str
     name: str
     box: Box
     listed: int | None  # if not None, only this many rows are stored, and `<name>/rows` numbers them
-    layer: int = 0  # those of layer 0 cover the array; the rows of a later one replace those before
+    layer: int = 0  # layer 0 covers the array; a row in a higher layer replaces the same row below
 
     def to_json(self, array: str) -> dict[str, Json]:
+        """Returns the piece's entry in the manifest."""
         corners = {"start": [axis.start for axis in self.box], "stop": [axis.stop for axis in self.box]}
-        described = {"array": array, **corners, "listed": self.listed, "file": self.file, "name": self.name}
-        return described | {"layer": self.layer} if self.layer else described
+        entry = {"array": array, **corners, "listed": self.listed, "file": self.file, "name": self.name}
+        return entry | {"layer": self.layer} if self.layer else entry
 
 
 class Clock(NamedTuple):
-    """What says which of a dynamic table's stored rows have expired."""
+    """A dynamic table's step count and `ttl`, which together say which stored rows have expired."""
 
     steps: int
     ttl: int | None
 
     def holds(self, scores: Tensor) -> Tensor:
+        """Returns, for each row's score, whether the row is in use and has not expired."""
         return is_held(scores, Dynamic(ttl=self.ttl), self.steps)
 
 
 @dataclass
 class Array:
-    """A dense tensor or a waiting list, whose only part is `weight`, or a table with its optimizer state."""
+    """A saved tensor: a table with its optimizer moments, a dense tensor, or a dynamic table's waiting list.
+
+    The last two have `weight` as their only part.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    parts: dict[str, int]  # how many of the shape's axes each has: one for row-wise state
+    parts: dict[str, int]  # each part's number of dimensions; row-wise optimizer state has one
     initial: Initial | None = None
     dynamic: Clock | None = None
-    pieces: list[Piece] = field(default_factory=list)  # by layer
+    pieces: list[Piece] = field(default_factory=list)  # sorted by layer
 
     @cached_property
     def spans(self) -> np.ndarray:
-        """[2, pieces] where each starts and stops along the first axis."""
+        """The first row and the end row of every piece, as `[2, pieces]`."""
         return np.array([(piece.box[0].start, piece.box[0].stop) for piece in self.pieces]).T
 
     @property
     def has_initial_rows(self) -> bool:
-        """Whether some rows may be stored nowhere."""
+        """Whether some rows were never written, and are recomputed from `initial` when they are read."""
         return any(piece.listed is not None and not piece.layer for piece in self.pieces)
 
     @property
     def stored_parts(self) -> dict[str, int]:
+        """`parts`, plus a dynamic table's `ids` and `scores`."""
         return self.parts | dict.fromkeys(INDEX_PARTS if self.dynamic else (), 1)
 
     def dtype_of(self, part: str) -> torch.dtype:
+        """Returns the dtype in which a part is stored."""
         if part in INDEX_PARTS:
             return torch.int64
         return self.dtype if part == "weight" else torch.float32
 
     def to_json(self) -> dict[str, Json]:
-        described = {"shape": self.shape, "dtype": str(self.dtype), "parts": self.parts}
+        """Returns the array's entry in the manifest, without its pieces."""
+        entry = {"shape": self.shape, "dtype": str(self.dtype), "parts": self.parts}
         if self.dynamic:
-            described["dynamic"] = self.dynamic._asdict()
+            entry["dynamic"] = self.dynamic._asdict()
         if self.initial is None:
-            return described
+            return entry
         optional = {name: value for name in ("earlier", "std") if (value := getattr(self.initial, name))}
         initial = {"key": self.initial.key, "low": self.initial.low, "high": self.initial.high, **optional}
-        return described | {"initial": {**initial, "version": INITIALISER}}
+        return entry | {"initial": {**initial, "version": INITIALISER}}
 
 
 @dataclass
 class Manifest:
+    """A manifest that has been parsed and validated."""
+
     checksum: str
     folder: Location
     files: dict[str, tuple[int, int]]  # size and CRC-32
@@ -122,39 +134,44 @@ class Manifest:
 
 
 def data_file(rank: int, number: int) -> str:
+    """Returns the name of a rank's `number`-th data file."""
     return f"{rank}-{number}.safetensors"
 
 
 def render(folder: str, receipts: Sequence[Receipt]) -> bytes:
-    """Joins what the ranks wrote. The first line holds the checksum of the bytes after it."""
+    """Returns the manifest's bytes, from all ranks' receipts. The first line is a checksum of the rest."""
     header = receipts[0]["header"]
     body = {"format": FORMAT, "version": VERSION, "folder": folder, **header}
-    body["files"] = {name: facts for receipt in receipts for name, facts in receipt["files"].items()}
+    body["files"] = {name: entry for receipt in receipts for name, entry in receipt["files"].items()}
     body["pieces"] = [piece for receipt in receipts for piece in receipt["pieces"]]
     text = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in body.items()) + "}\n"
-    return _first_line(text.encode()) + b"\n" + text.encode()
+    return _checksum_line(text.encode()) + b"\n" + text.encode()
 
 
-def _first_line(rest: bytes) -> bytes:
+def _checksum_line(rest: bytes) -> bytes:
     return b'{"crc32": %d,' % zlib.crc32(rest)
 
 
 def lineage(text: bytes) -> tuple[str | None, list[str]]:
-    """A manifest's data folder, and those that it replaced. A damaged one names none."""
+    """Returns the name of a manifest's data folder, and the names of the folders that it replaced.
+
+    A damaged manifest gives `(None, [])`.
+    """
     first, _, rest = text.partition(b"\n")
-    if first != _first_line(rest):
+    if first != _checksum_line(rest):
         return None, []
     body = json.loads(text)
     return body.get("folder"), body.get("replaces", [])
 
 
 def read(root: Location) -> Manifest:
+    """Reads and validates the manifest in the folder `root`. Raises `CheckpointError` for any fault."""
     path = root / NAME
     try:
         try:
             text = read_bytes(path)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise _no_checkpoint(root) from None
+            raise _no_checkpoint_error(root) from None
         body = json.loads(text)
         _require(body["format"] == FORMAT, f"its format is {body['format']!r}, expected {FORMAT!r}")
         if body["version"] not in range(1, VERSION + 1):
@@ -163,7 +180,7 @@ def read(root: Location) -> Manifest:
                 f"{VERSION}; upgrade distembed"
             )
         first, _, rest = text.partition(b"\n")
-        _require(first == _first_line(rest), "it does not match its checksum")
+        _require(first == _checksum_line(rest), "it does not match its checksum")
         return _parse(root, body)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from error
@@ -172,7 +189,8 @@ def read(root: Location) -> Manifest:
         raise CheckpointError(f"{path} is damaged: {reason}") from error
 
 
-def _no_checkpoint(root: Location) -> CheckpointError:
+def _no_checkpoint_error(root: Location) -> CheckpointError:
+    """Returns the error for a folder without a manifest, with the likely cause."""
     if exists(root / ".metadata"):
         return CheckpointError(
             f"{root} was written by torch.distributed.checkpoint, whose pickles can run code; if you "
@@ -186,41 +204,51 @@ def _no_checkpoint(root: Location) -> CheckpointError:
 
 
 def _require(condition: object, otherwise: str) -> None:
+    """Raises `ValueError` with the message `otherwise` unless the condition holds."""
     if not condition:
         raise ValueError(otherwise)
 
 
-def _counts(values: Json) -> tuple[int, ...]:
+def _checked_counts(values: Json) -> tuple[int, ...]:
+    """Returns the values as a tuple, or raises `ValueError` unless each is a non-negative int64."""
     _require(all(type(each) is int and 0 <= each < 2**63 for each in values), f"{values!r} are not counts")
     return tuple(values)
 
 
 def _parse(root: Location, body: dict[str, Json]) -> Manifest:
+    """Validates the manifest's JSON and converts it. Raises `ValueError` or a lookup error if it is wrong."""
     _require(DATA_FOLDER.fullmatch(body["folder"]), f"{body['folder']!r} is not the name of a data folder")
     files = {}
-    for name, facts in body["files"].items():
+    for name, entry in body["files"].items():
         _require(_FILE.fullmatch(name), f"{name!r} is not the name of a data file")
-        size, crc = _counts((facts["bytes"], facts["crc32"]))
+        size, crc = _checked_counts((entry["bytes"], entry["crc32"]))
         files[name] = size, crc
-    arrays = {name: _array(name, each) for name, each in body["arrays"].items()}
+    arrays = {name: _parse_array(name, each) for name, each in body["arrays"].items()}
     for each in body["pieces"]:
-        name, listed, (layer,) = each["array"], each["listed"], _counts([each.get("layer", 0)])
-        array, box = arrays[name], tuple(map(range, _counts(each["start"]), _counts(each["stop"])))
+        name, listed, (layer,) = each["array"], each["listed"], _checked_counts([each.get("layer", 0)])
+        array, box = (
+            arrays[name],
+            tuple(map(range, _checked_counts(each["start"]), _checked_counts(each["stop"]))),
+        )
         inside = all(axis and axis.stop <= size for axis, size in zip(box, array.shape, strict=True))
         _require(inside, f"a piece of {name} lies outside it")
         _require(each["file"] in files, f"a piece of {name} is in the unlisted file {each['file']!r}")
         if array.dynamic or name.startswith("waiting/") or (layer and array.initial):
-            _require(listed is not None and _counts([listed]), f"a piece of {name} does not list its rows")
+            _require(
+                listed is not None and _checked_counts([listed]), f"a piece of {name} does not list its rows"
+            )
         elif listed is not None or layer:
-            _require(array.initial and _counts([listed]), f"{name} has rows missing and no initial values")
+            _require(
+                array.initial and _checked_counts([listed]), f"{name} has rows missing and no initial values"
+            )
             if (version := body["arrays"][name]["initial"]["version"]) not in range(1, INITIALISER + 1):
-                raise _other_initialiser(f"{name} in {root}", version)
+                raise _initialiser_error(f"{name} in {root}", version)
         array.pieces.append(Piece(each["file"], str(each["name"]), box, listed, layer))
     places = [(piece.file, piece.name) for array in arrays.values() for piece in array.pieces]
     _require(len(set(places)) == len(places), "two pieces are stored in one place")
     for name, array in arrays.items():
         array.pieces.sort(key=lambda piece: piece.layer)
-        _require(_tiles(array), f"the pieces of {name} overlap or leave a gap")
+        _require(_is_covered_once(array), f"the pieces of {name} overlap or leave a gap")
         if name.startswith("waiting/"):
             table = arrays[name.replace("waiting", "tables", 1)]
             suits = table.dynamic and (array.shape, array.dtype) == ((table.shape[0], 2), torch.int64)
@@ -236,34 +264,36 @@ def _parse(root: Location, body: dict[str, Json]) -> Manifest:
         dense=dict(body["dense"]),
         optimizers=optimizers,
         extra=body["extra"],
-        stamps={name: facts.get("stamp") for name, facts in body["files"].items()},
+        stamps={name: entry.get("stamp") for name, entry in body["files"].items()},
         by_rank=[dict(each) for each in body.get("by_rank", ())],
     )
 
 
-def _array(name: str, described: dict[str, Json]) -> Array:
-    shape, parts = _counts(described["shape"]), dict(described["parts"])
-    array = Array(shape, DTYPES[described["dtype"]], parts)
+def _parse_array(name: str, entry: dict[str, Json]) -> Array:
+    """Validates and converts one entry of the manifest's `arrays`."""
+    shape, parts = _checked_counts(entry["shape"]), dict(entry["parts"])
+    array = Array(shape, DTYPES[entry["dtype"]], parts)
     allowed = {("weight", len(shape))}
     if name.startswith("tables/"):
         _require(len(shape) == 2 and array.dtype.is_floating_point, f"{name} is not a matrix of floats")
         allowed |= {("first", 2), ("second", 2), ("second", 1)}
-        array.initial = _initial(name, described["initial"], shape[0])
-        if "dynamic" in described:
-            array.dynamic = steps, ttl = Clock(**described["dynamic"])
-            usable = max(_counts([steps, 1 if ttl is None else ttl])) < 2**31 and ttl != 0
+        array.initial = _parse_initial(name, entry["initial"], shape[0])
+        if "dynamic" in entry:
+            array.dynamic = steps, ttl = Clock(**entry["dynamic"])
+            usable = max(_checked_counts([steps, 1 if ttl is None else ttl])) < 2**31 and ttl != 0
             _require(usable, f"{name} has a bad clock")
-            if (version := described["initial"]["version"]) not in range(1, INITIALISER + 1):
-                raise _other_initialiser(name, version)
-    _counts(parts.values())
+            if (version := entry["initial"]["version"]) not in range(1, INITIALISER + 1):
+                raise _initialiser_error(name, version)
+    _checked_counts(parts.values())
     _require("weight" in parts and parts.items() <= allowed, f"{name} has the parts {parts}")
     return array
 
 
-def _initial(name: str, described: dict[str, Json], rows: int) -> Initial:
-    earlier, std = described.get("earlier", ()), described.get("std", 0.0)
-    initial = Initial.from_json([described["key"], described["low"], described["high"], earlier, std])
-    sizes = _counts([*(each[0] for each in earlier), rows])
+def _parse_initial(name: str, entry: dict[str, Json], rows: int) -> Initial:
+    """Validates and converts the description of a table's initial values."""
+    earlier, std = entry.get("earlier", ()), entry.get("std", 0.0)
+    initial = Initial.from_json([entry["key"], entry["low"], entry["high"], earlier, std])
+    sizes = _checked_counts([*(each[0] for each in earlier), rows])
     for key, low, high, *stds in ((*initial[:3], std), *(each[1:] for each in earlier)):
         usable = type(key) is int and -(2**63) <= key < 2**63 and type(low) is type(high) is float
         usable = (
@@ -274,19 +304,23 @@ def _initial(name: str, described: dict[str, Json], rows: int) -> Initial:
     return initial
 
 
-def _other_initialiser(table: str, version: Json) -> CheckpointError:
+def _initialiser_error(table: str, version: Json) -> CheckpointError:
+    """Returns the error for unwritten rows whose initial values this version cannot recompute."""
     return CheckpointError(
         f"{table} needs initialiser version {version!r}, and this distembed has versions 1 to {INITIALISER}"
     )
 
 
-def _tiles(array: Array) -> bool:
-    """Whether every element is in exactly one piece: then, and only then, all inner corners cancel."""
+def _is_covered_once(array: Array) -> bool:
+    """Returns whether the base layer's pieces cover every element of the array exactly once.
+
+    They do if, and only if, the signed corners of all pieces cancel with those of the whole array.
+    """
     if 0 in array.shape:
         return True
     whole, boxes = tuple(map(range, array.shape)), [piece.box for piece in array.pieces if not piece.layer]
     cut = [axis for axis, span in enumerate(whole) if any(box[axis] != span for box in boxes)]
-    if len(cut) > _MOST_CUT_AXES:
+    if len(cut) > _MAX_CUT_AXES:
         return False
     corners: Counter[tuple[int, ...]] = Counter()
     for box, sign in [(whole, -1), *((box, 1) for box in boxes)]:
@@ -297,7 +331,11 @@ def _tiles(array: Array) -> bool:
 
 
 def encode_value(value: object, where: str, store: Callable[[str, Tensor], str]) -> Json:
-    """`store` takes a tensor and its place, and returns the name it is kept under."""
+    """Converts a nested Python value to JSON, with each tensor replaced by a name.
+
+    `where` is the value's path, such as `dense/head.weight`. `store(where, tensor)` keeps a tensor, and
+    returns the name under which it did so.
+    """
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -332,7 +370,7 @@ def encode_value(value: object, where: str, store: Callable[[str, Tensor], str])
 
 
 def decode_value(node: Json, fetch: Callable[[str], Tensor]) -> Any:
-    """`fetch` takes the name of a tensor."""
+    """Converts what `encode_value` gave back to a Python value. `fetch(name)` returns a stored tensor."""
     if isinstance(node, list):
         return [decode_value(item, fetch) for item in node]
     if not isinstance(node, dict):

@@ -1,12 +1,15 @@
-"""What a model holds, under names that no wrapper or plan changes."""
+"""A model's state under names that no wrapper or plan changes, and how that state matches a checkpoint's."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from distembed.checkpoint.manifest import Json
+from distembed.checkpoint.reader import CheckpointReader
 from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError
 from distembed.modules.collection import TableCollection
@@ -17,7 +20,17 @@ from distembed.tables import TableConfig
 
 
 class ModelState:
-    """A model's tables by name, and the rest of its `state_dict` (`dense`) by key in the bare model."""
+    """Splits a model's `state_dict` into its tables and everything else.
+
+    Attributes:
+        state: The model's own `state_dict`.
+        keys: Each key of `state`, by its *plain* name: the key without the prefixes of DDP or
+            `torch.compile`.
+        dense: The entries that belong to no table, by plain name.
+        parameters: Each parameter's name: its plain name, or `tables/<name>` for a table's weight.
+        tables: Each table's module, by the table's name.
+        configs: Each table's config, by its name.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         plain = plain_names(model)
@@ -47,21 +60,25 @@ class ModelState:
             if getattr(value, "is_meta", False):
                 raise CheckpointError(f"{key} is on the meta device; shard or materialise the model first")
 
-    def describe(self, table: str) -> tuple[tuple[int, ...], torch.dtype]:
-        """The table's shape and dtype."""
+    def shape_and_dtype(self, table: str) -> tuple[tuple[int, ...], torch.dtype]:
+        """Returns a table's whole shape and its dtype."""
         module = self.tables[table]
         dtype = module.table.dtype if isinstance(module, TableModule) else module.weight.dtype
         return self._shapes[table], dtype
 
 
 def check_model(model: object) -> None:
+    """Raises `TypeError` unless `model` is a module, as when the arguments are in the wrong order."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model is a {type(model).__name__}, expected a torch.nn.Module after the path")
 
 
 @contextmanager
 def failing_together(ranks: Ranks, doing: str) -> Iterator[None]:
-    """Whatever fails in the block, on any rank, is a `CheckpointError` on all."""
+    """Turns any error in the block, on any rank, into a `CheckpointError` on all ranks.
+
+    `doing` completes the message, as in "cannot load checkpoint".
+    """
     with ranks.together(doing.split()[0]):
         try:
             yield
@@ -69,3 +86,46 @@ def failing_together(ranks: Ranks, doing: str) -> Iterator[None]:
             raise
         except Exception as error:
             raise CheckpointError(f"cannot {doing}: {type(error).__name__}: {error}") from error
+
+
+@dataclass
+class Unmatched:
+    """The tables and dense entries, of either side, that a load leaves out. A strict load has none."""
+
+    tables: set[str] = field(default_factory=set)
+    dense: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)  # for the warning
+
+    def has_parameter(self, name: str) -> bool:
+        """Returns whether a parameter, named as in `ModelState.parameters`, is left out of the load."""
+        return name in self.dense or (name.startswith("tables/") and name[len("tables/") :] in self.tables)
+
+
+def is_parameter_or_buffer(name: str, value: object) -> bool:
+    """Returns whether a `state_dict` entry is a parameter or buffer, and not a module's extra state."""
+    return isinstance(value, Tensor) and not name.endswith("_extra_state")
+
+
+def find_unmatched(reader: CheckpointReader, model_state: ModelState, nodes: dict[str, Json]) -> Unmatched:
+    """Finds the tables and dense entries that `load(strict=False)` leaves out.
+
+    `nodes` holds the manifest's JSON for each dense entry that both sides have.
+    """
+    found = Unmatched()
+    sides: list[tuple[str, set[str], dict[str, Any], dict[str, Any]]] = [
+        ("table", found.tables, model_state.tables, reader.tables),
+        ("entry", found.dense, model_state.dense, reader.manifest.dense),
+    ]
+    for noun, names, own, saved in sides:
+        names |= own.keys() ^ saved.keys()
+        found.notes += [f"{noun} {name!r} is new and stays as built" for name in own if name not in saved]
+        found.notes += [f"{noun} {name!r} is not in the model" for name in saved if name not in own]
+    for name, node in nodes.items():
+        value = model_state.dense[name]
+        is_tensor = isinstance(node, dict) and "tensor" in node
+        if is_tensor and is_parameter_or_buffer(name, value) and not nn.parameter.is_lazy(value):
+            shape, own_shape = reader.dense_array(node["tensor"]).shape, tuple(value.shape)
+            if shape != own_shape:
+                found.dense.add(name)
+                found.notes.append(f"entry {name!r} was {shape}, is now {own_shape} and stays as built")
+    return found

@@ -1,36 +1,43 @@
-"""The state of the optimizers, schedulers and scalers that are saved with a model.
+"""Saves and restores the optimizers, schedulers, scalers and other objects that are passed with a model.
 
-A dense optimizer's state is keyed by parameter name, since a position would depend on whether the optimizer
-was also given the tables' parameters.
+A torch optimizer's state is saved by parameter name. A position would depend on whether the optimizer was
+also given the tables' placeholder parameters.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import count
 from typing import Any, Protocol, runtime_checkable
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distembed.checkpoint.manifest import Json
-from distembed.checkpoint.model_state import ModelState
+from distembed.checkpoint.manifest import Array, Box, Json
+from distembed.checkpoint.model_state import ModelState, Unmatched
+from distembed.checkpoint.rank_state import RankStatePicker
+from distembed.checkpoint.reader import CheckpointReader
+from distembed.checkpoint.table_loading import grow_array
 from distembed.errors import CheckpointError
+from distembed.modules.wrapped import is_dtensor, laid_out_like
 from distembed.optim.combined import Combined
 from distembed.optim.optimizer import TableOptimizer
 from distembed.table.module import TableModule, named_table_modules
 
-POSITIONAL = ("params", "param_names")
+_POSITIONAL_KEYS = ("params", "param_names")  # the keys of a group that depend on the order of parameters
 _TABLE_GROUP = {"tables", "step"}  # keys that mark a table optimizer's group
-# The wrappers of Accelerate and Lightning, which have no state of their own, and where each keeps its object.
+# The wrappers of Accelerate and Lightning, which have no state, and the attribute that holds what each wraps.
 _WRAPPERS = {
     "AcceleratedOptimizer": "optimizer",
     "AcceleratedScheduler": "scheduler",
     "LightningOptimizer": "optimizer",
 }
 
+# Torch's schedulers keep one value per parameter group in the attributes with these suffixes.
+_PER_GROUP_SUFFIXES = ("_lrs", "_last_lr", "_momentums", "lr_lambdas")
+
 
 @runtime_checkable
 class Stateful(Protocol):
-    """An optimizer, scheduler, scaler or metric, or anything else with their two methods."""
+    """Anything with `state_dict` and `load_state_dict`, such as an optimizer, a scheduler or a metric."""
 
     def state_dict(self) -> Any: ...
 
@@ -38,9 +45,9 @@ class Stateful(Protocol):
 
 
 def unwrap(optimizers: Iterable[Any], keep: Collection[str] = ()) -> list[Stateful]:
-    """Opens each `Combined` and framework wrapper, so that a checkpoint does not depend on them.
+    """Replaces each `Combined` and framework wrapper by what it holds, so that checkpoints ignore wrapping.
 
-    `keep` names classes to leave closed: version 0.1 saved a wrapper under its own name.
+    Wrappers whose class is named in `keep` stay, since version 0.1 saved a wrapper under its own name.
     """
     found = []
     for each in optimizers:
@@ -55,6 +62,7 @@ def unwrap(optimizers: Iterable[Any], keep: Collection[str] = ()) -> list[Statef
 
 
 def check_optimizers(optimizers: Sequence[Stateful], model_state: ModelState) -> None:
+    """Raises `CheckpointError` for an object that cannot be saved or loaded together with this model."""
     for stateful in optimizers:
         kind = type(stateful).__name__
         if not isinstance(stateful, Stateful):
@@ -77,7 +85,7 @@ def check_optimizers(optimizers: Sequence[Stateful], model_state: ModelState) ->
 
 
 def identify(stateful: Stateful, model_state: ModelState) -> dict[str, Json]:
-    """What a saved state is matched by: its class, and the tables or parameters that it trains."""
+    """Returns the key that matches an object with its saved state: its class, and what it trains."""
     kind = type(stateful).__name__
     if isinstance(stateful, TableOptimizer):
         return {"class": f"distembed.optim.{kind}", "trains": sorted(stateful.tables)}
@@ -94,6 +102,10 @@ def identify(stateful: Stateful, model_state: ModelState) -> dict[str, Json]:
 
 
 def state_to_save(stateful: Stateful, model_state: ModelState) -> Any:
+    """Returns an object's `state_dict` in the form that is saved.
+
+    A table optimizer gives only its settings, since its moments are saved with the tables.
+    """
     if isinstance(stateful, TableOptimizer):
         return stateful.settings()
     state = stateful.state_dict()
@@ -102,7 +114,7 @@ def state_to_save(stateful: Stateful, model_state: ModelState) -> Any:
     groups, by_name, sharded = [], {}, sharded_tables(model_state)
     for group, names in zip(state["param_groups"], parameter_names(stateful, model_state), strict=True):
         groups.append(
-            {k: v for k, v in group.items() if k not in POSITIONAL} | {"params": without_tables(names)}
+            {k: v for k, v in group.items() if k not in _POSITIONAL_KEYS} | {"params": without_tables(names)}
         )
         for index, name in zip(group["params"], names, strict=True):
             if index in state["state"] and name not in sharded:
@@ -112,6 +124,7 @@ def state_to_save(stateful: Stateful, model_state: ModelState) -> Any:
 
 
 def parameter_names(optimizer: Optimizer, model_state: ModelState) -> list[list[str]]:
+    """Returns the names of the optimizer's parameters, group by group."""
     outside = (f"parameter {number} outside the model" for number in count())
     groups = optimizer.param_groups
     return [
@@ -120,10 +133,249 @@ def parameter_names(optimizer: Optimizer, model_state: ModelState) -> list[list[
 
 
 def without_tables(names: Iterable[str]) -> list[str]:
+    """Returns the parameter names that are not a table's, sorted."""
     return sorted(name for name in names if not name.startswith("tables/"))
 
 
 def sharded_tables(model_state: ModelState) -> set[str]:
+    """Returns the parameter names, `tables/<name>`, of the model's sharded tables."""
     return {
         f"tables/{name}" for name, module in model_state.tables.items() if isinstance(module, TableModule)
     }
+
+
+class OptimizerLoader:
+    """Pairs each object that was passed to `load` with a saved state, and prepares that state for it.
+
+    Objects match by class and by what they train, and otherwise in order. Nothing here changes them.
+    """
+
+    def __init__(
+        self,
+        optimizers: Sequence[Stateful],
+        reader: CheckpointReader,
+        model_state: ModelState,
+        rank_state: RankStatePicker,
+        unmatched: Unmatched,
+    ) -> None:
+        self._reader, self._model_state, self._unmatched = reader, model_state, unmatched
+        self._left_out = unmatched.tables | unmatched.dense
+        self._unclaimed = list(range(len(reader.manifest.optimizers)))
+        self._saved_states: dict[
+            int, Json
+        ] = {}  # the saved states by `id`, since a saved object need not be hashable
+        self.matched: list[Stateful] = []
+        for stateful in optimizers:
+            if (index := self._match(stateful)) is not None:
+                self._saved_states[id(stateful)] = rank_state.optimizer(stateful, index)
+                self.matched.append(stateful)
+
+    def _match(self, stateful: Stateful) -> int | None:
+        """Returns the index of the object's saved state, or None if all that it trains is left out."""
+        saved, path = self._reader.manifest.optimizers, self._reader.path
+        wanted = identify(stateful, self._model_state)
+        trains = self._in_common(wanted["trains"])
+        if wanted["trains"] and not trains and not self._trains_saved_table(stateful):
+            return None
+        alike = [index for index in self._unclaimed if saved[index]["class"] == wanted["class"]]
+        if not alike:
+            held = ", ".join(each["class"] for each in saved) or "the model alone"
+            raise CheckpointError(f"{path} has no state for this {wanted['class']}; it holds {held}")
+        same = [index for index in alike if self._in_common(saved[index]["trains"]) == trains]
+        if not same:
+            odd = min(set(self._in_common(saved[alike[0]]["trains"])) ^ set(trains))
+            raise CheckpointError(f"only one of this {wanted['class']} and that in {path} trains {odd!r}")
+        self._unclaimed.remove(same[0])
+        return same[0]
+
+    def _trains_saved_table(self, stateful: Any) -> bool:
+        """Returns whether an optimizer, or a scheduler's optimizer, trains anything that is being loaded.
+
+        Unlike `identify`, this counts the tables of a torch optimizer and of a `Combined`.
+        """
+        optimizer = stateful if isinstance(stateful, Optimizer) else stateful.optimizer
+        names = {name for group in parameter_names(optimizer, self._model_state) for name in group}
+        if not any(isinstance(each, TableOptimizer) for each in unwrap([optimizer])):
+            names -= sharded_tables(self._model_state)
+        return not all(map(self._unmatched.has_parameter, names))
+
+    def _in_common(self, names: Sequence[str]) -> list[str]:
+        """Returns the names that both the model and the checkpoint have, sorted."""
+        return sorted(name for name in names if name not in self._left_out)
+
+    def _saved_groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        """Returns the saved `param_groups` of a matched optimizer."""
+        node = self._saved_states[id(optimizer)]
+        if isinstance(optimizer, TableOptimizer):
+            return self._reader.decode(node)
+        return self._reader.decode(dict(node["dict"])["param_groups"])
+
+    def _pair_groups(self, optimizer: Optimizer, saved: list[dict[str, Any]]) -> list[int | None]:
+        """Returns the index of the saved group for each of the optimizer's, or None for a wholly new one."""
+        if isinstance(optimizer, TableOptimizer):
+            own, theirs = ([sorted(g["tables"]) for g in each] for each in (optimizer.param_groups, saved))
+            fault = f"has the groups of tables {own}, but that in {self._reader.path} has {theirs}"
+        else:
+            own = [without_tables(names) for names in parameter_names(optimizer, self._model_state)]
+            theirs = [group["params"] for group in saved]
+            fault = f"groups its parameters differently from that in {self._reader.path}"
+        kept = [
+            [n for n, names in enumerate(each) if self._in_common(names) or not names]
+            for each in (own, theirs)
+        ]
+        if [self._in_common(own[n]) for n in kept[0]] != [self._in_common(theirs[n]) for n in kept[1]]:
+            raise CheckpointError(f"this {type(optimizer).__name__} {fault}")
+        pairs = dict(zip(*kept, strict=True))
+        return [pairs.get(n) for n in range(len(own))]
+
+    def prepare_settings(self, optimizer: TableOptimizer) -> Callable[[], None]:
+        """Checks a table optimizer's saved groups and moments. Returns a function that loads the groups."""
+        saved, groups = self._saved_groups(optimizer), optimizer.settings()
+        for number, index in enumerate(self._pair_groups(optimizer, saved)):
+            if index is not None:
+                groups[number] = self._table_group(groups[number], saved[index])
+        moments = {
+            name: {part: axes for part, axes in self._reader.table(name).parts.items() if part != "weight"}
+            for name in optimizer.tables
+            if name not in self._unmatched.tables
+        }
+        return optimizer.prepare_settings(
+            groups, dict.fromkeys(optimizer.tables, next(iter(moments.values()))) | moments
+        )
+
+    def _table_group(self, own: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+        """Returns the saved settings of a table optimizer's group, adjusted for added or removed tables."""
+        if sorted(own["tables"]) == sorted(saved["tables"]):
+            return saved
+        # A new table counts as idle in the saved steps, so that Adam's bias correction starts afresh for it.
+        idle = {
+            name: max(saved["step"] - own["step"] + own["idle"][name], 0)
+            if name in self._unmatched.tables
+            else saved.get("idle", {}).get(name, 0)
+            for name in own["tables"]
+        }
+        return saved | {"tables": own["tables"], "idle": idle}
+
+    def state_for(self, stateful: Stateful) -> Any:
+        """Returns what to pass to `load_state_dict` of a matched object that is not a table optimizer."""
+        if isinstance(stateful, Optimizer):
+            return self._torch_optimizer_state(stateful)
+        reader, node, own = self._reader, self._saved_states[id(stateful)], stateful.state_dict()
+        if isinstance(stateful, nn.Module):
+            ((_, entries),) = node.items()
+            return {key: _read_module_entry(own.get(key), each, reader) for key, each in entries}
+        state = reader.decode(node)
+        for key in state if isinstance(state, dict) else ():
+            # torch's schedulers copy whatever they are given into their attributes.
+            if key not in own and (key == "optimizer" or callable(getattr(stateful, key, None))):
+                raise CheckpointError(
+                    f"the state of {type(stateful).__name__} in {reader.path} would replace its {key!r}"
+                )
+        if self._left_out and isinstance(getattr(stateful, "optimizer", None), Optimizer):
+            self._remap_scheduler_groups(stateful, state, own)
+        return state
+
+    def _remap_scheduler_groups(self, scheduler: Any, state: dict[str, Any], own: dict[str, Any]) -> None:
+        """Reorders a scheduler's per-group lists in `state`, where groups have been added or removed."""
+        places: list[int | None] = []
+        count = 0  # of the saved groups
+        for each in unwrap([scheduler.optimizer]):
+            assert isinstance(each, Optimizer)
+            if id(each) in self._saved_states:
+                saved = self._saved_groups(each)
+                places += [None if n is None else count + n for n in self._pair_groups(each, saved)]
+                count += len(saved)
+            else:
+                places += [None] * len(each.param_groups)
+        for key, values in state.items():
+            if key == "_schedulers":
+                for inner, own_inner in zip(values, own[key], strict=True):
+                    self._remap_scheduler_groups(scheduler, inner, own_inner)
+            elif key.endswith(_PER_GROUP_SUFFIXES) and isinstance(values, list) and key in own:
+                if len(values) == count:
+                    state[key] = [own[key][n] if at is None else values[at] for n, at in enumerate(places)]
+                elif len(values) != len(places):
+                    raise CheckpointError(
+                        f"this {type(scheduler).__name__} has {len(places)} parameter groups, but that in "
+                        f"{self._reader.path} has {len(values)}; leave it out of this call"
+                    )
+
+    def _torch_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Rebuilds a torch optimizer's `state_dict`, keyed by position, from the saved one, keyed by name."""
+        reader, own, saved = (
+            self._reader,
+            optimizer.state_dict(),
+            dict(self._saved_states[id(optimizer)]["dict"]),
+        )
+        saved_groups, sharded = self._saved_groups(optimizer), sharded_tables(self._model_state)
+        left = {
+            name: each for name, each in saved["state"]["dict"] if not self._unmatched.has_parameter(name)
+        }
+        state, groups = {}, []
+        for at, packed, live, members in zip(
+            self._pair_groups(optimizer, saved_groups),
+            own["param_groups"],
+            optimizer.param_groups,
+            parameter_names(optimizer, self._model_state),
+            strict=True,
+        ):
+            groups.append(group := {} if at is None else saved_groups[at])
+            for key, value in packed.items():
+                if key in _POSITIONAL_KEYS or key not in group:
+                    group[key] = value
+                elif isinstance(value, Tensor) and isinstance(group[key], Tensor):
+                    group[key] = group[key].to(value.device)
+            for index, parameter, name in zip(packed["params"], live["params"], members, strict=True):
+                if name in left and name not in sharded:
+                    ((_, entries),) = left.pop(name).items()
+                    table = reader.manifest.arrays.get(name) if name.startswith("tables/") else None
+                    starts = {"sum": group.get("initial_accumulator_value", 0)}  # Adagrad's
+                    state[index] = {
+                        key: _read_parameter_state(each, parameter, table, reader, starts.get(key, 0))
+                        for key, each in entries
+                    }
+                elif (name.startswith("tables/") or name in self._left_out) and index in own["state"]:
+                    state[index] = own["state"][index]
+        if left:
+            raise CheckpointError(
+                f"the {type(optimizer).__name__} in {reader.path} has state for {min(left)}, which this one "
+                "does not train; a torch optimizer's state cannot go to a sharded table, so load the model "
+                "without it"
+            )
+        return {**reader.decode(saved["others"]), "state": state, "param_groups": groups}
+
+
+def _read_module_entry(own: object, node: Json, reader: CheckpointReader) -> Any:
+    """Reads an entry of a module's state onto the device of the present entry, `own`.
+
+    Some metrics keep the tensor that they are given, and do not copy it.
+    """
+    if not isinstance(own, Tensor):
+        return reader.decode(node)
+    value = _read_parameter_state(node, own, None, reader)
+    return value.to(own.device) if isinstance(value, Tensor) else value
+
+
+def _read_parameter_state(
+    node: Json, parameter: Tensor, table: Array | None, reader: CheckpointReader, start: float = 0
+) -> Any:
+    """Reads one entry of an optimizer's state for `parameter`, such as Adam's `exp_avg`.
+
+    An entry with the shape of an FSDP2 parameter is sharded like it. If the parameter is a table that has
+    grown, the entry grows too, and its new rows are filled with `start`.
+    """
+    if not isinstance(node, dict) or "tensor" not in node:
+        return reader.decode(node)
+    saved = array = reader.dense_array(node["tensor"])
+    if table and saved.shape[:1] == table.shape[:1] and table.shape[0] < len(parameter):
+        array = grow_array(saved, len(parameter))
+
+    def read(box: Box) -> Tensor:
+        values = reader.read(array, box)
+        if array is not saved:
+            values[max(saved.shape[0] - box[0].start, 0) :] = start
+        return values
+
+    if is_dtensor(parameter) and array.shape == parameter.shape:
+        return laid_out_like(parameter, read)
+    return reader.decode(node) if array is saved else read(tuple(map(range, array.shape)))

@@ -1,7 +1,7 @@
-"""State that differs between the ranks, such as a loader's position.
+"""Saves and restores state that differs between the ranks, such as a data loader's position.
 
-The manifest's `dense` and `companions` are rank 0's. `by_rank` holds every other rank's version of the
-entries that differed, under the keys that are made here.
+The manifest's `dense` and `companions` are rank 0's. Its `by_rank` holds the other ranks' versions of the
+entries that differed, under the keys that `dense_key` and `optimizer_keys` make.
 """
 
 import hashlib
@@ -10,7 +10,6 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -24,18 +23,19 @@ from distembed.errors import CheckpointError
 from distembed.modules.wrapped import is_dtensor
 from distembed.table.transfer import chunks
 
-EXTRA_DIFFERS = (
+EXTRA_DIFFERS_WARNING = (
     "`extra` differs between the ranks, and only rank 0's is saved; for state of each rank, pass save and "
     "load an object with state_dict and load_state_dict"
 )
 
 
 def dense_key(name: str) -> str:
+    """Returns the `by_rank` key of a dense entry."""
     return f"dense/{name}"
 
 
 def optimizer_keys(entries: Sequence[Mapping[str, Json]]) -> list[str]:
-    """Names each optimizer or other saved object by its class, and its place among those of that class."""
+    """Returns the `by_rank` key of each saved object: its class, and its number within that class."""
     seen: Counter[str] = Counter()
     keys = []
     for entry in entries:
@@ -45,7 +45,7 @@ def optimizer_keys(entries: Sequence[Mapping[str, Json]]) -> list[str]:
 
 
 def digest(value: object) -> str:
-    """Equal on two ranks if their values are. A DTensor is one value, whichever part a rank holds."""
+    """Returns a short hash by which ranks compare a nested value. A DTensor's contents do not count."""
 
     def checksum(where: str, tensor: Tensor) -> str:
         crc = 0
@@ -64,13 +64,13 @@ def _hash(value: Json) -> str:
 
 
 def extra_differs(extra: Json, ranks: Ranks) -> bool:
-    """On rank 0, whether another rank passed an `extra` of its own. A collective."""
+    """Returns True on rank 0 if another rank passed a different `extra`. A collective."""
     first, *others = ranks.all_gather_json(None if extra is None else _hash(extra))
     return ranks.rank == 0 and any(each not in (None, first) for each in others)
 
 
 def differing_keys(digests: dict[str, str], ranks: Ranks, doing: str) -> list[str]:
-    """The entries of rank 0 for which some rank has another value. A collective."""
+    """Returns the keys whose digest differs between some rank and rank 0. A collective."""
     if len(set(ranks.all_gather_json(_hash(digests)))) == 1:
         return []
     first, *others = ranks.all_gather_json(digests)
@@ -83,8 +83,8 @@ def differing_keys(digests: dict[str, str], ranks: Ranks, doing: str) -> list[st
     return [key for key, value in first.items() if any(other.get(key, value) != value for other in others)]
 
 
-class OwnState:
-    """Picks, for a load, the version of each entry that this rank should get."""
+class RankStatePicker:
+    """Decides, during a load, whether this rank gets its own saved version of an entry or rank 0's."""
 
     def __init__(self, reader: CheckpointReader, model_state: ModelState, ranks: Ranks, strict: bool) -> None:
         self._reader, self._model_state, self._ranks, self._strict = reader, model_state, ranks, strict
@@ -103,20 +103,21 @@ class OwnState:
         self._from_rank_0: list[str] = []
 
     def dense(self, name: str) -> Json:
+        """Returns the manifest's JSON for the version of a dense entry that this rank should load."""
         node, key = self._reader.manifest.dense[name], dense_key(name)
         if key not in self._differing:
             return node
         if self._mine is not None and name not in self._replicated:
             return self._mine.get(key, node)
         if name.endswith("_extra_state") and self._strict:
-            raise self._refusal(name, "pass strict=False to give every rank that of rank 0")
+            raise self._world_size_error(name, "pass strict=False to give every rank that of rank 0")
         # Buffers, such as a batch norm's statistics, are rank 0's under DDP too.
         if name.endswith("_extra_state") or name in self._model_state.parameters.values():
             self._from_rank_0.append(name)
         return node
 
-    def optimizer(self, stateful: Any, index: int) -> Json:
-        """`index` is the place of its saved state among the manifest's `optimizers`."""
+    def optimizer(self, stateful: object, index: int) -> Json:
+        """Returns the JSON for this rank's version of the manifest's `index`-th optimizer or other object."""
         saved, key = self._reader.manifest.optimizers[index], self._optimizer_keys[index]
         if key not in self._differing:
             return saved["state"]
@@ -124,11 +125,12 @@ class OwnState:
         if self._mine is not None and not (follows_model and set(saved["trains"]) <= self._replicated):
             return self._mine.get(key, saved["state"])
         if not follows_model:
-            raise self._refusal(f"the state of {saved['class']}", "leave it out of this call")
+            raise self._world_size_error(f"the state of {saved['class']}", "leave it out of this call")
         self._from_rank_0.append(f"the state of {saved['class']}")
         return saved["state"]
 
     def warn(self) -> None:
+        """Warns of the entries that differed between the ranks and were replaced by rank 0's."""
         if self._from_rank_0:
             warnings.warn(
                 f"the ranks that saved {self._reader.path} had not kept these in step, and every rank now "
@@ -136,7 +138,8 @@ class OwnState:
                 stacklevel=3,
             )
 
-    def _refusal(self, what: str, advice: str) -> CheckpointError:
+    def _world_size_error(self, what: str, advice: str) -> CheckpointError:
+        """Returns the error for per-rank state that cannot be loaded at another world size."""
         saved = len(self._reader.manifest.by_rank)
         return CheckpointError(
             f"{what} differs between the {saved} ranks that saved {self._reader.path}, so it cannot be "

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from distembed.checkpoint import data_files, manifest
-from distembed.checkpoint.file_reading import DiskFiles, StoreFiles, check_file
+from distembed.checkpoint.data_files import DiskFiles, StoreFiles, check_file
 from distembed.checkpoint.manifest import INDEX_PARTS, Array, Box, Json, Piece
 from distembed.errors import CheckpointError
 from distembed.files import PathOrUrl, refresh
@@ -22,10 +22,13 @@ from distembed_kernels.memory import allocate
 
 
 class CheckpointReader:
-    """A file is checked, against its checksum and the manifest, before it is first read."""
+    """Reads a checkpoint without a model or a process group. Every result is on the CPU.
+
+    Each data file is checked against its checksum and the manifest before it is first read.
+    """
 
     def __init__(self, path: PathOrUrl) -> None:
-        self.path = data_files.located(path)
+        self.path = data_files.locate_checkpoint(path)
         refresh(self.path)
         self.manifest = manifest.read(self.path)
         arrays = self.manifest.arrays
@@ -39,12 +42,13 @@ class CheckpointReader:
                 self._pieces_by_file[piece.file].append((array, piece))
 
     def table(self, name: str) -> Array:
+        """Returns a table's entry in the manifest, or raises `CheckpointError` if there is none."""
         if name not in self.tables:
             raise CheckpointError(f"{self.path} has no table {name!r}; it has {list(self.tables)}")
         return self.tables[name]
 
     def rows(self, table: str, start: int, stop: int, part: str = "weight") -> Tensor:
-        """Whole rows of a table's weights, or of its optimizer's `first` or `second` moment."""
+        """Reads rows `start` to `stop` of a fixed table's `weight`, or of its moment `first` or `second`."""
         array = self._table_with(table, part)
         if array.dynamic:
             raise CheckpointError(f"table {table!r} is dynamic in {self.path}, but fixed in the model")
@@ -53,10 +57,11 @@ class CheckpointReader:
         return self.read(array, (range(start, stop), range(array.shape[1])), part)
 
     def held_rows(self, table: str, part: str = "weight") -> Iterator[tuple[Tensor, Tensor]]:
-        """Every id that has a row, once, and that row of the part, in chunks of bounded size."""
+        """Yields `(ids, rows)` in chunks of bounded size, with every id that has a row exactly once."""
         return self._held_rows(self._table_with(table, part), part)
 
     def _held_rows(self, array: Array, part: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """The generator behind `held_rows`, apart from it so that a wrong name raises at the call."""
         rows, columns = map(range, array.shape)
         if array.dynamic is None:
             for run in chunks(rows, len(columns) + 2):
@@ -66,28 +71,34 @@ class CheckpointReader:
             yield ids, self.read(array, (range(int(held[0]), int(held[-1]) + 1), columns), part, held)
 
     def held_ids(self, array: Array) -> Iterator[tuple[Tensor, Tensor]]:
-        """A dynamic table's ids and the numbers of their rows, which ascend, in chunks of bounded size."""
+        """Yields a dynamic table's ids with their row numbers, in chunks and in order of row."""
         rows, columns = map(range, array.shape)
-        for run, listed in self.stored(array, (rows, columns)):
+        for run, listed in self.stored_rows(array, (rows, columns)):
             assert array.dynamic is not None and listed is not None
             ids, scores = (self.read(array, (run, columns), part, listed) for part in INDEX_PARTS)
             if (held := array.dynamic.holds(scores)).any():
                 yield ids[held], listed[held]
 
     def _table_with(self, table: str, part: str) -> Array:
+        """Returns a table's entry in the manifest, or raises `CheckpointError` if it lacks this part."""
         array = self.table(table)
         if part not in array.parts:
             raise CheckpointError(f"table {table!r} in {self.path} has {list(array.parts)}, not {part!r}")
         return array
 
     def dense(self) -> dict[str, Any]:
-        """The bare model's `state_dict`, less its tables."""
+        """Reads the unwrapped model's `state_dict`, without its tables."""
         return {key: self.decode(node) for key, node in self.manifest.dense.items()}
 
     def decode(self, node: Json) -> Any:
+        """Converts a JSON value of the manifest to Python, reading the tensors that it names."""
+
         def fetch(name: str) -> Tensor:
+            """Reads a whole dense tensor."""
             array = self.dense_array(name)
-            self.check(piece.file for piece in array.pieces)  # before its size is believed
+            self.check(
+                piece.file for piece in array.pieces
+            )  # first, so that a false size cannot exhaust memory
             return self.read(array, tuple(map(range, array.shape)))
 
         try:
@@ -96,12 +107,13 @@ class CheckpointReader:
             raise CheckpointError(f"{self.path / manifest.NAME} is damaged: {error!r}") from error
 
     def dense_array(self, name: str) -> Array:
+        """Returns the manifest's entry for a tensor that is not a table."""
         if name not in self.manifest.arrays or self.manifest.arrays[name].initial:
             raise CheckpointError(f"{self.path / manifest.NAME} is damaged: it has no tensor {name!r}")
         return self.manifest.arrays[name]
 
     def pieces(self, array: Array, box: Box) -> list[Piece]:
-        """Those that meet `box`."""
+        """Returns the array's pieces that overlap `box`."""
         if not box or not array.pieces:
             return array.pieces
         starts, stops = array.spans
@@ -109,7 +121,10 @@ class CheckpointReader:
         return [piece for piece in near if all(map(overlap, piece.box, box))]
 
     def read(self, array: Array, box: Box, part: str = "weight", rows: Tensor | None = None) -> Tensor:
-        """The box, or only `rows` of it, which ascend. Rows that are not stored are recomputed."""
+        """Reads a rectangle of one part of an array. Rows that were never written get their initial values.
+
+        `rows`, if given, picks some rows of the box by their ascending numbers in the array.
+        """
         axes, pieces = array.stored_parts[part], self.pieces(array, box)
         shape = [len(axis) for axis in box[:axes]] if rows is None else [len(rows), *map(len, box[1:axes])]
         out = allocate(tuple(shape), array.dtype_of(part), torch.device("cpu"))
@@ -122,30 +137,39 @@ class CheckpointReader:
             common = tuple(map(overlap, piece.box, box))[:axes]
             source, target = tuple(map(within, common, piece.box)), tuple(map(within, common, box))
             if not common:  # a scalar
-                out[()] = self._values(piece, part, out.dtype, None)
+                out[()] = self._read_part(piece, part, out.dtype, None)
             elif piece.listed is None and rows is None:
-                out[target] = self._values(piece, part, out.dtype, source[0])[(slice(None), *source[1:])]
+                out[target] = self._read_part(piece, part, out.dtype, source[0])[(slice(None), *source[1:])]
             else:
-                positions, places = self._match(piece, common[0], box[0], rows)
+                positions, targets = self._locate_rows(piece, common[0], box[0], rows)
                 span, positions = _span_of(positions)
-                values = self._values(piece, part, out.dtype, span)
-                out[(slice(None), *target[1:])][places] = values[(positions, *source[1:])]
+                values = self._read_part(piece, part, out.dtype, span)
+                out[(slice(None), *target[1:])][targets] = values[(positions, *source[1:])]
         return out
 
-    def _match(self, piece: Piece, common: range, run: range, rows: Tensor | None) -> tuple[Any, Any]:
-        """Where a piece has some of `rows`, or of the whole `run`, and which of them those are."""
+    def _locate_rows(
+        self, piece: Piece, common: range, run: range, rows: Tensor | None
+    ) -> tuple[slice | Tensor, slice | Tensor]:
+        """Finds the wanted rows in a piece. Returns their positions in the piece, and in the result.
+
+        The wanted rows are `rows`, or with None all of `run`. `common` is the part of `run` that the piece
+        covers.
+        """
         if rows is not None and piece.listed is None:
-            places = slice(*np.searchsorted(rows.numpy(), [common.start, common.stop]).tolist())
-            return rows[places] - piece.box[0].start, places
-        positions, listed = self._listed(piece, common)
+            targets = slice(*np.searchsorted(rows.numpy(), [common.start, common.stop]).tolist())
+            return rows[targets] - piece.box[0].start, targets
+        positions, listed = self._listed_rows(piece, common)
         if rows is None:
             return positions, listed - run.start
         low, high = (torch.searchsorted(rows, listed, right=right) for right in (False, True))
         wanted = (high > low).nonzero()[:, 0]
         return positions if len(wanted) == len(listed) else wanted + positions.start, low[wanted]
 
-    def stored(self, array: Array, box: Box) -> Iterator[tuple[range, Tensor | None]]:
-        """Cuts the box into runs of bounded size, each with its rows that are stored, or None for all."""
+    def stored_rows(self, array: Array, box: Box) -> Iterator[tuple[range, Tensor | None]]:
+        """Yields the rows of `box` that the checkpoint stores, in chunks of bounded size.
+
+        Each chunk is a range of rows, and the numbers of the stored rows in it, or None if all are stored.
+        """
         first = [piece for piece in self.pieces(array, box) if not piece.layer]
         cuts = {edge for piece in first for edge in (piece.box[0].start, piece.box[0].stop)}
         inner = sorted(edge for edge in cuts if box[0].start < edge < box[0].stop)
@@ -156,44 +180,46 @@ class CheckpointReader:
             if any(piece.listed is None for piece in pieces):
                 yield from ((run, None) for run in chunks(band, width))
                 continue
-            ids = self.listed_in(pieces, band)
+            ids = self.rows_stored_in(pieces, band)
             if array.dynamic and pieces[-1].layer:  # a later layer empties a row with a score of 0
                 ids = ids[self.read(array, (band, box[1]), "scores", ids) != 0]
             for run in chunks(range(len(ids)), width):
                 some = ids[run.start : run.stop]
                 yield range(int(some[0]), int(some[-1]) + 1), some
 
-    def listed_in(self, pieces: Iterable[Piece], rows: range) -> Tensor:
-        """Those of `rows` that any of the pieces lists, ascending."""
-        found = [self._listed(p, rows)[1] for p in pieces if p.listed and overlap(p.box[0], rows)]
+    def rows_stored_in(self, pieces: Iterable[Piece], rows: range) -> Tensor:
+        """Returns the numbers, ascending, of those `rows` that any of the pieces stores."""
+        found = [self._listed_rows(p, rows)[1] for p in pieces if p.listed and overlap(p.box[0], rows)]
         return torch.cat([torch.empty(0, dtype=torch.int64, device="cpu"), *found]).unique()
 
     def check(self, names: Iterable[str]) -> None:
+        """Verifies the checksums and the contents of the named data files, unless that is already done."""
         if not (new := sorted(set(names) - self.checked)):
             return
-        data_files.on_threads(
+        data_files.map_on_threads(
             check_file, [(self.manifest.folder / name, *self.manifest.files[name]) for name in new]
         )
         for name in new:
-            with self._about(name):
+            with self._naming_file(name):
                 for array, piece in self._pieces_by_file[name]:
                     _check_piece(self._files, array, piece)
             self.checked.add(name)
 
-    def _listed(self, piece: Piece, rows: range) -> tuple[slice, Tensor]:
-        """Where a piece stores those of `rows` that it lists, and their numbers in the table."""
-        ids = self._values(piece, "rows", torch.int64, None)
+    def _listed_rows(self, piece: Piece, rows: range) -> tuple[slice, Tensor]:
+        """Returns where a piece stores its rows within the range `rows`, and those rows' numbers."""
+        ids = self._read_part(piece, "rows", torch.int64, None)
         positions = slice(*np.searchsorted(ids.numpy(), [rows.start, rows.stop]).tolist())
         return positions, ids[positions]
 
-    def _values(self, piece: Piece, part: str, dtype: torch.dtype, rows: slice | None) -> Tensor:
-        """A part of a piece, or a run of the rows that it stores."""
+    def _read_part(self, piece: Piece, part: str, dtype: torch.dtype, rows: slice | None) -> Tensor:
+        """Reads one part of a piece from its file, or only a slice of the stored rows."""
         self.check([piece.file])
-        with self._about(piece.file):
+        with self._naming_file(piece.file):
             return data_files.from_stored(self._files.read(piece.file, f"{piece.name}/{part}", rows), dtype)
 
     @contextmanager
-    def _about(self, name: str) -> Iterator[None]:
+    def _naming_file(self, name: str) -> Iterator[None]:
+        """Turns any error in reading the data file `name` into a `CheckpointError` that names it."""
         from safetensors import SafetensorError
 
         try:
@@ -203,7 +229,7 @@ class CheckpointReader:
 
 
 def _span_of(positions: slice | Tensor) -> tuple[slice, slice | Tensor]:
-    """The shortest run that holds some ascending positions, and those positions within the run."""
+    """Returns the shortest slice that covers some ascending positions, and the positions within it."""
     if isinstance(positions, slice):
         return positions, slice(None)
     first, last = positions[[0, -1]].tolist() if len(positions) else (0, -1)
@@ -211,13 +237,15 @@ def _span_of(positions: slice | Tensor) -> tuple[slice, slice | Tensor]:
 
 
 def _check_piece(files: DiskFiles | StoreFiles, array: Array, piece: Piece) -> None:
+    """Raises `ValueError` unless a piece's stored shapes, dtypes and rows agree with the manifest."""
     shape = [len(axis) for axis in piece.box]
     expected = {}
     if piece.listed is not None:
         shape[0] = piece.listed
-        expected["rows"] = data_files.stored_as(torch.int64, shape[:1])
+        expected["rows"] = data_files.stored_dtype_and_shape(torch.int64, shape[:1])
     expected |= {
-        part: data_files.stored_as(array.dtype_of(part), shape[:n]) for part, n in array.stored_parts.items()
+        part: data_files.stored_dtype_and_shape(array.dtype_of(part), shape[:n])
+        for part, n in array.stored_parts.items()
     }
     for part, wanted in expected.items():
         if (found := files.describe(piece.file, f"{piece.name}/{part}")) != wanted:
@@ -233,6 +261,7 @@ def _check_piece(files: DiskFiles | StoreFiles, array: Array, piece: Piece) -> N
 def _check_index(
     files: DiskFiles | StoreFiles, capacity: int, steps: int, piece: Piece, rows: Tensor
 ) -> None:
+    """Raises `ValueError` unless a dynamic piece's ids are distinct, in their buckets and validly scored."""
     ids, scores = (files.read(piece.file, f"{piece.name}/{part}") for part in INDEX_PARTS)
     if piece.layer:
         rows, ids, scores = (each[scores != 0] for each in (rows, ids, scores))

@@ -1,4 +1,4 @@
-"""`save`: every rank writes its share of the model; then one publishes."""
+"""`save`: every rank writes its share of the model, and then one rank publishes the manifest."""
 
 import logging
 import os
@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 from weakref import WeakSet
 
 from torch import nn
 
-from distembed.checkpoint import commit, store_commit
-from distembed.checkpoint.data_files import PieceData, located, write_pieces
+from distembed.checkpoint import disk_commit, store_commit
+from distembed.checkpoint.data_files import PieceData, locate_checkpoint, write_pieces
 from distembed.checkpoint.increments import Increment, plan_increment
 from distembed.checkpoint.manifest import Json, Receipt
 from distembed.checkpoint.model_state import ModelState, check_model, failing_together
@@ -30,11 +30,12 @@ _unfinished: dict[tuple[Ranks, Location], "Saving"] = {}
 
 
 def _wait_for_writers() -> None:
+    """Waits until every background save of this process has finished writing."""
     wait([saving._written for saving in list(_unfinished.values())])
 
 
-# At exit Python closes its thread pools before `atexit` runs, and a store's client needs them to look up
-# its host. The hook that closes them is private, and runs the handlers that were registered later first.
+# A store's client needs Python's thread pools to look up its host, but they close before `atexit` runs.
+# They close through this private hook, which runs later handlers first, so ours runs while they still work.
 with suppress(AttributeError, RuntimeError):
     threading._register_atexit(_wait_for_writers)  # type: ignore[attr-defined]
 # A forked child, such as a loader's worker, has none of the writing threads.
@@ -52,31 +53,36 @@ def save(
 ) -> "Saving | None":
     """Writes a checkpoint that loads under any plan and world size. Every rank calls it.
 
+    No rank ever holds a whole sharded table. Gradients that wait for `step()` and random number generators
+    are not saved.
+
     Args:
-        path: A folder or an fsspec URL that all ranks can see. A checkpoint that is already there stays
-            whole until the new one is.
-        model: The model, sharded or not, bare or wrapped.
+        path: A folder or an fsspec URL that all ranks can see. A checkpoint that is already there is replaced
+            atomically.
+        model: The model, sharded or not, bare or under DDP, FSDP2 or `torch.compile`.
         *optimizers: Optimizers, schedulers, scalers, or anything else with `state_dict` and
             `load_state_dict`. State that differs between the ranks is saved for each of them.
-        extra: Rank 0's JSON-able value, which `load` returns.
-        asynchronous: Copies this rank's share to host memory, and writes it on a thread.
+        extra: Any value that JSON can hold. `load` returns rank 0's.
+        asynchronous: Whether to copy this rank's share to host memory and write it on a thread.
         since: The checkpoint that this model last saved or loaded, which may be `path` itself. Only the rows
-            that have changed since then are written. The result does not depend on `since` staying.
+            that have changed since then are written. `since` may be deleted afterwards.
 
     Returns:
         With `asynchronous`, a handle whose `result()` every rank must call. Otherwise None.
 
     Raises:
-        CheckpointError: On every rank, if anything fails on any.
+        CheckpointError: On every rank, if anything fails on any. The previous checkpoint stays.
 
     Example:
-        >>> distembed.save("s3://bucket/checkpoint", model, optimizer, extra={"step": step})
+        >>> de.save("checkpoint", model, optimizer, extra={"step": 100})
+        >>> saving = de.save("next", model, optimizer, since="checkpoint", asynchronous=True)
+        >>> saving.result()
     """
     check_model(model)
     ranks, doing = ranks_of(model), f"save to {path}"
     with failing_together(ranks, doing):
-        target = located(path).resolve()
-        earlier = None if since is None else located(since).resolve()
+        target = locate_checkpoint(path).resolve()
+        earlier = None if since is None else locate_checkpoint(since).resolve()
         snapshot = Snapshot(ModelState(model), unwrap(optimizers), extra, ranks)
     snapshot.compare_ranks({"the path": str(target), "since": earlier and str(earlier)}, doing)
     finish_saves(ranks, target)
@@ -85,7 +91,7 @@ def save(
         finish_saves(ranks, earlier)
         increment = plan_increment(earlier, snapshot.tables, ranks, asynchronous)
     saving = Saving(ranks, target)
-    saving.start(snapshot, increment, asynchronous)
+    saving._start(snapshot, increment, asynchronous)
     if asynchronous:
         return saving
     saving.result()
@@ -93,25 +99,29 @@ def save(
 
 
 def finish_saves(ranks: Ranks, path: Location) -> None:
-    """Waits for an asynchronous save to `path`. If it failed, its own handle says so."""
+    """Waits for any asynchronous save to `path`. A failure is left for that save's handle to raise."""
     if earlier := _unfinished.get((ranks, path)):
         with suppress(CheckpointError):
             earlier.result()
 
 
 class Saving:
-    """A save under way. The checkpoint appears once every rank has written, even before `result()`."""
+    """The handle of a save in progress, which `save(asynchronous=True)` returns.
+
+    The checkpoint appears as soon as every rank has written its files, even before `result()` is called.
+    """
 
     def __init__(self, ranks: Ranks, path: Location) -> None:
         self._ranks, self._path, self._doing = ranks, path, f"save to {path}"
-        self._commit: Any = commit if isinstance(path, Path) else store_commit
-        self._reservation: commit.Reservation | store_commit.Reservation | None = None
+        self._commit: ModuleType = disk_commit if isinstance(path, Path) else store_commit
+        self._reservation: disk_commit.Reservation | store_commit.Reservation | None = None
         self._written: Future[tuple[Receipt, bool]] = Future()  # and whether this rank published
-        self._modules: WeakSet[nn.Module] = WeakSet()  # of the tables
+        self._modules: WeakSet[nn.Module] = WeakSet()  # the saved tables' modules
         self._ended = False
         self._error: CheckpointError | None = None
 
-    def start(self, snapshot: Snapshot, increment: Increment, asynchronous: bool) -> None:
+    def _start(self, snapshot: Snapshot, increment: Increment, asynchronous: bool) -> None:
+        """Reserves the path and writes this rank's files, here or on a background thread. A collective."""
         ranks, header, reserved = self._ranks, None, None
         try:
             with failing_together(ranks, self._doing):
@@ -121,7 +131,9 @@ class Saving:
                     reserved = str(reservation.data)
             data = ranks.all_gather_json(reserved)[0]
             self._data = Path(data) if isinstance(self._path, Path) else self._path / Path(data).name
-            self._increment = increment = increment if increment.take_over(self._data, ranks) else Increment()
+            self._increment = increment = (
+                increment if increment.adopt_files(self._data, ranks) else Increment()
+            )
             with failing_together(ranks, self._doing):
                 for table in snapshot.tables.values():
                     history.record(table.module, self._data.name)
@@ -129,7 +141,7 @@ class Saving:
                 copies = deque(snapshot.pieces(increment, copy=True) if asynchronous else ())
             if asynchronous:
                 pieces = (copies.popleft() for _ in range(len(copies)))  # frees each once it is written
-                thread = ThreadPoolExecutor(1, "distembed-save")  # which Python waits for at exit
+                thread = ThreadPoolExecutor(1, "distembed-save")  # Python waits for it at exit
                 self._written = thread.submit(self._write_in_background, header, pieces)
                 self._written.add_done_callback(lambda _: copies.clear())
                 self._written.add_done_callback(self._log_failure)
@@ -140,7 +152,7 @@ class Saving:
                     self._written.set_result(
                         (self._write(header, snapshot.pieces(increment, copy=False)), False)
                     )
-        except CheckpointError as error:  # which all ranks raise, once all are idle
+        except CheckpointError as error:  # all ranks raise it, and only once all are idle
             self._end(error)
             raise
         except BaseException:
@@ -148,11 +160,17 @@ class Saving:
             raise
 
     def done(self) -> bool:
-        """Whether this rank has finished writing. Ranks may differ on it."""
+        """Returns whether this rank has finished writing. Other ranks may not have."""
         return self._written.done()
 
     def result(self) -> None:
-        """Waits for every rank, and raises `CheckpointError` on all if any failed. A collective."""
+        """Waits for the save to end, and deletes the data of the checkpoint that it replaced.
+
+        Every rank calls it, at the same point.
+
+        Raises:
+            CheckpointError: On every rank, if the save failed on any.
+        """
         if not self._ended:
             try:
                 self._publish()
@@ -168,6 +186,7 @@ class Saving:
             raise self._error
 
     def _write(self, header: dict[str, Json] | None, pieces: Iterable[PieceData]) -> Receipt:
+        """Writes this rank's data files, and returns its share of the manifest."""
         refresh(self._data.parent)
         try:
             written = write_pieces(self._data, self._ranks.rank, pieces)
@@ -184,19 +203,22 @@ class Saving:
     def _write_in_background(
         self, header: dict[str, Json] | None, pieces: Iterable[PieceData]
     ) -> tuple[Receipt, bool]:
-        """It runs beside training, so it must not use the process group."""
+        """Writes this rank's files, and publishes if it is the last. Returns its receipt and whether it was.
+
+        It runs beside training, so it must not use the process group.
+        """
         ranks, receipt = self._ranks, self._write(header, pieces)
         return receipt, self._commit.publish_if_last(self._data, self._path, ranks.rank, ranks.size, receipt)
 
     def _log_failure(self, written: Future[tuple[Receipt, bool]]) -> None:
-        """`result` may be a long time coming."""
+        """Logs a background failure at once, since `result` may not be called for a long time."""
         if error := written.exception():
             logging.getLogger("distembed").error(
                 "rank %d cannot %s: %s", self._ranks.rank, self._doing, error
             )
 
     def _publish(self) -> None:
-        """Rank 0 publishes, unless a background thread saw every rank's files and has done so."""
+        """Waits for all ranks' files. Rank 0 then publishes, unless a background thread already has."""
         ranks = self._ranks
         with failing_together(ranks, self._doing):
             receipt, published = self._written.result()
@@ -206,10 +228,11 @@ class Saving:
         with failing_together(ranks, self._doing):
             if ranks.rank == 0:
                 if isinstance(self._data, Path) and (ranks, self._path) in _unfinished:
-                    commit.remove_receipts(self._data, ranks.size)
+                    disk_commit.remove_receipts(self._data, ranks.size)
                 self._commit.publish(self._data, self._path, receipts)
 
     def _end(self, error: CheckpointError | None) -> None:
+        """Records the outcome that all ranks share, and frees the path. A collective."""
         self._ended, self._error, self._increment = True, error, Increment()
         _unfinished.pop((self._ranks, self._path), None)
         if error is None:
@@ -218,12 +241,13 @@ class Saving:
         self._ranks.all_gather_json(None)  # no rank goes on until the folder is tidy and free
 
     def _abandon(self) -> None:
-        """After Ctrl-C or a lost peer the outcome is unknown, so the path is freed and nothing is removed."""
+        """Frees the path and deletes nothing, since after Ctrl-C or a lost rank the outcome is unknown."""
         self._ended, self._error = True, CheckpointError(f"the {self._doing} was interrupted")
         _unfinished.pop((self._ranks, self._path), None)
         self._release(published=None)
 
     def _release(self, published: bool | None) -> None:
+        """Releases rank 0's reservation of the path, once."""
         reservation, self._reservation = self._reservation, None
         if reservation is not None:
             reservation.release(published)

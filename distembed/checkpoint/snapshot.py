@@ -28,7 +28,10 @@ from distembed_kernels.memory import allocate
 
 
 class Snapshot:
-    """Describes what is saved. It refers to live tensors, so use up or copy `pieces` before training on."""
+    """Describes a model and its optimizers for the manifest, and cuts this rank's share into pieces.
+
+    It refers to the live tensors, so write or copy `pieces` before training goes on.
+    """
 
     def __init__(
         self, model_state: ModelState, optimizers: Sequence[Stateful], extra: Json, ranks: Ranks
@@ -46,7 +49,11 @@ class Snapshot:
                 moments |= dict.fromkeys(optimizer.tables, optimizer.moment_axes())
         for table, module in model_state.tables.items():
             name, parts = f"tables/{table}", {"weight": 2, **moments.get(table, {})}
-            rule, (shape, dtype), steps = model_state.configs[table].dynamic, model_state.describe(table), 0
+            rule, (shape, dtype), steps = (
+                model_state.configs[table].dynamic,
+                model_state.shape_and_dtype(table),
+                0,
+            )
             waiting = {}
             if isinstance(module, TableModule):
                 module.table.check_whole()
@@ -56,14 +63,14 @@ class Snapshot:
                     waiting[f"waiting/{table}"] = Array((shape[0], 2), torch.int64, {"weight": 2})
             else:
                 initial = module.initial
-                shards = own_shards(table, module.weight) if self._writes(module.weight) else []
+                shards = own_shards(table, module.weight) if self._is_writer(module.weight) else []
                 self._empty += [name] if rule and not rank else []
             array = Array(shape, dtype, parts, initial, Clock(steps, rule.ttl) if rule else None)
             self.tables[table] = SavedTable(module, {name: array, **waiting}, shards)
             self._arrays |= self.tables[table].arrays
-        self._nodes: dict[str, Json] = {}  # these three are by `rank_state`'s keys
+        self._nodes: dict[str, Json] = {}  # this and the next two use the keys of `rank_state`
         self._digests: dict[str, str] = {}
-        self._names: dict[str, list[str]] = {}  # of the arrays
+        self._names: dict[str, list[str]] = {}  # the arrays inside each entry
         dense = {
             name: self._encode(rank_state.dense_key(name), value) for name, value in model_state.dense.items()
         }
@@ -78,6 +85,7 @@ class Snapshot:
         self.header = {"extra": extra, "arrays": arrays, "dense": dense, "companions": states}
 
     def _encode(self, key: str, value: object) -> Json:
+        """Converts one dense entry or saved object to JSON, and registers the tensors inside it."""
         names = self._names[key] = []
 
         def store(where: str, tensor: Tensor) -> str:
@@ -90,8 +98,11 @@ class Snapshot:
         return self._nodes[key]
 
     def compare_ranks(self, facts: dict[str, Json], doing: str) -> None:
-        """Checks that the ranks save one model, and keeps each one's own state where it differs from rank
-        0's. They must also agree on `facts`. A collective, which comes before `pieces`."""
+        """Checks that all ranks save the same model, and decides which rank writes each dense tensor.
+
+        An entry that is equal everywhere is written by rank 0 alone, and any other by every rank. The ranks
+        must also agree on `facts`. A collective, to be called before `pieces`.
+        """
         ranks = self._ranks
         if ranks.size == 1:
             return
@@ -102,7 +113,7 @@ class Snapshot:
         except PlanError as error:
             raise CheckpointError(f"cannot {doing}: {error}") from None
         if rank_state.extra_differs(self.header["extra"], ranks):
-            logging.getLogger("distembed").warning(rank_state.EXTRA_DIFFERS)
+            logging.getLogger("distembed").warning(rank_state.EXTRA_DIFFERS_WARNING)
         own = rank_state.differing_keys(self._digests, ranks, doing)
         kept = [name for key in own for name in self._names.get(key, ()) if name in plain]
         for name in plain - set(kept) if ranks.rank else ():
@@ -110,11 +121,12 @@ class Snapshot:
         if own:
             nodes = {key: self._nodes[key] for key in own if key in self._nodes}
             arrays = {name: self._arrays[name].to_json() for name in kept}
-            everyones = ranks.all_gather_json((nodes, arrays) if ranks.rank else ({}, {}))
-            self.header["by_rank"] = [nodes for nodes, _ in everyones]
-            self.header["arrays"] |= {name: each for _, arrays in everyones for name, each in arrays.items()}
+            by_rank = ranks.all_gather_json((nodes, arrays) if ranks.rank else ({}, {}))
+            self.header["by_rank"] = [nodes for nodes, _ in by_rank]
+            self.header["arrays"] |= {name: each for _, arrays in by_rank for name, each in arrays.items()}
 
     def _store(self, name: str, tensor: Any) -> str:
+        """Registers a dense tensor to be written, and returns its name. Tied tensors share one name."""
         if not is_dtensor(tensor):
             name = f"rank-{self._ranks.rank}/{name}" if self._ranks.rank else name
             tensor = tensor.detach().to_dense()  # SGD's momentum is sparse if its gradients are
@@ -140,7 +152,7 @@ class Snapshot:
         return name
 
     def pieces(self, increment: Increment, copy: bool) -> Iterator[PieceData]:
-        """On the CPU. Without `copy`, they may be views."""
+        """Yields all that this rank writes, on the CPU. Without `copy`, pieces may be views."""
         for name, tensor in self._tensors.items():
             yield from self._tensor_pieces(name, tensor, copy)
         for name, table in self.tables.items():
@@ -155,15 +167,16 @@ class Snapshot:
             tensors = {"weight": weight, **dict.fromkeys(("rows", *INDEX_PARTS), nothing)}
             yield PieceData(name, tuple(map(range, array.shape)), tensors)
 
-    def _writes(self, tensor: Any) -> bool:
-        """Of each set of replicas, the first writes."""
+    def _is_writer(self, tensor: Any) -> bool:
+        """Returns whether this rank writes the tensor: of several replicas, only the first does."""
         if not is_dtensor(tensor):
             return self._ranks.rank == 0
         places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
         return not any(placement.is_replicate() and index for placement, index in places)
 
     def _tensor_pieces(self, name: str, tensor: Any, copy: bool) -> Iterator[PieceData]:
-        if is_dtensor(tensor) and not self._writes(tensor):
+        """Yields this rank's part of a dense tensor, in pieces of bounded size."""
+        if is_dtensor(tensor) and not self._is_writer(tensor):
             return
         local, box = local_box(tensor)
         if not box:
@@ -182,12 +195,18 @@ def _shards_to_write(table: ShardedTable) -> list[TableShard]:
 
 
 def _on_host(values: Tensor, copy: bool) -> Tensor:
+    """Returns the values on the CPU. With `copy`, they never share memory with the original."""
     if values.is_cpu and not copy:
         return values
     return allocate(values.shape, values.dtype, torch.device("cpu")).copy_(values)
 
 
 def _shard_pieces(array: Array, shard: TableShard, layer: Layer | None, copy: bool) -> Iterator[PieceData]:
+    """Yields a table shard's rows and optimizer state, in pieces of bounded size.
+
+    With `layer` these are only the changed rows. A cached or dynamic shard gives only the rows that are in
+    use.
+    """
     name, index = f"tables/{shard.table}", shard.index
     # Sized by the whole width, so that a reader can hold the same rows of every column shard at once.
     width = sum(array.shape[1] if axes == 2 else 1 for axes in array.parts.values())
@@ -201,7 +220,7 @@ def _shard_pieces(array: Array, shard: TableShard, layer: Layer | None, copy: bo
             tensors = {part: _on_host(read_shard(shard, part, rows), copy) for part in array.parts}
             yield PieceData(name, (rows, shard.columns), tensors)
         return
-    for rows, some in _listed_runs(shard.rows, written, width + (2 if index is None else 6), layer):
+    for rows, some in _chunks_of_listed(shard.rows, written, width + (2 if index is None else 6), layer):
         taken = shard.storage.take(some)
         if index is not None:
             taken |= {part: index.parts[part][some.to(index.entries.device)] for part in INDEX_PARTS}
@@ -211,19 +230,23 @@ def _shard_pieces(array: Array, shard: TableShard, layer: Layer | None, copy: bo
 
 
 def _waiting_pieces(shard: TableShard, layer: Layer | None) -> Iterator[PieceData]:
+    """Yields the ids that wait for admission to a dynamic shard, if it is the first column shard."""
     if shard.index is None or not len(waiting := shard.index.waiting) or shard.columns.start:
         return
-    for rows, some in _listed_runs(
+    for rows, some in _chunks_of_listed(
         shard.rows, layer.rows[shard][1] if layer else used_rows(waiting), 6, layer
     ):
         tensors = {"weight": waiting[some.to(waiting.device)].cpu(), "rows": some + shard.rows.start}
         yield PieceData(f"waiting/{shard.table}", (rows, range(2)), tensors, layer.number if layer else 0)
 
 
-def _listed_runs(
+def _chunks_of_listed(
     rows: range, listed: Tensor, width: int, layer: Layer | None
 ) -> Iterator[tuple[range, Tensor]]:
-    """Cuts `rows` into runs, each with a bounded share of those `listed`, which count from `rows.start`."""
+    """Cuts the range `rows` into consecutive ranges, and yields each with a bounded chunk of `listed`.
+
+    `listed` holds ascending row numbers, counted from `rows.start`.
+    """
     start = rows.start
     for run in list(chunks(range(len(listed)), width)) or ([] if layer else [range(0)]):
         stop = rows.start + int(listed[run.stop]) if run.stop < len(listed) else rows.stop

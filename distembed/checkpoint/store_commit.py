@@ -1,15 +1,15 @@
-"""Makes a save to an object store atomic: the manifest is written last, and one object appears whole.
+"""Publishes a checkpoint in an object store atomically, by writing the manifest last.
 
-It has the interface of `commit`. A store has no lock, so several jobs may save to one path at once, and the
-last manifest wins. A data folder is therefore deleted only when it can never be published again, which
-these objects under its `pending/` decide:
+It has the interface of `disk_commit`. A store has no locks, so several jobs may save to one path at once, and
+the last manifest wins. A data folder is therefore deleted only when it can never be published. Two kinds of
+small *notes* under its `pending/` decide that:
 
 - `writing.json` is the folder's first object. While it is there, the save may still publish.
 - `publishing-<rank>.json` is there from before a rank writes the manifest until the store has confirmed it.
 
-A rank writes its `publishing` object and then looks for `writing.json`. A job that cleans up deletes
-`writing.json` and then looks for `publishing` objects. So at least one of the two sees the other, and a
-save that was wrongly taken for dead fails instead of publishing files that are gone.
+A rank writes its `publishing` note and then looks for `writing.json`. A job that cleans up deletes
+`writing.json` and then looks for `publishing` notes. So at least one of the two sees the other, and a save
+that was wrongly taken for dead fails instead of publishing files that are gone.
 """
 
 import json
@@ -23,7 +23,7 @@ from pathlib import Path
 from upath import UPath
 
 from distembed.checkpoint import manifest
-from distembed.checkpoint.commit import check_replaceable, data_folders, manifest_text
+from distembed.checkpoint.disk_commit import check_replaceable, data_folders, manifest_text
 from distembed.checkpoint.manifest import Json, Receipt
 from distembed.errors import CheckpointError
 from distembed.files import exists, names_in, read_bytes, remove, write_bytes
@@ -34,7 +34,7 @@ _ended_here: set[str] = set()  # the data folders of this process's saves that a
 
 
 class Reservation:
-    """Rank 0's data folder, from before the first byte is written until the save has ended."""
+    """Rank 0's new data folder for one save. Creating it also deletes the data of dead saves."""
 
     def __init__(self, path: UPath) -> None:
         check_replaceable(path)
@@ -50,13 +50,16 @@ class Reservation:
                 if name in replaced or _is_over(path / name, name == current):
                     self.replaces.append(name)
         try:
-            write_bytes(self.data / _WRITING, _signature())
+            write_bytes(self.data / _WRITING, _new_note())
         except BaseException:
             _ended_here.add(self.data.name)
             raise
 
     def release(self, published: bool | None) -> None:
-        """`published` is what the ranks agreed on, or None if some may still be at work."""
+        """Deletes the older data after a success, or this save's after a failure.
+
+        `published` is the outcome that the ranks agreed on. With None it is unknown, and nothing is deleted.
+        """
         _ended_here.add(self.data.name)
         with suppress(OSError):
             if published:
@@ -68,13 +71,13 @@ class Reservation:
 
 
 def _withdraw_if_abandoned(data: UPath, is_current: bool) -> bool:
-    """Whether this is the folder of a dead save that never published, so that its room can be freed now."""
+    """Withdraws a save that has died without publishing. Returns whether its data may now be deleted."""
     note = None if is_current else _read_note(data / _WRITING)
     return note is not None and (_has_ended(data, note) or _is_old(note)) and _withdraw(data)
 
 
 def _withdraw(data: UPath) -> bool:
-    """Stops a save from publishing. Returns whether it is certain that it never did."""
+    """Stops a save from publishing. Returns True only if it is certain that it never did."""
     if not exists(data / _WRITING):
         return False
     remove(data / _WRITING)
@@ -83,7 +86,7 @@ def _withdraw(data: UPath) -> bool:
 
 
 def _is_over(data: UPath, is_current: bool) -> bool:
-    """Whether no manifest that names this folder will be written any more."""
+    """Returns whether the save to this data folder can no longer write a manifest."""
     if (note := _read_note(data / _WRITING)) is not None:
         if not (_has_ended(data, note) or _is_old(note)):
             return False
@@ -93,16 +96,18 @@ def _is_over(data: UPath, is_current: bool) -> bool:
 
 
 def _publishing_notes(data: UPath) -> list[dict[str, Json]]:
+    """Returns the notes of the ranks that may be writing this save's manifest."""
     names = [name for name in names_in(data / "pending") if name.startswith(_PUBLISHING)]
     return [note for name in names if (note := _read_note(data / "pending" / name)) is not None]
 
 
-def _signature() -> bytes:
+def _new_note() -> bytes:
+    """Returns the contents of a new note: the time, the machine and the process id."""
     return json.dumps({"time": time.time(), "machine": _machine(), "process": os.getpid()}).encode()
 
 
 def _read_note(path: UPath) -> dict[str, Json] | None:
-    """A `_signature`, or None if the object is missing. A damaged one counts as very old."""
+    """Reads a note, or returns None if it is missing. A damaged one counts as very old."""
     try:
         note = json.loads(read_bytes(path))
         return {"time": float(note["time"]), "machine": note["machine"], "process": int(note["process"])}
@@ -113,17 +118,18 @@ def _read_note(path: UPath) -> dict[str, Json] | None:
 
 
 def _is_old(note: dict[str, Json]) -> bool:
+    """Returns whether a note is so old that its save is taken for dead."""
     return time.time() - note["time"] > ABANDONED_AFTER_SECONDS
 
 
 def _has_ended(data: UPath, note: dict[str, Json]) -> bool:
-    """Whether the save is known to have stopped: it was this process's, or its process here has exited."""
+    """Returns whether a note's save is known to have stopped, which can be told only on the same machine."""
     same_machine = note["machine"] is not None and note["machine"] == _machine()
     return data.name in _ended_here or (same_machine and not os.path.exists(f"/proc/{note['process']}"))
 
 
 def _machine() -> str | None:
-    """Names this boot and container, within which process ids can be compared. None outside Linux."""
+    """Returns a name for this boot and container, within which process ids are unique; None outside Linux."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     except OSError:
@@ -131,16 +137,17 @@ def _machine() -> str | None:
 
 
 def publish(data: UPath, path: UPath, receipts: Sequence[Receipt]) -> None:
-    """Rank 0 calls it, once every rank's files are in the store."""
-    if not _publish(data, path, 0, receipts):
+    """Writes the manifest. Rank 0 calls it, after all ranks have written their files."""
+    if not _try_publish(data, path, 0, receipts):
         raise CheckpointError(f"another job that saves to {path} took this save for dead, and removed it")
 
 
-def _publish(data: UPath, path: UPath, rank: int, receipts: Sequence[Receipt]) -> bool:
+def _try_publish(data: UPath, path: UPath, rank: int, receipts: Sequence[Receipt]) -> bool:
+    """Writes the manifest unless another job has withdrawn the save. Returns whether it did."""
     text, note = manifest.render(data.name, receipts), data / "pending" / f"{_PUBLISHING}{rank}.json"
     allowed = False
     try:
-        write_bytes(note, _signature())
+        write_bytes(note, _new_note())
         allowed = exists(data / _WRITING)
     finally:
         if not allowed:
@@ -155,9 +162,10 @@ def _publish(data: UPath, path: UPath, rank: int, receipts: Sequence[Receipt]) -
 
 
 def publish_if_last(data: UPath, path: UPath, rank: int, world_size: int, receipt: Receipt) -> bool:
-    """For ranks that cannot use their process group: they meet through objects.
+    """Leaves this rank's receipt in the store, and publishes if all ranks have. Returns whether it did.
 
-    Several may find that all have written. They then write the same manifest.
+    This is for background threads, which cannot use the process group. Several ranks may publish, all with
+    the same manifest.
     """
     names = [f"{each}.json" for each in range(world_size)]
     write_bytes(data / "pending" / names[rank], json.dumps(receipt).encode())
@@ -167,4 +175,4 @@ def publish_if_last(data: UPath, path: UPath, rank: int, world_size: int, receip
         receipts = [json.loads(read_bytes(data / "pending" / name)) for name in names]
     except FileNotFoundError:  # another job has withdrawn the save, which `publish` will report
         return False
-    return _publish(data, path, rank, receipts)
+    return _try_publish(data, path, rank, receipts)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import distembed as de
-from distembed.checkpoint import commit, data_files
+from distembed.checkpoint import data_files, disk_commit
 from tests.checkpoint.training import Net, Run, Setup, close, first_half, same, second_half, unbroken
 from tests.support.simulated import simulate
 
@@ -316,7 +316,7 @@ def test_an_asynchronous_save_commits_before_result_and_in_order(tmp_path):
 
 
 def test_two_jobs_cannot_write_one_checkpoint_at_once(saved):
-    reservation = commit.Reservation(saved)
+    reservation = disk_commit.Reservation(saved)
     with pytest.raises(de.CheckpointError, match="another save"):
         de.save(saved, nn.Linear(1, 1))
     assert reservation.data.is_dir()
@@ -341,9 +341,9 @@ def test_two_jobs_on_a_disk_without_locks_never_break_the_checkpoint(stage, tmp_
     def overtaken(*args, **kwargs):
         real(*args, **kwargs)
         monkeypatch.setattr(os, stage, real)
-        second.append(commit.Reservation(tmp_path))
+        second.append(disk_commit.Reservation(tmp_path))
 
-    monkeypatch.setattr(commit, "_locked", lambda root, path: nullcontext())
+    monkeypatch.setattr(disk_commit, "_locked", lambda root, path: nullcontext())
     monkeypatch.setattr(os, stage, overtaken)
     with pytest.raises(de.CheckpointError):
         de.save(tmp_path, model, extra="first")

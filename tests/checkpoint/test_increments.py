@@ -90,7 +90,7 @@ def leg(group, setup, folder, start, actions):
 )
 def test_any_series_of_increments_equals_full_checkpoints(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(transfer, "CHUNK_BYTES", 2**15)
-    monkeypatch.setattr(increments, "MOST_LAYERS", 3)
+    monkeypatch.setattr(increments, "MAX_LAYERS", 3)
     rng, rule, last, layered = random.Random(seed), RULES[seed % 5], None, 0
     setup = Setup(dynamic=rule, rows=1280 if rule is None else 1200, data_type=rng.choice(["FP32", "BF16"]))
     pool = range(-1000, 1000) if rule else range(setup.rows)
@@ -275,8 +275,10 @@ def test_a_write_that_torch_does_not_count_is_saved(setup, part, taken, tmp_path
 
 
 def test_rows_are_compared_only_while_the_user_may_have_written_them(tmp_path, monkeypatch):
-    job, compared, compare = Job(None, WIDE), [], increments._compare
-    monkeypatch.setattr(increments, "_compare", lambda *call: compared.append(day) or compare(*call))
+    job, compared, compare = Job(None, WIDE), [], increments._rows_differing_from
+    monkeypatch.setattr(
+        increments, "_rows_differing_from", lambda *call: compared.append(day) or compare(*call)
+    )
     de.save(tmp_path, job.model, job.optimizer)
     for day in range(4):
         step(job, [day])

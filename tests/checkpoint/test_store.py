@@ -15,7 +15,7 @@ from torch import nn
 
 import distembed as de
 from distembed import files
-from distembed.checkpoint import file_reading, saving
+from distembed.checkpoint import data_files, saving
 from tests.checkpoint import training
 from tests.checkpoint.test_increments import WIDE, contents, step
 from tests.checkpoint.training import close, first_half, same, second_half, unbroken
@@ -53,7 +53,7 @@ def objects(url):
     return [folder.with_segments(name) for name in folder.fs.find(folder.path)]
 
 
-def data_files(url):
+def saved_files(url):
     return [each for each in objects(url) if each.suffix == ".safetensors"]
 
 
@@ -63,8 +63,8 @@ def layers(url):
 
 
 def test_a_run_resumes_from_a_url_at_another_world_size(url, small_chunks, monkeypatch):
-    monkeypatch.setattr(file_reading, "_BLOCK_BYTES", 300)
-    monkeypatch.setattr(file_reading, "_REQUEST_BYTES", 500)
+    monkeypatch.setattr(data_files, "_BLOCK_BYTES", 300)
+    monkeypatch.setattr(data_files, "_REQUEST_BYTES", 500)
     simulate(2, first_half, training.Setup("row_wise"), f"{url}/run")
     for state in simulate(2, second_half, training.Setup("column_wise", seed=1), f"{url}/run/"):
         close(state, unbroken(training.Setup()))
@@ -92,7 +92,7 @@ def test_increments_and_changes_in_a_store_equal_those_on_a_disk(dynamic, url, t
         served.append(de.quantize(setup.collection(), checkpoint=f"{folder}/first"))
         files.remove(files.locate(f"{folder}/first"))
         de.apply_changes(served[-1], f"{folder}/changes")
-    assert layers(f"{url}/last") == 3 and len(objects(f"{url}/last")) == len(data_files(url)) + 1
+    assert layers(f"{url}/last") == 3 and len(objects(f"{url}/last")) == len(saved_files(url)) + 1
     same(contents(f"{url}/last", setup), contents(tmp_path / "disk/last", setup))
     assert rows_of(f"{url}/last") == rows_of(tmp_path / "disk/last") and rows_of(served[0]) == rows_of(
         served[1]
@@ -130,7 +130,7 @@ def test_a_base_that_cannot_be_copied_gives_a_full_save(trouble, url, tmp_path, 
     other = f"store://{tmp_path}/other" if url.startswith("memory") else f"memory://{tmp_path.name}"
     base = {"on a disk": tmp_path / "disk", "in another store": other}.get(trouble, f"{url}/a")
     de.save(base, job.model, job.optimizer)
-    for file in data_files(url):
+    for file in saved_files(url):
         files.remove(file) if trouble == "missing" else files.write_bytes(file, bytes(file.stat().st_size))
     step(job, [1, 2])
     de.save(f"{url}/b", job.model, job.optimizer, since=base, asynchronous=True).result()
@@ -140,19 +140,19 @@ def test_a_base_that_cannot_be_copied_gives_a_full_save(trouble, url, tmp_path, 
 
 def test_a_rank_downloads_only_its_share_after_the_checks(store, monkeypatch):
     de.save(store, Job(None, setup := replace(WIDE, sharding="row_wise")).model)
-    sizes, download = [], file_reading._download
-    monkeypatch.setattr(file_reading, "_BLOCK_BYTES", 2**12)
+    sizes, download = [], data_files._download
+    monkeypatch.setattr(data_files, "_BLOCK_BYTES", 2**12)
     monkeypatch.setattr(
-        file_reading, "_download", lambda *call: sizes.append(len(got := download(*call))) or got
+        data_files, "_download", lambda *call: sizes.append(len(got := download(*call))) or got
     )
     simulate(4, lambda group: de.load(store, Job(group, setup).model))
-    assert sum(sizes) < 2.1 * data_files(store)[0].stat().st_size
+    assert sum(sizes) < 2.1 * saved_files(store)[0].stat().st_size
 
 
 @pytest.mark.parametrize("damage", ["missing", "cut", "flipped"])
 def test_a_damaged_object_is_named(damage, url):
     de.save(url, model := nn.Linear(3, 3))
-    (file,) = data_files(url)
+    (file,) = saved_files(url)
     data = files.read_bytes(file)
     files.write_bytes(file, data[:-1] + (bytes([data[-1] ^ 1]) if damage == "flipped" else b""))
     if damage == "missing":
@@ -170,7 +170,7 @@ def test_an_objects_header_is_not_trusted(header, store):
     text = json.dumps(header).encode()
     files.write_bytes(f"{store}/file", data := len(text).to_bytes(8, "little") + text + bytes(8))
     with pytest.raises(ValueError, match="does not hold the tensor w"):
-        file_reading.StoreFiles(files.locate(store), {"file": len(data)}).read("file", "w")
+        data_files.StoreFiles(files.locate(store), {"file": len(data)}).read("file", "w")
 
 
 def test_other_objects_are_never_replaced(url):
@@ -233,7 +233,7 @@ def test_a_background_save_ends_although_python_is_exiting(s3, s3_endpoint):
 def test_a_checkpoint_of_more_objects_than_one_page_of_a_listing_is_replaced(s3, monkeypatch):
     monkeypatch.setattr("distembed.table.transfer.CHUNK_BYTES", 16)
     de.save(s3, nn.Linear(4, 1100, bias=False))
-    assert len(data_files(s3)) == 1100
+    assert len(saved_files(s3)) == 1100
     de.save(s3, nn.Linear(1, 1, bias=False))
     assert len(objects(s3)) == 2
 

@@ -1,14 +1,14 @@
-"""Makes a save to a disk atomic: one rename takes the path from its old contents to the new checkpoint.
+"""Publishes a checkpoint on a disk atomically: one rename replaces the old checkpoint with the new one.
 
-Each save has its own data folder, which holds a draft of the manifest from the start. To publish is to
-rename that draft over the old manifest. A new checkpoint is built in a hidden folder beside its place and
+Each save writes to a data folder of its own, which holds a draft of the manifest from the start. Publishing
+renames that draft over the old manifest. A checkpoint at a new path is built in a hidden folder beside it and
 then renamed, so a path that exists always holds a whole checkpoint.
 
-For a while, an NFS client resolves a name as it did before another node renamed it. So nothing is removed
-because of what a name seems to be, but only on one of these proofs:
+After one node renames something, another node's NFS client may still see the old name for a while. So a
+listing is never a reason to delete data. Only these are:
 
-- The ranks report that a newer checkpoint is published, or a manifest, however old, says that it replaced it.
-- We unlinked its draft, or renamed it ourselves. The server decides those calls, never a cache.
+- The ranks report that a newer checkpoint is published, or some manifest says that it replaced the data.
+- This process unlinked or renamed the data's draft itself. The server decides those calls, not a cache.
 """
 
 import errno
@@ -27,12 +27,18 @@ from distembed.checkpoint.manifest import Receipt
 from distembed.errors import CheckpointError
 from distembed.files import Location, discard, names_in, read_bytes, refresh, sync_folder, trial_rename
 
-_TRIAL = "draft"  # the first name of the manifest's draft
-_NO_LOCKS = (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # some network file systems
+_DRAFT_NAME = "draft"  # the first name of the manifest's draft
+_LOCKS_UNSUPPORTED = (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # some network file systems
 
 
 class Reservation:
-    """Rank 0's hold on a path, from before the first byte is written until the save has ended."""
+    """Rank 0's lock on a checkpoint path, and the new data folder, for the length of one save.
+
+    Attributes:
+        root: The folder that is written to: `path`, or a hidden folder beside it if `path` is new.
+        data: The new data folder.
+        replaces: The names of the older data folders, which are deleted once this save is published.
+    """
 
     def __init__(self, path: Path) -> None:
         refresh(path)
@@ -50,17 +56,21 @@ class Reservation:
             self._held = held.pop_all()
 
     def _make_hidden_folder(self) -> None:
+        """Creates the folder in which a checkpoint at a new path is built."""
         with suppress(FileNotFoundError), _locked(self.root, self.path):
             discard(self.root, self._trash)  # what a killed save left
         self.root.mkdir(parents=True, exist_ok=True)
 
     def _make_data_folder(self) -> Path:
-        """Tries each kind of rename that `publish` needs, so that a mount without it fails early."""
+        """Creates this save's data folder, with an empty draft of the manifest.
+
+        It tries each kind of rename that `publish` needs, so that a mount without renames fails early.
+        """
         made, renamed = (self.root / f"data-{secrets.token_hex(8)}" for _ in range(2))
         try:
             made.mkdir()
-            (made / _TRIAL).touch()
-            trial_rename(made / _TRIAL, made / manifest.NAME)
+            (made / _DRAFT_NAME).touch()
+            trial_rename(made / _DRAFT_NAME, made / manifest.NAME)
             if self.root == self.path:
                 return made
             trial_rename(made, renamed)
@@ -73,7 +83,10 @@ class Reservation:
             raise
 
     def release(self, published: bool | None) -> None:
-        """`published` is what the ranks agreed on, or None if some may still be at work."""
+        """Unlocks the path, and deletes the older data after a success or this save's after a failure.
+
+        `published` is the outcome that the ranks agreed on. With None it is unknown, and nothing is deleted.
+        """
         with suppress(OSError), self._held:
             if published:
                 for name in self.replaces:
@@ -86,7 +99,10 @@ class Reservation:
 
 @contextmanager
 def _locked(root: Path, path: Path) -> Iterator[None]:
-    """Locks the folder itself, where the system can, so that no lock file ends up in a checkpoint."""
+    """Holds an exclusive lock on the folder `root`, where the file system has locks.
+
+    The folder itself is locked, so that no lock file ends up in a checkpoint. `path` is for the error.
+    """
     with ExitStack() as held:
         if sys.platform != "win32":
             import fcntl
@@ -102,13 +118,13 @@ def _locked(root: Path, path: Path) -> Iterator[None]:
                     "DDP or FSDP2 is saved by one process alone"
                 ) from None
             except OSError as error:
-                if error.errno not in _NO_LOCKS:
+                if error.errno not in _LOCKS_UNSUPPORTED:
                     raise
         yield
 
 
 def check_replaceable(root: Location) -> None:
-    """Raises unless the path is new, empty or a checkpoint."""
+    """Raises `CheckpointError` unless the path is new, an empty folder or a checkpoint."""
     try:
         names = names_in(root)
     except NotADirectoryError:
@@ -124,6 +140,7 @@ def check_replaceable(root: Location) -> None:
 
 
 def manifest_text(root: Location) -> bytes:
+    """Returns the bytes of the manifest in `root`, or no bytes if it has none."""
     try:
         return read_bytes(root / manifest.NAME)
     except FileNotFoundError:
@@ -131,14 +148,16 @@ def manifest_text(root: Location) -> bytes:
 
 
 def data_folders(root: Location) -> list[str]:
+    """Returns the names of the data folders in a checkpoint folder."""
     return [name for name in names_in(root) if manifest.DATA_FOLDER.fullmatch(name)]
 
 
 def _remove_leftovers(root: Path) -> list[str]:
-    """Frees the room of saves that failed or were killed. What is in doubt stays until a save succeeds.
+    """Deletes the data folders of saves that failed, were killed or have been replaced.
 
-    Returns the data folders that are left, none of which can be published any more. Where the folder cannot
-    be locked, a later listing could hold that of another job's save.
+    A folder whose state is in doubt stays until a save succeeds. Returns the names of those that stay, none
+    of which can still be published. Use this list and not a later listing: where the folder cannot be locked,
+    that could include another job's save.
     """
     (current, replaced), left = manifest.lineage(manifest_text(root)), []
     for name in data_folders(root):
@@ -152,14 +171,14 @@ def _remove_leftovers(root: Path) -> list[str]:
 
 
 def _withdraw(data: Path) -> bool:
-    """Whether the save had not been published. If so, it now never can be.
+    """Makes an unpublished save unable to publish, by deleting its draft. Returns False if it has none.
 
-    The calls follow the stages of a new data folder in their order, so that a live save cannot slip past.
+    The calls follow the stages of a new data folder in order, so that a running save cannot slip past them.
     """
     with suppress(OSError):
         data.rmdir()
         return True
-    for name in _TRIAL, manifest.NAME:
+    for name in _DRAFT_NAME, manifest.NAME:
         with suppress(FileNotFoundError):
             (data / name).unlink()
             return True
@@ -167,7 +186,7 @@ def _withdraw(data: Path) -> bool:
 
 
 def publish(data: Path, path: Path, receipts: Sequence[Receipt]) -> None:
-    """One rank calls it, once every rank's files are on disk."""
+    """Writes the manifest and renames it into place. One rank calls it, once all files are written."""
     root = data.parent
     write_durably(data / manifest.NAME, [manifest.render(data.name, receipts)], mode="r+b")
     sync_folder(data)
@@ -180,7 +199,10 @@ def publish(data: Path, path: Path, receipts: Sequence[Receipt]) -> None:
 
 
 def publish_if_last(data: Path, path: Path, rank: int, world_size: int, receipt: Receipt) -> bool:
-    """For ranks that cannot use their process group: they meet through files, and at most one publishes."""
+    """Leaves this rank's receipt in a file, and publishes if all ranks have done so. Returns whether it did.
+
+    This is for background threads, which cannot use the process group. At most one rank publishes.
+    """
     files = _receipt_files(data, world_size)
     write_durably(data / f"{rank}.partial", [json.dumps(receipt).encode()])
     os.replace(data / f"{rank}.partial", files[rank])
@@ -198,6 +220,7 @@ def publish_if_last(data: Path, path: Path, rank: int, world_size: int, receipt:
 
 
 def remove_receipts(data: Path, world_size: int) -> None:
+    """Deletes the receipts that `publish_if_last` left behind when no rank published."""
     for each in _receipt_files(data, world_size):
         each.unlink(missing_ok=True)
 
