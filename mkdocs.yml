@@ -66,6 +66,7 @@ nav:
       - data.md
       - reference/tasks.md
       - reference/serving.md
+      - reference/library.md
       - reference/tables.md
       - reference/checkpoints.md
       - reference/inference.md

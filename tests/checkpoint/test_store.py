@@ -256,7 +256,7 @@ def test_a_file_system_with_folders_gets_its_manifest_by_a_rename(tmp_path, monk
             raise ConnectionError
 
     fsspec.register_implementation("folders", FolderSystem, clobber=True)
-    monkeypatch.setattr(files, "_WITH_FOLDERS", {"folders"})
+    monkeypatch.setattr(files, "_PROTOCOLS_WITH_FOLDERS", {"folders"})
     url, write, job = f"folders://{tmp_path}/new/checkpoint", FolderSystem.pipe_file, Job(None, WIDE)
     de.save(url, job.model)
     de.save(url, job.model, extra="old", since=url, asynchronous=True).result()
