@@ -1,6 +1,6 @@
 """Times a training step on one GPU: beside FBGEMM and TorchRec, as one rank of eight, and as a CUDA graph.
 
-python benchmarks/gpu_race.py [peers] [rank] [captured] [--workloads NAME ...] [--device cpu] [--small]
+python benchmarks/gpu_race.py [peers] [sequences] [rank] [captured] [--workloads NAME ...] [--device cpu]
 
 A peer that is not installed is left out, and the output says so. On the CPU the workloads are always small.
 """
@@ -18,9 +18,10 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from peers import Fbgemm, TorchRec, placements
+from sequences import kept_for_step
 from timing import heading, quartiles, race, ratio, row
 from torch import Tensor
-from workloads import ON_GPU, Ours, Workload, output_gradient
+from workloads import HISTORIES, ON_GPU, Ours, Workload, output_gradient
 
 import distembed as de
 
@@ -36,7 +37,7 @@ class Bench:
         self.rounds, self.repeats = (3, 1) if self.small else (7, 3)
 
     def workload(self, name: str) -> Workload:
-        full = ON_GPU[name]
+        full = HISTORIES if name == "histories" else ON_GPU[name]
         return (
             replace(full, rows=tuple(min(each, 300) for each in full.rows), batch=8) if self.small else full
         )
@@ -140,7 +141,8 @@ def race_peers(bench: Bench, name: str, notes: dict[str, None]) -> float | None:
     return speed_up
 
 
-def peers(bench: Bench, names: Sequence[str]) -> None:
+def race_all(bench: Bench, names: Sequence[str], target: float) -> dict[str, float | None]:
+    """Prints the workloads' table and targets, and returns each step's speed over FBGEMM's."""
     versus = [f"{part} vs {peer}" for peer in ("FBGEMM", "TorchRec") for part in ("Forward", "Step")]
     heading("Workload", "Forward", "Step", "Host's part of a step", *versus)
     notes: dict[str, None] = {}
@@ -158,7 +160,22 @@ def peers(bench: Bench, names: Sequence[str]) -> None:
         dist.destroy_process_group()
         print("", *notes, sep="\n")
         for name, speed_up in speed_ups.items():
-            print(bench.speed_up_target(f"Step against FBGEMM, {name}", speed_up, 1.0))
+            print(bench.speed_up_target(f"Step against FBGEMM, {name}", speed_up, target))
+    return speed_ups
+
+
+def sequences(bench: Bench, _: Sequence[str]) -> None:
+    race_all(bench, ["histories"], 1.5)
+    kept = kept_for_step(bench.workload("histories"), bench.device)
+    print(
+        bench.target(
+            "Memory kept until the step, histories", f"{kept:.2f}×", "0.25× the output", kept <= 0.25
+        )
+    )
+
+
+def peers(bench: Bench, names: Sequence[str]) -> None:
+    speed_ups = race_all(bench, names, 1.0)
     mean = None if None in speed_ups.values() else statistics.geometric_mean(speed_ups.values())
     print(bench.speed_up_target(f"Step against FBGEMM, geometric mean of {len(names)}", mean, 1.2))
 
@@ -277,7 +294,7 @@ def captured(bench: Bench, _: Sequence[str]) -> None:
     print(bench.target("A captured step", microseconds(times), "100 µs", statistics.median(times) <= 100e-6))
 
 
-PARTS = {"peers": peers, "rank": rank, "captured": captured}
+PARTS = {"peers": peers, "sequences": sequences, "rank": rank, "captured": captured}
 
 
 def main() -> None:

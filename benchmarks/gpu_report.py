@@ -53,6 +53,7 @@ def parts(gpus: int) -> list[Part]:
         Part("bench", 2, ["-m", "distembed", "bench", *sizes]),
         Part("captured", 1, ["benchmarks/gpu_race.py", "captured"]),
         Part("peers", 9, ["benchmarks/gpu_race.py", "peers"]),
+        Part("sequences", 1, ["benchmarks/gpu_race.py", "sequences"]),
         Part("rank", 3, ["benchmarks/gpu_race.py", "rank"]),
         Part("dcn", 2, ["benchmarks/dcn.py"]),
         *([Part("shared-gpu", 4, two_ranks_on_one_gpu())] if gpus < 2 else []),

@@ -9,7 +9,7 @@ import torch
 from peers import Fbgemm
 from timing import BUILDS, heading, milliseconds, pooled, race, ratio, resident_bytes, row
 from torch import Tensor, nn
-from workloads import HISTORIES, LR, Ours, Workload, output_gradient, uniform, zipf
+from workloads import CPU, HISTORIES, LR, Ours, Workload, output_gradient, uniform, zipf
 
 from distembed_kernels.memory import release_scratch
 
@@ -61,19 +61,18 @@ def duel(peer: str, workload: Workload, options: argparse.Namespace) -> list[lis
     return times
 
 
-def memory(workload: Workload) -> list[str]:
-    """The share of the ids that are distinct, and the resident memory that a forward and its backward leave
-    behind for the step, over the output's size."""
-    ours, drawn = Ours(workload), workload.draw()
+def kept_for_step(workload: Workload, device: torch.device = CPU) -> float:
+    """The memory that a forward and its backward leave behind, over the output's size."""
+    ours, drawn = Ours(workload, device=device), tuple(each.to(device) for each in workload.draw())
+    in_use = resident_bytes if device == CPU else partial(torch.accelerator.memory_allocated, device)
     ours.step(drawn)
     release_scratch()  # or the last step's buffers would hide this one's
-    before = resident_bytes()
+    before = in_use()
     output = ours.lookup(drawn)
     output.backward(ours.grad[: len(output)])
     size = output.nbytes
     del output
-    kept = resident_bytes() - before
-    return [f"{len(drawn[0].unique()) / len(drawn[0]):.0%}", f"{kept / size:.2f}"]
+    return (in_use() - before) / size
 
 
 def main() -> None:
@@ -89,7 +88,8 @@ def main() -> None:
     heading("Workload", "Distinct", "Kept", "Threads", "Forward", "Step", *versus)
     for name in options.names or WORKLOADS:
         workload = WORKLOADS[name]
-        sizes = memory(workload)
+        ids = workload.draw()[0]
+        sizes = f"{len(ids.unique()) / len(ids):.0%}", f"{kept_for_step(workload):.2f}"
         duels = [pooled(partial(duel, peer, workload, options), options.builds) for peer in options.peers]
         for number, count in enumerate(options.threads):
             places = 4 * number, 4 * number + 2

@@ -174,5 +174,4 @@ ON_GPU = {
     ),
     "fp16": alike(8, 2_000_000, 128, 40, batch=8192, uneven=True, half=True),
     "sequence": alike(1, 5_000_000, 256, 500, batch=1024, uneven=True, pooled=False),
-    "histories": HISTORIES,
 }

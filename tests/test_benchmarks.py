@@ -101,7 +101,7 @@ def race_on_the_cpu(gpu_race, monkeypatch, capsys, *parts):
 def test_the_races_run_beside_their_peers(gpu_race, monkeypatch, capsys):
     pytest.importorskip("torchrec")
     output, figures = race_on_the_cpu(gpu_race, monkeypatch, capsys)
-    assert "left out" not in output and len(figures) == 5
+    assert "left out" not in output and len(figures) == 7
     assert all(re.fullmatch(r"[\d.,]+(×| µs)", figure) for figure in figures.values())
 
 
@@ -142,4 +142,4 @@ def test_the_report_from_end_to_end_on_the_cpu(tmp_path):
         finish(process)
     text = (tmp_path / "gpu-report.md").read_text()
     assert "No GPU was used" in text and text.count("Every check passed") == 2
-    assert text.count("| not judged on a CPU |") == 18
+    assert text.count("| not judged on a CPU |") == 20

@@ -342,10 +342,7 @@ class _LocalOutput:
                 batch.bags, batch.spans, self._slots, as_floats(grad), lookup.training
             )
         if trainable:
-            if not batch.spec.pooled and is_summed(batch.bags, tables):
-                distinct = self._distinct
-                if distinct is None or trainable & ~distinct.mask:
-                    distinct = DistinctRows.find(tables, batch.bags, trainable)
+            if not batch.spec.pooled and (distinct := self._rows_to_sum(trainable)):
                 gradient = distinct.summed(tables, grad)
             else:
                 is_ours = batch.expansion is not None
@@ -359,3 +356,11 @@ class _LocalOutput:
                 gradient.checks, self._check.left_to_step = (self._check,), True
             tables.add_gradient(gradient, trainable)
         return products, []
+
+    def _rows_to_sum(self, trainable: int) -> DistinctRows | None:
+        tables, bags, distinct = self._lookup.tables, self.batch.bags, self._distinct
+        if not is_summed(bags, tables):
+            return None
+        if distinct is None or trainable & ~distinct.mask:
+            distinct = DistinctRows.find(tables, bags, trainable)
+        return distinct if distinct.are_worth_summing() else None

@@ -30,8 +30,9 @@ if TYPE_CHECKING:
 # In the output's dtype and with any strides. A sequence lookup of several features has a vector for each.
 OutputGradient = Tensor | Sequence[Tensor]
 
-# Values of an output. Below these, a copy takes less time than the calls that would save it.
-LEAST_SUMMED_ON_CPU, LEAST_SUMMED_ON_ACCELERATOR = 2**19, 2**22
+# A copy is faster, and small, for an output of fewer values or narrower rows than these.
+LEAST_SUMMED_ON_CPU, LEAST_SUMMED_ON_ACCELERATOR, LEAST_SUMMED_WIDTH = 2**21, 2**22, 32
+MOST_DISTINCT_ON_CPU = 0.5  # of the ids
 
 
 def as_floats(grad: OutputGradient) -> Tensor:
@@ -75,11 +76,12 @@ def _by_feature(segments: Segments, spec: Spec) -> tuple[Segments, Blocks]:
 
 
 def is_summed(bags: Bags, tables: TableSet) -> bool:
-    """Whether a sequence lookup keeps sums. A CUDA graph cannot: their number changes with the batch."""
-    if bags.ids.is_cpu:
-        return bags.segments.size >= LEAST_SUMMED_ON_CPU
-    is_large = bags.segments.size >= LEAST_SUMMED_ON_ACCELERATOR
-    return is_large and not tables.in_captured_step and not is_capturing(tables.device)
+    """Whether a sequence lookup may keep sums. A CUDA graph cannot: their number changes with the batch."""
+    size = bags.segments.size
+    if size < (LEAST_SUMMED_ON_CPU if bags.ids.is_cpu else LEAST_SUMMED_ON_ACCELERATOR):
+        return False
+    is_wide = size >= LEAST_SUMMED_WIDTH * bags.segments.array[:, BAGS].sum()
+    return bool(is_wide) and not tables.in_captured_step and not is_capturing(tables.device)
 
 
 class DistinctRows(NamedTuple):
@@ -104,6 +106,11 @@ class DistinctRows(NamedTuple):
         unread_faults = bags.ids.new_empty(MALFORMED, dtype=torch.int64)  # the lookup counts bad ids
         found = unique(numbered, RowBlocks(rows, prefix_sum(rows)), torch.int64, unread_faults)
         return cls(mask, bags, found, Download(found.bounds))
+
+    def are_worth_summing(self) -> bool:
+        """A CPU copies faster than it sums, unless the ids repeat. A GPU's update will reuse the sort."""
+        ids = self.bags.segments.array[:, BAGS].sum()
+        return not self.bags.ids.is_cpu or self.bounds.wait()[-1] <= MOST_DISTINCT_ON_CPU * ids
 
     def summed(self, tables: TableSet, grad: OutputGradient) -> Gradient:
         """A gradient in which each id occurs once."""

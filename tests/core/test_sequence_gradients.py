@@ -32,7 +32,8 @@ SCENARIOS = {
 
 @pytest.fixture
 def always_summed(monkeypatch):
-    monkeypatch.setattr(output_gradient, "LEAST_SUMMED_ON_CPU", 0)
+    for name, limit in {"LEAST_SUMMED_ON_CPU": 0, "LEAST_SUMMED_WIDTH": 0, "MOST_DISTINCT_ON_CPU": 1}.items():
+        monkeypatch.setattr(output_gradient, name, limit)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -72,7 +73,7 @@ def long_histories(group, dtype, features):
     model = de.shard(model, plan, group=group, device="cpu")
     optimizer = de.optim.SGD(model, lr=0.5)
 
-    ids = torch.randint(400, (len(features), 10_000 // len(features)), generator=generator) * 5
+    ids = torch.randint(400, (len(features), 40_000 // len(features)), generator=generator) * 5
     grads = [torch.randn(ids.shape[1], 64, generator=generator).to(dtype) for _ in features]
     dense(ids).backward(torch.stack(grads).float())
     batch = de.KeyedJaggedTensor(features, ids.flatten(), lengths=torch.full((len(features),), ids.shape[1]))
@@ -95,7 +96,12 @@ def long_histories(group, dtype, features):
     [(1, torch.float32, ["a"]), (1, torch.bfloat16, ["a", "b"]), (2, torch.float16, ["a", "b"])],
 )
 def test_long_histories_keep_only_their_distinct_rows(world, dtype, features):
-    assert simulate(world, long_histories, dtype, features) == [0.04 * 4 / dtype.itemsize] * world
+    assert simulate(world, long_histories, dtype, features) == [0.01 * 4 / dtype.itemsize] * world
+
+
+def test_ids_that_hardly_repeat_keep_a_copy_and_train_alike(always_summed, monkeypatch):
+    monkeypatch.setattr(output_gradient, "MOST_DISTINCT_ON_CPU", 0)
+    check(simulate, 1, Scenario(TABLES, sizes=((4,), (6,))))
 
 
 def test_each_feature_may_be_changed_in_place_or_left_unused(always_summed):

@@ -17,7 +17,7 @@ TABLES = (Table("a", 5, 8, sequences=("a0", "a1")), Table("b", 30, 3, sequences=
 
 
 def always_summed(group, device, function, scenario, *args):
-    with mock.patch.object(output_gradient, "LEAST_SUMMED_ON_ACCELERATOR", 0):
+    with mock.patch.multiple(output_gradient, LEAST_SUMMED_ON_ACCELERATOR=0, LEAST_SUMMED_WIDTH=0):
         return function(group, replace(scenario, device=str(device)), *args)
 
 

@@ -54,6 +54,7 @@ def sum_by_row(
     options = kind.options(128, 4, warps=4)
     launch(_sum_pieces, (slots, cdiv(width, options["COLUMNS"])), device, *shared, runs.sampled, **options)
     options = kind.options(32 * max(align, 4), 1, warps=4)
+    options["maxnreg"] = 72  # 28 warps stay resident; left to guess at occupancy, ptxas spills
     grid = cdiv(tables.total_rows, options["TILE"]), cdiv(width, options["COLUMNS"])
     launch(_sum_rows, grid, device, *shared, runs.rows, out, **options)
 
