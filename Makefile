@@ -34,6 +34,7 @@ benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/host_time.py
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/host_time.py
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/two_ranks.py
+	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/any_model.py
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/release.py
 	$(BIN)/torchrun --nproc-per-node 4 --master-addr 127.0.0.1 benchmarks/replicas.py
 	for ranks in 1 2; do \

@@ -52,6 +52,7 @@ nav:
       - serving.md
   - Library:
       - library.md
+      - any-model.md
       - torchrec.md
       - update-rules.md
       - planning.md

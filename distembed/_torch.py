@@ -176,6 +176,12 @@ def answer_fsdp(kind: type, answer: Callable[[Any, str], Any]) -> None:
     setattr(kind, REGISTRY_KEY, property(lambda module: answer(module, REGISTRY_KEY)))
 
 
+def view_as_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A view of a tensor that nobody else holds. Autograd takes it for a new tensor, so its hooks survive
+    a change in place."""
+    return tensor.view(shape) if torch.compiler.is_compiling() else torch.ops.aten._unsafe_view(tensor, shape)
+
+
 def version_of(tensor: Tensor | None) -> int:
     """Counts a tensor's changes in place. Inference tensors keep no count."""
     return 0 if tensor is None or tensor.is_inference() else tensor._version

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from distembed._torch import view_as_new
 from distembed.errors import InputError
 from distembed.jagged import KeyedJaggedTensor
 from distembed.tables import TableConfig
@@ -32,7 +33,7 @@ class TorchCall(NamedTuple):
                 rows = torch.where(padding, rows.view(-1, width).detach(), rows.view(-1, width))
             else:  # which spares the forward a pass over the rows
                 rows.register_hook(lambda grad: _masked(grad, padding, width))
-        return (rows if rows.dtype == dtype else rows.to(dtype)).view(self.shape)
+        return view_as_new(rows if rows.dtype == dtype else rows.to(dtype), self.shape)
 
 
 def _masked(grad: Tensor | None, padding: Tensor, width: int) -> Tensor | None:

@@ -50,6 +50,7 @@ class SingleTable(TableCollection):
     _config: TableConfig
     _weight_dtype: torch.dtype  # of the placeholder, whose own attributes are slow to read
     _under_fsdp = False
+    _is_tied = False  # it has taken another collection's table, with that one's initial values
 
     # torch's `get_state_dict` looks every key up as an attribute.
     clock, row_ids, scores = map(index_entry, ("clock", "row_ids", "scores"))
@@ -91,7 +92,7 @@ class SingleTable(TableCollection):
         return ""
 
     def tie(self, table: str, module: Any) -> None:
-        self.weight, self.initial = module.weight, module.initial
+        self.weight, self.initial, self._is_tied = module.weight, module.initial, True
 
     @property
     def output_dtype(self) -> torch.dtype:
@@ -105,7 +106,8 @@ class SingleTable(TableCollection):
 
     @property
     def zero_rows(self) -> Sequence[int]:
-        return () if self.padding_idx is None or self._config.dynamic else (self.padding_idx,)
+        has_row = self.padding_idx is not None and not (self._config.dynamic or self._is_tied)
+        return (self.padding_idx,) if has_row else ()  # type: ignore[return-value]
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -121,8 +123,8 @@ class SingleTable(TableCollection):
             fills.refill(self.table_module.table, distribution)
         else:
             config.init_fn(self.weight)
-        for row in self.zero_rows:
-            self.weight[row].zero_()
+        if self.padding_idx is not None and not config.dynamic:
+            self.weight[self.padding_idx].zero_()
 
     def watch_fills(self) -> None:
         """A weight with no values notes how the user's code initialises it, for `shard` to do."""

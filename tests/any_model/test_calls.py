@@ -25,6 +25,7 @@ def compare(plain, table, *arguments, weights=None):
         optimizer.step()
         results.append((rows, own is not None and own.grad, de.full_state_dict(module)))
     torch.testing.assert_close(*results)
+    rows.detach_()  # which a view would refuse
 
 
 @pytest.mark.parametrize("kind", ["table_wise", de.Grid([3], [1], [[0, 0], [0, 0]])])

@@ -94,19 +94,15 @@ def test_a_served_copy_pickles_and_follows_later_checkpoints(tmp_path):
     assert torch.equal(copy.deepcopy(served)(tokens()), de.quantize(model)(tokens()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("state", "name", "portable"),
     [
         ("sharded", "model.pt2", True),
-        *(
-            pytest.param(*each, marks=pytest.mark.slow)
-            for each in [
-                ("unsharded", "model.pt2", True),
-                ("quantised", "model.pt2", True),
-                ("quantised", "model.pt2", False),
-                ("quantised", "model.onnx", True),
-            ]
-        ),
+        ("unsharded", "model.pt2", True),
+        ("quantised", "model.pt2", True),
+        ("quantised", "model.pt2", False),
+        ("quantised", "model.onnx", True),
     ],
 )
 def test_an_export_takes_ids_of_other_shapes(tmp_path, state, name, portable):

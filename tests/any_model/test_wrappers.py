@@ -63,7 +63,8 @@ def test_rows_follow_the_dtype_of_fsdps_parameters(ranks):
     ranks(2, in_mixed_precision)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_one_device_compiles_whole_for_every_shape(backend):
     torch._dynamo.reset()
     counter = CompileCounterWithBackend(backend)

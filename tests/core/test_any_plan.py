@@ -48,9 +48,10 @@ def worlds_and_scenarios(draw):
     keys = st.lists(st.sampled_from("uvwxyz"), max_size=2, unique=True).map(tuple)
     tables, sharding, strategy = [], {}, {}
     for name in "abcd"[: draw(st.integers(1, 4))]:
-        bags, sequences = draw(st.tuples(keys, keys).filter(any))
+        bags, sequences, calls = draw(st.tuples(keys, keys, st.just(()) | keys).filter(any))
         shape = draw(st.integers(1, 40)), draw(st.sampled_from([1, 2, 5, 8, 19, 70]))
-        tables.append(Table(name, *shape, bags, sequences, mean=draw(st.booleans())))
+        padding = draw(st.none() | st.integers(0, shape[0] - 1)) if calls else None
+        tables.append(Table(name, *shape, bags, sequences, draw(st.booleans()), calls, padding))
         sharding[name] = draw(st.sampled_from(KINDS) | grids(tables[-1], world // replicas))
         if bags and sharding[name] != "data_parallel" and draw(st.integers(0, 3)):  # or each batch picks
             strategy[name] = draw(st.sampled_from(STRATEGIES))

@@ -2,14 +2,25 @@
 
 import pytest
 import torch
+from torch import nn
 
 import distembed as de
 from tests.any_model.models import Plain, sharded, tokens
 from tests.support import stand_in
 
 
-def build(group, device):
-    model = sharded(Plain(), group, "table_wise", device).to(device)
+class Small(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.top = nn.Embedding(20, 4, padding_idx=1), nn.Linear(4, 1)
+
+    def forward(self, ids):
+        return self.top(self.words(ids))
+
+
+def build(group, device, kind):
+    model = sharded(kind(), group, "table_wise", device).to(device)
     optimizer = de.optim.Combined(de.optim.SGD(model, 0.1), torch.optim.SGD(model.top.parameters(), 0.1))
 
     def learn(ids):
@@ -22,8 +33,8 @@ def build(group, device):
     return model, optimizer, learn
 
 
-def trained(group, device, captured):
-    model, optimizer, learn = build(group, device)
+def trained(group, device, captured, is_small):
+    model, optimizer, learn = build(group, device, Small if is_small else Plain)
     step = de.capture(learn, model, optimizer) if captured else lambda ids: learn(ids.to(device))
     losses = [step(tokens(0, number, (2, 4))) for number in range(3)]
     if captured:
@@ -33,10 +44,11 @@ def trained(group, device, captured):
     return torch.stack(losses), de.full_state_dict(model)
 
 
-def test_captured_and_plain_steps_train_as_torch_does(on_device):
-    (found,), (plain_loop,) = (on_device(1, trained, captured) for captured in (True, False))
+@pytest.mark.parametrize("is_small", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_captured_and_plain_steps_train_as_torch_does(on_device, is_small):
+    (found,), (plain_loop,) = (on_device(1, trained, captured, is_small) for captured in (True, False))
     torch.testing.assert_close(found, plain_loop, rtol=0, atol=0)
-    plain = Plain()
+    plain = Small() if is_small else Plain()
     optimizer = torch.optim.SGD(plain.parameters(), 0.1)
     for number in range(3):
         plain(tokens(0, number, (2, 4))[:, 1:]).square().sum().backward()

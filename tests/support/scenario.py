@@ -19,6 +19,8 @@ class Table:
     bags: tuple = ()  # keys that are pooled
     sequences: tuple = ()
     mean: bool = False
+    calls: tuple = ()  # keys whose ids a `de.Embedding` is called with
+    padding: int | None = None  # its `padding_idx`
 
 
 TABLES = (
@@ -67,8 +69,15 @@ def build(scenario, device="meta"):
         model["bags"] = de.EmbeddingBagCollection(pooled, scenario.weighted, device, seed=scenario.seed)
     if sequences := configs(de.EmbeddingConfig, lambda t: t.sequences):
         model["sequences"] = de.EmbeddingCollection(sequences, device, seed=scenario.seed)
-    if any(t.bags and t.sequences for t in scenario.tables):
-        de.share_tables(*model.values())
+    collections, singles = list(model.values()), [t for t in scenario.tables if t.calls]
+    if singles:
+        settings = {"device": device, "seed": scenario.seed, "weight_init_std": 0.25}
+        model["singles"] = nn.ModuleDict(
+            {t.name: de.Embedding(t.rows, t.width, t.padding, name=t.name, **settings) for t in singles}
+        )
+        collections += model["singles"].values()
+    if any(sum(map(bool, (t.bags, t.sequences, t.calls))) > 1 for t in scenario.tables):
+        de.share_tables(*collections)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name.split(".")[-2] not in scenario.frozen)
     return model
@@ -87,7 +96,7 @@ class Draw:
         self.size = scenario.sizes[step][rank % len(scenario.sizes[step])]
         limits = {"unused": 1000}
         for table in scenario.tables:
-            for key in table.bags + table.sequences:
+            for key in table.bags + table.sequences + table.calls:
                 limits[key] = min(table.rows, limits.get(key, table.rows))
         self.keys = rng.sample(list(limits), len(limits))
         self.bags, self.inverse, self.weights = {}, {}, {}
@@ -139,7 +148,27 @@ class Draw:
                 outputs.append(
                     oracle.rows(table.name, [each for i in self.inverse[key] for each in self.bags[key][i]])
                 )
+        for table in self.scenario.tables:
+            for key in table.calls:
+                rows = oracle.rows(table.name, ids := [each for bag in self.bags[key] for each in bag])
+                is_padding = torch.tensor([each == table.padding for each in ids], dtype=torch.bool)
+                rows = torch.where(is_padding[:, None], rows.detach(), rows)
+                outputs.append(rows.view(*call_shape(len(ids)), table.width))
         return outputs, leaf
+
+
+def call_shape(count):
+    return (2, count // 2) if count % 2 == 0 else (count,)
+
+
+def call_singles(model, scenario, batch):
+    outputs = []
+    for table in scenario.tables:
+        for key in table.calls:
+            module, ids = model["singles"][table.name], batch[key].values()
+            ids = ids.view(call_shape(len(ids)))
+            outputs.append(module(module.prefetch(ids) if scenario.prefetch else ids))
+    return outputs
 
 
 def loss_of(outputs, rank):
@@ -163,9 +192,8 @@ def train(group, scenario):
     batches = [Draw(scenario, step, micro, rank).batch() for step in steps for micro in micros]
 
     def prepare(batch):
-        return {
-            name: module.prefetch(batch) if scenario.prefetch else batch for name, module in model.items()
-        }
+        names = [name for name in model if name != "singles"]
+        return {name: model[name].prefetch(batch) if scenario.prefetch else batch for name in names}
 
     def feed():
         upcoming = prepare(batches[0])
@@ -184,6 +212,7 @@ def train(group, scenario):
             outputs += model["bags"](inputs["bags"]).to_dict().values()
         if "sequences" in model:
             outputs += [jagged.values() for jagged in model["sequences"](inputs["sequences"]).values()]
+        outputs += call_singles(model, scenario, batch)
         scaler.scale(loss_of(outputs, rank)).backward()
         seen += [output.detach() for output in outputs]
         if scenario.weighted and "bags" in model:
