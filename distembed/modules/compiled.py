@@ -139,7 +139,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
-    tensors, parameters = ctx.saved_tensors[:5], ctx.saved_tensors[5:]
+    saved = ctx.saved_tensors  # a checkpoint unpacks them only once
+    tensors, parameters = saved[:5], saved[5:]
     token = torch.empty(0, device=grad.device)  # never merged, so two equal calls both leave their records
     grads = scatter(collection_backward(token, grad, ctx.wanted, parameters, *tensors, *ctx.rest), ctx.wanted)
     return grads[1:], grads[0], *[None] * 8

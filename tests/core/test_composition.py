@@ -77,11 +77,11 @@ class Block(Model):
         return self.top(self.tables(batch).values() + rows["a"].values() + rows["b"].values().sum(0)).sum()
 
 
-def compiled_and_checkpointed(group):
+def compiled_and_checkpointed(group, compiler):
     def backend(graph, inputs):
         parts = [each for each in graph.modules() if isinstance(each, torch.fx.GraphModule)]
         linears.extend(node for each in parts for node in each.graph.nodes if "linear" in str(node.target))
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return torch._dynamo.lookup_backend(compiler)(graph, inputs)
 
     torch._dynamo.reset()
     plain, model, linears = Block(), de.shard(Block(), group=group, device="cpu"), []
@@ -99,8 +99,9 @@ def compiled_and_checkpointed(group):
     return len(linears)
 
 
-def test_the_dense_layers_of_a_checkpointed_block_are_compiled(ranks):
-    assert ranks(2, compiled_and_checkpointed) == [2, 2]
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_the_dense_layers_of_a_checkpointed_block_are_compiled(ranks, compiler):
+    assert ranks(2, compiled_and_checkpointed, compiler) == [2, 2]
 
 
 def train_compiled(scenario, sharded, backend):
