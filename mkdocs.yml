@@ -68,9 +68,11 @@ nav:
       - reference/tasks.md
       - reference/serving.md
       - reference/library.md
+      - reference/planning.md
       - reference/tables.md
       - reference/checkpoints.md
       - reference/inference.md
+      - reference/torchrec.md
       - reference/formats.md
       - performance.md
   - API:

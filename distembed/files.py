@@ -96,6 +96,7 @@ def _check_driver(protocol: str, url: str) -> None:
 
 
 def is_url(path: Location) -> bool:
+    """Returns whether a result of `locate` is a URL, and not a local path."""
     return not isinstance(path, Path)
 
 

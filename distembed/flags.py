@@ -165,7 +165,15 @@ _FLAGS_KEY, _FILE_KEY = map(os.environ.encodekey, ("DISTEMBED_FLAGS", "DISTEMBED
 
 
 def value(name: str) -> Any:
-    """The flag's setting at this moment."""
+    """Returns a flag's setting at this moment.
+
+    Args:
+        name: The flag's name.
+
+    Example:
+        >>> de.flags.value("backend")
+        'auto'
+    """
     if name not in _DEFAULTS:
         raise ValueError(_unknown(name))
     setting = _configured[name]
@@ -179,7 +187,15 @@ def value(name: str) -> Any:
 
 
 def enabled(name: str) -> bool:
-    """Whether an on/off flag is on at this moment."""
+    """Returns whether an on/off flag is on at this moment.
+
+    Args:
+        name: The flag's name.
+
+    Example:
+        >>> de.flags.enabled("check_order")
+        False
+    """
     setting = value(name)
     if not isinstance(setting, bool):
         raise ValueError(f"flag {name} is not an on/off flag; read it with flags.value({name!r})")
@@ -188,7 +204,17 @@ def enabled(name: str) -> bool:
 
 @contextmanager
 def override(**values: Any) -> Iterator[None]:
-    """Sets flags inside a `with` block, for the whole process: backward may run on another thread."""
+    """Sets flags inside a `with` block. They hold for the whole process, since backward may use another
+    thread.
+
+    Args:
+        **values: Settings by flag name. An unknown name is an error.
+
+    Example:
+        >>> with de.flags.override(check_order=True):
+        ...     de.flags.enabled("check_order")
+        True
+    """
     token = object()
     _overrides[token] = _checked(values, "flags.override")
     try:
@@ -198,7 +224,15 @@ def override(**values: Any) -> Iterator[None]:
 
 
 def configure(values: Flags | Mapping[str, Any]) -> None:
-    """Replaces the layer that a config's `flags:` section sets."""
+    """Replaces the layer of settings that a config's `flags:` section gives. The environment still overrides
+    it.
+
+    Args:
+        values: Settings by flag name.
+
+    Example:
+        >>> de.flags.configure({"int32_indices": True})
+    """
     global _configured
     _configured = _DEFAULTS | _checked(asdict(values) if isinstance(values, Flags) else values, "flags")
 

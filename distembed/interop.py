@@ -63,12 +63,25 @@ class ManagedCollection(nn.Module):
 
 
 def from_torchrec(model: nn.Module) -> nn.Module:
-    """Replaces TorchRec's collections in `model` with ours, in place, and returns the model to use.
+    """Replaces TorchRec's collections in a model with distembed's, in place.
 
-    The new collections hold the same parameters, so nothing is copied, frozen and tied tables stay so,
-    and an optimizer that was already built keeps working. Managed-collision tables become dynamic ones,
-    which get their ids and rows in `shard`. Position weights stay dense parameters. Whatever cannot be kept
-    raises `ValueError`, and then the model is as it was.
+    The new collections hold the same parameters. So nothing is copied, frozen and tied tables stay so, meta
+    tables stay on the meta device, and an optimizer that was already built keeps working. Managed-collision
+    tables become dynamic ones, which get their ids and rows in `shard`. Position weights stay dense
+    parameters. A collection with no tables is left as it is.
+
+    Args:
+        model: A TorchRec collection, or a module that holds some, before `DistributedModelParallel` and
+            `apply_optimizer_in_backward`.
+
+    Returns:
+        The model to use: `model` itself, unless it is a collection.
+
+    Raises:
+        ValueError: Something cannot be kept. The model is then as it was.
+
+    Example:
+        model = de.shard(de.from_torchrec(DLRM(...)))
     """
     plain: dict[str, nn.Module] = {}
     managed: dict[str, nn.Module] = {}

@@ -80,16 +80,26 @@ class Terminated(SystemExit):
 
 @dataclass(frozen=True)
 class Job:
+    """One process's view of a running job, with the collectives that a trainer needs.
+
+    Attributes:
+        device: This rank's device.
+        group: The process group, or None in a world of one.
+        timeout: The seconds that a rank waits for the others. None is torch's default.
+    """
+
     device: torch.device
-    group: dist.ProcessGroup | None = None  # none in a world of one
-    timeout: float | None = None  # seconds; None is torch's
+    group: dist.ProcessGroup | None = None
+    timeout: float | None = None
 
     @property
     def rank(self) -> int:
+        """This process's rank."""
         return 0 if self.group is None else self.group.rank()
 
     @property
     def world_size(self) -> int:
+        """The number of ranks."""
         return 1 if self.group is None else self.group.size()
 
     def total(self, tensor: Tensor) -> Tensor:
@@ -99,6 +109,7 @@ class Job:
         return tensor
 
     def gather(self, value: T) -> list[T]:
+        """Returns every rank's picklable `value`, in order of rank. Collective."""
         values = [value] * self.world_size
         if self.group is not None:
             dist.all_gather_object(values, value, group=self.group)
@@ -213,9 +224,11 @@ class Job:
         return results[0]
 
     def send(self, value: object, rank: int) -> None:
+        """Sends a value to one other rank, which calls `receive`."""
         dist.send_object_list([value], group=self.group, device=self.device, group_dst=rank)
 
     def receive(self, rank: int) -> Any:
+        """Returns the value that another rank passed to `send`."""
         values = [None]
         dist.recv_object_list(values, group=self.group, device=self.device, group_src=rank)
         return values[0]
@@ -256,6 +269,7 @@ def join(device: torch.device, timeout: float | None = None) -> Iterator[Job]:
 
 
 def check_nproc(nproc: int | None) -> None:
+    """Raises if `--nproc` is given under torchrun, or is over the limit of 1,024."""
     if nproc is not None and "TORCHELASTIC_RUN_ID" in os.environ:
         raise click.ClickException("torchrun has started the ranks already; drop --nproc")
     if nproc is not None and nproc > 1024:

@@ -17,12 +17,25 @@ from torch import Tensor, nn
 
 
 class PoolingType(Enum):
+    """How a bag's rows become one row.
+
+    Attributes:
+        SUM: Their sum. An empty bag gives zeros.
+        MEAN: Their sum over the bag's length. An empty bag gives zeros.
+        NONE: TorchRec's value for a table that is not pooled. Use an `EmbeddingConfig` for that.
+    """
+
     SUM = "SUM"
     MEAN = "MEAN"
     NONE = "NONE"
 
 
 class DataType(Enum):
+    """The number format of a table. `FP32`, `FP16` and `BF16` can be trained; all are formats for `quantize`.
+
+    `INT8`, `INT4` and `INT2` have a float16 scale and bias for each row. `NFP8` is `torch.float8_e4m3fn`.
+    """
+
     FP32 = "FP32"
     FP16 = "FP16"
     BF16 = "BF16"
@@ -53,10 +66,16 @@ class Dynamic:
     """Makes a table take any int64 id, and give its `num_embeddings` rows to ids as they arrive.
 
     Args:
-        admit_after: An id gets a row in this many-th step that has a gradient for it.
-        evict: Which row a full table gives up: `"lru"`, the one updated longest ago; `"lfu"`, the one updated
-            in the fewest steps; or with None, `step()` raises.
-        ttl: A row is gone once this many steps have passed with no update to it.
+        admit_after: The number of steps with a gradient for an id that it takes to give the id a row.
+        evict: Which row a full bucket gives up: `"lru"`, the one updated longest ago, or `"lfu"`, the one
+            updated in the fewest steps. With None, `step()` raises `InputError` instead.
+        ttl: The number of steps without an update after which a row is gone.
+
+    Raises:
+        ValueError: A setting is out of range.
+
+    Example:
+        >>> users = de.EmbeddingBagConfig(100_000, 16, "user", dynamic=de.Dynamic(admit_after=2))
     """
 
     admit_after: int = 1
@@ -75,13 +94,7 @@ class Dynamic:
 
 @dataclass
 class TableConfig:
-    """The fields that pooled and sequence tables share, in TorchRec's order.
-
-    Initial values are uniform between `weight_init_min` and `weight_init_max`, by default ±√(1 / rows).
-    With `weight_init_std` they are normal about zero. An `init_fn` fills the table in their place; on the
-    meta device it must be a constant, uniform or normal fill from `torch.nn.init`. With `dynamic`,
-    `num_embeddings` is the table's capacity.
-    """
+    """The fields that pooled and sequence tables share, in TorchRec's order. See `EmbeddingBagConfig`."""
 
     num_embeddings: int
     embedding_dim: int
@@ -139,21 +152,25 @@ class TableConfig:
                 raise ValueError(f"table {self.name!r}: give weight_init_std or {other}, not both")
 
     def get_weight_init_max(self) -> float:
+        """Returns the upper end of the uniform initial values: `weight_init_max`, or its default."""
         return math.sqrt(1 / self.num_embeddings) if self.weight_init_max is None else self.weight_init_max
 
     def get_weight_init_min(self) -> float:
+        """Returns the lower end of the uniform initial values: `weight_init_min`, or its default."""
         return -math.sqrt(1 / self.num_embeddings) if self.weight_init_min is None else self.weight_init_min
 
     def num_features(self) -> int:
+        """Returns the number of `feature_names`."""
         return len(self.feature_names)
 
     @property
     def unsharded_shape(self) -> tuple[int, int]:
-        """A dynamic table has no rows until it is sharded."""
+        """The shape of the weight before `shard`. A dynamic table has no rows until then."""
         return 0 if self.dynamic else self.num_embeddings, self.embedding_dim
 
     @property
     def dtype(self) -> torch.dtype:
+        """The torch dtype of `data_type`. Raises `ValueError` for a format that cannot be trained."""
         if self.data_type not in TRAINABLE_DTYPES:
             raise ValueError(
                 f"table {self.name!r}: {self.data_type} cannot be trained, expected FP32, FP16 or BF16; "
@@ -164,7 +181,31 @@ class TableConfig:
 
 @dataclass
 class EmbeddingBagConfig(TableConfig):
-    """A table whose rows are pooled per bag."""
+    """Describes a table whose rows are pooled per bag.
+
+    The fields are in TorchRec's order. Those of TorchRec's that are not listed here must keep their defaults.
+
+    Args:
+        num_embeddings: The number of rows, from 1 up. For a dynamic table it is the capacity.
+        embedding_dim: The number of columns, from 1 up.
+        name: A name that is unique in the model, and has no dot.
+        data_type: `FP32`, `FP16` or `BF16`. Optimizer state is always float32.
+        feature_names: The keys of a batch that the table reads. The default is its name. A key that several
+            tables read comes out as `key@table`.
+        weight_init_max: Initial values are uniform up to this. The default is `√(1 / num_embeddings)`.
+        weight_init_min: Their lower end. The default is `-√(1 / num_embeddings)`.
+        init_fn: Fills the whole table in place, and `shard` keeps the values. On the meta device it must be a
+            constant, uniform or normal fill from `torch.nn.init`.
+        pooling: `SUM` or `MEAN`.
+        dynamic: Makes the table take any int64 id.
+        weight_init_std: Makes the initial values normal about zero, with this standard deviation.
+
+    Raises:
+        ValueError: A field is out of range, conflicts with another, or is not supported.
+
+    Example:
+        >>> items = de.EmbeddingBagConfig(5000, 16, "item", feature_names=["item", "history"])
+    """
 
     pooling: PoolingType = PoolingType.SUM
 
@@ -175,7 +216,11 @@ class EmbeddingBagConfig(TableConfig):
 
 @dataclass
 class EmbeddingConfig(TableConfig):
-    """A table that gives one row per id."""
+    """Describes a table that gives one row per id. It has `EmbeddingBagConfig`'s fields, except `pooling`.
+
+    Example:
+        >>> items = de.EmbeddingConfig(5000, 16, "item", feature_names=["history"])
+    """
 
 
 def adopt(config: Any) -> TableConfig:

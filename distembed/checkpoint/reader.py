@@ -284,6 +284,7 @@ def verify(path: PathOrUrl) -> None:
         CheckpointError: The checkpoint is missing or damaged. The message names the file.
 
     Example:
+        >>> de.save("checkpoint", model)
         >>> de.checkpoint.verify("checkpoint")
     """
     reader = CheckpointReader(path)

@@ -20,6 +20,7 @@ _PACKAGES = ("distembed", "torch", "triton", "numba", "numpy", "omegaconf", "pya
 
 
 def backend_on(device: torch.device) -> str:
+    """Returns the name of the kernel backend that runs on a device, or raises if none can."""
     try:
         backend = registry.backend(device)
         if backend == "triton":

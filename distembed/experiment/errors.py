@@ -24,6 +24,7 @@ class DataError(CommandError):
     def at(
         cls, path: object, cause: str, line: int | None = None, column: str | None = None, unit: str = "line"
     ) -> DataError:
+        """Returns an error whose message starts with the file, and any line and column."""
         place = [str(path)]
         if line is not None:
             place.append(f"{unit} {line}")

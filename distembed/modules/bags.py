@@ -61,7 +61,18 @@ class EmbeddingBagCollection(TableCollection):
         self._widths = list(self._spec.feature_widths)
 
     def forward(self, features: KeyedJaggedTensor | Prefetched) -> KeyedTensor:
-        """Values are [batch, Σ widths], in the order of the tables and their features."""
+        """Looks a batch up. Once the collection is sharded, every rank calls it.
+
+        Args:
+            features: A batch with at least this collection's keys, or the result of `prefetch`.
+
+        Returns:
+            A block for each feature. Its `values()` is `[batch, Σ widths]`, in the order of the tables and
+            their features.
+
+        Raises:
+            InputError: On every rank, if any rank's batch is malformed or has an id outside its table.
+        """
         rows, _ = self._look_up(features)
         names, widths = list(self._names), list(self._widths)
         if isinstance(rows, Tensor):
@@ -73,9 +84,11 @@ class EmbeddingBagCollection(TableCollection):
         return rows if rows.ndim == 2 else rows.view(-1, sum(self._widths))
 
     def embedding_bag_configs(self) -> list[Any]:
+        """Returns the collection's copies of the tables' configs."""
         return list(self.configs)
 
     def is_weighted(self) -> bool:
+        """Returns whether rows are scaled by the batch's weights."""
         return self.weighted
 
     def __getstate__(self) -> dict[str, Any]:

@@ -122,10 +122,12 @@ class TableCollection(Collection):
 
     @property
     def tables(self) -> dict[str, Any]:
+        """Each table's module, by name."""
         return self._modules[self._tables_attribute]._modules  # type: ignore[union-attr]
 
     @property
     def device(self) -> torch.device:
+        """The device of the tables."""
         return self.tables[self.configs[0].name].weight.device
 
     @property
@@ -142,6 +144,7 @@ class TableCollection(Collection):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
+        """Gives the tables their initial values again. Raises `RuntimeError` once they are sharded."""
         if self.plan is not None:
             raise RuntimeError("a sharded collection cannot be reset; use distembed.load_full_state_dict")
         for config in self.configs:
@@ -152,9 +155,14 @@ class TableCollection(Collection):
 
     @eager
     def prefetch(self, features: Any) -> Prefetched:
-        """Starts routing and cache fill; pass the result to `forward` in place of the batch.
+        """Starts a batch's input dist and cache fill. Every rank calls it, at the same point.
 
-        Every rank must call it at the same point. A bad batch raises in `forward`.
+        Args:
+            features: The batch. If it is bad, `forward` raises.
+
+        Returns:
+            What to pass to `forward` in place of the batch. Rows are read only then, so results do not
+            change.
         """
         if self.device.type != "cpu" and is_batch(features):
             with suppress(InputError):  # the lookup meets it again, where all ranks can raise together
@@ -169,6 +177,7 @@ class TableCollection(Collection):
         return prefetched
 
     def start_early(self, features: Any, one_of_several: bool) -> Prefetched:
+        """Starts a batch's lookup ahead of its forward, for `prefetch` and `pipeline`."""
         tables = self._lookup.tables
         parameters = self._parameters_in_order() if tables is None else []
         device = parameters[0].device if tables is None else tables.device
@@ -180,6 +189,7 @@ class TableCollection(Collection):
             self._lookup.after_output_dist.append(callback)
 
     def cancel_callbacks(self) -> None:
+        """Drops the callbacks that `after_output_dist` has registered."""
         if isinstance(self._lookup, ShardedLookup):
             self._lookup.after_output_dist.clear()
 
@@ -189,9 +199,11 @@ class TableCollection(Collection):
         return Offer(inputs.keys, inputs.tensors(), list(map(version_of, inputs.tensors())), prefetched)
 
     def present(self, offer: Offer) -> None:
+        """Lets the next `forward` of the offer's batch use its prefetched call."""
         self._offers += (offer,)
 
     def withdraw(self, offer: Offer) -> None:
+        """Takes back an offer that `present` made."""
         self._offers = tuple(each for each in self._offers if each is not offer)
 
     def reads(self, features: Any) -> bool:
@@ -201,10 +213,13 @@ class TableCollection(Collection):
 
     @property
     def skips_bad_ids(self) -> bool:
+        """Whether the collection was sharded with `out_of_range="skip"`."""
         return self._options is not None and self._options.skip_bad_ids
 
     def stats(self) -> dict[str, int]:
-        """This rank's counters since `shard`. Bytes are those sent to other ranks."""
+        """Returns this rank's counters since `shard`, by name: ids looked up, bytes sent, cache hits and
+        more.
+        """
         if self.plan is None:
             raise RuntimeError("only a sharded collection keeps counters; call distembed.shard first")
         if isinstance(self._lookup, LocalLookup):
@@ -266,6 +281,7 @@ class TableCollection(Collection):
         return [module.table for module in self.tables.values()]
 
     def train(self, mode: bool = True) -> Self:
+        """Sets training mode, in which a dynamic table's unknown ids read as initial values and not zeros."""
         self._lookup.training = mode
         return super().train(mode)
 
@@ -402,7 +418,25 @@ def _check_names(configs: Sequence[TableConfig]) -> None:
 
 
 def share_tables(first: TableCollection, *others: TableCollection) -> None:
-    """Ties the same-named tables of these collections; the earliest one's weights and seed are kept."""
+    """Ties the same-named tables of several collections, so that they are stored and trained once.
+
+    Call it before `shard`.
+
+    Args:
+        first: The collection whose weights and seed are kept.
+        *others: Further collections, pooled or not. Of a table that `first` lacks, the earliest is kept.
+
+    Raises:
+        TypeError: An argument is not a collection, or is sharded.
+        ValueError: Two tables of one name differ in shape or dtype, or no name appears twice.
+
+    Example:
+        >>> bags = de.EmbeddingBagCollection([de.EmbeddingBagConfig(5000, 16, "item")])
+        >>> sequences = de.EmbeddingCollection([de.EmbeddingConfig(5000, 16, "item")])
+        >>> de.share_tables(bags, sequences)
+        >>> bags.embedding_bags["item"].weight is sequences.embeddings["item"].weight
+        True
+    """
     collections = (first, *others)
     if not all(isinstance(each, TableCollection) and each.plan is None for each in collections):
         raise TypeError("share_tables takes embedding collections, before they are sharded")

@@ -47,7 +47,10 @@ def from_torch(model: Model, *, min_rows: int = 0) -> Model:
             `mode="max"`. The model is then as it was.
 
     Example:
-        >>> model = de.shard(de.from_torch(model, min_rows=10_000))
+        >>> plain = torch.nn.Sequential(torch.nn.Embedding(50_000, 16), torch.nn.Linear(16, 1))
+        >>> sharded = de.shard(de.from_torch(plain, min_rows=10_000), device="cpu")
+        >>> sharded(torch.tensor([7, 42])).shape
+        torch.Size([2, 1])
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"from_torch takes a torch.nn.Module, not a {type(model).__name__}")

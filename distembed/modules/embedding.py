@@ -90,6 +90,7 @@ class Embedding(SingleTable, nn.Embedding):
         return self._run_unsharded(functional.embedding, input, *settings)
 
     def read_call(self, input: Tensor) -> TorchCall:
+        """Converts the arguments of `forward` to a batch."""
         return embedding_call(self._config, self.padding_idx, input)
 
     def extra_repr(self) -> str:

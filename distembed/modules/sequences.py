@@ -66,7 +66,17 @@ class EmbeddingCollection(TableCollection):
         self._outputs = [(feature.name, self._spec.widths[feature.table]) for feature in self._spec.features]
 
     def forward(self, features: KeyedJaggedTensor | Prefetched) -> dict[str, JaggedTensor]:
-        """Per feature, values [ids, width] and the bags' lengths."""
+        """Looks a batch up. Once the collection is sharded, every rank calls it.
+
+        Args:
+            features: A batch with at least this collection's keys, or the result of `prefetch`.
+
+        Returns:
+            For each feature, values `[ids, embedding_dim]` with the bags' lengths.
+
+        Raises:
+            InputError: On every rank, if any rank's batch is malformed or has an id outside its table.
+        """
         if (
             not torch.compiler.is_compiling()
             and self.plan is None
@@ -107,18 +117,22 @@ class EmbeddingCollection(TableCollection):
         return results
 
     def embedding_configs(self) -> list[Any]:
+        """Returns the collection's copies of the tables' configs."""
         return list(self.configs)
 
     def embedding_dim(self) -> int:
+        """Returns the tables' common width. Raises `ValueError` if their widths differ."""
         if len(set(self._spec.widths)) > 1:
             raise ValueError(f"the tables differ in dimension: {list(self._spec.widths)}")
         return self._spec.widths[0]
 
     def embedding_names_by_table(self) -> list[list[str]]:
+        """Returns, for each table, the names of its features in the result."""
         features = self._spec.features
         return [[each.name for each in features if each.table == table] for table in range(len(self.configs))]
 
     def need_indices(self) -> bool:
+        """Returns whether each result carries its ids as its weights."""
         return self._need_indices
 
     def __getstate__(self) -> dict[str, Any]:

@@ -34,11 +34,42 @@ def shard(
     out_of_range: Literal["raise", "skip"] = "raise",
     timeout: timedelta | float | None = None,
 ) -> Any:
-    """Replaces every collection in `model` with a sharded one, and returns the model to use.
+    """Replaces every collection in `model` with a sharded one. Every rank calls it.
 
-    Every rank calls it. Rank 0's seeds and existing weights are adopted, and so is its plan if none is given.
-    Under torchrun it starts the default process group if there is none, whose collectives then fail after
-    `timeout` (seconds or a timedelta). The dense part is left as it is.
+    Rank 0's seeds and existing weights are adopted. Of a table on the meta device, each rank allocates only
+    its own shards. Sharded tables cannot move afterwards. The dense part is left as it is, so move it to the
+    device yourself.
+
+    Args:
+        model: A collection, or any module that holds some.
+        plan: Where the tables go; see `plan`. By default rank 0 makes one for the running job.
+        group: The process group; by default the default group. Under torchrun that is started if there is
+            none, with the device's backend alone, so on GPUs it takes no CPU tensors. Without any, the world
+            has one rank.
+        device: The tables' device; by default this rank's GPU, or the CPU. In a group that you started, the
+            GPU is the group's `device_id` or the current one. If you have not touched the GPUs, or `shard`
+            starts the group, it is `LOCAL_RANK`. A gloo group stays on the CPU, and so do CPU tables in a
+            lone process.
+        index_dtype: `torch.int32` halves the bytes of ids between ranks, while the flag `int32_indices` is
+            true on every rank. Ids are checked first, and what is too large for int32 stays int64, with a
+            warning.
+        comm_dtype: `torch.float16` or `torch.bfloat16` for outputs and gradients between ranks, or a pair for
+            (forward, backward). This changes results. The default is float32.
+        out_of_range: `"raise"`, or `"skip"` to let an id outside its table add nothing. It still counts in a
+            mean's length.
+        timeout: The seconds after which the start of the group that `shard` starts, or one of its
+            collectives, fails. The default is torch's: 10 minutes on NCCL, 30 on gloo. It is refused for a
+            group that you started.
+
+    Returns:
+        The model to use: `model` itself, changed in place, unless it is a collection.
+
+    Raises:
+        PlanError: The plan does not suit the model or the job, the tables do not fit, or the ranks disagree.
+
+    Example:
+        >>> items = de.EmbeddingBagCollection([de.EmbeddingBagConfig(1000, 16, "item")], device="meta")
+        >>> items = de.shard(items, device="cpu")
     """
     collections: dict[str, Any] = find_collections(model)
     found = [each.device for each in collections.values() if isinstance(each, TableCollection)]

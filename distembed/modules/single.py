@@ -86,6 +86,7 @@ class SingleTable(TableCollection):
 
     @property
     def tables(self) -> dict[str, Any]:
+        """The one table's module, by its name."""
         return {self._config.name: self if self.table_module is None else self.table_module}
 
     def path_of(self, table: str) -> str:

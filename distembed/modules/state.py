@@ -75,9 +75,17 @@ def _gather_by_id(table: ShardedTable) -> tuple[Tensor, Tensor]:
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """What the bare, unsharded model's `state_dict()` would hold, as CPU tensors on every rank.
+    """Returns the `state_dict` that the bare, unsharded model would have. Every rank calls it.
 
-    A dynamic table has `ids`, ascending, and the `weight` of each.
+    Args:
+        model: The model, sharded or not, bare or wrapped.
+
+    Returns:
+        Whole tensors on the CPU, on every rank. A dynamic table gives `ids`, ascending, and their `weight`.
+
+    Example:
+        >>> de.full_state_dict(model)["embedding_bags.item.weight"].shape
+        torch.Size([1000, 16])
     """
     plain, tables, dynamic = plain_names(model), _sharded_tables(model), _dynamic_tables(model)
     if tables:
@@ -111,9 +119,17 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
-    """The inverse of `full_state_dict`: every rank passes the whole state, which is cast as needed.
+    """Loads whole tensors into a model under any plan; the inverse of `full_state_dict`. Every rank calls it.
 
-    If it does not suit the model on some rank, all raise `CheckpointError` and nothing has changed.
+    Args:
+        model: The model, sharded or not, bare or wrapped.
+        state: The whole state, on every rank. It is cast to the model's dtypes.
+
+    Raises:
+        CheckpointError: On every rank, if the state does not suit the model on any. Nothing has changed.
+
+    Example:
+        >>> de.load_full_state_dict(model, de.full_state_dict(model))
     """
     plain, tables, ranks = plain_names(model), _sharded_tables(model), ranks_of(model)
     own, dense, dynamic = model.state_dict(), {}, _dynamic_tables(model)

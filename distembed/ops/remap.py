@@ -48,27 +48,8 @@ def _fake(indices: Tensor, *others: Tensor) -> Tensor:
     " Tensor index_remappings_offsets) -> Tensor",
     _fake,
 )
-def pruned_array_lookup(indices: Tensor, offsets: Tensor, maps: Tensor, map_offsets: Tensor) -> Tensor:
-    """Maps each index to its entry in its table's array.
-
-    Args:
-        indices: `[ids]`, int32 or int64.
-        offsets: `[tables × bags + 1]`.
-        maps: FBGEMM's `index_remappings`: all tables' arrays, end to end. -1 marks a pruned index, and a
-            table with an empty array keeps its indices.
-        map_offsets: FBGEMM's `index_remappings_offsets`, `[tables + 1]`: where each array starts.
-
-    Returns:
-        `[ids]`, in the dtype of `indices`.
-
-    Raises:
-        InputError: An index is outside its array, or the offsets do not fit.
-
-    Example:
-        >>> indices, offsets = torch.tensor([0, 1, 2]), torch.tensor([0, 3])
-        >>> de.ops.pruned_array_lookup(indices, offsets, torch.tensor([0, -1, 1]), torch.tensor([0, 3]))
-        tensor([ 0, -1,  1])
-    """
+def _array_lookup(indices: Tensor, offsets: Tensor, maps: Tensor, map_offsets: Tensor) -> Tensor:
+    """The op behind `pruned_array_lookup`."""
     _check_dtypes(
         indices=indices, offsets=offsets, index_remappings=maps, index_remappings_offsets=map_offsets
     )
@@ -84,19 +65,55 @@ def pruned_array_lookup(indices: Tensor, offsets: Tensor, maps: Tensor, map_offs
     return rows.view(indices.shape)
 
 
+def pruned_array_lookup(
+    indices: Tensor, offsets: Tensor, index_remappings: Tensor, index_remappings_offsets: Tensor
+) -> Tensor:
+    """Maps each index to its entry in its table's array.
+
+    Args:
+        indices: `[ids]`, int32 or int64.
+        offsets: `[tables × bags + 1]`.
+        index_remappings: All tables' arrays, end to end. -1 marks a pruned index, and a
+            table with an empty array keeps its indices.
+        index_remappings_offsets: `[tables + 1]`: where each array starts.
+
+    Returns:
+        `[ids]`, in the dtype of `indices`.
+
+    Raises:
+        InputError: An index is outside its array, or the offsets do not fit.
+
+    Example:
+        >>> indices, offsets = torch.tensor([0, 1, 2]), torch.tensor([0, 3])
+        >>> de.ops.pruned_array_lookup(indices, offsets, torch.tensor([0, -1, 1]), torch.tensor([0, 3]))
+        tensor([ 0, -1,  1])
+    """
+    return _array_lookup(indices, offsets, index_remappings, index_remappings_offsets)
+
+
 @define(
     "pruned_hashmap_lookup(Tensor indices, Tensor offsets, Tensor hash_table, Tensor hash_table_offsets)"
     " -> Tensor",
     _fake,
 )
-def pruned_hashmap_lookup(indices: Tensor, offsets: Tensor, slots: Tensor, slot_offsets: Tensor) -> Tensor:
+def _hashmap_lookup(indices: Tensor, offsets: Tensor, slots: Tensor, slot_offsets: Tensor) -> Tensor:
+    """The op behind `pruned_hashmap_lookup`."""
+    _check_dtypes(indices=indices, offsets=offsets, hash_table=slots, hash_table_offsets=slot_offsets)
+    runs = torch.from_numpy(_table_descriptors(indices, offsets, slots, slot_offsets))
+    rows, _ = remap_hash(indices.contiguous().view(-1), offsets.contiguous(), slots.contiguous(), runs)
+    return rows.view(indices.shape)
+
+
+def pruned_hashmap_lookup(
+    indices: Tensor, offsets: Tensor, hash_table: Tensor, hash_table_offsets: Tensor
+) -> Tensor:
     """Maps each index to the row that `pruned_hashmap_insert` gave it, or to -1.
 
     Args:
         indices: `[ids]`, int32 or int64.
         offsets: `[tables × bags + 1]`.
-        slots: FBGEMM's `hash_table`, `[slots, 2]`. A table with no slots keeps its indices.
-        slot_offsets: FBGEMM's `hash_table_offsets`, `[tables + 1]`: where each table's slots start.
+        hash_table: `[slots, 2]`. A table with no slots keeps its indices.
+        hash_table_offsets: `[tables + 1]`: where each table's slots start.
 
     Returns:
         `[ids]`, in the dtype of `indices`.
@@ -110,10 +127,7 @@ def pruned_hashmap_lookup(indices: Tensor, offsets: Tensor, slots: Tensor, slot_
         >>> de.ops.pruned_hashmap_lookup(torch.tensor([90, 80]), offsets, table, starts)
         tensor([ 1, -1])
     """
-    _check_dtypes(indices=indices, offsets=offsets, hash_table=slots, hash_table_offsets=slot_offsets)
-    runs = torch.from_numpy(_table_descriptors(indices, offsets, slots, slot_offsets))
-    rows, _ = remap_hash(indices.contiguous().view(-1), offsets.contiguous(), slots.contiguous(), runs)
-    return rows.view(indices.shape)
+    return _hashmap_lookup(indices, offsets, hash_table, hash_table_offsets)
 
 
 def pruned_hashmap_insert(

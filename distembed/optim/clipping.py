@@ -20,9 +20,24 @@ _CALL = "clip_grad_norm_"
 def clip_grad_norm_(
     model: nn.Module, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> Tensor:
-    """`torch.nn.utils.clip_grad_norm_` as one process would compute it. Returns the norm before clipping.
+    """Clips the gradients of tables and dense parameters by their joint norm. Every rank calls it.
 
-    A collective. The dense part is expected under DDP or FSDP2.
+    The result is what `torch.nn.utils.clip_grad_norm_` would give in one process. On several ranks the dense
+    part must be under DDP or FSDP2.
+
+    Args:
+        model: The model; not its parameters.
+        max_norm: The largest norm to allow.
+        norm_type: The order of the norm.
+        error_if_nonfinite: Whether to raise `RuntimeError` if the norm is NaN or infinite.
+
+    Returns:
+        The norm before clipping, as a scalar tensor.
+
+    Example:
+        >>> model(batch).values().sum().backward()
+        >>> de.optim.clip_grad_norm_(model, max_norm=1.0)
+        tensor(8.9443)
     """
     order = float(norm_type)
     if not (max_norm >= 0 and order > 0):

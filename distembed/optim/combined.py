@@ -23,9 +23,17 @@ class _State(dict[torch.Tensor, Any]):
 
 
 class Combined(Optimizer):
-    """One `torch.optim.Optimizer` over table and dense optimizers, whose groups it lists in the order given.
+    """One optimizer over several, for schedulers, scalers, `save` and frameworks that expect one.
 
     Tables step first, so a batch that they refuse leaves the dense part unchanged too.
+
+    Args:
+        *optimizers: Table optimizers and torch optimizers.
+
+    Example:
+        >>> head = torch.nn.Linear(32, 1)
+        >>> both = de.optim.Combined(optimizer, torch.optim.Adam(head.parameters()))
+        >>> schedule = torch.optim.lr_scheduler.StepLR(both, 100)
     """
 
     def __init__(self, *optimizers: Optimizer) -> None:
@@ -49,17 +57,20 @@ class Combined(Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        """The members' groups, in the order in which the members were given."""
         return [group for each in self.optimizers for group in each.param_groups]
 
     @property
     def state(self) -> dict[torch.Tensor, Any]:  # type: ignore[override]
-        """Empty until the dense optimizers have state, so that torch.distributed.checkpoint has it made."""
+        """The dense optimizers' state. While it is empty, torch.distributed.checkpoint has it created."""
         return _State(self._dense, self._for_tables)
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
+        """Raises `TypeError`: add the group to one of `optimizers` instead."""
         raise TypeError("add the group to one of this Combined's `optimizers`")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Steps the table optimizers, and then the others. Returns the closure's loss, if there is one."""
         refuse_torch_scaler(self)
         loss = None
         if closure is not None:
@@ -94,11 +105,12 @@ class Combined(Optimizer):
         return not any(not getattr(rate, "is_cpu", True) or rate for rate in rates) and not self.state
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clears every member's gradients."""
         for each in self.optimizers:
             each.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """As one optimizer's, with the members' parameters numbered one after another."""
+        """Returns the state as one optimizer's, with the members' parameters numbered in sequence."""
         before, after = state_dict_hooks(self)
         for hook in before:
             hook(self)
@@ -120,6 +132,7 @@ class Combined(Optimizer):
         return whole
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Gives each member its part of a state from `state_dict`."""
         before, after = load_state_dict_hooks(self)
         for hook in before:
             state_dict = hook(self, dict(state_dict)) or state_dict

@@ -135,6 +135,7 @@ class TableOptimizer(torch.optim.Optimizer):
             self._prepare_updates()
 
     def check_group(self, group: Mapping[str, Any]) -> None:
+        """Raises `ValueError` if one of a group's settings is out of range."""
         for name in self.defaults:
             check_setting(name, group[name])
         self.hyper(group)
@@ -162,6 +163,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return {each.tables: each.mask for each in self.updates}
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients that wait for this optimizer's `step`."""
         for each in self.updates:
             if each.tables.pending:
                 each.tables.drop_gradients(each.tables.optimizers.get(self._token, 0))
@@ -226,7 +228,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return _moment_axes(self._rule)
 
     def settings(self) -> list[dict[str, Any]]:
-        """The groups without their parameters, for a checkpoint."""
+        """Returns a copy of each parameter group, without its parameters."""
         self._read_counts()
         for each in self.updates:
             each.tables.clear_inherited_moments()

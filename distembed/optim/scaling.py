@@ -33,8 +33,24 @@ def refusing_loss_scaling() -> Iterator[None]:
 
 
 class GradScaler:
-    """Used as `torch.amp.GradScaler` is, with table optimizers and dense ones. `unscale_` and `step` are
-    collectives. It follows the gradients to their device, so `device` only keeps torch's argument order."""
+    """`torch.amp.GradScaler` for table optimizers and dense ones.
+
+    An overflow on any rank skips the step of every optimizer on all ranks.
+
+    Args:
+        device: Only keeps torch's order of arguments. The scaler follows the gradients to their device.
+        init_scale: The first scale.
+        growth_factor: What the scale is multiplied by after `growth_interval` steps with no overflow.
+        backoff_factor: What it is multiplied by after an overflow.
+        growth_interval: See `growth_factor`.
+        enabled: If False, nothing is scaled, and `step` just steps.
+
+    Example:
+        >>> scaler = de.optim.GradScaler()
+        >>> scaler.scale(model(batch).values().sum()).backward()
+        >>> scaler.step(optimizer)
+        >>> scaler.update()
+    """
 
     def __init__(
         self,
@@ -70,6 +86,7 @@ class GradScaler:
 
     @eager
     def scale(self, outputs: Any) -> Any:
+        """Returns a loss, or a list or tuple of them, times the scale."""
         if not self._enabled:
             return outputs
         if not isinstance(outputs, Tensor):
@@ -97,6 +114,7 @@ class GradScaler:
         return outputs * self._state["scale"]
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """Divides an optimizer's gradients by the scale, as before clipping. Every rank calls it."""
         if not self._enabled:
             return
         if self._unscaled.intersection(members_of([optimizer])):
@@ -129,6 +147,7 @@ class GradScaler:
         multiply_all(_gradients(parameters), 1 / self._state["scale"])
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Unscales if need be, and steps unless a gradient has overflowed. Every rank calls it."""
         if not self._enabled:
             return optimizer.step(*args, **kwargs)
         if args or "closure" in kwargs:
@@ -147,6 +166,7 @@ class GradScaler:
         return None
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
+        """Ends the step: lowers or grows the scale, or sets it to `new_scale`."""
         if not self._enabled:
             return
         state = self._state
@@ -164,15 +184,19 @@ class GradScaler:
         self._begin()
 
     def get_scale(self) -> float:
+        """Returns the present scale, or 1 if scaling is off."""
         return self._state["scale"] if self._enabled else 1.0
 
     def is_enabled(self) -> bool:
+        """Returns whether scaling is on."""
         return self._enabled
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the scale, its settings and the count towards its next growth; `{}` if scaling is off."""
         return dict(self._state) if self._enabled else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores what `state_dict` returned."""
         if self._enabled:
             self._state = {name: state_dict[name] for name in _SETTINGS}
 

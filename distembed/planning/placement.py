@@ -25,7 +25,15 @@ STRATEGIES = ("direct", "gather", "node_reduce")
 
 @dataclass(frozen=True)
 class SSD:
-    """Rows rest in files under `directory`, behind `cache_rows` rows on each rank's device."""
+    """A storage tier: a table's rows rest in files, behind a cache on each rank's device.
+
+    Args:
+        directory: A local folder for scratch files, which need not be shared between nodes.
+        cache_rows: The rows in each shard's cache: at least the distinct rows that one step needs from it.
+
+    Example:
+        >>> plan = de.plan(model, storage={"item": de.SSD("rows", cache_rows=100)})
+    """
 
     directory: str | os.PathLike[str]
     cache_rows: int
@@ -46,7 +54,14 @@ def ssd_folder(directory: object) -> str:
 
 @dataclass(frozen=True)
 class Host:
-    """Rows rest in host memory, behind `cache_rows` rows on each rank's device."""
+    """A storage tier: a table's rows rest in host memory, behind a cache on each rank's device.
+
+    Args:
+        cache_rows: The rows in each shard's cache: at least the distinct rows that one step needs from it.
+
+    Example:
+        >>> plan = de.plan(model, storage={"item": de.Host(cache_rows=100)})
+    """
 
     cache_rows: int
 
@@ -56,7 +71,18 @@ class Host:
 
 @dataclass(frozen=True)
 class Grid:
-    """A table cut by hand: interior cut points, and `ranks[row block][column block]`."""
+    """A table cut by hand into cells, for `plan(sharding=...)`. A rank may own several cells, or none.
+
+    Args:
+        row_cuts: The rows, ascending, at which a new block starts, without 0.
+        column_cuts: The same for columns.
+        ranks: The owner of each cell, as `ranks[row block][column block]`.
+
+    Example:
+        >>> grid = de.Grid(row_cuts=[100], column_cuts=[8], ranks=[[0, 1], [2, 2]])
+        >>> de.plan(model, de.Topology(3), sharding={"item": grid}).shards("item")[1]
+        Shard(rank=1, rows=range(0, 100), columns=range(8, 16))
+    """
 
     row_cuts: Sequence[int]
     column_cuts: Sequence[int]
@@ -74,6 +100,14 @@ class Grid:
 
 
 class Shard(NamedTuple):
+    """One cell of a table, as `Plan.shards` gives it.
+
+    Attributes:
+        rank: The rank that holds it.
+        rows: Its rows.
+        columns: Its columns.
+    """
+
     rank: int
     rows: range
     columns: range
@@ -113,17 +147,21 @@ class Placement:
 
     @property
     def row_edges(self) -> tuple[int, ...]:
+        """Where each row block starts, and the last one ends."""
         return (0, *self.row_cuts, self.rows)
 
     @property
     def column_edges(self) -> tuple[int, ...]:
+        """Where each column block starts, and the last one ends."""
         return (0, *self.column_cuts, self.columns)
 
     def check_ranks(self, world_size: int) -> None:
+        """Raises `PlanError` if a cell is on a rank outside a world of this size."""
         if (last := max(map(max, self.ranks), default=0)) >= world_size:
             raise PlanError(f"a cell is on rank {last}, expected one of 0 to {world_size - 1}")
 
     def shards(self, world_size: int) -> list[Shard]:
+        """Returns the cells, row block by row block; for a replicated table, the whole of it on each rank."""
         if self.replicated:
             return [Shard(rank, range(self.rows), range(self.columns)) for rank in range(world_size)]
         return [

@@ -51,28 +51,42 @@ def plan(
     index_dtype: torch.dtype = torch.int64,
     comm_dtype: CommDtype = None,
 ) -> Plan:
-    """Finds the placement of `model`'s tables with the shortest predicted step. Allocates nothing.
+    """Finds the placement of a model's tables with the shortest predicted step.
+
+    It needs no process group and allocates no table. The same arguments always give the same plan.
 
     Args:
-        topology: defaults to `Topology.detect()`.
-        replicas: 2D parallelism. The ranks form this many equal groups of neighbours, each with a sharded
+        model: A collection, or any module that holds some. It may be on the meta device.
+        topology: The machines. The default is `Topology.detect()`.
+        replicas: For 2D parallelism. The ranks form this many equal groups of neighbours, each with a sharded
             copy of the tables. Lookups stay inside a group, and `step()` sums the gradients over the copies,
             so results do not change. `sharding` and `ranks` then describe one group, numbered from 0.
-        batch_size: per rank.
-        ids_per_sample: mean bag length by feature; 1 where neither this nor `samples` says.
-        optimizer: a class from `distembed.optim`, for the size of its state. Defaults to row-wise Adagrad.
-            Where settings change that size, pass such as `functools.partial(SGD, momentum=0.9)`.
-        sharding: by table, one of the seven kinds or a `Grid`.
-        storage: by table, `SSD` or `Host`.
-        strategy: by table, how pooled results return: `"direct"`, `"gather"` or `"node_reduce"`.
-        ranks: by table, the ranks that may hold it.
-        together: lists of tables that must lie on the same ranks.
-        samples: `KeyedJaggedTensor` batches to measure bag lengths and the skew of ids from.
-        index_dtype: as will be given to `shard`, for the size of the traffic.
-        comm_dtype: likewise.
+        batch_size: The samples in one rank's batch.
+        ids_per_sample: The mean bag length, by feature. It overrides what `samples` shows; without either it
+            is 1.
+        optimizer: A class from `distembed.optim`, for the size of its state. The default is `RowWiseAdagrad`.
+            Creating another optimizer later raises `PlanError` if its state does not fit.
+        sharding: By table, a `Grid` or a kind: `"table_wise"`, `"row_wise"`, `"column_wise"`,
+            `"table_row_wise"`, `"table_column_wise"`, `"grid_shard"` or `"data_parallel"`.
+        storage: By table, an `SSD` or a `Host`. By default a table is on the device if it fits.
+        strategy: By table, how pooled results return: `"direct"`, `"gather"` or `"node_reduce"`.
+        ranks: By table, the ranks that may hold it.
+        together: Lists of tables that must have the same grid of ranks.
+        samples: Batches from which to measure the bags' lengths and the skew of the ids.
+        index_dtype: What `shard` will be given, for the size of the traffic.
+        comm_dtype: The same.
+
+    Returns:
+        The plan, for `shard`.
 
     Raises:
-        PlanError: the tables do not fit, or an argument does not suit the model or the topology.
+        PlanError: The tables do not fit, or an argument names an unknown table, feature or kind, or does not
+            suit the topology.
+
+    Example:
+        >>> plan = de.plan(model, de.Topology(2), sharding={"item": "row_wise"})
+        >>> [shard.rows for shard in plan.shards("item")]
+        [range(0, 500), range(500, 1000)]
     """
     if topology is None:
         topology = Topology.detect()

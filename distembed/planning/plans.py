@@ -44,7 +44,18 @@ RULES = {
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Made by `distembed.plan` and run by `distembed.shard`. `str(plan)` is a report."""
+    """Says where every table goes. `plan` makes one, `shard` runs it, and `print(plan)` gives a report.
+
+    Attributes:
+        topology: The machines that it is for.
+        placements: Each table's placement, by name.
+        replicas: The number of groups of ranks that each hold a copy of the tables.
+
+    Example:
+        >>> de.plan(model, de.Topology(2), sharding={"item": "row_wise"}).save("plan.json")
+        >>> de.Plan.load("plan.json").placements["item"].kind
+        'row_wise'
+    """
 
     topology: Topology
     placements: dict[str, Placement]
@@ -71,6 +82,7 @@ class Plan:
 
     @cached_property
     def group(self) -> ShardingGroup:
+        """The ranks that hold one copy of the tables."""
         return ShardingGroup(self.topology, self.replicas)
 
     def shards(self, table: str) -> list[Shard]:
@@ -86,6 +98,7 @@ class Plan:
 
     @cached_property
     def estimate(self) -> Estimate:
+        """Each rank's predicted memory, traffic and time."""
         return Estimate(self.placements, self.workload, self.group)
 
     def check_fits(self, rules: Mapping[str, int]) -> None:
@@ -130,10 +143,11 @@ class Plan:
         return f"<Plan of {len(self.placements)} table(s) on {self.topology.world_size} rank(s)>"
 
     def to_html(self) -> str:
-        """A picture of the ranks and shards, as a page that needs no other file."""
+        """Returns a picture of the ranks and shards, as a page that needs no other file."""
         return html_report(self.placements, self.workload, self.estimate)
 
     def to_json(self) -> str:
+        """Returns the plan as the JSON text that `save` writes."""
         topology = _entry(self.topology)
         topology["calibration"] = self.topology.calibration and self.topology.calibration.to_dict()
         estimate = self.estimate
@@ -157,6 +171,7 @@ class Plan:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Plan:
+        """Reads a plan from JSON text. Raises `PlanError` if it is not a valid plan."""
         with json_files.parsing("plan", text) as document:
             topology = dict(document["topology"])
             if topology.get("calibration") is not None:
@@ -176,10 +191,12 @@ class Plan:
             return cls(Topology(**topology), placements, workload, document.get("replicas", 1))
 
     def save(self, path: PathOrUrl) -> None:
+        """Writes the plan as JSON to a path or URL, atomically."""
         json_files.write(path, self.to_json())
 
     @classmethod
     def load(cls, path: PathOrUrl) -> Plan:
+        """Reads a plan from a path or URL. Raises `PlanError` if it is missing or not a valid plan."""
         with errors_about(str(path)):
             return cls.from_json(json_files.read(path))
 

@@ -26,18 +26,33 @@ MAX_WORLD_SIZE = 1 << 17  # planning takes time and memory for every rank
 
 @dataclass(frozen=True, init=False)
 class Topology:
-    """`world_size` ranks with a device each, `local_world_size` of them to a node (default: all).
+    """Describes the machines of a job: ranks with one device each, grouped into nodes.
 
-    Sizes are bytes and bandwidths are bytes a second for one rank in one direction.
+    Sizes are in bytes, and bandwidths in bytes a second for one rank in one direction. To change a topology,
+    use `dataclasses.replace`.
 
-    - `device_memory`: of each rank's device. `None` sets no limit.
-    - `reserve`: kept free on each device. The default is four times the model's dense parameters (with
-      gradients and two moments) plus a tenth of the device, for activations and the allocator.
-    - `host_memory`: of each node. Given it, the planner may move tables there when devices are full.
-    - `ssd_directory`: given it, the planner may move tables there when host memory is full too.
-    - `device`: `"cuda"`, which stands for any GPU, or `"cpu"`. It picks the default rates, and defaults to
-      the calibration's device, or else a GPU.
-    - `calibration`: a file from `distembed plan --calibrate`. Bandwidths given here override it.
+    Args:
+        world_size: The number of ranks, at most 131,072.
+        local_world_size: The ranks on each node, in rank order. The default is all.
+        device_memory: The memory of each rank's device. The default is no limit.
+        reserve: What to keep free on each device. The default is four times the dense parameters, for their
+            gradients and two moments, plus a tenth of the device, for activations and the allocator.
+        host_memory: The memory of each node. With it, the planner may move tables there.
+        ssd_directory: With it, the planner may move tables there when host memory is full too.
+        device: `"cuda"`, which stands for any GPU, or `"cpu"`. It picks the default rates. The default is the
+            calibration's device, or else a GPU.
+        calibration: A file of measured rates, from `distembed plan --calibrate`.
+        intra_node_bandwidth: Between the ranks of a node. It overrides the rates, as the next three do.
+        inter_node_bandwidth: Between nodes.
+        host_bandwidth: Between host memory and a device.
+        ssd_bandwidth: To and from the SSD.
+
+    Raises:
+        PlanError: A value is out of range.
+
+    Example:
+        >>> de.Topology(world_size=16, local_world_size=8, device_memory=80 * 2**30).nodes
+        2
     """
 
     world_size: int
@@ -101,7 +116,11 @@ class Topology:
     def detect(
         cls, group: dist.ProcessGroup | None = None, device: torch.device | str | None = None
     ) -> Topology:
-        """Describes the running job, or the one that torchrun's variables announce. Runs no collective."""
+        """Returns the topology of the running job, or of the one that torchrun's variables announce.
+
+        It reads the GPU's size, and the host's memory within its cgroup limit. CPU ranks share their host's
+        memory equally. It runs no collective.
+        """
         group = startup.or_default(group)
         world = _variable("WORLD_SIZE", 1) if group is None else group.size()
         on_host = _variable("LOCAL_WORLD_SIZE", world)
@@ -118,19 +137,23 @@ class Topology:
 
     @property
     def nodes(self) -> int:
+        """The number of nodes."""
         return -(-self.world_size // self.local_world_size)
 
     @property
     def capacity(self) -> float:
+        """Each device's bytes, or infinity if there is no limit."""
         return math.inf if self.device_memory is None else self.device_memory
 
     @cached_property
     def rates(self) -> Rates:
+        """The seconds that each unit of work takes, as calibrated or by default."""
         given = {f"{link}_byte": 1 / speed for link in LINKS if (speed := getattr(self, f"{link}_bandwidth"))}
         return (self.calibration or DEFAULTS[self.device]).seconds._replace(**given)
 
     @property
     def rates_source(self) -> str:
+        """Where the rates come from, in words for a report."""
         given = [link.replace("_", "-") for link in LINKS if getattr(self, f"{link}_bandwidth")]
         source = (self.calibration or DEFAULTS[self.device]).source
         return f"{source}; {', '.join(given)} bandwidth as given" if given else source

@@ -14,7 +14,10 @@ from distembed.table.table import ShardedTable
 
 
 def index_entry(name: str) -> property:
+    """Returns a property for one tensor of a dynamic table's index, under its name in the `state_dict`."""
+
     def entry(module: nn.Module) -> Tensor:
+        """A tensor of a sharded dynamic table's index, as in the `state_dict`."""
         sharded = table_module_of(module)
         if sharded is None or name not in (entries := index_entries(sharded.table)):
             raise AttributeError(name)

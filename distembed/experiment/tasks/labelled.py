@@ -27,10 +27,13 @@ Scored = Iterable[tuple[Tensor, Batch]]  # the model's results, [rows, labels], 
 
 
 class Labelled(Task):
+    """The base of the tasks that predict one or more label columns from each row's features."""
+
     output: ClassVar[str]  # the column that `predict` prints
 
     @property
     def labels(self) -> list[str]:
+        """The names of the label columns."""
         return self.encoder.config.labels
 
     def build_model(self) -> nn.Module:
@@ -54,7 +57,7 @@ class Labelled(Task):
 
     @abstractmethod
     def losses(self, results: Tensor, labels: Tensor) -> Tensor:
-        """All three are [rows, labels]."""
+        """Returns the loss of each of the model's results. All three tensors are `[rows, labels]`."""
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         results = self._results(model, batch)
@@ -63,7 +66,7 @@ class Labelled(Task):
 
     @abstractmethod
     def metrics(self, scored: Scored, job: Job) -> tuple[list[Metrics], int]:
-        """Each label's, and the number of rows, over all ranks."""
+        """Returns each label's metrics, and the number of rows, over all ranks."""
 
     def evaluate(self, model: nn.Module, dataset: Dataset, split: str, batch_size: int, job: Job) -> Metrics:
         batches = dataset.batches(split, batch_size, rank=job.rank, world_size=job.world_size)
@@ -91,7 +94,7 @@ class Labelled(Task):
                 yield dict(zip(self.output_names(), predictions.T, strict=True))
 
     def predictions(self, results: Tensor) -> Tensor:
-        """What `predict` prints for the model's results. Both are [rows, labels]."""
+        """Returns what `predict` prints for the model's results. Both are `[rows, labels]`."""
         return results
 
     def _results(self, model: nn.Module, batch: Batch) -> Tensor:
@@ -99,6 +102,8 @@ class Labelled(Task):
 
 
 class Binary(Labelled):
+    """Predicts labels of 0 or 1, by cross-entropy. Override `losses` for another loss."""
+
     kind, goal, output = "binary", "logloss", "probability"
 
     def losses(self, results: Tensor, labels: Tensor) -> Tensor:
@@ -126,6 +131,8 @@ class Binary(Labelled):
 
 
 class Regression(Labelled):
+    """Predicts numbers, by squared error on standardised labels. Override `losses` for another loss."""
+
     kind, goal, output = "regression", "rmse", "prediction"
     largest_batch = 1024  # the preset's weight decay suits no larger one
 

@@ -57,6 +57,8 @@ class RankingBatch:
 
 
 class Ranking(Task):
+    """The base of the tasks that rank all items for a user, by the inner product of their vectors."""
+
     goal, higher_is_better = "ndcg@10", True
     validations_per_epoch = 1  # each ranks all items for all users
 
@@ -72,6 +74,7 @@ class Ranking(Task):
         return vectors
 
     def features(self, side: str, rows: EncodedRows) -> tuple[Tensor, de.KeyedJaggedTensor]:
+        """Returns the dense and sparse inputs of the model for some users or items."""
         batch = self.sides[side].batch(rows)
         return batch.dense, batch.sparse
 
@@ -176,6 +179,8 @@ class Ranking(Task):
 
 
 class Retrieval(Ranking):
+    """Learns which items a user has, with one tower for users and one for items."""
+
     kind = "retrieval"
 
     def query_inputs(self, found: Interactions, users: np.ndarray, split: int) -> tuple[Any, ...]:
@@ -209,7 +214,10 @@ class Retrieval(Ranking):
 
 
 class NextItem(Ranking):
-    """A sample is a stretch of one user's rows. Each row is predicted from the items of those before it."""
+    """Learns which item a user has next, from the items before it.
+
+    A sample is a stretch of one user's rows, each of which is predicted from the earlier ones.
+    """
 
     kind = "next_item"
     largest_batch = 256

@@ -22,7 +22,18 @@ Columns = dict[str, Tensor]  # by name, [rows] each
 
 
 class Task(ABC):
-    """A batch is a dataclass of tensors with an int `global_rows`: the terms of the loss over all ranks."""
+    """What a run learns: its model, batches, loss, metrics and predictions. Name a subclass in `task=`.
+
+    A batch is a dataclass of tensors with an int `global_rows`, the number of terms in the loss over all
+    ranks.
+
+    Attributes:
+        kind: The built-in task whose way of reading and splitting the data this one shares.
+        goal: The metric that picks the best checkpoint.
+        higher_is_better: Whether the goal should rise.
+        config: The run's config.
+        encoder: The vocabularies and scaling that were fitted on the training rows.
+    """
 
     kind: ClassVar[str]  # the built-in task whose way of reading the data this one has
     goal: ClassVar[str]  # the metric that picks the best checkpoint
@@ -35,43 +46,54 @@ class Task(ABC):
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """With its tables on the meta device."""
+        """Returns the model, with its tables on the meta device."""
 
     def samples(self, dataset: Dataset) -> int:
-        """How many an epoch has."""
+        """Returns the number of samples in an epoch; by default, its training rows."""
         return dataset.rows["train"]
 
     @abstractmethod
     def batches(self, dataset: Dataset, batch_size: int, job: Job, epoch: int, start: int) -> Iterator[Any]:
-        """This rank's share of an epoch's global batches, from number `start` on. A share may be empty."""
+        """Yields this rank's share of an epoch's batches, from number `start` on. A share may be empty."""
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        """Summed over this rank's share. It calls the model once."""
+        """Calls the model once, and returns the loss summed over this rank's share of the batch.
+
+        The trainer divides it by `batch.global_rows`.
+        """
 
     @abstractmethod
     def evaluate(self, model: nn.Module, dataset: Dataset, split: str, batch_size: int, job: Job) -> Metrics:
-        """A collective, which gives every rank the same result. That includes `goal` and `rows`."""
+        """Returns a split's metrics by name, including `goal` and `rows`.
+
+        Every rank calls it, and must get the same result. `job.total(tensor)` sums over the ranks.
+        """
 
     @abstractmethod
     def example(self) -> tuple[Any, ...]:
-        """Arguments of the model, to export it with."""
+        """Returns example arguments of the model, to export it with."""
 
     def columns_to_predict(self) -> list[str]:
-        """What `predict` reads of a file besides the model's features."""
+        """Returns the columns that `predict` reads from a file besides the model's features."""
         return []
 
     def check_rows(self, rows: Iterable[CellBlock]) -> None:  # noqa: B027
-        """Raises if those columns are wrong. The features have been checked, and the model is not loaded."""
+        """Raises if the `columns_to_predict` are wrong. It runs before the model is loaded."""
 
     @abstractmethod
     def outputs(self, model: nn.Module, rows: Iterable[CellBlock]) -> Iterator[Columns]:
-        """What `predict` prints for `rows`, in order, a batch at a time."""
+        """Yields the columns that `predict` prints for `rows`, in order, a batch at a time.
+
+        `rows` can be iterated again, and gives blocks for `self.encoder.batches_of(block, size)`.
+        """
 
     @abstractmethod
-    def output_names(self) -> list[str]: ...
+    def output_names(self) -> list[str]:
+        """Returns the names of the columns that `outputs` yields."""
 
     def on_device(self, model: nn.Module, batches: Iterable[B], job: Job) -> Iterable[B]:
+        """Returns the batches on the job's device, through `pipeline` unless `train.prefetch` is off."""
         if self.config.train.prefetch:
             return de.pipeline(model, batches)
         if job.device.type != "cpu":
