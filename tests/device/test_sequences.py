@@ -8,6 +8,7 @@ import torch
 
 import distembed as de
 from distembed.lookup import output_gradient
+from tests.device.test_embedding import trained
 from tests.support import dynamic_scenario, stand_in
 from tests.support.batches import bags
 from tests.support.dynamic_scenario import DynamicTable
@@ -72,3 +73,12 @@ def test_backward_waits_only_for_a_sort_that_was_queued_before_the_lookup(on_sta
 def test_a_bad_id_changes_no_row(on_stand_in):
     ((_, _, error, rows),) = on_stand_in(1, always_summed, one_step, Scenario(), [2, 4, 2])
     assert "id 4 is out of range" in error and rows == [1] * 4
+
+
+def converted_model(group, device, captured):
+    with mock.patch.multiple(output_gradient, LEAST_SUMMED_ON_ACCELERATOR=0, LEAST_SUMMED_WIDTH=0):
+        return trained(group, device, captured)
+
+
+def test_a_captured_step_keeps_a_copy_and_trains_as_the_sums_do(on_device):
+    torch.testing.assert_close(*(on_device(1, converted_model, captured) for captured in (True, False)))
