@@ -42,7 +42,7 @@ benchmarks: $(VENV)/.installed-dev
 	done
 	$(BIN)/python benchmarks/checkpoint.py --incremental
 	$(BIN)/python benchmarks/streaming.py
-	for name in release dynamic dcn overheads tiers checkpoint object_store inference serving predictor shared_embedding top_k containers reader planner planner_order; do \
+	for name in release sequences dynamic dcn overheads tiers checkpoint object_store inference serving predictor shared_embedding top_k containers reader planner planner_order; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 
