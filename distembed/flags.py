@@ -1,7 +1,7 @@
 """Switches that an operator can set, and change while a job runs.
 
-Later layers win: the defaults, the config's `flags:` section, `DISTEMBED_FLAGS="a=false,b=true"`,
-the YAML file named by `DISTEMBED_FLAGS_FILE`, and `override`.
+Later layers win: the defaults, the config's `flags:` section, `DISTEMBED_FLAGS="a=false,b=true"`, the YAML
+file named by `DISTEMBED_FLAGS_FILE`, and `override`.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from distembed_kernels import registry
 __all__ = ["Flags", "configure", "enabled", "override", "value"]
 
 _BACKENDS = ("auto", "triton", "numba", "reference")
-# File times are this coarse on some file systems, so a second edit may leave `os.stat` as it was.
+# Some file systems keep times this coarsely, so for this long a second edit may not change `os.stat`.
 _SETTLE_SECONDS = 2.0
 _MAX_FILE_BYTES = 1 << 16
 _MAX_VALUE_CHARACTERS = 200  # OmegaConf expands `${...}` in a value
@@ -31,7 +31,13 @@ _MAX_VALUE_CHARACTERS = 200  # OmegaConf expands `${...}` in a value
 
 @dataclass
 class Flags:
-    """Every flag, with its default."""
+    """Every flag, with its default.
+
+    Attributes:
+        int32_indices: A kill switch. If false, ids and offsets stay int64 whatever `index_dtype` says.
+        backend: The kernels to run: `auto`, `triton`, `numba` or `reference`.
+        check_order: Whether the ranks check, before every collective, that they are making the same call.
+    """
 
     int32_indices: bool = True  # the kill switch: false keeps ids and offsets in int64
     backend: str = "auto"  # or triton, numba, reference
@@ -75,6 +81,7 @@ def _checked(values: Mapping[str, object], source: str) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=1)
 def _environment_layer(text: str) -> dict[str, Any]:
+    """Parses the `name=value,...` of `DISTEMBED_FLAGS`."""
     values = {}
     for item in filter(str.strip, text.split(",")):
         name, equals, setting = item.partition("=")
@@ -104,9 +111,9 @@ def _parse_file(content: bytes, path: str) -> dict[str, object]:
 
 
 class _WatchedFile:
-    """The last good values of a file that may be rewritten at any moment.
+    """The last good values of a flags file that may be rewritten at any moment.
 
-    A wrong name or value stops a job from starting, but a bad edit must not end one that runs.
+    A wrong name or value stops a job from starting, but a bad edit must not end one that is running.
     """
 
     def __init__(self, path: str) -> None:
@@ -119,6 +126,7 @@ class _WatchedFile:
         self._lock = threading.Lock()
 
     def values(self) -> dict[str, Any]:
+        """Returns the file's flags. It is read again only if it may have changed."""
         try:
             stat = os.stat(self._path)
             stamp: tuple[int, ...] = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
@@ -143,6 +151,10 @@ class _WatchedFile:
         self._settled, self._stamp = now - self._changed_at > _SETTLE_SECONDS, stamp
 
     def _take(self, content: bytes | str) -> None:
+        """Adopts new contents, or warns and keeps the old values.
+
+        A string says why the file cannot be read.
+        """
         given = None
         try:
             if isinstance(content, str):
@@ -159,16 +171,20 @@ class _WatchedFile:
 _watch = functools.lru_cache(maxsize=1)(_WatchedFile)
 _configured = _DEFAULTS
 _overrides: dict[object, dict[str, Any]] = {}  # oldest first
-# Every launch reads a flag, and `os.environ` takes five calls and an exception to say that a name is unset.
+# Every step reads flags, and a program may set these variables at any time. `os.environ.get` would take five
+# calls and an exception to say that one is unset, so its underlying dict is asked first.
 _environment = vars(os.environ)["_data"]
 _FLAGS_KEY, _FILE_KEY = map(os.environ.encodekey, ("DISTEMBED_FLAGS", "DISTEMBED_FLAGS_FILE"))
 
 
 def value(name: str) -> Any:
-    """Returns a flag's setting at this moment.
+    """Returns a flag's current setting.
 
     Args:
-        name: The flag's name.
+        name: A field of `Flags`.
+
+    Raises:
+        ValueError: The name is unknown, or the environment or the flags file sets a bad name or value.
 
     Example:
         >>> de.flags.value("backend")
@@ -187,14 +203,17 @@ def value(name: str) -> Any:
 
 
 def enabled(name: str) -> bool:
-    """Returns whether an on/off flag is on at this moment.
+    """Returns whether an on/off flag is currently on.
 
     Args:
-        name: The flag's name.
+        name: A boolean field of `Flags`.
+
+    Raises:
+        ValueError: As for `value`, or the flag is not boolean.
 
     Example:
-        >>> de.flags.enabled("check_order")
-        False
+        >>> de.flags.enabled("int32_indices")
+        True
     """
     setting = value(name)
     if not isinstance(setting, bool):
@@ -204,16 +223,18 @@ def enabled(name: str) -> bool:
 
 @contextmanager
 def override(**values: Any) -> Iterator[None]:
-    """Sets flags inside a `with` block. They hold for the whole process, since backward may use another
-    thread.
+    """Sets flags inside a `with` block. They hold for all threads, since backward may run on another one.
 
     Args:
-        **values: Settings by flag name. An unknown name is an error.
+        **values: Flags and their settings. They win over every other layer.
+
+    Raises:
+        ValueError: A name is unknown, or a value does not suit its flag.
 
     Example:
-        >>> with de.flags.override(check_order=True):
-        ...     de.flags.enabled("check_order")
-        True
+        >>> with de.flags.override(int32_indices=False):
+        ...     de.flags.enabled("int32_indices")
+        False
     """
     token = object()
     _overrides[token] = _checked(values, "flags.override")
@@ -224,14 +245,16 @@ def override(**values: Any) -> Iterator[None]:
 
 
 def configure(values: Flags | Mapping[str, Any]) -> None:
-    """Replaces the layer of settings that a config's `flags:` section gives. The environment still overrides
-    it.
+    """Replaces the layer just above the defaults, as a config's `flags:` section does.
 
     Args:
-        values: Settings by flag name.
+        values: A `Flags`, or some flags by name. `{}` restores the defaults.
+
+    Raises:
+        ValueError: A name is unknown, or a value does not suit its flag.
 
     Example:
-        >>> de.flags.configure({"int32_indices": True})
+        >>> de.flags.configure({"backend": "auto"})
     """
     global _configured
     _configured = _DEFAULTS | _checked(asdict(values) if isinstance(values, Flags) else values, "flags")

@@ -1,4 +1,4 @@
-"""The ranks of a command: starting them on this machine, and this process's place among them."""
+"""Starts the ranks of a command, and gives each a `Job` with the collectives that a trainer needs."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ __all__ = [
 T = TypeVar("T")
 _TERMINATED = 128 + signal.SIGTERM  # the exit status after SIGTERM
 _SAVE_SECONDS = 3600  # how long `--nproc` lets its ranks save after SIGTERM; a scheduler has its own limit
-_BEAT_SECONDS = 0.25
+_HEARTBEAT_SECONDS = 0.25
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -72,7 +72,7 @@ def printable(text: str) -> str:
 
 
 class Terminated(SystemExit):
-    """The job got SIGTERM, and all its ranks have saved."""
+    """Exits with status 143: the job got SIGTERM, and all its ranks have saved."""
 
     def __init__(self) -> None:
         super().__init__(_TERMINATED)
@@ -80,12 +80,17 @@ class Terminated(SystemExit):
 
 @dataclass(frozen=True)
 class Job:
-    """One process's view of a running job, with the collectives that a trainer needs.
+    """This process's device and process group. Its methods also work in a single process.
 
     Attributes:
-        device: This rank's device.
-        group: The process group, or None in a world of one.
-        timeout: The seconds that a rank waits for the others. None is torch's default.
+        device: The device of this rank.
+        group: The process group, or None for a single process.
+        timeout: The seconds that a rank waits for the others. None keeps torch's default.
+
+    Example:
+        >>> with join(pick_device()) as job:
+        ...     job.gather(job.rank)
+        [0]
     """
 
     device: torch.device
@@ -103,13 +108,13 @@ class Job:
         return 1 if self.group is None else self.group.size()
 
     def total(self, tensor: Tensor) -> Tensor:
-        """Sums `tensor` over the ranks, in place."""
+        """Sums `tensor` over the ranks in place, and returns it. Collective."""
         if self.group is not None:
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def gather(self, value: T) -> list[T]:
-        """Returns every rank's picklable `value`, in order of rank. Collective."""
+        """Returns every rank's `value`, which must be picklable. Collective."""
         values = [value] * self.world_size
         if self.group is not None:
             dist.all_gather_object(values, value, group=self.group)
@@ -146,14 +151,17 @@ class Job:
         return search("items", [items], ranks, queries.float(), k, excluded.to(self.device))
 
     def seed(self, seed: int, step: int) -> None:
-        """Makes this rank's random numbers depend on the step, not on where the process started."""
+        """Seeds torch from the seed, the step and the rank, so that a resumed run draws the same numbers."""
         mixed = hash((seed, step, self.rank)) % 2**63
         torch.default_generator.manual_seed(mixed)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed_all(mixed)
 
     def on_first(self, function: Callable[[], T]) -> T:
-        """Calls `function` on rank 0. Every rank gets its result, or the user's mistake that it found."""
+        """Calls `function` on rank 0, and returns its result on every rank. Collective.
+
+        If it raises one of `USER_ERRORS`, every rank raises that error.
+        """
         if self.group is None:
             return function()
         outcome: list[Any] = [None, None]
@@ -168,26 +176,29 @@ class Job:
         return outcome[0]
 
     def on_each(self, function: Callable[[], T]) -> list[T]:
-        """Calls `function` on every rank, with no time limit. All get the results, or the first mistake."""
+        """Calls `function` on every rank, with no time limit, and returns all their results. Collective.
+
+        If it raises one of `USER_ERRORS` on any rank, every rank raises the first such error.
+        """
         if self.group is None:
             return [function()]
-        result, mistake = None, None
-        with self._beating():
+        result, user_error = None, None
+        with self._heartbeat():
             try:
                 result = function()
             except USER_ERRORS as error:
-                mistake = error
+                user_error = error
             self.wait_for_all()
-        outcomes: list[Any] = self.gather((result, mistake))
+        outcomes: list[Any] = self.gather((result, user_error))
         for _, found in outcomes:
             if found is not None:
                 raise found
         return [result for result, _ in outcomes]
 
     def wait_for_all(self) -> None:
-        """A barrier for use inside `on_each`. It has no timeout for as long as the other ranks live.
+        """A barrier for use inside `on_each`, which waits for as long as the other ranks are alive.
 
-        A collective would fail after `timeout`, so this one waits in the process group's store.
+        A collective would fail after `timeout`, so this one polls the process group's store.
         """
         if self.group is None:
             return
@@ -202,13 +213,13 @@ class Job:
             time.sleep(pause := min(1.5 * pause, 0.02 + self.world_size / 1000))
 
     @contextmanager
-    def _beating(self) -> Iterator[None]:
-        """Shows the rank before this one that this process lives."""
+    def _heartbeat(self) -> Iterator[None]:
+        """Keeps raising a counter in the store, which tells the previous rank that this one is alive."""
         assert self.group is not None
         store, done = self.group.get_group_store(), threading.Event()
 
         def beat() -> None:
-            while not done.wait(_BEAT_SECONDS):
+            while not done.wait(_HEARTBEAT_SECONDS):
                 store.add(f"distembed/beats/{self.rank}", 1)
 
         (thread := threading.Thread(target=beat, daemon=True)).start()
@@ -219,23 +230,31 @@ class Job:
             thread.join()
 
     def slowly_on_first(self, function: Callable[[], T]) -> T:
-        """Like `on_first`, for work that may take longer than the timeout."""
+        """Like `on_first`, for work that may take longer than `timeout`."""
         results: list[Any] = self.on_each(function if self.rank == 0 else lambda: None)
         return results[0]
 
     def send(self, value: object, rank: int) -> None:
-        """Sends a value to one other rank, which calls `receive`."""
+        """Sends a picklable value to `rank`, which must call `receive`."""
         dist.send_object_list([value], group=self.group, device=self.device, group_dst=rank)
 
     def receive(self, rank: int) -> Any:
-        """Returns the value that another rank passed to `send`."""
+        """Returns the next value that `rank` sends."""
         values = [None]
         dist.recv_object_list(values, group=self.group, device=self.device, group_src=rank)
         return values[0]
 
 
 def pick_device(kind: str = "auto", setting: str = "train.device=") -> torch.device:
-    """This rank's device. The kind `cuda` stands for any GPU; `setting` is how the user chose the kind."""
+    """Returns the device of this rank: the GPU of its `LOCAL_RANK`, or the CPU.
+
+    Args:
+        kind: `auto`, `cpu`, or `cuda`, which stands for any GPU.
+        setting: How the user chooses the kind, for the advice in an error.
+
+    Raises:
+        CommandError: There are fewer GPUs than this node's ranks need.
+    """
     accelerator = None if kind == "cpu" else default_accelerator()
     if accelerator is None:
         if kind == "cuda":
@@ -249,7 +268,12 @@ def pick_device(kind: str = "auto", setting: str = "train.device=") -> torch.dev
 
 @contextmanager
 def join(device: torch.device, timeout: float | None = None) -> Iterator[Job]:
-    """Joins the other ranks that torchrun started, if there are any. `timeout` is in seconds."""
+    """Yields this rank's `Job`. Under torchrun or `launch` it starts the process group, and ends it.
+
+    Args:
+        device: The device of this rank, as from `pick_device`.
+        timeout: The seconds that a rank waits for the others. None keeps torch's default.
+    """
     torch.get_device_module(device).set_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Job(device)
@@ -269,7 +293,7 @@ def join(device: torch.device, timeout: float | None = None) -> Iterator[Job]:
 
 
 def check_nproc(nproc: int | None) -> None:
-    """Raises if `--nproc` is given under torchrun, or is over the limit of 1,024."""
+    """Refuses a value of `--nproc` that is too large, or that is given under torchrun."""
     if nproc is not None and "TORCHELASTIC_RUN_ID" in os.environ:
         raise click.ClickException("torchrun has started the ranks already; drop --nproc")
     if nproc is not None and nproc > 1024:
@@ -277,7 +301,17 @@ def check_nproc(nproc: int | None) -> None:
 
 
 def launch(processes: int, function: Callable[..., T], *arguments: object) -> T:
-    """Calls `function` on that many new ranks, and returns rank 0's result. A failure is reported once."""
+    """Calls `function(*arguments)` on new ranks on this machine, and returns rank 0's result.
+
+    Args:
+        processes: The number of ranks.
+        function: A picklable function, which should call `join`.
+        *arguments: Its arguments.
+
+    Raises:
+        click.ClickException: A rank failed. The message gives the first cause, once.
+        Terminated: The ranks got SIGTERM and saved.
+    """
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -287,7 +321,7 @@ def launch(processes: int, function: Callable[..., T], *arguments: object) -> T:
     prefer_loopback()
     logging.disable(logging.ERROR)  # the agent would log each failure, with its own traceback on top
     with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:
-        mistake = Path(scratch, "mistake")
+        user_error = Path(scratch, "error")
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
@@ -301,27 +335,31 @@ def launch(processes: int, function: Callable[..., T], *arguments: object) -> T:
             max_restarts=0,
         )
         try:
-            return elastic_launch(config, _work)(mistake, function, *arguments)[0]
+            return elastic_launch(config, _run_rank)(user_error, function, *arguments)[0]
         except ChildFailedError as error:
             if error.get_first_failure()[1].exitcode == _TERMINATED:
                 raise Terminated from None
-            raise click.ClickException(mistake.read_text() if mistake.exists() else _cause(error)) from None
+            raise click.ClickException(
+                user_error.read_text() if user_error.exists() else _describe_failure(error)
+            ) from None
         except SignalException as error:
             raise SystemExit(128 + error.sigval) from None
 
 
-def _work(mistake: Path, function: Callable[..., T], *arguments: object) -> T:
+def _run_rank(user_error: Path, function: Callable[..., T], *arguments: object) -> T:
+    """Runs on each launched rank, and writes a user's error to the file `user_error` for the launcher."""
     try:
         return function(*arguments)
     except USER_ERRORS as error:
         # The rank that exits first may be a bystander that only lost its connection to this one.
-        draft = mistake.with_suffix(f".{os.getpid()}")
+        draft = user_error.with_suffix(f".{os.getpid()}")
         draft.write_text(one_line(error))
-        draft.replace(mistake)
+        draft.replace(user_error)
         raise SystemExit(1) from None
 
 
-def _cause(error: ChildFailedError) -> str:
+def _describe_failure(error: ChildFailedError) -> str:
+    """Describes the first failure among the launched ranks."""
     rank, failure = error.get_first_failure()
     if isinstance(failure.message, dict):
         return f"rank {rank} failed:\n{failure.message['extraInfo']['py_callstack']}"

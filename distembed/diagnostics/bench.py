@@ -1,4 +1,4 @@
-"""What `distembed bench` times: our module and plain torch in turn, on the same tables and batches."""
+"""`distembed bench`: times distembed and plain torch in turn, on the same tables and batches."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +17,12 @@ import distembed as de
 from distembed.diagnostics import environment
 from distembed.job import CommandError
 
+T = TypeVar("T")
+
 
 class BenchWorkload(NamedTuple):
+    """The shape of a benchmark's tables and the distribution of its ids."""
+
     tables: int
     width: int
     ids_per_bag: int
@@ -26,11 +30,11 @@ class BenchWorkload(NamedTuple):
     one_bag: bool = False  # the first bag holds all of a table's ids
 
     def memory(self, rows: int, batch: int) -> int:
-        """Bytes, roughly: our tables, torch's with their state, and copies of torch's sparse gradient."""
+        """Estimates the bytes needed: our tables, torch's with their state, and its sparse gradients."""
         return 4 * self.tables * self.width * (4 * rows + 4 * batch * self.ids_per_bag)
 
     def batches(self, rows: int, batch: int, count: int, device: torch.device) -> list[tuple[Tensor, Tensor]]:
-        """Ids and lengths, each with a line per table."""
+        """Returns `count` batches, each as ids and lengths with one row per table."""
         random = torch.Generator(device).manual_seed(0)
         shares = torch.arange(1, rows + 1, dtype=torch.float64, device=device).pow(-self.skew).cumsum(0)
         scattered = torch.randperm(rows, generator=random, device=device)
@@ -83,7 +87,7 @@ class Target(NamedTuple):
     unit: Literal["%", "×"]
 
     def line(self, device: torch.device) -> str:
-        """benchmarks/gpu_report.py collects these lines."""
+        """Formats the figure and its verdict. benchmarks/gpu_report.py collects these lines."""
 
         def text(value: float) -> str:
             return f"{value:.0%}" if self.unit == "%" else f"{value:.1f}×"
@@ -97,8 +101,8 @@ class Target(NamedTuple):
         return f"{self.name}: {measured}; GPU target {text(self.wanted)}: {verdict}"
 
 
-def _seconds(device: torch.device, function: Callable[[Any], object], inputs: Sequence[Any]) -> float:
-    """Per input. As in training, the host may run ahead of a GPU until the last."""
+def _seconds(device: torch.device, function: Callable[[T], object], inputs: Sequence[T]) -> float:
+    """Returns the mean seconds of `function` per input. The device is synchronized only at the ends."""
     module = torch.get_device_module(device)
     module.synchronize(device)
     started = time.perf_counter()
@@ -109,7 +113,7 @@ def _seconds(device: torch.device, function: Callable[[Any], object], inputs: Se
 
 
 def copy_bandwidth(device: torch.device, size: int) -> float:
-    """Bytes read and written per second, at best, in copying `size` bytes."""
+    """Measures the bytes read and written per second in copying `size` bytes."""
     source = torch.ones(size // 4, device=device)
     target = torch.zeros_like(source)
     return 2 * source.nbytes / min(_seconds(device, target.copy_, [source] * 4) for _ in range(3))
@@ -168,6 +172,7 @@ class _Ours:
 
 
 def measure(workload: BenchWorkload, rows: int, batch: int, device: torch.device, seconds: float) -> Result:
+    """Checks that both implementations agree, and then times them for about `seconds`."""
     batches = workload.batches(rows, batch, _BATCHES, device)
     started = [(ids, lengths.cumsum(1) - lengths) for ids, lengths in batches]  # torch takes offsets
     grad = torch.randn(batch, workload.tables * workload.width, device=device)
@@ -241,6 +246,10 @@ def run_bench(
 def _fitted(
     workload: BenchWorkload, rows: int | None, batch: int | None, device: torch.device
 ) -> tuple[int, int]:
+    """Returns the rows and the batch size to use.
+
+    Defaults are halved until they fit in a GPU's free memory.
+    """
     usual_rows, usual_batch = _CPU_SIZES if device.type == "cpu" else _GPU_SIZES
     gc.collect()  # the last workload's model and optimizer refer to each other
     if device.type != "cpu":

@@ -26,6 +26,8 @@ ROUNDS = 60
 
 
 class Probe(NamedTuple):
+    """A small model whose step is timed."""
+
     tables: int  # per rank
     rows: int
     columns: int
@@ -38,7 +40,7 @@ class Probe(NamedTuple):
 
 
 def probes(topology: Topology) -> Iterator[Probe]:
-    """Between them they vary each unit of work apart from the others."""
+    """Yields models that between them vary each term of the cost model separately."""
     for tables, features in (1, 1), (32, 1), (2, 64):  # fixed costs
         yield Probe(tables, 1000, 16, 1, 8, features=features)
     for shape in (2, 200_000, 16, 24, 1024), (2, 100_000, 128, 12, 1024), (4, 50_000, 128, 1, 2048):
@@ -61,7 +63,14 @@ def probes(topology: Topology) -> Iterator[Probe]:
 
 
 def calibrate(job: Job) -> tuple[Calibration, float]:
-    """A collective. Returns the rates, and their median relative error on the probes."""
+    """Measures the rates of the cost model on this job's ranks. Collective.
+
+    Args:
+        job: The ranks and their devices.
+
+    Returns:
+        The rates, for `Topology(calibration=...)`, and their median relative error on the timed models.
+    """
     from tqdm import tqdm
 
     topology = replace(job.gather(Topology.detect(job.group, job.device))[0], device_memory=None)
@@ -78,7 +87,7 @@ def calibrate(job: Job) -> tuple[Calibration, float]:
 
 
 def time_steps(step: Callable[[], object], job: Job, steps: int) -> float:
-    """The median seconds of a step after a first one, which compiles and allocates. Equal on all ranks."""
+    """Returns the median seconds of a step after one warm-up, averaged over the ranks. Collective."""
     times = []
     for _ in range(steps + 1):
         start = time.perf_counter()
@@ -91,7 +100,7 @@ def time_steps(step: Callable[[], object], job: Job, steps: int) -> float:
 def stepper(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer, batches: Sequence[de.KeyedJaggedTensor]
 ) -> Callable[[], None]:
-    """A training step with no dense part, on the next of `batches` at each call."""
+    """Returns a function that trains the tables for one step, on the next of `batches` at each call."""
     turns = cycle(batches)
 
     def step() -> None:
@@ -104,7 +113,7 @@ def stepper(
 
 
 def plan_probe(probe: Probe, topology: Topology) -> tuple[de.EmbeddingBagCollection, Plan]:
-    """The probe's model, on the meta device, and its plan."""
+    """Returns the probe's model, on the meta device, and its plan."""
     keys = {
         f"t{t}": [f"t{t}f{f}" for f in range(probe.features)]
         for t in range(probe.tables * topology.world_size)
@@ -148,7 +157,7 @@ def _source(topology: Topology, job: Job) -> str:
 
 
 def fit_rates(estimates: Sequence[Estimate], measured: Sequence[float], start: Rates) -> Rates:
-    """Least squares on logarithms, so errors are relative and rates stay positive.
+    """Fits rates to measured step times, by least squares on logarithms, so that errors are relative.
 
     A rate that the measurements say nothing about keeps its value in `start`.
     """

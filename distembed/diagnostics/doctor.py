@@ -1,4 +1,4 @@
-"""`distembed doctor`."""
+"""`distembed doctor`: runs the checks of the kernels and of training, and prints their results."""
 
 import time
 import traceback
@@ -22,7 +22,17 @@ as you would start the job."""
 
 
 def run_doctor(kind: str, folder: Path | None, timeout: int, verbose: bool) -> bool:
-    """Runs on every rank, and returns whether every check passed on all."""
+    """Describes the environment, runs every check, and prints a line for each. Call it on every rank.
+
+    Args:
+        kind: The device: `auto`, `cpu` or `cuda`.
+        folder: Where to try a checkpoint. Every rank must see it. None picks one.
+        timeout: The seconds that a rank waits for the others.
+        verbose: Whether to print the traceback of each failure.
+
+    Returns:
+        Whether every check passed on every rank.
+    """
     with join(pick_device(kind, "--device "), timeout) as job:
         for heading, text in environment.describe(job.device):
             _say(job, f"{heading:<12} {text}")
@@ -56,6 +66,7 @@ def run_doctor(kind: str, folder: Path | None, timeout: int, verbose: bool) -> b
 
 
 def _passes(name: str, check: Callable[[], None], job: Job, collective: bool, verbose: bool) -> bool:
+    """Runs and reports one check, and returns whether it passed on every rank."""
     _say(job, f"{name:<18} ", nl=False)
     started, failure = time.perf_counter(), None
     try:

@@ -20,7 +20,7 @@ _PACKAGES = ("distembed", "torch", "triton", "numba", "numpy", "omegaconf", "pya
 
 
 def backend_on(device: torch.device) -> str:
-    """Returns the name of the kernel backend that runs on a device, or raises if none can."""
+    """Returns the name of the kernels' backend on `device`. Raises `CommandError` if it cannot run there."""
     try:
         backend = registry.backend(device)
         if backend == "triton":
@@ -39,7 +39,7 @@ def needs_compiler(device: torch.device) -> bool:
 
 
 def describe(device: torch.device) -> list[tuple[str, str]]:
-    """Headings and their text."""
+    """Returns the versions, devices, backend and flags, as pairs of a heading and its text."""
     backend = backend_on(device) + (" (interpreted)" if is_interpreted(device) else "")
     threads = f"{torch.get_num_threads()} of {os.cpu_count()} threads"
     collectives = [

@@ -20,7 +20,7 @@ from distembed.diagnostics.environment import is_interpreted
 
 
 def kernel_checks(device: torch.device) -> dict[str, Callable[[], None]]:
-    """A check for each op, by its name."""
+    """Returns a check for each op, by name. A check raises if the op differs from its reference."""
     by_op = defaultdict(list)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
@@ -49,7 +49,7 @@ def _compare(name: str, calls: list[Any], device: torch.device) -> None:
 def results_of(
     function: Callable[..., Any], arguments: tuple[Any, ...], device: torch.device
 ) -> list[Tensor]:
-    """What one of `kernel_cases.calls` returns, and its arguments as it leaves them."""
+    """Runs one of `kernel_cases.calls` on `device`. Returns its results and its arguments afterwards."""
     placed = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), arguments)
     return [
         leaf.cpu() for leaf in pytree.tree_leaves((function(*placed), placed)) if isinstance(leaf, Tensor)
@@ -57,7 +57,7 @@ def results_of(
 
 
 def check_compiler() -> None:
-    """Triton builds a small C extension on its first launch. This looks for the compiler as Triton does."""
+    """Raises unless Triton can build its C extension. It looks for the compiler as Triton does."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if compiler is None or shutil.which(compiler) is None:
         found = f"CC is {compiler!r}, which was not found" if compiler else "found neither gcc nor clang"

@@ -30,7 +30,7 @@ TABLES = ("summed", "averaged", "sequence")
 
 
 class WrongResult(AssertionError):
-    """Raised only after a check's last collective, so the ranks can go on to the next check."""
+    """A check's result is wrong. It is raised after the last collective, so the next check can still run."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Setup:
 
 
 def setups(world_size: int) -> dict[str, Setup]:
-    """By the name of their check."""
+    """Returns the setup of each training check, by name."""
     if world_size == 1:
         chosen = {"whole tables": Setup("table_wise"), "cut tables": Setup("cut")}
     else:
@@ -61,7 +61,10 @@ def setups(world_size: int) -> dict[str, Setup]:
 
 
 def check_training(setup: Setup, job: Job, folder: Path | None) -> None:
-    """A collective. A checkpoint goes into a temporary folder inside `folder`, which every rank must see."""
+    """Trains with `setup`, and raises `WrongResult` if plain torch differs. Collective.
+
+    A checkpoint goes into a temporary folder inside `folder`, which every rank must see.
+    """
     batches = [_batch(step, job.rank, job.world_size) for step in range(STEPS)]
     learner = _Learner(setup, setup.sharding, job)
     start = {key: value.clone() for key, value in de.full_state_dict(learner.model).items()}
@@ -104,7 +107,7 @@ class _Model(nn.Module):
 
 
 def _loss(output: Tensor) -> Tensor:
-    """Its gradient differs from row to row, so a gradient that reaches the wrong row shows."""
+    """A loss whose gradient differs between rows, so that one that reaches the wrong row is noticed."""
     targets = torch.arange(output.numel(), device=output.device).view_as(output) % 7 - 3
     return (output - targets).square().mean()
 
@@ -161,7 +164,7 @@ class _Learner:
 
 
 def _topology(job: Job) -> de.Topology:
-    """Four or more ranks on one machine are planned as two nodes, so that sums are relayed between nodes."""
+    """Returns the job's topology. Four or more ranks on one machine pose as two nodes, to test that path."""
     detected = de.Topology.detect(job.group, job.device)
     halved = detected.nodes == 1 and job.world_size >= 4
     local = -(-job.world_size // 2) if halved else detected.local_world_size
@@ -188,6 +191,7 @@ def _save_and_load(saved: _Learner, loaded: _Learner, job: Job, folder: Path | N
 
 
 def _in_one_process(start: dict[str, Tensor], job: Job, trains_dense: bool) -> _Outcome:
+    """Computes the expected outcome with plain torch on the CPU."""
     weights = {key: value.clone().requires_grad_() for key, value in start.items()}
     tables = [weights[key] for name in TABLES for key in weights if key.endswith(f".{name}.weight")]
     squares = [torch.zeros(len(table), 1) for table in tables]

@@ -1,7 +1,5 @@
 """`distembed COMMAND`."""
 
-from typing import Any
-
 import click
 
 from distembed import __version__
@@ -15,7 +13,7 @@ class _Commands(click.Group):
     def list_commands(self, context: click.Context) -> list[str]:
         return list(self.commands)
 
-    def invoke(self, context: click.Context) -> Any:
+    def invoke(self, context: click.Context) -> object:
         try:
             return super().invoke(context)
         except BrokenPipeError:

@@ -14,17 +14,20 @@ Report = Callable[[str], None]
 
 
 class ConfigError(CommandError):
-    """A config, an override or a run folder cannot be used as given."""
+    """A config, an override or a run folder cannot be used as given. It is a `ValueError`."""
 
 
 class DataError(CommandError):
-    """A data file is wrong, or does not suit the `data.*` settings. The message is one line."""
+    """A data file or a request is wrong, or does not suit the `data.*` settings. It is a `ValueError`.
+
+    The message is one line, which names the file, the line and the column where they are known.
+    """
 
     @classmethod
     def at(
         cls, path: object, cause: str, line: int | None = None, column: str | None = None, unit: str = "line"
     ) -> DataError:
-        """Returns an error whose message starts with the file, and any line and column."""
+        """Returns the error `path, line N, column 'name': cause`. Parquet counts in the `unit` "row"."""
         place = [str(path)]
         if line is not None:
             place.append(f"{unit} {line}")
@@ -34,12 +37,12 @@ class DataError(CommandError):
 
 
 def quoted_value(text: str) -> str:
-    """`text` quoted, escaped and short enough for a message."""
+    """Returns `text` quoted, escaped and shortened for a message."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
 class LineTally:
-    """Counts lines that deserve one note between them."""
+    """Counts the lines of a file that were treated in one way, so that one note covers them all."""
 
     def __init__(self) -> None:
         self._count = self._first = 0
@@ -48,13 +51,14 @@ class LineTally:
         self._count += count
         self._first = self._first or line
 
-    def tell(self, report: Report, path: Location, message: str, noun: str) -> None:
+    def report_to(self, report: Report, path: Location, message: str, noun: str) -> None:
+        """Reports the count and the first line, if any were counted. `{}` in `message` is the count."""
         if self._count:
             report(f"{path}: {message.format(counted(self._count, noun))}, first at line {self._first}")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown `word`: the nearest known one, or else all of them."""
+    """Returns the end of a message about an unknown `word`: the nearest known one, or else all of them."""
     by_lower_case = {name.lower(): name for name in known}
     if near := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
         return f"did you mean {by_lower_case[near[0]]}?"
@@ -62,7 +66,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def note(text: str) -> None:
-    """Tells the user once, however many ranks read the config."""
+    """Prints a line on standard error, from rank 0 only."""
     if os.environ.get("RANK", "0") == "0":
         print(one_line(text), file=sys.stderr)
 

@@ -1,4 +1,4 @@
-"""The paths and URLs that configs name, and the few operations on them that differ between the two."""
+"""Operations on the files that configs name, which may be local paths or URLs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import io
 import os
 import shutil
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, cast
+
+from upath import UPath
 
 from distembed import files
 from distembed.experiment.errors import ConfigError
@@ -17,7 +19,7 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_mo
 
 
 def located(path: PathOrUrl) -> Location:
-    """A local path with `~` expanded, or a URL. Raises `ConfigError` if the URL has no driver."""
+    """Returns a local path with `~` expanded, or a URL. Raises `ConfigError` if the URL has no driver."""
     try:
         found = files.locate(path)
     except (ImportError, ValueError) as error:
@@ -26,18 +28,18 @@ def located(path: PathOrUrl) -> Location:
 
 
 def absolute(path: PathOrUrl) -> str:
-    """A spelling that means the same in any working directory."""
+    """Returns the path in a form that means the same in any working directory."""
     found = located(path)
     return os.path.abspath(found) if isinstance(found, Path) else str(found)
 
 
 def identity(path: Location) -> str:
-    """Equal for two names of one file."""
+    """Returns a string that is equal for two paths of the same file."""
     return str(path.resolve() if isinstance(path, Path) else path)
 
 
 def size_and_version(path: Location) -> tuple[int, str]:
-    """A file's size, and text that changes whenever the file is written."""
+    """Returns a file's size, and a string that changes whenever the file is written."""
     if isinstance(path, Path):
         found = path.stat()
         return found.st_size, f"{found.st_ino} {found.st_mtime_ns}"
@@ -47,15 +49,14 @@ def size_and_version(path: Location) -> tuple[int, str]:
 
 
 def open_binary(path: Location) -> BinaryIO:
-    """Opens a file for reading. From a store, each `read` fetches what it asks for and no more."""
-    stream: Any = path.open("rb") if isinstance(path, Path) else _RemoteFile(path)
-    return stream
+    """Opens a file for reading. From a store, each `read` fetches only the bytes that it asks for."""
+    return path.open("rb") if isinstance(path, Path) else cast(BinaryIO, _RemoteFile(path))
 
 
 class _RemoteFile(io.RawIOBase):
-    """fsspec's own files read far ahead, which wastes most of a request between Parquet's columns."""
+    """An object in a store, read without read-ahead, which would waste most of a request for Parquet."""
 
-    def __init__(self, path: Any) -> None:
+    def __init__(self, path: UPath) -> None:
         self._path, self._position = path, 0
         self._size = size_and_version(path)[0]
 
@@ -81,7 +82,10 @@ class _RemoteFile(io.RawIOBase):
 
 
 def files_below(folder: Location) -> list[Location]:
-    """The files in a folder and its subfolders. A dead link counts, so that reading it reports it."""
+    """Lists the files in a folder and its subfolders.
+
+    Broken links are listed, so that reading reports them.
+    """
     if isinstance(folder, Path):
         return [path for path in folder.rglob("*") if path.is_file() or not path.exists()]
     with files.store_errors(folder):
@@ -92,12 +96,12 @@ def files_below(folder: Location) -> list[Location]:
 
 
 def copy_file(source: Location, target: Location) -> None:
-    """The target appears whole."""
+    """Copies a file atomically."""
     with open_binary(source) as stream, files.replacing(target) as draft:
         shutil.copyfileobj(stream, draft, 16 << 20)
 
 
 def copy_folder(source: Location, target: Location, last: str = "") -> None:
-    """Copies the files named `last` after the others, so that their presence shows the copy to be whole."""
+    """Copies a folder. Files named `last` are copied last, so that they mark the copy as complete."""
     for file in sorted(files_below(source), key=lambda file: file.name == last):
         copy_file(file, target.joinpath(*file.parts[len(source.parts) :]))

@@ -120,7 +120,7 @@ def recommend(
     if users:
         numbers = recommender.numbers_of(ids_as_text(users, "--user"), _NEW_USER)
     write_tables(BY_USER, recommender.for_users(numbers, k, AFTER_ALL_ROWS if latest else TEST), target)
-    if not latest and recommender.found.rows["test"]:
+    if not latest and recommender.interactions.rows["test"]:
         click.echo(_BEFORE_THE_TEST, err=True)
 
 

@@ -42,6 +42,7 @@ def train(arguments: tuple[str, ...], nproc: int | None, trust_code: bool) -> No
 
 
 def _train(config: Config) -> None:
+    """Runs on every rank."""
     from distembed.experiment.training import run  # loads pyarrow, which `--help` does not need
 
     with join(pick_device(config.train.device), config.train.timeout) as job:
@@ -128,6 +129,7 @@ def _write(file: str, text: str) -> None:
 
 
 def _calibrate(file: str) -> None:
+    """Runs on every rank. Rank 0 writes the measured rates to `file`."""
     if isinstance(target := located(file), Path):  # a bad path fails now, not after the measuring
         target.parent.mkdir(parents=True, exist_ok=True)
     with join(pick_device()) as job:

@@ -10,7 +10,7 @@ import json
 import math
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -45,6 +45,7 @@ class _ConfigFile(Config):
 
 
 def presets() -> dict[str, Path]:
+    """Returns the file of each built-in config, by name."""
     package = Path(__file__).parents[2]
     # A wheel carries the presets inside the package; a checkout has them beside it.
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
@@ -52,7 +53,7 @@ def presets() -> dict[str, Path]:
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
-    """`[CONFIG or PRESET] [key=value ...]` as the config's name and the overrides."""
+    """Splits `[CONFIG or PRESET] [key=value ...]` into the config's name, if any, and the overrides."""
     if arguments and ("=" not in arguments[0].partition("://")[0] or Path(arguments[0]).is_file()):
         return arguments[0], list(arguments[1:])
     return None, list(arguments)
@@ -68,10 +69,10 @@ def load_config(
     """
     layers = _layers(_locate(str(source or presets()["default"]), Path()), (), trust_code)
     later = [*layers.values(), *(parse_override(Config, override) for override in overrides)]
-    for at, (path, values) in enumerate(layers.items(), 1):
+    for i, (path, values) in enumerate(layers.items(), 1):
         if _in_run_folder(path) and not trust_code:
             values.update(output=str(path.parent), resume=False)
-            restrict(values, path, later[at:])
+            restrict(values, path, later[i:])
     config = apply_overrides(Config, overrides, list(layers.values()))
     if config.task in presets():  # a task's preset holds its defaults
         for path in layers.keys() & set(presets().values()):
@@ -79,7 +80,7 @@ def load_config(
         layers = _layers(presets()[config.task], (), trust_code) | layers
         config = apply_overrides(Config, overrides, list(layers.values()))
     from_presets = [values.get("model", {}) for path, values in layers.items() if path in presets().values()]
-    _drop_unread(config.model, {key: value for model in from_presets for key, value in model.items()})
+    _drop_unused_keys(config.model, {key: value for model in from_presets for key, value in model.items()})
     return config
 
 
@@ -98,10 +99,10 @@ def apply_overrides(schema: type[T], overrides: Sequence[str], layers: Sequence[
             f"and one value {MAX_INTERPOLATIONS_PER_VALUE}"
         )
     try:
-        merged = _merge(schema, json.dumps([layers, parsed]))
+        merged = _merge(cast(Hashable, schema), json.dumps([layers, parsed]))
         if uses:
             resolved = _resolve(schema, cast(Layer, OmegaConf.to_container(merged)))
-            merged = _merge(schema, json.dumps([[resolved], []]))
+            merged = _merge(cast(Hashable, schema), json.dumps([[resolved], []]))
         config = cast(T, OmegaConf.to_object(merged))
     except MissingMandatoryValue as error:
         raise ConfigError(f"{error.full_key} is ???, expected a value") from None
@@ -113,7 +114,7 @@ def apply_overrides(schema: type[T], overrides: Sequence[str], layers: Sequence[
 
 
 @functools.lru_cache(maxsize=16)  # a command loads a run's config several times, and a merge takes 20 ms
-def _merge(schema: type, layers_and_overrides: str) -> DictConfig:
+def _merge(schema: Hashable, layers_and_overrides: str) -> DictConfig:
     """Merges two lists of layers, given as JSON, over the defaults. The caller must not change the result."""
     layers, overrides = json.loads(layers_and_overrides)
     config = copy.deepcopy(_structured(schema))
@@ -179,7 +180,7 @@ def _escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) and "${" in value else value
 
 
-def _check_rules(value: object, rules: Mapping[str, Any], path: KeyPath) -> None:
+def _check_rules(value: Any, rules: Mapping[str, Any], path: KeyPath) -> None:
     """Holds a value, and all inside it, to the rules in the fields' metadata: see `schema._field`."""
     if dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
@@ -212,6 +213,7 @@ def to_yaml(config: Config) -> str:
 
 
 def _locate(name: str, folder: Location) -> Location:
+    """Returns the config file that `name` means: one relative to `folder`, or else a preset."""
     given, known = located(name), presets()
     path = given if is_url(given) or given.is_absolute() else folder / str(given)
     if path.suffix.lower() in _DATA_SUFFIXES:
@@ -232,7 +234,7 @@ def _in_run_folder(path: Location) -> bool:
 
 
 def _layers(path: Location, children: tuple[str, ...], trust_code: bool) -> dict[Location, Layer]:
-    """Each file's values, the one that the others extend first."""
+    """Parses a file and those that it extends, the base first. `children` are the files that extend it."""
     if identity(path) in children:
         raise ConfigError(
             f"configs extend each other in a circle: {' -> '.join(map(str, (*children, path)))}"
@@ -245,9 +247,9 @@ def _layers(path: Location, children: tuple[str, ...], trust_code: bool) -> dict
     return _layers(_locate(base, path.parent), (*children, identity(path)), trust_code) | {path: values}
 
 
-def _drop_unread(model: ModelConfig, preset: Layer) -> None:
-    """A preset's layers go when its model is replaced; a user's own setting is never ignored."""
-    for key in model.unread():
+def _drop_unused_keys(model: ModelConfig, preset: Layer) -> None:
+    """Resets the keys that a preset set for another model. Raises if the user set such a key."""
+    for key in model.unused_keys():
         default = getattr(ModelConfig(), key)
         if getattr(model, key) not in (default, preset.get(key, default)):
             raise ConfigError(f"model.{key} would be ignored, since model.name is {model.name}; drop it")

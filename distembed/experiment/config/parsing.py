@@ -29,9 +29,15 @@ MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1 << 20, 50_000, 32  # also after aliases and
 _NULL, _TEXT, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("null", "str", "merge"))
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SHAPES: dict[type, str] = {yaml.SequenceNode: "a list", yaml.MappingNode: "a mapping"}
-_EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
-# A command reads a run's config several times, and PyYAML is slow.
-_compose = functools.lru_cache(16)(functools.partial(yaml.compose, Loader=yaml.SafeLoader))
+_EXPECTED: dict[Hint, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+}
+_type_hints = functools.cache(typing.get_type_hints)  # it is slow, and every value asks
+_compose = functools.lru_cache(16)(functools.partial(yaml.compose, Loader=yaml.SafeLoader))  # so is PyYAML
 
 
 def parse_file(schema: type, path: Location) -> Layer:
@@ -69,7 +75,7 @@ class Parser:
     def compose(self, text: str) -> yaml.Node:
         """Returns the syntax tree of `text`, and explains the usual mistakes in YAML."""
         try:
-            return _compose(text)
+            return typing.cast(yaml.Node, _compose(text))  # None only for an empty file
         except yaml.MarkedYAMLError as error:
             cause = ", ".join(filter(None, (error.context, error.problem)))
             if "'\\t'" in cause:
@@ -235,9 +241,8 @@ def interpolations(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath,
         yield path, value
 
 
-@functools.cache  # `get_type_hints` is slow, and every value asks
 def _field_types(section: Hint) -> dict[str, Hint]:
-    hints = typing.get_type_hints(section)
+    hints = _type_hints(section)
     return {
         field.name: field.metadata.get("type", hints[field.name]) for field in dataclasses.fields(section)
     }

@@ -74,6 +74,8 @@ class GeneratedConfig:
 
 @dataclass
 class DataConfig:
+    """The `data` section: which files to read, how to read and split them, and what their columns are for."""
+
     path: str | None = None  # a file, a folder or a glob
     eval_path: str | None = None
     # A publisher's layout, which also fills in the columns left unset.
@@ -146,6 +148,8 @@ _KEYS_OF_MODEL = {
 
 @dataclass
 class ModelConfig:
+    """The `model` section. Each built-in model reads only some keys: see `_KEYS_OF_MODEL`."""
+
     name: str = "dlrm"  # or dcn, two_tower, sasrec, or the user's `module:Class` or `file.py:Class`
     embedding_dim: int = _at_least(1, 16)
     pooling: str = _one_of("mean", "sum")
@@ -165,8 +169,8 @@ class ModelConfig:
     options: dict[str, Any] = field(default_factory=dict)  # for the user's class
     dynamic: DynamicConfig = field(default_factory=DynamicConfig)
 
-    def unread(self) -> tuple[str, ...]:
-        """The keys that belong to other models than the one named."""
+    def unused_keys(self) -> tuple[str, ...]:
+        """Returns the keys that only other models than the named one use."""
         keys = dict.fromkeys(chain(*_KEYS_OF_MODEL.values(), ["options"]))
         read = ["options"] if ":" in self.name else _KEYS_OF_MODEL.get(self.name, keys)
         return tuple(key for key in keys if key not in read)
@@ -174,6 +178,8 @@ class ModelConfig:
 
 @dataclass
 class OptimizerConfig:
+    """One optimizer: its class's name, its peak learning rate, and its other arguments."""
+
     name: str
     lr: float = _at_least(0, 0.001)
     options: dict[str, Any] = field(default_factory=dict)
@@ -181,6 +187,8 @@ class OptimizerConfig:
 
 @dataclass
 class OptimizersConfig:
+    """The `optimizer` section: one optimizer for the tables, one for the rest, and their schedule."""
+
     tables: OptimizerConfig = field(default_factory=lambda: OptimizerConfig("RowWiseAdagrad", 0.15))
     dense: OptimizerConfig = field(default_factory=lambda: OptimizerConfig("Adam", 0.001))
     warmup_steps: int = _at_least(0, 0)
@@ -216,6 +224,8 @@ class CheckpointConfig:
 
 @dataclass
 class StorageConfig:
+    """Keeps a table's rows in host memory or on an SSD, behind a cache on the device."""
+
     cache_rows: int = _at_least(1, 1_000_000)
     directory: str | None = None  # on an SSD; null keeps the rows in host memory
 
@@ -248,6 +258,7 @@ def _bandwidth() -> Any:
 
 
 def _bytes(text: str) -> float:
+    """Parses a size such as `80GiB`."""
     match = _SIZE.fullmatch(text.strip())
     assert match is not None
     number, prefix, binary = match.groups()
@@ -272,10 +283,11 @@ class TopologyConfig:
     ssd_bandwidth: str | None = _bandwidth()
 
     def described(self, calibration: str | None) -> Topology | None:
+        """Returns the other cluster that the section describes, or None if it sets no `world_size`."""
         return None if self.world_size is None else Topology(**self._given(), calibration=calibration)
 
     def amend(self, detected: Topology) -> Topology:
-        """The running job's topology, with the keys of this section unless they describe another cluster."""
+        """Returns the detected topology with this section's keys, unless those describe another cluster."""
         return replace(detected, **self._given()) if self.world_size is None else detected
 
     def _given(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a run folder or an export may not do unless the user trusts it, since it may come from anyone."""
+"""Limits what a run folder or an export can do without `--trust-code`, since it may come from anyone."""
 
 import re
 import tempfile
@@ -21,7 +21,7 @@ _UNESCAPED_REFERENCE = re.compile(r"(?<!\\)(\\\\)*\$\{")
 
 
 def untrusted(source: object, what: str) -> ConfigError:
-    """The error for a run folder or an export that needs `--trust-code`. `what` follows its name."""
+    """Returns the error for a run folder or an export that needs `--trust-code`. `what` follows its name."""
     return ConfigError(f"{source} {what}; if you trust it, add --trust-code")
 
 
@@ -36,7 +36,7 @@ def check_self_contained(values: Layer, source: object) -> None:
 
 
 def restrict(values: Layer, source: object, later_layers: Sequence[Layer]) -> None:
-    """Refuses the code that a run's config names, and replaces the folders that it would write to.
+    """Refuses the code that a run's config names, and replaces the scratch folders that it names, in place.
 
     A key that one of the user's own `later_layers` sets is the user's choice, and is left alone.
     """
@@ -62,6 +62,7 @@ def restrict(values: Layer, source: object, later_layers: Sequence[Layer]) -> No
 
 
 def _names_a_folder(plan: str) -> bool:
+    """Returns whether a saved plan keeps a table in an SSD directory."""
     try:
         return any(isinstance(each.storage, SSD) for each in Plan.load(absolute(plan)).placements.values())
     except PlanError:
@@ -69,7 +70,7 @@ def _names_a_folder(plan: str) -> bool:
 
 
 def _scratch_keys(values: Layer) -> Iterator[tuple[KeyPath, str | None]]:
-    """Each key that names a folder for scratch files, with the value that means the temporary folder."""
+    """Yields each key that names a scratch folder, with the value that means the temporary folder."""
     yield ("data", "cache_dir"), None
     yield ("topology", "ssd_directory"), tempfile.gettempdir()
     for table in _get(values, ("sharding", "storage"), {}):

@@ -1,9 +1,9 @@
 """Turns files, or a generated click log, into batches of ids.
 
-A row passes through `reading` (bytes to cells), `staging`, `splitting`, `column_roles`, `fitting`, `encoder`
-(cells to numbers), `encoded_rows` and `batches`, in that order; `preparation` runs them. With `init_from`,
-`growing` extends the earlier run's encoder. `work_sharing` spreads that work over the ranks, and `streaming`
-does without it. A ranking task keeps its rows as `interactions`.
+`preparation` takes a row through `reading` (bytes to text cells), `staging` (a scratch copy), `splitting`,
+`column_roles`, `fitting`, `encoder` (cells to numbers) and `encoded_rows` (a copy on disk), on the threads
+and ranks of `parallel`. `batches` then reads it back. With `init_from`, `growing` extends the earlier run's
+encoder. `streaming` trains from Parquet files with no copy. A ranking task keeps its rows as `interactions`.
 """
 
 from distembed.experiment.config import DataConfig

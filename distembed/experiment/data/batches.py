@@ -21,7 +21,7 @@ WINDOW_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class Batch:
-    """One rank's share of a global batch."""
+    """One rank's share of a global batch, which has `global_rows` rows over all ranks."""
 
     dense: Tensor  # [rows, dense columns] float32
     sparse: KeyedJaggedTensor
@@ -49,24 +49,28 @@ def map_tensors(batch: Any, function: Callable[[Any], Any]) -> Any:
 
 
 class Window(Protocol):
+    """Some rows of a split that are shuffled together."""
+
     def take(self, rows: np.ndarray) -> EncodedRows: ...
 
 
 class SplitSource(Protocol):
-    """The rows of one split."""
+    """The rows of one split, which may be in memory, on disk or generated."""
 
     @property
     def count(self) -> int: ...
 
     @property
     def row_bytes(self) -> int:
-        """On average."""
+        """The average size of a row."""
 
     def window(self, starts: np.ndarray, sizes: np.ndarray) -> Window:
-        """These runs of rows, one after another."""
+        """Returns the runs of rows `[start, start + size)`, concatenated."""
 
 
 class RowsInMemory:
+    """A `SplitSource` of rows that are in memory."""
+
     def __init__(self, rows: EncodedRows) -> None:
         self._rows, self.count = rows, len(rows)
         self.row_bytes = 4 + (rows.dense.nbytes + rows.ids.nbytes) // len(rows)
@@ -76,6 +80,7 @@ class RowsInMemory:
 
 
 def to_batch(rows: EncodedRows, keys: Sequence[str], global_rows: int) -> Batch:
+    """Converts rows to tensors, with the ids in the key-major order of a `KeyedJaggedTensor`."""
     if rows.is_one_hot:
         ids = rows.ids.reshape(rows.lengths.shape).T.astype(np.int64, order="C").ravel()
         lengths = np.ones_like(ids)
@@ -90,7 +95,10 @@ def to_batch(rows: EncodedRows, keys: Sequence[str], global_rows: int) -> Batch:
 
 
 class RowOrder:
-    """One pass over a source, shuffled by `key` if there is one. It holds one window at a time."""
+    """The order of one epoch over a source, shuffled by `key` if there is one.
+
+    It loads a window at a time.
+    """
 
     def __init__(self, source: SplitSource, key: tuple[int, int] | None) -> None:
         self._source, self._key = source, key
@@ -102,6 +110,7 @@ class RowOrder:
         self._held: tuple[int, Window, np.ndarray] | None = None
 
     def rows(self, start: int, stop: int) -> EncodedRows:
+        """Returns the rows at the positions `start` to `stop` of the epoch."""
         parts: list[EncodedRows] = []
         while start < stop or not parts:
             index = int(np.searchsorted(self._firsts, start, side="right")) - 1
@@ -123,7 +132,7 @@ class RowOrder:
 def rank_shares(
     count: int, batch_size: int, rank: int, world_size: int, start: int
 ) -> Iterator[tuple[int, int, int]]:
-    """For each global batch from `start` on: where this rank's rows start and stop, and the batch's size."""
+    """Yields, for each global batch from number `start` on, this rank's range of rows and its size."""
     for first in range(start * batch_size, count, batch_size):
         size = min(batch_size, count - first)
         yield first + size * rank // world_size, first + size * (rank + 1) // world_size, size

@@ -1,4 +1,4 @@
-"""Raw values in memory. A column keeps each distinct value once, so parsing is per value, not per cell."""
+"""Raw values in memory. Columns are dictionary-encoded, so each distinct value is parsed only once."""
 
 from __future__ import annotations
 
@@ -31,12 +31,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Cells:
+    """One column of a block: its distinct values as text, and each cell's position among them."""
+
     values: pa.StringArray  # trimmed; empty for an empty cell
     codes: np.ndarray  # [cells] positions in `values`
     lengths: np.ndarray | None = None  # [rows] cells in each row, for a column of lists
 
     @staticmethod
     def of(column: pa.Array) -> Cells:
+        """Converts an Arrow column of any supported type, or of lists, to normalized text."""
         lengths = None
         if isinstance(column, _LISTS):
             lengths, column = pc.list_value_length(column).fill_null(0).to_numpy(), column.flatten()
@@ -46,25 +49,28 @@ class Cells:
             column = _hashable(column)
             column = pc.dictionary_encode(column, null_encoding="encode")
         values = _as_text(column.dictionary).fill_null("")
-        return Cells(cleaned(values), column.indices.to_numpy(), lengths)
+        return Cells(normalize_text(values), column.indices.to_numpy(), lengths)
 
     @staticmethod
     def each(column: pa.Array) -> Cells:
-        """Faster than `of`: numbers stay typed, and values may repeat or be unused. For features only."""
+        """Converts a feature's column faster than `of`.
+
+        Numbers stay typed, and values may repeat or be unused.
+        """
         if not pa.types.is_dictionary(column.type):
             codes = np.arange(len(column))
-        elif column.null_count:  # only a column of text comes so
+        elif column.null_count:  # only text columns are read as dictionaries with nulls
             codes, column = column.indices.fill_null(len(column.dictionary)).to_numpy(), column.dictionary
             column = pa.concat_arrays([column.cast(pa.string()), _EMPTY_TEXT])
         else:
             codes, column = column.indices.to_numpy(), column.dictionary
         if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-            column = cleaned(_nulls_as_empty(column.cast(pa.string())))
+            column = normalize_text(_nulls_as_empty(column.cast(pa.string())))
         return Cells(column, codes)
 
     @property
     def empty(self) -> np.ndarray:
-        """[values]"""
+        """A mask of the empty `values`."""
         return is_empty(self.values)
 
     def take(self, rows: np.ndarray) -> Cells:
@@ -74,23 +80,24 @@ class Cells:
         return Cells(self.values, self.codes[concatenated_ranges(starts[rows], lengths)], lengths)
 
     def to_text(self) -> pa.Array:
-        """Each row's value, or list of values."""
+        """Returns each row's value, or list of values."""
         texts = self.values.take(self.codes)
         if self.lengths is None:
             return texts
         return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(self.lengths)]), texts)
 
     def first_row(self, value: int) -> int:
+        """Returns the first row that holds `values[value]`."""
         cell = int(np.argmax(self.codes == value))
         return cell if self.lengths is None else int(np.searchsorted(np.cumsum(self.lengths), cell, "right"))
 
     def counts(self, rows: np.ndarray) -> np.ndarray:
-        """How often each value occurs in the rows that the mask selects."""
+        """Counts how often each value occurs in the rows that the mask `rows` selects."""
         chosen = rows if self.lengths is None else np.repeat(rows, self.lengths)
         return np.bincount(self.codes, chosen, len(self.values)).astype(np.int64)
 
     def without(self, unwanted: np.ndarray) -> Cells:
-        """These lists less the values that the mask selects."""
+        """Returns this column of lists without the values that the mask `unwanted` selects."""
         assert self.lengths is not None
         kept = ~unwanted[self.codes]
         ends = np.concatenate([[0], np.cumsum(kept)])[np.cumsum(self.lengths)]
@@ -100,49 +107,53 @@ class Cells:
 
 @dataclass(frozen=True)
 class DataFile:
+    """The file that a block came from."""
+
     path: Location
     separator: str | None = None  # None for Parquet and JSON Lines, whose numbers are typed
-    unit: str = "line"  # what a row's place is counted in; "row" in Parquet
+    unit: str = "line"  # how errors count rows; "row" in Parquet
 
 
 @dataclass(frozen=True)
 class CellBlock:
-    """Consecutive rows of one file."""
+    """Consecutive rows of one file, as columns of text."""
 
     file: DataFile
-    lines: np.ndarray  # [rows] where each row starts; its number, in Parquet
+    lines: np.ndarray  # [rows] the line on which each row starts, or in Parquet its number
     columns: dict[str, Cells]
-    marks: dict[str, str] = field(default_factory=dict)  # each column's decimal mark, known after staging
-    origins: dict[str, tuple[DataFile, np.ndarray]] = field(default_factory=dict)  # of a side file's columns
+    decimal_marks: dict[str, str] = field(default_factory=dict)  # by column; set by staging
+    origins: dict[str, tuple[DataFile, np.ndarray]] = field(default_factory=dict)  # of joined columns
     time_format: TimeFormat = field(default_factory=TimeFormat)  # known after staging
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def error(self, row: int, column: str, cause: str) -> DataError:
+        """Returns an error that names the file, line and column of a cell."""
         file, lines = self.origins.get(column, (self.file, self.lines))
         return DataError.at(file.path, cause, int(lines[row]), column, file.unit)
 
     def convert(self, column: str, parse: Callable[[pa.StringArray, str], T], lists: bool = False) -> T:
-        """`parse(distinct values, decimal mark)`, with the place added to its errors."""
+        """Returns `parse(distinct values, decimal mark)` of a column, and adds the line to any error."""
         cells = self.columns[column]
         if cells.lengths is not None and not lists:
             raise self.error(0, column, "found a list, expected one value; only features hold lists")
         try:
-            return parse(cells.values, self.marks[column])
+            return parse(cells.values, self.decimal_marks[column])
         except BadValue as error:
             raise self.error(cells.first_row(error.index), column, error.cause) from None
 
     def per_row(self, column: str, parse: Callable[[pa.StringArray, str], np.ndarray]) -> np.ndarray:
+        """Like `convert`, but returns one result for each row."""
         return self.convert(column, parse)[self.columns[column].codes]
 
     def times(self, column: str) -> np.ndarray:
-        """Each row's time, as `TimeFormat.parse` gives it."""
+        """Returns each row's time, as `TimeFormat.parse` gives it."""
         return self.per_row(column, self.time_format.parse)
 
 
 def _nulls_as_empty(values: pa.StringArray) -> pa.StringArray:
-    """A null nearly always has no bytes, and then the values need no copy."""
+    """Replaces nulls by empty text, without a copy if the nulls hold no bytes."""
     if not values.null_count:
         return values
     bare = pa.Array.from_buffers(values.type, len(values), [None, *values.buffers()[1:]], 0, values.offset)
@@ -151,7 +162,7 @@ def _nulls_as_empty(values: pa.StringArray) -> pa.StringArray:
 
 
 def _hashable(column: pa.Array) -> pa.Array:
-    """The same values, in a type that pyarrow can find the distinct values of."""
+    """Casts a column to a type that pyarrow can dictionary-encode."""
     if isinstance(column, pa.ExtensionArray):
         if column.type.extension_name != "arrow.uuid":
             return _hashable(column.storage)
@@ -164,15 +175,15 @@ def _hashable(column: pa.Array) -> pa.Array:
 
 
 def _as_text(values: pa.Array) -> pa.StringArray:
-    """Bytes that are no text, such as a hash or a packed number, are spelt in hexadecimal."""
+    """Casts values to text. Bytes that are not text, such as a hash, are written in hexadecimal."""
     is_bytes = isinstance(values, pa.BinaryArray | pa.LargeBinaryArray | pa.FixedSizeBinaryArray)
     if not is_bytes or pa.types.is_decimal(values.type):
         return values.cast(pa.string())
     values = values.cast(pa.binary())
     plain = pc.match_substring_regex(values, r"^[ -~]*\x00*$").fill_null(True)
     others = pc.invert(plain)
-    spelt = [_bytes_as_text(each).encode() for each in values.filter(others).to_pylist()]
-    return pc.replace_with_mask(values, others, pa.array(spelt, pa.binary())).cast(pa.string())
+    spelling = [_bytes_as_text(each).encode() for each in values.filter(others).to_pylist()]
+    return pc.replace_with_mask(values, others, pa.array(spelling, pa.binary())).cast(pa.string())
 
 
 def _bytes_as_text(value: bytes) -> str:
@@ -180,8 +191,8 @@ def _bytes_as_text(value: bytes) -> str:
     return value.hex() if re.search("[\0-\x08\x0e-\x1f\ufffd]", text) else text
 
 
-def cleaned(values: pa.StringArray) -> pa.StringArray:
-    """Drops the differences that nobody can see: padding, no-break spaces, and how accents are stored."""
+def normalize_text(values: pa.StringArray) -> pa.StringArray:
+    """Removes invisible differences: padding, no-break spaces, and how accents are stored."""
     data = np.frombuffer(text_bytes(values)[0], np.int8)
     if data.min(initial=127) > ord(" "):
         return values
@@ -189,20 +200,20 @@ def cleaned(values: pa.StringArray) -> pa.StringArray:
     if data.min() >= 0:
         return values
     wide = pc.invert(pc.string_is_ascii(values))
-    mended = [
+    rewritten = [
         unicodedata.normalize("NFC", text).replace("\xa0", " ") for text in values.filter(wide).to_pylist()
     ]
-    return pc.replace_with_mask(values, wide, pa.array(mended, pa.string()))
+    return pc.replace_with_mask(values, wide, pa.array(rewritten, pa.string()))
 
 
 def as_lists(block: CellBlock, column: str, config: DataConfig) -> Cells:
-    """A multi-hot column as lists without blanks or padding; any other column as it is."""
+    """Returns a multi-hot column as lists without blanks or padding, and any other column unchanged."""
     cells = block.columns[column]
     if cells.lengths is None:
         if column not in config.multi_hot:
             return cells
         cells = _split(cells, config.multi_hot[column])
-    if column in (config.dense or ()):  # a vector's numbers keep their places
+    if column in (config.dense or ()):  # a vector's blanks must stay, to keep its positions
         return cells
     unwanted = cells.empty
     if config.padding is not None:
@@ -216,6 +227,7 @@ def as_lists(block: CellBlock, column: str, config: DataConfig) -> Cells:
 
 
 def _split(cells: Cells, separator: str) -> Cells:
+    """Splits each cell's text into a list."""
     texts = cells.values
     # pandas, NumPy and JSON write lists as ['a', 'b'] or [1 2].
     if separator.strip() in ("", ",") and (bracketed := matches(texts, r"(?s)^\[.*\]$")).any():

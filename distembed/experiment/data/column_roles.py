@@ -1,4 +1,4 @@
-"""Which columns are sparse and which dense, where the config leaves that open."""
+"""Infers which columns are sparse features and which are dense, where the config does not say."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.parsing import AmbiguousNumber, BadValue, as_ids, matches, numbers
 from distembed.experiment.data.reading.columns import (
     WantedColumns,
+    match_column,
     natural_order,
     normalized_name,
-    spelt_as_in,
     split_type,
 )
 from distembed.experiment.data.splitting import Splitter
@@ -33,6 +33,8 @@ _ID_NAME = re.compile(
 
 @dataclass(frozen=True)
 class ColumnRoles:
+    """The columns that become features."""
+
     sparse: dict[str, str]  # column to feature name
     dense: list[str]
     dynamic: list[str]  # among the sparse columns
@@ -40,7 +42,7 @@ class ColumnRoles:
 
 def _dynamic_columns(config: DataConfig) -> list[str]:
     named = [*(config.sparse or ()), *config.multi_hot]
-    return [spelt_as_in(named, name) for name in config.dynamic]
+    return [match_column(named, name) for name in config.dynamic]
 
 
 def _named_sparse(config: DataConfig) -> list[str]:
@@ -49,16 +51,18 @@ def _named_sparse(config: DataConfig) -> list[str]:
 
 
 def named_features(config: DataConfig) -> list[str]:
+    """Lists the columns that the config names as features."""
     return [*_named_sparse(config), *(config.dense or ())]
 
 
 def other_columns(config: DataConfig) -> list[str]:
-    """The columns that are read for another purpose than to be a feature."""
+    """Lists the columns that are read as labels, times, weights, users or items."""
     names = [*config.labels, config.time, config.weight, config.user, config.item]
     return [name for name in names if name is not None]
 
 
 def wanted_columns(config: DataConfig) -> WantedColumns:
+    """Returns the columns to read for a new run. Raises if a label is also named as a feature."""
     for key in ("sparse", "dense", "multi_hot", "dynamic"):
         names = [*(getattr(config, key) or ())]
         if label := next((name for name in config.labels if name in names), None):
@@ -72,7 +76,10 @@ def wanted_columns(config: DataConfig) -> WantedColumns:
 def assign_roles(
     columns: Sequence[str], splitter: Splitter, config: DataConfig, report: Report, ids: Sequence[str] = ()
 ) -> ColumnRoles:
-    """Chooses among `columns`. The columns `ids` are sparse whatever the config says."""
+    """Chooses the features among `columns`, and reports what it inferred.
+
+    The columns `ids` are always sparse.
+    """
     # Names and order decide a table's initial values, so inferred ones must not depend on the header's style.
     sparse = {column: column for column in (*ids, *_named_sparse(config)) if column in columns}
     dense = [*(config.dense or ())]
@@ -116,12 +123,14 @@ def assign_roles(
 
 
 def check_table_rows(config: DataConfig, sparse: Sequence[str]) -> None:
+    """Raises if `data.table_rows` names a column that is not sparse."""
     for column in config.table_rows:
         if normalized_name(column) not in map(normalized_name, sparse):
             raise DataError(f"data.table_rows.{column} is not one of the sparse columns: {', '.join(sparse)}")
 
 
 def _refuse_vocabulary_keys(config: DataConfig) -> None:
+    """Raises if a key that only vocabularies use is set, in a run whose tables are all dynamic."""
     counterparts = {
         "min_count": "model.dynamic.admit_after keeps rare values out",
         "max_vocabulary": "data.table_rows sizes the tables",
@@ -134,7 +143,7 @@ def _refuse_vocabulary_keys(config: DataConfig) -> None:
 
 
 def _safe_names(names: list[str]) -> list[str]:
-    """Tables are kept in module dictionaries, which refuse dots and the names of their own attributes."""
+    """Makes unique names that `nn.ModuleDict` accepts: no dots, and none of its own attributes."""
     safe: list[str] = []
     taken = set(dir(nn.ModuleDict()))
     for name in names:
@@ -147,6 +156,8 @@ def _safe_names(names: list[str]) -> list[str]:
 
 
 class _ColumnProfile:
+    """Counts the kinds of values in a sample of one column."""
+
     def __init__(self) -> None:
         self.cells = self.numbers = self.fractions = 0  # of the cells that are not missing
         self.lists = False
@@ -158,7 +169,7 @@ class _ColumnProfile:
         return self.lists and self.fractions > 0.1 * self.cells and self.numbers == self.cells
 
     def roles(self, column: str) -> tuple[bool, bool]:
-        """Whether the column is sparse, and whether it is dense."""
+        """Returns whether the column should be sparse, and whether it should be dense."""
         if self.lists or not self.cells:
             return self.lists and not self.holds_vectors, False
         name, declared = split_type(column)
@@ -177,24 +188,24 @@ class _ColumnProfile:
 
 
 def _rule_out_dense(profiles: dict[str, _ColumnProfile], splitter: Splitter, report: Report) -> None:
-    """Looks at every row, since one cell that is no number would stop the run when it is encoded."""
+    """Checks every row of each would-be dense column, since one non-number would stop the encoding."""
     candidates = [column for column, profile in profiles.items() if profile.roles(column)[1]]
     for block, _ in splitter if candidates else ():
         for column in [*candidates]:
             cells = block.columns[column]
             try:
-                numbers(cells.values, block.marks[column])
+                numbers(cells.values, block.decimal_marks[column])
             except AmbiguousNumber:
                 pass  # these are numbers, and `data.decimal` says which
             except BadValue as error:
                 candidates.remove(column)
                 profiles[column].readable_as_numbers = False
-                cause = f"the column is not dense unless this cell is mended: {error.cause}"
+                cause = f"the column is not dense unless this cell is fixed: {error.cause}"
                 report(str(block.error(cells.first_row(error.index), column, cause)))
 
 
 def check_inferred_dense(block: CellBlock, columns: Sequence[str]) -> None:
-    """For rows at `data.eval_path`, which have no say in a column's role."""
+    """Raises, with advice, if a test row holds a non-number in a column that was inferred dense."""
     for column in columns:
         try:
             block.convert(column, numbers)
@@ -204,24 +215,24 @@ def check_inferred_dense(block: CellBlock, columns: Sequence[str]) -> None:
 
 
 def _report_lists_of_fractions(columns: list[str], splitter: Splitter, report: Report) -> None:
-    """Such lists can be meant as ids, half stars for example, but are more often vectors."""
+    """Notes sparse columns whose lists hold fractions, which are more often vectors than ids."""
     block, _ = next(iter(splitter))
     for column in columns:
         cells = block.columns[column]
         if cells.lengths is not None:
-            values, numeric = as_ids(cells.values[:1000], block.marks[column])
+            values, numeric = as_ids(cells.values[:1000], block.decimal_marks[column])
             if numeric.all() and matches(values, r"\.").any():
                 report(f"column {quoted_value(column)}: its lists hold fractions, and each is read as an id")
 
 
 def _profiles(columns: list[str], splitter: Splitter) -> dict[str, _ColumnProfile]:
-    """Of the first training rows."""
+    """Profiles the columns on the first training rows."""
     profiles, left = {column: _ColumnProfile() for column in columns}, _SAMPLE_ROWS
     for block, training in splitter.training():
         training &= np.cumsum(training) <= left
         for column, profile in profiles.items():
             cells = block.columns[column]
-            values, numeric = as_ids(cells.values, block.marks[column])
+            values, numeric = as_ids(cells.values, block.decimal_marks[column])
             counts = cells.counts(training) * matches(values, "(?s).")
             profile.lists |= cells.lengths is not None
             profile.cells += counts.sum()

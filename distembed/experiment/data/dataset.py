@@ -40,7 +40,7 @@ from distembed.experiment.locations import copy_folder
 from distembed.files import Location
 from distembed.job import Job
 
-_UNREAD_KEYS = {
+_UNUSED_KEYS = {
     "binary": ("item", "history", "repeats"),
     "regression": ("item", "history", "repeats", "user", "positive_from"),
     "retrieval": ("history",),
@@ -50,6 +50,8 @@ _UNREAD_KEYS = {
 
 @dataclass(frozen=True)
 class Dataset:
+    """A run's rows, split and encoded, with the encoder that was fitted on them."""
+
     encoder: Encoder
     description: str  # one line
     notes: list[str]  # for the user: what was inferred, skipped or hashed
@@ -66,6 +68,7 @@ class Dataset:
 
     @property
     def rows(self) -> dict[str, int]:
+        """The number of rows in each split."""
         if self.interactions is not None:
             return self.interactions.rows
         if self.stream is not None:
@@ -73,11 +76,11 @@ class Dataset:
         return {split: source.count for split, source in self._sources.items()}
 
     def row_history(self) -> RowHistory:
-        """The record of prepared rows, which lasts as long as this object."""
+        """Returns the record of the prepared rows. Its files exist for as long as this object does."""
         return RowHistory.load(self._folder.path / "encoder" if self._folder else None)
 
     def for_planning(self) -> Dataset:
-        """A stream's sample, which is in memory already. Other data is cheap to draw from as it is."""
+        """Returns data that is cheap to draw a batch from: for a stream, its sample in memory."""
         if self.stream is None:
             return self
         return replace(self, stream=None, _sources={"train": RowsInMemory(self.stream.sample)})
@@ -92,7 +95,10 @@ class Dataset:
         epoch: int = 0,
         start: int = 0,
     ) -> Iterator[Batch]:
-        """This rank's share of each global batch from number `start` on. Only training rows are shuffled."""
+        """Yields this rank's share of each global batch from number `start` on.
+
+        `split` is "train", "validation" or "test". Only training rows are shuffled, anew for each `epoch`.
+        """
         if batch_size < 1 or start < 0 or not 0 <= rank < world_size:
             raise ValueError(f"cannot make batches with {batch_size=}, {start=}, {rank=} and {world_size=}")
         keys = [feature.name for feature in self.encoder.features]
@@ -116,8 +122,11 @@ def open_data(
     earlier: EarlierModel | None = None,
     job: Job | None = None,
 ) -> Dataset:
-    """Splits the data and encodes it: with `encoder`, with one that grows from `earlier`, or with one fitted
-    for the built-in task `kind`. With a `job` it is a collective."""
+    """Reads, splits and encodes the data of a config. With a `job` it is a collective.
+
+    It uses `encoder` if given. Otherwise it extends the encoder of `earlier`, or fits a new one for the
+    built-in task `kind`.
+    """
     kind = encoder.kind if encoder else kind
     config, seed = with_defaults(config, kind), seed % 2**64
     _check_keys_suit_task(config, kind)
@@ -125,7 +134,7 @@ def open_data(
     _check_stream_keys(config, kind, grows=earlier is not None or encoder is not None)
     if config.path is None:
         return _generate(config, seed, encoder, kind)
-    config, job = earlier.relisted(config) if earlier else config, job or Job(torch.device("cpu"))
+    config, job = earlier.aligned_config(config) if earlier else config, job or Job(torch.device("cpu"))
     if not config.stream:
         if earlier is not None and not all(record.whole for record in earlier.history.records):
             job.slowly_on_first(partial(check_not_streamed_before, config, earlier))
@@ -145,7 +154,7 @@ def open_data(
 
 
 def _check_stream_keys(config: DataConfig, kind: str, grows: bool) -> None:
-    """With `grows`, the config may come from an earlier run that did not read its data in this way."""
+    """Raises for keys that contradict `data.stream`. With `grows`, they may be an earlier run's."""
     if not config.stream:
         for key in () if grows else ("sample_rows", "streams"):
             if getattr(config, key) != getattr(DataConfig, key):
@@ -168,7 +177,7 @@ def _check_stream_keys(config: DataConfig, kind: str, grows: bool) -> None:
 
 
 def _check_keys_agree(config: DataConfig, kind: str) -> None:
-    """The schema has checked each value alone."""
+    """Raises for keys that contradict each other. The schema has checked each one alone."""
     if config.path is None:
         read = ["generated", "test_fraction", "validation_fraction"]
         read += ["dynamic", "table_rows"] if config.dynamic else []
@@ -194,7 +203,8 @@ def _check_keys_agree(config: DataConfig, kind: str) -> None:
 
 
 def _check_keys_suit_task(config: DataConfig, kind: str) -> None:
-    for key in _UNREAD_KEYS[kind]:
+    """Raises for keys that the task would ignore, or that it needs and lacks."""
+    for key in _UNUSED_KEYS[kind]:
         if getattr(config, key) != getattr(DataConfig, key):
             raise DataError(f"data.{key} would be ignored, since the task is {kind}; drop it")
     names = [*config.labels, *filter(None, (config.user, config.item))]
@@ -228,7 +238,7 @@ def _generate(config: DataConfig, seed: int, saved: Encoder | None, kind: str) -
     if saved is not None and saved.manifest() != encoder.manifest():
         raise DataError("the saved encoder was made for other data than data.generated describes")
     log = ClickLog(config.generated, seed)
-    sources = {split: GeneratedSplit(log, sum(sizes[:at]), sizes[at]) for at, split in enumerate(SPLITS)}
+    sources = {split: GeneratedSplit(log, sum(sizes[:i]), sizes[i]) for i, split in enumerate(SPLITS)}
     description = f"a generated click log of {sum(sizes):,} rows (not real data; set data.path to use yours)"
     return Dataset(encoder, description, [], sources, seed)
 

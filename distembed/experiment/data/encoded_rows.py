@@ -1,4 +1,4 @@
-"""Encoded rows: in memory, and on disk as flat arrays, so that any run of rows is a few reads."""
+"""Encoded rows, in memory and on disk."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ import numpy as np
 
 @dataclass(frozen=True)
 class EncodedRows:
+    """Rows whose values have become ids and scaled numbers."""
+
     dense: np.ndarray  # [rows, dense columns] float32
     labels: np.ndarray  # [rows] of `Encoder.label_type`, or [rows, labels] if there are several
     lengths: np.ndarray  # [rows, features] uint16
@@ -40,6 +42,7 @@ class EncodedRows:
 
     @cached_property
     def is_one_hot(self) -> bool:
+        """Whether every bag holds exactly one id."""
         return len(self.ids) == self.lengths.size and bool(self.lengths.all())
 
     @staticmethod
@@ -53,7 +56,7 @@ class EncodedRows:
 
 
 def concatenated_ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The ranges [start, start + size), one after another."""
+    """Returns the ranges `[start, start + size)`, concatenated."""
     sizes = sizes.astype(np.int64, copy=False)
     positions = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
     positions += np.arange(len(positions))
@@ -69,6 +72,8 @@ def transpose_bags(lengths: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 
 class StoredSplit:
+    """The rows of one split on disk, with a flat file for each array, so a run of rows is a few reads."""
+
     def __init__(
         self,
         folder: Path,
@@ -110,6 +115,7 @@ class StoredSplit:
         return sum(map(self._size, self._arrays)) // max(self.count, 1)
 
     def window(self, starts: np.ndarray, sizes: np.ndarray) -> EncodedRows:
+        """Reads the runs of rows `[start, start + size)`."""
         edges = np.concatenate([starts, starts + sizes])
         firsts, ends = self._read("offsets", edges, np.ones_like(edges)).reshape(2, -1)
         dense, labels, lengths = (self._read(name, starts, sizes) for name in ("dense", "labels", "lengths"))
@@ -117,7 +123,7 @@ class StoredSplit:
         return EncodedRows(dense, labels, lengths, self._read("ids", firsts, ends - firsts), extras)
 
     def digest(self) -> bytes:
-        """Of the rows, whatever blocks they were appended in."""
+        """Returns a hash of the rows, which does not depend on the blocks that they were appended in."""
         digest = hashlib.sha256()
         for name in ("dense", "labels", "lengths", "ids", *self._extras):
             with (self._folder / name).open("rb") as file:
@@ -134,15 +140,15 @@ class StoredSplit:
         return (self._folder / name).stat().st_size
 
     def _read(self, name: str, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Not a memory map, whose pages would count as the process's memory."""
+        """Reads runs of one array. A memory map's pages would count as the process's memory."""
         dtype, shape = self._arrays[name]
         out: np.ndarray = np.empty((sizes.sum(), *shape), dtype)
         width = out.itemsize * math.prod(shape)
-        room = out.reshape(-1).view(np.uint8).data
+        unfilled = out.reshape(-1).view(np.uint8).data
         with (self._folder / name).open("rb") as file:
             for start, size in zip((starts * width).tolist(), (sizes * width).tolist(), strict=True):
                 file.seek(start)
-                if file.readinto(room[:size]) != size:
+                if file.readinto(unfilled[:size]) != size:
                     raise OSError(f"{self._folder / name} is cut short; delete {self._folder.parent}")
-                room = room[size:]
+                unfilled = unfilled[size:]
         return out

@@ -1,4 +1,4 @@
-"""What was learnt from the training rows: how each column's values become a model's input."""
+"""The encoder, which turns raw rows into a model's inputs, and its files in a run folder."""
 
 from __future__ import annotations
 
@@ -56,6 +56,8 @@ def _to_stderr(note: str) -> None:
 
 @dataclass(frozen=True)
 class Encoder:
+    """The vocabularies, scalings and reading options that were fitted on a run's training rows."""
+
     features: list[SparseFeature]
     scalings: list[DenseFeature]
     config: DataConfig  # only its _SAVED_KEYS count
@@ -64,9 +66,9 @@ class Encoder:
     decimal: str | None = None  # `data.decimal` for the files that `read` is given; not saved
     kind: str = "binary"  # the built-in task whose rows these are
     label_scalings: list[DenseFeature] = field(default_factory=list)  # for regression
-    user_columns: list[str] = field(default_factory=list)  # for retrieval; the others describe the item
+    user_columns: list[str] = field(default_factory=list)  # in retrieval; other columns describe the item
     side_files: list[SideFile] = field(default_factory=list)
-    folder: Location | None = field(default=None, compare=False)  # that it was loaded from
+    folder: Location | None = field(default=None, compare=False)  # where it was loaded from
 
     @property
     def dense(self) -> list[str]:
@@ -88,11 +90,11 @@ class Encoder:
 
     @property
     def label_type(self) -> type:
-        """float64 where labels lie so far from zero, as Unix times do, that float32 would blur them."""
+        """float64 if the labels lie too far from zero for float32, as Unix times do; or else float32."""
         return np.float64 if any(each.needs_float64 for each in self.label_scalings) else np.float32
 
     def side(self, name: str) -> Encoder:
-        """Of the columns that describe the `user` in a ranking task, or the `item`."""
+        """Returns the encoder of only the "user" features or only the "item" features of a ranking task."""
         columns = {column for column in self.columns if (column in self.user_columns) == (name == "user")}
         return replace(
             self,
@@ -104,17 +106,18 @@ class Encoder:
         return to_batch(rows, [feature.name for feature in self.features], len(rows))
 
     def encode(self, block: CellBlock, labels: np.ndarray) -> EncodedRows:
+        """Encodes a block's features, and attaches `labels`."""
         dense, distinct = encode_dense(self.scalings, block), ids_of_distinct_values(self.features, block)
         lengths, ids = np.ones((len(self.features), len(block)), np.uint16), [np.empty(0, np.int32)]
-        for at, feature in enumerate(self.features):
+        for i, feature in enumerate(self.features):
             cells = block.columns[feature.column]
             if cells.lengths is not None:
-                lengths[at] = cells.lengths
+                lengths[i] = cells.lengths
             elif feature.multi_hot:
                 setting = f"data.multi_hot.{feature.column}"
                 cause = f"found one value, expected a list; use Parquet, or set {setting} to its separator"
                 raise block.error(0, feature.column, cause)
-            ids.append(distinct[at][cells.codes])
+            ids.append(distinct[i][cells.codes])
         return EncodedRows(
             dense,
             labels.astype(self.label_type),
@@ -124,11 +127,11 @@ class Encoder:
 
     @property
     def reading_config(self) -> DataConfig:
-        """How to read rows for prediction."""
+        """The `data` section with which files for prediction are read."""
         return DataConfig(**self._reading, decimal=self.decimal, dense=self.dense_columns)
 
     def with_reading(self, overrides: Sequence[str]) -> Encoder:
-        """For files that are saved in another way than the training files, as `data.key=value` says."""
+        """Returns a copy that reads files with other options, given as `data.key=value`."""
         saved = DataConfig(**self._reading)
         layer = {name: value for name, value in self._reading.items() if value is not None}
         config = apply_overrides(_DataSection, overrides, [{"data": layer}]).data if overrides else saved
@@ -142,7 +145,7 @@ class Encoder:
     def staged(
         self, path: PathOrUrl, others: Sequence[str] = (), report: Report = _to_stderr
     ) -> Iterator[StagedFiles]:
-        """The model's columns of a file, and `others`. A cell that cannot be encoded raises at once."""
+        """Yields a scratch copy of a file's features and `others`, after checking that all of it encodes."""
         config = self.reading_config
         required = [*dict.fromkeys([*self.columns, *others])]
         unused = [name for name in (*config.labels, config.weight) if name and name not in required]
@@ -153,7 +156,7 @@ class Encoder:
             yield staged
 
     def column_named(self, name: str) -> str:
-        """How the config spells the column that `name` means, if it names that column."""
+        """Returns the config's spelling of the column that `name` means, or else `name`."""
         config = self.config
         known = [*self.columns, *config.labels, *filter(None, (config.weight, config.user, config.time))]
         alike = (each for each in known if spellings(each) & spellings(name))
@@ -163,13 +166,14 @@ class Encoder:
         return self.encode(block, np.full(len(block), np.nan, np.float32))
 
     def batches_of(self, block: CellBlock, batch_size: int) -> Iterator[Batch]:
+        """Encodes a block, and yields it as batches whose labels are NaN."""
         rows = self.encode_unlabelled(block)
         for first in range(0, len(rows), batch_size):
             some = np.arange(first, min(first + batch_size, len(rows)))
             yield self.batch(rows if len(some) == len(rows) else rows.take(some))
 
     def read(self, path: PathOrUrl, batch_size: int = 4096, report: Report = _to_stderr) -> Iterator[Batch]:
-        """Every row of a file, in order, ignoring any labels. A fault is raised before the first batch."""
+        """Yields every row of a file in order, without labels. A bad file raises before the first batch."""
         with self.staged(path, report=report) as staged:
             for block in staged:
                 yield from self.batches_of(block, batch_size)
@@ -180,7 +184,7 @@ class Encoder:
             write_bytes(located(folder) / name, contents)
 
     def to_files(self) -> dict[str, bytes]:
-        """What `save` writes, by file name."""
+        """Returns the contents of the files that `save` writes, by name."""
         files = {}
         for name, table in self._tables(with_spellings=True).items():
             pq.write_table(table, sink := pa.BufferOutputStream())
@@ -196,7 +200,7 @@ class Encoder:
 
     @staticmethod
     def from_files(read: Callable[[str], bytes], source: object) -> Encoder:
-        """The reverse of `to_files`. `read` gives a file by its name, and an error names `source`."""
+        """Reverses `to_files`, for every version. `read` gives a file by name, and errors name `source`."""
 
         def table(name: str) -> pa.Table | None:
             if name not in saved["digests"]:
@@ -208,8 +212,8 @@ class Encoder:
             if saved["version"] not in range(1, VERSION + 1):
                 raise ValueError(f"its version is {saved['version']}, and this release reads 1 to {VERSION}")
             features = []
-            for at, settings in enumerate(saved["features"]):
-                words = table(f"vocabulary-{at}.parquet")
+            for i, settings in enumerate(saved["features"]):
+                words = table(f"vocabulary-{i}.parquet")
                 texts = (
                     {}
                     if words is None
@@ -230,8 +234,10 @@ class Encoder:
                 label_scalings=[DenseFeature(**settings) for settings in saved.get("label_scalings", ())],
                 user_columns=saved.get("user_columns", []),
                 side_files=[
-                    SideFile(**settings, table=table(f"side-{at}.parquet"))
-                    for at, settings in enumerate(saved.get("side_files", ()))
+                    SideFile(
+                        settings["key"], settings["numeric"], settings["marks"], table(f"side-{i}.parquet")
+                    )
+                    for i, settings in enumerate(saved.get("side_files", ()))
                 ],
             )
             if encoder.manifest()["digests"] != saved["digests"]:
@@ -251,7 +257,8 @@ class Encoder:
             "label_scalings": [asdict(scaling) for scaling in self.label_scalings],
             "user_columns": self.user_columns,
             "side_files": [
-                {"key": side.key, "numeric": side.numeric, "marks": side.marks} for side in self.side_files
+                {"key": side.key, "numeric": side.numeric, "marks": side.decimal_marks}
+                for side in self.side_files
             ],
             "reading": self._reading,
             "usual_mark": self.usual_mark,
@@ -265,16 +272,17 @@ class Encoder:
         return {key: getattr(self.config, key) for key in _SAVED_KEYS if key not in unused}
 
     def _tables(self, with_spellings: bool = False) -> dict[str, pa.Table]:
+        """Returns the vocabularies and the side files, by file name."""
         tables = {}
-        for at, feature in enumerate(self.features):
+        for i, feature in enumerate(self.features):
             if feature.vocabulary is not None:
-                spelt = (
+                spelling = (
                     {"spelling": feature.spellings}
                     if with_spellings and feature.spellings is not None
                     else {}
                 )
-                tables[f"vocabulary-{at}.parquet"] = pa.table({"value": feature.vocabulary, **spelt})
-        tables |= {f"side-{at}.parquet": side.table for at, side in enumerate(self.side_files)}
+                tables[f"vocabulary-{i}.parquet"] = pa.table({"value": feature.vocabulary, **spelling})
+        tables |= {f"side-{i}.parquet": side.table for i, side in enumerate(self.side_files)}
         return tables if self.movies is None else {**tables, "movies.parquet": self.movies}
 
 

@@ -25,8 +25,8 @@ from distembed.experiment.data.parsing import (
 )
 from distembed.experiment.errors import quoted_value
 
-EMPTY, UNSEEN, RESERVED = 0, 1, 2  # two rows of every vocabulary or hashed table, and the first ordinary one
-_MOST_HASHED_TOGETHER = 2048  # distinct values of a column; with more, its own array stays in cache better
+EMPTY, UNSEEN, RESERVED = 0, 1, 2  # the rows for empty cells and unseen values; then the first other row
+_MAX_VALUES_HASHED_TOGETHER = 2048  # a column with more is faster when hashed alone
 BUCKET_ROWS = 128  # a dynamic table hashes each id to a bucket of this many rows
 _COUNTED_EXACTLY = 1 << 16  # beyond this many ids the count is an estimate, with a deviation of 0.4%
 MAX_DEVIATIONS = 10  # one wild cell must not blow up a step
@@ -35,6 +35,8 @@ MAX_WIDTH = 10_000  # of a vector
 
 @dataclass(frozen=True)
 class SparseFeature:
+    """How the values of one column map to the ids of its embedding table."""
+
     name: str  # safe as the name of a table or a module
     column: str
     rows: int  # the capacity, of a dynamic table
@@ -43,9 +45,10 @@ class SparseFeature:
     numeric: bool  # 7, 07 and 7.0 are one value
     multi_hot: bool
     vocabulary: pa.StringArray | None = field(default=None, repr=False)  # in order of row
-    spellings: pa.StringArray | None = field(default=None, repr=False)  # of a numeric one, as in the files
+    spellings: pa.StringArray | None = field(default=None, repr=False)  # of a numeric vocabulary
 
     def ids(self, values: pa.StringArray, mark: str) -> np.ndarray:
+        """Returns the id of each value. `mark` is the column's decimal mark."""
         if pa.types.is_integer(values.type):  # see `Cells.each`
             if self.mapping == "dynamic" and not values.null_count and values.type != pa.uint64():
                 return values.to_numpy().astype(np.int64)
@@ -57,22 +60,22 @@ class SparseFeature:
         return _ids_of_columns([self], values, [len(values)])[0]
 
     def rows_of(self, keys: np.ndarray) -> np.ndarray:
-        """The rows of the values with these hashes, in a table that is hashed or has a vocabulary."""
+        """Returns the table rows of the values with these hashes. The table must not be dynamic."""
         if self.mapping == "hash":
             return RESERVED + (keys % np.uint64(self.rows - RESERVED)).astype(np.int32)
-        return RESERVED + self.places(keys)  # the place -1 gives UNSEEN
+        return RESERVED + self.positions(keys)  # the position -1 gives UNSEEN
 
-    def places(self, keys: np.ndarray) -> np.ndarray:
-        """Where the values with these hashes are in the vocabulary, or -1."""
-        known, places = self._by_hash
+    def positions(self, keys: np.ndarray) -> np.ndarray:
+        """Returns the position in the vocabulary of the value with each hash, or -1."""
+        known, positions = self._by_hash
         order = keys.argsort()  # searching in order keeps the vocabulary in cache
         found = np.empty(len(keys), np.int32)
         found[order] = known[:-1].searchsorted(keys[order])
-        return np.where(known[found] == keys, places[found], -1)
+        return np.where(known[found] == keys, positions[found], -1)
 
     @cached_property
     def _by_hash(self) -> tuple[np.ndarray, np.ndarray]:
-        """The vocabulary's hashes, ascending, and their places; with a spare for a search past the end."""
+        """The vocabulary's sorted hashes and their positions, each with a sentinel at the end."""
         keys = hash_text(self.vocabulary)
         order = np.argsort(keys, kind="stable").astype(np.int32)
         return np.append(keys[order], np.uint64(0)), np.append(order, np.int32(-1))
@@ -80,9 +83,9 @@ class SparseFeature:
     def _indices(self, values: pa.StringArray) -> np.ndarray:
         ids = pc.if_else(matches(values, "^[0-9]{1,10}$"), values, "-1").cast(pa.int64()).to_numpy()
         if (bad := (ids < 0) | (ids >= self.rows)).any():
-            at = int(bad.argmax())
+            i = int(bad.argmax())
             raise BadValue(
-                at, f"found {quoted_value(values[at].as_py())}, expected an id from 0 to {self.rows - 1}"
+                i, f"found {quoted_value(values[i].as_py())}, expected an id from 0 to {self.rows - 1}"
             )
         return ids.astype(np.int32)
 
@@ -90,7 +93,7 @@ class SparseFeature:
 def _ids_of_columns(
     features: Sequence[SparseFeature], values: pa.StringArray, sizes: Sequence[int]
 ) -> list[np.ndarray]:
-    """Each feature's ids. `values` are their columns end to end, and all or none of them are dynamic."""
+    """Returns each feature's ids, given their concatenated `values`. All or none must be dynamic."""
     parts = [slice(*pair) for pair in pairwise(accumulate(sizes, initial=0))]
     if features[0].mapping == "dynamic":
         ids = raw_ids(values)
@@ -102,28 +105,37 @@ def _ids_of_columns(
 
 
 def ids_of_distinct_values(features: Sequence[SparseFeature], block: CellBlock) -> list[np.ndarray]:
-    """For each feature, the ids of its column's distinct values.
+    """Returns, for each feature, the ids of its column's distinct values.
 
-    Short columns that are alike are hashed as one array, since a small block's time goes into the calls.
+    Short columns of one kind are hashed as one array, since call overhead dominates in a small block.
     """
     ids: dict[int, np.ndarray] = {}
     groups: dict[tuple[str, bool, bool], list[int]] = defaultdict(list)
-    for at, feature in enumerate(features):
+    for i, feature in enumerate(features):
         values = block.columns[feature.column].values
-        if feature.mapping == "index" or len(values) > _MOST_HASHED_TOGETHER or values.type != pa.string():
-            ids[at] = block.convert(feature.column, feature.ids, lists=True)
+        if (
+            feature.mapping == "index"
+            or len(values) > _MAX_VALUES_HASHED_TOGETHER
+            or values.type != pa.string()
+        ):
+            ids[i] = block.convert(feature.column, feature.ids, lists=True)
         else:
-            groups[block.marks[feature.column], feature.numeric, feature.mapping == "dynamic"].append(at)
-    for (mark, numeric, _), places in groups.items():
-        alike = [features[at] for at in places]
+            groups[block.decimal_marks[feature.column], feature.numeric, feature.mapping == "dynamic"].append(
+                i
+            )
+    for (mark, numeric, _), positions in groups.items():
+        alike = [features[i] for i in positions]
         columns = [block.columns[feature.column].values for feature in alike]
         values = as_ids(pa.concat_arrays(columns), mark)[0] if numeric else pa.concat_arrays(columns)
-        ids.update(zip(places, _ids_of_columns(alike, values, [*map(len, columns)]), strict=True))
-    return [ids[at] for at in range(len(features))]
+        ids.update(zip(positions, _ids_of_columns(alike, values, [*map(len, columns)]), strict=True))
+    return [ids[i] for i in range(len(features))]
 
 
 def raw_ids(values: pa.StringArray) -> np.ndarray:
-    """A plainly written int64 is its own id, and any other text is hashed. Saved tables depend on this."""
+    """Returns ids for a dynamic table: a plainly written int64 is its own id, and other text is hashed.
+
+    Saved tables depend on this function.
+    """
     ids = hash_text(values).view(np.int64)
     whole = np.flatnonzero(matches(values, "^(?:0|-?[1-9][0-9]{0,18})$"))
     texts = values.take(whole)
@@ -135,16 +147,17 @@ def raw_ids(values: pa.StringArray) -> np.ndarray:
 
 
 def default_capacity(distinct_ids: int) -> int:
-    """Half full, since some of the hashed buckets overflow once a table is three quarters full."""
+    """Returns a capacity that leaves a dynamic table half full. At 3/4 some buckets overflow."""
     return min(max(2 * distinct_ids, BUCKET_ROWS), MAX_TABLE_ROWS)
 
 
 def may_overflow(capacity: int, distinct_ids: int) -> bool:
+    """Returns whether a dynamic table is too small to keep a row for every id."""
     return distinct_ids > (capacity if capacity <= BUCKET_ROWS else 0.75 * capacity)
 
 
 class DistinctIds:
-    """Counts distinct ids in fixed memory, from how densely their smallest hashes lie."""
+    """Estimates the number of distinct ids in fixed memory, with a k-minimum-values sketch."""
 
     def __init__(self) -> None:
         self._smallest = np.empty(0, np.uint64)
@@ -164,11 +177,13 @@ class DistinctIds:
 
 @dataclass(frozen=True)
 class DenseFeature:
+    """How one number is scaled: an optional `signed_log`, then `(x - mean) / deviation`."""
+
     column: str
     log: bool = False
     mean: float = 0.0
     deviation: float = 1.0
-    position: int | None = None  # in a column of vectors, whose features follow each other
+    position: int | None = None  # in a column of vectors, each position is a feature
 
     @property
     def needs_float64(self) -> bool:
@@ -180,22 +195,22 @@ def signed_log(values: np.ndarray) -> np.ndarray:
 
 
 def encode_dense(features: Sequence[DenseFeature], block: CellBlock) -> np.ndarray:
-    """[rows, features] float32. A missing number becomes the mean."""
+    """Returns the scaled features, `[rows, features]` in float32. A missing number becomes the mean."""
     dense = np.empty((len(features), len(block)), np.float32)
-    if single := [at for at, feature in enumerate(features) if feature.position is None]:
-        # All columns' distinct values are scaled at once: a small block's time goes into the calls.
-        columns = [features[at].column for at in single]
+    if single := [i for i, feature in enumerate(features) if feature.position is None]:
+        # All columns' distinct values are scaled at once: call overhead dominates in a small block.
+        columns = [features[i].column for i in single]
         sizes = [len(block.columns[column].values) for column in columns]
-        settings = np.repeat(_settings([features[at] for at in single]), sizes, 1)
+        settings = np.repeat(_settings([features[i] for i in single]), sizes, 1)
         scaled, first = _scaled(_distinct_numbers(block, columns), *settings), 0
-        for at, column, size in zip(single, columns, sizes, strict=True):
-            dense[at] = scaled[first : first + size][block.columns[column].codes]
+        for i, column, size in zip(single, columns, sizes, strict=True):
+            dense[i] = scaled[first : first + size][block.columns[column].codes]
             first += size
-    in_vectors = (at for at, feature in enumerate(features) if feature.position is not None)
-    for column, group in groupby(in_vectors, lambda at: features[at].column):
-        places = list(group)
-        settings = _settings([features[at] for at in places])
-        dense[places] = _scaled(vectors(block, column, len(places)), *settings).T
+    in_vectors = (i for i, feature in enumerate(features) if feature.position is not None)
+    for column, group in groupby(in_vectors, lambda i: features[i].column):
+        positions = list(group)
+        settings = _settings([features[i] for i in positions])
+        dense[positions] = _scaled(vectors(block, column, len(positions)), *settings).T
     return dense.T.copy()
 
 
@@ -211,10 +226,10 @@ def _scaled(values: np.ndarray, log: np.ndarray, mean: np.ndarray, deviation: np
 
 
 def _distinct_numbers(block: CellBlock, columns: Sequence[str]) -> np.ndarray:
-    """The numbers of the columns' distinct values, end to end."""
+    """Parses the distinct values of the columns, and concatenates them."""
     cells = [block.columns[column] for column in columns]
     is_text = all(each.lengths is None and each.values.type == pa.string() for each in cells)
-    if is_text and all(block.marks[column] == "." for column in columns):
+    if is_text and all(block.decimal_marks[column] == "." for column in columns):
         parsed = plain_numbers(pa.concat_arrays([each.values for each in cells]))
         if parsed is not None:
             return parsed
@@ -222,15 +237,18 @@ def _distinct_numbers(block: CellBlock, columns: Sequence[str]) -> np.ndarray:
 
 
 def holds_vectors(cells: Cells) -> bool:
-    """Lists, or text such as `[0.1, 0.2]`."""
+    """Returns whether the cells are lists, or text such as `[0.1, 0.2]`."""
     if cells.lengths is not None:
         return True
     return b"[" in text_bytes(cells.values)[0] and bool(matches(cells.values, r"(?s)^\[.*\]$").any())
 
 
 def vectors(block: CellBlock, column: str, width: int | None = None) -> np.ndarray:
-    """[rows, width] float64, with NaN for a missing number or vector. By default the first sets the width."""
-    cells, mark = block.columns[column], block.marks[column]
+    """Parses a column of vectors to `[rows, width]` in float64, with NaN for what is missing.
+
+    Without `width`, the first vector sets it.
+    """
+    cells, mark = block.columns[column], block.decimal_marks[column]
     if cells.lengths is None:  # as pandas, NumPy and JSON write a vector into a text cell
         bare = pc.utf8_trim_whitespace(pc.utf8_trim(cells.values, "[]"))
         cells, mark = Cells.of(pc.split_pattern_regex(bare, r"\s*,\s*|\s+")).take(cells.codes), "."

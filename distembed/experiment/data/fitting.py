@@ -31,19 +31,19 @@ from distembed.experiment.data.features import (
 )
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.parallel import thread_map
-from distembed.experiment.data.parsing import amounts, as_ids, is_empty, labels, numbers, weights
+from distembed.experiment.data.parsing import as_ids, is_empty, labels, numbers, required_numbers, weights
 from distembed.experiment.data.reading.columns import normalized_name
 from distembed.experiment.data.splitting import Splitter
 from distembed.experiment.errors import DataError, Report, quoted_value
 
 _SKEWED = 2.0
 _FEW_WORDS = 1000
-_STRAIGHTENED = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
+_PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 
 def block_labels(block: CellBlock, config: DataConfig, kind: str = "binary") -> np.ndarray:
-    """[rows], or [rows, labels] if there are several."""
-    parse = amounts if kind == "regression" else partial(labels, positive_from=config.positive_from)
+    """Parses a block's labels: `[rows]`, or `[rows, labels]` if there are several."""
+    parse = required_numbers if kind == "regression" else partial(labels, positive_from=config.positive_from)
     columns = [block.per_row(column, parse) for column in config.labels]
     return columns[0] if len(columns) == 1 else np.stack(columns, 1)
 
@@ -54,7 +54,7 @@ def block_weights(block: CellBlock, config: DataConfig) -> np.ndarray:
 
 
 def encode_labelled(encoder: Encoder, block: CellBlock) -> EncodedRows:
-    """With the rows' labels, weights and users. `encoder.config` must be the run's whole data section."""
+    """Encodes a block with its labels, weights and users. `encoder.config` must be the run's `data`."""
     config = encoder.config
     rows = encoder.encode(block, block_labels(block, config, encoder.kind))
     if config.weight is not None:
@@ -76,10 +76,10 @@ def fit(
     scale: float = 1,
     grown: Mapping[str, ColumnCounter] | None = None,
 ) -> Encoder:
-    """Gives `reading` its sparse and dense features, and for regression each label's mean and deviation.
+    """Returns the encoder `reading` with fitted sparse and dense features, and for regression label scalings.
 
-    The data has `scale` times as many training rows as `splitter`. `grown` holds the counters of the columns
-    that an earlier run has fitted.
+    If `splitter` holds a sample, the data has `scale` times as many training rows. `grown` holds the counters
+    of the columns that an earlier run has fitted.
     """
     config, kind, counters = reading.config, reading.kind, dict(grown or {})
     new = [column for column in roles.sparse if column not in counters]
@@ -113,7 +113,7 @@ def scan(
     config: DataConfig,
     kind: str,
 ) -> int:
-    """Adds the training rows to every counter, checks that their labels vary, and counts them."""
+    """Feeds the training rows to every counter, and returns their number. Raises if a label never varies."""
     labelled = config.labels if kind in ("binary", "regression") else []
     rows, lowest, highest = 0, np.full(len(labelled), np.inf), np.full(len(labelled), -np.inf)
     for block, training in splitter.training():
@@ -123,19 +123,19 @@ def scan(
             lowest = np.minimum(lowest, found.min(0, initial=np.inf))
             highest = np.maximum(highest, found.max(0, initial=-np.inf))
         list(thread_map(methodcaller("add", block, training), counters))
-    for at in np.flatnonzero(lowest == highest):
-        cause = f"all {rows:,} training rows have label {lowest[at]:g}, so there is nothing to learn"
+    for i in np.flatnonzero(lowest == highest):
+        cause = f"all {rows:,} training rows have label {lowest[i]:g}, so there is nothing to learn"
         advice = "check data.positive_from" if kind == "binary" else "check data.label"
         advice += ", or raise data.sample_rows" if config.stream else ""
-        raise DataError(f"{config.path}, column {labelled[at]!r}: {cause}; {advice}")
+        raise DataError(f"{config.path}, column {labelled[i]!r}: {cause}; {advice}")
     return rows
 
 
 def _numeric_columns(splitter: Splitter, columns: list[str], report: Report) -> list[str]:
-    """Those whose training values are all numbers or missing."""
+    """Returns those of `columns` whose training values are all numbers or missing."""
 
     def all_numbers(block: CellBlock, training: np.ndarray, column: str) -> bool:
-        cells, mark = block.columns[column], block.marks[column]
+        cells, mark = block.columns[column], block.decimal_marks[column]
         counts = cells.counts(training)
         # Text nearly always shows in a few values, and is slow to rule out in all.
         for some in (np.flatnonzero(counts)[:64], np.flatnonzero(counts)):
@@ -155,12 +155,12 @@ def _numeric_columns(splitter: Splitter, columns: list[str], report: Report) -> 
 
 
 def _report_lookalikes(column: str, values: pa.StringArray, report: Report) -> None:
-    """Ids are case-sensitive, but in a small set of words such twins are more likely typed in two ways."""
+    """Notes two values of a small vocabulary that differ only in case or punctuation."""
     if len(values) > _FEW_WORDS:
         return
     seen: dict[str, str] = {}
     for value in values.to_pylist():
-        plain = unicodedata.normalize("NFKC", value).casefold().translate(_STRAIGHTENED).rstrip(".")
+        plain = unicodedata.normalize("NFKC", value).casefold().translate(_PLAIN_PUNCTUATION).rstrip(".")
         if (twin := seen.setdefault(plain, value)) != value:
             twins = f"{quoted_value(twin)} and {quoted_value(value)}"
             report(f"column {quoted_value(column)}: {twins} count as different values")
@@ -168,7 +168,7 @@ def _report_lookalikes(column: str, values: pa.StringArray, report: Report) -> N
 
 
 class ColumnCounter(ABC):
-    """What is learnt of every sparse column: whether it holds lists, and how many ids in all."""
+    """Collects the statistics of one sparse column, and then makes its `SparseFeature`."""
 
     def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
         self.column, self._numeric, self._config = column, numeric, config
@@ -177,13 +177,14 @@ class ColumnCounter(ABC):
         self._given_rows = given.get(normalized_name(column))
 
     def add(self, block: CellBlock, training: np.ndarray) -> None:
+        """Counts the rows of `block` that the mask `training` selects."""
         cells = block.columns[self.column]
         self._lists |= cells.lengths is not None
         self._ids += int(training.sum() if cells.lengths is None else cells.lengths[training].sum())
 
     def _values_in(self, block: CellBlock) -> pa.StringArray:
         values = block.columns[self.column].values
-        return as_ids(values, block.marks[self.column])[0] if self._numeric else values
+        return as_ids(values, block.decimal_marks[self.column])[0] if self._numeric else values
 
     @abstractmethod
     def feature(self, name: str, samples: int, report: Report) -> SparseFeature: ...
@@ -229,7 +230,7 @@ class DynamicCounter(ColumnCounter):
 
 
 class VocabularyCounter(ColumnCounter):
-    """Counts a column's values by their hash, until there are too many."""
+    """Counts a column's values by their hash. If there are too many, the column is hashed instead."""
 
     def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
         super().__init__(column, numeric, config)
@@ -267,21 +268,22 @@ class VocabularyCounter(ColumnCounter):
             self._clear()
 
     def _counted(self, values: pa.StringArray) -> np.ndarray:
+        """Returns a mask of the values that may enter the vocabulary."""
         return ~is_empty(values)
 
     def _merge(self, keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Says which keys are new."""
-        places = np.searchsorted(self._keys, keys)
-        known = places < len(self._keys)
-        known[known] = self._keys[places[known]] == keys[known]
-        self._counts[places[known]] += counts[known]
+        """Adds counts by sorted hash, and returns a mask of the hashes that are new."""
+        positions = np.searchsorted(self._keys, keys)
+        known = positions < len(self._keys)
+        known[known] = self._keys[positions[known]] == keys[known]
+        self._counts[positions[known]] += counts[known]
         if not known.all():
-            self._keys = np.insert(self._keys, places[~known], keys[~known])
-            self._counts = np.insert(self._counts, places[~known], counts[~known])
+            self._keys = np.insert(self._keys, positions[~known], keys[~known])
+            self._counts = np.insert(self._counts, positions[~known], counts[~known])
         return ~known
 
     def _frequent(self, report: Report) -> tuple[pa.StringArray, pa.StringArray, np.ndarray]:
-        """The values that reach `data.min_count`, their spellings and their counts. It ends the counting."""
+        """Ends the counting. Returns the values that reach `min_count`, their spellings and counts."""
         values, spellings = (
             pa.concat_arrays([pa.array([], pa.string()), *parts]) for parts in (self._values, self._spellings)
         )
@@ -325,12 +327,12 @@ class _DenseColumn:
             scaler.add_counted(values, np.ones(len(values)))
 
     def features(self, scaling: str) -> list[DenseFeature]:
-        found = [replace(each.feature(scaling), position=at) for at, each in enumerate(self._by_position)]
+        found = [replace(each.feature(scaling), position=i) for i, each in enumerate(self._by_position)]
         return found or [self._single.feature(scaling)]
 
 
 class _Scaler:
-    """Sums the first three powers of a column and of its logarithm."""
+    """Collects the first three moments of a column and of its logarithm, to choose and fit its scaling."""
 
     def __init__(self, column: str) -> None:
         self._column, self._count = column, 0
@@ -345,8 +347,8 @@ class _Scaler:
         if not counts.any():
             return
         # In order of value, so that held-out rows cannot change even the rounding.
-        values, places = np.unique(values[counts > 0], return_inverse=True)
-        counts = np.bincount(places, counts[counts > 0])
+        values, positions = np.unique(values[counts > 0], return_inverse=True)
+        counts = np.bincount(positions, counts[counts > 0])
         both = np.stack([values, signed_log(values)])
         if not self._count:
             self._origin = both[:, counts.argmax()].copy()
@@ -360,5 +362,5 @@ class _Scaler:
         deviation[deviation < 1e-30] = 1
         skew = np.abs(cube - 3 * mean * square + 2 * mean**3) / deviation**3
         log = scaling == "log" or (scaling == "auto" and skew[0] > max(_SKEWED, skew[1] + 0.01))
-        at = int(log)
-        return DenseFeature(self._column, bool(log), float(self._origin[at] + mean[at]), float(deviation[at]))
+        i = int(log)
+        return DenseFeature(self._column, bool(log), float(self._origin[i] + mean[i]), float(deviation[i]))

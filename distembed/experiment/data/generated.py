@@ -14,8 +14,8 @@ from distembed.experiment.config.schema import DataConfig, GeneratedConfig
 from distembed.experiment.data.encoded_rows import EncodedRows, concatenated_ranges, transpose_bags
 from distembed.experiment.data.encoder import Encoder
 from distembed.experiment.data.features import DenseFeature, SparseFeature, default_capacity
-from distembed.experiment.data.hashing import mix, stream
-from distembed.experiment.data.reading.columns import spelt_as_in
+from distembed.experiment.data.hashing import mix, stream_seed
+from distembed.experiment.data.reading.columns import match_column
 from distembed.experiment.errors import DataError, quoted_value
 
 _ZIPF = 1.05
@@ -24,6 +24,7 @@ _LENGTH, _ID, _EFFECT, _TASTE, _DENSE, _SLOPE, _LABEL = range(7)
 
 
 def generated_encoder(log: GeneratedConfig) -> Encoder:
+    """Returns the encoder of a generated log, whose values are row numbers already."""
     sparse = [
         SparseFeature(
             name=f"C{number}",
@@ -42,10 +43,10 @@ def generated_encoder(log: GeneratedConfig) -> Encoder:
 
 
 def with_dynamic_tables(encoder: Encoder, config: DataConfig, training_rows: int) -> Encoder:
-    """The log's ids are whole numbers, so a dynamic table takes them as they are."""
+    """Makes the features in `data.dynamic` dynamic. Their row numbers then serve as raw ids."""
     features = {feature.column: feature for feature in encoder.features}
-    dynamic = [spelt_as_in([*features], name) for name in config.dynamic]
-    given = {spelt_as_in([*features], name): rows for name, rows in config.table_rows.items()}
+    dynamic = [match_column([*features], name) for name in config.dynamic]
+    given = {match_column([*features], name): rows for name, rows in config.table_rows.items()}
     for column in given.keys() - set(dynamic):
         raise DataError(
             f"data.table_rows.{column} is not in data.dynamic; data.generated.rows sizes the other tables"
@@ -66,11 +67,15 @@ def with_dynamic_tables(encoder: Encoder, config: DataConfig, training_rows: int
 
 
 class ClickLog:
+    """Computes any rows of the log from their numbers."""
+
     def __init__(self, log: GeneratedConfig, seed: int) -> None:
         self.row_bytes = 4 * (1 + log.dense + sum(log.ids_per_sample))
         self._log = log
         self._features = generated_encoder(log).features
-        self._streams = {key: stream(seed, *key) for key in product(range(len(log.rows)), range(_LABEL + 1))}
+        self._streams = {
+            key: stream_seed(seed, *key) for key in product(range(len(log.rows)), range(_LABEL + 1))
+        }
 
     def rows(self, numbers: np.ndarray) -> EncodedRows:
         count, width = len(numbers), self._log.dense
@@ -95,6 +100,7 @@ class ClickLog:
         return EncodedRows(dense.astype(np.float32), labels.astype(np.float32), bags.T, row_major)
 
     def _bags(self, feature: int, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns one feature's bag lengths and Zipf-distributed ids for these rows."""
         rows, mean = self._features[feature].rows, self._log.ids_per_sample[feature]
         sizes = np.full(len(numbers), mean)
         if self._log.ragged and mean > 1:
@@ -104,16 +110,17 @@ class ClickLog:
         return sizes, ranks.astype(np.int64) * _SCATTER % rows
 
     def _uniform(self, purpose: int, feature: int, counters: np.ndarray) -> np.ndarray:
+        """Returns one draw in [0, 1) for each counter, from the stream of `purpose` and `feature`."""
         bits = mix(counters.astype(np.uint64) + self._streams[feature, purpose])
         return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
 
     def _centred(self, purpose: int, feature: int, counters: np.ndarray) -> np.ndarray:
-        """Draws with mean 0 and variance 1."""
+        """Like `_uniform`, with mean 0 and variance 1."""
         return (self._uniform(purpose, feature, counters) - 0.5) * 12**0.5
 
 
 class GeneratedSplit:
-    """`count` rows of the log, from row `first` on."""
+    """A `SplitSource` of `count` rows of the log, from row `first` on."""
 
     def __init__(self, log: ClickLog, first: int, count: int) -> None:
         self.count, self.row_bytes = count, log.row_bytes

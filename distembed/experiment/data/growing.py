@@ -22,19 +22,19 @@ from distembed.experiment.data.features import RESERVED, SparseFeature, default_
 from distembed.experiment.data.fitting import ColumnCounter, DynamicCounter, VocabularyCounter, fit
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.public_datasets import with_defaults
-from distembed.experiment.data.reading.columns import WantedColumns, spelt_as_in
+from distembed.experiment.data.reading.columns import WantedColumns, match_column
 from distembed.experiment.data.row_history import RowHistory
 from distembed.experiment.data.splitting import Splitter
 from distembed.experiment.errors import DataError, Report, counted, quoted_value
 from distembed.files import Location
 
-_FULLEST = 0.625  # of a dynamic table that keeps its capacity; at 0.75 some buckets overflow
+_MAX_LOAD = 0.625  # a dynamic table that would be fuller than this grows; at 0.75 some buckets overflow
 _FEATURE_KEYS = "sparse", "dense", "dynamic"
 
 
 @dataclass(frozen=True)
 class EarlierModel:
-    """What a new run starts from."""
+    """The run of `init_from`, which a new run starts from."""
 
     encoder: Encoder
     checkpoint: Location
@@ -44,31 +44,31 @@ class EarlierModel:
 
     @property
     def key(self) -> object:
-        """Changes with anything that the grown features depend on."""
+        """A value that changes with anything that the extended encoder depends on."""
         return self.encoder.manifest(), de.version_of(self.checkpoint)
 
     def changes_features(self, config: DataConfig) -> bool:
-        """Whether the new run's config names other features. If not, those that were inferred stay too."""
+        """Returns whether `config` names other features than the earlier run's config did."""
         before = with_defaults(self.config.data, self.encoder.kind)
         named = {self.encoder.column_named(name) for name in config.multi_hot}
         changed = (getattr(config, key) != getattr(before, key) for key in _FEATURE_KEYS)
         return any(changed) or not named <= {*self.encoder.columns, *before.multi_hot}
 
-    def relisted(self, config: DataConfig) -> DataConfig:
-        """`config`, with known columns spelt as before, and those named that the earlier run inferred."""
+    def aligned_config(self, config: DataConfig) -> DataConfig:
+        """Returns `config` with the earlier run's spelling of columns, and its inferred ones named."""
         if not self.changes_features(config):
             return config
         sparse, dense = config.sparse, config.dense
         if sparse is None and with_defaults(self.config.data, self.encoder.kind).sparse is None:
             sparse = [feature.column for feature in self.encoder.features]
             dense = self.encoder.dense_columns if dense is None else dense
-        spelt = partial(spelt_as_in, self.encoder.columns)
+        match = partial(match_column, self.encoder.columns)
         return replace(
             config,
-            sparse=sparse and [*map(spelt, sparse)],
-            dense=dense and [*map(spelt, dense)],
-            dynamic=[*map(spelt, config.dynamic)],
-            multi_hot={spelt(name): separator for name, separator in config.multi_hot.items()},
+            sparse=sparse and [*map(match, sparse)],
+            dense=dense and [*map(match, dense)],
+            dynamic=[*map(match, config.dynamic)],
+            multi_hot={match(name): separator for name, separator in config.multi_hot.items()},
         )
 
     def wanted_columns(self, config: DataConfig) -> WantedColumns:
@@ -85,7 +85,7 @@ def grow(
     report: Report,
     scale: float = 1,
 ) -> Encoder:
-    """Like `fit`. Without `roles` the features are the earlier ones; otherwise the new ones are fitted."""
+    """Like `fit`, but extends the earlier encoder. With `roles`, features may be added or removed."""
     config, before = reading.config, earlier.encoder
     old = {feature.column: feature for feature in before.features}
     known = before.dense_columns
@@ -93,7 +93,7 @@ def grow(
         check_table_rows(config, [*old])
         sparse, dense, dynamic = {column: old[column].name for column in old}, known, []
     else:
-        sparse, dense, dynamic = _names(roles, old), _in_old_places(roles.dense, known), roles.dynamic
+        sparse, dense, dynamic = _names(roles, old), _in_earlier_order(roles.dense, known), roles.dynamic
         _report_changes([*sparse, *dense], [*old, *known], report)
     counters = {
         column: _counter(old[column], earlier.checkpoint, config, scale) for column in sparse if column in old
@@ -106,9 +106,12 @@ def grow(
 
 
 def _names(roles: ColumnRoles, old: dict[str, SparseFeature]) -> dict[str, str]:
-    """Each sparse column's table. A new one must not take the name, and so the rows, of an earlier table."""
+    """Names each sparse column's table.
+
+    A new table must not take the name, and so the rows, of an old one.
+    """
     names, taken = {}, {feature.name for feature in old.values()}
-    for column in _in_old_places([*roles.sparse], [*old]):
+    for column in _in_earlier_order([*roles.sparse], [*old]):
         if column in old:
             if (was := old[column].mapping == "dynamic") != (column in roles.dynamic):
                 raise DataError(
@@ -124,8 +127,8 @@ def _names(roles: ColumnRoles, old: dict[str, SparseFeature]) -> dict[str, str]:
     return names
 
 
-def _in_old_places(columns: list[str], before: list[str]) -> list[str]:
-    """Known columns keep their order and new ones fill the gaps, so that the layers still suit them."""
+def _in_earlier_order(columns: list[str], before: list[str]) -> list[str]:
+    """Orders columns so that known ones keep their positions, which the dense layers depend on."""
     new = iter([column for column in columns if column not in before])
     placed = [column if column in columns else next(new, None) for column in before]
     return [*filter(None, placed), *new]
@@ -144,6 +147,8 @@ def _counter(old: SparseFeature, checkpoint: Location, config: DataConfig, scale
 
 
 class _Hashed(ColumnCounter):
+    """Keeps a hashed table as it is."""
+
     def __init__(self, old: SparseFeature, config: DataConfig) -> None:
         super().__init__(old.column, old.numeric, config)
         self._old = old
@@ -168,11 +173,11 @@ class _GrowingDynamic(DynamicCounter):
             self._distinct.add(ids.numpy())
 
     def _default_rows(self, distinct: int) -> int:
-        return self._old_rows if distinct <= _FULLEST * self._old_rows else default_capacity(distinct)
+        return self._old_rows if distinct <= _MAX_LOAD * self._old_rows else default_capacity(distinct)
 
 
 class _GrowingVocabulary(VocabularyCounter):
-    """Counts only the values that have no row yet."""
+    """Appends the values that have no row yet to the earlier vocabulary."""
 
     def __init__(self, old: SparseFeature, config: DataConfig) -> None:
         super().__init__(old.column, old.numeric, config)
@@ -181,7 +186,7 @@ class _GrowingVocabulary(VocabularyCounter):
             raise _wrong_size(old, self._given_rows, "cannot shrink", " or more")
 
     def _counted(self, values: pa.StringArray) -> np.ndarray:
-        return super()._counted(values) & (self._old.places(hash_text(values)) < 0)
+        return super()._counted(values) & (self._old.positions(hash_text(values)) < 0)
 
     def add(self, block: CellBlock, training: np.ndarray) -> None:
         super().add(block, training)

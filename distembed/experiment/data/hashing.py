@@ -22,8 +22,8 @@ def mix(keys: np.ndarray) -> np.ndarray:
     return keys
 
 
-def stream(*key: int) -> np.ndarray:
-    """One uint64 for a key of any length, to add to counters before mixing them."""
+def stream_seed(*key: int) -> np.ndarray:
+    """Hashes a key of any length to one uint64, which seeds a counter-based random stream."""
     state = np.zeros(1, np.uint64)
     for part in key:
         state = mix(state + np.uint64(part))
@@ -31,17 +31,20 @@ def stream(*key: int) -> np.ndarray:
 
 
 def permutation(size: int, *key: int) -> np.ndarray:
-    """NumPy's generators may change between releases, which would move test rows into a resumed run."""
-    return np.argsort(mix(np.arange(size, dtype=np.uint64) + stream(*key)))
+    """Returns a permutation of `range(size)` that depends only on `key`.
+
+    NumPy's generators may change between releases, which would move test rows into a resumed run's training.
+    """
+    return np.argsort(mix(np.arange(size, dtype=np.uint64) + stream_seed(*key)))
 
 
-def draws(count: int, size: int, *key: int) -> np.ndarray:
-    """Uniform among `range(size)`, with replacement."""
-    return (mix(np.arange(count, dtype=np.uint64) + stream(*key)) % np.uint64(size)).astype(np.int64)
+def uniform_draws(count: int, size: int, *key: int) -> np.ndarray:
+    """Returns `count` uniform draws from `range(size)`, with replacement."""
+    return (mix(np.arange(count, dtype=np.uint64) + stream_seed(*key)) % np.uint64(size)).astype(np.int64)
 
 
 def text_bytes(values: pa.StringArray) -> tuple[bytes, np.ndarray]:
-    """The UTF-8 bytes of all `values`, and each value's offset in them: [values + 1]."""
+    """Returns the UTF-8 bytes of all `values`, and their `[values + 1]` offsets."""
     if len(values) == 0:
         return b"", np.zeros(1, np.int64)
     _, offsets, data = values.buffers()
@@ -50,7 +53,10 @@ def text_bytes(values: pa.StringArray) -> tuple[bytes, np.ndarray]:
 
 
 def hash_text(values: pa.StringArray) -> np.ndarray:
-    """mix(size + sum of mix(word + position * golden)) over each value's 8-byte little-endian words."""
+    """Returns a uint64 hash of each value.
+
+    It is `mix(size + sum(mix(word + position * golden)))` over the value's 8-byte little-endian words.
+    """
     data, offsets = text_bytes(values)
     sizes = np.diff(offsets)
     word_at = np.ndarray(len(data) + 1, "<u8", data + bytes(8), strides=(1,))

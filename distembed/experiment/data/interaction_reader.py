@@ -23,7 +23,7 @@ from distembed.experiment.errors import DataError, Report, counted
 
 @dataclass(frozen=True)
 class Numbering:
-    """A column's values as numbers from 0."""
+    """Numbers a column's distinct values from 0."""
 
     numbers: np.ndarray  # [rows]
     first_rows: np.ndarray  # [values] the row that introduces each
@@ -33,7 +33,7 @@ class Numbering:
         return self.first_rows.argsort()
 
     def introduced(self, first: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The values that `count` rows from `first` on introduce, and where among those rows."""
+        """Returns the values whose first row is among `count` rows from `first`, and those rows."""
         start, stop = self.first_rows.searchsorted([first, first + count], sorter=self.in_file_order)
         values = self.in_file_order[start:stop]
         return values, self.first_rows[values] - first
@@ -42,9 +42,9 @@ class Numbering:
 def number_values(
     parts: Sequence[Iterable[CellBlock]], column: str, positive: np.ndarray | None = None
 ) -> Numbering:
-    """Numbers values in order of their first `positive` row, and then those that have none.
+    """Numbers a column's values in order of their first `positive` row, and then those that have none.
 
-    If all values are numbers, then 7, 07 and 7.0 are one.
+    If all values are numbers, then 7, 07 and 7.0 are one value.
     """
     numeric = all(block.convert(column, as_ids)[1].all() for block in chain(*parts))
     hashes = []
@@ -55,9 +55,9 @@ def number_values(
             raise block.error(int(empty.argmax()), column, "the id is missing; fill it in or remove the row")
         hashes.append(hash_text(values)[cells.codes])
     rows = np.arange(sum(map(len, hashes))) if positive is None else np.argsort(~positive, kind="stable")
-    _, firsts, places = np.unique(np.concatenate(hashes)[rows], return_index=True, return_inverse=True)
+    _, firsts, positions = np.unique(np.concatenate(hashes)[rows], return_index=True, return_inverse=True)
     numbers = np.empty(len(rows), np.int32)
-    numbers[rows] = firsts.argsort().argsort()[places]
+    numbers[rows] = firsts.argsort().argsort()[positions]
     return Numbering(numbers, rows[np.sort(firsts)])
 
 
@@ -67,7 +67,7 @@ def row_times(blocks: Iterable[CellBlock], config: DataConfig) -> np.ndarray:
 
 
 class InteractionReader:
-    """Numbers the users and items of staged files, and splits the rows. It holds a few numbers a row."""
+    """Numbers the users and items of staged files, and splits the rows. It keeps a few numbers per row."""
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ class InteractionReader:
             raise DataError(f"{config.path}: no row is left to train on; {advice}")
 
     def _hold_out_last(self) -> np.ndarray:
-        """Every row's split, which follows from how many positive rows of its user come after it."""
+        """Returns each row's split: a user's last positive row tests, the one before validates."""
         config, users, positive = self._config, self._users.numbers[self._order], self._positive[self._order]
         counts = np.bincount(users[positive], minlength=len(self._users.first_rows))
         later = counts.cumsum()[users] - positive.cumsum()
@@ -122,8 +122,8 @@ class InteractionReader:
         )
         return splits
 
-    def describing(self, columns: Sequence[str]) -> dict[str, str]:
-        """Each of `columns` that has one value for an item or for a user, and which of the two it is."""
+    def sides_of_columns(self, columns: Sequence[str]) -> dict[str, str]:
+        """Maps each of `columns` that is constant per item or per user to "item" or "user"."""
         sides = {"item": self._items} | ({"user": self._users} if self._kind == "retrieval" else {})
         assert self._config.user is not None
         of_users = self._staged[0].joined_on(self._config.user)  # even if each item's users happen to agree
@@ -144,7 +144,7 @@ class InteractionReader:
         return dict(reversed(known.keys()))  # the item, where both would do
 
     def encode(self, encoder: Encoder, staged: Sequence[StagedFiles], report: Report) -> Interactions:
-        """`staged` holds the same rows as before, with all the columns that `encoder` reads."""
+        """Builds the `Interactions`. `staged` holds the same rows, with all of `encoder`'s columns."""
         config = self._config
         assert config.user is not None and config.item is not None
         weights = np.ones(len(self._splits), np.float32)
@@ -174,6 +174,7 @@ class InteractionReader:
 def _splits(
     staged: StagedFiles, config: DataConfig, seed: int, report: Report, fitting: bool
 ) -> list[np.ndarray]:
+    """Returns each block's splits. Unless `fitting`, a file too small to split is all training rows."""
     try:
         splitter = Splitter(staged, config, seed)
     except DataError:
@@ -204,12 +205,12 @@ def _with_listed_items(items: Entities, encoder: Encoder, report: Report) -> tup
         report(
             f"{counted(len(new), 'item')} with no row, from data.join.{side.key}: ranked by their features"
         )
-        items = Entities.join([items, Entities.described(new, column, encoder.side("item"))])
+        items = Entities.join([items, Entities.from_ids(new, column, encoder.side("item"))])
     return items, np.append(np.flatnonzero(rows >= 0), np.arange(len(rows), len(items)))
 
 
 def _numbered(staged: Sequence[StagedFiles]) -> Iterator[tuple[int, CellBlock]]:
-    """Each block, after the number of its first row."""
+    """Yields the number of each block's first row, and the block."""
     first = 0
     for block in chain(*staged):
         yield first, block
@@ -226,6 +227,7 @@ def _row_hashes(cells: Cells) -> np.ndarray:
 
 
 def _report_hard_cases(found: Interactions, config: DataConfig, report: Report) -> None:
+    """Notes the numbers of users and items, cold users, and test rows that repeat an item."""
     report(f"{counted(len(found.users), 'user')} and {counted(len(found.candidates), 'item')}")
     counts = np.diff(found.edges)
     if cold := int(np.count_nonzero((counts[:, TEST] > 0) & (counts[:, TRAIN] == 0))):

@@ -29,15 +29,15 @@ from distembed.experiment.errors import DataError
 
 _FEATURE_ARRAYS = "dense", "lengths", "ids"
 VERSION = 1
-AFTER_ALL_ROWS = len(SPLITS)  # as the split before which a user's rows count
+AFTER_ALL_ROWS = len(SPLITS)  # as a `split` argument: all of a user's rows count as seen
 _OWN_ROWS = "user", "item", "split", "weight", "time"
 
-ItemsByUser = tuple[np.ndarray, np.ndarray]  # each user's items end to end, and how many each has
+ItemsByUser = tuple[np.ndarray, np.ndarray]  # the users' concatenated items, and each user's count
 
 
 @dataclass(frozen=True)
 class Entities:
-    """Users or items. An entity's number is its position here."""
+    """The users or the items of a ranking task. An entity's number is its position here."""
 
     values: pa.StringArray  # the ids, as the files first spell them
     cells: Mapping[str, pa.Array]  # the features as text or lists of text, for a later encoder
@@ -47,15 +47,15 @@ class Entities:
         return len(self.values)
 
     def numbers_of(self, values: pa.StringArray) -> np.ndarray:
-        """Each id's number, or -1. If all known ids are numbers, then 7, 07 and 7.0 are one."""
+        """Returns each id's number, or -1. If all known ids are numbers, 7, 07 and 7.0 are one id."""
         numeric, hashes, numbers = self._index
         wanted = hash_text(as_ids(values, ".")[0] if numeric else values)
-        places = hashes[:-1].searchsorted(wanted)
-        return np.where(hashes[places] == wanted, numbers[places], -1)
+        positions = hashes[:-1].searchsorted(wanted)
+        return np.where(hashes[positions] == wanted, numbers[positions], -1)
 
     @cached_property
     def _index(self) -> tuple[bool, np.ndarray, np.ndarray]:
-        """Whether the ids are numbers, their sorted hashes, and their numbers; then a spare entry."""
+        """Whether the ids are numeric, their sorted hashes, and their numbers. Both end in a sentinel."""
         # Text nearly always shows in a few values, and is slow to rule out in all.
         plain, numeric = as_ids(self.values[:64], ".")
         if numeric.all():
@@ -79,23 +79,25 @@ class Entities:
 
     @staticmethod
     def of_rows(block: CellBlock, rows: np.ndarray, column: str, encoder: Encoder) -> Entities:
-        """The entities that these rows name in `column`. `encoder` is that of their side."""
+        """Returns the entities that these rows name in `column`. `encoder` is that of their side."""
         numeric = {*encoder.dense, *(feature.column for feature in encoder.features if feature.numeric)}
         cells = {}
         for name in encoder.columns:
             own = block.columns[name]
-            if name in numeric and block.marks[name] == ",":  # stored numbers have a decimal point
+            if name in numeric and block.decimal_marks[name] == ",":  # stored numbers have a decimal point
                 own = Cells(as_ids(own.values, ",")[0], own.codes, own.lengths)
             cells[name] = own.take(rows).to_text()
         values = block.columns[column].take(rows).to_text()
         return Entities(values, cells, encoder.encode_unlabelled(block).take(rows))
 
     @staticmethod
-    def described(
+    def from_ids(
         values: pa.StringArray, column: str, encoder: Encoder, cells: Mapping[str, pa.Array] | None = None
     ) -> Entities:
-        """Entities that have no row in the files. A feature comes from `cells`, or else from a side file,
-        or else is empty."""
+        """Builds entities from their ids alone, for those that have no row in the files.
+
+        A feature comes from `cells`, or else from a side file, or else is empty.
+        """
         given = {name: Cells.of(each) for name, each in {column: values, **(cells or {})}.items()}
         rows = np.arange(len(values))
         block = CellBlock(DataFile(Path(column), unit="row"), rows + 1, given, dict.fromkeys(given, "."))
@@ -105,12 +107,14 @@ class Entities:
         lists = {feature.column for feature in encoder.features if feature.multi_hot}
         for name in {*encoder.columns} - {*block.columns}:
             empty = pa.nulls(len(values), pa.list_(pa.string()) if name in lists else pa.string())
-            block.columns[name], block.marks[name] = Cells.of(empty), "."
+            block.columns[name], block.decimal_marks[name] = Cells.of(empty), "."
         return replace(Entities.of_rows(block, rows, column, encoder), values=values)
 
     def with_others(self, others: Entities, column: str, encoder: Encoder) -> tuple[Entities, np.ndarray]:
-        """Appends those of `others` that are not here yet, encoded by `encoder`. Also returns the number
-        that each of `others` then has. A side file that lists one of them has the last word on it."""
+        """Appends those of `others` that are new, and also returns each one's number in the result.
+
+        New ones are encoded by `encoder`. A side file that lists one wins over its stored features.
+        """
         numbers, found = np.full(len(others), -1), others.numbers_of(self.values)
         numbers[found[found >= 0]] = np.flatnonzero(found >= 0)
         missing, side = np.flatnonzero(numbers < 0), side_file_of(column, encoder)
@@ -123,7 +127,7 @@ class Entities:
                 numbers[some] = sum(map(len, parts)) + np.arange(len(some))
                 names = [name for name in others.cells if not (table and table.column_for(name))]
                 cells = {name: others.cells[name].take(some) for name in names}
-                parts.append(Entities.described(others.values.take(some), column, encoder, cells))
+                parts.append(Entities.from_ids(others.values.take(some), column, encoder, cells))
         return Entities.join(parts), numbers
 
     def to_arrays(self) -> dict[str, np.ndarray]:
@@ -142,12 +146,12 @@ class Entities:
 
 
 def side_file_of(column: str, encoder: Encoder) -> SideFile | None:
-    """The side file whose key is `column`."""
+    """Returns the side file whose key is `column`, if any."""
     return next((side for side in encoder.side_files if side.has_key(column)), None)
 
 
 def _concatenated(parts: Sequence[pa.Array]) -> pa.Array:
-    """A sparse column may hold lists in one file, and single values in another."""
+    """Concatenates parts of a column, which may hold lists in one file and single values in another."""
     if len({part.type for part in parts}) > 1:
         parts = [
             pa.LargeListArray.from_arrays(np.arange(len(part) + 1), part)
@@ -160,7 +164,7 @@ def _concatenated(parts: Sequence[pa.Array]) -> pa.Array:
 
 @dataclass(frozen=True)
 class Events:
-    """Rows of a log, sorted by user."""
+    """Rows of an interaction log, sorted by user."""
 
     user: np.ndarray  # [rows] int32
     item: np.ndarray  # [rows] int32
@@ -175,13 +179,13 @@ class Events:
         return Events(*(array[rows] for array in vars(self).values()))
 
     def merged(self, *others: Events) -> Events:
-        """By user; a user's rows of `self` come first."""
+        """Merges logs by user. Among a user's rows, those of `self` come first."""
         arrays = zip(*(vars(each).values() for each in (self, *others)), strict=True)
         joined = Events(*map(np.concatenate, arrays))
         return joined.take(joined.user.argsort(kind="stable"))
 
     def of_users(self, users: np.ndarray, before: int = AFTER_ALL_ROWS) -> Events:
-        """These users' rows in the splits before `before`. A user becomes their position in `users`."""
+        """Returns these users' rows in the splits before `before`. Users are renumbered by position."""
         users = users.astype(self.user.dtype)  # or else NumPy would convert the whole log to search it
         starts = self.user.searchsorted(users)
         counts = self.user.searchsorted(users, "right") - starts
@@ -190,7 +194,7 @@ class Events:
         return found.take(found.split < before)
 
     def occur_in(self, other: Events) -> np.ndarray:
-        """[rows] whether `other` has a row of that user, item and sign, and of that time if known."""
+        """Returns a mask of the rows that `other` has too: the same user, item, label and, if known, time."""
         if not len(self) or not len(other):
             return np.zeros(len(self), bool)
         ours, theirs = ((each.pairs * 2 + each.positive).view(np.uint64) for each in (self, other))
@@ -201,7 +205,7 @@ class Events:
 
     @property
     def pairs(self) -> np.ndarray:
-        """[rows] the user and the item as one number."""
+        """Each row's user and item, packed into one int64."""
         return (self.user.astype(np.int64) << 31) + self.item
 
     def items_by_user(self, users: int) -> ItemsByUser:
@@ -210,7 +214,10 @@ class Events:
 
 @dataclass(frozen=True)
 class Interactions:
-    """All rows, in memory. Users and items that have a positive row in the run's own files come first."""
+    """All users, items and rows of a ranking run, in memory.
+
+    Users and items that have a positive row in the run's own files are numbered first.
+    """
 
     users: Entities
     items: Entities
@@ -227,11 +234,12 @@ class Interactions:
 
     @property
     def rows(self) -> dict[str, int]:
+        """The number of rows in each split."""
         return dict(zip(SPLITS, np.diff(self.edges).sum(0).tolist(), strict=True))
 
     @cached_property
     def edges(self) -> np.ndarray:
-        """[users, splits + 1]: where each user's rows of each split start, and where the last end."""
+        """Offsets, `[users, splits + 1]`: a user's rows of split `s` are `edges[user, s : s + 2]`."""
         cells = self.user.astype(np.int64) * len(SPLITS) + self.split
         counts = np.bincount(cells, minlength=len(self.users) * len(SPLITS))
         ends = counts.cumsum().reshape(-1, len(SPLITS))
@@ -244,7 +252,7 @@ class Interactions:
 
     @cached_property
     def popularity(self) -> np.ndarray:
-        """[items] the number of training rows."""
+        """The number of training rows of each item."""
         return np.bincount(self.item[self.training], minlength=len(self.items))
 
     @cached_property
@@ -252,26 +260,29 @@ class Interactions:
         return np.flatnonzero(self.popularity)
 
     def items_of(self, users: np.ndarray, first: int, stop: int) -> ItemsByUser:
-        """The items of these users' own positive rows, in the splits from `first` up to `stop`."""
+        """Returns the items of these users' own positive rows, in the splits `first` to `stop - 1`."""
         starts = self.edges[users, first]
         lengths = self.edges[users, stop] - starts
         return self.item[concatenated_ranges(starts, lengths)].astype(np.int64), lengths
 
     def histories(self, users: np.ndarray, split: int) -> ItemsByUser:
-        """The items of these users' positive rows before `split`, also in earlier runs, by time."""
+        """Returns these users' positive items before `split`, by time, including earlier runs'."""
         rows = self._known(users, split)
         rows = rows.take(rows.positive)
         return rows.take(np.lexsort((rows.time, rows.user))).items_by_user(len(users))
 
     def excluded(self, users: np.ndarray, split: int, repeats: bool) -> ItemsByUser:
-        """The items not to offer these users: all that they had before `split`, or with `repeats` those
-        that they had only in non-positive rows."""
+        """Returns the items not to recommend to these users: all that they had before `split`.
+
+        With `repeats`, only those that they had in no positive row.
+        """
         rows = self._known(users, split)
         if repeats:
             rows = rows.take(~np.isin(rows.pairs, rows.pairs[rows.positive]))
         return rows.items_by_user(len(users))
 
     def _known(self, users: np.ndarray, split: int) -> Events:
+        """Returns all rows of these users before `split`, including those of earlier runs."""
         own = (each.of_users(users, split) for each in (self._positive, self.non_positive))
         return self._only_earlier.of_users(users).merged(*own)
 
@@ -281,21 +292,21 @@ class Interactions:
 
     @cached_property
     def _only_earlier(self) -> Events:
-        """A log that has grown holds the earlier rows again. They then count once, in today's split."""
+        """The earlier runs' rows that this run's files do not hold again."""
         again = self.earlier.occur_in(self._positive) | self.earlier.occur_in(self.non_positive)
         return self.earlier.take(~again)
 
     def all_rows(self) -> Events:
-        """The rows of the whole series, as the `earlier` of a run that grows from this one."""
+        """Returns the rows of the whole series, to be the `earlier` of the next run."""
         trained = self._positive.occur_in(self.earlier.take(self.earlier.split == TRAIN))
         own = replace(self._positive, split=np.where(trained, TRAIN, self.split).astype(np.int8))
         others = replace(self.non_positive, split=np.full_like(self.non_positive.split, TEST))
         return self._only_earlier.merged(own, others)
 
-    def after(self, before: Interactions, rows: Events, encoder: Encoder) -> Interactions:
-        """Adds the users and items of `before`, and its `rows` as the earlier ones.
+    def with_earlier_run(self, before: Interactions, rows: Events, encoder: Encoder) -> Interactions:
+        """Returns a copy with the users and items of the run `before`, and `rows` as its earlier rows.
 
-        A held-out row that an earlier run trained on would flatter the metrics, so it is held out no longer.
+        Held-out rows that an earlier run trained on are dropped, since they would flatter the metrics.
         """
         config = encoder.config
         assert config.user is not None and config.item is not None
@@ -315,13 +326,14 @@ class Interactions:
         return replace(self, users=users, items=items, candidates=candidates, earlier=earlier, **own)
 
     def without_users(self) -> Interactions:
-        """Only the items."""
+        """Returns a copy that holds only the items."""
         none = np.empty(0, np.int64)
         own = {name: getattr(self, name)[none] for name in _OWN_ROWS}
         nothing = self.earlier.take(none)
         return replace(self, users=self.users.take(none), non_positive=nothing, earlier=nothing, **own)
 
     def digest(self, with_test: bool) -> str:
+        """Returns a fingerprint of the rows and their features."""
         rows = self.split < (DROPPED if with_test else TEST)
         users, items = self.user[rows], self.item[rows]
         parts = [users, items, self.split[rows], self.weight[rows]]
@@ -344,7 +356,7 @@ class Interactions:
 
     @staticmethod
     def from_bytes(content: bytes, origin: object) -> Interactions:
-        """`origin` names the file in an error."""
+        """Reverses `to_bytes`. Errors name `origin`."""
         try:
             arrays = safetensors.load(content)
             if (version := arrays["version"].item()) != VERSION:

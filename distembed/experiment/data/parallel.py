@@ -41,7 +41,10 @@ def thread_count() -> int:
 
 
 def thread_map(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
-    """Like `map`, running a bounded way ahead. It ignores OMP_NUM_THREADS: the other ranks are waiting."""
+    """Like `map`, on a few threads that run a bounded way ahead.
+
+    It ignores OMP_NUM_THREADS, since the other ranks are waiting. pyarrow and NumPy release the GIL.
+    """
     threads = thread_count()
     running: deque[Future[B]] = deque()
     pool = ThreadPoolExecutor(threads)
@@ -63,7 +66,11 @@ def map_requests(function: Callable[[A], B], items: Sequence[A]) -> list[B]:
 
 
 class SharedFolder:
-    """Without `cache_dir` it lasts as long as any process holds it; a killed job's goes with the next run."""
+    """A folder of prepared rows that the processes on one machine share.
+
+    Without `cache_dir` it is temporary. Each process holds a file lock as a lease on it, and the last one to
+    finish removes it. A killed job's folder is removed by the next job.
+    """
 
     def __init__(self, key: str, cache_dir: str | None) -> None:
         root = _temporary_root() if cache_dir is None else Path(cache_dir).expanduser()
@@ -76,7 +83,7 @@ class SharedFolder:
             weakref.finalize(self, _release, root, lease, os.getpid())
 
     def fill(self, build: Callable[[Path], None]) -> None:
-        """Runs `build` in the first process to arrive. The others wait for it."""
+        """Calls `build` in the first process to arrive, unless the folder exists. The others wait."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path.with_name("lock")):
             if self.path.exists():
@@ -129,19 +136,19 @@ def _sweep(root: Path) -> None:
 
 
 class Workers:
-    """The ranks that work for rank 0, which is the first of them. Without a job it works alone."""
+    """The ranks that do tasks for rank 0, including rank 0 itself. Without a job it works alone."""
 
     def __init__(self, job: Job | None = None) -> None:
         self._job, self._function = job, None
         size = 1 if job is None else job.world_size
         count = min(size, _MAX_WORKERS)
-        self._ranks = [at * size // count for at in range(count)]  # spread over the machines
+        self._ranks = [i * size // count for i in range(count)]  # spread over the machines
 
     def __len__(self) -> int:
         return len(self._ranks)
 
     def call(self, function: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
-        """Calls `function` once on each of the first workers, at the same time. Everything is pickled."""
+        """Calls `function` on each argument, each on another worker. Everything is pickled."""
         if self._job is None or len(arguments) <= 1:
             return list(map(function, arguments))
         job, ranks = self._job, self._ranks[: len(arguments)]
@@ -186,7 +193,7 @@ class Workers:
                         left.insert(0, (path, offset + len(piece), target))
 
     def serve(self) -> None:
-        """What the other ranks do until rank 0 calls `dismiss`."""
+        """Does rank 0's tasks on another rank, until rank 0 calls `dismiss`."""
         job = self._job
         assert job is not None
         while True:
@@ -218,7 +225,7 @@ def _map_on_threads(function: Callable[[A], B], items: Sequence[A]) -> list[B]:
 
 
 def _take_piece(place: tuple[Path, int, Path] | None) -> bytes:
-    """The next bytes of a worker's file. There are none at its end, or if the worker could move the file."""
+    """Returns the next bytes of a worker's file: none at its end, or if the file could simply be moved."""
     if place is None:
         return b""
     path, offset, target = place
@@ -234,7 +241,7 @@ def _take_piece(place: tuple[Path, int, Path] | None) -> bytes:
 
 
 def fill_together(folder: SharedFolder, build: Callable[[Path, Workers], None], job: Job) -> None:
-    """A collective. Rank 0 builds its folder with the others' help, and each other machine gets a copy."""
+    """Builds rank 0's folder with the help of all ranks, and copies it to each other machine. Collective."""
     workers = Workers(job if job.world_size > 1 else None)
 
     def lead() -> None:
@@ -248,13 +255,15 @@ def fill_together(folder: SharedFolder, build: Callable[[Path, Workers], None], 
     job.on_each(lead if job.rank == 0 else workers.serve)
     # Containers may share a host name and no disk, so one round may not reach them all.
     while any(
-        places := job.gather(None if folder.path.exists() else (socket.gethostname(), str(folder.path)))
+        hosts := job.gather(None if folder.path.exists() else (socket.gethostname(), str(folder.path)))
     ):
-        first_there = places[job.rank] is not None and places.index(places[job.rank]) == job.rank
+        first_there = hosts[job.rank] is not None and hosts.index(hosts[job.rank]) == job.rank
         _copy_from_first(folder, first_there, job)
 
 
 def _copy_from_first(folder: SharedFolder, receives: bool, job: Job) -> None:
+    """Broadcasts rank 0's folder in pieces. Ranks with `receives` write it to their disk."""
+
     def listing() -> list[tuple[Path, int]]:
         found = [path for path in folder.path.rglob("*") if path.is_file()]
         return [(path.relative_to(folder.path), path.stat().st_size) for path in found]

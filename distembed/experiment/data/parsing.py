@@ -1,6 +1,6 @@
-"""What a cell's text means: a number, an id or a label.
+"""Parses the text of cells as numbers, ids or labels.
 
-Each function takes a column's distinct values and its decimal mark: ".", "," or UNKNOWN.
+Each function takes a column's distinct values, and its decimal mark: ".", "," or UNKNOWN.
 """
 
 from __future__ import annotations
@@ -28,14 +28,17 @@ _EXACT = Context(prec=400)
 
 
 class BadValue(Exception):
-    """Raised by code that sees values but not their file; `CellBlock.convert` adds the place."""
+    """The value at `index` cannot be parsed.
+
+    `CellBlock.convert` turns it into a `DataError` with its line.
+    """
 
     def __init__(self, index: int, cause: str) -> None:
         self.index, self.cause = index, cause
 
 
 class AmbiguousNumber(BadValue):
-    """A number under either decimal mark, and nothing says which."""
+    """A number such as 1,250, in a column whose decimal mark is not known."""
 
 
 def _pattern(mark: str, grouping: str) -> str:
@@ -48,6 +51,7 @@ _PLAIN = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")
 
 
 def matches(values: pa.StringArray, pattern: str) -> np.ndarray:
+    """Returns a mask of the values in which the regular expression `pattern` is found."""
     return pc.match_substring_regex(values, pattern).to_numpy(zero_copy_only=False)
 
 
@@ -56,6 +60,7 @@ def is_empty(values: pa.StringArray) -> np.ndarray:
 
 
 def is_missing(values: pa.StringArray) -> np.ndarray:
+    """Returns a mask of the values that are empty or a word such as NA."""
     missing = is_empty(values)
     short = np.flatnonzero(pc.binary_length(values).to_numpy() <= max(map(len, MISSING)))
     words = pc.ascii_lower(values.take(short))
@@ -63,8 +68,11 @@ def is_missing(values: pa.StringArray) -> np.ndarray:
     return missing
 
 
-def evident_decimal_mark(values: pa.StringArray) -> str | None:
-    """The decimal mark under which more values are numbers. UNKNOWN if they hold commas that tell nothing."""
+def detect_decimal_mark(values: pa.StringArray) -> str | None:
+    """Returns the decimal mark under which more values are numbers.
+
+    If neither wins, it returns UNKNOWN where values hold commas, and otherwise None.
+    """
     data = text_bytes(values)[0]
     if b"." not in data and b"," not in data:
         return None
@@ -75,21 +83,21 @@ def evident_decimal_mark(values: pa.StringArray) -> str | None:
 
 
 def plain_number(text: str, mark: str) -> str | None:
-    """`text` as Python writes numbers, if it is one."""
+    """Returns `text` as Python writes numbers, or None if it is not a number."""
     text = unicodedata.normalize("NFKC", text).replace("−", "-")
     return text.translate(_PLAIN[mark or "."]) if re.match(_NUMBER[mark or "."], text) else None
 
 
 def numbers(values: pa.StringArray, mark: str, required: bool = False) -> np.ndarray:
-    """float64, with NaN for missing values. `required` says that the caller will refuse those."""
+    """Parses values as float64, with NaN for missing ones. `required` only changes the advice in errors."""
     if not pa.types.is_string(values.type):  # see `Cells.each`
         return _finite(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), values, required)
     data = text_bytes(values)[0]
     if mark == UNKNOWN and (b"." in data or b"," in data) and (unsure := matches(values, _AMBIGUOUS)).any():
-        text = values[at := int(unsure.argmax())].as_py()
+        text = values[i := int(unsure.argmax())].as_py()
         cause = f"{quoted_value(text)} may be {text.replace(',', '.')} or {re.sub('[.,]', '', text)}"
         raise AmbiguousNumber(
-            at, f"{cause}; name the decimal mark with data.decimal=. or 'data.decimal=\",\"'"
+            i, f"{cause}; name the decimal mark with data.decimal=. or 'data.decimal=\",\"'"
         )
     parsed = None
     if mark != "," or b"." not in data:  # else points group thousands, which pyarrow would misread
@@ -98,21 +106,21 @@ def numbers(values: pa.StringArray, mark: str, required: bool = False) -> np.nda
         if parsed is None:
             parsed = _cast(pointed, is_missing(values))
     if parsed is None:
-        parsed = _spelt_numbers(values, mark)
+        parsed = _formatted_numbers(values, mark)
     return _finite(parsed, values, required)
 
 
 def _finite(parsed: np.ndarray, values: pa.Array, required: bool) -> np.ndarray:
     if (huge := np.abs(parsed) > np.finfo(np.float32).max).any():
-        at = int(huge.argmax())
-        advice = "mend it or remove the row" if required else "leave the cell empty if it is unknown"
-        cause = f"{quoted_value(str(values[at].as_py()))} is infinite or too large"
-        raise BadValue(at, f"{cause}; {advice}")
+        i = int(huge.argmax())
+        advice = "fix it or remove the row" if required else "leave the cell empty if it is unknown"
+        cause = f"{quoted_value(str(values[i].as_py()))} is infinite or too large"
+        raise BadValue(i, f"{cause}; {advice}")
     return parsed
 
 
 def plain_numbers(values: pa.StringArray) -> np.ndarray | None:
-    """What `numbers` gives with a decimal point, if no value needs more than a cast."""
+    """A fast path of `numbers` for a decimal point. Returns None if a value needs more than a cast."""
     parsed = _cast(values, is_empty(values))
     return None if parsed is None or (np.abs(parsed) > np.finfo(np.float32).max).any() else parsed
 
@@ -126,24 +134,27 @@ def _cast(values: pa.StringArray, missing: np.ndarray) -> np.ndarray | None:
     return parsed
 
 
-def _spelt_numbers(values: pa.StringArray, mark: str) -> np.ndarray:
-    """Those that pyarrow does not parse: grouped digits, typographic forms, and yes or no."""
+def _formatted_numbers(values: pa.StringArray, mark: str) -> np.ndarray:
+    """Parses what pyarrow cannot: grouped digits, typographic forms, and yes or no."""
     parsed, present, answers = np.full(len(values), np.nan), ~is_missing(values), []
-    for at, text in zip(np.flatnonzero(present).tolist(), values.filter(present).to_pylist(), strict=True):
+    for i, text in zip(np.flatnonzero(present).tolist(), values.filter(present).to_pylist(), strict=True):
         if (plain := _ANSWERS.get(text.lower())) is not None:
-            answers.append(at)
+            answers.append(i)
         elif (plain := plain_number(text, mark)) is None:
             other = plain_number(text, "." if mark == "," else ",")
             hint = f" with {mark or '.'!r} as the decimal mark, which other cells use" if other else ""
-            raise BadValue(at, f"{quoted_value(text)} is not a number{hint}")
-        parsed[at] = float(plain)
+            raise BadValue(i, f"{quoted_value(text)} is not a number{hint}")
+        parsed[i] = float(plain)
     if answers and (present & (parsed != 0) & (parsed != 1)).sum() > len(answers):
         raise BadValue(answers[0], f"{quoted_value(values[answers[0]].as_py())} is not a number")
     return parsed
 
 
 def as_ids(values: pa.StringArray, mark: str) -> tuple[pa.StringArray, np.ndarray]:
-    """One exact spelling per number, of any size, and which values are numbers or missing. Others stay."""
+    """Rewrites each number in its shortest exact form, such as 7 for 07.0, and leaves other text unchanged.
+
+    It also returns a mask of the values that are numbers or missing.
+    """
     numeric = matches(values, _CANONICAL)
     if numeric.all():
         return values, numeric
@@ -153,8 +164,10 @@ def as_ids(values: pa.StringArray, mark: str) -> tuple[pa.StringArray, np.ndarra
     texts = values.filter(others).to_pylist()
     spellings = [_as_id(text, mark) for text in texts]
     numeric[others] = [spelling is not None for spelling in spellings]
-    mended = [text if spelling is None else spelling for text, spelling in zip(texts, spellings, strict=True)]
-    return pc.replace_with_mask(values, others, pa.array(mended, pa.string())), numeric
+    rewritten = [
+        text if spelling is None else spelling for text, spelling in zip(texts, spellings, strict=True)
+    ]
+    return pc.replace_with_mask(values, others, pa.array(rewritten, pa.string())), numeric
 
 
 def _as_id(text: str, mark: str) -> str | None:
@@ -168,8 +181,8 @@ def _as_id(text: str, mark: str) -> str | None:
     return plain and format(_EXACT.normalize(_EXACT.plus(_EXACT.create_decimal(plain))), "f")
 
 
-def amounts(values: pa.StringArray, mark: str, noun: str = "label") -> np.ndarray:
-    """float64 numbers of which none may be missing."""
+def required_numbers(values: pa.StringArray, mark: str, noun: str = "label") -> np.ndarray:
+    """Like `numbers`, but raises for a missing value."""
     parsed = numbers(values, mark, required=True)
     if (missing := np.isnan(parsed)).any():
         raise BadValue(int(missing.argmax()), f"the {noun} is missing; fill it in or remove the row")
@@ -177,14 +190,16 @@ def amounts(values: pa.StringArray, mark: str, noun: str = "label") -> np.ndarra
 
 
 def weights(values: pa.StringArray, mark: str) -> np.ndarray:
-    parsed = amounts(values, mark, "weight").astype(np.float32)
+    """Parses row weights, which must be 0 or more."""
+    parsed = required_numbers(values, mark, "weight").astype(np.float32)
     if (negative := parsed < 0).any():
-        at = int(negative.argmax())
-        raise BadValue(at, f"the weight is {quoted_value(values[at].as_py())}, expected 0 or more")
+        i = int(negative.argmax())
+        raise BadValue(i, f"the weight is {quoted_value(values[i].as_py())}, expected 0 or more")
     return parsed
 
 
 def labels(values: pa.StringArray, mark: str, positive_from: float | None) -> np.ndarray:
+    """Parses binary labels. With `positive_from`, that value or more is 1."""
     try:
         parsed = numbers(values, mark, required=True)
     except BadValue as error:
@@ -194,7 +209,7 @@ def labels(values: pa.StringArray, mark: str, positive_from: float | None) -> np
     if positive_from is not None:
         return (parsed >= positive_from).astype(np.float32)
     if (other := (parsed != 0) & (parsed != 1)).any():
-        at = int(other.argmax())
-        cause = f"the label is {quoted_value(values[at].as_py())}, expected 0 or 1"
-        raise BadValue(at, f"{cause}; set data.positive_from to the least value that counts as 1")
+        i = int(other.argmax())
+        cause = f"the label is {quoted_value(values[i].as_py())}, expected 0 or 1"
+        raise BadValue(i, f"{cause}; set data.positive_from to the least value that counts as 1")
     return parsed.astype(np.float32)

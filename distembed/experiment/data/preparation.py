@@ -49,6 +49,8 @@ INTERACTIONS = "interactions.safetensors"
 
 
 class Preparation:
+    """Turns the files of a config into a folder of encoded rows."""
+
     def __init__(
         self, config: DataConfig, seed: int, encoder: Encoder | None, kind: str, earlier: EarlierModel | None
     ) -> None:
@@ -64,7 +66,7 @@ class Preparation:
 
     @property
     def key(self) -> str:
-        """Changes with anything that the encoded rows depend on."""
+        """The name of the folder, which changes with anything that the encoded rows depend on."""
         sides = [] if self._saved else chain(*map(find_files, self._config.join.values()))
         files = [file.path for file in (*self.files, *self._eval_files, *sides)]
         files += [self._movies] if self._movies else []
@@ -81,6 +83,7 @@ class Preparation:
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def write(self, folder: Path, workers: Workers) -> None:
+        """Writes the encoded rows, the encoder and about.json into `folder`."""
         self._workers = workers
         with tempfile.TemporaryDirectory(dir=folder) as name:
             write = self._write_interactions if self._kind in RANKING_TASKS else self._write_labelled
@@ -93,13 +96,13 @@ class Preparation:
         (folder / "about.json").write_text(json.dumps(about))
 
     def _write_labelled(self, folder: Path, scratch: Path) -> tuple[Encoder, str, float]:
-        """The encoder, the rows' fingerprint and the mean weight of the training rows."""
+        """Writes the three splits. Returns the encoder, the fingerprint and the mean training weight."""
         config, earlier, report = self._config, self._earlier, self._notes.append
         staged, encoder = self._stage_training(scratch)
         given, history = self._saved_splits, RowHistory()
         if earlier is not None:
             given, history = splits_after(earlier.history, staged, config, self._seed, report)
-        fits = given is not None and len(given) == staged.rows  # or the run refuses to resume on these rows
+        fits = given is not None and len(given) == staged.rows  # if not, the resume is refused later
         splitter = Splitter(staged, config, self._seed, given if fits else None)
         if self._saved is None:
             roles = None
@@ -146,12 +149,13 @@ class Preparation:
         return held_out
 
     def _feature_columns(self, staged: StagedFiles) -> list[str]:
-        """Without those that are read only to compare the rows with an earlier run's."""
+        """Lists the staged columns, without those read only to compare rows with an earlier run's."""
         if self._config.sparse is None:
             return staged.columns
         return [column for column in staged.columns if column in wanted_columns(self._config).required]
 
     def _write_interactions(self, folder: Path, scratch: Path) -> tuple[Encoder, str, float]:
+        """Like `_write_labelled`, for a ranking task."""
         config, report = self._config, self._notes.append
         staged, encoder = self._stage_training(scratch)
         every = [staged]
@@ -182,7 +186,7 @@ class Preparation:
         return encoder, found.digest(with_test=not self._eval_files), mean_weight
 
     def _sides(self, columns: list[str], reader: InteractionReader) -> dict[str, str]:
-        """The columns that can be features in a ranking task, each with its side: the user or the item."""
+        """Maps each column that can be a feature of a ranking task to its side, "user" or "item"."""
         config, towers = self._config, self._kind == "retrieval"
         assert config.user is not None and config.item is not None
         if not towers and config.user in named_features(config):
@@ -196,7 +200,7 @@ class Preparation:
             for column in columns
             if config.sparse is None and column not in (*other_columns(config), *named)
         ]
-        sides = reader.describing([*named, *inferred])
+        sides = reader.sides_of_columns([*named, *inferred])
         cause = f"differs between rows of one item{', and of one user' if towers else ''}"
         for column in named:
             if column not in sides:
@@ -209,7 +213,7 @@ class Preparation:
         return sides | {config.item: "item"} | ({config.user: "user"} if towers else {})
 
     def _stage_training(self, scratch: Path) -> tuple[StagedFiles, Encoder]:
-        """The rows at `data.path`; and the saved encoder, or one that so far only knows how to read."""
+        """Stages the rows at `data.path`. Also returns the saved encoder, or an unfitted one."""
         config, report = self._config, self._notes.append
         if self._saved is not None:
             columns = [*filter(None, [config.time]), *self._saved.columns]
@@ -228,7 +232,7 @@ class Preparation:
         return staged, Encoder([], [], config, mark, movies, kind=self._kind, side_files=sides)
 
     def _fit(self, reading: Encoder, splitter: Splitter, roles: ColumnRoles | None) -> Encoder:
-        """Without `roles`, the features are those of the earlier run."""
+        """Fits or extends the encoder. Without `roles`, the features are those of the earlier run."""
         if self._earlier is not None:
             return with_used_sides(grow(self._earlier, reading, splitter, roles, self._notes.append))
         assert roles is not None
@@ -242,7 +246,7 @@ class Preparation:
         columns: list[str],
         optional: Sequence[str] = (),
     ) -> StagedFiles:
-        """Reads `columns`, and the labels, weights, users and items."""
+        """Stages `columns` of the files, with the labels, weights, users and items."""
         config = self._config
         names = [*dict.fromkeys([*other_columns(replace(config, time=None)), *columns])]
         staged = StagedFiles(
@@ -262,7 +266,7 @@ class Preparation:
         blocks: Iterable[tuple[CellBlock, np.ndarray]],
         record: Record | None,
     ) -> float:
-        """Appends to `stores` and to `record`. Returns the total weight of the training rows."""
+        """Encodes blocks, and appends them to `stores` and `record`. Returns the total training weight."""
         weight = 0.0
         for parts, hashes in self._workers.map(
             partial(_encode, encoder, record.columns if record else None), blocks
@@ -280,7 +284,7 @@ class Preparation:
 def _encode(
     encoder: Encoder, identifying: row_history.Columns | None, pair: tuple[CellBlock, np.ndarray]
 ) -> tuple[list[EncodedRows], bytes]:
-    """A block's rows of each split, and its part of the run's record."""
+    """Returns a block's encoded rows of each split, and its bytes of the run's record."""
     block, splits = pair
     rows = encode_labelled(encoder, block)
     hashes = (
@@ -290,7 +294,7 @@ def _encode(
 
 
 def find_run_files(config: DataConfig) -> tuple[list[FoundFile], list[FoundFile]]:
-    """The files at `data.path` that are not at `data.eval_path`, and those that are."""
+    """Lists the training files, without side files and test files; and the files at `data.eval_path`."""
     assert config.path is not None
     eval_files = data_files(config.eval_path, config) if config.eval_path else []
     held_out = {identity(file.path) for file in eval_files}
@@ -303,7 +307,7 @@ def find_run_files(config: DataConfig) -> tuple[list[FoundFile], list[FoundFile]
 def distinct_values(
     config: DataConfig, encoder: Encoder, feature: SparseFeature
 ) -> tuple[np.ndarray, pa.StringArray]:
-    """The ids of a feature's values in the files, and each value as it is first spelt there."""
+    """Reads the files again. Returns the ids of a feature's values, and each one's first spelling."""
     config = with_defaults(config, encoder.kind)
     files = [file for path in (config.path, config.eval_path) if path for file in data_files(path, config)]
     seen, ids, spellings = np.empty(0, np.uint64), [], []
@@ -312,7 +316,7 @@ def distinct_values(
             Path(scratch), config, encoder.movies, lambda _: None, encoder.usual_mark, encoder.side_files
         )
         for block in _read_all(staged, _without_side_files(files, config), WantedColumns([feature.column])):
-            values, mark = block.columns[feature.column].values, block.marks[feature.column]
+            values, mark = block.columns[feature.column].values, block.decimal_marks[feature.column]
             hashes, firsts = np.unique(
                 hash_text(as_ids(values, mark)[0] if feature.numeric else values), return_index=True
             )
@@ -324,7 +328,7 @@ def distinct_values(
 
 
 def _stamp(file: Location, config: DataConfig) -> object:
-    """Also changes with a local file whose time of modification was set back."""
+    """Returns a value that changes whenever the file does, even if its modification time is set back."""
     size, version = size_and_version(file)
     if not version and config.cache_dir is not None:
         raise DataError.at(file, "its store does not tell when it changes, so drop data.cache_dir")
@@ -332,20 +336,20 @@ def _stamp(file: Location, config: DataConfig) -> object:
 
 
 def with_used_sides(encoder: Encoder) -> Encoder:
-    """Keeps only the side files' columns that are read. A file of items is of use even with none."""
+    """Drops the side files' unused columns. Raises if none is left of one that does not list items."""
     used = [*encoder.columns, *other_columns(encoder.config)]
     sides = [side.only(used) for side in encoder.side_files]
     for side, whole in zip(sides, encoder.side_files, strict=True):
-        if not side.marks and not side.has_key(encoder.config.item):
+        if not side.decimal_marks and not side.has_key(encoder.config.item):
             raise DataError(
                 f"data.join.{side.key} would be ignored, since none of its columns is used; "
-                f"name some in data.sparse or data.dense: {', '.join(whole.marks) or 'it has none'}"
+                f"name some in data.sparse or data.dense: {', '.join(whole.decimal_marks) or 'it has none'}"
             )
     return replace(encoder, side_files=sides)
 
 
 def _without_side_files(files: list[FoundFile], config: DataConfig) -> list[FoundFile]:
-    """A side file may lie in the folder of the rows."""
+    """Removes the side files, which may lie in the same folder as the rows."""
     sides = {identity(located(path)) for path in config.join.values()}
     return [file for file in files if identity(file.path) not in sides] or files
 
@@ -359,6 +363,7 @@ def _read_all(
 
 
 def stored_splits(folder: Path, encoder: Encoder) -> dict[str, StoredSplit]:
+    """Returns the `StoredSplit` of each split in a prepared folder."""
     config, id_type = encoder.config, np.int64 if encoder.dynamic else np.int32
     extras: dict[str, type] = {} if config.weight is None else {"weights": np.float32}
     extras |= {} if config.user is None else {"users": np.int64}

@@ -59,7 +59,7 @@ _RATING_FILES = ("ratings.csv", "ratings.dat", "u.data")
 
 
 def with_defaults(config: DataConfig, kind: str = "binary") -> DataConfig:
-    """Fills in what `data.format` knows and the user left unset."""
+    """Fills in the keys that `data.format` implies and the user left unset."""
     if config.format not in _DEFAULTS or config.path is None:
         return config
     unset = {key: value for key, value in _DEFAULTS[config.format].items() if getattr(config, key) is None}
@@ -86,7 +86,7 @@ def with_defaults(config: DataConfig, kind: str = "binary") -> DataConfig:
 
 
 def data_files(pattern: PathOrUrl, config: DataConfig) -> list[FoundFile]:
-    """In a publisher's folder, only the files of labelled rows."""
+    """Like `find_files`, but in a publisher's folder it lists only the files of labelled rows."""
     files, folder = find_files(pattern), located(pattern)
     if config.format is None or not folder.is_dir():
         return files
@@ -100,7 +100,7 @@ def data_files(pattern: PathOrUrl, config: DataConfig) -> list[FoundFile]:
 
 
 def find_movies(ratings: Location, config: DataConfig) -> Location | None:
-    """The publisher's list of movies beside `ratings`, if the config uses it."""
+    """Returns the publisher's list of movies beside `ratings`, if the config uses it."""
     used = {*(config.sparse or ()), *(config.dense or ()), *config.multi_hot, *config.dynamic}
     if config.format not in MOVIE_COLUMN or used.isdisjoint(JOINED):
         return None
@@ -113,7 +113,7 @@ def find_movies(ratings: Location, config: DataConfig) -> Location | None:
 
 
 def read_movies(path: Location, config: DataConfig, report: Report) -> pa.Table:
-    """A table of text: movie, year, genres."""
+    """Reads a list of movies as a table of text with the columns movie, year and genres."""
     key, flagged = MOVIE_COLUMN[config.format], path.name.startswith("u.item")
     genres = _GENRES if flagged else ("genres",)
     reading = DataConfig(columns=[key, "title", *genres], encoding=config.encoding)
@@ -139,14 +139,14 @@ def read_movies(path: Location, config: DataConfig, report: Report) -> pa.Table:
 def join_movies(
     block: CellBlock, key: str, names: list[str], movies: pa.Table
 ) -> tuple[CellBlock, np.ndarray]:
-    """Adds the columns `names`, and says which rows' movies are not listed: their new cells are empty."""
+    """Adds the movies' columns `names` to a block. Also returns the rows whose movie is not listed."""
     cells = block.columns[key]
     if cells.lengths is not None:
         raise block.error(0, key, "found a list, expected one movie")
-    places = pc.index_in(as_ids(cells.values, ".")[0], value_set=movies["movie"].combine_chunks())
+    positions = pc.index_in(as_ids(cells.values, ".")[0], value_set=movies["movie"].combine_chunks())
     columns = dict(block.columns)
     for name in names:
-        per_movie = Cells.of(movies[name].combine_chunks().take(places))
+        per_movie = Cells.of(movies[name].combine_chunks().take(positions))
         columns[name] = Cells(per_movie.values, per_movie.codes[cells.codes])
-    unlisted = places.is_null().to_numpy(zero_copy_only=False)[cells.codes]
+    unlisted = positions.is_null().to_numpy(zero_copy_only=False)[cells.codes]
     return replace(block, columns=columns), np.flatnonzero(unlisted)

@@ -34,14 +34,14 @@ NEW = DROPPED  # in place of a split, for a row that no earlier run had
 Columns = Mapping[str, str]  # how each identifying column is compared: as text, id, number or time
 
 _INDEX, _VERSION = "history.json", 1
-_SPLITS = "splits"  # one byte for each row at `data.path`, where earlier runs had a say in them
+_SPLITS = "splits"  # a file with each row's split, written only if earlier runs changed the splits
 _SPLIT_BITS = np.uint64(3)
 _SPARSE_COLUMNS, _DENSE_COLUMNS = 4, 2
 _ADVICE = "give later rows as data.eval_path"
 
 
 def identifying_columns(encoder: Encoder) -> dict[str, str]:
-    """The labels, the time and a few features. More would slow the reading, and tell few more rows apart."""
+    """Chooses the columns that a row's hash covers: the labels, the time and a few features."""
     config = encoder.config
 
     def is_own(column: str) -> bool:  # a side file may change while the rows stay the same
@@ -57,7 +57,10 @@ def identifying_columns(encoder: Encoder) -> dict[str, str]:
 
 
 def row_hashes(block: CellBlock, columns: Columns) -> np.ndarray:
-    """[rows] uint64, with the bits of the split left at zero. Saved runs depend on this function."""
+    """Returns a uint64 hash of each row, with the split's bits at zero.
+
+    Saved runs depend on this function.
+    """
     hashes = np.zeros(len(block), np.uint64)
     for column, kind in sorted(columns.items()):
         cells = block.columns[column]
@@ -80,12 +83,12 @@ def _value_hashes(block: CellBlock, kind: str, values: pa.StringArray, mark: str
 
 
 def with_splits(hashes: np.ndarray, splits: np.ndarray) -> bytes:
-    """Rows as a record holds them."""
+    """Packs each row's hash and split into the bytes of a record."""
     return (hashes | splits.astype(np.uint64)).astype("<u8").tobytes()
 
 
 def save_splits(splits: np.ndarray, encoder_folder: Location) -> None:
-    """A resumed run needs these, since the earlier run's folder may be gone by then."""
+    """Saves each row's split for a resumed run, since the earlier run's folder may be gone by then."""
     files.write_bytes(encoder_folder / FOLDER / _SPLITS, splits.astype(np.int8).tobytes())
 
 
@@ -97,7 +100,7 @@ def load_splits(encoder_folder: Location | None) -> np.ndarray | None:
 
 @dataclass(frozen=True)
 class Record:
-    """One run's rows."""
+    """The file of one run's row hashes, and the columns that they cover."""
 
     file: Location
     columns: Columns
@@ -106,11 +109,13 @@ class Record:
 
 @dataclass(frozen=True)
 class RowHistory:
+    """The records of a run and of those that it grew from."""
+
     records: Sequence[Record] = ()
 
     @staticmethod
     def load(encoder_folder: Location | None) -> RowHistory:
-        """An empty one for a run of an earlier release."""
+        """Reads a run's history. A run that kept none gives an empty one."""
         if encoder_folder is None or not files.exists(index := encoder_folder / FOLDER / _INDEX):
             return RowHistory()
         try:
@@ -140,8 +145,8 @@ class RowHistory:
     def columns(self) -> list[str]:
         return [*dict.fromkeys(column for record in self.records for column in record.columns)]
 
-    def find(self, blocks: Iterable[CellBlock], rows: int, report: Report) -> Found:
-        """Looks for the `rows` rows of `blocks` in the earlier runs. It iterates `blocks` more than once."""
+    def find(self, blocks: Iterable[CellBlock], rows: int, report: Report) -> HistoryMatch:
+        """Looks up the `rows` rows of `blocks` in the earlier runs. It iterates `blocks` more than once."""
         splits, kept, partly = np.full(rows, NEW, np.int8), [], False
         hashed: dict[str, np.ndarray | None] = {}
         for record in self.records:
@@ -157,17 +162,20 @@ class RowHistory:
             partly |= matched > 0 and not record.whole
             if matched < len(earlier):
                 kept.append(record)
-        return Found(splits, RowHistory(kept), partly)
+        return HistoryMatch(splits, RowHistory(kept), partly)
 
 
 @dataclass(frozen=True)
-class Found:
+class HistoryMatch:
+    """The result of `RowHistory.find`."""
+
     splits: np.ndarray  # [rows] each row's split in the earlier runs, or NEW
     rest: RowHistory  # the records that hold rows besides these
     partly: bool  # some rows are in the sample of a streamed run, so others may have been trained on too
 
 
 def _all_hashes(blocks: Iterable[CellBlock], columns: Columns, report: Report) -> np.ndarray | None:
+    """Hashes every row. If the blocks lack one of the columns, it reports that and returns None."""
     parts = []
     for block in blocks:
         try:
@@ -182,23 +190,23 @@ def _all_hashes(blocks: Iterable[CellBlock], columns: Columns, report: Report) -
 
 
 def _match(hashes: np.ndarray, earlier: np.ndarray, whole: bool) -> np.ndarray:
-    """Each row's split in the sorted record `earlier`, or NEW. A recorded row stands for one row only."""
+    """Returns each row's split in the sorted record `earlier`, or NEW. A recorded row matches only once."""
     splits, order = np.full(len(hashes), NEW, np.int8), np.argsort(hashes, kind="stable")
     ordered, contents = hashes[order], earlier & ~_SPLIT_BITS
-    places = contents.searchsorted(ordered) + np.arange(len(ordered)) - ordered.searchsorted(ordered)
-    equal = places < len(contents)
-    equal[equal] = contents[places[equal]] == ordered[equal]
-    if _overlaps(contents, places[equal], len(hashes), whole):
-        splits[order[equal]] = earlier[places[equal]] & _SPLIT_BITS
+    positions = contents.searchsorted(ordered) + np.arange(len(ordered)) - ordered.searchsorted(ordered)
+    equal = positions < len(contents)
+    equal[equal] = contents[positions[equal]] == ordered[equal]
+    if _overlaps(contents, positions[equal], len(hashes), whole):
+        splits[order[equal]] = earlier[positions[equal]] & _SPLIT_BITS
     return splits
 
 
 def _overlaps(contents: np.ndarray, matched: np.ndarray, rows: int, whole: bool) -> bool:
-    """Whether more of a record's rows are among `rows` new ones than chance explains.
+    """Returns whether more of a record's rows recur among `rows` new ones than chance explains.
 
-    Two days' logs have equal rows too, if they have few distinct values. Those are new events, and to keep
-    them out of the test would bias it. Good-Turing's estimate says how many of the contents that the record
-    has once would come again in fresh rows.
+    Logs with few distinct values have equal rows on different days. Those are new events, and keeping them
+    out of the test would bias it. The Good-Turing estimate says how many of the rows that the record has once
+    would recur by chance.
     """
     if len(matched) == len(contents):
         return True
@@ -214,7 +222,10 @@ def _overlaps(contents: np.ndarray, matched: np.ndarray, rows: int, whole: bool)
 def splits_after(
     history: RowHistory, staged: StagedFiles, config: DataConfig, seed: int, report: Report
 ) -> tuple[np.ndarray | None, RowHistory]:
-    """Each row's split, or None if all rows are new; and the history of the rows that are not among these."""
+    """Splits rows so that none that an earlier run trained on is held out.
+
+    Returns each row's split, or None if all rows are new; and the records that also hold other rows.
+    """
     if not history.records:
         report("the run of init_from has no record of its rows, and its data is gone: all rows count as new")
     found = history.find(staged, staged.rows, report)
@@ -240,7 +251,7 @@ def splits_after(
 def untrained_test_rows(
     history: RowHistory, staged: StagedFiles, config: DataConfig, report: Report
 ) -> np.ndarray:
-    """The split of each row at `data.eval_path`: TEST, or DROPPED if `history` has trained on it."""
+    """Returns the split of each row at `data.eval_path`: TEST, or DROPPED if it was trained on."""
     found = history.find(staged, staged.rows, report)
     trained = found.splits == TRAIN
     if trained.all() or found.partly:

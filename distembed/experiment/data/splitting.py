@@ -1,4 +1,4 @@
-"""Which rows are for training, validation and test. It depends on rows, never on how they were saved."""
+"""Splits rows into training, validation and test, in a way that does not depend on how they were saved."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from distembed.experiment.errors import DataError, counted
 
 SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST, DROPPED = range(4)
-_STRETCH = 1 << 16  # each stretch of this many rows gives its exact share to each split
+_CHUNK_ROWS = 1 << 16  # each stretch of this many rows gives its exact share to each split
 _TIME_SAMPLE = 1 << 18
 
 
 def split_sizes(config: DataConfig, rows: int) -> tuple[int, int, int]:
-    """How many of the `rows` at `data.path` go to each split."""
+    """Returns how many of the `rows` at `data.path` go to each split."""
     test = 0 if config.eval_path or not config.test_fraction else max(1, round(rows * config.test_fraction))
     validation = (
         max(1, round((rows - test) * config.validation_fraction)) if config.validation_fraction else 0
@@ -31,19 +31,19 @@ def split_sizes(config: DataConfig, rows: int) -> tuple[int, int, int]:
 
 
 def random_splits(sizes: tuple[int, int, int], seed: int) -> Iterator[np.ndarray]:
-    """The split of each row in turn, a stretch of rows at a time."""
+    """Yields the split of every row, in chunks. Each chunk has its exact share of each split."""
     train, validation, test = sizes
     while left := train + validation + test:
-        size = min(_STRETCH, left)
+        size = min(_CHUNK_ROWS, left)
         tests = test * size // left
         validations = validation * (size - tests) // max(train + validation, 1)
         counts = (size - tests - validations, validations, tests)
-        yield np.repeat(np.arange(3, dtype=np.int8), counts)[permutation(size, left, seed, _STRETCH)]
+        yield np.repeat(np.arange(3, dtype=np.int8), counts)[permutation(size, left, seed, _CHUNK_ROWS)]
         train, validation, test = train - counts[TRAIN], validation - validations, test - tests
 
 
 class Splitter:
-    """Iterating gives each staged block with the split of each of its rows."""
+    """An iterable of each staged block with the split of each of its rows."""
 
     def __init__(
         self, staged: StagedFiles, config: DataConfig, seed: int, splits: np.ndarray | None = None
@@ -55,26 +55,26 @@ class Splitter:
             self._cuts = None if config.time is None else self._time_cuts(config.time)
 
     def __iter__(self) -> Iterator[tuple[CellBlock, np.ndarray]]:
-        stretches, drawn = self._stretches(), np.empty(0, np.int8) if self._given is None else self._given
+        chunks, drawn = self._chunks(), np.empty(0, np.int8) if self._given is None else self._given
         for block in self._staged:
             if self._given is None and self._config.time is not None:
                 assert self._cuts is not None
                 yield block, np.searchsorted(self._cuts, block.times(self._config.time), "right")
                 continue
             while len(drawn) < len(block):
-                drawn = np.concatenate([drawn, next(stretches)])
+                drawn = np.concatenate([drawn, next(chunks)])
             yield block, drawn[: len(block)]
             drawn = drawn[len(block) :]
 
     def training(self) -> Iterator[tuple[CellBlock, np.ndarray]]:
-        """Each block with a mask of its training rows."""
+        """Yields each block with a mask of its training rows."""
         return ((block, splits == TRAIN) for block, splits in self)
 
-    def _stretches(self) -> Iterator[np.ndarray]:
+    def _chunks(self) -> Iterator[np.ndarray]:
         yield from random_splits(self._sizes, self._seed)
 
     def _time_cuts(self, column: str) -> np.ndarray:
-        """When validation and test begin. Rows of one time stay together; big files are sampled."""
+        """Returns the times at which validation and test begin. Large files are sampled."""
         step, first, sample = -(-self._staged.rows // _TIME_SAMPLE), 0, []
         for block in self._staged:
             sample.append(block.times(column)[-first % step :: step].copy())

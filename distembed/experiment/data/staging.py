@@ -16,9 +16,9 @@ from tqdm import tqdm
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import CellBlock, Cells, DataFile, as_lists
 from distembed.experiment.data.parallel import Workers
-from distembed.experiment.data.parsing import UNKNOWN, evident_decimal_mark
+from distembed.experiment.data.parsing import UNKNOWN, detect_decimal_mark
 from distembed.experiment.data.public_datasets import JOINED, MOVIE_COLUMN, join_movies
-from distembed.experiment.data.reading.columns import MissingColumn, WantedColumns, spellings, spelt_as_in
+from distembed.experiment.data.reading.columns import MissingColumn, WantedColumns, match_column, spellings
 from distembed.experiment.data.reading.files import FoundFile, find_files, read_file
 from distembed.experiment.data.side_files import SideFile
 from distembed.experiment.data.times import TimeFormat
@@ -31,12 +31,12 @@ from distembed.job import printable
 class _StagedFile:
     source: DataFile
     copy: Path
-    marks: dict[str, str] = field(default_factory=dict)  # the decimal marks that columns gave away
+    decimal_marks: dict[str, str] = field(default_factory=dict)  # the decimal marks that columns gave away
     joins: list[tuple[SideFile, str, list[str]]] = field(default_factory=list)  # the key, the columns to add
 
 
 class StagedFiles:
-    """The rows of several files, in order. Iterating gives their blocks."""
+    """A scratch copy of the rows of several files, in Arrow's format. Iterating yields their blocks."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class StagedFiles:
     def read(
         self, files: list[FoundFile], wanted: WantedColumns, workers: Workers | None = None
     ) -> StagedFiles:
-        """Where any column is wanted, the first file with rows decides which there are."""
+        """Parses the files into the copy. With `wanted.others`, the first file decides the columns."""
         later_columns: list[str] = []
         inferring, left = wanted.others, deque(files)
         while left and (wanted.others or workers is None or len(workers) == 1):
@@ -77,21 +77,21 @@ class StagedFiles:
         return self
 
     def _stage_on(self, workers: Workers, files: list[FoundFile], wanted: WantedColumns) -> list[str]:
-        """Each worker parses a share of the files, and sends its copies here. Returns `wanted.unread`."""
+        """Has each worker parse some of the files, and fetches the copies. Returns the unread columns."""
         count = min(len(workers), len(files))
-        stage = partial(_stage_apart, self._config, self._movies, self._sides, wanted)
+        stage = partial(_stage_on_worker, self._config, self._movies, self._sides, wanted)
         try:
-            shares = workers.call(stage, [files[at::count] for at in range(count)])
+            shares = workers.call(stage, [files[i::count] for i in range(count)])
             copies = [[file.copy for each, _ in share for file in each._files] for share in shares]
-            targets = [[self._folder / f"{at}-{n}" for n in range(len(own))] for at, own in enumerate(copies)]
+            targets = [[self._folder / f"{i}-{n}" for n in range(len(own))] for i, own in enumerate(copies)]
             workers.fetch(copies, targets)
         finally:
             workers.call(_clear_scratch, [None] * count)
-        for at in range(len(files)):
-            staged, notes = shares[at % count][at // count]
+        for i in range(len(files)):
+            staged, notes = shares[i % count][i // count]
             for note in notes:
                 self._report(note)
-            self._files += [replace(file, copy=targets[at % count].pop(0)) for file in staged._files]
+            self._files += [replace(file, copy=targets[i % count].pop(0)) for file in staged._files]
             self.rows, self.columns = self.rows + staged.rows, staged.columns or self.columns
             orders = self._time_format.orders & staged._time_format.orders
             self._time_format = replace(self._time_format, orders=orders)
@@ -104,40 +104,49 @@ class StagedFiles:
         for file in self._files:
             with pa.OSFile(str(file.copy)) as stream:
                 batches = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
-                marks = {name: self._mark(file, name) for name in batches.schema.names[1:]}
+                decimal_marks = {name: self._decimal_mark(file, name) for name in batches.schema.names[1:]}
                 for batch in batches:
-                    columns = {name: _from_arrow(batch[at]) for at, name in enumerate(marks, 1)}
-                    block = CellBlock(file.source, batch[0].to_numpy(), columns, marks, {}, self._time_format)
+                    columns = {name: _from_arrow(batch[i]) for i, name in enumerate(decimal_marks, 1)}
+                    block = CellBlock(
+                        file.source, batch[0].to_numpy(), columns, decimal_marks, {}, self._time_format
+                    )
                     for side, key, names in file.joins:
                         block = side.join(block, key, names)
                         block.columns.update({name: as_lists(block, name, self._config) for name in names})
                     yield block
 
     def joined_on(self, key: str) -> list[str]:
-        """The columns that come from the side file of the column `key`."""
+        """Lists the columns that come from the side file of the column `key`."""
         return [name for _, column, names in self._files[0].joins if column == key for name in names]
 
     @property
     def usual_mark(self) -> str:
-        return self._config.decimal or _agreed({mark for file in self._files for mark in file.marks.values()})
+        """The decimal mark that the columns agree on, or UNKNOWN."""
+        return self._config.decimal or _agreed(
+            {mark for file in self._files for mark in file.decimal_marks.values()}
+        )
 
-    def _mark(self, file: _StagedFile, name: str) -> str:
-        """A column's own values decide, then its neighbours'. Semicolons suggest that commas are decimal."""
+    def _decimal_mark(self, file: _StagedFile, name: str) -> str:
+        """Returns a column's decimal mark: the one that its values show, or else that of other columns.
+
+        In a file with semicolons, a column that shows none is not assumed to use a point.
+        """
         if (
-            file.source.separator is None and file.marks.get(name, ".") == "."
+            file.source.separator is None and file.decimal_marks.get(name, ".") == "."
         ):  # Parquet's numbers have points
             return "."
-        common = _agreed({*file.marks.values()}) or self._fallback
+        common = _agreed({*file.decimal_marks.values()}) or self._fallback
         doubtful = (
-            name in file.marks
+            name in file.decimal_marks
             or file.source.separator == ";"
             or (common == "," and file.source.separator != ",")
         )
-        return self._config.decimal or file.marks.get(name) or (common if doubtful else ".")
+        return self._config.decimal or file.decimal_marks.get(name) or (common if doubtful else ".")
 
     def _stage(self, found: FoundFile, wanted: WantedColumns) -> None:
+        """Parses one file into the copy."""
         file = _StagedFile(DataFile(found.path), self._folder / str(len(self._files)))
-        keys = [spelt_as_in(wanted.required, side.key) for side in self._sides]
+        keys = [match_column(wanted.required, side.key) for side in self._sides]
         supplied = {name for side in self._sides for name in wanted.required if side.column_for(name)}
         required = [*dict.fromkeys([*wanted.required, *keys])]
         own = replace(wanted, required=required, supplied=supplied - set(keys))
@@ -145,8 +154,11 @@ class StagedFiles:
             writer = None
             for block in _with_progress(self._blocks(found, own), printable(f"reading {found.path.name}")):
                 for name, cells in block.columns.items():
-                    if not file.marks.get(name) and (mark := evident_decimal_mark(cells.values)) is not None:
-                        file.marks[name] = mark
+                    if (
+                        not file.decimal_marks.get(name)
+                        and (mark := detect_decimal_mark(cells.values)) is not None
+                    ):
+                        file.decimal_marks[name] = mark
                 if self._config.time is not None and self._config.time in block.columns:
                     self._time_format = self._time_format.narrowed_by(block.columns[self._config.time].values)
                 arrays = [pa.array(block.lines), *map(_to_arrow, block.columns.values())]
@@ -162,11 +174,11 @@ class StagedFiles:
                 self.rows += len(block)
 
     def _columns_from(self, side: SideFile, wanted: WantedColumns, found: FoundFile) -> list[str]:
-        """The wanted columns of `side` that there are not yet: a file's own come first."""
+        """Lists the wanted columns to take from `side`. The rows' own columns win."""
         names = [name for name in wanted.required if side.column_for(name)]
         if wanted.others:
             named = set(map(side.column_for, names))
-            names += [column for column in side.marks if column not in named]
+            names += [column for column in side.decimal_marks if column not in named]
         present = set().union(*map(spellings, self.columns))
         if hidden := [name for name in names if spellings(name) & present]:
             what = f"{', '.join(map(quoted_value, hidden))} not taken from data.join.{side.key}"
@@ -174,7 +186,7 @@ class StagedFiles:
         return [name for name in names if name not in hidden]
 
     def _report_unlisted_keys(self, refuse_all: bool) -> None:
-        """With `refuse_all`, raises if a side file lists no key: inference would just drop its columns."""
+        """Notes the rows whose key a side file lacks. With `refuse_all`, raises if all do."""
         joins = {file.source: file.joins for file in self._files}
         tallies: dict[tuple[Location, str], LineTally] = defaultdict(LineTally)
         unlisted: Counter[str] = Counter()
@@ -192,7 +204,7 @@ class StagedFiles:
                         )
         for (path, key), tally in tallies.items():
             name = key.replace("{", "{{").replace("}", "}}")
-            tally.tell(
+            tally.report_to(
                 self._report, path, f"empty cells for {{}} whose key is not in data.join.{name}", "row"
             )
 
@@ -210,20 +222,22 @@ class StagedFiles:
             yield replace(
                 block, columns={name: as_lists(block, name, self._config) for name in block.columns}
             )
-        unlisted.tell(self._report, found.path, "no year or genres for {} whose movie is not listed", "row")
+        unlisted.report_to(
+            self._report, found.path, "no year or genres for {} whose movie is not listed", "row"
+        )
 
 
 _scratch_folders: list[tempfile.TemporaryDirectory[str]] = []  # a worker's, until rank 0 has its copies
 
 
-def _stage_apart(
+def _stage_on_worker(
     config: DataConfig,
     movies: pa.Table | None,
     sides: Sequence[SideFile],
     wanted: WantedColumns,
     files: list[FoundFile],
 ) -> list[tuple[StagedFiles, list[str]]]:
-    """A worker's part of `StagedFiles.read`: each file staged alone, with its notes."""
+    """Runs on a worker: stages each file by itself, and returns it with its notes."""
     if root := config.cache_dir and Path(config.cache_dir).expanduser():
         root.mkdir(parents=True, exist_ok=True)
     _scratch_folders.append(scratch := tempfile.TemporaryDirectory(prefix="distembed-", dir=root or None))
@@ -242,7 +256,7 @@ def _clear_scratch(_: None) -> None:
 
 
 def read_side_file(folder: Path, key: str, config: DataConfig, report: Report) -> SideFile:
-    """The file that `data.join` names for `key`. `data.separator` counts only if none is detected."""
+    """Reads the file that `data.join` names for `key`. `data.separator` is used only if none is detected."""
     reading = DataConfig(
         columns=config.join_columns.get(key),
         encoding=config.encoding,
@@ -283,8 +297,9 @@ def _with_progress(blocks: Iterator[CellBlock], doing: str, total: int | None = 
             bar.update(len(block))
 
 
-def _agreed(marks: set[str]) -> str:
-    known = marks - {UNKNOWN}
+def _agreed(decimal_marks: set[str]) -> str:
+    """Returns the one known decimal mark among `decimal_marks`, or UNKNOWN."""
+    known = decimal_marks - {UNKNOWN}
     return known.pop() if len(known) == 1 else UNKNOWN
 
 

@@ -38,13 +38,13 @@ _ADVICE = "give its strptime pattern in data.time_format"
 
 @dataclass(frozen=True)
 class TimeFormat:
-    """How a column writes its dates: `data.time_format`, or else what its own values allow."""
+    """How a column writes its dates: a `strptime` pattern, or the orders of the date's parts that fit."""
 
     pattern: str | None = None
     orders: frozenset[str] = _ORDERS  # of year, month and day
 
     def narrowed_by(self, values: pa.StringArray) -> TimeFormat:
-        """Keeps the orders that suit these values too: one 13/01/2024 settles every 01/02/2024."""
+        """Keeps only the orders that fit these values too. One 13/01/2024 settles every 01/02/2024."""
         if self.pattern is not None:
             return self
         orders = self.orders
@@ -55,27 +55,29 @@ class TimeFormat:
         return replace(self, orders=frozenset(orders))
 
     def parse(self, values: pa.StringArray, mark: str) -> np.ndarray:
-        """Numbers as they are, and dates as Unix time, exactly: nanoseconds since 1970 do not fit float64.
+        """Parses numbers as they are, and dates as Unix time.
 
-        A time is a complex128 of the nearest float64 and the remainder, which NumPy sorts in that order.
+        Nanoseconds since 1970 do not fit float64. So a time is a complex128 of the nearest float64 and the
+        remainder, which NumPy sorts in that order.
         """
         if (missing := is_missing(values)).any():
             raise BadValue(int(missing.argmax()), "the time is missing; fill it in or remove the row")
         if self.pattern is None and not matches(values, _LOOKS_LIKE_A_DATE).any():
             return _exact_numbers(values, mark)
         parsed = np.empty(len(values), np.complex128)
-        for at, text in enumerate(values.to_pylist()):
+        for i, text in enumerate(values.to_pylist()):
             try:
                 moment = self._moment(text)
             except ValueError as error:
-                raise BadValue(at, f"{quoted_value(text)} {error}") from None
+                raise BadValue(i, f"{quoted_value(text)} {error}") from None
             digits = _FRACTION.search(text)  # `datetime` keeps only six of them
             fraction = float(f"0.{digits[1]}") if digits else moment.microsecond / 1e6
             seconds = moment.replace(microsecond=0, tzinfo=moment.tzinfo or UTC).timestamp()
-            parsed[at] = complex(seconds + fraction, fraction - (seconds + fraction - seconds))
+            parsed[i] = complex(seconds + fraction, fraction - (seconds + fraction - seconds))
         return parsed
 
     def _moment(self, text: str) -> datetime:
+        """Parses one date. The message of its `ValueError` continues a sentence about the text."""
         if self.pattern is not None:
             try:
                 return datetime.strptime(text, self.pattern)
@@ -86,7 +88,7 @@ class TimeFormat:
         found = _DATE.fullmatch(text)
         clock = _clock(found[4]) if found and found[4] else time()
         if not found or clock is None or not (readings := _readings(parts := found.groups()[:3])):
-            raise ValueError(f"is not a date written like 2024-01-31 14:05; mend it, or {_ADVICE}")
+            raise ValueError(f"is not a date written like 2024-01-31 14:05; fix it, or {_ADVICE}")
         days = {day for order, day in readings.items() if order in self.orders or _is_evident(parts)}
         if not days:
             raise ValueError(
@@ -100,36 +102,37 @@ class TimeFormat:
 
 
 def _exact_numbers(values: pa.StringArray, mark: str) -> np.ndarray:
+    """Parses numeric times, with what float64 loses in the imaginary part."""
     try:
         nearest = numbers(values, mark, required=True)
     except BadValue as error:
-        advice = f", nor a date; mend it, or {_ADVICE}" if error.cause.endswith("a number") else ""
+        advice = f", nor a date; fix it, or {_ADVICE}" if error.cause.endswith("a number") else ""
         raise BadValue(error.index, error.cause + advice) from None
     parsed, long = nearest.astype(np.complex128), pc.binary_length(values).to_numpy() > _EXACT_DIGITS
     whole = long & matches(values, "^[0-9]+$") & (nearest < 2.0**63)
     parsed.imag[whole] = values.filter(whole).cast(pa.int64()).to_numpy() - nearest[whole].astype(np.int64)
     others = np.flatnonzero(long & ~whole)
-    for at, text in zip(others.tolist(), values.take(others).to_pylist(), strict=True):
-        exact = Decimal(plain_number(text, mark) or nearest[at])
+    for i, text in zip(others.tolist(), values.take(others).to_pylist(), strict=True):
+        exact = Decimal(plain_number(text, mark) or nearest[i])
         # Trailing zeros must not set a number apart from its short spelling, which has no remainder.
         if len(exact.normalize().as_tuple().digits) > _EXACT_DIGITS or abs(exact) >= 10**_EXACT_DIGITS:
-            parsed.imag[at] = exact - Decimal(nearest[at])
+            parsed.imag[i] = exact - Decimal(nearest[i])
     return parsed
 
 
 def _is_evident(parts: tuple[str, ...]) -> bool:
-    """Whether the spelling alone shows which part is which."""
+    """Returns whether a date's three parts alone show which is the year, the month and the day."""
     named_month = not all(map(str.isdigit, parts))
     return (parts[0].isdigit() and len(parts[0]) == 4) or (named_month and len(parts[2]) == 4)
 
 
 @lru_cache(maxsize=1 << 14)
 def _readings(parts: tuple[str, ...]) -> dict[str, date]:
-    """The day that the three parts of a date mean in each order that they can have."""
+    """Returns the date that three parts mean in each order in which they are valid."""
     found = {}
     for order in _ORDERS:
         year, month, day = (parts[order.index(letter)] for letter in "ymd")
-        named = [at for at, name in enumerate(_MONTHS, 1) if name.startswith(month.lower())]
+        named = [i for i, name in enumerate(_MONTHS, 1) if name.startswith(month.lower())]
         with suppress(ValueError):
             full_year = datetime.strptime(year, "%y" if len(year) == 2 else "%Y").year
             found[order] = date(full_year, named[0] if named else int(month), int(day))
@@ -148,7 +151,7 @@ def _clock(text: str) -> time | None:
 
 
 def _pattern_of(text: str, found: re.Match[str], order: str) -> str:
-    """The strptime pattern of `text`, read in that order."""
+    """Returns the `strptime` pattern of `text`, read in `order`, as an example for an error."""
     for group, letter in reversed(list(enumerate(order, 1))):
         part = found[group]
         if letter == "y":

@@ -1,8 +1,4 @@
-"""Builds the model that a config names: DLRM, DCN-v2 or a user's own class.
-
-Every model maps `(dense, sparse)` to a number per sample and label. An interaction mixes the feature vectors,
-`[batch, vectors, dim]`, into `[batch, out_features]`.
-"""
+"""Builds the model that a config names: a built-in one, or a user's own class."""
 
 from __future__ import annotations
 
@@ -41,9 +37,9 @@ def build_model(
     dynamic: Collection[str] = (),
     labels: int = 1,
 ) -> nn.Module:
-    """The model for sparse features with these table sizes, of which those named in `dynamic` take raw ids.
+    """Builds the model of a `binary` or `regression` task, with its tables on the meta device.
 
-    Tables stay on the meta device until `shard`.
+    `rows` gives each sparse feature's table size. The features in `dynamic` get dynamic tables.
     """
     check_name(config, ["dlrm", "dcn"])
     tables = table_configs(config, rows, dynamic)
@@ -54,7 +50,7 @@ def build_model(
 
 
 def build_ranking_model(config: Config, encoder: Encoder) -> nn.Module:
-    """Tables stay on the meta device until `shard`."""
+    """Builds the model of a `retrieval` or `next_item` task, with its tables on the meta device."""
     model, towers = config.model, encoder.kind == "retrieval"
     check_name(model, ["two_tower" if towers else "sasrec"])
     if model.embedding_dim % model.heads:
@@ -86,6 +82,7 @@ def check_name(config: ModelConfig, built_in: Sequence[str]) -> None:
 def table_configs(
     config: ModelConfig, rows: Mapping[str, int], dynamic: Collection[str]
 ) -> list[EmbeddingBagConfig]:
+    """Returns one table for each sparse feature, with the number of `rows` given for it."""
     bound, rule = config.init_range, de.Dynamic(**asdict(config.dynamic))
     if not dynamic and rule != de.Dynamic():
         raise ConfigError(
@@ -109,7 +106,7 @@ def table_configs(
 
 @contextmanager
 def building(config: ModelConfig, seed: int) -> Iterator[None]:
-    """Seeds the initial values, and explains a layer that is too large."""
+    """Seeds the initial values inside the block, and explains the error of a layer that is too large."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
@@ -120,7 +117,7 @@ def building(config: ModelConfig, seed: int) -> Iterator[None]:
             keys = [
                 key
                 for key in ("embedding_dim", "bottom", "top", "cross_rank", "tower")
-                if key not in config.unread()
+                if key not in config.unused_keys()
             ]
             sizes = ", ".join(f"model.{key}={getattr(config, key)}" for key in keys)
             raise ConfigError(f"a dense layer does not fit in memory; lower one of {sizes}") from None
@@ -141,7 +138,7 @@ def _built_in(
 
 
 def custom_model(name: str, tables: object, dense_features: object, options: dict[str, Any]) -> nn.Module:
-    """A user's own model class."""
+    """Imports and constructs a user's own model class."""
     build = import_class("model.name", name)
     try:
         inspect.signature(build).bind(tables, dense_features, **options)
@@ -154,7 +151,7 @@ def custom_model(name: str, tables: object, dense_features: object, options: dic
 
 
 def import_class(key: str, name: str) -> Any:
-    """`name`, the value of `key`, is `module:Class` or `file.py:Class`."""
+    """Imports `module:Class` or `file.py:Class`. Errors name the config key `key`."""
     source, _, attribute = name.rpartition(":")
     found = getattr(_import(key, source), attribute, None)
     if not callable(found):

@@ -22,11 +22,10 @@ def relu_layers(*widths: int) -> list[nn.Module]:
 
 
 class Recommender(nn.Module):
-    """What DLRM and DCN-v2 share: a vector per sparse feature and one for the dense ones, an interaction,
-    and an MLP on top.
+    """A DLRM or DCN-v2: embeddings and a bottom MLP, an interaction layer, and a top MLP.
 
-    The linear term adds one learned number per id to each label's logit. Its narrow tables are in the same
-    collection as the others, so one exchange serves both.
+    With `linear`, each id also adds a learned bias to each label's logit. The narrow tables of those biases
+    are in the same collection as the others, so one all-to-all serves both.
     """
 
     labels = 1  # for a pickle from 8334f1f, which does not hold it

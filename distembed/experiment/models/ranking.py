@@ -72,9 +72,9 @@ class TwoTower(nn.Module):
 
 
 class SASRec(nn.Module):
-    """A causal transformer over a user's items (Kang and McAuley, 2018), which come from the targets' tables.
+    """A causal transformer over a user's items (Kang and McAuley, 2018). Inputs and targets share tables.
 
-    Only attention sees padding: the other layers work on the histories end to end.
+    Only attention sees padding. The other layers work on the concatenated histories.
     """
 
     def __init__(
@@ -92,14 +92,17 @@ class SASRec(nn.Module):
     def forward(
         self, item_dense: Tensor, item_sparse: de.KeyedJaggedTensor, history: de.JaggedTensor
     ) -> tuple[Tensor, Tensor]:
-        """`history` holds places among the items, or START. Each gets a vector, to score what follows it."""
+        """Returns a vector for each entry of `history`, which scores the next item; and the items' vectors.
+
+        An entry of `history` is a position among the given items, or START.
+        """
         items, lengths = self.item(item_dense, item_sparse), history.lengths()
-        places, ends = history.values(), lengths.cumsum(0)
-        entries = torch.arange(places.shape[0], device=places.device)
-        ended = ends.new_zeros(places.shape[0] + 1).scatter_add(0, ends, torch.ones_like(ends))
+        item_positions, ends = history.values(), lengths.cumsum(0)
+        entries = torch.arange(item_positions.shape[0], device=item_positions.device)
+        ended = ends.new_zeros(item_positions.shape[0] + 1).scatter_add(0, ends, torch.ones_like(ends))
         users = ended.cumsum(0).index_select(0, entries)
         positions = entries - (ends - lengths).index_select(0, users)
-        states = F.embedding(places - START, torch.cat([self.start, items])) * items.shape[1] ** 0.5
+        states = F.embedding(item_positions - START, torch.cat([self.start, items])) * items.shape[1] ** 0.5
         states = self.dropout(states + F.embedding(positions, self.positions))
         for block in self.blocks:
             states = block(states, users * self.history + positions, lengths.shape[0], self.history)
@@ -107,6 +110,8 @@ class SASRec(nn.Module):
 
 
 class _Block(nn.Module):
+    """One transformer layer."""
+
     def __init__(self, dim: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
@@ -116,13 +121,13 @@ class _Block(nn.Module):
             nn.LayerNorm(dim), nn.Linear(dim, dim), nn.ReLU(), nn.Linear(dim, dim), nn.Dropout(dropout)
         )
 
-    def forward(self, states: Tensor, padded_places: Tensor, users: int, history: int) -> Tensor:
+    def forward(self, states: Tensor, padded_positions: Tensor, users: int, history: int) -> Tensor:
         """Padding follows a user's entries, so the causal mask hides it."""
         dim = states.shape[1]
         padded = states.new_zeros(users * history, 3 * dim)
-        padded = padded.index_copy(0, padded_places, self.attention_in(states))
+        padded = padded.index_copy(0, padded_positions, self.attention_in(states))
         by_head = padded.view(users, history, 3, self.heads, dim // self.heads).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(by_head[0], by_head[1], by_head[2], is_causal=True)
-        attended = attended.transpose(1, 2).reshape(users * history, dim).index_select(0, padded_places)
+        attended = attended.transpose(1, 2).reshape(users * history, dim).index_select(0, padded_positions)
         states = states + self.attention_out(attended)
         return states + self.feed_forward(states)

@@ -58,7 +58,7 @@ _VARIABLE = re.compile(r"[a-z]{1,3}\d+|L|math|true|false|oo|int_oo")
 
 
 class ForeignCode(Exception):
-    """Its message says what the archive holds that may run."""
+    """The archive holds something that could run code. The message says what."""
 
 
 def copy_checked(archive: zipfile.ZipFile, copy: IO[bytes], trust_code: bool) -> None:
@@ -96,14 +96,14 @@ def _check_file(name: str, content: bytes) -> None:
 
 
 def _is_tensors(example: Any) -> bool:
-    """A dict's keys would be pasted into the guards."""
+    """Returns whether the example inputs are only tensors. A dict's keys would be pasted into guards."""
     if type(example) in (tuple, list):
         return all(map(_is_tensors, example))
     return type(example) is torch.Tensor or (type(example) is dict and not example)
 
 
-def _strings(value: Any, place: str) -> Iterator[tuple[str, str]]:
-    """Each string, with the keys that lead to it, as in `/graph/nodes/name`. A key itself has no place."""
+def _strings(value: object, place: str) -> Iterator[tuple[str, str]]:
+    """Yields each string in a JSON value, after its path, such as `/graph/nodes/name`. A key's path is ""."""
     if isinstance(value, dict):
         if value.get("use_pickle"):
             raise ForeignCode("a pickled weight or constant")
@@ -118,7 +118,10 @@ def _strings(value: Any, place: str) -> Iterator[tuple[str, str]]:
 
 
 def _rule_for(place: str) -> Callable[[str], object]:
-    """torch does not check the types of fields, so a rule that allows quotes holds at one place only."""
+    """Returns the test that a string at this path must pass.
+
+    torch does not check the types of fields, so a rule that allows quotes must apply to one exact path only.
+    """
     if _NOTE.fullmatch(place):
         return lambda _: True
     if _SIGNATURE.fullmatch(place):
@@ -131,7 +134,7 @@ def _is_target(name: str) -> bool:
 
 
 def _is_arithmetic(text: str) -> bool:
-    """Whether `text` only computes with sizes."""
+    """Returns whether the expression `text` only computes with sizes."""
     try:
         return '"' not in text and text.isascii() and _is_plain(ast.parse(text, mode="eval").body)
     except (SyntaxError, ValueError, RecursionError):
@@ -162,7 +165,7 @@ def _is_plain(node: ast.AST) -> bool:
 
 
 def _is_nested_tuples(text: str) -> bool:
-    """Other containers in a call's signature can name modules to import."""
+    """Returns whether a call signature holds only plain containers. Others can name modules to import."""
 
     def is_plain(spec: dict[str, Any]) -> bool:
         kinds = (None, None), ("builtins.tuple", "null"), ("builtins.list", "null"), ("builtins.dict", "[]")

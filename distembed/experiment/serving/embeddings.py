@@ -19,7 +19,7 @@ from distembed.experiment.data.interactions import AFTER_ALL_ROWS
 from distembed.experiment.data.preparation import distinct_values
 from distembed.experiment.errors import ConfigError, Report, suggestion
 from distembed.experiment.models import tables_of
-from distembed.experiment.serving.recommending import Recommender
+from distembed.experiment.serving.recommending import Ranker
 from distembed.experiment.serving.table_output import write_tables
 from distembed.experiment.training.init_from import run_interactions
 from distembed.experiment.training.model_setup import model_for
@@ -32,7 +32,7 @@ Chunk = tuple[pa.StringArray, Tensor]  # values, and their vectors
 
 
 def write_vectors(chunks: Iterator[Chunk], path: Location) -> int:
-    """Returns their number."""
+    """Writes values and their vectors as Parquet, and returns their number."""
     if (first := next(chunks, None)) is None:
         raise ConfigError("the table holds no row, so there is nothing to write")
     dim = first[1].shape[1]
@@ -48,7 +48,7 @@ def write_vectors(chunks: Iterator[Chunk], path: Location) -> int:
 def table_rows(
     path: PathOrUrl, name: str, overrides: Sequence[str], report: Report, trust_code: bool
 ) -> Iterator[Chunk]:
-    """From the best checkpoint, in chunks, so the table need not fit in memory."""
+    """Yields a table's values and rows from the best checkpoint, in chunks, so it need not fit in memory."""
     folder = RunFolder.at(path)
     checkpoint = folder.best_checkpoint()
     config, encoder = load_config(folder.config, trust_code=trust_code), Encoder.load(folder.encoder)
@@ -87,7 +87,7 @@ def _ids_and_values(
     overrides: Sequence[str],
     report: Report,
 ) -> tuple[np.ndarray, pa.StringArray]:
-    """Only a vocabulary keeps its values, and one from release 0.1 not how the files spelt its numbers."""
+    """Returns a feature's ids and their raw values, from its vocabulary or else from the run's data."""
     kept = feature.spellings if feature.numeric else feature.vocabulary
     if kept is not None:
         if overrides:
@@ -98,8 +98,10 @@ def _ids_and_values(
     is_ranked = feature.column in (encoder.config.user, encoder.config.item) and exists(folder.interactions)
     try:
         if is_ranked and not overrides:
-            found = run_interactions(folder, report)
-            values = (found.users if feature.column == encoder.config.user else found.items).values
+            interactions = run_interactions(folder, report)
+            values = (
+                interactions.users if feature.column == encoder.config.user else interactions.items
+            ).values
             ids = feature.ids(values, ".")
         else:
             with with_data_at(config, overrides):
@@ -118,16 +120,16 @@ def _ids_and_values(
 
 
 @torch.no_grad()
-def tower_vectors(run: Recommender, column: str) -> Iterator[Chunk]:
-    """What the model makes of each user or item: their inner products are the scores."""
-    task, found, encoder = run.task, run.found, run.task.encoder
+def tower_vectors(run: Ranker, column: str) -> Iterator[Chunk]:
+    """Yields the model's vector of each user or each item. Their inner products are the scores."""
+    task, interactions, encoder = run.task, run.interactions, run.task.encoder
     column = encoder.column_named(column)
     if column == encoder.config.item:
-        for items, vectors in task.item_vectors(run.model, found, run.job):
-            yield found.items.values.take(items.cpu().numpy()), vectors
+        for items, vectors in task.item_vectors(run.model, interactions, run.job):
+            yield interactions.items.values.take(items.cpu().numpy()), vectors
     elif column == encoder.config.user:
-        everyone = np.arange(len(found.users))
-        for users, vectors in task.user_vectors(run.model, found, everyone, AFTER_ALL_ROWS, run.job):
-            yield found.users.values.take(users), vectors
+        everyone = np.arange(len(interactions.users))
+        for users, vectors in task.user_vectors(run.model, interactions, everyone, AFTER_ALL_ROWS, run.job):
+            yield interactions.users.values.take(users), vectors
     else:
         raise ConfigError(f"--tower takes {encoder.config.user} or {encoder.config.item}, not {column}")

@@ -1,4 +1,6 @@
-"""A run's exported model: one file that holds the program and all that turns raw values into its inputs."""
+"""Writes and reads a run's export: one file with the program, the encoder and, to recommend, the
+interactions.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from importlib.util import find_spec
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 from zipfile import ZipFile
 
 import torch
@@ -32,6 +34,10 @@ from distembed.experiment.tasks import Task
 from distembed.experiment.training.run_folder import RunFolder
 from distembed.files import Location, is_url, local_copy, names_in
 
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+_Input = Tensor | de.KeyedJaggedTensor | de.JaggedTensor
 # Among the file's `extra_files`, or an ONNX file's metadata.
 _RECORD, _VERSION = "distembed.json", 1  # which `de.export` writes
 _ENCODER = "encoder.json"  # the encoder's own files by name, in base64
@@ -60,7 +66,7 @@ def write_model(
     model: nn.Module,
     task: Task,
     settings: RunSettings,
-    found: Interactions | None,
+    interactions: Interactions | None,
     path: Location,
     portable: bool,
 ) -> None:
@@ -68,8 +74,8 @@ def write_model(
     extra_files = {_ENCODER: json.dumps(encoder), _SETTINGS: json.dumps(asdict(settings))}
     if task.config.task != task.kind:
         extra_files[_TASK] = task.config.task
-    if found is not None:
-        extra_files[_INTERACTIONS] = base64.b64encode(zlib.compress(found.to_bytes(), 1)).decode()
+    if interactions is not None:
+        extra_files[_INTERACTIONS] = base64.b64encode(zlib.compress(interactions.to_bytes(), 1)).decode()
     de.export(model, task.example(), path, portable=portable, extra_files=extra_files)
 
 
@@ -78,7 +84,7 @@ def can_run_onnx() -> bool:
 
 
 class ExportedModel:
-    """An export that has been read and checked. Its program is slow to load, so that waits for `program`."""
+    """An export that has been read and checked. The slow part, `program`, is loaded on first use."""
 
     def __init__(self, path: Location, trust_code: bool = False) -> None:
         """The file is read once, so a newer export that replaces it meanwhile is never mixed in."""
@@ -121,35 +127,38 @@ class ExportedModel:
 
 
 class _Program(nn.Module):
-    """Gives the program the signature of the model that it came from."""
+    """Wraps an exported program so that it takes the arguments of the model that it came from."""
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__()
         with file, _LOADING:
             self.program = torch.export.load(file).module()
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, *inputs: _Input) -> Tensor | tuple[Tensor, ...]:
         # `forward` skips the hook that checks the arguments' nesting, a tenth of a small request's time.
         return self.program.forward(*(each if isinstance(each, Tensor) else _plain(each) for each in inputs))
 
 
 class _OnnxProgram(nn.Module):
-    def __init__(self, session: Any) -> None:
+    """Like `_Program`, for an ONNX Runtime session."""
+
+    def __init__(self, session: InferenceSession) -> None:
         super().__init__()
         self.session = session
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, *inputs: _Input) -> Tensor | tuple[Tensor, ...]:
         arrays = [tensor.numpy() for each in inputs for tensor in _plain(each)]
-        results = self.session.run(None, {f"input_{at}": array for at, array in enumerate(arrays)})
+        results = self.session.run(None, {f"input_{i}": array for i, array in enumerate(arrays)})
         return torch.from_numpy(results[0]) if len(results) == 1 else tuple(map(torch.from_numpy, results))
 
 
-def _plain(argument: Any) -> tuple[Tensor, ...]:
+def _plain(argument: _Input) -> tuple[Tensor, ...]:
+    """Returns the plain tensors of one argument: itself, or a jagged tensor's values and lengths."""
     return (argument,) if isinstance(argument, Tensor) else (argument.values(), argument.lengths())
 
 
 def _read_archive(path: Location, trust_code: bool) -> tuple[Callable[[], nn.Module], dict[str, bytes]]:
-    """A function that loads the program, once; and the extra files."""
+    """Checks a `.pt2` file. Returns a function that loads its program once, and its extra files."""
     copy = tempfile.SpooledTemporaryFile(_LARGEST_COPY_IN_MEMORY)  # noqa: SIM115
     load = partial(_Program, copy)
     weakref.finalize(load, copy.close)
@@ -164,7 +173,7 @@ def _read_archive(path: Location, trust_code: bool) -> tuple[Callable[[], nn.Mod
 
 
 def _read_onnx(path: Location) -> tuple[Callable[[], nn.Module], dict[str, bytes]]:
-    """An ONNX graph can name only the runtime's own ops, so it needs no trust."""
+    """Like `_read_archive`. An ONNX graph can name only the runtime's own ops, so it needs no trust."""
     if not can_run_onnx():
         raise ConfigError(f"running {path} needs one more package; run: pip install onnxruntime")
     import onnxruntime
@@ -183,7 +192,7 @@ def _read_onnx(path: Location) -> tuple[Callable[[], nn.Module], dict[str, bytes
 
 @contextmanager
 def _as_damage(path: Location) -> Iterator[None]:
-    """No checksum covers a zip file's headers, and the readers raise errors of every kind on bad ones."""
+    """Reports any error in the block as a damaged file. Zip readers raise errors of every kind."""
     try:
         yield
     except (MemoryError, ForeignCode):

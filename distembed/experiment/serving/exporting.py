@@ -36,6 +36,8 @@ DTYPES = ("int8", "int4", "int2", "fp8", "fp16", "bf16", "fp32")
 
 @dataclass
 class ExportConfig:
+    """The `key=value` options of `distembed export`."""
+
     format: str = field(default="pt2", metadata={"one_of": ("pt2", "onnx")})
     dtype: str = field(default="int8", metadata={"one_of": DTYPES})
     tables: dict[str, str] = field(default_factory=dict, metadata={"one_of": DTYPES})
@@ -48,6 +50,7 @@ class ExportConfig:
 
 
 def export_run(path: PathOrUrl, options: ExportConfig, say: Callable[[str], None], trust_code: bool) -> None:
+    """Writes the run's export, and prints its sizes and metrics through `say`."""
     folder = RunFolder.at(path)
     checkpoint = folder.best_checkpoint()
     folder.check_links(trust_code)
@@ -70,8 +73,10 @@ def export_run(path: PathOrUrl, options: ExportConfig, say: Callable[[str], None
         small = de.quantize(model, types, keep=keep, remap=options.remap, checkpoint=checkpoint)
     except ValueError as error:  # such as weights that have diverged, or an optimizer with no state
         raise ConfigError(str(error)) from error
-    found = _interactions(folder, options, say) if encoder.kind in RANKING_TASKS else None
-    write_model(small, task, RunSettings.of(folder, config, encoder.kind), found, file, options.portable)
+    interactions = _interactions(folder, options, say) if encoder.kind in RANKING_TASKS else None
+    write_model(
+        small, task, RunSettings.of(folder, config, encoder.kind), interactions, file, options.portable
+    )
 
     before = _bytes(model)
     for name, table in tables.items():
@@ -92,9 +97,9 @@ def export_run(path: PathOrUrl, options: ExportConfig, say: Callable[[str], None
 def _interactions(
     folder: RunFolder, options: ExportConfig, say: Callable[[str], None]
 ) -> Interactions | None:
-    """What the file needs in order to recommend."""
+    """Returns the users and items that the file needs in order to recommend, if they can be read."""
     try:
-        found = run_interactions(folder, say)
+        interactions = run_interactions(folder, say)
     except DataError as error:
         if exists(folder.interactions):
             raise
@@ -103,12 +108,12 @@ def _interactions(
         )
         return None
     if not options.histories:
-        return found.without_users()
+        return interactions.without_users()
     say(
-        f"to recommend, the file holds who had which item, for {counted(len(found.users), 'user')}; "
+        f"to recommend, the file holds who had which item, for {counted(len(interactions.users), 'user')}; "
         "histories=false leaves that out"
     )
-    return found
+    return interactions
 
 
 def _check_onnx(options: ExportConfig) -> None:
@@ -144,6 +149,7 @@ def _with_metrics(
 
 
 def _data_type(table: Table, options: ExportConfig) -> DataType:
+    """Returns the type to store a table in: the chosen one, or fp16 where that is no larger."""
     name = options.tables.get(table.name, options.dtype)
     chosen = DataType.NFP8 if name == "fp8" else DataType[name.upper()]
     if table.name in options.tables or not name.startswith("int"):
@@ -160,6 +166,7 @@ def _masks(
     options: ExportConfig,
     checkpoint: Location,
 ) -> dict[str, Tensor]:
+    """Returns the mask of rows to keep for each pruned table."""
     if options.keep == 1:
         return {}
     # A row of one number is no larger than its entry in a remap.

@@ -17,7 +17,7 @@ import torch
 
 from distembed import files
 from distembed.experiment.errors import ConfigError, DataError
-from distembed.experiment.serving.recommending import BY_HISTORY, BY_USER, Recommender
+from distembed.experiment.serving.recommending import BY_HISTORY, BY_USER, Ranker
 from distembed.experiment.serving.requests import MAX_ROWS, RequestReader, as_list, ids_as_text
 from distembed.experiment.serving.served_model import ServedModel, check_ranks_items
 from distembed.experiment.tasks import NextItem
@@ -89,8 +89,8 @@ class Predictor:
 
     def recommend(
         self,
-        users: Sequence[Any] | None = None,
-        histories: Sequence[Sequence[Any]] | None = None,
+        users: Sequence[object] | None = None,
+        histories: Sequence[Sequence[object]] | None = None,
         k: int = 10,
     ) -> pa.Table:
         """Lists the best items, as `distembed recommend --latest` does.
@@ -104,7 +104,7 @@ class Predictor:
             k: The length of each list. At most 100,000 lists, with 1,000,000 items in all.
 
         Returns:
-            The columns `user`, `item`, `rank` (from 1) and `score`. Ids are text, spelt as in the data.
+            The columns `user`, `item`, `rank` (from 1) and `score`. Ids are text, spelled as in the data.
             For `histories`, `user` is the history's position, from 0.
 
         Raises:
@@ -146,7 +146,7 @@ class Predictor:
 
 
 class _Loaded:
-    """One run, ready to answer. It never changes."""
+    """One run, loaded and warmed up. It never changes, so threads can share it."""
 
     def __init__(self, path: files.PathOrUrl, trust_code: bool, previous: _Loaded | None = None) -> None:
         with _with_python_advice():
@@ -158,7 +158,7 @@ class _Loaded:
             self.reader = RequestReader(task.encoder, task.columns_to_predict())
             with torch.no_grad():
                 served.model(*task.example())  # compiles the kernels
-        self._recommender: Recommender | None = None
+        self._recommender: Ranker | None = None
         try:
             with _with_python_advice():
                 check_ranks_items(served.path, task.kind)
@@ -170,7 +170,7 @@ class _Loaded:
         else:
             self._recommender.warm()
 
-    def recommender(self) -> Recommender:
+    def recommender(self) -> Ranker:
         if self._recommender is None:
             raise self._refusal[0](self._refusal[1])
         return self._recommender
@@ -180,7 +180,7 @@ def _check_same_series(old: _Loaded, new: _Loaded) -> None:
     kind = new.served.task.kind
     if (kind, new.schema) != (old.served.task.kind, old.schema):
         cause = f"is a {kind} model that gives {', '.join(new.schema.names)}"
-    elif len({old.series, new.series} - {None}) > 1:  # runs of older releases name no series
+    elif len({old.series, new.series} - {None}) > 1:  # an old run names no series
         cause = "does not come from it by init_from"
     else:
         return
@@ -190,7 +190,7 @@ def _check_same_series(old: _Loaded, new: _Loaded) -> None:
     )
 
 
-def _for_users(recommender: Recommender, users: Sequence[Any] | None, k: int) -> pa.Table:
+def _for_users(recommender: Ranker, users: Sequence[object] | None, k: int) -> pa.Table:
     if users is None:
         numbers = np.arange(_checked_count(len(recommender.users), k, recommender))
     else:
@@ -203,14 +203,14 @@ def _for_users(recommender: Recommender, users: Sequence[Any] | None, k: int) ->
     return _joined(recommender.for_users(numbers, k), BY_USER)
 
 
-def _for_histories(recommender: Recommender, histories: Sequence[Sequence[Any]], k: int) -> pa.Table:
+def _for_histories(recommender: Ranker, histories: Sequence[Sequence[object]], k: int) -> pa.Table:
     if not isinstance(recommender.task, NextItem):
         raise ConfigError("the task retrieval knows a user by their id, so it takes users, not histories")
     histories = as_list(histories, "histories")
     _checked_count(len(histories), k, recommender)
     lists, total = [], 0
-    for at, history in enumerate(histories):
-        lists.append(as_list(history, f"histories[{at}]"))
+    for i, history in enumerate(histories):
+        lists.append(as_list(history, f"histories[{i}]"))
         if (total := total + len(lists[-1])) > MAX_RECOMMENDATIONS:
             raise DataError(f"histories holds over the limit of {MAX_RECOMMENDATIONS:,} items; split it")
     entries = ids_as_text(list(chain.from_iterable(lists)), "histories")
@@ -218,8 +218,9 @@ def _for_histories(recommender: Recommender, histories: Sequence[Sequence[Any]],
     return _joined(recommender.for_histories(entries, lengths, k), BY_HISTORY)
 
 
-def _checked_count(lists: int, k: int, recommender: Recommender) -> int:
-    if lists > MAX_ROWS or lists * min(k, len(recommender.found.candidates)) > MAX_RECOMMENDATIONS:
+def _checked_count(lists: int, k: int, recommender: Ranker) -> int:
+    """Returns `lists`, or raises if that many lists of `k` items are over a request's limits."""
+    if lists > MAX_ROWS or lists * min(k, len(recommender.interactions.candidates)) > MAX_RECOMMENDATIONS:
         raise DataError(
             f"{lists:,} lists of {k:,} items are over the limit of {MAX_ROWS:,} lists and "
             f"{MAX_RECOMMENDATIONS:,} items; ask for fewer at a time, or use: distembed recommend --latest"
@@ -233,6 +234,7 @@ def _joined(tables: Iterable[pa.Table], schema: pa.Schema) -> pa.Table:
 
 @contextmanager
 def _with_python_advice() -> Iterator[None]:
+    """Rewrites the advice in errors from the commands' options to what a Python caller can do."""
     try:
         yield
     except (ConfigError, DataError) as error:

@@ -23,33 +23,33 @@ BY_HISTORY = pa.schema({"user": pa.int64(), **_LIST_COLUMNS})  # a history's pos
 _HISTORIES_AT_ONCE = 512
 
 
-class Recommender:
-    """Ranks the candidates of `found` with `model`. Once it is warm, threads may share it."""
+class Ranker:
+    """Ranks a run's candidate items with its model. After `warm`, threads may share it."""
 
-    def __init__(self, task: Ranking, model: nn.Module, found: Interactions, job: Job) -> None:
-        self.task, self.model, self.found, self.job = task, model, found, job
+    def __init__(self, task: Ranking, model: nn.Module, interactions: Interactions, job: Job) -> None:
+        self.task, self.model, self.interactions, self.job = task, model, interactions, job
 
     @cached_property
     def item_vectors(self) -> list[ItemVectors]:
         with torch.no_grad():
-            return list(self.task.item_vectors(self.model, self.found, self.job))
+            return list(self.task.item_vectors(self.model, self.interactions, self.job))
 
     def warm(self) -> None:
         """Computes the items' vectors and the indexes of ids, which the first request would wait for."""
-        list(self.for_users(np.arange(min(len(self.found.users), 1)), 1))
-        for entities in self.found.users, self.found.items:
+        list(self.for_users(np.arange(min(len(self.interactions.users), 1)), 1))
+        for entities in self.interactions.users, self.interactions.items:
             entities.numbers_of(entities.values[:1])
 
     @property
     def users(self) -> Entities:
-        if not len(self.found.users):
+        if not len(self.interactions.users):
             raise ConfigError(
                 "the export holds no users, since it was made with histories=false; use the run"
             )
-        return self.found.users
+        return self.interactions.users
 
     def numbers_of(self, users: pa.StringArray, advice: str) -> np.ndarray:
-        """Raises for a user who is not known, with `advice`."""
+        """Returns each user's number. Raises with `advice` for one who is not known."""
         numbers = self.users.numbers_of(users)
         if (numbers < 0).any():
             raise DataError(f"the run has no user {quoted_value(users[numbers.argmin()].as_py())}; {advice}")
@@ -57,17 +57,17 @@ class Recommender:
 
     @torch.no_grad()
     def for_users(self, users: np.ndarray, k: int, split: int = AFTER_ALL_ROWS) -> Iterator[pa.Table]:
-        """Tables of the schema `BY_USER`, for users as they were before their rows of `split`."""
-        found, k = self.found, min(k, len(self.found.candidates))
+        """Yields the best items in `BY_USER` tables, for users as they were before `split`."""
+        interactions, k = self.interactions, min(k, len(self.interactions.candidates))
         for some, scores, items in self.task.best_items(
-            self.model, found, self.item_vectors, users, split, k, self.job
+            self.model, interactions, self.item_vectors, users, split, k, self.job
         ):
-            yield self._table(found.users.values.take(some), scores, items, BY_USER)
+            yield self._table(interactions.users.values.take(some), scores, items, BY_USER)
 
     @torch.no_grad()
     def for_histories(self, entries: pa.StringArray, lengths: np.ndarray, k: int) -> Iterator[pa.Table]:
-        """Tables of the schema `BY_HISTORY`. `entries` are the histories' items end to end, oldest first."""
-        task, found, k = self.task, self.found, min(k, len(self.found.candidates))
+        """Yields the best items in `BY_HISTORY` tables. `entries` are the concatenated histories."""
+        task, interactions, k = self.task, self.interactions, min(k, len(self.interactions.candidates))
         assert isinstance(task, NextItem) and task.encoder.config.item is not None
         ends = lengths.cumsum()
         if (empty := is_empty(entries)).any():
@@ -75,14 +75,14 @@ class Recommender:
         for first in range(0, len(lengths), _HISTORIES_AT_ONCE):
             counts = lengths[first : first + _HISTORIES_AT_ONCE]
             values = entries.slice(ends[first] - counts[0], counts.sum())
-            numbers = found.items.numbers_of(values)
+            numbers = interactions.items.numbers_of(values)
             known = numbers >= 0
             # Each known item once, then each entry that is not known, which its id and side file describe.
             distinct, places = np.unique(numbers[known], return_inverse=True)
-            items, positions = found.items.take(distinct), len(distinct) - 1 + (~known).cumsum()
+            items, positions = interactions.items.take(distinct), len(distinct) - 1 + (~known).cumsum()
             positions[known] = places
             if not known.all():
-                new = Entities.described(values.filter(~known), task.encoder.config.item, task.sides["item"])
+                new = Entities.from_ids(values.filter(~known), task.encoder.config.item, task.sides["item"])
                 items = Entities.join([items, new])
             queries = task.history_vectors(self.model, items.features, (positions, counts))
             excluded = known & (not task.config.data.repeats)
@@ -92,12 +92,12 @@ class Recommender:
             yield self._table(pa.array(first + np.arange(len(counts))), *best, BY_HISTORY)
 
     def _table(self, users: pa.Array, scores: Tensor, items: Tensor, schema: pa.Schema) -> pa.Table:
-        """`scores` and `items` are [users, k], with the item -1 where a user has no more."""
+        """Flattens `scores` and `items`, `[users, k]`, to a table. The item -1 marks an empty slot."""
         numbers = items.cpu().numpy()
         owners, places = (numbers >= 0).nonzero()
         columns = [
             users.take(owners),
-            self.found.items.values.take(numbers[owners, places]),
+            self.interactions.items.values.take(numbers[owners, places]),
             places + 1,
             scores.double().cpu().numpy()[owners, places],
         ]

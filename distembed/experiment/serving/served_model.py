@@ -7,7 +7,6 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +26,7 @@ from distembed.experiment.data.public_datasets import with_defaults
 from distembed.experiment.errors import ConfigError, DataError, note, quoted_value, suggestion
 from distembed.experiment.locations import located
 from distembed.experiment.serving.exported_model import ExportedModel, RunSettings
-from distembed.experiment.serving.recommending import Recommender
+from distembed.experiment.serving.recommending import Ranker
 from distembed.experiment.tasks import Ranking, Task, task_for
 from distembed.experiment.training.init_from import run_interactions
 from distembed.experiment.training.model_setup import open_run
@@ -39,7 +38,10 @@ _CPU = Job(torch.device("cpu"))
 
 
 class ServedModel:
-    """Of a run folder, `scores` uses the export if there is one, and `recommender` the best checkpoint."""
+    """A run folder or an export, opened for scoring and recommending. Each part is loaded on first use.
+
+    In a run folder, `scores` uses the export if there is one, and `recommender` the best checkpoint.
+    """
 
     def __init__(self, path: files.PathOrUrl, trust_code: bool = False, job: Job = _CPU) -> None:
         self.path, self.trust_code, self.job = located(path), trust_code, job
@@ -60,7 +62,7 @@ class ServedModel:
 
     @cached_property
     def settings(self) -> RunSettings:
-        """A run folder knows them even if its export is from a release that did not record them."""
+        """The run's settings. A run folder's win, since an old export does not record them."""
         if self.folder is None:
             assert self.export is not None
             return self.export.settings
@@ -68,7 +70,7 @@ class ServedModel:
         return RunSettings.of(self.folder, recorded_config(self.folder), encoder.kind)
 
     def data_paths(self, overrides: Sequence[str] = ()) -> Iterator[str]:
-        """The data that the run was trained on, and any that `overrides` name."""
+        """Yields the paths of the run's data, and any that `overrides` name."""
         yield from (override.partition("=")[2] for override in overrides)
         if self.folder is not None:
             data = recorded_config(self.folder).data
@@ -123,7 +125,7 @@ class ServedModel:
         return de.quantize(task.build_model(), {}, checkpoint=self._checkpoint)
 
     def schema(self, keep: Sequence[str] = ()) -> pa.Schema:
-        """Of the tables of `scores`: the columns `keep`, and then the task's."""
+        """Returns the schema of the output: the copied columns `keep`, and then the task's."""
         names = [*keep, *self.task.output_names()]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ConfigError(f"the output would have two columns {twice[0]!r}; drop --keep {twice[0]}")
@@ -131,7 +133,7 @@ class ServedModel:
 
     @torch.no_grad()
     def scores(self, rows: Iterable[CellBlock]) -> Iterator[pa.Table]:
-        """One result for each row, in order, a batch at a time."""
+        """Yields one result for each row, in order, a batch at a time."""
         schema = self.schema()
         for outputs in self.task.outputs(self.model, rows):
             yield pa.table([outputs[name].double().numpy() for name in schema.names], schema=schema)
@@ -139,7 +141,7 @@ class ServedModel:
     def score_file(
         self, data: files.PathOrUrl, overrides: Sequence[str], keep: Sequence[str]
     ) -> Iterator[pa.Table]:
-        """Tables of `schema(keep)`. All of the file is checked before the model is loaded."""
+        """Yields a file's scores with the columns `keep`. The whole file is checked first."""
         encoder, schema = self.task.encoder.with_reading(overrides), self.schema(keep)
         columns = [encoder.column_named(name) for name in keep]
         used = {*self.task.encoder.config.multi_hot, *encoder.columns, *columns}
@@ -156,15 +158,15 @@ class ServedModel:
                 yield pa.table([*kept[: len(scores)].columns, *scores.columns], schema=schema)
                 kept = kept[len(scores) :]
 
-    def recommender(self, found: Interactions | None = None) -> Recommender:
-        """For the run's own users and items, or for `found`."""
+    def recommender(self, interactions: Interactions | None = None) -> Ranker:
+        """Returns a ranker of the run's own users and items, or of the given ones."""
         task = self._ranking_task()
         model = self.model if self.folder is None else self._run_model
         job = _CPU if self.folder is None else self.job
-        return Recommender(task, model, self.interactions() if found is None else found, job)
+        return Ranker(task, model, self.interactions() if interactions is None else interactions, job)
 
     def is_meant_to_recommend(self) -> bool:
-        """Whether it has all that `recommender` needs, so that a failure there means damage."""
+        """Returns whether all that `recommender` needs is there, so a failure means damage."""
         if self.task.kind not in RANKING_TASKS:
             return False
         if self.folder is None:
@@ -179,7 +181,7 @@ class ServedModel:
         return task
 
     def interactions(self) -> Interactions:
-        """The users, the items and the rows that the run keeps."""
+        """Loads the users, items and rows that the run keeps."""
         self._ranking_task()
         if self.folder is None:
             assert self.export is not None
@@ -194,11 +196,11 @@ class ServedModel:
                 "that has moved, give data.path=FILE to the command, or set it in the run's config.yaml"
             ) from None
 
-    def recommender_with(self, overrides: Sequence[str], latest: bool) -> tuple[Recommender, np.ndarray]:
-        """Adds the rows of any files that `overrides` name to the run's. Also returns the users to answer
-        for: those of the files, or else all.
+    def recommender_with(self, overrides: Sequence[str], latest: bool) -> tuple[Ranker, np.ndarray]:
+        """Returns a ranker that also knows the files in `overrides`, and the users to rank for.
 
-        With `latest` all rows count. Otherwise the files replace the run's own, and are split as those were.
+        Those are the files' users, or all if no file is named. With `latest` all rows count as seen.
+        Otherwise the files replace the run's own, and are split as those were.
         """
         if not overrides:
             recommender = self.recommender()
@@ -210,18 +212,18 @@ class ServedModel:
         if latest:
             config.data.eval_path, config.data.test_fraction, config.data.validation_fraction = None, 0, 0
         with with_data_at(config, overrides):
-            found = open_data(config.data, config.seed, task.encoder).interactions
-        assert found is not None
-        users = np.arange(len(found.users))
+            interactions = open_data(config.data, config.seed, task.encoder).interactions
+        assert interactions is not None
+        users = np.arange(len(interactions.users))
         try:
             own = self.interactions()
         except DataError:
             if files.exists(self.folder.interactions):
                 raise
-            return self.recommender(found), users  # the data of an older run has moved to these files
+            return self.recommender(interactions), users  # the data of an older run has moved to these files
         # Without `latest`, rows of the run's own would hide the files' test items.
         rows = own.all_rows() if latest else own.earlier
-        return self.recommender(found.after(own, rows, task.encoder)), users
+        return self.recommender(interactions.with_earlier_run(own, rows, task.encoder)), users
 
 
 def check_ranks_items(path: files.Location, kind: str) -> None:
@@ -230,13 +232,13 @@ def check_ranks_items(path: files.Location, kind: str) -> None:
 
 
 class _OneCallAtATime(nn.Module):
-    """A sharded model's caches change on every lookup."""
+    """Serializes the calls of a sharded model, whose caches change on every lookup."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model, self.lock = model, threading.Lock()
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, *inputs: object) -> object:
         with self.lock:
             return self.model(*inputs)
 

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Any
 
 import click
 import pyarrow as pa
@@ -88,7 +87,7 @@ def _joined(lines: Iterable[str]) -> bytes:
 
 
 def _text(value: str) -> str:
-    """A spreadsheet would run text that starts like a formula, unless an apostrophe comes first.
+    """Formats text as a CSV field. Text that a spreadsheet would run as a formula gets a leading apostrophe.
 
     Python's `csv` would leave a carriage return unquoted, and what follows it would start a new row.
     """
@@ -97,6 +96,6 @@ def _text(value: str) -> str:
     return '"{}"'.format(value.replace('"', '""')) if _NEEDS_QUOTES.search(value) else value
 
 
-def _number(value: Any) -> str:
-    """Eight digits, or as many as keep four decimals."""
+def _number(value: float) -> str:
+    """Formats a number with eight significant digits, or more if four decimals need them."""
     return f"{value:.8g}" if abs(value) < 1e4 else repr(round(value, 4))

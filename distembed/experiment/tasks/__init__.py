@@ -1,4 +1,4 @@
-"""What a run learns. `task` has the interface; `labelled` and `ranking` have the built-in tasks."""
+"""Tasks say what a run learns. `task` has the interface, and `labelled` and `ranking` the built-in tasks."""
 
 from distembed.experiment.config import Config
 from distembed.experiment.data import Dataset, Encoder, open_data
@@ -16,6 +16,7 @@ _BUILT_IN = {task.kind: task for task in (Binary, Regression, Retrieval, NextIte
 
 
 def task_class(name: str) -> type[Task]:
+    """Returns the built-in task of this name, or imports and checks a user's own."""
     found = _BUILT_IN.get(name) or import_class("task", name)
     if not (isinstance(found, type) and issubclass(found, Task) and getattr(found, "kind", "") in _BUILT_IN):
         raise ConfigError(
@@ -37,7 +38,7 @@ def open_task(
     earlier: EarlierModel | None = None,
     job: Job | None = None,
 ) -> tuple[Task, Dataset]:
-    """The config's task and data. Without `encoder`, one is fitted, or grown from `earlier`."""
+    """Returns the config's task and data. Without `encoder`, one is fitted, or extended from `earlier`."""
     task = task_class(config.task)
     dataset = open_data(config.data, config.seed, encoder, task.kind, earlier, job)
     return task(config, dataset.encoder), dataset

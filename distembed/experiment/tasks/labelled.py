@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ from distembed.experiment.data.features import DenseFeature
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.models import build_model
 from distembed.experiment.tasks.metrics import ErrorCounter, Metrics, ScoreCounter, group_auc, logits_of
-from distembed.experiment.tasks.task import Columns, Task, example_features
+from distembed.experiment.tasks.task import Columns, ModelInputs, Task, example_features
 from distembed.job import Job
 
 _PREDICT_BATCH = 4096
@@ -27,7 +27,7 @@ Scored = Iterable[tuple[Tensor, Batch]]  # the model's results, [rows, labels], 
 
 
 class Labelled(Task):
-    """The base of the tasks that predict one or more label columns from each row's features."""
+    """The base of the tasks whose model maps `(dense, sparse)` to one number per row and label."""
 
     output: ClassVar[str]  # the column that `predict` prints
 
@@ -57,7 +57,7 @@ class Labelled(Task):
 
     @abstractmethod
     def losses(self, results: Tensor, labels: Tensor) -> Tensor:
-        """Returns the loss of each of the model's results. All three tensors are `[rows, labels]`."""
+        """Returns the loss of each result. The arguments and the result are `[rows, labels]`."""
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         results = self._results(model, batch)
@@ -66,7 +66,7 @@ class Labelled(Task):
 
     @abstractmethod
     def metrics(self, scored: Scored, job: Job) -> tuple[list[Metrics], int]:
-        """Returns each label's metrics, and the number of rows, over all ranks."""
+        """Returns each label's metrics and the number of rows, over all ranks. Collective."""
 
     def evaluate(self, model: nn.Module, dataset: Dataset, split: str, batch_size: int, job: Job) -> Metrics:
         batches = dataset.batches(split, batch_size, rank=job.rank, world_size=job.world_size)
@@ -81,7 +81,7 @@ class Labelled(Task):
                 found |= {f"{name}_{label}": value for name, value in each.items()}
         return found | {"rows": rows}
 
-    def example(self) -> tuple[Any, ...]:
+    def example(self) -> ModelInputs:
         return example_features(self.encoder, 4)
 
     def output_names(self) -> list[str]:
@@ -94,7 +94,7 @@ class Labelled(Task):
                 yield dict(zip(self.output_names(), predictions.T, strict=True))
 
     def predictions(self, results: Tensor) -> Tensor:
-        """Returns what `predict` prints for the model's results. Both are `[rows, labels]`."""
+        """Converts the model's results to what `predict` prints. Both are `[rows, labels]`."""
         return results
 
     def _results(self, model: nn.Module, batch: Batch) -> Tensor:
@@ -102,7 +102,13 @@ class Labelled(Task):
 
 
 class Binary(Labelled):
-    """Predicts labels of 0 or 1, by cross-entropy. Override `losses` for another loss."""
+    """Predicts the probability of each 0/1 label, with the log loss. Its metrics are `auc` and `logloss`.
+
+    Example:
+        >>> class Balanced(Binary):
+        ...     def losses(self, results, labels):
+        ...         return super().losses(results, labels) * (1 + 9 * labels)
+    """
 
     kind, goal, output = "binary", "logloss", "probability"
 
@@ -116,8 +122,8 @@ class Binary(Labelled):
         counters, with_users = [ScoreCounter(job) for _ in self.labels], []
         for logits, batch in scored:
             labels = batch.labels.view_as(logits)
-            for at, counter in enumerate(counters):
-                counter.add(logits[:, at], labels[:, at], batch.weights)
+            for i, counter in enumerate(counters):
+                counter.add(logits[:, i], labels[:, i], batch.weights)
             if batch.users is not None:
                 weights = torch.ones_like(logits[:, 0]) if batch.weights is None else batch.weights
                 with_users.append((batch.users, logits, labels, weights))
@@ -125,20 +131,28 @@ class Binary(Labelled):
         found: list[Metrics] = [{"auc": each.auc, "logloss": each.logloss} for each in scores]
         if with_users:
             users, logits, labels, weights = map(torch.cat, zip(*with_users, strict=True))
-            for at, each in enumerate(found):
-                each["group_auc"] = group_auc(users, logits[:, at], labels[:, at], weights, job)
+            for i, each in enumerate(found):
+                each["group_auc"] = group_auc(users, logits[:, i], labels[:, i], weights, job)
         return found, scores[0].rows
 
 
 class Regression(Labelled):
-    """Predicts numbers, by squared error on standardised labels. Override `losses` for another loss."""
+    """Predicts numeric labels, with the squared error. Its metrics are `rmse` and `mae`.
+
+    Example:
+        >>> class Huber(Regression):
+        ...     goal = "mae"
+        ...
+        ...     def losses(self, results, labels):
+        ...         return F.huber_loss(results, labels, reduction="none")
+    """
 
     kind, goal, output = "regression", "rmse", "prediction"
     largest_batch = 1024  # the preset's weight decay suits no larger one
 
     @property
     def _scalings(self) -> list[DenseFeature]:
-        """A generated log has none."""
+        """Each label's mean and deviation. A generated log's labels are not scaled."""
         return self.encoder.label_scalings or [DenseFeature(label) for label in self.labels]
 
     def build_model(self) -> nn.Module:
@@ -156,13 +170,13 @@ class Regression(Labelled):
 
 
 class InLabelUnits(nn.Module):
-    """Lets `model` learn labels of mean 0 and deviation 1, so that one learning rate suits any unit."""
+    """Scales the outputs of `model` to the labels' mean and deviation, so one rate suits any unit."""
 
     def __init__(self, model: nn.Module, scalings: Sequence[DenseFeature]) -> None:
         super().__init__()
         self.model, self.scalings = model, scalings
 
-    def forward(self, dense: Tensor, sparse: de.KeyedJaggedTensor) -> Any:
+    def forward(self, dense: Tensor, sparse: de.KeyedJaggedTensor) -> Tensor:
         results, count = self.model(dense, sparse), len(self.scalings)
         if not isinstance(results, Tensor) or (count > 1 and results.shape[1:] != (count,)):
             return results  # for `logits_of` to refuse
@@ -171,5 +185,5 @@ class InLabelUnits(nn.Module):
         if count == 1:
             return results * self.scalings[0].deviation + self.scalings[0].mean
         return torch.stack(
-            [results[:, at] * each.deviation + each.mean for at, each in enumerate(self.scalings)], 1
+            [results[:, i] * each.deviation + each.mean for i, each in enumerate(self.scalings)], 1
         )

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from distembed.experiment.data import Batch
 
 Metrics = dict[str, float | None]  # None where undefined; counts are ints
-ItemsByUser = tuple[np.ndarray, np.ndarray]  # each user's items end to end, and how many each has
+ItemsByUser = tuple[np.ndarray, np.ndarray]  # the users' concatenated items, and each user's count
 
 BINS = 1 << 18
 _TITLES = {"auc": "AUC", "logloss": "log loss", "group_auc": "group AUC", "rmse": "RMSE", "mae": "MAE"}
@@ -24,6 +24,7 @@ _COUNTS = "users", "rows"
 
 
 def describe(metrics: Metrics) -> str:
+    """Formats metrics as one line."""
     values = [
         f"{_TITLES.get(name, name)} {'undefined' if value is None else format(value, '.4f')}"
         for name, value in metrics.items()
@@ -40,10 +41,10 @@ class Scores(NamedTuple):
 
 
 class ScoreCounter:
-    """Counts each label in bins of the logit. AUC takes rows that share a bin as tied.
+    """Accumulates AUC and log loss, from a histogram of the logits for each label.
 
-    Bins are 8e-6 wide near a logit of 0 and 3e-4 near ±5, so rare clicks are resolved too. Without weights
-    the counts are whole, so the result does not depend on how rows are shared between batches or ranks.
+    Rows in one bin count as tied. Bins are 8e-6 wide near a logit of 0 and 3e-4 near ±5, so rare clicks are
+    resolved too. Unweighted counts are exact, so the AUC does not depend on batches or ranks.
     """
 
     def __init__(self, job: Job) -> None:
@@ -60,7 +61,7 @@ class ScoreCounter:
         self.rows += len(logits)
 
     def scores(self) -> Scores:
-        """A collective. A logit that is not finite shows in the log loss."""
+        """Returns the scores over all ranks. A non-finite logit shows in the log loss. Collective."""
         negative, positive = self.job.total(self.counts.clone()).view(2, BINS)
         loss, rows = self.job.total(torch.stack([self.loss, torch.full_like(self.loss, self.rows)])).tolist()
         negatives, positives = float(negative.sum()), float(positive.sum())
@@ -70,7 +71,10 @@ class ScoreCounter:
 
 
 def group_auc(users: Tensor, logits: Tensor, labels: Tensor, weights: Tensor, job: Job) -> float | None:
-    """A collective. The mean of the exact AUCs of the users who have both labels. Arguments are [rows]."""
+    """Returns the mean of the exact AUCs of the users who have both labels.
+
+    Tensors are `[rows]`. Collective.
+    """
     received = job.exchange([users, logits.float(), labels, weights], users % job.world_size)
     user, logit, label, weight = (each.cpu().numpy() for each in received)
     by_logit = np.lexsort((logit, user))
@@ -88,6 +92,8 @@ def group_auc(users: Tensor, logits: Tensor, labels: Tensor, weights: Tensor, jo
 
 
 class ErrorCounter:
+    """Accumulates the RMSE and the MAE of each label."""
+
     def __init__(self, labels: int, job: Job) -> None:
         self.job, self.rows = job, 0
         self.sums = torch.zeros(3, labels, dtype=torch.float64, device=job.device)  # of 1, |error| and error²
@@ -99,7 +105,7 @@ class ErrorCounter:
         self.rows += len(errors)
 
     def metrics(self) -> tuple[list[Metrics], int]:
-        """A collective. Each label's, and the number of rows."""
+        """Returns each label's metrics and the number of rows, over all ranks. Collective."""
         found: list[Metrics] = [
             {"rmse": (squared / weight) ** 0.5, "mae": absolute / weight}
             if weight
@@ -110,7 +116,7 @@ class ErrorCounter:
 
 
 class RankCounter:
-    """Means over users, of how high their held-out items rank. An item counts once for a user."""
+    """Accumulates recall and NDCG, as means over users. An item counts once for a user."""
 
     DEPTH = 20
 
@@ -118,7 +124,10 @@ class RankCounter:
         self.job, self.sums = job, np.zeros(4)
 
     def add(self, best: np.ndarray, items: np.ndarray, counts: np.ndarray) -> None:
-        """`best` is [users, DEPTH], with -1 where no item is left. Every user has some of `items`."""
+        """Adds users whose ranked items are `best`, `[users, DEPTH]` with -1 where none is left.
+
+        `items` are their concatenated held-out items, and `counts` says how many each has, at least one.
+        """
         wanted = _pairs(items, counts)
         sizes = np.bincount(wanted >> 32, minlength=len(best))
         hits = np.isin((np.arange(len(best))[:, None] << 32) + best, wanted)
@@ -127,16 +136,16 @@ class RankCounter:
         self.sums += [(hits[:, :10].sum(1) / sizes).sum(), (hits.sum(1) / sizes).sum(), ndcg.sum(), len(best)]
 
     def metrics(self) -> Metrics:
-        """A collective."""
+        """Returns the means over all ranks. Collective."""
         *sums, users = _over_ranks(self.sums.tolist(), self.job)
         names = "recall@10", "recall@20", "ndcg@10"
         return {name: total / users if users else None for name, total in zip(names, sums, strict=True)}
 
 
 def popularity_recall(popularity: np.ndarray, seen: ItemsByUser, held_out: ItemsByUser) -> float | None:
-    """The recall@10 of giving each user the most popular items they have not seen; of equals, the first."""
-    places = np.argsort(-popularity, kind="stable").argsort()
-    had, wanted = (_pairs(places[items], counts) for items, counts in (seen, held_out))
+    """Returns the recall@10 of a baseline that gives each user the most popular unseen items."""
+    ranks = np.argsort(-popularity, kind="stable").argsort()
+    had, wanted = (_pairs(ranks[items], counts) for items, counts in (seen, held_out))
     users = wanted >> 32
     skipped = had.searchsorted(wanted) - had.searchsorted(users << 32)
     hits = (wanted - (users << 32) - skipped < 10) & ~np.isin(wanted, had)
@@ -144,7 +153,7 @@ def popularity_recall(popularity: np.ndarray, seen: ItemsByUser, held_out: Items
 
 
 def _pairs(items: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The distinct pairs of a user's place and an item, each as one number, ascending."""
+    """Packs each user's position and item into one int64, and returns the distinct pairs, sorted."""
     return np.unique((np.repeat(np.arange(len(counts)), counts) << 32) + items)
 
 
@@ -153,7 +162,7 @@ def _over_ranks(numbers: list[float], job: Job) -> list[float]:
 
 
 def logits_of(model: nn.Module, batch: Batch, labels: int = 1) -> Tensor:
-    """[rows], or [rows, labels] if there are several."""
+    """Calls the model and checks its result, which is `[rows]`, or `[rows, labels]` if there are several."""
     logits, rows = model(batch.dense, batch.sparse), len(batch.labels)
     shapes = [(rows, labels)] if labels > 1 else [(rows,), (rows, 1)]
     if not isinstance(logits, Tensor) or logits.shape not in shapes:

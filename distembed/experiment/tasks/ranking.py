@@ -10,7 +10,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ from distembed.experiment.data import Dataset, Encoder
 from distembed.experiment.data.batches import rank_shares
 from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.encoded_rows import EncodedRows, concatenated_ranges
-from distembed.experiment.data.hashing import draws, permutation
+from distembed.experiment.data.hashing import permutation, uniform_draws
 from distembed.experiment.data.interaction_reader import number_values, row_times
 from distembed.experiment.data.interactions import Interactions, ItemsByUser
 from distembed.experiment.data.parsing import BadValue, is_missing, labels
@@ -33,7 +33,7 @@ from distembed.experiment.errors import ConfigError
 from distembed.experiment.models import build_ranking_model
 from distembed.experiment.models.ranking import START
 from distembed.experiment.tasks.metrics import Metrics, RankCounter, popularity_recall
-from distembed.experiment.tasks.task import Columns, Task, example_features
+from distembed.experiment.tasks.task import Columns, ModelInputs, Task, example_features
 from distembed.job import Job
 
 _NOTHING = np.empty(0, np.int64)
@@ -45,19 +45,23 @@ ItemVectors = tuple[Tensor, Tensor]  # the numbers of some items, and their vect
 
 @dataclass(frozen=True)
 class RankingBatch:
-    """One rank's share of a global batch. Each item that it needs is among the inputs once."""
+    """One rank's share of a global batch. The inputs hold each item that the share needs once."""
 
-    inputs: tuple[Any, ...]  # the model's arguments
-    targets: Tensor  # [rows] each row's item, as its place among the inputs' items
+    inputs: ModelInputs  # the model's arguments
+    targets: Tensor  # [rows] each row's item, as its position among the inputs' items
     weights: Tensor  # [rows]
-    negatives: Tensor  # [negatives + 1] places too; the same items on every rank, and a spare
-    corrections: Tensor  # [negatives + 1] minus the log of the chance to be among them; -inf for the spare
-    columns: Tensor  # [rows] where the target is among the negatives, or else the spare
+    negatives: Tensor  # [negatives + 1] their positions, the same items on every rank; then a spare column
+    corrections: Tensor  # [negatives + 1] -log(probability of being drawn), and -inf for the spare column
+    columns: Tensor  # [rows] the target's column of the logits: its own among the negatives, or the spare
     global_rows: int
 
 
 class Ranking(Task):
-    """The base of the tasks that rank all items for a user, by the inner product of their vectors."""
+    """The base of the tasks that rank items by their inner product with a user's vector.
+
+    The model takes `(item_dense, item_sparse, *user_inputs)`, and returns the users' vectors and the items'.
+    It is trained with a sampled softmax, and scored by `recall@10`, `recall@20` and `ndcg@10`.
+    """
 
     goal, higher_is_better = "ndcg@10", True
     validations_per_epoch = 1  # each ranks all items for all users
@@ -66,25 +70,25 @@ class Ranking(Task):
         return build_ranking_model(self.config, self.encoder)
 
     @abstractmethod
-    def query_inputs(self, found: Interactions, users: np.ndarray, split: int) -> tuple[Any, ...]:
-        """The model's arguments for these users, as they were before their rows of `split`."""
+    def query_inputs(self, interactions: Interactions, users: np.ndarray, split: int) -> ModelInputs:
+        """Returns the model's arguments for these users, as they were before their rows of `split`."""
 
-    def queries(self, vectors: Tensor, inputs: tuple[Any, ...]) -> Tensor:
-        """One vector for each user, from the first of the model's results."""
+    def queries(self, vectors: Tensor, inputs: ModelInputs) -> Tensor:
+        """Picks one vector for each user from the model's first result."""
         return vectors
 
     def features(self, side: str, rows: EncodedRows) -> tuple[Tensor, de.KeyedJaggedTensor]:
-        """Returns the dense and sparse inputs of the model for some users or items."""
+        """Returns the dense and the sparse input for some rows of the "user" or the "item" side."""
         batch = self.sides[side].batch(rows)
         return batch.dense, batch.sparse
 
     @cached_property
     def sides(self) -> dict[str, Encoder]:
-        """The encoders of the columns that describe the `user`, and the `item`."""
+        """The encoders of the "user" features and of the "item" features."""
         return {side: self.encoder.side(side) for side in ("user", "item")}
 
     def loss(self, model: nn.Module, batch: RankingBatch) -> Tensor:
-        """Softmax cross-entropy. A negative stands for 1 / its chance of items, and the target for itself."""
+        """Returns the sampled softmax loss, with the logQ correction on the negatives only."""
         queries, items = _vectors(model, batch.inputs, len(batch.targets))
         positives = (queries * F.embedding(batch.targets, items)).sum(1, keepdim=True)
         logits = torch.addmm(batch.corrections, queries, F.embedding(batch.negatives, items).T)
@@ -92,14 +96,17 @@ class Ranking(Task):
         return (F.cross_entropy(logits, batch.columns, reduction="none") * batch.weights).sum()
 
     def _draw_negatives(
-        self, found: Interactions, popular: np.ndarray, epoch: int, step: int
+        self, interactions: Interactions, popular: np.ndarray, epoch: int, step: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct items among `popular`, which were drawn by popularity, and among uniform draws; and
-        each one's chance to be there. An item with no training row is never one."""
-        count, known = self.config.train.negatives, found.trained_items
-        uniform = known[draws(count, len(known), self._seed, epoch, step, _UNIFORM)]
+        """Returns the step's distinct negatives, and each one's probability of being drawn.
+
+        They are the items `popular`, which were drawn by popularity, and uniform draws among the trained
+        items.
+        """
+        count, known = self.config.train.negatives, interactions.trained_items
+        uniform = known[uniform_draws(count, len(known), self._seed, epoch, step, _UNIFORM)]
         negatives = np.union1d(popular, uniform)
-        shares = found.popularity[negatives] / len(found.training)
+        shares = interactions.popularity[negatives] / len(interactions.training)
         return negatives, 1 - (1 - shares) ** len(popular) * (1 - 1 / len(known)) ** count
 
     def _batch(
@@ -108,16 +115,16 @@ class Ranking(Task):
         rows: np.ndarray,
         drawn: tuple[np.ndarray, np.ndarray],
         items: np.ndarray,
-        user_inputs: tuple[Any, ...],
+        user_inputs: ModelInputs,
         global_rows: int,
     ) -> RankingBatch:
-        """`items` are ascending, and include the negatives and the items of `rows`."""
-        found, (negatives, chances) = interactions_of(dataset), drawn
-        targets = found.item[rows]
+        """Builds the batch of `rows`. `items` are ascending, and include its targets and the negatives."""
+        interactions, (negatives, chances) = interactions_of(dataset), drawn
+        targets = interactions.item[rows]
         return RankingBatch(
-            inputs=(*self.features("item", found.items.features.take(items)), *user_inputs),
+            inputs=(*self.features("item", interactions.items.features.take(items)), *user_inputs),
             targets=torch.from_numpy(items.searchsorted(targets)),
-            weights=torch.from_numpy(found.weight[rows] / dataset.mean_weight),
+            weights=torch.from_numpy(interactions.weight[rows] / dataset.mean_weight),
             negatives=torch.from_numpy(np.append(items.searchsorted(negatives), 0)),
             corrections=torch.from_numpy(np.append(-np.log(chances), -np.inf)).float(),
             columns=torch.from_numpy(
@@ -130,47 +137,56 @@ class Ranking(Task):
     def _seed(self) -> int:
         return self.config.seed % 2**64
 
-    def item_vectors(self, model: nn.Module, found: Interactions, job: Job) -> Iterator[ItemVectors]:
-        """This rank's share of the items to rank, in chunks: their numbers and their vectors."""
-        nobody = self.query_inputs(found, _NOTHING, TRAIN)[2:]
-        shares = list(_shares(found.candidates, _ITEMS_AT_ONCE, job))
-        batches = ((*self.features("item", found.items.features.take(items)), *nobody) for items in shares)
+    def item_vectors(self, model: nn.Module, interactions: Interactions, job: Job) -> Iterator[ItemVectors]:
+        """Yields this rank's share of the candidate items in chunks: their numbers and their vectors."""
+        nobody = self.query_inputs(interactions, _NOTHING, TRAIN)[2:]
+        shares = list(_shares(interactions.candidates, _ITEMS_AT_ONCE, job))
+        batches = (
+            (*self.features("item", interactions.items.features.take(items)), *nobody) for items in shares
+        )
         for inputs, items in zip(self.on_device(model, batches, job), shares, strict=True):
             yield torch.from_numpy(items).to(job.device), _vectors(model, inputs)[1]
 
     def user_vectors(
-        self, model: nn.Module, found: Interactions, users: np.ndarray, split: int, job: Job
+        self, model: nn.Module, interactions: Interactions, users: np.ndarray, split: int, job: Job
     ) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """This rank's share of `users`, in chunks, with their vectors from before their rows of `split`."""
+        """Yields this rank's share of `users` in chunks, with their vectors from before `split`."""
         shares = list(_shares(users, _USERS_AT_ONCE, job))
-        batches = (self.query_inputs(found, some, split) for some in shares)
+        batches = (self.query_inputs(interactions, some, split) for some in shares)
         for inputs, some in zip(self.on_device(model, batches, job), shares, strict=True):
             yield some, self.queries(_vectors(model, inputs)[0], inputs)
 
     def best_items(
         self,
         model: nn.Module,
-        found: Interactions,
+        interactions: Interactions,
         items: list[ItemVectors],
         users: np.ndarray,
         split: int,
         k: int,
         job: Job,
     ) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
-        """A collective. For chunks of this rank's share of `users`: the scores and the numbers, [users, k],
-        of the best items that may be offered before `split`. `items` are this rank's `item_vectors`."""
-        for some, queries in self.user_vectors(model, found, users, split, job):
-            excluded = found.excluded(some, split, self.config.data.repeats)
+        """Yields the best `k` items for this rank's share of `users`, as they were before `split`.
+
+        Each chunk is the users, and the scores and the numbers of their items, `[users, k]`. `items` are this
+        rank's `item_vectors`. Collective.
+        """
+        for some, queries in self.user_vectors(model, interactions, users, split, job):
+            excluded = interactions.excluded(some, split, self.config.data.repeats)
             yield some, *top_items(queries, items, excluded, k, job)
 
     def evaluate(self, model: nn.Module, dataset: Dataset, split: str, batch_size: int, job: Job) -> Metrics:
-        found, number, counter = interactions_of(dataset), SPLITS.index(split), RankCounter(job)
-        users = np.flatnonzero(np.diff(found.edges)[:, number])
-        vectors = list(self.item_vectors(model, found, job))
-        for some, _, items in self.best_items(model, found, vectors, users, number, RankCounter.DEPTH, job):
-            counter.add(items.cpu().numpy(), *found.items_of(some, number, number + 1))
-        excluded = found.excluded(users, number, self.config.data.repeats)
-        baseline = popularity_recall(found.popularity, excluded, found.items_of(users, number, number + 1))
+        interactions, number, counter = interactions_of(dataset), SPLITS.index(split), RankCounter(job)
+        users = np.flatnonzero(np.diff(interactions.edges)[:, number])
+        vectors = list(self.item_vectors(model, interactions, job))
+        for some, _, items in self.best_items(
+            model, interactions, vectors, users, number, RankCounter.DEPTH, job
+        ):
+            counter.add(items.cpu().numpy(), *interactions.items_of(some, number, number + 1))
+        excluded = interactions.excluded(users, number, self.config.data.repeats)
+        baseline = popularity_recall(
+            interactions.popularity, excluded, interactions.items_of(users, number, number + 1)
+        )
         sizes = {"users": len(users), "rows": dataset.rows[split]}
         return counter.metrics() | {"popularity_recall@10": baseline, **sizes}
 
@@ -179,28 +195,31 @@ class Ranking(Task):
 
 
 class Retrieval(Ranking):
-    """Learns which items a user has, with one tower for users and one for items."""
+    """Ranks items for a user who is known by id and features. Its built-in model has two towers.
+
+    The negatives are the items of the global batch, and `train.negatives` uniform draws.
+    """
 
     kind = "retrieval"
 
-    def query_inputs(self, found: Interactions, users: np.ndarray, split: int) -> tuple[Any, ...]:
-        no_items = self.features("item", found.items.features.take(_NOTHING))
-        return *no_items, *self.features("user", found.users.features.take(users))
+    def query_inputs(self, interactions: Interactions, users: np.ndarray, split: int) -> ModelInputs:
+        no_items = self.features("item", interactions.items.features.take(_NOTHING))
+        return *no_items, *self.features("user", interactions.users.features.take(users))
 
     def batches(
         self, dataset: Dataset, batch_size: int, job: Job, epoch: int, start: int
     ) -> Iterator[RankingBatch]:
-        found = interactions_of(dataset)
-        order = found.training[permutation(len(found.training), self._seed, epoch)]
+        interactions = interactions_of(dataset)
+        order = interactions.training[permutation(len(interactions.training), self._seed, epoch)]
         shares = rank_shares(len(order), batch_size, job.rank, job.world_size, start)
         for step, (first, stop, size) in enumerate(shares, start):
             # Every rank knows the global batch, so it looks the other ranks' items up and needs no gather.
-            in_batch = found.item[order[step * batch_size :][:size]]
-            drawn, rows = self._draw_negatives(found, in_batch, epoch, step), order[first:stop]
-            users = self.features("user", found.users.features.take(found.user[rows]))
+            in_batch = interactions.item[order[step * batch_size :][:size]]
+            drawn, rows = self._draw_negatives(interactions, in_batch, epoch, step), order[first:stop]
+            users = self.features("user", interactions.users.features.take(interactions.user[rows]))
             yield self._batch(dataset, rows, drawn, drawn[0], users, size)
 
-    def example(self) -> tuple[Any, ...]:
+    def example(self) -> ModelInputs:
         return *example_features(self.encoder.side("item"), 5), *example_features(
             self.encoder.side("user"), 3
         )
@@ -214,9 +233,9 @@ class Retrieval(Ranking):
 
 
 class NextItem(Ranking):
-    """Learns which item a user has next, from the items before it.
+    """Predicts a user's next item from their earlier items. Its built-in model is SASRec.
 
-    A sample is a stretch of one user's rows, each of which is predicted from the earlier ones.
+    A sample is a sequence of up to `data.history` of one user's rows. Each is predicted from those before it.
     """
 
     kind = "next_item"
@@ -226,59 +245,63 @@ class NextItem(Ranking):
     def _history(self) -> int:
         return self.encoder.config.history
 
-    def _stretches(self, found: Interactions) -> tuple[np.ndarray, np.ndarray]:
-        """Where they start, and their lengths. They cover the training rows, cut from each user's last."""
-        firsts, ends = found.edges[:, TRAIN], found.edges[:, VALIDATION]
+    def _sequences(self, interactions: Interactions) -> tuple[np.ndarray, np.ndarray]:
+        """Cuts each user's training rows into samples, from the end. Returns their starts and lengths."""
+        firsts, ends = interactions.edges[:, TRAIN], interactions.edges[:, VALIDATION]
         counts = -((firsts - ends) // self._history)
         stops = np.repeat(ends, counts) - self._history * concatenated_ranges(np.zeros_like(counts), counts)
         starts = np.maximum(stops - self._history, np.repeat(firsts, counts))
         return starts, stops - starts
 
     def samples(self, dataset: Dataset) -> int:
-        return len(self._stretches(interactions_of(dataset))[0])
+        return len(self._sequences(interactions_of(dataset))[0])
 
     def batches(
         self, dataset: Dataset, batch_size: int, job: Job, epoch: int, start: int
     ) -> Iterator[RankingBatch]:
-        found, count = interactions_of(dataset), self.config.train.negatives
-        starts, lengths = self._stretches(found)
+        interactions, count = interactions_of(dataset), self.config.train.negatives
+        starts, lengths = self._sequences(interactions)
         order = permutation(len(starts), self._seed, epoch)
         starts, lengths = starts[order], lengths[order]
         shares = rank_shares(len(order), batch_size, job.rank, job.world_size, start)
         for step, (first, stop, size) in enumerate(shares, start):
-            popular = found.training[draws(count, len(found.training), self._seed, epoch, step, _POPULAR)]
-            drawn = self._draw_negatives(found, found.item[popular], epoch, step)
+            popular = interactions.training[
+                uniform_draws(count, len(interactions.training), self._seed, epoch, step, _POPULAR)
+            ]
+            drawn = self._draw_negatives(interactions, interactions.item[popular], epoch, step)
             rows = concatenated_ranges(starts[first:stop], lengths[first:stop])
-            before = np.where(rows > found.edges[found.user[rows], TRAIN], found.item[rows - 1], START)
-            items, history = _history_among(before, lengths[first:stop], drawn[0], found.item[rows])
+            before = np.where(
+                rows > interactions.edges[interactions.user[rows], TRAIN], interactions.item[rows - 1], START
+            )
+            items, history = _index_history(before, lengths[first:stop], drawn[0], interactions.item[rows])
             global_rows = int(lengths[step * batch_size :][:size].sum())
             yield self._batch(dataset, rows, drawn, items, (history,), global_rows)
 
-    def query_inputs(self, found: Interactions, users: np.ndarray, split: int) -> tuple[Any, ...]:
-        return self._history_inputs(found.items.features, found.histories(users, split))
+    def query_inputs(self, interactions: Interactions, users: np.ndarray, split: int) -> ModelInputs:
+        return self._history_inputs(interactions.items.features, interactions.histories(users, split))
 
-    def _history_inputs(self, features: EncodedRows, histories: ItemsByUser) -> tuple[Any, ...]:
+    def _history_inputs(self, features: EncodedRows, histories: ItemsByUser) -> ModelInputs:
         entries, lengths = histories
-        items, history = _history_among(*self._last(entries, lengths.cumsum() - lengths, lengths.cumsum()))
+        items, history = _index_history(*self._last(entries, lengths.cumsum() - lengths, lengths.cumsum()))
         return *self.features("item", features.take(items)), history
 
     def history_vectors(self, model: nn.Module, features: EncodedRows, histories: ItemsByUser) -> Tensor:
-        """A vector for each history. Their entries are positions in `features`."""
+        """Returns a query vector for each history, whose entries are positions in `features`."""
         inputs = self._history_inputs(features, histories)
         return self.queries(_vectors(model, inputs)[0], inputs)
 
     def _last(self, items: np.ndarray, firsts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The end of each sequence `[START, *items[first:end]]` that the model reads, and their lengths."""
+        """Returns the last `data.history` entries of each `[START, *items[first:end]]`, and their lengths."""
         lengths = np.minimum(ends - firsts + 1, self._history)
         rows = concatenated_ranges(ends - lengths, lengths)
         entries, within = np.full(len(rows), START), rows >= np.repeat(firsts, lengths)
         entries[within] = items[rows[within]]
         return entries, lengths
 
-    def queries(self, vectors: Tensor, inputs: tuple[Any, ...]) -> Tensor:
-        return vectors.index_select(0, inputs[2].lengths().cumsum(0) - 1)
+    def queries(self, vectors: Tensor, inputs: ModelInputs) -> Tensor:
+        return vectors.index_select(0, cast(de.JaggedTensor, inputs[2]).lengths().cumsum(0) - 1)
 
-    def example(self) -> tuple[Any, ...]:
+    def example(self) -> ModelInputs:
         lengths = torch.tensor([1, min(2, self._history), min(4, self._history)])
         history = de.JaggedTensor(torch.zeros(int(lengths.sum()), dtype=torch.int64), lengths=lengths)
         return *example_features(self.encoder, 5), history
@@ -291,8 +314,11 @@ class NextItem(Ranking):
             self._earlier_rows(rows)
 
     def _earlier_rows(self, rows: Iterable[CellBlock]) -> tuple[np.ndarray, np.ndarray]:
-        """The positive rows by user and time. And for each row, [rows, 2]: where its user's start among
-        those, and where the ones that are strictly earlier than it end."""
+        """Finds each row's history in a file for prediction.
+
+        Returns the positive rows sorted by user and time, and `[rows, 2]`: the range among those of the same
+        user's strictly earlier rows.
+        """
         config = self.encoder.config
         assert config.user is not None
         users, times = number_values([rows], config.user).numbers, row_times(rows, config)
@@ -306,7 +332,7 @@ class NextItem(Ranking):
         return order[positive], ranges
 
     def _positive(self, block: CellBlock) -> np.ndarray:
-        """Without the label's column, every row is positive. With it, a row whose cell is empty is not."""
+        """Returns a mask of the positive rows: all without a label column. An empty label is not one."""
 
         def parse(values: pa.StringArray, mark: str) -> np.ndarray:
             missing = is_missing(values)
@@ -329,7 +355,7 @@ class NextItem(Ranking):
         for some in _shares(np.arange(len(ranges)), _USERS_AT_ONCE, Job(torch.device("cpu"))):
             # Candidates at one time share a history, which goes through the model once.
             distinct, owners = np.unique(ranges[some], axis=0, return_inverse=True)
-            needed, history = _history_among(*self._last(positive, *distinct.T), some)
+            needed, history = _index_history(*self._last(positive, *distinct.T), some)
             inputs = *self.features("item", features.take(needed)), history
             vectors, items = _vectors(model, inputs)
             queries = self.queries(vectors, inputs)[owners.ravel()]
@@ -339,7 +365,7 @@ class NextItem(Ranking):
 def top_items(
     queries: Tensor, items: list[ItemVectors], excluded: ItemsByUser, k: int, job: Job
 ) -> tuple[Tensor, Tensor]:
-    """A collective. The scores and the numbers, [queries, k], of the best `items` of all ranks."""
+    """Returns the scores and the numbers, `[queries, k]`, of the best `items` of all ranks. Collective."""
     numbers, counts = excluded
     pairs = torch.from_numpy(np.column_stack([np.repeat(np.arange(len(counts)), counts), numbers]))
     return job.top_k(queries, items, k, pairs)
@@ -350,30 +376,31 @@ def interactions_of(dataset: Dataset) -> Interactions:
     return dataset.interactions
 
 
-def _history_among(
+def _index_history(
     history: np.ndarray, lengths: np.ndarray, *others: np.ndarray
 ) -> tuple[np.ndarray, de.JaggedTensor]:
-    """The distinct items of `history` and `others`, ascending, and the history as places among them."""
+    """Returns the sorted distinct items of `history` and `others`, and `history` as positions among them."""
     items = np.unique(np.concatenate([history[history != START], *others]))
-    places = np.where(history == START, START, items.searchsorted(history))
-    return items, de.JaggedTensor(torch.from_numpy(places), lengths=torch.from_numpy(lengths))
+    positions = np.where(history == START, START, items.searchsorted(history))
+    return items, de.JaggedTensor(torch.from_numpy(positions), lengths=torch.from_numpy(lengths))
 
 
 def _shares(numbers: np.ndarray, size: int, job: Job) -> Iterator[np.ndarray]:
-    """As many on every rank."""
+    """Yields this rank's share of `numbers` in chunks of up to `size`. Every rank gets as many chunks."""
     for first, stop, _ in rank_shares(len(numbers), size * job.world_size, job.rank, job.world_size, 0):
         yield numbers[first:stop]
 
 
-def _vectors(model: nn.Module, inputs: tuple[Any, ...], rows: int | None = None) -> tuple[Tensor, Tensor]:
-    results = model(*inputs)
+def _vectors(model: nn.Module, inputs: ModelInputs, rows: int | None = None) -> tuple[Tensor, Tensor]:
+    """Calls the model, and checks the shapes of the users' and the items' vectors that it returns."""
+    results, item_count = model(*inputs), len(cast(Tensor, inputs[0]))
     shapes = (
         [tuple(getattr(each, "shape", ())) for each in results] if isinstance(results, tuple | list) else []
     )
     if [len(shape) for shape in shapes] == [2, 2]:
         (users, dim), items = shapes
-        if items == (len(inputs[0]), dim) and rows in (None, users):
+        if items == (item_count, dim) and rows in (None, users):
             return results
-    found = f"shapes {shapes}" if shapes else f"a {type(results).__name__}"
-    expected = f"[{'users' if rows is None else rows}, dim] and [{len(inputs[0])}, dim]"
-    raise ConfigError(f"the model returned {found}, expected the users' vectors and the items': {expected}")
+    got = f"shapes {shapes}" if shapes else f"a {type(results).__name__}"
+    expected = f"[{'users' if rows is None else rows}, dim] and [{item_count}, dim]"
+    raise ConfigError(f"the model returned {got}, expected the users' vectors and the items': {expected}")

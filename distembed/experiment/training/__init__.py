@@ -1,1 +1,1 @@
-"""`distembed train`: `run` prepares a run, and `trainer` loops over it."""
+"""`distembed train`: `run` sets a run up and writes its summary, and `trainer` has the training loop."""

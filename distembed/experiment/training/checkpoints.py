@@ -37,10 +37,12 @@ class Progress:
     evicted: int = 0  # since the last logged step
     validation_due: bool = False  # SIGTERM came before this step's validation had ended
     log_bytes: int = 0
-    saves: list[list[int]] = field(default_factory=list)  # [step, best step then] of each kept checkpoint
+    saves: list[list[int]] = field(default_factory=list)  # [step, best step so far] of each kept checkpoint
 
 
 class Schedule:
+    """The steps at which a run validates, saves and ends."""
+
     def __init__(self, config: Config, samples: int, batch_size: int, validations_per_epoch: int) -> None:
         self.epoch_steps, self.validations_per_epoch = -(-samples // batch_size), validations_per_epoch
         self.planned_steps = self.epoch_steps * config.train.epochs
@@ -66,6 +68,8 @@ def _next_multiple(step: int, period: int) -> int:
 
 
 class Checkpoints:
+    """Saves and restores a run's checkpoints, and removes those that are no longer needed."""
+
     def __init__(
         self,
         config: CheckpointConfig,
@@ -81,7 +85,7 @@ class Checkpoints:
         self.pending: tuple[Saving, list[list[int]]] | None = None
 
     def restore(self, rows: dict[str, int]) -> Progress:
-        """Loads the newest checkpoint, if there is one."""
+        """Loads the newest checkpoint, if there is one, and returns its progress."""
         steps = self.job.on_first(self.folder.saved_steps)
         if not steps:
             return Progress(rows)
@@ -104,7 +108,7 @@ class Checkpoints:
         return Progress(**saved)
 
     def _is_whole(self, step: int) -> bool:
-        """Incremental checkpoints share files, and so may share damage."""
+        """Verifies a checkpoint. Incremental ones share files, and so may share damage."""
         try:
             verify(self.folder.checkpoint(step))
         except CheckpointError:
@@ -135,11 +139,12 @@ class Checkpoints:
             self.publish(progress.saves, progress.best_step)
 
     def wait(self) -> None:
+        """Waits for an asynchronous save, if one is under way."""
         if self.pending is not None:
             (handle, saves), self.pending = self.pending, None
             handle.result()
             self.publish(saves, saves[-1][1])
 
     def publish(self, saves: list[list[int]], best_step: int) -> None:
-        """Older checkpoints go only now that the new one is whole. Each that stays keeps the best it knew."""
+        """Records the best step, and removes all but the recent checkpoints and the best as of each."""
         self.job.on_first(lambda: self.folder.keep_only({step for pair in saves for step in pair}, best_step))

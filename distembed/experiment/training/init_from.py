@@ -45,6 +45,7 @@ _FREE = (
 
 
 def earlier_model(config: Config) -> EarlierModel | None:
+    """Opens the run of `init_from`, if any. Raises if the config changes what its weights mean."""
     if (folder := named_by_init_from(config)) is None:
         return None
     checkpoint, before = folder.best_checkpoint(), recorded_config(folder)
@@ -68,7 +69,7 @@ def earlier_model(config: Config) -> EarlierModel | None:
 
 
 def changes_shape(config: Config, earlier: EarlierModel, encoder: Encoder) -> bool:
-    """Whether the new run has other features or layers. If not, any misfit of the checkpoint is an error."""
+    """Returns whether the new run has other features or layers. If not, the checkpoint must fit exactly."""
     before, now = (
         ([feature.name for feature in each.features], each.dense) for each in (earlier.encoder, encoder)
     )
@@ -76,26 +77,26 @@ def changes_shape(config: Config, earlier: EarlierModel, encoder: Encoder) -> bo
 
 
 def with_earlier_rows(dataset: Dataset, config: Config, resumed: RunFolder | None) -> Dataset:
-    """Adds to a ranking task's rows those of the runs that it grows from.
+    """Adds the users, items and rows of the series' earlier runs to a ranking task's data.
 
     A `resumed` run has its own copy of them, since the earlier folders may be gone.
     """
-    found, encoder, notes = dataset.interactions, dataset.encoder, list(dataset.notes)
-    if found is None or config.init_from is None:
+    interactions, encoder, notes = dataset.interactions, dataset.encoder, list(dataset.notes)
+    if interactions is None or config.init_from is None:
         return dataset
     if resumed is None:
         start = named_by_init_from(config)
         before = _interactions_if_any(start, notes.append) if start else None
-        grown = found.after(before, before.all_rows(), encoder) if before else found
+        grown = interactions.with_earlier_run(before, before.all_rows(), encoder) if before else interactions
     elif files.exists(resumed.interactions):
         own = _load(resumed)
-        grown = found.after(own, own.earlier, encoder)
+        grown = interactions.with_earlier_run(own, own.earlier, encoder)
     else:
-        grown = _after_older_series(found, config, encoder, notes.append)
+        grown = _after_older_series(interactions, config, encoder, notes.append)
     if len(grown.earlier):
         users, items = counted(len(grown.users), "user"), counted(len(grown.candidates), "item")
         notes.append(f"with the rows of earlier runs: {users} and {items}")
-    if left_out := len(found.user) - len(grown.user):
+    if left_out := len(interactions.user) - len(grown.user):
         notes.append(f"{counted(left_out, 'held-out row')} that an earlier run trained on: not scored")
     return replace(dataset, interactions=grown, notes=notes)
 
@@ -111,7 +112,7 @@ def record_series(folder: RunFolder, dataset: Dataset, config: Config, resumed: 
 
 
 def run_interactions(folder: RunFolder, report: Report, later: Iterable[RunFolder] = ()) -> Interactions:
-    """A ranking run's users, items and rows. Older releases kept none, so their data is read again."""
+    """Loads a ranking run's users, items and rows. An old run kept none, so its data is read again."""
     if files.exists(folder.interactions):
         return _load(folder)
     config, encoder = recorded_config(folder), Encoder.load(folder.encoder)
@@ -128,20 +129,25 @@ def _load(folder: RunFolder) -> Interactions:
 
 
 def _after_older_series(
-    found: Interactions, config: Config, encoder: Encoder, report: Report, later: Iterable[RunFolder] = ()
+    interactions: Interactions,
+    config: Config,
+    encoder: Encoder,
+    report: Report,
+    later: Iterable[RunFolder] = (),
 ) -> Interactions:
-    """For a run of an older release, whose splits must stay as they were."""
+    """Adds the earlier runs' rows to an old run's, without changing its splits."""
     if config.init_from is None or any(map((start := RunFolder.at(config.init_from)).same_as, later)):
-        return found
+        return interactions
     if (before := _interactions_if_any(start, report, later)) is None:
-        return found
+        return interactions
     rows = before.all_rows()
-    return found.after(before, replace(rows, split=np.full_like(rows.split, TEST)), encoder)
+    return interactions.with_earlier_run(before, replace(rows, split=np.full_like(rows.split, TEST)), encoder)
 
 
 def _interactions_if_any(
     folder: RunFolder, report: Report, later: Iterable[RunFolder] = ()
 ) -> Interactions | None:
+    """Like `run_interactions`, but reports a run or data that is gone, and returns None."""
     if files.exists(folder.interactions):
         return _load(folder)
     cause = "it is gone"

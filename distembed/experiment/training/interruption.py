@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -26,17 +26,18 @@ class Reason(IntEnum):
 
 
 class Interruptions:
-    """Catches SIGTERM while it is entered. Every rank calls `begin_step` and `end_step` around each step.
+    """Lets all ranks pause at the same step. As a context manager it catches SIGTERM.
 
-    The ranks' reasons travel during the step. On a GPU they are read a step later, so that the host never
-    waits for the step that it has just launched.
+    Every rank calls `begin_step` and `end_step` around each step, and their reasons are all-reduced
+    meanwhile. On a GPU the result is read a step later, so that the host never waits for the step that it
+    just launched.
     """
 
     def __init__(self, job: Job, minutes: float | None, has_fault: Callable[[], bool]) -> None:
         self._job, self._has_fault = job, has_fault
         self._seconds = float("inf") if minutes is None else 60 * minutes
         self._signalled = False
-        self._previous_handler: Any = None
+        self._previous_handler: Callable[..., object] | int | None = None
         self.saved()
 
     def __enter__(self) -> Self:
@@ -52,9 +53,9 @@ class Interruptions:
         self._signalled = True
 
     def saved(self) -> None:
-        """Starts the clock again, and forgets the reasons that were under way."""
+        """Restarts the clock after a save, and forgets the pending reasons."""
         self.reason, self._saved_at = Reason.NONE, time.monotonic()
-        self._sending: tuple[Tensor, Any] | None = None
+        self._sending: tuple[Tensor, dist.Work] | None = None
         self._copying: tuple[Tensor, torch.Event] | None = None
 
     def _own_reason(self) -> Reason:
@@ -70,7 +71,7 @@ class Interruptions:
             self._sending = reason, dist.all_reduce(reason, dist.ReduceOp.MAX, self._job.group, async_op=True)
 
     def end_step(self) -> Reason:
-        """The same on every rank. A reason stands until `saved`."""
+        """Returns the reason to pause, which is the same on every rank and stands until `saved`."""
         found = self._own_reason() if self._job.group is None else self._receive()
         self.reason = max(self.reason, Reason(found))
         return self.reason

@@ -1,4 +1,4 @@
-"""From a config and its data, or from a trained run, to a planned and sharded model."""
+"""Plans and shards the model of a new run, or loads that of a trained one."""
 
 from __future__ import annotations
 
@@ -38,13 +38,13 @@ _SAMPLE_IDS = 1 << 20  # about this many ids show the planner how skewed they ar
 
 
 def batch_size_for(task: Task, dataset: Dataset) -> int:
-    """Unless it is set: a power of two that gives an epoch about 64 steps, so small files train too."""
+    """Returns `train.batch_size`, or else a power of two that gives an epoch 64 to 128 steps."""
     fitting = 2 ** (task.samples(dataset) // 128).bit_length()
     return task.config.train.batch_size or min(max(fitting, 16), task.largest_batch)
 
 
 def model_for(config: Config, encoder: Encoder) -> nn.Module:
-    """The untrained model, with its tables on the meta device."""
+    """Returns the untrained model, with its tables on the meta device."""
     return task_for(config, encoder).build_model()
 
 
@@ -53,7 +53,7 @@ def topology_for(config: Config, job: Job) -> Topology:
 
 
 def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topology) -> Plan:
-    """The plan that training uses on `topology`. It needs no process group and allocates no table."""
+    """Returns the plan that training uses on `topology`. It needs no process group and allocates no table."""
     sharding = config.sharding
     if sharding.plan is not None:
         for key in ("kinds", "strategy", "storage", "ranks", "together", "calibration", "replicas"):
@@ -91,8 +91,8 @@ def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topol
     )
 
 
-def _sparse_inputs(batch: Any) -> list[de.KeyedJaggedTensor]:
-    found: list[Any] = []
+def _sparse_inputs(batch: object) -> list[de.KeyedJaggedTensor]:
+    found: list[object] = []
     map_tensors(batch, found.append)
     return [each for each in found if isinstance(each, de.KeyedJaggedTensor)]
 
@@ -122,7 +122,7 @@ def _wire_types(config: Config) -> dict[str, Any]:
 
 
 def _by_table(key: str, settings: Mapping[str, T], model: nn.Module) -> dict[str, T]:
-    """Expands patterns such as `C*`. A table's own name wins, and then the last pattern."""
+    """Expands name patterns such as `C*` to tables. An exact name wins, and then the last pattern."""
     names = [table.name for table in tables_of(model)]
     chosen: dict[str, T] = {}
     for pattern in sorted(settings, key=lambda pattern: pattern in names):
@@ -142,7 +142,7 @@ class TrainedRun:
 
 
 def open_run(path: PathOrUrl, job: Job, *, trust_code: bool = False) -> TrainedRun:
-    """The run's best checkpoint, whatever the plan and world size that trained it."""
+    """Loads a run's best checkpoint over `job`, whatever plan and world size trained it."""
     folder = RunFolder.at(path)
     checkpoint = folder.best_checkpoint()
     config, encoder = load_config(folder.config, trust_code=trust_code), Encoder.load(folder.encoder)

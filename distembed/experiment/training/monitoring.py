@@ -31,6 +31,7 @@ _STEPS_BEFORE_PROFILE = 3  # they compile kernels and fill queues
 
 
 def say(job: Job, line: str) -> None:
+    """Prints a line on standard error from rank 0, above the progress bar."""
     if job.rank == 0:
         tqdm.write(printable(line), file=sys.stderr)
 
@@ -41,7 +42,10 @@ def check_tensorboard() -> None:
 
 
 class Log(ExitStack):
-    """An object store cannot append, so its logs grow in a temporary folder and are uploaded whole."""
+    """Rank 0's metrics.jsonl, TensorBoard events and progress bar.
+
+    An object store cannot append, so there the logs grow in a temporary folder and are uploaded whole.
+    """
 
     def __init__(
         self, job: Job, folder: RunFolder, progress: Progress, schedule: Schedule, tensorboard: bool
@@ -81,7 +85,8 @@ class Log(ExitStack):
             copy_folder(self.local, self.folder.path)
         self.flushed_at = time.monotonic()
 
-    def record(self, split: str, **values: Any) -> None:
+    def record(self, split: str, **values: float | None) -> None:
+        """Appends a line of metrics for the current step."""
         if self.file is None:
             return
         step = self.progress.step
@@ -99,7 +104,7 @@ class Log(ExitStack):
 
 
 def table_counters(model: nn.Module) -> Counter[str]:
-    """This rank's `stats()`, summed over the model's collections."""
+    """Returns this rank's `stats()`, summed over the model's collections."""
     counters: Counter[str] = Counter()
     collections: Any = find_collections(model).values()
     for collection in dict.fromkeys(collections):
@@ -108,7 +113,7 @@ def table_counters(model: nn.Module) -> Counter[str]:
 
 
 class Meter:
-    """Measures the training steps since the last line of the log. Validation and saves are left out."""
+    """Measures speed and the tables' counters since the last logged line, without validations and saves."""
 
     def __init__(self, model: nn.Module, job: Job) -> None:
         self._model, self._job = model, job
@@ -119,7 +124,10 @@ class Meter:
         self._started_at, self._counters = time.perf_counter(), table_counters(self._model)
 
     def count(self) -> None:
-        """Adds what has happened since `start` or the last `count`, once the device has finished it."""
+        """Adds the time and counters since `start` or the last `count`.
+
+        The device must have finished its work.
+        """
         now, counters = time.perf_counter(), table_counters(self._model)
         self._seconds += now - self._started_at
         self._counted.update(counters)
@@ -130,18 +138,22 @@ class Meter:
         self._rows += rows
 
     def waiting_for(self, batches: Iterator[B]) -> B:
+        """Returns the next batch, and counts the time that it took."""
         started = time.perf_counter()
         batch = next(batches)
         self._waited += time.perf_counter() - started
         return batch
 
     def take_evicted(self) -> int:
-        """A collective. The ids that have lost their rows since this was last called."""
+        """Returns how many ids all ranks have evicted since the last call. Collective."""
         evicted, self._counted["evicted"] = self._counted["evicted"], 0
         return sum(self._job.gather(evicted))
 
     def take_line(self) -> dict[str, float]:
-        """A collective. Every rank waits for the slowest, so `data_wait` is the highest of any rank."""
+        """Returns the figures for a log line and resets them.
+
+        `data_wait` is the slowest rank's. Collective.
+        """
         of_ranks = self._job.gather((min(self._waited / self._seconds, 1.0), self._counted))
         line = {
             "samples_per_second": self._rows / self._seconds,
@@ -167,7 +179,7 @@ class Profile:
         self._steps = range(first, first + (count or 0))
 
     def before_step(self, step: int) -> None:
-        """`step` counts the finished ones, here and in `after_step`."""
+        """Starts the trace when it is due. Here and in `after_step`, `step` counts finished steps."""
         if self._steps and step == self._steps.start:
             self._profiler = torch.profiler.profile()
             self._profiler.start()

@@ -10,7 +10,7 @@ from distembed import files
 from distembed.experiment.config import Config, DataConfig, apply_overrides, load_config
 from distembed.experiment.errors import ConfigError, DataError
 from distembed.experiment.locations import absolute, copy_file, copy_folder, located
-from distembed.experiment.training.run_folder import MANIFEST, RunFolder, write_whole
+from distembed.experiment.training.run_folder import MANIFEST, RunFolder, write_text
 
 if TYPE_CHECKING:
     from distembed.experiment.data import Dataset
@@ -32,9 +32,10 @@ _FINGERPRINT = "rows.sha256"  # in the encoder's folder: of the rows that the ru
 
 
 def config_for(source: str | None, overrides: Sequence[str], trust_code: bool = False) -> Config:
-    """The config of a `train` or `plan` command.
+    """Returns the config of a `train` or `plan` command, with absolute paths.
 
-    With no config given, a resumed run has its own, and a new one has the settings of `init_from`.
+    If no file or preset is given, a resumed run keeps its own config, and `init_from` inherits the earlier
+    one.
     """
     if source is None:
         config = apply_overrides(Config, overrides)
@@ -68,9 +69,9 @@ def config_for(source: str | None, overrides: Sequence[str], trust_code: bool = 
 
 
 def _inherited(base: RunFolder, given: DataConfig, overrides: Sequence[str], trust_code: bool) -> Config:
-    """The model and the settings of an earlier run, without those that belong to its data.
+    """Returns an earlier run's config with `overrides`, and without the keys that name its data.
 
-    `given` is what the `overrides` alone say of the data.
+    `given` is the `data` section that the overrides alone would give.
     """
     own = ["data.path=null", "data.eval_path=null", "data.cache_dir=null", "sharding.plan=null"]
     own += ["train.profile=null"]
@@ -95,7 +96,7 @@ def _inherited(base: RunFolder, given: DataConfig, overrides: Sequence[str], tru
 
 
 def recorded_config(folder: RunFolder) -> Config:
-    """The run's config, to compare with. The caller must not build the classes that it names."""
+    """Loads a run's config for comparison only. The caller must not import the classes that it names."""
     config = load_config(folder.config, trust_code=True)
     config.data.cache_dir = None
     return config
@@ -139,7 +140,7 @@ def named_by_init_from(config: Config) -> RunFolder | None:
 
 
 def earlier_run(config: Config) -> RunFolder | None:
-    """The run to continue, if any. Raises if going on would overwrite or misread something."""
+    """Returns the run to resume, if any. Raises if continuing would overwrite or misread something."""
     earlier = RunFolder.of_earlier_attempt(config.output) or _named_by_resume(config)
     if earlier is not None and not earlier.is_run:
         earlier = None  # resume=true also starts a run, so one command line serves every attempt
@@ -154,11 +155,11 @@ def earlier_run(config: Config) -> RunFolder | None:
 
 def record_rows(folder: RunFolder, dataset: "Dataset") -> None:
     if dataset.fingerprint is not None:
-        write_whole(folder.encoder / _FINGERPRINT, dataset.fingerprint + "\n")
+        write_text(folder.encoder / _FINGERPRINT, dataset.fingerprint + "\n")
 
 
 def recorded_rows(folder: RunFolder) -> str | None:
-    """The fingerprint of the rows that the run trained on. Older run folders hold none."""
+    """Returns the fingerprint of the rows that the run trained on, or None for an old run."""
     recorded = folder.encoder / _FINGERPRINT
     return files.read_bytes(recorded).decode().strip() if files.exists(recorded) else None
 
@@ -177,7 +178,7 @@ class _Locations:
 
 @contextmanager
 def with_data_at(config: Config, overrides: Sequence[str]) -> Iterator[None]:
-    """For a block that reads a finished run's data again. `overrides` say where that is now."""
+    """Points `config` at the files that `overrides` name, for a block that reads a run's data again."""
     given = apply_overrides(_Locations, overrides).data
     vars(config.data).update({key: value for key, value in vars(given).items() if value is not None})
     try:
@@ -214,7 +215,7 @@ def check_same_rows(earlier: RunFolder, config: Config, dataset: "Dataset") -> s
 
 
 def copy_run(earlier: RunFolder, folder: RunFolder) -> None:
-    """Continues in another folder, leaving `earlier` as it is."""
+    """Copies what a resume needs to another folder, so that `earlier` stays as it is."""
     for name in ("config.yaml", "metrics.jsonl"):
         if files.exists(earlier.path / name):
             copy_file(earlier.path / name, folder.path / name)
@@ -230,15 +231,15 @@ def _check_same(before: Config, now: Config, folder: RunFolder) -> None:
 
 def changed_settings(
     before: Config, now: Config, among: tuple[str, ...], but: tuple[str, ...]
-) -> Iterator[tuple[str, Any, Any]]:
-    """Each key that differs, with its old value and its new. `among` and `but` hold the starts of keys."""
+) -> Iterator[tuple[str, object, object]]:
+    """Yields each key that differs, with its old and new value. `among` and `but` hold key prefixes."""
     old, new = dict(_flat(asdict(before))), dict(_flat(asdict(now)))
     for key in old | new:
         if key.startswith(among) and not key.startswith(but) and old.get(key) != new.get(key):
             yield key, old.get(key), new.get(key)
 
 
-def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     for name, value in section.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{name}.")

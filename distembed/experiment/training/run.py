@@ -1,4 +1,4 @@
-"""One run from its config to its summary."""
+"""Sets up one run from its config, trains it, and writes its summary."""
 
 import json
 from collections import Counter
@@ -24,7 +24,7 @@ from distembed.experiment.training.init_from import (
 from distembed.experiment.training.model_setup import plan_for, shard_for, topology_for
 from distembed.experiment.training.monitoring import check_tensorboard, say, table_counters
 from distembed.experiment.training.resuming import check_same_rows, copy_run, earlier_run, record_rows
-from distembed.experiment.training.run_folder import VERSION, RunFolder, write_whole
+from distembed.experiment.training.run_folder import VERSION, RunFolder, write_text
 from distembed.experiment.training.trainer import Trainer
 from distembed.files import remove
 from distembed.job import Job, printable
@@ -40,7 +40,7 @@ def train(config: Config, job: Job) -> dict[str, Any]:
     starts: list[EarlierModel | None] = []
     job.on_each(
         lambda: starts.append(None if fitted else earlier_model(config))
-    )  # it may read old data again
+    )  # slow if it has to read an old run's data again
     (start,) = starts
     task, dataset = open_task(
         config, Encoder.load(earlier.encoder) if earlier and fitted else None, start, job
@@ -67,7 +67,7 @@ def train(config: Config, job: Job) -> dict[str, Any]:
         say(job, f"training in {folder.path}: {where}, batch {trainer.batch_size:,}")
         scores = trainer.run(folder)
         summary = _summary(trainer, folder, scores, backend)
-        job.on_first(lambda: write_whole(folder.summary, json.dumps(summary, indent=2) + "\n"))
+        job.on_first(lambda: write_text(folder.summary, json.dumps(summary, indent=2) + "\n"))
     if job.rank == 0:
         result = f"test {describe(scores)}," if scores["rows"] else "no test rows; the model is"
         print(printable(f"{result} from step {summary['best_step']:,}; see {folder.summary}"), flush=True)
@@ -99,10 +99,8 @@ def _open_folder(trainer: Trainer, plan: Plan, earlier: RunFolder | None, held: 
         record_rows(folder, trainer.dataset)
     record_series(folder, trainer.dataset, config, earlier)
     resolved = replace(config.train, batch_size=trainer.batch_size)
-    write_whole(
-        folder.config, to_yaml(replace(config, output=str(folder.path), resume=False, train=resolved))
-    )
-    write_whole(folder.path / "plan.json", plan.to_json())
+    write_text(folder.config, to_yaml(replace(config, output=str(folder.path), resume=False, train=resolved)))
+    write_text(folder.path / "plan.json", plan.to_json())
     return folder
 
 

@@ -1,4 +1,4 @@
-"""A run folder: what it holds, and who may write to it."""
+"""The files of a run folder, and the rules for which job may write to it."""
 
 import json
 import os
@@ -42,28 +42,31 @@ _CONTENTS = (
 _JOB = uuid.uuid4().hex  # names this process as the writer of a run in an object store
 
 
-def write_whole(path: Location, text: str) -> None:
-    """Replaces `path`, so that a reader or a crash finds the old text or the new."""
+def write_text(path: Location, text: str) -> None:
+    """Replaces a text file atomically."""
     files.write_bytes(path, text.encode())
 
 
 def _agent() -> str | None:
-    """Names the torchrun agent above this process, which outlives the ranks that it restarts."""
+    """Identifies the torchrun agent above this process, which stays the same when it restarts its ranks."""
     run_id = os.environ.get("TORCHELASTIC_RUN_ID")
     return run_id and f"{run_id} {socket.gethostname()} {os.getppid()}"
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of one training run, on a disk or in an object store."""
+
     path: Location  # a local folder or a URL
 
     @classmethod
     def at(cls, path: PathOrUrl) -> "RunFolder":
-        """The run at a path or URL as a user wrote it."""
+        """Returns the folder at a path or URL as a user wrote it."""
         return cls(located(path))
 
     @classmethod
     def fresh(cls) -> "RunFolder":
+        """Creates a new folder under runs/, named after the time."""
         stamp = time.strftime("%Y%m%d-%H%M%S")
         for attempt in count(1):
             path = RUNS / (stamp if attempt == 1 else f"{stamp}-{attempt}")
@@ -77,7 +80,7 @@ class RunFolder:
 
     @classmethod
     def of_earlier_attempt(cls, output: str | None) -> "RunFolder | None":
-        """The folder that this job wrote to before `torchrun --max-restarts` started it again."""
+        """Returns the folder that this job wrote to before torchrun restarted it, if any."""
         if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) == 0:
             return None
         folders = map(cls.at, [output] if output else RUNS.glob("*"))
@@ -102,16 +105,16 @@ class RunFolder:
 
     @property
     def interactions(self) -> Location:
-        """A ranking run's users, items and rows, for recommending."""
+        """The file of a ranking run's users, items and rows."""
         return self.path / "interactions.safetensors"
 
     @property
     def series(self) -> str | None:
-        """The random name that a run shares with those that grow from it. Older releases gave none."""
+        """The random name that a run shares with those that grow from it. None in an old run."""
         return self._record().get("series")
 
     def join_series(self, name: str | None) -> None:
-        """With no name, the run starts a new series."""
+        """Records the run's series. With no name, it starts a new one."""
         self._update(series=name or uuid.uuid4().hex)
 
     @property
@@ -120,10 +123,11 @@ class RunFolder:
 
     @property
     def models(self) -> list[Location]:
-        """What `distembed export` can make of the best checkpoint."""
+        """The files that `distembed export` may write."""
         return [self.path / name for name in _MODELS]
 
     def check_unused(self) -> None:
+        """Raises if a new run here would overwrite anything."""
         if self.is_run:
             raise ConfigError(
                 f"{self.path} already holds a run; add resume=true to continue it, or set another output"
@@ -136,7 +140,7 @@ class RunFolder:
             raise ConfigError(f"a run in {self.path} would overwrite its {taken[0]}; set another output")
 
     def check_links(self, trust_code: bool = False) -> None:
-        """Call it before writing here: a symbolic link could lead the write to a file outside the folder."""
+        """Raises if a symbolic link could lead a write out of the folder. Call it before writing."""
         if trust_code or not isinstance(self.path, Path):
             return
         inside = self.path.resolve()
@@ -159,12 +163,12 @@ class RunFolder:
             yield
 
     def check_owner(self) -> None:
-        """In a store the job that claimed the run last owns it, and an earlier one stops before it writes."""
+        """Raises if another job has since claimed this run in an object store, which has no locks."""
         if files.is_url(self.path) and self._record().get("job") != _JOB:
             raise ConfigError(f"another job has resumed the run in {self.path}, so this one stops")
 
     def claim(self, chose_batch_size: bool) -> None:
-        """Marks the folder as this job's run. It comes first, so any later crash leaves a run to resume."""
+        """Writes run.json, which marks the folder as this job's run. Any later crash leaves it resumable."""
         self._update(agent=_agent(), job=_JOB, chose_batch_size=chose_batch_size)
 
     @property
@@ -176,7 +180,7 @@ class RunFolder:
         return self.path / "checkpoints" / f"step-{step}"
 
     def saved_steps(self) -> list[int]:
-        """The steps of the whole checkpoints, in order."""
+        """Lists the steps of the complete checkpoints, in order."""
         files.refresh(self.path / "checkpoints")
         names = (re.fullmatch(r"step-(\d+)", name) for name in files.names_in(self.path / "checkpoints"))
         steps = sorted(int(name[1]) for name in names if name)
@@ -185,7 +189,10 @@ class RunFolder:
         return [step for step in steps if files.exists(self.checkpoint(step) / MANIFEST)]
 
     def keep_only(self, steps: Container[int], best: int) -> None:
-        """Call it with no save under way: it also removes what killed saves left."""
+        """Records the `best` step, and removes all checkpoints but those of `steps`.
+
+        No save may be under way, since it also removes what killed saves left behind.
+        """
         self.check_owner()
         files.remove(self.summary)  # of an earlier, shorter run
         if (before := self._record().get("best_step", best)) != best:
@@ -210,6 +217,7 @@ class RunFolder:
         return self.checkpoint(step)
 
     def _record(self) -> dict[str, Any]:
+        """Reads and checks run.json."""
         path = self.path / "run.json"
         try:
             record = json.loads(files.read_bytes(path))
@@ -224,7 +232,7 @@ class RunFolder:
 
     def _update(self, **values: Any) -> None:
         record = self._record() if self.is_run else {"version": VERSION}
-        write_whole(self.path / "run.json", json.dumps(record | values) + "\n")
+        write_text(self.path / "run.json", json.dumps(record | values) + "\n")
 
 
 def _rename(source: Location, target: Location) -> None:
@@ -236,7 +244,7 @@ def _rename(source: Location, target: Location) -> None:
 
 
 def _remove_checkpoint(path: Location) -> None:
-    """A crash in here leaves nothing that passes for a checkpoint."""
+    """Removes a checkpoint so that a crash midway leaves nothing that looks like a complete one."""
     if isinstance(path, Path):
         files.discard(path, path.with_name(".trash"))
     else:

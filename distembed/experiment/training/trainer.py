@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ import distembed as de
 from distembed.experiment.errors import ConfigError, counted
 from distembed.experiment.tasks import Ranking, Task
 from distembed.experiment.tasks.metrics import Metrics, describe
+from distembed.experiment.tasks.task import TaskBatch
 from distembed.experiment.training.checkpoints import Checkpoints, Progress, Schedule
 from distembed.experiment.training.interruption import Interruptions, Reason
 from distembed.experiment.training.model_setup import batch_size_for
@@ -172,26 +173,26 @@ class Trainer:
             self._saved_step = progress.step
         self._interruptions.saved()
 
-    def _batches(self) -> Generator[Any, None, None]:
+    def _batches(self) -> Generator[TaskBatch, None, None]:
         first_epoch, start = divmod(self.progress.step, self.schedule.epoch_steps)
         for epoch in count(first_epoch):
             yield from self.task.batches(self.dataset, self.batch_size, self.job, epoch, start)
             start = 0
 
-    def _take(self, batches: Iterator[Any], steps: int, timed: bool) -> None:
+    def _take(self, batches: Iterator[TaskBatch], steps: int, timed: bool) -> None:
         """Trains for `steps` steps, or until a save is due. The pipeline has emptied by then."""
         progress, meter, started, rows = self.progress, self._meter, time.perf_counter(), 0
         if not steps or self._interruptions.reason:
             return
 
-        def until_interrupted() -> Iterator[Any]:
+        def until_interrupted() -> Iterator[TaskBatch]:
             for _ in range(steps):
                 if not self._interruptions.reason:
                     yield meter.waiting_for(batches)
 
         self.model.train()
         meter.start()
-        ready: Iterable[Any] = until_interrupted()
+        ready: Iterable[TaskBatch] = until_interrupted()
         # A captured step checks a batch on the host, and copies it straight into its graph's buffers.
         for batch in ready if self._captured else self.task.on_device(self.model, ready, self.job):
             self._interruptions.begin_step()
@@ -244,14 +245,14 @@ class Trainer:
             for fault in filter(None, self.job.gather(self.dataset.stream.fault)):
                 raise fault
 
-    def _step(self, batch: Any) -> None:
+    def _step(self, batch: TaskBatch) -> None:
         self.job.seed(self.config.seed, self.progress.step)  # for dropout
         self.optimizers.set_rates(self.progress.step)
         self.loss_sum += (self._captured or self._learn)(batch)
         self.progress.loss_rows += batch.global_rows
         self.progress.step += 1
 
-    def _learn(self, batch: Any) -> Tensor:
+    def _learn(self, batch: TaskBatch) -> Tensor:
         """Forward, backward and the update. Returns the loss."""
         loss = self.task.loss(self.parallel, batch)
         # Gradients are averaged over ranks, so this is the global batch's mean however unevenly it is shared.

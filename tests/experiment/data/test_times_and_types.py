@@ -138,7 +138,7 @@ def test_what_savetxt_writes_with_a_header_is_read(tmp_path, delimiter):
 def test_an_infinite_label_or_weight_is_not_to_be_left_empty(tmp_path, kind, keys):
     log = write(tmp_path / "log.csv", [("user", "y", "z"), *[("a", 0, 0), ("b", 1, 1)] * 9, ("a", "inf", 0)])
     with pytest.raises(
-        DataError, match=r"line 20, column 'y': 'inf' is infinite.*; mend it or remove the row"
+        DataError, match=r"line 20, column 'y': 'inf' is infinite.*; fix it or remove the row"
     ):
         open_data(DataConfig(**{"path": str(log), "label": "y", "sparse": ["user"], **keys}), 0, kind=kind)
 

@@ -181,7 +181,7 @@ def test_items_that_only_a_side_file_lists_are_ranked_by_their_features(task, tm
     predictor = Predictor(train_shop(tmp_path / "run", task, ALL_POSITIVE, f"data.join.item={side}"))
     found = predictor.recommend(["u1"], k=99).to_pydict()
     scores = dict(zip(found["item"], found["score"], strict=True))
-    assert scores["070"] == scores["073"] != scores["071"]  # spelt as in the file; two share a shelf
+    assert scores["070"] == scores["073"] != scores["071"]  # spelled as in the file; two share a shelf
     rows = [dict(zip(HEADER, row, strict=True)) for row in ROWS if row[0] == "u1"]
     rows.append({"user": "u1", "item": "071", "time": 99})
     assert predictor.predict(rows)["score"][-1].as_py() == pytest.approx(scores["071"], abs=1e-5)

@@ -1,1 +1,1 @@
-"""Reads delimited text, JSON Lines and Parquet as streams of blocks of cells. `files` is the way in."""
+"""Reads delimited text, JSON Lines and Parquet as blocks of text cells. Start at `files.read_file`."""

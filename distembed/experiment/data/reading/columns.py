@@ -18,11 +18,13 @@ _TYPE_SUFFIX = re.compile(r"(?i): *(token|float|u?int|integer|long|double|str|st
 
 @dataclass(frozen=True)
 class WantedColumns:
+    """The columns to read from a file, by the names that the config gives them."""
+
     required: Sequence[str]
     optional: Sequence[str] = ()
-    others: bool = False  # every other named column too
+    others: bool = False  # whether to read all other named columns too
     supplied: Collection[str] = ()  # required names that folders or side files give if the file lacks them
-    unread: list[str] | None = None  # if given, the file's other columns are added to it
+    unread: list[str] | None = None  # if given, it collects the file's columns that are not read
 
 
 class MissingColumn(DataError):
@@ -30,66 +32,66 @@ class MissingColumn(DataError):
 
 
 def normalized_name(name: str) -> str:
-    """One spelling for `userId`, `user_id` and `User ID`."""
+    """Returns a name without case or punctuation, so that `userId`, `user_id` and `User ID` are equal."""
     name = unicodedata.normalize("NFKC", name).casefold()
     return re.sub(r"[\W_]+", "", name) or name.strip()
 
 
 def split_type(name: str) -> tuple[str, str]:
-    """`user_id:token`, as RecBole and others write headers, is `user_id` and `token`. Most have no type."""
+    """Splits a RecBole-style header such as `user_id:token` into its name and its type, which may be ""."""
     match = _TYPE_SUFFIX.search(name)
     return (name[: match.start()], (match[1] + match[2]).lower()) if match and match.start() else (name, "")
 
 
 def spellings(name: str) -> set[str]:
-    """The normalized names by which a config may ask for a file's column."""
+    """Returns the normalized names by which a config may refer to a file's column."""
     return {normalized_name(name), normalized_name(split_type(name)[0])}
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:
-    """A sort key that puts day_2 before day_10."""
+    """Returns a sort key that puts day_2 before day_10."""
     parts = re.split(r"([0-9]+)", name)
-    return [(len(part) if at % 2 else 0, part) for at, part in enumerate(parts)]
+    return [(len(part) if i % 2 else 0, part) for i, part in enumerate(parts)]
 
 
 def locate_columns(
     wanted: WantedColumns, header: Sequence[str], path: Location, line: int | None, advice: str = ""
 ) -> dict[str, int]:
-    """Each wanted column's position. An exact name wins over one that differs in case or punctuation.
+    """Returns the position in `header` of each wanted column. An exact name wins over a normalized one.
 
-    `advice` ends the message about a missing column that no other resembles.
+    Raises `MissingColumn` if a required one is absent. `advice` ends that message if no column resembles it.
     """
     if len(header) > MAX_COLUMNS:
         raise DataError.at(path, f"{len(header):,} columns are over the limit of {MAX_COLUMNS:,}", line)
     alike: dict[str, list[int]] = defaultdict(list)
     untyped: dict[str, list[int]] = defaultdict(list)
-    for at, name in enumerate(header):
-        alike[normalized_name(name)].append(at)
-        untyped[normalized_name(split_type(name)[0])].append(at)
+    for i, name in enumerate(header):
+        alike[normalized_name(name)].append(i)
+        untyped[normalized_name(split_type(name)[0])].append(i)
 
     found: dict[str, int] = {}
 
     def find(name: str) -> None:
-        places = alike.get(normalized_name(name)) or untyped.get(normalized_name(name), [])
-        places = [at for at in places if header[at] == name] or places
-        if len(places) > 1:
-            numbers = " and ".join(str(at + 1) for at in places[:2])
+        positions = alike.get(normalized_name(name)) or untyped.get(normalized_name(name), [])
+        positions = [i for i in positions if header[i] == name] or positions
+        if len(positions) > 1:
+            numbers = " and ".join(str(i + 1) for i in positions[:2])
             raise DataError.at(path, f"columns {numbers} both have this name; rename one", line, name)
-        if places:
-            found[name] = places[0]
+        if positions:
+            found[name] = positions[0]
 
     for name in (*wanted.required, *wanted.optional):
         find(name)
         if name in wanted.required and name not in found and name not in wanted.supplied:
             raise MissingColumn.at(path, _missing(name, header, advice), line)
     owners: dict[int, str] = {}
-    for name, at in found.items():
-        if owners.setdefault(at, name) != name:
+    for name, i in found.items():
+        if owners.setdefault(i, name) != name:
             raise DataError.at(
-                path, f"{quoted_value(owners[at])} and {quoted_value(name)} name the same column", line
+                path, f"{quoted_value(owners[i])} and {quoted_value(name)} name the same column", line
             )
-    for at, name in enumerate(header):
-        if name and at not in owners:
+    for i, name in enumerate(header):
+        if name and i not in owners:
             if wanted.others:
                 find(name)
             elif wanted.unread is not None:
@@ -105,7 +107,7 @@ def _missing(name: str, header: Sequence[str], advice: str) -> str:
     return f"there is no column {quoted_value(name)} among {listed}{advice}"
 
 
-def spelt_as_in(columns: Sequence[str], name: str) -> str:
-    """The one of `columns` that `name` stands for, or else `name`. An exact match wins."""
+def match_column(columns: Sequence[str], name: str) -> str:
+    """Returns the one of `columns` that has the same normalized name as `name`, or else `name` itself."""
     alike = (column for column in columns if normalized_name(column) == normalized_name(name))
     return name if name in columns else next(alike, name)

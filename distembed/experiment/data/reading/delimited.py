@@ -48,7 +48,7 @@ _STRICT, _LENIENT = (
 )
 _SPACES_AFTER_QUOTE = re.compile(f'" +(?=[{_DELIMITER}\n])')
 _NO_HEADER = "; if the file has no header, set data.columns"
-# By their first lines. These only explain a missing column, so they never refuse a file that can be read.
+# Patterns of other formats' first lines. They are used only to explain a missing column.
 _OTHER_FORMATS = {
     r"\{'.*\}\n": "Python dicts, not JSON; write each row with json.dumps",
     r"\[[^,\n]*+,.*\],?\n\[": "JSON arrays; write one object a line, with the column names as keys",
@@ -61,6 +61,8 @@ _OTHER_FORMATS = {
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a file separates and quotes its fields."""
+
     separator: str
     quoting: bool
 
@@ -89,8 +91,11 @@ class Dialect:
             fields = next(csv.reader(lines(start), _LENIENT))
         return [field.replace(_DELIMITER, self.separator) for field in fields], end
 
-    def table(self, text: str, width: int, places: list[int]) -> list[pa.DictionaryArray] | None:
-        """The columns at `places`, by pyarrow, if each line is plainly one record of `width` fields."""
+    def table(self, text: str, width: int, positions: list[int]) -> list[pa.DictionaryArray] | None:
+        """Parses a block with pyarrow, and returns its columns at `positions`.
+
+        Returns None unless each line is one well-formed record of `width` fields.
+        """
         separator, data = self.separator, text.encode()
         quoted = self.quoting and '"' in text
         if len(separator.encode()) > 1:
@@ -102,8 +107,8 @@ class Dialect:
             plain = rf'\A(?:(?:"(?:[^"\n]|"")*"|[^"{ending}]*)[{ending}])*\z'
             if not pc.match_substring_regex(pa.scalar(data), plain).as_py():
                 return None
-        names = [str(at) for at in range(width)]
-        chosen = [names[at] for at in places]
+        names = [str(i) for i in range(width)]
+        chosen = [names[i] for i in positions]
         try:
             table = arrow_csv.read_csv(
                 pa.BufferReader(data),
@@ -121,7 +126,7 @@ class Dialect:
 
 
 def _tab_separated(text: str, quoting: bool) -> str:
-    """Lines whose columns are aligned with spaces, with one tab between fields."""
+    """Converts lines whose fields are aligned with spaces to lines with one tab between fields."""
     text = re.sub(r"(?m)^[ \t]+|(?<![ \t])[ \t]++$", "", text)
     if quoting and '"' in text:
         return re.sub(r'(?<![^ \t\n])("(?:[^"\n]|"")*+")|[ \t]+', lambda found: found[1] or "\t", text)
@@ -130,10 +135,12 @@ def _tab_separated(text: str, quoting: bool) -> str:
 
 @dataclass(frozen=True)
 class TableLayout:
+    """Where the table starts in a file, and its dialect and column names."""
+
     dialect: Dialect
     names: list[str]
     header_line: int | None
-    start: int  # of the data, in characters
+    start: int  # the offset of the first data row, in characters
     skipped: int  # lines with text above the header or the data
 
 
@@ -148,9 +155,12 @@ def is_blank(fields: list[str]) -> bool:
 
 
 def find_layout(text: str, path: Location, wanted: WantedColumns, config: DataConfig) -> TableLayout:
-    """`text` is the file's first block. The header is the row that holds most of the names we know."""
+    """Finds the separator and the header in a file's first block.
+
+    The header is the row that holds most of the wanted names. Rows above it are titles.
+    """
     start, separators = 0, list(SEPARATORS)
-    if hint := re.match(r"(?i)sep=(.)\n", text):  # Excel's
+    if hint := re.match(r"(?i)sep=(.)\n", text):  # Excel's way to name the separator
         start, separators = hint.end(), [hint[1]]
     if config.separator is not None:
         separators = ["\t" if config.separator == WHITESPACE else config.separator.replace("\\t", "\t")]
@@ -162,18 +172,19 @@ def find_layout(text: str, path: Location, wanted: WantedColumns, config: DataCo
         )
     known = {normalized_name(name) for name in (*wanted.required, *wanted.optional, *(config.columns or ()))}
     ranked = [(*_best_header(head, known), dialect) for dialect, head in heads.items()]
-    (matches, *_), at, dialect = max(ranked, key=lambda candidate: candidate[0])
+    (matches, *_), i, dialect = max(ranked, key=lambda candidate: candidate[0])
     if config.columns is not None and matches < min(2, len(config.columns)):
         return _without_header(text, start, path, heads, _column_choices(config.columns, wanted, config))
-    header = heads[dialect][at]
+    header = heads[dialect][i]
     names = [field.strip(PADDING) for field in header.fields]
-    below = heads[dialect][at + 1 : at + 2]
+    below = heads[dialect][i + 1 : i + 2]
     if names[0] in _COMMENT_MARKS and all(len(row.fields) == len(names) - 1 for row in below):
         del names[0]  # as in "# user item", which np.savetxt writes
-    return TableLayout(dialect, names, text.count("\n", 0, header.start) + 1, header.end, at)
+    return TableLayout(dialect, names, text.count("\n", 0, header.start) + 1, header.end, i)
 
 
 def _head(text: str, start: int, dialect: Dialect) -> list[_Record]:
+    """Returns the first records that are not blank."""
     records: list[_Record] = []
     for _ in range(_HEAD_RECORDS):
         if start == len(text):
@@ -189,7 +200,7 @@ def _head(text: str, start: int, dialect: Dialect) -> list[_Record]:
 
 
 def _best_header(head: list[_Record], known: set[str]) -> tuple[tuple[int, bool, int], int]:
-    """The best row's rank among those of all separators, and its position."""
+    """Returns the score of the likeliest header row, to compare between separators, and its position."""
     counts = []
     for record in head:
         names = chain.from_iterable(spellings(field[:200].strip()) for field in record.fields[:MAX_COLUMNS])
@@ -197,24 +208,24 @@ def _best_header(head: list[_Record], known: set[str]) -> tuple[tuple[int, bool,
         if counts[-1] == len(known) > 1:
             break
     candidates, filled_widths = [], set()
-    for at, matches in enumerate(counts):
-        width = len(head[at].fields)
-        # One name that recurs below a full row is a value that happens to spell it, like Y.
+    for i, matches in enumerate(counts):
+        width = len(head[i].fields)
+        # Below a full row of the same width, a single match that recurs is a value, such as Y, and no header.
         if matches > 1 or width not in filled_widths or matches == sum(counts) == 1:
-            tabular = width > 1 and all(len(below.fields) == width for below in head[at + 1 : at + 2])
-            candidates.append(((matches, tabular, width), at))
-        if all(head[at].fields):
+            tabular = width > 1 and all(len(below.fields) == width for below in head[i + 1 : i + 2])
+            candidates.append(((matches, tabular, width), i))
+        if all(head[i].fields):
             filled_widths.add(width)
     return max(candidates, key=lambda candidate: candidate[0])
 
 
 def _for_ranking_prediction(config: DataConfig) -> bool:
-    """A ranking task may have no label to tell by, but only an encoder's config lacks `data.path`."""
+    """Returns whether the file is to be scored by a ranking model. Only then is `data.path` unset."""
     return config.item is not None and config.path is None
 
 
 def _column_choices(columns: list[str], wanted: WantedColumns, config: DataConfig) -> list[list[str]]:
-    """A file for prediction may lack the label, or hold only the columns that the model reads."""
+    """Lists the columns that a file without a header may have. One for prediction may lack some."""
     if not wanted.optional and not _for_ranking_prediction(config):
         return [columns]
     unlabelled = [
@@ -230,6 +241,8 @@ def _column_choices(columns: list[str], wanted: WantedColumns, config: DataConfi
 def _without_header(
     text: str, start: int, path: Location, heads: dict[Dialect, list[_Record]], choices: list[list[str]]
 ) -> TableLayout:
+    """Picks the separator and the list of names, among `choices`, that fit most of the first rows."""
+
     def fitting(dialect: Dialect, names: list[str]) -> int:
         rows = (record.fields for record in heads[dialect])
         return sum(len(fields) >= len(names) and is_blank(fields[len(names) :]) for fields in rows)
@@ -240,7 +253,7 @@ def _without_header(
         cause = f"found {counted(len(first.fields), 'field')}, expected {len(choices[0])} as in data.columns"
         raise MissingColumn.at(path, cause, text.count("\n", 0, first.start) + 1)
     head = heads[dialect]
-    titles = next(at for at, record in enumerate(head) if len(record.fields) > 1 or len(names) <= 1)
+    titles = next(i for i, record in enumerate(head) if len(record.fields) > 1 or len(names) <= 1)
     return TableLayout(dialect, names, None, head[titles - 1].end if titles else start, titles)
 
 
@@ -252,7 +265,7 @@ def _find_columns(
 
 
 def _working_separator(text: str, path: Location, wanted: WantedColumns, config: DataConfig) -> str | None:
-    """A `data.separator` under which the file's first lines have every required column, if there is one."""
+    """Returns an unusual `data.separator` that would reveal every required column, if there is one."""
     first_lines = text[: 1 << 16].split("\n")[:-1][:_HEAD_RECORDS]
     if config.separator is None and any(all(usual in line for line in first_lines) for usual in SEPARATORS):
         return None  # the file was split rightly, and lacks the column
@@ -274,7 +287,7 @@ def _working_separator(text: str, path: Location, wanted: WantedColumns, config:
 def _why_columns_are_missing(
     text: str, path: Location, wanted: WantedColumns, config: DataConfig
 ) -> str | None:
-    """The cause and its remedy, if the file is in another format or has another separator."""
+    """Returns the cause and its fix, if the file is in another format or has another separator."""
     for pattern, kind in _OTHER_FORMATS.items():
         if re.match(pattern, text[: 1 << 14]):
             return f"this is {kind}"
@@ -295,7 +308,7 @@ def read_delimited(
     config: DataConfig,
     report: Report,
 ) -> Iterator[CellBlock]:
-    """`texts` are the file's `line_blocks`."""
+    """Yields the wanted columns of a file, given its `line_blocks`. Then it reports what it skipped."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_LINE))
     if config.separator == WHITESPACE:
         texts = ((line, _tab_separated(text, config.quoting)) for line, text in texts)
@@ -303,9 +316,9 @@ def read_delimited(
     yield from reader.blocks()
     if reader.layout.skipped:
         report(f"{path}: skipped {counted(reader.layout.skipped, 'line')} of text above the table")
-    reader.blank.tell(report, path, "skipped {}", "blank line")
-    reader.wrapped.tell(report, path, "read {} with a line break inside quotes", "row")
-    reader.escaped.tell(report, path, 'read \\" as a quote in {}', "row")
+    reader.blank.report_to(report, path, "skipped {}", "blank line")
+    reader.wrapped.report_to(report, path, "read {} with a line break inside quotes", "row")
+    reader.escaped.report_to(report, path, 'read \\" as a quote in {}', "row")
 
 
 class _DelimitedReader:
@@ -314,7 +327,7 @@ class _DelimitedReader:
     ) -> None:
         _, text = next(texts, (1, ""))
         try:
-            layout, self._places = _find_columns(text, path, wanted, config)
+            layout, self._positions = _find_columns(text, path, wanted, config)
         except MissingColumn:
             if (cause := _why_columns_are_missing(text, path, wanted, config)) is None:
                 raise
@@ -326,12 +339,12 @@ class _DelimitedReader:
             self._header = "\n" + text[text.rfind("\n", 0, layout.start - 1) + 1 : layout.start]
         rest = chain([(text.count("\n", 0, layout.start) + 1, text[layout.start :])], texts)
         self._texts = thread_map(lambda block: (*block, self._regular(*block)), rest)
-        self._named = max((at + 1 for at, name in enumerate(layout.names) if name), default=0)
+        self._named = max((i + 1 for i, name in enumerate(layout.names) if name), default=0)
         # Without a label, a line of separators is a row whose cells are all empty, and it needs an answer.
         answered = bool(config.labels)
         if _for_ranking_prediction(config):
             answered = config.time is None  # `next_item` cannot score a row with no user and no time
-        self._unlabelled = answered and self._places.keys().isdisjoint(config.labels)
+        self._unlabelled = answered and self._positions.keys().isdisjoint(config.labels)
 
     def blocks(self) -> Iterator[CellBlock]:
         last = 1, ""
@@ -344,17 +357,18 @@ class _DelimitedReader:
             records = self._records(line, text)
             while batch := list(islice(records, max(1, _CELLS_PER_BLOCK // len(self.layout.names)))):
                 columns = [
-                    pa.array([row[at] for _, row in batch], pa.string()) for at in self._places.values()
+                    pa.array([row[i] for _, row in batch], pa.string()) for i in self._positions.values()
                 ]
                 yield self._block(np.array([line for line, _ in batch]), columns)
         self._refuse_totals(*last)
 
     def _block(self, lines: np.ndarray, columns: list[pa.Array]) -> CellBlock:
-        cells = dict(zip(self._places, map(Cells.of, columns), strict=True))
+        cells = dict(zip(self._positions, map(Cells.of, columns), strict=True))
         return CellBlock(DataFile(self._path, self.layout.dialect.separator), lines, cells)
 
     def _regular(self, line: int, text: str) -> CellBlock | None:
-        columns = self.layout.dialect.table(text, len(self.layout.names), [*self._places.values()])
+        """Parses a block with pyarrow. Returns None if it is irregular or may hold a blank row."""
+        columns = self.layout.dialect.table(text, len(self.layout.names), [*self._positions.values()])
         if not columns:
             return None
         block = self._block(line + np.arange(len(columns[0])), columns)
@@ -366,6 +380,7 @@ class _DelimitedReader:
         return None
 
     def _records(self, line: int, text: str) -> Iterator[tuple[int, list[str]]]:
+        """Yields each record with its line number. A quoted field may continue in the next block."""
         start, width = 0, len(self.layout.names)
         while start < len(text):
             try:
@@ -390,7 +405,7 @@ class _DelimitedReader:
         return len(fields) >= self._named and is_blank(fields[len(self.layout.names) :])
 
     def _record(self, text: str, start: int, line: int) -> tuple[list[str], int]:
-        """A backslash is plain text, as in `"C:\\"`, unless the row only makes sense with it as an escape."""
+        """Parses one record. A backslash is plain text, unless the row fits only with it as an escape."""
         dialect = self.layout.dialect
         if not dialect.quoting or text.find('\\"', start, text.index("\n", start)) < 0:
             return dialect.record(text, start)
@@ -429,12 +444,12 @@ class _DelimitedReader:
         return DataError.at(self._path, f"the row goes on past this column: {cause}", line, names[-1])
 
     def _refuse_second_header(self, line: int, text: str) -> None:
-        if self._header and (at := ("\n" + text).find(self._header)) >= 0:
+        if self._header and (i := ("\n" + text).find(self._header)) >= 0:
             cause = "the header appears again; give the parts as separate files in a folder"
-            raise DataError.at(self._path, cause, line + text.count("\n", 0, at))
+            raise DataError.at(self._path, cause, line + text.count("\n", 0, i))
 
     def _refuse_totals(self, line: int, text: str) -> None:
-        """A spreadsheet's row of sums would pass for a sample. `text` is the last block."""
+        """Raises if the last block, `text`, ends in a spreadsheet's row of sums."""
         separator = self.layout.dialect.separator
         start = text.rstrip(PADDING + separator).rfind("\n") + 1
         totals = re.compile(rf'(?im)^[" ]*(grand )?totals?[:" ]*{re.escape(separator)}')

@@ -1,4 +1,4 @@
-"""Which files a path means, and which reader each of them gets."""
+"""Lists the files that a path means, and reads each one in the format that its contents show."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class FoundFile:
 
 
 def find_files(pattern: PathOrUrl) -> list[FoundFile]:
-    """One file, the data files in a folder and below it, or the matches of a glob; in natural order."""
+    """Lists one file, the data files below a folder, or the matches of a glob, in natural order."""
     if not str(pattern):
         raise DataError("the path of the data is empty")
     path = located(pattern)
@@ -71,6 +71,7 @@ def _matches(pattern: Location) -> list[Location]:
 
 
 def _files_in(folder: Location) -> list[Location]:
+    """Lists the files below a folder, without hidden files, READMEs and metadata."""
     depth = len(folder.parts)
     files = [file for file in files_below(folder) if not any(map(_NOT_DATA.fullmatch, file.parts[depth:]))]
     # Beside CSV or Parquet a .json describes them. Otherwise it is JSON Lines, as Spark names it.
@@ -83,7 +84,7 @@ def _files_in(folder: Location) -> list[Location]:
 
 
 def _is_indented_json(path: Location) -> bool:
-    """A document such as dataset_info.json."""
+    """Returns whether the file is one JSON document, such as dataset_info.json, and not JSON Lines."""
     with open_binary(path) as file:
         return file.read(16).partition(b"\n")[0].strip() == b"{"
 
@@ -93,10 +94,10 @@ def _partition_keys(folders: Sequence[str]) -> list[str]:
 
 
 def partition_values(file: FoundFile, wanted: WantedColumns) -> dict[str, str]:
-    """The wanted columns that the file's folders give, by wanted name.
+    """Returns the values of the wanted columns that the file's Hive-style folders (`key=value`) give.
 
-    A column that is asked for by name may come from above the path that was given, so that one partition
-    serves as `data.eval_path` or for prediction.
+    A required column may come from a folder above the given path, so that one partition can serve as
+    `data.eval_path` or for prediction.
     """
     path = located(absolute(file.path))
     values = dict.fromkeys(file.partition_columns, "")
@@ -118,7 +119,7 @@ def partition_values(file: FoundFile, wanted: WantedColumns) -> dict[str, str]:
 def read_file(
     file: FoundFile, wanted: WantedColumns, config: DataConfig, report: Report
 ) -> Iterator[CellBlock]:
-    """The contents decide how a file is read, never its name. Its own columns win over its folders'."""
+    """Yields the wanted columns of a file in blocks. Its own columns win over those of its folders."""
     try:
         partitions = partition_values(file, wanted)
         for block in _blocks(

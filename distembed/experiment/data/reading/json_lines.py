@@ -28,7 +28,7 @@ _EXPECTED = "expected JSON Lines: one object a line"
 
 
 def is_json(text: str) -> bool:
-    """Whether a file that starts with `text` is JSON, in lines or not, perhaps below a comment or a title."""
+    """Returns whether a file that starts with `text` is JSON of any kind, perhaps below a title."""
     text = text.lstrip()
     first, *others = text.split("\n", 5)[:5]
     if not re.match(r'(\[\s*)?\{\s*["}]', text):
@@ -53,7 +53,7 @@ def _json_fault(line: str) -> json.JSONDecodeError | None:
 def read_json_lines(
     path: Location, texts: Iterator[tuple[int, str]], wanted: WantedColumns, report: Report
 ) -> Iterator[CellBlock]:
-    """`texts` are the file's `line_blocks`."""
+    """Yields the wanted columns of a file, given its `line_blocks`."""
     blank = LineTally()
     blocks = (_filled_lines(line, text, blank) for line, text in texts)
     head, head_rows = [], 0
@@ -63,7 +63,7 @@ def read_json_lines(
     types = _column_types(path, chain.from_iterable(zip(*block, strict=True) for block in head))
     header = list(types)
     advice = f", the keys of the first {HEAD_ROWS:,} rows" if head_rows > HEAD_ROWS else ""
-    keys = {name: header[at] for name, at in locate_columns(wanted, header, path, None, advice).items()}
+    keys = {name: header[i] for name, i in locate_columns(wanted, header, path, None, advice).items()}
     if nested := [name for name, key in keys.items() if types[key] not in (pa.string(), _LIST)]:
         if named := [name for name in nested if name in wanted.required]:
             cause = "holds nested JSON, expected numbers, text or lists of them, with one row a line"
@@ -83,11 +83,11 @@ def read_json_lines(
             report(f"{path}: left out keys that the first {HEAD_ROWS:,} rows lack, such as {key}")
             looking_for_keys = False
         yield cells
-    blank.tell(report, path, "skipped {}", "blank line")
+    blank.report_to(report, path, "skipped {}", "blank line")
 
 
 def _filled_lines(first: int, text: str, blank: LineTally) -> tuple[np.ndarray, list[str]]:
-    """The numbers and texts of the lines that are not blank."""
+    """Returns the numbers and the texts of the lines that are not blank."""
     lines = [line.strip(PADDING) for line in text.split("\n")[:-1]]
     filled = np.array(list(map(bool, lines)))
     if not filled.all():
@@ -96,6 +96,7 @@ def _filled_lines(first: int, text: str, blank: LineTally) -> tuple[np.ndarray, 
 
 
 def _object(path: Location, line: int, text: str) -> dict[str, object]:
+    """Parses one line, or raises a `DataError` that names it."""
     try:
         row = _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
@@ -107,7 +108,7 @@ def _object(path: Location, line: int, text: str) -> dict[str, object]:
 
 
 def _column_types(path: Location, rows: Iterator[tuple[int, str]]) -> dict[str, pa.DataType]:
-    """Each key as text, a list of text, or null for anything nested deeper."""
+    """Infers each key's type from the first rows: text, a list of text, or null if it is nested deeper."""
     types: dict[str, pa.DataType] = {}
     for line, text in islice(rows, HEAD_ROWS):
         for key, value in _object(path, line, text).items():
@@ -120,6 +121,7 @@ def _column_types(path: Location, rows: Iterator[tuple[int, str]]) -> dict[str, 
 
 
 def _table(path: Location, lines: np.ndarray, rows: list[str], schema: pa.Schema) -> pa.Table:
+    """Parses rows with pyarrow, with every value as text. Raises a `DataError` that names a bad line."""
     options = arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
     table, failure = None, "one line holds several objects"
     if all(row[0] == "{" and row[-1] == "}" for row in rows):
@@ -147,6 +149,7 @@ def _table(path: Location, lines: np.ndarray, rows: list[str], schema: pa.Schema
 
 
 def _new_key(path: Location, lines: np.ndarray, rows: list[str], known: Collection[str]) -> str | None:
+    """Returns the first key in `rows` that is not `known`, if any."""
     for line, text in zip(lines.tolist(), rows, strict=True):
         if new := _object(path, line, text).keys() - known:
             return min(new)

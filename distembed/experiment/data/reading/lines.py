@@ -1,4 +1,4 @@
-"""A text file as blocks of whole lines, whatever its compression, encoding and line ends."""
+"""Reads a text file as blocks of whole lines, whatever its compression, encoding and line ends."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def line_blocks(path: Location, encoding: str | None, report: Report) -> Iterato
 
 
 def _is_mostly_utf8(data: bytes) -> bool:
-    """Such a file must be refused at its stray byte. Read as Latin-1, all its accents would be garbled."""
+    """Returns whether `data` is UTF-8 but for stray bytes, which must be refused: Latin-1 would garble it."""
     text = data.decode("utf-8", "replace")
     return len(text) - len(text.encode("ascii", "ignore")) >= 2 * text.count("\ufffd")
 

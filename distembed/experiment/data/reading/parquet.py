@@ -20,6 +20,7 @@ _STEP_ROWS = 1024  # few, because rows may hold long lists
 
 
 def read_parquet(path: Location, wanted: WantedColumns) -> Iterator[CellBlock]:
+    """Yields the wanted columns of a file in blocks."""
     with open_binary(path) as stream:
         file = pq.ParquetFile(stream, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True)
         names = stored_names(file.schema_arrow, wanted, path)
@@ -36,14 +37,18 @@ def read_parquet(path: Location, wanted: WantedColumns) -> Iterator[CellBlock]:
 
 
 def stored_names(schema: pa.Schema, wanted: WantedColumns, path: Location) -> dict[str, str]:
-    """The file's name for each wanted column that it has."""
+    """Returns the file's own name for each wanted column that it has."""
     # pandas saves its index under such a name.
     header = ["" if name.startswith("__index_level_") else name for name in schema.names]
-    return {name: header[at] for name, at in locate_columns(wanted, header, path, None).items()}
+    return {name: header[i] for name, i in locate_columns(wanted, header, path, None).items()}
 
 
 def _tables(file: pq.ParquetFile, columns: list[str]) -> Iterator[pa.Table]:
-    """Sized by what is read: pyarrow aborts the process when asked for a damaged column's metadata."""
+    """Yields the columns in blocks of bounded size.
+
+    The size is measured on the rows read, since pyarrow aborts the process when asked for the metadata of a
+    damaged column.
+    """
     held, rows, size = [], 0, 0
     for group in range(file.num_row_groups):
         for batch in file.iter_batches(_STEP_ROWS, [group], columns, use_threads=False):
@@ -60,6 +65,7 @@ def _tables(file: pq.ParquetFile, columns: list[str]) -> Iterator[pa.Table]:
 
 
 def column_cells(column: pa.Array, path: Location, name: str, wanted: WantedColumns) -> Cells:
+    """Converts an Arrow column to cells, or raises a `DataError` for a type that cannot be used."""
     try:
         return Cells.of(column)
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:

@@ -1,5 +1,5 @@
 """`data.stream`: trains straight from Parquet files, with no pass over them and no copy on disk.
 
-`footers` counts each file's rows, `row_groups` splits them, and `opening` fits an encoder on a `sample`.
-For an epoch, `order` deals the row groups to streams and the streams to ranks, and `rows` reads them.
+`parquet_files` reads a file's footer and rows, `row_groups` splits the rows, and `opening` fits an encoder on
+a sample. `rows` reads each rank's share of an epoch.
 """

@@ -33,7 +33,7 @@ from distembed.experiment.data.staging import read_side_file
 from distembed.experiment.data.streaming import row_groups
 from distembed.experiment.data.streaming.parquet_files import FileColumns, Footer
 from distembed.experiment.data.streaming.row_groups import FileSplit, RowGroup
-from distembed.experiment.data.streaming.rows import StreamedRows, deal, shares_of
+from distembed.experiment.data.streaming.rows import StreamedRows, assign_to_streams, shares_of
 from distembed.experiment.errors import DataError, Report, counted, quoted_value
 from distembed.files import Location
 from distembed.job import Job
@@ -58,7 +58,7 @@ class OpenedStream:
 def open_stream(
     config: DataConfig, seed: int, saved: Encoder | None, kind: str, earlier: EarlierModel | None, job: Job
 ) -> OpenedStream:
-    """A collective. The arguments are those of `open_data`."""
+    """Splits the files and fits an encoder on a sample. Collective, with the arguments of `open_data`."""
     notes: list[str] = []
     files, eval_files = job.slowly_on_first(partial(find_run_files, config))
     footers = _shared_map(Footer.read, [*files, *eval_files], job)
@@ -130,7 +130,7 @@ def open_stream(
 
 
 def check_not_streamed_before(config: DataConfig, earlier: EarlierModel) -> None:
-    """For prepared data. A streamed run has recorded only its sample's rows, but it knows all its files."""
+    """Raises if a run that does not stream would test on a file that an earlier one streamed."""
     known = row_groups.load_splits(earlier.encoder.folder)
     own, held_out = find_run_files(config) if known else ([], [])
     for file in held_out or (own if config.test_fraction else []):
@@ -146,9 +146,9 @@ def check_not_streamed_before(config: DataConfig, earlier: EarlierModel) -> None
 
 
 def _shared_map(function: Callable[[A], B], items: Sequence[A], job: Job) -> list[B]:
-    """A collective. Each rank does its share of the items, and gets all the results."""
+    """Maps `function` over the items, each on one rank, and returns all results on all. Collective."""
     shares = job.on_each(partial(map_requests, function, items[job.rank :: job.world_size]))
-    return [shares[at % job.world_size][at // job.world_size] for at in range(len(items))]
+    return [shares[i % job.world_size][i // job.world_size] for i in range(len(items))]
 
 
 def _locator(wanted: WantedColumns, config: DataConfig, encoder: Encoder) -> Callable[[Footer], FileColumns]:
@@ -158,7 +158,7 @@ def _locator(wanted: WantedColumns, config: DataConfig, encoder: Encoder) -> Cal
 
 
 def _reading(config: DataConfig, kind: str, first: Location) -> tuple[Encoder, list[str]]:
-    """An encoder that so far holds only the files that are joined to the rows; and the notes on those."""
+    """Returns an unfitted encoder that holds the side files, and the notes from reading them."""
     notes: list[str] = []
     listed = find_movies(first, config)
     movies = read_movies(listed, config, notes.append) if listed else None
@@ -170,6 +170,7 @@ def _reading(config: DataConfig, kind: str, first: Location) -> tuple[Encoder, l
 def _check_splits(
     groups: Sequence[RowGroup], config: DataConfig, held_out: Sequence[Footer], known: dict[str, FileSplit]
 ) -> None:
+    """Raises if a test file was trained on, or if no row is left to train or test on."""
     for key, footer in zip(row_groups.file_keys(held_out), held_out, strict=True):
         if key in known and np.sum(known[key].counts, 0)[known[key].renamed() == TRAIN].any():
             cause = "the run of init_from has trained on this file; give later rows as data.eval_path"
@@ -185,7 +186,7 @@ def _check_splits(
 def _check_not_trained_on(
     history: RowHistory, new: list[CellBlock], config: DataConfig, report: Report
 ) -> None:
-    """Files that an earlier run has streamed keep their splits. This finds its rows in other files."""
+    """Raises if new files hold rows that an earlier run trained on."""
     if (history.find(new, sum(map(len, new)), report).splits == TRAIN).any():
         raise DataError(
             f"{config.path} holds rows that the run of init_from has trained on, and a stream cannot keep "
@@ -194,7 +195,7 @@ def _check_not_trained_on(
 
 
 def _check_same_columns(footers: Sequence[Footer], first: Footer) -> None:
-    """Where the features are inferred, it must not matter which file comes first."""
+    """Raises unless all files have the same columns, which inferring the features needs."""
     expected = set(map(normalized_name, first.schema.names))
     for footer in footers:
         if any(footer.group_rows) and (odd := expected ^ set(map(normalized_name, footer.schema.names))):
@@ -207,7 +208,7 @@ def _check_same_columns(footers: Sequence[Footer], first: Footer) -> None:
 def _check_columns(
     footers: Sequence[Footer], first: Footer, columns_of: Callable[[Footer], FileColumns]
 ) -> None:
-    """A file that lacks a column stops the run now, and not hours into it."""
+    """Checks every file's columns now, so that a bad file does not stop the run hours later."""
     expected, checked = columns_of(first).list_columns, set()
     for footer in footers:
         layout = footer.schema, footer.found.path.parent
@@ -247,26 +248,26 @@ def _stream_notes(groups: Sequence[RowGroup], sampled: int, config: DataConfig, 
 
 
 def _sampled_groups(groups: Sequence[RowGroup], rows: int, seed: int) -> list[tuple[RowGroup, int]]:
-    """Row groups from all over the data, each with the number of its first training rows to take."""
+    """Picks row groups from all over the data, each with the number of training rows to take from it."""
     training = [group for group in groups if group.counts[TRAIN]]
     if rows >= sum(group.counts[TRAIN] for group in training):
         return [(group, group.counts[TRAIN]) for group in training]
     # Few groups, since a part of one may cost as many bytes as all of it.
     spread = min(max(len(training) // 8, 2), len(training), _MAX_SAMPLED_GROUPS)
     sampled, most = [], -(-rows // spread)
-    for at in permutation(len(training), seed, rows).tolist():
+    for i in permutation(len(training), seed, rows).tolist():
         if rows:
-            sampled.append((training[at], min(training[at].counts[TRAIN], most, rows)))
+            sampled.append((training[i], min(training[i].counts[TRAIN], most, rows)))
             rows -= sampled[-1][1]
     return sampled
 
 
 def _groups_of_rank(groups: Sequence[RowGroup], config: DataConfig, seed: int, job: Job) -> set[int]:
-    """The numbers of the row groups that this rank will train on. One that is shared counts for one rank."""
+    """Returns the numbers of the row groups that this rank trains on. A shared one counts for one rank."""
     training = [group for group in groups if group.counts[TRAIN]]
-    dealt = deal([group.rows for group in training], config.streams, seed)
-    shares = shares_of(job.rank, job.world_size, [sum(training[at].rows for at in each) for each in dealt])
-    return {training[at].number for share in shares if share.part == 0 for at in dealt[share.stream]}
+    by_stream = assign_to_streams([group.rows for group in training], config.streams, seed)
+    shares = shares_of(job.rank, job.world_size, [sum(training[i].rows for i in each) for each in by_stream])
+    return {training[i].number for share in shares if share.part == 0 for i in by_stream[share.stream]}
 
 
 def read_sample(
@@ -276,7 +277,10 @@ def read_sample(
     seed: int,
     job: Job,
 ) -> Sample:
-    """A collective. Each rank reads its own row groups, and keeps the whole ones for its first epoch."""
+    """Reads the rows to fit the encoder on. Collective.
+
+    Each rank reads its own row groups, and keeps those that it read whole for its first epoch.
+    """
     sampled, own = (
         _sampled_groups(groups, config.sample_rows, seed),
         _groups_of_rank(groups, config, seed, job),
@@ -286,11 +290,11 @@ def read_sample(
         (group, left), blocks, tables = part, [], []
         columns, size = locate(group.file.footer), min(max(left, 1024), _SAMPLE_BLOCK_ROWS)
         is_whole = left == group.counts[TRAIN]
-        for at, table in enumerate(group.file.tables(group.index, columns.to_read, size)):
+        for i, table in enumerate(group.file.tables(group.index, columns.to_read, size)):
             tables.append(table)
-            chosen = np.flatnonzero(group.splits(at * size, at * size + len(table)) == TRAIN)[:left]
+            chosen = np.flatnonzero(group.splits(i * size, i * size + len(table)) == TRAIN)[:left]
             if len(chosen):
-                blocks.append(columns.block(table.take(chosen), group.first_row + at * size + chosen))
+                blocks.append(columns.block(table.take(chosen), group.first_row + i * size + chosen))
             if not (left := left - len(chosen)) and not is_whole:
                 break
         if sum(map(len, tables)) == group.rows:
@@ -303,13 +307,14 @@ def read_sample(
 
 
 class Sample(Splitter):
-    """Training rows in memory, in the form in which fitting takes staged rows."""
+    """A `Splitter` of training rows in memory."""
 
     def __init__(self, blocks: list[CellBlock]) -> None:
         self.blocks, self.rows = blocks, sum(map(len, blocks))
 
     @property
     def repetitive(self) -> list[str]:
+        """The columns that have few distinct values."""
         block = max(self.blocks, key=len)
         return [name for name, cells in block.columns.items() if len(cells.values) < len(block) / 4]
 

@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import CellBlock, Cells, DataFile, as_lists
-from distembed.experiment.data.parsing import evident_decimal_mark
+from distembed.experiment.data.parsing import detect_decimal_mark
 from distembed.experiment.data.public_datasets import JOINED, MOVIE_COLUMN, join_movies
-from distembed.experiment.data.reading.columns import WantedColumns, normalized_name, spellings, spelt_as_in
+from distembed.experiment.data.reading.columns import WantedColumns, match_column, normalized_name, spellings
 from distembed.experiment.data.reading.files import FoundFile, partition_values
 from distembed.experiment.data.reading.parquet import column_cells, stored_names
 from distembed.experiment.data.side_files import SideFile
@@ -24,12 +24,14 @@ from distembed.experiment.errors import DataError
 from distembed.experiment.locations import open_binary, size_and_version
 from distembed.files import Location, is_url
 
-_LAST_ROWS_BYTES = 256  # count towards a file's digest, since a footer holds only sizes and ranges
+_LAST_ROWS_BYTES = 256  # of data before the footer; the digest covers them too
 _REQUEST_BYTES = 1 << 20  # of one column at a time
 
 
 @dataclass(frozen=True)
 class Footer:
+    """What a Parquet file's footer says of it."""
+
     found: FoundFile
     digest: str  # the same wherever the file is copied to
     version: tuple[int, str]  # as `size_and_version` gave it
@@ -38,9 +40,9 @@ class Footer:
 
     @staticmethod
     def read(found: FoundFile) -> Footer:
-        with _naming(found.path):
+        with _as_data_error(found.path):
             metadata, digest = _metadata(found.path, version := size_and_version(found.path))
-            rows = tuple(metadata.row_group(at).num_rows for at in range(metadata.num_row_groups))
+            rows = tuple(metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))
             if sum(rows) != metadata.num_rows or min(rows, default=0) < 0:
                 raise DataError.at(found.path, "damaged: its row groups do not add up to its rows")
             return Footer(
@@ -50,13 +52,13 @@ class Footer:
 
 @lru_cache(maxsize=64)
 def _shared(schema: pa.Schema) -> pa.Schema:
-    """One object for equal schemas, so that the footers of many files stay small when they are sent."""
+    """Returns one object for equal schemas, so that many footers stay small when pickled together."""
     return schema
 
 
 @lru_cache(maxsize=64)
 def _metadata(path: Location, version: tuple[int, str]) -> tuple[pq.FileMetaData, str]:
-    """pyarrow would read 64 KiB to find a footer, and hide its bytes."""
+    """Returns a file's metadata and digest. pyarrow would read 64 KiB for it, and not expose the bytes."""
     size = version[0]
     with open_binary(path) as file:
         file.seek(max(size - 8, 0))
@@ -73,7 +75,7 @@ def _metadata(path: Location, version: tuple[int, str]) -> tuple[pq.FileMetaData
 
 
 @contextmanager
-def _naming(path: Location) -> Iterator[None]:
+def _as_data_error(path: Location) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError, pa.ArrowException) as error:
@@ -81,17 +83,17 @@ def _naming(path: Location) -> Iterator[None]:
 
 
 class WatchedFile:
-    """A file that must stay as it is during the run."""
+    """Reads the row groups of a file, and raises if the file changes during the run."""
 
     def __init__(self, footer: Footer) -> None:
         self.footer, self.path = footer, footer.found.path
-        with _naming(self.path):  # each node may have its own copy of a local file
+        with _as_data_error(self.path):  # each node may have its own copy of a local file
             self._version = footer.version if is_url(self.path) else size_and_version(self.path)
         self.sampled: dict[int, pa.Table] = {}  # row groups that were read whole for the sample, until used
 
     def check(self) -> pq.FileMetaData:
-        """Raises if the file is not the one whose footer the run began with."""
-        with _naming(self.path):
+        """Returns the file's metadata. Raises if the file has changed since the run began."""
+        with _as_data_error(self.path):
             version = size_and_version(self.path)
             if version == self._version:
                 metadata, digest = _metadata(self.path, version)
@@ -104,12 +106,12 @@ class WatchedFile:
     def tables(
         self, group: int, columns: Sequence[str], size: int, repetitive: Sequence[str] = ()
     ) -> Generator[pa.Table, None, None]:
-        """A row group's rows, `size` at a time. `repetitive` columns of text come as dictionaries."""
+        """Yields a row group in tables of `size` rows. `repetitive` text columns stay dictionary-encoded."""
         metadata, left = self.check(), self.footer.group_rows[group]
         if (sampled := self.sampled.pop(group, None)) is not None:
             yield from (sampled.slice(first, size) for first in range(0, left, size))
             return
-        with _naming(self.path), open_binary(self.path) as stream:
+        with _as_data_error(self.path), open_binary(self.path) as stream:
             file = pq.ParquetFile(
                 stream,
                 metadata=metadata,
@@ -141,7 +143,7 @@ class WatchedFile:
 
 @dataclass(frozen=True)
 class FileColumns:
-    """Where each wanted column of one file comes from."""
+    """The source of each wanted column of one file: the file itself, its folders, or a side file."""
 
     footer: Footer
     config: DataConfig
@@ -160,8 +162,8 @@ class FileColumns:
         movies: pa.Table | None,
         sides: Sequence[SideFile],
     ) -> FileColumns:
-        """Raises if the file lacks a required column."""
-        keys = [spelt_as_in(wanted.required, side.key) for side in sides]
+        """Finds the wanted columns. Raises if a required one is missing."""
+        keys = [match_column(wanted.required, side.key) for side in sides]
         from_movies = [name for name in wanted.required if name in JOINED and movies is not None]
         required = [*wanted.required, *keys, *([MOVIE_COLUMN[config.format]] if from_movies else [])]
         own = replace(wanted, required=[name for name in dict.fromkeys(required) if name not in from_movies])
@@ -175,7 +177,10 @@ class FileColumns:
         present, joins = set().union(*map(spellings, [*stored, *partitions, *from_movies])), []
         for side, key in zip(sides, keys, strict=True):
             names = []
-            for name in (*filter(side.column_for, wanted.required), *(side.marks if wanted.others else ())):
+            for name in (
+                *filter(side.column_for, wanted.required),
+                *(side.decimal_marks if wanted.others else ()),
+            ):
                 if not spellings(name) & present:
                     names.append(name)
                     present |= spellings(name)
@@ -203,8 +208,11 @@ class FileColumns:
         as_ids: Collection[str] = (),
         as_numbers: Collection[str] = (),
     ) -> CellBlock:
-        """`rows` are positions in the file. Columns read only `as_ids` or `as_numbers` may stay typed."""
-        path, columns, marks = self.footer.found.path, {}, {}
+        """Converts a table to cells. `rows` are its positions in the file.
+
+        Columns that are used only `as_ids` or only `as_numbers` may keep their types, which is faster.
+        """
+        path, columns, decimal_marks = self.footer.found.path, {}, {}
         for name, stored in self.stored.items():
             chunks = table[stored].chunks
             column = chunks[0] if len(chunks) == 1 else table[stored].combine_chunks()
@@ -221,12 +229,12 @@ class FileColumns:
             if typed and name in as_numbers and not is_float:
                 column = column.dictionary_encode("encode")  # counts repeat, and their logarithms are slow
             columns[name] = Cells.each(column) if typed else column_cells(column, path, name, self.wanted)
-            evident = evident_decimal_mark(columns[name].values) if is_text and not typed else None
-            marks[name] = "." if evident in (None, ".") else self.config.decimal or evident
+            evident = detect_decimal_mark(columns[name].values) if is_text and not typed else None
+            decimal_marks[name] = "." if evident in (None, ".") else self.config.decimal or evident
         for name, value in self.partitions.items():
             columns[name] = Cells(Cells.of(pa.array([value])).values, np.zeros(len(table), np.int32))
-        marks = dict.fromkeys([*self.partitions, *self.from_movies], ".") | marks
-        block = CellBlock(DataFile(path, unit="row"), rows + 1, columns, marks)
+        decimal_marks = dict.fromkeys([*self.partitions, *self.from_movies], ".") | decimal_marks
+        block = CellBlock(DataFile(path, unit="row"), rows + 1, columns, decimal_marks)
         if self.from_movies:
             block, _ = join_movies(block, MOVIE_COLUMN[self.config.format], self.from_movies, self.movies)
         for side, key, names in self.joins:

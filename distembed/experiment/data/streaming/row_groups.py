@@ -37,12 +37,14 @@ class FileSplit:
     trained: Sequence[int] = ()  # held-out splits that a run without them has trained on
 
     def renamed(self) -> np.ndarray:
-        """The split that each split's rows are in now."""
+        """Maps each original split to the one that its rows are in now."""
         return np.array([TRAIN if split in self.trained else split for split in range(len(SPLITS))], np.int8)
 
 
 @dataclass(frozen=True)
 class RowGroup:
+    """One row group of a streamed file, and how its rows are split."""
+
     file: WatchedFile
     index: int  # in the file
     first_row: int  # in the file
@@ -59,7 +61,7 @@ class RowGroup:
         return max(self.counts) < self.rows
 
     def splits(self, start: int, stop: int) -> np.ndarray:
-        """The split of each of these rows of the group."""
+        """Returns the split of each of the group's rows from `start` to `stop`."""
         if not self.is_mixed:
             return np.full(stop - start, np.argmax(self.counts), np.int8)
         assert self.split.drawn is not None
@@ -74,7 +76,7 @@ def _drawn(sizes: tuple[int, int, int], seed: int) -> np.ndarray:
 
 
 def file_keys(footers: Sequence[Footer]) -> list[str]:
-    """Names that follow the files' contents. Two files with one footer are numbered."""
+    """Returns a key for each file, which depends on its contents and not on its path."""
     seen: Counter[str] = Counter()
     keys = []
     for footer in footers:
@@ -86,7 +88,10 @@ def file_keys(footers: Sequence[Footer]) -> list[str]:
 def split_files(
     footers: Sequence[Footer], known: Mapping[str, FileSplit], config: DataConfig, seed: int
 ) -> dict[str, FileSplit]:
-    """By file key. The `known` files keep their splits, and the others are split among themselves."""
+    """Returns each file's split, by key.
+
+    `known` files keep theirs, and new ones are split among themselves.
+    """
     by_key = dict(zip(file_keys(footers), footers, strict=True))
     absent = {TEST} if config.eval_path or not config.test_fraction else set()
     absent |= set() if config.validation_fraction else {VALIDATION}
@@ -119,7 +124,7 @@ def split_files(
 
 
 def _group_splits(rows: np.ndarray, sizes: tuple[int, int, int], seed: int) -> np.ndarray:
-    """Draws row groups for the test and then for validation, while they bring it nearer to its size."""
+    """Assigns whole row groups to the test and then to validation, until each is near its size."""
     splits, order = np.full(len(rows), TRAIN), permutation(len(rows), seed)
     for split in TEST, VALIDATION:
         free, left = order[(splits[order] == TRAIN) & (rows[order] > 0)][:-1], sizes[split]
@@ -132,7 +137,7 @@ def _group_splits(rows: np.ndarray, sizes: tuple[int, int, int], seed: int) -> n
 
 
 def held_out_file(footer: Footer) -> FileSplit:
-    """For a file at `data.eval_path`."""
+    """Returns the split of a file at `data.eval_path`: all its rows are test rows."""
     return FileSplit([[0, 0, rows] for rows in footer.group_rows])
 
 

@@ -38,19 +38,21 @@ _CHUNK_ROWS = 1 << 15  # a rank assembles about this many rows of batches at onc
 Window = tuple[EncodedRows, np.ndarray]  # consecutive rows, and the ones to use in their order
 
 
-def deal(rows: Sequence[int], streams: int, seed: int) -> list[list[int]]:
-    """The row groups of each stream, as positions in `rows`. Large ones go first, to the shortest stream."""
-    dealt: list[list[int]] = [[] for _ in range(min(streams, len(rows)))]
-    shortest = [(0, stream) for stream in range(len(dealt))]
+def assign_to_streams(rows: Sequence[int], streams: int, seed: int) -> list[list[int]]:
+    """Assigns row groups with these numbers of `rows` to streams: the largest first, each to the shortest
+    stream.
+    """
+    by_stream: list[list[int]] = [[] for _ in range(min(streams, len(rows)))]
+    shortest = [(0, stream) for stream in range(len(by_stream))]
     for group in sorted(permutation(len(rows), seed).tolist(), key=lambda group: -rows[group].bit_length()):
         length, stream = shortest[0]
         heapq.heapreplace(shortest, (length + rows[group], stream))
-        dealt[stream].append(group)
-    return dealt
+        by_stream[stream].append(group)
+    return by_stream
 
 
 class Share(NamedTuple):
-    """A rank reads `stream`, and takes part number `part` of `parts` of its rows in each batch."""
+    """A stream that a rank reads. In each batch the rank takes part number `part` of `parts` of its rows."""
 
     stream: int
     part: int
@@ -58,7 +60,7 @@ class Share(NamedTuple):
 
 
 def shares_of(rank: int, world_size: int, lengths: Sequence[int]) -> list[Share]:
-    """Ranks get about equal numbers of rows. They share a stream only if it is longer than one rank's due."""
+    """Returns a rank's streams, so that ranks get about equal rows. Only a long stream is shared."""
     shares, start, total = [], 0, sum(lengths)
     for stream, length in enumerate(lengths):
         first, stop = ((2 * edge * world_size + total) // (2 * total) for edge in (start, start + length))
@@ -72,9 +74,9 @@ def shares_of(rank: int, world_size: int, lengths: Sequence[int]) -> list[Share]
 
 
 def positions(taken: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
-    """[streams, len(taken)]: how many rows each stream has given once all have given `taken` together.
+    """Returns how many rows each stream has given when all have given `taken`: `[streams, len(taken)]`.
 
-    Rounding each stream's share alone could make it go back by a row. Halving the streams cannot.
+    Rounding each stream's share alone could make it go back by a row. Recursive halving cannot.
     """
     if len(lengths) == 1:
         return taken.astype(np.int64)[None]
@@ -85,6 +87,8 @@ def positions(taken: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
 
 
 class StreamedRows:
+    """The rows of a streamed run, which are read and encoded as batches are asked for."""
+
     def __init__(
         self,
         groups: Sequence[RowGroup],
@@ -100,20 +104,20 @@ class StreamedRows:
         `sample` holds some training rows, among which the columns `repetitive` have few distinct values.
         """
         self.groups, self.sample = groups, sample
-        self.rows = {name: sum(group.counts[at] for group in groups) for at, name in enumerate(SPLITS)}
+        self.rows = {name: sum(group.counts[i] for group in groups) for i, name in enumerate(SPLITS)}
         # The trainer sets this and watches `fault`, so that all ranks can stop at the same step.
         self.defers_faults = False
         self.fault: DataError | None = None
         self._columns_of, self._encoder, self._streams, self._seed = columns_of, encoder, streams, seed
         self._cache: dict[tuple[int, int], list[EncodedRows]] = {}
-        self._cache_room, self._cache_lock = CACHE_BYTES, threading.Lock()
+        self._cache_budget, self._cache_lock = CACHE_BYTES, threading.Lock()
         self._as_ids, self._as_numbers = _typed_columns(encoder)
         self._repetitive = self._as_ids.intersection(repetitive)
 
     def shares(
         self, split: int, batch_size: int, rank: int, world_size: int, epoch: int, start: int
     ) -> Iterator[tuple[EncodedRows, int]]:
-        """This rank's rows of each global batch from number `start` on, and the size of that batch."""
+        """Yields this rank's rows of each global batch from number `start` on, and that batch's size."""
         total = self.rows[SPLITS[split]]
         sizes = (min(batch_size, total - first) for first in range(start * batch_size, total, batch_size))
         try:
@@ -132,10 +136,10 @@ class StreamedRows:
     ) -> Iterator[EncodedRows]:
         groups = [group for group in self.groups if group.counts[split]]
         # Neither depends on the epoch or on a mixed group's split, so a rank finds its groups in its cache.
-        dealt = deal([group.rows for group in groups], self._streams, self._seed)
-        shares = shares_of(rank, world_size, [sum(groups[at].rows for at in each) for each in dealt])
-        lengths = [sum(groups[at].counts[split] for at in each) for each in dealt]
-        window, total = self._window_rows(len(dealt)), sum(lengths)
+        by_stream = assign_to_streams([group.rows for group in groups], self._streams, self._seed)
+        shares = shares_of(rank, world_size, [sum(groups[i].rows for i in each) for each in by_stream])
+        lengths = [sum(groups[i].counts[split] for i in each) for each in by_stream]
+        window, total = self._window_rows(len(by_stream)), sum(lengths)
         skipped = positions(np.array([start * batch_size]), lengths)[:, 0].tolist()
         # Threads that read from a store spend most of their time waiting for it.
         threads = thread_count() * (4 if is_url(groups[0].file.path) else 1)
@@ -144,9 +148,9 @@ class StreamedRows:
             readers = []
             for stream, _, _ in shares:
                 key = (self._seed, epoch) if split == TRAIN else None
-                order = np.array(dealt[stream])
+                order = np.array(by_stream[stream])
                 order = np.sort(order) if key is None else order[permutation(len(order), *key, stream)]
-                windows = self._windows([groups[at] for at in order], split, skipped[stream], window, key)
+                windows = self._windows([groups[i] for i in order], split, skipped[stream], window, key)
                 readers.append(_ReadAhead(windows, pool))
             step = batch_size * max(1, min(_CHUNK_ROWS * world_size // batch_size, 256))
             for first in range(start * batch_size, total, step):
@@ -159,7 +163,10 @@ class StreamedRows:
     def _cut(
         self, readers: Sequence[_ReadAhead], reached: np.ndarray, shares: Sequence[tuple[int, int, int]]
     ) -> Iterator[EncodedRows]:
-        """`reached` is [streams, batches + 1]: where each of some batches starts in each stream."""
+        """Yields this rank's rows of some batches.
+
+        `reached`, `[streams, batches + 1]`, holds their offsets.
+        """
         taken, sizes = reached[:, -1] - reached[:, 0], np.diff(reached)
         parts = [
             part for reader, count in zip(readers, taken.tolist(), strict=True) for part in reader.take(count)
@@ -179,15 +186,13 @@ class StreamedRows:
     def _windows(
         self, groups: Sequence[RowGroup], split: int, skip: int, size: int, key: tuple[int, int] | None
     ) -> Iterator[Window]:
-        """A stream's rows of `split`, shuffled by `key` if there is one, without the first `skip`."""
+        """Yields a stream's rows of `split` after the first `skip`, shuffled by `key` if there is one."""
         for group in groups:
             if skip >= group.counts[split]:
                 skip -= group.counts[split]
                 continue
             starts = range(0, group.rows, size)
-            counts = [
-                np.count_nonzero(group.splits(at, min(at + size, group.rows)) == split) for at in starts
-            ]
+            counts = [np.count_nonzero(group.splits(i, min(i + size, group.rows)) == split) for i in starts]
             passed = int(np.searchsorted(np.cumsum(counts), skip, "right"))
             skip -= int(sum(counts[:passed]))
             encoded = self._encoded(group, size, passed, keep=group.is_mixed or split == VALIDATION)
@@ -199,7 +204,7 @@ class StreamedRows:
                 skip = 0
 
     def _encoded(self, group: RowGroup, size: int, passed: int, keep: bool) -> Iterator[EncodedRows]:
-        """The windows of a row group after the first `passed`, with the rows of every split."""
+        """Yields a row group's encoded windows after the first `passed`. With `keep` they are cached."""
         if (cached := self._cache.get((group.number, size))) is not None:
             group.file.check()
             yield from cached[passed:]
@@ -208,19 +213,19 @@ class StreamedRows:
         kept: list[EncodedRows] = []
         repetitive = [stored for name, stored in columns.stored.items() if name in self._repetitive]
         tables = group.file.tables(group.index, columns.to_read, size, repetitive)
-        for at in range(-(-group.rows // size)):
-            if at < passed:
+        for i in range(-(-group.rows // size)):
+            if i < passed:
                 next(tables)
                 continue
-            rows = self._encode(columns, next(tables), group.first_row + at * size)
+            rows = self._encode(columns, next(tables), group.first_row + i * size)
             kept_bytes += rows.dense.nbytes + rows.lengths.nbytes + rows.ids.nbytes + 24 * len(rows)
-            done = at * size + len(rows)
-            keep = keep and not passed and kept_bytes * group.rows / done <= self._cache_room
+            done = i * size + len(rows)
+            keep = keep and not passed and kept_bytes * group.rows / done <= self._cache_budget
             kept = [*kept, rows] if keep else []
             if keep and done == group.rows:
                 with self._cache_lock:
                     self._cache[group.number, size] = kept
-                    self._cache_room -= kept_bytes
+                    self._cache_budget -= kept_bytes
             yield rows
         tables.close()
 
@@ -232,7 +237,7 @@ class StreamedRows:
 
 
 def _typed_columns(encoder: Encoder) -> tuple[set[str], set[str]]:
-    """The sparse and the dense columns that need not become text, which would take most of the time."""
+    """Returns the sparse and the dense columns that can skip the slow conversion to text."""
     config = encoder.config
     keys = {name for side in encoder.side_files for name in encoder.columns if side.has_key(name)}
     other = {*other_columns(config), *config.multi_hot, *keys, MOVIE_COLUMN.get(config.format, "")}
@@ -240,7 +245,7 @@ def _typed_columns(encoder: Encoder) -> tuple[set[str], set[str]]:
 
 
 class _ReadAhead:
-    """One stream's rows. Its next window is read while this one is used."""
+    """Reads one stream. Its next window is read on a thread while the current one is used."""
 
     def __init__(self, windows: Iterator[Window], pool: Executor) -> None:
         self._windows, self._pool = windows, pool
