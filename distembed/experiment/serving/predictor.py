@@ -206,10 +206,10 @@ def _for_users(recommender: Ranker, users: Sequence[object] | None, k: int) -> p
 def _for_histories(recommender: Ranker, histories: Sequence[Sequence[object]], k: int) -> pa.Table:
     if not isinstance(recommender.task, NextItem):
         raise ConfigError("the task retrieval knows a user by their id, so it takes users, not histories")
-    histories = as_list(histories, "histories")
-    _checked_count(len(histories), k, recommender)
+    given = as_list(histories, "histories")
+    _checked_count(len(given), k, recommender)
     lists, total = [], 0
-    for i, history in enumerate(histories):
+    for i, history in enumerate(given):
         lists.append(as_list(history, f"histories[{i}]"))
         if (total := total + len(lists[-1])) > MAX_RECOMMENDATIONS:
             raise DataError(f"histories holds over the limit of {MAX_RECOMMENDATIONS:,} items; split it")

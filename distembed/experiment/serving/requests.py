@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pyarrow as pa
@@ -192,7 +192,7 @@ def _cells_of(columns: Mapping[str, Column], rows: int, lists: set[str]) -> dict
                 if cells[name].lengths is None and cells[name].empty.all():
                     cells[name] = Cells.of(pa.nulls(rows, pa.list_(pa.string())))
             elif isinstance(values, list):
-                texts[name] = values
+                texts[name] = cast(list[str], values)
             elif values.type.id in _PLAIN_TYPES:
                 arrays[values.type.id][name] = values
             else:
@@ -228,7 +228,7 @@ def _as_text(values: list[object], name: str, budget: int) -> tuple[list[str] | 
     """
     kinds, lists = set(map(type, values)), None
     if kinds == {str}:
-        texts = values
+        texts = cast(list[str], values)
     elif any(issubclass(kind, _LISTS) for kind in kinds):
         lists = [_as_cell_list(value, row, name) for row, value in enumerate(values, 1)]
         if 4 * sum(map(len, lists)) > budget:
