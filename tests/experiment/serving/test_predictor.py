@@ -370,7 +370,7 @@ def test_a_run_in_a_store_is_exported_and_served_from_there(store, tmp_path, mon
     )
 
     assert (
-        "the items of 30 users"
+        "holds who had which item, for 30 users"
         in distembed("export", f"{store}/run", "dtype=fp32", "portable=false", "evaluate=false").stdout
     )
     predictor = Predictor(f"{store}/run/model.pt2")
