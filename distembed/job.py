@@ -88,6 +88,7 @@ class Job:
         timeout: The seconds that a rank waits for the others. None keeps torch's default.
 
     Example:
+        >>> from distembed.job import join, pick_device
         >>> with join(pick_device()) as job:
         ...     job.gather(job.rank)
         [0]

@@ -195,3 +195,12 @@ def test_every_kill_resumes_to_the_unbroken_result(ranks, tmp_path, kills, world
         assert not saving(copy)
     print(f"{during_saves} of {kills} kills fell in a save")
     assert during_saves >= kills // 10
+
+
+def test_a_resumed_run_may_name_its_files_encoding(tmp_path):
+    (log := tmp_path / "log.csv").write_text("user,y\n" + "é,0\nü,1\n" * 20, "cp1252")
+    train(None, f"data.path={log}", "data.label=y", "train.max_steps=1", f"output={tmp_path / 'run'}")
+    resumed = f"resume={tmp_path / 'run'}", "train.max_steps=2"
+    assert train(None, *resumed, "data.encoding=cp1252")["steps"] == 2
+    with pytest.raises(ConfigError, match="other rows"):
+        train(None, *resumed, "data.encoding=cp1251")

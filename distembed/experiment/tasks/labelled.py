@@ -105,6 +105,7 @@ class Binary(Labelled):
     """Predicts the probability of each 0/1 label, with the log loss. Its metrics are `auc` and `logloss`.
 
     Example:
+        >>> from distembed.experiment.tasks import Binary
         >>> class Balanced(Binary):
         ...     def losses(self, results, labels):
         ...         return super().losses(results, labels) * (1 + 9 * labels)
@@ -140,11 +141,12 @@ class Regression(Labelled):
     """Predicts numeric labels, with the squared error. Its metrics are `rmse` and `mae`.
 
     Example:
+        >>> from distembed.experiment.tasks import Regression
         >>> class Huber(Regression):
         ...     goal = "mae"
         ...
         ...     def losses(self, results, labels):
-        ...         return F.huber_loss(results, labels, reduction="none")
+        ...         return torch.nn.functional.huber_loss(results, labels, reduction="none")
     """
 
     kind, goal, output = "regression", "rmse", "prediction"
