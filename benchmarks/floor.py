@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from workloads import Workload
 
-from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu import launch, simd
 from distembed_kernels.memory import allocate_table
 from distembed_kernels.segments import prefix_sum
 
@@ -89,4 +89,4 @@ class Floor:
 
     def _touch(self, edges: np.ndarray, ids: np.ndarray, rewrite: bool) -> None:
         count = torch.get_num_threads()
-        threads.run(_row_toucher(4 * self.workload.width, rewrite), count, self.bases, edges, ids, count)
+        launch.run(_row_toucher(4 * self.workload.width, rewrite), count, self.bases, edges, ids, count)

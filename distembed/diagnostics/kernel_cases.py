@@ -17,7 +17,6 @@ from distembed_kernels import packed, panels
 from distembed_kernels.blocks import Blocks, sum_blocks
 from distembed_kernels.buckets import BUCKET_ROWS, buckets_of, tags_of
 from distembed_kernels.check_batch import check_batch, count_bad_ids
-from distembed_kernels.fault_words import BAD_IDS, MALFORMED
 from distembed_kernels.gradient_norm import gradient_norm
 from distembed_kernels.header import write_header
 from distembed_kernels.id_address import BucketCuts, addresses, first_positions
@@ -37,7 +36,7 @@ from distembed_kernels.packed import formats
 from distembed_kernels.registry import backend
 from distembed_kernels.remap import hashing, remap_array, remap_hash
 from distembed_kernels.route import Routing, route
-from distembed_kernels.segments import DTYPES, Bags, Segments
+from distembed_kernels.segments import BAD_IDS, DTYPES, MALFORMED, Bags, Segments
 from distembed_kernels.shared_linear import shared_linear
 from distembed_kernels.shared_lookup import shared_lookup
 from distembed_kernels.sum_by_row import sum_by_row

@@ -16,10 +16,18 @@ from distembed.lookup.spec import Spec
 from distembed.table.bags import offsets_of, one_id_bags, one_id_offsets
 from distembed_kernels import registry
 from distembed_kernels.check_batch import check_batch
-from distembed_kernels.fault_words import BAD_IDS, MALFORMED
 from distembed_kernels.lookup import lookup
 from distembed_kernels.memory import Constants, Download, allocate, is_capturing, scratch, upload
-from distembed_kernels.segments import BAGS, INDEX_DTYPES, Bags, Segments, int_array, prefix_sum
+from distembed_kernels.segments import (
+    BAD_IDS,
+    BAGS,
+    INDEX_DTYPES,
+    MALFORMED,
+    Bags,
+    Segments,
+    int_array,
+    prefix_sum,
+)
 from distembed_kernels.tables import Matrices, Table, Tables
 from distembed_kernels.update import rules, update
 

@@ -17,11 +17,10 @@ from distembed.lookup.spec import Options, Spec
 from distembed.table.bags import id_spans
 from distembed.table.table_set import NO_SLOTS, Gradient, TableSet
 from distembed_kernels.check_batch import count_bad_ids
-from distembed_kernels.fault_words import BAD_IDS, MALFORMED
 from distembed_kernels.lookup import lookup
 from distembed_kernels.memory import Download, allocate, current_stream, is_capturing
 from distembed_kernels.registry import exact_backend
-from distembed_kernels.segments import Segments
+from distembed_kernels.segments import BAD_IDS, MALFORMED, Segments
 from distembed_kernels.tables import Table, Tables
 from distembed_kernels.update import rules, update
 from distembed_kernels.weight_grad import weight_grad

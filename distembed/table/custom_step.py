@@ -14,9 +14,8 @@ from torch import Tensor
 from distembed.comm.ranks import Ranks
 from distembed.table.bags import matrices
 from distembed.table.table_set import TableSet
-from distembed_kernels.fault_words import MALFORMED
 from distembed_kernels.memory import scratch
-from distembed_kernels.segments import Bags, prefix_sum
+from distembed_kernels.segments import MALFORMED, Bags, prefix_sum
 from distembed_kernels.tables import Matrices, Table
 from distembed_kernels.unique import RowBlocks, unique
 from distembed_kernels.update import StepState, rules, update

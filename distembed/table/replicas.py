@@ -19,10 +19,9 @@ from distembed.planning.cost import reduces_whole
 from distembed.table.bags import consecutive_spans, id_spans, one_id_offsets
 from distembed.table.shard import Member
 from distembed.table.table_set import Gradient, TableSet
-from distembed_kernels.fault_words import MALFORMED
 from distembed_kernels.id_address import first_positions
 from distembed_kernels.memory import Constants, scratch, upload
-from distembed_kernels.segments import TABLE, Bags, Segments, int_array, prefix_sum
+from distembed_kernels.segments import MALFORMED, TABLE, Bags, Segments, int_array, prefix_sum
 from distembed_kernels.tables import Matrices
 from distembed_kernels.unique import RowBlocks, Unique, unique
 from distembed_kernels.update import rules, sort_runs, update

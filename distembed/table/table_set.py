@@ -27,10 +27,9 @@ from distembed.table.bags import id_spans
 from distembed.table.dynamic import DynamicTables, FoundRows
 from distembed.table.initial import Initial
 from distembed.table.shard import Member, TableShard
-from distembed_kernels.fault_words import BAD_IDS, MALFORMED
 from distembed_kernels.lookup import lookup
 from distembed_kernels.memory import is_capturing, scratch_copy, upload
-from distembed_kernels.segments import TABLE, Bags, Segments, prefix_sum
+from distembed_kernels.segments import BAD_IDS, MALFORMED, TABLE, Bags, Segments, prefix_sum
 from distembed_kernels.tables import Table, Tables
 from distembed_kernels.unique import RowBlocks
 from distembed_kernels.update import sort_runs

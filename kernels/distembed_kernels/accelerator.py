@@ -1,4 +1,4 @@
-"""Which accelerator the Triton kernels run on."""
+"""Finds the accelerator that the Triton kernels run on."""
 
 from importlib.util import find_spec
 
@@ -18,12 +18,13 @@ def default_accelerator() -> torch.device | None:
 
 
 def has_kernels(device: torch.device) -> bool:
+    """Whether the Triton kernels run on this type of device."""
     # Once a PrivateUse1 backend has a name, that device reports it as its type.
     return device.type in ("cuda", torch.device("privateuseone").type)
 
 
 def require_triton() -> None:
-    """This package does not install Triton, since each GPU build of torch brings the one that suits it."""
+    """Raises if Triton is missing. It is no dependency, since each GPU build of torch brings its own."""
     if find_spec("triton") is None:
         raise RuntimeError(
             "the GPU kernels need Triton, which is not installed; reinstall torch's CUDA or ROCm build with "

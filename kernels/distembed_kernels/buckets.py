@@ -1,4 +1,4 @@
-"""Where an id of a dynamic table may live: in one *bucket* of up to 128 adjacent rows, chosen by a hash.
+"""The hash that assigns each id of a dynamic table to a *bucket*: up to 128 adjacent rows that may hold it.
 
 This is the definition, in torch; the Numba and Triton kernels must agree with it. It depends on the table's
 capacity alone, and stored tables rely on it, so it must never change.
@@ -35,14 +35,15 @@ def nearest_bucket(capacity: int, row: int) -> int:
 
 
 def hashes(ids: Tensor) -> Tensor:
-    """Int64, and different for different ids."""
+    """An int64 hash of each id. No two ids share one."""
     return noise.row_hashes(HASH_KEY, ids)
 
 
 def buckets_of(ids: Tensor, capacity: int) -> Tensor:
+    """The number of each id's bucket, in a table of `capacity` rows."""
     return ((hashes(ids) >> 32) & 0xFFFFFFFF) * bucket_count(capacity) >> 32
 
 
 def tags_of(ids: Tensor) -> Tensor:
-    """15 other bits of the hash, never 0, so that a bucket is searched without reading its ids."""
+    """Each id's int16 *tag*: 15 other bits of its hash, never 0. A bucket is searched by comparing tags."""
     return (hashes(ids) | 1).to(torch.int16)

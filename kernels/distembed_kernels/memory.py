@@ -17,7 +17,7 @@ from torch import Tensor
 
 _HUGE_PAGE = 2 * 2**20
 _LARGE = 2 * _HUGE_PAGE
-_LEAST_SHARED, _MOST_SHARED, _SHARED_BLOCK = 2**15, 2**24, 2**26  # bytes; see `allocate_table`
+_MIN_SHARED, _MAX_SHARED, _SHARED_BLOCK = 2**15, 2**24, 2**26  # bytes; see `allocate_table`
 _unused, _unused_lock = np.empty(0, np.uint8), threading.Lock()  # the rest of the last block
 _REUSED = 2**20  # bytes from which `scratch` keeps a block
 _KEPT_FOR = 256  # requests after the one that last used a block
@@ -40,7 +40,7 @@ def allocate(shape: tuple[int, ...] | int, dtype: torch.dtype, device: torch.dev
 
 
 def _huge_pages(size: int) -> np.ndarray:
-    """At least so many bytes of host memory, in whole huge pages."""
+    """Allocates at least `size` bytes of host memory, in whole huge pages."""
     size += -size % _HUGE_PAGE
     memory = allocate(size + _HUGE_PAGE, torch.uint8, torch.device("cpu")).numpy()
     return memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
@@ -51,7 +51,7 @@ def allocate_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.dev
     pages share some. Each still has a storage of its own, so it is saved and copied alone."""
     global _unused
     size = math.prod(shape) * dtype.itemsize
-    if not (_madvise and device.type == "cpu" and _LEAST_SHARED <= size < _MOST_SHARED):
+    if not (_madvise and device.type == "cpu" and _MIN_SHARED <= size < _MAX_SHARED):
         return allocate(shape, dtype, device)
     with _unused_lock:
         if len(_unused) < size:
@@ -63,7 +63,7 @@ def allocate_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.dev
 
 
 def _give_back(pages: np.ndarray) -> None:
-    """Returns them to the system, since their block lives as long as any other tensor in it."""
+    """Returns a freed table's pages to the system; their block lives as long as any other table in it."""
     assert _madvise
     _madvise(ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(len(pages)), mmap.MADV_DONTNEED)
 
@@ -84,7 +84,7 @@ def scratch(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def _take_spare(size: int, request: int) -> np.ndarray | None:
-    """The last freed block that suits. Each is popped to be looked at, so threads need no lock."""
+    """Returns the most recently freed block of a suitable size. It pops each to look, so it needs no lock."""
     found, others = None, []
     with suppress(IndexError):
         while True:
@@ -121,7 +121,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def upload(array: np.ndarray | Sequence[int], device: torch.device) -> Tensor:
-    """As an int64 tensor on `device`, without waiting for the device. On the CPU it may share memory."""
+    """Returns an int64 tensor on `device`, without waiting for it. On the CPU it may share memory."""
     tensor = torch.from_numpy(np.ascontiguousarray(array, np.int64))
     return tensor if device.type == "cpu" else to_device(tensor, device)
 
@@ -135,8 +135,7 @@ def upload_into(target: Tensor, values: np.ndarray | Tensor) -> None:
 
 
 class Constants:
-    """Small read-only int64 arrays of a launch plan, which reach the device in one copy on first use,
-    as vectors.
+    """Small read-only int64 arrays of a launch plan. They are copied to the device together, on first use.
 
     Each stream gets a copy of its own, so none has to wait for another's upload.
     """
@@ -146,6 +145,7 @@ class Constants:
         self._copies: dict[tuple[torch.device, int], list[Tensor]] = {}
 
     def on(self, device: torch.device) -> list[Tensor]:
+        """Returns the arrays as flat tensors on `device`."""
         key, capturing = (device, stream_id(device)), is_capturing(device)
         if (copies := self._copies.get(key)) is None and not capturing:
             copies = self._copies[key] = self._upload(device)
@@ -165,7 +165,7 @@ class Constants:
 
 
 class Download:
-    """A small tensor on its way to the host. Only `wait` stops the host."""
+    """An asynchronous copy of a small tensor to the host. Only `wait` blocks."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._host, self._event = tensor, None
@@ -185,12 +185,12 @@ class Download:
 
 
 def current_stream(device: torch.device) -> Any:
-    """None on the CPU, which has no streams."""
+    """The device's current stream, or None on the CPU."""
     return None if device.type == "cpu" else torch.get_device_module(device).current_stream(device)
 
 
 def stream_id(device: torch.device) -> int:
-    """For the key of a cached tensor: only the stream that made one is sure to find it written."""
+    """The current stream's id. It keys cached tensors, since no other stream waits for their upload."""
     return 0 if device.type == "cpu" else torch.get_device_module(device).current_stream(device).stream_id
 
 

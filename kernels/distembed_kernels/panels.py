@@ -24,7 +24,7 @@ HEADER_BYTES = 64
 
 
 class Layout(NamedTuple):
-    """The trailing arguments of both ops."""
+    """The shape and quantisation of a packed matrix. Both ops take these as their last arguments."""
 
     rows: int
     width: int
@@ -45,6 +45,7 @@ class Layout(NamedTuple):
         return HEADER_BYTES, words, zeros, zeros if self.symmetric else zeros + groups
 
     def validate(self) -> None:
+        """Raises for a layout that the kernels do not support."""
         if not 1 <= self.bits <= 8:
             raise ValueError(f"bits must be 1 to 8, found {self.bits}")
         if self.rows < 1 or self.width < 1:
@@ -56,7 +57,7 @@ class Layout(NamedTuple):
             )
 
     def check(self, packed: Tensor, operand: Tensor) -> None:
-        """Raises unless kernels may read `packed` unchecked, beside `operand`."""
+        """Raises unless `packed` has this layout, and is on the device of `operand`."""
         self.validate()
         size = self.bounds[-1]
         if packed.dtype != torch.uint8 or packed.shape != (size,) or not packed.is_contiguous():
@@ -76,7 +77,7 @@ class Layout(NamedTuple):
         )
 
     def slices(self, device: torch.device) -> Iterator[Tensor]:
-        """The row numbers in slices: small to hold in float, and few to unroll in a graph."""
+        """Yields the row numbers in slices small enough to decode at once, and few enough to trace."""
         size = max(256, -(-self.rows // 16))
         for start in range(0, self.rows, size):
             yield torch.arange(start, min(start + size, self.rows), device=device)

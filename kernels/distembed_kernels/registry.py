@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ _preference = _automatic
 
 
 def follow(preference: Callable[[], str]) -> None:
-    """Asks `preference` for the backend's name, or `auto`, whenever one is chosen."""
+    """Sets the function that gives the backend's name, or `auto`. The library's flags supply it."""
     global _preference
     _preference = preference
 
@@ -45,27 +46,31 @@ def backend(device: torch.device) -> str:
 
 
 @functools.cache
-def load(package: str, name: str) -> Any:
+def load(package: str, name: str) -> ModuleType:
     """The module of the op `package` for the backend `name`, imported on first use."""
     if name == "triton":
         require_triton()
     return import_module(f"{package}.{_MODULES[name]}")
 
 
-def implementation(package: str, device: torch.device) -> Any:
+def implementation(package: str, device: torch.device) -> ModuleType:
     """The module of the op `package` that serves `device`."""
     return load(package, backend(device))
 
 
 def exact_backend(device: torch.device) -> str:
-    """For a kernel whose backends all give the same bits, and which a GPU job also runs on host tensors, as
-    in reading a checkpoint. `backend=triton` is about the job's device, so Numba serves those."""
+    """`backend`, for an op whose backends all give the same bits.
+
+    A GPU job also runs such an op on host tensors, as in reading a checkpoint. `backend=triton` is about the
+    job's device, so Numba serves those.
+    """
     if device.type == "cpu" and _preference() == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
         return "numba"
     return backend(device)
 
 
-def exact_implementation(package: str, device: torch.device) -> Any:
+def exact_implementation(package: str, device: torch.device) -> ModuleType:
+    """`implementation`, with the backend that `exact_backend` chooses."""
     return load(package, exact_backend(device))
 
 

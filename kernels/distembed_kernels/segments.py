@@ -1,8 +1,8 @@
-"""How the table-batched ops are told what to look up: bags of ids, and the segments that group them.
+"""The inputs of the table-batched ops: bags of ids, the segments that group them, and the fault counters.
 
 Ids and offsets are never trusted. An id outside its table adds nothing, but counts in a mean's length. In
 `lookup`, a bag that is not within `0 <= start <= stop <= len(ids)` is empty. Given such offsets, the other
-ops stay inside their buffers but their results are undefined, since `check_batch` has the batch refused.
+ops stay inside their buffers but their results are undefined; `check_batch` flags such a batch.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,15 +14,19 @@ import torch
 from torch import Tensor
 
 TABLE, FIRST_BAG, BAGS, START, STRIDE, MEAN = range(6)  # the columns of a segment
+# The words of a batch's `faults`: an int64 vector on the device, in which the ops note what is wrong with it.
+# `MALFORMED` is the first of one or more words. `LONG_BAGS` is no fault, but a counter for one `lookup` on a
+# GPU, which then needs no launch to zero its own.
+LONG_BAGS, BAD_IDS, MALFORMED = range(3)
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # a dtype's position is its code in kernels
 INDEX_DTYPES = (torch.int32, torch.int64)
 Numbers = Sequence[int] | np.ndarray
 Plan = TypeVar("Plan")
-_MOST_PLANS = 64
+_MAX_PLANS = 64
 
 
 class Prepared:
-    """An argument that many launches share. It owns the launch plans that the backends derive from it."""
+    """Base class of the arguments that many launches share. It caches the launch plans made from them."""
 
     def __init__(self) -> None:
         self._plans: dict[tuple[Hashable, ...], Any] = {}
@@ -32,7 +36,7 @@ class Prepared:
         try:
             return self._plans[make, key]
         except KeyError:
-            if len(self._plans) >= _MOST_PLANS:
+            if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             plan = self._plans[make, key] = make(self, *key)
             return plan
@@ -56,11 +60,11 @@ class Segments(Prepared):
         _check(self.array, widths, self.bag_count, self.size)
 
     def check_tables(self, count: int) -> None:
-        """`check` for an op that touches no buffer."""
+        """Raises if a segment's table is not below `count`. It serves the ops that touch no output."""
         self.check(np.zeros(count, np.int64))
 
     def renumbered(self, numbers: np.ndarray) -> "Segments":
-        """The segments with table `t` called `numbers[t]`, and without those where that is -1."""
+        """Returns the segments with table `t` renumbered to `numbers[t]`, or dropped where that is -1."""
         array = self.array.copy()
         array[:, TABLE] = numbers[array[:, TABLE]]
         return Segments(array[array[:, TABLE] >= 0], self.size, self.single_ids)
@@ -88,6 +92,7 @@ class Bags(NamedTuple):
 
 
 def check_bags(ids: Tensor, offsets: Tensor, weights: Tensor | None = None) -> None:
+    """Raises unless these are contiguous vectors of the right dtypes, on one device."""
     device = ids.device
     check_indices("ids", ids, device)
     check_indices("offsets", offsets, device)
@@ -107,6 +112,11 @@ def check_indices(name: str, tensor: Tensor, device: torch.device) -> None:
 def check_floats(name: str, tensor: Tensor, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
     if tensor.dtype != dtype or tensor.device != device or not tensor.is_contiguous():
         raise ValueError(f"{name} must be contiguous {str(dtype).removeprefix('torch.')} on {device}")
+
+
+def check_faults(faults: Tensor, device: torch.device) -> None:
+    if faults.dtype != torch.int64 or faults.device != device or faults.numel() < MALFORMED:
+        raise ValueError(f"faults must be the int64 words that check_batch returns, on {device}")
 
 
 def check(segments: np.ndarray, widths: Sequence[int], bags: int, size: int) -> None:
@@ -132,7 +142,7 @@ def _check(segments: np.ndarray, widths: np.ndarray, bags: int, size: int) -> No
 
 
 def prefix_sum(sizes: Numbers) -> np.ndarray:
-    """Int64 [len(sizes) + 1], from 0 to the total."""
+    """The int64 prefix sums `[len(sizes) + 1]`, from 0 to the total."""
     flat = np.asarray(sizes, np.int64).ravel()
     sums = np.zeros(len(flat) + 1, np.int64)
     flat.cumsum(out=sums[1:])
@@ -152,22 +162,31 @@ def int_table(*columns: Numbers | int) -> Tensor:
     return torch.from_numpy(int_array(*columns))
 
 
-def walk(
+def walk_segments(
     ids: Tensor, offsets: Tensor, segments: Tensor | np.ndarray, rows: Sequence[int]
 ) -> Iterator[tuple[list[int], Tensor, Tensor, Tensor, int]]:
-    """For the references. Yields each segment; its good ids' positions, bags and pooling factors; and the
-    number of its bad ids and bad bags."""
+    """Lists the valid ids of each segment, for the reference backend.
+
+    For each segment it yields the segment's six numbers; three `[valid ids]` tensors, with each id's position
+    in `ids`, its bag in the segment and its pooling factor; and the number of bad ids and bad bags.
+    """
     for segment in segments.tolist():
         bounds = offsets[segment[FIRST_BAG] : segment[FIRST_BAG] + segment[BAGS] + 1].long()
         starts, stops = bounds[:-1], bounds[1:]
-        sound = (starts >= 0) & (starts <= stops) & (stops <= len(ids))
-        lengths = torch.where(sound, stops - starts, 0)
+        well_formed = (starts >= 0) & (starts <= stops) & (stops <= len(ids))
+        lengths = torch.where(well_formed, stops - starts, 0)
         bag = torch.repeat_interleave(lengths)
         position = torch.arange(len(bag), device=ids.device) + (starts - lengths.cumsum(0) + lengths)[bag]
         found = ids[position].long()
         good = (found >= 0) & (found < rows[segment[TABLE]])
         factor = 1 / lengths[bag] if segment[MEAN] else torch.ones(len(bag), device=ids.device)
-        yield segment, position[good], bag[good], factor[good].float(), int((~good).sum() + (~sound).sum())
+        yield (
+            segment,
+            position[good],
+            bag[good],
+            factor[good].float(),
+            int((~good).sum() + (~well_formed).sum()),
+        )
 
 
 def block(buffer: Tensor, start: int, stride: int, rows: int, width: int) -> Tensor:
@@ -176,7 +195,7 @@ def block(buffer: Tensor, start: int, stride: int, rows: int, width: int) -> Ten
 
 
 def positions_by_table(bags: Bags) -> dict[int, Tensor]:
-    """For the references: where each table's ids stand, whatever their values."""
+    """Maps each table to the positions of its ids in `bags.ids`, for the reference backend."""
     ids, offsets = bags.ids, bags.offsets
     found: dict[int, list[Tensor]] = {}
     for table, first, count, *_ in bags.segments.array.tolist():

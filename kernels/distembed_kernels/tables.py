@@ -1,4 +1,4 @@
-"""Tables as the kernels see them: checked once, and described by address in one int64 array."""
+"""Tables as the kernels see them: checked once, and described by an int64 array of addresses and sizes."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -34,7 +34,7 @@ class Table(NamedTuple):
 
 
 class Formats(NamedTuple):
-    """What decides the kernel that a table needs. Each field is a [tables] array."""
+    """The properties of each table that decide which kernel it needs. Each field is a `[tables]` array."""
 
     width: np.ndarray
     dtype: np.ndarray  # a position in `DTYPES`
@@ -54,12 +54,12 @@ class TableShapes:
     """
 
     def __init__(self, rows: Numbers, widths: Numbers) -> None:
-        self.descriptors = np.zeros((len(rows), COLUMNS), np.int64)
+        self.count, self.descriptors = len(rows), np.zeros((len(rows), COLUMNS), np.int64)
         self.descriptors[:, ROWS] = rows
         self.descriptors[:, WIDTH] = self.descriptors[:, FULL_WIDTH] = widths
 
     def __len__(self) -> int:
-        return len(self.descriptors)
+        return self.count
 
     @property
     def rows(self) -> np.ndarray:
@@ -75,11 +75,12 @@ class TableShapes:
 
     @cached_property
     def row_counts(self) -> bytes:
+        """`rows` as bytes, which serve as a key for launch plans."""
         return self.rows.tobytes()
 
     @cached_property
     def formats(self) -> bytes:
-        """See `Formats`."""
+        """The arrays of `Formats` as bytes, which serve as a key for launch plans."""
         columns = self.descriptors.T
         item = _ITEM_BYTES[columns[DTYPE]]
         moments = columns[FIRST_MOMENT] | columns[SECOND_MOMENT] * (columns[STATE] & HAS_SECOND > 0)
@@ -91,7 +92,7 @@ class Tables(TableShapes):
     """The tables that one launch may read or update. `on_device` is the device's copy of `descriptors`."""
 
     def __init__(self, tables: Sequence[Table], device: torch.device) -> None:
-        self.device, self._tables = device, list(tables)
+        self.count, self.device, self._tables = len(tables), device, list(tables)
         described = [_describe(table, device) for table in tables]
         self.descriptors = np.array(described, np.int64).reshape(-1, COLUMNS)
         self.on_device = upload(self.descriptors, device)
@@ -108,9 +109,9 @@ class Tables(TableShapes):
 
 
 class Matrices(Tables):
-    """Float32 tables that lie one after another in a flat buffer, described without a loop over them.
+    """Float32 tables that lie end to end in a flat buffer. The `ACCUMULATE` rule sums gradients in them.
 
-    `touched`, if given, has a float for each row of all the tables, and serves as their second moments.
+    `touched`, if given, has a float for each row of all the tables, which that rule sets to 1.
     """
 
     def __init__(self, flat: Tensor, rows: Numbers, widths: Numbers, touched: Tensor | None = None) -> None:
@@ -133,7 +134,7 @@ class Matrices(Tables):
 
 
 def check_segments(segments: Segments, formats: bytes) -> None:
-    """The whole launch plan of an op that needs no other; see `Prepared.plan`."""
+    """Raises if a segment lies outside tables of these formats. Run by `Prepared.plan`, it checks once."""
     segments.check(Formats.from_bytes(formats).width)
 
 
@@ -146,6 +147,7 @@ def check_weight(weight: Tensor, device: torch.device) -> None:
 
 
 def _describe(table: Table, device: torch.device) -> list[int]:
+    """Checks a table's tensors, and returns its descriptor."""
     weight = table.weight
     check_weight(weight, device)
     rows, width = weight.shape

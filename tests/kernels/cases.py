@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from distembed_kernels.fault_words import BAD_IDS, MALFORMED
 from distembed_kernels.lookup import lookup
 from distembed_kernels.memory import Constants
 from distembed_kernels.registry import backend
-from distembed_kernels.segments import Bags, Segments
+from distembed_kernels.segments import BAD_IDS, MALFORMED, Bags, Segments
 from distembed_kernels.tables import Table, Tables, TableShapes
 from distembed_kernels.update import RowSums, StepState, update
 from distembed_kernels.update.rules import ACCUMULATE, NEEDS, Hyper

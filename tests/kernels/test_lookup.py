@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 
 from distembed_kernels.check_batch import count_bad_ids
-from distembed_kernels.fault_words import BAD_IDS
 from distembed_kernels.lookup import lookup
+from distembed_kernels.segments import BAD_IDS
 from distembed_kernels.tables import Table, Tables
 from tests.kernels import oracle
 from tests.kernels.cases import BF16, CASES, F16, F32, ints, is_defined, make, mixed, no_faults

@@ -39,7 +39,7 @@ def large_calls():
 def test_the_thread_count_changes_no_bit(op, large_calls, monkeypatch):
     calls, results = [call for name, *call in large_calls if name == op], []
     for threads in (1, 2):
-        monkeypatch.setattr("distembed_kernels.cpu.threads.count", lambda _, threads=threads: threads)
+        monkeypatch.setattr("distembed_kernels.cpu.launch.thread_count", lambda _, threads=threads: threads)
         with flags.override(backend="numba"):
             results.append([results_of(*call, torch.device("cpu")) for call in calls])
     assert calls

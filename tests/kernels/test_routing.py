@@ -9,10 +9,9 @@ import torch
 from distembed_kernels import registry
 from distembed_kernels.blocks import Blocks, sum_blocks
 from distembed_kernels.check_batch import check_batch
-from distembed_kernels.fault_words import BAD_IDS, MALFORMED
 from distembed_kernels.header import write_header
 from distembed_kernels.route import Routing, route
-from distembed_kernels.segments import Bags, Segments
+from distembed_kernels.segments import BAD_IDS, MALFORMED, Bags, Segments
 from distembed_kernels.unique import RowBlocks, unique
 from tests.kernels import oracle
 from tests.kernels.cases import CASES, F32, ints, is_defined, make, no_faults
@@ -83,7 +82,7 @@ def test_unique_with_rows_past_32_bits(backend):
 )
 @pytest.mark.parametrize("most_summed", [2**16, 2])
 def test_check_batch(backend, monkeypatch, most_summed, lengths, offsets, sound):
-    monkeypatch.setattr("distembed_kernels.check_batch.gpu._MOST_SUMMED_IN_PLACE", most_summed)
+    monkeypatch.setattr("distembed_kernels.check_batch.gpu._MAX_SUMMED_IN_PLACE", most_summed)
     ids = torch.tensor([3, -2, 2**32 + 1, 2**31 - 1, 2**31], device=backend)
     cuts = [
         None if each is None else torch.tensor(each, device=backend).long() for each in (lengths, offsets)

@@ -185,7 +185,7 @@ def test_long_runs_of_one_id(backend, lengths):
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def test_programs_take_several_tiles_when_there_are_many(backend, monkeypatch):
-    monkeypatch.setattr("distembed_kernels.gpu.tiling.MOST_PROGRAMS", 2)
+    monkeypatch.setattr("distembed_kernels.gpu.tiling.MAX_PROGRAMS", 2)
     case = make([(1, 128, F32), (30, 128, F32), (2, 128, F32), (9, 128, F32)], batch=7)
     check(case, backend, rules.ROWWISE_ADAGRAD, ADAGRAD)
     kinds = make([(rows, (128, 64)[t % 2], F32) for t, rows in enumerate((3, 25, 30, 2, 9, 11))], batch=7)

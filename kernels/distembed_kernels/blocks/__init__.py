@@ -1,4 +1,4 @@
-"""Moves and adds rectangles between flat buffers: the merge of partial sums, and its adjoint."""
+"""Copies and adds rectangles between flat buffers. It merges partial sums, and splits their gradient."""
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ class Blocks(Prepared):
         self.bag_count = int(((block[MEAN_BAG] + block[ROWS]) * (block[MEAN_BAG] >= 0)).max(initial=0))
 
     def adjoint(self) -> "Blocks":
-        """The same rectangles, moved the other way."""
+        """The same rectangles with source and target swapped, for the backward pass."""
         order = [TARGET, TARGET_STRIDE, SOURCE, SOURCE_STRIDE, ROWS, WIDTH, MEAN_BAG]
         return Blocks(self.array.take(order, 1))
 

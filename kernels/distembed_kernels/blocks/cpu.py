@@ -1,3 +1,5 @@
+"""`sum_blocks` in Numba. Each task takes the same few rows of every block."""
+
 import numpy as np
 from torch import Tensor
 
@@ -11,8 +13,8 @@ from distembed_kernels.blocks import (
     WIDTH,
     Blocks,
 )
-from distembed_kernels.cpu import simd, threads
-from distembed_kernels.cpu.bags import address_of
+from distembed_kernels.cpu import launch, simd
+from distembed_kernels.cpu.launch import address_of
 
 _LANES = 16
 _TASK_ROWS = 16  # a task takes these rows of every block, so a strided side is still walked compactly
@@ -21,6 +23,7 @@ _AHEAD = 2  # blocks
 
 @simd.inline
 def _addresses(source: int, target: int, blocks: np.ndarray, block: int, row: int) -> tuple[int, int]:
+    """The source and target addresses of one row of a block."""
     return (
         source + 4 * (blocks[block, SOURCE] + row * blocks[block, SOURCE_STRIDE]),
         target + 4 * (blocks[block, TARGET] + row * blocks[block, TARGET_STRIDE]),
@@ -65,10 +68,11 @@ def _sum_blocks(
 
 
 def _parts(blocks: Blocks) -> int:
+    """The number of tasks that gives each about `_TASK_ROWS` rows of a block."""
     return int(blocks.array[:, ROWS].sum()) // (_TASK_ROWS * len(blocks.array))
 
 
 def sum_blocks(source: Tensor, target: Tensor, blocks: Blocks, offsets: Tensor | None) -> None:
-    workers = threads.count(max(blocks.source_size, blocks.target_size) / 2)
+    workers = launch.thread_count(max(blocks.source_size, blocks.target_size) / 2)
     buffers, parts = (source.data_ptr(), target.data_ptr()), max(workers, blocks.plan(_parts))
-    threads.run(_sum_blocks, workers, *buffers, blocks.array, address_of(offsets), parts)
+    launch.run(_sum_blocks, workers, *buffers, blocks.array, address_of(offsets), parts)

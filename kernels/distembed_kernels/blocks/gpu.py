@@ -1,4 +1,4 @@
-"""A program takes a stretch of one target rectangle, read row by row, so all widths share a launch."""
+"""`sum_blocks` in Triton. A program takes a span of one target's elements, so all widths share a launch."""
 
 import numpy as np
 import triton.language as tl
@@ -37,7 +37,7 @@ def sum_blocks(source: Tensor, target: Tensor, blocks: Blocks, offsets: Tensor |
 
 
 def _plan(given: Blocks) -> tuple[Constants, list[tuple[int, int, int]]]:
-    """The blocks and each launch's rectangles; and each launch's alignment, rectangles and programs."""
+    """Groups the blocks by target. There is a launch for the 16-byte aligned ones, and one for the rest."""
     blocks = given.array
     first = np.flatnonzero(np.diff(blocks[:, _TARGET], prepend=-1))
     stop = np.append(first, len(blocks))[1:]
@@ -57,10 +57,10 @@ def _plan(given: Blocks) -> tuple[Constants, list[tuple[int, int, int]]]:
 def _sum(
     source: tl.tensor,
     target: tl.tensor,
-    blocks: tl.tensor,
-    rectangles: tl.tensor,
+    blocks: tl.tensor,  # [blocks, 7]
+    rectangles: tl.tensor,  # [rectangles, 3]
     rectangle_count: tl.int32,
-    offsets: tl.tensor | None,
+    offsets: tl.tensor | None,  # [bags + 1] for means
     ALIGN: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
@@ -73,7 +73,7 @@ def _sum(
     vector = (program - tl.load(rectangle + _FIRST_PROGRAM)) * _TILE + tl.arange(0, _TILE)[:, None]
     row = vector // across
     column = (vector - row * across) * ALIGN + tl.arange(0, ALIGN)[None, :]
-    live = row < tl.load(shape + _ROWS)
+    valid = row < tl.load(shape + _ROWS)
 
     total = tl.full((_TILE, ALIGN), 0, tl.float32)
     for number in range(first, tl.load(rectangle + _STOP_BLOCK)):
@@ -81,11 +81,11 @@ def _sum(
         start = aligned(tl.load(block + _SOURCE), ALIGN) + row * aligned(
             tl.load(block + _SOURCE_STRIDE), ALIGN
         )
-        total += tl.load(source + start + column, live, 0)
+        total += tl.load(source + start + column, valid, 0)
     if offsets is not None:
         bag = tl.load(shape + _MEAN_BAG)
         if bag >= 0:
-            length = tl.load(offsets + bag + row + 1, live, 0) - tl.load(offsets + bag + row, live, 0)
+            length = tl.load(offsets + bag + row + 1, valid, 0) - tl.load(offsets + bag + row, valid, 0)
             total /= tl.maximum(length, 1).to(tl.float32)
     start = aligned(tl.load(shape + _TARGET), ALIGN) + row * aligned(tl.load(shape + _TARGET_STRIDE), ALIGN)
-    tl.store(target + start + column, total, live)
+    tl.store(target + start + column, total, valid)

@@ -1,3 +1,5 @@
+"""The ops of `blocks` in plain torch."""
+
 from itertools import groupby
 
 from torch import Tensor

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from distembed_kernels.fault_words import check_faults
 from distembed_kernels.registry import load
-from distembed_kernels.segments import Bags, Segments, check_indices
+from distembed_kernels.segments import Bags, Segments, check_faults, check_indices
 from distembed_kernels.tables import TableShapes
 
 
@@ -17,10 +16,10 @@ def check_batch(
     padded: bool,  # whether `ids` may go on past the last bag
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns:
+    """Validates the structure of a batch. It returns three tensors:
 
     - a copy of the ids as `copy_as`, or else `ids`. An id that int32 cannot hold becomes -1, so it stays bad;
-    - int64 offsets [bags + 1];
+    - int64 offsets `[bags + 1]`;
     - int64 `faults`. The words before `MALFORMED` are zero, for later ops to count in. One of the others is
       not zero if the offsets do not rise from 0 to the number of ids, or disagree with the lengths.
     """

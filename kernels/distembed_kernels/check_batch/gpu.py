@@ -1,4 +1,5 @@
-"""Each program writes a word of `faults` of its own, so no launch is spent on zeroing them."""
+"""`check_batch` and `count_bad_ids` in Triton. Each program writes its own word of `faults`, so no launch is
+spent on zeroing them."""
 
 import numpy as np
 import torch
@@ -6,18 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.fault_words import MALFORMED
 from distembed_kernels.gpu.entries import BLOCK, Keys, entry_count, locate
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
 from distembed_kernels.memory import Constants
-from distembed_kernels.segments import Bags, Segments
+from distembed_kernels.segments import MALFORMED, Bags, Segments
 from distembed_kernels.tables import TableShapes
 
 _BLOCK, _MALFORMED = tl.constexpr(1024), tl.constexpr(MALFORMED)
-_MOST_PROGRAMS = 510
+_MAX_PROGRAMS = 510
 # Up to this many bags, each program adds up all the lengths before its own, which saves the launch of a
 # prefix sum. That work grows with the square of their number.
-_MOST_SUMMED_IN_PLACE = 2**16
+_MAX_SUMMED_IN_PLACE = 2**16
 
 
 def check_batch(
@@ -29,10 +29,10 @@ def check_batch(
     else:
         assert lengths is not None
         out = ids.new_empty(lengths.numel() + 1, dtype=torch.int64)
-        if not (sums_lengths := lengths.numel() <= _MOST_SUMMED_IN_PLACE):
+        if not (sums_lengths := lengths.numel() <= _MAX_SUMMED_IN_PLACE):
             torch.cumsum(lengths, 0, dtype=torch.int64, out=out[1:])
     copy = None if copy_as is None else ids.new_empty(count, dtype=copy_as)
-    programs = min(cdiv(max(out.numel(), 0 if copy is None else count), _BLOCK.value), _MOST_PROGRAMS)
+    programs = min(cdiv(max(out.numel(), 0 if copy is None else count), _BLOCK.value), _MAX_PROGRAMS)
     faults = out.new_empty(MALFORMED + programs)
     arguments = ids, count, 0 if padded else count, lengths, offsets, out.numel() - 1, copy, out, faults
     launch(_check, (programs,), ids.device, *arguments, SUMS_LENGTHS=sums_lengths)
@@ -41,6 +41,7 @@ def check_batch(
 
 @triton.jit
 def _sum_before(lengths: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """The sum of `lengths[:stop]`."""
     total = tl.full((4 * _BLOCK,), 0, tl.int64)
     for start in range(0, stop, 4 * _BLOCK):
         bag = start + tl.arange(0, 4 * _BLOCK)
@@ -50,40 +51,41 @@ def _sum_before(lengths: tl.tensor, stop: tl.tensor) -> tl.tensor:
 
 @kernel
 def _check(
-    ids: tl.tensor,
+    ids: tl.tensor,  # [ids]
     id_count: tl.int64,
-    least_ids: tl.int64,  # that the bags must hold
-    lengths: tl.tensor | None,
-    offsets: tl.tensor | None,
+    min_ids: tl.int64,  # that the bags must hold
+    lengths: tl.tensor | None,  # [bags]
+    offsets: tl.tensor | None,  # [bags + 1]
     bags: tl.int64,
-    copy: tl.tensor | None,
+    copy: tl.tensor | None,  # [ids]
     out: tl.tensor,  # with neither `offsets` nor `SUMS_LENGTHS`, it holds the sums from its second item on
     faults: tl.tensor,
     SUMS_LENGTHS: tl.constexpr,
 ) -> None:
+    """Writes and checks the offsets, and copies the ids. Programs stride over both."""
     first, lap = tl.program_id(0).to(tl.int64) * _BLOCK, tl.num_programs(0) * _BLOCK
     malformed = tl.full((_BLOCK,), 0, tl.int32)
     for start in range(first, bags + 1, lap):
         edge = start + tl.arange(0, _BLOCK)
-        live = edge <= bags
+        valid = edge <= bags
         if SUMS_LENGTHS:
             length = tl.load(lengths + edge, edge < bags, 0).to(tl.int64)
             here = _sum_before(lengths, start) + tl.cumsum(length, 0) - length
-            tl.store(out + edge, here, live)
+            tl.store(out + edge, here, valid)
             bad = (length < 0) | (length > id_count)
         elif offsets is None:
-            here = tl.load(out + edge, live & (edge > 0), 0)
-            before = tl.load(out + edge - 1, live & (edge > 1), 0)
+            here = tl.load(out + edge, valid & (edge > 0), 0)
+            before = tl.load(out + edge - 1, valid & (edge > 1), 0)
             tl.store(out + edge, here, edge == 0)
             bad = here < before
         else:
-            here = tl.load(offsets + edge, live, 0).to(tl.int64)
-            before = tl.load(offsets + edge - 1, live & (edge > 0), 0).to(tl.int64)
-            tl.store(out + edge, here, live)
+            here = tl.load(offsets + edge, valid, 0).to(tl.int64)
+            before = tl.load(offsets + edge - 1, valid & (edge > 0), 0).to(tl.int64)
+            tl.store(out + edge, here, valid)
             bad = (here < before) | ((edge == 0) & (here != 0))
             if lengths is not None:
-                bad |= here - before != tl.load(lengths + edge - 1, live & (edge > 0), 0)
-        malformed |= (bad | ((edge == bags) & ((here < least_ids) | (here > id_count)))).to(tl.int32)
+                bad |= here - before != tl.load(lengths + edge - 1, valid & (edge > 0), 0)
+        malformed |= (bad | ((edge == bags) & ((here < min_ids) | (here > id_count)))).to(tl.int32)
     tl.store(faults + _MALFORMED + tl.program_id(0), tl.max(malformed))
     tl.store(faults + tl.arange(0, _MALFORMED), 0, tl.program_id(0) == 0)
 
@@ -108,11 +110,11 @@ def _plan(segments: Segments, row_counts: bytes) -> Constants:
 
 @kernel
 def _count_bad_ids(
-    segments: tl.tensor,
+    segments: tl.tensor,  # [segments, SEGMENT_COLUMNS]
     segment_count: tl.int32,
-    ids: tl.tensor,
+    ids: tl.tensor,  # [ids]
     id_count: tl.int32,
-    offsets: tl.tensor,
+    offsets: tl.tensor,  # [bags + 1]
     bag_count: tl.int32,
     faults: tl.tensor,
 ) -> None:

@@ -1,8 +1,9 @@
+"""The ops of `check_batch` in plain torch."""
+
 import torch
 from torch import Tensor
 
-from distembed_kernels.fault_words import BAD_IDS, MALFORMED
-from distembed_kernels.segments import Bags, walk
+from distembed_kernels.segments import BAD_IDS, MALFORMED, Bags, walk_segments
 from distembed_kernels.tables import TableShapes
 
 
@@ -23,5 +24,5 @@ def check_batch(
 
 
 def count_bad_ids(tables: TableShapes, bags: Bags, faults: Tensor) -> None:
-    for *_, bad in walk(bags.ids, bags.offsets, bags.segments.array, tables.rows.tolist()):
+    for *_, bad in walk_segments(bags.ids, bags.offsets, bags.segments.array, tables.rows.tolist()):
         faults[BAD_IDS] += bad

@@ -1,1 +1,1 @@
-"""What the Numba kernels share: SIMD intrinsics, threads, the radix sort and the compile cache."""
+"""What the Numba kernels share: SIMD intrinsics, launching, the radix sort and the compile cache."""

@@ -1,19 +1,23 @@
-"""When Numba compiles a kernel, and how long the result is kept, through Numba's private hooks."""
+"""Compiles Numba kernels on first use and caches them on disk, through Numba's private hooks."""
 
 import functools
 import hashlib
 import logging
 import os
 import pickle
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numba
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.types import Type
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 _log = logging.getLogger("distembed")
@@ -21,7 +25,7 @@ _log = logging.getLogger("distembed")
 
 @functools.cache
 def _sources() -> bytes:
-    """A digest of all that a CPU kernel can be built from."""
+    """A digest of all the source files that a CPU kernel can be built from."""
     digest = hashlib.blake2b(digest_size=16)
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         if not path.name.startswith("gpu") and path.parent.name != "gpu":
@@ -30,8 +34,11 @@ def _sources() -> bytes:
 
 
 class _CacheFiles(IndexDataCacheFile):
-    """Numba writes the index before the code, and reuses the names of stale files. So the index can name the
-    wrong code, while another rank saves or after a save has failed, and each file must say what it holds."""
+    """Cache files that each record which kernel they hold.
+
+    Numba writes the index before the code, and reuses the names of stale files. So the index can name the
+    wrong code, while another rank saves or after a save has failed.
+    """
 
     def save(self, key: Any, data: Any) -> None:
         with suppress(OSError):  # a full disk only costs the next run a compilation
@@ -46,7 +53,7 @@ class _CacheFiles(IndexDataCacheFile):
 
 
 class _Cache(FunctionCache):
-    """Numba's own notices only a change to the file of the kernel itself, and not to those of its helpers."""
+    """A cache that any edit to the package makes stale. Numba's own watches only the kernel's file."""
 
     announced = False
 
@@ -68,13 +75,14 @@ class _Cache(FunctionCache):
 
 
 def _announce(outlook: str) -> None:
+    """Tells the user, once and on one local rank, that kernels are being compiled."""
     if not _Cache.announced and os.environ.get("LOCAL_RANK", "0") == "0":
         _log.warning("distembed is compiling the CPU kernels that this job uses. %s", outlook)
     _Cache.announced = True
 
 
 def jit(function: Callable[..., Any], **options: bool) -> Any:
-    """An entry point, compiled on its first call or read from the cache."""
+    """Makes a kernel that Python calls. It is compiled on its first call, or read from the cache."""
     kernel = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
     try:
         kernel._cache = _Cache(function)
@@ -84,10 +92,10 @@ def jit(function: Callable[..., Any], **options: bool) -> Any:
 
 
 class Variants:
-    """Forms of one function, such as one for each tile width, of which a job compiles only those it uses.
+    """Specialisations of a function, such as one per tile width. A job compiles only those that it uses.
 
-    `make(*key)` returns a form, whose arguments have the types of `examples` and whose result is an integer.
-    A kernel is handed `address(*key)`, and runs that form with `call(address, (arguments, ...))`.
+    `make(*key)` returns a specialisation, whose arguments have the types of `examples` and whose result is an
+    integer. A kernel is handed `address(*key)`, and runs it with `call(address, (arguments, ...))`.
     """
 
     def __init__(self, make: Callable[..., Callable[..., int]], *examples: object) -> None:
@@ -108,7 +116,11 @@ class Variants:
 
 
 def _indirect_call(argument_types: tuple[Any, ...]) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """Returns an intrinsic that calls a compiled function by its address."""
+
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         convention, arguments = context.call_conv, cgutils.unpack_tuple(builder, values[1])
         kind = convention.get_function_type(types.int64, argument_types)
         function = builder.inttoptr(values[0], kind.as_pointer())
@@ -118,7 +130,7 @@ def _indirect_call(argument_types: tuple[Any, ...]) -> Any:
         return result
 
     @intrinsic
-    def call(_: Any, address: Any, arguments: Any) -> Any:
+    def call(_: Context, address: Type, arguments: Type) -> tuple[Signature, Callable]:
         return types.int64(types.int64, types.Tuple(argument_types)), emit
 
     return call

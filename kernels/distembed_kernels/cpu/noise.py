@@ -1,5 +1,6 @@
-"""`noise` for Numba, and the conversions of half-precision rows."""
+"""The hashes of `noise` for Numba, with initial values and the conversions of half-precision rows."""
 
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -7,6 +8,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.types import Type
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 from numpy import float32, uint16, uint32, uint64
 
@@ -20,7 +24,8 @@ _FLOATS, _DOUBLES = ir.VectorType(ir.FloatType(), _LANES), ir.VectorType(_DOUBLE
 
 
 @simd.inline
-def row_hash(key: int, row: int) -> Any:
+def row_hash(key: int, row: int) -> uint64:
+    """`noise.row_hashes` for one row, as uint64."""
     z = uint64(key) + uint64(row) * _GOLDEN
     z = (z ^ (z >> uint64(30))) * _MIX_A
     z = (z ^ (z >> uint64(27))) * _MIX_B
@@ -28,44 +33,45 @@ def row_hash(key: int, row: int) -> Any:
 
 
 @simd.inline
-def _mix32(x: Any) -> Any:
+def _mix32(x: uint32) -> uint32:
     x = uint32(uint32(x ^ (x >> 16)) * MIX_32[0])
     x = uint32(uint32(x ^ (x >> 15)) * MIX_32[1])
     return uint32(x ^ (x >> 16))
 
 
 @simd.inline
-def bits(z: Any, column: int) -> Any:
+def bits(z: uint64, column: int) -> uint32:
+    """`noise.bits` for one column, given the row's hash `z`."""
     return _mix32(uint32(_mix32(uint32(uint32(z) + uint32(column * GOLDEN_32))) ^ uint32(z >> uint64(32))))
 
 
 class _Lanes:
     """Emits arithmetic on 16 lanes. Left to itself, Numba widens the hash's words to 64 bits."""
 
-    def __init__(self, builder: Any) -> None:
+    def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder = builder
 
-    def of(self, value: Any) -> Any:
+    def of(self, value: ir.Value) -> ir.Value:
         return simd.splat(self.builder, value, _LANES)
 
-    def double(self, x: Any) -> Any:
+    def double(self, x: ir.Value) -> ir.Value:
         return self.of(_DOUBLE(x)) if isinstance(x, float) else self.builder.fpext(x, _DOUBLES)
 
-    def multiply_add(self, x: Any, y: Any, addend: Any) -> Any:
+    def multiply_add(self, x: ir.Value, y: ir.Value, addend: ir.Value) -> ir.Value:
         """Of float32 lanes or constants, in float64."""
         product = self.builder.fmul(self.double(x), self.double(y))
         return self.builder.fptrunc(self.builder.fadd(product, self.double(addend)), _FLOATS)
 
-    def polynomial(self, x: Any, coefficients: tuple[float, ...]) -> Any:
+    def polynomial(self, x: ir.Value, coefficients: tuple[float, ...]) -> ir.Value:
         return reduce(lambda value, coefficient: self.multiply_add(x, value, coefficient), coefficients)
 
-    def bits(self, z: Any, first_column: Any) -> Any:
+    def bits(self, z: ir.Value, first_column: ir.Value) -> ir.Value:
         builder, lanes = self.builder, self.of
 
-        def fold(x: Any, shift: int) -> Any:
+        def fold(x: ir.Value, shift: int) -> ir.Value:
             return builder.xor(x, builder.lshr(x, lanes(_WORD(shift))))
 
-        def mix(x: Any) -> Any:
+        def mix(x: ir.Value) -> ir.Value:
             x = builder.mul(fold(x, 16), lanes(_WORD(MIX_32[0])))
             return fold(builder.mul(fold(x, 15), lanes(_WORD(MIX_32[1]))), 16)
 
@@ -74,10 +80,10 @@ class _Lanes:
         columns = builder.add(first, ir.Constant(first.type, list(range(_LANES))))
         return mix(builder.xor(mix(builder.add(bottom, builder.mul(columns, lanes(_WORD(GOLDEN_32))))), top))
 
-    def fraction(self, words: Any, bits: int) -> Any:
+    def fraction(self, words: ir.Value, bits: int) -> ir.Value:
         return self.builder.fmul(self.builder.sitofp(words, _FLOATS), self.of(ir.FloatType()(2**-bits)))
 
-    def normal(self, bits: Any, tail: Any) -> Any:
+    def normal(self, bits: ir.Value, tail: ir.Value) -> ir.Value:
         """`noise.normal`."""
         builder, lanes, long = self.builder, self.of, tail.type
         given = builder.zext(builder.and_(bits, lanes(_WORD(0x7FFFFFFF))), ir.VectorType(long, _LANES))
@@ -96,10 +102,14 @@ class _Lanes:
 
 def _drawn_lanes(is_normal: bool) -> Any:
     @intrinsic
-    def drawn(_: Any, z: Any, column: Any, base: Any, scale: Any, tail: Any) -> Any:
+    def drawn(
+        _: Context, z: Type, column: Type, base: Type, scale: Type, tail: Type
+    ) -> tuple[Signature, Callable]:
         """The initial values of 16 columns."""
 
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def emit(
+            context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+        ) -> ir.Value:
             lanes = _Lanes(builder)
             bits = lanes.bits(*values[:2])
             if is_normal:
@@ -118,19 +128,23 @@ _uniform_lanes, _normal_lanes = _drawn_lanes(False), _drawn_lanes(True)
 
 
 @intrinsic
-def _store_halves(_: Any, address: Any, count: Any, vector: Any, is_float16: Any) -> Any:
+def _store_halves(
+    _: Context, address: Type, count: Type, vector: simd.Vector, is_float16: Type
+) -> tuple[Signature, Callable]:
     """Stores up to `count` finite lanes, as the nearest float16 or bfloat16."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> None:
         lanes, shorts = _Lanes(builder).of, ir.VectorType(ir.IntType(16), _LANES)
         half = builder.bitcast(builder.fptrunc(values[2], ir.VectorType(ir.HalfType(), _LANES)), shorts)
         pattern = builder.bitcast(values[2], ir.VectorType(_WORD, _LANES))
         is_odd = builder.and_(builder.lshr(pattern, lanes(_WORD(16))), lanes(_WORD(1)))
-        brain = builder.lshr(
+        bfloat = builder.lshr(
             builder.add(builder.add(pattern, lanes(_WORD(0x7FFF))), is_odd), lanes(_WORD(16))
         )
         rounded = cgutils.alloca_once_value(
-            builder, builder.select(values[3], half, builder.trunc(brain, shorts))
+            builder, builder.select(values[3], half, builder.trunc(bfloat, shorts))
         )
         target = builder.inttoptr(values[0], shorts.as_pointer())
         with builder.if_else(builder.icmp_signed(">=", values[1], values[1].type(_LANES))) as (whole, part):
@@ -144,7 +158,13 @@ def _store_halves(_: Any, address: Any, count: Any, vector: Any, is_float16: Any
 
 @simd.helper
 def initial_row(
-    key: int, row: int, first_column: int, width: int, code: int, draw: tuple[Any, Any, int], out: int
+    key: int,
+    row: int,
+    first_column: int,
+    width: int,
+    dtype_code: int,
+    draw: tuple[float32, float32, int],
+    out: int,
 ) -> None:
     """Writes a row as `initialise` defines it. `draw` is the result of `draw_parameters`."""
     z, (base, scale, tail) = row_hash(key, row), draw
@@ -153,15 +173,16 @@ def initial_row(
             values = _normal_lanes(z, first_column + column, base, scale, tail)
         else:
             values = _uniform_lanes(z, first_column + column, base, scale, tail)
-        if code == simd.FLOAT32:
+        if dtype_code == simd.FLOAT32:
             simd.store(out, column, width, values)
         else:
-            _store_halves(out + 2 * column, width - column, values, code == simd.FLOAT16)
+            _store_halves(out + 2 * column, width - column, values, dtype_code == simd.FLOAT16)
 
 
 @simd.helper
-def widen(row: int, out: int, width: int, code: int) -> None:
-    if code == simd.FLOAT16:
+def widen(row: int, out: int, width: int, dtype_code: int) -> None:
+    """Converts the half-precision row at `row` to float32 at `out`."""
+    if dtype_code == simd.FLOAT16:
         for column in range(width):
             simd.write(out, column, simd.bits_half(simd.read(row, column, uint16)))
     else:
@@ -170,9 +191,9 @@ def widen(row: int, out: int, width: int, code: int) -> None:
 
 
 @simd.helper
-def narrow(values: int, row: int, width: int, code: int, z: Any, first_column: int) -> None:
+def narrow(values: int, row: int, width: int, dtype_code: int, z: uint64, first_column: int) -> None:
     """Stores float32 `values` in a half-precision row, as `noise.round_stochastically` does."""
-    if code == simd.FLOAT16:
+    if dtype_code == simd.FLOAT16:
         for column in range(width):
             value = simd.read(values, column, float32)
             lift = float32(2**-14) if abs(value) < float32(2**-14) else float32(0)

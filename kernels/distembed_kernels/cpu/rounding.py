@@ -1,29 +1,36 @@
 """Rounds float32 vectors to the nearest half-precision values for Numba, as torch's casts do."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.types import Type
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from distembed_kernels.cpu import simd
 
 
 @intrinsic
-def _store_rounded(_: Any, address: Any, vector: Any, code: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+def _store_rounded(
+    _: Context, address: Type, vector: simd.Vector, dtype_code: Type
+) -> tuple[Signature, Callable]:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> None:
         (start, floats, found), lanes, word = values, vector.lanes, ir.IntType(32)
         halves = ir.VectorType(ir.IntType(16), lanes)
         target = builder.inttoptr(start, halves.as_pointer())
 
-        def each(value: int) -> Any:
+        def each(value: int) -> ir.Value:
             return simd.splat(builder, word(value), lanes)
 
-        with builder.if_else(builder.icmp_signed("==", found, found.type(simd.FLOAT16))) as (half, brain):
+        with builder.if_else(builder.icmp_signed("==", found, found.type(simd.FLOAT16))) as (half, bfloat):
             with half:
                 rounded = builder.fptrunc(floats, ir.VectorType(ir.HalfType(), lanes))
                 builder.store(builder.bitcast(rounded, halves), target, align=2)
-            with brain:
+            with bfloat:
                 bits = builder.bitcast(floats, ir.VectorType(word, lanes))
                 to_even = builder.add(builder.and_(builder.lshr(bits, each(16)), each(1)), each(0x7FFF))
                 rounded = builder.lshr(builder.add(bits, to_even), each(16))
@@ -34,7 +41,9 @@ def _store_rounded(_: Any, address: Any, vector: Any, code: Any) -> Any:
 
 
 @simd.inline
-def store_rounded_tile(address: int, columns: int, lanes: int, low: Any, high: Any, code: int) -> None:
-    """`simd.store_tile` for a `code` of `FLOAT16` or `BFLOAT16`."""
-    _store_rounded(address, low, code)
-    _store_rounded(address + 2 * (columns - lanes), high, code)
+def store_rounded_tile(
+    address: int, columns: int, lanes: int, low: simd.Vector, high: simd.Vector, dtype_code: int
+) -> None:
+    """`simd.store_tile` for a `dtype_code` of `FLOAT16` or `BFLOAT16`."""
+    _store_rounded(address, low, dtype_code)
+    _store_rounded(address + 2 * (columns - lanes), high, dtype_code)

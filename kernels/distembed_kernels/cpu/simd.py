@@ -5,12 +5,15 @@ kernel serves every table and is cached on disk once. Lane counts must be compil
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.types import Type
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, models, overload, register_jitable, register_model
 
 from distembed_kernels.cpu.compiling import jit as jit
@@ -27,6 +30,7 @@ def helper(function: Callable[..., Any], inline: bool = False) -> Any:
 
 
 def inline(function: Callable[..., Any]) -> Any:
+    """A `helper` that is always inlined."""
     return helper(function, inline=True)
 
 
@@ -43,7 +47,7 @@ class Vector(types.Type):
 
 
 def lanes_for(columns: int, least: int) -> int:
-    """Those of the narrowest tile that holds the columns."""
+    """The lanes of the narrowest tile that holds the columns, and at least `least`."""
     return max(least, (1 << (columns - 1).bit_length()) // 2)
 
 
@@ -53,36 +57,45 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(_F32, kind.lanes))
 
 
-def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     """Emits a call to the LLVM intrinsic `name`."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-def splat(builder: Any, value: Any, lanes: int) -> Any:
+def splat(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
+    """Emits a vector with `value` in each lane."""
     empty = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
     first = builder.insert_element(empty, value, _I32(0))
     return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_I32, lanes), None))
 
 
-def pointer(builder: Any, address: Any, index: Any, element: Any, to: Any = None) -> Any:
+def pointer(
+    builder: ir.IRBuilder, address: ir.Value, index: ir.Value, element: ir.Type, to: ir.Type | None = None
+) -> ir.Value:
     """A pointer to item `index` of the `element`s at `address`, read as type `to`."""
     item = builder.gep(builder.inttoptr(address, element.as_pointer()), [index])
     return item if to is None else builder.bitcast(item, to.as_pointer())
 
 
-def _as_vector(context: Any, builder: Any, value: Any, kind: Any, lanes: int) -> Any:
+def _as_vector(
+    context: BaseContext, builder: ir.IRBuilder, value: ir.Value, kind: Type, lanes: int
+) -> ir.Value:
     if isinstance(kind, Vector):
         return value
     return splat(builder, context.cast(builder, value, kind, types.float32), lanes)
 
 
 def _define_arithmetic(instruction: str, *operators: Any) -> None:
+    """Defines Python operators on `Vector` as an LLVM instruction."""
+
     @intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
+    def apply(_: Context, left: Any, right: Any) -> tuple[Signature, Callable]:
         result = left if isinstance(left, Vector) else right
 
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def emit(
+            context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+        ) -> ir.Value:
             pairs = zip(values, signature.args, strict=True)
             return getattr(builder, instruction)(
                 *(_as_vector(context, builder, *p, result.lanes) for p in pairs)
@@ -105,24 +118,28 @@ _define_arithmetic("fdiv", operator.truediv, operator.itruediv)
 
 
 @intrinsic(prefer_literal=True)
-def zeros(_: Any, lanes: Any) -> Any:
+def zeros(_: Context, lanes: types.IntegerLiteral) -> tuple[Signature, Callable]:
     kind = Vector(lanes.literal_value)
     return kind(lanes), lambda context, *_: ir.Constant(context.get_value_type(kind), None)
 
 
 @intrinsic
-def sqrt(_: Any, vector: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def sqrt(_: Context, vector: Vector) -> tuple[Signature, Callable]:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         return call(builder, f"llvm.sqrt.v{vector.lanes}f32", values[0].type, values[0])
 
     return vector(vector), emit
 
 
 @intrinsic
-def clamp(_: Any, vector: Any, bound: Any) -> Any:
+def clamp(_: Context, vector: Vector, bound: Type) -> tuple[Signature, Callable]:
     """Limits each lane to the range from `-bound` to `bound`."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         value, high = values[0], splat(builder, values[1], vector.lanes)
         for comparison, limit in (">", high), ("<", builder.fneg(high)):
             value = builder.select(builder.fcmp_ordered(comparison, value, limit), limit, value)
@@ -132,10 +149,12 @@ def clamp(_: Any, vector: Any, bound: Any) -> Any:
 
 
 @intrinsic
-def total(_: Any, vector: Any) -> Any:
+def total(_: Context, vector: Vector) -> tuple[Signature, Callable]:
     """The sum of a power-of-two number of lanes, as a fixed tree."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         value, lanes = values[0], vector.lanes
         while lanes := lanes // 2:
             picks = (ir.Constant(ir.VectorType(_I32, lanes), list(range(n, n + lanes))) for n in (0, lanes))
@@ -145,22 +164,29 @@ def total(_: Any, vector: Any) -> Any:
     return types.float32(vector), emit
 
 
-def _widened(builder: Any, address: Any, index: Any, lanes: int, code: int) -> Any:
+def _widened(
+    builder: ir.IRBuilder, address: ir.Value, index: ir.Value, lanes: int, dtype_code: int
+) -> ir.Value:
+    """Emits a load of `lanes` items of this dtype, converted to float32."""
     floats = ir.VectorType(_F32, lanes)
-    if code == FLOAT32:
+    if dtype_code == FLOAT32:
         return builder.load(pointer(builder, address, index, _F32, floats), align=4)
     halves = builder.load(pointer(builder, address, index, _I16, ir.VectorType(_I16, lanes)), align=2)
-    if code == FLOAT16:
+    if dtype_code == FLOAT16:
         return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), lanes)), floats)
     words = builder.zext(halves, ir.VectorType(_I32, lanes))
     return builder.bitcast(builder.shl(words, splat(builder, _I32(16), lanes)), floats)
 
 
 @intrinsic
-def add_scaled(_: Any, accumulator: Any, scale: Any, address: Any, index: Any, code: Any) -> Any:
-    """`accumulator + scale * items[index : index + lanes]`, for items of the format `code`."""
+def add_scaled(
+    _: Context, accumulator: Vector, scale: Type, address: Type, index: Type, dtype_code: Type
+) -> tuple[Signature, Callable]:
+    """`accumulator + scale * items[index : index + lanes]`, for items of the format `dtype_code`."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         before, factor, start, item, found = values
         name, after = f"llvm.fmuladd.v{accumulator.lanes}f32", cgutils.alloca_once(builder, before.type)
 
@@ -175,26 +201,29 @@ def add_scaled(_: Any, accumulator: Any, scale: Any, address: Any, index: Any, c
         with builder.if_else(builder.icmp_signed("==", found, _I64(FLOAT32)), likely=True) as (full, narrow):
             with full:
                 add(FLOAT32)
-            with narrow, builder.if_else(builder.icmp_signed("==", found, _I64(FLOAT16))) as (half, brain):
+            with narrow, builder.if_else(builder.icmp_signed("==", found, _I64(FLOAT16))) as (half, bfloat):
                 with half:
                     add(FLOAT16)
-                with brain:
+                with bfloat:
                     add(BFLOAT16)
         return builder.load(after)
 
     return accumulator(accumulator, types.float32, types.int64, types.int64, types.int64), emit
 
 
-def _mask(builder: Any, count: Any, lanes: int) -> Any:
+def _mask(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> ir.Value:
+    """Emits a mask of the first `count` lanes."""
     numbers = ir.Constant(ir.VectorType(_I32, lanes), list(range(lanes)))
     return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, _I32), lanes))
 
 
 @intrinsic
-def without_first(_: Any, vector: Any, count: Any) -> Any:
-    """With zeros in the first `count` lanes."""
+def without_first(_: Context, vector: Vector, count: Type) -> tuple[Signature, Callable]:
+    """The vector with zeros in its first `count` lanes."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         nothing = ir.Constant(values[0].type, None)
         return builder.select(_mask(builder, values[1], vector.lanes), nothing, values[0])
 
@@ -202,16 +231,18 @@ def without_first(_: Any, vector: Any, count: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def load(_: Any, address: Any, index: Any, stop: Any, lanes: Any) -> Any:
-    """The float32 items from `index`; lanes at or past item `stop` are zero, and touch no memory."""
+def load(
+    _: Context, address: Type, index: Type, stop: Type, lanes: types.IntegerLiteral
+) -> tuple[Signature, Callable]:
+    """Loads the float32 items from `index` on. Lanes at or past item `stop` are zero, and touch no memory."""
     kind = Vector(lanes.literal_value)
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         floats, count = context.get_value_type(kind), builder.sub(values[2], values[1])
-        source, result = (
-            pointer(builder, values[0], values[1], _F32, floats),
-            cgutils.alloca_once(builder, floats),
-        )
+        source = pointer(builder, values[0], values[1], _F32, floats)
+        result = cgutils.alloca_once(builder, floats)
         with builder.if_else(builder.icmp_signed(">=", count, _I64(kind.lanes)), likely=True) as (
             whole,
             part,
@@ -227,10 +258,12 @@ def load(_: Any, address: Any, index: Any, stop: Any, lanes: Any) -> Any:
 
 
 @intrinsic
-def store(_: Any, address: Any, index: Any, stop: Any, vector: Any) -> Any:
-    """The inverse of `load`."""
+def store(_: Context, address: Type, index: Type, stop: Type, vector: Vector) -> tuple[Signature, Callable]:
+    """Stores the lanes as float32 items from `index` on, except those at or past item `stop`."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> None:
         value, count = values[3], builder.sub(values[2], values[1])
         target = pointer(builder, values[0], values[1], _F32, value.type)
         with builder.if_else(builder.icmp_signed(">=", count, _I64(vector.lanes)), likely=True) as (
@@ -247,31 +280,37 @@ def store(_: Any, address: Any, index: Any, stop: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def read(_: Any, address: Any, index: Any, dtype: Any) -> Any:
+def read(_: Context, address: Type, index: Type, dtype: types.NumberClass) -> tuple[Signature, Callable]:
     """Item `index` of the array of `dtype` (such as `np.float32`) at `address`."""
     kind = dtype.instance_type
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         return builder.load(pointer(builder, values[0], values[1], context.get_value_type(kind)), align=1)
 
     return kind(types.int64, types.int64, dtype), emit
 
 
 @intrinsic
-def write(_: Any, address: Any, index: Any, value: Any) -> Any:
-    """The inverse of `read`; the item has the type of `value`."""
+def write(_: Context, address: Type, index: Type, value: Type) -> tuple[Signature, Callable]:
+    """Writes item `index` of the array at `address`, whose items have the type of `value`."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> None:
         builder.store(values[2], pointer(builder, values[0], values[1], values[2].type), align=1)
 
     return types.void(types.int64, types.int64, value), emit
 
 
 @intrinsic
-def copy(_: Any, target: Any, source: Any, size: Any) -> Any:
+def copy(_: Context, target: Type, source: Type, size: Type) -> tuple[Signature, Callable]:
     """`memcpy`."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> None:
         places = (builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2])
         cgutils.raw_memcpy(builder, *places, values[2], 1)
 
@@ -279,10 +318,12 @@ def copy(_: Any, target: Any, source: Any, size: Any) -> Any:
 
 
 @intrinsic
-def first_equal(_: Any, address: Any, value: Any) -> Any:
+def first_equal(_: Context, address: Type, value: Type) -> tuple[Signature, Callable]:
     """The position of the first of 128 int16 items that equals `value`, or 128."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         items = builder.load(pointer(builder, values[0], _I64(0), _I16, ir.VectorType(_I16, 128)), align=2)
         mask = builder.bitcast(
             builder.icmp_signed("==", items, splat(builder, values[1], 128)), ir.IntType(128)
@@ -293,52 +334,60 @@ def first_equal(_: Any, address: Any, value: Any) -> Any:
 
 
 @intrinsic
-def float_bits(_: Any, value: Any) -> Any:
+def float_bits(_: Context, value: Type) -> tuple[Signature, Callable]:
     return types.uint32(types.float32), lambda context, builder, _, values: builder.bitcast(values[0], _I32)
 
 
 @intrinsic
-def bits_float(_: Any, bits: Any) -> Any:
+def bits_float(_: Context, bits: types.IntegerLiteral) -> tuple[Signature, Callable]:
     return types.float32(types.uint32), lambda context, builder, _, values: builder.bitcast(values[0], _F32)
 
 
 @intrinsic
-def half_bits(_: Any, value: Any) -> Any:
+def half_bits(_: Context, value: Type) -> tuple[Signature, Callable]:
     """The bits of the nearest float16."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         return builder.bitcast(builder.fptrunc(values[0], ir.HalfType()), _I16)
 
     return types.uint16(types.float32), emit
 
 
 @intrinsic
-def bits_half(_: Any, bits: Any) -> Any:
+def bits_half(_: Context, bits: types.IntegerLiteral) -> tuple[Signature, Callable]:
     """The float16 with these bits, as float32."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         return builder.fpext(builder.bitcast(values[0], ir.HalfType()), _F32)
 
     return types.float32(types.uint16), emit
 
 
 def _prefetches(locality: int) -> tuple[Any, Any, Any]:
-    """Calls that start loading memory into one level of the cache. Any address is safe."""
+    """Returns prefetches of a line, a float32 tile and a span into one cache level. Any address is safe."""
 
-    def emit_line(builder: Any, address: Any, offset: int = 0) -> None:
+    def emit_line(builder: ir.IRBuilder, address: ir.Value, offset: int = 0) -> None:
         line = pointer(builder, address, _I64(offset), ir.IntType(8))
         call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(locality), _I32(1))
 
     @intrinsic
-    def one_line(_: Any, address: Any) -> Any:
+    def one_line(_: Context, address: Type) -> tuple[Signature, Callable]:
         return types.void(types.int64), lambda context, builder, _, values: emit_line(builder, values[0])
 
     @intrinsic(prefer_literal=True)
-    def tile(_: Any, address: Any, columns: Any, lanes: Any) -> Any:
+    def tile(
+        _: Context, address: Type, columns: Type, lanes: types.IntegerLiteral
+    ) -> tuple[Signature, Callable]:
         """Of float32, with no loop or branch."""
         size = 4 * lanes.literal_value
 
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def emit(
+            context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+        ) -> None:
             end = builder.add(values[0], builder.mul(values[1], _I64(4)))
             for offset in range(0, size, 64):
                 emit_line(builder, values[0], offset)
@@ -364,10 +413,12 @@ prefetch_l2, prefetch_tile_l2, prefetch_span_l2 = _prefetches(2)
 
 
 @intrinsic
-def next_task(_: Any, queue: Any) -> Any:
-    """The next task number of a `threads.run` queue."""
+def next_task(_: Context, queue: Type) -> tuple[Signature, Callable]:
+    """The next task number of a `launch.run` queue."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         return builder.atomic_rmw(
             "add", context.make_array(queue)(context, builder, values[0]).data, _I64(1), "monotonic"
         )
@@ -376,6 +427,7 @@ def next_task(_: Any, queue: Any) -> Any:
 
 
 @inline
-def store_tile(address: int, columns: int, lanes: int, low: Any, high: Any) -> None:
+def store_tile(address: int, columns: int, lanes: int, low: Vector, high: Vector) -> None:
+    """Stores the two vectors of a tile; see `Vector`."""
     store(address, 0, lanes, low)
     store(address + 4 * (columns - lanes), 0, lanes, high)

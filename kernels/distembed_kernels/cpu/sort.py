@@ -3,23 +3,24 @@
 import numpy as np
 
 from distembed_kernels.cpu import simd
-from distembed_kernels.cpu.bags import Index, bounds
+from distembed_kernels.cpu.launch import IntVector, bag_bounds
 from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE, Segments
 
 
 def by_table(segments: Segments, tables: int) -> tuple[np.ndarray, np.ndarray]:
-    """A launch plan: the segments in table order, and where each table's begin [tables + 1]."""
+    """Returns the segments sorted by table, and each table's first segment `[tables + 1]`."""
     segments.check_tables(tables)
     ordered = segments.array[segments.array[:, TABLE].argsort(kind="stable")]
     return ordered, ordered[:, TABLE].searchsorted(np.arange(tables + 1))
 
 
 @simd.helper
-def count_ids(ids: Index, offsets: Index, segments: np.ndarray) -> int:
+def count_ids(ids: IntVector, offsets: IntVector, segments: np.ndarray) -> int:
+    """The number of ids in the well-formed bags of these segments."""
     count = 0
     for s in range(len(segments)):
         for bag in range(segments[s, FIRST_BAG], segments[s, FIRST_BAG] + segments[s, BAGS]):
-            start, stop, _ = bounds(ids, offsets, bag)
+            start, stop, _ = bag_bounds(ids, offsets, bag)
             count += stop - start
     return count
 
@@ -35,8 +36,11 @@ def bits_below(limit: int) -> int:
 
 @simd.helper
 def sort(keys: int, spare: int, count: int, shift: int) -> tuple[int, int]:
-    """Sorts `count` int64 keys, none negative, stably by their bits from `shift` up, moving them between two
-    buffers. Returns the buffer that holds them, then the other."""
+    """Sorts `count` int64 keys, none negative, stably by their bits from `shift` up.
+
+    `keys` and `spare` are the addresses of two buffers. It returns the one that ends with the keys, then the
+    other.
+    """
     differing = 0
     for i in range(1, count):
         differing |= simd.read(keys, i, np.int64) ^ simd.read(keys, 0, np.int64)
@@ -48,28 +52,29 @@ def sort(keys: int, spare: int, count: int, shift: int) -> tuple[int, int]:
     mask = (1 << digit) - 1
     # Each pass counts the next one's digits as it goes.
     counts = np.zeros((2, 1 << digit), np.int64)
-    starts, upcoming = np.int64(counts.ctypes.data), np.int64(counts.ctypes.data) + (8 << digit)
+    starts, next_counts = np.int64(counts.ctypes.data), np.int64(counts.ctypes.data) + (8 << digit)
     for i in range(count):
-        _next(starts, (simd.read(keys, i, np.int64) >> shift) & mask)
+        _post_increment(starts, (simd.read(keys, i, np.int64) >> shift) & mask)
     for done in range(1, passes + 1):
-        start, following = 0, min(shift + digit, 63)
+        start, next_shift = 0, min(shift + digit, 63)
         for value in range(mask + 1):
             size = simd.read(starts, value, np.int64)
             simd.write(starts, value, start)
-            simd.write(upcoming, value, 0)
+            simd.write(next_counts, value, 0)
             start += size
         for i in range(count):
             key = simd.read(keys, i, np.int64)
-            simd.write(spare, _next(starts, (key >> shift) & mask), key)
+            simd.write(spare, _post_increment(starts, (key >> shift) & mask), key)
             if done < passes:
-                _next(upcoming, (key >> following) & mask)
-        keys, spare, starts, upcoming, shift = spare, keys, upcoming, starts, following
+                _post_increment(next_counts, (key >> next_shift) & mask)
+        keys, spare, starts, next_counts, shift = spare, keys, next_counts, starts, next_shift
     counts[0, 0] = 0  # only addresses point into it, which would not keep it alive
     return keys, spare
 
 
 @simd.inline
-def _next(counters: int, index: int) -> int:
+def _post_increment(counters: int, index: int) -> int:
+    """Adds 1 to `counters[index]`, and returns its old value."""
     value = simd.read(counters, index, np.int64)
     simd.write(counters, index, value + 1)
     return value

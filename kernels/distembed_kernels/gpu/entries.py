@@ -1,7 +1,7 @@
-"""Turns bags into one *entry* per id on a GPU: a key that names its row, and where its gradient lies.
+"""Expands bags into one *entry* per id on a GPU: a sort key for its row, and the position of its gradient.
 
-An entry finds its bag by binary search, so the work is even however long the bags are. Nothing here waits
-for the device. Entries that name no row, such as bad ids and padding, get a key that sorts last.
+An entry finds its bag by binary search, so the work is even however long the bags are. Nothing here waits for
+the device. Entries without a row, such as bad ids and padding, get a key that sorts last.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels import fault_words
 from distembed_kernels.gpu import tiling
 from distembed_kernels.gpu.functions import count_faults, search
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
@@ -27,10 +26,10 @@ from distembed_kernels.gpu.tiling import (
     STRIDE,
     TABLE,
 )
-from distembed_kernels.segments import Bags, prefix_sum
+from distembed_kernels.segments import BAD_IDS, Bags, prefix_sum
 
 BLOCK = tl.constexpr(512)  # entries per program
-_BAD_IDS = tl.constexpr(fault_words.BAD_IDS)
+_BAD_IDS = tl.constexpr(BAD_IDS)
 
 
 class Keys(NamedTuple):
@@ -38,7 +37,7 @@ class Keys(NamedTuple):
 
     segments: np.ndarray  # see `tiling.for_device`; never empty
     first_keys: np.ndarray  # [tables + 1]
-    last_key: int  # of an entry that names no row
+    last_key: int  # of an entry without a row
     has_means: bool
 
     @classmethod
@@ -53,7 +52,7 @@ class Keys(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """One for each position in the ids, and a last one that names no row."""
+    """One entry for each position in the ids, and a last one without a row. Each field is `[ids + 1]`."""
 
     keys: Tensor  # int32 where all keys fit, which halves the passes of a sort
     sources: Tensor  # where the bag's pooled row lies in the buffer
@@ -61,6 +60,7 @@ class Entries(NamedTuple):
 
 
 def entry_count(ids: Tensor, offsets: Tensor) -> int:
+    """The number of entries for these ids. Raises if they cannot be numbered in 32 bits."""
     count, bags = ids.numel(), offsets.numel() - 1
     if max(count, bags) >= 2**31 - 2**24:  # entries are numbered in 32 bits, and tiles overshoot
         raise ValueError(f"{count} ids in {bags} bags are too many for one call on a GPU")
@@ -68,7 +68,7 @@ def entry_count(ids: Tensor, offsets: Tensor) -> int:
 
 
 def expand(bags: Bags, keys: Keys, segments: Tensor, scales: bool, faults: Tensor | None = None) -> Entries:
-    """`segments` is the device's copy of `keys.segments`. `faults` gains the number of bad ids."""
+    """Returns the bags' entries. `segments` is the device's `keys.segments`; `faults` counts bad ids."""
     ids, offsets, weights, *_ = bags
     size = entry_count(ids, offsets)
     entries = Entries(
@@ -84,55 +84,58 @@ def expand(bags: Bags, keys: Keys, segments: Tensor, scales: bool, faults: Tenso
 @triton.jit
 def locate(
     position: tl.tensor,
-    segments: tl.tensor,
+    segments: tl.tensor,  # [segments, SEGMENT_COLUMNS]
     segment_count: tl.tensor,
-    ids: tl.tensor,
+    ids: tl.tensor,  # [ids]
     id_count: tl.tensor,
-    offsets: tl.tensor,
+    offsets: tl.tensor,  # [bags + 1]
     bag_count: tl.tensor,
     last_key: tl.tensor,
     faults: tl.tensor | None,
 ) -> tuple[tl.tensor, ...]:
-    """Returns whether a segment holds the id at `position`, that segment, the bag's number in it, the bag's
-    length, and the entry's key."""
+    """Finds the bag of the id at each `position`.
+
+    Returns whether a segment holds the id, that segment, the bag's number in it, the bag's length, and the
+    key.
+    """
     bag = search(offsets, 1, bag_count, position)
     start, stop = tl.load(offsets + bag), tl.load(offsets + bag + 1, bag < bag_count, 0)
     segment = segments + search(segments + FIRST_BAG, SEGMENT_COLUMNS, segment_count, bag) * SEGMENT_COLUMNS
     within = bag - tl.load(segment + FIRST_BAG)
-    live = (position < id_count) & (start <= position) & (position < stop)
-    live = live & (within >= 0) & (within < tl.load(segment + BAGS))
-    named = tl.load(ids + position, live, -1).to(tl.int64)
-    good = (named >= 0) & (named < tl.load(segment + LIMIT))
+    valid = (position < id_count) & (start <= position) & (position < stop)
+    valid = valid & (within >= 0) & (within < tl.load(segment + BAGS))
+    tile_ids = tl.load(ids + position, valid, -1).to(tl.int64)
+    good = (tile_ids >= 0) & (tile_ids < tl.load(segment + LIMIT))
     if faults is not None:
-        count_faults(faults + _BAD_IDS, live & ~good)
-    key = tl.where(good, tl.load(segment + FIRST) + named, last_key)
-    return live, segment, tl.where(live, within, 0), stop - start, key
+        count_faults(faults + _BAD_IDS, valid & ~good)
+    key = tl.where(good, tl.load(segment + FIRST) + tile_ids, last_key)
+    return valid, segment, tl.where(valid, within, 0), stop - start, key
 
 
 @kernel
 def _expand(
-    segments: tl.tensor,
+    segments: tl.tensor,  # [segments, SEGMENT_COLUMNS]
     segment_count: tl.int32,
-    ids: tl.tensor,
+    ids: tl.tensor,  # [ids]
     id_count: tl.int32,
-    offsets: tl.tensor,
+    offsets: tl.tensor,  # [bags + 1]
     bag_count: tl.int32,
     last_key: tl.int64,
     faults: tl.tensor | None,
-    weights: tl.tensor | None,
-    keys: tl.tensor,
+    weights: tl.tensor | None,  # [ids]
+    keys: tl.tensor,  # [ids + 1], like the next two: the fields of `Entries`
     sources: tl.tensor,
     scales: tl.tensor | None,
 ) -> None:
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    live, segment, within, length, key = locate(
+    valid, segment, within, length, key = locate(
         position, segments, segment_count, ids, id_count, offsets, bag_count, last_key, faults
     )
     inside = position <= id_count
     tl.store(keys + position, key, inside)
     tl.store(sources + position, tl.load(segment + START) + within * tl.load(segment + STRIDE), inside)
     if scales is not None:
-        scale = tl.div_rn(1.0, tl.where(live & (tl.load(segment + MEAN) != 0), length, 1).to(tl.float32))
+        scale = tl.div_rn(1.0, tl.where(valid & (tl.load(segment + MEAN) != 0), length, 1).to(tl.float32))
         if weights is not None:
-            scale *= tl.load(weights + position, live, 0)
+            scale *= tl.load(weights + position, valid, 0)
         tl.store(scales + position, scale, inside)

@@ -32,10 +32,10 @@ def search(values: tl.tensor, STRIDE: tl.constexpr, count: tl.tensor, wanted: tl
 def next_tile(
     bounds: tl.tensor, count: tl.tensor, cursor: tl.tensor, SIZE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of a walk over the items from `bounds[0]` to `bounds[count]`, which only the device knows.
+    """Advances a persistent program over the items from `bounds[0]` to `bounds[count]`.
 
     Programs take tiles of `SIZE` items in turn, and a tile that crosses a bound is taken in parts. Returns
-    which range holds `cursor`, where this part stops, and where the program goes on.
+    the range that holds `cursor`, the end of this part, and the program's next cursor.
     """
     index = search(bounds, 1, count, cursor)
     end = cursor + SIZE - (cursor - tl.load(bounds)) % SIZE
@@ -45,23 +45,24 @@ def next_tile(
 
 @triton.jit
 def skip_range(bounds: tl.tensor, index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Where a program's walk with `next_tile` goes on, if it leaves out the rest of range `index`."""
+    """The next cursor of a program that uses `next_tile`, if it skips the rest of range `index`."""
     end, lap = tl.load(bounds + index + 1), tl.num_programs(0) * SIZE
     behind = (end - tl.load(bounds) - tl.program_id(0) * SIZE) % lap  # the start of its last tile
     return tl.where(behind < SIZE, end, end + lap - behind)
 
 
 @triton.jit
-def bag_bounds(offsets: tl.tensor, live: tl.tensor, id_count: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Start, length and badness of the bags that `offsets` points to. A bad bag is empty."""
-    start = tl.load(offsets, live, 0).to(tl.int64)
-    stop = tl.load(offsets + 1, live, 0).to(tl.int64)
+def bag_bounds(offsets: tl.tensor, valid: tl.tensor, id_count: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Returns each bag's start, its length, and whether its offsets are bad. A bad bag is empty."""
+    start = tl.load(offsets, valid, 0).to(tl.int64)
+    stop = tl.load(offsets + 1, valid, 0).to(tl.int64)
     bad = (start < 0) | (start > stop) | (stop > id_count)
     return start, tl.where(bad, 0, stop - start), bad
 
 
 @triton.jit
 def count_faults(faults: tl.tensor, found: tl.tensor) -> None:
+    """Adds the sum of `found` to the counter at `faults`, with an atomic only if that is not zero."""
     total = tl.sum(found.to(tl.int64))
     if total > 0:
         tl.atomic_add(faults, total, sem="relaxed")
@@ -87,7 +88,7 @@ def pointer(address: tl.tensor, DTYPE: tl.constexpr, ALIGN: tl.constexpr) -> tl.
 
 @triton.jit
 def load_floats(rows: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Float32 from a `pointer` of any dtype; zero where masked."""
+    """Loads through a `pointer` of any dtype, as float32. Masked elements are zero."""
     values = tl.load(rows, mask, 0)
     if values.dtype == tl.uint16:
         values = (values.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
@@ -107,7 +108,7 @@ def store_floats(
     rows: tl.tensor,  # [rows, 1] pointers, of the types that `pointer` gives
     first_column: tl.tensor,
     width: tl.tensor,
-    live: tl.tensor,  # [rows, 1]
+    valid: tl.tensor,  # [rows, 1]
     values: tl.tensor,  # [rows, columns]
     ALIGN: tl.constexpr,  # of the table that the values were computed from
 ) -> None:
@@ -125,10 +126,10 @@ def store_floats(
         column = first_column + place // 4 * 8 + place % 4
         for k in tl.static_range(2):
             half = tl.reshape(halves[k], (ROWS, COLUMNS // 2))
-            tl.store(rows + column + 4 * k, half, live & (column < width))
+            tl.store(rows + column + 4 * k, half, valid & (column < width))
     else:
         column = first_column + tl.arange(0, COLUMNS)[None, :]
-        tl.store(rows + column, values, live & (column < width))
+        tl.store(rows + column, values, valid & (column < width))
 
 
 @triton.jit
@@ -156,7 +157,7 @@ def noise_bits(key: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor
 
 @triton.jit
 def round_to_nearest(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Finite float32 values as a `pointer` of `DTYPE` stores them."""
+    """Rounds finite float32 values to `DTYPE`, in the type that its `pointer` stores."""
     if DTYPE == BFLOAT16:
         pattern = values.to(tl.uint32, bitcast=True)
         values = ((pattern + 0x7FFF + ((pattern >> 16) & 1)) >> 16).to(tl.uint16)

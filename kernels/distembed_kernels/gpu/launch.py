@@ -1,4 +1,4 @@
-"""The host side of a Triton launch: the right device, and small tables sent there without waiting."""
+"""The host side of a Triton launch: picks the device, and uploads small arrays without waiting."""
 
 import functools
 import inspect
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from llvmlite import ir
 from torch import Tensor
 
 from distembed_kernels.memory import is_capturing, stream_id, to_device
@@ -31,7 +32,10 @@ if triton.knobs.runtime.interpret:
     from triton.runtime import interpreter
 
     def _splat(
-        builder: Any, block: Any, scalar: Any, splat: Any = interpreter.InterpreterBuilder.create_splat
+        builder: ir.IRBuilder,
+        block: Any,
+        scalar: Any,
+        splat: Any = interpreter.InterpreterBuilder.create_splat,
     ) -> Any:
         """The interpreter gives a comparison the type of its operands, so a scalar one is broadcast as
         integers. From Triton 3.9 on, loads and stores refuse such a mask."""
@@ -52,7 +56,7 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 def cdiv(count: Any, size: int) -> Any:
-    """Rounds up; `triton.cdiv` costs microseconds on the host."""
+    """Divides and rounds up. `triton.cdiv` costs microseconds on the host."""
     return (count + size - 1) // size
 
 

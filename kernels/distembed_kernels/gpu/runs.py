@@ -1,4 +1,4 @@
-"""Sorts a GPU's entries into a *run* per distinct row. One sort serves every op on the same bags."""
+"""Sorts a GPU's entries by row, into a *run* per distinct row. One sort serves every op on the same bags."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ LONG = tl.constexpr(64)  # entries from which a run is summed in pieces; see `up
 
 
 class Runs(NamedTuple):
-    """Ordered by table, then by row. Tensors are sized by a bound; only the device knows how much is used."""
+    """The runs, by table and then row. Tensors have spare room; only the device knows the count."""
 
     bounds: Tensor  # [tables + 1] each table's first run
     rows: Tensor  # by run: its row in its table, or -1 to leave the run out
@@ -33,7 +33,7 @@ class Runs(NamedTuple):
 
 
 class Distinct(NamedTuple):
-    """Asks `sort` for the results of `unique` too. A run's row is then its place among its table's runs."""
+    """The outputs of `unique`, for `sort` to fill too. A run's row is then its rank in its table's runs."""
 
     block_keys: bytes  # int64 [row blocks + 1] each block's first key
     ids: Tensor
@@ -50,7 +50,7 @@ def _plan(segments: Segments, row_counts: bytes, block_keys: bytes) -> tuple[Key
 
 
 def sort(bags: Bags, tables: TableShapes, distinct: Distinct | None = None) -> Runs:
-    """The entries of one row keep their order."""
+    """Sorts the bags' ids into runs. The sort is stable, so the entries of one row keep their order."""
     device = bags.ids.device
     plan, constants = bags.segments.plan(_plan, tables.row_counts, distinct.block_keys if distinct else b"")
     (segments, wanted), wanted_count = constants.on(device), len(constants.arrays[1])
@@ -88,8 +88,11 @@ def _plan_distinct_rows(segments: Segments, row_counts: bytes) -> tuple[Keys, Co
 
 
 def of_distinct_rows(bags: Bags, tables: TableShapes) -> Runs:
-    """Runs without a sort: bag `b` is id `b` alone, segments cover the bags in the order of their tables,
-    and a table's good ids ascend."""
+    """Builds the runs without a sort, for ids that are already distinct and sorted.
+
+    Bag `b` must be id `b` alone, the segments must cover the bags in the order of their tables, and a table's
+    valid ids must ascend.
+    """
     ids, size = bags.ids, entries.entry_count(bags.ids, bags.offsets)
     plan, constants = bags.segments.plan(_plan_distinct_rows, tables.row_counts)
     segments, first_runs = constants.on(ids.device)
@@ -103,12 +106,12 @@ def of_distinct_rows(bags: Bags, tables: TableShapes) -> Runs:
 
 @kernel
 def _count_runs(
-    keys: tl.tensor,
+    keys: tl.tensor,  # [size] sorted
     size: tl.int32,
     span: tl.int32,
-    counts: tl.tensor,
-    totals: tl.tensor,
-    wanted: tl.tensor,
+    counts: tl.tensor,  # [size] the runs that start after each entry's span does, up to the entry
+    totals: tl.tensor,  # [spans] the runs that start in each
+    wanted: tl.tensor,  # [wanted_count] keys
     first_entries: tl.tensor,
     wanted_count: tl.int32,
 ) -> None:
@@ -132,47 +135,47 @@ def _count_runs(
 
 @triton.jit
 def _run_of(entry: tl.tensor, counts: tl.tensor, span: tl.tensor, span_totals: tl.tensor) -> tl.tensor:
-    """The run of any sorted entries."""
+    """The run that each sorted entry belongs to, from the results of `_count_runs`."""
     earlier = tl.cumsum(span_totals, 0) - span_totals
     return tl.gather(earlier, entry // span, 0) + tl.load(counts + entry)
 
 
 @kernel
 def _arrange(
-    keys: tl.tensor,
+    keys: tl.tensor,  # [size] sorted
     size: tl.int32,
     span: tl.int32,
-    counts: tl.tensor,
-    totals: tl.tensor,
+    counts: tl.tensor,  # [size] the runs that start after each entry's span does, up to the entry
+    totals: tl.tensor,  # [spans] the runs that start in each
     first_keys: tl.tensor,  # the tables' and one more; then the row blocks' and one more
     first_entries: tl.tensor,
     table_count: tl.int32,
     block_count: tl.int32,
-    order: tl.tensor,
+    order: tl.tensor,  # [size] each sorted entry's position in the ids
     unsorted_sources: tl.tensor,
     unsorted_scales: tl.tensor | None,
-    bounds: tl.tensor,
+    bounds: tl.tensor,  # the fields of `Runs` start here
     run_rows: tl.tensor,
     starts: tl.tensor,
     sources: tl.tensor,
     scales: tl.tensor | None,
     sampled: tl.tensor,
-    distinct: tl.tensor | None,
+    distinct: tl.tensor | None,  # with the next two, the outputs of `unique`
     inverse: tl.tensor | None,
     block_bounds: tl.tensor | None,
 ) -> None:
     """Lists the runs and puts the entries in sorted order, which saves the update a dependent load."""
     first, lane = tl.program_id(0) * BLOCK, tl.arange(0, BLOCK)
     entry, span_totals = first + lane, tl.load(totals + lane, lane <= (size - 1) // span, 0)
-    live = entry < size
-    run = tl.sum(tl.where(lane < first // span, span_totals, 0)) + tl.load(counts + entry, live, 0)
-    key, position = tl.load(keys + entry, live, 0), tl.load(order + entry, live, 0)
-    head = live & (tl.load(keys + entry - 1, live & (entry > 0), -1) != key)
+    valid = entry < size
+    run = tl.sum(tl.where(lane < first // span, span_totals, 0)) + tl.load(counts + entry, valid, 0)
+    key, position = tl.load(keys + entry, valid, 0), tl.load(order + entry, valid, 0)
+    head = valid & (tl.load(keys + entry - 1, valid & (entry > 0), -1) != key)
     tl.store(starts + run, entry, head)
     tl.store(sampled + entry // LONG, run, (entry < size - 1) & (entry % LONG == LONG - 1))
-    tl.store(sources + entry, tl.load(unsorted_sources + position, live, 0), live)
+    tl.store(sources + entry, tl.load(unsorted_sources + position, valid, 0), valid)
     if scales is not None:
-        tl.store(scales + entry, tl.load(unsorted_scales + position, live, 0), live)
+        tl.store(scales + entry, tl.load(unsorted_scales + position, valid, 0), valid)
     if first <= table_count:
         table_entry = tl.load(first_entries + entry, entry <= table_count, 0)
         tl.store(bounds + entry, _run_of(table_entry, counts, span, span_totals), entry <= table_count)
@@ -181,10 +184,10 @@ def _arrange(
     if distinct is None:
         tl.store(run_rows + run, key - tl.load(first_keys + table), head)
     else:
-        good = live & (key < tl.load(first_keys + table_count))
+        good = valid & (key < tl.load(first_keys + table_count))
         place = run - _run_of(tl.load(first_entries + table), counts, span, span_totals)
         tl.store(run_rows + run, place, head)
-        tl.store(inverse + position, tl.where(good, place, -1), live & (position < size - 1))
+        tl.store(inverse + position, tl.where(good, place, -1), valid & (position < size - 1))
         block_keys, block_entries = first_keys + table_count + 1, first_entries + table_count + 1
         block = search(block_keys, 1, block_count, key)
         tl.store(distinct + run, key - tl.load(block_keys + block), head & good)
@@ -196,23 +199,24 @@ def _arrange(
 
 @kernel
 def _list_rows(
-    segments: tl.tensor,
+    segments: tl.tensor,  # [segments, SEGMENT_COLUMNS]
     segment_count: tl.int32,
-    ids: tl.tensor,
+    ids: tl.tensor,  # [ids]
     id_count: tl.int32,
-    first_runs: tl.tensor,
+    first_runs: tl.tensor,  # [tables + 1]
     table_count: tl.int32,
-    bounds: tl.tensor,
+    bounds: tl.tensor,  # the fields of `Runs` start here
     run_rows: tl.tensor,
     starts: tl.tensor,
     sources: tl.tensor,
 ) -> None:
+    """Fills the fields of `Runs` with one run for each id."""
     run = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     segment = segments + search(segments + FIRST_BAG, SEGMENT_COLUMNS, segment_count, run) * SEGMENT_COLUMNS
     within = run - tl.load(segment + FIRST_BAG)
-    live = (run < id_count) & (within < tl.load(segment + BAGS))
-    named = tl.load(ids + run, live, -1)
-    tl.store(run_rows + run, tl.where(named < tl.load(segment + LIMIT), named, -1), live)
+    valid = (run < id_count) & (within < tl.load(segment + BAGS))
+    tile_ids = tl.load(ids + run, valid, -1)
+    tl.store(run_rows + run, tl.where(tile_ids < tl.load(segment + LIMIT), tile_ids, -1), valid)
     tl.store(starts + run, run, run <= id_count)
-    tl.store(sources + run, tl.load(segment + START) + within * tl.load(segment + STRIDE), live)
+    tl.store(sources + run, tl.load(segment + START) + within * tl.load(segment + STRIDE), valid)
     tl.store(bounds + run, tl.load(first_runs + run, run <= table_count, 0), run <= table_count)

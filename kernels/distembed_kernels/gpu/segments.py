@@ -1,4 +1,4 @@
-"""For the kernels of dynamic tables, which take a tile of ids at a time: each id's table, and its bucket."""
+"""Helpers for the Triton kernels of dynamic tables, which find each id's table and bucket."""
 
 import numpy as np
 import triton
@@ -18,9 +18,10 @@ _HASH_KEY = tl.constexpr(buckets.HASH_KEY)
 
 
 def dynamic_segments(given: Segments, wanted: bytes) -> Constants:
-    """A launch plan: the segments of the tables that are `wanted`, a bool each, in the order of their ids.
+    """Returns the `wanted` tables' segments in the order of their ids, and each one's first tile of bags.
 
-    The second array has each one's first tile of `BAG_TILE` bags."""
+    `wanted` has a bool for each table. A tile has `BAG_TILE` bags.
+    """
     array = given.array[np.frombuffer(wanted, bool)[given.array[:, segments.TABLE]]]
     array = array[array[:, segments.BAGS] > 0]
     array = array[array[:, segments.FIRST_BAG].argsort()]
@@ -31,7 +32,7 @@ def dynamic_segments(given: Segments, wanted: bytes) -> Constants:
 def table_of(
     found: tl.tensor, count: tl.tensor, offsets: tl.tensor, position: tl.tensor, id_count: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The table of some segment, and whether that segment holds the id at `position`."""
+    """Searches `count` segments for each `position`. Returns its table, and whether any segment holds it."""
     segment = found + position * 0
     while count > 1:
         half = count >> 1
@@ -51,4 +52,5 @@ def id_hash(ids: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def bucket_of(ids: tl.tensor, bucket_count: tl.tensor) -> tl.tensor:
+    """`buckets.buckets_of`, given the number of buckets."""
     return ((id_hash(ids) >> 32).to(tl.int64) * bucket_count) >> 32

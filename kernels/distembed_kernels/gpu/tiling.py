@@ -1,4 +1,4 @@
-"""Sorts the tables of a call into the kinds that share a Triton launch, and shapes their tiles."""
+"""Groups the tables of a call into the *kinds* that share a Triton launch, and shapes their tiles."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from distembed_kernels.segments import Segments
 from distembed_kernels.tables import Formats
 
 WARPS = 2  # few, because a program's warps all wait for its longest bag
-MOST_PROGRAMS = 8192  # of a kernel that walks with `next_tile`: enough to fill any GPU a few times over
+MAX_PROGRAMS = 8192  # of a kernel that walks with `next_tile`: enough to fill any GPU a few times over
 
 # Triton reads only globals that are constexpr. These are the columns of a table's descriptor.
 ADDRESS, ROWS, WIDTH, _, FIRST_MOMENT, SECOND_MOMENT, SECOND_WIDTH = map(
@@ -25,7 +25,7 @@ TABLE, FIRST_BAG, BAGS, START, STRIDE, MEAN, FIRST, LIMIT, SEGMENT_COLUMNS = map
 
 
 class Kind(NamedTuple):
-    """What a kernel is compiled for. Tables of one kind share a launch."""
+    """The properties of a table that a kernel is compiled for. Tables of one kind share a launch."""
 
     dtype: int
     columns: int  # the width, rounded up to a power of two
@@ -33,12 +33,12 @@ class Kind(NamedTuple):
     buffer_align: int  # likewise for the pooled rows or their gradients
 
     def for_gradients(self) -> "Kind":
-        """For a kernel that reads the gradients and not the table."""
+        """The kind to use in a kernel that reads the gradients and not the table."""
         return self._replace(align=self.buffer_align)
 
-    def options(self, most_columns: int, rows_per_thread: int, warps: int = WARPS) -> dict[str, int]:
+    def options(self, max_columns: int, rows_per_thread: int, warps: int = WARPS) -> dict[str, int]:
         """Launch options for tiles of TILE rows by COLUMNS. Narrow rows lie side by side in a warp."""
-        columns = min(self.columns, most_columns)
+        columns = min(self.columns, max_columns)
         threads_per_row = min(columns // self.align, 32)
         return {
             "DTYPE": self.dtype,
@@ -62,13 +62,14 @@ def kinds_of(found: Segments, formats: Formats) -> tuple[list[Kind], np.ndarray]
     used, numbers = array[:, segments.TABLE], np.full(len(codes), -1)
     distinct, numbers[used] = np.unique(codes[used], return_inverse=True)
     kinds = [
-        Kind(code >> 16 & 255, 1 << (code >> 24), code >> 8 & 255, code & 255) for code in distinct.tolist()
+        Kind(dtype_code >> 16 & 255, 1 << (dtype_code >> 24), dtype_code >> 8 & 255, dtype_code & 255)
+        for dtype_code in distinct.tolist()
     ]
     return kinds, numbers
 
 
 def for_device(array: np.ndarray) -> np.ndarray:
-    """The segments that have bags, in the order of those bags, with room for `FIRST` and `LIMIT`."""
+    """Returns the non-empty segments in the order of their bags, with columns for `FIRST` and `LIMIT`."""
     array = array[array[:, segments.BAGS] > 0]
     wider = np.zeros((len(array), SEGMENT_COLUMNS.value), np.int64)
     wider[:, : array.shape[1]] = array[array[:, segments.FIRST_BAG].argsort()]

@@ -1,12 +1,12 @@
-"""The update's sort and sums, a table to a task."""
+"""`gradient_norm` in Numba. Each task sorts and sums one table's gradients, as the update does."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu import launch, simd
 from distembed_kernels.cpu import sort as cpu_sort
-from distembed_kernels.cpu.bags import BagAddresses, address_of, index_of
+from distembed_kernels.cpu.launch import BagAddresses, address_of, int_vector
 from distembed_kernels.segments import Bags, Segments
 from distembed_kernels.tables import ROWS, WIDTH, Formats, TableShapes
 from distembed_kernels.update import cpu_runs
@@ -17,24 +17,23 @@ from distembed_kernels.update.cpu_rules import sum_of_squares
 def _norms(
     queue: np.ndarray,
     bags: BagAddresses,
-    segments: np.ndarray,
-    first_segments: np.ndarray,
-    tables: np.ndarray,
-    grad: int,
+    segments: np.ndarray,  # [segments, 6]
+    first_segments: np.ndarray,  # [tables + 1]
+    tables: np.ndarray,  # [tables, COLUMNS] descriptors
+    grad: int,  # address of the output's gradient
     order: float,
     out: np.ndarray,
 ) -> int:
+    """Writes each table's norm to `out`."""
     memory = np.empty(0, np.int64)
     while True:
         t = simd.next_task(queue)
         if t >= len(out):
             break
-        rows, width, mine = (
-            tables[t, ROWS],
-            tables[t, WIDTH],
-            segments[first_segments[t] : first_segments[t + 1]],
-        )
-        memory, row, runs = cpu_runs.sort(bags, mine, grad, 1.0, rows, width, (0, 0), memory)
+        rows = tables[t, ROWS]
+        width = tables[t, WIDTH]
+        table_segments = segments[first_segments[t] : first_segments[t + 1]]
+        memory, row, runs = cpu_runs.sort(bags, table_segments, grad, 1.0, rows, width, (0, 0), memory)
         total = 0.0
         for run in range(runs.size):
             cpu_runs.add_up(runs, run, row, width)
@@ -60,7 +59,7 @@ def _plan(segments: Segments, formats: bytes) -> tuple[np.ndarray, np.ndarray]:
 
 def gradient_norm(tables: TableShapes, bags: Bags, grad: Tensor, order: float, runs: None) -> Tensor:
     (ids, offsets, weights, segments, _), out = bags, np.zeros(len(tables), np.float32)
-    batch = (index_of(ids), index_of(offsets), address_of(weights)), *segments.plan(_plan, tables.formats)
-    workers = threads.count(20 * ids.numel() + segments.size / 2)
-    threads.run(_norms, workers, *batch, tables.descriptors, grad.data_ptr(), float(order), out)
+    batch = (int_vector(ids), int_vector(offsets), address_of(weights)), *segments.plan(_plan, tables.formats)
+    workers = launch.thread_count(20 * ids.numel() + segments.size / 2)
+    launch.run(_norms, workers, *batch, tables.descriptors, grad.data_ptr(), float(order), out)
     return torch.from_numpy(out)

@@ -1,4 +1,4 @@
-"""Sums each run as the update does. Every program writes the norm of the runs that it took."""
+"""`gradient_norm` in Triton. It sums each run as the update does, and each program writes a partial norm."""
 
 import math
 
@@ -14,7 +14,7 @@ from distembed_kernels.segments import BAGS, Bags, Segments
 from distembed_kernels.tables import Formats, TableShapes
 from distembed_kernels.update.gpu_sum import Group, groups, sum_long_runs, sum_runs
 
-_RUNS_PER_BAG, _LEAST_PROGRAMS = 4, 16
+_RUNS_PER_BAG, _MIN_PROGRAMS = 4, 16
 
 
 def gradient_norm(tables: TableShapes, bags: Bags, grad: Tensor, order: float, runs: Runs | None) -> Tensor:
@@ -36,34 +36,37 @@ def gradient_norm(tables: TableShapes, bags: Bags, grad: Tensor, order: float, r
 def _plan(
     segments: Segments, formats: bytes
 ) -> tuple[Constants, list[tuple[Group, int, dict[str, int]]], int]:
-    """The number of programs sets the order of the sum. It follows the bags and not the ids, so that a
-    batch gives the same bits when its ids are padded."""
+    """Returns the tables' kinds, the launches with their programs and options, and the total of programs.
+
+    The number of programs sets the order of the sum. It follows the bags and not the ids, so that a batch
+    gives the same bits when its ids are padded.
+    """
     (kinds, found), plan = groups(segments, Formats.from_bytes(formats)), []
     for group in found:
         tile = group.kind.for_gradients().options(128, 2)
         options = {name: tile[name] for name in ("BUFFER_ALIGN", "TILE", "COLUMNS", "num_warps")}
         options["maxnreg"] = 255  # left to guess at occupancy, ptxas spills
         programs = cdiv(_RUNS_PER_BAG * int(segments.array[:, BAGS].sum()), tile["TILE"])
-        plan.append((group, min(max(programs, _LEAST_PROGRAMS), tiling.MOST_PROGRAMS), options))
+        plan.append((group, min(max(programs, _MIN_PROGRAMS), tiling.MAX_PROGRAMS), options))
     return kinds, plan, sum(programs for _, programs, _ in plan)
 
 
 @kernel
 def _norm(
     kinds: tl.tensor,  # see `gpu_sum.groups`
-    bounds: tl.tensor,
+    bounds: tl.tensor,  # [tables + 1] each table's first run
     kind: tl.int32,
     first_table: tl.int32,
     table_count: tl.int32,
-    run_rows: tl.tensor,
-    starts: tl.tensor,
-    sources: tl.tensor,
-    scales: tl.tensor | None,
-    grad: tl.tensor,
-    pieces: tl.tensor,
+    run_rows: tl.tensor,  # [runs]
+    starts: tl.tensor,  # [runs + 1] this and the next two are fields of `Runs`
+    sources: tl.tensor,  # [entries]
+    scales: tl.tensor | None,  # [entries]
+    grad: tl.tensor,  # flat, laid out as the lookup's output
+    pieces: tl.tensor,  # [slots, piece_stride] partial sums of long runs
     piece_stride: tl.int32,
     order: tl.float32,
-    out: tl.tensor,
+    out: tl.tensor,  # [programs of all launches]
     first_out: tl.int32,
     SQUARES: tl.constexpr,
     LARGEST: tl.constexpr,
@@ -75,17 +78,17 @@ def _norm(
     total = tl.full((TILE, COLUMNS), 0, tl.float32)
     cursor, end = tl.load(bounds) + tl.program_id(0) * TILE, tl.load(bounds + table_count)
     while cursor < end:
-        index, stop, following = next_tile(bounds, table_count, cursor, TILE)
+        index, stop, next_cursor = next_tile(bounds, table_count, cursor, TILE)
         table = kinds + 2 * (first_table + index)
         if tl.load(table) == kind:
             width = aligned(tl.load(table + 1).to(tl.int32), BUFFER_ALIGN)
             run = cursor + tl.arange(0, TILE)[:, None]
-            live = tl.load(run_rows + run, run < stop, -1) >= 0
-            start = tl.load(starts + run, live, 0)
-            length = tl.load(starts + run + 1, live, 0) - start
+            valid = tl.load(run_rows + run, run < stop, -1) >= 0
+            start = tl.load(starts + run, valid, 0)
+            length = tl.load(starts + run + 1, valid, 0) - start
             for first_column in range(0, width, COLUMNS):
                 column = first_column + tl.arange(0, COLUMNS)[None, :]
-                inside = live & (column < width)
+                inside = valid & (column < width)
                 g = tl.abs(
                     sum_runs(sources, scales, grad, pieces, piece_stride, start, length, column, inside,
                              BUFFER_ALIGN, 2)
@@ -95,8 +98,8 @@ def _norm(
                 else:
                     total += g * g if SQUARES else tl.exp2(order * tl.log2(g))
         else:
-            following = skip_range(bounds, index, TILE)
-        cursor = following
+            next_cursor = skip_range(bounds, index, TILE)
+        cursor = next_cursor
     if LARGEST:  # a maximum would pass over NaN
         norm = tl.max(total) + tl.sum(tl.where(total != total, total, 0))
     else:

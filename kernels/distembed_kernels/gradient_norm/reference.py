@@ -1,3 +1,5 @@
+"""The ops of `gradient_norm` in plain torch."""
+
 import numpy as np
 import torch
 from torch import Tensor

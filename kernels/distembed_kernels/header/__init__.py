@@ -1,4 +1,4 @@
-"""Writes the header of an exchange on the device, from counts that the host has not seen."""
+"""Writes the header of an input dist on the device: the counts and faults that go ahead of the ids."""
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ def write_header(
     row_bounds: Tensor | None,  # from `unique`
     backend: str,
 ) -> Tensor:
-    """Int64 [words]. A `CONSTANT` is its `START`, and `MALFORMED` is 0 or 1."""
+    """Returns the header, int64 `[words]`. A `CONSTANT` word is its `START`, and `MALFORMED` is 0 or 1."""
     for tensor in words, faults, batch_offsets, routed_offsets, row_bounds:
         if tensor is not None and not (
             tensor.dtype == torch.int64 and tensor.is_contiguous() and tensor.device == faults.device

@@ -1,24 +1,26 @@
+"""`write_header` in Numba."""
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels import fault_words
+from distembed_kernels import segments
 from distembed_kernels.cpu import simd
-from distembed_kernels.cpu.bags import address_of
+from distembed_kernels.cpu.launch import address_of
 from distembed_kernels.header import BAD_IDS, BATCH_OFFSETS, CONSTANT, MALFORMED, SOURCE, START, STOP
 
 
 @simd.jit
 def _write(words: np.ndarray, faults: np.ndarray, vectors: tuple[int, int, int], out: np.ndarray) -> None:
     malformed = 0
-    for word in range(fault_words.MALFORMED, len(faults)):
+    for word in range(segments.MALFORMED, len(faults)):
         malformed |= faults[word] != 0
     for word in range(len(words)):
         source, start, stop = words[word, SOURCE], words[word, START], words[word, STOP]
         if source == CONSTANT:
             out[word] = start
         elif source == BAD_IDS:
-            out[word] = faults[fault_words.BAD_IDS]
+            out[word] = faults[segments.BAD_IDS]
         elif source == MALFORMED:
             out[word] = malformed
         else:

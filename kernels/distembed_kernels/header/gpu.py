@@ -1,14 +1,16 @@
+"""`write_header` in Triton."""
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels import fault_words, header
+from distembed_kernels import header, segments
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
 
 _BLOCK = tl.constexpr(512)
 _SOURCE, _START, _STOP = map(tl.constexpr, (header.SOURCE, header.START, header.STOP))
 _BAD_IDS, _MALFORMED = map(tl.constexpr, (header.BAD_IDS, header.MALFORMED))
-_BAD_ID_COUNT, _FIRST_MALFORMED = map(tl.constexpr, (fault_words.BAD_IDS, fault_words.MALFORMED))
+_BAD_ID_COUNT, _FIRST_MALFORMED = map(tl.constexpr, (segments.BAD_IDS, segments.MALFORMED))
 _BATCH_OFFSETS, _ROUTED_OFFSETS, _ROW_BOUNDS = map(
     tl.constexpr, (header.BATCH_OFFSETS, header.ROUTED_OFFSETS, header.ROW_BOUNDS)
 )
@@ -22,20 +24,20 @@ def write_header(words: Tensor, faults: Tensor, *vectors: Tensor | None) -> Tens
 
 
 @triton.jit
-def _difference(vector: tl.tensor, start: tl.tensor, stop: tl.tensor, mine: tl.tensor) -> tl.tensor:
-    return tl.load(vector + stop, mine, 0) - tl.load(vector + start, mine, 0)
+def _difference(vector: tl.tensor, start: tl.tensor, stop: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(vector + stop, mask, 0) - tl.load(vector + start, mask, 0)
 
 
 @kernel
 def _write_header(
-    words: tl.tensor,
+    words: tl.tensor,  # [word_count, 3]
     word_count: tl.int32,
-    faults: tl.tensor,
+    faults: tl.tensor,  # [fault_count]
     fault_count: tl.int32,
     batch_offsets: tl.tensor,
     routed_offsets: tl.tensor | None,
     row_bounds: tl.tensor | None,
-    out: tl.tensor,
+    out: tl.tensor,  # [word_count]
 ) -> None:
     malformed = tl.full((_BLOCK,), 0, tl.int64)
     for first in range(_FIRST_MALFORMED, fault_count, _BLOCK):
@@ -43,9 +45,9 @@ def _write_header(
         malformed |= tl.load(faults + place, place < fault_count, 0)
 
     word = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
-    live = word < word_count
-    source = tl.load(words + 3 * word + _SOURCE, live, 0)
-    start, stop = tl.load(words + 3 * word + _START, live, 0), tl.load(words + 3 * word + _STOP, live, 0)
+    valid = word < word_count
+    source = tl.load(words + 3 * word + _SOURCE, valid, 0)
+    start, stop = tl.load(words + 3 * word + _START, valid, 0), tl.load(words + 3 * word + _STOP, valid, 0)
     value = tl.where(source == _BAD_IDS, tl.load(faults + _BAD_ID_COUNT), start)
     value = tl.where(source == _MALFORMED, tl.max((malformed != 0).to(tl.int64)), value)
     value = tl.where(source < _BATCH_OFFSETS, value, 0)
@@ -54,4 +56,4 @@ def _write_header(
         value += _difference(routed_offsets, start, stop, source == _ROUTED_OFFSETS)
     if row_bounds is not None:
         value += _difference(row_bounds, start, stop, source == _ROW_BOUNDS)
-    tl.store(out + word, value, live)
+    tl.store(out + word, value, valid)

@@ -1,4 +1,7 @@
-"""The clock that picks cache slots to reuse. A slot's mark is the tick of its last use, above three flags."""
+"""The CLOCK (second chance) policy that picks the cache slots to evict.
+
+A slot's *stamp* is the tick of its last use, a multiple of `TICK`, plus three flags.
+"""
 
 import numpy as np
 
@@ -10,33 +13,37 @@ _FLAGS = TICK - 1
 
 
 @simd.jit
-def touch(marks: np.ndarray, slots: np.ndarray, mark: int, distinct: np.ndarray) -> tuple[int, int]:
-    """Gives the slots that are not -1 the new tick and the flags of `mark`, and lists each in `distinct`.
-    Returns all flags that they had, and how many they are."""
+def touch(stamps: np.ndarray, slots: np.ndarray, stamp: int, distinct: np.ndarray) -> tuple[int, int]:
+    """Gives the slots that are not -1 the tick and the flags of `stamp`, and lists each once in `distinct`.
+
+    Returns the union of the flags that they had, and the number of distinct slots.
+    """
     seen = count = 0
     for slot in slots:
         if slot >= 0:
-            old = marks[np.uint64(slot)]
-            marks[np.uint64(slot)], distinct[np.uint64(count)] = (old & _FLAGS) | mark, slot
-            seen, count = seen | old, count + (old < (mark & ~_FLAGS))
+            old = stamps[np.uint64(slot)]
+            stamps[np.uint64(slot)], distinct[np.uint64(count)] = (old & _FLAGS) | stamp, slot
+            seen, count = seen | old, count + (old < (stamp & ~_FLAGS))
     return seen & _FLAGS, count
 
 
 @simd.jit
-def sweep(marks: np.ndarray, hand: int, keep_from: int, victims: np.ndarray) -> tuple[int, int]:
-    """Fills `victims` with slots last used before tick `keep_from`, sparing once those that were reused.
-    Returns how many it found, and the new hand."""
+def sweep(stamps: np.ndarray, hand: int, keep_from: int, victims: np.ndarray) -> tuple[int, int]:
+    """Fills `victims` with slots last used before tick `keep_from`. A slot that was reused is spared once.
+
+    Returns how many it found, and the new position of the clock's hand.
+    """
     found = 0
-    for _ in range(2 * len(marks)):
+    for _ in range(2 * len(stamps)):
         if found == len(victims):
             break
-        if 0 <= marks[hand] < keep_from:
-            if marks[hand] & REUSED:
-                marks[hand] &= ~REUSED
+        if 0 <= stamps[hand] < keep_from:
+            if stamps[hand] & REUSED:
+                stamps[hand] &= ~REUSED
             else:
-                victims[found], marks[hand] = hand, ~marks[hand]  # negative, so the second lap passes it
+                victims[found], stamps[hand] = hand, ~stamps[hand]  # negative, so the second lap passes it
                 found += 1
-        hand = hand + 1 if hand + 1 < len(marks) else 0
+        hand = hand + 1 if hand + 1 < len(stamps) else 0
     for slot in victims[:found]:
-        marks[slot] = ~marks[slot]
+        stamps[slot] = ~stamps[slot]
     return found, hand

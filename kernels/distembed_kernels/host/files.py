@@ -17,6 +17,7 @@ _WILL_NEED = getattr(os, "POSIX_FADV_WILLNEED", None)
 
 @simd.inline
 def _end_of_run(positions: np.ndarray, first: int) -> int:
+    """The index after the last of the consecutive positions that start at `first`."""
     stop = first + 1
     while stop < len(positions) and positions[stop] == positions[stop - 1] + 1:
         stop += 1
@@ -25,8 +26,10 @@ def _end_of_run(positions: np.ndarray, first: int) -> int:
 
 @simd.jit
 def request(descriptor: int, positions: np.ndarray, size: int, longest: int) -> None:
-    """Starts reading these records into the page cache, but for runs of more than `longest` bytes, and waits
-    for none. One thread can so fill an SSD's queue. Only where `os` has `posix_fadvise`."""
+    """Starts reading records into the page cache without waiting, so one thread can fill an SSD's queue.
+
+    It leaves out consecutive records of more than `longest` bytes in all. It needs `os.posix_fadvise`.
+    """
     first = 0
     while first < len(positions):
         stop = _end_of_run(positions, first)
@@ -37,8 +40,10 @@ def request(descriptor: int, positions: np.ndarray, size: int, longest: int) -> 
 
 @simd.jit
 def transfer(descriptor: int, positions: np.ndarray, records: np.ndarray, writing: bool) -> int:
-    """Moves each line of uint8 `records` to or from its position; neighbours share a call. Returns how many
-    were moved before a call fell short."""
+    """Reads or writes each row of `records`, uint8 `[records, bytes]`, at its position in the file.
+
+    Consecutive records share a system call. Returns how many were moved before a call fell short.
+    """
     size, first = records.shape[1], 0
     while first < len(positions):
         stop = _end_of_run(positions, first)

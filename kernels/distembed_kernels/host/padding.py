@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu import launch, simd
 
 _TASK_BYTES = 2**18
 
@@ -13,12 +13,12 @@ def pad_bags(
     offsets: Tensor,  # [bags + 1] contiguous int64, which rise within the values
     filler: Tensor,  # [length, ...] contiguous padding for an empty bag
 ) -> Tensor:
-    """[bags, length, ...]: each bag cut or padded at its end."""
+    """Returns `[bags, length, ...]`, with each bag truncated or padded at its end."""
     out = values.new_empty((len(offsets) - 1, *filler.shape))
     if out.numel():
         addresses = values.data_ptr(), filler.data_ptr(), out.data_ptr()
         sizes = len(filler), filler.nbytes // len(filler)
-        threads.run(_pad, threads.count(out.nbytes / 16), offsets.numpy(), *addresses, *sizes)
+        launch.run(_pad, launch.thread_count(out.nbytes / 16), offsets.numpy(), *addresses, *sizes)
     return out
 
 
@@ -40,7 +40,7 @@ def _pad(
 
 @simd.inline
 def _copy(target: int, source: int, size: int) -> None:
-    """Whole vectors move in half the time that `memcpy` takes for a few kilobytes."""
+    """`memcpy` by whole vectors, which takes half the time for a few kilobytes."""
     done = 0
     while done + 64 <= size:
         simd.prefetch_l2(target + done + 4096)

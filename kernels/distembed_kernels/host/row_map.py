@@ -13,7 +13,7 @@ _GOLDEN = np.uint64(GOLDEN_64)
 
 
 class RowMap:
-    """Keys are not negative. Arguments are contiguous int64 vectors."""
+    """Maps int64 keys, none negative, to int64 values. All arguments are contiguous vectors."""
 
     def __init__(self, expected: int = 0) -> None:
         self._entries = _no_entries(1 << max(4, (2 * expected).bit_length()))
@@ -26,13 +26,13 @@ class RowMap:
         return self._entries[self._entries[:, 0] != _EMPTY, 0]
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """Each key's value, or -1."""
+        """Returns each key's value, or -1 for a key that is absent."""
         values = np.empty(len(keys), np.int64)
         _find(self._entries, keys, values)
         return values
 
     def insert(self, keys: np.ndarray, values: np.ndarray) -> None:
-        """The keys are distinct and new."""
+        """Adds keys, which must be distinct and new."""
         count = len(self) + len(keys)
         if 4 * count > 3 * len(self._entries):
             larger = _no_entries(1 << (4 * count // 3).bit_length())
@@ -42,11 +42,11 @@ class RowMap:
         _insert(self._entries, self._count, keys, values)
 
     def overwrite(self, keys: np.ndarray, values: np.ndarray) -> None:
-        """The keys are distinct and present."""
+        """Changes the values of keys, which must be distinct and present."""
         _insert(self._entries, np.zeros(1, np.int64), keys, values)
 
     def remove(self, keys: np.ndarray) -> None:
-        """The keys are distinct and present."""
+        """Removes keys, which must be distinct and present."""
         _remove(self._entries, self._count, keys)
 
 
@@ -56,6 +56,7 @@ def _no_entries(count: int) -> np.ndarray:
 
 @simd.inline
 def _home(key: int, mask: int) -> int:
+    """The entry at which the search for `key` starts."""
     z = np.uint64(key) * _GOLDEN
     # The top bits spread a run of rows evenly.
     return np.int64(z >> np.uint64(leading_zeros(mask)))  # type: ignore[return-value]

@@ -9,7 +9,7 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
-from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu import launch, simd
 
 Heaps = tuple[np.ndarray, np.ndarray, np.ndarray]  # scores and ids [queries, capacity]; sizes [queries]
 Excluded = tuple[np.ndarray, np.ndarray]  # offsets [queries + 1]; ids, ascending for each query
@@ -20,10 +20,10 @@ _BLOCK = 32  # scores that one vectorised test passes over
 
 
 def exact_scores(queries: Tensor, rows: Tensor) -> Tensor:
-    """Float32 `[queries, rows]`, in one pass over `rows`. Both are contiguous; `queries` is float64."""
+    """The inner products, float32 `[queries, rows]`. Both inputs are contiguous; `queries` is float64."""
     out = torch.empty(len(queries), len(rows), dtype=torch.float32, device="cpu")
-    workers = threads.count(rows.numel() * len(queries) / 4)
-    threads.run(_score, workers, queries.numpy(), rows.numpy(), out.numpy())
+    workers = launch.thread_count(rows.numel() * len(queries) / 4)
+    launch.run(_score, workers, queries.numpy(), rows.numpy(), out.numpy())
     return out
 
 
@@ -36,10 +36,10 @@ def offer(
     ids: Tensor,  # [rows]
     excluded: Excluded,
 ) -> None:
-    """Adds to the heaps each row that is not excluded and beats a full heap's root."""
+    """Adds to each query's heap the rows that are not excluded and, once it is full, beat its worst."""
     slack = np.zeros(len(queries), np.float32) if errors is None else errors.numpy()
     arrays = scores.numpy(), slack, errors is None, queries.numpy(), rows.numpy(), ids.numpy()
-    threads.run(_offer, threads.count(scores.numel() / 2), heaps, *arrays, excluded)
+    launch.run(_offer, launch.thread_count(scores.numel() / 2), heaps, *arrays, excluded)
 
 
 @register_jitable(fastmath={"reassoc"}, forceinline=True)  # so that the sum is vectorised
@@ -71,6 +71,7 @@ def _is_worse(score: float, id_: int, other_score: float, other_id: int) -> bool
 
 @simd.inline
 def _append(scores: np.ndarray, ids: np.ndarray, size: int, score: float, id_: int) -> None:
+    """Adds a match to a heap that is not full."""
     place = size
     while place and _is_worse(score, id_, scores[(place - 1) // 2], ids[(place - 1) // 2]):
         parent = (place - 1) // 2
@@ -80,6 +81,7 @@ def _append(scores: np.ndarray, ids: np.ndarray, size: int, score: float, id_: i
 
 @simd.inline
 def _replace_root(scores: np.ndarray, ids: np.ndarray, size: int, score: float, id_: int) -> None:
+    """Puts a match in the place of the heap's worst."""
     place = 0
     while 2 * place + 1 < size:
         child, sibling = 2 * place + 1, min(2 * place + 2, size - 1)
@@ -91,10 +93,11 @@ def _replace_root(scores: np.ndarray, ids: np.ndarray, size: int, score: float, 
 
 
 @simd.inline
-def _reaches(scores: np.ndarray, start: int, bar: float) -> bool:
+def _reaches(scores: np.ndarray, start: int, threshold: float) -> bool:
+    """Whether any of the `_BLOCK` scores from `start` reaches the threshold."""
     found = False
     for step in range(_BLOCK):
-        found |= scores[np.uint64(start + step)] >= bar
+        found |= scores[np.uint64(start + step)] >= threshold
     return found
 
 
@@ -116,23 +119,25 @@ def _offer(
         query = simd.next_task(queue)
         if query >= len(queries):
             return 0
-        best, best_ids, size, rough = heaps[0][query], heaps[1][query], heaps[2][query], scores[query]
-        left_out = excluded[1][excluded[0][query] : excluded[0][query + 1]]
-        bar = best[0] - errors[query] if size == capacity else np.float32(-np.inf)
+        best, best_ids, size, estimates = heaps[0][query], heaps[1][query], heaps[2][query], scores[query]
+        excluded_ids = excluded[1][excluded[0][query] : excluded[0][query + 1]]
+        threshold = best[0] - errors[query] if size == capacity else np.float32(-np.inf)
         # Where scores rise along the table, going forwards would put every row into the heap.
-        for block in range(blocks - 1, -1, -1) if rough[-1] > rough[0] else range(0, blocks, 1):
+        for block in range(blocks - 1, -1, -1) if estimates[-1] > estimates[0] else range(0, blocks, 1):
             start = block * _BLOCK
-            if start + _BLOCK <= count and not _reaches(rough, start, bar):
+            if start + _BLOCK <= count and not _reaches(estimates, start, threshold):
                 continue
             for row in range(start, min(start + _BLOCK, count)):
                 id_ = ids[row]
-                if rough[row] < bar or (size == capacity and rough[row] == bar and id_ > best_ids[0]):
+                if estimates[row] < threshold or (
+                    size == capacity and estimates[row] == threshold and id_ > best_ids[0]
+                ):
                     continue
-                score = rough[row] if exact else _dot(queries, query, rows, row)
+                score = estimates[row] if exact else _dot(queries, query, rows, row)
                 if size == capacity and not _is_worse(best[0], best_ids[0], score, id_):
                     continue
-                place = np.searchsorted(left_out, id_) if len(left_out) else 0
-                if place < len(left_out) and left_out[place] == id_:
+                place = np.searchsorted(excluded_ids, id_) if len(excluded_ids) else 0
+                if place < len(excluded_ids) and excluded_ids[place] == id_:
                     continue
                 if size < capacity:
                     _append(best, best_ids, size, score, id_)
@@ -140,5 +145,5 @@ def _offer(
                 else:
                     _replace_root(best, best_ids, size, score, id_)
                 if size == capacity:
-                    bar = best[0] - errors[query]
+                    threshold = best[0] - errors[query]
         heaps[2][query] = size

@@ -1,7 +1,7 @@
-"""Stand-ins for a dynamic table's raw ids, which the ops for fixed tables can route and deduplicate.
+"""Replaces a dynamic table's raw ids with numbers that the ops for fixed tables can route and deduplicate.
 
 An id's *address* is its row block times `BLOCK_SIZE`, plus its position in the batch. So the table looks like
-a fixed one with that many rows to a block, and a routed id says where to find the raw one.
+a fixed one with that many rows to a block, and a routed address says where to find the raw id.
 """
 
 import numpy as np
@@ -29,18 +29,20 @@ class BucketCuts(Constants):
         super().__init__(tables, first_buckets)
         self.tables, self.first_buckets = tables, first_buckets
         self.is_dynamic = (tables[:, BUCKETS] > 0).tobytes()  # a key for launch plans
-        self.most_blocks = int(tables[:, BLOCKS].max(initial=0))
+        self.max_blocks = int(tables[:, BLOCKS].max(initial=0))
 
 
 def first_positions(ids: Tensor, backend: str) -> Tensor:
-    """Int64: where each id first occurs."""
+    """Returns the position at which each id first occurs, as int64 `[ids]`."""
     check_indices("ids", ids, ids.device)
     return load(__name__, backend).first_positions(ids)
 
 
 def addresses(bags: Bags, cuts: BucketCuts, distinct: bool) -> Tensor:
-    """Int64 ids, with each dynamic table's replaced by their addresses. With `distinct`, equal ids get equal
-    addresses, by their first position."""
+    """Returns the ids as int64, with those of dynamic tables replaced by their addresses.
+
+    With `distinct`, equal ids get equal addresses, which hold their first position.
+    """
     bags.check()
     bags.segments.plan(Segments.check_tables, len(cuts.tables))
     if len(bags.ids) > BLOCK_SIZE:

@@ -1,3 +1,5 @@
+"""`addresses` and `first_positions` in Numba."""
+
 import numpy as np
 import torch
 from numpy import int64, uint64
@@ -7,7 +9,7 @@ from distembed_kernels.buckets import HASH_KEY
 from distembed_kernels.cpu import noise as cpu_noise
 from distembed_kernels.cpu import simd
 from distembed_kernels.cpu import sort as cpu_sort
-from distembed_kernels.cpu.bags import Index, address_of, at, id_span, index_of
+from distembed_kernels.cpu.launch import IntVector, address_of, id_span, int_vector, read_int
 from distembed_kernels.id_address import BLOCK_SIZE, BLOCKS, BUCKETS, FIRST_BLOCK, BucketCuts
 from distembed_kernels.memory import allocate
 from distembed_kernels.segments import TABLE, Bags
@@ -16,15 +18,15 @@ _AHEAD = 16
 
 
 @simd.jit
-def _first_positions(ids: Index, out: int) -> None:
+def _first_positions(ids: IntVector, out: int) -> None:
     mask = (2 << cpu_sort.bits_below(ids[1])) - 1
     seen = np.full(mask + 1, -1, np.int32)  # a hash set of positions
     for position in range(ids[1]):
-        later = int64(cpu_noise.row_hash(HASH_KEY, at(ids, min(position + _AHEAD, ids[1] - 1)))) & mask
+        later = int64(cpu_noise.row_hash(HASH_KEY, read_int(ids, min(position + _AHEAD, ids[1] - 1)))) & mask
         simd.prefetch(int64(seen.ctypes.data) + 4 * later)
-        id_ = at(ids, position)
+        id_ = read_int(ids, position)
         cell = int64(cpu_noise.row_hash(HASH_KEY, id_)) & mask
-        while seen[cell] >= 0 and at(ids, int64(seen[cell])) != id_:
+        while seen[cell] >= 0 and read_int(ids, int64(seen[cell])) != id_:
             cell = (cell + 1) & mask
         if seen[cell] < 0:
             seen[cell] = position
@@ -33,14 +35,14 @@ def _first_positions(ids: Index, out: int) -> None:
 
 def first_positions(ids: Tensor) -> Tensor:
     out = allocate(ids.shape, torch.int64, ids.device)
-    _first_positions(index_of(ids), out.data_ptr())
+    _first_positions(int_vector(ids), out.data_ptr())
     return out
 
 
 @simd.jit
 def _addresses(
-    ids: Index,
-    offsets: Index,
+    ids: IntVector,
+    offsets: IntVector,
     segments: np.ndarray,
     tables: np.ndarray,
     first_buckets: np.ndarray,
@@ -52,7 +54,7 @@ def _addresses(
         buckets, base, blocks = table[BUCKETS], table[FIRST_BLOCK], table[BLOCKS]
         start, stop = id_span(ids, offsets, segments[s])
         for position in range(start, stop if buckets else start):
-            z = cpu_noise.row_hash(HASH_KEY, at(ids, position))
+            z = cpu_noise.row_hash(HASH_KEY, read_int(ids, position))
             bucket, block, left = int64((z >> uint64(32)) * uint64(buckets) >> uint64(32)), 0, blocks
             while left > 1:
                 half = left >> 1
@@ -65,6 +67,6 @@ def _addresses(
 
 def addresses(bags: Bags, cuts: BucketCuts, first: Tensor | None) -> Tensor:
     out = allocate(bags.ids.shape, torch.int64, bags.ids.device).copy_(bags.ids)
-    batch = index_of(bags.ids), index_of(bags.offsets), bags.segments.array
+    batch = int_vector(bags.ids), int_vector(bags.offsets), bags.segments.array
     _addresses(*batch, cuts.tables, cuts.first_buckets, address_of(first), out.data_ptr())
     return out

@@ -1,3 +1,5 @@
+"""`addresses` in Triton. Each id finds its row block by binary search."""
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -22,7 +24,7 @@ def addresses(bags: Bags, cuts: BucketCuts, first: Tensor | None) -> Tensor:
     out = torch.empty_like(ids, dtype=torch.int64)
     if not (count := len(constants.arrays[0])):
         return out.copy_(ids)
-    layout = *cuts.on(ids.device), constants.on(ids.device)[0], count, cuts.most_blocks
+    layout = *cuts.on(ids.device), constants.on(ids.device)[0], count, cuts.max_blocks
     launch(
         _addresses,
         (cdiv(len(ids), _TILE.value),),
@@ -39,30 +41,28 @@ def addresses(bags: Bags, cuts: BucketCuts, first: Tensor | None) -> Tensor:
 
 @kernel
 def _addresses(
-    tables: tl.tensor,
-    first_buckets: tl.tensor,
-    segments: tl.tensor,
+    tables: tl.tensor,  # [tables, 3] see `BucketCuts`
+    first_buckets: tl.tensor,  # [row blocks]
+    segments: tl.tensor,  # [segments, 6]
     segment_count: tl.int32,
-    most_blocks: tl.int32,
-    ids: tl.tensor,
+    max_blocks: tl.int32,
+    ids: tl.tensor,  # [ids]
     id_count: tl.int64,
-    offsets: tl.tensor,
-    first: tl.tensor | None,
-    out: tl.tensor,
+    offsets: tl.tensor,  # [bags + 1]
+    first: tl.tensor | None,  # [ids] from `first_positions`
+    out: tl.tensor,  # [ids]
 ) -> None:
     position = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE)
-    live = position < id_count
+    valid = position < id_count
     number, dynamic = table_of(segments, segment_count, offsets, position, id_count)
-    table, named = tables + 3 * number, tl.load(ids + position, live, 0).to(tl.int64)
-    bucket, starts = (
-        bucket_of(named, tl.load(table + _BUCKETS)),
-        first_buckets + tl.load(table + _FIRST_BLOCK),
-    )
+    table, tile_ids = tables + 3 * number, tl.load(ids + position, valid, 0).to(tl.int64)
+    bucket = bucket_of(tile_ids, tl.load(table + _BUCKETS))
+    starts = first_buckets + tl.load(table + _FIRST_BLOCK)
     block, left = position * 0, tl.load(table + _BLOCKS)
-    while most_blocks > 1:
+    while max_blocks > 1:
         half = left >> 1
         block += tl.where(tl.load(starts + block + half) <= bucket, half, 0)
         left -= half
-        most_blocks -= most_blocks >> 1
-    place = position if first is None else tl.load(first + position, live, 0)
-    tl.store(out + position, tl.where(dynamic, block * _BLOCK_SIZE + place, named), live)
+        max_blocks -= max_blocks >> 1
+    place = position if first is None else tl.load(first + position, valid, 0)
+    tl.store(out + position, tl.where(dynamic, block * _BLOCK_SIZE + place, tile_ids), valid)

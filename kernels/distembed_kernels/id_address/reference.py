@@ -1,3 +1,5 @@
+"""The ops of `id_address` in plain torch."""
+
 import torch
 from torch import Tensor
 

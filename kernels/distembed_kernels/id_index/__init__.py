@@ -30,7 +30,7 @@ ID, SCORE = range(2)
 
 
 class Index(NamedTuple):
-    """One shard's index and its rule."""
+    """One shard's index, with its settings for admission and eviction."""
 
     entries: Tensor
     tags: Tensor
@@ -72,8 +72,11 @@ class Indexes:
 
 
 def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
-    """Returns int64 ids with each dynamic table's replaced by its row in the shard, or by -1 if it has none;
-    and the number of those. A row is gone once `TTL` steps have followed its last update."""
+    """Looks raw ids up in the indexes. A row has expired once `TTL` steps have followed its last update.
+
+    Returns the ids as int64, with each dynamic table's replaced by its row in the shard, or by -1 if it has
+    none; and the number of ids without a row, int64 `[1]`.
+    """
     bags.check()
     bags.segments.plan(Segments.check_tables, len(indexes))
     return load(__name__, bags.backend).find(indexes, bags)

@@ -1,3 +1,5 @@
+"""The ops of `id_index` in plain torch."""
+
 from collections import defaultdict
 
 import torch
@@ -8,7 +10,7 @@ from distembed_kernels.buckets import BUCKET_ROWS, bucket_start, buckets_of, has
 from distembed_kernels.id_index import ADMITTED, DROPPED, ID, LRU, NEVER, REPLACED, SCORE, STEP, Indexes
 from distembed_kernels.segments import Bags, positions_by_table
 
-_COUNT = 2**32 - 1
+_COUNT_MASK = 2**32 - 1
 
 
 def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
@@ -16,12 +18,10 @@ def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
     rows, absent = ids.to(torch.int64, copy=True), ids.new_zeros(1, dtype=torch.int64)
     for table, positions in positions_by_table(bags).items():
         if (index := indexes[table]) is not None:
-            capacity, first, ttl, step = (
-                index.capacity,
-                index.first_row,
-                index.ttl,
-                indexes.on_device[table, STEP],
-            )
+            capacity = index.capacity
+            first = index.first_row
+            ttl = index.ttl
+            step = indexes.on_device[table, STEP]
             wanted = ids[positions].long()
             start = bucket_start(capacity, buckets_of(wanted, capacity)) - first
             lanes = (start[:, None] + torch.arange(BUCKET_ROWS, device=ids.device)).clamp(
@@ -44,9 +44,9 @@ def admit(indexes: Indexes, bags: Bags, rows: Tensor, commit: bool) -> tuple[Ten
         step = int(indexes.on_device[table, STEP]) + 1
         positions = positions[noise.row_hashes(step, ids[positions]).argsort(stable=True)]
         by_bucket: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-        named = ids[positions]
+        picked_ids = ids[positions]
         for position, id_, bucket in zip(
-            *(t.tolist() for t in (positions, named, buckets_of(named, capacity))), strict=True
+            *(t.tolist() for t in (positions, picked_ids, buckets_of(picked_ids, capacity))), strict=True
         ):
             by_bucket[bucket][id_].append(position)
         for bucket, places in by_bucket.items():
@@ -83,13 +83,15 @@ def admit(indexes: Indexes, bags: Bags, rows: Tensor, commit: bool) -> tuple[Ten
 
 
 def _count(entry: list[int], step: int) -> None:
-    entry[SCORE] = (step << 32) + (entry[SCORE] & _COUNT) + 1
+    """Notes one more update of the entry, in `step`."""
+    entry[SCORE] = (step << 32) + (entry[SCORE] & _COUNT_MASK) + 1
 
 
 def _has_waited(waits: list[list[int]], id_: int, step: int, admit_after: int) -> bool:
+    """Whether an id has been counted often enough to be admitted. If it is not on the list, it may join."""
     for held, score in waits:
         if score and held == id_:
-            return score & _COUNT >= admit_after
+            return score & _COUNT_MASK >= admit_after
     weakest = min(waits, key=lambda entry: entry[SCORE])
     if weakest[SCORE] >> 32 < step:
         weakest[:] = id_, (step << 32) + 1
@@ -99,7 +101,7 @@ def _has_waited(waits: list[list[int]], id_: int, step: int, admit_after: int) -
 def _make_room(
     held: list[list[int]], updated: set[int], id_: int, step: int, ttl: int, evict: int
 ) -> int | None:
-    """The lane to take. It is left with a score only if a live row is evicted."""
+    """Chooses a row of the bucket for a new id. The row keeps a score only if its id is being evicted."""
     lanes = [lane for lane in range(len(held)) if lane not in updated]
     for lane in lanes:
         if held[lane][SCORE] and held[lane][ID] == id_:
@@ -115,5 +117,5 @@ def _make_room(
     if evict == NEVER or not lanes:
         return None
     ties = hashes(torch.tensor([entry[ID] for entry in held], device="cpu")).tolist()
-    worth = [score >> 32 if evict == LRU else score & _COUNT for _, score in held]
+    worth = [score >> 32 if evict == LRU else score & _COUNT_MASK for _, score in held]
     return min(lanes, key=lambda lane: (worth[lane], ties[lane]))

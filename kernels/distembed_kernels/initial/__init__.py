@@ -26,10 +26,10 @@ def draw_parameters(low: float, high: float, std: float) -> tuple[float, float, 
     lambda *arguments: None,
 )
 def initialise(
-    out: Tensor,
+    out: Tensor,  # [rows, width]
     key: int,
     first_row: int,
-    rows: Tensor | None,
+    rows: Tensor | None,  # [rows] int64
     first_column: int,
     low: float,
     high: float,

@@ -1,9 +1,11 @@
+"""`initialise` in Numba."""
+
 import numpy as np
 from torch import Tensor
 
+from distembed_kernels.cpu import launch, simd
 from distembed_kernels.cpu import noise as cpu_noise
-from distembed_kernels.cpu import simd, threads
-from distembed_kernels.cpu.bags import address_of, item_bytes
+from distembed_kernels.cpu.launch import address_of, item_bytes
 from distembed_kernels.segments import DTYPES
 
 _TASK_ROWS = 1024
@@ -19,15 +21,15 @@ def _initialise(
     first_column: int,
     draw: tuple[float, float, int],
 ) -> int:
-    base, count, width, code = table
+    base, count, width, dtype_code = table
     while True:
         first = simd.next_task(queue) * _TASK_ROWS
         if first >= count:
             break
-        for line in range(first, min(first + _TASK_ROWS, count)):
-            row = first_row + (simd.read(rows, line, np.int64) if rows else line)
-            out = base + line * width * item_bytes(code)
-            cpu_noise.initial_row(key, row, first_column, width, code, draw, out)
+        for out_row in range(first, min(first + _TASK_ROWS, count)):
+            row = first_row + (simd.read(rows, out_row, np.int64) if rows else out_row)
+            out = base + out_row * width * item_bytes(dtype_code)
+            cpu_noise.initial_row(key, row, first_column, width, dtype_code, draw, out)
     return 0
 
 
@@ -40,9 +42,9 @@ def initialise(
     draw: tuple[float, float, int],
 ) -> None:
     table = out.data_ptr(), *out.shape, DTYPES.index(out.dtype)
-    threads.run(
+    launch.run(
         _initialise,
-        threads.count(out.numel()),
+        launch.thread_count(out.numel()),
         table,
         key,
         first_row,

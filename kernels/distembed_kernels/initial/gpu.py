@@ -1,3 +1,5 @@
+"""`initialise` in Triton."""
+
 import math
 
 import triton
@@ -11,10 +13,10 @@ from distembed_kernels.segments import DTYPES
 
 
 def initialise(
-    out: Tensor,
+    out: Tensor,  # [rows, width]
     key: int,
     first_row: int,
-    rows: Tensor | None,
+    rows: Tensor | None,  # [rows]
     first_column: int,
     draw: tuple[float, float, int],
 ) -> None:
@@ -33,12 +35,12 @@ def initialise(
 
 @kernel
 def _fill(
-    out: tl.tensor,
+    out: tl.tensor,  # [rows, width]
     count: tl.int64,
     width: tl.int32,
     key: tl.int64,
     first_row: tl.int64,
-    rows: tl.tensor | None,
+    rows: tl.tensor | None,  # [rows]
     first_column: tl.int64,
     base: tl.float32,
     scale: tl.float32,
@@ -48,13 +50,13 @@ def _fill(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    line = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    out_row = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    row = line if rows is None else tl.load(rows + line, line < count, 0)
+    row = out_row if rows is None else tl.load(rows + out_row, out_row < count, 0)
     drawn = initial_values(
         key, first_row + row, first_column + column, base, scale, tail.to(tl.int64), tail != 0
     )
     values = round_to_nearest(drawn, DTYPE)
     width = aligned(width, ALIGN)
-    target = out.to(tl.pointer_type(values.dtype)) + line * width + column
-    tl.store(target, values, (line < count) & (column < width))
+    target = out.to(tl.pointer_type(values.dtype)) + out_row * width + column
+    tl.store(target, values, (out_row < count) & (column < width))

@@ -1,3 +1,5 @@
+"""The ops of `initial` in plain torch."""
+
 import torch
 from torch import Tensor
 

@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from distembed_kernels.fault_words import check_faults
 from distembed_kernels.registry import load
-from distembed_kernels.segments import DTYPES, Bags
+from distembed_kernels.segments import DTYPES, Bags, check_faults
 from distembed_kernels.tables import Tables
 
 

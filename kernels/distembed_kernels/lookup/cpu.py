@@ -1,4 +1,4 @@
-"""A bag's sum stays in registers, so rows are read in tiles of up to 128 columns (see `simd.Vector`)."""
+"""`lookup` in Numba. A bag's sum stays in registers, so rows are read in tiles of up to 128 columns."""
 
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -7,12 +7,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels.cpu import simd, threads
-from distembed_kernels.cpu.bags import BagAddresses, address_of, at, bounds, index_of, item_bytes, within
+from distembed_kernels.cpu import launch, simd
 from distembed_kernels.cpu.compiling import Variants
+from distembed_kernels.cpu.launch import (
+    BagAddresses,
+    address_of,
+    bag_bounds,
+    in_range,
+    int_vector,
+    item_bytes,
+    read_int,
+)
 from distembed_kernels.cpu.rounding import store_rounded_tile
-from distembed_kernels.fault_words import BAD_IDS
-from distembed_kernels.segments import BAGS, DTYPES, FIRST_BAG, MEAN, START, STRIDE, TABLE, Bags, Segments
+from distembed_kernels.segments import (
+    BAD_IDS,
+    BAGS,
+    DTYPES,
+    FIRST_BAG,
+    MEAN,
+    START,
+    STRIDE,
+    TABLE,
+    Bags,
+    Segments,
+)
 from distembed_kernels.tables import ADDRESS, DTYPE, ROWS, WIDTH, Formats, Tables
 
 _TASK_BAGS, _TASK_IDS = 256, 2**14  # at most, and on average
@@ -32,14 +50,17 @@ def _tile(lanes: int, plain: bool, out_code: int) -> Callable[..., int]:
         bags: BagAddresses, table: tuple[int, ...], task: tuple[int, ...], column: int, columns: int
     ) -> int:
         ids, offsets, weights = bags[0], bags[1], 0 if plain else bags[2]
-        base, rows, width, code = table[ADDRESS], table[ROWS], table[WIDTH], 0 if plain else table[DTYPE]
+        base = table[ADDRESS]
+        rows = table[ROWS]
+        width = table[WIDTH]
+        dtype_code = 0 if plain else table[DTYPE]
         first, last, out, stride, mean = task
-        row_bytes, upper = width * item_bytes(code), columns - lanes
-        base, out = base + column * item_bytes(code), out + out_bytes * column
+        row_bytes, upper = width * item_bytes(dtype_code), columns - lanes
+        base, out = base + column * item_bytes(dtype_code), out + out_bytes * column
         faults = 0
         earlier_low = earlier_high = simd.zeros(lanes)  # a long bag's blocks, which `out` would round
         for bag in range(first, last):
-            start, stop, bad = bounds(ids, offsets, bag)
+            start, stop, bad = bag_bounds(ids, offsets, bag)
             faults += bad
             if rounds:
                 simd.prefetch_tile(out + 2 * _BAGS_AHEAD * stride, (columns + 1) // 2, half_lanes)
@@ -50,18 +71,18 @@ def _tile(lanes: int, plain: bool, out_code: int) -> Callable[..., int]:
             while True:
                 block_stop = min(position + _BLOCK, stop)
                 while position < block_stop:
-                    later = base + at(ids, min(position + ahead, ids[1] - 1)) * row_bytes
+                    later = base + read_int(ids, min(position + ahead, ids[1] - 1)) * row_bytes
                     if plain:
                         simd.prefetch_tile_l2(later, columns, lanes)
                         if lanes <= 16:  # for wider rows this costs more than it saves
-                            simd.prefetch(base + at(ids, min(position + _NEAR, ids[1] - 1)) * row_bytes)
+                            simd.prefetch(base + read_int(ids, min(position + _NEAR, ids[1] - 1)) * row_bytes)
                     elif column == 0:  # the later tiles of a small task then find their part in cache
                         simd.prefetch_span_l2(later, row_bytes)
-                    row = at(ids, position)
-                    if within(row, rows):
+                    row = read_int(ids, position)
+                    if in_range(row, rows):
                         weight = simd.read(weights, position, np.float32) if weights else np.float32(1)
-                        low = simd.add_scaled(low, weight, base + row * row_bytes, 0, code)
-                        high = simd.add_scaled(high, weight, base + row * row_bytes, upper, code)
+                        low = simd.add_scaled(low, weight, base + row * row_bytes, 0, dtype_code)
+                        high = simd.add_scaled(high, weight, base + row * row_bytes, upper, dtype_code)
                     else:
                         faults += 1
                     position += 1
@@ -120,37 +141,34 @@ def _plan(segments: Segments, formats: bytes, weighted: bool, out_dtype: torch.d
 @simd.jit
 def _lookup(
     queue: np.ndarray,
-    tables: np.ndarray,
-    tiles: np.ndarray,
+    tables: np.ndarray,  # [tables, COLUMNS] descriptors
+    tiles: np.ndarray,  # [tables, 5] from `tiles_for`
     bags: BagAddresses,
-    segments: np.ndarray,
+    segments: np.ndarray,  # [segments, 6]
     out: int,
     out_bytes: int,
 ) -> int:
+    """Pools the bags, a range of one segment to a task. Returns the number of faults."""
     faults = number = 0
-    mine, most_bags = simd.next_task(queue), 1 + _TASK_IDS * bags[1][1] // (bags[0][1] + 1)
+    my_task, max_bags = simd.next_task(queue), 1 + _TASK_IDS * bags[1][1] // (bags[0][1] + 1)
     for s in range(len(segments)):
-        t, first, count, stride = (
-            segments[s, TABLE],
-            segments[s, FIRST_BAG],
-            segments[s, BAGS],
-            segments[s, STRIDE],
-        )
+        t = segments[s, TABLE]
+        first = segments[s, FIRST_BAG]
+        count = segments[s, BAGS]
+        stride = segments[s, STRIDE]
         table = tables[t, ADDRESS], tables[t, ROWS], tables[t, WIDTH], tables[t, DTYPE]
-        step, last, task_bags = (
-            tiles[t, _STEP],
-            tiles[t, _LAST_COLUMN],
-            min(tiles[t, _BAGS_PER_TASK], most_bags),
-        )
+        step = tiles[t, _STEP]
+        last = tiles[t, _LAST_COLUMN]
+        task_bags = min(tiles[t, _BAGS_PER_TASK], max_bags)
         for bag in range(0, count, task_bags):
-            if number == mine:
+            if number == my_task:
                 target = out + out_bytes * (segments[s, START] + bag * stride)
                 task = first + bag, first + min(bag + task_bags, count), target, stride, segments[s, MEAN]
                 for column in range(0, last, step):
                     _pool(tiles[t, _TILE], (bags, table, task, column, step))
                 # Every tile finds the same faults.
                 faults += _pool(tiles[t, _LAST_TILE], (bags, table, task, last, table[WIDTH] - last))
-                mine = simd.next_task(queue)
+                my_task = simd.next_task(queue)
             number += 1
     return faults
 
@@ -158,9 +176,9 @@ def _lookup(
 def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> None:
     ids, offsets, weights, segments, _ = bags
     tiles = segments.plan(_plan, tables.formats, weights is not None, out.dtype)
-    addresses = index_of(ids), index_of(offsets), address_of(weights)
-    workers = threads.count(15 * ids.numel() + segments.size / 4)
+    addresses = int_vector(ids), int_vector(offsets), address_of(weights)
+    workers = launch.thread_count(15 * ids.numel() + segments.size / 4)
     target = out.data_ptr(), out.itemsize
-    bad = threads.run(_lookup, workers, tables.descriptors, tiles, addresses, segments.array, *target)
+    bad = launch.run(_lookup, workers, tables.descriptors, tiles, addresses, segments.array, *target)
     if bad and faults is not None:
         faults[BAD_IDS] += bad

@@ -1,7 +1,7 @@
-"""A program pools a tile of bags side by side, with several ids of each in flight.
+"""`lookup` in Triton. A program pools a tile of bags side by side, with several ids of each in flight.
 
-Bags longer than LONG would hold their tile up. They go on a list instead, and a second kernel gives each
-one a large program per slice of columns. Either way a bag's sum depends on that bag alone.
+Bags longer than LONG would hold their tile up. They go on a list instead, and a second kernel gives each one
+a large program per slice of columns. Either way a bag's sum depends on that bag alone.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels import fault_words
 from distembed_kernels.gpu import tiling
 from distembed_kernels.gpu.functions import (
     aligned,
@@ -40,11 +39,11 @@ from distembed_kernels.gpu.tiling import (
     WIDTH,
 )
 from distembed_kernels.memory import Constants
-from distembed_kernels.segments import Bags, Segments, prefix_sum
+from distembed_kernels.segments import BAD_IDS, LONG_BAGS, MALFORMED, Bags, Segments, prefix_sum
 from distembed_kernels.tables import Formats, Tables
 
 LONG = tl.constexpr(256)
-_LONG_BAGS, _BAD_IDS = tl.constexpr(fault_words.LONG_BAGS), tl.constexpr(fault_words.BAD_IDS)
+_LONG_BAGS, _BAD_IDS = tl.constexpr(LONG_BAGS), tl.constexpr(BAD_IDS)
 
 
 class _Launches(NamedTuple):
@@ -67,23 +66,24 @@ def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> No
     )
     if out.dtype == torch.bfloat16:
         out = out.view(torch.uint16)  # see `functions`
-    most_long = 0 if segments.single_ids else min(id_count // (LONG.value + 1), 512)
+    max_long = 0 if segments.single_ids else min(id_count // (LONG.value + 1), 512)
     if faults is None:  # nobody reads the count of bad ids, so only the count of long bags must start at zero
-        faults = (ids.new_zeros if most_long else ids.new_empty)(fault_words.MALFORMED, dtype=torch.int64)
-    long_bags = ids.new_empty(segments.bag_count if most_long else 1, dtype=torch.int64)
+        faults = (ids.new_zeros if max_long else ids.new_empty)(MALFORMED, dtype=torch.int64)
+    long_bags = ids.new_empty(segments.bag_count if max_long else 1, dtype=torch.int64)
     for mine, each in zip(constants.on(device), plan, strict=True):
         shared = tables.on_device, mine, each.segment_count, ids, id_count, offsets, weights, out, faults
         launch(
             _pool, each.grid, device, *shared, long_bags, long_bags.numel(), each.first_number, **each.options
         )
-        if most_long:
+        if max_long:
             numbers = long_bags, each.first_number, each.stop_number
-            launch(_pool_long, (most_long, each.long_slices), device, *shared, *numbers, **each.long_options)
+            launch(_pool_long, (max_long, each.long_slices), device, *shared, *numbers, **each.long_options)
 
 
 def _plan(
     segments: Segments, formats: bytes, one_hot: bool, weighted: bool, out_bytes: int
 ) -> tuple[Constants, list[_Launches]]:
+    """Returns the segments of each kind of table, and its launches."""
     tables = Formats.from_bytes(formats)
     kinds, numbers = tiling.kinds_of(segments, tables)
     every, arrays, plan, first_number = tiling.for_device(segments.array), [], [], 0
@@ -132,18 +132,18 @@ def _table_of(
 
 @kernel
 def _pool(
-    tables: tl.tensor,
-    segments: tl.tensor,
+    tables: tl.tensor,  # [tables, TABLE_COLUMNS] descriptors
+    segments: tl.tensor,  # [segments, SEGMENT_COLUMNS]
     segment_count: tl.int32,
-    ids: tl.tensor,
+    ids: tl.tensor,  # [ids]
     id_count: tl.int64,
-    offsets: tl.tensor,
-    weights: tl.tensor | None,
-    out: tl.tensor,
-    counters: tl.tensor,
-    long_bags: tl.tensor,
-    most_long: tl.int64,
-    first_number: tl.int64,
+    offsets: tl.tensor,  # [bags + 1]
+    weights: tl.tensor | None,  # [ids]
+    out: tl.tensor,  # flat; the segments say where each bag goes
+    counters: tl.tensor,  # the batch's `faults`
+    long_bags: tl.tensor,  # [bags] room for the numbers of the long bags
+    max_long: tl.int64,
+    first_number: tl.int64,  # of this launch's first bag, counted through all kinds
     DTYPE: tl.constexpr,
     ALIGN: tl.constexpr,
     BUFFER_ALIGN: tl.constexpr,
@@ -151,37 +151,38 @@ def _pool(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """Pools `TILE` bags over `COLUMNS` columns, and lists the long ones in `long_bags`."""
     first = first_number + tl.program_id(0).to(tl.int64) * TILE
     segment = segments + search(segments + FIRST, SEGMENT_COLUMNS, segment_count, first) * SEGMENT_COLUMNS
     table, rows, width = _table_of(tables, segment, DTYPE, ALIGN)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     # A bag is the tile's first plus a lane, so that no 64-bit number per bag stays in registers.
     first_bag, lane = first - tl.load(segment + FIRST), tl.arange(0, TILE)[:, None]
-    live = lane < tl.minimum(tl.load(segment + BAGS) - first_bag, TILE).to(tl.int32)
+    valid = lane < tl.minimum(tl.load(segment + BAGS) - first_bag, TILE).to(tl.int32)
     offsets += tl.load(segment + FIRST_BAG) + first_bag
-    start, whole_length, bad = bag_bounds(offsets + lane, live, id_count)
+    start, whole_length, bad = bag_bounds(offsets + lane, valid, id_count)
     long = whole_length > LONG
     length = tl.where(long, 0, whole_length).to(tl.int32)
     longest = tl.max(tl.minimum(whole_length, LONG + 1).to(tl.int32))
     if longest > LONG:
         if tl.program_id(1) == 0:
             place = tl.atomic_add(counters + _LONG_BAGS + length * 0, 1, long, sem="relaxed")
-            tl.store(long_bags + place, first + lane, long & (place >= 0) & (place < most_long))
+            tl.store(long_bags + place, first + lane, long & (place >= 0) & (place < max_long))
         longest = tl.max(length)
 
     total = tl.full((TILE, COLUMNS), 0, tl.float32)
     faults = bad.to(tl.int32)
     for step in range(0, longest, DEPTH):
         # Three passes, so that all the loads of one are issued before the next waits for any.
-        named = ()  # type: tuple
+        tile_ids = ()  # type: tuple
         for k in tl.static_range(DEPTH):
-            named += (tl.load(ids + start + (step + k), step + k < length, -1).to(tl.int64),)
+            tile_ids += (tl.load(ids + start + (step + k), step + k < length, -1).to(tl.int64),)
         terms = ()  # type: tuple
         for k in tl.static_range(DEPTH):
-            good = (named[k] >= 0) & (named[k] < rows)
+            good = (tile_ids[k] >= 0) & (tile_ids[k] < rows)
             faults += ((step + k < length) & ~good).to(tl.int32)
             weight = 1.0 if weights is None else tl.load(weights + start + (step + k), good, 0)
-            terms += (weight, load_floats(table + named[k] * width + column, good & (column < width)))
+            terms += (weight, load_floats(table + tile_ids[k] * width + column, good & (column < width)))
         for k in tl.static_range(DEPTH):
             total = tl.fma(terms[2 * k], terms[2 * k + 1], total)
 
@@ -190,26 +191,26 @@ def _pool(
     stride = aligned(tl.load(segment + STRIDE), BUFFER_ALIGN)
     target = aligned(tl.load(segment + START), BUFFER_ALIGN) + first_bag * stride + lane * stride
     if BUFFER_ALIGN == 8:
-        tl.store(out + target + column, rounded_for(out, total), live & ~long & (column < width))
+        tl.store(out + target + column, rounded_for(out, total), valid & ~long & (column < width))
     else:
-        store_floats(out + target, tl.program_id(1) * COLUMNS, width, live & ~long, total, ALIGN)
+        store_floats(out + target, tl.program_id(1) * COLUMNS, width, valid & ~long, total, ALIGN)
     if tl.program_id(1) == 0:
         count_faults(counters + _BAD_IDS, faults)
 
 
 @kernel
 def _pool_long(
-    tables: tl.tensor,
-    segments: tl.tensor,
+    tables: tl.tensor,  # [tables, TABLE_COLUMNS] descriptors
+    segments: tl.tensor,  # [segments, SEGMENT_COLUMNS]
     segment_count: tl.int32,
-    ids: tl.tensor,
+    ids: tl.tensor,  # [ids]
     id_count: tl.int64,
-    offsets: tl.tensor,
-    weights: tl.tensor | None,
-    out: tl.tensor,
-    counters: tl.tensor,
-    long_bags: tl.tensor,
-    first_number: tl.int64,
+    offsets: tl.tensor,  # [bags + 1]
+    weights: tl.tensor | None,  # [ids]
+    out: tl.tensor,  # flat; the segments say where each bag goes
+    counters: tl.tensor,  # the batch's `faults`
+    long_bags: tl.tensor,  # [bags] room for the numbers of the long bags
+    first_number: tl.int64,  # of this launch's first bag, counted through all kinds
     stop_number: tl.int64,
     DTYPE: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -217,6 +218,7 @@ def _pool_long(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Pools the bags that `_pool` has listed, `TILE` ids at a time."""
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     for place in range(tl.program_id(0), tl.load(counters + _LONG_BAGS), tl.num_programs(0)):
         lane = tl.load(long_bags + place)
@@ -233,14 +235,12 @@ def _pool_long(
         following = tl.load(ids + position, position < stop, -1)
         for _step in range(start, stop, TILE):
             # Few programs run, so nothing else would hide the wait for the next ids.
-            named, following = (
-                following.to(tl.int64),
-                tl.load(ids + position + TILE, position + TILE < stop, -1),
-            )
-            good = (named >= 0) & (named < rows)
+            tile_ids = following.to(tl.int64)
+            following = tl.load(ids + position + TILE, position + TILE < stop, -1)
+            good = (tile_ids >= 0) & (tile_ids < rows)
             faults += ((position < stop) & ~good).to(tl.int32)
             weight = 1.0 if weights is None else tl.load(weights + position, good, 0)
-            total += weight * load_floats(table + named * width + column, good & (column < width))
+            total += weight * load_floats(table + tile_ids * width + column, good & (column < width))
             position += TILE
 
         pooled = tl.sum(total, 0) / tl.where(tl.load(segment + MEAN) != 0, length, 1).to(tl.float32)

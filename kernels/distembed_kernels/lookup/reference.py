@@ -1,14 +1,17 @@
+"""The ops of `lookup` in plain torch."""
+
 from torch import Tensor
 
-from distembed_kernels.fault_words import BAD_IDS
-from distembed_kernels.segments import Bags, block, walk
+from distembed_kernels.segments import BAD_IDS, Bags, block, walk_segments
 from distembed_kernels.tables import Tables
 
 
 def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> None:
     ids, offsets, weights, segments, _ = bags
     sums = out.zero_().float()
-    for segment, position, bag, factor, bad in walk(ids, offsets, segments.array, tables.rows.tolist()):
+    for segment, position, bag, factor, bad in walk_segments(
+        ids, offsets, segments.array, tables.rows.tolist()
+    ):
         table, _, count, start, stride, _ = segment
         rows = tables[table].weight[ids[position]].float()
         scale = factor if weights is None else factor * weights[position]

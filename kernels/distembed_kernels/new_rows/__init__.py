@@ -24,13 +24,14 @@ NO_INITIAL = (0,) * COLUMNS  # leaves its table out
 def describe_initial(
     key: int, columns: range, dtype: torch.dtype, low: float, high: float, std: float = 0.0
 ) -> tuple[int, ...]:
+    """Returns the descriptor of a shard's initial values."""
     base, scale, tail = draw_parameters(low, high, std)
     bits = np.array([base, scale], np.float32).view(np.int32).tolist()
     return key, columns.start, len(columns), DTYPES.index(dtype), *bits, tail
 
 
 class InitialValues:
-    """For each table of some segments, the result of `describe_initial` or `NO_INITIAL`."""
+    """The initial values of some tables. Each has the result of `describe_initial`, or `NO_INITIAL`."""
 
     def __init__(self, described: Sequence[Sequence[int]], device: torch.device) -> None:
         self.descriptors = np.array(described, np.int64).reshape(-1, COLUMNS)
@@ -47,13 +48,13 @@ class InitialValues:
 
 
 def add_initial(initials: InitialValues, bags: Bags, rows: Tensor, out: Tensor) -> None:
-    """Completes the output of `lookup` on `rows`, with the initial values of the ids whose row is -1."""
+    """Adds to the output of `lookup` the initial values of the ids whose entry in `rows` is -1."""
     _check(initials, bags, rows, out)
     load(__name__, bags.backend).pool(initials, bags, rows, out, None)
 
 
 def dot_initial(initials: InitialValues, bags: Bags, rows: Tensor, grad: Tensor, products: Tensor) -> None:
-    """Completes the `products` of `weight_grad` in the same way."""
+    """Writes the `products` of `weight_grad` for the ids whose entry in `rows` is -1."""
     _check(initials, bags, rows, grad)
     check_floats("products", products, rows.device)
     if products.shape != rows.shape:
@@ -71,7 +72,7 @@ def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor
         raise ValueError("fresh must hold one int8 per id")
     wanted, found = initials.descriptors, tables.descriptors[:, table_columns.WIDTH : table_columns.DTYPE + 1]
     if ((wanted[:, WIDTH : DTYPE + 1] != found).any(1) & (wanted[:, WIDTH] > 0)).any():
-        raise ValueError("the initial values do not suit their table")
+        raise ValueError("the initial values have another width or dtype than their table")
     load(__name__, bags.backend).reset_rows(tables, initials, bags, rows, fresh.contiguous())
 
 

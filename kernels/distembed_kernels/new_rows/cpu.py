@@ -1,3 +1,5 @@
+"""The initial values of dynamic tables' ids, in Numba."""
+
 import numpy as np
 from numpy import float32, int64
 from torch import Tensor
@@ -5,7 +7,15 @@ from torch import Tensor
 from distembed_kernels import tables as columns
 from distembed_kernels.cpu import noise as cpu_noise
 from distembed_kernels.cpu import simd
-from distembed_kernels.cpu.bags import Index, address_of, at, id_span, index_of, item_bytes, within
+from distembed_kernels.cpu.launch import (
+    IntVector,
+    address_of,
+    id_span,
+    in_range,
+    int_vector,
+    item_bytes,
+    read_int,
+)
 from distembed_kernels.new_rows import BASE, DTYPE, FIRST_COLUMN, KEY, SCALE, TAIL, WIDTH, InitialValues
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE, Bags
 from distembed_kernels.tables import Tables
@@ -15,39 +25,40 @@ _LANES, _AHEAD = 16, 16
 
 @simd.inline
 def _fill(initial: np.ndarray, id_: int, out: int) -> None:
+    """Writes an id's initial row to the address `out`, in the table's dtype."""
     draw = simd.bits_float(initial[BASE]), simd.bits_float(initial[SCALE]), initial[TAIL]
     cpu_noise.initial_row(initial[KEY], id_, initial[FIRST_COLUMN], initial[WIDTH], initial[DTYPE], draw, out)
 
 
 @simd.jit
 def _pool(
-    initials: np.ndarray,
-    ids: Index,
-    rows: int,
-    offsets: Index,
-    weights: int,
-    segments: np.ndarray,
-    pooled: int,
-    products: int,
+    initials: np.ndarray,  # [tables, COLUMNS]
+    ids: IntVector,
+    rows: int,  # address of int64 [ids]
+    offsets: IntVector,
+    weights: int,  # address of float32 [ids], or 0
+    segments: np.ndarray,  # [segments, 6]
+    pooled: int,  # address of the pooled rows, or of their gradient
+    products: int,  # likewise
     scratch: int,  # two rows of floats
 ) -> None:
     for s in range(len(segments)):
         initial = initials[segments[s, TABLE]]
-        width, code = initial[WIDTH], initial[DTYPE]
+        width, dtype_code = initial[WIDTH], initial[DTYPE]
         first, bag = segments[s, FIRST_BAG], 0
         begin, end = id_span(ids, offsets, segments[s])
         for position in range(begin, end if width else begin):
             if simd.read(rows, position, int64) >= 0:
                 continue
-            while bag + 1 < segments[s, BAGS] and at(offsets, first + bag + 1) <= position:
+            while bag + 1 < segments[s, BAGS] and read_int(offsets, first + bag + 1) <= position:
                 bag += 1
-            length = at(offsets, first + bag + 1) - at(offsets, first + bag)
+            length = read_int(offsets, first + bag + 1) - read_int(offsets, first + bag)
             out = pooled + 4 * (segments[s, START] + bag * segments[s, STRIDE])
             simd.prefetch_span(out, 4 * width)
-            values = scratch if code == simd.FLOAT32 else scratch + 4 * width
-            _fill(initial, at(ids, position), scratch)
-            if code != simd.FLOAT32:
-                cpu_noise.widen(scratch, values, width, code)
+            values = scratch if dtype_code == simd.FLOAT32 else scratch + 4 * width
+            _fill(initial, read_int(ids, position), scratch)
+            if dtype_code != simd.FLOAT32:
+                cpu_noise.widen(scratch, values, width, dtype_code)
             factor = float32(1 / length if segments[s, MEAN] else 1)
             if weights:
                 factor *= simd.read(weights, position, float32)
@@ -63,20 +74,21 @@ def _pool(
 
 
 def pool(initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor, products: Tensor | None) -> None:
+    """Runs `add_initial` on `pooled`; or, given `products`, `dot_initial` with `pooled` as the gradient."""
     (ids, offsets, weights, segments, _), scratch = bags, np.empty(2 * initials.widest, np.float32)
-    batch = index_of(ids), rows.data_ptr(), index_of(offsets), address_of(weights), segments.array
+    batch = int_vector(ids), rows.data_ptr(), int_vector(offsets), address_of(weights), segments.array
     _pool(initials.descriptors, *batch, pooled.data_ptr(), address_of(products), scratch.ctypes.data)
 
 
 @simd.jit
 def _reset_rows(
-    targets: np.ndarray,
-    initials: np.ndarray,
-    ids: Index,
-    rows: int,
-    fresh: int,
-    offsets: Index,
-    segments: np.ndarray,
+    targets: np.ndarray,  # the tables' descriptors
+    initials: np.ndarray,  # [tables, COLUMNS]
+    ids: IntVector,
+    rows: int,  # address of int64 [ids]
+    fresh: int,  # address of int8 [ids]
+    offsets: IntVector,
+    segments: np.ndarray,  # [segments, 6]
 ) -> None:
     for s in range(len(segments)):
         initial, target = initials[segments[s, TABLE]], targets[segments[s, TABLE]]
@@ -91,7 +103,7 @@ def _reset_rows(
             if first + 8 <= stop and not simd.read(fresh + first, 0, int64):  # few ids are fresh
                 continue
             for position in range(first, min(first + 8, stop)):
-                if simd.read(fresh, position, np.int8) and within(
+                if simd.read(fresh, position, np.int8) and in_range(
                     simd.read(rows, position, int64), target[columns.ROWS]
                 ):
                     found[count] = position
@@ -100,7 +112,7 @@ def _reset_rows(
             later = simd.read(rows, found[min(i + _AHEAD, count - 1)], int64)
             simd.prefetch_span_l2(target[columns.ADDRESS] + later * row_bytes, row_bytes)
             row = simd.read(rows, found[i], int64)
-            _fill(initial, at(ids, found[i]), target[columns.ADDRESS] + row * row_bytes)
+            _fill(initial, read_int(ids, found[i]), target[columns.ADDRESS] + row * row_bytes)
             for address, floats in moments:
                 simd.prefetch_span_l2(address + 4 * later * floats, 4 * floats)
                 for column in range(0, floats, _LANES):
@@ -108,7 +120,7 @@ def _reset_rows(
 
 
 def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor, fresh: Tensor) -> None:
-    per_id = index_of(bags.ids), rows.data_ptr(), fresh.data_ptr()
+    per_id = int_vector(bags.ids), rows.data_ptr(), fresh.data_ptr()
     _reset_rows(
-        tables.descriptors, initials.descriptors, *per_id, index_of(bags.offsets), bags.segments.array
+        tables.descriptors, initials.descriptors, *per_id, int_vector(bags.offsets), bags.segments.array
     )

@@ -1,4 +1,4 @@
-"""Most ids have rows, so a program leaves at once unless its tile has one that needs initial values."""
+"""The initial values of dynamic tables' ids, in Triton. Most ids have rows, so most programs exit early."""
 
 import triton
 import triton.language as tl
@@ -36,6 +36,7 @@ _TILE, _COLUMNS = BAG_TILE, tl.constexpr(32)
 
 
 def pool(initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor, products: Tensor | None) -> None:
+    """Runs `add_initial` on `pooled`; or, given `products`, `dot_initial` with `pooled` as the gradient."""
     ids, constants = bags.ids, bags.segments.plan(dynamic_segments, initials.wanted)
     segments, first_tiles = constants.arrays
     if len(segments) and len(ids):
@@ -54,7 +55,7 @@ def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor
 
 @triton.jit
 def _values(initial: tl.tensor, ids: tl.tensor, column: tl.tensor, any_normal: tl.tensor) -> tl.tensor:
-    """Float32, before the rounding to the table's dtype."""
+    """The ids' initial values in float32, before they are rounded to the table's dtype."""
     base = tl.load(initial + _BASE).to(tl.int32).to(tl.float32, bitcast=True)
     scale = tl.load(initial + _SCALE).to(tl.int32).to(tl.float32, bitcast=True)
     key, columns = tl.load(initial + _KEY), tl.load(initial + _FIRST_COLUMN) + column
@@ -63,17 +64,17 @@ def _values(initial: tl.tensor, ids: tl.tensor, column: tl.tensor, any_normal: t
 
 @kernel
 def _pool_initial(
-    initials: tl.tensor,
-    segments: tl.tensor,
-    first_tiles: tl.tensor,
+    initials: tl.tensor,  # [tables, COLUMNS]
+    segments: tl.tensor,  # [segments, 6]
+    first_tiles: tl.tensor,  # [segments + 1]
     segment_count: tl.int32,
-    ids: tl.tensor,
+    ids: tl.tensor,  # [ids]
     id_count: tl.int64,
-    rows: tl.tensor,
-    offsets: tl.tensor,
-    weights: tl.tensor | None,
-    pooled: tl.tensor,
-    products: tl.tensor | None,
+    rows: tl.tensor,  # [ids]
+    offsets: tl.tensor,  # [bags + 1]
+    weights: tl.tensor | None,  # [ids]
+    pooled: tl.tensor,  # flat pooled rows, or their gradient
+    products: tl.tensor | None,  # [ids]
 ) -> None:
     number = search(first_tiles, 1, segment_count, tl.program_id(0))
     segment = segments + 6 * number
@@ -83,22 +84,22 @@ def _pool_initial(
         offsets + tl.load(segment + _FIRST_BAG) + bag, bag < tl.load(segment + _BAGS), id_count
     )
     out = pooled + tl.load(segment + _START) + bag * tl.load(segment + _STRIDE)
-    width, code = tl.load(initial + _WIDTH), tl.load(initial + _DTYPE)
+    width, dtype_code = tl.load(initial + _WIDTH), tl.load(initial + _DTYPE)
     for turn in range(0, tl.max(length)):
         missing = tl.load(rows + start + turn, turn < length, 0) < 0
         if tl.max(missing.to(tl.int32)) > 0:
-            named = tl.load(ids + start + turn, missing, 0).to(tl.int64)
+            tile_ids = tl.load(ids + start + turn, missing, 0).to(tl.int64)
             factor = 1 / tl.where(tl.load(segment + _MEAN) != 0, tl.maximum(length, 1), 1).to(tl.float32)
             if weights is not None:
                 factor *= tl.load(weights + start + turn, missing, 0)
             total = tl.zeros((_TILE,), tl.float32)
             for first in range(0, width, _COLUMNS):
                 column = first + tl.arange(0, _COLUMNS)[None, :]
-                values = _values(initial, named[:, None], column, tl.load(initial + _TAIL) != 0)
+                values = _values(initial, tile_ids[:, None], column, tl.load(initial + _TAIL) != 0)
                 inside = missing[:, None] & (column < width)
-                brain = (round_to_nearest(values, BFLOAT16).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-                values = tl.where(code == FLOAT16, values.to(tl.float16).to(tl.float32), values)
-                values = tl.where(code == BFLOAT16, brain, values) * factor[:, None]
+                bfloat = (round_to_nearest(values, BFLOAT16).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+                values = tl.where(dtype_code == FLOAT16, values.to(tl.float16).to(tl.float32), values)
+                values = tl.where(dtype_code == BFLOAT16, bfloat, values) * factor[:, None]
                 found = tl.load(out[:, None] + column, inside, 0)
                 if products is None:
                     tl.store(out[:, None] + column, found + values, inside)
@@ -112,37 +113,37 @@ def _pool_initial(
 
 @kernel
 def _reset_rows(
-    targets: tl.tensor,
-    initials: tl.tensor,
-    segments: tl.tensor,
+    targets: tl.tensor,  # [tables, TABLE_COLUMNS] descriptors
+    initials: tl.tensor,  # [tables, COLUMNS]
+    segments: tl.tensor,  # [segments, 6]
     segment_count: tl.int32,
-    ids: tl.tensor,
+    ids: tl.tensor,  # [ids]
     id_count: tl.int64,
-    rows: tl.tensor,
-    fresh: tl.tensor,
-    offsets: tl.tensor,
+    rows: tl.tensor,  # [ids]
+    fresh: tl.tensor,  # [ids]
+    offsets: tl.tensor,  # [bags + 1]
 ) -> None:
     position = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE)[:, None]
-    live = tl.load(fresh + position, position < id_count, 0) != 0
-    if tl.max(live.to(tl.int32)) > 0:
+    valid = tl.load(fresh + position, position < id_count, 0) != 0
+    if tl.max(valid.to(tl.int32)) > 0:
         table, inside = table_of(segments, segment_count, offsets, position, id_count)
         target, initial = targets + TABLE_COLUMNS * table, initials + _INITIAL_COLUMNS * table
-        row, named = tl.load(rows + position, live, -1), tl.load(ids + position, live, 0).to(tl.int64)
-        live &= inside & (row >= 0) & (row < tl.load(target + ROWS))
-        address, width, code = tl.load(target + ADDRESS), tl.load(initial + _WIDTH), tl.load(initial + _DTYPE)
+        row, tile_ids = tl.load(rows + position, valid, -1), tl.load(ids + position, valid, 0).to(tl.int64)
+        valid &= inside & (row >= 0) & (row < tl.load(target + ROWS))
+        address = tl.load(target + ADDRESS)
+        width = tl.load(initial + _WIDTH)
+        dtype_code = tl.load(initial + _DTYPE)
         any_normal = tl.max(tl.load(initial + _TAIL)) != 0
-        for first in range(0, tl.max(tl.where(live, width, 0)), _COLUMNS):
+        for first in range(0, tl.max(tl.where(valid, width, 0)), _COLUMNS):
             column = first + tl.arange(0, _COLUMNS)[None, :]
-            values, item, mask = (
-                _values(initial, named, column, any_normal),
-                row * width + column,
-                live & (column < width),
-            )
-            tl.store(address.to(tl.pointer_type(tl.float32)) + item, values, mask & (code == FLOAT32))
-            half, brain = round_to_nearest(values, FLOAT16), round_to_nearest(values, BFLOAT16)
-            tl.store(address.to(tl.pointer_type(tl.float16)) + item, half, mask & (code == FLOAT16))
-            tl.store(address.to(tl.pointer_type(tl.uint16)) + item, brain, mask & (code == BFLOAT16))
+            values = _values(initial, tile_ids, column, any_normal)
+            item = row * width + column
+            mask = valid & (column < width)
+            tl.store(address.to(tl.pointer_type(tl.float32)) + item, values, mask & (dtype_code == FLOAT32))
+            half, bfloat = round_to_nearest(values, FLOAT16), round_to_nearest(values, BFLOAT16)
+            tl.store(address.to(tl.pointer_type(tl.float16)) + item, half, mask & (dtype_code == FLOAT16))
+            tl.store(address.to(tl.pointer_type(tl.uint16)) + item, bfloat, mask & (dtype_code == BFLOAT16))
             firsts, floats = tl.load(target + FIRST_MOMENT), tl.load(target + SECOND_WIDTH)
             tl.store(firsts.to(tl.pointer_type(tl.float32)) + item, 0.0, mask & (firsts != 0))
             seconds = tl.load(target + SECOND_MOMENT).to(tl.pointer_type(tl.float32))
-            tl.store(seconds + row * floats + column, 0.0, live & (column < floats))
+            tl.store(seconds + row * floats + column, 0.0, valid & (column < floats))

@@ -1,16 +1,18 @@
+"""The ops of `new_rows` in plain torch."""
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from distembed_kernels.initial.reference import initialise
 from distembed_kernels.new_rows import WIDTH, InitialValues
-from distembed_kernels.segments import DTYPES, START, STRIDE, TABLE, Bags, positions_by_table, walk
+from distembed_kernels.segments import DTYPES, START, STRIDE, TABLE, Bags, positions_by_table, walk_segments
 from distembed_kernels.tables import Tables
 
 
 def _values(initial: list[int], ids: Tensor) -> Tensor:
-    key, first_column, width, code, *bits, tail = initial
-    out = ids.new_empty(len(ids), width, dtype=DTYPES[code])
+    key, first_column, width, dtype_code, *bits, tail = initial
+    out = ids.new_empty(len(ids), width, dtype=DTYPES[dtype_code])
     base, scale = np.array(bits, np.int32).view(np.float32).tolist()
     initialise(out, key, 0, ids.long(), first_column, (base, scale, tail))
     return out
@@ -18,8 +20,10 @@ def _values(initial: list[int], ids: Tensor) -> Tensor:
 
 def pool(initials: InitialValues, batch: Bags, rows: Tensor, pooled: Tensor, products: Tensor | None) -> None:
     (ids, offsets, weights, segments, _), sizes = batch, [1] * len(initials.descriptors)
-    # To `walk`, the good ids of tables with one row are then those that have none here.
-    for segment, positions, bags, factors, _ in walk((rows >= 0).long(), offsets, segments.array, sizes):
+    # To `walk_segments`, the good ids of tables with one row are then those that have none here.
+    for segment, positions, bags, factors, _ in walk_segments(
+        (rows >= 0).long(), offsets, segments.array, sizes
+    ):
         initial = initials.descriptors[segment[TABLE]].tolist()
         if not initial[WIDTH]:
             continue
@@ -38,8 +42,10 @@ def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor
     for number, positions in positions_by_table(bags).items():
         table, initial = tables[number], initials.descriptors[number].tolist()
         if initial[WIDTH]:
-            named = rows[positions]
-            positions = positions[(fresh[positions] != 0) & (named >= 0) & (named < len(table.weight))]
+            picked_ids = rows[positions]
+            positions = positions[
+                (fresh[positions] != 0) & (picked_ids >= 0) & (picked_ids < len(table.weight))
+            ]
             table.weight[rows[positions]] = _values(initial, bags.ids[positions])
             for moment in table.first_moment, table.second_moment:
                 if moment is not None:

@@ -1,6 +1,6 @@
 """Pooled lookup in quantised tables, read as they are packed.
 
-All tables of a call lie in one uint8 buffer. `tables` [tables, 7] is int64, on the CPU. A line describes
+All tables of a call lie in one uint8 buffer. `tables` is int64 `[tables, 7]`, on the CPU. Each descriptor has
 `ROWS` rows of `WIDTH` elements in a `FORMAT` of `formats`, for the ids from `FIRST_ROW` on; their codes start
 at byte `CODES` and their scales at byte `SCALES`. Any other id adds nothing: another device holds it, or it
 was pruned. It is a fault only if it is outside `[0, LIMIT)`, and never where `LIMIT` is 0.
@@ -22,35 +22,35 @@ ALIGNMENT = 64  # of `CODES` and `SCALES`: a cache line
 PADDING = 256  # bytes that end the buffer, so that a kernel may read a whole tile of the last row
 
 
-def place(form: int, rows: int, width: int, start: int) -> tuple[int, int, int]:
+def place(row_format: int, rows: int, width: int, start: int) -> tuple[int, int, int]:
     """Where a table's codes and scales start and where it ends, if the bytes from `start` on are free."""
     codes = start + -start % ALIGNMENT
-    scales = codes + rows * row_bytes(form, width)
+    scales = codes + rows * row_bytes(row_format, width)
     scales += -scales % ALIGNMENT
-    return codes, scales, scales + (0 if form in FLOATS else rows * SCALE_BYTES)
+    return codes, scales, scales + (0 if row_format in FLOATS else rows * SCALE_BYTES)
 
 
-def views(data: Tensor, line: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+def views(data: Tensor, descriptor: Sequence[int]) -> tuple[Tensor, Tensor | None]:
     """A table's stored rows and its scales, as `formats.decode` takes them."""
-    form, width, _, rows, _, codes, scales = line
-    size = row_bytes(form, width)
+    row_format, width, _, rows, _, codes, scales = descriptor
+    size = row_bytes(row_format, width)
     stored = data[codes : codes + rows * size].view(rows, size)
-    if form in FLOATS:
-        return stored.view(FLOATS[form]), None
+    if row_format in FLOATS:
+        return stored.view(FLOATS[row_format]), None
     return stored, data[scales : scales + rows * SCALE_BYTES].view(torch.float16).view(rows, 2)
 
 
 @functools.lru_cache(maxsize=256)
 def _check_layout(tables: bytes, data_size: int, segments: bytes, bags: int, size: int) -> None:
-    lines = np.frombuffer(tables, np.int64).reshape(-1, 7).tolist()
-    for form, width, first_row, rows, limit, codes, scales in lines:
-        if not (0 <= form < len(BITS) and width > 0 and min(first_row, rows, limit, codes) >= 0):
+    descriptors = np.frombuffer(tables, np.int64).reshape(-1, 7).tolist()
+    for row_format, width, first_row, rows, limit, codes, scales in descriptors:
+        if not (0 <= row_format < len(BITS) and width > 0 and min(first_row, rows, limit, codes) >= 0):
             raise ValueError("a packed table has an unknown format or a negative size")
-        *starts, end = place(form, rows, width, codes)
+        *starts, end = place(row_format, rows, width, codes)
         if starts != [codes, scales] or end + PADDING > data_size:
             raise ValueError("a packed table lies outside its buffer")
-    runs = np.frombuffer(segments, np.int64).reshape(-1, 6)
-    check(runs, [line[WIDTH] for line in lines], bags, size)
+    segment_rows = np.frombuffer(segments, np.int64).reshape(-1, 6)
+    check(segment_rows, [descriptor[WIDTH] for descriptor in descriptors], bags, size)
 
 
 def _fake(
@@ -71,21 +71,29 @@ def _fake(
     _fake,
 )
 def packed_lookup(
-    data: Tensor,
-    tables: Tensor,
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
+    data: Tensor,  # [bytes] uint8
+    tables: Tensor,  # [tables, 7]
+    ids: Tensor,  # [ids]
+    offsets: Tensor,  # [bags + 1]
+    weights: Tensor | None,  # [ids]
+    segments: Tensor,  # [segments, 6]
     size: int,
 ) -> tuple[Tensor, Tensor]:
-    """As `lookup`, except that segments may share bags. There is at least one table and one segment."""
+    """Returns the pooled rows, float32 `[size]`, and the number of faults, int64 `[1]`.
+
+    It works as `lookup` does, except that segments may share bags. There is at least one table and one
+    segment.
+    """
     check_bags(ids, offsets, weights)
     if data.dtype != torch.uint8 or data.device != ids.device or data.dim() != 1 or not data.is_contiguous():
         raise ValueError(f"packed tables must be a contiguous uint8 vector on {ids.device}")
-    for lines, columns in (tables, 7), (segments, 6):
-        if lines.dtype != torch.int64 or lines.shape[1:] != (columns,) or not lines.is_contiguous():
-            raise ValueError(f"expected contiguous int64 lines of {columns} columns")
+    for descriptors, columns in (tables, 7), (segments, 6):
+        if (
+            descriptors.dtype != torch.int64
+            or descriptors.shape[1:] != (columns,)
+            or not descriptors.is_contiguous()
+        ):
+            raise ValueError(f"tables and segments must be contiguous int64; expected {columns} columns")
     _check_layout(
         tables.numpy().tobytes(), data.numel(), segments.numpy().tobytes(), offsets.numel() - 1, size
     )

@@ -1,15 +1,18 @@
-"""A bag's sum stays in registers, a tile of columns at a time. A kernel is compiled for each format and tile
-in use. The last tile may read past its row, into the buffer's padding at most; those lanes are dropped."""
+"""`packed_lookup` in Numba. A bag's sum stays in registers, a tile of columns at a time.
+
+A kernel is compiled for each format and tile in use. The last tile may read past its row, into the buffer's
+padding at most; those lanes are dropped.
+"""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels.cpu import simd, threads
-from distembed_kernels.cpu.bags import Index, at, bounds, index_of, within
+from distembed_kernels.cpu import launch, simd
+from distembed_kernels.cpu.launch import IntVector, bag_bounds, in_range, int_vector, read_int
 from distembed_kernels.memory import allocate
 from distembed_kernels.packed import CODES, FIRST_ROW, FORMAT, LIMIT, PADDING, ROWS, SCALES, WIDTH
 from distembed_kernels.packed.cpu_decode import add_row, in_order, pick
@@ -17,7 +20,7 @@ from distembed_kernels.packed.formats import BITS, FLOATS, SCALE_BYTES
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE, TABLE
 
 # Ids; offsets; the weights' address and the bytes between them; the address of `_BLANK`.
-Bags = tuple[Index, Index, int, int, int]
+Bags = tuple[IntVector, IntVector, int, int, int]
 _BLANK, _ONE = np.zeros(PADDING, np.uint8), np.ones(1, np.float32)
 _BLANK_AT, _UNWEIGHTED = _BLANK.ctypes.data, (_ONE.ctypes.data, 0)
 _TASK_BAGS = 256
@@ -38,8 +41,9 @@ def _prefetch(address: int, size: int) -> None:
     simd.prefetch(address + size - 1)
 
 
-def _pooler(form: int, lanes: int) -> Any:
-    bits, scaled = BITS[form], form not in FLOATS
+def _pooler(row_format: int, lanes: int) -> Callable[..., int]:
+    """Returns a helper that pools a range of bags over `lanes` columns, and counts their faults."""
+    bits, scaled = BITS[row_format], row_format not in FLOATS
 
     def pool(bags: Bags, table: tuple[int, ...], task: tuple[int, ...], column: int) -> int:
         ids, offsets, weights, weight_bytes, blank = bags
@@ -48,32 +52,32 @@ def _pooler(form: int, lanes: int) -> Any:
         codes, row_bytes = codes + column * bits // 8, (width * bits + 7) // 8
         faults = 0
         for bag in range(first, last):
-            start, stop, bad = bounds(ids, offsets, bag)
+            start, stop, bad = bag_bounds(ids, offsets, bag)
             faults += bad
             _prefetch(out + 4 * (4 * stride + column), 4 * lanes)
             position = start
             while True:
                 total, block_stop = simd.zeros(lanes), min(position + _BLOCK, stop)
                 while position < block_stop:
-                    coming = at(ids, min(position + _AHEAD, ids[1] - 1)) - first_row
-                    coming = pick(within(coming, rows), coming, 0)
+                    coming = read_int(ids, min(position + _AHEAD, ids[1] - 1)) - first_row
+                    coming = pick(in_range(coming, rows), coming, 0)
                     _prefetch(codes + coming * row_bytes, lanes * bits // 8)
                     if scaled:
                         simd.prefetch(scales + coming * SCALE_BYTES)
                     # An id with no row here reads a blank one: pruning would make a branch unpredictable.
-                    named = at(ids, position)
-                    row = named - first_row
-                    held = within(row, rows)
-                    faults += np.uint64(named) > np.uint64(limit - 1)
+                    id_ = read_int(ids, position)
+                    row = id_ - first_row
+                    held = in_range(row, rows)
+                    faults += np.uint64(id_) > np.uint64(limit - 1)
                     total = add_row(
                         total,
                         simd.read(pick(held, weights + position * weight_bytes, blank), 0, np.float32),
                         pick(held, codes + row * row_bytes, blank),
                         pick(held, scales + row * SCALE_BYTES, blank),
-                        form,
+                        row_format,
                     )
                     position += 1
-                total = in_order(total, form)
+                total = in_order(total, row_format)
                 if mean and stop - start > 1:
                     total *= 1 / (stop - start)
                 if position - start > _BLOCK:
@@ -84,60 +88,65 @@ def _pooler(form: int, lanes: int) -> Any:
             out += 4 * stride
         return faults
 
-    pool.__qualname__ = f"_pool_{form}_{lanes}"  # names its symbols
+    pool.__qualname__ = f"_pool_{row_format}_{lanes}"  # names its symbols
     return simd.helper(pool)
 
 
 @functools.cache
-def _kernel(form: int, lanes: int) -> Any:
-    pool = _pooler(form, lanes)
+def _kernel(row_format: int, lanes: int) -> Callable[..., int]:
+    """Returns the kernel for the tables of one format and tile width. It passes over the others."""
+    pool = _pooler(row_format, lanes)
 
     def run(
         queue: np.ndarray, data: int, tables: np.ndarray, bags: Bags, segments: np.ndarray, out: int
     ) -> int:
         faults = number = 0
-        mine = simd.next_task(queue)
+        my_task = simd.next_task(queue)
         for segment in segments:
-            line = tables[segment[TABLE]]
-            if line[FORMAT] != form or _lanes(line[WIDTH]) != lanes:
+            descriptor = tables[segment[TABLE]]
+            if descriptor[FORMAT] != row_format or _lanes(descriptor[WIDTH]) != lanes:
                 continue
-            codes, scales, width = data + line[CODES], data + line[SCALES], line[WIDTH]
-            table = codes, scales, width, line[FIRST_ROW], line[ROWS], line[LIMIT]
+            codes, scales, width = data + descriptor[CODES], data + descriptor[SCALES], descriptor[WIDTH]
+            table = codes, scales, width, descriptor[FIRST_ROW], descriptor[ROWS], descriptor[LIMIT]
             first, count, stride = segment[FIRST_BAG], segment[BAGS], segment[STRIDE]
             for bag in range(0, count, _TASK_BAGS):
-                if number == mine:
+                if number == my_task:
                     target = out + 4 * (segment[START] + bag * stride)
                     task = first + bag, first + min(bag + _TASK_BAGS, count), target, stride, segment[MEAN]
                     for column in range(0, width, lanes):
                         found = pool(bags, table, task, column)
                     faults += found
-                    mine = simd.next_task(queue)
+                    my_task = simd.next_task(queue)
                 number += 1
         return faults
 
-    run.__qualname__ = f"run_{form}_{lanes}"  # names its symbols and its cache file
+    run.__qualname__ = f"run_{row_format}_{lanes}"  # names its symbols and its cache file
     return simd.jit(run)
 
 
 @functools.lru_cache(maxsize=256)
-def _kernels(tables: bytes) -> list[Any]:
-    lines = np.frombuffer(tables, np.int64).reshape(-1, 7).tolist()
-    return [_kernel(*kind) for kind in {(line[FORMAT], _lanes(line[WIDTH])) for line in lines}]
+def _kernels(tables: bytes) -> list[Callable[..., int]]:
+    """The kernels that these tables need."""
+    descriptors = np.frombuffer(tables, np.int64).reshape(-1, 7).tolist()
+    return [
+        _kernel(*kind)
+        for kind in {(descriptor[FORMAT], _lanes(descriptor[WIDTH])) for descriptor in descriptors}
+    ]
 
 
 def lookup(
-    data: Tensor,
-    tables: Tensor,
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
+    data: Tensor,  # [bytes] uint8
+    tables: Tensor,  # [tables, 7]
+    ids: Tensor,  # [ids]
+    offsets: Tensor,  # [bags + 1]
+    weights: Tensor | None,  # [ids]
+    segments: Tensor,  # [segments, 6]
     size: int,
 ) -> tuple[Tensor, Tensor]:
     out = allocate(size, torch.float32, data.device)
     factors = _UNWEIGHTED if weights is None else (weights.data_ptr(), 4)
-    lines, bags = tables.numpy(), (index_of(ids), index_of(offsets), *factors, _BLANK_AT)
-    workers = threads.count(10 * ids.numel() + size / 4)
-    arguments = data.data_ptr(), lines, bags, segments.numpy(), out.data_ptr()
-    faults = sum(threads.run(kernel, workers, *arguments) for kernel in _kernels(lines.tobytes()))
+    descriptors, bags = tables.numpy(), (int_vector(ids), int_vector(offsets), *factors, _BLANK_AT)
+    workers = launch.thread_count(10 * ids.numel() + size / 4)
+    arguments = data.data_ptr(), descriptors, bags, segments.numpy(), out.data_ptr()
+    faults = sum(launch.run(kernel, workers, *arguments) for kernel in _kernels(descriptors.tobytes()))
     return out, ids.new_full((1,), faults, dtype=torch.int64)

@@ -4,11 +4,13 @@ Sub-byte codes are left in *planes*: the first element of every byte, then the s
 not mind the order, so `in_order` shuffles once per bag and not once per row.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.types import Type
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from distembed_kernels.cpu import simd
@@ -18,21 +20,22 @@ _F16, _F32, _I8, _I16, _I32 = ir.HalfType(), ir.FloatType(), ir.IntType(8), ir.I
 _STEP = 16  # lanes decoded at a time; a whole tile at once would not fit in AVX2's registers beside its sum
 
 
-def _load(builder: Any, address: Any, element: Any, count: int) -> Any:
+def _load(builder: ir.IRBuilder, address: ir.Value, element: ir.Type, count: int) -> ir.Value:
     return builder.load(builder.inttoptr(address, ir.VectorType(element, count).as_pointer()), align=1)
 
 
-def _shuffle(builder: Any, first: Any, second: Any, places: list[int]) -> Any:
+def _shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, places: list[int]) -> ir.Value:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(places)), places))
 
 
-def _floats(builder: Any, address: Any, form: int, lanes: int) -> Any:
+def _floats(builder: ir.IRBuilder, address: ir.Value, row_format: int, lanes: int) -> ir.Value:
+    """Emits a load of `lanes` values of a float format, as float32. FP8 comes out divided by 256."""
     floats = ir.VectorType(_F32, lanes)
-    if form == FP32:
+    if row_format == FP32:
         return _load(builder, address, _F32, lanes)
-    if form == FP16:
+    if row_format == FP16:
         return builder.fpext(_load(builder, address, _F16, lanes), floats)
-    if form == BF16:
+    if row_format == BF16:
         words = builder.zext(_load(builder, address, _I16, lanes), ir.VectorType(_I32, lanes))
         return builder.bitcast(builder.shl(words, simd.splat(builder, _I32(16), lanes)), floats)
     # With its sign at the top and a zero above its exponent, an fp8 is the float16 of a 256th of its value.
@@ -42,7 +45,8 @@ def _floats(builder: Any, address: Any, form: int, lanes: int) -> Any:
     return builder.fpext(builder.bitcast(words, ir.VectorType(_F16, lanes)), floats)
 
 
-def _planes(builder: Any, address: Any, bits: int, size: int) -> Iterator[Any]:
+def _planes(builder: ir.IRBuilder, address: ir.Value, bits: int, size: int) -> Iterator[ir.Value]:
+    """Emits a load of `size` bytes of integer codes, and yields each plane as float32."""
     words = builder.zext(_load(builder, address, _I8, size), ir.VectorType(_I32, size))
     mask = simd.splat(builder, _I32(2**bits - 1), size)
     for shift in range(0, 8, bits):
@@ -50,26 +54,30 @@ def _planes(builder: Any, address: Any, bits: int, size: int) -> Iterator[Any]:
         yield builder.sitofp(codes, ir.VectorType(_F32, size))
 
 
-def _shape(lanes: int, form: int) -> tuple[int, int]:
+def _shape(lanes: int, row_format: int) -> tuple[int, int]:
     """The planes in a step, and the lanes in a plane."""
-    planes = max(8 // BITS[form], 1)
+    planes = max(8 // BITS[row_format], 1)
     return planes, min(lanes // planes, _STEP)
 
 
 @intrinsic(prefer_literal=True)
-def add_row(_: Any, total: Any, weight: Any, codes: Any, scales: Any, form: Any) -> Any:
+def add_row(
+    _: Context, total: simd.Vector, weight: Type, codes: Type, scales: Type, row_format: types.IntegerLiteral
+) -> tuple[Signature, Callable]:
     """`total + weight * row`, for the tile at address `codes` and the (scale, bias) at address `scales`."""
-    kind = form.literal_value
+    kind = row_format.literal_value
     planes, size = _shape(total.lanes, kind)
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         before, factor, codes_at, scales_at, _ = values
         if kind in FLOATS:
             scale = simd.splat(builder, builder.fmul(factor, _F32(256)) if kind == FP8 else factor, size)
         else:
             pair = builder.fmul(_floats(builder, scales_at, FP16, 2), simd.splat(builder, factor, 2))
             scale, bias = (_shuffle(builder, pair, pair, [place] * size) for place in range(2))
-        parts: list[Any] = []
+        parts: list[ir.Value] = []
         name = f"llvm.fmuladd.v{size}f32"
         for column in range(0, total.lanes, planes * size):
             address = builder.add(codes_at, codes_at.type(column * BITS[kind] // 8))
@@ -88,25 +96,27 @@ def add_row(_: Any, total: Any, weight: Any, codes: Any, scales: Any, form: Any)
             parts = [_shuffle(builder, parts[at], parts[at + 1], both) for at in range(0, len(parts), 2)]
         return parts[0]
 
-    return total(total, types.float32, types.int64, types.int64, form), emit
+    return total(total, types.float32, types.int64, types.int64, row_format), emit
 
 
 @intrinsic(prefer_literal=True)
-def in_order(_: Any, total: Any, form: Any) -> Any:
+def in_order(_: Context, total: simd.Vector, row_format: types.IntegerLiteral) -> tuple[Signature, Callable]:
     """A sum of `add_row`s with its lanes in column order."""
-    planes, size = _shape(total.lanes, form.literal_value)
+    planes, size = _shape(total.lanes, row_format.literal_value)
     step = [column % planes * size + column // planes for column in range(planes * size)]
     places = [first + place for first in range(0, total.lanes, len(step)) for place in step]
-    return total(total, form), lambda context, builder, _, values: _shuffle(
+    return total(total, row_format), lambda context, builder, _, values: _shuffle(
         builder, values[0], values[0], places
     )
 
 
 @intrinsic
-def pick(_: Any, condition: Any, first: Any, second: Any) -> Any:
+def pick(_: Context, condition: Type, first: Type, second: Type) -> tuple[Signature, Callable]:
     """`first if condition else second`, which LLVM is told not to turn into a branch."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         choice = builder.select(*values)
         choice.set_metadata("unpredictable", builder.module.add_metadata([]))
         return choice

@@ -14,18 +14,18 @@ FLOATS = {FP32: torch.float32, FP16: torch.float16, BF16: torch.bfloat16, FP8: t
 SCALE_BYTES = 4
 
 
-def row_bytes(form: int, width: int) -> int:
-    return (width * BITS[form] + 7) // 8
+def row_bytes(row_format: int, width: int) -> int:
+    return (width * BITS[row_format] + 7) // 8
 
 
-def encode(rows: Tensor, form: int) -> tuple[Tensor, Tensor | None]:
-    """Float [rows, width] as one code per element, and the float16 [rows, 2] scales of an integer format."""
-    if form == FP8:
+def encode(rows: Tensor, row_format: int) -> tuple[Tensor, Tensor | None]:
+    """Quantises `[rows, width]`. Returns a code per element, and an integer format's scales `[rows, 2]`."""
+    if row_format == FP8:
         limit = torch.finfo(FLOATS[FP8]).max
         rows = rows.clamp(-limit, limit)
-    if form in FLOATS:
-        return rows.to(FLOATS[form]), None
-    rows, top = rows.float(), 2 ** BITS[form] - 1
+    if row_format in FLOATS:
+        return rows.to(FLOATS[row_format]), None
+    rows, top = rows.float(), 2 ** BITS[row_format] - 1
     low, high = rows.aminmax(dim=1, keepdim=True)
     bias = low.half().float()
     scale = ((high - bias) / top).half().float()
@@ -34,27 +34,27 @@ def encode(rows: Tensor, form: int) -> tuple[Tensor, Tensor | None]:
     return codes.to(torch.uint8), torch.cat([scale, bias], 1).half()
 
 
-def pack(codes: Tensor, form: int) -> Tensor:
-    """One code per element as uint8 [rows, row_bytes]."""
-    per_byte = 8 // BITS[form]
+def pack(codes: Tensor, row_format: int) -> Tensor:
+    """Packs codes `[rows, width]` into uint8 `[rows, row_bytes]`."""
+    per_byte = 8 // BITS[row_format]
     if per_byte < 2:
         return codes.contiguous().view(torch.uint8)
     codes = F.pad(codes, (0, -codes.shape[1] % per_byte))
     packed = codes[:, ::per_byte].clone()
     for place in range(1, per_byte):
-        packed |= codes[:, place::per_byte] << place * BITS[form]
+        packed |= codes[:, place::per_byte] << place * BITS[row_format]
     return packed
 
 
-def unpack(stored: Tensor, form: int, width: int) -> Tensor:
-    """Stored rows (bytes for an integer format, else its own dtype) as one code per element."""
-    if BITS[form] >= 8:
+def unpack(stored: Tensor, row_format: int, width: int) -> Tensor:
+    """Returns a code per element, from stored rows: bytes for an integer format, or else its own dtype."""
+    if BITS[row_format] >= 8:
         return stored
-    shifts = torch.arange(0, 8, BITS[form], dtype=torch.uint8, device=stored.device)
-    return ((stored[:, :, None] >> shifts) & (2 ** BITS[form] - 1)).flatten(1)[:, :width]
+    shifts = torch.arange(0, 8, BITS[row_format], dtype=torch.uint8, device=stored.device)
+    return ((stored[:, :, None] >> shifts) & (2 ** BITS[row_format] - 1)).flatten(1)[:, :width]
 
 
-def decode(stored: Tensor, scales: Tensor | None, form: int, width: int) -> Tensor:
-    """Stored rows as float32 [rows, width]."""
-    values = unpack(stored, form, width).float()
+def decode(stored: Tensor, scales: Tensor | None, row_format: int, width: int) -> Tensor:
+    """Dequantises stored rows to float32 `[rows, width]`."""
+    values = unpack(stored, row_format, width).float()
     return values if scales is None else values * scales[:, :1].float() + scales[:, 1:].float()

@@ -1,4 +1,4 @@
-"""A program pools a tile of bags × columns, and a thread reads 16 bytes of a row at a time.
+"""`packed_lookup` in Triton. A program pools a tile of bags × columns, and a thread reads 16 bytes at a time.
 
 There is one launch for each format, tile and row alignment in use. The last tile may read past its row, into
 the buffer's padding at most, which keeps the loads unmasked along the row and so wide.
@@ -29,12 +29,13 @@ _THREADS = 128
 
 @triton.jit
 def _half(bits: tl.tensor) -> tl.tensor:
+    """The float16 with these low 16 bits, as float32."""
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
 def _decode(stored: tl.tensor, pair: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Rows [bags, items] as loaded, and the bits of their (scale, bias) [bags], as float32."""
+    """Dequantises loaded rows `[bags, items]`, given the bits of each one's scale and bias `[bags]`."""
     if FORMAT == _FP32:
         values = stored
     elif FORMAT == _FP16:
@@ -70,7 +71,7 @@ def _sum(
     BYTES: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Per lane, the sum of the rows of `length` ids that lie `GAP` apart from `start`, and its faults."""
+    """For each lane, sums the rows of `length` ids that lie `GAP` apart from `start`, and counts faults."""
     first_row, count, limit = tl.load(table + _FIRST_ROW), tl.load(table + _ROWS), tl.load(table + _LIMIT)
     row_bytes = aligned((tl.load(table + _WIDTH) * BITS + 7) // 8, ALIGN)
     codes = data + aligned(tl.load(table + _CODES), 64) + tl.program_id(1) * BYTES
@@ -82,16 +83,16 @@ def _sum(
     total, faults = tl.full((start.shape[0], BYTES * 8 // BITS), 0, tl.float32), length * 0
     for step in range(0, tl.max(length), _DEPTH):
         # Three passes, so that all the loads of one are issued before the next waits for any.
-        named = ()  # type: tuple
+        tile_ids = ()  # type: tuple
         for k in tl.static_range(_DEPTH):
-            named += (tl.load(ids + start + (step + k) * gap, step + k < length, 0).to(tl.int64),)
+            tile_ids += (tl.load(ids + start + (step + k) * gap, step + k < length, 0).to(tl.int64),)
         terms = ()  # type: tuple
         for k in tl.static_range(_DEPTH):
-            faults += ((limit > 0) & ((named[k] < 0) | (named[k] >= limit))).to(tl.int32)
-            held = (step + k < length) & (named[k] >= first_row) & (named[k] < first_row + count)
-            rows = (codes + (named[k] - first_row)[:, None] * row_bytes).to(tl.pointer_type(ITEM))
+            faults += ((limit > 0) & ((tile_ids[k] < 0) | (tile_ids[k] >= limit))).to(tl.int32)
+            held = (step + k < length) & (tile_ids[k] >= first_row) & (tile_ids[k] < first_row + count)
+            rows = (codes + (tile_ids[k] - first_row)[:, None] * row_bytes).to(tl.pointer_type(ITEM))
             stored = tl.load(rows + items, held[:, None], 0)
-            pair = tl.load(scales + named[k] - first_row, held, 0) if FORMAT >= _INT8 else length
+            pair = tl.load(scales + tile_ids[k] - first_row, held, 0) if FORMAT >= _INT8 else length
             position = start + (step + k) * gap
             terms += (stored, pair, 1.0 if weights is None else tl.load(weights + position, held, 0)[:, None])
         for k in tl.static_range(_DEPTH):
@@ -101,16 +102,16 @@ def _sum(
 
 @kernel
 def _pool(
-    data: tl.tensor,
-    tables: tl.tensor,
-    runs: tl.tensor,
-    ids: tl.tensor,
-    offsets: tl.tensor,
-    weights: tl.tensor | None,
+    data: tl.tensor,  # [bytes] uint8
+    tables: tl.tensor,  # [tables, 7]
+    segment_rows: tl.tensor,  # [segments, 6]
+    ids: tl.tensor,  # [ids]
+    offsets: tl.tensor,  # [bags + 1]
+    weights: tl.tensor | None,  # [ids]
     out: tl.tensor,
     faults: tl.tensor,
     id_count: tl.int64,
-    tiles: tl.int32,  # of bags, in the longest run
+    tiles: tl.int32,  # of bags, in the longest segment
     FORMAT: tl.constexpr,
     BITS: tl.constexpr,
     BYTES: tl.constexpr,
@@ -119,21 +120,22 @@ def _pool(
     BAGS: tl.constexpr,
 ) -> None:
     LANES: tl.constexpr = BYTES * 8 // BITS
-    run = runs + tl.program_id(0) // tiles * 6
-    table = tables + tl.load(run + _TABLE) * 7
-    width, stride = aligned(tl.load(table + _WIDTH), OUT_ALIGN), aligned(tl.load(run + _STRIDE), OUT_ALIGN)
+    segment = segment_rows + tl.program_id(0) // tiles * 6
+    table = tables + tl.load(segment + _TABLE) * 7
+    width = aligned(tl.load(table + _WIDTH), OUT_ALIGN)
+    stride = aligned(tl.load(segment + _STRIDE), OUT_ALIGN)
     first, lane = (tl.program_id(0) % tiles).to(tl.int64) * BAGS, tl.arange(0, BAGS)
     column = tl.program_id(1) * LANES + tl.arange(0, LANES)[None, :]
-    target = out + aligned(tl.load(run + _START), OUT_ALIGN) + first * stride + column
-    mean = tl.load(run + _MEAN) != 0
+    target = out + aligned(tl.load(segment + _START), OUT_ALIGN) + first * stride + column
+    mean = tl.load(segment + _MEAN) != 0
 
-    live = (first + lane < tl.load(run + _BAGS)) & (tl.program_id(1) * LANES < width)
-    start, length, bad = bag_bounds(offsets + tl.load(run + _FIRST_BAG) + first + lane, live, id_count)
+    valid = (first + lane < tl.load(segment + _BAGS)) & (tl.program_id(1) * LANES < width)
+    start, length, bad = bag_bounds(offsets + tl.load(segment + _FIRST_BAG) + first + lane, valid, id_count)
     long = length > _LONG
     short = tl.where(long, 0, length).to(tl.int32)
     total, found = _sum(data, table, ids, weights, start, short, 1, FORMAT, BITS, BYTES, ALIGN)
     total *= (1 / tl.where(mean, tl.maximum(short, 1), 1).to(tl.float32))[:, None]
-    tl.store(target + lane[:, None] * stride, total, (live & ~long)[:, None] & (column < width))
+    tl.store(target + lane[:, None] * stride, total, (valid & ~long)[:, None] & (column < width))
     found += bad.to(tl.int32)
 
     bag = tl.min(tl.where(long, lane, BAGS))
@@ -150,41 +152,55 @@ def _pool(
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(tables: bytes, runs: bytes) -> list[tuple[np.ndarray, tuple[int, int], int, dict[str, int]]]:
-    """For each launch: its runs, its grid, the tiles in its longest run, and its compile-time options."""
-    lines, kinds = np.frombuffer(tables, np.int64).reshape(-1, 7).tolist(), defaultdict(list)
-    for run in np.frombuffer(runs, np.int64).reshape(-1, 6).tolist():
-        form, width = (lines[run[segments.TABLE]][column] for column in (packed.FORMAT, packed.WIDTH))
-        size = formats.row_bytes(form, width)
+def _plan(
+    tables: bytes, segment_rows: bytes
+) -> list[tuple[np.ndarray, tuple[int, int], int, dict[str, int]]]:
+    """For each launch: its segments, its grid, the tiles in its longest segment, and its options."""
+    descriptors, kinds = np.frombuffer(tables, np.int64).reshape(-1, 7).tolist(), defaultdict(list)
+    for segment in np.frombuffer(segment_rows, np.int64).reshape(-1, 6).tolist():
+        row_format, width = (
+            descriptors[segment[segments.TABLE]][column] for column in (packed.FORMAT, packed.WIDTH)
+        )
+        size = formats.row_bytes(row_format, width)
         tile = min(max(1 << (size - 1).bit_length(), 16), PADDING)
-        kinds[form, tile, math.gcd(size, 16)].append((run, width, size))
+        kinds[row_format, tile, math.gcd(size, 16)].append((segment, width, size))
     plan = []
-    for (form, tile, align), members in kinds.items():
-        mine, widths, sizes = map(np.array, zip(*members, strict=True))
+    for (row_format, tile, align), members in kinds.items():
+        kind_segments, widths, sizes = map(np.array, zip(*members, strict=True))
         bags = _THREADS * 16 // tile
-        tiles = cdiv(int(mine[:, segments.BAGS].max()), bags)
-        ragged = (widths % 4).any() or (mine[:, [segments.START, segments.STRIDE]] % 4).any()
-        options = {"FORMAT": form, "BITS": formats.BITS[form], "BYTES": tile, "ALIGN": align, "BAGS": bags}
+        tiles = cdiv(int(kind_segments[:, segments.BAGS].max()), bags)
+        ragged = (widths % 4).any() or (kind_segments[:, [segments.START, segments.STRIDE]] % 4).any()
+        options = {
+            "FORMAT": row_format,
+            "BITS": formats.BITS[row_format],
+            "BYTES": tile,
+            "ALIGN": align,
+            "BAGS": bags,
+        }
         options["OUT_ALIGN"] = 1 if ragged else 4
         options["num_warps"] = _THREADS // (64 if torch.version.hip else 32)
         # Left to guess at occupancy, ptxas spills. A thread sums 128 / BITS columns.
-        options["maxnreg"] = {formats.INT2: 255, formats.INT4: 168}.get(form, 128)
-        plan.append((mine, (len(mine) * tiles, cdiv(int(sizes.max()), tile)), tiles, options))
+        options["maxnreg"] = {formats.INT2: 255, formats.INT4: 168}.get(row_format, 128)
+        plan.append(
+            (kind_segments, (len(kind_segments) * tiles, cdiv(int(sizes.max()), tile)), tiles, options)
+        )
     return plan
 
 
 def lookup(
-    data: Tensor,
-    tables: Tensor,
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    runs: Tensor,
+    data: Tensor,  # [bytes] uint8
+    tables: Tensor,  # [tables, 7]
+    ids: Tensor,  # [ids]
+    offsets: Tensor,  # [bags + 1]
+    weights: Tensor | None,  # [ids]
+    segment_rows: Tensor,  # [segments, 6]
     size: int,
 ) -> tuple[Tensor, Tensor]:
-    device, (lines,) = data.device, constants(data.device, tables.numpy())
+    device, (descriptors,) = data.device, constants(data.device, tables.numpy())
     out, faults = data.new_empty(size, dtype=torch.float32), data.new_zeros(1, dtype=torch.int64)
-    for mine, grid, tiles, options in _plan(tables.numpy().tobytes(), runs.numpy().tobytes()):
-        buffers = data, lines, *constants(device, mine), ids, offsets, weights, out, faults
+    for kind_segments, grid, tiles, options in _plan(
+        tables.numpy().tobytes(), segment_rows.numpy().tobytes()
+    ):
+        buffers = data, descriptors, *constants(device, kind_segments), ids, offsets, weights, out, faults
         launch(_pool, grid, device, *buffers, ids.numel(), tiles, **options)
     return out, faults

@@ -1,33 +1,37 @@
+"""The ops of `packed` in plain torch."""
+
 import torch
 from torch import Tensor
 
 from distembed_kernels.packed import views
 from distembed_kernels.packed.formats import decode
-from distembed_kernels.segments import TABLE, block, walk
+from distembed_kernels.segments import TABLE, block, walk_segments
 
 
 def lookup(
-    data: Tensor,
-    tables: Tensor,
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    segments: Tensor,
+    data: Tensor,  # [bytes] uint8
+    tables: Tensor,  # [tables, 7]
+    ids: Tensor,  # [ids]
+    offsets: Tensor,  # [bags + 1]
+    weights: Tensor | None,  # [ids]
+    segments: Tensor,  # [segments, 6]
     size: int,
 ) -> tuple[Tensor, Tensor]:
     out = torch.zeros(size, dtype=torch.float32, device=ids.device)
     faults = 0
     # Walking over zeros visits every id, so that this op's own rule can judge them.
-    for line, position, bag, factor, bad in walk(torch.zeros_like(ids), offsets, segments, [1] * len(tables)):
-        table = tables[line[TABLE]].tolist()
-        form, width, first_row, count, limit, _, _ = table
-        named = ids[position].long()
-        faults += bad + (int(((named < 0) | (named >= limit)).sum()) if limit else 0)
-        held = (named >= first_row) & (named < first_row + count)
+    for segment, position, bag, factor, bad in walk_segments(
+        torch.zeros_like(ids), offsets, segments, [1] * len(tables)
+    ):
+        table = tables[segment[TABLE]].tolist()
+        row_format, width, first_row, count, limit, _, _ = table
+        picked_ids = ids[position].long()
+        faults += bad + (int(((picked_ids < 0) | (picked_ids >= limit)).sum()) if limit else 0)
+        held = (picked_ids >= first_row) & (picked_ids < first_row + count)
         stored, scales = views(data, table)
-        local = named[held] - first_row
-        rows = decode(stored[local], None if scales is None else scales[local], form, width)
+        local = picked_ids[held] - first_row
+        rows = decode(stored[local], None if scales is None else scales[local], row_format, width)
         scale = factor if weights is None else factor * weights[position]
-        _, _, bags, start, stride, _ = line
+        _, _, bags, start, stride, _ = segment
         block(out, start, stride, bags, width).index_add_(0, bag[held], rows * scale[held, None])
     return out, torch.tensor([faults], device=ids.device)

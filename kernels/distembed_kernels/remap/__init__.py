@@ -1,6 +1,6 @@
 """Turns the ids of pruned or served dynamic tables into their compacted rows; -1 means no row.
 
-`runs` [runs, 5] is int64, on the CPU. A line sends the ids of `BAGS` bags from `FIRST_BAG` through the `SIZE`
+`runs` [runs, 5] is CPU int64. Each run sends the ids of `BAGS` bags from `FIRST_BAG` through the `SIZE`
 entries of `maps` from `START`; where `SIZE` is 0 they stay as they are. An id outside `[0, LIMIT)` is a fault
 and becomes -1; where `LIMIT` is 0 any id is good. A run whose ends are not within
 `0 <= start <= stop <= len(ids)` is one fault. Runs share no bags; ids that none covers are uninitialised.
@@ -26,8 +26,8 @@ def _check(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> None:
         raise ValueError(f"maps must be contiguous int32 or int64 on {ids.device}")
     if runs.dtype != torch.int64 or runs.shape[1:] != (5,) or not runs.is_contiguous():
         raise ValueError("runs must be contiguous int64 [runs, 5]")
-    first, count, start, size, limit = lines = runs.numpy().T
-    if (lines < 0).any() or (first + count >= len(offsets)).any() or (start + size > len(maps)).any():
+    first, count, start, size, limit = columns = runs.numpy().T
+    if (columns < 0).any() or (first + count >= len(offsets)).any() or (start + size > len(maps)).any():
         raise ValueError("a run lies outside its bags or its maps")
     if (size >= MAX_SLOTS if maps.dim() == 2 else (size > 0) & (limit != size)).any():
         raise ValueError("an array needs an entry per id, and a hash table fewer than 2**32 slots")

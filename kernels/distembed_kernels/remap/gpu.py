@@ -1,4 +1,4 @@
-"""The host does not know how many ids a run has, so a fixed number of programs stride over each."""
+"""Remapping in Triton. The host does not know how many ids a run has, so programs stride over each."""
 
 import torch
 import triton
@@ -12,11 +12,12 @@ from distembed_kernels.remap.hashing import MULTIPLIER
 _FIRST_BAG, _BAGS, _START, _SIZE, _LIMIT = map(tl.constexpr, range(5))
 _MULTIPLIER = tl.constexpr(MULTIPLIER)
 _BLOCK = 512
-_MOST_PROGRAMS = 512  # for one run
+_MAX_PROGRAMS = 512  # for one run
 
 
 @triton.jit
 def _probe(table: tl.tensor, slots: tl.tensor, keys: tl.tensor, waiting: tl.tensor) -> tl.tensor:
+    """The row that the hash table has for each key where `waiting` is set, or -1."""
     mixed = keys * _MULTIPLIER
     mixed = (mixed ^ (mixed.to(tl.uint64, bitcast=True) >> 32).to(tl.int64)) * _MULTIPLIER
     slot = (mixed >> 33 & 0x7FFFFFFF) * slots >> 31
@@ -33,12 +34,12 @@ def _probe(table: tl.tensor, slots: tl.tensor, keys: tl.tensor, waiting: tl.tens
 
 @kernel
 def _remap(
-    ids: tl.tensor,
-    offsets: tl.tensor,
-    maps: tl.tensor,
-    runs: tl.tensor,
-    out: tl.tensor,
-    faults: tl.tensor,
+    ids: tl.tensor,  # [ids]
+    offsets: tl.tensor,  # [bags + 1]
+    maps: tl.tensor,  # [entries], or [slots, 2] if `HASHED`
+    runs: tl.tensor,  # [runs, 5]
+    out: tl.tensor,  # [ids]
+    faults: tl.tensor,  # [1]
     id_count: tl.int64,
     HASHED: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -48,9 +49,9 @@ def _remap(
     size, limit = tl.load(run + _SIZE), tl.load(run + _LIMIT)
     low = tl.load(offsets + first_bag).to(tl.int64)
     high = tl.load(offsets + first_bag + tl.load(run + _BAGS)).to(tl.int64)
-    sound = (low >= 0) & (low <= high) & (high <= id_count)
-    found = (~sound & (tl.program_id(1) == 0) & (tl.arange(0, BLOCK) == 0)).to(tl.int64)
-    start = tl.where(sound, low + tl.program_id(1) * BLOCK, high)
+    well_formed = (low >= 0) & (low <= high) & (high <= id_count)
+    found = (~well_formed & (tl.program_id(1) == 0) & (tl.arange(0, BLOCK) == 0)).to(tl.int64)
+    start = tl.where(well_formed, low + tl.program_id(1) * BLOCK, high)
     while start < high:
         position = start + tl.arange(0, BLOCK)
         keys = tl.load(ids + position, position < high, 0).to(tl.int64)
@@ -69,7 +70,7 @@ def _remap(
 def remap(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
     out, faults = torch.empty_like(ids), ids.new_zeros(1, dtype=torch.int64)
     # Twice the mean, since runs are uneven and a program with nothing to do costs little.
-    programs = min(2 * ids.numel() // (_BLOCK * max(len(runs), 1)) + 1, _MOST_PROGRAMS)
+    programs = min(2 * ids.numel() // (_BLOCK * max(len(runs), 1)) + 1, _MAX_PROGRAMS)
     arguments = ids, offsets, maps, *constants(ids.device, runs.numpy()), out, faults, ids.numel()
     launch(_remap, (len(runs), programs), ids.device, *arguments, HASHED=maps.dim() == 2, BLOCK=_BLOCK)
     return out, faults

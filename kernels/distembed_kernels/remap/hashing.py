@@ -19,7 +19,7 @@ def home(ids: Tensor, slots: int) -> Tensor:
 
 
 def find(table: Tensor, ids: Tensor) -> Tensor:
-    """Each id's slot, or -1."""
+    """Returns the slot that holds each id, or -1."""
     found = torch.full_like(ids, -1, dtype=torch.int64)
     waiting, slot = torch.arange(len(ids), device=ids.device), home(ids, len(table))
     for _ in range(len(table)):

@@ -1,3 +1,5 @@
+"""The ops of `remap` in plain torch."""
+
 import torch
 from torch import Tensor
 
@@ -12,10 +14,14 @@ def remap(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Ten
         if not 0 <= low <= high <= len(ids):
             faults += 1
             continue
-        named, entries = ids[low:high].long(), maps[start : start + size]
-        good = (named >= 0) & (named < limit) if limit else torch.ones_like(named, dtype=torch.bool)
+        picked_ids, entries = ids[low:high].long(), maps[start : start + size]
+        good = (
+            (picked_ids >= 0) & (picked_ids < limit)
+            if limit
+            else torch.ones_like(picked_ids, dtype=torch.bool)
+        )
         faults += int((~good).sum())
-        rows = named[good]
+        rows = picked_ids[good]
         if size and maps.dim() == 1:
             rows = entries[rows]
         elif size:

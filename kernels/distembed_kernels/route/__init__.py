@@ -1,4 +1,4 @@
-"""Splits the bags of each feature among the row blocks of its table.
+"""Bucketizes ids for row-wise sharding: splits the bags of each feature among the row blocks of its table.
 
 Each row block gets a copy of every bag of the feature with only the ids in its range, renumbered from the
 range's start and in their order. A feature with one row block is just checked and copied.
@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels.fault_words import check_faults
 from distembed_kernels.registry import load
-from distembed_kernels.segments import Bags, Prepared
+from distembed_kernels.segments import Bags, Prepared, check_faults
 
 FIRST_BAG, BAGS, FIRST_BLOCK, BLOCKS = range(4)  # the columns of `Routing.features`
 ROW_START, ROW_STOP, OUT_BAG = range(3)  # the columns of `Routing.blocks`
@@ -43,8 +42,11 @@ class Routing(Prepared):
         self.splits = len(blocks) > len(features)
 
     def in_output_order(self) -> np.ndarray:
-        """For features that are not split: [runs, 4] the first bag, bags, first output bag and rows of each,
-        and of the runs of empty output bags around them, whose first bag is -1."""
+        """Lists what to copy where no feature is split, as `[runs, 4]` in the order of the output.
+
+        The columns are the first bag, the bags, the first output bag and the table's rows. Runs of empty
+        output bags lie between the features, and their first bag is -1.
+        """
         order, runs, done = self.blocks[:, OUT_BAG].argsort(kind="stable"), [], 0
         for (first, bags, *_), (_, rows, out) in zip(
             self.features[order].tolist(), self.blocks[order].tolist(), strict=True
@@ -56,7 +58,7 @@ class Routing(Prepared):
 
 
 class Routed(NamedTuple):
-    """The ids and positions have room for the whole batch's, so that the host need not wait for a size."""
+    """The routed bags. `ids` and `positions` have room for the whole batch, so the host waits for no size."""
 
     ids: Tensor
     lengths: Tensor  # [out_bags]
@@ -67,7 +69,10 @@ class Routed(NamedTuple):
 def route(
     bags: Bags, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor, drop_bad_ids: bool
 ) -> Routed:
-    """`dtype` is that of the routed ids and lengths; int32 only if every range is shorter than 2**31.
+    """Splits the bags as `routing` says.
+
+    `dtype` is that of the routed ids and lengths; int32 only if every range is shorter than 2**31. With
+    `trace`, the result has each id's position in the batch.
 
     The word `BAD_IDS` of `faults` gains the number of bad ids. With `drop_bad_ids` they are left out.
     Otherwise they make the results undefined, which lets features that are not split be copied in one pass.

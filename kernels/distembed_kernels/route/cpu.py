@@ -1,4 +1,4 @@
-"""Two passes over each feature: count the ids of every output bag, then, with offsets known, place them."""
+"""`route` in Numba. A first pass counts the ids of every output bag, and a second places them."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels.cpu import simd, threads
-from distembed_kernels.cpu.bags import Index, at, bounds, index_of, within
-from distembed_kernels.fault_words import BAD_IDS
+from distembed_kernels.cpu import launch, simd
+from distembed_kernels.cpu.launch import IntVector, bag_bounds, in_range, int_vector, read_int
 from distembed_kernels.memory import scratch
 from distembed_kernels.route import (
     BAGS,
@@ -21,13 +20,16 @@ from distembed_kernels.route import (
     Routed,
     Routing,
 )
+from distembed_kernels.segments import BAD_IDS
 
 _FEW = 4  # row blocks for which a pass each is faster than a search for every id
 
 
 class _Output(NamedTuple):
+    """Where the ids go. In the counting pass, `place` is false and nothing is written."""
+
     place: bool
-    ids: Index
+    ids: IntVector
     origins: int
     sink: int  # takes the writes of a cursor outside `ids`; threads would fight over a shared one
 
@@ -44,24 +46,29 @@ def _block(blocks: int, count: int, row: int) -> int:
 
 @simd.inline
 def _filter(
-    ids: Index, offsets: Index, feature: tuple[int, int, int], block: int, cursors: int, output: _Output
+    ids: IntVector,
+    offsets: IntVector,
+    feature: tuple[int, int, int],
+    block: int,
+    cursors: int,
+    output: _Output,
 ) -> int:
     """`_walk` for one block, with the cursor in a register and no branch on the data."""
     first_bag, bags, rows = feature
     low, faults = simd.read(block, ROW_START, np.int64), 0
     size = simd.read(block, ROW_STOP, np.int64) - low
     for i in range(bags):
-        start, stop, bad = bounds(ids, offsets, first_bag + i)
+        start, stop, bad = bag_bounds(ids, offsets, first_bag + i)
         faults += bad
         bag = simd.read(block, OUT_BAG, np.int64) + i
         cursor = simd.read(cursors, bag, np.int64)
         while start < stop:
-            row = at(ids, start)
-            inside = within(row - low, size)
+            row = read_int(ids, start)
+            inside = in_range(row - low, size)
             if output.place:  # at cursor -1 if the row is another block's
                 _place(output, cursor | (inside - 1), row - low, start)
             else:
-                faults += not within(row, rows)
+                faults += not in_range(row, rows)
             cursor, start = cursor + inside, start + 1
         simd.write(cursors, bag, cursor)
     return faults
@@ -70,12 +77,12 @@ def _filter(
 @simd.jit
 def _walk(
     queue: np.ndarray,
-    ids: Index,
-    offsets: Index,
+    ids: IntVector,
+    offsets: IntVector,
     features: np.ndarray,
     blocks: int,
     cursors: int,
-    out: Index,
+    out: IntVector,
     origins: int,
     place: bool,
 ) -> int:
@@ -86,23 +93,23 @@ def _walk(
         f = simd.next_task(queue)
         if f >= len(features):
             break
-        mine, count = blocks + 24 * features[f, FIRST_BLOCK], features[f, BLOCKS]
-        rows = simd.read(mine + 24 * (count - 1), ROW_STOP, np.int64)
+        first_block, count = blocks + 24 * features[f, FIRST_BLOCK], features[f, BLOCKS]
+        rows = simd.read(first_block + 24 * (count - 1), ROW_STOP, np.int64)
         if count <= _FEW:
             feature = features[f, FIRST_BAG], features[f, BAGS], rows
-            for block in range(mine, mine + 24 * count, 24):
+            for block in range(first_block, first_block + 24 * count, 24):
                 found = _filter(ids, offsets, feature, block, cursors, output)
             faults += found  # every block finds the same ones
             continue
         for i in range(features[f, BAGS]):
-            start, stop, bad = bounds(ids, offsets, features[f, FIRST_BAG] + i)
+            start, stop, bad = bag_bounds(ids, offsets, features[f, FIRST_BAG] + i)
             faults += bad
             for position in range(start, stop):
-                row = at(ids, position)
-                if not within(row, rows):
+                row = read_int(ids, position)
+                if not in_range(row, rows):
                     faults += 1
                     continue
-                block = _block(mine, count, row)
+                block = _block(first_block, count, row)
                 bag = simd.read(block, OUT_BAG, np.int64) + i
                 cursor = simd.read(cursors, bag, np.int64)
                 simd.write(cursors, bag, cursor + 1)
@@ -114,10 +121,12 @@ def _walk(
 
 @simd.inline
 def _place(output: _Output, cursor: int, row: int, position: int) -> None:
-    """Picks the sink, with no branch, for a cursor outside the output. That also guards against overlapping
-    bags, and against another thread changing the ids between the passes."""
+    """Writes a routed id at `cursor`, or with no branch to the sink if that is outside the output.
+
+    That also guards against overlapping bags, and against another thread changing the ids between the passes.
+    """
     (address, size, item), origins, sink = output.ids, output.origins, output.sink
-    inside = np.int64(within(cursor, size))
+    inside = np.int64(in_range(cursor, size))
     target = sink + inside * (address + item * cursor - sink)
     if item == 8:
         simd.write(target, 0, row)
@@ -130,22 +139,23 @@ def _place(output: _Output, cursor: int, row: int, position: int) -> None:
 def split(
     ids: Tensor, offsets: Tensor, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor
 ) -> Routed:
-    workers = threads.count(2 * ids.numel())
-    arguments = index_of(ids), index_of(offsets), routing.features, routing.blocks.ctypes.data
+    """`route` for features that are split, or whose bad ids must be dropped."""
+    workers = launch.thread_count(2 * ids.numel())
+    arguments = int_vector(ids), int_vector(offsets), routing.features, routing.blocks.ctypes.data
     counts = ids.new_zeros(routing.out_bags + 1, dtype=torch.int64)
-    if found := threads.run(_walk, workers, *arguments, counts.data_ptr() + 8, (0, 0, 0), 0, False):
+    if found := launch.run(_walk, workers, *arguments, counts.data_ptr() + 8, (0, 0, 0), 0, False):
         faults[BAD_IDS] += found
     lengths, out_offsets = counts[1:].to(dtype, copy=True), counts.cumsum_(0)
     cursors = out_offsets.clone()
     out = scratch(len(ids), dtype, ids.device)
     origins = scratch(len(ids) if trace else 0, torch.int64, ids.device)
-    written = index_of(out), origins.data_ptr() if trace else 0
-    threads.run(_walk, workers, *arguments, cursors.data_ptr(), *written, True)
+    written = int_vector(out), origins.data_ptr() if trace else 0
+    launch.run(_walk, workers, *arguments, cursors.data_ptr(), *written, True)
     return Routed(out, lengths, out_offsets, origins)
 
 
 @simd.inline
-def _write_index(vector: Index, position: int, value: int) -> None:
+def _write_index(vector: IntVector, position: int, value: int) -> None:
     if vector[2] == 8:
         simd.write(vector[0], position, value)
     else:
@@ -154,22 +164,30 @@ def _write_index(vector: Index, position: int, value: int) -> None:
 
 @simd.jit
 def _copy(
-    ids: Index, offsets: Index, runs: np.ndarray, out: Index, lengths: Index, out_offsets: int, origins: int
+    ids: IntVector,
+    offsets: IntVector,
+    runs: np.ndarray,
+    out: IntVector,
+    lengths: IntVector,
+    out_offsets: int,
+    origins: int,
 ) -> int:
     faults = written = 0
     for run in range(len(runs)):
         first, bags, out_bag, rows = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
         start = stop = 0
         if first >= 0:
-            start = min(max(at(offsets, first), 0), ids[1])
-            stop = min(max(at(offsets, first + bags), start), ids[1], start + out[1] - written)
+            start = min(max(read_int(offsets, first), 0), ids[1])
+            stop = min(max(read_int(offsets, first + bags), start), ids[1], start + out[1] - written)
         for i in range(bags):
-            low, high = (at(offsets, first + i), at(offsets, first + i + 1)) if first >= 0 else (0, 0)
+            low, high = (
+                (read_int(offsets, first + i), read_int(offsets, first + i + 1)) if first >= 0 else (0, 0)
+            )
             _write_index(lengths, out_bag + i, high - low)
             simd.write(out_offsets, out_bag + i, written + low - start)
         for i in range(stop - start):
-            row = at(ids, start + i)
-            faults += not within(row, rows)
+            row = read_int(ids, start + i)
+            faults += not in_range(row, rows)
             _write_index(out, written + i, row)
         for i in range(stop - start if origins else 0):
             simd.write(origins, written + i, start + i)
@@ -181,11 +199,12 @@ def _copy(
 def copy(
     ids: Tensor, offsets: Tensor, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor
 ) -> Routed:
+    """`route` for features that each have one row block."""
     count, device = ids.numel(), ids.device
     out, lengths = scratch(count, dtype, device), scratch(routing.out_bags, dtype, device)
     out_offsets = scratch(routing.out_bags + 1, torch.int64, device)
     origins = scratch(count if trace else 0, torch.int64, device)
-    results = index_of(out), index_of(lengths), out_offsets.data_ptr(), origins.data_ptr() if trace else 0
-    if found := _copy(index_of(ids), index_of(offsets), routing.plan(Routing.in_output_order), *results):
+    results = int_vector(out), int_vector(lengths), out_offsets.data_ptr(), origins.data_ptr() if trace else 0
+    if found := _copy(int_vector(ids), int_vector(offsets), routing.plan(Routing.in_output_order), *results):
         faults[BAD_IDS] += found
     return Routed(out, lengths, out_offsets, origins)

@@ -1,4 +1,4 @@
-"""Entries are in bag order already, so a stable sort by row block alone routes them, mostly in one pass."""
+"""`route` in Triton. Ids are in bag order already, so a stable sort by row block alone routes them."""
 
 import numpy as np
 import torch
@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels import fault_words
 from distembed_kernels.gpu.entries import BLOCK, Keys, entry_count, locate
 from distembed_kernels.gpu.functions import count_faults, search
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
@@ -22,15 +21,16 @@ from distembed_kernels.route import (
     Routed,
     Routing,
 )
-from distembed_kernels.segments import int_array
+from distembed_kernels.segments import BAD_IDS, int_array
 
 # The columns of the device's row blocks. PLACE is a block's place in the output.
 _FIRST_KEY, _OUT_BAG, _PLACE, _COLUMNS = map(tl.constexpr, range(4))
-_BAD_IDS = tl.constexpr(fault_words.BAD_IDS)
+_BAD_IDS = tl.constexpr(BAD_IDS)
 _COPY_PROGRAMS = 8192  # in all, unless there are very many features
 
 
 def _results(ids: Tensor, bags: int, dtype: torch.dtype, trace: bool) -> Routed:
+    """Allocates the outputs."""
     new, count = ids.new_empty, ids.numel()
     positions = new(count if trace else 0, dtype=torch.int64)
     return Routed(
@@ -41,6 +41,7 @@ def _results(ids: Tensor, bags: int, dtype: torch.dtype, trace: bool) -> Routed:
 def split(
     ids: Tensor, offsets: Tensor, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor
 ) -> Routed:
+    """`route` for features that are split, or whose bad ids must be dropped."""
     device, size, (keys, constants) = ids.device, entry_count(ids, offsets), routing.plan(_plan_split)
     (segments, blocks), block_count = constants.on(device), len(routing.blocks) + 1
     narrow = torch.uint8 if block_count <= 2**8 else torch.int16 if block_count <= 2**15 else torch.int32
@@ -62,7 +63,7 @@ def _plan_split(routing: Routing) -> tuple[Keys, Constants]:
     features, blocks = routing.features, routing.blocks
     rows = blocks[features[:, FIRST_BLOCK] + features[:, BLOCKS] - 1, ROW_STOP]
     keys = Keys.of(int_array(np.arange(len(rows)), features[:, FIRST_BAG], features[:, BAGS], 0, 0, 0), rows)
-    # A last block, past the output, takes the entries that name no row.
+    # A last block, past the output, takes the entries without a row.
     first_keys = keys.first_keys.repeat([*features[:, BLOCKS], 1]) + np.append(blocks[:, ROW_START], 0)
     out_bags = np.append(blocks[:, OUT_BAG], routing.out_bags)
     return keys, Constants(
@@ -73,6 +74,7 @@ def _plan_split(routing: Routing) -> tuple[Keys, Constants]:
 def copy(
     ids: Tensor, offsets: Tensor, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor
 ) -> Routed:
+    """`route` for features that each have one row block."""
     constants, out = routing.plan(_plan_copy), _results(ids, routing.out_bags, dtype, trace)
     runs, count = len(constants.arrays[0]), entry_count(ids, offsets) - 1
     # Any feature may hold most of the ids, so each gets many programs. Those with no work leave at once.
@@ -88,12 +90,12 @@ def _plan_copy(routing: Routing) -> Constants:
 
 @triton.jit
 def _id_span(
-    runs: tl.tensor, live: tl.tensor, offsets: tl.tensor, id_count: tl.tensor
+    runs: tl.tensor, valid: tl.tensor, offsets: tl.tensor, id_count: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     """Where the ids of these runs of bags start and stop, within the ids whatever the offsets hold."""
-    first = tl.load(runs, live, -1)
+    first = tl.load(runs, valid, -1)
     start = tl.load(offsets + first, first >= 0, 0).to(tl.int64)
-    stop = tl.load(offsets + first + tl.load(runs + 1, live, 0), first >= 0, 0).to(tl.int64)
+    stop = tl.load(offsets + first + tl.load(runs + 1, valid, 0), first >= 0, 0).to(tl.int64)
     start = tl.minimum(tl.maximum(start, 0), id_count)
     return start, tl.minimum(tl.maximum(stop, start), id_count)
 
@@ -101,15 +103,16 @@ def _id_span(
 @kernel
 def _copy(
     runs: tl.tensor,  # see `Routing.in_output_order`
-    ids: tl.tensor,
+    ids: tl.tensor,  # [ids]
     id_count: tl.int64,
-    offsets: tl.tensor,
+    offsets: tl.tensor,  # [bags + 1]
     out: tl.tensor,
-    lengths: tl.tensor,
-    out_offsets: tl.tensor,
-    origins: tl.tensor | None,
+    lengths: tl.tensor,  # [output bags]
+    out_offsets: tl.tensor,  # [output bags + 1]
+    origins: tl.tensor | None,  # [ids] each routed id's position in the batch
     faults: tl.tensor,
 ) -> None:
+    """Copies the ids and lengths of one run of bags to their place in the output."""
     number, lane = tl.program_id(0), tl.arange(0, BLOCK)
     run, first, lap = runs + 4 * number, tl.program_id(1).to(tl.int64) * BLOCK, tl.num_programs(1) * BLOCK
     start, stop = _id_span(run, number >= 0, offsets, id_count)
@@ -132,32 +135,32 @@ def _copy(
         bad = tl.full((BLOCK,), 0, tl.int32)
         for step in range(first, stop - start, lap):
             place = step + lane
-            live = (place < stop - start) & (written + place < id_count)
-            named = tl.load(ids + start + place, live, 0).to(tl.int64)
-            bad += (live & ((named < 0) | (named >= tl.load(run + 3)))).to(tl.int32)
-            tl.store(out + written + place, named, live)
+            valid = (place < stop - start) & (written + place < id_count)
+            tile_ids = tl.load(ids + start + place, valid, 0).to(tl.int64)
+            bad += (valid & ((tile_ids < 0) | (tile_ids >= tl.load(run + 3)))).to(tl.int32)
+            tl.store(out + written + place, tile_ids, valid)
             if origins is not None:
-                tl.store(origins + written + place, start + place, live)
+                tl.store(origins + written + place, start + place, valid)
         count_faults(faults + _BAD_IDS, bad)
 
 
 @kernel
 def _find_blocks(
-    segments: tl.tensor,
+    segments: tl.tensor,  # [segments, SEGMENT_COLUMNS]
     segment_count: tl.int32,
-    ids: tl.tensor,
+    ids: tl.tensor,  # [ids]
     id_count: tl.int32,
-    offsets: tl.tensor,
+    offsets: tl.tensor,  # [bags + 1]
     bag_count: tl.int32,
     last_key: tl.int64,
     faults: tl.tensor,
-    blocks: tl.tensor,
+    blocks: tl.tensor,  # [row blocks + 1, 3]
     block_count: tl.int32,
-    places: tl.tensor,
+    places: tl.tensor,  # [ids + 1], like the next two
     local: tl.tensor,
     out_bags: tl.tensor,
 ) -> None:
-    """Each entry's row block, its row in that block, and its bag in the output."""
+    """Writes each entry's row block, its row in that block, and its bag in the output."""
     entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     _, _, within, _, key = locate(
         entry, segments, segment_count, ids, id_count, offsets, bag_count, last_key, faults
@@ -183,16 +186,17 @@ def _first_entry(
 
 @kernel
 def _place(
-    order: tl.tensor,
+    order: tl.tensor,  # [ids + 1] the entries, sorted by row block
     id_count: tl.int32,
     local: tl.tensor,
     out_bags: tl.tensor,
     bag_count: tl.int64,
-    ids: tl.tensor,
-    lengths: tl.tensor,
-    offsets: tl.tensor,
-    origins: tl.tensor | None,
+    ids: tl.tensor,  # [ids] the outputs start here
+    lengths: tl.tensor,  # [bag_count]
+    offsets: tl.tensor,  # [bag_count + 1]
+    origins: tl.tensor | None,  # [ids]
 ) -> None:
+    """Gathers the ids in sorted order, and finds each output bag's offset by binary search."""
     first = tl.program_id(0).to(tl.int64) * BLOCK
     item = first + tl.arange(0, BLOCK)
     origin = tl.load(order + item, item < id_count, 0)

@@ -1,9 +1,10 @@
+"""The ops of `route` in plain torch."""
+
 import torch
 from torch import Tensor
 
-from distembed_kernels.fault_words import BAD_IDS
 from distembed_kernels.route import ROW_STOP, Routed, Routing
-from distembed_kernels.segments import walk
+from distembed_kernels.segments import BAD_IDS, walk_segments
 
 
 def split(
@@ -13,14 +14,16 @@ def split(
     nothing = ids.new_empty(0, dtype=torch.int64)
     found = [(nothing, nothing, nothing)]
     for first_bag, count, first_block, block_count in features.tolist():
-        mine = blocks[first_block : first_block + block_count]
+        feature_blocks = blocks[first_block : first_block + block_count]
         segment = torch.tensor([[0, first_bag, count, 0, 0, 0]])
-        _, position, bag, _, bad = next(walk(ids, offsets, segment, [int(mine[-1, ROW_STOP])]))
+        _, position, bag, _, bad = next(
+            walk_segments(ids, offsets, segment, [int(feature_blocks[-1, ROW_STOP])])
+        )
         faults[BAD_IDS] += bad
-        named = ids[position].long()
-        for start, stop, out_bag in mine.tolist():
-            inside = (named >= start) & (named < stop)
-            found.append((out_bag + bag[inside], named[inside] - start, position[inside]))
+        picked_ids = ids[position].long()
+        for start, stop, out_bag in feature_blocks.tolist():
+            inside = (picked_ids >= start) & (picked_ids < stop)
+            found.append((out_bag + bag[inside], picked_ids[inside] - start, position[inside]))
     bag, local, position = (torch.cat(part) for part in zip(*found, strict=True))
     order = bag.argsort(stable=True)[: len(ids)]
     out_offsets = torch.searchsorted(bag[order], torch.arange(bags + 1, device=ids.device))

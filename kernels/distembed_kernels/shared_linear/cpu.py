@@ -7,18 +7,20 @@ per span of columns: Σ x·scale·(code − zero) = scale·(Σ x·code − zero�
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.types import Type
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 from torch import Tensor
 
-from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu import launch, simd
 from distembed_kernels.panels import LANES, STEP, Layout
 
 _TILE = 4  # tokens that share one unpacking; their sums fill half of AVX2's registers
@@ -34,9 +36,9 @@ def linear(packed: Tensor, x: Tensor, layout: Layout, out: Tensor) -> None:
     inputs = x.view(-1, STEP) * _unshift(layout.bits)
     sums = x.view(-1, span).sum(1)
     scales, words, zeros = (packed.data_ptr() + start for start in layout.bounds[:3])
-    threads.run(
+    launch.run(
         _kernel(layout.bits),
-        threads.count(out.numel() * layout.width / 32),
+        launch.thread_count(out.numel() * layout.width / 32),
         (scales, words, 0 if layout.symmetric else zeros),
         (inputs.data_ptr(), sums.data_ptr(), out.data_ptr()),
         (len(x), layout.rows, layout.width, layout.group_size, span),
@@ -45,11 +47,12 @@ def linear(packed: Tensor, x: Tensor, layout: Layout, out: Tensor) -> None:
 
 @functools.cache
 def _unshift(bits: int) -> Tensor:
+    """For each column of a step, the factor that undoes its code's shift within its word."""
     return torch.from_numpy(np.ldexp(np.float32(1), -(np.arange(STEP) * bits % 16)))
 
 
 @functools.cache
-def _kernel(bits: int) -> Any:
+def _kernel(bits: int) -> Callable[..., int]:
     def multiply(
         queue: np.ndarray, matrix: tuple[int, ...], operands: tuple[int, ...], sizes: tuple[int, ...]
     ) -> int:
@@ -87,11 +90,20 @@ def _kernel(bits: int) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def _dot(_: Any, bits: Any, tokens: Any, place: Any, source: Any, shape: Any) -> Any:
+def _dot(
+    _: Context,
+    bits: types.IntegerLiteral,
+    tokens: types.IntegerLiteral,
+    place: Type,
+    source: Type,
+    shape: Type,
+) -> tuple[Signature, Callable]:
     """A panel's products with each of `tokens` consecutive inputs."""
     result = types.UniTuple(simd.Vector(LANES), tokens.literal_value)
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         unpacked = (cgutils.unpack_tuple(builder, value) for value in values[2:])
         totals = _emit_dot(builder, bits.literal_value, tokens.literal_value, *unpacked)
         return context.make_tuple(builder, result, totals)
@@ -99,23 +111,30 @@ def _dot(_: Any, bits: Any, tokens: Any, place: Any, source: Any, shape: Any) ->
     return result(bits, tokens, place, source, shape), emit
 
 
-def _emit_dot(builder: Any, bits: int, tokens: int, place: Any, source: Any, shape: Any) -> list[Any]:
+def _emit_dot(
+    builder: ir.IRBuilder,
+    bits: int,
+    tokens: int,
+    place: Sequence[ir.Value],
+    source: Sequence[ir.Value],
+    shape: Sequence[ir.Value],
+) -> list[ir.Value]:
     """Python's loops are unrolled; each `for_range` stays a loop."""
     (scales, words, zeros), (inputs, sums), (groups, group_spans, span_steps) = place, source, shape
     spans = builder.mul(groups, group_spans)
     steps = builder.mul(spans, span_steps)
 
-    def at(outer: Any, size: Any, inner: Any) -> Any:
+    def at(outer: ir.Value, size: ir.Value, inner: ir.Value) -> ir.Value:
         return builder.add(builder.mul(outer, size), inner)
 
-    def scalar(address: Any, index: Any) -> Any:
+    def scalar(address: ir.Value, index: ir.Value) -> ir.Value:
         return simd.splat(builder, builder.load(simd.pointer(builder, address, index, _F32)), LANES)
 
-    def accumulate(slot: Any, left: Any, right: Any) -> None:
+    def accumulate(slot: ir.Value, left: ir.Value, right: ir.Value) -> None:
         name = f"llvm.fmuladd.v{LANES}f32"
         builder.store(simd.call(builder, name, _FLOATS, left, right, builder.load(slot)), slot)
 
-    def cleared(count: int) -> list[Any]:
+    def cleared(count: int) -> list[ir.Value]:
         return [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in range(count)]
 
     totals = cleared(tokens)
@@ -142,7 +161,7 @@ def _emit_dot(builder: Any, bits: int, tokens: int, place: Any, source: Any, sha
     return [builder.load(total) for total in totals]
 
 
-def _codes(builder: Any, words: Any, step: Any, bits: int) -> Iterator[Any]:
+def _codes(builder: ir.IRBuilder, words: ir.Value, step: ir.Value, bits: int) -> Iterator[ir.Value]:
     """Each column of a step as floats, still multiplied by 2^(its position in its word)."""
     size = bits * LANES * 2
     start = builder.add(words, builder.mul(step, _I64(size)))
@@ -151,7 +170,7 @@ def _codes(builder: Any, words: Any, step: Any, bits: int) -> Iterator[Any]:
         simd.call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, _I32(0), _I32(3), _I32(1))
 
     @functools.cache
-    def word(number: int) -> Any:
+    def word(number: int) -> ir.Value:
         return builder.zext(_load_lanes(builder, start, _I64(number), _I16), _INTS)
 
     for column in range(STEP):
@@ -162,7 +181,7 @@ def _codes(builder: Any, words: Any, step: Any, bits: int) -> Iterator[Any]:
         yield builder.sitofp(builder.and_(value, _INTS([(2**bits - 1) << shift] * LANES)), _FLOATS)
 
 
-def _load_lanes(builder: Any, address: Any, index: Any, element: Any) -> Any:
+def _load_lanes(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, element: ir.Type) -> ir.Value:
     first = builder.mul(index, _I64(LANES))
     return builder.load(
         simd.pointer(builder, address, first, element, ir.VectorType(element, LANES)), align=1

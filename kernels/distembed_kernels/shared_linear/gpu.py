@@ -1,4 +1,4 @@
-"""Two kernels: one that streams the matrix past a single token, and a matrix product for many.
+"""`shared_linear` in Triton: one kernel streams the matrix past a single token, and one multiplies many.
 
 Indices past the matrix are clamped and their results dropped, which keeps the loads wide and unmasked.
 """
@@ -44,11 +44,11 @@ def linear(packed: Tensor, x: Tensor, layout: Layout, out: Tensor) -> None:
 
 @kernel
 def multiply_few(
-    x: tl.tensor,
-    out: tl.tensor,
+    x: tl.tensor,  # [tokens, WIDTH]
+    out: tl.tensor,  # [tokens, rows]
     tokens: tl.int32,
     rows: tl.int32,
-    scales: tl.tensor,
+    scales: tl.tensor,  # this and the next two are from `Layout.sections`
     words: tl.tensor,
     zeros: tl.tensor | None,
     WIDTH: tl.constexpr,
@@ -77,11 +77,11 @@ def multiply_few(
 
 @kernel
 def multiply_many(
-    x: tl.tensor,
-    out: tl.tensor,
+    x: tl.tensor,  # [tokens, WIDTH]
+    out: tl.tensor,  # [tokens, rows]
     tokens: tl.int32,
     rows: tl.int32,
-    scales: tl.tensor,
+    scales: tl.tensor,  # this and the next two are from `Layout.sections`
     words: tl.tensor,
     zeros: tl.tensor | None,
     WIDTH: tl.constexpr,

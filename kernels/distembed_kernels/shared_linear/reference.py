@@ -1,3 +1,5 @@
+"""The ops of `shared_linear` in plain torch."""
+
 import torch
 from torch import Tensor
 

@@ -1,17 +1,20 @@
-"""A row's words lie a panel's width apart. Those of one step are read singly and unpacked as one vector."""
+"""`shared_lookup` in Numba. A row's words lie a panel's width apart, so those of one step are read singly and
+unpacked as one vector."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.types import Type
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 from torch import Tensor
 
-from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu import launch, simd
 from distembed_kernels.panels import LANES, STEP, Layout
 
 # Rows, width and group size; then where the scales, words and zero points (0 for none) start.
@@ -25,8 +28,8 @@ _INTS = ir.VectorType(_I32, STEP)
 def lookup(packed: Tensor, ids: Tensor, layout: Layout, out: Tensor) -> None:
     count = ids.numel()
     addresses = packed.data_ptr(), ids.data_ptr(), out.data_ptr()
-    threads.run(
-        _kernels(layout.bits)[0], threads.count(count * layout.width), *addresses, count, _sizes(layout)
+    launch.run(
+        _kernels(layout.bits)[0], launch.thread_count(count * layout.width), *addresses, count, _sizes(layout)
     )
 
 
@@ -63,8 +66,8 @@ def _sizes(layout: Layout) -> Sizes:
 
 
 @functools.cache
-def _kernels(bits: int) -> tuple[Any, Any]:
-    """One for any number of threads, and one that checks the ids itself and takes only integers."""
+def _kernels(bits: int) -> tuple[Callable[..., int], Callable[..., bool]]:
+    """Returns a threaded kernel for many ids, and one for a few ids, which checks them itself."""
     step_bytes = 2 * bits * LANES
 
     def read_span(packed: int, ids: int, out: int, first: int, last: int, sizes: Sizes) -> None:
@@ -80,10 +83,8 @@ def _kernels(bits: int) -> tuple[Any, Any]:
                 simd.prefetch_span(scales + 4 * panel * groups * LANES, 4 * groups * LANES)
                 simd.prefetch_span(words + panel * panel_bytes, panel_bytes)
             for group in range(groups):
-                slot, next_slot = (
-                    (panel * groups + group) * LANES + lane,
-                    (next_panel * groups + group) * LANES,
-                )
+                slot = (panel * groups + group) * LANES + lane
+                next_slot = (next_panel * groups + group) * LANES
                 simd.prefetch_l2(scales + 4 * next_slot)
                 scale, zero = simd.read(scales, slot, np.float32), np.float32(1 << (bits - 1))
                 if zeros_at:
@@ -116,12 +117,14 @@ def _kernels(bits: int) -> tuple[Any, Any]:
 
 
 @intrinsic(prefer_literal=True)
-def _codes(_: Any, bits: Any, address: Any) -> Any:
+def _codes(_: Context, bits: types.IntegerLiteral, address: Type) -> tuple[Signature, Callable]:
     """The codes of one step of the row whose first word is at `address`, as floats."""
     count, result = bits.literal_value, simd.Vector(STEP)
     starts = [code * count for code in range(STEP)]
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         words = _INTS(None)
         for number in range(count):
             word = builder.load(simd.pointer(builder, values[1], _I64(number * LANES), _I16), align=2)

@@ -1,4 +1,4 @@
-"""Also holds the device functions with which the linear op reads the buffer."""
+"""`shared_lookup` in Triton, and the device functions with which `shared_linear` reads the buffer."""
 
 import triton
 import triton.language as tl
@@ -28,7 +28,7 @@ def load_codes(
     WIDTH: tl.constexpr,
     BITS: tl.constexpr,
 ) -> tl.tensor:
-    """Unsigned codes as int32. The indices broadcast, and must be in range."""
+    """Loads unsigned codes as int32. The indices broadcast, and must be in range."""
     first = words + panel.to(tl.int64) * (WIDTH // STEP * BITS * LANES) + (step * (BITS * LANES) + lane)
     start = column * BITS
     pair = tl.load(first + start // 16 * LANES).to(tl.int32)
@@ -47,7 +47,7 @@ def load_group(
     GROUPS: tl.constexpr,
     BITS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scale and the int32 zero point."""
+    """Loads a group's scale and its int32 zero point."""
     slot = panel.to(tl.int64) * (GROUPS * LANES) + (group * LANES + lane)
     zero = 1 << (BITS - 1) if zeros is None else tl.load(zeros + slot).to(tl.int32)
     return tl.load(scales + slot), zero
@@ -55,10 +55,10 @@ def load_group(
 
 @kernel
 def read_rows(
-    ids: tl.tensor,
-    out: tl.tensor,
+    ids: tl.tensor,  # [count]
+    out: tl.tensor,  # [count, WIDTH]
     count: tl.int64,
-    scales: tl.tensor,
+    scales: tl.tensor,  # this and the next two are from `Layout.sections`
     words: tl.tensor,
     zeros: tl.tensor | None,
     WIDTH: tl.constexpr,

@@ -1,3 +1,5 @@
+"""The ops of `shared_lookup` in plain torch."""
+
 from torch import Tensor
 
 from distembed_kernels.panels import Layout

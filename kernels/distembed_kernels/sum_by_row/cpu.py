@@ -9,20 +9,20 @@ import numpy as np
 from numpy import int64
 from torch import Tensor
 
-from distembed_kernels.cpu import simd, threads
-from distembed_kernels.cpu.bags import Index, at, index_of, item_bytes, within
+from distembed_kernels.cpu import launch, simd
+from distembed_kernels.cpu.launch import IntVector, in_range, int_vector, item_bytes, read_int
 from distembed_kernels.segments import BAGS, DTYPES, FIRST_BAG, STRIDE, TABLE, Bags, prefix_sum
 from distembed_kernels.tables import TableShapes
 
 _LANES = 16
-_BYTES_AHEAD, _MOST_AHEAD = 4096, 48  # between a gradient's prefetch and its use; and that in gradients
+_BYTES_AHEAD, _MAX_AHEAD = 4096, 48  # between a gradient's prefetch and its use; and that in gradients
 _TASK_VALUES = 2**16
 _BLOCK = 1024  # longer runs are summed block by block, or float32 would lose their last terms
 
 
 @simd.jit
 def _list_terms(
-    ids: Index, segments: np.ndarray, addresses: np.ndarray, first_rows: np.ndarray, item: int
+    ids: IntVector, segments: np.ndarray, addresses: np.ndarray, first_rows: np.ndarray, item: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The gradients' addresses in the order of their rows, and where each row's start."""
     # Shifted by two, so that the second pass moves each start to its own place.
@@ -30,38 +30,38 @@ def _list_terms(
     for s in range(len(segments)):
         first, stop = first_rows[segments[s, TABLE]], first_rows[segments[s, TABLE] + 1]
         for position in range(segments[s, FIRST_BAG], segments[s, FIRST_BAG] + segments[s, BAGS]):
-            if within(at(ids, position), stop - first):
-                starts[first + at(ids, position) + 2] += 1
+            if in_range(read_int(ids, position), stop - first):
+                starts[first + read_int(ids, position) + 2] += 1
     for row in range(2, len(starts)):
         starts[row] += starts[row - 1]
-    terms = np.empty(starts[-1] + _MOST_AHEAD, int64)  # those past the last are only prefetched
+    terms = np.empty(starts[-1] + _MAX_AHEAD, int64)  # those past the last are only prefetched
     for s in range(len(segments)):
         first, stop = first_rows[segments[s, TABLE]], first_rows[segments[s, TABLE] + 1]
         for i in range(segments[s, BAGS]):
-            row = at(ids, segments[s, FIRST_BAG] + i)
-            if within(row, stop - first):
+            row = read_int(ids, segments[s, FIRST_BAG] + i)
+            if in_range(row, stop - first):
                 terms[starts[first + row + 1]] = addresses[s] + i * segments[s, STRIDE] * item
                 starts[first + row + 1] += 1
     return terms, starts
 
 
 @simd.inline
-def _add(target: int, source: int, later: int, width: int, code: int, is_first: bool) -> None:
+def _add(target: int, source: int, later: int, width: int, dtype_code: int, is_first: bool) -> None:
     """Adds a row to `target`, or if it `is_first` overwrites that. It prefetches the row at `later`."""
-    item, column = item_bytes(code), 0
+    item, column = item_bytes(dtype_code), 0
     while column + _LANES <= width:
         simd.prefetch_l2(later + column * item)
         before = simd.zeros(_LANES) if is_first else simd.load(target + 4 * column, 0, _LANES, _LANES)
-        simd.store(target + 4 * column, 0, _LANES, simd.add_scaled(before, 1, source, column, code))
+        simd.store(target + 4 * column, 0, _LANES, simd.add_scaled(before, 1, source, column, dtype_code))
         column += _LANES
     simd.prefetch_l2(later + column * item - 1 if column == width else later + column * item)
     while column + 4 <= width:
         four = simd.zeros(4) if is_first else simd.load(target + 4 * column, 0, 4, 4)
-        simd.store(target + 4 * column, 0, 4, simd.add_scaled(four, 1, source, column, code))
+        simd.store(target + 4 * column, 0, 4, simd.add_scaled(four, 1, source, column, dtype_code))
         column += 4
     while column < width:
         one = simd.zeros(1) if is_first else simd.load(target + 4 * column, 0, 1, 1)
-        simd.store(target + 4 * column, 0, 1, simd.add_scaled(one, 1, source, column, code))
+        simd.store(target + 4 * column, 0, 1, simd.add_scaled(one, 1, source, column, dtype_code))
         column += 1
 
 
@@ -72,29 +72,29 @@ def _sum_rows(
     starts: np.ndarray,
     first_rows: np.ndarray,
     widths: np.ndarray,
-    code: int,
+    dtype_code: int,
     out: int,
 ) -> int:
-    mine, number = simd.next_task(queue), 0
+    my_task, number = simd.next_task(queue), 0
     for t in range(len(widths)):
         first_row, stop_row, width = first_rows[t], first_rows[t + 1], widths[t]
-        ahead = min(_BYTES_AHEAD // (width * item_bytes(code)) + 1, _MOST_AHEAD)
+        ahead = min(_BYTES_AHEAD // (width * item_bytes(dtype_code)) + 1, _MAX_AHEAD)
         partial = np.empty(width, np.float32)
         block_sum = int64(partial.ctypes.data)
         task_rows = 1 + _TASK_VALUES * (stop_row - first_row) // (
             width * (starts[stop_row] - starts[first_row]) + 1
         )
         for task_start in range(first_row, stop_row, task_rows):
-            if number == mine:
+            if number == my_task:
                 for row in range(task_start, min(task_start + task_rows, stop_row)):
                     total, start, stop = out + 4 * width * (row - first_row), starts[row], starts[row + 1]
                     for block in range(start, stop, _BLOCK):
                         target = total if block == start else block_sum
                         for term in range(block, min(block + _BLOCK, stop)):
-                            _add(target, terms[term], terms[term + ahead], width, code, term == block)
+                            _add(target, terms[term], terms[term + ahead], width, dtype_code, term == block)
                         if block > start:
                             _add(total, block_sum, block_sum, width, simd.FLOAT32, False)
-                mine = simd.next_task(queue)
+                my_task = simd.next_task(queue)
             number += 1
         partial[0] = 0  # only an address points into it, which would not keep it alive
         out += 4 * width * (stop_row - first_row)
@@ -111,7 +111,7 @@ def sum_by_row(
     runs: None,
 ) -> None:
     first_rows, dtype = prefix_sum(tables.rows), grads[0].dtype
-    terms, starts = _list_terms(index_of(bags.ids), segments, addresses, first_rows, dtype.itemsize)
-    workers = threads.count(10 * len(terms) + bags.segments.size / 2)
+    terms, starts = _list_terms(int_vector(bags.ids), segments, addresses, first_rows, dtype.itemsize)
+    workers = launch.thread_count(10 * len(terms) + bags.segments.size / 2)
     arguments = terms, starts, first_rows, tables.widths.copy(), DTYPES.index(dtype), out.data_ptr()
-    threads.run(_sum_rows, workers, *arguments)
+    launch.run(_sum_rows, workers, *arguments)

@@ -142,13 +142,13 @@ def _sum_rows(
     COLUMNS: tl.constexpr,
 ) -> None:
     run = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
-    live = run < tl.load(bounds + table_count)
+    valid = run < tl.load(bounds + table_count)
     matrix = matrices + 2 * search(bounds, 1, table_count, run)
     width = aligned(tl.load(matrix + 1).to(tl.int32), ALIGN)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = live & (column < width)
-    start = tl.load(starts + run, live, 0)
-    length = tl.load(starts + run + 1, live, 0) - start
+    inside = valid & (column < width)
+    start = tl.load(starts + run, valid, 0)
+    length = tl.load(starts + run + 1, valid, 0) - start
 
     total = tl.full((TILE, COLUMNS), 0, tl.float32)
     count = tl.where(length < LONG, length, 0)
@@ -166,5 +166,5 @@ def _sum_rows(
     for number in range(0, tl.max(piece_count)):
         piece = pieces + (start // LONG + number).to(tl.int64) * aligned(piece_stride, BUFFER_ALIGN)
         total += tl.load(piece + column, (number < piece_count) & inside, 0)
-    target = aligned(tl.load(matrix), ALIGN) + tl.load(run_rows + run, live, 0).to(tl.int64) * width
-    store_floats(out + target, tl.program_id(1) * COLUMNS, width, live, total, ALIGN)
+    target = aligned(tl.load(matrix), ALIGN) + tl.load(run_rows + run, valid, 0).to(tl.int64) * width
+    store_floats(out + target, tl.program_id(1) * COLUMNS, width, valid, total, ALIGN)

@@ -1,3 +1,5 @@
+"""The ops of `sum_by_row` in plain torch."""
+
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""The distinct ids of each table, split among its row blocks."""
+"""Finds the distinct ids of each table, split among its row blocks."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels.fault_words import check_faults
 from distembed_kernels.registry import load
-from distembed_kernels.segments import Bags, Numbers
+from distembed_kernels.segments import Bags, Numbers, check_faults
 from distembed_kernels.tables import TableShapes
 
 if TYPE_CHECKING:
@@ -37,8 +36,10 @@ class Unique(NamedTuple):
 
 
 def unique(bags: Bags, blocks: RowBlocks, dtype: torch.dtype, faults: Tensor) -> Unique:
-    """`dtype` is that of the distinct ids; int32 only if every block is shorter than 2**31. The word
-    `BAD_IDS` of `faults` gains the number of bad ids."""
+    """Deduplicates the ids of each table. The word `BAD_IDS` of `faults` gains the number of bad ids.
+
+    `dtype` is that of the distinct ids; int32 only if every block is shorter than 2**31.
+    """
     bags.check()
     check_faults(faults, bags.ids.device)
     return load(__name__, bags.backend).unique(bags, blocks, dtype, faults)

@@ -1,18 +1,20 @@
+"""`unique` in Numba, by a radix sort of each table's ids."""
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from distembed_kernels.cpu import simd, threads
+from distembed_kernels.cpu import launch, simd
 from distembed_kernels.cpu import sort as cpu_sort
-from distembed_kernels.cpu.bags import Index, at, bounds, index_of, within
-from distembed_kernels.fault_words import BAD_IDS
+from distembed_kernels.cpu.launch import IntVector, bag_bounds, in_range, int_vector, read_int
 from distembed_kernels.memory import allocate
-from distembed_kernels.segments import BAGS, FIRST_BAG, Bags
+from distembed_kernels.segments import BAD_IDS, BAGS, FIRST_BAG, Bags
 from distembed_kernels.unique import RowBlocks, Unique
 
 
 @simd.jit
-def _room(ids: Index, offsets: Index, segments: np.ndarray, first_segments: np.ndarray) -> np.ndarray:
+def _room(ids: IntVector, offsets: IntVector, segments: np.ndarray, first_segments: np.ndarray) -> np.ndarray:
+    """The prefix sums `[tables + 1]` of the tables' numbers of ids."""
     starts = np.zeros(len(first_segments), np.int64)
     for t in range(len(starts) - 1):
         starts[t + 1] = starts[t] + cpu_sort.count_ids(
@@ -24,17 +26,18 @@ def _room(ids: Index, offsets: Index, segments: np.ndarray, first_segments: np.n
 @simd.jit
 def _unique(
     queue: np.ndarray,
-    ids: Index,
-    offsets: Index,
-    segments: np.ndarray,
-    first_segments: np.ndarray,
-    rows: np.ndarray,
+    ids: IntVector,
+    offsets: IntVector,
+    segments: np.ndarray,  # [segments, 6]
+    first_segments: np.ndarray,  # [tables + 1]
+    rows: np.ndarray,  # [tables]
     starts: np.ndarray,  # of each table's room in `distinct` and in `spare`
     distinct: int,
     spare: int,
-    inverse: int,
-    counts: np.ndarray,
+    inverse: int,  # address of int64 [ids]
+    counts: np.ndarray,  # [tables]
 ) -> int:
+    """Writes each table's distinct ids, their count and `inverse`. Returns the number of faults."""
     faults, shift = 0, cpu_sort.bits_below(ids[1])
     while True:
         t = simd.next_task(queue)
@@ -43,11 +46,11 @@ def _unique(
         out, count = distinct + 8 * starts[t], 0
         for s in range(first_segments[t], first_segments[t + 1]):
             for bag in range(segments[s, FIRST_BAG], segments[s, FIRST_BAG] + segments[s, BAGS]):
-                start, stop, bad = bounds(ids, offsets, bag)
+                start, stop, bad = bag_bounds(ids, offsets, bag)
                 faults += bad
                 for position in range(start, stop):
-                    row = at(ids, position)
-                    if within(row, rows[t]):
+                    row = read_int(ids, position)
+                    if in_range(row, rows[t]):
                         simd.write(out, count, (row << shift) | position)
                         count += 1
                     else:
@@ -66,7 +69,7 @@ def _unique(
 
 @simd.jit
 def _split(
-    found: int, starts: np.ndarray, counts: np.ndarray, rows: np.ndarray, blocks: np.ndarray, out: Index
+    found: int, starts: np.ndarray, counts: np.ndarray, rows: np.ndarray, blocks: np.ndarray, out: IntVector
 ) -> np.ndarray:
     """Writes the distinct ids end to end, each counted from its row block. Returns the blocks' bounds."""
     bounds = np.zeros(len(blocks), np.int64)
@@ -92,13 +95,15 @@ def unique(bags: Bags, blocks: RowBlocks, dtype: torch.dtype, faults: Tensor) ->
     ids, rows = bags.ids, np.frombuffer(blocks.row_counts, np.int64)
     if int(rows.max(initial=0)).bit_length() + ids.numel().bit_length() > 63:
         raise OverflowError("a table's rows times the ids in one call must stay below 2**63")
-    batch = index_of(ids), index_of(bags.offsets), *bags.segments.plan(cpu_sort.by_table, len(rows))
+    batch = int_vector(ids), int_vector(bags.offsets), *bags.segments.plan(cpu_sort.by_table, len(rows))
     starts, counts = _room(*batch), np.zeros(len(rows), np.int64)
     found, spare = allocate((2, int(starts[-1])), torch.int64, ids.device)
     inverse = torch.full_like(ids, -1, dtype=torch.int64)
     buffers = found.data_ptr(), spare.data_ptr(), inverse.data_ptr()
-    if bad := threads.run(_unique, threads.count(10 * ids.numel()), *batch, rows, starts, *buffers, counts):
+    if bad := launch.run(
+        _unique, launch.thread_count(10 * ids.numel()), *batch, rows, starts, *buffers, counts
+    ):
         faults[BAD_IDS] += bad
     distinct = torch.empty_like(ids, dtype=dtype)
-    bounds = _split(found.data_ptr(), starts, counts, rows, blocks.starts, index_of(distinct))
+    bounds = _split(found.data_ptr(), starts, counts, rows, blocks.starts, int_vector(distinct))
     return Unique(distinct, inverse, torch.from_numpy(bounds), None)

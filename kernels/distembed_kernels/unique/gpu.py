@@ -1,4 +1,4 @@
-"""The sort of the update, which also writes the distinct ids and each id's place among them."""
+"""`unique` in Triton: the update's sort, which here also writes the distinct ids and `inverse`."""
 
 import torch
 from torch import Tensor

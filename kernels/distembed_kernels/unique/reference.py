@@ -1,8 +1,9 @@
+"""The ops of `unique` in plain torch."""
+
 import torch
 from torch import Tensor
 
-from distembed_kernels.fault_words import BAD_IDS
-from distembed_kernels.segments import TABLE, Bags, walk
+from distembed_kernels.segments import BAD_IDS, TABLE, Bags, walk_segments
 from distembed_kernels.unique import RowBlocks, Unique
 
 
@@ -10,7 +11,7 @@ def unique(bags: Bags, blocks: RowBlocks, dtype: torch.dtype, faults: Tensor) ->
     ids, rows = bags.ids, blocks.rows.tolist()
     nothing = ids.new_empty(0, dtype=torch.int64)
     positions = [nothing] * len(rows)
-    for segment, position, _, _, bad in walk(ids, bags.offsets, bags.segments.array, rows):
+    for segment, position, _, _, bad in walk_segments(ids, bags.offsets, bags.segments.array, rows):
         positions[segment[TABLE]] = torch.cat([positions[segment[TABLE]], position])
         faults[BAD_IDS] += bad
     inverse = torch.full_like(ids, -1, dtype=torch.int64)

@@ -1,4 +1,4 @@
-"""The fused update: sort the ids, sum each row's gradients, and step that row once."""
+"""The fused update: sorts the ids, sums each row's gradients, and steps that row once."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,8 +17,12 @@ if TYPE_CHECKING:
 
 
 class StepState:
-    """An optimizer's settings and step counts for some tables. They stay on the device, where kernels count
-    the steps and compute `hyper` from them, so the host writes only what a scheduler has changed."""
+    """An optimizer's settings and step counts for some tables, on their device.
+
+    Kernels count the steps and compute `hyper` from them, so the host writes only what a scheduler has
+    changed. `settings` has a `Hyper` for each parameter group. `counts` and `hyper` have a row for each
+    table.
+    """
 
     def __init__(self, groups: int, tables: int, device: torch.device) -> None:
         with torch.inference_mode(False):  # they are written to in later training
@@ -31,7 +35,7 @@ class StepState:
 
 
 class NewStep(NamedTuple):
-    """Has an op count a step in its `StepState`, and compute `hyper` for that step.
+    """Asks an op to count a step in its `StepState`, and to compute `hyper` for that step.
 
     With `t` the table's step count, `lr` is divided by `1 + (t - 1) * lr_decay`, the rules in `CORRECT_BIAS`
     get bias corrections of `1 / (1 - beta**t)`, and momentum starts undamped.
@@ -42,10 +46,10 @@ class NewStep(NamedTuple):
 
 
 class RowSums(NamedTuple):
-    """For rows that are cut by columns: sums of squares over the columns that other shards hold.
+    """Sums of squares over whole rows, for tables whose rows are cut by columns among several shards.
 
-    The `i`th lowest row that table `t`'s ids name has row `first_rows[t] + i` of `values`. A table whose
-    entry is -1 is whole, and takes its own sums.
+    The `i`th lowest row that table `t` updates has row `first_rows[t] + i` of `values`. A table whose entry
+    is -1 is not cut, and computes its own sums.
     """
 
     values: Tensor  # [rows, 3] float32
@@ -63,38 +67,41 @@ def update(
     sums: RowSums | None = None,
     measure: int = 0,
 ) -> None:
-    """Updates every row that a good id names, even by a zero gradient, and no other.
+    """Updates every row that a valid id refers to, even by a zero gradient, and no other.
 
     The order in which a row's gradients are added depends only on the order of the bags and the segments: not
     on the row's number, on other rows or on the thread count. Half-precision tables are rounded
     stochastically, with noise keyed on the step and on the row's number in the whole table.
 
-    With `measure` 1 the op changes no row, and writes this shard's part of `GRAD_SUM` and `WEIGHT_SUM` as far
-    as the rule uses them. With 2 it reads those and writes its part of `STEP_SUM`. With 0 it reads them and
-    updates.
+    `measure` serves rules that need a norm of rows that are cut by columns. With 1 the op changes no row, and
+    writes this shard's part of `GRAD_SUM` and `WEIGHT_SUM` as far as the rule uses them. With 2 it reads
+    those and writes its part of `STEP_SUM`. With 0 it reads them and updates.
     """
     bags.check(grad)
     if tables.device != grad.device:
         raise ValueError(f"the ids are on {grad.device}, but the tables are on {tables.device}")
-    if rule != ACCUMULATE and (state is None or state.tables != len(tables) or state.device != tables.device):
+    if rule != ACCUMULATE and (
+        state is None or state.tables != tables.count or state.device != tables.device
+    ):
         raise ValueError(f"rule {rule} needs a StepState for {len(tables)} tables on {tables.device}")
     if sums is not None:
         check_floats("sums", sums.values, tables.device)
     if (measure or sums is not None) and (sums is None or sums.values.shape[1:] != (3,)):
-        raise ValueError("the sums must be [rows, 3]")
+        raise ValueError(f"`sums.values` must be [rows, 3], got {sums and list(sums.values.shape)}")
     load(__name__, bags.backend).update(tables, bags, grad, rule, state, new_step, runs, sums, measure)
 
 
 def count_step(state: StepState, rule: int, new_step: NewStep, backend: str) -> None:
-    """Does what `new_step` asks for, in a step that updates none of these tables."""
+    """Counts a step as `new_step` asks, without updating any table."""
     load(__name__, backend).count_step(state, rule, new_step)
 
 
 def sort_runs(bags: Bags, tables: TableShapes, distinct: bool = False) -> "Runs | None":
-    """A GPU's sort of these bags by row, for `update` and `gradient_norm` to share. It also serves any subset
-    of their segments. A CPU sorts each table inside those ops, while its keys are in cache, and gives None.
+    """Sorts the bags' ids by row on a GPU, for `update` and `gradient_norm` to share.
 
-    `distinct` promises that there is nothing to sort: see `gpu.runs.of_distinct_rows`.
+    The result also serves any subset of the segments. On a CPU it is None: those ops sort each table
+    themselves, while its keys are in cache. `distinct` promises that the ids are sorted already; see
+    `gpu.runs.of_distinct_rows`.
     """
     if bags.backend != "triton":
         return None
@@ -103,12 +110,12 @@ def sort_runs(bags: Bags, tables: TableShapes, distinct: bool = False) -> "Runs 
 
 
 def check_state(segments: Segments, formats: Formats, rule: int) -> bool:
-    """Raises unless the segments' tables keep the rule's state. Returns whether that has a float per row."""
+    """Raises unless the segments' tables keep the rule's state. Returns whether it has a row-wise moment."""
     segments.check(formats.width)
     needs, found = NEEDS[rule], set(np.unique(formats.state[segments.array[:, TABLE]]).tolist())
     wanted = HAS_FIRST * needs.first | HAS_SECOND * needs.second | HAS_ROW_SECOND * needs.row_second
     if rule == ACCUMULATE and found <= {0}:
         return False
     if found - {wanted}:
-        raise ValueError("the optimizer state does not suit the rule")
+        raise ValueError(f"the tables' optimizer state is not what update rule {rule} keeps: {needs}")
     return needs.row_second

@@ -1,4 +1,4 @@
-"""Per table: radix-sort (row, term) keys, then one pass that sums each row's terms and steps the row."""
+"""`update` in Numba. For each table it radix-sorts the ids, then sums and steps each row."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,8 +8,8 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 from torch import Tensor
 
 from distembed_kernels import tables as columns
-from distembed_kernels.cpu import simd, threads
-from distembed_kernels.cpu.bags import BagAddresses, address_of, index_of
+from distembed_kernels.cpu import launch, simd
+from distembed_kernels.cpu.launch import BagAddresses, address_of, int_vector
 from distembed_kernels.cpu.sort import by_table
 from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE, Bags, Segments
 from distembed_kernels.tables import Formats, Tables
@@ -57,19 +57,20 @@ def count_step(state: StepState, rule: int, new_step: NewStep) -> None:
 @simd.jit
 def _update(
     queue: np.ndarray,
-    tables: np.ndarray,
-    variants: np.ndarray,
+    tables: np.ndarray,  # [tables, COLUMNS] descriptors
+    variants: np.ndarray,  # [tables] from `cpu_rows.variant`
     bags: BagAddresses,
-    segments: np.ndarray,
-    first_segments: np.ndarray,
+    segments: np.ndarray,  # [segments, 6]
+    first_segments: np.ndarray,  # [tables + 1]
     tasks: np.ndarray,  # table, part, parts - 1
-    grad: int,
+    grad: int,  # address of the output's gradient
     rule: int,
     counts: np.ndarray,  # this and `hyper` have a row per table, or one for all
     hyper: np.ndarray,
     sums: tuple[int, int, int],  # the addresses of `RowSums`' fields, and its number of rows
     measure: int,
 ) -> int:
+    """Takes tasks from the queue, each a table or a share of its rows, and updates those rows."""
     memory = np.empty(0, np.int64)
     while True:
         task = simd.next_task(queue)
@@ -96,9 +97,10 @@ def _update(
             table[columns.FIRST_COLUMN],
             table[columns.FULL_WIDTH],
         )
-        mine, share = segments[first_segments[t] : first_segments[t + 1]], (tasks[task, 1], tasks[task, 2])
+        table_segments = segments[first_segments[t] : first_segments[t + 1]]
+        share = (tasks[task, 1], tasks[task, 2])
         memory, scratch, runs = cpu_runs.sort(
-            bags, mine, grad, h.grad_scale, table[columns.ROWS], shard.width, share, memory
+            bags, table_segments, grad, h.grad_scale, table[columns.ROWS], shard.width, share, memory
         )
         if first_sum >= 0 and first_sum + runs.size > sums[2]:
             raise ValueError("the sums must have a row for each row that is updated")
@@ -135,8 +137,11 @@ def _variants(formats: bytes, rule: int) -> np.ndarray:
 def _share_out(
     tables: Tables, offsets: Tensor, segments: np.ndarray, workers: int, sums: RowSums | None
 ) -> np.ndarray:
-    """The tasks for several threads, largest first. A table that would hold up the others is shared out by
-    rows, unless it is cut by columns: its rows must then be counted in order."""
+    """Returns the tasks for several threads, largest first, as `[tasks, 3]`.
+
+    A table that would hold up the others is shared out by rows, unless it is cut by columns: its rows must
+    then be counted in order.
+    """
     first, edges = segments[:, FIRST_BAG], offsets.numpy()
     ids = (edges[first + segments[:, BAGS]] - edges[first]).clip(0) + (segments[:, BAGS] > 0)
     work = np.bincount(segments[:, TABLE], ids, len(tables)) * (tables.widths + 32)
@@ -164,13 +169,13 @@ def update(
     plan = segments.plan(_plan, tables.formats, rule)
     if state is not None and new_step is not None:
         count_step(state, rule, new_step)
-    workers = threads.count(40 * ids.numel() + segments.size / 2)
-    threads.run(
+    workers = launch.thread_count(40 * ids.numel() + segments.size / 2)
+    launch.run(
         _update,
         workers,
         tables.descriptors,
         plan.variants,
-        (index_of(ids), index_of(offsets), address_of(weights)),
+        (int_vector(ids), int_vector(offsets), address_of(weights)),
         plan.segments,
         plan.first_segments,
         plan.tasks if workers == 1 else _share_out(tables, offsets, plan.segments, workers, sums),

@@ -1,4 +1,4 @@
-"""Steps each of a table's rows by the sum of its run, for Numba: in registers where the rule allows it."""
+"""Steps each row of a table by its summed gradient, for Numba. SGD and row-wise Adagrad stay in registers."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,8 +8,8 @@ import numpy as np
 
 from distembed_kernels.cpu import noise as cpu_noise
 from distembed_kernels.cpu import simd
-from distembed_kernels.cpu.bags import item_bytes
 from distembed_kernels.cpu.compiling import Variants
+from distembed_kernels.cpu.launch import item_bytes
 from distembed_kernels.update import cpu_runs
 from distembed_kernels.update.cpu_rules import row_factor, step_row, whole_sum
 from distembed_kernels.update.cpu_runs import Runs, row_of
@@ -17,7 +17,7 @@ from distembed_kernels.update.rules import GRAD_SUM, ROWWISE_ADAGRAD, SGD, Hyper
 
 
 class Shard(NamedTuple):
-    """Up to `sums` these are addresses, or 0 for what the shard lacks."""
+    """A table's descriptor. The fields up to `sums` are addresses, or 0 for what the shard lacks."""
 
     weights: int
     first: int
@@ -26,7 +26,7 @@ class Shard(NamedTuple):
     row_ids: int
     sums: int  # of its first run
     width: int
-    code: int
+    dtype_code: int
     noise_key: int
     first_row: int
     first_column: int
@@ -42,12 +42,10 @@ def _in_registers(lanes: int) -> Step:
     ahead = {128: 16, 64: 24, 32: 32}.get(lanes, 48)  # runs between a row's prefetch and its use
 
     def step(runs: Runs, shard: Shard, h: Hyper, rule: int, measure: int, scratch: int) -> int:
-        base, width, row_second, keep = (
-            shard.weights,
-            shard.width,
-            shard.row_second,
-            1 - h.lr * h.decoupled_decay,
-        )
+        base = shard.weights
+        width = shard.width
+        row_second = shard.row_second
+        keep = 1 - h.lr * h.decoupled_decay
         for run in range(0 if measure else -ahead, runs.size):
             if not measure:
                 row = row_of(runs, run + ahead)
@@ -81,9 +79,9 @@ def _through_memory(half: bool) -> Step:
     """Any rule, on rows of any width."""
 
     def step(runs: Runs, shard: Shard, h: Hyper, rule: int, measure: int, scratch: int) -> int:
-        base, width, code = shard.weights, shard.width, shard.code
+        base, width, dtype_code = shard.weights, shard.width, shard.dtype_code
         first, second, row_second = shard.first, shard.second, shard.row_second
-        row_bytes, widened = width * item_bytes(code), scratch + 4 * width
+        row_bytes, widened = width * item_bytes(dtype_code), scratch + 4 * width
         ahead = min(max(1024 // max(width, 1), 8), 32)  # rows prefetched
         for run in range(runs.size):
             row = row_of(runs, run + ahead)
@@ -99,7 +97,7 @@ def _through_memory(half: bool) -> Step:
             cpu_runs.add_up(runs, run, scratch, width)
             stored = base + row * row_bytes
             if half:
-                cpu_noise.widen(stored, widened, width, code)
+                cpu_noise.widen(stored, widened, width, dtype_code)
             addresses = (
                 widened if half else stored,
                 scratch,
@@ -112,7 +110,7 @@ def _through_memory(half: bool) -> Step:
             if half and not measure:
                 number = shard.first_row + (simd.read(shard.row_ids, row, np.int64) if shard.row_ids else row)
                 z = cpu_noise.row_hash(shard.noise_key, number)
-                cpu_noise.narrow(widened, stored, width, code, z, shard.first_column)
+                cpu_noise.narrow(widened, stored, width, dtype_code, z, shard.first_column)
         return 0
 
     return step
@@ -128,7 +126,7 @@ step_rows = _variants.call
 
 
 @cache
-def variant(rule: int, width: int, code: int) -> int:
-    """The address to give `step_rows` for such a shard."""
-    fits = rule in (SGD, ROWWISE_ADAGRAD) and code == simd.FLOAT32 and 4 <= width <= 256
-    return _variants.address(simd.lanes_for(width, least=4) if fits else 0, code != simd.FLOAT32)
+def variant(rule: int, width: int, dtype_code: int) -> int:
+    """Compiles the row loop for such a shard, and returns the address to give `step_rows`."""
+    fits = rule in (SGD, ROWWISE_ADAGRAD) and dtype_code == simd.FLOAT32 and 4 <= width <= 256
+    return _variants.address(simd.lanes_for(width, least=4) if fits else 0, dtype_code != simd.FLOAT32)

@@ -1,21 +1,19 @@
-"""The update rules for Numba, on one row whose summed gradient is at hand. `reference.py` is their twin."""
-
-from typing import Any
+"""The update rules for Numba, on one row whose gradient has been summed. They follow `reference.py`."""
 
 import numpy as np
 
 from distembed_kernels.cpu import simd
 from distembed_kernels.cpu.simd import load, store
 from distembed_kernels.update import rules
-from distembed_kernels.update.rules import GRAD_SUM, STEP_SUM, WEIGHT_SUM
+from distembed_kernels.update.rules import GRAD_SUM, STEP_SUM, WEIGHT_SUM, Hyper
 
 _LANES = 8
 _ONE, _ZERO = np.float32(1), np.float32(0)
 
 
 @simd.inline
-def whole_sum(part: Any, sums: int, column: int, measuring: bool) -> Any:
-    """The whole row's sum, given this shard's part of it."""
+def whole_sum(part: np.float32, sums: int, column: int, measuring: bool) -> np.float32:
+    """Returns the whole row's sum of squares. While `measuring`, it first stores this shard's `part`."""
     if not sums:
         return part
     if measuring:
@@ -24,16 +22,17 @@ def whole_sum(part: Any, sums: int, column: int, measuring: bool) -> Any:
 
 
 @simd.inline
-def _trust(eta: Any, w2: Any, step2: Any, decay: Any) -> Any:
-    if w2 > 0 and step2 > 0:
-        return eta * np.sqrt(w2) / (np.sqrt(step2) + decay * np.sqrt(w2))
+def _trust(eta: np.float32, weight_sq: np.float32, step_sq: np.float32, decay: np.float32) -> np.float32:
+    """The trust ratio of LARS and LAMB, from squared norms; or 1 if one is zero."""
+    if weight_sq > 0 and step_sq > 0:
+        return eta * np.sqrt(weight_sq) / (np.sqrt(step_sq) + decay * np.sqrt(weight_sq))
     return _ONE
 
 
 @simd.inline
-def row_factor(h: Any, row_second: int, g2: Any, width: int, keep: bool) -> Any:
-    """What scales a row's step under its one second moment, which `g2` feeds."""
-    mean = h.beta2 * simd.read(row_second, 0, np.float32) + h.grad_weight2 * g2 / np.float32(width)
+def row_factor(h: Hyper, row_second: int, grad_sq: np.float32, width: int, keep: bool) -> np.float32:
+    """Updates the row-wise second moment, storing it if `keep`, and returns the step's scale."""
+    mean = h.beta2 * simd.read(row_second, 0, np.float32) + h.grad_weight2 * grad_sq / np.float32(width)
     if keep:
         simd.write(row_second, 0, mean)
     return _ONE / (np.sqrt(mean * h.bias_correction2 + h.initial_accumulator_value) + h.eps)
@@ -41,17 +40,21 @@ def row_factor(h: Any, row_second: int, g2: Any, width: int, keep: bool) -> Any:
 
 @simd.inline
 def step_row(
-    rule: int, h: Any, row: tuple[int, ...], width: int, full_width: int, sums: int, measure: int
+    rule: int, h: Hyper, row: tuple[int, ...], width: int, full_width: int, sums: int, measure: int
 ) -> None:
-    """`row` holds the float32 addresses of the weights, the gradient (overwritten), the first moment, the
-    second moment and the row's one second moment; those that the rule does not keep are 0."""
+    """Applies the rule to one row.
+
+    `row` holds the float32 addresses of the weights, the gradient (overwritten), the first moment, the second
+    moment and the row-wise second moment. Those that the rule does not keep are 0.
+    """
     w, g, first, second, row_second = row
     if rule == rules.ACCUMULATE:
         _blend(w, _ONE, g, _ONE, width)
         simd.write(row_second, 0, _ONE)
         return
-    lr, decay, grad_weight1, factor = h.lr, h.decoupled_decay, h.grad_weight1, _ONE
-    nesterov, bias_correction1 = h.nesterov, h.bias_correction1
+    lr, decay, factor = np.float32(h.lr), np.float32(h.decoupled_decay), _ONE
+    grad_weight1, nesterov = np.float32(h.grad_weight1), np.float32(h.nesterov)
+    bias_correction1 = np.float32(h.bias_correction1)
     lamb = rule == rules.LAMB or rule == rules.ROWWISE_LAMB
     if h.weight_decay:
         for c in range(0, width, _LANES):
@@ -63,18 +66,18 @@ def step_row(
         _rmsprop_with_momentum(h, w, g, first, second, width)
         return
 
-    g2 = w2 = _ZERO
+    grad_sq = weight_sq = _ZERO
     if row_second or rule == rules.LARS:
-        g2 = whole_sum(sum_of_squares(g, width), sums, GRAD_SUM, measure == 1)
+        grad_sq = whole_sum(sum_of_squares(g, width), sums, GRAD_SUM, measure == 1)
     if lamb or rule == rules.LARS:
-        w2 = whole_sum(sum_of_squares(w, width), sums, WEIGHT_SUM, measure == 1)
+        weight_sq = whole_sum(sum_of_squares(w, width), sums, WEIGHT_SUM, measure == 1)
     if measure == 1:
         return
     if row_second:
-        factor = row_factor(h, row_second, g2, full_width, not measure)
+        factor = row_factor(h, row_second, grad_sq, full_width, not measure)
     if rule == rules.LARS:
         _blend(g, _ONE, w, decay, width)
-        grad_weight1, lr, decay = lr * _trust(h.eta, w2, g2, decay), _ONE, _ZERO
+        grad_weight1, lr, decay = lr * _trust(h.eta, weight_sq, grad_sq, decay), _ONE, _ZERO
         nesterov, bias_correction1 = _ZERO, _ONE
 
     if first or second:
@@ -96,13 +99,15 @@ def step_row(
         _blend(g, factor, w, decay, width)
         factor = _ONE
     if lamb:
-        factor = _trust(_ONE, w2, whole_sum(sum_of_squares(g, width), sums, STEP_SUM, measure == 2), _ZERO)
+        factor = _trust(
+            _ONE, weight_sq, whole_sum(sum_of_squares(g, width), sums, STEP_SUM, measure == 2), _ZERO
+        )
     if not measure:
         _blend(w, _ONE, g, -lr * factor, width)
 
 
 @simd.inline
-def _ftrl(h: Any, w: int, g: int, first: int, second: int, width: int) -> None:
+def _ftrl(h: Hyper, w: int, g: int, first: int, second: int, width: int) -> None:
     for c in range(0, width, _LANES):
         gradient, old_v = load(g, c, width, _LANES), load(second, c, width, _LANES)
         v = h.beta2 * old_v + h.grad_weight2 * gradient * gradient
@@ -115,7 +120,7 @@ def _ftrl(h: Any, w: int, g: int, first: int, second: int, width: int) -> None:
 
 
 @simd.inline
-def _rmsprop_with_momentum(h: Any, w: int, g: int, first: int, second: int, width: int) -> None:
+def _rmsprop_with_momentum(h: Hyper, w: int, g: int, first: int, second: int, width: int) -> None:
     for c in range(0, width, _LANES):
         gradient = load(g, c, width, _LANES)
         v = h.beta2 * load(second, c, width, _LANES) + h.grad_weight2 * gradient * gradient
@@ -126,7 +131,7 @@ def _rmsprop_with_momentum(h: Any, w: int, g: int, first: int, second: int, widt
 
 
 @simd.inline
-def sum_of_squares(values: int, width: int) -> Any:
+def sum_of_squares(values: int, width: int) -> np.float32:
     total = simd.zeros(_LANES)
     for c in range(0, width, _LANES):
         part = load(values, c, width, _LANES)
@@ -135,6 +140,7 @@ def sum_of_squares(values: int, width: int) -> Any:
 
 
 @simd.inline
-def _blend(target: int, keep: Any, other: int, take: Any, width: int) -> None:
+def _blend(target: int, keep: np.float32, other: int, take: np.float32, width: int) -> None:
+    """`target = keep * target + take * other`, for the rows at two addresses."""
     for c in range(0, width, _LANES):
         store(target, c, width, keep * load(target, c, width, _LANES) + take * load(other, c, width, _LANES))

@@ -1,31 +1,35 @@
-"""Sorts a table's ids into a run of keys per row, and sums each run, for Numba.
+"""Sorts a table's ids into a run per row, and sums each run's gradients, for Numba.
 
-A key is a row above the number of a *term*: a gradient row and its factor. There is one term per bag, or
-one per id where ids are weighted.
+A sort key holds a row in its high bits and the number of a *term* in its low bits. A term is the address of a
+gradient row and its factor. There is one per bag, or one per id where ids are weighted.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.types import Type
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from distembed_kernels.cpu import simd
 from distembed_kernels.cpu import sort as cpu_sort
-from distembed_kernels.cpu.bags import BagAddresses, at, bounds, within
+from distembed_kernels.cpu.launch import BagAddresses, bag_bounds, in_range, read_int
 from distembed_kernels.segments import BAGS, FIRST_BAG, MEAN, START, STRIDE
 
 TERM_BYTES, GRAD, FACTOR = 16, 0, 2  # int64 item 0, float32 item 2
-MOST_AHEAD = 64  # keys and runs that may be read past the last, which they repeat
+MAX_AHEAD = 64  # keys and runs that may be read past the last, which they repeat
 _TERMS_AHEAD = 24  # keys between a gradient row's prefetch and its use
 _KEY_LANES = 8
 _BLOCK = 1024  # longer runs are summed block by block, or float32 would lose their last terms
 
 
 class Runs(NamedTuple):
-    """Addresses, but for `size` and `shift`."""
+    """One table's sorted ids. `keys`, `starts` and `terms` are addresses."""
 
     keys: int
     starts: int  # [size + 1] of each run among the keys
@@ -45,15 +49,19 @@ def sort(
     share: tuple[int, int],
     memory: np.ndarray,
 ) -> tuple[np.ndarray, int, Runs]:
-    """One table's runs. They lie in the memory returned, after the address of room for two float32 rows."""
-    room = cpu_sort.count_ids(bags[0], bags[1], segments) + MOST_AHEAD + 1
-    most_terms = room if bags[2] else 1
+    """Sorts one table's ids, or the `share` of its rows that one thread takes.
+
+    Returns `memory`, or a larger array in its place; the address of room in it for two float32 rows; and the
+    runs, which also lie in it.
+    """
+    room = cpu_sort.count_ids(bags[0], bags[1], segments) + MAX_AHEAD + 1
+    max_terms = room if bags[2] else 1
     for s in range(len(segments)):
-        most_terms = min(most_terms + segments[s, BAGS], room)
-    shift = cpu_sort.bits_below(most_terms)
+        max_terms = min(max_terms + segments[s, BAGS], room)
+    shift = cpu_sort.bits_below(max_terms)
     if shift + cpu_sort.bits_below(rows) > 63:
         raise OverflowError("a table's rows times its ids in one step must stay below 2**63")
-    items = width + 2 * room + 2 * most_terms + 8
+    items = width + 2 * room + 2 * max_terms + 8
     if len(memory) < items:
         memory = np.empty(items, np.int64)
     scratch: int = (np.int64(memory.ctypes.data) + 63) & -64  # type: ignore[assignment]
@@ -84,15 +92,15 @@ def _collect(
         first_bag, mean, stride = segments[s, FIRST_BAG], segments[s, MEAN], 4 * segments[s, STRIDE]
         first_grad = grad + 4 * segments[s, START]
         for i in range(segments[s, BAGS]):
-            start, stop, _ = bounds(ids, offsets, first_bag + i)
+            start, stop, _ = bag_bounds(ids, offsets, first_bag + i)
             factor = np.float32(scale / (stop - start) if mean else scale)
             if weights or stop - start == 1:
                 while start < stop:
                     weight = simd.read(weights, start, np.float32) if weights else np.float32(1)
                     _write_term(terms, term, first_grad + i * stride, factor * weight)
-                    row = at(ids, start)
-                    simd.write(keys, count, (row << shift) | term if within(row, rows) else -1)
-                    any_bad |= not within(row, rows)
+                    row = read_int(ids, start)
+                    simd.write(keys, count, (row << shift) | term if in_range(row, rows) else -1)
+                    any_bad |= not in_range(row, rows)
                     start, count, term = start + 1, count + 1, term + 1
                 continue
             _write_term(terms, term, first_grad + i * stride, factor)
@@ -109,19 +117,21 @@ def _collect(
 
 
 @simd.inline
-def _write_term(terms: int, number: int, grad: int, factor: Any) -> None:
+def _write_term(terms: int, number: int, grad: int, factor: np.float32) -> None:
     simd.write(terms + TERM_BYTES * number, GRAD, grad)
     simd.write(terms + TERM_BYTES * number, FACTOR, factor)
 
 
 @intrinsic
 def _write_keys(
-    _: Any, ids: Any, id_bytes: Any, count: Any, rows: Any, shift: Any, term: Any, keys: Any
-) -> Any:
+    _: Context, ids: Type, id_bytes: Type, count: Type, rows: Type, shift: Type, term: Type, keys: Type
+) -> tuple[Signature, Callable]:
     """Writes `_KEY_LANES` keys, of which the first `count` are those of the ids at that address, or -1 for a
     bad one. Returns whether any is bad."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         source, item, target, word = values[0], values[1], values[6], ir.IntType(64)
         count, rows, shift, term = (simd.splat(builder, each, _KEY_LANES) for each in values[2:6])
         wanted = builder.icmp_signed("<", ir.Constant(count.type, list(range(_KEY_LANES))), count)
@@ -157,6 +167,7 @@ def _keep(keys: int, count: int, shift: int, share: tuple[int, int]) -> int:
 
 @simd.helper
 def _find(keys: int, count: int, shift: int, starts: int, terms: int) -> Runs:
+    """Finds where each run starts among the sorted keys."""
     runs, previous = 0, -1
     for position in range(count):
         row = simd.read(keys, position, np.int64) >> shift
@@ -164,7 +175,7 @@ def _find(keys: int, count: int, shift: int, starts: int, terms: int) -> Runs:
         runs += row != previous
         previous = row
     last = simd.read(keys, count - 1, np.int64) if count else 0
-    for past in range(MOST_AHEAD + 1):
+    for past in range(MAX_AHEAD + 1):
         simd.write(keys, count + past, last)
         simd.write(starts, runs + past, count)
     return Runs(keys, starts, runs, shift, terms)
@@ -183,7 +194,7 @@ def row_of(runs: Runs, run: int) -> int:
 
 @simd.helper
 def mark_changed(runs: Runs, changed: int) -> int:
-    """Sets each run's bit. It writes single bytes, so threads with other shares of the rows never meet."""
+    """Sets each run's bit in `changed`. It writes single bytes, so no two threads write the same one."""
     for run in range(runs.size):
         row = row_of(runs, run)
         simd.write(changed, row >> 3, np.uint8(simd.read(changed, row >> 3, np.uint8) | 1 << (row & 7)))
@@ -191,10 +202,12 @@ def mark_changed(runs: Runs, changed: int) -> int:
 
 
 def run_adder(lanes: int) -> Any:
-    """Sums a run over `lanes` to `2 * lanes` columns from `column`."""
+    """Returns a helper that sums a run over `lanes` to `2 * lanes` columns, in registers."""
 
     @simd.inline
-    def add_block(runs: Runs, start: int, stop: int, column: int, columns: int, prefetch: bool) -> Any:
+    def add_block(
+        runs: Runs, start: int, stop: int, column: int, columns: int, prefetch: bool
+    ) -> tuple[simd.Vector, simd.Vector]:
         low, high = simd.zeros(lanes), simd.zeros(lanes)
         while start < stop:
             if prefetch:
@@ -208,7 +221,7 @@ def run_adder(lanes: int) -> Any:
         return low, high
 
     @simd.inline
-    def add_run(runs: Runs, run: int, column: int, columns: int) -> Any:
+    def add_run(runs: Runs, run: int, column: int, columns: int) -> tuple[simd.Vector, simd.Vector]:
         start, stop = simd.read(runs.starts, run, np.int64), simd.read(runs.starts, run + 1, np.int64)
         low, high = add_block(runs, start, min(start + _BLOCK, stop), column, columns, True)
         while start + _BLOCK < stop:  # so long a run reads the gradient in order, which needs no prefetch
@@ -221,6 +234,7 @@ def run_adder(lanes: int) -> Any:
 
 
 def _to_memory(lanes: int) -> Any:
+    """Returns a helper that writes a run's sum in tiles of `lanes`, and returns the first column left."""
     add_run = run_adder(lanes)
 
     @simd.inline

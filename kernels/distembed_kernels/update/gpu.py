@@ -1,6 +1,6 @@
-"""One sort for all tables, then for each kind of table a kernel in which a program owns a tile of rows.
+"""`update` in Triton: one sort for all tables, then a kernel for each kind of table.
 
-No two programs touch one row, so only the bits of changed rows need atomics. Nothing waits for the device.
+A program owns a tile of rows, so only the bitmap of changed rows needs atomics. Nothing waits for the device.
 """
 
 import functools
@@ -20,7 +20,7 @@ from distembed_kernels.update.gpu_count import count_step, counting_arguments
 from distembed_kernels.update.gpu_rows import update_rows
 from distembed_kernels.update.gpu_sum import Group, groups, sum_long_runs
 
-_MOST_COLUMNS = 2048  # wider rows take a pass over their columns for each round of sums
+_MAX_COLUMNS = 2048  # wider rows take a pass over their columns for each round of sums
 # The most registers that a thread may use if a multiprocessor is to hold 28 warps, or 20, of its 64.
 _REGISTERS_FOR_28_WARPS, _REGISTERS_FOR_20_WARPS = 72, 96
 
@@ -71,15 +71,15 @@ def update(
     for group in plan.groups:
         terms, counting = sum_long_runs(runs, grad, kinds, group, counting), None
         options = _options(group.kind, rule, plan.row_second, measure)
-        most_runs = min(runs.rows.numel(), tables.total_rows)
-        grid = (min(cdiv(most_runs, options["TILE"]), tiling.MOST_PROGRAMS),)
+        max_runs = min(runs.rows.numel(), tables.total_rows)
+        grid = (min(cdiv(max_runs, options["TILE"]), tiling.MAX_PROGRAMS),)
         arguments = tables.on_device, kinds, *steps, runs.bounds, *group.span, runs.rows, *row_sums, *terms
         launch(update_rows, grid, device, *arguments, **options)
 
 
 def _tile(kind: tiling.Kind, has_moment: bool) -> dict[str, int]:
     """Launch options for a tile in which a thread takes up to four or eight weights, from one or two rows."""
-    columns = min(kind.columns, _MOST_COLUMNS)
+    columns = min(kind.columns, _MAX_COLUMNS)
     takes_eight = (
         kind.align == 8  # one 16-byte load of half precision
         or columns > 512  # four would need too many warps
@@ -95,7 +95,8 @@ def _tile(kind: tiling.Kind, has_moment: bool) -> dict[str, int]:
 
 @functools.cache
 def _options(kind: tiling.Kind, rule: int, row_second: bool, measure: int) -> dict[str, int]:
-    needs, wide = rules.NEEDS[rule], kind.columns > _MOST_COLUMNS
+    """The compile-time options of `update_rows`."""
+    needs, wide = rules.NEEDS[rule], kind.columns > _MAX_COLUMNS
     options = _tile(kind, needs.first or needs.second)
     # Left to guess at an occupancy, ptxas spills to reach it.
     if not 16 <= kind.columns <= 512:

@@ -38,12 +38,12 @@ def count_step(state: StepState, rule: int, new_step: NewStep) -> None:
 
 @kernel
 def _count_step(
-    settings: tl.tensor,
-    counts: tl.tensor,
-    hyper: tl.tensor,
-    idle: tl.tensor,
+    settings: tl.tensor,  # [groups, len(Hyper)] float64
+    counts: tl.tensor,  # [tables, 3]
+    hyper: tl.tensor,  # [tables, len(Hyper)] float32
+    idle: tl.tensor,  # [tables]
     table_count: tl.int32,
-    faults: tl.tensor | None,
+    faults: tl.tensor | None,  # [fault_count]
     fault_count: tl.int32,
     traits: tl.int32,
 ) -> None:
@@ -52,28 +52,28 @@ def _count_step(
 
 @triton.jit
 def count_tables(
-    settings: tl.tensor,
-    counts: tl.tensor,
-    hyper: tl.tensor,
-    idle: tl.tensor,
+    settings: tl.tensor,  # [groups, len(Hyper)] float64
+    counts: tl.tensor,  # [tables, 3]
+    hyper: tl.tensor,  # [tables, len(Hyper)] float32
+    idle: tl.tensor,  # [tables]
     table_count: tl.tensor,
-    faults: tl.tensor | None,
+    faults: tl.tensor | None,  # [fault_count]
     fault_count: tl.tensor,
     traits: tl.tensor,
 ) -> None:
     """Does what `NewStep` describes, for this program's share of the tables."""
     table = tl.program_id(0) * TABLES_PER_PROGRAM + tl.arange(0, TABLES_PER_PROGRAM)[:, None]
     group = tl.load(counts + 3 * table + _GROUP, table < table_count, -1)
-    mine, given = group >= 0, settings + group * _HYPER
-    steps = tl.load(counts + 3 * table + _STEPS, mine, 0) + 1
-    idle_steps = tl.load(counts + 3 * table + _IDLE_STEPS, mine, 0) + tl.load(idle + table, mine, 0)
+    is_ours, group_settings = group >= 0, settings + group * _HYPER
+    steps = tl.load(counts + 3 * table + _STEPS, is_ours, 0) + 1
+    idle_steps = tl.load(counts + 3 * table + _IDLE_STEPS, is_ours, 0) + tl.load(idle + table, is_ours, 0)
     step = tl.maximum(steps - tl.where(traits & _SKIPS_IDLE != 0, idle_steps, 0), 1)
 
     column = tl.arange(0, _PADDED_HYPER)[None, :]
-    values = tl.load(given + column, mine & (column < _HYPER), 0)
-    values /= tl.where(column == _LR, 1 + (step - 1) * tl.load(given + _LR_DECAY, mine, 0), 1)
+    values = tl.load(group_settings + column, is_ours & (column < _HYPER), 0)
+    values /= tl.where(column == _LR, 1 + (step - 1) * tl.load(group_settings + _LR_DECAY, is_ours, 0), 1)
     if traits & _CORRECTS_BIAS != 0:
-        beta = tl.load(given + tl.where(column == _CORRECTION1, _BETA1, _BETA2), mine, 0)
+        beta = tl.load(group_settings + tl.where(column == _CORRECTION1, _BETA1, _BETA2), is_ours, 0)
         corrected = (column == _CORRECTION1) | (column == _CORRECTION2)
         values = tl.where(corrected, 1 / (1 - _power(beta, step)), values)
     undamped = (column == _GRAD_WEIGHT1) & (step == 1) & (traits & _STARTS_UNDAMPED != 0)
@@ -84,15 +84,15 @@ def count_tables(
             word = first + tl.arange(0, 128)
             found |= tl.load(faults + word, word < fault_count, 0)
         values = tl.where((column == _SKIP) & (tl.max((found != 0).to(tl.int32)) > 0), 1, values)
-    tl.store(hyper + table * _HYPER + column, values.to(tl.float32), mine & (column < _HYPER))
+    tl.store(hyper + table * _HYPER + column, values.to(tl.float32), is_ours & (column < _HYPER))
     tl.debug_barrier()  # every warp has read the old counts
-    tl.store(counts + 3 * table + _STEPS, steps, mine)
-    tl.store(counts + 3 * table + _IDLE_STEPS, idle_steps, mine)
+    tl.store(counts + 3 * table + _STEPS, steps, is_ours)
+    tl.store(counts + 3 * table + _IDLE_STEPS, idle_steps, is_ours)
 
 
 @triton.jit
 def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """By repeated squaring, as the CPU computes it."""
+    """`base ** exponent` by repeated squaring, as the CPU computes it."""
     result = base * 0 + 1
     while tl.max(exponent) > 0:
         result = tl.where(exponent & 1 != 0, result * base, result)

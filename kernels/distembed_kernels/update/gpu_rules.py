@@ -30,34 +30,40 @@ def step(
     v: tl.tensor,  # [rows, 1] with ROW_SECOND
     inside: tl.tensor,
     full_width: tl.tensor,
-    g2: tl.tensor,  # [rows, 1] sums of squares over whole rows; unused if the tile is `whole`
-    w2: tl.tensor,
-    u2: tl.tensor,
+    grad_sq: tl.tensor,  # [rows, 1] sums of squares over whole rows; unused if the tile is `whole`
+    weight_sq: tl.tensor,
+    step_sq: tl.tensor,
     whole: tl.tensor,
     RULE: tl.constexpr,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
     ROW_SECOND: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The new w, m and v, and this tile's part of g2, w2 and u2. The compiler drops what goes unused."""
+    """Applies the rule to a tile of weights `w`, with gradients `g` and moments `m` and `v`.
+
+    Returns the new `w`, `m` and `v`, and this tile's part of the three sums of squares. The compiler drops
+    what goes unused.
+    """
     lr, decay, beta1 = tl.load(h + _LR), tl.load(h + _DECOUPLED_DECAY), tl.load(h + _BETA1)
     g *= tl.load(h + _GRAD_SCALE)
     if tl.load(h + _WEIGHT_DECAY) != 0:
         g += tl.load(h + _WEIGHT_DECAY) * w
-    g2_part, w2_part, u2_part = tl.sum(g * g, 1, keep_dims=True), tl.sum(w * w, 1, keep_dims=True), u2
-    g2, w2 = tl.where(whole, g2_part, g2), tl.where(whole, w2_part, w2)
+    grad_sq_part = tl.sum(g * g, 1, keep_dims=True)
+    weight_sq_part = tl.sum(w * w, 1, keep_dims=True)
+    step_sq_part = step_sq
+    grad_sq, weight_sq = tl.where(whole, grad_sq_part, grad_sq), tl.where(whole, weight_sq_part, weight_sq)
     old_v = v
     if SECOND or ROW_SECOND:
-        v = tl.load(h + _BETA2) * v + tl.load(h + _GRAD_WEIGHT2) * (g2 / full_width if ROW_SECOND else g * g)
+        squares = grad_sq / full_width if ROW_SECOND else g * g
+        v = tl.load(h + _BETA2) * v + tl.load(h + _GRAD_WEIGHT2) * squares
     if RULE == _LARS:
-        m = beta1 * m + lr * _trust(tl.load(h + _ETA), w2, g2, decay) * (g + decay * w)
+        m = beta1 * m + lr * _trust(tl.load(h + _ETA), weight_sq, grad_sq, decay) * (g + decay * w)
         w -= m
     elif RULE == _FTRL:
         root, bound = tl.sqrt_rn(v), lr * tl.load(h + _L1)
         m = m + lr * g - (root - tl.sqrt_rn(old_v)) * w
-        w = (tl.minimum(tl.maximum(m, -bound), bound) - m) / (
-            root + (tl.load(h + _EPS) + lr * tl.load(h + _L2))
-        )
+        shrunk = tl.minimum(tl.maximum(m, -bound), bound) - m
+        w = shrunk / (root + (tl.load(h + _EPS) + lr * tl.load(h + _L2)))
     elif RULE == _RMSPROP_MOMENTUM:
         m = beta1 * m + g / (tl.sqrt_rn(v) + tl.load(h + _EPS))
         w -= lr * m
@@ -75,13 +81,16 @@ def step(
         if decay != 0:
             direction += decay * w
         if (RULE == _LAMB) | (RULE == _ROWWISE_LAMB):
-            u2_part = tl.sum(tl.where(inside, direction * direction, 0), 1, keep_dims=True)
-            direction *= _trust(1.0, w2, tl.where(whole, u2_part, u2), 0.0)
+            step_sq_part = tl.sum(tl.where(inside, direction * direction, 0), 1, keep_dims=True)
+            direction *= _trust(1.0, weight_sq, tl.where(whole, step_sq_part, step_sq), 0.0)
         w -= lr * direction
-    return w, m, v, g2_part, w2_part, u2_part
+    return w, m, v, grad_sq_part, weight_sq_part, step_sq_part
 
 
 @triton.jit
-def _trust(eta: tl.tensor, w2: tl.tensor, u2: tl.tensor, decay: tl.tensor) -> tl.tensor:
-    weight_norm, step_norm = tl.sqrt_rn(w2), tl.sqrt_rn(u2)
-    return tl.where((w2 > 0) & (u2 > 0), eta * weight_norm / (step_norm + decay * weight_norm), 1.0)
+def _trust(eta: tl.tensor, weight_sq: tl.tensor, step_sq: tl.tensor, decay: tl.tensor) -> tl.tensor:
+    """The trust ratio of LARS and LAMB, from squared norms; or 1 if one is zero."""
+    weight_norm, step_norm = tl.sqrt_rn(weight_sq), tl.sqrt_rn(step_sq)
+    return tl.where(
+        (weight_sq > 0) & (step_sq > 0), eta * weight_norm / (step_norm + decay * weight_norm), 1.0
+    )

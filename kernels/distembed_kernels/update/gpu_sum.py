@@ -24,7 +24,7 @@ from distembed_kernels.segments import Segments
 from distembed_kernels.tables import Formats
 from distembed_kernels.update.gpu_count import NOT_COUNTING, TABLES_PER_PROGRAM, count_tables
 
-_SMALLEST_PIECE, _MOST_PIECES = tl.constexpr(256), tl.constexpr(128)
+_SMALLEST_PIECE, _MAX_PIECES = tl.constexpr(256), tl.constexpr(128)
 
 
 class Group(NamedTuple):
@@ -36,7 +36,7 @@ class Group(NamedTuple):
 
 
 def groups(segments: Segments, formats: Formats) -> tuple[Constants, list[Group]]:
-    """Each table's launch number and width [tables, 2], and the launches. The number is -1 with no bags."""
+    """Returns each table's launch number (-1 with no bags) and width, `[tables, 2]`; and the launches."""
     (kinds, numbers), found = tiling.kinds_of(segments, formats), []
     for number, kind in enumerate(kinds):
         members = np.flatnonzero(numbers == number)
@@ -69,12 +69,13 @@ def _options(kind: tiling.Kind) -> dict[str, int]:
 
 @triton.jit
 def piece_size(length: tl.tensor) -> tl.tensor:
-    return tl.maximum((length + _MOST_PIECES - 1) // _MOST_PIECES, _SMALLEST_PIECE)
+    """The entries in each piece of a long run."""
+    return tl.maximum((length + _MAX_PIECES - 1) // _MAX_PIECES, _SMALLEST_PIECE)
 
 
 @kernel
 def sum_pieces(
-    settings: tl.tensor | None,
+    settings: tl.tensor | None,  # the first eight arguments are those of `count_tables`
     counts: tl.tensor | None,
     hyper: tl.tensor | None,
     idle: tl.tensor | None,
@@ -82,23 +83,24 @@ def sum_pieces(
     faults: tl.tensor | None,
     fault_count: tl.int32,
     traits: tl.int32,
-    sampled_runs: tl.tensor,
+    sampled_runs: tl.tensor,  # [slots] the run of each slot
     slot_count: tl.int32,
-    kinds: tl.tensor,
+    kinds: tl.tensor,  # [tables, 2] see `gpu_sum.groups`
     bounds: tl.tensor,  # each table's first run
     kind: tl.int32,
     first_table: tl.int32,
     table_count: tl.int32,
-    starts: tl.tensor,
-    sources: tl.tensor,
-    scales: tl.tensor | None,
-    grad: tl.tensor,
-    pieces: tl.tensor,
+    starts: tl.tensor,  # [runs + 1] this and the next two are fields of `Runs`
+    sources: tl.tensor,  # [entries]
+    scales: tl.tensor | None,  # [entries]
+    grad: tl.tensor,  # flat, laid out as the lookup's output
+    pieces: tl.tensor,  # [slots, piece_stride] partial sums of long runs
     piece_stride: tl.int32,
     BUFFER_ALIGN: tl.constexpr,
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Sums one piece of a long run into its slot. Given `settings`, it also counts the step."""
     slot = tl.program_id(0)
     if settings is not None:  # noqa: SIM102 (the compiler settles this condition, but not the next)
         if (tl.program_id(1) == 0) & (slot * TABLES_PER_PROGRAM < counted_tables):
@@ -129,18 +131,19 @@ def sum_pieces(
 
 @triton.jit
 def sum_runs(
-    sources: tl.tensor,
-    scales: tl.tensor | None,
+    sources: tl.tensor,  # [entries]
+    scales: tl.tensor | None,  # [entries]
     grad: tl.tensor,
-    pieces: tl.tensor,
+    pieces: tl.tensor,  # [slots, piece_stride]
     piece_stride: tl.tensor,
     start: tl.tensor,  # [TILE, 1]
-    length: tl.tensor,
+    length: tl.tensor,  # [TILE, 1]
     column: tl.tensor,  # [1, COLUMNS]
-    inside: tl.tensor,
+    inside: tl.tensor,  # [TILE, COLUMNS] mask
     BUFFER_ALIGN: tl.constexpr,
     DEPTH: tl.constexpr,  # terms of each run in flight; changes no bit of the sum
 ) -> tl.tensor:
+    """Returns the summed gradients `[TILE, COLUMNS]` of a tile of runs, from their entries or pieces."""
     long, count = length >= LONG, length
     most = tl.max(length)
     if most >= LONG:  # keeps the division off the common path
@@ -159,10 +162,10 @@ def sum_runs(
             found += (tl.multiple_of(address.to(grad.dtype), (4 * BUFFER_ALIGN, 4 * BUFFER_ALIGN)),)
         loaded = ()  # type: tuple
         for k in tl.static_range(DEPTH):
-            live = step + k < count
-            scale = 1.0 if scales is None else tl.load(scales + (first + step) + k, ~long & live, 1)
+            valid = step + k < count
+            scale = 1.0 if scales is None else tl.load(scales + (first + step) + k, ~long & valid, 1)
             gradient = found[k] + column
-            loaded += (scale, tl.load(gradient, live & inside, 0))
+            loaded += (scale, tl.load(gradient, valid & inside, 0))
         for k in tl.static_range(DEPTH):
             total = tl.fma(loaded[2 * k], loaded[2 * k + 1], total)
     return total

@@ -1,3 +1,5 @@
+"""`update` in plain torch. It is the plainest statement of each rule's arithmetic."""
+
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -5,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distembed_kernels import noise
-from distembed_kernels.segments import TABLE, Bags, block, walk
+from distembed_kernels.segments import TABLE, Bags, block, walk_segments
 from distembed_kernels.tables import Formats, Table, Tables, TableShapes
 from distembed_kernels.update import NewStep, RowSums, StepState, check_state, rules
 from distembed_kernels.update.rules import GRAD_SUM, NEEDS, STEP_SUM, WEIGHT_SUM, Hyper
@@ -47,38 +49,40 @@ def update(
         count_step(state, rule, new_step)
     for t in np.unique(bags.segments.array[:, TABLE]).tolist():
         table, (rows, g) = tables[t], sum_by_row(t, tables, bags, grad)
-        firsts, seconds = table.first_moment, table.second_moment
+        first_moments, second_moments = table.first_moment, table.second_moment
         if state is None:
             table.weight[rows] += g
-            if seconds is not None:
-                seconds[rows] = 1
+            if second_moments is not None:
+                second_moments[rows] = 1
             continue
         h = Hyper(*state.hyper[t].tolist())
         if h.skip:
             continue
         g, full_width = g * h.grad_scale, table.full_width or g.shape[1]
         first_sum = -1 if sums is None else int(sums.first_rows.arrays[0][t])
-        own = None if sums is None or first_sum < 0 else sums.values[first_sum : first_sum + len(rows)]
+        given_sums = None if sums is None or first_sum < 0 else sums.values[first_sum : first_sum + len(rows)]
         w = table.weight[rows].float()
-        m = w.new_zeros(()) if firsts is None else firsts[rows]
-        v = w.new_zeros(()) if seconds is None else seconds[rows]
+        m = w.new_zeros(()) if first_moments is None else first_moments[rows]
+        v = w.new_zeros(()) if second_moments is None else second_moments[rows]
         if h.weight_decay:
             g = g + h.weight_decay * w
 
-        def whole(column: int, values: Tensor, measured_in: int, own: Tensor | None = own) -> Tensor:
+        def whole_row_sum(
+            column: int, values: Tensor, measured_in: int, given_sums: Tensor | None = given_sums
+        ) -> Tensor:
             part = values.square().sum(1)
-            if own is not None and measure == measured_in:
-                own[:, column] = part
-            return part if own is None else own[:, column]
+            if given_sums is not None and measure == measured_in:
+                given_sums[:, column] = part
+            return part if given_sums is None else given_sums[:, column]
 
-        g2, w2 = whole(GRAD_SUM, g, 1), whole(WEIGHT_SUM, w, 1)
+        grad_sq, weight_sq = whole_row_sum(GRAD_SUM, g, 1), whole_row_sum(WEIGHT_SUM, w, 1)
         old_v = v
         if NEEDS[rule].row_second:
-            v = h.beta2 * v + h.grad_weight2 * g2 / full_width
-        elif seconds is not None:
+            v = h.beta2 * v + h.grad_weight2 * grad_sq / full_width
+        elif second_moments is not None:
             v = h.beta2 * v + h.grad_weight2 * g * g
         if rule == rules.LARS:
-            rate = h.lr * _trust(h.eta, w2.sqrt(), g2.sqrt(), h.decoupled_decay)
+            rate = h.lr * _trust(h.eta, weight_sq.sqrt(), grad_sq.sqrt(), h.decoupled_decay)
             m = h.beta1 * m + rate[:, None] * (g + h.decoupled_decay * w)
             w = w - m
         elif rule == rules.FTRL:  # `m` is the paper's z times `lr`, so that `lr` may change, or be zero
@@ -89,16 +93,19 @@ def update(
             w = w - h.lr * m
         else:
             direction = g
-            if firsts is not None:
+            if first_moments is not None:
                 m = h.beta1 * m + h.grad_weight1 * g
                 direction = g + h.beta1 * m if h.nesterov else m * h.bias_correction1
-            if seconds is not None:
+            if second_moments is not None:
                 root = (v * h.bias_correction2 + h.initial_accumulator_value).sqrt() + h.eps
                 direction = direction / (root[:, None] if NEEDS[rule].row_second else root)
             if h.decoupled_decay:
                 direction = direction + h.decoupled_decay * w
             if rule in (rules.LAMB, rules.ROWWISE_LAMB):
-                direction = direction * _trust(1, w2.sqrt(), whole(STEP_SUM, direction, 2).sqrt(), 0)[:, None]
+                direction = (
+                    direction
+                    * _trust(1, weight_sq.sqrt(), whole_row_sum(STEP_SUM, direction, 2).sqrt(), 0)[:, None]
+                )
             w = w - h.lr * direction
         if not measure:
             store_rows(table, rows, int(state.counts[t, rules.STEPS]), w, m, v)
@@ -128,6 +135,7 @@ def store_rows(
 
 
 def _trust(eta: float, weight_norm: Tensor, step_norm: Tensor, decay: float) -> Tensor:
+    """The trust ratio of LARS and LAMB for each row, or 1 where a norm is zero."""
     ratio = eta * weight_norm / (step_norm + decay * weight_norm)
     return torch.where((weight_norm > 0) & (step_norm > 0), ratio, 1.0)
 
@@ -135,11 +143,13 @@ def _trust(eta: float, weight_norm: Tensor, step_norm: Tensor, decay: float) -> 
 def sum_by_row(t: int, tables: TableShapes, bags: Bags, grad: Tensor) -> tuple[Tensor, Tensor]:
     """Table `t`'s distinct rows, ascending, and their summed gradients."""
     (ids, offsets, weights, segments, _), width, found = bags, int(tables.widths[t]), []
-    mine = segments.array[segments.array[:, TABLE] == t]
-    for segment, position, bag, factor, _ in walk(ids, offsets, mine, tables.rows.tolist()):
+    table_segments = segments.array[segments.array[:, TABLE] == t]
+    for segment, position, bag, factor, _ in walk_segments(
+        ids, offsets, table_segments, tables.rows.tolist()
+    ):
         _, _, count, start, stride, _ = segment
         scale = factor if weights is None else factor * weights[position]
         found.append((ids[position].long(), block(grad, start, stride, count, width)[bag] * scale[:, None]))
-    named, terms = (torch.cat(part) for part in zip(*found, strict=True))
-    rows, inverse = named.unique(return_inverse=True)
+    picked_ids, terms = (torch.cat(part) for part in zip(*found, strict=True))
+    rows, inverse = picked_ids.unique(return_inverse=True)
     return rows, grad.new_zeros(len(rows), width).index_add_(0, inverse, terms)

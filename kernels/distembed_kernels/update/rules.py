@@ -10,6 +10,8 @@ CUSTOM = 12, 13, 14  # a user's rule with no, one or two moments; no kernel runs
 
 
 class Needs(NamedTuple):
+    """The state that a rule keeps, and the passes that it needs."""
+
     first: bool  # keeps a first moment, [rows, width]
     second: bool  # keeps a second moment, [rows, width]
     row_second: bool  # keeps a second moment, [rows]
@@ -74,6 +76,6 @@ GRAD_SUM, WEIGHT_SUM, STEP_SUM = range(3)
 
 
 def summed_columns(rule: int) -> list[range]:
-    """For each of a rule's rounds, the columns of `sums` that the owners of a row must add up."""
+    """For each of a rule's rounds, the columns of `RowSums.values` that a row's owners must add up."""
     first = range(GRAD_SUM, STEP_SUM if rule in (LAMB, ROWWISE_LAMB, LARS) else WEIGHT_SUM)
     return [first, range(STEP_SUM, STEP_SUM + 1)][: NEEDS[rule].rounds]

@@ -8,7 +8,7 @@ from distembed_kernels.tables import Tables
 
 
 def weight_grad(tables: Tables, bags: Bags, grad: Tensor) -> Tensor:
-    """Float32 [ids]: each id's row times its bag's gradient, over the bag's length for a mean.
+    """Returns float32 `[ids]`: each id's row dotted with its bag's gradient, over the length for a mean.
 
     `grad` is laid out as the lookup's output. Bad ids, and ids outside every segment, get zero.
     """

@@ -1,4 +1,4 @@
-"""A program takes a tile of ids, whatever their bags, and forms each one's dot product."""
+"""`weight_grad` in Triton. A program takes a tile of ids, whatever their bags, and forms each dot product."""
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ def weight_grad(tables: Tables, bags: Bags, grad: Tensor) -> Tensor:
     # They must rise even if the offsets do not, or the programs' walk might not end.
     bounds = bags.offsets[first_bags].long().clamp_(0, count).cummax(0).values
     for kind, options in enumerate(launches):
-        grid = (min(cdiv(count, options["TILE"]), tiling.MOST_PROGRAMS),)
+        grid = (min(cdiv(count, options["TILE"]), tiling.MAX_PROGRAMS),)
         arguments = tables.on_device, kinds, kind, segments, bounds, len(keys.segments), *found, grad, out
         launch(_dot, grid, device, *arguments, **options)
     return out
@@ -53,17 +53,17 @@ def _plan(
 
 @kernel
 def _dot(
-    tables: tl.tensor,
+    tables: tl.tensor,  # [tables, TABLE_COLUMNS] descriptors
     kinds: tl.tensor,  # each table's launch
     kind: tl.int32,
-    segments: tl.tensor,
+    segments: tl.tensor,  # [segments, SEGMENT_COLUMNS]
     bounds: tl.tensor,  # each segment's first entry
     segment_count: tl.int32,
-    keys: tl.tensor,
+    keys: tl.tensor,  # [ids + 1] this and the next two are fields of `Entries`
     sources: tl.tensor,
     scales: tl.tensor,
-    grad: tl.tensor,
-    out: tl.tensor,
+    grad: tl.tensor,  # flat, laid out as the lookup's output
+    out: tl.tensor,  # [ids]
     DTYPE: tl.constexpr,
     ALIGN: tl.constexpr,
     BUFFER_ALIGN: tl.constexpr,
@@ -72,10 +72,10 @@ def _dot(
 ) -> None:
     cursor, end = tl.load(bounds) + tl.program_id(0) * TILE, tl.load(bounds + segment_count)
     while cursor < end:
-        index, stop, following = next_tile(bounds, segment_count, cursor, TILE)
+        index, stop, next_cursor = next_tile(bounds, segment_count, cursor, TILE)
         segment = segments + index * SEGMENT_COLUMNS
         if tl.load(kinds + tl.load(segment + TABLE)) != kind:
-            following = skip_range(bounds, index, TILE)
+            next_cursor = skip_range(bounds, index, TILE)
         else:
             described = tables + tl.load(segment + TABLE) * TABLE_COLUMNS
             table = pointer(tl.load(described + ADDRESS), DTYPE, ALIGN)
@@ -91,4 +91,4 @@ def _dot(
                 gradient = tl.load(grad + source + column, mask, 0)
                 total += load_floats(table + row * width + column, mask) * gradient
             tl.store(out + entry, tl.sum(total, 1, keep_dims=True) * tl.load(scales + entry, good, 0), good)
-        cursor = following
+        cursor = next_cursor

@@ -1,13 +1,15 @@
+"""The ops of `weight_grad` in plain torch."""
+
 import torch
 from torch import Tensor
 
-from distembed_kernels.segments import Bags, block, walk
+from distembed_kernels.segments import Bags, block, walk_segments
 from distembed_kernels.tables import Tables
 
 
 def weight_grad(tables: Tables, bags: Bags, grad: Tensor) -> Tensor:
     ids, out = bags.ids, torch.zeros_like(bags.ids, dtype=torch.float32)
-    for segment, position, bag, factor, _ in walk(
+    for segment, position, bag, factor, _ in walk_segments(
         ids, bags.offsets, bags.segments.array, tables.rows.tolist()
     ):
         table, _, count, start, stride, _ = segment
