@@ -31,7 +31,7 @@ from distembed.jagged import KeyedJaggedTensor
 from distembed.tables import TableConfig
 from distembed_kernels.packed import FORMAT, WIDTH
 from distembed_kernels.panels import Layout
-from distembed_kernels.shared_linear import reference, shared_linear
+from distembed_kernels.shared_linear import shared_linear
 from distembed_kernels.shared_lookup import shared_lookup
 
 _MAX_JOINED_BLOCKS = 128
@@ -329,7 +329,8 @@ def _shared_lookup(packed: Tensor, ids: Tensor, *fields: Any) -> Tensor:
 
 def _shared_linear(packed: Tensor, x: Tensor, *fields: Any) -> Tensor:
     """The op `shared_linear` in torch's own ops."""
-    return reference.product(packed, x, Layout(*fields))
+    layout, x = Layout(*fields), x.float()
+    return torch.cat([x @ layout.decode(packed, ids).T for ids in layout.slices(x.device)], dim=1)
 
 
 DECOMPOSITIONS = {shared_lookup: _shared_lookup, shared_linear: _shared_linear}
