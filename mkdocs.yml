@@ -47,6 +47,7 @@ nav:
   - Command line:
       - csv.md
       - tasks.md
+      - own-model.md
       - daily-loop.md
       - cluster.md
       - serving.md

@@ -88,7 +88,7 @@ def test_the_command_line_guides_run_one_after_another(tmp_path, monkeypatch, ca
     """Their numbers move with the order of sums, so only the test metrics are compared, and loosely."""
     monkeypatch.chdir(tmp_path)
     namespace = {}
-    for page in (ROOT / "docs" / name for name in ("csv.md", "tasks.md", "serving.md")):
+    for page in (ROOT / "docs" / name for name in ("csv.md", "tasks.md", "own-model.md", "serving.md")):
         blocks = [block.groups() for block in FENCE.finditer(page.read_text("utf-8"))]
         for (language, code), (following, shown) in pairwise([*blocks, ("", "")]):
             if language == "sh":

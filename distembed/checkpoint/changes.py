@@ -159,6 +159,7 @@ def _dynamic_changes(before: CheckpointReader, after: CheckpointReader, table: s
 
 
 def _no_ids() -> Tensor:
+    """Returns an empty int64 tensor on the CPU."""
     return torch.empty(0, dtype=torch.int64, device="cpu")
 
 
@@ -206,6 +207,7 @@ def _parse(description: dict[str, Json], tensors: dict[str, Tensor]) -> Changes:
     """Builds `Changes` from the file's JSON description and its tensors."""
 
     def fetch(name: str) -> Tensor:
+        """Returns a tensor of the file in its original dtype."""
         return data_files.from_stored(tensors[name], manifest.DTYPES[description["dtypes"][name]])
 
     tables = {

@@ -305,4 +305,5 @@ class StoreFiles:
 
 
 def _download_block(folder: UPath, sizes: dict[str, int], file: str, start: int) -> bytes:
+    """Downloads the block of a data file that begins at byte `start`."""
     return _download(folder / file, start, min(start + _BLOCK_BYTES, sizes[file]))

@@ -226,4 +226,5 @@ def remove_receipts(data: Path, world_size: int) -> None:
 
 
 def _receipt_files(data: Path, world_size: int) -> list[Path]:
+    """Returns the path of each rank's receipt, for `publish_if_last`."""
     return [data / f"{rank}.json" for rank in range(world_size)]

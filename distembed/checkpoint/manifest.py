@@ -149,6 +149,7 @@ def render(folder: str, receipts: Sequence[Receipt]) -> bytes:
 
 
 def _checksum_line(rest: bytes) -> bytes:
+    """Returns the manifest's first line, which opens its JSON with the checksum of `rest`."""
     return b'{"crc32": %d,' % zlib.crc32(rest)
 
 

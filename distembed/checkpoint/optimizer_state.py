@@ -371,6 +371,7 @@ def _read_parameter_state(
         array = grow_array(saved, len(parameter))
 
     def read(box: Box) -> Tensor:
+        """Reads a rectangle of the entry, with `start` in any new rows."""
         values = reader.read(array, box)
         if array is not saved:
             values[max(saved.shape[0] - box[0].start, 0) :] = start

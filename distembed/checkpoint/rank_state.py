@@ -48,6 +48,7 @@ def digest(value: object) -> str:
     """Returns a short hash by which ranks compare a nested value. A DTensor's contents do not count."""
 
     def checksum(where: str, tensor: Tensor) -> str:
+        """Stands in for a tensor by its dtype, shape and CRC-32."""
         crc = 0
         if not is_dtensor(tensor):
             rows = tensor.detach().to_dense()
@@ -60,6 +61,7 @@ def digest(value: object) -> str:
 
 
 def _hash(value: Json) -> str:
+    """Returns a short hash of a JSON value."""
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 

@@ -89,6 +89,7 @@ class Snapshot:
         names = self._names[key] = []
 
         def store(where: str, tensor: Tensor) -> str:
+            """Registers a tensor, and notes that it belongs to this entry."""
             names.append(self._store(where, tensor))
             return names[-1]
 

@@ -121,6 +121,7 @@ def _encode_dynamic(config: TableConfig, read: ReadHeld, data_type: DataType) ->
     kept, order = arriving.unique(return_inverse=True)
 
     def chunks() -> Iterator[Chunk]:
+        """Reads and quantises the rows a chunk at a time, in the order in which they arrive."""
         return (encode_rows(config, ids, rows, data_type) for ids, rows in read())
 
     return EncodedTable(config, data_type, kept, True, chunks, order)

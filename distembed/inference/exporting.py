@@ -262,6 +262,7 @@ class _PlainTensorModel(nn.Module):
         )
 
     def forward(self, *arguments: Any) -> Any:
+        """Rebuilds the containers, calls the model, and flattens its results."""
         inputs = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
         result = self.checks.run(inputs, lambda: self.model(*self.rebuild(arguments)))
         return pytree.tree_map(_as_result, result, is_leaf=_is_container)

@@ -272,6 +272,7 @@ def _tracking_state_dict(state_dict: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(state_dict)
     def lending(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Returns the module's `state_dict`, after noting its tensors on the gate."""
         if (gate := gate_of(self)) is None or kwargs.get("keep_vars"):
             return state_dict(self, *args, **kwargs)
         with gate.calling():

@@ -354,6 +354,7 @@ class DynamicRemap(nn.Module):
         return None
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Loads `ids`, and rebuilds the hash tables from them."""
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if f"{prefix}ids" in state_dict:
             self.maps = self._hash_tables(self.ids).to(self.ids.device)

@@ -90,6 +90,7 @@ class PortableMatrix(nn.Module):
             return [codes]
 
         def number(value: int) -> Tensor:
+            """Returns a uint8 constant on the codes' device."""
             return constant(value, codes.device, torch.uint8)
 
         def shifted(shift: int) -> Tensor:

@@ -30,7 +30,8 @@ def quantize_shared_embeddings(
     Args:
         model: The model. If this call raises, it is unchanged.
         bits: Bits per value, 1 to 8.
-        group_size: How many values of a row share a scale: a multiple of 16 that divides the width.
+        group_size: How many values of a row share a scale: a multiple of 16 that divides the width. Pass the
+            width for one scale per row.
         symmetric: Whether to store no zero points. At 1 bit this rounds every value to 0, and warns.
         pairs: The layers to replace, as `{embedding name: linear name}` or a list of such tuples. Pairs with
             a layer in common share one buffer. By default, layers with equal shapes and values are paired.

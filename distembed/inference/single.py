@@ -17,6 +17,7 @@ class ServedEmbedding(nn.Embedding):
     served_table: Any
 
     def forward(self, input: Tensor) -> Tensor:
+        """Returns the rows `[*input.shape, embedding_dim]`, as `nn.Embedding` does."""
         call = embedding_call(self.served_table.configs[0], self.padding_idx, input)
         (rows,) = (each.values() for each in self.served_table(call.batch).values())
         torch._check(rows.shape[0] == input.numel())  # which a trace cannot tell from the lengths
@@ -24,19 +25,20 @@ class ServedEmbedding(nn.Embedding):
 
 
 class ServedEmbeddingBag(nn.EmbeddingBag):
-    """See `ServedEmbedding`."""
+    """The counterpart of `ServedEmbedding` for an `nn.EmbeddingBag`."""
 
     served_table: Any
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        """Returns the pooled rows `[bags, embedding_dim]`, as `nn.EmbeddingBag` does."""
         call = bag_call(self.served_table.configs[0], self, input, offsets, per_sample_weights)
         return call.finish(self.served_table(call.batch).values(), self.weight.dtype)
 
 
 def served_module(table: SingleTable, collection: Any, memo: dict[int, Any]) -> nn.Module:
-    """A copy of `table`, with its hooks and its subclass's methods, that looks up in `collection`."""
+    """Returns a copy of `table` that looks up in `collection`, with its hooks and its subclass's methods."""
     ours, served = (EmbeddingBag, ServedEmbeddingBag) if table.pooled else (Embedding, ServedEmbedding)
     classes = type(table).__mro__
     theirs = [kind for kind in classes[: classes.index(ours)] if not issubclass(kind, ours)]

@@ -297,9 +297,11 @@ def _canonical_graph(module: GraphModule, sizes: Sizes, inputs: dict[str, object
     """Returns a graph's ops in order, with `sizes` filled in, and without views that then change nothing."""
 
     def size_of(value: int | torch.SymInt) -> str:
+        """Returns a size as text, with `sizes` substituted."""
         return str(value if isinstance(value, int) else unsimplified(value).xreplace(sizes))
 
     def shape_of(node: Any) -> list[str]:
+        """Returns the shape of a node's result as text, with `sizes` substituted."""
         return [size_of(size) for size in node.meta["val"].shape]
 
     steps: list[object] = []

@@ -63,7 +63,7 @@ class JaggedTensor(JaggedContainer, LateValues):
 
     @classmethod
     def _build(cls, tensors: dict[str, Any], layout: dict[str, Any]) -> Self:
-        # torch.export maps leaves to None, which the constructor would refuse.
+        """Builds one without the constructor, which would refuse the None leaves that torch.export passes."""
         built = cls.__new__(cls)
         for name in cls._FIELDS:
             setattr(built, f"_{name}", tensors.get(name))

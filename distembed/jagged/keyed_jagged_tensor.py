@@ -123,6 +123,7 @@ class KeyedJaggedTensor(JaggedContainer):
         self.unsync()
 
     def _layout(self) -> dict[str, Any]:
+        """Returns the keys, and any strides that the tensors' shapes do not imply."""
         # A stride that the shapes imply stays out, so that one exported program serves every batch size.
         layout: dict[str, Any] = {"keys": list(self._keys)}
         if self._strides is not None:
@@ -135,6 +136,7 @@ class KeyedJaggedTensor(JaggedContainer):
 
     @classmethod
     def _build(cls, tensors: dict[str, Any], layout: dict[str, Any]) -> Self:
+        """Builds a batch from what `_tensors` and `_layout` returned."""
         arguments = {**tensors, **layout}
         if "inverse" in arguments:
             arguments["inverse_indices"] = (arguments.pop("inverse_keys"), arguments.pop("inverse"))
@@ -402,6 +404,7 @@ class KeyedJaggedTensor(JaggedContainer):
         return self
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Applies `function` to each tensor, and keeps the stride and the known counts of ids."""
         mapped = super()._map(function)
         mapped._stride, mapped._length_per_key = self._stride, self.length_per_key_or_none()
         mapped._ids_per_key_hint = self._ids_per_key_hint

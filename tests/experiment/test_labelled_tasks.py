@@ -197,7 +197,7 @@ def test_a_users_own_task_trains_and_predicts(files, tmp_path):
 
 
 def test_the_manuals_task_resists_outliers(files, tmp_path):
-    (code,) = examples(Path(__file__).parents[2] / "docs/tasks.md")
+    _, code = examples(Path(__file__).parents[2] / "docs/own-model.md")
     rows = [(*row[:5], row[5] + 40 * (at % 25 == 0), 1) for at, row in enumerate(sales(500, seed=0))]
     common = (
         *settings(files),

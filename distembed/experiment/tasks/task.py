@@ -1,4 +1,4 @@
-"""The interface between a task and the trainer, `export` and `predict`. See docs/reference/tasks.md."""
+"""The interface between a task and the trainer, `export` and `predict`."""
 
 from __future__ import annotations
 
