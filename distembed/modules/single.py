@@ -174,8 +174,10 @@ class SingleTable(TableCollection):
             raise RuntimeError(f"table {config.name!r} is on the meta device; call distembed.shard first")
         try:
             rows = op(ids, weight, *arguments)
-        except IndexError:
-            bad = ids[(ids < 0) | (ids >= len(weight))]
+        except (IndexError, RuntimeError):  # a bag raises the latter
+            is_readable = isinstance(ids, Tensor) and ids.is_cpu and not ids.is_nested
+            if not is_readable or not len(bad := ids[(ids < 0) | (ids >= len(weight))]):
+                raise
             raise InputError(
                 f"id {int(bad[0])} is out of range for table {config.name!r}, "
                 f"expected 0 <= id < {len(weight)}"

@@ -99,6 +99,7 @@ def test_bad_input_is_refused_and_changes_nothing():
     for call, message in [
         (lambda: each(torch.ones(2)), "expected integers"),
         (lambda: each([1, 2]), "are a list"),
+        (lambda: de.from_torch(nn.EmbeddingBag(5, 2))(torch.tensor([[7]])), "id 7 is out of range"),
         (lambda: bags(torch.tensor([1, 2])), "1-D ids with 1-D offsets"),
         (lambda: bags(torch.tensor([1, 2]), torch.tensor([0, 7])), "has length"),
         (lambda: bags(tokens(), per_sample_weights=torch.ones(2, 5)), 'need mode="sum"'),
