@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,16 +53,39 @@ class Transfer:
         return self.out
 
 
+class HeaderSizes(NamedTuple):
+    """How many words a lookup's header has: see `lookup/routes.py`."""
+
+    group_size: int  # the ranks in a sharding group, or 0 if all ranks get the same size
+    in_group: int  # to a rank of the sender's group
+    outside: int  # to any other rank
+
+    def covering(self, other: "HeaderSizes") -> "HeaderSizes":
+        """Sizes that have room for both."""
+        in_group = max(self.in_group, other.in_group)
+        outside = max(self.outside, other.outside) if self.group_size == other.group_size else in_group
+        return HeaderSizes(self.group_size if outside < in_group else 0, in_group, outside)
+
+
 @dataclass
 class CallOrder:
     """What is known of the order in which the ranks of one group make their calls."""
 
     collections: int = 0  # that have been sharded over this group, which gives each a number of its own
+    # All collections send headers of one size. So ranks that call different ones can read each other's, and
+    # raise, where messages of different sizes would abort gloo or hang NCCL.
+    header_sizes: HeaderSizes | None = None
     forwards: int = 0  # that autograd recorded since the last step; after just one, backward has no choice
     agreed_check: bool = False  # whether every rank had the flag `check_order` at the last header
     unread: list[Transfer] = field(default_factory=list)  # of every rank's name for a call
     download: Download | None = None  # those of the last step
     fault: Tensor | None = None  # on the device: whether they differ
+
+    def reserve_header(self, needed: HeaderSizes) -> HeaderSizes:
+        """Makes room for the headers of a collection that every rank is sharding, and returns the sizes."""
+        if (sizes := needed.covering(self.header_sizes or needed)) != self.header_sizes:
+            self.header_sizes = sizes
+        return self.header_sizes
 
     def next_number(self) -> int:
         """For a collection that every rank is sharding."""

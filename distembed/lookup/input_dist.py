@@ -83,7 +83,6 @@ class Exchange:
         self.addresses = Addresses(spec, placements) if spec.dynamic else None
         self.strategies = Strategies(spec, tables)
         self.number, self.name, self.calls = number, f"collection {number} (of {spec.tables[0]!r})", 0
-        self.headers = HeaderLayout(routes, self.ranks.rank, self.ranks.size)
         self.replica_tables = np.array([table.number for table in tables])[
             routes.own.table[: routes.replicas]
         ]
@@ -95,10 +94,17 @@ class Exchange:
             [-1 if kind == RELAY else numbers[spec.tables[table], cell] for kind, table, cell in own],
             np.int64,
         )
-        nodes = (self.headers.first_rank + np.arange(group.size)) // plan.topology.local_world_size
+        nodes = (self.ranks.rank - group.rank + np.arange(group.size)) // plan.topology.local_world_size
         self._other_nodes = (nodes != nodes[group.rank]).tolist()
         self._input_layouts: dict[tuple[BatchShape, bytes], InputLayout] = {}
         self._output_layouts: dict[tuple[InputLayout, bool, bytes, bytes], OutputLayout] = {}
+        self.lay_out_headers()
+
+    def lay_out_headers(self) -> None:
+        """Called again whenever another collection on these ranks has made the headers larger."""
+        sizes = self.ranks.order.reserve_header(HeaderLayout.needs(self.routes))
+        self.headers = HeaderLayout(self.routes, self.ranks.rank, self.ranks.size, sizes)
+        self._input_layouts.clear()
 
     def input_layout(self, batch: Batch) -> InputLayout:
         gathered = self.strategies.gathered(batch)
@@ -181,6 +187,9 @@ class InputDist:
                 "a CUDA graph cannot replay a lookup in tables that are cut, or sharded over several ranks: "
                 "the host reads each batch's sizes"
             )
+        if exchange.headers.agreed is not ranks.order.header_sizes:
+            exchange.lay_out_headers()
+        self._header_layout = exchange.headers
         status = features if isinstance(features, Status) else Status.READY
         if status is Status.READY:
             with profiler_range("route"):
@@ -237,7 +246,7 @@ class InputDist:
     def send_headers(self) -> None:
         if self._transfer is not None:
             return
-        ranks, headers = self.exchange.ranks, self.exchange.headers
+        ranks, headers = self.exchange.ranks, self._header_layout
         self.exchange.calls += 1  # only now: a rank may have routed batches that no rank will send
         self.name = f"call {self.exchange.calls} of {self.exchange.name}"
         self.call = f"the start of {self.name}"
@@ -260,7 +269,7 @@ class InputDist:
         with profiler_range("await_sizes"):
             self._transfer.wait()
             words = self._headers.numpy() if self._download is None else self._download.wait()
-        shared = words[exchange.headers.from_all]
+        shared = words[self._header_layout.from_all]
         columns = shared[:, :COUNTS].T.tolist()
         self.statuses = columns[STATUS]
         try:
@@ -277,10 +286,10 @@ class InputDist:
             self.replica_ids = np.zeros((ranks.size, len(exchange.tables.members)), np.int64)
             np.add.at(self.replica_ids.T, exchange.replica_tables, shared[:, COUNTS + 1 :: 2].T)
         with profiler_range("send_ids"):
-            received = words[exchange.headers.from_group].reshape(exchange.group.size, -1)
+            received = words[self._header_layout.from_group].reshape(exchange.group.size, -1)
             self._send(words, received[:, COUNTS:].reshape(exchange.group.size, -1, 2))
         if not exchange.spec.pooled:
-            self.batch.unpool(words[2 * exchange.headers.size :].reshape(2, -1))
+            self.batch.unpool(words[2 * self._header_layout.size :].reshape(2, -1))
         if self._download is not None:  # the stream that allocated the sent ids must be the one that waits
             self.wait_for_ids()
 
@@ -299,6 +308,7 @@ class InputDist:
             ranks.raise_first(self.error)
         check_steps([each & AWAITS_STEP for each in columns[FLAGS]])
         if len(set(hashes := columns[CALL_HASH])) > 1:
+            self.exchange.calls -= 1  # or later calls of these collections would differ in their names
             other = next(rank for rank, each in enumerate(hashes) if each != hashes[0])
             raise InputError(
                 f"ranks 0 and {other} disagree on the collection to call or on which tables need "

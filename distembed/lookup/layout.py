@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distembed.comm.ranks import HeaderSizes
 from distembed.lookup import routes as words
 from distembed.lookup.batch import BatchShape
 from distembed.lookup.routes import COUNTS, REDUCED, RELAY, ROWS, Routes
@@ -54,19 +55,24 @@ def _send_order(written: np.ndarray, sent: np.ndarray) -> SendOrder:
 class HeaderLayout:
     """Where the headers lie in their buffer: those to send in rank order, and then those received.
 
-    A rank outside this one's sharding group gets only the *shared* words, which a header starts with: the
+    A rank outside this one's sharding group reads only the *shared* words, which a header starts with: the
     status, the faults, and the counts for replicated tables.
     """
 
-    def __init__(self, routes: Routes, rank: int, world: int) -> None:
-        self.width, self.shared_width = COUNTS + 2 * routes.positions, COUNTS + 2 * routes.replicas
+    def __init__(self, routes: Routes, rank: int, world: int, agreed: HeaderSizes) -> None:
+        self.agreed, self.width = agreed, agreed.in_group
         self.first_rank = rank - routes.rank  # of the sharding group
-        sizes = np.full(world, self.shared_width)
+        sizes = np.full(world, agreed.outside)
         sizes[self.first_rank : self.first_rank + routes.world] = self.width
         self.sizes, self.starts, self.size = sizes.tolist(), prefix_sum(sizes)[:-1], int(sizes.sum())
-        first_word = self.size + self.first_rank * self.shared_width
+        first_word = self.size + self.first_rank * agreed.outside
         self.from_group = slice(first_word, first_word + routes.world * self.width)
-        self.from_all = self.size + self.starts[:, None] + np.arange(self.shared_width)  # the shared words
+        # [ranks, shared words]
+        self.from_all = self.size + self.starts[:, None] + np.arange(self.needs(routes).outside)
+
+    @staticmethod
+    def needs(routes: Routes) -> HeaderSizes:
+        return HeaderSizes(routes.world, COUNTS + 2 * routes.positions, COUNTS + 2 * routes.replicas)
 
 
 class InputLayout:

@@ -20,7 +20,7 @@ from distembed_kernels.memory import Download, allocate, is_capturing, scratch
 from distembed_kernels.segments import BAGS, MALFORMED, START, STRIDE, Bags, Segments, int_array, prefix_sum
 from distembed_kernels.sum_by_row import sum_by_row
 from distembed_kernels.tables import TableShapes
-from distembed_kernels.unique import RowBlocks, Unique, unique
+from distembed_kernels.unique import Unique
 from distembed_kernels.update import sort_runs
 
 if TYPE_CHECKING:
@@ -97,13 +97,8 @@ class DistinctRows(NamedTuple):
 
     @classmethod
     def find(cls, tables: TableSet, bags: Bags, mask: int) -> "DistinctRows":
-        bags = numbered = bags._replace(segments=tables.segments_of(bags.segments, mask))
-        rows: Sequence[int] = [len(shard.rows) for shard in tables.shards]
-        if tables.dynamic is not None:
-            numbered, shapes = tables.dynamic.numbered(bags, tables.descriptors)
-            rows = shapes.rows.tolist()
-        unread_faults = bags.ids.new_empty(MALFORMED, dtype=torch.int64)  # the lookup counts bad ids
-        found = unique(numbered, RowBlocks(rows, prefix_sum(rows)), torch.int64, unread_faults)
+        bags = bags._replace(segments=tables.segments_of(bags.segments, mask))
+        found = tables.distinct_ids(bags)
         return cls(mask, bags, found, Download(found.bounds))
 
     def are_worth_summing(self) -> bool:

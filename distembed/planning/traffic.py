@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Traffic:
         self.relayed = np.zeros(group.nodes)  # each node's sums for one requester
         # By collection: the routes to each rank as an owner, and as a relay.
         self.routes: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, self.world)))
-        self.replicated_routes = 0  # which headers to other groups have room for too
+        self.replicated_routes: Counter[int] = Counter()  # which headers to other groups have room for too
         self.sends_bags: set[int] = set()  # collections, whose lengths start with a zero for each rank
 
     def add(self, placement: Placement, table: Table, ranks: np.ndarray, cost: Cost) -> None:
@@ -58,7 +58,7 @@ class Traffic:
             self.routes[use.collection] += np.stack(
                 [routes * owned(1), bags * use.features * relays[self.node]]
             )
-            self.replicated_routes += routes * placement.replicated
+            self.replicated_routes[use.collection] += routes * placement.replicated
             if bags:
                 self.sends_bags.add(use.collection)
 
@@ -76,9 +76,10 @@ class Traffic:
         gradients = self.returned.sum() - self.returned + self.relayed.sum() - relayed
         gradients += (np.bincount(node, self.reduced)[node] - self.reduced) * served
         gradients *= self.gradient_per_output
-        words = sum(HEADER_WORDS + 2 * routes.max(1).sum() for routes in self.routes.values())
+        collections = len(self.routes)  # which all send headers of the largest one's size
+        words = collections * (HEADER_WORDS + 2 * max(routes.max(1).sum() for routes in self.routes.values()))
         header = 8 * (words + len(self.sends_bags))
-        short_header = 8 * (HEADER_WORDS * len(self.routes) + 2 * self.replicated_routes)  # to other groups
+        short_header = 8 * collections * (HEADER_WORDS + 2 * max(self.replicated_routes.values()))
         headers = (world - 1) * header + (self.group.job.world_size - world) * short_header
         counters = {
             "bytes_sent": headers + ids + weights + outputs + gradients + self.at_step,

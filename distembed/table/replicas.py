@@ -23,7 +23,7 @@ from distembed_kernels.id_address import first_positions
 from distembed_kernels.memory import Constants, scratch, upload
 from distembed_kernels.segments import MALFORMED, TABLE, Bags, Segments, int_array, prefix_sum
 from distembed_kernels.tables import Matrices
-from distembed_kernels.unique import RowBlocks, Unique, unique
+from distembed_kernels.unique import RowBlocks, unique
 from distembed_kernels.update import rules, sort_runs, update
 
 _CALL = "the sum of gradients over the tables' copies"
@@ -82,7 +82,7 @@ def _exchange_sums(tables: TableSet, local: Gradient) -> Sum:
     A row occurs once for each copy that has touched it. The host waits to learn how many rows those are.
     """
     owners, widths = tables.replica_ranks, tables.descriptors.widths
-    distinct = _distinct_ids(tables, local.bags)
+    distinct = tables.distinct_ids(local.bags)
     tables.ranks.check_earlier_calls()  # ranks that have diverged would exchange messages of different sizes
     bounds = owners.all_gather(distinct.bounds, _CALL, [len(distinct.bounds)] * owners.size)
     counts = np.diff(bounds.cpu().numpy().reshape(owners.size, -1))  # [copies, shards]
@@ -109,21 +109,8 @@ def _exchange_sums(tables: TableSet, local: Gradient) -> Sum:
     return ids, counts, transfer.wait()
 
 
-def _distinct_ids(tables: TableSet, bags: Bags) -> Unique:
-    """By shard. In place of a dynamic table's raw id it has the position where that first occurs."""
-    if not tables.shards:
-        bounds = bags.ids.new_zeros(1, dtype=torch.int64)
-        return Unique(bounds[:0], bounds[:0], bounds, None)
-    if tables.dynamic is None:
-        blocks = tables.whole_shards
-    else:
-        bags, shapes = tables.dynamic.numbered(bags, tables.descriptors)
-        blocks = RowBlocks(shapes.rows, prefix_sum(shapes.rows))
-    return unique(bags, blocks, torch.int64, bags.ids.new_empty(MALFORMED, dtype=torch.int64))
-
-
 def _with_raw_ids(tables: TableSet, distinct: Tensor, counts: np.ndarray, raw: Tensor) -> Tensor:
-    """Replaces the positions from `_distinct_ids` with the ids that they stand for."""
+    """Replaces the positions from `TableSet.distinct_ids` with the ids that they stand for."""
     assert tables.dynamic is not None
     is_dynamic = tables.flags(tables.dynamic.mask)[tables.table_of_shard]
     flags, repeats = upload(np.stack([is_dynamic, counts]), tables.device)

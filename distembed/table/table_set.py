@@ -31,7 +31,7 @@ from distembed_kernels.lookup import lookup
 from distembed_kernels.memory import is_capturing, scratch_copy, upload
 from distembed_kernels.segments import BAD_IDS, MALFORMED, TABLE, Bags, Segments, prefix_sum
 from distembed_kernels.tables import Table, Tables
-from distembed_kernels.unique import RowBlocks
+from distembed_kernels.unique import RowBlocks, Unique, unique
 from distembed_kernels.update import sort_runs
 from distembed_kernels.weight_grad import weight_grad
 
@@ -157,8 +157,21 @@ class TableSet:
     def shard_numbers(self, table: int) -> range:
         return range(*self.first_shards[table : table + 2].tolist())
 
+    def distinct_ids(self, bags: Bags) -> Unique:
+        """By shard. In place of a dynamic table's raw id it gives the position where that first occurs."""
+        if not self.shards:
+            bounds = bags.ids.new_zeros(1, dtype=torch.int64)
+            return Unique(bounds[:0], bounds[:0], bounds, None)
+        if self.dynamic is None:
+            blocks = self._whole_shards
+        else:
+            bags, shapes = self.dynamic.numbered(bags, self.descriptors)
+            blocks = RowBlocks(shapes.rows, prefix_sum(shapes.rows))
+        unread_faults = bags.ids.new_empty(MALFORMED, dtype=torch.int64)  # the lookup counts bad ids
+        return unique(bags, blocks, torch.int64, unread_faults)
+
     @cached_property
-    def whole_shards(self) -> RowBlocks:
+    def _whole_shards(self) -> RowBlocks:
         """The shards' sizes, for `unique`. The descriptors have a cached shard's number of slots instead."""
         rows = [len(shard.rows) for shard in self.shards]
         return RowBlocks(rows, prefix_sum(rows))

@@ -35,6 +35,7 @@ WEIGHTS = {
     "clip": 2,
     "loop_over_a_loader": 1,
     "train_namesake": 1,
+    "call_different_models": 1,
 }
 
 

@@ -178,6 +178,24 @@ def test_a_fault_in_one_group_raises_on_every_rank_and_changes_no_row(four_ranks
     four_ranks(survive)
 
 
+def call_models_with_other_groups(group):
+    """Each new model needs larger headers than the earlier ones, which go on working."""
+    plans = ("table_wise", 2), (CUT, 2), ("row_wise", 1), (de.Grid([1, 2, 3], [], [[0]] * 4), 4)
+    models, batch = [], one_hot(t=[3, 200])
+    for sharding, replicas in plans:
+        early = [model.prefetch(batch) for model in models[:1]]
+        models.append(build(group, sharding, replicas)[0].requires_grad_(False))
+        outputs = [model(each).values() for model, each in zip(models, early + [batch] * 4, strict=False)]
+        same(outputs, outputs[:1] * len(models))
+        for other in models[:-1]:
+            with pytest.raises(de.InputError, match="disagree on the collection"):
+                (other if group.rank() == 3 else models[-1])(batch)
+
+
+def test_ranks_that_call_models_with_different_plans_raise():
+    simulate(4, call_models_with_other_groups)
+
+
 def skip_bad_ids(group, replicas):
     model = de.EmbeddingBagCollection([de.EmbeddingBagConfig(10, 2, "t")], seed=0)
     plan = de.plan(model, de.Topology(4), replicas=replicas, sharding={"t": "row_wise"})
