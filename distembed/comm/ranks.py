@@ -1,6 +1,7 @@
-"""The process group: the collectives that gloo and NCCL both do well, and ranks that fail together.
+"""A wrapper of the process group, with the collectives that gloo and NCCL both support well.
 
-Never choose a collective from something that only one rank knows.
+It also makes an error on one rank raise on all of them, and detects ranks that make different calls. Code
+that uses it must never choose a collective from something that only one rank knows.
 """
 
 import hashlib
@@ -23,17 +24,17 @@ from distembed_kernels.memory import Download, allocate, to_device, upload
 
 _ERRORS = {kind.__name__: kind for kind in (InputError, PlanError, CheckpointError, ValueError, OSError)}
 _NAME_BYTES = 120  # of a call's name, which is sent after 8 bytes of its hash
-_MOST_UNREAD = 256  # comparisons of calls that may wait for a step
+_MAX_UNREAD = 256  # comparisons of calls that may wait for a step
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """gloo refuses some dtypes, so everything travels as bytes."""
+    """The tensor as flat uint8, which is how it is sent, since gloo refuses some dtypes."""
     flat = tensor.reshape(-1)
     return (flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)).view(torch.uint8)
 
 
 def _call_name(words: np.ndarray) -> str:
-    """What a rank sent to `compare_calls`; or some other payload, if it was in another collective."""
+    """Decodes the name that a rank sent in `compare_calls`. A rank in another collective sent no name."""
     name = words[1:].tobytes().decode(errors="ignore")
     is_name = name.isprintable() and len(name) > _NAME_BYTES // 4
     return name.strip() if is_name else "another collective, as after a step() that only some ranks took"
@@ -46,7 +47,7 @@ class Transfer:
         self.out, self._work = out, work
 
     def wait(self) -> Tensor:
-        """On an accelerator only the current stream waits, not the host."""
+        """Returns the filled tensor. On an accelerator only the current stream waits, not the host."""
         if self._work is not None:
             self._work.wait()
             self._work = None
@@ -69,17 +70,17 @@ class HeaderSizes(NamedTuple):
 
 @dataclass
 class CallOrder:
-    """What is known of the order in which the ranks of one group make their calls."""
+    """The state that all collections on one process group share, to check that ranks make the same calls."""
 
     collections: int = 0  # that have been sharded over this group, which gives each a number of its own
     # All collections send headers of one size. So ranks that call different ones can read each other's, and
     # raise, where messages of different sizes would abort gloo or hang NCCL.
     header_sizes: HeaderSizes | None = None
-    forwards: int = 0  # that autograd recorded since the last step; after just one, backward has no choice
+    forwards: int = 0  # differentiable ones since the last step; with several, backwards can differ
     agreed_check: bool = False  # whether every rank had the flag `check_order` at the last header
-    unread: list[Transfer] = field(default_factory=list)  # of every rank's name for a call
-    download: Download | None = None  # those of the last step
-    fault: Tensor | None = None  # on the device: whether they differ
+    unread: list[Transfer] = field(default_factory=list)  # exchanges by `compare_calls`, not yet checked
+    download: Download | None = None  # the last step's exchanges, on their way to the host
+    fault: Tensor | None = None  # int64 [1] on the device: 1 if those show that the ranks differed
 
     def reserve_header(self, needed: HeaderSizes) -> HeaderSizes:
         """Makes room for the headers of a collection that every rank is sharding, and returns the sizes."""
@@ -88,7 +89,7 @@ class CallOrder:
         return self.header_sizes
 
     def next_number(self) -> int:
-        """For a collection that every rank is sharding."""
+        """Returns a new number for a collection that every rank is sharding."""
         self.collections += 1
         return self.collections
 
@@ -98,9 +99,10 @@ _orders: "weakref.WeakKeyDictionary[dist.ProcessGroup, CallOrder]" = weakref.Wea
 
 @dataclass(unsafe_hash=True)
 class Ranks:
-    """With no group, a world of one. Every method is a collective.
+    """A process group and this rank's device. With no group it is a world of one.
 
-    An argument `call` names what the ranks are doing, for the error that they raise if they differ on it.
+    Every method is a collective. An argument `call` says in words what the ranks are doing, for the error
+    that they raise if they turn out to be at different calls.
     """
 
     group: "dist.ProcessGroup | None"
@@ -158,7 +160,7 @@ class Ranks:
         return tensor
 
     def all_gather_number(self, number: int, call: str) -> np.ndarray:
-        """Every rank's, on the host."""
+        """Returns every rank's `number`, on the host, which waits for them."""
         if self.size == 1:
             return np.array([number], np.int64)
         self.check_earlier_calls()  # the host is about to wait anyway
@@ -166,11 +168,12 @@ class Ranks:
         return self.all_to_all(upload([number] * self.size, self.device), ones, ones, call).cpu().numpy()
 
     def all_gather(self, tensor: Tensor, call: str, counts: Sequence[int] | None = None) -> Tensor:
-        """Every rank's flat tensor, end to end. Without their lengths in `counts`, it waits for those."""
+        """Concatenates every rank's flat tensor. Without their lengths in `counts`, the host waits."""
         counts = self.all_gather_number(len(tensor), call).tolist() if counts is None else counts
         return self.all_to_all(tensor.repeat(self.size), [len(tensor)] * self.size, counts, call)
 
     def all_gather_json(self, value: Any, call: str = "an exchange of settings") -> list[Any]:
+        """Returns every rank's `value`, as it comes back from JSON."""
         text = json.dumps(value).encode()
         if self.size == 1:
             return [json.loads(text)]
@@ -195,7 +198,7 @@ class Ranks:
 
     @contextmanager
     def together(self, call: str) -> Iterator[None]:
-        """If the block, which holds no collective, fails on any rank, it fails on all."""
+        """If the block raises on any rank, it raises on all. The block itself must run no collective."""
         error = None
         try:
             yield
@@ -206,7 +209,8 @@ class Ranks:
 
     @property
     def checks_order(self) -> bool:
-        # Ranks see an edit of the flags file at different moments, so they then follow what they agreed on.
+        """Whether the flag `check_order` is on. Ranks see an edit of a flags file at different moments, so
+        with such a file they follow what the last headers said."""
         watched = "DISTEMBED_FLAGS_FILE" in os.environ
         return self.order.agreed_check if watched else flags.enabled("check_order")
 
@@ -216,9 +220,10 @@ class Ranks:
             self.compare_calls(call, wait=True)
 
     def compare_calls(self, call: str, wait: bool) -> None:
-        """For a call that ranks could have taken in different orders, with payloads that look alike.
+        """Exchanges the name of the call, and raises `InputError` if the ranks' names differ.
 
-        Unless told to `wait`, an accelerator leaves the comparison to `order_fault`.
+        It guards calls that ranks could make in different orders without any size showing it. Unless told to
+        `wait`, an accelerator only starts the exchange, and `order_fault` checks it later.
         """
         if self.size == 1:
             return
@@ -227,31 +232,35 @@ class Ranks:
         counts = [len(words) // 8] * self.size
         sent = upload(np.frombuffer(bytearray(words * self.size), np.int64), self.device)
         self.order.unread.append(self._start(sent, counts, counts))
-        if wait or self.device.type == "cpu" or len(self.order.unread) > _MOST_UNREAD:
-            self._read_order(everything=True)
+        if wait or self.device.type == "cpu" or len(self.order.unread) > _MAX_UNREAD:
+            self._raise_if_diverged(everything=True)
 
     def check_earlier_calls(self) -> None:
         """Waits for the results of every `compare_calls` so far, and raises if the ranks differed."""
-        self._read_order(everything=True)
+        self._raise_if_diverged(everything=True)
 
     def order_fault(self) -> Tensor | None:
-        """Before gradients are used: whether the ranks' calls differed since the last step, as a word on the
-        device; None if they cannot have. The host raises the error a step later, so that it never stalls."""
+        """Returns a word on the device that is 1 if the ranks' calls have differed since the last step, or
+        None if they cannot have.
+
+        The update reads it, and then changes no row. The host raises a step later, so that it never waits.
+        """
         order = self.order
         if order.forwards or order.unread:
             order.forwards = 0
-            self._read_order(everything=False)
+            self._raise_if_diverged(everything=False)
             if order.unread:
                 calls = self._unread_calls()
                 order.download, order.fault = Download(calls), (calls != calls[:, :1]).any().long().view(1)
         return order.fault
 
     def _unread_calls(self) -> Tensor:
-        """[calls, ranks, words]"""
+        """Awaits the exchanges that have not been checked, and returns them as [calls, ranks, words]."""
         transfers, self.order.unread = self.order.unread, []
         return torch.cat([each.wait() for each in transfers]).view(len(transfers), self.size, -1)
 
-    def _read_order(self, everything: bool) -> None:
+    def _raise_if_diverged(self, everything: bool) -> None:
+        """Raises if the ranks' calls differed up to the last step, or with `everything` up to now."""
         order, found = self.order, []
         if order.download is not None:
             found += list(order.download.wait())

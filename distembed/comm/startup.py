@@ -1,4 +1,4 @@
-"""Finds this rank's device, and finds, starts and ends torch's default process group."""
+"""Chooses this rank's device, and starts and ends torch's default process group under torchrun."""
 
 import atexit
 import dis
@@ -20,21 +20,24 @@ from distembed_kernels.accelerator import default_accelerator
 
 _GLOO_CLEAN_UP_SECONDS = 0.2
 _PENDING_WORK_SECONDS = 2.0
-_no_device_was_chosen = False  # when we first looked; our own look initialises CUDA too
+_no_device_was_chosen = False  # as `own_index` first found it, before its own calls initialised CUDA
 _started_with: timedelta | None = None  # the timeout that `start_default_group` was given
 
 
 def join(
     group: "dist.ProcessGroup | None",
     device: torch.device | str | None,
-    found: torch.device,
+    tables_device: torch.device,
     timeout: timedelta | float | None,
 ) -> Ranks:
-    """The ranks and the device to shard over. `found` is where the unsharded tables are."""
+    """Returns the ranks and the device to shard over, and starts the default group if torchrun calls for it.
+
+    `tables_device` is where the unsharded tables are. The other arguments are those of `shard`.
+    """
     group = or_default(group)
     timeout = checked_timeout(timeout, group)
-    starts = group is None and launched()
-    chosen = _default_device(group, starts, found) if device is None else torch.device(device)
+    starts_group = group is None and launched()
+    chosen = _default_device(group, starts_group, tables_device) if device is None else torch.device(device)
     if chosen.type == "meta":
         raise ValueError(
             "shard allocates the tables, so its device cannot be meta; distembed.plan allocates nothing"
@@ -42,9 +45,11 @@ def join(
     if chosen.type == "cpu":
         chosen = torch.device("cpu")  # tensors made on cpu:0 report plain cpu
     elif chosen.index is None:
-        index = own_index(chosen, group) if starts or group else torch.accelerator.current_device_index()
+        index = (
+            own_index(chosen, group) if starts_group or group else torch.accelerator.current_device_index()
+        )
         chosen = torch.device(chosen.type, index)
-    if starts:
+    if starts_group:
         if chosen.type != "cpu":
             torch.get_device_module(chosen).set_device(chosen)
         start_default_group(chosen, timeout)
@@ -52,13 +57,15 @@ def join(
     return Ranks(group, chosen)
 
 
-def _default_device(group: "dist.ProcessGroup | None", starts: bool, found: torch.device) -> torch.device:
-    if found.type not in ("cpu", "meta"):
-        return found
+def _default_device(
+    group: "dist.ProcessGroup | None", starts_group: bool, tables_device: torch.device
+) -> torch.device:
+    if tables_device.type not in ("cpu", "meta"):
+        return tables_device
     if (accelerator := default_accelerator()) is None:
         return torch.device("cpu")
     if group is None:
-        return accelerator if starts or found.type == "meta" else found
+        return accelerator if starts_group or tables_device.type == "meta" else tables_device
     if not serves(group, accelerator.type) or dist.get_backend(group) == "gloo":
         return torch.device("cpu")
     return accelerator
@@ -84,14 +91,14 @@ def own_index(kind: torch.device, group: "dist.ProcessGroup | None") -> int:
 
 
 def or_default(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
-    """None stands for a world of one."""
+    """Returns `group`, or else the default group, or None if there is neither: a world of one."""
     if group is None and dist.is_available() and dist.is_initialized():
         return dist.group.WORLD
     return group
 
 
 def prefer_loopback() -> None:
-    """For ranks that share a machine, whose host name may not resolve."""
+    """Has gloo use loopback, for ranks that share a machine whose host name may not resolve."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 
@@ -127,18 +134,22 @@ def start_default_group(device: torch.device, timeout: timedelta | None = None) 
     waiting = timeout or dist.default_pg_timeout
     store, rank, size = next(dist.rendezvous("env://", timeout=waiting))
     dist.init_process_group(
-        backend, store=_unused_part(store, rank, size, waiting), rank=rank, world_size=size, timeout=timeout
+        backend,
+        store=_fresh_prefix_store(store, rank, size, waiting),
+        rank=rank,
+        world_size=size,
+        timeout=timeout,
     )
     _started_with = timeout
-    atexit.register(_end_unless_failed, _Exit(), device)
+    atexit.register(_end_unless_failed, _ExitStatus(), device)
 
 
 def leave_group_open() -> None:
-    """For a rank that has caught a failure and is about to exit."""
+    """Skips the group's shutdown at exit, which would hang on a rank that has caught a failure."""
     atexit.unregister(_end_unless_failed)
 
 
-class _Exit:
+class _ExitStatus:
     """Finds out how the program ends, which Python does not tell an exit handler."""
 
     def __init__(self) -> None:
@@ -154,7 +165,7 @@ class _Exit:
         self._exit(status)
 
     def succeeded(self) -> bool | None:
-        """None if it cannot be told, as after `raise SystemExit(status)` or `sys.exit(main())`."""
+        """Whether the program ended well; None if that is unknown, as after `raise SystemExit(status)`."""
         code, last = self._frame.f_code.co_code, self._frame.f_lasti
         if dis.opname[code[last]].startswith("RETURN"):  # the outermost frame ran to its end
             return True
@@ -162,9 +173,10 @@ class _Exit:
         return False if hasattr(sys, "last_exc") or hasattr(sys, "last_value") else self._exited_with_zero
 
 
-def _end_unless_failed(ending: _Exit, device: torch.device) -> None:
-    """NCCL's shutdown waits for the other ranks, which after a failure are waiting for this one.
+def _end_unless_failed(ending: _ExitStatus, device: torch.device) -> None:
+    """The exit handler: destroys the default group, unless the program has failed.
 
+    NCCL's shutdown waits for the other ranks, which after a failure are waiting for this one.
     A rank that failed must exit at once, so that torchrun can stop the others and restart the job.
     """
     if (succeeded := ending.succeeded()) is False:
@@ -182,7 +194,7 @@ def _end_unless_failed(ending: _Exit, device: torch.device) -> None:
     time.sleep(_GLOO_CLEAN_UP_SECONDS)
 
 
-def _unused_part(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
+def _fresh_prefix_store(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
     """A prefix of `store` that no earlier attempt has written to.
 
     torchrun keeps its store across restarts, so new ranks would dial the addresses of dead ones. Restart

@@ -17,7 +17,7 @@ from distembed.table.bags import consecutive_spans, one_id_bags
 from distembed.table.table_set import Gradient, TableSet
 from distembed_kernels.blocks import Blocks, sum_blocks
 from distembed_kernels.memory import Download, allocate, is_capturing, scratch
-from distembed_kernels.segments import BAGS, MALFORMED, START, STRIDE, Bags, Segments, int_array, prefix_sum
+from distembed_kernels.segments import BAGS, START, STRIDE, Bags, Segments, int_array, prefix_sum
 from distembed_kernels.sum_by_row import sum_by_row
 from distembed_kernels.tables import TableShapes
 from distembed_kernels.unique import Unique

@@ -1,4 +1,7 @@
-"""The sharding options of one table, or of tables kept together, priced before any rank is chosen."""
+"""Lists the ways to shard a *unit*, which is one table or tables kept together, and prices each of them.
+
+Ranks are chosen later, by `packing.py`.
+"""
 
 from __future__ import annotations
 
@@ -11,50 +14,57 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distembed.planning.constraints import Member, PlacementUnit
-from distembed.planning.cost import PHASES, CellSpecs, Cost, cell_cost, replica_cost, seconds
+from distembed.planning.cost import PHASES, CellSpecs, Cost, cell_cost, replicated_cost, seconds
 from distembed.planning.grids import BALANCES, GridShape, column_edges, row_edges, shapes_for, widest
 from distembed.planning.groups import ShardingGroup
 from distembed.planning.placement import Grid, Placement
 from distembed.planning.workload import ROWS, WORLD_DISTINCT, Workload
 
-# A load is a vector. On the owner: seconds in each phase, bytes looked up with and without deduplication, and
-# bytes in each memory. Then, on every rank: seconds and device bytes.
-READ, NAMED, DEVICE, HOST, SHARED_TIME, SHARED_DEVICE = range(len(PHASES), len(PHASES) + 6)
-TIMES, LOOKUPS, OWNER = slice(READ), slice(READ, DEVICE), slice(SHARED_TIME)
+# A *load* is a vector of costs, and these are its positions. The owner's come first: its seconds in each of
+# `PHASES`, the bytes that it looks up with and without deduplication, and its bytes in each memory. The last
+# two are the seconds and the device bytes of every requester.
+LOOKUP_BYTES, NAMED_BYTES, DEVICE_MEMORY, HOST_MEMORY, REQUESTER_TIME, REQUESTER_MEMORY = range(
+    len(PHASES), len(PHASES) + 6
+)
+TIMES, LOOKUPS, OWNER = slice(LOOKUP_BYTES), slice(LOOKUP_BYTES, DEVICE_MEMORY), slice(REQUESTER_TIME)
 
-# A spilled table's cache starts with room for this many steps' rows: one step must fit, however large.
+# The cache of a table that the planner moves off the device starts with room for the rows of two steps, and
+# some more, so that an unusually large step still fits.
 CACHED_STEPS, SPARE_CACHE_ROWS = 2, 256
 
 
 class ShardingOption(NamedTuple):
     shape: GridShape
-    strategy: str  # for the members that have none forced
-    balance: str  # a key of BALANCES
+    strategy: str  # for the unit's tables whose strategy the user has not set
+    balance: str  # what the row blocks are made equal in: a key of `BALANCES`
 
 
 REPLICATE = ShardingOption(GridShape("data_parallel", 1, 1), "direct", "rows")
 
 
 class OptionArrays:
-    """A list of options with their fields as arrays. Units of like shape share one."""
+    """A list of options with their fields as arrays. Units with the same options share one."""
 
     def __init__(self, options: list[ShardingOption], nodes: int) -> None:
         self.list = options
         self.row_blocks, self.column_blocks, per_node = np.array([option.shape[1:] for option in options]).T
         self.one_node = per_node == self.row_blocks * self.column_blocks
         self.strategy = np.array([option.strategy for option in options])
-        self.summed = np.where(
+        self.cells_per_node_sum = np.where(
             self.row_blocks > 1, np.where(per_node, per_node, np.maximum(self.row_blocks / nodes, 1)), 1
         )
         cuts = dict.fromkeys((option.shape.row_blocks, option.balance) for option in options)
         index = {cut: place for place, cut in enumerate(cuts)}
-        self.cuts = list(cuts)
-        self.cut = np.array([index[option.shape.row_blocks, option.balance] for option in options])
+        self.row_splits = list(cuts)  # the distinct pairs of a number of row blocks and a balance
+        self.row_split_of_option = np.array(
+            [index[option.shape.row_blocks, option.balance] for option in options]
+        )
 
 
 class Candidates:
-    """A unit's options with their loads, both [options, load]: `total` sums an option's cells, and `worst`
-    is its heaviest cell.
+    """A unit's sharding options, and their loads. A *choice* is a position in `options`.
+
+    `total` [options, load] is the sum over an option's cells, and `heaviest` is its heaviest cell's.
     """
 
     def __init__(self, unit: PlacementUnit, workload: Workload, group: ShardingGroup) -> None:
@@ -66,29 +76,33 @@ class Candidates:
             self._grid_options = _options(unit, group)
             self.options += self._grid_options.list
             parts.append([self._price_grids(member) for member in unit.members])
-        free = unit.sharding is unit.ranks is None and all(m.strategy is None for m in unit.members)
-        # The replicas of a dynamic table would sum a row per id of every rank.
-        free = free and not any(m.demand.table.index_size for m in unit.members)
-        if unit.sharding == "data_parallel" or (free and group.job.world_size > 1):
+        may_replicate = unit.sharding is unit.ranks is None and all(m.strategy is None for m in unit.members)
+        # A replicated dynamic table all-reduces a row for each id of every rank, so it must be asked for.
+        may_replicate = may_replicate and not any(m.demand.table.index_size for m in unit.members)
+        if unit.sharding == "data_parallel" or (may_replicate and group.job.world_size > 1):
             self.options.append(REPLICATE)
-            parts.append([self._price_replica(member) for member in unit.members])
-        total, worst, extras, cache_rows = (
+            parts.append([self._price_replicated(member) for member in unit.members])
+        total, heaviest_load, extra_collectives, cache_rows = (
             np.concatenate([np.stack([member[field] for member in part]) for part in parts], axis=1)
             for field in range(4)
         )
-        self.total, self.worst, self.extras = total.sum(0), worst.sum(0), np.bitwise_or.reduce(extras)
+        self.total, self.heaviest, self.extra_collectives = (
+            total.sum(0),
+            heaviest_load.sum(0),
+            np.bitwise_or.reduce(extra_collectives),
+        )
         self._cache_rows = {member.name: rows for member, rows in zip(unit.members, cache_rows, strict=True)}
 
     def cells(self, choice: int) -> np.ndarray:
-        """[cells, load], down each column in turn; one line stands for all the copies of a replica."""
+        """[cells, load], column block by column block. A replicated table has one cell, for every rank."""
         if choice not in self._cells:
             shape = self.options[choice].shape
             whole = shape.row_blocks == shape.column_blocks == 1
-            self._cells[choice] = self.worst[choice][None] if whole else self._price_cells(choice)
+            self._cells[choice] = self.heaviest[choice][None] if whole else self._price_cells(choice)
         return self._cells[choice]
 
     def placement(self, member: Member, choice: int, ranks: np.ndarray, reason: str) -> Placement:
-        """`ranks` is in the order of `cells`."""
+        """The placement of one of the unit's tables. `ranks` has the owners in the order of `cells`."""
         option, table = self.options[choice], member.demand.table
         cache_rows = int(self._cache_rows[member.name][choice])
         storage = member.storage and replace(member.storage, cache_rows=cache_rows)
@@ -108,16 +122,22 @@ class Candidates:
     def rows_per_step(self, member: Member, choice: int) -> float:
         """The distinct rows that a step touches in the busiest cell."""
         option = self.options[choice]
-        return member.demand.within(self._row_edges(member, option.shape.row_blocks, option.balance))[
+        return member.demand.per_block(self._row_edges(member, option.shape.row_blocks, option.balance))[
             WORLD_DISTINCT
         ].max()
 
     def _price_grids(self, member: Member) -> tuple[np.ndarray, ...]:
+        """For each grid option: its total load, its heaviest cell's, its extra collectives and `cache_rows`.
+
+        It prices just two cells of an option, the mean one and the largest.
+        """
         options, demand, columns = self._grid_options, member.demand, member.demand.table.columns
-        whole, given = demand.below[:, -1:], self.unit.sharding
+        whole, given = demand.whole, self.unit.sharding
         if demand.table.skew or isinstance(given, Grid):
-            largest = [demand.within(self._row_edges(member, *cut)).max(axis=1) for cut in options.cuts]
-            heaviest = np.array(largest).T[:, options.cut]
+            largest = [
+                demand.per_block(self._row_edges(member, *cut)).max(axis=1) for cut in options.row_splits
+            ]
+            heaviest = np.array(largest).T[:, options.row_split_of_option]
         else:
             heaviest = whole * (np.ceil(demand.table.rows / options.row_blocks) / demand.table.rows)
         width = widest(columns, options.column_blocks)
@@ -129,15 +149,21 @@ class Candidates:
             np.stack([columns / options.column_blocks, width]),
         )
         cost = self._cost(member, slice(None), blocks, widths, cache_rows)
-        mean, worst = self._load(cost, widths.shape)
-        extras = np.broadcast_to(cost.extras, widths.shape)[0]
-        return mean * (options.row_blocks * options.column_blocks)[:, None], worst, extras, cache_rows
+        mean, heaviest_load = self._load(cost, widths.shape)
+        extra_collectives = np.broadcast_to(cost.extra_collectives, widths.shape)[0]
+        return (
+            mean * (options.row_blocks * options.column_blocks)[:, None],
+            heaviest_load,
+            extra_collectives,
+            cache_rows,
+        )
 
-    def _price_replica(self, member: Member) -> tuple[np.ndarray, ...]:
-        cache_rows = _cache_rows(member, member.demand.below[:, -1:])
-        cost = replica_cost(int(cache_rows[0]), member.tier, member.demand, self.workload, self.group.job)
+    def _price_replicated(self, member: Member) -> tuple[np.ndarray, ...]:
+        """The same four arrays, for the option `REPLICATE`."""
+        cache_rows = _cache_rows(member, member.demand.whole)
+        cost = replicated_cost(int(cache_rows[0]), member.tier, member.demand, self.workload, self.group.job)
         load = self._load(cost, (1,))
-        return load * self.group.world_size, load, np.array([cost.extras]), cache_rows
+        return load * self.group.world_size, load, np.array([cost.extra_collectives]), cache_rows
 
     def _price_cells(self, choice: int) -> np.ndarray:
         (_, row_blocks, column_blocks, _), _, balance = self.options[choice]
@@ -145,7 +171,7 @@ class Candidates:
         for member in self.unit.members:
             cache_rows = self._cache_rows[member.name][choice]
             blocks = np.tile(
-                member.demand.within(self._row_edges(member, row_blocks, balance)), column_blocks
+                member.demand.per_block(self._row_edges(member, row_blocks, balance)), column_blocks
             )
             widths = np.diff(self._column_edges(member, column_blocks)).repeat(row_blocks)
             loads.append(self._load(self._cost(member, choice, blocks, widths, cache_rows), widths.shape))
@@ -171,22 +197,29 @@ class Candidates:
             options.row_blocks[which],
             column_blocks,
             gather=1 * (strategy == "gather"),
-            summed=options.summed[which] * (strategy == "node_reduce"),
-            neighbours=local,
-            near_partners=near,
-            far_partners=column_blocks - 1 - near,
+            cells_per_node_sum=options.cells_per_node_sum[which] * (strategy == "node_reduce"),
+            ranks_in_node=local,
+            near_column_owners=near,
+            far_column_owners=column_blocks - 1 - near,
             near_copies=self.group.near_copies,
             far_copies=self.group.far_copies,
         )
         return cell_cost(cells, member.demand, self.workload, self.group.world_size)
 
     def _load(self, cost: Cost, shape: tuple[int, ...]) -> np.ndarray:
-        rates, load = self.group.rates, np.empty((*shape, SHARED_DEVICE + 1))
+        rates, load = self.group.rates, np.empty((*shape, REQUESTER_MEMORY + 1))
         for place, phase in enumerate(PHASES):
             load[..., place] = seconds(cost.work[phase], rates)
-        load[..., DEVICE] = sum(cost.memory.values()) + cost.host * (self.group.device == "cpu")
-        load[..., READ], load[..., NAMED], load[..., HOST] = cost.lookup_bytes, cost.named_bytes, cost.host
-        load[..., SHARED_TIME], load[..., SHARED_DEVICE] = seconds(cost.asking, rates), cost.asking_memory
+        load[..., DEVICE_MEMORY] = sum(cost.memory.values()) + cost.host * (self.group.device == "cpu")
+        load[..., LOOKUP_BYTES], load[..., NAMED_BYTES], load[..., HOST_MEMORY] = (
+            cost.lookup_bytes,
+            cost.named_bytes,
+            cost.host,
+        )
+        load[..., REQUESTER_TIME], load[..., REQUESTER_MEMORY] = (
+            seconds(cost.requester_work, rates),
+            cost.requester_memory,
+        )
         return load
 
     def _row_edges(self, member: Member, row_blocks: int, balance: str) -> np.ndarray:
@@ -201,6 +234,7 @@ class Candidates:
 
 
 def _cache_rows(member: Member, blocks: np.ndarray) -> np.ndarray:
+    """The size of the cache for each of these row blocks, from `Demand.per_block`; 0 if there is none."""
     if not member.spilled:
         return np.full(blocks.shape[1], member.storage.cache_rows if member.storage else 0)
     wanted = CACHED_STEPS * blocks[WORLD_DISTINCT] + SPARE_CACHE_ROWS
@@ -208,33 +242,44 @@ def _cache_rows(member: Member, blocks: np.ndarray) -> np.ndarray:
 
 
 def _options(unit: PlacementUnit, group: ShardingGroup) -> OptionArrays:
+    """The grids, strategies and row cuts that the unit's constraints allow."""
     tables = [member.demand.table for member in unit.members]
-    choose = group.world_size > 1 and any(m.strategy is None and m.demand.table.pooled for m in unit.members)
-    reduce = group.nodes > 1 and group.local_world_size > 1
+    picks_strategy = group.world_size > 1 and any(
+        m.strategy is None and m.demand.table.pooled for m in unit.members
+    )
+    may_node_reduce = group.nodes > 1 and group.local_world_size > 1
     if isinstance(grid := unit.sharding, Grid):
         shapes: tuple[GridShape, ...] = (
             GridShape("grid", len(grid.row_cuts) + 1, len(grid.column_cuts) + 1),
         )
-        return _combine(shapes, choose, reduce, False, group.nodes)
-    pools = _pool_sizes(unit.ranks, group.world_size, group.local_world_size)
+        return _combinations(shapes, picks_strategy, may_node_reduce, False, group.nodes)
+    ranks_by_node = _ranks_by_node(unit.ranks, group.world_size, group.local_world_size)
     rows = min(group.world_size, *(table.most_row_blocks for table in tables))
-    shapes = shapes_for(unit.sharding, rows, min(table.columns for table in tables), pools)
-    return _combine(shapes, choose, reduce, any(table.skew for table in tables), group.nodes)
+    shapes = shapes_for(unit.sharding, rows, min(table.columns for table in tables), ranks_by_node)
+    return _combinations(
+        shapes, picks_strategy, may_node_reduce, any(table.skew for table in tables), group.nodes
+    )
 
 
 @lru_cache(maxsize=256)
-def _pool_sizes(ranks: tuple[int, ...] | None, world: int, local: int) -> tuple[int, ...]:
+def _ranks_by_node(ranks: tuple[int, ...] | None, world: int, local: int) -> tuple[int, ...]:
+    """How many of the allowed `ranks` each node has, for the nodes that have any."""
     return tuple(Counter(rank // local for rank in ranks or range(world)).values())
 
 
 @lru_cache(maxsize=256)
-def _combine(
-    shapes: tuple[GridShape, ...], choose: bool, reduce: bool, skewed: bool, nodes: int
+def _combinations(
+    shapes: tuple[GridShape, ...], picks_strategy: bool, may_node_reduce: bool, skewed: bool, nodes: int
 ) -> OptionArrays:
     options = []
     for shape in shapes:
-        strategies = ["direct", "gather"] if choose else ["direct"]
-        if choose and reduce and shape.row_blocks > 1 and (shape.per_node or len(shapes) == 1):
+        strategies = ["direct", "gather"] if picks_strategy else ["direct"]
+        if (
+            picks_strategy
+            and may_node_reduce
+            and shape.row_blocks > 1
+            and (shape.per_node or len(shapes) == 1)
+        ):
             strategies.append("node_reduce")
         balances = list(BALANCES) if skewed and shape.row_blocks > 1 else ["rows"]
         options += [

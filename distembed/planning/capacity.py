@@ -1,4 +1,4 @@
-"""Says what does not fit, by how much, and what would help."""
+"""Checks that a plan fits in memory. The error says what does not fit, by how much, and what would help."""
 
 from __future__ import annotations
 
@@ -15,9 +15,12 @@ from distembed_kernels.update.rules import NEEDS
 
 
 def check_fit(
-    estimate: Estimate, workload: Workload, pinned: Collection[str] = (), first_advice: str = ""
+    estimate: Estimate, workload: Workload, constrained: Collection[str] = (), first_advice: str = ""
 ) -> None:
-    """`pinned` names the tables whose placement the user constrained."""
+    """Raises `PlanError` if a device or a host needs more memory than it has.
+
+    `constrained` names the tables whose placement the user constrained.
+    """
     topology, used = estimate.topology, estimate.device_bytes
     rank = int(used.argmax())
     if used[rank] > topology.capacity:
@@ -26,7 +29,7 @@ def check_fit(
         parts = ", ".join(f"{part} {size(of[rank])}" for part, of in estimate.memory.items() if of[rank])
         tables = ", ".join(f"{name!r} {size(held[name])}" for name in largest) or "none"
         advice = [first_advice] * bool(first_advice) + list(
-            _advice(estimate, workload, rank, largest, pinned)
+            _advice(estimate, workload, rank, largest, constrained)
         )
         raise PlanError(
             f"the tables do not fit: rank {rank} needs {size(used[rank])} ({parts}), which is "
@@ -53,12 +56,13 @@ def check_fit(
 
 
 def _advice(
-    estimate: Estimate, workload: Workload, rank: int, largest: list[str], pinned: Collection[str]
+    estimate: Estimate, workload: Workload, rank: int, largest: list[str], constrained: Collection[str]
 ) -> Iterator[str]:
+    """The changes that would free much memory on `rank`, whose `largest` tables are given."""
     topology, used = estimate.topology, estimate.device_bytes
     here = {part: of[rank] for part, of in estimate.memory.items()}
     over = used[rank] - topology.capacity
-    if fixed := [repr(name) for name in largest if name in pinned]:
+    if fixed := [repr(name) for name in largest if name in constrained]:
         yield f"lifting the constraints on {', '.join(fixed)}, so that the planner may cut or move the rows"
     if (replicas := estimate.group.replicas) > 1:
         yield f"fewer replicas than {replicas}, since each is a further copy of the tables"

@@ -1,4 +1,4 @@
-"""What the user has fixed, checked and grouped into the units that the search places."""
+"""Checks the user's constraints on placement, and groups the tables into the units that the search places."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from distembed.planning.workload import Demand, Table, Workload
 
 
 class Member(NamedTuple):
+    """One table of a unit. `strategy` and `storage` are None where the user has left them to the planner."""
+
     name: str
     demand: Demand
     strategy: str | None
@@ -31,7 +33,7 @@ class PlacementUnit:
 
     members: tuple[Member, ...]
     sharding: str | Grid | None
-    ranks: tuple[int, ...] | None  # allowed; None for all
+    ranks: tuple[int, ...] | None  # that may hold its shards; None for all
 
     @property
     def constrained(self) -> bool:
@@ -47,18 +49,21 @@ def units_of(
     ranks: Mapping[str, Sequence[int]],
     together: Sequence[Sequence[str]],
 ) -> list[PlacementUnit]:
+    """One unit for each table, or for each list in `together`. The arguments are those of `plan`."""
     for what, given in ("sharding", sharding), ("storage", storage), ("strategy", strategy), ("ranks", ranks):
         check_known(what, given, workload.tables, "table")
     singles = {}
     for name in workload.tables:
         member = Member(name, workload.demand(name, group), strategy.get(name), storage.get(name))
         with errors_about(f"table {name!r}"):
-            allowed = _allowed(ranks[name], group) if name in ranks else None
+            allowed = _checked_ranks(ranks[name], group) if name in ranks else None
             singles[name] = PlacementUnit((member,), _sharding_kind(sharding.get(name)), allowed)
             _check_choices(member, singles[name].sharding, group)
             _check_ranks(singles[name].sharding, allowed, group)
             if isinstance(grid := singles[name].sharding, Grid):
-                singles[name] = PlacementUnit((member,), _between_buckets(grid, member.demand.table), allowed)
+                singles[name] = PlacementUnit(
+                    (member,), _aligned_to_buckets(grid, member.demand.table), allowed
+                )
 
     kept_with = {name: [name] for name in singles}
     for names in items("together", together):
@@ -89,14 +94,14 @@ def _check_choices(member: Member, kind: str | Grid | None, group: ShardingGroup
             placement.check_ranks(group.world_size)
 
 
-def _between_buckets(grid: Grid, table: Table) -> Grid:
-    """With a dynamic table's row cuts moved to the nearest edges of buckets, less the blocks that vanish."""
+def _aligned_to_buckets(grid: Grid, table: Table) -> Grid:
+    """Moves a dynamic table's row cuts to the nearest edges of buckets, and drops the blocks left empty."""
     edges = [table.nearest_cut(row) for row in (0, *grid.row_cuts, table.rows)]
     kept = [block for block in range(len(grid.ranks)) if edges[block] < edges[block + 1]]
     return Grid([edges[block] for block in kept[1:]], grid.column_cuts, [grid.ranks[block] for block in kept])
 
 
-def _allowed(ranks: Sequence[int], group: ShardingGroup) -> tuple[int, ...]:
+def _checked_ranks(ranks: Sequence[int], group: ShardingGroup) -> tuple[int, ...]:
     allowed = tuple(sorted(set(integers("ranks", ranks, 0))))
     with group.checking_ranks():
         if not allowed or allowed[-1] >= group.world_size:
@@ -114,6 +119,7 @@ def _check_ranks(kind: str | Grid | None, allowed: tuple[int, ...] | None, group
 
 
 def _join(units: list[PlacementUnit], group: ShardingGroup) -> PlacementUnit:
+    """Merges the units of tables that must be kept together, or raises if their constraints conflict."""
     if len(units) == 1:
         return units[0]
     members = tuple(unit.members[0] for unit in units)

@@ -1,9 +1,10 @@
-"""The cost model: what a cell of a table costs its owner and the ranks that ask it, in one training step.
+"""The cost model: the work, memory and traffic that one shard of a table causes in a training step.
 
-Every function works on arrays with an entry per cell, so the search prices all of a table's shapes in one
-call and the estimate prices the chosen cells with the same code.
+A *cell* is one shard of a table's grid. Its *owner* holds it, and every rank of the sharding group is a
+*requester* that looks rows up in it. The functions take arrays with an entry per cell, so the search prices
+all of a table's shapes in one call, and the estimate prices the chosen cells with the same code.
 
-A step runs in phases that end in collectives, so it takes the sum over phases of the slowest rank's time.
+Each phase of a step ends in a collective, so the step takes the sum over phases of the slowest rank's time.
 """
 
 from __future__ import annotations
@@ -21,55 +22,59 @@ from distembed.planning.workload import Demand, Workload
 from distembed_kernels.update.rules import CUSTOM, NEEDS, summed_columns
 
 Amount = Any  # an array with an entry per cell, or one number for them all
-Work = dict[str, Amount]  # units of work by the name of their rate
+Work = dict[str, Amount]  # how many units of each kind of work, by the field of `Rates` that prices it
 
 PHASES = ("lookup", "exchange", "update")
 
-# Collectives that a step has only if some table needs them, and how many of each.
-GATHER, NODE_REDUCE, ROW_SUMS, REPLICAS, COPIES = (1 << bit for bit in range(5))
-EXTRA_ROUNDS = {GATHER: 1, NODE_REDUCE: 2, ROW_SUMS: 2, REPLICAS: 3, COPIES: 3}
+# Bits for the collectives that a step has only if some table needs them, and how many each bit stands for.
+GATHER, NODE_REDUCE, ROW_SUMS, ALL_REDUCE, REPLICA_SUMS = (1 << bit for bit in range(5))
+EXTRA_ROUNDS = {GATHER: 1, NODE_REDUCE: 2, ROW_SUMS: 2, ALL_REDUCE: 3, REPLICA_SUMS: 3}
 
-SORT_SPACE = 24  # bytes per id while a batch is sorted
-CACHE_INDEX = 56  # bytes per cached row to find it and to choose what to evict, wherever those are kept
-LINE = 32  # memory is read in pieces of at least this many bytes
-PAGE = 4096  # and a disk in pages
+SORT_BYTES_PER_ID = 24
+CACHE_INDEX_BYTES_PER_ROW = 56  # to find a cached row and to choose which to evict
+MEMORY_LINE = 32  # memory is read in pieces of at least this many bytes
+SSD_PAGE = 4096  # and an SSD in pieces of this many
 
 
 class CellSpecs(NamedTuple):
-    demand: np.ndarray  # [7, cells], from Demand.within
+    """The cells to price. *Near* ranks are in the owner's node, and *far* ranks in other nodes."""
+
+    demand: np.ndarray  # [7, cells], from `Demand.per_block`
     width: Amount
     cache_rows: Amount
     tier: type[SSD | Host] | None
-    row_blocks: Amount = 1  # of the grid
+    row_blocks: Amount = 1  # of the cell's grid
     column_blocks: Amount = 1
-    gather: Amount = 0  # whether pooled features fetch distinct rows
-    summed: Amount = 0  # under node_reduce, the cells of this column block in this node; otherwise 0
-    neighbours: Amount = 1  # ranks in the owner's node, itself included
-    near_partners: Amount = 0  # other owners of these rows, in this node
-    far_partners: Amount = 0  # and in other nodes
-    near_copies: float = 0  # owners of the same cell in other sharding groups, in this node
-    far_copies: float = 0  # and in other nodes
+    gather: Amount = 0  # 1 if pooled features use the `gather` strategy
+    cells_per_node_sum: Amount = 0  # whose partial sums `node_reduce` adds in this node; 0 without it
+    ranks_in_node: Amount = 1  # the owner included
+    near_column_owners: Amount = 0  # ranks that hold the other columns of these rows
+    far_column_owners: Amount = 0
+    near_copies: float = 0  # owners of the same cell in other sharding groups
+    far_copies: float = 0
 
 
 @dataclass
 class Cost:
-    # On the owner.
+    """What some cells cost in one step. Sizes are in bytes."""
+
+    # Paid by the owner.
     work: dict[str, Work]  # by phase
-    memory: dict[str, Amount]  # device bytes: weights, state, cache, index, buffers
+    memory: dict[str, Amount]  # on the device: weights, state, cache, index, buffers
     ids_looked_up: Amount
     lookup_bytes: Amount
-    named_bytes: Amount  # what `lookup_bytes` would be if no rank dropped its repeated ids
+    named_bytes: Amount  # what `lookup_bytes` would be if no requester deduplicated its ids
     update_bytes_sent: Amount
-    extras: Amount
-    # On every rank.
-    asking: Work
-    asking_memory: Amount
-    # Between the owner and one rank, in bytes. A gradient goes back for each value that is returned.
-    ids_asked: Amount
-    weights_asked: Amount
-    sums_returned: Amount
-    rows_returned: Amount
-    # Bytes behind the owner's cache.
+    extra_collectives: Amount  # bits of `EXTRA_ROUNDS`
+    # Paid by every requester.
+    requester_work: Work
+    requester_memory: Amount
+    # Sent between the owner and one requester. A gradient goes back for each value that is returned.
+    id_bytes: Amount
+    weight_bytes: Amount
+    pooled_bytes: Amount  # partial sums, under `direct` or `node_reduce`
+    row_bytes: Amount  # distinct rows, under `gather` and for sequences
+    # The rows behind the owner's cache.
     host: Amount = 0
     ssd: Amount = 0
     replica_bytes_sent: Amount = 0  # the part of `update_bytes_sent` that goes to other sharding groups
@@ -79,169 +84,192 @@ def seconds(work: Work, rates: Rates) -> Amount:
     return sum(amount * getattr(rates, name) for name, amount in work.items())
 
 
-def fixed_work(extras: int, workload: Workload) -> Work:
+def fixed_work(extra_collectives: int, workload: Workload) -> Work:
+    """The work that a step has whatever its size: a share for each collection and each further collective."""
     return {
         "step": workload.collections,
-        "round": sum(count for extra, count in EXTRA_ROUNDS.items() if extras & extra),
+        "round": sum(count for bit, count in EXTRA_ROUNDS.items() if extra_collectives & bit),
     }
 
 
 def reserve(workload: Workload, topology: Topology) -> int:
+    """The bytes of each device that tables may not use."""
     if topology.reserve is not None:
         return topology.reserve
     return 4 * workload.dense_bytes + (topology.device_memory or 0) // 10
 
 
-def cell_cost(cells: CellSpecs, demand: Demand, workload: Workload, world: int) -> Cost:
-    """Cells that `world` ranks ask."""
-    rows, share, pooled_distinct, sequence_distinct, _, group_distinct, touched = cells.demand
+def cell_cost(cells: CellSpecs, demand: Demand, workload: Workload, requesters: int) -> Cost:
+    """The cost of cells that so many ranks look rows up in."""
+    rows, share, pooled_distinct, sequence_distinct, _, group_distinct, touched_rows = cells.demand
     table, width = demand.table, cells.width
-    stored, vector, wire = table.element_size * width, 4 * width, workload.value_size * width
+    # The bytes of one row as it is stored, in float32, as an output on the wire, and with its gradient.
+    stored_row, float_row, output_row = table.element_size * width, 4 * width, workload.value_size * width
+    output_and_gradient = output_row + workload.gradient_size * width
     pooled_ids, sequence_ids = demand.pooled_ids * share, demand.sequence_ids * share
 
-    # What one rank asks for: bags to pool here, or distinct rows to pool or expand there.
-    gather = cells.gather * (world > 1)
+    # One requester sends bags for the owner to pool, or distinct ids whose rows it pools or expands itself.
+    gather = cells.gather * (requesters > 1)
     direct = 1 - gather
     bags, bag_ids = direct * demand.bags, direct * pooled_ids
-    fetched, fetched_for = gather * pooled_distinct + sequence_distinct, gather * pooled_ids + sequence_ids
-    ids_asked = workload.index_size * bags + (8 if table.index_size else workload.index_size) * (
-        bag_ids + fetched
-    )
-    weights_asked = 4 * direct * demand.weighted_ids * share
-    asked = ids_asked + weights_asked
-    served, replies = world * (bag_ids + fetched), world * (bags + fetched)
+    distinct_ids = gather * pooled_distinct + sequence_distinct
+    ids_to_deduplicate = gather * pooled_ids + sequence_ids
+    id_size = 8 if table.index_size else workload.index_size  # a dynamic table's ids are always int64
+    id_bytes = workload.index_size * bags + id_size * (bag_ids + distinct_ids)
+    weight_bytes = 4 * direct * demand.weighted_ids * share
+    request_bytes = id_bytes + weight_bytes
+    ids_looked_up, outputs_written = requesters * (bag_ids + distinct_ids), requesters * (bags + distinct_ids)
     lookup = {
         "shard": 1,
-        "segment": world * demand.features,
-        "moved_id": served + replies,
-        "read_byte": served * _padded(stored, LINE),
-        "copied_byte": replies * vector,
+        "segment": requesters * demand.features,
+        "moved_id": ids_looked_up + outputs_written,
+        "read_byte": ids_looked_up * _padded(stored_row, MEMORY_LINE),
+        "copied_byte": outputs_written * float_row,
     }
 
-    reduced = (cells.summed > 0) * (world > 1) * bags
-    merged = reduced / np.maximum(cells.summed, 1)  # this cell's part of the node's sum
-    both_ways = wire + workload.gradient_size * width
-    traded = asked + both_ways * (bags - reduced + fetched)
+    # Under `node_reduce`, partial sums go to a rank of the owner's node, and one total leaves that node.
+    reduced_bags = (cells.cells_per_node_sum > 0) * (requesters > 1) * bags
+    share_of_totals = reduced_bags / np.maximum(cells.cells_per_node_sum, 1)
+    per_requester = request_bytes + output_and_gradient * (bags - reduced_bags + distinct_ids)
+    per_relay = output_and_gradient * reduced_bags * requesters / cells.ranks_in_node
     exchange = {
-        "intra_node_byte": (cells.neighbours - 1) * (traded + both_ways * reduced * world / cells.neighbours),
-        "inter_node_byte": (world - cells.neighbours) * (traded + both_ways * merged),
-        "copied_byte": 4 * vector * world * reduced,
+        "intra_node_byte": (cells.ranks_in_node - 1) * (per_requester + per_relay),
+        "inter_node_byte": (requesters - cells.ranks_in_node)
+        * (per_requester + output_and_gradient * share_of_totals),
+        "copied_byte": 4 * float_row * requesters * reduced_bags,
     }
 
-    # With replicas, an owner sums its group's gradients by row, and sends those sums to the cell's other
+    # With replicas, an owner first sums its group's gradients by row, and sends the sums to the cell's other
     # owners. The update then reads all the groups' sums in place of the lookups' gradients.
-    others = round(cells.near_copies + cells.far_copies)
-    own_sums = group_distinct * (others > 0)
-    updated = (1 + others) * own_sums if others else served
-    presummed, message = served * (others > 0), 8 * (others > 0) + own_sums * (8 + vector)
+    other_copies = round(cells.near_copies + cells.far_copies)
+    has_copies = other_copies > 0
+    ids_summed_first, own_sums = ids_looked_up * has_copies, group_distinct * has_copies
+    ids_updated = (1 + other_copies) * own_sums if has_copies else ids_looked_up
+    bytes_per_copy = 8 * has_copies + own_sums * (8 + float_row)
 
-    # A rule that needs whole-row sums measures its rows first, and trades a bounded list of sums with their
-    # other owners.
-    rounds = NEEDS[table.rule].rounds * (cells.column_blocks > 1)
-    summing = np.minimum(rounds, 1)
-    columns = sum(map(len, summed_columns(table.rule)))
-    sums = 4 * summing * columns * np.minimum(updated, rows)
-    row = stored + table.state_size(width)
+    # A rule that needs a whole row's norm takes further passes over a table that is cut by columns, and
+    # exchanges its partial sums of squares with the owners of the other columns.
+    norm_passes = NEEDS[table.rule].rounds * (cells.column_blocks > 1)
+    sends_norms = np.minimum(norm_passes, 1)
+    norms_per_row = sum(map(len, summed_columns(table.rule)))
+    norm_bytes = 4 * sends_norms * norms_per_row * np.minimum(ids_updated, rows)
+    row_with_state = stored_row + table.state_size(width)
     # A user's rule works on float32 copies of the rows, their gradients and state, and makes temporaries.
-    copies = (table.rule in CUSTOM) * touched * (4 * vector + table.state_size(width))
+    custom_rule_bytes = (table.rule in CUSTOM) * touched_rows * (4 * float_row + table.state_size(width))
+    gradients_read = ids_summed_first + (1 + norm_passes) * ids_updated
     update = {
-        "sorted_id": presummed + (1 + rounds) * updated,
-        "read_byte": (presummed + (1 + rounds) * updated) * _padded(vector, LINE) + rounds * touched * row,
-        "written_byte": touched * row + own_sums * vector,
-        "copied_byte": 3 * sums + 2 * copies + (1 + others) * message,
-        "intra_node_byte": sums * cells.near_partners + message * cells.near_copies,
-        "inter_node_byte": sums * cells.far_partners + message * cells.far_copies,
+        "sorted_id": gradients_read,
+        "read_byte": gradients_read * _padded(float_row, MEMORY_LINE)
+        + norm_passes * touched_rows * row_with_state,
+        "written_byte": touched_rows * row_with_state + own_sums * float_row,
+        "copied_byte": 3 * norm_bytes + 2 * custom_rule_bytes + (1 + other_copies) * bytes_per_copy,
+        "intra_node_byte": norm_bytes * cells.near_column_owners + bytes_per_copy * cells.near_copies,
+        "inter_node_byte": norm_bytes * cells.far_column_owners + bytes_per_copy * cells.far_copies,
     }
 
-    received = bags - reduced + merged + fetched
-    outputs = (demand.bags / cells.row_blocks + sequence_ids) * vector
-    asking = {
+    # The requester routes its ids, and merges the rows that return into its result.
+    rows_received = bags - reduced_bags + share_of_totals + distinct_ids
+    result_bytes = (demand.bags / cells.row_blocks + sequence_ids) * float_row
+    requester_work = {
         "segment": demand.features,
-        "moved_id": bags + bag_ids * (1 + (cells.row_blocks > 1)) + fetched + fetched_for,
-        "sorted_id": 2 * fetched_for / cells.column_blocks,
-        "read_byte": 2 * fetched_for * _padded(vector, LINE),
-        "copied_byte": 2 * ((received + 2 * fetched) * vector + outputs),
+        "moved_id": bags + bag_ids * (1 + (cells.row_blocks > 1)) + distinct_ids + ids_to_deduplicate,
+        "sorted_id": 2 * ids_to_deduplicate / cells.column_blocks,
+        "read_byte": 2 * ids_to_deduplicate * _padded(float_row, MEMORY_LINE),
+        "copied_byte": 2 * ((rows_received + 2 * distinct_ids) * float_row + result_bytes),
     }
-    buffers = world * asked + 2 * (replies + world * reduced) * vector + 3 * sums + copies
-    buffers = buffers + 2 * (1 + others) * message
+    requester_buffers = (requesters > 1) * (request_bytes + 2 * (rows_received * float_row + result_bytes))
+    buffers = (
+        requesters * request_bytes
+        + 2 * (outputs_written + requesters * reduced_bags) * float_row
+        + 3 * norm_bytes
+        + custom_rule_bytes
+        + 2 * (1 + other_copies) * bytes_per_copy
+        + SORT_BYTES_PER_ID * (ids_summed_first + ids_updated)
+    )
+    column_owners = cells.near_column_owners + cells.far_column_owners
     cost = Cost(
         work={"lookup": lookup, "exchange": exchange, "update": update},
-        memory={"buffers": buffers + SORT_SPACE * (presummed + updated)},
-        ids_looked_up=served,
-        lookup_bytes=served * stored,
-        named_bytes=world * (pooled_ids + sequence_ids) * stored,
-        extras=GATHER * gather * table.pooled
-        | NODE_REDUCE * (reduced > 0)
-        | ROW_SUMS * summing
-        | COPIES * (others > 0),
-        asking=asking,
-        asking_memory=(world > 1) * (asked + 2 * (received * vector + outputs)) + SORT_SPACE * fetched_for,
-        ids_asked=ids_asked,
-        weights_asked=weights_asked,
-        sums_returned=bags * wire,
-        rows_returned=fetched * wire,
-        update_bytes_sent=sums * (cells.near_partners + cells.far_partners) + others * message,
-        replica_bytes_sent=others * message,
+        memory={"buffers": buffers},
+        ids_looked_up=ids_looked_up,
+        lookup_bytes=ids_looked_up * stored_row,
+        named_bytes=requesters * (pooled_ids + sequence_ids) * stored_row,
+        update_bytes_sent=norm_bytes * column_owners + other_copies * bytes_per_copy,
+        extra_collectives=GATHER * gather * table.pooled
+        | NODE_REDUCE * (reduced_bags > 0)
+        | ROW_SUMS * sends_norms
+        | REPLICA_SUMS * has_copies,
+        requester_work=requester_work,
+        requester_memory=requester_buffers + SORT_BYTES_PER_ID * ids_to_deduplicate,
+        id_bytes=id_bytes,
+        weight_bytes=weight_bytes,
+        pooled_bytes=bags * output_row,
+        row_bytes=distinct_ids * output_row,
+        replica_bytes_sent=other_copies * bytes_per_copy,
     )
-    return _with_storage(cost, cells, demand, served)
+    return _with_storage(cost, cells, demand)
 
 
-def reduces_whole(rows: int, columns: int, ids: float) -> bool:
-    """Whether replicas sum a dense gradient, in a step that has `ids` over all ranks; or else only the rows
-    that were touched, which costs the host a wait."""
+def uses_dense_gradient(rows: int, columns: int, ids: float) -> bool:
+    """Whether a replicated table all-reduces a gradient of its whole size, given all ranks' `ids`.
+
+    Otherwise it all-reduces only the rows that were touched, and the host must wait for their number.
+    """
     return rows * columns <= 2**14 or rows <= ids
 
 
-def replica_cost(
+def replicated_cost(
     cache_rows: int, tier: type[SSD | Host] | None, demand: Demand, workload: Workload, job: Topology
 ) -> Cost:
-    """What each rank pays for its copy: it asks only itself, and then all ranks sum their gradients."""
-    whole, world, vector = demand.below[:, -1:], job.world_size, 4 * demand.table.columns
-    cost = cell_cost(CellSpecs(whole, demand.table.columns, cache_rows, tier), demand, workload, 1)
-    rows, *_, touched = whole
-    ids = cost.ids_looked_up
-    if reduces_whole(demand.table.rows, demand.table.columns, world * float(np.sum(ids))):
-        touched, gathered, reduced = rows, 0, rows * (vector + 4)
+    """What a replicated table costs each rank, which is its only requester and then joins an all-reduce."""
+    world, float_row = job.world_size, 4 * demand.table.columns
+    cost = cell_cost(CellSpecs(demand.whole, demand.table.columns, cache_rows, tier), demand, workload, 1)
+    rows, *_, touched_rows = demand.whole
+    if uses_dense_gradient(
+        demand.table.rows, demand.table.columns, world * float(np.sum(cost.ids_looked_up))
+    ):
+        touched_rows, ids_gathered, bytes_reduced = rows, 0, rows * (float_row + 4)
     else:
-        gathered, reduced = world * ids, touched * vector
-    sent = (world - 1) * (8 * gathered + 2 * reduced) / world  # the ids, then a ring all-reduce
-    far = (job.nodes - 1) / max(world - 1, 1)  # rings cross between nodes once per node
-    summing = {
-        "sorted_id": gathered + touched,
-        "copied_byte": 3 * reduced,
-        "intra_node_byte": sent * (1 - far),
-        "inter_node_byte": sent * far,
+        ids_gathered, bytes_reduced = world * cost.ids_looked_up, touched_rows * float_row
+    sent = (world - 1) * (8 * ids_gathered + 2 * bytes_reduced) / world  # the ids, then a ring all-reduce
+    share_between_nodes = (job.nodes - 1) / max(world - 1, 1)  # a ring leaves each node once
+    all_reduce = {
+        "sorted_id": ids_gathered + touched_rows,
+        "copied_byte": 3 * bytes_reduced,
+        "intra_node_byte": sent * (1 - share_between_nodes),
+        "inter_node_byte": sent * share_between_nodes,
     }
-    for phase, more in ("lookup", cost.asking), ("update", summing):
+    for phase, more in ("lookup", cost.requester_work), ("update", all_reduce):
         cost.work[phase] |= {rate: cost.work[phase].get(rate, 0) + amount for rate, amount in more.items()}
-    cost.memory["buffers"] += cost.asking_memory + SORT_SPACE * gathered + reduced
-    nothing: dict[str, Any] = dict.fromkeys(
-        ("asking_memory", "ids_asked", "weights_asked", "sums_returned", "rows_returned"), 0
+    cost.memory["buffers"] += cost.requester_memory + SORT_BYTES_PER_ID * ids_gathered + bytes_reduced
+    zeros: dict[str, Any] = dict.fromkeys(
+        ("requester_memory", "id_bytes", "weight_bytes", "pooled_bytes", "row_bytes"), 0
     )
-    return replace(cost, extras=REPLICAS, asking={}, update_bytes_sent=sent, **nothing)
+    return replace(cost, extra_collectives=ALL_REDUCE, requester_work={}, update_bytes_sent=sent, **zeros)
 
 
-def _with_storage(cost: Cost, cells: CellSpecs, demand: Demand, served: Amount) -> Cost:
-    rows, *_, touched = cells.demand
+def _with_storage(cost: Cost, cells: CellSpecs, demand: Demand) -> Cost:
+    """Adds the memory of the rows and their state; or of their cache, with the work of its misses."""
+    rows, *_, touched_rows = cells.demand
     weights, state = cells.width * demand.table.element_size, demand.table.state_size(cells.width)
     index = rows * demand.table.index_size
     if cells.tier is None:
         cost.memory |= {"weights": rows * weights, "state": rows * state, "cache": 0, "index": index}
         return cost
-    row, cached = weights + state, np.minimum(cells.cache_rows, rows)
-    cost.memory |= {"weights": 0, "state": 0, "cache": cached * row, "index": index + cached * CACHE_INDEX}
+    row_with_state, cached_rows = weights + state, np.minimum(cells.cache_rows, rows)
+    index = index + cached_rows * CACHE_INDEX_BYTES_PER_ROW
+    cost.memory |= {"weights": 0, "state": 0, "cache": cached_rows * row_with_state, "index": index}
     # The cache holds the rows of the last k steps, and a step misses on the rows that step k + 1 adds.
     growth = demand.growth
-    steps = np.maximum(cached / np.maximum(touched, 1e-9), 1)
-    missed = touched * growth * steps ** (1 - 1 / growth) * (1 - cached / rows)
+    steps_cached = np.maximum(cached_rows / np.maximum(touched_rows, 1e-9), 1)
+    misses = touched_rows * growth * steps_cached ** (1 - 1 / growth) * (1 - cached_rows / rows)
     lookup = cost.work["lookup"]
-    lookup["sorted_id"] = served
-    lookup["host_byte"] = 2 * missed * row  # each miss also writes a changed row back
+    lookup["sorted_id"] = cost.ids_looked_up
+    lookup["host_byte"] = 2 * misses * row_with_state  # each miss also writes a changed row back
     if cells.tier is SSD:
-        lookup["ssd_byte"] = 2 * missed * _padded(row, PAGE)
-        cost.ssd = rows * row
+        lookup["ssd_byte"] = 2 * misses * _padded(row_with_state, SSD_PAGE)
+        cost.ssd = rows * row_with_state
     elif not demand.table.host_rows_free:
-        cost.host = rows * row
+        cost.host = rows * row_with_state
     return cost
 
 
@@ -253,30 +281,33 @@ def placement_cost(
     placement: Placement, demand: Demand, workload: Workload, group: ShardingGroup
 ) -> tuple[np.ndarray, Cost]:
     """The rank of each shard within one sharding group, and the costs of the shards in that order."""
-    storage, world, local = placement.storage, group.world_size, group.local_world_size
+    storage, group_size, node_size = placement.storage, group.world_size, group.local_world_size
     cache_rows, tier = (storage.cache_rows, type(storage)) if storage else (0, None)
     if placement.replicated:
-        return np.arange(world), replica_cost(cache_rows, tier, demand, workload, group.job)
+        return np.arange(group_size), replicated_cost(cache_rows, tier, demand, workload, group.job)
     grid = np.array(placement.ranks)
     row_blocks, column_blocks = grid.shape
-    ranks, (rows, columns) = grid.ravel(), np.divmod(np.arange(grid.size), column_blocks)
-    nodes = ranks // local
-    relays = nodes * column_blocks + columns
+    # Each of these has an entry per cell.
+    ranks, (row_block, column_block) = grid.ravel(), np.divmod(np.arange(grid.size), column_blocks)
+    nodes = ranks // node_size
+    node_sum = nodes * column_blocks + column_block  # equal for the cells that `node_reduce` adds together
     cells = CellSpecs(
-        demand.within(np.array(placement.row_edges))[:, rows],
-        np.diff(placement.column_edges)[columns],
+        demand.per_block(np.array(placement.row_edges))[:, row_block],
+        np.diff(placement.column_edges)[column_block],
         cache_rows,
         tier,
         row_blocks,
         column_blocks,
         gather=int(placement.strategy == "gather"),
-        summed=np.bincount(relays)[relays] if placement.strategy == "node_reduce" else 0,
-        neighbours=np.minimum(local, world - nodes * local),
+        cells_per_node_sum=np.bincount(node_sum)[node_sum] if placement.strategy == "node_reduce" else 0,
+        ranks_in_node=np.minimum(node_size, group_size - nodes * node_size),
         near_copies=group.near_copies,
         far_copies=group.far_copies,
     )
     if column_blocks > 1:
-        owners = np.unique(rows * world + ranks)  # of each row block, counted once
-        near = np.bincount(owners // world * world + owners % world // local)[rows * world + nodes]
-        cells = cells._replace(near_partners=near - 1, far_partners=np.bincount(owners // world)[rows] - near)
-    return ranks, cell_cost(cells, demand, workload, world)
+        # A rank that holds several columns of a row block counts once.
+        block, owner = np.divmod(np.unique(row_block * group_size + ranks), group_size)
+        in_node = np.bincount(block * group_size + owner // node_size)[row_block * group_size + nodes]
+        in_all = np.bincount(block)[row_block]
+        cells = cells._replace(near_column_owners=in_node - 1, far_column_owners=in_all - in_node)
+    return ranks, cell_cost(cells, demand, workload, group_size)

@@ -1,4 +1,4 @@
-"""A whole plan's predicted memory, time and traffic, rank by rank."""
+"""Predicts a plan's memory, time and traffic on each rank."""
 
 from __future__ import annotations
 
@@ -49,16 +49,16 @@ class Estimate:
             phase: defaultdict(partial(np.zeros, world)) for phase in ("route and merge", *PHASES)
         }
         self.tables: dict[str, ShardEstimates] = {}
-        extras, traffic = 0, Traffic(group, workload)
+        extra_collectives, traffic = 0, Traffic(group, workload)
         for name, placement in placements.items():
             demand = workload.demand(name, group)
             ranks, cost = placement_cost(placement, demand, workload, group)
             self.tables[name] = self._add(ranks, cost)
             traffic.add(placement, workload.tables[name], ranks, cost)
-            extras |= int(np.max(cost.extras))
+            extra_collectives |= int(np.max(cost.extra_collectives))
         self.counters |= traffic.counters()
         self.work["route and merge"].update(
-            {k: np.full(world, n) for k, n in fixed_work(extras, workload).items()}
+            {k: np.full(world, n) for k, n in fixed_work(extra_collectives, workload).items()}
         )
         if topology.device == "cpu":  # host memory is the device's memory
             self.memory["host rows"] = self.host
@@ -69,16 +69,18 @@ class Estimate:
 
     @property
     def host_bytes(self) -> np.ndarray:
-        """[nodes]"""
+        """The host memory that tables take on each node."""
         return np.bincount(np.arange(len(self.host)) // self.topology.local_world_size, self.host)
 
     def phase_seconds(self, rates: Rates | None = None) -> dict[str, np.ndarray]:
+        """Each rank's time in each phase, by the topology's rates unless others are given."""
         idle = np.zeros(self.topology.world_size)
         return {
             phase: idle + seconds(work, rates or self.topology.rates) for phase, work in self.work.items()
         }
 
     def step_seconds(self, rates: Rates | None = None) -> float:
+        """The tables' share of a step: the sum over phases of the slowest rank's time."""
         return float(sum(times.max() for times in self.phase_seconds(rates).values()))
 
     def imbalance(self, counter: str = "lookup_bytes") -> float:
@@ -93,9 +95,9 @@ class Estimate:
         for phase, work in cost.work.items():
             for rate, amount in work.items():
                 np.add.at(self.work[phase][rate], owners, amount + copies)
-        for rate, amount in cost.asking.items():
+        for rate, amount in cost.requester_work.items():
             self.work["route and merge"][rate] += (amount + each).sum()
-        self.memory["buffers"] += (cost.asking_memory + each).sum()
+        self.memory["buffers"] += (cost.requester_memory + each).sum()
         for totals, amount in (
             *((self.memory[part], size) for part, size in cost.memory.items()),
             (self.host, cost.host),

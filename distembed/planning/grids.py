@@ -1,4 +1,4 @@
-"""The grids that a table may be cut into. Each of the seven kinds is a few of them."""
+"""The grids that a table may be cut into. A kind of sharding, such as `row_wise`, allows a few of them."""
 
 from __future__ import annotations
 
@@ -11,31 +11,38 @@ import numpy as np
 from distembed.planning.workload import RANK_DISTINCT, ROWS, SHARE, Demand
 from distembed_kernels.buckets import bucket_start
 
-# What row blocks are made equal in: weights for lines of `Demand.within`.
+# What row blocks can be made equal in, as a weighted sum of the quantities of `Demand.per_block`.
 BALANCES = {
     "rows": {ROWS: 1.0},
     "ids": {SHARE: 1.0},
     "distinct ids": {RANK_DISTINCT: 1.0},
     "rows and ids": {ROWS: 0.5, SHARE: 0.5},
 }
-GRAIN = 4  # column cuts fall on multiples of this where they can, so that rows load as whole vectors
-NARROWEST = 8  # columns; a cell of its own for fewer costs more than it spreads
-FEWEST_FORCED = 8  # column blocks that a kind asks for, where ranks and columns allow
+COLUMN_ALIGNMENT = (
+    4  # column cuts fall on multiples of this where they can, so that rows load as whole vectors
+)
+MIN_COLUMNS = 8  # in a block; a narrower one adds more overhead than it takes work off its neighbours
+MIN_COLUMN_BLOCKS = 8  # of `column_wise` and `grid_shard`, where ranks and columns allow
 
 
 class GridShape(NamedTuple):
     kind: str
     row_blocks: int
     column_blocks: int
-    per_node: int = 0  # this many cells, taken down the columns, share a node; 0 if cells go anywhere
+    per_node: int = 0  # each run of this many cells, column block by column block, shares a node; or 0
 
 
 @lru_cache(maxsize=4096)
-def shapes_for(kind: str | None, rows: int, columns: int, pools: tuple[int, ...]) -> tuple[GridShape, ...]:
-    """`pools` counts the allowed ranks in each node that has any. No shape needs a rank twice."""
-    ranks, local = sum(pools), max(pools)
+def shapes_for(
+    kind: str | None, rows: int, columns: int, ranks_by_node: tuple[int, ...]
+) -> tuple[GridShape, ...]:
+    """The grids of a kind of sharding, or of any kind for None. None has more cells than there are ranks.
+
+    `ranks_by_node` counts the allowed ranks in each node that has any.
+    """
+    ranks, local = sum(ranks_by_node), max(ranks_by_node)
     row_blocks = min(local, rows)
-    nodes = sum(pool >= row_blocks for pool in pools)
+    nodes = sum(allowed >= row_blocks for allowed in ranks_by_node)
     match kind:
         case "table_wise":
             return (GridShape(kind, 1, 1),)
@@ -43,7 +50,7 @@ def shapes_for(kind: str | None, rows: int, columns: int, pools: tuple[int, ...]
             return (GridShape(kind, min(ranks, rows), 1),)
         case "column_wise":
             return tuple(
-                GridShape(kind, 1, column_blocks) for column_blocks in _forced_columns(columns, ranks)
+                GridShape(kind, 1, column_blocks) for column_blocks in _column_block_counts(columns, ranks)
             )
         case "table_row_wise":
             return (GridShape(kind, row_blocks, 1, row_blocks),)
@@ -52,27 +59,27 @@ def shapes_for(kind: str | None, rows: int, columns: int, pools: tuple[int, ...]
         case "grid_shard":
             return tuple(
                 GridShape(kind, row_blocks, column_blocks, row_blocks)
-                for column_blocks in _forced_columns(columns, nodes)
+                for column_blocks in _column_block_counts(columns, nodes)
             )
-    return tuple(_free_shapes(rows, columns, pools))
+    return tuple(_unconstrained_shapes(rows, columns, ranks_by_node))
 
 
-def _free_shapes(rows: int, columns: int, pools: tuple[int, ...]) -> Iterator[GridShape]:
-    ranks, local = sum(pools), max(pools)
-    for column_blocks in _counts(min(ranks, max(columns // NARROWEST, 1))):
-        for row_blocks in _counts(min(ranks // column_blocks, rows)):
+def _unconstrained_shapes(rows: int, columns: int, ranks_by_node: tuple[int, ...]) -> Iterator[GridShape]:
+    ranks, local = sum(ranks_by_node), max(ranks_by_node)
+    for column_blocks in _block_counts(min(ranks, max(columns // MIN_COLUMNS, 1))):
+        for row_blocks in _block_counts(min(ranks // column_blocks, rows)):
             kind = ("table_wise", "column_wise", "row_wise", "grid")[
                 2 * (row_blocks > 1) + (column_blocks > 1)
             ]
             yield GridShape(kind, row_blocks, column_blocks)
-        if len(pools) == 1 or local == 1:
+        if len(ranks_by_node) == 1 or local == 1:
             continue
         # Row blocks that share nodes, for node_reduce: part of one node, or whole nodes.
-        full = pools.count(local)
+        full = ranks_by_node.count(local)
         if column_blocks <= full:
             for row_blocks in {
-                *_counts(local)[1:],
-                *(local * nodes for nodes in _counts(full // column_blocks)),
+                *_block_counts(local)[1:],
+                *(local * nodes for nodes in _block_counts(full // column_blocks)),
             }:
                 kind = (
                     "grid_shard"
@@ -85,36 +92,50 @@ def _free_shapes(rows: int, columns: int, pools: tuple[int, ...]) -> Iterator[Gr
                     yield GridShape(kind, row_blocks, column_blocks, min(row_blocks, local))
 
 
-def _forced_columns(columns: int, most: int) -> list[int]:
-    least = min(most, columns, FEWEST_FORCED)
-    return [least, *(count for count in _counts(min(most, max(columns // NARROWEST, 1))) if count > least)]
+def _column_block_counts(columns: int, most: int) -> list[int]:
+    """The numbers of column blocks to try, up to `most`, when the user has asked for column cuts."""
+    least = min(most, columns, MIN_COLUMN_BLOCKS)
+    return [
+        least,
+        *(count for count in _block_counts(min(most, max(columns // MIN_COLUMNS, 1))) if count > least),
+    ]
 
 
-def _counts(most: int) -> list[int]:
+def _block_counts(most: int) -> list[int]:
     """1, 2, 3, 4, 6, 8, 12, 16, 32, 64, ..., `most`."""
     steps = {1 << power for power in range(most.bit_length())} | {3, 6, 12, most}
     return sorted(count for count in steps if count <= most)
 
 
 def column_edges(columns: int, column_blocks: int) -> np.ndarray:
-    grain = GRAIN if columns % GRAIN == 0 and columns // GRAIN >= column_blocks else 1
-    return grain * _even(columns // grain, column_blocks)
+    grain = (
+        COLUMN_ALIGNMENT
+        if columns % COLUMN_ALIGNMENT == 0 and columns // COLUMN_ALIGNMENT >= column_blocks
+        else 1
+    )
+    return grain * _even_edges(columns // grain, column_blocks)
 
 
 def widest(columns: int, column_blocks: np.ndarray) -> np.ndarray:
-    """The first block of `column_edges`."""
-    grain = np.where((columns % GRAIN == 0) & (columns // GRAIN >= column_blocks), GRAIN, 1)
+    """The width of the widest block that `column_edges` gives, for each number of blocks."""
+    grain = np.where(
+        (columns % COLUMN_ALIGNMENT == 0) & (columns // COLUMN_ALIGNMENT >= column_blocks),
+        COLUMN_ALIGNMENT,
+        1,
+    )
     return grain * -(-columns // (grain * column_blocks))
 
 
 def row_edges(demand: Demand, row_blocks: int, balance: str) -> np.ndarray:
+    """[row_blocks + 1] where the blocks start and end, so that they are about equal in `balance`."""
     rows = demand.table.rows
     if demand.table.index_size:  # a hash spreads the load evenly
-        return bucket_start(rows, _even(demand.table.most_row_blocks, row_blocks))
-    if balance == "rows" or demand.table.skew is None or not demand.below[RANK_DISTINCT, -1]:
-        return _even(rows, row_blocks)
+        return bucket_start(rows, _even_edges(demand.table.most_row_blocks, row_blocks))
+    if balance == "rows" or demand.table.skew is None or not demand.cumulative[RANK_DISTINCT, -1]:
+        return _even_edges(rows, row_blocks)
     load = sum(
-        weight * demand.below[line] / demand.below[line, -1] for line, weight in BALANCES[balance].items()
+        weight * demand.cumulative[quantity] / demand.cumulative[quantity, -1]
+        for quantity, weight in BALANCES[balance].items()
     )
     edges = np.interp(np.arange(row_blocks + 1) / row_blocks, load, demand.edges).round().astype(np.int64)
     edges[0], edges[-1] = 0, rows
@@ -123,6 +144,6 @@ def row_edges(demand: Demand, row_blocks: int, balance: str) -> np.ndarray:
     return np.minimum(np.maximum.accumulate(edges - steps), rows - row_blocks) + steps
 
 
-def _even(size: int, blocks: int) -> np.ndarray:
+def _even_edges(size: int, blocks: int) -> np.ndarray:
     steps = np.arange(blocks + 1)
     return size // blocks * steps + np.minimum(steps, size % blocks)

@@ -1,4 +1,4 @@
-"""The envelope of the planner's JSON files: a format name, a version, and errors that say what is wrong."""
+"""Reads and writes plans and calibrations, which are JSON files that start with a format and a version."""
 
 import json
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def dumps(kind: str, body: dict[str, Any]) -> str:
 
 @contextmanager
 def parsing(kind: str, text: str | bytes) -> Iterator[dict[str, Any]]:
-    """Yields the document, and turns what goes wrong in taking it apart into `PlanError`."""
+    """Yields the parsed document. A missing or malformed entry met inside the block becomes a `PlanError`."""
     try:
         document = json.loads(text)
         if not isinstance(document, dict) or document.get("format") != f"distembed-{kind}":

@@ -1,4 +1,4 @@
-"""From a model and a topology to a plan: reads the workload off the model, then searches."""
+"""`distembed.plan`: describes the model's workload, searches for the best placement, and returns a `Plan`."""
 
 from __future__ import annotations
 
@@ -93,24 +93,25 @@ def plan(
     if not isinstance(topology, Topology):
         raise PlanError(f"the topology is {topology!r}, expected a distembed.Topology")
     group = ShardingGroup(topology, replicas)
-    lengths = _by_name("ids_per_sample", ids_per_sample)
+    lengths = _checked_mapping("ids_per_sample", ids_per_sample)
     workload = _workload_of(model, batch_size, lengths, samples, optimizer, index_dtype, comm_dtype)
     units = units_of(
         workload,
         group,
-        _by_name("sharding", sharding),
-        _by_name("storage", storage),
-        _by_name("strategy", strategy),
-        _by_name("ranks", ranks),
+        _checked_mapping("sharding", sharding),
+        _checked_mapping("storage", storage),
+        _checked_mapping("strategy", strategy),
+        _checked_mapping("ranks", ranks),
         together,
     )
     best = _best_packing(units, workload, group)
-    # Rows that were never written take no room. Room for all is safer, so it is only given up if it must be.
+    # On the host, rows take no memory until they are written. Plan for all of them first, which is safer, and
+    # count on that only if they do not fit.
     on_host = [member.name for unit in units for member in unit.members if member.tier is Host]
     if best.overflow and on_host:
         free = {name: replace(workload.tables[name], host_rows_free=True) for name in on_host}
         workload = replace(workload, tables=workload.tables | free)
-        best = _best_packing([_under(workload, unit, group) for unit in units], workload, group)
+        best = _best_packing([_with_demands_of(workload, unit, group) for unit in units], workload, group)
 
     placements = _placements(best)
     result = Plan(topology, {name: placements[name] for name in workload.tables}, workload, group.replicas)
@@ -126,6 +127,7 @@ def plan(
 
 
 def _best_packing(units: Sequence[PlacementUnit], workload: Workload, group: ShardingGroup) -> Packing:
+    """Searches with the tables on the devices, and moves more and more of them off until they fit."""
     limits = memory_limits(group, reserve(workload, group))
     candidate_sets = [Candidates(unit, workload, group) for unit in units]
     best = Search(candidate_sets, group, limits).best()
@@ -136,12 +138,12 @@ def _best_packing(units: Sequence[PlacementUnit], workload: Workload, group: Sha
     return best
 
 
-def _under(workload: Workload, unit: PlacementUnit, group: ShardingGroup) -> PlacementUnit:
+def _with_demands_of(workload: Workload, unit: PlacementUnit, group: ShardingGroup) -> PlacementUnit:
     members = (m._replace(demand=workload.demand(m.name, group)) for m in unit.members)
     return replace(unit, members=tuple(members))
 
 
-def _by_name(what: str, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
+def _checked_mapping(what: str, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
     if not isinstance(given, Mapping | None):
         raise PlanError(f"{what} is {given!r}, expected a mapping by name")
     return given or {}
@@ -188,7 +190,7 @@ def _workload_of(
 
     keys = {key: None for pairs in readers.values() for _, config in pairs for key in config.feature_names}
     check_known("ids_per_sample", ids_per_sample, keys, "feature")
-    seen, lengths = ({}, {}) if samples is None else _measure(samples, keys)
+    seen, lengths = ({}, {}) if samples is None else _measure_samples(samples, keys)
     lengths |= {key: amount(f"ids_per_sample[{key!r}]", ids) for key, ids in ids_per_sample.items()}
 
     tables = {}
@@ -211,7 +213,7 @@ def _workload_of(
         )
         if (dynamic := configs[0].dynamic) is None:
             tables[name] = Table(*shapes.pop(), rule, uses, _skew(configs, seen))
-        else:  # an id, a score and a tag; and an id and a score for the waiting list
+        else:  # a row's index entry is an id, a score and a tag; its waiting entry is an id and a score
             tables[name] = Table(*shapes.pop(), rule, uses, index_size=18 + 16 * (dynamic.admit_after > 1))
     rows = {id(parameter) for collection in collections for parameter in collection.parameters()}
     dense = sum(p.numel() * p.element_size() for p in model.parameters() if _is_dense(p, rows))
@@ -235,10 +237,10 @@ def _is_dense(parameter: nn.Parameter, tables: set[int]) -> bool:
     return id(parameter) not in tables and not nn.parameter.is_lazy(parameter)
 
 
-def _measure(
+def _measure_samples(
     samples: Iterable[Any], keys: Collection[str]
 ) -> tuple[dict[str, list[np.ndarray]], dict[str, float]]:
-    """Each feature's ids and mean bag length. A deduplicated bag counts once, since it is looked up once."""
+    """Each feature's ids and mean bag length. A variable batch's repeated bag counts once."""
     ids: dict[str, list[np.ndarray]] = defaultdict(list)
     rows: Counter[str] = Counter()
     batches: Iterable[Any] = [samples] if is_batch(samples) else samples

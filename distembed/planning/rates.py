@@ -1,4 +1,4 @@
-"""What each unit of work costs on a kind of machine."""
+"""The time that each unit of work takes on a kind of machine: defaults, and files of measured rates."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from distembed.planning.validation import amount, errors_about, set_frozen
 
 
 class Rates(NamedTuple):
-    """Seconds for one of each."""
+    """The seconds that one unit of each kind of work takes."""
 
-    step: float  # whatever the tables: checks, launches and the exchanges that every step has
+    step: float  # a collection's fixed cost: the checks, launches and collectives that every step has
     round: float  # a further collective, with the bookkeeping around it
     shard: float  # the host's work for one shard
     segment: float  # one feature's ids from one rank, at one shard

@@ -1,10 +1,10 @@
-"""Says why a unit got its option, by comparing it with the ones it did not get."""
+"""Writes the `why` column of a plan's report, by comparing each table's sharding with its alternatives."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from distembed.planning.candidates import DEVICE, REPLICATE, TIMES, Candidates
+from distembed.planning.candidates import DEVICE_MEMORY, REPLICATE, TIMES, Candidates
 from distembed.planning.constraints import Member
 from distembed.planning.formatting import duration, percent, size, spans
 from distembed.planning.packing import Packing
@@ -52,16 +52,16 @@ def _why_shape(candidates: Candidates, choice: int, packing: Packing) -> str:
     if option is REPLICATE:
         owner = "a single owner" if group.replicas == 1 else "one owner in each group"
         return (
-            f"a copy costs each rank {duration(candidates.worst[choice, TIMES].sum())} a step, against "
-            f"{duration(candidates.worst[whole, TIMES].sum())} for {owner}"
+            f"a copy costs each rank {duration(candidates.heaviest[choice, TIMES].sum())} a step, against "
+            f"{duration(candidates.heaviest[whole, TIMES].sum())} for {owner}"
         )
-    share = candidates.worst[whole, TIMES].sum() / max(packing.loads[:, TIMES].sum(1).mean(), 1e-15)
-    memory = candidates.worst[wholes, DEVICE].min()
+    share = candidates.heaviest[whole, TIMES].sum() / max(packing.loads[:, TIMES].sum(1).mean(), 1e-15)
+    memory = candidates.heaviest[wholes, DEVICE_MEMORY].min()
     if option.shape.kind == "table_wise":
         return f"fits whole, with {percent(share)} of a mean rank's work"
     if memory > packing.room:
         return f"whole it needs {size(memory)}, and a device has room for {size(packing.room)}"
-    if share < 1 and memory > packing.room - packing.loads[:, DEVICE].min():
+    if share < 1 and memory > packing.room - packing.loads[:, DEVICE_MEMORY].min():
         return f"cut so that its {size(memory)} packs beside the other tables"
     return f"cut to even out the ranks: whole it is {percent(share)} of a mean rank's work"
 

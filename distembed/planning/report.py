@@ -1,4 +1,4 @@
-"""A plan as text. The picture shows the same facts."""
+"""A plan's report as text. `html_report.py` shares its summary and its lines about tables."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How a table's ids spread over its rows."""
+"""Estimates from a sample how a table's ids are spread over its rows, and how often they repeat."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ SUBSAMPLES = (1 / 128, 1 / 32, 1 / 8, 1 / 2, 1)
 
 @dataclass(frozen=True)
 class Skew:
-    """A histogram of a sample of ids, with each range's distinct rows at several sample sizes."""
+    """A histogram of a sample of ids, with a count of each range's distinct rows at several sample sizes."""
 
     edges: tuple[int, ...]  # [ranges + 1], from 0 to the table's rows
-    ids: tuple[int, ...]  # [ranges]
-    draws: tuple[float, ...]  # [sizes], rising
+    ids: tuple[int, ...]  # [ranges] how many of the sample's fall in each
+    draws: tuple[float, ...]  # [sizes] the sample sizes, rising
     distinct: tuple[tuple[float, ...], ...]  # [sizes][ranges]
 
     def __post_init__(self) -> None:
@@ -57,7 +57,7 @@ class Skew:
         return cls(tuple(edges.tolist()), tuple(per_range(counts).tolist()), draws, tuple(distinct))
 
     def distinct_among(self, draws: float) -> np.ndarray:
-        """Each range's distinct rows among `draws` ids: a power law through the two nearest sample sizes."""
+        """How many distinct rows of each range `draws` ids touch, by a power law through two sample sizes."""
         above = min(max(int(np.searchsorted(self.draws, draws)), 1), len(self.draws) - 1)
         low, high = (np.maximum(self.distinct[size], 1e-9) for size in (above - 1, above))
         power = np.log(high / low) / np.log(self.draws[above] / self.draws[above - 1])

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from distembed.planning.candidates import DEVICE, HOST, SHARED_DEVICE, Candidates
+from distembed.planning.candidates import DEVICE_MEMORY, HOST_MEMORY, REQUESTER_MEMORY, Candidates
 from distembed.planning.constraints import Member
 from distembed.planning.estimate import Estimate
 from distembed.planning.groups import ShardingGroup
 from distembed.planning.placement import SSD, Host, Placement
 
-FILLS = (0.95, 0.85, 0.7, 0.5, 0.25, 0)  # parts of the devices that tables may take, tried in turn
-CACHE_FILL = {"cuda": 0.9, "cpu": 0.5}  # of the free memory; a CPU's also serves as the page cache
-HOST_FILL = 0.8  # the rest is for data loading and the system
+DEVICE_FILLS = (0.95, 0.85, 0.7, 0.5, 0.25, 0)  # shares of device memory for tables, tried in turn
+CACHE_FILL = {"cuda": 0.9, "cpu": 0.5}  # of free memory, for caches; a CPU needs its page cache too
+HOST_FILL = 0.8  # of host memory; the rest is for data loading and the system
 
 
 def spilled_candidates(
@@ -27,13 +27,13 @@ def spilled_candidates(
     if not host and group.ssd_directory is None:
         return
     world = group.world_size
-    host -= sum(candidates.total[:, HOST].min() for candidates in candidate_sets)
+    host -= sum(candidates.total[:, HOST_MEMORY].min() for candidates in candidate_sets)
     tiers: list[SSD | Host] = [Host(1)] if host > 0 else []
     tiers += [SSD(group.ssd_directory, 1)] if group.ssd_directory is not None else []
-    moved = [[_moved(candidates, tier) for tier in tiers] for candidates in candidate_sets]
-    sizes = np.array(
+    moved = [[_moved_to(candidates, tier) for tier in tiers] for candidates in candidate_sets]
+    sizes = np.array(  # [units, on the device and then in each tier, bytes in all and on the fullest rank]
         [
-            [_least(option, world) for option in (candidates, *others)]
+            [_min_device_bytes(option, world) for option in (candidates, *others)]
             for candidates, others in zip(candidate_sets, moved, strict=True)
         ]
     )
@@ -44,7 +44,7 @@ def spilled_candidates(
     hottest_first = np.argsort(-np.divide(ids, sizes[:, 0, 0]), kind="stable")
 
     last = list(candidate_sets)
-    for fill in FILLS if tiers else ():
+    for fill in DEVICE_FILLS if tiers else ():
         chosen, host_left = list(candidate_sets), host
         left = fill * limits[0] * world - sizes[:, :, 0].min(1).sum()
         for unit in hottest_first:
@@ -53,8 +53,12 @@ def spilled_candidates(
                 left -= max(resident - cached, 0)
                 continue
             for candidates in moved[unit]:
-                needs = candidates.total[:, HOST].min() - candidate_sets[unit].total[:, HOST].min()
-                on_one_node = candidates.worst[:, HOST].min() <= HOST_FILL * (group.host_memory or 0)
+                needs = (
+                    candidates.total[:, HOST_MEMORY].min() - candidate_sets[unit].total[:, HOST_MEMORY].min()
+                )
+                on_one_node = candidates.heaviest[:, HOST_MEMORY].min() <= HOST_FILL * (
+                    group.host_memory or 0
+                )
                 if not needs or (needs <= host_left and on_one_node):
                     chosen[unit], host_left = candidates, host_left - needs
                     break
@@ -64,13 +68,17 @@ def spilled_candidates(
             yield (last := chosen)
 
 
-def _least(candidates: Candidates, world: int) -> tuple[float, float]:
+def _min_device_bytes(candidates: Candidates, world: int) -> tuple[float, float]:
     """The fewest device bytes that a unit can take over all ranks, and on its fullest rank."""
-    shared = candidates.total[:, SHARED_DEVICE]
-    return (candidates.total[:, DEVICE] + world * shared).min(), (candidates.worst[:, DEVICE] + shared).min()
+    shared = candidates.total[:, REQUESTER_MEMORY]
+    return (candidates.total[:, DEVICE_MEMORY] + world * shared).min(), (
+        candidates.heaviest[:, DEVICE_MEMORY] + shared
+    ).min()
 
 
-def _moved(candidates: Candidates, tier: SSD | Host) -> Candidates:
+def _moved_to(candidates: Candidates, tier: SSD | Host) -> Candidates:
+    """The unit priced again, with the tables whose storage the user has not set moved to `tier`."""
+
     def move(member: Member) -> Member:
         return member if member.storage else member._replace(storage=tier, spilled=True)
 

@@ -169,7 +169,7 @@ def _variable(name: str, default: int, least: int = 1) -> int:
 
 
 def _ranks_per_node(group: dist.ProcessGroup | None, on_host: int) -> int:
-    """A subgroup may take only some of each node's ranks: count those that share the first one's node."""
+    """How many of the group's ranks share its first rank's node. A subgroup may have only some of each."""
     if not isinstance(group, dist.ProcessGroup) or not dist.is_initialized():
         return on_host
     if group.size() == dist.get_world_size():

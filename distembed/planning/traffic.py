@@ -11,7 +11,7 @@ from distembed.planning.groups import ShardingGroup
 from distembed.planning.placement import Placement
 from distembed.planning.workload import Table, Workload
 
-HEADER_WORDS = 5  # that every call sends to each rank, beside two for each route to the fullest rank
+HEADER_WORDS = 5  # a header has these, and two more for each route to the rank that has the most routes
 
 
 class Traffic:
@@ -22,59 +22,69 @@ class Traffic:
         self.gradient_per_output = workload.gradient_size / workload.value_size  # in bytes
         self.world, self.local = group.world_size, group.local_world_size
         self.node = np.arange(self.world) // self.local
-        # What each rank trades with one requester, summed over the cells that it owns.
+        # The bytes between each owner and one requester: ids, their weights, outputs that return directly,
+        # and the partial sums that `node_reduce` first sends to a *relay*, a rank in the owner's node.
         self.ids, self.weights, self.returned, self.reduced = np.zeros((4, self.world))
         # What each rank sends in `step()`: in all, to other nodes, and to other groups.
         self.at_step, self.at_step_cross_node, self.at_step_to_replicas = np.zeros((3, self.world))
-        self.relayed = np.zeros(group.nodes)  # each node's sums for one requester
+        self.relayed = np.zeros(group.nodes)  # the totals that each node's relay sends to one requester
         # By collection: the routes to each rank as an owner, and as a relay.
         self.routes: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, self.world)))
         self.replicated_routes: Counter[int] = Counter()  # which headers to other groups have room for too
         self.sends_bags: set[int] = set()  # collections, whose lengths start with a zero for each rank
 
     def add(self, placement: Placement, table: Table, ranks: np.ndarray, cost: Cost) -> None:
-        def owned(amount: Amount) -> np.ndarray:
+        """Adds one table. `ranks` has the owner of each cell in `cost`."""
+
+        def per_owner(amount: Amount) -> np.ndarray:
             return np.bincount(ranks, amount + np.zeros(len(ranks)), self.world)
 
-        self.ids += owned(cost.ids_asked)
-        self.weights += owned(cost.weights_asked)
-        self.returned += owned(cost.rows_returned)
-        self.at_step += owned(cost.update_bytes_sent)
-        self.at_step_cross_node += owned(cost.work["update"]["inter_node_byte"])
-        self.at_step_to_replicas += owned(cost.replica_bytes_sent)
+        self.ids += per_owner(cost.id_bytes)
+        self.weights += per_owner(cost.weight_bytes)
+        self.returned += per_owner(cost.row_bytes)
+        self.at_step += per_owner(cost.update_bytes_sent)
+        self.at_step_cross_node += per_owner(cost.work["update"]["inter_node_byte"])
+        self.at_step_to_replicas += per_owner(cost.replica_bytes_sent)
         relays = np.zeros(len(self.relayed))
         if placement.strategy == "node_reduce":
-            self.reduced += owned(cost.sums_returned)
+            self.reduced += per_owner(cost.pooled_bytes)
             blocks = self.node[ranks] * len(ranks) + np.arange(len(ranks)) % len(placement.ranks[0])
             _, first = np.unique(blocks, return_index=True)  # one cell of each column block in each node
-            np.add.at(self.relayed, self.node[ranks[first]], cost.sums_returned[first])
+            np.add.at(self.relayed, self.node[ranks[first]], cost.pooled_bytes[first])
             np.add.at(relays, self.node[ranks[first]], 1)
         else:
-            self.returned += owned(cost.sums_returned)
+            self.returned += per_owner(cost.pooled_bytes)
         for use in table.uses:
             bags = use.pooled and placement.strategy != "gather"
             either = use.pooled and placement.adaptive
             routes = use.features + 1 if either else use.features if bags else 1
             self.routes[use.collection] += np.stack(
-                [routes * owned(1), bags * use.features * relays[self.node]]
+                [routes * per_owner(1), bags * use.features * relays[self.node]]
             )
             self.replicated_routes[use.collection] += routes * placement.replicated
             if bags:
                 self.sends_bags.add(use.collection)
 
     def counters(self) -> dict[str, np.ndarray]:
+        """Each counter, with an entry for every rank of the job."""
         world, node, ranks = self.world, self.node, np.arange(self.world)
-        neighbours = np.bincount(node)[node]
-        # The requesters whose partial sums a rank adds up: those with its local index, itself included.
+        ranks_in_node = np.bincount(node)[node]
+        # A rank is the relay for the requesters with its own position in their nodes, itself included.
         by_index = np.bincount(ranks % self.local)
-        served = by_index[ranks % self.local]
-        served[node == node[-1]] = np.bincount(np.arange(self.local) % neighbours[-1], by_index)
+        requesters_relayed = by_index[ranks % self.local]
+        requesters_relayed[node == node[-1]] = np.bincount(
+            np.arange(self.local) % ranks_in_node[-1], by_index
+        )
         relayed = self.relayed[node]
 
         ids, weights = self.ids.sum() - self.ids, self.weights.sum() - self.weights
-        outputs = self.returned * (world - 1) + self.reduced * (world - served) + relayed * (served - 1)
+        outputs = (
+            self.returned * (world - 1)
+            + self.reduced * (world - requesters_relayed)
+            + relayed * (requesters_relayed - 1)
+        )
         gradients = self.returned.sum() - self.returned + self.relayed.sum() - relayed
-        gradients += (np.bincount(node, self.reduced)[node] - self.reduced) * served
+        gradients += (np.bincount(node, self.reduced)[node] - self.reduced) * requesters_relayed
         gradients *= self.gradient_per_output
         collections = len(self.routes)  # which all send headers of the largest one's size
         words = collections * (HEADER_WORDS + 2 * max(routes.max(1).sum() for routes in self.routes.values()))
@@ -89,8 +99,12 @@ class Traffic:
             "replica_bytes_sent": self.at_step_to_replicas,
         }
         # A relay's sums go to requesters in the group's other nodes, which are spread evenly over those.
-        per_far_rank = self.returned + relayed * (served - 1) / np.maximum(world - neighbours, 1)
-        to_owner = self.ids + self.weights + self.gradient_per_output * (self.returned + relayed / neighbours)
+        per_far_rank = self.returned + relayed * (requesters_relayed - 1) / np.maximum(
+            world - ranks_in_node, 1
+        )
+        to_owner = (
+            self.ids + self.weights + self.gradient_per_output * (self.returned + relayed / ranks_in_node)
+        )
         return {name: self._in_every_group(sent) for name, sent in counters.items()} | self._cross_node(
             per_far_rank, header + to_owner, short_header
         )

@@ -1,4 +1,4 @@
-"""Checks on the numbers and names that users and plan files give."""
+"""Checks of the numbers and names in arguments and plan files. `what` names the value in the error."""
 
 import difflib
 import math
@@ -47,7 +47,7 @@ def set_frozen(frozen: object, **fields: object) -> None:
 
 
 def check_known(what: str, names: Iterable[str], among: Collection[str], noun: str) -> None:
-    """Refuses a name that would otherwise be ignored."""
+    """Raises for any of `names` that is not `among` the known ones, and suggests the closest."""
     for name in names:
         if name not in among:
             close = difflib.get_close_matches(str(name), list(among), n=1)
@@ -58,7 +58,7 @@ def check_known(what: str, names: Iterable[str], among: Collection[str], noun: s
 
 @contextmanager
 def errors_about(subject: str) -> Iterator[None]:
-    """Names the table or file in an error raised by code that does not know it."""
+    """Puts `subject`, such as a table or a file, in front of any `PlanError` that the block raises."""
     try:
         yield
     except PlanError as error:

@@ -1,4 +1,4 @@
-"""What a step asks of each table: the planner's whole view of the model and its data."""
+"""The planner's view of the model and its data: each table's shape, and the ids that a step looks up."""
 
 from __future__ import annotations
 
@@ -34,19 +34,21 @@ def comm_dtypes(given: CommDtype) -> tuple[torch.dtype, torch.dtype]:
 class Use(NamedTuple):
     """One collection's lookups in a table."""
 
-    collection: int  # which of the model's; each has its own exchanges
+    collection: int  # its position among the model's collections, each of which has its own all-to-alls
     pooled: bool
     weighted: bool
-    features: int
+    features: int  # how many read the table
     ids: float  # per sample, over all the features
 
 
 @dataclass(frozen=True)
 class Table:
+    """What the planner needs to know of one table."""
+
     rows: int
     columns: int
-    element_size: float
-    rule: int
+    element_size: float  # bytes
+    rule: int  # the kernels' number for its optimizer's update rule
     uses: tuple[Use, ...]
     skew: Skew | None = None  # None: every row is as likely as any other
     host_rows_free: bool = False  # on `Host`, whether the plan counts on most rows never being written
@@ -81,6 +83,7 @@ class Table:
         return bucket_count(self.rows) if self.index_size else self.rows
 
     def nearest_cut(self, row: int) -> int:
+        """The nearest row at which a shard may start."""
         return bucket_start(self.rows, nearest_bucket(self.rows, row)) if self.index_size else row
 
     def state_size(self, width: np.ndarray) -> np.ndarray:
@@ -91,6 +94,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Workload:
+    """The tables, and the settings of a step that all of them share."""
+
     tables: dict[str, Table]
     batch_size: int  # per rank
     index_size: int = 8  # bytes of an id or a length on the wire
@@ -117,7 +122,8 @@ class Workload:
         return {}
 
 
-# Lines of `Demand.within`: what falls in a range of rows in one step.
+# The first axis of `Demand.per_block`. For a range of rows: their number, their share of the ids, and how
+# many are touched in a step by one rank's bags, its sequences, both, its sharding group, and all ranks.
 ROWS, SHARE, POOLED_DISTINCT, SEQUENCE_DISTINCT, RANK_DISTINCT, GROUP_DISTINCT, WORLD_DISTINCT = range(7)
 
 
@@ -144,7 +150,7 @@ class Demand:
             return skew.distinct_among(draws) if skew else uniform_distinct(draws, rows, share)
 
         ids = self.pooled_ids + self.sequence_ids
-        lines = [
+        quantities = [
             rows,
             share,
             sum((distinct(batch_size * use.ids) for use in pooled), 0 * rows),
@@ -153,20 +159,23 @@ class Demand:
             distinct(ids * group_size),
             distinct(ids * world_size),
         ]
-        self.below = np.zeros((len(lines), len(self.edges)))  # running totals at each edge
-        self.below[:, 1:] = np.cumsum(lines, axis=1)
-        # Distinct rows grow as steps ** growth, which decides how often a cache misses.
+        self.cumulative = np.zeros(
+            (len(quantities), len(self.edges))
+        )  # each quantity over the rows below each edge
+        self.cumulative[:, 1:] = np.cumsum(quantities, axis=1)
+        self.whole = self.cumulative[:, -1:]  # [7, 1] as `per_block` gives for a table that is not cut
+        # The distinct rows of n steps are n ** growth times one step's. That decides a cache's misses.
         self.growth = 1.0
         if skew and ids:
-            later = distinct(4 * ids * world_size).sum() / self.below[WORLD_DISTINCT, -1]
+            later = distinct(4 * ids * world_size).sum() / self.cumulative[WORLD_DISTINCT, -1]
             self.growth = float(np.clip(np.log(later) / np.log(4), 0.05, 1))
 
-    def within(self, row_edges: np.ndarray) -> np.ndarray:
+    def per_block(self, row_edges: np.ndarray) -> np.ndarray:
         """[7, row blocks] the quantities from `ROWS` to `WORLD_DISTINCT`, for each row block."""
         rows = np.diff(row_edges).astype(float)
         if self.table.skew is None:
-            lines = self.below[:, -1:] * (rows / self.table.rows)
+            quantities = self.whole * (rows / self.table.rows)
         else:
-            lines = np.diff([np.interp(row_edges, self.edges, line) for line in self.below])
-        lines[ROWS] = rows
-        return lines
+            quantities = np.diff([np.interp(row_edges, self.edges, quantity) for quantity in self.cumulative])
+        quantities[ROWS] = rows
+        return quantities

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distembed.planning.cost import reduces_whole
+from distembed.planning.cost import uses_dense_gradient
 from distembed.table.bags import consecutive_spans, id_spans, one_id_offsets
 from distembed.table.shard import Member
 from distembed.table.table_set import Gradient, TableSet
@@ -144,7 +144,7 @@ def _numbers(tables: TableSet, mask: int) -> list[int]:
 
 
 def _is_small(table: Member, ids: int) -> bool:
-    return reduces_whole(table.placement.rows, table.placement.columns, ids)
+    return uses_dense_gradient(table.placement.rows, table.placement.columns, ids)
 
 
 def _ids_by_rank(tables: TableSet) -> np.ndarray:

@@ -333,3 +333,18 @@ def test_the_planner_predicts_the_bytes_between_nodes(four_ranks, kind, ids, pow
     one, two = (torch.tensor(four_ranks(bytes_between_nodes, workload, n)).sum(0) for n in (1, 2))
     for measured, predicted in (one.tolist(), two.tolist(), (two / one).tolist()):
         assert predicted == pytest.approx(measured, rel=0.1)
+
+
+def torch_table(group, replicas, folder):
+    model = nn.Sequential(de.Embedding(12, 4, name="t", seed=0))
+    plan = de.plan(model, de.Topology(4), replicas=replicas, sharding={"t": "row_wise"})
+    model = de.shard(model, plan, group=group)
+    optimizer = de.optim.Adagrad(model, lr=0.1)
+    model(torch.tensor([[group.rank(), 11], [7, 7]])).square().sum().backward()
+    optimizer.step()
+    de.save(folder / str(replicas), model, optimizer)
+    return de.full_state_dict(model), list(de.iter_rows(folder / str(replicas), "t"))
+
+
+def test_a_table_that_is_called_like_torchs(tmp_path):
+    torch.testing.assert_close(*(simulate(4, torch_table, replicas, tmp_path) for replicas in (2, 1)))

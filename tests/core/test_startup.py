@@ -12,7 +12,7 @@ from torch.distributed import TCPStore
 
 import distembed as de
 from distembed.comm import startup
-from distembed.comm.startup import _unused_part
+from distembed.comm.startup import _fresh_prefix_store
 from tests.experiment.runs import finish, free_port, python
 
 MINUTE = timedelta(minutes=1)
@@ -154,9 +154,11 @@ def test_restarted_ranks_agree_on_a_part_of_the_store_that_dead_ones_never_used(
     store.add("cut short/1", 1)
     with ThreadPoolExecutor(3) as pool:
         for attempt in ("first", "second"):
-            early = [pool.submit(_unused_part, client, rank, 3, MINUTE) for rank, client in clients.items()]
+            early = [
+                pool.submit(_fresh_prefix_store, client, rank, 3, MINUTE) for rank, client in clients.items()
+            ]
             time.sleep(0.1)  # they meet the last attempt's name first
-            parts = [_unused_part(store, 0, 3, MINUTE), *(future.result() for future in early)]
+            parts = [_fresh_prefix_store(store, 0, 3, MINUTE), *(future.result() for future in early)]
             assert not parts[0].check(["address"])
             parts[0].set("address", attempt)
             assert [part.get("address").decode() for part in parts] == [attempt] * 3
