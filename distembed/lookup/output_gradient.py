@@ -58,6 +58,8 @@ def copy_gradient(batch: Batch, grad: OutputGradient, runs: "Runs | None") -> tu
     if not isinstance(grad, Tensor):
         return bags, torch.cat(list(grad)).float()
     if size <= 2**16 or not grad.is_cpu:
+        if grad.dtype == torch.float32 and grad.is_contiguous():  # `to` takes microseconds longer
+            return bags, grad.clone()
         return bags, grad.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     copy = scratch(size, torch.float32, grad.device)
     if runs is not None or not batch.spec.pooled or bags.ids.numel() <= 2 * bags.offsets.numel():
