@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import distembed as de
-from tests.any_model.models import Plain, sharded, tokens
+from tests.modules.any_model.models import Plain, sharded, tokens
 from tests.support import stand_in
 
 

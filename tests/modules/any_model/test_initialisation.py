@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import distembed as de
-from tests.any_model.models import Plain, fully_sharded, sharded, tokens
+from tests.modules.any_model.models import Plain, fully_sharded, sharded, tokens
 
 
 def table(device="meta", **settings):

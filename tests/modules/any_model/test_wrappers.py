@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import distembed as de
-from tests.any_model.models import Plain, fully_sharded, sharded, tokens, train_beside
+from tests.modules.any_model.models import Plain, fully_sharded, sharded, tokens, train_beside
 
 
 def wrapped(group, how):

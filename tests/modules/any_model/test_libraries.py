@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import distembed as de
-from tests.any_model.models import fully_sharded, sharded, tokens, train_beside
+from tests.modules.any_model.models import fully_sharded, sharded, tokens, train_beside
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import distembed as de
-from tests.core.test_optimizers import assert_same, backward, pair, train_both
+from tests.optim.test_optimizers import assert_same, backward, pair, train_both
 from tests.support.batches import bags, one_hot
 from tests.support.optimizers import damped
 from tests.support.simulated import simulate

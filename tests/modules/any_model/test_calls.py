@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import distembed as de
-from tests.any_model.models import Plain, Scaled, sharded, tokens
+from tests.modules.any_model.models import Plain, Scaled, sharded, tokens
 from tests.support.simulated import simulate
 
 
