@@ -19,6 +19,7 @@ def on_threads(group, device, world, scenario):
     return stand_in.simulate(world, train, replace(scenario, device=str(device)))
 
 
+@pytest.mark.slow
 def test_two_groups_of_two_equal_the_oracle(on_stand_in):
     tables, plan = (Table("a", 12, 4, ("a0",)),), {"replicas": 2, "sharding": {"a": "row_wise"}}
     scenario = Scenario(tables, plan, pipeline=True, host_batches=True, sizes=((2, 1), (0, 0, 1, 1)))

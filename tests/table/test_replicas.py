@@ -66,6 +66,7 @@ def test_every_optimizer_and_tier_with_loss_scaling(optimizer, tmp_path):
 
 
 @pytest.mark.parametrize(("world", "node_size", "replicas"), [(12, 4, 2), (12, 8, 3), (8, 2, 2), (3, 2, 3)])
+@pytest.mark.slow
 def test_groups_need_not_match_the_nodes(world, node_size, replicas):
     plan = {"sharding": dict.fromkeys("abcd", "row_wise"), "strategy": dict.fromkeys("ac", "node_reduce")}
     check(simulate, world, Scenario(plan=plan | {"replicas": replicas}, node_size=node_size, sizes=((2, 3),)))
