@@ -88,6 +88,7 @@ def scheduled(group, device, captured, settings):
             pytest.param({"rule": rule, "data_type": de.DataType.FP16}, marks=pytest.mark.slow)
             for rule in ("Adagrad", "AdamW", "PartialRowWiseAdam", "LAMB", "PartialRowWiseLAMB", "LARS")
         ),
+        *(pytest.param({"rule": rule}, marks=pytest.mark.slow) for rule in ("RMSprop", "FTRL")),
     ],
     ids=lambda settings: "-".join(settings),
 )
