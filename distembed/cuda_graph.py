@@ -1,6 +1,6 @@
 """`capture`: a whole training step, replayed as a CUDA graph."""
 
-import copy
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from distembed._torch import version_of
+from distembed.cuda_graph_state import DenseGradients, ModelState, device_rate
 from distembed.errors import InputError
 from distembed.jagged import KeyedJaggedTensor, is_batch
 from distembed.jagged.container import Container
@@ -23,8 +25,6 @@ from distembed.optim.combined import members_of
 from distembed.optim.custom import CANNOT_CAPTURE, Custom
 from distembed.optim.optimizer import TableOptimizer
 from distembed.optim.scaling import refusing_loss_scaling
-from distembed.table.module import TableModule
-from distembed.table.placeholder import Placeholder
 from distembed_kernels.memory import to_device, upload_into
 
 MOST_GRAPHS = 8
@@ -53,7 +53,8 @@ def capture(function: Callable[..., Any], model: nn.Module, *optimizers: Optimiz
 
     Raises:
         RuntimeError: For what a replay would get wrong: several ranks, a cached or cut table, sequences, loss
-            scaling, a dense optimizer that is not capturable, or a dense rate that changes but is no tensor.
+            scaling, a dense optimizer that is not capturable, a dense rate that changes but is no tensor, an
+            optimizer that is missing from `optimizers`, or a buffer or parameter that the function replaces.
 
     Example:
         step = de.capture(train_step, model, optimizer)
@@ -110,6 +111,8 @@ class _Graph:
         self.is_warm = False
         self.graph: Any = None
         self.results: Any = None
+        self.gradients = DenseGradients(())
+        self.attributes: list[Tensor] = []  # that it may read, and a later warm-up may replace
 
     def fits(self, leaves: _Leaves, may_pad: list[bool]) -> bool:
         counts = (each.values.numel() for each in leaves.sparse)
@@ -180,13 +183,14 @@ class CapturedStep:
             return
         if any(isinstance(each, Custom) for each in optimizers):
             raise RuntimeError(CANNOT_CAPTURE)
-        self._sets = _check_model(model)
+        _check_model(model)
         self._single_tables = [each for each in model.modules() if isinstance(each, SingleTable)]
         for each in self._dense:
             _check_dense_optimizer(each)
         self._api = torch.get_device_module(self._device)
         self._stream, self._pool = self._api.Stream(self._device), None
-        self._state = _ModelState(model, self._for_tables, self._dense)
+        self._state = ModelState(model, self._for_tables, self._dense)
+        self._sets = self._state.sets
         self._kinds: dict[tuple[Any, ...], _Kind] = {}
         self._graphs: list[_Graph] = []
 
@@ -199,9 +203,10 @@ class CapturedStep:
             results = self._function(*batch)
             self._counts["eager_steps"] += 1
             return results
+        # As after a change to a dropout's `p`; or after a load, which replaces a dense optimizer's state.
+        if self._state.attributes_have_changed() | self._state.has_moved():
+            self._graphs = []
         leaves = _take_apart(batch, self._state.modes())
-        if self._state.has_moved():  # as after a load, which replaces a dense optimizer's state
-            self._graphs, self._pool = [], None
         if (kind := self._kinds.get(leaves.kind)) is not None:
             for inputs, lookups in zip(leaves.sparse, kind.lookups, strict=True):
                 for lookup in lookups:
@@ -209,7 +214,7 @@ class CapturedStep:
             for call in kind.calls:
                 call.check(leaves.tensors)
         if (graph := self._graph_for(leaves, kind)) is None:
-            return self._run_eagerly(map_leaves(batch, self._to_device))
+            return self._run_eagerly(map_leaves(batch, self._to_device), None)
         graph.fill(leaves)
         if kind is None or not graph.is_warm:
             return self._warm_up(graph, batch, leaves, kind)
@@ -219,7 +224,10 @@ class CapturedStep:
             tables.clear_inherited_moments()
         if graph.graph is None:
             self._capture(graph, batch, kind)
+        else:
+            graph.gradients.before_replay()
         graph.graph.replay()
+        graph.gradients.after_replay()
         for tables in self._sets:
             tables.mark_changed()
         self._counts["replays"] += 1
@@ -243,7 +251,7 @@ class CapturedStep:
         padded = [False] * len(leaves.sparse) if kind is None else kind.may_pad
         arguments, uses = graph.arguments(batch, padded)
         with noting_calls(self._single_tables, graph.tensors) as calls:
-            results = self._run_eagerly(arguments)
+            results = self._run_eagerly(arguments, graph)
         if kind is None:
             if len(self._kinds) >= 8 * MOST_GRAPHS:
                 captured = {each.kind for each in self._graphs}
@@ -256,39 +264,69 @@ class CapturedStep:
         graph.is_warm = True
         return results
 
-    def _run_eagerly(self, arguments: tuple[Any, ...]) -> Any:
+    def _run_eagerly(self, arguments: tuple[Any, ...], graph: _Graph | None) -> Any:
         """On the capture's stream, where autograd then keeps the nodes that it reuses."""
         current = self._api.current_stream(self._device)
         self._stream.wait_stream(current)
+        given = self._state.tensors()  # not to be freed before the streams have joined
         try:
-            with self._api.stream(self._stream), self._as_whole_step():
+            with self._api.stream(self._stream), self._as_whole_step(graph):
                 results = self._function(*arguments)
         finally:
             current.wait_stream(self._stream)
         self._counts["eager_steps"] += 1
-        map_leaves((arguments, results), lambda each, _: _record(each, (current, self._stream)))
+        del given
+        shared = arguments, results, self._state.gradients()
+        map_leaves(shared, lambda each, _: _record(each, (current, self._stream)))
         return map_leaves(results, _clone)
 
     def _capture(self, graph: _Graph, batch: tuple[Any, ...], kind: _Kind) -> None:
         arguments, uses = graph.arguments(batch, kind.may_pad)
-        self._pool = self._pool or self._api.graph_pool_handle()
+        if all(each.graph is None for each in self._graphs):  # CUDA refuses a pool whose graphs are gone
+            self._pool = self._api.graph_pool_handle()
+        graph.gradients = DenseGradients(self._state.parameters)
+        graph.attributes = self._state.attribute_tensors()
         recorded = self._api.CUDAGraph()
         # Other threads, such as a DataLoader's that pins memory, may go on with their own work meanwhile.
         options = {"pool": self._pool, "stream": self._stream, "capture_error_mode": "thread_local"}
-        with self._api.device(self._device), self._as_whole_step(), self._api.graph(recorded, **options):
-            results = self._function(*arguments)
-        _check_same_use(uses, kind)
+        try:
+            with (
+                self._api.device(self._device),
+                self._as_whole_step(graph),
+                self._state.refusing_replacement(),
+                self._api.graph(recorded, **options),
+            ):
+                results = self._function(*arguments)
+            _check_same_use(uses, kind)
+        except BaseException:
+            graph.gradients.cancel_capture()  # nothing has written those that the capture made
+            raise
+        graph.gradients.end_capture()
         graph.graph, graph.results = recorded, map_leaves(results, _detach)
 
     @contextmanager
-    def _as_whole_step(self) -> Iterator[None]:
+    def _as_whole_step(self, graph: _Graph | None) -> Iterator[None]:
         """Around a call of the function, which must leave nothing behind that a replay would not."""
-        before = self._state.rates()
+        thread, versions = threading.get_ident(), [each.version for each in self._sets]
+
+        def before_step(optimizer: Optimizer, *_: Any) -> None:
+            if threading.get_ident() == thread:
+                if set(map(id, optimizer.param_groups)).difference(map(id, self._state.groups())):
+                    raise RuntimeError(_not_given(type(optimizer).__name__))
+                if graph is not None:
+                    graph.gradients.note_step(optimizer)
+
         for tables in self._sets:
             tables.in_captured_step = True
         try:
-            with refusing_loss_scaling():
+            with (
+                refusing_loss_scaling(),
+                register_optimizer_step_pre_hook(before_step),
+                self._state.with_device_rates(),
+            ):
+                rates = self._state.rates()
                 yield
+                has_changed_rate = rates != self._state.rates()
         except Exception:
             for each in self._optimizers:
                 each.zero_grad()
@@ -296,13 +334,19 @@ class CapturedStep:
         finally:
             for tables in self._sets:
                 tables.in_captured_step = False
+            self._state.note_attributes()
             if self._state.has_moved():  # the first step makes the optimizers' state
-                self._graphs = [each for each in self._graphs if each.graph is None]
-        if before != self._state.rates():
+                self._graphs = [each for each in self._graphs if each is graph]
+        if has_changed_rate:
             raise RuntimeError(
                 "the captured function changes a learning rate, which its replays would not; step the "
                 "scheduler outside it"
             )
+        for tables, version in zip(self._sets, versions, strict=True):
+            given = sum(each.masks().get(tables, 0) for each in dict.fromkeys(self._for_tables))
+            others = sum(tables.after_backward.values()) & tables.trainable & ~given
+            if others and tables.version != version:
+                raise RuntimeError(_not_given(f"the optimizer of table {tables.names(others)[0]!r}"))
         for tables in self._sets:
             if left := tables.with_gradients():
                 tables.drop_gradients(left)
@@ -320,90 +364,15 @@ class CapturedStep:
         return _each_tensor(value, move)
 
 
-class _ModelState:
-    """What a graph has built in of the model and its optimizers: addresses, modes and settings."""
-
-    def __init__(self, model: nn.Module, for_tables: list[TableOptimizer], dense: list[Optimizer]) -> None:
-        self._modules = [each for each in model.modules() if not _is_table(each)]
-        self._sets = list(
-            {each.table.set: None for each in model.parameters() if isinstance(each, Placeholder)}
-        )
-        self._for_tables, self._dense = for_tables, dense
-        self._held: list[Any] = []  # so that no other object can get one of their ids
-        self._identity: list[int] = []
-        self._rates = [_device_rate(group) for each in dense for group in each.param_groups]
-        self._settings: list[dict[str, Any]] = []
-        self.has_moved()
-
-    def modes(self) -> tuple[Any, ...]:
-        """What makes the function do other work for the same batch."""
-        trainable = *(each.requires_grad for each in self._parameters), *(s.trainable for s in self._sets)
-        training = tuple(each.training for each in self._modules)
-        return trainable, training, torch.is_grad_enabled(), *_autocast(self._parameters)
-
-    def rates(self) -> list[Any]:
-        groups = (group for each in (*self._for_tables, *self._dense) for group in each.param_groups)
-        return [version_of(g["lr"]) if isinstance(g["lr"], Tensor) else g["lr"] for g in groups if "lr" in g]
-
-    def has_moved(self) -> bool:
-        """Whether tensors have been replaced since the last call. Raises if dense settings have changed."""
-        groups = [group for each in self._dense for group in each.param_groups]
-        for group, rate in zip(groups, self._rates, strict=False):
-            if rate is not None and group["lr"] is not rate:  # a load, or the user, has assigned another
-                group["lr"] = (
-                    rate.copy_(group["lr"]) if isinstance(group["lr"], Tensor) else rate.fill_(group["lr"])
-                )
-        own = [t for each in self._modules for t in (*each._parameters.values(), *each._buffers.values())]
-        tensors = [each for each in own if each is not None and not isinstance(each, Placeholder)]
-        states = [each for one in self._dense for state in one.state.values() for each in state.values()]
-        updates = [each for one in self._for_tables for each in one.updates]
-        owners = [owner for each in self._sets for owner in each.optimizers]
-        rates = [
-            g["lr"] for each in self._for_tables for g in each.param_groups if isinstance(g["lr"], Tensor)
-        ]
-        held = [*groups, *states, *updates, *owners, *rates]
-        rules = [each.current_rule() for each in self._for_tables]
-        identity = [*map(id, held), *map(Tensor.data_ptr, tensors), *rules]
-        settings = [_host_settings(group) for group in groups]
-        if identity != self._identity:
-            self._held, self._identity, self._settings = [*held, *tensors], identity, copy.deepcopy(settings)
-            self._parameters = [each for each in tensors if isinstance(each, nn.Parameter)]
-            return True
-        for now, before in zip(settings, self._settings, strict=True):
-            if changed := [name for name in before if now.get(name) != before[name]]:
-                raise RuntimeError(_changed_setting(changed[0], before[changed[0]], now.get(changed[0])))
-        return False
-
-
-def _is_table(module: nn.Module) -> bool:
-    return isinstance(module, TableModule)
-
-
-def _autocast(parameters: list[nn.Parameter]) -> tuple[Any, ...]:
-    device = parameters[0].device.type if parameters else "cpu"
-    return torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-
-
-def _device_rate(group: dict[str, Any]) -> Tensor | None:
-    return rate if isinstance(rate := group.get("lr"), Tensor) and not rate.is_cpu else None
-
-
-def _host_settings(group: dict[str, Any]) -> dict[str, Any]:
-    """Those that a graph has built in. A scheduler's own notes in the group are not among them."""
-    names = group.keys() - {"params", "param_names", "initial_lr"}
-    return {name: group[name] for name in names if not isinstance(group[name], Tensor) or group[name].is_cpu}
-
-
-def _changed_setting(name: str, before: Any, now: Any) -> str:
-    advice = (
-        "give it lr=torch.tensor(lr, device=device)" if name == "lr" else "keep it fixed, or do not capture"
+def _not_given(optimizer: str) -> str:
+    return (
+        f"the captured function steps {optimizer}, whose settings its replays would not follow; "
+        "pass it to capture, after the model"
     )
-    change = f"{name} has changed from {before} to {now}"
-    return f"a dense optimizer's {change}, but a replay would use the old value; {advice}"
 
 
-def _check_model(model: nn.Module) -> list[Any]:
-    """Raises for a model whose step needs the host. Returns the sets of its sharded tables."""
+def _check_model(model: nn.Module) -> None:
+    """Raises for a model whose step needs the host."""
     if (size := ranks_of(model).size) > 1:
         raise RuntimeError(f"a step over several ranks cannot be captured, and this model is on {size}")
     if isinstance(model, nn.parallel.DistributedDataParallel):
@@ -424,7 +393,6 @@ def _check_model(model: nn.Module) -> list[Any]:
             }
             if cause := next((text for text, holds in causes.items() if holds), None):
                 raise RuntimeError(f"this step cannot be captured, since table {config.name!r} {cause}")
-    return list({each.table.set: None for each in model.parameters() if isinstance(each, Placeholder)})
 
 
 def _check_dense_optimizer(optimizer: Optimizer) -> None:
@@ -433,7 +401,7 @@ def _check_dense_optimizer(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         if not group.get("capturable", True):
             raise RuntimeError(f"the dense optimizer {name} is not capturable; give it capturable=True")
-        is_plain_sgd = isinstance(optimizer, torch.optim.SGD) and _device_rate(group) is None
+        is_plain_sgd = isinstance(optimizer, torch.optim.SGD) and device_rate(optimizer, group) is None
         if "capturable" not in group and not group.get("fused") and not is_plain_sgd:
             advice = (
                 "give it fused=True" if "fused" in group else "use one with capturable=True, such as Adam"

@@ -154,6 +154,98 @@ def test_a_function_that_reads_the_ids_never_sees_padding(on_device):
     assert assert_equals_plain_loop(on_device, reading_ids) == {"replays": 2, "eager_steps": 2}
 
 
+class Habits(Run):
+    """A model with a setting and a buffer of its own, and a step that `habit` varies."""
+
+    def __init__(self, group, device, captured, habit):
+        super().__init__(group, device, False, "SGD")
+        self.habit, self.rate, top = habit, torch.tensor(0.125, device=device), self.model.top
+        self.model.factor = 1.0
+        self.model.register_buffer("total", torch.zeros((), device=device))
+        self.tables = de.optim.SGD(self.model, lr=0.1, in_backward=habit == "in_backward")
+        groups = [{"params": [top.weight]}, {"params": [top.bias]}]
+        self.dense = torch.optim.Adam(groups, lr=self.rate, capturable=True)
+        if habit == "resumed":  # from a file that was read with map_location="cpu"
+            saved = self.dense.state_dict()
+            saved["param_groups"] = [{**each, "lr": each["lr"].cpu()} for each in saved["param_groups"]]
+            self.dense.load_state_dict(saved)
+        given = {"dense_outside": [self.tables], "forgets": [self.dense], "in_backward": [self.dense]}
+        if captured:
+            self.step = de.capture(self.learn, self.model, *given.get(habit, [self.tables, self.dense]))
+
+    def learn(self, features, labels):
+        if self.habit == "clears_first":
+            self.dense.zero_grad()
+        loss = (self.model(features) * self.model.factor - labels).square().sum()
+        loss.backward()
+        if self.habit != "in_backward":
+            self.tables.step()
+        if self.habit != "dense_outside":
+            self.dense.step()
+        if self.habit not in ("dense_outside", "clears_first"):
+            self.dense.zero_grad(set_to_none=self.habit != "zeroes")
+        if self.habit == "replaces":
+            self.model.total = self.model.total + loss.detach()
+        return loss.detach()
+
+
+def between_replays(group, device, captured, habit):
+    run, losses = Habits(group, device, captured, habit), []
+    for seed in range(8 if habit in ("dense_outside", "zeroes") else 5):
+        losses.append(run.step(*draw(seed, 8)))
+        if habit == "dense_outside" and seed % 2:  # which accumulates over two batches
+            run.dense.step()
+            run.dense.zero_grad()
+        elif habit == "zeroes" and seed == 4:
+            run.model.zero_grad()
+        elif habit == "clears_first":
+            losses.append(run.model.top.bias.grad.sum())
+        elif habit == "anneals" and seed == 2:
+            run.model.factor = 0.5
+        elif habit == "assigns":
+            for number, each in enumerate(run.dense.param_groups):
+                each["lr"] = run.rate / (2 + seed + number)
+        elif habit == "resumed":
+            for each in run.dense.param_groups:
+                each["lr"] = torch.tensor(0.5**seed, device="cpu" if captured else device)
+    return run.results(losses)
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        "dense_outside",
+        "assigns",
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in ("anneals", "zeroes", "clears_first", "resumed")
+        ),
+    ],
+)
+def test_what_a_loop_does_between_replays(on_device, habit):
+    assert assert_equals_plain_loop(on_device, between_replays, habit)["replays"] >= 2
+
+
+def refused_habit(group, device, habit, message):
+    run = Habits(group, device, True, habit)
+    total = sum(run.step(*draw(seed, 8)) for seed in range(2 * (habit == "replaces")))
+    with pytest.raises(RuntimeError, match=message):
+        run.step(*draw(2, 8))
+    assert run.model.total == total
+
+
+@pytest.mark.parametrize(
+    ("habit", "message"),
+    [
+        ("forgets", "steps SGD.*pass it to capture"),
+        ("in_backward", "steps the optimizer of table 'a'.*pass it to capture"),
+        ("replaces", "assigns a new tensor to 'total'.*in place"),
+    ],
+)
+def test_what_a_replay_would_leave_out_is_refused(on_device, habit, message):
+    on_device(1, refused_habit, habit, message)
+
+
 def work_of_a_replay(group, device):
     run = Run(group, device, True, "SGD")
     for seed in range(4):

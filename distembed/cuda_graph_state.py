@@ -1,0 +1,245 @@
+"""What a CUDA graph has built in of a model and its optimizers, and whether that still holds."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import compress
+from operator import is_not
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from distembed._torch import version_of
+from distembed.optim.optimizer import TableOptimizer
+from distembed.table.module import TableModule
+from distembed.table.placeholder import Placeholder
+
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_SETTING = (int, float, str, type(None))
+
+
+class ModelState:
+    """Addresses, modes and settings."""
+
+    def __init__(self, model: nn.Module, for_tables: list[TableOptimizer], dense: list[Optimizer]) -> None:
+        self._model, self._for_tables, self._dense = model, for_tables, dense
+        in_model = [each.table.set for each in model.parameters() if isinstance(each, Placeholder)]
+        self.sets = list(dict.fromkeys([*in_model, *(each for one in for_tables for each in one.masks())]))
+        self._held: list[Any] = []  # so that no other object can get one of their ids
+        self._identity: list[int] = []
+        self._rates: dict[int, _Rate] = {}  # by the id of a dense optimizer's group
+        self._settings: list[dict[str, Any]] = []
+        self.note_attributes()
+        self.has_moved()
+
+    def modes(self) -> tuple[Any, ...]:
+        """What makes the function do other work for the same batch."""
+        parameters = self.parameters
+        trainable = *(each.requires_grad for each in parameters), *(s.trainable for s in self.sets)
+        cleared = tuple([each.grad is None for each in parameters])
+        training = tuple(each.training for each in self._modules)
+        return trainable, cleared, training, torch.is_grad_enabled(), *_autocast(parameters)
+
+    def gradients(self) -> list[Tensor]:
+        return [each.grad for each in self.parameters if each.grad is not None and not each.grad.is_sparse]
+
+    def tensors(self) -> object:
+        """Holds those that a call of the function may replace."""
+        return self._held, self._values, self.gradients()
+
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for each in (*self._for_tables, *self._dense) for group in each.param_groups]
+
+    def rates(self) -> list[Any]:
+        rates = (group["lr"] for group in self.groups() if "lr" in group)
+        return [(id(each), version_of(each)) if isinstance(each, Tensor) else each for each in rates]
+
+    @contextmanager
+    def with_device_rates(self) -> Iterator[None]:
+        """Inside it, the dense optimizers have the rates that graphs read."""
+        given = [(each.group, each.group["lr"], each.tensor) for each in self._rates.values()]
+        try:
+            for group, _, tensor in given:
+                group["lr"] = tensor
+            yield
+        finally:
+            for group, rate, _ in given:
+                group["lr"] = rate
+
+    def note_attributes(self) -> None:
+        """Remembers the modules' children, and their plain attributes, such as a dropout's `p`."""
+        self._modules = [each for each in self._model.modules() if not isinstance(each, TableModule)]
+        found = [
+            (place, name, value)
+            for module in self._modules
+            for place in (vars(module), module._modules)
+            for name, value in place.items()
+            if isinstance(value, (*_SETTING, Tensor, nn.Module))
+            and not (name in _OF_EVERY_MODULE or isinstance(value, TableModule))
+        ]
+        self._places, self._names, self._values = ([each[n] for each in found] for n in range(3))
+
+    def attribute_tensors(self) -> list[Tensor]:
+        return [each.detach() for each in self._values if isinstance(each, Tensor)]
+
+    def attributes_have_changed(self) -> bool:
+        now = list(map(dict.get, self._places, self._names))
+        others = compress(zip(now, self._values, strict=True), map(is_not, now, self._values))
+        if all(type(new) is type(old) and isinstance(new, _SETTING) and new == old for new, old in others):
+            return False
+        self.note_attributes()
+        return True
+
+    def has_moved(self) -> bool:
+        """Whether tensors have been replaced since the last call. Raises if dense settings have changed."""
+        groups = [group for each in self._dense for group in each.param_groups]
+        self._rates = {
+            id(group): rate.follow()
+            for each in self._dense
+            for group in each.param_groups
+            if (rate := self._rates.get(id(group)) or _Rate.of(each, group))
+        }
+        own = [t for each in self._modules for t in (*each._parameters.values(), *each._buffers.values())]
+        tensors = [each for each in own if each is not None and not isinstance(each, Placeholder)]
+        states = [each for one in self._dense for state in one.state.values() for each in state.values()]
+        updates = [each for one in self._for_tables for each in one.updates]
+        owners = [owner for each in self.sets for owner in each.optimizers]
+        rates = [
+            g["lr"] for each in self._for_tables for g in each.param_groups if isinstance(g["lr"], Tensor)
+        ]
+        held = [*groups, *states, *updates, *owners, *rates, *(each.tensor for each in self._rates.values())]
+        rules = [each.current_rule() for each in self._for_tables]
+        identity = [*map(id, held), *map(Tensor.data_ptr, tensors), *rules]
+        settings = [_host_settings(group, id(group) in self._rates) for group in groups]
+        if identity != self._identity:
+            self._held, self._identity, self._settings = [*held, *tensors], identity, copy.deepcopy(settings)
+            stepped = [each for g in groups for each in g["params"] if not isinstance(each, Placeholder)]
+            in_model = [each for each in tensors if isinstance(each, nn.Parameter)]
+            self.parameters: list[Tensor] = list(dict.fromkeys([*in_model, *stepped]))
+            return True
+        for now, before in zip(settings, self._settings, strict=True):
+            if changed := [name for name in before if now.get(name) != before[name]]:
+                raise RuntimeError(_changed_setting(changed[0], before[changed[0]], now.get(changed[0])))
+        return False
+
+    @contextmanager
+    def refusing_replacement(self) -> Iterator[None]:
+        """Around a capture. Each replay would start from the tensor that was there before it."""
+        own = [
+            (f"{path}.{name}".lstrip("."), place, name, tensor, tensor.detach())
+            for path, module in self._model.named_modules()
+            for place in (module._parameters, module._buffers)
+            for name, tensor in place.items()
+            if tensor is not None and not isinstance(tensor, Placeholder)
+        ]
+        replaced = []
+        try:
+            yield
+        finally:
+            for path, place, name, tensor, data in own:
+                if (now := place.get(name)) is None or now.data_ptr() != data.data_ptr():
+                    replaced.append(path)
+                    place[name], tensor.data = tensor, data  # type: ignore[assignment]
+        if replaced:
+            raise RuntimeError(
+                f"the captured function assigns a new tensor to {replaced[0]!r}, which its replays would "
+                "not; change it in place, as with copy_"
+            )
+
+
+@dataclass
+class _Rate:
+    """The tensor from which graphs read a dense group's rate. It is the user's own until they assign another
+    rate, and from then on a copy, since other groups or their schedule may still use theirs."""
+
+    group: dict[str, Any]
+    tensor: Tensor
+    is_copy: bool = False
+    number: float | None = None  # that the copy was last filled with
+
+    @classmethod
+    def of(cls, optimizer: Optimizer, group: dict[str, Any]) -> "_Rate | None":
+        return None if (tensor := device_rate(optimizer, group)) is None else cls(group, tensor)
+
+    def follow(self) -> "_Rate":
+        if (given := self.group["lr"]) is self.tensor:
+            return self
+        if not self.is_copy:
+            self.tensor, self.is_copy = torch.empty_like(self.tensor), True
+        if isinstance(given, Tensor) and not given.is_cpu:
+            self.tensor.copy_(given.detach())
+            self.number = None
+        elif (number := float(given)) != self.number:
+            self.tensor.fill_(number)
+            self.number = number
+        return self
+
+
+def device_rate(optimizer: Optimizer, group: dict[str, Any]) -> Tensor | None:
+    """The group's, or else the one that the optimizer was made with: a load may have left it on the host."""
+    for rate in group.get("lr"), optimizer.defaults.get("lr"):
+        if isinstance(rate, Tensor) and not rate.is_cpu:
+            return rate
+    return None
+
+
+class DenseGradients:
+    """The dense gradients that a graph finds and leaves. Code between replays may step, clear or add to them.
+
+    Make it just before the capture. It holds for as long as the same parameters have none before the graph.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._before = {each: (each.grad, version_of(each.grad)) for each in parameters}
+        self._read: dict[Tensor, Tensor] = {}
+        self._left: list[tuple[Tensor, Tensor | None]] = []
+
+    def note_step(self, optimizer: Optimizer) -> None:
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            grad = self._before.get(parameter, (None,))[0]
+            if grad is not None and parameter.grad is grad:
+                self._read[parameter] = grad
+
+    def end_capture(self) -> None:
+        for parameter, (grad, version) in self._before.items():
+            if grad is not None and version_of(grad) != version:
+                self._read[parameter] = grad
+            if parameter.grad is not grad or parameter in self._read:
+                self._left.append((parameter, parameter.grad))
+        self._before = {}
+
+    def cancel_capture(self) -> None:
+        for parameter, (grad, _) in self._before.items():
+            parameter.grad = grad
+
+    def before_replay(self) -> None:
+        for parameter, grad in self._read.items():
+            if (now := parameter.grad) is not grad and now is not None:
+                grad.copy_(now)
+
+    def after_replay(self) -> None:
+        for parameter, grad in self._left:
+            if parameter.grad is not grad:
+                parameter.grad = grad
+
+
+def _autocast(parameters: list[Tensor]) -> tuple[Any, ...]:
+    device = parameters[0].device.type if parameters else "cpu"
+    return torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+
+
+def _host_settings(group: dict[str, Any], has_device_rate: bool) -> dict[str, Any]:
+    """Those that a graph has built in. A scheduler's own notes in the group are not among them."""
+    names = group.keys() - {"params", "param_names", "initial_lr", "lr" if has_device_rate else ""}
+    return {name: group[name] for name in names if not isinstance(group[name], Tensor) or group[name].is_cpu}
+
+
+def _changed_setting(name: str, before: Any, now: Any) -> str:
+    advice = (
+        "give it lr=torch.tensor(lr, device=device)" if name == "lr" else "keep it fixed, or do not capture"
+    )
+    change = f"{name} has changed from {before} to {now}"
+    return f"a dense optimizer's {change}, but a replay would use the old value; {advice}"
