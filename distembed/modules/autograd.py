@@ -92,6 +92,7 @@ def gradients(output: Output, grad: OutputGradient, trainable: int, weights_lear
 
 def reached(tables: TableSet, trainable: int) -> int:
     """Autograd cannot discard sharded tables' gradients, so those that it would are left out here."""
+    trainable &= tables.trainable  # a table may have been frozen since the forward
     return trainable if backward_is_whole() else trainable & tables.requested
 
 

@@ -99,6 +99,7 @@ def _parts(tables: TableSet, mask: int) -> list[Gradient]:
 
 
 def _replace(tables: TableSet, mask: int, gradient: Gradient) -> None:
+    gradient.dense_has_stepped = [each for each in tables.pending if each.tables & mask][-1].dense_has_stepped
     others = [tables.part_of(each, ~mask) for each in tables.pending if each.tables & ~mask]
     tables.pending = [*others, gradient]
 

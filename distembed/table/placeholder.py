@@ -60,6 +60,7 @@ class NoRows(Tensor):
     placeholder: "Placeholder"
     computed = False  # by arithmetic, so that assigning it to the placeholder is meant to change the table
     whole = False  # it is the placeholder, or its `data`
+    copied_at = 0  # the version of the table's set, unless it is `whole`
 
     def refuse(self, doing: str, advice: str) -> NoReturn:
         raise RuntimeError(
@@ -170,9 +171,7 @@ def _checked(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = f"assignment to {func.__self__.__name__}"
     if args and isinstance(own := args[0], Placeholder):
         if name == "assignment to grad":
-            if not (isinstance(args[1], PendingGrad) and args[1].table is own.table):
-                own.table.set.drop_gradients(own.table.bit)
-            return None
+            return _assign_grad(own.table, args[1])
         if name in ("assignment to requires_grad", "requires_grad_", "detach_"):
             result = func(*args, **kwargs)
             own.report()
@@ -193,6 +192,13 @@ def _checked(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not isinstance(result, Tensor) or isinstance(result, NoRows):
         return result
     return _guarded(result, name, given[0], first_argument=bool(args) and args[0] is given[0])
+
+
+def _assign_grad(table: ShardedTable, grad: Any) -> None:
+    if not isinstance(grad, PendingGrad):
+        table.set.drop_gradients(table.bit)
+    elif grad.table is not table or not (table.set.with_gradients() & table.bit or table.steps_in_backward):
+        grad.refuse("an assignment, to another table or after it was cleared")
 
 
 def _run_backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -234,12 +240,21 @@ def _guarded(result: Tensor, name: str, source: NoRows, first_argument: bool) ->
     guarded = result.as_subclass(NoRows)
     guarded.placeholder, guarded.computed = source.placeholder, source.computed or not is_view
     guarded.whole = source.whole and first_argument and name in fills.WHOLE_VIEWS
+    guarded.copied_at = source.placeholder.table.set.version if source.whole else source.copied_at
     return guarded
+
+
+def _is_cast_of(value: Any, target: NoRows) -> bool:
+    """Whether it stands for the rows that the table has now, and not for a snapshot or for other rows."""
+    table = target.placeholder.table
+    if not isinstance(value, NoRows) or value.computed or value.placeholder.table is not table:
+        return False
+    return value.whole or value.copied_at == table.set.version
 
 
 def _check_writes(name: str, args: Any, kwargs: dict[str, Any]) -> None:
     if name == "assignment to data":
-        in_place = not isinstance(args[1], NoRows) or args[1].computed  # or it is only being cast
+        in_place = isinstance(args[0], NoRows) and not _is_cast_of(args[1], args[0])
     else:
         in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
     changed = (args[:1], kwargs.get("tensor")) if in_place and name not in _CHANGE_NO_VALUE else ()

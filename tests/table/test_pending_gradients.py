@@ -154,3 +154,43 @@ def sharded_over_fewer_ranks(group, wrapper):
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_copies_that_would_drift_apart_are_refused(ranks, wrapper):
     ranks(3, sharded_over_fewer_ranks, wrapper)
+
+
+def measured_after_the_dense_step(model, for_tables, dense):
+    model(batch_of(0)).backward()
+    model(batch_of(1)).backward()
+    dense.step()
+    nn.utils.get_total_norm([each.grad for each in model.parameters()])
+    dense.zero_grad()
+    for_tables.step()
+
+
+def frozen_after_the_forward(model, for_tables, dense):
+    loss = model(batch_of(0))
+    model.tables.embedding_bags["a"].requires_grad_(False)
+    loss.backward()
+    for_tables.step()
+
+
+@pytest.mark.parametrize("loop", [measured_after_the_dense_step, frozen_after_the_forward])
+def test_a_loop_in_an_unusual_order_trains_as_in_torch(loop):
+    plain, model = Model(), de.shard(Model())
+    loop(plain, *(torch.optim.SGD(each.parameters(), lr=0.01) for each in (plain.tables, plain.head)))
+    loop(model, de.optim.SGD(model, lr=0.01), torch.optim.SGD(model.parameters(), lr=0.01))
+    torch.testing.assert_close(de.full_state_dict(model), plain.state_dict())
+
+
+def test_a_snapshot_of_a_placeholder_or_its_gradient_cannot_be_restored():
+    model = de.shard(Model())
+    optimizer, (a, b) = de.optim.SGD(model, lr=0.01), model.tables.parameters()
+    model(batch_of(0)).backward()
+    snapshot, grad = a.detach().clone(), a.grad
+    a.data, a.grad = a.data.double().float(), grad
+    with pytest.raises(RuntimeError, match="to another table"):
+        b.grad = grad
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="after it was cleared"):
+        a.grad = grad
+    for other in snapshot, b.data:
+        with pytest.raises(RuntimeError, match="load_full_state_dict"):
+            a.data = other
