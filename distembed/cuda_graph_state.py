@@ -72,7 +72,7 @@ class ModelState:
     def note_attributes(self) -> None:
         """Remembers the modules' children, and their plain attributes, such as a dropout's `p`."""
         self._modules = [each for each in self._model.modules() if not isinstance(each, TableModule)]
-        found = [
+        found: list[Any] = [
             (place, name, value)
             for module in self._modules
             for place in (vars(module), module._modules)
@@ -142,7 +142,7 @@ class ModelState:
             for path, place, name, tensor, data in own:
                 if (now := place.get(name)) is None or now.data_ptr() != data.data_ptr():
                     replaced.append(path)
-                    place[name], tensor.data = tensor, data  # type: ignore[assignment]
+                    place[name], tensor.data = tensor, data
         if replaced:
             raise RuntimeError(
                 f"the captured function assigns a new tensor to {replaced[0]!r}, which its replays would "
