@@ -31,12 +31,12 @@ from distembed_kernels.segments import (
 from distembed_kernels.tables import Matrices, Table, Tables
 from distembed_kernels.update import rules, update
 
-_MOST_WHOLE_COPIES = 4  # of a batch on an accelerator, where copying less would cost a wait
-_MOST_SHAPES = 256
+_MAX_WHOLE_COPIES = 4  # an accelerator copies a whole batch, since copying a part would make the host wait
+_MAX_SHAPES = 256
 
 
 class Sequences(NamedTuple):
-    """What a sequence lookup returns beside its rows, feature after feature."""
+    """The lengths and ids that a sequence lookup returns beside its rows, feature after feature."""
 
     lengths: Tensor
     ids: Tensor
@@ -45,12 +45,13 @@ class Sequences(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class BatchShape:
-    """What follows from a batch's keys and sizes. It is built once for each, and owns their launch plans."""
+    """The layout of every batch with the same keys and batch sizes. It is built once, and its segments keep
+    the kernels' launch plans."""
 
     segments: Segments  # a segment per feature
     output_shape: tuple[int, ...]  # [samples, columns] if the features lie side by side, and else flat
-    key_positions: np.ndarray  # [features]
-    edges: np.ndarray  # [2, features] each one's first bag, and the bag after its last
+    key_positions: np.ndarray  # [features] the position of each feature's key in the batch
+    edges: np.ndarray  # [2, features] each feature's first bag, and the bag after its last
     covers_batch: bool  # every bag is read
     # Segments share no bags, so the bags of a key that several tables read are appended to the batch again.
     whole_copies: int  # either the whole batch this many times, each after a bag for any padding
@@ -63,6 +64,8 @@ class BatchShape:
 
 @dataclass(slots=True)
 class Batch:
+    """A user's batch in the form that the kernels read. Its shapes are checked, but not yet its contents."""
+
     spec: Spec
     inputs: Inputs
     shape: BatchShape
@@ -71,39 +74,44 @@ class Batch:
     faults_taken: bool = False
     spans: np.ndarray | None = None  # see `id_spans`; given where the host knows them
     copied: Sequence[slice] = ()  # the ids that `bags` has appended
-    inverse: Tensor | None = None  # [features, samples]
+    inverse: Tensor | None = None  # [features, samples] each sample's bag, in a variable batch
     expansion: Bags | None = None  # reads the output of `bags` as a table per feature, to repeat its rows
     sequences: Sequences | None = None
 
     def tensors(self) -> object:
-        """A pytree of its device tensors."""
+        """Returns a pytree of the batch's device tensors."""
         return self.inputs, self.bags, self.faults, self.inverse, self.expansion, self.sequences
 
     def new_output(self, in_floats: bool = False) -> Tensor:
-        """An uninitialised buffer for the pooled rows of `bags`. It has the result's dtype, unless the caller
-        adds to it `in_floats` or it has yet to be expanded."""
+        """Allocates an uninitialised buffer for the pooled rows of `bags`.
+
+        It has the result's dtype. It is float32 if the caller will add to it (`in_floats`) or `expand` it.
+        """
         dtype = torch.float32 if in_floats or self.expansion is not None else self.spec.output_dtype
         shape = self.shape.output_shape if self.spec.pooled else self.bags.segments.size
         return allocate(shape, dtype, self.faults.device)
 
     def take_faults(self) -> Tensor:
-        """`faults` for one lookup to count in. A prefetched batch may be looked up more than once."""
+        """Returns `faults` for one lookup to count in. A prefetched batch may be looked up more than once, so
+        later calls reset the count of bad ids."""
         if self.faults_taken:
             self.faults = torch.cat([self.faults.new_zeros(MALFORMED), self.faults[MALFORMED:]])
         self.faults_taken = True
         return self.faults
 
     def with_bad_ids(self, count: Tensor) -> Tensor:
-        """`faults`, with the bad ids [1] that a lookup has counted by itself."""
+        """Returns `faults`, after storing the `count` `[1]` of bad ids that a lookup has made by itself."""
         if not count.is_cpu or count.item():
             self.faults[BAD_IDS:MALFORMED].copy_(count)
         return self.faults
 
     def raise_fault(self, skip_bad_ids: bool = False) -> NoReturn:
+        """Finds what is wrong with the batch, and raises `InputError` for it."""
         raise_fault(self.spec, self.inputs, skip_bad_ids)
 
     def check(self, faults: Tensor | Download, skip_bad_ids: bool = False) -> int:
-        """Waits for a lookup's `faults`. Raises `InputError` for a bad batch, or returns the ids skipped."""
+        """Waits for a lookup's `faults`. Raises `InputError` for a bad batch, or returns how many ids were
+        skipped."""
         if isinstance(faults, Tensor) and faults.is_cpu:
             words = faults.tolist()
         elif isinstance(faults, Download) or not is_capturing(faults.device):
@@ -116,14 +124,14 @@ class Batch:
         return words[BAD_IDS]
 
     def read_offsets(self, bags: np.ndarray, skip_bad_ids: bool = False) -> np.ndarray:
-        """These bags' offsets, on the host. It waits for them, and raises if the batch is malformed."""
+        """Copies the offsets of the given bags to the host. It waits, and raises if the batch is malformed."""
         offsets = self.bags.offsets
         if offsets.is_cpu:
             found, malformed = offsets.numpy()[bags], self.faults.numpy()[MALFORMED:]
         elif is_capturing(offsets.device):
             raise RuntimeError(
                 f"the collection of table {self.spec.tables[0]!r} needs the batch's lengths on the host, as "
-                f"sequences, cached tables and a key that more than {_MOST_WHOLE_COPIES} tables read do; a "
+                f"sequences, cached tables and a key that more than {_MAX_WHOLE_COPIES} tables read do; a "
                 "CUDA graph cannot replay that"
             )
         else:
@@ -134,7 +142,10 @@ class Batch:
         return found.reshape(bags.shape)
 
     def unpool(self, id_edges: np.ndarray) -> None:
-        """Gives every id of a sequence a bag of its own. `id_edges` are the offsets of `shape.edges`."""
+        """Gives every id a bag of its own, so that a pooled lookup returns a sequence's rows.
+
+        `id_edges` `[2, features]` has where each feature's ids start and stop.
+        """
         ids, offsets, widths = self.bags.ids, self.bags.offsets, self.spec.feature_widths
         (start, stop), (first, last) = id_edges, self.shape.edges
         counts, lengths = stop - start, offsets.diff().to(self.inputs.cuts.dtype)
@@ -159,15 +170,15 @@ class Batch:
         self.sequences = Sequences(lengths, ids, torch.from_numpy(np.stack([bag_counts, counts])))
 
     def unpool_one_sequence(self) -> None:
-        """`unpool` for a batch of one bag. That holds all the ids, or else the lookup finds it malformed."""
+        """Does `unpool` for a batch of one bag, with no wait: a well-formed one holds all the ids."""
         ids, offsets, _, segments, backend = self.bags
-        by_id, self.spans = segments.plan(_one_sequence, len(ids), self.spec.feature_widths[0])
+        by_id, self.spans = segments.plan(_one_sequence_segments, len(ids), self.spec.feature_widths[0])
         self.bags = Bags(ids, one_id_offsets(len(ids), ids.device), None, by_id, backend)
         counts = torch.from_numpy(np.array([[1], [len(ids)]]))
         self.sequences = Sequences(offsets.diff().to(self.inputs.cuts.dtype), ids.clone(), counts)
 
     def expand(self, distinct: Tensor | Sequence[Tensor]) -> Tensor:
-        """From a row per distinct bag of a variable batch to a row per sample.
+        """Repeats the rows of a variable batch's distinct bags, so that each sample has its own.
 
         `distinct` is the output of `bags`, or its matrix for each feature.
         """
@@ -178,14 +189,15 @@ class Batch:
         return lookup(by_feature, self.expansion, out)
 
     def contract(self, grad: Tensor) -> Tensor:
-        """The adjoint of `expand`, for a contiguous float32 gradient."""
+        """Sums each sample's gradient into its distinct bag: the backward of `expand`. `grad` is contiguous
+        float32."""
         assert self.expansion is not None
         flat = scratch(self.bags.segments.size, torch.float32, grad.device).zero_()
         update(self._by_feature(flat), self.expansion, grad, rules.ACCUMULATE)
         return flat
 
     def fold(self, weight_grad: Tensor) -> Tensor:
-        """The gradient of the user's weights, from that of `bags.weights`."""
+        """Returns the gradient of the user's weights, by adding up that of their copies in `bags.weights`."""
         sizes = [span.stop - span.start for span in self.copied]
         total, *copies = weight_grad.split([len(weight_grad) - sum(sizes), *sizes])
         for span, part in zip(self.copied, copies, strict=True):
@@ -193,21 +205,23 @@ class Batch:
         return total
 
     def _by_feature(self, flat: Tensor) -> Matrices:
+        """Views the flat output of `bags` as a `[bags, width]` matrix for each feature."""
         return Matrices(flat, self.bags.segments.array[:, BAGS], self.spec.feature_widths)
 
 
 def assert_on_device(faults: Tensor) -> None:
-    """A CUDA graph cannot raise, so a bad batch stops the device, as a bad id of `nn.Embedding` does."""
+    """Stops the device if any of `faults` is not zero, as a bad id of `nn.Embedding` does. A CUDA graph
+    cannot raise."""
     assert_without_waiting(
         ~faults.any(), "distembed: a replayed batch has an id out of range, or bad lengths"
     )
 
 
 class BatchReader:
-    """Reads the batches of one collection, and keeps what follows from each of their shapes."""
+    """Turns one collection's `Inputs` into a `Batch`, and caches the `BatchShape` of each shape."""
 
     def __init__(self, spec: Spec, numbers: Sequence[int] | None = None) -> None:
-        """Segments call the collection's tables by these `numbers`, or else by their positions."""
+        """`numbers` has each table's number in the segments. By default that is its position."""
         self.spec = spec
         self._tables = [each.table if numbers is None else numbers[each.table] for each in spec.features]
         self._shapes: dict[tuple[object, ...], BatchShape] = {}
@@ -220,26 +234,28 @@ class BatchReader:
         narrow: bool = False,
         backend: str = "",
     ) -> Batch:
-        """Raises `InputError` for a wrong form. The contents are checked on the device without waiting.
+        """Converts a batch to bags. Wrong types or shapes raise `InputError` at once, and the contents are
+        checked on the device without waiting.
 
-        The caller may refill their lengths and offsets afterwards, and with `copy` everything.
+        The caller may then overwrite the lengths and offsets. With `copy` the ids and weights are copied too,
+        and with `narrow` that copy of the ids is int32.
         """
         bag_count = check_form(self.spec, inputs, device)
         key = inputs.keys, bag_count, inputs.strides, inputs.inverse is None, device.type == "cpu"
         if (shape := self._shapes.get(key)) is None:
-            if len(self._shapes) >= _MOST_SHAPES:
+            if len(self._shapes) >= _MAX_SHAPES:
                 self._shapes.clear()
             shape = self._shapes[key] = self._describe(inputs, bag_count, on_host=device.type == "cpu")
         ids, lengths, offsets, weights = (
-            _indices(inputs.values),
+            _as_indices(inputs.values),
             inputs.lengths,
             inputs.offsets,
             inputs.weights,
         )
         ids, offsets, faults = check_batch(
             ids,
-            None if lengths is None else _indices(lengths),
-            None if offsets is None else _indices(offsets),
+            None if lengths is None else _as_indices(lengths),
+            None if offsets is None else _as_indices(offsets),
             (torch.int32 if narrow else ids.dtype) if copy else None,
             inputs.padded,
             backend := backend or registry.backend(device),
@@ -256,8 +272,10 @@ class BatchReader:
     def read_local(
         self, inputs: Inputs, device: torch.device, copy: bool = False, narrow: bool = False
     ) -> Batch:
-        """`read` with no exchange to follow. Sequences wait for their lengths, which shape their output,
-        unless there is just one, as in a call of `de.Embedding`."""
+        """Reads a batch that will be looked up on this rank, and unpools it for a sequence lookup.
+
+        Unpooling waits for the lengths, unless there is just one bag, as in a call of `de.Embedding`.
+        """
         batch = self.read(inputs, device, copy, narrow)
         if self.spec.pooled:
             return batch
@@ -269,10 +287,11 @@ class BatchReader:
         return batch
 
     def _describe(self, inputs: Inputs, total: int, on_host: bool) -> BatchShape:
+        """Builds the `BatchShape` of a batch of `total` bags."""
         spec, strides = self.spec, bags_per_key(inputs, total)
         order, key_edges = positions(spec, inputs.keys), prefix_sum(strides).tolist()
         most_readers = int(np.bincount(order).max())
-        whole = not on_host and most_readers <= _MOST_WHOLE_COPIES
+        whole = not on_host and most_readers <= _MAX_WHOLE_COPIES
         first_bags, copied, readers, appended = [], [], [0] * len(strides), total
         for key in order:
             if whole or not readers[key]:
@@ -306,17 +325,18 @@ class BatchReader:
         )
 
 
-def _one_sequence(segments: Segments, count: int, width: int) -> tuple[Segments, np.ndarray]:
-    """A bag for each of `count` ids, and the span of those."""
+def _one_sequence_segments(segments: Segments, count: int, width: int) -> tuple[Segments, np.ndarray]:
+    """Returns segments with a bag for each of `count` ids, and the span `[1, 2]` of those ids."""
     array = int_array(segments.array[:, 0], 0, count, 0, width, 0)
     return Segments(array, count * width, single_ids=True), np.array([[0, count]])
 
 
-def _indices(tensor: Tensor) -> Tensor:
+def _as_indices(tensor: Tensor) -> Tensor:
     return (tensor if tensor.dtype in INDEX_DTYPES else tensor.long()).contiguous()
 
 
 def _append_copies(batch: Batch) -> None:
+    """Appends the bags of keys that several tables read, so that each table has bags of its own."""
     (ids, offsets, weights, *_), shape = batch.bags, batch.shape
 
     def extended(values: Tensor, parts: Sequence[slice]) -> Tensor:
@@ -333,19 +353,21 @@ def _append_copies(batch: Batch) -> None:
 
 
 def _read_inverse(batch: Batch, given: Tensor) -> None:
-    """A variable batch names each sample's bag, and its output is looked up in the distinct bags'."""
+    """Checks a variable batch's inverse indices `[keys, samples]`, and sets `batch.inverse` and, if it is
+    pooled, `batch.expansion`."""
     spec, device, segments = batch.spec, given.device, batch.shape.segments
     order = positions(spec, batch.inputs.inverse_keys, "inverse_indices")
     batch.inverse = inverse = given[upload(order, device)].long()
     limits = upload(segments.array[:, BAGS], device)[:, None]
     batch.faults[MALFORMED : MALFORMED + 1].add_(((inverse < 0) | (inverse >= limits)).any())
     if spec.pooled:
-        expansion = segments.plan(_expansion, spec, inverse.shape[1])
+        expansion = segments.plan(_expansion_segments, spec, inverse.shape[1])
         offsets = one_id_offsets(inverse.numel(), device)
         batch.expansion = Bags(inverse.reshape(-1), offsets, None, expansion, batch.bags.backend)
 
 
-def _expansion(_: Segments, spec: Spec, samples: int) -> Segments:
+def _expansion_segments(_: Segments, spec: Spec, samples: int) -> Segments:
+    """Returns the segments with which `Batch.expand` writes its `[samples, columns]` output."""
     features, columns = np.arange(len(spec.features)), prefix_sum(spec.feature_widths)
     array = int_array(features, features * samples, samples, columns[:-1], columns[-1], 0)
     return Segments(array, samples * int(columns[-1]), single_ids=True)

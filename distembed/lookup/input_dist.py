@@ -54,11 +54,11 @@ if TYPE_CHECKING:
 
 # Bits of a header's `FLAGS`.
 WEIGHTS_LEARN, WIDE_IDS, SENDS_BAGS, SENDS_ROWS, UNCHECKED_ORDER, AWAITS_STEP = (1 << bit for bit in range(6))
-_MOST_LAYOUTS = 32
+_MAX_LAYOUTS = 32
 
 
 class Status(enum.IntEnum):
-    """Of a rank, in its headers. `pipeline` passes the last two in place of a batch."""
+    """A rank's state, as its headers report it. `pipeline` passes the last two in place of a batch."""
 
     READY = 0
     FAILED = 1
@@ -67,7 +67,7 @@ class Status(enum.IntEnum):
 
 
 class Exchange:
-    """What one collection's exchanges share from step to step."""
+    """The routes, layouts and counters that all input and output dists of one collection share."""
 
     def __init__(
         self, spec: Spec, tables: Sequence[ShardedTable], options: Options, stats: Counter[str], number: int
@@ -101,16 +101,17 @@ class Exchange:
         self.lay_out_headers()
 
     def lay_out_headers(self) -> None:
-        """Called again whenever another collection on these ranks has made the headers larger."""
+        """Builds `headers`. It is called again when another collection has made the headers larger."""
         sizes = self.ranks.order.reserve_header(HeaderLayout.needs(self.routes))
         self.headers = HeaderLayout(self.routes, self.ranks.rank, self.ranks.size, sizes)
         self._input_layouts.clear()
 
     def input_layout(self, batch: Batch) -> InputLayout:
+        """Chooses each table's return strategy for the batch, and returns the cached layout for that."""
         gathered = self.strategies.gathered(batch)
         key = batch.shape, gathered.tobytes()
         if key not in self._input_layouts:
-            if len(self._input_layouts) >= _MOST_LAYOUTS:
+            if len(self._input_layouts) >= _MAX_LAYOUTS:
                 self._input_layouts.clear()
             self._input_layouts[key] = InputLayout(
                 self.routes, self.headers, self.spec, batch.shape, gathered
@@ -120,9 +121,10 @@ class Exchange:
     def output_layout(
         self, inputs: InputLayout, shape: BatchShape, sent: np.ndarray, received: np.ndarray, lengths: bool
     ) -> OutputLayout:
+        """Returns the cached `OutputLayout` for these arguments of its constructor."""
         key = inputs, lengths, sent.tobytes(), received.tobytes()
         if key not in self._output_layouts:
-            if len(self._output_layouts) >= _MOST_LAYOUTS:
+            if len(self._output_layouts) >= _MAX_LAYOUTS:
                 self._output_layouts.clear()
             self._output_layouts[key] = OutputLayout(
                 inputs, shape, sent, received, self._shard_numbers, lengths
@@ -130,6 +132,7 @@ class Exchange:
         return self._output_layouts[key]
 
     def count_bytes(self, counter: str | None, items_per_rank: list[int], item_bytes: int) -> None:
+        """Adds what an all-to-all sends to other ranks to the stats `bytes_sent` and `counter`."""
         sent = item_bytes * (sum(items_per_rank) - items_per_rank[self.group.rank])
         self.stats["bytes_sent"] += sent
         if counter:
@@ -150,7 +153,7 @@ def check_steps(awaits_step: Sequence[int]) -> None:
 
 @dataclass
 class Received:
-    """What the ranks ask of this one: the ids of all their bags, and then their distinct ids."""
+    """The ids that this rank has been asked to look up: those of all bags, and then the distinct ids."""
 
     ids: Tensor
     spans: np.ndarray | None  # see `id_spans`; only where the tables need them
@@ -171,7 +174,7 @@ class InputDist:
     received: Received
     routed: Routed | None = None  # the bags, by row block; ids are counted from the start of their shard
     distinct: Unique | None = None  # the ids of the tables whose rows are gathered
-    origins: Tensor | None = None  # of a weighted batch: where each id that was sent stands in it
+    origins: Tensor | None = None  # each sent id's position in the batch, if that is weighted
     replica_ids: np.ndarray | None = None  # see `Gradient.replica_ids`
     runs: "Runs | None" = None  # the received bags sorted by row, if that has been started early
     error: Exception | None = None  # what to raise in place of the result
@@ -203,7 +206,7 @@ class InputDist:
             self._headers = upload(words, ranks.device)
 
     def _route(self, features: Any, keep: bool) -> Tensor:
-        """Checks and splits this rank's batch, and describes it in the buffer of headers."""
+        """Checks this rank's batch and buckets it by owner. Returns the buffer of headers, filled in."""
         exchange, device = self.exchange, self.exchange.ranks.device
         spec, inputs, options = exchange.spec, Inputs.of(features, exchange.spec.weighted), exchange.options
         # Routing copies the ids, but raw ids, a sequence's ids and a batch's weights are read again later.
@@ -244,6 +247,7 @@ class InputDist:
         return write_header(words, batch.faults, bags.offsets, *counted, bags.backend)
 
     def send_headers(self) -> None:
+        """Starts the all-to-all of headers, unless it has been started. A collective."""
         if self._transfer is not None:
             return
         ranks, headers = self.exchange.ranks, self._header_layout
@@ -260,7 +264,10 @@ class InputDist:
         self.exchange.stats["bytes_sent"] += 8 * (headers.size - headers.width)
 
     def send_ids(self) -> None:
-        """Waits for the headers. If any rank's batch is bad or missing, all ranks set `error`."""
+        """Waits for the headers, and starts to send the ids. A collective.
+
+        If any rank's batch is bad or missing, all ranks set `error` instead.
+        """
         if self.statuses is not None:
             return
         self.send_headers()
@@ -294,7 +301,10 @@ class InputDist:
             self.wait_for_ids()
 
     def _check(self, columns: list[list[int]]) -> None:
-        """`columns` has each of a header's first words for every rank."""
+        """Raises on all ranks if the headers show a bad batch, or ranks that make different calls.
+
+        `columns` `[words, ranks]` has the words that every header starts with.
+        """
         ranks, skip_bad_ids = self.exchange.ranks, self.exchange.options.skip_bad_ids
         if max(columns[STATUS]) > Status.FAILED:
             raise InputError("some rank had no batch to prefetch")
@@ -316,7 +326,10 @@ class InputDist:
             )
 
     def _send(self, sent_words: np.ndarray, received: np.ndarray) -> None:
-        """`received` holds [ranks of the sharding group, positions, 2] bags and ids."""
+        """Starts the all-to-alls of lengths, ids and weights, with the sizes that the headers give.
+
+        `received` `[ranks of the sharding group, positions, 2]` has each route's numbers of bags and ids.
+        """
         exchange, inputs = self.exchange, self.input_layout
         group, routes = exchange.group, exchange.routes
         received = received[:, : len(routes.own)]
@@ -367,6 +380,7 @@ class InputDist:
         self.routed = None
 
     def _start(self, values: Tensor, send: list[int], receive: list[int], out: Tensor) -> None:
+        """Starts an all-to-all into `out`, which `wait_for_ids` awaits. `send` and `receive` are splits."""
         values = values if values.dtype == out.dtype else values.to(out.dtype)
         self.received.transfers.append(
             self.exchange.group.start_all_to_all(values, send, receive, self.call, out)
@@ -375,7 +389,10 @@ class InputDist:
     def _send_with_ones(
         self, values: Tensor, send: list[int], receive: list[int], dtype: torch.dtype
     ) -> Tensor:
-        """Returns the buffer for what arrives, followed by a one for each distinct id, a bag by itself."""
+        """Starts to send lengths or weights, and returns the buffer that they arrive in.
+
+        The buffer ends in a one for each distinct id, since that is looked up as a bag by itself.
+        """
         count, rows = sum(receive), self.layout.row_count
         buffer = scratch(count + rows, dtype, self.exchange.ranks.device)
         if rows:
@@ -404,7 +421,7 @@ class InputDist:
         return ids
 
     def _bags_to_send(self, sent_ids: np.ndarray, example: Tensor) -> tuple[Tensor, Tensor]:
-        """Their ids and lengths. It also sets `origins`."""
+        """Returns the ids and lengths of the routed bags in sending order, and sets `origins`."""
         routed, layout = self.routed, self.input_layout
         if routed is None:  # only other ranks send bags
             return example[:0], example.new_zeros(self.exchange.group.size)
@@ -418,7 +435,7 @@ class InputDist:
         return order.arrange(routed.ids, sizes), order.arrange(routed.lengths, layout.list_bags)
 
     def wait_for_ids(self) -> Bags:
-        """What the ranks ask of this one. On an accelerator only the current stream waits."""
+        """Returns the bags that this rank must look up. On an accelerator only the current stream waits."""
         if self._bags is None:
             received, addresses = self.received, self.exchange.addresses
             with profiler_range("await_ids"):
@@ -437,6 +454,7 @@ class InputDist:
         return self._bags
 
     def tensors(self) -> object:
+        """Returns a pytree of the device tensors made so far."""
         if self.error is not None:
             return ()
         return self.batch.tensors(), self.distinct, self.origins, self._bags, self.runs

@@ -45,6 +45,7 @@ class Inputs(NamedTuple):
 
     @classmethod
     def of(cls, features: Any, weighted: bool) -> "Inputs":
+        """Reads a `KeyedJaggedTensor`, ours or TorchRec's. Its weights are kept only if `weighted`."""
         if type(features) is KeyedJaggedTensor and (contents := features._plain_contents()) is not None:
             keys, values, lengths, offsets, weights, hint = contents
             return cls(keys, values, lengths, offsets, weights if weighted else None, None, (), None, hint)
@@ -92,7 +93,7 @@ class StaticIds(Tensor):
         return result
 
     def unwrap(self, inputs: Inputs, lookup: Any) -> Inputs:
-        """The contents for `lookup` to read."""
+        """Returns `inputs` as plain tensors for `lookup`, marked as checked if the batch is unchanged."""
         use, plain = self.use, pytree.tree_map_only(StaticIds, lambda each: each.plain, inputs)
         is_whole = inputs.keys == use.keys and inputs.lengths is use.lengths and inputs.offsets is use.offsets
         if not is_whole or not isinstance(inputs.weights, StaticIds | None):
@@ -113,11 +114,11 @@ class StaticUse:
     version: int  # of the ids, when the function was called
     padded: bool
     used_elsewhere: bool = False
-    lookups: dict[Any, None] = field(default_factory=dict)  # that have read it as it was given
+    lookups: dict[Any, None] = field(default_factory=dict)  # the lookups that have read it unchanged
 
 
 def copy_batch(features: Any, copy: Callable[[Tensor], Tensor]) -> Any:
-    """A `KeyedJaggedTensor`, ours or TorchRec's, around copies of its tensors."""
+    """Rebuilds a `KeyedJaggedTensor`, ours or TorchRec's, with `copy` applied to each of its tensors."""
     if isinstance(features, KeyedJaggedTensor):
         return features._moved(copy)
     names, inverse = features.inverse_indices_or_none() or ([], None)
@@ -145,7 +146,7 @@ def copy_batch(features: Any, copy: Callable[[Tensor], Tensor]) -> Any:
 
 
 def positions(spec: Spec, keys: Sequence[str], where: str = "the batch") -> list[int]:
-    """Where each feature's key stands among `keys`."""
+    """Returns the position of each feature's key in `keys`. `where` names the keys' source in errors."""
     found = {key: position for position, key in enumerate(keys)}
     if len(found) < len(keys):
         key, count = Counter(keys).most_common(1)[0]
@@ -181,6 +182,7 @@ def check_form(spec: Spec, inputs: Inputs, device: torch.device) -> int:
 
 
 def bags_per_key(inputs: Inputs, bags: int) -> tuple[int, ...]:
+    """Returns each key's batch size, and raises `InputError` unless they add up to `bags`."""
     keys = len(inputs.keys)
     if inputs.strides is None:
         if bags < 0 or bags % (keys or 1):
@@ -195,6 +197,7 @@ def bags_per_key(inputs: Inputs, bags: int) -> tuple[int, ...]:
 
 
 def _checked_length(name: str, tensor: Any, dims: int, device: torch.device) -> int:
+    """Checks a tensor's dimensions, dtype, device and storage, and returns its length."""
     if not isinstance(tensor, Tensor):
         raise InputError(f"{name} are a {type(tensor).__name__}, expected a tensor")
     if tensor.ndim != dims or tensor.layout != torch.strided:
@@ -221,7 +224,7 @@ def _strided_reach(tensor: Tensor) -> int:
 
 
 def raise_fault(spec: Spec, inputs: Inputs, skip_bad_ids: bool = False) -> NoReturn:
-    """Names the first fault in a batch's contents. Slow: for after a kernel has seen one."""
+    """Raises `InputError` for the first fault in a batch. It is slow, so call it once a kernel has seen one."""
     strides, count = bags_per_key(inputs, check_form(spec, inputs, inputs.values.device)), len(inputs.values)
     lengths = inputs.cuts.long().diff() if inputs.lengths is None else inputs.lengths.long()
     if inputs.offsets is not None:
@@ -263,6 +266,7 @@ def raise_fault(spec: Spec, inputs: Inputs, skip_bad_ids: bool = False) -> NoRet
 
 
 def _raise_too_long(key: str, ids: Tensor, lengths: Tensor) -> NoReturn:
+    """Raises `InputError` for the first bag that has more ids than there are position weights."""
     first, ends = int((ids == PAST_POSITION_WEIGHTS).nonzero()[0]), lengths.cumsum(0)
     bag = int((ends <= first).sum())
     raise InputError(

@@ -1,4 +1,4 @@
-"""Where everything lies in the buffers of one exchange. Arrays only: no process group, no device.
+"""The layout of the buffers that the input dist and the output dist send. It needs no group or device.
 
 `InputLayout` depends on this rank's batch shape, and `OutputLayout` also on the other ranks' and on how many
 distinct rows are gathered. Both are kept while those stay the same.
@@ -34,13 +34,13 @@ from distembed_kernels.unique import RowBlocks
 
 
 class SendOrder(NamedTuple):
-    """A kernel writes each list of ids once, and it may be sent to several ranks or in another order."""
+    """The order in which lists of ids are sent. A kernel writes each once, but it may go to several ranks."""
 
     written: np.ndarray  # a route for each list, as they are written; -1 for an empty one
     sent: list[int] | None  # the lists as they are sent; None if that is how they are written
 
     def arrange(self, values: Tensor, sizes: np.ndarray) -> Tensor:
-        """`values` starts with the lists, which have these `sizes`."""
+        """Returns the lists in sending order. `values` starts with them as written, in these `sizes`."""
         values = values[: int(sizes.sum())]
         if self.sent is None:
             return values
@@ -72,11 +72,12 @@ class HeaderLayout:
 
     @staticmethod
     def needs(routes: Routes) -> HeaderSizes:
+        """Returns the smallest header sizes, in words, that have room for these routes."""
         return HeaderSizes(routes.world, COUNTS + 2 * routes.positions, COUNTS + 2 * routes.replicas)
 
 
 class InputLayout:
-    """The input dist: what the kernels that route a batch are told, and the headers that they fill in.
+    """The arguments of the kernels that route a batch, and the contents of the headers that they fill in.
 
     The lengths sent to each rank start with a zero. The running sum of all that a rank receives is then
     its offsets, with no launch spent on the first.
@@ -85,7 +86,7 @@ class InputLayout:
     def __init__(
         self, routes: Routes, headers: HeaderLayout, spec: Spec, shape: BatchShape, gathered: np.ndarray
     ) -> None:
-        """`gathered` [tables] says whose distinct rows are fetched, in place of partial sums."""
+        """`gathered` `[tables]` is true where distinct rows are fetched, in place of partial sums."""
         self.routes, every, segments = routes, routes.all, shape.segments.array
         self.gathered = gathered
         self.active = (every.kind == ROWS) == gathered[every.table]
@@ -115,7 +116,10 @@ class InputLayout:
         self.lengths_to = self.lengths_per_rank.tolist()
 
     def header_words(self, call_hash: int, header_flags: int) -> Constants:
-        """For one buffer: the headers to send, room for those to receive, and words for this rank alone."""
+        """Returns the cached argument of `write_header`, which says where each word comes from.
+
+        It covers the headers to send, room for the ones to receive, and words for this rank alone.
+        """
         if (key := (call_hash, header_flags)) not in self._words:
             self._words[key] = Constants(self._list_words(call_hash, header_flags))
         return self._words[key]
@@ -176,7 +180,7 @@ class InputLayout:
 
 
 class LinearMap:
-    """Rectangles for `sum_blocks`. Its adjoint is the same rectangles, read the other way."""
+    """A sum of rectangles from one flat buffer into another, for `sum_blocks`. `adjoint` is its backward."""
 
     def __init__(self, *columns: np.ndarray | int) -> None:
         self.forward = Blocks(int_array(*columns))
@@ -187,7 +191,7 @@ class LinearMap:
 
 
 class OutputLayout:
-    """The output dist: where an owner puts each route's result, and how a requester adds them up."""
+    """Says where an owner puts each route's result in the output dist, and how a requester adds them up."""
 
     def __init__(
         self,
@@ -203,7 +207,10 @@ class OutputLayout:
         self._lay_out_merge(inputs, shape, sent)
 
     def _lay_out_results(self, routes: Routes, received: np.ndarray) -> np.ndarray:
-        """The owner's output holds what goes to each requester, and after that what goes to each relay."""
+        """Returns where each result starts in the owner's output, `[requesters, own routes]`.
+
+        The output holds what goes to each requester, and after that what goes to each relay.
+        """
         own, reduced = routes.own, routes.own.kind == REDUCED
         sizes = received * (own.width * ~reduced)
         starts = prefix_sum(sizes)[:-1].reshape(received.shape)
@@ -235,8 +242,10 @@ class OutputLayout:
         shard_numbers: np.ndarray,
         with_lengths: bool,
     ) -> None:
-        """A segment per requester and route, so that kernels read ids in the order they arrived: all bags,
-        and then the distinct ids, each as a bag of its own."""
+        """Sets `segments` for the owner's lookup, with one for each requester and route.
+
+        Kernels then read the ids as they arrived: all bags, and then each distinct id as a bag of its own.
+        """
         own = routes.own
         requester, position = np.nonzero(received * (own.kind != RELAY))
         is_rows = own.kind[position] == ROWS
@@ -257,7 +266,8 @@ class OutputLayout:
         self.row_count = int((received @ (own.kind == ROWS)).sum())
 
     def _lay_out_merge(self, inputs: InputLayout, shape: BatchShape, sent: np.ndarray) -> None:
-        """Partial sums go to the batch's output, and distinct rows to one matrix per table."""
+        """Sets the maps that add returned partial sums into the batch's output (`sums`), and put returned
+        distinct rows into one matrix per table (`rows`)."""
         routes, every = inputs.routes, inputs.routes.all
         arrival = prefix_sum((sent * every.width * (every.kind != REDUCED))[routes.sent])
         self.from_owners = np.diff(arrival[routes.rank_edges]).tolist()
@@ -285,6 +295,7 @@ class OutputLayout:
 
 
 def _add_by_rank(ranks: np.ndarray, sizes: np.ndarray, world: int) -> list[int]:
+    """Returns the total of `sizes` for each rank. `ranks` has the rank of each size."""
     totals = np.zeros(world, np.int64)
     np.add.at(totals, ranks, sizes)
     return totals.tolist()

@@ -30,21 +30,22 @@ if TYPE_CHECKING:
 
 
 class Output(Protocol):
-    """One forward's rows, and what its backward needs."""
+    """The result of one forward, which also runs its backward."""
 
     batch: Batch
     stream: Any  # while the rows are on their way from other ranks: the stream that sent for them
     in_flight: bool
 
     def take(self) -> Tensor:
-        """The output of `batch.bags`. Called once."""
+        """Returns the pooled rows of `batch.bags`, waiting for them if need be. It is called once."""
 
     def backward(
         self, grad: OutputGradient, trainable: int, weights_learn: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
-        """The gradients of `batch.bags.weights` and, unless they are sharded, of the `trainable` tables.
+        """Returns the gradient of `batch.bags.weights` if `weights_learn`, and the dense gradients of
+        unsharded tables. Sharded tables keep theirs until `step()`.
 
-        That is a mask of the `TableSet`, or of the collection's own tables if they are not sharded.
+        `trainable` is a mask of the `TableSet`, or of the collection's own tables if they are not sharded.
         """
 
 
@@ -66,19 +67,20 @@ class Call:
         """Starts fetching the batch's rows."""
 
     def tensors(self) -> object:
-        """A pytree of the device tensors made so far."""
+        """Returns a pytree of the device tensors made so far."""
         return self.batch.tensors()
 
     def forward(self, parameters: Sequence[Tensor], differentiable: bool) -> Output:
+        """Starts the lookup. `differentiable` says whether a backward may follow."""
         raise NotImplementedError
 
     def without_rows(self, parameters: Sequence[Tensor]) -> Output:
-        """For a backward that has to start afresh, as under `torch.compile`."""
+        """Returns an `Output` only to run its backward, since `torch.compile` cannot keep the forward's."""
         return self.forward(parameters, differentiable=False)
 
 
 class Lookup:
-    """How one collection's batches reach its tables."""
+    """The interface through which a collection looks up batches, whether it is sharded or not."""
 
     tables: TableSet | None = None  # None until the collection is sharded
     training = True  # the collection's mode
@@ -88,13 +90,16 @@ class Lookup:
         self.spec, self.numbers, self.mask = spec, numbers, sum(1 << number for number in numbers)
 
     def start(self, features: Any, parameters: Sequence[Tensor], keep: bool) -> Call:
-        """Does what needs no rows. `features` is a `KeyedJaggedTensor` or `Inputs`. With `keep`, the call
-        outlives this forward, so it must not depend on the caller's buffers."""
+        """Starts a call, by doing the work that needs no rows. `features` is a `KeyedJaggedTensor` or
+        `Inputs`.
+
+        With `keep`, the call outlives this forward, so it must not depend on the caller's buffers.
+        """
         raise NotImplementedError
 
 
 class UnshardedLookup(Lookup):
-    """The tables are ordinary parameters with dense gradients."""
+    """The lookup before `shard`, when the tables are ordinary parameters with dense gradients."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec, range(len(spec.tables)))
@@ -139,13 +144,14 @@ class _UnshardedOutput:
         bags, grad = self.batch.bags, as_floats(grad)
         learners = [table for number, table in enumerate(self.parameters) if trainable >> number & 1]
         totals = [allocate(table.shape, torch.float32, table.device).zero_() for table in learners]
-        segments = bags.segments.plan(_of_learners, trainable, len(self.parameters))
+        segments = bags.segments.plan(_trainable_segments, trainable, len(self.parameters))
         targets = Tables([*map(Table, totals)], grad.device)
         update(targets, bags._replace(segments=segments), grad, rules.ACCUMULATE)
         grads = [total.to(table.dtype) for total, table in zip(totals, learners, strict=True)]
         return weight_grad(self._described(), bags, grad) if weights_learn else None, grads
 
     def _described(self) -> Tables:
+        """Checks the parameters' shapes, and returns their descriptors for the kernels."""
         spec = self.batch.spec
         for name, table, *shape in zip(spec.tables, self.parameters, spec.rows, spec.widths, strict=True):
             if list(table.shape) != shape:
@@ -157,13 +163,14 @@ class _UnshardedOutput:
         )
 
 
-def _of_learners(segments: Segments, trainable: int, count: int) -> Segments:
+def _trainable_segments(segments: Segments, trainable: int, count: int) -> Segments:
+    """Keeps the segments of the tables in the mask `trainable`, and numbers those tables from 0."""
     learns = np.array([trainable >> number & 1 for number in range(count)])
     return segments.renumbered(np.where(learns, learns.cumsum() - 1, -1))
 
 
 class LocalLookup(Lookup):
-    """Sharded in a world of one, with no table cut."""
+    """The lookup in sharded tables that are whole and on a single rank, so that nothing is exchanged."""
 
     tables: TableSet
 
@@ -207,7 +214,10 @@ class LocalLookup(Lookup):
         batch.check(batch.faults)
 
     def read_checks(self, wait: bool) -> None:
-        """Reads the checks that no step will, so that a forward with no backward is still checked."""
+        """Raises for a bad batch in an earlier forward that has had no backward, which no step would check.
+
+        Without `wait`, it reads only the results that have already reached the host.
+        """
         while self.unread and (wait or self.unread[0].is_ready()):
             if not (check := self.unread.pop(0)).left_to_step:
                 check.read()
@@ -235,6 +245,7 @@ class _DeferredCheck:
         return self._download is None or self._download.ready()
 
     def read(self) -> None:
+        """Waits for the faults, and raises `InputError` if the batch was bad."""
         if self._download is None or self._stats is None:
             return
         try:
@@ -258,6 +269,7 @@ class _LocalCall(Call):
             self._find_distinct_ahead()
 
     def _find_distinct_ahead(self) -> None:
+        """Starts to find a sequence lookup's distinct ids on an accelerator, for backward to sum by."""
         tables, bags = self.lookup.tables, self.batch.bags
         trainable = tables.trainable & self.lookup.mask
         if self.lookup.on_accelerator and trainable and self.distinct is None and is_summed(bags, tables):
@@ -308,6 +320,7 @@ class _LocalOutput:
         return out
 
     def _check_in_graph(self, faults: Tensor) -> None:
+        """Checks the batch on the device alone, since a replayed CUDA graph cannot raise."""
         lookup, batch = self._lookup, self.batch
         if lookup.tables.dynamic is not None:
             lookup.tables.dynamic.is_captured = True
@@ -318,7 +331,7 @@ class _LocalOutput:
             lookup.device_counts[1].add_(faults[BAD_IDS])
 
     def _count_ids(self) -> None:
-        """On an accelerator the count stays there until `stats()` asks."""
+        """Counts the ids looked up. On an accelerator the count stays there until `stats()` asks."""
         lookup, batch, bags = self._lookup, self.batch, self.batch.bags
         if batch.spans is not None or bags.ids.is_cpu:
             lookup.stats["ids_looked_up"] += int(np.diff(id_spans(bags, batch.spans)).sum())
@@ -357,6 +370,7 @@ class _LocalOutput:
         return products, []
 
     def _rows_to_sum(self, trainable: int) -> DistinctRows | None:
+        """Returns the distinct ids to sum a sequence's gradient by, or None if a copy is better."""
         tables, bags, distinct = self._lookup.tables, self.batch.bags, self._distinct
         if not is_summed(bags, tables):
             return None

@@ -1,7 +1,7 @@
-"""What a backward keeps of an output's gradient until `step()`, since the caller may refill its buffer.
+"""Keeps an output's gradient from backward until `step()`, since the caller may overwrite its buffer.
 
-That is a float32 copy, or for a large sequence lookup one sum per distinct row. A batch of histories or of
-tokens repeats its ids many times, so those sums are a small part of the gradient.
+It is kept as a float32 copy, or for a large sequence lookup as one sum per distinct row. A batch of histories
+or of tokens repeats its ids many times, so those sums are a small part of the gradient.
 """
 
 from collections.abc import Sequence
@@ -26,23 +26,23 @@ from distembed_kernels.update import sort_runs
 if TYPE_CHECKING:
     from distembed_kernels.gpu.runs import Runs
 
-# In the output's dtype and with any strides. A sequence lookup of several features has a vector for each.
+# It has the output's dtype and any strides. A sequence lookup of several features has a vector for each.
 OutputGradient = Tensor | Sequence[Tensor]
 
 # A copy is faster, and small, for an output of fewer values or narrower rows than these.
-LEAST_SUMMED_ON_CPU, LEAST_SUMMED_ON_ACCELERATOR, LEAST_SUMMED_WIDTH = 2**21, 2**22, 32
-MOST_DISTINCT_ON_CPU = 0.5  # of the ids
+MIN_SUMMED_ON_CPU, MIN_SUMMED_ON_ACCELERATOR, MIN_SUMMED_WIDTH = 2**21, 2**22, 32
+MAX_DISTINCT_ON_CPU = 0.5  # as a share of all the ids
 
 
 def as_floats(grad: OutputGradient) -> Tensor:
-    """As one contiguous float32 tensor, which may be `grad` itself."""
+    """Returns the gradient as one contiguous float32 tensor, which may be `grad` itself."""
     if not isinstance(grad, Tensor):
         grad = torch.cat(list(grad))
     return grad if grad.dtype == torch.float32 and grad.is_contiguous() else _contiguous(grad, torch.float32)
 
 
 def as_parts(grad: OutputGradient) -> list[Tensor]:
-    """As `sum_by_row` takes it."""
+    """Returns the gradient as a list of contiguous tensors in its own dtype, as `sum_by_row` takes it."""
     parts = [grad] if isinstance(grad, Tensor) else grad
     return [each if each.is_contiguous() else _contiguous(each, each.dtype) for each in parts]
 
@@ -52,8 +52,11 @@ def _contiguous(grad: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def copy_gradient(batch: Batch, grad: OutputGradient, runs: "Runs | None") -> tuple[Bags, Tensor]:
-    """A float32 copy, and its bags. One whose rows the update will read many times is laid out feature by
-    feature: strided rows would crowd into a few sets of the CPU's cache."""
+    """Returns the batch's bags, and a float32 copy of `grad` in the layout that they describe.
+
+    If a CPU's update will read each row many times, the copy is laid out feature by feature: strided rows
+    would crowd into a few sets of the cache.
+    """
     bags, size = batch.bags, batch.bags.segments.size
     if not isinstance(grad, Tensor):
         return bags, torch.cat(list(grad)).float()
@@ -70,6 +73,7 @@ def copy_gradient(batch: Batch, grad: OutputGradient, runs: "Runs | None") -> tu
 
 
 def _by_feature(segments: Segments, spec: Spec) -> tuple[Segments, Blocks]:
+    """Returns segments for a matrix per feature, and the blocks that copy a gradient into that layout."""
     old, new, widths = segments.array, segments.array.copy(), np.array(spec.feature_widths)
     new[:, START], new[:, STRIDE] = prefix_sum(old[:, BAGS] * widths)[:-1], widths
     blocks = int_array(old[:, START], old[:, STRIDE], new[:, START], widths, old[:, BAGS], widths, -1)
@@ -77,11 +81,12 @@ def _by_feature(segments: Segments, spec: Spec) -> tuple[Segments, Blocks]:
 
 
 def is_summed(bags: Bags, tables: TableSet) -> bool:
-    """Whether a sequence lookup may keep sums. A CUDA graph cannot: their number changes with the batch."""
+    """Whether a sequence lookup may keep its gradient as one sum per distinct row. A CUDA graph cannot, since
+    the number of sums changes with the batch."""
     size = bags.segments.size
-    if size < (LEAST_SUMMED_ON_CPU if bags.ids.is_cpu else LEAST_SUMMED_ON_ACCELERATOR):
+    if size < (MIN_SUMMED_ON_CPU if bags.ids.is_cpu else MIN_SUMMED_ON_ACCELERATOR):
         return False
-    is_wide = size >= LEAST_SUMMED_WIDTH * bags.segments.array[:, BAGS].sum()
+    is_wide = size >= MIN_SUMMED_WIDTH * bags.segments.array[:, BAGS].sum()
     return bool(is_wide) and not tables.in_captured_step and not is_capturing(tables.device)
 
 
@@ -99,17 +104,19 @@ class DistinctRows(NamedTuple):
 
     @classmethod
     def find(cls, tables: TableSet, bags: Bags, mask: int) -> "DistinctRows":
+        """Finds the distinct ids of the tables of `mask`, and starts to copy their counts to the host."""
         bags = bags._replace(segments=tables.segments_of(bags.segments, mask))
         found = tables.distinct_ids(bags)
         return cls(mask, bags, found, Download(found.bounds))
 
     def are_worth_summing(self) -> bool:
-        """A CPU copies faster than it sums, unless the ids repeat. A GPU's update will reuse the sort."""
+        """Whether sums beat a copy: on a CPU if ids repeat, and always on a GPU, whose update reuses the
+        sort."""
         ids = self.bags.segments.array[:, BAGS].sum()
-        return not self.bags.ids.is_cpu or self.bounds.wait()[-1] <= MOST_DISTINCT_ON_CPU * ids
+        return not self.bags.ids.is_cpu or self.bounds.wait()[-1] <= MAX_DISTINCT_ON_CPU * ids
 
     def summed(self, tables: TableSet, grad: OutputGradient) -> Gradient:
-        """A gradient in which each id occurs once."""
+        """Sums `grad` by id, and returns a `Gradient` in which each id occurs once."""
         bounds, widths = self.bounds.wait(), tables.descriptors.widths
         counts, ids = np.diff(bounds), self.found.ids[: int(bounds[-1])]
         sums = scratch(int(counts @ widths), torch.float32, tables.device)

@@ -23,7 +23,7 @@ def _stream_for(device: torch.device) -> Any:
 
 
 class SideStream:
-    """Work beside the current stream's. On the CPU there is no such thing, and the work runs in place."""
+    """A second stream, for work that overlaps the current stream's. On the CPU the work runs in place."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._module = device, torch.get_device_module(device)
@@ -31,11 +31,12 @@ class SideStream:
         self._done: Any = None
 
     def active(self) -> AbstractContextManager[object]:
+        """Returns a context in which work is queued on this stream."""
         return nullcontext() if self._stream is None else self._module.stream(self._stream)
 
     def copy_in(self, tensor: Tensor, never_refilled: bool = False) -> Tensor:
-        """A copy on the device that this stream can read. Unless `tensor` is `never_refilled`, it may be
-        changed at once."""
+        """Returns a copy on the device that this stream can read. The caller may overwrite `tensor` at once,
+        unless they have promised that it is `never_refilled`."""
         if self._stream is None or tensor.is_cpu:
             with self.active():
                 if never_refilled and self._stream is not None and tensor.is_pinned():
@@ -47,7 +48,7 @@ class SideStream:
         return copy
 
     def mark_done(self) -> None:
-        """`hand_over` waits for the work up to here, and not for that of later batches."""
+        """Records an event, so that `hand_over` waits for the work up to here and not for later batches."""
         if self._stream is not None:
             self._done = self._stream.record_event()
 
@@ -63,7 +64,7 @@ class SideStream:
 
 
 class Prefetched:
-    """Pass it to the same collection's `forward` in place of the batch."""
+    """A batch whose lookup has started early. Pass it to that collection's `forward` as the batch."""
 
     def __init__(
         self,
@@ -95,6 +96,7 @@ class Prefetched:
                 self.call.send_headers()
 
     def send_ids(self) -> None:
+        """Starts the exchange of ids and the update's sort on the side stream, once."""
         if not self._sent and isinstance(self.call, Call):
             self._sent = True
             with self._side.active():
@@ -103,12 +105,13 @@ class Prefetched:
             self._side.mark_done()
 
     def fill_caches(self) -> None:
-        """On the current stream, whose kernels write the caches."""
+        """Starts to fetch cached tables' rows. It uses the current stream, whose kernels write the caches."""
         tables = self._lookup.tables
         if tables is not None and tables.cached and isinstance(self.call, Call):
             self.claim(self._lookup).fill_caches()
 
     def claim(self, lookup: Lookup) -> Call:
+        """Returns the started call, ready for the current stream, or raises the batch's `InputError`."""
         if lookup is not self._lookup:
             raise InputError("the batch was prefetched by another collection")
         if isinstance(self.call, InputError):

@@ -19,6 +19,8 @@ from distembed_kernels.segments import Bags, int_array, prefix_sum
 
 
 class Addresses:
+    """Maps dynamic tables' raw ids to addresses, which can be bucketed by owner as fixed ids are."""
+
     def __init__(self, spec: Spec, placements: Sequence[Placement]) -> None:
         self.dynamic = np.array(spec.dynamic)
         blocks = [len(each.row_edges) - 1 for each in placements]
@@ -28,6 +30,7 @@ class Addresses:
         self._cuts = BucketCuts(tables, np.array(starts, np.int64))
 
     def of(self, bags: Bags, gathered: np.ndarray) -> Tensor:
+        """Returns the ids of `bags`, with addresses in place of raw ids. See `InputLayout` for `gathered`."""
         distinct = bool((gathered & self.dynamic).any())
         return addresses(bags, self._cuts, distinct)
 
@@ -35,8 +38,11 @@ class Addresses:
 def with_raw_ids(
     routed: Tensor, sizes: np.ndarray, dynamic: np.ndarray, raw: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """`routed` holds lists of these `sizes`. Returns it as `dtype`, with raw ids in the `dynamic` lists, and
-    the upper halves of those if `dtype` cannot hold them."""
+    """Puts raw ids back in place of their addresses. Returns the ids as `dtype`, and the raw ids' upper
+    halves if `dtype` cannot hold them.
+
+    `routed` holds lists of ids, of `sizes` `[lists]`. `dynamic` `[lists]` is true for a list of addresses.
+    """
     where = _positions(prefix_sum(sizes)[:-1][dynamic], sizes[dynamic], routed)
     routed, ids = routed.to(dtype), raw[routed[where]].long()
     routed[where] = ids.to(dtype)
@@ -44,13 +50,14 @@ def with_raw_ids(
 
 
 def with_upper_halves(ids: Tensor, spans: np.ndarray, upper: Tensor) -> Tensor:
-    """The inverse, as int64. `spans` [lists, 2] say where the dynamic lists start and stop."""
+    """Rebuilds int64 raw ids from their halves. `spans` `[lists, 2]` has where the raw ids lie in `ids`."""
     where, ids = _positions(spans[:, 0], spans[:, 1] - spans[:, 0], ids), ids.long()
     ids[where] = (upper.long() << 32) | (ids[where] & 0xFFFFFFFF)
     return ids
 
 
 def _positions(starts: np.ndarray, sizes: np.ndarray, within: Tensor) -> Tensor | slice:
+    """Returns an index into `within` that selects the spans with these `starts` and `sizes`."""
     edges = prefix_sum(sizes)
     if (total := int(edges[-1])) in (0, len(within)):
         return slice(total)

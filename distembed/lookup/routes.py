@@ -1,4 +1,4 @@
-"""Which rank is asked for what: a collection's plan, flattened into arrays once.
+"""A collection's plan, flattened once into arrays that say which rank is asked for what.
 
 A *route* takes one feature's bags, or one table's distinct ids, to one shard. Every rank sends every other a
 *header*, in which each route to that rank has a fixed position.
@@ -26,7 +26,7 @@ STATUS, CALL_HASH, FLAGS, MALFORMED, BAD_IDS, COUNTS = range(6)
 
 @dataclass
 class RouteColumns:
-    """Of equal length, with an entry per route."""
+    """A list of routes, stored as arrays that each have an entry per route."""
 
     kind: np.ndarray
     table: np.ndarray
@@ -85,7 +85,8 @@ class Routes:
         self.own = routes[self.sent[self.rank_edges[rank] : self.rank_edges[rank + 1]]]  # by position
 
         summed = np.flatnonzero(np.isin(routes.kind, (DIRECT, RELAY)))
-        self.summed = summed[routes.result[summed].argsort(kind="stable")]  # those that add up, together
+        # Routes of one result are adjacent.
+        self.summed = summed[routes.result[summed].argsort(kind="stable")]
 
         # What reaches this rank as a relay, by owner, requester and route.
         self.reduces = len(reduced) > 0
@@ -98,17 +99,17 @@ class Routes:
         self.relayed_position = self.position[len(routes) - len(relays) + relay_of_reduced[among]][arrival]
 
     def relay(self, requester: np.ndarray | int, node: np.ndarray | int) -> np.ndarray:
-        """The rank of `node` that adds up its partial sums for `requester`."""
+        """Returns the rank of `node` that adds up its partial sums for `requester`."""
         first = node * self.node_size
         return first + requester % self.node_size % np.minimum(self.node_size, self.world - first)
 
     def per_rank(self, amounts: np.ndarray) -> np.ndarray:
-        """Adds up an amount for each route by the rank that it goes to."""
+        """Adds up `amounts` `[routes]` by the rank that each route goes to, and returns `[ranks]`."""
         return np.diff(prefix_sum(amounts[self.sent])[self.rank_edges])
 
 
 def route_kinds(spec: Spec, placement: Placement, world: int) -> list[int]:
-    """Those that a table may use, the planned one first."""
+    """Returns the kinds of route that a table may use, with the planned one first."""
     if not spec.pooled:
         return [ROWS]
     if world == 1 or placement.replicated:  # nothing travels, so there is nothing for a strategy to save
@@ -118,13 +119,13 @@ def route_kinds(spec: Spec, placement: Placement, world: int) -> list[int]:
 
 
 def _row_edges(spec: Spec, table: int, placement: Placement) -> np.ndarray:
-    """Among the numbers that are routed: a fixed table's ids, or a dynamic one's addresses."""
+    """Returns the edges of a table's row blocks: in ids for a fixed table, and addresses for a dynamic one."""
     edges = np.array(placement.row_edges)
     return BLOCK_SIZE * np.arange(len(edges)) if spec.is_dynamic(table) else edges
 
 
 def _list_routes(spec: Spec, placements: Sequence[Placement], rank: int, world: int) -> RouteColumns:
-    """By table, kind, feature, column block and row block."""
+    """Lists every route but the relays, ordered by table, kind, feature, column block and row block."""
     features: list[list[int]] = [[] for _ in placements]
     for position, feature in enumerate(spec.features):
         features[feature.table].append(position)

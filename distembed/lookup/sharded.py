@@ -30,6 +30,8 @@ from distembed_kernels.weight_grad import weight_grad
 
 
 class ShardedLookup(Lookup):
+    """The lookup in tables that are cut into shards, or spread over several ranks."""
+
     tables: TableSet
 
     def __init__(
@@ -48,15 +50,18 @@ class ShardedLookup(Lookup):
         return ShardedCall(self, InputDist(self.exchange, features, keep))
 
     def flush(self) -> None:
+        """Starts to send the ids of a prefetched batch, if one is waiting for that."""
         send, self.send_prefetched = self.send_prefetched, None
         if send is not None:
             send()
 
 
 class ShardedCall(Call):
+    """One batch of a `ShardedLookup`, from its input dist to its forward."""
+
     def __init__(self, lookup: ShardedLookup, input_dist: InputDist) -> None:
         self.lookup, self.input_dist = lookup, input_dist
-        self.one_of_several = False  # prefetched calls, which ranks could take in different orders
+        self.one_of_several = False  # if several are prefetched, ranks could take them in different orders
 
     @property
     def batch(self) -> Batch:  # type: ignore[override]
@@ -107,6 +112,8 @@ class ShardedCall(Call):
 
 
 class _ShardedOutput:
+    """The output dist of one forward, and the way of its gradients back to the owners."""
+
     _slots = NO_SLOTS
     _returned: Callable[[], Tensor] | None = None
     _gathered_rows: Matrices | None = None  # kept for the weights' gradient
@@ -119,7 +126,7 @@ class _ShardedOutput:
         self.stream, self.in_flight = current_stream(self._tables.device), self._exchange.group.size > 1
 
     def look_up(self, forward: str) -> None:
-        """Looks up what the ranks asked for, and starts to send that back."""
+        """Looks up what the ranks asked for, and starts to send that back. `forward` names the call."""
         layout, stats, bags = self._layout, self._exchange.stats, self.input_dist.wait_for_ids()
         output, spans = (
             scratch(layout.size, torch.float32, self._tables.device),
@@ -137,7 +144,8 @@ class _ShardedOutput:
             self._returned = self._send(output, layout.to_requesters, layout.from_owners, "output", forward)
 
     def _spare_faults(self) -> Tensor | None:
-        """The headers have told of the batch's faults. Their words can still save one lookup a launch."""
+        """Returns the batch's fault words if no lookup has used them, which saves a launch to make others.
+        Nothing reads them again, since the headers have reported the faults."""
         return None if self.batch.faults_taken else self.batch.take_faults()
 
     def take(self) -> Tensor:
@@ -192,7 +200,7 @@ class _ShardedOutput:
         return products if weights_learn else None, []
 
     def _spread(self, grad: Tensor) -> Tensor:
-        """The adjoint of `take`."""
+        """Lays out the output's gradient as the owners' results arrived: the backward of `take`."""
         layout, gathered, distinct = self._layout, self._gathered_bags(), self.input_dist.distinct
         spread = scratch(sum(layout.from_owners), torch.float32, grad.device)
         sum_blocks(grad, spread, layout.sums.adjoint, self.batch.bags.offsets, self._backend)
@@ -203,8 +211,10 @@ class _ShardedOutput:
         return spread
 
     def _spread_sequences(self, grads: list[Tensor]) -> Tensor:
-        """The same for a sequence lookup, which has no partial sums. It cannot reuse the input dist's sort,
-        at which time the output was not laid out."""
+        """Does `_spread` for a sequence lookup, which has no partial sums.
+
+        It cannot reuse the input dist's sort, which ran before the output was laid out.
+        """
         layout, gathered, device = self._layout, self._gathered_bags(), self._tables.device
         assert gathered is not None
         shapes = TableShapes(layout.rows_per_table, self.input_dist.input_layout.gathered_widths)
@@ -215,6 +225,7 @@ class _ShardedOutput:
         return spread
 
     def _send_gradients(self, spread: Tensor, call: str) -> Callable[[], Tensor]:
+        """Starts to send gradients to the owners. Returns a function that waits for this rank's."""
         layout = self._layout
         from_requesters = self._send(spread, layout.from_owners, layout.to_requesters, "gradient", call)
         if not self._exchange.routes.reduces:
@@ -226,6 +237,7 @@ class _ShardedOutput:
         return lambda: torch.cat([arrived, from_relays()])
 
     def _weight_grad(self, grad: Tensor, gradient: Gradient, call: str) -> Tensor:
+        """Returns the gradient `[ids]` of the per-id weights, with the owners' parts of it. A collective."""
         input_dist, gathered, tables = self.input_dist, self._gathered_bags(), self._tables
         owned = gradient.bags, gradient.spans, self._slots, gradient.values()
         products = tables.weight_grad(*owned, self.lookup.training)[: sum(input_dist.ids_from)]
@@ -245,7 +257,7 @@ class _ShardedOutput:
     def _send(
         self, values: Tensor, send: list[int], receive: list[int], what: str, call: str
     ) -> Callable[[], Tensor]:
-        """Starts an all-to-all of floats. The result waits for it."""
+        """Starts an all-to-all of floats in `comm_dtype`. Returns a function that waits for the result."""
         ranks, dtype = self._exchange.group, self._exchange.options.comm_dtype[what == "gradient"]
         if narrows := dtype != torch.float32 and ranks.size > 1:
             values = values.to(dtype)
@@ -255,7 +267,7 @@ class _ShardedOutput:
         return (lambda: transfer.wait().float()) if narrows else transfer.wait
 
     def _gathered_bags(self) -> Bags | None:
-        """The bags that this rank pools itself, over the distinct rows that it gets back."""
+        """Returns the bags that this rank pools itself, over the distinct rows that it gets back."""
         distinct, bags = self.input_dist.distinct, self.batch.bags
         if distinct is None:
             return None
@@ -266,4 +278,5 @@ class _ShardedOutput:
         return bags._replace(ids=distinct.inverse)  # every table of a sequence lookup is gathered
 
     def _by_table(self, rows: Tensor) -> Matrices:
+        """Views the flat gathered rows as a `[distinct ids, width]` matrix for each table."""
         return Matrices(rows, self._layout.rows_per_table, self.input_dist.input_layout.gathered_widths)

@@ -17,6 +17,8 @@ INT32_LIMIT = 2**31  # counts and shard rows from here up need int64
 
 @dataclass(frozen=True, eq=False)  # compared by identity, so that it is a cheap cache key
 class Spec:
+    """The tables and features of one collection. The first four fields have an entry per table."""
+
     tables: tuple[str, ...]
     rows: tuple[int, ...]
     widths: tuple[int, ...]
@@ -72,7 +74,7 @@ class Spec:
 
     @classmethod
     def from_json(cls, text: str) -> "Spec":
-        """Programs that earlier releases exported lack the last field or two."""
+        """Reads what `to_json` wrote. Programs that earlier releases exported lack the last field or two."""
         tables, rows, widths, means, features, pooled, weighted, *rest = json.loads(text)
         features = tuple(Feature(*feature) for feature in features)
         return cls(
@@ -90,10 +92,12 @@ class Spec:
 
 @dataclass
 class Options:
+    """The options of `shard` that a lookup follows."""
+
     index_dtype: torch.dtype = torch.int64
     comm_dtype: tuple[torch.dtype, torch.dtype] = torch.float32, torch.float32  # forward, backward
     skip_bad_ids: bool = False
-    warned: bool = False
+    warned: bool = False  # `narrows` has given its warning
 
     def narrows(self, rows: int, ids: int) -> bool:
         """Whether this rank may use int32 for a batch of so many ids, in shards of up to so many rows."""

@@ -14,11 +14,13 @@ from distembed.lookup.routes import ROWS, route_kinds
 from distembed.lookup.spec import Spec
 from distembed.table.table import ShardedTable
 
-_CLEARLY = 1.5  # times the planned ids per bag, or that much fewer
-_GATHER_COST = 1.5  # of a gathered row, in partial sums: the requester also sorts and pools
+_SWITCH_FACTOR = 1.5  # how much longer or shorter than planned the bags must be
+_GATHER_COST = 1.5  # a gathered row costs this many partial sums, since the requester sorts and pools
 
 
 class Strategies:
+    """Chooses, for each table and batch, whether owners return partial sums or distinct rows."""
+
     def __init__(self, spec: Spec, tables: Sequence[ShardedTable]) -> None:
         kinds = [route_kinds(spec, table.placement, table.sharding_ranks.size) for table in tables]
         self._planned = np.array([each[0] == ROWS for each in kinds])
@@ -30,20 +32,24 @@ class Strategies:
         self._planned_length = np.array([_planned_length(table) for table in tables])
 
     def gathered(self, batch: Batch) -> np.ndarray:
-        """[tables] whether to fetch distinct rows, in place of partial sums."""
+        """Returns a bool `[tables]`, true where distinct rows are to be fetched in place of partial sums."""
         if not self._any_free:
             return self._planned
         first, last = batch.shape.edges
         bags = np.bincount(self._table_of, last - first)
         expected = bags * self._planned_length
         ids = self._ids_per_table(batch, expected)
-        differs = np.where(self._planned, ids > _CLEARLY * expected, _CLEARLY * ids < expected) & self._free
+        differs = (
+            np.where(self._planned, ids > _SWITCH_FACTOR * expected, _SWITCH_FACTOR * ids < expected)
+            & self._free
+        )
         if not differs.any():
             return self._planned
         distinct = -self._rows * np.expm1(-ids / self._rows)  # of uniform ids; skewed ones give fewer
         return np.where(differs, _GATHER_COST * distinct < bags * self._row_blocks, self._planned)
 
     def _ids_per_table(self, batch: Batch, expected: np.ndarray) -> np.ndarray:
+        """Returns the batch's number of ids `[tables]`, or an estimate if counting would make the host wait."""
         offsets, hint = batch.bags.offsets, batch.inputs.ids_per_key
         if offsets.is_cpu:
             start, stop = offsets.numpy()[batch.shape.edges]
@@ -55,5 +61,6 @@ class Strategies:
 
 
 def _planned_length(table: ShardedTable) -> float:
+    """Returns the mean bag length that the planner assumed for the table."""
     uses = [use for use in table.plan.workload.tables[table.name].uses if use.pooled]
     return sum(use.ids for use in uses) / max(sum(use.features for use in uses), 1)

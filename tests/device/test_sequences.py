@@ -18,7 +18,7 @@ TABLES = (Table("a", 5, 8, sequences=("a0", "a1")), Table("b", 30, 3, sequences=
 
 
 def always_summed(group, device, function, scenario, *args):
-    with mock.patch.multiple(output_gradient, LEAST_SUMMED_ON_ACCELERATOR=0, LEAST_SUMMED_WIDTH=0):
+    with mock.patch.multiple(output_gradient, MIN_SUMMED_ON_ACCELERATOR=0, MIN_SUMMED_WIDTH=0):
         return function(group, replace(scenario, device=str(device)), *args)
 
 
@@ -76,7 +76,7 @@ def test_a_bad_id_changes_no_row(on_stand_in):
 
 
 def converted_model(group, device, captured):
-    with mock.patch.multiple(output_gradient, LEAST_SUMMED_ON_ACCELERATOR=0, LEAST_SUMMED_WIDTH=0):
+    with mock.patch.multiple(output_gradient, MIN_SUMMED_ON_ACCELERATOR=0, MIN_SUMMED_WIDTH=0):
         return trained(group, device, captured)
 
 

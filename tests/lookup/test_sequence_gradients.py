@@ -32,7 +32,7 @@ SCENARIOS = {
 
 @pytest.fixture
 def always_summed(monkeypatch):
-    for name, limit in {"LEAST_SUMMED_ON_CPU": 0, "LEAST_SUMMED_WIDTH": 0, "MOST_DISTINCT_ON_CPU": 1}.items():
+    for name, limit in {"MIN_SUMMED_ON_CPU": 0, "MIN_SUMMED_WIDTH": 0, "MAX_DISTINCT_ON_CPU": 1}.items():
         monkeypatch.setattr(output_gradient, name, limit)
 
 
@@ -100,7 +100,7 @@ def test_long_histories_keep_only_their_distinct_rows(world, dtype, features):
 
 
 def test_ids_that_hardly_repeat_keep_a_copy_and_train_alike(always_summed, monkeypatch):
-    monkeypatch.setattr(output_gradient, "MOST_DISTINCT_ON_CPU", 0)
+    monkeypatch.setattr(output_gradient, "MAX_DISTINCT_ON_CPU", 0)
     check(simulate, 1, Scenario(TABLES, sizes=((4,), (6,))))
 
 
