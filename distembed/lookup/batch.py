@@ -124,7 +124,7 @@ class Batch:
         return words[BAD_IDS]
 
     def read_offsets(self, bags: np.ndarray, skip_bad_ids: bool = False) -> np.ndarray:
-        """Copies the offsets of the given bags to the host. It waits, and raises if the batch is malformed."""
+        """Copies the given bags' offsets to the host. It waits, and raises if the batch is malformed."""
         offsets = self.bags.offsets
         if offsets.is_cpu:
             found, malformed = offsets.numpy()[bags], self.faults.numpy()[MALFORMED:]

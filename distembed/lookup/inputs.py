@@ -196,7 +196,7 @@ def bags_per_key(inputs: Inputs, bags: int) -> tuple[int, ...]:
     return inputs.strides
 
 
-def _checked_length(name: str, tensor: Any, dims: int, device: torch.device) -> int:
+def _checked_length(name: str, tensor: object, dims: int, device: torch.device) -> int:
     """Checks a tensor's dimensions, dtype, device and storage, and returns its length."""
     if not isinstance(tensor, Tensor):
         raise InputError(f"{name} are a {type(tensor).__name__}, expected a tensor")
@@ -224,7 +224,7 @@ def _strided_reach(tensor: Tensor) -> int:
 
 
 def raise_fault(spec: Spec, inputs: Inputs, skip_bad_ids: bool = False) -> NoReturn:
-    """Raises `InputError` for the first fault in a batch. It is slow, so call it once a kernel has seen one."""
+    """Raises `InputError` for a batch's first fault. It is slow, so call it once a kernel has seen one."""
     strides, count = bags_per_key(inputs, check_form(spec, inputs, inputs.values.device)), len(inputs.values)
     lengths = inputs.cuts.long().diff() if inputs.lengths is None else inputs.lengths.long()
     if inputs.offsets is not None:

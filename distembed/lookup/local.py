@@ -33,7 +33,8 @@ class Output(Protocol):
     """The result of one forward, which also runs its backward."""
 
     batch: Batch
-    stream: Any  # while the rows are on their way from other ranks: the stream that sent for them
+    # While the rows are on their way from other ranks: the stream that sent for them.
+    stream: torch.Stream | None
     in_flight: bool
 
     def take(self) -> Tensor:
@@ -129,7 +130,7 @@ class _UnshardedCall(Call):
 class _UnshardedOutput:
     batch: Batch
     parameters: Sequence[Tensor]
-    stream: Any = None
+    stream: torch.Stream | None = None
     in_flight: bool = False
 
     def take(self) -> Tensor:

@@ -119,7 +119,7 @@ def route_kinds(spec: Spec, placement: Placement, world: int) -> list[int]:
 
 
 def _row_edges(spec: Spec, table: int, placement: Placement) -> np.ndarray:
-    """Returns the edges of a table's row blocks: in ids for a fixed table, and addresses for a dynamic one."""
+    """Returns the edges of a table's row blocks: as ids, or for a dynamic table as addresses."""
     edges = np.array(placement.row_edges)
     return BLOCK_SIZE * np.arange(len(edges)) if spec.is_dynamic(table) else edges
 

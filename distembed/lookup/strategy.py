@@ -49,7 +49,7 @@ class Strategies:
         return np.where(differs, _GATHER_COST * distinct < bags * self._row_blocks, self._planned)
 
     def _ids_per_table(self, batch: Batch, expected: np.ndarray) -> np.ndarray:
-        """Returns the batch's number of ids `[tables]`, or an estimate if counting would make the host wait."""
+        """Counts the batch's ids `[tables]`, or estimates them if counting would make the host wait."""
         offsets, hint = batch.bags.offsets, batch.inputs.ids_per_key
         if offsets.is_cpu:
             start, stop = offsets.numpy()[batch.shape.edges]

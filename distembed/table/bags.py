@@ -1,4 +1,4 @@
-"""Ways to build and to read the bags that kernels take."""
+"""Helpers that build and read the bags that kernels take."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ _ranges: dict[tuple[torch.device, int], Tensor] = {}
 
 
 def id_spans(bags: Bags, known: np.ndarray | None = None) -> np.ndarray:
-    """[segments, 2] where each segment's ids start and stop. Unless they are `known`, the host waits."""
+    """Returns where each segment's ids start and stop, `[segments, 2]`. Unless `known`, the host waits."""
     if known is not None:
         return known
     first, count = bags.segments.array[:, [FIRST_BAG, BAGS]].T
@@ -21,7 +21,7 @@ def id_spans(bags: Bags, known: np.ndarray | None = None) -> np.ndarray:
 
 
 def one_id_offsets(count: int, device: torch.device) -> Tensor:
-    """0 to `count`, read-only. It is cut from one range that is kept, which saves a launch."""
+    """Returns the read-only offsets `[count + 1]` of bags of one id. A cached range saves a launch."""
     if is_capturing(device):  # the kept range may be replaced while the graph lives
         return torch.arange(count + 1, device=device)
     key = device, stream_id(device)
@@ -31,7 +31,8 @@ def one_id_offsets(count: int, device: torch.device) -> Tensor:
 
 
 def one_id_bags(ids: Tensor, counts: np.ndarray, widths: Numbers, backend: str) -> Bags:
-    """A bag per id, `counts[t]` of them for table `t`, whose output is one matrix after another."""
+    """Returns a bag for each id. Table `t` has the next `counts[t]` ids, and the output is a `[counts[t],
+    widths[t]]` matrix for one table after another."""
     starts = prefix_sum(counts * np.asarray(widths, np.int64))
     array = int_array(np.arange(len(counts)), prefix_sum(counts)[:-1], counts, starts[:-1], widths, 0)
     segments = Segments(array, int(starts[-1]), single_ids=True)
@@ -39,13 +40,13 @@ def one_id_bags(ids: Tensor, counts: np.ndarray, widths: Numbers, backend: str) 
 
 
 def consecutive_spans(counts: Numbers) -> np.ndarray:
-    """The `id_spans` of segments that hold so many ids each, one after another."""
+    """Returns the `id_spans` of segments that follow each other and hold `counts` ids each."""
     edges = prefix_sum(counts)
     return np.column_stack([edges[:-1], edges[1:]])
 
 
 def matrices(flat: Tensor, counts: Numbers, widths: Sequence[int]) -> list[Tensor]:
-    """Views of a flat buffer that holds one [count, width] matrix after another."""
+    """Splits a flat buffer into consecutive `[count, width]` views."""
     shapes = [(int(count), width) for count, width in zip(counts, widths, strict=True)]
     parts = flat.split_with_sizes([count * width for count, width in shapes])
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

@@ -29,12 +29,13 @@ from distembed_kernels.registry import backend
 from distembed_kernels.segments import Bags
 
 _CPU = torch.device("cpu")
-# By dynamic shard: the table's clock at its last write, and the rows that were written at that clock.
+# For each dynamic shard: the table's clock at its last write, and the rows written at that clock.
 _written: WeakKeyDictionary[TableShard, tuple[int, RowSet]] = WeakKeyDictionary()
 
 
 class TableCells(NamedTuple):
-    """Where a table's values lie: a sharded one's, or a parameter's that DDP copies or FSDP2 cuts."""
+    """Says which rank holds which rectangle (*cell*) of a table. The table is sharded, or is a parameter that
+    DDP copies or FSDP2 cuts."""
 
     name: str
     shape: tuple[int, int]
@@ -73,7 +74,10 @@ def read(table: TableCells, ids: Tensor, out: Tensor) -> Tensor:
 
 
 def write(table: TableCells, ids: Tensor, values: Tensor, sharded: ShardedTable | None) -> None:
-    """Sets rows, with zero state. Of a repeated id, the first from the lowest rank wins."""
+    """Sets the rows of `ids` to `values` `[ids, columns]`, and their optimizer state to zero.
+
+    Of a repeated id, the first from the lowest rank wins.
+    """
     route = _Route(table, ids, writing=True)
     given = route.send_ids()
     every = [torch.cat(parts) for parts in given]
@@ -107,14 +111,18 @@ def write(table: TableCells, ids: Tensor, values: Tensor, sharded: ShardedTable 
 
 
 def _written_at(shard: TableShard, clock: int) -> RowSet:
+    """Returns the set of a dynamic shard's rows that have been written since its last step."""
     if _written.get(shard, (None,))[0] != clock:
         _written[shard] = clock, RowSet()
     return _written[shard][1]
 
 
 def _check_evictions(table: ShardedTable, trial: Admitted, ids: Sequence[Tensor]) -> None:
-    """A write may evict only if the ids outnumber the table's rows, and never a row that was written since
-    the last step. So writing in chunks keeps what one call would keep. `ids` are by shard."""
+    """Raises `InputError` if the write that `trial` tried would evict a row that it must not.
+
+    A write may evict only if the ids outnumber the table's rows, and never a row that was written since the
+    last step. So writing in chunks keeps what one call would keep. `ids` has a tensor per shard.
+    """
     ranks, call, sizes = table.ranks, f"a write of table {table.name!r}", list(map(len, ids))
     counted = [shard.counts_rows for shard in table.shards]
     counts = trial.counts.cpu().numpy()[np.array(counted, bool)].sum(0)
@@ -137,7 +145,7 @@ def _check_evictions(table: ShardedTable, trial: Admitted, ids: Sequence[Tensor]
 
 
 def held_rows(table: TableCells) -> Iterator[tuple[Tensor, Tensor]]:
-    """Every row that has an id, once: its id and its weights, in chunks on the CPU of every rank."""
+    """Yields every row that has an id, in chunks of ids and weights, on the CPU of every rank."""
     table = one_copy(table)
     ranks, width, call = table.ranks, table.shape[1], f"a read of table {table.name!r}"
     for block, owners in _row_blocks(table).items():
@@ -163,7 +171,8 @@ def held_rows(table: TableCells) -> Iterator[tuple[Tensor, Tensor]]:
 def _held(
     table: ShardedTable, shards: list[TableShard], chunk: range, ranks: Ranks, call: str
 ) -> tuple[Tensor, Tensor]:
-    """The rows of a chunk that hold ids, if this rank has `shards` of its row block; and those ids."""
+    """Returns the rows of a chunk that hold ids, and those ids. Every rank gets the ids, but only one with
+    `shards` of the chunk's row block gets the rows."""
     rows, ids = upload([], _CPU), upload([], ranks.device)
     if shards:
         held, held_ids = _held_in(table, shards[0], chunk)
@@ -174,7 +183,7 @@ def _held(
 
 
 def _held_in(table: ShardedTable, shard: TableShard, chunk: range) -> tuple[Tensor, Tensor]:
-    """The positions in a chunk of the rows that hold ids, and those ids."""
+    """Returns the positions in a chunk of the rows that hold ids, and those ids."""
     index, span = shard.index, within(chunk, shard.rows)
     assert index is not None
     held = is_held(index.parts["scores"][span], index.rule, table.clock).nonzero()[:, 0]
@@ -182,9 +191,10 @@ def _held_in(table: ShardedTable, shard: TableShard, chunk: range) -> tuple[Tens
 
 
 def shared_rows(table: TableCells) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Every row that has an id, on one rank each: rounds of ids and whole rows, on the table's device.
+    """Deals out every row that has an id to one rank. Each round yields this rank's pairs of ids and whole
+    rows, on the table's device.
 
-    `table` is one copy. Rows stay on their rank, but for the columns that another rank holds.
+    `table` comes from `one_copy`. Only the columns that another rank holds are sent.
     """
     blocks = _row_blocks(table)
     most_cells = max(Counter(cell.rank for cell in table.cells).values())
@@ -209,7 +219,10 @@ def shared_rows(table: TableCells) -> Iterator[list[tuple[Tensor, Tensor]]]:
 def _whole_rows(
     table: TableCells, shares: list[tuple[range, Shard]]
 ) -> list[tuple[range, TableShard, Tensor]]:
-    """Brings all columns of some rows to the rank of a cell that has part of them. Returns this rank's."""
+    """Brings all columns of each range of rows in `shares` to the rank of the cell beside it.
+
+    Returns this rank's ranges, each with its shard and its `[rows, columns]` values.
+    """
     ranks, blocks, call = table.ranks, _row_blocks(table), f"a read of table {table.name!r}"
     shards = {(shard.rows, shard.columns): shard for shard in table.shards}
     mine = [(span, shards[cell.rows, cell.columns]) for span, cell in shares if cell.rank == ranks.rank]
@@ -237,7 +250,8 @@ def _whole_rows(
 
 
 def one_copy(table: TableCells) -> TableCells:
-    """The table with one cell for each rectangle; in a world of one, if every rank has all of it."""
+    """Returns the table with one cell for each rectangle. If every rank holds all of it, the result has a
+    world of one, so that reading it sends nothing."""
     cells, table = _distinct_cells(table), table._replace(own_copy=None)
     if len(cells) == 1 and len(table.cells) == table.ranks.size:
         return table._replace(ranks=Ranks(None, table.ranks.device), cells=[cells[0]._replace(rank=0)])
@@ -247,7 +261,7 @@ def one_copy(table: TableCells) -> TableCells:
 
 
 def _row_blocks(table: TableCells) -> dict[range, list[Shard]]:
-    """The cells of each run of rows, in rank order."""
+    """Groups the cells by their range of rows. Each group is in rank order."""
     blocks: dict[range, list[Shard]] = {}
     for cell in sorted(table.cells, key=lambda cell: cell.rows.start):
         blocks.setdefault(cell.rows, []).append(cell)
@@ -255,11 +269,12 @@ def _row_blocks(table: TableCells) -> dict[range, list[Shard]]:
 
 
 def replace_all(table: ShardedTable, ids: Tensor, values: Tensor) -> None:
-    """Leaves a dynamic table with just these ids, which are distinct, fit, and are the same on every rank.
+    """Replaces a dynamic table's contents with `ids` and their `values` `[ids, columns]`.
 
-    One that already has a row keeps its score and optimizer state. No rank needs another.
+    The ids are distinct, fit, and are the same on every rank, so nothing is sent. One that already has a row
+    keeps its score and optimizer state.
     """
-    places = _places(ids, table.placement.rows)
+    places = _first_bucket_rows(ids, table.placement.rows)
     picks = [((places >= s.rows.start) & (places < s.rows.stop)).nonzero()[:, 0] for s in table.shards]
     cells, index = TableCells.of(table), _index_of(table)
     kept = _rows_of(cells, [ids[picked] for picked in picks])
@@ -279,6 +294,7 @@ def replace_all(table: ShardedTable, ids: Tensor, values: Tensor) -> None:
 def _put_in_chunks(
     shard: TableShard, rows: Tensor, values: Tensor, picked: Tensor, reset_state: bool
 ) -> None:
+    """Writes the shard's columns of `values[picked]` to its `rows`, a bounded number at a time."""
     columns = values[:, shard.columns.start : shard.columns.stop]
     for run in chunks(range(len(rows)), len(shard.columns)):
         span = slice(run.start, run.stop)
@@ -286,19 +302,19 @@ def _put_in_chunks(
 
 
 def ids_without_room(ids: Tensor, capacity: int) -> int:
-    """How many of these distinct ids an empty dynamic table could not take."""
+    """Returns how many of these distinct ids an empty dynamic table could not take."""
     buckets, counts = buckets_of(ids, capacity).unique(return_counts=True)
     sizes = bucket_start(capacity, buckets + 1) - bucket_start(capacity, buckets)
     return int((counts - sizes).clamp(min=0).sum())
 
 
-def _places(ids: Tensor, capacity: int) -> Tensor:
-    """The first row of each id's bucket."""
+def _first_bucket_rows(ids: Tensor, capacity: int) -> Tensor:
+    """Returns the first row of each id's bucket in a dynamic table."""
     return bucket_start(capacity, buckets_of(ids, capacity))
 
 
 def _distinct_cells(table: TableCells) -> list[Shard]:
-    """One cell for each rectangle. All ranks choose alike, unless each has a copy of the whole table."""
+    """Picks one cell for each rectangle. All ranks pick alike, unless each holds the whole table."""
     first = {(cell.rows, cell.columns): cell for cell in reversed(table.cells)}
     if len(first) == 1 and len(table.cells) == table.ranks.size:
         return [table.cells[table.ranks.rank]]
@@ -310,7 +326,7 @@ def _index_of(table: ShardedTable) -> DynamicTables:
 
 
 def _bags(table: ShardedTable, ids: Sequence[Tensor]) -> Bags:
-    """`ids` by shard, as the index takes them."""
+    """Packs a tensor of ids for each shard into the bags that the index takes."""
     counts = np.array([len(each) for each in ids], np.int64)
     widths = [len(shard.columns) for shard in table.shards]
     return one_id_bags(
@@ -319,7 +335,7 @@ def _bags(table: ShardedTable, ids: Sequence[Tensor]) -> Bags:
 
 
 def _rows_of(table: TableCells, ids: Sequence[Tensor]) -> list[Tensor]:
-    """By shard, on the CPU: each id's row in the shard, or -1 if it has none."""
+    """Maps each shard's `ids` to its rows, on the CPU. An id that has no row gives -1."""
     if table.dynamic is None:
         return [each - shard.rows.start for each, shard in zip(ids, table.shards, strict=True)]
     found = _index_of(table.dynamic).find(_bags(table.dynamic, ids))
@@ -327,7 +343,7 @@ def _rows_of(table: TableCells, ids: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _take(shard: TableShard, rows: Tensor) -> Tensor:
-    """The weights of any rows, with zeros for -1."""
+    """Returns the weights `[rows, width]` of a shard's rows, with zeros for a row of -1."""
     weight, found = shard.storage.parts["weight"], (rows >= 0).nonzero()[:, 0]
     if shard.storage.cached:
         distinct, inverse = rows[found].unique(return_inverse=True)
@@ -342,7 +358,7 @@ def _take(shard: TableShard, rows: Tensor) -> Tensor:
 
 
 def _put(shard: TableShard, rows: Tensor, weights: Tensor, reset_state: bool = True) -> None:
-    """`rows` are distinct, but for the -1 of weights to leave out."""
+    """Writes `weights` `[rows, width]` to a shard's distinct `rows`. A row of -1 is skipped."""
     rows, order = rows.sort()
     rows, order = rows[rows >= 0], order[rows >= 0]
     if len(rows):
@@ -352,7 +368,7 @@ def _put(shard: TableShard, rows: Tensor, weights: Tensor, reset_state: bool = T
 
 
 def _packed(parts: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Flat and end to end."""
+    """Concatenates the flattened `parts` into a new tensor."""
     sizes = [part.numel() for part in parts]
     flat = allocate(sum(sizes), dtype, device)
     for target, part in zip(flat.split(sizes), parts, strict=True):
@@ -361,12 +377,12 @@ def _packed(parts: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -
 
 
 class _Route:
-    """Which of each rank's ids go to which cell. A read asks one copy of a row, and a write goes to all."""
+    """Sends each rank's ids to the cells that hold their rows. A read asks one copy, and a write all."""
 
     def __init__(self, table: TableCells, ids: Tensor, writing: bool) -> None:
         self._table, self._ids, ranks = table, ids, table.ranks
         self.call = f"a {'write' if writing else 'read'} of table {table.name!r}"
-        places, order = (_places(ids, table.shape[0]) if table.dynamic else ids).sort(stable=True)
+        places, order = (_first_bucket_rows(ids, table.shape[0]) if table.dynamic else ids).sort(stable=True)
         asked = set(table.cells if writing else table.own_copy or _distinct_cells(table))
         self.picks = []  # by cell: positions in `ids`
         for cell in table.cells:
@@ -378,17 +394,17 @@ class _Route:
         self._widths = np.array([len(cell.columns) for cell in table.cells])
 
     def rounds(self) -> Iterator[slice]:
-        """Spans of the ids that one rank sends to one cell."""
+        """Yields a slice for each round, which selects among the ids that one rank sends to one cell."""
         for run in chunks(range(self._counts.max()), self._table.shape[1] * self._table.ranks.size):
             yield slice(run.start, run.stop)
 
     def send_ids(self) -> list[list[Tensor]]:
-        """What arrives, by shard and sender, on the CPU."""
+        """Sends the ids to their owners. Returns those received, by shard and sender, on the CPU."""
         parts = [self._ids[picked] for picked in self.picks]
         return self._to_owners(parts, self._counts, torch.int64, _CPU)
 
     def send_values(self, values: Tensor, span: slice) -> list[list[Tensor]]:
-        """What arrives, by shard and sender."""
+        """Sends one round of `values` `[ids, columns]`. Returns those received, by shard and sender."""
         table = self._table
         parts = [
             values[:, cell.columns.start : cell.columns.stop][picked[span].to(values.device)]
@@ -410,11 +426,11 @@ class _Route:
         return [part.view(-1, width) for part, width in zip(arrived, self._widths.tolist(), strict=True)]
 
     def _sizes(self, span: slice) -> np.ndarray:
-        """[ranks, cells] the number of values in a round."""
+        """Returns how many values each rank exchanges with each cell in a round, `[ranks, cells]`."""
         return (self._counts.clip(span.start, span.stop) - span.start) * self._widths
 
     def _splits(self, sizes: np.ndarray) -> tuple[list[int], list[int]]:
-        """By rank: the items between this rank and its cells, and between it and this rank's cells."""
+        """Returns the send and receive splits to the owners, from `sizes` `[ranks, cells]`."""
         me = self._table.ranks.rank
         theirs = [int(sizes[me, self._owners == rank].sum()) for rank in range(len(sizes))]
         return theirs, sizes[:, self._owners == me].sum(1).tolist()
@@ -422,6 +438,7 @@ class _Route:
     def _to_owners(
         self, parts: list[Tensor], sizes: np.ndarray, dtype: torch.dtype, device: torch.device
     ) -> list[list[Tensor]]:
+        """Sends each cell's part to its owner. Returns what arrives, by shard and sender."""
         ranks, shards = self._table.ranks, len(self._table.shards)
         flat = ranks.all_to_all(_packed(parts, dtype, ranks.device), *self._splits(sizes), self.call)
         arrived = flat.to(device).split(sizes[:, self._owners == ranks.rank].ravel().tolist())

@@ -46,7 +46,7 @@ class CustomStep:
         self._new_rows: list[_NewRows] = []
 
     def add(self, tables: TableSet, bags: Bags, grad: Tensor, state: StepState) -> None:
-        """The ids of `bags` are slots, and `grad` is the gradient of their pooled rows."""
+        """Keeps a gradient for `compute`. The ids of `bags` are slots, and `grad` is for their output."""
         if len(bags.ids) and len(bags.segments.array):
             self._gradients.append((tables, bags, grad, state))
 
@@ -63,10 +63,12 @@ class CustomStep:
                     self._new_rows += self._stepped(*gradient)
 
     def store(self) -> None:
+        """Writes the rows that `compute` made to the tables."""
         for each in self._new_rows:
             store_rows(*each)
 
     def _stepped(self, tables: TableSet, bags: Bags, grad: Tensor, state: StepState) -> Iterator[_NewRows]:
+        """Runs the rule on copies of each shard's touched rows, and yields the results."""
         counts = state.counts.tolist()
         for number, (rows, row_grads) in enumerate(_sum_by_row(tables, bags, grad)):
             if len(rows):
@@ -79,7 +81,7 @@ class CustomStep:
 
 
 def _sum_by_row(tables: TableSet, bags: Bags, grad: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each shard, its distinct slots `[rows]` and their gradients `[rows, width]`, as a mean of ranks."""
+    """Returns each shard's distinct slots `[rows]` and gradients `[rows, width]`, averaged over ranks."""
     sizes, widths = tables.descriptors.rows, tables.descriptors.widths
     ignored_faults = bags.ids.new_zeros(MALFORMED, dtype=torch.int64)
     distinct = unique(bags, RowBlocks(sizes, prefix_sum(sizes)), torch.int64, ignored_faults)

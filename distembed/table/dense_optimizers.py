@@ -13,14 +13,15 @@ from distembed._torch import distributed_state_dict_call, state_dict_hooks
 
 
 def watch_dense_optimizer(optimizer: Optimizer) -> None:
-    """Called when one of torch's optimizers is given a placeholder."""
+    """Adds hooks that keep tables out of a torch optimizer's distributed state dict, once."""
     if _leave_out_tables not in state_dict_hooks(optimizer)[1]:
         optimizer.register_state_dict_post_hook(_leave_out_tables)
-        optimizer.register_load_state_dict_pre_hook(_take_own_share)
+        optimizer.register_load_state_dict_pre_hook(_drop_table_entries)
 
 
 def own_groups(groups: list[dict[str, Any]], for_tables: bool) -> list[dict[str, Any]]:
-    """The groups that an optimizer was asked to load, as they were before `set_state_dict` merged them."""
+    """Undoes `set_state_dict`'s merging of parameter groups. Returns `groups` with the settings that were
+    saved by the tables' optimizer if `for_tables`, and else by the dense one."""
     call = distributed_state_dict_call()
     if call is None or "param_groups" not in call.loading:
         return groups
@@ -35,13 +36,14 @@ def own_groups(groups: list[dict[str, Any]], for_tables: bool) -> list[dict[str,
 
 
 def _placeholder_keys(optimizer: Optimizer, groups: list[dict[str, Any]]) -> dict[Any, Tensor]:
-    """The optimizer's placeholders, by what the saved `groups` call them."""
+    """Returns the optimizer's placeholders, under their keys in the saved `groups`."""
     pairs = zip(groups, optimizer.param_groups, strict=False)
     named = (each for saved, live in pairs for each in zip(saved["params"], live["params"], strict=False))
     return {key: parameter for key, parameter in named if hasattr(parameter, "placeholder")}
 
 
 def _leave_out_tables(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """Removes the tables from a dense optimizer's state, while `get_state_dict` collects it."""
     if (call := distributed_state_dict_call()) is None:
         return
     for key, placeholder in _placeholder_keys(optimizer, state_dict["param_groups"]).items():
@@ -57,7 +59,8 @@ def _leave_out_tables(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         state_dict["state"].pop(key, None)
 
 
-def _take_own_share(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+def _drop_table_entries(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """Removes the tables' state and settings from what `set_state_dict` gives a dense optimizer."""
     if distributed_state_dict_call() is None:
         return
     state_dict["param_groups"] = own_groups(state_dict["param_groups"], for_tables=False)

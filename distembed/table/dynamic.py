@@ -31,7 +31,7 @@ from distembed_kernels.segments import Bags, int_array
 from distembed_kernels.tables import Tables, TableShapes
 
 _LOST = slice(REPLACED, DROPPED + 1)  # the counts of ids that lost a row, or found none
-_STEPS_BETWEEN_LOOKS = 64  # at an accelerator's count of evictions
+_EVICTION_CHECK_STEPS = 64  # how often an accelerator's count of evictions is read
 
 
 class FoundRows(NamedTuple):
@@ -42,15 +42,18 @@ class FoundRows(NamedTuple):
 
 
 class Admitted(NamedTuple):
+    """The result of giving rows to new ids."""
+
     rows: Tensor  # [ids] as in `FoundRows`
     fresh: Tensor  # [ids] int8: set at one occurrence of each id that has just got its row
-    counts: Tensor  # [shards, 3]
+    counts: Tensor  # [shards, 3] the numbers of ids admitted, replaced and dropped
 
 
 class DynamicTables:
-    """Segments number the shards of all the `members`. The ids of the fixed ones pass through.
+    """Finds and admits the ids of several dynamic tables in one launch.
 
-    The one that is `in_set` keeps the tables' clocks. Others serve a single read or write of rows by id.
+    Segments number the shards of all the `members`, and fixed tables' ids pass through unchanged. The
+    instance that is `in_set` keeps the tables' clocks. Others serve a single read or write of rows by id.
     """
 
     def __init__(self, members: Sequence[Member], ranks: Ranks, in_set: bool = False) -> None:
@@ -79,7 +82,7 @@ class DynamicTables:
             self._evictions: Download | None = None
 
     def _describe_indexes(self, writing: bool) -> Indexes:
-        """A write counts as part of the last step, and admits its ids at once."""
+        """Builds the indexes' descriptors. A write counts as part of the last step, and admits at once."""
         steps = (self._clocks[self._table_of_shard] - writing).tolist()
         indexes = [
             None if shard.index is None else shard.index.describe(step, 1 if writing else None)
@@ -97,7 +100,7 @@ class DynamicTables:
         return counts
 
     def describe(self, table: int, initial: Initial) -> None:
-        """A load brings the saved table's key and range of initial values."""
+        """Gives the kernels a table's new initial values, such as those that a load has brought."""
         for number in np.flatnonzero(self._table_of_shard == table).tolist():
             member, shard = self._shards[number]
             self._initials.replace(number, described := _describe_initial(member, shard, initial))
@@ -114,6 +117,7 @@ class DynamicTables:
         upload_into(self._indexes.on_device[:, STEP], self._clocks[self._table_of_shard])
 
     def _read_clocks(self) -> None:
+        """Copies the clocks from the device, if a CUDA graph may have advanced them."""
         if self.is_captured:
             self._clocks[self._table_of_shard] = self._indexes.on_device[:, STEP].cpu().numpy()
 
@@ -127,19 +131,24 @@ class DynamicTables:
         self._clocks += steps * tables
 
     def find(self, bags: Bags) -> FoundRows:
+        """Looks up the row of each raw id, and changes nothing."""
         return FoundRows(*find(self._indexes, bags))
 
     def add_initial(self, bags: Bags, found: FoundRows, out: Tensor) -> None:
-        """In training, an id that the step will admit reads as the value that it will start from."""
+        """Adds to the pooled `out` the initial values of the ids that the coming step will admit."""
         if self._any_unseen and not (out.is_cpu and not found.absent):
             add_initial(self._unseen, bags, found.rows, out)
 
     def dot_initial(self, bags: Bags, found: FoundRows, grad: Tensor, products: Tensor) -> None:
+        """Adds the initial values' part to `products` `[ids]`, the gradient of the per-id weights."""
         if self._any_unseen:
             dot_initial(self._unseen, bags, found.rows, grad, products)
 
     def numbered(self, bags: Bags, tables: Tables) -> tuple[Bags, TableShapes]:
-        """The bags with small numbers in place of raw ids, equal where those are; and tables to fit."""
+        """Replaces raw ids with small numbers, equal where the ids are, so that kernels can sort them.
+
+        Returns the new bags, and table shapes that have room for those numbers.
+        """
         ids = addresses(bags, self._one_block, distinct=True)
         is_dynamic = np.frombuffer(self._one_block.is_dynamic, bool)
         rows = [len(shard.rows) for _, shard in self._shards]
@@ -148,8 +157,11 @@ class DynamicTables:
         return bags._replace(ids=ids), shapes
 
     def try_admit(self, bags: Bags, found: FoundRows, writing: bool = False) -> Admitted:
-        """What `admit` would do. A collective that waits for the device, if it may have to raise: every id
-        that is being written needs room, and so does every id of a table that never evicts."""
+        """Returns what `admit` would, and changes nothing.
+
+        It raises `InputError` if an id finds no room in a write, or in a table that never evicts. Where that
+        is possible, it is a collective and waits for the device.
+        """
         if is_capturing(self._ranks.device):
             raise RuntimeError(
                 "a dynamic table with evict=None refuses a step that finds no room, which a CUDA graph "
@@ -167,7 +179,10 @@ class DynamicTables:
         return admitted
 
     def admit(self, bags: Bags, found: FoundRows, writing: bool = False) -> Admitted:
-        """Notes an update of these ids in the coming step, or if `writing` in the last one."""
+        """Gives rows to new ids, evicting others if need be, and updates the scores of all these ids.
+
+        They count as used in the coming step, or if `writing` in the last one.
+        """
         if not writing:
             admitted = Admitted(*admit(self._indexes, bags, found.rows, commit=True))
             self._counts += admitted.counts
@@ -181,11 +196,11 @@ class DynamicTables:
         return admitted
 
     def _may_have_begun_to_evict(self) -> bool:
-        """Never waits for the device, so on an accelerator it answers some steps late."""
+        """Whether a table has lost its first id. It never waits, so an accelerator answers steps late."""
         if self._counts.is_cpu:
             return bool(self._counts.numpy()[:, _LOST].sum(1) @ self._not_evicting)
         self._steps += 1
-        if self._steps % _STEPS_BETWEEN_LOOKS or is_capturing(self._counts.device):
+        if self._steps % _EVICTION_CHECK_STEPS or is_capturing(self._counts.device):
             return False
         earlier, self._evictions = self._evictions, Download(self._counts)
         return (
@@ -195,7 +210,7 @@ class DynamicTables:
         )
 
     def warn_of_first_evictions(self) -> None:
-        """A table is expected to evict once it is full, but not before. This waits for the device."""
+        """Warns of each table that has begun to evict before it is full. It waits for the device."""
         begun = (self._counts[:, _LOST].cpu().numpy().any(1)) & self._not_evicting
         for number in np.unique(self._table_of_shard[begun]).tolist():
             self._not_evicting[self._table_of_shard == number] = False
@@ -226,6 +241,7 @@ def _describe_initial(member: Member, shard: TableShard, initial: Initial) -> tu
 
 
 def _no_room(table: Member, count: int, writing: bool) -> str:
+    """Returns the error message for `count` ids that find no row."""
     evicts = table.dynamic is not None and table.dynamic.evict is not None
     cause = "the other ids written with them fill their buckets" if evicts else "evict is None"
     after = "" if writing else "; call zero_grad() to go on without this step"

@@ -33,7 +33,7 @@ class _NotAFill(Exception):
 
 
 class _Recorder(WrapperTensor):
-    """Has a table's shape, and notes the fills that it is given."""
+    """A tensor with a table's shape and no values, which records the fills that it is given."""
 
     fills: list[Distribution]
 
@@ -69,7 +69,7 @@ class _Truncated(Exception):
 
 
 def _truncation_under_way() -> dict[str, Any] | None:
-    """The arguments of the call of `nn.init.trunc_normal_` that has led here, if there is one."""
+    """Returns the arguments of the `nn.init.trunc_normal_` on the call stack, if there is one."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == _TRUNCATING and frame.f_globals is vars(nn.init):
             return frame.f_locals
@@ -77,8 +77,8 @@ def _truncation_under_way() -> dict[str, Any] | None:
 
 
 def distribution_of(fill: Callable[[Tensor], object], shape: tuple[int, ...]) -> Distribution | None:
-    """What `fill` would leave in a table of this shape, or None unless that is a constant, uniform or normal
-    fill of the whole table."""
+    """Returns the distribution that `fill` would draw a table of this shape from. It is None unless `fill` is
+    a constant, uniform or normal fill of the whole table."""
     fills: list[Distribution] = []
     try:
         with torch.no_grad():
@@ -138,6 +138,7 @@ def refill(table: ShardedTable, distribution: Distribution) -> None:
 
 
 def fill_row(table: ShardedTable, row: int, value: float) -> None:
+    """Sets every column of one row of a fixed table to `value`."""
     transfer.write(table.shards, "weight", torch.full((1, table.placement.columns), value, device="cpu"), row)
     table.mark_loaded()
 
@@ -173,7 +174,10 @@ class RowToFill(WrapperTensor):
 def answer_row(
     name: str, args: tuple[Any, ...], fill_for: Callable[[int], Callable[[float], None] | None]
 ) -> Any:
-    """Answers `weight[row]` and `weight[row] = number`. `fill_for` gives what sets a row, if anything can."""
+    """Handles `weight[row]` and `weight[row] = number`, and returns `NotImplemented` for anything else.
+
+    `fill_for(row)` returns the function that sets the row, or None if it cannot be set.
+    """
     if name not in ("__getitem__", "__setitem__"):
         return NotImplemented
     weight, index, *value = args
@@ -189,13 +193,16 @@ def answer_row(
 
 
 def keep_padding_zero(value: float) -> None:
-    """Sets the padding of a dynamic table, which has no row."""
+    """Accepts a fill of a dynamic table's padding only if it is zero, since the padding has no row."""
     if value:
         raise RuntimeError(f"the padding_idx of a dynamic table always reads as zero, and cannot be {value}")
 
 
 class _Watched(Tensor):
-    """An unsharded weight that is on the meta device or belongs to a dynamic table, or its `data`."""
+    """An unsharded weight without values, or its `data`, which notes its fills for `shard` to repeat.
+
+    It is on the meta device, or belongs to a dynamic table.
+    """
 
     parameter: Tensor
 
@@ -249,10 +256,11 @@ def watch(weight: Tensor, dynamic: tuple[int, int | None] | None) -> None:
 
 
 def forget(weight: Tensor) -> None:
+    """Drops the fill that a watched weight has noted."""
     vars(weight).pop(_LAST_FILL, None)
 
 
 def initial_of(initial: Initial, weight: Tensor) -> Initial:
-    """`initial`, with the distribution that a watched weight was last filled from."""
+    """Returns `initial`, with the distribution that a watched weight was last filled from."""
     last = vars(weight).get(_LAST_FILL)
     return initial if last is None else initial.drawing_from(Distribution(*last))

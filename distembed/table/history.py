@@ -1,4 +1,4 @@
-"""Which rows of each table on this rank have changed since the checkpoints that it last saved or loaded.
+"""Tracks the rows of each table on this rank that have changed since its last saves and loads.
 
 A checkpoint is known by the name of its data folder, so it may be renamed or copied. An older one is
 forgotten only once a newer one is published, so a save that fails loses no change.
@@ -31,7 +31,7 @@ _histories: WeakKeyDictionary[nn.Module, dict[str, Changes]] = WeakKeyDictionary
 
 
 def changes_by_checkpoint(module: Any) -> dict[str, Changes]:
-    """A table's changes up to now, with the oldest checkpoint first."""
+    """Returns a table's changes since each checkpoint that it knows, with the oldest first."""
     known = _histories.pop(module, {})  # an interrupt must not leave it with some changes missing
     for shard in _shards(module):
         found, exposed = _collect(module, shard), collect_views(shard)
@@ -46,18 +46,20 @@ def changes_by_checkpoint(module: Any) -> dict[str, Changes]:
     return known
 
 
-def record(module: Any, checkpoint: str, exactly: bool = True) -> None:
-    """Notes that the table has just been saved or loaded: `exactly`, or with parts left as they were."""
+def record(module: nn.Module, checkpoint: str, exactly: bool = True) -> None:
+    """Notes that the table has just been saved or loaded. `exactly` is false if a load left parts out."""
     tracked = exactly and isinstance(module, TableModule)
     rows = {shard: (RowSet(), RowSet()) for shard in _shards(module)} if tracked else None
     changes_by_checkpoint(module)[checkpoint] = Changes(rows)
 
 
 def hand_over(unsharded: nn.Module, sharded: TableModule) -> None:
+    """Passes a table's known checkpoints on to its sharded module, with every row counted as changed."""
     _histories[sharded] = {checkpoint: Changes() for checkpoint in _histories.get(unsharded, ())}
 
 
 def forget_before(modules: Iterable[nn.Module], checkpoint: str) -> None:
+    """Stops tracking these tables' changes since any checkpoint older than `checkpoint`."""
     for module in modules:
         known = _histories.get(module, {})
         while checkpoint in known and (oldest := next(iter(known))) != checkpoint:
@@ -65,14 +67,17 @@ def forget_before(modules: Iterable[nn.Module], checkpoint: str) -> None:
 
 
 def forget(module: nn.Module) -> None:
+    """Drops all that is known of a table's checkpoints."""
     _histories.pop(module, None)
 
 
-def _shards(module: Any) -> list[TableShard]:
+def _shards(module: nn.Module) -> list[TableShard]:
     return module.table.shards if isinstance(module, TableModule) else []
 
 
 def _collect(module: TableModule, shard: TableShard) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns the rows, and the places of the waiting list, that have changed since the last call; or None if
+    any may have."""
     written, nothing = shard.storage.collect_changes(), np.empty(0, np.int64)
     module.table.describe()  # the first count allocates the bits that the update sets
     indexed = [nothing] * 2 if shard.index is None else shard.index.collect_changed_places(module.table.clock)

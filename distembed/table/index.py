@@ -14,9 +14,10 @@ _CHUNK_ROWS = 2**22
 
 
 class IdIndex:
-    """See `distembed_kernels.id_index`. The column shards of a row block each keep one, and decide alike.
+    """Maps a dynamic shard's raw ids to its rows; see `distembed_kernels.id_index`.
 
-    It stays on the compute device, also when the rows rest in another tier.
+    The column shards of a row block each keep one, and decide alike. It stays on the compute device, also
+    when the rows rest in another tier.
     """
 
     def __init__(self, rule: Dynamic, capacity: int, rows: range, device: torch.device) -> None:
@@ -36,7 +37,7 @@ class IdIndex:
         return parts
 
     def rebuild(self, start: int = 0, stop: int | None = None) -> None:
-        """Of the rows from `start` to `stop`, numbered from the shard's first."""
+        """Recomputes the tags of the rows from `start` to `stop`, numbered from the shard's first."""
         self._collected = None
         stop = len(self.rows) if stop is None else stop
         for first in range(start, stop, _CHUNK_ROWS):
@@ -49,7 +50,7 @@ class IdIndex:
             part.zero_()
 
     def keep_only(self, rows: Tensor) -> None:
-        """Forgets every id but those of these rows, and all that wait."""
+        """Forgets all ids except those in `rows`, and empties the waiting list."""
         rows = rows.to(self.entries.device)
         kept = self.entries[rows]
         self.clear()
@@ -57,8 +58,8 @@ class IdIndex:
         self.rebuild()
 
     def collect_changed_places(self, clock: int) -> list[np.ndarray] | None:
-        """The places of `entries`, and of `waiting`, that steps have filled, counted or emptied since the
-        last call; or None if any may have changed."""
+        """Returns the places of `entries`, and of `waiting`, that steps have filled, counted or emptied since
+        the last call; or None if any may have changed."""
         before, self._collected = self._collected, None
         scores = [each[:, SCORE] for each in (self.entries, self.waiting)]
         used, changed = [each != 0 for each in scores], None
@@ -71,21 +72,23 @@ class IdIndex:
         return changed
 
     def describe(self, step: int, admit_after: int | None = None) -> Index:
-        """The index as the kernels take it, after `step` steps."""
+        """Returns the index as the kernels take it, after `step` steps."""
         rule = self.rule
         settings = rule.ttl or 0, admit_after or rule.admit_after, _EVICT[rule.evict]
         return Index(self.entries, self.tags, self.waiting, self.capacity, self.rows.start, step, *settings)
 
     def rows_held(self, clock: int) -> int:
+        """Counts the rows that hold an unexpired id after `clock` steps."""
         parts = self.entries[:, SCORE].split(_CHUNK_ROWS)
         return int(sum(is_held(scores, self.rule, clock).sum() for scores in parts))
 
 
 def is_held(scores: Tensor, rule: Dynamic, clock: int) -> Tensor:
-    """Which rows hold an id after `clock` steps. An expired one keeps its score until its place is needed."""
+    """Returns a bool `[rows]`, true where a row holds an id after `clock` steps. An expired id keeps its
+    score until its row is needed."""
     return scores != 0 if rule.ttl is None else (scores != 0) & (scores >> 32 > clock - rule.ttl)
 
 
 def used_rows(entries: Tensor) -> Tensor:
-    """The rows of `entries` or `waiting` that have a score, on the CPU."""
+    """Returns the rows of `entries` or `waiting` that have a score, on the CPU."""
     return entries[:, SCORE].nonzero()[:, 0].cpu()

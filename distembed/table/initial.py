@@ -26,16 +26,18 @@ class Distribution(NamedTuple):
 
     @classmethod
     def truncated(cls, mean: float, std: float, low: float, high: float) -> "Distribution | None":
-        """None for bounds that lie at different distances from the mean."""
+        """Returns a normal distribution cut at `low` and `high`, or None unless they centre on the mean."""
         below, above = (min(distance, _UNTRUNCATED * std) for distance in (mean - low, high - mean))
         return cls(float(mean - below), float(mean + above), float(std)) if isclose(below, above) else None
 
 
 class Initial(NamedTuple):
+    """A table's initial values, as a hash key and a `Distribution`."""
+
     key: int  # also keys the table's rounding noise
     low: float
     high: float
-    # Of a table that has grown: for each size that it had, that size and the `draw` of its rows.
+    # If the table has grown: each size that it had, followed by the `draw` of the rows up to there.
     earlier: tuple[tuple[Any, ...], ...] = ()
     std: float = 0.0
 
@@ -58,18 +60,20 @@ class Initial(NamedTuple):
 
     @property
     def draw(self) -> tuple[Any, ...]:
-        """The key, `low`, `high` and, of a normal distribution, `std`."""
+        """The key, `low` and `high`, and for a normal distribution `std`."""
         return (*self[:3], self.std) if self.std else self[:3]
 
     def drawing_from(self, distribution: Distribution) -> "Initial":
+        """Returns initial values with the same key, and this distribution for all rows."""
         return Initial(self.key, distribution.low, distribution.high, (), distribution.std)
 
     def fill(
         self, out: Tensor, first_row: int = 0, first_column: int = 0, rows: Tensor | None = None
     ) -> None:
-        """Line `i` of `out` becomes row `first_row + i` of the table, or `first_row + rows[i]`.
+        """Writes initial values to `out` `[rows, columns]`.
 
-        `rows` ascend.
+        `out[i]` gets row `first_row + i` of the table, or `first_row + rows[i]` if ascending `rows` are
+        given.
         """
         stops = [max(size - first_row, 0) for size, *_ in self.earlier]
         if stops and rows is not None:

@@ -1,4 +1,4 @@
-"""What stands in a sharded model where a table's module was."""
+"""The module that takes a table's place in a sharded model."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
@@ -27,8 +27,11 @@ def index_entry(name: str) -> property:
 
 
 class TableModule(nn.Module):
-    """`weight` is a parameter with no rows. It lets `requires_grad_`, `zero_grad` and clipping see the table,
-    while the rows stay plain attributes: DDP would overwrite parameters and buffers with rank 0's."""
+    """The module of one sharded table.
+
+    `weight` is a parameter with no rows. It lets `requires_grad_`, `zero_grad` and clipping see the table,
+    while the rows stay plain attributes: DDP would overwrite parameters and buffers with rank 0's.
+    """
 
     # torch's `get_state_dict` looks every key up as an attribute.
     clock, row_ids, scores = map(index_entry, ("clock", "row_ids", "scores"))
@@ -42,7 +45,7 @@ class TableModule(nn.Module):
         self.weight = Placeholder.of(table, empty, requires_grad)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """Which is also how an assignment arrives, and how pruning starts."""
+        """Refuses any parameter but an empty `weight`. Assignments and torch's pruning arrive here too."""
         _check_weight(self.table, param if name == "weight" else None)
         super().register_parameter(name, param)
 
@@ -95,7 +98,7 @@ class TableModule(nn.Module):
         return rest
 
     def _load(self, entries: dict[str, Any], prefix: str) -> str | None:
-        """Loads all of the table's entries, or none of them and says why."""
+        """Loads all of the table's entries. If it cannot, it loads none and returns the error message."""
         copies = {}
         try:
             for name, value in entries.items():
@@ -110,6 +113,7 @@ class TableModule(nn.Module):
         return None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Lets `to` and its kin cast the placeholder, and refuses to move or share the table."""
         device = self.table.ranks.device
         if (wanted := fn(torch.empty(0, device=device)).device) != device:
             raise RuntimeError(
@@ -142,7 +146,7 @@ class _Parameters(dict[str, Any]):
 
 
 def _check_weight(table: ShardedTable, weight: Tensor | None) -> None:
-    """A weight with rows would go unused."""
+    """Raises unless `weight` is an empty tensor, since a weight with rows would go unused."""
     if weight is None or weight.numel():
         raise RuntimeError(
             f"table {table.name!r} is sharded, so its `weight` cannot be replaced; "
@@ -161,7 +165,8 @@ def watch_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) -
 
 
 def note_data_parallel(table: ShardedTable, wrapper: str, ranks: list[int]) -> None:
-    """The wrapper keeps the dense part alike on `ranks`. Tables are kept alike only on their own ranks."""
+    """Notes that DDP or FSDP2 averages the model over `ranks`. If the table spans fewer ranks, its copies
+    would drift apart, so its backward will raise."""
     if len(ranks) < 2:
         return
     own = [dist.get_rank()] if table.ranks.group is None else dist.get_process_group_ranks(table.ranks.group)
@@ -178,20 +183,20 @@ nn.modules.module.register_module_module_registration_hook(watch_data_parallel)
 
 
 def table_module_of(module: nn.Module) -> TableModule | None:
-    """The module itself, or the one that a sharded `de.Embedding` shares its parameters with."""
+    """Returns the module if it is a `TableModule`, that of a sharded `de.Embedding`, or else None."""
     found = vars(module).get("table_module", module)
     return found if isinstance(found, TableModule) else None
 
 
 def named_table_modules(model: nn.Module) -> Iterator[tuple[str, TableModule]]:
-    """The sharded tables, at every path where their `weight` appears."""
+    """Yields the path and module of each sharded table, at every path where its `weight` appears."""
     for path, module in model.named_modules(remove_duplicate=False):
         if (found := table_module_of(module)) is not None:
             yield path, found
 
 
 def find_table_modules(model: nn.Module) -> dict[str, TableModule]:
-    """The model's sharded tables by name, in an order that all ranks share."""
+    """Returns the model's sharded tables by name, in an order that all ranks share."""
     found: dict[str, TableModule] = {}
     for _, module in named_table_modules(model):
         if found.setdefault(module.table.name, module) is not module:

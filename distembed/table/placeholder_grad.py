@@ -25,6 +25,8 @@ _SCALINGS = {"mul_": 1, "__imul__": 1, "div_": -1, "__itruediv__": -1, "__idiv__
 
 
 class PendingGrad(Tensor):
+    """The `grad` of a placeholder. It has no values, and stands for the table's pending gradient."""
+
     table: ShardedTable
 
     @classmethod
@@ -52,7 +54,7 @@ class PendingGrad(Tensor):
             return _for_each(func, name.removeprefix("_foreach_"), args, kwargs)
         with as_plain_tensors():
             if args and isinstance(args[0], PendingGrad):
-                return _apply(func, name, args[0], args[1:], kwargs)
+                return _run_on_grad(func, name, args[0], args[1:], kwargs)
             next(each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls)).refuse(name)
 
 
@@ -60,12 +62,13 @@ register_for_foreach(PendingGrad)
 
 
 def function_name(func: Any) -> str:
-    """Of a torch function, or of the attribute that it reads."""
+    """Returns the name of a torch function, or of the attribute that it reads."""
     name = getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", "") if name == "__get__" else name
 
 
-def _apply(func: Any, name: str, grad: PendingGrad, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _run_on_grad(func: Any, name: str, grad: PendingGrad, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs the torch function `func` on the table's pending gradient, or refuses it."""
     table = grad.table
     if name in _METADATA:
         return func(grad, *args, **kwargs)
@@ -97,7 +100,10 @@ def _apply(func: Any, name: str, grad: PendingGrad, args: Sequence[Any], kwargs:
 
 
 def _for_each(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Optimizers that share a placeholder list it twice, but its gradient must count and be scaled once."""
+    """Runs a `_foreach_` function on a list of dense and pending gradients.
+
+    Optimizers that share a placeholder list it twice, but its gradient must count and be scaled once.
+    """
     tensors, *rest = args
     every = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, PendingGrad)]
     grads = list({each.table: each for each in tensors if isinstance(each, PendingGrad)}.values())
@@ -122,7 +128,7 @@ def _for_each(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _table_norms(grads: Sequence[PendingGrad], order: Any) -> list[Tensor]:
-    """Each one's norm over all ranks. A collective."""
+    """Returns the norm of each table's gradient, averaged over ranks. A collective."""
     if not (isinstance(order, int | float) and order > 0):
         grads[0].refuse(f"a norm of order {order!r}")
     check_batches(masks := masks_by_set([grad.table for grad in grads]))
@@ -141,6 +147,7 @@ def _table_norms(grads: Sequence[PendingGrad], order: Any) -> list[Tensor]:
 
 
 def _scale(grads: Sequence[PendingGrad], factor: Any) -> None:
+    """Multiplies the tables' pending gradients by a number, or by a tensor of one value."""
     if isinstance(factor, Tensor):
         if factor.numel() != 1:
             grads[0].refuse("a product with a tensor of several values")

@@ -32,7 +32,7 @@ Sum = tuple[Tensor, np.ndarray, Tensor]
 
 
 def summing_groups(tables: TableSet, mask: int) -> list[int]:
-    """The masks of the tables that are summed together, among those of `mask` that have new gradients."""
+    """Splits the tables of `mask` that have unsummed gradients into masks that share a collective."""
     unsummed = 0
     for gradient in tables.pending:
         unsummed |= 0 if gradient.reduced else gradient.tables & mask & tables.with_copies
@@ -41,13 +41,13 @@ def summing_groups(tables: TableSet, mask: int) -> list[int]:
         return [sharded] if sharded else []
     dynamic = unsummed & (tables.dynamic.mask if tables.dynamic else 0)
     fixed, ids = unsummed & ~dynamic, _ids_by_rank(tables).sum(0).tolist()
-    small = sum(1 << t for t in _numbers(tables, fixed) if _is_small(tables.members[t], ids[t]))
-    groups = sharded, small, fixed & ~small, *(1 << t for t in _numbers(tables, dynamic))
+    small = sum(1 << t for t in _table_numbers(tables, fixed) if _sums_densely(tables.members[t], ids[t]))
+    groups = sharded, small, fixed & ~small, *(1 << t for t in _table_numbers(tables, dynamic))
     return [each for each in groups if each]
 
 
 def sum_replicas(tables: TableSet, local: Gradient) -> Gradient:
-    """The gradient of one of `summing_groups` over all ranks, from this rank's. A collective."""
+    """Sums this rank's gradient for one of `summing_groups` over all the copies. A collective."""
     replica_ids = None
     if local.tables & tables.replicated:
         numbers = np.flatnonzero(tables.flags(local.tables))
@@ -77,9 +77,10 @@ def sum_replicas(tables: TableSet, local: Gradient) -> Gradient:
 
 
 def _exchange_sums(tables: TableSet, local: Gradient) -> Sum:
-    """For sharded copies: every owner's distinct ids and their summed gradients, in the order of the copies.
+    """Exchanges distinct ids and their summed gradients among the owners of each shard's copies.
 
-    A row occurs once for each copy that has touched it. The host waits to learn how many rows those are.
+    The result has a row once for each copy that has touched it, in the order of the copies. The host waits to
+    learn how many rows those are.
     """
     owners, widths = tables.replica_ranks, tables.descriptors.widths
     distinct = tables.distinct_ids(local.bags)
@@ -119,7 +120,10 @@ def _with_raw_ids(tables: TableSet, distinct: Tensor, counts: np.ndarray, raw: T
 
 
 def _count_exchange(tables: TableSet, mask: int, rows: np.ndarray) -> None:
-    """`rows` is how many each shard has sent. The counts that went first are put down to the first table."""
+    """Adds what `_exchange_sums` sent to `bytes_sent`. `rows` `[shards]` is how many each shard sent.
+
+    The message of counts is put down to the first table.
+    """
     others, sizes = tables.replica_ranks.size - 1, rows * (8 + 4 * tables.descriptors.widths)
     by_table = np.diff(prefix_sum(sizes)[tables.first_shards])
     by_table[(mask & -mask).bit_length() - 1] += 8 * (len(rows) + 1)
@@ -128,33 +132,34 @@ def _count_exchange(tables: TableSet, mask: int, rows: np.ndarray) -> None:
 
 
 def _all_reduce(tables: TableSet, numbers: np.ndarray, local: Gradient) -> Sum:
-    """For the replicated tables with these `numbers`: each row that any rank has touched, with its sum."""
+    """Sums the gradients of the replicated tables with these `numbers` over all ranks."""
     members, ids_by_rank = [tables.members[t] for t in numbers], _ids_by_rank(tables)[:, numbers]
     shards = tables.first_shards[numbers].tobytes()
     bags = local.bags._replace(segments=local.bags.segments.plan(_renumbered, shards, len(tables.shards)))
     if members[0].dynamic:
         return _sum_raw_ids(tables, members[0], bags, local, ids_by_rank[:, 0])
-    if _is_small(members[0], int(ids_by_rank[:, 0].sum())):
+    if _sums_densely(members[0], int(ids_by_rank[:, 0].sum())):
         return _sum_whole(tables, members, bags, local)
     return _sum_touched(tables, members, bags, local, ids_by_rank)
 
 
-def _numbers(tables: TableSet, mask: int) -> list[int]:
+def _table_numbers(tables: TableSet, mask: int) -> list[int]:
     return np.flatnonzero(tables.flags(mask)).tolist()
 
 
-def _is_small(table: Member, ids: int) -> bool:
+def _sums_densely(table: Member, ids: int) -> bool:
+    """Whether the table is small enough, for a step of so many ids, to all-reduce a dense gradient."""
     return uses_dense_gradient(table.placement.rows, table.placement.columns, ids)
 
 
 def _ids_by_rank(tables: TableSet) -> np.ndarray:
-    """[ranks, tables] the ids of the pending gradients."""
+    """Returns how many ids the pending gradients have for replicated tables, `[ranks, tables]`."""
     counted = [each for each in tables.pending if each.replica_ids is not None]
     return np.sum([each.replica_ids * tables.flags(each.tables) for each in counted], 0)
 
 
 def _renumbered(segments: Segments, shards: bytes, shard_count: int) -> Segments:
-    """The segments with these shards called 0, 1 and so on."""
+    """Keeps the segments of `shards`, the bytes of an int64 array, and numbers those shards from 0."""
     numbers = np.full(shard_count, -1)
     numbers[np.frombuffer(shards, np.int64)] = np.arange(len(shards) // 8)
     return segments.renumbered(numbers)
@@ -162,6 +167,7 @@ def _renumbered(segments: Segments, shards: bytes, shard_count: int) -> Segments
 
 @lru_cache(maxsize=16)  # small tables are summed whole, in the same layout at every step
 def _summed_segments(*columns: bytes) -> Segments:
+    """Returns the segments of a `Sum`, from the bytes of three int64 arrays: shards, counts and widths."""
     shards, counts, widths = (np.frombuffer(each, np.int64) for each in columns)
     starts = prefix_sum(counts * widths)
     array = int_array(shards, prefix_sum(counts)[:-1], counts, starts[:-1], widths, 0)
@@ -169,7 +175,8 @@ def _summed_segments(*columns: bytes) -> Segments:
 
 
 def _sum_whole(tables: TableSet, members: list[Member], bags: Bags, local: Gradient) -> Sum:
-    """For small tables: a dense gradient and a float per touched row, in one all-reduce with no host wait."""
+    """Sums small tables' dense gradients, and a flag for each touched row, in one all-reduce with no host
+    wait. An untouched row gets the id -1, so that the update skips it."""
     rows = np.array([table.placement.rows for table in members], np.int64)
     widths = [table.placement.columns for table in members]
     size = int(rows @ widths)
@@ -185,13 +192,15 @@ def _sum_whole(tables: TableSet, members: list[Member], bags: Bags, local: Gradi
 
 @lru_cache(maxsize=16)
 def _every_row(rows: tuple[int, ...]) -> Constants:
+    """Returns the ids of all rows of tables of these sizes, one table after another."""
     return Constants(np.concatenate([np.arange(count) for count in rows]))
 
 
 def _sum_touched(
     tables: TableSet, members: list[Member], bags: Bags, local: Gradient, counts: np.ndarray
 ) -> Sum:
-    """For large tables: only the rows that some rank touched. The host waits to learn how many those are."""
+    """Sums large tables' gradients for only the rows that some rank has touched. The host waits to learn how
+    many those are. `counts` is from `_ids_by_rank`."""
     ranks = tables.ranks
     rows, widths = [table.placement.rows for table in members], [table.placement.columns for table in members]
     spans = id_spans(bags, local.spans)[bags.segments.array[:, TABLE].argsort(kind="stable")].tolist()
@@ -221,8 +230,11 @@ def _sum_touched(
 
 
 def _sum_raw_ids(tables: TableSet, table: Member, bags: Bags, local: Gradient, counts: np.ndarray) -> Sum:
-    """For one dynamic table, whose new ids have no rows yet. An id's sum lies where it first occurs among
-    all ranks' ids. An accelerator keeps the other occurrences as rows of zeros, to spare the host a wait."""
+    """Sums one dynamic table's gradient by raw id, since its new ids have no rows yet.
+
+    An id's sum lies where it first occurs among all ranks' ids. An accelerator keeps the other occurrences as
+    rows of zeros, to spare the host a wait.
+    """
     ranks, width = tables.ranks, table.placement.columns
     spans = [slice(*span) for span in id_spans(bags, local.spans).tolist()]
     mine = torch.cat([bags.ids[:0], *(bags.ids[span] for span in spans)]).long()
@@ -246,5 +258,5 @@ def _sum_raw_ids(tables: TableSet, table: Member, bags: Bags, local: Gradient, c
 
 
 def _count_all_reduce(tables: TableSet, table: Member, values: int) -> None:
-    """What a ring sends."""
+    """Adds to `bytes_sent` what a ring all-reduce of so many floats sends from each rank."""
     table.stats["bytes_sent"] += 2 * 4 * values * (tables.ranks.size - 1) // tables.ranks.size

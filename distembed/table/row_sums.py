@@ -51,11 +51,13 @@ class ColumnShardSums:
                 self._row_orders.append((values[edges[number] :][: len(order)], upload(order, tables.device)))
 
     def add_across_owners(self, columns: range) -> None:
-        """Replaces partial sums with the whole row's. All owners add in one order, to the same bits."""
+        """Replaces the partial sums in these `columns` of `sums` with the whole row's. A collective.
+
+        All owners add in one order, so they get the same bits.
+        """
         ranks, width = self._ranks, len(columns)
-        sent: list[list[tuple[int, int]]] = [
-            [] for _ in range(ranks.size)
-        ]  # the first row of sums, and how many
+        # For each rank: the first row and the length of each run of sums that it is sent.
+        sent: list[list[tuple[int, int]]] = [[] for _ in range(ranks.size)]
         receive = [0] * ranks.size
         received: list[list[tuple[int, int]]] = []  # by row block and column: owner, place in what it sends
         for table, owners, count, first_rows in self._blocks:

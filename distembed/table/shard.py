@@ -1,4 +1,4 @@
-"""What a table's set, its indexes and its update need to know of it on one rank."""
+"""The records that describe a table, and its shards on this rank, to its `TableSet`."""
 
 from collections import Counter
 from dataclasses import dataclass

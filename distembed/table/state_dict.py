@@ -41,7 +41,10 @@ _gives_plain_tensors = ContextVar("gives_plain_tensors", default=True)
 
 
 def as_tensor(table: ShardedTable, part: str = "weight", axes: int = 2) -> Tensor:
-    """A live view of a part: a plain tensor if every rank holds the whole of it in one piece."""
+    """Returns a live view of a table's weights or of one of its moments, which has `axes` dimensions.
+
+    It is a plain tensor if every rank holds all of it in one piece, and else a `ShardTensor`.
+    """
     placement, shards = table.placement, table.shards
     everywhere = table.sharding_ranks.size == 1
     in_one_piece = everywhere and len(shards) == 1 and isinstance(shards[0].storage, ResidentRows)
@@ -53,8 +56,11 @@ def as_tensor(table: ShardedTable, part: str = "weight", axes: int = 2) -> Tenso
 
 @torch.inference_mode(False)  # the user may write to it later
 def _plain_view(shard: TableShard, part: str) -> Tensor:
-    """Writes through NumPy, `.data` or a collective leave no trace. So the view gets a storage object of its
-    own over the same memory, which lives exactly as long as the user has any way to write."""
+    """Returns a plain view of a shard's part, whose lifetime `collect_views` can see.
+
+    Writes through NumPy, `.data` or a collective leave no trace. So the view gets a storage object of its own
+    over the same memory, which lives exactly as long as the user has any way to write.
+    """
     values, views = shard.storage.parts[part], _views.setdefault(shard, {})
     storage = views[part]() if part in views else None
     if storage is None or storage.data_ptr() != values.untyped_storage().data_ptr():
@@ -72,7 +78,8 @@ def collect_views(shard: TableShard) -> bool:
 
 @contextmanager
 def without_plain_views() -> Iterator[None]:
-    """For our own calls of `state_dict()`, which should not make the next incremental save compare rows."""
+    """Makes `as_tensor` return only `ShardTensor`s. The library's own calls of `state_dict()` use it, since a
+    plain view makes the next incremental save compare rows."""
     token = _gives_plain_tensors.set(False)
     try:
         yield
@@ -81,7 +88,10 @@ def without_plain_views() -> Iterator[None]:
 
 
 def prepare_copy(table: ShardedTable, part: str, axes: int, value: object) -> Callable[[], None]:
-    """Raises `ValueError` unless `value` has all of a part that this rank needs. The result copies it in."""
+    """Returns a function that copies `value` into a part of the table.
+
+    Raises `ValueError` unless `value` has all the rows that this rank holds.
+    """
     shape = (table.placement.rows, table.placement.columns)[:axes]
     write_rows = _prepare_copy(table.shards, part, shape, value)
 
@@ -94,7 +104,7 @@ def prepare_copy(table: ShardedTable, part: str, axes: int, value: object) -> Ca
 
 
 def index_entries(table: ShardedTable) -> dict[str, "ShardTensor"]:
-    """Live views of a dynamic table's index and clock; none for a fixed table.
+    """Returns live views of a dynamic table's index and clock by name, and none for a fixed table.
 
     They are never plain tensors, since a load in place must keep the index's tags in step.
     """
@@ -115,7 +125,7 @@ def index_entries(table: ShardedTable) -> dict[str, "ShardTensor"]:
 
 
 def prepare_index_copy(table: ShardedTable, name: str, value: object) -> Callable[[], None]:
-    """`prepare_copy` for one of `index_entries`."""
+    """Does `prepare_copy` for the entry of `index_entries` with this name."""
     share = index_entries(table)[name].share
     if isinstance(value, ShardTensor) and value.share.view_of is table and value.share.part == share.part:
         return lambda: None
@@ -126,7 +136,7 @@ def prepare_index_copy(table: ShardedTable, name: str, value: object) -> Callabl
 
 @dataclass
 class _Index:
-    """The part of `Rows` that a view of a shard's index needs."""
+    """Gives a shard's index the `read` and `write` of `Rows`, so that a `ShardTensor` can view it."""
 
     table: ShardedTable
     shard: TableShard
@@ -153,7 +163,8 @@ class _Index:
 
 @dataclass
 class _Clock:
-    """The same for the number of steps taken and the `ttl`, or 0, which together say what has expired."""
+    """Gives a dynamic table's clock the `read` and `write` of `Rows`. Its two values are the steps taken and
+    the `ttl` or 0, which together say what has expired."""
 
     table: ShardedTable
 
@@ -179,6 +190,7 @@ class _Clock:
 
 
 def _is_live_view(table: ShardedTable, value: Any) -> bool:
+    """Whether `value` is a view of this table's own weights."""
     if isinstance(value, ShardTensor):
         return value.share.shards is table.shards
     return any(shard.storage.parts["weight"].data_ptr() == value.data_ptr() for shard in table.shards)
@@ -187,6 +199,7 @@ def _is_live_view(table: ShardedTable, value: Any) -> bool:
 def _prepare_copy(
     shards: list[TableShard], part: str, shape: tuple[int, ...], value: Any
 ) -> Callable[[], None]:
+    """Checks that `value` covers these shards, and returns a function that copies it into them."""
     if type(value) not in (Tensor, torch.nn.Parameter, ShardTensor) or value.is_meta or value.is_sparse:
         found = "a tensor with no dense values" if type(value) is Tensor else f"a {type(value).__name__}"
         raise ValueError(f"found {found}, expected a whole tensor or a sharded model's own entry")
@@ -219,7 +232,7 @@ def _prepare_copy(
 
 @dataclass
 class _Copied:
-    """The part of `Rows` that a copy of one part of a shard needs."""
+    """Gives a plain tensor the `read` and `write` of `Rows`, as the storage of a copied shard."""
 
     values: Tensor
 
@@ -244,7 +257,7 @@ class _Share:
     view_of: ShardedTable | None = None  # the table, for a live view of its index
 
     def runs(self) -> Iterator[tuple[tuple[int, ...], TableShard, range]]:
-        """Runs of rows of bounded size, each with its corner in the table and its shard."""
+        """Yields runs of rows of bounded size, each as its corner in the table, its shard and its rows."""
         for shard in self.shards:
             for rows in chunks(shard.rows, len(shard.columns) if self.shape[1:] else 1):
                 yield (rows.start, shard.columns.start)[: len(self.shape)], shard, rows
@@ -253,6 +266,7 @@ class _Share:
         return (len(rows), len(shard.columns))[: len(self.shape)]
 
     def blank(self, make: Any, dtype: Any = None, device: Any = None, **_: Any) -> "_Share":
+        """Returns a share of the same layout, with new storage from `make`, such as `torch.zeros`."""
         dtype, device, shards = dtype or self.dtype, torch.device(device or self.device), []
         for shard in self.shards:
             storage: Any = _Copied(make(self.size_of(shard, shard.rows), dtype=dtype, device=device))
@@ -267,10 +281,11 @@ class _Share:
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Share":
-        """Only `async_save` gets here, as it stages a tensor's attributes."""
+        """Copies the share to the CPU. Only `async_save` gets here, as it stages a tensor's attributes."""
         return self.copy(device="cpu")
 
     def gather(self, doing: str) -> Tensor:
+        """Assembles the whole tensor, or raises if other ranks hold some of it. The error names `doing`."""
         if not self.whole:
             raise RuntimeError(
                 f"table {self.table!r} is spread over the ranks, so one rank cannot {doing}; {_HOW_TO_SAVE}"
@@ -283,7 +298,7 @@ class _Share:
 
 
 class ShardTensor(CheckpointedTensor):
-    """Has the whole table's shape and this rank's rows. It can be copied, loaded into, and saved by
+    """A tensor with the whole table's shape and this rank's rows. It can be copied, loaded into, and saved by
     torch.distributed.checkpoint; anything else needs the whole table on this rank."""
 
     share: _Share
@@ -306,7 +321,7 @@ class ShardTensor(CheckpointedTensor):
         return self.share.gather("pickle or torch.save it").__reduce_ex__(protocol)
 
     def untyped_storage(self) -> NoReturn:
-        """safetensors asks for it first, and torch's own refusal would name no cause."""
+        """Raises with advice. safetensors calls this first, and torch's own refusal would name no cause."""
         raise RuntimeError(
             f"table {self.share.table!r} is not one block of memory, so it cannot be written as one; "
             f"{_HOW_TO_SAVE}"

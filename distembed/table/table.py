@@ -25,7 +25,10 @@ __all__ = ["ShardedTable", "TableShard", "dynamic_stats", "join_tables", "masks_
 
 
 class ShardedTable:
-    """What changes in a step is kept by the table's `set`, so that a step does no work for each table."""
+    """One table's placement, and its shards on this rank.
+
+    What changes in a step is kept by the table's `set`, so that a step does no work for each table.
+    """
 
     def __init__(
         self,
@@ -60,12 +63,12 @@ class ShardedTable:
 
     @property
     def set(self) -> TableSet:
-        """It has one to itself until a collection joins it with others."""
+        """The table's `TableSet`. It has one to itself until a collection joins it with others."""
         return self._set or join_tables([self])
 
     @property
     def bit(self) -> int:
-        """The table in its set's masks."""
+        """The table's bit in its set's masks."""
         return 1 << self.number
 
     @property
@@ -103,14 +106,17 @@ class ShardedTable:
 
     @property
     def steps_in_backward(self) -> bool:
+        """Whether its optimizer was made with `in_backward=True`."""
         return any(mask & self.bit for mask in self.set.after_backward.values())
 
     def member(self) -> Member:
+        """Returns the record by which a `TableSet` knows this table."""
         given = self.name, self.dtype, self.placement, self.dynamic, self.shards, self.stats
         return Member(*given, self._initial, self.clock)
 
     def allocate(self, initialise: bool) -> None:
-        """Unless told to `initialise` them, the caller writes every row. A dynamic table starts empty."""
+        """Allocates this rank's shards. Without `initialise`, the caller must write every row. A dynamic
+        table starts empty either way."""
         group = self.sharding_ranks
         cells, replica = self.placement.shards(group.size), self.ranks.rank // group.size
         for cell, (rank, rows, columns) in enumerate(cells):
@@ -130,9 +136,11 @@ class ShardedTable:
             self._set.describe(self.number, self._initial)
 
     def rows_held(self) -> int:
+        """Counts the ids that a dynamic table holds on this rank. Each is counted on one rank only."""
         return sum(s.index.rows_held(self.clock) for s in self.shards if s.index and s.counts_rows)
 
     def admission_counts(self) -> list[int]:
+        """Returns how many ids this rank has admitted, replaced and dropped."""
         counts = [shard.index.counts.tolist() for shard in self.shards if shard.index and shard.counts_rows]
         return np.array(counts, np.int64).reshape(-1, 3).sum(0).tolist()
 
@@ -150,7 +158,7 @@ class ShardedTable:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Around a change to the index or the clock, so that `stats` does not take it for evictions."""
+        """Wraps a change to the index or the clock, so that `stats` does not count it as evictions."""
         before = self.rows_held()
         try:
             yield
@@ -158,16 +166,17 @@ class ShardedTable:
             self.rows_loaded += self.rows_held() - before
 
     def mark_loaded(self) -> None:
-        """After a load, or a write of rows."""
+        """Notes that a load or a write has finished changing the rows."""
         self.half_updated = False
         self.set.mark_changed()
 
     def check_whole(self) -> None:
+        """Raises if an exception has left the table half updated."""
         if self._set is not None:
             self._set.check_whole(self.bit)
 
     def _storage(self, number: int, rows: range, columns: range) -> Rows:
-        """`number` is the shard's position in `Plan.shards`, which names its file on an SSD."""
+        """Allocates a shard's storage. `number`, its position in `Plan.shards`, names its file on an SSD."""
         if (tier := self.placement.storage) is None:
             return ResidentRows(rows, columns, self.dtype, self.ranks.device)
         from distembed.table.storage.cache import CachedRows  # these load Numba
@@ -188,7 +197,7 @@ def join_tables(tables: Sequence[ShardedTable]) -> TableSet:
 
 
 def dynamic_stats(tables: Sequence[ShardedTable]) -> dict[str, int]:
-    """The counters of dynamic tables of one set on this rank. Each row is counted on one rank only."""
+    """Returns this rank's counters for dynamic tables of one set. Each row counts on one rank only."""
     totals = dict.fromkeys(("rows_held", "admitted", "evicted", "dropped"), 0)
     for table in tables:
         counts, held = table.admission_counts(), table.rows_held()
@@ -202,7 +211,7 @@ def dynamic_stats(tables: Sequence[ShardedTable]) -> dict[str, int]:
 
 
 def masks_by_set(tables: Sequence[ShardedTable]) -> dict[TableSet, int]:
-    """The sets of these tables, each with the mask of those among them."""
+    """Groups tables by their set, and returns each set with the mask of its given tables."""
     masks: dict[TableSet, int] = {}
     for table in tables:
         masks[table.set] = masks.get(table.set, 0) | table.bit

@@ -45,7 +45,7 @@ class CacheSlots(NamedTuple):
 
     ids: Tensor  # the bags' ids, with slots in place of the cached shards' rows
     used: dict[TableShard, np.ndarray]  # each cached shard's distinct slots
-    cache_version: int  # the slots hold until the set's has moved on
+    cache_version: int  # the slots are valid while this equals the set's
 
 
 class Slots(NamedTuple):
@@ -54,7 +54,7 @@ class Slots(NamedTuple):
     found: FoundRows | None = None
     cached: CacheSlots | None = None
     reads_initial: bool = False  # ids without rows were given initial values
-    version: int = -1  # `found` holds until the set's has moved on
+    version: int = -1  # `found` is valid while this equals the set's
 
 
 NO_SLOTS = Slots()
@@ -77,42 +77,44 @@ class Gradient:
     so all ranks agree on which tables have a gradient.
     """
 
-    tables: int  # the mask of those that it is for; the segments name no others
+    tables: int  # the mask of the tables that it is for; the segments name no others
     bags: Bags
     output_grad: Tensor | Callable[[], Tensor]  # its own buffer, or what waits for the other ranks to fill it
-    stream: Any = None  # that its tensors were last written on
+    stream: torch.Stream | None = None  # the stream that last wrote its tensors
     slots: Slots = NO_SLOTS  # the lookup's
     spans: np.ndarray | None = None  # see `id_spans`; given where the host knows them
     runs: "Runs | None" = None  # the bags sorted by row, if that has been done ahead of the update
     checks: tuple[PendingCheck, ...] = ()
     replica_ids: np.ndarray | None = None  # [ranks, tables] the ids that each rank looked up in its replicas
     reduced: bool = False  # it is the sum over all the tables' copies, and the same in each of them
-    dense_has_stepped: bool = False  # see `Placeholder.grad`
+    dense_has_stepped: bool = False  # see `Placeholder.visible_grad`
 
     def values(self) -> Tensor:
+        """Returns the output's gradient, after waiting for it if it is on its way from other ranks."""
         if not isinstance(self.output_grad, Tensor):
             self.output_grad = self.output_grad()
         return self.output_grad
 
 
 def cache_of(shard: TableShard) -> "CachedRows":
+    """Returns the storage of a shard that is known to be cached."""
     return cast("CachedRows", shard.storage)
 
 
 class TableSet:
-    """The tables have the same ranks. A segment's `TABLE` is a position in `shards`."""
+    """Tables on the same ranks that share their launches. A segment's `TABLE` is a position in `shards`."""
 
     def __init__(self, members: Sequence[Member], ranks: Ranks, replicas: int = 1) -> None:
         self.members, self.ranks, self.device = tuple(members), ranks, ranks.device
-        self.sharding_ranks = sharding_ranks(ranks, replicas)  # that its lookups stay among
-        self.replica_ranks = replica_ranks(ranks, replicas)  # that hold the same shards
+        self.sharding_ranks = sharding_ranks(ranks, replicas)  # the ranks that hold this rank's copy
+        self.replica_ranks = replica_ranks(ranks, replicas)  # the ranks that hold the same shards
         self.shards = [shard for member in members for shard in member.shards]
         counts = [len(member.shards) for member in members]
         self.first_shards = prefix_sum(counts)  # [tables + 1]
         self.table_of_shard = np.arange(len(members)).repeat(counts)
         self._table_of_shard = self.table_of_shard.tobytes()  # a key for launch plans
         with torch.inference_mode(False):
-            described = [_describe(each, shard, each.initial) for each in members for shard in each.shards]
+            described = [_descriptor(each, shard, each.initial) for each in members for shard in each.shards]
             self.descriptors = Tables(described, self.device)
         self.dynamic = DynamicTables(members, ranks, in_set=True) if any(m.dynamic for m in members) else None
 
@@ -124,8 +126,8 @@ class TableSet:
         self.needs_spans = bool(self.cached or self.replicated or self.column_cut)
 
         self.trainable = 0  # the tables whose placeholders require a gradient
-        self.assigned = 0  # those that have an optimizer
-        self.optimizers: dict[object, int] = {}  # the tables of each, by its token
+        self.assigned = 0  # the tables that have an optimizer
+        self.optimizers: dict[object, int] = {}  # each optimizer's mask, by its token
         self.after_backward: dict[Callable[[], None], int] = {}  # the steps that end a backward pass
         self.half_updated = 0  # the tables of a step that is under way, or that an exception has interrupted
         self.pending: list[Gradient] = []
@@ -139,26 +141,28 @@ class TableSet:
             self.anchor = torch.empty(0, device="cpu", requires_grad=True)
         self.requested = 0  # the tables among the `inputs` of the backward pass under way
         self.has_hooks = False  # DDP or the user waits for autograd to visit each placeholder
-        self.collections: weakref.WeakSet[Any] = weakref.WeakSet()  # that look up in these tables
+        self.collections: weakref.WeakSet[Any] = weakref.WeakSet()  # all that look up in these tables
         self.drift: str | None = None  # why training would let copies of these tables drift apart
         self.in_captured_step = False  # also in its warm-ups, which must take the path that the graph will
 
     @staticmethod
     def mask(wanted: Iterator[bool]) -> int:
+        """Converts a bool for each table to a mask."""
         return sum(each << number for number, each in enumerate(wanted))
 
     def flags(self, mask: int) -> np.ndarray:
-        """A mask as a bool for each table."""
+        """Converts a mask to a bool array `[tables]`."""
         return _flags(mask, len(self.members))
 
     def names(self, mask: int) -> list[str]:
         return [self.members[number].name for number in np.flatnonzero(self.flags(mask))]
 
     def shard_numbers(self, table: int) -> range:
+        """Returns the positions in `shards` of one table's shards."""
         return range(*self.first_shards[table : table + 2].tolist())
 
     def distinct_ids(self, bags: Bags) -> Unique:
-        """By shard. In place of a dynamic table's raw id it gives the position where that first occurs."""
+        """Finds each shard's distinct ids. A raw id is given as its first position in `bags`."""
         if not self.shards:
             bounds = bags.ids.new_zeros(1, dtype=torch.int64)
             return Unique(bounds[:0], bounds[:0], bounds, None)
@@ -181,20 +185,21 @@ class TableSet:
         return (self.ranks if mask & self.replicated else self.replica_ranks).rank == 0
 
     def describe(self, table: int, initial: Initial) -> None:
-        """See `ShardedTable.describe`."""
+        """Refreshes a table's descriptors, after a change to its initial values or its tensors."""
         for number in self.shard_numbers(table):
-            self.descriptors.replace(number, _describe(self.members[table], self.shards[number], initial))
+            self.descriptors.replace(number, _descriptor(self.members[table], self.shards[number], initial))
         if self.dynamic is not None:
             self.dynamic.describe(table, initial)
 
     def assign(self, mask: int, optimizer: object, after_backward: Callable[[], None] | None) -> None:
+        """Gives the tables of `mask` to an optimizer, whose step with `in_backward` is `after_backward`."""
         self.optimizers = _reassigned(self.optimizers, mask, optimizer)
         self.after_backward = _reassigned(self.after_backward, mask, after_backward)
         self.assigned |= mask
         self.cache_version += 1
 
     def clear_inherited_moments(self) -> None:
-        """Moments go by row, so an id that was loaded without them must not keep those of the row's last id.
+        """Zeroes the moments of rows that a load has given to other ids, unless it loaded their moments too.
 
         It runs before the next step, since a model and its optimizer may be loaded in either order.
         """
@@ -206,6 +211,7 @@ class TableSet:
         self.reassigned_rows = {}
 
     def mark_changed(self) -> None:
+        """Notes that rows have changed, so that what earlier lookups found is not reused."""
         self.version += 1
         self.cache_version += 1
 
@@ -218,7 +224,7 @@ class TableSet:
         stats: Counter[str],
         training: bool,
     ) -> Slots:
-        """Pools the bags into `out`, and counts bad ids in `faults`. Their gradient reuses the result."""
+        """Pools the bags into `out`, and counts bad ids in `faults`. The gradient reuses the result."""
         if self.dynamic is None and not self.cached:
             with profiler_range("lookup"):
                 lookup(self.descriptors, bags, out, faults)
@@ -244,6 +250,7 @@ class TableSet:
     def weight_grad(
         self, bags: Bags, spans: np.ndarray | None, slots: Slots, grad: Tensor, training: bool
     ) -> Tensor:
+        """Returns the gradient `[ids]` of the per-id weights: each id's row times its bag's gradient."""
         found = self.find_again(bags, slots)
         rows = bags if found is None else bags._replace(ids=found.rows)
         with ExitStack() as held:
@@ -256,15 +263,18 @@ class TableSet:
         return products
 
     def find_again(self, bags: Bags, slots: Slots) -> FoundRows | None:
-        """The rows of dynamic tables' ids: those that the lookup found, unless they may have moved since."""
+        """Returns the rows of dynamic tables' ids. It reuses the lookup's, unless they may have moved."""
         if self.dynamic is None:
             return None
         unseen_steps = self.dynamic.is_captured and not is_capturing(self.device)
         return slots.found if slots.version == self.version and not unseen_steps else self.dynamic.find(bags)
 
     def sort_ahead(self, bags: Bags, mask: int) -> "Runs | None":
-        """The update's sort depends only on the ids, so it can start before the forward. That does not hold
-        for dynamic and cached tables, whose slots are not known yet."""
+        """Starts the update's sort, which depends only on the ids, before the forward.
+
+        Returns None if no update will use it, as with dynamic and cached tables, whose slots are not known
+        yet.
+        """
         wanted = self.trainable & mask & ~self.with_copies and self.dynamic is None and not self.cached
         return sort_runs(bags, self.descriptors) if wanted and torch.is_grad_enabled() else None
 
@@ -276,10 +286,10 @@ class TableSet:
         known: CacheSlots | None,
         stats: Counter[str] | None = None,
     ) -> Iterator[CacheSlots]:
-        """Holds the rows of checked bags in their caches, against other threads too.
+        """Brings the rows of checked bags into their caches and yields their slots, with the caches locked.
 
-        If `known` slots are still good, that is all. Otherwise it is a collective, since only the owner
-        can tell that its cache is too small.
+        It reuses the `known` slots if they are still valid. Otherwise it is a collective, since only the
+        owner can tell that its cache is too small.
         """
         if is_capturing(self.device):
             raise RuntimeError(
@@ -297,6 +307,7 @@ class TableSet:
             yield known
 
     def _admit(self, bags: Bags, spans: np.ndarray | None, stats: Counter[str] | None) -> CacheSlots:
+        """Fetches the rows that the caches lack, and returns the bags' ids translated to slots."""
         translated, used = scratch_copy(bags.ids), {}
         for shard, slices in self._cached_ids(bags, spans).items():
             cache, (ids, inverse) = cache_of(shard), _ids_on_host(bags.ids, slices)
@@ -322,7 +333,7 @@ class TableSet:
                     cache_of(shard).prefetch(_ids_on_host(bags.ids, slices)[0])
 
     def _cached_ids(self, bags: Bags, spans: np.ndarray | None) -> dict[TableShard, list[slice]]:
-        """Where the ids of each cached shard lie."""
+        """Returns the slices of `bags.ids` that each cached shard reads."""
         found: dict[TableShard, list[slice]] = {}
         numbers = bags.segments.array[:, TABLE].tolist()
         for number, span in zip(numbers, id_spans(bags, spans).tolist(), strict=True):
@@ -331,6 +342,7 @@ class TableSet:
         return found
 
     def check_unchanged(self, version: int) -> None:
+        """Raises if rows have changed since the set had this `version`."""
         if version != self.version:
             raise RuntimeError(
                 "the per-id weights' gradient needs the rows that the forward read, but a step or a load has "
@@ -348,6 +360,7 @@ class TableSet:
             )
 
     def check_whole(self, mask: int) -> None:
+        """Raises if an exception has left one of these tables half updated."""
         if mask & self.half_updated:
             raise RuntimeError(
                 f"an exception interrupted a step of table {self.names(mask & self.half_updated)[0]!r}, so "
@@ -362,6 +375,7 @@ class TableSet:
                 call_after_backward(callback)
 
     def with_gradients(self) -> int:
+        """Returns the mask of the tables that have a pending gradient."""
         mask = 0
         for gradient in self.pending:
             mask |= gradient.tables
@@ -374,10 +388,11 @@ class TableSet:
             self.pending = [self.part_of(each, ~mask) for each in self.pending if each.tables & ~mask]
 
     def segments_of(self, segments: Segments, mask: int) -> Segments:
+        """Keeps only the segments that read the tables of `mask`."""
         return segments.plan(_segments_of, mask, self._table_of_shard)[0]
 
     def part_of(self, gradient: Gradient, mask: int) -> Gradient:
-        """The gradient of those of its tables that are in `mask`. The two share their buffers."""
+        """Returns the part of a gradient that is for the tables of `mask`. The two share their buffers."""
         if (mask := gradient.tables & mask) == gradient.tables:
             return gradient
         segments, kept = gradient.bags.segments.plan(_segments_of, mask, self._table_of_shard)
@@ -385,7 +400,8 @@ class TableSet:
         return replace(gradient, tables=mask, bags=gradient.bags._replace(segments=segments), spans=spans)
 
 
-def _describe(member: Member, shard: TableShard, initial: Initial) -> Table:
+def _descriptor(member: Member, shard: TableShard, initial: Initial) -> Table:
+    """Returns a shard as the kernels take it."""
     parts = shard.storage.parts
     return Table(
         parts["weight"],
@@ -401,25 +417,27 @@ def _describe(member: Member, shard: TableShard, initial: Initial) -> Table:
 
 
 def _flags(mask: int, count: int) -> np.ndarray:
+    """Unpacks the lowest `count` bits of a mask into a bool array."""
     packed = np.frombuffer((mask & (1 << count) - 1).to_bytes(-(-count // 8), "little"), np.uint8)
     return np.unpackbits(packed, count=count, bitorder="little").view(bool)
 
 
 def _segments_of(segments: Segments, mask: int, table_of_shard: bytes) -> tuple[Segments, np.ndarray]:
-    """The segments of the tables of `mask`, and which of the given ones those are."""
+    """Returns the segments of the tables of `mask`, and a bool `[segments]` that selects them."""
     tables = np.frombuffer(table_of_shard, np.int64)[segments.array[:, TABLE]]
     kept = _flags(mask, int(tables.max(initial=0)) + 1)[tables]
     return Segments(segments.array[kept], segments.size, segments.single_ids), kept
 
 
 def _reassigned(masks: dict[Any, int], mask: int, owner: object) -> dict[Any, int]:
-    """`masks` with the tables of `mask` taken from their owners, and given to `owner` unless that is None."""
+    """Returns `masks` with the tables of `mask` taken from their owners, and given to `owner` if any."""
     masks = {each: own & ~mask for each, own in masks.items() if own & ~mask}
     return masks if owner is None else masks | {owner: masks.get(owner, 0) | mask}
 
 
 def _ids_on_host(ids: Tensor, slices: list[slice]) -> tuple[np.ndarray, Tensor | None]:
-    """The ids for the host's bookkeeping. A GPU sends only the distinct ones, and keeps their inverse."""
+    """Copies these slices of `ids` to the host. A GPU copies only the distinct ids, and also returns each
+    id's position among them."""
     parts = [ids[each] for each in slices]
     ids, inverse = (parts[0] if len(parts) == 1 else torch.cat(parts)).long(), None
     if not ids.is_cpu:

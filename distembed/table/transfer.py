@@ -22,11 +22,12 @@ def overlap(first: range, second: range) -> range:
 
 
 def within(inner: range, outer: range) -> slice:
+    """Returns the slice that selects `inner` from an array that covers `outer`."""
     return slice(inner.start - outer.start, inner.stop - outer.start)
 
 
 def read_shard(shard: TableShard, part: str, rows: range) -> Tensor:
-    """`rows` are the table's. The result may be a view."""
+    """Returns `rows`, numbered as in the whole table, of a shard's part. The result may be a view."""
     return shard.storage.read(part, rows.start - shard.rows.start, rows.stop - shard.rows.start)
 
 
@@ -82,7 +83,7 @@ def read(table: ShardedTable, part: str, rows: range, out: Tensor) -> Tensor:
 
 
 def rows_that_differ(first: Tensor, second: Tensor) -> Tensor:
-    """Bool [rows]. It compares bits, so a NaN equals itself and the two zeros differ."""
+    """Returns a bool `[rows]`. It compares bits, so a NaN equals itself and the two zeros differ."""
     bits = torch.int16 if first.element_size() == 2 else torch.int32
     mine, theirs = (each.contiguous().view(bits) for each in (first, second))
     return mine != theirs if mine.dim() == 1 else (mine != theirs).any(1)

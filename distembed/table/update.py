@@ -20,7 +20,7 @@ from distembed_kernels.segments import int_array
 from distembed_kernels.update import NewStep, StepState, count_step, sort_runs, update
 from distembed_kernels.update.rules import GRAD_SCALE, IDLE_STEPS, NEEDS, STEPS, summed_columns
 
-_MOST_MASKS = 64
+_MAX_MASKS = 64
 
 
 class Launch(NamedTuple):
@@ -42,23 +42,27 @@ class TableUpdate:
         self._idle: dict[int, Constants] = {}  # the argument of `NewStep`, by the mask of trained tables
 
     def write_settings(self, hyper: np.ndarray) -> None:
-        """`hyper` has a `Hyper` for each parameter group."""
+        """Copies `hyper`, which has a `Hyper` for each parameter group, to the device."""
         if (ranks := self.tables.ranks.size) > 1:  # gradients are sums over ranks, and DDP averages
             hyper = hyper.copy()
             hyper[:, GRAD_SCALE] /= ranks
         upload_into(self.state.settings, hyper)
 
     def write_counts(self, steps: np.ndarray, idle_steps: np.ndarray) -> None:
-        """Both have a number for each table of the set."""
+        """Copies the step counts `[tables]`, and the counts of steps without a gradient, to the device."""
         upload_into(self.state.counts, int_array(self.groups, steps, idle_steps)[self.tables.table_of_shard])
 
     def read_counts(self) -> tuple[np.ndarray, np.ndarray]:
-        """The inverse, for a world of one. It waits for the device."""
+        """Reads back what `write_counts` takes, in a world of one. It waits for the device."""
         counts = self.state.counts.cpu().numpy()[self.tables.first_shards[:-1]]
         return counts[:, STEPS], counts[:, IDLE_STEPS]
 
     def prepare(self, held: ExitStack | None) -> list[Launch]:
-        """Does all that can fail on some rank, such as a full cache or a lost peer, and changes no row."""
+        """Awaits and joins the gradients, finds their rows, and returns one `Launch` for each.
+
+        It does all that can fail on some rank, such as a full cache or a lost peer, and changes no row.
+        `held` keeps the caches locked, and is None if no table is cached or dynamic.
+        """
         tables, pending = self.tables, self.tables.pending
         if tables.device.type != "cpu":
             move_to_current_stream(tables)
@@ -76,6 +80,7 @@ class TableUpdate:
         return launches
 
     def _find_rows(self, gradient: Gradient, held: ExitStack) -> Launch:
+        """Finds a gradient's rows in dynamic tables' indexes, and brings them into their caches."""
         tables, bags, known = self.tables, gradient.bags, gradient.slots.cached
         found = tables.find_again(bags, gradient.slots)
         if tables.dynamic is not None and found is not None:
@@ -126,13 +131,14 @@ class TableUpdate:
             self.advance_clocks(1)
 
     def advance_clocks(self, steps: int) -> None:
-        """A dynamic table ages in a step that has no gradient for it too, unless it is frozen."""
+        """Adds `steps` to dynamic tables' clocks. Unless frozen, a table ages without a gradient too."""
         tables = self.tables
         if tables.dynamic is not None:
             aging = (self.trained | tables.trainable & self.mask) & tables.dynamic.mask
             tables.dynamic.advance(tables.flags(aging), steps)
 
     def names_by_group(self, mask: int) -> dict[int, list[str]]:
+        """Returns the names of the tables of `mask`, by parameter group."""
         found: dict[int, list[str]] = {}
         for group, name in zip(
             self.groups[self.tables.flags(mask)].tolist(), self.tables.names(mask), strict=True
@@ -141,14 +147,15 @@ class TableUpdate:
         return found
 
     def _list_idle(self) -> Constants:
-        if len(self._idle) >= _MOST_MASKS:
+        """Builds and caches a flag `[shards]` that is 1 where this step has no gradient."""
+        if len(self._idle) >= _MAX_MASKS:
             self._idle.clear()
         is_idle = ~self.tables.flags(self.trained)[self.tables.table_of_shard]
         return self._idle.setdefault(self.trained, Constants(is_idle.astype(np.int64)))
 
 
 def step_tables(updates: Sequence[TableUpdate], rule: int, custom: CustomStep | None) -> None:
-    """Consumes the tables' gradients. A collective.
+    """Applies the pending gradients to the tables, and drops them. A collective.
 
     A batch that has been checked only on the device is checked there again by the update. The host reads the
     result after it has queued the update, so the device never waits for the host.
@@ -171,6 +178,7 @@ def check_step(updates: Sequence[TableUpdate]) -> None:
 def _step(
     updates: Sequence[TableUpdate], rule: int, custom: CustomStep | None, held: ExitStack | None
 ) -> None:
+    """Prepares every set before it changes any row, queues the updates, and then reads the checks."""
     checks: list[PendingCheck] = []
     faults, prepared = [], []
     for each in updates:
@@ -206,6 +214,7 @@ def _step(
 
 
 def _finish_custom_step(custom: CustomStep, updates: Sequence[TableUpdate], faults: Tensor | None) -> None:
+    """Runs a user's rule and stores its rows. If the rule raises, the clocks are turned back."""
     try:
         custom.compute(updates[0].tables.ranks, faults)
     except Exception:
@@ -218,6 +227,8 @@ def _finish_custom_step(custom: CustomStep, updates: Sequence[TableUpdate], faul
 
 
 def _order_fault(update: TableUpdate, updates: Sequence[TableUpdate]) -> Tensor | None:
+    """Returns the device's word that says whether the ranks' calls have diverged, if there is one. If the
+    host already knows that they have, it drops the gradients and raises."""
     try:
         return update.tables.ranks.order_fault() if update.tables.pending else None
     except InputError:
