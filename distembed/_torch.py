@@ -1,4 +1,4 @@
-"""Everything that rests on torch's private hooks. Check this file first on a new torch release."""
+"""The private hooks of torch that training needs. Check this file first on a new torch release."""
 
 import dataclasses
 import functools
@@ -28,7 +28,8 @@ _OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # wha
 
 
 def eager(function: Callable[P, R]) -> Callable[P, R]:
-    """`torch.compiler.disable`, without the second that importing the compiler would add to every job."""
+    """Keeps `torch.compile` out of a function, as `torch.compiler.disable` does. Unlike that, it does not
+    import the compiler, which would add a second to every job."""
 
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -78,13 +79,14 @@ traces_without_breaks._dynamo_marked_constant = True  # type: ignore[attr-define
 
 
 def profiler_range(name: str) -> AbstractContextManager[object]:
-    """A range costs as much as a small lookup, so it exists only while a profiler runs."""
+    """Returns a named profiler range. One costs as much as a small lookup, so only a profiler gets it."""
     if torch.autograd._profiler_enabled():
         return torch.profiler.record_function(f"distembed.{name}")
     return _NOTHING
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:
+    """Queues `callback` for the end of the backward pass under way."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -95,12 +97,13 @@ backward_is_whole: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 
 def assert_without_waiting(condition: Tensor, message: str) -> None:
+    """Stops the device if `condition` is false, with no wait on the host."""
     torch._assert_async(condition, message)
 
 
 def apply_to_leaves(function: Any, *arguments: Any) -> Any:
-    """`Function.apply` for tensors that no `torch.func` transform has made. Looking for such tensors would
-    take three calls an argument."""
+    """Calls `function.apply` without its search for `torch.func` tensors, which takes three calls an
+    argument. Under a transform it takes the usual way."""
     if torch._C._are_functorch_transforms_active():
         return function.apply(*arguments)
     return super(torch.autograd.Function, function).apply(*arguments)
@@ -122,7 +125,7 @@ def inside_optimizer_step() -> bool:
 
 
 def calling_optimizer(frame: FrameType | None) -> tuple[torch.optim.Optimizer, str] | None:
-    """The optimizer whose method `frame` is running, if there is one, and that method's name."""
+    """Returns the optimizer whose method `frame` is running, and that method's name; or None."""
     while frame is not None and frame.f_code.co_name.startswith("<") and frame.f_code.co_name != "<module>":
         frame = frame.f_back  # a comprehension
     if frame is None or frame.f_code.co_varnames[:1] != ("self",):
@@ -137,7 +140,7 @@ class StateDictCall(NamedTuple):
 
 
 def distributed_state_dict_call() -> StateDictCall | None:
-    """The call of torch's `get_state_dict` or `set_state_dict` that this thread is inside, if any."""
+    """Returns the call of torch's `get_state_dict` or `set_state_dict` on this thread's stack, if any."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name in ("_get_optim_state_dict", "_load_optim_state_dict"):
             variables = frame.f_locals
@@ -148,8 +151,11 @@ def distributed_state_dict_call() -> StateDictCall | None:
 
 
 def fsdp_exclusion(attribute: str) -> tuple[dict[str, None], list[int]] | None:
-    """If FSDP2 is asking a module for this attribute: the answer that makes it leave the module alone, as one
-    that another kind of parallelism manages, and the ranks that it keeps alike."""
+    """Answers FSDP2 when it reads this attribute to ask whether it should manage a module.
+
+    Returns the value that makes it leave the module alone, and the ranks of its mesh. For any other attribute
+    it returns None.
+    """
     contract = sys.modules.get("torch.distributed._composable.contract")
     if contract is None or attribute != contract.REGISTRY_KEY:
         return None
@@ -161,7 +167,7 @@ def fsdp_exclusion(attribute: str) -> tuple[dict[str, None], list[int]] | None:
 
 
 def fsdp_parameter_dtype() -> torch.dtype | None:
-    """The `param_dtype` of the call of `fully_shard` that has led here."""
+    """Returns the `param_dtype` of the call of `fully_shard` on the stack, if any."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     policies = (frame.f_locals.get("mp_policy") for frame in frames if frame.f_code.co_name == "fully_shard")
     return getattr(next(policies, None), "param_dtype", None)
@@ -169,16 +175,18 @@ def fsdp_parameter_dtype() -> torch.dtype | None:
 
 @functools.cache
 def answer_fsdp(kind: type, answer: Callable[[Any, str], Any]) -> None:
-    """Has `answer(module, attribute)` reply for the modules of a class where `fsdp_exclusion` would. It is a
-    property, since `fully_shard` sets that attribute on the very module that it is given."""
+    """Gives a class the attribute that `fsdp_exclusion` is about, computed by `answer(module, attribute)`.
+
+    It is a property, since `fully_shard` sets that attribute on the very module that it is given.
+    """
     from torch.distributed._composable.contract import REGISTRY_KEY
 
     setattr(kind, REGISTRY_KEY, property(lambda module: answer(module, REGISTRY_KEY)))
 
 
 def view_as_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """A view of a tensor that nobody else holds. Autograd takes it for a new tensor, so its hooks survive
-    a change in place."""
+    """Views a tensor that nobody else holds. Autograd takes the view for a new tensor, so its hooks survive a
+    change in place."""
     return tensor.view(shape) if torch.compiler.is_compiling() else torch.ops.aten._unsafe_view(tensor, shape)
 
 
@@ -188,18 +196,19 @@ def version_of(tensor: Tensor | None) -> int:
 
 
 def multiply_all(tensors: list[Tensor], factor: Tensor | float) -> None:
-    """In place, and on a GPU in one launch."""
+    """Multiplies the tensors in place, on a GPU in one launch."""
     if tensors:
         torch._foreach_mul_(tensors, factor)
 
 
 def as_plain_tensors() -> AbstractContextManager[object]:
-    """Inside it, ops and attributes skip the `__torch_function__` of tensor subclasses."""
+    """Returns a context in which ops and attributes skip the `__torch_function__` of subclasses."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
 def register_for_foreach(kind: type[Tensor]) -> None:
-    """One parameter of a class that they do not know makes torch's optimizers launch per tensor on a GPU."""
+    """Lets torch's optimizers use `foreach` kernels with this class. One parameter of an unknown class would
+    make them launch per tensor on a GPU."""
     _foreach_supported_types.append(kind)
 
 
@@ -209,16 +218,18 @@ def serves(group: dist.ProcessGroup, device_type: str) -> bool:
 
 
 class LateValues:
-    """For a container whose `_values` may be computed on first use."""
+    """A mixin for a container whose `_values` may be computed on first use."""
 
     @classmethod
     def _late(cls, values: Callable[[], Tensor], *arguments: Any, **named: Any) -> Self:
+        """Builds a container that calls `values` when its values are first read."""
         container = cls(*arguments, values=None, **named)  # type: ignore[call-arg]
         del vars(container)["_values"]
         vars(container)["_compute_values"] = values
         return container
 
     def _settle(self) -> None:
+        """Computes `_values`, if that is still to be done."""
         state = vars(self)
         if "_compute_values" in state:
             state["_values"] = state["_compute_values"]()
@@ -248,7 +259,7 @@ _settle_eagerly = eager(LateValues._settle)
 
 
 class WrapperTensor(Tensor):
-    """Has a shape and no storage; a subclass answers every op in `__torch_dispatch__`."""
+    """A tensor with a shape and no storage. A subclass answers every op in `__torch_dispatch__`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -258,7 +269,7 @@ class WrapperTensor(Tensor):
 
 
 def aliased_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
-    """Those that the op changes, or returns a view of."""
+    """Yields the arguments that the op changes, or returns a view of."""
     arguments = op._schema.arguments
     given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
     for argument in arguments:
@@ -273,11 +284,11 @@ class CheckpointedTensor(WrapperTensor):
     _loading = False
 
     def _rectangles(self) -> dict[Corner, tuple[int, ...]]:
-        """Each one's shape, by its corner."""
+        """Returns the shape of each rectangle on this rank, by its corner."""
         raise NotImplementedError
 
     def _rectangle(self, corner: Corner, loading: bool) -> Tensor:
-        """Its values, or if `loading` a tensor to copy them into."""
+        """Returns a rectangle's values, or if `loading` a tensor to copy them into."""
         raise NotImplementedError
 
     def __create_chunk_list__(self) -> list[Any]:
@@ -306,13 +317,13 @@ class CheckpointedTensor(WrapperTensor):
 
 
 def local_rectangle(dtensor: Any) -> tuple[range, ...]:
-    """Where this rank's part of a DTensor lies in the whole."""
+    """Returns the range on each axis that this rank's part of a DTensor covers."""
     (chunk,) = dtensor.__create_chunk_list__()
     return tuple(range(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
 
 def load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
-    """Those that the user registered to run before, and after."""
+    """Returns the hooks that run before `load_state_dict`, and those that run after it."""
     before, after = (
         optimizer._optimizer_load_state_dict_pre_hooks,
         optimizer._optimizer_load_state_dict_post_hooks,
@@ -321,5 +332,6 @@ def load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], 
 
 
 def state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
+    """Returns the hooks that run before `state_dict`, and those that run after it."""
     before, after = optimizer._optimizer_state_dict_pre_hooks, optimizer._optimizer_state_dict_post_hooks
     return list(before.values()), list(after.values())

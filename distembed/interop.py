@@ -124,24 +124,26 @@ def _class_name(kind: type) -> str:
 
 
 def _is_empty(module: Any) -> bool:
-    """A collection with no tables has nothing to move, so it stays as it is."""
+    """Whether this is a TorchRec collection with no tables, which has nothing to convert."""
     inner = module._embedding_module if _class_name(type(module)) in _MANAGED else module
     inner = module._embedding_bag_collection if _class_name(type(module)) == _PROCESSED else inner
     return _class_name(type(inner)) in (_POOLED, _SEQUENCE) and not _tables_of(inner)[0]
 
 
 def _check_class(module: nn.Module, path: str) -> None:
+    """Raises `ValueError` with advice if the module is of a TorchRec class that cannot be converted."""
     for start, advice in _REFUSED.items():
         if any(_class_name(base).startswith(start) for base in type(module).__mro__):
             raise ValueError(f"{path or 'the model'}: {type(module).__name__} is not supported; {advice}")
 
 
 def _is_inside(path: str, outer: str) -> bool:
+    """Whether the module path `path` lies below `outer`."""
     return not outer or path.startswith(f"{outer}.")
 
 
 def _tables_of(theirs: Any) -> tuple[list[Any], Any]:
-    """A plain collection's configs, and its torch modules by table name."""
+    """Returns a plain TorchRec collection's configs, and its torch modules by table name."""
     if _class_name(type(theirs)) == _POOLED:
         return theirs.embedding_bag_configs(), theirs.embedding_bags
     return theirs.embedding_configs(), theirs.embeddings
@@ -153,12 +155,14 @@ def _check_no_hooks(theirs: nn.Module, tables: list[str]) -> None:
 
 
 def _collection_like(theirs: Any, tables: list[Any]) -> EmbeddingBagCollection | EmbeddingCollection:
+    """Returns a collection of ours on the meta device, of the same kind and settings as TorchRec's."""
     if _class_name(type(theirs)) == _POOLED:
         return EmbeddingBagCollection(tables, theirs.is_weighted(), device="meta")
     return EmbeddingCollection(tables, device="meta", need_indices=theirs.need_indices())
 
 
 def _convert(theirs: Any, position_weighted: bool) -> EmbeddingBagCollection | EmbeddingCollection:
+    """Returns a collection of ours that holds the parameters of a plain TorchRec collection."""
     configs, lookups = _tables_of(theirs)
     if position_weighted:  # our ids are weighted before they are routed, so their positions need not travel
         configs = [replace(config, need_pos=False) for config in configs]
@@ -171,7 +175,7 @@ def _convert(theirs: Any, position_weighted: bool) -> EmbeddingBagCollection | E
 
 
 def _table(config: Any, lookup: Any) -> TableConfig:
-    """The table as it is now, which may not be as it was configured."""
+    """Returns a config for the table as its torch module now has it, which may not be as configured."""
     table, weight = adopt(config), lookup.weight
     shape, configured = (table.num_embeddings, table.embedding_dim), table.dtype
     for setting, default in _LOOKUP_DEFAULTS.items():
@@ -225,7 +229,8 @@ def _convert_position_weighted(theirs: Any, collection: nn.Module) -> PositionWe
 
 
 def _check_not_shared(model: nn.Module, managed: dict[str, nn.Module]) -> None:
-    """Held elsewhere too, a part of a managed-collision collection would keep TorchRec's row numbers."""
+    """Raises if a part of a managed-collision collection is held elsewhere too, where it would keep
+    TorchRec's row numbers."""
     held = [*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False)]
     for theirs in dict.fromkeys(managed.values()):
         paths = [path for path, module in managed.items() if module is theirs]
@@ -239,6 +244,7 @@ def _check_not_shared(model: nn.Module, managed: dict[str, nn.Module]) -> None:
 
 
 def _convert_managed(theirs: Any) -> ManagedCollection:
+    """Converts a managed-collision collection to dynamic tables, with its ids as their starting rows."""
     inner = theirs._embedding_module
     configs, lookups = _tables_of(inner)
     _check_no_hooks(theirs, list(lookups))
@@ -261,6 +267,7 @@ def _convert_managed(theirs: Any) -> ManagedCollection:
 
 
 def _check_managed(theirs: Any, configs: list[Any]) -> None:
+    """Raises `ValueError` if dynamic tables could not do what a managed-collision collection does."""
     inner, id_maps = theirs._embedding_module, theirs._managed_collision_collection
     names = [config.name for config in configs]
     features = [feature for config in configs for feature in config.feature_names]
@@ -285,7 +292,8 @@ def _check_managed(theirs: Any, configs: list[Any]) -> None:
 
 
 def _dynamic_table(config: Any, lookup: Any, id_map: Any) -> TableConfig:
-    """With twice the rows, since some of the hashed buckets overflow once a table is three quarters full."""
+    """Returns the dynamic config for a managed-collision table. It has twice the rows, since some hashed
+    buckets overflow once a table is three quarters full."""
     table = _table(config, lookup)
     return replace(
         table,
@@ -298,6 +306,7 @@ def _dynamic_table(config: Any, lookup: Any, id_map: Any) -> TableConfig:
 
 
 def _rule(table: str, id_map: Any) -> Dynamic:
+    """Returns the `Dynamic` settings that match a managed-collision module, or raises `ValueError`."""
     if _class_name(type(id_map)) != f"{_MAPS_HOME}.MCHManagedCollisionModule":
         raise ValueError(
             f"table {table!r}: {type(id_map).__name__} is not supported, only MCHManagedCollisionModule; "
@@ -323,7 +332,7 @@ def _rule(table: str, id_map: Any) -> Dynamic:
 
 
 def _held_ids(id_map: Any) -> tuple[Tensor, Tensor]:
-    """The raw ids that have a row, and their row numbers, on the CPU."""
+    """Returns the raw ids that have a row, and their row numbers, on the CPU."""
     ids, row_numbers = id_map._mch_sorted_raw_ids, id_map._mch_remapped_ids_mapping
     if ids.is_meta:
         ids = row_numbers = torch.empty(0, dtype=torch.int64, device="cpu")

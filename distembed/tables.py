@@ -1,4 +1,4 @@
-"""What a table is: its shape, number format, features and initial values."""
+"""Table configs: a table's shape, number format, features and initial values."""
 
 from __future__ import annotations
 
@@ -53,12 +53,12 @@ DATA_TYPES = {dtype: data_type for data_type, dtype in TRAINABLE_DTYPES.items()}
 
 
 def _unsupported(default: Any, reason: str) -> Any:
-    """A setting of TorchRec's that holds its place among the arguments and must keep its default."""
+    """Declares a field of TorchRec's that holds its place among the arguments and must keep its default."""
     return field(default=default, repr=False, metadata={"unsupported": reason})
 
 
 _NO_VIRTUAL_TABLES = "for any 64-bit id pass dynamic=distembed.Dynamic(), and for a large table distembed.SSD"
-_MOST_STEPS = 2**31 - 1
+_MAX_STEPS = 2**31 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,8 +87,8 @@ class Dynamic:
             raise ValueError(f"evict is {self.evict!r}, expected 'lru', 'lfu' or None")
         for name in ("admit_after",) if self.ttl is None else ("admit_after", "ttl"):
             value = getattr(self, name)
-            if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= _MOST_STEPS:
-                raise ValueError(f"{name} is {value!r}, expected a number of steps from 1 to {_MOST_STEPS}")
+            if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= _MAX_STEPS:
+                raise ValueError(f"{name} is {value!r}, expected a number of steps from 1 to {_MAX_STEPS}")
             object.__setattr__(self, name, operator.index(value))
 
 
@@ -224,7 +224,7 @@ class EmbeddingConfig(TableConfig):
 
 
 def adopt(config: Any) -> TableConfig:
-    """A checked copy, in our class, of our config or TorchRec's. With no features it reads its own name."""
+    """Returns a checked copy of a config, ours or TorchRec's. With no features, it reads its own name."""
     if not is_dataclass(config) or not hasattr(config, "num_embeddings"):
         raise TypeError(f"a table is {config!r}, expected an EmbeddingBagConfig or an EmbeddingConfig")
     kind = EmbeddingBagConfig if hasattr(config, "pooling") else EmbeddingConfig
@@ -233,9 +233,7 @@ def adopt(config: Any) -> TableConfig:
     for setting in fields(config):
         if setting.name in known:
             settings[setting.name] = getattr(config, setting.name)
-        elif _declared_by_torchrec(
-            config, setting.name
-        ):  # what a user's subclass adds is the user's business
+        elif _declared_by_torchrec(config, setting.name):  # a user's subclass may add any fields
             _require_default(config, setting, "leave it at its default")
     table = kind(**settings)
     table.feature_names = list(table.feature_names or [table.name])
@@ -255,6 +253,7 @@ def _declared_by_torchrec(config: object, name: str) -> bool:
 
 
 def _require_default(config: Any, setting: Field, advice: str) -> None:
+    """Raises `ValueError` with `advice` unless the config's field has its default."""
     value = getattr(config, setting.name)
     default = setting.default if setting.default_factory is MISSING else setting.default_factory()
     if value != default:
@@ -272,7 +271,7 @@ def _is_uniform(init_fn: object, low: float, high: float) -> bool:
 
 
 def _member(kind: type[Enum], value: object, table: str) -> Any:
-    """Accepts our member, its name, or TorchRec's member of the same name."""
+    """Returns the member of `kind` that `value` names: our member, its name, or TorchRec's member."""
     name = str(getattr(value, "name", value)).upper()
     if name not in kind.__members__:
         raise ValueError(f"table {table!r}: {value!r} is not one of {', '.join(kind.__members__)}")
@@ -288,7 +287,7 @@ class Feature(NamedTuple):
 
 
 def features_of(configs: Sequence[TableConfig]) -> tuple[Feature, ...]:
-    """A collection's features in output order."""
+    """Returns a collection's features in output order."""
     uses = Counter(key for config in configs for key in config.feature_names)
     return tuple(
         Feature(key, table, key if uses[key] == 1 else f"{key}@{config.name}")
@@ -309,5 +308,5 @@ class Collection(nn.Module):
 
 
 def find_collections(model: nn.Module) -> dict[str, Collection]:
-    """The collections in `model` by module path; the path of `model` itself is empty."""
+    """Returns the collections in `model` by module path. The path of `model` itself is empty."""
     return {path: module for path, module in model.named_modules() if isinstance(module, Collection)}

@@ -289,7 +289,8 @@ class _LocalCall(Call):
 
 
 class _LocalOutput:
-    stream, in_flight = None, False
+    stream: torch.Stream | None = None
+    in_flight = False
     _slots = NO_SLOTS
     _check: _DeferredCheck | None = None
     _version: int | None = None  # of the tables, when their rows were read

@@ -15,6 +15,7 @@ from distembed.tables import EmbeddingBagConfig, TableConfig
 
 
 def _module_for(config: TableConfig, weight: Tensor) -> nn.Module:
+    """Wraps `weight` in the `nn.EmbeddingBag` that holds a table until it is sharded."""
     if not isinstance(config, EmbeddingBagConfig):
         raise TypeError(f"table {config.name!r} is an EmbeddingConfig, expected an EmbeddingBagConfig")
     rows, width = weight.shape
@@ -81,6 +82,7 @@ class EmbeddingBagCollection(TableCollection):
         return KeyedTensor._late(lambda: views()[0], names, widths)
 
     def _by_sample(self, rows: Tensor) -> Tensor:
+        """Views a lookup's output, which may be flat, as `[batch, Σ widths]`."""
         return rows if rows.ndim == 2 else rows.view(-1, sum(self._widths))
 
     def embedding_bag_configs(self) -> list[Any]:

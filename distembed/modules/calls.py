@@ -1,12 +1,12 @@
-"""The calls of `nn.Embedding` and `nn.EmbeddingBag` as batches of one key, and their rows as torch's result.
+"""Converts calls of `nn.Embedding` and `nn.EmbeddingBag` to batches of one key, and their rows back.
 
 Every size follows from the arguments' shapes, so nothing here waits for a device.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from distembed._torch import view_as_new
 from distembed.errors import InputError
@@ -15,6 +15,8 @@ from distembed.tables import TableConfig
 
 
 class TorchCall(NamedTuple):
+    """A call of a torch embedding module, as a batch and what is needed to shape its result."""
+
     batch: KeyedJaggedTensor
     shape: tuple[int, ...]  # of the result
     padding: Tensor | None = None  # [ids, 1] true where a row must get no gradient
@@ -22,7 +24,7 @@ class TorchCall(NamedTuple):
     counts: Tensor | None = None  # [bags, 1] what the sums are divided by
 
     def finish(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        """The result, from the output of the batch's lookup."""
+        """Turns the lookup's output into torch's result, applying `padding` and `counts`."""
         width, padding = self.shape[-1], self.padding
         if self.counts is not None:
             rows = rows.view(-1, width) / self.counts
@@ -31,18 +33,19 @@ class TorchCall(NamedTuple):
         elif padding is not None and rows.requires_grad:
             if torch.compiler.is_compiling():
                 rows = torch.where(padding, rows.view(-1, width).detach(), rows.view(-1, width))
-            else:  # which spares the forward a pass over the rows
+            else:  # a hook spares the forward a pass over the rows
                 rows.register_hook(lambda grad: _masked(grad, padding, width))
         return view_as_new(rows if rows.dtype == dtype else rows.to(dtype), self.shape)
 
 
 def _masked(grad: Tensor | None, padding: Tensor, width: int) -> Tensor | None:
+    """Returns `grad` with zeros in the rows where `padding` `[ids, 1]` is true."""
     return None if grad is None else grad.reshape(-1, width).masked_fill(padding, 0).view(grad.shape)
 
 
 def embedding_call(config: TableConfig, padding_idx: int | None, ids: Tensor) -> TorchCall:
-    """All the ids form one sequence, whose length the host therefore knows."""
-    values = _tensor(config, "the ids", ids).reshape(-1)
+    """Converts a call of `nn.Embedding`. All its ids form one sequence, whose length the host knows."""
+    values = _checked_tensor(config, "the ids", ids).reshape(-1)
     lengths = torch.full((1,), values.shape[0], dtype=torch.int64, device=values.device)
     return TorchCall(
         KeyedJaggedTensor(config.feature_names, values, lengths=lengths),
@@ -53,18 +56,19 @@ def embedding_call(config: TableConfig, padding_idx: int | None, ids: Tensor) ->
 
 
 def bags_are_weighted(mode: str, padding_idx: int | None) -> bool:
-    """Any call of a sum may bring weights, and padding is left out by a weight of zero."""
+    """Whether an `nn.EmbeddingBag` needs a weighted lookup. Any call of a sum may bring weights, and padding
+    is left out by a weight of zero."""
     return mode == "sum" or padding_idx is not None
 
 
 def bag_call(
-    config: TableConfig, module: Any, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+    config: TableConfig, module: nn.EmbeddingBag, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
 ) -> TorchCall:
-    """`module` has the settings of an `nn.EmbeddingBag`."""
-    values = _tensor(config, "the ids", ids).reshape(-1)
+    """Converts a call of `nn.EmbeddingBag`, with the settings of `module`."""
+    values = _checked_tensor(config, "the ids", ids).reshape(-1)
     if ids.dim() == 2 and offsets is None:
         offsets = torch.arange(ids.shape[0] + 1, device=ids.device) * ids.shape[1]
-    elif ids.dim() != 1 or offsets is None or _tensor(config, "the offsets", offsets).dim() != 1:
+    elif ids.dim() != 1 or offsets is None or _checked_tensor(config, "the offsets", offsets).dim() != 1:
         raise InputError(
             f"table {config.name!r}: the ids have shape {tuple(ids.shape)}, expected 2-D ids without "
             "offsets, or 1-D ids with 1-D offsets"
@@ -72,7 +76,7 @@ def bag_call(
     elif not module.include_last_offset:
         offsets = torch.cat([offsets, offsets.new_full((1,), values.shape[0])])
     if weights is not None:
-        if module.mode != "sum" or _tensor(config, "per_sample_weights", weights).shape != ids.shape:
+        if module.mode != "sum" or _checked_tensor(config, "per_sample_weights", weights).shape != ids.shape:
             raise InputError(f'table {config.name!r}: per_sample_weights need mode="sum" and the ids\' shape')
         weights = weights.reshape(-1)
     counts = None
@@ -88,7 +92,7 @@ def bag_call(
     return TorchCall(batch, (offsets.shape[0] - 1, config.embedding_dim), counts=counts)
 
 
-def _tensor(config: TableConfig, name: str, value: Any) -> Tensor:
+def _checked_tensor(config: TableConfig, name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor) or value.is_nested:
         found = "nested tensor" if isinstance(value, Tensor) else type(value).__name__
         raise InputError(f"table {config.name!r}: {name} are a {found}, expected a plain tensor")

@@ -1,4 +1,4 @@
-"""What pooled and sequence collections share: their tables, and the way into their lookup."""
+"""The base class of pooled and sequence collections: their tables, and the way into their lookup."""
 
 import copy
 import operator
@@ -52,7 +52,8 @@ class Offer(NamedTuple):
     prefetched: Prefetched
 
     def suits(self, inputs: Inputs) -> bool:
-        """Compares tensors by identity, since wrappers and `to` may rebuild the batch around them."""
+        """Whether `inputs` is the offer's batch, unchanged. It compares tensors by identity, since wrappers
+        and `to` may rebuild the batch around them."""
         same = inputs.keys == self.keys and all(map(operator.is_, inputs.tensors(), self.tensors))
         return same and self.versions == [version_of(tensor) for tensor in self.tensors]
 
@@ -65,13 +66,14 @@ class InFlight(NamedTuple):
 
 
 class TableCollection(Collection):
-    """Unsharded, each table is a torch embedding module; `shard` puts a `TableModule` in its place."""
+    """The base class of trainable collections. Each table is a torch embedding module, until `shard` puts a
+    `TableModule` in its place."""
 
     _tables_attribute: str  # where TorchRec keeps them, which fixes the `state_dict` keys
     _batch_device: torch.device | None = None  # where batches are moved: `shard` may have chosen a GPU itself
     _offers: tuple["Offer", ...] = ()
-    _options: Options | None = None  # those of `shard`
-    _copies = 0
+    _options: Options | None = None  # the options of `shard`
+    _copies = 0  # see `number_of_copy`
     _number = 0  # tells it from the other collections on its ranks
 
     def __init__(
@@ -90,13 +92,13 @@ class TableCollection(Collection):
         for config in self.configs:
             module = module_for(config, allocate(config.unsharded_shape, config.dtype, device))
             module.initial = Initial.of(config, seed)  # type: ignore[assignment]
-            modules._modules[config.name] = (
-                module  # `add_module` would refuse a table called `type` or `items`
-            )
+            # `add_module` would refuse a table called `type` or `items`.
+            modules._modules[config.name] = module
         setattr(self, self._tables_attribute, modules)
         self.reset_parameters()
 
     def _set_up(self, tables: Sequence[Any], output_dtype: torch.dtype) -> None:
+        """Checks and copies the configs, and starts with an unsharded lookup. It makes no table."""
         self.configs = tuple(adopt(table) for table in tables)
         _check_names(self.configs)
         self.plan: Plan | None = None
@@ -105,7 +107,7 @@ class TableCollection(Collection):
         self._use(UnshardedLookup(self._spec))
 
     def path_of(self, table: str) -> str:
-        """Where a table's entries lie in the collection's `state_dict`."""
+        """Returns the prefix of a table's keys in the collection's `state_dict`."""
         return f"{self._tables_attribute}.{table}"
 
     def tie(self, table: str, module: Any) -> None:
@@ -184,7 +186,7 @@ class TableCollection(Collection):
         return Prefetched(self._lookup, features, parameters, device, one_of_several)
 
     def after_output_dist(self, callback: Callable[[], None]) -> None:
-        """Has the next forward call it, once that has started to send its rows."""
+        """Registers a callback for the next forward to call, once it has started to send its rows."""
         if isinstance(self._lookup, ShardedLookup):
             self._lookup.after_output_dist.append(callback)
 
@@ -194,7 +196,10 @@ class TableCollection(Collection):
             self._lookup.after_output_dist.clear()
 
     def make_offer(self, features: Any, prefetched: Prefetched) -> Offer:
-        """For `pipeline`, whose model is given the batch itself. Make it when the call starts."""
+        """Pairs a prefetched call with its batch as that is now, so that `forward` can recognise it.
+
+        `pipeline` needs this, since its model is given the batch itself.
+        """
         inputs = Inputs.of(features, self.weighted)
         return Offer(inputs.keys, inputs.tensors(), list(map(version_of, inputs.tensors())), prefetched)
 
@@ -217,9 +222,7 @@ class TableCollection(Collection):
         return self._options is not None and self._options.skip_bad_ids
 
     def stats(self) -> dict[str, int]:
-        """Returns this rank's counters since `shard`, by name: ids looked up, bytes sent, cache hits and
-        more.
-        """
+        """Returns this rank's counters since `shard`, such as ids looked up, bytes sent and cache hits."""
         if self.plan is None:
             raise RuntimeError("only a sharded collection keeps counters; call distembed.shard first")
         if isinstance(self._lookup, LocalLookup):
@@ -230,7 +233,7 @@ class TableCollection(Collection):
         return counts | {"cache_hits": max(0, self._counters["cache_lookups"] - counts["cache_misses"])}
 
     def sharded(self, table_modules: Sequence[TableModule], options: Options, number: int) -> Self:
-        """A copy that keeps a subclass's methods, attributes and hooks; this collection stays as it is."""
+        """Returns a sharded copy, which keeps a subclass's methods, attributes and hooks."""
         twin = copy.copy(self)
         vars(twin).update(
             {name: value.copy() for name, value in vars(self).items() if isinstance(value, dict | set)}
@@ -259,6 +262,7 @@ class TableCollection(Collection):
             each._prepare_lookup()
 
     def _prepare_lookup(self) -> None:
+        """Builds the lookup for the sharded tables: a local one if no id has to be routed."""
         tables, options = self._sharded_tables(), self._options
         assert options is not None
         for weight in self._parameters_in_order():
@@ -273,7 +277,8 @@ class TableCollection(Collection):
         self._lookup.training = self.training
 
     def number_of_copy(self) -> int:
-        """A number for a deep copy, such as a moving average, which ranks that make the same copies share."""
+        """Returns a new collection number for a deep copy, such as a moving average. Ranks that make the same
+        copies get the same numbers."""
         self._copies += 1
         return hash((self._number, self._copies)) % 2**31
 
@@ -292,6 +297,7 @@ class TableCollection(Collection):
         return twin
 
     def _use(self, lookup: Lookup) -> None:
+        """Installs a lookup, and registers it by name for `torch.compile`."""
         weakref.finalize(self, release_scratch)  # there may be no later step to let the blocks expire
         self._lookup, self._lookup_name = lookup, compiled.name_lookup(lookup)
         # Whether its lookups are collectives.
@@ -304,7 +310,10 @@ class TableCollection(Collection):
             return [module.weight for module in self.tables.values()]
 
     def _look_up(self, features: Any) -> tuple[Tensor | InFlight, Sequences | None]:
-        """The output: sample after sample for bags, and flat, feature after feature, for sequences."""
+        """Looks a batch up, eagerly or under `torch.compile`. Returns the rows and any `Sequences`.
+
+        Pooled rows come sample after sample. A sequence lookup's are flat, feature after feature.
+        """
         if not torch.compiler.is_compiling():
             if torch.jit.is_tracing():
                 raise RuntimeError("torch.jit.trace would freeze this batch's ids; use distembed.export")
@@ -324,11 +333,16 @@ class TableCollection(Collection):
         return self._look_up_eagerly(features, may_defer=False)
 
     def _look_up_as_op(self, features: Any) -> tuple[Tensor, Sequences | None]:
+        """Looks a batch up through the custom op of `compiled.py`, which a compiler can trace."""
         inputs = Inputs.of(features, self.weighted)
         flat, *rest = compiled.run(self._lookup_name, inputs, self._parameters_in_order())
         return flat, None if self.pooled else Sequences(*rest)
 
     def _look_up_eagerly(self, features: Any, may_defer: bool) -> tuple[Tensor | InFlight, Sequences | None]:
+        """Starts or claims the batch's call, and runs its forward as one autograd node.
+
+        With `may_defer`, rows that other ranks are still sending are returned as `InFlight`.
+        """
         lookup, tables = self._lookup, self._lookup.tables
         if tables is not None:
             parameters, trainable = [], tables.trainable & lookup.mask
@@ -355,7 +369,7 @@ class TableCollection(Collection):
         return autograd.result(output, tables, trainable, leaves), output.batch.sequences
 
     def _prepared(self, features: Any) -> Any:
-        """The batch's contents on the tables' device, or the call that `pipeline` has started on them."""
+        """Returns the batch's `Inputs` on the tables' device, or the call that `pipeline` has started."""
         try:
             inputs = Inputs.of(features, self.weighted)
         except InputError:  # the lookup meets it again, where all ranks can raise together
@@ -372,8 +386,10 @@ class TableCollection(Collection):
         return inputs
 
     def _choose_offer(self, inputs: Inputs | None) -> Offer | None:
-        """None unless every rank has been given that offer's batch, unchanged. On an accelerator, asking the
-        others would stall the host, so there they are trusted."""
+        """Returns the offer that was started on this batch, if every rank has been given its own unchanged.
+
+        On an accelerator, asking the other ranks would stall the host, so there they are trusted.
+        """
         suiting = [number for number, each in enumerate(self._offers) if inputs and each.suits(inputs)]
         choice = suiting[0] if suiting else -1
         if isinstance(lookup := self._lookup, ShardedLookup):

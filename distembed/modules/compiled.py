@@ -28,6 +28,7 @@ _sharded: "weakref.WeakValueDictionary[str, Lookup]" = weakref.WeakValueDictiona
 
 
 def name_lookup(lookup: Lookup) -> str:
+    """Returns the string that names a lookup in the op. A sharded lookup is registered under it."""
     if isinstance(lookup, UnshardedLookup):
         return f":{lookup.spec.to_json()}"
     number = str(next(_numbers))
@@ -36,7 +37,7 @@ def name_lookup(lookup: Lookup) -> str:
 
 
 def run(lookup: str, inputs: Inputs, parameters: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """The flat output, and the three tensors of `Sequences`, which are empty for pooled bags."""
+    """Calls the op. Returns the flat output, and the three tensors of `Sequences`, empty for pooled bags."""
     tensors = inputs.weights, inputs.values, inputs.lengths, inputs.offsets, inputs.inverse
     keys = _SEPARATOR.join(inputs.keys), _SEPARATOR.join(inputs.inverse_keys)
     return torch.ops.distembed.collection(parameters, *tensors, inputs.strides, *keys, lookup)
@@ -44,10 +45,12 @@ def run(lookup: str, inputs: Inputs, parameters: Sequence[Tensor]) -> tuple[Tens
 
 @lru_cache(maxsize=256)
 def _spec(lookup: str) -> Spec:
+    """Reads the `Spec` from a lookup's name."""
     return Spec.from_json(lookup.partition(":")[2])
 
 
 def _inputs(*batch: Any) -> Inputs:
+    """Rebuilds `Inputs` from the op's arguments after `parameters`."""
     weights, values, lengths, offsets, inverse, strides, keys, inverse_keys, _ = batch
     keys, inverse_keys = (tuple(text.split(_SEPARATOR)) if text else () for text in (keys, inverse_keys))
     return Inputs(keys, values, lengths, offsets, weights, strides and tuple(strides), inverse_keys, inverse)
@@ -59,11 +62,13 @@ def _unsharded(lookup: str) -> Lookup:
 
 
 def _named(lookup: str) -> Lookup:
+    """Returns the lookup that `name_lookup` gave this name."""
     number = lookup.partition(":")[0]
     return _sharded[number] if number else _unsharded(lookup)
 
 
 def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
+    """Returns empty tensors with the shapes of the results of `collection`, for tracing."""
     spec, inputs = _spec(batch[-1]), _inputs(*batch)
     new, cuts = inputs.values.new_empty, inputs.cuts
     if not spec.pooled:
@@ -97,6 +102,7 @@ def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
 
 @define(f"collection({_BATCH}) -> (Tensor, Tensor, Tensor, Tensor)", _fake)
 def collection(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
+    """The forward op. Its arguments are those of `_BATCH`, and its results those of `run`."""
     call = _named(batch[-1]).start(_inputs(*batch), parameters, keep=False)
     output = call.forward(parameters, differentiable=False)  # no later step could name this batch
     flat = full_rows(output).view(-1)
@@ -120,8 +126,13 @@ def _fake_backward(
 def collection_backward(
     token: Tensor, grad: Tensor, wanted: list[bool], parameters: Sequence[Tensor], *batch: Any
 ) -> list[Tensor]:
+    """The backward op, which starts the lookup afresh and returns the `wanted` gradients.
+
+    `wanted` has a flag for the per-id weights, and then for each parameter. A sharded table's gradient joins
+    its pending ones, and an empty tensor is returned in its place.
+    """
     lookup, inputs = _named(batch[-1]), _inputs(*batch)
-    if inputs.weights is not None:  # which is how the ranks tell each other that they learn
+    if inputs.weights is not None:  # `requires_grad` tells the other ranks that the weights learn
         inputs = inputs._replace(weights=inputs.weights.detach().requires_grad_(wanted[0]))
     trainable = sum(want << number for want, number in zip(wanted[1:], lookup.numbers, strict=True))
     trainable = trainable if lookup.tables is None else reached(lookup.tables, trainable)
@@ -131,7 +142,7 @@ def collection_backward(
     return [torch.empty_like(like) if found is None else found for found, like, want in results if want]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     parameters, weights, *rest = inputs
     ctx.wanted = [each is not None and each.requires_grad for each in (weights, *parameters)]
     ctx.save_for_backward(weights, *rest[:4], *parameters)
@@ -141,10 +152,11 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
     saved = ctx.saved_tensors  # a checkpoint unpacks them only once
     tensors, parameters = saved[:5], saved[5:]
-    token = torch.empty(0, device=grad.device)  # never merged, so two equal calls both leave their records
+    # A compiler never merges these, so two equal calls both leave their gradients.
+    token = torch.empty(0, device=grad.device)
     grads = scatter(collection_backward(token, grad, ctx.wanted, parameters, *tensors, *ctx.rest), ctx.wanted)
     return grads[1:], grads[0], *[None] * 8
 
 
-torch.fx.node.has_side_effect(collection_backward)  # a compiler cannot see that the records matter
-torch.library.register_autograd("distembed::collection", _backward, setup_context=_remember)
+torch.fx.node.has_side_effect(collection_backward)  # a compiler cannot see the pending gradients
+torch.library.register_autograd("distembed::collection", _backward, setup_context=_setup_context)

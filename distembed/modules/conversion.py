@@ -25,7 +25,7 @@ from distembed.tables import (
 )
 
 Model = TypeVar("Model", bound=nn.Module)
-_SETTINGS = {"max_norm": None, "scale_grad_by_freq": False}  # that must have these values
+_SETTINGS = {"max_norm": None, "scale_grad_by_freq": False}  # the only values that are supported
 
 
 def from_torch(model: Model, *, min_rows: int = 0) -> Model:
@@ -87,7 +87,7 @@ def check_single_tables(model: nn.Module) -> None:
 
 
 def _candidates(model: nn.Module, min_rows: int) -> dict[Any, str]:
-    """The modules to replace, each with its first path."""
+    """Returns the modules to replace, each with its first path."""
     ours: set[nn.Module] = set()
     for path, module in model.named_modules():
         if any(isinstance(each, Collection) for each in (module, getattr(module, "served_table", None))):
@@ -104,6 +104,7 @@ def _candidates(model: nn.Module, min_rows: int) -> dict[Any, str]:
 
 
 def _refusal(path: str, module: Any, fault: str) -> ValueError:
+    """Returns the error for a module that cannot be converted, with advice on leaving it out."""
     return ValueError(
         f"cannot convert {path or 'the model'}: {fault}. To leave it as it is, pass "
         f"min_rows={module.weight.shape[0] + 1}"
@@ -111,6 +112,7 @@ def _refusal(path: str, module: Any, fault: str) -> ValueError:
 
 
 def _fault_of(module: Any) -> str | None:
+    """Returns why a module's settings or weight keep it from being a table, or None."""
     weight = module._parameters.get("weight")
     for setting, default in _SETTINGS.items():
         if (value := getattr(module, setting)) != default:
@@ -133,6 +135,7 @@ def _fault_of(module: Any) -> str | None:
 
 
 def _fault_of_class(module: nn.Module) -> str | None:
+    """Returns why a user's subclass of a torch embedding module cannot become a table, or None."""
     base, ours = _classes_of(module)
     own = type(module).__mro__[: type(module).__mro__.index(base)]
     for kind in own:
@@ -148,12 +151,15 @@ def _fault_of_class(module: nn.Module) -> str | None:
 
 
 def _classes_of(module: nn.Module) -> tuple[Any, Any]:
-    """Its torch class, and ours for that."""
+    """Returns the module's torch base class, and the class of ours that replaces that."""
     return (nn.Embedding, Embedding) if isinstance(module, nn.Embedding) else (nn.EmbeddingBag, EmbeddingBag)
 
 
 def _first_tie(model: nn.Module, tables: set[Any]) -> tuple[Any, str] | None:
-    """A table whose memory something else holds, which would keep the old values; and the fault."""
+    """Finds a table whose memory something else holds too, which would keep the old values.
+
+    Returns the table and the reason to give, or None.
+    """
     holders = defaultdict(list)
     for path, module in model.named_modules():
         for name, value in {**vars(module), **module._buffers, **module._parameters}.items():
@@ -168,11 +174,12 @@ def _first_tie(model: nn.Module, tables: set[Any]) -> tuple[Any, str] | None:
 
 
 def _memory_of(tensor: Any) -> object:
+    """Returns a dense tensor's storage, or None."""
     return tensor.untyped_storage() if tensor.layout == torch.strided else None
 
 
 def _overlap(first: Any, second: Any) -> bool:
-    """Of two tensors in one storage, as all the weights of a file that is mapped into memory may be."""
+    """Whether two tensors in one storage overlap. All the weights of a mapped file may share a storage."""
 
     def span(tensor: Any) -> tuple[int, int]:
         reach = 1 + sum(
@@ -185,7 +192,7 @@ def _overlap(first: Any, second: Any) -> bool:
 
 
 def _names(model: nn.Module, found: dict[Any, str]) -> dict[Tensor, str]:
-    """Each table's name, by its weight."""
+    """Chooses each table's name, and returns the names by weight."""
     plain, names = plain_names(model), {}
     owners = {each.name: path for path, one in find_collections(model).items() for each in one.configs}
     for module, path in found.items():
@@ -207,6 +214,7 @@ def _config_of(module: Any, name: str) -> TableConfig:
 
 
 def _convert(module: Any, config: TableConfig, seed: int) -> SingleTable:
+    """Returns a `SingleTable` that has taken over a torch module's attributes and weight."""
     base, ours = _classes_of(module)
     kind = ours if module.__class__ is base else mixed_class(module.__class__, ours)
     table = kind.__new__(kind)

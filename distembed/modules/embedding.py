@@ -10,7 +10,7 @@ from torch.nn import functional
 from distembed.modules.calls import TorchCall, bag_call, bags_are_weighted, embedding_call
 from distembed.modules.single import SingleTable
 from distembed.table.initial import Initial
-from distembed.tables import DATA_TYPES, EmbeddingConfig, adopt
+from distembed.tables import DATA_TYPES, EmbeddingConfig, TableConfig, adopt
 from distembed_kernels.memory import allocate
 
 _INITIAL_VALUES = ("weight_init_min", "weight_init_max", "weight_init_std", "init_fn")
@@ -74,7 +74,7 @@ class Embedding(SingleTable, nn.Embedding):
     def from_pretrained(  # type: ignore[override]
         cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None, *, name: str
     ) -> Self:
-        """A table around the matrix `embeddings`, which is trained only without `freeze`."""
+        """Makes a table of `embeddings` `[rows, width]`, which is trained only without `freeze`."""
         if embeddings.dim() != 2:
             raise ValueError(f"table {name!r}: embeddings has shape {tuple(embeddings.shape)}, expected 2-D")
         rows, width = embeddings.shape
@@ -83,7 +83,7 @@ class Embedding(SingleTable, nn.Embedding):
         return table
 
     def forward(self, input: Tensor) -> Tensor:
-        """Rows `[*input.shape, embedding_dim]`. An id outside the table raises `InputError`."""
+        """Returns rows `[*input.shape, embedding_dim]`. An id outside the table raises `InputError`."""
         if self.table_module is not None:
             return self._run_sharded(input)
         settings = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
@@ -98,7 +98,7 @@ class Embedding(SingleTable, nn.Embedding):
 
 
 class EmbeddingBag(SingleTable, nn.EmbeddingBag):
-    """What `from_torch` puts in the place of an `nn.EmbeddingBag`."""
+    """The `nn.EmbeddingBag` that `shard` can spread over ranks. `from_torch` makes it."""
 
     pooled = True
 
@@ -109,7 +109,7 @@ class EmbeddingBag(SingleTable, nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        """Pooled rows `[bags, embedding_dim]`, for the arguments of `nn.EmbeddingBag`."""
+        """Returns pooled rows `[bags, embedding_dim]`. It takes the arguments of `nn.EmbeddingBag`."""
         if self.table_module is not None:
             return self._run_sharded(input, offsets, per_sample_weights)
         settings = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse
@@ -127,7 +127,10 @@ class EmbeddingBag(SingleTable, nn.EmbeddingBag):
         return f"{super().extra_repr()}, name={self._config.name!r}"
 
 
-def _config_of(rows: int, width: int, name: str, dtype: torch.dtype | None, fields: dict[str, Any]) -> Any:
+def _config_of(
+    rows: int, width: int, name: str, dtype: torch.dtype | None, fields: dict[str, Any]
+) -> TableConfig:
+    """Builds and checks the config for the arguments of `Embedding`."""
     if all(fields.get(each) is None for each in _INITIAL_VALUES):
         fields["weight_init_std"] = 1.0
     if "data_type" not in fields:
@@ -142,7 +145,8 @@ def _config_of(rows: int, width: int, name: str, dtype: torch.dtype | None, fiel
     return config
 
 
-def _padding_id(config: EmbeddingConfig, given: int | None) -> int | None:
+def _padding_id(config: TableConfig, given: int | None) -> int | None:
+    """Checks `padding_idx`. A fixed table's negative one counts from the end, as in torch."""
     if given is None:
         return None
     limit = 2**63 if config.dynamic else config.num_embeddings

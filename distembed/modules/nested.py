@@ -17,7 +17,7 @@ _IMMUTABLE = (int, float, complex, str, bytes, range, enum.Enum, type(None))
 
 
 def map_leaves(value: Any, leaf: Callable[[Any, Path], Any]) -> Any:
-    """The same structure, with `leaf(each, path)` in place of each tensor, container and other object.
+    """Rebuilds `value`, with `leaf(each, path)` in place of each tensor, container and other leaf.
 
     Tuples, lists, mappings, dataclasses and plain objects are entered. What the batch holds twice is mapped
     twice, unless it holds itself.
@@ -31,6 +31,8 @@ def is_constant(value: Any) -> bool:
 
 
 def _map(value: Any, leaf: Callable[[Any, Path], Any], path: Path, above: dict[int, Any]) -> Any:
+    """Does `map_leaves` below `path`. `above` has the enclosing objects' copies by id, which ends cycles."""
+
     def visit(inner: Any, key: Any) -> Any:
         return _map(inner, leaf, (*path, type(value), key), above)
 
@@ -58,7 +60,7 @@ def _map(value: Any, leaf: Callable[[Any, Path], Any], path: Path, above: dict[i
 
 
 def _attributes(value: Any) -> list[str] | None:
-    """Of an object that is no more than its attributes; None for one such as an array or a data frame."""
+    """Returns the attribute names of a plain object, or None for one such as an array or a data frame."""
     kind = type(value)
     if dataclasses.is_dataclass(kind):
         return list(

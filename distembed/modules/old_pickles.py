@@ -97,7 +97,7 @@ _MOVED_MODELS = {
 
 
 def _torchs_zero_grad(module: nn.Module) -> Callable[..., None]:
-    """Releases gave the modules above a sharded table a `zero_grad` of their own."""
+    """Returns torch's own `zero_grad`, in place of the one that releases gave a sharded table's parents."""
     return partial(type(module).zero_grad, module)
 
 
@@ -109,11 +109,13 @@ class _Stored:
 
     @staticmethod
     def of(table: object, empty: Tensor, requires_grad: bool) -> nn.Parameter:
-        """How 514ff65 pickled a placeholder."""
+        """Rebuilds a placeholder that 514ff65 pickled, as a plain parameter."""
         return nn.Parameter(empty, requires_grad)
 
 
 class _PackedShard:
+    """Unpickles an old quantised shard as today's `PackedShard`, with one attribute renamed."""
+
     def __setstate__(self, state: State) -> None:
         state["block_table"] = state.pop("lines")
         self.__class__ = pkgutil.resolve_name("distembed.inference.packed_tables:PackedShard")
@@ -135,13 +137,14 @@ def register() -> None:
 
 
 def _moved_class(path: str, names: list[str], name: str) -> type:
+    """Imports one of the classes `names` from its new module, as the `__getattr__` of its old one."""
     if name not in names:
         raise AttributeError(name)
     return pkgutil.resolve_name(f"distembed.{path}:{name}")
 
 
 def _module(path: str) -> ModuleType:
-    """Today's module, or an empty one in `sys.modules`, where pickle looks before it looks for a file."""
+    """Returns today's module, or else an empty one in `sys.modules`, where pickle looks first."""
     name = f"distembed.{path}"
     if name not in sys.modules:
         try:
@@ -153,7 +156,7 @@ def _module(path: str) -> ModuleType:
 
 
 def _restore_plan(plan: Plan, state: State) -> None:
-    """`replace` runs the constructors, and leaves behind the estimates that were cached."""
+    """Rebuilds an old `Plan`. `replace` runs the constructors, and drops the cached estimates."""
     workload = state["workload"]
     tables = {name: replace(each, rule=RULES[_RULES[each.rule]]) for name, each in workload.tables.items()}
     placements = {name: replace(each) for name, each in state["placements"].items()}
@@ -162,7 +165,7 @@ def _restore_plan(plan: Plan, state: State) -> None:
 
 
 def collection_state(state: State) -> State:
-    """`state` in today's form. The modules of old sharded tables become today's, in place."""
+    """Converts a collection's old state to today's, and its sharded tables' modules in place."""
     if "_modules" not in state:
         return state
     pooled, options = "_need_indices" not in state, None
@@ -184,6 +187,7 @@ def collection_state(state: State) -> State:
 
 
 def quantized_collection_state(state: State) -> State:
+    """Converts a quantised collection's old state to today's."""
     if "_launches" in state:  # from 8334f1f
         state["_spread"] = vars(state["lookups"])["spread"]
         del state["_launches"]
@@ -191,7 +195,10 @@ def quantized_collection_state(state: State) -> State:
 
 
 def _rebuild_module(module: Any) -> None:
-    """The module and its weight keep their identities, since the pickle may hold them elsewhere too."""
+    """Turns an old sharded table's module into a `TableModule`, in place.
+
+    The module and its weight keep their identities, since the pickle may hold them elsewhere too.
+    """
     old = vars(module)
     if old.get("_is_rebuilt"):  # by another collection that shares it
         return
@@ -209,6 +216,7 @@ def _rebuild_module(module: Any) -> None:
 
 
 def _table_state(table: State) -> State:
+    """Converts an old table's attributes to the argument of `pickling.restore_table`."""
     counts = {"clock": 0, "rows_loaded": 0, "half_updated": False, "dynamic": None}
     shards = [vars(shard) for shard in table["shards"]]
     ranks: Any = vars(table["ranks"])
@@ -223,6 +231,7 @@ def _table_state(table: State) -> State:
 
 
 def _index(stored: Any) -> State:
+    """Converts an old dynamic shard's index to its entries of a shard's state."""
     if stored is None:
         return {}
     index = vars(stored)
@@ -232,7 +241,10 @@ def _index(stored: Any) -> State:
 
 
 def _rows(storage: State) -> State:
-    """A cached shard's written rows are those in its records, and over them those changed in its cache."""
+    """Converts an old shard's storage to its entries of a shard's state.
+
+    A cached shard's written rows are in its records, unless its cache holds newer values.
+    """
     if "_backing" not in storage:
         return {"rows": None, "parts": storage["parts"]}
     backing, slots = vars(storage["_backing"]), vars(storage["_slots"])
@@ -249,6 +261,7 @@ def _rows(storage: State) -> State:
 
 
 def _read_records(medium: State, positions: np.ndarray, size: int) -> Tensor:
+    """Returns the bytes `[positions, size]` of the records at these positions of an old host medium."""
     records = np.empty((len(positions), size), np.uint8)
     for number, segment in enumerate(medium["_segments"] if "_segments" in medium else [medium["_records"]]):
         inside = positions // len(segment) == number

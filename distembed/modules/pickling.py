@@ -28,12 +28,13 @@ _TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def collection_state(collection: Any, kind: type, **arguments: Any) -> State:
-    """The state of a collection of the class `kind` or a subclass, whose constructor took `arguments`."""
+    """Returns the state to pickle for a collection. `kind` is our class that it is or derives from, and
+    `arguments` are for that class's constructor."""
     return state_without(collection, _derived_attributes(kind)) | {"arguments": arguments}
 
 
 def state_without(collection: Any, derived: frozenset[str]) -> State:
-    """How the collection is sharded, and its attributes but those that are `derived`."""
+    """Returns a collection's sharding options, its counters, and its attributes except the `derived`."""
     options = None
     if collection.plan is not None:
         chosen = collection._options
@@ -52,6 +53,7 @@ def state_without(collection: Any, derived: frozenset[str]) -> State:
 
 
 def restore_collection(collection: Any, kind: Any, state: State) -> None:
+    """Runs the constructor of `kind` on `collection`, and then restores `collection_state`."""
     attributes = state["attributes"]
     configs = [adopt(config) for config in attributes["configs"]]
     for config in configs:
@@ -62,6 +64,7 @@ def restore_collection(collection: Any, kind: Any, state: State) -> None:
 
 
 def restore_sharding(collection: Any, state: State) -> None:
+    """Restores a collection's counters and, if it was sharded, prepares its lookup again."""
     collection._counters.update(state["counters"])
     if state["options"] is not None:
         options = state["options"] | {"comm_dtype": comm_dtypes(state["options"]["comm_dtype"])}
@@ -70,7 +73,7 @@ def restore_sharding(collection: Any, state: State) -> None:
 
 @cache
 def _derived_attributes(kind: Any) -> frozenset[str]:
-    """What our own classes set, in the constructor or later, as opposed to torch or a user's subclass."""
+    """Returns the names of the attributes that our classes set, and not torch or a user's subclass."""
     example = kind(
         [(EmbeddingBagConfig if kind.pooled else EmbeddingConfig)(1, 1, "t")], device="meta", seed=0
     )
@@ -97,7 +100,7 @@ def _reduce_table(table: ShardedTable) -> tuple[Any, ...]:
 
 
 def _shard_state(shard: TableShard) -> State:
-    """`rows` numbers the rows in `parts`: the written ones of a cached shard, or None for all."""
+    """Returns a shard's tensors. `parts` has all its rows, or for a cached shard the written `rows`."""
     rows = shard.storage.written()
     state: State = {"rows": rows, "parts": shard.storage.parts if rows is None else shard.storage.take(rows)}
     if shard.index is not None:
@@ -107,7 +110,7 @@ def _shard_state(shard: TableShard) -> State:
 
 @torch.inference_mode(False)
 def restore_table(state: State) -> ShardedTable:
-    """The table belongs to no optimizer and has no gradients. It keeps its moments, for `keep_masks`."""
+    """Rebuilds a sharded table, with no optimizer or gradients. It keeps its moments, for `keep_masks`."""
     initial = Initial(*state["initial"])
     table = ShardedTable(
         state["name"], state["dtype"], initial, state["plan"], state["ranks"], state["dynamic"]
@@ -138,7 +141,7 @@ def _reduce_module(module: TableModule) -> tuple[Any, ...]:
 
 
 def restore_module(table: ShardedTable) -> TableModule:
-    """Its placeholder is then replaced by the saved one, which a dense optimizer may hold too."""
+    """Rebuilds a table's module. Pickle then sets the saved placeholder, which an optimizer may share."""
     return TableModule(table, requires_grad=True)
 
 
@@ -157,7 +160,7 @@ def _reduce_ranks(ranks: Ranks) -> tuple[Any, ...]:
 
 
 def restore_ranks(example: Tensor) -> Ranks:
-    """A world of one. A tensor gives its device, so that `torch.load` applies its `map_location`."""
+    """Returns a world of one. A tensor gives its device, so that `torch.load` applies `map_location`."""
     return Ranks(None, example.device)
 
 

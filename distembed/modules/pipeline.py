@@ -67,9 +67,9 @@ class _Stage:
     ended: bool = False  # on this rank
     error: Exception | None = None  # the loader's, which also ends this rank's batches
     tensors: list[Tensor] = dataclasses.field(default_factory=list)
-    sparse: list[Any] = dataclasses.field(default_factory=list)  # its `KeyedJaggedTensor`s
+    sparse: list[Any] = dataclasses.field(default_factory=list)  # the batch's `KeyedJaggedTensor`s
     started: list[tuple[TableCollection, Offer | None, Prefetched]] = dataclasses.field(default_factory=list)
-    ended_on: np.ndarray | None = None  # [ranks], once their headers have been read
+    ended_on: np.ndarray | None = None  # [ranks] whose batches have ended, once the headers have been read
 
 
 class _ReadAhead:
@@ -77,10 +77,11 @@ class _ReadAhead:
 
     def __init__(self) -> None:
         self.stages: deque[_Stage] = deque()  # of the pipeline that now reads the iterator
-        self.left: deque[_Stage] = deque()  # by an earlier one
+        self.left: deque[_Stage] = deque()  # left unused by an earlier pipeline
         self.reader: object = None
 
     def take_over(self, reader: object) -> None:
+        """Makes `reader` the iterator's pipeline, and queues for it what the last one left unused."""
         unused = [stage for stage in self.stages if not stage.ended or stage.error is not None]
         self.left.extendleft(reversed(unused))
         self.stages, self.reader = deque(), reader
@@ -90,6 +91,7 @@ _read_ahead: dict[int, tuple[Any, _ReadAhead]] = {}  # by an iterator's id, with
 
 
 def _read_ahead_of(iterator: Iterator[Any]) -> _ReadAhead:
+    """Returns the `_ReadAhead` that all pipelines over this iterator share."""
     # Built-in iterators take no weak reference, so they are held until nobody else holds them.
     for key, entry in list(_read_ahead.items()):
         if not isinstance(entry[0], weakref.ref) and sys.getrefcount(entry[0]) <= 2:
@@ -104,6 +106,8 @@ def _read_ahead_of(iterator: Iterator[Any]) -> _ReadAhead:
 
 
 class _Pipeline:
+    """The state of one call of `pipeline`."""
+
     def __init__(self, model: nn.Module, batches: Iterable[Any], stops_early: bool) -> None:
         found = find_collections(model).values()
         self._collections = [c for c in dict.fromkeys(found) if isinstance(c, TableCollection) and c.plan]
@@ -116,6 +120,7 @@ class _Pipeline:
         self._pins_anew = isinstance(batches, DataLoader) and batches.pin_memory
 
     def run(self) -> Generator[Any, None, None]:
+        """Yields the batches. Meanwhile the next one's ids travel, and the one after that is routed."""
         self._ahead.take_over(reader := object())
         stages, steps = self._ahead.stages, 0
         while True:
@@ -189,6 +194,7 @@ class _Pipeline:
         return stage
 
     def _next_batch(self) -> Any:
+        """Returns a batch that an earlier pipeline left unused, or else the iterator's next."""
         if not self._ahead.left:
             return next(self._batches)
         left = self._ahead.left.popleft()
@@ -198,7 +204,7 @@ class _Pipeline:
         return left.batch
 
     def _copy(self, stage: _Stage, value: Any, path: Path) -> Any:
-        """A copy of one of a batch's leaves, with its tensors on the device."""
+        """Copies one of a batch's leaves, with its tensors on the device, and notes those in `stage`."""
 
         def copy_in(tensor: Tensor) -> Tensor:
             if tensor.requires_grad and tensor.device == self._device:  # the caller may want its `grad`
@@ -223,7 +229,10 @@ class _Pipeline:
             return value
 
     def _agree_on_readers(self, first: _Stage) -> list[tuple[int, int]]:
-        """Every rank must start the same calls, so the first batches settle them for all the rest."""
+        """Returns which collection reads which `KeyedJaggedTensor`, as pairs of positions. A collective.
+
+        Every rank must start the same calls, so the first batches settle them for all the rest.
+        """
         mine = [
             (number, position)
             for number, collection in enumerate(self._collections)
@@ -234,7 +243,7 @@ class _Pipeline:
         return sorted({(number, position) for each in everyone for number, position in each})
 
     def _send_ids(self, stage: _Stage) -> np.ndarray:
-        """Returns which ranks' batches had ended."""
+        """Starts to send a stage's ids. Returns a bool `[ranks]`, true where the batches had ended."""
         if stage.ended_on is None:
             for _, _, prefetched in stage.started:
                 prefetched.send_headers()  # unless a forward has
@@ -250,6 +259,6 @@ class _Pipeline:
 
 
 def _reached_all_ranks(prefetched: Prefetched) -> bool:
-    """If not, the forward starts afresh on every rank."""
+    """Whether every rank had a batch for this call. If not, the forward starts afresh on every rank."""
     statuses = prefetched.call.input_dist.statuses if isinstance(prefetched.call, ShardedCall) else None
     return statuses is None or Status.ABSENT not in statuses

@@ -21,7 +21,8 @@ class PositionWeightedCollection(nn.Module):
     """
 
     def __init__(self, collection: nn.Module, weights: Mapping[str, nn.Parameter], by_module: bool) -> None:
-        """`weights` are by feature. TorchRec keeps them `by_module`, or else in one `ParameterDict`."""
+        """`weights` are by feature. As in TorchRec, each gets a module if `by_module`, and otherwise they
+        share a `ParameterDict`."""
         super().__init__()
         self._embedding_bag_collection = collection
         processors: Any = nn.ModuleDict() if by_module else nn.Module()
@@ -50,7 +51,10 @@ class PositionWeightedCollection(nn.Module):
 
 
 def _weighted(features: Any, position_weights: Mapping[str, Tensor]) -> Any:
-    """The batch with those weights. A malformed one is passed on, for all ranks to refuse together."""
+    """Returns the batch with each id weighted by its position in its bag.
+
+    A malformed batch is passed on, for all ranks to refuse together.
+    """
     try:
         inputs = Inputs.of(features, weighted=False)
     except InputError:
@@ -87,7 +91,7 @@ def _weighted(features: Any, position_weights: Mapping[str, Tensor]) -> Any:
 def _by_position(
     by_key: Sequence[Tensor | None], strides: Sequence[int], offsets: Tensor, ids: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each id's weight, and whether it lies past the last position that has one.
+    """Returns each id's weight `[ids]`, and whether it lies past the last position that has one.
 
     Nothing waits for the device, and no index leaves its tensor whatever the offsets hold.
     """

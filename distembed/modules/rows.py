@@ -1,4 +1,4 @@
-"""One table of a trainable collection by id, whether or not it is sharded. Every method is a collective."""
+"""Reads and writes one trainable table by id, whether or not it is sharded. Every method is a collective."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,7 +18,7 @@ from distembed.tables import TableConfig
 
 
 class TrainableRows:
-    """`module` is an entry of a collection's `tables`. Ids are checked, int64 and on the CPU."""
+    """The rows of `module`, one of a collection's `tables`. Ids must be checked, int64 and on the CPU."""
 
     def __init__(self, config: TableConfig, module: Any, ranks: Ranks) -> None:
         self.config, self._module, self._ranks = config, module, ranks
@@ -28,7 +28,7 @@ class TrainableRows:
         self._has_rows = self.sharded is not None or config.dynamic is None
 
     def read(self, ids: Tensor) -> Tensor:
-        """Float32, on the table's device."""
+        """Returns float32 rows `[ids, width]`, on the table's device."""
         out = torch.zeros(len(ids), self.config.embedding_dim, dtype=torch.float32, device=self.device)
         return by_id.read(self._cells(), ids, out) if self._has_rows else out
 
@@ -40,11 +40,11 @@ class TrainableRows:
         by_id.write(cells, ids, rows, self.sharded)
 
     def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Ids and their rows in the table's dtype, on the CPU of every rank."""
+        """Yields all ids and their rows in chunks, in the table's dtype, on the CPU of every rank."""
         return by_id.held_rows(self._cells()) if self._has_rows else iter(())
 
     def shares(self) -> tuple[Iterator[Iterable[tuple[Tensor, Tensor]]], Ranks]:
-        """Rounds of ids and their rows on the table's device, and the ranks that share the rows out."""
+        """Returns `by_id.shared_rows` for the table, and the ranks that share the rows out."""
         if not self._has_rows:
             return iter(()), Ranks(None, self.device)
         cells = by_id.one_copy(self._cells())
@@ -62,6 +62,6 @@ class TrainableRows:
 
 
 def own_shards(table: str, weight: Tensor) -> list[TableShard]:
-    """What this rank holds of an unsharded table's parameter, in place."""
+    """Wraps what this rank holds of an unsharded table's parameter as shards, without a copy."""
     local, (rows, columns) = local_box(weight)
     return [TableShard(table, 0, rows, columns, ResidentRows.over(local))] if rows and columns else []

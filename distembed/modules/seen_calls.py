@@ -19,11 +19,14 @@ class _View(NamedTuple):
     offset: int
 
     def of(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Returns the same view of another batch's `tensors`."""
         whole = tensors[self.tensor].contiguous()
         return whole.as_strided(self.shape, self.stride, int(whole.storage_offset()) + self.offset)
 
 
 class SeenCall(NamedTuple):
+    """A call of a single table, whose ids and offsets were views of the batch's tensors."""
+
     table: SingleTable
     ids: _View
     offsets: _View | None
@@ -35,7 +38,8 @@ class SeenCall(NamedTuple):
 
 @contextmanager
 def noting_calls(tables: Sequence[SingleTable], tensors: Sequence[Tensor]) -> Iterator[list[SeenCall]]:
-    """Gives the calls in the block whose ids are views of `tensors`, which each own their memory."""
+    """Yields a list that collects the calls of `tables` whose ids are views of `tensors`. Each of those
+    tensors must own its memory."""
     calls: list[SeenCall] = []
     versions = list(map(version_of, tensors))
 

@@ -16,6 +16,7 @@ from distembed.tables import EmbeddingBagConfig, EmbeddingConfig, TableConfig
 
 
 def _module_for(config: TableConfig, weight: Tensor) -> nn.Module:
+    """Wraps `weight` in the `nn.Embedding` that holds a table until it is sharded."""
     if isinstance(config, EmbeddingBagConfig):
         raise TypeError(f"table {config.name!r} is an EmbeddingBagConfig, expected an EmbeddingConfig")
     return nn.Embedding(weight.shape[0], weight.shape[1], _weight=weight)
@@ -25,7 +26,7 @@ def _is_meta(features: Any) -> bool:
     return is_batch(features) and features.values().is_meta
 
 
-def _item(rows: Callable[[], list[Tensor]], feature: int) -> Tensor:
+def _rows_of_feature(rows: Callable[[], list[Tensor]], feature: int) -> Tensor:
     return rows()[feature]
 
 
@@ -94,12 +95,13 @@ class EmbeddingCollection(TableCollection):
         else:
             rows = cache(when_read(flat.output, lambda: self._by_feature(flat.rows(), counts)))
             results = [
-                JaggedTensor._late(partial(_item, rows, f), weights=weights[f], lengths=lengths[f])
+                JaggedTensor._late(partial(_rows_of_feature, rows, f), weights=weights[f], lengths=lengths[f])
                 for f in range(len(ids))
             ]
         return {name: results[f] for f, (name, _) in enumerate(self._outputs)}
 
     def _by_feature(self, rows: Rows, counts: list[int]) -> list[Tensor]:
+        """Views a lookup's output as an `[ids, width]` matrix for each feature. `counts` are their ids."""
         if len(counts) == 1:
             rows = [rows]
         elif isinstance(rows, Tensor):  # from the compiled op
@@ -109,6 +111,7 @@ class EmbeddingCollection(TableCollection):
         return [rows[f].view(counts[f], width) for f, (_, width) in enumerate(self._outputs)]
 
     def _shapes_only(self, features: Any) -> dict[str, JaggedTensor]:
+        """Runs `forward` on the meta device, where only the results' shapes exist."""
         results, by_key = {}, features.to_dict()
         for key, table, name in self._spec.features:
             bags = by_key[key]

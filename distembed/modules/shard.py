@@ -139,6 +139,7 @@ def shard(
 
 
 def _options(index_dtype: torch.dtype, comm_dtype: CommDtype, out_of_range: str) -> Options:
+    """Checks the options of `shard`, and returns them as `Options`."""
     choices: dict[str, tuple[object, tuple[object, ...]]] = {
         "index_dtype": (index_dtype, (torch.int64, torch.int32)),
         "out_of_range": (out_of_range, ("raise", "skip")),
@@ -150,7 +151,7 @@ def _options(index_dtype: torch.dtype, comm_dtype: CommDtype, out_of_range: str)
 
 
 def _sources(collections: dict[str, Any]) -> dict[str, Any]:
-    """The unsharded tables' modules, by name."""
+    """Returns the unsharded tables' modules by name. Raises `PlanError` if one cannot be sharded."""
     if not collections:
         raise PlanError(
             "the model holds no distembed tables; convert it with distembed.from_torch or "
@@ -197,6 +198,7 @@ def _check_plan(plan: Plan, configs: dict[str, TableConfig], ranks: Ranks) -> No
 
 
 def _facts(collections: dict[str, Any], plan: Plan | None, options: Options) -> dict[str, str]:
+    """Describes the tables, the options and the plan as text, for the ranks to check that they agree."""
     facts = {"the options of shard": f"comm_dtype={options.comm_dtype}, skipping={options.skip_bad_ids}"}
     for path, collection in collections.items():
         facts[f"collection {path!r}"] = (
@@ -243,7 +245,7 @@ def _has_starting_rows(module: Any) -> bool:
 
 
 def _adopt_starting_rows(table: ShardedTable, source: Any) -> None:
-    """Writes rank 0's rows. In one call, since a later one could evict what an earlier one wrote."""
+    """Writes rank 0's starting rows, all in one call, since a second could evict those of the first."""
     if table.ranks.rank == 0:
         ids, rows = source.starting_ids.cpu(), source.starting_rows
     else:

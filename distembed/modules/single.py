@@ -34,10 +34,11 @@ class PrefetchedCall(NamedTuple):
 
 
 class SingleTable(TableCollection):
-    """Unsharded, it is the torch module that its subclass also derives from, and runs torch's op.
+    """The base class of `de.Embedding` and of the modules that `from_torch` makes.
 
-    Sharded, it shares its parameters with a `TableModule`, which is no child of it. So the names of its
-    parameters and the keys of its `state_dict` stay those of the torch module.
+    Unsharded, it is the torch module that its subclass also derives from, and runs torch's op. Sharded, it
+    shares its parameters with a `TableModule`, which is no child of it. So the names of its parameters and
+    the keys of its `state_dict` stay those of the torch module.
     """
 
     weight: Tensor
@@ -57,17 +58,17 @@ class SingleTable(TableCollection):
     waiting_ids, waiting_scores = map(index_entry, ("waiting_ids", "waiting_scores"))
 
     def become_table(self, config: TableConfig, initial: Initial) -> None:
-        """Completes a module that has the attributes of its torch class."""
+        """Adds a collection's attributes to a module that so far has only those of its torch class."""
         self._set_up([config], torch.float32)
         self.initial = initial
 
     def read_call(self, *arguments: Any, **named: Any) -> TorchCall:
-        """The arguments of `forward` as a batch."""
+        """Converts the arguments of `forward` to a batch."""
         raise NotImplementedError
 
     @property
     def configs(self) -> tuple[TableConfig, ...]:
-        """Until `shard` the config follows the weight, which may be cast, resized or replaced."""
+        """The one config. Until `shard` it follows the weight, which may be cast, resized or replaced."""
         config, weight = self._config, self._parameters.get("weight")
         if self.table_module is not None or weight is None:
             return (config,)
@@ -102,7 +103,7 @@ class SingleTable(TableCollection):
 
     @output_dtype.setter
     def output_dtype(self, dtype: torch.dtype) -> None:
-        Spec.of(self.configs, self.pooled, self.weighted, dtype)  # which checks it
+        Spec.of(self.configs, self.pooled, self.weighted, dtype)  # checks the dtype
         self._chosen_dtype = dtype
 
     @property
@@ -128,7 +129,7 @@ class SingleTable(TableCollection):
             self.weight[self.padding_idx].zero_()
 
     def watch_fills(self) -> None:
-        """A weight with no values notes how the user's code initialises it, for `shard` to do."""
+        """Makes a weight without values note how the user initialises it, for `shard` to repeat."""
         weight, config = self.weight, self._config
         if self.table_module is None and (weight.is_meta or config.dynamic):
             fills.watch(weight, (config.num_embeddings, self.padding_idx) if config.dynamic else None)
@@ -146,6 +147,7 @@ class SingleTable(TableCollection):
         return twin
 
     def _hold(self, module: TableModule) -> None:
+        """Makes this the sharded table of `module`, whose parameters it then shares."""
         vars(self).update(table_module=module, _parameters=module._parameters)
         self._weight_dtype = module.weight.dtype
         module.weight.accept_fills(self.padding_idx)
@@ -155,7 +157,7 @@ class SingleTable(TableCollection):
         answer_fsdp(SingleTable, SingleTable._answer_fsdp)
 
     def _answer_fsdp(self, attribute: str) -> Any:
-        """FSDP2 leaves a sharded table alone, which then gives rows in the dtype of FSDP2's parameters."""
+        """Tells FSDP2 to leave a sharded table alone, and takes its `param_dtype` for the results."""
         if self.table_module is None or (exclusion := fsdp_exclusion(attribute)) is None:
             return vars(self).get(attribute)
         note_data_parallel(self.table_module.table, "FSDP2", exclusion[1])
@@ -164,7 +166,7 @@ class SingleTable(TableCollection):
         return exclusion[0]
 
     def _run_unsharded(self, op: Callable[..., Tensor], ids: Tensor, *arguments: Any) -> Tensor:
-        """`op` is torch's, which takes the ids, the weight and then `arguments`."""
+        """Calls torch's `op(ids, weight, *arguments)`, and raises `InputError` for an id out of range."""
         config, weight = self._config, self.weight
         if config.dynamic:
             raise RuntimeError(
@@ -185,6 +187,7 @@ class SingleTable(TableCollection):
         return rows if self._chosen_dtype is None else rows.to(self._chosen_dtype)
 
     def _run_sharded(self, *arguments: Any) -> Tensor:
+        """Looks up the arguments of `forward`, or a result of `prefetch`, in the sharded table."""
         batch: Any
         if isinstance(arguments[0], PrefetchedCall):
             call, batch = arguments[0]
@@ -279,7 +282,7 @@ class SingleTable(TableCollection):
 
 @cache
 def _derived_attributes() -> frozenset[str]:
-    """Those that `_set_up` and sharding make, which a copy builds again."""
+    """Returns the names of the attributes that `_set_up` and sharding make, which a copy builds again."""
     example = SingleTable.__new__(SingleTable)
     nn.Module.__init__(example)
     vars(example).update(pooled=False, weighted=False)
@@ -290,18 +293,18 @@ def _derived_attributes() -> frozenset[str]:
 
 
 def own_attributes(table: SingleTable) -> dict[str, Any]:
-    """Those of its torch class and of the user, as opposed to a table's."""
+    """Returns the attributes that the table has from its torch class and from the user."""
     ours = _derived_attributes() | {"_config", "_weight_dtype", "initial", *vars(SingleTable)}
     return {name: value for name, value in nn.Module.__getstate__(table).items() if name not in ours}
 
 
 class _Mixed(ABCMeta):
-    """The class of the classes that `mixed_class` makes, which tells pickle how to make them again."""
+    """The metaclass of the classes that `mixed_class` makes, which tells pickle how to make them again."""
 
 
 @cache
 def mixed_class(theirs: Any, ours: Any) -> Any:
-    """A user's subclass of a torch embedding module, whose `super()` leads to `ours`."""
+    """Derives a class from `theirs`, a user's embedding module, in which `super()` leads to `ours`."""
     return _Mixed(theirs.__name__, (theirs, ours), {"__module__": __name__})
 
 

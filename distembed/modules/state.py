@@ -1,4 +1,4 @@
-"""Whole tables in and out of a model, sharded or not."""
+"""Moves whole tables into and out of a model, sharded or not."""
 
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
@@ -20,9 +20,9 @@ from distembed.tables import TableConfig
 
 
 def read_range(collection: Any, table: str, start: int, stop: int, part: str = "weight") -> Tensor:
-    """Whole rows of the weights, or of the optimizer's `first` or `second` moment, on the CPU of every rank.
+    """Returns rows `start` to `stop` of the weights, or of the optimizer's `first` or `second` moment.
 
-    A collective if the collection is sharded.
+    They are on the CPU of every rank. It is a collective if the collection is sharded.
     """
     module = collection.tables[table]
     if isinstance(module, TableModule):
@@ -34,6 +34,7 @@ def read_range(collection: Any, table: str, start: int, stop: int, part: str = "
 
 
 def _gather(table: ShardedTable, rows: range, part: str) -> Tensor:
+    """Returns these rows of a sharded table's part, on the CPU of every rank. A collective."""
     axes, dtype = 2, table.dtype
     if part != "weight":  # a rank with no shard cannot tell which moments there are
         mine = [shard.storage.parts[part].dim() for shard in table.shards if part in shard.storage.parts]
@@ -45,13 +46,13 @@ def _gather(table: ShardedTable, rows: range, part: str) -> Tensor:
 
 
 def _sharded_tables(model: nn.Module) -> dict[str, ShardedTable]:
-    """By key in the bare model."""
+    """Returns the sharded tables, by their `state_dict` keys in the bare model."""
     plain = plain_names(model)
     return {plain(f"{path}.weight"): each.table for path, each in named_table_modules(model)}
 
 
 def _dynamic_tables(model: nn.Module) -> dict[str, TableConfig]:
-    """Sharded or not, by the prefix of their keys in the bare model."""
+    """Returns the dynamic tables' configs, sharded or not, by their keys' prefix in the bare model."""
     plain, found = plain_names(model), {}
     for path, collection in model.named_modules(remove_duplicate=False):
         for config in collection.configs if isinstance(collection, TableCollection) else ():
@@ -63,7 +64,7 @@ def _dynamic_tables(model: nn.Module) -> dict[str, TableConfig]:
 
 
 def _gather_by_id(table: ShardedTable) -> tuple[Tensor, Tensor]:
-    """A dynamic table's ids, ascending, and their weights."""
+    """Returns all of a dynamic table's ids, ascending, and their weights. A collective."""
     count = int(table.ranks.all_gather_number(table.rows_held(), "full_state_dict").sum())
     ids = torch.empty(count, dtype=torch.int64, device="cpu")
     weights, start = torch.empty(count, table.placement.columns, dtype=table.dtype, device="cpu"), 0
@@ -171,6 +172,7 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
 
 
 def _check_by_id(prefix: str, config: TableConfig, state: Mapping[str, Any], sharded: bool) -> None:
+    """Raises `CheckpointError` unless the dynamic table can take the `ids` and `weight` in `state`."""
     ids, weight = state[f"{prefix}ids"], state[f"{prefix}weight"]
     _check_plain(f"{prefix}ids", ids, torch.strided)
     _check_plain(f"{prefix}weight", weight, torch.strided)
@@ -197,10 +199,12 @@ def _check_by_id(prefix: str, config: TableConfig, state: Mapping[str, Any], sha
 
 
 def _cut(whole: Tensor, box: tuple[range, ...]) -> Tensor:
+    """Returns the part of `whole` inside `box`, which has a range for each axis."""
     return whole.detach()[tuple(slice(axis.start, axis.stop) for axis in box)]
 
 
 def _check_whole(name: str, mine: Tensor, value: Any) -> None:
+    """Raises `CheckpointError` unless `value` is a whole tensor that can be loaded into `mine`."""
     if mine.is_meta:
         raise CheckpointError(f"{name} is on the meta device; shard or materialise the model first")
     _check_plain(name, value, mine.layout)
@@ -208,26 +212,29 @@ def _check_whole(name: str, mine: Tensor, value: Any) -> None:
 
 
 def _check_plain(name: str, value: Any, layout: torch.layout) -> None:
+    """Raises `CheckpointError` unless `value` is an ordinary tensor with values and this layout."""
     if type(value) not in (Tensor, nn.Parameter) or value.is_meta or value.layout != layout:
         found = f"{value.layout} tensor on {value.device}" if type(value) is Tensor else type(value).__name__
         raise CheckpointError(f"{name} is a {found} in the state, expected a whole tensor with values")
 
 
 def check_names(noun: str, own: Collection[str], given: Collection[str], source: str) -> None:
+    """Raises `CheckpointError` unless the model's `own` names are those `given` by `source`."""
     missing, unknown = sorted(set(own) - set(given)), sorted(set(given) - set(own), key=str)
-    faults = [f"lacks the model's {noun} {_some(missing)}"] if missing else []
-    faults += [f"has the {noun} {_some(unknown)}, which the model lacks"] if unknown else []
+    faults = [f"lacks the model's {noun} {_first_and_count(missing)}"] if missing else []
+    faults += [f"has the {noun} {_first_and_count(unknown)}, which the model lacks"] if unknown else []
     if faults:
         raise CheckpointError(f"{source} {' and '.join(faults)}")
 
 
-def _some(names: list[str]) -> str:
+def _first_and_count(names: list[str]) -> str:
     return f"{names[0]!r} (and {len(names) - 1} more)" if names[1:] else repr(names[0])
 
 
 def check_entry(
     name: str, own: tuple[Any, ...], given: tuple[Any, ...], source: str, advice: str = ""
 ) -> None:
+    """Raises `CheckpointError` unless an entry's facts, such as its shape, equal those in `source`."""
     if own != given:
         mine, theirs = (" ".join(map(str, each)) for each in (own, given))
         raise CheckpointError(f"{name} is {theirs} in {source}, but {mine} in the model{advice}")
@@ -246,7 +253,10 @@ def load_dense(model: nn.Module, own: dict[str, Any], values: Mapping[str, Any])
 def try_extra_state(
     model: nn.Module, own: dict[str, Any], values: Mapping[str, Any], undo: ExitStack
 ) -> None:
-    """Tensors can be checked beforehand, but only its module can judge extra state."""
+    """Loads only the modules' extra state, and registers with `undo` how to put it back.
+
+    Tensors can be checked beforehand, but only its module can judge extra state.
+    """
     if extra := {key: value for key, value in values.items() if key.endswith("_extra_state")}:
         undo.callback(load_dense, model, own, {key: deepcopy(own[key]) for key in extra})
         load_dense(model, own, extra)

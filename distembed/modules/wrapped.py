@@ -16,7 +16,7 @@ _PARALLEL = nn.parallel.DistributedDataParallel | nn.DataParallel
 
 
 def plain_names(model: nn.Module) -> Callable[[str], str]:
-    """Maps a `state_dict` key or a module's path to what it would be in the bare model."""
+    """Returns a function that maps a `state_dict` key or a module's path to that in the bare model."""
 
     def steps(name: str) -> tuple[str, ...]:
         return tuple(step for step in name.split(".") if step and step not in WRAPPED_MODULES)
@@ -32,7 +32,7 @@ def plain_names(model: nn.Module) -> Callable[[str], str]:
 
 
 def ranks_of(model: nn.Module) -> Ranks:
-    """The ranks that hold the model between them; a world of one if nothing in it is distributed."""
+    """Returns the ranks that the model is spread over, or a world of one if nothing in it is distributed."""
     for _, table_module in named_table_modules(model):
         return table_module.table.ranks
     for module in model.modules():
@@ -51,7 +51,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def local_box(tensor: Any) -> tuple[Tensor, tuple[range, ...]]:
-    """What this rank holds of a tensor or DTensor, and where that lies in the whole."""
+    """Returns this rank's part of a tensor or DTensor, and its range on each axis of the whole."""
     tensor = tensor.detach()
     if not is_dtensor(tensor):
         return tensor, tuple(map(range, tensor.shape))
@@ -59,7 +59,7 @@ def local_box(tensor: Any) -> tuple[Tensor, tuple[range, ...]]:
 
 
 def laid_out_like(template: Any, read: Callable[[tuple[range, ...]], Tensor]) -> Tensor:
-    """A tensor that is distributed as `template` is, from a function that reads any box of the whole."""
+    """Returns a tensor that is distributed as `template` is. `read(box)` gives any part of the whole."""
     local, box = local_box(template)
     if not is_dtensor(template):
         return read(box)

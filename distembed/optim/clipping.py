@@ -42,7 +42,7 @@ def clip_grad_norm_(
     order = float(norm_type)
     if not (max_norm >= 0 and order > 0):
         raise ValueError(f"max_norm is {max_norm} and norm_type {norm_type}, expected positive numbers")
-    tables, parameters = _contents(model)
+    tables, parameters = _tables_and_parameters(model)
     if early := [table.name for table in tables if table.set.after_backward and table.steps_in_backward]:
         raise RuntimeError(
             f"tables {early} were already updated by in_backward=True, so they cannot be clipped"
@@ -86,15 +86,15 @@ def clip_grad_norm_(
 
 
 def _dense_norms(grads: list[Tensor], order: float, device: torch.device) -> list[Tensor]:
-    """That of FSDP2's gradients, and that of the others."""
+    """Returns the norm of the gradients that FSDP2 shards, and that of the others, where there are any."""
     split = [grad for grad in grads if hasattr(grad, "full_tensor")]
     whole = [g.coalesce().values() if g.is_sparse else g for g in grads if not hasattr(g, "full_tensor")]
     found: list[Any] = [nn.utils.get_total_norm(each, order) for each in (split, whole) if each]
     return [(n.full_tensor() if hasattr(n, "full_tensor") else n).to(device, torch.float32) for n in found]
 
 
-def _contents(model: nn.Module) -> tuple[list[ShardedTable], list[nn.Parameter]]:
-    """Its sharded tables and its dense parameters."""
+def _tables_and_parameters(model: nn.Module) -> tuple[list[ShardedTable], list[nn.Parameter]]:
+    """Returns the model's sharded tables and its dense parameters."""
     every = list(model.parameters())
     tables = [each.table for each in every if isinstance(each, Placeholder)]
     return tables, [each for each in every if not isinstance(each, Placeholder) and each.numel()]

@@ -83,6 +83,7 @@ class Combined(Optimizer):
         return loss
 
     def _step_all(self, for_tables: list[TableOptimizer]) -> None:
+        """Steps each optimizer. If one raises, the tables that have stepped are marked half updated."""
         stepped: list[TableOptimizer] = []
         try:
             for each in for_tables:
@@ -96,7 +97,8 @@ class Combined(Optimizer):
             raise
 
     def _only_makes_state(self) -> bool:
-        """torch.distributed.checkpoint takes such a step, at a rate of 0. The tables must not count it."""
+        """Whether this is the step, at a rate of 0, that torch.distributed.checkpoint takes to create
+        optimizer state. The tables must not count it."""
         for each in self._for_tables:
             for update in each.updates:
                 if update.tables.with_gradients() & update.mask:
@@ -158,7 +160,7 @@ class Combined(Optimizer):
 
 
 def members_of(objects: Iterable[Any]) -> list[Any]:
-    """With each `Combined` replaced by its optimizers."""
+    """Returns the objects, with each `Combined` replaced by its optimizers."""
     return [
         member for each in objects for member in (each.optimizers if isinstance(each, Combined) else [each])
     ]

@@ -112,6 +112,7 @@ class Custom(TableOptimizer):
     def _call(
         self, weight: Tensor, grad: Tensor, moments: list[Tensor], step: int, group: Mapping[str, Any]
     ) -> None:
+        """Calls the user's rule, and raises if that returned new weights in place of changing them."""
         given, version = list(moments), weight._version
         result = self._function(weight, grad, given, step, {name: group[name] for name in self.defaults})
         is_new = isinstance(result, Tensor) and result.data_ptr() not in map(

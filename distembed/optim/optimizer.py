@@ -71,10 +71,10 @@ class TableOptimizer(torch.optim.Optimizer):
         self._paths = {path: each.table.name for path, each in named_table_modules(model)}
         if not self._table_modules:
             raise ValueError("the model has no sharded tables; pass the result of distembed.shard")
-        self.tables: dict[str, ShardedTable] = {}  # those of its groups
+        self.tables: dict[str, ShardedTable] = {}  # the tables of its groups
         self.in_backward = in_backward
         self._token = object()  # stands for this optimizer in its tables, which must not keep it alive
-        self._rule: int | None = None  # that the tables' state is allocated for
+        self._rule: int | None = None  # the rule that the tables' state is allocated for
         self.updates: list[TableUpdate] = []  # one for each set that has tables of ours
         self._settings_of = itemgetter(*defaults)
         self._captured = False  # a CUDA graph may count steps on the device behind the host's back
@@ -83,29 +83,29 @@ class TableOptimizer(torch.optim.Optimizer):
         self._prepare_updates()
 
     def hyper(self, group: Mapping[str, Any]) -> Hyper:
-        """A group's hyper-parameters. The kernels add what depends on the step; see `NewStep`."""
+        """Returns a group's hyper-parameters. The kernels add what depends on the step; see `NewStep`."""
         raise NotImplementedError
 
     @classmethod
     def rule_for(cls, settings: Mapping[str, Any]) -> int:
-        """The rule that these keyword arguments would choose. The planner reserves memory for its state."""
+        """Returns the rule that these keyword arguments would choose, so that a plan can fit its state."""
         return cls.rule_with_momentum if cls.rule_with_momentum and settings.get("momentum") else cls.rule
 
     def current_rule(self) -> int:
-        """A scheduler may switch momentum on later. Once it has, the momentum's state stays."""
+        """Returns the next step's rule. A scheduler may switch momentum on, and its state then stays."""
         if (other := self.rule_with_momentum) is None:
             return self.rule
         return other if self._rule == other or any(g["momentum"] for g in self.param_groups) else self.rule
 
     def custom_step(self) -> CustomStep | None:
-        """What takes the place of the update kernel in the coming step, if anything."""
+        """Returns what takes the place of the update kernel in the coming step, if anything."""
         return None
 
     def check_table(self, table: ShardedTable, group: Mapping[str, Any]) -> None:
         """Raises if the optimizer cannot update this table as it is placed."""
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Takes `{"tables": names, **settings}`."""
+        """Adds a group of tables, given as `{"tables": names, **settings}`."""
         names = param_group.get("tables", ())
         names = [names] if isinstance(names, str) else list(names)
         if unknown := param_group.keys() - self.defaults.keys() - {"tables"}:
@@ -141,7 +141,10 @@ class TableOptimizer(torch.optim.Optimizer):
         self.hyper(group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """A collective. It consumes the gradients, so a second call without a backward changes no row."""
+        """Applies the tables' pending gradients. Every rank calls it.
+
+        It consumes the gradients, so a second call without a backward changes no row.
+        """
         refuse_torch_scaler(self)
         loss = None
         if closure is not None:
@@ -159,7 +162,7 @@ class TableOptimizer(torch.optim.Optimizer):
         check_step(self.updates)
 
     def masks(self) -> dict[TableSet, int]:
-        """The sets of its tables, each with the mask of those."""
+        """Returns each `TableSet` that has tables of this optimizer, with the mask of those tables."""
         return {each.tables: each.mask for each in self.updates}
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -169,7 +172,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 each.tables.drop_gradients(each.tables.optimizers.get(self._token, 0))
 
     def state_dict(self) -> dict[str, Any]:
-        """As torch's, with each table's `first` and `second` moments sharded as its weights are."""
+        """Returns torch's format, with the `first` and `second` moments sharded as the weights are."""
         self._read_counts()
         kept, self.state = self.state, self._live_state()
         try:
@@ -178,7 +181,10 @@ class TableOptimizer(torch.optim.Optimizer):
             self.state = kept
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The moments may also be whole tensors. If it raises `CheckpointError`, nothing has changed."""
+        """Loads a result of `state_dict`, whose moments may also be whole tensors.
+
+        If it raises `CheckpointError`, nothing has changed.
+        """
         saved = state_dict
         before, after = load_state_dict_hooks(self)
         for hook in before:
@@ -209,7 +215,8 @@ class TableOptimizer(torch.optim.Optimizer):
             hook(self)
 
     def _table_at(self, key: str) -> str:
-        """The table whose path ends most like that of a parameter's key, which may lack or add wrappers."""
+        """Returns the name of the table whose path ends most like a parameter's key, which may lack or add
+        wrappers."""
 
         def steps(path: str) -> list[str]:
             return [step for step in reversed(path.split(".")) if step and step not in WRAPPED_MODULES]
@@ -220,7 +227,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return self._paths[max(self._paths, key=likeness)]
 
     def moment_axes(self) -> dict[str, int]:
-        """The number of axes of each moment that the optimizer now keeps."""
+        """Returns each moment's number of axes by name: 1 if it is row-wise, and else 2."""
         for name, table in self.tables.items():
             if not table.belongs_to(self._token):
                 raise CheckpointError(f"a newer optimizer has taken over table {name!r}, and holds its state")
@@ -237,8 +244,10 @@ class TableOptimizer(torch.optim.Optimizer):
     def prepare_settings(
         self, groups: Sequence[Mapping[str, Any]], parts: Mapping[str, Mapping[str, int]]
     ) -> Callable[[], None]:
-        """Checks saved groups, and the moments saved for each table. The result adopts the groups and
-        makes room for the moments."""
+        """Checks saved groups, and returns a function that adopts them and allocates their moments.
+
+        `parts` has the `moment_axes` that were saved for each table.
+        """
         kind = type(self).__name__
         self.moment_axes()
         own, theirs = ([sorted(g.get("tables", ())) for g in each] for each in (self.param_groups, groups))
@@ -285,7 +294,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return apply
 
     def _live_state(self) -> Any:
-        """By parameter, as `torch.optim.Optimizer.state` is."""
+        """Returns live views of the moments by parameter, as in `torch.optim.Optimizer.state`."""
         parts, tables = self.moment_axes(), self.tables
         return {
             parameter: {part: as_tensor(tables[name], part, axes) for part, axes in parts.items()}
@@ -298,6 +307,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     @eager
     def _step(self) -> None:
+        """Brings the device's settings and step counts up to date, and then updates the tables."""
         for each in self.updates:
             if lost := each.mask & ~each.tables.optimizers.get(self._token, 0):
                 raise RuntimeError(
@@ -328,6 +338,7 @@ class TableOptimizer(torch.optim.Optimizer):
             with_ctrl_c_deferred(self._apply, rule)
 
     def _apply(self, rule: int) -> None:
+        """Updates the tables, and counts the step in each group and as idle for tables with no gradient."""
         try:
             step_tables(self.updates, rule, self.custom_step())
         except BaseException:
@@ -344,6 +355,7 @@ class TableOptimizer(torch.optim.Optimizer):
                         counts[name] += 1
 
     def _prepare_updates(self) -> None:
+        """Builds a `TableUpdate` for each set, after a change to the groups."""
         groups: dict[TableSet, np.ndarray] = {}
         for number, group in enumerate(self.param_groups):
             for table in map(self.tables.__getitem__, group["tables"]):
@@ -379,6 +391,7 @@ class TableOptimizer(torch.optim.Optimizer):
         )
 
     def _write_counts(self) -> None:
+        """Copies the groups' step counts to the device."""
         for each in self.updates:
             steps, idle = np.zeros((2, len(each.groups)), np.int64)
             for table in np.flatnonzero(each.groups >= 0).tolist():
@@ -401,7 +414,7 @@ class TableOptimizer(torch.optim.Optimizer):
         self._steps = list(map(_steps_of, self.param_groups))
 
     def _take(self, tables: list[ShardedTable], rule: int | None = None) -> None:
-        """Claims `tables` and gives them fresh state; all of ours if the rule has changed."""
+        """Claims `tables` and gives them fresh state. If the rule has changed, all its tables get that."""
         rule = self.current_rule() if rule is None else rule
         if rule != self._rule:
             tables = list(self.tables.values())
@@ -415,12 +428,13 @@ class TableOptimizer(torch.optim.Optimizer):
 
 
 def refuse_torch_scaler(optimizer: torch.optim.Optimizer) -> None:
+    """Raises if torch's `GradScaler` is making this step, since that cannot unscale the tables."""
     if vars(optimizer).pop("found_inf", None) is not None:
         raise RuntimeError("torch's GradScaler cannot unscale sharded tables; use distembed.optim.GradScaler")
 
 
 def with_ctrl_c_deferred(function: Callable[..., None], *arguments: Any) -> None:
-    """Calls it so that a job which saves on Ctrl-C finds a whole step."""
+    """Calls `function` and holds Ctrl-C back until it ends, so that a job never saves half a step."""
     # `signal` wraps these calls in conversions that take longer than a small update.
     handler = _signal.getsignal(_signal.SIGINT)
     if handler is _catch or not callable(handler) or threading.get_ident() != threading.main_thread().ident:
@@ -445,6 +459,7 @@ def _moment_axes(rule: int) -> dict[str, int]:
 
 
 def _groups(tables: Any) -> list[dict[str, Any]]:
+    """Converts an optimizer's `tables` argument to parameter groups."""
     if isinstance(tables, Mapping):
         return [{**settings, "tables": [name]} for name, settings in tables.items()]
     if isinstance(tables, str):
@@ -456,6 +471,7 @@ def _groups(tables: Any) -> list[dict[str, Any]]:
 
 
 def check_setting(name: str, value: Any) -> None:
+    """Raises `ValueError` if an optimizer's setting is out of the range for its name."""
     if name in ("maximize", "nesterov", "decoupled_weight_decay"):
         if value not in (True, False):
             raise ValueError(f"{name} is {value!r}, expected True or False")

@@ -14,11 +14,11 @@ from distembed_kernels.update.rules import Hyper
 
 Group = Mapping[str, Any]  # a parameter group, or just its settings
 # The root of the smallest normal float32. FTRL divides by at least this, since a tiny gradient squares to 0.
-_LEAST_ROOT = 2.0**-63
+_MIN_ROOT = 2.0**-63
 
 
 def _shared_hyper(group: Group) -> Hyper:
-    """The hyper-parameters that most optimizers have: `lr`, `eps`, weight decay and `maximize`."""
+    """Returns the hyper-parameters that most optimizers have: `lr`, `eps`, weight decay and `maximize`."""
     decay = "decoupled_decay" if group.get("decoupled_weight_decay") else "weight_decay"
     sign = -1.0 if group.get("maximize") else 1.0
     return Hyper(group["lr"], grad_scale=sign, eps=group.get("eps", 0.0), **{decay: group["weight_decay"]})
@@ -228,7 +228,7 @@ class RMSprop(TableOptimizer):
         return rule
 
     def _check_momentum_may_start(self) -> None:
-        """The state is allocated anew when the rule changes, which would lose the squared gradients."""
+        """Raises after a step without momentum, since a new rule's fresh state would lose the squares."""
         if self._rule == self.rule and any(group["step"] for group in self.settings()):
             raise RuntimeError(
                 "RMSprop has taken steps without momentum, and has no buffer for it; give it a momentum from "
@@ -289,7 +289,7 @@ class FTRL(TableOptimizer):
 
     def hyper(self, group: Group) -> Hyper:
         return _shared_hyper(group)._replace(
-            eps=max(float(group["beta"]), _LEAST_ROOT), l1=group["l1"], l2=group["l2"]
+            eps=max(float(group["beta"]), _MIN_ROOT), l1=group["l1"], l2=group["l2"]
         )
 
 

@@ -24,7 +24,7 @@ _preparing_graph: list[object] = []
 
 @contextmanager
 def refusing_loss_scaling() -> Iterator[None]:
-    """For the warm-up of a step that will be captured, so that it fails at its first call."""
+    """Makes `GradScaler.scale` raise, so that a step to be captured fails in its first warm-up."""
     _preparing_graph.append(None)
     try:
         yield
@@ -75,6 +75,7 @@ class GradScaler:
         self._begin()
 
     def _begin(self) -> None:
+        """Resets what the scaler knows of the current iteration."""
         self._tables: dict[TableSet, int] = {}  # the masks of all that this iteration's losses depend on
         self._parameters: dict[Tensor, None] = {}
         self._unscaled: set[torch.optim.Optimizer] = set()
@@ -104,9 +105,8 @@ class GradScaler:
                 seen.add(node)
                 nodes += [parent for parent, _ in node.next_functions]
                 if isinstance(leaf := getattr(node, "variable", None), Placeholder):
-                    self._add_tables(
-                        leaf.table.set, leaf.table.bit
-                    )  # a compiled graph hides the lookup's node
+                    # A compiled graph hides the lookup's node.
+                    self._add_tables(leaf.table.set, leaf.table.bit)
                 elif leaf is not None and self._watches(leaf):
                     self._parameters[leaf] = None
                 elif (tables := getattr(node, "table_set", None)) is not None:
@@ -126,6 +126,7 @@ class GradScaler:
     @eager
     @torch.no_grad()
     def _unscale(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        """Looks for an overflow on any rank, and divides these optimizers' gradients by the scale."""
         masks: dict[TableSet, int] = {}
         for update in (each for one in optimizers if isinstance(one, TableOptimizer) for each in one.updates):
             masks[update.tables] = masks.get(update.tables, 0) | update.mask
@@ -201,13 +202,16 @@ class GradScaler:
             self._state = {name: state_dict[name] for name in _SETTINGS}
 
     def _watches(self, owner: object) -> bool:
+        """Whether an overflow in this parameter's gradient should skip the step; see `_begin`."""
         return not (self._watched or self._watched_tables) or id(owner) in self._watched
 
     def _add_tables(self, tables: TableSet, mask: int) -> None:
+        """Notes that a scaled loss depends on these tables, so that their overflows are looked for."""
         watched = self._watched_tables.get(tables, 0) if self._watched or self._watched_tables else tables.all
         self._tables[tables] = self._tables.get(tables, 0) | self._checked(tables, mask) & watched
 
     def _checked(self, tables: TableSet, mask: int) -> int:
+        """Returns `mask`, or raises if one of its tables steps in backward, before it can be unscaled."""
         for early in tables.after_backward.values():
             if early & mask:
                 name = tables.names(early & mask)[0]
@@ -243,6 +247,6 @@ class GradScaler:
 
 
 def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """This rank's dense storage of each gradient."""
+    """Returns this rank's values of each gradient, as dense tensors that can be changed in place."""
     grads: list[Any] = [each.grad for each in parameters if each.grad is not None]
     return [g._values() if g.is_sparse else g.to_local() if hasattr(g, "to_local") else g for g in grads]
