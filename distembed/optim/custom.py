@@ -17,7 +17,9 @@ from distembed_kernels.update.rules import CUSTOM
 
 Rule = Callable[[Tensor, Tensor, list[Tensor], int, dict[str, Any]], object]
 _SIGNATURE = "rule(weight, grad, moments, step, settings)"
+_IN_PLACE = "it must change `weight` in place, as in `weight -= ...` or `weight.copy_(...)`"
 _GROUP_KEYS = ("params", "step", "idle")  # what a parameter group holds besides its settings
+_MAX_IDLE_STEPS = 100  # at a rate above 0, before a rule that has never changed a row is taken for a mistake
 CANNOT_CAPTURE = (
     "a Custom optimizer cannot be captured in a CUDA graph, since the host reads the number of distinct rows "
     "and runs the rule; use a fused optimizer, or do not capture"
@@ -76,6 +78,7 @@ class Custom(TableOptimizer):
         if reserved := settings.keys() & _GROUP_KEYS:
             raise TypeError(f"a setting cannot be named {min(reserved)!r}, which the optimizer uses itself")
         self.rule, self._function, self._moments = self.rule_for({"moments": moments}), rule, moments
+        self._idle_steps: set[int] | None = set()  # None once the rule has changed a row
         super().__init__(model, {"lr": lr, **settings}, tables, in_backward, {})
 
     @classmethod
@@ -107,7 +110,16 @@ class Custom(TableOptimizer):
     def _call_for_group(
         self, weight: Tensor, grad: Tensor, moments: list[Tensor], step: int, group: int
     ) -> None:
-        self._call(weight, grad, moments, step, self.param_groups[group])
+        settings, idle_steps = self.param_groups[group], self._idle_steps
+        if idle_steps is None or not settings["lr"]:
+            return self._call(weight, grad, moments, step, settings)
+        before, version = weight.clone(), weight._version
+        self._call(weight, grad, moments, step, settings)
+        idle_steps.add(step)
+        if weight._version != version or not torch.equal(weight, before):
+            self._idle_steps = None
+        elif len(idle_steps) >= _MAX_IDLE_STEPS:
+            raise TypeError(f"the rule has left `weight` as it was for {len(idle_steps)} steps; {_IN_PLACE}")
 
     def _call(
         self, weight: Tensor, grad: Tensor, moments: list[Tensor], step: int, group: Mapping[str, Any]
@@ -119,10 +131,7 @@ class Custom(TableOptimizer):
             Tensor.data_ptr, [weight, *given]
         )
         if is_new and weight._version == version:
-            raise TypeError(
-                "the rule returned a tensor and left `weight` as it was; it must change `weight` in place, "
-                "as in `weight -= ...` or `weight.copy_(...)`"
-            )
+            raise TypeError(f"the rule returned a tensor and left `weight` as it was; {_IN_PLACE}")
         for moment, new in zip(moments, given, strict=True):
             if new is not moment:  # the rule has assigned to `moments[i]`
                 moment.copy_(new)

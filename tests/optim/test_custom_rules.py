@@ -186,3 +186,15 @@ def test_a_plan_takes_the_moments_of_a_built_optimizer():
     dense, model = pair()
     plan = de.plan(dense, optimizer=de.optim.Custom(model, adam, 0.1, moments=1))
     assert plan.estimate.memory["state"].tolist() == [2 * 3 * 6 * 4]
+
+
+def test_a_rule_that_only_rebinds_its_weight_is_noticed():
+    def rebinding(weight, grad, moments, step, settings):
+        weight = weight - settings["lr"] * grad
+
+    _, model = pair()
+    optimizer = de.optim.Custom(model, rebinding, lr=0.1)
+    with pytest.raises(TypeError, match="as it was for 100 steps; it must change `weight` in place"):
+        for _ in range(100):
+            backward(model)
+            optimizer.step()
