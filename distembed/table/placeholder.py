@@ -203,19 +203,18 @@ def _assign_grad(table: ShardedTable, grad: Any) -> None:
 
 def _run_backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A backward pass reaches a lookup through its set's anchor, so that is added to any `inputs`."""
-    is_grad = func is torch.autograd.grad
-    inputs = tuple(args[1] if is_grad else kwargs.get("inputs") or ())
-    if is_grad and (given := _placeholders(inputs)) and not kwargs.get("allow_unused"):
-        given[0].refuse("given a gradient", "call backward, and step the table with distembed.optim")
+    if func is torch.autograd.grad:
+        if given := _placeholders(args[1]):
+            advice = "leave out the parameters whose numel() is 0; to train the table, call backward"
+            given[0].refuse("given a gradient by torch.autograd.grad", advice)
+        return func(*args, **kwargs)
+    inputs = tuple(kwargs.get("inputs") or ())
     if not (masks := masks_by_set([each.table for each in inputs if isinstance(each, Placeholder)])):
         return func(*args, **kwargs)
-    with_anchors = (*inputs, *(tables.anchor for tables in masks))
     try:
         for tables, mask in masks.items():
             tables.requested = mask
-        if is_grad:
-            return func(args[0], with_anchors, *args[2:], **kwargs)[: len(inputs)]
-        return func(*args, **kwargs | {"inputs": with_anchors})
+        return func(*args, **kwargs | {"inputs": (*inputs, *(tables.anchor for tables in masks))})
     finally:
         for tables in masks:
             tables.requested = 0

@@ -127,6 +127,14 @@ def test_asking_for_a_dense_gradient_trains_no_table(compiled):
     pair.step_and_compare()
 
 
+def test_asking_for_a_tables_gradient_raises_and_trains_nothing():
+    pair = Pair()
+    with pytest.raises(RuntimeError, match="leave out the parameters whose numel"):
+        torch.autograd.grad(pair.model(batch_of(5)), list(pair.model.parameters()), allow_unused=True)
+    pair.backward()
+    pair.step_and_compare()
+
+
 def misuse_under_fsdp(group):
     pair = Pair(group, "fsdp")
     weight = pair.model.tables.embedding_bags["a"].weight
