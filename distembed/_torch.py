@@ -57,7 +57,7 @@ def runs_directly(tensor: Tensor) -> bool:
 
 
 def is_exporting() -> bool:
-    """`torch.compiler.is_exporting`, which in torch 2.11 is also true under `torch.compile`."""
+    """Whether `torch.export` is tracing. In torch 2.11 its own test is also true under `torch.compile`."""
     return torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting()
 
 

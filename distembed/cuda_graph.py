@@ -27,7 +27,7 @@ from distembed.optim.optimizer import TableOptimizer
 from distembed.optim.scaling import refusing_loss_scaling
 from distembed_kernels.memory import to_device, upload_into
 
-MOST_GRAPHS = 8
+MAX_GRAPHS = 8
 _HEADROOM = 1.25  # a graph has room for this many times the ids of the batch that it was made for
 
 
@@ -71,7 +71,7 @@ def capture(function: Callable[..., Any], model: nn.Module, *optimizers: Optimiz
 
 
 class _Leaves(NamedTuple):
-    """A batch taken apart."""
+    """A batch's dense tensors and its `KeyedJaggedTensor`s, as flat lists."""
 
     kind: tuple[Any, ...]  # all that a graph depends on, but for the numbers of ids
     tensors: list[Tensor]
@@ -115,6 +115,7 @@ class _Graph:
         self.attributes: list[Tensor] = []  # that it may read, and a later warm-up may replace
 
     def fits(self, leaves: _Leaves, may_pad: list[bool]) -> bool:
+        """Whether the batch is of this graph's kind, and its ids fit the buffers."""
         counts = (each.values.numel() for each in leaves.sparse)
         return self.kind == leaves.kind and all(
             count <= size if padded else count == size
@@ -122,6 +123,7 @@ class _Graph:
         )
 
     def fill(self, leaves: _Leaves) -> None:
+        """Copies a batch into the buffers."""
         pairs = list(zip(self.tensors, leaves.tensors, strict=True))
         for static, given in zip(self.sparse, leaves.sparse, strict=True):
             for target, source in zip(static.tensors(), given.tensors(), strict=True):
@@ -133,7 +135,8 @@ class _Graph:
     def arguments(
         self, given: tuple[Any, ...], padded: list[bool]
     ) -> tuple[tuple[Any, ...], list[StaticUse]]:
-        """The batch `given`, around these buffers; and where lookups note what is done with its ids."""
+        """Rebuilds the batch `given` around these buffers. Returns it, and a `StaticUse` for each of its
+        `KeyedJaggedTensor`s."""
         tensors, sparse, uses = iter(self.tensors), zip(self.sparse, padded, strict=True), []
 
         def static(value: Any, _: Path) -> Any:
@@ -153,6 +156,8 @@ class _Graph:
 
 
 def _static_batch(inputs: Inputs, use: StaticUse, like: Any) -> KeyedJaggedTensor:
+    """Builds a `KeyedJaggedTensor` on a graph's buffers, whose ids and weights report their use."""
+
     def watched(tensor: Tensor) -> StaticIds:
         ids = tensor.as_subclass(StaticIds)
         ids.plain, ids.use = tensor, use
@@ -171,7 +176,7 @@ def _static_batch(inputs: Inputs, use: StaticUse, like: Any) -> KeyedJaggedTenso
 
 
 class CapturedStep:
-    """See `capture`."""
+    """The training step that `capture` returns."""
 
     def __init__(self, function: Callable[..., Any], model: nn.Module, optimizers: list[Optimizer]) -> None:
         self._function, self._optimizers = function, optimizers
@@ -195,7 +200,7 @@ class CapturedStep:
         self._graphs: list[_Graph] = []
 
     def stats(self) -> dict[str, int]:
-        """How many calls were `replays`, and how many `eager_steps`, warm-ups included."""
+        """Returns how many calls were `replays`, and how many `eager_steps`, warm-ups included."""
         return dict(self._counts)
 
     def __call__(self, *batch: Any) -> Any:
@@ -234,11 +239,11 @@ class CapturedStep:
         return map_leaves(graph.results, _clone)
 
     def _graph_for(self, leaves: _Leaves, kind: _Kind | None) -> _Graph | None:
-        """The smallest graph that fits the batch, or a new one, or None if there are too many."""
+        """Returns the smallest graph that fits the batch, or a new one, or None if there are too many."""
         may_pad = [False] * len(leaves.sparse) if kind is None else kind.may_pad
         if fitting := [each for each in self._graphs if each.fits(leaves, may_pad)]:
             return min(fitting, key=lambda each: (each.graph is None, sum(each.capacities)))
-        if len(self._graphs) >= MOST_GRAPHS:
+        if len(self._graphs) >= MAX_GRAPHS:
             if (unused := next((each for each in self._graphs if each.graph is None), None)) is None:
                 return None
             self._graphs.remove(unused)
@@ -247,13 +252,16 @@ class CapturedStep:
         return self._graphs[-1]
 
     def _warm_up(self, graph: _Graph, batch: tuple[Any, ...], leaves: _Leaves, kind: _Kind | None) -> Any:
-        """The first run on a kind of batch has no padding, and shows whether later ones may have some."""
+        """Runs the function eagerly on the graph's buffers.
+
+        The first run on a kind of batch has no padding, and shows whether later ones may have some.
+        """
         padded = [False] * len(leaves.sparse) if kind is None else kind.may_pad
         arguments, uses = graph.arguments(batch, padded)
         with noting_calls(self._single_tables, graph.tensors) as calls:
             results = self._run_eagerly(arguments, graph)
         if kind is None:
-            if len(self._kinds) >= 8 * MOST_GRAPHS:
+            if len(self._kinds) >= 8 * MAX_GRAPHS:
                 captured = {each.kind for each in self._graphs}
                 self._kinds = {key: each for key, each in self._kinds.items() if key in captured}
             kind = self._kinds[leaves.kind] = _Kind(uses, calls)
@@ -265,7 +273,7 @@ class CapturedStep:
         return results
 
     def _run_eagerly(self, arguments: tuple[Any, ...], graph: _Graph | None) -> Any:
-        """On the capture's stream, where autograd then keeps the nodes that it reuses."""
+        """Runs the function on the capture's stream, where autograd then keeps the nodes that it reuses."""
         current = self._api.current_stream(self._device)
         self._stream.wait_stream(current)
         given = self._state.tensors()  # not to be freed before the streams have joined
@@ -277,10 +285,11 @@ class CapturedStep:
         self._counts["eager_steps"] += 1
         del given
         shared = arguments, results, self._state.gradients()
-        map_leaves(shared, lambda each, _: _record(each, (current, self._stream)))
+        map_leaves(shared, lambda each, _: _record_streams(each, (current, self._stream)))
         return map_leaves(results, _clone)
 
     def _capture(self, graph: _Graph, batch: tuple[Any, ...], kind: _Kind) -> None:
+        """Records the function as a CUDA graph, which does not yet run it."""
         arguments, uses = graph.arguments(batch, kind.may_pad)
         if all(each.graph is None for each in self._graphs):  # CUDA refuses a pool whose graphs are gone
             self._pool = self._api.graph_pool_handle()
@@ -306,7 +315,7 @@ class CapturedStep:
 
     @contextmanager
     def _as_whole_step(self, graph: _Graph | None) -> Iterator[None]:
-        """Around a call of the function, which must leave nothing behind that a replay would not."""
+        """Wraps a call of the function, and raises if that did something which a replay would not."""
         thread, versions = threading.get_ident(), [each.version for each in self._sets]
 
         def before_step(optimizer: Optimizer, *_: Any) -> None:
@@ -365,6 +374,7 @@ class CapturedStep:
 
 
 def _not_given(optimizer: str) -> str:
+    """Returns the error message for an optimizer that was not passed to `capture`."""
     return (
         f"the captured function steps {optimizer}, whose settings its replays would not follow; "
         "pass it to capture, after the model"
@@ -396,7 +406,7 @@ def _check_model(model: nn.Module) -> None:
 
 
 def _check_dense_optimizer(optimizer: Optimizer) -> None:
-    """torch's optimizers count their steps on the host unless told otherwise. SGD has no count."""
+    """Raises for a torch optimizer that counts its steps on the host. Plain SGD has no count."""
     name = type(optimizer).__name__
     for group in optimizer.param_groups:
         if not group.get("capturable", True):
@@ -410,6 +420,7 @@ def _check_dense_optimizer(optimizer: Optimizer) -> None:
 
 
 def _take_apart(batch: tuple[Any, ...], modes: tuple[Any, ...]) -> _Leaves:
+    """Flattens a batch into `_Leaves`. Its kind includes `modes`, from `ModelState.modes`."""
     kind: list[Any] = [modes]
     tensors: list[Tensor] = []
     sparse: list[Inputs] = []
@@ -447,6 +458,7 @@ def _take_apart(batch: tuple[Any, ...], modes: tuple[Any, ...]) -> _Leaves:
 
 
 def _capacity(inputs: Inputs, may_pad: bool) -> int:
+    """Returns how many ids a new graph should have room for."""
     count, bags = inputs.values.numel(), inputs.cuts.numel() - (inputs.lengths is None)
     roomy = int(count * _HEADROOM) + 64
     # The lookup has a faster kernel for at most one id to a bag.
@@ -454,6 +466,7 @@ def _capacity(inputs: Inputs, may_pad: bool) -> int:
 
 
 def _check_same_use(uses: list[StaticUse], kind: _Kind) -> None:
+    """Raises unless the function has used its ids as it did on the first batch of this kind."""
     for use, may_pad, lookups in zip(uses, kind.may_pad, kind.lookups, strict=True):
         if (may_pad and use.used_elsewhere) or list(use.lookups) != lookups:
             raise RuntimeError("the captured function does not do the same with its batch at every call")
@@ -467,7 +480,9 @@ def _clone(value: Any, _: Path) -> Any:
     return _each_tensor(value, lambda tensor: tensor.detach().clone())
 
 
-def _record(value: Any, streams: tuple[Any, ...]) -> Any:
+def _record_streams(value: Any, streams: tuple[Any, ...]) -> Any:
+    """Tells the allocator that these streams use a leaf's tensors."""
+
     def record(tensor: Tensor) -> Tensor:
         for stream in () if tensor.is_cpu or isinstance(tensor, StaticIds) else streams:
             tensor.record_stream(stream)

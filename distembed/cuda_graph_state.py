@@ -1,4 +1,4 @@
-"""What a CUDA graph has built in of a model and its optimizers, and whether that still holds."""
+"""Tracks the state of a model and its optimizers that a CUDA graph depends on, to tell when it is stale."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ _SETTING = (int, float, str, type(None))
 
 
 class ModelState:
-    """Addresses, modes and settings."""
+    """Watches the tensors' addresses, the modes and the settings that a captured graph has built in."""
 
     def __init__(self, model: nn.Module, for_tables: list[TableOptimizer], dense: list[Optimizer]) -> None:
         self._model, self._for_tables, self._dense = model, for_tables, dense
@@ -36,7 +36,7 @@ class ModelState:
         self.has_moved()
 
     def modes(self) -> tuple[Any, ...]:
-        """What makes the function do other work for the same batch."""
+        """Returns the modes that make the function do other work for the same batch, such as `training`."""
         parameters = self.parameters
         trainable = *(each.requires_grad for each in parameters), *(s.trainable for s in self.sets)
         cleared = tuple([each.grad is None for each in parameters])
@@ -47,19 +47,20 @@ class ModelState:
         return [each.grad for each in self.parameters if each.grad is not None and not each.grad.is_sparse]
 
     def tensors(self) -> object:
-        """Holds those that a call of the function may replace."""
+        """Returns references to the tensors that a call of the function may replace, to keep them alive."""
         return self._held, self._values, self.gradients()
 
     def groups(self) -> list[dict[str, Any]]:
         return [group for each in (*self._for_tables, *self._dense) for group in each.param_groups]
 
     def rates(self) -> list[Any]:
+        """Returns a snapshot of the learning rates to compare later, without reading the device."""
         rates = (group["lr"] for group in self.groups() if "lr" in group)
         return [(id(each), version_of(each)) if isinstance(each, Tensor) else each for each in rates]
 
     @contextmanager
     def with_device_rates(self) -> Iterator[None]:
-        """Inside it, the dense optimizers have the rates that graphs read."""
+        """Gives the dense optimizers the rate tensors that graphs read, until the block ends."""
         given = [(each.group, each.group["lr"], each.tensor) for each in self._rates.values()]
         try:
             for group, _, tensor in given:
@@ -127,7 +128,8 @@ class ModelState:
 
     @contextmanager
     def refusing_replacement(self) -> Iterator[None]:
-        """Around a capture. Each replay would start from the tensor that was there before it."""
+        """Raises if the captured block replaces a parameter or buffer, since each replay would start from the
+        old one."""
         own = [
             (f"{path}.{name}".lstrip("."), place, name, tensor, tensor.detach())
             for path, module in self._model.named_modules()
@@ -165,6 +167,7 @@ class _Rate:
         return None if (tensor := device_rate(optimizer, group)) is None else cls(group, tensor)
 
     def follow(self) -> "_Rate":
+        """Brings `tensor` up to date with the group's rate, and returns `self`."""
         if (given := self.group["lr"]) is self.tensor:
             return self
         if not self.is_copy:
@@ -179,7 +182,8 @@ class _Rate:
 
 
 def device_rate(optimizer: Optimizer, group: dict[str, Any]) -> Tensor | None:
-    """The group's, or else the one that the optimizer was made with: a load may have left it on the host."""
+    """Returns the group's rate if that is a device tensor, or else the optimizer's first if that is one. A
+    load may have left the group's on the host."""
     for rate in group.get("lr"), optimizer.defaults.get("lr"):
         if isinstance(rate, Tensor) and not rate.is_cpu:
             return rate
@@ -198,12 +202,14 @@ class DenseGradients:
         self._left: list[tuple[Tensor, Tensor | None]] = []
 
     def note_step(self, optimizer: Optimizer) -> None:
+        """Notes the gradients from before the capture that this optimizer's step reads."""
         for parameter in (each for group in optimizer.param_groups for each in group["params"]):
             grad = self._before.get(parameter, (None,))[0]
             if grad is not None and parameter.grad is grad:
                 self._read[parameter] = grad
 
     def end_capture(self) -> None:
+        """Notes which gradients the graph has added to, and which it leaves in each `grad`."""
         for parameter, (grad, version) in self._before.items():
             if grad is not None and version_of(grad) != version:
                 self._read[parameter] = grad
@@ -216,11 +222,13 @@ class DenseGradients:
             parameter.grad = grad
 
     def before_replay(self) -> None:
+        """Copies any gradient that has been replaced into the tensor that the graph reads."""
         for parameter, grad in self._read.items():
             if (now := parameter.grad) is not grad and now is not None:
                 grad.copy_(now)
 
     def after_replay(self) -> None:
+        """Sets each `grad` to what the function left there when it was captured."""
         for parameter, grad in self._left:
             if parameter.grad is not grad:
                 parameter.grad = grad
@@ -232,7 +240,7 @@ def _autocast(parameters: list[Tensor]) -> tuple[Any, ...]:
 
 
 def _host_settings(group: dict[str, Any], has_device_rate: bool) -> dict[str, Any]:
-    """Those that a graph has built in. A scheduler's own notes in the group are not among them."""
+    """Returns a group's settings that a graph has built in. A scheduler's own notes are left out."""
     names = group.keys() - {"params", "param_names", "initial_lr", "lr" if has_device_rate else ""}
     return {name: group[name] for name in names if not isinstance(group[name], Tensor) or group[name].is_cpu}
 

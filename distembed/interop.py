@@ -200,6 +200,7 @@ def _table(config: Any, lookup: Any) -> TableConfig:
 
 
 def _convert_position_weighted(theirs: Any, collection: nn.Module) -> PositionWeightedCollection:
+    """Wraps our `collection` with the position weights of TorchRec's feature-processed collection."""
     processors, tables = theirs._feature_processors, list(theirs._embedding_bag_collection.embedding_bags)
     _check_no_hooks(theirs, tables)
     by_module = isinstance(processors, nn.ModuleDict)

@@ -218,7 +218,7 @@ def _checked_length(name: str, tensor: object, dims: int, device: torch.device) 
 
 
 def _strided_reach(tensor: Tensor) -> int:
-    """The bytes from a tensor's first item to the end of its last."""
+    """Returns the number of bytes from a tensor's first item to the end of its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize if tensor.numel() else 0
 

@@ -142,6 +142,7 @@ class _UnshardedOutput:
     def backward(
         self, grad: OutputGradient, trainable: int, weights_learn: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
+        """Sums the output's gradient into a dense gradient for each trainable table; see `Output`."""
         bags, grad = self.batch.bags, as_floats(grad)
         learners = [table for number, table in enumerate(self.parameters) if trainable >> number & 1]
         totals = [allocate(table.shape, torch.float32, table.device).zero_() for table in learners]
@@ -300,6 +301,7 @@ class _LocalOutput:
         self._distinct, self._differentiable = call.distinct, differentiable
 
     def take(self) -> Tensor:
+        """Runs the lookup. In training on an accelerator, its faults are read later, by `step()`."""
         lookup, batch, tables = self._lookup, self.batch, self._lookup.tables
         capturing = lookup.on_accelerator and is_capturing(tables.device)
         if lookup.unread and not capturing:
@@ -347,6 +349,7 @@ class _LocalOutput:
     def backward(
         self, grad: OutputGradient, trainable: int, weights_learn: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
+        """Adds a copy of the gradient, or its sums by row, to the pending gradients; see `Output`."""
         lookup, tables, batch, products = self._lookup, self._lookup.tables, self.batch, None
         tables.check_trainable(trainable)
         if weights_learn:

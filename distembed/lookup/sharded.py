@@ -87,6 +87,7 @@ class ShardedCall(Call):
         return self.input_dist.tensors()
 
     def forward(self, parameters: Sequence[Tensor], differentiable: bool) -> Output:
+        """Finishes the input dist, looks up this rank's shards, and starts the output dist."""
         self.input_dist.send_ids()
         ranks, call = self.lookup.tables.ranks, f"the forward of {self.input_dist.name}"
         if self.one_of_several:
@@ -149,6 +150,7 @@ class _ShardedOutput:
         return None if self.batch.faults_taken else self.batch.take_faults()
 
     def take(self) -> Tensor:
+        """Waits for the output dist, pools any gathered rows, and adds the partial sums into place."""
         layout, gathered = self._layout, self._gathered_bags()
         assert self._returned is not None
         returned, self._returned = self._returned(), None
@@ -168,6 +170,7 @@ class _ShardedOutput:
     def backward(
         self, grad: OutputGradient, trainable: int, weights_learn: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
+        """Sends the output's gradient to the owners, where it waits for `step()`; see `Output`."""
         tables, input_dist, ranks = self._tables, self.input_dist, self._tables.ranks
         call = f"the backward of {self._name}"
         if ranks.order.forwards != 1:  # the ranks' losses could depend on different calls

@@ -20,10 +20,10 @@ Rows = Any  # a tensor, or from a sequence lookup of several features a flat ten
 
 
 def result(output: Output, tables: TableSet | None, trainable: int, leaves: Sequence[Tensor]) -> Rows:
-    """The rows of the full batch, differentiable if there are `leaves`.
+    """Returns the batch's rows, as the output of a `LookupNode` if there are `leaves`.
 
-    Those are an unsharded collection's parameters; or the anchor of sharded `tables`, of which the mask
-    `trainable` gets a gradient.
+    The leaves are an unsharded collection's parameters, or the anchor of the sharded `tables`. The tables of
+    the mask `trainable` get a gradient.
     """
     if not leaves:
         return _results(output)
@@ -34,13 +34,17 @@ def result(output: Output, tables: TableSet | None, trainable: int, leaves: Sequ
 
 
 def full_rows(output: Output) -> Tensor:
+    """Takes a lookup's rows, expands those of a variable batch, and casts them to the output's dtype."""
     batch = output.batch
     rows = output.take() if batch.expansion is None else batch.expand(output.take())
     return rows if rows.dtype == batch.spec.output_dtype else rows.to(batch.spec.output_dtype)
 
 
 def _results(output: Output) -> Rows:
-    """Features are split inside the node, since the backward of a split would copy all their gradients."""
+    """Returns `full_rows`, split by feature if a sequence lookup has several.
+
+    They are split inside the node, since the backward of a split would copy all their gradients.
+    """
     rows, sequences = full_rows(output), output.batch.sequences
     if sequences is None or len(widths := output.batch.spec.feature_widths) == 1:
         return rows
@@ -49,10 +53,11 @@ def _results(output: Output) -> Rows:
 
 
 def when_read(output: Output, finish: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
-    """`finish` makes views of the `result` of `output`. This calls it later, as if it were called now.
+    """Returns a function that runs `finish` later, in the present grad mode and on the output's stream.
 
-    Backward would order its nodes by the moment of that first read, which one rank's log line can change.
-    So they always go first, which also lets the dense layers overlap the gradients' way back.
+    `finish` makes views of the `result` of `output`. Backward would order their nodes by the moment of that
+    first read, which one rank's log line can change. So they always go first, which also lets the dense
+    layers overlap the gradients' way back.
     """
     grad_mode, inference_mode, turn = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), next(_turns)
 
@@ -68,8 +73,11 @@ def when_read(output: Output, finish: Callable[[], list[Tensor]]) -> Callable[[]
     return run
 
 
-def _on_stream(stream: Any, finish: Callable[[], list[Tensor]]) -> list[Tensor]:
-    """Awaiting a collective frees its buffers, so only the stream that allocated them may do that."""
+def _on_stream(stream: torch.Stream | None, finish: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """Runs `finish` on `stream`, and lets the current stream use its results.
+
+    Awaiting a collective frees its buffers, so only the stream that allocated them may do that.
+    """
     if stream is None or (current := current_stream(stream.device)).stream_id == stream.stream_id:
         return finish()
     with torch.get_device_module(stream.device).stream(stream):
@@ -81,7 +89,8 @@ def _on_stream(stream: Any, finish: Callable[[], list[Tensor]]) -> list[Tensor]:
 
 
 def gradients(output: Output, grad: OutputGradient, trainable: int, weights_learn: bool) -> list[Tensor]:
-    """The gradient of the per-id weights if they learn, and then those of unsharded `trainable` tables."""
+    """Runs a lookup's backward. Returns the gradient of the per-id weights if they learn, and then those of
+    unsharded `trainable` tables."""
     batch = output.batch
     grad = grad if batch.expansion is None else batch.contract(as_floats(grad))
     weight_grad, grads = output.backward(grad, trainable, weights_learn)
@@ -91,12 +100,16 @@ def gradients(output: Output, grad: OutputGradient, trainable: int, weights_lear
 
 
 def reached(tables: TableSet, trainable: int) -> int:
-    """Autograd cannot discard sharded tables' gradients, so those that it would are left out here."""
+    """Narrows the mask `trainable` to the tables that this backward pass should give a gradient.
+
+    With `inputs=`, autograd discards other leaves' gradients itself, but it cannot discard a sharded table's.
+    """
     trainable &= tables.trainable  # a table may have been frozen since the forward
     return trainable if backward_is_whole() else trainable & tables.requested
 
 
 def scatter(grads: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """Places `grads` in order where `wanted` is true, with None elsewhere."""
     remaining = iter(grads)
     return [next(remaining, None) if want else None for want in wanted]
 

@@ -51,6 +51,7 @@ class TrainableRows:
         return by_id.shared_rows(cells), Ranks(cells.ranks.group, self.device)
 
     def _cells(self) -> TableCells:
+        """Returns which rank holds which part of the table, whether `shard`, DDP or FSDP2 placed it."""
         if self.sharded:
             return TableCells.of(self.sharded)
         name, weight, ranks = self.config.name, self._module.weight, self._ranks

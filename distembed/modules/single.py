@@ -252,6 +252,7 @@ class SingleTable(TableCollection):
             super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Lets `to` and its kin cast the table, without losing the fill that a meta weight has noted."""
         if self.table_module is None:
             before = self.weight
             super()._apply(fn, recurse)

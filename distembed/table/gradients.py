@@ -1,4 +1,4 @@
-"""A set's pending gradients: awaited, checked, joined for one launch, summed over replicas, measured, scaled.
+"""Works on a set's pending gradients: awaits, checks, joins, sums over replicas, measures and scales them.
 
 Every function takes a set and the mask of the tables to work on, which all of its ranks pass alike.
 """
@@ -61,9 +61,10 @@ def drop_after_error(masks: Mapping[TableSet, int]) -> None:
 
 
 def by_launch(tables: TableSet, mask: int, sort: bool = False) -> list[Gradient]:
-    """These tables' gradients, joined into one for each launch. A collective: it sums the replicas'.
+    """Joins these tables' gradients into one for each launch of the update, and returns those.
 
-    With `sort`, a GPU sorts them by row now where the update will be able to reuse that.
+    It is a collective, since it first sums over the tables' copies. With `sort`, a GPU sorts them by row now,
+    where the update will be able to reuse that.
     """
     for members in summing_groups(tables, mask) if mask & tables.with_copies else ():
         # A sum that all the copies already hold must enter the next sum once.
@@ -71,7 +72,7 @@ def by_launch(tables: TableSet, mask: int, sort: bool = False) -> list[Gradient]
             each for each in _parts(tables, members) if not each.reduced or tables.in_first_copy(members)
         ]
         try:
-            _replace(tables, members, sum_replicas(tables, _joined(tables, parts)))
+            _replace(tables, members, sum_replicas(tables, _concatenate(tables, parts)))
         except InputError:  # the ranks have diverged
             drop_after_error({tables: tables.all})
             raise
@@ -87,24 +88,27 @@ def by_launch(tables: TableSet, mask: int, sort: bool = False) -> list[Gradient]
 
 
 def _join(tables: TableSet, mask: int) -> Gradient:
-    """These tables' gradients as one, which takes their place so that nothing is joined twice."""
+    """Joins these tables' gradients into one, which takes their place so that nothing is joined twice."""
     if len(parts := _parts(tables, mask)) > 1:
-        _replace(tables, mask, joined := _joined(tables, parts))
+        _replace(tables, mask, joined := _concatenate(tables, parts))
         return joined
     return parts[0]
 
 
 def _parts(tables: TableSet, mask: int) -> list[Gradient]:
+    """Returns the part of each pending gradient that is for these tables."""
     return [tables.part_of(each, mask) for each in tables.pending if each.tables & mask]
 
 
 def _replace(tables: TableSet, mask: int, gradient: Gradient) -> None:
+    """Puts `gradient` in place of these tables' pending gradients."""
     gradient.dense_has_stepped = [each for each in tables.pending if each.tables & mask][-1].dense_has_stepped
     others = [tables.part_of(each, ~mask) for each in tables.pending if each.tables & ~mask]
     tables.pending = [*others, gradient]
 
 
-def _joined(tables: TableSet, parts: Sequence[Gradient]) -> Gradient:
+def _concatenate(tables: TableSet, parts: Sequence[Gradient]) -> Gradient:
+    """Concatenates several gradients' bags and values into one `Gradient`."""
     if len(parts) == 1:
         return parts[0]
     every, values = [part.bags for part in parts], [part.values().view(-1) for part in parts]
@@ -144,6 +148,7 @@ def _joined(tables: TableSet, parts: Sequence[Gradient]) -> Gradient:
 
 
 def _joined_segments(first: Segments, others: tuple[tuple[Segments, int, int], ...], size: int) -> Segments:
+    """Concatenates segments. Each of `others` comes with the offsets of its bags and of its values."""
     arrays = [first.array]
     for segments, first_bag, start in others:
         arrays.append(segments.array.copy())
@@ -152,9 +157,9 @@ def _joined_segments(first: Segments, others: tuple[tuple[Segments, int, int], .
 
 
 def norms(tables: TableSet, mask: int, order: float) -> list[Tensor]:
-    """Vectors whose norm over all ranks is that of the tables' gradients, before averaging. A collective.
+    """Returns vectors whose norm over all ranks is that of these tables' gradients, before averaging.
 
-    An id of a dynamic table counts whether or not the step will admit it.
+    It is a collective. An id of a dynamic table counts whether or not the step will admit it.
     """
     found = []
     for gradient in by_launch(tables, mask & tables.with_gradients(), sort=True):
@@ -172,7 +177,7 @@ def norms(tables: TableSet, mask: int, order: float) -> list[Tensor]:
 
 
 def total_norm(vectors: Sequence[Tensor], order: float, device: torch.device) -> Tensor:
-    """The norm of all their items together."""
+    """Returns the norm of all the vectors' items together, as a scalar."""
     if len(vectors) == 1 and vectors[0].dim() == 0:
         return vectors[0]
     if not (filled := [each.reshape(-1) for each in vectors if each.numel()]):

@@ -155,7 +155,7 @@ def _check_weight(table: ShardedTable, weight: Tensor | None) -> None:
 
 
 def watch_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """A hook for the registration of any module, which tells sharded tables that DDP is wrapping them."""
+    """Tells sharded tables that DDP is wrapping them. torch calls it whenever a module gains a child."""
     if isinstance(parent, nn.parallel.DistributedDataParallel) and child is not None:
         ranks = dist.get_process_group_ranks(parent.process_group)
         for weight in child.parameters():

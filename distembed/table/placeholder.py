@@ -42,7 +42,7 @@ _VIEWS = frozenset(
     "to cpu cuda float double half bfloat16 __getitem__".split()
 )
 _ARITHMETIC = frozenset("mul div add sub neg clamp normalize __rmul__".split())
-# They take it for the table's values, whereas a sum or a norm may be for a log of all parameters.
+# These need the table's values. A sum or a norm is allowed, since it may be for a log of all parameters.
 _NEED_ROWS = frozenset(
     "matmul __matmul__ __rmatmul__ mm bmm addmm mv inner einsum tensordot linear cdist cosine_similarity "
     "embedding embedding_bag index_select gather take isclose allclose".split()
@@ -55,10 +55,10 @@ _IN_PLACE = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__itr
 
 
 class NoRows(Tensor):
-    """The placeholder, or a view, copy or statistic of it."""
+    """A tensor that stands for a sharded table: its placeholder, or a view, copy or statistic of that."""
 
     placeholder: "Placeholder"
-    computed = False  # by arithmetic, so that assigning it to the placeholder is meant to change the table
+    computed = False  # arithmetic made it, so assigning it to the placeholder would mean a write
     whole = False  # it is the placeholder, or its `data`
     copied_at = 0  # the version of the table's set, unless it is `whole`
 
@@ -85,7 +85,7 @@ class NoRows(Tensor):
                 answer = own.placeholder.answer_fill(func, args, kwargs, sys._getframe(1))
                 if answer is not NotImplemented:
                     return answer
-            return _checked(func, args, kwargs)
+            return _run_checked(func, args, kwargs)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else repr(self)
@@ -99,6 +99,8 @@ class NoRows(Tensor):
 
 
 class Placeholder(NoRows, nn.Parameter):
+    """The `weight` of a sharded table: a parameter of shape `[0, width]` that leads to its `table`."""
+
     table: ShardedTable
     whole = True
     takes_fills = False
@@ -119,6 +121,8 @@ class Placeholder(NoRows, nn.Parameter):
         self.takes_fills, self._padding_idx = True, padding_idx
 
     def answer_fill(self, func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType) -> Any:
+        """Applies `func` to the table if it is a fill of the whole or of one row, or returns
+        `NotImplemented`."""
         table = self.table
         shape = table.placement.rows, table.placement.columns
 
@@ -137,7 +141,7 @@ class Placeholder(NoRows, nn.Parameter):
             tables.trainable = tables.trainable & ~bit | bit * self.requires_grad
 
     def visible_grad(self, reader: FrameType) -> PendingGrad | None:
-        """What `grad` is to the code that reads it.
+        """Returns the `grad` that the code in the frame `reader` should see.
 
         A dense optimizer that was given all of a model's parameters must not step the table, so it finds
         none. Nor does it when it clears the gradients after its step, which leaves them to the table's own.
@@ -165,7 +169,8 @@ class Placeholder(NoRows, nn.Parameter):
 register_for_foreach(Placeholder)
 
 
-def _checked(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_checked(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs a torch function that was given a `NoRows`, and refuses one that would need the table's rows."""
     name = function_name(func)
     if name == "__set__":
         name = f"assignment to {func.__self__.__name__}"
@@ -195,6 +200,7 @@ def _checked(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _assign_grad(table: ShardedTable, grad: Any) -> None:
+    """Handles `weight.grad = grad`, which clears the pending gradient unless `grad` is a handle on one."""
     if not isinstance(grad, PendingGrad):
         table.set.drop_gradients(table.bit)
     elif grad.table is not table or not (table.set.with_gradients() & table.bit or table.steps_in_backward):
@@ -202,7 +208,8 @@ def _assign_grad(table: ShardedTable, grad: Any) -> None:
 
 
 def _run_backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A backward pass reaches a lookup through its set's anchor, so that is added to any `inputs`."""
+    """Runs `autograd.backward` with the tables' anchors added to any `inputs`, since a backward pass reaches
+    a lookup only through those. It refuses `autograd.grad` for a placeholder."""
     if func is torch.autograd.grad:
         if given := _placeholders(args[1]):
             advice = "leave out the parameters whose numel() is 0; to train the table, call backward"
@@ -221,7 +228,8 @@ def _run_backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _guarded(result: Tensor, name: str, source: NoRows, first_argument: bool) -> Tensor:
-    """A result that stands for the table stays guarded. One with values may be logged, but not minimised."""
+    """Returns `result` as a `NoRows` if it stands for the table. One with values may be logged, but a loss
+    that depends on it is refused."""
     if result.grad_fn is not None and result.numel() and source.requires_grad and not source.numel():
 
         def refuse_penalty(grad: Tensor | None) -> None:
@@ -244,7 +252,7 @@ def _guarded(result: Tensor, name: str, source: NoRows, first_argument: bool) ->
 
 
 def _is_cast_of(value: Any, target: NoRows) -> bool:
-    """Whether it stands for the rows that the table has now, and not for a snapshot or for other rows."""
+    """Whether `value` stands for the rows that the table has now, and not for a snapshot or other rows."""
     table = target.placeholder.table
     if not isinstance(value, NoRows) or value.computed or value.placeholder.table is not table:
         return False
@@ -252,6 +260,7 @@ def _is_cast_of(value: Any, target: NoRows) -> bool:
 
 
 def _check_writes(name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    """Raises if the torch function `name` would write to a placeholder, since no row would change."""
     if name == "assignment to data":
         in_place = isinstance(args[0], NoRows) and not _is_cast_of(args[1], args[0])
     else:
