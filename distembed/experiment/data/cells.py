@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from distembed.experiment.config.schema import MAX_LIST_IDS, DataConfig
 from distembed.experiment.data.encoded_rows import concatenated_ranges
-from distembed.experiment.data.hashing import text_bytes
+from distembed.experiment.data.hashing import text_offsets
 from distembed.experiment.data.parsing import BadValue, is_empty, matches
 from distembed.experiment.data.times import TimeFormat
 from distembed.experiment.errors import DataError
@@ -25,6 +25,7 @@ TEXT = pa.dictionary(pa.int32(), pa.string())
 PADDING = " \t\n\r\x00\x1a\xa0\u202f\u3000\ufeff"
 _LISTS = pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray, pa.ListViewArray, pa.LargeListViewArray
 _EMPTY_TEXT = pa.array([""])
+_SMALL_COUNTS = 256
 
 T = TypeVar("T")
 
@@ -60,13 +61,28 @@ class Cells:
         if not pa.types.is_dictionary(column.type):
             codes = np.arange(len(column))
         elif column.null_count:  # only text columns are read as dictionaries with nulls
-            codes, column = column.indices.fill_null(len(column.dictionary)).to_numpy(), column.dictionary
+            indices, column = column.indices, column.dictionary
+            stored = _without_nulls(indices).to_numpy().astype(np.intp)
+            codes = np.where(_is_valid(indices), stored, len(column))
             column = pa.concat_arrays([column.cast(pa.string()), _EMPTY_TEXT])
         else:
-            codes, column = column.indices.to_numpy(), column.dictionary
+            codes, column = column.indices.to_numpy().astype(np.intp), column.dictionary
         if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
             column = normalize_text(_nulls_as_empty(column.cast(pa.string())))
         return Cells(column, codes)
+
+    @staticmethod
+    def of_counts(column: pa.Array) -> Cells:
+        """Like `each`, for integers that are used only as numbers.
+
+        Small counts repeat, and their logarithms are slow, so each of them is its own code.
+        """
+        counts, valid = _without_nulls(column).to_numpy(), _is_valid(column)
+        codes = np.where(valid, counts.astype(np.int64, copy=False), _SMALL_COUNTS)
+        others = np.flatnonzero((codes.view(np.uint64) >= _SMALL_COUNTS) & valid)  # negative ones too
+        codes[others] = np.arange(len(others)) + (_SMALL_COUNTS + 1)
+        values = np.concatenate([np.arange(_SMALL_COUNTS), [np.nan], counts[others]], dtype=np.float64)
+        return Cells(pa.array(values), codes)
 
     @property
     def empty(self) -> np.ndarray:
@@ -152,13 +168,27 @@ class CellBlock:
         return self.per_row(column, self.time_format.parse)
 
 
+def _is_valid(values: pa.Array) -> np.ndarray:
+    """Returns a mask of the values that are not null, several times as fast as pyarrow does."""
+    if not values.null_count:
+        return np.ones(len(values), bool)
+    bits = np.frombuffer(values.buffers()[0], np.uint8)[values.offset // 8 :]
+    skipped = values.offset % 8
+    return np.unpackbits(bits, count=skipped + len(values), bitorder="little")[skipped:].view(bool)
+
+
+def _without_nulls(values: pa.Array) -> pa.Array:
+    """Returns a view of the values in which each null is whatever its place in the buffers holds."""
+    return pa.Array.from_buffers(values.type, len(values), [None, *values.buffers()[1:]], 0, values.offset)
+
+
 def _nulls_as_empty(values: pa.StringArray) -> pa.StringArray:
     """Replaces nulls by empty text, without a copy if the nulls hold no bytes."""
     if not values.null_count:
         return values
-    bare = pa.Array.from_buffers(values.type, len(values), [None, *values.buffers()[1:]], 0, values.offset)
-    sizes = [pc.sum(pc.binary_length(each), min_count=0) for each in (bare, values)]
-    return bare if sizes[0] == sizes[1] else values.fill_null("")
+    offsets = text_offsets(values)
+    hold_bytes = (offsets[1:] != offsets[:-1]) & ~_is_valid(values)
+    return values.fill_null("") if hold_bytes.any() else _without_nulls(values)
 
 
 def _hashable(column: pa.Array) -> pa.Array:
@@ -193,8 +223,11 @@ def _bytes_as_text(value: bytes) -> str:
 
 def normalize_text(values: pa.StringArray) -> pa.StringArray:
     """Removes invisible differences: padding, no-break spaces, and how accents are stored."""
-    data = np.frombuffer(text_bytes(values)[0], np.int8)
-    if data.min(initial=127) > ord(" "):
+    offsets = text_offsets(values)
+    if offsets[0] == offsets[-1]:
+        return values
+    data = np.frombuffer(values.buffers()[2], np.int8)[offsets[0] : offsets[-1]]
+    if data.min() > ord(" "):
         return values
     values = pc.utf8_trim(values, PADDING)
     if data.min() >= 0:

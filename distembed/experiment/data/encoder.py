@@ -117,7 +117,7 @@ class Encoder:
                 setting = f"data.multi_hot.{feature.column}"
                 cause = f"found one value, expected a list; use Parquet, or set {setting} to its separator"
                 raise block.error(0, feature.column, cause)
-            ids.append(distinct[i][cells.codes])
+            ids.append(distinct[i].take(cells.codes))
         return EncodedRows(
             dense,
             labels.astype(self.label_type),

@@ -14,11 +14,10 @@ import pyarrow.compute as pc
 
 from distembed.experiment.config.schema import MAX_TABLE_ROWS
 from distembed.experiment.data.cells import CellBlock, Cells
-from distembed.experiment.data.hashing import hash_text, mix, text_bytes
+from distembed.experiment.data.hashing import hash_text, mix, text_bytes, text_offsets
 from distembed.experiment.data.parsing import (
     BadValue,
     as_ids,
-    is_empty,
     matches,
     numbers,
     plain_numbers,
@@ -62,7 +61,8 @@ class SparseFeature:
     def rows_of(self, keys: np.ndarray) -> np.ndarray:
         """Returns the table rows of the values with these hashes. The table must not be dynamic."""
         if self.mapping == "hash":
-            return RESERVED + (keys % np.uint64(self.rows - RESERVED)).astype(np.int32)
+            size = np.uint64(self.rows - RESERVED)
+            return RESERVED + (keys - keys // size * size).astype(np.int32)  # NumPy's % is much slower
         return RESERVED + self.positions(keys)  # the position -1 gives UNSEEN
 
     def positions(self, keys: np.ndarray) -> np.ndarray:
@@ -100,7 +100,7 @@ def _ids_of_columns(
     else:
         keys = hash_text(values)
         ids = np.concatenate([each.rows_of(keys[part]) for each, part in zip(features, parts, strict=True)])
-        ids[is_empty(values)] = EMPTY
+        np.putmask(ids, np.diff(text_offsets(values)) == 0, EMPTY)
     return [ids[part] for part in parts]
 
 
@@ -204,7 +204,7 @@ def encode_dense(features: Sequence[DenseFeature], block: CellBlock) -> np.ndarr
         settings = np.repeat(_settings([features[i] for i in single]), sizes, 1)
         scaled, first = _scaled(_distinct_numbers(block, columns), *settings), 0
         for i, column, size in zip(single, columns, sizes, strict=True):
-            dense[i] = scaled[first : first + size][block.columns[column].codes]
+            dense[i] = scaled[first : first + size].take(block.columns[column].codes)
             first += size
     in_vectors = (i for i, feature in enumerate(features) if feature.position is not None)
     for column, group in groupby(in_vectors, lambda i: features[i].column):

@@ -43,12 +43,18 @@ def uniform_draws(count: int, size: int, *key: int) -> np.ndarray:
     return (mix(np.arange(count, dtype=np.uint64) + stream_seed(*key)) % np.uint64(size)).astype(np.int64)
 
 
+def text_offsets(values: pa.StringArray) -> np.ndarray:
+    """Returns a view of where each value starts in the array's buffer, and the last ends: `[values + 1]`."""
+    if len(values) == 0:
+        return np.zeros(1, np.int32)
+    return np.frombuffer(values.buffers()[1], np.int32, len(values) + 1, 4 * values.offset)
+
+
 def text_bytes(values: pa.StringArray) -> tuple[bytes, np.ndarray]:
     """Returns the UTF-8 bytes of all `values`, and their `[values + 1]` offsets."""
     if len(values) == 0:
         return b"", np.zeros(1, np.int64)
-    _, offsets, data = values.buffers()
-    offsets = np.frombuffer(offsets, np.int32, len(values) + 1, 4 * values.offset).astype(np.int64)
+    offsets, data = text_offsets(values).astype(np.int64), values.buffers()[2]
     return data[offsets[0] : offsets[-1]].to_pybytes(), offsets - offsets[0]
 
 
@@ -59,6 +65,10 @@ def hash_text(values: pa.StringArray) -> np.ndarray:
     """
     data, offsets = text_bytes(values)
     sizes = np.diff(offsets)
+    if not (sizes & ~8).any():  # one word or none, as in 32-bit ids in hexadecimal; aligned reads are faster
+        words = np.frombuffer(data + bytes(8), "<u8").take(offsets[:-1] >> 3)
+        words *= sizes.view(np.uint64) >> np.uint64(3)
+        return mix(mix(words) + sizes.view(np.uint64))
     word_at = np.ndarray(len(data) + 1, "<u8", data + bytes(8), strides=(1,))
     sums = mix(word_at[offsets[:-1]] & _MASKS[np.minimum(sizes, 8)])
     if len(long := np.flatnonzero(sizes > 8)):

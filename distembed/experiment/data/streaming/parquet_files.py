@@ -226,9 +226,14 @@ class FileColumns:
             # A stored dictionary spans the row group, and may hold many values that no row here uses.
             if kind != column.type and not (typed and is_text and len(column.dictionary) <= len(column)):
                 column = column.dictionary_decode()
-            if typed and name in as_numbers and not is_float:
-                column = column.dictionary_encode("encode")  # counts repeat, and their logarithms are slow
-            columns[name] = Cells.each(column) if typed else column_cells(column, path, name, self.wanted)
+            if not typed:
+                columns[name] = column_cells(column, path, name, self.wanted)
+            elif is_float or name not in as_numbers:
+                columns[name] = Cells.each(column)
+            elif name in as_ids:
+                columns[name] = Cells.each(column.dictionary_encode("encode"))
+            else:
+                columns[name] = Cells.of_counts(column)
             evident = detect_decimal_mark(columns[name].values) if is_text and not typed else None
             decimal_marks[name] = "." if evident in (None, ".") else self.config.decimal or evident
         for name, value in self.partitions.items():

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -110,6 +111,7 @@ class StreamedRows:
         self.fault: DataError | None = None
         self._columns_of, self._encoder, self._streams, self._seed = columns_of, encoder, streams, seed
         self._cache: dict[tuple[int, int], list[EncodedRows]] = {}
+        self._layouts: dict[object, FileColumns] = {}
         self._cache_budget, self._cache_lock = CACHE_BYTES, threading.Lock()
         self._as_ids, self._as_numbers = _typed_columns(encoder)
         self._repetitive = self._as_ids.intersection(repetitive)
@@ -209,7 +211,7 @@ class StreamedRows:
             group.file.check()
             yield from cached[passed:]
             return
-        columns, kept_bytes = self._columns_of(group.file.footer), 0
+        columns, kept_bytes = self._columns(group.file.footer), 0
         kept: list[EncodedRows] = []
         repetitive = [stored for name, stored in columns.stored.items() if name in self._repetitive]
         tables = group.file.tables(group.index, columns.to_read, size, repetitive)
@@ -228,6 +230,13 @@ class StreamedRows:
                     self._cache_budget -= kept_bytes
             yield rows
         tables.close()
+
+    def _columns(self, footer: Footer) -> FileColumns:
+        """Locates a file's columns. That is slow, so alike files in one folder share the answer."""
+        layout = footer.schema, replace(footer.found, path=footer.found.path.parent)
+        if layout not in self._layouts:
+            self._layouts[layout] = self._columns_of(footer)
+        return replace(self._layouts[layout], footer=footer)
 
     def _encode(self, columns: FileColumns, table: pa.Table, first_row: int) -> EncodedRows:
         rows = first_row + np.arange(len(table))
