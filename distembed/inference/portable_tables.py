@@ -57,7 +57,7 @@ class PortableMatrix(nn.Module):
                 if stored_scales is not None and scales is not None:
                     scales[start + low : start + high] = stored_scales[low:high]
                 elif stored_scales is not None:
-                    rows = _with_scales([rows], stored_scales[low:high])
+                    rows = torch.cat([rows, stored_scales[low:high].float().view(torch.uint8)], 1)
                 codes[start + low : start + high] = rows
         self.register_buffer("codes", codes if self.form >= formats.FP8 else codes.view(stored.dtype))
         self.register_buffer("scales", scales)
@@ -152,7 +152,10 @@ class PortableMatrix(nn.Module):
 
 def _with_scales(planes: Sequence[Tensor], scales: Tensor) -> Tensor:
     """Appends each row's float32 scale and bias to its bytes, as torch's int8 op expects."""
-    return torch.cat([*planes, scales.float().view(torch.uint8)], 1)
+    if planes[0].shape[1] % 4:
+        return torch.cat([*planes, scales.float().view(torch.uint8)], 1)
+    # torch joins short rows several times as fast if they are floats. It only copies their bits.
+    return torch.cat([*(plane.view(torch.float32) for plane in planes), scales.float()], 1).view(torch.uint8)
 
 
 class ArrayRemap(nn.Module):
