@@ -193,9 +193,13 @@ def _integer_sum_steps(bits: int, weighted: bool) -> list[str]:
             + (f"Mul ({name}_float, id_weights)" if weighted else f"Identity ({name}_float)"),
             f"{name} = Reshape <allowzero = 1> ({name}_weighted, shape)",
         ]
-    steps += ["scale_rows = Unsqueeze (scale, axis)", "bias_sums = ReduceSum (bias, axis)"]
+    steps += ["bias_sums = ReduceSum (bias, axis)"]
     if bits == 8:
-        steps += ["values = Cast <to = 1> (stored)", "product = MatMul (scale_rows, values)"]
+        steps += [
+            "scale_rows = Unsqueeze (scale, axis)",
+            "values = Cast <to = 1> (stored)",
+            "product = MatMul (scale_rows, values)",
+        ]
     else:
         shifts = range(0, 8, bits)
         for shift in shifts:  # the codes stay where they are in their byte, and the scale makes up for it
@@ -204,7 +208,9 @@ def _integer_sum_steps(bits: int, weighted: bool) -> list[str]:
                 f"unit_{shift} = Constant <value_float = {2.0**-shift}> ()",
                 f"plane_{shift} = BitwiseAnd (stored, mask_{shift})",
                 f"values_{shift} = Cast <to = 1> (plane_{shift})",
-                f"scale_rows_{shift} = Mul (scale_rows, unit_{shift})",
+                # Next to the MatMul, ONNX Runtime would fuse this Mul into a slower kind of MatMul.
+                f"scale_{shift} = Mul (scale, unit_{shift})",
+                f"scale_rows_{shift} = Unsqueeze (scale_{shift}, axis)",
                 f"product_{shift} = MatMul (scale_rows_{shift}, values_{shift})",
             ]
         steps += [f"product = Concat <axis = 2> ({', '.join(f'product_{shift}' for shift in shifts)})"]

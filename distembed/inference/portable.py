@@ -270,7 +270,9 @@ class PortableCollection(InferenceCollection):
             given, ids = ids, ids.clamp(lowest, highest)
             bad = ids != given
             if self.out_of_range == "raise":
-                assert_no_faults(bad.sum(), _out_of_range_message(configs))
+                # Both torch and ONNX Runtime are slow to sum a mask as integers.
+                faults = bad.float().sum().long() if self._for_onnx else bad.count_nonzero()
+                assert_no_faults(faults, _out_of_range_message(configs))
                 bad = None
             first_rows = [
                 each.first_row(block) for each, some in zip(lookups, blocks, strict=True) for block in some
