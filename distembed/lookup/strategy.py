@@ -22,6 +22,7 @@ class Strategies:
     """Chooses, for each table and batch, whether owners return partial sums or distinct rows."""
 
     def __init__(self, spec: Spec, tables: Sequence[ShardedTable]) -> None:
+        """Notes each table's planned strategy, and whether a batch may overrule it. `spec` lists `tables`."""
         kinds = [route_kinds(spec, table.placement, table.sharding_ranks.size) for table in tables]
         self._planned = np.array([each[0] == ROWS for each in kinds])
         self._free = np.array([len(each) > 1 for each in kinds])

@@ -15,9 +15,10 @@ HEADER_WORDS = 5  # a header has these, and two more for each route to the rank 
 
 
 class Traffic:
-    """It adds up the traffic of one sharding group. Every group sends the same."""
+    """Adds up the bytes that the ranks of one sharding group send in a step. Every group sends the same."""
 
     def __init__(self, group: ShardingGroup, workload: Workload) -> None:
+        """Starts every count at zero, with no table placed yet."""
         self.group = group
         self.gradient_per_output = workload.gradient_size / workload.value_size  # in bytes
         self.world, self.local = group.world_size, group.local_world_size

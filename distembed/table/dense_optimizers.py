@@ -20,8 +20,11 @@ def watch_dense_optimizer(optimizer: Optimizer) -> None:
 
 
 def own_groups(groups: list[dict[str, Any]], for_tables: bool) -> list[dict[str, Any]]:
-    """Undoes `set_state_dict`'s merging of parameter groups. Returns `groups` with the settings that were
-    saved by the tables' optimizer if `for_tables`, and else by the dense one."""
+    """Returns the parameter groups that an optimizer is loading, each with the settings that it saved itself.
+
+    torch's `set_state_dict` matches saved groups by parameter name, so it merges those of the tables'
+    optimizer and the dense one. `for_tables` says which is loading. Outside that call, `groups` is unchanged.
+    """
     call = distributed_state_dict_call()
     if call is None or "param_groups" not in call.loading:
         return groups
