@@ -322,6 +322,11 @@ def local_rectangle(dtensor: Any) -> tuple[range, ...]:
     return tuple(range(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
 
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    """Whether `register_hook` or `register_post_accumulate_grad_hook` has left a hook on the parameter."""
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
 def load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
     """Returns the hooks that run before `load_state_dict`, and those that run after it."""
     before, after = (

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from distembed._torch import view_as_new
 from distembed.errors import InputError
 from distembed.jagged import KeyedJaggedTensor
-from distembed.tables import TableConfig
+from distembed.tables import PoolingType, TableConfig
 
 
 class TorchCall(NamedTuple):
@@ -50,7 +50,7 @@ def embedding_call(config: TableConfig, padding_idx: int | None, ids: Tensor) ->
     return TorchCall(
         KeyedJaggedTensor(config.feature_names, values, lengths=lengths),
         (*ids.shape, config.embedding_dim),
-        None if padding_idx is None else (values == padding_idx).unsqueeze(1),
+        None if padding_idx is None else (_comparable(values, padding_idx) == padding_idx).unsqueeze(1),
         padding_is_zero=config.dynamic is not None,
     )
 
@@ -59,6 +59,12 @@ def bags_are_weighted(mode: str, padding_idx: int | None) -> bool:
     """Whether an `nn.EmbeddingBag` needs a weighted lookup. Any call of a sum may bring weights, and padding
     is left out by a weight of zero."""
     return mode == "sum" or padding_idx is not None
+
+
+def pooling_of(mode: str, padding_idx: int | None) -> PoolingType:
+    """Returns how an `nn.EmbeddingBag`'s lookup pools. With padding, a mean is a sum that is then divided by
+    the number of other ids."""
+    return PoolingType.MEAN if mode == "mean" and padding_idx is None else PoolingType.SUM
 
 
 def bag_call(
@@ -81,7 +87,7 @@ def bag_call(
         weights = weights.reshape(-1)
     counts = None
     if module.padding_idx is not None:
-        kept = values != module.padding_idx
+        kept = _comparable(values, module.padding_idx) != module.padding_idx
         weights = kept.float() if weights is None else weights * kept
         if module.mode == "mean":  # the lookup checks the offsets, which until then must only be safe
             before = torch.cat([kept.new_zeros(1), kept]).cumsum(0)[offsets.long().clamp(0, values.shape[0])]
@@ -90,6 +96,11 @@ def bag_call(
         weights = torch.ones(values.shape, dtype=torch.float32, device=values.device)
     batch = KeyedJaggedTensor(config.feature_names, values, weights, offsets=offsets)
     return TorchCall(batch, (offsets.shape[0] - 1, config.embedding_dim), counts=counts)
+
+
+def _comparable(ids: Tensor, padding_idx: int) -> Tensor:
+    """Widens ids whose dtype may not hold `padding_idx`, since torch would wrap that around to another id."""
+    return ids if ids.itemsize >= 4 and abs(padding_idx) < 2**31 else ids.long()
 
 
 def _checked_tensor(config: TableConfig, name: str, value: object) -> Tensor:

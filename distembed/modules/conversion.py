@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from distembed._torch import has_gradient_hooks
 from distembed.errors import PlanError
+from distembed.modules.calls import pooling_of
 from distembed.modules.embedding import Embedding, EmbeddingBag
 from distembed.modules.single import SingleTable, mixed_class
 from distembed.modules.wrapped import plain_names
@@ -19,7 +21,6 @@ from distembed.tables import (
     Collection,
     EmbeddingBagConfig,
     EmbeddingConfig,
-    PoolingType,
     TableConfig,
     find_collections,
 )
@@ -31,9 +32,9 @@ _SETTINGS = {"max_norm": None, "scale_grad_by_freq": False}  # the only values t
 def from_torch(model: Model, *, min_rows: int = 0) -> Model:
     """Replaces a model's `nn.Embedding` and `nn.EmbeddingBag` modules with tables that `shard` can spread.
 
-    Calls, parameters, hooks and `state_dict` keys stay, and nothing is copied. A table's name is its path
-    with `_` for `.`. Modules that share a weight become one table, named after the first. A subclass keeps
-    its methods, as long as its `forward` looks rows up with `super().forward`.
+    Calls, parameters, the modules' hooks and `state_dict` keys stay, and nothing is copied. A table's name is
+    its path with `_` for `.`. Modules that share a weight become one table, named after the first. A subclass
+    keeps its methods, as long as its `forward` looks rows up with `super().forward`.
 
     Args:
         model: Changed in place. It may be on the meta device, where its tables then stay.
@@ -125,6 +126,11 @@ def _fault_of(module: Any) -> str | None:
         return f"its weight is a {type(weight).__name__}; convert the model before it is wrapped or quantised"
     if weight.dtype not in DATA_TYPES:
         return f"its weight is {weight.dtype}, expected float32, bfloat16 or float16"
+    if has_gradient_hooks(weight):
+        return (
+            "its weight has a hook, but a sharded table has no dense gradient to give that; remove it, and "
+            "register one on the module's output instead"
+        )
     if not weight.numel() and not isinstance(module, SingleTable):
         return f"its weight has shape {tuple(weight.shape)}"
     if others := [*(module._parameters.keys() - {"weight"}), *module._modules]:
@@ -208,8 +214,7 @@ def _config_of(module: Any, name: str) -> TableConfig:
     (rows, width), data_type = module.weight.shape, DATA_TYPES[module.weight.dtype]
     if isinstance(module, nn.Embedding):
         return EmbeddingConfig(rows, width, name, data_type, weight_init_std=1.0)
-    # With padding, a mean is a sum that is divided by the number of other ids.
-    pooling = PoolingType.MEAN if module.mode == "mean" and module.padding_idx is None else PoolingType.SUM
+    pooling = pooling_of(module.mode, module.padding_idx)
     return EmbeddingBagConfig(rows, width, name, data_type, pooling=pooling, weight_init_std=1.0)
 
 

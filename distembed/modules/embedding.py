@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from distembed.modules.calls import TorchCall, bag_call, bags_are_weighted, embedding_call
+from distembed.modules.calls import TorchCall, bag_call, bags_are_weighted, embedding_call, pooling_of
 from distembed.modules.single import SingleTable
 from distembed.table.initial import Initial
 from distembed.tables import DATA_TYPES, EmbeddingConfig, TableConfig, adopt
@@ -101,10 +101,14 @@ class EmbeddingBag(SingleTable, nn.EmbeddingBag):
     """The `nn.EmbeddingBag` that `shard` can spread over ranks. `from_torch` makes it."""
 
     pooled = True
+    _fixed_by_shard = SingleTable._fixed_by_shard | {"mode", "padding_idx"}
 
     @property
     def weighted(self) -> bool:  # type: ignore[override]
         return bags_are_weighted(self.mode, self.padding_idx)
+
+    def _config_fields(self, weight: Tensor) -> dict[str, Any]:
+        return super()._config_fields(weight) | {"pooling": pooling_of(self.mode, self.padding_idx)}
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None

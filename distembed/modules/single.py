@@ -50,6 +50,7 @@ class SingleTable(TableCollection):
     _chosen_dtype: torch.dtype | None = None  # by the user, or by FSDP2's policy for mixed precision
     _config: TableConfig
     _weight_dtype: torch.dtype  # of the placeholder, whose own attributes are slow to read
+    _fixed_by_shard = frozenset(["output_dtype", "max_norm", "scale_grad_by_freq"])
     _under_fsdp = False
     _is_tied = False  # it has taken another collection's table, with that one's initial values
 
@@ -68,15 +69,11 @@ class SingleTable(TableCollection):
 
     @property
     def configs(self) -> tuple[TableConfig, ...]:
-        """The one config. Until `shard` it follows the weight, which may be cast, resized or replaced."""
+        """The one config. Until `shard` it follows the settings, and a cast, resized or replaced weight."""
         config, weight = self._config, self._parameters.get("weight")
         if self.table_module is not None or weight is None:
             return (config,)
-        found: dict[str, Any] = {
-            "num_embeddings": config.num_embeddings if config.dynamic else weight.shape[0],
-            "embedding_dim": weight.shape[1],
-            "data_type": DATA_TYPES.get(weight.dtype, config.data_type),
-        }
+        found = self._config_fields(weight)
         if any(getattr(config, name) != value for name, value in found.items()):
             self._config = replace(config, **found)
         return (self._config,)
@@ -84,6 +81,15 @@ class SingleTable(TableCollection):
     @configs.setter
     def configs(self, configs: tuple[TableConfig, ...]) -> None:
         (self._config,) = configs
+
+    def _config_fields(self, weight: Tensor) -> dict[str, Any]:
+        """Returns the fields of the config that follow from the module as it is now."""
+        config = self._config
+        return {
+            "num_embeddings": config.num_embeddings if config.dynamic else weight.shape[0],
+            "embedding_dim": weight.shape[1],
+            "data_type": DATA_TYPES.get(weight.dtype, config.data_type),
+        }
 
     @property
     def tables(self) -> dict[str, Any]:
@@ -98,7 +104,7 @@ class SingleTable(TableCollection):
 
     @property
     def output_dtype(self) -> torch.dtype:
-        """The dtype of the results: the weight's, unless another has been set."""
+        """The dtype of the results: the weight's, unless another has been set before `shard`."""
         return self._chosen_dtype or (self.weight.dtype if self.table_module is None else self._weight_dtype)
 
     @output_dtype.setter
@@ -234,6 +240,13 @@ class SingleTable(TableCollection):
                 "distembed.write_rows or distembed.load_full_state_dict, or set them before distembed.shard"
             )
         super().register_parameter(name, param)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._fixed_by_shard and self.table_module is not None and value != getattr(self, name):
+            raise RuntimeError(
+                f"table {self._config.name!r} is sharded, so its {name} is fixed, and cannot become {value!r}"
+            )
+        super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
         if name == "weight":  # as a parametrisation would

@@ -153,6 +153,32 @@ def test_a_resized_table_is_sharded_at_its_new_size():
     assert torch.equal(de.shard(table, device="cpu")(tokens()), table.weight[tokens()])
 
 
+@pytest.mark.parametrize("change", [{"mode": "sum"}, {"padding_idx": 1}])
+def test_a_bags_settings_count_until_shard_and_are_then_fixed(change):
+    plain = nn.EmbeddingBag(20, 4, mode="mean")
+    table, ((name, value),) = de.from_torch(copy.deepcopy(plain)), change.items()
+    before = getattr(plain, name)
+    for each in (plain, table):
+        setattr(each, name, value)
+    table = de.shard(table, device="cpu")
+    for setting, other in (name, before), ("max_norm", 1.0), ("output_dtype", torch.float16):
+        with pytest.raises(RuntimeError, match=f"its {setting} is fixed"):
+            setattr(table, setting, other)
+    torch.testing.assert_close(table(tokens()), plain(tokens()))
+
+
+def test_narrow_ids_are_not_taken_for_a_padding_that_they_cannot_hold():
+    zero = torch.zeros(1, 1, dtype=torch.uint8)
+    for plain in nn.Embedding(257, 4, 256), nn.EmbeddingBag(257, 4, padding_idx=256):
+        table = sharded(copy.deepcopy(plain))
+        optimizer = de.optim.SGD(table, 1)
+        table(zero).sum().backward()
+        optimizer.step()
+        torch.testing.assert_close(table(zero.long()), plain(zero.long()) - 1)
+    dynamic = de.shard(de.Embedding(8, 4, -(2**63), name="t", dynamic=de.Dynamic()), device="cpu")
+    assert dynamic(zero.int()).all()
+
+
 class ReadsItsWeight(nn.Embedding):
     def forward(self, count):
         return self.weight[:count]
@@ -172,6 +198,7 @@ def tied_to_linear(model, view=False):
         (lambda model: setattr(model.sums, "scale_grad_by_freq", True), "scale_grad_by_freq"),
         (lambda model: setattr(model.sums, "mode", "max"), 'mode="max"'),
         (lambda model: model.sums.double(), "float64"),
+        (lambda model: model.sums.weight.register_hook(torch.zeros_like), "its weight has a hook"),
         (lambda model: nn.utils.parametrizations.weight_norm(model.sums), "its weight is computed"),
         (lambda model: model.add_module("own", ReadsItsWeight(5, 4)), r"super\(\).forward"),
         (lambda model: model.add_module("inner_words", nn.Embedding(5, 4)), "named 'inner_words'"),
