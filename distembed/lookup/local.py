@@ -265,7 +265,7 @@ class _LocalCall(Call):
         self.lookup, self.batch = lookup, batch
 
     def sort_ahead(self) -> None:
-        if self.batch.spec.pooled or not is_summed(self.batch.bags, self.lookup.tables):
+        if self.batch.spec.pooled or not is_summed(self.batch.bags):
             self.runs = self.lookup.tables.sort_ahead(self.batch.bags, self.lookup.mask)
         elif torch.is_grad_enabled():
             self._find_distinct_ahead()
@@ -274,7 +274,7 @@ class _LocalCall(Call):
         """Starts to find a sequence lookup's distinct ids on an accelerator, for backward to sum by."""
         tables, bags = self.lookup.tables, self.batch.bags
         trainable = tables.trainable & self.lookup.mask
-        if self.lookup.on_accelerator and trainable and self.distinct is None and is_summed(bags, tables):
+        if self.lookup.on_accelerator and trainable and self.distinct is None and is_summed(bags):
             self.distinct = DistinctRows.find(tables, bags, trainable)
 
     def fill_caches(self) -> None:
@@ -377,7 +377,7 @@ class _LocalOutput:
     def _rows_to_sum(self, trainable: int) -> DistinctRows | None:
         """Returns the distinct ids to sum a sequence's gradient by, or None if a copy is better."""
         tables, bags, distinct = self._lookup.tables, self.batch.bags, self._distinct
-        if not is_summed(bags, tables):
+        if not is_summed(bags):
             return None
         if distinct is None or trainable & ~distinct.mask:
             distinct = DistinctRows.find(tables, bags, trainable)

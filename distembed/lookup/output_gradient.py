@@ -13,11 +13,11 @@ from torch import Tensor
 
 from distembed.lookup.batch import Batch
 from distembed.lookup.spec import Spec
-from distembed.table.bags import consecutive_spans, one_id_bags
+from distembed.table.bags import consecutive_spans, one_id_offsets, one_id_segments
 from distembed.table.table_set import Gradient, TableSet
 from distembed_kernels.blocks import Blocks, sum_blocks
 from distembed_kernels.memory import Download, allocate, is_capturing, scratch
-from distembed_kernels.segments import BAGS, START, STRIDE, Bags, Segments, int_array, prefix_sum
+from distembed_kernels.segments import BAGS, START, STRIDE, TABLE, Bags, Segments, int_array, prefix_sum
 from distembed_kernels.sum_by_row import sum_by_row
 from distembed_kernels.tables import TableShapes
 from distembed_kernels.unique import Unique
@@ -80,55 +80,71 @@ def _by_feature(segments: Segments, spec: Spec) -> tuple[Segments, Blocks]:
     return Segments(new, segments.size), Blocks(blocks)
 
 
-def is_summed(bags: Bags, tables: TableSet) -> bool:
-    """Whether a sequence lookup may keep its gradient as one sum per distinct row. A CUDA graph cannot, since
-    the number of sums changes with the batch."""
+def is_summed(bags: Bags) -> bool:
+    """Whether a sequence lookup may keep its gradient as one sum per distinct row."""
     size = bags.segments.size
     if size < (MIN_SUMMED_ON_CPU if bags.ids.is_cpu else MIN_SUMMED_ON_ACCELERATOR):
         return False
-    is_wide = size >= MIN_SUMMED_WIDTH * bags.segments.array[:, BAGS].sum()
-    return bool(is_wide) and not tables.in_captured_step and not is_capturing(tables.device)
+    return bool(size >= MIN_SUMMED_WIDTH * bags.segments.array[:, BAGS].sum())
 
 
 class DistinctRows(NamedTuple):
     """The distinct ids of a sequence lookup in a world of one.
 
     An accelerator finds them ahead of the lookup. So their number has reached the host long before backward
-    needs it to allocate the sums, and that wait never leaves the device idle.
+    needs it to allocate the sums, and that wait never leaves the device idle. A CUDA graph, which looks
+    up one table, cannot read that number. It has room for as many sums as there could be, and pads them.
     """
 
     mask: int  # of the tables whose ids these are
     bags: Bags  # the lookup's, with those tables' segments alone
     found: Unique  # a dynamic table's ids are positions in `bags`
-    bounds: Download  # of `found`
+    bounds: Download | None  # of `found`; None in a CUDA graph and in its warm-ups
 
     @classmethod
     def find(cls, tables: TableSet, bags: Bags, mask: int) -> "DistinctRows":
         """Finds the distinct ids of the tables of `mask`, and starts to copy their counts to the host."""
         bags = bags._replace(segments=tables.segments_of(bags.segments, mask))
         found = tables.distinct_ids(bags)
-        return cls(mask, bags, found, Download(found.bounds))
+        in_graph = len(bags.segments.array) == 1 and (tables.in_captured_step or is_capturing(tables.device))
+        return cls(mask, bags, found, None if in_graph else Download(found.bounds))
 
     def are_worth_summing(self) -> bool:
         """Whether sums beat a copy: on a CPU if ids repeat, and always on a GPU, whose update reuses the
         sort."""
-        ids = self.bags.segments.array[:, BAGS].sum()
-        return not self.bags.ids.is_cpu or self.bounds.wait()[-1] <= MAX_DISTINCT_ON_CPU * ids
+        if not self.bags.ids.is_cpu:
+            return True
+        return int(self.found.bounds[-1]) <= MAX_DISTINCT_ON_CPU * self.bags.segments.array[:, BAGS].sum()
 
     def summed(self, tables: TableSet, grad: OutputGradient) -> Gradient:
         """Sums `grad` by id, and returns a `Gradient` in which each id occurs once."""
-        bounds, widths = self.bounds.wait(), tables.descriptors.widths
-        counts, ids = np.diff(bounds), self.found.ids[: int(bounds[-1])]
-        sums = scratch(int(counts @ widths), torch.float32, tables.device)
+        widths = tables.descriptors.widths
+        limits = tuple(len(each.rows) if each.index is None else 2**62 for each in tables.shards)
+        segments = self.bags.segments.plan(_padded_segments, limits, widths.tobytes())
+        if self.bounds is not None:
+            segments = one_id_segments(np.diff(self.bounds.wait()), widths, segments.room)
+        counts = segments.array[:, BAGS]
+        ids, offsets = self.found.ids[: segments.bag_count], one_id_offsets(segments.bag_count, tables.device)
+        if self.bounds is None:  # each spare sum gets the id -1, and an empty bag
+            count = self.found.bounds[-1]
+            ids, offsets = torch.where(offsets[:-1] < count, ids, -1), torch.minimum(offsets, count)
+        sums = scratch(segments.size, torch.float32, tables.device)
         numbered = self.bags._replace(ids=self.found.inverse)
         sum_by_row(TableShapes(counts, widths), numbered, as_parts(grad), sums, self.found.runs)
 
-        spans = consecutive_spans(counts)
+        spans = None if self.bounds is None else consecutive_spans(counts)
         if tables.dynamic is not None:
             parts = zip(tables.shards, ids.split_with_sizes(counts.tolist()), strict=True)
             ids = torch.cat([part if shard.index is None else self.bags.ids[part] for shard, part in parts])
-        bags = one_id_bags(ids, counts, widths, self.bags.backend)
+        bags = Bags(ids, offsets, None, segments, self.bags.backend)
         # The update finds the rows of dynamic and cached tables again, now once for each id.
         is_sorted = tables.dynamic is None and not tables.cached
         runs = sort_runs(bags, tables.descriptors, distinct=True) if is_sorted and len(ids) else None
         return tables.part_of(Gradient(tables.all, bags, sums, spans=spans, runs=runs), self.mask)
+
+
+def _padded_segments(segments: Segments, limits: tuple[int, ...], widths: bytes) -> Segments:
+    """Returns segments with room for the sums of any batch of this size. Shard `s` can have at most
+    `limits[s]` distinct ids, and `widths` are the bytes of an int64 array."""
+    ids = np.bincount(segments.array[:, TABLE], segments.array[:, BAGS], len(limits)).astype(np.int64)
+    return one_id_segments(np.minimum(ids, limits), np.frombuffer(widths, np.int64))

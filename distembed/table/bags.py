@@ -33,10 +33,14 @@ def one_id_offsets(count: int, device: torch.device) -> Tensor:
 def one_id_bags(ids: Tensor, counts: np.ndarray, widths: Numbers, backend: str) -> Bags:
     """Returns a bag for each id. Table `t` has the next `counts[t]` ids, and the output is a `[counts[t],
     widths[t]]` matrix for one table after another."""
+    return Bags(ids, one_id_offsets(len(ids), ids.device), None, one_id_segments(counts, widths), backend)
+
+
+def one_id_segments(counts: np.ndarray, widths: Numbers, room: np.ndarray | None = None) -> Segments:
+    """Returns the segments of `one_id_bags`."""
     starts = prefix_sum(counts * np.asarray(widths, np.int64))
     array = int_array(np.arange(len(counts)), prefix_sum(counts)[:-1], counts, starts[:-1], widths, 0)
-    segments = Segments(array, int(starts[-1]), single_ids=True)
-    return Bags(ids, one_id_offsets(len(ids), ids.device), None, segments, backend)
+    return Segments(array, int(starts[-1]), True, room)
 
 
 def consecutive_spans(counts: Numbers) -> np.ndarray:

@@ -153,7 +153,8 @@ def _joined_segments(first: Segments, others: tuple[tuple[Segments, int, int], .
     for segments, first_bag, start in others:
         arrays.append(segments.array.copy())
         arrays[-1][:, [FIRST_BAG, START]] += first_bag, start
-    return Segments(np.concatenate(arrays), size)
+    room = np.concatenate([first.room, *(segments.room for segments, _, _ in others)])
+    return Segments(np.concatenate(arrays), size, room=room)
 
 
 def norms(tables: TableSet, mask: int, order: float) -> list[Tensor]:

@@ -426,7 +426,7 @@ def _segments_of(segments: Segments, mask: int, table_of_shard: bytes) -> tuple[
     """Returns the segments of the tables of `mask`, and a bool `[segments]` that selects them."""
     tables = np.frombuffer(table_of_shard, np.int64)[segments.array[:, TABLE]]
     kept = _flags(mask, int(tables.max(initial=0)) + 1)[tables]
-    return Segments(segments.array[kept], segments.size, segments.single_ids), kept
+    return Segments(segments.array[kept], segments.size, segments.single_ids, segments.room[kept]), kept
 
 
 def _reassigned(masks: dict[Any, int], mask: int, owner: object) -> dict[Any, int]:

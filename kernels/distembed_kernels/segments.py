@@ -47,13 +47,20 @@ class Segments(Prepared):
 
     `array` is int64 [segments, 6] and never changes. Bag `FIRST_BAG + i` lands at `START + i * STRIDE` in a
     buffer of `size` floats. Segments share no bags and no output; they need not cover either, and may be
-    empty. `single_ids` promises that no bag has more than one id.
+    empty. `single_ids` promises that no bag has more than one id. `room` has the bags that each segment
+    would have in a CUDA graph, where that is more.
     """
 
-    def __init__(self, array: np.ndarray, size: int, single_ids: bool = False) -> None:
+    def __init__(
+        self, array: np.ndarray, size: int, single_ids: bool = False, room: np.ndarray | None = None
+    ) -> None:
         super().__init__()
-        self.array, self.size, self.single_ids = array, size, single_ids
+        self.array, self.size, self.single_ids, self._room = array, size, single_ids, room
         self.bag_count = int((array[:, FIRST_BAG] + array[:, BAGS]).max(initial=0))
+
+    @property
+    def room(self) -> np.ndarray:
+        return self.array[:, BAGS] if self._room is None else self._room
 
     def check(self, widths: np.ndarray) -> None:
         """Raises if a segment reaches outside tables of these widths, or outside the buffer."""

@@ -8,7 +8,6 @@ import torch
 
 import distembed as de
 from distembed.lookup import output_gradient
-from tests.device.test_embedding import trained
 from tests.support import dynamic_scenario, stand_in
 from tests.support.batches import bags
 from tests.support.dynamic_scenario import DynamicTable
@@ -75,10 +74,37 @@ def test_a_bad_id_changes_no_row(on_stand_in):
     assert "id 4 is out of range" in error and rows == [1] * 4
 
 
-def converted_model(group, device, captured):
+def steps_of_a_table(group, device, captured, calls, shape, settings):
+    rows, width = shape
+    table = de.shard(de.Embedding(rows, width, name="t", seed=0, **settings), group=group, device=device)
+    optimizer, generator = de.optim.SGD(table, 1), torch.Generator().manual_seed(0)
+
+    def learn(ids, targets):
+        sum((table(ids[n]) * targets[n]).sum() for n in range(calls)).backward()
+        norm = de.optim.clip_grad_norm_(table, 0.7)
+        optimizer.step()
+        return norm
+
+    step = de.capture(learn, table, optimizer) if captured else lambda *b: learn(*(t.to(device) for t in b))
+    lowest, norms = -1 if "dynamic" in settings else 0, []
     with mock.patch.multiple(output_gradient, MIN_SUMMED_ON_ACCELERATOR=0, MIN_SUMMED_WIDTH=0):
-        return trained(group, device, captured)
+        for low, high in (0, rows), (lowest, 3), (4, 6):  # the last replay has the fewest sums
+            ids = torch.randint(low, high, (calls, rows + 2), generator=generator)
+            norms.append(step(ids, torch.randn(*ids.shape, width, generator=generator)))
+    assert not captured or step.stats()["replays"] == 2
+    return norms, de.full_state_dict(table)
 
 
-def test_a_captured_step_keeps_a_copy_and_trains_as_the_sums_do(on_device):
-    torch.testing.assert_close(*(on_device(1, converted_model, captured) for captured in (True, False)))
+@pytest.mark.parametrize(
+    ("calls", "shape", "settings"),
+    [
+        (1, (7, 4), {}),
+        pytest.param(1, (70, 128), {}, marks=pytest.mark.slow),  # the norm takes a program for each sum
+        pytest.param(2, (7, 4), {"output_dtype": torch.bfloat16}, marks=pytest.mark.slow),
+        pytest.param(1, (7, 4), {"dynamic": de.Dynamic()}, marks=pytest.mark.slow),
+        pytest.param(2, (7, 4), {"dynamic": de.Dynamic(evict="lfu")}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_captured_step_has_the_bits_of_the_plain_loops_sums(on_device, calls, shape, settings):
+    found, expected = (on_device(1, steps_of_a_table, each, calls, shape, settings) for each in (True, False))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -10,7 +10,7 @@ from distembed_kernels.gpu.functions import aligned, next_tile, skip_range
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
 from distembed_kernels.gpu.runs import Runs, sort
 from distembed_kernels.memory import Constants
-from distembed_kernels.segments import BAGS, Bags, Segments
+from distembed_kernels.segments import Bags, Segments
 from distembed_kernels.tables import Formats, TableShapes
 from distembed_kernels.update.gpu_sum import Group, groups, sum_long_runs, sum_runs
 
@@ -38,15 +38,15 @@ def _plan(
 ) -> tuple[Constants, list[tuple[Group, int, dict[str, int]]], int]:
     """Returns the tables' kinds, the launches with their programs and options, and the total of programs.
 
-    The number of programs sets the order of the sum. It follows the bags and not the ids, so that a batch
-    gives the same bits when its ids are padded.
+    The number of programs sets the order of the sum. It follows the room for bags and not the ids, so that a
+    batch gives the same bits when a CUDA graph pads it.
     """
     (kinds, found), plan = groups(segments, Formats.from_bytes(formats)), []
     for group in found:
         tile = group.kind.for_gradients().options(128, 2)
         options = {name: tile[name] for name in ("BUFFER_ALIGN", "TILE", "COLUMNS", "num_warps")}
         options["maxnreg"] = 255  # left to guess at occupancy, ptxas spills
-        programs = cdiv(_RUNS_PER_BAG * int(segments.array[:, BAGS].sum()), tile["TILE"])
+        programs = cdiv(_RUNS_PER_BAG * int(segments.room.sum()), tile["TILE"])
         plan.append((group, min(max(programs, _MIN_PROGRAMS), tiling.MAX_PROGRAMS), options))
     return kinds, plan, sum(programs for _, programs, _ in plan)
 

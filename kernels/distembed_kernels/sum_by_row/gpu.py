@@ -17,7 +17,7 @@ from distembed_kernels.gpu.launch import cdiv, kernel, launch
 from distembed_kernels.gpu.runs import LONG, Runs, sort
 from distembed_kernels.gpu.tiling import Kind
 from distembed_kernels.memory import Constants
-from distembed_kernels.segments import DTYPES, Bags, int_array, prefix_sum
+from distembed_kernels.segments import DTYPES, Bags, Segments, int_array, prefix_sum
 from distembed_kernels.tables import TableShapes
 from distembed_kernels.update.gpu_sum import piece_size
 
@@ -35,12 +35,16 @@ def sum_by_row(
 ) -> None:
     runs, device, item = runs or sort(bags, tables), out.device, grads[0].itemsize
     order, widths = segments[:, columns.START].argsort(), tables.widths[tables.rows > 0]
-    places, matrices = Constants(
-        int_array(segments[order, columns.START], addresses[order]),
+    base = int(addresses.min())
+    layout = (
+        int_array(segments[order, columns.START], addresses[order] - base),
         int_array(prefix_sum(tables.rows * tables.widths)[:-1], tables.widths),
-    ).on(device)
+    )
+    # One table's sums are laid out alike in a CUDA graph and in its warm-up, which so does the upload.
+    places, matrices = bags.segments.plan(_constants, *(each.tobytes() for each in layout)).on(device)
     terms, size = runs.sources.new_empty(len(runs.sources)), len(runs.sources)
-    launch(_locate, (cdiv(size, BLOCK.value),), device, runs.sources, size, places, len(order), item, terms)
+    located = runs.sources, size, base, places, len(order), item, terms
+    launch(_locate, (cdiv(size, BLOCK.value),), device, *located)
 
     # All tables share the launches, with the least alignment and the greatest width among them.
     starts = np.concatenate([addresses // item, segments[:, columns.STRIDE], widths, [16 // item]])
@@ -59,11 +63,16 @@ def sum_by_row(
     launch(_sum_rows, grid, device, *shared, runs.rows, out, **options)
 
 
+def _constants(_: Segments, *arrays: bytes) -> Constants:
+    return Constants(*(np.frombuffer(each, np.int64) for each in arrays))
+
+
 @kernel
 def _locate(
     sources: tl.tensor,
     size: tl.int32,
-    places: tl.tensor,  # [segments, 2] by rising `START`: that, and the address of the gradient there
+    base: tl.int64,  # the lowest address of a gradient
+    places: tl.tensor,  # [segments, 2] by rising `START`: that, and the bytes from `base` to its gradient
     segment_count: tl.int32,
     item_bytes: tl.int32,
     terms: tl.tensor,
@@ -71,7 +80,8 @@ def _locate(
     entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     source = tl.load(sources + entry, entry < size, 0)
     place = places + 2 * search(places, 2, segment_count, source)
-    tl.store(terms + entry, tl.load(place + 1) + (source - tl.load(place)) * item_bytes, entry < size)
+    address = base + tl.load(place + 1) + (source - tl.load(place)) * item_bytes
+    tl.store(terms + entry, address, entry < size)
 
 
 @triton.jit
