@@ -165,7 +165,7 @@ def int_array(*columns: Numbers | int) -> np.ndarray:
 
 
 def int_table(*columns: Numbers | int) -> Tensor:
-    """`int_array` as a CPU tensor, for the ops of exported programs."""
+    """An int64 CPU matrix with these columns, for the ops of exported programs. A number fills its column."""
     return torch.from_numpy(int_array(*columns))
 
 

@@ -157,7 +157,7 @@ def noise_bits(key: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor
 
 @triton.jit
 def round_to_nearest(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Rounds finite float32 values to `DTYPE`, in the type that its `pointer` stores."""
+    """Rounds finite float32 values to `DTYPE`, ties to even. bfloat16 comes back as its bits, in uint16."""
     if DTYPE == BFLOAT16:
         pattern = values.to(tl.uint32, bitcast=True)
         values = ((pattern + 0x7FFF + ((pattern >> 16) & 1)) >> 16).to(tl.uint16)

@@ -18,6 +18,7 @@ _RUNS_PER_BAG, _MIN_PROGRAMS = 4, 16
 
 
 def gradient_norm(tables: TableShapes, bags: Bags, grad: Tensor, order: float, runs: Runs | None) -> Tensor:
+    """One partial norm for each program. Together they have the `order`-norm of all rows' gradients."""
     constants, plan, size = bags.segments.plan(_plan, tables.formats)
     if not bags.ids.numel() or not plan:
         return grad.new_zeros(1)
