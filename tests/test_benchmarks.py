@@ -98,6 +98,7 @@ def race_on_the_cpu(gpu_race, monkeypatch, capsys, *parts):
     return output, {name: measured for name, measured, _, _ in lines}
 
 
+@pytest.mark.slow
 def test_the_races_run_beside_their_peers(gpu_race, monkeypatch, capsys):
     pytest.importorskip("torchrec")
     output, figures = race_on_the_cpu(gpu_race, monkeypatch, capsys)

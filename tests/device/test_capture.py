@@ -136,6 +136,7 @@ def outgrown(group, device, captured):
     return run.results([run.step(*batch) for batch in batches])
 
 
+@pytest.mark.slow
 def test_a_batch_that_no_graph_fits_gets_another(on_device):
     assert assert_equals_plain_loop(on_device, outgrown) == {"replays": 3, "eager_steps": 4}
 

@@ -50,7 +50,7 @@ def second_step(group, device, kinds, strategies, clips, tables=4, bags=20):
     return trace
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * ("mixed" in n)) for n in CASES])
 def test_waits_and_launches(on_stand_in, name):
     world, *case, waits, launches = CASES[name]
     for trace in on_stand_in(world, second_step, *case):

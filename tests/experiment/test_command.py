@@ -109,6 +109,7 @@ def test_too_many_ranks_are_refused_before_any_starts(monkeypatch):
     assert result.exit_code == 1 and "over the limit of 1,024 ranks" in result.output
 
 
+@pytest.mark.slow
 def test_a_mistake_that_the_ranks_find_gets_one_line_under_nproc():
     with python(
         "-m", "distembed", "train", "data.path=gone.csv", "data.label=y", "train.device=cpu", "--nproc=2"

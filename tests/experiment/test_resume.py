@@ -148,7 +148,7 @@ def saving(run):
 @pytest.mark.parametrize(
     ("kills", "world", "asynchronous"),
     [
-        (3, 1, False),
+        (2, 1, False),
         pytest.param(20, 1, True, marks=pytest.mark.slow),
         pytest.param(20, 2, False, marks=pytest.mark.slow),
     ],

@@ -84,17 +84,18 @@ def assert_fast(launches, targets=tuple(offline.TARGETS)):
     return binaries
 
 
-def test_every_kernel_builds_for_every_target():
+@pytest.mark.parametrize("targets", [["sm_90"], pytest.param(list(offline.TARGETS), marks=pytest.mark.slow)])
+def test_every_kernel_builds(targets):
     with offline.record() as launches:
         run_every_op(make([(9, 128, F32)] * 2, lengths=[[300, 1], [2, 3]], weighted=True))
         half = make([(3, 128, BF16)], lengths=[[1, 1]], dtype=torch.int32)
         half.lookup(DEVICE)
         half.update(DEVICE, rules.ROWWISE_ADAGRAD, HYPER)
-    binaries = assert_fast(launches)
+    binaries = assert_fast(launches, targets)
     others = {"_expand", "_count_runs", "_arrange", "sum_pieces", "_norm", "_sum", "_fill"}
     others |= {"_check", "_find_blocks", "_place", "_copy", "_write_header", "_count_bad_ids", "_count_step"}
     assert {(built.name, built.target) for built in binaries} == {
-        (name, target) for name in ROW_KERNELS | others for target in offline.TARGETS
+        (name, target) for name in ROW_KERNELS | others for target in targets
     }
     wide = [built for built in binaries if built.name in ROW_KERNELS]
     assert all(built.load_bits("tl.load(rows") == {128} for built in wide)

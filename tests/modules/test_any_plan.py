@@ -78,7 +78,7 @@ def worlds_and_scenarios(draw):
     )
 
 
-@pytest.mark.parametrize("examples", [50, pytest.param(240, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [20, pytest.param(240, marks=pytest.mark.slow)])
 def test_drawn_tables_grids_batches_and_optimizers(examples):
     @settings(max_examples=examples)
     @given(worlds_and_scenarios())

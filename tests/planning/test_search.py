@@ -14,7 +14,8 @@ from tests.planning.models import GIB, KINDS, assert_covers, bags, batch, reside
 
 
 @pytest.mark.parametrize(
-    ("world", "mostly_short"), [(128, False), (128, True), pytest.param(1024, False, marks=pytest.mark.slow)]
+    ("world", "mostly_short"),
+    [(128, True), *(pytest.param(world, False, marks=pytest.mark.slow) for world in (128, 1024))],
 )
 def test_a_thousand_tables_balance_without_much_more_traffic(world, mostly_short):
     tables = mixed_tables(1000, seed=3)

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 import distembed as de
-from distembed.experiment.errors import ConfigError
-from distembed.job import pick_device
+from distembed.job import CommandError, pick_device
 from distembed.planning.topology import host_memory
 
 
@@ -42,7 +41,7 @@ def test_a_gpu_rank_describes_its_own_device(monkeypatch):
 def test_an_accelerator_without_kernels_is_not_picked(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
     assert de.Topology.detect().device == pick_device().type == "cpu"
-    with pytest.raises(ConfigError, match="finds no GPU"):
+    with pytest.raises(CommandError, match="finds no GPU"):
         pick_device("cuda")
 
 

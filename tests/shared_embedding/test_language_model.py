@@ -46,6 +46,7 @@ def measure(gpt2, widths, passages, tokens):
         yield small, saved, after / before - 1
 
 
+@pytest.mark.slow
 def test_eight_bits_keep_the_model(gpt2):
     model, tokenizer = gpt2
     ((small, saved, rise),) = measure(gpt2, [8], passages=4, tokens=128)

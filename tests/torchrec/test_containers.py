@@ -263,5 +263,6 @@ def test_configs_have_the_same_fields_in_the_same_order(kind):
         ]
         for library in (de, torchrec)
     )
-    ours.remove(("dynamic", "None", True))  # keyword only, so it moves no argument
+    for name in "dynamic", "weight_init_std":  # keyword only, so they move no argument
+        ours.remove((name, "None", True))
     assert ours == theirs

@@ -145,8 +145,8 @@ def _resolve(schema: type, values: Layer) -> Layer:
     """
     config, parser, waiting = OmegaConf.create(values), Parser(schema), dict(interpolations(values))
 
-    def assign(path: KeyPath, value: object) -> Any:
-        parent = functools.reduce(operator.getitem, path[:-1], cast(Any, config))
+    def assign(path: KeyPath, value: object, root: Any = config) -> Any:
+        parent = functools.reduce(operator.getitem, path[:-1], root)
         parent[path[-1]] = value
         return parent
 
@@ -156,19 +156,23 @@ def _resolve(schema: type, values: Layer) -> Layer:
         for path, text in list(waiting.items()):
             try:
                 found = assign(path, text)[path[-1]]
-                found = OmegaConf.to_container(found, resolve=True) if OmegaConf.is_config(found) else found
+                is_node = OmegaConf.is_config(found)
+                found = OmegaConf.to_container(found, resolve=True) if is_node else found
             except OmegaConfBaseException as error:
                 if _UNRESOLVED not in str(error):
                     raise ConfigError(f"{dotted(path)}: {error}") from None
                 assign(path, f"${{{_UNRESOLVED}:}}")
             else:
-                assign(path, _escaped(parser.interpolated(path, found)))
+                plain = _escaped(parser.interpolated(path, found))
+                assign(path, plain, values)
+                if not is_node:  # a copy of a list or a section would take OmegaConf far longer
+                    assign(path, plain)
                 del waiting[path]
     for path in waiting:
         raise ConfigError(
             f"{dotted(path)}: ${{...}} refers to itself, or is nested more than {MAX_DEPTH} deep"
         )
-    return cast(Layer, OmegaConf.to_container(config))
+    return values
 
 
 def _escaped(value: Any) -> Any:

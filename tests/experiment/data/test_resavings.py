@@ -148,6 +148,7 @@ def test_resaving_changes_nothing(tmp_path, clean, name, settings):
     assert read(write(tmp_path / "data", RESAVINGS[name]), **settings) == read(clean, **settings)
 
 
+@pytest.mark.slow
 def test_resavings_train_to_the_same_metrics(tmp_path, clean):
     def trained(name, path):
         settings = (

@@ -86,6 +86,7 @@ def test_a_full_disk_is_reported_and_leaves_nothing_half_done(tmp_path):
 
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(line_reading, "BLOCK_BYTES", 1 << 17)
+    monkeypatch.setattr(line_reading, "SAMPLE_BYTES", 1 << 17)
     monkeypatch.setattr(batches, "WINDOW_BYTES", 1 << 17)
     monkeypatch.setattr(batches, "RUNS_PER_WINDOW", 8)
     monkeypatch.setattr(parallel, "MAX_THREADS", 1)
