@@ -1,6 +1,6 @@
 """This tree beside an earlier commit, in one process. Above 1, this tree is faster.
 
-python benchmarks/release.py [--commit 8334f1f] [WORKLOAD ...]
+python benchmarks/release.py [--commit 514ff65] [WORKLOAD ...]
 Under `torchrun --nproc-per-node 2 --master-addr 127.0.0.1` it times sharded tables instead.
 """
 
@@ -25,7 +25,7 @@ from workloads import OTHERS, STANDARD, Ours, Workload
 
 import distembed as de
 
-RELEASE = "8334f1f"
+RELEASE = "514ff65"
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = {f"one-hot, batch {size}": replace(STANDARD["one-hot"], batch=size) for size in (1, 32)}
 Planning = Callable[[Any, list[str]], dict[str, Any] | None]  # from a library and the tables' names
