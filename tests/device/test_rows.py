@@ -79,7 +79,7 @@ def crowd_one_bucket(group, device):
     crowd = ids[buckets_of(ids, 256) == 0].tolist()
     de.write_rows(job.model, "t", crowd[:128], torch.zeros(128, 6))
     with (
-        mock.patch.object(dynamic, "_STEPS_BETWEEN_LOOKS", 1),
+        mock.patch.object(dynamic, "_EVICTION_CHECK_STEPS", 1),
         warnings.catch_warnings(record=True) as caught,
     ):
         for id_ in crowd[128:132]:
