@@ -29,7 +29,7 @@ _MAX_UNREAD = 256  # comparisons of calls that may wait for a step
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """The tensor as flat uint8, which is how it is sent, since gloo refuses some dtypes."""
-    flat = tensor.reshape(-1)
+    flat = tensor if tensor.ndim == 1 else tensor.reshape(-1)
     return (flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)).view(torch.uint8)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from distembed.lookup.batch import Batch
+from distembed.lookup.batch import Batch, BatchShape
 from distembed.lookup.routes import ROWS, route_kinds
 from distembed.lookup.spec import Spec
 from distembed.table.table import ShardedTable
@@ -31,23 +31,30 @@ class Strategies:
         self._rows = np.array(spec.rows, np.float64)
         self._row_blocks = np.array([len(table.placement.row_cuts) + 1 for table in tables])
         self._planned_length = np.array([_planned_length(table) for table in tables])
+        self._shape: BatchShape | None = None  # of the last batch
+        self._expectation: tuple[np.ndarray, ...] = ()
 
     def gathered(self, batch: Batch) -> np.ndarray:
         """Returns a bool `[tables]`, true where distinct rows are to be fetched in place of partial sums."""
         if not self._any_free:
             return self._planned
-        first, last = batch.shape.edges
-        bags = np.bincount(self._table_of, last - first)
-        expected = bags * self._planned_length
+        if batch.shape is not self._shape:
+            self._shape, self._expectation = batch.shape, self._expect(batch.shape)
+        bags, expected, fewest, most = self._expectation
         ids = self._ids_per_table(batch, expected)
-        differs = (
-            np.where(self._planned, ids > _SWITCH_FACTOR * expected, _SWITCH_FACTOR * ids < expected)
-            & self._free
-        )
-        if not differs.any():
+        if not np.count_nonzero(differs := (ids < fewest) | (ids > most)):
             return self._planned
         distinct = -self._rows * np.expm1(-ids / self._rows)  # of uniform ids; skewed ones give fewer
         return np.where(differs, _GATHER_COST * distinct < bags * self._row_blocks, self._planned)
+
+    def _expect(self, shape: BatchShape) -> tuple[np.ndarray, ...]:
+        """Returns each table's bags, its planned ids, and the fewest and most ids that keep the plan."""
+        first, last = shape.edges
+        bags = np.bincount(self._table_of, last - first)
+        expected = bags * self._planned_length
+        fewest = np.where(self._free & ~self._planned, expected / _SWITCH_FACTOR, -np.inf)
+        most = np.where(self._free & self._planned, expected * _SWITCH_FACTOR, np.inf)
+        return bags, expected, fewest, most
 
     def _ids_per_table(self, batch: Batch, expected: np.ndarray) -> np.ndarray:
         """Counts the batch's ids `[tables]`, or estimates them if counting would make the host wait."""
