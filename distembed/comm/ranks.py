@@ -44,6 +44,7 @@ class Transfer:
     """An all-to-all under way, and the tensor that it fills."""
 
     def __init__(self, out: Tensor, work: Any = None) -> None:
+        """Wraps the pending collective `work` that fills `out`. Without `work`, `out` is ready."""
         self.out, self._work = out, work
 
     def wait(self) -> Tensor:
@@ -62,7 +63,7 @@ class HeaderSizes(NamedTuple):
     outside: int  # to any other rank
 
     def covering(self, other: "HeaderSizes") -> "HeaderSizes":
-        """Sizes that have room for both."""
+        """Returns header sizes that are large enough for both these and `other`."""
         in_group = max(self.in_group, other.in_group)
         outside = max(self.outside, other.outside) if self.group_size == other.group_size else in_group
         return HeaderSizes(self.group_size if outside < in_group else 0, in_group, outside)
@@ -109,6 +110,7 @@ class Ranks:
     device: torch.device
 
     def __post_init__(self) -> None:
+        """Reads the rank and size, and finds the `CallOrder` that all users of the group share."""
         self.rank, self.size = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
         self.order = CallOrder() if self.group is None else _orders.setdefault(self.group, CallOrder())
 
@@ -132,6 +134,7 @@ class Ranks:
     def _start(
         self, tensor: Tensor, send: Sequence[int], receive: Sequence[int], out: Tensor | None = None
     ) -> Transfer:
+        """Starts an asynchronous all-to-all of the tensor's bytes, without checking the order of calls."""
         out, item = (
             allocate(sum(receive), tensor.dtype, tensor.device) if out is None else out,
             tensor.itemsize,
@@ -143,6 +146,7 @@ class Ranks:
         return Transfer(out, work)
 
     def all_to_all(self, tensor: Tensor, send: Sequence[int], receive: Sequence[int], call: str) -> Tensor:
+        """Runs `start_all_to_all`, waits, and returns the flat tensor that was received."""
         return self.start_all_to_all(tensor, send, receive, call).wait()
 
     def all_reduce(self, tensor: Tensor, call: str) -> Tensor:

@@ -60,6 +60,7 @@ def join(
 def _default_device(
     group: "dist.ProcessGroup | None", starts_group: bool, tables_device: torch.device
 ) -> torch.device:
+    """Chooses the CPU or the accelerator for the shards, when `shard` was given no device."""
     if tables_device.type not in ("cpu", "meta"):
         return tables_device
     if (accelerator := default_accelerator()) is None:
@@ -153,6 +154,7 @@ class _ExitStatus:
     """Finds out how the program ends, which Python does not tell an exit handler."""
 
     def __init__(self) -> None:
+        """Keeps the main thread's outermost frame, and wraps `sys.exit` to record its status."""
         self._frame = sys._current_frames()[threading.main_thread().ident or 0]
         while self._frame.f_back is not None:
             self._frame = self._frame.f_back
@@ -160,6 +162,7 @@ class _ExitStatus:
         self._exit, sys.exit = sys.exit, self._note_status
 
     def _note_status(self, status: Any = None, /) -> NoReturn:
+        """Stands in for `sys.exit`: records whether the main thread exits with 0, and then exits."""
         if threading.current_thread() is threading.main_thread():
             self._exited_with_zero = status in (None, 0)
         self._exit(status)

@@ -18,6 +18,7 @@ class Subgroup:
     """
 
     def __init__(self, world: Ranks, members: range) -> None:
+        """Makes the subgroup of the world ranks in `members`, which must include this rank."""
         self.world, self.members = world, members
         self.rank, self.size = members.index(world.rank), len(members)
         self._slice = slice(members.start, members.stop, members.step)
@@ -30,24 +31,28 @@ class Subgroup:
         call: str,
         out: Tensor | None = None,
     ) -> Transfer:
+        """Starts sending `send[m]` items of a flat tensor to each member `m`, and receiving `receive[m]`."""
         if self.size == 1:
             return Transfer(tensor if out is None else out.copy_(tensor))
         return self.world.start_all_to_all(tensor, self._padded(send), self._padded(receive), call, out)
 
     def all_to_all(self, tensor: Tensor, send: Sequence[int], receive: Sequence[int], call: str) -> Tensor:
+        """Runs `start_all_to_all` among the members, waits, and returns the flat tensor received."""
         return self.start_all_to_all(tensor, send, receive, call).wait()
 
     def all_gather(self, tensor: Tensor, call: str, counts: Sequence[int]) -> Tensor:
+        """Concatenates every member's flat tensor. `counts` has their lengths."""
         return self.all_to_all(tensor.repeat(self.size), [len(tensor)] * self.size, counts, call)
 
     def _padded(self, sizes: Sequence[int]) -> list[int]:
+        """Expands one size per member to one per world rank, with 0 for the ranks outside the subgroup."""
         padded = [0] * self.world.size
         padded[self._slice] = sizes
         return padded
 
 
 def sharding_ranks(world: Ranks, replicas: int) -> Ranks | Subgroup:
-    """The neighbouring ranks that hold one of a table's `replicas` copies between them, this rank's."""
+    """Returns this rank's sharding group: the consecutive ranks that together hold one copy of the tables."""
     if replicas == 1:
         return world
     size = world.size // replicas

@@ -123,14 +123,17 @@ class _Plain:
     """`F.embedding_bag` with sparse gradients, and torch's Adagrad."""
 
     def __init__(self, weights: list[Tensor], grad: Tensor) -> None:
+        """Makes `weights` trainable under Adagrad. `grad` is the output gradient that every step uses."""
         self.weights, self.grad = [weight.requires_grad_() for weight in weights], grad
         self.optimizer = torch.optim.Adagrad(self.weights, lr=0.01)
 
     def forward(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        """Pools a batch of ids and offsets, each with a row per table, into [batch, tables * width]."""
         parts = zip(batch[0], self.weights, batch[1], strict=True)
         return torch.cat([F.embedding_bag(*part, mode="sum", sparse=True) for part in parts], 1)
 
     def step(self, batch: tuple[Tensor, Tensor]) -> None:
+        """Runs forward, backward and the Adagrad update on one batch."""
         self.forward(batch).backward(self.grad)
         with torch.sparse.check_sparse_tensor_invariants(False):  # saying so silences a warning
             self.optimizer.step()
@@ -139,6 +142,7 @@ class _Plain:
 
 class _Ours:
     def __init__(self, workload: BenchWorkload, rows: int, grad: Tensor) -> None:
+        """Builds the workload's sharded tables and optimizer. `grad` is every step's output gradient."""
         self.names, self.grad = [f"t{t}" for t in range(workload.tables)], grad
         configs = [
             de.EmbeddingBagConfig(
@@ -152,21 +156,25 @@ class _Ours:
         self.optimizer = de.optim.RowWiseAdagrad(self.model, lr=0.01)
 
     def weights(self) -> list[Tensor]:
+        """Returns a copy of each table's full weights, on the benchmark's device."""
         state = de.full_state_dict(self.model)
         return [
             state.pop(f"embedding_bags.{name}.weight").to(self.grad.device, copy=True) for name in self.names
         ]
 
     def forward(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        """Pools a batch of ids and lengths, each with a row per table, into [batch, tables * width]."""
         return self.model(
             de.KeyedJaggedTensor(self.names, batch[0].view(-1), lengths=batch[1].view(-1))
         ).values()
 
     def update(self, _: object = None) -> None:
+        """Steps the optimizer and clears the gradients. The argument, which the timer passes, is unused."""
         self.optimizer.step()
         self.optimizer.zero_grad()
 
     def step(self, batch: tuple[Tensor, Tensor]) -> None:
+        """Runs forward, backward and the optimizer's update on one batch."""
         self.forward(batch).backward(self.grad)
         self.update()
 

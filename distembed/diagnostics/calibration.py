@@ -136,6 +136,7 @@ def plan_probe(probe: Probe, topology: Topology) -> tuple[de.EmbeddingBagCollect
 
 
 def _time_probe(probe: Probe, model: de.EmbeddingBagCollection, plan: Plan, job: Job) -> float:
+    """Shards the probe's model by `plan`, and returns the seconds of a training step on random ids."""
     keys = [key for config in model.configs for key in config.feature_names]
     lengths = torch.full((len(keys) * plan.workload.batch_size,), probe.ids)
     generator = torch.Generator().manual_seed(job.rank)
@@ -147,6 +148,7 @@ def _time_probe(probe: Probe, model: de.EmbeddingBagCollection, plan: Plan, job:
 
 
 def _source(topology: Topology, job: Job) -> str:
+    """Describes where the rates were measured, and which bandwidths were not, for a plan's report."""
     if topology.device == "cpu":
         device = f"CPU, {counted(torch.get_num_threads(), 'thread')} a rank"
     else:
@@ -163,9 +165,11 @@ def fit_rates(estimates: Sequence[Estimate], measured: Sequence[float], start: R
     """
 
     def rates(logs: np.ndarray) -> Rates:
+        """Returns the starting rates, each multiplied by the exponential of its entry in `logs`."""
         return Rates(*(np.array(start) * np.exp(logs)).tolist())
 
     def errors(logs: np.ndarray) -> np.ndarray:
+        """Returns the residuals: the log error of each predicted time, then a pull towards `start`."""
         trial = rates(logs)
         predicted = [estimate.step_seconds(trial) for estimate in estimates]
         return np.concatenate([np.log(np.divide(predicted, measured)), PULL * logs])

@@ -86,5 +86,6 @@ def _passes(name: str, check: Callable[[], None], job: Job, collective: bool, ve
 
 
 def _say(job: Job, text: str, nl: bool = True, err: bool = False) -> None:
+    """Prints `text` on rank 0 only."""
     if job.rank == 0:
         click.echo(text, nl=nl, err=err)

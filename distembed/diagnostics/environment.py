@@ -31,10 +31,12 @@ def backend_on(device: torch.device) -> str:
 
 
 def is_interpreted(device: torch.device) -> bool:
+    """Whether the kernels for `device` run in Triton's interpreter."""
     return backend_on(device) == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def needs_compiler(device: torch.device) -> bool:
+    """Whether the kernels for `device` are compiled by Triton, which needs a C compiler."""
     return backend_on(device) == "triton" and not is_interpreted(device)
 
 
@@ -57,6 +59,7 @@ def describe(device: torch.device) -> list[tuple[str, str]]:
 
 
 def describe_group(job: Job) -> str:
+    """Describes the job's ranks, nodes and collective backend in one line."""
     if job.group is None:
         return "one, with no process group"
     nodes = Topology.detect(job.group, job.device).nodes
@@ -73,6 +76,7 @@ def _version(package: str) -> str:
 
 
 def _gpus() -> list[tuple[str, str]]:
+    """Returns each GPU's device name and a description of its model and memory."""
     accelerator = default_accelerator()
     if accelerator is None:
         return []

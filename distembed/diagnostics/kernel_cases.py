@@ -70,14 +70,16 @@ class _Batch(NamedTuple):
     size: int
 
     def bags(self) -> Bags:
+        """Returns this batch as the `Bags` that the ops take."""
         return Bags(*self[:3], Segments(self.segments, self.size), backend(self.ids.device))
 
     def faults(self) -> Tensor:
+        """Returns zeroed int64 counters, in which an op records faults such as out-of-range ids."""
         return self.ids.new_zeros(MALFORMED + 1, dtype=torch.int64)
 
 
 def calls(batch: int) -> Iterator[Call]:
-    """Draws from torch's generator."""
+    """Yields each test call as an op's name, a function and random arguments from torch's generator."""
     for function, arguments in *_training(batch), *_sequences(batch), *_routing(batch), *_dynamic(batch):
         yield function.__name__.lstrip("_"), function, arguments
     for op, arguments in *_serving(batch), *_initial_values(batch):
@@ -85,6 +87,7 @@ def calls(batch: int) -> Iterator[Call]:
 
 
 def _with_host_tensors(op: Any) -> Callable[..., Any]:
+    """Wraps `op` so that NumPy arguments are passed to it as CPU tensors."""
     return lambda *given: op(
         *(torch.from_numpy(each) if isinstance(each, np.ndarray) else each for each in given)
     )
@@ -93,7 +96,7 @@ def _with_host_tensors(op: Any) -> Callable[..., Any]:
 def _bags(
     widths: Sequence[int], batch: int, dtype: torch.dtype = torch.int64, weighted: bool = True
 ) -> _Batch:
-    """A feature per table, means among them, with a long bag, a hot id and some ids out of range."""
+    """Returns a random batch with one feature per table, a long bag, a hot id and some ids out of range."""
     lengths = torch.randint(0, 6, (len(widths) * batch,))
     lengths[0] = 300 + batch
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
@@ -106,6 +109,7 @@ def _bags(
 
 
 def _with_state(weights: list[Tensor], rule: int) -> list[Table]:
+    """Wraps each weight in a `Table`, with the random optimizer state that the update `rule` needs."""
     needs = rules.NEEDS[rule]
     return [
         Table(
@@ -119,17 +123,20 @@ def _with_state(weights: list[Tensor], rule: int) -> list[Table]:
 
 
 def _lookup(tables: list[Table], batch: _Batch, dtype: torch.dtype = torch.float32) -> Any:
+    """Runs the `lookup` op, and returns its output and the number of out-of-range ids."""
     out, faults = batch.ids.new_empty(batch.size, dtype=dtype), batch.faults()
     return lookup(Tables(tables, out.device), batch.bags(), out, faults), faults[BAD_IDS]
 
 
 def _weight_grad(tables: list[Table], batch: _Batch, grad: Tensor) -> Any:
+    """Runs the `weight_grad` op, and returns the gradient of the per-sample weights."""
     return weight_grad(Tables(tables, grad.device), batch.bags(), grad)
 
 
 def _update(
     tables: list[Table], batch: _Batch, grad: Tensor, rule: int, sums: Tensor | None = None, measure: int = 0
 ) -> Any:
+    """Runs the `update` op on `tables` in place, and returns the step counts and hyper-parameters."""
     state, nothing = StepState(1, len(tables), grad.device), Constants(np.zeros(len(tables), np.int64))
     state.settings.copy_(torch.tensor([_HYPER], dtype=torch.float64))
     state.counts[:, rules.STEPS].fill_(2)
@@ -141,10 +148,12 @@ def _update(
 
 
 def _gradient_norm(batch: _Batch, grad: Tensor, width: int) -> Any:
+    """Returns the L2 norm of one table's gradient, computed by the `gradient_norm` op."""
     return torch.linalg.vector_norm(gradient_norm(TableShapes([_ROWS], [width]), batch.bags(), grad, 2.0))
 
 
 def _sum_by_row(batch: _Batch, grads: list[Tensor]) -> Any:
+    """Deduplicates the ids and runs the `sum_by_row` op. Returns [distinct ids, width] gradient sums."""
     bags = batch.bags()._replace(segments=Segments(batch.segments, batch.size, single_ids=True))
     found = unique(bags, RowBlocks([_ROWS], np.array([0, _ROWS])), torch.int64, batch.faults())
     out = batch.ids.new_empty(int(found.bounds[-1]), grads[0].shape[1], dtype=torch.float32)
@@ -155,7 +164,7 @@ def _sum_by_row(batch: _Batch, grads: list[Tensor]) -> Any:
 
 
 def _sequences(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
-    """Two features of one table, with results and gradients in every dtype."""
+    """Yields test calls of the unpooled lookup and its backward, for two features in every dtype."""
     ids, width = _bags([1], batch).ids, 40
     first, rest = len(ids) // 4, len(ids) - len(ids) // 4
     segments = np.array([(0, 0, first, 0, width, 0), (0, first, rest, first * width, width, 0)])
@@ -166,6 +175,7 @@ def _sequences(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
 
 
 def _training(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Yields test calls of `lookup`, `weight_grad`, `gradient_norm`, and `update` under each rule."""
     float32, float16, bfloat16 = DTYPES
     for shapes, dtype, count in (
         ([(128, float32), (16, float32), (64, bfloat16), (128, float16)], torch.int64, batch),
@@ -189,27 +199,32 @@ def _training(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
 
 
 def _initial_values(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Yields a test call of the `initialise` op for each dtype."""
     for dtype in DTYPES:
         yield initialise, (torch.empty(batch, 36, dtype=dtype), -(2**40), 2**33, None, 3, -0.1, 0.2)
 
 
 def _check_batch(ids: Tensor, lengths: Tensor | None, offsets: Tensor | None) -> Any:
+    """Runs the `check_batch` op, and returns its ids, its offsets and the faults that it found."""
     ids, offsets, faults = check_batch(ids, lengths, offsets, torch.int32, False, backend(ids.device))
     return ids, offsets, faults[:MALFORMED], faults[MALFORMED:].any()
 
 
 def _count_bad_ids(batch: _Batch) -> Any:
+    """Runs the `count_bad_ids` op on two tables, and returns the fault counters."""
     count_bad_ids(TableShapes([_ROWS] * 2, [1, 1]), batch.bags(), faults := batch.faults())
     return faults
 
 
 def _unique(batch: _Batch) -> Any:
+    """Runs the `unique` op, and returns the distinct ids, their inverse, block bounds and the faults."""
     blocks = RowBlocks([_ROWS] * 2, np.array([0, 9, _ROWS, 2 * _ROWS]))
     found = unique(batch.bags(), blocks, torch.int32, faults := batch.faults())
     return found.ids[: found.bounds[-1]], found.inverse, found.bounds, faults
 
 
 def _route(batch: _Batch, features: np.ndarray, blocks: np.ndarray, drop_bad_ids: bool) -> Any:
+    """Runs the `route` op, and returns the routed ids, lengths, offsets, source positions and faults."""
     routing = Routing(features, blocks, 3 * int(features[0, 1]) + 1)
     ids, lengths, offsets, positions = route(
         batch.bags(), routing, torch.int32, True, faults := batch.faults(), drop_bad_ids
@@ -218,14 +233,17 @@ def _route(batch: _Batch, features: np.ndarray, blocks: np.ndarray, drop_bad_ids
 
 
 def _write_header(words: Tensor, faults: Tensor, offsets: Tensor) -> Any:
+    """Runs the `write_header` op with three multiples of `offsets`, and returns the header."""
     return write_header(words, faults, offsets, 2 * offsets, 3 * offsets, backend(words.device))
 
 
 def _sum_blocks(source: Tensor, target: Tensor, blocks: np.ndarray, offsets: Tensor) -> None:
+    """Runs the `sum_blocks` op, which writes the sums of rectangles of `source` into `target`."""
     sum_blocks(source, target, Blocks(blocks), offsets, backend(source.device))
 
 
 def _routing(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Yields test calls of the ops that validate a batch, send its ids to owners and merge the results."""
     bags = _bags([1, 1], batch, weighted=False)
     ids, offsets, lengths = bags.ids, bags.offsets, bags.offsets.diff()
     many = torch.cat([lengths, lengths.new_zeros(batch * 32)])  # a GPU sums so many in a launch of their own
@@ -251,41 +269,49 @@ def _routing(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
 
 
 def _first_positions(ids: Tensor) -> Any:
+    """Runs the `first_positions` op on the backend for the ids' device."""
     return first_positions(ids, backend(ids.device))
 
 
 def _addresses(batch: _Batch) -> Any:
+    """Runs the `addresses` op on a fixed table and a dynamic one, and returns its result."""
     return addresses(batch.bags(), BucketCuts(np.array([(0, 0, 1), (2, 1, 2)]), np.array([0, 0, 1])), True)
 
 
 def _find(index: Index, batch: _Batch) -> Any:
+    """Runs the `find` op, which looks up the row of each id of a dynamic table in `index`."""
     return find(Indexes([None, index], batch.ids.device), batch.bags())
 
 
 def _admit(index: Index, batch: _Batch) -> Any:
+    """Runs `find` and then `admit`. Returns each id's row, the new rows in order, and the counters."""
     indexes = Indexes([None, index], batch.ids.device)
     rows, fresh, counts = admit(indexes, batch.bags(), find(indexes, batch.bags())[0], True)
     return rows, rows[fresh != 0].sort().values, counts  # any one occurrence of a new id may be marked
 
 
 def _initials(device: torch.device) -> InitialValues:
+    """Describes the initial values of two test tables: none for the first, uniform for the second."""
     return InitialValues([NO_INITIAL, describe_initial(-5, range(3, 43), torch.bfloat16, -0.1, 0.2)], device)
 
 
 def _add_initial(batch: _Batch, rows: Tensor, out: Tensor) -> None:
+    """Runs the `add_initial` op, which adds to `out` the initial vectors of ids that have no row."""
     add_initial(_initials(out.device), batch.bags(), rows, out)
 
 
 def _dot_initial(batch: _Batch, rows: Tensor, grad: Tensor, products: Tensor) -> None:
+    """Runs the `dot_initial` op, which gives the per-sample weight gradients of ids that have no row."""
     dot_initial(_initials(grad.device), batch.bags(), rows, grad, products)
 
 
 def _reset_rows(tables: list[Table], batch: _Batch, rows: Tensor, fresh: Tensor) -> None:
+    """Runs the `reset_rows` op, which initialises the weights and state of newly assigned rows."""
     reset_rows(Tables(tables, rows.device), _initials(rows.device), batch.bags(), rows, fresh)
 
 
 def _dynamic(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
-    """A fixed table, and a dynamic one of two buckets whose rows are held, expired or empty."""
+    """Yields test calls of the ops of dynamic tables, on an index with held, expired and empty rows."""
     bags, capacity, step = _bags([8, 40], batch), 200, 9
     bags, count = bags._replace(ids=bags.ids * (2**54 + 1)), len(bags.ids)
     yield _first_positions, (bags.ids,)
@@ -310,6 +336,7 @@ def _dynamic(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
 
 
 def _serving(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Yields test calls of the inference ops: quantized lookups, id remapping and shared embeddings."""
     for form in range(len(formats.BITS)):
         *starts, end = packed.place(form, _ROWS, 64, 0)
         line, data = (

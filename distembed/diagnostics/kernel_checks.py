@@ -31,6 +31,7 @@ def kernel_checks(device: torch.device) -> dict[str, Callable[[], None]]:
 
 
 def _compare(name: str, calls: list[Any], device: torch.device) -> None:
+    """Raises if a call's result on `device` differs from the reference backend's, or between two runs."""
     for function, arguments in calls:
         with de.flags.override(backend="reference"):
             expected = results_of(function, arguments, torch.device("cpu"))

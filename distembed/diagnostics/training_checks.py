@@ -90,6 +90,7 @@ class _Outcome(NamedTuple):
 
 class _Model(nn.Module):
     def __init__(self, rows: int) -> None:
+        """Builds a sum-pooled, a mean-pooled and a sequence table of `rows` rows, and one dense vector."""
         super().__init__()
         summed = de.EmbeddingBagConfig(rows, WIDTH, "summed", feature_names=["first", "second"])
         averaged = de.EmbeddingBagConfig(
@@ -101,7 +102,7 @@ class _Model(nn.Module):
         self.scale = nn.Parameter(torch.linspace(0.5, 1.5, WIDTH))
 
     def forward(self, batch: de.KeyedJaggedTensor) -> Tensor:
-        """[bags + ids of the history, WIDTH]"""
+        """Returns the pooled and then the sequence embeddings, scaled: [bags + history ids, WIDTH]."""
         pooled = self.bags(batch).values().reshape(-1, WIDTH)
         return torch.cat([pooled, self.sequences(batch)["history"].values()]) * self.scale
 
@@ -113,6 +114,7 @@ def _loss(output: Tensor) -> Tensor:
 
 
 def _batch(step: int, rank: int, world_size: int) -> de.KeyedJaggedTensor:
+    """Returns the seeded random batch that `rank` trains on at `step`."""
     random = torch.Generator().manual_seed(step * world_size + rank)
     samples = SAMPLES - rank % 3
     lengths = torch.randint(LONGEST_BAG + 1, (len(FEATURES) * samples,), generator=random)
@@ -125,6 +127,7 @@ class _Learner:
     """The sharded model with its optimizers."""
 
     def __init__(self, setup: Setup, sharding: str, job: Job) -> None:
+        """Shards the test model by the kind `sharding`, and builds its optimizers and any DDP wrapper."""
         self.device, self.trains_dense = job.device, setup.ddp or job.world_size == 1
         self.pipelined = setup.pipelined
         model = _Model(ROWS_PER_RANK * job.world_size)
@@ -149,6 +152,7 @@ class _Learner:
         )
 
     def train(self, batches: Iterable[de.KeyedJaggedTensor]) -> list[Tensor]:
+        """Takes one optimizer step per batch, and returns each step's output on the CPU."""
         if self.pipelined:
             batches = de.pipeline(self.model, batches)
         else:
@@ -173,6 +177,7 @@ def _topology(job: Job) -> de.Topology:
 
 
 def _save_and_load(saved: _Learner, loaded: _Learner, job: Job, folder: Path | None) -> None:
+    """Checkpoints `saved` into a temporary folder inside `folder`, and loads that into `loaded`."""
     try:
         scratch = job.on_first(
             lambda: Path(tempfile.mkdtemp(prefix="distembed-doctor-", dir=folder)).absolute()
@@ -215,6 +220,7 @@ def _in_one_process(start: dict[str, Tensor], job: Job, trains_dense: bool) -> _
 
 
 def _plain_forward(batch: de.KeyedJaggedTensor, summed: Tensor, averaged: Tensor, sequence: Tensor) -> Tensor:
+    """Computes the test model's output before scaling, with plain torch on the three tables' weights."""
     pooled = []
     for feature, table, mode in (
         ("first", summed, "sum"),

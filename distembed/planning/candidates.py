@@ -46,6 +46,7 @@ class OptionArrays:
     """A list of options with their fields as arrays. Units with the same options share one."""
 
     def __init__(self, options: list[ShardingOption], nodes: int) -> None:
+        """Stores each field of the sharding `options` as an array, so that they can be priced at once."""
         self.list = options
         self.row_blocks, self.column_blocks, per_node = np.array([option.shape[1:] for option in options]).T
         self.one_node = per_node == self.row_blocks * self.column_blocks
@@ -68,6 +69,7 @@ class Candidates:
     """
 
     def __init__(self, unit: PlacementUnit, workload: Workload, group: ShardingGroup) -> None:
+        """Lists the ways to shard the unit's tables over `group`, and predicts each one's time and memory."""
         self.unit, self.workload, self.group = unit, workload, group
         self.options: list[ShardingOption] = []
         self._cells: dict[int, np.ndarray] = {}
@@ -94,7 +96,9 @@ class Candidates:
         self._cache_rows = {member.name: rows for member, rows in zip(unit.members, cache_rows, strict=True)}
 
     def cells(self, choice: int) -> np.ndarray:
-        """[cells, load], column block by column block. A replicated table has one cell, for every rank."""
+        """Returns the predicted time and memory of each shard under option `choice`, as [shards, load],
+        column block by column block. A replicated table has one entry, which applies to every rank.
+        """
         if choice not in self._cells:
             shape = self.options[choice].shape
             whole = shape.row_blocks == shape.column_blocks == 1
@@ -127,7 +131,8 @@ class Candidates:
         ].max()
 
     def _price_grids(self, member: Member) -> tuple[np.ndarray, ...]:
-        """For each grid option: its total load, its heaviest cell's, its extra collectives and `cache_rows`.
+        """Predicts one table's cost under every option but replication. Returns, per option, the total load,
+        the heaviest shard's load, the extra collectives and the cache rows.
 
         It prices just two cells of an option, the mean one and the largest.
         """
@@ -159,13 +164,14 @@ class Candidates:
         )
 
     def _price_replicated(self, member: Member) -> tuple[np.ndarray, ...]:
-        """The same four arrays, for the option `REPLICATE`."""
+        """Predicts one table's cost when replicated, as the same four arrays that `_price_grids` returns."""
         cache_rows = _cache_rows(member, member.demand.whole)
         cost = replicated_cost(int(cache_rows[0]), member.tier, member.demand, self.workload, self.group.job)
         load = self._load(cost, (1,))
         return load * self.group.world_size, load, np.array([cost.extra_collectives]), cache_rows
 
     def _price_cells(self, choice: int) -> np.ndarray:
+        """Computes the load of each shard under option `choice`, summed over the unit's tables."""
         (_, row_blocks, column_blocks, _), _, balance = self.options[choice]
         loads = []
         for member in self.unit.members:
@@ -185,6 +191,9 @@ class Candidates:
         widths: np.ndarray,
         cache_rows: np.ndarray,
     ) -> Cost:
+        """Runs the cost model on shards of one table, with the row `blocks` and column `widths` given, under
+        the sharding options that `which` selects.
+        """
         options = self._grid_options
         strategy = member.strategy or options.strategy[which]
         column_blocks, local = options.column_blocks[which], self.group.local_world_size
@@ -207,6 +216,7 @@ class Candidates:
         return cell_cost(cells, member.demand, self.workload, self.group.world_size)
 
     def _load(self, cost: Cost, shape: tuple[int, ...]) -> np.ndarray:
+        """Converts a `Cost` to load vectors of seconds and bytes, [*shape, load]."""
         rates, load = self.group.rates, np.empty((*shape, REQUESTER_MEMORY + 1))
         for place, phase in enumerate(PHASES):
             load[..., place] = seconds(cost.work[phase], rates)
@@ -223,11 +233,15 @@ class Candidates:
         return load
 
     def _row_edges(self, member: Member, row_blocks: int, balance: str) -> np.ndarray:
+        """Returns the boundaries of a table's row blocks: the user's `Grid`, or else cuts even in
+        `balance`.
+        """
         if isinstance(grid := self.unit.sharding, Grid):
             return np.array([0, *grid.row_cuts, member.demand.table.rows])
         return row_edges(member.demand, row_blocks, balance)
 
     def _column_edges(self, member: Member, column_blocks: int) -> np.ndarray:
+        """Returns the boundaries of a table's column blocks: the user's `Grid`, or else even cuts."""
         if isinstance(grid := self.unit.sharding, Grid):
             return np.array([0, *grid.column_cuts, member.demand.table.columns])
         return column_edges(member.demand.table.columns, column_blocks)
@@ -271,6 +285,7 @@ def _ranks_by_node(ranks: tuple[int, ...] | None, world: int, local: int) -> tup
 def _combinations(
     shapes: tuple[GridShape, ...], picks_strategy: bool, may_node_reduce: bool, skewed: bool, nodes: int
 ) -> OptionArrays:
+    """Returns a sharding option for each grid shape with each return strategy and way to balance rows."""
     options = []
     for shape in shapes:
         strategies = ["direct", "gather"] if picks_strategy else ["direct"]

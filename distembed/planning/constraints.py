@@ -24,6 +24,7 @@ class Member(NamedTuple):
 
     @property
     def tier(self) -> type[SSD | Host] | None:
+        """The class of the table's storage, `SSD` or `Host`, or None if it is on the device."""
         return None if self.storage is None else type(self.storage)
 
 
@@ -37,6 +38,7 @@ class PlacementUnit:
 
     @property
     def constrained(self) -> bool:
+        """Whether the user has set these tables' sharding or ranks, or asked to keep them together."""
         return self.sharding is not None or self.ranks is not None or len(self.members) > 1
 
 
@@ -49,7 +51,9 @@ def units_of(
     ranks: Mapping[str, Sequence[int]],
     together: Sequence[Sequence[str]],
 ) -> list[PlacementUnit]:
-    """One unit for each table, or for each list in `together`. The arguments are those of `plan`."""
+    """Checks the user's constraints, and groups the tables into the units that are placed together: one per
+    table, or per list in `together`. The arguments are those of `plan`.
+    """
     for what, given in ("sharding", sharding), ("storage", storage), ("strategy", strategy), ("ranks", ranks):
         check_known(what, given, workload.tables, "table")
     singles = {}
@@ -76,6 +80,7 @@ def units_of(
 
 
 def _sharding_kind(kind: object) -> str | Grid | None:
+    """Validates a `sharding` value, and returns it as a kind's name, a `Grid` or None."""
     value = getattr(kind, "value", kind)  # TorchRec's ShardingType has the same values
     if isinstance(value, Grid | None):
         return value
@@ -85,6 +90,7 @@ def _sharding_kind(kind: object) -> str | Grid | None:
 
 
 def _check_choices(member: Member, kind: str | Grid | None, group: ShardingGroup) -> None:
+    """Raises `PlanError` if a table's strategy or storage is invalid, or its `Grid` does not fit it."""
     check_choices(STRATEGIES[0] if member.strategy is None else member.strategy, member.storage)
     if isinstance(kind, Grid):
         cuts, ranks = (tuple(kind.row_cuts), tuple(kind.column_cuts)), tuple(map(tuple, kind.ranks))
@@ -102,6 +108,7 @@ def _aligned_to_buckets(grid: Grid, table: Table) -> Grid:
 
 
 def _checked_ranks(ranks: Sequence[int], group: ShardingGroup) -> tuple[int, ...]:
+    """Returns `ranks` sorted and without repeats. Raises if there is none, or one is outside the group."""
     allowed = tuple(sorted(set(integers("ranks", ranks, 0))))
     with group.checking_ranks():
         if not allowed or allowed[-1] >= group.world_size:
@@ -110,6 +117,7 @@ def _checked_ranks(ranks: Sequence[int], group: ShardingGroup) -> tuple[int, ...
 
 
 def _check_ranks(kind: str | Grid | None, allowed: tuple[int, ...] | None, group: ShardingGroup) -> None:
+    """Raises `PlanError` if the sharding `kind` needs a rank that is not among the `allowed` ones."""
     if allowed is None:
         return
     if kind == "data_parallel" and len(allowed) < group.world_size:

@@ -81,6 +81,7 @@ class Cost:
 
 
 def seconds(work: Work, rates: Rates) -> Amount:
+    """Returns the time that `work` takes: each amount times its rate, summed."""
     return sum(amount * getattr(rates, name) for name, amount in work.items())
 
 
@@ -100,7 +101,7 @@ def reserve(workload: Workload, topology: Topology) -> int:
 
 
 def cell_cost(cells: CellSpecs, demand: Demand, workload: Workload, requesters: int) -> Cost:
-    """The cost of cells that so many ranks look rows up in."""
+    """Predicts the work, memory and traffic per step of shards that `requesters` ranks look rows up in."""
     rows, share, pooled_distinct, sequence_distinct, _, group_distinct, touched_rows = cells.demand
     table, width = demand.table, cells.width
     # The bytes of one row as it is stored, in float32, as an output on the wire, and with its gradient.
@@ -274,6 +275,7 @@ def _with_storage(cost: Cost, cells: CellSpecs, demand: Demand) -> Cost:
 
 
 def _padded(size: Amount, unit: int) -> Amount:
+    """Rounds `size` up to a multiple of `unit`."""
     return -(-size // unit) * unit
 
 

@@ -39,6 +39,7 @@ class Estimate:
     """
 
     def __init__(self, placements: dict[str, Placement], workload: Workload, group: ShardingGroup) -> None:
+        """Adds up the cost model's memory, work and traffic for every shard, by rank."""
         self.group, self.topology = group, (topology := group.job)
         world = topology.world_size
         self.memory = {part: np.zeros(world) for part in MEMORY}
@@ -65,6 +66,7 @@ class Estimate:
 
     @property
     def device_bytes(self) -> np.ndarray:
+        """The predicted device memory of each rank, including the reserve."""
         return np.sum(list(self.memory.values()), axis=0)
 
     @property
@@ -89,7 +91,9 @@ class Estimate:
         return float(read.max() / read.mean()) if read.any() else 1.0
 
     def _add(self, ranks: np.ndarray, cost: Cost) -> ShardEstimates:
-        """`ranks` and `cost` are those of one group's shards, and every group has the same."""
+        """Adds the cost of one table's shards to their owners' totals, and returns the figures per shard.
+        `ranks` and `cost` describe one sharding group, and every group has the same.
+        """
         each, copies = np.zeros(len(ranks)), np.zeros((self.group.replicas, len(ranks)))
         owners = self.group.in_every_group(ranks).reshape(copies.shape)
         for phase, work in cost.work.items():

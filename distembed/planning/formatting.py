@@ -5,6 +5,7 @@ from itertools import groupby
 
 
 def size(count: float) -> str:
+    """Formats a number of bytes, as in `1.5 GiB`."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if abs(count) < 1024 or unit == "TiB":
             break
@@ -13,6 +14,7 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Formats a time in s, ms or us, as in `2.5 ms`."""
     for unit in ("s", "ms", "us"):
         if seconds >= 1 or unit == "us":
             break
@@ -21,7 +23,7 @@ def duration(seconds: float) -> str:
 
 
 def spans(ranks: Iterable[int], most: int = 6) -> str:
-    """As in `0-3,6`."""
+    """Formats ranks as ranges, as in `0-3,6`, and shortens a list of more than `most` ranges."""
     ordered = sorted(set(ranks))
     runs = [
         [rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
@@ -35,4 +37,5 @@ def percent(part: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Formats a count with its noun in the singular or plural, as in `3 ranks`."""
     return f"{count:,} {noun}{'s' * (count != 1)}"

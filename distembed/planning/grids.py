@@ -36,7 +36,8 @@ class GridShape(NamedTuple):
 def shapes_for(
     kind: str | None, rows: int, columns: int, ranks_by_node: tuple[int, ...]
 ) -> tuple[GridShape, ...]:
-    """The grids of a kind of sharding, or of any kind for None. None has more cells than there are ranks.
+    """Returns the grid shapes to try for a `kind` of sharding, or for all kinds if it is None. No shape has
+    more shards than there are ranks.
 
     `ranks_by_node` counts the allowed ranks in each node that has any.
     """
@@ -65,6 +66,7 @@ def shapes_for(
 
 
 def _unconstrained_shapes(rows: int, columns: int, ranks_by_node: tuple[int, ...]) -> Iterator[GridShape]:
+    """Yields the grid shapes to try for a table whose kind of sharding is left to the planner."""
     ranks, local = sum(ranks_by_node), max(ranks_by_node)
     for column_blocks in _block_counts(min(ranks, max(columns // MIN_COLUMNS, 1))):
         for row_blocks in _block_counts(min(ranks // column_blocks, rows)):
@@ -102,12 +104,13 @@ def _column_block_counts(columns: int, most: int) -> list[int]:
 
 
 def _block_counts(most: int) -> list[int]:
-    """1, 2, 3, 4, 6, 8, 12, 16, 32, 64, ..., `most`."""
+    """Returns the numbers of blocks to try cutting into: 1, 2, 3, 4, 6, 8, 12, 16, 32, ..., `most`."""
     steps = {1 << power for power in range(most.bit_length())} | {3, 6, 12, most}
     return sorted(count for count in steps if count <= most)
 
 
 def column_edges(columns: int, column_blocks: int) -> np.ndarray:
+    """Returns the `column_blocks + 1` boundaries of even column blocks, aligned where that is possible."""
     grain = (
         COLUMN_ALIGNMENT
         if columns % COLUMN_ALIGNMENT == 0 and columns // COLUMN_ALIGNMENT >= column_blocks
@@ -145,5 +148,6 @@ def row_edges(demand: Demand, row_blocks: int, balance: str) -> np.ndarray:
 
 
 def _even_edges(size: int, blocks: int) -> np.ndarray:
+    """Returns the `blocks + 1` boundaries that split `size` items as evenly as possible."""
     steps = np.arange(blocks + 1)
     return size // blocks * steps + np.minimum(steps, size % blocks)

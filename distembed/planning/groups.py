@@ -28,6 +28,7 @@ class ShardingGroup(Topology):
     far_copies: float  # and how many in other nodes
 
     def __init__(self, job: Topology, replicas: int) -> None:
+        """Derives the topology of one of `replicas` equal groups. Raises if they do not divide the ranks."""
         replicas, world, local = integer("replicas", replicas, 1), job.world_size, job.local_world_size
         if world % replicas:
             divisors = [str(count) for count in range(1, world + 1) if world % count == 0]
@@ -51,7 +52,7 @@ class ShardingGroup(Topology):
 
     @contextmanager
     def checking_ranks(self) -> Iterator[None]:
-        """Around a check of ranks that the user has named, who may have counted them over the whole job."""
+        """With replicas, adds to a `PlanError` from the block that ranks are numbered within a group."""
         try:
             yield
         except PlanError as error:

@@ -46,6 +46,7 @@ class BarPart(NamedTuple):
 
 
 def html_report(placements: dict[str, Placement], workload: Workload, estimate: Estimate) -> str:
+    """Returns the plan as an HTML page: a summary, each rank's memory and time, and the tables."""
     # Steps of the golden angle keep neighbouring tables' hues apart.
     hues = {name: round(210 + 137.508 * place) % 360 for place, name in enumerate(placements)}
     colours = "".join(
@@ -77,6 +78,7 @@ def html_report(placements: dict[str, Placement], workload: Workload, estimate: 
 
 
 def _ranks(placements: dict[str, Placement], estimate: Estimate, hues: dict[str, int]) -> Iterator[str]:
+    """Yields an HTML row for each rank, with bars of its memory and time, under node and group headings."""
     topology, used, phases = estimate.topology, estimate.device_bytes, estimate.phase_seconds()
     busy = np.sum(list(phases.values()), axis=0)
     full_memory, full_time = max(topology.device_memory or 0, used.max(), 1), busy.max()
@@ -130,7 +132,7 @@ def _ranks(placements: dict[str, Placement], estimate: Estimate, hues: dict[str,
 
 
 def _extent(placement: Placement, shard: int) -> str:
-    """`shard` is a position in `Plan.shards`, which lists one copy of the table after another."""
+    """Describes the rows and columns of the shard at position `shard` of `Plan.shards`, for a tooltip."""
     row, column = divmod(shard, len(placement.column_cuts) + 1)
     row %= len(placement.row_cuts) + 1
     (top, bottom), (left, right) = (
@@ -141,6 +143,7 @@ def _extent(placement: Placement, shard: int) -> str:
 
 
 def _bar(blocks: list[BarPart], full: float) -> str:
+    """Returns an HTML cell with a stacked bar of `blocks`, whose whole width stands for `full`."""
     drawn = (
         f'<b class="{look}" style="width:{100 * amount / full:.2f}%" title="{escape(hint)}">'
         f"{escape(label) if amount > 0.05 * full else ''}</b>"
@@ -151,6 +154,7 @@ def _bar(blocks: list[BarPart], full: float) -> str:
 
 
 def _table(name: str, placement: Placement, estimate: Estimate, hue: int) -> str:
+    """Returns the HTML row that describes one embedding table's placement."""
     _, *texts = table_line(name, placement, estimate)
     cells = (
         f"<td{_aligned(h)}>{escape(text)}</td>" for h, text in zip(TABLE_HEADINGS[1:], texts, strict=True)
@@ -160,7 +164,7 @@ def _table(name: str, placement: Placement, estimate: Estimate, hue: int) -> str
 
 
 def _map(placement: Placement, hue: int) -> str:
-    """The table to scale, with its cuts as lines."""
+    """Returns a small SVG picture of the table, with its row and column cuts as lines."""
     across = " ".join(f"M{cut / placement.columns:.3f} 0v1" for cut in placement.column_cuts)
     every = -(-len(placement.row_cuts) // 12) or 1  # more lines than these would hide the table
     down = " ".join(f"M0 {cut / placement.rows:.3f}h1" for cut in placement.row_cuts[::every])
@@ -171,4 +175,5 @@ def _map(placement: Placement, hue: int) -> str:
 
 
 def _aligned(heading: str) -> str:
+    """Returns the HTML attribute that right-aligns a column of numbers, or "" for other columns."""
     return ' class="n"' * (heading in TABLE_NUMBERS)

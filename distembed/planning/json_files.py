@@ -13,9 +13,10 @@ VERSION = 1
 
 
 def dumps(kind: str, body: dict[str, Any]) -> str:
-    """One line per entry of each section, so that files can be read, edited and compared."""
+    """Returns `body` as JSON under a format name and version, with a line per entry for easy editing."""
 
     def section(value: Any) -> str:
+        """Formats one top-level value as JSON, with a line for each entry if it is a dict."""
         if not isinstance(value, dict) or not value:
             return json.dumps(value)
         return "{\n" + ",\n".join(f"    {json.dumps(k)}: {json.dumps(v)}" for k, v in value.items()) + "\n  }"
@@ -43,6 +44,7 @@ def parsing(kind: str, text: str | bytes) -> Iterator[dict[str, Any]]:
 
 
 def located(path: PathOrUrl) -> Location:
+    """Resolves a path or URL to a file location. Raises `PlanError` if it cannot be used."""
     try:
         return locate(path)
     except (ImportError, ValueError) as error:
@@ -50,6 +52,7 @@ def located(path: PathOrUrl) -> Location:
 
 
 def read(path: PathOrUrl) -> bytes:
+    """Returns the bytes at a path or URL. Raises `PlanError` if they cannot be read."""
     try:
         return read_bytes(located(path))
     except FileNotFoundError as error:
@@ -59,6 +62,7 @@ def read(path: PathOrUrl) -> bytes:
 
 
 def write(path: PathOrUrl, text: str) -> None:
+    """Writes `text` to a path or URL atomically, or directly if it is a pipe or a terminal."""
     target = located(path)
     if isinstance(target, Path) and target.exists() and not target.is_file():  # a pipe or a terminal
         target.write_text(text, encoding="utf-8")

@@ -48,6 +48,9 @@ class Packing:
         group: ShardingGroup,
         limits: np.ndarray,
     ):
+        """Greedily assigns ranks to the shards of each unit, cut by its option in `choices`. `limits` has the
+        device and host bytes that a rank may fill.
+        """
         self.candidate_sets, self.choices, self.group = candidate_sets, tuple(choices), group
         picks = list(zip(candidate_sets, choices, strict=True))
         self.cells = [candidates.cells(choice)[:, OWNER] for candidates, choice in picks]
@@ -82,6 +85,7 @@ class Packing:
 
     @property
     def seconds(self) -> float:
+        """The predicted step time: the work that every rank has, plus the slowest rank's in each phase."""
         return self.requester_seconds + self.loads[:, TIMES].max(0).sum()
 
     @property
@@ -178,6 +182,7 @@ class Packing:
         return penalty
 
     def _place(self, unit: int) -> None:
+        """Assigns ranks to one unit's shards, and adds the shards' loads to those ranks."""
         cells, candidates = self.cells[unit], self.candidate_sets[unit]
         option = candidates.options[self.choices[unit]]
         if option is REPLICATE:
@@ -242,7 +247,9 @@ class Packing:
         return len(candidates.unit.ranks or self.loads)
 
     def _movable(self, unit: int) -> bool:
+        """Whether `refine` may move the unit's shards: they are few, and some allowed rank holds none."""
         return len(self.cells[unit]) < min(self._rank_choices(unit), MAX_MOVABLE_CELLS + 1)
 
     def _shape(self, unit: int) -> GridShape:
+        """Returns the grid shape of the sharding option chosen for the unit."""
         return self.candidate_sets[unit].options[self.choices[unit]].shape

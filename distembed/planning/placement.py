@@ -45,6 +45,7 @@ class SSD:
 
 
 def ssd_folder(directory: object) -> str:
+    """Returns `directory` as a string. Raises `PlanError` unless it is a local path."""
     if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
         raise PlanError(f"the SSD directory is {directory!r}, expected a path")
     if "://" in os.fspath(directory):
@@ -89,6 +90,7 @@ class Grid:
     ranks: Sequence[Sequence[int]]
 
     def __post_init__(self) -> None:
+        """Checks that the cuts rise and that each cell has a rank, and stores them as tuples."""
         row_cuts, column_cuts = _cuts("row_cuts", self.row_cuts), _cuts("column_cuts", self.column_cuts)
         ranks = tuple(integers("a row of ranks", row, 0) for row in items("ranks", self.ranks))
         height, width = len(row_cuts) + 1, len(column_cuts) + 1
@@ -130,6 +132,7 @@ class Placement:
     adaptive: bool = False  # `strategy` is only the planner's guess, which each batch may overrule
 
     def __post_init__(self) -> None:
+        """Raises `PlanError` unless the shape, cuts, owners, strategy and storage are valid together."""
         set_frozen(self, rows=integer("rows", self.rows, 1), columns=integer("columns", self.columns, 1))
         check_choices(self.strategy, self.storage)
         if not isinstance(self.replicated, bool):
@@ -172,6 +175,7 @@ class Placement:
 
 
 def check_choices(strategy: object, storage: object) -> None:
+    """Raises `PlanError` unless `strategy` is a known one and `storage` is an `SSD`, a `Host` or None."""
     if strategy not in STRATEGIES:
         raise PlanError(f"the strategy is {strategy!r}, expected one of {', '.join(STRATEGIES)}")
     if not isinstance(storage, SSD | Host | None):
@@ -179,6 +183,7 @@ def check_choices(strategy: object, storage: object) -> None:
 
 
 def _cuts(what: str, values: Sequence[int]) -> tuple[int, ...]:
+    """Returns cut points as a tuple. Raises `PlanError` unless they are above 0 and rising."""
     cuts = integers(what, values, 0)
     if any(low >= high for low, high in pairwise((0, *cuts))):
         raise PlanError(f"{what} is {list(cuts)}, expected interior cut points: above 0 and rising")

@@ -139,17 +139,20 @@ def _best_packing(units: Sequence[PlacementUnit], workload: Workload, group: Sha
 
 
 def _with_demands_of(workload: Workload, unit: PlacementUnit, group: ShardingGroup) -> PlacementUnit:
+    """Returns `unit` with each table's expected lookups taken from `workload`."""
     members = (m._replace(demand=workload.demand(m.name, group)) for m in unit.members)
     return replace(unit, members=tuple(members))
 
 
 def _checked_mapping(what: str, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """Returns the argument named `what`, or {} for None. Raises `PlanError` if it is not a mapping."""
     if not isinstance(given, Mapping | None):
         raise PlanError(f"{what} is {given!r}, expected a mapping by name")
     return given or {}
 
 
 def _placements(packing: Packing) -> dict[str, Placement]:
+    """Converts the search's result to each table's `Placement`, by name, with the reason for it."""
     placements = {}
     for unit, candidates in enumerate(packing.candidate_sets):
         for member in candidates.unit.members:
@@ -169,6 +172,7 @@ def _workload_of(
     index_dtype: torch.dtype,
     comm_dtype: CommDtype,
 ) -> Workload:
+    """Describes the model's tables and their expected lookups. The arguments are those of `plan`."""
     if not isinstance(model, nn.Module):
         raise PlanError(
             f"the model is a {type(model).__name__}, expected an nn.Module that holds collections"
@@ -234,6 +238,7 @@ def _rule_of(optimizer: Any) -> int:
 
 
 def _is_dense(parameter: nn.Parameter, tables: set[int]) -> bool:
+    """Whether a parameter is neither lazy nor a table's. `tables` has the `id()` of the tables' own."""
     return id(parameter) not in tables and not nn.parameter.is_lazy(parameter)
 
 
@@ -263,6 +268,7 @@ def _measure_samples(
 
 
 def _skew(configs: list[TableConfig], seen: dict[str, list[np.ndarray]]) -> Skew | None:
+    """Estimates a table's id distribution from its features' sampled ids in `seen`; None without any."""
     parts = [part for config in configs for key in config.feature_names for part in seen.get(key, ())]
     if not parts:
         return None

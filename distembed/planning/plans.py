@@ -63,6 +63,7 @@ class Plan:
     replicas: int = 1  # sharding groups, each with a copy of the tables; placements number ranks within one
 
     def __post_init__(self) -> None:
+        """Raises `PlanError` unless the placements match the workload's tables and the topology's ranks."""
         set_frozen(self, replicas=self.group.replicas)
         if not self.placements or self.placements.keys() != self.workload.tables.keys():
             raise PlanError(f"the plan places {list(self.placements)}, expected {list(self.workload.tables)}")
@@ -202,10 +203,12 @@ class Plan:
 
 
 def _entry(record: Any, *without: str) -> dict[str, Any]:
+    """Returns a dataclass's fields as a dict for JSON, except those named in `without`."""
     return {field.name: getattr(record, field.name) for field in fields(record) if field.name not in without}
 
 
 def _placement_entry(placement: Placement) -> dict[str, Any]:
+    """Returns a `Placement` as its entry in a plan's JSON."""
     storage = placement.storage
     return _entry(placement, "adaptive") | {
         "storage": storage and {"tier": type(storage).__name__.lower(), **_entry(storage)}
@@ -213,6 +216,7 @@ def _placement_entry(placement: Placement) -> dict[str, Any]:
 
 
 def _placement(storage: dict[str, Any] | None = None, **rest: Any) -> Placement:
+    """Builds a `Placement` from its entry in a plan's JSON."""
     if storage is None:
         return Placement(**rest)
     tiers, settings = {"ssd": SSD, "host": Host}, dict(storage)
@@ -221,6 +225,7 @@ def _placement(storage: dict[str, Any] | None = None, **rest: Any) -> Placement:
 
 
 def _table_entry(table: Table) -> dict[str, Any]:
+    """Returns a `Table` as its entry in a plan's JSON, with the update rule by name."""
     return _entry(table) | {
         "rule": next(name for name, rule in RULES.items() if rule == table.rule),
         "uses": [use._asdict() for use in table.uses],
@@ -229,6 +234,7 @@ def _table_entry(table: Table) -> dict[str, Any]:
 
 
 def _table(rule: str, uses: list[dict[str, Any]], skew: dict[str, Any] | None = None, **rest: Any) -> Table:
+    """Builds a `Table` from its entry in a plan's JSON."""
     check_known("the plan", [rule], RULES, "update rule")
     histogram = None if skew is None else Skew(**skew)
     return Table(rule=RULES[rule], uses=tuple(Use(**use) for use in uses), skew=histogram, **rest)

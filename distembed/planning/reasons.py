@@ -13,6 +13,7 @@ from distembed.planning.search import mean_seconds
 
 
 def reason(packing: Packing, unit: int, member: Member) -> str:
+    """Explains in words why the table `member` got its sharding, strategy and storage."""
     candidates, choice = packing.candidate_sets[unit], packing.choices[unit]
     option = candidates.options[choice]
     parts = [_why_shape(candidates, choice, packing)]
@@ -41,6 +42,7 @@ def reason(packing: Packing, unit: int, member: Member) -> str:
 
 
 def _why_shape(candidates: Candidates, choice: int, packing: Packing) -> str:
+    """Explains in words why a table is whole, cut or replicated under the option `choice`."""
     given, option, group = candidates.unit.sharding, candidates.options[choice], candidates.group
     if given is not None:
         return "grid as given" if isinstance(given, Grid) else f"{given} as asked"
@@ -67,6 +69,7 @@ def _why_shape(candidates: Candidates, choice: int, packing: Packing) -> str:
 
 
 def _why_strategy(candidates: Candidates, choice: int, member: Member) -> str:
+    """Explains in words why a table got its return strategy, against the cheapest other one."""
     option = candidates.options[choice]
     if member.strategy:
         return f"{member.strategy} as asked"

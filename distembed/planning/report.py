@@ -17,6 +17,7 @@ TABLE_NUMBERS = ("shape", "memory")
 
 
 def report(placements: dict[str, Placement], workload: Workload, estimate: Estimate) -> str:
+    """Returns the text that `print(plan)` shows: a summary, the tables, the ranks and the reasons."""
     tables = [table_line(name, placement, estimate) for name, placement in placements.items()]
     reasons = [(line[0], line[-1]) for line in tables if line[-1]]
     sections = [
@@ -31,6 +32,7 @@ def report(placements: dict[str, Placement], workload: Workload, estimate: Estim
 
 
 def summary(placements: dict[str, Placement], workload: Workload, estimate: Estimate) -> dict[str, str]:
+    """Returns the report's opening lines on memory, step time, balance and traffic, as text by label."""
     topology = estimate.topology
     ranks = f"{counted(topology.world_size, f'{topology.device} rank')} in {counted(topology.nodes, 'node')}"
     memory = f"fullest device {size(estimate.device_bytes.max())}"
@@ -70,6 +72,7 @@ def summary(placements: dict[str, Placement], workload: Workload, estimate: Esti
 
 
 def table_line(name: str, placement: Placement, estimate: Estimate) -> tuple[str, ...]:
+    """Returns one embedding table's row of the report, with a text for each of `TABLE_HEADINGS`."""
     shards, storage = estimate.tables[name], placement.storage
     cells = f"{len(placement.row_cuts) + 1} x {len(placement.column_cuts) + 1}"
     return (
@@ -86,6 +89,7 @@ def table_line(name: str, placement: Placement, estimate: Estimate) -> tuple[str
 
 
 def _ranks(estimate: Estimate) -> str:
+    """Formats each rank's memory, traffic and time as a text table. Large jobs show only the extremes."""
     topology, used = estimate.topology, estimate.device_bytes
     busy = np.sum(list(estimate.phase_seconds().values()), axis=0)
     looked_up, sent = estimate.counters["lookup_bytes"], estimate.counters["bytes_sent"]
@@ -116,6 +120,7 @@ def _ranks(estimate: Estimate) -> str:
 
 
 def _columns(headings: Sequence[str], lines: Sequence[Sequence[str]], numbers: Sequence[str]) -> str:
+    """Formats `lines` as aligned text columns. Those whose heading is in `numbers` are right-aligned."""
     # Names come from users' files: control characters in them must not reach a terminal.
     rows = [[text if text.isprintable() else repr(text) for text in line] for line in (headings, *lines)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -43,6 +43,7 @@ class Search:
     def __init__(
         self, candidate_sets: Sequence[Candidates], group: ShardingGroup, limits: np.ndarray
     ) -> None:
+        """Gathers all units' sharding options and loads into flat arrays, and sets the search's budget."""
         self.candidate_sets, self.group, self.limits = candidate_sets, group, limits
         sizes = [len(candidates.options) for candidates in candidate_sets]
         self.starts, self.unit = np.cumsum([0, *sizes[:-1]]), np.repeat(np.arange(len(candidate_sets)), sizes)
@@ -156,6 +157,7 @@ class Search:
         return np.maximum(total / self.group.world_size, self.heaviest[chosen].max(0)), total
 
     def _min_seconds(self, choices: Choices) -> float:
+        """Returns a lower bound on the step time with these sharding options, under any choice of ranks."""
         least, total = self._lower_bounds(choices)
         fixed = seconds(
             fixed_work(self._extra_collectives(choices), self.candidate_sets[0].workload), self.group.rates
@@ -163,13 +165,16 @@ class Search:
         return least[TIMES].sum() + total[REQUESTER_TIME] + fixed
 
     def _min_bytes(self, choices: Choices) -> float:
+        """Returns a lower bound on the fullest device's memory with these sharding options."""
         least, total = self._lower_bounds(choices)
         return least[DEVICE_MEMORY] + total[REQUESTER_MEMORY]
 
     def _may_fit(self, choices: Choices) -> bool:
+        """Whether the lower bound on these options' device memory is within the limit."""
         return self._min_bytes(choices) <= self.limits[0]
 
     def _extra_collectives(self, choices: Choices | np.ndarray) -> int:
+        """Returns the bit mask of the additional collectives that these sharding options need in a step."""
         return int(np.bitwise_or.reduce(self.extra_collectives[self.starts + choices]))
 
     def _cheapest(self, price: np.ndarray) -> np.ndarray:
@@ -179,6 +184,7 @@ class Search:
 
 
 def _beats(overflow: float, time: float, best: Packing) -> bool:
+    """Whether a packing overflows memory less than `best`, or equally and is noticeably faster."""
     return (overflow, time * WORTHWHILE) < best.score
 
 

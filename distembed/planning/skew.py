@@ -41,6 +41,7 @@ class Skew:
 
     @classmethod
     def of(cls, sample: np.ndarray, rows: int) -> Skew:
+        """Builds the histogram of a `sample` of ids from a table with `rows` rows."""
         ids, counts = np.unique(sample, return_counts=True)
         at = np.searchsorted(counts.cumsum(), np.arange(1, QUANTILES + 1) * len(sample) / QUANTILES)
         hot = at[counts[at] * QUANTILES > len(sample)]  # such a row is a range of its own
@@ -49,6 +50,7 @@ class Skew:
         ranges = np.searchsorted(edges, ids, side="right") - 1
 
         def per_range(values: np.ndarray) -> np.ndarray:
+            """Sums one value per distinct id into the histogram's row ranges."""
             return np.bincount(ranges, values, len(edges) - 1)
 
         # A row seen c times is in a random part p of the sample with probability 1 - (1 - p)^c.

@@ -80,6 +80,7 @@ def _moved_to(candidates: Candidates, tier: SSD | Host) -> Candidates:
     """The unit priced again, with the tables whose storage the user has not set moved to `tier`."""
 
     def move(member: Member) -> Member:
+        """Returns the table with `tier` as its storage, unless it already has a storage."""
         return member if member.storage else member._replace(storage=tier, spilled=True)
 
     return Candidates(

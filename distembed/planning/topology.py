@@ -164,6 +164,7 @@ def _is_gpu(device_type: str) -> bool:
 
 
 def _variable(name: str, default: int, least: int = 1) -> int:
+    """Reads an environment variable as an integer of at least `least`, or `default` if it is unset."""
     text = os.environ.get(name, "").strip()
     return integer(name, int(text) if text.isdecimal() else text, least) if text else default
 
@@ -187,6 +188,7 @@ def host_memory(root: Path = Path("/")) -> int:
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:
+    """Yields the memory limits in bytes of this process's cgroup and its parents, in v1 or v2."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
@@ -202,6 +204,7 @@ def _cgroup_limits(root: Path) -> Iterator[int]:
 
 
 def _text(path: Path) -> str:
+    """Returns a file's text, or "" if it cannot be read."""
     try:
         return path.read_text()
     except OSError:

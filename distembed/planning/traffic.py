@@ -38,6 +38,7 @@ class Traffic:
         """Adds one table. `ranks` has the owner of each cell in `cost`."""
 
         def per_owner(amount: Amount) -> np.ndarray:
+            """Sums an amount per shard into a total for each rank that owns the shards."""
             return np.bincount(ranks, amount + np.zeros(len(ranks)), self.world)
 
         self.ids += per_owner(cost.id_bytes)
@@ -131,4 +132,5 @@ class Traffic:
         }
 
     def _in_every_group(self, amounts: np.ndarray) -> np.ndarray:
+        """Repeats one sharding group's per-rank amounts for every group of the job."""
         return np.tile(amounts, self.group.replicas)

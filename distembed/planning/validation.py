@@ -13,6 +13,7 @@ from distembed.errors import PlanError
 
 
 def integer(what: str, value: Any, least: int) -> int:
+    """Returns `value` as an int of at least `least`, or raises a `PlanError` that calls it `what`."""
     if isinstance(value, float) and value.is_integer():  # sizes are often written as 80e9
         value = int(value)
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value < 2**63:
@@ -21,6 +22,7 @@ def integer(what: str, value: Any, least: int) -> int:
 
 
 def integers(what: str, values: Any, least: int) -> tuple[int, ...]:
+    """Returns `values` as a tuple of ints of at least `least`, or raises a `PlanError` about `what`."""
     entry = f"an entry of {what}"
     return tuple(
         v if type(v) is int and v >= least else integer(entry, v, least) for v in items(what, values)
@@ -28,12 +30,14 @@ def integers(what: str, values: Any, least: int) -> tuple[int, ...]:
 
 
 def items(what: str, values: Any) -> tuple[Any, ...]:
+    """Returns an iterable as a tuple. A string or a non-iterable raises a `PlanError` about `what`."""
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise PlanError(f"{what} is {values!r}, expected a list")
     return tuple(values)
 
 
 def amount(what: str, value: Any, *, positive: bool = False) -> float:
+    """Returns `value` as a finite float of at least 0, or above 0 if `positive`, or raises `PlanError`."""
     real = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
     if not real or value < 0 or (positive and value == 0):
         raise PlanError(f"{what} is {value!r}, expected a number {'above' if positive else 'of at least'} 0")

@@ -75,11 +75,12 @@ class Table:
 
     @cached_property
     def pooled(self) -> bool:
+        """Whether any collection pools this table's rows into bags."""
         return any(use.pooled for use in self.uses)
 
     @property
     def most_row_blocks(self) -> int:
-        """A dynamic table is cut only between its buckets."""
+        """The most row shards that the table can have: one per row, or per bucket of a dynamic table."""
         return bucket_count(self.rows) if self.index_size else self.rows
 
     def nearest_cut(self, row: int) -> int:
@@ -110,15 +111,18 @@ class Workload:
 
     @cached_property
     def collections(self) -> int:
+        """The number of embedding collections that look up the tables."""
         return len({use.collection for table in self.tables.values() for use in table.uses})
 
     def demand(self, name: str, group: ShardingGroup) -> Demand:
+        """Returns the expected lookups per step in the table `name`, cached for each size of group."""
         if (key := (name, group.world_size, group.job.world_size)) not in self._demands:
             self._demands[key] = Demand(self.tables[name], self.batch_size, *key[1:])
         return self._demands[key]
 
     @cached_property
     def _demands(self) -> dict[tuple[str, int, int], Demand]:
+        """The cache behind `demand`, keyed by table name, group size and world size."""
         return {}
 
 
@@ -132,6 +136,7 @@ class Demand:
     `GROUP_DISTINCT` is for a sharding group's batches and `WORLD_DISTINCT` for all ranks'."""
 
     def __init__(self, table: Table, batch_size: int, group_size: int, world_size: int) -> None:
+        """Estimates the ids and distinct rows that a step looks up in each range of the table's rows."""
         self.table = table
         pooled = [use for use in table.uses if use.pooled]
         sequence = [use for use in table.uses if not use.pooled]
@@ -147,6 +152,7 @@ class Demand:
         share = np.divide(skew.ids, sum(skew.ids)) if skew else np.ones(1)
 
         def distinct(draws: float) -> np.ndarray:
+            """Returns the expected number of distinct rows that `draws` ids touch in each row range."""
             return skew.distinct_among(draws) if skew else uniform_distinct(draws, rows, share)
 
         ids = self.pooled_ids + self.sequence_ids
@@ -171,7 +177,9 @@ class Demand:
             self.growth = float(np.clip(np.log(later) / np.log(4), 0.05, 1))
 
     def per_block(self, row_edges: np.ndarray) -> np.ndarray:
-        """[7, row blocks] the quantities from `ROWS` to `WORLD_DISTINCT`, for each row block."""
+        """Returns each row block's number of rows, share of the ids and expected distinct rows per step, as
+        [7, row blocks]. The constants `ROWS` to `WORLD_DISTINCT` index the first axis.
+        """
         rows = np.diff(row_edges).astype(float)
         if self.table.skew is None:
             quantities = self.whole * (rows / self.table.rows)

@@ -19,6 +19,7 @@ class Blocks(Prepared):
     """
 
     def __init__(self, array: np.ndarray) -> None:
+        """Drops the empty rectangles, and computes how large the buffers must be to hold the others."""
         super().__init__()
         self.array = array = array[array[:, ROWS] != 0]
         if (array[:, :MEAN_BAG] < 0).any():

@@ -34,6 +34,9 @@ def _addresses(source: int, target: int, blocks: np.ndarray, block: int, row: in
 def _sum_blocks(
     queue: np.ndarray, source: int, target: int, blocks: np.ndarray, offsets: int, parts: int
 ) -> int:
+    """Worker loop of `sum_blocks`: takes tasks from `queue`, each one of `parts` slices of every block's
+    rows. `source`, `target` and `offsets` are addresses.
+    """
     while True:
         part = simd.next_task(queue)
         if part >= parts:
@@ -73,6 +76,7 @@ def _parts(blocks: Blocks) -> int:
 
 
 def sum_blocks(source: Tensor, target: Tensor, blocks: Blocks, offsets: Tensor | None) -> None:
+    """Implements `sum_blocks` on the CPU: writes the sums of rectangles of `source` into `target`."""
     workers = launch.thread_count(max(blocks.source_size, blocks.target_size) / 2)
     buffers, parts = (source.data_ptr(), target.data_ptr()), max(workers, blocks.plan(_parts))
     launch.run(_sum_blocks, workers, *buffers, blocks.array, address_of(offsets), parts)
