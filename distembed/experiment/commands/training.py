@@ -42,7 +42,7 @@ def train(arguments: tuple[str, ...], nproc: int | None, trust_code: bool) -> No
 
 
 def _train(config: Config) -> None:
-    """Runs on every rank."""
+    """Joins the job and trains the config's model. It runs on every rank."""
     from distembed.experiment.training import run  # loads pyarrow, which `--help` does not need
 
     with join(pick_device(config.train.device), config.train.timeout) as job:
@@ -122,6 +122,7 @@ def plan(
 
 
 def _write(file: str, text: str) -> None:
+    """Writes `text` to a path or URL atomically, or directly to a pipe or terminal."""
     if isinstance(target := located(file), Path) and target.exists() and not target.is_file():
         target.write_text(text, encoding="utf-8")  # a pipe or a terminal cannot be replaced
     else:

@@ -146,6 +146,7 @@ def _resolve(schema: type, values: Layer) -> Layer:
     config, parser, waiting = OmegaConf.create(values), Parser(schema), dict(interpolations(values))
 
     def assign(path: KeyPath, value: object, root: Any = config) -> Any:
+        """Sets the value at a key path below `root`, and returns the container that holds it."""
         parent = functools.reduce(operator.getitem, path[:-1], root)
         parent[path[-1]] = value
         return parent

@@ -69,6 +69,7 @@ class Parser:
         self.keeps_interpolations = True
 
     def error(self, message: str, mark: yaml.Mark | None = None) -> ConfigError:
+        """Returns a `ConfigError` with `message`, after the file's name and the line of `mark`, if known."""
         place = f"{self.path}{f', line {mark.line + 1}' if mark else ''}: "
         return ConfigError(message if self.path is None else place + message)
 
@@ -140,6 +141,9 @@ class Parser:
         return value
 
     def _convert(self, hint: Hint, node: yaml.Node, key: str) -> Any:
+        """Converts a YAML mapping, list or scalar to the type `hint`, or raises a `ConfigError` that names
+        `key`.
+        """
         members, section = _members(hint), _mapping_type(hint)
         takes_list = hint is Any or any(typing.get_origin(member) is list for member in members)
         if isinstance(node, yaml.MappingNode) and section:
@@ -173,6 +177,7 @@ class Parser:
         raise self.error(f"{key or 'the config'} is {found}, expected {expected}", node.start_mark)
 
     def _mapping(self, hint: Hint, node: yaml.MappingNode, prefix: str) -> Layer:
+        """Converts a YAML mapping to a nested dict, applying `<<` merges and refusing repeated keys."""
         layer: Layer = {}
         seen = set()
         for key, value in sorted(node.value, key=lambda pair: pair[0].tag != _MERGE):
@@ -192,7 +197,7 @@ class Parser:
 
 
 def _scalar(kind: type, text: str) -> object:
-    """Raises `LookupError`, `ValueError` or `ArithmeticError` if `text` is not of that kind."""
+    """Parses `text` as the type `kind`, or raises `LookupError`, `ValueError` or `ArithmeticError`."""
     if kind is bool:
         return {**_TRUTH, "1": True, "0": False, "y": True, "n": False}[text.strip().lower()]
     if kind is int:
@@ -229,6 +234,7 @@ def _deep_update(target: Layer, entries: Layer) -> None:
 
 
 def dotted(path: KeyPath) -> str:
+    """Returns a key path as text, such as `train.batch_size`."""
     return ".".join(map(str, path))
 
 

@@ -21,20 +21,25 @@ _SIZE = re.compile(r"(\d[\d_]*\.?\d*(?:e\+?\d+)?) *(?:([kmgt])(i)?)?b?(?:/s)?", 
 
 
 def _at_least(low: float, default: Any, at_most: int | None = None) -> Any:
+    """Returns a dataclass field whose value must be at least `low`, and no more than any `at_most`."""
     return _field(default, at_least=low, at_most=at_most)
 
 
 def _one_of(*choices: str | None) -> Any:
-    """The first choice is the default."""
+    """Returns a dataclass field whose value must be one of `choices`. The first is the default."""
     return _field(choices[0], one_of=choices)
 
 
 def _such_that(test: Callable[[Any], object], expected: str, default: Any = None) -> Any:
+    """Returns a dataclass field whose value must pass `test`. Errors describe a valid one as `expected`."""
     return _field(default, test=test, expected=expected)
 
 
 def _text_or_list(**rules: Any) -> Any:
-    """Annotate such a field as `Any`: OmegaConf 2.3, which Hydra needs, refuses a union that holds a list."""
+    """Returns a dataclass field that takes a string or a list of strings, and is None by default.
+
+    Annotate such a field as `Any`: OmegaConf 2.3, which Hydra needs, refuses a union that holds a list.
+    """
     return _field(None, type=str | list[str] | None, **rules)
 
 
@@ -249,10 +254,12 @@ class ShardingConfig:
 
 
 def _size() -> Any:
+    """Returns a dataclass field for a size in bytes, such as `80GiB`."""
     return _such_that(lambda text: _SIZE.fullmatch(text.strip()), "bytes, as in 80GiB")
 
 
 def _bandwidth() -> Any:
+    """Returns a dataclass field for a bandwidth in bytes a second, such as `50GB/s`."""
     # Gb/s would be bits.
     return _such_that(lambda text: _SIZE.fullmatch(text.strip()) and "b" not in text, "bytes, as in 50GB/s")
 
@@ -291,6 +298,7 @@ class TopologyConfig:
         return replace(detected, **self._given()) if self.world_size is None else detected
 
     def _given(self) -> dict[str, Any]:
+        """Returns the keys that are set, with sizes and bandwidths parsed to numbers of bytes."""
         return {
             key: _bytes(value) if key.endswith(("memory", "reserve", "bandwidth")) else value
             for key, value in asdict(self).items()

@@ -78,10 +78,12 @@ def _scratch_keys(values: Layer) -> Iterator[tuple[KeyPath, str | None]]:
 
 
 def _is_set(path: KeyPath, layers: Sequence[Layer]) -> bool:
+    """Returns whether any of the config layers sets the key at `path`."""
     return any(_get(layer, path, "???") != "???" for layer in layers)
 
 
 def _get(values: Any, path: KeyPath, default: Any) -> Any:
+    """Returns the value at `path` in nested dicts, or `default` if it is missing."""
     for key in path:
         if not isinstance(values, dict) or key not in values:
             return default

@@ -76,6 +76,7 @@ class RowsInMemory:
         self.row_bytes = 4 + (rows.dense.nbytes + rows.ids.nbytes) // len(rows)
 
     def window(self, starts: np.ndarray, sizes: np.ndarray) -> Window:
+        """Returns the runs of rows `[start, start + size)`, concatenated."""
         return self._rows.take(concatenated_ranges(starts, sizes))
 
 
@@ -101,6 +102,7 @@ class RowOrder:
     """
 
     def __init__(self, source: SplitSource, key: tuple[int, int] | None) -> None:
+        """Orders one epoch's rows: shuffled by the random `key`, or in stored order if that is None."""
         self._source, self._key = source, key
         run = max(1, WINDOW_BYTES // RUNS_PER_WINDOW // source.row_bytes)
         starts = np.arange(0, source.count, run)
@@ -121,6 +123,7 @@ class RowOrder:
         return EncodedRows.join(parts)
 
     def _window(self, index: int) -> tuple[Window, np.ndarray]:
+        """Loads window number `index`, and returns it with the order of its rows. The last one is cached."""
         if self._held is None or self._held[0] != index:
             runs = slice(index * RUNS_PER_WINDOW, (index + 1) * RUNS_PER_WINDOW)
             size = self._sizes[runs].sum()

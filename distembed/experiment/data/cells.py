@@ -54,7 +54,8 @@ class Cells:
 
     @staticmethod
     def each(column: pa.Array) -> Cells:
-        """Converts a feature's column faster than `of`.
+        """Converts a feature's Arrow column to cells without finding its distinct values, so it is faster
+        than `of`.
 
         Numbers stay typed, and values may repeat or be unused.
         """
@@ -73,7 +74,7 @@ class Cells:
 
     @staticmethod
     def of_counts(column: pa.Array) -> Cells:
-        """Like `each`, for integers that are used only as numbers.
+        """Converts an Arrow column of integers to cells, for a feature that uses them only as numbers.
 
         Small counts repeat, and their logarithms are slow, so each of them is its own code.
         """

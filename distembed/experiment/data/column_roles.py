@@ -41,11 +41,13 @@ class ColumnRoles:
 
 
 def _dynamic_columns(config: DataConfig) -> list[str]:
+    """Lists the columns in `data.dynamic`, spelled as any in `data.sparse` or `data.multi_hot` are."""
     named = [*(config.sparse or ()), *config.multi_hot]
     return [match_column(named, name) for name in config.dynamic]
 
 
 def _named_sparse(config: DataConfig) -> list[str]:
+    """Lists the columns that `data.sparse`, `data.multi_hot` or `data.dynamic` make sparse features."""
     lists = [column for column in config.multi_hot if column not in (config.dense or ())]  # or else vectors
     return [*(config.sparse or ()), *lists, *_dynamic_columns(config)]
 
@@ -166,6 +168,7 @@ class _ColumnProfile:
 
     @property
     def holds_vectors(self) -> bool:
+        """Whether the column holds lists of numbers with enough fractions to be vectors, and not ids."""
         return self.lists and self.fractions > 0.1 * self.cells and self.numbers == self.cells
 
     def roles(self, column: str) -> tuple[bool, bool]:

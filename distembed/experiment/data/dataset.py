@@ -231,6 +231,7 @@ def _check_keys_suit_task(config: DataConfig, kind: str) -> None:
 
 
 def _generate(config: DataConfig, seed: int, saved: Encoder | None, kind: str) -> Dataset:
+    """Returns the synthetic dataset that `data.generated` describes. A `saved` encoder must match it."""
     sizes = split_sizes(config, config.generated.samples)
     encoder = replace(
         with_dynamic_tables(generated_encoder(config.generated), config, sizes[TRAIN]), kind=kind
@@ -246,9 +247,11 @@ def _generate(config: DataConfig, seed: int, saved: Encoder | None, kind: str) -
 def _open_files(
     config: DataConfig, seed: int, encoder: Encoder | None, kind: str, earlier: EarlierModel | None, job: Job
 ) -> Dataset:
+    """Encodes the files into a shared folder, or reuses one, and returns their dataset. Collective."""
     opened: list[tuple[Preparation, SharedFolder]] = []
 
     def find_folder() -> None:
+        """Works out which shared folder holds this config's encoded rows, and adds it to `opened`."""
         preparation = Preparation(config, seed, encoder, kind, earlier)
         opened.append((preparation, SharedFolder(preparation.key, config.cache_dir)))
 
@@ -277,6 +280,7 @@ def _open_files(
 
 
 def _description(rows: Mapping[str, int], files: list[Location], config: DataConfig) -> str:
+    """Returns a phrase that says how many rows there are, and from which files."""
     origin = f"{len(files):,} files at {config.path}" if len(files) > 1 else str(files[0])
     return (
         f"{sum(rows.values()):,} rows from {origin}{f' and {config.eval_path}' if config.eval_path else ''}"

@@ -84,6 +84,9 @@ class StoredSplit:
         label_type: type,
         extras: Mapping[str, type],
     ) -> None:
+        """Describes a split's files in `folder`. `dense`, `features` and `labels` are counts per row, and
+        `extras` has the dtype of each further per-row array.
+        """
         self._folder, self._id_bytes, self._extras = folder, np.dtype(id_type).itemsize, extras
         self._arrays: dict[str, tuple[type, tuple[int, ...]]] = {
             "dense": (np.float32, (dense,)),
@@ -95,6 +98,7 @@ class StoredSplit:
         }
 
     def create(self) -> None:
+        """Creates the split's folder and files, with no rows yet."""
         self._folder.mkdir()
         for name in self._arrays:
             (self._folder / name).write_bytes(bytes(8 if name == "offsets" else 0))
@@ -137,6 +141,7 @@ class StoredSplit:
         return digest.digest()
 
     def _size(self, name: str) -> int:
+        """Returns the size in bytes of one array's file."""
         return (self._folder / name).stat().st_size
 
     def _read(self, name: str, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -86,6 +86,7 @@ class Encoder:
 
     @property
     def columns(self) -> list[str]:
+        """The names of the columns that the sparse and dense features read, each once."""
         return [*dict.fromkeys([*(feature.column for feature in self.features), *self.dense])]
 
     @property
@@ -103,6 +104,7 @@ class Encoder:
         )
 
     def batch(self, rows: EncodedRows) -> Batch:
+        """Converts encoded rows to a `Batch` of tensors."""
         return to_batch(rows, [feature.name for feature in self.features], len(rows))
 
     def encode(self, block: CellBlock, labels: np.ndarray) -> EncodedRows:
@@ -163,6 +165,7 @@ class Encoder:
         return name if name in known else next(alike, name)
 
     def encode_unlabelled(self, block: CellBlock) -> EncodedRows:
+        """Encodes a block's features, with NaN for every label."""
         return self.encode(block, np.full(len(block), np.nan, np.float32))
 
     def batches_of(self, block: CellBlock, batch_size: int) -> Iterator[Batch]:
@@ -203,6 +206,7 @@ class Encoder:
         """Reverses `to_files`, for every version. `read` gives a file by name, and errors name `source`."""
 
         def table(name: str) -> pa.Table | None:
+            """Reads one of the encoder's Parquet files, or returns None if it has none of that name."""
             if name not in saved["digests"]:
                 return None
             return pq.ParquetFile(pa.BufferReader(read(name)), pre_buffer=False).read(use_threads=False)
@@ -287,6 +291,7 @@ class Encoder:
 
 
 def _digest(table: pa.Table) -> str:
+    """Returns a SHA-256 of a table of text, or of lists of text, in hexadecimal."""
     digest = hashlib.sha256()
     for column in table.columns:
         texts = column.combine_chunks()

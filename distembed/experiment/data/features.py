@@ -81,6 +81,7 @@ class SparseFeature:
         return np.append(keys[order], np.uint64(0)), np.append(order, np.int32(-1))
 
     def _indices(self, values: pa.StringArray) -> np.ndarray:
+        """Parses values that are already row numbers, and raises `BadValue` for one outside the table."""
         ids = pc.if_else(matches(values, "^[0-9]{1,10}$"), values, "-1").cast(pa.int64()).to_numpy()
         if (bad := (ids < 0) | (ids >= self.rows)).any():
             i = int(bad.argmax())
@@ -187,10 +188,12 @@ class DenseFeature:
 
     @property
     def needs_float64(self) -> bool:
+        """Whether the mean is so large beside the deviation that float32 would blur the values."""
         return abs(self.mean) > 256 * self.deviation  # below that, float32 resolves 2e-5 of a deviation
 
 
 def signed_log(values: np.ndarray) -> np.ndarray:
+    """Returns `sign(x) * log(1 + |x|)` for each value."""
     return np.copysign(np.log1p(np.abs(values)), values)
 
 
@@ -215,10 +218,12 @@ def encode_dense(features: Sequence[DenseFeature], block: CellBlock) -> np.ndarr
 
 
 def _settings(features: Sequence[DenseFeature]) -> np.ndarray:
+    """Returns the features' log flags, means and deviations, as `[3, features]`."""
     return np.array([(feature.log, feature.mean, feature.deviation) for feature in features], np.float64).T
 
 
 def _scaled(values: np.ndarray, log: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """Applies `signed_log` where `log` is set, then standardises and clips, to float32. NaN becomes 0."""
     if log.any():
         values = np.where(log > 0, signed_log(values), values)
     scaled = ((values - mean) / deviation).clip(-MAX_DEVIATIONS, MAX_DEVIATIONS)

@@ -49,6 +49,7 @@ def block_labels(block: CellBlock, config: DataConfig, kind: str = "binary") -> 
 
 
 def block_weights(block: CellBlock, config: DataConfig) -> np.ndarray:
+    """Parses the column `data.weight` of a block to each row's weight, `[rows]`."""
     assert config.weight is not None
     return block.per_row(config.weight, weights)
 
@@ -135,6 +136,7 @@ def _numeric_columns(splitter: Splitter, columns: list[str], report: Report) -> 
     """Returns those of `columns` whose training values are all numbers or missing."""
 
     def all_numbers(block: CellBlock, training: np.ndarray, column: str) -> bool:
+        """Returns whether the column's values in the block's `training` rows are all numbers or missing."""
         cells, mark = block.columns[column], block.decimal_marks[column]
         counts = cells.counts(training)
         # Text nearly always shows in a few values, and is slow to rule out in all.
@@ -171,6 +173,7 @@ class ColumnCounter(ABC):
     """Collects the statistics of one sparse column, and then makes its `SparseFeature`."""
 
     def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
+        """Starts to count a sparse column. With `numeric`, spellings such as 7 and 7.0 are one value."""
         self.column, self._numeric, self._config = column, numeric, config
         self._ids, self._lists = 0, False
         given = {normalized_name(name): rows for name, rows in config.table_rows.items()}
@@ -183,6 +186,7 @@ class ColumnCounter(ABC):
         self._ids += int(training.sum() if cells.lengths is None else cells.lengths[training].sum())
 
     def _values_in(self, block: CellBlock) -> pa.StringArray:
+        """Returns the column's `values` in a block, with numbers in their shortest form if it is numeric."""
         values = block.columns[self.column].values
         return as_ids(values, block.decimal_marks[self.column])[0] if self._numeric else values
 
@@ -194,6 +198,9 @@ class DynamicCounter(ColumnCounter):
     """Counts a column's distinct ids, to size its dynamic table."""
 
     def __init__(self, column: str, numeric: bool, config: DataConfig, scale: float = 1) -> None:
+        """Starts to count a dynamic table's distinct ids. `scale` is the ratio of all rows to the counted
+        ones.
+        """
         super().__init__(column, numeric, config)
         self._distinct, self._scale = DistinctIds(), scale
 
@@ -203,9 +210,11 @@ class DynamicCounter(ColumnCounter):
         self._distinct.add(raw_ids(self._values_in(block))[used])
 
     def _default_rows(self, distinct: int) -> int:
+        """Returns the table's capacity for so many distinct ids, for when `data.table_rows` gives none."""
         return default_capacity(distinct)
 
     def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
+        """Returns the fitted feature, with a dynamic table sized for the ids counted in `samples` rows."""
         distinct = self._distinct.count
         # Each row outside a sample may bring new ids, but a guess must not take all the memory.
         expected = max(distinct, min(int(distinct * self._scale), self._config.hash_rows // 2))
@@ -295,6 +304,9 @@ class VocabularyCounter(ColumnCounter):
         return values.take(kept), (spellings if self._numeric else values).take(kept), counts[frequent]
 
     def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
+        """Returns the fitted feature: with a vocabulary of the frequent values, or hashed if they are too
+        many.
+        """
         config, (values, spellings, _) = self._config, self._frequent(report)
         given, needed = self._given_rows, RESERVED + len(values)
         hashed = self._overflowed or needed > (given or needed)
@@ -327,6 +339,7 @@ class _DenseColumn:
             scaler.add_counted(values, np.ones(len(values)))
 
     def features(self, scaling: str) -> list[DenseFeature]:
+        """Returns the column's fitted dense feature, or one for each position if it holds vectors."""
         found = [replace(each.feature(scaling), position=i) for i, each in enumerate(self._by_position)]
         return found or [self._single.feature(scaling)]
 
@@ -343,6 +356,7 @@ class _Scaler:
         self.add_counted(block.convert(self._column, numbers), block.columns[self._column].counts(training))
 
     def add_counted(self, values: np.ndarray, counts: np.ndarray) -> None:
+        """Adds values, each occurring `counts` times, to the running moments. NaN is left out."""
         counts = counts * ~np.isnan(values)
         if not counts.any():
             return
@@ -357,6 +371,9 @@ class _Scaler:
         self._sums += [(power * counts).sum(axis=1) for power in (both, both * both, both * both * both)]
 
     def feature(self, scaling: str) -> DenseFeature:
+        """Returns the dense feature with the fitted mean and deviation. With `auto`, a skewed one takes the
+        log.
+        """
         mean, square, cube = self._sums / max(self._count, 1)
         deviation = np.sqrt(np.maximum(square - mean**2, 0))
         deviation[deviation < 1e-30] = 1

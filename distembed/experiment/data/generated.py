@@ -78,6 +78,9 @@ class ClickLog:
         }
 
     def rows(self, numbers: np.ndarray) -> EncodedRows:
+        """Generates the rows with these row numbers. A row depends only on its number, the config and the
+        seed.
+        """
         count, width = len(numbers), self._log.dense
         dense = self._centred(_DENSE, 0, numbers[:, None] * width + np.arange(width))
         slopes = self._centred(_SLOPE, 0, np.arange(width))
@@ -123,6 +126,7 @@ class GeneratedSplit:
     """A `SplitSource` of `count` rows of the log, from row `first` on."""
 
     def __init__(self, log: ClickLog, first: int, count: int) -> None:
+        """Makes a split of the `count` rows of `log` that start at row `first`."""
         self.count, self.row_bytes = count, log.row_bytes
         self._log, self._first = log, first
 

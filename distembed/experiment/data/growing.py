@@ -72,6 +72,7 @@ class EarlierModel:
         )
 
     def wanted_columns(self, config: DataConfig) -> WantedColumns:
+        """Returns the columns to read: the earlier run's features, unless `config` changes the features."""
         if self.changes_features(config):
             return wanted_columns(config)
         return WantedColumns([*dict.fromkeys([*other_columns(config), *self.encoder.columns])])
@@ -141,6 +142,7 @@ def _report_changes(now: list[str], before: list[str], report: Report) -> None:
 
 
 def _counter(old: SparseFeature, checkpoint: Location, config: DataConfig, scale: float) -> ColumnCounter:
+    """Returns the counter that extends the earlier feature `old`: dynamic, hashed or with a vocabulary."""
     if old.mapping == "dynamic":
         return _GrowingDynamic(old, checkpoint, config, scale)
     return _GrowingVocabulary(old, config) if old.mapping == "vocabulary" else _Hashed(old, config)
@@ -150,12 +152,14 @@ class _Hashed(ColumnCounter):
     """Keeps a hashed table as it is."""
 
     def __init__(self, old: SparseFeature, config: DataConfig) -> None:
+        """Keeps the earlier run's hashed feature `old`. Raises if the config gives its table another size."""
         super().__init__(old.column, old.numeric, config)
         self._old = old
         if self._given_rows not in (None, old.rows):
             raise _wrong_size(old, self._given_rows, "is hashed, so at another size its values would move")
 
     def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
+        """Returns the earlier feature, with its mean bag length and `multi_hot` taken from the new rows."""
         return replace(self._old, ids_per_sample=self._ids / samples, multi_hot=self._lists)
 
 
@@ -173,6 +177,7 @@ class _GrowingDynamic(DynamicCounter):
             self._distinct.add(ids.numpy())
 
     def _default_rows(self, distinct: int) -> int:
+        """Returns the earlier capacity if it has room for so many distinct ids, and else a larger one."""
         return self._old_rows if distinct <= _MAX_LOAD * self._old_rows else default_capacity(distinct)
 
 
@@ -186,6 +191,7 @@ class _GrowingVocabulary(VocabularyCounter):
             raise _wrong_size(old, self._given_rows, "cannot shrink", " or more")
 
     def _counted(self, values: pa.StringArray) -> np.ndarray:
+        """Returns a mask of the values that may enter the vocabulary, and are not yet in it."""
         return super()._counted(values) & (self._old.positions(hash_text(values)) < 0)
 
     def add(self, block: CellBlock, training: np.ndarray) -> None:
@@ -197,6 +203,7 @@ class _GrowingVocabulary(VocabularyCounter):
             )
 
     def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
+        """Returns the earlier feature, with as many frequent new values appended to its vocabulary as fit."""
         old, (values, spellings, counts) = self._old, self._frequent(report)
         assert old.vocabulary is not None
         limit, key = self._limit, "data.max_vocabulary"
@@ -222,6 +229,7 @@ class _GrowingVocabulary(VocabularyCounter):
 
 
 def _wrong_size(old: SparseFeature, given: int | None, cause: str, other_way: str = "") -> DataError:
+    """Returns the error for a `data.table_rows` that does not suit the table of `init_from`."""
     setting = f"data.table_rows.{old.column}"
     return DataError(
         f"{setting} is {given}, but the table of init_from {cause}; set {setting}={old.rows}{other_way}"

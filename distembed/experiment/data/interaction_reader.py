@@ -30,6 +30,7 @@ class Numbering:
 
     @cached_property
     def in_file_order(self) -> np.ndarray:
+        """The values' numbers, in the order in which their first rows occur in the files."""
         return self.first_rows.argsort()
 
     def introduced(self, first: int, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -62,6 +63,7 @@ def number_values(
 
 
 def row_times(blocks: Iterable[CellBlock], config: DataConfig) -> np.ndarray:
+    """Returns the parsed `data.time` of every row of the blocks, concatenated."""
     assert config.time is not None
     return np.concatenate([block.times(config.time) for block in blocks])
 
@@ -78,9 +80,10 @@ class InteractionReader:
         report: Report,
         fitting: bool,
     ) -> None:
-        """`staged` holds the files at `data.path`, and then any at `data.eval_path`.
+        """Numbers the users and items of the staged rows, and assigns each row to a split.
 
-        Unless it is `fitting` a new encoder, the files need no rows to train on.
+        `staged` holds the files at `data.path`, and then any at `data.eval_path`. Unless it is `fitting` a
+        new encoder, the files need no rows to train on.
         """
         assert config.user is not None and config.item is not None
         self._staged, self._config, self._kind = staged, config, kind
@@ -186,6 +189,7 @@ def _splits(
 
 
 def _entities(staged: Sequence[StagedFiles], column: str, numbering: Numbering, encoder: Encoder) -> Entities:
+    """Returns the users or items of `column` in order of number, each with the features of its first row."""
     parts = [
         Entities.of_rows(block, numbering.introduced(first, len(block))[1], column, encoder)
         for first, block in _numbered(staged)
@@ -218,6 +222,7 @@ def _numbered(staged: Sequence[StagedFiles]) -> Iterator[tuple[int, CellBlock]]:
 
 
 def _row_hashes(cells: Cells) -> np.ndarray:
+    """Returns a uint64 hash of each row's cell. A list's hash does not depend on its order."""
     hashes = hash_text(cells.values)[cells.codes]
     if cells.lengths is None:
         return hashes

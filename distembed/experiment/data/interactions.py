@@ -131,6 +131,7 @@ class Entities:
         return Entities.join(parts), numbers
 
     def to_arrays(self) -> dict[str, np.ndarray]:
+        """Returns the ids, cells and encoded features as named arrays, which `from_arrays` reads back."""
         file = pa.BufferOutputStream()
         pq.write_table(pa.table([self.values, *self.cells.values()], ["", *self.cells]), file)
         arrays = {name: getattr(self.features, name) for name in _FEATURE_ARRAYS}
@@ -209,6 +210,7 @@ class Events:
         return (self.user.astype(np.int64) << 31) + self.item
 
     def items_by_user(self, users: int) -> ItemsByUser:
+        """Returns the rows' items, and how many rows each user has, `[users]`."""
         return self.item.astype(np.int64), np.bincount(self.user, minlength=users)
 
 
@@ -257,6 +259,7 @@ class Interactions:
 
     @cached_property
     def trained_items(self) -> np.ndarray:
+        """The numbers of the items that have a training row."""
         return np.flatnonzero(self.popularity)
 
     def items_of(self, users: np.ndarray, first: int, stop: int) -> ItemsByUser:
@@ -288,6 +291,7 @@ class Interactions:
 
     @cached_property
     def _positive(self) -> Events:
+        """This run's own positive rows, as `Events`."""
         return Events(self.user, self.item, self.time, self.split, np.ones(len(self.user), bool))
 
     @cached_property
@@ -365,6 +369,7 @@ class Interactions:
                 raise ValueError("it fails its checksum")
 
             def group(prefix: str) -> dict[str, np.ndarray]:
+                """Returns the arrays named `prefix.name`, by `name`."""
                 found = (name.partition(".") for name in arrays)
                 return {name: arrays[f"{prefix}.{name}"] for first, _, name in found if first == prefix}
 

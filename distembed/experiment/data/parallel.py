@@ -73,6 +73,9 @@ class SharedFolder:
     """
 
     def __init__(self, key: str, cache_dir: str | None) -> None:
+        """Locates the folder for `key` in `cache_dir`, or else a temporary one that lasts while a process
+        uses it.
+        """
         root = _temporary_root() if cache_dir is None else Path(cache_dir).expanduser()
         self.path = root / key / "rows"
         if cache_dir is None:
@@ -99,6 +102,7 @@ class SharedFolder:
 
 
 def _temporary_root() -> Path:
+    """Creates and returns this user's private folder for encoded data, inside the temporary folder."""
     user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
     root = Path(tempfile.gettempdir()) / f"distembed-data-{user}"
     root.mkdir(mode=0o700, exist_ok=True)
@@ -108,6 +112,7 @@ def _temporary_root() -> Path:
 
 
 def _release(root: Path, lease: BaseFileLock, owner: int) -> None:
+    """Gives up the process `owner`'s lease on a temporary folder, and removes the unused folders."""
     if os.getpid() != owner:
         return
     lease.release()
@@ -208,12 +213,14 @@ class Workers:
                 job.send(outcome, 0)
 
     def dismiss(self) -> None:
+        """Tells the other ranks that there are no more tasks, which ends their `serve`."""
         if self._job is not None:
             self._job.wait_for_all()
             self._job.on_first(lambda: None)
 
 
 def _outcome(function: Any, argument: object) -> tuple[Any, Exception | None]:
+    """Calls the function, and returns `(result, None)`, or `(None, error)` for a user's error."""
     try:
         return function(argument), None
     except USER_ERRORS as error:
@@ -245,6 +252,7 @@ def fill_together(folder: SharedFolder, build: Callable[[Path, Workers], None], 
     workers = Workers(job if job.world_size > 1 else None)
 
     def lead() -> None:
+        """Builds the folder on rank 0, and then dismisses the workers, also after a user's error."""
         try:
             folder.fill(lambda path: build(path, workers))
         except USER_ERRORS:
@@ -265,6 +273,7 @@ def _copy_from_first(folder: SharedFolder, receives: bool, job: Job) -> None:
     """Broadcasts rank 0's folder in pieces. Ranks with `receives` write it to their disk."""
 
     def listing() -> list[tuple[Path, int]]:
+        """Lists the relative path and the size of each file in the folder."""
         found = [path for path in folder.path.rglob("*") if path.is_file()]
         return [(path.relative_to(folder.path), path.stat().st_size) for path in found]
 

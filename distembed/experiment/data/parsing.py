@@ -34,6 +34,7 @@ class BadValue(Exception):
     """
 
     def __init__(self, index: int, cause: str) -> None:
+        """Records the position of the bad value among those being parsed, and what is wrong with it."""
         self.index, self.cause = index, cause
 
 
@@ -42,6 +43,7 @@ class AmbiguousNumber(BadValue):
 
 
 def _pattern(mark: str, grouping: str) -> str:
+    """Returns a regular expression for a number with this decimal mark and thousands separator."""
     whole = rf"[0-9]+|[1-9][0-9]{{0,2}}(?:[{grouping} '][0-9]{{3}})+"
     return rf"^[+-]?(?:(?:{whole})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]{{1,3}})?$"
 
@@ -111,6 +113,7 @@ def numbers(values: pa.StringArray, mark: str, required: bool = False) -> np.nda
 
 
 def _finite(parsed: np.ndarray, values: pa.Array, required: bool) -> np.ndarray:
+    """Returns `parsed`, or raises `BadValue` if a number is infinite or too large for float32."""
     if (huge := np.abs(parsed) > np.finfo(np.float32).max).any():
         i = int(huge.argmax())
         advice = "fix it or remove the row" if required else "leave the cell empty if it is unknown"
@@ -126,6 +129,7 @@ def plain_numbers(values: pa.StringArray) -> np.ndarray | None:
 
 
 def _cast(values: pa.StringArray, missing: np.ndarray) -> np.ndarray | None:
+    """Casts text to float64, with NaN where `missing`. Returns None if pyarrow cannot parse a value."""
     parsed = np.full(len(values), np.nan)
     try:
         parsed[~missing] = values.filter(~missing).cast(pa.float64()).to_numpy()
@@ -171,6 +175,7 @@ def as_ids(values: pa.StringArray, mark: str) -> tuple[pa.StringArray, np.ndarra
 
 
 def _as_id(text: str, mark: str) -> str | None:
+    """Returns a number's shortest exact text, "" for a missing value, or None if `text` is not a number."""
     word = text.lower()
     if word in MISSING:
         return ""

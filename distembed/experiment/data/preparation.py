@@ -141,6 +141,9 @@ class Preparation:
         return encoder, fingerprint, 1.0 if config.weight is None else weight / splits["train"].count
 
     def _stage_test_rows(self, scratch: Path, encoder: Encoder, optional: Sequence[str]) -> StagedFiles:
+        """Stages the rows at `data.eval_path`, and checks that columns inferred to be dense hold numbers
+        there.
+        """
         config = self._config
         held_out = self._stage(scratch, self._eval_files, encoder, encoder.columns, optional)
         if not (self._saved or self._earlier) and config.sparse is None and config.dense is None:
@@ -357,6 +360,7 @@ def _without_side_files(files: list[FoundFile], config: DataConfig) -> list[Foun
 def _read_all(
     staged: StagedFiles, files: list[FoundFile], wanted: WantedColumns, workers: Workers | None = None
 ) -> StagedFiles:
+    """Parses the files into `staged` and returns it. Raises `DataError` if they have no rows."""
     if not staged.read(files, wanted, workers).rows:
         raise DataError.at(files[0].path, "the file has no rows")
     return staged

@@ -33,6 +33,7 @@ _GENRES = (
 
 
 def _rating_defaults(user: str, movie: str, positive_from: float) -> dict[str, Any]:
+    """Returns the default `data` keys for a file of movie ratings with these user and movie columns."""
     columns = [user, movie, "rating", "timestamp"]
     return {
         "columns": columns,

@@ -45,6 +45,7 @@ def identifying_columns(encoder: Encoder) -> dict[str, str]:
     config = encoder.config
 
     def is_own(column: str) -> bool:  # a side file may change while the rows stay the same
+        """Returns whether the column comes from the rows' own files, and not from a joined one."""
         joined = encoder.movies is not None and column in JOINED
         return not joined and not any(side.column_for(column) for side in encoder.side_files)
 
@@ -73,6 +74,7 @@ def row_hashes(block: CellBlock, columns: Columns) -> np.ndarray:
 
 
 def _value_hashes(block: CellBlock, kind: str, values: pa.StringArray, mark: str) -> np.ndarray:
+    """Returns a uint64 key for each value, which is read as a time, a number, an id or text by `kind`."""
     if kind == "time":
         return block.time_format.parse(values, mark).real.copy().view(np.uint64)
     if kind == "number":  # rounded, since a copy in Parquet may hold float32
@@ -143,6 +145,7 @@ class RowHistory:
 
     @property
     def columns(self) -> list[str]:
+        """The names of the columns that the earlier runs' row hashes cover, each once."""
         return [*dict.fromkeys(column for record in self.records for column in record.columns)]
 
     def find(self, blocks: Iterable[CellBlock], rows: int, report: Report) -> HistoryMatch:

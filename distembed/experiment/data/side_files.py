@@ -105,6 +105,7 @@ class SideFile:
 
     @cached_property
     def _hashes(self) -> np.ndarray:
+        """The uint64 hash of each row's key."""
         return hash_text(self.table[self.key].combine_chunks())
 
 

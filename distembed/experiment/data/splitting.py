@@ -71,6 +71,7 @@ class Splitter:
         return ((block, splits == TRAIN) for block, splits in self)
 
     def _chunks(self) -> Iterator[np.ndarray]:
+        """Yields every row's randomly drawn split, in chunks."""
         yield from random_splits(self._sizes, self._seed)
 
     def _time_cuts(self, column: str) -> np.ndarray:

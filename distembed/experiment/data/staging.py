@@ -101,6 +101,7 @@ class StagedFiles:
         return _with_progress(self._copies(), "preparing", self.rows)
 
     def _copies(self) -> Iterator[CellBlock]:
+        """Yields the blocks of the scratch copies, with the side files' columns joined on."""
         for file in self._files:
             with pa.OSFile(str(file.copy)) as stream:
                 batches = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
@@ -209,6 +210,9 @@ class StagedFiles:
             )
 
     def _blocks(self, found: FoundFile, wanted: WantedColumns) -> Iterator[CellBlock]:
+        """Yields a source file's blocks, with any movie columns joined on and multi-hot cells split into
+        lists.
+        """
         key, joined, unlisted = MOVIE_COLUMN.get(self._config.format, ""), [], LineTally()
         if self._movies is not None:
             joined = [name for name in wanted.required if name in JOINED]
@@ -251,6 +255,7 @@ def _stage_on_worker(
 
 
 def _clear_scratch(_: None) -> None:
+    """Deletes the scratch folders in which this worker has staged files."""
     while _scratch_folders:
         _scratch_folders.pop().cleanup()
 
@@ -268,6 +273,7 @@ def read_side_file(folder: Path, key: str, config: DataConfig, report: Report) -
         raise DataError(f"data.join.{key} matches {len(files)} files, expected one")
 
     def blocks(separator: str | None) -> list[CellBlock]:
+        """Reads all of the side file's blocks with this separator, or with a detected one if it is None."""
         staged = StagedFiles(folder, replace(reading, separator=separator), None, report)
         return list(staged.read(files, WantedColumns([key], others=True)))
 

@@ -140,6 +140,7 @@ def _readings(parts: tuple[str, ...]) -> dict[str, date]:
 
 
 def _clock(text: str) -> time | None:
+    """Parses a time of day, with an optional AM or PM and UTC offset. Returns None if it is not one."""
     if not (found := _CLOCK.fullmatch(text)):
         return None
     hour, minute, second, half, offset = found.groups()

@@ -74,6 +74,7 @@ def tables_of(model: nn.Module) -> list[Table]:
 
 
 def check_name(config: ModelConfig, built_in: Sequence[str]) -> None:
+    """Raises `ConfigError` unless `model.name` is one of `built_in`, or names a user's class."""
     if config.name not in built_in and ":" not in config.name[1:]:
         expected = f"{', '.join(built_in)}, module:Class or file.py:Class"
         raise ConfigError(f"model.name is {config.name!r}, expected {expected} for this task")
@@ -126,6 +127,7 @@ def building(config: ModelConfig, seed: int) -> Iterator[None]:
 def _built_in(
     config: ModelConfig, tables: list[EmbeddingBagConfig], dense_features: int, labels: int
 ) -> nn.Module:
+    """Builds the built-in model that the config names: a DLRM, or one with a cross network."""
     if not dense_features and config.bottom not in ([], ModelConfig().bottom):
         raise ConfigError("model.bottom would be ignored, since no column is dense; set model.bottom=[]")
     vectors = len(tables) + (dense_features > 0)
@@ -160,6 +162,7 @@ def import_class(key: str, name: str) -> Any:
 
 
 def _import(key: str, source: str) -> ModuleType:
+    """Imports a module by its name, or from a `.py` file. Errors name the config key `key`."""
     if not source.endswith(".py"):
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # as under `python -m distembed`

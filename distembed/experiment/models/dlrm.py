@@ -18,6 +18,7 @@ from distembed import EmbeddingBagConfig
 
 
 def relu_layers(*widths: int) -> list[nn.Module]:
+    """Returns a `Linear` and a `ReLU` for each consecutive pair of `widths`."""
     return [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
 
 
@@ -40,6 +41,9 @@ class Recommender(nn.Module):
         linear: bool,
         labels: int = 1,
     ) -> None:
+        """Builds the model. `bottom` and `top` are the MLPs' hidden widths, and `linear` adds a learned bias
+        for each id.
+        """
         super().__init__()
         self.features, self.dim, self.labels = len(tables), tables[0].embedding_dim, labels
         names, suffix = {table.name for table in tables}, "_linear"
@@ -80,6 +84,9 @@ class PairwiseDots(nn.Module):
         self.out_features = dim + vectors * (vectors - 1) // 2
 
     def forward(self, vectors: Tensor) -> Tensor:
+        """Maps `[batch, vectors, dim]` to `[batch, out_features]`: the first vector, and each pair's dot
+        product.
+        """
         count = vectors.shape[1]
         # Not a buffer, which DDP would send every step.
         pairs = torch.tril_indices(count, count, -1, device=vectors.device)
@@ -91,6 +98,7 @@ class CrossNetwork(nn.Module):
     """DCN-v2 (Wang et al., 2021) with low-rank layers: x ← x₀ ⊙ (U V x + b) + x."""
 
     def __init__(self, width: int, layers: int, rank: int) -> None:
+        """Builds `layers` cross layers of this `width`, each with a weight factored to the low `rank`."""
         super().__init__()
         self.layers = nn.ModuleList(
             nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width)) for _ in range(layers)
@@ -98,6 +106,7 @@ class CrossNetwork(nn.Module):
         self.out_features = width
 
     def forward(self, vectors: Tensor) -> Tensor:
+        """Flattens `[batch, vectors, dim]` and applies the cross layers. Returns `[batch, out_features]`."""
         first = crossed = vectors.flatten(1)
         for layer in self.layers:
             crossed = torch.addcmul(crossed, first, layer(crossed))

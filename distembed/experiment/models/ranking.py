@@ -33,6 +33,7 @@ class Tower(nn.Module):
         self.mlp = nn.Sequential(*relu_layers(dim, *hidden), nn.Linear(hidden[-1], dim)) if hidden else None
 
     def forward(self, dense: Tensor, sparse: de.KeyedJaggedTensor) -> Tensor:
+        """Returns `[rows, dim]`: the sum of the features' embeddings, plus any MLP's output for that sum."""
         vectors = self.sparse(sparse).values().float().unflatten(1, self.shape).sum(1)
         if self.dense is not None:
             vectors = vectors + self.dense(dense)
@@ -64,6 +65,7 @@ class TwoTower(nn.Module):
         user_dense: Tensor,
         user_sparse: de.KeyedJaggedTensor,
     ) -> tuple[Tensor, Tensor]:
+        """Returns the users' vectors `[users, dim]` and the items' vectors `[items, dim]`."""
         items = self.item(item_dense, item_sparse)
         users = self.dropout(self.user(user_dense, user_sparse)) + self.everybody
         if self.temperature is None:
@@ -122,7 +124,11 @@ class _Block(nn.Module):
         )
 
     def forward(self, states: Tensor, padded_positions: Tensor, users: int, history: int) -> Tensor:
-        """Padding follows a user's entries, so the causal mask hides it."""
+        """Applies causal self-attention and a feed-forward layer to `states` `[entries, dim]`.
+
+        `padded_positions` places the entries in a flat `[users, history]` grid. Padding follows a user's
+        entries, so the causal mask hides it.
+        """
         dim = states.shape[1]
         padded = states.new_zeros(users * history, 3 * dim)
         padded = padded.index_copy(0, padded_positions, self.attention_in(states))

@@ -80,6 +80,7 @@ def copy_checked(archive: zipfile.ZipFile, copy: IO[bytes], trust_code: bool) ->
 
 
 def _check_file(name: str, content: bytes) -> None:
+    """Raises `ForeignCode` if this file of the archive could run code when it is loaded."""
     if name == _EXAMPLE:
         try:
             example = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
@@ -130,6 +131,7 @@ def _rule_for(place: str) -> Callable[[str], object]:
 
 
 def _is_target(name: str) -> bool:
+    """Returns whether a graph node may call this op: one of the allowed ones that touches no file."""
     return bool(_TARGET.fullmatch(name)) and not _OPS_WITH_FILES.match(name)
 
 
@@ -142,6 +144,7 @@ def _is_arithmetic(text: str) -> bool:
 
 
 def _is_plain(node: ast.AST) -> bool:
+    """Returns whether a syntax tree holds only numbers, size variables and allowed operations on them."""
     match node:
         case ast.Constant(value):
             return isinstance(value, int | float)

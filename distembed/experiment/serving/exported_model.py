@@ -58,6 +58,7 @@ class RunSettings:
 
     @staticmethod
     def of(folder: RunFolder, config: Config, kind: str) -> RunSettings:
+        """Collects the settings that serving needs from a run's folder and config."""
         data = with_defaults(config.data, kind)
         return RunSettings(folder.series, data.positive_from, data.repeats)
 
@@ -70,6 +71,7 @@ def write_model(
     path: Location,
     portable: bool,
 ) -> None:
+    """Exports the model to `path`, with its encoder, settings and any users and items in the same file."""
     encoder = {name: base64.b64encode(content).decode() for name, content in task.encoder.to_files().items()}
     extra_files = {_ENCODER: json.dumps(encoder), _SETTINGS: json.dumps(asdict(settings))}
     if task.config.task != task.kind:
@@ -109,6 +111,7 @@ class ExportedModel:
 
     @cached_property
     def program(self) -> nn.Module:
+        """The exported model as a callable module, loaded from the file."""
         with _as_damage(self.path):
             return self._load()
 
@@ -117,6 +120,7 @@ class ExportedModel:
         return self._interactions is not None
 
     def interactions(self) -> Interactions:
+        """Loads the users, items and rows that the file holds. Raises `ConfigError` if it has none."""
         if self._interactions is None:
             raise ConfigError(
                 f"{self.path} holds no users or items; use its run folder, or export that again with its data"

@@ -117,6 +117,7 @@ def _interactions(
 
 
 def _check_onnx(options: ExportConfig) -> None:
+    """Raises `ConfigError` unless the options and the installed packages allow an ONNX export."""
     if not options.portable:
         raise ConfigError("an ONNX file cannot hold distembed's kernels; drop portable=false")
     if not (find_spec("onnx") and find_spec("onnxscript")):
@@ -184,9 +185,11 @@ def _masks(
 
 
 def _bytes(model: nn.Module) -> int:
+    """Returns the total size of the model's parameters and buffers, in bytes."""
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
 def _size(count: int) -> str:
+    """Formats a number of bytes as kB, MB or GB."""
     unit, name = next((unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB"), (0, "kB")) if count >= unit)
     return f"{count / (unit or 1e3):.2f} {name}"

@@ -149,6 +149,7 @@ class _Loaded:
     """One run, loaded and warmed up. It never changes, so threads can share it."""
 
     def __init__(self, path: files.PathOrUrl, trust_code: bool, previous: _Loaded | None = None) -> None:
+        """Loads a run or an export and warms it up. Raises if it is not of the same series as `previous`."""
         with _with_python_advice():
             self.served = served = ServedModel(path, trust_code)
             task, self.schema, self.version = served.task, served.schema(), served.version
@@ -171,12 +172,16 @@ class _Loaded:
             self._recommender.warm()
 
     def recommender(self) -> Ranker:
+        """The model's `Ranker`. If the model cannot recommend, this raises the reason."""
         if self._recommender is None:
             raise self._refusal[0](self._refusal[1])
         return self._recommender
 
 
 def _check_same_series(old: _Loaded, new: _Loaded) -> None:
+    """Raises `ConfigError` unless `new` has the task and outputs of `old`, and is linked to it by
+    `init_from`.
+    """
     kind = new.served.task.kind
     if (kind, new.schema) != (old.served.task.kind, old.schema):
         cause = f"is a {kind} model that gives {', '.join(new.schema.names)}"
@@ -191,6 +196,7 @@ def _check_same_series(old: _Loaded, new: _Loaded) -> None:
 
 
 def _for_users(recommender: Ranker, users: Sequence[object] | None, k: int) -> pa.Table:
+    """Returns a table of the best `k` items for each of `users`, or for every known user if that is None."""
     if users is None:
         numbers = np.arange(_checked_count(len(recommender.users), k, recommender))
     else:
@@ -204,6 +210,7 @@ def _for_users(recommender: Ranker, users: Sequence[object] | None, k: int) -> p
 
 
 def _for_histories(recommender: Ranker, histories: Sequence[Sequence[object]], k: int) -> pa.Table:
+    """Returns a table of the best `k` next items for each history, which is a list of items."""
     if not isinstance(recommender.task, NextItem):
         raise ConfigError("the task retrieval knows a user by their id, so it takes users, not histories")
     given = as_list(histories, "histories")
@@ -229,6 +236,7 @@ def _checked_count(lists: int, k: int, recommender: Ranker) -> int:
 
 
 def _joined(tables: Iterable[pa.Table], schema: pa.Schema) -> pa.Table:
+    """Concatenates the tables, or returns an empty one with `schema` if there are none."""
     return pa.concat_tables(list(tables) or [schema.empty_table()])
 
 

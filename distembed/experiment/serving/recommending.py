@@ -42,6 +42,7 @@ class Ranker:
 
     @property
     def users(self) -> Entities:
+        """The known users. Raises `ConfigError` for an export that was made without them."""
         if not len(self.interactions.users):
             raise ConfigError(
                 "the export holds no users, since it was made with histories=false; use the run"

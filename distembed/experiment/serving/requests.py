@@ -166,6 +166,7 @@ def _from_series(series: Any) -> Column:
 
 
 def _whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Returns the column as one Arrow array, joining its chunks if it has several."""
     if isinstance(column, pa.Array):
         return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -214,6 +215,7 @@ def _cells_of(columns: Mapping[str, Column], rows: int, lists: set[str]) -> dict
 
 @contextmanager
 def _as_data_error(column: str) -> Iterator[None]:
+    """Turns pyarrow's errors inside the block into a `DataError` that names the request's column."""
     try:
         yield
     except (pa.ArrowException, UnicodeError) as error:
@@ -245,6 +247,7 @@ def _as_text(values: list[object], name: str, budget: int) -> tuple[list[str] | 
 
 
 def _as_cell_list(value: object, row: int, name: str) -> Sequence[object] | np.ndarray:
+    """Returns a list column's cell, with no items if it is empty. Raises for one value or too many."""
     if not isinstance(value, _LISTS):
         if _texts([value], name, row) != [""]:
             raise _bad_cell("found one value, expected a list, as in other rows", row, name)
@@ -287,9 +290,11 @@ def _text(value: object) -> str:
 
 
 def _bad_cell(cause: str, row: int, column: str) -> DataError:
+    """Returns the error for one cell of a request, which names its row and column."""
     return DataError.at(_REQUEST.path, cause, row, column, "row")
 
 
 def _too_large(column: str) -> DataError:
+    """Returns the error for a request whose values are over the size limit."""
     cause = f"the values are over the limit of {MAX_BYTES >> 20} MiB for a request; split it"
     return DataError.at(_REQUEST.path, cause, column=column)

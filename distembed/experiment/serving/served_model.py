@@ -58,6 +58,7 @@ class ServedModel:
 
     @cached_property
     def export(self) -> ExportedModel | None:
+        """The exported file that is being served, or None if a run's checkpoint is."""
         return None if self._file is None else ExportedModel(self._file, self.trust_code)
 
     @cached_property
@@ -97,21 +98,25 @@ class ServedModel:
 
     @property
     def version(self) -> str | None:
+        """The name of the checkpoint that is being served, as `de.version_of` gives it."""
         return self.export.version if self.export else de.version_of(self._checkpoint)
 
     @cached_property
     def _checkpoint(self) -> files.Location:
+        """The path of the run's best checkpoint."""
         assert self.folder is not None
         return self.folder.best_checkpoint()
 
     @cached_property
     def _run_encoder(self) -> Encoder:
+        """The encoder saved in the run folder."""
         assert self.folder is not None
         self.folder.best_checkpoint()  # a run that has none yet may have no encoder either
         return Encoder.load(self.folder.encoder)
 
     @cached_property
     def _run_task(self) -> Task:
+        """The task built from the run folder's config and encoder."""
         assert self.folder is not None
         encoder, config = self._run_encoder, load_config(self.folder.config, trust_code=self.trust_code)
         config.data, config.train.prefetch = with_defaults(config.data, encoder.kind), False
@@ -119,6 +124,7 @@ class ServedModel:
 
     @cached_property
     def _run_model(self) -> nn.Module:
+        """The model with the weights of the run's best checkpoint, ready for inference."""
         task = self._run_task
         if task.config.sharding.storage or self.job.device.type != "cpu":  # it may not fit in host memory
             return _OneCallAtATime(open_run(self.path, self.job, trust_code=self.trust_code).model)
@@ -175,6 +181,7 @@ class ServedModel:
         return files.exists(self.folder.interactions) and not needs_trust
 
     def _ranking_task(self) -> Ranking:
+        """The task to recommend with. Raises `ConfigError` unless it is `retrieval` or `next_item`."""
         check_ranks_items(self.path, self._run_encoder.kind if self.folder else self.task.kind)
         task = self.task if self.folder is None else self._run_task
         assert isinstance(task, Ranking)
@@ -227,6 +234,7 @@ class ServedModel:
 
 
 def check_ranks_items(path: files.Location, kind: str) -> None:
+    """Raises `ConfigError` unless the task `kind` is one that recommends items."""
     if kind not in RANKING_TASKS:
         raise ConfigError(f"the task of {path} is {kind}, expected retrieval or next_item")
 
@@ -244,6 +252,7 @@ class _OneCallAtATime(nn.Module):
 
 
 def _as_text(block: CellBlock, column: str, encoder: Encoder) -> pa.StringArray:
+    """Returns each row's cell of a column as text, with a list joined by the column's separator."""
     texts = block.columns[column].to_text()
     if texts.type == pa.string():
         return texts

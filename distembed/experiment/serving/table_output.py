@@ -54,6 +54,7 @@ def write_tables(schema: pa.Schema, tables: Iterable[pa.Table], path: Location |
     tables = chain(list(islice(tables, 1)), tables)
 
     def counted() -> Iterator[pa.Table]:
+        """Yields the tables, and adds up their rows in `rows`."""
         nonlocal rows
         for table in tables:
             rows += len(table)
@@ -83,6 +84,7 @@ def _csv_lines(schema: pa.Schema, tables: Iterable[pa.Table]) -> Iterator[Iterab
 
 
 def _joined(lines: Iterable[str]) -> bytes:
+    """Returns the lines as UTF-8 bytes, each with a newline after it."""
     return "".join(f"{line}\n" for line in lines).encode()
 
 

@@ -29,6 +29,7 @@ def task_class(name: str) -> type[Task]:
 
 
 def task_for(config: Config, encoder: Encoder) -> Task:
+    """Constructs the built-in or user's task that `config.task` names."""
     return task_class(config.task)(config, encoder)
 
 

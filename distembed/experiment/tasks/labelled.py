@@ -98,6 +98,7 @@ class Labelled(Task):
         return results
 
     def _results(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Calls the model on the batch, and returns its results as `[rows, labels]`."""
         return logits_of(model, batch, len(self.labels)).view(len(batch.labels), len(self.labels))
 
 
@@ -175,6 +176,7 @@ class InLabelUnits(nn.Module):
     """Scales the outputs of `model` to the labels' mean and deviation, so one rate suits any unit."""
 
     def __init__(self, model: nn.Module, scalings: Sequence[DenseFeature]) -> None:
+        """Wraps a model that predicts standardised labels. `scalings` has each label's mean and deviation."""
         super().__init__()
         self.model, self.scalings = model, scalings
 

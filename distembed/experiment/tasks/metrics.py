@@ -53,6 +53,9 @@ class ScoreCounter:
         self.loss = torch.zeros((), dtype=torch.float64, device=job.device)
 
     def add(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
+        """Adds a batch's `[rows]` logits to the log loss, and to the histogram from which the AUC is
+        computed.
+        """
         logits = logits.double()
         weights = torch.ones_like(logits) if weights is None else weights.double()
         self.loss += F.binary_cross_entropy_with_logits(logits, labels.double(), weights, reduction="sum")
@@ -99,6 +102,7 @@ class ErrorCounter:
         self.sums = torch.zeros(3, labels, dtype=torch.float64, device=job.device)  # of 1, |error| and error²
 
     def add(self, predictions: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
+        """Adds the absolute and squared errors of a batch of predictions, `[rows, labels]`."""
         errors = (predictions.double() - labels).abs()
         terms = torch.stack([torch.ones_like(errors), errors, errors.square()])
         self.sums += (terms if weights is None else terms * weights[:, None]).sum(1)
@@ -158,6 +162,7 @@ def _pairs(items: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def _over_ranks(numbers: list[float], job: Job) -> list[float]:
+    """Returns each number's sum over all ranks. Collective."""
     return job.total(torch.tensor(numbers, dtype=torch.float64).to(job.device)).tolist()
 
 

@@ -243,6 +243,7 @@ class NextItem(Ranking):
 
     @property
     def _history(self) -> int:
+        """The most entries of a user's history that the model reads: `data.history`."""
         return self.encoder.config.history
 
     def _sequences(self, interactions: Interactions) -> tuple[np.ndarray, np.ndarray]:
@@ -281,6 +282,9 @@ class NextItem(Ranking):
         return self._history_inputs(interactions.items.features, interactions.histories(users, split))
 
     def _history_inputs(self, features: EncodedRows, histories: ItemsByUser) -> ModelInputs:
+        """Returns the model's arguments for these histories: their distinct items' features, and the
+        histories as positions among those items.
+        """
         entries, lengths = histories
         items, history = _index_history(*self._last(entries, lengths.cumsum() - lengths, lengths.cumsum()))
         return *self.features("item", features.take(items)), history

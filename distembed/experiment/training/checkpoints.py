@@ -44,21 +44,25 @@ class Schedule:
     """The steps at which a run validates, saves and ends."""
 
     def __init__(self, config: Config, samples: int, batch_size: int, validations_per_epoch: int) -> None:
+        """Works out the steps in an epoch of `samples` samples, the last step, and when to validate and save."""
         self.epoch_steps, self.validations_per_epoch = -(-samples // batch_size), validations_per_epoch
         self.planned_steps = self.epoch_steps * config.train.epochs
         self.last_step = min(self.planned_steps, config.train.max_steps or self.planned_steps)
         self.eval_every, self.save_every = config.train.eval_every, config.checkpoint.every
 
     def next_validation(self, step: int) -> int:
+        """Returns the first step after `step` at which validation is due."""
         if self.eval_every is not None:
             return _next_multiple(step, self.eval_every)
         parts = step * self.validations_per_epoch // self.epoch_steps + 1
         return -(-parts * self.epoch_steps // self.validations_per_epoch)
 
     def validates(self, step: int) -> bool:
+        """Returns whether validation is due at `step`."""
         return self.next_validation(step - 1) == step
 
     def next_save(self, step: int) -> int:
+        """Returns the next step to save at: the next periodic save, validation or the last step."""
         periodic = _next_multiple(step, self.save_every) if self.save_every else self.last_step
         return min(periodic, self.next_validation(step), self.last_step)
 
@@ -79,6 +83,7 @@ class Checkpoints:
         optimizer: Optimizer,
         loaded: Location | None,
     ) -> None:
+        """Manages the checkpoints in a run's folder. `loaded` is any that the model came from."""
         self.config, self.folder, self.job = config, folder, job
         self.model, self.optimizer = model, optimizer
         self.last = loaded  # the checkpoint that the model last saved or loaded

@@ -34,6 +34,9 @@ class Interruptions:
     """
 
     def __init__(self, job: Job, minutes: float | None, has_fault: Callable[[], bool]) -> None:
+        """Watches for a signal to stop, a save that is due every `minutes`, and a data error from
+        `has_fault`.
+        """
         self._job, self._has_fault = job, has_fault
         self._seconds = float("inf") if minutes is None else 60 * minutes
         self._signalled = False
@@ -59,6 +62,7 @@ class Interruptions:
         self._copying: tuple[Tensor, torch.Event] | None = None
 
     def _own_reason(self) -> Reason:
+        """Returns this rank's own reason to pause: a data error, a signal, a save that is due, or none."""
         if self._has_fault():
             return Reason.DATA_FAULT
         if self._signalled:
@@ -66,6 +70,7 @@ class Interruptions:
         return Reason.SAVE if time.monotonic() - self._saved_at >= self._seconds else Reason.NONE
 
     def begin_step(self) -> None:
+        """Starts an all-reduce of the ranks' reasons to pause, which `end_step` reads."""
         if self._job.group is not None:
             reason = torch.full((), int(self._own_reason()), dtype=torch.int32, device=self._job.device)
             self._sending = reason, dist.all_reduce(reason, dist.ReduceOp.MAX, self._job.group, async_op=True)
@@ -77,6 +82,9 @@ class Interruptions:
         return self.reason
 
     def _receive(self) -> int:
+        """Returns the ranks' all-reduced reason to pause. On an accelerator it is the previous step's, so
+        that the host need not wait for this one.
+        """
         if self._sending is None:
             return Reason.NONE
         (reason, work), self._sending = self._sending, None

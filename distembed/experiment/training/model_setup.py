@@ -49,6 +49,7 @@ def model_for(config: Config, encoder: Encoder) -> nn.Module:
 
 
 def topology_for(config: Config, job: Job) -> Topology:
+    """Returns the job's detected topology, amended by the config's `topology` section."""
     return config.topology.amend(Topology.detect(job.group, job.device))
 
 
@@ -92,12 +93,14 @@ def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topol
 
 
 def _sparse_inputs(batch: object) -> list[de.KeyedJaggedTensor]:
+    """Returns every `KeyedJaggedTensor` in a nested batch."""
     found: list[object] = []
     map_tensors(batch, found.append)
     return [each for each in found if isinstance(each, de.KeyedJaggedTensor)]
 
 
 def storage_for(config: Config, model: nn.Module) -> dict[str, SSD | Host]:
+    """Returns the `Host` or `SSD` storage of each table that `sharding.storage` names."""
     return {
         table: Host(tier.cache_rows) if tier.directory is None else SSD(tier.directory, tier.cache_rows)
         for table, tier in _by_table("storage", config.sharding.storage, model).items()
@@ -105,6 +108,7 @@ def storage_for(config: Config, model: nn.Module) -> dict[str, SSD | Host]:
 
 
 def shard_for(config: Config, model: nn.Module, plan: Plan, job: Job) -> nn.Module:
+    """Shards the model by `plan` with the config's dtypes, and moves it to the job's device."""
     try:
         return de.shard(model, plan, group=job.group, device=job.device, **_wire_types(config)).to(job.device)
     except de.PlanError as error:
@@ -114,6 +118,7 @@ def shard_for(config: Config, model: nn.Module, plan: Plan, job: Job) -> nn.Modu
 
 
 def _wire_types(config: Config) -> dict[str, Any]:
+    """Returns the `index_dtype` and `comm_dtype` arguments of `shard`, from the config."""
     comm = config.sharding.comm_dtype or "fp32"
     return {
         "index_dtype": _DTYPES[config.sharding.index_dtype],

@@ -37,6 +37,7 @@ def say(job: Job, line: str) -> None:
 
 
 def check_tensorboard() -> None:
+    """Raises `ConfigError` if TensorBoard is not installed."""
     if find_spec("tensorboard") is None:
         raise ConfigError("train.tensorboard needs TensorBoard: pip install tensorboard")
 
@@ -50,6 +51,7 @@ class Log(ExitStack):
     def __init__(
         self, job: Job, folder: RunFolder, progress: Progress, schedule: Schedule, tensorboard: bool
     ) -> None:
+        """Starts the progress bar, and on rank 0 opens metrics.jsonl and any TensorBoard writer."""
         super().__init__()
         self.progress, self.epoch_steps = progress, schedule.epoch_steps
         self.folder, self.flushed_at = folder, time.monotonic()
@@ -62,6 +64,7 @@ class Log(ExitStack):
             self._open(tensorboard)
 
     def _open(self, tensorboard: bool) -> None:
+        """Opens metrics.jsonl to append to, cut back to the last checkpoint, and any TensorBoard writer."""
         run = self.folder.path
         self.local = run if isinstance(run, Path) else Path(self.enter_context(tempfile.TemporaryDirectory()))
         # Also a local file is copied, since it may be a hard link that another folder shares.
@@ -121,6 +124,7 @@ class Meter:
         self._counted: Counter[str] = Counter()
 
     def start(self) -> None:
+        """Notes the present time and the tables' counters, for `count` to measure from."""
         self._started_at, self._counters = time.perf_counter(), table_counters(self._model)
 
     def count(self) -> None:
@@ -173,6 +177,9 @@ class Profile:
     """Traces `count` steps of each rank into the run's profile/ folder, as JSON that Perfetto opens."""
 
     def __init__(self, count: int | None, step: int, last_step: int, folder: RunFolder, job: Job) -> None:
+        """Plans to profile `count` steps, or none, starting a few steps after `step` if the run is long
+        enough.
+        """
         self._folder, self._job = folder, job
         self._profiler: torch.profiler.profile | None = None
         first = max(step, min(step + _STEPS_BEFORE_PROFILE, last_step - (count or 0)))

@@ -33,6 +33,7 @@ def planned_optimizer(config: OptimizerConfig) -> Callable[..., Optimizer]:
 
 
 def _build_for_tables(model: nn.Module, config: OptimizerConfig) -> Optimizer:
+    """Builds the tables' optimizer from `optimizer.tables`, importing the rule of a `Custom` one."""
     kind: Callable[..., Optimizer] = _find("tables", de.optim, config.name)
     if kind is de.optim.Custom:
         key, name = "optimizer.tables.options.rule", config.options.get("rule")
@@ -43,6 +44,7 @@ def _build_for_tables(model: nn.Module, config: OptimizerConfig) -> Optimizer:
 
 
 def _find(key: str, module: ModuleType, name: str) -> type[Optimizer]:
+    """Returns the optimizer class of `module` that `name` means, ignoring case and underscores."""
     members = {public: getattr(module, public) for public in module.__all__ if public not in _UNSUITED}
     classes = {n: c for n, c in members.items() if isinstance(c, type) and Optimizer in c.__mro__[1:]}
     for known, found in classes.items():
@@ -54,6 +56,7 @@ def _find(key: str, module: ModuleType, name: str) -> type[Optimizer]:
 def _build(
     key: str, kind: Callable[..., Optimizer], target: object, config: OptimizerConfig, **defaults: Any
 ) -> Optimizer:
+    """Builds the optimizer `kind` for `target` with the config's options. Errors name `optimizer.<key>`."""
     options = {name: tuple(v) if isinstance(v, list) else v for name, v in config.options.items()}
     try:
         return kind(target, **{"lr": config.lr, **defaults}, **options)
@@ -76,7 +79,10 @@ def _capture_options(kind: type[Optimizer], config: OptimizersConfig, device: to
 
 
 def _keep_implementation(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """A hook for loading. A checkpoint may come from a run with another `train.capture` or device."""
+    """Makes a state that is being loaded keep the optimizer's own `lr`, `capturable` and `fused`.
+
+    A checkpoint may come from a run with another `train.capture` or device.
+    """
     saved["param_groups"] = [
         {**theirs, **{name: own[name] for name in ("lr", "capturable", "fused") if name in own}}
         for own, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=False)
@@ -89,6 +95,9 @@ class Optimizers:
     def __init__(
         self, config: OptimizersConfig, model: nn.Module, last_step: int, capturable: bool = False
     ) -> None:
+        """Builds the tables' optimizer and any dense one. `last_step` is where the learning rate's decay
+        ends.
+        """
         self.config, self.model, self.last_step = config, model, last_step
         if "tables" in config.tables.options:
             raise ConfigError("optimizer.tables.options.tables would leave the other tables untrained")
@@ -108,7 +117,10 @@ class Optimizers:
         self.combined = de.optim.Combined(*self.peak_rates)
 
     def set_rates(self, step: int) -> None:
-        """For the update that follows `step` finished ones. Before backward, which may itself update."""
+        """Sets the scheduled learning rates for the update that follows `step` finished ones.
+
+        Call it before backward, which may itself update the tables.
+        """
         warmup = self.config.warmup_steps
         if step < warmup:
             factor = (step + 1) / warmup

@@ -103,6 +103,7 @@ def recorded_config(folder: RunFolder) -> Config:
 
 
 def _absolute_class(name: str) -> str:
+    """Makes the path in a `file.py:Class` absolute. Any other name is returned unchanged."""
     source, _, attribute = name.rpartition(":")
     return f"{_absolute(source)}:{attribute}" if source.endswith(".py") else name
 
@@ -112,12 +113,14 @@ def _absolute(path: files.PathOrUrl | None) -> str | None:
 
 
 def _local(key: str, folder: str | None) -> str | None:
+    """Returns a scratch folder's absolute path. Raises a `ConfigError` that names `key` if it is a URL."""
     if folder is not None and files.is_url(located(folder)):
         raise ConfigError(f"{key} is the URL {folder}, expected a folder on this machine for scratch files")
     return _absolute(folder)
 
 
 def _named_by_resume(config: Config) -> RunFolder | None:
+    """Returns the run folder that `resume` means, or None if it is false."""
     if config.resume is False:
         return None
     if config.resume is True:
@@ -131,6 +134,7 @@ def _named_by_resume(config: Config) -> RunFolder | None:
 
 
 def named_by_init_from(config: Config) -> RunFolder | None:
+    """Returns the run folder that `init_from` names, or None if it is unset. Raises if that is not a run."""
     if config.init_from is None:
         return None
     folder = RunFolder.at(config.init_from)
@@ -154,6 +158,7 @@ def earlier_run(config: Config) -> RunFolder | None:
 
 
 def record_rows(folder: RunFolder, dataset: "Dataset") -> None:
+    """Saves the fingerprint of the dataset's rows in the run folder, for a resumed run to compare."""
     if dataset.fingerprint is not None:
         write_text(folder.encoder / _FINGERPRINT, dataset.fingerprint + "\n")
 
@@ -224,6 +229,7 @@ def copy_run(earlier: RunFolder, folder: RunFolder) -> None:
 
 
 def _check_same(before: Config, now: Config, folder: RunFolder) -> None:
+    """Raises `ConfigError` if `now` changes a setting that must stay the same when a run is resumed."""
     unset = () if now.train.batch_size else ("train.batch_size",)
     for key, old, new in changed_settings(before, now, _FIXED, (*_FREE, *unset)):
         raise ConfigError(f"cannot resume {folder.path} with {key}={new}: it ran with {old}")
@@ -240,6 +246,7 @@ def changed_settings(
 
 
 def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yields the dotted key and the value of each leaf of nested dicts."""
     for name, value in section.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{name}.")

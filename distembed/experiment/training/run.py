@@ -75,6 +75,7 @@ def train(config: Config, job: Job) -> dict[str, Any]:
 
 
 def _configure_flags(config: Config, job: Job) -> str:
+    """Applies the config's `flags`, and returns the name of the kernel backend for the job's device."""
     try:
         de.flags.configure(config.flags)
     except ValueError as error:
@@ -105,6 +106,7 @@ def _open_folder(trainer: Trainer, plan: Plan, earlier: RunFolder | None, held: 
 
 
 def _summary(trainer: Trainer, folder: RunFolder, scores: Metrics, backend: str) -> dict[str, Any]:
+    """Returns the contents of summary.json: the run's metrics, row counts, speed and counters. Collective."""
     progress, job = trainer.progress, trainer.job
     counters: Counter[str] = Counter()
     for of_rank in job.gather(table_counters(trainer.model)):

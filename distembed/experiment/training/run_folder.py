@@ -97,10 +97,12 @@ class RunFolder:
 
     @property
     def config(self) -> Location:
+        """The path of the run's config.yaml."""
         return self.path / "config.yaml"
 
     @property
     def encoder(self) -> Location:
+        """The folder of the run's saved encoder."""
         return self.path / "encoder"
 
     @property
@@ -119,6 +121,7 @@ class RunFolder:
 
     @property
     def summary(self) -> Location:
+        """The path of the run's summary.json."""
         return self.path / "summary.json"
 
     @property
@@ -177,6 +180,7 @@ class RunFolder:
         return self.is_run and self._record().get("chose_batch_size") is True
 
     def checkpoint(self, step: int) -> Location:
+        """Returns the path of the checkpoint of this step."""
         return self.path / "checkpoints" / f"step-{step}"
 
     def saved_steps(self) -> list[int]:
@@ -231,6 +235,7 @@ class RunFolder:
         return record
 
     def _update(self, **values: Any) -> None:
+        """Sets these keys in run.json, and creates the file if need be."""
         record = self._record() if self.is_run else {"version": VERSION}
         write_text(self.path / "run.json", json.dumps(record | values) + "\n")
 

@@ -120,6 +120,7 @@ class Trainer:
         raise Terminated
 
     def _train_and_test(self, checkpoints: Checkpoints, folder: RunFolder) -> Metrics:
+        """Trains to the end, loads the best checkpoint, and returns its metrics on the test rows."""
         progress = self.progress
         try:
             self._train(checkpoints)
@@ -140,10 +141,12 @@ class Trainer:
 
     @property
     def _finished(self) -> bool:
+        """Whether the last step has been reached, or early stopping has run out of patience."""
         patience = self.config.train.patience or math.inf
         return self.progress.step >= self.schedule.last_step or self.progress.stale >= patience
 
     def _train(self, checkpoints: Checkpoints) -> None:
+        """Runs the training loop until it is finished, validating and saving on schedule."""
         progress, first_step = self.progress, self.progress.step
         if progress.validation_due:
             self._validate()
@@ -165,6 +168,7 @@ class Trainer:
             say(self.job, f"stopping early: {progress.stale} validations without a gain (train.patience)")
 
     def _save(self, checkpoints: Checkpoints) -> None:
+        """Flushes the logs and saves a checkpoint, unless this step has been saved already."""
         progress = self.progress
         if progress.step != self._saved_step:  # a resumed run may pause again before its first step
             progress.best_step = progress.best_step if progress.best else progress.step
@@ -174,6 +178,7 @@ class Trainer:
         self._interruptions.saved()
 
     def _batches(self) -> Generator[TaskBatch, None, None]:
+        """Yields this rank's training batches from the current step on, epoch after epoch."""
         first_epoch, start = divmod(self.progress.step, self.schedule.epoch_steps)
         for epoch in count(first_epoch):
             yield from self.task.batches(self.dataset, self.batch_size, self.job, epoch, start)
@@ -186,6 +191,7 @@ class Trainer:
             return
 
         def until_interrupted() -> Iterator[TaskBatch]:
+            """Yields up to `steps` batches, and no more once there is a reason to pause."""
             for _ in range(steps):
                 if not self._interruptions.reason:
                     yield meter.waiting_for(batches)
@@ -222,6 +228,7 @@ class Trainer:
         self.progress.evicted += self._meter.take_evicted() if self._evicts else 0
 
     def _record_training(self) -> None:
+        """Logs the mean loss, the learning rate and the speed since the last line, and resets the sums."""
         progress = self.progress
         self._end_interval()
         line = {
@@ -237,6 +244,7 @@ class Trainer:
         progress.loss_sum = progress.loss_rows = progress.evicted = 0
 
     def _has_fault(self) -> bool:
+        """Returns whether this rank has met an error in reading its data stream."""
         return self.dataset.stream is not None and self.dataset.stream.fault is not None
 
     def _raise_fault(self) -> None:
@@ -246,6 +254,7 @@ class Trainer:
                 raise fault
 
     def _step(self, batch: TaskBatch) -> None:
+        """Runs one training step on the batch, with that step's seed and learning rates, and counts it."""
         self.job.seed(self.config.seed, self.progress.step)  # for dropout
         self.optimizers.set_rates(self.progress.step)
         self.loss_sum += (self._captured or self._learn)(batch)
@@ -261,10 +270,12 @@ class Trainer:
         return loss.detach()
 
     def _count_loss(self) -> None:
+        """Moves the loss accumulated on all ranks' devices into `progress`. A collective."""
         self.progress.loss_sum += self._finite(self.job.total(self.loss_sum).item())
         self.loss_sum.zero_()
 
     def _finite(self, loss: float) -> float:
+        """Returns `loss`, or raises `ConfigError` with advice if it is NaN or infinite."""
         if not math.isfinite(loss):
             raise ConfigError(
                 f"the loss is {loss} by step {self.progress.step}; "
@@ -273,6 +284,9 @@ class Trainer:
         return loss
 
     def _validate(self) -> None:
+        """Scores the validation rows, if there are any, and updates the best step and the early-stopping
+        count.
+        """
         progress = self.progress
         if not self.dataset.rows["validation"]:
             progress.validation_due = False
@@ -293,8 +307,10 @@ class Trainer:
 
     @torch.no_grad()
     def _score(self, split: str) -> Metrics:
+        """Evaluates the model on a split, and logs and returns the metrics. A collective."""
+
         def between_batches(*_: object) -> None:
-            """Scoring may take longer than a scheduler waits after SIGTERM."""
+            """Stops scoring after a data error or SIGTERM, since a scheduler may not wait for it."""
             reason = self._interruptions.end_step()
             if reason == Reason.DATA_FAULT:
                 self._raise_fault()
@@ -312,6 +328,7 @@ class Trainer:
 
 
 def _explain_full_table(error: Exception) -> None:
+    """Raises a `ConfigError` with advice on the config if `error` says that a dynamic table is full."""
     if "find no room" in str(error):
         cause = str(error).partition(". ")[0]  # its advice is for callers of the library
         advice = "start a new run with more rows in data.table_rows, or with model.dynamic.evict=lru"

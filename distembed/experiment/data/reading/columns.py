@@ -72,6 +72,7 @@ def locate_columns(
     found: dict[str, int] = {}
 
     def find(name: str) -> None:
+        """Notes the position of the column `name` in `found`, if the header has it. Raises if it has two."""
         positions = alike.get(normalized_name(name)) or untyped.get(normalized_name(name), [])
         positions = [i for i in positions if header[i] == name] or positions
         if len(positions) > 1:
@@ -100,6 +101,7 @@ def locate_columns(
 
 
 def _missing(name: str, header: Sequence[str], advice: str) -> str:
+    """Returns the error message for a missing column, with the closest name or else the header's names."""
     known = {normalized_name(other[:100]): other for other in header}
     if close := difflib.get_close_matches(normalized_name(name), known, n=1):
         return f"there is no column {quoted_value(name)}; did you mean {quoted_value(known[close[0]])}?"

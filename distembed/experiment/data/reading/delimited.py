@@ -77,6 +77,9 @@ class Dialect:
         end = start
 
         def lines(position: int) -> Iterator[str]:
+            """Yields the lines from `position` on, rewritten for `csv.reader`, and notes where the last one
+            ends.
+            """
             nonlocal end
             while position < len(text):
                 end = text.index("\n", position) + 1
@@ -244,6 +247,7 @@ def _without_header(
     """Picks the separator and the list of names, among `choices`, that fit most of the first rows."""
 
     def fitting(dialect: Dialect, names: list[str]) -> int:
+        """Counts the first rows that, in this dialect, have a field for each name and then only blanks."""
         rows = (record.fields for record in heads[dialect])
         return sum(len(fields) >= len(names) and is_blank(fields[len(names) :]) for fields in rows)
 
@@ -260,6 +264,7 @@ def _without_header(
 def _find_columns(
     text: str, path: Location, wanted: WantedColumns, config: DataConfig
 ) -> tuple[TableLayout, dict[str, int]]:
+    """Returns the file's layout, and the position of each wanted column in its rows."""
     layout = find_layout(text, path, wanted, config)
     return layout, locate_columns(wanted, layout.names, path, layout.header_line, _NO_HEADER)
 
@@ -347,6 +352,7 @@ class _DelimitedReader:
         self._unlabelled = answered and self._positions.keys().isdisjoint(config.labels)
 
     def blocks(self) -> Iterator[CellBlock]:
+        """Yields the wanted columns in blocks, parsed by pyarrow where it can and else record by record."""
         last = 1, ""
         for line, text, regular in self._texts:
             last = line, text
@@ -363,6 +369,7 @@ class _DelimitedReader:
         self._refuse_totals(*last)
 
     def _block(self, lines: np.ndarray, columns: list[pa.Array]) -> CellBlock:
+        """Builds a `CellBlock` from the wanted columns' values and their rows' line numbers."""
         cells = dict(zip(self._positions, map(Cells.of, columns), strict=True))
         return CellBlock(DataFile(self._path, self.layout.dialect.separator), lines, cells)
 
@@ -402,6 +409,7 @@ class _DelimitedReader:
             line, start = line + lines, end
 
     def _fits(self, fields: list[str]) -> bool:
+        """Returns whether a record has a field for every named column, and only blanks past the header."""
         return len(fields) >= self._named and is_blank(fields[len(self.layout.names) :])
 
     def _record(self, text: str, start: int, line: int) -> tuple[list[str], int]:
@@ -419,6 +427,7 @@ class _DelimitedReader:
         return dialect.record(text, start)
 
     def _quote_error(self, is_open: bool, line: int, text: str, start: int) -> DataError:
+        """Returns the error for a quote that never closes (`is_open`), or for text after a closing quote."""
         dialect, first_line = self.layout.dialect, text[start : text.index("\n", start)]
         separator, column = re.escape(dialect.separator), None
         if len(first_line) < 1 << 13:  # the faulty field follows the longest part of the line that parses
@@ -436,6 +445,7 @@ class _DelimitedReader:
         return DataError.at(self._path, cause, line, column)
 
     def _width_error(self, found: int, line: int) -> DataError:
+        """Returns the error for a row that has `found` fields, which is too few or too many."""
         names, separator = self.layout.names, self.layout.dialect.separator
         cause = f"found {counted(found, 'field')}, expected {len(names)}"
         if found < len(names):
@@ -444,6 +454,7 @@ class _DelimitedReader:
         return DataError.at(self._path, f"the row goes on past this column: {cause}", line, names[-1])
 
     def _refuse_second_header(self, line: int, text: str) -> None:
+        """Raises `DataError` if the header occurs again in `text`, as it does in concatenated files."""
         if self._header and (i := ("\n" + text).find(self._header)) >= 0:
             cause = "the header appears again; give the parts as separate files in a folder"
             raise DataError.at(self._path, cause, line + text.count("\n", 0, i))

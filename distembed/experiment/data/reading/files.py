@@ -61,6 +61,7 @@ def find_files(pattern: PathOrUrl) -> list[FoundFile]:
 
 
 def _matches(pattern: Location) -> list[Location]:
+    """Lists the files that match a glob pattern, on a disk or in an object store."""
     if isinstance(pattern, Path):
         return [file for file in map(Path, glob.glob(str(pattern), recursive=True)) if file.is_file()]
     root = next(folder for folder in pattern.parents if not glob.has_magic(str(folder)))
@@ -90,6 +91,7 @@ def _is_indented_json(path: Location) -> bool:
 
 
 def _partition_keys(folders: Sequence[str]) -> list[str]:
+    """Returns the keys of those folder names that are Hive-style, `key=value`."""
     return [unquote(name.partition("=")[0]) for name in folders if "=" in name[1:]]
 
 
@@ -137,6 +139,7 @@ def read_file(
 
 
 def _blocks(path: Location, wanted: WantedColumns, config: DataConfig, report: Report) -> Iterator[CellBlock]:
+    """Detects whether a file is Parquet, JSON Lines or delimited text, and returns its blocks of cells."""
     with open_binary(path) as stream:
         if stream.read(5) == b"PAR1\x15":
             return read_parquet(path, wanted)

@@ -41,6 +41,7 @@ def is_json(text: str) -> bool:
 
 
 def _json_fault(line: str) -> json.JSONDecodeError | None:
+    """Returns the error from parsing `line` as JSON, or None if it shows no syntax error."""
     try:
         _DECODER.decode(line)
     except json.JSONDecodeError as error:

@@ -91,4 +91,5 @@ def _byte_blocks(path: Location) -> Iterator[bytes]:
 
 
 def _first_match(kinds: dict[bytes, str], data: bytes) -> str | None:
+    """Returns the value of the first regular expression in `kinds` that `data` starts with, or None."""
     return next((kind for pattern, kind in kinds.items() if re.match(pattern, data)), None)

@@ -90,6 +90,7 @@ def open_stream(
     scale = sum(group.counts[TRAIN] for group in groups) / sample.rows
 
     def fitted() -> tuple[Encoder, list[str]]:
+        """Fits the encoder on the sample, and returns it with the notes for the user."""
         unknown = {footer.found.path for key, footer in zip(splits, own, strict=True) if key not in known}
         new = [block for block in sample.blocks if block.file.path in unknown]
         if new and not held_out and config.test_fraction:
@@ -152,6 +153,7 @@ def _shared_map(function: Callable[[A], B], items: Sequence[A], job: Job) -> lis
 
 
 def _locator(wanted: WantedColumns, config: DataConfig, encoder: Encoder) -> Callable[[Footer], FileColumns]:
+    """Returns a function that finds the wanted columns in a Parquet file, given its footer."""
     return partial(
         FileColumns.locate, wanted=wanted, config=config, movies=encoder.movies, sides=encoder.side_files
     )
@@ -229,6 +231,7 @@ def _fit(
     scale: float,
     report: Report,
 ) -> Encoder:
+    """Returns an encoder fitted on `sample`: a new one, or that of `earlier` extended."""
     if earlier is None:
         fitted = fit(reading, sample, assign_roles(columns, sample, config, report), report, scale)
     else:
@@ -238,6 +241,7 @@ def _fit(
 
 
 def _stream_notes(groups: Sequence[RowGroup], sampled: int, config: DataConfig, job: Job) -> Iterator[str]:
+    """Yields notes for the user on the stream's size, and on having fewer streams than ranks."""
     training = sum(1 for group in groups if group.counts[TRAIN])
     yield f"streaming {counted(len(groups), 'row group')}; the encoder's sample has {sampled:,} training rows"
     if job.world_size > min(training, config.streams):
@@ -287,6 +291,9 @@ def read_sample(
     )
 
     def read_group(part: tuple[RowGroup, int]) -> tuple[int, list[CellBlock]]:
+        """Reads the given number of training rows from a row group. Returns the group's number and the
+        blocks.
+        """
         (group, left), blocks, tables = part, [], []
         columns, size = locate(group.file.footer), min(max(left, 1024), _SAMPLE_BLOCK_ROWS)
         is_whole = left == group.counts[TRAIN]

@@ -76,6 +76,7 @@ def _metadata(path: Location, version: tuple[int, str]) -> tuple[pq.FileMetaData
 
 @contextmanager
 def _as_data_error(path: Location) -> Iterator[None]:
+    """Turns an error in reading `path` inside the block into a `DataError` that names the file."""
     try:
         yield
     except (OSError, UnicodeError, pa.ArrowException) as error:
@@ -189,6 +190,7 @@ class FileColumns:
 
     @property
     def names(self) -> list[str]:
+        """The wanted columns that were found: in the file, in its folders' names or in a joined file."""
         joined = [name for _, _, names in self.joins for name in names]
         return [*self.stored, *self.partitions, *self.from_movies, *joined]
 
@@ -199,6 +201,7 @@ class FileColumns:
 
     @property
     def to_read(self) -> list[str]:
+        """The Parquet columns to read. If none is wanted it is the first, which gives the number of rows."""
         return [*self.stored.values()] or self.footer.schema.names[:1]
 
     def block(

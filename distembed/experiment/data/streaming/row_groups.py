@@ -58,6 +58,7 @@ class RowGroup:
 
     @property
     def is_mixed(self) -> bool:
+        """Whether the group's rows belong to more than one split."""
         return max(self.counts) < self.rows
 
     def splits(self, start: int, stop: int) -> np.ndarray:
@@ -72,6 +73,7 @@ class RowGroup:
 
 @lru_cache(maxsize=8)
 def _drawn(sizes: tuple[int, int, int], seed: int) -> np.ndarray:
+    """Returns a random split for each row, `[sum(sizes)]`, with `sizes` rows in the three splits."""
     return np.concatenate(list(random_splits(sizes, seed)))
 
 
@@ -142,6 +144,7 @@ def held_out_file(footer: Footer) -> FileSplit:
 
 
 def row_groups(footers: Sequence[Footer], splits: Sequence[FileSplit]) -> list[RowGroup]:
+    """Lists the row groups of all the files, each with its number of rows in each split."""
     groups: list[RowGroup] = []
     for footer, split in zip(footers, splits, strict=True):
         file, first, renamed = WatchedFile(footer), 0, split.renamed().tolist()

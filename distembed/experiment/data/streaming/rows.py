@@ -136,6 +136,9 @@ class StreamedRows:
     def _shares(
         self, split: int, batch_size: int, rank: int, world_size: int, epoch: int, start: int
     ) -> Iterator[EncodedRows]:
+        """Yields this rank's encoded rows of each global batch from number `start` on, reading ahead on
+        threads.
+        """
         groups = [group for group in self.groups if group.counts[split]]
         # Neither depends on the epoch or on a mixed group's split, so a rank finds its groups in its cache.
         by_stream = assign_to_streams([group.rows for group in groups], self._streams, self._seed)
@@ -181,6 +184,7 @@ class StreamedRows:
             yield rows.take(concatenated_ranges(firsts, counts))
 
     def _window_rows(self, streams: int) -> int:
+        """Returns how many rows each stream's shuffle window holds, so that all share one memory budget."""
         encoder = self._encoder
         numbers = 1 + len(encoder.dense) + sum(1 + each.ids_per_sample for each in encoder.features)
         return max(min(int(WINDOW_BYTES / (4 * numbers)), WINDOW_ROWS) // streams, MIN_WINDOW_ROWS)
@@ -239,6 +243,7 @@ class StreamedRows:
         return replace(self._layouts[layout], footer=footer)
 
     def _encode(self, columns: FileColumns, table: pa.Table, first_row: int) -> EncodedRows:
+        """Encodes a table of rows with their labels. `first_row` is its position in the file, for errors."""
         rows = first_row + np.arange(len(table))
         with suppress(DataError):
             return encode_labelled(self._encoder, columns.block(table, rows, self._as_ids, self._as_numbers))
@@ -257,11 +262,13 @@ class _ReadAhead:
     """Reads one stream. Its next window is read on a thread while the current one is used."""
 
     def __init__(self, windows: Iterator[Window], pool: Executor) -> None:
+        """Starts to read the first of `windows` on a thread of `pool`."""
         self._windows, self._pool = windows, pool
         self._next = pool.submit(next, windows, None)
         self._order = np.arange(0)
 
     def take(self, count: int) -> Iterator[EncodedRows]:
+        """Yields the next `count` rows, in one part for each window that they lie in."""
         while count:
             if not len(self._order):
                 window = self._next.result()
