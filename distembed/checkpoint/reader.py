@@ -61,7 +61,9 @@ class CheckpointReader:
         return self._held_rows(self._table_with(table, part), part)
 
     def _held_rows(self, array: Array, part: str) -> Iterator[tuple[Tensor, Tensor]]:
-        """The generator behind `held_rows`, apart from it so that a wrong name raises at the call."""
+        """Yields the `(ids, rows)` chunks of `held_rows`. It is separate so that a wrong name raises at the
+        call, and not at the first chunk.
+        """
         rows, columns = map(range, array.shape)
         if array.dynamic is None:
             for run in chunks(rows, len(columns) + 2):

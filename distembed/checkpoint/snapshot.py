@@ -190,7 +190,7 @@ class Snapshot:
 
 
 def _shards_to_write(table: ShardedTable) -> list[TableShard]:
-    """Each row block is written by one of the table's copies. They take turns, to share the work."""
+    """Returns the table's shards that this rank saves. Replicas take turns by row block."""
     across = len(table.placement.column_cuts) + 1
     return [shard for shard in table.shards if shard.cell // across % table.replicas == shard.replica]
 

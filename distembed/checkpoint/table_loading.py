@@ -187,7 +187,7 @@ def resizing_moves(
 
 
 def waiting_moves(reader: CheckpointReader, array: Array, capacity: int, rows: range) -> Iterator[Move]:
-    """`moves` for the list of ids that wait to be admitted."""
+    """Yields the saved waiting-list entries that go into `rows` of a dynamic table with a new `capacity`."""
 
     def candidates(run: range, listed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the occupied rows among `listed`, their ids, and their priority to stay."""

@@ -81,6 +81,9 @@ class InferenceCollection(Collection):
     output_dtype: torch.dtype = torch.float32
 
     def __init__(self, original: Collection, device: torch.device) -> None:
+        """Copies the configs, settings and hooks of `original`. Raises `TypeError` if that overrides
+        `forward`.
+        """
         super().__init__()
         is_single = isinstance(original, SingleTable)  # whose `forward` and hooks go to `served_module`
         if not (
@@ -168,6 +171,9 @@ class QuantizedCollection(InferenceCollection):
     def __init__(
         self, original: Collection, packed_tables: Sequence[PackedTables], devices: Sequence[torch.device]
     ) -> None:
+        """Builds an inference copy of `original` that looks up in `packed_tables`, with results on
+        `devices[0]`.
+        """
         super().__init__(original, devices[0])
         self.banks = nn.ModuleList(packed_tables)  # the name is in the keys of saved `state_dict`s
         self._spread = len(devices) > 1

@@ -255,6 +255,7 @@ class _PlainTensorModel(nn.Module):
     """Wraps a model so that it takes and returns plain tensors, and checks their sizes."""
 
     def __init__(self, model: nn.Module, example: tuple, checks: SizeChecks) -> None:
+        """Wraps `model` so that it takes plain tensors in place of the containers in `example`."""
         super().__init__()
         self.model, self.checks = model, checks
         self.rebuild = lambda arguments: pytree.tree_map(

@@ -65,6 +65,7 @@ class Gate:
     """A re-entrant readers-writer lock: any number of calls may be inside, or else one change."""
 
     def __init__(self, checkpoint: str | None) -> None:
+        """Creates the readers-writer lock of a served model that holds the checkpoint of this name."""
         self.checkpoint = checkpoint  # the name of the checkpoint that the model holds
         self.bypassed = False  # whether a compiled graph runs the model without entering
         self.thread = _ThreadState()

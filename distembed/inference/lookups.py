@@ -64,6 +64,11 @@ class PackedLookup:
     def __init__(
         self, feature_tables: Sequence[TableConfig], packed_tables: Sequence[PackedTables], spread: bool
     ) -> None:
+        """Works out which column blocks of the packed shards each feature reads, and their order in the
+        output.
+
+        `feature_tables` has each feature's table, and `spread` says whether there are several devices.
+        """
         self.packed_tables, self.spread = tuple(packed_tables), spread
         self.feature_tables = [config.name for config in feature_tables]
         self.groups: list[GroupReads] = []

@@ -17,6 +17,7 @@ class PackedRows:
     """The counterpart of `TrainableRows` for a quantised table. Rows are decoded as a lookup would."""
 
     def __init__(self, collection: QuantizedCollection, config: TableConfig) -> None:
+        """Gives access by id to the rows of the table `config` in a quantised collection."""
         self.config, self.device, self._collection = config, collection.device, collection
         self.packed = next(each for each in collection.lookups.packed_tables if config.name in each.tables)
 
@@ -53,7 +54,9 @@ class PackedRows:
         return next(each for each in self._collection.configs if each.name == self.config.name)
 
     def shares(self) -> tuple[list[Iterator[tuple[Tensor, Tensor]]], Ranks]:
-        """Returns the rounds of chunks and the ranks that `search` takes: here one round and one process."""
+        """Returns the table's `(ids, rows)` chunks as a single round, and a world of one, as `search` takes
+        them.
+        """
         return [self._chunks(self.device)], Ranks(None, self.device)
 
     def _chunks(self, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:

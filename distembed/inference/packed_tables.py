@@ -46,6 +46,9 @@ class PackedShard(nn.Module):
     data: Tensor
 
     def __init__(self, parts: Sequence[tuple[EncodedTable, range, range]], device: torch.device) -> None:
+        """Allocates one byte buffer for the `parts`, each a table with a range of rows and a range of
+        columns.
+        """
         super().__init__()
         self.block_table, end = [], 0
         for table, rows, columns in parts:
@@ -125,6 +128,7 @@ class PackedTables(nn.Module):
         grids: Mapping[str, Grid],
         devices: Sequence[torch.device] | Mapping[int, torch.device],
     ) -> None:
+        """Cuts the quantised tables by their `grids`, and stores each piece on its owner's device."""
         super().__init__()
         self.tables = {table.config.name: (table.config, table.data_type, table.rows) for table in tables}
         self._grids = {name: grids[name] for name in self.tables}
@@ -250,6 +254,7 @@ class IndexRemap(nn.Module):
     maps: Tensor
 
     def __init__(self, tables: Sequence[EncodedTable], device: torch.device) -> None:
+        """Builds each pruned table's map from id to stored row, as an array or as a hash table."""
         super().__init__()
         self.hashed = tables[0].hashed
         self.spans, end = {}, 0  # by table: its first entry, number of entries and number of ids
@@ -315,6 +320,7 @@ class DynamicRemap(nn.Module):
     hashed = True
 
     def __init__(self, tables: Sequence[EncodedTable], device: torch.device) -> None:
+        """Builds each dynamic table's hash table from raw id to stored row."""
         super().__init__()
         self.spans: dict[str, list[int]] = {}  # as in `IndexRemap`; 0 ids means that any is valid
         self.places: dict[str, slice] = {}  # each table's part of `ids`

@@ -50,6 +50,7 @@ class OrderedBatch:
     """
 
     def __init__(self, batch: TracedBatch, blocks: Sequence[Sequence[FeatureBlock]], for_onnx: bool) -> None:
+        """Reorders a batch's ids, weights and lengths to follow `blocks`, each lookup's feature blocks."""
         self.ids, self.weights, self.lengths = batch.ids, batch.weights, batch.safe_lengths
         self._device, self._blocks_per_lookup = self.ids.device, [len(each) for each in blocks]
         keys = [batch.keys[block.feature] for each in blocks for block in each]
@@ -160,6 +161,7 @@ class _PortableTables:
     """The contents of one `PackedTables` as a remap and matrices. `matrices` is keyed by shard and block."""
 
     def __init__(self, packed: PackedTables, for_onnx: bool) -> None:
+        """Converts packed tables to matrices for torch's own ops, one per format and width in a shard."""
         self.remap: ArrayRemap | SortedRemap | None = None
         if packed.remap is not None:
             self.remap = SortedRemap(packed) if packed.remap.hashed else ArrayRemap(packed)
@@ -177,14 +179,17 @@ class _Lookup(nn.Module):
     """Finds rows in one matrix, or in one on each device where the tables are cut by rows."""
 
     def __init__(self, matrices: Sequence[PortableMatrix], remap: ArrayRemap | SortedRemap | None) -> None:
+        """Holds the matrices that some feature blocks read, one for each row shard, and any map from id to
+        row.
+        """
         super().__init__()
         self.matrices, self.remap = nn.ModuleList(matrices), remap
         self.blocks: list[FeatureBlock] = []
         self.holds_every_row = remap is None and len(matrices) == 1
 
     def first_row(self, block: FeatureBlock) -> int:
-        """Returns the offset to add to a block's ids before `rows`. It is 0 unless adding is all that it
-        takes.
+        """Returns the row at which a block's table starts in the matrix, to be added to its ids. With a remap
+        or several row shards it returns 0, and `rows` maps the ids.
         """
         return cast(PortableMatrix, self.matrices[0]).places[block.block][2] if self.holds_every_row else 0
 
@@ -220,6 +225,7 @@ class PortableCollection(InferenceCollection):
     def __init__(
         self, collection: QuantizedCollection, stores: Mapping[PackedTables, _PortableTables], for_onnx: bool
     ) -> None:
+        """Builds a copy of a quantised collection that reads the matrices in `stores` with torch's own ops."""
         super().__init__(collection, collection.device)
         self._for_onnx = for_onnx
         lookups: dict[tuple[PortableMatrix, ...], _Lookup] = {}

@@ -34,6 +34,9 @@ class PortableMatrix(nn.Module):
     by_byte: Tensor
 
     def __init__(self, shard: PackedShard, blocks: Sequence[int], for_onnx: bool) -> None:
+        """Stacks a shard's `blocks`, which have one format and width, into a matrix that ends in a row of
+        zeros.
+        """
         super().__init__()
         descriptors = [shard.block_table[block] for block in blocks]
         self.form, self.width, self.for_onnx = descriptors[0][FORMAT], descriptors[0][WIDTH], for_onnx
@@ -164,6 +167,7 @@ class ArrayRemap(nn.Module):
     maps: Tensor
 
     def __init__(self, packed: PackedTables) -> None:
+        """Shares the id-to-row arrays of `packed`. A table's tag is where its array starts."""
         super().__init__()
         assert packed.remap is not None
         self.tags = {name: start for name, (start, _, _) in packed.remap.spans.items()}
@@ -186,6 +190,7 @@ class SortedRemap(nn.Module):
     rows: Tensor | None  # of each key; None if that is its position
 
     def __init__(self, packed: PackedTables) -> None:
+        """Sorts all tables' kept ids into one array for binary search, each XORed with its table's tag."""
         super().__init__()
         assert packed.remap is not None
         kept = [packed.remap.kept(name) for name in packed.tables]

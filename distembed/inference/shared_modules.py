@@ -48,6 +48,7 @@ class PackedLayer(nn.Module):
     tied_to: str  # the first layer that held the same parameter before quantising
 
     def __init__(self, name: str, source: "Tensor | PackedLayer", layout: Layout) -> None:
+        """Holds the packed buffer `source`, or shares the buffer of the layer `source`."""
         super().__init__()
         self.name, self.layout = name, layout
         if isinstance(source, Tensor):

@@ -93,6 +93,7 @@ class SizeChecks:
         emit: bool = True,
         assumed: Sizes | None = None,
     ) -> None:
+        """Starts with no recorded branches. Conditions in `unchecked` get no check in the graph."""
         self._for_onnx, self._unchecked, self._emit, self._assumed = for_onnx, unchecked, emit, assumed or {}
         self.branches: dict[Expression, str] = {}  # each condition, and where the model tested it
         self.refusals: list[str] = []  # the error message of each branch that is checked

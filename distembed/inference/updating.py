@@ -128,6 +128,7 @@ class _Update:
     """One change to a served copy. The constructor checks and builds it; only `commit` touches the model."""
 
     def __init__(self, served: nn.Module, changes: Changes, path: PathOrUrl) -> None:
+        """Checks the changes against the served model and encodes their rows, but changes nothing yet."""
         self._served, self._changes, self._path = served, changes, path
         self._collections = [
             each for each in find_collections(served).values() if isinstance(each, QuantizedCollection)
