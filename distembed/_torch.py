@@ -110,8 +110,9 @@ def apply_to_leaves(function: Any, *arguments: Any) -> Any:
 
 
 def run_first_in_backward(tensors: Sequence[Tensor], last: type, turn: int) -> None:
-    """Makes backward run the nodes behind these tensors, as far as one of the class `last`, as soon as their
-    gradients are ready: before other nodes, and those of a later `turn` first."""
+    """Makes backward run the autograd nodes behind `tensors`, up to the first of class `last`, ahead of other
+    ready nodes. Among such nodes, a higher `turn` runs first.
+    """
     for tensor in tensors:
         node: Any = tensor.grad_fn
         while node is not None:
@@ -120,6 +121,7 @@ def run_first_in_backward(tensors: Sequence[Tensor], last: type, turn: int) -> N
 
 
 def inside_optimizer_step() -> bool:
+    """Returns whether torch's wrapper of `Optimizer.step` is on this thread's call stack."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return any(frame.f_code is _OPTIMIZER_STEP for frame in frames)
 
@@ -175,7 +177,8 @@ def fsdp_parameter_dtype() -> torch.dtype | None:
 
 @functools.cache
 def answer_fsdp(kind: type, answer: Callable[[Any, str], Any]) -> None:
-    """Gives a class the attribute that `fsdp_exclusion` is about, computed by `answer(module, attribute)`.
+    """Adds to the class `kind` the attribute that FSDP2 reads to decide whether to manage a module. Its value
+    is `answer(module, attribute)`.
 
     It is a property, since `fully_shard` sets that attribute on the very module that it is given.
     """
@@ -185,8 +188,9 @@ def answer_fsdp(kind: type, answer: Callable[[Any, str], Any]) -> None:
 
 
 def view_as_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Views a tensor that nobody else holds. Autograd takes the view for a new tensor, so its hooks survive a
-    change in place."""
+    """Reshapes a tensor that nobody else holds, without a copy. Autograd treats the result as a new tensor
+    and not as a view, so its hooks survive an in-place change.
+    """
     return tensor.view(shape) if torch.compiler.is_compiling() else torch.ops.aten._unsafe_view(tensor, shape)
 
 
@@ -265,6 +269,7 @@ class WrapperTensor(Tensor):
 
     @classmethod
     def _blank(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Self:
+        """Returns an instance with this shape, dtype and device, but with no storage."""
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 

@@ -82,6 +82,9 @@ class _Kind:
     """What is known of one kind of batch, from the first time that the function ran on one."""
 
     def __init__(self, uses: list[StaticUse], calls: list[SeenCall]) -> None:
+        """Records how the function used the ids of its first batch of this kind, which decides whether later
+        batches may be padded.
+        """
         self.calls = calls
         self.may_pad = [not use.used_elsewhere for use in uses]
         self.lookups = [list(use.lookups) for use in uses]
@@ -91,7 +94,12 @@ class _Graph:
     """The buffers that a graph reads, and the graph once it has been captured."""
 
     def __init__(self, leaves: _Leaves, capacities: list[int], device: torch.device) -> None:
+        """Allocates the graph's input buffers. `capacities` has the number of ids to make room for in each
+        `KeyedJaggedTensor`.
+        """
+
         def buffer(like: Any, size: int | None = None) -> Any:
+            """Returns zeros with the dtype of `like`, in its shape or else `[size]`. None gives None."""
             if like is None:
                 return None
             return torch.zeros(like.shape if size is None else (size,), dtype=like.dtype, device=device)
@@ -140,6 +148,7 @@ class _Graph:
         tensors, sparse, uses = iter(self.tensors), zip(self.sparse, padded, strict=True), []
 
         def static(value: Any, _: Path) -> Any:
+            """Returns a leaf of the batch with the graph's buffers in place of its tensors."""
             if is_batch(value):
                 inputs, is_padded = next(sparse)
                 uses.append(
@@ -159,6 +168,7 @@ def _static_batch(inputs: Inputs, use: StaticUse, like: Any) -> KeyedJaggedTenso
     """Builds a `KeyedJaggedTensor` on a graph's buffers, whose ids and weights report their use."""
 
     def watched(tensor: Tensor) -> StaticIds:
+        """Returns the tensor as `StaticIds`, which record in `use` how they are used."""
         ids = tensor.as_subclass(StaticIds)
         ids.plain, ids.use = tensor, use
         return ids
@@ -319,6 +329,9 @@ class CapturedStep:
         thread, versions = threading.get_ident(), [each.version for each in self._sets]
 
         def before_step(optimizer: Optimizer, *_: Any) -> None:
+            """Raises if the optimizer was not passed to `capture`, and notes the gradients that its step
+            reads.
+            """
             if threading.get_ident() == thread:
                 if set(map(id, optimizer.param_groups)).difference(map(id, self._state.groups())):
                     raise RuntimeError(_not_given(type(optimizer).__name__))
@@ -365,6 +378,8 @@ class CapturedStep:
                 )
 
     def _to_device(self, value: Any, _: Path) -> Any:
+        """Returns a leaf of the batch with its tensors on the step's device."""
+
         def move(tensor: Tensor) -> Tensor:
             return tensor if tensor.device == self._device else to_device(tensor, self._device)
 
@@ -426,6 +441,7 @@ def _take_apart(batch: tuple[Any, ...], modes: tuple[Any, ...]) -> _Leaves:
     sparse: list[Inputs] = []
 
     def form(tensor: Any, sized: bool = True) -> tuple[Any, ...] | None:
+        """Returns a tensor's dtype and shape, or without `sized` its dtype and number of dimensions."""
         if not isinstance(tensor, Tensor | None):
             raise InputError(f"the batch holds a {type(tensor).__name__} in place of a tensor")
         if tensor is not None and tensor.requires_grad:
@@ -433,6 +449,7 @@ def _take_apart(batch: tuple[Any, ...], modes: tuple[Any, ...]) -> _Leaves:
         return None if tensor is None else (tensor.dtype, tensor.shape if sized else tensor.ndim)
 
     def note(value: Any, path: Path) -> Any:
+        """Collects one leaf's tensors, and adds its path, dtypes and shapes to the batch's kind."""
         if is_batch(value):
             sparse.append(inputs := Inputs.of(value, weighted=True))
             if inputs.weights is not None and inputs.weights.shape != inputs.values.shape:
@@ -492,6 +509,7 @@ def _record_streams(value: Any, streams: tuple[Any, ...]) -> Any:
 
 
 def _each_tensor(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Applies `function` to a tensor, or to each tensor of a container. Other values pass unchanged."""
     if isinstance(value, Container):
         return value._map(function)
     return function(value) if isinstance(value, Tensor) else value

@@ -25,6 +25,9 @@ class ModelState:
     """Watches the tensors' addresses, the modes and the settings that a captured graph has built in."""
 
     def __init__(self, model: nn.Module, for_tables: list[TableOptimizer], dense: list[Optimizer]) -> None:
+        """Starts to track the tensors and settings of the model and optimizers that a captured graph relies
+        on.
+        """
         self._model, self._for_tables, self._dense = model, for_tables, dense
         in_model = [each.table.set for each in model.parameters() if isinstance(each, Placeholder)]
         self.sets = list(dict.fromkeys([*in_model, *(each for one in for_tables for each in one.masks())]))
@@ -44,6 +47,7 @@ class ModelState:
         return trainable, cleared, training, torch.is_grad_enabled(), *_autocast(parameters)
 
     def gradients(self) -> list[Tensor]:
+        """Returns the parameters' present gradients, without the sparse ones."""
         return [each.grad for each in self.parameters if each.grad is not None and not each.grad.is_sparse]
 
     def tensors(self) -> object:
@@ -51,6 +55,7 @@ class ModelState:
         return self._held, self._values, self.gradients()
 
     def groups(self) -> list[dict[str, Any]]:
+        """Returns the parameter groups of all the optimizers."""
         return [group for each in (*self._for_tables, *self._dense) for group in each.param_groups]
 
     def rates(self) -> list[Any]:
@@ -84,9 +89,13 @@ class ModelState:
         self._places, self._names, self._values = ([each[n] for each in found] for n in range(3))
 
     def attribute_tensors(self) -> list[Tensor]:
+        """Returns the tensors among the attributes that `note_attributes` remembered."""
         return [each.detach() for each in self._values if isinstance(each, Tensor)]
 
     def attributes_have_changed(self) -> bool:
+        """Returns whether a module's attribute differs from the remembered one, and if so remembers them
+        anew.
+        """
         now = list(map(dict.get, self._places, self._names))
         others = compress(zip(now, self._values, strict=True), map(is_not, now, self._values))
         if all(type(new) is type(old) and isinstance(new, _SETTING) and new == old for new, old in others):
@@ -164,6 +173,7 @@ class _Rate:
 
     @classmethod
     def of(cls, optimizer: Optimizer, group: dict[str, Any]) -> "_Rate | None":
+        """Pairs a group with its learning rate tensor on the device, or returns None if it has none."""
         return None if (tensor := device_rate(optimizer, group)) is None else cls(group, tensor)
 
     def follow(self) -> "_Rate":
@@ -218,6 +228,7 @@ class DenseGradients:
         self._before = {}
 
     def cancel_capture(self) -> None:
+        """Restores each `grad` to what it was before the capture began."""
         for parameter, (grad, _) in self._before.items():
             parameter.grad = grad
 
@@ -235,6 +246,7 @@ class DenseGradients:
 
 
 def _autocast(parameters: list[Tensor]) -> tuple[Any, ...]:
+    """Returns whether autocast is on for the parameters' device, and its dtype."""
     device = parameters[0].device.type if parameters else "cpu"
     return torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
 
@@ -246,6 +258,7 @@ def _host_settings(group: dict[str, Any], has_device_rate: bool) -> dict[str, An
 
 
 def _changed_setting(name: str, before: Any, now: Any) -> str:
+    """Returns the error message for a dense optimizer's setting that has changed since the capture."""
     advice = (
         "give it lr=torch.tensor(lr, device=device)" if name == "lr" else "keep it fixed, or do not capture"
     )

@@ -52,6 +52,7 @@ _DEFAULTS = asdict(Flags())
 
 
 def _unknown(name: object) -> str:
+    """Returns the error message for an unknown flag."""
     return f"unknown flag {name!r}, expected one of {', '.join(_DEFAULTS)}"
 
 
@@ -138,6 +139,7 @@ class _WatchedFile:
         return self._values
 
     def _refresh(self, stamp: tuple[int, ...]) -> None:
+        """Reads the file again and adopts any new contents. It notes whether `stamp` has stopped changing."""
         now = time.monotonic()
         try:
             with open(self._path, "rb") as file:

@@ -53,6 +53,7 @@ class ManagedCollection(nn.Module):
 
     @property
     def _embedding_collection(self) -> nn.Module:
+        """The wrapped collection, under the name that TorchRec gives it."""
         return self._embedding_module
 
     _embedding_bag_collection = _embedding_collection
@@ -342,6 +343,7 @@ def _held_ids(id_map: Any) -> tuple[Tensor, Tensor]:
 
 
 def _check_ids_fit(table: TableConfig, ids: Tensor, weight: Tensor) -> None:
+    """Raises `ValueError` if the ids' rows are on the meta device, or the table cannot hold them all."""
     if weight.is_meta:
         raise ValueError(
             f"table {table.name!r} has {len(ids)} ids, but their rows are on the meta device; load them first"

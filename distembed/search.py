@@ -97,6 +97,7 @@ class _Tile:
     """
 
     def __init__(self, table: str, ids: Tensor, rows: Tensor, exactly: bool) -> None:
+        """Holds some `ids` of a table and their `rows` as float32, to be scored together."""
         self._table, self.ids, self.rows, self.exactly = table, ids, rows.float(), exactly
 
     @cached_property
@@ -124,6 +125,7 @@ class _RoughScores:
     """Computes float32 scores of some queries, with a bound on their rounding errors."""
 
     def __init__(self, queries: Tensor) -> None:
+        """Prepares to score `queries` `[queries, width]` in float32, with a bound on the rounding error."""
         self._queries = queries
         self._sums = queries.abs().sum(1)  # times a row's largest magnitude, this bounds a score
         self._largest_sum, self._error = float(self._sums.max()), _relative_error(queries)
@@ -145,6 +147,7 @@ class _Exclusions:
     """The set of (query, id) pairs to leave out, for one group of queries."""
 
     def __init__(self, queries: Tensor, ids: Tensor) -> None:
+        """Indexes the excluded pairs, in which query number `queries[i]` must not match `ids[i]`."""
         self._ids, positions = ids.unique(return_inverse=True)
         self._pairs = (positions * QUERIES_PER_TILE + queries).unique()
         self.counts = (self._pairs % QUERIES_PER_TILE).bincount(minlength=QUERIES_PER_TILE)
@@ -174,6 +177,7 @@ class _HeapSearch:
     """The `k` best matches so far of a group of queries, on a CPU: a kernel keeps a heap for each query."""
 
     def __init__(self, queries: Tensor, first: int, k: int, exclusions: _Exclusions) -> None:
+        """Starts an empty heap of the best `k` matches for each query, numbered from `first`."""
         self._queries, self._first, self._k = queries.double().contiguous(), first, k
         self._rough, self._excluded, self._rows_seen = _RoughScores(queries), exclusions.by_query(), 0
         self._scores = np.empty((len(queries), 0), np.float32)
@@ -215,6 +219,7 @@ class _SortingSearch:
     """
 
     def __init__(self, queries: Tensor, first: int, k: int, exclusions: _Exclusions) -> None:
+        """Starts a search for each query's best `k` matches. The queries are numbered from `first`."""
         self._queries, self._first, self._k, self._exclusions = queries, first, k, exclusions
         self._rough = _RoughScores(queries)
         self._found, self._unsorted = [_no_matches(queries.device)], 0

@@ -246,6 +246,7 @@ def adopt(config: Any) -> TableConfig:
 
 
 def _declared_by_torchrec(config: object, name: str) -> bool:
+    """Returns whether `name` is a dataclass field that the config has from a TorchRec class."""
     return any(
         base.__module__.startswith("torchrec.") and name in getattr(base, "__dataclass_fields__", ())
         for base in type(config).__mro__

@@ -332,6 +332,7 @@ def _one_sequence_segments(segments: Segments, count: int, width: int) -> tuple[
 
 
 def _as_indices(tensor: Tensor) -> Tensor:
+    """Returns the tensor as contiguous indices, cast to int64 unless it has an index dtype."""
     return (tensor if tensor.dtype in INDEX_DTYPES else tensor.long()).contiguous()
 
 
@@ -340,6 +341,7 @@ def _append_copies(batch: Batch) -> None:
     (ids, offsets, weights, *_), shape = batch.bags, batch.shape
 
     def extended(values: Tensor, parts: Sequence[slice]) -> Tensor:
+        """Returns `values` with copies of its slices `parts` appended."""
         return torch.cat([values, *(values[part] for part in parts)])
 
     if shape.whole_copies:

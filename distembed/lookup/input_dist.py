@@ -72,7 +72,10 @@ class Exchange:
     def __init__(
         self, spec: Spec, tables: Sequence[ShardedTable], options: Options, stats: Counter[str], number: int
     ) -> None:
-        """`number` tells the collection from all others on these ranks, whatever their tables are called."""
+        """Prepares the routes and the header layout that all of a sharded collection's lookups use.
+
+        `number` tells the collection from all others on these ranks, whatever their tables are called.
+        """
         self.spec, self.tables, self.options, self.stats = spec, tables[0].set, options, stats
         self.ranks: Ranks = tables[0].ranks
         self.mask = sum(table.bit for table in tables)
@@ -184,6 +187,10 @@ class InputDist:
     _bags: Bags | None = None
 
     def __init__(self, exchange: Exchange, features: Any, keep: bool) -> None:
+        """Buckets this rank's batch by owner and fills in the headers, without sending anything.
+
+        An error is kept and flagged in the headers. A rank with no batch passes a `Status` as `features`.
+        """
         self.exchange, ranks = exchange, exchange.ranks
         if is_capturing(ranks.device):
             raise RuntimeError(

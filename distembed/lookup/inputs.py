@@ -276,4 +276,5 @@ def _raise_too_long(key: str, ids: Tensor, lengths: Tensor) -> NoReturn:
 
 
 def _outside(values: Tensor, limit: int) -> Tensor:
+    """Returns a mask of the values that are not in `range(limit)`."""
     return (values < 0) | (values >= limit)

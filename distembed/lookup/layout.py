@@ -49,6 +49,7 @@ class SendOrder(NamedTuple):
 
 
 def _send_order(written: np.ndarray, sent: np.ndarray) -> SendOrder:
+    """Returns the `SendOrder` for the permutation `sent`, which is left out if it changes nothing."""
     return SendOrder(written, None if np.array_equal(sent, np.arange(len(written))) else sent.tolist())
 
 
@@ -60,6 +61,9 @@ class HeaderLayout:
     """
 
     def __init__(self, routes: Routes, rank: int, world: int, agreed: HeaderSizes) -> None:
+        """Works out where each rank's header lies in the buffer that is sent and received, from the agreed
+        sizes.
+        """
         self.agreed, self.width = agreed, agreed.in_group
         self.first_rank = rank - routes.rank  # of the sharding group
         sizes = np.full(world, agreed.outside)
@@ -125,6 +129,7 @@ class InputLayout:
         return self._words[key]
 
     def _list_words(self, call_hash: int, header_flags: int) -> np.ndarray:
+        """Builds the descriptors for `write_header`, with this call's hash and flags in every header."""
         sent = self._sent_words.copy()
         sent[self._header_starts + words.CALL_HASH, header.START] = call_hash
         sent[self._header_starts + words.FLAGS, header.START] = header_flags
@@ -183,10 +188,12 @@ class LinearMap:
     """A sum of rectangles from one flat buffer into another, for `sum_blocks`. `adjoint` is its backward."""
 
     def __init__(self, *columns: np.ndarray | int) -> None:
+        """Builds the map from the columns of its `Blocks` descriptors."""
         self.forward = Blocks(int_array(*columns))
 
     @cached_property
     def adjoint(self) -> Blocks:
+        """The transposed map, which backward applies to the gradient."""
         return self.forward.adjoint()
 
 
@@ -202,6 +209,7 @@ class OutputLayout:
         shard_numbers: np.ndarray,  # [own routes]
         with_lengths: bool,  # whether any rank sends bags
     ) -> None:
+        """Lays out one batch's lookup on the owner, its output dist and the merge of the results."""
         starts = self._lay_out_results(inputs.routes, received)
         self._lay_out_owned_bags(inputs.routes, received, starts, shard_numbers, with_lengths)
         self._lay_out_merge(inputs, shape, sent)

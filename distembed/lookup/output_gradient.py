@@ -48,6 +48,7 @@ def as_parts(grad: OutputGradient) -> list[Tensor]:
 
 
 def _contiguous(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns a contiguous copy of `grad` in `dtype`."""
     return allocate(grad.shape, dtype, grad.device).copy_(grad)
 
 

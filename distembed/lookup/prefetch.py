@@ -18,6 +18,7 @@ from distembed_kernels.memory import to_device
 
 @cache
 def _stream_for(device: torch.device) -> torch.Stream:
+    """Returns the device's high-priority stream for prefetching."""
     # Its kernels are short and the next step waits for them, so they go first.
     return torch.get_device_module(device).Stream(device, priority=-1)
 

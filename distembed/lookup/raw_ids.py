@@ -22,6 +22,7 @@ class Addresses:
     """Maps dynamic tables' raw ids to addresses, which can be bucketed by owner as fixed ids are."""
 
     def __init__(self, spec: Spec, placements: Sequence[Placement]) -> None:
+        """Notes where each dynamic table's hash buckets are cut into row shards, for routing raw ids."""
         self.dynamic = np.array(spec.dynamic)
         blocks = [len(each.row_edges) - 1 for each in placements]
         buckets = [bucket_count(each.rows) for each in placements] * self.dynamic

@@ -59,6 +59,9 @@ class Routes:
     def __init__(
         self, spec: Spec, placements: Sequence[Placement], rank: int, world: int, node_size: int
     ) -> None:
+        """Lists the routes on which `rank` sends each feature's ids to the shards' owners, and those on which
+        it receives ids. `node_size` is the number of ranks on a node.
+        """
         self.rank, self.world, self.node_size = rank, world, node_size
         routes = _list_routes(spec, placements, rank, world)
         self.table_rows = [int(_row_edges(spec, *each)[-1]) for each in enumerate(placements)]

@@ -37,6 +37,7 @@ class ShardedLookup(Lookup):
     def __init__(
         self, spec: Spec, tables: Sequence[ShardedTable], options: Options, stats: Counter[str], number: int
     ) -> None:
+        """Prepares lookups in `tables` that route ids to their owners. `number` identifies the collection."""
         super().__init__(spec, [table.number for table in tables])
         self.exchange = Exchange(spec, tables, options, stats, number)
         self.tables = self.exchange.tables

@@ -37,6 +37,7 @@ class Spec:
         weighted: bool,
         output_dtype: torch.dtype = torch.float32,
     ) -> "Spec":
+        """Describes a collection's tables and features from their configs, and checks `output_dtype`."""
         if output_dtype not in DTYPES:
             raise ValueError(
                 f"output_dtype is {output_dtype!r}, expected torch.float32, torch.bfloat16 or torch.float16"
@@ -64,6 +65,7 @@ class Spec:
 
     @cached_property
     def most_rows(self) -> int:
+        """The number of rows of the largest table."""
         return max(self.rows)
 
     def is_dynamic(self, table: int) -> bool:

@@ -304,6 +304,7 @@ class TableCollection(Collection):
         self.exchanges = lookup.tables is not None and lookup.tables.ranks.size > 1
 
     def _parameters_in_order(self) -> list[Tensor]:
+        """Returns each table's `weight`, in the order of the tables."""
         try:  # `Module.__getattr__` is slow
             return [module._parameters["weight"] for module in self.tables.values()]
         except KeyError:  # a parametrised weight
@@ -330,6 +331,7 @@ class TableCollection(Collection):
 
     @eager
     def _look_up_outside_graph(self, features: Any) -> tuple[Tensor | InFlight, Sequences | None]:
+        """Looks a batch up eagerly, without deferring the wait for its rows."""
         return self._look_up_eagerly(features, may_defer=False)
 
     def _look_up_as_op(self, features: Any) -> tuple[Tensor, Sequences | None]:
@@ -421,6 +423,7 @@ def initialise_module(config: TableConfig, module: Any) -> None:
 
 
 def _check_names(configs: Sequence[TableConfig]) -> None:
+    """Raises `ValueError` unless there are tables, with valid, distinct names and no repeated feature."""
     if not configs:
         raise ValueError("a collection needs at least one table")
     for name, count in Counter(config.name for config in configs).items():

@@ -58,6 +58,7 @@ def _inputs(*batch: Any) -> Inputs:
 
 @lru_cache(maxsize=256)
 def _unsharded(lookup: str) -> Lookup:
+    """Returns an `UnshardedLookup` for the `Spec` in a lookup's name."""
     return UnshardedLookup(_spec(lookup))
 
 
@@ -115,6 +116,7 @@ def collection(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
 def _fake_backward(
     token: Tensor, grad: Tensor, wanted: list[bool], parameters: Sequence[Tensor], weights: Any, *_: Any
 ) -> list[Tensor]:
+    """Returns empty tensors with the shapes of the `wanted` gradients, for tracing."""
     return [
         each.new_empty(each.shape) for each, want in zip((weights, *parameters), wanted, strict=True) if want
     ]

@@ -188,6 +188,7 @@ def _overlap(first: Any, second: Any) -> bool:
     """Whether two tensors in one storage overlap. All the weights of a mapped file may share a storage."""
 
     def span(tensor: Any) -> tuple[int, int]:
+        """Returns where the tensor starts and ends in its storage, in bytes."""
         reach = 1 + sum(
             (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
         )
@@ -211,6 +212,7 @@ def _names(model: nn.Module, found: dict[Any, str]) -> dict[Tensor, str]:
 
 
 def _config_of(module: Any, name: str) -> TableConfig:
+    """Returns the table config that matches an `nn.Embedding` or `nn.EmbeddingBag`."""
     (rows, width), data_type = module.weight.shape, DATA_TYPES[module.weight.dtype]
     if isinstance(module, nn.Embedding):
         return EmbeddingConfig(rows, width, name, data_type, weight_init_std=1.0)

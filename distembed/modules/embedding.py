@@ -105,6 +105,7 @@ class EmbeddingBag(SingleTable, nn.EmbeddingBag):
 
     @property
     def weighted(self) -> bool:  # type: ignore[override]
+        """Whether the lookup takes per-id weights, which depends on `mode` and `padding_idx`."""
         return bags_are_weighted(self.mode, self.padding_idx)
 
     def _config_fields(self, weight: Tensor) -> dict[str, Any]:

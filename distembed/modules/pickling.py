@@ -82,6 +82,7 @@ def _derived_attributes(kind: Any) -> frozenset[str]:
 
 
 def _reduce_table(table: ShardedTable) -> tuple[Any, ...]:
+    """Tells pickle how to rebuild a sharded table with `restore_table`. Raises `TypeError` for one on SSD."""
     if isinstance(table.placement.storage, SSD):
         raise TypeError("a table on SSD cannot be copied or pickled; use distembed.save")
     state = {
@@ -135,6 +136,7 @@ def restore_table(state: State) -> ShardedTable:
 
 
 def _reduce_module(module: TableModule) -> tuple[Any, ...]:
+    """Tells pickle how to rebuild a table's module with `restore_module`."""
     attributes = {name: value for name, value in vars(module).items() if name in _TORCH_ATTRIBUTES}
     attributes["_parameters"] = dict(attributes["_parameters"])
     return restore_module, (module.table,), attributes
@@ -146,10 +148,12 @@ def restore_module(table: ShardedTable) -> TableModule:
 
 
 def _reduce_placeholder(weight: Placeholder) -> tuple[Any, ...]:
+    """Tells pickle how to rebuild a placeholder with `restore_placeholder`."""
     return restore_placeholder, (weight.table, weight.new_empty(weight.shape), weight.requires_grad)
 
 
 def restore_placeholder(table: ShardedTable, empty: Tensor, requires_grad: bool) -> Placeholder:
+    """Rebuilds a sharded table's placeholder `weight` when it is unpickled."""
     return Placeholder.of(table, empty, requires_grad)
 
 

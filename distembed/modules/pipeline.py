@@ -207,6 +207,9 @@ class _Pipeline:
         """Copies one of a batch's leaves, with its tensors on the device, and notes those in `stage`."""
 
         def copy_in(tensor: Tensor) -> Tensor:
+            """Returns the tensor copied to the device on the side stream, and notes it in `stage`. One that
+            is already there and requires a gradient is not copied.
+            """
             if tensor.requires_grad and tensor.device == self._device:  # the caller may want its `grad`
                 stage.side.copy_in(tensor.new_empty(0))  # orders the side stream after its writes
                 stage.tensors.append(tensor)

@@ -35,6 +35,7 @@ class PositionWeightedCollection(nn.Module):
             processors.position_weights = nn.ParameterDict(list(weights.items()))
 
     def _position_weights(self) -> dict[str, Tensor]:
+        """Returns each feature's position weights, by key."""
         if isinstance(processors := self._feature_processors, nn.ModuleDict):
             return {key: module.position_weight for key, module in processors.items()}  # type: ignore[misc]
         return dict(processors.position_weights.items())

@@ -21,6 +21,7 @@ class TrainableRows:
     """The rows of `module`, one of a collection's `tables`. Ids must be checked, int64 and on the CPU."""
 
     def __init__(self, config: TableConfig, module: Any, ranks: Ranks) -> None:
+        """Gives access by id to the rows of a table's `module`, which is sharded or not."""
         self.config, self._module, self._ranks = config, module, ranks
         self.sharded = module.table if isinstance(module, TableModule) else None
         self.dtype: torch.dtype = self.sharded.dtype if self.sharded else module.weight.dtype

@@ -44,6 +44,9 @@ def noting_calls(tables: Sequence[SingleTable], tensors: Sequence[Tensor]) -> It
     versions = list(map(version_of, tensors))
 
     def view(value: Any) -> _View | None:
+        """Describes `value` as a view of one of `tensors`, or returns None if it is not one or that has
+        changed.
+        """
         for number, whole in enumerate(tensors if isinstance(value, Tensor) else ()):
             is_view = value.untyped_storage() is whole.untyped_storage() and value.dtype == whole.dtype
             if is_view and version_of(whole) == versions[number]:
@@ -51,6 +54,7 @@ def noting_calls(tables: Sequence[SingleTable], tensors: Sequence[Tensor]) -> It
         return None
 
     def note(table: SingleTable, arguments: tuple[Any, ...]) -> None:
+        """Records a table's call in `calls`, if its ids are a view of one of `tensors`."""
         if (ids := view(arguments[0])) is not None:
             calls.append(SeenCall(table, ids, view(arguments[1]) if arguments[1:] else None))
 

@@ -184,6 +184,9 @@ def _sources(collections: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_plan(plan: Plan, configs: dict[str, TableConfig], ranks: Ranks) -> None:
+    """Raises `PlanError` unless the plan is for this number of ranks, and for tables of these shapes and
+    kinds.
+    """
     if not isinstance(plan, Plan):
         raise PlanError(
             f"the plan is a {type(plan).__name__}, expected the result of distembed.plan or Plan.load"
@@ -241,6 +244,7 @@ def set_starting_rows(module: nn.Module, ids: torch.Tensor, rows: torch.Tensor) 
 
 
 def _has_starting_rows(module: Any) -> bool:
+    """Returns whether `set_starting_rows` has given the module rows that are not on the meta device."""
     return hasattr(module, "starting_rows") and not module.starting_rows.is_meta
 
 

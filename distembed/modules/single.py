@@ -114,6 +114,7 @@ class SingleTable(TableCollection):
 
     @property
     def zero_rows(self) -> Sequence[int]:
+        """The rows that start at zero: the padding row, unless the table is dynamic or tied."""
         has_row = self.padding_idx is not None and not (self._config.dynamic or self._is_tied)
         return (self.padding_idx,) if has_row else ()  # type: ignore[return-value]
 
@@ -209,6 +210,7 @@ class SingleTable(TableCollection):
         return call.finish(rows.rows() if isinstance(rows, InFlight) else rows, self.output_dtype)
 
     def _on_device(self, value: Any) -> Any:
+        """Moves a tensor to the device on which the table takes its batches. Other values pass unchanged."""
         device = self._batch_device
         moves = device is not None and isinstance(value, Tensor) and value.device != device
         return to_device(value, device) if moves else value  # type: ignore[arg-type]
@@ -226,6 +228,7 @@ class SingleTable(TableCollection):
         return PrefetchedCall(call, super().prefetch(call.batch))
 
     def reads(self, features: Any) -> bool:
+        """Returns False, since a single table takes tensors and never a `KeyedJaggedTensor`."""
         return False
 
     def check(self, ids: Tensor, offsets: Tensor | None = None) -> None:

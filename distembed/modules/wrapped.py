@@ -19,12 +19,14 @@ def plain_names(model: nn.Module) -> Callable[[str], str]:
     """Returns a function that maps a `state_dict` key or a module's path to that in the bare model."""
 
     def steps(name: str) -> tuple[str, ...]:
+        """Splits a dotted name into its parts, without those in `WRAPPED_MODULES`."""
         return tuple(step for step in name.split(".") if step and step not in WRAPPED_MODULES)
 
     modules = model.named_modules(remove_duplicate=False)
     inner = {(*steps(path), "module") for path, module in modules if isinstance(module, _PARALLEL)}
 
     def plain(name: str) -> str:
+        """Returns the name without the parts that wrappers have added to it."""
         path = steps(name)
         return ".".join(step for depth, step in enumerate(path, 1) if path[:depth] not in inner)
 

@@ -15,10 +15,12 @@ class _State(dict[torch.Tensor, Any]):
     """Lists the dense optimizers' state, and answers for other parameters too, as torch's `state` does."""
 
     def __init__(self, dense: list[Optimizer], for_tables: list[TableOptimizer]) -> None:
+        """Holds the dense optimizers' state. The tables' state can be read by key, but is not listed."""
         super().__init__(item for each in dense for item in each.state.items())
         self._of_tables = dict(item for each in for_tables for item in each.state.items())
 
     def __missing__(self, parameter: torch.Tensor) -> dict[str, Any]:
+        """Returns a table's optimizer state, or an empty dict for any other parameter."""
         return self._of_tables.get(parameter, {})
 
 

@@ -110,6 +110,9 @@ class Custom(TableOptimizer):
     def _call_for_group(
         self, weight: Tensor, grad: Tensor, moments: list[Tensor], step: int, group: int
     ) -> None:
+        """Calls the user's rule with a group's settings. Raises if it has never changed a weight in many
+        steps.
+        """
         settings, idle_steps = self.param_groups[group], self._idle_steps
         if idle_steps is None or not settings["lr"]:
             return self._call(weight, grad, moments, step, settings)
@@ -150,12 +153,16 @@ class Custom(TableOptimizer):
         settings = {**group, "lr": float(group["lr"]) or 0.01}  # a warm-up may start at zero
 
         def stepped(first: int, stop: int) -> Tensor:
+            """Runs the rule on columns `first` to `stop` of the random rows, and returns the new weight and
+            moments.
+            """
             before = start[:, :, first:stop].to(device)
             weight, grad, *moments = (each.clone(memory_format=torch.contiguous_format) for each in before)
             self._call(weight, grad, moments, 1, settings)
             return torch.stack([weight, *moments]).cpu()
 
         def agree(left: Tensor, right: Tensor) -> bool:
+            """Returns whether two results are equal but for rounding."""
             rounding = 1e-5 * left.abs().amax(2, keepdim=True)
             return not ((left - right).abs() > rounding).any()
 
@@ -165,6 +172,7 @@ class Custom(TableOptimizer):
 
 
 def _check_signature(rule: object) -> None:
+    """Raises `TypeError` unless `rule` can be called with five positional arguments."""
     if not callable(rule):
         raise TypeError(f"rule is {rule!r}, expected a function {_SIGNATURE}")
     try:

@@ -219,9 +219,13 @@ class TableOptimizer(torch.optim.Optimizer):
         wrappers."""
 
         def steps(path: str) -> list[str]:
+            """Returns the parts of a dotted path, last first, without those that wrappers add."""
             return [step for step in reversed(path.split(".")) if step and step not in WRAPPED_MODULES]
 
         def likeness(path: str) -> tuple[int, int]:
+            """Returns a sort key: how many trailing parts `path` shares with the key's module, and then its
+            shortness.
+            """
             return sum(takewhile(bool, map(eq, steps(path), steps(key)[1:]))), -len(path)
 
         return self._paths[max(self._paths, key=likeness)]
@@ -277,6 +281,9 @@ class TableOptimizer(torch.optim.Optimizer):
                 table.plan.check_fits({n: rule for n, t in self.tables.items() if t.plan is table.plan})
 
         def apply() -> None:
+            """Copies the saved settings into the live groups, and sends them and the step counts to the
+            device.
+            """
             for live, saved in zip(self.param_groups, groups, strict=True):
                 rate = live["lr"]
                 live.update({k: deepcopy(v) for k, v in saved.items() if k not in ("params", "tables")})
@@ -451,10 +458,12 @@ def with_ctrl_c_deferred(function: Callable[..., None], *arguments: Any) -> None
 
 
 def _catch(*signalled: Any) -> None:
+    """Records a signal, so that it can be handled once the step has ended."""
     _caught_signals.append(signalled)
 
 
 def _moment_axes(rule: int) -> dict[str, int]:
+    """Returns each of the rule's moments' number of axes, by name: 1 if it is row-wise, and else 2."""
     return {part: 1 + len(shape) for part, shape in state_shapes(NEEDS[rule], 1).items()}
 
 

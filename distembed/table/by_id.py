@@ -48,6 +48,7 @@ class TableCells(NamedTuple):
 
     @classmethod
     def of(cls, table: ShardedTable) -> "TableCells":
+        """Describes which rank holds which rows and columns of a sharded table."""
         shape = table.placement.rows, table.placement.columns
         cells = sorted(table.plan.shards(table.name), key=lambda cell: cell.rank)
         dynamic = table if table.dynamic else None
@@ -322,6 +323,7 @@ def _distinct_cells(table: TableCells) -> list[Shard]:
 
 
 def _index_of(table: ShardedTable) -> DynamicTables:
+    """Returns the id-to-row index of this one dynamic table."""
     return DynamicTables([table.member()], table.ranks)
 
 
@@ -380,6 +382,9 @@ class _Route:
     """Sends each rank's ids to the cells that hold their rows. A read asks one copy, and a write all."""
 
     def __init__(self, table: TableCells, ids: Tensor, writing: bool) -> None:
+        """Buckets `ids` by the cell that holds their rows, and shares the counts with all ranks. A
+        collective.
+        """
         self._table, self._ids, ranks = table, ids, table.ranks
         self.call = f"a {'write' if writing else 'read'} of table {table.name!r}"
         places, order = (_first_bucket_rows(ids, table.shape[0]) if table.dynamic else ids).sort(stable=True)

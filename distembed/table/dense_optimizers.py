@@ -31,6 +31,7 @@ def own_groups(groups: list[dict[str, Any]], for_tables: bool) -> list[dict[str,
     saved = [each for each in call.loading["param_groups"] if ("tables" in each) == for_tables]
 
     def original(group: dict[str, Any]) -> dict[str, Any]:
+        """Returns the group with the settings of any saved group that shares most parameters with it."""
         names = set(group["params"])
         best = max(saved, key=lambda each: len(names.intersection(each["params"])), default=group)
         return {**best, "params": group["params"]} if names.intersection(best["params"]) else group

@@ -57,6 +57,10 @@ class DynamicTables:
     """
 
     def __init__(self, members: Sequence[Member], ranks: Ranks, in_set: bool = False) -> None:
+        """Builds the kernels' descriptors for the id indexes and initial values of these tables.
+
+        With `in_set`, it also tracks their counts and evictions, for a `TableSet`.
+        """
         self._ranks, device = ranks, ranks.device
         self._shards = [(member, shard) for member in members for shard in member.shards]
         self._table_of_shard = np.arange(len(members)).repeat([len(member.shards) for member in members])
@@ -108,6 +112,7 @@ class DynamicTables:
                 self._unseen.replace(number, described)
 
     def clock(self, table: int) -> int:
+        """Returns how many steps the table with this number has taken."""
         self._read_clocks()
         return int(self._clocks[table])
 
@@ -231,10 +236,12 @@ class DynamicTables:
 
 
 def _admits_at_once(member: Member) -> bool:
+    """Returns whether the table is dynamic and gives an id a row the first time that it trains on it."""
     return member.dynamic is not None and member.dynamic.admit_after == 1
 
 
 def _describe_initial(member: Member, shard: TableShard, initial: Initial) -> tuple[int, ...]:
+    """Returns a shard's initial values as the kernels take them, or `NO_INITIAL` for a fixed table."""
     if member.dynamic is None:
         return NO_INITIAL
     return describe_initial(initial.key, shard.columns, member.dtype, *initial.distribution)

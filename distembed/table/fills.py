@@ -39,6 +39,7 @@ class _Recorder(WrapperTensor):
 
     @classmethod
     def of(cls, shape: tuple[int, ...], fills: list[Distribution]) -> "_Recorder":
+        """Returns a tensor without storage that appends to `fills` each distribution it is filled from."""
         recorder = cls._blank(shape, torch.float32, torch.device("cpu"))
         recorder.fills = fills
         return recorder
@@ -150,6 +151,9 @@ class RowToFill(WrapperTensor):
 
     @classmethod
     def of(cls, width: int, like: Tensor, fill: Callable[[float], None]) -> "RowToFill":
+        """Returns a stand-in `[width]` for one row, which calls `fill` with the number that it is filled
+        with.
+        """
         row = cls._blank((width,), like.dtype, like.device)
         row.fill = fill
         return row
@@ -236,6 +240,7 @@ class _Watched(Tensor):
 class _WatchedParameter(_Watched, nn.Parameter):
     @property
     def parameter(self) -> Tensor:  # type: ignore[override]
+        """The parameter that notes the fills, which is this one."""
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]

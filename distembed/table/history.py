@@ -72,6 +72,7 @@ def forget(module: nn.Module) -> None:
 
 
 def _shards(module: nn.Module) -> list[TableShard]:
+    """Returns this rank's shards of a table's module, or none if it is not sharded."""
     return module.table.shards if isinstance(module, TableModule) else []
 
 

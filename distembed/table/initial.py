@@ -43,6 +43,7 @@ class Initial(NamedTuple):
 
     @classmethod
     def of(cls, config: TableConfig, seed: int) -> "Initial":
+        """Returns the config's initial distribution, with a random key from `seed` and the table's name."""
         digest = hashlib.blake2b(f"{seed}/{config.name}".encode(), digest_size=8).digest()
         key = int.from_bytes(digest, "little", signed=True)
         if config.weight_init_std is not None:
@@ -60,7 +61,9 @@ class Initial(NamedTuple):
 
     @property
     def draw(self) -> tuple[Any, ...]:
-        """The key, `low` and `high`, and for a normal distribution `std`."""
+        """The arguments that determine the random values: the key, `low` and `high`, and `std` if they are
+        normal.
+        """
         return (*self[:3], self.std) if self.std else self[:3]
 
     def drawing_from(self, distribution: Distribution) -> "Initial":

@@ -63,6 +63,7 @@ class NoRows(Tensor):
     copied_at = 0  # the version of the table's set, unless it is `whole`
 
     def refuse(self, doing: str, advice: str) -> NoReturn:
+        """Raises a `RuntimeError` that says that the placeholder cannot be `doing`, followed by `advice`."""
         raise RuntimeError(
             f"table {self.placeholder.table.name!r} is sharded, and its `weight` is a placeholder with no "
             f"rows, so it cannot be {doing}; {advice}"
@@ -108,12 +109,14 @@ class Placeholder(NoRows, nn.Parameter):
 
     @classmethod
     def of(cls, table: ShardedTable, empty: Tensor, requires_grad: bool) -> "Placeholder":
+        """Makes the parameter that stands in for a sharded table's `weight`, from an empty tensor."""
         placeholder: Any = cls(empty, requires_grad)
         placeholder.table = table
         return placeholder
 
     @property
     def placeholder(self) -> "Placeholder":  # type: ignore[override]
+        """The placeholder that this tensor stands for, which is itself."""
         return self
 
     def accept_fills(self, padding_idx: int | None) -> None:
@@ -127,6 +130,7 @@ class Placeholder(NoRows, nn.Parameter):
         shape = table.placement.rows, table.placement.columns
 
         def fill_for(row: int) -> Callable[[float], None] | None:
+            """Returns a function that fills this row with a number, or None if the row cannot be filled."""
             if table.dynamic:
                 return fills.keep_padding_zero if row == self._padding_idx else None
             return partial(fills.fill_row, table, row % shape[0]) if -shape[0] <= row < shape[0] else None
@@ -233,6 +237,7 @@ def _guarded(result: Tensor, name: str, source: NoRows, first_argument: bool) ->
     if result.grad_fn is not None and result.numel() and source.requires_grad and not source.numel():
 
         def refuse_penalty(grad: Tensor | None) -> None:
+            """Raises if a nonzero gradient reaches this result, since it could not reach the table's rows."""
             if grad is not None and grad.any():  # zero times a sum is how a loss keeps DDP content
                 source.refuse(f"part of a loss through {name}", _PENALISE)
 
@@ -272,4 +277,5 @@ def _check_writes(name: str, args: Any, kwargs: dict[str, Any]) -> None:
 
 
 def _placeholders(values: Any) -> list[NoRows]:
+    """Returns the `NoRows` tensors in a pytree."""
     return [each for each in pytree.tree_leaves(values) if isinstance(each, NoRows)]

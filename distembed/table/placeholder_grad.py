@@ -31,6 +31,7 @@ class PendingGrad(Tensor):
 
     @classmethod
     def of(cls, table: ShardedTable, like: Tensor) -> "PendingGrad":
+        """Returns a handle with no values on the table's pending gradient, shaped as `like` is."""
         grad = torch.empty_like(like).as_subclass(cls)
         grad.table = table
         return grad
@@ -39,6 +40,7 @@ class PendingGrad(Tensor):
         return f"Pending gradient of the sharded table {self.table.name!r}"
 
     def refuse(self, doing: str) -> NoReturn:
+        """Raises a `RuntimeError` that says that the table's `grad` cannot be used in `doing`."""
         raise RuntimeError(
             f"table {self.table.name!r} is sharded, so its `grad` has no values and cannot be used in "
             f"{doing}. It can be cleared, scaled by a number, or asked for its norm. To leave the tables "

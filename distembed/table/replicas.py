@@ -144,6 +144,7 @@ def _all_reduce(tables: TableSet, numbers: np.ndarray, local: Gradient) -> Sum:
 
 
 def _table_numbers(tables: TableSet, mask: int) -> list[int]:
+    """Returns the positions in the set of the tables of `mask`."""
     return np.flatnonzero(tables.flags(mask)).tolist()
 
 

@@ -23,6 +23,7 @@ class ColumnShardSums:
     """
 
     def __init__(self, tables: TableSet, gradient: Gradient, slots: CacheSlots | None) -> None:
+        """Allocates the per-row sums that the column shards of a table must add up across their owners."""
         self._ranks, self._backend = ranks, _ = tables.sharding_ranks, gradient.bags.backend
         cut = tables.flags(tables.column_cut & gradient.tables)[tables.table_of_shard]
         ids, spans = np.zeros(len(cut), np.int64), id_spans(gradient.bags, gradient.spans)

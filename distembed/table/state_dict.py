@@ -142,10 +142,12 @@ class _Index:
     shard: TableShard
 
     def read(self, part: str, start: int, stop: int) -> Tensor:
+        """Returns one part of the shard's id index, for the rows from `start` to `stop`."""
         assert self.shard.index is not None
         return self.shard.index.parts[part][start:stop].contiguous()
 
     def write(self, part: str, start: int, values: Tensor) -> None:
+        """Overwrites one part of the shard's id index from row `start` on, and updates the row count."""
         table, index, span = self.table, self.shard.index, slice(start, start + len(values))
         assert index is not None
         if values.dtype != torch.int64:
@@ -169,9 +171,11 @@ class _Clock:
     table: ShardedTable
 
     def read(self, part: str, start: int, stop: int) -> Tensor:
+        """Returns the table's `[steps, ttl]`, with 0 for no `ttl`. The arguments are not used."""
         return torch.tensor([self.table.clock, self._ttl() or 0], device=self.table.ranks.device)
 
     def write(self, part: str, start: int, values: Tensor) -> None:
+        """Sets the table's clock from `[steps, ttl]`. Raises if its own `ttl` would bring back expired rows."""
         (steps, ttl), own = values.tolist(), self._ttl()
         if not 0 <= steps < 2**31:
             raise ValueError(f"the clock of table {self.table.name!r} is {steps}, expected a count of steps")
@@ -263,6 +267,9 @@ class _Share:
                 yield (rows.start, shard.columns.start)[: len(self.shape)], shard, rows
 
     def size_of(self, shard: TableShard, rows: range) -> tuple[int, ...]:
+        """Returns the shape of these rows of a shard: `[rows, columns]`, or `[rows]` for a part with one
+        axis.
+        """
         return (len(rows), len(shard.columns))[: len(self.shape)]
 
     def blank(self, make: Any, dtype: Any = None, device: Any = None, **_: Any) -> "_Share":
@@ -304,6 +311,7 @@ class ShardTensor(CheckpointedTensor):
     share: _Share
 
     def __new__(cls, share: _Share) -> "ShardTensor":
+        """Makes a tensor with the whole shape and no storage, backed by this rank's `share` of the values."""
         tensor = cls._blank(share.shape, share.dtype, share.device)
         tensor.share = share
         return tensor
@@ -375,6 +383,7 @@ class _Window(WrapperTensor):
     corner: tuple[int, ...]
 
     def __new__(cls, share: _Share, corner: tuple[int, ...], shape: tuple[int, ...]) -> "_Window":
+        """Makes a tensor without storage that stands for the rectangle of `share` at `corner`."""
         window = cls._blank(shape, share.dtype, share.device)
         window.share, window.corner = share, corner
         return window

@@ -39,6 +39,7 @@ class ShardedTable:
         ranks: Ranks,
         dynamic: Dynamic | None = None,
     ) -> None:
+        """Describes the table `name` of `plan`. It holds no rows until `allocate` is called."""
         self.name, self.dtype, self.plan, self.ranks, self.dynamic = name, dtype, plan, ranks, dynamic
         self.shards: list[TableShard] = []
         self.stats: Counter[str] = Counter()  # of a collection that holds the table

@@ -155,6 +155,7 @@ class TableSet:
         return _flags(mask, len(self.members))
 
     def names(self, mask: int) -> list[str]:
+        """Returns the names of the tables of `mask`."""
         return [self.members[number].name for number in np.flatnonzero(self.flags(mask))]
 
     def shard_numbers(self, table: int) -> range:

@@ -59,6 +59,9 @@ def read(table: ShardedTable, part: str, rows: range, out: Tensor) -> Tensor:
     first = ranks.rank - group.rank
 
     def share(cell_rows: range, columns: range, chunk: range) -> range:
+        """Returns the rows of `chunk` that a cell supplies. Only the first column block gives a row-wise
+        part.
+        """
         return range(0) if row_wise and columns.start else overlap(cell_rows, chunk)
 
     for chunk in chunks(rows, table.placement.columns):

@@ -32,6 +32,7 @@ class Backing:
     def __init__(
         self, open_medium: Callable[[int, int], Medium], rows: int, parts: Mapping[str, Tensor]
     ) -> None:
+        """Opens an empty store for up to `rows` records. A record holds one row of each of `parts`."""
         self._layout: dict[str, tuple[slice, torch.dtype, torch.Size]] = {}
         self._size, self._pinned = 0, not parts["weight"].is_cpu
         for name, part in parts.items():

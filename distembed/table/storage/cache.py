@@ -77,6 +77,7 @@ class CachedRows:
         initial: Initial,
         open_medium: Callable[[int, int], Medium],
     ) -> None:
+        """Sets up an empty `cache` for a shard's rows, in front of the store that `open_medium` opens."""
         self._table, self._rows, self._first_column, self._open = table, rows, columns.start, open_medium
         self.parts, self._device = {"weight": cache}, cache.device
         self._lock, self._process = threading.RLock(), os.getpid()

@@ -73,6 +73,9 @@ class Workspace:
     """
 
     def __init__(self, directory: str | os.PathLike[str], table: str, cell: int) -> None:
+        """Locks a shard's files in `directory`, and deletes stale ones. Raises `PlanError` if they are in
+        use.
+        """
         self._folder, self._stem = Path(directory).resolve(), f"{quote(table, safe='')}.{cell}"
         self._numbers = itertools.count()
         self._folder.mkdir(parents=True, exist_ok=True)
