@@ -225,7 +225,7 @@ class PortableCollection(InferenceCollection):
     def __init__(
         self, collection: QuantizedCollection, stores: Mapping[PackedTables, _PortableTables], for_onnx: bool
     ) -> None:
-        """Builds a copy of a quantised collection that reads the matrices in `stores` with torch's own ops."""
+        """Copies a quantised collection so that it reads the matrices in `stores` with torch's own ops."""
         super().__init__(collection, collection.device)
         self._for_onnx = for_onnx
         lookups: dict[tuple[PortableMatrix, ...], _Lookup] = {}

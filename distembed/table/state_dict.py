@@ -175,7 +175,7 @@ class _Clock:
         return torch.tensor([self.table.clock, self._ttl() or 0], device=self.table.ranks.device)
 
     def write(self, part: str, start: int, values: Tensor) -> None:
-        """Sets the table's clock from `[steps, ttl]`. Raises if its own `ttl` would bring back expired rows."""
+        """Sets the table's clock from `[steps, ttl]`. Raises if its own `ttl` would revive expired rows."""
         (steps, ttl), own = values.tolist(), self._ttl()
         if not 0 <= steps < 2**31:
             raise ValueError(f"the clock of table {self.table.name!r} is {steps}, expected a count of steps")

@@ -44,7 +44,7 @@ class Schedule:
     """The steps at which a run validates, saves and ends."""
 
     def __init__(self, config: Config, samples: int, batch_size: int, validations_per_epoch: int) -> None:
-        """Works out the steps in an epoch of `samples` samples, the last step, and when to validate and save."""
+        """Works out the number of steps in an epoch, the last step, and when to validate and save."""
         self.epoch_steps, self.validations_per_epoch = -(-samples // batch_size), validations_per_epoch
         self.planned_steps = self.epoch_steps * config.train.epochs
         self.last_step = min(self.planned_steps, config.train.max_steps or self.planned_steps)
