@@ -16,6 +16,7 @@ HASH_KEY = 0x5851F42D4C957F2D
 
 
 def bucket_count(capacity: int) -> int:
+    """Returns the number of hash buckets, of up to `BUCKET_ROWS` rows, in a table of `capacity` rows."""
     return -(-capacity // BUCKET_ROWS)
 
 

@@ -30,6 +30,7 @@ _TILE = tl.constexpr(512)  # vectors per program
 
 
 def sum_blocks(source: Tensor, target: Tensor, blocks: Blocks, offsets: Tensor | None) -> None:
+    """Implements `sum_blocks` in Triton: writes the sums of rectangles of `source` into `target`."""
     device, (constants, plan) = target.device, blocks.plan(_plan)
     on_device, *rectangles = constants.on(device)
     for mine, (align, count, programs) in zip(rectangles, plan, strict=True):
@@ -63,6 +64,7 @@ def _sum(
     offsets: tl.tensor | None,  # [bags + 1] for means
     ALIGN: tl.constexpr,
 ) -> None:
+    """The kernel of `sum_blocks`: each program sums the source blocks for one span of a target rectangle."""
     program = tl.program_id(0)
     rectangle = (
         rectangles + search(rectangles + _FIRST_PROGRAM, _RECTANGLE, rectangle_count, program) * _RECTANGLE

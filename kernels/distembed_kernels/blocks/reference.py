@@ -9,6 +9,7 @@ from distembed_kernels.segments import block
 
 
 def sum_blocks(source: Tensor, target: Tensor, blocks: Blocks, offsets: Tensor | None) -> None:
+    """Implements `sum_blocks` in torch: writes the sums of rectangles of `source` into `target`."""
     for _, group in groupby(blocks.array.tolist(), key=lambda each: each[TARGET]):
         added = list(group)
         _, _, start, stride, rows, width, mean_bag = added[0]

@@ -47,6 +47,7 @@ def _narrow(ids: IntVector, out: int) -> None:
 def check_batch(
     ids: Tensor, lengths: Tensor | None, offsets: Tensor | None, copy_as: torch.dtype | None, padded: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Implements `check_batch` on the CPU: returns the ids, int64 offsets and flags for malformed bags."""
     given_lengths = _ABSENT if lengths is None else int_vector(lengths)
     given_offsets = _ABSENT if offsets is None else int_vector(offsets)
     bags = given_lengths[1] if offsets is None else given_offsets[1] - 1
@@ -66,6 +67,7 @@ def check_batch(
 
 @simd.jit
 def _count_bad_ids(tables: np.ndarray, ids: IntVector, offsets: IntVector, segments: np.ndarray) -> int:
+    """Returns how many of the segments' ids lie outside their table's rows."""
     bad = 0
     for s in range(len(segments)):
         (start, stop), rows = id_span(ids, offsets, segments[s]), tables[segments[s, TABLE], ROWS]
@@ -75,6 +77,7 @@ def _count_bad_ids(tables: np.ndarray, ids: IntVector, offsets: IntVector, segme
 
 
 def count_bad_ids(tables: TableShapes, bags: Bags, faults: Tensor) -> None:
+    """Implements `count_bad_ids` on the CPU: adds the number of out-of-range ids to `faults`."""
     batch = int_vector(bags.ids), int_vector(bags.offsets), bags.segments.array
     if bad := _count_bad_ids(tables.descriptors, *batch):
         faults[BAD_IDS] += bad

@@ -23,6 +23,7 @@ _MAX_SUMMED_IN_PLACE = 2**16
 def check_batch(
     ids: Tensor, lengths: Tensor | None, offsets: Tensor | None, copy_as: torch.dtype | None, padded: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Implements `check_batch` in Triton: returns the ids, int64 offsets and flags for malformed bags."""
     count, sums_lengths = ids.numel(), False
     if offsets is not None:
         out = torch.empty_like(offsets, dtype=torch.int64)
@@ -98,6 +99,7 @@ def _check(
 
 
 def count_bad_ids(tables: TableShapes, bags: Bags, faults: Tensor) -> None:
+    """Implements `count_bad_ids` in Triton: adds the number of out-of-range ids to `faults`."""
     ids, offsets, constants = bags.ids, bags.offsets, bags.segments.plan(_plan, tables.row_counts)
     segments, count = (*constants.on(ids.device), len(constants.arrays[0])), entry_count(ids, offsets) - 1
     batch = *segments, ids, count, offsets, offsets.numel() - 1
@@ -105,6 +107,7 @@ def count_bad_ids(tables: TableShapes, bags: Bags, faults: Tensor) -> None:
 
 
 def _plan(segments: Segments, row_counts: bytes) -> Constants:
+    """Prepares the segments, each with its table's number of rows, for the `_count_bad_ids` kernel."""
     return Constants(Keys.of(segments.array, np.frombuffer(row_counts, np.int64)).segments)
 
 
@@ -118,5 +121,6 @@ def _count_bad_ids(
     bag_count: tl.int32,
     faults: tl.tensor,
 ) -> None:
+    """The kernel of `count_bad_ids`: each program adds its block's out-of-range ids to `faults`."""
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     locate(position, segments, segment_count, ids, id_count, offsets, bag_count, 0, faults)

@@ -10,6 +10,7 @@ from distembed_kernels.tables import TableShapes
 def check_batch(
     ids: Tensor, lengths: Tensor | None, offsets: Tensor | None, copy_as: torch.dtype | None, padded: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Implements `check_batch` in torch: returns the ids, int64 offsets and flags for malformed bags."""
     if offsets is None:
         assert lengths is not None
         offsets = torch.cat([lengths.new_zeros(1), lengths]).cumsum(0)
@@ -24,5 +25,6 @@ def check_batch(
 
 
 def count_bad_ids(tables: TableShapes, bags: Bags, faults: Tensor) -> None:
+    """Implements `count_bad_ids` in torch: adds the number of out-of-range ids to `faults`."""
     for *_, bad in walk_segments(bags.ids, bags.offsets, bags.segments.array, tables.rows.tolist()):
         faults[BAD_IDS] += bad

@@ -41,14 +41,17 @@ class _CacheFiles(IndexDataCacheFile):
     """
 
     def save(self, key: Any, data: Any) -> None:
+        """Writes a compiled kernel to the disk cache with its label, and ignores a failure to write."""
         with suppress(OSError):  # a full disk only costs the next run a compilation
             super().save(key, (self._label(key), self._dump(data)))
 
     def load(self, key: Any) -> Any:
+        """Returns the cached kernel for `key`, or None if it is absent or its file holds another kernel."""
         found = super().load(key)
         return pickle.loads(found[1]) if found and found[0] == self._label(key) else None
 
     def _label(self, key: Any) -> tuple[object, ...]:
+        """Returns what identifies a cached kernel: Numba's version, the digest of the sources, and `key`."""
         return self._version, self._source_stamp, key
 
 
@@ -58,16 +61,19 @@ class _Cache(FunctionCache):
     announced = False
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        """Sets up the disk cache of `function`, stamped with a digest of its own and the package's source."""
         super().__init__(function)
         own_source = Path(function.__code__.co_filename).read_bytes()
         stamp = hashlib.blake2b(own_source, key=_sources()).digest()
         self._cache_file = _CacheFiles(self._cache_path, self._impl.filename_base, stamp)
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
+        """Returns the cache key of a compiled kernel: its signature and the target CPU."""
         # Variants have names of their own. Their closures pickle differently in every process.
         return sig, codegen.magic_tuple()
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """Loads the kernel for `sig` from the cache. On a miss it announces compilation, and returns None."""
         found = super().load_overload(sig, target_context)
         if found is None:
             _announce("Each takes a few seconds, and is then kept for later runs.")
@@ -99,11 +105,13 @@ class Variants:
     """
 
     def __init__(self, make: Callable[..., Callable[..., int]], *examples: object) -> None:
+        """Keeps the factory `make`, and takes the specialisations' argument types from `examples`."""
         self._make, self._types = make, tuple(map(numba.typeof, examples))
         self._compiled: dict[tuple[Hashable, ...], tuple[int, object]] = {}
         self.call = _indirect_call(self._types)
 
     def address(self, *key: Hashable) -> int:
+        """Returns the machine address of the function `make(*key)`, which is compiled on first use."""
         if key not in self._compiled:
             function = self._make(*key)
             function.__qualname__ = "_".join(map(str, (self._make.__name__, *key)))  # names its cache files
@@ -121,6 +129,7 @@ def _indirect_call(argument_types: tuple[Any, ...]) -> Any:
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits the LLVM IR that calls the function at an address, and passes on any error."""
         convention, arguments = context.call_conv, cgutils.unpack_tuple(builder, values[1])
         kind = convention.get_function_type(types.int64, argument_types)
         function = builder.inttoptr(values[0], kind.as_pointer())
@@ -131,6 +140,7 @@ def _indirect_call(argument_types: tuple[Any, ...]) -> Any:
 
     @intrinsic
     def call(_: Context, address: Type, arguments: Type) -> tuple[Signature, Callable]:
+        """Calls the compiled function at `address` with a tuple of arguments, and returns its int64."""
         return types.int64(types.int64, types.Tuple(argument_types)), emit
 
     return call

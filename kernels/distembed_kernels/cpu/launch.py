@@ -50,6 +50,7 @@ def run(kernel: Callable[..., int], threads: int, *arguments: Any) -> int:
     failures: list[BaseException] = []
 
     def work(_: object) -> None:
+        """Runs the kernel on one thread, and records its result or its exception."""
         try:
             results.append(kernel(queue, *arguments))
         except BaseException as failure:  # ctypes would print it and go on
@@ -66,6 +67,7 @@ def run(kernel: Callable[..., int], threads: int, *arguments: Any) -> int:
 
 
 def int_vector(tensor: Tensor) -> IntVector:
+    """Returns an int32 or int64 vector as a kernel takes it: address, length and bytes per item."""
     return tensor.data_ptr(), tensor.numel(), tensor.itemsize
 
 
@@ -106,4 +108,5 @@ def in_range(row: int, rows: int) -> bool:
 
 @simd.inline
 def item_bytes(dtype_code: int) -> int:
+    """Returns the bytes per element for a dtype's code: 4 for float32, and 2 for half precision."""
     return 4 if dtype_code == simd.FLOAT32 else 2

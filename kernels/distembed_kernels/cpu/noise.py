@@ -25,7 +25,7 @@ _FLOATS, _DOUBLES = ir.VectorType(ir.FloatType(), _LANES), ir.VectorType(_DOUBLE
 
 @simd.inline
 def row_hash(key: int, row: int) -> uint64:
-    """`noise.row_hashes` for one row, as uint64."""
+    """Returns the uint64 hash of a seed `key` and a row number, as `noise.row_hashes` does."""
     z = uint64(key) + uint64(row) * _GOLDEN
     z = (z ^ (z >> uint64(30))) * _MIX_A
     z = (z ^ (z >> uint64(27))) * _MIX_B
@@ -34,6 +34,7 @@ def row_hash(key: int, row: int) -> uint64:
 
 @simd.inline
 def _mix32(x: uint32) -> uint32:
+    """Scrambles the bits of a 32-bit word, as one round of the hash behind the random numbers."""
     x = uint32(uint32(x ^ (x >> 16)) * MIX_32[0])
     x = uint32(uint32(x ^ (x >> 15)) * MIX_32[1])
     return uint32(x ^ (x >> 16))
@@ -41,7 +42,7 @@ def _mix32(x: uint32) -> uint32:
 
 @simd.inline
 def bits(z: uint64, column: int) -> uint32:
-    """`noise.bits` for one column, given the row's hash `z`."""
+    """Returns 32 random bits for one column of the row whose hash is `z`, as `noise.bits` does."""
     return _mix32(uint32(_mix32(uint32(uint32(z) + uint32(column * GOLDEN_32))) ^ uint32(z >> uint64(32))))
 
 
@@ -49,29 +50,36 @@ class _Lanes:
     """Emits arithmetic on 16 lanes. Left to itself, Numba widens the hash's words to 64 bits."""
 
     def __init__(self, builder: ir.IRBuilder) -> None:
+        """Keeps the LLVM builder into which the methods emit their 16-lane instructions."""
         self.builder = builder
 
     def of(self, value: ir.Value) -> ir.Value:
+        """Emits a 16-lane vector with the scalar `value` in every lane."""
         return simd.splat(self.builder, value, _LANES)
 
     def double(self, x: ir.Value) -> ir.Value:
+        """Emits 16 float64 lanes, from float32 lanes or a Python constant."""
         return self.of(_DOUBLE(x)) if isinstance(x, float) else self.builder.fpext(x, _DOUBLES)
 
     def multiply_add(self, x: ir.Value, y: ir.Value, addend: ir.Value) -> ir.Value:
-        """Of float32 lanes or constants, in float64."""
+        """Emits `x * y + addend` for float32 lanes or constants, computed in float64 and then rounded."""
         product = self.builder.fmul(self.double(x), self.double(y))
         return self.builder.fptrunc(self.builder.fadd(product, self.double(addend)), _FLOATS)
 
     def polynomial(self, x: ir.Value, coefficients: tuple[float, ...]) -> ir.Value:
+        """Emits the polynomial in `x` by Horner's rule, with coefficients from the highest power down."""
         return reduce(lambda value, coefficient: self.multiply_add(x, value, coefficient), coefficients)
 
     def bits(self, z: ir.Value, first_column: ir.Value) -> ir.Value:
+        """Emits 32 random bits for each of 16 columns from `first_column`, given the row's hash `z`."""
         builder, lanes = self.builder, self.of
 
         def fold(x: ir.Value, shift: int) -> ir.Value:
+            """Emits `x ^ (x >> shift)`."""
             return builder.xor(x, builder.lshr(x, lanes(_WORD(shift))))
 
         def mix(x: ir.Value) -> ir.Value:
+            """Emits the hash round `_mix32` for 16 lanes."""
             x = builder.mul(fold(x, 16), lanes(_WORD(MIX_32[0])))
             return fold(builder.mul(fold(x, 15), lanes(_WORD(MIX_32[1]))), 16)
 
@@ -81,10 +89,11 @@ class _Lanes:
         return mix(builder.xor(mix(builder.add(bottom, builder.mul(columns, lanes(_WORD(GOLDEN_32))))), top))
 
     def fraction(self, words: ir.Value, bits: int) -> ir.Value:
+        """Emits the integers `words`, divided by `2**bits`, as float32."""
         return self.builder.fmul(self.builder.sitofp(words, _FLOATS), self.of(ir.FloatType()(2**-bits)))
 
     def normal(self, bits: ir.Value, tail: ir.Value) -> ir.Value:
-        """`noise.normal`."""
+        """Emits the conversion of random bits to truncated standard normal values, as in `noise.normal`."""
         builder, lanes, long = self.builder, self.of, tail.type
         given = builder.zext(builder.and_(bits, lanes(_WORD(0x7FFFFFFF))), ir.VectorType(long, _LANES))
         kept = builder.and_(builder.sub(long(2**31), tail), long(0xFFFFFFFF))  # a 32-bit product is faster
@@ -101,15 +110,18 @@ class _Lanes:
 
 
 def _drawn_lanes(is_normal: bool) -> Any:
+    """Returns a Numba intrinsic that draws 16 initial weights from a normal or a uniform distribution."""
+
     @intrinsic
     def drawn(
         _: Context, z: Type, column: Type, base: Type, scale: Type, tail: Type
     ) -> tuple[Signature, Callable]:
-        """The initial values of 16 columns."""
+        """Draws the initial weights of 16 columns from `column` on, for the row whose hash is `z`."""
 
         def emit(
             context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
         ) -> ir.Value:
+            """Emits the LLVM IR that turns 16 columns' random bits into `base + scale * value`."""
             lanes = _Lanes(builder)
             bits = lanes.bits(*values[:2])
             if is_normal:
@@ -136,6 +148,7 @@ def _store_halves(
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> None:
+        """Emits the LLVM IR that rounds the lanes to half precision and stores up to `count` of them."""
         lanes, shorts = _Lanes(builder).of, ir.VectorType(ir.IntType(16), _LANES)
         half = builder.bitcast(builder.fptrunc(values[2], ir.VectorType(ir.HalfType(), _LANES)), shorts)
         pattern = builder.bitcast(values[2], ir.VectorType(_WORD, _LANES))
@@ -166,7 +179,9 @@ def initial_row(
     draw: tuple[float32, float32, int],
     out: int,
 ) -> None:
-    """Writes a row as `initialise` defines it. `draw` is the result of `draw_parameters`."""
+    """Writes one row's random initial weights to the address `out`, as the `initialise` op defines them.
+    `draw` is the result of `draw_parameters`.
+    """
     z, (base, scale, tail) = row_hash(key, row), draw
     for column in range(0, width, _LANES):
         if tail:

@@ -16,14 +16,18 @@ from distembed_kernels.cpu import simd
 def _store_rounded(
     _: Context, address: Type, vector: simd.Vector, dtype_code: Type
 ) -> tuple[Signature, Callable]:
+    """Stores a float32 vector at `address` as the nearest float16 or bfloat16, by `dtype_code`."""
+
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> None:
+        """Emits the LLVM IR that rounds the vector to float16 or bfloat16 and stores it."""
         (start, floats, found), lanes, word = values, vector.lanes, ir.IntType(32)
         halves = ir.VectorType(ir.IntType(16), lanes)
         target = builder.inttoptr(start, halves.as_pointer())
 
         def each(value: int) -> ir.Value:
+            """Emits a vector with this 32-bit constant in every lane."""
             return simd.splat(builder, word(value), lanes)
 
         with builder.if_else(builder.icmp_signed("==", found, found.type(simd.FLOAT16))) as (half, bfloat):
@@ -44,6 +48,6 @@ def _store_rounded(
 def store_rounded_tile(
     address: int, columns: int, lanes: int, low: simd.Vector, high: simd.Vector, dtype_code: int
 ) -> None:
-    """`simd.store_tile` for a `dtype_code` of `FLOAT16` or `BFLOAT16`."""
+    """Stores `low` and `high` in half precision, as the first and last `lanes` of `columns` values."""
     _store_rounded(address, low, dtype_code)
     _store_rounded(address + 2 * (columns - lanes), high, dtype_code)

@@ -23,14 +23,15 @@ _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntT
 
 
 def helper(function: Callable[..., Any], inline: bool = False) -> Any:
-    """A function that only kernels call. Unlike a nested `njit`, it is not compiled again for each constant
-    that it is called with."""
+    """Registers a function for Numba kernels to call. Unlike a nested `njit`, it is not compiled again for
+    each constant that it is called with.
+    """
     options = {"error_model": "numpy", "no_cfunc_wrapper": True, "forceinline": inline}
     return register_jitable(**options)(function)
 
 
 def inline(function: Callable[..., Any]) -> Any:
-    """A `helper` that is always inlined."""
+    """Registers a function for Numba kernels to call, and has it always inlined."""
     return helper(function, inline=True)
 
 
@@ -42,6 +43,7 @@ class Vector(types.Type):
     """
 
     def __init__(self, lanes: int) -> None:
+        """Makes the Numba type of a SIMD vector of `lanes` float32 values."""
         self.lanes = lanes
         super().__init__(name=f"Vector{lanes}")
 
@@ -54,6 +56,7 @@ def lanes_for(columns: int, least: int) -> int:
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
+        """Tells Numba to represent a `Vector` as an LLVM vector of float32."""
         super().__init__(manager, kind, ir.VectorType(_F32, kind.lanes))
 
 
@@ -81,6 +84,7 @@ def pointer(
 def _as_vector(
     context: BaseContext, builder: ir.IRBuilder, value: ir.Value, kind: Type, lanes: int
 ) -> ir.Value:
+    """Returns a vector operand as it is, and broadcasts a scalar one to `lanes` float32 lanes."""
     if isinstance(kind, Vector):
         return value
     return splat(builder, context.cast(builder, value, kind, types.float32), lanes)
@@ -91,11 +95,13 @@ def _define_arithmetic(instruction: str, *operators: Any) -> None:
 
     @intrinsic
     def apply(_: Context, left: Any, right: Any) -> tuple[Signature, Callable]:
+        """Applies the arithmetic instruction lane by lane. One operand may be a scalar."""
         result = left if isinstance(left, Vector) else right
 
         def emit(
             context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
         ) -> ir.Value:
+            """Emits the arithmetic instruction, after broadcasting any scalar operand."""
             pairs = zip(values, signature.args, strict=True)
             return getattr(builder, instruction)(
                 *(_as_vector(context, builder, *p, result.lanes) for p in pairs)
@@ -104,6 +110,7 @@ def _define_arithmetic(instruction: str, *operators: Any) -> None:
         return result(left, right), emit
 
     def choose(left, right):  # type: ignore[no-untyped-def]  # Numba compares this signature with the lambda's
+        """Gives Numba the operator's implementation if either operand is a `Vector`, and otherwise None."""
         if isinstance(left, Vector) or isinstance(right, Vector):
             return lambda left, right: apply(left, right)
 
@@ -119,15 +126,19 @@ _define_arithmetic("fdiv", operator.truediv, operator.itruediv)
 
 @intrinsic(prefer_literal=True)
 def zeros(_: Context, lanes: types.IntegerLiteral) -> tuple[Signature, Callable]:
+    """Returns a SIMD vector of `lanes` float32 zeros."""
     kind = Vector(lanes.literal_value)
     return kind(lanes), lambda context, *_: ir.Constant(context.get_value_type(kind), None)
 
 
 @intrinsic
 def sqrt(_: Context, vector: Vector) -> tuple[Signature, Callable]:
+    """Returns the square root of each lane."""
+
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits the call to LLVM's vector square root."""
         return call(builder, f"llvm.sqrt.v{vector.lanes}f32", values[0].type, values[0])
 
     return vector(vector), emit
@@ -140,6 +151,7 @@ def clamp(_: Context, vector: Vector, bound: Type) -> tuple[Signature, Callable]
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits the comparisons that limit each lane to `-bound` and `bound`."""
         value, high = values[0], splat(builder, values[1], vector.lanes)
         for comparison, limit in (">", high), ("<", builder.fneg(high)):
             value = builder.select(builder.fcmp_ordered(comparison, value, limit), limit, value)
@@ -155,6 +167,7 @@ def total(_: Context, vector: Vector) -> tuple[Signature, Callable]:
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits the sum of the lanes, by adding the vector's halves until one lane is left."""
         value, lanes = values[0], vector.lanes
         while lanes := lanes // 2:
             picks = (ir.Constant(ir.VectorType(_I32, lanes), list(range(n, n + lanes))) for n in (0, lanes))
@@ -187,11 +200,13 @@ def add_scaled(
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits a branch for each dtype that loads the items and adds their multiple to the accumulator."""
         before, factor, start, item, found = values
         name, after = f"llvm.fmuladd.v{accumulator.lanes}f32", cgutils.alloca_once(builder, before.type)
 
         # Each branch does its own arithmetic: loads merged across branches would need registers of their own.
         def add(format_code: int) -> None:
+            """Emits the load and the multiply-add for items of one dtype."""
             row = _widened(builder, start, item, accumulator.lanes, format_code)
             builder.store(
                 call(builder, name, before.type, splat(builder, factor, accumulator.lanes), row, before),
@@ -224,6 +239,7 @@ def without_first(_: Context, vector: Vector, count: Type) -> tuple[Signature, C
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits the select that zeroes the first `count` lanes."""
         nothing = ir.Constant(values[0].type, None)
         return builder.select(_mask(builder, values[1], vector.lanes), nothing, values[0])
 
@@ -240,6 +256,7 @@ def load(
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits a plain vector load, or a masked one where fewer items than lanes are left."""
         floats, count = context.get_value_type(kind), builder.sub(values[2], values[1])
         source = pointer(builder, values[0], values[1], _F32, floats)
         result = cgutils.alloca_once(builder, floats)
@@ -264,6 +281,7 @@ def store(_: Context, address: Type, index: Type, stop: Type, vector: Vector) ->
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> None:
+        """Emits a plain vector store, or a masked one where fewer items than lanes are left."""
         value, count = values[3], builder.sub(values[2], values[1])
         target = pointer(builder, values[0], values[1], _F32, value.type)
         with builder.if_else(builder.icmp_signed(">=", count, _I64(vector.lanes)), likely=True) as (
@@ -287,6 +305,7 @@ def read(_: Context, address: Type, index: Type, dtype: types.NumberClass) -> tu
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits the unaligned load of one item."""
         return builder.load(pointer(builder, values[0], values[1], context.get_value_type(kind)), align=1)
 
     return kind(types.int64, types.int64, dtype), emit
@@ -299,6 +318,7 @@ def write(_: Context, address: Type, index: Type, value: Type) -> tuple[Signatur
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> None:
+        """Emits the unaligned store of one item."""
         builder.store(values[2], pointer(builder, values[0], values[1], values[2].type), align=1)
 
     return types.void(types.int64, types.int64, value), emit
@@ -306,11 +326,12 @@ def write(_: Context, address: Type, index: Type, value: Type) -> tuple[Signatur
 
 @intrinsic
 def copy(_: Context, target: Type, source: Type, size: Type) -> tuple[Signature, Callable]:
-    """`memcpy`."""
+    """Copies `size` bytes from the address `source` to the address `target`, as `memcpy` does."""
 
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> None:
+        """Emits the `memcpy` between the two addresses."""
         places = (builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2])
         cgutils.raw_memcpy(builder, *places, values[2], 1)
 
@@ -324,6 +345,7 @@ def first_equal(_: Context, address: Type, value: Type) -> tuple[Signature, Call
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits one comparison of 128 int16 items with the value, and finds the first match."""
         items = builder.load(pointer(builder, values[0], _I64(0), _I16, ir.VectorType(_I16, 128)), align=2)
         mask = builder.bitcast(
             builder.icmp_signed("==", items, splat(builder, values[1], 128)), ir.IntType(128)
@@ -335,11 +357,13 @@ def first_equal(_: Context, address: Type, value: Type) -> tuple[Signature, Call
 
 @intrinsic
 def float_bits(_: Context, value: Type) -> tuple[Signature, Callable]:
+    """Reinterprets a float32 as its uint32 bits."""
     return types.uint32(types.float32), lambda context, builder, _, values: builder.bitcast(values[0], _I32)
 
 
 @intrinsic
 def bits_float(_: Context, bits: types.IntegerLiteral) -> tuple[Signature, Callable]:
+    """Reinterprets uint32 bits as a float32."""
     return types.float32(types.uint32), lambda context, builder, _, values: builder.bitcast(values[0], _F32)
 
 
@@ -350,6 +374,7 @@ def half_bits(_: Context, value: Type) -> tuple[Signature, Callable]:
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits the rounding of a float32 to float16, and its cast to 16 bits."""
         return builder.bitcast(builder.fptrunc(values[0], ir.HalfType()), _I16)
 
     return types.uint16(types.float32), emit
@@ -362,6 +387,7 @@ def bits_half(_: Context, bits: types.IntegerLiteral) -> tuple[Signature, Callab
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits the cast of 16 bits to float16, and its widening to float32."""
         return builder.fpext(builder.bitcast(values[0], ir.HalfType()), _F32)
 
     return types.float32(types.uint16), emit
@@ -371,23 +397,26 @@ def _prefetches(locality: int) -> tuple[Any, Any, Any]:
     """Returns prefetches of a line, a float32 tile and a span into one cache level. Any address is safe."""
 
     def emit_line(builder: ir.IRBuilder, address: ir.Value, offset: int = 0) -> None:
+        """Emits a prefetch of the cache line at `address + offset`."""
         line = pointer(builder, address, _I64(offset), ir.IntType(8))
         call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(locality), _I32(1))
 
     @intrinsic
     def one_line(_: Context, address: Type) -> tuple[Signature, Callable]:
+        """Prefetches the cache line at `address`."""
         return types.void(types.int64), lambda context, builder, _, values: emit_line(builder, values[0])
 
     @intrinsic(prefer_literal=True)
     def tile(
         _: Context, address: Type, columns: Type, lanes: types.IntegerLiteral
     ) -> tuple[Signature, Callable]:
-        """Of float32, with no loop or branch."""
+        """Prefetches `columns` float32 values at `address`, up to `2 * lanes`, with no loop or branch."""
         size = 4 * lanes.literal_value
 
         def emit(
             context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
         ) -> None:
+            """Emits a prefetch for each cache line of the first and the last `lanes` values."""
             end = builder.add(values[0], builder.mul(values[1], _I64(4)))
             for offset in range(0, size, 64):
                 emit_line(builder, values[0], offset)
@@ -399,6 +428,7 @@ def _prefetches(locality: int) -> tuple[Any, Any, Any]:
 
     @inline
     def span(address: int, size: int) -> None:
+        """Prefetches every cache line of the `size` bytes at `address`."""
         line = address & -64
         while line < address + size:
             one_line(line)
@@ -414,11 +444,12 @@ prefetch_l2, prefetch_tile_l2, prefetch_span_l2 = _prefetches(2)
 
 @intrinsic
 def next_task(_: Context, queue: Type) -> tuple[Signature, Callable]:
-    """The next task number of a `launch.run` queue."""
+    """Atomically takes the next task number from the counter that the threads of `launch.run` share."""
 
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits the atomic increment of the queue's counter, which gives its old value."""
         return builder.atomic_rmw(
             "add", context.make_array(queue)(context, builder, values[0]).data, _I64(1), "monotonic"
         )
@@ -428,6 +459,6 @@ def next_task(_: Context, queue: Type) -> tuple[Signature, Callable]:
 
 @inline
 def store_tile(address: int, columns: int, lanes: int, low: Vector, high: Vector) -> None:
-    """Stores the two vectors of a tile; see `Vector`."""
+    """Stores `low` and `high` as the first and the last `lanes` of `columns` floats at `address`."""
     store(address, 0, lanes, low)
     store(address + 4 * (columns - lanes), 0, lanes, high)

@@ -42,6 +42,7 @@ class Keys(NamedTuple):
 
     @classmethod
     def of(cls, segments: np.ndarray, rows: np.ndarray) -> "Keys":
+        """Assigns each table a range of sort keys, given the tables' numbers of `rows` and the segments."""
         if rows.sum(dtype=np.float64) >= 2**63:
             raise ValueError("the tables of one call must have fewer than 2**63 rows in all")
         found, first_keys = tiling.for_device(segments), prefix_sum(rows)
@@ -68,7 +69,9 @@ def entry_count(ids: Tensor, offsets: Tensor) -> int:
 
 
 def expand(bags: Bags, keys: Keys, segments: Tensor, scales: bool, faults: Tensor | None = None) -> Entries:
-    """Returns the bags' entries. `segments` is the device's `keys.segments`; `faults` counts bad ids."""
+    """Computes each id's sort key, the position of its bag's gradient and, with `scales`, its factor.
+    `segments` is the device's `keys.segments`, and `faults` counts out-of-range ids.
+    """
     ids, offsets, weights, *_ = bags
     size = entry_count(ids, offsets)
     entries = Entries(
@@ -127,6 +130,7 @@ def _expand(
     sources: tl.tensor,
     scales: tl.tensor | None,
 ) -> None:
+    """The kernel of `expand`: writes each id's sort key, gradient position and scale."""
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     valid, segment, within, length, key = locate(
         position, segments, segment_count, ids, id_count, offsets, bag_count, last_key, faults

@@ -97,7 +97,7 @@ def load_floats(rows: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rounded_for(pointers: tl.tensor, values: tl.tensor) -> tl.tensor:
-    """Any float32 values, as the nearest that these pointers store."""
+    """Rounds float32 values to the nearest in the dtype that `pointers` point to, NaN included."""
     if pointers.dtype.element_ty == tl.uint16:
         values = tl.where(values != values, 0x7FC0, round_to_nearest(values, BFLOAT16)).to(tl.uint16)
     return values.to(pointers.dtype.element_ty)
@@ -134,6 +134,7 @@ def store_floats(
 
 @triton.jit
 def _mix32(x: tl.tensor) -> tl.tensor:
+    """Scrambles the bits of 32-bit words, as one round of the hash behind the random numbers."""
     x = (x ^ (x >> 16)) * _MIX_32_A
     x = (x ^ (x >> 15)) * _MIX_32_B
     return x ^ (x >> 16)
@@ -141,7 +142,7 @@ def _mix32(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_hash(key: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """`noise.row_hashes`, as uint64."""
+    """Returns the uint64 hash of a seed `key` and each row number, as `noise.row_hashes` does."""
     z = rows.to(tl.uint64) * _GOLDEN_64 + key.to(tl.uint64)
     z = (z ^ (z >> 30)) * _MIX_64_A
     z = (z ^ (z >> 27)) * _MIX_64_B
@@ -150,7 +151,7 @@ def row_hash(key: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def noise_bits(key: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """`noise.bits` as uint32, from int64 rows [n, 1] and columns [1, m]."""
+    """Returns random uint32 [n, m] for int64 rows [n, 1] and columns [1, m], as `noise.bits` does."""
     z = row_hash(key, rows)
     return _mix32(_mix32(z.to(tl.uint32) + columns.to(tl.uint32) * _GOLDEN_32) ^ (z >> 32).to(tl.uint32))
 
@@ -168,7 +169,9 @@ def round_to_nearest(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def round_stochastically(values: tl.tensor, bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """`noise.round_stochastically`, as a `pointer` of `DTYPE` stores it."""
+    """Rounds float32 up or down to half precision by the random `bits`, as `noise.round_stochastically` does.
+    bfloat16 comes back as its bits, in uint16.
+    """
     pattern = values.to(tl.uint32, bitcast=True)
     if DTYPE == BFLOAT16:
         # Noise never carries out of an infinity, but it could out of a NaN.

@@ -13,17 +13,19 @@ _D0, _D1, _D2, _D3 = map(tl.constexpr, noise.DENOMINATOR)
 
 @triton.jit
 def _multiply_add(x: tl.tensor, y: tl.tensor, addend: tl.tensor) -> tl.tensor:
+    """Returns `x * y + addend`, computed in float64 and rounded to float32."""
     return (x.to(tl.float64) * y + addend).to(tl.float32)
 
 
 @triton.jit
 def _cubic(x: tl.tensor, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+    """Returns `A * x**3 + B * x**2 + C * x + D`, by Horner's rule."""
     return _multiply_add(x, _multiply_add(x, _multiply_add(x, A, B), C), D)
 
 
 @triton.jit
 def _normal(bits: tl.tensor, tail: tl.tensor) -> tl.tensor:
-    """`noise.normal`."""
+    """Converts random bits to truncated standard normal values, as `noise.normal` does."""
     count = tail + (((bits & 0x7FFFFFFF).to(tl.int64) * (2**31 - tail)) >> 31)
     pattern = count.to(tl.int32).to(tl.float32).to(tl.int32, bitcast=True)
     fraction = (pattern & 0x7FFFFF).to(tl.float32) * 2.0**-23
@@ -43,7 +45,9 @@ def initial_values(
     tail: tl.tensor,
     any_normal: tl.tensor,
 ) -> tl.tensor:
-    """In float32. `any_normal` is one flag for the whole tile: whether some `tail` is not zero."""
+    """Returns the random initial weights of these rows and columns, as float32. `any_normal` says whether any
+    of them has a normal distribution, which a `tail` other than 0 marks.
+    """
     bits = noise_bits(key, rows, columns)
     standard = (bits >> 8).to(tl.float32) * 2.0**-24
     if any_normal:

@@ -22,7 +22,7 @@ if triton.knobs.runtime.interpret and triton.__version__.startswith("3.6."):
     from triton.runtime import interpreter
 
     def _mend(tensor: type, scope: Any, patch: Any = interpreter._patch_lang_tensor) -> None:
-        """That interpreter fails on `range(tensor)` from NumPy 2.4 on."""
+        """Patches Triton 3.6's interpreter, which fails on `range(tensor)` from NumPy 2.4 on."""
         patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
@@ -37,8 +37,9 @@ if triton.knobs.runtime.interpret:
         scalar: Any,
         splat: Any = interpreter.InterpreterBuilder.create_splat,
     ) -> Any:
-        """The interpreter gives a comparison the type of its operands, so a scalar one is broadcast as
-        integers. From Triton 3.9 on, loads and stores refuse such a mask."""
+        """Broadcasts a scalar in Triton's interpreter, keeping a comparison's result boolean. The interpreter
+        would broadcast it as integers, and from Triton 3.9 on loads and stores refuse such a mask.
+        """
         is_flag = scalar.data.dtype == np.bool_
         return splat(builder, block, interpreter.TensorHandle(scalar.data, tl.int1) if is_flag else scalar)
 
@@ -61,8 +62,9 @@ def cdiv(count: Any, size: int) -> Any:
 
 
 def options_for_amd(options: dict[str, Any]) -> dict[str, Any]:
-    """AMD's compiler takes no limit on registers. Its warps have 64 threads, so a tile that was shaped to
-    give each thread whole 16-byte loads needs half as many."""
+    """Adapts launch options to AMD GPUs: drops the register limit, which their compiler does not take, and
+    halves the warps of tiled kernels, since a warp there has 64 threads.
+    """
     options = {name: value for name, value in options.items() if name != "maxnreg"}
     if "BUFFER_ALIGN" in options:  # the tiles of `tiling.Kind`
         options["num_warps"] = max(options["num_warps"] // 2, 1)
@@ -107,6 +109,7 @@ def constants(device: torch.device, *arrays: np.ndarray) -> tuple[Tensor, ...]:
 def _constants(
     described: tuple[tuple[bytes, np.dtype, tuple[int, ...]], ...], device: torch.device, stream: int
 ) -> tuple[Tensor, ...]:
+    """Uploads arrays, given as bytes, dtype and shape, in one transfer. Each `stream` caches its own."""
     # Triton compiles again for a pointer that is not a multiple of 16.
     padded = [content + bytes(16 - len(content) % 16) for content, _, _ in described]
     whole = to_device(torch.frombuffer(bytearray().join(padded), dtype=torch.uint8), device)

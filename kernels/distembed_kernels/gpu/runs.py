@@ -43,6 +43,7 @@ class Distinct(NamedTuple):
 
 
 def _plan(segments: Segments, row_counts: bytes, block_keys: bytes) -> tuple[Keys, Constants]:
+    """Assigns the tables' sort keys, and returns them with the arrays that the sort's kernels read."""
     rows = np.frombuffer(row_counts, np.int64)
     segments.check_tables(len(rows))
     keys = Keys.of(segments.array, rows)
@@ -50,7 +51,7 @@ def _plan(segments: Segments, row_counts: bytes, block_keys: bytes) -> tuple[Key
 
 
 def sort(bags: Bags, tables: TableShapes, distinct: Distinct | None = None) -> Runs:
-    """Sorts the bags' ids into runs. The sort is stable, so the entries of one row keep their order."""
+    """Sorts the bags' ids by table and row, and groups equal ids into runs. The sort is stable."""
     device = bags.ids.device
     plan, constants = bags.segments.plan(_plan, tables.row_counts, distinct.block_keys if distinct else b"")
     (segments, wanted), wanted_count = constants.on(device), len(constants.arrays[1])
@@ -80,6 +81,7 @@ def sort(bags: Bags, tables: TableShapes, distinct: Distinct | None = None) -> R
 
 
 def _plan_distinct_rows(segments: Segments, row_counts: bytes) -> tuple[Keys, Constants]:
+    """Returns the tables' sort keys, and the segments and each table's first run for `_list_rows`."""
     keys, _ = _plan(segments, row_counts, b"")
     bags = np.bincount(
         segments.array[:, columns.TABLE], segments.array[:, columns.BAGS], len(row_counts) // 8

@@ -46,11 +46,11 @@ def table_of(
 
 @triton.jit
 def id_hash(ids: tl.tensor) -> tl.tensor:
-    """`buckets.hashes`, as uint64."""
+    """Returns the uint64 hash that picks each id's bucket and tag, as `buckets.hashes` does."""
     return row_hash(tl.full((), _HASH_KEY, tl.int64), ids)
 
 
 @triton.jit
 def bucket_of(ids: tl.tensor, bucket_count: tl.tensor) -> tl.tensor:
-    """`buckets.buckets_of`, given the number of buckets."""
+    """Returns each id's hash bucket among `bucket_count`, as `buckets.buckets_of` does."""
     return ((id_hash(ids) >> 32).to(tl.int64) * bucket_count) >> 32

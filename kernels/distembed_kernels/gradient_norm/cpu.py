@@ -52,12 +52,14 @@ def _norms(
 
 
 def _plan(segments: Segments, formats: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Checks the segments, and returns them sorted by table, with each table's first segment."""
     widths = Formats.from_bytes(formats).width
     segments.check(widths)
     return cpu_sort.by_table(segments, len(widths))
 
 
 def gradient_norm(tables: TableShapes, bags: Bags, grad: Tensor, order: float, runs: None) -> Tensor:
+    """Implements `gradient_norm` on the CPU: returns each table's gradient norm, float32 [tables]."""
     (ids, offsets, weights, segments, _), out = bags, np.zeros(len(tables), np.float32)
     batch = (int_vector(ids), int_vector(offsets), address_of(weights)), *segments.plan(_plan, tables.formats)
     workers = launch.thread_count(20 * ids.numel() + segments.size / 2)

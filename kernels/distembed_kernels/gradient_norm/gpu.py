@@ -18,7 +18,9 @@ _RUNS_PER_BAG, _MIN_PROGRAMS = 4, 16
 
 
 def gradient_norm(tables: TableShapes, bags: Bags, grad: Tensor, order: float, runs: Runs | None) -> Tensor:
-    """One partial norm for each program. Together they have the `order`-norm of all rows' gradients."""
+    """Implements `gradient_norm` in Triton: returns a partial norm per program. That vector has the same
+    `order`-norm as all rows' gradients.
+    """
     constants, plan, size = bags.segments.plan(_plan, tables.formats)
     if not bags.ids.numel() or not plan:
         return grad.new_zeros(1)
@@ -75,6 +77,7 @@ def _norm(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """The kernel of `gradient_norm`: each program sums some rows' gradients and writes their norm."""
     bounds += first_table
     total = tl.full((TILE, COLUMNS), 0, tl.float32)
     cursor, end = tl.load(bounds) + tl.program_id(0) * TILE, tl.load(bounds + table_count)

@@ -18,7 +18,10 @@ def write_header(
     row_bounds: Tensor | None,  # from `unique`
     backend: str,
 ) -> Tensor:
-    """Returns the header, int64 `[words]`. A `CONSTANT` word is its `START`, and `MALFORMED` is 0 or 1."""
+    """Builds the int64 `[words]` header of counts and fault flags that a rank sends ahead of its ids. Each
+    word is a constant (its `START`), the number of bad ids, 1 for a malformed batch, or a difference of
+    offsets.
+    """
     for tensor in words, faults, batch_offsets, routed_offsets, row_bounds:
         if tensor is not None and not (
             tensor.dtype == torch.int64 and tensor.is_contiguous() and tensor.device == faults.device

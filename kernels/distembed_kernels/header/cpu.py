@@ -12,6 +12,7 @@ from distembed_kernels.header import BAD_IDS, BATCH_OFFSETS, CONSTANT, MALFORMED
 
 @simd.jit
 def _write(words: np.ndarray, faults: np.ndarray, vectors: tuple[int, int, int], out: np.ndarray) -> None:
+    """Fills the header `out`: each word is a constant, a fault count or a difference of two offsets."""
     malformed = 0
     for word in range(segments.MALFORMED, len(faults)):
         malformed |= faults[word] != 0
@@ -29,6 +30,7 @@ def _write(words: np.ndarray, faults: np.ndarray, vectors: tuple[int, int, int],
 
 
 def write_header(words: Tensor, faults: Tensor, *vectors: Tensor | None) -> Tensor:
+    """Implements `write_header` on the CPU: returns the counts and faults sent ahead of the ids."""
     out = np.empty(words.numel() // 3, np.int64)
     _write(words.numpy().reshape(-1, 3), faults.numpy(), tuple(map(address_of, vectors)), out)
     return torch.from_numpy(out)

@@ -17,6 +17,7 @@ _BATCH_OFFSETS, _ROUTED_OFFSETS, _ROW_BOUNDS = map(
 
 
 def write_header(words: Tensor, faults: Tensor, *vectors: Tensor | None) -> Tensor:
+    """Implements `write_header` in Triton: returns the counts and faults sent ahead of the ids."""
     count = words.numel() // 3
     out, grid = faults.new_empty(count), (cdiv(count, _BLOCK.value),)
     launch(_write_header, grid, faults.device, words, count, faults, faults.numel(), *vectors, out)
@@ -25,6 +26,7 @@ def write_header(words: Tensor, faults: Tensor, *vectors: Tensor | None) -> Tens
 
 @triton.jit
 def _difference(vector: tl.tensor, start: tl.tensor, stop: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Returns `vector[stop] - vector[start]` where `mask` is set, and 0 elsewhere."""
     return tl.load(vector + stop, mask, 0) - tl.load(vector + start, mask, 0)
 
 
@@ -39,6 +41,7 @@ def _write_header(
     row_bounds: tl.tensor | None,
     out: tl.tensor,  # [word_count]
 ) -> None:
+    """The kernel of `write_header`: each word is a constant, a fault count or a difference of offsets."""
     malformed = tl.full((_BLOCK,), 0, tl.int64)
     for first in range(_FIRST_MALFORMED, fault_count, _BLOCK):
         place = first + tl.arange(0, _BLOCK)

@@ -14,7 +14,8 @@ _FLAGS = TICK - 1
 
 @simd.jit
 def touch(stamps: np.ndarray, slots: np.ndarray, stamp: int, distinct: np.ndarray) -> tuple[int, int]:
-    """Gives the slots that are not -1 the tick and the flags of `stamp`, and lists each once in `distinct`.
+    """Marks cache slots as just used, with the time and flags of `stamp`, and lists each once in `distinct`.
+    Slots of -1 are skipped.
 
     Returns the union of the flags that they had, and the number of distinct slots.
     """

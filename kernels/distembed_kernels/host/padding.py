@@ -26,6 +26,7 @@ def pad_bags(
 def _pad(
     queue: np.ndarray, offsets: np.ndarray, values: int, filler: int, out: int, length: int, item_bytes: int
 ) -> int:
+    """Worker loop of `pad_bags`: copies each bag, cut to `length` items, and pads it from `filler`."""
     bags, row_bytes = len(offsets) - 1, length * item_bytes
     task_bags = 1 + _TASK_BYTES // row_bytes
     while True:

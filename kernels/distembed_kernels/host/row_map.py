@@ -16,6 +16,7 @@ class RowMap:
     """Maps int64 keys, none negative, to int64 values. All arguments are contiguous vectors."""
 
     def __init__(self, expected: int = 0) -> None:
+        """Makes an empty hash map with room for `expected` keys. It grows as needed."""
         self._entries = _no_entries(1 << max(4, (2 * expected).bit_length()))
         self._count = np.zeros(1, np.int64)  # kernels keep it, so an interrupt cannot leave it behind
 
@@ -51,6 +52,7 @@ class RowMap:
 
 
 def _no_entries(count: int) -> np.ndarray:
+    """Allocates an empty hash table: int64 [count, 2] of keys and values, all -1."""
     return allocate_table((count, 2), torch.int64, torch.device("cpu")).fill_(_EMPTY).numpy()
 
 
@@ -74,6 +76,7 @@ def _probe(entries: np.ndarray, key: int) -> int:
 
 @simd.jit
 def _find(entries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
+    """Writes each key's value in the hash table `entries` to `values`, or -1 if it is absent."""
     base = np.int64(entries.ctypes.data)
     for i in range(len(keys)):
         simd.prefetch(base + 16 * _home(keys[min(i + _AHEAD, len(keys) - 1)], len(entries) - 1))
@@ -82,6 +85,7 @@ def _find(entries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
 
 @simd.jit
 def _insert(entries: np.ndarray, count: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
+    """Stores keys and values in the hash table `entries`, and adds their number to `count`."""
     count[0] += len(keys)
     for i in range(len(keys)):
         at = _probe(entries, keys[i])
@@ -90,6 +94,7 @@ def _insert(entries: np.ndarray, count: np.ndarray, keys: np.ndarray, values: np
 
 @simd.jit
 def _remove(entries: np.ndarray, count: np.ndarray, keys: np.ndarray) -> None:
+    """Deletes keys, all present, from the hash table `entries`, and takes their number off `count`."""
     count[0] -= len(keys)
     mask = len(entries) - 1
     for key in keys:

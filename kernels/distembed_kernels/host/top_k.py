@@ -44,6 +44,7 @@ def offer(
 
 @register_jitable(fastmath={"reassoc"}, forceinline=True)  # so that the sum is vectorised
 def _dot(queries: np.ndarray, query: int, rows: np.ndarray, row: int) -> np.float32:
+    """Returns the inner product of one query and one row, summed in float64 and rounded to float32."""
     total = 0.0
     for column in range(rows.shape[1]):
         total += queries[query, column] * np.float64(rows[row, column])
@@ -52,6 +53,7 @@ def _dot(queries: np.ndarray, query: int, rows: np.ndarray, row: int) -> np.floa
 
 @simd.jit
 def _score(queue: np.ndarray, queries: np.ndarray, rows: np.ndarray, out: np.ndarray) -> int:
+    """Worker loop of `exact_scores`: writes the inner products of all queries and rows to `out`."""
     row_bytes = rows.strides[0]
     while True:
         first = simd.next_task(queue) * _TASK_ROWS
@@ -66,6 +68,7 @@ def _score(queue: np.ndarray, queries: np.ndarray, rows: np.ndarray, out: np.nda
 
 @simd.inline
 def _is_worse(score: float, id_: int, other_score: float, other_id: int) -> bool:
+    """Whether a match ranks below another: it has a lower score, or an equal one and a higher id."""
     return (score < other_score) | ((score == other_score) & (id_ > other_id))
 
 
@@ -113,6 +116,9 @@ def _offer(
     ids: np.ndarray,
     excluded: Excluded,
 ) -> int:
+    """Worker loop of `offer`: adds to each query's top-k heap the rows that beat its worst match. Unless the
+    scores are `exact`, it recomputes those that come within `errors` of doing so.
+    """
     count, capacity = len(ids), heaps[0].shape[1]
     blocks = (count + _BLOCK - 1) // _BLOCK
     while True:

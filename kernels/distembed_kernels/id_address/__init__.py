@@ -22,6 +22,7 @@ class BucketCuts(Constants):
     """
 
     def __init__(self, tables: np.ndarray, first_buckets: np.ndarray) -> None:
+        """Checks and keeps the arrays that say at which hash bucket each of a table's row shards starts."""
         if (tables < 0).any() or (
             tables[:, FIRST_BLOCK] + tables[:, BLOCKS].clip(1) > len(first_buckets)
         ).any():
@@ -39,7 +40,8 @@ def first_positions(ids: Tensor, backend: str) -> Tensor:
 
 
 def addresses(bags: Bags, cuts: BucketCuts, distinct: bool) -> Tensor:
-    """Returns the ids as int64, with those of dynamic tables replaced by their addresses.
+    """Returns the ids as int64, with each id of a dynamic table replaced by its *address*: the number of the
+    row shard that it hashes to, times `BLOCK_SIZE`, plus its position in the batch.
 
     With `distinct`, equal ids get equal addresses, which hold their first position.
     """

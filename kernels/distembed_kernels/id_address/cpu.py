@@ -19,6 +19,7 @@ _AHEAD = 16
 
 @simd.jit
 def _first_positions(ids: IntVector, out: int) -> None:
+    """Writes to the address `out` the position at which each id first occurs, found with a hash set."""
     mask = (2 << cpu_sort.bits_below(ids[1])) - 1
     seen = np.full(mask + 1, -1, np.int32)  # a hash set of positions
     for position in range(ids[1]):
@@ -34,6 +35,7 @@ def _first_positions(ids: IntVector, out: int) -> None:
 
 
 def first_positions(ids: Tensor) -> Tensor:
+    """Implements `first_positions` on the CPU: returns where each id first occurs, as int64 [ids]."""
     out = allocate(ids.shape, torch.int64, ids.device)
     _first_positions(int_vector(ids), out.data_ptr())
     return out
@@ -49,6 +51,7 @@ def _addresses(
     first: int,
     out: int,
 ) -> None:
+    """Writes each dynamic id's row block times `BLOCK_SIZE`, plus its position, to the address `out`."""
     for s in range(len(segments)):
         table = tables[segments[s, TABLE]]
         buckets, base, blocks = table[BUCKETS], table[FIRST_BLOCK], table[BLOCKS]
@@ -66,6 +69,7 @@ def _addresses(
 
 
 def addresses(bags: Bags, cuts: BucketCuts, first: Tensor | None) -> Tensor:
+    """Implements `addresses` on the CPU: replaces each dynamic id with its row block and position."""
     out = allocate(bags.ids.shape, torch.int64, bags.ids.device).copy_(bags.ids)
     batch = int_vector(bags.ids), int_vector(bags.offsets), bags.segments.array
     _addresses(*batch, cuts.tables, cuts.first_buckets, address_of(first), out.data_ptr())

@@ -20,6 +20,7 @@ _BLOCK_SIZE, _TILE = tl.constexpr(id_address.BLOCK_SIZE), tl.constexpr(512)
 
 
 def addresses(bags: Bags, cuts: BucketCuts, first: Tensor | None) -> Tensor:
+    """Implements `addresses` in Triton: replaces each dynamic id with its row block and position."""
     ids, constants = bags.ids, bags.segments.plan(dynamic_segments, cuts.is_dynamic)
     out = torch.empty_like(ids, dtype=torch.int64)
     if not (count := len(constants.arrays[0])):
@@ -52,6 +53,7 @@ def _addresses(
     first: tl.tensor | None,  # [ids] from `first_positions`
     out: tl.tensor,  # [ids]
 ) -> None:
+    """The kernel of `addresses`: encodes each dynamic id's row block and position, and copies other ids."""
     position = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE)
     valid = position < id_count
     number, dynamic = table_of(segments, segment_count, offsets, position, id_count)

@@ -9,11 +9,13 @@ from distembed_kernels.segments import Bags, positions_by_table
 
 
 def first_positions(ids: Tensor) -> Tensor:
+    """Implements `first_positions` in torch: returns where each id first occurs, as int64 [ids]."""
     ordered, order = ids.sort(stable=True)
     return order[torch.searchsorted(ordered, ids)]
 
 
 def addresses(bags: Bags, cuts: BucketCuts, first: Tensor | None) -> Tensor:
+    """Implements `addresses` in torch: replaces each dynamic id with its row block and position."""
     ids, out = bags.ids, bags.ids.to(torch.int64, copy=True)
     for table, positions in positions_by_table(bags).items():
         buckets, first_block, blocks = cuts.tables[table].tolist()

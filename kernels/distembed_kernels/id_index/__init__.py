@@ -51,6 +51,7 @@ class Indexes:
     """
 
     def __init__(self, indexes: Sequence[Index | None], device: torch.device) -> None:
+        """Checks each dynamic table's id-to-row index, and uploads their addresses and settings."""
         self._indexes, self.descriptors = list(indexes), np.zeros((len(indexes), COLUMNS), np.int64)
         for descriptor, index in zip(self.descriptors, indexes, strict=True):
             if index is not None:
@@ -88,7 +89,8 @@ def admit(
     rows: Tensor,  # from `find`
     commit: bool,  # without it the results are the same, and the index stays as it was
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Notes an update of these ids in step `STEP + 1`.
+    """Gives rows to a dynamic table's new ids, evicting old ones if need be, and records an update of all
+    these ids in step `STEP + 1`.
 
     Returns `rows` with those of the admitted ids; int8 [ids], 1 at one occurrence of each admitted id; and
     the counts of distinct ids, int64 [tables, 3].
@@ -111,6 +113,7 @@ def admit(
 
 
 def _check(index: Index, device: torch.device) -> None:
+    """Raises unless the index's tensors have the right shapes, dtypes and device, and whole buckets."""
     rows = len(index.entries)
     parts = [(index.entries, (rows, 2), torch.int64), (index.tags, (rows + BUCKET_ROWS,), torch.int16)]
     if index.admit_after > 1 or index.waiting.numel():

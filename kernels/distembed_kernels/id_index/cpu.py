@@ -41,6 +41,7 @@ Geometry = tuple[int, int, int, int]  # buckets, the smaller size, how many are 
 
 @simd.inline
 def _hash(id_: int) -> uint64:
+    """Returns the uint64 hash that picks an id's bucket and tag."""
     return cpu_noise.row_hash(HASH_KEY, id_)
 
 
@@ -58,21 +59,25 @@ def _first_row(bucket: int, geometry: Geometry) -> int:
 
 @simd.inline
 def _geometry(descriptor: np.ndarray) -> Geometry:
+    """Reads from an index's descriptor the four numbers that locate its buckets; see `Geometry`."""
     return descriptor[BUCKETS], descriptor[SIZE], descriptor[LARGER], descriptor[FIRST_ROW]
 
 
 @simd.inline
 def _id(entries: int, row: int) -> int:
+    """Reads the id that `row` holds, from the index entries at the address `entries`."""
     return simd.read(entries, 2 * row, int64)
 
 
 @simd.inline
 def _score(entries: int, row: int) -> int:
+    """Reads a row's eviction score: its last update's step times 2**32, plus its updates; 0 if empty."""
     return simd.read(entries, 2 * row + 1, int64)
 
 
 @simd.inline
 def _set(entries: int, row: int, id_: int, score: int) -> None:
+    """Writes a row's id and eviction score to the index entries at the address `entries`."""
     simd.write(entries, 2 * row, int64(id_))
     simd.write(entries, 2 * row + 1, int64(score))
 
@@ -157,6 +162,7 @@ def _dynamic_bags(segments: Segments, is_dynamic: bytes) -> int:
 
 
 def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
+    """Implements `find` on the CPU: returns each dynamic id's row or -1, and how many have no row."""
     ids, offsets, _, segments, _ = bags
     rows = scratch(len(ids), torch.int64, ids.device)
     if segments.plan(_dynamic_bags, indexes.is_dynamic) < len(offsets) - 1:  # some ids pass through
@@ -174,6 +180,7 @@ def _is_marked(updated_bits: int, row: int) -> bool:
 
 @simd.inline
 def _mark(updated_bits: int, row: int) -> None:
+    """Sets the row's bit in the bitmap of the rows that this call updates."""
     simd.write(updated_bits, row >> 6, simd.read(updated_bits, row >> 6, int64) | 1 << (row & 63))
 
 
@@ -255,7 +262,9 @@ def _sort_new(descriptor: np.ndarray, ids: IntVector, new: int, spare: int, coun
 
 @simd.helper
 def _order_ties(keys: int, first: int, last: int, ids: IntVector, step: int, mask: int) -> None:
-    """Finishes that sort for keys with equal leading bits. Mostly they are all of one id."""
+    """Finishes `_sort_new` for the keys from `first` to `last`, whose leading bits are equal, by ordering
+    their ids by full hash.
+    """
     while last - first > 1:
         earliest = read_int(ids, simd.read(keys, first, int64) & mask)
         for i in range(first + 1, last):
@@ -395,6 +404,7 @@ def _admit(
 
 
 def admit(indexes: Indexes, bags: Bags, rows: Tensor, commit: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Implements `admit` on the CPU: gives new ids rows. Returns the rows, new-id flags and counts."""
     out, fresh = scratch_copy(rows), torch.zeros_like(rows, dtype=torch.int8)
     counts, workers = np.zeros((len(indexes), 3), np.int64), launch.thread_count(5 * rows.numel())
     batch = (

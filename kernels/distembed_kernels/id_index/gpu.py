@@ -28,6 +28,7 @@ _COUNT_MASK, _MAX_INT64 = tl.constexpr(2**32 - 1), tl.constexpr(2**63 - 1)
 
 
 def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
+    """Implements `find` in Triton: returns each dynamic id's row or -1, and how many have no row."""
     ids, constants = bags.ids, bags.segments.plan(dynamic_segments, indexes.is_dynamic)
     rows, absent = torch.empty_like(ids, dtype=torch.int64), ids.new_zeros(1, dtype=torch.int64)
     if not (count := len(constants.arrays[0])):
@@ -38,6 +39,7 @@ def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
 
 
 def admit(indexes: Indexes, bags: Bags, rows: Tensor, commit: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Implements `admit` in Triton: gives new ids rows. Returns the rows, new-id flags and counts."""
     ids, constants = bags.ids, bags.segments.plan(dynamic_segments, indexes.is_dynamic)
     descriptors, no_bucket, device, count = indexes.on_device, indexes.bucket_count, ids.device, len(ids)
     out, fresh = torch.empty_like(rows), torch.empty_like(rows, dtype=torch.int8)
@@ -79,6 +81,7 @@ def _bucket_rows(descriptor: tl.tensor, bucket: tl.tensor) -> tuple[tl.tensor, t
 
 @triton.jit
 def _tag(ids: tl.tensor) -> tl.tensor:
+    """Returns each id's nonzero int16 fingerprint, by which a bucket is searched."""
     return (id_hash(ids) | 1).to(tl.int16)
 
 

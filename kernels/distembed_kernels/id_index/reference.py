@@ -14,6 +14,7 @@ _COUNT_MASK = 2**32 - 1
 
 
 def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
+    """Implements `find` in torch: returns each dynamic id's row or -1, and how many have no row."""
     ids = bags.ids
     rows, absent = ids.to(torch.int64, copy=True), ids.new_zeros(1, dtype=torch.int64)
     for table, positions in positions_by_table(bags).items():
@@ -35,6 +36,7 @@ def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
 
 
 def admit(indexes: Indexes, bags: Bags, rows: Tensor, commit: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Implements `admit` in torch: gives new ids rows. Returns the rows, new-id flags and counts."""
     ids = bags.ids
     out, fresh, counts = rows.tolist(), [0] * len(ids), [[0] * 3 for _ in range(len(indexes))]
     for table, positions in positions_by_table(bags).items():
