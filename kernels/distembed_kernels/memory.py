@@ -158,6 +158,7 @@ class Constants:
         return self._upload(device) if copies is None else copies  # one made in a graph exists only in it
 
     def _upload(self, device: torch.device) -> list[Tensor]:
+        """Copies all the arrays to `device` in one transfer, and returns a flat view of each."""
         # Each is followed by padding: Triton compiles again for a pointer that is no multiple of 16 bytes.
         parts = [part for array in self.arrays for part in (array.ravel(), _PADDING[array.size % 2 :])]
         whole = upload(np.concatenate([_PADDING[:0], *parts]), device)
@@ -168,6 +169,7 @@ class Download:
     """An asynchronous copy of a small tensor to the host. Only `wait` blocks."""
 
     def __init__(self, tensor: Tensor) -> None:
+        """Starts copying `tensor` to pinned host memory, unless it is on the CPU already."""
         self._host, self._event = tensor, None
         if not tensor.is_cpu:
             self._host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
@@ -175,9 +177,11 @@ class Download:
             self._event = torch.get_device_module(tensor.device).current_stream(tensor.device).record_event()
 
     def ready(self) -> bool:
+        """Whether the copy to the host has finished."""
         return self._event is None or self._event.query()
 
     def wait(self) -> np.ndarray:
+        """Blocks until the copy to the host has finished, and returns it as a NumPy array."""
         if self._event is not None and not self._event.query():
             self._event.synchronize()
         self._event = None

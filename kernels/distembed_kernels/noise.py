@@ -32,29 +32,32 @@ def signed(value: int) -> int:
 
 
 def _fold(z: Tensor, shift: int) -> Tensor:
+    """Returns `z ^ (z >> shift)` with a logical shift, as if the int64 were unsigned."""
     return z ^ ((z >> shift) & (2 ** (64 - shift) - 1))
 
 
 def _mix32(x: Tensor) -> Tensor:
+    """Scrambles 32-bit words held in int64, as one round of the hash behind the random numbers."""
     x = (_fold(x, 16) * MIX_32[0]) & _LOW
     x = (_fold(x, 15) * MIX_32[1]) & _LOW
     return _fold(x, 16)
 
 
 def row_hashes(key: int, rows: Tensor) -> Tensor:
-    """`z`, as int64."""
+    """Returns the SplitMix64 hash of a seed `key` and each row number, as int64."""
     z = _fold(rows.long() * signed(GOLDEN_64) + key, 30) * signed(MIX_64[0])
     return _fold(_fold(z, 27) * signed(MIX_64[1]), 31)
 
 
 def bits(key: int, rows: Tensor, first_column: int, width: int) -> Tensor:
-    """[rows, width] int64 in [0, 2**32)."""
+    """Returns random 32-bit numbers, int64 [rows, width], that depend only on key, row and column."""
     z = row_hashes(key, rows)[:, None]
     columns = torch.arange(first_column, first_column + width, device=rows.device)
     return _mix32(_mix32((z + columns * GOLDEN_32) & _LOW) ^ ((z >> 32) & _LOW))
 
 
 def _polynomial(x: Tensor, coefficients: tuple[float, ...]) -> Tensor:
+    """Evaluates a polynomial in float32 `x` by Horner's rule, from the highest power down."""
     value = torch.full_like(x, coefficients[0])
     for coefficient in coefficients[1:]:
         value = (x.double() * value + coefficient).float()

@@ -34,6 +34,7 @@ class Layout(NamedTuple):
 
     @property
     def panels(self) -> int:
+        """The number of panels, or groups of `LANES` rows, in which the matrix is stored."""
         return -(-self.rows // LANES)
 
     @property

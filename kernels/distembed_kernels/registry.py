@@ -19,6 +19,7 @@ _functions: dict[Any, Callable[..., Any]] = {}
 
 
 def _automatic() -> str:
+    """Returns "auto", the backend preference until `follow` sets another source for it."""
     return "auto"
 
 
@@ -79,6 +80,7 @@ def define(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any
     name = schema.partition("(")[0]
 
     def register(function: Callable[..., Any]) -> Any:
+        """Registers `function` and its fake as the op with torch, and returns the op."""
         _library.define(schema, tags=_TAGS)
         _library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"distembed::{name}", fake, lib=_library)

@@ -29,6 +29,7 @@ class Prepared:
     """Base class of the arguments that many launches share. It caches the launch plans made from them."""
 
     def __init__(self) -> None:
+        """Starts with an empty cache of launch plans."""
         self._plans: dict[tuple[Hashable, ...], Any] = {}
 
     def plan(self, make: Callable[..., Plan], *key: Hashable) -> Plan:
@@ -54,12 +55,16 @@ class Segments(Prepared):
     def __init__(
         self, array: np.ndarray, size: int, single_ids: bool = False, room: np.ndarray | None = None
     ) -> None:
+        """Wraps int64 [segments, 6], which maps ranges of bags to tables and to an output of `size`
+        floats.
+        """
         super().__init__()
         self.array, self.size, self.single_ids, self._room = array, size, single_ids, room
         self.bag_count = int((array[:, FIRST_BAG] + array[:, BAGS]).max(initial=0))
 
     @property
     def room(self) -> np.ndarray:
+        """The number of bags that each segment has when padded for a CUDA graph, or else its own number."""
         return self.array[:, BAGS] if self._room is None else self._room
 
     def check(self, widths: np.ndarray) -> None:
@@ -110,6 +115,7 @@ def check_bags(ids: Tensor, offsets: Tensor, weights: Tensor | None = None) -> N
 
 
 def check_indices(name: str, tensor: Tensor, device: torch.device) -> None:
+    """Raises unless `tensor` is a contiguous int32 or int64 vector on `device`."""
     if tensor.dtype not in INDEX_DTYPES or tensor.ndim != 1 or not tensor.is_contiguous():
         raise ValueError(f"{name} must be a contiguous int32 or int64 vector")
     if tensor.device != device:
@@ -117,26 +123,32 @@ def check_indices(name: str, tensor: Tensor, device: torch.device) -> None:
 
 
 def check_floats(name: str, tensor: Tensor, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+    """Raises unless `tensor` is contiguous, of `dtype` and on `device`."""
     if tensor.dtype != dtype or tensor.device != device or not tensor.is_contiguous():
         raise ValueError(f"{name} must be contiguous {str(dtype).removeprefix('torch.')} on {device}")
 
 
 def check_faults(faults: Tensor, device: torch.device) -> None:
+    """Raises unless `faults` is an int64 tensor on `device` with room for the ops' fault counters."""
     if faults.dtype != torch.int64 or faults.device != device or faults.numel() < MALFORMED:
         raise ValueError(f"faults must be the int64 words that check_batch returns, on {device}")
 
 
 def check(segments: np.ndarray, widths: Sequence[int], bags: int, size: int) -> None:
-    """`Segments.check` for the ops of exported programs, which take their segments as a tensor."""
+    """Raises if a segment lies outside its tables, the `bags` or an output of `size` floats. It is
+    `Segments.check` for the ops of exported programs.
+    """
     _check_once(segments.astype(np.int64, copy=False).tobytes(), tuple(widths), bags, size)
 
 
 @lru_cache(maxsize=64)  # most calls repeat an earlier one's segments
 def _check_once(segments: bytes, widths: tuple[int, ...], bags: int, size: int) -> None:
+    """Runs the bounds check `_check` on segments given as bytes, and remembers those that passed."""
     _check(np.frombuffer(segments, np.int64).reshape(-1, 6), np.array(widths, np.int64), bags, size)
 
 
 def _check(segments: np.ndarray, widths: np.ndarray, bags: int, size: int) -> None:
+    """Raises if a segment lies outside its tables, the `bags` or an output of `size` floats."""
     table, first, count, start, stride, _ = segments.T
     if len(segments) and (
         segments.min() < 0

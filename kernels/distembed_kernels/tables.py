@@ -43,6 +43,7 @@ class Formats(NamedTuple):
 
     @classmethod
     def from_bytes(cls, formats: bytes) -> "Formats":
+        """Unpacks the bytes of `TableShapes.formats` into each table's width, dtype, alignment and state."""
         return cls(*np.frombuffer(formats, np.int64).reshape(4, -1))
 
 
@@ -54,6 +55,7 @@ class TableShapes:
     """
 
     def __init__(self, rows: Numbers, widths: Numbers) -> None:
+        """Describes tables by their numbers of rows and their widths alone, with no tensors."""
         self.count, self.descriptors = len(rows), np.zeros((len(rows), COLUMNS), np.int64)
         self.descriptors[:, ROWS] = rows
         self.descriptors[:, WIDTH] = self.descriptors[:, FULL_WIDTH] = widths
@@ -92,6 +94,7 @@ class Tables(TableShapes):
     """The tables that one launch may read or update. `on_device` is the device's copy of `descriptors`."""
 
     def __init__(self, tables: Sequence[Table], device: torch.device) -> None:
+        """Checks the tables' tensors, and uploads their addresses and sizes to `device` for the kernels."""
         self.count, self.device, self._tables = len(tables), device, list(tables)
         described = [_describe(table, device) for table in tables]
         self.descriptors = np.array(described, np.int64).reshape(-1, COLUMNS)
@@ -115,6 +118,7 @@ class Matrices(Tables):
     """
 
     def __init__(self, flat: Tensor, rows: Numbers, widths: Numbers, touched: Tensor | None = None) -> None:
+        """Describes the float32 buffer `flat` as consecutive tables with these `rows` and `widths`."""
         TableShapes.__init__(self, rows, widths)
         self.device, self.flat, self._touched = flat.device, flat, touched
         self._starts = prefix_sum(self.rows * self.widths)
@@ -127,6 +131,7 @@ class Matrices(Tables):
         self.on_device = upload(self.descriptors, flat.device)
 
     def __getitem__(self, number: int) -> Table:
+        """Returns one table as a view of the flat buffer, with its `touched` flags as the second moment."""
         (start, stop), rows = self._starts[number : number + 2].tolist(), int(self.rows[number])
         weight = self.flat[start:stop].view(rows, int(self.widths[number]))
         touched = None if self._touched is None else self._touched[int(self.rows[:number].sum()) :][:rows]
@@ -139,6 +144,7 @@ def check_segments(segments: Segments, formats: bytes) -> None:
 
 
 def check_weight(weight: Tensor, device: torch.device) -> None:
+    """Raises unless `weight` is contiguous float32, float16 or bfloat16 on `device`."""
     if weight.dtype not in DTYPES or weight.device != device or not weight.is_contiguous():
         raise ValueError(
             f"a table must be contiguous float32, float16 or bfloat16 on {device}, "
@@ -172,6 +178,7 @@ def _describe(table: Table, device: torch.device) -> list[int]:
 def _check_part(
     name: str, part: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> None:
+    """Raises unless the tensor `part` is contiguous and has this shape, dtype and device."""
     if part.shape != shape or part.dtype != dtype or part.device != device or not part.is_contiguous():
         raise ValueError(
             f"{name} must be contiguous {dtype} {list(shape)} on {device}, "

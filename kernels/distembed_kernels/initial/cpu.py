@@ -21,6 +21,9 @@ def _initialise(
     first_column: int,
     draw: tuple[float, float, int],
 ) -> int:
+    """Worker loop of `initialise`: fills ranges of rows with their random initial weights. `table` holds the
+    output's address, rows, width and dtype code.
+    """
     base, count, width, dtype_code = table
     while True:
         first = simd.next_task(queue) * _TASK_ROWS
@@ -41,6 +44,7 @@ def initialise(
     first_column: int,
     draw: tuple[float, float, int],
 ) -> None:
+    """Implements `initialise` on the CPU: fills `out` [rows, width] with seeded random weights."""
     table = out.data_ptr(), *out.shape, DTYPES.index(out.dtype)
     launch.run(
         _initialise,

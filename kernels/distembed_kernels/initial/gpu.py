@@ -20,6 +20,7 @@ def initialise(
     first_column: int,
     draw: tuple[float, float, int],
 ) -> None:
+    """Implements `initialise` in Triton: fills `out` [rows, width] with seeded random weights."""
     count, width = out.shape
     columns = min(triton.next_power_of_2(width), 128)
     tile = 1024 // columns
@@ -50,6 +51,7 @@ def _fill(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """The kernel of `initialise`: each program writes the random weights of one tile of `out`."""
     out_row = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     row = out_row if rows is None else tl.load(rows + out_row, out_row < count, 0)

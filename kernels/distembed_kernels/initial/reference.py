@@ -14,6 +14,7 @@ def initialise(
     first_column: int,
     draw: tuple[float, float, int],
 ) -> None:
+    """Implements `initialise` in torch: fills `out` [rows, width] with seeded random weights."""
     base, scale, tail = draw
     if rows is None:
         rows = torch.arange(len(out), device=out.device)

@@ -40,8 +40,9 @@ _BLOCK = 1024  # longer bags are summed block by block, or float32 would lose th
 
 
 def _tile(lanes: int, plain: bool, out_code: int) -> Callable[..., int]:
-    """Pools `lanes` to `2 * lanes` columns. A `plain` tile takes unweighted float32 rows, in fewer
-    instructions. `out_code` is the result's dtype."""
+    """Returns a function that pools bags over `lanes` to `2 * lanes` columns. A `plain` one takes unweighted
+    float32 rows, in fewer instructions. `out_code` is the result's dtype.
+    """
     rounds, out_bytes = out_code != simd.FLOAT32, DTYPES[out_code].itemsize
     ahead = 64 if lanes >= 32 else 96  # ids between a row's prefetch and its use
     half_lanes = (lanes + 1) // 2
@@ -49,6 +50,7 @@ def _tile(lanes: int, plain: bool, out_code: int) -> Callable[..., int]:
     def pool(
         bags: BagAddresses, table: tuple[int, ...], task: tuple[int, ...], column: int, columns: int
     ) -> int:
+        """Pools one task's bags over `columns` columns from `column`. Returns the bad ids and bags seen."""
         ids, offsets, weights = bags[0], bags[1], 0 if plain else bags[2]
         base = table[ADDRESS]
         rows = table[ROWS]
@@ -117,7 +119,9 @@ _STEP, _TILE, _LAST_COLUMN, _LAST_TILE, _BAGS_PER_TASK = range(5)  # columns of 
 
 @cache
 def tiles_for(width: int, dtype: int, weighted: bool, out_code: int = simd.FLOAT32) -> tuple[int, ...]:
-    """How a table's columns are cut: into tiles of one width, and a last one for the rest."""
+    """Splits a table's width into tiles and compiles their pooling functions. Returns the tile width, its
+    function's address, the last tile's first column and function, and the bags per task.
+    """
     plain = not weighted and dtype == simd.FLOAT32 and width >= 4
     step, least = (128, 4) if plain else (64, 1)
     last = max(0, min((width - 1) // step * step, width - least))  # a short rest redoes some columns
@@ -128,12 +132,14 @@ def tiles_for(width: int, dtype: int, weighted: bool, out_code: int = simd.FLOAT
 
 @lru_cache(maxsize=64)  # the segments of sequences change with every batch, but their tables do not
 def _tiles(formats: bytes, weighted: bool, out_code: int) -> np.ndarray:
+    """Returns each table's column tiles and pooling functions from `tiles_for`, as int64 [tables, 5]."""
     widths, dtypes, *_ = (column.tolist() for column in Formats.from_bytes(formats))
     tiles = [tiles_for(*each, weighted, out_code) for each in zip(widths, dtypes, strict=True)]
     return np.array(tiles, np.int64).reshape(-1, 5)
 
 
 def _plan(segments: Segments, formats: bytes, weighted: bool, out_dtype: torch.dtype) -> np.ndarray:
+    """Checks the segments, and returns each table's column tiles and pooling functions, [tables, 5]."""
     segments.check(Formats.from_bytes(formats).width)
     return _tiles(formats, weighted, DTYPES.index(out_dtype))
 
@@ -174,6 +180,7 @@ def _lookup(
 
 
 def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> None:
+    """Implements `lookup` on the CPU: writes each bag's pooled rows to `out`, and counts bad ids."""
     ids, offsets, weights, segments, _ = bags
     tiles = segments.plan(_plan, tables.formats, weights is not None, out.dtype)
     addresses = int_vector(ids), int_vector(offsets), address_of(weights)

@@ -59,6 +59,7 @@ class _Launches(NamedTuple):
 
 
 def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> None:
+    """Implements `lookup` in Triton: writes each bag's pooled rows to `out`, and counts bad ids."""
     (ids, offsets, weights, segments, _), device = bags, tables.device
     id_count = ids.numel()
     constants, plan = segments.plan(
@@ -83,7 +84,7 @@ def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> No
 def _plan(
     segments: Segments, formats: bytes, one_hot: bool, weighted: bool, out_bytes: int
 ) -> tuple[Constants, list[_Launches]]:
-    """Returns the segments of each kind of table, and its launches."""
+    """Groups the segments by their tables' dtype, width and alignment, and plans each group's launches."""
     tables = Formats.from_bytes(formats)
     kinds, numbers = tiling.kinds_of(segments, tables)
     every, arrays, plan, first_number = tiling.for_device(segments.array), [], [], 0

@@ -7,6 +7,7 @@ from distembed_kernels.tables import Tables
 
 
 def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> None:
+    """Implements `lookup` in torch: writes each bag's pooled rows to `out`, and counts bad ids."""
     ids, offsets, weights, segments, _ = bags
     sums = out.zero_().float()
     for segment, position, bag, factor, bad in walk_segments(

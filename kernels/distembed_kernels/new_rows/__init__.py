@@ -24,7 +24,7 @@ NO_INITIAL = (0,) * COLUMNS  # leaves its table out
 def describe_initial(
     key: int, columns: range, dtype: torch.dtype, low: float, high: float, std: float = 0.0
 ) -> tuple[int, ...]:
-    """Returns the descriptor of a shard's initial values."""
+    """Packs a shard's seed, columns, dtype and initial distribution into the integers that kernels read."""
     base, scale, tail = draw_parameters(low, high, std)
     bits = np.array([base, scale], np.float32).view(np.int32).tolist()
     return key, columns.start, len(columns), DTYPES.index(dtype), *bits, tail
@@ -34,6 +34,7 @@ class InitialValues:
     """The initial values of some tables. Each has the result of `describe_initial`, or `NO_INITIAL`."""
 
     def __init__(self, described: Sequence[Sequence[int]], device: torch.device) -> None:
+        """Stores each table's result of `describe_initial` in an int64 array, and uploads that."""
         self.descriptors = np.array(described, np.int64).reshape(-1, COLUMNS)
         self.widths = self.descriptors[:, WIDTH].tobytes()  # these two are keys for launch plans
         self.wanted = (self.descriptors[:, WIDTH] > 0).tobytes()
@@ -77,6 +78,7 @@ def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor
 
 
 def _check(initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor | None) -> None:
+    """Raises unless the bags and `pooled` suit the tables' widths, and `rows` has one int64 per id."""
     bags.check(pooled)
     bags.segments.plan(_check_widths, initials.widths)
     expected = bags.ids.shape, torch.int64, bags.ids.device
@@ -85,4 +87,5 @@ def _check(initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor | N
 
 
 def _check_widths(segments: Segments, widths: bytes) -> None:
+    """Raises if a segment lies outside its tables or its buffer, given the widths as int64 bytes."""
     segments.check(np.frombuffer(widths, np.int64))

@@ -42,6 +42,9 @@ def _pool(
     products: int,  # likewise
     scratch: int,  # two rows of floats
 ) -> None:
+    """For each id that has no row, adds its initial vector to its bag's pooled output; or, given `products`,
+    writes that vector's dot product with the bag's gradient.
+    """
     for s in range(len(segments)):
         initial = initials[segments[s, TABLE]]
         width, dtype_code = initial[WIDTH], initial[DTYPE]
@@ -74,7 +77,9 @@ def _pool(
 
 
 def pool(initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor, products: Tensor | None) -> None:
-    """Runs `add_initial` on `pooled`; or, given `products`, `dot_initial` with `pooled` as the gradient."""
+    """Adds to `pooled` the initial vectors of the ids that have no row (`add_initial`). Given `products`, it
+    writes their dot products with the gradient `pooled` instead (`dot_initial`).
+    """
     (ids, offsets, weights, segments, _), scratch = bags, np.empty(2 * initials.widest, np.float32)
     batch = int_vector(ids), rows.data_ptr(), int_vector(offsets), address_of(weights), segments.array
     _pool(initials.descriptors, *batch, pooled.data_ptr(), address_of(products), scratch.ctypes.data)
@@ -90,6 +95,7 @@ def _reset_rows(
     offsets: IntVector,
     segments: np.ndarray,  # [segments, 6]
 ) -> None:
+    """Writes the initial weights, and zero optimizer state, to the row of each id flagged in `fresh`."""
     for s in range(len(segments)):
         initial, target = initials[segments[s, TABLE]], targets[segments[s, TABLE]]
         start, stop = id_span(ids, offsets, segments[s])
@@ -120,6 +126,7 @@ def _reset_rows(
 
 
 def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor, fresh: Tensor) -> None:
+    """Implements `reset_rows` on the CPU: initialises the weights and state of newly admitted ids."""
     per_id = int_vector(bags.ids), rows.data_ptr(), fresh.data_ptr()
     _reset_rows(
         tables.descriptors, initials.descriptors, *per_id, int_vector(bags.offsets), bags.segments.array

@@ -36,7 +36,9 @@ _TILE, _COLUMNS = BAG_TILE, tl.constexpr(32)
 
 
 def pool(initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor, products: Tensor | None) -> None:
-    """Runs `add_initial` on `pooled`; or, given `products`, `dot_initial` with `pooled` as the gradient."""
+    """Adds to `pooled` the initial vectors of the ids that have no row (`add_initial`). Given `products`, it
+    writes their dot products with the gradient `pooled` instead (`dot_initial`).
+    """
     ids, constants = bags.ids, bags.segments.plan(dynamic_segments, initials.wanted)
     segments, first_tiles = constants.arrays
     if len(segments) and len(ids):
@@ -46,6 +48,7 @@ def pool(initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor, prod
 
 
 def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor, fresh: Tensor) -> None:
+    """Implements `reset_rows` in Triton: initialises the weights and state of newly admitted ids."""
     ids, constants = bags.ids, bags.segments.plan(dynamic_segments, initials.wanted)
     if count := len(constants.arrays[0]):
         layout = tables.on_device, initials.on_device, constants.on(ids.device)[0], count
@@ -76,6 +79,9 @@ def _pool_initial(
     pooled: tl.tensor,  # flat pooled rows, or their gradient
     products: tl.tensor | None,  # [ids]
 ) -> None:
+    """For each id with no row in a tile of bags, adds its initial vector to `pooled`; or, given `products`,
+    writes that vector's dot product with the bag's gradient.
+    """
     number = search(first_tiles, 1, segment_count, tl.program_id(0))
     segment = segments + 6 * number
     initial = initials + _INITIAL_COLUMNS * tl.load(segment + _TABLE)
@@ -123,6 +129,7 @@ def _reset_rows(
     fresh: tl.tensor,  # [ids]
     offsets: tl.tensor,  # [bags + 1]
 ) -> None:
+    """The kernel of `reset_rows`: writes initial weights and zero state to each `fresh` id's row."""
     position = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE)[:, None]
     valid = tl.load(fresh + position, position < id_count, 0) != 0
     if tl.max(valid.to(tl.int32)) > 0:

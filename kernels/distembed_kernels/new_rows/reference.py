@@ -11,6 +11,7 @@ from distembed_kernels.tables import Tables
 
 
 def _values(initial: list[int], ids: Tensor) -> Tensor:
+    """Returns the ids' initial vectors [ids, width], given one table's result of `describe_initial`."""
     key, first_column, width, dtype_code, *bits, tail = initial
     out = ids.new_empty(len(ids), width, dtype=DTYPES[dtype_code])
     base, scale = np.array(bits, np.int32).view(np.float32).tolist()
@@ -19,6 +20,9 @@ def _values(initial: list[int], ids: Tensor) -> Tensor:
 
 
 def pool(initials: InitialValues, batch: Bags, rows: Tensor, pooled: Tensor, products: Tensor | None) -> None:
+    """Adds to `pooled` the initial vectors of the ids that have no row (`add_initial`). Given `products`, it
+    writes their dot products with the gradient `pooled` instead (`dot_initial`).
+    """
     (ids, offsets, weights, segments, _), sizes = batch, [1] * len(initials.descriptors)
     # To `walk_segments`, the good ids of tables with one row are then those that have none here.
     for segment, positions, bags, factors, _ in walk_segments(
@@ -39,6 +43,7 @@ def pool(initials: InitialValues, batch: Bags, rows: Tensor, pooled: Tensor, pro
 
 
 def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor, fresh: Tensor) -> None:
+    """Implements `reset_rows` in torch: initialises the weights and state of newly admitted ids."""
     for number, positions in positions_by_table(bags).items():
         table, initial = tables[number], initials.descriptors[number].tolist()
         if initial[WIDTH]:

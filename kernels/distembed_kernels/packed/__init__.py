@@ -42,6 +42,7 @@ def views(data: Tensor, descriptor: Sequence[int]) -> tuple[Tensor, Tensor | Non
 
 @functools.lru_cache(maxsize=256)
 def _check_layout(tables: bytes, data_size: int, segments: bytes, bags: int, size: int) -> None:
+    """Raises if a quantised table lies outside its buffer, or a segment outside the bags or the output."""
     descriptors = np.frombuffer(tables, np.int64).reshape(-1, 7).tolist()
     for row_format, width, first_row, rows, limit, codes, scales in descriptors:
         if not (0 <= row_format < len(BITS) and width > 0 and min(first_row, rows, limit, codes) >= 0):
@@ -62,6 +63,7 @@ def _fake(
     segments: Tensor,
     size: int,
 ) -> tuple[Tensor, Tensor]:
+    """Returns empty outputs with the shapes and dtypes of `packed_lookup`'s, for tracing."""
     return data.new_empty(size, dtype=torch.float32), data.new_empty(1, dtype=torch.int64)
 
 
@@ -79,7 +81,8 @@ def packed_lookup(
     segments: Tensor,  # [segments, 6]
     size: int,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the pooled rows, float32 `[size]`, and the number of faults, int64 `[1]`.
+    """Pools bags from quantised tables. Returns the flat output, float32 `[size]`, and the number of bad ids
+    and bags, int64 `[1]`.
 
     It works as `lookup` does, except that segments may share bags. There is at least one table and one
     segment.

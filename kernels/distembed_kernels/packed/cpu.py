@@ -30,6 +30,7 @@ _AHEAD = 40  # ids between a row's prefetch and its use
 
 @simd.inline
 def _lanes(width: int) -> int:
+    """Returns the SIMD vector size, from 8 to 64 floats, that is used for rows of this width."""
     return 8 if width <= 8 else 16 if width <= 16 else 32 if width <= 32 else 64
 
 
@@ -46,6 +47,7 @@ def _pooler(row_format: int, lanes: int) -> Callable[..., int]:
     bits, scaled = BITS[row_format], row_format not in FLOATS
 
     def pool(bags: Bags, table: tuple[int, ...], task: tuple[int, ...], column: int) -> int:
+        """Dequantises and pools one task's bags from `column` on. Returns the bad ids and bags seen."""
         ids, offsets, weights, weight_bytes, blank = bags
         codes, scales, width, first_row, rows, limit = table
         first, last, out, stride, mean = task
@@ -100,6 +102,7 @@ def _kernel(row_format: int, lanes: int) -> Callable[..., int]:
     def run(
         queue: np.ndarray, data: int, tables: np.ndarray, bags: Bags, segments: np.ndarray, out: int
     ) -> int:
+        """Worker loop of `packed_lookup` for tables of this format and tile. Returns the number of faults."""
         faults = number = 0
         my_task = simd.next_task(queue)
         for segment in segments:
@@ -143,6 +146,7 @@ def lookup(
     segments: Tensor,  # [segments, 6]
     size: int,
 ) -> tuple[Tensor, Tensor]:
+    """Implements `packed_lookup` on the CPU: returns quantised tables' pooled rows and a fault count."""
     out = allocate(size, torch.float32, data.device)
     factors = _UNWEIGHTED if weights is None else (weights.data_ptr(), 4)
     descriptors, bags = tables.numpy(), (int_vector(ids), int_vector(offsets), *factors, _BLANK_AT)

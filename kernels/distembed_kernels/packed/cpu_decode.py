@@ -21,10 +21,12 @@ _STEP = 16  # lanes decoded at a time; a whole tile at once would not fit in AVX
 
 
 def _load(builder: ir.IRBuilder, address: ir.Value, element: ir.Type, count: int) -> ir.Value:
+    """Emits an unaligned load of a vector of `count` elements from `address`."""
     return builder.load(builder.inttoptr(address, ir.VectorType(element, count).as_pointer()), align=1)
 
 
 def _shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, places: list[int]) -> ir.Value:
+    """Emits a vector of the lanes at `places`, counted through `first` and then `second`."""
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(places)), places))
 
 
@@ -55,7 +57,7 @@ def _planes(builder: ir.IRBuilder, address: ir.Value, bits: int, size: int) -> I
 
 
 def _shape(lanes: int, row_format: int) -> tuple[int, int]:
-    """The planes in a step, and the lanes in a plane."""
+    """Returns the codes per byte, at least 1, and how many lanes are decoded at a time for each of them."""
     planes = max(8 // BITS[row_format], 1)
     return planes, min(lanes // planes, _STEP)
 
@@ -71,6 +73,7 @@ def add_row(
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits the LLVM IR that dequantises a tile of one row and adds its multiple to the sum."""
         before, factor, codes_at, scales_at, _ = values
         if kind in FLOATS:
             scale = simd.splat(builder, builder.fmul(factor, _F32(256)) if kind == FP8 else factor, size)
@@ -101,7 +104,7 @@ def add_row(
 
 @intrinsic(prefer_literal=True)
 def in_order(_: Context, total: simd.Vector, row_format: types.IntegerLiteral) -> tuple[Signature, Callable]:
-    """A sum of `add_row`s with its lanes in column order."""
+    """Shuffles a sum built by `add_row` into column order; sub-byte codes leave its lanes permuted."""
     planes, size = _shape(total.lanes, row_format.literal_value)
     step = [column % planes * size + column // planes for column in range(planes * size)]
     places = [first + place for first in range(0, total.lanes, len(step)) for place in step]
@@ -117,6 +120,7 @@ def pick(_: Context, condition: Type, first: Type, second: Type) -> tuple[Signat
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits a select that is marked as unpredictable."""
         choice = builder.select(*values)
         choice.set_metadata("unpredictable", builder.module.add_metadata([]))
         return choice

@@ -119,6 +119,7 @@ def _pool(
     OUT_ALIGN: tl.constexpr,
     BAGS: tl.constexpr,
 ) -> None:
+    """The kernel of `packed_lookup`: dequantises and pools `BAGS` bags over one tile of columns."""
     LANES: tl.constexpr = BYTES * 8 // BITS
     segment = segment_rows + tl.program_id(0) // tiles * 6
     table = tables + tl.load(segment + _TABLE) * 7
@@ -196,6 +197,7 @@ def lookup(
     segment_rows: Tensor,  # [segments, 6]
     size: int,
 ) -> tuple[Tensor, Tensor]:
+    """Implements `packed_lookup` in Triton: returns quantised tables' pooled rows and a fault count."""
     device, (descriptors,) = data.device, constants(data.device, tables.numpy())
     out, faults = data.new_empty(size, dtype=torch.float32), data.new_zeros(1, dtype=torch.int64)
     for kind_segments, grid, tiles, options in _plan(

@@ -17,6 +17,7 @@ def lookup(
     segments: Tensor,  # [segments, 6]
     size: int,
 ) -> tuple[Tensor, Tensor]:
+    """Implements `packed_lookup` in torch: returns quantised tables' pooled rows and a fault count."""
     out = torch.zeros(size, dtype=torch.float32, device=ids.device)
     faults = 0
     # Walking over zeros visits every id, so that this op's own rule can judge them.

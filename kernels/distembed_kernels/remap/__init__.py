@@ -17,10 +17,12 @@ MAX_SLOTS = 2**32  # of one hash table
 
 
 def _fake(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns empty outputs with the shapes and dtypes of the remapping ops', for tracing."""
     return torch.empty_like(ids), ids.new_empty(1, dtype=torch.int64)
 
 
 def _check(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> None:
+    """Raises unless the remapping arguments are well formed, and each run is within its bags and maps."""
     check_bags(ids, offsets)
     if maps.dtype not in INDEX_DTYPES or maps.device != ids.device or not maps.is_contiguous():
         raise ValueError(f"maps must be contiguous int32 or int64 on {ids.device}")
@@ -35,7 +37,9 @@ def _check(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> None:
 
 @define("remap_array(Tensor ids, Tensor offsets, Tensor maps, Tensor runs) -> (Tensor, Tensor)", _fake)
 def remap_array(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
-    """`maps` [entries] holds each id's row. Returns the rows, like `ids`, and the faults, int64 [1]."""
+    """Maps ids to compacted rows through the array `maps` [entries], which holds each id's row or -1. Returns
+    the rows, like `ids`, and the number of faults, int64 [1].
+    """
     if maps.dim() != 1:
         raise ValueError(f"the array has shape {tuple(maps.shape)}, expected a vector")
     _check(ids, offsets, maps, runs)
@@ -44,7 +48,9 @@ def remap_array(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tup
 
 @define("remap_hash(Tensor ids, Tensor offsets, Tensor maps, Tensor runs) -> (Tensor, Tensor)", _fake)
 def remap_hash(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
-    """`maps` [slots, 2] holds the tables that `hashing.insert` filled. Returns as `remap_array` does."""
+    """Maps ids to compacted rows through the hash tables in `maps` [slots, 2], which `hashing.insert` filled.
+    Returns the rows, with -1 for an absent id, and the number of faults, int64 [1].
+    """
     if maps.shape[1:] != (2,):
         raise ValueError(f"the hash table has shape {tuple(maps.shape)}, expected [slots, 2]")
     _check(ids, offsets, maps, runs)

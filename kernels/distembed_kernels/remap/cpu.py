@@ -17,7 +17,7 @@ _AHEAD = 16  # ids between a slot's prefetch and its use
 
 @simd.inline
 def _home(key: int, slots: int) -> int:
-    """`hashing.home` for one id."""
+    """Returns the slot at which the hash table's probing for `key` starts, as `hashing.home` does."""
     mixed = np.uint64(key) * np.uint64(MULTIPLIER)
     mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(MULTIPLIER)
     return np.int64(mixed >> np.uint64(33)) * slots >> 31  # type: ignore[return-value]
@@ -46,7 +46,8 @@ def _put(out: int, item: int, position: int, row: int) -> None:
 
 @simd.inline
 def _gather(ids: IntVector, out: int, start: int, stop: int, array: IntVector) -> int:
-    """Maps whole blocks, and returns the start of the first that is short or holds a bad id.
+    """Remaps ids through `array` in blocks of 16. Returns where it stopped: at the first block that is short
+    or holds a bad id.
 
     The fewer instructions an id takes, the more misses the core keeps in flight by running ahead. Prefetching
     entries, or streaming the whole map first, is slower.
@@ -101,6 +102,7 @@ def _remap(
     runs: np.ndarray,
     out: int,
 ) -> int:
+    """Worker loop of `remap`: writes each id's compacted row to `out`. Returns the number of faults."""
     faults = number = 0
     my_task = simd.next_task(queue)
     for run in runs:
@@ -117,6 +119,7 @@ def _remap(
 
 
 def remap(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
+    """Implements `remap_array` and `remap_hash` on the CPU: returns each id's row and a fault count."""
     out = torch.empty_like(ids)
     arguments = (
         int_vector(ids),

@@ -44,6 +44,7 @@ def _remap(
     HASHED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """The kernel of `remap`: writes the compacted row of each id of one run of bags, or -1."""
     run = runs + tl.program_id(0) * 5
     first_bag, first_entry = tl.load(run + _FIRST_BAG), tl.load(run + _START)
     size, limit = tl.load(run + _SIZE), tl.load(run + _LIMIT)
@@ -68,6 +69,7 @@ def _remap(
 
 
 def remap(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
+    """Implements `remap_array` and `remap_hash` in Triton: returns each id's row and a fault count."""
     out, faults = torch.empty_like(ids), ids.new_zeros(1, dtype=torch.int64)
     # Twice the mean, since runs are uneven and a program with nothing to do costs little.
     programs = min(2 * ids.numel() // (_BLOCK * max(len(runs), 1)) + 1, _MAX_PROGRAMS)

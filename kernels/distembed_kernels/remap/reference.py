@@ -7,6 +7,7 @@ from distembed_kernels.remap.hashing import find
 
 
 def remap(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
+    """Implements `remap_array` and `remap_hash` in torch: returns each id's row and a fault count."""
     out = torch.full_like(ids, -1)
     faults = 0
     for first, count, start, size, limit in runs.tolist():

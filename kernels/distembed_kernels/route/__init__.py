@@ -26,6 +26,7 @@ class Routing(Prepared):
     """
 
     def __init__(self, features: np.ndarray, blocks: np.ndarray, out_bags: int) -> None:
+        """Checks and keeps the arrays that give each feature's row blocks and their bags in the output."""
         super().__init__()
         counts = features[:, BLOCKS]
         if (
@@ -69,7 +70,7 @@ class Routed(NamedTuple):
 def route(
     bags: Bags, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor, drop_bad_ids: bool
 ) -> Routed:
-    """Splits the bags as `routing` says.
+    """Bucketizes each bag's ids by the row block that holds them, as `routing` says, for the input dist.
 
     `dtype` is that of the routed ids and lengths; int32 only if every range is shorter than 2**31. With
     `trace`, the result has each id's position in the batch.

@@ -53,7 +53,9 @@ def _filter(
     cursors: int,
     output: _Output,
 ) -> int:
-    """`_walk` for one block, with the cursor in a register and no branch on the data."""
+    """Counts or places the ids of one feature that fall in one row block, with no branch on the data. Returns
+    the number of faults.
+    """
     first_bag, bags, rows = feature
     low, faults = simd.read(block, ROW_START, np.int64), 0
     size = simd.read(block, ROW_STOP, np.int64) - low
@@ -86,7 +88,9 @@ def _walk(
     origins: int,
     place: bool,
 ) -> int:
-    """Advances each output bag's cursor once per id; with `place`, the id is written there first."""
+    """Worker loop of `split`: counts each output bag's ids in `cursors`, and with `place` also writes each id
+    at its bag's cursor. Returns the number of faults.
+    """
     faults, sink = 0, np.empty(1, np.int64)
     output = _Output(place, out, origins, np.int64(sink.ctypes.data))  # type: ignore[arg-type]
     while True:
@@ -139,7 +143,7 @@ def _place(output: _Output, cursor: int, row: int, position: int) -> None:
 def split(
     ids: Tensor, offsets: Tensor, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor
 ) -> Routed:
-    """`route` for features that are split, or whose bad ids must be dropped."""
+    """Implements `route` on the CPU: bucketizes each bag's ids by row block, and drops bad ids."""
     workers = launch.thread_count(2 * ids.numel())
     arguments = int_vector(ids), int_vector(offsets), routing.features, routing.blocks.ctypes.data
     counts = ids.new_zeros(routing.out_bags + 1, dtype=torch.int64)
@@ -156,6 +160,7 @@ def split(
 
 @simd.inline
 def _write_index(vector: IntVector, position: int, value: int) -> None:
+    """Writes `vector[position]`, as int32 or int64 by the vector's item size."""
     if vector[2] == 8:
         simd.write(vector[0], position, value)
     else:
@@ -172,6 +177,7 @@ def _copy(
     out_offsets: int,
     origins: int,
 ) -> int:
+    """Copies the ids and lengths of unsplit features in output order. Returns the number of bad ids."""
     faults = written = 0
     for run in range(len(runs)):
         first, bags, out_bag, rows = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
@@ -199,7 +205,7 @@ def _copy(
 def copy(
     ids: Tensor, offsets: Tensor, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor
 ) -> Routed:
-    """`route` for features that each have one row block."""
+    """Implements `route` on the CPU where no feature is split by rows: copies bags in output order."""
     count, device = ids.numel(), ids.device
     out, lengths = scratch(count, dtype, device), scratch(routing.out_bags, dtype, device)
     out_offsets = scratch(routing.out_bags + 1, torch.int64, device)

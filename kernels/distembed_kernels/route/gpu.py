@@ -41,7 +41,7 @@ def _results(ids: Tensor, bags: int, dtype: torch.dtype, trace: bool) -> Routed:
 def split(
     ids: Tensor, offsets: Tensor, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor
 ) -> Routed:
-    """`route` for features that are split, or whose bad ids must be dropped."""
+    """Implements `route` in Triton: bucketizes each bag's ids by row block, and drops bad ids."""
     device, size, (keys, constants) = ids.device, entry_count(ids, offsets), routing.plan(_plan_split)
     (segments, blocks), block_count = constants.on(device), len(routing.blocks) + 1
     narrow = torch.uint8 if block_count <= 2**8 else torch.int16 if block_count <= 2**15 else torch.int32
@@ -60,6 +60,7 @@ def split(
 
 
 def _plan_split(routing: Routing) -> tuple[Keys, Constants]:
+    """Returns the features' sort keys, and the segments and row blocks that `_find_blocks` reads."""
     features, blocks = routing.features, routing.blocks
     rows = blocks[features[:, FIRST_BLOCK] + features[:, BLOCKS] - 1, ROW_STOP]
     keys = Keys.of(int_array(np.arange(len(rows)), features[:, FIRST_BAG], features[:, BAGS], 0, 0, 0), rows)
@@ -74,7 +75,7 @@ def _plan_split(routing: Routing) -> tuple[Keys, Constants]:
 def copy(
     ids: Tensor, offsets: Tensor, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor
 ) -> Routed:
-    """`route` for features that each have one row block."""
+    """Implements `route` in Triton where no feature is split by rows: copies bags in output order."""
     constants, out = routing.plan(_plan_copy), _results(ids, routing.out_bags, dtype, trace)
     runs, count = len(constants.arrays[0]), entry_count(ids, offsets) - 1
     # Any feature may hold most of the ids, so each gets many programs. Those with no work leave at once.
@@ -85,6 +86,7 @@ def copy(
 
 
 def _plan_copy(routing: Routing) -> Constants:
+    """Returns the list of bag ranges that the `_copy` kernel reads; see `Routing.in_output_order`."""
     return Constants(routing.in_output_order())
 
 

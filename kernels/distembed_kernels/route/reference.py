@@ -10,6 +10,7 @@ from distembed_kernels.segments import BAD_IDS, walk_segments
 def split(
     ids: Tensor, offsets: Tensor, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor
 ) -> Routed:
+    """Implements `route` in torch: bucketizes each bag's ids by row block, and drops bad ids."""
     features, blocks, bags = routing.features, routing.blocks, routing.out_bags
     nothing = ids.new_empty(0, dtype=torch.int64)
     found = [(nothing, nothing, nothing)]

@@ -13,6 +13,7 @@ from distembed_kernels.shared_lookup import shared_lookup
 def _fake(
     packed: Tensor, x: Tensor, rows: int, width: int, bits: int, group_size: int, symmetric: bool
 ) -> Tensor:
+    """Checks the arguments of `shared_linear`, and returns its empty output, float32 [tokens, rows]."""
     Layout(rows, width, bits, group_size, symmetric).check(packed, x)
     if x.dim() != 2 or x.shape[1] != width or not x.is_floating_point():
         raise ValueError(f"x must be floating point [tokens, {width}], found {x.dtype} {list(x.shape)}")
@@ -27,7 +28,9 @@ def _fake(
 def shared_linear(
     packed: Tensor, x: Tensor, rows: int, width: int, bits: int, group_size: int, symmetric: bool
 ) -> Tensor:
-    """Returns float32 [tokens, rows]. `x` is not quantised, and sums are taken in float32."""
+    """Multiplies `x` [tokens, width] by the transpose of the quantised matrix, and returns float32 [tokens,
+    rows]. `x` is not quantised, and sums are taken in float32.
+    """
     layout = Layout(rows, width, bits, group_size, symmetric)
     out = _fake(packed, x, *layout)
     if len(x):
@@ -36,13 +39,14 @@ def shared_linear(
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Saves the packed matrix, its layout and the input's dtype for the backward of `shared_linear`."""
     packed, x, *layout = inputs
     ctx.save_for_backward(packed)
     ctx.layout, ctx.dtype = Layout(*layout), x.dtype
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """The matrix is frozen, but the layers below it may be training."""
+    """Returns the gradient of `shared_linear`'s input `x`. The quantised matrix is frozen, and gets none."""
     (packed,) = ctx.saved_tensors
     total = grad.new_zeros(grad.shape[0], ctx.layout.width)
     for ids in ctx.layout.slices(grad.device):

@@ -32,6 +32,7 @@ _FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
 
 
 def linear(packed: Tensor, x: Tensor, layout: Layout, out: Tensor) -> None:
+    """Implements `shared_linear` on the CPU: writes `x` times the matrix's transpose to `out`."""
     x, span = x.float(), math.gcd(layout.group_size, _SPAN)
     inputs = x.view(-1, STEP) * _unshift(layout.bits)
     sums = x.view(-1, span).sum(1)
@@ -53,9 +54,12 @@ def _unshift(bits: int) -> Tensor:
 
 @functools.cache
 def _kernel(bits: int) -> Callable[..., int]:
+    """Returns the Numba kernel that multiplies inputs by a packed matrix of `bits`-bit codes."""
+
     def multiply(
         queue: np.ndarray, matrix: tuple[int, ...], operands: tuple[int, ...], sizes: tuple[int, ...]
     ) -> int:
+        """Worker loop of `shared_linear`: computes the output for a block of tokens and rows per task."""
         scales, words, zeros = matrix
         inputs, sums, out = operands
         tokens, rows, width, group_size, span = sizes
@@ -98,12 +102,13 @@ def _dot(
     source: Type,
     shape: Type,
 ) -> tuple[Signature, Callable]:
-    """A panel's products with each of `tokens` consecutive inputs."""
+    """Returns the dot products of a panel's 16 quantised rows with each of `tokens` consecutive inputs."""
     result = types.UniTuple(simd.Vector(LANES), tokens.literal_value)
 
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits the dot products through `_emit_dot`, and packs them in a tuple with a vector per token."""
         unpacked = (cgutils.unpack_tuple(builder, value) for value in values[2:])
         totals = _emit_dot(builder, bits.literal_value, tokens.literal_value, *unpacked)
         return context.make_tuple(builder, result, totals)
@@ -119,22 +124,28 @@ def _emit_dot(
     source: Sequence[ir.Value],
     shape: Sequence[ir.Value],
 ) -> list[ir.Value]:
-    """Python's loops are unrolled; each `for_range` stays a loop."""
+    """Emits the dot products of a panel's 16 quantised rows with `tokens` inputs, and returns a vector per
+    token. Python's loops are unrolled; each `for_range` stays a loop.
+    """
     (scales, words, zeros), (inputs, sums), (groups, group_spans, span_steps) = place, source, shape
     spans = builder.mul(groups, group_spans)
     steps = builder.mul(spans, span_steps)
 
     def at(outer: ir.Value, size: ir.Value, inner: ir.Value) -> ir.Value:
+        """Emits the flat index `outer * size + inner`."""
         return builder.add(builder.mul(outer, size), inner)
 
     def scalar(address: ir.Value, index: ir.Value) -> ir.Value:
+        """Emits a load of one float32, broadcast to every lane."""
         return simd.splat(builder, builder.load(simd.pointer(builder, address, index, _F32)), LANES)
 
     def accumulate(slot: ir.Value, left: ir.Value, right: ir.Value) -> None:
+        """Emits `slot += left * right`."""
         name = f"llvm.fmuladd.v{LANES}f32"
         builder.store(simd.call(builder, name, _FLOATS, left, right, builder.load(slot)), slot)
 
     def cleared(count: int) -> list[ir.Value]:
+        """Emits `count` vector accumulators, set to zero."""
         return [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in range(count)]
 
     totals = cleared(tokens)
@@ -171,6 +182,7 @@ def _codes(builder: ir.IRBuilder, words: ir.Value, step: ir.Value, bits: int) ->
 
     @functools.cache
     def word(number: int) -> ir.Value:
+        """Emits a load of the step's 16-bit word `number` for each of the panel's rows, as int32."""
         return builder.zext(_load_lanes(builder, start, _I64(number), _I16), _INTS)
 
     for column in range(STEP):
@@ -182,6 +194,7 @@ def _codes(builder: ir.IRBuilder, words: ir.Value, step: ir.Value, bits: int) ->
 
 
 def _load_lanes(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, element: ir.Type) -> ir.Value:
+    """Emits a load of vector number `index`, of `LANES` elements, from the array at `address`."""
     first = builder.mul(index, _I64(LANES))
     return builder.load(
         simd.pointer(builder, address, first, element, ir.VectorType(element, LANES)), align=1

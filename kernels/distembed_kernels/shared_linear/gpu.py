@@ -19,6 +19,7 @@ _PANELS, _STEPS = 4, 16
 
 
 def linear(packed: Tensor, x: Tensor, layout: Layout, out: Tensor) -> None:
+    """Implements `shared_linear` in Triton: writes `x` times the matrix's transpose to `out`."""
     tokens, blocks = len(x), cdiv(layout.panels, _PANELS)
     shared = (
         x,
@@ -57,6 +58,7 @@ def multiply_few(
     PANELS: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
+    """The kernel of `shared_linear` for a few tokens: a program multiplies one by a block of rows."""
     # Neighbouring programs take the same rows for different tokens, and so find them in L2.
     token = (tl.program_id(0) % tokens).to(tl.int64)
     row = tl.program_id(0) // tokens * (PANELS * LANES) + tl.arange(0, PANELS * LANES)
@@ -92,6 +94,7 @@ def multiply_many(
     COLUMNS: tl.constexpr,  # divides GROUP, so a tile has one scale per row
     PRECISION: tl.constexpr,
 ) -> None:
+    """The kernel of `shared_linear` for many tokens: a program computes an output tile with `tl.dot`."""
     tiles = tl.cdiv(tokens, TOKENS)
     token = (tl.program_id(0) % tiles * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
     row = tl.program_id(0) // tiles * (PANELS * LANES) + tl.arange(0, PANELS * LANES)[None, :]

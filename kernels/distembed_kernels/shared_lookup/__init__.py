@@ -12,6 +12,7 @@ _FEW = 64  # ids that Python checks sooner than torch would
 
 
 def _empty_rows(packed: Tensor, ids: Tensor, layout: Layout) -> Tensor:
+    """Checks the arguments of `shared_lookup`, and returns its empty output, float32 [ids, width]."""
     layout.check(packed, ids)
     if ids.ndim != 1 or ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"ids must be 1-D int32 or int64, found {ids.dtype} {list(ids.shape)}")
@@ -19,6 +20,7 @@ def _empty_rows(packed: Tensor, ids: Tensor, layout: Layout) -> Tensor:
 
 
 def _fake(packed: Tensor, ids: Tensor, *layout: Any) -> Tensor:
+    """Returns an empty output with the shape and dtype of `shared_lookup`'s, for tracing."""
     return _empty_rows(packed, ids, Layout(*layout))
 
 
@@ -30,7 +32,9 @@ def _fake(packed: Tensor, ids: Tensor, *layout: Any) -> Tensor:
 def shared_lookup(
     packed: Tensor, ids: Tensor, rows: int, width: int, bits: int, group_size: int, symmetric: bool
 ) -> Tensor:
-    """Returns float32 [ids, width]. An id outside [0, rows) raises IndexError before anything is read."""
+    """Dequantises the rows `ids` of the packed matrix, and returns float32 [ids, width]. An id outside [0,
+    rows) raises IndexError before anything is read.
+    """
     layout = Layout(rows, width, bits, group_size, symmetric)
     out, count = _empty_rows(packed, ids, layout), ids.numel()
     if count:

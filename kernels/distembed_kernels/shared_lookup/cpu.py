@@ -26,6 +26,7 @@ _INTS = ir.VectorType(_I32, STEP)
 
 
 def lookup(packed: Tensor, ids: Tensor, layout: Layout, out: Tensor) -> None:
+    """Implements `shared_lookup` on the CPU: dequantises the rows `ids` into `out` [ids, width]."""
     count = ids.numel()
     addresses = packed.data_ptr(), ids.data_ptr(), out.data_ptr()
     launch.run(
@@ -44,6 +45,7 @@ def few_ids_reader(layout: Layout) -> Callable[[Tensor, Tensor], Tensor | None]:
     long, byte = torch.int64, torch.uint8
 
     def read_few(packed: Tensor, ids: Tensor) -> Tensor | None:
+        """Returns the dequantised rows of a few ids, or None if the full op must handle the call."""
         count = ids.numel()
         if count > _TASK_IDS or ids.dtype is not long or not ids.is_contiguous():
             return None
@@ -61,6 +63,7 @@ def few_ids_reader(layout: Layout) -> Callable[[Tensor, Tensor], Tensor | None]:
 
 
 def _sizes(layout: Layout) -> Sizes:
+    """Returns the matrix's rows, width and group size, and where its scales, codes and zeros start."""
     scales, words, zeros, _ = layout.bounds
     return layout.rows, layout.width, layout.group_size, scales, words, 0 if layout.symmetric else zeros
 
@@ -71,6 +74,7 @@ def _kernels(bits: int) -> tuple[Callable[..., int], Callable[..., bool]]:
     step_bytes = 2 * bits * LANES
 
     def read_span(packed: int, ids: int, out: int, first: int, last: int, sizes: Sizes) -> None:
+        """Dequantises the rows of `ids[first:last]` into `out`. The first three arguments are addresses."""
         _, width, group_size, scales_at, words_at, zeros_at = sizes
         scales, words, zeros = packed + scales_at, packed + words_at, packed + zeros_at
         groups, panel_bytes = width // group_size, width // STEP * step_bytes
@@ -97,6 +101,7 @@ def _kernels(bits: int) -> tuple[Callable[..., int], Callable[..., bool]]:
                     source, later, target = source + step_bytes, later + step_bytes, target + 4 * STEP
 
     def read_rows(queue: np.ndarray, packed: int, ids: int, out: int, count: int, sizes: Sizes) -> int:
+        """Worker loop of `shared_lookup`: dequantises the rows of `_TASK_IDS` ids per task."""
         while True:
             first = simd.next_task(queue) * _TASK_IDS
             if first >= count:
@@ -104,6 +109,7 @@ def _kernels(bits: int) -> tuple[Callable[..., int], Callable[..., bool]]:
             read_span(packed, ids, out, first, min(first + _TASK_IDS, count), sizes)
 
     def read_few(packed: int, ids: int, out: int, count: int, *sizes: int) -> bool:
+        """Dequantises the rows of `count` ids on this thread, or returns False if any is out of range."""
         for position in range(count):
             if not 0 <= simd.read(ids, position, np.int64) < sizes[0]:
                 return False
@@ -125,6 +131,7 @@ def _codes(_: Context, bits: types.IntegerLiteral, address: Type) -> tuple[Signa
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits the LLVM IR that loads a row's next words and unpacks them into 16 codes."""
         words = _INTS(None)
         for number in range(count):
             word = builder.load(simd.pointer(builder, values[1], _I64(number * LANES), _I16), align=2)

@@ -13,6 +13,7 @@ _IDS, _COLUMNS = 4, 128
 
 
 def lookup(packed: Tensor, ids: Tensor, layout: Layout, out: Tensor) -> None:
+    """Implements `shared_lookup` in Triton: dequantises the rows `ids` into `out` [ids, width]."""
     grid = cdiv(len(ids), _IDS), cdiv(layout.width, _COLUMNS)
     matrix = (*layout.sections(packed), layout.width, layout.bits, layout.group_size)
     launch(read_rows, grid, ids.device, ids, out, len(ids), *matrix, _IDS, _COLUMNS)
@@ -67,6 +68,7 @@ def read_rows(
     IDS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """The kernel of `shared_lookup`: each program dequantises `COLUMNS` columns of `IDS` rows."""
     position = tl.program_id(0).to(tl.int64) * IDS + tl.arange(0, IDS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     row = tl.load(ids + position, position < count, 0)

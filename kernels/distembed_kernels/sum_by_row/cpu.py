@@ -75,6 +75,7 @@ def _sum_rows(
     dtype_code: int,
     out: int,
 ) -> int:
+    """Worker loop of `sum_by_row`: sums each row's gradients, at the addresses in `terms`, into `out`."""
     my_task, number = simd.next_task(queue), 0
     for t in range(len(widths)):
         first_row, stop_row, width = first_rows[t], first_rows[t + 1], widths[t]
@@ -110,6 +111,7 @@ def sum_by_row(
     out: Tensor,
     runs: None,
 ) -> None:
+    """Implements `sum_by_row` on the CPU: sums the gradients of each distinct id into its row of `out`."""
     first_rows, dtype = prefix_sum(tables.rows), grads[0].dtype
     terms, starts = _list_terms(int_vector(bags.ids), segments, addresses, first_rows, dtype.itemsize)
     workers = launch.thread_count(10 * len(terms) + bags.segments.size / 2)

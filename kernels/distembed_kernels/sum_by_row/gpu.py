@@ -33,6 +33,7 @@ def sum_by_row(
     out: Tensor,
     runs: Runs | None,
 ) -> None:
+    """Implements `sum_by_row` in Triton: sums the gradients of each distinct id into its row of `out`."""
     runs, device, item = runs or sort(bags, tables), out.device, grads[0].itemsize
     order, widths = segments[:, columns.START].argsort(), tables.widths[tables.rows > 0]
     base = int(addresses.min())
@@ -64,6 +65,7 @@ def sum_by_row(
 
 
 def _constants(_: Segments, *arrays: bytes) -> Constants:
+    """Wraps int64 arrays, given as bytes, so that `Segments.plan` caches their upload."""
     return Constants(*(np.frombuffer(each, np.int64) for each in arrays))
 
 
@@ -77,6 +79,7 @@ def _locate(
     item_bytes: tl.int32,
     terms: tl.tensor,
 ) -> None:
+    """Converts each sorted id's offset in the gradient, in `sources`, to a memory address in `terms`."""
     entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     source = tl.load(sources + entry, entry < size, 0)
     place = places + 2 * search(places, 2, segment_count, source)
@@ -86,7 +89,7 @@ def _locate(
 
 @triton.jit
 def _pointers(addresses: tl.tensor, DTYPE: tl.constexpr, ALIGN: tl.constexpr) -> tl.tensor:
-    """`functions.pointer` for a column of addresses."""
+    """Casts a column of addresses to pointers of `DTYPE` that are aligned to `ALIGN` elements."""
     if DTYPE == FLOAT32:
         typed = tl.multiple_of(addresses.to(tl.pointer_type(tl.float32)), (4 * ALIGN, 4 * ALIGN))
     elif DTYPE == FLOAT16:
@@ -112,6 +115,7 @@ def _sum_pieces(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Sums one piece of the gradients of an id that occurs `LONG` times or more, into `pieces`."""
     slot = tl.program_id(0)
     run = tl.load(sampled_runs + slot)
     if run >= tl.load(bounds + table_count):
@@ -151,6 +155,7 @@ def _sum_rows(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Writes each distinct id's summed gradient to `out`, from its gradients or their partial sums."""
     run = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     valid = run < tl.load(bounds + table_count)
     matrix = matrices + 2 * search(bounds, 1, table_count, run)

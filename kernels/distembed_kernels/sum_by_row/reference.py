@@ -19,6 +19,7 @@ def sum_by_row(
     out: Tensor,
     runs: object,
 ) -> None:
+    """Implements `sum_by_row` in torch: sums the gradients of each distinct id into its row of `out`."""
     grad, starts = torch.cat([each.view(-1) for each in grads]), prefix_sum(tables.rows * tables.widths)
     out.zero_()
     for table, first, count, start, stride, _ in segments.tolist():

@@ -18,6 +18,7 @@ class RowBlocks(TableShapes):
     """Tables of these `rows`, cut into blocks. `starts` [blocks + 1] count the rows of all the tables."""
 
     def __init__(self, rows: Numbers, starts: np.ndarray) -> None:
+        """Keeps the tables' sizes and the row blocks' `starts`, which must rise from 0 to all the rows."""
         super().__init__(rows, np.ones(len(rows), np.int64))
         if starts[0] != 0 or starts[-1] != self.total_rows or (starts[1:] < starts[:-1]).any():
             raise ValueError("the blocks must rise from 0 to the rows of all the tables")

@@ -92,6 +92,7 @@ def _split(
 
 
 def unique(bags: Bags, blocks: RowBlocks, dtype: torch.dtype, faults: Tensor) -> Unique:
+    """Implements `unique` on the CPU: returns each table's sorted distinct ids, and their inverse."""
     ids, rows = bags.ids, np.frombuffer(blocks.row_counts, np.int64)
     if int(rows.max(initial=0)).bit_length() + ids.numel().bit_length() > 63:
         raise OverflowError("a table's rows times the ids in one call must stay below 2**63")

@@ -8,6 +8,7 @@ from distembed_kernels.unique import RowBlocks, Unique
 
 
 def unique(bags: Bags, blocks: RowBlocks, dtype: torch.dtype, faults: Tensor) -> Unique:
+    """Implements `unique` in torch: returns each table's sorted distinct ids, and their inverse."""
     ids, rows = bags.ids, blocks.rows.tolist()
     nothing = ids.new_empty(0, dtype=torch.int64)
     positions = [nothing] * len(rows)

@@ -25,6 +25,7 @@ class StepState:
     """
 
     def __init__(self, groups: int, tables: int, device: torch.device) -> None:
+        """Allocates zeroed settings per parameter group, and step counts and hyper-parameters per table."""
         with torch.inference_mode(False):  # they are written to in later training
             self.settings = torch.zeros(groups, len(Hyper._fields), dtype=torch.float64, device=device)
             self.counts = torch.zeros(tables, 3, dtype=torch.int64, device=device)  # see `rules.GROUP`
@@ -67,7 +68,8 @@ def update(
     sums: RowSums | None = None,
     measure: int = 0,
 ) -> None:
-    """Updates every row that a valid id refers to, even by a zero gradient, and no other.
+    """Applies the fused optimizer `rule` to every row that a valid id refers to, even with a zero gradient,
+    and to no other.
 
     The order in which a row's gradients are added depends only on the order of the bags and the segments: not
     on the row's number, on other rows or on the thread count. Half-precision tables are rounded
@@ -92,7 +94,7 @@ def update(
 
 
 def count_step(state: StepState, rule: int, new_step: NewStep, backend: str) -> None:
-    """Counts a step as `new_step` asks, without updating any table."""
+    """Advances the tables' step counts and recomputes their hyper-parameters, without updating any row."""
     load(__name__, backend).count_step(state, rule, new_step)
 
 

@@ -25,6 +25,7 @@ _ADDING = np.zeros((1, 3), np.int64), np.array([Hyper(lr=-1)], np.float32)
 def _count_step(
     settings: np.ndarray, counts: np.ndarray, hyper: np.ndarray, idle: np.ndarray, rule: int, skip: bool
 ) -> None:
+    """Advances each table's step count, and writes its decayed rate and bias corrections to `hyper`."""
     previous, skips_idle = (-1, -1, -1), rule in rules.SKIP_IDLE_STEPS  # a table, its group and its step
     for t in range(len(counts)):
         group = counts[t, GROUP]
@@ -50,6 +51,7 @@ def _count_step(
 
 
 def count_step(state: StepState, rule: int, new_step: NewStep) -> None:
+    """Implements `count_step` on the CPU: advances the step counts and recomputes `state.hyper`."""
     skip = new_step.faults is not None and any(new_step.faults.tolist())
     _count_step(*state.arrays, new_step.idle.arrays[0], rule, skip)
 
@@ -120,6 +122,7 @@ class _Plan(NamedTuple):
 
 
 def _plan(segments: Segments, formats: bytes, rule: int) -> _Plan:
+    """Checks the tables' optimizer state, compiles their row loops, and groups the segments by table."""
     tables = Formats.from_bytes(formats)
     if not check_state(segments, tables, rule) and rule == rules.ACCUMULATE:
         rule = rules.SGD
@@ -130,6 +133,7 @@ def _plan(segments: Segments, formats: bytes, rule: int) -> _Plan:
 
 @lru_cache(maxsize=64)  # the segments of sequences change with every batch, but their tables do not
 def _variants(formats: bytes, rule: int) -> np.ndarray:
+    """Returns the address of each table's compiled row loop for this update rule, int64 [tables]."""
     widths, dtypes, *_ = (column.tolist() for column in Formats.from_bytes(formats))
     return np.array([cpu_rows.variant(rule, *each) for each in zip(widths, dtypes, strict=True)], np.int64)
 
@@ -165,6 +169,7 @@ def update(
     sums: RowSums | None,
     measure: int,
 ) -> None:
+    """Implements `update` on the CPU: sums each row's gradients and applies the optimizer `rule`."""
     ids, offsets, weights, segments, _ = bags
     plan = segments.plan(_plan, tables.formats, rule)
     if state is not None and new_step is not None:
@@ -188,4 +193,5 @@ def update(
 
 
 def _addresses(sums: RowSums) -> tuple[int, int, int]:
+    """Returns `sums` as the kernel takes it: the addresses of its two fields, and its number of rows."""
     return sums.values.data_ptr(), sums.first_rows.arrays[0].ctypes.data, len(sums.values)

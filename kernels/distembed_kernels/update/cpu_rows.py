@@ -37,11 +37,12 @@ Step = Callable[[Runs, Shard, Hyper, int, int, int], int]  # then the rule, `mea
 
 
 def _in_registers(lanes: int) -> Step:
-    """SGD or row-wise Adagrad on float32 rows of `lanes` to `2 * lanes` columns."""
+    """Returns a row loop for SGD or row-wise Adagrad on float32 rows of `lanes` to `2 * lanes` columns."""
     add_run = cpu_runs.run_adder(lanes)
     ahead = {128: 16, 64: 24, 32: 32}.get(lanes, 48)  # runs between a row's prefetch and its use
 
     def step(runs: Runs, shard: Shard, h: Hyper, rule: int, measure: int, scratch: int) -> int:
+        """Sums each row's gradients in registers, and applies SGD or row-wise Adagrad to the row."""
         base = shard.weights
         width = shard.width
         row_second = shard.row_second
@@ -76,9 +77,10 @@ def _in_registers(lanes: int) -> Step:
 
 
 def _through_memory(half: bool) -> Step:
-    """Any rule, on rows of any width."""
+    """Returns a row loop for any rule and width, on float32 or, with `half`, half-precision rows."""
 
     def step(runs: Runs, shard: Shard, h: Hyper, rule: int, measure: int, scratch: int) -> int:
+        """Sums each row's gradients into `scratch`, and applies the optimizer rule to the row."""
         base, width, dtype_code = shard.weights, shard.width, shard.dtype_code
         first, second, row_second = shard.first, shard.second, shard.row_second
         row_bytes, widened = width * item_bytes(dtype_code), scratch + 4 * width
@@ -117,6 +119,7 @@ def _through_memory(half: bool) -> Step:
 
 
 def _step_rows(lanes: int, half: bool) -> Step:
+    """Returns the update's row loop: one in registers of `lanes` floats, or the general one for 0."""
     return _in_registers(lanes) if lanes else _through_memory(half)
 
 

@@ -108,6 +108,7 @@ def step_row(
 
 @simd.inline
 def _ftrl(h: Hyper, w: int, g: int, first: int, second: int, width: int) -> None:
+    """Applies FTRL to one row, given the addresses of its weights, gradient and two moments."""
     for c in range(0, width, _LANES):
         gradient, old_v = load(g, c, width, _LANES), load(second, c, width, _LANES)
         v = h.beta2 * old_v + h.grad_weight2 * gradient * gradient
@@ -121,6 +122,7 @@ def _ftrl(h: Hyper, w: int, g: int, first: int, second: int, width: int) -> None
 
 @simd.inline
 def _rmsprop_with_momentum(h: Hyper, w: int, g: int, first: int, second: int, width: int) -> None:
+    """Applies RMSprop with momentum to one row, given the addresses of its weights, gradient and state."""
     for c in range(0, width, _LANES):
         gradient = load(g, c, width, _LANES)
         v = h.beta2 * load(second, c, width, _LANES) + h.grad_weight2 * gradient * gradient
@@ -132,6 +134,7 @@ def _rmsprop_with_momentum(h: Hyper, w: int, g: int, first: int, second: int, wi
 
 @simd.inline
 def sum_of_squares(values: int, width: int) -> np.float32:
+    """Returns the sum of the squares of `width` float32 values at the address `values`."""
     total = simd.zeros(_LANES)
     for c in range(0, width, _LANES):
         part = load(values, c, width, _LANES)

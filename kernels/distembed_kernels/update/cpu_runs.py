@@ -85,7 +85,9 @@ def _collect(
     shift: int,
     terms: int,
 ) -> tuple[int, bool]:
-    """Writes the terms, and a key for each id. Returns their number, and whether any id is bad."""
+    """Writes a sort key for each id, and to `terms` the address and factor of its gradient. Returns the
+    number of keys, and whether any id is out of range.
+    """
     (ids, offsets, weights), any_bad = bags, False
     count = term = 0
     for s in range(len(segments)):
@@ -118,6 +120,7 @@ def _collect(
 
 @simd.inline
 def _write_term(terms: int, number: int, grad: int, factor: np.float32) -> None:
+    """Stores a gradient row's address and its scale factor as entry `number` of `terms`."""
     simd.write(terms + TERM_BYTES * number, GRAD, grad)
     simd.write(terms + TERM_BYTES * number, FACTOR, factor)
 
@@ -132,6 +135,7 @@ def _write_keys(
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
     ) -> ir.Value:
+        """Emits the LLVM IR that loads up to 8 ids, checks their range and stores their sort keys."""
         source, item, target, word = values[0], values[1], values[6], ir.IntType(64)
         count, rows, shift, term = (simd.splat(builder, each, _KEY_LANES) for each in values[2:6])
         wanted = builder.icmp_signed("<", ir.Constant(count.type, list(range(_KEY_LANES))), count)
@@ -183,12 +187,13 @@ def _find(keys: int, count: int, shift: int, starts: int, terms: int) -> Runs:
 
 @simd.inline
 def _term(runs: Runs, position: int) -> int:
-    """The address of a key's term."""
+    """Returns where the gradient's address and factor are stored for the sorted id at `position`."""
     return runs.terms + TERM_BYTES * (simd.read(runs.keys, position, np.int64) & ((1 << runs.shift) - 1))
 
 
 @simd.inline
 def row_of(runs: Runs, run: int) -> int:
+    """Returns the table row that a run, or group of equal sorted ids, refers to."""
     return simd.read(runs.keys, simd.read(runs.starts, run, np.int64), np.int64) >> runs.shift
 
 
@@ -202,12 +207,13 @@ def mark_changed(runs: Runs, changed: int) -> int:
 
 
 def run_adder(lanes: int) -> Any:
-    """Returns a helper that sums a run over `lanes` to `2 * lanes` columns, in registers."""
+    """Returns a helper that sums one row's gradients over `lanes` to `2 * lanes` columns, in registers."""
 
     @simd.inline
     def add_block(
         runs: Runs, start: int, stop: int, column: int, columns: int, prefetch: bool
     ) -> tuple[simd.Vector, simd.Vector]:
+        """Sums the scaled gradients of the sorted ids from `start` to `stop`, over one tile of columns."""
         low, high = simd.zeros(lanes), simd.zeros(lanes)
         while start < stop:
             if prefetch:
@@ -222,6 +228,7 @@ def run_adder(lanes: int) -> Any:
 
     @simd.inline
     def add_run(runs: Runs, run: int, column: int, columns: int) -> tuple[simd.Vector, simd.Vector]:
+        """Sums one row's gradients over `columns` columns from `column`, as a tile's two vectors."""
         start, stop = simd.read(runs.starts, run, np.int64), simd.read(runs.starts, run + 1, np.int64)
         low, high = add_block(runs, start, min(start + _BLOCK, stop), column, columns, True)
         while start + _BLOCK < stop:  # so long a run reads the gradient in order, which needs no prefetch
@@ -234,11 +241,12 @@ def run_adder(lanes: int) -> Any:
 
 
 def _to_memory(lanes: int) -> Any:
-    """Returns a helper that writes a run's sum in tiles of `lanes`, and returns the first column left."""
+    """Returns a helper that writes one row's summed gradient to memory, in tiles of `lanes` or more."""
     add_run = run_adder(lanes)
 
     @simd.inline
     def add_columns(runs: Runs, run: int, out: int, column: int, width: int) -> int:
+        """Writes a row's summed gradient from `column` on, while a tile fits. Returns the next column."""
         while column + lanes <= width:
             columns = min(width - column, 2 * lanes)
             low, high = add_run(runs, run, column, columns)
@@ -254,7 +262,7 @@ _add32, _add8, _add4, _add1 = map(_to_memory, (32, 8, 4, 1))
 
 @simd.inline
 def add_up(runs: Runs, run: int, out: int, width: int) -> None:
-    """Writes a run's sum to `out`."""
+    """Sums the gradients of one run of equal ids, and writes the `width` floats to the address `out`."""
     column = _add32(runs, run, out, 0, width)
     column = _add8(runs, run, out, column, width)
     column = _add4(runs, run, out, column, width)

@@ -32,12 +32,14 @@ class _Plan(NamedTuple):
 
 
 def _plan(segments: Segments, formats: bytes, rule: int) -> _Plan:
+    """Checks the tables' optimizer state, and groups the tables that can share a launch of the update."""
     tables = Formats.from_bytes(formats)
     row_second = check_state(segments, tables, rule)
     return _Plan(*groups(segments, tables), row_second)
 
 
 def sort_runs(bags: Bags, tables: TableShapes, distinct: bool) -> Runs:
+    """Implements `sort_runs` in Triton: groups the ids by row, with no sort if they are `distinct`."""
     return of_distinct_rows(bags, tables) if distinct else sort(bags, tables)
 
 
@@ -52,6 +54,7 @@ def update(
     sums: RowSums | None,
     measure: int,
 ) -> None:
+    """Implements `update` in Triton: sums each row's gradients and applies the optimizer `rule`."""
     device, plan = tables.device, bags.segments.plan(_plan, tables.formats, rule)
     if not bags.ids.numel() or not plan.groups:
         if state is not None and new_step is not None:

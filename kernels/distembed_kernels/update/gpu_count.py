@@ -20,7 +20,7 @@ _SKIPS_IDLE, _CORRECTS_BIAS, _STARTS_UNDAMPED = map(tl.constexpr, (1, 2, 4))  # 
 
 
 def counting_arguments(state: StepState, rule: int, new_step: NewStep) -> tuple[Any, ...]:
-    """The arguments of `count_tables`."""
+    """Returns the arguments with which the Triton function `count_tables` advances the step counts."""
     traits = (
         _SKIPS_IDLE.value * (rule in rules.SKIP_IDLE_STEPS)
         | _CORRECTS_BIAS.value * (rule in rules.CORRECT_BIAS)
@@ -32,6 +32,7 @@ def counting_arguments(state: StepState, rule: int, new_step: NewStep) -> tuple[
 
 
 def count_step(state: StepState, rule: int, new_step: NewStep) -> None:
+    """Implements `count_step` in Triton: advances the step counts and recomputes `state.hyper`."""
     grid = (cdiv(state.tables, TABLES_PER_PROGRAM.value),)
     launch(_count_step, grid, state.device, *counting_arguments(state, rule, new_step))
 
@@ -47,6 +48,7 @@ def _count_step(
     fault_count: tl.int32,
     traits: tl.int32,
 ) -> None:
+    """The kernel of `count_step`: advances the tables' step counts and computes their hyper-parameters."""
     count_tables(settings, counts, hyper, idle, table_count, faults, fault_count, traits)
 
 
@@ -61,7 +63,7 @@ def count_tables(
     fault_count: tl.tensor,
     traits: tl.tensor,
 ) -> None:
-    """Does what `NewStep` describes, for this program's share of the tables."""
+    """Advances the step counts of this program's tables, and computes their `hyper`; see `NewStep`."""
     table = tl.program_id(0) * TABLES_PER_PROGRAM + tl.arange(0, TABLES_PER_PROGRAM)[:, None]
     group = tl.load(counts + 3 * table + _GROUP, table < table_count, -1)
     is_ours, group_settings = group >= 0, settings + group * _HYPER

@@ -63,6 +63,7 @@ def sum_long_runs(
 
 @functools.cache
 def _options(kind: tiling.Kind) -> dict[str, int]:
+    """Returns the launch options of the `sum_pieces` kernel for tables of this kind."""
     options = kind.for_gradients().options(128, 4, warps=4)
     return {name: value for name, value in options.items() if name not in ("DTYPE", "ALIGN")}
 

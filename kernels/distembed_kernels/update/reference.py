@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def count_step(state: StepState, rule: int, new_step: NewStep) -> None:
+    """Implements `count_step` in torch: advances the step counts and recomputes `state.hyper`."""
     skip = new_step.faults is not None and bool(new_step.faults.any())
     settings, counts, hyper = state.settings.tolist(), state.counts.tolist(), state.hyper.tolist()
     for t, is_idle in enumerate(new_step.idle.arrays[0].tolist()):
@@ -44,6 +45,7 @@ def update(
     sums: RowSums | None,
     measure: int,
 ) -> None:
+    """Implements `update` in torch: sums each row's gradients and applies the optimizer `rule`."""
     check_state(bags.segments, Formats.from_bytes(tables.formats), rule)
     if state is not None and new_step is not None:
         count_step(state, rule, new_step)
@@ -70,6 +72,9 @@ def update(
         def whole_row_sum(
             column: int, values: Tensor, measured_in: int, given_sums: Tensor | None = given_sums
         ) -> Tensor:
+            """Returns each row's sum of squares: of `values`, or from `given_sums` if rows are cut by
+            columns. In the pass `measured_in`, it first writes this shard's part there.
+            """
             part = values.square().sum(1)
             if given_sums is not None and measure == measured_in:
                 given_sums[:, column] = part

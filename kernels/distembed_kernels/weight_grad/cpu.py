@@ -14,6 +14,7 @@ _AHEAD, _LANES = 16, 16
 
 @simd.inline
 def _dot(row: int, dtype_code: int, grad: int, width: int) -> float:
+    """Returns the dot product of a table row and a float32 gradient row, given by their addresses."""
     whole = width - width % _LANES
     lanes, rest = simd.zeros(_LANES), simd.zeros(1)
     for c in range(0, whole, _LANES):
@@ -36,6 +37,7 @@ def _weight_grad(
     out: int,
     parts: int,
 ) -> int:
+    """Worker loop of `weight_grad`: writes each id's row dotted with its bag's gradient to `out`."""
     while True:
         task = simd.next_task(queue)
         if task >= len(segments) * parts:
@@ -65,6 +67,7 @@ def _weight_grad(
 
 
 def weight_grad(tables: Tables, bags: Bags, grad: Tensor) -> Tensor:
+    """Implements `weight_grad` on the CPU: returns the per-sample weights' gradient, float32 [ids]."""
     bags.segments.plan(check_segments, tables.formats)
     out, workers = torch.zeros_like(bags.ids, dtype=torch.float32), launch.thread_count(20 * bags.ids.numel())
     batch = int_vector(bags.ids), int_vector(bags.offsets), bags.segments.array

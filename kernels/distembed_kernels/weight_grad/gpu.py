@@ -25,6 +25,7 @@ from distembed_kernels.tables import Formats, Tables
 
 
 def weight_grad(tables: Tables, bags: Bags, grad: Tensor) -> Tensor:
+    """Implements `weight_grad` in Triton: returns the per-sample weights' gradient, float32 [ids]."""
     device, count, out = tables.device, bags.ids.numel(), torch.zeros_like(bags.ids, dtype=torch.float32)
     keys, constants, launches = bags.segments.plan(_plan, tables.formats, tables.row_counts)
     if not launches or not count:
@@ -43,6 +44,7 @@ def weight_grad(tables: Tables, bags: Bags, grad: Tensor) -> Tensor:
 def _plan(
     segments: Segments, formats: bytes, row_counts: bytes
 ) -> tuple[entries.Keys, Constants, list[dict[str, int]]]:
+    """Returns the tables' sort keys, the arrays that `_dot` reads, and the options of each launch."""
     kinds, numbers = tiling.kinds_of(segments, Formats.from_bytes(formats))
     keys = entries.Keys.of(segments.array, np.frombuffer(row_counts, np.int64))
     first_bags = keys.segments[:, FIRST_BAG.value]
@@ -70,6 +72,7 @@ def _dot(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """The kernel of `weight_grad`: writes each id's row dotted with its bag's gradient to `out`."""
     cursor, end = tl.load(bounds) + tl.program_id(0) * TILE, tl.load(bounds + segment_count)
     while cursor < end:
         index, stop, next_cursor = next_tile(bounds, segment_count, cursor, TILE)

@@ -8,6 +8,7 @@ from distembed_kernels.tables import Tables
 
 
 def weight_grad(tables: Tables, bags: Bags, grad: Tensor) -> Tensor:
+    """Implements `weight_grad` in torch: returns the per-sample weights' gradient, float32 [ids]."""
     ids, out = bags.ids, torch.zeros_like(bags.ids, dtype=torch.float32)
     for segment, position, bag, factor, _ in walk_segments(
         ids, bags.offsets, bags.segments.array, tables.rows.tolist()
