@@ -135,7 +135,7 @@ def _load_cached(reader: CheckpointReader, array: Array, shard: TableShard, part
 
 
 def _reset_cached(shard: TableShard, array: Array, parts: Collection[str]) -> None:
-    """Returns a cached shard's rows to their initial values, but keeps optimizer state outside `parts`."""
+    """Gives a cached shard's rows the saved `array`'s initial values. State outside `parts` is kept."""
     assert array.initial is not None
     storage, kept = shard.storage, []
     if others := storage.parts.keys() - set(parts):

@@ -133,7 +133,7 @@ class _Update:
         self._collections = [
             each for each in find_collections(served).values() if isinstance(each, QuantizedCollection)
         ]
-        self._encode_writes: list[_Write] = []  # to tables that are being served
+        self._writes: list[_Write] = []  # to tables that are being served
         self._rebuilt: dict[PackedTables, PackedTables] = {}
         self.report = AppliedChanges(changes.since, changes.checkpoint, {}, [])
         in_use = (packed for each in self._collections for packed in each.lookups.packed_tables)
@@ -157,7 +157,7 @@ class _Update:
             for write in _encode_writes(target, new, self._changes.tables[name]):
                 written += len(write.rows)
                 if target is packed:
-                    self._encode_writes.append(write)
+                    self._writes.append(write)
                 else:  # nobody reads the new tables yet
                     target.scatter(*write[1:])
             removed = 0
@@ -193,7 +193,7 @@ class _Update:
         except Exception as error:
             self._served.load_state_dict(self._old_dense, strict=False)
             raise CheckpointError(f"{self._path} does not suit the model: {error}") from error
-        for write in self._encode_writes:
+        for write in self._writes:
             write.packed.scatter(*write[1:])
         for collection in self._collections:
             collection.replace_tables(self._rebuilt)

@@ -247,7 +247,8 @@ class TableCollection(Collection):
     def use_sharded_tables(self, options: Options, number: int) -> None:
         """Prepares the lookup, once the collection holds a `TableModule` for each table.
 
-        Its tables form one set with those of the collections that share a table with it.
+        Its tables form one `TableSet`, which shares kernel launches, with those of the collections that share
+        a table with it. `number` identifies the collection, and is the same on every rank.
         """
         self._options, self._number = options, number
         for table in self._sharded_tables():

@@ -180,7 +180,7 @@ class ColumnCounter(ABC):
         self._given_rows = given.get(normalized_name(column))
 
     def add(self, block: CellBlock, training: np.ndarray) -> None:
-        """Counts the rows of `block` that the mask `training` selects."""
+        """Counts the column's ids in the rows that the mask `training` selects, and notes if it has lists."""
         cells = block.columns[self.column]
         self._lists |= cells.lengths is not None
         self._ids += int(training.sum() if cells.lengths is None else cells.lengths[training].sum())
