@@ -134,7 +134,11 @@ def update_rows(
                             step_sq_sum += step_sq_part
                         if number == 3:
                             if DTYPE != FLOAT32:
-                                bits = _noise(table, tl.load(counts + 3 * t + _STEPS), row, valid, column)
+                                if counts is None:  # `ACCUMULATE` counts no steps
+                                    steps_taken = tl.full((), 0, tl.int64)
+                                else:
+                                    steps_taken = tl.load(counts + 3 * t + _STEPS)
+                                bits = _noise(table, steps_taken, row, valid, column)
                                 w = round_stochastically(w, bits, DTYPE)
                             tl.store(weights + element, w, inside)
                             if FIRST:
