@@ -14,7 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._guards import CompileContext
 from torch.fx._pytree import register_pytree_flatten_spec
-from torch.optim.optimizer import _foreach_supported_types
+from torch.optim.optimizer import (
+    _foreach_supported_types,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 from torch.utils import _pytree as pytree
 
 __all__ = ["pytree", "register_pytree_flatten_spec"]
@@ -83,6 +87,31 @@ def profiler_range(name: str) -> AbstractContextManager[object]:
     if torch.autograd._profiler_enabled():
         return torch.profiler.record_function(f"distembed.{name}")
     return _NOTHING
+
+
+def wrap_step_on_demand(step: Callable[P, R]) -> Callable[P, R]:
+    """Decorates an optimizer's `step`, so that torch's wrapper runs only for a hook, profiler or compiler.
+
+    That wrapper opens a profiler range on every call, which takes a sixth of a small training step.
+    """
+    wrapped = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        optimizer: Any = args[0]
+        is_needed = (
+            torch.compiler.is_compiling()
+            or torch.autograd._profiler_enabled()
+            or optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+        )
+        # torch has wrapped a subclass's own `step`, so the hooks have run already.
+        return (wrapped if is_needed and type(optimizer).step is run else step)(*args, **kwargs)
+
+    vars(run)["hooked"] = True  # tells torch not to wrap it again
+    return run
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:

@@ -14,7 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distembed._torch import WRAPPED_MODULES, eager, load_state_dict_hooks, profiler_range, pytree
+from distembed._torch import (
+    WRAPPED_MODULES,
+    eager,
+    load_state_dict_hooks,
+    profiler_range,
+    pytree,
+    wrap_step_on_demand,
+)
 from distembed.errors import CheckpointError
 from distembed.table.custom_step import CustomStep
 from distembed.table.dense_optimizers import own_groups
@@ -140,6 +147,7 @@ class TableOptimizer(torch.optim.Optimizer):
             check_setting(name, group[name])
         self.hyper(group)
 
+    @wrap_step_on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the tables' pending gradients. Every rank calls it.
 

@@ -6,6 +6,7 @@ import inspect
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import distembed as de
 from tests.support.batches import bags, one_hot
@@ -313,3 +314,34 @@ def test_rounding_noise_does_not_depend_on_the_plan(kind):
     torch.testing.assert_close(
         simulate(4, half_precision, kind), [half_precision(None, kind)] * 4, atol=0, rtol=0
     )
+
+
+@pytest.mark.parametrize("subclassed", [False, True])
+def test_step_hooks_and_the_profiler_see_a_step_as_they_see_torchs(subclassed):
+    def events_of(kind, parameters):
+        class Subclass(kind):
+            def step(self, closure=None):
+                return super().step(closure)
+
+        optimizer, events = (Subclass if subclassed else kind)(parameters, lr=0.1), []
+        for register in (
+            optimizer.register_step_pre_hook,
+            optimizer.register_step_post_hook,
+            register_optimizer_step_pre_hook,
+            register_optimizer_step_post_hook,
+        ):
+            with register(lambda *_, name=register.__name__: events.append(name)):
+                optimizer.step(lambda: events.append("closure"))
+        with torch.profiler.profile() as profile:
+            optimizer.step()
+        return events + [event.name for event in profile.events() if event.name.startswith("Optimizer.step")]
+
+    class SGD(torch.optim.Optimizer):  # torch's own runs a subclass's hooks twice once it has been used
+        def __init__(self, parameters, lr):
+            super().__init__(parameters, {"lr": lr})
+
+        def step(self, closure=None):
+            return closure and closure()
+
+    model = de.shard(de.EmbeddingBagCollection([de.EmbeddingBagConfig(9, 4, "t")]))
+    assert events_of(de.optim.SGD, model) == events_of(SGD, [torch.zeros(1)])
