@@ -155,6 +155,7 @@ def detect_encoding(sample: bytes) -> str:
     found = chardet.detect(
         sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS, compat_names=False
     )
+    # chardet takes UTF-16 without a byte-order mark, or a header such as `BMI`, for a binary format.
     return "cp1252" if found["encoding"] == "cp1252" else json.detect_encoding(sample)
 
 

@@ -14,7 +14,6 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from itertools import islice
 from typing import Any
 
 from distembed.files import detect_encoding
@@ -39,9 +38,9 @@ class Flags:
         check_order: Whether the ranks check, before every collective, that they are making the same call.
     """
 
-    int32_indices: bool = True  # the kill switch: false keeps ids and offsets in int64
-    backend: str = "auto"  # or triton, numba, reference
-    check_order: bool = False  # ranks compare what they are about to do before every collective
+    int32_indices: bool = True
+    backend: str = "auto"
+    check_order: bool = False
 
     def __post_init__(self) -> None:
         if self.backend not in _BACKENDS:
@@ -66,8 +65,8 @@ def _checked(values: Mapping[str, object], source: str) -> dict[str, Any]:
     for name, setting in values.items():
         if name not in _DEFAULTS:
             raise ValueError(f"{source}: {_unknown(name)}")
-        if setting in (None, MISSING) or isinstance(setting, list | dict | tuple):
-            found = "has no value" if setting in (None, MISSING) else "is a list or a mapping"
+        if setting in (None, "", MISSING) or isinstance(setting, list | dict | tuple):
+            found = "has no value" if setting in (None, "", MISSING) else "is a list or a mapping"
             raise ValueError(f"{source}: flag {name} {found}, expected one such as {_DEFAULTS[name]}")
         if isinstance(setting, str) and len(setting) > _MAX_VALUE_CHARACTERS:
             raise ValueError(f"{source}: flag {name} is over the limit of {_MAX_VALUE_CHARACTERS} characters")
@@ -93,7 +92,7 @@ def _environment_layer(text: str) -> dict[str, Any]:
 
 
 def _parse_file(content: bytes, path: str) -> dict[str, object]:
-    """Returns the names and values in a flags file. Raises `ValueError` unless it is one flat mapping."""
+    """Returns the names and values in a flags file. Raises `ValueError` unless it is a mapping."""
     import yaml
 
     if len(content) > _MAX_FILE_BYTES:
@@ -101,10 +100,8 @@ def _parse_file(content: bytes, path: str) -> dict[str, object]:
     # No flag holds free text, so a no-break space can only be a pasted space.
     text = content.decode(detect_encoding(content), "replace").replace("\xa0", " ")
     try:
-        # A few lines of nested aliases could stand for billions of values, so nothing nested is loaded.
-        collections = (event for event in yaml.parse(text) if isinstance(event, yaml.CollectionStartEvent))
-        values = yaml.safe_load(text) if len(list(islice(collections, 2))) == 1 else None
-    except yaml.YAMLError as error:
+        values = yaml.load(text, yaml.BaseLoader)  # it leaves values as text, and expands no merge key
+    except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{path}: not YAML ({' '.join(str(error).split())})") from None
     if not isinstance(values, dict):
         raise ValueError(f"{path}: expected `name: value` lines with one value each, or {{}} to set no flag")
@@ -173,10 +170,6 @@ class _WatchedFile:
 _watch = functools.lru_cache(maxsize=1)(_WatchedFile)
 _configured = _DEFAULTS
 _overrides: dict[object, dict[str, Any]] = {}  # oldest first
-# Every step reads flags, and a program may set these variables at any time. `os.environ.get` would take five
-# calls and an exception to say that one is unset, so its underlying dict is asked first.
-_environment = vars(os.environ)["_data"]
-_FLAGS_KEY, _FILE_KEY = map(os.environ.encodekey, ("DISTEMBED_FLAGS", "DISTEMBED_FLAGS_FILE"))
 
 
 def value(name: str) -> Any:
@@ -195,11 +188,11 @@ def value(name: str) -> Any:
     if name not in _DEFAULTS:
         raise ValueError(_unknown(name))
     setting = _configured[name]
-    if _FLAGS_KEY in _environment and (text := os.environ.get("DISTEMBED_FLAGS")):
+    if text := os.environ.get("DISTEMBED_FLAGS"):
         setting = _environment_layer(text).get(name, setting)
-    if _FILE_KEY in _environment and (path := os.environ.get("DISTEMBED_FLAGS_FILE")):
+    if path := os.environ.get("DISTEMBED_FLAGS_FILE"):
         setting = _watch(path).values().get(name, setting)
-    for layer in tuple(_overrides.values()) if _overrides else ():
+    for layer in tuple(_overrides.values()):
         setting = layer.get(name, setting)
     return setting
 
