@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distembed._torch import version_of
 from distembed.errors import PlanError
 from distembed.optim.optimizer import TableOptimizer, Tables, check_setting
 from distembed.table.custom_step import CustomStep
@@ -116,10 +117,10 @@ class Custom(TableOptimizer):
         settings, idle_steps = self.param_groups[group], self._idle_steps
         if idle_steps is None or not settings["lr"]:
             return self._call(weight, grad, moments, step, settings)
-        before, version = weight.clone(), weight._version
+        before, version = weight.clone(), version_of(weight)
         self._call(weight, grad, moments, step, settings)
         idle_steps.add(step)
-        if weight._version != version or not torch.equal(weight, before):
+        if version_of(weight) != version or not torch.equal(weight, before):
             self._idle_steps = None
         elif len(idle_steps) >= _MAX_IDLE_STEPS:
             raise TypeError(f"the rule has left `weight` as it was for {len(idle_steps)} steps; {_IN_PLACE}")
@@ -128,12 +129,17 @@ class Custom(TableOptimizer):
         self, weight: Tensor, grad: Tensor, moments: list[Tensor], step: int, group: Mapping[str, Any]
     ) -> None:
         """Calls the user's rule, and raises if that returned new weights in place of changing them."""
-        given, version = list(moments), weight._version
-        result = self._function(weight, grad, given, step, {name: group[name] for name in self.defaults})
+        given, version = list(moments), version_of(weight)
+        settings = {name: group[name] for name in self.defaults}
+        try:
+            result = self._function(weight, grad, given, step, settings)
+        except (IndexError, ValueError) as error:
+            error.add_note(f"The rule was given {len(moments)} moments; Custom(moments=...) sets how many.")
+            raise
         is_new = isinstance(result, Tensor) and result.data_ptr() not in map(
             Tensor.data_ptr, [weight, *given]
         )
-        if is_new and weight._version == version:
+        if is_new and version_of(weight) == version:
             raise TypeError(f"the rule returned a tensor and left `weight` as it was; {_IN_PLACE}")
         for moment, new in zip(moments, given, strict=True):
             if new is not moment:  # the rule has assigned to `moments[i]`

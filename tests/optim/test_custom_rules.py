@@ -33,6 +33,14 @@ def test_adam_as_a_rule_follows_torchs_under_a_scheduler():
     train_both(dense, model, *optimizers, lambda each: torch.optim.lr_scheduler.ExponentialLR(each, 0.5))
 
 
+def test_a_rule_that_lacks_its_moments_is_told_how_to_get_them():
+    _, model = pair()
+    optimizer = de.optim.Custom(model, adam, 0.1)
+    backward(model)
+    with pytest.raises(IndexError, match=r"given 0 moments; Custom\(moments="):
+        optimizer.step()
+
+
 def test_a_rule_gets_the_distinct_rows_and_its_tables_own_step_and_settings():
     configs = {"a": de.EmbeddingBagConfig(9, 4, "a", "BF16"), "b": de.EmbeddingBagConfig(9, 2, "b")}
     model = torch.nn.ModuleDict({name: de.EmbeddingBagCollection([each]) for name, each in configs.items()})
