@@ -26,7 +26,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = [str(ROOT), str(ROOT / "kernels")]
 GRACE = 8  # seconds for an interrupted part to print what it has, and to stop its ranks
-MOST_LINES = 200  # of one part's output in the report
+MAX_LINES = 200  # of one part's output in the report
 TARGET_LINE = re.compile(r"^(.+): (.+); GPU target ([^:]+): (.+)$", re.MULTILINE)
 
 
@@ -149,9 +149,9 @@ def report(gpus: int, facts: list[tuple[str, str]], results: list[Result]) -> st
     ]
     for result in results:
         lines = result.output.strip().splitlines()
-        if len(lines) > MOST_LINES:
-            half = MOST_LINES // 2
-            lines = [*lines[:half], f"[{len(lines) - MOST_LINES} lines left out]", *lines[-half:]]
+        if len(lines) > MAX_LINES:
+            half = MAX_LINES // 2
+            lines = [*lines[:half], f"[{len(lines) - MAX_LINES} lines left out]", *lines[-half:]]
         shown = [f"$ python {shlex.join(result.part.arguments)}", *lines]
         sections += [f"## {result.part.name}", "\n".join(f"    {line}" for line in shown)]
     return "\n\n".join(sections) + "\n"

@@ -12,7 +12,7 @@ from distembed.modules import EmbeddingBagCollection, EmbeddingCollection
 from distembed.modules.position_weighted import PositionWeightedCollection
 from distembed.modules.shard import set_starting_rows
 from distembed.table.by_id import ids_without_room
-from distembed.tables import TRAINABLE_DTYPES, Dynamic, TableConfig, adopt
+from distembed.tables import DATA_TYPES, Dynamic, TableConfig, adopt
 
 _HOME = "torchrec.modules.embedding_modules"
 _POOLED, _SEQUENCE = f"{_HOME}.EmbeddingBagCollection", f"{_HOME}.EmbeddingCollection"
@@ -40,7 +40,6 @@ _REFUSED = {
 }
 _LOOKUP_DEFAULTS = {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False, "sparse": False}
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_DATA_TYPES = {dtype: data_type for data_type, dtype in TRAINABLE_DTYPES.items()}
 
 
 class ManagedCollection(nn.Module):
@@ -187,14 +186,14 @@ def _table(config: Any, lookup: Any) -> TableConfig:
             f"table {table.name!r} has an optimizer from apply_optimizer_in_backward; leave that call out, "
             "and give in_backward=True to an optimizer from distembed.optim after distembed.shard"
         )
-    if not isinstance(weight, nn.Parameter) or weight.shape != shape or weight.dtype not in _DATA_TYPES:
+    if not isinstance(weight, nn.Parameter) or weight.shape != shape or weight.dtype not in DATA_TYPES:
         raise ValueError(
             f"table {table.name!r}: the weight is a {weight.dtype} {type(weight).__name__} of shape "
             f"{tuple(weight.shape)}, expected a float32, float16 or bfloat16 Parameter of shape {shape}"
         )
     # TorchRec holds a BF16 table in float16 until it is sharded. Values that exist keep their format.
     if not (weight.is_meta and configured == torch.bfloat16):
-        table.data_type = _DATA_TYPES[weight.dtype]
+        table.data_type = DATA_TYPES[weight.dtype]
     if not weight.is_meta:
         table.init_fn = None  # it has run already
     return table

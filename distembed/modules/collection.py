@@ -234,14 +234,18 @@ class TableCollection(Collection):
 
     def sharded(self, table_modules: Sequence[TableModule], options: Options, number: int) -> Self:
         """Returns a sharded copy, which keeps a subclass's methods, attributes and hooks."""
+        twin, modules = self._shallow_copy(), nn.ModuleDict()
+        modules._modules.update({each.table.name: each for each in table_modules})
+        setattr(twin, self._tables_attribute, modules)
+        twin.use_sharded_tables(options, number)
+        return twin
+
+    def _shallow_copy(self) -> Self:
+        """Returns a copy that shares its tensors and submodules, but not the dicts that register them."""
         twin = copy.copy(self)
         vars(twin).update(
             {name: value.copy() for name, value in vars(self).items() if isinstance(value, dict | set)}
         )
-        modules = nn.ModuleDict()
-        modules._modules.update({each.table.name: each for each in table_modules})
-        setattr(twin, self._tables_attribute, modules)
-        twin.use_sharded_tables(options, number)
         return twin
 
     def use_sharded_tables(self, options: Options, number: int) -> None:

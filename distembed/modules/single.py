@@ -1,6 +1,5 @@
 """A collection of one table that stands where a torch embedding module stood, and holds its own `weight`."""
 
-import copy
 import copyreg
 from abc import ABCMeta
 from collections.abc import Callable, Sequence
@@ -142,10 +141,7 @@ class SingleTable(TableCollection):
             fills.watch(weight, (config.num_embeddings, self.padding_idx) if config.dynamic else None)
 
     def sharded(self, table_modules: Sequence[TableModule], options: Options, number: int) -> Self:
-        twin, (module,) = copy.copy(self), table_modules
-        vars(twin).update(
-            {name: value.copy() for name, value in vars(self).items() if isinstance(value, dict | set)}
-        )
+        twin, (module,) = self._shallow_copy(), table_modules
         twin.configs = self.configs
         with as_plain_tensors():  # models read the dtype that they compute in from their first parameter
             module.weight.data = module.weight.data.to(module.table.dtype)

@@ -11,7 +11,7 @@ from distembed.planning.formatting import counted, duration, size, spans
 from distembed.planning.placement import Placement
 from distembed.planning.workload import Workload
 
-MOST_RANKS = 32  # larger jobs list only their extreme ranks
+MAX_LISTED_RANKS = 32  # larger jobs list only their extreme ranks
 TABLE_HEADINGS = ("table", "shape", "kind", "cells", "ranks", "return", "storage", "memory", "why")
 TABLE_NUMBERS = ("shape", "memory")
 
@@ -97,7 +97,7 @@ def _ranks(estimate: Estimate) -> str:
         np.concatenate([table.ranks for table in estimate.tables.values()]), minlength=len(used)
     )
     shown, note = np.arange(len(used)), ""
-    if len(shown) > MOST_RANKS:
+    if len(shown) > MAX_LISTED_RANKS:
         shown = np.unique(
             [np.argsort(by, kind="stable")[[0, -3, -2, -1]] for by in (used, busy, looked_up, sent)]
         )
