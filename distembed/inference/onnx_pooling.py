@@ -1,7 +1,7 @@
 """Sums bags of stored rows in ONNX, which has no op for that.
 
 Of ONNX's own ops, `ScatterElements` adds one number at a time, and in ONNX Runtime `ScatterND` loses updates
-when threads meet at a repeated index. So the bags are padded to one length and summed by a batched `MatMul`.
+when threads meet at a repeated index. So the bags are padded to one length and summed by one `MatMul`.
 That length is a little over the mean, and a `Loop` sums what is left of the longer bags in the same way.
 Padding therefore never multiplies the work, however uneven the bags are.
 """
@@ -46,15 +46,20 @@ SumNext{kind} ({operands}, starts, lengths) => (sums, taken) {{
     steps = Unsqueeze (range, axis)
     wanted = Add (steps, starts)
     held = Less (steps, lengths)
-    by_step = Where (held, wanted, last)
-    padded = Transpose (by_step)
+    padded = Where (held, wanted, last)
     flat = Constant <value_ints = [-1]> ()
     positions = Reshape (padded, flat)
-    shape = Shape (padded)
-    column_shape = Concat <axis = 0> (shape, axis)
     picked = GatherElements (rows, positions)
-    picked_rows = Reshape <allowzero = 1> (picked, column_shape)
+    picked_rows = Unsqueeze (picked, axis)
     stored = GatherND (codes, picked_rows)
+
+    step_count = Shape (range)
+    by_step_shape = Concat <axis = 0> (step_count, flat)
+    ones_shape = Concat <axis = 0> (axis, step_count)
+    ones = ConstantOfShape <value = float[1] {{1}}> (ones_shape)
+    bag_count = Shape (lengths)
+    items = Shape <start = 1> (codes)
+    sums_shape = Concat <axis = 0> (bag_count, items)
     {body}
 }}
 """
@@ -152,7 +157,7 @@ def expand(model: ir.Model, opset: int) -> None:
 
 
 def _sum_steps(form: int, weighted: bool) -> list[str]:
-    """Returns the ONNX text that turns `stored` `[bags, taken, items]` into `sums` `[bags, columns]`."""
+    """Returns the ONNX text that turns `stored` `[taken × bags, items]` into `sums` `[bags, columns]`."""
     steps = ["id_weights = GatherElements (weights, positions)"] if weighted else []
     if form not in formats.FLOATS:
         return steps + _integer_sum_steps(formats.BITS[form], weighted)
@@ -167,19 +172,12 @@ def _sum_steps(form: int, weighted: bool) -> list[str]:
     else:
         steps += ["values = Cast <to = 1> (stored)"]
     if weighted:
-        steps += ["factors = Reshape <allowzero = 1> (id_weights, shape)"]
-    else:
-        steps += ["factors = ConstantOfShape <value = float[1] {1}> (shape)"]
-    return [
-        *steps,
-        "factor_rows = Unsqueeze (factors, axis)",
-        "product = MatMul (factor_rows, values)",
-        "sums = Squeeze (product, axis)",
-    ]
+        steps += ["weight_column = Unsqueeze (id_weights, axis)", "products = Mul (values, weight_column)"]
+    return steps + _sum_by_bag("products" if weighted else "values", "sums")
 
 
 def _integer_sum_steps(bits: int, weighted: bool) -> list[str]:
-    """`_sum_steps` for an integer format. The scales are the `MatMul`'s factors, so no row is dequantised."""
+    """`_sum_steps` for an integer format. Codes are scaled and summed, and the biases are summed apart."""
     steps = [
         "pairs = Reshape (decoder, flat)",
         "scale_at = Add (picked, picked)",
@@ -189,17 +187,14 @@ def _integer_sum_steps(bits: int, weighted: bool) -> list[str]:
         steps += [
             f"{name}_half = GatherElements (pairs, {name}_at)",
             f"{name}_float = Cast <to = 1> ({name}_half)",
-            f"{name}_weighted = "
-            + (f"Mul ({name}_float, id_weights)" if weighted else f"Identity ({name}_float)"),
-            f"{name} = Reshape <allowzero = 1> ({name}_weighted, shape)",
+            f"{name} = " + (f"Mul ({name}_float, id_weights)" if weighted else f"Identity ({name}_float)"),
         ]
-    steps += ["bias_sums = ReduceSum (bias, axis)"]
+    steps += [
+        "column_shape = Concat <axis = 0> (bag_count, axis)",
+        *_sum_by_bag("bias", "bias_sums", "column_shape"),
+    ]
     if bits == 8:
-        steps += [
-            "scale_rows = Unsqueeze (scale, axis)",
-            "values = Cast <to = 1> (stored)",
-            "product = MatMul (scale_rows, values)",
-        ]
+        steps += ["values = DequantizeLinear <axis = 0> (stored, scale)", *_sum_by_bag("values", "unbiased")]
     else:
         shifts = range(0, 8, bits)
         for shift in shifts:  # the codes stay where they are in their byte, and the scale makes up for it
@@ -207,11 +202,21 @@ def _integer_sum_steps(bits: int, weighted: bool) -> list[str]:
                 f"mask_{shift} = Constant <value = uint8 {{{(2**bits - 1) << shift}}}> ()",
                 f"unit_{shift} = Constant <value_float = {2.0**-shift}> ()",
                 f"plane_{shift} = BitwiseAnd (stored, mask_{shift})",
-                f"values_{shift} = Cast <to = 1> (plane_{shift})",
-                # Next to the MatMul, ONNX Runtime would fuse this Mul into a slower kind of MatMul.
                 f"scale_{shift} = Mul (scale, unit_{shift})",
-                f"scale_rows_{shift} = Unsqueeze (scale_{shift}, axis)",
-                f"product_{shift} = MatMul (scale_rows_{shift}, values_{shift})",
+                f"values_{shift} = DequantizeLinear <axis = 0> (plane_{shift}, scale_{shift})",
+                *_sum_by_bag(f"values_{shift}", f"sums_{shift}"),
             ]
-        steps += [f"product = Concat <axis = 2> ({', '.join(f'product_{shift}' for shift in shifts)})"]
-    return [*steps, "unbiased = Squeeze (product, axis)", "sums = Add (unbiased, bias_sums)"]
+        steps += [f"unbiased = Concat <axis = 1> ({', '.join(f'sums_{shift}' for shift in shifts)})"]
+    return [*steps, "sums = Add (unbiased, bias_sums)"]
+
+
+def _sum_by_bag(values: str, sums: str, shape: str = "sums_shape") -> list[str]:
+    """Returns the ONNX text that sums `values` `[taken × bags, ...]` over each bag into `sums`, of `shape`.
+
+    In ONNX Runtime, one product with a row of ones is faster than `ReduceSum`, or than a product per bag.
+    """
+    return [
+        f"{values}_by_step = Reshape ({values}, by_step_shape)",
+        f"{sums}_flat = MatMul (ones, {values}_by_step)",
+        f"{sums} = Reshape <allowzero = 1> ({sums}_flat, {shape})",
+    ]
