@@ -1,4 +1,4 @@
-"""The private hooks of torch that training needs. Check this file first on a new torch release."""
+"""Wrappers of the private torch APIs that training needs. Check this file first on a new torch release."""
 
 import dataclasses
 import functools
@@ -47,8 +47,8 @@ WRAPPED_MODULES = frozenset(["_orig_mod", "_checkpoint_wrapped_module"])  # step
 MODULE_CALL = "_call_impl"  # the method, looked up on the instance, that runs a module's hooks and `forward`
 
 
-def runs_directly(tensor: Tensor) -> bool:
-    """Whether ops on this CPU tensor just run: no compiler, tracer, transform or subclass sees them."""
+def is_eager_cpu_tensor(tensor: Tensor) -> bool:
+    """Whether this is a plain CPU tensor, and no compiler, tracer, mode or transform is active."""
     return not (
         torch.compiler.is_compiling()
         or type(tensor) is not Tensor
@@ -61,13 +61,13 @@ def runs_directly(tensor: Tensor) -> bool:
 
 
 def is_exporting() -> bool:
-    """Whether `torch.export` is tracing. In torch 2.11 its own test is also true under `torch.compile`."""
+    """Whether `torch.export` is tracing. `torch.compiler.is_exporting` of 2.11 is true under compile too."""
     return torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting()
 
 
 def traces_without_breaks() -> bool:
     """Whether `torch.compile` is tracing a region that cannot have a graph break, such as a checkpointed
-    block. If so, it lets the graph have sizes that depend on the data, as `fullgraph=True` does."""
+    block. If so, it also enables data-dependent shapes for the graph, as `fullgraph=True` does."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     graph = InstructionTranslator.current_tx().output
@@ -83,7 +83,7 @@ traces_without_breaks._dynamo_marked_constant = True  # type: ignore[attr-define
 
 
 def profiler_range(name: str) -> AbstractContextManager[object]:
-    """Returns a named profiler range. One costs as much as a small lookup, so only a profiler gets it."""
+    """Returns `record_function` under a profiler, and otherwise a null context, which is much cheaper."""
     if torch.autograd._profiler_enabled():
         return torch.profiler.record_function(f"distembed.{name}")
     return _NOTHING
@@ -126,27 +126,26 @@ backward_is_whole: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 
 def assert_without_waiting(condition: Tensor, message: str) -> None:
-    """Stops the device if `condition` is false, with no wait on the host."""
+    """Asserts `condition` on its device, without a host sync. On a GPU, a failure is a device-side assert."""
     torch._assert_async(condition, message)
 
 
-def apply_to_leaves(function: Any, *arguments: Any) -> Any:
-    """Calls `function.apply` without its search for `torch.func` tensors, which takes three calls an
-    argument. Under a transform it takes the usual way."""
+def apply_autograd_function(function: Any, *arguments: Any) -> Any:
+    """Calls `apply` of an `autograd.Function`, but skips its slow search of the arguments for `torch.func`
+    tensors, unless a transform is active."""
     if torch._C._are_functorch_transforms_active():
         return function.apply(*arguments)
     return super(torch.autograd.Function, function).apply(*arguments)
 
 
-def run_first_in_backward(tensors: Sequence[Tensor], last: type, turn: int) -> None:
-    """Makes backward run the autograd nodes behind `tensors`, up to the first of class `last`, ahead of other
-    ready nodes. Among such nodes, a higher `turn` runs first.
-    """
+def run_first_in_backward(tensors: Sequence[Tensor], last_function: type, priority: int) -> None:
+    """Makes backward run each tensor's chain of autograd nodes, down to the first made by `last_function`,
+    ahead of other ready nodes. Among such chains, a higher `priority` runs first."""
     for tensor in tensors:
         node: Any = tensor.grad_fn
         while node is not None:
-            node._set_sequence_nr(2**62 + turn)
-            node = None if getattr(node, "_forward_cls", None) is last else node.next_functions[0][0]
+            node._set_sequence_nr(2**62 + priority)
+            node = None if getattr(node, "_forward_cls", None) is last_function else node.next_functions[0][0]
 
 
 def inside_optimizer_step() -> bool:
@@ -166,8 +165,10 @@ def calling_optimizer(frame: FrameType | None) -> tuple[torch.optim.Optimizer, s
 
 
 class StateDictCall(NamedTuple):
+    """The arguments of a running call of torch's `get_state_dict` or `set_state_dict`."""
+
     loading: dict[str, Any]  # the optimizers' state as the user gave it; empty when it is being saved
-    flattens: bool
+    flattens: bool  # its option `flatten_optimizer_state_dict`
 
 
 def distributed_state_dict_call() -> StateDictCall | None:
@@ -182,10 +183,10 @@ def distributed_state_dict_call() -> StateDictCall | None:
 
 
 def fsdp_exclusion(attribute: str) -> tuple[dict[str, None], list[int]] | None:
-    """Answers FSDP2 when it reads this attribute to ask whether it should manage a module.
+    """Lets a module's attribute lookup opt out of FSDP2. Returns None unless `attribute` is FSDP2's registry.
 
-    Returns the value that makes it leave the module alone, and the ranks of its mesh. For any other attribute
-    it returns None.
+    Otherwise returns
+    `(a registry that makes FSDP2 skip the module, ranks of the running fully_shard's mesh)`.
     """
     contract = sys.modules.get("torch.distributed._composable.contract")
     if contract is None or attribute != contract.REGISTRY_KEY:
@@ -205,9 +206,9 @@ def fsdp_parameter_dtype() -> torch.dtype | None:
 
 
 @functools.cache
-def answer_fsdp(kind: type, answer: Callable[[Any, str], Any]) -> None:
-    """Adds to the class `kind` the attribute that FSDP2 reads to decide whether to manage a module. Its value
-    is `answer(module, attribute)`.
+def define_fsdp_registry(kind: type, answer: Callable[[Any, str], Any]) -> None:
+    """Defines FSDP2's registry attribute on the module class `kind`, as `answer(module, attribute name)`.
+    FSDP2 reads it to decide whether to manage a module.
 
     It is a property, since `fully_shard` sets that attribute on the very module that it is given.
     """
@@ -224,7 +225,7 @@ def view_as_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def version_of(tensor: Tensor | None) -> int:
-    """Counts a tensor's changes in place. Inference tensors keep no count."""
+    """Returns `tensor._version`, which in-place changes increment; or 0 for None or an inference tensor."""
     return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
@@ -245,8 +246,8 @@ def register_for_foreach(kind: type[Tensor]) -> None:
     _foreach_supported_types.append(kind)
 
 
-def serves(group: dist.ProcessGroup, device_type: str) -> bool:
-    """Whether the group has a backend for tensors on such a device."""
+def has_backend_for(group: dist.ProcessGroup, device_type: str) -> bool:
+    """Whether the process group has a backend for this device type, such as "cuda"."""
     return any(device.type == device_type for device in group._device_types)
 
 
@@ -255,13 +256,13 @@ class LateValues:
 
     @classmethod
     def _late(cls, values: Callable[[], Tensor], *arguments: Any, **named: Any) -> Self:
-        """Builds a container that calls `values` when its values are first read."""
+        """Builds the container without values. It calls `values()` when they are first read."""
         container = cls(*arguments, values=None, **named)  # type: ignore[call-arg]
         del vars(container)["_values"]
         vars(container)["_compute_values"] = values
         return container
 
-    def _settle(self) -> None:
+    def _materialise(self) -> None:
         """Computes `_values`, if that is still to be done."""
         state = vars(self)
         if "_compute_values" in state:
@@ -269,7 +270,7 @@ class LateValues:
             del state["_compute_values"]
 
     def __getstate__(self) -> dict[str, Any]:
-        self._settle()
+        self._materialise()
         return vars(self)
 
     if not TYPE_CHECKING:
@@ -277,18 +278,18 @@ class LateValues:
         def __getattr__(self, name: str) -> Any:
             if name != "_values" or "_compute_values" not in vars(self):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-            _settle_eagerly(self)
+            _materialise_eagerly(self)
             return self._values
 
         @property
         def __class__(self) -> type:
             # The compiler cannot trace the wait, but it asks an argument's class before it reads any field.
             if not torch.compiler.is_dynamo_compiling() and CompileContext.try_get() is not None:
-                self._settle()
+                self._materialise()
             return type(self)
 
 
-_settle_eagerly = eager(LateValues._settle)
+_materialise_eagerly = eager(LateValues._materialise)
 
 
 class WrapperTensor(Tensor):
@@ -313,7 +314,8 @@ def aliased_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[An
 
 
 class CheckpointedTensor(WrapperTensor):
-    """A tensor of which this rank holds some rectangles, as torch.distributed.checkpoint reshards them."""
+    """A base for sharded tensors that torch.distributed.checkpoint can save, load and reshard. This rank
+    holds some rectangles of it, each known by its *corner*: its offsets in the whole tensor."""
 
     _loading = False
 

@@ -236,7 +236,7 @@ class CapturedStep:
         for each in self._for_tables:
             each.write_settings()
         for tables in self._sets:
-            tables.clear_inherited_moments()
+            tables.clear_stale_moments()
         if graph.graph is None:
             self._capture(graph, batch, kind)
         else:
@@ -370,7 +370,7 @@ class CapturedStep:
             if others and tables.version != version:
                 raise RuntimeError(_not_given(f"the optimizer of table {tables.names(others)[0]!r}"))
         for tables in self._sets:
-            if left := tables.with_gradients():
+            if left := tables.pending_mask():
                 tables.drop_gradients(left)
                 raise RuntimeError(
                     f"the captured function leaves a gradient of table {tables.names(left)[0]!r} for a later "

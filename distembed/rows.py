@@ -87,7 +87,7 @@ def write_rows(model: nn.Module, table: str, ids: Ids, rows: Rows) -> None:
                 f"table {table!r} is quantised; write to the trained model and quantise it again"
             )
         if target.sharded:
-            target.sharded.check_whole()
+            target.sharded.check_not_half_updated()
         elif target.config.dynamic:
             raise InputError(
                 f"the dynamic table {table!r} has no rows until it is sharded; call distembed.shard"
@@ -121,7 +121,7 @@ def iter_rows(source: nn.Module | PathOrUrl, table: str) -> Iterator[tuple[Tenso
     else:
         with _open_table(source, table, "iter_rows") as held:
             if isinstance(held, TrainableRows) and held.sharded:
-                held.sharded.check_whole()
+                held.sharded.check_not_half_updated()
         found = held.chunks()
     return ((ids, rows.float()) for ids, rows in found)
 
@@ -159,7 +159,7 @@ def top_k(
     with calling(model):
         with _open_table(model, table, "top_k") as source:
             if isinstance(source, TrainableRows) and source.sharded:
-                source.sharded.check_whole()
+                source.sharded.check_not_half_updated()
             if isinstance(k, bool) or not isinstance(k, int | np.integer) or not 0 <= k < 2**31:
                 raise InputError(f"table {table!r}: k is {k!r}, expected an integer with 0 <= k < 2**31")
             checked = _checked_queries(source.config, queries).to(source.device)
@@ -170,9 +170,10 @@ def top_k(
 
 @contextmanager
 def _open_table(model: nn.Module, table: str, call: str) -> Iterator[TrainableRows | PackedRows]:
-    """Yields access to a table's rows, after checking that all ranks make the same `call` on it.
+    """Yields an object that reads and writes the table's rows. `call` names the public function that asks.
 
-    If that, or the block, raises on any rank, it raises on all.
+    A collective. It raises `InputError` if the ranks differ in `call` or `table`. Unless the table is
+    quantised, an error in the block on any rank is raised on all.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"{call} was given a {type(model).__name__}, expected a torch.nn.Module")
@@ -243,20 +244,18 @@ def _checked_ids(config: TableConfig, ids: Ids) -> Tensor:
     return checked
 
 
-def _checked_rows(target: TrainableRows, count: int, rows: Rows) -> Tensor:
-    """Returns `rows` as a tensor, or raises `InputError` unless they are `count` rows that the table can
-    hold.
-    """
-    name, shape = target.config.name, (count, target.config.embedding_dim)
+def _checked_rows(target: TrainableRows, num_rows: int, rows: Rows) -> Tensor:
+    """Returns `rows` as a tensor, or raises `InputError` for a wrong shape or a value that would overflow."""
+    name, shape = target.config.name, (num_rows, target.config.embedding_dim)
     given = _as_tensor(name, "rows", rows)
-    if not count and given.shape == (0,):  # an empty list
+    if not num_rows and given.shape == (0,):  # an empty list
         given = given.view(shape)
     if given.shape != shape or given.is_complex():
         raise InputError(
             f"table {name!r}: rows is {given.dtype} of shape {tuple(given.shape)}, expected real numbers of "
             f"shape {shape}: a row for each id"
         )
-    for run in chunks(range(count), shape[1]) if given.dtype != target.dtype else ():
+    for run in chunks(range(num_rows), shape[1]) if given.dtype != target.dtype else ():
         some = given[run.start : run.stop]
         if (lost := some.to(target.dtype).isinf() & some.isfinite()).any():
             raise InputError(
@@ -282,16 +281,18 @@ def _checked_queries(config: TableConfig, queries: Rows) -> Tensor:
     return checked
 
 
-def _excluded_pairs(config: TableConfig, exclude: JaggedTensor | None, queries: int) -> Tensor:
-    """Converts `exclude` to `[pairs, 2]`, each a query's number and an id, after checking it."""
+def _excluded_pairs(config: TableConfig, exclude: JaggedTensor | None, num_queries: int) -> Tensor:
+    """Checks `exclude`, a bag of ids for each query, and returns it as `(query, id)` pairs, `[pairs, 2]`."""
     if exclude is None:
         return torch.empty(0, 2, dtype=torch.int64, device="cpu")
     if not hasattr(exclude, "to_padded_dense"):  # TorchRec's will do too
         raise InputError(f"exclude is a {type(exclude).__name__}, expected a JaggedTensor")
     offsets = checked_offsets(exclude.offsets().cpu(), len(exclude.values()))
     lengths = offsets.diff()
-    if len(lengths) != queries:
-        raise InputError(f"exclude has {len(lengths)} bags, expected one for each of the {queries} queries")
-    start, stop = offsets[[0, -1]].tolist() if queries else (0, 0)
+    if len(lengths) != num_queries:
+        raise InputError(
+            f"exclude has {len(lengths)} bags, expected one for each of the {num_queries} queries"
+        )
+    start, stop = offsets[[0, -1]].tolist() if num_queries else (0, 0)
     ids = _checked_ids(config, exclude.values()[start:stop])
     return torch.stack([torch.repeat_interleave(lengths), ids], 1)

@@ -52,8 +52,8 @@ TRAINABLE_DTYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16, 
 DATA_TYPES = {dtype: data_type for data_type, dtype in TRAINABLE_DTYPES.items()}
 
 
-def _unsupported(default: Any, reason: str) -> Any:
-    """Declares a field of TorchRec's that holds its place among the arguments and must keep its default."""
+def _unsupported_field(default: Any, reason: str) -> Any:
+    """Declares a field that exists only to keep TorchRec's argument order, and must keep its default."""
     return field(default=default, repr=False, metadata={"unsupported": reason})
 
 
@@ -103,15 +103,15 @@ class TableConfig:
     feature_names: list[str] = field(default_factory=list)
     weight_init_max: float | None = None
     weight_init_min: float | None = None
-    num_embeddings_post_pruning: None = _unsupported(None, "prune with distembed.quantize(keep=...)")
+    num_embeddings_post_pruning: None = _unsupported_field(None, "prune with distembed.quantize(keep=...)")
     init_fn: Callable[[Tensor], Tensor | None] | None = None
-    need_pos: bool = _unsupported(False, "pass position weights as the batch's weights")
-    input_dim: None = _unsupported(None, "an id is one integer")
-    total_num_buckets: None = _unsupported(None, _NO_VIRTUAL_TABLES)
-    use_virtual_table: bool = _unsupported(False, _NO_VIRTUAL_TABLES)
-    virtual_table_eviction_policy: None = _unsupported(None, _NO_VIRTUAL_TABLES)
-    enable_embedding_update: bool = _unsupported(False, "write rows with distembed.write_rows")
-    stash_weights: bool = _unsupported(False, "a table can rest in host memory with distembed.Host")
+    need_pos: bool = _unsupported_field(False, "pass position weights as the batch's weights")
+    input_dim: None = _unsupported_field(None, "an id is one integer")
+    total_num_buckets: None = _unsupported_field(None, _NO_VIRTUAL_TABLES)
+    use_virtual_table: bool = _unsupported_field(False, _NO_VIRTUAL_TABLES)
+    virtual_table_eviction_policy: None = _unsupported_field(None, _NO_VIRTUAL_TABLES)
+    enable_embedding_update: bool = _unsupported_field(False, "write rows with distembed.write_rows")
+    stash_weights: bool = _unsupported_field(False, "a table can rest in host memory with distembed.Host")
     dynamic: Dynamic | None = field(default=None, kw_only=True)
     weight_init_std: float | None = field(default=None, kw_only=True)
 
@@ -126,11 +126,11 @@ class TableConfig:
             setattr(self, size, operator.index(value))
         if isinstance(self.feature_names, str):
             raise ValueError(f"table {self.name!r}: feature_names is one string, expected a list of names")
-        self.data_type = _member(DataType, self.data_type, self.name)
+        self.data_type = _to_enum(DataType, self.data_type, self.name)
         low, high = self.get_weight_init_min(), self.get_weight_init_max()
         if not -math.inf < low <= high < math.inf:
             raise ValueError(f"table {self.name!r}: cannot draw initial values from [{low}, {high}]")
-        if _is_uniform(self.init_fn, low, high):
+        if _is_default_init_fn(self.init_fn, low, high):
             self.init_fn = None
         if self.weight_init_std is not None:
             self._check_std(self.weight_init_std)
@@ -211,7 +211,7 @@ class EmbeddingBagConfig(TableConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.pooling = _member(PoolingType, self.pooling, self.name)
+        self.pooling = _to_enum(PoolingType, self.pooling, self.name)
 
 
 @dataclass
@@ -224,7 +224,7 @@ class EmbeddingConfig(TableConfig):
 
 
 def adopt(config: Any) -> TableConfig:
-    """Returns a checked copy of a config, ours or TorchRec's. With no features, it reads its own name."""
+    """Returns a validated copy of a config, ours or TorchRec's. `feature_names` defaults to `[name]`."""
     if not is_dataclass(config) or not hasattr(config, "num_embeddings"):
         raise TypeError(f"a table is {config!r}, expected an EmbeddingBagConfig or an EmbeddingConfig")
     kind = EmbeddingBagConfig if hasattr(config, "pooling") else EmbeddingConfig
@@ -261,8 +261,8 @@ def _require_default(config: Any, setting: Field, advice: str) -> None:
         raise ValueError(f"table {config.name!r}: {setting.name}={value!r} is not supported; {advice}")
 
 
-def _is_uniform(init_fn: object, low: float, high: float) -> bool:
-    """Whether this is what TorchRec puts in place of a missing `init_fn`."""
+def _is_default_init_fn(init_fn: object, low: float, high: float) -> bool:
+    """Whether `init_fn` is TorchRec's default, `partial(nn.init.uniform_, a=low, b=high)`."""
     return (
         isinstance(init_fn, functools.partial)
         and init_fn.func is nn.init.uniform_
@@ -271,8 +271,8 @@ def _is_uniform(init_fn: object, low: float, high: float) -> bool:
     )
 
 
-def _member(kind: type[Enum], value: object, table: str) -> Any:
-    """Returns the member of `kind` that `value` names: our member, its name, or TorchRec's member."""
+def _to_enum(kind: type[Enum], value: object, table: str) -> Any:
+    """Converts a name, or our or TorchRec's enum member, to a member of `kind`; or raises `ValueError`."""
     name = str(getattr(value, "name", value)).upper()
     if name not in kind.__members__:
         raise ValueError(f"table {table!r}: {value!r} is not one of {', '.join(kind.__members__)}")

@@ -56,7 +56,7 @@ class Snapshot:
             )
             waiting = {}
             if isinstance(module, TableModule):
-                module.table.check_whole()
+                module.table.check_not_half_updated()
                 initial, steps = module.table.initial, module.table.clock
                 shards = _shards_to_write(module.table)
                 if rule and rule.admit_after > 1:

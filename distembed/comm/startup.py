@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from distembed._torch import serves
+from distembed._torch import has_backend_for
 from distembed.comm.ranks import Ranks
 from distembed_kernels.accelerator import default_accelerator
 
@@ -67,7 +67,7 @@ def _default_device(
         return torch.device("cpu")
     if group is None:
         return accelerator if starts_group or tables_device.type == "meta" else tables_device
-    if not serves(group, accelerator.type) or dist.get_backend(group) == "gloo":
+    if not has_backend_for(group, accelerator.type) or dist.get_backend(group) == "gloo":
         return torch.device("cpu")
     return accelerator
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distembed import flags
-from distembed._torch import runs_directly
+from distembed._torch import is_eager_cpu_tensor
 from distembed.errors import InputError
 from distembed_kernels.panels import HEADER_BYTES, LANES, STEP, VERSION, Layout
 from distembed_kernels.registry import undispatched
@@ -111,7 +111,7 @@ class SharedEmbedding(PackedLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         """Returns the dequantised rows `[..., embedding_dim]` of ids `[...]`."""
-        if runs_directly(input) and flags.value("backend") in ("auto", "numba"):
+        if is_eager_cpu_tensor(input) and flags.value("backend") in ("auto", "numba"):
             # Through `_buffers`, since a module's `__getattr__` takes as long as the lookup of one token.
             packed = (self._lender or self)._buffers["packed"]
             if type(packed) is Tensor and (few := _few_ids_reader(self.layout)(packed, input)) is not None:
@@ -119,7 +119,9 @@ class SharedEmbedding(PackedLayer):
         if input.dtype not in (torch.int32, torch.int64):
             raise InputError(f"{self.name}: found ids of {input.dtype}, expected int32 or int64")
         packed = self._matrix(input)
-        lookup = _undispatched_lookup if runs_directly(input) and type(packed) is Tensor else shared_lookup
+        lookup = (
+            _undispatched_lookup if is_eager_cpu_tensor(input) and type(packed) is Tensor else shared_lookup
+        )
         try:
             rows = lookup(packed, input if input.ndim == 1 else input.flatten(), *self.layout)
         except IndexError as error:

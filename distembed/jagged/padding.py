@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from distembed._torch import runs_directly
+from distembed._torch import is_eager_cpu_tensor
 from distembed.errors import InputError
 from distembed_kernels.registry import backend
 
@@ -34,7 +34,7 @@ def checked_offsets(offsets: Tensor, count: int) -> Tensor:
     if offsets.dim() != 1:
         raise InputError(f"offsets have shape {tuple(offsets.shape)}, expected one dimension")
     offsets = offsets.long()
-    if runs_directly(offsets):  # NumPy's small operations cost a fifth of torch's
+    if is_eager_cpu_tensor(offsets):  # NumPy's small operations cost a fifth of torch's
         found = offsets.numpy()
         if len(found) and found[0] >= 0 and found[-1] <= count and (found[1:] >= found[:-1]).all():
             return offsets
@@ -53,14 +53,18 @@ def pad(values: Tensor, offsets: Tensor, width: int | None, padding: float) -> T
 
     `offsets` must come from `checked_offsets`.
     """
-    if width is None and runs_directly(offsets):
+    if width is None and is_eager_cpu_tensor(offsets):
         width = int(np.diff(offsets.numpy()).max(initial=0))
     elif width is None:
         width = cast(int, torch.cat([offsets.diff(), offsets.new_zeros(1)]).max().item())
         torch._check(width >= 0)
     elif width < 0:
         raise InputError(f"desired_length is {width}, expected 0 or more")
-    if runs_directly(values) and _is_large(values, offsets, width) and backend(values.device) == "numba":
+    if (
+        is_eager_cpu_tensor(values)
+        and _is_large(values, offsets, width)
+        and backend(values.device) == "numba"
+    ):
         needs_grad = values.requires_grad and torch.is_grad_enabled()
         return (_PadOnHost.apply if needs_grad else _pad_on_host)(values, offsets, width, padding)
     positions = _source_positions(offsets, width, values.shape[0])

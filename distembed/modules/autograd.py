@@ -9,7 +9,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from distembed._torch import apply_to_leaves, backward_is_whole, backward_keeps_graph, run_first_in_backward
+from distembed._torch import (
+    apply_autograd_function,
+    backward_is_whole,
+    backward_keeps_graph,
+    run_first_in_backward,
+)
 from distembed.lookup.local import Output
 from distembed.lookup.output_gradient import OutputGradient, as_floats
 from distembed.table.table_set import TableSet
@@ -30,7 +35,7 @@ def result(output: Output, tables: TableSet | None, trainable: int, leaves: Sequ
     weights = output.batch.inputs.weights
     if tables is None or (weights is not None and weights.requires_grad):
         return LookupNode.apply(output, tables, trainable, weights, *leaves)
-    return apply_to_leaves(LookupNode, output, tables, trainable, None, *leaves)
+    return apply_autograd_function(LookupNode, output, tables, trainable, None, *leaves)
 
 
 def full_rows(output: Output) -> Tensor:

@@ -271,7 +271,7 @@ class TableCollection(Collection):
         tables, options = self._sharded_tables(), self._options
         assert options is not None
         for weight in self._parameters_in_order():
-            weight.report()  # type: ignore[attr-defined]
+            weight.sync_requires_grad()  # type: ignore[attr-defined]
         self.plan, ranks = tables[0].plan, tables[0].ranks
         self._batch_device = None if ranks.device.type == "cpu" else ranks.device
         if ranks.size == 1 and all(len(table.shards) == 1 for table in tables):

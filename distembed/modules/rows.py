@@ -45,11 +45,11 @@ class TrainableRows:
         return by_id.held_rows(self._cells()) if self._has_rows else iter(())
 
     def shares(self) -> tuple[Iterator[Iterable[tuple[Tensor, Tensor]]], Ranks]:
-        """Returns `by_id.shared_rows` for the table, and the ranks that share the rows out."""
+        """Returns `by_id.partitioned_rows` for the table, and the ranks that share the rows out."""
         if not self._has_rows:
             return iter(()), Ranks(None, self.device)
         cells = by_id.one_copy(self._cells())
-        return by_id.shared_rows(cells), Ranks(cells.ranks.group, self.device)
+        return by_id.partitioned_rows(cells), Ranks(cells.ranks.group, self.device)
 
     def _cells(self) -> TableCells:
         """Returns which rank holds which part of the table, whether `shard`, DDP or FSDP2 placed it."""

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from distembed._torch import answer_fsdp, as_plain_tensors, eager, fsdp_exclusion, fsdp_parameter_dtype
+from distembed._torch import (
+    as_plain_tensors,
+    define_fsdp_registry,
+    eager,
+    fsdp_exclusion,
+    fsdp_parameter_dtype,
+)
 from distembed.errors import InputError
 from distembed.lookup.inputs import Inputs
 from distembed.lookup.prefetch import Prefetched
@@ -157,7 +163,7 @@ class SingleTable(TableCollection):
         # Pooled rows may be divided afterwards, so they are rounded last.
         dtype = self.output_dtype if not self.pooled and self.output_dtype in DATA_TYPES else torch.float32
         self._spec = Spec.of(self.configs, self.pooled, self.weighted, dtype)
-        answer_fsdp(SingleTable, SingleTable._answer_fsdp)
+        define_fsdp_registry(SingleTable, SingleTable._answer_fsdp)
 
     def _answer_fsdp(self, attribute: str) -> Any:
         """Tells FSDP2 to leave a sharded table alone, and takes its `param_dtype` for the results."""

@@ -92,7 +92,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     if tables:
         with ranks_of(model).together("full_state_dict"):
             for table in tables.values():
-                table.check_whole()
+                table.check_not_half_updated()
     ids, whole = {}, {}
     for table in dict.fromkeys(tables.values()):
         if table.dynamic:

@@ -86,7 +86,7 @@ def clip_grad_norm_(
 
 
 def _dense_norms(grads: list[Tensor], order: float, device: torch.device) -> list[Tensor]:
-    """Returns the norm of the gradients that FSDP2 shards, and that of the others, where there are any."""
+    """Returns up to two norms: that of the gradients that FSDP2 shards, and that of the other gradients."""
     split = [grad for grad in grads if hasattr(grad, "full_tensor")]
     whole = [g.coalesce().values() if g.is_sparse else g for g in grads if not hasattr(g, "full_tensor")]
     found: list[Any] = [nn.utils.get_total_norm(each, order) for each in (split, whole) if each]

@@ -12,10 +12,9 @@ from distembed.optim.optimizer import TableOptimizer, refuse_torch_scaler, with_
 
 
 class _State(dict[torch.Tensor, Any]):
-    """Lists the dense optimizers' state, and answers for other parameters too, as torch's `state` does."""
+    """A dict of the dense optimizers' state. The tables' state can be read by key, but is not listed."""
 
     def __init__(self, dense: list[Optimizer], for_tables: list[TableOptimizer]) -> None:
-        """Holds the dense optimizers' state. The tables' state can be read by key, but is not listed."""
         super().__init__(item for each in dense for item in each.state.items())
         self._of_tables = dict(item for each in for_tables for item in each.state.items())
 
@@ -64,7 +63,7 @@ class Combined(Optimizer):
 
     @property
     def state(self) -> dict[torch.Tensor, Any]:  # type: ignore[override]
-        """The dense optimizers' state. While it is empty, torch.distributed.checkpoint has it created."""
+        """The dense optimizers' state. If it is empty, torch.distributed.checkpoint steps to create it."""
         return _State(self._dense, self._for_tables)
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
@@ -78,7 +77,7 @@ class Combined(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for_tables = [] if self._only_makes_state() else self._for_tables
+        for_tables = [] if self._is_dummy_step() else self._for_tables
         for later in for_tables[1:]:  # before the first has changed anything
             later.check_step()
         with_ctrl_c_deferred(self._step_all, for_tables)
@@ -98,12 +97,12 @@ class Combined(Optimizer):
                 update.tables.half_updated |= update.trained
             raise
 
-    def _only_makes_state(self) -> bool:
-        """Whether this is the step, at a rate of 0, that torch.distributed.checkpoint takes to create
+    def _is_dummy_step(self) -> bool:
+        """Whether this is the dummy step, with `lr` 0, that torch.distributed.checkpoint takes to create
         optimizer state. The tables must not count it."""
         for each in self._for_tables:
             for update in each.updates:
-                if update.tables.with_gradients() & update.mask:
+                if update.tables.pending_mask() & update.mask:
                     return False
         rates = (group["lr"] for each in self._for_tables for group in each.param_groups)
         return not any(not getattr(rate, "is_cpu", True) or rate for rate in rates) and not self.state

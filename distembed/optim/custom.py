@@ -111,9 +111,8 @@ class Custom(TableOptimizer):
     def _call_for_group(
         self, weight: Tensor, grad: Tensor, moments: list[Tensor], step: int, group: int
     ) -> None:
-        """Calls the user's rule with a group's settings. Raises if it has never changed a weight in many
-        steps.
-        """
+        """Calls the user's rule with the settings of parameter group number `group`. Raises `TypeError` if
+        the rule has changed no weight in its first `_MAX_IDLE_STEPS` steps."""
         settings, idle_steps = self.param_groups[group], self._idle_steps
         if idle_steps is None or not settings["lr"]:
             return self._call(weight, grad, moments, step, settings)
@@ -128,7 +127,7 @@ class Custom(TableOptimizer):
     def _call(
         self, weight: Tensor, grad: Tensor, moments: list[Tensor], step: int, group: Mapping[str, Any]
     ) -> None:
-        """Calls the user's rule, and raises if that returned new weights in place of changing them."""
+        """Calls the user's rule. Raises `TypeError` if it returns new weights and leaves `weight` as is."""
         given, version = list(moments), version_of(weight)
         settings = {name: group[name] for name in self.defaults}
         try:
@@ -147,7 +146,7 @@ class Custom(TableOptimizer):
 
     @torch.no_grad()
     def _mixes_columns(self, table: ShardedTable, group: Mapping[str, Any]) -> bool:
-        """Whether the rule steps some random rows differently when it is given them shard by shard.
+        """Whether the rule updates random test rows differently when it gets their column shards one by one.
 
         Every rank draws the same rows, so all agree. A rule that draws random numbers cannot be judged.
         """
@@ -158,11 +157,9 @@ class Custom(TableOptimizer):
         start[:2] = (start[:2] - 0.5) * torch.tensor([[1e-2], [1.0], [10.0], [1e3]], device="cpu")
         settings = {**group, "lr": float(group["lr"]) or 0.01}  # a warm-up may start at zero
 
-        def stepped(first: int, stop: int) -> Tensor:
-            """Runs the rule on columns `first` to `stop` of the random rows, and returns the new weight and
-            moments.
-            """
-            before = start[:, :, first:stop].to(device)
+        def run_rule(first_column: int, stop_column: int) -> Tensor:
+            """Returns the stacked weight and moments after a step on these columns of the test rows."""
+            before = start[:, :, first_column:stop_column].to(device)
             weight, grad, *moments = (each.clone(memory_format=torch.contiguous_format) for each in before)
             self._call(weight, grad, moments, 1, settings)
             return torch.stack([weight, *moments]).cpu()
@@ -172,9 +169,9 @@ class Custom(TableOptimizer):
             rounding = 1e-5 * left.abs().amax(2, keepdim=True)
             return not ((left - right).abs() > rounding).any()
 
-        whole = stepped(0, edges[-1])
-        by_shard = torch.cat([stepped(*columns) for columns in pairwise(edges)], 2)
-        return not agree(whole, by_shard) and agree(whole, stepped(0, edges[-1]))
+        whole = run_rule(0, edges[-1])
+        by_shard = torch.cat([run_rule(*columns) for columns in pairwise(edges)], 2)
+        return not agree(whole, by_shard) and agree(whole, run_rule(0, edges[-1]))
 
 
 def _check_signature(rule: object) -> None:

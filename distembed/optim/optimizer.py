@@ -1,4 +1,5 @@
-"""The `torch.optim.Optimizer` that every rule shares: groups of tables, their state, and `step`."""
+"""The base class of the table optimizers. A `rule` is the kernels' integer code for an update rule, such as
+Adam's, and decides which optimizer moments, "first" and "second", a table keeps."""
 
 import _signal  # type: ignore[import-not-found]
 import math
@@ -85,8 +86,8 @@ class TableOptimizer(torch.optim.Optimizer):
         self.updates: list[TableUpdate] = []  # one for each set that has tables of ours
         self._settings_of = itemgetter(*defaults)
         self._captured = False  # a CUDA graph may count steps on the device behind the host's back
-        super().__init__(_groups(list(self._table_modules) if tables is None else tables), defaults)
-        self._take(list(self.tables.values()))
+        super().__init__(_to_param_groups(list(self._table_modules) if tables is None else tables), defaults)
+        self._claim_tables(list(self.tables.values()))
         self._prepare_updates()
 
     def hyper(self, group: Mapping[str, Any]) -> Hyper:
@@ -95,21 +96,21 @@ class TableOptimizer(torch.optim.Optimizer):
 
     @classmethod
     def rule_for(cls, settings: Mapping[str, Any]) -> int:
-        """Returns the rule that these keyword arguments would choose, so that a plan can fit its state."""
+        """Returns the rule that these constructor arguments would choose, so a plan can size its moments."""
         return cls.rule_with_momentum if cls.rule_with_momentum and settings.get("momentum") else cls.rule
 
     def current_rule(self) -> int:
-        """Returns the next step's rule. A scheduler may switch momentum on, and its state then stays."""
+        """Returns the next step's rule: `rule_with_momentum` once any group has had momentum."""
         if (other := self.rule_with_momentum) is None:
             return self.rule
         return other if self._rule == other or any(g["momentum"] for g in self.param_groups) else self.rule
 
     def custom_step(self) -> CustomStep | None:
-        """Returns what takes the place of the update kernel in the coming step, if anything."""
+        """Returns a `CustomStep` to run in place of the fused update kernel, or None to use the kernel."""
         return None
 
     def check_table(self, table: ShardedTable, group: Mapping[str, Any]) -> None:
-        """Raises if the optimizer cannot update this table as it is placed."""
+        """A hook for subclasses, which raise `PlanError` if they cannot update the table as it is sharded."""
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group of tables, given as `{"tables": names, **settings}`."""
@@ -138,7 +139,7 @@ class TableOptimizer(torch.optim.Optimizer):
         self.param_groups.append({"params": [self._table_modules[name].weight for name in names], **group})
         self.tables |= {name: self._table_modules[name].table for name in names}
         if self._rule is not None:
-            self._take([self._table_modules[name].table for name in names])
+            self._claim_tables([self._table_modules[name].table for name in names])
             self._prepare_updates()
 
     def check_group(self, group: Mapping[str, Any]) -> None:
@@ -205,7 +206,9 @@ class TableOptimizer(torch.optim.Optimizer):
             if all(isinstance(key, int) for key in keys):
                 moments |= {name: saved["state"].get(key, {}) for name, key in zip(names, keys, strict=False)}
             else:  # torch.distributed.checkpoint gives paths, and several for a tied table
-                by_name = {self._table_at(key): saved["state"][key] for key in keys if key in saved["state"]}
+                by_name = {
+                    self._table_for_key(key): saved["state"][key] for key in keys if key in saved["state"]
+                }
                 moments |= {name: by_name.get(name, {}) for name in names}
         parts = {name: {p: getattr(v, "ndim", 0) for p, v in each.items()} for name, each in moments.items()}
         steps = [self.prepare_settings(groups, parts)]
@@ -222,24 +225,25 @@ class TableOptimizer(torch.optim.Optimizer):
         for hook in after:
             hook(self)
 
-    def _table_at(self, key: str) -> str:
-        """Returns the name of the table whose path ends most like a parameter's key, which may lack or add
-        wrappers."""
+    def _table_for_key(self, key: str) -> str:
+        """Returns the name of the table that `key`, a parameter's path in a saved state, refers to. It is the
+        one whose module path has the longest suffix in common, since wrappers may add prefixes."""
 
-        def steps(path: str) -> list[str]:
-            """Returns the parts of a dotted path, last first, without those that wrappers add."""
-            return [step for step in reversed(path.split(".")) if step and step not in WRAPPED_MODULES]
+        def reversed_names(path: str) -> list[str]:
+            """Returns the names in a dotted path, last first, without those that wrappers add."""
+            return [name for name in reversed(path.split(".")) if name and name not in WRAPPED_MODULES]
 
         def likeness(path: str) -> tuple[int, int]:
-            """Returns a sort key: how many trailing parts `path` shares with the key's module, and then its
-            shortness.
-            """
-            return sum(takewhile(bool, map(eq, steps(path), steps(key)[1:]))), -len(path)
+            """Returns `(trailing names that path shares with the key's module, -len(path))`."""
+            return sum(takewhile(bool, map(eq, reversed_names(path), reversed_names(key)[1:]))), -len(path)
 
         return self._paths[max(self._paths, key=likeness)]
 
     def moment_axes(self) -> dict[str, int]:
-        """Returns each moment's number of axes by name: 1 if it is row-wise, and else 2."""
+        """Returns each moment's number of dimensions by name: 1 if it is row-wise, and else 2.
+
+        Raises `CheckpointError` if a newer optimizer has taken over one of the tables.
+        """
         for name, table in self.tables.items():
             if not table.belongs_to(self._token):
                 raise CheckpointError(f"a newer optimizer has taken over table {name!r}, and holds its state")
@@ -247,18 +251,21 @@ class TableOptimizer(torch.optim.Optimizer):
         return _moment_axes(self._rule)
 
     def settings(self) -> list[dict[str, Any]]:
-        """Returns a copy of each parameter group, without its parameters."""
+        """Returns a copy of each parameter group, without its parameters, for a checkpoint.
+
+        It first zeroes the moments that a load has left stale; see `TableSet.clear_stale_moments`.
+        """
         self._read_counts()
         for each in self.updates:
-            each.tables.clear_inherited_moments()
+            each.tables.clear_stale_moments()
         return [{k: deepcopy(v) for k, v in group.items() if k != "params"} for group in self.param_groups]
 
     def prepare_settings(
-        self, groups: Sequence[Mapping[str, Any]], parts: Mapping[str, Mapping[str, int]]
+        self, groups: Sequence[Mapping[str, Any]], saved_moment_axes: Mapping[str, Mapping[str, int]]
     ) -> Callable[[], None]:
-        """Checks saved groups, and returns a function that adopts them and allocates their moments.
+        """Checks saved parameter groups, and returns a function that loads them and allocates their moments.
 
-        `parts` has the `moment_axes` that were saved for each table.
+        `saved_moment_axes` has each table's saved `moment_axes`. Raises `CheckpointError` for a mismatch.
         """
         kind = type(self).__name__
         self.moment_axes()
@@ -277,10 +284,10 @@ class TableOptimizer(torch.optim.Optimizer):
             except (TypeError, ValueError) as error:
                 raise CheckpointError(f"in the saved {kind}, {error}") from error
         # SGD and RMSprop have a first moment only from when they were first given a momentum.
-        has_first = any("first" in each for each in parts.values())
+        has_first = any("first" in each for each in saved_moment_axes.values())
         rule = self.rule_with_momentum if self.rule_with_momentum and has_first else self.rule
         for name, table in self.tables.items():
-            if (found := dict(parts.get(name, {}))) != _moment_axes(rule):
+            if (found := dict(saved_moment_axes.get(name, {}))) != _moment_axes(rule):
                 raise CheckpointError(
                     f"the saved state of table {name!r} has the moments and axes {found}, "
                     f"but {kind} keeps {_moment_axes(rule)}"
@@ -289,9 +296,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 table.plan.check_fits({n: rule for n, t in self.tables.items() if t.plan is table.plan})
 
         def apply() -> None:
-            """Copies the saved settings into the live groups, and sends them and the step counts to the
-            device.
-            """
+            """Loads the saved groups, and sends their settings and step counts to the device."""
             for live, saved in zip(self.param_groups, groups, strict=True):
                 rate = live["lr"]
                 live.update({k: deepcopy(v) for k, v in saved.items() if k not in ("params", "tables")})
@@ -300,7 +305,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 if isinstance(rate, Tensor):  # a CUDA graph may be reading it
                     live["lr"] = rate.fill_(float(live["lr"]))
             if rule != self._rule:
-                self._take([], rule)
+                self._claim_tables([], rule)
             for table in self.tables.values():
                 table.set.reassigned_rows |= dict.fromkeys(table.shards if table.dynamic else ())
             self._write_counts()
@@ -330,18 +335,16 @@ class TableOptimizer(torch.optim.Optimizer):
                     "own tables="
                 )
             if each.tables.reassigned_rows:
-                each.tables.clear_inherited_moments()
+                each.tables.clear_stale_moments()
         first = self.updates[0].tables
         with profiler_range("update"):
             if first.ranks.size > 1:
                 first.ranks.check_order(f"the step of {type(self).__name__}")
             # Several lookups may each have asked for this step.
-            if self.in_backward and not any(
-                each.tables.with_gradients() & each.mask for each in self.updates
-            ):
+            if self.in_backward and not any(each.tables.pending_mask() & each.mask for each in self.updates):
                 return
             if (rule := self.current_rule()) != self._rule:
-                self._take([])
+                self._claim_tables([])
             if not is_capturing(first.device):
                 self._read_counts()
             elif not self._captured:
@@ -353,7 +356,7 @@ class TableOptimizer(torch.optim.Optimizer):
             with_ctrl_c_deferred(self._apply, rule)
 
     def _apply(self, rule: int) -> None:
-        """Updates the tables, and counts the step in each group and as idle for tables with no gradient."""
+        """Updates the tables, and increments each group's `step`, and `idle` for tables with no gradient."""
         try:
             step_tables(self.updates, rule, self.custom_step())
         except BaseException:
@@ -385,7 +388,7 @@ class TableOptimizer(torch.optim.Optimizer):
         self.write_settings()
 
     def write_settings(self) -> None:
-        """Sends the devices the settings that have changed, as a scheduler changes them."""
+        """Copies the groups' hyper-parameters to the device if they have changed, as by a scheduler."""
         current = list(map(self._settings_of, self.param_groups))
         if not self._has_tensors and current == self._written:
             return
@@ -416,7 +419,8 @@ class TableOptimizer(torch.optim.Optimizer):
         self._steps = list(map(_steps_of, self.param_groups))
 
     def _read_counts(self) -> None:
-        """Catches up with the steps that a CUDA graph has taken, unless the host has set the counts since."""
+        """Copies the step counts from the device into the groups, since replays of a CUDA graph advance only
+        the device's. It does nothing if the host has set the counts since."""
         if not self._captured or list(map(_steps_of, self.param_groups)) != self._steps:
             return
         for group in self.param_groups:
@@ -428,8 +432,9 @@ class TableOptimizer(torch.optim.Optimizer):
                 group["step"], group["idle"][each.tables.members[table].name] = steps[table], idle[table]
         self._steps = list(map(_steps_of, self.param_groups))
 
-    def _take(self, tables: list[ShardedTable], rule: int | None = None) -> None:
-        """Claims `tables` and gives them fresh state. If the rule has changed, all its tables get that."""
+    def _claim_tables(self, tables: list[ShardedTable], rule: int | None = None) -> None:
+        """Makes this the optimizer of `tables`, and gives them zero moments. If `rule` (by default
+        `current_rule()`) differs from the one in use, it does so for all of its tables."""
         rule = self.current_rule() if rule is None else rule
         if rule != self._rule:
             tables = list(self.tables.values())
@@ -443,7 +448,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
 
 def refuse_torch_scaler(optimizer: torch.optim.Optimizer) -> None:
-    """Raises if torch's `GradScaler` is making this step, since that cannot unscale the tables."""
+    """Raises `RuntimeError` if torch's `GradScaler` is making this step, since that cannot unscale tables."""
     if vars(optimizer).pop("found_inf", None) is not None:
         raise RuntimeError("torch's GradScaler cannot unscale sharded tables; use distembed.optim.GradScaler")
 
@@ -452,9 +457,13 @@ def with_ctrl_c_deferred(function: Callable[..., None], *arguments: Any) -> None
     """Calls `function` and holds Ctrl-C back until it ends, so that a job never saves half a step."""
     # `signal` wraps these calls in conversions that take longer than a small update.
     handler = _signal.getsignal(_signal.SIGINT)
-    if handler is _catch or not callable(handler) or threading.get_ident() != threading.main_thread().ident:
+    if (
+        handler is _on_ctrl_c
+        or not callable(handler)
+        or threading.get_ident() != threading.main_thread().ident
+    ):
         return function(*arguments)
-    _signal.signal(_signal.SIGINT, _catch)
+    _signal.signal(_signal.SIGINT, _on_ctrl_c)
     try:
         function(*arguments)
     finally:
@@ -465,17 +474,17 @@ def with_ctrl_c_deferred(function: Callable[..., None], *arguments: Any) -> None
             handler(*caught)
 
 
-def _catch(*signalled: Any) -> None:
+def _on_ctrl_c(*signalled: Any) -> None:
     """Records a signal, so that it can be handled once the step has ended."""
     _caught_signals.append(signalled)
 
 
 def _moment_axes(rule: int) -> dict[str, int]:
-    """Returns each of the rule's moments' number of axes, by name: 1 if it is row-wise, and else 2."""
+    """Returns the number of dimensions of each moment that `rule` keeps, by name: 1 if row-wise, else 2."""
     return {part: 1 + len(shape) for part, shape in state_shapes(NEEDS[rule], 1).items()}
 
 
-def _groups(tables: Any) -> list[dict[str, Any]]:
+def _to_param_groups(tables: Any) -> list[dict[str, Any]]:
     """Converts an optimizer's `tables` argument to parameter groups."""
     if isinstance(tables, Mapping):
         return [{**settings, "tables": [name]} for name, settings in tables.items()]

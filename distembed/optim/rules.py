@@ -228,7 +228,7 @@ class RMSprop(TableOptimizer):
         return rule
 
     def _check_momentum_may_start(self) -> None:
-        """Raises after a step without momentum, since a new rule's fresh state would lose the squares."""
+        """Raises `RuntimeError` after a step without momentum, since adding it would reset the state."""
         if self._rule == self.rule and any(group["step"] for group in self.settings()):
             raise RuntimeError(
                 "RMSprop has taken steps without momentum, and has no buffer for it; give it a momentum from "

@@ -24,7 +24,7 @@ _preparing_graph: list[object] = []
 
 @contextmanager
 def refusing_loss_scaling() -> Iterator[None]:
-    """Makes `GradScaler.scale` raise, so that a step to be captured fails in its first warm-up."""
+    """Makes `GradScaler.scale` raise `RuntimeError`, so a CUDA graph's capture fails in its first warm-up."""
     _preparing_graph.append(None)
     try:
         yield
@@ -72,9 +72,9 @@ class GradScaler:
         self._enabled = enabled
         self._stepped_before: set[int] = set()  # ids of the parameters that some optimizer clears
         self._stepped_tables: WeakKeyDictionary[TableSet, int] = WeakKeyDictionary()  # likewise, as masks
-        self._begin()
+        self._start_iteration()
 
-    def _begin(self) -> None:
+    def _start_iteration(self) -> None:
         """Resets what the scaler knows of the current iteration."""
         self._tables: dict[TableSet, int] = {}  # the masks of all that this iteration's losses depend on
         self._parameters: dict[Tensor, None] = {}
@@ -107,7 +107,7 @@ class GradScaler:
                 if isinstance(leaf := getattr(node, "variable", None), Placeholder):
                     # A compiled graph hides the lookup's node.
                     self._add_tables(leaf.table.set, leaf.table.bit)
-                elif leaf is not None and self._watches(leaf):
+                elif leaf is not None and self._is_watched(leaf):
                     self._parameters[leaf] = None
                 elif (tables := getattr(node, "table_set", None)) is not None:
                     self._add_tables(tables, node.trainable)
@@ -136,7 +136,7 @@ class GradScaler:
         if any(grad.dtype == torch.float16 for grad in _gradients(parameters)):
             raise ValueError("float16 gradients cannot be unscaled; keep float32 parameters and use autocast")
         for tables, mask in masks.items():
-            self._tables[tables] = self._tables.get(tables, 0) | self._checked(tables, mask)
+            self._tables[tables] = self._tables.get(tables, 0) | self._check_not_in_backward(tables, mask)
             self._stepped_tables[tables] = self._stepped_tables.get(tables, 0) | mask
         self._parameters |= dict.fromkeys(parameters)
         self._stepped_before.update(map(id, parameters))
@@ -182,7 +182,7 @@ class GradScaler:
             grown = state["scale"] * state["growth_factor"]
             if state["_growth_tracker"] == 0 and grown <= torch.finfo(torch.float32).max:
                 state["scale"] = grown
-        self._begin()
+        self._start_iteration()
 
     def get_scale(self) -> float:
         """Returns the present scale, or 1 if scaling is off."""
@@ -201,17 +201,20 @@ class GradScaler:
         if self._enabled:
             self._state = {name: state_dict[name] for name in _SETTINGS}
 
-    def _watches(self, owner: object) -> bool:
-        """Whether an overflow in this parameter's gradient should skip the step; see `_begin`."""
-        return not (self._watched or self._watched_tables) or id(owner) in self._watched
+    def _is_watched(self, parameter: object) -> bool:
+        """Whether to check this parameter's gradient for overflow: true if the scaler has unscaled it in an
+        earlier iteration, or if this is the first iteration."""
+        return not (self._watched or self._watched_tables) or id(parameter) in self._watched
 
     def _add_tables(self, tables: TableSet, mask: int) -> None:
         """Notes that a scaled loss depends on these tables, so that their overflows are looked for."""
         watched = self._watched_tables.get(tables, 0) if self._watched or self._watched_tables else tables.all
-        self._tables[tables] = self._tables.get(tables, 0) | self._checked(tables, mask) & watched
+        self._tables[tables] = (
+            self._tables.get(tables, 0) | self._check_not_in_backward(tables, mask) & watched
+        )
 
-    def _checked(self, tables: TableSet, mask: int) -> int:
-        """Returns `mask`, or raises if one of its tables steps in backward, before it can be unscaled."""
+    def _check_not_in_backward(self, tables: TableSet, mask: int) -> int:
+        """Returns `mask`, or raises `RuntimeError` if one of its tables has `in_backward=True`."""
         for early in tables.after_backward.values():
             if early & mask:
                 name = tables.names(early & mask)[0]

@@ -1,4 +1,4 @@
-"""Helpers that build and read the bags that kernels take."""
+"""Helpers for `Bags`, the ids and offsets that kernels take. A *segment* is a run of bags of one shard."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,10 @@ _ranges: dict[tuple[torch.device, int], Tensor] = {}
 
 
 def id_spans(bags: Bags, known: np.ndarray | None = None) -> np.ndarray:
-    """Returns where each segment's ids start and stop, `[segments, 2]`. Unless `known`, the host waits."""
+    """Returns the start and stop of each segment in `bags.ids`, `[segments, 2]`.
+
+    If the caller has them already, as `known`, it returns those. Otherwise it waits for the device.
+    """
     if known is not None:
         return known
     first, count = bags.segments.array[:, [FIRST_BAG, BAGS]].T
@@ -21,7 +24,7 @@ def id_spans(bags: Bags, known: np.ndarray | None = None) -> np.ndarray:
 
 
 def one_id_offsets(count: int, device: torch.device) -> Tensor:
-    """Returns the read-only offsets `[count + 1]` of bags of one id. A cached range saves a launch."""
+    """Returns `arange(count + 1)`, the offsets of bags of one id. It is cached, so do not write to it."""
     if is_capturing(device):  # the kept range may be replaced while the graph lives
         return torch.arange(count + 1, device=device)
     key = device, stream_id(device)
@@ -31,20 +34,22 @@ def one_id_offsets(count: int, device: torch.device) -> Tensor:
 
 
 def one_id_bags(ids: Tensor, counts: np.ndarray, widths: Numbers, backend: str) -> Bags:
-    """Returns a bag for each id. Table `t` has the next `counts[t]` ids, and the output is a `[counts[t],
-    widths[t]]` matrix for one table after another."""
+    """Returns `Bags` with one bag for each id, so that a lookup gives unpooled rows.
+
+    Table `t` has the next `counts[t]` ids. The output is each table's `[counts[t], widths[t]]` in turn.
+    """
     return Bags(ids, one_id_offsets(len(ids), ids.device), None, one_id_segments(counts, widths), backend)
 
 
 def one_id_segments(counts: np.ndarray, widths: Numbers, room: np.ndarray | None = None) -> Segments:
-    """Returns the segments of `one_id_bags`."""
+    """Returns the segments of `one_id_bags`, one for each table. `room` is passed on to `Segments`."""
     starts = prefix_sum(counts * np.asarray(widths, np.int64))
     array = int_array(np.arange(len(counts)), prefix_sum(counts)[:-1], counts, starts[:-1], widths, 0)
     return Segments(array, int(starts[-1]), True, room)
 
 
 def consecutive_spans(counts: Numbers) -> np.ndarray:
-    """Returns the `id_spans` of segments that follow each other and hold `counts` ids each."""
+    """Returns the start and stop, `[segments, 2]`, of adjacent segments that hold `counts` ids each."""
     edges = prefix_sum(counts)
     return np.column_stack([edges[:-1], edges[1:]])
 

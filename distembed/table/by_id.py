@@ -1,6 +1,8 @@
-"""Reads and writes a table's rows by id, outside training. Every function is a collective.
+"""Reads and writes a table's rows by id, outside training. A *cell* is a rectangle of the table on one rank,
+and a *row block* is the cells that share a range of rows. A dynamic table hashes each id to a *bucket* of
+rows.
 
-Ids go to the owners of their rows at once, and values follow in rounds of bounded size.
+Reads and writes are collectives. Ids go to their rows' owners at once, and values in rounds of bounded size.
 """
 
 from collections import Counter
@@ -34,8 +36,7 @@ _written: WeakKeyDictionary[TableShard, tuple[int, RowSet]] = WeakKeyDictionary(
 
 
 class TableCells(NamedTuple):
-    """Says which rank holds which rectangle (*cell*) of a table. The table is sharded, or is a parameter that
-    DDP copies or FSDP2 cuts."""
+    """Says which rank holds which cell of a sharded table, or of a weight under DDP or FSDP2."""
 
     name: str
     shape: tuple[int, int]
@@ -58,7 +59,7 @@ class TableCells(NamedTuple):
 
 
 def read(table: TableCells, ids: Tensor, out: Tensor) -> Tensor:
-    """Fills `out` [ids, columns] with the rows of int64 `ids`, which are on the CPU."""
+    """Fills and returns `out` `[ids, columns]` with the rows of `ids` (int64, on the CPU). A collective."""
     route = _Route(table, ids, writing=False)
     asked = route.send_ids()
     rows = _rows_of(table, [torch.cat(each) for each in asked])
@@ -66,18 +67,20 @@ def read(table: TableCells, ids: Tensor, out: Tensor) -> Tensor:
     for span in route.rounds():
         with table.ranks.together(route.call):
             values = [
-                [_take(shard, part[span]) for part in parts]
+                [_read_weights(shard, part[span]) for part in parts]
                 for shard, parts in zip(table.shards, by_sender, strict=True)
             ]
-        for cell, picked, arrived in zip(table.cells, route.picks, route.answer(values, span), strict=True):
+        for cell, picked, arrived in zip(
+            table.cells, route.picks, route.send_back(values, span), strict=True
+        ):
             out[picked[span].to(out.device), cell.columns.start : cell.columns.stop] = arrived.to(out)
     return out
 
 
 def write(table: TableCells, ids: Tensor, values: Tensor, sharded: ShardedTable | None) -> None:
-    """Sets the rows of `ids` to `values` `[ids, columns]`, and their optimizer state to zero.
+    """Sets the rows of `ids` to `values` `[ids, columns]`, and their optimizer state to zero. A collective.
 
-    Of a repeated id, the first from the lowest rank wins.
+    Of a repeated id, the first from the lowest rank wins. `sharded` is the table, or None if it is unsharded.
     """
     route = _Route(table, ids, writing=True)
     given = route.send_ids()
@@ -85,7 +88,7 @@ def write(table: TableCells, ids: Tensor, values: Tensor, sharded: ShardedTable 
     winners = [torch.from_numpy(np.unique(each.numpy(), return_index=True)[1]) for each in every]
     distinct = [each[first] for each, first in zip(every, winners, strict=True)]
     if table.dynamic:
-        index, bags = _index_of(table.dynamic), _bags(table.dynamic, distinct)
+        index, bags = _index_of(table.dynamic), _ids_as_bags(table.dynamic, distinct)
         found = index.find(bags)
         _check_evictions(table.dynamic, index.try_admit(bags, found, writing=True), distinct)
     if sharded:
@@ -94,7 +97,7 @@ def write(table: TableCells, ids: Tensor, values: Tensor, sharded: ShardedTable 
         rows = list(index.admit(bags, found, writing=True).rows.cpu().split([len(each) for each in distinct]))
         if clock := table.dynamic.clock:  # before the first step every row is a written one
             for shard, some in zip(table.shards, rows, strict=True):
-                _written_at(shard, clock).add(some.numpy())
+                _rows_written_since_step(shard, clock).add(some.numpy())
     else:
         rows = _rows_of(table, distinct)
 
@@ -106,35 +109,35 @@ def write(table: TableCells, ids: Tensor, values: Tensor, sharded: ShardedTable 
         with table.ranks.together(route.call):
             for shard, parts, weights in zip(table.shards, targets, arrived, strict=True):
                 for part, weight in zip(parts, weights, strict=True):
-                    _put(shard, part[span], weight)
+                    _write_weights(shard, part[span], weight)
     if sharded:
         sharded.mark_loaded()
 
 
-def _written_at(shard: TableShard, clock: int) -> RowSet:
-    """Returns the set of a dynamic shard's rows that have been written since its last step."""
+def _rows_written_since_step(shard: TableShard, clock: int) -> RowSet:
+    """Returns the `RowSet` in which writes record a dynamic shard's rows. It empties when `clock` changes."""
     if _written.get(shard, (None,))[0] != clock:
         _written[shard] = clock, RowSet()
     return _written[shard][1]
 
 
-def _check_evictions(table: ShardedTable, trial: Admitted, ids: Sequence[Tensor]) -> None:
-    """Raises `InputError` if the write that `trial` tried would evict a row that it must not.
+def _check_evictions(table: ShardedTable, dry_run: Admitted, ids: Sequence[Tensor]) -> None:
+    """Raises `InputError` if a write to a dynamic table, simulated in `dry_run`, would evict a row while the
+    table has spare capacity, or evict a row that was written since the last step. A collective.
 
-    A write may evict only if the ids outnumber the table's rows, and never a row that was written since the
-    last step. So writing in chunks keeps what one call would keep. `ids` has a tensor per shard.
+    So writing in chunks keeps what one call would keep. `ids` has a tensor for each shard.
     """
     ranks, call, sizes = table.ranks, f"a write of table {table.name!r}", list(map(len, ids))
     counted = [shard.counts_rows for shard in table.shards]
-    counts = trial.counts.cpu().numpy()[np.array(counted, bool)].sum(0)
+    counts = dry_run.counts.cpu().numpy()[np.array(counted, bool)].sum(0)
     if not (evicted := int(ranks.all_gather_number(int(counts[REPLACED]), call).sum())):
         return
     loses_written = not table.clock
     for shard, rows, fresh in zip(
-        table.shards, trial.rows.cpu().split(sizes), trial.fresh.cpu().split(sizes), strict=True
+        table.shards, dry_run.rows.cpu().split(sizes), dry_run.fresh.cpu().split(sizes), strict=True
     ):
         taken = rows[fresh != 0].numpy()
-        loses_written |= bool(np.isin(taken, _written_at(shard, table.clock).ascending()).any())
+        loses_written |= bool(np.isin(taken, _rows_written_since_step(shard, table.clock).ascending()).any())
     mine = table.rows_held() + int(counts[ADMITTED]), loses_written
     needed, any_written = np.sum(ranks.all_gather_json(mine, call), 0).tolist()
     if any_written or needed <= table.placement.rows:
@@ -146,7 +149,7 @@ def _check_evictions(table: ShardedTable, trial: Admitted, ids: Sequence[Tensor]
 
 
 def held_rows(table: TableCells) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields every row that has an id, in chunks of ids and weights, on the CPU of every rank."""
+    """Yields all rows in use, in chunks of `(ids, weights)` on the CPU. Every rank gets every chunk."""
     table = one_copy(table)
     ranks, width, call = table.ranks, table.shape[1], f"a read of table {table.name!r}"
     for block, owners in _row_blocks(table).items():
@@ -155,11 +158,13 @@ def held_rows(table: TableCells) -> Iterator[tuple[Tensor, Tensor]]:
             ids = torch.arange(chunk.start, chunk.stop, device="cpu")
             rows = ids - block.start
             if table.dynamic:
-                rows, ids = _held(table.dynamic, shards, chunk, ranks, call)
+                rows, ids = _gather_occupied_rows(table.dynamic, shards, chunk, ranks, call)
             if not len(ids):
                 continue
             with ranks.together(call):
-                sent = _packed([_take(shard, rows) for shard in shards], table.dtype, ranks.device)
+                sent = _concatenate(
+                    [_read_weights(shard, rows) for shard in shards], table.dtype, ranks.device
+                )
             sizes = [len(ids) * len(cell.columns) for cell in owners]
             counts = np.bincount([cell.rank for cell in owners], sizes, ranks.size).astype(np.int64)
             arrived = ranks.all_gather(sent, call, counts.tolist()).cpu()
@@ -169,31 +174,34 @@ def held_rows(table: TableCells) -> Iterator[tuple[Tensor, Tensor]]:
             yield ids, out
 
 
-def _held(
+def _gather_occupied_rows(
     table: ShardedTable, shards: list[TableShard], chunk: range, ranks: Ranks, call: str
 ) -> tuple[Tensor, Tensor]:
-    """Returns the rows of a chunk that hold ids, and those ids. Every rank gets the ids, but only one with
-    `shards` of the chunk's row block gets the rows."""
+    """Returns `(row numbers in the shard, ids)` for the occupied rows in `chunk` of a dynamic table.
+
+    A collective. `shards` are this rank's shards that hold `chunk`; with none, it gets the ids but no row
+    numbers.
+    """
     rows, ids = upload([], _CPU), upload([], ranks.device)
     if shards:
-        held, held_ids = _held_in(table, shards[0], chunk)
+        held, held_ids = _occupied_rows(table, shards[0], chunk)
         rows = held.cpu() + (chunk.start - shards[0].rows.start)
         if shards[0].columns.start == 0:
             ids = held_ids
     return rows, ranks.all_gather(ids, call).cpu()
 
 
-def _held_in(table: ShardedTable, shard: TableShard, chunk: range) -> tuple[Tensor, Tensor]:
-    """Returns the positions in a chunk of the rows that hold ids, and those ids."""
+def _occupied_rows(table: ShardedTable, shard: TableShard, chunk: range) -> tuple[Tensor, Tensor]:
+    """Returns `(positions in the chunk, ids)` for the occupied rows in `chunk` of a dynamic shard."""
     index, span = shard.index, within(chunk, shard.rows)
     assert index is not None
     held = is_held(index.parts["scores"][span], index.rule, table.clock).nonzero()[:, 0]
     return held, index.parts["ids"][span][held]
 
 
-def shared_rows(table: TableCells) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Deals out every row that has an id to one rank. Each round yields this rank's pairs of ids and whole
-    rows, on the table's device.
+def partitioned_rows(table: TableCells) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """Partitions the rows in use among the ranks. Each round yields a list of this rank's `(ids, weights)`,
+    with all columns and on the table's device. A collective.
 
     `table` comes from `one_copy`. Only the columns that another rank holds are sent.
     """
@@ -208,21 +216,21 @@ def shared_rows(table: TableCells) -> Iterator[list[tuple[Tensor, Tensor]]]:
             for n, cell in enumerate(cells)
         ]
         found = []
-        for span, shard, rows in _whole_rows(table, [(span, cell) for span, cell in shares if span]):
+        for span, shard, rows in _gather_whole_rows(table, [(span, cell) for span, cell in shares if span]):
             if table.dynamic:
-                held, ids = _held_in(table.dynamic, shard, span)
+                held, ids = _occupied_rows(table.dynamic, shard, span)
                 found.append((ids, rows[held]))
             else:
                 found.append((torch.arange(span.start, span.stop, device=rows.device), rows))
         yield found
 
 
-def _whole_rows(
+def _gather_whole_rows(
     table: TableCells, shares: list[tuple[range, Shard]]
 ) -> list[tuple[range, TableShard, Tensor]]:
-    """Brings all columns of each range of rows in `shares` to the rank of the cell beside it.
+    """Gathers all columns of each `(row range, cell)` in `shares` on that cell's rank. A collective.
 
-    Returns this rank's ranges, each with its shard and its `[rows, columns]` values.
+    Returns `(row range, shard, weights [rows, columns])` for each of this rank's shares.
     """
     ranks, blocks, call = table.ranks, _row_blocks(table), f"a read of table {table.name!r}"
     shards = {(shard.rows, shard.columns): shard for shard in table.shards}
@@ -243,7 +251,7 @@ def _whole_rows(
         for cell in blocks[shard.rows]:
             targets[cell.rank].append(rows[:, cell.columns.start : cell.columns.stop])
     receive = [sum(map(Tensor.numel, each)) for each in targets]
-    arrived = ranks.all_to_all(_packed(parts, table.dtype, ranks.device), send, receive, call)
+    arrived = ranks.all_to_all(_concatenate(parts, table.dtype, ranks.device), send, receive, call)
     in_order = [view for each in targets for view in each]
     for view, values in zip(in_order, arrived.split(list(map(Tensor.numel, in_order))), strict=True):
         view.copy_(values.view(view.shape))
@@ -251,8 +259,8 @@ def _whole_rows(
 
 
 def one_copy(table: TableCells) -> TableCells:
-    """Returns the table with one cell for each rectangle. If every rank holds all of it, the result has a
-    world of one, so that reading it sends nothing."""
+    """Returns `table` without its replicas, so that each rectangle has one cell. If every rank holds the
+    whole table, the result has a world size of 1, so that reading it sends nothing."""
     cells, table = _distinct_cells(table), table._replace(own_copy=None)
     if len(cells) == 1 and len(table.cells) == table.ranks.size:
         return table._replace(ranks=Ranks(None, table.ranks.device), cells=[cells[0]._replace(rank=0)])
@@ -272,11 +280,11 @@ def _row_blocks(table: TableCells) -> dict[range, list[Shard]]:
 def replace_all(table: ShardedTable, ids: Tensor, values: Tensor) -> None:
     """Replaces a dynamic table's contents with `ids` and their `values` `[ids, columns]`.
 
-    The ids are distinct, fit, and are the same on every rank, so nothing is sent. One that already has a row
-    keeps its score and optimizer state.
+    The ids must be distinct, fit in the table, and be the same on every rank, so nothing is sent. An id that
+    already has a row keeps its eviction score and optimizer state.
     """
-    places = _first_bucket_rows(ids, table.placement.rows)
-    picks = [((places >= s.rows.start) & (places < s.rows.stop)).nonzero()[:, 0] for s in table.shards]
+    starts = _first_bucket_rows(ids, table.placement.rows)
+    picks = [((starts >= s.rows.start) & (starts < s.rows.stop)).nonzero()[:, 0] for s in table.shards]
     cells, index = TableCells.of(table), _index_of(table)
     kept = _rows_of(cells, [ids[picked] for picked in picks])
     with table.loading():
@@ -284,26 +292,26 @@ def replace_all(table: ShardedTable, ids: Tensor, values: Tensor) -> None:
             assert shard.index is not None
             shard.index.keep_only(rows[rows >= 0])
     new = [picked[rows < 0] for picked, rows in zip(picks, kept, strict=True)]
-    bags = _bags(table, [ids[picked] for picked in new])
+    bags = _ids_as_bags(table, [ids[picked] for picked in new])
     given = index.admit(bags, index.find(bags), writing=True).rows.cpu().split(list(map(len, new)))
     for shard, picked, rows, fresh, fresh_rows in zip(table.shards, picks, kept, new, given, strict=True):
-        _put_in_chunks(shard, rows, values, picked, reset_state=False)
-        _put_in_chunks(shard, fresh_rows, values, fresh, reset_state=True)
+        _write_in_chunks(shard, rows, values, picked, reset_state=False)
+        _write_in_chunks(shard, fresh_rows, values, fresh, reset_state=True)
     table.mark_loaded()
 
 
-def _put_in_chunks(
+def _write_in_chunks(
     shard: TableShard, rows: Tensor, values: Tensor, picked: Tensor, reset_state: bool
 ) -> None:
     """Writes the shard's columns of `values[picked]` to its `rows`, a bounded number at a time."""
     columns = values[:, shard.columns.start : shard.columns.stop]
     for run in chunks(range(len(rows)), len(shard.columns)):
         span = slice(run.start, run.stop)
-        _put(shard, rows[span], columns[picked[span].to(values.device)], reset_state)
+        _write_weights(shard, rows[span], columns[picked[span].to(values.device)], reset_state)
 
 
 def ids_without_room(ids: Tensor, capacity: int) -> int:
-    """Returns how many of these distinct ids an empty dynamic table could not take."""
+    """Counts the distinct `ids` that would overflow their buckets in an empty table of `capacity` rows."""
     buckets, counts = buckets_of(ids, capacity).unique(return_counts=True)
     sizes = bucket_start(capacity, buckets + 1) - bucket_start(capacity, buckets)
     return int((counts - sizes).clamp(min=0).sum())
@@ -315,7 +323,7 @@ def _first_bucket_rows(ids: Tensor, capacity: int) -> Tensor:
 
 
 def _distinct_cells(table: TableCells) -> list[Shard]:
-    """Picks one cell for each rectangle. All ranks pick alike, unless each holds the whole table."""
+    """Returns the first copy of each cell, or this rank's own cell if every rank holds the whole table."""
     first = {(cell.rows, cell.columns): cell for cell in reversed(table.cells)}
     if len(first) == 1 and len(table.cells) == table.ranks.size:
         return [table.cells[table.ranks.rank]]
@@ -327,24 +335,24 @@ def _index_of(table: ShardedTable) -> DynamicTables:
     return DynamicTables([table.member()], table.ranks)
 
 
-def _bags(table: ShardedTable, ids: Sequence[Tensor]) -> Bags:
+def _ids_as_bags(table: ShardedTable, ids: Sequence[Tensor]) -> Bags:
     """Packs a tensor of ids for each shard into the bags that the index takes."""
     counts = np.array([len(each) for each in ids], np.int64)
     widths = [len(shard.columns) for shard in table.shards]
     return one_id_bags(
-        _packed(ids, torch.int64, table.ranks.device), counts, widths, backend(table.ranks.device)
+        _concatenate(ids, torch.int64, table.ranks.device), counts, widths, backend(table.ranks.device)
     )
 
 
 def _rows_of(table: TableCells, ids: Sequence[Tensor]) -> list[Tensor]:
-    """Maps each shard's `ids` to its rows, on the CPU. An id that has no row gives -1."""
+    """Maps each shard's `ids` to row numbers in that shard, on the CPU. An id that has no row gives -1."""
     if table.dynamic is None:
         return [each - shard.rows.start for each, shard in zip(ids, table.shards, strict=True)]
-    found = _index_of(table.dynamic).find(_bags(table.dynamic, ids))
+    found = _index_of(table.dynamic).find(_ids_as_bags(table.dynamic, ids))
     return list(found.rows.cpu().split([len(each) for each in ids]))
 
 
-def _take(shard: TableShard, rows: Tensor) -> Tensor:
+def _read_weights(shard: TableShard, rows: Tensor) -> Tensor:
     """Returns the weights `[rows, width]` of a shard's rows, with zeros for a row of -1."""
     weight, found = shard.storage.parts["weight"], (rows >= 0).nonzero()[:, 0]
     if shard.storage.cached:
@@ -359,8 +367,11 @@ def _take(shard: TableShard, rows: Tensor) -> Tensor:
     return out
 
 
-def _put(shard: TableShard, rows: Tensor, weights: Tensor, reset_state: bool = True) -> None:
-    """Writes `weights` `[rows, width]` to a shard's distinct `rows`. A row of -1 is skipped."""
+def _write_weights(shard: TableShard, rows: Tensor, weights: Tensor, reset_state: bool = True) -> None:
+    """Writes `weights` `[rows, width]` to a shard's distinct `rows`, skipping a row of -1.
+
+    With `reset_state`, it also zeroes the optimizer state of those rows.
+    """
     rows, order = rows.sort()
     rows, order = rows[rows >= 0], order[rows >= 0]
     if len(rows):
@@ -369,8 +380,8 @@ def _put(shard: TableShard, rows: Tensor, weights: Tensor, reset_state: bool = T
         shard.storage.put(rows, {"weight": weights[order.to(weights.device)], **state})
 
 
-def _packed(parts: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Concatenates the flattened `parts` into a new tensor."""
+def _concatenate(parts: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Flattens the tensors in `parts`, and concatenates them into a new one of this dtype and device."""
     sizes = [part.numel() for part in parts]
     flat = allocate(sum(sizes), dtype, device)
     for target, part in zip(flat.split(sizes), parts, strict=True):
@@ -379,19 +390,18 @@ def _packed(parts: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -
 
 
 class _Route:
-    """Sends each rank's ids to the cells that hold their rows. A read asks one copy, and a write all."""
+    """The all-to-alls of one read or write by id, between each rank and the cells that hold its ids' rows. A
+    read asks one replica, and a write all. Nested lists are indexed `[local shard][sending rank]`."""
 
     def __init__(self, table: TableCells, ids: Tensor, writing: bool) -> None:
-        """Buckets `ids` by the cell that holds their rows, and shares the counts with all ranks. A
-        collective.
-        """
+        """Groups `ids` by the cell that holds their rows, and all-gathers the counts. A collective."""
         self._table, self._ids, ranks = table, ids, table.ranks
         self.call = f"a {'write' if writing else 'read'} of table {table.name!r}"
-        places, order = (_first_bucket_rows(ids, table.shape[0]) if table.dynamic else ids).sort(stable=True)
+        keys, order = (_first_bucket_rows(ids, table.shape[0]) if table.dynamic else ids).sort(stable=True)
         asked = set(table.cells if writing else table.own_copy or _distinct_cells(table))
         self.picks = []  # by cell: positions in `ids`
         for cell in table.cells:
-            start, stop = places.numpy().searchsorted([cell.rows.start, cell.rows.stop])
+            start, stop = keys.numpy().searchsorted([cell.rows.start, cell.rows.stop])
             self.picks.append(order[start : stop if cell in asked else start])
         mine, sizes = upload(list(map(len, self.picks)), ranks.device), [len(self.picks)] * ranks.size
         self._counts = ranks.all_gather(mine, self.call, sizes).cpu().numpy().reshape(ranks.size, -1)
@@ -399,14 +409,14 @@ class _Route:
         self._widths = np.array([len(cell.columns) for cell in table.cells])
 
     def rounds(self) -> Iterator[slice]:
-        """Yields a slice for each round, which selects among the ids that one rank sends to one cell."""
+        """Yields a slice for each round of transfers: which of its ids for each cell a rank handles then."""
         for run in chunks(range(self._counts.max()), self._table.shape[1] * self._table.ranks.size):
             yield slice(run.start, run.stop)
 
     def send_ids(self) -> list[list[Tensor]]:
         """Sends the ids to their owners. Returns those received, by shard and sender, on the CPU."""
         parts = [self._ids[picked] for picked in self.picks]
-        return self._to_owners(parts, self._counts, torch.int64, _CPU)
+        return self._send_to_owners(parts, self._counts, torch.int64, _CPU)
 
     def send_values(self, values: Tensor, span: slice) -> list[list[Tensor]]:
         """Sends one round of `values` `[ids, columns]`. Returns those received, by shard and sender."""
@@ -415,17 +425,17 @@ class _Route:
             values[:, cell.columns.start : cell.columns.stop][picked[span].to(values.device)]
             for cell, picked in zip(table.cells, self.picks, strict=True)
         ]
-        arrived = self._to_owners(parts, self._sizes(span), table.dtype, table.ranks.device)
+        arrived = self._send_to_owners(parts, self._sizes(span), table.dtype, table.ranks.device)
         return [
             [part.view(-1, len(shard.columns)) for part in parts]
             for shard, parts in zip(table.shards, arrived, strict=True)
         ]
 
-    def answer(self, values: list[list[Tensor]], span: slice) -> list[Tensor]:
-        """Sends values back, given by shard and sender. Returns what arrives, by cell."""
+    def send_back(self, values: list[list[Tensor]], span: slice) -> list[Tensor]:
+        """Sends the rows that were read back to the ranks that asked. Returns those received, by cell."""
         ranks, sizes = self._table.ranks, self._sizes(span)
         parts = [by_sender[rank] for rank in range(ranks.size) for by_sender in values]
-        sent = _packed(parts, self._table.dtype, ranks.device)
+        sent = _concatenate(parts, self._table.dtype, ranks.device)
         receive, send = self._splits(sizes)
         arrived = ranks.all_to_all(sent, send, receive, self.call).split(sizes[ranks.rank].tolist())
         return [part.view(-1, width) for part, width in zip(arrived, self._widths.tolist(), strict=True)]
@@ -440,11 +450,11 @@ class _Route:
         theirs = [int(sizes[me, self._owners == rank].sum()) for rank in range(len(sizes))]
         return theirs, sizes[:, self._owners == me].sum(1).tolist()
 
-    def _to_owners(
+    def _send_to_owners(
         self, parts: list[Tensor], sizes: np.ndarray, dtype: torch.dtype, device: torch.device
     ) -> list[list[Tensor]]:
-        """Sends each cell's part to its owner. Returns what arrives, by shard and sender."""
-        ranks, shards = self._table.ranks, len(self._table.shards)
-        flat = ranks.all_to_all(_packed(parts, dtype, ranks.device), *self._splits(sizes), self.call)
+        """Sends `parts[i]` to cell `i`'s rank. Returns the tensors received, by shard and sender."""
+        ranks, num_shards = self._table.ranks, len(self._table.shards)
+        flat = ranks.all_to_all(_concatenate(parts, dtype, ranks.device), *self._splits(sizes), self.call)
         arrived = flat.to(device).split(sizes[:, self._owners == ranks.rank].ravel().tolist())
-        return [list(arrived[shard::shards]) for shard in range(shards)]
+        return [list(arrived[shard::num_shards]) for shard in range(num_shards)]

@@ -26,7 +26,7 @@ GroupRule = Callable[[Tensor, Tensor, list[Tensor], int, int], None]
 
 
 class _NewRows(NamedTuple):
-    """The arguments of `store_rows`."""
+    """A shard's updated rows and moments, which are yet to be stored: the arguments of `store_rows`."""
 
     table: Table
     rows: Tensor
@@ -37,8 +37,8 @@ class _NewRows(NamedTuple):
 
 
 class CustomStep:
-    """Collects the gradients of one step. It computes all the new rows before it stores any, so a rule that
-    raises leaves the rows as they were."""
+    """One step of a user's update rule: `add` the gradients, `compute` the new rows, and then `store` them.
+    Nothing is written before `store`, so a rule that raises leaves the rows as they were."""
 
     def __init__(self, rule: GroupRule) -> None:
         self._rule = rule
@@ -46,28 +46,28 @@ class CustomStep:
         self._new_rows: list[_NewRows] = []
 
     def add(self, tables: TableSet, bags: Bags, grad: Tensor, state: StepState) -> None:
-        """Keeps a gradient for `compute`. The ids of `bags` are slots, and `grad` is for their output."""
+        """Keeps `grad`, the gradient of the bags' output, for `compute`. `bags.ids` must be slots."""
         if len(bags.ids) and len(bags.segments.array):
             self._gradients.append((tables, bags, grad, state))
 
     @torch.inference_mode(False)  # a rule gets ordinary tensors, however `step` is called
     @torch.no_grad()
     def compute(self, ranks: Ranks, faults: Tensor | None) -> None:
-        """Calls the rule for each shard that has a gradient, unless a word of `faults` is not zero.
+        """Calls the rule for each shard with a gradient, unless a counter in `faults` shows a bad batch.
 
         A collective: if the rule raises on one rank, this raises on all.
         """
         with ranks.together("a custom update rule"):
             if faults is None or not faults.any():
                 for gradient in self._gradients:
-                    self._new_rows += self._stepped(*gradient)
+                    self._new_rows += self._run_rule(*gradient)
 
     def store(self) -> None:
         """Writes the rows that `compute` made to the tables."""
         for each in self._new_rows:
             store_rows(*each)
 
-    def _stepped(self, tables: TableSet, bags: Bags, grad: Tensor, state: StepState) -> Iterator[_NewRows]:
+    def _run_rule(self, tables: TableSet, bags: Bags, grad: Tensor, state: StepState) -> Iterator[_NewRows]:
         """Runs the rule on copies of each shard's touched rows, and yields the results."""
         counts = state.counts.tolist()
         for number, (rows, row_grads) in enumerate(_sum_by_row(tables, bags, grad)):
@@ -81,7 +81,7 @@ class CustomStep:
 
 
 def _sum_by_row(tables: TableSet, bags: Bags, grad: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Returns each shard's distinct slots `[rows]` and gradients `[rows, width]`, averaged over ranks."""
+    """Returns each shard's touched slots `[n]` and their gradients `[n, width]`, averaged over ranks."""
     sizes, widths = tables.descriptors.rows, tables.descriptors.widths
     ignored_faults = bags.ids.new_zeros(MALFORMED, dtype=torch.int64)
     distinct = unique(bags, RowBlocks(sizes, prefix_sum(sizes)), torch.int64, ignored_faults)

@@ -1,4 +1,5 @@
-"""Keeps a table's optimizer state apart from that of a dense optimizer which holds the same placeholder.
+"""Keeps a table's optimizer state apart from that of a torch optimizer which also lists the table's
+*placeholder*, the empty parameter that stands for its `weight`.
 
 `torch.optim.Adam(model.parameters())` lists the tables' placeholders too. torch's `get_state_dict` and
 `set_state_dict` file state and settings by parameter name, so they would mix the two optimizers' up.
@@ -20,23 +21,24 @@ def watch_dense_optimizer(optimizer: Optimizer) -> None:
 
 
 def own_groups(groups: list[dict[str, Any]], for_tables: bool) -> list[dict[str, Any]]:
-    """Returns the parameter groups that an optimizer is loading, each with the settings that it saved itself.
+    """Returns the parameter `groups` being loaded, each with the settings that the same optimizer saved.
 
-    torch's `set_state_dict` matches saved groups by parameter name, so it merges those of the tables'
-    optimizer and the dense one. `for_tables` says which is loading. Outside that call, `groups` is unchanged.
+    torch's `set_state_dict` matches saved groups by parameter name, so it merges those of the table optimizer
+    and the dense one. This undoes that; `for_tables` says which is loading. Other loads get `groups`
+    unchanged.
     """
     call = distributed_state_dict_call()
     if call is None or "param_groups" not in call.loading:
         return groups
     saved = [each for each in call.loading["param_groups"] if ("tables" in each) == for_tables]
 
-    def original(group: dict[str, Any]) -> dict[str, Any]:
-        """Returns the group with the settings of any saved group that shares most parameters with it."""
+    def with_saved_settings(group: dict[str, Any]) -> dict[str, Any]:
+        """Returns `group` with the settings of the saved group that shares most parameters with it."""
         names = set(group["params"])
         best = max(saved, key=lambda each: len(names.intersection(each["params"])), default=group)
         return {**best, "params": group["params"]} if names.intersection(best["params"]) else group
 
-    return list(map(original, groups))
+    return list(map(with_saved_settings, groups))
 
 
 def _placeholder_keys(optimizer: Optimizer, groups: list[dict[str, Any]]) -> dict[Any, Tensor]:

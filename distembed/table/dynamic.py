@@ -1,4 +1,5 @@
-"""The dynamic tables of a `TableSet`: from raw ids to rows, and giving rows to new ids.
+"""Maps the raw ids of dynamic tables to rows, and *admits* new ids, which is to give them rows. A table's
+*clock* is its number of steps. An id's *score*, its last step and number of updates, decides its eviction.
 
 Lookups only read the indexes. Ids are admitted and evicted in `step()`, so a row cannot leave between a
 forward and its backward, and a bad batch changes nothing.
@@ -35,7 +36,7 @@ _EVICTION_CHECK_STEPS = 64  # how often an accelerator's count of evictions is r
 
 
 class FoundRows(NamedTuple):
-    """The rows that the indexes gave for some bags."""
+    """The result of looking up some bags' raw ids in the id-to-row indexes."""
 
     rows: Tensor  # the bags' ids, with rows in place of raw ids, and -1 for those that have none
     absent: Tensor  # [1] how many have none
@@ -50,10 +51,10 @@ class Admitted(NamedTuple):
 
 
 class DynamicTables:
-    """Finds and admits the ids of several dynamic tables in one launch.
+    """Finds and admits the ids of several dynamic tables in one launch. Fixed tables' ids pass through.
 
-    Segments number the shards of all the `members`, and fixed tables' ids pass through unchanged. The
-    instance that is `in_set` keeps the tables' clocks. Others serve a single read or write of rows by id.
+    Segments number the shards of all the `members`. The instance that is `in_set` belongs to a `TableSet` and
+    keeps the tables' clocks. Others serve a single read or write of rows by id.
     """
 
     def __init__(self, members: Sequence[Member], ranks: Ranks, in_set: bool = False) -> None:
@@ -80,13 +81,16 @@ class DynamicTables:
         is_dynamic = [int(shard.index is not None) for _, shard in self._shards]
         self._one_block = BucketCuts(int_array(is_dynamic, 0, 1), np.zeros(1, np.int64))
         if in_set:
-            self._counts = self._share_counts()
+            self._counts = self._stack_admission_counts()
             self._members, self._steps = members, 0
             self._not_evicting = np.array(is_dynamic, bool)  # by shard, as far as the host has seen
             self._evictions: Download | None = None
 
     def _describe_indexes(self, writing: bool) -> Indexes:
-        """Builds the indexes' descriptors. A write counts as part of the last step, and admits at once."""
+        """Builds the kernels' descriptors of the id indexes.
+
+        With `writing`, for `write_rows`, the clocks are one step back and `admit_after` is 1.
+        """
         steps = (self._clocks[self._table_of_shard] - writing).tolist()
         indexes = [
             None if shard.index is None else shard.index.describe(step, 1 if writing else None)
@@ -95,8 +99,8 @@ class DynamicTables:
         return Indexes(indexes, self._ranks.device)
 
     @torch.inference_mode(False)
-    def _share_counts(self) -> Tensor:
-        """Makes the indexes' counts views of one tensor, so that a step adds to them in one launch."""
+    def _stack_admission_counts(self) -> Tensor:
+        """Makes each shard's admission counters a view of one tensor `[shards, 3]`, and returns that."""
         counts = torch.zeros(len(self._shards), 3, dtype=torch.int64, device=self._ranks.device)
         for number, (_, shard) in enumerate(self._shards):
             if shard.index is not None:
@@ -104,7 +108,7 @@ class DynamicTables:
         return counts
 
     def describe(self, table: int, initial: Initial) -> None:
-        """Gives the kernels a table's new initial values, such as those that a load has brought."""
+        """Updates the kernels' descriptors of the table with this number to use `initial`."""
         for number in np.flatnonzero(self._table_of_shard == table).tolist():
             member, shard = self._shards[number]
             self._initials.replace(number, described := _describe_initial(member, shard, initial))
@@ -126,31 +130,31 @@ class DynamicTables:
         if self.is_captured:
             self._clocks[self._table_of_shard] = self._indexes.on_device[:, STEP].cpu().numpy()
 
-    def advance(self, tables: np.ndarray, steps: int = 1) -> None:
-        """Adds a step to the clocks of the tables where `tables` is true, or with -1 takes it back."""
-        if (key := tables.tobytes()) not in self._ticks:
-            self._ticks[key] = Constants(tables[self._table_of_shard].astype(np.int64))
+    def advance(self, is_advanced: np.ndarray, steps: int = 1) -> None:
+        """Adds `steps`, which may be negative, to the clocks where `is_advanced` `[tables]` is true."""
+        if (key := is_advanced.tobytes()) not in self._ticks:
+            self._ticks[key] = Constants(is_advanced[self._table_of_shard].astype(np.int64))
         if self._shards:
             (ticks,) = self._ticks[key].on(self._ranks.device)
             self._indexes.on_device[:, STEP].add_(ticks, alpha=steps)
-        self._clocks += steps * tables
+        self._clocks += steps * is_advanced
 
     def find(self, bags: Bags) -> FoundRows:
         """Looks up the row of each raw id, and changes nothing."""
         return FoundRows(*find(self._indexes, bags))
 
     def add_initial(self, bags: Bags, found: FoundRows, out: Tensor) -> None:
-        """Adds to the pooled `out` the initial values of the ids that the coming step will admit."""
+        """Pools into `out` the initial values of ids that have no row yet, in tables with `admit_after=1`."""
         if self._any_unseen and not (out.is_cpu and not found.absent):
             add_initial(self._unseen, bags, found.rows, out)
 
     def dot_initial(self, bags: Bags, found: FoundRows, grad: Tensor, products: Tensor) -> None:
-        """Adds the initial values' part to `products` `[ids]`, the gradient of the per-id weights."""
+        """Backward of `add_initial`: adds to `products` `[ids]`, the gradient of the per-sample weights."""
         if self._any_unseen:
             dot_initial(self._unseen, bags, found.rows, grad, products)
 
-    def numbered(self, bags: Bags, tables: Tables) -> tuple[Bags, TableShapes]:
-        """Replaces raw ids with small numbers, equal where the ids are, so that kernels can sort them.
+    def renumber_ids(self, bags: Bags, tables: Tables) -> tuple[Bags, TableShapes]:
+        """Replaces each raw id with the position of its first occurrence, so that kernels can sort them.
 
         Returns the new bags, and table shapes that have room for those numbers.
         """
@@ -162,10 +166,10 @@ class DynamicTables:
         return bags._replace(ids=ids), shapes
 
     def try_admit(self, bags: Bags, found: FoundRows, writing: bool = False) -> Admitted:
-        """Returns what `admit` would, and changes nothing.
+        """A dry run of `admit`: returns what that would, and changes nothing.
 
-        It raises `InputError` if an id finds no room in a write, or in a table that never evicts. Where that
-        is possible, it is a collective and waits for the device.
+        If `writing`, or if a table has `evict=None`, it is a collective that waits for the device, and raises
+        `InputError` if an id finds no room.
         """
         if is_capturing(self._ranks.device):
             raise RuntimeError(
@@ -180,7 +184,7 @@ class DynamicTables:
                     self._shards, admitted.counts[:, DROPPED].tolist(), strict=True
                 ):
                     if dropped and table.dynamic and (writing or table.dynamic.evict is None):
-                        raise InputError(_no_room(table, dropped, writing))
+                        raise InputError(_no_room_message(table, dropped, writing))
         return admitted
 
     def admit(self, bags: Bags, found: FoundRows, writing: bool = False) -> Admitted:
@@ -201,7 +205,8 @@ class DynamicTables:
         return admitted
 
     def _may_have_begun_to_evict(self) -> bool:
-        """Whether a table has lost its first id. It never waits, so an accelerator answers steps late."""
+        """Whether a table has evicted or dropped an id for the first time. A GPU's counters are read without
+        waiting, so there the answer comes many steps late."""
         if self._counts.is_cpu:
             return bool(self._counts.numpy()[:, _LOST].sum(1) @ self._not_evicting)
         self._steps += 1
@@ -231,7 +236,8 @@ class DynamicTables:
                 )
 
     def reset_rows(self, tables: Tables, bags: Bags, admitted: Admitted, slots: Tensor) -> None:
-        """Gives the admitted ids initial values and zero state. `slots` are those of `admitted.rows`."""
+        """Gives newly admitted rows initial values and zero optimizer state. `slots` `[ids]` is
+        `admitted.rows`, or for a cached table those rows' positions in the cache."""
         reset_rows(tables, self._initials, bags, slots, admitted.fresh)
 
 
@@ -247,8 +253,7 @@ def _describe_initial(member: Member, shard: TableShard, initial: Initial) -> tu
     return describe_initial(initial.key, shard.columns, member.dtype, *initial.distribution)
 
 
-def _no_room(table: Member, count: int, writing: bool) -> str:
-    """Returns the error message for `count` ids that find no row."""
+def _no_room_message(table: Member, count: int, writing: bool) -> str:
     evicts = table.dynamic is not None and table.dynamic.evict is not None
     cause = "the other ids written with them fill their buckets" if evicts else "evict is None"
     after = "" if writing else "; call zero_grad() to go on without this step"

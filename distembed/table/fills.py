@@ -1,4 +1,4 @@
-"""Initialisation by functions such as `nn.init.normal_`, for weights that do not hold their table's rows.
+"""Initialises tables whose `weight` holds no rows, from *fills*: in-place calls such as `nn.init.normal_`.
 
 A fill is run on a tensor without values, to find its distribution. The table then draws from that itself, so
 its values do not depend on the plan.
@@ -33,7 +33,7 @@ class _NotAFill(Exception):
 
 
 class _Recorder(WrapperTensor):
-    """A tensor with a table's shape and no values, which records the fills that it is given."""
+    """A tensor with a table's shape and no values, which records the distribution of each fill."""
 
     fills: list[Distribution]
 
@@ -60,7 +60,7 @@ class _Recorder(WrapperTensor):
             own.fills.append(Distribution(float(first), float(first)))
         else:
             raise _NotAFill
-        if (truncated := _truncation_under_way()) is not None:
+        if (truncated := _trunc_normal_arguments()) is not None:
             raise _Truncated(truncated)
         return own
 
@@ -69,7 +69,7 @@ class _Truncated(Exception):
     """Ends `trunc_normal_` at its first draw, since it would go on to look at the values."""
 
 
-def _truncation_under_way() -> dict[str, Any] | None:
+def _trunc_normal_arguments() -> dict[str, Any] | None:
     """Returns the arguments of the `nn.init.trunc_normal_` on the call stack, if there is one."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == _TRUNCATING and frame.f_globals is vars(nn.init):
@@ -78,8 +78,8 @@ def _truncation_under_way() -> dict[str, Any] | None:
 
 
 def distribution_of(fill: Callable[[Tensor], object], shape: tuple[int, ...]) -> Distribution | None:
-    """Returns the distribution that `fill` would draw a table of this shape from. It is None unless `fill` is
-    a constant, uniform or normal fill of the whole table."""
+    """Returns the distribution that `fill` would draw a table of this shape from, or None if it is not a
+    constant, uniform or normal fill of the whole table."""
     fills: list[Distribution] = []
     try:
         with torch.no_grad():
@@ -91,16 +91,19 @@ def distribution_of(fill: Callable[[Tensor], object], shape: tuple[int, ...]) ->
     return fills[-1] if fills else None
 
 
-def intercept(
+def intercept_fill(
     func: Any,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     caller: FrameType,
     shape: tuple[int, int],
-    adopt: Callable[[Distribution], None],
+    on_fill: Callable[[Distribution], None],
 ) -> Any:
-    """Answers a torch function on a whole weight if that is part of a fill, and gives `adopt` the fill's
-    distribution. For any other function it returns `NotImplemented`."""
+    """Handles `func` for a weight's `__torch_function__` if it is a fill, or a query that `nn.init` makes.
+
+    A fill writes nothing, and calls `on_fill` with its distribution. Queries see the table's full `shape`.
+    Returns the call's result, or `NotImplemented` for any other function.
+    """
     name, weight = function_name(func), args[0] if args else kwargs["tensor"]
     in_torch_init = caller.f_globals is vars(nn.init)
     if in_torch_init and name in _SIZES:  # Xavier's and Kaiming's rules depend on them
@@ -114,19 +117,19 @@ def intercept(
             raise RuntimeError(
                 "trunc_normal_ can fill this table only between bounds that centre on the mean"
             )
-        adopt(distribution)
+        on_fill(distribution)
         return True if name == "is_meta" else weight
     if name not in _FILLS:
         return NotImplemented
     settings = {key: value for key, value in kwargs.items() if key != "tensor"}
     if (distribution := distribution_of(lambda rows: func(rows, *args[1:], **settings), shape)) is None:
         return NotImplemented
-    adopt(distribution)
+    on_fill(distribution)
     return weight
 
 
 def refill(table: ShardedTable, distribution: Distribution) -> None:
-    """Gives this rank's rows new initial values, and empties a dynamic table. No rank needs another."""
+    """Redraws this rank's rows from `distribution`, or empties a dynamic table. It is not a collective."""
     table.initial = table.initial.drawing_from(distribution)
     with table.loading():
         for shard in table.shards:
@@ -145,15 +148,13 @@ def fill_row(table: ShardedTable, row: int, value: float) -> None:
 
 
 class RowToFill(WrapperTensor):
-    """`weight[row]`, which initialisation code sets to zero for padding. It cannot be read."""
+    """What `weight[row]` returns: a stand-in that can be filled, as for a padding row, but not read."""
 
     fill: Callable[[float], None]
 
     @classmethod
     def of(cls, width: int, like: Tensor, fill: Callable[[float], None]) -> "RowToFill":
-        """Returns a stand-in `[width]` for one row, which calls `fill` with the number that it is filled
-        with.
-        """
+        """Returns a stand-in `[width]` for one row, whose `fill_(x)` calls `fill(x)`."""
         row = cls._blank((width,), like.dtype, like.device)
         row.fill = fill
         return row
@@ -175,7 +176,7 @@ class RowToFill(WrapperTensor):
         return row
 
 
-def answer_row(
+def intercept_row_access(
     name: str, args: tuple[Any, ...], fill_for: Callable[[int], Callable[[float], None] | None]
 ) -> Any:
     """Handles `weight[row]` and `weight[row] = number`, and returns `NotImplemented` for anything else.
@@ -196,14 +197,14 @@ def answer_row(
     return fill(float(number)) if isinstance(number, int | float) else NotImplemented
 
 
-def keep_padding_zero(value: float) -> None:
-    """Accepts a fill of a dynamic table's padding only if it is zero, since the padding has no row."""
+def check_padding_fill(value: float) -> None:
+    """Raises `RuntimeError` unless `value` is 0, since a dynamic table's padding id has no row to fill."""
     if value:
         raise RuntimeError(f"the padding_idx of a dynamic table always reads as zero, and cannot be {value}")
 
 
 class _Watched(Tensor):
-    """An unsharded weight without values, or its `data`, which notes its fills for `shard` to repeat.
+    """An unsharded weight without values, or its `data`, which records its last fill for `shard` to apply.
 
     It is on the meta device, or belongs to a dynamic table.
     """
@@ -222,11 +223,13 @@ class _Watched(Tensor):
             notes, caller = vars(own.parameter), sys._getframe(1)
             dynamic = notes.get(_DYNAMIC)
             shape = (dynamic[0] if dynamic else own.shape[0]), own.shape[1]
-            answer = intercept(
+            answer = intercept_fill(
                 func, args, kwargs, caller, shape, lambda d: notes.update({_LAST_FILL: tuple(d)})
             )
             if answer is NotImplemented and dynamic:
-                answer = answer_row(name, args, lambda row: keep_padding_zero if row == dynamic[1] else None)
+                answer = intercept_row_access(
+                    name, args, lambda row: check_padding_fill if row == dynamic[1] else None
+                )
             if answer is not NotImplemented:
                 return answer
             result = func(*args, **kwargs)
@@ -240,7 +243,6 @@ class _Watched(Tensor):
 class _WatchedParameter(_Watched, nn.Parameter):
     @property
     def parameter(self) -> Tensor:  # type: ignore[override]
-        """The parameter that notes the fills, which is this one."""
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -249,23 +251,26 @@ class _WatchedParameter(_Watched, nn.Parameter):
 
 
 def is_plain(value: object) -> bool:
-    """Whether it is an ordinary tensor or parameter, watched or not."""
+    """Whether `value` is an ordinary tensor or parameter, counting a parameter that `watch` has changed."""
     return type(value) in (Tensor, nn.Parameter, _WatchedParameter)
 
 
 def watch(weight: Tensor, dynamic: tuple[int, int | None] | None) -> None:
-    """Makes a parameter without values note its fills. `dynamic` is a capacity and a padding id."""
+    """Makes a parameter without values record its last fill, by changing its class in place.
+
+    `dynamic` is `(num_embeddings, padding_idx)` for a dynamic table, and else None.
+    """
     if type(weight) in (nn.Parameter, _WatchedParameter):
         weight.__class__ = _WatchedParameter
         vars(weight)[_DYNAMIC] = dynamic
 
 
 def forget(weight: Tensor) -> None:
-    """Drops the fill that a watched weight has noted."""
+    """Drops the last fill that `weight` has recorded; see `watch`."""
     vars(weight).pop(_LAST_FILL, None)
 
 
 def initial_of(initial: Initial, weight: Tensor) -> Initial:
-    """Returns `initial`, with the distribution that a watched weight was last filled from."""
+    """Returns `initial`, with the distribution of the last fill that `weight` has recorded, if any."""
     last = vars(weight).get(_LAST_FILL)
     return initial if last is None else initial.drawing_from(Distribution(*last))

@@ -1,7 +1,5 @@
-"""Works on a set's pending gradients: awaits, checks, joins, sums over replicas, measures and scales them.
-
-Every function takes a set and the mask of the tables to work on, which all of its ranks pass alike.
-"""
+"""Checks, concatenates, reduces, measures and scales the gradients that wait in a `TableSet` for `step()`. A
+`mask` has a bit for each table to work on, and must be the same on all ranks."""
 
 from collections.abc import Mapping, Sequence
 
@@ -21,7 +19,7 @@ from distembed_kernels.update import sort_runs
 
 
 def move_to_current_stream(tables: TableSet) -> None:
-    """Lets the current stream use the pending gradients; autograd orders only those that it stores."""
+    """Makes the current stream wait for the pending gradients, which autograd does not synchronise."""
     current = current_stream(tables.device)
     for gradient in tables.pending:
         if gradient.stream is None or gradient.stream.stream_id == current.stream_id:
@@ -37,9 +35,9 @@ def move_to_current_stream(tables: TableSet) -> None:
 
 
 def check_batches(masks: Mapping[TableSet, int]) -> None:
-    """Makes these tables' gradients ready to read, and raises `InputError` if one of their batches was bad.
+    """Waits for these tables' gradients, and raises `InputError` if one comes from an invalid batch.
 
-    It then drops all their gradients, since other collections may have seen that batch too.
+    Before raising it drops all their gradients, since other collections may have seen that batch too.
     """
     try:
         for tables, mask in masks.items():
@@ -60,47 +58,50 @@ def drop_after_error(masks: Mapping[TableSet, int]) -> None:
         tables.pending = [each for each in tables.pending if not each.tables & mask]
 
 
-def by_launch(tables: TableSet, mask: int, sort: bool = False) -> list[Gradient]:
-    """Joins these tables' gradients into one for each launch of the update, and returns those.
+def merge_for_update(tables: TableSet, mask: int, sort: bool = False) -> list[Gradient]:
+    """Merges these tables' pending gradients, and returns one for the sharded tables and one for the
+    replicated ones, where there are any. Each takes one launch of the update.
 
-    It is a collective, since it first sums over the tables' copies. With `sort`, a GPU sorts them by row now,
-    where the update will be able to reuse that.
+    It is a collective, since it first sums over the tables' replicas. With `sort`, a GPU also sorts the ids
+    by row now, if the update will be able to reuse that.
     """
     for members in summing_groups(tables, mask) if mask & tables.with_copies else ():
         # A sum that all the copies already hold must enter the next sum once.
         parts = [
-            each for each in _parts(tables, members) if not each.reduced or tables.in_first_copy(members)
+            each
+            for each in _pending_for(tables, members)
+            if not each.reduced or tables.in_first_copy(members)
         ]
         try:
-            _replace(tables, members, sum_replicas(tables, _concatenate(tables, parts)))
+            _replace_pending(tables, members, sum_replicas(tables, _concatenate(tables, parts)))
         except InputError:  # the ranks have diverged
             drop_after_error({tables: tables.all})
             raise
     gradients = [
-        _join(tables, each) for each in (mask & ~tables.replicated, mask & tables.replicated) if each
+        _merge_pending(tables, each) for each in (mask & ~tables.replicated, mask & tables.replicated) if each
     ]
     if sort and tables.dynamic is None and not tables.cached:
         for gradient in tables.pending:
             if gradient.tables & mask and gradient.runs is None:
                 gradient.runs = sort_runs(gradient.bags, tables.descriptors)
-        return by_launch(tables, mask)
+        return merge_for_update(tables, mask)
     return gradients
 
 
-def _join(tables: TableSet, mask: int) -> Gradient:
-    """Joins these tables' gradients into one, which takes their place so that nothing is joined twice."""
-    if len(parts := _parts(tables, mask)) > 1:
-        _replace(tables, mask, joined := _concatenate(tables, parts))
+def _merge_pending(tables: TableSet, mask: int) -> Gradient:
+    """Replaces these tables' pending gradients with their concatenation, and returns it."""
+    if len(parts := _pending_for(tables, mask)) > 1:
+        _replace_pending(tables, mask, joined := _concatenate(tables, parts))
         return joined
     return parts[0]
 
 
-def _parts(tables: TableSet, mask: int) -> list[Gradient]:
-    """Returns the part of each pending gradient that is for these tables."""
+def _pending_for(tables: TableSet, mask: int) -> list[Gradient]:
+    """Returns the pending gradients, each restricted to the tables of `mask`."""
     return [tables.part_of(each, mask) for each in tables.pending if each.tables & mask]
 
 
-def _replace(tables: TableSet, mask: int, gradient: Gradient) -> None:
+def _replace_pending(tables: TableSet, mask: int, gradient: Gradient) -> None:
     """Puts `gradient` in place of these tables' pending gradients."""
     gradient.dense_has_stepped = [each for each in tables.pending if each.tables & mask][-1].dense_has_stepped
     others = [tables.part_of(each, ~mask) for each in tables.pending if each.tables & ~mask]
@@ -148,7 +149,7 @@ def _concatenate(tables: TableSet, parts: Sequence[Gradient]) -> Gradient:
 
 
 def _joined_segments(first: Segments, others: tuple[tuple[Segments, int, int], ...], size: int) -> Segments:
-    """Concatenates segments. Each of `others` comes with the offsets of its bags and of its values."""
+    """Concatenates `first` and `others`, each `(segments, first bag, first value)`, over `size` values."""
     arrays = [first.array]
     for segments, first_bag, start in others:
         arrays.append(segments.array.copy())
@@ -158,19 +159,20 @@ def _joined_segments(first: Segments, others: tuple[tuple[Segments, int, int], .
 
 
 def norms(tables: TableSet, mask: int, order: float) -> list[Tensor]:
-    """Returns vectors whose norm over all ranks is that of these tables' gradients, before averaging.
+    """Returns this rank's partial norms of these tables' gradients. The norm of all ranks' partial norms is
+    that of the gradient summed, not averaged, over ranks.
 
     It is a collective. An id of a dynamic table counts whether or not the step will admit it.
     """
     found = []
-    for gradient in by_launch(tables, mask & tables.with_gradients(), sort=True):
+    for gradient in merge_for_update(tables, mask & tables.pending_mask(), sort=True):
         is_copy = gradient.reduced and not tables.in_first_copy(gradient.tables)  # all hold the same sum
         if is_copy or not tables.shards:
             continue
         bags = gradient.bags
         shapes: TableShapes = tables.descriptors
         if tables.dynamic is not None:
-            bags, shapes = tables.dynamic.numbered(bags, tables.descriptors)
+            bags, shapes = tables.dynamic.renumber_ids(bags, tables.descriptors)
         elif tables.cached:  # the descriptors have the caches' sizes
             shapes = TableShapes([len(shard.rows) for shard in tables.shards], shapes.widths)
         found.append(gradient_norm(shapes, bags, gradient.values(), order, gradient.runs))

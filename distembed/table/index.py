@@ -1,4 +1,6 @@
-"""A dynamic shard's index: the id that each row holds, its score, and the ids waiting to be admitted."""
+"""A dynamic shard's id-to-row index. `entries` has each row's id and *score* (last step and update count, or
+0 if empty), and `tags` has short hashes of the ids. `waiting` counts ids that have yet to reach
+`admit_after`."""
 
 import numpy as np
 import torch
@@ -16,8 +18,8 @@ _CHUNK_ROWS = 2**22
 class IdIndex:
     """Maps a dynamic shard's raw ids to its rows; see `distembed_kernels.id_index`.
 
-    The column shards of a row block each keep one, and decide alike. It stays on the compute device, also
-    when the rows rest in another tier.
+    Column shards of the same rows each keep an identical one. It is on the compute device, even if the rows
+    are in host memory or on an SSD.
     """
 
     def __init__(self, rule: Dynamic, capacity: int, rows: range, device: torch.device) -> None:
@@ -26,11 +28,11 @@ class IdIndex:
         self.waiting = allocate_table((len(rows) * (rule.admit_after > 1), 2), torch.int64, device).zero_()
         self.tags = allocate_table((len(rows) + BUCKET_ROWS,), torch.int16, device).zero_()
         self.counts = torch.zeros(3, dtype=torch.int64, device=device)  # of `admit`, since `shard`
-        self._collected: tuple[int, list[Tensor]] | None = None  # the clock then, and the places in use
+        self._collected: tuple[int, list[Tensor]] | None = None  # the clock then, and which entries were used
 
     @property
     def parts(self) -> dict[str, Tensor]:
-        """All its state, as int64 views with an item per row. Call `rebuild` after writing to them."""
+        """The ids and scores by name, as int64 views `[rows]`. Call `rebuild` after writing to them."""
         parts = {"ids": self.entries[:, ID], "scores": self.entries[:, SCORE]}
         if len(self.waiting):
             parts |= {"waiting_ids": self.waiting[:, ID], "waiting_scores": self.waiting[:, SCORE]}
@@ -50,16 +52,16 @@ class IdIndex:
             part.zero_()
 
     def keep_only(self, rows: Tensor) -> None:
-        """Forgets all ids except those in `rows`, and empties the waiting list."""
+        """Forgets all ids except those in `rows`, and the counts of all ids that are not yet admitted."""
         rows = rows.to(self.entries.device)
         kept = self.entries[rows]
         self.clear()
         self.entries[rows] = kept
         self.rebuild()
 
-    def collect_changed_places(self, clock: int) -> list[np.ndarray] | None:
-        """Returns the places of `entries`, and of `waiting`, that steps have filled, counted or emptied since
-        the last call; or None if any may have changed."""
+    def collect_changed_entries(self, clock: int) -> list[np.ndarray] | None:
+        """Returns two arrays, the positions in `entries` and in `waiting` that steps have changed since the
+        last call; or None if that is unknown. `clock` is the table's number of steps."""
         before, self._collected = self._collected, None
         scores = [each[:, SCORE] for each in (self.entries, self.waiting)]
         used, changed = [each != 0 for each in scores], None
@@ -90,5 +92,5 @@ def is_held(scores: Tensor, rule: Dynamic, clock: int) -> Tensor:
 
 
 def used_rows(entries: Tensor) -> Tensor:
-    """Returns the rows of `entries` or `waiting` that have a score, on the CPU."""
+    """Returns the positions of the non-empty rows of `IdIndex.entries` or `IdIndex.waiting`, on the CPU."""
     return entries[:, SCORE].nonzero()[:, 0].cpu()

@@ -14,7 +14,7 @@ _UNTRUNCATED = 8  # standard deviations; no draw goes beyond 6.3
 
 
 class Distribution(NamedTuple):
-    """Uniform between `low` and `high`, or with `std` normal about their middle and truncated at them."""
+    """Uniform on `[low, high]` if `std` is 0; else a normal centred on that interval and truncated to it."""
 
     low: float
     high: float
@@ -61,13 +61,11 @@ class Initial(NamedTuple):
 
     @property
     def draw(self) -> tuple[Any, ...]:
-        """The arguments that determine the random values: the key, `low` and `high`, and `std` if they are
-        normal.
-        """
+        """The random generator's arguments: `(key, low, high)`, and then `std` for a normal distribution."""
         return (*self[:3], self.std) if self.std else self[:3]
 
     def drawing_from(self, distribution: Distribution) -> "Initial":
-        """Returns initial values with the same key, and this distribution for all rows."""
+        """Returns an `Initial` with the same key that draws all rows from `distribution`."""
         return Initial(self.key, distribution.low, distribution.high, (), distribution.std)
 
     def fill(

@@ -45,7 +45,7 @@ class TableModule(nn.Module):
         self.weight = Placeholder.of(table, empty, requires_grad)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """Refuses any parameter but an empty `weight`. Assignments and torch's pruning arrive here too."""
+        """Raises `RuntimeError` for any parameter but an empty `weight`, as from assignment or pruning."""
         _check_weight(self.table, param if name == "weight" else None)
         super().register_parameter(name, param)
 
@@ -82,7 +82,10 @@ class TableModule(nn.Module):
             super()._load_from_state_dict(rest, prefix, *others)
 
     def load_entries(self, state_dict: dict[str, Any], prefix: str, errors: list[str]) -> dict[str, Any]:
-        """Loads the table's entries. Returns the others, and the placeholder, for torch to load."""
+        """Loads the table's weights and index from `state_dict`, and appends any failure to `errors`.
+
+        Returns a copy of `state_dict` for torch to load, without the index and with the empty `weight`.
+        """
         names, rest = [*index_entries(self.table), "weight"], dict(state_dict)
         if given := {name: rest.pop(prefix + name) for name in names if prefix + name in rest}:
             rest[f"{prefix}weight"] = self.weight
@@ -98,7 +101,7 @@ class TableModule(nn.Module):
         return rest
 
     def _load(self, entries: dict[str, Any], prefix: str) -> str | None:
-        """Loads all of the table's entries. If it cannot, it loads none and returns the error message."""
+        """Loads all of `entries` and returns None; or loads none, and returns the error message."""
         copies = {}
         try:
             for name, value in entries.items():
@@ -113,7 +116,7 @@ class TableModule(nn.Module):
         return None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Lets `to` and its kin cast the placeholder, and refuses to move or share the table."""
+        """Lets `to`, `half` and so on cast `weight`. Raises `RuntimeError` for a move or `share_memory`."""
         device = self.table.ranks.device
         if (wanted := fn(torch.empty(0, device=device)).device) != device:
             raise RuntimeError(
@@ -131,7 +134,8 @@ class TableModule(nn.Module):
 
 
 class _Parameters(dict[str, Any]):
-    """A `TableModule`'s parameters, which `torch.func.functional_call` swaps without telling the module."""
+    """A `TableModule`'s `_parameters`. It checks each new `weight` and notes its `requires_grad`, since
+    `torch.func.functional_call` swaps parameters without telling the module."""
 
     def __init__(self, table: ShardedTable) -> None:
         super().__init__()
@@ -146,7 +150,7 @@ class _Parameters(dict[str, Any]):
 
 
 def _check_weight(table: ShardedTable, weight: Tensor | None) -> None:
-    """Raises unless `weight` is an empty tensor, since a weight with rows would go unused."""
+    """Raises `RuntimeError` unless `weight` is an empty tensor, since a weight with rows would go unused."""
     if weight is None or weight.numel():
         raise RuntimeError(
             f"table {table.name!r} is sharded, so its `weight` cannot be replaced; "
@@ -155,7 +159,7 @@ def _check_weight(table: ShardedTable, weight: Tensor | None) -> None:
 
 
 def watch_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """Tells sharded tables that DDP is wrapping them. torch calls it whenever a module gains a child."""
+    """A global module-registration hook, which calls `note_data_parallel` on the tables that DDP wraps."""
     if isinstance(parent, nn.parallel.DistributedDataParallel) and child is not None:
         ranks = dist.get_process_group_ranks(parent.process_group)
         for weight in child.parameters():
@@ -165,8 +169,8 @@ def watch_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) -
 
 
 def note_data_parallel(table: ShardedTable, wrapper: str, ranks: list[int]) -> None:
-    """Notes that DDP or FSDP2 averages the model over `ranks`. If the table spans fewer ranks, its copies
-    would drift apart, so its backward will raise."""
+    """Makes the table's backward raise `PlanError` if `wrapper` (DDP or FSDP2) averages the model over
+    `ranks` that the table does not span, since the table's copies would then drift apart."""
     if len(ranks) < 2:
         return
     own = [dist.get_rank()] if table.ranks.group is None else dist.get_process_group_ranks(table.ranks.group)
@@ -183,7 +187,7 @@ nn.modules.module.register_module_module_registration_hook(watch_data_parallel)
 
 
 def table_module_of(module: nn.Module) -> TableModule | None:
-    """Returns the module if it is a `TableModule`, that of a sharded `de.Embedding`, or else None."""
+    """Returns `module` if it is a `TableModule`, the one in a sharded `de.Embedding`, or else None."""
     found = vars(module).get("table_module", module)
     return found if isinstance(found, TableModule) else None
 

@@ -1,7 +1,8 @@
-"""The parameter that stands for a sharded table. It has no rows, so it refuses what would need them.
+"""A sharded table's *placeholder*: an empty parameter that stands for its `weight`, and raises if an
+operation needs the rows. A *fill* is an in-place initialiser, such as `nn.init.normal_`.
 
 It can be inspected, frozen, and handed to DDP and torch's optimizers. Its `grad` stands for the table's
-pending gradient. The table's set hears of every change to it, so a step never has to look at it.
+pending gradient. It reports every change to the `TableSet`, so a step never has to look at it.
 """
 
 import sys
@@ -62,11 +63,11 @@ class NoRows(Tensor):
     whole = False  # it is the placeholder, or its `data`
     copied_at = 0  # the version of the table's set, unless it is `whole`
 
-    def refuse(self, doing: str, advice: str) -> NoReturn:
-        """Raises a `RuntimeError` that says that the placeholder cannot be `doing`, followed by `advice`."""
+    def refuse(self, action: str, advice: str) -> NoReturn:
+        """Raises `RuntimeError`, saying that the placeholder "cannot be {action}; {advice}"."""
         raise RuntimeError(
             f"table {self.placeholder.table.name!r} is sharded, and its `weight` is a placeholder with no "
-            f"rows, so it cannot be {doing}; {advice}"
+            f"rows, so it cannot be {action}; {advice}"
         )
 
     @classmethod
@@ -83,7 +84,7 @@ class NoRows(Tensor):
                 watch_dense_optimizer(caller[0])  # `add_param_group` is checking its parameters
             own = args[0] if args else kwargs.get("tensor")
             if isinstance(own, NoRows) and own.whole and own.placeholder.takes_fills:
-                answer = own.placeholder.answer_fill(func, args, kwargs, sys._getframe(1))
+                answer = own.placeholder.intercept_fill(func, args, kwargs, sys._getframe(1))
                 if answer is not NotImplemented:
                     return answer
             return _run_checked(func, args, kwargs)
@@ -116,39 +117,41 @@ class Placeholder(NoRows, nn.Parameter):
 
     @property
     def placeholder(self) -> "Placeholder":  # type: ignore[override]
-        """The placeholder that this tensor stands for, which is itself."""
         return self
 
     def accept_fills(self, padding_idx: int | None) -> None:
-        """Lets the code that initialises a torch model's weights initialise the table; see `fills`."""
+        """Makes later fills of this parameter, such as `nn.init.normal_`, initialise the sharded table."""
         self.takes_fills, self._padding_idx = True, padding_idx
 
-    def answer_fill(self, func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType) -> Any:
-        """Applies `func` to the table if it is a fill of the whole or of one row, or returns
-        `NotImplemented`."""
+    def intercept_fill(self, func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType) -> Any:
+        """Applies `func` to the table if it fills all rows or one row; otherwise returns `NotImplemented`."""
         table = self.table
         shape = table.placement.rows, table.placement.columns
 
         def fill_for(row: int) -> Callable[[float], None] | None:
             """Returns a function that fills this row with a number, or None if the row cannot be filled."""
             if table.dynamic:
-                return fills.keep_padding_zero if row == self._padding_idx else None
+                return fills.check_padding_fill if row == self._padding_idx else None
             return partial(fills.fill_row, table, row % shape[0]) if -shape[0] <= row < shape[0] else None
 
-        answer = fills.intercept(func, args, kwargs, caller, shape, partial(fills.refill, table))
-        return fills.answer_row(function_name(func), args, fill_for) if answer is NotImplemented else answer
+        answer = fills.intercept_fill(func, args, kwargs, caller, shape, partial(fills.refill, table))
+        return (
+            fills.intercept_row_access(function_name(func), args, fill_for)
+            if answer is NotImplemented
+            else answer
+        )
 
-    def report(self) -> None:
-        """Tells the table's set whether the table is frozen."""
+    def sync_requires_grad(self) -> None:
+        """Copies `requires_grad` to the table's bit in `TableSet.trainable`."""
         tables, bit = self.table.set, self.table.bit
         with as_plain_tensors():
             tables.trainable = tables.trainable & ~bit | bit * self.requires_grad
 
     def visible_grad(self, reader: FrameType) -> PendingGrad | None:
-        """Returns the `grad` that the code in the frame `reader` should see.
+        """Returns `weight.grad` as the code in the frame `reader` should see it: a `PendingGrad` or None.
 
-        A dense optimizer that was given all of a model's parameters must not step the table, so it finds
-        none. Nor does it when it clears the gradients after its step, which leaves them to the table's own.
+        A dense optimizer that was given all of a model's parameters must not step the table, so it gets None.
+        So does its `zero_grad` after its step, which leaves the gradient for the table's own optimizer.
         """
         table = self.table
         pending = [each for each in table.set.pending if each.tables & table.bit]
@@ -174,7 +177,7 @@ register_for_foreach(Placeholder)
 
 
 def _run_checked(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Runs a torch function that was given a `NoRows`, and refuses one that would need the table's rows."""
+    """Runs a torch function on a `NoRows`. Raises `RuntimeError` if it would read or write rows."""
     name = function_name(func)
     if name == "__set__":
         name = f"assignment to {func.__self__.__name__}"
@@ -183,7 +186,7 @@ def _run_checked(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return _assign_grad(own.table, args[1])
         if name in ("assignment to requires_grad", "requires_grad_", "detach_"):
             result = func(*args, **kwargs)
-            own.report()
+            own.sync_requires_grad()
             return result
         own.table.set.has_hooks |= name in _HOOKS
     _check_writes(name, args, kwargs)
@@ -200,20 +203,24 @@ def _run_checked(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given[0].refuse(f"used in {name}", _READ)
     if not isinstance(result, Tensor) or isinstance(result, NoRows):
         return result
-    return _guarded(result, name, given[0], first_argument=bool(args) and args[0] is given[0])
+    return _guard_result(result, name, given[0], is_first_argument=bool(args) and args[0] is given[0])
 
 
 def _assign_grad(table: ShardedTable, grad: Any) -> None:
-    """Handles `weight.grad = grad`, which clears the pending gradient unless `grad` is a handle on one."""
+    """Handles `weight.grad = grad`. The table's own `PendingGrad` changes nothing, and another or a cleared
+    one raises `RuntimeError`. Any other value drops the pending gradient."""
     if not isinstance(grad, PendingGrad):
         table.set.drop_gradients(table.bit)
-    elif grad.table is not table or not (table.set.with_gradients() & table.bit or table.steps_in_backward):
+    elif grad.table is not table or not (table.set.pending_mask() & table.bit or table.steps_in_backward):
         grad.refuse("an assignment, to another table or after it was cleared")
 
 
 def _run_backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Runs `autograd.backward` with the tables' anchors added to any `inputs`, since a backward pass reaches
-    a lookup only through those. It refuses `autograd.grad` for a placeholder."""
+    """Runs `func`, which is `autograd.backward` or `autograd.grad`, where its inputs may be placeholders.
+
+    `backward` gets their `TableSet.anchor` as a further input, since autograd reaches a lookup only through
+    that leaf. `grad` raises `RuntimeError` for a placeholder.
+    """
     if func is torch.autograd.grad:
         if given := _placeholders(args[1]):
             advice = "leave out the parameters whose numel() is 0; to train the table, call backward"
@@ -231,9 +238,10 @@ def _run_backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             tables.requested = 0
 
 
-def _guarded(result: Tensor, name: str, source: NoRows, first_argument: bool) -> Tensor:
-    """Returns `result` as a `NoRows` if it stands for the table. One with values may be logged, but a loss
-    that depends on it is refused."""
+def _guard_result(result: Tensor, name: str, source: NoRows, is_first_argument: bool) -> Tensor:
+    """Returns the `result` of the function `name` on `source`, as a `NoRows` if it is a view, copy or
+    statistic of the table. A loss that depends on it, such as an L2 penalty, raises `RuntimeError` in
+    backward."""
     if result.grad_fn is not None and result.numel() and source.requires_grad and not source.numel():
 
         def refuse_penalty(grad: Tensor | None) -> None:
@@ -242,22 +250,24 @@ def _guarded(result: Tensor, name: str, source: NoRows, first_argument: bool) ->
                 source.refuse(f"part of a loss through {name}", _PENALISE)
 
         result.register_hook(refuse_penalty)
-    is_view = first_argument and name in _VIEWS
-    is_statistic = first_argument and not source.numel() and result.dim() == 0 and result.is_floating_point()
+    is_view = is_first_argument and name in _VIEWS
+    is_statistic = (
+        is_first_argument and not source.numel() and result.dim() == 0 and result.is_floating_point()
+    )
     if name.startswith("new_") or name.endswith("_like"):
         return result
-    is_scaled = first_argument and name in _ARITHMETIC and not inside_optimizer_step()
+    is_scaled = is_first_argument and name in _ARITHMETIC and not inside_optimizer_step()
     if not (is_view or is_statistic or (not result.numel() and (is_scaled or result.grad_fn is not None))):
         return result
     guarded = result.as_subclass(NoRows)
     guarded.placeholder, guarded.computed = source.placeholder, source.computed or not is_view
-    guarded.whole = source.whole and first_argument and name in fills.WHOLE_VIEWS
+    guarded.whole = source.whole and is_first_argument and name in fills.WHOLE_VIEWS
     guarded.copied_at = source.placeholder.table.set.version if source.whole else source.copied_at
     return guarded
 
 
-def _is_cast_of(value: Any, target: NoRows) -> bool:
-    """Whether `value` stands for the rows that the table has now, and not for a snapshot or other rows."""
+def _is_current_copy(value: Any, target: NoRows) -> bool:
+    """Whether `value` is a view, cast or copy of `target`'s placeholder, made since the rows last changed."""
     table = target.placeholder.table
     if not isinstance(value, NoRows) or value.computed or value.placeholder.table is not table:
         return False
@@ -265,9 +275,9 @@ def _is_cast_of(value: Any, target: NoRows) -> bool:
 
 
 def _check_writes(name: str, args: Any, kwargs: dict[str, Any]) -> None:
-    """Raises if the torch function `name` would write to a placeholder, since no row would change."""
+    """Raises `RuntimeError` if the torch function `name` would write to a placeholder."""
     if name == "assignment to data":
-        in_place = isinstance(args[0], NoRows) and not _is_cast_of(args[1], args[0])
+        in_place = isinstance(args[0], NoRows) and not _is_current_copy(args[1], args[0])
     else:
         in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
     changed = (args[:1], kwargs.get("tensor")) if in_place and name not in _CHANGE_NO_VALUE else ()

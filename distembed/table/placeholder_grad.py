@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distembed._torch import as_plain_tensors, pytree, register_for_foreach
-from distembed.table.gradients import by_launch, check_batches, norms, scale, total_norm
+from distembed.table.gradients import check_batches, merge_for_update, norms, scale, total_norm
 from distembed.table.table import ShardedTable, masks_by_set
 
 _SAME_GRADIENT = frozenset("data detach detach_ requires_grad_ contiguous view reshape flatten float".split())
@@ -39,11 +39,11 @@ class PendingGrad(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Pending gradient of the sharded table {self.table.name!r}"
 
-    def refuse(self, doing: str) -> NoReturn:
-        """Raises a `RuntimeError` that says that the table's `grad` cannot be used in `doing`."""
+    def refuse(self, action: str) -> NoReturn:
+        """Raises `RuntimeError`, saying that the table's `grad` "cannot be used in {action}"."""
         raise RuntimeError(
             f"table {self.table.name!r} is sharded, so its `grad` has no values and cannot be used in "
-            f"{doing}. It can be cleared, scaled by a number, or asked for its norm. To leave the tables "
+            f"{action}. It can be cleared, scaled by a number, or asked for its norm. To leave the tables "
             "out, skip the parameters whose numel() is 0; for loss scaling, use distembed.optim.GradScaler"
         )
 
@@ -70,7 +70,8 @@ def function_name(func: Any) -> str:
 
 
 def _run_on_grad(func: Any, name: str, grad: PendingGrad, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Runs the torch function `func` on the table's pending gradient, or refuses it."""
+    """Applies `func` to the table's pending gradient if it inspects, measures, scales, zeroes or all-reduces
+    that. Any other function raises `RuntimeError`."""
     table = grad.table
     if name in _METADATA:
         return func(grad, *args, **kwargs)
@@ -102,7 +103,8 @@ def _run_on_grad(func: Any, name: str, grad: PendingGrad, args: Sequence[Any], k
 
 
 def _for_each(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Runs a `_foreach_` function on a list of dense and pending gradients.
+    """Runs `_foreach_norm`, `mul_`, `div_` or `zero_` on a mix of dense gradients and `PendingGrad`s. Any
+    other `_foreach_` function raises `RuntimeError`.
 
     Optimizers that share a placeholder list it twice, but its gradient must count and be scaled once.
     """
@@ -130,13 +132,13 @@ def _for_each(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _table_norms(grads: Sequence[PendingGrad], order: Any) -> list[Tensor]:
-    """Returns the norm of each table's gradient, averaged over ranks. A collective."""
+    """Returns the norm of each table's whole gradient, as averaged over ranks. A collective."""
     if not (isinstance(order, int | float) and order > 0):
         grads[0].refuse(f"a norm of order {order!r}")
     check_batches(masks := masks_by_set([grad.table for grad in grads]))
     found: dict[ShardedTable, Tensor] = {}
     for tables in masks:
-        by_launch(tables, tables.with_gradients(), sort=True)  # once, and not for each table
+        merge_for_update(tables, tables.pending_mask(), sort=True)  # once, and not for each table
         members = [grad.table for grad in grads if grad.table.set is tables]
         own = torch.stack(
             [total_norm(norms(tables, each.bit, order), order, tables.device) for each in members]

@@ -1,4 +1,5 @@
-"""Sums gradients over the copies of a table, so that every copy takes the same update.
+"""Sums gradients over the copies of a table, so that every copy takes the same update. A `mask` has a bit for
+each table of a `TableSet`. A `Sum` is `(ids, their number in each shard, a gradient row for each id)`.
 
 A plan with `replicas` has a sharded copy in each group of ranks, and a replicated table has a copy in each
 group of one. Either way, the owners of a shard replace their own gradients with one that has a bag for each
@@ -32,7 +33,8 @@ Sum = tuple[Tensor, np.ndarray, Tensor]
 
 
 def summing_groups(tables: TableSet, mask: int) -> list[int]:
-    """Splits the tables of `mask` that have unsummed gradients into masks that share a collective."""
+    """Returns a mask for each group of tables in `mask` whose gradients one collective can sum over their
+    copies. Tables with nothing left to sum are left out."""
     unsummed = 0
     for gradient in tables.pending:
         unsummed |= 0 if gradient.reduced else gradient.tables & mask & tables.with_copies
@@ -40,14 +42,14 @@ def summing_groups(tables: TableSet, mask: int) -> list[int]:
     if not unsummed:
         return [sharded] if sharded else []
     dynamic = unsummed & (tables.dynamic.mask if tables.dynamic else 0)
-    fixed, ids = unsummed & ~dynamic, _ids_by_rank(tables).sum(0).tolist()
+    fixed, ids = unsummed & ~dynamic, _id_counts_by_rank(tables).sum(0).tolist()
     small = sum(1 << t for t in _table_numbers(tables, fixed) if _sums_densely(tables.members[t], ids[t]))
     groups = sharded, small, fixed & ~small, *(1 << t for t in _table_numbers(tables, dynamic))
     return [each for each in groups if each]
 
 
 def sum_replicas(tables: TableSet, local: Gradient) -> Gradient:
-    """Sums this rank's gradient for one of `summing_groups` over all the copies. A collective."""
+    """Sums `local`, this rank's gradient for one of `summing_groups`, over all copies. A collective."""
     replica_ids = None
     if local.tables & tables.replicated:
         numbers = np.flatnonzero(tables.flags(local.tables))
@@ -106,12 +108,13 @@ def _exchange_sums(tables: TableSet, local: Gradient) -> Sum:
     arrived = scratch(sum(value_counts), torch.float32, tables.device)
     transfer = owners.start_all_to_all(sent, [len(sums)] * owners.size, value_counts, _CALL, arrived)
     ids = owners.all_gather(ids, _CALL, id_counts)
-    _count_exchange(tables, local.tables, mine)
+    _count_exchange_bytes(tables, local.tables, mine)
     return ids, counts, transfer.wait()
 
 
 def _with_raw_ids(tables: TableSet, distinct: Tensor, counts: np.ndarray, raw: Tensor) -> Tensor:
-    """Replaces the positions from `TableSet.distinct_ids` with the ids that they stand for."""
+    """Returns `distinct`, from `TableSet.distinct_ids`, with the dynamic shards' positions replaced by the
+    ids at those positions in `raw`. `counts` `[shards]` splits `distinct` by shard."""
     assert tables.dynamic is not None
     is_dynamic = tables.flags(tables.dynamic.mask)[tables.table_of_shard]
     flags, repeats = upload(np.stack([is_dynamic, counts]), tables.device)
@@ -119,28 +122,28 @@ def _with_raw_ids(tables: TableSet, distinct: Tensor, counts: np.ndarray, raw: T
     return torch.where(is_position, raw[distinct * is_position], distinct)
 
 
-def _count_exchange(tables: TableSet, mask: int, rows: np.ndarray) -> None:
-    """Adds what `_exchange_sums` sent to `bytes_sent`. `rows` `[shards]` is how many each shard sent.
+def _count_exchange_bytes(tables: TableSet, mask: int, row_counts: np.ndarray) -> None:
+    """Adds the bytes that `_exchange_sums` sent, for `row_counts` `[shards]`, to each table's `bytes_sent`.
 
-    The message of counts is put down to the first table.
+    The message that holds the counts is charged to the first table of `mask`.
     """
-    others, sizes = tables.replica_ranks.size - 1, rows * (8 + 4 * tables.descriptors.widths)
+    others, sizes = tables.replica_ranks.size - 1, row_counts * (8 + 4 * tables.descriptors.widths)
     by_table = np.diff(prefix_sum(sizes)[tables.first_shards])
-    by_table[(mask & -mask).bit_length() - 1] += 8 * (len(rows) + 1)
+    by_table[(mask & -mask).bit_length() - 1] += 8 * (len(row_counts) + 1)
     for table, size in zip(tables.members, (others * by_table).tolist(), strict=True):
         table.stats["bytes_sent"] += size
 
 
 def _all_reduce(tables: TableSet, numbers: np.ndarray, local: Gradient) -> Sum:
     """Sums the gradients of the replicated tables with these `numbers` over all ranks."""
-    members, ids_by_rank = [tables.members[t] for t in numbers], _ids_by_rank(tables)[:, numbers]
+    members, ids_by_rank = [tables.members[t] for t in numbers], _id_counts_by_rank(tables)[:, numbers]
     shards = tables.first_shards[numbers].tobytes()
-    bags = local.bags._replace(segments=local.bags.segments.plan(_renumbered, shards, len(tables.shards)))
+    bags = local.bags._replace(segments=local.bags.segments.plan(_select_shards, shards, len(tables.shards)))
     if members[0].dynamic:
-        return _sum_raw_ids(tables, members[0], bags, local, ids_by_rank[:, 0])
+        return _all_reduce_by_raw_id(tables, members[0], bags, local, ids_by_rank[:, 0])
     if _sums_densely(members[0], int(ids_by_rank[:, 0].sum())):
-        return _sum_whole(tables, members, bags, local)
-    return _sum_touched(tables, members, bags, local, ids_by_rank)
+        return _all_reduce_dense(tables, members, bags, local)
+    return _all_reduce_touched_rows(tables, members, bags, local, ids_by_rank)
 
 
 def _table_numbers(tables: TableSet, mask: int) -> list[int]:
@@ -148,19 +151,19 @@ def _table_numbers(tables: TableSet, mask: int) -> list[int]:
     return np.flatnonzero(tables.flags(mask)).tolist()
 
 
-def _sums_densely(table: Member, ids: int) -> bool:
-    """Whether the table is small enough, for a step of so many ids, to all-reduce a dense gradient."""
-    return uses_dense_gradient(table.placement.rows, table.placement.columns, ids)
+def _sums_densely(table: Member, num_ids: int) -> bool:
+    """Whether a step with `num_ids` ids should all-reduce the table's gradient as a dense matrix."""
+    return uses_dense_gradient(table.placement.rows, table.placement.columns, num_ids)
 
 
-def _ids_by_rank(tables: TableSet) -> np.ndarray:
+def _id_counts_by_rank(tables: TableSet) -> np.ndarray:
     """Returns how many ids the pending gradients have for replicated tables, `[ranks, tables]`."""
     counted = [each for each in tables.pending if each.replica_ids is not None]
     return np.sum([each.replica_ids * tables.flags(each.tables) for each in counted], 0)
 
 
-def _renumbered(segments: Segments, shards: bytes, shard_count: int) -> Segments:
-    """Keeps the segments of `shards`, the bytes of an int64 array, and numbers those shards from 0."""
+def _select_shards(segments: Segments, shards: bytes, shard_count: int) -> Segments:
+    """Keeps the segments that read `shards` (an int64 array as bytes), and numbers those shards from 0."""
     numbers = np.full(shard_count, -1)
     numbers[np.frombuffer(shards, np.int64)] = np.arange(len(shards) // 8)
     return segments.renumbered(numbers)
@@ -175,9 +178,9 @@ def _summed_segments(*columns: bytes) -> Segments:
     return Segments(array, int(starts[-1]), single_ids=True)
 
 
-def _sum_whole(tables: TableSet, members: list[Member], bags: Bags, local: Gradient) -> Sum:
-    """Sums small tables' dense gradients, and a flag for each touched row, in one all-reduce with no host
-    wait. An untouched row gets the id -1, so that the update skips it."""
+def _all_reduce_dense(tables: TableSet, members: list[Member], bags: Bags, local: Gradient) -> Sum:
+    """All-reduces small tables' dense gradients, with a flag for each touched row, without a host sync. In
+    the result an untouched row has the id -1, so that the update skips it."""
     rows = np.array([table.placement.rows for table in members], np.int64)
     widths = [table.placement.columns for table in members]
     size = int(rows @ widths)
@@ -186,22 +189,22 @@ def _sum_whole(tables: TableSet, members: list[Member], bags: Bags, local: Gradi
     update(Matrices(total, rows, widths, touched), bags, local.values(), rules.ACCUMULATE)
     tables.ranks.all_reduce(buffer, _CALL)
     for table in members:
-        _count_all_reduce(tables, table, table.placement.rows * (table.placement.columns + 1))
+        _count_all_reduce_bytes(tables, table, table.placement.rows * (table.placement.columns + 1))
     (every_row,) = _every_row(tuple(rows.tolist())).on(tables.device)
     return every_row.masked_fill(touched == 0, -1), rows, total
 
 
 @lru_cache(maxsize=16)
-def _every_row(rows: tuple[int, ...]) -> Constants:
+def _every_row(row_counts: tuple[int, ...]) -> Constants:
     """Returns the ids of all rows of tables of these sizes, one table after another."""
-    return Constants(np.concatenate([np.arange(count) for count in rows]))
+    return Constants(np.concatenate([np.arange(count) for count in row_counts]))
 
 
-def _sum_touched(
+def _all_reduce_touched_rows(
     tables: TableSet, members: list[Member], bags: Bags, local: Gradient, counts: np.ndarray
 ) -> Sum:
-    """Sums large tables' gradients for only the rows that some rank has touched. The host waits to learn how
-    many those are. `counts` is from `_ids_by_rank`."""
+    """All-reduces large tables' gradients for only the rows that some rank has touched, with one host sync.
+    `counts` `[ranks, members]` is how many ids each rank looked up."""
     ranks = tables.ranks
     rows, widths = [table.placement.rows for table in members], [table.placement.columns for table in members]
     spans = id_spans(bags, local.spans)[bags.segments.array[:, TABLE].argsort(kind="stable")].tolist()
@@ -226,12 +229,15 @@ def _sum_touched(
     ranks.all_reduce(total, _CALL)
     for table, sent, shared in zip(members, counts[ranks.rank].tolist(), touched.tolist(), strict=True):
         table.stats["bytes_sent"] += 8 * sent * (ranks.size - 1)
-        _count_all_reduce(tables, table, shared * table.placement.columns)
+        _count_all_reduce_bytes(tables, table, shared * table.placement.columns)
     return union.ids[: int(touched.sum())], touched, total
 
 
-def _sum_raw_ids(tables: TableSet, table: Member, bags: Bags, local: Gradient, counts: np.ndarray) -> Sum:
-    """Sums one dynamic table's gradient by raw id, since its new ids have no rows yet.
+def _all_reduce_by_raw_id(
+    tables: TableSet, table: Member, bags: Bags, local: Gradient, counts: np.ndarray
+) -> Sum:
+    """All-reduces one dynamic table's gradient by raw id, since its new ids have no rows yet. `counts`
+    `[ranks]` is how many ids each rank looked up.
 
     An id's sum lies where it first occurs among all ranks' ids. An accelerator keeps the other occurrences as
     rows of zeros, to spare the host a wait.
@@ -240,24 +246,27 @@ def _sum_raw_ids(tables: TableSet, table: Member, bags: Bags, local: Gradient, c
     spans = [slice(*span) for span in id_spans(bags, local.spans).tolist()]
     mine = torch.cat([bags.ids[:0], *(bags.ids[span] for span in spans)]).long()
     ids = ranks.all_gather(mine, _CALL, counts.tolist())
-    places = first_positions(ids, bags.backend)
+    positions = first_positions(ids, bags.backend)
     if ids.is_cpu:
-        is_first = places == torch.arange(len(ids), device="cpu")
-        ids, places = ids[is_first], (is_first.cumsum(0) - 1)[places]
+        is_first = positions == torch.arange(len(ids), device="cpu")
+        ids, positions = ids[is_first], (is_first.cumsum(0) - 1)[positions]
 
     numbered, first = torch.empty_like(bags.ids, dtype=torch.int64), int(prefix_sum(counts)[ranks.rank])
     for span in spans:
-        numbered[span], first = places[first : first + span.stop - span.start], first + span.stop - span.start
+        numbered[span], first = (
+            positions[first : first + span.stop - span.start],
+            first + span.stop - span.start,
+        )
     total = scratch(len(ids) * width, torch.float32, ranks.device).zero_()
     update(
         Matrices(total, [len(ids)], [width]), bags._replace(ids=numbered), local.values(), rules.ACCUMULATE
     )
     ranks.all_reduce(total, _CALL)
     table.stats["bytes_sent"] += 8 * len(mine) * (ranks.size - 1)
-    _count_all_reduce(tables, table, len(total))
+    _count_all_reduce_bytes(tables, table, len(total))
     return ids, np.array([len(ids)]), total
 
 
-def _count_all_reduce(tables: TableSet, table: Member, values: int) -> None:
-    """Adds to `bytes_sent` what a ring all-reduce of so many floats sends from each rank."""
-    table.stats["bytes_sent"] += 2 * 4 * values * (tables.ranks.size - 1) // tables.ranks.size
+def _count_all_reduce_bytes(tables: TableSet, table: Member, num_floats: int) -> None:
+    """Adds to the table's `bytes_sent` what each rank sends in a ring all-reduce of `num_floats` floats."""
+    table.stats["bytes_sent"] += 2 * 4 * num_floats * (tables.ranks.size - 1) // tables.ranks.size

@@ -1,4 +1,4 @@
-"""The exchange that lets a rule which needs a whole row's norm update a table that is cut by columns."""
+"""Sums per-row statistics over column shards, for optimizers such as row-wise Adagrad."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,8 @@ from distembed_kernels.update import RowSums
 
 
 class ColumnShardSums:
-    """The sums of squares of rows that are cut by columns, which some rules need over the whole row.
+    """Three sums of squares for each touched row of column-sharded tables, `sums.values` `[rows, 3]`. The
+    update kernel writes each shard's partial sums, and `add_across_owners` completes them.
 
     The owners of a row block saw the same ids. So they list the same rows, and all know a bound on their
     number without asking the device.

@@ -15,7 +15,7 @@ from distembed.tables import Dynamic
 
 @dataclass(eq=False)
 class TableShard:
-    """One cell of a table's grid, with its values."""
+    """A rectangle of a table's rows and columns that this rank holds, with its storage."""
 
     table: str
     cell: int  # position in the grid, row block by row block
@@ -27,7 +27,7 @@ class TableShard:
 
     @property
     def counts_rows(self) -> bool:
-        """Whether this is the shard that counts a dynamic table's rows, of all those that hold them."""
+        """Whether a dynamic table's statistics count this shard: the first column shard of replica 0."""
         return self.index is not None and self.columns.start == 0 and self.replica == 0
 
 

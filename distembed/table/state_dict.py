@@ -1,4 +1,6 @@
-"""A sharded table's weights, moments and index as tensors, for `state_dict` and torch's checkpoints."""
+"""A sharded table as tensors, for `state_dict` and torch's checkpoints. A `part` names one of the table's
+tensors: "weight", an optimizer moment ("first" or "second"), or the ids or scores of a dynamic table's
+index."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -40,8 +42,8 @@ _views: "weakref.WeakKeyDictionary[TableShard, dict[str, weakref.ref[Any]]]" = w
 _gives_plain_tensors = ContextVar("gives_plain_tensors", default=True)
 
 
-def as_tensor(table: ShardedTable, part: str = "weight", axes: int = 2) -> Tensor:
-    """Returns a live view of a table's weights or of one of its moments, which has `axes` dimensions.
+def as_tensor(table: ShardedTable, part: str = "weight", ndim: int = 2) -> Tensor:
+    """Returns a live view of a table's weights or of one of its moments, which has `ndim` dimensions.
 
     It is a plain tensor if every rank holds all of it in one piece, and else a `ShardTensor`.
     """
@@ -51,12 +53,12 @@ def as_tensor(table: ShardedTable, part: str = "weight", axes: int = 2) -> Tenso
     if in_one_piece and _gives_plain_tensors.get():
         return _plain_view(shards[0], part)
     shape, dtype = (placement.rows, placement.columns), table.dtype if part == "weight" else torch.float32
-    return ShardTensor(_Share(table.name, part, shape[:axes], dtype, table.ranks.device, shards, everywhere))
+    return ShardTensor(_Share(table.name, part, shape[:ndim], dtype, table.ranks.device, shards, everywhere))
 
 
 @torch.inference_mode(False)  # the user may write to it later
 def _plain_view(shard: TableShard, part: str) -> Tensor:
-    """Returns a plain view of a shard's part, whose lifetime `collect_views` can see.
+    """Returns an ordinary tensor that aliases a shard's `part`, and registers it for `poll_live_views`.
 
     Writes through NumPy, `.data` or a collective leave no trace. So the view gets a storage object of its own
     over the same memory, which lives exactly as long as the user has any way to write.
@@ -69,8 +71,8 @@ def _plain_view(shard: TableShard, part: str) -> Tensor:
     return values.new_empty(0).set_(storage, values.storage_offset(), values.shape, values.stride())
 
 
-def collect_views(shard: TableShard) -> bool:
-    """Whether a plain view of the shard has existed at any time since the last call."""
+def poll_live_views(shard: TableShard) -> bool:
+    """Whether the user has held a writable `_plain_view` of the shard at any time since the last call."""
     views = _views.get(shard, {})
     _views[shard] = {part: storage for part, storage in views.items() if storage() is not None}
     return bool(views)
@@ -87,12 +89,12 @@ def without_plain_views() -> Iterator[None]:
         _gives_plain_tensors.reset(token)
 
 
-def prepare_copy(table: ShardedTable, part: str, axes: int, value: object) -> Callable[[], None]:
-    """Returns a function that copies `value` into a part of the table.
+def prepare_copy(table: ShardedTable, part: str, ndim: int, value: object) -> Callable[[], None]:
+    """Checks `value`, and returns a function that copies it into the table's `part`, of `ndim` dimensions.
 
     Raises `ValueError` unless `value` has all the rows that this rank holds.
     """
-    shape = (table.placement.rows, table.placement.columns)[:axes]
+    shape = (table.placement.rows, table.placement.columns)[:ndim]
     write_rows = _prepare_copy(table.shards, part, shape, value)
 
     def copy() -> None:
@@ -104,9 +106,9 @@ def prepare_copy(table: ShardedTable, part: str, axes: int, value: object) -> Ca
 
 
 def index_entries(table: ShardedTable) -> dict[str, "ShardTensor"]:
-    """Returns live views of a dynamic table's index and clock by name, and none for a fixed table.
+    """Returns live views of a dynamic table's ids, scores and step count by name; `{}` for a fixed table.
 
-    They are never plain tensors, since a load in place must keep the index's tags in step.
+    They are never plain tensors, since a load in place must also update the index's hash tags.
     """
     if table.dynamic is None:
         return {}
@@ -125,7 +127,7 @@ def index_entries(table: ShardedTable) -> dict[str, "ShardTensor"]:
 
 
 def prepare_index_copy(table: ShardedTable, name: str, value: object) -> Callable[[], None]:
-    """Does `prepare_copy` for the entry of `index_entries` with this name."""
+    """Checks `value`, and returns a function that copies it into the entry `name` of `index_entries`."""
     share = index_entries(table)[name].share
     if isinstance(value, ShardTensor) and value.share.view_of is table and value.share.part == share.part:
         return lambda: None
@@ -165,8 +167,8 @@ class _Index:
 
 @dataclass
 class _Clock:
-    """Gives a dynamic table's clock the `read` and `write` of `Rows`. Its two values are the steps taken and
-    the `ttl` or 0, which together say what has expired."""
+    """Gives a dynamic table's `[steps taken, ttl or 0]` the `read` and `write` of `Rows`, so that a
+    `ShardTensor` can view it. Together the two say which rows have expired."""
 
     table: ShardedTable
 
@@ -175,7 +177,8 @@ class _Clock:
         return torch.tensor([self.table.clock, self._ttl() or 0], device=self.table.ranks.device)
 
     def write(self, part: str, start: int, values: Tensor) -> None:
-        """Sets the table's clock from `[steps, ttl]`. Raises if its own `ttl` would revive expired rows."""
+        """Sets the step count from `[steps, ttl]`. Raises `ValueError` if `steps` is out of range, or if the
+        table's own `ttl` is longer and would revive expired rows."""
         (steps, ttl), own = values.tolist(), self._ttl()
         if not 0 <= steps < 2**31:
             raise ValueError(f"the clock of table {self.table.name!r} is {steps}, expected a count of steps")
@@ -203,7 +206,7 @@ def _is_live_view(table: ShardedTable, value: Any) -> bool:
 def _prepare_copy(
     shards: list[TableShard], part: str, shape: tuple[int, ...], value: Any
 ) -> Callable[[], None]:
-    """Checks that `value` covers these shards, and returns a function that copies it into them."""
+    """Returns a function that copies `value` into these shards. Raises `ValueError` unless it covers them."""
     if type(value) not in (Tensor, torch.nn.Parameter, ShardTensor) or value.is_meta or value.is_sparse:
         found = "a tensor with no dense values" if type(value) is Tensor else f"a {type(value).__name__}"
         raise ValueError(f"found {found}, expected a whole tensor or a sharded model's own entry")
@@ -228,7 +231,7 @@ def _prepare_copy(
             )
 
     def copy() -> None:
-        for corner, shard, rows in source.runs():
+        for corner, shard, rows in source.row_chunks():
             write(shards, part, read_shard(shard, source.part, rows), *corner)
 
     return copy
@@ -249,7 +252,7 @@ class _Copied:
 
 @dataclass
 class _Share:
-    """This rank's share of one part of a table."""
+    """The data behind a `ShardTensor`: this rank's shards of one of a table's tensors."""
 
     table: str
     part: str
@@ -260,28 +263,26 @@ class _Share:
     whole: bool  # on every rank
     view_of: ShardedTable | None = None  # the table, for a live view of its index
 
-    def runs(self) -> Iterator[tuple[tuple[int, ...], TableShard, range]]:
-        """Yields runs of rows of bounded size, each as its corner in the table, its shard and its rows."""
+    def row_chunks(self) -> Iterator[tuple[tuple[int, ...], TableShard, range]]:
+        """Yields `(offsets in the whole tensor, shard, row range)` for each chunk of each shard's rows."""
         for shard in self.shards:
             for rows in chunks(shard.rows, len(shard.columns) if self.shape[1:] else 1):
                 yield (rows.start, shard.columns.start)[: len(self.shape)], shard, rows
 
-    def size_of(self, shard: TableShard, rows: range) -> tuple[int, ...]:
-        """Returns the shape of these rows of a shard: `[rows, columns]`, or `[rows]` for a part with one
-        axis.
-        """
+    def shape_of(self, shard: TableShard, rows: range) -> tuple[int, ...]:
+        """Returns the shape of these rows of a shard: `[rows, columns]`, or `[rows]` in a 1-D tensor."""
         return (len(rows), len(shard.columns))[: len(self.shape)]
 
-    def blank(self, make: Any, dtype: Any = None, device: Any = None, **_: Any) -> "_Share":
+    def new_like(self, make: Any, dtype: Any = None, device: Any = None, **_: Any) -> "_Share":
         """Returns a share of the same layout, with new storage from `make`, such as `torch.zeros`."""
         dtype, device, shards = dtype or self.dtype, torch.device(device or self.device), []
         for shard in self.shards:
-            storage: Any = _Copied(make(self.size_of(shard, shard.rows), dtype=dtype, device=device))
+            storage: Any = _Copied(make(self.shape_of(shard, shard.rows), dtype=dtype, device=device))
             shards.append(replace(shard, storage=storage))
         return replace(self, dtype=dtype, device=device, shards=shards, view_of=None)
 
     def copy(self, **options: Any) -> "_Share":
-        twin = self.blank(torch.empty, **options)
+        twin = self.new_like(torch.empty, **options)
         for old, new in zip(self.shards, twin.shards, strict=True):
             for rows in chunks(old.rows, len(old.columns)):
                 new.storage.write(self.part, within(rows, old.rows).start, read_shard(old, self.part, rows))
@@ -291,14 +292,14 @@ class _Share:
         """Copies the share to the CPU. Only `async_save` gets here, as it stages a tensor's attributes."""
         return self.copy(device="cpu")
 
-    def gather(self, doing: str) -> Tensor:
-        """Assembles the whole tensor, or raises if other ranks hold some of it. The error names `doing`."""
+    def gather(self, action: str) -> Tensor:
+        """Assembles the whole tensor. Raises `RuntimeError`, naming `action`, if other ranks hold some."""
         if not self.whole:
             raise RuntimeError(
-                f"table {self.table!r} is spread over the ranks, so one rank cannot {doing}; {_HOW_TO_SAVE}"
+                f"table {self.table!r} is spread over the ranks, so one rank cannot {action}; {_HOW_TO_SAVE}"
             )
         out = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        for corner, shard, rows in self.runs():
+        for corner, shard, rows in self.row_chunks():
             values = read_shard(shard, self.part, rows)
             out[tuple(slice(at, at + size) for at, size in zip(corner, values.shape, strict=True))] = values
         return out
@@ -329,7 +330,7 @@ class ShardTensor(CheckpointedTensor):
         return self.share.gather("pickle or torch.save it").__reduce_ex__(protocol)
 
     def untyped_storage(self) -> NoReturn:
-        """Raises with advice. safetensors calls this first, and torch's own refusal would name no cause."""
+        """Raises `RuntimeError` with advice on saving, since safetensors calls this first."""
         raise RuntimeError(
             f"table {self.share.table!r} is not one block of memory, so it cannot be written as one; "
             f"{_HOW_TO_SAVE}"
@@ -347,9 +348,9 @@ class ShardTensor(CheckpointedTensor):
             if op in (aten.clone, aten._to_copy):
                 return ShardTensor(share.copy(**kwargs))
             if op is aten.zeros_like:
-                return ShardTensor(share.blank(torch.zeros, **kwargs))
+                return ShardTensor(share.new_like(torch.zeros, **kwargs))
             if op is aten.empty_like or (op is aten.new_empty and tuple(args[1]) in ((), share.shape)):
-                return ShardTensor(share.blank(torch.empty, **kwargs))
+                return ShardTensor(share.new_like(torch.empty, **kwargs))
             if op is aten.copy_:
                 _prepare_copy(share.shards, share.part, share.shape, args[1])()
                 return args[0]
@@ -366,18 +367,19 @@ class ShardTensor(CheckpointedTensor):
         return func(*args, **kwargs)
 
     def _rectangles(self) -> dict[tuple[int, ...], tuple[int, ...]]:
-        return {corner: self.share.size_of(shard, rows) for corner, shard, rows in self.share.runs()}
+        return {corner: self.share.shape_of(shard, rows) for corner, shard, rows in self.share.row_chunks()}
 
     def _rectangle(self, corner: tuple[int, ...], loading: bool) -> Tensor:
         share = self.share
-        shard, rows = next((shard, rows) for at, shard, rows in share.runs() if at == corner)
+        shard, rows = next((shard, rows) for at, shard, rows in share.row_chunks() if at == corner)
         if loading:
-            return _Window(share, corner, share.size_of(shard, rows))
+            return _Window(share, corner, share.shape_of(shard, rows))
         return read_shard(shard, share.part, rows)
 
 
 class _Window(WrapperTensor):
-    """A rectangle that a load narrows and copies into. It writes through, so cached rows load in place."""
+    """A write-only view of a rectangle of a table, which torch.distributed.checkpoint narrows and copies
+    into. Writes go straight to the shards' storage, so cached rows load in place."""
 
     share: _Share
     corner: tuple[int, ...]

@@ -59,7 +59,7 @@ class ShardedTable:
 
     @cached_property
     def sharding_ranks(self) -> Ranks | Subgroup:
-        """The ranks that hold this rank's copy. A replicated table has a copy in each group of one."""
+        """The ranks over which this rank's copy of the table is sharded; this rank alone if replicated."""
         return sharding_ranks(self.ranks, self.replicas)
 
     @property
@@ -83,7 +83,7 @@ class ShardedTable:
 
     @property
     def clock(self) -> int:
-        """The steps that a dynamic table has taken, as its scores and checkpoints count them."""
+        """The number of steps that a dynamic table has taken, which eviction and `ttl` go by."""
         dynamic = self._set and self._set.dynamic
         return dynamic.clock(self.number) if dynamic else 0
 
@@ -103,7 +103,7 @@ class ShardedTable:
 
     @property
     def has_gradient(self) -> bool:
-        return bool(self.set.with_gradients() & self.bit)
+        return bool(self.set.pending_mask() & self.bit)
 
     @property
     def steps_in_backward(self) -> bool:
@@ -132,7 +132,7 @@ class ShardedTable:
                 self.shards.append(shard)
 
     def describe(self) -> None:
-        """Tells the kernels of a change to the table's initial values, or to where its tensors lie."""
+        """Refreshes the kernels' descriptors, after a change to the table's initial values or tensors."""
         if self._set is not None:
             self._set.describe(self.number, self._initial)
 
@@ -141,12 +141,14 @@ class ShardedTable:
         return sum(s.index.rows_held(self.clock) for s in self.shards if s.index and s.counts_rows)
 
     def admission_counts(self) -> list[int]:
-        """Returns how many ids this rank has admitted, replaced and dropped."""
+        """Returns a dynamic table's totals on this rank:
+        `[ids admitted, ids evicted for them, ids dropped]`."""
         counts = [shard.index.counts.tolist() for shard in self.shards if shard.index and shard.counts_rows]
         return np.array(counts, np.int64).reshape(-1, 3).sum(0).tolist()
 
     def assign(self, optimizer: object, rule: int, after_backward: Callable[[], None] | None) -> None:
-        """Hands the table to an optimizer, with fresh state for its update rule."""
+        """Gives the table to an optimizer, and allocates zero optimizer state for `rule`. `after_backward` is
+        the optimizer's step if it has `in_backward=True`."""
         self.set.assign(self.bit, optimizer, after_backward)
         try:
             for shard in self.shards:
@@ -159,7 +161,7 @@ class ShardedTable:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Wraps a change to the index or the clock, so that `stats` does not count it as evictions."""
+        """Wraps a load into a dynamic table's index or clock, so that lost ids do not count as evicted."""
         before = self.rows_held()
         try:
             yield
@@ -167,14 +169,14 @@ class ShardedTable:
             self.rows_loaded += self.rows_held() - before
 
     def mark_loaded(self) -> None:
-        """Notes that a load or a write has finished changing the rows."""
+        """Ends a load or a write: clears `half_updated`, and invalidates what earlier lookups found."""
         self.half_updated = False
         self.set.mark_changed()
 
-    def check_whole(self) -> None:
-        """Raises if an exception has left the table half updated."""
+    def check_not_half_updated(self) -> None:
+        """Raises `RuntimeError` if an exception has interrupted a step or a write of the table."""
         if self._set is not None:
-            self._set.check_whole(self.bit)
+            self._set.check_not_half_updated(self.bit)
 
     def _storage(self, number: int, rows: range, columns: range) -> Rows:
         """Allocates a shard's storage. `number`, its position in `Plan.shards`, names its file on an SSD."""
@@ -198,7 +200,8 @@ def join_tables(tables: Sequence[ShardedTable]) -> TableSet:
 
 
 def dynamic_stats(tables: Sequence[ShardedTable]) -> dict[str, int]:
-    """Returns this rank's counters for dynamic tables of one set. Each row counts on one rank only."""
+    """Returns this rank's `rows_held`, `admitted`, `evicted` and `dropped`, summed over dynamic tables of one
+    `TableSet`. It also warns of any table that has begun to evict before it is full."""
     totals = dict.fromkeys(("rows_held", "admitted", "evicted", "dropped"), 0)
     for table in tables:
         counts, held = table.admission_counts(), table.rows_held()

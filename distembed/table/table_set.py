@@ -1,10 +1,10 @@
-"""The tables that share their kernel launches: one collection's, and those of any that shares a table.
+"""`TableSet`: tables that share their kernel launches. A *mask* is an integer with a bit for each of them. An
+id's *slot* is its position in the tensor that kernels read: its row, or that row's position in a cache.
+`spans` `[segments, 2]` has each segment's start and stop in `bags.ids`, or is None if the host does not know
+them.
 
-The set is prepared once. It owns the kernels' descriptors, the gradients that wait for `step()`, and the
-counters that a step changes. A subset of its tables is a *mask*: an integer with a bit for each table.
-
-An id's *slot* is its place in the tensor that kernels read: the id itself in a resident shard, and wherever
-its row was put in a cached one. A dynamic table's index first turns the raw id into a row.
+A set holds one collection's tables, and those of any collection that shares a table with it. It owns the
+kernels' descriptors, the gradients that wait for `step()`, and the counters that a step changes.
 """
 
 import weakref
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 
 class CacheSlots(NamedTuple):
-    """Where the rows of some bags lay in their caches."""
+    """The cache slots that hold the rows of some bags."""
 
     ids: Tensor  # the bags' ids, with slots in place of the cached shards' rows
     used: dict[TableShard, np.ndarray]  # each cached shard's distinct slots
@@ -49,7 +49,7 @@ class CacheSlots(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """What a lookup learned of its ids, for its gradient to reuse."""
+    """The rows and cache slots that a lookup found for its ids, kept for its backward and its update."""
 
     found: FoundRows | None = None
     cached: CacheSlots | None = None
@@ -61,9 +61,9 @@ NO_SLOTS = Slots()
 
 
 class PendingCheck(Protocol):
-    """The check of a batch, whose result only the device has seen so far."""
+    """A batch's validation that has run on the device, and whose result the host has not read yet."""
 
-    faults: Tensor  # int64 words, of which one is not zero if the batch is bad
+    faults: Tensor  # int64 error counters; all are zero for a valid batch
 
     def read(self) -> None:
         """Waits for the result, and raises `InputError` for a bad batch."""
@@ -85,7 +85,7 @@ class Gradient:
     spans: np.ndarray | None = None  # see `id_spans`; given where the host knows them
     runs: "Runs | None" = None  # the bags sorted by row, if that has been done ahead of the update
     checks: tuple[PendingCheck, ...] = ()
-    replica_ids: np.ndarray | None = None  # [ranks, tables] the ids that each rank looked up in its replicas
+    replica_ids: np.ndarray | None = None  # [ranks, tables] how many ids were looked up in replicated tables
     reduced: bool = False  # it is the sum over all the tables' copies, and the same in each of them
     dense_has_stepped: bool = False  # see `Placeholder.visible_grad`
 
@@ -163,26 +163,26 @@ class TableSet:
         return range(*self.first_shards[table : table + 2].tolist())
 
     def distinct_ids(self, bags: Bags) -> Unique:
-        """Finds each shard's distinct ids. A raw id is given as its first position in `bags`."""
+        """Finds each shard's distinct ids. A dynamic shard's are given as their first positions in `bags`."""
         if not self.shards:
             bounds = bags.ids.new_zeros(1, dtype=torch.int64)
             return Unique(bounds[:0], bounds[:0], bounds, None)
         if self.dynamic is None:
             blocks = self._whole_shards
         else:
-            bags, shapes = self.dynamic.numbered(bags, self.descriptors)
+            bags, shapes = self.dynamic.renumber_ids(bags, self.descriptors)
             blocks = RowBlocks(shapes.rows, prefix_sum(shapes.rows))
         unread_faults = bags.ids.new_empty(MALFORMED, dtype=torch.int64)  # the lookup counts bad ids
         return unique(bags, blocks, torch.int64, unread_faults)
 
     @cached_property
     def _whole_shards(self) -> RowBlocks:
-        """The shards' sizes, for `unique`. The descriptors have a cached shard's number of slots instead."""
+        """Each shard's full number of rows, for `unique`. `descriptors` has a cached shard's cache size."""
         rows = [len(shard.rows) for shard in self.shards]
         return RowBlocks(rows, prefix_sum(rows))
 
     def in_first_copy(self, mask: int) -> bool:
-        """Whether this rank is part of the first copy of these tables, which are all replicated or none."""
+        """Whether this rank is in replica 0 of these tables, which must be all replicated or all sharded."""
         return (self.ranks if mask & self.replicated else self.replica_ranks).rank == 0
 
     def describe(self, table: int, initial: Initial) -> None:
@@ -193,13 +193,13 @@ class TableSet:
             self.dynamic.describe(table, initial)
 
     def assign(self, mask: int, optimizer: object, after_backward: Callable[[], None] | None) -> None:
-        """Gives the tables of `mask` to an optimizer, whose step with `in_backward` is `after_backward`."""
-        self.optimizers = _reassigned(self.optimizers, mask, optimizer)
-        self.after_backward = _reassigned(self.after_backward, mask, after_backward)
+        """Gives the tables of `mask` to `optimizer`. Any `after_backward` ends each backward pass."""
+        self.optimizers = _reassign_tables(self.optimizers, mask, optimizer)
+        self.after_backward = _reassign_tables(self.after_backward, mask, after_backward)
         self.assigned |= mask
         self.cache_version += 1
 
-    def clear_inherited_moments(self) -> None:
+    def clear_stale_moments(self) -> None:
         """Zeroes the moments of rows that a load has given to other ids, unless it loaded their moments too.
 
         It runs before the next step, since a model and its optimizer may be loaded in either order.
@@ -225,7 +225,10 @@ class TableSet:
         stats: Counter[str],
         training: bool,
     ) -> Slots:
-        """Pools the bags into `out`, and counts bad ids in `faults`. The gradient reuses the result."""
+        """Pools the bags into `out`, counts bad ids in `faults`, and counts cache misses in `stats`.
+
+        Returns the rows and cache slots that it found, for backward to reuse.
+        """
         if self.dynamic is None and not self.cached:
             with profiler_range("lookup"):
                 lookup(self.descriptors, bags, out, faults)
@@ -251,7 +254,7 @@ class TableSet:
     def weight_grad(
         self, bags: Bags, spans: np.ndarray | None, slots: Slots, grad: Tensor, training: bool
     ) -> Tensor:
-        """Returns the gradient `[ids]` of the per-id weights: each id's row times its bag's gradient."""
+        """Returns the per-sample weights' gradient `[ids]`: each id's row dotted with its bag's gradient."""
         found = self.find_again(bags, slots)
         rows = bags if found is None else bags._replace(ids=found.rows)
         with ExitStack() as held:
@@ -264,17 +267,16 @@ class TableSet:
         return products
 
     def find_again(self, bags: Bags, slots: Slots) -> FoundRows | None:
-        """Returns the rows of dynamic tables' ids. It reuses the lookup's, unless they may have moved."""
+        """Returns the rows of the bags' raw ids, from `slots` if still valid; None if no table is dynamic."""
         if self.dynamic is None:
             return None
         unseen_steps = self.dynamic.is_captured and not is_capturing(self.device)
         return slots.found if slots.version == self.version and not unseen_steps else self.dynamic.find(bags)
 
     def sort_ahead(self, bags: Bags, mask: int) -> "Runs | None":
-        """Starts the update's sort, which depends only on the ids, before the forward.
+        """Sorts the ids by row before the forward, and returns the result for the update to reuse.
 
-        Returns None if no update will use it, as with dynamic and cached tables, whose slots are not known
-        yet.
+        Returns None if no update will use it, as when a table is dynamic or cached.
         """
         wanted = self.trainable & mask & ~self.with_copies and self.dynamic is None and not self.cached
         return sort_runs(bags, self.descriptors) if wanted and torch.is_grad_enabled() else None
@@ -287,7 +289,7 @@ class TableSet:
         known: CacheSlots | None,
         stats: Counter[str] | None = None,
     ) -> Iterator[CacheSlots]:
-        """Brings the rows of checked bags into their caches and yields their slots, with the caches locked.
+        """Brings the bags' rows into their caches and yields their slots, with the caches locked.
 
         It reuses the `known` slots if they are still valid. Otherwise it is a collective, since only the
         owner can tell that its cache is too small.
@@ -304,13 +306,15 @@ class TableSet:
             if known is None or known.cache_version != self.cache_version:
                 self.cache_version += 1
                 with profiler_range("cache"), self.ranks.together("a cache fill"):
-                    known = self._admit(bags, spans, stats)
+                    known = self._fetch_into_caches(bags, spans, stats)
             yield known
 
-    def _admit(self, bags: Bags, spans: np.ndarray | None, stats: Counter[str] | None) -> CacheSlots:
+    def _fetch_into_caches(
+        self, bags: Bags, spans: np.ndarray | None, stats: Counter[str] | None
+    ) -> CacheSlots:
         """Fetches the rows that the caches lack, and returns the bags' ids translated to slots."""
         translated, used = scratch_copy(bags.ids), {}
-        for shard, slices in self._cached_ids(bags, spans).items():
+        for shard, slices in self._id_slices_by_cached_shard(bags, spans).items():
             cache, (ids, inverse) = cache_of(shard), _ids_on_host(bags.ids, slices)
             found, used[shard] = cache.admit(ids)
             slots = upload(found, translated.device)
@@ -325,15 +329,17 @@ class TableSet:
         return CacheSlots(translated, used, self.cache_version)
 
     def fill_caches(self, bags: Bags, spans: np.ndarray | None) -> None:
-        """Starts fetching the rows of checked bags in the background."""
+        """Starts prefetching the bags' rows into their caches, in the background."""
         with profiler_range("cache"):
             if self.dynamic:
                 bags = bags._replace(ids=self.dynamic.find(bags).rows)
-            for shard, slices in self._cached_ids(bags, spans).items():
+            for shard, slices in self._id_slices_by_cached_shard(bags, spans).items():
                 with suppress(OSError):  # the lookup meets it again, where all ranks can raise together
                     cache_of(shard).prefetch(_ids_on_host(bags.ids, slices)[0])
 
-    def _cached_ids(self, bags: Bags, spans: np.ndarray | None) -> dict[TableShard, list[slice]]:
+    def _id_slices_by_cached_shard(
+        self, bags: Bags, spans: np.ndarray | None
+    ) -> dict[TableShard, list[slice]]:
         """Returns the slices of `bags.ids` that each cached shard reads."""
         found: dict[TableShard, list[slice]] = {}
         numbers = bags.segments.array[:, TABLE].tolist()
@@ -343,7 +349,7 @@ class TableSet:
         return found
 
     def check_unchanged(self, version: int) -> None:
-        """Raises if rows have changed since the set had this `version`."""
+        """Raises `RuntimeError` if rows have changed since the set had this `version`."""
         if version != self.version:
             raise RuntimeError(
                 "the per-id weights' gradient needs the rows that the forward read, but a step or a load has "
@@ -351,7 +357,8 @@ class TableSet:
             )
 
     def check_trainable(self, mask: int) -> None:
-        """Raises unless these tables may be given a gradient."""
+        """Raises `RuntimeError` if a table of `mask` has no optimizer, or `PlanError` if DDP or FSDP2 spans
+        more ranks than the tables do."""
         if mask and self.drift:
             raise PlanError(self.drift)
         if mask & ~self.assigned:
@@ -360,8 +367,8 @@ class TableSet:
                 "distembed.optim before calling backward, or freeze them with requires_grad_(False)"
             )
 
-    def check_whole(self, mask: int) -> None:
-        """Raises if an exception has left one of these tables half updated."""
+    def check_not_half_updated(self, mask: int) -> None:
+        """Raises `RuntimeError` if an exception has interrupted a step or a write of a table of `mask`."""
         if mask & self.half_updated:
             raise RuntimeError(
                 f"an exception interrupted a step of table {self.names(mask & self.half_updated)[0]!r}, so "
@@ -369,13 +376,13 @@ class TableSet:
             )
 
     def add_gradient(self, gradient: Gradient, mask: int) -> None:
-        """Keeps the part of a lookup's gradient that is for the tables of `mask`, until their step."""
+        """Adds a gradient for the tables of `mask` to `pending`, and queues any `in_backward` step."""
         self.pending.append(self.part_of(gradient, mask))
         for callback, tables in self.after_backward.items():
             if tables & mask:  # at the end of the pass, so that a table used twice still takes one step
                 call_after_backward(callback)
 
-    def with_gradients(self) -> int:
+    def pending_mask(self) -> int:
         """Returns the mask of the tables that have a pending gradient."""
         mask = 0
         for gradient in self.pending:
@@ -430,15 +437,15 @@ def _segments_of(segments: Segments, mask: int, table_of_shard: bytes) -> tuple[
     return Segments(segments.array[kept], segments.size, segments.single_ids, segments.room[kept]), kept
 
 
-def _reassigned(masks: dict[Any, int], mask: int, owner: object) -> dict[Any, int]:
+def _reassign_tables(masks: dict[Any, int], mask: int, owner: object) -> dict[Any, int]:
     """Returns `masks` with the tables of `mask` taken from their owners, and given to `owner` if any."""
     masks = {each: own & ~mask for each, own in masks.items() if own & ~mask}
     return masks if owner is None else masks | {owner: masks.get(owner, 0) | mask}
 
 
 def _ids_on_host(ids: Tensor, slices: list[slice]) -> tuple[np.ndarray, Tensor | None]:
-    """Copies these slices of `ids` to the host. A GPU copies only the distinct ids, and also returns each
-    id's position among them."""
+    """Returns `(ids, inverse)`: these slices of `ids`, concatenated on the host. From a GPU the ids are
+    deduplicated and `inverse` is that of `unique`; on the CPU it is None."""
     parts = [ids[each] for each in slices]
     ids, inverse = (parts[0] if len(parts) == 1 else torch.cat(parts)).long(), None
     if not ids.is_cpu:

@@ -1,4 +1,5 @@
-"""Moves a table's weights or optimizer state (its *parts*) between shards and plain tensors."""
+"""Copies between a table's shards and plain tensors. A `part` names one of the table's tensors: "weight", or
+the optimizer moment "first" or "second". A row-wise moment is 1-D."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +13,7 @@ CHUNK_BYTES = 32 * 2**20
 
 
 def chunks(rows: range, width: int) -> Iterator[range]:
-    """Cuts rows of `width` four-byte items into runs of bounded size."""
+    """Splits `rows` into ranges of at most `CHUNK_BYTES`, where a row is `width` four-byte values."""
     step = max(1, CHUNK_BYTES // (4 * max(1, width)))
     return (rows[first : first + step] for first in range(0, len(rows), step))
 
@@ -27,14 +28,14 @@ def within(inner: range, outer: range) -> slice:
 
 
 def read_shard(shard: TableShard, part: str, rows: range) -> Tensor:
-    """Returns `rows`, numbered as in the whole table, of a shard's part. The result may be a view."""
+    """Returns `rows`, numbered as in the whole table, of a shard's tensor `part`. It may be a view."""
     return shard.storage.read(part, rows.start - shard.rows.start, rows.stop - shard.rows.start)
 
 
 def write(shards: Sequence[TableShard], part: str, values: Tensor, row: int = 0, column: int = 0) -> None:
-    """Gives each shard its share of `values`, whose corner is at `row` and `column` of the table.
+    """Writes `values`, a block of the table that starts at `[row, column]`, to the shards that overlap it.
 
-    A row-wise part is 1-D, and every column shard of a row holds it.
+    Every column shard of a row gets its row-wise moment.
     """
     given = range(row, row + len(values))
     for shard in shards:
@@ -53,15 +54,13 @@ def write(shards: Sequence[TableShard], part: str, values: Tensor, row: int = 0,
 
 
 def read(table: ShardedTable, part: str, rows: range, out: Tensor) -> Tensor:
-    """Fills `out`, [rows, columns] or [rows] for a row-wise part, on every rank. A collective."""
+    """Gathers `rows` of the table's tensor `part` into `out` on every rank. A collective."""
     ranks, row_wise, call = table.ranks, out.dim() == 1, f"a read of table {table.name!r}"
     group = table.sharding_ranks
     first = ranks.rank - group.rank
 
     def share(cell_rows: range, columns: range, chunk: range) -> range:
-        """Returns the rows of `chunk` that a cell supplies. Only the first column block gives a row-wise
-        part.
-        """
+        """Returns the rows of `chunk` that a shard sends. A row-wise moment comes from column 0's shard."""
         return range(0) if row_wise and columns.start else overlap(cell_rows, chunk)
 
     for chunk in chunks(rows, table.placement.columns):

@@ -1,4 +1,5 @@
-"""One optimizer step: for each set of tables, one sort and one fused update, however many tables it has."""
+"""One optimizer step: a sort and a fused update for each `TableSet`. A *mask* has a bit for each table of a
+set, a table's *clock* is its number of steps, and `faults` are error counters on the device."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from torch import Tensor
 from distembed.errors import InputError
 from distembed.table.custom_step import CustomStep
 from distembed.table.dynamic import FoundRows
-from distembed.table.gradients import by_launch, drop_after_error, move_to_current_stream
+from distembed.table.gradients import drop_after_error, merge_for_update, move_to_current_stream
 from distembed.table.row_sums import ColumnShardSums
 from distembed.table.table_set import CacheSlots, Gradient, PendingCheck, TableSet, cache_of
 from distembed_kernels.memory import Constants, upload_into
@@ -24,7 +25,7 @@ _MAX_MASKS = 64
 
 
 class Launch(NamedTuple):
-    """A gradient whose rows have been found, and are held in their caches."""
+    """The input of one launch of the update: a gradient, with its ids' dynamic rows and cache slots."""
 
     gradient: Gradient
     found: FoundRows | None = None
@@ -32,7 +33,7 @@ class Launch(NamedTuple):
 
 
 class TableUpdate:
-    """One optimizer's share of a set of tables, with its settings and step counts on the device."""
+    """One optimizer's tables in one `TableSet`, with its settings and step counts on the device."""
 
     def __init__(self, tables: TableSet, groups: np.ndarray, group_count: int) -> None:
         """`groups` has each table's parameter group, or -1 if it is not this optimizer's."""
@@ -53,15 +54,15 @@ class TableUpdate:
         upload_into(self.state.counts, int_array(self.groups, steps, idle_steps)[self.tables.table_of_shard])
 
     def read_counts(self) -> tuple[np.ndarray, np.ndarray]:
-        """Reads back what `write_counts` takes, in a world of one. It waits for the device."""
+        """Returns `(steps, idle_steps)`, both `[tables]`, from the device. It needs a world size of 1."""
         counts = self.state.counts.cpu().numpy()[self.tables.first_shards[:-1]]
         return counts[:, STEPS], counts[:, IDLE_STEPS]
 
-    def prepare(self, held: ExitStack | None) -> list[Launch]:
-        """Awaits and joins the gradients, finds their rows, and returns one `Launch` for each.
+    def prepare(self, locks: ExitStack | None) -> list[Launch]:
+        """Waits for the pending gradients, merges them, finds their rows, and returns a `Launch` for each.
 
-        It does all that can fail on some rank, such as a full cache or a lost peer, and changes no row.
-        `held` keeps the caches locked, and is None if no table is cached or dynamic.
+        It does all that can fail on some rank, such as a full cache or a lost peer, and changes no row. It
+        adds the caches' locks to `locks`, which is None if no table is cached or dynamic.
         """
         tables, pending = self.tables, self.tables.pending
         if tables.device.type != "cpu":
@@ -69,17 +70,17 @@ class TableUpdate:
         if len(pending) == 1 and not pending[0].tables & (tables.with_copies | ~self.mask):
             self.trained, gradients = pending[0].tables, pending[:]
         else:
-            self.trained = tables.with_gradients() & self.mask
-            gradients = by_launch(tables, self.trained)
+            self.trained = tables.pending_mask() & self.mask
+            gradients = merge_for_update(tables, self.trained)
         if tables.half_updated:
-            tables.check_whole(self.trained)
+            tables.check_not_half_updated(self.trained)
         launches = []
         for gradient in gradients:
             gradient.values()
-            launches.append(Launch(gradient) if held is None else self._find_rows(gradient, held))
+            launches.append(Launch(gradient) if locks is None else self._find_rows(gradient, locks))
         return launches
 
-    def _find_rows(self, gradient: Gradient, held: ExitStack) -> Launch:
+    def _find_rows(self, gradient: Gradient, locks: ExitStack) -> Launch:
         """Finds a gradient's rows in dynamic tables' indexes, and brings them into their caches."""
         tables, bags, known = self.tables, gradient.bags, gradient.slots.cached
         found = tables.find_again(bags, gradient.slots)
@@ -87,15 +88,18 @@ class TableUpdate:
             known = None
             if tables.cached or tables.dynamic.may_refuse:
                 bags = bags._replace(ids=tables.dynamic.try_admit(bags, found).rows)
-        slots = held.enter_context(tables.in_cache(bags, gradient.spans, known)) if tables.cached else None
+        slots = locks.enter_context(tables.in_cache(bags, gradient.spans, known)) if tables.cached else None
         return Launch(gradient, found, slots)
 
     def apply(
         self, launches: list[Launch], rule: int, faults: Tensor | None, custom: CustomStep | None
     ) -> None:
-        """Queues the step. If one of the device's `faults` is not zero, it changes nothing but the counts."""
+        """Admits new ids and launches the update, or hands the gradients to `custom`.
+
+        If any of `faults` is nonzero, the kernels change nothing but the step counts.
+        """
         tables = self.tables
-        new_step: NewStep | None = NewStep(self._idle.get(self.trained) or self._list_idle(), faults)
+        new_step: NewStep | None = NewStep(self._idle.get(self.trained) or self._build_idle_flags(), faults)
         for gradient, found, slots in launches:
             bags, runs = gradient.bags, gradient.runs
             if tables.dynamic is not None and found is not None:
@@ -131,7 +135,7 @@ class TableUpdate:
             self.advance_clocks(1)
 
     def advance_clocks(self, steps: int) -> None:
-        """Adds `steps` to dynamic tables' clocks. Unless frozen, a table ages without a gradient too."""
+        """Adds `steps` to the clocks of its dynamic tables that are trainable or have just been trained."""
         tables = self.tables
         if tables.dynamic is not None:
             aging = (self.trained | tables.trainable & self.mask) & tables.dynamic.mask
@@ -146,8 +150,8 @@ class TableUpdate:
             found.setdefault(group, []).append(name)
         return found
 
-    def _list_idle(self) -> Constants:
-        """Builds and caches a flag `[shards]` that is 1 where this step has no gradient."""
+    def _build_idle_flags(self) -> Constants:
+        """Builds and caches flags `[shards]` that are 1 where the table has no gradient in this step."""
         if len(self._idle) >= _MAX_MASKS:
             self._idle.clear()
         is_idle = ~self.tables.flags(self.trained)[self.tables.table_of_shard]
@@ -157,45 +161,45 @@ class TableUpdate:
 def step_tables(updates: Sequence[TableUpdate], rule: int, custom: CustomStep | None) -> None:
     """Applies the pending gradients to the tables, and drops them. A collective.
 
-    A batch that has been checked only on the device is checked there again by the update. The host reads the
-    result after it has queued the update, so the device never waits for the host.
+    Raises `InputError` for an invalid batch, whose update the kernels skip. The host reads the validation's
+    result only after it has queued the update, so the device never waits for the host.
     """
     for each in updates:
         if each.tables.cached or each.tables.dynamic is not None:
-            with ExitStack() as held:
-                return _step(updates, rule, custom, held)
+            with ExitStack() as locks:
+                return _step(updates, rule, custom, locks)
     return _step(updates, rule, custom, None)
 
 
 def check_step(updates: Sequence[TableUpdate]) -> None:
-    """Raises what a step would for a full cache or table, and changes no row. A collective."""
-    with ExitStack() as held:
+    """Raises `InputError` if a step would find a cache or table full, and changes no row. A collective."""
+    with ExitStack() as locks:
         for each in updates:
             if each.tables.cached or (each.tables.dynamic is not None and each.tables.dynamic.may_refuse):
-                each.prepare(held)
+                each.prepare(locks)
 
 
 def _step(
-    updates: Sequence[TableUpdate], rule: int, custom: CustomStep | None, held: ExitStack | None
+    updates: Sequence[TableUpdate], rule: int, custom: CustomStep | None, locks: ExitStack | None
 ) -> None:
-    """Prepares every set before it changes any row, queues the updates, and then reads the checks."""
+    """The body of `step_tables`: prepares all sets, launches their updates, and then checks their batches."""
     checks: list[PendingCheck] = []
     faults, prepared = [], []
     for each in updates:
-        if each.tables.ranks.size > 1 and (diverged := _order_fault(each, updates)) is not None:
+        if each.tables.ranks.size > 1 and (diverged := _divergence_flag(each, updates)) is not None:
             faults.append(diverged)
-        prepared.append(each.prepare(held))
+        prepared.append(each.prepare(locks))
         for launch in prepared[-1]:
             checks += launch.gradient.checks
     faults += [check.faults for check in checks]
-    words = None if not faults else faults[0] if len(faults) == 1 else torch.cat(faults)
+    all_faults = None if not faults else faults[0] if len(faults) == 1 else torch.cat(faults)
 
     for each in updates:
         each.tables.half_updated |= each.trained
     for each, launches in zip(updates, prepared, strict=True):
-        each.apply(launches, rule, words, custom)
+        each.apply(launches, rule, all_faults, custom)
     if custom is not None:
-        _finish_custom_step(custom, updates, words)
+        _finish_custom_step(custom, updates, all_faults)
     try:
         for check in checks:
             check.read()
@@ -214,7 +218,7 @@ def _step(
 
 
 def _finish_custom_step(custom: CustomStep, updates: Sequence[TableUpdate], faults: Tensor | None) -> None:
-    """Runs a user's rule and stores its rows. If the rule raises, the clocks are turned back."""
+    """Runs a user's rule and stores its rows. If the rule raises, it sets the clocks back by a step."""
     try:
         custom.compute(updates[0].tables.ranks, faults)
     except Exception:
@@ -226,9 +230,9 @@ def _finish_custom_step(custom: CustomStep, updates: Sequence[TableUpdate], faul
     custom.store()
 
 
-def _order_fault(update: TableUpdate, updates: Sequence[TableUpdate]) -> Tensor | None:
-    """Returns the device's word that says whether the ranks' calls have diverged, if there is one. If the
-    host already knows that they have, it drops the gradients and raises."""
+def _divergence_flag(update: TableUpdate, updates: Sequence[TableUpdate]) -> Tensor | None:
+    """Returns a flag on the device that is 1 if the ranks have made different calls, or None if they cannot
+    have. If the host already knows that they have, it drops the gradients and raises `InputError`."""
     try:
         return update.tables.ranks.order_fault() if update.tables.pending else None
     except InputError:

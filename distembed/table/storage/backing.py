@@ -15,24 +15,24 @@ _CHUNK_BYTES = 32 * 2**20
 
 
 class Trade(NamedTuple):
-    """A planned swap of record positions between rows that leave the cache and rows that entered it."""
+    """A plan for rows evicted from the cache to swap record positions with rows that were just fetched."""
 
     rows: np.ndarray
     positions: np.ndarray  # each row's new position
-    pairs: int
+    num_pairs: int
 
 
 class Backing:
-    """Stores rows as fixed-size *records* in a `Medium`, with an index from row to record position.
+    """Stores rows in a `Medium` as fixed-size *records*: the bytes of a row's weights and optimizer state.
 
-    A record holds a row's weights beside its optimizer state, so a miss is one read. Records are appended as
-    they are first written, so the space used follows the rows touched, however scattered they are.
+    So a cache miss is one read. Records are appended as they are first written, and an index maps each row to
+    its position, so the space used follows the rows touched, however scattered they are.
     """
 
     def __init__(
-        self, open_medium: Callable[[int, int], Medium], rows: int, parts: Mapping[str, Tensor]
+        self, open_medium: Callable[[int, int], Medium], max_rows: int, parts: Mapping[str, Tensor]
     ) -> None:
-        """Opens an empty store for up to `rows` records. A record holds one row of each of `parts`."""
+        """Opens an empty store. `parts` has the weight and moments by name, for their dtypes and widths."""
         self._layout: dict[str, tuple[slice, torch.dtype, torch.Size]] = {}
         self._size, self._pinned = 0, not parts["weight"].is_cpu
         for name, part in parts.items():
@@ -40,7 +40,7 @@ class Backing:
             self._layout[name] = slice(self._size, stop), part.dtype, part.shape[1:]
             self._size = stop + -stop % 4  # float32 state may follow an odd number of halves
         self._positions = RowMap()
-        self._medium = open_medium(rows, self._size)
+        self._medium = open_medium(max_rows, self._size)
 
     def rows(self) -> np.ndarray:
         """Returns the numbers of all stored rows, in no order."""
@@ -67,15 +67,15 @@ class Backing:
         self._positions.insert(rows[new], positions[new])
 
     def plan_trade(self, leaving: np.ndarray, arrived: np.ndarray) -> Trade:
-        """Plans for stored `leaving` rows to take the positions of `arrived` rows, which were just read."""
+        """Pairs the stored ones of the `leaving` rows with `arrived` rows, to swap their record positions."""
         positions = self._positions.find(leaving)
         stored = np.flatnonzero(positions >= 0)[: len(arrived)]
         arrived = arrived[: len(stored)]
         rows = np.concatenate([leaving[stored], arrived])
         return Trade(rows, np.concatenate([self._positions.find(arrived), positions[stored]]), len(stored))
 
-    def trade(self, trade: Trade) -> None:
-        """Exchanges the positions in the index. It is safe to repeat.
+    def apply_trade(self, trade: Trade) -> None:
+        """Applies a `Trade` to the row-to-position index, and moves no data. It is safe to repeat.
 
         The arrived rows' records are then wrong until they are written, so the cache must count them as
         dirty.
@@ -91,8 +91,9 @@ class Backing:
             other.write(chunk[found], other.pack({"weight": self.unpack(records)["weight"]}))
 
     def pack(self, values: Mapping[str, Tensor]) -> Tensor:
-        """Packs parts into uint8 records on the host, with one copy from their device. Missing parts are
-        zero.
+        """Packs rows' tensors into uint8 records `[rows, record size]` on the host, with one device copy.
+
+        `values` must have "weight". An optimizer moment that it lacks is packed as zeros.
         """
         weight = values["weight"]
         records = weight.new_zeros(len(weight), self._size, dtype=torch.uint8)
@@ -102,7 +103,7 @@ class Backing:
         return records.cpu() if len(records) else torch.empty_like(records, device="cpu")
 
     def unpack(self, records: Tensor) -> dict[str, Tensor]:
-        """Returns a view of each part in some records; the inverse of `pack`."""
+        """Returns views of the weights and optimizer moments in `records`, by name; the inverse of `pack`."""
         return {
             name: records[:, span].view(dtype).view(len(records), *shape)
             for name, (span, dtype, shape) in self._layout.items()

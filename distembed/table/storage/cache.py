@@ -1,4 +1,6 @@
-"""A shard behind a fixed-size cache on the compute device. The usual kernels run on the cache's slots."""
+"""A shard behind a fixed-size cache on the compute device. A *slot* is a position in the cache, and the
+*backing* is the store in host memory or on an SSD. A *dirty* row is newer in the cache than in the
+backing."""
 
 import os
 import threading
@@ -34,7 +36,7 @@ class _Swap:
     slots: np.ndarray
     # A write to a page that is not in memory first reads it. So in training, where the arriving rows will be
     # written anyway, the leaving ones take their places in the file, which halves the disk's reads.
-    trades: bool
+    trades_positions: bool
     assigned: bool = False  # whether the slot map has been updated
     found: tuple[np.ndarray, Tensor] | None = None
     trade: Trade | None = None
@@ -42,26 +44,29 @@ class _Swap:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def transfer(self, backing: Backing) -> tuple[np.ndarray, Tensor]:
-        """Reads the arriving rows and writes the leaving ones, once. Returns what `Backing.read` gave."""
+        """Reads the arriving rows from `backing` and writes the leaving ones, unless that is done already.
+
+        Returns the indices in `arriving` of the rows that were stored, and their records.
+        """
         with self.lock:
             if self.found is None:
                 self.found = backing.read(self.arriving)
             if not self.transferred:
-                if self.trades:
+                if self.trades_positions:
                     self.trade = self.trade or backing.plan_trade(self.leaving, self.arriving[self.found[0]])
-                    backing.trade(self.trade)
+                    backing.apply_trade(self.trade)
                 backing.write(self.leaving, self.records)
                 self.transferred = True
             return self.found
 
     def try_transfer(self, backing: Backing) -> None:
-        """`transfer` for the prefetch thread, which ignores errors."""
+        """Runs `transfer` on the prefetch thread, and ignores any error."""
         with suppress(Exception):  # whoever needs the rows tries again, and gets the error
             self.transfer(backing)
 
 
 class CachedRows:
-    """`Rows` for a shard on `Host` or `SSD`. `parts` holds the cache, in which each row has a *slot*.
+    """`Rows` for a shard on `Host` or `SSD`. `parts` has the cached weights and optimizer moments, by name.
 
     Rows keep their slots from one `admit` to the next, or until `mark_written`.
     """
@@ -90,7 +95,8 @@ class CachedRows:
     def lock(self) -> threading.RLock:
         """Returns the lock to hold while using the cache, since even a lookup moves rows.
 
-        In a forked process it raises, unless the rows are in host memory and were at rest at the fork.
+        In a forked process it raises `RuntimeError` if the shard is on an SSD, or if at the fork another
+        thread held the lock or a prefetch was unfinished.
         """
         if self._process != os.getpid():
             # A fork copies host memory, but shares files and leaves the other threads' work half done.
@@ -131,10 +137,10 @@ class CachedRows:
     _updated = False  # whether a step has updated rows since the last swap began
 
     def reset_state(self, needs: Needs) -> None:
-        """Changes the optimizer state's layout, which means copying every stored row to a new backing."""
+        """Allocates zero optimizer state for `needs`, which copies every stored row to a new backing."""
         with self.lock():
             self._finish_swap()
-            dirty = self._slots.dirty()
+            dirty = self._slots.dirty_slots()
             self._backing.write(self._slots.rows[dirty], self._backing.pack(self._gather(dirty)))
             weight = self.parts["weight"]
             parts = {"weight": weight}
@@ -154,13 +160,13 @@ class CachedRows:
         """
         if self._swap is not None and not self._swap.assigned:
             self._finish_swap()
-        slots, distinct, missing, arriving = self._slots.use(ids, prefetching=False)
+        slots, distinct, missing, arriving = self._slots.access(ids, prefetching=False)
         self._slots.pin()
         if len(missing) or arriving:
             self._finish_swap()
         if len(missing):
             rows, inverse = np.unique(ids[missing], return_inverse=True)
-            victims = self._slots.victims(len(rows), prefetching=False)
+            victims = self._slots.pick_victims(len(rows), prefetching=False)
             if len(victims) < len(rows):
                 raise InputError(
                     f"table {self._table!r}: this step needs {len(rows) + len(distinct)} rows in its "
@@ -186,8 +192,8 @@ class CachedRows:
         """Starts fetching, on a thread, as many of these rows as fit beside the current step's."""
         with self.lock():
             self._finish_swap()
-            rows = np.unique(ids[self._slots.use(ids, prefetching=True)[2]])
-            victims = self._slots.victims(len(rows), prefetching=True)
+            rows = np.unique(ids[self._slots.access(ids, prefetching=True)[2]])
+            victims = self._slots.pick_victims(len(rows), prefetching=True)
             if len(victims):
                 swap = self._begin_swap(rows[: len(victims)], victims)
                 threading.Thread(
@@ -195,14 +201,14 @@ class CachedRows:
                 ).start()
 
     def _begin_swap(self, rows: np.ndarray, slots: np.ndarray) -> _Swap:
-        """Gives `slots` to the missing `rows`, after copying out the dirty rows that they held."""
-        dirty = self._slots.dirty(slots)
+        """Copies the dirty rows out of `slots`, assigns those to `rows`, and returns the pending `_Swap`."""
+        dirty = self._slots.dirty_slots(slots)
         if self._changed is not None:
             self._changed.add(self._slots.rows[dirty[self._changed_slots[dirty]]])
             self._changed_slots[dirty] = False
-        trades, self._updated = self._updated and self._open is not MemoryMedium, False
+        trades_positions, self._updated = self._updated and self._open is not MemoryMedium, False
         records = self._backing.pack(self._gather(dirty))
-        self._swap = swap = _Swap(self._slots.rows[dirty], records, rows, slots, trades)
+        self._swap = swap = _Swap(self._slots.rows[dirty], records, rows, slots, trades_positions)
         self._slots.assign(rows, slots)
         swap.assigned = True
         self.fetched += len(rows)
@@ -213,18 +219,19 @@ class CachedRows:
         if (swap := self._swap) is None:
             return
         if not swap.assigned:
-            self._slots.assign_afresh(swap.arriving, swap.slots)
+            self._slots.redo_assign(swap.arriving, swap.slots)
             swap.assigned = True
         found, records = swap.transfer(self._backing)
         self._scatter(swap.slots, self._stored_or_initial(swap.arriving, found, records))
         if swap.trade is not None:
-            self._slots.mark_unsaved(swap.slots[found[: swap.trade.pairs]])
+            self._slots.mark_unsaved(swap.slots[found[: swap.trade.num_pairs]])
         self.row_ids[self._on_device(swap.slots)] = self._on_device(swap.arriving)
         self._swap = None  # first: once the slots can be updated, the swap must never be repeated
-        self._slots.arrived(swap.slots)
+        self._slots.mark_arrived(swap.slots)
 
     def _stored_or_initial(self, rows: np.ndarray, found: np.ndarray, records: Tensor) -> dict[str, Tensor]:
-        """Returns every part of `rows`: `records` at the indices `found`, and elsewhere initial values."""
+        """Returns the weights and moments of `rows` by name. `rows[found]` come from `records`, and the
+        others get initial values and zero moments."""
         values = {name: part.new_zeros(len(rows), *part.shape[1:]) for name, part in self.parts.items()}
         if len(found) < len(rows):
             self._initial.fill(values["weight"], self._rows.start, self._first_column, self._on_device(rows))
@@ -242,12 +249,12 @@ class CachedRows:
         return upload(numbers, self._device)
 
     def _gather(self, slots: np.ndarray) -> dict[str, Tensor]:
-        """Returns a copy of every part of these slots."""
+        """Returns a copy of the weights and moments in these slots, by name."""
         indices = self._on_device(slots)
         return {name: part.index_select(0, indices) for name, part in self.parts.items()}
 
     def _scatter(self, slots: np.ndarray, values: Mapping[str, Tensor]) -> None:
-        """Overwrites the parts in `values` of these slots."""
+        """Writes `values`, weights or moments by name, to these slots."""
         indices = self._on_device(slots)
         for name, part in values.items():
             self.parts[name].index_copy_(0, indices, part)
@@ -256,7 +263,9 @@ class CachedRows:
         """Returns the rows that have been written to, ascending: those in the backing, and the dirty ones."""
         with self.lock():
             self._finish_swap()
-            return torch.from_numpy(np.union1d(self._backing.rows(), self._slots.rows[self._slots.dirty()]))
+            return torch.from_numpy(
+                np.union1d(self._backing.rows(), self._slots.rows[self._slots.dirty_slots()])
+            )
 
     def collect_changes(self) -> RowSet | None:
         """Returns the rows written since the last call, or None on the first call after a reset."""
@@ -269,7 +278,7 @@ class CachedRows:
             return changed
 
     def take(self, rows: Tensor) -> dict[str, Tensor]:
-        """Returns a copy of every part of these rows, without bringing them into the cache."""
+        """Returns a copy of these rows' weights and moments by name, without bringing them into the cache."""
         with self.lock():
             self._finish_swap()
             numbers = rows.contiguous().numpy()
@@ -280,7 +289,7 @@ class CachedRows:
             return values
 
     def put(self, rows: Tensor, values: Mapping[str, Tensor]) -> None:
-        """Overwrites the given parts of these rows in the backing, and in the cache if they are in it."""
+        """Writes `values`, weights or moments by name, to these rows in the backing and in the cache."""
         with self.lock():
             self._finish_swap()
             numbers = rows.contiguous().numpy()
@@ -294,9 +303,9 @@ class CachedRows:
             self._scatter(slots[slots >= 0], {name: part[cached] for name, part in whole.items()})
 
     def read(self, part: str, start: int, stop: int) -> Tensor:
-        """Returns a copy of one part of the rows from `start` to `stop`."""
+        """Returns a copy of rows `start` to `stop` of the weight or moment named `part`."""
         return self.take(torch.from_numpy(np.arange(start, stop)))[part]
 
     def write(self, part: str, start: int, values: Tensor) -> None:
-        """Overwrites one part of the rows from `start` on."""
+        """Overwrites the weight or moment named `part`, from row `start` on."""
         self.put(torch.from_numpy(np.arange(start, start + len(values))), {part: values})

@@ -53,9 +53,7 @@ class MemoryMedium:
             segment[inside] = records[run]
 
     def _by_segment(self, positions: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, slice]]:
-        """Yields each segment that `positions` reach, the positions within it, and their slice of
-        `positions`.
-        """
+        """Yields `(segment, positions within it, slice of positions)`, allocating segments as needed."""
         length, start = self._shape[0], 0
         while start < len(positions):
             number = int(positions[start]) // length
@@ -67,14 +65,12 @@ class MemoryMedium:
 
 
 class Workspace:
-    """One shard's locked share of an SSD directory. Calling it creates a scratch file there.
-
-    The constructor deletes the files that a killed job left for the same shard.
-    """
+    """A factory of scratch files for one shard in an SSD directory, which holds a lock on their names."""
 
     def __init__(self, directory: str | os.PathLike[str], table: str, cell: int) -> None:
-        """Locks a shard's files in `directory`, and deletes stale ones. Raises `PlanError` if they are in
-        use.
+        """Locks the files of shard number `cell` in `directory`, and deletes those that a killed job left.
+
+        Raises `PlanError` if another job or model holds the lock.
         """
         self._folder, self._stem = Path(directory).resolve(), f"{quote(table, safe='')}.{cell}"
         self._numbers = itertools.count()
@@ -104,9 +100,9 @@ def _acquire(lock: BaseFileLock) -> bool:
     return True
 
 
-def _release(lock: BaseFileLock, process: int) -> None:
-    """Releases the lock, but not from a forked data loader, which shares it with its parent."""
-    if os.getpid() == process:
+def _release(lock: BaseFileLock, owner_pid: int) -> None:
+    """Releases the lock, unless this is a fork of `owner_pid`, such as a data loader's worker."""
+    if os.getpid() == owner_pid:
         lock.release()
 
 
@@ -129,13 +125,13 @@ class FileMedium:
         self._read_ahead(positions, records.shape[1], _SHORT_WRITE)  # writing part of a page first reads it
         self._transfer(positions, records, True)
 
-    def _read_ahead(self, positions: np.ndarray, size: int, longest: int) -> None:
+    def _read_ahead(self, positions: np.ndarray, record_bytes: int, max_run_bytes: int) -> None:
         """Asks the system to start reading all these records' pages, so that the SSD serves them in parallel.
 
-        Runs of more than `longest` bytes are skipped.
+        Runs of adjacent records longer than `max_run_bytes` are skipped.
         """
         if hasattr(os, "posix_fadvise") and len(positions) > 1:
-            request(self._descriptor, positions, size, longest)
+            request(self._descriptor, positions, record_bytes, max_run_bytes)
 
     def _transfer(self, positions: np.ndarray, records: np.ndarray, writing: bool) -> None:
         """Reads or writes all the records, and raises an `OSError` that names the file if it cannot."""
@@ -157,9 +153,9 @@ class FileMedium:
             done += 1
 
 
-def _discard(descriptor: int, path: Path, process: int) -> None:
-    """Closes and deletes a scratch file, in the process that created it only."""
-    if os.getpid() == process:  # not in a forked data loader
+def _discard(descriptor: int, path: Path, owner_pid: int) -> None:
+    """Closes and deletes a scratch file, unless this is a fork of `owner_pid`."""
+    if os.getpid() == owner_pid:  # not in a forked data loader
         with contextlib.suppress(OSError):
             if os.path.samestat(os.fstat(descriptor), path.stat()):  # a successor may have reused the name
                 path.unlink()

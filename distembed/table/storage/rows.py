@@ -46,7 +46,8 @@ def state_shapes(needs: Needs, width: int) -> dict[str, tuple[int, ...]]:
 
 
 class Rows(Protocol):
-    """A shard's *parts*: `weight`, and the optimizer's `first` and `second` moments where it keeps them.
+    """A shard's storage. `parts` has its tensors by name: "weight", and the optimizer moments "first" and
+    "second" if the optimizer keeps them.
 
     Rows are numbered from the shard's first. `rows` arguments are distinct, ascending, int64 and on the CPU;
     values may be on any device.
@@ -57,7 +58,7 @@ class Rows(Protocol):
     changed_bits: Tensor | None  # int32 with a bit per row, if the update must note the rows that it writes
 
     def reset(self, initial: Initial) -> None:
-        """Gives every row its initial value, and zero state."""
+        """Gives every row its initial value, and zero optimizer state."""
 
     def reset_state(self, needs: Needs) -> None:
         """Replaces the optimizer state with zeros of the shapes that `needs` asks for."""
@@ -66,19 +67,19 @@ class Rows(Protocol):
         """Returns the rows that may differ from what `reset` gave them, or None if any may."""
 
     def collect_changes(self) -> RowSet | None:
-        """Returns the rows written since the last call; None if any may have been, as at first."""
+        """Returns the rows written since the last call, or None if that is unknown, as on the first call."""
 
     def read(self, part: str, start: int, stop: int) -> Tensor:
-        """Returns one part of the rows from `start` to `stop`. It may be a view, so do not change it."""
+        """Returns rows `start` to `stop` of the weight or moment named `part`. Treat them as read-only."""
 
     def write(self, part: str, start: int, values: Tensor) -> None:
-        """Overwrites one part of the rows from `start` on."""
+        """Overwrites the weight or moment named `part`, from row `start` on."""
 
     def take(self, rows: Tensor) -> dict[str, Tensor]:
-        """Returns a copy of every part of these rows."""
+        """Returns a copy of these rows' weights and moments, by name."""
 
     def put(self, rows: Tensor, values: Mapping[str, Tensor]) -> None:
-        """Overwrites the parts that `values` names, in these rows."""
+        """Writes `values`, weights or moments by name, to these rows."""
 
 
 class ResidentRows:
@@ -134,20 +135,20 @@ class ResidentRows:
         return changed
 
     def read(self, part: str, start: int, stop: int) -> Tensor:
-        """Returns a view of one part of the rows from `start` to `stop`."""
+        """Returns a view of rows `start` to `stop` of the weight or moment named `part`."""
         return self.parts[part][start:stop]
 
     def write(self, part: str, start: int, values: Tensor) -> None:
-        """Overwrites one part of the rows from `start` on. Any row then counts as changed."""
+        """Overwrites the tensor named `part` from row `start` on. All rows then count as changed."""
         self._changed = None
         self.parts[part][start : start + len(values)].copy_(values)
 
     def take(self, rows: Tensor) -> dict[str, Tensor]:
-        """Returns a copy of every part of these rows."""
+        """Returns a copy of these rows' weights and moments, by name."""
         return {part: values[rows.to(self._device)] for part, values in self.parts.items()}
 
     def put(self, rows: Tensor, values: Mapping[str, Tensor]) -> None:
-        """Overwrites the parts that `values` names, in these rows."""
+        """Writes `values`, weights or moments by name, to these rows."""
         if self._changed is not None:
             self._changed.add(rows.numpy())
         for part, new in values.items():

@@ -19,28 +19,26 @@ class _Prefetch(NamedTuple):
 
 
 class SlotMap:
-    """Maps rows to a cache's slots, and picks slots to evict by the clock algorithm.
+    """Maps rows to a cache's slots, and picks slots to evict by the clock (second-chance) algorithm.
 
-    Each batch is one *use*, with a tick of its own. A slot's mark holds its last tick and the flags of
-    `clock`.
+    Each `access` has a tick of its own. `_slot_marks` has each slot's last tick, and the flags of `clock`.
     """
 
     # The last two prefetches, since a pipeline prefetches the next batch before this one's lookup.
     _prefetches: tuple[_Prefetch, ...] = ()
 
-    def __init__(self, capacity: int, limit: int) -> None:
-        """`capacity` is the number of slots, and `limit` the number of rows in the shard."""
-        self.rows = np.full(capacity, -1, np.int64)
-        self._limit, self._slot_of = limit, RowMap(capacity)
-        self._slot_marks = np.zeros(capacity, np.int64)
+    def __init__(self, num_slots: int, num_rows: int) -> None:
+        self.rows = np.full(num_slots, -1, np.int64)
+        self._limit, self._slot_of = num_rows, RowMap(num_slots)
+        self._slot_marks = np.zeros(num_slots, np.int64)
         self._tick = self._last_prefetch = self._hand = 0
-        self._pinned: int | None = None  # the tick of the use whose update is still to come
+        self._pinned: int | None = None  # the tick of the access whose update is still to come
 
     def find(self, rows: np.ndarray) -> np.ndarray:
         """Returns each row's slot, or -1 if it is not cached."""
         return self._slot_of.find(rows)
 
-    def use(self, ids: np.ndarray, prefetching: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
+    def access(self, ids: np.ndarray, prefetching: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
         """Finds a batch's ids, and marks their slots as just used.
 
         Returns:
@@ -59,20 +57,20 @@ class SlotMap:
         seen, count = clock.touch(self._slot_marks, named, self._tick | clock.REUSED, distinct)
         distinct, missing = distinct[:count].copy(), missing[ids[missing].view(np.uint64) < self._limit]
         if prefetching:
-            use = _Prefetch(ids.copy(), slots, missing, distinct, self.rows[distinct])
-            self._prefetches = (*self._prefetches[-1:], use)
+            prefetch = _Prefetch(ids.copy(), slots, missing, distinct, self.rows[distinct])
+            self._prefetches = (*self._prefetches[-1:], prefetch)
         return slots, distinct, missing, bool(seen & clock.ARRIVING)
 
     def _take_prefetch(self, ids: np.ndarray) -> _Prefetch | None:
         """Removes and returns the prefetch of exactly these ids, if its slots still hold the same rows."""
-        for use in self._prefetches:
-            if np.array_equal(use.ids[:8], ids[:8]) and np.array_equal(use.ids, ids):
-                self._prefetches = tuple(each for each in self._prefetches if each is not use)
-                return use if np.array_equal(self.rows[use.distinct], use.rows) else None
+        for prefetch in self._prefetches:
+            if np.array_equal(prefetch.ids[:8], ids[:8]) and np.array_equal(prefetch.ids, ids):
+                self._prefetches = tuple(each for each in self._prefetches if each is not prefetch)
+                return prefetch if np.array_equal(self.rows[prefetch.distinct], prefetch.rows) else None
         return None
 
     def pin(self) -> None:
-        """Protects the current use's slots from eviction by prefetches, until `mark_written`."""
+        """Protects the slots of the last `access` from eviction by prefetches, until `mark_written`."""
         self._pinned = self._tick
 
     def mark_written(self, slots: np.ndarray) -> None:
@@ -84,11 +82,11 @@ class SlotMap:
         """Marks slots as dirty, so that their rows are written on eviction even if no step changes them."""
         self._slot_marks[slots] |= clock.DIRTY
 
-    def victims(self, count: int, prefetching: bool) -> np.ndarray:
-        """Returns up to `count` slots to evict, none of which the current use needs.
+    def pick_victims(self, count: int, prefetching: bool) -> np.ndarray:
+        """Returns up to `count` slots to evict, sparing those of the last `access`.
 
-        A prefetch also spares the pinned use and those since the last prefetch, whose updates are still to
-        come.
+        A prefetch also spares the pinned slots and all used since the last prefetch, which await their
+        updates.
         """
         keep_from = self._tick
         if prefetching:
@@ -98,7 +96,7 @@ class SlotMap:
         found, self._hand = clock.sweep(self._slot_marks, self._hand, keep_from, victims)
         return victims[:found]
 
-    def dirty(self, among: np.ndarray | None = None) -> np.ndarray:
+    def dirty_slots(self, among: np.ndarray | None = None) -> np.ndarray:
         """Returns the slots, out of `among` or all, whose rows are newer than their stored records."""
         if among is None:
             return np.flatnonzero(self._slot_marks & clock.DIRTY)
@@ -111,12 +109,12 @@ class SlotMap:
         self._slot_of.insert(rows, slots)
         self.rows[slots], self._slot_marks[slots] = rows, self._tick | clock.ARRIVING
 
-    def assign_afresh(self, rows: np.ndarray, slots: np.ndarray) -> None:
+    def redo_assign(self, rows: np.ndarray, slots: np.ndarray) -> None:
         """Completes an `assign` that was interrupted at any point, by rebuilding the map."""
         self.rows[slots], self._slot_marks[slots] = rows, self._tick | clock.ARRIVING
         held, self._slot_of = np.flatnonzero(self.rows >= 0), RowMap(len(self.rows))
         self._slot_of.insert(self.rows[held], held)
 
-    def arrived(self, slots: np.ndarray) -> None:
+    def mark_arrived(self, slots: np.ndarray) -> None:
         """Notes that these slots now hold their rows' values."""
         self._slot_marks[slots] &= ~clock.ARRIVING
