@@ -1,4 +1,4 @@
-"""`distembed COMMAND`."""
+"""The entry point of the `distembed` command, which dispatches to the subcommands."""
 
 import click
 
@@ -8,7 +8,7 @@ from distembed.job import USER_ERRORS, one_line
 
 
 class _Commands(click.Group):
-    """Lists the commands in the order of their use, and reports a user's mistake in one line."""
+    """A click group that lists its commands in workflow order, and prints a user's error as one line."""
 
     def list_commands(self, context: click.Context) -> list[str]:
         return list(self.commands)

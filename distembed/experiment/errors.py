@@ -1,4 +1,6 @@
-"""The errors and notes that tell users about their config and data."""
+"""The errors for a bad config or bad data, and helpers that word them. A *note* is a line of information for
+the user, and a `Report` is a callback that receives notes.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +29,7 @@ class DataError(CommandError):
     def at(
         cls, path: object, cause: str, line: int | None = None, column: str | None = None, unit: str = "line"
     ) -> DataError:
-        """Returns the error `path, line N, column 'name': cause`. Parquet counts in the `unit` "row"."""
+        """Builds the error `path, line N, column 'name': cause`. For Parquet, pass "row" as the `unit`."""
         place = [str(path)]
         if line is not None:
             place.append(f"{unit} {line}")
@@ -42,23 +44,27 @@ def quoted_value(text: str) -> str:
 
 
 class LineTally:
-    """Counts the lines of a file that were treated in one way, so that one note covers them all."""
+    """Counts the lines of a file that share an oddity, such as being blank, for one note on them all."""
 
     def __init__(self) -> None:
         self._count = self._first = 0
 
     def add(self, line: int, count: int = 1) -> None:
+        """Counts `count` more lines, of which the first has the line number `line`."""
         self._count += count
         self._first = self._first or line
 
     def report_to(self, report: Report, path: Location, message: str, noun: str) -> None:
-        """Reports the count and the first line, if any were counted. `{}` in `message` is the count."""
+        """Passes `report` a note with the count and the first line's number, unless the count is zero.
+
+        `{}` in `message` becomes the count and the `noun`, as in "3 rows".
+        """
         if self._count:
             report(f"{path}: {message.format(counted(self._count, noun))}, first at line {self._first}")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """Returns the end of a message about an unknown `word`: the nearest known one, or else all of them."""
+    """Returns "did you mean X?" for the `known` word nearest to `word`, or else "expected one of ..."."""
     by_lower_case = {name.lower(): name for name in known}
     if near := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
         return f"did you mean {by_lower_case[near[0]]}?"

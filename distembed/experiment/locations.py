@@ -1,4 +1,4 @@
-"""Operations on the files that configs name, which may be local paths or URLs."""
+"""Operations on the files that configs name: local paths, or URLs in an object store such as S3."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_mo
 
 
 def located(path: PathOrUrl) -> Location:
-    """Returns a local path with `~` expanded, or a URL. Raises `ConfigError` if the URL has no driver."""
+    """Converts a user's path to a `Path` with `~` expanded, or a URL to a `UPath`.
+
+    Raises `ConfigError` if fsspec has no driver for the URL.
+    """
     try:
         found = files.locate(path)
     except (ImportError, ValueError) as error:
@@ -28,13 +31,13 @@ def located(path: PathOrUrl) -> Location:
 
 
 def absolute(path: PathOrUrl) -> str:
-    """Returns the path in a form that means the same in any working directory."""
+    """Returns the absolute form of a local path, or a URL unchanged."""
     found = located(path)
     return os.path.abspath(found) if isinstance(found, Path) else str(found)
 
 
 def identity(path: Location) -> str:
-    """Returns a string that is equal for two paths of the same file."""
+    """Returns a canonical string for comparing paths: links resolved, or a URL unchanged."""
     return str(path.resolve() if isinstance(path, Path) else path)
 
 
@@ -54,7 +57,7 @@ def open_binary(path: Location) -> BinaryIO:
 
 
 class _RemoteFile(io.RawIOBase):
-    """An object in a store, read without read-ahead, which would waste most of a request for Parquet."""
+    """A seekable file in an object store. It has no read-ahead, which Parquet would mostly waste."""
 
     def __init__(self, path: UPath) -> None:
         self._path, self._position = path, 0

@@ -178,16 +178,16 @@ def prepared(group, folder, config):
         parsed.append(file.path.name)
         return read_file(file, *arguments)
 
-    def take_piece(place):
+    def read_next_piece(place):
         return plain_take(place and (*place[:2], Path(folder, "out of reach", "copy")))
 
-    plain_take = parallel._take_piece
-    take_piece.__module__, take_piece.__qualname__ = parallel.__name__, "_take_piece"
+    plain_take = parallel._read_next_piece
+    read_next_piece.__module__, read_next_piece.__qualname__ = parallel.__name__, "_read_next_piece"
     with (
         mock.patch.object(tempfile, "tempdir", str(own_disk)),
         mock.patch.object(staging, "read_file", slow_read),
         mock.patch.object(lines, "BLOCK_BYTES", 600),
-        mock.patch.multiple(parallel, _take_piece=take_piece, _PIECE_BYTES=2000),
+        mock.patch.multiple(parallel, _read_next_piece=read_next_piece, _PIECE_BYTES=2000),
     ):
         try:
             data = open_data(config, 0, job=Job(CPU, group, timeout=0.9))

@@ -10,7 +10,7 @@ from distembed.diagnostics import calibrate as measure_rates
 from distembed.experiment.config import Config, split_arguments, trust_option
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.locations import located
-from distembed.experiment.training.resuming import config_for, earlier_run
+from distembed.experiment.training.resuming import config_for, run_to_resume
 from distembed.files import write_bytes
 from distembed.job import check_nproc, join, launch, pick_device
 
@@ -37,7 +37,7 @@ def train(arguments: tuple[str, ...], nproc: int | None, trust_code: bool) -> No
     if nproc is None or nproc == 1:
         _train(config)
     else:
-        earlier_run(config)  # refuses a taken folder without the wait for ranks to start
+        run_to_resume(config)  # refuses a taken folder without the wait for ranks to start
         launch(nproc, _train, config)
 
 
@@ -96,7 +96,7 @@ def plan(
         raise click.UsageError("--json and --html name the same file")
 
     from distembed.experiment.tasks import open_task
-    from distembed.experiment.training.init_from import earlier_model
+    from distembed.experiment.training.init_from import open_earlier_model
     from distembed.experiment.training.model_setup import (
         plan_for,  # loads pyarrow, which `--help` does not need
     )
@@ -107,7 +107,7 @@ def plan(
     topology = config.topology.described(config.sharding.calibration) or config.topology.amend(
         Topology.detect(device=pick_device(config.train.device))
     )
-    task, dataset = open_task(config, earlier=earlier_model(config))
+    task, dataset = open_task(config, earlier=open_earlier_model(config))
     plan = plan_for(config, dataset, task.build_model(), topology)
     if int(os.environ.get("RANK", 0)):
         return

@@ -1,6 +1,5 @@
-"""Builds a config from its layers with OmegaConf.
-
-Later layers win: the schema's defaults, the task's preset, a file with those that it extends, and overrides.
+"""Builds a config with OmegaConf by merging *layers*: nested dicts that each set some keys. Later layers win:
+the defaults, the task's preset, the files that a file `extends`, the file, and `key=value` overrides.
 """
 
 import copy
@@ -28,7 +27,7 @@ from distembed.experiment.config.parsing import (
     parse_override,
 )
 from distembed.experiment.config.schema import Config, ModelConfig
-from distembed.experiment.config.trust import check_self_contained, restrict
+from distembed.experiment.config.trust import check_self_contained, restrict_untrusted_config
 from distembed.experiment.errors import ConfigError, suggestion
 from distembed.experiment.locations import identity, located
 from distembed.files import Location, PathOrUrl, exists, is_url
@@ -41,6 +40,8 @@ _UNRESOLVED = "distembed_unresolved"  # no resolver has this name, so a referenc
 
 @dataclasses.dataclass
 class _ConfigFile(Config):
+    """The schema of a config file: a `Config` that may also name a base file in `extends`."""
+
     extends: str | None = None
 
 
@@ -67,20 +68,22 @@ def load_config(
     A file in a run folder may come from anyone. Without `trust_code` it cannot name Python code to run, or
     a folder to write to.
     """
-    layers = _layers(_locate(str(source or presets()["default"]), Path()), (), trust_code)
+    layers = _parse_with_bases(_find_config_file(str(source or presets()["default"]), Path()), (), trust_code)
     later = [*layers.values(), *(parse_override(Config, override) for override in overrides)]
     for i, (path, values) in enumerate(layers.items(), 1):
         if _in_run_folder(path) and not trust_code:
             values.update(output=str(path.parent), resume=False)
-            restrict(values, path, later[i:])
+            restrict_untrusted_config(values, path, later[i:])
     config = apply_overrides(Config, overrides, list(layers.values()))
     if config.task in presets():  # a task's preset holds its defaults
         for path in layers.keys() & set(presets().values()):
             layers[path].get("data", {}).pop("positive_from", None)  # a data set's, for its binary task
-        layers = _layers(presets()[config.task], (), trust_code) | layers
+        layers = _parse_with_bases(presets()[config.task], (), trust_code) | layers
         config = apply_overrides(Config, overrides, list(layers.values()))
     from_presets = [values.get("model", {}) for path, values in layers.items() if path in presets().values()]
-    _drop_unused_keys(config.model, {key: value for model in from_presets for key, value in model.items()})
+    _reset_unused_model_keys(
+        config.model, {key: value for model in from_presets for key, value in model.items()}
+    )
     return config
 
 
@@ -101,7 +104,7 @@ def apply_overrides(schema: type[T], overrides: Sequence[str], layers: Sequence[
     try:
         merged = _merge(cast(Hashable, schema), json.dumps([layers, parsed]))
         if uses:
-            resolved = _resolve(schema, cast(Layer, OmegaConf.to_container(merged)))
+            resolved = _resolve_interpolations(schema, cast(Layer, OmegaConf.to_container(merged)))
             merged = _merge(cast(Hashable, schema), json.dumps([[resolved], []]))
         config = cast(T, OmegaConf.to_object(merged))
     except MissingMandatoryValue as error:
@@ -109,36 +112,36 @@ def apply_overrides(schema: type[T], overrides: Sequence[str], layers: Sequence[
     except (OmegaConfBaseException, RecursionError, TypeError, ValueError) as error:
         key = getattr(error, "full_key", None)
         raise ConfigError(f"{f'{key}: ' if key else ''}{error}".splitlines()[0]) from None
-    _check_rules(config, {}, ())
+    _check_field_rules(config, {}, ())
     return config
 
 
 @functools.lru_cache(maxsize=16)  # a command loads a run's config several times, and a merge takes 20 ms
 def _merge(schema: Hashable, layers_and_overrides: str) -> DictConfig:
-    """Merges two lists of layers, given as JSON, over the defaults. The caller must not change the result."""
+    """Merges the JSON `[layers, overrides]` over the defaults. The result is cached: do not change it."""
     layers, overrides = json.loads(layers_and_overrides)
     config = copy.deepcopy(_structured(schema))
     config.merge_with(*layers)
     for override in overrides:
         config.merge_with(override)
-        _clear_maps(config, override)
+        _clear_nulled_dicts(config, override)
     return config
 
 
 _structured = functools.cache(OmegaConf.structured)
 
 
-def _clear_maps(config: DictConfig, override: Layer) -> None:
-    """Empties the maps that an override sets to `null`. A merge alone never removes a key."""
+def _clear_nulled_dicts(config: DictConfig, override: Layer) -> None:
+    """Empties each dict of `config` that `override` sets to `null`, since a merge never removes keys."""
     for key, value in override.items():
         if value == {} and OmegaConf.get_type(config[key]) is dict:
             config[key] = {}
         elif isinstance(value, dict):
-            _clear_maps(config[key], value)
+            _clear_nulled_dicts(config[key], value)
 
 
-def _resolve(schema: type, values: Layer) -> Layer:
-    """Replaces every `${...}` by its value, in its key's type.
+def _resolve_interpolations(schema: type, values: Layer) -> Layer:
+    """Replaces every `${...}` in `values` by its value, in its key's type, in place. Returns `values`.
 
     OmegaConf resolves a reference again at each use, so ten lines that each repeat the one before would ask
     for gigabytes. Here a value waits until those that it refers to are plain, and is then resolved once.
@@ -164,7 +167,7 @@ def _resolve(schema: type, values: Layer) -> Layer:
                     raise ConfigError(f"{dotted(path)}: {error}") from None
                 assign(path, f"${{{_UNRESOLVED}:}}")
             else:
-                plain = _escaped(parser.interpolated(path, found))
+                plain = _escaped(parser.convert_resolved(path, found))
                 assign(path, plain, values)
                 if not is_node:  # a copy of a list or a section would take OmegaConf far longer
                     assign(path, plain)
@@ -185,15 +188,15 @@ def _escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) and "${" in value else value
 
 
-def _check_rules(value: Any, rules: Mapping[str, Any], path: KeyPath) -> None:
-    """Holds a value, and all inside it, to the rules in the fields' metadata: see `schema._field`."""
+def _check_field_rules(value: Any, rules: Mapping[str, Any], path: KeyPath) -> None:
+    """Raises `ConfigError` if a value, or one nested in it, breaks the `rules` of its `schema._field`."""
     if dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
-            _check_rules(getattr(value, field.name), field.metadata, (*path, field.name))
+            _check_field_rules(getattr(value, field.name), field.metadata, (*path, field.name))
         return
     if isinstance(value, dict):
         for name, item in value.items():
-            _check_rules(item, rules, (*path, name))
+            _check_field_rules(item, rules, (*path, name))
         return
     low, high, choices = rules.get("at_least"), rules.get("at_most"), rules.get("one_of")
     for item in value if isinstance(value, list) else [value]:
@@ -217,7 +220,7 @@ def to_yaml(config: Config) -> str:
     return OmegaConf.to_yaml(_escaped(dataclasses.asdict(config)))
 
 
-def _locate(name: str, folder: Location) -> Location:
+def _find_config_file(name: str, folder: Location) -> Location:
     """Returns the config file that `name` means: one relative to `folder`, or else a preset."""
     given, known = located(name), presets()
     path = given if is_url(given) or given.is_absolute() else folder / str(given)
@@ -238,22 +241,32 @@ def _in_run_folder(path: Location) -> bool:
     return exists(path.parent / "run.json")
 
 
-def _layers(path: Location, children: tuple[str, ...], trust_code: bool) -> dict[Location, Layer]:
-    """Parses a file and those that it extends, the base first. `children` are the files that extend it."""
-    if identity(path) in children:
+def _parse_with_bases(
+    path: Location, extended_by: tuple[str, ...], trust_code: bool
+) -> dict[Location, Layer]:
+    """Parses a file and the chain of files that it `extends`. Returns their layers by path, base first.
+
+    `extended_by` lists the files that led here, to detect a cycle.
+    """
+    if identity(path) in extended_by:
         raise ConfigError(
-            f"configs extend each other in a circle: {' -> '.join(map(str, (*children, path)))}"
+            f"configs extend each other in a circle: {' -> '.join(map(str, (*extended_by, path)))}"
         )
     values = parse_file(_ConfigFile, path)
     if _in_run_folder(path) and (path.name == "config.yaml" or not trust_code):
         check_self_contained(values, path)
     if (base := values.pop("extends", None)) is None:
         return {path: values}
-    return _layers(_locate(base, path.parent), (*children, identity(path)), trust_code) | {path: values}
+    return _parse_with_bases(
+        _find_config_file(base, path.parent), (*extended_by, identity(path)), trust_code
+    ) | {path: values}
 
 
-def _drop_unused_keys(model: ModelConfig, preset: Layer) -> None:
-    """Resets the keys that a preset set for another model. Raises if the user set such a key."""
+def _reset_unused_model_keys(model: ModelConfig, preset: Layer) -> None:
+    """Resets to their defaults the `model.*` keys that the chosen model does not read.
+
+    Raises `ConfigError` if the user, and not the `preset`, set such a key.
+    """
     for key in model.unused_keys():
         default = getattr(ModelConfig(), key)
         if getattr(model, key) not in (default, preset.get(key, default)):

@@ -1,4 +1,5 @@
-"""Parses a config file or a `key=value` override into a layer: a nested dict of typed values.
+"""Parses a config file or a `key=value` override into a *layer*: a nested dict of typed values. A *hint* is a
+type annotation in the schema, a *section* is a nested dataclass, and a *map* is a field that holds a dict.
 
 OmegaConf's own YAML loader would turn the column `no` into False, the folder `007` into 7 and the separator
 `|` into an empty block. So PyYAML gives only the syntax tree, and each key's type in the schema decides how
@@ -57,11 +58,11 @@ def parse_override(schema: type, override: str) -> Layer:
     key, equals, text = override.partition("=")
     if not equals or not key.strip():
         raise ConfigError(f"expected key=value, found {override!r}")
-    return Parser(schema).entry(schema, key.strip(), text, "")
+    return Parser(schema).parse_entry(schema, key.strip(), text, "")
 
 
 class Parser:
-    """Converts YAML nodes to the types of `schema`, and holds their total size to the limits."""
+    """Converts YAML nodes to the types of `schema`. Raises `ConfigError` if they are too large or deep."""
 
     def __init__(self, schema: type, path: Location | None = None) -> None:
         self.schema, self.path = schema, path
@@ -69,12 +70,12 @@ class Parser:
         self.keeps_interpolations = True
 
     def error(self, message: str, mark: yaml.Mark | None = None) -> ConfigError:
-        """Returns a `ConfigError` with `message`, after the file's name and the line of `mark`, if known."""
+        """Builds a `ConfigError` that puts the file's path and the line of `mark` before `message`."""
         place = f"{self.path}{f', line {mark.line + 1}' if mark else ''}: "
         return ConfigError(message if self.path is None else place + message)
 
     def compose(self, text: str) -> yaml.Node:
-        """Returns the syntax tree of `text`, and explains the usual mistakes in YAML."""
+        """Returns the syntax tree of `text`. Raises `ConfigError`, with advice, if it is not valid YAML."""
         try:
             return typing.cast(yaml.Node, _compose(text))  # None only for an empty file
         except yaml.MarkedYAMLError as error:
@@ -94,8 +95,11 @@ class Parser:
         except RecursionError:
             raise self.error(f"nested more than {MAX_DEPTH} deep") from None
 
-    def entry(self, hint: Hint, key: str, node: yaml.Node | str, prefix: str) -> Layer:
-        """Converts one `key: node` of a section or map. The key may be dotted, and the node an override."""
+    def parse_entry(self, hint: Hint, key: str, node: yaml.Node | str, prefix: str) -> Layer:
+        """Returns `key: node` as a nested dict, where `key` belongs to a section or map of type `hint`.
+
+        `key` may be dotted, and `node` may be an override's text. Errors put `prefix` before the key.
+        """
         name, dot, rest = key.partition(".")
         if dataclasses.is_dataclass(hint):
             inner = _field_types(hint).get(name)
@@ -105,30 +109,30 @@ class Parser:
         elif (inner := _child_type(hint, name)) is Any or _mapping_type(inner) is None:
             name, dot = key, ""  # a column's name may hold dots
         if dot:
-            return {name: self.entry(_mapping_type(inner), rest, node, f"{prefix}{name}.")}
+            return {name: self.parse_entry(_mapping_type(inner), rest, node, f"{prefix}{name}.")}
         if isinstance(node, str):
             node = self._override_node(inner, node)
         return {name: self.value(inner, node, prefix + name)}
 
     def _override_node(self, hint: Hint, text: str) -> yaml.Node:
-        """An override's text is YAML only if it is quoted, or if its key takes a list or a mapping."""
-        takes_list = any(typing.get_origin(member) is list for member in _members(hint))
+        """Returns a node for an override's value: parsed as YAML if quoted, a list or a map, else text."""
+        takes_list = any(typing.get_origin(member) is list for member in _union_members(hint))
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
         if quoted or ((takes_list or _mapping_type(hint)) and text.lstrip().startswith(("[", "{"))):
             return self.compose(text)
         if text in ("", "null"):
             return yaml.ScalarNode(_NULL, text)
-        if takes_list and str not in _members(hint) and "${" not in text:
+        if takes_list and str not in _union_members(hint) and "${" not in text:
             return self.compose(f"[{text}]")
         return yaml.ScalarNode(_TEXT, text)
 
-    def interpolated(self, path: KeyPath, value: object) -> Any:
-        """Converts what the `${...}` at `path` gave to that key's type. A `${` in it is plain text."""
+    def convert_resolved(self, path: KeyPath, value: object) -> Any:
+        """Converts the resolved value of a `${...}` to the type of the key at `path`."""
         self.keeps_interpolations = False
         return self.value(functools.reduce(_child_type, path, self.schema), _as_node(value), dotted(path))
 
     def value(self, hint: Hint, node: yaml.Node, key: str) -> Any:
-        """Converts the node of the dotted `key` to the type `hint`."""
+        """Converts `node` to the type `hint`, within the size limits. Errors name the dotted `key`."""
         self.values += 1
         self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
         if self.values > MAX_VALUES or self.depth >= MAX_DEPTH:
@@ -141,13 +145,11 @@ class Parser:
         return value
 
     def _convert(self, hint: Hint, node: yaml.Node, key: str) -> Any:
-        """Converts a YAML mapping, list or scalar to the type `hint`, or raises a `ConfigError` that names
-        `key`.
-        """
-        members, section = _members(hint), _mapping_type(hint)
+        """Converts a YAML mapping, list or scalar to the type `hint`, or raises `ConfigError`."""
+        members, section = _union_members(hint), _mapping_type(hint)
         takes_list = hint is Any or any(typing.get_origin(member) is list for member in members)
         if isinstance(node, yaml.MappingNode) and section:
-            return self._mapping(section, node, f"{key}." if key else "")
+            return self._convert_mapping(section, node, f"{key}." if key else "")
         if isinstance(node, yaml.SequenceNode) and takes_list:
             item_type = _child_type(hint, 0)
             return [self.value(item_type, item, f"{key}.{index}") for index, item in enumerate(node.value)]
@@ -170,14 +172,14 @@ class Parser:
             else:
                 for kind in filter(members.__contains__, (bool, int, float, str)):
                     with contextlib.suppress(LookupError, ValueError, ArithmeticError):
-                        return _scalar(kind, node.value)
+                        return _parse_scalar(kind, node.value)
         kinds = [typing.get_origin(member) or member for member in members if member is not type(None)]
         expected = " or ".join(_EXPECTED.get(kind, "`key: value` pairs") for kind in kinds)
         found = quoted_value(node.value) if isinstance(node, yaml.ScalarNode) else _SHAPES[type(node)]
         raise self.error(f"{key or 'the config'} is {found}, expected {expected}", node.start_mark)
 
-    def _mapping(self, hint: Hint, node: yaml.MappingNode, prefix: str) -> Layer:
-        """Converts a YAML mapping to a nested dict, applying `<<` merges and refusing repeated keys."""
+    def _convert_mapping(self, hint: Hint, node: yaml.MappingNode, prefix: str) -> Layer:
+        """Converts a YAML mapping to a dict, with `<<` merges. Raises `ConfigError` for a repeated key."""
         layer: Layer = {}
         seen = set()
         for key, value in sorted(node.value, key=lambda pair: pair[0].tag != _MERGE):
@@ -192,11 +194,11 @@ class Parser:
                 for base in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
                     layer.update(self.value(hint, base, prefix.rstrip(".")))
             else:
-                _deep_update(layer, self.entry(hint, key.value, value, prefix))
+                _deep_update(layer, self.parse_entry(hint, key.value, value, prefix))
         return layer
 
 
-def _scalar(kind: type, text: str) -> object:
+def _parse_scalar(kind: type, text: str) -> object:
     """Parses `text` as the type `kind`, or raises `LookupError`, `ValueError` or `ArithmeticError`."""
     if kind is bool:
         return {**_TRUTH, "1": True, "0": False, "y": True, "n": False}[text.strip().lower()]
@@ -209,7 +211,7 @@ def _scalar(kind: type, text: str) -> object:
 
 
 def _guess_scalar(text: str) -> object:
-    """Reads unquoted text where the schema allows any type."""
+    """Parses text as an int, a float or a bool, whichever fits first, or else returns it unchanged."""
     for kind in (int, float):
         with contextlib.suppress(ValueError):
             return kind(text.replace(".inf", "inf"))
@@ -254,14 +256,14 @@ def _field_types(section: Hint) -> dict[str, Hint]:
     }
 
 
-def _members(hint: Hint) -> tuple[Hint, ...]:
+def _union_members(hint: Hint) -> tuple[Hint, ...]:
     """Returns the members of a union, or else the one type."""
     return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
 
 
 def _child_type(hint: Hint, key: str | int) -> Hint:
     """Returns the type of a section's field, a map's value or a list's item."""
-    for member in _members(hint):
+    for member in _union_members(hint):
         if dataclasses.is_dataclass(member):
             return _field_types(member)[str(key)]
         if typing.get_origin(member) in (list, dict):
@@ -270,8 +272,8 @@ def _child_type(hint: Hint, key: str | int) -> Hint:
 
 
 def _mapping_type(hint: Hint) -> Hint:
-    """Returns the member of `hint` that holds keys, or None."""
-    for member in _members(hint):
+    """Returns the member of the union `hint` that is a dataclass, a dict or `Any`; or None."""
+    for member in _union_members(hint):
         if member is Any or dataclasses.is_dataclass(member) or typing.get_origin(member) is dict:
             return member
     return None
@@ -281,12 +283,12 @@ def all_keys(section: Hint) -> Iterator[str]:
     """Yields every dotted key of a dataclass and of the sections inside it."""
     for name, hint in _field_types(section).items():
         yield name
-        for member in filter(dataclasses.is_dataclass, _members(hint)):
+        for member in filter(dataclasses.is_dataclass, _union_members(hint)):
             yield from (f"{name}.{key}" for key in all_keys(member))
 
 
 def _key_suggestion(schema: type, section: Hint, prefix: str, unknown: str) -> str:
-    """Names the key that `prefix + unknown` probably means, which may be in another section."""
+    """Returns "did you mean ...?" for the key `prefix + unknown`, or else lists the keys of `section`."""
     last = unknown.rpartition(".")[2]
     if elsewhere := [key for key in all_keys(schema) if key.rpartition(".")[2] == last]:
         return f"did you mean {' or '.join(elsewhere)}?"

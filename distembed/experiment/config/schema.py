@@ -21,7 +21,7 @@ _SIZE = re.compile(r"(\d[\d_]*\.?\d*(?:e\+?\d+)?) *(?:([kmgt])(i)?)?b?(?:/s)?", 
 
 
 def _at_least(low: float, default: Any, at_most: int | None = None) -> Any:
-    """Returns a dataclass field whose value must be at least `low`, and no more than any `at_most`."""
+    """Returns a dataclass field whose value must be at least `low`, and at most `at_most` if given."""
     return _field(default, at_least=low, at_most=at_most)
 
 
@@ -44,9 +44,10 @@ def _text_or_list(**rules: Any) -> Any:
 
 
 def _field(default: Any, **rules: Any) -> Any:
-    """Returns a field with rules: `at_least`, `at_most`, `one_of`, or a `test` and what it `expected`.
+    """Returns a dataclass field with validation `rules` as its metadata.
 
-    The rules of a list or a map hold for each of its values.
+    They are `at_least`, `at_most`, `one_of`, or a predicate `test` with the text `expected` for errors. The
+    rules of a list or a dict apply to each of its values.
     """
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=rules)
@@ -131,6 +132,7 @@ class DataConfig:
 
     @property
     def labels(self) -> list[str]:
+        """The names of the label columns: `data.label` as a list, which may be empty."""
         return [self.label] if isinstance(self.label, str) else self.label or []
 
 
@@ -175,7 +177,7 @@ class ModelConfig:
     dynamic: DynamicConfig = field(default_factory=DynamicConfig)
 
     def unused_keys(self) -> tuple[str, ...]:
-        """Returns the keys that only other models than the named one use."""
+        """Returns the keys of this section that the model `name` does not read."""
         keys = dict.fromkeys(chain(*_KEYS_OF_MODEL.values(), ["options"]))
         read = ["options"] if ":" in self.name else _KEYS_OF_MODEL.get(self.name, keys)
         return tuple(key for key in keys if key not in read)
@@ -253,19 +255,19 @@ class ShardingConfig:
             raise ValueError(f"comm_dtype is {self.comm_dtype}, expected one type or [forward, backward]")
 
 
-def _size() -> Any:
+def _size_field() -> Any:
     """Returns a dataclass field for a size in bytes, such as `80GiB`."""
     return _such_that(lambda text: _SIZE.fullmatch(text.strip()), "bytes, as in 80GiB")
 
 
-def _bandwidth() -> Any:
+def _bandwidth_field() -> Any:
     """Returns a dataclass field for a bandwidth in bytes a second, such as `50GB/s`."""
     # Gb/s would be bits.
     return _such_that(lambda text: _SIZE.fullmatch(text.strip()) and "b" not in text, "bytes, as in 50GB/s")
 
 
-def _bytes(text: str) -> float:
-    """Parses a size such as `80GiB`."""
+def _parse_bytes(text: str) -> float:
+    """Converts text such as `80GiB` or `50GB/s` to a number of bytes."""
     match = _SIZE.fullmatch(text.strip())
     assert match is not None
     number, prefix, binary = match.groups()
@@ -275,32 +277,36 @@ def _bytes(text: str) -> float:
 
 @dataclass
 class TopologyConfig:
-    """The arguments of `Topology`. Sizes and bandwidths take units, as in `80GiB` and `50GB/s`."""
+    """The arguments of `Topology`, with units as in `80GiB` and `50GB/s`. With `world_size` they describe a
+    hypothetical cluster to plan for. Without it they override what is detected on this one.
+    """
 
     world_size: int | None = None  # set, the section describes another cluster, which only `plan` reads
     local_world_size: int | None = None
     device: str | None = None
-    device_memory: str | None = _size()
-    host_memory: str | None = _size()
-    reserve: str | None = _size()
+    device_memory: str | None = _size_field()
+    host_memory: str | None = _size_field()
+    reserve: str | None = _size_field()
     ssd_directory: str | None = None
-    intra_node_bandwidth: str | None = _bandwidth()
-    inter_node_bandwidth: str | None = _bandwidth()
-    host_bandwidth: str | None = _bandwidth()
-    ssd_bandwidth: str | None = _bandwidth()
+    intra_node_bandwidth: str | None = _bandwidth_field()
+    inter_node_bandwidth: str | None = _bandwidth_field()
+    host_bandwidth: str | None = _bandwidth_field()
+    ssd_bandwidth: str | None = _bandwidth_field()
 
     def described(self, calibration: str | None) -> Topology | None:
-        """Returns the other cluster that the section describes, or None if it sets no `world_size`."""
-        return None if self.world_size is None else Topology(**self._given(), calibration=calibration)
+        """Returns the hypothetical cluster's `Topology`, or None if `world_size` is unset."""
+        return (
+            None if self.world_size is None else Topology(**self._given_arguments(), calibration=calibration)
+        )
 
     def amend(self, detected: Topology) -> Topology:
-        """Returns the detected topology with this section's keys, unless those describe another cluster."""
-        return replace(detected, **self._given()) if self.world_size is None else detected
+        """Returns `detected` with the keys that are set overridden, or unchanged if `world_size` is set."""
+        return replace(detected, **self._given_arguments()) if self.world_size is None else detected
 
-    def _given(self) -> dict[str, Any]:
+    def _given_arguments(self) -> dict[str, Any]:
         """Returns the keys that are set, with sizes and bandwidths parsed to numbers of bytes."""
         return {
-            key: _bytes(value) if key.endswith(("memory", "reserve", "bandwidth")) else value
+            key: _parse_bytes(value) if key.endswith(("memory", "reserve", "bandwidth")) else value
             for key, value in asdict(self).items()
             if value is not None
         }

@@ -21,12 +21,12 @@ _UNESCAPED_REFERENCE = re.compile(r"(?<!\\)(\\\\)*\$\{")
 
 
 def untrusted(source: object, what: str) -> ConfigError:
-    """Returns the error for a run folder or an export that needs `--trust-code`. `what` follows its name."""
+    """Builds the `ConfigError` "<source> <what>; if you trust it, add --trust-code"."""
     return ConfigError(f"{source} {what}; if you trust it, add --trust-code")
 
 
 def check_self_contained(values: Layer, source: object) -> None:
-    """Raises if a run's config refers to another file or to the environment. The trainer writes neither."""
+    """Raises `ConfigError` if a run's config uses `extends` or `${...}`. The trainer writes neither."""
     keys = [dotted(path) for path, text in interpolations(values) if _UNESCAPED_REFERENCE.search(text)]
     if values.get("extends") is not None or keys:
         found = f"${{...}} in {keys[0]}" if keys else "extends"
@@ -35,10 +35,12 @@ def check_self_contained(values: Layer, source: object) -> None:
         )
 
 
-def restrict(values: Layer, source: object, later_layers: Sequence[Layer]) -> None:
-    """Refuses the code that a run's config names, and replaces the scratch folders that it names, in place.
+def restrict_untrusted_config(values: Layer, source: object, later_layers: Sequence[Layer]) -> None:
+    """Keeps the config `values`, read from `source`, from running code or choosing folders to write to.
 
-    A key that one of the user's own `later_layers` sets is the user's choice, and is left alone.
+    Raises `ConfigError` if it names Python code. In place, and with a note, it replaces its scratch folders
+    by the temporary folder, and drops a `sharding.plan` that keeps a table in an SSD folder. A key that the
+    user sets in one of `later_layers` is left alone.
     """
     for path in _CODE_KEYS:
         if ":" in (name := str(_get(values, path, ""))) and not _is_set(path, later_layers):
@@ -53,7 +55,7 @@ def restrict(values: Layer, source: object, later_layers: Sequence[Layer]) -> No
                 f"to write there, add --trust-code or set {dotted(path)} yourself"
             )
     plan = _get(values, ("sharding", "plan"), None)
-    if plan is not None and not _is_set(("sharding", "plan"), later_layers) and _names_a_folder(plan):
+    if plan is not None and not _is_set(("sharding", "plan"), later_layers) and _plan_uses_ssd(plan):
         values["sharding"]["plan"] = None
         note(
             f"{source}: a new plan is made in place of {quoted_value(plan)}, which keeps tables in a folder; "
@@ -61,7 +63,7 @@ def restrict(values: Layer, source: object, later_layers: Sequence[Layer]) -> No
         )
 
 
-def _names_a_folder(plan: str) -> bool:
+def _plan_uses_ssd(plan: str) -> bool:
     """Returns whether a saved plan keeps a table in an SSD directory."""
     try:
         return any(isinstance(each.storage, SSD) for each in Plan.load(absolute(plan)).placements.values())
@@ -70,7 +72,10 @@ def _names_a_folder(plan: str) -> bool:
 
 
 def _scratch_keys(values: Layer) -> Iterator[tuple[KeyPath, str | None]]:
-    """Yields each key that names a scratch folder, with the value that means the temporary folder."""
+    """Yields (key path, safe value) for each key that names a scratch folder.
+
+    The safe value selects the system's temporary folder.
+    """
     yield ("data", "cache_dir"), None
     yield ("topology", "ssd_directory"), tempfile.gettempdir()
     for table in _get(values, ("sharding", "storage"), {}):

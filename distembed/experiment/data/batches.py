@@ -1,4 +1,6 @@
-"""Cuts a split into global batches, and each global batch into the ranks' shares."""
+"""Cuts a split into global batches, and each global batch into the ranks' shares. A shuffle picks *runs* of
+consecutive rows from all over the split, and loads and mixes one *window* of such runs at a time.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +64,7 @@ class SplitSource(Protocol):
 
     @property
     def row_bytes(self) -> int:
-        """The average size of a row."""
+        """The average size of a row, in bytes."""
 
     def window(self, starts: np.ndarray, sizes: np.ndarray) -> Window:
         """Returns the runs of rows `[start, start + size)`, concatenated."""
@@ -96,17 +98,14 @@ def to_batch(rows: EncodedRows, keys: Sequence[str], global_rows: int) -> Batch:
 
 
 class RowOrder:
-    """The order of one epoch over a source, shuffled by `key` if there is one.
+    """Reads the rows of a `SplitSource` in one epoch's order, with one window in memory at a time."""
 
-    It loads a window at a time.
-    """
-
-    def __init__(self, source: SplitSource, key: tuple[int, int] | None) -> None:
-        """Orders one epoch's rows: shuffled by the random `key`, or in stored order if that is None."""
-        self._source, self._key = source, key
+    def __init__(self, source: SplitSource, shuffle_key: tuple[int, int] | None) -> None:
+        """`shuffle_key` is (seed, epoch), or None to keep the stored order."""
+        self._source, self._key = source, shuffle_key
         run = max(1, WINDOW_BYTES // RUNS_PER_WINDOW // source.row_bytes)
         starts = np.arange(0, source.count, run)
-        self._starts = starts if key is None else starts[permutation(len(starts), *key)]
+        self._starts = starts if shuffle_key is None else starts[permutation(len(starts), *shuffle_key)]
         self._sizes = np.minimum(run, source.count - self._starts)
         self._firsts = (np.cumsum(self._sizes) - self._sizes)[::RUNS_PER_WINDOW]  # of each window
         self._held: tuple[int, Window, np.ndarray] | None = None
@@ -116,14 +115,14 @@ class RowOrder:
         parts: list[EncodedRows] = []
         while start < stop or not parts:
             index = int(np.searchsorted(self._firsts, start, side="right")) - 1
-            window, order = self._window(index)
+            window, order = self._load_window(index)
             first = self._firsts[index]
             parts.append(window.take(order[start - first : stop - first]))
             start += len(parts[-1])
         return EncodedRows.join(parts)
 
-    def _window(self, index: int) -> tuple[Window, np.ndarray]:
-        """Loads window number `index`, and returns it with the order of its rows. The last one is cached."""
+    def _load_window(self, index: int) -> tuple[Window, np.ndarray]:
+        """Returns window number `index` and the permutation of its rows. The latest window is cached."""
         if self._held is None or self._held[0] != index:
             runs = slice(index * RUNS_PER_WINDOW, (index + 1) * RUNS_PER_WINDOW)
             size = self._sizes[runs].sum()
@@ -135,7 +134,10 @@ class RowOrder:
 def rank_shares(
     count: int, batch_size: int, rank: int, world_size: int, start: int
 ) -> Iterator[tuple[int, int, int]]:
-    """Yields, for each global batch from number `start` on, this rank's range of rows and its size."""
+    """Yields (start row, stop row, global batch size) for this rank's share of each global batch.
+
+    The split has `count` rows, and the first `start` batches are skipped.
+    """
     for first in range(start * batch_size, count, batch_size):
         size = min(batch_size, count - first)
         yield first + size * rank // world_size, first + size * (rank + 1) // world_size, size

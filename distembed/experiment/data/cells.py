@@ -1,4 +1,6 @@
-"""Raw values in memory. Columns are dictionary-encoded, so each distinct value is parsed only once."""
+"""A file's raw values in memory. A *block* is some consecutive rows, and a *cell* is one row's value in one
+column. Columns are dictionary-encoded, so each distinct value is parsed only once.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +34,9 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Cells:
-    """One column of a block: its distinct values as text, and each cell's position among them."""
+    """One column of a block, dictionary-encoded: `values` holds its distinct texts, and `codes` each cell's
+    index in `values`. In a column of lists, `lengths` holds each row's number of cells.
+    """
 
     values: pa.StringArray  # trimmed; empty for an empty cell
     codes: np.ndarray  # [cells] positions in `values`
@@ -40,30 +44,29 @@ class Cells:
 
     @staticmethod
     def of(column: pa.Array) -> Cells:
-        """Converts an Arrow column of any supported type, or of lists, to normalized text."""
+        """Converts an Arrow column of scalars or lists to `Cells` of normalized text."""
         lengths = None
         if isinstance(column, _LISTS):
             lengths, column = pc.list_value_length(column).fill_null(0).to_numpy(), column.flatten()
         if column.type != TEXT or column.null_count:
             if pa.types.is_dictionary(column.type):
                 column = column.dictionary_decode()
-            column = _hashable(column)
+            column = _cast_to_hashable(column)
             column = pc.dictionary_encode(column, null_encoding="encode")
         values = _as_text(column.dictionary).fill_null("")
         return Cells(normalize_text(values), column.indices.to_numpy(), lengths)
 
     @staticmethod
-    def each(column: pa.Array) -> Cells:
-        """Converts a feature's Arrow column to cells without finding its distinct values, so it is faster
-        than `of`.
+    def without_dedup(column: pa.Array) -> Cells:
+        """Converts an Arrow column to `Cells` faster than `of`, by not looking for its distinct values.
 
-        Numbers stay typed, and values may repeat or be unused.
+        Numbers keep their type, and `values` may hold repeated or unused entries.
         """
         if not pa.types.is_dictionary(column.type):
             codes = np.arange(len(column))
         elif column.null_count:  # only text columns are read as dictionaries with nulls
             indices, column = column.indices, column.dictionary
-            stored = _without_nulls(indices).to_numpy().astype(np.intp)
+            stored = _drop_validity_bitmap(indices).to_numpy().astype(np.intp)
             codes = np.where(_is_valid(indices), stored, len(column))
             column = pa.concat_arrays([column.cast(pa.string()), _EMPTY_TEXT])
         else:
@@ -73,12 +76,12 @@ class Cells:
         return Cells(column, codes)
 
     @staticmethod
-    def of_counts(column: pa.Array) -> Cells:
-        """Converts an Arrow column of integers to cells, for a feature that uses them only as numbers.
+    def of_integers(column: pa.Array) -> Cells:
+        """Converts an Arrow column of integers to `Cells` of float64 values, for a dense feature.
 
-        Small counts repeat, and their logarithms are slow, so each of them is its own code.
+        Only the integers 0 to 255 are deduplicated: they repeat most, and their logarithms are slow.
         """
-        counts, valid = _without_nulls(column).to_numpy(), _is_valid(column)
+        counts, valid = _drop_validity_bitmap(column).to_numpy(), _is_valid(column)
         codes = np.where(valid, counts.astype(np.int64, copy=False), _SMALL_COUNTS)
         others = np.flatnonzero((codes.view(np.uint64) >= _SMALL_COUNTS) & valid)  # negative ones too
         codes[others] = np.arange(len(others)) + (_SMALL_COUNTS + 1)
@@ -87,7 +90,7 @@ class Cells:
 
     @property
     def empty(self) -> np.ndarray:
-        """A mask of the empty `values`."""
+        """A mask over `values`, which is true for the empty string."""
         return is_empty(self.values)
 
     def take(self, rows: np.ndarray) -> Cells:
@@ -103,18 +106,18 @@ class Cells:
             return texts
         return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(self.lengths)]), texts)
 
-    def first_row(self, value: int) -> int:
-        """Returns the first row that holds `values[value]`."""
-        cell = int(np.argmax(self.codes == value))
+    def first_row(self, code: int) -> int:
+        """Returns the first row that holds `values[code]`."""
+        cell = int(np.argmax(self.codes == code))
         return cell if self.lengths is None else int(np.searchsorted(np.cumsum(self.lengths), cell, "right"))
 
-    def counts(self, rows: np.ndarray) -> np.ndarray:
-        """Counts how often each value occurs in the rows that the mask `rows` selects."""
-        chosen = rows if self.lengths is None else np.repeat(rows, self.lengths)
+    def counts(self, row_mask: np.ndarray) -> np.ndarray:
+        """Returns how often each of `values` occurs in the rows that `row_mask` selects."""
+        chosen = row_mask if self.lengths is None else np.repeat(row_mask, self.lengths)
         return np.bincount(self.codes, chosen, len(self.values)).astype(np.int64)
 
     def without(self, unwanted: np.ndarray) -> Cells:
-        """Returns this column of lists without the values that the mask `unwanted` selects."""
+        """Returns this column of lists without the `unwanted` values, given as a mask over `values`."""
         assert self.lengths is not None
         kept = ~unwanted[self.codes]
         ends = np.concatenate([[0], np.cumsum(kept)])[np.cumsum(self.lengths)]
@@ -139,21 +142,24 @@ class CellBlock:
     lines: np.ndarray  # [rows] the line on which each row starts, or in Parquet its number
     columns: dict[str, Cells]
     decimal_marks: dict[str, str] = field(default_factory=dict)  # by column; set by staging
-    origins: dict[str, tuple[DataFile, np.ndarray]] = field(default_factory=dict)  # of joined columns
+    origins: dict[str, tuple[DataFile, np.ndarray]] = field(default_factory=dict)  # (file, lines) if joined
     time_format: TimeFormat = field(default_factory=TimeFormat)  # known after staging
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def error(self, row: int, column: str, cause: str) -> DataError:
-        """Returns an error that names the file, line and column of a cell."""
+        """Builds a `DataError` for `cause` that names the file, line and column of a cell."""
         file, lines = self.origins.get(column, (self.file, self.lines))
         return DataError.at(file.path, cause, int(lines[row]), column, file.unit)
 
-    def convert(self, column: str, parse: Callable[[pa.StringArray, str], T], lists: bool = False) -> T:
-        """Returns `parse(distinct values, decimal mark)` of a column, and adds the line to any error."""
+    def convert(self, column: str, parse: Callable[[pa.StringArray, str], T], allow_lists: bool = False) -> T:
+        """Returns `parse(values, decimal_mark)` for the distinct values of a column.
+
+        Raises a `DataError` with the line if `parse` raises `BadValue`, or for lists without `allow_lists`.
+        """
         cells = self.columns[column]
-        if cells.lengths is not None and not lists:
+        if cells.lengths is not None and not allow_lists:
             raise self.error(0, column, "found a list, expected one value; only features hold lists")
         try:
             return parse(cells.values, self.decimal_marks[column])
@@ -161,11 +167,11 @@ class CellBlock:
             raise self.error(cells.first_row(error.index), column, error.cause) from None
 
     def per_row(self, column: str, parse: Callable[[pa.StringArray, str], np.ndarray]) -> np.ndarray:
-        """Like `convert`, but returns one result for each row."""
+        """Returns one result for each row, from `parse(values, decimal_mark)` of the distinct values."""
         return self.convert(column, parse)[self.columns[column].codes]
 
     def times(self, column: str) -> np.ndarray:
-        """Returns each row's time, as `TimeFormat.parse` gives it."""
+        """Parses a column of times to a sortable complex128 for each row: see `TimeFormat.parse`."""
         return self.per_row(column, self.time_format.parse)
 
 
@@ -178,8 +184,8 @@ def _is_valid(values: pa.Array) -> np.ndarray:
     return np.unpackbits(bits, count=skipped + len(values), bitorder="little")[skipped:].view(bool)
 
 
-def _without_nulls(values: pa.Array) -> pa.Array:
-    """Returns a view of the values in which each null is whatever its place in the buffers holds."""
+def _drop_validity_bitmap(values: pa.Array) -> pa.Array:
+    """Returns a view of the array with no nulls. Former nulls hold arbitrary values."""
     return pa.Array.from_buffers(values.type, len(values), [None, *values.buffers()[1:]], 0, values.offset)
 
 
@@ -189,14 +195,14 @@ def _nulls_as_empty(values: pa.StringArray) -> pa.StringArray:
         return values
     offsets = text_offsets(values)
     hold_bytes = (offsets[1:] != offsets[:-1]) & ~_is_valid(values)
-    return values.fill_null("") if hold_bytes.any() else _without_nulls(values)
+    return values.fill_null("") if hold_bytes.any() else _drop_validity_bitmap(values)
 
 
-def _hashable(column: pa.Array) -> pa.Array:
+def _cast_to_hashable(column: pa.Array) -> pa.Array:
     """Casts a column to a type that pyarrow can dictionary-encode."""
     if isinstance(column, pa.ExtensionArray):
         if column.type.extension_name != "arrow.uuid":
-            return _hashable(column.storage)
+            return _cast_to_hashable(column.storage)
         return pa.array([each and str(UUID(bytes=each)) for each in column.storage.to_pylist()], pa.string())
     plainer = {pa.null(): pa.string(), pa.float16(): pa.float32()}
     plainer |= {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
@@ -223,7 +229,7 @@ def _bytes_as_text(value: bytes) -> str:
 
 
 def normalize_text(values: pa.StringArray) -> pa.StringArray:
-    """Removes invisible differences: padding, no-break spaces, and how accents are stored."""
+    """Trims whitespace, replaces no-break spaces by spaces, and normalizes Unicode to NFC."""
     offsets = text_offsets(values)
     if offsets[0] == offsets[-1]:
         return values
@@ -241,12 +247,15 @@ def normalize_text(values: pa.StringArray) -> pa.StringArray:
 
 
 def as_lists(block: CellBlock, column: str, config: DataConfig) -> Cells:
-    """Returns a multi-hot column as lists without blanks or padding, and any other column unchanged."""
+    """Returns a multi-hot column as lists, and any other column unchanged.
+
+    Text is split at its `data.multi_hot` separator. Blanks and `data.padding` are dropped, except in vectors.
+    """
     cells = block.columns[column]
     if cells.lengths is None:
         if column not in config.multi_hot:
             return cells
-        cells = _split(cells, config.multi_hot[column])
+        cells = _split_into_lists(cells, config.multi_hot[column])
     if column in (config.dense or ()):  # a vector's blanks must stay, to keep its positions
         return cells
     unwanted = cells.empty
@@ -260,7 +269,7 @@ def as_lists(block: CellBlock, column: str, config: DataConfig) -> Cells:
     return cells
 
 
-def _split(cells: Cells, separator: str) -> Cells:
+def _split_into_lists(cells: Cells, separator: str) -> Cells:
     """Splits each cell's text into a list."""
     texts = cells.values
     # pandas, NumPy and JSON write lists as ['a', 'b'] or [1 2].

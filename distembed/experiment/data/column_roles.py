@@ -13,7 +13,7 @@ from torch import nn
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.hashing import hash_text
-from distembed.experiment.data.parsing import AmbiguousNumber, BadValue, as_ids, matches, numbers
+from distembed.experiment.data.parsing import AmbiguousNumber, BadValue, as_ids, matches, parse_numbers
 from distembed.experiment.data.reading.columns import (
     WantedColumns,
     match_column,
@@ -41,7 +41,7 @@ class ColumnRoles:
 
 
 def _dynamic_columns(config: DataConfig) -> list[str]:
-    """Lists the columns in `data.dynamic`, spelled as any in `data.sparse` or `data.multi_hot` are."""
+    """Lists the `data.dynamic` columns, respelled to match `data.sparse` or `data.multi_hot` if there."""
     named = [*(config.sparse or ()), *config.multi_hot]
     return [match_column(named, name) for name in config.dynamic]
 
@@ -57,41 +57,48 @@ def named_features(config: DataConfig) -> list[str]:
     return [*_named_sparse(config), *(config.dense or ())]
 
 
-def other_columns(config: DataConfig) -> list[str]:
+def non_feature_columns(config: DataConfig) -> list[str]:
     """Lists the columns that are read as labels, times, weights, users or items."""
     names = [*config.labels, config.time, config.weight, config.user, config.item]
     return [name for name in names if name is not None]
 
 
 def wanted_columns(config: DataConfig) -> WantedColumns:
-    """Returns the columns to read for a new run. Raises if a label is also named as a feature."""
+    """Returns the columns to read for a new run.
+
+    Raises `DataError` if a list of features names a label, or names a column twice.
+    """
     for key in ("sparse", "dense", "multi_hot", "dynamic"):
         names = [*(getattr(config, key) or ())]
         if label := next((name for name in config.labels if name in names), None):
             raise DataError(f"data.{key} holds the label {label!r}, which a model must not see")
         if twice := [name for name in names if names.count(name) > 1]:
             raise DataError(f"data.{key} holds {twice[0]!r} twice")
-    names = [*other_columns(config), *named_features(config)]
+    names = [*non_feature_columns(config), *named_features(config)]
     return WantedColumns([*dict.fromkeys(names)], others=config.sparse is None)
 
 
 def assign_roles(
-    columns: Sequence[str], splitter: Splitter, config: DataConfig, report: Report, ids: Sequence[str] = ()
+    columns: Sequence[str],
+    splitter: Splitter,
+    config: DataConfig,
+    report: Report,
+    always_sparse: Sequence[str] = (),
 ) -> ColumnRoles:
-    """Chooses the features among `columns`, and reports what it inferred.
+    """Decides which `columns` are sparse or dense features: as the config says, or else by their values.
 
-    The columns `ids` are always sparse.
+    It passes `report` a note on what it inferred. Raises `DataError` if no column is sparse.
     """
     # Names and order decide a table's initial values, so inferred ones must not depend on the header's style.
-    sparse = {column: column for column in (*ids, *_named_sparse(config)) if column in columns}
+    sparse = {column: column for column in (*always_sparse, *_named_sparse(config)) if column in columns}
     dense = [*(config.dense or ())]
     _report_lists_of_fractions([*sparse], splitter, report)
     if config.sparse is None:
-        given = {*config.labels, config.time, config.weight, *ids, *named_features(config)}
+        given = {*config.labels, config.time, config.weight, *always_sparse, *named_features(config)}
         others = sorted(
             {*columns} - {*given}, key=lambda column: (natural_order(normalized_name(column)), column)
         )
-        profiles = _profiles(others, splitter)
+        profiles = _profile_columns(others, splitter)
         if config.dense is None:
             _rule_out_dense(profiles, splitter, report)
         for column, profile in profiles.items():
@@ -120,19 +127,19 @@ def assign_roles(
     check_table_rows(config, [*sparse])
     dynamic = _dynamic_columns(config)
     if sparse.keys() == set(dynamic):
-        _refuse_vocabulary_keys(config)
+        _check_no_vocabulary_keys(config)
     return ColumnRoles(dict(zip(sparse, _safe_names([*sparse.values()]), strict=True)), dense, dynamic)
 
 
 def check_table_rows(config: DataConfig, sparse: Sequence[str]) -> None:
-    """Raises if `data.table_rows` names a column that is not sparse."""
+    """Raises `DataError` if `data.table_rows` names a column that is not in `sparse`."""
     for column in config.table_rows:
         if normalized_name(column) not in map(normalized_name, sparse):
             raise DataError(f"data.table_rows.{column} is not one of the sparse columns: {', '.join(sparse)}")
 
 
-def _refuse_vocabulary_keys(config: DataConfig) -> None:
-    """Raises if a key that only vocabularies use is set, in a run whose tables are all dynamic."""
+def _check_no_vocabulary_keys(config: DataConfig) -> None:
+    """Raises `DataError` if a vocabulary key such as `data.min_count` is set. Dynamic tables ignore them."""
     counterparts = {
         "min_count": "model.dynamic.admit_after keeps rare values out",
         "max_vocabulary": "data.table_rows sizes the tables",
@@ -145,7 +152,7 @@ def _refuse_vocabulary_keys(config: DataConfig) -> None:
 
 
 def _safe_names(names: list[str]) -> list[str]:
-    """Makes unique names that `nn.ModuleDict` accepts: no dots, and none of its own attributes."""
+    """Rewrites `names` to be unique, valid `nn.ModuleDict` keys: no dots, and none of its attributes."""
     safe: list[str] = []
     taken = set(dir(nn.ModuleDict()))
     for name in names:
@@ -158,7 +165,7 @@ def _safe_names(names: list[str]) -> list[str]:
 
 
 class _ColumnProfile:
-    """Counts the kinds of values in a sample of one column."""
+    """Counts the numbers, fractions and distinct values in a sample of one column, to infer its role."""
 
     def __init__(self) -> None:
         self.cells = self.numbers = self.fractions = 0  # of the cells that are not missing
@@ -172,7 +179,7 @@ class _ColumnProfile:
         return self.lists and self.fractions > 0.1 * self.cells and self.numbers == self.cells
 
     def roles(self, column: str) -> tuple[bool, bool]:
-        """Returns whether the column should be sparse, and whether it should be dense."""
+        """Returns (is_sparse, is_dense) for the column of this name. Both or neither may be true."""
         if self.lists or not self.cells:
             return self.lists and not self.holds_vectors, False
         name, declared = split_type(column)
@@ -191,13 +198,16 @@ class _ColumnProfile:
 
 
 def _rule_out_dense(profiles: dict[str, _ColumnProfile], splitter: Splitter, report: Report) -> None:
-    """Checks every row of each would-be dense column, since one non-number would stop the encoding."""
+    """Scans all rows of the columns that look dense, and flags in its profile any with a non-number.
+
+    One such cell would stop the encoding, so the column is no longer inferred dense, and a note says so.
+    """
     candidates = [column for column, profile in profiles.items() if profile.roles(column)[1]]
     for block, _ in splitter if candidates else ():
         for column in [*candidates]:
             cells = block.columns[column]
             try:
-                numbers(cells.values, block.decimal_marks[column])
+                parse_numbers(cells.values, block.decimal_marks[column])
             except AmbiguousNumber:
                 pass  # these are numbers, and `data.decimal` says which
             except BadValue as error:
@@ -208,17 +218,17 @@ def _rule_out_dense(profiles: dict[str, _ColumnProfile], splitter: Splitter, rep
 
 
 def check_inferred_dense(block: CellBlock, columns: Sequence[str]) -> None:
-    """Raises, with advice, if a test row holds a non-number in a column that was inferred dense."""
+    """Raises `DataError`, with advice, if a block holds a non-number in one of the inferred `columns`."""
     for column in columns:
         try:
-            block.convert(column, numbers)
+            block.convert(column, parse_numbers)
         except DataError as error:
             advice = "the column was inferred dense, so if it holds ids, name it in data.sparse"
             raise DataError(f"{error}; {advice}") from None
 
 
 def _report_lists_of_fractions(columns: list[str], splitter: Splitter, report: Report) -> None:
-    """Notes sparse columns whose lists hold fractions, which are more often vectors than ids."""
+    """Reports the sparse `columns` whose lists hold fractions, which are more often vectors than ids."""
     block, _ = next(iter(splitter))
     for column in columns:
         cells = block.columns[column]
@@ -228,8 +238,8 @@ def _report_lists_of_fractions(columns: list[str], splitter: Splitter, report: R
                 report(f"column {quoted_value(column)}: its lists hold fractions, and each is read as an id")
 
 
-def _profiles(columns: list[str], splitter: Splitter) -> dict[str, _ColumnProfile]:
-    """Profiles the columns on the first training rows."""
+def _profile_columns(columns: list[str], splitter: Splitter) -> dict[str, _ColumnProfile]:
+    """Returns a `_ColumnProfile` of each column, from the first 50,000 training rows."""
     profiles, left = {column: _ColumnProfile() for column in columns}, _SAMPLE_ROWS
     for block, training in splitter.training():
         training &= np.cumsum(training) <= left

@@ -1,4 +1,6 @@
-"""Opens the data that a config names. Its files are prepared once by all ranks together, or streamed."""
+"""Opens the data that a config names: encoded once into a folder by all ranks, streamed, or generated. `kind`
+is the built-in task that the rows are for: "binary", "regression", "retrieval" or "next_item".
+"""
 
 from __future__ import annotations
 
@@ -58,7 +60,7 @@ class Dataset:
     _sources: Mapping[str, SplitSource]
     _seed: int
     _folder: SharedFolder | None = None  # the rows on disk last as long as this does
-    # Of the encoded rows at `data.path`: the same however they are saved, and wherever. None if generated.
+    # A hash of the encoded rows at `data.path`, whatever their file's format or path. None if generated.
     fingerprint: str | None = None
     mean_weight: float = 1.0  # of the training rows
     interactions: Interactions | None = None  # for a ranking task, in place of `batches`
@@ -76,11 +78,11 @@ class Dataset:
         return {split: source.count for split, source in self._sources.items()}
 
     def row_history(self) -> RowHistory:
-        """Returns the record of the prepared rows. Its files exist for as long as this object does."""
+        """Loads the hashes and splits of the encoded rows. Their files last as long as this object."""
         return RowHistory.load(self._folder.path / "encoder" if self._folder else None)
 
     def for_planning(self) -> Dataset:
-        """Returns data that is cheap to draw a batch from: for a stream, its sample in memory."""
+        """Returns a dataset for the planner's sample batch: itself, or a stream's in-memory sample."""
         if self.stream is None:
             return self
         return replace(self, stream=None, _sources={"train": RowsInMemory(self.stream.sample)})
@@ -131,7 +133,7 @@ def open_data(
     config, seed = with_defaults(config, kind), seed % 2**64
     _check_keys_suit_task(config, kind)
     _check_keys_agree(config, kind)
-    _check_stream_keys(config, kind, grows=earlier is not None or encoder is not None)
+    _check_stream_keys(config, kind, has_earlier_encoder=earlier is not None or encoder is not None)
     if config.path is None:
         return _generate(config, seed, encoder, kind)
     config, job = earlier.aligned_config(config) if earlier else config, job or Job(torch.device("cpu"))
@@ -153,10 +155,13 @@ def open_data(
     )
 
 
-def _check_stream_keys(config: DataConfig, kind: str, grows: bool) -> None:
-    """Raises for keys that contradict `data.stream`. With `grows`, they may be an earlier run's."""
+def _check_stream_keys(config: DataConfig, kind: str, has_earlier_encoder: bool) -> None:
+    """Raises `DataError` for `data.*` keys that `data.stream`, on or off, would ignore or cannot serve.
+
+    With `has_earlier_encoder`, ignored keys that an earlier run may have set are allowed.
+    """
     if not config.stream:
-        for key in () if grows else ("sample_rows", "streams"):
+        for key in () if has_earlier_encoder else ("sample_rows", "streams"):
             if getattr(config, key) != getattr(DataConfig, key):
                 raise DataError(f"data.{key} would be ignored, since data.stream is false; drop it")
     elif kind in RANKING_TASKS:
@@ -168,7 +173,7 @@ def _check_stream_keys(config: DataConfig, kind: str, grows: bool) -> None:
         )
     elif config.cache_dir is not None:
         raise DataError("data.cache_dir would be ignored, since data.stream keeps no copy; drop it")
-    elif not grows and config.format is None:  # a format's preset may set these
+    elif not has_earlier_encoder and config.format is None:  # a format's preset may set these
         for key in "min_count", "max_vocabulary":
             if getattr(config, key) != getattr(DataConfig, key):
                 raise DataError(
@@ -177,7 +182,7 @@ def _check_stream_keys(config: DataConfig, kind: str, grows: bool) -> None:
 
 
 def _check_keys_agree(config: DataConfig, kind: str) -> None:
-    """Raises for keys that contradict each other. The schema has checked each one alone."""
+    """Raises `DataError` for `data.*` keys that contradict each other. The schema checks each alone."""
     if config.path is None:
         read = ["generated", "test_fraction", "validation_fraction"]
         read += ["dynamic", "table_rows"] if config.dynamic else []
@@ -203,7 +208,7 @@ def _check_keys_agree(config: DataConfig, kind: str) -> None:
 
 
 def _check_keys_suit_task(config: DataConfig, kind: str) -> None:
-    """Raises for keys that the task would ignore, or that it needs and lacks."""
+    """Raises `DataError` for `data.*` keys that the task would ignore, or that it needs and lacks."""
     for key in _UNUSED_KEYS[kind]:
         if getattr(config, key) != getattr(DataConfig, key):
             raise DataError(f"data.{key} would be ignored, since the task is {kind}; drop it")
@@ -251,7 +256,7 @@ def _open_files(
     opened: list[tuple[Preparation, SharedFolder]] = []
 
     def find_folder() -> None:
-        """Works out which shared folder holds this config's encoded rows, and adds it to `opened`."""
+        """Appends this config's `Preparation` and the `SharedFolder` for its rows to `opened`."""
         preparation = Preparation(config, seed, encoder, kind, earlier)
         opened.append((preparation, SharedFolder(preparation.key, config.cache_dir)))
 

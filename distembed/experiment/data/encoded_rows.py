@@ -1,4 +1,4 @@
-"""Encoded rows, in memory and on disk."""
+"""Rows as a model's inputs (ids, scaled dense features and labels), in memory and on disk."""
 
 from __future__ import annotations
 
@@ -47,6 +47,7 @@ class EncodedRows:
 
     @staticmethod
     def join(parts: Sequence[EncodedRows]) -> EncodedRows:
+        """Concatenates the rows of `parts`."""
         if len(parts) == 1:
             return parts[0]
         fields = zip(*((part.dense, part.labels, part.lengths, part.ids) for part in parts), strict=True)
@@ -64,7 +65,7 @@ def concatenated_ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 def transpose_bags(lengths: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """Reorders the ids of bags laid out as `lengths` [a, b] to the layout [b, a]."""
+    """Reorders the ids of a grid of bags with `lengths` [a, b] from row-major to column-major order."""
     if (lengths == 1).all():
         return ids.reshape(lengths.shape).T.ravel()
     starts = np.cumsum(lengths, dtype=np.int64).reshape(lengths.shape) - lengths
@@ -77,21 +78,19 @@ class StoredSplit:
     def __init__(
         self,
         folder: Path,
-        dense: int,
-        features: int,
+        num_dense: int,
+        num_sparse: int,
         id_type: type,
-        labels: int,
+        num_labels: int,
         label_type: type,
         extras: Mapping[str, type],
     ) -> None:
-        """Describes a split's files in `folder`. `dense`, `features` and `labels` are counts per row, and
-        `extras` has the dtype of each further per-row array.
-        """
+        """The counts are per row. `extras` has the dtype of each further per-row array, by name."""
         self._folder, self._id_bytes, self._extras = folder, np.dtype(id_type).itemsize, extras
         self._arrays: dict[str, tuple[type, tuple[int, ...]]] = {
-            "dense": (np.float32, (dense,)),
-            "labels": (label_type, (labels,) if labels > 1 else ()),
-            "lengths": (np.uint16, (features,)),
+            "dense": (np.float32, (num_dense,)),
+            "labels": (label_type, (num_labels,) if num_labels > 1 else ()),
+            "lengths": (np.uint16, (num_sparse,)),
             "ids": (id_type, ()),
             "offsets": (np.int64, ()),  # of each row's ids, and of their end
             **{name: (dtype, ()) for name, dtype in extras.items()},
@@ -105,29 +104,31 @@ class StoredSplit:
 
     def append(self, rows: EncodedRows) -> None:
         arrays = vars(rows) | rows.extras
-        arrays["offsets"] = self._size("ids") // self._id_bytes + rows.offsets[1:]
+        arrays["offsets"] = self._file_size("ids") // self._id_bytes + rows.offsets[1:]
         for name, (dtype, _) in self._arrays.items():
             with (self._folder / name).open("ab") as file:
                 file.write(np.ascontiguousarray(arrays[name], dtype).data)
 
     @property
     def count(self) -> int:
-        return self._size("offsets") // 8 - 1
+        return self._file_size("offsets") // 8 - 1
 
     @property
     def row_bytes(self) -> int:
-        return sum(map(self._size, self._arrays)) // max(self.count, 1)
+        return sum(map(self._file_size, self._arrays)) // max(self.count, 1)
 
     def window(self, starts: np.ndarray, sizes: np.ndarray) -> EncodedRows:
-        """Reads the runs of rows `[start, start + size)`."""
+        """Reads the rows in the ranges `[start, start + size)`, concatenated."""
         edges = np.concatenate([starts, starts + sizes])
-        firsts, ends = self._read("offsets", edges, np.ones_like(edges)).reshape(2, -1)
-        dense, labels, lengths = (self._read(name, starts, sizes) for name in ("dense", "labels", "lengths"))
-        extras = {name: self._read(name, starts, sizes) for name in self._extras}
-        return EncodedRows(dense, labels, lengths, self._read("ids", firsts, ends - firsts), extras)
+        firsts, ends = self._read_ranges("offsets", edges, np.ones_like(edges)).reshape(2, -1)
+        dense, labels, lengths = (
+            self._read_ranges(name, starts, sizes) for name in ("dense", "labels", "lengths")
+        )
+        extras = {name: self._read_ranges(name, starts, sizes) for name in self._extras}
+        return EncodedRows(dense, labels, lengths, self._read_ranges("ids", firsts, ends - firsts), extras)
 
     def digest(self) -> bytes:
-        """Returns a hash of the rows, which does not depend on the blocks that they were appended in."""
+        """Returns a SHA-256 of the rows, which does not depend on how they were cut into `append` calls."""
         digest = hashlib.sha256()
         for name in ("dense", "labels", "lengths", "ids", *self._extras):
             with (self._folder / name).open("rb") as file:
@@ -140,12 +141,15 @@ class StoredSplit:
                     )
         return digest.digest()
 
-    def _size(self, name: str) -> int:
+    def _file_size(self, name: str) -> int:
         """Returns the size in bytes of one array's file."""
         return (self._folder / name).stat().st_size
 
-    def _read(self, name: str, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Reads runs of one array. A memory map's pages would count as the process's memory."""
+    def _read_ranges(self, name: str, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Reads the ranges `[start, start + size)` of the array `name`, concatenated.
+
+        It avoids a memory map, whose pages would count as the process's memory.
+        """
         dtype, shape = self._arrays[name]
         out: np.ndarray = np.empty((sizes.sum(), *shape), dtype)
         width = out.itemsize * math.prod(shape)

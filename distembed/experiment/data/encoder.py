@@ -47,6 +47,8 @@ _SAVED_KEYS = [*_FILE_KEYS, *"format label weight user item time history".split(
 
 @dataclass
 class _DataSection:
+    """The schema of overrides that may set only `data.*` keys."""
+
     data: DataConfig = field(default_factory=DataConfig)
 
 
@@ -56,7 +58,9 @@ def _to_stderr(note: str) -> None:
 
 @dataclass(frozen=True)
 class Encoder:
-    """The vocabularies, scalings and reading options that were fitted on a run's training rows."""
+    """Turns a file's rows into a model's inputs. It holds the vocabularies and dense scalings fitted on a
+    run's training rows, and the *reading options*: the `data.*` keys that say how to parse a file.
+    """
 
     features: list[SparseFeature]
     scalings: list[DenseFeature]
@@ -66,17 +70,18 @@ class Encoder:
     decimal: str | None = None  # `data.decimal` for the files that `read` is given; not saved
     kind: str = "binary"  # the built-in task whose rows these are
     label_scalings: list[DenseFeature] = field(default_factory=list)  # for regression
-    user_columns: list[str] = field(default_factory=list)  # in retrieval; other columns describe the item
+    user_columns: list[str] = field(default_factory=list)  # in retrieval, the user's features
     side_files: list[SideFile] = field(default_factory=list)
     folder: Location | None = field(default=None, compare=False)  # where it was loaded from
 
     @property
     def dense(self) -> list[str]:
-        """The column of each dense feature. A column of vectors is there once for each of its numbers."""
+        """The column name of each dense feature. A column of vectors appears once for each element."""
         return [scaling.column for scaling in self.scalings]
 
     @property
     def dense_columns(self) -> list[str]:
+        """The names of the dense features' columns, each once."""
         return [*dict.fromkeys(self.dense)]
 
     @property
@@ -130,12 +135,12 @@ class Encoder:
     @property
     def reading_config(self) -> DataConfig:
         """The `data` section with which files for prediction are read."""
-        return DataConfig(**self._reading, decimal=self.decimal, dense=self.dense_columns)
+        return DataConfig(**self._reading_options, decimal=self.decimal, dense=self.dense_columns)
 
     def with_reading(self, overrides: Sequence[str]) -> Encoder:
         """Returns a copy that reads files with other options, given as `data.key=value`."""
-        saved = DataConfig(**self._reading)
-        layer = {name: value for name, value in self._reading.items() if value is not None}
+        saved = DataConfig(**self._reading_options)
+        layer = {name: value for name, value in self._reading_options.items() if value is not None}
         config = apply_overrides(_DataSection, overrides, [{"data": layer}]).data if overrides else saved
         for key, value in vars(config).items():
             if key not in _PREDICT_KEYS and value != getattr(saved, key):
@@ -145,11 +150,14 @@ class Encoder:
 
     @contextmanager
     def staged(
-        self, path: PathOrUrl, others: Sequence[str] = (), report: Report = _to_stderr
+        self, path: PathOrUrl, extra_columns: Sequence[str] = (), report: Report = _to_stderr
     ) -> Iterator[StagedFiles]:
-        """Yields a scratch copy of a file's features and `others`, after checking that all of it encodes."""
+        """A context manager that parses a file's feature columns and `extra_columns` into a scratch copy.
+
+        It raises `DataError` on entry if any row cannot be encoded.
+        """
         config = self.reading_config
-        required = [*dict.fromkeys([*self.columns, *others])]
+        required = [*dict.fromkeys([*self.columns, *extra_columns])]
         unused = [name for name in (*config.labels, config.weight) if name and name not in required]
         with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:
             staged = StagedFiles(Path(scratch), config, self.movies, report, self.usual_mark, self.side_files)
@@ -158,7 +166,7 @@ class Encoder:
             yield staged
 
     def column_named(self, name: str) -> str:
-        """Returns the config's spelling of the column that `name` means, or else `name`."""
+        """Returns the known column that matches `name` ignoring case and punctuation, or else `name`."""
         config = self.config
         known = [*self.columns, *config.labels, *filter(None, (config.weight, config.user, config.time))]
         alike = (each for each in known if spellings(each) & spellings(name))
@@ -176,13 +184,13 @@ class Encoder:
             yield self.batch(rows if len(some) == len(rows) else rows.take(some))
 
     def read(self, path: PathOrUrl, batch_size: int = 4096, report: Report = _to_stderr) -> Iterator[Batch]:
-        """Yields every row of a file in order, without labels. A bad file raises before the first batch."""
+        """Yields a file's rows in order, as batches with NaN labels. Any `DataError` precedes the first."""
         with self.staged(path, report=report) as staged:
             for block in staged:
                 yield from self.batches_of(block, batch_size)
 
     def save(self, folder: PathOrUrl) -> None:
-        """Writes encoder.json, and beside it a Parquet file for each vocabulary."""
+        """Writes encoder.json, and beside it a Parquet file for each vocabulary and joined file."""
         for name, contents in self.to_files().items():
             write_bytes(located(folder) / name, contents)
 
@@ -203,9 +211,12 @@ class Encoder:
 
     @staticmethod
     def from_files(read: Callable[[str], bytes], source: object) -> Encoder:
-        """Reverses `to_files`, for every version. `read` gives a file by name, and errors name `source`."""
+        """Rebuilds an encoder from the files of `to_files`, whose bytes `read` returns by name.
 
-        def table(name: str) -> pa.Table | None:
+        It reads every version of the format. Raises a `DataError` that names `source` if they are damaged.
+        """
+
+        def read_table(name: str) -> pa.Table | None:
             """Reads one of the encoder's Parquet files, or returns None if it has none of that name."""
             if name not in saved["digests"]:
                 return None
@@ -217,7 +228,7 @@ class Encoder:
                 raise ValueError(f"its version is {saved['version']}, and this release reads 1 to {VERSION}")
             features = []
             for i, settings in enumerate(saved["features"]):
-                words = table(f"vocabulary-{i}.parquet")
+                words = read_table(f"vocabulary-{i}.parquet")
                 texts = (
                     {}
                     if words is None
@@ -233,13 +244,16 @@ class Encoder:
                 scalings,
                 config,
                 saved["usual_mark"],
-                table("movies.parquet"),
+                read_table("movies.parquet"),
                 kind=saved.get("kind", "binary"),
                 label_scalings=[DenseFeature(**settings) for settings in saved.get("label_scalings", ())],
                 user_columns=saved.get("user_columns", []),
                 side_files=[
                     SideFile(
-                        settings["key"], settings["numeric"], settings["marks"], table(f"side-{i}.parquet")
+                        settings["key"],
+                        settings["numeric"],
+                        settings["marks"],
+                        read_table(f"side-{i}.parquet"),
                     )
                     for i, settings in enumerate(saved.get("side_files", ()))
                 ],
@@ -251,7 +265,7 @@ class Encoder:
         return encoder
 
     def manifest(self) -> dict[str, object]:
-        """Returns the contents of encoder.json. Two encoders' are equal only if they encode alike."""
+        """Returns the contents of encoder.json. Encoders with equal manifests encode rows alike."""
         settings = [each.name for each in fields(SparseFeature) if each.repr]
         return {
             "version": VERSION,
@@ -264,19 +278,22 @@ class Encoder:
                 {"key": side.key, "numeric": side.numeric, "marks": side.decimal_marks}
                 for side in self.side_files
             ],
-            "reading": self._reading,
+            "reading": self._reading_options,
             "usual_mark": self.usual_mark,
             "digests": {name: _digest(table) for name, table in self._tables().items()},
         }
 
     @property
-    def _reading(self) -> dict[str, Any]:
-        """The saved keys of `data`. Only `next_item` needs the time in order to predict."""
+    def _reading_options(self) -> dict[str, Any]:
+        """The `data.*` keys that encoder.json saves, with their values. Only `next_item` keeps the time."""
         unused = () if self.kind == "next_item" else ("time", "time_format")
         return {key: getattr(self.config, key) for key in _SAVED_KEYS if key not in unused}
 
     def _tables(self, with_spellings: bool = False) -> dict[str, pa.Table]:
-        """Returns the vocabularies and the side files, by file name."""
+        """Returns the vocabularies and the joined files as Arrow tables, by the name of their saved file.
+
+        `with_spellings` adds each numeric value's original text, such as 07 for 7.
+        """
         tables = {}
         for i, feature in enumerate(self.features):
             if feature.vocabulary is not None:

@@ -19,8 +19,8 @@ from distembed.experiment.data.parsing import (
     BadValue,
     as_ids,
     matches,
-    numbers,
-    plain_numbers,
+    parse_numbers,
+    try_plain_numbers,
 )
 from distembed.experiment.errors import quoted_value
 
@@ -38,49 +38,51 @@ class SparseFeature:
 
     name: str  # safe as the name of a table or a module
     column: str
-    rows: int  # the capacity, of a dynamic table
+    rows: int  # the table's size, or a dynamic table's capacity
     ids_per_sample: float
     mapping: str  # "vocabulary", "hash", "dynamic", or "index" for values that are row numbers already
     numeric: bool  # 7, 07 and 7.0 are one value
     multi_hot: bool
     vocabulary: pa.StringArray | None = field(default=None, repr=False)  # in order of row
-    spellings: pa.StringArray | None = field(default=None, repr=False)  # of a numeric vocabulary
+    spellings: pa.StringArray | None = field(
+        default=None, repr=False
+    )  # a numeric vocabulary's original texts
 
-    def ids(self, values: pa.StringArray, mark: str) -> np.ndarray:
-        """Returns the id of each value. `mark` is the column's decimal mark."""
-        if pa.types.is_integer(values.type):  # see `Cells.each`
+    def ids(self, values: pa.StringArray, decimal_mark: str) -> np.ndarray:
+        """Returns the embedding id of each value: its table row, or its raw id if the table is dynamic."""
+        if pa.types.is_integer(values.type):  # see `Cells.without_dedup`
             if self.mapping == "dynamic" and not values.null_count and values.type != pa.uint64():
                 return values.to_numpy().astype(np.int64)
             values = values.cast(pa.string()).fill_null("")
         elif self.numeric:
-            values = as_ids(values, mark)[0]
+            values = as_ids(values, decimal_mark)[0]
         if self.mapping == "index":
-            return self._indices(values)
+            return self._parse_row_numbers(values)
         return _ids_of_columns([self], values, [len(values)])[0]
 
-    def rows_of(self, keys: np.ndarray) -> np.ndarray:
+    def rows_of(self, hashes: np.ndarray) -> np.ndarray:
         """Returns the table rows of the values with these hashes. The table must not be dynamic."""
         if self.mapping == "hash":
             size = np.uint64(self.rows - RESERVED)
-            return RESERVED + (keys - keys // size * size).astype(np.int32)  # NumPy's % is much slower
-        return RESERVED + self.positions(keys)  # the position -1 gives UNSEEN
+            return RESERVED + (hashes - hashes // size * size).astype(np.int32)  # NumPy's % is much slower
+        return RESERVED + self.positions(hashes)  # the position -1 gives UNSEEN
 
-    def positions(self, keys: np.ndarray) -> np.ndarray:
-        """Returns the position in the vocabulary of the value with each hash, or -1."""
-        known, positions = self._by_hash
-        order = keys.argsort()  # searching in order keeps the vocabulary in cache
-        found = np.empty(len(keys), np.int32)
-        found[order] = known[:-1].searchsorted(keys[order])
-        return np.where(known[found] == keys, positions[found], -1)
+    def positions(self, hashes: np.ndarray) -> np.ndarray:
+        """Returns the vocabulary index of the value with each hash, or -1 if it is not in the vocabulary."""
+        known, positions = self._sorted_hashes
+        order = hashes.argsort()  # searching in order keeps the vocabulary in cache
+        found = np.empty(len(hashes), np.int32)
+        found[order] = known[:-1].searchsorted(hashes[order])
+        return np.where(known[found] == hashes, positions[found], -1)
 
     @cached_property
-    def _by_hash(self) -> tuple[np.ndarray, np.ndarray]:
-        """The vocabulary's sorted hashes and their positions, each with a sentinel at the end."""
+    def _sorted_hashes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The vocabulary's hashes in ascending order, and each one's index. Both end with a sentinel."""
         keys = hash_text(self.vocabulary)
         order = np.argsort(keys, kind="stable").astype(np.int32)
         return np.append(keys[order], np.uint64(0)), np.append(order, np.int32(-1))
 
-    def _indices(self, values: pa.StringArray) -> np.ndarray:
+    def _parse_row_numbers(self, values: pa.StringArray) -> np.ndarray:
         """Parses values that are already row numbers, and raises `BadValue` for one outside the table."""
         ids = pc.if_else(matches(values, "^[0-9]{1,10}$"), values, "-1").cast(pa.int64()).to_numpy()
         if (bad := (ids < 0) | (ids >= self.rows)).any():
@@ -94,7 +96,10 @@ class SparseFeature:
 def _ids_of_columns(
     features: Sequence[SparseFeature], values: pa.StringArray, sizes: Sequence[int]
 ) -> list[np.ndarray]:
-    """Returns each feature's ids, given their concatenated `values`. All or none must be dynamic."""
+    """Returns each feature's ids, given the concatenated `values`, of which feature i has `sizes[i]`.
+
+    Either all the features are dynamic, or none is.
+    """
     parts = [slice(*pair) for pair in pairwise(accumulate(sizes, initial=0))]
     if features[0].mapping == "dynamic":
         ids = raw_ids(values)
@@ -119,7 +124,7 @@ def ids_of_distinct_values(features: Sequence[SparseFeature], block: CellBlock) 
             or len(values) > _MAX_VALUES_HASHED_TOGETHER
             or values.type != pa.string()
         ):
-            ids[i] = block.convert(feature.column, feature.ids, lists=True)
+            ids[i] = block.convert(feature.column, feature.ids, allow_lists=True)
         else:
             groups[block.decimal_marks[feature.column], feature.numeric, feature.mapping == "dynamic"].append(
                 i
@@ -133,7 +138,7 @@ def ids_of_distinct_values(features: Sequence[SparseFeature], block: CellBlock) 
 
 
 def raw_ids(values: pa.StringArray) -> np.ndarray:
-    """Returns ids for a dynamic table: a plainly written int64 is its own id, and other text is hashed.
+    """Returns int64 ids for a dynamic table: text such as "42" gives that integer, and the rest is hashed.
 
     Saved tables depend on this function.
     """
@@ -148,7 +153,7 @@ def raw_ids(values: pa.StringArray) -> np.ndarray:
 
 
 def default_capacity(distinct_ids: int) -> int:
-    """Returns a capacity that leaves a dynamic table half full. At 3/4 some buckets overflow."""
+    """Returns a dynamic table's capacity: twice `distinct_ids`, since buckets overflow at 3/4 full."""
     return min(max(2 * distinct_ids, BUCKET_ROWS), MAX_TABLE_ROWS)
 
 
@@ -204,25 +209,25 @@ def encode_dense(features: Sequence[DenseFeature], block: CellBlock) -> np.ndarr
         # All columns' distinct values are scaled at once: call overhead dominates in a small block.
         columns = [features[i].column for i in single]
         sizes = [len(block.columns[column].values) for column in columns]
-        settings = np.repeat(_settings([features[i] for i in single]), sizes, 1)
-        scaled, first = _scaled(_distinct_numbers(block, columns), *settings), 0
+        settings = np.repeat(_scaling_parameters([features[i] for i in single]), sizes, 1)
+        scaled, first = _scale(_parse_distinct_numbers(block, columns), *settings), 0
         for i, column, size in zip(single, columns, sizes, strict=True):
             dense[i] = scaled[first : first + size].take(block.columns[column].codes)
             first += size
     in_vectors = (i for i, feature in enumerate(features) if feature.position is not None)
     for column, group in groupby(in_vectors, lambda i: features[i].column):
         positions = list(group)
-        settings = _settings([features[i] for i in positions])
-        dense[positions] = _scaled(vectors(block, column, len(positions)), *settings).T
+        settings = _scaling_parameters([features[i] for i in positions])
+        dense[positions] = _scale(parse_vectors(block, column, len(positions)), *settings).T
     return dense.T.copy()
 
 
-def _settings(features: Sequence[DenseFeature]) -> np.ndarray:
+def _scaling_parameters(features: Sequence[DenseFeature]) -> np.ndarray:
     """Returns the features' log flags, means and deviations, as `[3, features]`."""
     return np.array([(feature.log, feature.mean, feature.deviation) for feature in features], np.float64).T
 
 
-def _scaled(values: np.ndarray, log: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+def _scale(values: np.ndarray, log: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
     """Applies `signed_log` where `log` is set, then standardises and clips, to float32. NaN becomes 0."""
     if log.any():
         values = np.where(log > 0, signed_log(values), values)
@@ -230,15 +235,15 @@ def _scaled(values: np.ndarray, log: np.ndarray, mean: np.ndarray, deviation: np
     return np.where(np.isnan(scaled), 0, scaled).astype(np.float32)
 
 
-def _distinct_numbers(block: CellBlock, columns: Sequence[str]) -> np.ndarray:
-    """Parses the distinct values of the columns, and concatenates them."""
+def _parse_distinct_numbers(block: CellBlock, columns: Sequence[str]) -> np.ndarray:
+    """Parses each column's distinct values as float64, and concatenates the results."""
     cells = [block.columns[column] for column in columns]
     is_text = all(each.lengths is None and each.values.type == pa.string() for each in cells)
     if is_text and all(block.decimal_marks[column] == "." for column in columns):
-        parsed = plain_numbers(pa.concat_arrays([each.values for each in cells]))
+        parsed = try_plain_numbers(pa.concat_arrays([each.values for each in cells]))
         if parsed is not None:
             return parsed
-    return np.concatenate([block.convert(column, numbers) for column in columns])
+    return np.concatenate([block.convert(column, parse_numbers) for column in columns])
 
 
 def holds_vectors(cells: Cells) -> bool:
@@ -248,7 +253,7 @@ def holds_vectors(cells: Cells) -> bool:
     return b"[" in text_bytes(cells.values)[0] and bool(matches(cells.values, r"(?s)^\[.*\]$").any())
 
 
-def vectors(block: CellBlock, column: str, width: int | None = None) -> np.ndarray:
+def parse_vectors(block: CellBlock, column: str, width: int | None = None) -> np.ndarray:
     """Parses a column of vectors to `[rows, width]` in float64, with NaN for what is missing.
 
     Without `width`, the first vector sets it.
@@ -259,7 +264,7 @@ def vectors(block: CellBlock, column: str, width: int | None = None) -> np.ndarr
         cells, mark = Cells.of(pc.split_pattern_regex(bare, r"\s*,\s*|\s+")).take(cells.codes), "."
         block = CellBlock(block.file, block.lines, {column: cells}, {column: mark}, block.origins)
     assert cells.lengths is not None
-    parsed, lengths = block.convert(column, numbers, lists=True)[cells.codes], cells.lengths
+    parsed, lengths = block.convert(column, parse_numbers, allow_lists=True)[cells.codes], cells.lengths
     alone = np.flatnonzero(lengths == 1)
     filled = lengths > 0
     filled[alone] = ~np.isnan(parsed[lengths.cumsum()[alone] - 1])  # an empty cell splits into one blank

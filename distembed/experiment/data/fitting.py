@@ -1,4 +1,6 @@
-"""Fits vocabularies and scaling on the training rows, in memory that `data.max_vocabulary` bounds."""
+"""Fits vocabularies and dense scalings on the training rows, in memory that `data.max_vocabulary` bounds. A
+*counter* collects one column's statistics: its `add` takes a block of rows and a `training` mask.
+"""
 
 from __future__ import annotations
 
@@ -25,13 +27,20 @@ from distembed.experiment.data.features import (
     default_capacity,
     holds_vectors,
     may_overflow,
+    parse_vectors,
     raw_ids,
     signed_log,
-    vectors,
 )
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.parallel import thread_map
-from distembed.experiment.data.parsing import as_ids, is_empty, labels, numbers, required_numbers, weights
+from distembed.experiment.data.parsing import (
+    as_ids,
+    is_empty,
+    parse_labels,
+    parse_numbers,
+    parse_required_numbers,
+    parse_weights,
+)
 from distembed.experiment.data.reading.columns import normalized_name
 from distembed.experiment.data.splitting import Splitter
 from distembed.experiment.errors import DataError, Report, quoted_value
@@ -43,7 +52,11 @@ _PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"
 
 def block_labels(block: CellBlock, config: DataConfig, kind: str = "binary") -> np.ndarray:
     """Parses a block's labels: `[rows]`, or `[rows, labels]` if there are several."""
-    parse = required_numbers if kind == "regression" else partial(labels, positive_from=config.positive_from)
+    parse = (
+        parse_required_numbers
+        if kind == "regression"
+        else partial(parse_labels, positive_from=config.positive_from)
+    )
     columns = [block.per_row(column, parse) for column in config.labels]
     return columns[0] if len(columns) == 1 else np.stack(columns, 1)
 
@@ -51,11 +64,14 @@ def block_labels(block: CellBlock, config: DataConfig, kind: str = "binary") -> 
 def block_weights(block: CellBlock, config: DataConfig) -> np.ndarray:
     """Parses the column `data.weight` of a block to each row's weight, `[rows]`."""
     assert config.weight is not None
-    return block.per_row(config.weight, weights)
+    return block.per_row(config.weight, parse_weights)
 
 
 def encode_labelled(encoder: Encoder, block: CellBlock) -> EncodedRows:
-    """Encodes a block with its labels, weights and users. `encoder.config` must be the run's `data`."""
+    """Encodes a block's features, labels, weights and user hashes.
+
+    `encoder.config` must be the run's whole `data` section, which a loaded encoder lacks.
+    """
     config = encoder.config
     rows = encoder.encode(block, block_labels(block, config, encoder.kind))
     if config.weight is not None:
@@ -69,28 +85,30 @@ def encode_labelled(encoder: Encoder, block: CellBlock) -> EncodedRows:
     return rows
 
 
-def fit(
-    reading: Encoder,
+def fit_encoder(
+    unfitted: Encoder,
     splitter: Splitter,
     roles: ColumnRoles,
     report: Report,
     scale: float = 1,
-    grown: Mapping[str, ColumnCounter] | None = None,
+    earlier_counters: Mapping[str, ColumnCounter] | None = None,
 ) -> Encoder:
-    """Returns the encoder `reading` with fitted sparse and dense features, and for regression label scalings.
+    """Returns a copy of `unfitted` with the features in `roles`, and any regression labels' scaling, fitted.
 
-    If `splitter` holds a sample, the data has `scale` times as many training rows. `grown` holds the counters
-    of the columns that an earlier run has fitted.
+    If `splitter` holds a sample, the data has `scale` times as many training rows. `earlier_counters` holds,
+    by column, the counters that extend an earlier run's features.
     """
-    config, kind, counters = reading.config, reading.kind, dict(grown or {})
+    config, kind, counters = unfitted.config, unfitted.kind, dict(earlier_counters or {})
     new = [column for column in roles.sparse if column not in counters]
     numeric = _numeric_columns(splitter, new, report)
     for column in new:
         counter = partial(DynamicCounter, scale=scale) if column in roles.dynamic else VocabularyCounter
         counters[column] = counter(column, column in numeric, config)
     scalers = [_DenseColumn(column) for column in roles.dense]
-    targets = [_Scaler(column) for column in config.labels if kind == "regression" and grown is None]
-    rows = scan(splitter, [*counters.values(), *scalers, *targets], config, kind)
+    targets = [
+        _Scaler(column) for column in config.labels if kind == "regression" and earlier_counters is None
+    ]
+    rows = _feed_counters(splitter, [*counters.values(), *scalers, *targets], config, kind)
     features = [counters[column].feature(name, rows, report) for column, name in roles.sparse.items()]
     if hashed := [each.column for each in features if each.mapping == "hash" and each.column in new]:
         cause = (
@@ -105,16 +123,19 @@ def fit(
             cause = f"the labels lie near {each.mean:g} and differ too little for float64 to tell them apart"
             raise DataError.at(config.path, f"{cause}; subtract a constant from them", column=each.column)
     scalings = [each for scaler in scalers for each in scaler.features(config.scaling)]
-    return replace(reading, features=features, scalings=scalings, label_scalings=label_scalings)
+    return replace(unfitted, features=features, scalings=scalings, label_scalings=label_scalings)
 
 
-def scan(
+def _feed_counters(
     splitter: Splitter,
     counters: Sequence[ColumnCounter | _DenseColumn | _Scaler],
     config: DataConfig,
     kind: str,
 ) -> int:
-    """Feeds the training rows to every counter, and returns their number. Raises if a label never varies."""
+    """Adds all training rows to every counter, and returns the number of those rows.
+
+    Raises `DataError` if a label has the same value in all of them.
+    """
     labelled = config.labels if kind in ("binary", "regression") else []
     rows, lowest, highest = 0, np.full(len(labelled), np.inf), np.full(len(labelled), -np.inf)
     for block, training in splitter.training():
@@ -157,7 +178,7 @@ def _numeric_columns(splitter: Splitter, columns: list[str], report: Report) -> 
 
 
 def _report_lookalikes(column: str, values: pa.StringArray, report: Report) -> None:
-    """Notes two values of a small vocabulary that differ only in case or punctuation."""
+    """Reports the first two values of a small vocabulary that differ only in case or punctuation."""
     if len(values) > _FEW_WORDS:
         return
     seen: dict[str, str] = {}
@@ -173,34 +194,32 @@ class ColumnCounter(ABC):
     """Collects the statistics of one sparse column, and then makes its `SparseFeature`."""
 
     def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
-        """Starts to count a sparse column. With `numeric`, spellings such as 7 and 7.0 are one value."""
+        """With `numeric`, spellings such as 7 and 7.0 count as one value."""
         self.column, self._numeric, self._config = column, numeric, config
-        self._ids, self._lists = 0, False
+        self._num_ids, self._has_lists = 0, False
         given = {normalized_name(name): rows for name, rows in config.table_rows.items()}
         self._given_rows = given.get(normalized_name(column))
 
     def add(self, block: CellBlock, training: np.ndarray) -> None:
-        """Counts the column's ids in the rows that the mask `training` selects, and notes if it has lists."""
+        """Counts the column's ids in the rows that the mask `training` selects."""
         cells = block.columns[self.column]
-        self._lists |= cells.lengths is not None
-        self._ids += int(training.sum() if cells.lengths is None else cells.lengths[training].sum())
+        self._has_lists |= cells.lengths is not None
+        self._num_ids += int(training.sum() if cells.lengths is None else cells.lengths[training].sum())
 
     def _values_in(self, block: CellBlock) -> pa.StringArray:
-        """Returns the column's `values` in a block, with numbers in their shortest form if it is numeric."""
+        """Returns the column's distinct values in a block. A numeric column's are canonical: 7 for 07.0."""
         values = block.columns[self.column].values
         return as_ids(values, block.decimal_marks[self.column])[0] if self._numeric else values
 
     @abstractmethod
-    def feature(self, name: str, samples: int, report: Report) -> SparseFeature: ...
+    def feature(self, name: str, num_samples: int, report: Report) -> SparseFeature: ...
 
 
 class DynamicCounter(ColumnCounter):
     """Counts a column's distinct ids, to size its dynamic table."""
 
     def __init__(self, column: str, numeric: bool, config: DataConfig, scale: float = 1) -> None:
-        """Starts to count a dynamic table's distinct ids. `scale` is the ratio of all rows to the counted
-        ones.
-        """
+        """If only a sample is counted, the data has `scale` times as many rows."""
         super().__init__(column, numeric, config)
         self._distinct, self._scale = DistinctIds(), scale
 
@@ -209,16 +228,16 @@ class DynamicCounter(ColumnCounter):
         used = block.columns[self.column].counts(training) > 0
         self._distinct.add(raw_ids(self._values_in(block))[used])
 
-    def _default_rows(self, distinct: int) -> int:
-        """Returns the table's capacity for so many distinct ids, for when `data.table_rows` gives none."""
-        return default_capacity(distinct)
+    def _default_capacity(self, num_distinct: int) -> int:
+        """Returns the capacity for `num_distinct` ids, which is used unless `data.table_rows` sets one."""
+        return default_capacity(num_distinct)
 
-    def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
-        """Returns the fitted feature, with a dynamic table sized for the ids counted in `samples` rows."""
+    def feature(self, name: str, num_samples: int, report: Report) -> SparseFeature:
+        """Returns the fitted feature, with a dynamic table sized for the ids in the `num_samples` rows."""
         distinct = self._distinct.count
         # Each row outside a sample may bring new ids, but a guess must not take all the memory.
         expected = max(distinct, min(int(distinct * self._scale), self._config.hash_rows // 2))
-        rows = self._given_rows or self._default_rows(expected)
+        rows = self._given_rows or self._default_capacity(expected)
         note = f"a dynamic table of {rows:,} rows for about {distinct:,} values"
         if self._scale > 1:
             note += " in the sample" + ("" if self._given_rows else "; data.table_rows sets its size")
@@ -231,15 +250,15 @@ class DynamicCounter(ColumnCounter):
             name=name,
             column=self.column,
             rows=rows,
-            ids_per_sample=self._ids / samples,
+            ids_per_sample=self._num_ids / num_samples,
             mapping="dynamic",
             numeric=self._numeric,
-            multi_hot=self._lists,
+            multi_hot=self._has_lists,
         )
 
 
 class VocabularyCounter(ColumnCounter):
-    """Counts a column's values by their hash. If there are too many, the column is hashed instead."""
+    """Counts a column's values for a vocabulary. With too many, it falls back to the hashing trick."""
 
     def __init__(self, column: str, numeric: bool, config: DataConfig) -> None:
         super().__init__(column, numeric, config)
@@ -261,14 +280,14 @@ class VocabularyCounter(ColumnCounter):
         if self._overflowed:
             return
         values, counts = self._values_in(block), block.columns[self.column].counts(training)
-        used = np.flatnonzero((counts > 0) & self._counted(values))
+        used = np.flatnonzero((counts > 0) & self._is_candidate(values))
         keys = hash_text(values)[used]
         order = np.argsort(keys, kind="stable" if self._numeric else None)
         keys, used = keys[order], used[order]
         distinct = np.ones(len(keys), bool)
         distinct[1:] = keys[1:] != keys[:-1]
         firsts = np.flatnonzero(distinct)
-        if len(new := used[firsts][self._merge(keys[firsts], np.add.reduceat(counts[used], firsts))]):
+        if len(new := used[firsts][self._add_counts(keys[firsts], np.add.reduceat(counts[used], firsts))]):
             self._values.append(values.take(new))
             if self._numeric:
                 self._spellings.append(block.columns[self.column].values.take(new))
@@ -276,23 +295,23 @@ class VocabularyCounter(ColumnCounter):
             self._overflowed = True
             self._clear()
 
-    def _counted(self, values: pa.StringArray) -> np.ndarray:
-        """Returns a mask of the values that may enter the vocabulary."""
+    def _is_candidate(self, values: pa.StringArray) -> np.ndarray:
+        """Returns a mask of the values that may enter the vocabulary: those that are not empty."""
         return ~is_empty(values)
 
-    def _merge(self, keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Adds counts by sorted hash, and returns a mask of the hashes that are new."""
-        positions = np.searchsorted(self._keys, keys)
+    def _add_counts(self, hashes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Adds `counts` to the totals of the sorted `hashes`, and returns a mask of the new hashes."""
+        positions = np.searchsorted(self._keys, hashes)
         known = positions < len(self._keys)
-        known[known] = self._keys[positions[known]] == keys[known]
+        known[known] = self._keys[positions[known]] == hashes[known]
         self._counts[positions[known]] += counts[known]
         if not known.all():
-            self._keys = np.insert(self._keys, positions[~known], keys[~known])
+            self._keys = np.insert(self._keys, positions[~known], hashes[~known])
             self._counts = np.insert(self._counts, positions[~known], counts[~known])
         return ~known
 
-    def _frequent(self, report: Report) -> tuple[pa.StringArray, pa.StringArray, np.ndarray]:
-        """Ends the counting. Returns the values that reach `min_count`, their spellings and counts."""
+    def _take_frequent(self, report: Report) -> tuple[pa.StringArray, pa.StringArray, np.ndarray]:
+        """Returns (values, original spellings, counts) of those that reach `min_count`; resets the counts."""
         values, spellings = (
             pa.concat_arrays([pa.array([], pa.string()), *parts]) for parts in (self._values, self._spellings)
         )
@@ -303,21 +322,19 @@ class VocabularyCounter(ColumnCounter):
         self._clear()
         return values.take(kept), (spellings if self._numeric else values).take(kept), counts[frequent]
 
-    def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
-        """Returns the fitted feature: with a vocabulary of the frequent values, or hashed if they are too
-        many.
-        """
-        config, (values, spellings, _) = self._config, self._frequent(report)
+    def feature(self, name: str, num_samples: int, report: Report) -> SparseFeature:
+        """Returns the fitted feature: a vocabulary of the frequent values, or hashed if too many."""
+        config, (values, spellings, _) = self._config, self._take_frequent(report)
         given, needed = self._given_rows, RESERVED + len(values)
         hashed = self._overflowed or needed > (given or needed)
         return SparseFeature(
             name=name,
             column=self.column,
             rows=given or (config.hash_rows if hashed else needed),
-            ids_per_sample=self._ids / samples,
+            ids_per_sample=self._num_ids / num_samples,
             mapping="hash" if hashed else "vocabulary",
             numeric=self._numeric,
-            multi_hot=self._lists,
+            multi_hot=self._has_lists,
             vocabulary=None if hashed else values,
             spellings=None if hashed or not self._numeric else spellings,
         )
@@ -333,13 +350,16 @@ class _DenseColumn:
     def add(self, block: CellBlock, training: np.ndarray) -> None:
         if not self._by_position and not holds_vectors(block.columns[self._column]):
             return self._single.add(block, training)
-        found = vectors(block, self._column, len(self._by_position) or None)[training]
+        found = parse_vectors(block, self._column, len(self._by_position) or None)[training]
         self._by_position = self._by_position or [_Scaler(self._column) for _ in found.T]
         for scaler, values in zip(self._by_position, found.T, strict=True):
             scaler.add_counted(values, np.ones(len(values)))
 
     def features(self, scaling: str) -> list[DenseFeature]:
-        """Returns the column's fitted dense feature, or one for each position if it holds vectors."""
+        """Returns the column's fitted dense feature, or one for each element if it holds vectors.
+
+        `scaling` is the value of `data.scaling`.
+        """
         found = [replace(each.feature(scaling), position=i) for i, each in enumerate(self._by_position)]
         return found or [self._single.feature(scaling)]
 
@@ -353,7 +373,9 @@ class _Scaler:
         self._sums = np.zeros((3, 2))
 
     def add(self, block: CellBlock, training: np.ndarray) -> None:
-        self.add_counted(block.convert(self._column, numbers), block.columns[self._column].counts(training))
+        self.add_counted(
+            block.convert(self._column, parse_numbers), block.columns[self._column].counts(training)
+        )
 
     def add_counted(self, values: np.ndarray, counts: np.ndarray) -> None:
         """Adds values, each occurring `counts` times, to the running moments. NaN is left out."""
@@ -371,9 +393,7 @@ class _Scaler:
         self._sums += [(power * counts).sum(axis=1) for power in (both, both * both, both * both * both)]
 
     def feature(self, scaling: str) -> DenseFeature:
-        """Returns the dense feature with the fitted mean and deviation. With `auto`, a skewed one takes the
-        log.
-        """
+        """Returns the fitted feature. It takes the log if `scaling` is "log", or "auto" and it is skewed."""
         mean, square, cube = self._sums / max(self._count, 1)
         deviation = np.sqrt(np.maximum(square - mean**2, 0))
         deviation[deviation < 1e-30] = 1

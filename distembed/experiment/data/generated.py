@@ -24,7 +24,7 @@ _LENGTH, _ID, _EFFECT, _TASTE, _DENSE, _SLOPE, _LABEL = range(7)
 
 
 def generated_encoder(log: GeneratedConfig) -> Encoder:
-    """Returns the encoder of a generated log, whose values are row numbers already."""
+    """Returns the encoder of a generated log, whose sparse values are table rows and need no vocabulary."""
     sparse = [
         SparseFeature(
             name=f"C{number}",
@@ -43,7 +43,7 @@ def generated_encoder(log: GeneratedConfig) -> Encoder:
 
 
 def with_dynamic_tables(encoder: Encoder, config: DataConfig, training_rows: int) -> Encoder:
-    """Makes the features in `data.dynamic` dynamic. Their row numbers then serve as raw ids."""
+    """Returns a generated log's encoder with dynamic tables for the features in `data.dynamic`."""
     features = {feature.column: feature for feature in encoder.features}
     dynamic = [match_column([*features], name) for name in config.dynamic]
     given = {match_column([*features], name): rows for name, rows in config.table_rows.items()}
@@ -67,7 +67,7 @@ def with_dynamic_tables(encoder: Encoder, config: DataConfig, training_rows: int
 
 
 class ClickLog:
-    """Computes any rows of the log from their numbers."""
+    """A synthetic click log, of which any row can be computed from its row number alone."""
 
     def __init__(self, log: GeneratedConfig, seed: int) -> None:
         self.row_bytes = 4 * (1 + log.dense + sum(log.ids_per_sample))
@@ -78,9 +78,7 @@ class ClickLog:
         }
 
     def rows(self, numbers: np.ndarray) -> EncodedRows:
-        """Generates the rows with these row numbers. A row depends only on its number, the config and the
-        seed.
-        """
+        """Generates the rows with these row numbers."""
         count, width = len(numbers), self._log.dense
         dense = self._centred(_DENSE, 0, numbers[:, None] * width + np.arange(width))
         slopes = self._centred(_SLOPE, 0, np.arange(width))
@@ -113,12 +111,15 @@ class ClickLog:
         return sizes, ranks.astype(np.int64) * _SCATTER % rows
 
     def _uniform(self, purpose: int, feature: int, counters: np.ndarray) -> np.ndarray:
-        """Returns one draw in [0, 1) for each counter, from the stream of `purpose` and `feature`."""
+        """Returns a reproducible draw in [0, 1) for each of `counters`.
+
+        `purpose`, such as `_LABEL`, and the index `feature` select an independent random stream.
+        """
         bits = mix(counters.astype(np.uint64) + self._streams[feature, purpose])
         return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
 
     def _centred(self, purpose: int, feature: int, counters: np.ndarray) -> np.ndarray:
-        """Like `_uniform`, with mean 0 and variance 1."""
+        """Like `_uniform`, but shifted and scaled to mean 0 and variance 1."""
         return (self._uniform(purpose, feature, counters) - 0.5) * 12**0.5
 
 
@@ -126,7 +127,6 @@ class GeneratedSplit:
     """A `SplitSource` of `count` rows of the log, from row `first` on."""
 
     def __init__(self, log: ClickLog, first: int, count: int) -> None:
-        """Makes a split of the `count` rows of `log` that start at row `first`."""
         self.count, self.row_bytes = count, log.row_bytes
         self._log, self._first = log, first
 
@@ -136,6 +136,8 @@ class GeneratedSplit:
 
 @dataclass(frozen=True)
 class _GeneratedWindow:
+    """A `Window` of the log's rows with these row `numbers`, which generates them when they are taken."""
+
     log: ClickLog
     numbers: np.ndarray
 

@@ -1,4 +1,4 @@
-"""`init_from`: adds a new file's values to an earlier run's features. Every known value keeps its row."""
+"""`init_from`: extends an earlier run's encoder with new values. Every known value keeps its table row."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.column_roles import (
     ColumnRoles,
     check_table_rows,
-    other_columns,
+    non_feature_columns,
     wanted_columns,
 )
 from distembed.experiment.data.encoder import Encoder
 from distembed.experiment.data.features import RESERVED, SparseFeature, default_capacity
-from distembed.experiment.data.fitting import ColumnCounter, DynamicCounter, VocabularyCounter, fit
+from distembed.experiment.data.fitting import ColumnCounter, DynamicCounter, VocabularyCounter, fit_encoder
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.public_datasets import with_defaults
 from distembed.experiment.data.reading.columns import WantedColumns, match_column
@@ -40,11 +40,11 @@ class EarlierModel:
     checkpoint: Location
     config: Config  # the earlier run's
     history: RowHistory = field(default_factory=RowHistory)
-    held: object = None  # keeps the files of a `history` that had to be made again
+    held: object = None  # a `Dataset` that keeps the files of a rebuilt `history` alive
 
     @property
     def key(self) -> object:
-        """A value that changes with anything that the extended encoder depends on."""
+        """A cache key, which changes whenever the earlier run's encoder or checkpoint does."""
         return self.encoder.manifest(), de.version_of(self.checkpoint)
 
     def changes_features(self, config: DataConfig) -> bool:
@@ -55,7 +55,10 @@ class EarlierModel:
         return any(changed) or not named <= {*self.encoder.columns, *before.multi_hot}
 
     def aligned_config(self, config: DataConfig) -> DataConfig:
-        """Returns `config` with the earlier run's spelling of columns, and its inferred ones named."""
+        """Returns `config` with its feature columns spelled as in the earlier run, if it changes features.
+
+        If both runs leave `data.sparse` unset, the features that the earlier run inferred are filled in.
+        """
         if not self.changes_features(config):
             return config
         sparse, dense = config.sparse, config.dense
@@ -75,41 +78,51 @@ class EarlierModel:
         """Returns the columns to read: the earlier run's features, unless `config` changes the features."""
         if self.changes_features(config):
             return wanted_columns(config)
-        return WantedColumns([*dict.fromkeys([*other_columns(config), *self.encoder.columns])])
+        return WantedColumns([*dict.fromkeys([*non_feature_columns(config), *self.encoder.columns])])
 
 
-def grow(
+def grow_encoder(
     earlier: EarlierModel,
-    reading: Encoder,
+    unfitted: Encoder,
     splitter: Splitter,
     roles: ColumnRoles | None,
     report: Report,
     scale: float = 1,
 ) -> Encoder:
-    """Like `fit`, but extends the earlier encoder. With `roles`, features may be added or removed."""
-    config, before = reading.config, earlier.encoder
+    """Like `fit_encoder`, but extends the `earlier` run's vocabularies and keeps its scalings.
+
+    With `roles`, features may be added or removed. With None, they stay the same.
+    """
+    config, before = unfitted.config, earlier.encoder
     old = {feature.column: feature for feature in before.features}
     known = before.dense_columns
     if roles is None:
         check_table_rows(config, [*old])
         sparse, dense, dynamic = {column: old[column].name for column in old}, known, []
     else:
-        sparse, dense, dynamic = _names(roles, old), _in_earlier_order(roles.dense, known), roles.dynamic
-        _report_changes([*sparse, *dense], [*old, *known], report)
+        sparse, dense, dynamic = (
+            _table_names(roles, old),
+            _in_earlier_order(roles.dense, known),
+            roles.dynamic,
+        )
+        _report_feature_changes([*sparse, *dense], [*old, *known], report)
     counters = {
-        column: _counter(old[column], earlier.checkpoint, config, scale) for column in sparse if column in old
+        column: _growing_counter(old[column], earlier.checkpoint, config, scale)
+        for column in sparse
+        if column in old
     }
     new_dense = [column for column in dense if column not in known]
-    fitted = fit(reading, splitter, ColumnRoles(sparse, new_dense, dynamic), report, scale, counters)
+    fitted = fit_encoder(unfitted, splitter, ColumnRoles(sparse, new_dense, dynamic), report, scale, counters)
     scalings = [each for each in (*before.scalings, *fitted.scalings) if each.column in dense]
     kept = {key: getattr(before, key) for key in ("label_scalings", "user_columns")}
     return replace(fitted, scalings=sorted(scalings, key=lambda each: dense.index(each.column)), **kept)
 
 
-def _names(roles: ColumnRoles, old: dict[str, SparseFeature]) -> dict[str, str]:
-    """Names each sparse column's table.
+def _table_names(roles: ColumnRoles, old: dict[str, SparseFeature]) -> dict[str, str]:
+    """Maps each sparse column to its table's name: the `old` feature's name, or else an unused one.
 
-    A new table must not take the name, and so the rows, of an old one.
+    A new table with an old name would load the old rows. Raises `DataError` if an old table would switch to
+    or from being dynamic.
     """
     names, taken = {}, {feature.name for feature in old.values()}
     for column in _in_earlier_order([*roles.sparse], [*old]):
@@ -135,13 +148,15 @@ def _in_earlier_order(columns: list[str], before: list[str]) -> list[str]:
     return [*filter(None, placed), *new]
 
 
-def _report_changes(now: list[str], before: list[str], report: Report) -> None:
+def _report_feature_changes(now: list[str], before: list[str], report: Report) -> None:
     for verb, these, those in ("added", now, before), ("removed", before, now):
         if changed := [column for column in dict.fromkeys(these) if column not in those]:
             report(f"features {verb} since init_from: {', '.join(changed)}")
 
 
-def _counter(old: SparseFeature, checkpoint: Location, config: DataConfig, scale: float) -> ColumnCounter:
+def _growing_counter(
+    old: SparseFeature, checkpoint: Location, config: DataConfig, scale: float
+) -> ColumnCounter:
     """Returns the counter that extends the earlier feature `old`: dynamic, hashed or with a vocabulary."""
     if old.mapping == "dynamic":
         return _GrowingDynamic(old, checkpoint, config, scale)
@@ -152,19 +167,21 @@ class _Hashed(ColumnCounter):
     """Keeps a hashed table as it is."""
 
     def __init__(self, old: SparseFeature, config: DataConfig) -> None:
-        """Keeps the earlier run's hashed feature `old`. Raises if the config gives its table another size."""
+        """Raises `DataError` if `data.table_rows` gives the earlier feature `old` another size."""
         super().__init__(old.column, old.numeric, config)
         self._old = old
         if self._given_rows not in (None, old.rows):
-            raise _wrong_size(old, self._given_rows, "is hashed, so at another size its values would move")
+            raise _table_rows_error(
+                old, self._given_rows, "is hashed, so at another size its values would move"
+            )
 
-    def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
+    def feature(self, name: str, num_samples: int, report: Report) -> SparseFeature:
         """Returns the earlier feature, with its mean bag length and `multi_hot` taken from the new rows."""
-        return replace(self._old, ids_per_sample=self._ids / samples, multi_hot=self._lists)
+        return replace(self._old, ids_per_sample=self._num_ids / num_samples, multi_hot=self._has_lists)
 
 
 class _GrowingDynamic(DynamicCounter):
-    """Sizes the table for the ids that it holds and the new ones together."""
+    """Sizes a dynamic table for the ids in the earlier checkpoint and the new ids together."""
 
     def __init__(self, old: SparseFeature, checkpoint: Location, config: DataConfig, scale: float) -> None:
         super().__init__(old.column, old.numeric, config, scale)
@@ -176,9 +193,11 @@ class _GrowingDynamic(DynamicCounter):
         for ids, _ in chunks:
             self._distinct.add(ids.numpy())
 
-    def _default_rows(self, distinct: int) -> int:
-        """Returns the earlier capacity if it has room for so many distinct ids, and else a larger one."""
-        return self._old_rows if distinct <= _MAX_LOAD * self._old_rows else default_capacity(distinct)
+    def _default_capacity(self, num_distinct: int) -> int:
+        """Returns the earlier capacity if it has room for `num_distinct` ids, and else a larger one."""
+        return (
+            self._old_rows if num_distinct <= _MAX_LOAD * self._old_rows else default_capacity(num_distinct)
+        )
 
 
 class _GrowingVocabulary(VocabularyCounter):
@@ -188,11 +207,11 @@ class _GrowingVocabulary(VocabularyCounter):
         super().__init__(old.column, old.numeric, config)
         self._old, self._overflowed = old, False
         if (self._given_rows or old.rows) < old.rows:
-            raise _wrong_size(old, self._given_rows, "cannot shrink", " or more")
+            raise _table_rows_error(old, self._given_rows, "cannot shrink", " or more")
 
-    def _counted(self, values: pa.StringArray) -> np.ndarray:
+    def _is_candidate(self, values: pa.StringArray) -> np.ndarray:
         """Returns a mask of the values that may enter the vocabulary, and are not yet in it."""
-        return super()._counted(values) & (self._old.positions(hash_text(values)) < 0)
+        return super()._is_candidate(values) & (self._old.positions(hash_text(values)) < 0)
 
     def add(self, block: CellBlock, training: np.ndarray) -> None:
         super().add(block, training)
@@ -202,9 +221,9 @@ class _GrowingVocabulary(VocabularyCounter):
                 f"{self._limit:,} of its values are new; raise data.max_vocabulary"
             )
 
-    def feature(self, name: str, samples: int, report: Report) -> SparseFeature:
+    def feature(self, name: str, num_samples: int, report: Report) -> SparseFeature:
         """Returns the earlier feature, with as many frequent new values appended to its vocabulary as fit."""
-        old, (values, spellings, counts) = self._old, self._frequent(report)
+        old, (values, spellings, counts) = self._old, self._take_frequent(report)
         assert old.vocabulary is not None
         limit, key = self._limit, "data.max_vocabulary"
         if self._given_rows is not None and self._given_rows - RESERVED < limit:
@@ -219,8 +238,8 @@ class _GrowingVocabulary(VocabularyCounter):
         return replace(
             old,
             rows=self._given_rows or max(old.rows, RESERVED + len(vocabulary)),
-            ids_per_sample=self._ids / samples,
-            multi_hot=self._lists,
+            ids_per_sample=self._num_ids / num_samples,
+            multi_hot=self._has_lists,
             vocabulary=vocabulary,
             spellings=None
             if old.spellings is None
@@ -228,9 +247,11 @@ class _GrowingVocabulary(VocabularyCounter):
         )
 
 
-def _wrong_size(old: SparseFeature, given: int | None, cause: str, other_way: str = "") -> DataError:
-    """Returns the error for a `data.table_rows` that does not suit the table of `init_from`."""
+def _table_rows_error(
+    old: SparseFeature, given: int | None, cause: str, advice_suffix: str = ""
+) -> DataError:
+    """Builds the error for a `data.table_rows` of `given` that does not suit the earlier table of `old`."""
     setting = f"data.table_rows.{old.column}"
     return DataError(
-        f"{setting} is {given}, but the table of init_from {cause}; set {setting}={old.rows}{other_way}"
+        f"{setting} is {given}, but the table of init_from {cause}; set {setting}={old.rows}{advice_suffix}"
     )

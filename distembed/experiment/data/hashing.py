@@ -44,7 +44,7 @@ def uniform_draws(count: int, size: int, *key: int) -> np.ndarray:
 
 
 def text_offsets(values: pa.StringArray) -> np.ndarray:
-    """Returns a view of where each value starts in the array's buffer, and the last ends: `[values + 1]`."""
+    """Returns a view of the array's `[values + 1]` byte offsets into its data buffer."""
     if len(values) == 0:
         return np.zeros(1, np.int32)
     return np.frombuffer(values.buffers()[1], np.int32, len(values) + 1, 4 * values.offset)

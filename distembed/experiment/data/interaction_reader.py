@@ -1,4 +1,6 @@
-"""Reads the rows of `retrieval` and `next_item`: numbers their users and items, and splits them."""
+"""Reads the (user, item) rows of the tasks `retrieval` and `next_item`. It gives each user and item a
+*number*, an index from 0, and splits the rows. A row is *positive* if its label is 1, or if it has none.
+"""
 
 from __future__ import annotations
 
@@ -23,29 +25,34 @@ from distembed.experiment.errors import DataError, Report, counted
 
 @dataclass(frozen=True)
 class Numbering:
-    """Numbers a column's distinct values from 0."""
+    """Gives each distinct value of a column a number from 0, and knows the first row of each."""
 
-    numbers: np.ndarray  # [rows]
-    first_rows: np.ndarray  # [values] the row that introduces each
+    numbers: np.ndarray  # [rows] the number of each row's value
+    first_rows: np.ndarray  # [values] the first row that holds each
 
     @cached_property
     def in_file_order(self) -> np.ndarray:
         """The values' numbers, in the order in which their first rows occur in the files."""
         return self.first_rows.argsort()
 
-    def introduced(self, first: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the values whose first row is among `count` rows from `first`, and those rows."""
-        start, stop = self.first_rows.searchsorted([first, first + count], sorter=self.in_file_order)
+    def first_seen_in(self, first_row: int, num_rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the numbers of the values whose first row is among the `num_rows` from `first_row`.
+
+        It also returns those first rows, relative to `first_row`.
+        """
+        start, stop = self.first_rows.searchsorted(
+            [first_row, first_row + num_rows], sorter=self.in_file_order
+        )
         values = self.in_file_order[start:stop]
-        return values, self.first_rows[values] - first
+        return values, self.first_rows[values] - first_row
 
 
 def number_values(
     parts: Sequence[Iterable[CellBlock]], column: str, positive: np.ndarray | None = None
 ) -> Numbering:
-    """Numbers a column's values in order of their first `positive` row, and then those that have none.
+    """Numbers a column's distinct values from 0, in order of first occurrence in the blocks of `parts`.
 
-    If all values are numbers, then 7, 07 and 7.0 are one value.
+    Rows in the mask `positive` count before all others. If all values are numeric, 7, 07 and 7.0 are one.
     """
     numeric = all(block.convert(column, as_ids)[1].all() for block in chain(*parts))
     hashes = []
@@ -69,7 +76,7 @@ def row_times(blocks: Iterable[CellBlock], config: DataConfig) -> np.ndarray:
 
 
 class InteractionReader:
-    """Numbers the users and items of staged files, and splits the rows. It keeps a few numbers per row."""
+    """Builds `Interactions` from parsed files. It keeps only a few integers per row in memory."""
 
     def __init__(
         self,
@@ -78,12 +85,12 @@ class InteractionReader:
         kind: str,
         seed: int,
         report: Report,
-        fitting: bool,
+        needs_training_rows: bool,
     ) -> None:
-        """Numbers the users and items of the staged rows, and assigns each row to a split.
+        """Numbers the users and items of the rows, and assigns each row to a split.
 
-        `staged` holds the files at `data.path`, and then any at `data.eval_path`. Unless it is `fitting` a
-        new encoder, the files need no rows to train on.
+        `staged` holds the files at `data.path`, and then any at `data.eval_path`. With `needs_training_rows`,
+        it raises `DataError` if no row is left to train on.
         """
         assert config.user is not None and config.item is not None
         self._staged, self._config, self._kind = staged, config, kind
@@ -102,19 +109,19 @@ class InteractionReader:
             self._order = np.lexsort((times, self._users.numbers))  # rows of one time keep the files' order
             self._splits = self._hold_out_last()
         else:
-            splits = _splits(staged[0], config, seed, report, fitting)
+            splits = _splits_by_block(staged[0], config, seed, report, needs_training_rows)
             splits += [np.full(each.rows, TEST) for each in staged[1:]]
             self._splits = np.concatenate(splits).astype(np.int8)
             self._order = np.lexsort((self._splits, self._users.numbers))
         self.splitter = Splitter(staged[0], config, seed, np.where(positive, self._splits, np.int8(DROPPED)))
-        if fitting and not (self._splits[positive] == TRAIN).any():
+        if needs_training_rows and not (self._splits[positive] == TRAIN).any():
             advice = "check data.label and data.positive_from"
             if positive.any() and kind == "next_item":
                 advice = "each user's last rows are held out, so some user needs three or more"
             raise DataError(f"{config.path}: no row is left to train on; {advice}")
 
     def _hold_out_last(self) -> np.ndarray:
-        """Returns each row's split: a user's last positive row tests, the one before validates."""
+        """Returns each row's split: a user's last positive row is TEST, and the one before VALIDATION."""
         config, users, positive = self._config, self._users.numbers[self._order], self._positive[self._order]
         counts = np.bincount(users[positive], minlength=len(self._users.first_rows))
         later = counts.cumsum()[users] - positive.cumsum()
@@ -126,7 +133,7 @@ class InteractionReader:
         return splits
 
     def sides_of_columns(self, columns: Sequence[str]) -> dict[str, str]:
-        """Maps each of `columns` that is constant per item or per user to "item" or "user"."""
+        """Maps each column that is constant per item to "item", or else per user to "user". Omits others."""
         sides = {"item": self._items} | ({"user": self._users} if self._kind == "retrieval" else {})
         assert self._config.user is not None
         of_users = self._staged[0].joined_on(self._config.user)  # even if each item's users happen to agree
@@ -136,10 +143,10 @@ class InteractionReader:
             for column in columns
             if side == "user" or column not in of_users
         }
-        for first, block in _numbered(self._staged[:1]):
+        for first, block in _enumerate_blocks(self._staged[:1]):
             hashes = {column: _row_hashes(block.columns[column]) for column in {pair[0] for pair in known}}
             for (column, side), values in list(known.items()):
-                new, rows = sides[side].introduced(first, len(block))
+                new, rows = sides[side].first_seen_in(first, len(block))
                 values[new] = hashes[column][rows]
                 here = slice(first, first + len(block))
                 if (values[sides[side].numbers[here]] != hashes[column])[self._positive[here]].any():
@@ -147,7 +154,10 @@ class InteractionReader:
         return dict(reversed(known.keys()))  # the item, where both would do
 
     def encode(self, encoder: Encoder, staged: Sequence[StagedFiles], report: Report) -> Interactions:
-        """Builds the `Interactions`. `staged` holds the same rows, with all of `encoder`'s columns."""
+        """Returns the `Interactions`, with user and item features encoded by `encoder`.
+
+        `staged` holds the rows given to the constructor, with all the columns that `encoder` reads.
+        """
         config = self._config
         assert config.user is not None and config.item is not None
         weights = np.ones(len(self._splits), np.float32)
@@ -157,7 +167,7 @@ class InteractionReader:
         order = self._order[self._positive[self._order]]
         own = rows.take(order)
         items = _entities(staged, config.item, self._items, encoder.side("item"))
-        items, listed = _with_listed_items(items, encoder, report)
+        items, listed = _add_side_file_items(items, encoder, report)
         found = Interactions(
             users=_entities(staged, config.user, self._users, encoder.side("user")),
             items=items,
@@ -170,18 +180,21 @@ class InteractionReader:
             non_positive=rows.take(self._order[~self._positive[self._order]]),
             earlier=rows.take(order[:0]),
         )
-        _report_hard_cases(found, config, report)
+        _report_statistics(found, config, report)
         return found
 
 
-def _splits(
-    staged: StagedFiles, config: DataConfig, seed: int, report: Report, fitting: bool
+def _splits_by_block(
+    staged: StagedFiles, config: DataConfig, seed: int, report: Report, must_split: bool
 ) -> list[np.ndarray]:
-    """Returns each block's splits. Unless `fitting`, a file too small to split is all training rows."""
+    """Returns, for each block, its rows' splits.
+
+    Too few rows to split raise `DataError` with `must_split`, and otherwise all become training rows.
+    """
     try:
         splitter = Splitter(staged, config, seed)
     except DataError:
-        if fitting:
+        if must_split:
             raise
         report(f"{config.path} has too few rows to split, so none is held out")
         return [np.full(staged.rows, TRAIN)]
@@ -191,14 +204,17 @@ def _splits(
 def _entities(staged: Sequence[StagedFiles], column: str, numbering: Numbering, encoder: Encoder) -> Entities:
     """Returns the users or items of `column` in order of number, each with the features of its first row."""
     parts = [
-        Entities.of_rows(block, numbering.introduced(first, len(block))[1], column, encoder)
-        for first, block in _numbered(staged)
+        Entities.of_rows(block, numbering.first_seen_in(first, len(block))[1], column, encoder)
+        for first, block in _enumerate_blocks(staged)
     ]
     return Entities.join(parts).take(numbering.in_file_order.argsort())
 
 
-def _with_listed_items(items: Entities, encoder: Encoder, report: Report) -> tuple[Entities, np.ndarray]:
-    """Appends the items that only their side file lists, and returns the numbers of all that it lists."""
+def _add_side_file_items(items: Entities, encoder: Encoder, report: Report) -> tuple[Entities, np.ndarray]:
+    """Appends the items that occur only in the items' `data.join` file.
+
+    Returns (all items, the numbers of the items that this file lists).
+    """
     column = encoder.config.item
     assert column is not None
     if (side := side_file_of(column, encoder)) is None:
@@ -213,8 +229,8 @@ def _with_listed_items(items: Entities, encoder: Encoder, report: Report) -> tup
     return items, np.append(np.flatnonzero(rows >= 0), np.arange(len(rows), len(items)))
 
 
-def _numbered(staged: Sequence[StagedFiles]) -> Iterator[tuple[int, CellBlock]]:
-    """Yields the number of each block's first row, and the block."""
+def _enumerate_blocks(staged: Sequence[StagedFiles]) -> Iterator[tuple[int, CellBlock]]:
+    """Yields (index of the block's first row among all rows, block)."""
     first = 0
     for block in chain(*staged):
         yield first, block
@@ -231,8 +247,8 @@ def _row_hashes(cells: Cells) -> np.ndarray:
     return sums[ends] - sums[ends - cells.lengths]
 
 
-def _report_hard_cases(found: Interactions, config: DataConfig, report: Report) -> None:
-    """Notes the numbers of users and items, cold users, and test rows that repeat an item."""
+def _report_statistics(found: Interactions, config: DataConfig, report: Report) -> None:
+    """Reports the counts of users, items, cold-start users, and test rows whose item the user had before."""
     report(f"{counted(len(found.users), 'user')} and {counted(len(found.candidates), 'item')}")
     counts = np.diff(found.edges)
     if cold := int(np.count_nonzero((counts[:, TEST] > 0) & (counts[:, TRAIN] == 0))):

@@ -1,4 +1,6 @@
-"""The rows of `retrieval` and `next_item`: who had which item, in this run and in those that it grew from.
+"""The (user, item) rows of the ranking tasks, `retrieval` and `next_item`. Users and items are referred to by
+*number*, an index from 0. A row is *positive* if its label is 1, or if there is no label. Splits are ordered
+TRAIN < VALIDATION < TEST. *Earlier runs* are those that this run descends from through `init_from`.
 
 A run keeps them in one safetensors file, whose layout docs/reference/formats.md gives.
 """
@@ -37,7 +39,7 @@ ItemsByUser = tuple[np.ndarray, np.ndarray]  # the users' concatenated items, an
 
 @dataclass(frozen=True)
 class Entities:
-    """The users or the items of a ranking task. An entity's number is its position here."""
+    """The users or the items of a ranking task, with ids and features. An entity's number is its index."""
 
     values: pa.StringArray  # the ids, as the files first spell them
     cells: Mapping[str, pa.Array]  # the features as text or lists of text, for a later encoder
@@ -48,14 +50,17 @@ class Entities:
 
     def numbers_of(self, values: pa.StringArray) -> np.ndarray:
         """Returns each id's number, or -1. If all known ids are numbers, 7, 07 and 7.0 are one id."""
-        numeric, hashes, numbers = self._index
+        numeric, hashes, numbers = self._hash_index
         wanted = hash_text(as_ids(values, ".")[0] if numeric else values)
         positions = hashes[:-1].searchsorted(wanted)
         return np.where(hashes[positions] == wanted, numbers[positions], -1)
 
     @cached_property
-    def _index(self) -> tuple[bool, np.ndarray, np.ndarray]:
-        """Whether the ids are numeric, their sorted hashes, and their numbers. Both end in a sentinel."""
+    def _hash_index(self) -> tuple[bool, np.ndarray, np.ndarray]:
+        """(whether all ids are numeric, their sorted hashes, each hash's entity number).
+
+        Both arrays end with a sentinel.
+        """
         # Text nearly always shows in a few values, and is slow to rule out in all.
         plain, numeric = as_ids(self.values[:64], ".")
         if numeric.all():
@@ -70,6 +75,7 @@ class Entities:
 
     @staticmethod
     def join(parts: Sequence[Entities]) -> Entities:
+        """Concatenates the entities of `parts`."""
         parts = [part for part in parts if len(part)] or parts[:1]
         return Entities(
             pa.concat_arrays([part.values for part in parts]),
@@ -79,7 +85,10 @@ class Entities:
 
     @staticmethod
     def of_rows(block: CellBlock, rows: np.ndarray, column: str, encoder: Encoder) -> Entities:
-        """Returns the entities that these rows name in `column`. `encoder` is that of their side."""
+        """Returns an entity for each of a block's `rows`, with its id from `column` and its features.
+
+        `encoder` encodes only the user's features or only the item's: see `Encoder.side`.
+        """
         numeric = {*encoder.dense, *(feature.column for feature in encoder.features if feature.numeric)}
         cells = {}
         for name in encoder.columns:
@@ -94,9 +103,9 @@ class Entities:
     def from_ids(
         values: pa.StringArray, column: str, encoder: Encoder, cells: Mapping[str, pa.Array] | None = None
     ) -> Entities:
-        """Builds entities from their ids alone, for those that have no row in the files.
+        """Builds entities for the ids `values` of `column`, which have no row in the data files.
 
-        A feature comes from `cells`, or else from a side file, or else is empty.
+        A feature comes from `cells`, or else from a `data.join` file, or else is empty.
         """
         given = {name: Cells.of(each) for name, each in {column: values, **(cells or {})}.items()}
         rows = np.arange(len(values))
@@ -111,9 +120,9 @@ class Entities:
         return replace(Entities.of_rows(block, rows, column, encoder), values=values)
 
     def with_others(self, others: Entities, column: str, encoder: Encoder) -> tuple[Entities, np.ndarray]:
-        """Appends those of `others` that are new, and also returns each one's number in the result.
+        """Returns (these entities followed by the new ones among `others`, the number of each of `others`).
 
-        New ones are encoded by `encoder`. A side file that lists one wins over its stored features.
+        New ones are encoded by `encoder`, with features from its `data.join` file if that lists them.
         """
         numbers, found = np.full(len(others), -1), others.numbers_of(self.values)
         numbers[found[found >= 0]] = np.flatnonzero(found >= 0)
@@ -147,7 +156,7 @@ class Entities:
 
 
 def side_file_of(column: str, encoder: Encoder) -> SideFile | None:
-    """Returns the side file whose key is `column`, if any."""
+    """Returns the encoder's `data.join` file whose key is `column`, or None."""
     return next((side for side in encoder.side_files if side.has_key(column)), None)
 
 
@@ -180,13 +189,13 @@ class Events:
         return Events(*(array[rows] for array in vars(self).values()))
 
     def merged(self, *others: Events) -> Events:
-        """Merges logs by user. Among a user's rows, those of `self` come first."""
+        """Concatenates logs and sorts the rows by user. Among a user's rows, those of `self` come first."""
         arrays = zip(*(vars(each).values() for each in (self, *others)), strict=True)
         joined = Events(*map(np.concatenate, arrays))
         return joined.take(joined.user.argsort(kind="stable"))
 
     def of_users(self, users: np.ndarray, before: int = AFTER_ALL_ROWS) -> Events:
-        """Returns these users' rows in the splits before `before`. Users are renumbered by position."""
+        """Returns the rows of `users` whose split is below `before`, with `user` as an index into `users`."""
         users = users.astype(self.user.dtype)  # or else NumPy would convert the whole log to search it
         starts = self.user.searchsorted(users)
         counts = self.user.searchsorted(users, "right") - starts
@@ -209,9 +218,9 @@ class Events:
         """Each row's user and item, packed into one int64."""
         return (self.user.astype(np.int64) << 31) + self.item
 
-    def items_by_user(self, users: int) -> ItemsByUser:
-        """Returns the rows' items, and how many rows each user has, `[users]`."""
-        return self.item.astype(np.int64), np.bincount(self.user, minlength=users)
+    def items_by_user(self, num_users: int) -> ItemsByUser:
+        """Returns (each row's item, each user's number of rows `[num_users]`)."""
+        return self.item.astype(np.int64), np.bincount(self.user, minlength=num_users)
 
 
 @dataclass(frozen=True)
@@ -241,7 +250,7 @@ class Interactions:
 
     @cached_property
     def edges(self) -> np.ndarray:
-        """Offsets, `[users, splits + 1]`: a user's rows of split `s` are `edges[user, s : s + 2]`."""
+        """Offsets, `[users, splits + 1]`: split `s` of user `u` is rows `edges[u, s]:edges[u, s + 1]`."""
         cells = self.user.astype(np.int64) * len(SPLITS) + self.split
         counts = np.bincount(cells, minlength=len(self.users) * len(SPLITS))
         ends = counts.cumsum().reshape(-1, len(SPLITS))
@@ -249,7 +258,7 @@ class Interactions:
 
     @cached_property
     def training(self) -> np.ndarray:
-        """The positions of the training rows."""
+        """The indices of the training rows."""
         return np.flatnonzero(self.split == TRAIN)
 
     @cached_property
@@ -263,28 +272,31 @@ class Interactions:
         return np.flatnonzero(self.popularity)
 
     def items_of(self, users: np.ndarray, first: int, stop: int) -> ItemsByUser:
-        """Returns the items of these users' own positive rows, in the splits `first` to `stop - 1`."""
+        """Returns (items, count per user) of this run's positive rows in splits `first` to `stop - 1`."""
         starts = self.edges[users, first]
         lengths = self.edges[users, stop] - starts
         return self.item[concatenated_ranges(starts, lengths)].astype(np.int64), lengths
 
     def histories(self, users: np.ndarray, split: int) -> ItemsByUser:
-        """Returns these users' positive items before `split`, by time, including earlier runs'."""
-        rows = self._known(users, split)
+        """Returns (items, count per user) of the positive rows before `split`, in order of time.
+
+        Rows of earlier runs are included.
+        """
+        rows = self._rows_before(users, split)
         rows = rows.take(rows.positive)
         return rows.take(np.lexsort((rows.time, rows.user))).items_by_user(len(users))
 
     def excluded(self, users: np.ndarray, split: int, repeats: bool) -> ItemsByUser:
-        """Returns the items not to recommend to these users: all that they had before `split`.
+        """Returns (items, count per user) not to recommend: those in the user's rows before `split`.
 
-        With `repeats`, only those that they had in no positive row.
+        With `repeats`, an item that the user has a positive row for may be recommended again.
         """
-        rows = self._known(users, split)
+        rows = self._rows_before(users, split)
         if repeats:
             rows = rows.take(~np.isin(rows.pairs, rows.pairs[rows.positive]))
         return rows.items_by_user(len(users))
 
-    def _known(self, users: np.ndarray, split: int) -> Events:
+    def _rows_before(self, users: np.ndarray, split: int) -> Events:
         """Returns all rows of these users before `split`, including those of earlier runs."""
         own = (each.of_users(users, split) for each in (self._positive, self.non_positive))
         return self._only_earlier.of_users(users).merged(*own)
@@ -296,19 +308,19 @@ class Interactions:
 
     @cached_property
     def _only_earlier(self) -> Events:
-        """The earlier runs' rows that this run's files do not hold again."""
+        """The earlier runs' rows, without those that are also in this run's files."""
         again = self.earlier.occur_in(self._positive) | self.earlier.occur_in(self.non_positive)
         return self.earlier.take(~again)
 
     def all_rows(self) -> Events:
-        """Returns the rows of the whole series, to be the `earlier` of the next run."""
+        """Returns the rows of this run and all earlier ones, to become the next run's `earlier`."""
         trained = self._positive.occur_in(self.earlier.take(self.earlier.split == TRAIN))
         own = replace(self._positive, split=np.where(trained, TRAIN, self.split).astype(np.int8))
         others = replace(self.non_positive, split=np.full_like(self.non_positive.split, TEST))
         return self._only_earlier.merged(own, others)
 
     def with_earlier_run(self, before: Interactions, rows: Events, encoder: Encoder) -> Interactions:
-        """Returns a copy with the users and items of the run `before`, and `rows` as its earlier rows.
+        """Returns a copy that adds the users and items of the run `before`, and has `rows` as `earlier`.
 
         Held-out rows that an earlier run trained on are dropped, since they would flatter the metrics.
         """
@@ -360,7 +372,7 @@ class Interactions:
 
     @staticmethod
     def from_bytes(content: bytes, origin: object) -> Interactions:
-        """Reverses `to_bytes`. Errors name `origin`."""
+        """Reverses `to_bytes`. Raises a `DataError` that names `origin` if the bytes are damaged."""
         try:
             arrays = safetensors.load(content)
             if (version := arrays["version"].item()) != VERSION:

@@ -41,7 +41,7 @@ def thread_count() -> int:
 
 
 def thread_map(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
-    """Like `map`, on a few threads that run a bounded way ahead.
+    """Like `map`, in order, but on a thread pool that runs a few items ahead of the consumer.
 
     It ignores OMP_NUM_THREADS, since the other ranks are waiting. pyarrow and NumPy release the GIL.
     """
@@ -60,7 +60,7 @@ def thread_map(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
 
 
 def map_requests(function: Callable[[A], B], items: Sequence[A]) -> list[B]:
-    """Like `map`, for calls that spend their time waiting for a store."""
+    """Like `map`, on 16 threads, for calls that mostly wait for an object store."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(function, items))
 
@@ -73,20 +73,18 @@ class SharedFolder:
     """
 
     def __init__(self, key: str, cache_dir: str | None) -> None:
-        """Locates the folder for `key` in `cache_dir`, or else a temporary one that lasts while a process
-        uses it.
-        """
+        """Locates the folder named `key` in `cache_dir`, or else takes a lease on a temporary one."""
         root = _temporary_root() if cache_dir is None else Path(cache_dir).expanduser()
         self.path = root / key / "rows"
         if cache_dir is None:
             lease = FileLock(root / f"{key}.{uuid.uuid4().hex}.lease", thread_local=False)
             with _sweeping, FileLock(root / "guard"):
                 lease.acquire()
-                _sweep(root)
-            weakref.finalize(self, _release, root, lease, os.getpid())
+                _remove_unused_folders(root)
+            weakref.finalize(self, _release_lease, root, lease, os.getpid())
 
     def fill(self, build: Callable[[Path], None]) -> None:
-        """Calls `build` in the first process to arrive, unless the folder exists. The others wait."""
+        """Creates the folder atomically by calling `build(path)`, unless it exists. Other callers wait."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path.with_name("lock")):
             if self.path.exists():
@@ -111,22 +109,22 @@ def _temporary_root() -> Path:
     return root
 
 
-def _release(root: Path, lease: BaseFileLock, owner: int) -> None:
-    """Gives up the process `owner`'s lease on a temporary folder, and removes the unused folders."""
-    if os.getpid() != owner:
+def _release_lease(root: Path, lease: BaseFileLock, owner_pid: int) -> None:
+    """Releases a temporary folder's lock and removes unused folders. A forked child does nothing."""
+    if os.getpid() != owner_pid:
         return
     lease.release()
     # The garbage collector may call this in the middle of a sweep, which it must not wait for.
     if root.exists() and _sweeping.acquire(blocking=False):
         try:
             with FileLock(root / "guard"):
-                _sweep(root)
+                _remove_unused_folders(root)
         finally:
             _sweeping.release()
 
 
-def _sweep(root: Path) -> None:
-    """Removes the folders that no live process holds."""
+def _remove_unused_folders(root: Path) -> None:
+    """Removes the folders in `root` on which no live process holds a lease."""
     held = set()
     for lease in root.glob("*.lease"):
         try:
@@ -141,7 +139,9 @@ def _sweep(root: Path) -> None:
 
 
 class Workers:
-    """The ranks that do tasks for rank 0, including rank 0 itself. Without a job it works alone."""
+    """A pool of the job's ranks, rank 0 included, that run functions for rank 0 while the others are in
+    `serve`. Without a job, everything runs in this process.
+    """
 
     def __init__(self, job: Job | None = None) -> None:
         self._job, self._function = job, None
@@ -153,7 +153,7 @@ class Workers:
         return len(self._ranks)
 
     def call(self, function: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
-        """Calls `function` on each argument, each on another worker. Everything is pickled."""
+        """Runs `function(arguments[i])` on worker i, and returns the results. Everything is pickled."""
         if self._job is None or len(arguments) <= 1:
             return list(map(function, arguments))
         job, ranks = self._job, self._ranks[: len(arguments)]
@@ -162,7 +162,7 @@ class Workers:
         self._function = function  # type: ignore[assignment]
         for rank, argument in zip(ranks[1:], arguments[1:], strict=True):
             job.send(argument, rank)
-        outcomes = [_outcome(function, arguments[0])]
+        outcomes = [_call_catching_user_errors(function, arguments[0])]
         job.wait_for_all()
         outcomes += [job.receive(rank) for rank in ranks[1:]]
         for _, error in outcomes:
@@ -171,7 +171,7 @@ class Workers:
         return [result for result, _ in outcomes]
 
     def map(self, function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
-        """Like `map`, a few items at a time on each worker's threads."""
+        """Like `map`, in order, but spread over the workers and their threads."""
         if len(self) == 1:
             yield from thread_map(function, items)
             return
@@ -182,13 +182,13 @@ class Workers:
             yield from chain.from_iterable(self.call(on_threads, shares))
 
     def fetch(self, paths: Sequence[Sequence[Path]], targets: Sequence[Sequence[Path]]) -> None:
-        """Moves each worker's files to rank 0's `targets`."""
+        """Moves each file `paths[worker][i]` from that worker's disk to `targets[worker][i]` on rank 0."""
         pending = [
             [(path, 0, target) for path, target in zip(*each, strict=True)]
             for each in zip(paths, targets, strict=True)
         ]
         while any(pending):
-            pieces = self.call(_take_piece, [each[0] if each else None for each in pending])
+            pieces = self.call(_read_next_piece, [each[0] if each else None for each in pending])
             for left, piece in zip(pending, pieces, strict=True):
                 if left:
                     path, offset, target = left.pop(0)
@@ -198,7 +198,7 @@ class Workers:
                         left.insert(0, (path, offset + len(piece), target))
 
     def serve(self) -> None:
-        """Does rank 0's tasks on another rank, until rank 0 calls `dismiss`."""
+        """Runs the functions that rank 0 sends, until it calls `dismiss`. All other ranks call this."""
         job = self._job
         assert job is not None
         while True:
@@ -207,7 +207,9 @@ class Workers:
             if command is None:
                 return
             ranks, self._function = command[0], command[1] or self._function
-            outcome = _outcome(self._function, job.receive(0)) if job.rank in ranks else None
+            outcome = (
+                _call_catching_user_errors(self._function, job.receive(0)) if job.rank in ranks else None
+            )
             job.wait_for_all()
             if outcome is not None:
                 job.send(outcome, 0)
@@ -219,7 +221,7 @@ class Workers:
             self._job.on_first(lambda: None)
 
 
-def _outcome(function: Any, argument: object) -> tuple[Any, Exception | None]:
+def _call_catching_user_errors(function: Any, argument: object) -> tuple[Any, Exception | None]:
     """Calls the function, and returns `(result, None)`, or `(None, error)` for a user's error."""
     try:
         return function(argument), None
@@ -231,11 +233,15 @@ def _map_on_threads(function: Callable[[A], B], items: Sequence[A]) -> list[B]:
     return list(thread_map(function, items))
 
 
-def _take_piece(place: tuple[Path, int, Path] | None) -> bytes:
-    """Returns the next bytes of a worker's file: none at its end, or if the file could simply be moved."""
-    if place is None:
+def _read_next_piece(transfer: tuple[Path, int, Path] | None) -> bytes:
+    """Returns the next piece of a worker's file, given (path, offset, rank 0's target path).
+
+    At the end it deletes the file and returns b"". It also returns b"" if it can simply move the file to the
+    target, or if `transfer` is None.
+    """
+    if transfer is None:
         return b""
-    path, offset, target = place
+    path, offset, target = transfer
     if offset == 0 and target.parent.is_dir():  # its name is random, so this is rank 0's own folder
         shutil.move(path, target)
         return b""
@@ -248,7 +254,10 @@ def _take_piece(place: tuple[Path, int, Path] | None) -> bytes:
 
 
 def fill_together(folder: SharedFolder, build: Callable[[Path, Workers], None], job: Job) -> None:
-    """Builds rank 0's folder with the help of all ranks, and copies it to each other machine. Collective."""
+    """Runs `build(path, workers)` on rank 0, unless `folder` exists, and copies it to every machine.
+
+    Collective: the other ranks serve as the workers.
+    """
     workers = Workers(job if job.world_size > 1 else None)
 
     def lead() -> None:
@@ -266,11 +275,11 @@ def fill_together(folder: SharedFolder, build: Callable[[Path, Workers], None], 
         hosts := job.gather(None if folder.path.exists() else (socket.gethostname(), str(folder.path)))
     ):
         first_there = hosts[job.rank] is not None and hosts.index(hosts[job.rank]) == job.rank
-        _copy_from_first(folder, first_there, job)
+        _broadcast_folder(folder, first_there, job)
 
 
-def _copy_from_first(folder: SharedFolder, receives: bool, job: Job) -> None:
-    """Broadcasts rank 0's folder in pieces. Ranks with `receives` write it to their disk."""
+def _broadcast_folder(folder: SharedFolder, is_receiver: bool, job: Job) -> None:
+    """Broadcasts rank 0's folder in pieces. Ranks with `is_receiver` write it to their disk. Collective."""
 
     def listing() -> list[tuple[Path, int]]:
         """Lists the relative path and the size of each file in the folder."""
@@ -283,21 +292,23 @@ def _copy_from_first(folder: SharedFolder, receives: bool, job: Job) -> None:
             return file.read(_PIECE_BYTES)
 
     def append(name: Path, piece: bytes) -> None:
+        """Appends a piece to the file `name` in this rank's draft of the folder, if it is a receiver."""
         if draft is not None:
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             with (draft / name).open("ab") as file:
                 file.write(piece)
 
     def move_into(path: Path) -> None:
+        """Moves the received files from the draft into `path`."""
         for entry in list(draft.iterdir()) if draft else ():
             entry.rename(path / entry.name)
 
     with ExitStack() as scratch:
         draft = None
-        if receives:
+        if is_receiver:
             folder.path.parent.mkdir(parents=True, exist_ok=True)
             draft = Path(scratch.enter_context(tempfile.TemporaryDirectory(dir=folder.path.parent)))
         for name, size in job.on_first(listing):
             for offset in range(0, size or 1, _PIECE_BYTES):
                 job.on_each(partial(append, name, job.on_first(partial(read, name, offset))))
-        job.on_each(lambda: folder.fill(move_into) if receives else None)
+        job.on_each(lambda: folder.fill(move_into) if is_receiver else None)

@@ -1,7 +1,4 @@
-"""Parses the text of cells as numbers, ids or labels.
-
-Each function takes a column's distinct values, and its decimal mark: ".", "," or UNKNOWN.
-"""
+"""Parses a column's distinct texts as numbers, ids or labels. A `decimal_mark` is ".", "," or UNKNOWN."""
 
 from __future__ import annotations
 
@@ -28,13 +25,12 @@ _EXACT = Context(prec=400)
 
 
 class BadValue(Exception):
-    """The value at `index` cannot be parsed.
+    """The value at `index` among those being parsed is wrong, for the reason `cause`.
 
     `CellBlock.convert` turns it into a `DataError` with its line.
     """
 
     def __init__(self, index: int, cause: str) -> None:
-        """Records the position of the bad value among those being parsed, and what is wrong with it."""
         self.index, self.cause = index, cause
 
 
@@ -42,13 +38,15 @@ class AmbiguousNumber(BadValue):
     """A number such as 1,250, in a column whose decimal mark is not known."""
 
 
-def _pattern(mark: str, grouping: str) -> str:
+def _number_pattern(decimal_mark: str, grouping: str) -> str:
     """Returns a regular expression for a number with this decimal mark and thousands separator."""
     whole = rf"[0-9]+|[1-9][0-9]{{0,2}}(?:[{grouping} '][0-9]{{3}})+"
-    return rf"^[+-]?(?:(?:{whole})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]{{1,3}})?$"
+    return (
+        rf"^[+-]?(?:(?:{whole})(?:[{decimal_mark}][0-9]*)?|[{decimal_mark}][0-9]+)(?:[eE][+-]?[0-9]{{1,3}})?$"
+    )
 
 
-_NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 _PLAIN = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
 
 
@@ -84,35 +82,46 @@ def detect_decimal_mark(values: pa.StringArray) -> str | None:
     return "." if point.sum() > comma.sum() else ","
 
 
-def plain_number(text: str, mark: str) -> str | None:
-    """Returns `text` as Python writes numbers, or None if it is not a number."""
+def plain_number(text: str, decimal_mark: str) -> str | None:
+    """Rewrites a number in Python's syntax, such as "1234.5" for "1.234,5". Returns None for other text."""
     text = unicodedata.normalize("NFKC", text).replace("−", "-")
-    return text.translate(_PLAIN[mark or "."]) if re.match(_NUMBER[mark or "."], text) else None
+    return (
+        text.translate(_PLAIN[decimal_mark or "."]) if re.match(_NUMBER[decimal_mark or "."], text) else None
+    )
 
 
-def numbers(values: pa.StringArray, mark: str, required: bool = False) -> np.ndarray:
-    """Parses values as float64, with NaN for missing ones. `required` only changes the advice in errors."""
-    if not pa.types.is_string(values.type):  # see `Cells.each`
-        return _finite(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), values, required)
+def parse_numbers(values: pa.StringArray, decimal_mark: str, required: bool = False) -> np.ndarray:
+    """Parses values as float64, with NaN for missing ones. Raises `BadValue` for any other text.
+
+    `required` only changes the advice in errors.
+    """
+    if not pa.types.is_string(values.type):  # see `Cells.without_dedup`
+        return _check_finite(
+            values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), values, required
+        )
     data = text_bytes(values)[0]
-    if mark == UNKNOWN and (b"." in data or b"," in data) and (unsure := matches(values, _AMBIGUOUS)).any():
+    if (
+        decimal_mark == UNKNOWN
+        and (b"." in data or b"," in data)
+        and (unsure := matches(values, _AMBIGUOUS)).any()
+    ):
         text = values[i := int(unsure.argmax())].as_py()
         cause = f"{quoted_value(text)} may be {text.replace(',', '.')} or {re.sub('[.,]', '', text)}"
         raise AmbiguousNumber(
             i, f"{cause}; name the decimal mark with data.decimal=. or 'data.decimal=\",\"'"
         )
     parsed = None
-    if mark != "," or b"." not in data:  # else points group thousands, which pyarrow would misread
-        pointed = pc.replace_substring(values, ",", ".") if mark == "," else values
-        parsed = _cast(pointed, is_empty(values))
+    if decimal_mark != "," or b"." not in data:  # else points group thousands, which pyarrow would misread
+        pointed = pc.replace_substring(values, ",", ".") if decimal_mark == "," else values
+        parsed = _try_cast(pointed, is_empty(values))
         if parsed is None:
-            parsed = _cast(pointed, is_missing(values))
+            parsed = _try_cast(pointed, is_missing(values))
     if parsed is None:
-        parsed = _formatted_numbers(values, mark)
-    return _finite(parsed, values, required)
+        parsed = _parse_formatted_numbers(values, decimal_mark)
+    return _check_finite(parsed, values, required)
 
 
-def _finite(parsed: np.ndarray, values: pa.Array, required: bool) -> np.ndarray:
+def _check_finite(parsed: np.ndarray, values: pa.Array, required: bool) -> np.ndarray:
     """Returns `parsed`, or raises `BadValue` if a number is infinite or too large for float32."""
     if (huge := np.abs(parsed) > np.finfo(np.float32).max).any():
         i = int(huge.argmax())
@@ -122,13 +131,13 @@ def _finite(parsed: np.ndarray, values: pa.Array, required: bool) -> np.ndarray:
     return parsed
 
 
-def plain_numbers(values: pa.StringArray) -> np.ndarray | None:
-    """A fast path of `numbers` for a decimal point. Returns None if a value needs more than a cast."""
-    parsed = _cast(values, is_empty(values))
+def try_plain_numbers(values: pa.StringArray) -> np.ndarray | None:
+    """A fast `parse_numbers` for plainly written values such as "1.5". Returns None if any is not."""
+    parsed = _try_cast(values, is_empty(values))
     return None if parsed is None or (np.abs(parsed) > np.finfo(np.float32).max).any() else parsed
 
 
-def _cast(values: pa.StringArray, missing: np.ndarray) -> np.ndarray | None:
+def _try_cast(values: pa.StringArray, missing: np.ndarray) -> np.ndarray | None:
     """Casts text to float64, with NaN where `missing`. Returns None if pyarrow cannot parse a value."""
     parsed = np.full(len(values), np.nan)
     try:
@@ -138,15 +147,17 @@ def _cast(values: pa.StringArray, missing: np.ndarray) -> np.ndarray | None:
     return parsed
 
 
-def _formatted_numbers(values: pa.StringArray, mark: str) -> np.ndarray:
-    """Parses what pyarrow cannot: grouped digits, typographic forms, and yes or no."""
+def _parse_formatted_numbers(values: pa.StringArray, decimal_mark: str) -> np.ndarray:
+    """Parses to float64 what pyarrow cannot: thousands separators, Unicode digits, and yes or no."""
     parsed, present, answers = np.full(len(values), np.nan), ~is_missing(values), []
     for i, text in zip(np.flatnonzero(present).tolist(), values.filter(present).to_pylist(), strict=True):
         if (plain := _ANSWERS.get(text.lower())) is not None:
             answers.append(i)
-        elif (plain := plain_number(text, mark)) is None:
-            other = plain_number(text, "." if mark == "," else ",")
-            hint = f" with {mark or '.'!r} as the decimal mark, which other cells use" if other else ""
+        elif (plain := plain_number(text, decimal_mark)) is None:
+            other = plain_number(text, "." if decimal_mark == "," else ",")
+            hint = (
+                f" with {decimal_mark or '.'!r} as the decimal mark, which other cells use" if other else ""
+            )
             raise BadValue(i, f"{quoted_value(text)} is not a number{hint}")
         parsed[i] = float(plain)
     if answers and (present & (parsed != 0) & (parsed != 1)).sum() > len(answers):
@@ -154,19 +165,19 @@ def _formatted_numbers(values: pa.StringArray, mark: str) -> np.ndarray:
     return parsed
 
 
-def as_ids(values: pa.StringArray, mark: str) -> tuple[pa.StringArray, np.ndarray]:
-    """Rewrites each number in its shortest exact form, such as 7 for 07.0, and leaves other text unchanged.
+def as_ids(values: pa.StringArray, decimal_mark: str) -> tuple[pa.StringArray, np.ndarray]:
+    """Returns (canonical text of each value, mask of the values that are numbers or missing).
 
-    It also returns a mask of the values that are numbers or missing.
+    A number takes its shortest exact form (7 for 07.0), a missing value becomes "", and other text stays.
     """
     numeric = matches(values, _CANONICAL)
     if numeric.all():
         return values, numeric
-    values = pc.replace_substring_regex(values, rf"^0*([0-9]+)(?:[{mark or '.'}]0*)?$", r"\1")
+    values = pc.replace_substring_regex(values, rf"^0*([0-9]+)(?:[{decimal_mark or '.'}]0*)?$", r"\1")
     numeric = matches(values, _CANONICAL)
     others = ~numeric
     texts = values.filter(others).to_pylist()
-    spellings = [_as_id(text, mark) for text in texts]
+    spellings = [_as_id(text, decimal_mark) for text in texts]
     numeric[others] = [spelling is not None for spelling in spellings]
     rewritten = [
         text if spelling is None else spelling for text, spelling in zip(texts, spellings, strict=True)
@@ -174,7 +185,7 @@ def as_ids(values: pa.StringArray, mark: str) -> tuple[pa.StringArray, np.ndarra
     return pc.replace_with_mask(values, others, pa.array(rewritten, pa.string())), numeric
 
 
-def _as_id(text: str, mark: str) -> str | None:
+def _as_id(text: str, decimal_mark: str) -> str | None:
     """Returns a number's shortest exact text, "" for a missing value, or None if `text` is not a number."""
     word = text.lower()
     if word in MISSING:
@@ -182,31 +193,31 @@ def _as_id(text: str, mark: str) -> str | None:
     # Programs write an exponent with a sign or a point: 12345e10 is hexadecimal.
     if len(text) > _EXACT.prec or re.fullmatch("[0-9]+e[0-9]+", word):
         return None
-    plain = _TRUTH.get(word) or plain_number(text, mark)
+    plain = _TRUTH.get(word) or plain_number(text, decimal_mark)
     return plain and format(_EXACT.normalize(_EXACT.plus(_EXACT.create_decimal(plain))), "f")
 
 
-def required_numbers(values: pa.StringArray, mark: str, noun: str = "label") -> np.ndarray:
-    """Like `numbers`, but raises for a missing value."""
-    parsed = numbers(values, mark, required=True)
+def parse_required_numbers(values: pa.StringArray, decimal_mark: str, noun: str = "label") -> np.ndarray:
+    """Like `parse_numbers`, but raises `BadValue`, "the <noun> is missing", for a missing value."""
+    parsed = parse_numbers(values, decimal_mark, required=True)
     if (missing := np.isnan(parsed)).any():
         raise BadValue(int(missing.argmax()), f"the {noun} is missing; fill it in or remove the row")
     return parsed
 
 
-def weights(values: pa.StringArray, mark: str) -> np.ndarray:
-    """Parses row weights, which must be 0 or more."""
-    parsed = required_numbers(values, mark, "weight").astype(np.float32)
+def parse_weights(values: pa.StringArray, decimal_mark: str) -> np.ndarray:
+    """Parses row weights to float32. Raises `BadValue` for a missing or negative one."""
+    parsed = parse_required_numbers(values, decimal_mark, "weight").astype(np.float32)
     if (negative := parsed < 0).any():
         i = int(negative.argmax())
         raise BadValue(i, f"the weight is {quoted_value(values[i].as_py())}, expected 0 or more")
     return parsed
 
 
-def labels(values: pa.StringArray, mark: str, positive_from: float | None) -> np.ndarray:
-    """Parses binary labels. With `positive_from`, that value or more is 1."""
+def parse_labels(values: pa.StringArray, decimal_mark: str, positive_from: float | None) -> np.ndarray:
+    """Parses binary labels to float32, or raises `BadValue`. With `positive_from`, that or more is 1."""
     try:
-        parsed = numbers(values, mark, required=True)
+        parsed = parse_numbers(values, decimal_mark, required=True)
     except BadValue as error:
         raise BadValue(error.index, f"{error.cause}; a label is 0 or 1, yes or no, or a rating") from None
     if np.isnan(parsed).any():

@@ -1,4 +1,7 @@
-"""Reads the files that a config names, fits an encoder, and writes a folder of encoded rows."""
+"""Reads the files that a config names, fits an encoder, and writes a folder of encoded rows. To *stage* files
+is to parse them once into a scratch copy. A *side file* is one that `data.join` joins on, and a *ranking
+task* is `retrieval` or `next_item`.
+"""
 
 from __future__ import annotations
 
@@ -22,14 +25,14 @@ from distembed.experiment.data.column_roles import (
     assign_roles,
     check_inferred_dense,
     named_features,
-    other_columns,
+    non_feature_columns,
     wanted_columns,
 )
 from distembed.experiment.data.encoded_rows import EncodedRows, StoredSplit
 from distembed.experiment.data.encoder import Encoder
 from distembed.experiment.data.features import SparseFeature
-from distembed.experiment.data.fitting import encode_labelled, fit
-from distembed.experiment.data.growing import EarlierModel, grow
+from distembed.experiment.data.fitting import encode_labelled, fit_encoder
+from distembed.experiment.data.growing import EarlierModel, grow_encoder
 from distembed.experiment.data.hashing import hash_text
 from distembed.experiment.data.interaction_reader import InteractionReader
 from distembed.experiment.data.parallel import Workers
@@ -37,7 +40,7 @@ from distembed.experiment.data.parsing import UNKNOWN, as_ids
 from distembed.experiment.data.public_datasets import data_files, find_movies, read_movies, with_defaults
 from distembed.experiment.data.reading.columns import WantedColumns
 from distembed.experiment.data.reading.files import FoundFile, find_files
-from distembed.experiment.data.row_history import Record, RowHistory, splits_after, untrained_test_rows
+from distembed.experiment.data.row_history import Record, RowHistory, split_given_history, untrained_test_rows
 from distembed.experiment.data.splitting import SPLITS, TEST, TRAIN, Splitter
 from distembed.experiment.data.staging import StagedFiles, read_side_file
 from distembed.experiment.errors import DataError, quoted_value
@@ -54,7 +57,7 @@ class Preparation:
     def __init__(
         self, config: DataConfig, seed: int, encoder: Encoder | None, kind: str, earlier: EarlierModel | None
     ) -> None:
-        """The rows are encoded with `encoder`; or else with one that grows from `earlier`, or a new one."""
+        """Uses `encoder` if given, else extends that of `earlier`, else fits one for the task `kind`."""
         assert config.path is not None
         self._earlier = earlier
         self._config, self._seed, self._saved, self._kind = config, seed, encoder, kind
@@ -66,11 +69,11 @@ class Preparation:
 
     @property
     def key(self) -> str:
-        """The name of the folder, which changes with anything that the encoded rows depend on."""
+        """The cache key that names the folder: a hash of everything that the encoded rows depend on."""
         sides = [] if self._saved else chain(*map(find_files, self._config.join.values()))
         files = [file.path for file in (*self.files, *self._eval_files, *sides)]
         files += [self._movies] if self._movies else []
-        stamps = [(str(file), identity(file), _stamp(file, self._config)) for file in files]
+        stamps = [(str(file), identity(file), _file_version(file, self._config)) for file in files]
         config, encoder = replace(self._config, cache_dir=None), self._saved and self._saved.manifest()
         earlier: object = self._earlier and (
             self._earlier.key,
@@ -96,12 +99,15 @@ class Preparation:
         (folder / "about.json").write_text(json.dumps(about))
 
     def _write_labelled(self, folder: Path, scratch: Path) -> tuple[Encoder, str, float]:
-        """Writes the three splits. Returns the encoder, the fingerprint and the mean training weight."""
+        """Encodes the three splits of a binary or regression task into `folder`.
+
+        Returns (encoder, hash of the rows, mean weight of the training rows).
+        """
         config, earlier, report = self._config, self._earlier, self._notes.append
         staged, encoder = self._stage_training(scratch)
         given, history = self._saved_splits, RowHistory()
         if earlier is not None:
-            given, history = splits_after(earlier.history, staged, config, self._seed, report)
+            given, history = split_given_history(earlier.history, staged, config, self._seed, report)
         fits = given is not None and len(given) == staged.rows  # if not, the resume is refused later
         splitter = Splitter(staged, config, self._seed, given if fits else None)
         if self._saved is None:
@@ -116,7 +122,7 @@ class Preparation:
             folder / "encoder" / row_history.FOLDER / f"rows-{len(history.records)}",
             row_history.identifying_columns(running),
         )
-        weight = self._store([*splits.values()], running, splitter, record)
+        weight = self._encode_and_store([*splits.values()], running, splitter, record)
         history = RowHistory([*history.records, record])
         if self._eval_files:
             if self._saved is not None and given is not None:
@@ -131,7 +137,7 @@ class Preparation:
                 blocks = Splitter(held_out, config, self._seed, tested)
                 if given is None and (tested != TEST).any():  # saved splits tell a resume to drop them too
                     given = np.concatenate([each for _, each in splitter])
-            self._store([*splits.values()], running, blocks, None)
+            self._encode_and_store([*splits.values()], running, blocks, None)
             del splits["test"]  # a resumed run may be tested on other rows
         if self._saved is None or self._saved_splits is None:
             history.save(folder / "encoder")
@@ -140,12 +146,12 @@ class Preparation:
         fingerprint = hashlib.sha256(b"".join(split.digest() for split in splits.values())).hexdigest()
         return encoder, fingerprint, 1.0 if config.weight is None else weight / splits["train"].count
 
-    def _stage_test_rows(self, scratch: Path, encoder: Encoder, optional: Sequence[str]) -> StagedFiles:
-        """Stages the rows at `data.eval_path`, and checks that columns inferred to be dense hold numbers
-        there.
-        """
+    def _stage_test_rows(
+        self, scratch: Path, encoder: Encoder, optional_columns: Sequence[str]
+    ) -> StagedFiles:
+        """Stages the rows at `data.eval_path`. Raises `DataError` for text in an inferred dense column."""
         config = self._config
-        held_out = self._stage(scratch, self._eval_files, encoder, encoder.columns, optional)
+        held_out = self._stage(scratch, self._eval_files, encoder, encoder.columns, optional_columns)
         if not (self._saved or self._earlier) and config.sparse is None and config.dense is None:
             for block in held_out:
                 check_inferred_dense(block, encoder.dense_columns)
@@ -158,7 +164,7 @@ class Preparation:
         return [column for column in staged.columns if column in wanted_columns(self._config).required]
 
     def _write_interactions(self, folder: Path, scratch: Path) -> tuple[Encoder, str, float]:
-        """Like `_write_labelled`, for a ranking task."""
+        """Writes a ranking task's `Interactions`. Returns (encoder, hash of rows, mean training weight)."""
         config, report = self._config, self._notes.append
         staged, encoder = self._stage_training(scratch)
         every = [staged]
@@ -168,7 +174,7 @@ class Preparation:
         if self._earlier is not None and not self._earlier.changes_features(config):
             encoder = self._fit(encoder, reader.splitter, None)
         elif self._saved is None:
-            sides = self._sides(staged.columns, reader)
+            sides = self._user_or_item_by_column(staged.columns, reader)
             ids = [column for column in (config.user, config.item) if column is not None and column in sides]
             encoder = self._fit(
                 encoder, reader.splitter, assign_roles([*sides], reader.splitter, config, report, ids)
@@ -188,8 +194,11 @@ class Preparation:
         )
         return encoder, found.digest(with_test=not self._eval_files), mean_weight
 
-    def _sides(self, columns: list[str], reader: InteractionReader) -> dict[str, str]:
-        """Maps each column that can be a feature of a ranking task to its side, "user" or "item"."""
+    def _user_or_item_by_column(self, columns: list[str], reader: InteractionReader) -> dict[str, str]:
+        """Maps each column that a ranking task can use as a feature to "user" or "item".
+
+        Raises `DataError` for a named feature that is constant neither per item nor per user.
+        """
         config, towers = self._config, self._kind == "retrieval"
         assert config.user is not None and config.item is not None
         if not towers and config.user in named_features(config):
@@ -201,7 +210,7 @@ class Preparation:
         inferred = [
             column
             for column in columns
-            if config.sparse is None and column not in (*other_columns(config), *named)
+            if config.sparse is None and column not in (*non_feature_columns(config), *named)
         ]
         sides = reader.sides_of_columns([*named, *inferred])
         cause = f"differs between rows of one item{', and of one user' if towers else ''}"
@@ -216,7 +225,7 @@ class Preparation:
         return sides | {config.item: "item"} | ({config.user: "user"} if towers else {})
 
     def _stage_training(self, scratch: Path) -> tuple[StagedFiles, Encoder]:
-        """Stages the rows at `data.path`. Also returns the saved encoder, or an unfitted one."""
+        """Stages the rows at `data.path`. Returns them, and the saved encoder or else an unfitted one."""
         config, report = self._config, self._notes.append
         if self._saved is not None:
             columns = [*filter(None, [config.time]), *self._saved.columns]
@@ -230,16 +239,18 @@ class Preparation:
                 optional = [name for name in self._earlier.history.columns if name not in wanted.required]
                 wanted = replace(wanted, optional=optional)
         staged = StagedFiles(scratch, config, movies, report, mark, sides)
-        _read_all(staged, self.files, wanted, self._workers)
+        _stage_nonempty(staged, self.files, wanted, self._workers)
         mark = mark if staged.usual_mark == UNKNOWN else staged.usual_mark
         return staged, Encoder([], [], config, mark, movies, kind=self._kind, side_files=sides)
 
-    def _fit(self, reading: Encoder, splitter: Splitter, roles: ColumnRoles | None) -> Encoder:
+    def _fit(self, unfitted: Encoder, splitter: Splitter, roles: ColumnRoles | None) -> Encoder:
         """Fits or extends the encoder. Without `roles`, the features are those of the earlier run."""
         if self._earlier is not None:
-            return with_used_sides(grow(self._earlier, reading, splitter, roles, self._notes.append))
+            return drop_unused_side_columns(
+                grow_encoder(self._earlier, unfitted, splitter, roles, self._notes.append)
+            )
         assert roles is not None
-        return with_used_sides(fit(reading, splitter, roles, self._notes.append))
+        return drop_unused_side_columns(fit_encoder(unfitted, splitter, roles, self._notes.append))
 
     def _stage(
         self,
@@ -247,32 +258,35 @@ class Preparation:
         files: list[FoundFile],
         encoder: Encoder,
         columns: list[str],
-        optional: Sequence[str] = (),
+        optional_columns: Sequence[str] = (),
     ) -> StagedFiles:
-        """Stages `columns` of the files, with the labels, weights, users and items."""
+        """Stages `columns` of the files, and the label, weight, user and item columns."""
         config = self._config
-        names = [*dict.fromkeys([*other_columns(replace(config, time=None)), *columns])]
+        names = [*dict.fromkeys([*non_feature_columns(replace(config, time=None)), *columns])]
         staged = StagedFiles(
             scratch, config, encoder.movies, self._notes.append, encoder.usual_mark, encoder.side_files
         )
-        return _read_all(
+        return _stage_nonempty(
             staged,
             files,
-            WantedColumns(names, [name for name in optional if name not in names]),
+            WantedColumns(names, [name for name in optional_columns if name not in names]),
             self._workers,
         )
 
-    def _store(
+    def _encode_and_store(
         self,
         stores: list[StoredSplit],
         encoder: Encoder,
         blocks: Iterable[tuple[CellBlock, np.ndarray]],
         record: Record | None,
     ) -> float:
-        """Encodes blocks, and appends them to `stores` and `record`. Returns the total training weight."""
+        """Encodes each (block, its rows' splits), and appends the rows to their split in `stores`.
+
+        The rows' hashes go to `record`, if given. Returns the sum of the training rows' `data.weight`.
+        """
         weight = 0.0
         for parts, hashes in self._workers.map(
-            partial(_encode, encoder, record.columns if record else None), blocks
+            partial(_encode_block, encoder, record.columns if record else None), blocks
         ):
             for store, rows in zip(stores, parts, strict=True):
                 store.append(rows)
@@ -284,20 +298,24 @@ class Preparation:
         return weight
 
 
-def _encode(
-    encoder: Encoder, identifying: row_history.Columns | None, pair: tuple[CellBlock, np.ndarray]
+def _encode_block(
+    encoder: Encoder,
+    hashed_columns: row_history.Columns | None,
+    block_and_splits: tuple[CellBlock, np.ndarray],
 ) -> tuple[list[EncodedRows], bytes]:
-    """Returns a block's encoded rows of each split, and its bytes of the run's record."""
-    block, splits = pair
+    """Returns a block's encoded rows by split, and its packed row hashes (b"" without `hashed_columns`)."""
+    block, splits = block_and_splits
     rows = encode_labelled(encoder, block)
     hashes = (
-        row_history.with_splits(row_history.row_hashes(block, identifying), splits) if identifying else b""
+        row_history.pack_record(row_history.row_hashes(block, hashed_columns), splits)
+        if hashed_columns
+        else b""
     )
     return [rows.take(np.flatnonzero(splits == split)) for split in range(len(SPLITS))], hashes
 
 
 def find_run_files(config: DataConfig) -> tuple[list[FoundFile], list[FoundFile]]:
-    """Lists the training files, without side files and test files; and the files at `data.eval_path`."""
+    """Returns (files at `data.path` other than side files and test files, files at `data.eval_path`)."""
     assert config.path is not None
     eval_files = data_files(config.eval_path, config) if config.eval_path else []
     held_out = {identity(file.path) for file in eval_files}
@@ -310,7 +328,7 @@ def find_run_files(config: DataConfig) -> tuple[list[FoundFile], list[FoundFile]
 def distinct_values(
     config: DataConfig, encoder: Encoder, feature: SparseFeature
 ) -> tuple[np.ndarray, pa.StringArray]:
-    """Reads the files again. Returns the ids of a feature's values, and each one's first spelling."""
+    """Rereads the data files. Returns (id, text as first written) of the feature's distinct values."""
     config = with_defaults(config, encoder.kind)
     files = [file for path in (config.path, config.eval_path) if path for file in data_files(path, config)]
     seen, ids, spellings = np.empty(0, np.uint64), [], []
@@ -318,7 +336,9 @@ def distinct_values(
         staged = StagedFiles(
             Path(scratch), config, encoder.movies, lambda _: None, encoder.usual_mark, encoder.side_files
         )
-        for block in _read_all(staged, _without_side_files(files, config), WantedColumns([feature.column])):
+        for block in _stage_nonempty(
+            staged, _without_side_files(files, config), WantedColumns([feature.column])
+        ):
             values, mark = block.columns[feature.column].values, block.decimal_marks[feature.column]
             hashes, firsts = np.unique(
                 hash_text(as_ids(values, mark)[0] if feature.numeric else values), return_index=True
@@ -326,11 +346,11 @@ def distinct_values(
             new = ~np.isin(hashes, seen, assume_unique=True)
             seen = np.concatenate([seen, hashes[new]])
             spellings.append(values.take(firsts[new]))
-            ids.append(block.convert(feature.column, feature.ids, lists=True)[firsts[new]])
+            ids.append(block.convert(feature.column, feature.ids, allow_lists=True)[firsts[new]])
     return np.concatenate(ids), pa.concat_arrays(spellings)
 
 
-def _stamp(file: Location, config: DataConfig) -> object:
+def _file_version(file: Location, config: DataConfig) -> object:
     """Returns a value that changes whenever the file does, even if its modification time is set back."""
     size, version = size_and_version(file)
     if not version and config.cache_dir is not None:
@@ -338,9 +358,12 @@ def _stamp(file: Location, config: DataConfig) -> object:
     return size, version, file.stat().st_ctime_ns if isinstance(file, Path) else None
 
 
-def with_used_sides(encoder: Encoder) -> Encoder:
-    """Drops the side files' unused columns. Raises if none is left of one that does not list items."""
-    used = [*encoder.columns, *other_columns(encoder.config)]
+def drop_unused_side_columns(encoder: Encoder) -> Encoder:
+    """Returns `encoder` with only the used columns of its side files.
+
+    Raises `DataError` if a side file has none, unless it is the items' file, which also lists candidates.
+    """
+    used = [*encoder.columns, *non_feature_columns(encoder.config)]
     sides = [side.only(used) for side in encoder.side_files]
     for side, whole in zip(sides, encoder.side_files, strict=True):
         if not side.decimal_marks and not side.has_key(encoder.config.item):
@@ -357,7 +380,7 @@ def _without_side_files(files: list[FoundFile], config: DataConfig) -> list[Foun
     return [file for file in files if identity(file.path) not in sides] or files
 
 
-def _read_all(
+def _stage_nonempty(
     staged: StagedFiles, files: list[FoundFile], wanted: WantedColumns, workers: Workers | None = None
 ) -> StagedFiles:
     """Parses the files into `staged` and returns it. Raises `DataError` if they have no rows."""

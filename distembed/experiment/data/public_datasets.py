@@ -1,4 +1,4 @@
-"""Criteo, MovieLens and MovieTweetings as their publishers lay them out."""
+"""The file layouts of Criteo, MovieLens and MovieTweetings, which `data.format` selects."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ _RATING_FILES = ("ratings.csv", "ratings.dat", "u.data")
 
 
 def with_defaults(config: DataConfig, kind: str = "binary") -> DataConfig:
-    """Fills in the keys that `data.format` implies and the user left unset."""
+    """Returns `config` with the unset keys filled in that `data.format` implies for the task `kind`."""
     if config.format not in _DEFAULTS or config.path is None:
         return config
     unset = {key: value for key, value in _DEFAULTS[config.format].items() if getattr(config, key) is None}
@@ -87,7 +87,7 @@ def with_defaults(config: DataConfig, kind: str = "binary") -> DataConfig:
 
 
 def data_files(pattern: PathOrUrl, config: DataConfig) -> list[FoundFile]:
-    """Like `find_files`, but in a publisher's folder it lists only the files of labelled rows."""
+    """Like `find_files`, but in a public dataset's folder it lists only the files of labelled rows."""
     files, folder = find_files(pattern), located(pattern)
     if config.format is None or not folder.is_dir():
         return files
@@ -101,7 +101,10 @@ def data_files(pattern: PathOrUrl, config: DataConfig) -> list[FoundFile]:
 
 
 def find_movies(ratings: Location, config: DataConfig) -> Location | None:
-    """Returns the publisher's list of movies beside `ratings`, if the config uses it."""
+    """Returns the path of the movies file beside `ratings`, or None if year and genres are unused.
+
+    Raises `DataError` if the file is needed and missing.
+    """
     used = {*(config.sparse or ()), *(config.dense or ()), *config.multi_hot, *config.dynamic}
     if config.format not in MOVIE_COLUMN or used.isdisjoint(JOINED):
         return None
@@ -140,7 +143,10 @@ def read_movies(path: Location, config: DataConfig, report: Report) -> pa.Table:
 def join_movies(
     block: CellBlock, key: str, names: list[str], movies: pa.Table
 ) -> tuple[CellBlock, np.ndarray]:
-    """Adds the movies' columns `names` to a block. Also returns the rows whose movie is not listed."""
+    """Joins the columns `names` of `movies` onto a block, by the movie id in its column `key`.
+
+    Returns (the new block, the indices of the rows whose movie is not in `movies`).
+    """
     cells = block.columns[key]
     if cells.lengths is not None:
         raise block.error(0, key, "found a list, expected one movie")

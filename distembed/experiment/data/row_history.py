@@ -1,7 +1,7 @@
-"""Which rows a series of runs has trained on, so that `init_from` never tests on one of them.
+"""Tracks which rows a chain of `init_from` runs has trained on, so that a later run never tests on them. Each
+run keeps a *record*: a 64-bit hash of each row's contents, with the row's split in the two lowest bits.
 
-A run keeps a 64-bit hash of each row's contents, with the row's split in the two lowest bits. Hashes find a
-row again wherever it has moved: in a log that has grown, slid forward, been sorted or been saved as Parquet.
+Hashes find a row wherever it has moved: in a log that has grown, slid forward, been sorted or been converted.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data.cells import CellBlock
 from distembed.experiment.data.encoder import Encoder
 from distembed.experiment.data.hashing import hash_text, mix
-from distembed.experiment.data.parsing import as_ids, numbers
+from distembed.experiment.data.parsing import as_ids, parse_numbers
 from distembed.experiment.data.public_datasets import JOINED
 from distembed.experiment.data.splitting import DROPPED, TEST, TRAIN, Splitter
 from distembed.experiment.data.staging import StagedFiles
@@ -41,7 +41,10 @@ _ADVICE = "give later rows as data.eval_path"
 
 
 def identifying_columns(encoder: Encoder) -> dict[str, str]:
-    """Chooses the columns that a row's hash covers: the labels, the time and a few features."""
+    """Chooses the columns that a row's hash covers: the labels, the time and a few features.
+
+    It maps each to how its values are compared: as "text", "id", "number" or "time".
+    """
     config = encoder.config
 
     def is_own(column: str) -> bool:  # a side file may change while the rows stay the same
@@ -58,14 +61,14 @@ def identifying_columns(encoder: Encoder) -> dict[str, str]:
 
 
 def row_hashes(block: CellBlock, columns: Columns) -> np.ndarray:
-    """Returns a uint64 hash of each row, with the split's bits at zero.
+    """Returns a uint64 hash of each row's `columns`, with the two lowest bits left zero for the split.
 
     Saved runs depend on this function.
     """
     hashes = np.zeros(len(block), np.uint64)
     for column, kind in sorted(columns.items()):
         cells = block.columns[column]
-        each = block.convert(column, partial(_value_hashes, block, kind), lists=True)[cells.codes]
+        each = block.convert(column, partial(_value_hashes, block, kind), allow_lists=True)[cells.codes]
         if cells.lengths is not None:
             sums, ends = np.append(np.uint64(0), mix(each).cumsum()), np.cumsum(cells.lengths)
             each = sums[ends] - sums[ends - cells.lengths]
@@ -73,18 +76,18 @@ def row_hashes(block: CellBlock, columns: Columns) -> np.ndarray:
     return hashes & ~_SPLIT_BITS
 
 
-def _value_hashes(block: CellBlock, kind: str, values: pa.StringArray, mark: str) -> np.ndarray:
-    """Returns a uint64 key for each value, which is read as a time, a number, an id or text by `kind`."""
+def _value_hashes(block: CellBlock, kind: str, values: pa.StringArray, decimal_mark: str) -> np.ndarray:
+    """Returns a uint64 key for each value, parsed as the `kind` "time", "number", "id" or "text"."""
     if kind == "time":
-        return block.time_format.parse(values, mark).real.copy().view(np.uint64)
+        return block.time_format.parse(values, decimal_mark).real.copy().view(np.uint64)
     if kind == "number":  # rounded, since a copy in Parquet may hold float32
-        parsed = numbers(values, mark)
+        parsed = parse_numbers(values, decimal_mark)
         rounded = np.where(np.abs(parsed) < 2**24, parsed.astype(np.float32), parsed)
         return np.nan_to_num(rounded + 0.0, nan=np.inf).view(np.uint64)
-    return hash_text(as_ids(values, mark)[0] if kind == "id" else values)
+    return hash_text(as_ids(values, decimal_mark)[0] if kind == "id" else values)
 
 
-def with_splits(hashes: np.ndarray, splits: np.ndarray) -> bytes:
+def pack_record(hashes: np.ndarray, splits: np.ndarray) -> bytes:
     """Packs each row's hash and split into the bytes of a record."""
     return (hashes | splits.astype(np.uint64)).astype("<u8").tobytes()
 
@@ -106,12 +109,12 @@ class Record:
 
     file: Location
     columns: Columns
-    whole: bool = True  # a streamed run records only its sample
+    whole: bool = True  # false for a streamed run, which records only its sample
 
 
 @dataclass(frozen=True)
 class RowHistory:
-    """The records of a run and of those that it grew from."""
+    """The records of a run and of the earlier runs that it descends from."""
 
     records: Sequence[Record] = ()
 
@@ -148,9 +151,9 @@ class RowHistory:
         """The names of the columns that the earlier runs' row hashes cover, each once."""
         return [*dict.fromkeys(column for record in self.records for column in record.columns)]
 
-    def find(self, blocks: Iterable[CellBlock], rows: int, report: Report) -> HistoryMatch:
-        """Looks up the `rows` rows of `blocks` in the earlier runs. It iterates `blocks` more than once."""
-        splits, kept, partly = np.full(rows, NEW, np.int8), [], False
+    def find(self, blocks: Iterable[CellBlock], num_rows: int, report: Report) -> HistoryMatch:
+        """Finds the split that earlier runs gave each row of `blocks`, which it iterates several times."""
+        splits, kept, partly = np.full(num_rows, NEW, np.int8), [], False
         hashed: dict[str, np.ndarray | None] = {}
         for record in self.records:
             if (key := json.dumps(record.columns, sort_keys=True)) not in hashed:
@@ -159,7 +162,7 @@ class RowHistory:
                 kept.append(record)
                 continue
             earlier = np.sort(np.frombuffer(files.read_bytes(record.file), "<u8"))
-            found = _match(hashes, earlier, record.whole)
+            found = _recorded_splits(hashes, earlier, record.whole)
             np.minimum(splits, found, out=splits)
             matched = int((found != NEW).sum())
             partly |= matched > 0 and not record.whole
@@ -178,7 +181,7 @@ class HistoryMatch:
 
 
 def _all_hashes(blocks: Iterable[CellBlock], columns: Columns, report: Report) -> np.ndarray | None:
-    """Hashes every row. If the blocks lack one of the columns, it reports that and returns None."""
+    """Returns every row's hash. If one of `columns` is missing or unreadable, reports it and returns None."""
     parts = []
     for block in blocks:
         try:
@@ -192,42 +195,49 @@ def _all_hashes(blocks: Iterable[CellBlock], columns: Columns, report: Report) -
     return np.concatenate(parts)
 
 
-def _match(hashes: np.ndarray, earlier: np.ndarray, whole: bool) -> np.ndarray:
-    """Returns each row's split in the sorted record `earlier`, or NEW. A recorded row matches only once."""
+def _recorded_splits(hashes: np.ndarray, record: np.ndarray, is_whole: bool) -> np.ndarray:
+    """Returns the split that the sorted `record` gives each of the row `hashes`, or NEW.
+
+    A recorded row matches only once, and all rows are NEW if chance explains the matches. `is_whole` is false
+    if the record holds only a sample of its run.
+    """
     splits, order = np.full(len(hashes), NEW, np.int8), np.argsort(hashes, kind="stable")
-    ordered, contents = hashes[order], earlier & ~_SPLIT_BITS
+    ordered, contents = hashes[order], record & ~_SPLIT_BITS
     positions = contents.searchsorted(ordered) + np.arange(len(ordered)) - ordered.searchsorted(ordered)
     equal = positions < len(contents)
     equal[equal] = contents[positions[equal]] == ordered[equal]
-    if _overlaps(contents, positions[equal], len(hashes), whole):
-        splits[order[equal]] = earlier[positions[equal]] & _SPLIT_BITS
+    if _overlap_exceeds_chance(contents, positions[equal], len(hashes), is_whole):
+        splits[order[equal]] = record[positions[equal]] & _SPLIT_BITS
     return splits
 
 
-def _overlaps(contents: np.ndarray, matched: np.ndarray, rows: int, whole: bool) -> bool:
-    """Returns whether more of a record's rows recur among `rows` new ones than chance explains.
+def _overlap_exceeds_chance(
+    recorded: np.ndarray, matched: np.ndarray, num_new_rows: int, is_whole: bool
+) -> bool:
+    """Returns whether more of the `recorded` hashes recur in the new rows than chance explains.
 
-    Logs with few distinct values have equal rows on different days. Those are new events, and keeping them
-    out of the test would bias it. The Good-Turing estimate says how many of the rows that the record has once
-    would recur by chance.
+    `matched` indexes those that recur. Logs with few distinct values have equal rows on different days. Those
+    are new events, and keeping them out of the test would bias it. The Good-Turing estimate says how many of
+    the hashes that were recorded once would recur by chance.
     """
-    if len(matched) == len(contents):
+    if len(matched) == len(recorded):
         return True
-    _, counts = np.unique(contents, return_counts=True)
+    _, counts = np.unique(recorded, return_counts=True)
     once, twice = int((counts == 1).sum()), int((counts == 2).sum())
-    twice += not whole  # a small sample may show no repeat though the data has many
-    ratio = rows / len(contents)
+    twice += not is_whole  # a small sample may show no repeat though the data has many
+    ratio = num_new_rows / len(recorded)
     expected = -once * math.expm1(-2 * twice * ratio / max(once, 1))
     observed = int((np.repeat(counts, counts)[matched] == 1).sum())
     return observed > expected + 3 * math.sqrt(expected * (1 + 2 * ratio))
 
 
-def splits_after(
+def split_given_history(
     history: RowHistory, staged: StagedFiles, config: DataConfig, seed: int, report: Report
 ) -> tuple[np.ndarray | None, RowHistory]:
-    """Splits rows so that none that an earlier run trained on is held out.
+    """Splits the `staged` rows so that no row that an earlier run trained on is held out.
 
-    Returns each row's split, or None if all rows are new; and the records that also hold other rows.
+    Returns (each row's split, or None if all rows are new; `history` without the records whose rows are all
+    in `staged`). Raises `DataError` if no row can safely be tested on.
     """
     if not history.records:
         report("the run of init_from has no record of its rows, and its data is gone: all rows count as new")

@@ -32,7 +32,7 @@ class SideFile:
 
     @staticmethod
     def of(blocks: Sequence[CellBlock], key: str) -> SideFile:
-        """Indexes the blocks of a file. Raises if a key is missing or repeated."""
+        """Builds a `SideFile` from a file's blocks. Raises `DataError` if a key is missing or repeated."""
         file, decimal_marks = blocks[0].file, dict(blocks[0].decimal_marks)
         columns = {
             name: pa.concat_arrays([block.columns[name].to_text() for block in blocks])
@@ -63,15 +63,16 @@ class SideFile:
         )
 
     def has_key(self, column: str | None) -> bool:
+        """Returns whether `column` names this file's key column, ignoring case and punctuation."""
         return column is not None and match_column([column], self.key) == column
 
     def column_for(self, name: str) -> str | None:
-        """Returns the column that a config means by `name`, or None."""
+        """Returns this file's non-key column that matches `name` ignoring case and punctuation, or None."""
         alike = (column for column in self.decimal_marks if normalized_name(name) in spellings(column))
         return name if name in self.decimal_marks else next(alike, None)
 
     def only(self, names: Sequence[str]) -> SideFile:
-        """Returns a copy with only the key and the columns that `names` mean."""
+        """Returns a copy with only the key column and the columns that match `names`."""
         used = set(map(self.column_for, names))
         decimal_marks = {column: mark for column, mark in self.decimal_marks.items() if column in used}
         spelling = [_SPELLING] if _SPELLING in self.table.column_names else []
@@ -84,14 +85,14 @@ class SideFile:
         """Each row's key, as the file spells it."""
         return self.table[_SPELLING if _SPELLING in self.table.column_names else self.key].combine_chunks()
 
-    def rows_of(self, keys: pa.StringArray, mark: str) -> np.ndarray:
-        """Returns each key's row, or -1."""
-        hashes = hash_text(as_ids(keys, mark)[0] if self.numeric else keys)
+    def rows_of(self, keys: pa.StringArray, decimal_mark: str) -> np.ndarray:
+        """Returns the index of each key's row in this file, or -1 if it has none."""
+        hashes = hash_text(as_ids(keys, decimal_mark)[0] if self.numeric else keys)
         rows = np.searchsorted(self._hashes, hashes).clip(max=len(self._hashes) - 1)
         return np.where(self._hashes[rows] == hashes, rows, -1)
 
     def join(self, block: CellBlock, key: str, names: Sequence[str]) -> CellBlock:
-        """Adds the columns `names`. They are empty where the block's column `key` is not listed."""
+        """Returns `block` with the columns `names` left-joined on its column `key`; misses are empty."""
         rows, codes = block.convert(key, self.rows_of), block.columns[key].codes
         columns, decimal_marks, origins = dict(block.columns), dict(block.decimal_marks), dict(block.origins)
         for name in names:

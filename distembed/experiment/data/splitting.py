@@ -1,4 +1,4 @@
-"""Splits rows into training, validation and test, in a way that does not depend on how they were saved."""
+"""Assigns each row a *split* (TRAIN, VALIDATION or TEST), however the rows are cut into files."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _TIME_SAMPLE = 1 << 18
 
 
 def split_sizes(config: DataConfig, rows: int) -> tuple[int, int, int]:
-    """Returns how many of the `rows` at `data.path` go to each split."""
+    """Returns the (train, validation, test) sizes for `rows` rows. Raises `DataError` if too few."""
     test = 0 if config.eval_path or not config.test_fraction else max(1, round(rows * config.test_fraction))
     validation = (
         max(1, round((rows - test) * config.validation_fraction)) if config.validation_fraction else 0
@@ -31,7 +31,7 @@ def split_sizes(config: DataConfig, rows: int) -> tuple[int, int, int]:
 
 
 def random_splits(sizes: tuple[int, int, int], seed: int) -> Iterator[np.ndarray]:
-    """Yields the split of every row, in chunks. Each chunk has its exact share of each split."""
+    """Yields a random split for every row, in chunks that each keep the proportions of `sizes`."""
     train, validation, test = sizes
     while left := train + validation + test:
         size = min(_CHUNK_ROWS, left)
@@ -43,12 +43,12 @@ def random_splits(sizes: tuple[int, int, int], seed: int) -> Iterator[np.ndarray
 
 
 class Splitter:
-    """An iterable of each staged block with the split of each of its rows."""
+    """An iterable of (block of rows, each row's split). It splits at random, or by `data.time`."""
 
     def __init__(
         self, staged: StagedFiles, config: DataConfig, seed: int, splits: np.ndarray | None = None
     ) -> None:
-        """`splits` gives every row's split, in place of the config."""
+        """If `splits` is given, it holds every row's split, and the config's fractions are ignored."""
         self._staged, self._config, self._seed, self._given = staged, config, seed, splits
         if splits is None:
             self._sizes = split_sizes(config, staged.rows)
@@ -75,7 +75,7 @@ class Splitter:
         yield from random_splits(self._sizes, self._seed)
 
     def _time_cuts(self, column: str) -> np.ndarray:
-        """Returns the times at which validation and test begin. Large files are sampled."""
+        """Returns the two times at which the validation and the test rows begin. Large files are sampled."""
         step, first, sample = -(-self._staged.rows // _TIME_SAMPLE), 0, []
         for block in self._staged:
             sample.append(block.times(column)[-first % step :: step].copy())

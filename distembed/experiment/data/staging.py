@@ -1,4 +1,6 @@
-"""Parses files once into a scratch copy, which the later passes read many times faster than text."""
+"""*Stages* files: parses them once into a scratch copy, which later passes read many times faster than text.
+A *side file* is one that `data.join` joins on, and a *decimal mark* is ".", "," or UNKNOWN.
+"""
 
 from __future__ import annotations
 
@@ -29,9 +31,11 @@ from distembed.job import printable
 
 @dataclass
 class _StagedFile:
+    """One source file and the path of its scratch copy."""
+
     source: DataFile
     copy: Path
-    decimal_marks: dict[str, str] = field(default_factory=dict)  # the decimal marks that columns gave away
+    decimal_marks: dict[str, str] = field(default_factory=dict)  # of the columns whose values show one
     joins: list[tuple[SideFile, str, list[str]]] = field(default_factory=list)  # the key, the columns to add
 
 
@@ -47,7 +51,7 @@ class StagedFiles:
         usual_mark: str = UNKNOWN,
         sides: Sequence[SideFile] = (),
     ) -> None:
-        """`usual_mark` settles the numbers of a file that does not give away its decimal mark."""
+        """`usual_mark` is the decimal mark to assume where a file's own values leave it in doubt."""
         self.rows = 0
         self.columns: list[str] = []
         self._folder = Path(tempfile.mkdtemp(dir=folder))
@@ -60,24 +64,24 @@ class StagedFiles:
     def read(
         self, files: list[FoundFile], wanted: WantedColumns, workers: Workers | None = None
     ) -> StagedFiles:
-        """Parses the files into the copy. With `wanted.others`, the first file decides the columns."""
+        """Stages the files and returns `self`. With `wanted.others`, the first file decides the columns."""
         later_columns: list[str] = []
         inferring, left = wanted.others, deque(files)
         while left and (wanted.others or workers is None or len(workers) == 1):
-            self._stage(left.popleft(), wanted)
+            self._stage_file(left.popleft(), wanted)
             if wanted.others and self.columns:
                 optional = [name for name in wanted.optional if name not in self.columns]
                 wanted = WantedColumns(self.columns, optional, unread=later_columns)
         if left and workers is not None:
-            later_columns += self._stage_on(workers, [*left], wanted)
+            later_columns += self._stage_on_workers(workers, [*left], wanted)
         if later_columns:
             self._report(f"left out, not being in the first file: {', '.join(dict.fromkeys(later_columns))}")
         if self._sides:
-            self._report_unlisted_keys(refuse_all=inferring)
+            self._report_unlisted_keys(require_match=inferring)
         return self
 
-    def _stage_on(self, workers: Workers, files: list[FoundFile], wanted: WantedColumns) -> list[str]:
-        """Has each worker parse some of the files, and fetches the copies. Returns the unread columns."""
+    def _stage_on_workers(self, workers: Workers, files: list[FoundFile], wanted: WantedColumns) -> list[str]:
+        """Stages the files on the workers and fetches the copies. Returns the skipped columns' names."""
         count = min(len(workers), len(files))
         stage = partial(_stage_on_worker, self._config, self._movies, self._sides, wanted)
         try:
@@ -98,9 +102,9 @@ class StagedFiles:
         return [name for share in shares for staged, _ in share for name in staged._unread]
 
     def __iter__(self) -> Iterator[CellBlock]:
-        return _with_progress(self._copies(), "preparing", self.rows)
+        return _with_progress(self._staged_blocks(), "preparing", self.rows)
 
-    def _copies(self) -> Iterator[CellBlock]:
+    def _staged_blocks(self) -> Iterator[CellBlock]:
         """Yields the blocks of the scratch copies, with the side files' columns joined on."""
         for file in self._files:
             with pa.OSFile(str(file.copy)) as stream:
@@ -123,7 +127,7 @@ class StagedFiles:
     @property
     def usual_mark(self) -> str:
         """The decimal mark that the columns agree on, or UNKNOWN."""
-        return self._config.decimal or _agreed(
+        return self._config.decimal or _common_mark(
             {mark for file in self._files for mark in file.decimal_marks.values()}
         )
 
@@ -136,7 +140,7 @@ class StagedFiles:
             file.source.separator is None and file.decimal_marks.get(name, ".") == "."
         ):  # Parquet's numbers have points
             return "."
-        common = _agreed({*file.decimal_marks.values()}) or self._fallback
+        common = _common_mark({*file.decimal_marks.values()}) or self._fallback
         doubtful = (
             name in file.decimal_marks
             or file.source.separator == ";"
@@ -144,8 +148,8 @@ class StagedFiles:
         )
         return self._config.decimal or file.decimal_marks.get(name) or (common if doubtful else ".")
 
-    def _stage(self, found: FoundFile, wanted: WantedColumns) -> None:
-        """Parses one file into the copy."""
+    def _stage_file(self, found: FoundFile, wanted: WantedColumns) -> None:
+        """Parses one file into its scratch copy, and detects its decimal marks and date order."""
         file = _StagedFile(DataFile(found.path), self._folder / str(len(self._files)))
         keys = [match_column(wanted.required, side.key) for side in self._sides]
         supplied = {name for side in self._sides for name in wanted.required if side.column_for(name)}
@@ -153,7 +157,9 @@ class StagedFiles:
         own = replace(wanted, required=required, supplied=supplied - set(keys))
         with pa.OSFile(str(file.copy), "wb") as stream:
             writer = None
-            for block in _with_progress(self._blocks(found, own), printable(f"reading {found.path.name}")):
+            for block in _with_progress(
+                self._source_blocks(found, own), printable(f"reading {found.path.name}")
+            ):
                 for name, cells in block.columns.items():
                     if (
                         not file.decimal_marks.get(name)
@@ -169,13 +175,13 @@ class StagedFiles:
                     file.source, self.columns = block.file, [*block.columns]
                     self._files.append(file)
                     for side, key in zip(self._sides, keys, strict=True):
-                        file.joins.append((side, key, self._columns_from(side, wanted, found)))
+                        file.joins.append((side, key, self._columns_to_join(side, wanted, found)))
                         self.columns += file.joins[-1][2]
                 writer.write_batch(batch)
                 self.rows += len(block)
 
-    def _columns_from(self, side: SideFile, wanted: WantedColumns, found: FoundFile) -> list[str]:
-        """Lists the wanted columns to take from `side`. The rows' own columns win."""
+    def _columns_to_join(self, side: SideFile, wanted: WantedColumns, found: FoundFile) -> list[str]:
+        """Lists the wanted columns to take from `side`. It skips, and reports, any that `found` has too."""
         names = [name for name in wanted.required if side.column_for(name)]
         if wanted.others:
             named = set(map(side.column_for, names))
@@ -186,8 +192,8 @@ class StagedFiles:
             self._report(f"{found.path}: {what}, since the rows already have such a column")
         return [name for name in names if name not in hidden]
 
-    def _report_unlisted_keys(self, refuse_all: bool) -> None:
-        """Notes the rows whose key a side file lacks. With `refuse_all`, raises if all do."""
+    def _report_unlisted_keys(self, require_match: bool) -> None:
+        """Reports rows whose key a side file lacks. `require_match` raises `DataError` if none matches."""
         joins = {file.source: file.joins for file in self._files}
         tallies: dict[tuple[Location, str], LineTally] = defaultdict(LineTally)
         unlisted: Counter[str] = Counter()
@@ -196,7 +202,7 @@ class StagedFiles:
                 if names and len(rows := np.flatnonzero(block.per_row(key, side.rows_of) < 0)):
                     tallies[block.file.path, side.key].add(int(block.lines[rows[0]]), len(rows))
                     unlisted[side.key] += len(rows)
-                    if refuse_all and unlisted[side.key] == self.rows:
+                    if require_match and unlisted[side.key] == self.rows:
                         ours = quoted_value(block.columns[key].take(rows[:1]).to_text()[0].as_py())
                         theirs = quoted_value(side.table[side.key][0].as_py())
                         raise DataError(
@@ -209,10 +215,8 @@ class StagedFiles:
                 self._report, path, f"empty cells for {{}} whose key is not in data.join.{name}", "row"
             )
 
-    def _blocks(self, found: FoundFile, wanted: WantedColumns) -> Iterator[CellBlock]:
-        """Yields a source file's blocks, with any movie columns joined on and multi-hot cells split into
-        lists.
-        """
+    def _source_blocks(self, found: FoundFile, wanted: WantedColumns) -> Iterator[CellBlock]:
+        """Yields a source file's blocks, with movie columns joined on and multi-hot cells as lists."""
         key, joined, unlisted = MOVIE_COLUMN.get(self._config.format, ""), [], LineTally()
         if self._movies is not None:
             joined = [name for name in wanted.required if name in JOINED]
@@ -241,7 +245,7 @@ def _stage_on_worker(
     wanted: WantedColumns,
     files: list[FoundFile],
 ) -> list[tuple[StagedFiles, list[str]]]:
-    """Runs on a worker: stages each file by itself, and returns it with its notes."""
+    """Runs on a worker: stages each file separately, and returns (its copy, notes for the user) for each."""
     if root := config.cache_dir and Path(config.cache_dir).expanduser():
         root.mkdir(parents=True, exist_ok=True)
     _scratch_folders.append(scratch := tempfile.TemporaryDirectory(prefix="distembed-", dir=root or None))
@@ -249,7 +253,7 @@ def _stage_on_worker(
     for file in files:
         notes: list[str] = []
         staged = StagedFiles(Path(scratch.name), config, movies, notes.append, sides=sides)
-        staged._stage(file, wanted if wanted.unread is None else replace(wanted, unread=staged._unread))
+        staged._stage_file(file, wanted if wanted.unread is None else replace(wanted, unread=staged._unread))
         results.append((staged, notes))
     return results
 
@@ -261,7 +265,10 @@ def _clear_scratch(_: None) -> None:
 
 
 def read_side_file(folder: Path, key: str, config: DataConfig, report: Report) -> SideFile:
-    """Reads the file that `data.join` names for `key`. `data.separator` is used only if none is detected."""
+    """Reads the side file `data.join[key]`, staging it in `folder`.
+
+    Its separator is detected, and `data.separator` is only the fallback.
+    """
     reading = DataConfig(
         columns=config.join_columns.get(key),
         encoding=config.encoding,
@@ -294,17 +301,19 @@ def read_side_file(folder: Path, key: str, config: DataConfig, report: Report) -
     return SideFile.of(found, key)
 
 
-def _with_progress(blocks: Iterator[CellBlock], doing: str, total: int | None = None) -> Iterator[CellBlock]:
+def _with_progress(
+    blocks: Iterator[CellBlock], description: str, total: int | None = None
+) -> Iterator[CellBlock]:
     with tqdm(
-        desc=doing, total=total, unit=" rows", unit_scale=True, delay=2, leave=False, disable=None
+        desc=description, total=total, unit=" rows", unit_scale=True, delay=2, leave=False, disable=None
     ) as bar:
         for block in blocks:
             yield block
             bar.update(len(block))
 
 
-def _agreed(decimal_marks: set[str]) -> str:
-    """Returns the one known decimal mark among `decimal_marks`, or UNKNOWN."""
+def _common_mark(decimal_marks: set[str]) -> str:
+    """Returns the only decimal mark in the set besides UNKNOWN, or UNKNOWN if there are two or none."""
     known = decimal_marks - {UNKNOWN}
     return known.pop() if len(known) == 1 else UNKNOWN
 

@@ -58,7 +58,7 @@ class RunSettings:
 
     @staticmethod
     def of(folder: RunFolder, config: Config, kind: str) -> RunSettings:
-        """Collects the settings that serving needs from a run's folder and config."""
+        """Reads the settings from a run. Its built-in task `kind`, such as "binary", selects the defaults."""
         data = with_defaults(config.data, kind)
         return RunSettings(folder.series, data.positive_from, data.repeats)
 

@@ -24,7 +24,7 @@ from distembed.experiment.tasks import Task, task_for
 from distembed.experiment.tasks.metrics import describe
 from distembed.experiment.training.init_from import run_interactions, with_earlier_rows
 from distembed.experiment.training.model_setup import open_run
-from distembed.experiment.training.resuming import recorded_rows
+from distembed.experiment.training.resuming import load_fingerprint
 from distembed.experiment.training.run_folder import RunFolder
 from distembed.files import Location, PathOrUrl, exists
 from distembed.job import Job, one_line
@@ -136,7 +136,7 @@ def _with_metrics(
         data = open_data(task.config.data, task.config.seed, task.encoder)
     except (DataError, FileNotFoundError) as error:
         return [*lines, f"{what} not measured, since the run's data cannot be read: {one_line(error)}"]
-    if recorded_rows(folder) not in (None, data.fingerprint):  # a new split would test on trained rows
+    if load_fingerprint(folder) not in (None, data.fingerprint):  # a new split would test on trained rows
         return [*lines, f"{what} not measured, since {task.config.data.path} has changed since training"]
     data, job = with_earlier_rows(data, task.config, folder), Job(torch.device("cpu"))
     if not (split := next((name for name in ("test", "validation") if data.rows[name]), None)):

@@ -27,7 +27,7 @@ from distembed.experiment.data.encoded_rows import EncodedRows, concatenated_ran
 from distembed.experiment.data.hashing import permutation, uniform_draws
 from distembed.experiment.data.interaction_reader import number_values, row_times
 from distembed.experiment.data.interactions import Interactions, ItemsByUser
-from distembed.experiment.data.parsing import BadValue, is_missing, labels
+from distembed.experiment.data.parsing import BadValue, is_missing, parse_labels
 from distembed.experiment.data.splitting import SPLITS, TRAIN, VALIDATION
 from distembed.experiment.errors import ConfigError
 from distembed.experiment.models import build_ranking_model
@@ -342,7 +342,7 @@ class NextItem(Ranking):
             missing = is_missing(values)
             filled = pc.if_else(missing, "0", values)
             try:
-                return (labels(filled, mark, self.config.data.positive_from) > 0) & ~missing
+                return (parse_labels(filled, mark, self.config.data.positive_from) > 0) & ~missing
             except BadValue as error:  # an older export does not say from which rating a row is positive
                 advice = "if the run had data.positive_from, export it again"
                 raise BadValue(error.index, re.sub("set data.positive_from.*", advice, error.cause)) from None

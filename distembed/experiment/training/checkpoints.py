@@ -22,7 +22,7 @@ from distembed.job import Job
 
 @dataclass
 class Progress:
-    """What a checkpoint holds besides the model and optimizers. The step gives the position in the data."""
+    """The trainer's own state in a checkpoint. Its `step` also gives the position in the data."""
 
     rows: dict[str, int]  # by split
     version: int = 2
@@ -32,20 +32,19 @@ class Progress:
     stale: int = 0  # validations since the best one
     loss_sum: float = 0  # since the last logged step
     loss_rows: int = 0
-    timed_seconds: float = 0
+    timed_seconds: float = 0  # with `timed_rows`, gives the summary's throughput
     timed_rows: int = 0
     evicted: int = 0  # since the last logged step
     validation_due: bool = False  # SIGTERM came before this step's validation had ended
-    log_bytes: int = 0
+    log_bytes: int = 0  # the size of metrics.jsonl at this step
     saves: list[list[int]] = field(default_factory=list)  # [step, best step so far] of each kept checkpoint
 
 
 class Schedule:
     """The steps at which a run validates, saves and ends."""
 
-    def __init__(self, config: Config, samples: int, batch_size: int, validations_per_epoch: int) -> None:
-        """Works out the number of steps in an epoch, the last step, and when to validate and save."""
-        self.epoch_steps, self.validations_per_epoch = -(-samples // batch_size), validations_per_epoch
+    def __init__(self, config: Config, num_samples: int, batch_size: int, validations_per_epoch: int) -> None:
+        self.epoch_steps, self.validations_per_epoch = -(-num_samples // batch_size), validations_per_epoch
         self.planned_steps = self.epoch_steps * config.train.epochs
         self.last_step = min(self.planned_steps, config.train.max_steps or self.planned_steps)
         self.eval_every, self.save_every = config.train.eval_every, config.checkpoint.every
@@ -81,24 +80,27 @@ class Checkpoints:
         job: Job,
         model: nn.Module,
         optimizer: Optimizer,
-        loaded: Location | None,
+        loaded_from: Location | None,
     ) -> None:
-        """Manages the checkpoints in a run's folder. `loaded` is any that the model came from."""
+        """`loaded_from` is the checkpoint, if any, that an incremental first save may build on."""
         self.config, self.folder, self.job = config, folder, job
         self.model, self.optimizer = model, optimizer
-        self.last = loaded  # the checkpoint that the model last saved or loaded
+        self.last = loaded_from  # the checkpoint that the model last saved or loaded
         self.pending: tuple[Saving, list[list[int]]] | None = None
 
-    def restore(self, rows: dict[str, int]) -> Progress:
-        """Loads the newest checkpoint, if there is one, and returns its progress."""
+    def restore(self, rows_by_split: dict[str, int]) -> Progress:
+        """Loads the newest checkpoint and returns its progress, or returns a fresh one if there is none.
+
+        Raises `ConfigError` if the checkpoint's row counts differ from `rows_by_split`.
+        """
         steps = self.job.on_first(self.folder.saved_steps)
         if not steps:
-            return Progress(rows)
+            return Progress(rows_by_split)
         path = self.last = self.folder.checkpoint(steps[-1])
         try:
             saved = de.load(path, self.model, self.optimizer)
         except CheckpointError as error:
-            whole = self.job.on_first(lambda: next(filter(self._is_whole, reversed(steps[:-1])), None))
+            whole = self.job.on_first(lambda: next(filter(self._is_intact, reversed(steps[:-1])), None))
             if whole is None:
                 raise
             later = " and ".join(str(self.folder.checkpoint(step)) for step in steps if step > whole)
@@ -108,12 +110,14 @@ class Checkpoints:
         if saved.pop("version") == 1:
             best = {"auc": saved.pop("best_auc"), "logloss": saved.pop("best_logloss")}
             saved["best"] = {} if best["logloss"] is None else best
-        if saved["rows"] != rows:
-            raise ConfigError(f"cannot resume: the data has {rows} rows, but the run had {saved['rows']}")
+        if saved["rows"] != rows_by_split:
+            raise ConfigError(
+                f"cannot resume: the data has {rows_by_split} rows, but the run had {saved['rows']}"
+            )
         return Progress(**saved)
 
-    def _is_whole(self, step: int) -> bool:
-        """Verifies a checkpoint. Incremental ones share files, and so may share damage."""
+    def _is_intact(self, step: int) -> bool:
+        """Returns whether the checkpoint of `step` passes `verify`. Incremental ones may share damage."""
         try:
             verify(self.folder.checkpoint(step))
         except CheckpointError:
@@ -121,6 +125,7 @@ class Checkpoints:
         return True
 
     def save(self, progress: Progress) -> None:
+        """Saves the model, optimizer and `progress`, and prunes old checkpoints once the save is done."""
         self.wait()
         self.job.on_first(self.folder.check_owner)
         progress.saves = [*progress.saves, [progress.step, progress.best_step]][-self.config.keep :]
@@ -141,15 +146,18 @@ class Checkpoints:
         if handle is not None:
             self.pending = handle, progress.saves
         else:
-            self.publish(progress.saves, progress.best_step)
+            self.prune(progress.saves, progress.best_step)
 
     def wait(self) -> None:
-        """Waits for an asynchronous save, if one is under way."""
+        """Waits for any asynchronous save that is under way, and then prunes old checkpoints."""
         if self.pending is not None:
             (handle, saves), self.pending = self.pending, None
             handle.result()
-            self.publish(saves, saves[-1][1])
+            self.prune(saves, saves[-1][1])
 
-    def publish(self, saves: list[list[int]], best_step: int) -> None:
-        """Records the best step, and removes all but the recent checkpoints and the best as of each."""
+    def prune(self, saves: list[list[int]], best_step: int) -> None:
+        """Records `best_step` in run.json, and deletes every checkpoint whose step is not in `saves`.
+
+        `saves` holds `[step, best step at that time]` for each recent save.
+        """
         self.job.on_first(lambda: self.folder.keep_only({step for pair in saves for step in pair}, best_step))

@@ -1,6 +1,6 @@
-"""`init_from`: what a new run takes over from an earlier one, and the settings that they must share.
-
-A run and all those that grow from it form a series. A ranking run knows the users and items of its series.
+"""`init_from`: starts a new run from an earlier run's weights. Runs chained in this way form a *series*. A
+*ranking* run (`retrieval` or `next_item`) also inherits the users, items and interaction rows of its series.
+A *legacy* run was written by a release that did not save those.
 """
 
 from collections.abc import Iterable
@@ -21,9 +21,9 @@ from distembed.experiment.errors import ConfigError, Report, counted
 from distembed.experiment.tasks import task_class
 from distembed.experiment.training.resuming import (
     changed_settings,
+    load_fingerprint,
     named_by_init_from,
     recorded_config,
-    recorded_rows,
 )
 from distembed.experiment.training.run_folder import RunFolder
 from distembed.job import one_line
@@ -44,8 +44,11 @@ _FREE = (
 )
 
 
-def earlier_model(config: Config) -> EarlierModel | None:
-    """Opens the run of `init_from`, if any. Raises if the config changes what its weights mean."""
+def open_earlier_model(config: Config) -> EarlierModel | None:
+    """Opens the run that `init_from` names, or returns None if it is unset.
+
+    Raises `ConfigError` if the config changes the task, or a setting that the saved weights depend on.
+    """
     if (folder := named_by_init_from(config)) is None:
         return None
     checkpoint, before = folder.best_checkpoint(), recorded_config(folder)
@@ -64,12 +67,12 @@ def earlier_model(config: Config) -> EarlierModel | None:
     if not history.records and before.data.path is not None and encoder.kind not in RANKING_TASKS:
         with suppress(DataError):  # an earlier release kept no record, but its data may still be there
             held = open_data(before.data, before.seed, encoder)
-            history = held.row_history() if recorded_rows(folder) in (None, held.fingerprint) else history
+            history = held.row_history() if load_fingerprint(folder) in (None, held.fingerprint) else history
     return EarlierModel(encoder, checkpoint, before, history, held)
 
 
-def changes_shape(config: Config, earlier: EarlierModel, encoder: Encoder) -> bool:
-    """Returns whether the new run has other features or layers. If not, the checkpoint must fit exactly."""
+def changes_architecture(config: Config, earlier: EarlierModel, encoder: Encoder) -> bool:
+    """Returns whether the new run's features (in `encoder`) or layers differ from the `earlier` run's."""
     before, now = (
         ([feature.name for feature in each.features], each.dense) for each in (earlier.encoder, encoder)
     )
@@ -77,7 +80,7 @@ def changes_shape(config: Config, earlier: EarlierModel, encoder: Encoder) -> bo
 
 
 def with_earlier_rows(dataset: Dataset, config: Config, resumed: RunFolder | None) -> Dataset:
-    """Adds the users, items and rows of the series' earlier runs to a ranking task's data.
+    """Returns a ranking dataset with the earlier runs' users, items and rows added; others unchanged.
 
     A `resumed` run has its own copy of them, since the earlier folders may be gone.
     """
@@ -89,10 +92,10 @@ def with_earlier_rows(dataset: Dataset, config: Config, resumed: RunFolder | Non
         before = _interactions_if_any(start, notes.append) if start else None
         grown = interactions.with_earlier_run(before, before.all_rows(), encoder) if before else interactions
     elif files.exists(resumed.interactions):
-        own = _load(resumed)
+        own = _load_interactions(resumed)
         grown = interactions.with_earlier_run(own, own.earlier, encoder)
     else:
-        grown = _after_older_series(interactions, config, encoder, notes.append)
+        grown = _with_legacy_earlier_rows(interactions, config, encoder, notes.append)
     if len(grown.earlier):
         users, items = counted(len(grown.users), "user"), counted(len(grown.candidates), "item")
         notes.append(f"with the rows of earlier runs: {users} and {items}")
@@ -102,7 +105,7 @@ def with_earlier_rows(dataset: Dataset, config: Config, resumed: RunFolder | Non
 
 
 def record_series(folder: RunFolder, dataset: Dataset, config: Config, resumed: RunFolder | None) -> None:
-    """Writes what serving needs: the name of the series, and for a ranking task its users and items."""
+    """Writes the series' id to run.json, and saves a ranking run's users, items and rows in `folder`."""
     name = resumed.series if resumed else None
     if name is None and config.init_from is not None and (start := RunFolder.at(config.init_from)).is_run:
         name = start.series
@@ -111,49 +114,55 @@ def record_series(folder: RunFolder, dataset: Dataset, config: Config, resumed: 
         files.write_bytes(folder.interactions, dataset.interactions.to_bytes())
 
 
-def run_interactions(folder: RunFolder, report: Report, later: Iterable[RunFolder] = ()) -> Interactions:
-    """Loads a ranking run's users, items and rows. An old run kept none, so its data is read again."""
+def run_interactions(folder: RunFolder, report: Report, visited: Iterable[RunFolder] = ()) -> Interactions:
+    """Loads a ranking run's users, items and rows. For a legacy run it rebuilds them from the data files.
+
+    `visited` holds the later runs that led here, to stop a cycle of `init_from`.
+    """
     if files.exists(folder.interactions):
-        return _load(folder)
+        return _load_interactions(folder)
     config, encoder = recorded_config(folder), Encoder.load(folder.encoder)
     dataset = open_data(config.data, config.seed, encoder)
     assert dataset.interactions is not None
-    if dataset.fingerprint != recorded_rows(folder):
+    if dataset.fingerprint != load_fingerprint(folder):
         names = " with ".join(filter(None, (config.data.path, config.data.eval_path)))
         report(f"{names} holds other rows than {folder.path} was trained on; users and items come from it")
-    return _after_older_series(dataset.interactions, config, encoder, report, [*later, folder])
+    return _with_legacy_earlier_rows(dataset.interactions, config, encoder, report, [*visited, folder])
 
 
-def _load(folder: RunFolder) -> Interactions:
+def _load_interactions(folder: RunFolder) -> Interactions:
     return Interactions.from_bytes(files.read_bytes(folder.interactions), folder.interactions)
 
 
-def _after_older_series(
+def _with_legacy_earlier_rows(
     interactions: Interactions,
     config: Config,
     encoder: Encoder,
     report: Report,
-    later: Iterable[RunFolder] = (),
+    visited: Iterable[RunFolder] = (),
 ) -> Interactions:
-    """Adds the earlier runs' rows to an old run's, without changing its splits."""
-    if config.init_from is None or any(map((start := RunFolder.at(config.init_from)).same_as, later)):
+    """Adds the users, items and rows of `config.init_from` to a legacy run's `interactions`.
+
+    Unlike `with_earlier_rows`, it drops no held-out row.
+    """
+    if config.init_from is None or any(map((start := RunFolder.at(config.init_from)).same_as, visited)):
         return interactions
-    if (before := _interactions_if_any(start, report, later)) is None:
+    if (before := _interactions_if_any(start, report, visited)) is None:
         return interactions
     rows = before.all_rows()
     return interactions.with_earlier_run(before, replace(rows, split=np.full_like(rows.split, TEST)), encoder)
 
 
 def _interactions_if_any(
-    folder: RunFolder, report: Report, later: Iterable[RunFolder] = ()
+    folder: RunFolder, report: Report, visited: Iterable[RunFolder] = ()
 ) -> Interactions | None:
-    """Like `run_interactions`, but reports a run or data that is gone, and returns None."""
+    """Like `run_interactions`, but if the run or its data is gone, it reports that and returns None."""
     if files.exists(folder.interactions):
-        return _load(folder)
+        return _load_interactions(folder)
     cause = "it is gone"
     try:
         if folder.is_run:
-            return run_interactions(folder, report, later)
+            return run_interactions(folder, report, visited)
     except DataError as error:
         cause = one_line(error)
     report(f"the items that users had in {folder.path} are not known, and may be recommended: {cause}")

@@ -33,15 +33,15 @@ class Interruptions:
     just launched.
     """
 
-    def __init__(self, job: Job, minutes: float | None, has_fault: Callable[[], bool]) -> None:
-        """Watches for a signal to stop, a save that is due every `minutes`, and a data error from
-        `has_fault`.
-        """
-        self._job, self._has_fault = job, has_fault
-        self._seconds = float("inf") if minutes is None else 60 * minutes
+    def __init__(
+        self, job: Job, save_every_minutes: float | None, has_data_error: Callable[[], bool]
+    ) -> None:
+        """`has_data_error` tells whether this rank has failed to read its data."""
+        self._job, self._has_data_error = job, has_data_error
+        self._seconds = float("inf") if save_every_minutes is None else 60 * save_every_minutes
         self._signalled = False
         self._previous_handler: Callable[..., object] | int | None = None
-        self.saved()
+        self.reset()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # Python lets no other thread do this
@@ -55,15 +55,15 @@ class Interruptions:
     def _on_signal(self, *_: object) -> None:
         self._signalled = True
 
-    def saved(self) -> None:
-        """Restarts the clock after a save, and forgets the pending reasons."""
+    def reset(self) -> None:
+        """Restarts the timer for the next save, and clears the reason to pause. Call it after a save."""
         self.reason, self._saved_at = Reason.NONE, time.monotonic()
         self._sending: tuple[Tensor, dist.Work] | None = None
         self._copying: tuple[Tensor, torch.Event] | None = None
 
     def _own_reason(self) -> Reason:
         """Returns this rank's own reason to pause: a data error, a signal, a save that is due, or none."""
-        if self._has_fault():
+        if self._has_data_error():
             return Reason.DATA_FAULT
         if self._signalled:
             return Reason.TERMINATE
@@ -76,15 +76,13 @@ class Interruptions:
             self._sending = reason, dist.all_reduce(reason, dist.ReduceOp.MAX, self._job.group, async_op=True)
 
     def end_step(self) -> Reason:
-        """Returns the reason to pause, which is the same on every rank and stands until `saved`."""
-        found = self._own_reason() if self._job.group is None else self._receive()
+        """Returns the reason to pause, which is the same on every rank and persists until `reset`."""
+        found = self._own_reason() if self._job.group is None else self._receive_reason()
         self.reason = max(self.reason, Reason(found))
         return self.reason
 
-    def _receive(self) -> int:
-        """Returns the ranks' all-reduced reason to pause. On an accelerator it is the previous step's, so
-        that the host need not wait for this one.
-        """
+    def _receive_reason(self) -> int:
+        """Returns the all-reduced `Reason`. On a GPU it is the previous step's, to avoid a host sync."""
         if self._sending is None:
             return Reason.NONE
         (reason, work), self._sending = self._sending, None

@@ -38,7 +38,10 @@ _SAMPLE_IDS = 1 << 20  # about this many ids show the planner how skewed they ar
 
 
 def batch_size_for(task: Task, dataset: Dataset) -> int:
-    """Returns `train.batch_size`, or else a power of two that gives an epoch 64 to 128 steps."""
+    """Returns `train.batch_size`, or else a power of two that gives an epoch 64 to 128 steps.
+
+    The chosen size is clamped between 16 and `task.largest_batch`.
+    """
     fitting = 2 ** (task.samples(dataset) // 128).bit_length()
     return task.config.train.batch_size or min(max(fitting, 16), task.largest_batch)
 
@@ -54,7 +57,7 @@ def topology_for(config: Config, job: Job) -> Topology:
 
 
 def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topology) -> Plan:
-    """Returns the plan that training uses on `topology`. It needs no process group and allocates no table."""
+    """Plans the sharding for `topology`, or loads `sharding.plan`. It needs no process group."""
     sharding = config.sharding
     if sharding.plan is not None:
         for key in ("kinds", "strategy", "storage", "ranks", "together", "calibration", "replicas"):
@@ -83,12 +86,12 @@ def plan_for(config: Config, dataset: Dataset, model: nn.Module, topology: Topol
         ids_per_sample={key: length for key, length in lengths.items() if key in read},
         samples=samples or None,
         optimizer=planned_optimizer(config.optimizer.tables),
-        sharding=_by_table("kinds", sharding.kinds, model),
-        strategy=_by_table("strategy", sharding.strategy, model),
+        sharding=_expand_table_patterns("kinds", sharding.kinds, model),
+        strategy=_expand_table_patterns("strategy", sharding.strategy, model),
         storage=storage_for(config, model),
-        ranks=_by_table("ranks", sharding.ranks, model),
+        ranks=_expand_table_patterns("ranks", sharding.ranks, model),
         together=sharding.together,
-        **_wire_types(config),
+        **_comm_dtype_arguments(config),
     )
 
 
@@ -103,21 +106,23 @@ def storage_for(config: Config, model: nn.Module) -> dict[str, SSD | Host]:
     """Returns the `Host` or `SSD` storage of each table that `sharding.storage` names."""
     return {
         table: Host(tier.cache_rows) if tier.directory is None else SSD(tier.directory, tier.cache_rows)
-        for table, tier in _by_table("storage", config.sharding.storage, model).items()
+        for table, tier in _expand_table_patterns("storage", config.sharding.storage, model).items()
     }
 
 
 def shard_for(config: Config, model: nn.Module, plan: Plan, job: Job) -> nn.Module:
     """Shards the model by `plan` with the config's dtypes, and moves it to the job's device."""
     try:
-        return de.shard(model, plan, group=job.group, device=job.device, **_wire_types(config)).to(job.device)
+        return de.shard(model, plan, group=job.group, device=job.device, **_comm_dtype_arguments(config)).to(
+            job.device
+        )
     except de.PlanError as error:
         if config.sharding.plan is None:
             raise
         raise de.PlanError(f"{error}; set sharding.plan=null to make a new plan") from None
 
 
-def _wire_types(config: Config) -> dict[str, Any]:
+def _comm_dtype_arguments(config: Config) -> dict[str, Any]:
     """Returns the `index_dtype` and `comm_dtype` arguments of `shard`, from the config."""
     comm = config.sharding.comm_dtype or "fp32"
     return {
@@ -126,8 +131,11 @@ def _wire_types(config: Config) -> dict[str, Any]:
     }
 
 
-def _by_table(key: str, settings: Mapping[str, T], model: nn.Module) -> dict[str, T]:
-    """Expands name patterns such as `C*` to tables. An exact name wins, and then the last pattern."""
+def _expand_table_patterns(key: str, settings: Mapping[str, T], model: nn.Module) -> dict[str, T]:
+    """Maps each table's name to its value in `settings` (`sharding.<key>`), whose keys may be globs.
+
+    An exact name wins, and then the last glob. Raises `ConfigError` for one that matches no table.
+    """
     names = [table.name for table in tables_of(model)]
     chosen: dict[str, T] = {}
     for pattern in sorted(settings, key=lambda pattern: pattern in names):
@@ -147,7 +155,7 @@ class TrainedRun:
 
 
 def open_run(path: PathOrUrl, job: Job, *, trust_code: bool = False) -> TrainedRun:
-    """Loads a run's best checkpoint over `job`, whatever plan and world size trained it."""
+    """Loads a run's best checkpoint, sharded anew for `job` whatever plan and world size trained it."""
     folder = RunFolder.at(path)
     checkpoint = folder.best_checkpoint()
     config, encoder = load_config(folder.config, trust_code=trust_code), Encoder.load(folder.encoder)

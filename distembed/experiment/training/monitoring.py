@@ -64,7 +64,7 @@ class Log(ExitStack):
             self._open(tensorboard)
 
     def _open(self, tensorboard: bool) -> None:
-        """Opens metrics.jsonl to append to, cut back to the last checkpoint, and any TensorBoard writer."""
+        """Opens metrics.jsonl for appending, truncated to the last checkpoint, and TensorBoard if asked."""
         run = self.folder.path
         self.local = run if isinstance(run, Path) else Path(self.enter_context(tempfile.TemporaryDirectory()))
         # Also a local file is copied, since it may be a hard link that another folder shares.
@@ -80,7 +80,7 @@ class Log(ExitStack):
             self.board = self.enter_context(writer)
 
     def flush(self) -> None:
-        """Brings the run folder's logs up to date."""
+        """Flushes TensorBoard, and uploads the logs if the run folder is in an object store."""
         if self.board is not None:
             self.board.flush()
         if files.is_url(self.folder.path):
@@ -116,7 +116,7 @@ def table_counters(model: nn.Module) -> Counter[str]:
 
 
 class Meter:
-    """Measures speed and the tables' counters since the last logged line, without validations and saves."""
+    """Measures throughput and the tables' `stats()` counters between log lines, over training steps only."""
 
     def __init__(self, model: nn.Module, job: Job) -> None:
         self._model, self._job = model, job
@@ -124,11 +124,11 @@ class Meter:
         self._counted: Counter[str] = Counter()
 
     def start(self) -> None:
-        """Notes the present time and the tables' counters, for `count` to measure from."""
+        """Snapshots the time and the tables' counters, for `accumulate` to measure from."""
         self._started_at, self._counters = time.perf_counter(), table_counters(self._model)
 
-    def count(self) -> None:
-        """Adds the time and counters since `start` or the last `count`.
+    def accumulate(self) -> None:
+        """Adds the time and counter increments since the last snapshot to the totals, and takes a new one.
 
         The device must have finished its work.
         """
@@ -141,8 +141,8 @@ class Meter:
     def add_rows(self, rows: int) -> None:
         self._rows += rows
 
-    def waiting_for(self, batches: Iterator[B]) -> B:
-        """Returns the next batch, and counts the time that it took."""
+    def timed_next(self, batches: Iterator[B]) -> B:
+        """Returns `next(batches)`, and adds the time that it took to the time spent waiting for data."""
         started = time.perf_counter()
         batch = next(batches)
         self._waited += time.perf_counter() - started
@@ -153,10 +153,10 @@ class Meter:
         evicted, self._counted["evicted"] = self._counted["evicted"], 0
         return sum(self._job.gather(evicted))
 
-    def take_line(self) -> dict[str, float]:
-        """Returns the figures for a log line and resets them.
+    def take_metrics(self) -> dict[str, float]:
+        """Returns and resets `samples_per_second`, `data_wait` and any `cache_hit_rate`. Collective.
 
-        `data_wait` is the slowest rank's. Collective.
+        `data_wait` is the share of the time that the slowest rank waited for batches.
         """
         of_ranks = self._job.gather((min(self._waited / self._seconds, 1.0), self._counted))
         line = {
@@ -174,19 +174,17 @@ class Meter:
 
 
 class Profile:
-    """Traces `count` steps of each rank into the run's profile/ folder, as JSON that Perfetto opens."""
+    """Traces some steps of each rank into the run's profile/ folder, as JSON that Perfetto opens."""
 
-    def __init__(self, count: int | None, step: int, last_step: int, folder: RunFolder, job: Job) -> None:
-        """Plans to profile `count` steps, or none, starting a few steps after `step` if the run is long
-        enough.
-        """
+    def __init__(self, num_steps: int | None, step: int, last_step: int, folder: RunFolder, job: Job) -> None:
+        """Schedules `num_steps` steps (None: no trace), from a few after `step` if the run is that long."""
         self._folder, self._job = folder, job
         self._profiler: torch.profiler.profile | None = None
-        first = max(step, min(step + _STEPS_BEFORE_PROFILE, last_step - (count or 0)))
-        self._steps = range(first, first + (count or 0))
+        first = max(step, min(step + _STEPS_BEFORE_PROFILE, last_step - (num_steps or 0)))
+        self._steps = range(first, first + (num_steps or 0))
 
     def before_step(self, step: int) -> None:
-        """Starts the trace when it is due. Here and in `after_step`, `step` counts finished steps."""
+        """Starts the profiler when due, and opens the step's span. `step` counts the finished steps."""
         if self._steps and step == self._steps.start:
             self._profiler = torch.profiler.profile()
             self._profiler.start()
@@ -195,13 +193,14 @@ class Profile:
             self._span.__enter__()
 
     def after_step(self, step: int) -> None:
+        """Closes the step's span, and writes the trace after the last profiled step."""
         if self._profiler is not None:
             self._span.__exit__(None, None, None)
             if step == self._steps.stop:
                 self.finish()
 
     def finish(self) -> None:
-        """Writes the trace, also of fewer steps than were asked for."""
+        """Stops the profiler, if it is running, and writes the trace of the steps so far."""
         if self._profiler is None:
             return
         profiler, self._profiler = self._profiler, None

@@ -27,24 +27,27 @@ _UNSUITED = ("Combined", "LBFGS", "Muon", "SparseAdam")
 
 
 def planned_optimizer(config: OptimizerConfig) -> Callable[..., Optimizer]:
-    """The tables' optimizer as `plan` takes it, with the options that decide the size of its state."""
-    kind: Callable[..., Optimizer] = _find("tables", de.optim, config.name)
+    """Returns the tables' optimizer class with its options bound, for `plan` to size the state by."""
+    kind: Callable[..., Optimizer] = _find_optimizer_class("tables", de.optim, config.name)
     return partial(kind, **({"moments": 0} if kind is de.optim.Custom else {}) | config.options)
 
 
 def _build_for_tables(model: nn.Module, config: OptimizerConfig) -> Optimizer:
     """Builds the tables' optimizer from `optimizer.tables`, importing the rule of a `Custom` one."""
-    kind: Callable[..., Optimizer] = _find("tables", de.optim, config.name)
+    kind: Callable[..., Optimizer] = _find_optimizer_class("tables", de.optim, config.name)
     if kind is de.optim.Custom:
         key, name = "optimizer.tables.options.rule", config.options.get("rule")
         if not isinstance(name, str) or ":" not in name[1:]:
             raise ConfigError(f"{key} is {name!r}, but Custom needs module:function or file.py:function")
         config = replace(config, options=config.options | {"rule": import_class(key, name)})
-    return _build("tables", kind, model, config)
+    return _build_optimizer("tables", kind, model, config)
 
 
-def _find(key: str, module: ModuleType, name: str) -> type[Optimizer]:
-    """Returns the optimizer class of `module` that `name` means, ignoring case and underscores."""
+def _find_optimizer_class(key: str, module: ModuleType, name: str) -> type[Optimizer]:
+    """Returns the optimizer class in `module` called `name`, ignoring case and underscores.
+
+    Raises a `ConfigError` that names `optimizer.<key>` if there is none.
+    """
     members = {public: getattr(module, public) for public in module.__all__ if public not in _UNSUITED}
     classes = {n: c for n, c in members.items() if isinstance(c, type) and Optimizer in c.__mro__[1:]}
     for known, found in classes.items():
@@ -53,33 +56,45 @@ def _find(key: str, module: ModuleType, name: str) -> type[Optimizer]:
     raise ConfigError(f"optimizer.{key}.name is {name!r}; {suggestion(name, classes)}")
 
 
-def _build(
-    key: str, kind: Callable[..., Optimizer], target: object, config: OptimizerConfig, **defaults: Any
+def _build_optimizer(
+    key: str,
+    optimizer_class: Callable[..., Optimizer],
+    target: object,
+    config: OptimizerConfig,
+    **defaults: Any,
 ) -> Optimizer:
-    """Builds the optimizer `kind` for `target` with the config's options. Errors name `optimizer.<key>`."""
+    """Returns `optimizer_class(target, lr, **options)`. Raises `ConfigError` for bad options.
+
+    `target` is a model or its parameters, and `key` is "tables" or "dense", for the error.
+    """
     options = {name: tuple(v) if isinstance(v, list) else v for name, v in config.options.items()}
     try:
-        return kind(target, **{"lr": config.lr, **defaults}, **options)
+        return optimizer_class(target, **{"lr": config.lr, **defaults}, **options)
     except de.PlanError:
         raise
     except (TypeError, ValueError) as error:
         raise ConfigError(f"optimizer.{key}.options: {error}") from None
 
 
-def _capture_options(kind: type[Optimizer], config: OptimizersConfig, device: torch.device) -> dict[str, Any]:
-    """The arguments that put a dense optimizer's step count, and a rate that changes, on the device."""
-    accepted, options = inspect.signature(kind).parameters, dict[str, Any]()
+def _capture_options(
+    optimizer_class: type[Optimizer], config: OptimizersConfig, device: torch.device
+) -> dict[str, Any]:
+    """Returns the arguments that let a CUDA graph capture the dense optimizer's step.
+
+    They are `capturable` or `fused`, and `lr` as a tensor if it is scheduled.
+    """
+    accepted, options = inspect.signature(optimizer_class).parameters, dict[str, Any]()
     if config.warmup_steps or config.decay != "none":
         options["lr"] = torch.tensor(config.dense.lr, device=device)
-    if options or kind is not torch.optim.SGD:
+    if options or optimizer_class is not torch.optim.SGD:
         options["capturable" if "capturable" in accepted else "fused"] = True
     return {
         name: value for name, value in options.items() if name == "lr" or name not in config.dense.options
     }
 
 
-def _keep_implementation(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """Makes a state that is being loaded keep the optimizer's own `lr`, `capturable` and `fused`.
+def _keep_own_options(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """A `load_state_dict` pre-hook that keeps the optimizer's own `lr`, `capturable` and `fused`.
 
     A checkpoint may come from a run with another `train.capture` or device.
     """
@@ -90,14 +105,15 @@ def _keep_implementation(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 
 
 class Optimizers:
-    """Rates are a function of the step alone, so a resumed run needs no scheduler state."""
+    """The tables' optimizer and the dense one, with their learning-rate schedule.
+
+    The rates depend only on the step, so a resumed run needs no scheduler state.
+    """
 
     def __init__(
         self, config: OptimizersConfig, model: nn.Module, last_step: int, capturable: bool = False
     ) -> None:
-        """Builds the tables' optimizer and any dense one. `last_step` is where the learning rate's decay
-        ends.
-        """
+        """The learning rates decay until `last_step`. `capturable` allows capture in a CUDA graph."""
         self.config, self.model, self.last_step = config, model, last_step
         if "tables" in config.tables.options:
             raise ConfigError("optimizer.tables.options.tables would leave the other tables untrained")
@@ -109,15 +125,15 @@ class Optimizers:
         self.peak_rates = {self.tables: config.tables.lr}
         # A sharded table shows up as a parameter with no elements.
         if parameters := [parameter for parameter in model.parameters() if parameter.numel() > 0]:
-            kind = _find("dense", torch.optim, config.dense.name)
+            kind = _find_optimizer_class("dense", torch.optim, config.dense.name)
             options = _capture_options(kind, config, parameters[0].device) if capturable else {}
-            dense = _build("dense", kind, parameters, config.dense, **options)
-            dense.register_load_state_dict_pre_hook(_keep_implementation)
+            dense = _build_optimizer("dense", kind, parameters, config.dense, **options)
+            dense.register_load_state_dict_pre_hook(_keep_own_options)
             self.peak_rates[dense] = config.dense.lr
         self.combined = de.optim.Combined(*self.peak_rates)
 
     def set_rates(self, step: int) -> None:
-        """Sets the scheduled learning rates for the update that follows `step` finished ones.
+        """Sets the scheduled learning rates for the next update, given that `step` steps have finished.
 
         Call it before backward, which may itself update the tables.
         """
@@ -131,6 +147,7 @@ class Optimizers:
                 group["lr"] = peak * factor
 
     def step(self) -> None:
+        """Clips the gradients if the config asks, steps both optimizers, and clears the gradients."""
         if self.config.max_grad_norm is not None:
             de.optim.clip_grad_norm_(self.model, self.config.max_grad_norm)
         self.combined.step()

@@ -1,4 +1,6 @@
-"""Decides which folder a run writes to, and whether it may continue what is there."""
+"""Builds a run's config, and decides whether the run may resume from an existing run folder. A *fingerprint*
+is a hash of the data's rows, which shows whether a resumed run reads the same data.
+"""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -41,13 +43,13 @@ def config_for(source: str | None, overrides: Sequence[str], trust_code: bool = 
         config = apply_overrides(Config, overrides)
     else:
         config = load_config(source, overrides, trust_code=trust_code)
-    earlier = _named_by_resume(config)
+    earlier = _resume_folder(config)
     output = config.output or (earlier.path if earlier else None)
     if source is None:
         if earlier and earlier.is_run and files.exists(earlier.config):
             config = load_config(earlier.config, overrides, trust_code=trust_code)
         elif base := named_by_init_from(config):
-            config = _inherited(base, config.data, overrides, trust_code)
+            config = _inherit_config(base, config.data, overrides, trust_code)
         else:
             config = load_config(None, overrides)
     for folder in filter(None, (earlier, RunFolder.at(output) if output else None)):
@@ -58,20 +60,23 @@ def config_for(source: str | None, overrides: Sequence[str], trust_code: bool = 
     # With absolute paths, the run's config.yaml works from any folder.
     data, sharding = config.data, config.sharding
     data.path, data.eval_path = _absolute(data.path), _absolute(data.eval_path)
-    data.cache_dir = _local("data.cache_dir", data.cache_dir)
+    data.cache_dir = _absolute_local_folder("data.cache_dir", data.cache_dir)
     sharding.plan, sharding.calibration = _absolute(sharding.plan), _absolute(sharding.calibration)
-    config.topology.ssd_directory = _local("topology.ssd_directory", config.topology.ssd_directory)
+    config.topology.ssd_directory = _absolute_local_folder(
+        "topology.ssd_directory", config.topology.ssd_directory
+    )
     for table, tier in sharding.storage.items():
-        tier.directory = _local(f"sharding.storage.{table}.directory", tier.directory)
+        tier.directory = _absolute_local_folder(f"sharding.storage.{table}.directory", tier.directory)
     data.join = {key: str(_absolute(path)) for key, path in data.join.items()}
     config.task, config.model.name = _absolute_class(config.task), _absolute_class(config.model.name)
     return config
 
 
-def _inherited(base: RunFolder, given: DataConfig, overrides: Sequence[str], trust_code: bool) -> Config:
-    """Returns an earlier run's config with `overrides`, and without the keys that name its data.
+def _inherit_config(base: RunFolder, given: DataConfig, overrides: Sequence[str], trust_code: bool) -> Config:
+    """Returns the config of the run `base` with `overrides`, for a new run that starts from it.
 
-    `given` is the `data` section that the overrides alone would give.
+    Its data paths, plan, profiling and any automatic batch size are cleared. `given` is the `data` section
+    that the overrides alone would give.
     """
     own = ["data.path=null", "data.eval_path=null", "data.cache_dir=null", "sharding.plan=null"]
     own += ["train.profile=null"]
@@ -96,7 +101,7 @@ def _inherited(base: RunFolder, given: DataConfig, overrides: Sequence[str], tru
 
 
 def recorded_config(folder: RunFolder) -> Config:
-    """Loads a run's config for comparison only. The caller must not import the classes that it names."""
+    """Loads a run's saved config without the trust checks, so never import the classes that it names."""
     config = load_config(folder.config, trust_code=True)
     config.data.cache_dir = None
     return config
@@ -112,15 +117,15 @@ def _absolute(path: files.PathOrUrl | None) -> str | None:
     return None if path is None else absolute(path)
 
 
-def _local(key: str, folder: str | None) -> str | None:
+def _absolute_local_folder(key: str, folder: str | None) -> str | None:
     """Returns a scratch folder's absolute path. Raises a `ConfigError` that names `key` if it is a URL."""
     if folder is not None and files.is_url(located(folder)):
         raise ConfigError(f"{key} is the URL {folder}, expected a folder on this machine for scratch files")
     return _absolute(folder)
 
 
-def _named_by_resume(config: Config) -> RunFolder | None:
-    """Returns the run folder that `resume` means, or None if it is false."""
+def _resume_folder(config: Config) -> RunFolder | None:
+    """Returns the run folder that `config.resume` names (`output` if it is true), or None if it is false."""
     if config.resume is False:
         return None
     if config.resume is True:
@@ -134,7 +139,7 @@ def _named_by_resume(config: Config) -> RunFolder | None:
 
 
 def named_by_init_from(config: Config) -> RunFolder | None:
-    """Returns the run folder that `init_from` names, or None if it is unset. Raises if that is not a run."""
+    """Returns the run folder of `init_from`, or None if unset. Raises `ConfigError` if it holds no run."""
     if config.init_from is None:
         return None
     folder = RunFolder.at(config.init_from)
@@ -143,9 +148,12 @@ def named_by_init_from(config: Config) -> RunFolder | None:
     return folder
 
 
-def earlier_run(config: Config) -> RunFolder | None:
-    """Returns the run to resume, if any. Raises if continuing would overwrite or misread something."""
-    earlier = RunFolder.of_earlier_attempt(config.output) or _named_by_resume(config)
+def run_to_resume(config: Config) -> RunFolder | None:
+    """Returns the folder of the run to resume, after `resume` or a torchrun restart; or else None.
+
+    Raises `ConfigError` if `output` holds another run's files, or if a setting that must stay has changed.
+    """
+    earlier = RunFolder.of_earlier_attempt(config.output) or _resume_folder(config)
     if earlier is not None and not earlier.is_run:
         earlier = None  # resume=true also starts a run, so one command line serves every attempt
     if config.output is not None:
@@ -153,24 +161,26 @@ def earlier_run(config: Config) -> RunFolder | None:
         if not output.same_as(earlier):
             output.check_unused()
     if earlier is not None and earlier.saved_steps():
-        _check_same(recorded_config(earlier), config, earlier)
+        _check_same_settings(recorded_config(earlier), config, earlier)
     return earlier
 
 
-def record_rows(folder: RunFolder, dataset: "Dataset") -> None:
+def save_fingerprint(folder: RunFolder, dataset: "Dataset") -> None:
     """Saves the fingerprint of the dataset's rows in the run folder, for a resumed run to compare."""
     if dataset.fingerprint is not None:
         write_text(folder.encoder / _FINGERPRINT, dataset.fingerprint + "\n")
 
 
-def recorded_rows(folder: RunFolder) -> str | None:
-    """Returns the fingerprint of the rows that the run trained on, or None for an old run."""
+def load_fingerprint(folder: RunFolder) -> str | None:
+    """Returns the fingerprint saved in the run folder, or None if there is none."""
     recorded = folder.encoder / _FINGERPRINT
     return files.read_bytes(recorded).decode().strip() if files.exists(recorded) else None
 
 
 @dataclass
 class _DataLocation:
+    """The `data.*` keys that a command may override when a run's data has moved."""
+
     path: str | None = None
     eval_path: str | None = None
     cache_dir: str | None = None
@@ -178,12 +188,17 @@ class _DataLocation:
 
 @dataclass
 class _Locations:
+    """The schema of the overrides that `with_data_at` accepts."""
+
     data: _DataLocation = field(default_factory=_DataLocation)
 
 
 @contextmanager
 def with_data_at(config: Config, overrides: Sequence[str]) -> Iterator[None]:
-    """Points `config` at the files that `overrides` name, for a block that reads a run's data again."""
+    """Applies overrides of the data's paths to `config` in place, for a block that rereads a run's data.
+
+    Without overrides, a `DataError` in the block gains the advice to set `data.path`.
+    """
     given = apply_overrides(_Locations, overrides).data
     vars(config.data).update({key: value for key, value in vars(given).items() if value is not None})
     try:
@@ -197,12 +212,15 @@ def with_data_at(config: Config, overrides: Sequence[str]) -> Iterator[None]:
 
 
 def check_same_rows(earlier: RunFolder, config: Config, dataset: "Dataset") -> str | None:
-    """Raises if `dataset` is not what the run was trained on. Returns a note if that cannot be told."""
+    """Raises `ConfigError` if the fingerprint of `dataset` differs from that of the run `earlier`.
+
+    Returns a note for the user if the run has no fingerprint to compare, and otherwise None.
+    """
     from distembed.experiment.data import open_data  # loads pyarrow, which `--help` does not need
 
     if dataset.fingerprint is None:
         return None  # the config decides generated rows
-    trained_on = recorded_rows(earlier)
+    trained_on = load_fingerprint(earlier)
     if trained_on is None and (before := recorded_config(earlier)).data.path != config.data.path:
         with suppress(DataError):  # older run folders hold no fingerprint, but their data may still be there
             trained_on = open_data(before.data, before.seed, dataset.encoder).fingerprint
@@ -228,7 +246,7 @@ def copy_run(earlier: RunFolder, folder: RunFolder) -> None:
         copy_folder(earlier.path / name, folder.path / name, last=MANIFEST)
 
 
-def _check_same(before: Config, now: Config, folder: RunFolder) -> None:
+def _check_same_settings(before: Config, now: Config, folder: RunFolder) -> None:
     """Raises `ConfigError` if `now` changes a setting that must stay the same when a run is resumed."""
     unset = () if now.train.batch_size else ("train.batch_size",)
     for key, old, new in changed_settings(before, now, _FIXED, (*_FREE, *unset)):
@@ -236,19 +254,19 @@ def _check_same(before: Config, now: Config, folder: RunFolder) -> None:
 
 
 def changed_settings(
-    before: Config, now: Config, among: tuple[str, ...], but: tuple[str, ...]
+    before: Config, now: Config, include: tuple[str, ...], exclude: tuple[str, ...]
 ) -> Iterator[tuple[str, object, object]]:
-    """Yields each key that differs, with its old and new value. `among` and `but` hold key prefixes."""
-    old, new = dict(_flat(asdict(before))), dict(_flat(asdict(now)))
+    """Yields (dotted key, old, new) for each changed key with a prefix in `include`, not in `exclude`."""
+    old, new = dict(_flatten(asdict(before))), dict(_flatten(asdict(now)))
     for key in old | new:
-        if key.startswith(among) and not key.startswith(but) and old.get(key) != new.get(key):
+        if key.startswith(include) and not key.startswith(exclude) and old.get(key) != new.get(key):
             yield key, old.get(key), new.get(key)
 
 
-def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+def _flatten(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     """Yields the dotted key and the value of each leaf of nested dicts."""
     for name, value in section.items():
         if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
+            yield from _flatten(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value

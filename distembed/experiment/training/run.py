@@ -16,14 +16,14 @@ from distembed.experiment.errors import ConfigError
 from distembed.experiment.tasks import open_task
 from distembed.experiment.tasks.metrics import Metrics, describe
 from distembed.experiment.training.init_from import (
-    changes_shape,
-    earlier_model,
+    changes_architecture,
+    open_earlier_model,
     record_series,
     with_earlier_rows,
 )
 from distembed.experiment.training.model_setup import plan_for, shard_for, topology_for
 from distembed.experiment.training.monitoring import check_tensorboard, say, table_counters
-from distembed.experiment.training.resuming import check_same_rows, copy_run, earlier_run, record_rows
+from distembed.experiment.training.resuming import check_same_rows, copy_run, run_to_resume, save_fingerprint
 from distembed.experiment.training.run_folder import VERSION, RunFolder, write_text
 from distembed.experiment.training.trainer import Trainer
 from distembed.files import remove
@@ -35,11 +35,11 @@ def train(config: Config, job: Job) -> dict[str, Any]:
     backend = _configure_flags(config, job)
     if config.train.tensorboard:
         check_tensorboard()
-    earlier = job.on_first(lambda: earlier_run(config))
+    earlier = job.on_first(lambda: run_to_resume(config))
     fitted = earlier is not None and job.on_first(earlier.saved_steps)
     starts: list[EarlierModel | None] = []
     job.on_each(
-        lambda: starts.append(None if fitted else earlier_model(config))
+        lambda: starts.append(None if fitted else open_earlier_model(config))
     )  # slow if it has to read an old run's data again
     (start,) = starts
     task, dataset = open_task(
@@ -59,10 +59,10 @@ def train(config: Config, job: Job) -> dict[str, Any]:
     plan = job.slowly_on_first(lambda: plan_for(config, dataset, model, topology))
     trainer = Trainer(task, job, dataset, shard_for(config, model, plan, job))
     if start is not None:
-        trainer.start_from(start.checkpoint, strict=not changes_shape(config, start, dataset.encoder))
+        trainer.start_from(start.checkpoint, strict=not changes_architecture(config, start, dataset.encoder))
 
     with ExitStack() as held:
-        folder = job.slowly_on_first(lambda: _open_folder(trainer, plan, earlier, held))
+        folder = job.slowly_on_first(lambda: _prepare_run_folder(trainer, plan, earlier, held))
         where = f"{job.world_size} rank(s) on {job.device.type}, {backend} kernels"
         say(job, f"training in {folder.path}: {where}, batch {trainer.batch_size:,}")
         scores = trainer.run(folder)
@@ -83,22 +83,27 @@ def _configure_flags(config: Config, job: Job) -> str:
     return backend_on(job.device)
 
 
-def _open_folder(trainer: Trainer, plan: Plan, earlier: RunFolder | None, held: ExitStack) -> RunFolder:
-    """Locks the run's folder for as long as `held` lasts, and writes what describes the run."""
+def _prepare_run_folder(
+    trainer: Trainer, plan: Plan, resumed: RunFolder | None, exit_stack: ExitStack
+) -> RunFolder:
+    """Chooses the run's folder, locks it until `exit_stack` closes, and saves config, plan and encoder.
+
+    If the `resumed` run is in another folder, it is copied here first.
+    """
     config = trainer.config
-    folder = RunFolder.at(config.output) if config.output else earlier or RunFolder.fresh()
-    held.enter_context(folder.locked())
-    if not folder.same_as(earlier):
+    folder = RunFolder.at(config.output) if config.output else resumed or RunFolder.fresh()
+    exit_stack.enter_context(folder.locked())
+    if not folder.same_as(resumed):
         folder.check_unused()  # again: reading the data took time
-        if earlier is not None:
-            copy_run(earlier, folder)
-    folder.claim(config.train.batch_size is None or (earlier is not None and earlier.chose_batch_size))
+        if resumed is not None:
+            copy_run(resumed, folder)
+    folder.claim(config.train.batch_size is None or (resumed is not None and resumed.chose_batch_size))
     if not folder.saved_steps():
         remove(folder.encoder)  # of an attempt that never saved
         trainer.dataset.encoder.save(folder.encoder)
         trainer.dataset.save_history(folder.encoder)
-        record_rows(folder, trainer.dataset)
-    record_series(folder, trainer.dataset, config, earlier)
+        save_fingerprint(folder, trainer.dataset)
+    record_series(folder, trainer.dataset, config, resumed)
     resolved = replace(config.train, batch_size=trainer.batch_size)
     write_text(folder.config, to_yaml(replace(config, output=str(folder.path), resume=False, train=resolved)))
     write_text(folder.path / "plan.json", plan.to_json())

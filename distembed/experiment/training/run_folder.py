@@ -47,8 +47,8 @@ def write_text(path: Location, text: str) -> None:
     files.write_bytes(path, text.encode())
 
 
-def _agent() -> str | None:
-    """Identifies the torchrun agent above this process, which stays the same when it restarts its ranks."""
+def _torchrun_agent_id() -> str | None:
+    """Returns an id of the parent torchrun agent, which outlives restarts of its ranks; or None."""
     run_id = os.environ.get("TORCHELASTIC_RUN_ID")
     return run_id and f"{run_id} {socket.gethostname()} {os.getppid()}"
 
@@ -61,7 +61,7 @@ class RunFolder:
 
     @classmethod
     def at(cls, path: PathOrUrl) -> "RunFolder":
-        """Returns the folder at a path or URL as a user wrote it."""
+        """Returns the `RunFolder` for a path or URL, with `~` expanded. It need not exist."""
         return cls(located(path))
 
     @classmethod
@@ -85,11 +85,17 @@ class RunFolder:
             return None
         folders = map(cls.at, [output] if output else RUNS.glob("*"))
         return next(
-            (each for each in folders if each.is_run and each._record().get("agent") == _agent()), None
+            (
+                each
+                for each in folders
+                if each.is_run and each._read_run_json().get("agent") == _torchrun_agent_id()
+            ),
+            None,
         )
 
     @property
     def is_run(self) -> bool:
+        """Whether the folder holds a run, that is, has a run.json."""
         return files.exists(self.path / "run.json")
 
     def same_as(self, other: "RunFolder | None") -> bool:
@@ -112,12 +118,12 @@ class RunFolder:
 
     @property
     def series(self) -> str | None:
-        """The random name that a run shares with those that grow from it. None in an old run."""
-        return self._record().get("series")
+        """The random id that all runs chained by `init_from` share. None in runs of older releases."""
+        return self._read_run_json().get("series")
 
     def join_series(self, name: str | None) -> None:
-        """Records the run's series. With no name, it starts a new one."""
-        self._update(series=name or uuid.uuid4().hex)
+        """Writes `name` to run.json as the run's `series`, or a new random id if it is None."""
+        self._update_run_json(series=name or uuid.uuid4().hex)
 
     @property
     def summary(self) -> Location:
@@ -126,11 +132,11 @@ class RunFolder:
 
     @property
     def models(self) -> list[Location]:
-        """The files that `distembed export` may write."""
+        """The paths that `distembed export` writes to by default: model.pt2 and model.onnx."""
         return [self.path / name for name in _MODELS]
 
     def check_unused(self) -> None:
-        """Raises if a new run here would overwrite anything."""
+        """Raises `ConfigError` if a new run here would overwrite anything."""
         if self.is_run:
             raise ConfigError(
                 f"{self.path} already holds a run; add resume=true to continue it, or set another output"
@@ -143,7 +149,7 @@ class RunFolder:
             raise ConfigError(f"a run in {self.path} would overwrite its {taken[0]}; set another output")
 
     def check_links(self, trust_code: bool = False) -> None:
-        """Raises if a symbolic link could lead a write out of the folder. Call it before writing."""
+        """Raises `ConfigError` if a run's file is a symlink that leaves the folder, unless `trust_code`."""
         if trust_code or not isinstance(self.path, Path):
             return
         inside = self.path.resolve()
@@ -155,7 +161,10 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other jobs out of a local folder. A store has no lock: see `check_owner`."""
+        """Creates and locks a local folder. Raises `ConfigError` if another job holds the lock.
+
+        An object store has no locks: see `check_owner`.
+        """
         with ExitStack() as held:
             if isinstance(self.path, Path):
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -166,18 +175,21 @@ class RunFolder:
             yield
 
     def check_owner(self) -> None:
-        """Raises if another job has since claimed this run in an object store, which has no locks."""
-        if files.is_url(self.path) and self._record().get("job") != _JOB:
+        """Raises `ConfigError` if another job has since called `claim` on this run in an object store."""
+        if files.is_url(self.path) and self._read_run_json().get("job") != _JOB:
             raise ConfigError(f"another job has resumed the run in {self.path}, so this one stops")
 
     def claim(self, chose_batch_size: bool) -> None:
-        """Writes run.json, which marks the folder as this job's run. Any later crash leaves it resumable."""
-        self._update(agent=_agent(), job=_JOB, chose_batch_size=chose_batch_size)
+        """Records this job as the folder's owner in run.json, along with `chose_batch_size`.
+
+        From then on, a crash leaves a run that can be resumed.
+        """
+        self._update_run_json(agent=_torchrun_agent_id(), job=_JOB, chose_batch_size=chose_batch_size)
 
     @property
     def chose_batch_size(self) -> bool:
-        """Whether the batch size in the run's config followed from its data, and not from the user."""
-        return self.is_run and self._record().get("chose_batch_size") is True
+        """Whether the trainer chose the run's batch size, because `train.batch_size` was unset."""
+        return self.is_run and self._read_run_json().get("chose_batch_size") is True
 
     def checkpoint(self, step: int) -> Location:
         """Returns the path of the checkpoint of this step."""
@@ -193,16 +205,17 @@ class RunFolder:
         return [step for step in steps if files.exists(self.checkpoint(step) / MANIFEST)]
 
     def keep_only(self, steps: Container[int], best: int) -> None:
-        """Records the `best` step, and removes all checkpoints but those of `steps`.
+        """Records the `best` step, and removes summary.json and all checkpoints but those of `steps`.
 
-        No save may be under way, since it also removes what killed saves left behind.
+        Exports of an earlier best step are renamed after that step. No save may be under way, since it also
+        removes what killed saves left behind.
         """
         self.check_owner()
         files.remove(self.summary)  # of an earlier, shorter run
-        if (before := self._record().get("best_step", best)) != best:
+        if (before := self._read_run_json().get("best_step", best)) != best:
             for model in filter(files.exists, self.models):
                 _rename(model, model.with_name(f"model-step-{before}{model.suffix}"))
-        self._update(best_step=best)
+        self._update_run_json(best_step=best)
         checkpoints = self.path / "checkpoints"
         if isinstance(checkpoints, Path):
             shutil.rmtree(checkpoints / ".trash", ignore_errors=True)
@@ -214,14 +227,15 @@ class RunFolder:
                 _remove_checkpoint(path)
 
     def best_checkpoint(self) -> Location:
+        """Returns the path of the best step's checkpoint. Raises `ConfigError` if there is none."""
         if not self.is_run:
             raise ConfigError(f"{self.path} is not a run folder: it has no run.json")
-        if (step := self._record().get("best_step")) is None:
+        if (step := self._read_run_json().get("best_step")) is None:
             raise ConfigError(f"the run in {self.path} has not saved a checkpoint yet")
         return self.checkpoint(step)
 
-    def _record(self) -> dict[str, Any]:
-        """Reads and checks run.json."""
+    def _read_run_json(self) -> dict[str, Any]:
+        """Returns the contents of run.json. Raises `ConfigError` if it is damaged or of another version."""
         path = self.path / "run.json"
         try:
             record = json.loads(files.read_bytes(path))
@@ -234,9 +248,9 @@ class RunFolder:
             raise ConfigError(f"{path} is damaged: expected a whole number as best_step")
         return record
 
-    def _update(self, **values: Any) -> None:
+    def _update_run_json(self, **values: Any) -> None:
         """Sets these keys in run.json, and creates the file if need be."""
-        record = self._record() if self.is_run else {"version": VERSION}
+        record = self._read_run_json() if self.is_run else {"version": VERSION}
         write_text(self.path / "run.json", json.dumps(record | values) + "\n")
 
 

@@ -36,10 +36,12 @@ _FEW_STEPS = 8  # per epoch: the batch size was probably chosen for a larger fil
 
 
 class _Terminating(Exception):
-    """All ranks have learnt of a SIGTERM."""
+    """Raised on every rank to leave the training loop after a SIGTERM."""
 
 
 class Trainer:
+    """Trains a sharded model on a task's dataset, with validation, early stopping and checkpoints."""
+
     progress: Progress
     log: Log
 
@@ -61,7 +63,11 @@ class Trainer:
         # This rank's loss that `progress` has not counted yet.
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=job.device)
         try:
-            self._captured = de.capture(self._learn, model, self.optimizers.combined) if captures else None
+            self._captured = (
+                de.capture(self._forward_backward_update, model, self.optimizers.combined)
+                if captures
+                else None
+            )
         except RuntimeError as error:
             raise ConfigError(f"train.capture: {error}") from None
         self._started_from: Location | None = None
@@ -73,7 +79,7 @@ class Trainer:
             dataset.stream.defers_faults = job.world_size > 1
 
     def start_from(self, checkpoint: Location, strict: bool = True) -> None:
-        """Takes over another run's weights and optimizer state, but not its progress.
+        """Loads the weights and optimizer state of another run's checkpoint, but not its step count.
 
         Without `strict`, tables and layers that are new or have another shape keep their initial values.
         """
@@ -97,7 +103,10 @@ class Trainer:
         self._started_from = checkpoint
 
     def run(self, folder: RunFolder) -> Metrics:
-        """Trains on from the folder's newest checkpoint, then scores the best one on the test rows."""
+        """Trains, resuming from the folder's newest checkpoint, and returns the best one's test metrics.
+
+        On SIGTERM it saves a checkpoint and raises `Terminated`.
+        """
         checkpoints = Checkpoints(
             self.config.checkpoint, folder, self.job, self.model, self.optimizers.combined, self._started_from
         )
@@ -105,7 +114,9 @@ class Trainer:
         if progress.step:
             say(self.job, f"resuming from step {progress.step:,}")
         self._saved_step = progress.step
-        self._interruptions = Interruptions(self.job, self.config.checkpoint.every_minutes, self._has_fault)
+        self._interruptions = Interruptions(
+            self.job, self.config.checkpoint.every_minutes, self._has_data_error
+        )
         self._profile = Profile(
             self.config.train.profile, progress.step, self.schedule.last_step, folder, self.job
         )
@@ -132,7 +143,7 @@ class Trainer:
         # After the last save, so that a longer run resumed from it chooses as an unbroken one would.
         if not self.schedule.validates(progress.step):
             self._validate()
-        checkpoints.publish(progress.saves, progress.best_step)
+        checkpoints.prune(progress.saves, progress.best_step)
         if progress.best_step != progress.step:
             de.load(folder.checkpoint(progress.best_step), self.model)
         scores = self._score("test")
@@ -155,8 +166,8 @@ class Trainer:
                 stop = self.schedule.next_save(progress.step)
                 # The first step compiles kernels, so it is timed only if it is the whole run.
                 if progress.step == first_step:
-                    self._take(batches, 1, timed=self.schedule.last_step == 1)
-                self._take(batches, stop - progress.step, timed=True)
+                    self._train_steps(batches, 1, timed=self.schedule.last_step == 1)
+                self._train_steps(batches, stop - progress.step, timed=True)
                 if progress.validation_due:
                     self._validate()
                 self._save(checkpoints)
@@ -175,7 +186,7 @@ class Trainer:
             self.job.on_first(self.log.flush)
             checkpoints.save(progress)
             self._saved_step = progress.step
-        self._interruptions.saved()
+        self._interruptions.reset()
 
     def _batches(self) -> Generator[TaskBatch, None, None]:
         """Yields this rank's training batches from the current step on, epoch after epoch."""
@@ -184,17 +195,20 @@ class Trainer:
             yield from self.task.batches(self.dataset, self.batch_size, self.job, epoch, start)
             start = 0
 
-    def _take(self, batches: Iterator[TaskBatch], steps: int, timed: bool) -> None:
-        """Trains for `steps` steps, or until a save is due. The pipeline has emptied by then."""
+    def _train_steps(self, batches: Iterator[TaskBatch], num_steps: int, timed: bool) -> None:
+        """Trains for `num_steps` steps, or until an interruption, and leaves no batch prefetched.
+
+        With `timed`, the steps count towards the summary's throughput. Raises `_Terminating` after SIGTERM.
+        """
         progress, meter, started, rows = self.progress, self._meter, time.perf_counter(), 0
-        if not steps or self._interruptions.reason:
+        if not num_steps or self._interruptions.reason:
             return
 
         def until_interrupted() -> Iterator[TaskBatch]:
             """Yields up to `steps` batches, and no more once there is a reason to pause."""
-            for _ in range(steps):
+            for _ in range(num_steps):
                 if not self._interruptions.reason:
-                    yield meter.waiting_for(batches)
+                    yield meter.timed_next(batches)
 
         self.model.train()
         meter.start()
@@ -209,10 +223,10 @@ class Trainer:
             meter.add_rows(batch.global_rows)
             self.log.bar.update()
             if progress.step % self.config.train.log_every == 0:
-                self._record_training()
+                self._log_training()
             if self._interruptions.end_step() >= Reason.TERMINATE:
                 break
-        self._end_interval()
+        self._sync_progress()
         if timed:
             progress.timed_seconds += time.perf_counter() - started
             progress.timed_rows += rows
@@ -220,17 +234,20 @@ class Trainer:
         if self._interruptions.reason == Reason.TERMINATE:
             raise _Terminating
 
-    def _end_interval(self) -> None:
-        """Waits for the device, and adds what the ranks have counted to `progress`."""
-        self._raise_fault()
-        self._count_loss()
-        self._meter.count()
+    def _sync_progress(self) -> None:
+        """Waits for the device, and adds all ranks' loss and evictions to `progress`. Collective.
+
+        It first raises any rank's data error.
+        """
+        self._raise_data_error()
+        self._reduce_loss()
+        self._meter.accumulate()
         self.progress.evicted += self._meter.take_evicted() if self._evicts else 0
 
-    def _record_training(self) -> None:
+    def _log_training(self) -> None:
         """Logs the mean loss, the learning rate and the speed since the last line, and resets the sums."""
         progress = self.progress
-        self._end_interval()
+        self._sync_progress()
         line = {
             "loss": progress.loss_sum / progress.loss_rows,
             "lr": self.optimizers.tables.param_groups[0]["lr"],
@@ -238,17 +255,17 @@ class Trainer:
         self.log.record(
             "train",
             **line,
-            **self._meter.take_line(),
+            **self._meter.take_metrics(),
             **({"evicted": progress.evicted} if self._evicts else {}),
         )
         progress.loss_sum = progress.loss_rows = progress.evicted = 0
 
-    def _has_fault(self) -> bool:
+    def _has_data_error(self) -> bool:
         """Returns whether this rank has met an error in reading its data stream."""
         return self.dataset.stream is not None and self.dataset.stream.fault is not None
 
-    def _raise_fault(self) -> None:
-        """A collective. If a rank could not read its stream, all raise its error before they save."""
+    def _raise_data_error(self) -> None:
+        """Raises on every rank the `DataError`, if any, that a rank met in its stream. Collective."""
         if self.dataset.stream is not None:
             for fault in filter(None, self.job.gather(self.dataset.stream.fault)):
                 raise fault
@@ -257,24 +274,24 @@ class Trainer:
         """Runs one training step on the batch, with that step's seed and learning rates, and counts it."""
         self.job.seed(self.config.seed, self.progress.step)  # for dropout
         self.optimizers.set_rates(self.progress.step)
-        self.loss_sum += (self._captured or self._learn)(batch)
+        self.loss_sum += (self._captured or self._forward_backward_update)(batch)
         self.progress.loss_rows += batch.global_rows
         self.progress.step += 1
 
-    def _learn(self, batch: TaskBatch) -> Tensor:
-        """Forward, backward and the update. Returns the loss."""
+    def _forward_backward_update(self, batch: TaskBatch) -> Tensor:
+        """Runs forward, backward and the optimizers' step. Returns this rank's summed loss, detached."""
         loss = self.task.loss(self.parallel, batch)
         # Gradients are averaged over ranks, so this is the global batch's mean however unevenly it is shared.
         (loss * (self.job.world_size / batch.global_rows)).backward()
         self.optimizers.step()
         return loss.detach()
 
-    def _count_loss(self) -> None:
+    def _reduce_loss(self) -> None:
         """Moves the loss accumulated on all ranks' devices into `progress`. A collective."""
-        self.progress.loss_sum += self._finite(self.job.total(self.loss_sum).item())
+        self.progress.loss_sum += self._check_finite(self.job.total(self.loss_sum).item())
         self.loss_sum.zero_()
 
-    def _finite(self, loss: float) -> float:
+    def _check_finite(self, loss: float) -> float:
         """Returns `loss`, or raises `ConfigError` with advice if it is NaN or infinite."""
         if not math.isfinite(loss):
             raise ConfigError(
@@ -284,9 +301,7 @@ class Trainer:
         return loss
 
     def _validate(self) -> None:
-        """Scores the validation rows, if there are any, and updates the best step and the early-stopping
-        count.
-        """
+        """Scores the validation rows, if any, and updates the best step and the early-stopping count."""
         progress = self.progress
         if not self.dataset.rows["validation"]:
             progress.validation_due = False
@@ -310,10 +325,10 @@ class Trainer:
         """Evaluates the model on a split, and logs and returns the metrics. A collective."""
 
         def between_batches(*_: object) -> None:
-            """Stops scoring after a data error or SIGTERM, since a scheduler may not wait for it."""
+            """A forward pre-hook that raises on every rank after a data error or SIGTERM on any of them."""
             reason = self._interruptions.end_step()
             if reason == Reason.DATA_FAULT:
-                self._raise_fault()
+                self._raise_data_error()
             if reason == Reason.TERMINATE:
                 raise _Terminating
             self._interruptions.begin_step()
@@ -321,8 +336,8 @@ class Trainer:
         with self.model.register_forward_pre_hook(between_batches):
             metrics = self.task.evaluate(self.model.eval(), self.dataset, split, self.batch_size, self.job)
         self._interruptions.end_step()
-        self._raise_fault()
-        self._finite(metrics.get(self.task.goal) or 0)
+        self._raise_data_error()
+        self._check_finite(metrics.get(self.task.goal) or 0)
         self.log.record(split, **metrics)
         return metrics
 

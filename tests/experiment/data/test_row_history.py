@@ -10,7 +10,7 @@ import pytest
 
 from distembed.experiment.data import DataError, Encoder, open_data
 from distembed.experiment.data.streaming import row_groups
-from distembed.experiment.training.init_from import earlier_model
+from distembed.experiment.training.init_from import open_earlier_model
 from distembed.experiment.training.resuming import config_for, recorded_config
 from distembed.experiment.training.run_folder import RunFolder
 from tests.experiment.runs import summary, train
@@ -105,7 +105,7 @@ def test_fresh_rows_that_equal_earlier_ones_by_chance_count_as_new(values):
     save("1.csv", draw.choices(range(values), k=1000)), save("2.csv", draw.choices(range(values), k=1000))
     train(None, *SETTINGS, "data.path=1.csv", "output=monday")
     config = config_for(None, ["init_from=monday", "data.path=2.csv"])
-    grown, alone = open_data(config.data, 0, earlier=earlier_model(config)), open_data(config.data, 0)
+    grown, alone = open_data(config.data, 0, earlier=open_earlier_model(config)), open_data(config.data, 0)
     assert events_of(grown)["test"] == events_of(alone)["test"]
 
 

@@ -15,7 +15,7 @@ def test_counts_keep_their_values(dtype, start, blanks):
     limits = np.iinfo(dtype)
     counts = [n for n in (0, 1, -1, 255, 256, 257, limits.min, limits.max) if limits.min <= n <= limits.max]
     counts = (counts + blanks) * 4
-    cells = Cells.of_counts(pa.array(counts, pa.from_numpy_dtype(dtype))[start:])
+    cells = Cells.of_integers(pa.array(counts, pa.from_numpy_dtype(dtype))[start:])
     np.testing.assert_array_equal(cells.values.to_numpy()[cells.codes], np.array(counts[start:], float))
 
 
@@ -29,7 +29,7 @@ def test_null_text_is_empty(start, stored):
     elif stored != "plain":
         buffers = [column.buffers()[0], *column.fill_null("left over").buffers()[1:]]
         column = pa.Array.from_buffers(pa.string(), len(texts), buffers)
-    assert Cells.each(column[start:]).to_text().to_pylist() == [
+    assert Cells.without_dedup(column[start:]).to_text().to_pylist() == [
         (text or "").strip() for text in texts[start:]
     ]
 

@@ -1,4 +1,4 @@
-"""Matches the column names of a config to those of a file."""
+"""Matches the column names of a config to those of a file. A *normalized* name has no case or punctuation."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def split_type(name: str) -> tuple[str, str]:
 
 
 def spellings(name: str) -> set[str]:
-    """Returns the normalized names by which a config may refer to a file's column."""
+    """Returns the normalized forms of a column's name, with and without a type suffix such as `:token`."""
     return {normalized_name(name), normalized_name(split_type(name)[0])}
 
 
@@ -72,7 +72,7 @@ def locate_columns(
     found: dict[str, int] = {}
 
     def find(name: str) -> None:
-        """Notes the position of the column `name` in `found`, if the header has it. Raises if it has two."""
+        """Records the position of the column `name` in `found`, if any. Raises `DataError` if two match."""
         positions = alike.get(normalized_name(name)) or untyped.get(normalized_name(name), [])
         positions = [i for i in positions if header[i] == name] or positions
         if len(positions) > 1:
@@ -84,7 +84,7 @@ def locate_columns(
     for name in (*wanted.required, *wanted.optional):
         find(name)
         if name in wanted.required and name not in found and name not in wanted.supplied:
-            raise MissingColumn.at(path, _missing(name, header, advice), line)
+            raise MissingColumn.at(path, _missing_column_message(name, header, advice), line)
     owners: dict[int, str] = {}
     for name, i in found.items():
         if owners.setdefault(i, name) != name:
@@ -100,7 +100,7 @@ def locate_columns(
     return found
 
 
-def _missing(name: str, header: Sequence[str], advice: str) -> str:
+def _missing_column_message(name: str, header: Sequence[str], advice: str) -> str:
     """Returns the error message for a missing column, with the closest name or else the header's names."""
     known = {normalized_name(other[:100]): other for other in header}
     if close := difflib.get_close_matches(normalized_name(name), known, n=1):

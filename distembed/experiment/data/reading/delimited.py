@@ -1,4 +1,5 @@
-"""Reads delimited text: finds its separator and header, then splits its lines into fields.
+"""Reads delimited text: finds its separator and header, then splits its lines into fields. A *record* is one
+row's fields, which may span lines, and a *block* is a few megabytes of whole lines.
 
 pyarrow parses each block in which every line is one well-formed row. It has no strict mode, so a stray quote
 would swallow rows. Any other block is therefore parsed by Python's `csv`, one record at a time.
@@ -66,10 +67,12 @@ class Dialect:
     separator: str
     quoting: bool
 
-    def record(self, text: str, start: int, backslashes: bool = False) -> tuple[list[str], int]:
-        """Returns the fields of the record at `start`, and where the next starts. May raise `csv.Error`.
+    def parse_record(
+        self, text: str, start: int, allow_backslash_escapes: bool = False
+    ) -> tuple[list[str], int]:
+        """Returns (fields of the record at offset `start`, the next one's offset), or raises `csv.Error`.
 
-        With `backslashes`, a quote inside quotes may also be written with a backslash, as MySQL and Spark do.
+        With `allow_backslash_escapes`, a backslash may escape a quote inside quotes, as in MySQL and Spark.
         """
         line = text[start : text.index("\n", start)]
         if not self.quoting or '"' not in line:
@@ -77,15 +80,17 @@ class Dialect:
         end = start
 
         def lines(position: int) -> Iterator[str]:
-            """Yields the lines from `position` on, rewritten for `csv.reader`, and notes where the last one
-            ends.
-            """
+            """Yields the lines from `position` on, rewritten for `csv.reader`, and advances `end`."""
             nonlocal end
             while position < len(text):
                 end = text.index("\n", position) + 1
                 line, position = text[position:end].replace(self.separator, _DELIMITER), end
                 # Other backslashes stay, as they do in rows that hold no escaped quote.
-                yield re.sub(r'(\\\\)|\\"', lambda escape: escape[1] or '""', line) if backslashes else line
+                yield (
+                    re.sub(r'(\\\\)|\\"', lambda escape: escape[1] or '""', line)
+                    if allow_backslash_escapes
+                    else line
+                )
 
         try:
             fields = next(csv.reader(lines(start), _STRICT))
@@ -94,7 +99,7 @@ class Dialect:
             fields = next(csv.reader(lines(start), _LENIENT))
         return [field.replace(_DELIMITER, self.separator) for field in fields], end
 
-    def table(self, text: str, width: int, positions: list[int]) -> list[pa.DictionaryArray] | None:
+    def parse_block(self, text: str, width: int, positions: list[int]) -> list[pa.DictionaryArray] | None:
         """Parses a block with pyarrow, and returns its columns at `positions`.
 
         Returns None unless each line is one well-formed record of `width` fields.
@@ -148,6 +153,8 @@ class TableLayout:
 
 
 class _Record(NamedTuple):
+    """One parsed record, with the offsets in the text at which it starts and ends."""
+
     start: int
     end: int
     fields: list[str]
@@ -168,7 +175,7 @@ def find_layout(text: str, path: Location, wanted: WantedColumns, config: DataCo
     if config.separator is not None:
         separators = ["\t" if config.separator == WHITESPACE else config.separator.replace("\\t", "\t")]
     dialects = [Dialect(separator, config.quoting and separator != "::") for separator in separators]
-    heads = {dialect: head for dialect in dialects if (head := _head(text, start, dialect))}
+    heads = {dialect: head for dialect in dialects if (head := _first_records(text, start, dialect))}
     if not heads:
         raise DataError.at(
             path, f"the first {_HEAD_RECORDS} lines are blank" if text.strip(PADDING) else "the file is empty"
@@ -177,7 +184,9 @@ def find_layout(text: str, path: Location, wanted: WantedColumns, config: DataCo
     ranked = [(*_best_header(head, known), dialect) for dialect, head in heads.items()]
     (matches, *_), i, dialect = max(ranked, key=lambda candidate: candidate[0])
     if config.columns is not None and matches < min(2, len(config.columns)):
-        return _without_header(text, start, path, heads, _column_choices(config.columns, wanted, config))
+        return _layout_without_header(
+            text, start, path, heads, _candidate_headers(config.columns, wanted, config)
+        )
     header = heads[dialect][i]
     names = [field.strip(PADDING) for field in header.fields]
     below = heads[dialect][i + 1 : i + 2]
@@ -186,50 +195,59 @@ def find_layout(text: str, path: Location, wanted: WantedColumns, config: DataCo
     return TableLayout(dialect, names, text.count("\n", 0, header.start) + 1, header.end, i)
 
 
-def _head(text: str, start: int, dialect: Dialect) -> list[_Record]:
-    """Returns the first records that are not blank."""
+def _first_records(text: str, start: int, dialect: Dialect) -> list[_Record]:
+    """Returns the records that are not blank among the first 100 from offset `start`."""
     records: list[_Record] = []
     for _ in range(_HEAD_RECORDS):
         if start == len(text):
             break
         try:
-            fields, end = dialect.record(text, start)
+            fields, end = dialect.parse_record(text, start)
         except csv.Error:  # a title, or the wrong separator; in the data it is reported later
-            fields, end = Dialect(dialect.separator, quoting=False).record(text, start)
+            fields, end = Dialect(dialect.separator, quoting=False).parse_record(text, start)
         if not is_blank(fields):
             records.append(_Record(start, end, fields))
         start = end
     return records
 
 
-def _best_header(head: list[_Record], known: set[str]) -> tuple[tuple[int, bool, int], int]:
-    """Returns the score of the likeliest header row, to compare between separators, and its position."""
+def _best_header(records: list[_Record], known_names: set[str]) -> tuple[tuple[int, bool, int], int]:
+    """Returns (score, index) of the record most likely to be the header. Higher scores are better.
+
+    The score is (how many `known_names` it holds, whether the next record is as wide, its width).
+    """
     counts = []
-    for record in head:
+    for record in records:
         names = chain.from_iterable(spellings(field[:200].strip()) for field in record.fields[:MAX_COLUMNS])
-        counts.append(len(known.intersection(names)))
-        if counts[-1] == len(known) > 1:
+        counts.append(len(known_names.intersection(names)))
+        if counts[-1] == len(known_names) > 1:
             break
     candidates, filled_widths = [], set()
     for i, matches in enumerate(counts):
-        width = len(head[i].fields)
+        width = len(records[i].fields)
         # Below a full row of the same width, a single match that recurs is a value, such as Y, and no header.
         if matches > 1 or width not in filled_widths or matches == sum(counts) == 1:
-            tabular = width > 1 and all(len(below.fields) == width for below in head[i + 1 : i + 2])
+            tabular = width > 1 and all(len(below.fields) == width for below in records[i + 1 : i + 2])
             candidates.append(((matches, tabular, width), i))
-        if all(head[i].fields):
+        if all(records[i].fields):
             filled_widths.add(width)
     return max(candidates, key=lambda candidate: candidate[0])
 
 
-def _for_ranking_prediction(config: DataConfig) -> bool:
-    """Returns whether the file is to be scored by a ranking model. Only then is `data.path` unset."""
+def _is_for_ranking_prediction(config: DataConfig) -> bool:
+    """Returns whether the file is prediction input for a `retrieval` or `next_item` model.
+
+    Only then is `data.item` set and `data.path` unset.
+    """
     return config.item is not None and config.path is None
 
 
-def _column_choices(columns: list[str], wanted: WantedColumns, config: DataConfig) -> list[list[str]]:
-    """Lists the columns that a file without a header may have. One for prediction may lack some."""
-    if not wanted.optional and not _for_ranking_prediction(config):
+def _candidate_headers(columns: list[str], wanted: WantedColumns, config: DataConfig) -> list[list[str]]:
+    """Returns the lists of column names that a file without a header may have.
+
+    They are all of `columns`, and for prediction input also the subsets without labels or unused columns.
+    """
+    if not wanted.optional and not _is_for_ranking_prediction(config):
         return [columns]
     unlabelled = [
         name for name in columns if normalized_name(name) not in map(normalized_name, wanted.optional)
@@ -241,18 +259,24 @@ def _column_choices(columns: list[str], wanted: WantedColumns, config: DataConfi
     ]
 
 
-def _without_header(
+def _layout_without_header(
     text: str, start: int, path: Location, heads: dict[Dialect, list[_Record]], choices: list[list[str]]
 ) -> TableLayout:
-    """Picks the separator and the list of names, among `choices`, that fit most of the first rows."""
+    """Returns the layout of a headerless file: the dialect and names that fit most of its first rows.
 
-    def fitting(dialect: Dialect, names: list[str]) -> int:
+    `heads` holds each dialect's first records, and `choices` the candidate lists of column names. Raises
+    `MissingColumn` if none fits.
+    """
+
+    def count_fitting_rows(dialect: Dialect, names: list[str]) -> int:
         """Counts the first rows that, in this dialect, have a field for each name and then only blanks."""
         rows = (record.fields for record in heads[dialect])
         return sum(len(fields) >= len(names) and is_blank(fields[len(names) :]) for fields in rows)
 
-    dialect, names = max(((d, names) for names in choices for d in heads), key=lambda pair: fitting(*pair))
-    if not fitting(dialect, names):
+    dialect, names = max(
+        ((d, names) for names in choices for d in heads), key=lambda pair: count_fitting_rows(*pair)
+    )
+    if not count_fitting_rows(dialect, names):
         first = max((head[0] for head in heads.values()), key=lambda record: len(record.fields))
         cause = f"found {counted(len(first.fields), 'field')}, expected {len(choices[0])} as in data.columns"
         raise MissingColumn.at(path, cause, text.count("\n", 0, first.start) + 1)
@@ -269,8 +293,10 @@ def _find_columns(
     return layout, locate_columns(wanted, layout.names, path, layout.header_line, _NO_HEADER)
 
 
-def _working_separator(text: str, path: Location, wanted: WantedColumns, config: DataConfig) -> str | None:
-    """Returns an unusual `data.separator` that would reveal every required column, if there is one."""
+def _guess_unusual_separator(
+    text: str, path: Location, wanted: WantedColumns, config: DataConfig
+) -> str | None:
+    """Returns a separator, such as a space, under which the file has every required column; or None."""
     first_lines = text[: 1 << 16].split("\n")[:-1][:_HEAD_RECORDS]
     if config.separator is None and any(all(usual in line for line in first_lines) for usual in SEPARATORS):
         return None  # the file was split rightly, and lacks the column
@@ -283,7 +309,7 @@ def _working_separator(text: str, path: Location, wanted: WantedColumns, config:
             layout, _ = _find_columns(lines, path, wanted, replace(config, separator=separator))
         except DataError:
             continue
-        widths = {len(record.fields) for record in _head(lines, layout.start, layout.dialect)}
+        widths = {len(record.fields) for record in _first_records(lines, layout.start, layout.dialect)}
         if len(layout.names) > 1 and widths <= {len(layout.names)}:
             return separator
     return None
@@ -292,11 +318,11 @@ def _working_separator(text: str, path: Location, wanted: WantedColumns, config:
 def _why_columns_are_missing(
     text: str, path: Location, wanted: WantedColumns, config: DataConfig
 ) -> str | None:
-    """Returns the cause and its fix, if the file is in another format or has another separator."""
+    """Returns a cause and fix for an error if the file has another format or separator; or else None."""
     for pattern, kind in _OTHER_FORMATS.items():
         if re.match(pattern, text[: 1 << 14]):
             return f"this is {kind}"
-    if (separator := _working_separator(text, path, wanted, config)) is None:
+    if (separator := _guess_unusual_separator(text, path, wanted, config)) is None:
         return None
     name = "spaces" if separator in (" ", WHITESPACE) else f"'{separator}'"
     setting = shlex.quote(f"data.separator={separator}")
@@ -313,7 +339,7 @@ def read_delimited(
     config: DataConfig,
     report: Report,
 ) -> Iterator[CellBlock]:
-    """Yields the wanted columns of a file, given its `line_blocks`. Then it reports what it skipped."""
+    """Yields the wanted columns in blocks, given the file's `line_blocks`, then reports skipped lines."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_LINE))
     if config.separator == WHITESPACE:
         texts = ((line, _tab_separated(text, config.quoting)) for line, text in texts)
@@ -327,6 +353,8 @@ def read_delimited(
 
 
 class _DelimitedReader:
+    """Parses one delimited file, given as (first line's number, text) blocks, and tallies its odd lines."""
+
     def __init__(
         self, path: Location, texts: Iterator[tuple[int, str]], wanted: WantedColumns, config: DataConfig
     ) -> None:
@@ -343,11 +371,11 @@ class _DelimitedReader:
         if layout.header_line is not None and len(layout.names) > 1:
             self._header = "\n" + text[text.rfind("\n", 0, layout.start - 1) + 1 : layout.start]
         rest = chain([(text.count("\n", 0, layout.start) + 1, text[layout.start :])], texts)
-        self._texts = thread_map(lambda block: (*block, self._regular(*block)), rest)
+        self._texts = thread_map(lambda block: (*block, self._parse_with_pyarrow(*block)), rest)
         self._named = max((i + 1 for i, name in enumerate(layout.names) if name), default=0)
         # Without a label, a line of separators is a row whose cells are all empty, and it needs an answer.
         answered = bool(config.labels)
-        if _for_ranking_prediction(config):
+        if _is_for_ranking_prediction(config):
             answered = config.time is None  # `next_item` cannot score a row with no user and no time
         self._unlabelled = answered and self._positions.keys().isdisjoint(config.labels)
 
@@ -356,7 +384,7 @@ class _DelimitedReader:
         last = 1, ""
         for line, text, regular in self._texts:
             last = line, text
-            self._refuse_second_header(line, text)
+            self._check_no_second_header(line, text)
             if regular:
                 yield regular
                 continue
@@ -366,19 +394,19 @@ class _DelimitedReader:
                     pa.array([row[i] for _, row in batch], pa.string()) for i in self._positions.values()
                 ]
                 yield self._block(np.array([line for line, _ in batch]), columns)
-        self._refuse_totals(*last)
+        self._check_no_totals_row(*last)
 
     def _block(self, lines: np.ndarray, columns: list[pa.Array]) -> CellBlock:
         """Builds a `CellBlock` from the wanted columns' values and their rows' line numbers."""
         cells = dict(zip(self._positions, map(Cells.of, columns), strict=True))
         return CellBlock(DataFile(self._path, self.layout.dialect.separator), lines, cells)
 
-    def _regular(self, line: int, text: str) -> CellBlock | None:
-        """Parses a block with pyarrow. Returns None if it is irregular or may hold a blank row."""
-        columns = self.layout.dialect.table(text, len(self.layout.names), [*self._positions.values()])
+    def _parse_with_pyarrow(self, first_line: int, text: str) -> CellBlock | None:
+        """Parses a block of text quickly. Returns None if a line is not one full row, or may be blank."""
+        columns = self.layout.dialect.parse_block(text, len(self.layout.names), [*self._positions.values()])
         if not columns:
             return None
-        block = self._block(line + np.arange(len(columns[0])), columns)
+        block = self._block(first_line + np.arange(len(columns[0])), columns)
         maybe_blank = np.arange(len(block))
         for cells in block.columns.values():
             maybe_blank = maybe_blank[cells.empty[cells.codes[maybe_blank]]]
@@ -387,11 +415,14 @@ class _DelimitedReader:
         return None
 
     def _records(self, line: int, text: str) -> Iterator[tuple[int, list[str]]]:
-        """Yields each record with its line number. A quoted field may continue in the next block."""
+        """Yields (line number, fields) for each non-blank record in `text`, which starts at `line`.
+
+        It reads on into the next block if a quoted field continues there.
+        """
         start, width = 0, len(self.layout.names)
         while start < len(text):
             try:
-                fields, end = self._record(text, start, line)
+                fields, end = self._parse_next_record(text, start, line)
             except csv.Error as error:
                 is_open = "expected after" not in str(error)
                 if is_open and len(text) - start <= MAX_LINE and (more := next(self._texts, None)):
@@ -400,7 +431,7 @@ class _DelimitedReader:
                 raise self._quote_error(is_open, line, text, start) from None
             if is_blank(fields) and not (self._unlabelled and len(fields) == width > 1):
                 self.blank.add(line)
-            elif not self._fits(fields):
+            elif not self._has_valid_width(fields):
                 raise self._width_error(len(fields), line)
             else:
                 yield line, fields
@@ -408,23 +439,26 @@ class _DelimitedReader:
                 self.wrapped.add(line)
             line, start = line + lines, end
 
-    def _fits(self, fields: list[str]) -> bool:
-        """Returns whether a record has a field for every named column, and only blanks past the header."""
+    def _has_valid_width(self, fields: list[str]) -> bool:
+        """Returns whether a record has a field for every named column, and only blanks after the last."""
         return len(fields) >= self._named and is_blank(fields[len(self.layout.names) :])
 
-    def _record(self, text: str, start: int, line: int) -> tuple[list[str], int]:
-        """Parses one record. A backslash is plain text, unless the row fits only with it as an escape."""
+    def _parse_next_record(self, text: str, start: int, line: int) -> tuple[list[str], int]:
+        """Returns the fields of the record at offset `start`, and the next record's offset.
+
+        A backslash is plain text, unless the row has a valid width only with it as an escape.
+        """
         dialect = self.layout.dialect
         if not dialect.quoting or text.find('\\"', start, text.index("\n", start)) < 0:
-            return dialect.record(text, start)
+            return dialect.parse_record(text, start)
         for backslashes in (False, True):
             with suppress(csv.Error):
-                fields, end = dialect.record(text, start, backslashes)
-                if self._fits(fields):
+                fields, end = dialect.parse_record(text, start, backslashes)
+                if self._has_valid_width(fields):
                     if backslashes:
                         self.escaped.add(line)
                     return fields, end
-        return dialect.record(text, start)
+        return dialect.parse_record(text, start)
 
     def _quote_error(self, is_open: bool, line: int, text: str, start: int) -> DataError:
         """Returns the error for a quote that never closes (`is_open`), or for text after a closing quote."""
@@ -434,7 +468,7 @@ class _DelimitedReader:
             position = 0
             for cut in re.finditer(separator, first_line):
                 with suppress(csv.Error):
-                    position = len(dialect.record(first_line[: cut.start()] + "\n", 0)[0])
+                    position = len(dialect.parse_record(first_line[: cut.start()] + "\n", 0)[0])
             column = self.layout.names[position] if position < self._named else None
         fault = "a quote opens and never closes" if is_open else "text follows a closing quote"
         # Where other fields are quoted, `data.quoting=false` would leave their quotes in the values.
@@ -444,23 +478,25 @@ class _DelimitedReader:
             cause = f"{fault}; if quotes are plain text in this file, set data.quoting=false"
         return DataError.at(self._path, cause, line, column)
 
-    def _width_error(self, found: int, line: int) -> DataError:
-        """Returns the error for a row that has `found` fields, which is too few or too many."""
+    def _width_error(self, num_fields: int, line: int) -> DataError:
+        """Builds the error for a row of `num_fields` fields, which is too few or too many."""
         names, separator = self.layout.names, self.layout.dialect.separator
-        cause = f"found {counted(found, 'field')}, expected {len(names)}"
-        if found < len(names):
-            return DataError.at(self._path, f"the row ends before this column: {cause}", line, names[found])
+        cause = f"found {counted(num_fields, 'field')}, expected {len(names)}"
+        if num_fields < len(names):
+            return DataError.at(
+                self._path, f"the row ends before this column: {cause}", line, names[num_fields]
+            )
         cause += f"; a value that holds {separator!r} needs quotes"
         return DataError.at(self._path, f"the row goes on past this column: {cause}", line, names[-1])
 
-    def _refuse_second_header(self, line: int, text: str) -> None:
+    def _check_no_second_header(self, line: int, text: str) -> None:
         """Raises `DataError` if the header occurs again in `text`, as it does in concatenated files."""
         if self._header and (i := ("\n" + text).find(self._header)) >= 0:
             cause = "the header appears again; give the parts as separate files in a folder"
             raise DataError.at(self._path, cause, line + text.count("\n", 0, i))
 
-    def _refuse_totals(self, line: int, text: str) -> None:
-        """Raises if the last block, `text`, ends in a spreadsheet's row of sums."""
+    def _check_no_totals_row(self, line: int, text: str) -> None:
+        """Raises `DataError` if the file's last block, `text`, ends in a spreadsheet's "Total" row."""
         separator = self.layout.dialect.separator
         start = text.rstrip(PADDING + separator).rfind("\n") + 1
         totals = re.compile(rf'(?im)^[" ]*(grand )?totals?[:" ]*{re.escape(separator)}')

@@ -30,8 +30,10 @@ _JSON_LINES_NAME = re.compile(r"(?i)\.(json|ndjson)")
 
 @dataclass(frozen=True)
 class FoundFile:
+    """A data file that `find_files` listed."""
+
     path: Location
-    partition_columns: tuple[str, ...] = ()  # of all the files found with it, from folders named `key=value`
+    partition_columns: tuple[str, ...] = ()  # the keys of `key=value` folders, over all listed files
 
 
 def find_files(pattern: PathOrUrl) -> list[FoundFile]:
@@ -41,7 +43,7 @@ def find_files(pattern: PathOrUrl) -> list[FoundFile]:
     path = located(pattern)
     try:
         if not exists(path):
-            files = _matches(path) if glob.has_magic(str(path)) else []
+            files = _glob_files(path) if glob.has_magic(str(path)) else []
             depth = len(list(takewhile(lambda part: not glob.has_magic(part), path.parts)))
             fault = "no file matches" if glob.has_magic(str(path)) else "no such file or folder"
         elif path.is_file():
@@ -49,7 +51,7 @@ def find_files(pattern: PathOrUrl) -> list[FoundFile]:
         elif isinstance(path, Path) and not path.is_dir():
             raise DataError.at(path, "not a regular file; save the data to one first")
         else:
-            files, depth, fault = _files_in(path), len(path.parts), "the folder holds no data files"
+            files, depth, fault = _data_files_in(path), len(path.parts), "the folder holds no data files"
     except OSError as error:
         raise DataError.at(path, f"cannot be read: {error.strerror or error}") from error
     if not files:
@@ -60,7 +62,7 @@ def find_files(pattern: PathOrUrl) -> list[FoundFile]:
     return [FoundFile(file, columns) for file in files]
 
 
-def _matches(pattern: Location) -> list[Location]:
+def _glob_files(pattern: Location) -> list[Location]:
     """Lists the files that match a glob pattern, on a disk or in an object store."""
     if isinstance(pattern, Path):
         return [file for file in map(Path, glob.glob(str(pattern), recursive=True)) if file.is_file()]
@@ -71,7 +73,7 @@ def _matches(pattern: Location) -> list[Location]:
     return [root / name.removeprefix(root.path.strip("/")).lstrip("/") for name in names]
 
 
-def _files_in(folder: Location) -> list[Location]:
+def _data_files_in(folder: Location) -> list[Location]:
     """Lists the files below a folder, without hidden files, READMEs and metadata."""
     depth = len(folder.parts)
     files = [file for file in files_below(folder) if not any(map(_NOT_DATA.fullmatch, file.parts[depth:]))]
@@ -121,10 +123,13 @@ def partition_values(file: FoundFile, wanted: WantedColumns) -> dict[str, str]:
 def read_file(
     file: FoundFile, wanted: WantedColumns, config: DataConfig, report: Report
 ) -> Iterator[CellBlock]:
-    """Yields the wanted columns of a file in blocks. Its own columns win over those of its folders."""
+    """Yields the wanted columns of a file in blocks. Raises `DataError` if it cannot be read.
+
+    A column that the file lacks may come from a Hive-style `key=value` folder in its path.
+    """
     try:
         partitions = partition_values(file, wanted)
-        for block in _blocks(
+        for block in _read_by_format(
             file.path, replace(wanted, supplied={*wanted.supplied, *partitions}), config, report
         ):
             columns, own = dict(block.columns), set(map(normalized_name, block.columns))
@@ -138,7 +143,9 @@ def read_file(
         ) from error
 
 
-def _blocks(path: Location, wanted: WantedColumns, config: DataConfig, report: Report) -> Iterator[CellBlock]:
+def _read_by_format(
+    path: Location, wanted: WantedColumns, config: DataConfig, report: Report
+) -> Iterator[CellBlock]:
     """Detects whether a file is Parquet, JSON Lines or delimited text, and returns its blocks of cells."""
     with open_binary(path) as stream:
         if stream.read(5) == b"PAR1\x15":

@@ -28,19 +28,19 @@ _EXPECTED = "expected JSON Lines: one object a line"
 
 
 def is_json(text: str) -> bool:
-    """Returns whether a file that starts with `text` is JSON of any kind, perhaps below a title."""
+    """Returns whether a file that starts with `text` is JSON or JSON Lines, perhaps after a title line."""
     text = text.lstrip()
     first, *others = text.split("\n", 5)[:5]
     if not re.match(r'(\[\s*)?\{\s*["}]', text):
-        return any(line.startswith('{"') and _json_fault(line) is None for line in others)
-    fault = _json_fault(first)
+        return any(line.startswith('{"') and _json_syntax_error(line) is None for line in others)
+    fault = _json_syntax_error(first)
     if fault is None and any(others) and not any(line.lstrip().startswith("{") for line in others):
         return False  # a title above a delimited file
     # JSON that more text follows on its line is the first cell of a delimited file.
     return fault is None or fault.msg != "Extra data" or fault.doc[fault.pos :].strip(" ,") == ""
 
 
-def _json_fault(line: str) -> json.JSONDecodeError | None:
+def _json_syntax_error(line: str) -> json.JSONDecodeError | None:
     """Returns the error from parsing `line` as JSON, or None if it shows no syntax error."""
     try:
         _DECODER.decode(line)
@@ -56,7 +56,7 @@ def read_json_lines(
 ) -> Iterator[CellBlock]:
     """Yields the wanted columns of a file, given its `line_blocks`."""
     blank = LineTally()
-    blocks = (_filled_lines(line, text, blank) for line, text in texts)
+    blocks = (_non_blank_lines(line, text, blank) for line, text in texts)
     head, head_rows = [], 0
     while head_rows < HEAD_ROWS and (block := next(blocks, None)):
         head.append(block)
@@ -74,30 +74,31 @@ def read_json_lines(
     schema = pa.schema({key: types[key] for key in keys.values()})
 
     def parse(block: tuple[np.ndarray, list[str]]) -> tuple[CellBlock, list[str]]:
-        table = _table(path, *block, schema)
+        """Parses (line numbers, lines) to a `CellBlock`, and returns it with the lines."""
+        table = _parse_rows(path, *block, schema)
         cells = {name: Cells.of(table[key].combine_chunks()) for name, key in keys.items()}
         return CellBlock(DataFile(path), block[0], cells), block[1]
 
     looking_for_keys = wanted.others
     for cells, rows in thread_map(parse, (block for block in chain(head, blocks) if block[1])):
-        if looking_for_keys and (key := _new_key(path, cells.lines, rows, types)):
+        if looking_for_keys and (key := _first_unknown_key(path, cells.lines, rows, types)):
             report(f"{path}: left out keys that the first {HEAD_ROWS:,} rows lack, such as {key}")
             looking_for_keys = False
         yield cells
     blank.report_to(report, path, "skipped {}", "blank line")
 
 
-def _filled_lines(first: int, text: str, blank: LineTally) -> tuple[np.ndarray, list[str]]:
-    """Returns the numbers and the texts of the lines that are not blank."""
+def _non_blank_lines(first_line: int, text: str, blank: LineTally) -> tuple[np.ndarray, list[str]]:
+    """Returns (line numbers, texts) of the lines that are not blank, and counts the others in `blank`."""
     lines = [line.strip(PADDING) for line in text.split("\n")[:-1]]
     filled = np.array(list(map(bool, lines)))
     if not filled.all():
-        blank.add(first + int(filled.argmin()), int((~filled).sum()))
-    return first + np.flatnonzero(filled), list(filter(None, lines))
+        blank.add(first_line + int(filled.argmin()), int((~filled).sum()))
+    return first_line + np.flatnonzero(filled), list(filter(None, lines))
 
 
-def _object(path: Location, line: int, text: str) -> dict[str, object]:
-    """Parses one line, or raises a `DataError` that names it."""
+def _parse_object(path: Location, line: int, text: str) -> dict[str, object]:
+    """Parses one line as a JSON object, or raises a `DataError` with its line number."""
     try:
         row = _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
@@ -112,7 +113,7 @@ def _column_types(path: Location, rows: Iterator[tuple[int, str]]) -> dict[str, 
     """Infers each key's type from the first rows: text, a list of text, or null if it is nested deeper."""
     types: dict[str, pa.DataType] = {}
     for line, text in islice(rows, HEAD_ROWS):
-        for key, value in _object(path, line, text).items():
+        for key, value in _parse_object(path, line, text).items():
             items = value if isinstance(value, list) else [value]
             if any(isinstance(item, dict | list) for item in items):
                 types[key] = pa.null()
@@ -121,7 +122,7 @@ def _column_types(path: Location, rows: Iterator[tuple[int, str]]) -> dict[str, 
     return types
 
 
-def _table(path: Location, lines: np.ndarray, rows: list[str], schema: pa.Schema) -> pa.Table:
+def _parse_rows(path: Location, lines: np.ndarray, rows: list[str], schema: pa.Schema) -> pa.Table:
     """Parses rows with pyarrow, with every value as text. Raises a `DataError` that names a bad line."""
     options = arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
     table, failure = None, "one line holds several objects"
@@ -136,7 +137,7 @@ def _table(path: Location, lines: np.ndarray, rows: list[str], schema: pa.Schema
         return table
     # pyarrow does not count lines, so the fault is looked for again.
     for line, text in zip(lines.tolist(), rows, strict=True):
-        for key, value in _object(path, line, text).items():
+        for key, value in _parse_object(path, line, text).items():
             if re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)):
                 raise DataError.at(path, "holds half of a character (a lone \\ud800 to \\udfff)", line, key)
             if value is not None and key in schema.names:
@@ -149,9 +150,11 @@ def _table(path: Location, lines: np.ndarray, rows: list[str], schema: pa.Schema
     raise DataError.at(path, f"{_EXPECTED} ({cause})", int(lines[min(int(row or 0), len(lines) - 1)]))
 
 
-def _new_key(path: Location, lines: np.ndarray, rows: list[str], known: Collection[str]) -> str | None:
-    """Returns the first key in `rows` that is not `known`, if any."""
+def _first_unknown_key(
+    path: Location, lines: np.ndarray, rows: list[str], known: Collection[str]
+) -> str | None:
+    """Returns the first key in the JSON lines `rows` that is not in `known`, or None."""
     for line, text in zip(lines.tolist(), rows, strict=True):
-        if new := _object(path, line, text).keys() - known:
+        if new := _parse_object(path, line, text).keys() - known:
             return min(new)
     return None

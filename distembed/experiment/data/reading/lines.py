@@ -35,7 +35,7 @@ _UNREADABLE = {
 
 
 def line_blocks(path: Location, encoding: str | None, report: Report) -> Iterator[tuple[int, str]]:
-    """Yields blocks of whole lines, each after the number of its first line. Every line ends with `\\n`."""
+    """Yields (first line's number, text) for each block of whole lines. Every line ends with `\\n`."""
     blocks = _byte_blocks(path)
     head = list(islice(blocks, SAMPLE_BYTES // BLOCK_BYTES))
     sample = b"".join(head)
@@ -75,7 +75,7 @@ def line_blocks(path: Location, encoding: str | None, report: Report) -> Iterato
 
 
 def _is_mostly_utf8(data: bytes) -> bool:
-    """Returns whether `data` is UTF-8 but for stray bytes, which must be refused: Latin-1 would garble it."""
+    """Returns whether `data` is UTF-8 apart from stray bytes, so that Latin-1 would garble it."""
     text = data.decode("utf-8", "replace")
     return len(text) - len(text.encode("ascii", "ignore")) >= 2 * text.count("\ufffd")
 
@@ -91,5 +91,5 @@ def _byte_blocks(path: Location) -> Iterator[bytes]:
 
 
 def _first_match(kinds: dict[bytes, str], data: bytes) -> str | None:
-    """Returns the value of the first regular expression in `kinds` that `data` starts with, or None."""
+    """Returns the value in `kinds` of the first key, a regex, that matches the start of `data`; or None."""
     return next((kind for pattern, kind in kinds.items() if re.match(pattern, data)), None)

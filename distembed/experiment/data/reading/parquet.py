@@ -25,7 +25,7 @@ def read_parquet(path: Location, wanted: WantedColumns) -> Iterator[CellBlock]:
         file = pq.ParquetFile(stream, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True)
         names = stored_names(file.schema_arrow, wanted, path)
         first = 1
-        for table in _tables(file, [*names.values()] or file.schema_arrow.names[:1]):
+        for table in _read_tables(file, [*names.values()] or file.schema_arrow.names[:1]):
             columns = {
                 name: column_cells(table[stored].combine_chunks(), path, name, wanted)
                 for name, stored in names.items()
@@ -37,13 +37,13 @@ def read_parquet(path: Location, wanted: WantedColumns) -> Iterator[CellBlock]:
 
 
 def stored_names(schema: pa.Schema, wanted: WantedColumns, path: Location) -> dict[str, str]:
-    """Returns the file's own name for each wanted column that it has."""
+    """Maps each wanted column that the file has to the file's own spelling of its name."""
     # pandas saves its index under such a name.
     header = ["" if name.startswith("__index_level_") else name for name in schema.names]
     return {name: header[i] for name, i in locate_columns(wanted, header, path, None).items()}
 
 
-def _tables(file: pq.ParquetFile, columns: list[str]) -> Iterator[pa.Table]:
+def _read_tables(file: pq.ParquetFile, columns: list[str]) -> Iterator[pa.Table]:
     """Yields the columns in blocks of bounded size.
 
     The size is measured on the rows read, since pyarrow aborts the process when asked for the metadata of a

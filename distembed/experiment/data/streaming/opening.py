@@ -1,4 +1,6 @@
-"""Opens the files of `data.stream`: reads their footers, splits them, and fits an encoder on a sample."""
+"""Opens the Parquet files of `data.stream`: reads their footers, splits their rows into training, validation
+and test, and fits an encoder on a sample. The *earlier* run is the one that `init_from` names.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +19,14 @@ import pyarrow as pa
 from distembed.experiment.config.schema import DataConfig
 from distembed.experiment.data import row_history
 from distembed.experiment.data.cells import CellBlock
-from distembed.experiment.data.column_roles import assign_roles, other_columns, wanted_columns
+from distembed.experiment.data.column_roles import assign_roles, non_feature_columns, wanted_columns
 from distembed.experiment.data.encoded_rows import EncodedRows
 from distembed.experiment.data.encoder import Encoder
-from distembed.experiment.data.fitting import encode_labelled, fit
-from distembed.experiment.data.growing import EarlierModel, grow
+from distembed.experiment.data.fitting import encode_labelled, fit_encoder
+from distembed.experiment.data.growing import EarlierModel, grow_encoder
 from distembed.experiment.data.hashing import permutation
 from distembed.experiment.data.parallel import map_requests
-from distembed.experiment.data.preparation import find_run_files, with_used_sides
+from distembed.experiment.data.preparation import drop_unused_side_columns, find_run_files
 from distembed.experiment.data.public_datasets import find_movies, read_movies
 from distembed.experiment.data.reading.columns import WantedColumns, normalized_name
 from distembed.experiment.data.row_history import Record, RowHistory
@@ -46,6 +48,8 @@ _SAMPLE_BLOCK_ROWS = 1 << 14
 
 @dataclass(frozen=True)
 class OpenedStream:
+    """The result of `open_stream`, from which `open_data` builds a `Dataset`."""
+
     encoder: Encoder
     rows: StreamedRows
     notes: list[str]
@@ -58,10 +62,13 @@ class OpenedStream:
 def open_stream(
     config: DataConfig, seed: int, saved: Encoder | None, kind: str, earlier: EarlierModel | None, job: Job
 ) -> OpenedStream:
-    """Splits the files and fits an encoder on a sample. Collective, with the arguments of `open_data`."""
+    """Splits the files' rows, and fits an encoder on a sample unless a `saved` one is given. Collective.
+
+    `kind` is the built-in task, "binary" or "regression".
+    """
     notes: list[str] = []
     files, eval_files = job.slowly_on_first(partial(find_run_files, config))
-    footers = _shared_map(Footer.read, [*files, *eval_files], job)
+    footers = _map_over_ranks(Footer.read, [*files, *eval_files], job)
     own, held_out = footers[: len(files)], footers[len(files) :]
     for each, path in (own, config.path), (held_out, config.eval_path):
         if path is not None and not any(any(footer.group_rows) for footer in each):
@@ -77,32 +84,36 @@ def open_stream(
     if saved is not None:
         reading, wanted = saved, WantedColumns(saved.columns)
     else:
-        reading, notes = job.slowly_on_first(partial(_reading, config, kind, files[0].path))
+        reading, notes = job.slowly_on_first(partial(_unfitted_encoder, config, kind, files[0].path))
         wanted = earlier.wanted_columns(config) if earlier else wanted_columns(config)
     history = earlier.history if earlier else RowHistory()
-    wanted = replace(wanted, required=[*dict.fromkeys([*other_columns(config), *wanted.required])])
+    wanted = replace(wanted, required=[*dict.fromkeys([*non_feature_columns(config), *wanted.required])])
     first = next(footer for footer in own if any(footer.group_rows))
     if wanted.others:
         _check_same_columns(own, first)
-        wanted = WantedColumns(_locator(wanted, config, reading)(first).names)
-    locate = _locator(replace(wanted, optional=[*{*history.columns} - {*wanted.required}]), config, reading)
+        wanted = WantedColumns(_column_locator(wanted, config, reading)(first).names)
+    locate = _column_locator(
+        replace(wanted, optional=[*{*history.columns} - {*wanted.required}]), config, reading
+    )
     sample = read_sample(groups, locate, config, seed, job)
     scale = sum(group.counts[TRAIN] for group in groups) / sample.rows
 
-    def fitted() -> tuple[Encoder, list[str]]:
+    def fit_with_notes() -> tuple[Encoder, list[str]]:
         """Fits the encoder on the sample, and returns it with the notes for the user."""
         unknown = {footer.found.path for key, footer in zip(splits, own, strict=True) if key not in known}
         new = [block for block in sample.blocks if block.file.path in unknown]
         if new and not held_out and config.test_fraction:
             _check_not_trained_on(history, new, config, notes.append)
-        return _fit(reading, sample, [*wanted.required], config, earlier, scale, notes.append), notes
+        return _fit_on_sample(
+            reading, sample, [*wanted.required], config, earlier, scale, notes.append
+        ), notes
 
     encoder = saved
     if encoder is None:
-        encoder, notes = job.slowly_on_first(fitted)
+        encoder, notes = job.slowly_on_first(fit_with_notes)
     running = replace(encoder, config=config)
-    columns_of = _locator(
-        WantedColumns([*dict.fromkeys([*other_columns(config), *encoder.columns])]), config, encoder
+    columns_of = _column_locator(
+        WantedColumns([*dict.fromkeys([*non_feature_columns(config), *encoder.columns])]), config, encoder
     )
     _check_columns(footers, first, columns_of)
     encoded = EncodedRows.join([encode_labelled(running, block) for block in sample.blocks])
@@ -112,11 +123,12 @@ def open_stream(
         raise DataError.at(config.path, cause, column=config.weight)
 
     def save_history(folder: Location) -> None:
+        """Saves the files' splits and the sampled rows' hashes in a run's encoder folder."""
         row_groups.save_splits(known | splits, folder)
         identifying = row_history.identifying_columns(running)
         with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:
             hashes = np.concatenate([row_history.row_hashes(block, identifying) for block in sample.blocks])
-            (file := Path(scratch, "rows")).write_bytes(row_history.with_splits(hashes, np.array(TRAIN)))
+            (file := Path(scratch, "rows")).write_bytes(row_history.pack_record(hashes, np.array(TRAIN)))
             RowHistory([*history.records, Record(file, identifying, whole=scale == 1)]).save(folder)
 
     return OpenedStream(
@@ -131,7 +143,7 @@ def open_stream(
 
 
 def check_not_streamed_before(config: DataConfig, earlier: EarlierModel) -> None:
-    """Raises if a run that does not stream would test on a file that an earlier one streamed."""
+    """Raises `DataError` if a non-streaming run would test on a file that an earlier run streamed."""
     known = row_groups.load_splits(earlier.encoder.folder)
     own, held_out = find_run_files(config) if known else ([], [])
     for file in held_out or (own if config.test_fraction else []):
@@ -146,23 +158,25 @@ def check_not_streamed_before(config: DataConfig, earlier: EarlierModel) -> None
             raise DataError.at(file.path, cause if held_out else f"{cause}, or set data.stream=true")
 
 
-def _shared_map(function: Callable[[A], B], items: Sequence[A], job: Job) -> list[B]:
-    """Maps `function` over the items, each on one rank, and returns all results on all. Collective."""
+def _map_over_ranks(function: Callable[[A], B], items: Sequence[A], job: Job) -> list[B]:
+    """Like `map`, with the items divided among the ranks. Every rank gets all results. Collective."""
     shares = job.on_each(partial(map_requests, function, items[job.rank :: job.world_size]))
     return [shares[i % job.world_size][i // job.world_size] for i in range(len(items))]
 
 
-def _locator(wanted: WantedColumns, config: DataConfig, encoder: Encoder) -> Callable[[Footer], FileColumns]:
+def _column_locator(
+    wanted: WantedColumns, config: DataConfig, encoder: Encoder
+) -> Callable[[Footer], FileColumns]:
     """Returns a function that finds the wanted columns in a Parquet file, given its footer."""
     return partial(
         FileColumns.locate, wanted=wanted, config=config, movies=encoder.movies, sides=encoder.side_files
     )
 
 
-def _reading(config: DataConfig, kind: str, first: Location) -> tuple[Encoder, list[str]]:
-    """Returns an unfitted encoder that holds the side files, and the notes from reading them."""
+def _unfitted_encoder(config: DataConfig, kind: str, first_file: Location) -> tuple[Encoder, list[str]]:
+    """Returns an encoder with no features yet but with the `data.join` files read, and notes on those."""
     notes: list[str] = []
-    listed = find_movies(first, config)
+    listed = find_movies(first_file, config)
     movies = read_movies(listed, config, notes.append) if listed else None
     with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:
         sides = [read_side_file(Path(scratch), key, config, notes.append) for key in config.join]
@@ -170,11 +184,17 @@ def _reading(config: DataConfig, kind: str, first: Location) -> tuple[Encoder, l
 
 
 def _check_splits(
-    groups: Sequence[RowGroup], config: DataConfig, held_out: Sequence[Footer], known: dict[str, FileSplit]
+    groups: Sequence[RowGroup],
+    config: DataConfig,
+    test_files: Sequence[Footer],
+    earlier_splits: dict[str, FileSplit],
 ) -> None:
-    """Raises if a test file was trained on, or if no row is left to train or test on."""
-    for key, footer in zip(row_groups.file_keys(held_out), held_out, strict=True):
-        if key in known and np.sum(known[key].counts, 0)[known[key].renamed() == TRAIN].any():
+    """Raises `DataError` if an earlier run trained on a test file, or no row is left to train or test on."""
+    for key, footer in zip(row_groups.file_keys(test_files), test_files, strict=True):
+        if (
+            key in earlier_splits
+            and np.sum(earlier_splits[key].counts, 0)[earlier_splits[key].current_splits() == TRAIN].any()
+        ):
             cause = "the run of init_from has trained on this file; give later rows as data.eval_path"
             raise DataError.at(footer.found.path, cause)
     train, _, test = np.sum([group.counts for group in groups], 0)
@@ -186,10 +206,10 @@ def _check_splits(
 
 
 def _check_not_trained_on(
-    history: RowHistory, new: list[CellBlock], config: DataConfig, report: Report
+    history: RowHistory, new_blocks: list[CellBlock], config: DataConfig, report: Report
 ) -> None:
-    """Raises if new files hold rows that an earlier run trained on."""
-    if (history.find(new, sum(map(len, new)), report).splits == TRAIN).any():
+    """Raises `DataError` if `new_blocks` hold rows that an earlier run trained on."""
+    if (history.find(new_blocks, sum(map(len, new_blocks)), report).splits == TRAIN).any():
         raise DataError(
             f"{config.path} holds rows that the run of init_from has trained on, and a stream cannot keep "
             "them out of the test; give later rows as data.eval_path"
@@ -197,7 +217,7 @@ def _check_not_trained_on(
 
 
 def _check_same_columns(footers: Sequence[Footer], first: Footer) -> None:
-    """Raises unless all files have the same columns, which inferring the features needs."""
+    """Raises `DataError` unless all files have the columns of `first`, as inferring the features needs."""
     expected = set(map(normalized_name, first.schema.names))
     for footer in footers:
         if any(footer.group_rows) and (odd := expected ^ set(map(normalized_name, footer.schema.names))):
@@ -210,7 +230,10 @@ def _check_same_columns(footers: Sequence[Footer], first: Footer) -> None:
 def _check_columns(
     footers: Sequence[Footer], first: Footer, columns_of: Callable[[Footer], FileColumns]
 ) -> None:
-    """Checks every file's columns now, so that a bad file does not stop the run hours later."""
+    """Raises `DataError` if a file lacks a column, or differs from `first` in which columns hold lists.
+
+    It runs up front, so that a bad file does not stop the run hours later.
+    """
     expected, checked = columns_of(first).list_columns, set()
     for footer in footers:
         layout = footer.schema, footer.found.path.parent
@@ -222,8 +245,8 @@ def _check_columns(
                 raise DataError.at(footer.found.path, cause, column=column)
 
 
-def _fit(
-    reading: Encoder,
+def _fit_on_sample(
+    unfitted: Encoder,
     sample: Sample,
     columns: list[str],
     config: DataConfig,
@@ -233,15 +256,15 @@ def _fit(
 ) -> Encoder:
     """Returns an encoder fitted on `sample`: a new one, or that of `earlier` extended."""
     if earlier is None:
-        fitted = fit(reading, sample, assign_roles(columns, sample, config, report), report, scale)
+        fitted = fit_encoder(unfitted, sample, assign_roles(columns, sample, config, report), report, scale)
     else:
         roles = assign_roles(columns, sample, config, report) if earlier.changes_features(config) else None
-        fitted = grow(earlier, reading, sample, roles, report, scale)
-    return with_used_sides(fitted)
+        fitted = grow_encoder(earlier, unfitted, sample, roles, report, scale)
+    return drop_unused_side_columns(fitted)
 
 
 def _stream_notes(groups: Sequence[RowGroup], sampled: int, config: DataConfig, job: Job) -> Iterator[str]:
-    """Yields notes for the user on the stream's size, and on having fewer streams than ranks."""
+    """Yields notes for the user: the row groups, the `sampled` row count, and if ranks outnumber streams."""
     training = sum(1 for group in groups if group.counts[TRAIN])
     yield f"streaming {counted(len(groups), 'row group')}; the encoder's sample has {sampled:,} training rows"
     if job.world_size > min(training, config.streams):
@@ -251,23 +274,23 @@ def _stream_notes(groups: Sequence[RowGroup], sampled: int, config: DataConfig, 
         yield f"there are fewer streams than ranks, so some ranks read the same rows; {advice}"
 
 
-def _sampled_groups(groups: Sequence[RowGroup], rows: int, seed: int) -> list[tuple[RowGroup, int]]:
-    """Picks row groups from all over the data, each with the number of training rows to take from it."""
+def _choose_sample_groups(groups: Sequence[RowGroup], num_rows: int, seed: int) -> list[tuple[RowGroup, int]]:
+    """Picks random row groups for a sample of `num_rows`. Returns (group, training rows to take) pairs."""
     training = [group for group in groups if group.counts[TRAIN]]
-    if rows >= sum(group.counts[TRAIN] for group in training):
+    if num_rows >= sum(group.counts[TRAIN] for group in training):
         return [(group, group.counts[TRAIN]) for group in training]
     # Few groups, since a part of one may cost as many bytes as all of it.
     spread = min(max(len(training) // 8, 2), len(training), _MAX_SAMPLED_GROUPS)
-    sampled, most = [], -(-rows // spread)
-    for i in permutation(len(training), seed, rows).tolist():
-        if rows:
-            sampled.append((training[i], min(training[i].counts[TRAIN], most, rows)))
-            rows -= sampled[-1][1]
+    sampled, most = [], -(-num_rows // spread)
+    for i in permutation(len(training), seed, num_rows).tolist():
+        if num_rows:
+            sampled.append((training[i], min(training[i].counts[TRAIN], most, num_rows)))
+            num_rows -= sampled[-1][1]
     return sampled
 
 
 def _groups_of_rank(groups: Sequence[RowGroup], config: DataConfig, seed: int, job: Job) -> set[int]:
-    """Returns the numbers of the row groups that this rank trains on. A shared one counts for one rank."""
+    """Returns the numbers of this rank's training row groups. Only one of its readers gets a shared one."""
     training = [group for group in groups if group.counts[TRAIN]]
     by_stream = assign_to_streams([group.rows for group in training], config.streams, seed)
     shares = shares_of(job.rank, job.world_size, [sum(training[i].rows for i in each) for each in by_stream])
@@ -281,19 +304,17 @@ def read_sample(
     seed: int,
     job: Job,
 ) -> Sample:
-    """Reads the rows to fit the encoder on. Collective.
+    """Reads `data.sample_rows` training rows to fit the encoder on, and gives them to all. Collective.
 
     Each rank reads its own row groups, and keeps those that it read whole for its first epoch.
     """
     sampled, own = (
-        _sampled_groups(groups, config.sample_rows, seed),
+        _choose_sample_groups(groups, config.sample_rows, seed),
         _groups_of_rank(groups, config, seed, job),
     )
 
     def read_group(part: tuple[RowGroup, int]) -> tuple[int, list[CellBlock]]:
-        """Reads the given number of training rows from a row group. Returns the group's number and the
-        blocks.
-        """
+        """Given (row group, n), reads its first n training rows. Returns (the group's number, blocks)."""
         (group, left), blocks, tables = part, [], []
         columns, size = locate(group.file.footer), min(max(left, 1024), _SAMPLE_BLOCK_ROWS)
         is_whole = left == group.counts[TRAIN]
@@ -314,14 +335,14 @@ def read_sample(
 
 
 class Sample(Splitter):
-    """A `Splitter` of training rows in memory."""
+    """The sampled training rows, in memory, as a `Splitter`."""
 
     def __init__(self, blocks: list[CellBlock]) -> None:
         self.blocks, self.rows = blocks, sum(map(len, blocks))
 
     @property
     def repetitive(self) -> list[str]:
-        """The columns that have few distinct values."""
+        """The names of the columns that have few distinct values."""
         block = max(self.blocks, key=len)
         return [name for name, cells in block.columns.items() if len(cells.values) < len(block) / 4]
 

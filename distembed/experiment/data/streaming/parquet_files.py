@@ -30,7 +30,7 @@ _REQUEST_BYTES = 1 << 20  # of one column at a time
 
 @dataclass(frozen=True)
 class Footer:
-    """What a Parquet file's footer says of it."""
+    """A Parquet file's metadata: its schema, its row groups' sizes, and a hash that identifies the file."""
 
     found: FoundFile
     digest: str  # the same wherever the file is copied to
@@ -41,24 +41,31 @@ class Footer:
     @staticmethod
     def read(found: FoundFile) -> Footer:
         with _as_data_error(found.path):
-            metadata, digest = _metadata(found.path, version := size_and_version(found.path))
+            metadata, digest = _read_metadata(found.path, version := size_and_version(found.path))
             rows = tuple(metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))
             if sum(rows) != metadata.num_rows or min(rows, default=0) < 0:
                 raise DataError.at(found.path, "damaged: its row groups do not add up to its rows")
             return Footer(
-                found, digest, version, rows, _shared(metadata.schema.to_arrow_schema().remove_metadata())
+                found,
+                digest,
+                version,
+                rows,
+                _intern_schema(metadata.schema.to_arrow_schema().remove_metadata()),
             )
 
 
 @lru_cache(maxsize=64)
-def _shared(schema: pa.Schema) -> pa.Schema:
+def _intern_schema(schema: pa.Schema) -> pa.Schema:
     """Returns one object for equal schemas, so that many footers stay small when pickled together."""
     return schema
 
 
 @lru_cache(maxsize=64)
-def _metadata(path: Location, version: tuple[int, str]) -> tuple[pq.FileMetaData, str]:
-    """Returns a file's metadata and digest. pyarrow would read 64 KiB for it, and not expose the bytes."""
+def _read_metadata(path: Location, version: tuple[int, str]) -> tuple[pq.FileMetaData, str]:
+    """Returns a Parquet file's metadata and a hash of its footer. `version` is its `size_and_version`.
+
+    The footer is read here, since pyarrow would fetch 64 KiB for it, and not expose the bytes.
+    """
     size = version[0]
     with open_binary(path) as file:
         file.seek(max(size - 8, 0))
@@ -84,7 +91,7 @@ def _as_data_error(path: Location) -> Iterator[None]:
 
 
 class WatchedFile:
-    """Reads the row groups of a file, and raises if the file changes during the run."""
+    """Reads the row groups of a Parquet file, and raises `DataError` if the file changes during the run."""
 
     def __init__(self, footer: Footer) -> None:
         self.footer, self.path = footer, footer.found.path
@@ -93,11 +100,11 @@ class WatchedFile:
         self.sampled: dict[int, pa.Table] = {}  # row groups that were read whole for the sample, until used
 
     def check(self) -> pq.FileMetaData:
-        """Returns the file's metadata. Raises if the file has changed since the run began."""
+        """Returns the file's metadata. Raises `DataError` if the file has changed since the run began."""
         with _as_data_error(self.path):
             version = size_and_version(self.path)
             if version == self._version:
-                metadata, digest = _metadata(self.path, version)
+                metadata, digest = _read_metadata(self.path, version)
                 if digest == self.footer.digest:
                     return metadata
         raise DataError.at(
@@ -144,16 +151,16 @@ class WatchedFile:
 
 @dataclass(frozen=True)
 class FileColumns:
-    """The source of each wanted column of one file: the file itself, its folders, or a side file."""
+    """Where each wanted column of one file comes from: the file, a `key=value` folder, or a joined file."""
 
     footer: Footer
     config: DataConfig
     wanted: WantedColumns
-    stored: dict[str, str]  # the file's own name for it
-    partitions: dict[str, str]  # the value that a folder named `key=value` gives it
+    stored: dict[str, str]  # wanted name to the file's own name
+    partitions: dict[str, str]  # wanted name to the value of its `key=value` folder
     movies: pa.Table | None
     from_movies: list[str]
-    joins: list[tuple[SideFile, str, list[str]]]  # the key, and the columns to add
+    joins: list[tuple[SideFile, str, list[str]]]  # (side file, key column, columns to add)
 
     @staticmethod
     def locate(
@@ -163,7 +170,7 @@ class FileColumns:
         movies: pa.Table | None,
         sides: Sequence[SideFile],
     ) -> FileColumns:
-        """Finds the wanted columns. Raises if a required one is missing."""
+        """Finds the source of each wanted column. Raises `MissingColumn` if a required one has none."""
         keys = [match_column(wanted.required, side.key) for side in sides]
         from_movies = [name for name in wanted.required if name in JOINED and movies is not None]
         required = [*wanted.required, *keys, *([MOVIE_COLUMN[config.format]] if from_movies else [])]
@@ -196,12 +203,13 @@ class FileColumns:
 
     @property
     def list_columns(self) -> set[str]:
+        """The stored columns that hold lists, apart from those in `data.multi_hot`."""
         types = {name: self.footer.schema.field(stored).type for name, stored in self.stored.items()}
         return {name for name, kind in types.items() if kind.num_fields and name not in self.config.multi_hot}
 
     @property
     def to_read(self) -> list[str]:
-        """The Parquet columns to read. If none is wanted it is the first, which gives the number of rows."""
+        """The Parquet columns to read. If none is wanted, the first column, which gives the row count."""
         return [*self.stored.values()] or self.footer.schema.names[:1]
 
     def block(
@@ -211,9 +219,9 @@ class FileColumns:
         as_ids: Collection[str] = (),
         as_numbers: Collection[str] = (),
     ) -> CellBlock:
-        """Converts a table to cells. `rows` are its positions in the file.
+        """Converts a table to a `CellBlock`, with all joins. `rows` are its row indices in the file.
 
-        Columns that are used only `as_ids` or only `as_numbers` may keep their types, which is faster.
+        Columns in `as_ids` (sparse features) or `as_numbers` (dense ones) may skip the conversion to text.
         """
         path, columns, decimal_marks = self.footer.found.path, {}, {}
         for name, stored in self.stored.items():
@@ -232,11 +240,11 @@ class FileColumns:
             if not typed:
                 columns[name] = column_cells(column, path, name, self.wanted)
             elif is_float or name not in as_numbers:
-                columns[name] = Cells.each(column)
+                columns[name] = Cells.without_dedup(column)
             elif name in as_ids:
-                columns[name] = Cells.each(column.dictionary_encode("encode"))
+                columns[name] = Cells.without_dedup(column.dictionary_encode("encode"))
             else:
-                columns[name] = Cells.of_counts(column)
+                columns[name] = Cells.of_integers(column)
             evident = detect_decimal_mark(columns[name].values) if is_text and not typed else None
             decimal_marks[name] = "." if evident in (None, ".") else self.config.decimal or evident
         for name, value in self.partitions.items():

@@ -1,4 +1,4 @@
-"""Which rows of streamed files are for training, validation and test.
+"""Assigns the rows of streamed Parquet files to the *splits* TRAIN, VALIDATION and TEST.
 
 Whole row groups are held out, so that scoring them reads nothing else. Data with few rows or few row groups
 is split row by row instead, exactly as prepared data is.
@@ -31,13 +31,13 @@ _FILE, _VERSION = "splits.json", 1  # in the run's encoder folder
 class FileSplit:
     """How one file's rows are split. A run saves these, and later runs keep them for the same file."""
 
-    counts: Sequence[Sequence[int]]  # [row groups, splits]
+    counts: Sequence[Sequence[int]]  # [row groups, splits] numbers of rows
     # For a split by rows: the seed, the three splits' sizes, and the position of the file's first row.
     drawn: Sequence[int] | None = None
-    trained: Sequence[int] = ()  # held-out splits that a run without them has trained on
+    trained: Sequence[int] = ()  # held-out splits whose rows a later run has trained on
 
-    def renamed(self) -> np.ndarray:
-        """Maps each original split to the one that its rows are in now."""
+    def current_splits(self) -> np.ndarray:
+        """Returns the split that each original split's rows are in now: TRAIN once a run trained on them."""
         return np.array([TRAIN if split in self.trained else split for split in range(len(SPLITS))], np.int8)
 
 
@@ -68,11 +68,11 @@ class RowGroup:
         assert self.split.drawn is not None
         seed, *sizes, first = self.split.drawn
         first += self.first_row
-        return self.split.renamed()[_drawn(tuple(sizes), seed)[first + start : first + stop]]
+        return self.split.current_splits()[_draw_row_splits(tuple(sizes), seed)[first + start : first + stop]]
 
 
 @lru_cache(maxsize=8)
-def _drawn(sizes: tuple[int, int, int], seed: int) -> np.ndarray:
+def _draw_row_splits(sizes: tuple[int, int, int], seed: int) -> np.ndarray:
     """Returns a random split for each row, `[sum(sizes)]`, with `sizes` rows in the three splits."""
     return np.concatenate(list(random_splits(sizes, seed)))
 
@@ -90,9 +90,9 @@ def file_keys(footers: Sequence[Footer]) -> list[str]:
 def split_files(
     footers: Sequence[Footer], known: Mapping[str, FileSplit], config: DataConfig, seed: int
 ) -> dict[str, FileSplit]:
-    """Returns each file's split, by key.
+    """Returns each file's `FileSplit`, by its key from `file_keys`.
 
-    `known` files keep theirs, and new ones are split among themselves.
+    Files in `known`, from an earlier run, keep theirs. The fractions apply to the new files alone.
     """
     by_key = dict(zip(file_keys(footers), footers, strict=True))
     absent = {TEST} if config.eval_path or not config.test_fraction else set()
@@ -111,7 +111,7 @@ def split_files(
     by_rows = any(sizes[1:]) and (rows.sum() <= FEW_ROWS or np.count_nonzero(rows) < FEW_GROUPS)
     starts = np.append(0, np.cumsum(rows))
     if by_rows:
-        drawn = _drawn(sizes, seed)
+        drawn = _draw_row_splits(sizes, seed)
         counts = np.array(
             [np.bincount(part, minlength=len(SPLITS)) for part in np.split(drawn, starts[1:-1])]
         )
@@ -125,16 +125,16 @@ def split_files(
     return {key: splits[key] for key in by_key}
 
 
-def _group_splits(rows: np.ndarray, sizes: tuple[int, int, int], seed: int) -> np.ndarray:
-    """Assigns whole row groups to the test and then to validation, until each is near its size."""
-    splits, order = np.full(len(rows), TRAIN), permutation(len(rows), seed)
+def _group_splits(group_sizes: np.ndarray, sizes: tuple[int, int, int], seed: int) -> np.ndarray:
+    """Returns a split for each row group, chosen at random so that the splits are near their `sizes`."""
+    splits, order = np.full(len(group_sizes), TRAIN), permutation(len(group_sizes), seed)
     for split in TEST, VALIDATION:
-        free, left = order[(splits[order] == TRAIN) & (rows[order] > 0)][:-1], sizes[split]
-        for group, size in zip(free.tolist(), rows[free].tolist(), strict=True):
+        free, left = order[(splits[order] == TRAIN) & (group_sizes[order] > 0)][:-1], sizes[split]
+        for group, size in zip(free.tolist(), group_sizes[free].tolist(), strict=True):
             if size < 2 * left:
                 splits[group], left = split, left - size
         if sizes[split] and left == sizes[split]:
-            splits[free[rows[free].argmin()]] = split
+            splits[free[group_sizes[free].argmin()]] = split
     return splits
 
 
@@ -147,7 +147,7 @@ def row_groups(footers: Sequence[Footer], splits: Sequence[FileSplit]) -> list[R
     """Lists the row groups of all the files, each with its number of rows in each split."""
     groups: list[RowGroup] = []
     for footer, split in zip(footers, splits, strict=True):
-        file, first, renamed = WatchedFile(footer), 0, split.renamed().tolist()
+        file, first, renamed = WatchedFile(footer), 0, split.current_splits().tolist()
         if tuple(map(sum, split.counts)) != footer.group_rows:
             raise DataError.at(file.path, f"its rows are not those that the run's {_FILE} describes")
         for index, drawn in enumerate(split.counts):

@@ -1,7 +1,6 @@
-"""Reads streamed rows in an order that is the same at every world size.
-
-Row groups are dealt to a fixed number of streams. A global batch takes from every stream in proportion to
-its length. Each rank reads only its own streams, ahead of need.
+"""Reads streamed rows in an order that is the same at every world size. Parquet row groups are dealt to a
+fixed number of *streams*, and a global batch takes rows from every stream in proportion to its length. Each
+rank prefetches only its own streams, and shuffles a *window* of consecutive rows at a time.
 """
 
 from __future__ import annotations
@@ -17,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from distembed.experiment.data.column_roles import other_columns
+from distembed.experiment.data.column_roles import non_feature_columns
 from distembed.experiment.data.encoded_rows import EncodedRows, concatenated_ranges
 from distembed.experiment.data.encoder import Encoder
 from distembed.experiment.data.fitting import encode_labelled
@@ -36,24 +35,24 @@ MIN_WINDOW_ROWS = 1024
 CACHE_BYTES = 128 << 20  # of row groups that each validation would read again
 _CHUNK_ROWS = 1 << 15  # a rank assembles about this many rows of batches at once
 
-Window = tuple[EncodedRows, np.ndarray]  # consecutive rows, and the ones to use in their order
+Window = tuple[EncodedRows, np.ndarray]  # consecutive rows, and the indices of those to use, in order
 
 
-def assign_to_streams(rows: Sequence[int], streams: int, seed: int) -> list[list[int]]:
-    """Assigns row groups with these numbers of `rows` to streams: the largest first, each to the shortest
-    stream.
-    """
-    by_stream: list[list[int]] = [[] for _ in range(min(streams, len(rows)))]
+def assign_to_streams(group_sizes: Sequence[int], num_streams: int, seed: int) -> list[list[int]]:
+    """Deals row groups to streams, largest first to the shortest. Returns each stream's group indices."""
+    by_stream: list[list[int]] = [[] for _ in range(min(num_streams, len(group_sizes)))]
     shortest = [(0, stream) for stream in range(len(by_stream))]
-    for group in sorted(permutation(len(rows), seed).tolist(), key=lambda group: -rows[group].bit_length()):
+    for group in sorted(
+        permutation(len(group_sizes), seed).tolist(), key=lambda group: -group_sizes[group].bit_length()
+    ):
         length, stream = shortest[0]
-        heapq.heapreplace(shortest, (length + rows[group], stream))
+        heapq.heapreplace(shortest, (length + group_sizes[group], stream))
         by_stream[stream].append(group)
     return by_stream
 
 
 class Share(NamedTuple):
-    """A stream that a rank reads. In each batch the rank takes part number `part` of `parts` of its rows."""
+    """A rank's share of a stream: of the stream's rows in each batch, slice number `part` out of `parts`."""
 
     stream: int
     part: int
@@ -61,7 +60,10 @@ class Share(NamedTuple):
 
 
 def shares_of(rank: int, world_size: int, lengths: Sequence[int]) -> list[Share]:
-    """Returns a rank's streams, so that ranks get about equal rows. Only a long stream is shared."""
+    """Returns this rank's shares of the streams with these `lengths`, so that ranks get about equal rows.
+
+    Only a long stream is divided among several ranks.
+    """
     shares, start, total = [], 0, sum(lengths)
     for stream, length in enumerate(lengths):
         first, stop = ((2 * edge * world_size + total) // (2 * total) for edge in (start, start + length))
@@ -74,17 +76,20 @@ def shares_of(rank: int, world_size: int, lengths: Sequence[int]) -> list[Share]
     return shares
 
 
-def positions(taken: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
-    """Returns how many rows each stream has given when all have given `taken`: `[streams, len(taken)]`.
+def stream_offsets(global_offsets: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
+    """Returns each stream's offset at each global row offset, `[streams, len(global_offsets)]`.
 
-    Rounding each stream's share alone could make it go back by a row. Recursive halving cannot.
+    Streams advance in proportion to their `lengths`. Rounding each alone could move it back by a row, and
+    recursive halving cannot.
     """
     if len(lengths) == 1:
-        return taken.astype(np.int64)[None]
+        return global_offsets.astype(np.int64)[None]
     left, right = lengths[: len(lengths) // 2], lengths[len(lengths) // 2 :]
     exact: type = np.int64 if sum(lengths) < 2**31 else object  # the product may not fit int64
-    from_left: np.ndarray = taken.astype(exact) * sum(left) // sum(lengths)
-    return np.concatenate([positions(from_left, left), positions(taken - from_left, right)])
+    from_left: np.ndarray = global_offsets.astype(exact) * sum(left) // sum(lengths)
+    return np.concatenate(
+        [stream_offsets(from_left, left), stream_offsets(global_offsets - from_left, right)]
+    )
 
 
 class StreamedRows:
@@ -95,7 +100,7 @@ class StreamedRows:
         groups: Sequence[RowGroup],
         columns_of: Callable[[Footer], FileColumns],
         encoder: Encoder,
-        streams: int,
+        num_streams: int,
         seed: int,
         sample: EncodedRows,
         repetitive: Collection[str],
@@ -109,7 +114,7 @@ class StreamedRows:
         # The trainer sets this and watches `fault`, so that all ranks can stop at the same step.
         self.defers_faults = False
         self.fault: DataError | None = None
-        self._columns_of, self._encoder, self._streams, self._seed = columns_of, encoder, streams, seed
+        self._columns_of, self._encoder, self._streams, self._seed = columns_of, encoder, num_streams, seed
         self._cache: dict[tuple[int, int], list[EncodedRows]] = {}
         self._layouts: dict[object, FileColumns] = {}
         self._cache_budget, self._cache_lock = CACHE_BYTES, threading.Lock()
@@ -119,12 +124,15 @@ class StreamedRows:
     def shares(
         self, split: int, batch_size: int, rank: int, world_size: int, epoch: int, start: int
     ) -> Iterator[tuple[EncodedRows, int]]:
-        """Yields this rank's rows of each global batch from number `start` on, and that batch's size."""
+        """Yields (this rank's rows, global batch size) for each global batch from number `start` on.
+
+        With `defers_faults`, a `DataError` is stored in `fault`, and the remaining batches are empty.
+        """
         total = self.rows[SPLITS[split]]
         sizes = (min(batch_size, total - first) for first in range(start * batch_size, total, batch_size))
         try:
             if self.fault is None and start * batch_size < total:
-                for rows in self._shares(split, batch_size, rank, world_size, epoch, start):
+                for rows in self._read_batches(split, batch_size, rank, world_size, epoch, start):
                     yield rows, next(sizes)
         except DataError as error:
             if not self.defers_faults:
@@ -133,19 +141,17 @@ class StreamedRows:
         for size in sizes:  # after a fault, the other ranks still wait for this one in each step
             yield self.sample.take(np.arange(0)), size
 
-    def _shares(
+    def _read_batches(
         self, split: int, batch_size: int, rank: int, world_size: int, epoch: int, start: int
     ) -> Iterator[EncodedRows]:
-        """Yields this rank's encoded rows of each global batch from number `start` on, reading ahead on
-        threads.
-        """
+        """Yields this rank's rows of each global batch from number `start` on, prefetching on threads."""
         groups = [group for group in self.groups if group.counts[split]]
         # Neither depends on the epoch or on a mixed group's split, so a rank finds its groups in its cache.
         by_stream = assign_to_streams([group.rows for group in groups], self._streams, self._seed)
         shares = shares_of(rank, world_size, [sum(groups[i].rows for i in each) for each in by_stream])
         lengths = [sum(groups[i].counts[split] for i in each) for each in by_stream]
         window, total = self._window_rows(len(by_stream)), sum(lengths)
-        skipped = positions(np.array([start * batch_size]), lengths)[:, 0].tolist()
+        skipped = stream_offsets(np.array([start * batch_size]), lengths)[:, 0].tolist()
         # Threads that read from a store spend most of their time waiting for it.
         threads = thread_count() * (4 if is_url(groups[0].file.path) else 1)
         pool = ThreadPoolExecutor(threads, "distembed-stream")
@@ -160,83 +166,100 @@ class StreamedRows:
             step = batch_size * max(1, min(_CHUNK_ROWS * world_size // batch_size, 256))
             for first in range(start * batch_size, total, step):
                 edges = np.arange(first, min(first + step, total) + batch_size, batch_size).clip(max=total)
-                reached = positions(edges, lengths)
-                yield from self._cut(readers, reached[[share.stream for share in shares]], shares)
+                offsets = stream_offsets(edges, lengths)
+                yield from self._cut_batches(readers, offsets[[share.stream for share in shares]], shares)
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _cut(
-        self, readers: Sequence[_ReadAhead], reached: np.ndarray, shares: Sequence[tuple[int, int, int]]
+    def _cut_batches(
+        self, readers: Sequence[_ReadAhead], offsets: np.ndarray, shares: Sequence[tuple[int, int, int]]
     ) -> Iterator[EncodedRows]:
-        """Yields this rank's rows of some batches.
+        """Reads several batches' rows from this rank's streams, and yields its share of each batch.
 
-        `reached`, `[streams, batches + 1]`, holds their offsets.
+        `offsets`, `[streams, batches + 1]`, holds the batches' boundaries in each stream.
         """
-        taken, sizes = reached[:, -1] - reached[:, 0], np.diff(reached)
+        taken, sizes = offsets[:, -1] - offsets[:, 0], np.diff(offsets)
         parts = [
             part for reader, count in zip(readers, taken.tolist(), strict=True) for part in reader.take(count)
         ]
         rows = EncodedRows.join(parts) if parts else self.sample
         part, of = np.array([share[1:] for share in shares], np.int64).reshape(-1, 2).T[:, :, None]
         before, until = sizes * part // of, sizes * (part + 1) // of
-        starts = (np.cumsum(taken) - taken)[:, None] + reached[:, :-1] - reached[:, :1] + before
+        starts = (np.cumsum(taken) - taken)[:, None] + offsets[:, :-1] - offsets[:, :1] + before
         for firsts, counts in zip(starts.T, (until - before).T, strict=True):
             yield rows.take(concatenated_ranges(firsts, counts))
 
-    def _window_rows(self, streams: int) -> int:
+    def _window_rows(self, num_streams: int) -> int:
         """Returns how many rows each stream's shuffle window holds, so that all share one memory budget."""
         encoder = self._encoder
         numbers = 1 + len(encoder.dense) + sum(1 + each.ids_per_sample for each in encoder.features)
-        return max(min(int(WINDOW_BYTES / (4 * numbers)), WINDOW_ROWS) // streams, MIN_WINDOW_ROWS)
+        return max(min(int(WINDOW_BYTES / (4 * numbers)), WINDOW_ROWS) // num_streams, MIN_WINDOW_ROWS)
 
     def _windows(
-        self, groups: Sequence[RowGroup], split: int, skip: int, size: int, key: tuple[int, int] | None
+        self,
+        groups: Sequence[RowGroup],
+        split: int,
+        skip: int,
+        window_rows: int,
+        shuffle_key: tuple[int, int] | None,
     ) -> Iterator[Window]:
-        """Yields a stream's rows of `split` after the first `skip`, shuffled by `key` if there is one."""
+        """Yields the windows of one stream's `groups`, as (encoded rows, the indices to use in order).
+
+        Only rows of `split` are used, after the first `skip`. They are shuffled unless `shuffle_key` is None.
+        """
         for group in groups:
             if skip >= group.counts[split]:
                 skip -= group.counts[split]
                 continue
-            starts = range(0, group.rows, size)
-            counts = [np.count_nonzero(group.splits(i, min(i + size, group.rows)) == split) for i in starts]
+            starts = range(0, group.rows, window_rows)
+            counts = [
+                np.count_nonzero(group.splits(i, min(i + window_rows, group.rows)) == split) for i in starts
+            ]
             passed = int(np.searchsorted(np.cumsum(counts), skip, "right"))
             skip -= int(sum(counts[:passed]))
-            encoded = self._encoded(group, size, passed, keep=group.is_mixed or split == VALIDATION)
+            encoded = self._encoded_windows(
+                group, window_rows, passed, keep=group.is_mixed or split == VALIDATION
+            )
             for start, rows in zip(starts[passed:], encoded, strict=True):
                 chosen = np.flatnonzero(group.splits(start, start + len(rows)) == split)
-                if key is not None:
-                    chosen = chosen[permutation(len(chosen), *key, group.number, start)]
+                if shuffle_key is not None:
+                    chosen = chosen[permutation(len(chosen), *shuffle_key, group.number, start)]
                 yield rows, chosen[skip:]
                 skip = 0
 
-    def _encoded(self, group: RowGroup, size: int, passed: int, keep: bool) -> Iterator[EncodedRows]:
-        """Yields a row group's encoded windows after the first `passed`. With `keep` they are cached."""
-        if (cached := self._cache.get((group.number, size))) is not None:
+    def _encoded_windows(
+        self, group: RowGroup, window_rows: int, num_skipped: int, keep: bool
+    ) -> Iterator[EncodedRows]:
+        """Yields a row group's encoded windows, without the first `num_skipped`.
+
+        With `keep`, they are cached if the budget allows.
+        """
+        if (cached := self._cache.get((group.number, window_rows))) is not None:
             group.file.check()
-            yield from cached[passed:]
+            yield from cached[num_skipped:]
             return
         columns, kept_bytes = self._columns(group.file.footer), 0
         kept: list[EncodedRows] = []
         repetitive = [stored for name, stored in columns.stored.items() if name in self._repetitive]
-        tables = group.file.tables(group.index, columns.to_read, size, repetitive)
-        for i in range(-(-group.rows // size)):
-            if i < passed:
+        tables = group.file.tables(group.index, columns.to_read, window_rows, repetitive)
+        for i in range(-(-group.rows // window_rows)):
+            if i < num_skipped:
                 next(tables)
                 continue
-            rows = self._encode(columns, next(tables), group.first_row + i * size)
+            rows = self._encode(columns, next(tables), group.first_row + i * window_rows)
             kept_bytes += rows.dense.nbytes + rows.lengths.nbytes + rows.ids.nbytes + 24 * len(rows)
-            done = i * size + len(rows)
-            keep = keep and not passed and kept_bytes * group.rows / done <= self._cache_budget
+            done = i * window_rows + len(rows)
+            keep = keep and not num_skipped and kept_bytes * group.rows / done <= self._cache_budget
             kept = [*kept, rows] if keep else []
             if keep and done == group.rows:
                 with self._cache_lock:
-                    self._cache[group.number, size] = kept
+                    self._cache[group.number, window_rows] = kept
                     self._cache_budget -= kept_bytes
             yield rows
         tables.close()
 
     def _columns(self, footer: Footer) -> FileColumns:
-        """Locates a file's columns. That is slow, so alike files in one folder share the answer."""
+        """Returns a file's `FileColumns`, cached by schema and folder because locating them is slow."""
         layout = footer.schema, replace(footer.found, path=footer.found.path.parent)
         if layout not in self._layouts:
             self._layouts[layout] = self._columns_of(footer)
@@ -254,7 +277,7 @@ def _typed_columns(encoder: Encoder) -> tuple[set[str], set[str]]:
     """Returns the sparse and the dense columns that can skip the slow conversion to text."""
     config = encoder.config
     keys = {name for side in encoder.side_files for name in encoder.columns if side.has_key(name)}
-    other = {*other_columns(config), *config.multi_hot, *keys, MOVIE_COLUMN.get(config.format, "")}
+    other = {*non_feature_columns(config), *config.multi_hot, *keys, MOVIE_COLUMN.get(config.format, "")}
     return {each.column for each in encoder.features} - other, {*encoder.dense} - other
 
 
