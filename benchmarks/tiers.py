@@ -41,7 +41,7 @@ def read_cold(folder: Path, rows: int) -> None:
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
             positions = np.sort(random.integers(path.stat().st_size // size, size=rows // len(paths)))
-            files.request(file.fileno(), positions, size, 2**20)
+            files.prefetch_records(file.fileno(), positions, size, 2**20)
             files.transfer(file.fileno(), positions, np.empty((len(positions), size), np.uint8), False)
 
 

@@ -255,4 +255,4 @@ def configure(values: Flags | Mapping[str, Any]) -> None:
     _configured = _DEFAULTS | _checked(asdict(values) if isinstance(values, Flags) else values, "flags")
 
 
-registry.follow(functools.partial(value, "backend"))
+registry.set_preference_source(functools.partial(value, "backend"))

@@ -338,13 +338,13 @@ def _dynamic(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
 def _serving(batch: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
     """Yields test calls of the inference ops: quantized lookups, id remapping and shared embeddings."""
     for form in range(len(formats.BITS)):
-        *starts, end = packed.place(form, _ROWS, 64, 0)
+        *starts, end = packed.table_byte_offsets(form, _ROWS, 64, 0)
         line, data = (
             [form, 64, 0, _ROWS, _ROWS, *starts],
             torch.zeros(end + packed.PADDING, dtype=torch.uint8),
         )
         codes, scales = formats.encode(torch.randn(_ROWS, 64), form)
-        stored, stored_scales = packed.views(data, line)
+        stored, stored_scales = packed.table_views(data, line)
         stored.view(torch.uint8).copy_(formats.pack(codes, form))
         if stored_scales is not None and scales is not None:
             stored_scales.copy_(scales)

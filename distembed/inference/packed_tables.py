@@ -23,7 +23,16 @@ from distembed.errors import CheckpointError
 from distembed.inference.encoding import FORMATS, Chunk, EncodedTable, chunk_spans
 from distembed.planning import Grid
 from distembed_kernels.memory import allocate
-from distembed_kernels.packed import FIRST_ROW, FORMAT, PADDING, ROWS, WIDTH, formats, place, views
+from distembed_kernels.packed import (
+    FIRST_ROW,
+    FORMAT,
+    PADDING,
+    ROWS,
+    WIDTH,
+    formats,
+    table_byte_offsets,
+    table_views,
+)
 from distembed_kernels.remap import hashing, remap_array, remap_hash
 
 _VERSION = 1  # of the buffer's layout
@@ -53,7 +62,7 @@ class PackedShard(nn.Module):
         self.block_table, end = [], 0
         for table, rows, columns in parts:
             form = FORMATS[table.data_type]
-            codes, scales, end = place(form, len(rows), len(columns), end)
+            codes, scales, end = table_byte_offsets(form, len(rows), len(columns), end)
             limit = table.rows if table.kept is None else 0  # otherwise the remap checks the ids
             self.block_table.append([form, len(columns), rows.start, len(rows), limit, codes, scales])
         self.register_buffer("data", allocate((end + PADDING,), torch.uint8, device).zero_())
@@ -86,7 +95,7 @@ class PackedShard(nn.Module):
             return
         source = slice(start - first_row, stop - first_row)
         target = slice(start - block[FIRST_ROW], stop - block[FIRST_ROW])
-        stored, stored_scales = views(self.data, block)
+        stored, stored_scales = table_views(self.data, block)
         stored.view(torch.uint8)[target] = formats.pack(codes[source], block[FORMAT])
         if scales is not None and stored_scales is not None:
             stored_scales[target] = scales[source]
@@ -98,7 +107,7 @@ class PackedShard(nn.Module):
         if not len(source):
             return
         target = (rows[source] - block[FIRST_ROW]).to(device)
-        stored, stored_scales = views(self.data, block)
+        stored, stored_scales = table_views(self.data, block)
         stored.view(torch.uint8)[target] = formats.pack(codes, block[FORMAT])[source].to(device)
         if scales is not None and stored_scales is not None:
             stored_scales[target] = scales[source].to(device)
@@ -107,7 +116,7 @@ class PackedShard(nn.Module):
         """Returns the stored rows from `start` to `stop` that block `index` holds, on the CPU."""
         block = self.block_table[index]
         rows = slice(max(start - block[FIRST_ROW], 0), max(stop - block[FIRST_ROW], 0))
-        stored, scales = views(self.data, block)
+        stored, scales = table_views(self.data, block)
         codes = formats.unpack(stored[rows].cpu(), block[FORMAT], block[WIDTH])
         return codes, None if scales is None else scales[rows].cpu()
 

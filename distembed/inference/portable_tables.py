@@ -14,7 +14,7 @@ from distembed.inference import onnx_pooling
 from distembed.inference._torch import constant
 from distembed.inference.encoding import chunk_spans
 from distembed.inference.packed_tables import PackedShard, PackedTables
-from distembed_kernels.packed import FIRST_ROW, FORMAT, ROWS, WIDTH, formats, views
+from distembed_kernels.packed import FIRST_ROW, FORMAT, ROWS, WIDTH, formats, table_views
 
 # torch's int8 op wants float32 scales in each row. Narrower rows would grow by more than a ninth.
 _FUSED_WIDTH = 32
@@ -54,7 +54,7 @@ class PortableMatrix(nn.Module):
         codes = shard.data.new_zeros(self.zero_row + 1, size)
         scales = codes.new_zeros(len(codes), 2, dtype=torch.float16) if integer and not self.fused else None
         for descriptor, start in zip(descriptors, starts, strict=True):
-            stored, stored_scales = views(shard.data, descriptor)
+            stored, stored_scales = table_views(shard.data, descriptor)
             for low, high in chunk_spans(descriptor[ROWS], self.width):
                 rows = self._in_planes(stored[low:high])
                 if stored_scales is not None and scales is not None:

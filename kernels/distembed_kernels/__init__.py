@@ -8,7 +8,7 @@ These words have one meaning throughout:
 
 - A *bag* is the ids of one sample and feature. A *segment* is a range of bags that use one table.
 - A *descriptor* is a row of int64 numbers and addresses from which a kernel learns about one table.
-- A *bad* id lies outside its table. The ops count those in a batch's `faults`, and never follow them.
+- A *bad* id lies outside its table. The ops count those in a batch's `faults`, and read no row for them.
 - A *launch plan* is what a backend derives from the tables and segments alone. It is computed once.
 - In the update, a *run* is the sorted ids that refer to one row.
 - A *tile* is the rows and columns that one Triton program, or one pass of a Numba loop, holds in registers.

@@ -24,7 +24,7 @@ def has_kernels(device: torch.device) -> bool:
 
 
 def require_triton() -> None:
-    """Raises if Triton is missing. It is no dependency, since each GPU build of torch brings its own."""
+    """Raises `RuntimeError` if Triton is missing. It is not a dependency: torch's GPU builds bring it."""
     if find_spec("triton") is None:
         raise RuntimeError(
             "the GPU kernels need Triton, which is not installed; reinstall torch's CUDA or ROCm build with "

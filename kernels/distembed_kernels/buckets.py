@@ -21,13 +21,13 @@ def bucket_count(capacity: int) -> int:
 
 
 def bucket_start(capacity: int, bucket: Any) -> Any:
-    """The first row of a bucket, or of an array of them. Their sizes differ by one at most."""
+    """Returns the first row of a bucket, or of each in an array. Bucket sizes differ by one row at most."""
     size, larger = divmod(capacity, bucket_count(capacity))
     return bucket * size + bucket - (bucket - larger) * (bucket > larger)
 
 
 def nearest_bucket(capacity: int, row: int) -> int:
-    """The bucket that starts nearest to a row; `bucket_count` stands for the table's end."""
+    """Returns the bucket whose first row is nearest to `row`, or the bucket count if the table's end is."""
     size, larger = divmod(capacity, bucket_count(capacity))
     beyond = row - larger * (size + 1)
     return (
@@ -46,5 +46,5 @@ def buckets_of(ids: Tensor, capacity: int) -> Tensor:
 
 
 def tags_of(ids: Tensor) -> Tensor:
-    """Each id's int16 *tag*: 15 other bits of its hash, never 0. A bucket is searched by comparing tags."""
+    """Returns each id's *tag*, a nonzero int16 fingerprint. A bucket is searched by comparing tags."""
     return (hashes(ids) | 1).to(torch.int16)

@@ -47,8 +47,11 @@ def _huge_pages(size: int) -> np.ndarray:
 
 
 def allocate_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`allocate` for a long-lived tensor that is read at random. On the CPU, those too small to fill huge
-    pages share some. Each still has a storage of its own, so it is saved and copied alone."""
+    """Allocates an uninitialised, long-lived tensor that is read at random, on huge pages if possible.
+
+    On the CPU, tensors too small to fill huge pages share a block of them. Each still has a storage of its
+    own, so it is saved and copied alone.
+    """
     global _unused
     size = math.prod(shape) * dtype.itemsize
     if not (_madvise and device.type == "cpu" and _MIN_SHARED <= size < _MAX_SHARED):
@@ -58,24 +61,25 @@ def allocate_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.dev
             _unused = _huge_pages(_SHARED_BLOCK)
         pages, _unused = np.split(_unused, [size + -size % mmap.PAGESIZE])
     part = pages[:size]  # it lives as long as the tensor's storage
-    weakref.finalize(part, _give_back, pages).atexit = False
+    weakref.finalize(part, _release_pages, pages).atexit = False
     return torch.frombuffer(part, dtype=dtype).view(shape)
 
 
-def _give_back(pages: np.ndarray) -> None:
-    """Returns a freed table's pages to the system; their block lives as long as any other table in it."""
+def _release_pages(pages: np.ndarray) -> None:
+    """Returns a freed table's physical pages to the OS. The block that it shared with others stays mapped."""
     assert _madvise
     _madvise(ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(len(pages)), mmap.MADV_DONTNEED)
 
 
 def scratch(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An uninitialised vector that is never handed to the user. A large one on the CPU reuses the memory of
-    an earlier one: malloc would return that to the system, and faulting it in again costs several copies."""
+    """Returns an uninitialised vector for internal use. A large one on the CPU comes from a pool of freed
+    blocks: malloc would return those to the system, and faulting them in again costs several copies.
+    """
     size = count * dtype.itemsize
     if size < _REUSED or device.type != "cpu":
         return torch.empty(count, dtype=dtype, device=device)
     request = next(_requests)
-    block = _take_spare(size, request)
+    block = _take_pooled_block(size, request)
     if block is None:  # with room for the next batch to be a little larger
         block = _huge_pages(size + size // 8)
     part = block[:size]  # it lives as long as the tensor's storage
@@ -83,15 +87,19 @@ def scratch(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.frombuffer(part, dtype=dtype)
 
 
-def _take_spare(size: int, request: int) -> np.ndarray | None:
-    """Returns the most recently freed block of a suitable size. It pops each to look, so it needs no lock."""
+def _take_pooled_block(size: int, request_number: int) -> np.ndarray | None:
+    """Removes from the scratch pool, and returns, the most recently freed block that suits `size` bytes.
+
+    Returns None if there is none. It also frees blocks that were outgrown, or unused for `_KEPT_FOR`
+    requests. It pops each block to look at it, so it needs no lock.
+    """
     found, others = None, []
     with suppress(IndexError):
         while True:
             block, last_request = _spare.pop()
             if found is None and size <= len(block) <= 2 * size + _HUGE_PAGE:  # blocks are whole pages
                 found = block
-            elif request - last_request < _KEPT_FOR:
+            elif request_number - last_request < _KEPT_FOR:
                 others.append((block, last_request))
     if found is None:  # the new block replaces those that the batches have outgrown
         others = [each for each in others if not size // 2 <= len(each[0]) < size]
@@ -100,12 +108,12 @@ def _take_spare(size: int, request: int) -> np.ndarray | None:
 
 
 def release_scratch() -> None:
-    """Frees the blocks that wait to be reused."""
+    """Frees the pool of memory that `scratch` keeps for reuse."""
     _spare.clear()
 
 
 def scratch_copy(tensor: Tensor) -> Tensor:
-    """`clone` of a vector, into `scratch`."""
+    """Clones a vector. A large one on the CPU goes into the pooled memory of `scratch`."""
     if tensor.nbytes < _REUSED or not tensor.is_cpu:
         return tensor.clone()
     return scratch(len(tensor), tensor.dtype, tensor.device).copy_(tensor)
@@ -135,7 +143,7 @@ def upload_into(target: Tensor, values: np.ndarray | Tensor) -> None:
 
 
 class Constants:
-    """Small read-only int64 arrays of a launch plan. They are copied to the device together, on first use.
+    """Small read-only int64 arrays that kernels read. They are copied to the device together, on first use.
 
     Each stream gets a copy of its own, so none has to wait for another's upload.
     """
@@ -194,13 +202,16 @@ def current_stream(device: torch.device) -> Any:
 
 
 def stream_id(device: torch.device) -> int:
-    """The current stream's id. It keys cached tensors, since no other stream waits for their upload."""
+    """Returns the id of the device's current stream, or 0 on the CPU. Uploads are cached per stream."""
     return 0 if device.type == "cpu" else torch.get_device_module(device).current_stream(device).stream_id
 
 
-def keep_for_graphs(small: object) -> None:
-    """Keeps a few small tensors for the life of the process: nothing says when a user's graph is deleted."""
-    _kept_for_graphs[id(small)] = small
+def keep_for_graphs(tensors: object) -> None:
+    """Keeps alive, until the process ends, an object with small tensors that a captured CUDA graph reads.
+
+    Nothing tells us when the user deletes the graph.
+    """
+    _kept_for_graphs[id(tensors)] = tensors
 
 
 def is_capturing(device: torch.device) -> bool:

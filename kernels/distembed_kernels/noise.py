@@ -1,4 +1,4 @@
-"""Random bits that depend on (key, row, column) alone, so that no plan can change them.
+"""Random bits that depend on a seed `key`, a row and a column alone, so that sharding cannot change them.
 
 This is the definition, in torch; the Numba and Triton kernels must give the same bits. Stored checkpoints
 leave untouched rows out and recompute them, so the definition must never change.
@@ -65,7 +65,8 @@ def _polynomial(x: Tensor, coefficients: tuple[float, ...]) -> Tensor:
 
 
 def normal(bits: Tensor, tail: int) -> Tensor:
-    """Standard normal float32 values from `bits`, less the outermost `tail / 2**31` of the distribution.
+    """Converts random 32-bit numbers to truncated standard normal float32 values. The truncation cuts off a
+    total probability of `tail / 2**31`.
 
     The top bit is the sign. The others give the probability `p` of a larger magnitude, whose quantile is a
     rational function of `t = -log2(p)`. Libraries' logarithms differ between devices, so that is a polynomial

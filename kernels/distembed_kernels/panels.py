@@ -1,4 +1,5 @@
-"""The packed matrix of a shared embedding: one uint8 buffer that both of its ops read.
+"""The quantised matrix that a language model's input embedding and output layer share, packed in one uint8
+buffer. It holds scales, codes (in 16-bit *words*) and zero points, in *panels* of `LANES` rows.
 
 Rows are stored in zero-padded panels of `LANES`, with the row as the innermost axis, so one vector
 instruction advances a whole panel's dot products and none has to sum across lanes. In order:
@@ -24,7 +25,7 @@ HEADER_BYTES = 64
 
 
 class Layout(NamedTuple):
-    """The shape and quantisation of a packed matrix. Both ops take these as their last arguments."""
+    """The shape and quantisation of a packed matrix. The ops take these fields as their last arguments."""
 
     rows: int
     width: int
@@ -39,14 +40,14 @@ class Layout(NamedTuple):
 
     @property
     def bounds(self) -> tuple[int, int, int, int]:
-        """Byte positions: where scales, words and zeros start, and the buffer's size."""
+        """The byte offsets of the scales, the codes and the zero points, and the buffer's size."""
         groups = self.panels * LANES * (self.width // self.group_size)
         words = HEADER_BYTES + 4 * groups
         zeros = words + self.panels * LANES * self.width * self.bits // 8
         return HEADER_BYTES, words, zeros, zeros if self.symmetric else zeros + groups
 
     def validate(self) -> None:
-        """Raises for a layout that the kernels do not support."""
+        """Raises `ValueError` for an empty matrix, or `bits` or a `group_size` that no kernel supports."""
         if not 1 <= self.bits <= 8:
             raise ValueError(f"bits must be 1 to 8, found {self.bits}")
         if self.rows < 1 or self.width < 1:
@@ -58,7 +59,7 @@ class Layout(NamedTuple):
             )
 
     def check(self, packed: Tensor, operand: Tensor) -> None:
-        """Raises unless `packed` has this layout, and is on the device of `operand`."""
+        """Raises `ValueError` unless `packed` fits this layout, and is on the device of `operand`."""
         self.validate()
         size = self.bounds[-1]
         if packed.dtype != torch.uint8 or packed.shape != (size,) or not packed.is_contiguous():
@@ -69,7 +70,7 @@ class Layout(NamedTuple):
             raise ValueError(f"the input is on {operand.device}, the packed matrix on {packed.device}")
 
     def sections(self, packed: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Views of the scales, words and zeros."""
+        """Returns views into `packed` of the scales, the codes and the zero points (None if symmetric)."""
         scales, words, zeros, _ = self.bounds
         return (
             packed[scales:words].view(torch.float32).view(self.panels, -1, LANES),
@@ -78,13 +79,13 @@ class Layout(NamedTuple):
         )
 
     def slices(self, device: torch.device) -> Iterator[Tensor]:
-        """Yields the row numbers in slices small enough to decode at once, and few enough to trace."""
+        """Yields all row numbers in up to 16 chunks: small enough to decode at once, and few to trace."""
         size = max(256, -(-self.rows // 16))
         for start in range(0, self.rows, size):
             yield torch.arange(start, min(start + size, self.rows), device=device)
 
     def decode(self, packed: Tensor, ids: Tensor) -> Tensor:
-        """The rows `ids`, which must be in range, as float32 [ids, width], in traceable torch."""
+        """Dequantises the rows `ids`, which must be in range, to float32 [ids, width] in plain torch."""
         scales, words, zeros = self.sections(packed)
         panel, lane = ids.long() // LANES, ids.long() % LANES
         low = words[panel, :, :, lane].int() & 0xFFFF  # [ids, steps, bits]

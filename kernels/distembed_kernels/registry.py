@@ -19,21 +19,24 @@ _functions: dict[Any, Callable[..., Any]] = {}
 
 
 def _automatic() -> str:
-    """Returns "auto", the backend preference until `follow` sets another source for it."""
+    """Returns "auto", the backend preference until `set_preference_source` is called."""
     return "auto"
 
 
 _preference = _automatic
 
 
-def follow(preference: Callable[[], str]) -> None:
-    """Sets the function that gives the backend's name, or `auto`. The library's flags supply it."""
+def set_preference_source(preference: Callable[[], str]) -> None:
+    """Sets the function that `backend` asks for a backend's name, or "auto". The flags supply it."""
     global _preference
     _preference = preference
 
 
 def backend(device: torch.device) -> str:
-    """The backend that runs kernels on `device`. The reference runs only when asked for by name."""
+    """Returns the backend for `device`: the one that the `backend` flag names, or else "numba" or "triton".
+
+    Raises `RuntimeError` if that backend cannot run there.
+    """
     name, on_cpu = _preference(), device.type == "cpu"
     if name == "auto":
         if not (on_cpu or has_kernels(device)):
@@ -60,10 +63,10 @@ def implementation(package: str, device: torch.device) -> ModuleType:
 
 
 def exact_backend(device: torch.device) -> str:
-    """`backend`, for an op whose backends all give the same bits.
+    """Returns the backend for an op whose backends all give the same bits: as `backend` does, except that CPU
+    tensors use Numba even under `backend=triton`, unless Triton is interpreted.
 
-    A GPU job also runs such an op on host tensors, as in reading a checkpoint. `backend=triton` is about the
-    job's device, so Numba serves those.
+    A GPU job also runs such ops on host tensors, as in reading a checkpoint.
     """
     if device.type == "cpu" and _preference() == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
         return "numba"
@@ -71,12 +74,15 @@ def exact_backend(device: torch.device) -> str:
 
 
 def exact_implementation(package: str, device: torch.device) -> ModuleType:
-    """`implementation`, with the backend that `exact_backend` chooses."""
+    """Returns the module of the op `package` for the backend that `exact_backend` chooses on `device`."""
     return load(package, exact_backend(device))
 
 
 def define(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """Turns a function into the op `distembed::<schema>`; a call costs a quarter of a `custom_op`'s."""
+    """Returns a decorator that registers a function as the torch op `distembed::<schema>`.
+
+    `fake` gives its output shapes for tracing. A call costs a quarter of a `custom_op`'s.
+    """
     name = schema.partition("(")[0]
 
     def register(function: Callable[..., Any]) -> Any:
@@ -92,6 +98,8 @@ def define(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any
 
 
 def undispatched(op: Any) -> Callable[..., Any]:
-    """The function behind an op, for a caller that is never traced and needs no autograd. Torch's dispatcher
-    takes tens of microseconds over a list of tables."""
+    """Returns the Python function behind an op of `define`, to call without the cost of torch's dispatcher.
+
+    Such a call is not traced, and has no autograd.
+    """
     return _functions[op]

@@ -1,4 +1,6 @@
-"""The inputs of the table-batched ops: bags of ids, the segments that group them, and the fault counters.
+"""The inputs of the table-batched ops. A *bag* is the ids of one sample and feature, and a *segment* is a
+range of bags that use one table, with the place of their pooled rows in a flat output. `faults` is an int64
+vector on the device, in which ops count out-of-range ids and flag malformed offsets.
 
 Ids and offsets are never trusted. An id outside its table adds nothing, but counts in a mean's length. In
 `lookup`, a bag that is not within `0 <= start <= stop <= len(ids)` is empty. Given such offsets, the other
@@ -14,9 +16,8 @@ import torch
 from torch import Tensor
 
 TABLE, FIRST_BAG, BAGS, START, STRIDE, MEAN = range(6)  # the columns of a segment
-# The words of a batch's `faults`: an int64 vector on the device, in which the ops note what is wrong with it.
-# `MALFORMED` is the first of one or more words. `LONG_BAGS` is no fault, but a counter for one `lookup` on a
-# GPU, which then needs no launch to zero its own.
+# Indices into a batch's `faults`. `MALFORMED` is the first of one or more flags. `LONG_BAGS` is no fault, but
+# a counter for one `lookup` on a GPU, which then needs no launch to zero its own.
 LONG_BAGS, BAD_IDS, MALFORMED = range(3)
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # a dtype's position is its code in kernels
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -26,14 +27,14 @@ _MAX_PLANS = 64
 
 
 class Prepared:
-    """Base class of the arguments that many launches share. It caches the launch plans made from them."""
+    """Base class of arguments that many launches share. It caches *plans*: data derived from them."""
 
     def __init__(self) -> None:
-        """Starts with an empty cache of launch plans."""
+        """Starts with an empty cache of plans."""
         self._plans: dict[tuple[Hashable, ...], Any] = {}
 
     def plan(self, make: Callable[..., Plan], *key: Hashable) -> Plan:
-        """Returns `make(self, *key)`, which is computed on first use."""
+        """Returns `make(self, *key)`, cached on this object by `make` and `key`."""
         try:
             return self._plans[make, key]
         except KeyError:
@@ -44,36 +45,34 @@ class Prepared:
 
 
 class Segments(Prepared):
-    """Each segment sends a run of bags to one table, and places their pooled rows in a flat buffer.
+    """The segments of a batch: which table each range of bags reads, and where its pooled rows go.
 
     `array` is int64 [segments, 6] and never changes. Bag `FIRST_BAG + i` lands at `START + i * STRIDE` in a
     buffer of `size` floats. Segments share no bags and no output; they need not cover either, and may be
-    empty. `single_ids` promises that no bag has more than one id. `room` has the bags that each segment
-    would have in a CUDA graph, where that is more.
+    empty. `single_ids` promises that no bag has more than one id. `room` is each segment's bag count when
+    padded for a CUDA graph.
     """
 
     def __init__(
         self, array: np.ndarray, size: int, single_ids: bool = False, room: np.ndarray | None = None
     ) -> None:
-        """Wraps int64 [segments, 6], which maps ranges of bags to tables and to an output of `size`
-        floats.
-        """
+        """Wraps `array`, int64 [segments, 6], for a flat output of `size` floats."""
         super().__init__()
         self.array, self.size, self.single_ids, self._room = array, size, single_ids, room
         self.bag_count = int((array[:, FIRST_BAG] + array[:, BAGS]).max(initial=0))
 
     @property
     def room(self) -> np.ndarray:
-        """The number of bags that each segment has when padded for a CUDA graph, or else its own number."""
+        """Each segment's bag count when padded for a CUDA graph, if that was given, or else its own."""
         return self.array[:, BAGS] if self._room is None else self._room
 
     def check(self, widths: np.ndarray) -> None:
-        """Raises if a segment reaches outside tables of these widths, or outside the buffer."""
-        _check(self.array, widths, self.bag_count, self.size)
+        """Raises `ValueError` if a segment names no table in `widths`, or overruns the flat output."""
+        _check_bounds(self.array, widths, self.bag_count, self.size)
 
-    def check_tables(self, count: int) -> None:
-        """Raises if a segment's table is not below `count`. It serves the ops that touch no output."""
-        self.check(np.zeros(count, np.int64))
+    def check_tables(self, num_tables: int) -> None:
+        """Raises `ValueError` if a segment's table is not below `num_tables`. It ignores their widths."""
+        self.check(np.zeros(num_tables, np.int64))
 
     def renumbered(self, numbers: np.ndarray) -> "Segments":
         """Returns the segments with table `t` renumbered to `numbers[t]`, or dropped where that is -1."""
@@ -92,7 +91,9 @@ class Bags(NamedTuple):
     backend: str  # from `registry.backend`, so that a step reads that flag once
 
     def check(self, pooled: Tensor | None = None, dtype: torch.dtype = torch.float32) -> None:
-        """Raises unless kernels may read these bags, and their pooled rows or gradients in `pooled`."""
+        """Raises `ValueError` unless the tensors are well formed and hold all the segments' bags, and
+        `pooled` (the flat output or its gradient) is of `dtype` and large enough.
+        """
         ids, offsets, weights, segments, _ = self
         check_bags(ids, offsets, weights)
         if offsets.numel() <= segments.bag_count:
@@ -104,7 +105,7 @@ class Bags(NamedTuple):
 
 
 def check_bags(ids: Tensor, offsets: Tensor, weights: Tensor | None = None) -> None:
-    """Raises unless these are contiguous vectors of the right dtypes, on one device."""
+    """Raises `ValueError` unless these are contiguous vectors of the right dtypes, on one device."""
     device = ids.device
     check_indices("ids", ids, device)
     check_indices("offsets", offsets, device)
@@ -115,7 +116,7 @@ def check_bags(ids: Tensor, offsets: Tensor, weights: Tensor | None = None) -> N
 
 
 def check_indices(name: str, tensor: Tensor, device: torch.device) -> None:
-    """Raises unless `tensor` is a contiguous int32 or int64 vector on `device`."""
+    """Raises `ValueError` unless `tensor` is a contiguous int32 or int64 vector on `device`."""
     if tensor.dtype not in INDEX_DTYPES or tensor.ndim != 1 or not tensor.is_contiguous():
         raise ValueError(f"{name} must be a contiguous int32 or int64 vector")
     if tensor.device != device:
@@ -123,37 +124,37 @@ def check_indices(name: str, tensor: Tensor, device: torch.device) -> None:
 
 
 def check_floats(name: str, tensor: Tensor, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-    """Raises unless `tensor` is contiguous, of `dtype` and on `device`."""
+    """Raises `ValueError` unless `tensor` is contiguous, of `dtype` and on `device`."""
     if tensor.dtype != dtype or tensor.device != device or not tensor.is_contiguous():
         raise ValueError(f"{name} must be contiguous {str(dtype).removeprefix('torch.')} on {device}")
 
 
 def check_faults(faults: Tensor, device: torch.device) -> None:
-    """Raises unless `faults` is an int64 tensor on `device` with room for the ops' fault counters."""
+    """Raises `ValueError` unless `faults` is int64, on `device`, and long enough for the ops' counters."""
     if faults.dtype != torch.int64 or faults.device != device or faults.numel() < MALFORMED:
         raise ValueError(f"faults must be the int64 words that check_batch returns, on {device}")
 
 
-def check(segments: np.ndarray, widths: Sequence[int], bags: int, size: int) -> None:
-    """Raises if a segment lies outside its tables, the `bags` or an output of `size` floats. It is
-    `Segments.check` for the ops of exported programs.
-    """
-    _check_once(segments.astype(np.int64, copy=False).tobytes(), tuple(widths), bags, size)
+def check_segment_array(segments: np.ndarray, widths: Sequence[int], num_bags: int, size: int) -> None:
+    """`Segments.check` for a plain array, as the ops of exported programs have. Raises `ValueError`."""
+    _check_bounds_cached(segments.astype(np.int64, copy=False).tobytes(), tuple(widths), num_bags, size)
 
 
 @lru_cache(maxsize=64)  # most calls repeat an earlier one's segments
-def _check_once(segments: bytes, widths: tuple[int, ...], bags: int, size: int) -> None:
-    """Runs the bounds check `_check` on segments given as bytes, and remembers those that passed."""
-    _check(np.frombuffer(segments, np.int64).reshape(-1, 6), np.array(widths, np.int64), bags, size)
+def _check_bounds_cached(segments: bytes, widths: tuple[int, ...], num_bags: int, size: int) -> None:
+    """Runs the bounds check `_check_bounds` on segments given as bytes, and remembers those that passed."""
+    _check_bounds(
+        np.frombuffer(segments, np.int64).reshape(-1, 6), np.array(widths, np.int64), num_bags, size
+    )
 
 
-def _check(segments: np.ndarray, widths: np.ndarray, bags: int, size: int) -> None:
-    """Raises if a segment lies outside its tables, the `bags` or an output of `size` floats."""
+def _check_bounds(segments: np.ndarray, widths: np.ndarray, num_bags: int, size: int) -> None:
+    """Raises `ValueError` if a segment lies outside the tables, the bags or an output of `size` floats."""
     table, first, count, start, stride, _ = segments.T
     if len(segments) and (
         segments.min() < 0
         or table.max() >= len(widths)
-        or (first > bags - count).any()
+        or (first > num_bags - count).any()
         # In float64, which cannot wrap around and is exact for any buffer that can exist.
         or ((start + (count - 1.0) * stride + widths[table] > size) & (count > 0)).any()
     ):
@@ -177,17 +178,18 @@ def int_array(*columns: Numbers | int) -> np.ndarray:
 
 
 def int_table(*columns: Numbers | int) -> Tensor:
-    """An int64 CPU matrix with these columns, for the ops of exported programs. A number fills its column."""
+    """`int_array` as a CPU tensor: an int64 matrix with these columns."""
     return torch.from_numpy(int_array(*columns))
 
 
 def walk_segments(
-    ids: Tensor, offsets: Tensor, segments: Tensor | np.ndarray, rows: Sequence[int]
+    ids: Tensor, offsets: Tensor, segments: Tensor | np.ndarray, row_counts: Sequence[int]
 ) -> Iterator[tuple[list[int], Tensor, Tensor, Tensor, int]]:
-    """Lists the valid ids of each segment, for the reference backend.
+    """Lists the in-range ids of each segment, for the reference backend.
 
-    For each segment it yields the segment's six numbers; three `[valid ids]` tensors, with each id's position
-    in `ids`, its bag in the segment and its pooling factor; and the number of bad ids and bad bags.
+    For each segment it yields its six numbers; three `[in-range ids]` tensors, with each id's position in
+    `ids`, its bag in the segment, and 1 / the bag's length for mean pooling or else 1; and the number of
+    out-of-range ids and offsets.
     """
     for segment in segments.tolist():
         bounds = offsets[segment[FIRST_BAG] : segment[FIRST_BAG] + segment[BAGS] + 1].long()
@@ -197,7 +199,7 @@ def walk_segments(
         bag = torch.repeat_interleave(lengths)
         position = torch.arange(len(bag), device=ids.device) + (starts - lengths.cumsum(0) + lengths)[bag]
         found = ids[position].long()
-        good = (found >= 0) & (found < rows[segment[TABLE]])
+        good = (found >= 0) & (found < row_counts[segment[TABLE]])
         factor = 1 / lengths[bag] if segment[MEAN] else torch.ones(len(bag), device=ids.device)
         yield (
             segment,
@@ -209,7 +211,7 @@ def walk_segments(
 
 
 def block(buffer: Tensor, start: int, stride: int, rows: int, width: int) -> Tensor:
-    """The [rows, width] view of a flat buffer."""
+    """Returns the [rows, width] view of a flat buffer whose row `i` begins at `start + i * stride`."""
     return buffer.as_strided((rows, width), (stride, 1), buffer.storage_offset() + start)
 
 

@@ -1,4 +1,6 @@
-"""Tables as the kernels see them: checked once, and described by an int64 array of addresses and sizes."""
+"""Tables as the kernels see them. Each is checked once, and gets a *descriptor*: a row of int64 addresses and
+sizes. A *launch plan* is what a backend derives from those and caches.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -104,7 +106,7 @@ class Tables(TableShapes):
         return self._tables[number]
 
     def replace(self, number: int, table: Table) -> None:
-        """Changes one table's tensors. The device's copy changes in place, so a captured graph follows."""
+        """Changes one table's tensors. The descriptor is overwritten in place, so a CUDA graph sees it."""
         self.descriptors[number], self._tables[number] = _describe(table, self.device), table
         for derived in "formats", "row_counts", "total_rows":
             vars(self).pop(derived, None)
@@ -122,10 +124,10 @@ class Matrices(Tables):
         TableShapes.__init__(self, rows, widths)
         self.device, self.flat, self._touched = flat.device, flat, touched
         self._starts = prefix_sum(self.rows * self.widths)
-        _check_part("the buffer", flat, (int(self._starts[-1]),), torch.float32, flat.device)
+        _check_tensor("the buffer", flat, (int(self._starts[-1]),), torch.float32, flat.device)
         self.descriptors[:, ADDRESS] = flat.data_ptr() + 4 * self._starts[:-1]
         if touched is not None:
-            _check_part("touched", touched, (self.total_rows,), torch.float32, flat.device)
+            _check_tensor("touched", touched, (self.total_rows,), torch.float32, flat.device)
             self.descriptors[:, SECOND_MOMENT] = touched.data_ptr() + 4 * prefix_sum(self.rows)[:-1]
             self.descriptors[:, [SECOND_WIDTH, STATE]] = 1, HAS_ROW_SECOND
         self.on_device = upload(self.descriptors, flat.device)
@@ -139,12 +141,12 @@ class Matrices(Tables):
 
 
 def check_segments(segments: Segments, formats: bytes) -> None:
-    """Raises if a segment lies outside tables of these formats. Run by `Prepared.plan`, it checks once."""
+    """Raises `ValueError` if a segment is out of bounds for tables with these `TableShapes.formats`."""
     segments.check(Formats.from_bytes(formats).width)
 
 
 def check_weight(weight: Tensor, device: torch.device) -> None:
-    """Raises unless `weight` is contiguous float32, float16 or bfloat16 on `device`."""
+    """Raises `ValueError` unless `weight` is contiguous float32, float16 or bfloat16 on `device`."""
     if weight.dtype not in DTYPES or weight.device != device or not weight.is_contiguous():
         raise ValueError(
             f"a table must be contiguous float32, float16 or bfloat16 on {device}, "
@@ -159,28 +161,33 @@ def _describe(table: Table, device: torch.device) -> list[int]:
     rows, width = weight.shape
     descriptor = [weight.data_ptr(), rows, width, DTYPES.index(weight.dtype), 0, 0, 0, 0, 0, 0]
     if table.first_moment is not None:
-        _check_part("optimizer state", table.first_moment, (rows, width), torch.float32, device)
+        _check_tensor("optimizer state", table.first_moment, (rows, width), torch.float32, device)
         descriptor[FIRST_MOMENT], descriptor[STATE] = table.first_moment.data_ptr(), HAS_FIRST
     if (second := table.second_moment) is not None:
         by_row = second.ndim == 1
-        _check_part("optimizer state", second, (rows,) if by_row else (rows, width), torch.float32, device)
+        _check_tensor("optimizer state", second, (rows,) if by_row else (rows, width), torch.float32, device)
         descriptor[SECOND_MOMENT], descriptor[SECOND_WIDTH] = second.data_ptr(), 1 if by_row else width
         descriptor[STATE] |= HAS_ROW_SECOND if by_row else HAS_SECOND
     if table.row_ids is not None:
-        _check_part("row_ids", table.row_ids, (rows,), torch.int64, device)
+        _check_tensor("row_ids", table.row_ids, (rows,), torch.int64, device)
         descriptor[ROW_IDS] = table.row_ids.data_ptr()
     if table.changed is not None:
-        _check_part("changed", table.changed, (-(-rows // 32),), torch.int32, device)
+        _check_tensor("changed", table.changed, (-(-rows // 32),), torch.int32, device)
         descriptor[CHANGED] = table.changed.data_ptr()
     return [*descriptor, table.noise_key, table.first_row, table.first_column, table.full_width or width]
 
 
-def _check_part(
-    name: str, part: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+def _check_tensor(
+    name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> None:
-    """Raises unless the tensor `part` is contiguous and has this shape, dtype and device."""
-    if part.shape != shape or part.dtype != dtype or part.device != device or not part.is_contiguous():
+    """Raises `ValueError` unless `tensor` is contiguous and has this shape, dtype and device."""
+    if (
+        tensor.shape != shape
+        or tensor.dtype != dtype
+        or tensor.device != device
+        or not tensor.is_contiguous()
+    ):
         raise ValueError(
             f"{name} must be contiguous {dtype} {list(shape)} on {device}, "
-            f"got {part.dtype} {list(part.shape)} on {part.device}"
+            f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
         )

@@ -64,7 +64,7 @@ def test_backward_waits_only_for_a_sort_that_was_queued_before_the_lookup(on_sta
     ((trace, kept, error, rows),) = on_stand_in(1, always_summed, one_step, Scenario(), [2, 0, 2, 2])
     assert (kept, error, rows) == (2 * 8, None, [0, 1, -2, 1])
     names, (backward,) = [each.name for each in trace[:]], trace.positions("mark", "backward")
-    assert names.index("triton _arrange") < names.index("triton _pool") < backward
+    assert names.index("triton _write_runs") < names.index("triton _pool") < backward
     assert [each.kind for each in trace[backward:]].count("host wait") <= 1
     assert not [name for name in names[backward:] if "sort" in name or "_to_copy" in name]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from distembed import flags
-from distembed_kernels.packed import PADDING, formats, packed_lookup, place, views
+from distembed_kernels.packed import PADDING, formats, packed_lookup, table_byte_offsets, table_views
 from tests.support import offline, sanitizer
 
 SHAPES = [  # every format, and every CPU tile, with widths that end inside a byte and inside a tile
@@ -26,12 +26,12 @@ def build(shapes, rows=20, first_row=0, limit=20):
     """A buffer whose spare bytes are NaN in every format, its lines, and each table as float64."""
     lines, end = [], 0
     for form, width in shapes:
-        codes, scales, end = place(form, rows, width, end)
+        codes, scales, end = table_byte_offsets(form, rows, width, end)
         lines.append([form, width, first_row, rows, limit, codes, scales])
     data, values = torch.full((end + PADDING,), 255, dtype=torch.uint8), []
     for line, (form, width) in zip(lines, shapes, strict=True):
         codes, scales = formats.encode(torch.randn(rows, width), form)
-        stored, stored_scales = views(data, line)
+        stored, stored_scales = table_views(data, line)
         stored.view(torch.uint8).copy_(formats.pack(codes, form))
         if scales is None:
             values.append(codes.double())

@@ -75,4 +75,4 @@ def test_a_first_step_compiles_one_width_and_says_so_once(tmp_path):
     assert (first_step(), first_step()) == (1, 0)
     kept = {path.name.split("-")[0] for path in tmp_path.rglob("*.nbc")}
     variants = {name for name in kept if "_True" in name or "_False" in name}
-    assert variants == {"cpu._tile_32_True_0", "cpu_rows._step_rows_32_False"}
+    assert variants == {"cpu._make_pooler_32_True_0", "cpu_rows._make_row_loop_32_False"}

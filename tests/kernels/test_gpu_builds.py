@@ -92,7 +92,7 @@ def test_every_kernel_builds(targets):
         half.lookup(DEVICE)
         half.update(DEVICE, rules.ROWWISE_ADAGRAD, HYPER)
     binaries = assert_fast(launches, targets)
-    others = {"_expand", "_count_runs", "_arrange", "sum_pieces", "_norm", "_sum", "_fill"}
+    others = {"_write_entries", "_count_runs", "_write_runs", "sum_pieces", "_norm", "_sum", "_fill"}
     others |= {"_check", "_find_blocks", "_place", "_copy", "_write_header", "_count_bad_ids", "_count_step"}
     assert {(built.name, built.target) for built in binaries} == {
         (name, target) for name in ROW_KERNELS | others for target in targets
@@ -178,8 +178,8 @@ def test_more_tables_add_no_launch():
             case.update(DEVICE, rules.SGD, HYPER)
         return [launch.name for launch in launches]
 
-    sort = ["_expand", "_count_runs", "_arrange"]
-    assert names(1) == names(3) == ["_pool", "_expand", "_dot", *sort, "update_rows"]
+    sort = ["_write_entries", "_count_runs", "_write_runs"]
+    assert names(1) == names(3) == ["_pool", "_write_entries", "_dot", *sort, "update_rows"]
 
 
 class Waits(TorchDispatchMode):

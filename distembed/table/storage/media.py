@@ -15,7 +15,7 @@ import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
 
 from distembed.errors import PlanError
-from distembed_kernels.host.files import request, transfer
+from distembed_kernels.host.files import prefetch_records, transfer
 
 _SEGMENT_BYTES = 2**28
 _SHORT_WRITE, _SHORT_READ = 2**13, 2**20  # bytes; longer ones gain nothing from being requested ahead
@@ -135,7 +135,7 @@ class FileMedium:
         Runs of more than `longest` bytes are skipped.
         """
         if hasattr(os, "posix_fadvise") and len(positions) > 1:
-            request(self._descriptor, positions, size, longest)
+            prefetch_records(self._descriptor, positions, size, longest)
 
     def _transfer(self, positions: np.ndarray, records: np.ndarray, writing: bool) -> None:
         """Reads or writes all the records, and raises an `OSError` that names the file if it cannot."""

@@ -1,4 +1,6 @@
-"""Copies and adds rectangles between flat buffers. It merges partial sums, and splits their gradient."""
+"""Copies and adds *blocks*, which are strided 2-D rectangles, from one flat float32 buffer to another. The
+output dist uses it to merge the shards' partial sums, and to split their gradient.
+"""
 
 import numpy as np
 import torch
@@ -11,7 +13,7 @@ SOURCE, SOURCE_STRIDE, TARGET, TARGET_STRIDE, ROWS, WIDTH, MEAN_BAG = range(7)  
 
 
 class Blocks(Prepared):
-    """Rectangles to move, as an int64 [blocks, 7] array. Those with no rows are dropped.
+    """The rectangles that `sum_blocks` moves, as int64 [blocks, 7]: each one's source, target and shape.
 
     Consecutive blocks with the same `TARGET` have the same shape and are added, in order; other blocks do not
     overlap in the target. Where `MEAN_BAG` is not -1, row `i` of the sum is divided by the length of bag
@@ -19,7 +21,10 @@ class Blocks(Prepared):
     """
 
     def __init__(self, array: np.ndarray) -> None:
-        """Drops the empty rectangles, and computes how large the buffers must be to hold the others."""
+        """Drops the empty rectangles, and computes how large the buffers must be to hold the others.
+
+        Raises `ValueError` for a negative position, stride or size.
+        """
         super().__init__()
         self.array = array = array[array[:, ROWS] != 0]
         if (array[:, :MEAN_BAG] < 0).any():
@@ -36,7 +41,10 @@ class Blocks(Prepared):
 
 
 def sum_blocks(source: Tensor, target: Tensor, blocks: Blocks, offsets: Tensor | None, backend: str) -> None:
-    """Overwrites rectangles of `target` with rectangles of `source`; both are flat float32."""
+    """Overwrites each target rectangle of `blocks` with the sum of its source rectangles.
+
+    `source` and `target` are flat float32. The bags' `offsets` give the lengths that mean pooling divides by.
+    """
     check_floats("source", source, target.device)
     check_floats("target", target, target.device)
     if offsets is not None and (offsets.dtype != torch.int64 or not offsets.is_contiguous()):

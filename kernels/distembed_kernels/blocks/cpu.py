@@ -1,4 +1,4 @@
-"""`sum_blocks` in Numba. Each task takes the same few rows of every block."""
+"""`sum_blocks` in Numba. A *block* is a rectangle to copy or add; a task takes a few rows of every block."""
 
 import numpy as np
 from torch import Tensor
@@ -22,8 +22,8 @@ _AHEAD = 2  # blocks
 
 
 @simd.inline
-def _addresses(source: int, target: int, blocks: np.ndarray, block: int, row: int) -> tuple[int, int]:
-    """The source and target addresses of one row of a block."""
+def _row_addresses(source: int, target: int, blocks: np.ndarray, block: int, row: int) -> tuple[int, int]:
+    """Returns the source and target addresses of one row of a block, given those of the two buffers."""
     return (
         source + 4 * (blocks[block, SOURCE] + row * blocks[block, SOURCE_STRIDE]),
         target + 4 * (blocks[block, TARGET] + row * blocks[block, TARGET_STRIDE]),
@@ -32,14 +32,15 @@ def _addresses(source: int, target: int, blocks: np.ndarray, block: int, row: in
 
 @simd.jit
 def _sum_blocks(
-    queue: np.ndarray, source: int, target: int, blocks: np.ndarray, offsets: int, parts: int
+    queue: np.ndarray, source: int, target: int, blocks: np.ndarray, offsets: int, num_tasks: int
 ) -> int:
-    """Worker loop of `sum_blocks`: takes tasks from `queue`, each one of `parts` slices of every block's
-    rows. `source`, `target` and `offsets` are addresses.
+    """Worker loop of `sum_blocks`: task `i` sums the `i`th of `num_tasks` slices of every block's rows.
+
+    `source`, `target` and `offsets` are addresses.
     """
     while True:
-        part = simd.next_task(queue)
-        if part >= parts:
+        task = simd.next_task(queue)
+        if task >= num_tasks:
             break
         last = 0
         while last < len(blocks):
@@ -47,15 +48,15 @@ def _sum_blocks(
             while last < len(blocks) and blocks[last, TARGET] == blocks[first, TARGET]:
                 last += 1
             rows, width, mean_bag = blocks[first, ROWS], blocks[first, WIDTH], blocks[first, MEAN_BAG]
-            start, stop = rows * part // parts, rows * (part + 1) // parts
+            start, stop = rows * task // num_tasks, rows * (task + 1) // num_tasks
             for b in range(first, last):
                 # Such short stretches never wake the hardware's prefetcher. After the last block come the
                 # next task's rows, which may not exist; a prefetch does not mind.
                 laps, later = divmod(b + _AHEAD, len(blocks))
                 for i in range(start, stop):
-                    for address in _addresses(source, target, blocks, later, i + laps * (stop - start)):
+                    for address in _row_addresses(source, target, blocks, later, i + laps * (stop - start)):
                         simd.prefetch_span(address, 4 * width)
-                    row, out = _addresses(source, target, blocks, b, i)
+                    row, out = _row_addresses(source, target, blocks, b, i)
                     length = 1
                     if mean_bag >= 0 and b == last - 1:
                         bag = offsets + 8 * (mean_bag + i)
@@ -70,7 +71,7 @@ def _sum_blocks(
     return 0
 
 
-def _parts(blocks: Blocks) -> int:
+def _task_count(blocks: Blocks) -> int:
     """The number of tasks that gives each about `_TASK_ROWS` rows of a block."""
     return int(blocks.array[:, ROWS].sum()) // (_TASK_ROWS * len(blocks.array))
 
@@ -78,5 +79,5 @@ def _parts(blocks: Blocks) -> int:
 def sum_blocks(source: Tensor, target: Tensor, blocks: Blocks, offsets: Tensor | None) -> None:
     """Implements `sum_blocks` on the CPU: writes the sums of rectangles of `source` into `target`."""
     workers = launch.thread_count(max(blocks.source_size, blocks.target_size) / 2)
-    buffers, parts = (source.data_ptr(), target.data_ptr()), max(workers, blocks.plan(_parts))
-    launch.run(_sum_blocks, workers, *buffers, blocks.array, address_of(offsets), parts)
+    buffers, num_tasks = (source.data_ptr(), target.data_ptr()), max(workers, blocks.plan(_task_count))
+    launch.run(_sum_blocks, workers, *buffers, blocks.array, address_of(offsets), num_tasks)

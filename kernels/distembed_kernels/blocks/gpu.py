@@ -31,14 +31,17 @@ _TILE = tl.constexpr(512)  # vectors per program
 
 def sum_blocks(source: Tensor, target: Tensor, blocks: Blocks, offsets: Tensor | None) -> None:
     """Implements `sum_blocks` in Triton: writes the sums of rectangles of `source` into `target`."""
-    device, (constants, plan) = target.device, blocks.plan(_plan)
+    device, (constants, plan) = target.device, blocks.plan(_plan_launches)
     on_device, *rectangles = constants.on(device)
     for mine, (align, count, programs) in zip(rectangles, plan, strict=True):
         launch(_sum, (programs,), device, source, target, on_device, mine, count, offsets, ALIGN=align)
 
 
-def _plan(given: Blocks) -> tuple[Constants, list[tuple[int, int, int]]]:
-    """Groups the blocks by target. There is a launch for the 16-byte aligned ones, and one for the rest."""
+def _plan_launches(given: Blocks) -> tuple[Constants, list[tuple[int, int, int]]]:
+    """Plans one launch for the target rectangles that are 16-byte aligned, and one for the rest.
+
+    Returns the arrays that the kernel reads, and each launch's alignment, rectangle count and program count.
+    """
     blocks = given.array
     first = np.flatnonzero(np.diff(blocks[:, _TARGET], prepend=-1))
     stop = np.append(first, len(blocks))[1:]

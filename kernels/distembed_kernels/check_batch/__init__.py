@@ -1,4 +1,6 @@
-"""Turns a batch's lengths into offsets, checks them, and copies its ids, without waiting for the device."""
+"""Turns a batch's lengths into offsets, checks them, and copies its ids, without waiting for the device.
+Errors are therefore not raised, but recorded in `faults`, an int64 vector of counters and flags.
+"""
 
 import torch
 from torch import Tensor
@@ -16,12 +18,12 @@ def check_batch(
     padded: bool,  # whether `ids` may go on past the last bag
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Validates the structure of a batch. It returns three tensors:
+    """Checks a batch's lengths or offsets on its device. It returns three tensors:
 
     - a copy of the ids as `copy_as`, or else `ids`. An id that int32 cannot hold becomes -1, so it stays bad;
     - int64 offsets `[bags + 1]`;
-    - int64 `faults`. The words before `MALFORMED` are zero, for later ops to count in. One of the others is
-      not zero if the offsets do not rise from 0 to the number of ids, or disagree with the lengths.
+    - int64 `faults`. The counters before `MALFORMED` are zero, for later ops to add to. One of the flags from
+      there on is set if the offsets do not rise from 0 to the number of ids, or disagree with the lengths.
     """
     device = ids.device
     check_indices("ids", ids, device)
@@ -37,7 +39,7 @@ def check_batch(
 
 
 def count_bad_ids(tables: TableShapes, bags: Bags, faults: Tensor) -> None:
-    """Adds the ids that are out of range to the word `BAD_IDS`, as `lookup` would, but reads no row."""
+    """Adds the number of out-of-range ids to `faults[BAD_IDS]`, as `lookup` would, but reads no row."""
     bags.check()
     check_faults(faults, bags.ids.device)
     bags.segments.plan(Segments.check_tables, len(tables))

@@ -15,14 +15,18 @@ _ABSENT = (0, 0, 0)
 
 @simd.jit
 def _write_offsets(
-    lengths: IntVector, offsets: IntVector, out: int, bags: int, id_count: int, padded: bool, faults: int
+    lengths: IntVector, offsets: IntVector, out: int, num_bags: int, id_count: int, padded: bool, faults: int
 ) -> None:
-    """Writes the int64 offsets to `out`, and the words of `faults`. Lengths or offsets may be `_ABSENT`."""
+    """Writes a batch's int64 offsets to the address `out`, and checks them against its lengths and ids.
+
+    It zeroes the counters at the address `faults`, and sets the `MALFORMED` flag there if the check fails.
+    One of `lengths` and `offsets` may be `_ABSENT`.
+    """
     has_lengths, has_offsets = lengths[2] > 0, offsets[2] > 0
     last = read_int(offsets, 0) if has_offsets else 0
     malformed = last != 0
     simd.write(out, 0, last)
-    for bag in range(bags):
+    for bag in range(num_bags):
         length = read_int(lengths, bag) if has_lengths else 0
         next_offset = read_int(offsets, bag + 1) if has_offsets else last + length
         # Each length is checked by itself too, since huge ones could wrap around to the right sum.
@@ -37,8 +41,8 @@ def _write_offsets(
 
 
 @simd.jit
-def _narrow(ids: IntVector, out: int) -> None:
-    """Copies int64 ids to int32, with -1 for those that do not fit."""
+def _copy_as_int32(ids: IntVector, out: int) -> None:
+    """Copies int64 ids to the address `out` as int32, with -1 for those that do not fit."""
     for position in range(ids[1]):
         value = simd.read(ids[0], position, np.int64)
         simd.write(out, position, np.int32(value if np.int32(value) == value else -1))
@@ -61,7 +65,7 @@ def check_batch(
     if copy_as == torch.int64:
         return ids.long(), out, faults
     copy = scratch(len(ids), copy_as, ids.device)
-    _narrow(int_vector(ids), copy.data_ptr())
+    _copy_as_int32(int_vector(ids), copy.data_ptr())
     return copy, out, faults
 
 

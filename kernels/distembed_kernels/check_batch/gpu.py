@@ -1,5 +1,6 @@
-"""`check_batch` and `count_bad_ids` in Triton. Each program writes its own word of `faults`, so no launch is
-spent on zeroing them."""
+"""`check_batch` and `count_bad_ids` in Triton. Each program writes its own error flag in `faults`, so no
+launch is spent on zeroing them.
+"""
 
 import numpy as np
 import torch
@@ -7,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.gpu.entries import BLOCK, Keys, entry_count, locate
+from distembed_kernels.gpu.entries import BLOCK, Keys, entry_count, locate_ids
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
 from distembed_kernels.memory import Constants
 from distembed_kernels.segments import MALFORMED, Bags, Segments
@@ -57,20 +58,22 @@ def _check(
     min_ids: tl.int64,  # that the bags must hold
     lengths: tl.tensor | None,  # [bags]
     offsets: tl.tensor | None,  # [bags + 1]
-    bags: tl.int64,
+    num_bags: tl.int64,
     copy: tl.tensor | None,  # [ids]
     out: tl.tensor,  # with neither `offsets` nor `SUMS_LENGTHS`, it holds the sums from its second item on
     faults: tl.tensor,
     SUMS_LENGTHS: tl.constexpr,
 ) -> None:
-    """Writes and checks the offsets, and copies the ids. Programs stride over both."""
+    """The kernel of `check_batch`: writes int64 offsets to `out` and the ids to `copy`, and flags malformed
+    lengths or offsets in `faults`.
+    """
     first, lap = tl.program_id(0).to(tl.int64) * _BLOCK, tl.num_programs(0) * _BLOCK
     malformed = tl.full((_BLOCK,), 0, tl.int32)
-    for start in range(first, bags + 1, lap):
+    for start in range(first, num_bags + 1, lap):
         edge = start + tl.arange(0, _BLOCK)
-        valid = edge <= bags
+        valid = edge <= num_bags
         if SUMS_LENGTHS:
-            length = tl.load(lengths + edge, edge < bags, 0).to(tl.int64)
+            length = tl.load(lengths + edge, edge < num_bags, 0).to(tl.int64)
             here = _sum_before(lengths, start) + tl.cumsum(length, 0) - length
             tl.store(out + edge, here, valid)
             bad = (length < 0) | (length > id_count)
@@ -86,7 +89,7 @@ def _check(
             bad = (here < before) | ((edge == 0) & (here != 0))
             if lengths is not None:
                 bad |= here - before != tl.load(lengths + edge - 1, valid & (edge > 0), 0)
-        malformed |= (bad | ((edge == bags) & ((here < min_ids) | (here > id_count)))).to(tl.int32)
+        malformed |= (bad | ((edge == num_bags) & ((here < min_ids) | (here > id_count)))).to(tl.int32)
     tl.store(faults + _MALFORMED + tl.program_id(0), tl.max(malformed))
     tl.store(faults + tl.arange(0, _MALFORMED), 0, tl.program_id(0) == 0)
 
@@ -100,13 +103,17 @@ def _check(
 
 def count_bad_ids(tables: TableShapes, bags: Bags, faults: Tensor) -> None:
     """Implements `count_bad_ids` in Triton: adds the number of out-of-range ids to `faults`."""
-    ids, offsets, constants = bags.ids, bags.offsets, bags.segments.plan(_plan, tables.row_counts)
+    ids, offsets, constants = (
+        bags.ids,
+        bags.offsets,
+        bags.segments.plan(_plan_bad_id_count, tables.row_counts),
+    )
     segments, count = (*constants.on(ids.device), len(constants.arrays[0])), entry_count(ids, offsets) - 1
     batch = *segments, ids, count, offsets, offsets.numel() - 1
     launch(_count_bad_ids, (cdiv(count, BLOCK.value),), ids.device, *batch, faults)
 
 
-def _plan(segments: Segments, row_counts: bytes) -> Constants:
+def _plan_bad_id_count(segments: Segments, row_counts: bytes) -> Constants:
     """Prepares the segments, each with its table's number of rows, for the `_count_bad_ids` kernel."""
     return Constants(Keys.of(segments.array, np.frombuffer(row_counts, np.int64)).segments)
 
@@ -123,4 +130,4 @@ def _count_bad_ids(
 ) -> None:
     """The kernel of `count_bad_ids`: each program adds its block's out-of-range ids to `faults`."""
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    locate(position, segments, segment_count, ids, id_count, offsets, bag_count, 0, faults)
+    locate_ids(position, segments, segment_count, ids, id_count, offsets, bag_count, 0, faults)

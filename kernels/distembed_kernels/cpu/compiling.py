@@ -41,7 +41,7 @@ class _CacheFiles(IndexDataCacheFile):
     """
 
     def save(self, key: Any, data: Any) -> None:
-        """Writes a compiled kernel to the disk cache with its label, and ignores a failure to write."""
+        """Writes a compiled kernel to the disk cache, with a label that identifies it. Ignores `OSError`."""
         with suppress(OSError):  # a full disk only costs the next run a compilation
             super().save(key, (self._label(key), self._dump(data)))
 
@@ -80,15 +80,15 @@ class _Cache(FunctionCache):
         return found
 
 
-def _announce(outlook: str) -> None:
-    """Tells the user, once and on one local rank, that kernels are being compiled."""
+def _announce(advice: str) -> None:
+    """Logs that kernels are being compiled, followed by `advice`; only once, and only on local rank 0."""
     if not _Cache.announced and os.environ.get("LOCAL_RANK", "0") == "0":
-        _log.warning("distembed is compiling the CPU kernels that this job uses. %s", outlook)
+        _log.warning("distembed is compiling the CPU kernels that this job uses. %s", advice)
     _Cache.announced = True
 
 
 def jit(function: Callable[..., Any], **options: bool) -> Any:
-    """Makes a kernel that Python calls. It is compiled on its first call, or read from the cache."""
+    """`numba.njit` for a kernel that Python calls: it releases the GIL, and is cached on disk."""
     kernel = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
     try:
         kernel._cache = _Cache(function)

@@ -1,4 +1,5 @@
 """Calls a Numba kernel: passes tensors to it as addresses, and runs it on `torch.get_num_threads()` threads.
+An `IntVector` is an int32 or int64 tensor, as (address, length, bytes per item).
 
 Torch's OpenMP workers spin for milliseconds after each of its ops, so a second pool would compete with them
 for the cores. We therefore run on torch's own pool wherever it has the GNU OpenMP entry point.
@@ -38,13 +39,13 @@ def thread_count(nanoseconds: float) -> int:
     return min(torch.get_num_threads(), wanted) if wanted > 1 else 1
 
 
-def run(kernel: Callable[..., int], threads: int, *arguments: Any) -> int:
+def run(kernel: Callable[..., int], num_threads: int, *arguments: Any) -> int:
     """Calls `kernel(queue, *arguments)` on each thread and sums the results.
 
     The kernel releases the GIL and draws task numbers with `simd.next_task(queue)` until none is left.
     """
     queue = np.zeros(1, np.int64)
-    if threads == 1:
+    if num_threads == 1:
         return kernel(queue, *arguments)
     results: list[int] = []
     failures: list[BaseException] = []
@@ -57,10 +58,10 @@ def run(kernel: Callable[..., int], threads: int, *arguments: Any) -> int:
             failures.append(failure)
 
     if parallel := _openmp():
-        parallel(_Task(work), None, threads, 0)
+        parallel(_Task(work), None, num_threads, 0)
     else:
-        with ThreadPoolExecutor(threads) as pool:
-            pool.map(work, range(threads))
+        with ThreadPoolExecutor(num_threads) as pool:
+            pool.map(work, range(num_threads))
     if failures:
         raise failures[0]
     return sum(results)
@@ -86,7 +87,7 @@ def read_int(vector: IntVector, position: int) -> int:
 
 @simd.inline
 def bag_bounds(ids: IntVector, offsets: IntVector, bag: int) -> tuple[int, int, int]:
-    """Returns a bag's start, its stop, and 1 if its offsets are bad. A bad bag counts as empty."""
+    """Returns a bag's `(start, stop, 0)` in `ids`, or `(0, 0, 1)` if its offsets are out of range."""
     start, stop = read_int(offsets, bag), read_int(offsets, bag + 1)
     if 0 <= start <= stop <= ids[1]:
         return start, stop, 0
@@ -95,15 +96,15 @@ def bag_bounds(ids: IntVector, offsets: IntVector, bag: int) -> tuple[int, int, 
 
 @simd.inline
 def id_span(ids: IntVector, offsets: IntVector, segment: np.ndarray) -> tuple[int, int]:
-    """Where a segment's ids start and stop, clamped to the ids whatever the offsets hold."""
+    """Returns where the ids of a segment, a range of bags, start and stop; clamped to `ids`."""
     start = min(max(read_int(offsets, segment[FIRST_BAG]), 0), ids[1])
     return start, min(max(read_int(offsets, segment[FIRST_BAG] + segment[BAGS]), start), ids[1])
 
 
 @simd.inline
-def in_range(row: int, rows: int) -> bool:
-    """`0 <= row < rows`, in one comparison."""
-    return np.uint64(row) < np.uint64(rows)  # type: ignore[return-value]
+def in_range(row: int, size: int) -> bool:
+    """`0 <= row < size`, in one comparison."""
+    return np.uint64(row) < np.uint64(size)  # type: ignore[return-value]
 
 
 @simd.inline

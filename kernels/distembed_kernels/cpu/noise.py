@@ -1,4 +1,4 @@
-"""The hashes of `noise` for Numba, with initial values and the conversions of half-precision rows."""
+"""Seeded random numbers for Numba, bit for bit as in `noise`: initial weights and stochastic rounding."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -47,7 +47,7 @@ def bits(z: uint64, column: int) -> uint32:
 
 
 class _Lanes:
-    """Emits arithmetic on 16 lanes. Left to itself, Numba widens the hash's words to 64 bits."""
+    """Emits LLVM IR for arithmetic on 16-lane vectors. Numba itself would widen 32-bit hashing to 64 bits."""
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         """Keeps the LLVM builder into which the methods emit their 16-lane instructions."""
@@ -88,9 +88,11 @@ class _Lanes:
         columns = builder.add(first, ir.Constant(first.type, list(range(_LANES))))
         return mix(builder.xor(mix(builder.add(bottom, builder.mul(columns, lanes(_WORD(GOLDEN_32))))), top))
 
-    def fraction(self, words: ir.Value, bits: int) -> ir.Value:
-        """Emits the integers `words`, divided by `2**bits`, as float32."""
-        return self.builder.fmul(self.builder.sitofp(words, _FLOATS), self.of(ir.FloatType()(2**-bits)))
+    def fraction(self, integers: ir.Value, num_bits: int) -> ir.Value:
+        """Emits `integers / 2**num_bits` as float32."""
+        return self.builder.fmul(
+            self.builder.sitofp(integers, _FLOATS), self.of(ir.FloatType()(2**-num_bits))
+        )
 
     def normal(self, bits: ir.Value, tail: ir.Value) -> ir.Value:
         """Emits the conversion of random bits to truncated standard normal values, as in `noise.normal`."""
@@ -109,11 +111,11 @@ class _Lanes:
         return builder.select(builder.icmp_signed("<", bits, lanes(_WORD(0))), builder.fneg(size), size)
 
 
-def _drawn_lanes(is_normal: bool) -> Any:
+def _make_sampler(is_normal: bool) -> Any:
     """Returns a Numba intrinsic that draws 16 initial weights from a normal or a uniform distribution."""
 
     @intrinsic
-    def drawn(
+    def sample(
         _: Context, z: Type, column: Type, base: Type, scale: Type, tail: Type
     ) -> tuple[Signature, Callable]:
         """Draws the initial weights of 16 columns from `column` on, for the row whose hash is `z`."""
@@ -133,17 +135,17 @@ def _drawn_lanes(is_normal: bool) -> Any:
         kinds = types.uint64, types.int64, types.float32, types.float32, types.int64
         return simd.Vector(_LANES)(*kinds), emit
 
-    return drawn
+    return sample
 
 
-_uniform_lanes, _normal_lanes = _drawn_lanes(False), _drawn_lanes(True)
+_uniform_lanes, _normal_lanes = _make_sampler(False), _make_sampler(True)
 
 
 @intrinsic
 def _store_halves(
     _: Context, address: Type, count: Type, vector: simd.Vector, is_float16: Type
 ) -> tuple[Signature, Callable]:
-    """Stores up to `count` finite lanes, as the nearest float16 or bfloat16."""
+    """Stores the first `count` lanes at `address`, rounded to float16 or bfloat16. They must be finite."""
 
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
@@ -170,7 +172,7 @@ def _store_halves(
 
 
 @simd.helper
-def initial_row(
+def write_initial_row(
     key: int,
     row: int,
     first_column: int,
@@ -180,7 +182,8 @@ def initial_row(
     out: int,
 ) -> None:
     """Writes one row's random initial weights to the address `out`, as the `initialise` op defines them.
-    `draw` is the result of `draw_parameters`.
+
+    `key` is the seed, and `draw` is the distribution's `(base, scale, tail)` from `draw_parameters`.
     """
     z, (base, scale, tail) = row_hash(key, row), draw
     for column in range(0, width, _LANES):
@@ -195,8 +198,8 @@ def initial_row(
 
 
 @simd.helper
-def widen(row: int, out: int, width: int, dtype_code: int) -> None:
-    """Converts the half-precision row at `row` to float32 at `out`."""
+def row_to_float32(row: int, out: int, width: int, dtype_code: int) -> None:
+    """Converts the half-precision row at the address `row` to float32 at the address `out`."""
     if dtype_code == simd.FLOAT16:
         for column in range(width):
             simd.write(out, column, simd.bits_half(simd.read(row, column, uint16)))
@@ -206,8 +209,12 @@ def widen(row: int, out: int, width: int, dtype_code: int) -> None:
 
 
 @simd.helper
-def narrow(values: int, row: int, width: int, dtype_code: int, z: uint64, first_column: int) -> None:
-    """Stores float32 `values` in a half-precision row, as `noise.round_stochastically` does."""
+def store_row_stochastically(
+    values: int, row: int, width: int, dtype_code: int, z: uint64, first_column: int
+) -> None:
+    """Rounds the float32 row at the address `values` stochastically to half precision, and stores it at the
+    address `row`. The row's hash `z` and `first_column` seed the rounding; see `noise.round_stochastically`.
+    """
     if dtype_code == simd.FLOAT16:
         for column in range(width):
             value = simd.read(values, column, float32)

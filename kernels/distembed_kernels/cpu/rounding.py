@@ -48,6 +48,8 @@ def _store_rounded(
 def store_rounded_tile(
     address: int, columns: int, lanes: int, low: simd.Vector, high: simd.Vector, dtype_code: int
 ) -> None:
-    """Stores `low` and `high` in half precision, as the first and last `lanes` of `columns` values."""
+    """Stores a row of `columns` values at `address`, rounded to half precision. The vectors `low` and `high`
+    hold its first and its last `lanes` values, and may overlap.
+    """
     _store_rounded(address, low, dtype_code)
     _store_rounded(address + 2 * (columns - lanes), high, dtype_code)

@@ -1,4 +1,5 @@
-"""What Numba lacks for fast kernels: float32 vectors that stay in registers, raw memory, and prefetch.
+"""What Numba lacks for fast kernels: float32 vectors that stay in registers, raw memory, and prefetch. A
+*tile* is two vectors, which hold the first and the last `lanes` of up to `2 * lanes` columns.
 
 Addresses are plain integers (`Tensor.data_ptr()`) and number formats are run-time codes, so one compiled
 kernel serves every table and is cached on disk once. Lane counts must be compile-time constants.
@@ -36,10 +37,10 @@ def inline(function: Callable[..., Any]) -> Any:
 
 
 class Vector(types.Type):
-    """`lanes` float32 values. `+ - * /` work between vectors and with scalars.
+    """The Numba type of `lanes` float32 values. `+ - * /` work between vectors and with scalars.
 
-    A *tile* is two vectors over the first and the last `lanes` of up to `2 * lanes` columns. They overlap
-    where the width is no power of two, so no load needs a mask, which is slow before AVX-512.
+    A tile's two vectors overlap where its width is no power of two. So no load needs a mask, which is slow
+    before AVX-512.
     """
 
     def __init__(self, lanes: int) -> None:
@@ -49,7 +50,7 @@ class Vector(types.Type):
 
 
 def lanes_for(columns: int, least: int) -> int:
-    """The lanes of the narrowest tile that holds the columns, and at least `least`."""
+    """Returns the smallest power of two `lanes` with `2 * lanes >= columns`, or `least` if that is more."""
     return max(least, (1 << (columns - 1).bit_length()) // 2)
 
 
@@ -76,7 +77,7 @@ def splat(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
 def pointer(
     builder: ir.IRBuilder, address: ir.Value, index: ir.Value, element: ir.Type, to: ir.Type | None = None
 ) -> ir.Value:
-    """A pointer to item `index` of the `element`s at `address`, read as type `to`."""
+    """Emits a pointer to item `index` of the array of `element` at `address`, cast to point to `to`."""
     item = builder.gep(builder.inttoptr(address, element.as_pointer()), [index])
     return item if to is None else builder.bitcast(item, to.as_pointer())
 
@@ -161,8 +162,8 @@ def clamp(_: Context, vector: Vector, bound: Type) -> tuple[Signature, Callable]
 
 
 @intrinsic
-def total(_: Context, vector: Vector) -> tuple[Signature, Callable]:
-    """The sum of a power-of-two number of lanes, as a fixed tree."""
+def sum_lanes(_: Context, vector: Vector) -> tuple[Signature, Callable]:
+    """Returns the sum of a vector's lanes, added in a fixed order. Their number is a power of two."""
 
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
@@ -177,10 +178,10 @@ def total(_: Context, vector: Vector) -> tuple[Signature, Callable]:
     return types.float32(vector), emit
 
 
-def _widened(
+def _load_as_float32(
     builder: ir.IRBuilder, address: ir.Value, index: ir.Value, lanes: int, dtype_code: int
 ) -> ir.Value:
-    """Emits a load of `lanes` items of this dtype, converted to float32."""
+    """Emits a load of `lanes` items from item `index` of the array at `address`, converted to float32."""
     floats = ir.VectorType(_F32, lanes)
     if dtype_code == FLOAT32:
         return builder.load(pointer(builder, address, index, _F32, floats), align=4)
@@ -195,7 +196,7 @@ def _widened(
 def add_scaled(
     _: Context, accumulator: Vector, scale: Type, address: Type, index: Type, dtype_code: Type
 ) -> tuple[Signature, Callable]:
-    """`accumulator + scale * items[index : index + lanes]`, for items of the format `dtype_code`."""
+    """Returns `accumulator + scale * items[index : index + lanes]`, for `dtype_code` items at `address`."""
 
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
@@ -207,7 +208,7 @@ def add_scaled(
         # Each branch does its own arithmetic: loads merged across branches would need registers of their own.
         def add(format_code: int) -> None:
             """Emits the load and the multiply-add for items of one dtype."""
-            row = _widened(builder, start, item, accumulator.lanes, format_code)
+            row = _load_as_float32(builder, start, item, accumulator.lanes, format_code)
             builder.store(
                 call(builder, name, before.type, splat(builder, factor, accumulator.lanes), row, before),
                 after,
@@ -233,7 +234,7 @@ def _mask(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> ir.Value:
 
 
 @intrinsic
-def without_first(_: Context, vector: Vector, count: Type) -> tuple[Signature, Callable]:
+def zero_first_lanes(_: Context, vector: Vector, count: Type) -> tuple[Signature, Callable]:
     """The vector with zeros in its first `count` lanes."""
 
     def emit(
@@ -340,7 +341,7 @@ def copy(_: Context, target: Type, source: Type, size: Type) -> tuple[Signature,
 
 @intrinsic
 def first_equal(_: Context, address: Type, value: Type) -> tuple[Signature, Callable]:
-    """The position of the first of 128 int16 items that equals `value`, or 128."""
+    """Returns the index of the first of 128 int16 items at `address` that equals `value`, or 128."""
 
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
@@ -369,7 +370,7 @@ def bits_float(_: Context, bits: types.IntegerLiteral) -> tuple[Signature, Calla
 
 @intrinsic
 def half_bits(_: Context, value: Type) -> tuple[Signature, Callable]:
-    """The bits of the nearest float16."""
+    """Rounds a float32 to float16, and returns its bits as uint16."""
 
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
@@ -393,8 +394,11 @@ def bits_half(_: Context, bits: types.IntegerLiteral) -> tuple[Signature, Callab
     return types.float32(types.uint16), emit
 
 
-def _prefetches(locality: int) -> tuple[Any, Any, Any]:
-    """Returns prefetches of a line, a float32 tile and a span into one cache level. Any address is safe."""
+def _make_prefetchers(locality: int) -> tuple[Any, Any, Any]:
+    """Returns three functions, which prefetch a cache line, a float32 tile and a range of bytes.
+
+    `locality` is LLVM's: 3 fetches into L1, and 2 into L2. Any address is safe.
+    """
 
     def emit_line(builder: ir.IRBuilder, address: ir.Value, offset: int = 0) -> None:
         """Emits a prefetch of the cache line at `address + offset`."""
@@ -437,9 +441,9 @@ def _prefetches(locality: int) -> tuple[Any, Any, Any]:
     return one_line, tile, span
 
 
-prefetch, prefetch_tile, prefetch_span = _prefetches(3)
+prefetch, prefetch_tile, prefetch_span = _make_prefetchers(3)
 # For rows that come from main memory: a core can have more misses outstanding at L2 than at L1.
-prefetch_l2, prefetch_tile_l2, prefetch_span_l2 = _prefetches(2)
+prefetch_l2, prefetch_tile_l2, prefetch_span_l2 = _make_prefetchers(2)
 
 
 @intrinsic

@@ -1,4 +1,4 @@
-"""The radix sort behind the Numba update and `unique`."""
+"""The radix sort behind the Numba update and `unique`. A *segment* is a range of bags of one table."""
 
 import numpy as np
 
@@ -7,11 +7,11 @@ from distembed_kernels.cpu.launch import IntVector, bag_bounds
 from distembed_kernels.segments import BAGS, FIRST_BAG, TABLE, Segments
 
 
-def by_table(segments: Segments, tables: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the segments sorted by table, and each table's first segment `[tables + 1]`."""
-    segments.check_tables(tables)
+def segments_by_table(segments: Segments, num_tables: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the segments' array sorted by table, and where each table starts in it, `[num_tables + 1]`."""
+    segments.check_tables(num_tables)
     ordered = segments.array[segments.array[:, TABLE].argsort(kind="stable")]
-    return ordered, ordered[:, TABLE].searchsorted(np.arange(tables + 1))
+    return ordered, ordered[:, TABLE].searchsorted(np.arange(num_tables + 1))
 
 
 @simd.helper
@@ -27,7 +27,7 @@ def count_ids(ids: IntVector, offsets: IntVector, segments: np.ndarray) -> int:
 
 @simd.helper
 def bits_below(limit: int) -> int:
-    """The bits needed by numbers below `limit`."""
+    """Returns how many bits it takes to hold any number in `range(limit)`."""
     bits = 0
     while (limit - 1) >> bits > 0:
         bits += 1
@@ -35,11 +35,10 @@ def bits_below(limit: int) -> int:
 
 
 @simd.helper
-def sort(keys: int, spare: int, count: int, shift: int) -> tuple[int, int]:
-    """Sorts `count` int64 keys, none negative, stably by their bits from `shift` up.
+def radix_sort(keys: int, spare: int, count: int, shift: int) -> tuple[int, int]:
+    """Sorts `count` non-negative int64 keys stably by `key >> shift`.
 
-    `keys` and `spare` are the addresses of two buffers. It returns the one that ends with the keys, then the
-    other.
+    `keys` and `spare` are the addresses of two buffers. Returns both, first the one with the sorted keys.
     """
     differing = 0
     for i in range(1, count):

@@ -19,7 +19,7 @@ _GOLDEN_32, _MIX_32_A, _MIX_32_B = map(tl.constexpr, (noise.GOLDEN_32, *noise.MI
 
 @triton.jit
 def search(values: tl.tensor, STRIDE: tl.constexpr, count: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """The last `i` below `count` with `values[i * STRIDE] <= wanted`, or 0. Lanes never diverge."""
+    """Binary search: returns the last `i < count` with `values[i * STRIDE] <= wanted`, or 0."""
     found = (wanted * 0).to(tl.int32)
     while count > 1:
         half = count >> 1
@@ -32,10 +32,10 @@ def search(values: tl.tensor, STRIDE: tl.constexpr, count: tl.tensor, wanted: tl
 def next_tile(
     bounds: tl.tensor, count: tl.tensor, cursor: tl.tensor, SIZE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Advances a persistent program over the items from `bounds[0]` to `bounds[count]`.
+    """Takes one step of a grid-stride loop over `count` consecutive ranges of items, `SIZE` items at a time.
 
-    Programs take tiles of `SIZE` items in turn, and a tile that crosses a bound is taken in parts. Returns
-    the range that holds `cursor`, the end of this part, and the program's next cursor.
+    Range `i` is the items from `bounds[i]` to `bounds[i + 1]`, and a step never crosses into the next range.
+    Returns the index of the range that holds `cursor`, the end of this step's items, and the next `cursor`.
     """
     index = search(bounds, 1, count, cursor)
     end = cursor + SIZE - (cursor - tl.load(bounds)) % SIZE
@@ -45,7 +45,7 @@ def next_tile(
 
 @triton.jit
 def skip_range(bounds: tl.tensor, index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """The next cursor of a program that uses `next_tile`, if it skips the rest of range `index`."""
+    """Returns this program's first item after range `index`, in the grid-stride loop of `next_tile`."""
     end, lap = tl.load(bounds + index + 1), tl.num_programs(0) * SIZE
     behind = (end - tl.load(bounds) - tl.program_id(0) * SIZE) % lap  # the start of its last tile
     return tl.where(behind < SIZE, end, end + lap - behind)
@@ -53,7 +53,10 @@ def skip_range(bounds: tl.tensor, index: tl.tensor, SIZE: tl.constexpr) -> tl.te
 
 @triton.jit
 def bag_bounds(offsets: tl.tensor, valid: tl.tensor, id_count: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Returns each bag's start, its length, and whether its offsets are bad. A bad bag is empty."""
+    """Returns each bag's start, its length, and whether its offsets are out of range (the length is then 0).
+
+    `offsets` points at each bag's first offset, and `valid` masks the loads.
+    """
     start = tl.load(offsets, valid, 0).to(tl.int64)
     stop = tl.load(offsets + 1, valid, 0).to(tl.int64)
     bad = (start < 0) | (start > stop) | (stop > id_count)
@@ -61,11 +64,11 @@ def bag_bounds(offsets: tl.tensor, valid: tl.tensor, id_count: tl.tensor) -> tup
 
 
 @triton.jit
-def count_faults(faults: tl.tensor, found: tl.tensor) -> None:
-    """Adds the sum of `found` to the counter at `faults`, with an atomic only if that is not zero."""
-    total = tl.sum(found.to(tl.int64))
+def add_to_counter(counter: tl.tensor, counts: tl.tensor) -> None:
+    """Atomically adds the sum of `counts` to the int64 at the pointer `counter`, if that sum is positive."""
+    total = tl.sum(counts.to(tl.int64))
     if total > 0:
-        tl.atomic_add(faults, total, sem="relaxed")
+        tl.atomic_add(counter, total, sem="relaxed")
 
 
 @triton.jit
@@ -76,7 +79,7 @@ def aligned(value: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def pointer(address: tl.tensor, DTYPE: tl.constexpr, ALIGN: tl.constexpr) -> tl.tensor:
-    """A pointer from an address that is aligned to `ALIGN` elements."""
+    """Casts an address to a pointer to `DTYPE`, and tells the compiler it is aligned to `ALIGN` elements."""
     if DTYPE == FLOAT32:
         typed = tl.multiple_of(address.to(tl.pointer_type(tl.float32)), min(4 * ALIGN, 16))
     elif DTYPE == FLOAT16:
@@ -87,16 +90,16 @@ def pointer(address: tl.tensor, DTYPE: tl.constexpr, ALIGN: tl.constexpr) -> tl.
 
 
 @triton.jit
-def load_floats(rows: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Loads through a `pointer` of any dtype, as float32. Masked elements are zero."""
-    values = tl.load(rows, mask, 0)
+def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Loads float32, float16 or bfloat16 (as uint16) values as float32. Masked elements are zero."""
+    values = tl.load(pointers, mask, 0)
     if values.dtype == tl.uint16:
         values = (values.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return values.to(tl.float32)
 
 
 @triton.jit
-def rounded_for(pointers: tl.tensor, values: tl.tensor) -> tl.tensor:
+def round_to_dtype_of(pointers: tl.tensor, values: tl.tensor) -> tl.tensor:
     """Rounds float32 values to the nearest in the dtype that `pointers` point to, NaN included."""
     if pointers.dtype.element_ty == tl.uint16:
         values = tl.where(values != values, 0x7FC0, round_to_nearest(values, BFLOAT16)).to(tl.uint16)
@@ -112,14 +115,14 @@ def store_floats(
     values: tl.tensor,  # [rows, columns]
     ALIGN: tl.constexpr,  # of the table that the values were computed from
 ) -> None:
-    """Stores a tile from the threads that computed it.
+    """Stores the float32 tile `values` in the `valid` rows, from `first_column` up to `width`.
 
     A thread that loads 16 bytes of half precision holds eight adjacent values, but a store takes four floats
     at most. Given the whole tile, Triton would regroup it through shared memory, so it gets two halves.
     """
     ROWS: tl.constexpr = values.shape[0]
     COLUMNS: tl.constexpr = values.shape[1]
-    values = rounded_for(rows, values)
+    values = round_to_dtype_of(rows, values)
     if ALIGN == 8:
         halves = tl.split(tl.permute(tl.reshape(values, (ROWS, COLUMNS // 8, 2, 4)), (0, 1, 3, 2)))
         place = tl.arange(0, COLUMNS // 2)[None, :]

@@ -1,4 +1,4 @@
-"""Initial values as `initialise` defines them, for the Triton kernels that need them."""
+"""A table's seeded random initial weights in Triton, bit for bit as the `initialise` op defines them."""
 
 import triton
 import triton.language as tl
@@ -45,8 +45,10 @@ def initial_values(
     tail: tl.tensor,
     any_normal: tl.tensor,
 ) -> tl.tensor:
-    """Returns the random initial weights of these rows and columns, as float32. `any_normal` says whether any
-    of them has a normal distribution, which a `tail` other than 0 marks.
+    """Returns the float32 initial weights `base + scale * x` of these rows and columns, for the seed `key`.
+
+    `x` is uniform in [0, 1) where `tail` is 0, and otherwise truncated normal; see `draw_parameters`.
+    `any_normal` says whether any `tail` is nonzero.
     """
     bits = noise_bits(key, rows, columns)
     standard = (bits >> 8).to(tl.float32) * 2.0**-24

@@ -21,12 +21,12 @@ _interpreter = threading.Lock()  # it keeps the running program in globals
 if triton.knobs.runtime.interpret and triton.__version__.startswith("3.6."):
     from triton.runtime import interpreter
 
-    def _mend(tensor: type, scope: Any, patch: Any = interpreter._patch_lang_tensor) -> None:
+    def _patch_tensor_index(tensor: type, scope: Any, patch: Any = interpreter._patch_lang_tensor) -> None:
         """Patches Triton 3.6's interpreter, which fails on `range(tensor)` from NumPy 2.4 on."""
         patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    interpreter._patch_lang_tensor = _mend
+    interpreter._patch_lang_tensor = _patch_tensor_index
 
 if triton.knobs.runtime.interpret:
     from triton.runtime import interpreter
@@ -74,7 +74,7 @@ def options_for_amd(options: dict[str, Any]) -> dict[str, Any]:
 def launch(
     function: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any
 ) -> None:
-    """Runs a kernel on the current stream of `device`, which need not be the current device."""
+    """Launches a Triton kernel on the current stream of `device`. An empty grid launches nothing."""
     if 0 in grid:
         return
     if device.type != "cpu" and isinstance(function, triton.JITFunction):
@@ -93,20 +93,21 @@ def launch(
             function[grid](*arguments, **options)
 
 
-def constants(device: torch.device, *arrays: np.ndarray) -> tuple[Tensor, ...]:
-    """Read-only copies on `device` of small host arrays: one transfer, cached on content. Never waits.
+def upload_cached(device: torch.device, *arrays: np.ndarray) -> tuple[Tensor, ...]:
+    """Returns read-only copies on `device` of small host arrays, cached by content. It never waits.
 
-    It serves the ops of exported programs, which have no object to keep a launch plan in.
+    It serves the ops of exported programs, which have no object to keep a launch plan in. Raises
+    `RuntimeError` while a CUDA graph is being captured.
     """
     # A replay would read them after the cache has let them go.
     if is_capturing(device):
         raise RuntimeError("lookups in quantised tables cannot be captured in a CUDA graph")
     described = tuple((array.tobytes(), array.dtype, array.shape) for array in arrays)
-    return _constants(described, device, stream_id(device))
+    return _upload_once(described, device, stream_id(device))
 
 
 @functools.lru_cache(maxsize=1024)
-def _constants(
+def _upload_once(
     described: tuple[tuple[bytes, np.dtype, tuple[int, ...]], ...], device: torch.device, stream: int
 ) -> tuple[Tensor, ...]:
     """Uploads arrays, given as bytes, dtype and shape, in one transfer. Each `stream` caches its own."""

@@ -1,4 +1,7 @@
-"""Sorts a GPU's entries by row, into a *run* per distinct row. One sort serves every op on the same bags."""
+"""Sorts a batch's ids by table and row on a GPU, so that the gradients of each row can be summed. An *entry*
+is one id with the offset of its gradient, and a *run* is the sorted entries that refer to one row. Rows are
+numbered across all tables to form the *sort keys*. One sort serves every op on the same bags.
+"""
 
 from typing import NamedTuple
 
@@ -22,18 +25,20 @@ LONG = tl.constexpr(64)  # entries from which a run is summed in pieces; see `up
 
 
 class Runs(NamedTuple):
-    """The runs, by table and then row. Tensors have spare room; only the device knows the count."""
+    """A batch's runs, by table and then row. The tensors are oversized: only the device knows the count."""
 
     bounds: Tensor  # [tables + 1] each table's first run
     rows: Tensor  # by run: its row in its table, or -1 to leave the run out
     starts: Tensor  # by run: its first sorted entry
-    sources: Tensor  # by sorted entry: where its gradient lies
-    scales: Tensor | None  # by sorted entry: its gradient's factor
+    sources: Tensor  # by sorted entry: its gradient's offset in the flat output gradient
+    scales: Tensor | None  # by sorted entry: its gradient's scale
     sampled: Tensor  # the run of every `LONG`th sorted entry; empty if no run can be long
 
 
 class Distinct(NamedTuple):
-    """The outputs of `unique`, for `sort` to fill too. A run's row is then its rank in its table's runs."""
+    """The outputs of `unique`, which `sort_into_runs` can fill as it sorts. `Runs.rows` then holds each run's
+    index among its table's runs, and not its row.
+    """
 
     block_keys: bytes  # int64 [row blocks + 1] each block's first key
     ids: Tensor
@@ -42,21 +47,25 @@ class Distinct(NamedTuple):
     faults: Tensor
 
 
-def _plan(segments: Segments, row_counts: bytes, block_keys: bytes) -> tuple[Keys, Constants]:
-    """Assigns the tables' sort keys, and returns them with the arrays that the sort's kernels read."""
+def _plan_sort(segments: Segments, row_counts: bytes, block_keys: bytes) -> tuple[Keys, Constants]:
+    """Assigns each table its range of sort keys. Returns those ranges, and the arrays that the kernels read:
+    the segments, and the first key of each table and of each row block.
+    """
     rows = np.frombuffer(row_counts, np.int64)
     segments.check_tables(len(rows))
     keys = Keys.of(segments.array, rows)
     return keys, Constants(keys.segments, np.append(keys.first_keys, np.frombuffer(block_keys, np.int64)))
 
 
-def sort(bags: Bags, tables: TableShapes, distinct: Distinct | None = None) -> Runs:
+def sort_into_runs(bags: Bags, tables: TableShapes, distinct: Distinct | None = None) -> Runs:
     """Sorts the bags' ids by table and row, and groups equal ids into runs. The sort is stable."""
     device = bags.ids.device
-    plan, constants = bags.segments.plan(_plan, tables.row_counts, distinct.block_keys if distinct else b"")
+    plan, constants = bags.segments.plan(
+        _plan_sort, tables.row_counts, distinct.block_keys if distinct else b""
+    )
     (segments, wanted), wanted_count = constants.on(device), len(constants.arrays[1])
     scaled = bags.weights is not None or plan.has_means
-    unsorted = entries.expand(bags, plan, segments, scaled, distinct.faults if distinct else None)
+    unsorted = entries.expand_to_entries(bags, plan, segments, scaled, distinct.faults if distinct else None)
     keys, order = unsorted.keys.sort(stable=True)
 
     size, table_count = keys.numel(), len(plan.first_keys) - 1
@@ -76,20 +85,20 @@ def sort(bags: Bags, tables: TableShapes, distinct: Distinct | None = None) -> R
     )
     results = (distinct.ids, distinct.inverse, distinct.block_bounds) if distinct else (None, None, None)
     edges = table_count, wanted_count - table_count - 2
-    launch(_arrange, (blocks,), device, *counted, *edges, order, *unsorted[1:], *runs, *results)
+    launch(_write_runs, (blocks,), device, *counted, *edges, order, *unsorted[1:], *runs, *results)
     return runs
 
 
 def _plan_distinct_rows(segments: Segments, row_counts: bytes) -> tuple[Keys, Constants]:
-    """Returns the tables' sort keys, and the segments and each table's first run for `_list_rows`."""
-    keys, _ = _plan(segments, row_counts, b"")
+    """Plans `runs_of_distinct_ids`: returns the sort keys, and the segments and each table's first run."""
+    keys, _ = _plan_sort(segments, row_counts, b"")
     bags = np.bincount(
         segments.array[:, columns.TABLE], segments.array[:, columns.BAGS], len(row_counts) // 8
     )
     return keys, Constants(keys.segments, prefix_sum(bags))
 
 
-def of_distinct_rows(bags: Bags, tables: TableShapes) -> Runs:
+def runs_of_distinct_ids(bags: Bags, tables: TableShapes) -> Runs:
     """Builds the runs without a sort, for ids that are already distinct and sorted.
 
     Bag `b` must be id `b` alone, the segments must cover the bags in the order of their tables, and a table's
@@ -117,9 +126,9 @@ def _count_runs(
     first_entries: tl.tensor,
     wanted_count: tl.int32,
 ) -> None:
-    """The first half of a prefix sum that numbers the runs: a program counts those that start in its span.
+    """Counts the runs that start in this program's `span` of sorted keys: the first pass of a prefix sum.
 
-    It also finds the first entry at or past each wanted key.
+    It also writes to `first_entries` the index of the first key at or past each `wanted` key.
     """
     first, total = tl.program_id(0) * span, tl.full((), 0, tl.int32)
     for start in range(first, first + span, BLOCK):
@@ -137,13 +146,13 @@ def _count_runs(
 
 @triton.jit
 def _run_of(entry: tl.tensor, counts: tl.tensor, span: tl.tensor, span_totals: tl.tensor) -> tl.tensor:
-    """The run that each sorted entry belongs to, from the results of `_count_runs`."""
+    """Returns the number of the run that holds each sorted entry, from the counts of `_count_runs`."""
     earlier = tl.cumsum(span_totals, 0) - span_totals
     return tl.gather(earlier, entry // span, 0) + tl.load(counts + entry)
 
 
 @kernel
-def _arrange(
+def _write_runs(
     keys: tl.tensor,  # [size] sorted
     size: tl.int32,
     span: tl.int32,
@@ -166,7 +175,10 @@ def _arrange(
     inverse: tl.tensor | None,
     block_bounds: tl.tensor | None,
 ) -> None:
-    """Lists the runs and puts the entries in sorted order, which saves the update a dependent load."""
+    """Fills the fields of `Runs` from the sorted keys and, given `distinct`, the outputs of `unique`.
+
+    It copies the entries into sorted order, which saves the update a dependent load.
+    """
     first, lane = tl.program_id(0) * BLOCK, tl.arange(0, BLOCK)
     entry, span_totals = first + lane, tl.load(totals + lane, lane <= (size - 1) // span, 0)
     valid = entry < size
@@ -212,7 +224,7 @@ def _list_rows(
     starts: tl.tensor,
     sources: tl.tensor,
 ) -> None:
-    """Fills the fields of `Runs` with one run for each id."""
+    """The kernel of `runs_of_distinct_ids`: fills the fields of `Runs` with one run for each id."""
     run = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     segment = segments + search(segments + FIRST_BAG, SEGMENT_COLUMNS, segment_count, run) * SEGMENT_COLUMNS
     within = run - tl.load(segment + FIRST_BAG)

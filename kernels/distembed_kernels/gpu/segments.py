@@ -1,4 +1,6 @@
-"""Helpers for the Triton kernels of dynamic tables, which find each id's table and bucket."""
+"""Helpers for the Triton kernels of dynamic (hashed) tables, which find each id's table and hash bucket. A
+*segment* is a range of bags that use one table.
+"""
 
 import numpy as np
 import triton
@@ -17,12 +19,13 @@ BAG_TILE = tl.constexpr(16)
 _HASH_KEY = tl.constexpr(buckets.HASH_KEY)
 
 
-def dynamic_segments(given: Segments, wanted: bytes) -> Constants:
-    """Returns the `wanted` tables' segments in the order of their ids, and each one's first tile of bags.
+def dynamic_segments(given: Segments, table_mask: bytes) -> Constants:
+    """Selects the non-empty segments of the tables in `table_mask`, which has a bool for each table.
 
-    `wanted` has a bool for each table. A tile has `BAG_TILE` bags.
+    Returns two arrays: those segments in batch order, and the prefix sum of their numbers of tiles of
+    `BAG_TILE` bags.
     """
-    array = given.array[np.frombuffer(wanted, bool)[given.array[:, segments.TABLE]]]
+    array = given.array[np.frombuffer(table_mask, bool)[given.array[:, segments.TABLE]]]
     array = array[array[:, segments.BAGS] > 0]
     array = array[array[:, segments.FIRST_BAG].argsort()]
     return Constants(array, segments.prefix_sum(cdiv(array[:, segments.BAGS], BAG_TILE.value)))
@@ -30,15 +33,19 @@ def dynamic_segments(given: Segments, wanted: bytes) -> Constants:
 
 @triton.jit
 def table_of(
-    found: tl.tensor, count: tl.tensor, offsets: tl.tensor, position: tl.tensor, id_count: tl.tensor
+    segment_rows: tl.tensor,
+    segment_count: tl.tensor,
+    offsets: tl.tensor,
+    position: tl.tensor,
+    id_count: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Searches `count` segments for each `position`. Returns its table, and whether any segment holds it."""
-    segment = found + position * 0
-    while count > 1:
-        half = count >> 1
-        reached = tl.load(offsets + tl.load(segment + half * _COLUMNS + _FIRST_BAG)) <= position
-        segment += tl.where(reached, half * _COLUMNS, 0)
-        count -= half
+    """Returns the table of the id at each `position`, and whether it lies in any of the segments at all."""
+    segment = segment_rows + position * 0
+    while segment_count > 1:
+        half = segment_count >> 1
+        starts_before = tl.load(offsets + tl.load(segment + half * _COLUMNS + _FIRST_BAG)) <= position
+        segment += tl.where(starts_before, half * _COLUMNS, 0)
+        segment_count -= half
     first = offsets + tl.load(segment + _FIRST_BAG)
     inside = (tl.load(first) <= position) & (position < tl.load(first + tl.load(segment + _BAGS)))
     return tl.load(segment + _TABLE), inside & (position < id_count)

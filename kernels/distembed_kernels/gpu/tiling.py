@@ -1,4 +1,6 @@
-"""Groups the tables of a call into the *kinds* that share a Triton launch, and shapes their tiles."""
+"""Groups tables into *kinds* that share a Triton launch (same dtype, padded width and alignment), and chooses
+their tile shapes. A *segment* is a range of bags that use one table.
+"""
 
 from typing import NamedTuple
 
@@ -33,26 +35,30 @@ class Kind(NamedTuple):
     buffer_align: int  # likewise for the pooled rows or their gradients
 
     def for_gradients(self) -> "Kind":
-        """The kind to use in a kernel that reads the gradients and not the table."""
+        """Returns this kind with the gradient's alignment, for a kernel that does not read the table."""
         return self._replace(align=self.buffer_align)
 
-    def options(self, max_columns: int, rows_per_thread: int, warps: int = WARPS) -> dict[str, int]:
-        """Launch options for tiles of TILE rows by COLUMNS. Narrow rows lie side by side in a warp."""
+    def options(self, max_columns: int, rows_per_thread: int, num_warps: int = WARPS) -> dict[str, int]:
+        """Returns a kernel's constexpr arguments and `num_warps`, for tiles of `TILE` rows by `COLUMNS`.
+
+        Narrow rows lie side by side in a warp.
+        """
         columns = min(self.columns, max_columns)
         threads_per_row = min(columns // self.align, 32)
         return {
             "DTYPE": self.dtype,
             "ALIGN": self.align,
             "BUFFER_ALIGN": self.buffer_align,
-            "TILE": rows_per_thread * warps * 32 // threads_per_row,
+            "TILE": rows_per_thread * num_warps * 32 // threads_per_row,
             "COLUMNS": columns,
-            "num_warps": warps,
+            "num_warps": num_warps,
         }
 
 
 def kinds_of(found: Segments, formats: Formats) -> tuple[list[Kind], np.ndarray]:
-    """Checks the segments. Returns the kinds of their tables, and each table's number among those kinds,
-    which is -1 for a table with no bags."""
+    """Returns the distinct kinds of the segments' tables, and each table's index among them (-1 if it has no
+    bags). Raises `ValueError` if a segment is out of bounds.
+    """
     found.check(formats.width)
     array = found.array[found.array[:, segments.BAGS] > 0]
     starts = formats.alignment | 4
@@ -68,8 +74,8 @@ def kinds_of(found: Segments, formats: Formats) -> tuple[list[Kind], np.ndarray]
     return kinds, numbers
 
 
-def for_device(array: np.ndarray) -> np.ndarray:
-    """Returns the non-empty segments in the order of their bags, with columns for `FIRST` and `LIMIT`."""
+def device_segments(array: np.ndarray) -> np.ndarray:
+    """Returns the non-empty segments in batch order, with two zeroed columns added: `FIRST` and `LIMIT`."""
     array = array[array[:, segments.BAGS] > 0]
     wider = np.zeros((len(array), SEGMENT_COLUMNS.value), np.int64)
     wider[:, : array.shape[1]] = array[array[:, segments.FIRST_BAG].argsort()]

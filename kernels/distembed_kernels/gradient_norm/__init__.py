@@ -1,4 +1,4 @@
-"""The norm of the tables' gradients, without building them."""
+"""The norm of the tables' gradients, for clipping, without materialising those gradients."""
 
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,6 @@ def gradient_norm(
     order: float,  # above 0, or infinite
     runs: "Runs | None" = None,  # from `update.sort_runs`
 ) -> Tensor:
-    """A float32 vector with the same `order`-norm as the gradients of all rows, each summed over its ids."""
+    """Returns float32 partial norms, whose own `order`-norm is the norm of all the tables' gradients."""
     bags.check(grad)
     return load(__name__, bags.backend).gradient_norm(tables, bags, grad, order, runs)

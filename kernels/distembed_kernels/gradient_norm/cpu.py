@@ -14,7 +14,7 @@ from distembed_kernels.update.cpu_rules import sum_of_squares
 
 
 @simd.jit
-def _norms(
+def _table_norms(
     queue: np.ndarray,
     bags: BagAddresses,
     segments: np.ndarray,  # [segments, 6]
@@ -24,7 +24,7 @@ def _norms(
     order: float,
     out: np.ndarray,
 ) -> int:
-    """Writes each table's norm to `out`."""
+    """Worker loop of `gradient_norm`: sums a table's gradients by row, and writes their norm to `out`."""
     memory = np.empty(0, np.int64)
     while True:
         t = simd.next_task(queue)
@@ -33,10 +33,12 @@ def _norms(
         rows = tables[t, ROWS]
         width = tables[t, WIDTH]
         table_segments = segments[first_segments[t] : first_segments[t + 1]]
-        memory, row, runs = cpu_runs.sort(bags, table_segments, grad, 1.0, rows, width, (0, 0), memory)
+        memory, row, runs = cpu_runs.sort_into_runs(
+            bags, table_segments, grad, 1.0, rows, width, (0, 0), memory
+        )
         total = 0.0
         for run in range(runs.size):
-            cpu_runs.add_up(runs, run, row, width)
+            cpu_runs.sum_run(runs, run, row, width)
             if order == 2:
                 total += sum_of_squares(row, width)
                 continue
@@ -51,17 +53,20 @@ def _norms(
     return 0
 
 
-def _plan(segments: Segments, formats: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """Checks the segments, and returns them sorted by table, with each table's first segment."""
+def _plan_tables(segments: Segments, formats: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Checks the segments' bounds. Returns them sorted by table, and where each table's segments start."""
     widths = Formats.from_bytes(formats).width
     segments.check(widths)
-    return cpu_sort.by_table(segments, len(widths))
+    return cpu_sort.segments_by_table(segments, len(widths))
 
 
 def gradient_norm(tables: TableShapes, bags: Bags, grad: Tensor, order: float, runs: None) -> Tensor:
     """Implements `gradient_norm` on the CPU: returns each table's gradient norm, float32 [tables]."""
     (ids, offsets, weights, segments, _), out = bags, np.zeros(len(tables), np.float32)
-    batch = (int_vector(ids), int_vector(offsets), address_of(weights)), *segments.plan(_plan, tables.formats)
+    batch = (
+        (int_vector(ids), int_vector(offsets), address_of(weights)),
+        *segments.plan(_plan_tables, tables.formats),
+    )
     workers = launch.thread_count(20 * ids.numel() + segments.size / 2)
-    launch.run(_norms, workers, *batch, tables.descriptors, grad.data_ptr(), float(order), out)
+    launch.run(_table_norms, workers, *batch, tables.descriptors, grad.data_ptr(), float(order), out)
     return torch.from_numpy(out)

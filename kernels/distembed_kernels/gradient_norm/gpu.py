@@ -1,4 +1,4 @@
-"""`gradient_norm` in Triton. It sums each run as the update does, and each program writes a partial norm."""
+"""`gradient_norm` in Triton. It sums each row's gradients as the update does, then takes partial norms."""
 
 import math
 
@@ -8,11 +8,11 @@ from torch import Tensor
 from distembed_kernels.gpu import tiling
 from distembed_kernels.gpu.functions import aligned, next_tile, skip_range
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
-from distembed_kernels.gpu.runs import Runs, sort
+from distembed_kernels.gpu.runs import Runs, sort_into_runs
 from distembed_kernels.memory import Constants
 from distembed_kernels.segments import Bags, Segments
 from distembed_kernels.tables import Formats, TableShapes
-from distembed_kernels.update.gpu_sum import Group, groups, sum_long_runs, sum_runs
+from distembed_kernels.update.gpu_sum import Group, group_tables, sum_long_runs, sum_runs
 
 _RUNS_PER_BAG, _MIN_PROGRAMS = 4, 16
 
@@ -21,10 +21,10 @@ def gradient_norm(tables: TableShapes, bags: Bags, grad: Tensor, order: float, r
     """Implements `gradient_norm` in Triton: returns a partial norm per program. That vector has the same
     `order`-norm as all rows' gradients.
     """
-    constants, plan, size = bags.segments.plan(_plan, tables.formats)
+    constants, plan, size = bags.segments.plan(_plan_launches, tables.formats)
     if not bags.ids.numel() or not plan:
         return grad.new_zeros(1)
-    runs = runs or sort(bags, tables)
+    runs = runs or sort_into_runs(bags, tables)
     grad = grad.clone() if grad.data_ptr() % 16 else grad  # `sum_runs` relies on that alignment
     (kinds,), out, first = constants.on(grad.device), grad.new_empty(size), 0
     for group, programs, options in plan:
@@ -36,15 +36,16 @@ def gradient_norm(tables: TableShapes, bags: Bags, grad: Tensor, order: float, r
     return out
 
 
-def _plan(
+def _plan_launches(
     segments: Segments, formats: bytes
 ) -> tuple[Constants, list[tuple[Group, int, dict[str, int]]], int]:
-    """Returns the tables' kinds, the launches with their programs and options, and the total of programs.
+    """Plans a launch for each group of tables with the same dtype, padded width and alignment.
 
-    The number of programs sets the order of the sum. It follows the room for bags and not the ids, so that a
-    batch gives the same bits when a CUDA graph pads it.
+    Returns each table's group and width; each launch's group, program count and options; and the total
+    program count. That count sets the order of the sum. It depends on `Segments.room` and not on the ids, so
+    that a batch gives the same bits when a CUDA graph pads it.
     """
-    (kinds, found), plan = groups(segments, Formats.from_bytes(formats)), []
+    (kinds, found), plan = group_tables(segments, Formats.from_bytes(formats)), []
     for group in found:
         tile = group.kind.for_gradients().options(128, 2)
         options = {name: tile[name] for name in ("BUFFER_ALIGN", "TILE", "COLUMNS", "num_warps")}
@@ -56,7 +57,7 @@ def _plan(
 
 @kernel
 def _norm(
-    kinds: tl.tensor,  # see `gpu_sum.groups`
+    kinds: tl.tensor,  # see `gpu_sum.group_tables`
     bounds: tl.tensor,  # [tables + 1] each table's first run
     kind: tl.int32,
     first_table: tl.int32,

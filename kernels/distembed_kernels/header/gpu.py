@@ -1,4 +1,4 @@
-"""`write_header` in Triton."""
+"""`write_header` in Triton. A *field* is (source, start, stop), and describes a number of the header."""
 
 import triton
 import triton.language as tl
@@ -16,11 +16,11 @@ _BATCH_OFFSETS, _ROUTED_OFFSETS, _ROW_BOUNDS = map(
 )
 
 
-def write_header(words: Tensor, faults: Tensor, *vectors: Tensor | None) -> Tensor:
-    """Implements `write_header` in Triton: returns the counts and faults sent ahead of the ids."""
-    count = words.numel() // 3
+def write_header(fields: Tensor, faults: Tensor, *vectors: Tensor | None) -> Tensor:
+    """Implements `write_header`: returns the id counts and error flags that a rank sends ahead of its ids."""
+    count = fields.numel() // 3
     out, grid = faults.new_empty(count), (cdiv(count, _BLOCK.value),)
-    launch(_write_header, grid, faults.device, words, count, faults, faults.numel(), *vectors, out)
+    launch(_write_header, grid, faults.device, fields, count, faults, faults.numel(), *vectors, out)
     return out
 
 
@@ -32,25 +32,28 @@ def _difference(vector: tl.tensor, start: tl.tensor, stop: tl.tensor, mask: tl.t
 
 @kernel
 def _write_header(
-    words: tl.tensor,  # [word_count, 3]
-    word_count: tl.int32,
+    fields: tl.tensor,  # [field_count, 3]
+    field_count: tl.int32,
     faults: tl.tensor,  # [fault_count]
     fault_count: tl.int32,
     batch_offsets: tl.tensor,
     routed_offsets: tl.tensor | None,
     row_bounds: tl.tensor | None,
-    out: tl.tensor,  # [word_count]
+    out: tl.tensor,  # [field_count]
 ) -> None:
-    """The kernel of `write_header`: each word is a constant, a fault count or a difference of offsets."""
+    """The kernel of `write_header`: writes each field's constant, error count or difference of offsets."""
     malformed = tl.full((_BLOCK,), 0, tl.int64)
     for first in range(_FIRST_MALFORMED, fault_count, _BLOCK):
         place = first + tl.arange(0, _BLOCK)
         malformed |= tl.load(faults + place, place < fault_count, 0)
 
-    word = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
-    valid = word < word_count
-    source = tl.load(words + 3 * word + _SOURCE, valid, 0)
-    start, stop = tl.load(words + 3 * word + _START, valid, 0), tl.load(words + 3 * word + _STOP, valid, 0)
+    field = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
+    valid = field < field_count
+    source = tl.load(fields + 3 * field + _SOURCE, valid, 0)
+    start, stop = (
+        tl.load(fields + 3 * field + _START, valid, 0),
+        tl.load(fields + 3 * field + _STOP, valid, 0),
+    )
     value = tl.where(source == _BAD_IDS, tl.load(faults + _BAD_ID_COUNT), start)
     value = tl.where(source == _MALFORMED, tl.max((malformed != 0).to(tl.int64)), value)
     value = tl.where(source < _BATCH_OFFSETS, value, 0)
@@ -59,4 +62,4 @@ def _write_header(
         value += _difference(routed_offsets, start, stop, source == _ROUTED_OFFSETS)
     if row_bounds is not None:
         value += _difference(row_bounds, start, stop, source == _ROW_BOUNDS)
-    tl.store(out + word, value, valid)
+    tl.store(out + field, value, valid)

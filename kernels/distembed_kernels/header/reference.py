@@ -1,4 +1,4 @@
-"""The ops of `header` in plain torch."""
+"""`write_header` in torch. A *field* is (source, start, stop), and describes a number of the header."""
 
 from torch import Tensor
 
@@ -6,9 +6,9 @@ from distembed_kernels import segments
 from distembed_kernels.header import BAD_IDS, BATCH_OFFSETS, MALFORMED
 
 
-def write_header(words: Tensor, faults: Tensor, *vectors: Tensor | None) -> Tensor:
-    """Implements `write_header` in torch: returns the counts and faults sent ahead of the ids."""
-    source, start, stop = words.view(-1, 3).T
+def write_header(fields: Tensor, faults: Tensor, *vectors: Tensor | None) -> Tensor:
+    """Implements `write_header`: returns the id counts and error flags that a rank sends ahead of its ids."""
+    source, start, stop = fields.view(-1, 3).T
     out = start.clone()
     out[source == BAD_IDS] = faults[segments.BAD_IDS]
     out[source == MALFORMED] = faults[segments.MALFORMED :].any().long()

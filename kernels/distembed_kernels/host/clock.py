@@ -1,6 +1,5 @@
-"""The CLOCK (second chance) policy that picks the cache slots to evict.
-
-A slot's *stamp* is the tick of its last use, a multiple of `TICK`, plus three flags.
+"""The CLOCK (second chance) policy that picks the cache slots to evict. A slot's *stamp* is the time of its
+last use, a multiple of `TICK`, plus the flags `DIRTY`, `ARRIVING` and `REUSED` in the low bits.
 """
 
 import numpy as np
@@ -14,10 +13,10 @@ _FLAGS = TICK - 1
 
 @simd.jit
 def touch(stamps: np.ndarray, slots: np.ndarray, stamp: int, distinct: np.ndarray) -> tuple[int, int]:
-    """Marks cache slots as just used, with the time and flags of `stamp`, and lists each once in `distinct`.
-    Slots of -1 are skipped.
+    """Records a use of `slots`: sets their time to that of `stamp`, and adds its flags. Skips slots of -1.
 
-    Returns the union of the flags that they had, and the number of distinct slots.
+    The slots not yet used at that time are listed, once each, in `distinct`. Returns the union of all the
+    slots' previous flags, and how many were listed.
     """
     seen = count = 0
     for slot in slots:
@@ -30,7 +29,8 @@ def touch(stamps: np.ndarray, slots: np.ndarray, stamp: int, distinct: np.ndarra
 
 @simd.jit
 def sweep(stamps: np.ndarray, hand: int, keep_from: int, victims: np.ndarray) -> tuple[int, int]:
-    """Fills `victims` with slots last used before tick `keep_from`. A slot that was reused is spared once.
+    """Fills `victims` with slots last used before the time `keep_from`, scanning from `hand`. A slot flagged
+    `REUSED` loses that flag instead, which is its second chance.
 
     Returns how many it found, and the new position of the clock's hand.
     """

@@ -17,7 +17,7 @@ _WILL_NEED = getattr(os, "POSIX_FADV_WILLNEED", None)
 
 @simd.inline
 def _end_of_run(positions: np.ndarray, first: int) -> int:
-    """The index after the last of the consecutive positions that start at `first`."""
+    """Returns the end of the stretch of `positions`, from index `first` on, that rises in steps of 1."""
     stop = first + 1
     while stop < len(positions) and positions[stop] == positions[stop - 1] + 1:
         stop += 1
@@ -25,24 +25,26 @@ def _end_of_run(positions: np.ndarray, first: int) -> int:
 
 
 @simd.jit
-def request(descriptor: int, positions: np.ndarray, size: int, longest: int) -> None:
-    """Starts reading records into the page cache without waiting, so one thread can fill an SSD's queue.
+def prefetch_records(descriptor: int, positions: np.ndarray, record_bytes: int, max_bytes: int) -> None:
+    """Asks the OS to read the records at `positions` into its page cache, without waiting for them.
 
-    It leaves out consecutive records of more than `longest` bytes in all. It needs `os.posix_fadvise`.
+    So one thread can fill an SSD's queue. Stretches of consecutive records longer than `max_bytes` are
+    skipped. It needs `os.posix_fadvise`.
     """
     first = 0
     while first < len(positions):
         stop = _end_of_run(positions, first)
-        if (stop - first) * size <= longest:
-            _advise(descriptor, positions[first] * size, (stop - first) * size, _WILL_NEED)
+        if (stop - first) * record_bytes <= max_bytes:
+            _advise(descriptor, positions[first] * record_bytes, (stop - first) * record_bytes, _WILL_NEED)
         first = stop
 
 
 @simd.jit
 def transfer(descriptor: int, positions: np.ndarray, records: np.ndarray, writing: bool) -> int:
-    """Reads or writes each row of `records`, uint8 `[records, bytes]`, at its position in the file.
+    """Reads or writes each row of `records`, uint8 `[records, bytes]`, as the file's record `positions[i]`.
 
-    Consecutive records share a system call. Returns how many were moved before a call fell short.
+    Consecutive records share a system call. Returns how many records were moved, which is fewer than all
+    after a short read or write.
     """
     size, first = records.shape[1], 0
     while first < len(positions):

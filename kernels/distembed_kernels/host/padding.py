@@ -41,7 +41,7 @@ def _pad(
 
 @simd.inline
 def _copy(target: int, source: int, size: int) -> None:
-    """`memcpy` by whole vectors, which takes half the time for a few kilobytes."""
+    """Copies `size` bytes between addresses by whole vectors: twice as fast as `memcpy` for a few KiB."""
     done = 0
     while done + 64 <= size:
         simd.prefetch_l2(target + done + 4096)

@@ -17,7 +17,7 @@ class RowMap:
 
     def __init__(self, expected: int = 0) -> None:
         """Makes an empty hash map with room for `expected` keys. It grows as needed."""
-        self._entries = _no_entries(1 << max(4, (2 * expected).bit_length()))
+        self._entries = _empty_table(1 << max(4, (2 * expected).bit_length()))
         self._count = np.zeros(1, np.int64)  # kernels keep it, so an interrupt cannot leave it behind
 
     def __len__(self) -> int:
@@ -36,7 +36,7 @@ class RowMap:
         """Adds keys, which must be distinct and new."""
         count = len(self) + len(keys)
         if 4 * count > 3 * len(self._entries):
-            larger = _no_entries(1 << (4 * count // 3).bit_length())
+            larger = _empty_table(1 << (4 * count // 3).bit_length())
             for part in np.array_split(self._entries, len(self._entries) // 2**20 + 1):
                 _insert(larger, np.zeros(1, np.int64), *np.ascontiguousarray(part[part[:, 0] != _EMPTY].T))
             self._entries = larger
@@ -51,14 +51,14 @@ class RowMap:
         _remove(self._entries, self._count, keys)
 
 
-def _no_entries(count: int) -> np.ndarray:
+def _empty_table(count: int) -> np.ndarray:
     """Allocates an empty hash table: int64 [count, 2] of keys and values, all -1."""
     return allocate_table((count, 2), torch.int64, torch.device("cpu")).fill_(_EMPTY).numpy()
 
 
 @simd.inline
-def _home(key: int, mask: int) -> int:
-    """The entry at which the search for `key` starts."""
+def _first_probe(key: int, mask: int) -> int:
+    """Returns the index at which probing for `key` starts, in a table of `mask + 1` entries."""
     z = np.uint64(key) * _GOLDEN
     # The top bits spread a run of rows evenly.
     return np.int64(z >> np.uint64(leading_zeros(mask)))  # type: ignore[return-value]
@@ -66,9 +66,9 @@ def _home(key: int, mask: int) -> int:
 
 @simd.inline
 def _probe(entries: np.ndarray, key: int) -> int:
-    """Where `key` is, or the empty entry where it would go."""
+    """Returns the index of `key` in the hash table `entries`, or of the empty entry where it would go."""
     mask = len(entries) - 1
-    at = _home(key, mask)
+    at = _first_probe(key, mask)
     while entries[at, 0] != key and entries[at, 0] != _EMPTY:
         at = (at + 1) & mask
     return at
@@ -79,7 +79,7 @@ def _find(entries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
     """Writes each key's value in the hash table `entries` to `values`, or -1 if it is absent."""
     base = np.int64(entries.ctypes.data)
     for i in range(len(keys)):
-        simd.prefetch(base + 16 * _home(keys[min(i + _AHEAD, len(keys) - 1)], len(entries) - 1))
+        simd.prefetch(base + 16 * _first_probe(keys[min(i + _AHEAD, len(keys) - 1)], len(entries) - 1))
         values[i] = entries[_probe(entries, keys[i]), 1]
 
 
@@ -103,7 +103,7 @@ def _remove(entries: np.ndarray, count: np.ndarray, keys: np.ndarray) -> None:
             at = (at + 1) & mask
             if entries[at, 0] == _EMPTY:
                 break
-            if (at - _home(entries[at, 0], mask)) & mask >= (at - hole) & mask:
+            if (at - _first_probe(entries[at, 0], mask)) & mask >= (at - hole) & mask:
                 entries[hole, 0], entries[hole, 1] = entries[at, 0], entries[at, 1]
                 hole = at
         entries[hole, 0] = entries[hole, 1] = _EMPTY

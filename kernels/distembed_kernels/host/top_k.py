@@ -1,7 +1,8 @@
-"""The inner loops of an exact search for the rows with the largest inner products.
+"""The inner loops of an exact top-k search by inner product. Each query keeps its best matches in a heap
+whose root is the worst of them.
 
-Each query keeps its best matches in a heap whose root is the worst of them. A match is worse than another if
-its score is lower, or equal with a higher id. Scores are summed in float64 and rounded to float32.
+A match is worse than another if its score is lower, or equal with a higher id. Scores are summed in float64
+and rounded to float32.
 """
 
 import numpy as np
@@ -36,7 +37,7 @@ def offer(
     ids: Tensor,  # [rows]
     excluded: Excluded,
 ) -> None:
-    """Adds to each query's heap the rows that are not excluded and, once it is full, beat its worst."""
+    """Merges a chunk of `rows` into each query's top-k heap, skipping that query's `excluded` ids."""
     slack = np.zeros(len(queries), np.float32) if errors is None else errors.numpy()
     arrays = scores.numpy(), slack, errors is None, queries.numpy(), rows.numpy(), ids.numpy()
     launch.run(_offer, launch.thread_count(scores.numel() / 2), heaps, *arrays, excluded)
@@ -84,7 +85,7 @@ def _append(scores: np.ndarray, ids: np.ndarray, size: int, score: float, id_: i
 
 @simd.inline
 def _replace_root(scores: np.ndarray, ids: np.ndarray, size: int, score: float, id_: int) -> None:
-    """Puts a match in the place of the heap's worst."""
+    """Replaces the heap's worst match with a new one, and sifts that down."""
     place = 0
     while 2 * place + 1 < size:
         child, sibling = 2 * place + 1, min(2 * place + 2, size - 1)
@@ -96,7 +97,7 @@ def _replace_root(scores: np.ndarray, ids: np.ndarray, size: int, score: float, 
 
 
 @simd.inline
-def _reaches(scores: np.ndarray, start: int, threshold: float) -> bool:
+def _any_at_least(scores: np.ndarray, start: int, threshold: float) -> bool:
     """Whether any of the `_BLOCK` scores from `start` reaches the threshold."""
     found = False
     for step in range(_BLOCK):
@@ -131,7 +132,7 @@ def _offer(
         # Where scores rise along the table, going forwards would put every row into the heap.
         for block in range(blocks - 1, -1, -1) if estimates[-1] > estimates[0] else range(0, blocks, 1):
             start = block * _BLOCK
-            if start + _BLOCK <= count and not _reaches(estimates, start, threshold):
+            if start + _BLOCK <= count and not _any_at_least(estimates, start, threshold):
                 continue
             for row in range(start, min(start + _BLOCK, count)):
                 id_ = ids[row]

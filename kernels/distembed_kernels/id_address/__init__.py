@@ -1,7 +1,9 @@
-"""Replaces a dynamic table's raw ids with numbers that the ops for fixed tables can route and deduplicate.
+"""Replaces a dynamic (hashed) table's raw ids with numbers that the ops for fixed tables can route and
+deduplicate. A *row block* is the range of rows that one row-wise shard holds. An id's *address* is the row
+block that it hashes to, times `BLOCK_SIZE`, plus its position in the batch.
 
-An id's *address* is its row block times `BLOCK_SIZE`, plus its position in the batch. So the table looks like
-a fixed one with that many rows to a block, and a routed address says where to find the raw id.
+So the table looks like a fixed one with `BLOCK_SIZE` rows to a block, and a routed address says where to find
+the raw id.
 """
 
 import numpy as np
@@ -16,13 +18,14 @@ BUCKETS, FIRST_BLOCK, BLOCKS = range(3)  # the columns of `BucketCuts.tables`; a
 
 
 class BucketCuts(Constants):
-    """How some tables' buckets are cut into row blocks.
+    """The hash bucket at which each row block of some tables starts.
 
-    `tables` is int64 [tables, 3]. `first_buckets` is int64 [row blocks], and a table's rise from 0.
+    `tables` is int64 [tables, 3]: each table's bucket count, first row block and row block count.
+    `first_buckets` is int64 [row blocks], and rises from 0 within each table.
     """
 
     def __init__(self, tables: np.ndarray, first_buckets: np.ndarray) -> None:
-        """Checks and keeps the arrays that say at which hash bucket each of a table's row shards starts."""
+        """Keeps the two arrays. Raises `ValueError` if a table's row blocks lie outside `first_buckets`."""
         if (tables < 0).any() or (
             tables[:, FIRST_BLOCK] + tables[:, BLOCKS].clip(1) > len(first_buckets)
         ).any():

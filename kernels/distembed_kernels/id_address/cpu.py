@@ -1,4 +1,6 @@
-"""`addresses` and `first_positions` in Numba."""
+"""`addresses` and `first_positions` in Numba. A dynamic table's id gets the *address*
+`block * BLOCK_SIZE + position`, from the row-wise shard that it hashes to and its position in the batch.
+"""
 
 import numpy as np
 import torch
@@ -42,16 +44,19 @@ def first_positions(ids: Tensor) -> Tensor:
 
 
 @simd.jit
-def _addresses(
+def _write_addresses(
     ids: IntVector,
     offsets: IntVector,
     segments: np.ndarray,
     tables: np.ndarray,
     first_buckets: np.ndarray,
-    first: int,
+    first_occurrences: int,
     out: int,
 ) -> None:
-    """Writes each dynamic id's row block times `BLOCK_SIZE`, plus its position, to the address `out`."""
+    """Writes the address of each id of a dynamic table to the int64 array at `out`.
+
+    `first_occurrences` is 0, or points at the result of `first_positions`, to use in place of the positions.
+    """
     for s in range(len(segments)):
         table = tables[segments[s, TABLE]]
         buckets, base, blocks = table[BUCKETS], table[FIRST_BLOCK], table[BLOCKS]
@@ -64,13 +69,16 @@ def _addresses(
                 block += half * (first_buckets[base + block + half] <= bucket)
                 left -= half
             simd.write(
-                out, position, block * BLOCK_SIZE + (simd.read(first, position, int64) if first else position)
+                out,
+                position,
+                block * BLOCK_SIZE
+                + (simd.read(first_occurrences, position, int64) if first_occurrences else position),
             )
 
 
-def addresses(bags: Bags, cuts: BucketCuts, first: Tensor | None) -> Tensor:
-    """Implements `addresses` on the CPU: replaces each dynamic id with its row block and position."""
+def addresses(bags: Bags, cuts: BucketCuts, first_occurrences: Tensor | None) -> Tensor:
+    """Implements `addresses`: returns the ids as int64, with dynamic tables' ids replaced by addresses."""
     out = allocate(bags.ids.shape, torch.int64, bags.ids.device).copy_(bags.ids)
     batch = int_vector(bags.ids), int_vector(bags.offsets), bags.segments.array
-    _addresses(*batch, cuts.tables, cuts.first_buckets, address_of(first), out.data_ptr())
+    _write_addresses(*batch, cuts.tables, cuts.first_buckets, address_of(first_occurrences), out.data_ptr())
     return out

@@ -1,4 +1,6 @@
-"""`addresses` in Triton. Each id finds its row block by binary search."""
+"""`addresses` in Triton. A dynamic table's id gets the *address* `block * BLOCK_SIZE + position`, from the
+row-wise shard that it hashes to and its position in the batch.
+"""
 
 import torch
 import triton.language as tl
@@ -19,8 +21,8 @@ _BUCKETS, _FIRST_BLOCK, _BLOCKS = map(
 _BLOCK_SIZE, _TILE = tl.constexpr(id_address.BLOCK_SIZE), tl.constexpr(512)
 
 
-def addresses(bags: Bags, cuts: BucketCuts, first: Tensor | None) -> Tensor:
-    """Implements `addresses` in Triton: replaces each dynamic id with its row block and position."""
+def addresses(bags: Bags, cuts: BucketCuts, first_occurrences: Tensor | None) -> Tensor:
+    """Implements `addresses`: returns the ids as int64, with dynamic tables' ids replaced by addresses."""
     ids, constants = bags.ids, bags.segments.plan(dynamic_segments, cuts.is_dynamic)
     out = torch.empty_like(ids, dtype=torch.int64)
     if not (count := len(constants.arrays[0])):
@@ -34,7 +36,7 @@ def addresses(bags: Bags, cuts: BucketCuts, first: Tensor | None) -> Tensor:
         ids,
         len(ids),
         bags.offsets,
-        first,
+        first_occurrences,
         out,
     )
     return out
@@ -50,10 +52,10 @@ def _addresses(
     ids: tl.tensor,  # [ids]
     id_count: tl.int64,
     offsets: tl.tensor,  # [bags + 1]
-    first: tl.tensor | None,  # [ids] from `first_positions`
+    first_occurrences: tl.tensor | None,  # [ids] from `first_positions`
     out: tl.tensor,  # [ids]
 ) -> None:
-    """The kernel of `addresses`: encodes each dynamic id's row block and position, and copies other ids."""
+    """The kernel of `addresses`: writes the address of each id of a dynamic table, and copies other ids."""
     position = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE)
     valid = position < id_count
     number, dynamic = table_of(segments, segment_count, offsets, position, id_count)
@@ -66,5 +68,5 @@ def _addresses(
         block += tl.where(tl.load(starts + block + half) <= bucket, half, 0)
         left -= half
         max_blocks -= max_blocks >> 1
-    place = position if first is None else tl.load(first + position, valid, 0)
+    place = position if first_occurrences is None else tl.load(first_occurrences + position, valid, 0)
     tl.store(out + position, tl.where(dynamic, block * _BLOCK_SIZE + place, tile_ids), valid)

@@ -1,4 +1,6 @@
-"""The ops of `id_address` in plain torch."""
+"""The ops of `id_address` in plain torch. A dynamic table's id gets the *address*
+`block * BLOCK_SIZE + position`, from the row-wise shard that it hashes to and its position in the batch.
+"""
 
 import torch
 from torch import Tensor
@@ -14,8 +16,8 @@ def first_positions(ids: Tensor) -> Tensor:
     return order[torch.searchsorted(ordered, ids)]
 
 
-def addresses(bags: Bags, cuts: BucketCuts, first: Tensor | None) -> Tensor:
-    """Implements `addresses` in torch: replaces each dynamic id with its row block and position."""
+def addresses(bags: Bags, cuts: BucketCuts, first_occurrences: Tensor | None) -> Tensor:
+    """Implements `addresses`: returns the ids as int64, with dynamic tables' ids replaced by addresses."""
     ids, out = bags.ids, bags.ids.to(torch.int64, copy=True)
     for table, positions in positions_by_table(bags).items():
         buckets, first_block, blocks = cuts.tables[table].tolist()
@@ -24,5 +26,7 @@ def addresses(bags: Bags, cuts: BucketCuts, first: Tensor | None) -> Tensor:
                 ids.device
             )
             block = torch.searchsorted(edges, buckets_of(ids[positions], buckets * BUCKET_ROWS), right=True)
-            out[positions] = block * BLOCK_SIZE + (positions if first is None else first[positions])
+            out[positions] = block * BLOCK_SIZE + (
+                positions if first_occurrences is None else first_occurrences[positions]
+            )
     return out

@@ -1,11 +1,12 @@
-"""Which id each row of a dynamic table holds: finding ids, and admitting new ones in place of old ones.
+"""The id-to-row index of a dynamic (hashed) table: finds ids, and admits new ones, evicting old ones. An id
+may occupy any row of the *bucket* of up to 128 rows that it hashes to.
 
 A shard's index covers whole buckets (see `buckets`):
 
 - `entries` [rows, 2] int64: the row's id, and its *score*: the step of its last update times 2**32, plus
   the number of its updates. A score of 0 marks an empty row;
 - `tags` [rows + BUCKET_ROWS] int16: `buckets.tags_of` the ids, and 0 for empty rows and the padding;
-- `waiting` [rows, 2] or [0, 2] int64: the same as `entries`, for ids that are counted but not yet admitted.
+- `waiting` [rows, 2] or [0, 2] int64: admission counters, like `entries`, for ids not yet admitted.
 """
 
 from collections.abc import Sequence
@@ -44,7 +45,7 @@ class Index(NamedTuple):
 
 
 class Indexes:
-    """An `Index` for each table of some segments, or None for a fixed one.
+    """The `Index` of each table of a lookup, or None for a table that is not dynamic.
 
     Kernels read `on_device`, whose `STEP` column the caller advances in place. `descriptors` is the host's
     copy, in which that column may be stale.
@@ -55,7 +56,7 @@ class Indexes:
         self._indexes, self.descriptors = list(indexes), np.zeros((len(indexes), COLUMNS), np.int64)
         for descriptor, index in zip(self.descriptors, indexes, strict=True):
             if index is not None:
-                _check(index, device)
+                _check_index(index, device)
                 buckets, addresses = bucket_count(index.capacity), map(Tensor.data_ptr, index[:3])
                 geometry = len(index.entries), buckets, *divmod(index.capacity, buckets)
                 descriptor[:FIRST_KEY] = *index[3:], *addresses, *geometry
@@ -73,10 +74,10 @@ class Indexes:
 
 
 def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
-    """Looks raw ids up in the indexes. A row has expired once `TTL` steps have followed its last update.
+    """Looks raw ids up in the indexes. An id whose last update is `TTL` or more steps old counts as absent.
 
-    Returns the ids as int64, with each dynamic table's replaced by its row in the shard, or by -1 if it has
-    none; and the number of ids without a row, int64 `[1]`.
+    Returns the ids as int64, with those of dynamic tables replaced by their rows in the shard, or by -1 if
+    absent; and the number of absent ids, int64 `[1]`.
     """
     bags.check()
     bags.segments.plan(Segments.check_tables, len(indexes))
@@ -89,21 +90,22 @@ def admit(
     rows: Tensor,  # from `find`
     commit: bool,  # without it the results are the same, and the index stays as it was
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Gives rows to a dynamic table's new ids, evicting old ones if need be, and records an update of all
-    these ids in step `STEP + 1`.
+    """Gives rows to a dynamic table's new ids, evicting old ids if need be, and records that all the bags'
+    ids are updated in step `STEP + 1`.
 
-    Returns `rows` with those of the admitted ids; int8 [ids], 1 at one occurrence of each admitted id; and
-    the counts of distinct ids, int64 [tables, 3].
+    Returns `rows` with the admitted ids' rows filled in; int8 [ids], 1 at one occurrence of each admitted id;
+    and each table's counts of admitted, replaced and dropped ids, int64 [tables, 3].
 
-    Each bucket decides alone, from its set of ids. With `ADMIT_AFTER` above 1, those on its waiting list are
-    counted first. Then its new ids come in the order of `noise.row_hashes(STEP + 1, id)`:
+    Each bucket decides alone, from its set of ids. With `ADMIT_AFTER` above 1, it first advances the
+    admission counters (`waiting`) of those that have one. It then takes its new ids in the order of
+    `noise.row_hashes(STEP + 1, id)`:
 
-    - one that has not been counted often enough takes the waiting entry with the lowest score, if it has none
-      and that entry is from an earlier step;
-    - any other takes the row that it held before it expired; or else the first empty row, after emptying the
-      expired ones if there is none; or else the row that `EVICT` gives up, with ties to the lowest hash.
+    - An id seen in too few steps gets no row. If it has no counter, it takes over the one with the lowest
+      score, provided that was last advanced in an earlier step.
+    - Any other id takes the row that it held before it expired; or else the first empty row, after emptying
+      the expired ones if there is none; or else the `EVICT` policy's victim, with ties to the lowest hash.
 
-    A row that this call updates is never given up.
+    A row that this call updates is never evicted.
     """
     bags.check()
     bags.segments.plan(Segments.check_tables, len(indexes))
@@ -112,8 +114,8 @@ def admit(
     return load(__name__, bags.backend).admit(indexes, bags, rows.contiguous(), commit)
 
 
-def _check(index: Index, device: torch.device) -> None:
-    """Raises unless the index's tensors have the right shapes, dtypes and device, and whole buckets."""
+def _check_index(index: Index, device: torch.device) -> None:
+    """Raises `ValueError` unless the index covers whole buckets, with the right shapes, dtypes and device."""
     rows = len(index.entries)
     parts = [(index.entries, (rows, 2), torch.int64), (index.tags, (rows + BUCKET_ROWS,), torch.int16)]
     if index.admit_after > 1 or index.waiting.numel():

@@ -1,4 +1,10 @@
-"""`find` and `admit` in Numba. A bucket's 128 tags are compared at once, so finding an id reads one entry."""
+"""`find` and `admit` for a dynamic table's id-to-row index, in Numba. An id hashes to a *bucket* of up to 128
+rows. Each row has an *entry* of (id, score) and a *tag*, a 16-bit fingerprint of the id. A *score* is the
+step of the last update times 2**32, plus the number of updates, or 0 for an empty row. `waiting` has such
+entries too, as admission counters for ids that have no row yet.
+
+A bucket's tags are compared at once, so finding an id reads one entry.
+"""
 
 import numpy as np
 import torch
@@ -53,7 +59,7 @@ def _bucket(z: uint64, geometry: Geometry) -> int64:
 
 @simd.inline
 def _first_row(bucket: int, geometry: Geometry) -> int:
-    """A bucket's first row, counted from the shard's."""
+    """Returns a bucket's first row, relative to the shard's first row."""
     return bucket * geometry[1] + min(bucket, geometry[2]) - geometry[3]
 
 
@@ -64,19 +70,19 @@ def _geometry(descriptor: np.ndarray) -> Geometry:
 
 
 @simd.inline
-def _id(entries: int, row: int) -> int:
+def _read_id(entries: int, row: int) -> int:
     """Reads the id that `row` holds, from the index entries at the address `entries`."""
     return simd.read(entries, 2 * row, int64)
 
 
 @simd.inline
-def _score(entries: int, row: int) -> int:
+def _read_score(entries: int, row: int) -> int:
     """Reads a row's eviction score: its last update's step times 2**32, plus its updates; 0 if empty."""
     return simd.read(entries, 2 * row + 1, int64)
 
 
 @simd.inline
-def _set(entries: int, row: int, id_: int, score: int) -> None:
+def _write_entry(entries: int, row: int, id_: int, score: int) -> None:
     """Writes a row's id and eviction score to the index entries at the address `entries`."""
     simd.write(entries, 2 * row, int64(id_))
     simd.write(entries, 2 * row + 1, int64(score))
@@ -92,7 +98,7 @@ def _next_score(score: int, step: int) -> int:
 def _find_row(entries: int, start: int, stop: int, id_: int) -> int:
     """The row from `start` to `stop` that holds this id, or -1."""
     for row in range(start, stop):
-        if _id(entries, row) == id_ and _score(entries, row):
+        if _read_id(entries, row) == id_ and _read_score(entries, row):
             return row
     return -1
 
@@ -106,7 +112,7 @@ def _find(
     segments: np.ndarray,
     out: int,
 ) -> int:
-    """Writes each id's row to `out`, and returns how many have none."""
+    """Worker loop of `find`: writes each dynamic id's row or -1 to `out`. Returns how many have no row."""
     absent = number = 0
     my_task = simd.next_task(queue)
     for s in range(len(segments)):
@@ -147,16 +153,16 @@ def _find(
                 simd.prefetch_l2(entries + 16 * row)
             for position in range(begin, end):
                 row, id_ = simd.read(out, position, int64), read_int(ids, position)
-                if row >= 0 and _id(entries, row) != id_:  # another id has the same tag
+                if row >= 0 and _read_id(entries, row) != id_:  # another id has the same tag
                     row = _find_row(entries, row, min(row + BUCKET_ROWS, rows), id_)
-                if ttl and row >= 0 and step - (_score(entries, row) >> 32) >= ttl:
+                if ttl and row >= 0 and step - (_read_score(entries, row) >> 32) >= ttl:
                     row = -1
                 simd.write(out, position, row)
                 absent += row < 0
     return absent
 
 
-def _dynamic_bags(segments: Segments, is_dynamic: bytes) -> int:
+def _count_dynamic_bags(segments: Segments, is_dynamic: bytes) -> int:
     """The number of bags that belong to dynamic tables."""
     return int(segments.array[np.frombuffer(is_dynamic, bool)[segments.array[:, TABLE]], BAGS].sum())
 
@@ -165,7 +171,7 @@ def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
     """Implements `find` on the CPU: returns each dynamic id's row or -1, and how many have no row."""
     ids, offsets, _, segments, _ = bags
     rows = scratch(len(ids), torch.int64, ids.device)
-    if segments.plan(_dynamic_bags, indexes.is_dynamic) < len(offsets) - 1:  # some ids pass through
+    if segments.plan(_count_dynamic_bags, indexes.is_dynamic) < len(offsets) - 1:  # some ids pass through
         rows.copy_(ids)
     arguments = indexes.on_device.numpy(), int_vector(ids), int_vector(offsets), segments.array
     absent = launch.run(_find, launch.thread_count(8 * ids.numel()), *arguments, rows.data_ptr())
@@ -173,46 +179,55 @@ def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
 
 
 @simd.inline
-def _is_marked(updated_bits: int, row: int) -> bool:
-    """Whether this call has updated the row already."""
+def _is_updated(updated_bits: int, row: int) -> bool:
+    """Whether the row's bit is set in the bitmap, at `updated_bits`, of the rows that this batch updates."""
     return simd.read(updated_bits, row >> 6, int64) >> (row & 63) & 1 != 0
 
 
 @simd.inline
-def _mark(updated_bits: int, row: int) -> None:
-    """Sets the row's bit in the bitmap of the rows that this call updates."""
+def _set_updated(updated_bits: int, row: int) -> None:
+    """Sets the row's bit in the bitmap, at `updated_bits`, of the rows that this batch updates."""
     simd.write(updated_bits, row >> 6, simd.read(updated_bits, row >> 6, int64) | 1 << (row & 63))
 
 
 @simd.helper
-def _has_waited(waiting: int, start: int, stop: int, id_: int, step: int, admit_after: int) -> bool:
-    """Whether an id has been counted often enough to be admitted. If it is not on the list, it may join."""
+def _check_admission_counter(
+    waiting: int, start: int, stop: int, id_: int, step: int, admit_after: int
+) -> bool:
+    """Returns whether an id's counter, among its bucket's `start` to `stop`, has reached `admit_after`.
+
+    An id with no counter takes over the one with the lowest score, unless that was counted in this `step`.
+    """
     weakest = start
     for row in range(start, stop):
-        score = _score(waiting, row)
-        if score and _id(waiting, row) == id_:
+        score = _read_score(waiting, row)
+        if score and _read_id(waiting, row) == id_:
             return score & _COUNT_MASK >= admit_after
-        if score < _score(waiting, weakest):
+        if score < _read_score(waiting, weakest):
             weakest = row
-    if _score(waiting, weakest) >> 32 < step:
-        _set(waiting, weakest, id_, _next_score(0, step))
+    if _read_score(waiting, weakest) >> 32 < step:
+        _write_entry(waiting, weakest, id_, _next_score(0, step))
     return False
 
 
 @simd.helper
-def _make_room(descriptor: np.ndarray, updated_bits: int, start: int, stop: int, id_: int) -> int:
-    """Chooses a row for a new id, or -1. The row keeps a score only if its id is being evicted."""
+def _choose_row(descriptor: np.ndarray, updated_bits: int, start: int, stop: int, id_: int) -> int:
+    """Returns a row from `start` to `stop` for a new id, or -1. Rows that this batch updates are spared.
+
+    It prefers the id's own expired row, then an empty row (clearing expired ones if need be), then the LRU or
+    LFU victim. Only a victim is left with a nonzero score.
+    """
     entries, tags, step, ttl = descriptor[ENTRIES], descriptor[TAGS], descriptor[STEP] + 1, descriptor[TTL]
     if ttl and simd.first_equal(tags + 2 * start, int16(_hash(id_) | uint64(1))) < BUCKET_ROWS:
         row = _find_row(entries, start, stop, id_)
         if row >= 0:
-            _set(entries, row, 0, 0)
+            _write_entry(entries, row, 0, 0)
             return row
     row = start + simd.first_equal(tags + 2 * start, int16(0))
     if row >= stop and ttl:
         for each in range(stop - 1, start - 1, -1):
-            if step - (_score(entries, each) >> 32) >= ttl and not _is_marked(updated_bits, each):
-                _set(entries, each, 0, 0)
+            if step - (_read_score(entries, each) >> 32) >= ttl and not _is_updated(updated_bits, each):
+                _write_entry(entries, each, 0, 0)
                 simd.write(tags, each, int16(0))
                 row = each
     if row < stop:
@@ -222,33 +237,36 @@ def _make_room(descriptor: np.ndarray, updated_bits: int, start: int, stop: int,
     shift, row, least, tie = 32 if descriptor[EVICT] == LRU else 0, -1, _COUNT_MASK + 1, int64(0)
     for each in range(start, stop):  # with no branch, since the least so far changes unpredictably
         least = min(
-            least, _score(entries, each) >> shift & _COUNT_MASK | _is_marked(updated_bits, each) << 32
+            least, _read_score(entries, each) >> shift & _COUNT_MASK | _is_updated(updated_bits, each) << 32
         )
     for each in range(start, stop):
-        if _score(entries, each) >> shift & _COUNT_MASK == least and not _is_marked(updated_bits, each):
-            z = int64(_hash(_id(entries, each)))
+        if _read_score(entries, each) >> shift & _COUNT_MASK == least and not _is_updated(updated_bits, each):
+            z = int64(_hash(_read_id(entries, each)))
             if row < 0 or z < tie:
                 row, tie = each, z
     return row
 
 
 @simd.helper
-def _sort_new(descriptor: np.ndarray, ids: IntVector, new: int, spare: int, count: int) -> int:
-    """Sorts the positions of the new ids by bucket, and then in the order that `admit` describes.
+def _sort_new_ids(descriptor: np.ndarray, ids: IntVector, positions: int, spare: int, count: int) -> int:
+    """Sorts the batch positions of `count` new ids by bucket, and then by this step's hash of the id.
 
-    Returns the buffer that holds them, each with its bucket in the bits above the position.
+    `positions` and `spare` are the addresses of two buffers. Returns the one that holds the result, in which
+    each position has its bucket in the bits above it.
     """
     geometry, step, shift = _geometry(descriptor), descriptor[STEP] + 1, cpu_sort.bits_below(ids[1])
     bits = max(
         1, min(8, 62 - shift - cpu_sort.bits_below(geometry[0]))
     )  # of the order; the rest seldom matters
     for i in range(count):
-        position = simd.read(new, i, int64)
+        position = simd.read(positions, i, int64)
         top = (int64(cpu_noise.row_hash(step, read_int(ids, position))) >> (64 - bits)) + (1 << bits - 1)
         simd.write(
-            new, i, (_bucket(_hash(read_int(ids, position)), geometry) << bits | top) << shift | position
+            positions,
+            i,
+            (_bucket(_hash(read_int(ids, position)), geometry) << bits | top) << shift | position,
         )
-    keys, _ = cpu_sort.sort(new, spare, count, shift)
+    keys, _ = cpu_sort.radix_sort(positions, spare, count, shift)
     first, mask = 0, (1 << shift) - 1
     for i in range(1, count + 1):
         if i == count or simd.read(keys, i, int64) >> shift != simd.read(keys, first, int64) >> shift:
@@ -262,9 +280,7 @@ def _sort_new(descriptor: np.ndarray, ids: IntVector, new: int, spare: int, coun
 
 @simd.helper
 def _order_ties(keys: int, first: int, last: int, ids: IntVector, step: int, mask: int) -> None:
-    """Finishes `_sort_new` for the keys from `first` to `last`, whose leading bits are equal, by ordering
-    their ids by full hash.
-    """
+    """Orders `keys[first:last]`, which tie in the radix sort of `_sort_new_ids`, by their ids' full hash."""
     while last - first > 1:
         earliest = read_int(ids, simd.read(keys, first, int64) & mask)
         for i in range(first + 1, last):
@@ -283,7 +299,9 @@ def _order_ties(keys: int, first: int, last: int, ids: IntVector, step: int, mas
 
 @simd.helper
 def _copy_bucket(descriptor: np.ndarray, start: int, stop: int, saved: int, restore: bool) -> None:
-    """Saves or restores a bucket's entries, waiting list and tags, so that a trial changes nothing."""
+    """Copies a bucket's entries, admission counters and tags to the address `saved`, or with `restore` back
+    from there. It undoes a dry run of `admit`.
+    """
     for part, (base, size) in enumerate(
         ((descriptor[ENTRIES], 8), (descriptor[WAITING], 8), (descriptor[TAGS], 1))
     ):
@@ -303,11 +321,14 @@ def _admit(
     segments: np.ndarray,  # [segments, 6] by table
     first_segments: np.ndarray,  # [tables + 1]
     out: int,  # address of int64 [ids]
-    fresh: int,  # address of int8 [ids]
+    is_new: int,  # address of int8 [ids]
     counts: np.ndarray,  # [tables, 3]
     commit: bool,
 ) -> int:
-    """Takes a table at a time: marks the rows that are updated, then admits new ids bucket by bucket."""
+    """Worker loop of `admit`, a table per task: gives new ids rows, and with `commit` updates the scores.
+
+    It writes the new rows to `out`, flags each admitted id in `is_new`, and adds to the table's `counts`.
+    """
     shift = cpu_sort.bits_below(ids[1])
     mask = (1 << shift) - 1
     while True:
@@ -336,13 +357,13 @@ def _admit(
                 row = simd.read(out, position, int64)
                 if in_range(row, rows):
                     simd.write(updated, distinct, row)
-                    distinct += not _is_marked(updated_bits, row)
-                    _mark(updated_bits, row)
+                    distinct += not _is_updated(updated_bits, row)
+                    _set_updated(updated_bits, row)
                 else:
                     simd.write(new, missing, position)
                     missing += 1
 
-        new, first = _sort_new(descriptor, ids, new, new + 8 * room, missing), 0
+        new, first = _sort_new_ids(descriptor, ids, new, new + 8 * room, missing), 0
         while first < missing:
             bucket, last = simd.read(new, first, int64) >> shift, first + 1
             while last < missing and simd.read(new, last, int64) >> shift == bucket:
@@ -371,27 +392,29 @@ def _admit(
                 if admit_after > 1 and (i == members.start or id_ != previous):
                     row = _find_row(waiting, start, stop, id_)
                     if row >= 0:
-                        _set(waiting, row, id_, _next_score(_score(waiting, row), step))
+                        _write_entry(waiting, row, id_, _next_score(_read_score(waiting, row), step))
                 previous = id_
             for i in members:
                 position = simd.read(new, i, int64) & mask
                 id_ = read_int(ids, position)
                 if i == members.start or id_ != previous:
                     previous, row = id_, -1
-                    if admit_after == 1 or _has_waited(waiting, start, stop, id_, step, admit_after):
-                        row = _make_room(descriptor, updated_bits, start, stop, id_)
+                    if admit_after == 1 or _check_admission_counter(
+                        waiting, start, stop, id_, step, admit_after
+                    ):
+                        row = _choose_row(descriptor, updated_bits, start, stop, id_)
                         counts[t, DROPPED if row < 0 else ADMITTED] += 1
                     if row >= 0:
-                        counts[t, REPLACED] += _score(entries, row) != 0
-                        _set(entries, row, id_, 0)
+                        counts[t, REPLACED] += _read_score(entries, row) != 0
+                        _write_entry(entries, row, id_, 0)
                         simd.write(tags, row, int16(_hash(id_) | uint64(1)))
-                        _mark(updated_bits, row)
+                        _set_updated(updated_bits, row)
                         simd.write(updated, distinct, row)
                         distinct += 1
-                        simd.write(fresh, position, np.int8(1))
+                        simd.write(is_new, position, np.int8(1))
                         waited = _find_row(waiting, start, stop if waiting else start, id_)
                         if waited >= 0:
-                            _set(waiting, waited, 0, 0)
+                            _write_entry(waiting, waited, 0, 0)
                 simd.write(out, position, row)
             if not commit:
                 _copy_bucket(descriptor, start, stop, saved, True)
@@ -399,19 +422,21 @@ def _admit(
         for i in range(distinct if commit else 0):
             simd.prefetch_l2(entries + 16 * simd.read(updated, min(i + 2 * _AHEAD, distinct - 1), int64))
             row = simd.read(updated, i, int64)
-            simd.write(entries, 2 * row + 1, _next_score(_score(entries, row), step))
+            simd.write(entries, 2 * row + 1, _next_score(_read_score(entries, row), step))
         memory[0] = bitmap[0]  # Numba frees an array after its last use, whoever holds its address
 
 
 def admit(indexes: Indexes, bags: Bags, rows: Tensor, commit: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Implements `admit` on the CPU: gives new ids rows. Returns the rows, new-id flags and counts."""
-    out, fresh = scratch_copy(rows), torch.zeros_like(rows, dtype=torch.int8)
+    """Implements `admit`: returns `rows` with the new ids' rows filled in, int8 flags for the admitted ids,
+    and each table's counts of admitted, replaced and dropped ids.
+    """
+    out, is_new = scratch_copy(rows), torch.zeros_like(rows, dtype=torch.int8)
     counts, workers = np.zeros((len(indexes), 3), np.int64), launch.thread_count(5 * rows.numel())
     batch = (
         int_vector(bags.ids),
         int_vector(bags.offsets),
-        *bags.segments.plan(cpu_sort.by_table, len(indexes)),
+        *bags.segments.plan(cpu_sort.segments_by_table, len(indexes)),
     )
-    results = out.data_ptr(), fresh.data_ptr(), counts
+    results = out.data_ptr(), is_new.data_ptr(), counts
     launch.run(_admit, workers, indexes.on_device.numpy(), *batch, *results, commit)
-    return out, fresh, torch.from_numpy(counts)
+    return out, is_new, torch.from_numpy(counts)

@@ -1,5 +1,9 @@
-"""`find` and `admit` in Triton. `admit` sorts the ids by bucket, and one program then works through a bucket
-with its entries in registers."""
+"""`find` and `admit` for a dynamic table's id-to-row index, in Triton. An id hashes to a *bucket* of up to
+128 rows. Each row has an id, a *tag* (its 16-bit fingerprint) and a *score*: the step of the last update
+times 2**32, plus the number of updates, or 0 for an empty row.
+
+`admit` sorts the ids by bucket, and one program then works through a bucket, with a row in each lane.
+"""
 
 import numpy as np
 import torch
@@ -8,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import buckets, id_index
-from distembed_kernels.gpu.functions import count_faults, row_hash, search
+from distembed_kernels.gpu.functions import add_to_counter, row_hash, search
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
 from distembed_kernels.gpu.segments import bucket_of, dynamic_segments, id_hash, table_of
 from distembed_kernels.id_index import Indexes
@@ -39,13 +43,15 @@ def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
 
 
 def admit(indexes: Indexes, bags: Bags, rows: Tensor, commit: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Implements `admit` in Triton: gives new ids rows. Returns the rows, new-id flags and counts."""
+    """Implements `admit`: returns `rows` with the new ids' rows filled in, int8 flags for the admitted ids,
+    and each table's counts of admitted, replaced and dropped ids.
+    """
     ids, constants = bags.ids, bags.segments.plan(dynamic_segments, indexes.is_dynamic)
     descriptors, no_bucket, device, count = indexes.on_device, indexes.bucket_count, ids.device, len(ids)
-    out, fresh = torch.empty_like(rows), torch.empty_like(rows, dtype=torch.int8)
+    out, is_new = torch.empty_like(rows), torch.empty_like(rows, dtype=torch.int8)
     counts = rows.new_zeros(len(indexes), 3)
     if not len(constants.arrays[0]) or not count:
-        return out.copy_(rows), fresh.zero_(), counts
+        return out.copy_(rows), is_new.zero_(), counts
     priorities = torch.empty_like(rows)
     keys = torch.empty_like(rows, dtype=torch.int32 if no_bucket <= np.iinfo(np.int32).max else torch.int64)
     batch = constants.on(device)[0], len(constants.arrays[0]), ids, count, bags.offsets, rows
@@ -59,20 +65,20 @@ def admit(indexes: Indexes, bags: Bags, rows: Tensor, commit: bool) -> tuple[Ten
         priorities,
         keys,
         out,
-        fresh,
+        is_new,
     )
     by_priority = priorities.sort(stable=True).indices
     keys, by_bucket = keys[by_priority].sort(stable=True)
     ordered = keys, by_priority[by_bucket], count, no_bucket
-    results = out, fresh, counts, int(commit)
+    results = out, is_new, counts, int(commit)
     grid = (cdiv(count, _HEADS.value),)
     launch(_admit, grid, device, descriptors, len(indexes), ids, rows, *ordered, *results, maxnreg=255)
-    return out, fresh, counts
+    return out, is_new, counts
 
 
 @triton.jit
 def _bucket_rows(descriptor: tl.tensor, bucket: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The bucket's first row in the shard, and its size; 0 if it lies elsewhere."""
+    """Returns a bucket's first row in the shard, and its row count, which is 0 if another shard holds it."""
     size, larger = tl.load(descriptor + _SIZE), tl.load(descriptor + _LARGER)
     start = bucket * size + tl.minimum(bucket, larger) - tl.load(descriptor + _FIRST_ROW)
     size += (bucket < larger).to(tl.int64)
@@ -96,7 +102,7 @@ def _find(
     rows: tl.tensor,  # [ids]
     absent: tl.tensor,  # [1]
 ) -> None:
-    """Writes each id's row, by comparing its tag with all those of its bucket."""
+    """The kernel of `find`: writes each dynamic id's row or -1 to `rows`, and counts the -1s in `absent`."""
     position = tl.program_id(0).to(tl.int64) * _FIND_TILE + tl.arange(0, _FIND_TILE)
     table, dynamic = table_of(segments, segment_count, offsets, position, id_count)
     descriptor = descriptors + table * _COLUMNS
@@ -114,7 +120,7 @@ def _find(
     age = tl.load(descriptor + _STEP) - (tl.load(entries + 2 * (start + lane_found) + 1, ages, 0) >> 32)
     found = tl.where((lane_found < 0) | (ages & (age >= ttl)), -1, start + lane_found)
     tl.store(rows + position, tl.where(dynamic, found, wanted), position < id_count)
-    count_faults(absent, dynamic & (found < 0))
+    add_to_counter(absent, dynamic & (found < 0))
 
 
 @kernel
@@ -130,9 +136,12 @@ def _sort_keys(
     priorities: tl.tensor,  # [ids]
     keys: tl.tensor,  # [ids] buckets, numbered through all the tables
     out: tl.tensor,  # [ids]
-    fresh: tl.tensor,  # [ids]
+    is_new: tl.tensor,  # [ids]
 ) -> None:
-    """Writes each id's bucket and its priority within that, for two stable sorts. Also starts the outputs."""
+    """Writes the two keys by which `admit` sorts the ids: the bucket to `keys`, and a hash to `priorities`.
+
+    It also copies `rows` to `out`, and zeroes `is_new`.
+    """
     position = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     valid = position < id_count
     table, dynamic = table_of(segments, segment_count, offsets, position, id_count)
@@ -141,12 +150,12 @@ def _sort_keys(
     tl.store(keys + position, tl.where(dynamic, key, no_bucket), valid)
     tl.store(priorities + position, row_hash(tl.load(descriptor + _STEP) + 1, tile_ids).to(tl.int64), valid)
     tl.store(out + position, tl.load(rows + position, valid, 0), valid)
-    tl.store(fresh + position, 0, valid)
+    tl.store(is_new + position, 0, valid)
 
 
 @triton.jit
 def _first_lane(flags: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """The first lane that is set, or `SIZE`."""
+    """Returns the index of the first true value among `SIZE` flags, or `SIZE` if there is none."""
     return tl.min(tl.where(flags, tl.arange(0, SIZE), SIZE))
 
 
@@ -157,7 +166,7 @@ def _next_score(score: tl.tensor, step: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _chunk(
+def _load_chunk(
     ids: tl.tensor,
     rows: tl.tensor,
     keys: tl.tensor,
@@ -166,7 +175,11 @@ def _chunk(
     key: tl.tensor,
     cursor: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    """For `_CHUNK` sorted ids, returns whether each is in the bucket `key`, its position, id and row."""
+    """Loads `_CHUNK` of the ids sorted by bucket, from `cursor` on.
+
+    Returns four vectors: whether each id is in the bucket `key`, its position in the batch, the id, and its
+    row.
+    """
     entry = cursor + tl.arange(0, _CHUNK)
     member = tl.load(keys + entry, entry < count, -1) == key
     position = tl.load(order + entry, member, 0)
@@ -189,7 +202,7 @@ def _admit(
     count: tl.int64,
     no_bucket: tl.int64,  # the key of an id that is in no dynamic table
     out: tl.tensor,  # [ids]
-    fresh: tl.tensor,  # [ids]
+    is_new: tl.tensor,  # [ids]
     counts: tl.tensor,  # [tables, 3]
     commit: tl.int32,
 ) -> None:
@@ -204,7 +217,7 @@ def _admit(
         table = search(descriptors + _FIRST_KEY, _COLUMNS, table_count, key)
         descriptor, totals = descriptors + table * _COLUMNS, counts + 3 * table
         _admit_bucket(
-            descriptor, ids, rows, keys, order, count, key, first + head, out, fresh, totals, commit
+            descriptor, ids, rows, keys, order, count, key, first + head, out, is_new, totals, commit
         )
         head = _first_lane(heads & (tl.arange(0, _HEADS) > head), _HEADS)
 
@@ -220,11 +233,15 @@ def _admit_bucket(
     key: tl.tensor,
     first: tl.tensor,
     out: tl.tensor,
-    fresh: tl.tensor,
+    is_new: tl.tensor,
     totals: tl.tensor,
     commit: tl.tensor,
 ) -> None:
-    """Updates the scores of one bucket, and admits its new ids one by one."""
+    """Gives rows to the new ids of the bucket `key`, and with `commit` stores its new ids, tags and scores.
+
+    The bucket's ids start at `first` in the sorted order. It writes the new rows to `out`, flags each
+    admitted id in `is_new`, and adds the admitted, replaced and dropped ids to `totals`.
+    """
     start, size = _bucket_rows(descriptor, key - tl.load(descriptor + _FIRST_KEY))
     step = tl.load(descriptor + _STEP) + 1
     ttl = tl.load(descriptor + _TTL)
@@ -234,7 +251,7 @@ def _admit_bucket(
 
     updated, new, stop = lane < 0, tl.zeros((), tl.int32), first
     while tl.load(keys + stop, stop < count, -1) == key:
-        member, _, _, row = _chunk(ids, rows, keys, order, count, key, stop)
+        member, _, _, row = _load_chunk(ids, rows, keys, order, count, key, stop)
         updated |= tl.max((member[:, None] & (row[:, None] == start + lane[None, :])).to(tl.int32), 0) > 0
         new |= tl.max((member & (row < 0)).to(tl.int32))
         stop += _CHUNK
@@ -251,7 +268,7 @@ def _admit_bucket(
         if admit_after > 1:
             seen = lane < 0
             for cursor in range(first, stop, _CHUNK):
-                member, _, tile_ids, row = _chunk(ids, rows, keys, order, count, key, cursor)
+                member, _, tile_ids, row = _load_chunk(ids, rows, keys, order, count, key, cursor)
                 again = (member & (row < 0))[:, None] & (tile_ids[:, None] == waiting_ids[None, :])
                 seen |= tl.max(again.to(tl.int32), 0) > 0
             waiting_scores = tl.where(
@@ -259,7 +276,7 @@ def _admit_bucket(
             )
 
         for cursor in range(first, stop, _CHUNK):
-            member, position, tile_ids, row = _chunk(ids, rows, keys, order, count, key, cursor)
+            member, position, tile_ids, row = _load_chunk(ids, rows, keys, order, count, key, cursor)
             item = tl.arange(0, _CHUNK)
             later = member & (cursor + item > first)
             before = tl.load(ids + tl.load(order + cursor + item - 1, later, 0), later, 0)
@@ -270,12 +287,12 @@ def _admit_bucket(
                 listed = (waiting_scores != 0) & (waiting_ids == id_)
                 times = tl.max(tl.where(listed, waiting_scores & _COUNT_MASK, 0))
                 if (admit_after == 1) | (times >= admit_after):
-                    row_ids, score, target = _make_room(
+                    row_ids, score, target = _choose_row(
                         row_ids, score, inside & ~updated, id_, step, ttl, evict
                     )
                     chosen = lane == target
                     tl.atomic_add(totals + tl.where(target < _LANES, _ADMITTED, _DROPPED), 1, sem="relaxed")
-                    count_faults(totals + _REPLACED, chosen & (score != 0))
+                    add_to_counter(totals + _REPLACED, chosen & (score != 0))
                     row_ids, score = tl.where(chosen, id_, row_ids), tl.where(chosen, 0, score)
                     updated |= chosen
                     taken |= (item == turn) & (target < _LANES)
@@ -293,7 +310,7 @@ def _admit_bucket(
             hit = updated[None, :] & (tile_ids[:, None] == row_ids[None, :])
             lane_found = tl.max(tl.where(hit, lane[None, :], -1), 1)
             tl.store(out + position, start + lane_found, member & (row < 0) & (lane_found >= 0))
-            tl.store(fresh + position, 1, taken)
+            tl.store(is_new + position, 1, taken)
 
         tags = tl.load(descriptor + _TAGS).to(tl.pointer_type(tl.int16)) + start + lane
         tl.debug_barrier()  # every thread has read the old entries
@@ -306,30 +323,30 @@ def _admit_bucket(
 
 
 @triton.jit
-def _make_room(
+def _choose_row(
     row_ids: tl.tensor,
     score: tl.tensor,
-    free: tl.tensor,
+    replaceable: tl.tensor,
     id_: tl.tensor,
     step: tl.tensor,
     ttl: tl.tensor,
     evict: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Chooses a lane for a new id among the `free` ones, or `_LANES` if there is none.
+    """Chooses a row of the bucket for a new id, among the `replaceable` ones.
 
-    Returns the bucket's ids and scores, and that lane. The lane keeps a score only if its id is being
-    evicted.
+    It prefers the id's own expired row, then an empty row, then the LRU or LFU victim. Returns the bucket's
+    ids and scores, with any expired rows that it cleared set to 0, and the chosen row, or `_LANES` for none.
     """
-    own = free & (score != 0) & (row_ids == id_)
+    own = replaceable & (score != 0) & (row_ids == id_)
     target = _first_lane(own, _LANES)
-    full = (target == _LANES) & (_first_lane(free & (score == 0), _LANES) == _LANES)
-    gone = own | (full & free & (ttl > 0) & (step - (score >> 32) >= ttl))
+    full = (target == _LANES) & (_first_lane(replaceable & (score == 0), _LANES) == _LANES)
+    gone = own | (full & replaceable & (ttl > 0) & (step - (score >> 32) >= ttl))
     row_ids, score = tl.where(gone, 0, row_ids), tl.where(gone, 0, score)
     if target == _LANES:
-        target = _first_lane(free & (score == 0), _LANES)
+        target = _first_lane(replaceable & (score == 0), _LANES)
     if (target == _LANES) & (evict != _NEVER):
         worth = tl.where(evict == _LRU, score >> 32, score & _COUNT_MASK)
-        weakest = free & (worth == tl.min(tl.where(free, worth, _MAX_INT64)))
+        weakest = replaceable & (worth == tl.min(tl.where(replaceable, worth, _MAX_INT64)))
         tie = id_hash(row_ids).to(tl.int64)
         target = _first_lane(weakest & (tie == tl.min(tl.where(weakest, tie, _MAX_INT64))), _LANES)
     return row_ids, score, target

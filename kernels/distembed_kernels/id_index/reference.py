@@ -1,4 +1,7 @@
-"""The ops of `id_index` in plain torch."""
+"""`find` and `admit` for a dynamic table's id-to-row index, in plain torch. An id hashes to a *bucket* of
+rows. A row's *entry* is `[id, score]`, where the score is the step of the last update times 2**32, plus the
+number of updates, or 0 for an empty row. Admission counters are such entries too.
+"""
 
 from collections import defaultdict
 
@@ -36,9 +39,11 @@ def find(indexes: Indexes, bags: Bags) -> tuple[Tensor, Tensor]:
 
 
 def admit(indexes: Indexes, bags: Bags, rows: Tensor, commit: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Implements `admit` in torch: gives new ids rows. Returns the rows, new-id flags and counts."""
+    """Implements `admit`: returns `rows` with the new ids' rows filled in, int8 flags for the admitted ids,
+    and each table's counts of admitted, replaced and dropped ids.
+    """
     ids = bags.ids
-    out, fresh, counts = rows.tolist(), [0] * len(ids), [[0] * 3 for _ in range(len(indexes))]
+    out, is_new, counts = rows.tolist(), [0] * len(ids), [[0] * 3 for _ in range(len(indexes))]
     for table, positions in positions_by_table(bags).items():
         if (index := indexes[table]) is None:
             continue
@@ -60,64 +65,75 @@ def admit(indexes: Indexes, bags: Bags, rows: Tensor, commit: bool) -> tuple[Ten
             new = [id_ for id_, at in places.items() if out[at[0]] < 0]
             for entry in waits if admit_after > 1 else ():
                 if entry[SCORE] and entry[ID] in new:
-                    _count(entry, step)
+                    _record_update(entry, step)
             for id_ in new:
-                if admit_after > 1 and not _has_waited(waits, id_, step, admit_after):
+                if admit_after > 1 and not _check_admission_counter(waits, id_, step, admit_after):
                     continue
-                lane = _make_room(held, updated, id_, step, ttl, evict)
+                lane = _choose_row(held, updated, id_, step, ttl, evict)
                 if lane is None:
                     counts[table][DROPPED] += 1
                     continue
                 counts[table][ADMITTED] += 1
                 counts[table][REPLACED] += held[lane][SCORE] != 0
-                held[lane], fresh[places[id_][0]] = [id_, 0], 1
+                held[lane], is_new[places[id_][0]] = [id_, 0], 1
                 updated.add(lane)
                 waits = [[0, 0] if entry[ID] == id_ else entry for entry in waits]
                 for position in places[id_]:
                     out[position] = span.start + lane
             if commit:
                 for lane in updated:
-                    _count(held[lane], step)
+                    _record_update(held[lane], step)
                 index.entries[span] = stored = rows.new_tensor(held)
                 index.tags[span] = tags_of(stored[:, ID]) * (stored[:, SCORE] != 0)
                 index.waiting[span] = rows.new_tensor(waits).view(-1, 2)
-    return rows.new_tensor(out), rows.new_tensor(fresh, dtype=torch.int8), rows.new_tensor(counts).view(-1, 3)
+    return (
+        rows.new_tensor(out),
+        rows.new_tensor(is_new, dtype=torch.int8),
+        rows.new_tensor(counts).view(-1, 3),
+    )
 
 
-def _count(entry: list[int], step: int) -> None:
-    """Notes one more update of the entry, in `step`."""
+def _record_update(entry: list[int], step: int) -> None:
+    """Sets the entry's last update to `step`, and adds 1 to its number of updates."""
     entry[SCORE] = (step << 32) + (entry[SCORE] & _COUNT_MASK) + 1
 
 
-def _has_waited(waits: list[list[int]], id_: int, step: int, admit_after: int) -> bool:
-    """Whether an id has been counted often enough to be admitted. If it is not on the list, it may join."""
-    for held, score in waits:
+def _check_admission_counter(counters: list[list[int]], id_: int, step: int, admit_after: int) -> bool:
+    """Returns whether an id's counter, among its bucket's `counters`, has reached `admit_after`.
+
+    An id with no counter takes over the one with the lowest score, unless that was counted in this `step`.
+    """
+    for held, score in counters:
         if score and held == id_:
             return score & _COUNT_MASK >= admit_after
-    weakest = min(waits, key=lambda entry: entry[SCORE])
+    weakest = min(counters, key=lambda entry: entry[SCORE])
     if weakest[SCORE] >> 32 < step:
         weakest[:] = id_, (step << 32) + 1
     return False
 
 
-def _make_room(
-    held: list[list[int]], updated: set[int], id_: int, step: int, ttl: int, evict: int
+def _choose_row(
+    entries: list[list[int]], updated: set[int], id_: int, step: int, ttl: int, evict: int
 ) -> int | None:
-    """Chooses a row of the bucket for a new id. The row keeps a score only if its id is being evicted."""
-    lanes = [lane for lane in range(len(held)) if lane not in updated]
+    """Returns the index in a bucket's `entries` for a new id, or None. The `updated` rows are spared.
+
+    It prefers the id's own expired row, then an empty row (clearing expired ones if need be), then the LRU or
+    LFU victim. Only a victim is left with a nonzero score.
+    """
+    lanes = [lane for lane in range(len(entries)) if lane not in updated]
     for lane in lanes:
-        if held[lane][SCORE] and held[lane][ID] == id_:
-            held[lane] = [0, 0]
+        if entries[lane][SCORE] and entries[lane][ID] == id_:
+            entries[lane] = [0, 0]
             return lane
-    if ttl and all(held[lane][SCORE] for lane in lanes):
+    if ttl and all(entries[lane][SCORE] for lane in lanes):
         for lane in lanes:
-            if step - (held[lane][SCORE] >> 32) >= ttl:
-                held[lane] = [0, 0]
+            if step - (entries[lane][SCORE] >> 32) >= ttl:
+                entries[lane] = [0, 0]
     for lane in lanes:
-        if not held[lane][SCORE]:
+        if not entries[lane][SCORE]:
             return lane
     if evict == NEVER or not lanes:
         return None
-    ties = hashes(torch.tensor([entry[ID] for entry in held], device="cpu")).tolist()
-    worth = [score >> 32 if evict == LRU else score & _COUNT_MASK for _, score in held]
+    ties = hashes(torch.tensor([entry[ID] for entry in entries], device="cpu")).tolist()
+    worth = [score >> 32 if evict == LRU else score & _COUNT_MASK for _, score in entries]
     return min(lanes, key=lambda lane: (worth[lane], ties[lane]))

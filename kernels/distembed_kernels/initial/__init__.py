@@ -12,7 +12,11 @@ from distembed_kernels.tables import check_weight
 
 
 def draw_parameters(low: float, high: float, std: float) -> tuple[float, float, int]:
-    """The `base`, `scale` and `tail` that kernels take for a distribution. `tail` is 0 for a uniform one."""
+    """Returns `(base, scale, tail)`, from which kernels draw initial weights as `base + scale * x`.
+
+    With `std` 0, `tail` is 0 and `x` is uniform in [0, 1). Otherwise `x` is standard normal, truncated to
+    keep the weights between `low` and `high`, and `tail / 2**31` is the probability that is cut off.
+    """
     base, scale = np.array([(low + high) / 2, std] if std else [low, high - low], np.float32).tolist()
     if not std:
         return base, scale, 0
@@ -35,8 +39,9 @@ def initialise(
     high: float,
     std: float = 0.0,
 ) -> None:
-    """Fills `out` [rows, width] between `low` and `high`: uniformly, or with `std` from a normal distribution
-    about their middle. Row `i` of `out` is the table's row `first_row + rows[i]`, or `first_row + i`.
+    """Fills `out` [rows, width] with random weights between `low` and `high`, seeded by `key`: uniform, or
+    with `std` truncated normal about their middle. Row `i` of `out` is the table's row `first_row + rows[i]`,
+    or without `rows` `first_row + i`.
 
     With `x` the top 24 bits of `noise.bits` over 2**24, or their `noise.normal`, a value is
     `base + x * scale`, rounded to nearest in float32 and then in the table's dtype. `base` and `scale` are

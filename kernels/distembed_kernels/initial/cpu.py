@@ -1,4 +1,4 @@
-"""`initialise` in Numba."""
+"""`initialise` in Numba. `key` is the seed, and `draw` is the distribution, from `draw_parameters`."""
 
 import numpy as np
 from torch import Tensor
@@ -32,7 +32,7 @@ def _initialise(
         for out_row in range(first, min(first + _TASK_ROWS, count)):
             row = first_row + (simd.read(rows, out_row, np.int64) if rows else out_row)
             out = base + out_row * width * item_bytes(dtype_code)
-            cpu_noise.initial_row(key, row, first_column, width, dtype_code, draw, out)
+            cpu_noise.write_initial_row(key, row, first_column, width, dtype_code, draw, out)
     return 0
 
 

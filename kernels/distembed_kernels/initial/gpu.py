@@ -1,4 +1,4 @@
-"""`initialise` in Triton."""
+"""`initialise` in Triton. `key` is the seed, and `draw` is the distribution, from `draw_parameters`."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The ops of `initial` in plain torch."""
+"""`initialise` in plain torch. `key` is the seed, and `draw` is the distribution, from `draw_parameters`."""
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ def initialise(
     if rows is None:
         rows = torch.arange(len(out), device=out.device)
     chunk = max(1, 2**20 // out.shape[1])  # the temporaries are many times the table's size
-    for lines, numbers in zip(out.split(chunk), rows.split(chunk), strict=True):
+    for out_rows, numbers in zip(out.split(chunk), rows.split(chunk), strict=True):
         bits = noise.bits(key, first_row + numbers, first_column, out.shape[1])
         standard = noise.normal(bits, tail).double() if tail else (bits >> 8).double() * 2**-24
-        lines.copy_((base + standard * scale).float())
+        out_rows.copy_((base + standard * scale).float())

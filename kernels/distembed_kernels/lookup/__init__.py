@@ -8,12 +8,13 @@ from distembed_kernels.tables import Tables
 
 
 def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None = None) -> Tensor:
-    """Writes the bags' pooled rows to `out`, and returns it. What no segment covers is undefined.
+    """Writes each bag's pooled rows to the flat buffer `out`, where `bags.segments` says, and returns `out`.
 
-    Sums are taken in float32, and rounded to the nearest value if `out` is float16 or bfloat16.
+    Other elements of `out` are undefined. Sums are taken in float32, and rounded to the nearest value if
+    `out` is float16 or bfloat16.
 
-    `faults` comes from `check_batch` and serves one lookup. Its word `BAD_IDS` gains the number of bad ids
-    and bad bags.
+    `faults` comes from `check_batch` and serves one lookup. The number of out-of-range ids and offsets is
+    added to `faults[BAD_IDS]`.
     """
     bags.check(out, out.dtype if out.dtype in DTYPES else DTYPES[0])
     if tables.device != out.device:

@@ -1,4 +1,6 @@
-"""`lookup` in Numba. A bag's sum stays in registers, so rows are read in tiles of up to 128 columns."""
+"""`lookup` in Numba. A bag's sum stays in registers, so rows are read in *tiles* of up to 128 columns, each
+with a pooling function compiled for its width. A *segment* is a range of bags that use one table.
+"""
 
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -39,25 +41,29 @@ _NEAR = 12  # ids between a row's move from L2 to L1 and its use
 _BLOCK = 1024  # longer bags are summed block by block, or float32 would lose their last ids
 
 
-def _tile(lanes: int, plain: bool, out_code: int) -> Callable[..., int]:
-    """Returns a function that pools bags over `lanes` to `2 * lanes` columns. A `plain` one takes unweighted
-    float32 rows, in fewer instructions. `out_code` is the result's dtype.
+def _make_pooler(lanes: int, unweighted_fp32: bool, out_dtype_code: int) -> Callable[..., int]:
+    """Returns a function that pools bags over a tile of `lanes` to `2 * lanes` columns.
+
+    With `unweighted_fp32` it takes only float32 rows and no per-sample weights, in fewer instructions.
     """
-    rounds, out_bytes = out_code != simd.FLOAT32, DTYPES[out_code].itemsize
+    rounds, out_bytes = out_dtype_code != simd.FLOAT32, DTYPES[out_dtype_code].itemsize
     ahead = 64 if lanes >= 32 else 96  # ids between a row's prefetch and its use
     half_lanes = (lanes + 1) // 2
 
     def pool(
-        bags: BagAddresses, table: tuple[int, ...], task: tuple[int, ...], column: int, columns: int
+        bags: BagAddresses, table: tuple[int, ...], task: tuple[int, ...], column: int, num_columns: int
     ) -> int:
-        """Pools one task's bags over `columns` columns from `column`. Returns the bad ids and bags seen."""
-        ids, offsets, weights = bags[0], bags[1], 0 if plain else bags[2]
+        """Pools a range of bags over `num_columns` columns from `column`, and counts bad ids and offsets.
+
+        `task` is the first bag, the stop bag, the output's address and stride, and whether to take the mean.
+        """
+        ids, offsets, weights = bags[0], bags[1], 0 if unweighted_fp32 else bags[2]
         base = table[ADDRESS]
         rows = table[ROWS]
         width = table[WIDTH]
-        dtype_code = 0 if plain else table[DTYPE]
+        dtype_code = 0 if unweighted_fp32 else table[DTYPE]
         first, last, out, stride, mean = task
-        row_bytes, upper = width * item_bytes(dtype_code), columns - lanes
+        row_bytes, upper = width * item_bytes(dtype_code), num_columns - lanes
         base, out = base + column * item_bytes(dtype_code), out + out_bytes * column
         faults = 0
         earlier_low = earlier_high = simd.zeros(lanes)  # a long bag's blocks, which `out` would round
@@ -65,17 +71,17 @@ def _tile(lanes: int, plain: bool, out_code: int) -> Callable[..., int]:
             start, stop, bad = bag_bounds(ids, offsets, bag)
             faults += bad
             if rounds:
-                simd.prefetch_tile(out + 2 * _BAGS_AHEAD * stride, (columns + 1) // 2, half_lanes)
+                simd.prefetch_tile(out + 2 * _BAGS_AHEAD * stride, (num_columns + 1) // 2, half_lanes)
             else:
-                simd.prefetch_tile(out + 4 * _BAGS_AHEAD * stride, columns, lanes)
+                simd.prefetch_tile(out + 4 * _BAGS_AHEAD * stride, num_columns, lanes)
             low, high = simd.zeros(lanes), simd.zeros(lanes)
             position = start
             while True:
                 block_stop = min(position + _BLOCK, stop)
                 while position < block_stop:
                     later = base + read_int(ids, min(position + ahead, ids[1] - 1)) * row_bytes
-                    if plain:
-                        simd.prefetch_tile_l2(later, columns, lanes)
+                    if unweighted_fp32:
+                        simd.prefetch_tile_l2(later, num_columns, lanes)
                         if lanes <= 16:  # for wider rows this costs more than it saves
                             simd.prefetch(base + read_int(ids, min(position + _NEAR, ids[1] - 1)) * row_bytes)
                     elif column == 0:  # the later tiles of a small task then find their part in cache
@@ -98,50 +104,52 @@ def _tile(lanes: int, plain: bool, out_code: int) -> Callable[..., int]:
                 if rounds:
                     earlier_low, earlier_high = low, high
                 else:
-                    simd.store_tile(out, columns, lanes, low, high)
+                    simd.store_tile(out, num_columns, lanes, low, high)
                 low, high = simd.zeros(lanes), simd.zeros(lanes)
             if mean and stop - start > 1:
                 low, high = low * (1 / (stop - start)), high * (1 / (stop - start))
             if rounds:
-                store_rounded_tile(out, columns, lanes, low, high, out_code)
+                store_rounded_tile(out, num_columns, lanes, low, high, out_dtype_code)
             else:
-                simd.store_tile(out, columns, lanes, low, high)
+                simd.store_tile(out, num_columns, lanes, low, high)
             out += out_bytes * stride
         return faults
 
     return pool
 
 
-_variants = Variants(_tile, ((0, 0, 0), (0, 0, 0), 0), (0,) * 4, (0,) * 5, 0, 0)
+_variants = Variants(_make_pooler, ((0, 0, 0), (0, 0, 0), 0), (0,) * 4, (0,) * 5, 0, 0)
 _pool = _variants.call
-_STEP, _TILE, _LAST_COLUMN, _LAST_TILE, _BAGS_PER_TASK = range(5)  # columns of `_tiles`
+_STEP, _TILE, _LAST_COLUMN, _LAST_TILE, _BAGS_PER_TASK = range(5)  # columns of `_tiles_by_table`
 
 
 @cache
 def tiles_for(width: int, dtype: int, weighted: bool, out_code: int = simd.FLOAT32) -> tuple[int, ...]:
-    """Splits a table's width into tiles and compiles their pooling functions. Returns the tile width, its
-    function's address, the last tile's first column and function, and the bags per task.
+    """Splits a table's width into tiles, and compiles their pooling functions.
+
+    Returns a full tile's width and function address, the last tile's first column and function address, and
+    the number of bags per task.
     """
-    plain = not weighted and dtype == simd.FLOAT32 and width >= 4
-    step, least = (128, 4) if plain else (64, 1)
+    unweighted_fp32 = not weighted and dtype == simd.FLOAT32 and width >= 4
+    step, least = (128, 4) if unweighted_fp32 else (64, 1)
     last = max(0, min((width - 1) // step * step, width - least))  # a short rest redoes some columns
-    last_tile = _variants.address(simd.lanes_for(width - last, least), plain, out_code)
-    tile = _variants.address(step // 2, plain, out_code) if last else 0
-    return step, tile, last, last_tile, _TASK_BAGS if plain else _TASK_BAGS // 16
+    last_tile = _variants.address(simd.lanes_for(width - last, least), unweighted_fp32, out_code)
+    tile = _variants.address(step // 2, unweighted_fp32, out_code) if last else 0
+    return step, tile, last, last_tile, _TASK_BAGS if unweighted_fp32 else _TASK_BAGS // 16
 
 
 @lru_cache(maxsize=64)  # the segments of sequences change with every batch, but their tables do not
-def _tiles(formats: bytes, weighted: bool, out_code: int) -> np.ndarray:
+def _tiles_by_table(formats: bytes, weighted: bool, out_code: int) -> np.ndarray:
     """Returns each table's column tiles and pooling functions from `tiles_for`, as int64 [tables, 5]."""
     widths, dtypes, *_ = (column.tolist() for column in Formats.from_bytes(formats))
     tiles = [tiles_for(*each, weighted, out_code) for each in zip(widths, dtypes, strict=True)]
     return np.array(tiles, np.int64).reshape(-1, 5)
 
 
-def _plan(segments: Segments, formats: bytes, weighted: bool, out_dtype: torch.dtype) -> np.ndarray:
+def _plan_tiles(segments: Segments, formats: bytes, weighted: bool, out_dtype: torch.dtype) -> np.ndarray:
     """Checks the segments, and returns each table's column tiles and pooling functions, [tables, 5]."""
     segments.check(Formats.from_bytes(formats).width)
-    return _tiles(formats, weighted, DTYPES.index(out_dtype))
+    return _tiles_by_table(formats, weighted, DTYPES.index(out_dtype))
 
 
 @simd.jit
@@ -154,7 +162,7 @@ def _lookup(
     out: int,
     out_bytes: int,
 ) -> int:
-    """Pools the bags, a range of one segment to a task. Returns the number of faults."""
+    """Worker loop of `lookup`: pools a range of bags per task. Returns the number of bad ids and offsets."""
     faults = number = 0
     my_task, max_bags = simd.next_task(queue), 1 + _TASK_IDS * bags[1][1] // (bags[0][1] + 1)
     for s in range(len(segments)):
@@ -182,7 +190,7 @@ def _lookup(
 def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> None:
     """Implements `lookup` on the CPU: writes each bag's pooled rows to `out`, and counts bad ids."""
     ids, offsets, weights, segments, _ = bags
-    tiles = segments.plan(_plan, tables.formats, weights is not None, out.dtype)
+    tiles = segments.plan(_plan_tiles, tables.formats, weights is not None, out.dtype)
     addresses = int_vector(ids), int_vector(offsets), address_of(weights)
     workers = launch.thread_count(15 * ids.numel() + segments.size / 4)
     target = out.data_ptr(), out.itemsize

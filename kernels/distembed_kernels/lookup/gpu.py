@@ -1,6 +1,6 @@
 """`lookup` in Triton. A program pools a tile of bags side by side, with several ids of each in flight.
 
-Bags longer than LONG would hold their tile up. They go on a list instead, and a second kernel gives each one
+Bags longer than `LONG` would stall their tile. They go on a list instead, and a second kernel gives each one
 a large program per slice of columns. Either way a bag's sum depends on that bag alone.
 """
 
@@ -14,12 +14,12 @@ from torch import Tensor
 
 from distembed_kernels.gpu import tiling
 from distembed_kernels.gpu.functions import (
+    add_to_counter,
     aligned,
     bag_bounds,
-    count_faults,
     load_floats,
     pointer,
-    rounded_for,
+    round_to_dtype_of,
     search,
     store_floats,
 )
@@ -47,7 +47,10 @@ _LONG_BAGS, _BAD_IDS = tl.constexpr(LONG_BAGS), tl.constexpr(BAD_IDS)
 
 
 class _Launches(NamedTuple):
-    """The two launches for one kind of table. Bags are numbered through all kinds, in whole tiles."""
+    """The launches of `_pool` and `_pool_long` for the tables of one dtype, padded width and alignment.
+
+    Bags are numbered across all such groups, with each segment rounded up to whole tiles.
+    """
 
     segment_count: int
     first_number: int
@@ -63,7 +66,7 @@ def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> No
     (ids, offsets, weights, segments, _), device = bags, tables.device
     id_count = ids.numel()
     constants, plan = segments.plan(
-        _plan, tables.formats, id_count <= segments.bag_count, weights is not None, out.itemsize
+        _plan_launches, tables.formats, id_count <= segments.bag_count, weights is not None, out.itemsize
     )
     if out.dtype == torch.bfloat16:
         out = out.view(torch.uint16)  # see `functions`
@@ -81,19 +84,19 @@ def lookup(tables: Tables, bags: Bags, out: Tensor, faults: Tensor | None) -> No
             launch(_pool_long, (max_long, each.long_slices), device, *shared, *numbers, **each.long_options)
 
 
-def _plan(
+def _plan_launches(
     segments: Segments, formats: bytes, one_hot: bool, weighted: bool, out_bytes: int
 ) -> tuple[Constants, list[_Launches]]:
     """Groups the segments by their tables' dtype, width and alignment, and plans each group's launches."""
     tables = Formats.from_bytes(formats)
     kinds, numbers = tiling.kinds_of(segments, tables)
-    every, arrays, plan, first_number = tiling.for_device(segments.array), [], [], 0
+    every, arrays, plan, first_number = tiling.device_segments(segments.array), [], [], 0
     for number, kind in enumerate(kinds):
         mine = every[numbers[every[:, TABLE.value]] == number]
         short = _short_options(kind, one_hot, weighted)
         if out_bytes == 2 and kind.align == 8 and not (mine[:, [START.value, STRIDE.value]] % 8).any():
             short["BUFFER_ALIGN"] = 8  # a thread stores its eight values at once
-        long = kind.options(max(16, 4 * kind.align), 8, warps=8)  # slices of 64 bytes, a DRAM burst
+        long = kind.options(max(16, 4 * kind.align), 8, num_warps=8)  # slices of 64 bytes, a DRAM burst
         first_tiles = prefix_sum(cdiv(mine[:, BAGS.value], short["TILE"]))
         mine[:, FIRST.value] = first_number + first_tiles[:-1] * short["TILE"]
         width, tiles = int(np.max(tables.width[numbers == number])), int(first_tiles[-1])
@@ -106,7 +109,10 @@ def _plan(
 
 
 def _short_options(kind: tiling.Kind, one_hot: bool, weighted: bool) -> dict[str, int]:
-    """The launch options of `_pool`."""
+    """Returns the tile shape and other launch options of `_pool`, the kernel for all but the long bags.
+
+    `one_hot` says that bags average one id at most.
+    """
     # A bag takes more of a thread's registers where it has eight sums, where those are regrouped for narrower
     # stores, and where its row spans both warps.
     spans_warps = kind.align < 4 and kind.columns > 32 * kind.align
@@ -143,7 +149,7 @@ def _pool(
     out: tl.tensor,  # flat; the segments say where each bag goes
     counters: tl.tensor,  # the batch's `faults`
     long_bags: tl.tensor,  # [bags] room for the numbers of the long bags
-    max_long: tl.int64,
+    long_bag_capacity: tl.int64,
     first_number: tl.int64,  # of this launch's first bag, counted through all kinds
     DTYPE: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -152,7 +158,10 @@ def _pool(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Pools `TILE` bags over `COLUMNS` columns, and lists the long ones in `long_bags`."""
+    """The kernel of `lookup`: pools `TILE` bags over `COLUMNS` columns, and counts out-of-range ids.
+
+    Bags of more than `LONG` ids are only appended to `long_bags`, for `_pool_long`.
+    """
     first = first_number + tl.program_id(0).to(tl.int64) * TILE
     segment = segments + search(segments + FIRST, SEGMENT_COLUMNS, segment_count, first) * SEGMENT_COLUMNS
     table, rows, width = _table_of(tables, segment, DTYPE, ALIGN)
@@ -168,7 +177,7 @@ def _pool(
     if longest > LONG:
         if tl.program_id(1) == 0:
             place = tl.atomic_add(counters + _LONG_BAGS + length * 0, 1, long, sem="relaxed")
-            tl.store(long_bags + place, first + lane, long & (place >= 0) & (place < max_long))
+            tl.store(long_bags + place, first + lane, long & (place >= 0) & (place < long_bag_capacity))
         longest = tl.max(length)
 
     total = tl.full((TILE, COLUMNS), 0, tl.float32)
@@ -192,11 +201,11 @@ def _pool(
     stride = aligned(tl.load(segment + STRIDE), BUFFER_ALIGN)
     target = aligned(tl.load(segment + START), BUFFER_ALIGN) + first_bag * stride + lane * stride
     if BUFFER_ALIGN == 8:
-        tl.store(out + target + column, rounded_for(out, total), valid & ~long & (column < width))
+        tl.store(out + target + column, round_to_dtype_of(out, total), valid & ~long & (column < width))
     else:
         store_floats(out + target, tl.program_id(1) * COLUMNS, width, valid & ~long, total, ALIGN)
     if tl.program_id(1) == 0:
-        count_faults(counters + _BAD_IDS, faults)
+        add_to_counter(counters + _BAD_IDS, faults)
 
 
 @kernel
@@ -219,7 +228,7 @@ def _pool_long(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Pools the bags that `_pool` has listed, `TILE` ids at a time."""
+    """Pools the bags of more than `LONG` ids, which `_pool` listed in `long_bags`, `TILE` ids at a time."""
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     for place in range(tl.program_id(0), tl.load(counters + _LONG_BAGS), tl.num_programs(0)):
         lane = tl.load(long_bags + place)
@@ -246,6 +255,6 @@ def _pool_long(
 
         pooled = tl.sum(total, 0) / tl.where(tl.load(segment + MEAN) != 0, length, 1).to(tl.float32)
         target = out + tl.load(segment + START) + bag * tl.load(segment + STRIDE)
-        tl.store(target + column, rounded_for(out, pooled), mine & (column < width))
+        tl.store(target + column, round_to_dtype_of(out, pooled), mine & (column < width))
         if tl.program_id(1) == 0:
-            count_faults(counters + _BAD_IDS, faults)
+            add_to_counter(counters + _BAD_IDS, faults)

@@ -31,7 +31,7 @@ def describe_initial(
 
 
 class InitialValues:
-    """The initial values of some tables. Each has the result of `describe_initial`, or `NO_INITIAL`."""
+    """The seed and initial distribution of each table: a result of `describe_initial`, or `NO_INITIAL`."""
 
     def __init__(self, described: Sequence[Sequence[int]], device: torch.device) -> None:
         """Stores each table's result of `describe_initial` in an int64 array, and uploads that."""
@@ -43,42 +43,45 @@ class InitialValues:
             self.on_device = upload(self.descriptors, device)
 
     def replace(self, table: int, described: Sequence[int]) -> None:
-        """Changes a table's initial values. The device's copy changes in place, so a CUDA graph follows."""
+        """Changes a table's initial values, but not their width, in place, so that a CUDA graph sees it."""
         self.descriptors[table] = described
         upload_into(self.on_device[table], self.descriptors[table])
 
 
 def add_initial(initials: InitialValues, bags: Bags, rows: Tensor, out: Tensor) -> None:
-    """Adds to the output of `lookup` the initial values of the ids whose entry in `rows` is -1."""
-    _check(initials, bags, rows, out)
-    load(__name__, bags.backend).pool(initials, bags, rows, out, None)
+    """Pools into `out`, the output of `lookup`, the initial vectors of the ids whose `rows` entry is -1."""
+    _check_arguments(initials, bags, rows, out)
+    load(__name__, bags.backend).add_or_dot(initials, bags, rows, out, None)
 
 
 def dot_initial(initials: InitialValues, bags: Bags, rows: Tensor, grad: Tensor, products: Tensor) -> None:
-    """Writes the `products` of `weight_grad` for the ids whose entry in `rows` is -1."""
-    _check(initials, bags, rows, grad)
+    """Completes `products`, the per-sample weights' gradient, for the ids whose `rows` entry is -1.
+
+    Each gets its initial vector's dot product with its bag's gradient, divided by the length for a mean.
+    """
+    _check_arguments(initials, bags, rows, grad)
     check_floats("products", products, rows.device)
     if products.shape != rows.shape:
         raise ValueError("products must hold one float per id")
-    load(__name__, bags.backend).pool(initials, bags._replace(weights=None), rows, grad, products)
+    load(__name__, bags.backend).add_or_dot(initials, bags._replace(weights=None), rows, grad, products)
 
 
-def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor, fresh: Tensor) -> None:
-    """Gives the row of each id that is `fresh` that id's initial value, and zero optimizer state.
+def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor, is_new: Tensor) -> None:
+    """Resets the row of each id flagged in `is_new`: to the id's initial vector, and zero optimizer state.
 
-    `fresh` is int8 [ids], and no row is named twice where it is set.
+    `is_new` is int8 [ids], and no two flagged ids have the same entry in `rows`.
     """
-    _check(initials, bags, rows, None)
-    if (fresh.shape, fresh.dtype, fresh.device) != (rows.shape, torch.int8, rows.device):
-        raise ValueError("fresh must hold one int8 per id")
+    _check_arguments(initials, bags, rows, None)
+    if (is_new.shape, is_new.dtype, is_new.device) != (rows.shape, torch.int8, rows.device):
+        raise ValueError("is_new must hold one int8 per id")
     wanted, found = initials.descriptors, tables.descriptors[:, table_columns.WIDTH : table_columns.DTYPE + 1]
     if ((wanted[:, WIDTH : DTYPE + 1] != found).any(1) & (wanted[:, WIDTH] > 0)).any():
         raise ValueError("the initial values have another width or dtype than their table")
-    load(__name__, bags.backend).reset_rows(tables, initials, bags, rows, fresh.contiguous())
+    load(__name__, bags.backend).reset_rows(tables, initials, bags, rows, is_new.contiguous())
 
 
-def _check(initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor | None) -> None:
-    """Raises unless the bags and `pooled` suit the tables' widths, and `rows` has one int64 per id."""
+def _check_arguments(initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor | None) -> None:
+    """Raises `ValueError` unless the bags and `pooled` suit the tables, and `rows` has one int64 per id."""
     bags.check(pooled)
     bags.segments.plan(_check_widths, initials.widths)
     expected = bags.ids.shape, torch.int64, bags.ids.device
@@ -87,5 +90,5 @@ def _check(initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor | N
 
 
 def _check_widths(segments: Segments, widths: bytes) -> None:
-    """Raises if a segment lies outside its tables or its buffer, given the widths as int64 bytes."""
+    """Raises `ValueError` if a segment is out of bounds for tables of these widths, given as int64 bytes."""
     segments.check(np.frombuffer(widths, np.int64))

@@ -24,14 +24,16 @@ _LANES, _AHEAD = 16, 16
 
 
 @simd.inline
-def _fill(initial: np.ndarray, id_: int, out: int) -> None:
+def _write_initial_vector(initial: np.ndarray, id_: int, out: int) -> None:
     """Writes an id's initial row to the address `out`, in the table's dtype."""
     draw = simd.bits_float(initial[BASE]), simd.bits_float(initial[SCALE]), initial[TAIL]
-    cpu_noise.initial_row(initial[KEY], id_, initial[FIRST_COLUMN], initial[WIDTH], initial[DTYPE], draw, out)
+    cpu_noise.write_initial_row(
+        initial[KEY], id_, initial[FIRST_COLUMN], initial[WIDTH], initial[DTYPE], draw, out
+    )
 
 
 @simd.jit
-def _pool(
+def _add_or_dot(
     initials: np.ndarray,  # [tables, COLUMNS]
     ids: IntVector,
     rows: int,  # address of int64 [ids]
@@ -59,9 +61,9 @@ def _pool(
             out = pooled + 4 * (segments[s, START] + bag * segments[s, STRIDE])
             simd.prefetch_span(out, 4 * width)
             values = scratch if dtype_code == simd.FLOAT32 else scratch + 4 * width
-            _fill(initial, read_int(ids, position), scratch)
+            _write_initial_vector(initial, read_int(ids, position), scratch)
             if dtype_code != simd.FLOAT32:
-                cpu_noise.widen(scratch, values, width, dtype_code)
+                cpu_noise.row_to_float32(scratch, values, width, dtype_code)
             factor = float32(1 / length if segments[s, MEAN] else 1)
             if weights:
                 factor *= simd.read(weights, position, float32)
@@ -73,16 +75,20 @@ def _pool(
                 else:
                     simd.store(out, column, width, there + factor * part)
             if products:
-                simd.write(products, position, factor * simd.total(total))
+                simd.write(products, position, factor * simd.sum_lanes(total))
 
 
-def pool(initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor, products: Tensor | None) -> None:
-    """Adds to `pooled` the initial vectors of the ids that have no row (`add_initial`). Given `products`, it
-    writes their dot products with the gradient `pooled` instead (`dot_initial`).
+def add_or_dot(
+    initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor, products: Tensor | None
+) -> None:
+    """Implements `add_initial` and `dot_initial`, for the ids whose entry in `rows` is -1.
+
+    Without `products`, it pools their initial vectors into the output `pooled`. With it, `pooled` is the
+    output's gradient, and it writes there each vector's dot product with its bag's gradient.
     """
     (ids, offsets, weights, segments, _), scratch = bags, np.empty(2 * initials.widest, np.float32)
     batch = int_vector(ids), rows.data_ptr(), int_vector(offsets), address_of(weights), segments.array
-    _pool(initials.descriptors, *batch, pooled.data_ptr(), address_of(products), scratch.ctypes.data)
+    _add_or_dot(initials.descriptors, *batch, pooled.data_ptr(), address_of(products), scratch.ctypes.data)
 
 
 @simd.jit
@@ -91,11 +97,11 @@ def _reset_rows(
     initials: np.ndarray,  # [tables, COLUMNS]
     ids: IntVector,
     rows: int,  # address of int64 [ids]
-    fresh: int,  # address of int8 [ids]
+    is_new: int,  # address of int8 [ids]
     offsets: IntVector,
     segments: np.ndarray,  # [segments, 6]
 ) -> None:
-    """Writes the initial weights, and zero optimizer state, to the row of each id flagged in `fresh`."""
+    """Writes the initial weights, and zero optimizer state, to the row of each id flagged in `is_new`."""
     for s in range(len(segments)):
         initial, target = initials[segments[s, TABLE]], targets[segments[s, TABLE]]
         start, stop = id_span(ids, offsets, segments[s])
@@ -106,10 +112,10 @@ def _reset_rows(
         )
         found = np.empty(stop - start + 1, np.int64)
         for first in range(start, stop if row_bytes else start, 8):
-            if first + 8 <= stop and not simd.read(fresh + first, 0, int64):  # few ids are fresh
+            if first + 8 <= stop and not simd.read(is_new + first, 0, int64):  # few ids are new
                 continue
             for position in range(first, min(first + 8, stop)):
-                if simd.read(fresh, position, np.int8) and in_range(
+                if simd.read(is_new, position, np.int8) and in_range(
                     simd.read(rows, position, int64), target[columns.ROWS]
                 ):
                     found[count] = position
@@ -118,16 +124,16 @@ def _reset_rows(
             later = simd.read(rows, found[min(i + _AHEAD, count - 1)], int64)
             simd.prefetch_span_l2(target[columns.ADDRESS] + later * row_bytes, row_bytes)
             row = simd.read(rows, found[i], int64)
-            _fill(initial, read_int(ids, found[i]), target[columns.ADDRESS] + row * row_bytes)
+            _write_initial_vector(initial, read_int(ids, found[i]), target[columns.ADDRESS] + row * row_bytes)
             for address, floats in moments:
                 simd.prefetch_span_l2(address + 4 * later * floats, 4 * floats)
                 for column in range(0, floats, _LANES):
                     simd.store(address + 4 * row * floats, column, floats, simd.zeros(_LANES))
 
 
-def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor, fresh: Tensor) -> None:
+def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor, is_new: Tensor) -> None:
     """Implements `reset_rows` on the CPU: initialises the weights and state of newly admitted ids."""
-    per_id = int_vector(bags.ids), rows.data_ptr(), fresh.data_ptr()
+    per_id = int_vector(bags.ids), rows.data_ptr(), is_new.data_ptr()
     _reset_rows(
         tables.descriptors, initials.descriptors, *per_id, int_vector(bags.offsets), bags.segments.array
     )

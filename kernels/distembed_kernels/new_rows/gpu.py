@@ -35,9 +35,13 @@ _TABLE, _FIRST_BAG, _BAGS, _START, _STRIDE, _MEAN = map(tl.constexpr, range(colu
 _TILE, _COLUMNS = BAG_TILE, tl.constexpr(32)
 
 
-def pool(initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor, products: Tensor | None) -> None:
-    """Adds to `pooled` the initial vectors of the ids that have no row (`add_initial`). Given `products`, it
-    writes their dot products with the gradient `pooled` instead (`dot_initial`).
+def add_or_dot(
+    initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor, products: Tensor | None
+) -> None:
+    """Implements `add_initial` and `dot_initial`, for the ids whose entry in `rows` is -1.
+
+    Without `products`, it pools their initial vectors into the output `pooled`. With it, `pooled` is the
+    output's gradient, and it writes there each vector's dot product with its bag's gradient.
     """
     ids, constants = bags.ids, bags.segments.plan(dynamic_segments, initials.wanted)
     segments, first_tiles = constants.arrays
@@ -47,18 +51,22 @@ def pool(initials: InitialValues, bags: Bags, rows: Tensor, pooled: Tensor, prod
         launch(_pool_initial, (int(first_tiles[-1]),), ids.device, *layout, *batch, pooled, products)
 
 
-def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor, fresh: Tensor) -> None:
+def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor, is_new: Tensor) -> None:
     """Implements `reset_rows` in Triton: initialises the weights and state of newly admitted ids."""
     ids, constants = bags.ids, bags.segments.plan(dynamic_segments, initials.wanted)
     if count := len(constants.arrays[0]):
         layout = tables.on_device, initials.on_device, constants.on(ids.device)[0], count
-        batch = ids, len(ids), rows, fresh, bags.offsets
+        batch = ids, len(ids), rows, is_new, bags.offsets
         launch(_reset_rows, (cdiv(len(ids), _TILE.value),), ids.device, *layout, *batch)
 
 
 @triton.jit
-def _values(initial: tl.tensor, ids: tl.tensor, column: tl.tensor, any_normal: tl.tensor) -> tl.tensor:
-    """The ids' initial values in float32, before they are rounded to the table's dtype."""
+def _initial_vectors(
+    initial: tl.tensor, ids: tl.tensor, column: tl.tensor, any_normal: tl.tensor
+) -> tl.tensor:
+    """Returns these columns of the ids' initial vectors, in float32. `initial` points at the table's seed and
+    distribution, and `any_normal` says whether any id's distribution is normal.
+    """
     base = tl.load(initial + _BASE).to(tl.int32).to(tl.float32, bitcast=True)
     scale = tl.load(initial + _SCALE).to(tl.int32).to(tl.float32, bitcast=True)
     key, columns = tl.load(initial + _KEY), tl.load(initial + _FIRST_COLUMN) + column
@@ -101,7 +109,7 @@ def _pool_initial(
             total = tl.zeros((_TILE,), tl.float32)
             for first in range(0, width, _COLUMNS):
                 column = first + tl.arange(0, _COLUMNS)[None, :]
-                values = _values(initial, tile_ids[:, None], column, tl.load(initial + _TAIL) != 0)
+                values = _initial_vectors(initial, tile_ids[:, None], column, tl.load(initial + _TAIL) != 0)
                 inside = missing[:, None] & (column < width)
                 bfloat = (round_to_nearest(values, BFLOAT16).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
                 values = tl.where(dtype_code == FLOAT16, values.to(tl.float16).to(tl.float32), values)
@@ -126,12 +134,12 @@ def _reset_rows(
     ids: tl.tensor,  # [ids]
     id_count: tl.int64,
     rows: tl.tensor,  # [ids]
-    fresh: tl.tensor,  # [ids]
+    is_new: tl.tensor,  # [ids]
     offsets: tl.tensor,  # [bags + 1]
 ) -> None:
-    """The kernel of `reset_rows`: writes initial weights and zero state to each `fresh` id's row."""
+    """The kernel of `reset_rows`: writes initial weights and zero optimizer state to each new id's row."""
     position = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE)[:, None]
-    valid = tl.load(fresh + position, position < id_count, 0) != 0
+    valid = tl.load(is_new + position, position < id_count, 0) != 0
     if tl.max(valid.to(tl.int32)) > 0:
         table, inside = table_of(segments, segment_count, offsets, position, id_count)
         target, initial = targets + TABLE_COLUMNS * table, initials + _INITIAL_COLUMNS * table
@@ -143,7 +151,7 @@ def _reset_rows(
         any_normal = tl.max(tl.load(initial + _TAIL)) != 0
         for first in range(0, tl.max(tl.where(valid, width, 0)), _COLUMNS):
             column = first + tl.arange(0, _COLUMNS)[None, :]
-            values = _values(initial, tile_ids, column, any_normal)
+            values = _initial_vectors(initial, tile_ids, column, any_normal)
             item = row * width + column
             mask = valid & (column < width)
             tl.store(address.to(tl.pointer_type(tl.float32)) + item, values, mask & (dtype_code == FLOAT32))

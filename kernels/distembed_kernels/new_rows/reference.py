@@ -10,7 +10,7 @@ from distembed_kernels.segments import DTYPES, START, STRIDE, TABLE, Bags, posit
 from distembed_kernels.tables import Tables
 
 
-def _values(initial: list[int], ids: Tensor) -> Tensor:
+def _initial_vectors(initial: list[int], ids: Tensor) -> Tensor:
     """Returns the ids' initial vectors [ids, width], given one table's result of `describe_initial`."""
     key, first_column, width, dtype_code, *bits, tail = initial
     out = ids.new_empty(len(ids), width, dtype=DTYPES[dtype_code])
@@ -19,9 +19,13 @@ def _values(initial: list[int], ids: Tensor) -> Tensor:
     return out
 
 
-def pool(initials: InitialValues, batch: Bags, rows: Tensor, pooled: Tensor, products: Tensor | None) -> None:
-    """Adds to `pooled` the initial vectors of the ids that have no row (`add_initial`). Given `products`, it
-    writes their dot products with the gradient `pooled` instead (`dot_initial`).
+def add_or_dot(
+    initials: InitialValues, batch: Bags, rows: Tensor, pooled: Tensor, products: Tensor | None
+) -> None:
+    """Implements `add_initial` and `dot_initial`, for the ids whose entry in `rows` is -1.
+
+    Without `products`, it pools their initial vectors into the output `pooled`. With it, `pooled` is the
+    output's gradient, and it writes there each vector's dot product with its bag's gradient.
     """
     (ids, offsets, weights, segments, _), sizes = batch, [1] * len(initials.descriptors)
     # To `walk_segments`, the good ids of tables with one row are then those that have none here.
@@ -31,7 +35,7 @@ def pool(initials: InitialValues, batch: Bags, rows: Tensor, pooled: Tensor, pro
         initial = initials.descriptors[segment[TABLE]].tolist()
         if not initial[WIDTH]:
             continue
-        values = _values(initial, ids[positions]).float() * factors[:, None]
+        values = _initial_vectors(initial, ids[positions]).float() * factors[:, None]
         places = (
             segment[START] + bags[:, None] * segment[STRIDE] + torch.arange(initial[WIDTH], device=ids.device)
         )
@@ -42,16 +46,16 @@ def pool(initials: InitialValues, batch: Bags, rows: Tensor, pooled: Tensor, pro
             pooled.view(-1).index_put_((places,), values.float(), accumulate=True)
 
 
-def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor, fresh: Tensor) -> None:
+def reset_rows(tables: Tables, initials: InitialValues, bags: Bags, rows: Tensor, is_new: Tensor) -> None:
     """Implements `reset_rows` in torch: initialises the weights and state of newly admitted ids."""
     for number, positions in positions_by_table(bags).items():
         table, initial = tables[number], initials.descriptors[number].tolist()
         if initial[WIDTH]:
             picked_ids = rows[positions]
             positions = positions[
-                (fresh[positions] != 0) & (picked_ids >= 0) & (picked_ids < len(table.weight))
+                (is_new[positions] != 0) & (picked_ids >= 0) & (picked_ids < len(table.weight))
             ]
-            table.weight[rows[positions]] = _values(initial, bags.ids[positions])
+            table.weight[rows[positions]] = _initial_vectors(initial, bags.ids[positions])
             for moment in table.first_moment, table.second_moment:
                 if moment is not None:
                     moment[rows[positions]] = 0

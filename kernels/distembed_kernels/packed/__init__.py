@@ -1,4 +1,5 @@
-"""Pooled lookup in quantised tables, read as they are packed.
+"""Pooled lookup in quantised tables. One uint8 buffer holds each table's *codes* (its quantised values) and,
+for integer formats, a float16 scale and bias per row.
 
 All tables of a call lie in one uint8 buffer. `tables` is int64 `[tables, 7]`, on the CPU. Each descriptor has
 `ROWS` rows of `WIDTH` elements in a `FORMAT` of `formats`, for the ids from `FIRST_ROW` on; their codes start
@@ -15,23 +16,23 @@ from torch import Tensor
 
 from distembed_kernels.packed.formats import BITS, FLOATS, SCALE_BYTES, row_bytes
 from distembed_kernels.registry import define, implementation
-from distembed_kernels.segments import check, check_bags
+from distembed_kernels.segments import check_bags, check_segment_array
 
 FORMAT, WIDTH, FIRST_ROW, ROWS, LIMIT, CODES, SCALES = range(7)
 ALIGNMENT = 64  # of `CODES` and `SCALES`: a cache line
 PADDING = 256  # bytes that end the buffer, so that a kernel may read a whole tile of the last row
 
 
-def place(row_format: int, rows: int, width: int, start: int) -> tuple[int, int, int]:
-    """Where a table's codes and scales start and where it ends, if the bytes from `start` on are free."""
+def table_byte_offsets(row_format: int, num_rows: int, width: int, start: int) -> tuple[int, int, int]:
+    """Lays a table out from byte `start` on. Returns the offsets of its codes, its scales and its end."""
     codes = start + -start % ALIGNMENT
-    scales = codes + rows * row_bytes(row_format, width)
+    scales = codes + num_rows * row_bytes(row_format, width)
     scales += -scales % ALIGNMENT
-    return codes, scales, scales + (0 if row_format in FLOATS else rows * SCALE_BYTES)
+    return codes, scales, scales + (0 if row_format in FLOATS else num_rows * SCALE_BYTES)
 
 
-def views(data: Tensor, descriptor: Sequence[int]) -> tuple[Tensor, Tensor | None]:
-    """A table's stored rows and its scales, as `formats.decode` takes them."""
+def table_views(data: Tensor, descriptor: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+    """Returns views into `data` of a table's codes and of its scales and biases (None for a float format)."""
     row_format, width, _, rows, _, codes, scales = descriptor
     size = row_bytes(row_format, width)
     stored = data[codes : codes + rows * size].view(rows, size)
@@ -41,17 +42,17 @@ def views(data: Tensor, descriptor: Sequence[int]) -> tuple[Tensor, Tensor | Non
 
 
 @functools.lru_cache(maxsize=256)
-def _check_layout(tables: bytes, data_size: int, segments: bytes, bags: int, size: int) -> None:
-    """Raises if a quantised table lies outside its buffer, or a segment outside the bags or the output."""
+def _check_layout(tables: bytes, data_size: int, segments: bytes, num_bags: int, out_size: int) -> None:
+    """Raises `ValueError` if a table lies outside its buffer, or a segment outside the bags or the output."""
     descriptors = np.frombuffer(tables, np.int64).reshape(-1, 7).tolist()
     for row_format, width, first_row, rows, limit, codes, scales in descriptors:
         if not (0 <= row_format < len(BITS) and width > 0 and min(first_row, rows, limit, codes) >= 0):
             raise ValueError("a packed table has an unknown format or a negative size")
-        *starts, end = place(row_format, rows, width, codes)
+        *starts, end = table_byte_offsets(row_format, rows, width, codes)
         if starts != [codes, scales] or end + PADDING > data_size:
             raise ValueError("a packed table lies outside its buffer")
     segment_rows = np.frombuffer(segments, np.int64).reshape(-1, 6)
-    check(segment_rows, [descriptor[WIDTH] for descriptor in descriptors], bags, size)
+    check_segment_array(segment_rows, [descriptor[WIDTH] for descriptor in descriptors], num_bags, out_size)
 
 
 def _fake(

@@ -1,7 +1,7 @@
-"""Decodes a tile of packed codes in registers.
+"""Dequantises part of a packed row in SIMD registers. Sub-byte codes are decoded in *planes*: the first code
+of every byte, then the second, and so on.
 
-Sub-byte codes are left in *planes*: the first element of every byte, then the second, and so on. A sum does
-not mind the order, so `in_order` shuffles once per bag and not once per row.
+A sum does not mind the order, so `to_column_order` shuffles once per bag and not once per row.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -25,12 +25,12 @@ def _load(builder: ir.IRBuilder, address: ir.Value, element: ir.Type, count: int
     return builder.load(builder.inttoptr(address, ir.VectorType(element, count).as_pointer()), align=1)
 
 
-def _shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, places: list[int]) -> ir.Value:
-    """Emits a vector of the lanes at `places`, counted through `first` and then `second`."""
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(places)), places))
+def _shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, indices: list[int]) -> ir.Value:
+    """Emits a vector of the lanes at `indices` in the concatenation of `first` and `second`."""
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(indices)), indices))
 
 
-def _floats(builder: ir.IRBuilder, address: ir.Value, row_format: int, lanes: int) -> ir.Value:
+def _load_floats(builder: ir.IRBuilder, address: ir.Value, row_format: int, lanes: int) -> ir.Value:
     """Emits a load of `lanes` values of a float format, as float32. FP8 comes out divided by 256."""
     floats = ir.VectorType(_F32, lanes)
     if row_format == FP32:
@@ -47,7 +47,7 @@ def _floats(builder: ir.IRBuilder, address: ir.Value, row_format: int, lanes: in
     return builder.fpext(builder.bitcast(words, ir.VectorType(_F16, lanes)), floats)
 
 
-def _planes(builder: ir.IRBuilder, address: ir.Value, bits: int, size: int) -> Iterator[ir.Value]:
+def _load_planes(builder: ir.IRBuilder, address: ir.Value, bits: int, size: int) -> Iterator[ir.Value]:
     """Emits a load of `size` bytes of integer codes, and yields each plane as float32."""
     words = builder.zext(_load(builder, address, _I8, size), ir.VectorType(_I32, size))
     mask = simd.splat(builder, _I32(2**bits - 1), size)
@@ -56,8 +56,8 @@ def _planes(builder: ir.IRBuilder, address: ir.Value, bits: int, size: int) -> I
         yield builder.sitofp(codes, ir.VectorType(_F32, size))
 
 
-def _shape(lanes: int, row_format: int) -> tuple[int, int]:
-    """Returns the codes per byte, at least 1, and how many lanes are decoded at a time for each of them."""
+def _plane_shape(lanes: int, row_format: int) -> tuple[int, int]:
+    """Returns the number of planes (codes per byte, at least 1), and the lanes decoded at once in each."""
     planes = max(8 // BITS[row_format], 1)
     return planes, min(lanes // planes, _STEP)
 
@@ -66,9 +66,9 @@ def _shape(lanes: int, row_format: int) -> tuple[int, int]:
 def add_row(
     _: Context, total: simd.Vector, weight: Type, codes: Type, scales: Type, row_format: types.IntegerLiteral
 ) -> tuple[Signature, Callable]:
-    """`total + weight * row`, for the tile at address `codes` and the (scale, bias) at address `scales`."""
+    """Returns `total + weight * row`, dequantising the row from the addresses `codes` and `scales`."""
     kind = row_format.literal_value
-    planes, size = _shape(total.lanes, kind)
+    planes, size = _plane_shape(total.lanes, kind)
 
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
@@ -78,7 +78,7 @@ def add_row(
         if kind in FLOATS:
             scale = simd.splat(builder, builder.fmul(factor, _F32(256)) if kind == FP8 else factor, size)
         else:
-            pair = builder.fmul(_floats(builder, scales_at, FP16, 2), simd.splat(builder, factor, 2))
+            pair = builder.fmul(_load_floats(builder, scales_at, FP16, 2), simd.splat(builder, factor, 2))
             scale, bias = (_shuffle(builder, pair, pair, [place] * size) for place in range(2))
         parts: list[ir.Value] = []
         name = f"llvm.fmuladd.v{size}f32"
@@ -86,9 +86,9 @@ def add_row(
             address = builder.add(codes_at, codes_at.type(column * BITS[kind] // 8))
             floats = kind in FLOATS
             for row in (
-                [_floats(builder, address, kind, size)]
+                [_load_floats(builder, address, kind, size)]
                 if floats
-                else _planes(builder, address, BITS[kind], size)
+                else _load_planes(builder, address, BITS[kind], size)
             ):
                 part = _shuffle(builder, before, before, [len(parts) * size + lane for lane in range(size)])
                 # The bias goes in row by row: summed apart, it would cancel against the codes.
@@ -103,9 +103,11 @@ def add_row(
 
 
 @intrinsic(prefer_literal=True)
-def in_order(_: Context, total: simd.Vector, row_format: types.IntegerLiteral) -> tuple[Signature, Callable]:
+def to_column_order(
+    _: Context, total: simd.Vector, row_format: types.IntegerLiteral
+) -> tuple[Signature, Callable]:
     """Shuffles a sum built by `add_row` into column order; sub-byte codes leave its lanes permuted."""
-    planes, size = _shape(total.lanes, row_format.literal_value)
+    planes, size = _plane_shape(total.lanes, row_format.literal_value)
     step = [column % planes * size + column // planes for column in range(planes * size)]
     places = [first + place for first in range(0, total.lanes, len(step)) for place in step]
     return total(total, row_format), lambda context, builder, _, values: _shuffle(
@@ -114,7 +116,7 @@ def in_order(_: Context, total: simd.Vector, row_format: types.IntegerLiteral) -
 
 
 @intrinsic
-def pick(_: Context, condition: Type, first: Type, second: Type) -> tuple[Signature, Callable]:
+def branchless_select(_: Context, condition: Type, first: Type, second: Type) -> tuple[Signature, Callable]:
     """`first if condition else second`, which LLVM is told not to turn into a branch."""
 
     def emit(

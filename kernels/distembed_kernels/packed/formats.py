@@ -47,7 +47,7 @@ def pack(codes: Tensor, row_format: int) -> Tensor:
 
 
 def unpack(stored: Tensor, row_format: int, width: int) -> Tensor:
-    """Returns a code per element, from stored rows: bytes for an integer format, or else its own dtype."""
+    """Splits stored rows of 4-bit or 2-bit codes into uint8 `[rows, width]`. Wider formats pass through."""
     if BITS[row_format] >= 8:
         return stored
     shifts = torch.arange(0, 8, BITS[row_format], dtype=torch.uint8, device=stored.device)

@@ -15,8 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 from distembed_kernels import packed, segments
-from distembed_kernels.gpu.functions import aligned, bag_bounds, count_faults
-from distembed_kernels.gpu.launch import cdiv, constants, kernel, launch
+from distembed_kernels.gpu.functions import add_to_counter, aligned, bag_bounds
+from distembed_kernels.gpu.launch import cdiv, kernel, launch, upload_cached
 from distembed_kernels.packed import PADDING, formats
 
 _FORMAT, _WIDTH, _FIRST_ROW, _ROWS, _LIMIT, _CODES, _SCALES = map(tl.constexpr, range(7))
@@ -28,22 +28,24 @@ _THREADS = 128
 
 
 @triton.jit
-def _half(bits: tl.tensor) -> tl.tensor:
+def _float16_from_bits(bits: tl.tensor) -> tl.tensor:
     """The float16 with these low 16 bits, as float32."""
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
-def _decode(stored: tl.tensor, pair: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Dequantises loaded rows `[bags, items]`, given the bits of each one's scale and bias `[bags]`."""
+def _decode(stored: tl.tensor, scale_and_bias: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Dequantises loaded rows `[bags, items]`. `scale_and_bias` `[bags]` has two float16s in 32 bits."""
     if FORMAT == _FP32:
         values = stored
     elif FORMAT == _FP16:
-        values = _half(stored)
+        values = _float16_from_bits(stored)
     elif FORMAT == _BF16:
         values = (stored.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     elif FORMAT == _FP8:  # moved into a float16 of a 256th of its value; sm_80 has no fp8 conversions
-        values = _half((stored.to(tl.int32) & 0x80) << 8 | (stored.to(tl.int32) & 0x7F) << 7) * 256
+        values = (
+            _float16_from_bits((stored.to(tl.int32) & 0x80) << 8 | (stored.to(tl.int32) & 0x7F) << 7) * 256
+        )
     else:
         codes = stored.to(tl.int32)
         if FORMAT == _INT4:
@@ -53,12 +55,15 @@ def _decode(stored: tl.tensor, pair: tl.tensor, FORMAT: tl.constexpr) -> tl.tens
             codes = tl.interleave(even, odd)
         # Subtracting 2**23 from its own float converts at full rate; the conversion unit is slower.
         values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
-        values = values * _half(pair)[:, None] + _half(pair >> 16)[:, None]
+        values = (
+            values * _float16_from_bits(scale_and_bias)[:, None]
+            + _float16_from_bits(scale_and_bias >> 16)[:, None]
+        )
     return values
 
 
 @triton.jit
-def _sum(
+def _sum_rows(
     data: tl.tensor,
     table: tl.tensor,
     ids: tl.tensor,
@@ -71,7 +76,10 @@ def _sum(
     BYTES: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For each lane, sums the rows of `length` ids that lie `GAP` apart from `start`, and counts faults."""
+    """For each lane, dequantises and sums the rows of `length` ids: `ids[start]`, `ids[start + GAP]`, ...
+
+    Returns the sums `[lanes, columns]`, and each lane's count of out-of-range ids.
+    """
     first_row, count, limit = tl.load(table + _FIRST_ROW), tl.load(table + _ROWS), tl.load(table + _LIMIT)
     row_bytes = aligned((tl.load(table + _WIDTH) * BITS + 7) // 8, ALIGN)
     codes = data + aligned(tl.load(table + _CODES), 64) + tl.program_id(1) * BYTES
@@ -134,7 +142,7 @@ def _pool(
     start, length, bad = bag_bounds(offsets + tl.load(segment + _FIRST_BAG) + first + lane, valid, id_count)
     long = length > _LONG
     short = tl.where(long, 0, length).to(tl.int32)
-    total, found = _sum(data, table, ids, weights, start, short, 1, FORMAT, BITS, BYTES, ALIGN)
+    total, found = _sum_rows(data, table, ids, weights, start, short, 1, FORMAT, BITS, BYTES, ALIGN)
     total *= (1 / tl.where(mean, tl.maximum(short, 1), 1).to(tl.float32))[:, None]
     tl.store(target + lane[:, None] * stride, total, (valid & ~long)[:, None] & (column < width))
     found += bad.to(tl.int32)
@@ -143,20 +151,25 @@ def _pool(
     while bag < BAGS:
         begin, count = tl.sum(tl.where(lane == bag, start, 0)), tl.sum(tl.where(lane == bag, length, 0))
         shares = ((count - lane + BAGS - 1) // BAGS).to(tl.int32)
-        parts, more = _sum(data, table, ids, weights, begin + lane, shares, BAGS, FORMAT, BITS, BYTES, ALIGN)
+        parts, more = _sum_rows(
+            data, table, ids, weights, begin + lane, shares, BAGS, FORMAT, BITS, BYTES, ALIGN
+        )
         pooled = tl.sum(parts, 0, keep_dims=True) / tl.where(mean, count, 1).to(tl.float32)
         tl.store(target + bag * stride, pooled, column < width)
         found += more
         bag = tl.min(tl.where(long & (lane > bag), lane, BAGS))
     if tl.program_id(1) == 0:
-        count_faults(faults, found)
+        add_to_counter(faults, found)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(
+def _plan_launches(
     tables: bytes, segment_rows: bytes
 ) -> list[tuple[np.ndarray, tuple[int, int], int, dict[str, int]]]:
-    """For each launch: its segments, its grid, the tiles in its longest segment, and its options."""
+    """Groups the segments by format, tile width and alignment, for one launch each.
+
+    Returns each launch's segments, its grid, the number of tiles in its longest segment, and its options.
+    """
     descriptors, kinds = np.frombuffer(tables, np.int64).reshape(-1, 7).tolist(), defaultdict(list)
     for segment in np.frombuffer(segment_rows, np.int64).reshape(-1, 6).tolist():
         row_format, width = (
@@ -197,12 +210,12 @@ def lookup(
     segment_rows: Tensor,  # [segments, 6]
     size: int,
 ) -> tuple[Tensor, Tensor]:
-    """Implements `packed_lookup` in Triton: returns quantised tables' pooled rows and a fault count."""
-    device, (descriptors,) = data.device, constants(data.device, tables.numpy())
+    """Implements `packed_lookup`: returns the pooled rows, flat, and the number of bad ids and offsets."""
+    device, (descriptors,) = data.device, upload_cached(data.device, tables.numpy())
     out, faults = data.new_empty(size, dtype=torch.float32), data.new_zeros(1, dtype=torch.int64)
-    for kind_segments, grid, tiles, options in _plan(
+    for kind_segments, grid, tiles, options in _plan_launches(
         tables.numpy().tobytes(), segment_rows.numpy().tobytes()
     ):
-        buffers = data, descriptors, *constants(device, kind_segments), ids, offsets, weights, out, faults
+        buffers = data, descriptors, *upload_cached(device, kind_segments), ids, offsets, weights, out, faults
         launch(_pool, grid, device, *buffers, ids.numel(), tiles, **options)
     return out, faults

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from distembed_kernels.packed import views
+from distembed_kernels.packed import table_views
 from distembed_kernels.packed.formats import decode
 from distembed_kernels.segments import TABLE, block, walk_segments
 
@@ -17,7 +17,7 @@ def lookup(
     segments: Tensor,  # [segments, 6]
     size: int,
 ) -> tuple[Tensor, Tensor]:
-    """Implements `packed_lookup` in torch: returns quantised tables' pooled rows and a fault count."""
+    """Implements `packed_lookup`: returns the pooled rows, flat, and the number of bad ids and offsets."""
     out = torch.zeros(size, dtype=torch.float32, device=ids.device)
     faults = 0
     # Walking over zeros visits every id, so that this op's own rule can judge them.
@@ -29,7 +29,7 @@ def lookup(
         picked_ids = ids[position].long()
         faults += bad + (int(((picked_ids < 0) | (picked_ids >= limit)).sum()) if limit else 0)
         held = (picked_ids >= first_row) & (picked_ids < first_row + count)
-        stored, scales = views(data, table)
+        stored, scales = table_views(data, table)
         local = picked_ids[held] - first_row
         rows = decode(stored[local], None if scales is None else scales[local], row_format, width)
         scale = factor if weights is None else factor * weights[position]

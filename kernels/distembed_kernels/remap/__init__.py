@@ -1,4 +1,5 @@
-"""Turns the ids of pruned or served dynamic tables into their compacted rows; -1 means no row.
+"""Maps the ids of pruned or exported dynamic tables to their compacted rows; -1 means no row. Here a *run* is
+a range of bags that use one table's part of `maps`, and a *fault* is an out-of-range id or offset.
 
 `runs` [runs, 5] is CPU int64. Each run sends the ids of `BAGS` bags from `FIRST_BAG` through the `SIZE`
 entries of `maps` from `START`; where `SIZE` is 0 they stay as they are. An id outside `[0, LIMIT)` is a fault
@@ -21,8 +22,8 @@ def _fake(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Ten
     return torch.empty_like(ids), ids.new_empty(1, dtype=torch.int64)
 
 
-def _check(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> None:
-    """Raises unless the remapping arguments are well formed, and each run is within its bags and maps."""
+def _check_arguments(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> None:
+    """Raises `ValueError` unless the tensors are well formed, and each run is within the bags and `maps`."""
     check_bags(ids, offsets)
     if maps.dtype not in INDEX_DTYPES or maps.device != ids.device or not maps.is_contiguous():
         raise ValueError(f"maps must be contiguous int32 or int64 on {ids.device}")
@@ -42,7 +43,7 @@ def remap_array(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tup
     """
     if maps.dim() != 1:
         raise ValueError(f"the array has shape {tuple(maps.shape)}, expected a vector")
-    _check(ids, offsets, maps, runs)
+    _check_arguments(ids, offsets, maps, runs)
     return implementation(__name__, ids.device).remap(ids, offsets, maps, runs)
 
 
@@ -53,5 +54,5 @@ def remap_hash(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tupl
     """
     if maps.shape[1:] != (2,):
         raise ValueError(f"the hash table has shape {tuple(maps.shape)}, expected [slots, 2]")
-    _check(ids, offsets, maps, runs)
+    _check_arguments(ids, offsets, maps, runs)
     return implementation(__name__, ids.device).remap(ids, offsets, maps, runs)

@@ -1,4 +1,8 @@
-"""Remapping in Numba. Each id costs one cache miss in its map, so the loops keep many of those in flight."""
+"""Maps ids to the compacted rows of pruned tables, in Numba. A *run* is a range of bags that use one table's
+map, and a *fault* is an out-of-range id or offset.
+
+Each id costs one cache miss in its map, so the loops keep many of those in flight.
+"""
 
 import numpy as np
 import torch
@@ -36,9 +40,9 @@ def _probe(table: IntVector, key: int) -> int:
 
 
 @simd.inline
-def _put(out: int, item: int, position: int, row: int) -> None:
-    """Writes `out[position]`, whose items have `item` bytes."""
-    if item == 8:
+def _write_row(out: int, item_size: int, position: int, row: int) -> None:
+    """Writes `row` to item `position` of the int32 or int64 array at the address `out`."""
+    if item_size == 8:
         simd.write(out, position, np.int64(row))
     else:
         simd.write(out, position, np.int32(row))
@@ -46,8 +50,8 @@ def _put(out: int, item: int, position: int, row: int) -> None:
 
 @simd.inline
 def _gather(ids: IntVector, out: int, start: int, stop: int, array: IntVector) -> int:
-    """Remaps ids through `array` in blocks of 16. Returns where it stopped: at the first block that is short
-    or holds a bad id.
+    """Writes `array[id]` to `out` for the ids from `start` to `stop`, 16 at a time. Returns the position at
+    which it stopped, which is before the first 16 that are incomplete or hold an out-of-range id.
 
     The fewer instructions an id takes, the more misses the core keeps in flight by running ahead. Prefetching
     entries, or streaming the whole map first, is slower.
@@ -59,16 +63,20 @@ def _gather(ids: IntVector, out: int, start: int, stop: int, array: IntVector) -
             key = read_int(ids, start + step)
             if not in_range(key, array[1]):
                 return start
-            _put(out, ids[2], start + step, read_int(array, key))
+            _write_row(out, ids[2], start + step, read_int(array, key))
         start += _BLOCK
     return start
 
 
 @simd.helper
-def _span(
+def _remap_range(
     ids: IntVector, out: int, start: int, stop: int, entries: IntVector, limit: int, hashed: bool
 ) -> int:
-    """Remaps the ids from `start` to `stop`, and returns how many are bad."""
+    """Writes to `out` the rows of the ids from `start` to `stop`. Returns how many are not below `limit`.
+
+    `entries` is an array of rows, or if `hashed` a hash table; if it is empty, the ids are copied. A `limit`
+    of 0 allows any id.
+    """
     address, size, item = entries
     # The usual sizes as constants, which takes their tests out of the loop.
     if size and not hashed and item == 4:
@@ -88,7 +96,7 @@ def _span(
             row = _probe(entries, key)
         else:
             row = read_int(entries, key)
-        _put(out, ids[2], position, row)
+        _write_row(out, ids[2], position, row)
     return faults
 
 
@@ -112,7 +120,9 @@ def _remap(
         for start in range(low, high, _TASK_IDS) if well_formed else range(1):
             if number == my_task:
                 stop = min(start + _TASK_IDS, high)
-                faults += _span(ids, out, start, stop, entries, run[LIMIT], hashed) if well_formed else 1
+                faults += (
+                    _remap_range(ids, out, start, stop, entries, run[LIMIT], hashed) if well_formed else 1
+                )
                 my_task = simd.next_task(queue)
             number += 1
     return faults

@@ -1,12 +1,16 @@
-"""Remapping in Triton. The host does not know how many ids a run has, so programs stride over each."""
+"""Maps ids to the compacted rows of pruned tables, in Triton. A *run* is a range of bags that use one table's
+map, and a *fault* is an out-of-range id or offset.
+
+The host does not know how many ids a run has, so programs stride over each.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from distembed_kernels.gpu.functions import count_faults
-from distembed_kernels.gpu.launch import constants, kernel, launch
+from distembed_kernels.gpu.functions import add_to_counter
+from distembed_kernels.gpu.launch import kernel, launch, upload_cached
 from distembed_kernels.remap.hashing import MULTIPLIER
 
 _FIRST_BAG, _BAGS, _START, _SIZE, _LIMIT = map(tl.constexpr, range(5))
@@ -16,18 +20,18 @@ _MAX_PROGRAMS = 512  # for one run
 
 
 @triton.jit
-def _probe(table: tl.tensor, slots: tl.tensor, keys: tl.tensor, waiting: tl.tensor) -> tl.tensor:
-    """The row that the hash table has for each key where `waiting` is set, or -1."""
+def _probe(table: tl.tensor, num_slots: tl.tensor, keys: tl.tensor, active: tl.tensor) -> tl.tensor:
+    """Looks the `active` keys up in a linear-probing hash table. Returns their rows, and -1 for the rest."""
     mixed = keys * _MULTIPLIER
     mixed = (mixed ^ (mixed.to(tl.uint64, bitcast=True) >> 32).to(tl.int64)) * _MULTIPLIER
-    slot = (mixed >> 33 & 0x7FFFFFFF) * slots >> 31
+    slot = (mixed >> 33 & 0x7FFFFFFF) * num_slots >> 31
     rows = tl.full(keys.shape, -1, tl.int64)
-    left = slots
-    while (left > 0) & (tl.max(waiting.to(tl.int32)) > 0):
-        key, row = tl.load(table + 2 * slot, waiting, 0), tl.load(table + 2 * slot + 1, waiting, -1)
+    left = num_slots
+    while (left > 0) & (tl.max(active.to(tl.int32)) > 0):
+        key, row = tl.load(table + 2 * slot, active, 0), tl.load(table + 2 * slot + 1, active, -1)
         rows = tl.where((row >= 0) & (key == keys), row.to(tl.int64), rows)
-        waiting = (row >= 0) & (key != keys)
-        slot = tl.where(slot + 1 < slots, slot + 1, 0)
+        active = (row >= 0) & (key != keys)
+        slot = tl.where(slot + 1 < num_slots, slot + 1, 0)
         left -= 1
     return rows
 
@@ -65,7 +69,7 @@ def _remap(
         tl.store(out + position, tl.where(good & (size == 0), keys, rows), position < high)
         found += (~good).to(tl.int64)
         start += tl.num_programs(1) * BLOCK
-    count_faults(faults, found)
+    add_to_counter(faults, found)
 
 
 def remap(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,6 +77,6 @@ def remap(ids: Tensor, offsets: Tensor, maps: Tensor, runs: Tensor) -> tuple[Ten
     out, faults = torch.empty_like(ids), ids.new_zeros(1, dtype=torch.int64)
     # Twice the mean, since runs are uneven and a program with nothing to do costs little.
     programs = min(2 * ids.numel() // (_BLOCK * max(len(runs), 1)) + 1, _MAX_PROGRAMS)
-    arguments = ids, offsets, maps, *constants(ids.device, runs.numpy()), out, faults, ids.numel()
+    arguments = ids, offsets, maps, *upload_cached(ids.device, runs.numpy()), out, faults, ids.numel()
     launch(_remap, (len(runs), programs), ids.device, *arguments, HASHED=maps.dim() == 2, BLOCK=_BLOCK)
     return out, faults

@@ -12,7 +12,7 @@ MULTIPLIER = signed(GOLDEN_64)
 
 
 def home(ids: Tensor, slots: int) -> Tensor:
-    """Where probing starts: 31 well-mixed bits, scaled to the table with no division."""
+    """Returns the slot, in a table of `slots` slots, at which probing for each id starts."""
     mixed = ids.long() * MULTIPLIER
     mixed = (mixed ^ ((mixed >> 32) & 0xFFFFFFFF)) * MULTIPLIER
     return (((mixed >> 33) & 0x7FFFFFFF) * slots) >> 31
@@ -34,7 +34,10 @@ def find(table: Tensor, ids: Tensor) -> Tensor:
 
 
 def insert(table: Tensor, ids: Tensor, rows: Tensor) -> None:
-    """Maps distinct `ids` to `rows`, which are not negative. Raises before any change if they do not fit."""
+    """Inserts or overwrites the non-negative `rows` of distinct `ids` in the hash table, in place.
+
+    Raises `ValueError`, before any change, if the new ids do not fit.
+    """
     known = find(table, ids)
     new = known < 0
     free, needed = int((table[:, 1] < 0).sum()), int(new.sum())

@@ -1,4 +1,4 @@
-"""The ops of `remap` in plain torch."""
+"""The ops of `remap` in plain torch. A *fault* is an out-of-range id or offset."""
 
 import torch
 from torch import Tensor

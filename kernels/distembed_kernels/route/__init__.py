@@ -1,4 +1,5 @@
-"""Bucketizes ids for row-wise sharding: splits the bags of each feature among the row blocks of its table.
+"""Bucketizes ids for row-wise sharding: splits the bags of each feature among the *row blocks* of its table,
+which are the ranges of rows that its shards hold.
 
 Each row block gets a copy of every bag of the feature with only the ids in its range, renumbered from the
 range's start and in their order. A feature with one row block is just checked and copied.
@@ -18,11 +19,11 @@ ROW_START, ROW_STOP, OUT_BAG = range(3)  # the columns of `Routing.blocks`
 
 
 class Routing(Prepared):
-    """Where the bags of a batch go.
+    """Each feature's bags and row blocks, and where each row block's bags go in the output of `route`.
 
     `features` is int64 [features, 4]; they share no bags. `blocks` is int64 [row blocks, 3]; a feature's
-    ranges ascend without gaps from row 0. A row block fills `BAGS` of the `out_bags` from `OUT_BAG` on, and
-    any others are empty.
+    ranges ascend without gaps from row 0. A row block fills `BAGS` of the `out_bags` output bags from
+    `OUT_BAG` on, and any others are empty.
     """
 
     def __init__(self, features: np.ndarray, blocks: np.ndarray, out_bags: int) -> None:
@@ -43,10 +44,10 @@ class Routing(Prepared):
         self.splits = len(blocks) > len(features)
 
     def in_output_order(self) -> np.ndarray:
-        """Lists what to copy where no feature is split, as `[runs, 4]` in the order of the output.
+        """Returns the ranges of bags to copy if every feature has one row block, as int64 [ranges, 4].
 
-        The columns are the first bag, the bags, the first output bag and the table's rows. Runs of empty
-        output bags lie between the features, and their first bag is -1.
+        They are in output order. The columns are the first bag, the bag count, the first output bag and the
+        table's row count. A range whose first bag is -1 fills a gap in the output with empty bags.
         """
         order, runs, done = self.blocks[:, OUT_BAG].argsort(kind="stable"), [], 0
         for (first, bags, *_), (_, rows, out) in zip(
@@ -59,24 +60,24 @@ class Routing(Prepared):
 
 
 class Routed(NamedTuple):
-    """The routed bags. `ids` and `positions` have room for the whole batch, so the host waits for no size."""
+    """The bucketized bags. `ids` and `positions` are as long as the batch's ids, so no size is waited for."""
 
     ids: Tensor
     lengths: Tensor  # [out_bags]
     offsets: Tensor  # int64 [out_bags + 1]
-    positions: Tensor  # int64, with `trace`: where each of the ids stands in the batch
+    positions: Tensor  # int64, each routed id's position in the batch; empty unless `with_positions`
 
 
 def route(
-    bags: Bags, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor, drop_bad_ids: bool
+    bags: Bags, routing: Routing, dtype: torch.dtype, with_positions: bool, faults: Tensor, drop_bad_ids: bool
 ) -> Routed:
     """Bucketizes each bag's ids by the row block that holds them, as `routing` says, for the input dist.
 
-    `dtype` is that of the routed ids and lengths; int32 only if every range is shorter than 2**31. With
-    `trace`, the result has each id's position in the batch.
+    `dtype` is that of the routed ids and lengths; int32 only if every range is shorter than 2**31.
+    `with_positions` asks for each routed id's position in the batch.
 
-    The word `BAD_IDS` of `faults` gains the number of bad ids. With `drop_bad_ids` they are left out.
-    Otherwise they make the results undefined, which lets features that are not split be copied in one pass.
+    Out-of-range ids are counted in `faults[BAD_IDS]`. With `drop_bad_ids` they are left out. Otherwise they
+    make the results undefined, which lets features that are not split be copied in one pass.
     """
     bags.check()
     check_faults(faults, bags.ids.device)
@@ -84,4 +85,4 @@ def route(
         raise ValueError(f"a feature lies outside the {bags.offsets.numel() - 1} bags")
     backend = load(__name__, bags.backend)
     split = backend.split if drop_bad_ids or routing.splits else backend.copy
-    return split(bags.ids, bags.offsets, routing, dtype, trace, faults)
+    return split(bags.ids, bags.offsets, routing, dtype, with_positions, faults)

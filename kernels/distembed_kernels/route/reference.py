@@ -1,4 +1,4 @@
-"""The ops of `route` in plain torch."""
+"""`route` in plain torch. A *row block* is the range of rows that one row-wise shard holds."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from distembed_kernels.segments import BAD_IDS, walk_segments
 
 
 def split(
-    ids: Tensor, offsets: Tensor, routing: Routing, dtype: torch.dtype, trace: bool, faults: Tensor
+    ids: Tensor, offsets: Tensor, routing: Routing, dtype: torch.dtype, with_positions: bool, faults: Tensor
 ) -> Routed:
     """Implements `route` in torch: bucketizes each bag's ids by row block, and drops bad ids."""
     features, blocks, bags = routing.features, routing.blocks, routing.out_bags
@@ -29,7 +29,7 @@ def split(
     order = bag.argsort(stable=True)[: len(ids)]
     out_offsets = torch.searchsorted(bag[order], torch.arange(bags + 1, device=ids.device))
     spare = nothing.new_zeros(len(ids) - len(order))
-    positions = torch.cat([position[order], spare]) if trace else nothing
+    positions = torch.cat([position[order], spare]) if with_positions else nothing
     return Routed(
         torch.cat([local[order], spare]).to(dtype), out_offsets.diff().to(dtype), out_offsets, positions
     )

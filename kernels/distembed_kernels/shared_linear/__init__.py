@@ -1,4 +1,4 @@
-"""Multiplies by the transpose of a shared embedding's packed matrix; see `panels` for the buffer."""
+"""A language model's output layer: multiplies by the transpose of the quantised embedding in `panels`."""
 
 from typing import Any
 
@@ -28,8 +28,9 @@ def _fake(
 def shared_linear(
     packed: Tensor, x: Tensor, rows: int, width: int, bits: int, group_size: int, symmetric: bool
 ) -> Tensor:
-    """Multiplies `x` [tokens, width] by the transpose of the quantised matrix, and returns float32 [tokens,
-    rows]. `x` is not quantised, and sums are taken in float32.
+    """Multiplies `x` [tokens, width] by the transpose of the quantised matrix, to float32 [tokens, rows].
+
+    `x` is not quantised, and sums are taken in float32.
     """
     layout = Layout(rows, width, bits, group_size, symmetric)
     out = _fake(packed, x, *layout)
@@ -38,7 +39,7 @@ def shared_linear(
     return out
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     """Saves the packed matrix, its layout and the input's dtype for the backward of `shared_linear`."""
     packed, x, *layout = inputs
     ctx.save_for_backward(packed)
@@ -54,4 +55,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return None, total.to(ctx.dtype), *(None for _ in ctx.layout)
 
 
-torch.library.register_autograd(shared_linear, _backward, setup_context=_remember)
+torch.library.register_autograd(shared_linear, _backward, setup_context=_setup_context)

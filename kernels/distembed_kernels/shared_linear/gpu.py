@@ -58,7 +58,7 @@ def multiply_few(
     PANELS: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
-    """The kernel of `shared_linear` for a few tokens: a program multiplies one by a block of rows."""
+    """The kernel of `shared_linear` for a few tokens: a program multiplies one token by a block of rows."""
     # Neighbouring programs take the same rows for different tokens, and so find them in L2.
     token = (tl.program_id(0) % tokens).to(tl.int64)
     row = tl.program_id(0) // tokens * (PANELS * LANES) + tl.arange(0, PANELS * LANES)
@@ -111,5 +111,5 @@ def multiply_many(
 
 @triton.jit
 def _as_float(codes: tl.tensor, zero: tl.tensor) -> tl.tensor:
-    """`codes − zero`, through the mantissa of 2^23: GPUs add much faster than they convert."""
+    """Returns `codes − zero` as float32, via the mantissa of 2^23: GPUs add much faster than they convert."""
     return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (zero.to(tl.float32) + 8388608.0)

@@ -1,4 +1,4 @@
-"""Reads rows of a shared embedding's packed matrix; see `panels` for the buffer."""
+"""A language model's input embedding: reads rows of the quantised matrix that `panels` describes."""
 
 from typing import Any
 
@@ -32,8 +32,9 @@ def _fake(packed: Tensor, ids: Tensor, *layout: Any) -> Tensor:
 def shared_lookup(
     packed: Tensor, ids: Tensor, rows: int, width: int, bits: int, group_size: int, symmetric: bool
 ) -> Tensor:
-    """Dequantises the rows `ids` of the packed matrix, and returns float32 [ids, width]. An id outside [0,
-    rows) raises IndexError before anything is read.
+    """Dequantises the rows `ids` of the packed matrix, and returns float32 [ids, width].
+
+    Raises `IndexError` for an id outside `[0, rows)`, before anything is read.
     """
     layout = Layout(rows, width, bits, group_size, symmetric)
     out, count = _empty_rows(packed, ids, layout), ids.numel()

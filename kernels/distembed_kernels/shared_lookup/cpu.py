@@ -1,5 +1,6 @@
-"""`shared_lookup` in Numba. A row's words lie a panel's width apart, so those of one step are read singly and
-unpacked as one vector."""
+"""`shared_lookup` in Numba. A *step* is 16 consecutive quantised codes of a row, packed into 16-bit words.
+Those are interleaved with 15 other rows' words, so they are read singly and unpacked as one vector.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -30,17 +31,26 @@ def lookup(packed: Tensor, ids: Tensor, layout: Layout, out: Tensor) -> None:
     count = ids.numel()
     addresses = packed.data_ptr(), ids.data_ptr(), out.data_ptr()
     launch.run(
-        _kernels(layout.bits)[0], launch.thread_count(count * layout.width), *addresses, count, _sizes(layout)
+        _make_kernels(layout.bits)[0],
+        launch.thread_count(count * layout.width),
+        *addresses,
+        count,
+        _sizes(layout),
     )
 
 
 def few_ids_reader(layout: Layout) -> Callable[[Tensor, Tensor], Tensor | None]:
-    """Returns a lookup that costs as little Python as torch's own, for decoding a token at a time.
+    """Returns a fast path `(packed, ids) -> rows` for CPU lookups of a few ids, as in token decoding.
 
-    It takes the buffer and ids of any shape, on the CPU. It returns None for all but a few good contiguous
-    int64 ids, and leaves those cases and their errors to the op.
+    It costs as little Python as torch's own lookup. It returns None unless the ids, of any shape, are few,
+    contiguous, int64 and in range; the caller then uses the op, which raises any error.
     """
-    read, sizes, width, size = _kernels(layout.bits)[1], _sizes(layout), layout.width, (layout.bounds[-1],)
+    read, sizes, width, size = (
+        _make_kernels(layout.bits)[1],
+        _sizes(layout),
+        layout.width,
+        (layout.bounds[-1],),
+    )
     new_rows = torch.empty(0, dtype=torch.float32, device="cpu").new_empty
     long, byte = torch.int64, torch.uint8
 
@@ -69,8 +79,10 @@ def _sizes(layout: Layout) -> Sizes:
 
 
 @functools.cache
-def _kernels(bits: int) -> tuple[Callable[..., int], Callable[..., bool]]:
-    """Returns a threaded kernel for many ids, and one for a few ids, which checks them itself."""
+def _make_kernels(bits: int) -> tuple[Callable[..., int], Callable[..., bool]]:
+    """Returns two Numba kernels that dequantise rows of `bits`-bit codes: a threaded one for many ids, and
+    one for a few ids, which also checks their range.
+    """
     step_bytes = 2 * bits * LANES
 
     def read_span(packed: int, ids: int, out: int, first: int, last: int, sizes: Sizes) -> None:
@@ -97,7 +109,7 @@ def _kernels(bits: int) -> tuple[Callable[..., int], Callable[..., bool]]:
                 for _ in range(group_size // STEP):
                     for byte in range(0, step_bytes, 64):
                         simd.prefetch_l2(later + byte)
-                    simd.store(target, 0, STEP, (_codes(bits, source) - zero) * scale)
+                    simd.store(target, 0, STEP, (_load_codes(bits, source) - zero) * scale)
                     source, later, target = source + step_bytes, later + step_bytes, target + 4 * STEP
 
     def read_rows(queue: np.ndarray, packed: int, ids: int, out: int, count: int, sizes: Sizes) -> int:
@@ -123,8 +135,8 @@ def _kernels(bits: int) -> tuple[Callable[..., int], Callable[..., bool]]:
 
 
 @intrinsic(prefer_literal=True)
-def _codes(_: Context, bits: types.IntegerLiteral, address: Type) -> tuple[Signature, Callable]:
-    """The codes of one step of the row whose first word is at `address`, as floats."""
+def _load_codes(_: Context, bits: types.IntegerLiteral, address: Type) -> tuple[Signature, Callable]:
+    """Returns, as float32 lanes, the 16 codes of the step whose first word is at `address`."""
     count, result = bits.literal_value, simd.Vector(STEP)
     starts = [code * count for code in range(STEP)]
 

@@ -1,4 +1,6 @@
-"""`shared_lookup` in Triton, and the device functions with which `shared_linear` reads the buffer."""
+"""`shared_lookup` in Triton, and the device functions with which `shared_linear` reads the quantised matrix.
+Row `r` is *lane* `r % 16` of *panel* `r // 16`. A *step* is 16 columns, packed into 16-bit *words*.
+"""
 
 import triton
 import triton.language as tl
@@ -29,7 +31,10 @@ def load_codes(
     WIDTH: tl.constexpr,
     BITS: tl.constexpr,
 ) -> tl.tensor:
-    """Loads unsigned codes as int32. The indices broadcast, and must be in range."""
+    """Returns, as int32, the unsigned code of a row (`panel`, `lane`) and a column (`step`, `column`).
+
+    The indices broadcast, and must be in range.
+    """
     first = words + panel.to(tl.int64) * (WIDTH // STEP * BITS * LANES) + (step * (BITS * LANES) + lane)
     start = column * BITS
     pair = tl.load(first + start // 16 * LANES).to(tl.int32)
@@ -48,7 +53,7 @@ def load_group(
     GROUPS: tl.constexpr,
     BITS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Loads a group's scale and its int32 zero point."""
+    """Returns the scale and int32 zero point of a row (`panel`, `lane`) for one `group` of its columns."""
     slot = panel.to(tl.int64) * (GROUPS * LANES) + (group * LANES + lane)
     zero = 1 << (BITS - 1) if zeros is None else tl.load(zeros + slot).to(tl.int32)
     return tl.load(scales + slot), zero

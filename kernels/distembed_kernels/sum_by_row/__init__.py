@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 def sum_by_row(
     tables: TableShapes, bags: Bags, grads: Sequence[Tensor], out: Tensor, runs: "Runs | None" = None
 ) -> None:
-    """Writes the sum of each row's gradients to `out`, which holds one matrix after another for the `tables`.
+    """Sums a sequence lookup's gradients by row into the flat `out`, a `[rows, width]` matrix per table.
 
-    Bag `b` is id `b` alone, with no weight. The ids are the `inverse` of `unique`, whose `runs` may be given.
-    A row that no id names is undefined. The order of a sum depends only on the order of its own ids.
+    Each bag is one id, with no weight. The ids are the `inverse` of `unique`, whose `runs` may be given. A
+    row that no id refers to is undefined. The order of a sum depends only on the order of its own ids.
 
     `grads` are contiguous and of one dtype. End to end they are laid out as the lookup's output, and no
     segment lies in two of them. So each feature's gradient is read where autograd left it.

@@ -1,4 +1,4 @@
-"""A counting sort lists the addresses of each row's gradients, and threads then share out the rows.
+"""`sum_by_row` in Numba. A counting sort lists each row's gradient addresses, and threads split the rows.
 
 A row's sum stays in the first-level cache, and each gradient is read once from start to end.
 """
@@ -21,10 +21,13 @@ _BLOCK = 1024  # longer runs are summed block by block, or float32 would lose th
 
 
 @simd.jit
-def _list_terms(
-    ids: IntVector, segments: np.ndarray, addresses: np.ndarray, first_rows: np.ndarray, item: int
+def _sort_gradient_addresses(
+    ids: IntVector, segments: np.ndarray, addresses: np.ndarray, first_rows: np.ndarray, item_size: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The gradients' addresses in the order of their rows, and where each row's start."""
+    """Returns the address of each id's gradient, sorted by row, and the index at which each row's begin.
+
+    `addresses` has each segment's first gradient, and `first_rows` is the prefix sum of the tables' rows.
+    """
     # Shifted by two, so that the second pass moves each start to its own place.
     starts = np.zeros(first_rows[-1] + 2, int64)
     for s in range(len(segments)):
@@ -40,21 +43,25 @@ def _list_terms(
         for i in range(segments[s, BAGS]):
             row = read_int(ids, segments[s, FIRST_BAG] + i)
             if in_range(row, stop - first):
-                terms[starts[first + row + 1]] = addresses[s] + i * segments[s, STRIDE] * item
+                terms[starts[first + row + 1]] = addresses[s] + i * segments[s, STRIDE] * item_size
                 starts[first + row + 1] += 1
     return terms, starts
 
 
 @simd.inline
-def _add(target: int, source: int, later: int, width: int, dtype_code: int, is_first: bool) -> None:
-    """Adds a row to `target`, or if it `is_first` overwrites that. It prefetches the row at `later`."""
+def _add_row(
+    target: int, source: int, prefetch_address: int, width: int, dtype_code: int, is_first: bool
+) -> None:
+    """Adds the row at the address `source` to the float32 row at `target`, or copies it if `is_first`."""
     item, column = item_bytes(dtype_code), 0
     while column + _LANES <= width:
-        simd.prefetch_l2(later + column * item)
+        simd.prefetch_l2(prefetch_address + column * item)
         before = simd.zeros(_LANES) if is_first else simd.load(target + 4 * column, 0, _LANES, _LANES)
         simd.store(target + 4 * column, 0, _LANES, simd.add_scaled(before, 1, source, column, dtype_code))
         column += _LANES
-    simd.prefetch_l2(later + column * item - 1 if column == width else later + column * item)
+    simd.prefetch_l2(
+        prefetch_address + column * item - 1 if column == width else prefetch_address + column * item
+    )
     while column + 4 <= width:
         four = simd.zeros(4) if is_first else simd.load(target + 4 * column, 0, 4, 4)
         simd.store(target + 4 * column, 0, 4, simd.add_scaled(four, 1, source, column, dtype_code))
@@ -92,9 +99,11 @@ def _sum_rows(
                     for block in range(start, stop, _BLOCK):
                         target = total if block == start else block_sum
                         for term in range(block, min(block + _BLOCK, stop)):
-                            _add(target, terms[term], terms[term + ahead], width, dtype_code, term == block)
+                            _add_row(
+                                target, terms[term], terms[term + ahead], width, dtype_code, term == block
+                            )
                         if block > start:
-                            _add(total, block_sum, block_sum, width, simd.FLOAT32, False)
+                            _add_row(total, block_sum, block_sum, width, simd.FLOAT32, False)
                 my_task = simd.next_task(queue)
             number += 1
         partial[0] = 0  # only an address points into it, which would not keep it alive
@@ -113,7 +122,9 @@ def sum_by_row(
 ) -> None:
     """Implements `sum_by_row` on the CPU: sums the gradients of each distinct id into its row of `out`."""
     first_rows, dtype = prefix_sum(tables.rows), grads[0].dtype
-    terms, starts = _list_terms(int_vector(bags.ids), segments, addresses, first_rows, dtype.itemsize)
+    terms, starts = _sort_gradient_addresses(
+        int_vector(bags.ids), segments, addresses, first_rows, dtype.itemsize
+    )
     workers = launch.thread_count(10 * len(terms) + bags.segments.size / 2)
     arguments = terms, starts, first_rows, tables.widths.copy(), DTYPES.index(dtype), out.data_ptr()
     launch.run(_sum_rows, workers, *arguments)

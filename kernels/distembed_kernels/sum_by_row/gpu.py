@@ -1,4 +1,5 @@
-"""Sums each run of the sorted ids, in the pieces and slots that `update/gpu_sum.py` describes.
+"""`sum_by_row` in Triton. A *run* is the sorted ids that refer to one row. A long run is first summed in
+*pieces*, as `update/gpu_sum.py` describes.
 
 The gradients may lie in many tensors, so a first kernel gives each sorted entry the address of its own.
 """
@@ -14,7 +15,7 @@ from distembed_kernels import segments as columns
 from distembed_kernels.gpu.entries import BLOCK
 from distembed_kernels.gpu.functions import FLOAT16, FLOAT32, aligned, load_floats, search, store_floats
 from distembed_kernels.gpu.launch import cdiv, kernel, launch
-from distembed_kernels.gpu.runs import LONG, Runs, sort
+from distembed_kernels.gpu.runs import LONG, Runs, sort_into_runs
 from distembed_kernels.gpu.tiling import Kind
 from distembed_kernels.memory import Constants
 from distembed_kernels.segments import DTYPES, Bags, Segments, int_array, prefix_sum
@@ -34,15 +35,17 @@ def sum_by_row(
     runs: Runs | None,
 ) -> None:
     """Implements `sum_by_row` in Triton: sums the gradients of each distinct id into its row of `out`."""
-    runs, device, item = runs or sort(bags, tables), out.device, grads[0].itemsize
+    runs, device, item = runs or sort_into_runs(bags, tables), out.device, grads[0].itemsize
     order, widths = segments[:, columns.START].argsort(), tables.widths[tables.rows > 0]
     base = int(addresses.min())
     layout = (
         int_array(segments[order, columns.START], addresses[order] - base),
         int_array(prefix_sum(tables.rows * tables.widths)[:-1], tables.widths),
     )
-    # One table's sums are laid out alike in a CUDA graph and in its warm-up, which so does the upload.
-    places, matrices = bags.segments.plan(_constants, *(each.tobytes() for each in layout)).on(device)
+    # One table's sums are laid out alike in a CUDA graph and in its warm-up, so the warm-up does the upload.
+    places, matrices = bags.segments.plan(_constants_from_bytes, *(each.tobytes() for each in layout)).on(
+        device
+    )
     terms, size = runs.sources.new_empty(len(runs.sources)), len(runs.sources)
     located = runs.sources, size, base, places, len(order), item, terms
     launch(_locate, (cdiv(size, BLOCK.value),), device, *located)
@@ -56,15 +59,15 @@ def sum_by_row(
     pieces = out.new_empty(max(slots, 1), stride)
     shared = matrices, len(tables), runs.bounds, runs.starts, terms, pieces, stride
 
-    options = kind.options(128, 4, warps=4)
+    options = kind.options(128, 4, num_warps=4)
     launch(_sum_pieces, (slots, cdiv(width, options["COLUMNS"])), device, *shared, runs.sampled, **options)
-    options = kind.options(32 * max(align, 4), 1, warps=4)
+    options = kind.options(32 * max(align, 4), 1, num_warps=4)
     options["maxnreg"] = 72  # 28 warps stay resident; left to guess at occupancy, ptxas spills
     grid = cdiv(tables.total_rows, options["TILE"]), cdiv(width, options["COLUMNS"])
     launch(_sum_rows, grid, device, *shared, runs.rows, out, **options)
 
 
-def _constants(_: Segments, *arrays: bytes) -> Constants:
+def _constants_from_bytes(_: Segments, *arrays: bytes) -> Constants:
     """Wraps int64 arrays, given as bytes, so that `Segments.plan` caches their upload."""
     return Constants(*(np.frombuffer(each, np.int64) for each in arrays))
 

@@ -1,4 +1,4 @@
-"""Finds the distinct ids of each table, split among its row blocks."""
+"""Finds the distinct ids of each table, split among its *row blocks*: the row ranges of its shards."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 
 class RowBlocks(TableShapes):
-    """Tables of these `rows`, cut into blocks. `starts` [blocks + 1] count the rows of all the tables."""
+    """Tables' row counts, and where each row block starts when rows are numbered across all the tables."""
 
     def __init__(self, rows: Numbers, starts: np.ndarray) -> None:
-        """Keeps the tables' sizes and the row blocks' `starts`, which must rise from 0 to all the rows."""
+        """Raises `ValueError` unless `starts` [blocks + 1] rises from 0 to the sum of the tables' `rows`."""
         super().__init__(rows, np.ones(len(rows), np.int64))
         if starts[0] != 0 or starts[-1] != self.total_rows or (starts[1:] < starts[:-1]).any():
             raise ValueError("the blocks must rise from 0 to the rows of all the tables")
@@ -37,7 +37,7 @@ class Unique(NamedTuple):
 
 
 def unique(bags: Bags, blocks: RowBlocks, dtype: torch.dtype, faults: Tensor) -> Unique:
-    """Deduplicates the ids of each table. The word `BAD_IDS` of `faults` gains the number of bad ids.
+    """Returns each table's sorted distinct ids and their inverse, and counts out-of-range ids in `faults`.
 
     `dtype` is that of the distinct ids; int32 only if every block is shorter than 2**31.
     """

@@ -1,4 +1,4 @@
-"""`unique` in Numba, by a radix sort of each table's ids."""
+"""`unique` in Numba, by a radix sort of each table's ids. A *row block* is the row range of one shard."""
 
 import numpy as np
 import torch
@@ -13,7 +13,9 @@ from distembed_kernels.unique import RowBlocks, Unique
 
 
 @simd.jit
-def _room(ids: IntVector, offsets: IntVector, segments: np.ndarray, first_segments: np.ndarray) -> np.ndarray:
+def _id_offsets_by_table(
+    ids: IntVector, offsets: IntVector, segments: np.ndarray, first_segments: np.ndarray
+) -> np.ndarray:
     """The prefix sums `[tables + 1]` of the tables' numbers of ids."""
     starts = np.zeros(len(first_segments), np.int64)
     for t in range(len(starts) - 1):
@@ -37,7 +39,10 @@ def _unique(
     inverse: int,  # address of int64 [ids]
     counts: np.ndarray,  # [tables]
 ) -> int:
-    """Writes each table's distinct ids, their count and `inverse`. Returns the number of faults."""
+    """Worker loop of `unique`, a table per task: writes its sorted distinct ids, their count and `inverse`.
+
+    Returns the number of out-of-range ids and offsets.
+    """
     faults, shift = 0, cpu_sort.bits_below(ids[1])
     while True:
         t = simd.next_task(queue)
@@ -55,7 +60,7 @@ def _unique(
                         count += 1
                     else:
                         faults += 1
-        keys, _ = cpu_sort.sort(out, spare + 8 * starts[t], count, shift)
+        keys, _ = cpu_sort.radix_sort(out, spare + 8 * starts[t], count, shift)
         last, previous = -1, -1
         for i in range(count):
             key = simd.read(keys, i, np.int64)
@@ -68,25 +73,33 @@ def _unique(
 
 
 @simd.jit
-def _split(
-    found: int, starts: np.ndarray, counts: np.ndarray, rows: np.ndarray, blocks: np.ndarray, out: IntVector
+def _split_by_row_block(
+    distinct: int,
+    starts: np.ndarray,
+    counts: np.ndarray,
+    rows: np.ndarray,
+    block_starts: np.ndarray,
+    out: IntVector,
 ) -> np.ndarray:
-    """Writes the distinct ids end to end, each counted from its row block. Returns the blocks' bounds."""
-    bounds = np.zeros(len(blocks), np.int64)
+    """Concatenates the tables' distinct ids in `out`, each relative to the first row of its row block.
+
+    Returns the index in `out` at which each row block's ids start, `[row blocks + 1]`.
+    """
+    bounds = np.zeros(len(block_starts), np.int64)
     block = written = first_key = 0
     for t in range(len(rows)):
         for i in range(min(counts[t], out[1] - written)):
-            key = first_key + simd.read(found, starts[t] + i, np.int64)
-            while key >= blocks[block + 1]:
+            key = first_key + simd.read(distinct, starts[t] + i, np.int64)
+            while key >= block_starts[block + 1]:
                 block += 1
                 bounds[block] = written
             if out[2] == 8:
-                simd.write(out[0], written, key - blocks[block])
+                simd.write(out[0], written, key - block_starts[block])
             else:
-                simd.write(out[0], written, np.int32(key - blocks[block]))
+                simd.write(out[0], written, np.int32(key - block_starts[block]))
             written += 1
         first_key += rows[t]
-    for later in range(block + 1, len(blocks)):
+    for later in range(block + 1, len(block_starts)):
         bounds[later] = written
     return bounds
 
@@ -96,8 +109,12 @@ def unique(bags: Bags, blocks: RowBlocks, dtype: torch.dtype, faults: Tensor) ->
     ids, rows = bags.ids, np.frombuffer(blocks.row_counts, np.int64)
     if int(rows.max(initial=0)).bit_length() + ids.numel().bit_length() > 63:
         raise OverflowError("a table's rows times the ids in one call must stay below 2**63")
-    batch = int_vector(ids), int_vector(bags.offsets), *bags.segments.plan(cpu_sort.by_table, len(rows))
-    starts, counts = _room(*batch), np.zeros(len(rows), np.int64)
+    batch = (
+        int_vector(ids),
+        int_vector(bags.offsets),
+        *bags.segments.plan(cpu_sort.segments_by_table, len(rows)),
+    )
+    starts, counts = _id_offsets_by_table(*batch), np.zeros(len(rows), np.int64)
     found, spare = allocate((2, int(starts[-1])), torch.int64, ids.device)
     inverse = torch.full_like(ids, -1, dtype=torch.int64)
     buffers = found.data_ptr(), spare.data_ptr(), inverse.data_ptr()
@@ -106,5 +123,5 @@ def unique(bags: Bags, blocks: RowBlocks, dtype: torch.dtype, faults: Tensor) ->
     ):
         faults[BAD_IDS] += bad
     distinct = torch.empty_like(ids, dtype=dtype)
-    bounds = _split(found.data_ptr(), starts, counts, rows, blocks.starts, int_vector(distinct))
+    bounds = _split_by_row_block(found.data_ptr(), starts, counts, rows, blocks.starts, int_vector(distinct))
     return Unique(distinct, inverse, torch.from_numpy(bounds), None)

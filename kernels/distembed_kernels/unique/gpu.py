@@ -13,4 +13,4 @@ def unique(bags: Bags, blocks: RowBlocks, dtype: torch.dtype, faults: Tensor) ->
     distinct, inverse = torch.empty_like(bags.ids, dtype=dtype), torch.empty_like(bags.ids, dtype=torch.int64)
     bounds = inverse.new_empty(len(blocks.starts))
     wanted = runs.Distinct(blocks.start_bytes, distinct, inverse, bounds, faults)
-    return Unique(distinct, inverse, bounds, runs.sort(bags, blocks, wanted))
+    return Unique(distinct, inverse, bounds, runs.sort_into_runs(bags, blocks, wanted))

@@ -1,4 +1,6 @@
-"""The fused update: sorts the ids, sums each row's gradients, and steps that row once."""
+"""The fused optimizer update: sorts the ids, sums each row's gradients, and updates that row once. A *rule*
+is the code of an optimizer, such as `rules.SGD`.
+"""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -36,21 +38,21 @@ class StepState:
 
 
 class NewStep(NamedTuple):
-    """Asks an op to count a step in its `StepState`, and to compute `hyper` for that step.
+    """Tells an op that a new optimizer step begins, so it advances the `StepState`'s counts and `hyper`.
 
     With `t` the table's step count, `lr` is divided by `1 + (t - 1) * lr_decay`, the rules in `CORRECT_BIAS`
     get bias corrections of `1 / (1 - beta**t)`, and momentum starts undamped.
     """
 
     idle: Constants  # [tables] 1 for a table that has no gradient in this step
-    faults: Tensor | None = None  # int64 words; if any is not zero, the step is counted but changes no row
+    faults: Tensor | None = None  # int64; if any item is not zero, the step is counted but changes no row
 
 
 class RowSums(NamedTuple):
-    """Sums of squares over whole rows, for tables whose rows are cut by columns among several shards.
+    """Sums of squares over whole rows, which the shards of a column-wise sharded table add up between passes.
 
     The `i`th lowest row that table `t` updates has row `first_rows[t] + i` of `values`. A table whose entry
-    is -1 is not cut, and computes its own sums.
+    is -1 has whole rows, and computes its own sums.
     """
 
     values: Tensor  # [rows, 3] float32
@@ -75,9 +77,9 @@ def update(
     on the row's number, on other rows or on the thread count. Half-precision tables are rounded
     stochastically, with noise keyed on the step and on the row's number in the whole table.
 
-    `measure` serves rules that need a norm of rows that are cut by columns. With 1 the op changes no row, and
-    writes this shard's part of `GRAD_SUM` and `WEIGHT_SUM` as far as the rule uses them. With 2 it reads
-    those and writes its part of `STEP_SUM`. With 0 it reads them and updates.
+    `measure` selects a pass, for rules that need whole-row norms of a table sharded by columns. Pass 1 writes
+    this shard's `GRAD_SUM` and `WEIGHT_SUM` to `sums`, as far as the rule uses them. Pass 2 reads their
+    totals and writes its `STEP_SUM`. Neither changes a row. With 0 the op reads the totals and updates.
     """
     bags.check(grad)
     if tables.device != grad.device:
@@ -101,9 +103,9 @@ def count_step(state: StepState, rule: int, new_step: NewStep, backend: str) -> 
 def sort_runs(bags: Bags, tables: TableShapes, distinct: bool = False) -> "Runs | None":
     """Sorts the bags' ids by row on a GPU, for `update` and `gradient_norm` to share.
 
-    The result also serves any subset of the segments. On a CPU it is None: those ops sort each table
-    themselves, while its keys are in cache. `distinct` promises that the ids are sorted already; see
-    `gpu.runs.of_distinct_rows`.
+    The result also serves any subset of the segments. On other backends it is None: those ops sort each table
+    themselves, while its keys are in cache. `distinct` promises that the ids are distinct and sorted already;
+    see `gpu.runs.runs_of_distinct_ids`.
     """
     if bags.backend != "triton":
         return None
@@ -112,7 +114,10 @@ def sort_runs(bags: Bags, tables: TableShapes, distinct: bool = False) -> "Runs 
 
 
 def check_state(segments: Segments, formats: Formats, rule: int) -> bool:
-    """Raises unless the segments' tables keep the rule's state. Returns whether it has a row-wise moment."""
+    """Raises `ValueError` unless the segments' tables have exactly the optimizer state that `rule` needs.
+
+    Returns whether that includes a row-wise second moment.
+    """
     segments.check(formats.width)
     needs, found = NEEDS[rule], set(np.unique(formats.state[segments.array[:, TABLE]]).tolist())
     wanted = HAS_FIRST * needs.first | HAS_SECOND * needs.second | HAS_ROW_SECOND * needs.row_second

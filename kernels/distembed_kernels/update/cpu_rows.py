@@ -1,4 +1,6 @@
-"""Steps each row of a table by its summed gradient, for Numba. SGD and row-wise Adagrad stay in registers."""
+"""The *row loops* of the Numba update, which sum each row's gradients and apply the optimizer `rule` to it.
+`runs` is a table's ids grouped by row. A nonzero `measure` only computes row norms; see `update`.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -11,13 +13,13 @@ from distembed_kernels.cpu import simd
 from distembed_kernels.cpu.compiling import Variants
 from distembed_kernels.cpu.launch import item_bytes
 from distembed_kernels.update import cpu_runs
-from distembed_kernels.update.cpu_rules import row_factor, step_row, whole_sum
+from distembed_kernels.update.cpu_rules import rowwise_lr_scale, step_row, whole_row_sum
 from distembed_kernels.update.cpu_runs import Runs, row_of
 from distembed_kernels.update.rules import GRAD_SUM, ROWWISE_ADAGRAD, SGD, Hyper
 
 
 class Shard(NamedTuple):
-    """A table's descriptor. The fields up to `sums` are addresses, or 0 for what the shard lacks."""
+    """One shard as a row loop reads it. The fields up to `sums` are addresses, or 0 for what it lacks."""
 
     weights: int
     first: int
@@ -36,9 +38,9 @@ class Shard(NamedTuple):
 Step = Callable[[Runs, Shard, Hyper, int, int, int], int]  # then the rule, `measure` and room for two rows
 
 
-def _in_registers(lanes: int) -> Step:
+def _make_register_loop(lanes: int) -> Step:
     """Returns a row loop for SGD or row-wise Adagrad on float32 rows of `lanes` to `2 * lanes` columns."""
-    add_run = cpu_runs.run_adder(lanes)
+    add_run = cpu_runs.make_run_adder(lanes)
     ahead = {128: 16, 64: 24, 32: 32}.get(lanes, 48)  # runs between a row's prefetch and its use
 
     def step(runs: Runs, shard: Shard, h: Hyper, rule: int, measure: int, scratch: int) -> int:
@@ -61,11 +63,11 @@ def _in_registers(lanes: int) -> Step:
                 low = simd.add_scaled(low, h.weight_decay, w, 0, simd.FLOAT32)
                 high = simd.add_scaled(high, h.weight_decay, w, width - lanes, simd.FLOAT32)
             if row_second:
-                squares = simd.total(low * low + simd.without_first(high * high, 2 * lanes - width))
+                squares = simd.sum_lanes(low * low + simd.zero_first_lanes(high * high, 2 * lanes - width))
                 if shard.sums:
-                    squares = whole_sum(squares, shard.sums + 12 * run, GRAD_SUM, measure == 1)
+                    squares = whole_row_sum(squares, shard.sums + 12 * run, GRAD_SUM, measure == 1)
                 if not measure:
-                    rate *= row_factor(h, row_second + 4 * row, squares, shard.full_width, True)
+                    rate *= rowwise_lr_scale(h, row_second + 4 * row, squares, shard.full_width, True)
             if measure:
                 continue
             low = simd.add_scaled(low * -rate, keep, w, 0, simd.FLOAT32)
@@ -76,7 +78,7 @@ def _in_registers(lanes: int) -> Step:
     return step
 
 
-def _through_memory(half: bool) -> Step:
+def _make_general_loop(half: bool) -> Step:
     """Returns a row loop for any rule and width, on float32 or, with `half`, half-precision rows."""
 
     def step(runs: Runs, shard: Shard, h: Hyper, rule: int, measure: int, scratch: int) -> int:
@@ -96,10 +98,10 @@ def _through_memory(half: bool) -> Step:
                 simd.prefetch_span_l2(second + 4 * row * width, 4 * width)
 
             row = row_of(runs, run)
-            cpu_runs.add_up(runs, run, scratch, width)
+            cpu_runs.sum_run(runs, run, scratch, width)
             stored = base + row * row_bytes
             if half:
-                cpu_noise.widen(stored, widened, width, dtype_code)
+                cpu_noise.row_to_float32(stored, widened, width, dtype_code)
             addresses = (
                 widened if half else stored,
                 scratch,
@@ -112,24 +114,24 @@ def _through_memory(half: bool) -> Step:
             if half and not measure:
                 number = shard.first_row + (simd.read(shard.row_ids, row, np.int64) if shard.row_ids else row)
                 z = cpu_noise.row_hash(shard.noise_key, number)
-                cpu_noise.narrow(widened, stored, width, dtype_code, z, shard.first_column)
+                cpu_noise.store_row_stochastically(widened, stored, width, dtype_code, z, shard.first_column)
         return 0
 
     return step
 
 
-def _step_rows(lanes: int, half: bool) -> Step:
-    """Returns the update's row loop: one in registers of `lanes` floats, or the general one for 0."""
-    return _in_registers(lanes) if lanes else _through_memory(half)
+def _make_row_loop(lanes: int, half: bool) -> Step:
+    """Returns the row loop that keeps rows in vectors of `lanes` floats, or the general one if that is 0."""
+    return _make_register_loop(lanes) if lanes else _make_general_loop(half)
 
 
 _EXAMPLES = Runs(*[0] * 5), Shard(*[0] * 12), Hyper(*np.zeros(len(Hyper._fields), np.float32)), 0, 0, 0
-_variants = Variants(_step_rows, *_EXAMPLES)
+_variants = Variants(_make_row_loop, *_EXAMPLES)
 step_rows = _variants.call
 
 
 @cache
 def variant(rule: int, width: int, dtype_code: int) -> int:
-    """Compiles the row loop for such a shard, and returns the address to give `step_rows`."""
+    """Compiles the row loop for this rule, width and dtype, and returns its address for `step_rows`."""
     fits = rule in (SGD, ROWWISE_ADAGRAD) and dtype_code == simd.FLOAT32 and 4 <= width <= 256
     return _variants.address(simd.lanes_for(width, least=4) if fits else 0, dtype_code != simd.FLOAT32)

@@ -1,4 +1,4 @@
-"""The update rules for Numba, on one row whose gradient has been summed. They follow `reference.py`."""
+"""The optimizers' arithmetic for Numba, on one row whose gradient has been summed; see `reference.py`."""
 
 import numpy as np
 
@@ -12,17 +12,22 @@ _ONE, _ZERO = np.float32(1), np.float32(0)
 
 
 @simd.inline
-def whole_sum(part: np.float32, sums: int, column: int, measuring: bool) -> np.float32:
-    """Returns the whole row's sum of squares. While `measuring`, it first stores this shard's `part`."""
+def whole_row_sum(shard_sum: np.float32, sums: int, column: int, measuring: bool) -> np.float32:
+    """Returns a row's sum of squares over all its column shards: item `column` at the address `sums`.
+
+    If `measuring`, it first stores `shard_sum` there. A `sums` of 0 means a whole row, and gives `shard_sum`.
+    """
     if not sums:
-        return part
+        return shard_sum
     if measuring:
-        simd.write(sums, column, part)
+        simd.write(sums, column, shard_sum)
     return simd.read(sums, column, np.float32)
 
 
 @simd.inline
-def _trust(eta: np.float32, weight_sq: np.float32, step_sq: np.float32, decay: np.float32) -> np.float32:
+def _trust_ratio(
+    eta: np.float32, weight_sq: np.float32, step_sq: np.float32, decay: np.float32
+) -> np.float32:
     """The trust ratio of LARS and LAMB, from squared norms; or 1 if one is zero."""
     if weight_sq > 0 and step_sq > 0:
         return eta * np.sqrt(weight_sq) / (np.sqrt(step_sq) + decay * np.sqrt(weight_sq))
@@ -30,11 +35,16 @@ def _trust(eta: np.float32, weight_sq: np.float32, step_sq: np.float32, decay: n
 
 
 @simd.inline
-def row_factor(h: Hyper, row_second: int, grad_sq: np.float32, width: int, keep: bool) -> np.float32:
-    """Updates the row-wise second moment, storing it if `keep`, and returns the step's scale."""
-    mean = h.beta2 * simd.read(row_second, 0, np.float32) + h.grad_weight2 * grad_sq / np.float32(width)
-    if keep:
-        simd.write(row_second, 0, mean)
+def rowwise_lr_scale(
+    h: Hyper, moment_address: int, grad_sq: np.float32, width: int, commit: bool
+) -> np.float32:
+    """Returns `1 / (sqrt(v) + eps)`, where `v` is the row-wise second moment after adding this gradient.
+
+    `grad_sq` is the gradient's sum of squares. With `commit`, the new moment is stored.
+    """
+    mean = h.beta2 * simd.read(moment_address, 0, np.float32) + h.grad_weight2 * grad_sq / np.float32(width)
+    if commit:
+        simd.write(moment_address, 0, mean)
     return _ONE / (np.sqrt(mean * h.bias_correction2 + h.initial_accumulator_value) + h.eps)
 
 
@@ -42,7 +52,7 @@ def row_factor(h: Hyper, row_second: int, grad_sq: np.float32, width: int, keep:
 def step_row(
     rule: int, h: Hyper, row: tuple[int, ...], width: int, full_width: int, sums: int, measure: int
 ) -> None:
-    """Applies the rule to one row.
+    """Applies the optimizer `rule` to one row, or with a nonzero `measure` only writes its norms to `sums`.
 
     `row` holds the float32 addresses of the weights, the gradient (overwritten), the first moment, the second
     moment and the row-wise second moment. Those that the rule does not keep are 0.
@@ -68,16 +78,16 @@ def step_row(
 
     grad_sq = weight_sq = _ZERO
     if row_second or rule == rules.LARS:
-        grad_sq = whole_sum(sum_of_squares(g, width), sums, GRAD_SUM, measure == 1)
+        grad_sq = whole_row_sum(sum_of_squares(g, width), sums, GRAD_SUM, measure == 1)
     if lamb or rule == rules.LARS:
-        weight_sq = whole_sum(sum_of_squares(w, width), sums, WEIGHT_SUM, measure == 1)
+        weight_sq = whole_row_sum(sum_of_squares(w, width), sums, WEIGHT_SUM, measure == 1)
     if measure == 1:
         return
     if row_second:
-        factor = row_factor(h, row_second, grad_sq, full_width, not measure)
+        factor = rowwise_lr_scale(h, row_second, grad_sq, full_width, not measure)
     if rule == rules.LARS:
         _blend(g, _ONE, w, decay, width)
-        grad_weight1, lr, decay = lr * _trust(h.eta, weight_sq, grad_sq, decay), _ONE, _ZERO
+        grad_weight1, lr, decay = lr * _trust_ratio(h.eta, weight_sq, grad_sq, decay), _ONE, _ZERO
         nesterov, bias_correction1 = _ZERO, _ONE
 
     if first or second:
@@ -99,8 +109,8 @@ def step_row(
         _blend(g, factor, w, decay, width)
         factor = _ONE
     if lamb:
-        factor = _trust(
-            _ONE, weight_sq, whole_sum(sum_of_squares(g, width), sums, STEP_SUM, measure == 2), _ZERO
+        factor = _trust_ratio(
+            _ONE, weight_sq, whole_row_sum(sum_of_squares(g, width), sums, STEP_SUM, measure == 2), _ZERO
         )
     if not measure:
         _blend(w, _ONE, g, -lr * factor, width)
@@ -139,7 +149,7 @@ def sum_of_squares(values: int, width: int) -> np.float32:
     for c in range(0, width, _LANES):
         part = load(values, c, width, _LANES)
         total += part * part
-    return simd.total(total)
+    return simd.sum_lanes(total)
 
 
 @simd.inline

@@ -1,7 +1,8 @@
-"""Sorts a table's ids into a run per row, and sums each run's gradients, for Numba.
+"""Sorts a table's ids by row and sums each row's gradients, for Numba. A *run* is the sorted ids that refer
+to one row. A *term* is the address of a bag's gradient with its scale (per-sample weight, mean and gradient
+scale). A *sort key* has an id's row in its high bits, and its term's index in the low `shift` bits.
 
-A sort key holds a row in its high bits and the number of a *term* in its low bits. A term is the address of a
-gradient row and its factor. There is one per bag, or one per id where ids are weighted.
+There is one term per bag, or one per id where ids are weighted.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,54 +40,55 @@ class Runs(NamedTuple):
 
 
 @simd.helper
-def sort(
+def sort_into_runs(
     bags: BagAddresses,
     segments: np.ndarray,
     grad: int,
     scale: float,
-    rows: int,
+    num_rows: int,
     width: int,
     share: tuple[int, int],
-    memory: np.ndarray,
+    workspace: np.ndarray,
 ) -> tuple[np.ndarray, int, Runs]:
-    """Sorts one table's ids, or the `share` of its rows that one thread takes.
+    """Sorts one table's ids into runs. `share` is `(i, n - 1)` to keep only the `i`th of `n` shares of rows.
 
-    Returns `memory`, or a larger array in its place; the address of room in it for two float32 rows; and the
-    runs, which also lie in it.
+    Returns `workspace`, or a larger array in its place; the address of scratch space in it for two float32
+    rows; and the runs, which also lie in it.
     """
     room = cpu_sort.count_ids(bags[0], bags[1], segments) + MAX_AHEAD + 1
     max_terms = room if bags[2] else 1
     for s in range(len(segments)):
         max_terms = min(max_terms + segments[s, BAGS], room)
     shift = cpu_sort.bits_below(max_terms)
-    if shift + cpu_sort.bits_below(rows) > 63:
+    if shift + cpu_sort.bits_below(num_rows) > 63:
         raise OverflowError("a table's rows times its ids in one step must stay below 2**63")
     items = width + 2 * room + 2 * max_terms + 8
-    if len(memory) < items:
-        memory = np.empty(items, np.int64)
-    scratch: int = (np.int64(memory.ctypes.data) + 63) & -64  # type: ignore[assignment]
+    if len(workspace) < items:
+        workspace = np.empty(items, np.int64)
+    scratch: int = (np.int64(workspace.ctypes.data) + 63) & -64  # type: ignore[assignment]
     keys = scratch + 8 * width
     spare, terms = keys + 8 * room, keys + 16 * room
-    count, any_bad = _collect(bags, segments, grad, scale, rows, keys, shift, terms)
+    count, any_bad = _write_keys_and_terms(bags, segments, grad, scale, num_rows, keys, shift, terms)
     if any_bad or share[1]:
-        count = _keep(keys, count, shift, share)
-    keys, spare = cpu_sort.sort(keys, spare, count, shift)
-    return memory, scratch, _find(keys, count, shift, spare, terms)
+        count = _filter_keys(keys, count, shift, share)
+    keys, spare = cpu_sort.radix_sort(keys, spare, count, shift)
+    return workspace, scratch, _find_runs(keys, count, shift, spare, terms)
 
 
 @simd.helper
-def _collect(
+def _write_keys_and_terms(
     bags: BagAddresses,
     segments: np.ndarray,
     grad: int,
     scale: float,
-    rows: int,
+    num_rows: int,
     keys: int,
     shift: int,
     terms: int,
 ) -> tuple[int, bool]:
-    """Writes a sort key for each id, and to `terms` the address and factor of its gradient. Returns the
-    number of keys, and whether any id is out of range.
+    """Writes a sort key for each id to the address `keys`, and the terms to the address `terms`.
+
+    Returns the number of keys, and whether any id is out of range; the key of such an id is -1.
     """
     (ids, offsets, weights), any_bad = bags, False
     count = term = 0
@@ -101,8 +103,8 @@ def _collect(
                     weight = simd.read(weights, start, np.float32) if weights else np.float32(1)
                     _write_term(terms, term, first_grad + i * stride, factor * weight)
                     row = read_int(ids, start)
-                    simd.write(keys, count, (row << shift) | term if in_range(row, rows) else -1)
-                    any_bad |= not in_range(row, rows)
+                    simd.write(keys, count, (row << shift) | term if in_range(row, num_rows) else -1)
+                    any_bad |= not in_range(row, num_rows)
                     start, count, term = start + 1, count + 1, term + 1
                 continue
             _write_term(terms, term, first_grad + i * stride, factor)
@@ -110,7 +112,7 @@ def _collect(
             while True:  # short bags of any length take the same branches
                 source, target = ids[0] + ids[2] * start, keys + 8 * place
                 simd.prefetch(source + 1024)  # masked loads do not wake the hardware's prefetcher
-                any_bad |= _write_keys(source, ids[2], stop - start, rows, shift, term, target)
+                any_bad |= _write_keys(source, ids[2], stop - start, num_rows, shift, term, target)
                 start, place = start + _KEY_LANES, place + _KEY_LANES
                 if start >= stop:
                     break
@@ -119,18 +121,20 @@ def _collect(
 
 
 @simd.inline
-def _write_term(terms: int, number: int, grad: int, factor: np.float32) -> None:
-    """Stores a gradient row's address and its scale factor as entry `number` of `terms`."""
+def _write_term(terms: int, number: int, grad: int, scale: np.float32) -> None:
+    """Stores a gradient's address and its scale as term `number` of the array at the address `terms`."""
     simd.write(terms + TERM_BYTES * number, GRAD, grad)
-    simd.write(terms + TERM_BYTES * number, FACTOR, factor)
+    simd.write(terms + TERM_BYTES * number, FACTOR, scale)
 
 
 @intrinsic
 def _write_keys(
     _: Context, ids: Type, id_bytes: Type, count: Type, rows: Type, shift: Type, term: Type, keys: Type
 ) -> tuple[Signature, Callable]:
-    """Writes `_KEY_LANES` keys, of which the first `count` are those of the ids at that address, or -1 for a
-    bad one. Returns whether any is bad."""
+    """Writes to the address `keys` the sort keys of up to 8 of the `count` ids at the address `ids`.
+
+    It always writes 8 keys. An id outside `[0, rows)` gets the key -1; returns whether there was any.
+    """
 
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
@@ -158,8 +162,8 @@ def _write_keys(
 
 
 @simd.helper
-def _keep(keys: int, count: int, shift: int, share: tuple[int, int]) -> int:
-    """Drops the keys of bad ids, and of other threads' shares of the rows. Counts the rest."""
+def _filter_keys(keys: int, count: int, shift: int, share: tuple[int, int]) -> int:
+    """Drops, in place, the keys of bad ids and of rows outside this thread's `share`. Counts the rest."""
     (part, part_mask), kept = share, 0
     for number in range(count):
         key = simd.read(keys, number, np.int64)
@@ -170,8 +174,8 @@ def _keep(keys: int, count: int, shift: int, share: tuple[int, int]) -> int:
 
 
 @simd.helper
-def _find(keys: int, count: int, shift: int, starts: int, terms: int) -> Runs:
-    """Finds where each run starts among the sorted keys."""
+def _find_runs(keys: int, count: int, shift: int, starts: int, terms: int) -> Runs:
+    """Writes to the address `starts` where each run begins among `count` sorted keys. Returns the runs."""
     runs, previous = 0, -1
     for position in range(count):
         row = simd.read(keys, position, np.int64) >> shift
@@ -186,27 +190,30 @@ def _find(keys: int, count: int, shift: int, starts: int, terms: int) -> Runs:
 
 
 @simd.inline
-def _term(runs: Runs, position: int) -> int:
-    """Returns where the gradient's address and factor are stored for the sorted id at `position`."""
+def _term_address(runs: Runs, position: int) -> int:
+    """Returns the address of the term of the sorted id at `position`."""
     return runs.terms + TERM_BYTES * (simd.read(runs.keys, position, np.int64) & ((1 << runs.shift) - 1))
 
 
 @simd.inline
 def row_of(runs: Runs, run: int) -> int:
-    """Returns the table row that a run, or group of equal sorted ids, refers to."""
+    """Returns the table row that run number `run` refers to."""
     return simd.read(runs.keys, simd.read(runs.starts, run, np.int64), np.int64) >> runs.shift
 
 
 @simd.helper
 def mark_changed(runs: Runs, changed: int) -> int:
-    """Sets each run's bit in `changed`. It writes single bytes, so no two threads write the same one."""
+    """Sets the bit of each run's row in the bitmap at the address `changed`.
+
+    It writes single bytes, so no two threads write the same one.
+    """
     for run in range(runs.size):
         row = row_of(runs, run)
         simd.write(changed, row >> 3, np.uint8(simd.read(changed, row >> 3, np.uint8) | 1 << (row & 7)))
     return 0
 
 
-def run_adder(lanes: int) -> Any:
+def make_run_adder(lanes: int) -> Any:
     """Returns a helper that sums one row's gradients over `lanes` to `2 * lanes` columns, in registers."""
 
     @simd.inline
@@ -217,9 +224,9 @@ def run_adder(lanes: int) -> Any:
         low, high = simd.zeros(lanes), simd.zeros(lanes)
         while start < stop:
             if prefetch:
-                later = simd.read(_term(runs, start + _TERMS_AHEAD), GRAD, np.int64)
+                later = simd.read(_term_address(runs, start + _TERMS_AHEAD), GRAD, np.int64)
                 simd.prefetch_tile(later + 4 * column, columns, lanes)
-            term = _term(runs, start)
+            term = _term_address(runs, start)
             factor, grad = simd.read(term, FACTOR, np.float32), simd.read(term, GRAD, np.int64)
             low = simd.add_scaled(low, factor, grad, column, simd.FLOAT32)
             high = simd.add_scaled(high, factor, grad, column + columns - lanes, simd.FLOAT32)
@@ -228,7 +235,9 @@ def run_adder(lanes: int) -> Any:
 
     @simd.inline
     def add_run(runs: Runs, run: int, column: int, columns: int) -> tuple[simd.Vector, simd.Vector]:
-        """Sums one row's gradients over `columns` columns from `column`, as a tile's two vectors."""
+        """Returns one run's summed gradient over `columns` columns from `column`, as two vectors: the first
+        and the last `lanes` of those columns.
+        """
         start, stop = simd.read(runs.starts, run, np.int64), simd.read(runs.starts, run + 1, np.int64)
         low, high = add_block(runs, start, min(start + _BLOCK, stop), column, columns, True)
         while start + _BLOCK < stop:  # so long a run reads the gradient in order, which needs no prefetch
@@ -240,13 +249,16 @@ def run_adder(lanes: int) -> Any:
     return add_run
 
 
-def _to_memory(lanes: int) -> Any:
-    """Returns a helper that writes one row's summed gradient to memory, in tiles of `lanes` or more."""
-    add_run = run_adder(lanes)
+def _make_column_writer(lanes: int) -> Any:
+    """Returns a helper that sums a run's gradients and writes them out, `lanes` to `2 * lanes` at a time."""
+    add_run = make_run_adder(lanes)
 
     @simd.inline
     def add_columns(runs: Runs, run: int, out: int, column: int, width: int) -> int:
-        """Writes a row's summed gradient from `column` on, while a tile fits. Returns the next column."""
+        """Writes a run's summed gradient to `out`, from `column` on while `lanes` or more columns remain.
+
+        Returns the first column that it did not write.
+        """
         while column + lanes <= width:
             columns = min(width - column, 2 * lanes)
             low, high = add_run(runs, run, column, columns)
@@ -257,11 +269,11 @@ def _to_memory(lanes: int) -> Any:
     return add_columns
 
 
-_add32, _add8, _add4, _add1 = map(_to_memory, (32, 8, 4, 1))
+_add32, _add8, _add4, _add1 = map(_make_column_writer, (32, 8, 4, 1))
 
 
 @simd.inline
-def add_up(runs: Runs, run: int, out: int, width: int) -> None:
+def sum_run(runs: Runs, run: int, out: int, width: int) -> None:
     """Sums the gradients of one run of equal ids, and writes the `width` floats to the address `out`."""
     column = _add32(runs, run, out, 0, width)
     column = _add8(runs, run, out, column, width)

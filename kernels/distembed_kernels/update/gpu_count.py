@@ -20,7 +20,7 @@ _SKIPS_IDLE, _CORRECTS_BIAS, _STARTS_UNDAMPED = map(tl.constexpr, (1, 2, 4))  # 
 
 
 def counting_arguments(state: StepState, rule: int, new_step: NewStep) -> tuple[Any, ...]:
-    """Returns the arguments with which the Triton function `count_tables` advances the step counts."""
+    """Returns the arguments with which the Triton function `advance_steps` advances the step counts."""
     traits = (
         _SKIPS_IDLE.value * (rule in rules.SKIP_IDLE_STEPS)
         | _CORRECTS_BIAS.value * (rule in rules.CORRECT_BIAS)
@@ -49,11 +49,11 @@ def _count_step(
     traits: tl.int32,
 ) -> None:
     """The kernel of `count_step`: advances the tables' step counts and computes their hyper-parameters."""
-    count_tables(settings, counts, hyper, idle, table_count, faults, fault_count, traits)
+    advance_steps(settings, counts, hyper, idle, table_count, faults, fault_count, traits)
 
 
 @triton.jit
-def count_tables(
+def advance_steps(
     settings: tl.tensor,  # [groups, len(Hyper)] float64
     counts: tl.tensor,  # [tables, 3]
     hyper: tl.tensor,  # [tables, len(Hyper)] float32
@@ -63,7 +63,10 @@ def count_tables(
     fault_count: tl.tensor,
     traits: tl.tensor,
 ) -> None:
-    """Advances the step counts of this program's tables, and computes their `hyper`; see `NewStep`."""
+    """Advances the step counts of this program's tables, and writes their hyper-parameters to `hyper`.
+
+    `idle` flags the tables with no gradient. Any nonzero value in `faults` tells the update to change no row.
+    """
     table = tl.program_id(0) * TABLES_PER_PROGRAM + tl.arange(0, TABLES_PER_PROGRAM)[:, None]
     group = tl.load(counts + 3 * table + _GROUP, table < table_count, -1)
     is_ours, group_settings = group >= 0, settings + group * _HYPER

@@ -1,4 +1,4 @@
-"""The kernel that reads a tile of rows and their state, steps them, and writes them back."""
+"""The Triton kernel of the fused update. A *run* is the sorted ids that refer to one row."""
 
 import triton
 import triton.language as tl
@@ -29,7 +29,7 @@ from distembed_kernels.gpu.tiling import (
     WIDTH,
 )
 from distembed_kernels.update import rules
-from distembed_kernels.update.gpu_rules import step
+from distembed_kernels.update.gpu_rules import apply_rule
 from distembed_kernels.update.gpu_sum import sum_runs
 
 _SKIP, _STEPS, _STEP_KEY = map(tl.constexpr, (rules.SKIP, rules.STEPS, rules.STEP_KEY))
@@ -40,7 +40,7 @@ _HYPER = tl.constexpr(len(rules.Hyper._fields))
 @kernel
 def update_rows(
     tables: tl.tensor,  # [tables, TABLE_COLUMNS] descriptors
-    kinds: tl.tensor,  # see `gpu_sum.groups`
+    kinds: tl.tensor,  # see `gpu_sum.group_tables`
     hyper: tl.tensor | None,  # [tables, len(Hyper)]; None for `ACCUMULATE`
     counts: tl.tensor | None,  # [tables, 3]
     bounds: tl.tensor,  # each table's first run
@@ -69,7 +69,10 @@ def update_rows(
     WIDE: tl.constexpr,  # whether a row has more than `COLUMNS` columns
     PASSES: tl.constexpr,  # bits 1 and 2: take that round of sums; bit 3: update
 ) -> None:
-    """Each program loops over tiles of `TILE` runs, sums their gradients and steps their rows."""
+    """Sums each run's gradients, and applies the optimizer `RULE` to its row, `TILE` runs at a time.
+
+    Without bit 3 of `PASSES` it changes no row, and only writes the rows' sums of squares to `sums`.
+    """
     UPDATES: tl.constexpr = PASSES >= 1 << 3
     bounds += first_table
     cursor, end = tl.load(bounds) + tl.program_id(0) * TILE, tl.load(bounds + table_count)
@@ -124,7 +127,7 @@ def update_rows(
                             w, v = w + g, zero + 1
                         else:
                             full_width = tl.load(table + FULL_WIDTH).to(tl.float32)
-                            w, m, v, grad_sq_part, weight_sq_part, step_sq_part = step(
+                            w, m, v, grad_sq_part, weight_sq_part, step_sq_part = apply_rule(
                                 hyper + t * _HYPER, g, w, m, v, inside, full_width,
                                 grad_sq, weight_sq, step_sq, ~is_cut & (not WIDE),
                                 RULE, FIRST, SECOND, ROW_SECOND,
@@ -138,7 +141,7 @@ def update_rows(
                                     steps_taken = tl.full((), 0, tl.int64)
                                 else:
                                     steps_taken = tl.load(counts + 3 * t + _STEPS)
-                                bits = _noise(table, steps_taken, row, valid, column)
+                                bits = _rounding_noise(table, steps_taken, row, valid, column)
                                 w = round_stochastically(w, bits, DTYPE)
                             tl.store(weights + element, w, inside)
                             if FIRST:
@@ -180,10 +183,12 @@ def _mark_changed(address: tl.tensor, row: tl.tensor, valid: tl.tensor) -> None:
 
 
 @triton.jit
-def _noise(
+def _rounding_noise(
     table: tl.tensor, step: tl.tensor, row: tl.tensor, valid: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
-    """The random bits that round these elements, keyed on the step and on their place in the whole table."""
+    """Returns random bits for stochastic rounding, seeded by the step and each element's place in the whole,
+    unsharded table. `table` points at the shard's descriptor.
+    """
     address = tl.load(table + ROW_IDS)
     if address != 0:
         row = tl.load(address.to(tl.pointer_type(tl.int64)) + row, valid, 0)

@@ -22,7 +22,7 @@ _RMSPROP_MOMENTUM, _FTRL = map(tl.constexpr, (rules.RMSPROP_MOMENTUM, rules.FTRL
 
 
 @triton.jit
-def step(
+def apply_rule(
     h: tl.tensor,  # the table's `Hyper`
     g: tl.tensor,  # [rows, columns], like w and m, and zero outside `inside`
     w: tl.tensor,
@@ -30,19 +30,19 @@ def step(
     v: tl.tensor,  # [rows, 1] with ROW_SECOND
     inside: tl.tensor,
     full_width: tl.tensor,
-    grad_sq: tl.tensor,  # [rows, 1] sums of squares over whole rows; unused if the tile is `whole`
+    grad_sq: tl.tensor,  # [rows, 1] sums of squares over whole rows; unused if the tile is `has_whole_rows`
     weight_sq: tl.tensor,
     step_sq: tl.tensor,
-    whole: tl.tensor,
+    has_whole_rows: tl.tensor,
     RULE: tl.constexpr,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
     ROW_SECOND: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Applies the rule to a tile of weights `w`, with gradients `g` and moments `m` and `v`.
+    """Applies the optimizer `RULE` to a tile of weights `w`, with gradients `g` and moments `m` and `v`.
 
-    Returns the new `w`, `m` and `v`, and this tile's part of the three sums of squares. The compiler drops
-    what goes unused.
+    Returns the new `w`, `m` and `v`, and each row's sums of squares, within this tile, of the gradient, the
+    weights and LAMB's step. The compiler drops what goes unused.
     """
     lr, decay, beta1 = tl.load(h + _LR), tl.load(h + _DECOUPLED_DECAY), tl.load(h + _BETA1)
     g *= tl.load(h + _GRAD_SCALE)
@@ -51,13 +51,16 @@ def step(
     grad_sq_part = tl.sum(g * g, 1, keep_dims=True)
     weight_sq_part = tl.sum(w * w, 1, keep_dims=True)
     step_sq_part = step_sq
-    grad_sq, weight_sq = tl.where(whole, grad_sq_part, grad_sq), tl.where(whole, weight_sq_part, weight_sq)
+    grad_sq, weight_sq = (
+        tl.where(has_whole_rows, grad_sq_part, grad_sq),
+        tl.where(has_whole_rows, weight_sq_part, weight_sq),
+    )
     old_v = v
     if SECOND or ROW_SECOND:
         squares = grad_sq / full_width if ROW_SECOND else g * g
         v = tl.load(h + _BETA2) * v + tl.load(h + _GRAD_WEIGHT2) * squares
     if RULE == _LARS:
-        m = beta1 * m + lr * _trust(tl.load(h + _ETA), weight_sq, grad_sq, decay) * (g + decay * w)
+        m = beta1 * m + lr * _trust_ratio(tl.load(h + _ETA), weight_sq, grad_sq, decay) * (g + decay * w)
         w -= m
     elif RULE == _FTRL:
         root, bound = tl.sqrt_rn(v), lr * tl.load(h + _L1)
@@ -82,13 +85,13 @@ def step(
             direction += decay * w
         if (RULE == _LAMB) | (RULE == _ROWWISE_LAMB):
             step_sq_part = tl.sum(tl.where(inside, direction * direction, 0), 1, keep_dims=True)
-            direction *= _trust(1.0, weight_sq, tl.where(whole, step_sq_part, step_sq), 0.0)
+            direction *= _trust_ratio(1.0, weight_sq, tl.where(has_whole_rows, step_sq_part, step_sq), 0.0)
         w -= lr * direction
     return w, m, v, grad_sq_part, weight_sq_part, step_sq_part
 
 
 @triton.jit
-def _trust(eta: tl.tensor, weight_sq: tl.tensor, step_sq: tl.tensor, decay: tl.tensor) -> tl.tensor:
+def _trust_ratio(eta: tl.tensor, weight_sq: tl.tensor, step_sq: tl.tensor, decay: tl.tensor) -> tl.tensor:
     """The trust ratio of LARS and LAMB, from squared norms; or 1 if one is zero."""
     weight_norm, step_norm = tl.sqrt_rn(weight_sq), tl.sqrt_rn(step_sq)
     return tl.where(

@@ -1,10 +1,10 @@
-"""Adds up the gradients of each run of entries, in an order fixed by that run alone.
+"""Sums each row's gradients on a GPU, in a deterministic order. An *entry* is an id with its gradient's
+offset, and a *run* is the sorted entries of one row. A run of `LONG` entries or more is first cut into
+*pieces*, each summed by a program of its own into a *slot*, which is a row of a scratch matrix.
 
-A short run is added in order by the threads that go on to update its row. A run of LONG entries or more is
-first cut into pieces, each added by a program of its own, and the row's threads add the pieces.
-
-Piece `j` of a run that starts at entry `s` has the slot `s // LONG + j`. Runs never share a slot, and entry
-`(slot + 1) * LONG - 1` lies in the slot's run, so a program finds its piece without a list.
+The threads that update a row add its run's entries, or its pieces, in order. Piece `j` of a run that starts
+at entry `s` has the slot `s // LONG + j`. Runs never share a slot, and entry `(slot + 1) * LONG - 1` lies in
+the slot's run, so a program finds its piece without a list.
 """
 
 import functools
@@ -22,21 +22,24 @@ from distembed_kernels.gpu.runs import LONG, Runs
 from distembed_kernels.memory import Constants
 from distembed_kernels.segments import Segments
 from distembed_kernels.tables import Formats
-from distembed_kernels.update.gpu_count import NOT_COUNTING, TABLES_PER_PROGRAM, count_tables
+from distembed_kernels.update.gpu_count import NOT_COUNTING, TABLES_PER_PROGRAM, advance_steps
 
 _SMALLEST_PIECE, _MAX_PIECES = tl.constexpr(256), tl.constexpr(128)
 
 
 class Group(NamedTuple):
-    """The tables that share a launch."""
+    """Tables with the same dtype, padded width and alignment, which share a launch."""
 
     kind: tiling.Kind
     span: tuple[int, int, int]  # its number, its first table, and the tables from there to its last
     width: int  # the greatest
 
 
-def groups(segments: Segments, formats: Formats) -> tuple[Constants, list[Group]]:
-    """Returns each table's launch number (-1 with no bags) and width, `[tables, 2]`; and the launches."""
+def group_tables(segments: Segments, formats: Formats) -> tuple[Constants, list[Group]]:
+    """Groups the tables that can share a launch.
+
+    Returns `[tables, 2]`, with each table's group number (-1 if it has no bags) and width; and the groups.
+    """
     (kinds, numbers), found = tiling.kinds_of(segments, formats), []
     for number, kind in enumerate(kinds):
         members = np.flatnonzero(numbers == number)
@@ -46,37 +49,47 @@ def groups(segments: Segments, formats: Formats) -> tuple[Constants, list[Group]
 
 
 def sum_long_runs(
-    runs: Runs, grad: Tensor, kinds: Tensor, group: Group, counting: tuple[Any, ...] | None = None
+    runs: Runs, grad: Tensor, kinds: Tensor, group: Group, step_arguments: tuple[Any, ...] | None = None
 ) -> tuple[Tensor | int | None, ...]:
-    """Adds up the pieces of a group's long runs. Returns what a kernel needs for `sum_runs`.
+    """Launches `sum_pieces` for the long runs of a group's tables.
 
-    This launch comes just before the update's, so it can also count the step, given `counting_arguments`.
+    Returns what a later kernel needs for `sum_runs`: the runs' starts, gradient offsets and scales, `grad`,
+    the summed pieces and their stride. Given `step_arguments` from `counting_arguments`, the launch also
+    advances the optimizer's step counts.
     """
-    slots, stride, options = runs.sampled.numel(), cdiv(group.width, 4) * 4, _options(group.kind)
+    slots, stride, options = runs.sampled.numel(), cdiv(group.width, 4) * 4, _sum_pieces_options(group.kind)
     terms = runs.starts, runs.sources, runs.scales, grad, grad.new_empty(max(slots, 1), stride), stride
-    counters = cdiv(runs.bounds.numel() - 1, TABLES_PER_PROGRAM.value) if counting else 0
+    counters = cdiv(runs.bounds.numel() - 1, TABLES_PER_PROGRAM.value) if step_arguments else 0
     grid = max(slots, counters), cdiv(group.width, options["COLUMNS"])
-    arguments = *(counting or NOT_COUNTING), runs.sampled, slots, kinds, runs.bounds, *group.span, *terms
+    arguments = (
+        *(step_arguments or NOT_COUNTING),
+        runs.sampled,
+        slots,
+        kinds,
+        runs.bounds,
+        *group.span,
+        *terms,
+    )
     launch(sum_pieces, grid, grad.device, *arguments, **options)
     return terms
 
 
 @functools.cache
-def _options(kind: tiling.Kind) -> dict[str, int]:
+def _sum_pieces_options(kind: tiling.Kind) -> dict[str, int]:
     """Returns the launch options of the `sum_pieces` kernel for tables of this kind."""
-    options = kind.for_gradients().options(128, 4, warps=4)
+    options = kind.for_gradients().options(128, 4, num_warps=4)
     return {name: value for name, value in options.items() if name not in ("DTYPE", "ALIGN")}
 
 
 @triton.jit
 def piece_size(length: tl.tensor) -> tl.tensor:
-    """The entries in each piece of a long run."""
+    """Returns the number of entries in each piece of a long run of `length` entries."""
     return tl.maximum((length + _MAX_PIECES - 1) // _MAX_PIECES, _SMALLEST_PIECE)
 
 
 @kernel
 def sum_pieces(
-    settings: tl.tensor | None,  # the first eight arguments are those of `count_tables`
+    settings: tl.tensor | None,  # the first eight arguments are those of `advance_steps`
     counts: tl.tensor | None,
     hyper: tl.tensor | None,
     idle: tl.tensor | None,
@@ -86,7 +99,7 @@ def sum_pieces(
     traits: tl.int32,
     sampled_runs: tl.tensor,  # [slots] the run of each slot
     slot_count: tl.int32,
-    kinds: tl.tensor,  # [tables, 2] see `gpu_sum.groups`
+    kinds: tl.tensor,  # [tables, 2] see `group_tables`
     bounds: tl.tensor,  # each table's first run
     kind: tl.int32,
     first_table: tl.int32,
@@ -101,11 +114,11 @@ def sum_pieces(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Sums one piece of a long run into its slot. Given `settings`, it also counts the step."""
+    """Sums one piece of a long run into its slot. Given `settings`, it also advances the step counts."""
     slot = tl.program_id(0)
     if settings is not None:  # noqa: SIM102 (the compiler settles this condition, but not the next)
         if (tl.program_id(1) == 0) & (slot * TABLES_PER_PROGRAM < counted_tables):
-            count_tables(settings, counts, hyper, idle, counted_tables, faults, fault_count, traits)
+            advance_steps(settings, counts, hyper, idle, counted_tables, faults, fault_count, traits)
     run = tl.load(sampled_runs + slot, slot < slot_count, -1)
     bounds += first_table
     if (run < tl.load(bounds)) | (run >= tl.load(bounds + table_count)):

@@ -72,8 +72,8 @@ def update(
         def whole_row_sum(
             column: int, values: Tensor, measured_in: int, given_sums: Tensor | None = given_sums
         ) -> Tensor:
-            """Returns each row's sum of squares: of `values`, or from `given_sums` if rows are cut by
-            columns. In the pass `measured_in`, it first writes this shard's part there.
+            """Returns each row's sum of squares of `values`, or for a column shard the whole row's, from
+            `given_sums[:, column]`. If `measure == measured_in`, it first writes this shard's sum there.
             """
             part = values.square().sum(1)
             if given_sums is not None and measure == measured_in:
@@ -87,7 +87,7 @@ def update(
         elif second_moments is not None:
             v = h.beta2 * v + h.grad_weight2 * g * g
         if rule == rules.LARS:
-            rate = h.lr * _trust(h.eta, weight_sq.sqrt(), grad_sq.sqrt(), h.decoupled_decay)
+            rate = h.lr * _trust_ratio(h.eta, weight_sq.sqrt(), grad_sq.sqrt(), h.decoupled_decay)
             m = h.beta1 * m + rate[:, None] * (g + h.decoupled_decay * w)
             w = w - m
         elif rule == rules.FTRL:  # `m` is the paper's z times `lr`, so that `lr` may change, or be zero
@@ -109,7 +109,9 @@ def update(
             if rule in (rules.LAMB, rules.ROWWISE_LAMB):
                 direction = (
                     direction
-                    * _trust(1, weight_sq.sqrt(), whole_row_sum(STEP_SUM, direction, 2).sqrt(), 0)[:, None]
+                    * _trust_ratio(1, weight_sq.sqrt(), whole_row_sum(STEP_SUM, direction, 2).sqrt(), 0)[
+                        :, None
+                    ]
                 )
             w = w - h.lr * direction
         if not measure:
@@ -124,7 +126,10 @@ def store_rows(
     first_moment: Tensor | None,  # a moment that the table does not keep is ignored
     second_moment: Tensor | None,
 ) -> None:
-    """Writes updated rows as the kernels do: rounds half precision stochastically, and marks them changed."""
+    """Writes updated weights and moments to a table's `rows`, and sets their bits in `table.changed`.
+
+    Half-precision weights are rounded stochastically, as the kernels round them.
+    """
     if table.weight.dtype != torch.float32:
         numbers = table.first_row + (rows if table.row_ids is None else table.row_ids[rows])
         key = noise.signed(table.noise_key + step * rules.STEP_KEY)
@@ -139,16 +144,16 @@ def store_rows(
         table.changed[words] |= torch.zeros_like(words).index_add_(0, inverse, 1 << rows % 32).int()
 
 
-def _trust(eta: float, weight_norm: Tensor, step_norm: Tensor, decay: float) -> Tensor:
+def _trust_ratio(eta: float, weight_norm: Tensor, step_norm: Tensor, decay: float) -> Tensor:
     """The trust ratio of LARS and LAMB for each row, or 1 where a norm is zero."""
     ratio = eta * weight_norm / (step_norm + decay * weight_norm)
     return torch.where((weight_norm > 0) & (step_norm > 0), ratio, 1.0)
 
 
-def sum_by_row(t: int, tables: TableShapes, bags: Bags, grad: Tensor) -> tuple[Tensor, Tensor]:
-    """Table `t`'s distinct rows, ascending, and their summed gradients."""
-    (ids, offsets, weights, segments, _), width, found = bags, int(tables.widths[t]), []
-    table_segments = segments.array[segments.array[:, TABLE] == t]
+def sum_by_row(table_index: int, tables: TableShapes, bags: Bags, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the distinct rows of one table that the bags use, ascending, and their summed gradients."""
+    (ids, offsets, weights, segments, _), width, found = bags, int(tables.widths[table_index]), []
+    table_segments = segments.array[segments.array[:, TABLE] == table_index]
     for segment, position, bag, factor, _ in walk_segments(
         ids, offsets, table_segments, tables.rows.tolist()
     ):

@@ -1,4 +1,4 @@
-"""The update rules, the state that each keeps, and the hyper-parameters."""
+"""The *rules*, which are the fused optimizers' codes, with the state and hyper-parameters of each."""
 
 from typing import NamedTuple
 
@@ -10,12 +10,12 @@ CUSTOM = 12, 13, 14  # a user's rule with no, one or two moments; no kernel runs
 
 
 class Needs(NamedTuple):
-    """The state that a rule keeps, and the passes that it needs."""
+    """The optimizer state that a rule keeps, and its extra passes over a column-wise sharded table."""
 
     first: bool  # keeps a first moment, [rows, width]
     second: bool  # keeps a second moment, [rows, width]
     row_second: bool  # keeps a second moment, [rows]
-    rounds: int  # passes that measure whole-row sums before a row cut by columns can be updated
+    rounds: int  # passes that compute whole-row norms before a column-wise shard can be updated
 
 
 NEEDS = {
@@ -76,6 +76,8 @@ GRAD_SUM, WEIGHT_SUM, STEP_SUM = range(3)
 
 
 def summed_columns(rule: int) -> list[range]:
-    """For each of a rule's rounds, the columns of `RowSums.values` that a row's owners must add up."""
+    """Returns, for each norm-computing pass of `rule`, the columns of `RowSums.values` that the shards of a
+    column-wise sharded table must then add up. It is empty if the rule needs no row norms.
+    """
     first = range(GRAD_SUM, STEP_SUM if rule in (LAMB, ROWWISE_LAMB, LARS) else WEIGHT_SUM)
     return [first, range(STEP_SUM, STEP_SUM + 1)][: NEEDS[rule].rounds]

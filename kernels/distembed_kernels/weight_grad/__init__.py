@@ -1,4 +1,4 @@
-"""The gradient of a pooled lookup with respect to its per-id weights."""
+"""The gradient of a pooled lookup with respect to its per-sample weights."""
 
 from torch import Tensor
 
@@ -8,7 +8,7 @@ from distembed_kernels.tables import Tables
 
 
 def weight_grad(tables: Tables, bags: Bags, grad: Tensor) -> Tensor:
-    """Returns float32 `[ids]`: each id's row dotted with its bag's gradient, over the length for a mean.
+    """Returns float32 `[ids]`: each id's row dotted with its bag's gradient (over the length, for a mean).
 
     `grad` is laid out as the lookup's output. Bad ids, and ids outside every segment, get zero.
     """

@@ -23,7 +23,7 @@ def _dot(row: int, dtype_code: int, grad: int, width: int) -> float:
         )
     for c in range(whole, width):
         rest = simd.add_scaled(rest, simd.read(grad, c, np.float32), row, c, dtype_code)
-    return simd.total(lanes) + simd.total(rest)
+    return simd.sum_lanes(lanes) + simd.sum_lanes(rest)
 
 
 @simd.jit
@@ -35,21 +35,21 @@ def _weight_grad(
     segments: np.ndarray,  # [segments, 6]
     grad: int,  # address of the output's gradient
     out: int,
-    parts: int,
+    tasks_per_segment: int,
 ) -> int:
     """Worker loop of `weight_grad`: writes each id's row dotted with its bag's gradient to `out`."""
     while True:
         task = simd.next_task(queue)
-        if task >= len(segments) * parts:
+        if task >= len(segments) * tasks_per_segment:
             break
-        s, part = divmod(task, parts)
+        s, part = divmod(task, tasks_per_segment)
         t, count = segments[s, TABLE], segments[s, BAGS]
         base = tables[t, ADDRESS]
         rows = tables[t, ROWS]
         width = tables[t, WIDTH]
         dtype_code = tables[t, DTYPE]
         row_bytes = width * item_bytes(dtype_code)
-        for i in range(count * part // parts, count * (part + 1) // parts):
+        for i in range(count * part // tasks_per_segment, count * (part + 1) // tasks_per_segment):
             start, stop, _ = bag_bounds(ids, offsets, segments[s, FIRST_BAG] + i)
             source = grad + 4 * (segments[s, START] + i * segments[s, STRIDE])
             factor = 1 / (stop - start) if segments[s, MEAN] else 1.0

@@ -27,11 +27,11 @@ from distembed_kernels.tables import Formats, Tables
 def weight_grad(tables: Tables, bags: Bags, grad: Tensor) -> Tensor:
     """Implements `weight_grad` in Triton: returns the per-sample weights' gradient, float32 [ids]."""
     device, count, out = tables.device, bags.ids.numel(), torch.zeros_like(bags.ids, dtype=torch.float32)
-    keys, constants, launches = bags.segments.plan(_plan, tables.formats, tables.row_counts)
+    keys, constants, launches = bags.segments.plan(_plan_launches, tables.formats, tables.row_counts)
     if not launches or not count:
         return out
     segments, first_bags, kinds = constants.on(device)
-    found = entries.expand(bags._replace(weights=None), keys, segments, scales=True)
+    found = entries.expand_to_entries(bags._replace(weights=None), keys, segments, with_scales=True)
     # They must rise even if the offsets do not, or the programs' walk might not end.
     bounds = bags.offsets[first_bags].long().clamp_(0, count).cummax(0).values
     for kind, options in enumerate(launches):
@@ -41,10 +41,13 @@ def weight_grad(tables: Tables, bags: Bags, grad: Tensor) -> Tensor:
     return out
 
 
-def _plan(
+def _plan_launches(
     segments: Segments, formats: bytes, row_counts: bytes
 ) -> tuple[entries.Keys, Constants, list[dict[str, int]]]:
-    """Returns the tables' sort keys, the arrays that `_dot` reads, and the options of each launch."""
+    """Plans a launch for each group of tables with the same dtype, padded width and alignment.
+
+    Returns the numbering of all tables' rows, the arrays that the kernel reads, and each launch's options.
+    """
     kinds, numbers = tiling.kinds_of(segments, Formats.from_bytes(formats))
     keys = entries.Keys.of(segments.array, np.frombuffer(row_counts, np.int64))
     first_bags = keys.segments[:, FIRST_BAG.value]
