@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import distembed as de
-from distembed.diagnostics.calibration import calibrate, stepper, time_steps
+from distembed.diagnostics.calibration import calibrate, make_step_function, time_steps
 from distembed.job import Job, join, launch, pick_device
 
 BATCH, BATCHES, PASSES, STEPS = 2048, 6, 7, 3
@@ -81,7 +81,7 @@ def compare(label: str, topology: de.Topology, job: Job) -> None:
         plan = de.plan(model, topology, batch_size=BATCH, samples=samples, **options)
         model = de.shard(model, plan, group=job.group, device=job.device)
         predicted[name] = plan.estimate.step_seconds()
-        steps[name] = stepper(model, de.optim.RowWiseAdagrad(model, lr=0.01), batches)
+        steps[name] = make_step_function(model, de.optim.RowWiseAdagrad(model, lr=0.01), batches)
     passes = [[time_steps(step, job, STEPS) for step in steps.values()] for _ in range(PASSES)]
     measured = dict(zip(steps, map(statistics.median, zip(*passes, strict=True)), strict=True))
     if job.rank == 0:

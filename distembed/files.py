@@ -1,4 +1,5 @@
-"""File operations that work alike on local paths and fsspec URLs, and atomic replacement of a file.
+"""File operations that work alike on local paths and fsspec URLs, and atomic replacement of a file. A *store*
+is the file system behind a URL, such as S3, and a *driver* is fsspec's client for it.
 
 An object store has no rename, link or lock, but each object appears whole. `UPath.is_file` and `is_dir` take
 a failed request for a missing file, so code that acts on the answer uses `exists` and `names_in` instead.
@@ -84,7 +85,7 @@ def _check_not_mangled_url(path: Path) -> None:
 
 
 def _check_driver(protocol: str, url: str) -> None:
-    """Raises unless fsspec has a working driver for the protocol, and says what to install."""
+    """Raises `ValueError` if fsspec does not know the protocol, or `ImportError` if its driver is missing."""
     try:
         fsspec.get_filesystem_class(protocol)
     except ValueError:
@@ -102,7 +103,7 @@ def is_url(path: Location) -> bool:
 
 @contextmanager
 def store_errors(path: Location) -> Iterator[None]:
-    """Turns a driver's own errors, such as botocore's for missing credentials, into `OSError`."""
+    """Turns a driver's own errors in the block, such as botocore's, into an `OSError` that names `path`."""
     try:
         yield
     except Exception as error:
@@ -160,13 +161,13 @@ def detect_encoding(sample: bytes) -> str:
 
 
 def write_bytes(path: PathOrUrl, contents: bytes) -> None:
-    """Replaces a file atomically with `contents`. Unlike `replacing`, it needs no local draft for a URL."""
+    """Creates or replaces a file atomically with `contents`. A URL needs no local temporary file."""
     target = locate(path)
     if isinstance(target, Path):
         with replacing(target) as file:
             file.write(contents)
     else:
-        with _atomic_name(target) as name:
+        with _atomic_write_path(target) as name:
             target.fs.pipe_file(name, contents)
 
 
@@ -193,7 +194,7 @@ def remove(path: Location) -> None:
 
 @contextmanager
 def local_copy(path: PathOrUrl) -> Iterator[Path]:
-    """Yields a local file with the same name and contents, for a library that cannot read a URL."""
+    """Yields a temporary download of a URL, under the same file name. A local path is yielded as it is."""
     source = locate(path)
     if isinstance(source, Path):
         yield source
@@ -206,16 +207,16 @@ def local_copy(path: PathOrUrl) -> Iterator[Path]:
 
 
 def upload(source: Path, target: UPath) -> None:
-    """Copies a local file to a URL, where it appears whole."""
-    with _atomic_name(target) as name:
+    """Copies a local file to a URL atomically."""
+    with _atomic_write_path(target) as name:
         target.fs.put_file(str(source), name)
 
 
 @contextmanager
-def _atomic_name(target: UPath) -> Iterator[str]:
-    """Yields the name to write to so that `target` appears atomically.
+def _atomic_write_path(target: UPath) -> Iterator[str]:
+    """Yields the path that the block must write to, so that `target` appears atomically.
 
-    In an object store that is the target's own name. Elsewhere it is a draft, which is renamed afterwards.
+    In an object store that is `target` itself. Elsewhere it is a temporary file, which is renamed afterwards.
     """
     with store_errors(target):
         if target.protocol not in _PROTOCOLS_WITH_FOLDERS:
@@ -253,13 +254,13 @@ def replacing(path: PathOrUrl) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _replacing_on_disk(path: Path) -> Iterator[BinaryIO]:
-    """`replacing` for a local path: writes a draft beside it, syncs that, and renames it."""
+    """Yields a temporary file beside `path`, and syncs it and renames it to `path` if the block succeeds."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    trial, draft = (path.with_name(f".{path.name}.{os.urandom(6).hex()}") for _ in range(2))
+    probe, draft = (path.with_name(f".{path.name}.{os.urandom(6).hex()}") for _ in range(2))
     try:
-        trial.touch()
-        trial_rename(trial, draft)
+        probe.touch()
+        probe_rename(probe, draft)
         with draft.open("w+b") as file:
             yield file
             file.flush()
@@ -267,7 +268,7 @@ def _replacing_on_disk(path: Path) -> Iterator[BinaryIO]:
         draft.replace(path)
         sync_folder(path.parent)
     finally:
-        for each in trial, draft:
+        for each in probe, draft:
             with suppress(OSError):
                 each.unlink()
 
@@ -286,8 +287,8 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def trial_rename(source: Path, target: Path) -> None:
-    """Renames an empty file or folder, to find out before a long save whether this mount can rename."""
+def probe_rename(source: Path, target: Path) -> None:
+    """Renames an empty file or folder, so that a mount without renames raises `OSError` early in a save."""
     try:
         os.replace(source, target)
     except OSError as error:
@@ -299,10 +300,10 @@ def trial_rename(source: Path, target: Path) -> None:
 
 
 def discard(folder: Path, trash: Path) -> None:
-    """Deletes a folder by renaming it to `trash` first. Does nothing if another node has renamed it.
+    """Deletes `folder` by renaming it to `trash` and removing that. Does nothing if `folder` is gone.
 
-    An NFS client may still resolve the old name, and would then empty the folder under its new one. The
-    server decides a rename, so that fails instead. It also never leaves half a folder under the name.
+    If another node has renamed the folder, an NFS client may still resolve the old name, and a direct delete
+    would empty the renamed folder. The server decides a rename, so that fails instead.
     """
     shutil.rmtree(trash, ignore_errors=True)
     try:

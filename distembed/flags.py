@@ -50,13 +50,13 @@ class Flags:
 _DEFAULTS = asdict(Flags())
 
 
-def _unknown(name: object) -> str:
+def _unknown_flag_message(name: object) -> str:
     """Returns the error message for an unknown flag."""
     return f"unknown flag {name!r}, expected one of {', '.join(_DEFAULTS)}"
 
 
-def _checked(values: Mapping[str, object], source: str) -> dict[str, Any]:
-    """Returns one layer of flags, converted to their types. An error names `source`."""
+def _validate_flags(values: Mapping[str, object], source: str) -> dict[str, Any]:
+    """Returns `values` converted to the flags' types. A bad one raises a `ValueError` that names `source`."""
     if not values:
         return {}
     from omegaconf import MISSING, OmegaConf
@@ -64,7 +64,7 @@ def _checked(values: Mapping[str, object], source: str) -> dict[str, Any]:
 
     for name, setting in values.items():
         if name not in _DEFAULTS:
-            raise ValueError(f"{source}: {_unknown(name)}")
+            raise ValueError(f"{source}: {_unknown_flag_message(name)}")
         if setting in (None, "", MISSING) or isinstance(setting, list | dict | tuple):
             found = "has no value" if setting in (None, "", MISSING) else "is a list or a mapping"
             raise ValueError(f"{source}: flag {name} {found}, expected one such as {_DEFAULTS[name]}")
@@ -80,7 +80,7 @@ def _checked(values: Mapping[str, object], source: str) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1)
-def _environment_layer(text: str) -> dict[str, Any]:
+def _parse_environment_flags(text: str) -> dict[str, Any]:
     """Parses the `name=value,...` of `DISTEMBED_FLAGS`."""
     values = {}
     for item in filter(str.strip, text.split(",")):
@@ -88,7 +88,7 @@ def _environment_layer(text: str) -> dict[str, Any]:
         if not equals:
             raise ValueError(f"DISTEMBED_FLAGS: found {item.strip()!r}, expected name=value")
         values[name.strip()] = setting.strip()
-    return _checked(values, "DISTEMBED_FLAGS")
+    return _validate_flags(values, "DISTEMBED_FLAGS")
 
 
 def _parse_file(content: bytes, path: str) -> dict[str, object]:
@@ -136,7 +136,9 @@ class _WatchedFile:
         return self._values
 
     def _refresh(self, stamp: tuple[int, ...]) -> None:
-        """Reads the file again and adopts any new contents. It notes whether `stamp` has stopped changing."""
+        """Reads the file again, and applies its contents if they have changed. `stamp` is the file's inode,
+        size and times; once it has been constant for `_SETTLE_SECONDS`, `values` stops calling this.
+        """
         now = time.monotonic()
         try:
             with open(self._path, "rb") as file:
@@ -144,22 +146,23 @@ class _WatchedFile:
         except OSError as error:
             content = str(error.strerror)
         if content != self._content:
-            self._take(content)
+            self._apply_contents(content)
         if stamp != self._stamp:
             self._changed_at = now
         self._settled, self._stamp = now - self._changed_at > _SETTLE_SECONDS, stamp
 
-    def _take(self, content: bytes | str) -> None:
-        """Adopts new contents, or warns and keeps the old values.
+    def _apply_contents(self, content: bytes | str) -> None:
+        """Parses the file's bytes into the current values. A `str` is the error from reading the file.
 
-        A string says why the file cannot be read.
+        A bad file gives a warning and keeps the old values, except that a bad flag name or value raises
+        `ValueError` on the first read.
         """
         given = None
         try:
             if isinstance(content, str):
                 raise ValueError(f"{self._path}: {content}")
             given = _parse_file(content, self._path)
-            self._values = _checked(given, self._path)
+            self._values = _validate_flags(given, self._path)
         except ValueError as error:
             if given and self._content is None:
                 raise
@@ -186,10 +189,10 @@ def value(name: str) -> Any:
         'auto'
     """
     if name not in _DEFAULTS:
-        raise ValueError(_unknown(name))
+        raise ValueError(_unknown_flag_message(name))
     setting = _configured[name]
     if text := os.environ.get("DISTEMBED_FLAGS"):
-        setting = _environment_layer(text).get(name, setting)
+        setting = _parse_environment_flags(text).get(name, setting)
     if path := os.environ.get("DISTEMBED_FLAGS_FILE"):
         setting = _watch(path).values().get(name, setting)
     for layer in tuple(_overrides.values()):
@@ -232,7 +235,7 @@ def override(**values: Any) -> Iterator[None]:
         False
     """
     token = object()
-    _overrides[token] = _checked(values, "flags.override")
+    _overrides[token] = _validate_flags(values, "flags.override")
     try:
         yield
     finally:
@@ -240,7 +243,8 @@ def override(**values: Any) -> Iterator[None]:
 
 
 def configure(values: Flags | Mapping[str, Any]) -> None:
-    """Replaces the layer just above the defaults, as a config's `flags:` section does.
+    """Sets flags as a config's `flags:` section does, replacing those of any earlier call. Environment
+    variables, the flags file and `override` still win over them.
 
     Args:
         values: A `Flags`, or some flags by name. `{}` restores the defaults.
@@ -252,7 +256,9 @@ def configure(values: Flags | Mapping[str, Any]) -> None:
         >>> de.flags.configure({"backend": "auto"})
     """
     global _configured
-    _configured = _DEFAULTS | _checked(asdict(values) if isinstance(values, Flags) else values, "flags")
+    _configured = _DEFAULTS | _validate_flags(
+        asdict(values) if isinstance(values, Flags) else values, "flags"
+    )
 
 
 registry.follow(functools.partial(value, "backend"))

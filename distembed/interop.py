@@ -1,4 +1,7 @@
-"""Moves a TorchRec model onto our collections. Its classes are known by name, so torchrec is not imported."""
+"""Converts a TorchRec model's collections to distembed's. `theirs` is always a TorchRec module, and
+`mc_module` the managed-collision module that maps one table's raw ids to rows. Classes are recognised by
+name, so torchrec is not imported.
+"""
 
 from __future__ import annotations
 
@@ -43,8 +46,9 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 
 
 class ManagedCollection(nn.Module):
-    """Stands in for a managed-collision collection: it has the same call, and attributes that lead to the
-    collection inside, whose dynamic tables take the raw ids."""
+    """Replaces TorchRec's managed-collision collection, with the same `forward` signature and attribute
+    names. It wraps a collection of dynamic tables, which take the raw ids.
+    """
 
     def __init__(self, collection: EmbeddingBagCollection | EmbeddingCollection) -> None:
         super().__init__()
@@ -58,7 +62,7 @@ class ManagedCollection(nn.Module):
     _embedding_bag_collection = _embedding_collection
 
     def forward(self, features: Any, mutate_miss_lengths: bool = True) -> tuple[Any, None]:
-        """As with TorchRec's `MCHManagedCollisionModule`, `mutate_miss_lengths` has no effect."""
+        """Returns the embeddings and None for the remapped features. `mutate_miss_lengths` has no effect."""
         return self._embedding_module(features), None
 
 
@@ -87,20 +91,21 @@ def from_torchrec(model: nn.Module) -> nn.Module:
     managed: dict[str, nn.Module] = {}
     processed: dict[str, Any] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        if _is_empty(module):
+        if _is_empty_collection(module):
             continue
-        if _class_name(type(module)) in _MANAGED:
+        if _qualified_name(type(module)) in _MANAGED:
             managed[path] = module
-        elif _class_name(type(module)) == _PROCESSED:
+        elif _qualified_name(type(module)) == _PROCESSED:
             processed[path] = module
-        elif _class_name(type(module)) not in (_POOLED, _SEQUENCE):
-            _check_class(module, path)
+        elif _qualified_name(type(module)) not in (_POOLED, _SEQUENCE):
+            _check_convertible(module, path)
         elif not any(_is_inside(path, outer) for outer in managed):
             plain[path] = module
     _check_not_shared(model, managed)
     position_weighted = {module._embedding_bag_collection for module in processed.values()}
     collections = {
-        module: _convert(module, module in position_weighted) for module in dict.fromkeys(plain.values())
+        module: _convert_collection(module, module in position_weighted)
+        for module in dict.fromkeys(plain.values())
     }
     converted: dict[nn.Module, nn.Module] = {
         module: _convert_managed(module) for module in dict.fromkeys(managed.values())
@@ -119,21 +124,21 @@ def from_torchrec(model: nn.Module) -> nn.Module:
     return model
 
 
-def _class_name(kind: type) -> str:
+def _qualified_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
-def _is_empty(module: Any) -> bool:
+def _is_empty_collection(module: Any) -> bool:
     """Whether this is a TorchRec collection with no tables, which has nothing to convert."""
-    inner = module._embedding_module if _class_name(type(module)) in _MANAGED else module
-    inner = module._embedding_bag_collection if _class_name(type(module)) == _PROCESSED else inner
-    return _class_name(type(inner)) in (_POOLED, _SEQUENCE) and not _tables_of(inner)[0]
+    inner = module._embedding_module if _qualified_name(type(module)) in _MANAGED else module
+    inner = module._embedding_bag_collection if _qualified_name(type(module)) == _PROCESSED else inner
+    return _qualified_name(type(inner)) in (_POOLED, _SEQUENCE) and not _configs_and_modules(inner)[0]
 
 
-def _check_class(module: nn.Module, path: str) -> None:
+def _check_convertible(module: nn.Module, path: str) -> None:
     """Raises `ValueError` with advice if the module is of a TorchRec class that cannot be converted."""
     for start, advice in _REFUSED.items():
-        if any(_class_name(base).startswith(start) for base in type(module).__mro__):
+        if any(_qualified_name(base).startswith(start) for base in type(module).__mro__):
             raise ValueError(f"{path or 'the model'}: {type(module).__name__} is not supported; {advice}")
 
 
@@ -142,9 +147,9 @@ def _is_inside(path: str, outer: str) -> bool:
     return not outer or path.startswith(f"{outer}.")
 
 
-def _tables_of(theirs: Any) -> tuple[list[Any], Any]:
-    """Returns a plain TorchRec collection's configs, and its torch modules by table name."""
-    if _class_name(type(theirs)) == _POOLED:
+def _configs_and_modules(theirs: Any) -> tuple[list[Any], Any]:
+    """Returns a TorchRec collection's configs, and its `nn.Embedding` or `nn.EmbeddingBag` by table name."""
+    if _qualified_name(type(theirs)) == _POOLED:
         return theirs.embedding_bag_configs(), theirs.embedding_bags
     return theirs.embedding_configs(), theirs.embeddings
 
@@ -155,31 +160,38 @@ def _check_no_hooks(theirs: nn.Module, tables: list[str]) -> None:
 
 
 def _collection_like(theirs: Any, tables: list[Any]) -> EmbeddingBagCollection | EmbeddingCollection:
-    """Returns a collection of ours on the meta device, of the same kind and settings as TorchRec's."""
-    if _class_name(type(theirs)) == _POOLED:
+    """Returns a distembed collection of `tables` on the meta device, with the kind and flags of `theirs`."""
+    if _qualified_name(type(theirs)) == _POOLED:
         return EmbeddingBagCollection(tables, theirs.is_weighted(), device="meta")
     return EmbeddingCollection(tables, device="meta", need_indices=theirs.need_indices())
 
 
-def _convert(theirs: Any, position_weighted: bool) -> EmbeddingBagCollection | EmbeddingCollection:
-    """Returns a collection of ours that holds the parameters of a plain TorchRec collection."""
-    configs, lookups = _tables_of(theirs)
-    if position_weighted:  # our ids are weighted before they are routed, so their positions need not travel
+def _convert_collection(
+    theirs: Any, is_position_weighted: bool
+) -> EmbeddingBagCollection | EmbeddingCollection:
+    """Returns a distembed collection that shares the parameters of an unwrapped TorchRec collection."""
+    configs, embeddings = _configs_and_modules(theirs)
+    if (
+        is_position_weighted
+    ):  # our ids are weighted before they are routed, so their positions need not travel
         configs = [replace(config, need_pos=False) for config in configs]
-    _check_no_hooks(theirs, list(lookups))
-    ours = _collection_like(theirs, [_table(config, lookups[config.name]) for config in configs])
+    _check_no_hooks(theirs, list(embeddings))
+    ours = _collection_like(theirs, [_convert_config(config, embeddings[config.name]) for config in configs])
     for table, config in zip(ours.configs, configs, strict=True):
-        ours.tables[table.name].weight = lookups[table.name].weight
+        ours.tables[table.name].weight = embeddings[table.name].weight
         table.init_fn = adopt(config).init_fn  # for `reset_parameters`
     return ours.train(theirs.training)
 
 
-def _table(config: Any, lookup: Any) -> TableConfig:
-    """Returns a config for the table as its torch module now has it, which may not be as configured."""
-    table, weight = adopt(config), lookup.weight
+def _convert_config(config: Any, embedding: Any) -> TableConfig:
+    """Converts a TorchRec table config, taking the dtype from the weight of the table's torch module.
+
+    Raises `ValueError` if `embedding` has an unsupported setting, weight or in-backward optimizer.
+    """
+    table, weight = adopt(config), embedding.weight
     shape, configured = (table.num_embeddings, table.embedding_dim), table.dtype
     for setting, default in _LOOKUP_DEFAULTS.items():
-        if (value := getattr(lookup, setting)) != default:
+        if (value := getattr(embedding, setting)) != default:
             raise ValueError(f"table {table.name!r}: {setting}={value!r} is not supported")
     if hasattr(weight, "_optimizer_classes"):
         raise ValueError(
@@ -205,7 +217,7 @@ def _convert_position_weighted(theirs: Any, collection: nn.Module) -> PositionWe
     _check_no_hooks(theirs, tables)
     by_module = isinstance(processors, nn.ModuleDict)
     for each in processors.values() if by_module else [processors]:
-        if _class_name(type(each)) != _POSITION_WEIGHTS + ("" if by_module else "Collection"):
+        if _qualified_name(type(each)) != _POSITION_WEIGHTS + ("" if by_module else "Collection"):
             raise ValueError(
                 f"tables {tables}: {type(each).__name__} is not supported, only TorchRec's position weights; "
                 "run the feature processors before a weighted collection"
@@ -230,8 +242,9 @@ def _convert_position_weighted(theirs: Any, collection: nn.Module) -> PositionWe
 
 
 def _check_not_shared(model: nn.Module, managed: dict[str, nn.Module]) -> None:
-    """Raises if a part of a managed-collision collection is held elsewhere too, where it would keep
-    TorchRec's row numbers."""
+    """Raises `ValueError` if the model also holds a submodule or parameter of a managed-collision collection
+    under another path, where it would not be converted. `managed` has those collections by path.
+    """
     held = [*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False)]
     for theirs in dict.fromkeys(managed.values()):
         paths = [path for path, module in managed.items() if module is theirs]
@@ -245,20 +258,24 @@ def _check_not_shared(model: nn.Module, managed: dict[str, nn.Module]) -> None:
 
 
 def _convert_managed(theirs: Any) -> ManagedCollection:
-    """Converts a managed-collision collection to dynamic tables, with its ids as their starting rows."""
+    """Converts a managed-collision collection to dynamic tables, which get its ids and rows in `shard`."""
     inner = theirs._embedding_module
-    configs, lookups = _tables_of(inner)
-    _check_no_hooks(theirs, list(lookups))
+    configs, embeddings = _configs_and_modules(inner)
+    _check_no_hooks(theirs, list(embeddings))
     _check_managed(theirs, configs)
-    id_maps = theirs._managed_collision_collection._managed_collision_modules
+    mc_modules = theirs._managed_collision_collection._managed_collision_modules
     ours = _collection_like(
-        inner, [_dynamic_table(config, lookups[config.name], id_maps[config.name]) for config in configs]
+        inner,
+        [
+            _convert_to_dynamic_config(config, embeddings[config.name], mc_modules[config.name])
+            for config in configs
+        ],
     )
     for table in ours.configs:
-        module, weight = ours.tables[table.name], lookups[table.name].weight
+        module, weight = ours.tables[table.name], embeddings[table.name].weight
         empty = weight.new_empty(table.unsharded_shape, dtype=table.dtype)
         module.weight = nn.Parameter(empty, weight.requires_grad)
-        ids, row_numbers = _held_ids(id_maps[table.name])
+        ids, row_numbers = _mapped_ids_and_rows(mc_modules[table.name])
         if len(ids):
             _check_ids_fit(table, ids, weight)
             set_starting_rows(module, ids.to(weight.device), weight.detach()[row_numbers])
@@ -268,20 +285,22 @@ def _convert_managed(theirs: Any) -> ManagedCollection:
 
 
 def _check_managed(theirs: Any, configs: list[Any]) -> None:
-    """Raises `ValueError` if dynamic tables could not do what a managed-collision collection does."""
-    inner, id_maps = theirs._embedding_module, theirs._managed_collision_collection
+    """Raises `ValueError` if a managed-collision collection uses something that dynamic tables lack, such as
+    returning row numbers or sharing a feature or weight between tables.
+    """
+    inner, mc_modules = theirs._embedding_module, theirs._managed_collision_collection
     names = [config.name for config in configs]
     features = [feature for config in configs for feature in config.feature_names]
     no_row_numbers = "is not supported, since dynamic tables show no row numbers; set it to False"
-    if _class_name(type(id_maps)) != f"{_MAPS_HOME}.ManagedCollisionCollection":
-        fault = f"{type(id_maps).__name__} is not supported, expected a ManagedCollisionCollection"
+    if _qualified_name(type(mc_modules)) != f"{_MAPS_HOME}.ManagedCollisionCollection":
+        fault = f"{type(mc_modules).__name__} is not supported, expected a ManagedCollisionCollection"
     elif theirs._return_remapped_features:
         fault = f"return_remapped_features=True {no_row_numbers}"
-    elif _class_name(type(inner)) == _SEQUENCE and inner.need_indices():
+    elif _qualified_name(type(inner)) == _SEQUENCE and inner.need_indices():
         fault = f"need_indices=True {no_row_numbers}"
-    elif list(id_maps._managed_collision_modules) != names:
+    elif list(mc_modules._managed_collision_modules) != names:
         # TorchRec pairs them with tables by position until it is sharded, and by name afterwards.
-        order = list(id_maps._managed_collision_modules)
+        order = list(mc_modules._managed_collision_modules)
         fault = f"the managed-collision modules are {order}; list them as the tables are"
     elif len(set(features)) < len(features):
         fault = "two of them read one feature, which TorchRec maps to one row number; give each its own key"
@@ -292,33 +311,33 @@ def _check_managed(theirs: Any, configs: list[Any]) -> None:
     raise ValueError(f"tables {names}: {fault}")
 
 
-def _dynamic_table(config: Any, lookup: Any, id_map: Any) -> TableConfig:
+def _convert_to_dynamic_config(config: Any, embedding: Any, mc_module: Any) -> TableConfig:
     """Returns the dynamic config for a managed-collision table. It has twice the rows, since some hashed
     buckets overflow once a table is three quarters full."""
-    table = _table(config, lookup)
+    table = _convert_config(config, embedding)
     return replace(
         table,
         num_embeddings=2 * table.num_embeddings,
         weight_init_min=table.get_weight_init_min(),  # whose default would follow the capacity
         weight_init_max=table.get_weight_init_max(),
         init_fn=adopt(config).init_fn,  # raises if there is one: it could not give new ids their rows
-        dynamic=_rule(table.name, id_map),
+        dynamic=_convert_eviction_policy(table.name, mc_module),
     )
 
 
-def _rule(table: str, id_map: Any) -> Dynamic:
+def _convert_eviction_policy(table: str, mc_module: Any) -> Dynamic:
     """Returns the `Dynamic` settings that match a managed-collision module, or raises `ValueError`."""
-    if _class_name(type(id_map)) != f"{_MAPS_HOME}.MCHManagedCollisionModule":
+    if _qualified_name(type(mc_module)) != f"{_MAPS_HOME}.MCHManagedCollisionModule":
         raise ValueError(
-            f"table {table!r}: {type(id_map).__name__} is not supported, only MCHManagedCollisionModule; "
+            f"table {table!r}: {type(mc_module).__name__} is not supported, only MCHManagedCollisionModule; "
             "give the table dynamic=distembed.Dynamic(), and fill it with distembed.write_rows"
         )
-    policy = id_map._eviction_policy
-    if id_map._input_hash_func is not None:
+    policy = mc_module._eviction_policy
+    if mc_module._input_hash_func is not None:
         fault = "input_hash_func is not supported; set it to None, and hash the ids before the collection"
-    elif id_map._output_global_offset:
+    elif mc_module._output_global_offset:
         fault = "output_global_offset is not supported; convert the model before it is sharded"
-    elif _class_name(type(policy)) not in _EVICT:
+    elif _qualified_name(type(policy)) not in _EVICT:
         fault = (
             f"{type(policy).__name__} is not supported; build the model with LRU_EvictionPolicy or "
             "LFU_EvictionPolicy, and load this one's state_dict into it with strict=False"
@@ -328,13 +347,13 @@ def _rule(table: str, id_map: Any) -> Dynamic:
     elif getattr(policy, "_decay_exponent", 1) <= 0:  # all others give the same order
         fault = f"decay_exponent={policy._decay_exponent} is not supported, expected a positive one"
     else:
-        return Dynamic(evict=_EVICT[_class_name(type(policy))])
+        return Dynamic(evict=_EVICT[_qualified_name(type(policy))])
     raise ValueError(f"table {table!r}: {fault}")
 
 
-def _held_ids(id_map: Any) -> tuple[Tensor, Tensor]:
+def _mapped_ids_and_rows(mc_module: Any) -> tuple[Tensor, Tensor]:
     """Returns the raw ids that have a row, and their row numbers, on the CPU."""
-    ids, row_numbers = id_map._mch_sorted_raw_ids, id_map._mch_remapped_ids_mapping
+    ids, row_numbers = mc_module._mch_sorted_raw_ids, mc_module._mch_remapped_ids_mapping
     if ids.is_meta:
         ids = row_numbers = torch.empty(0, dtype=torch.int64, device="cpu")
     held = ids != _FREE_SLOT

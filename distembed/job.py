@@ -197,9 +197,10 @@ class Job:
         return [result for result, _ in outcomes]
 
     def wait_for_all(self) -> None:
-        """A barrier for use inside `on_each`, which waits for as long as the other ranks are alive.
+        """A barrier for use inside `on_each`. It waits for as long as the next rank keeps up its heartbeat,
+        and raises `TimeoutError` once that has stopped for `timeout` seconds.
 
-        A collective would fail after `timeout`, so this one polls the process group's store.
+        A collective would fail after `timeout` in any case, so this polls the process group's store.
         """
         if self.group is None:
             return
@@ -215,7 +216,7 @@ class Job:
 
     @contextmanager
     def _heartbeat(self) -> Iterator[None]:
-        """Keeps raising a counter in the store, which tells the previous rank that this one is alive."""
+        """Keeps incrementing this rank's counter in the group's store, to show others that it is alive."""
         assert self.group is not None
         store, done = self.group.get_group_store(), threading.Event()
 
@@ -231,7 +232,7 @@ class Job:
             thread.join()
 
     def slowly_on_first(self, function: Callable[[], T]) -> T:
-        """Like `on_first`, for work that may take longer than `timeout`."""
+        """Calls `function` on rank 0 with no time limit, and returns its result on every rank. Collective."""
         results: list[Any] = self.on_each(function if self.rank == 0 else lambda: None)
         return results[0]
 
@@ -294,7 +295,7 @@ def join(device: torch.device, timeout: float | None = None) -> Iterator[Job]:
 
 
 def check_nproc(nproc: int | None) -> None:
-    """Refuses a value of `--nproc` that is too large, or that is given under torchrun."""
+    """Raises `click.ClickException` if `--nproc` is over 1,024, or is given under torchrun."""
     if nproc is not None and "TORCHELASTIC_RUN_ID" in os.environ:
         raise click.ClickException("torchrun has started the ranks already; drop --nproc")
     if nproc is not None and nproc > 1024:
@@ -322,7 +323,7 @@ def launch(processes: int, function: Callable[..., T], *arguments: object) -> T:
     prefer_loopback()
     logging.disable(logging.ERROR)  # the agent would log each failure, with its own traceback on top
     with tempfile.TemporaryDirectory(prefix="distembed-") as scratch:
-        user_error = Path(scratch, "error")
+        error_file = Path(scratch, "error")
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
@@ -336,26 +337,28 @@ def launch(processes: int, function: Callable[..., T], *arguments: object) -> T:
             max_restarts=0,
         )
         try:
-            return elastic_launch(config, _run_rank)(user_error, function, *arguments)[0]
+            return elastic_launch(config, _run_rank)(error_file, function, *arguments)[0]
         except ChildFailedError as error:
             if error.get_first_failure()[1].exitcode == _TERMINATED:
                 raise Terminated from None
             raise click.ClickException(
-                user_error.read_text() if user_error.exists() else _describe_failure(error)
+                error_file.read_text() if error_file.exists() else _describe_failure(error)
             ) from None
         except SignalException as error:
             raise SystemExit(128 + error.sigval) from None
 
 
-def _run_rank(user_error: Path, function: Callable[..., T], *arguments: object) -> T:
-    """Runs on each launched rank, and writes a user's error to the file `user_error` for the launcher."""
+def _run_rank(error_file: Path, function: Callable[..., T], *arguments: object) -> T:
+    """Calls `function(*arguments)` on a launched rank. On one of `USER_ERRORS`, it writes the message to
+    `error_file` for the launcher, and exits with status 1.
+    """
     try:
         return function(*arguments)
     except USER_ERRORS as error:
         # The rank that exits first may be a bystander that only lost its connection to this one.
-        draft = user_error.with_suffix(f".{os.getpid()}")
+        draft = error_file.with_suffix(f".{os.getpid()}")
         draft.write_text(one_line(error))
-        draft.replace(user_error)
+        draft.replace(error_file)
         raise SystemExit(1) from None
 
 

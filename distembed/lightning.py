@@ -45,10 +45,10 @@ class _TrainerState:
 
 
 class _LoaderState(_TrainerState):
-    """The positions of stateful data loaders. Lightning would give every rank those of rank 0."""
+    """This rank's positions of stateful data loaders. Lightning alone would give every rank rank 0's."""
 
 
-def _pickled(value: object) -> bytes:
+def _pickle(value: object) -> bytes:
     """Returns the bytes that `torch.save` writes for a value."""
     torch.save(value, buffer := io.BytesIO())
     return buffer.getvalue()
@@ -59,7 +59,7 @@ def _fit_loop_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
 
 
-def _resumes_loaders(trainer: Trainer, checkpoint: Mapping[str, Any]) -> bool:
+def _will_resume_loaders(trainer: Trainer, checkpoint: Mapping[str, Any]) -> bool:
     """Returns whether Lightning will restore the loaders' positions: mid-epoch, or with `max_steps`."""
     epoch = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]
     unfinished = not epoch["ready"] == epoch["started"] == epoch["processed"]
@@ -67,7 +67,7 @@ def _resumes_loaders(trainer: Trainer, checkpoint: Mapping[str, Any]) -> bool:
 
 
 class _StaysOnDevice(strategies.Strategy):
-    """Replaces the teardown of Lightning's base strategy, which `DDPStrategy.teardown` ends by calling."""
+    """Overrides `Strategy.teardown`, which Lightning's `DDPStrategy.teardown` calls last."""
 
     def teardown(self) -> None:
         """Tears down as Lightning does, but without the move to the CPU, which sharded tables refuse."""
@@ -112,9 +112,9 @@ class DDPStrategy(strategies.DDPStrategy, _StaysOnDevice):
                 "loaded; the module's own are saved, so keep others under another key"
             )
         optimizers = self.optimizers if "optimizer_states" in checkpoint else []  # not with `weights_only`
-        states = [_TrainerState(_pickled(checkpoint))] if self.is_global_zero else []
+        states = [_TrainerState(_pickle(checkpoint))] if self.is_global_zero else []
         if _LOADERS in (loop := _fit_loop_state(checkpoint)):
-            states.append(_LoaderState(_pickled(loop[_LOADERS])))
+            states.append(_LoaderState(_pickle(loop[_LOADERS])))
         save(filepath, self.lightning_module, *optimizers, *states)
         get_filesystem(filepath).invalidate_cache()  # Lightning's own client has not seen the save
 
@@ -128,7 +128,9 @@ class DDPStrategy(strategies.DDPStrategy, _StaysOnDevice):
             super().remove_checkpoint(filepath)
 
     def load_checkpoint(self, checkpoint_path: PathOrUrl, weights_only: bool | None = None) -> dict[str, Any]:
-        """Reads the trainer's state from a checkpoint. The weights are loaded by the two methods below."""
+        """Reads the trainer's state from a checkpoint. `load_model_state_dict` or `load_optimizer_state_dict`
+        then loads the weights.
+        """
         path = locate_checkpoint(checkpoint_path)
         if path.name == manifest.NAME:  # as `_find_last_checkpoints` gives it
             path = path.parent
@@ -139,14 +141,14 @@ class DDPStrategy(strategies.DDPStrategy, _StaysOnDevice):
         if _TrainerState.__name__ not in saved:
             raise CheckpointError(f"{path} holds no state of a Trainer; read its weights with distembed.load")
 
-        def unpickled(node: object) -> Any:
+        def read_trainer_state(node: object) -> Any:
             """Reads a saved `_TrainerState`, and unpickles it."""
             (state := _TrainerState()).load_state_dict(reader.decode(node))
             return torch.load(io.BytesIO(state.pickled), "cpu", weights_only=weights_only)
 
-        checkpoint = unpickled(saved[_TrainerState.__name__])
+        checkpoint = read_trainer_state(saved[_TrainerState.__name__])
         loaders = [each.get(f"{_LoaderState.__name__}-0") for each in reader.manifest.by_rank]
-        if any(loaders) and _resumes_loaders(self.lightning_module.trainer, checkpoint):
+        if any(loaders) and _will_resume_loaders(self.lightning_module.trainer, checkpoint):
             if len(loaders) != self.world_size:
                 raise CheckpointError(
                     f"each of the {len(loaders)} ranks that saved {path} had its own position in the data, "
@@ -154,7 +156,7 @@ class DDPStrategy(strategies.DDPStrategy, _StaysOnDevice):
                     "its weights with distembed.load"
                 )
             if own := loaders[self.global_rank]:
-                _fit_loop_state(checkpoint)[_LOADERS] = unpickled(own)
+                _fit_loop_state(checkpoint)[_LOADERS] = read_trainer_state(own)
         return checkpoint | {_FOLDER: path}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -177,11 +179,11 @@ _lightnings_search = ModelCheckpoint._find_last_checkpoints
 
 
 def _find_last_checkpoints(callback: ModelCheckpoint, trainer: Trainer) -> set[str]:
-    """Finds the candidates for `ckpt_path="last"`, also at a URL.
+    """Returns the paths that `ckpt_path="last"` chooses among. It replaces `ModelCheckpoint`'s method of this
+    name, which drops a URL's scheme, finds nothing and so restarts training.
 
-    Lightning's own search drops a URL's scheme, finds nothing and starts training again. It has no hook for a
-    strategy, so this function replaces it. It returns the paths of manifests, since a store's folders have no
-    modification time, and an unfinished checkpoint has no manifest.
+    At a URL it returns the paths of manifests, since a store's folders have no modification time, and an
+    unfinished checkpoint has no manifest.
     """
     if not isinstance(trainer.strategy, DDPStrategy):
         return _lightnings_search(callback, trainer)

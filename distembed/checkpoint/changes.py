@@ -22,7 +22,7 @@ FORMAT, VERSION = "distembed changes", 1
 class TableChanges(NamedTuple):
     """The rows of one table that are new, changed or gone in the later checkpoint."""
 
-    rows: int  # in the later checkpoint; a dynamic table's capacity
+    rows: int  # the table's number of rows in the later checkpoint; a dynamic table's capacity
     ids: Tensor  # [changed] ascending
     weight: Tensor  # [changed, columns]
     removed: Tensor  # the ids that have left a dynamic table
@@ -75,7 +75,7 @@ def save_changes(path: PathOrUrl, checkpoint: PathOrUrl, *, since: PathOrUrl) ->
         return name
 
     for name, array in after.tables.items():
-        compare = _dynamic_changes if array.dynamic else _fixed_changes
+        compare = _diff_dynamic_table if array.dynamic else _diff_fixed_table
         for part, tensor in zip(TableChanges._fields[1:], compare(before, after, name), strict=True):
             store(f"tables/{name}/{part}", tensor)
     description = {
@@ -98,7 +98,9 @@ def save_changes(path: PathOrUrl, checkpoint: PathOrUrl, *, since: PathOrUrl) ->
 
 
 def _check_comparable(before: CheckpointReader, after: CheckpointReader) -> None:
-    """Raises unless both checkpoints have the same tables, with only their rows changed or added to."""
+    """Raises `CheckpointError` unless both checkpoints have the same tables, each with the same width, dtype
+    and kind (fixed or dynamic), and no fixed table has shrunk.
+    """
 
     def describe(array: Array | None) -> str:
         if array is None:
@@ -119,13 +121,13 @@ def _check_comparable(before: CheckpointReader, after: CheckpointReader) -> None
             )
 
 
-def _fixed_changes(before: CheckpointReader, after: CheckpointReader, table: str) -> tuple[Tensor, ...]:
-    """Compares a fixed table row by row. Returns the `ids`, `weight` and `removed` of `TableChanges`."""
-    array, old_rows = after.table(table), before.table(table).shape[0]
+def _diff_fixed_table(before: CheckpointReader, after: CheckpointReader, table: str) -> tuple[Tensor, ...]:
+    """Returns the ids of a fixed table's changed and added rows, their new weights, and an empty tensor."""
+    array, num_old_rows = after.table(table), before.table(table).shape[0]
     ids, weights = [_no_ids()], [after.rows(table, 0, 0)]
     for run in chunks(range(array.shape[0]), array.shape[1]):
         rows = after.rows(table, run.start, run.stop)
-        old = before.rows(table, min(run.start, old_rows), min(run.stop, old_rows))
+        old = before.rows(table, min(run.start, num_old_rows), min(run.stop, num_old_rows))
         changed = torch.ones(len(run), dtype=torch.bool, device="cpu")
         changed[: len(old)] = rows_that_differ(old, rows[: len(old)])
         ids.append(changed.nonzero()[:, 0] + run.start)
@@ -133,10 +135,10 @@ def _fixed_changes(before: CheckpointReader, after: CheckpointReader, table: str
     return torch.cat(ids), torch.cat(weights), _no_ids()
 
 
-def _dynamic_changes(before: CheckpointReader, after: CheckpointReader, table: str) -> tuple[Tensor, ...]:
-    """Compares a dynamic table id by id, since an id may have moved to another row.
+def _diff_dynamic_table(before: CheckpointReader, after: CheckpointReader, table: str) -> tuple[Tensor, ...]:
+    """Returns a dynamic table's changed and added ids, their new weights, and the ids that were removed.
 
-    Returns the `ids`, `weight` and `removed` of `TableChanges`.
+    It compares id by id, since an id may have moved to another row.
     """
     old, new = before.table(table), after.table(table)
     old_ids, old_rows = torch.cat([_no_ids().view(2, 0), *map(torch.stack, before.held_ids(old))], 1)
@@ -194,7 +196,7 @@ def read_changes(path: PathOrUrl) -> Changes:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         if metadata["crc32"] != _checksum(metadata["changes"], tensors):
             raise ValueError("it does not match its checksum")
-        return _parse(json.loads(metadata["changes"]), tensors)
+        return _parse_changes(json.loads(metadata["changes"]), tensors)
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing, {expected}") from None
     except OSError as error:
@@ -203,7 +205,7 @@ def read_changes(path: PathOrUrl) -> Changes:
         raise CheckpointError(f"{path} is damaged, or is no file of changes: {error}") from error
 
 
-def _parse(description: dict[str, Json], tensors: dict[str, Tensor]) -> Changes:
+def _parse_changes(description: dict[str, Json], tensors: dict[str, Tensor]) -> Changes:
     """Builds `Changes` from the file's JSON description and its tensors."""
 
     def fetch(name: str) -> Tensor:

@@ -1,4 +1,6 @@
-"""Writes, checks and reads a checkpoint's data files: safetensors of bounded size, each with a checksum."""
+"""Writes, checks and reads a checkpoint's data files: safetensors of bounded size, each with a checksum. A
+*piece* is a rectangle of a saved tensor (an *array*), and a *store* is an object store such as S3.
+"""
 
 import json
 import math
@@ -15,7 +17,7 @@ from torch import Tensor
 from upath import UPath
 from zlib_ng.zlib_ng import crc32
 
-from distembed.checkpoint.manifest import Box, Json, Piece, Receipt, data_file
+from distembed.checkpoint.manifest import Box, Json, Piece, Receipt, data_file_name
 from distembed.comm.ranks import as_bytes
 from distembed.errors import CheckpointError
 from distembed.files import Location, PathOrUrl, locate, store_errors, write_bytes
@@ -56,7 +58,7 @@ class PieceData(NamedTuple):
 
 
 def locate_checkpoint(path: PathOrUrl) -> Location:
-    """Returns `locate(path)`, but raises `CheckpointError` for a URL that cannot be used."""
+    """Returns a `Path` for a local path, or a `UPath` for a URL. An unusable URL raises `CheckpointError`."""
     try:
         return locate(path)
     except (ImportError, ValueError) as error:
@@ -64,7 +66,7 @@ def locate_checkpoint(path: PathOrUrl) -> Location:
 
 
 def stored_dtype_and_shape(dtype: torch.dtype, shape: Iterable[int]) -> tuple[str, list[int]]:
-    """Returns the safetensors dtype and shape under which such a tensor is stored."""
+    """Returns the safetensors dtype code and shape of a stored tensor. Other dtypes are stored as bytes."""
     return (
         (_SAFETENSORS_DTYPES[dtype], [*shape])
         if dtype in _SAFETENSORS_DTYPES
@@ -78,15 +80,15 @@ def from_stored(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def map_on_threads(
-    function: Callable[..., T], calls: Iterable[tuple[object, ...]], threads: int = _THREADS
+    function: Callable[..., T], argument_tuples: Iterable[tuple[object, ...]], num_threads: int = _THREADS
 ) -> list[T]:
-    """Returns `[function(*arguments) for arguments in calls]`, computed on a few threads.
+    """Returns `[function(*arguments) for arguments in argument_tuples]`, computed on a few threads.
 
-    This overlaps checksums with disk waits. Only a few `calls` are drawn ahead, since they hold rows.
+    It reads at most `num_threads` tuples ahead of the finished calls, since they may hold large tensors.
     """
     futures: list[Future[T]] = []
-    with ThreadPoolExecutor(threads, "distembed-files") as pool:
-        for arguments in calls:
+    with ThreadPoolExecutor(num_threads, "distembed-files") as pool:
+        for arguments in argument_tuples:
             try:
                 futures.append(pool.submit(function, *arguments))
             except RuntimeError as error:
@@ -95,37 +97,37 @@ def map_on_threads(
                 # Python is exiting, and its pools take no more work.
                 futures.append(Future())
                 futures[-1].set_result(function(*arguments))
-            if len(futures) >= threads:
-                futures[-threads].result()
+            if len(futures) >= num_threads:
+                futures[-num_threads].result()
         return [future.result() for future in futures]
 
 
 def write_pieces(folder: Location, rank: int, pieces: Iterable[PieceData]) -> Receipt:
-    """Writes this rank's pieces to data files in `folder`, and returns their entries for the manifest."""
+    """Writes this rank's pieces to data files in `folder`. Returns the manifest's `files` and `pieces`."""
     entries: list[dict[str, Json]] = []
 
-    def packed() -> Iterator[tuple[Location, dict[str, Tensor]]]:
-        """Yields each file's path and tensors, with small pieces packed together."""
-        names = (data_file(rank, number) for number in count())
-        waiting: dict[str, Tensor] = {}
+    def pack_into_files() -> Iterator[tuple[Location, dict[str, Tensor]]]:
+        """Yields each data file's path and tensors, and adds each piece's manifest entry to `entries`."""
+        names = (data_file_name(rank, number) for number in count())
+        file_tensors: dict[str, Tensor] = {}
         size, file, in_tables = 0, next(names), False
         for array, box, tensors, layer in pieces:
             # A later save may link the tables' files, and should not keep the dense part alive with them.
             ends_dense = array.startswith("tables/") and not in_tables
             in_tables |= ends_dense
             if size >= transfer.CHUNK_BYTES // 2 or (ends_dense and size >= _SMALL_FILE_BYTES):
-                yield folder / file, waiting
-                waiting, size, file = {}, 0, next(names)
+                yield folder / file, file_tensors
+                file_tensors, size, file = {}, 0, next(names)
             name = f"{array}@{','.join(str(axis.start) for axis in box)}"
-            listed = len(tensors["rows"]) if "rows" in tensors else None
-            entries.append(Piece(file, name, box, listed, layer).to_json(array))
-            waiting |= {f"{name}/{part}": values for part, values in tensors.items()}
+            num_stored_rows = len(tensors["rows"]) if "rows" in tensors else None
+            entries.append(Piece(file, name, box, num_stored_rows, layer).to_json(array))
+            file_tensors |= {f"{name}/{part}": values for part, values in tensors.items()}
             size += sum(values.nbytes for values in tensors.values())
-        if waiting:
-            yield folder / file, waiting
+        if file_tensors:
+            yield folder / file, file_tensors
 
     files = map_on_threads(
-        lambda path, tensors: (path.name, write_durably(path, as_safetensors(tensors))), packed()
+        lambda path, tensors: (path.name, write_durably(path, as_safetensors(tensors))), pack_into_files()
     )
     return {"files": dict(files), "pieces": entries}
 
@@ -133,7 +135,7 @@ def write_pieces(folder: Location, rank: int, pieces: Iterable[PieceData]) -> Re
 def as_safetensors(tensors: Mapping[str, Tensor], metadata: Json = None) -> list[bytes | memoryview]:
     """Returns the bytes of a safetensors file, as buffers that share the tensors' memory.
 
-    The library's own writer gives no checksum, and its `save` copies while it holds the GIL.
+    The safetensors package's writer gives no checksum, and its `save` copies while it holds the GIL.
     """
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # keeps each aligned
     header, end = {"__metadata__": metadata} if metadata else {}, 0
@@ -148,7 +150,7 @@ def as_safetensors(tensors: Mapping[str, Tensor], metadata: Json = None) -> list
 
 
 def write_durably(path: Location, buffers: Iterable[bytes | memoryview], mode: str = "xb") -> dict[str, Json]:
-    """Writes a file and syncs it. Returns its size, checksum and stamp, for the manifest."""
+    """Writes a file and fsyncs it. Returns its manifest entry: size, CRC-32, and mtime or ETag (`stamp`)."""
     if not isinstance(path, Path):
         write_bytes(path, contents := b"".join(buffers))
         return {"bytes": len(contents), "crc32": crc32(contents), "stamp": size_and_stamp(path)[1]}
@@ -175,7 +177,7 @@ def size_and_stamp(path: Location) -> tuple[int, str | None]:
     return info["size"], info.get("ETag") or info.get("etag")
 
 
-def check_file(path: Location, size: int, expected: int) -> None:
+def check_file(path: Location, size: int, expected_crc: int) -> None:
     """Reads a whole file, and raises `CheckpointError` unless it has this size and checksum."""
     crc = 0
     try:
@@ -187,8 +189,8 @@ def check_file(path: Location, size: int, expected: int) -> None:
         raise CheckpointError(f"{path} is missing") from None
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from error
-    if crc != expected:
-        raise CheckpointError(f"{path} is damaged: its checksum is {crc:08x}, expected {expected:08x}")
+    if crc != expected_crc:
+        raise CheckpointError(f"{path} is damaged: its checksum is {crc:08x}, expected {expected_crc:08x}")
 
 
 def _read_blocks(path: Location, size: int) -> Iterator[bytes | memoryview]:
@@ -219,7 +221,7 @@ class DiskFiles:
         self._folder = folder
         self._last: tuple[str, Any] = "", None
 
-    def describe(self, file: str, tensor: str) -> tuple[str, list[int]]:
+    def dtype_and_shape(self, file: str, tensor: str) -> tuple[str, list[int]]:
         """Returns a tensor's safetensors dtype and shape."""
         stored = self._open(file).get_slice(tensor)
         return stored.get_dtype(), stored.get_shape()
@@ -239,7 +241,7 @@ class DiskFiles:
 
 
 class StoreFiles:
-    """`DiskFiles` for an object store. It downloads only the bytes that are asked for.
+    """Reads tensors from the data files in an object store, downloading only the byte ranges it needs.
 
     Small tensors and row numbers are read again for every chunk of rows, so they go through a cache.
     """
@@ -249,7 +251,7 @@ class StoreFiles:
         self._block = lru_cache(_CACHED_BLOCKS)(partial(_download_block, folder, sizes))
         self._headers: dict[str, tuple[int, dict[str, Json]]] = {}
 
-    def describe(self, file: str, tensor: str) -> tuple[str, list[int]]:
+    def dtype_and_shape(self, file: str, tensor: str) -> tuple[str, list[int]]:
         """Returns a tensor's safetensors dtype and shape."""
         entry = self._header_entry(file, tensor)[1]
         return entry["dtype"], entry["shape"]
@@ -268,12 +270,12 @@ class StoreFiles:
             out[:] = self._cached_bytes(file, start, start + len(out))
             return values
 
-        def fill(at: int) -> None:
-            """Downloads one request's worth of the tensor, from its byte `at`."""
-            stop = min(at + _REQUEST_BYTES, len(out))
-            out[at:stop] = _download(self._folder / file, start + at, start + stop)
+        def download_from(offset: int) -> None:
+            """Downloads up to `_REQUEST_BYTES` of the tensor into `out`, starting at its byte `offset`."""
+            stop = min(offset + _REQUEST_BYTES, len(out))
+            out[offset:stop] = _download(self._folder / file, start + offset, start + stop)
 
-        map_on_threads(fill, [(at,) for at in range(0, len(out), _REQUEST_BYTES)])
+        map_on_threads(download_from, [(offset,) for offset in range(0, len(out), _REQUEST_BYTES)])
         return values
 
     def _cached_bytes(self, file: str, start: int, stop: int) -> bytes:
@@ -284,7 +286,7 @@ class StoreFiles:
         )
 
     def _header_entry(self, file: str, tensor: str) -> tuple[int, dict[str, Json]]:
-        """Returns a tensor's offset in its file and its header entry, after checking both."""
+        """Returns a tensor's byte offset in its file and its header entry. A bad one raises `ValueError`."""
         size = self._sizes[file]
         if file not in self._headers:
             end = 8 + int.from_bytes(self._cached_bytes(file, 0, min(8, size)), "little")

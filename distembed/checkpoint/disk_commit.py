@@ -1,8 +1,9 @@
-"""Publishes a checkpoint on a disk atomically: one rename replaces the old checkpoint with the new one.
+"""Publishes a checkpoint on a disk atomically, by renaming its manifest over the old one. Each save writes
+its files to a new *data folder*, `data-<hex>`, which holds a *draft* of the manifest from the start. A rank's
+*receipt* is the JSON that lists the files and pieces it wrote.
 
-Each save writes to a data folder of its own, which holds a draft of the manifest from the start. Publishing
-renames that draft over the old manifest. A checkpoint at a new path is built in a hidden folder beside it and
-then renamed, so a path that exists always holds a whole checkpoint.
+A checkpoint at a new path is built in a hidden folder beside it and then renamed, so a path that exists
+always holds a whole checkpoint.
 
 After one node renames something, another node's NFS client may still see the old name for a while. So a
 listing is never a reason to delete data. Only these are:
@@ -25,7 +26,7 @@ from distembed.checkpoint import manifest
 from distembed.checkpoint.data_files import write_durably
 from distembed.checkpoint.manifest import Receipt
 from distembed.errors import CheckpointError
-from distembed.files import Location, discard, names_in, read_bytes, refresh, sync_folder, trial_rename
+from distembed.files import Location, discard, names_in, probe_rename, read_bytes, refresh, sync_folder
 
 _DRAFT_NAME = "draft"  # the first name of the manifest's draft
 _LOCKS_UNSUPPORTED = (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # some network file systems
@@ -51,7 +52,7 @@ class Reservation:
             self._make_hidden_folder()
         with ExitStack() as held:
             held.enter_context(_locked(self.root, path))
-            self.replaces = _remove_leftovers(self.root)
+            self.replaces = _remove_dead_data_folders(self.root)
             self.data = self._make_data_folder()
             self._held = held.pop_all()
 
@@ -70,10 +71,10 @@ class Reservation:
         try:
             made.mkdir()
             (made / _DRAFT_NAME).touch()
-            trial_rename(made / _DRAFT_NAME, made / manifest.NAME)
+            probe_rename(made / _DRAFT_NAME, made / manifest.NAME)
             if self.root == self.path:
                 return made
-            trial_rename(made, renamed)
+            probe_rename(made, renamed)
             return renamed
         except OSError:
             shutil.rmtree(made, ignore_errors=True)
@@ -83,9 +84,8 @@ class Reservation:
             raise
 
     def release(self, published: bool | None) -> None:
-        """Unlocks the path, and deletes the older data after a success or this save's after a failure.
-
-        `published` is the outcome that the ranks agreed on. With None it is unknown, and nothing is deleted.
+        """Unlocks the path. If `published` is True it deletes the replaced data folders, if False this save's
+        own, and if None (the outcome is unknown) nothing.
         """
         with suppress(OSError), self._held:
             if published:
@@ -94,14 +94,15 @@ class Reservation:
             elif published is not None and self.root != self.path:
                 discard(self.root, self._trash)
             elif published is not None:
-                _remove_leftovers(self.root)
+                _remove_dead_data_folders(self.root)
 
 
 @contextmanager
 def _locked(root: Path, path: Path) -> Iterator[None]:
-    """Holds an exclusive lock on the folder `root`, where the file system has locks.
+    """Holds an exclusive lock on the folder `root`, where the file system has locks. If another save holds
+    the lock, it raises a `CheckpointError` that names `path`.
 
-    The folder itself is locked, so that no lock file ends up in a checkpoint. `path` is for the error.
+    The folder itself is locked, so that no lock file ends up in a checkpoint.
     """
     with ExitStack() as held:
         if sys.platform != "win32":
@@ -133,13 +134,17 @@ def check_replaceable(root: Location) -> None:
     names = [name for name in names if not name.startswith(f".{manifest.NAME}.")]  # see `files.write_bytes`
     others = [name for name in names if not manifest.DATA_FOLDER.fullmatch(name)]
     damaged = others == [manifest.NAME] and len(names) > 1
-    if others and not damaged and f'"format": "{manifest.FORMAT}"'.encode() not in manifest_text(root)[:256]:
+    if (
+        others
+        and not damaged
+        and f'"format": "{manifest.FORMAT}"'.encode() not in read_manifest_bytes(root)[:256]
+    ):
         raise CheckpointError(
             f"{root} holds {others[0]} and is not a checkpoint; save to a new or empty folder"
         )
 
 
-def manifest_text(root: Location) -> bytes:
+def read_manifest_bytes(root: Location) -> bytes:
     """Returns the bytes of the manifest in `root`, or no bytes if it has none."""
     try:
         return read_bytes(root / manifest.NAME)
@@ -147,84 +152,90 @@ def manifest_text(root: Location) -> bytes:
         return b""
 
 
-def data_folders(root: Location) -> list[str]:
+def list_data_folders(root: Location) -> list[str]:
     """Returns the names of the data folders in a checkpoint folder."""
     return [name for name in names_in(root) if manifest.DATA_FOLDER.fullmatch(name)]
 
 
-def _remove_leftovers(root: Path) -> list[str]:
-    """Deletes the data folders of saves that failed, were killed or have been replaced.
+def _remove_dead_data_folders(root: Path) -> list[str]:
+    """Deletes the data folders of failed, killed and replaced saves. Returns the names of those that remain.
 
-    A folder whose state is in doubt stays until a save succeeds. Returns the names of those that stay, none
-    of which can still be published. Use this list and not a later listing: where the folder cannot be locked,
-    that could include another job's save.
+    The remaining ones are the current folder and any whose state is in doubt. They may be deleted once this
+    save is published. Use this list for that, not a later listing: where the folder cannot be locked, a later
+    one could include another job's save.
     """
-    (current, replaced), left = manifest.lineage(manifest_text(root)), []
-    for name in data_folders(root):
+    (current, replaced), left = manifest.current_and_replaced_folders(read_manifest_bytes(root)), []
+    for name in list_data_folders(root):
         if name in replaced:
             sync_folder(root)  # the manifest that says so must outlast a power cut
-        if name in replaced or (name != current and _withdraw(root / name)):
+        if name in replaced or (name != current and _cancel_save(root / name)):
             shutil.rmtree(root / name, ignore_errors=True)
         if name == current or (root / name).exists():
             left.append(name)
     return left
 
 
-def _withdraw(data: Path) -> bool:
-    """Makes an unpublished save unable to publish, by deleting its draft. Returns False if it has none.
+def _cancel_save(data_folder: Path) -> bool:
+    """Deletes a save's draft manifest, or its still empty folder, so that the save can never publish. Returns
+    False if there was neither, as when the save has already published.
 
-    The calls follow the stages of a new data folder in order, so that a running save cannot slip past them.
+    It tries them in the order that a save creates them, so that a running save cannot slip past.
     """
     with suppress(OSError):
-        data.rmdir()
+        data_folder.rmdir()
         return True
     for name in _DRAFT_NAME, manifest.NAME:
         with suppress(FileNotFoundError):
-            (data / name).unlink()
+            (data_folder / name).unlink()
             return True
     return False
 
 
-def publish(data: Path, path: Path, receipts: Sequence[Receipt]) -> None:
-    """Writes the manifest and renames it into place. One rank calls it, once all files are written."""
-    root = data.parent
-    write_durably(data / manifest.NAME, [manifest.render(data.name, receipts)], mode="r+b")
-    sync_folder(data)
+def publish(data_folder: Path, path: Path, receipts: Sequence[Receipt]) -> None:
+    """Builds the manifest from all ranks' receipts and renames it into the checkpoint at `path`.
+
+    One rank calls it, once all data files are written.
+    """
+    root = data_folder.parent
+    write_durably(
+        data_folder / manifest.NAME, [manifest.build_manifest(data_folder.name, receipts)], mode="r+b"
+    )
+    sync_folder(data_folder)
     sync_folder(root)
-    os.replace(data / manifest.NAME, root / manifest.NAME)
+    os.replace(data_folder / manifest.NAME, root / manifest.NAME)
     sync_folder(root)
     if root != path:
         root.rename(path)
         sync_folder(path.parent)
 
 
-def publish_if_last(data: Path, path: Path, rank: int, world_size: int, receipt: Receipt) -> bool:
-    """Leaves this rank's receipt in a file, and publishes if all ranks have done so. Returns whether it did.
+def publish_if_last(data_folder: Path, path: Path, rank: int, world_size: int, receipt: Receipt) -> bool:
+    """Writes this rank's receipt file, and publishes if all ranks' files exist. Returns whether it published.
 
     This is for background threads, which cannot use the process group. At most one rank publishes.
     """
-    files = _receipt_files(data, world_size)
-    write_durably(data / f"{rank}.partial", [json.dumps(receipt).encode()])
-    os.replace(data / f"{rank}.partial", files[rank])
+    files = _receipt_files(data_folder, world_size)
+    write_durably(data_folder / f"{rank}.partial", [json.dumps(receipt).encode()])
+    os.replace(data_folder / f"{rank}.partial", files[rank])
     if not all(each.exists() for each in files):
         return False
     try:
-        files[0] = files[0].rename(data / "taken.json")
+        files[0] = files[0].rename(data_folder / "taken.json")
     except FileNotFoundError:
         return False
     receipts = [json.loads(each.read_bytes()) for each in files]
     for each in files:
         each.unlink()
-    publish(data, path, receipts)
+    publish(data_folder, path, receipts)
     return True
 
 
-def remove_receipts(data: Path, world_size: int) -> None:
+def remove_receipts(data_folder: Path, world_size: int) -> None:
     """Deletes the receipts that `publish_if_last` left behind when no rank published."""
-    for each in _receipt_files(data, world_size):
+    for each in _receipt_files(data_folder, world_size):
         each.unlink(missing_ok=True)
 
 
-def _receipt_files(data: Path, world_size: int) -> list[Path]:
+def _receipt_files(data_folder: Path, world_size: int) -> list[Path]:
     """Returns the path of each rank's receipt, for `publish_if_last`."""
-    return [data / f"{rank}.json" for rank in range(world_size)]
+    return [data_folder / f"{rank}.json" for rank in range(world_size)]

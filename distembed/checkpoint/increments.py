@@ -1,8 +1,9 @@
-"""Plans an incremental save: which files of an earlier checkpoint it reuses, and which rows it writes.
+"""Plans an incremental save: which files of an earlier checkpoint it reuses, and which rows it writes. A
+table's changed rows form a new *layer* over its full *base* layer, and a reader takes each row from the
+highest layer that has it. A file's *stamp* is its modification time or ETag.
 
 The earlier files are checked, and then hard-linked into the new data folder or copied within their store, so
-each checkpoint is complete by itself. The changed rows form a new *layer* of their table. A reader takes each
-row from the highest layer that has it.
+each checkpoint is complete by itself.
 """
 
 import logging
@@ -19,7 +20,7 @@ from upath import UPath
 from distembed.checkpoint import manifest
 from distembed.checkpoint.data_files import check_file, map_on_threads, size_and_stamp
 from distembed.checkpoint.manifest import Array, Json, Piece
-from distembed.checkpoint.model_state import failing_together
+from distembed.checkpoint.model_state import raising_on_all_ranks
 from distembed.checkpoint.reader import CheckpointReader
 from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError
@@ -28,7 +29,7 @@ from distembed.table import history
 from distembed.table.table import TableShard
 from distembed.table.transfer import chunks, read_shard, rows_that_differ
 
-MAX_LAYERS = 16  # above a table's first; then they are merged into one
+MAX_LAYERS = 16  # above a table's base layer; then they are merged into one
 _COPIES_AT_ONCE = 10  # within a store, where they take no memory here; S3's client has ten connections
 _ADVICE = "since= takes the checkpoint that this model last saved or loaded; leave it out to save in full"
 _found_damaged: set[str] = set()  # data folders in which a background check has found damage
@@ -38,7 +39,7 @@ class SavedTable(NamedTuple):
     """A table of the model that is being saved."""
 
     module: nn.Module
-    arrays: dict[str, Array]  # the table, and then a dynamic table's waiting list
+    arrays: dict[str, Array]  # the table, and then any admission counters of a dynamic table
     shards: list[TableShard]  # those that this rank writes
 
 
@@ -46,7 +47,7 @@ class Layer(NamedTuple):
     """The changed rows that this rank writes as the next layer of one table."""
 
     number: int
-    rows: dict[TableShard, list[Tensor]]  # a tensor for each array, numbered within the shard
+    rows: dict[TableShard, list[Tensor]]  # for each of `SavedTable.arrays`, row numbers within the shard
 
 
 class ReusedFile(NamedTuple):
@@ -67,8 +68,8 @@ class Increment:
     sources: dict[str, Location] = field(default_factory=dict)  # where each reused file is now
     own_files: dict[str, ReusedFile] = field(default_factory=dict)  # the files that this rank checks
 
-    def adopt_files(self, folder: Location, ranks: Ranks) -> bool:
-        """Links or copies the earlier files into `folder`, so that `since` may be deleted after the save.
+    def link_reused_files(self, folder: Location, ranks: Ranks) -> bool:
+        """Hard-links or copies the reused files into `folder`, so that the earlier checkpoint may be deleted.
 
         A collective. If any file fails, it returns False and leaves none of them in the folder.
         """
@@ -110,8 +111,11 @@ class Increment:
             check_file(target, file.size, file.crc)
         self.own_files[name] = file._replace(stamp=stamp)
 
-    def finish_checks(self, folder: Location) -> dict[str, Json]:
-        """Verifies the checksums that were put off, and returns the manifest entries of this rank's files."""
+    def verify_deferred_checksums(self, folder: Location) -> dict[str, Json]:
+        """Checks this rank's `unverified` files in `folder`, and raises `CheckpointError` for a damaged one.
+
+        Returns the manifest entry of each of `own_files`, by name.
+        """
         unverified = {name: file for name, file in self.own_files.items() if file.unverified}
         try:
             map_on_threads(
@@ -132,10 +136,11 @@ def _in_same_store(first: UPath, second: UPath) -> bool:
 
 
 def _check_reused_file(source: Location, size: int, crc: int, stamp: Json, asynchronous: bool) -> ReusedFile:
-    """Checks that an earlier file is undamaged, or marks it to be checked in the background.
+    """Raises `CheckpointError` if a file of the earlier checkpoint is damaged, or defers that check.
 
-    An object store guards its bytes, so an unchanged stamp is proof enough. A file on a disk is always read,
-    but by the background thread if the save is asynchronous, so that training does not wait for it.
+    A file whose size or stamp has changed is read now. Otherwise a file in an object store is trusted. A file
+    on a disk is always read, but an asynchronous save leaves that to its background thread, by setting
+    `unverified` in the result.
     """
     found_size, found_stamp = size_and_stamp(source)
     unchanged = stamp is not None and (found_size, found_stamp) == (size, stamp)
@@ -149,12 +154,12 @@ def _check_reused_file(source: Location, size: int, crc: int, stamp: Json, async
 def plan_increment(
     since: Location, tables: dict[str, SavedTable], ranks: Ranks, asynchronous: bool
 ) -> Increment:
-    """Decides which tables are saved as a layer over the checkpoint `since`, and checks their files.
+    """Decides which tables are saved as a layer over the checkpoint `since`, and checks the reused files.
 
-    A table is written whole if half of it has changed. Everything is, if the files would come to twice their
-    base or one is unusable. A collective; all ranks choose the same tables.
+    A table is written whole if at least half of it has changed. All tables are, if a reused file is damaged
+    or the layers would take over twice the bytes of the base layers. A collective; all ranks choose alike.
     """
-    with failing_together(ranks, f"save the changes since {since}"):
+    with raising_on_all_ranks(ranks, f"save the changes since {since}"):
         try:
             reader = CheckpointReader(since)
         except CheckpointError as error:
@@ -166,17 +171,19 @@ def plan_increment(
         {name: _count_weights(layer) for name, layer in layers.items() if layer is not None}
     )
     increment, pieces = Increment(), []
-    added = whole = 0.0
+    added_bytes = base_bytes = 0.0
     for name, layer in layers.items():
         if layer is None or not all(name in each for each in sizes_by_rank):
             continue
-        array, changed = reader.table(name), sum(each[name] for each in sizes_by_rank)
-        first = sum(_count_rows(piece) * len(piece.box[1]) for piece in array.pieces if not piece.layer)
-        if 2 * changed < first:
+        array, changed_weights = reader.table(name), sum(each[name] for each in sizes_by_rank)
+        base_weights = sum(
+            _count_rows(piece) * len(piece.box[1]) for piece in array.pieces if not piece.layer
+        )
+        if 2 * changed_weights < base_weights:
             increment.layers[name] = layer
-            added, whole = (
-                added + changed * _bytes_per_weight(array),
-                whole + first * _bytes_per_weight(array),
+            added_bytes, base_bytes = (
+                added_bytes + changed_weights * _bytes_per_weight(array),
+                base_bytes + base_weights * _bytes_per_weight(array),
             )
             for each in tables[name].arrays:
                 pieces += [(each, p) for p in reader.manifest.arrays[each].pieces if p.layer < layer.number]
@@ -184,8 +191,8 @@ def plan_increment(
     files = reader.manifest.files
     # The reused files are named as if by one more rank, so they cannot clash with new ones.
     used = dict.fromkeys(piece.file for _, piece in pieces)
-    names = {old: manifest.data_file(ranks.size, number) for number, old in enumerate(used)}
-    if sum(files[old][0] for old in names) + added > 2 * whole:
+    names = {old: manifest.data_file_name(ranks.size, number) for number, old in enumerate(used)}
+    if sum(files[old][0] for old in names) + added_bytes > 2 * base_bytes:
         return Increment()
     increment.sources = {new: reader.manifest.folder / old for old, new in names.items()}
     increment.pieces = [piece._replace(file=names[piece.file]).to_json(array) for array, piece in pieces]
@@ -202,11 +209,14 @@ def plan_increment(
 
 
 def _next_layer(reader: CheckpointReader, name: str, table: SavedTable) -> Layer | None:
-    """Returns this rank's changed rows of one table, or None if the table must be written whole."""
-    known, stored = history.changes_by_checkpoint(table.module), reader.manifest.arrays
-    if reader.manifest.folder.name not in known:
+    """Returns this rank's changed rows of one table, or None if the table must be written whole.
+
+    Raises `CheckpointError` unless the table was last saved to or loaded from `reader`'s checkpoint.
+    """
+    changes_by_folder, stored = history.changes_by_checkpoint(table.module), reader.manifest.arrays
+    if reader.manifest.folder.name not in changes_by_folder:
         raise CheckpointError(f"table {name!r} was not last saved to or loaded from {reader.path}; {_ADVICE}")
-    changes = known[reader.manifest.folder.name]
+    changes = changes_by_folder[reader.manifest.folder.name]
     earlier = [stored[each] for each in (f"tables/{name}", f"waiting/{name}") if each in stored]
     if list(map(_layer_invariants, earlier)) != list(map(_layer_invariants, table.arrays.values())):
         return None
@@ -224,7 +234,7 @@ def _next_layer(reader: CheckpointReader, name: str, table: SavedTable) -> Layer
                     found[0] = torch.cat([found[0], _rows_differing_from(reader, earlier[0], shard)]).unique()
             if number > MAX_LAYERS:
                 found = [
-                    _with_upper_layers(reader, array, shard, rows)
+                    _add_rows_of_upper_layers(reader, array, shard, rows)
                     for array, rows in zip(earlier, found, strict=True)
                 ]
             layer.rows[shard] = found
@@ -245,14 +255,20 @@ def _rows_differing_from(reader: CheckpointReader, array: Array, shard: TableSha
     Of a dynamic table, only the rows that the checkpoint stores are compared.
     """
     found = [torch.empty(0, dtype=torch.int64, device="cpu")]
-    whole = ((run, None) for run in chunks(shard.rows, len(shard.columns)))
-    for run, listed in reader.stored_rows(array, (shard.rows, shard.columns)) if array.dynamic else whole:
-        rows = torch.arange(run.start, run.stop, device="cpu") if listed is None else listed
-        taken = {} if listed is None else shard.storage.take(listed - shard.rows.start)
+    whole = ((row_range, None) for row_range in chunks(shard.rows, len(shard.columns)))
+    for row_range, row_numbers in (
+        reader.stored_rows(array, (shard.rows, shard.columns)) if array.dynamic else whole
+    ):
+        rows = (
+            torch.arange(row_range.start, row_range.stop, device="cpu")
+            if row_numbers is None
+            else row_numbers
+        )
+        taken = {} if row_numbers is None else shard.storage.take(row_numbers - shard.rows.start)
         differ = [
             rows_that_differ(
-                (taken[part] if taken else read_shard(shard, part, run)).cpu(),
-                reader.read(array, (run, shard.columns), part, listed),
+                (taken[part] if taken else read_shard(shard, part, row_range)).cpu(),
+                reader.read(array, (row_range, shard.columns), part, row_numbers),
             )
             for part in array.parts
         ]
@@ -260,28 +276,32 @@ def _rows_differing_from(reader: CheckpointReader, array: Array, shard: TableSha
     return torch.cat(found)
 
 
-def _with_upper_layers(reader: CheckpointReader, array: Array, shard: TableShard, rows: Tensor) -> Tensor:
-    """Returns `rows` plus the shard's rows in every layer above the base, to merge those layers into one."""
-    listed = reader.rows_stored_in((piece for piece in array.pieces if piece.layer), shard.rows)
-    return torch.cat([rows, listed - shard.rows.start]).unique()
+def _add_rows_of_upper_layers(
+    reader: CheckpointReader, array: Array, shard: TableShard, rows: Tensor
+) -> Tensor:
+    """Returns the sorted union of `rows` and the shard's rows in all saved layers above the base, so that one
+    new layer can replace those. Rows are numbered within the shard.
+    """
+    upper_rows = reader.rows_stored_in((piece for piece in array.pieces if piece.layer), shard.rows)
+    return torch.cat([rows, upper_rows - shard.rows.start]).unique()
 
 
 def _count_weights(layer: Layer) -> int:
-    """Returns the number of weights in this rank's part of a layer."""
+    """Returns the number of weight elements, rows times columns, that this rank writes in a layer."""
     return sum(len(rows[0]) * len(shard.columns) for shard, rows in layer.rows.items())
 
 
 def _count_rows(piece: Piece) -> int:
     """Returns the number of rows that a piece stores."""
-    return len(piece.box[0]) if piece.listed is None else piece.listed
+    return len(piece.box[0]) if piece.num_stored_rows is None else piece.num_stored_rows
 
 
 def _bytes_per_weight(array: Array) -> float:
-    """Returns the bytes stored per weight, including its share of the row's optimizer state and index."""
-    columns, row = array.shape[1], 8 if array.has_initial_rows else 0
-    for part, axes in array.stored_parts.items():
-        row += array.dtype_of(part).itemsize * (columns if axes == 2 else 1)
-    return row / columns
+    """Returns a table's stored bytes per row, with optimizer state, ids and scores, divided by its width."""
+    columns, row_bytes = array.shape[1], 8 if array.has_initial_rows else 0
+    for part, ndim in array.stored_parts.items():
+        row_bytes += array.dtype_of(part).itemsize * (columns if ndim == 2 else 1)
+    return row_bytes / columns
 
 
 def _warn_of_full_save(error: Exception) -> None:

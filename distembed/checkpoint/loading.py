@@ -1,4 +1,7 @@
-"""`load`: all ranks check the whole checkpoint against the model, and only then change the model."""
+"""`load`: all ranks check the whole checkpoint against the model, and only then change the model. A *dense
+entry* is a `state_dict` entry that belongs to no table, and `saved_dense` holds the manifest's JSON for each.
+`unmatched` names what `strict=False` leaves out, and `source` is the checkpoint's path, for errors.
+"""
 
 import warnings
 from collections import Counter
@@ -17,15 +20,20 @@ from distembed.checkpoint.model_state import (
     ModelState,
     Unmatched,
     check_model,
-    failing_together,
     find_unmatched,
     is_parameter_or_buffer,
+    raising_on_all_ranks,
 )
-from distembed.checkpoint.optimizer_state import OptimizerLoader, Stateful, check_optimizers, unwrap
+from distembed.checkpoint.optimizer_state import (
+    OptimizerLoader,
+    Stateful,
+    check_optimizers,
+    unwrap_optimizers,
+)
 from distembed.checkpoint.rank_state import RankStatePicker
 from distembed.checkpoint.reader import CheckpointReader
-from distembed.checkpoint.saving import finish_saves
-from distembed.checkpoint.table_loading import load_table, resizing_moves
+from distembed.checkpoint.saving import wait_for_save
+from distembed.checkpoint.table_loading import load_table, rehash_rows
 from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError
 from distembed.files import PathOrUrl
@@ -70,19 +78,23 @@ def load(
     """
     check_model(model)
     ranks, doing = ranks_of(model), f"load {path}"
-    with failing_together(ranks, doing):
+    with raising_on_all_ranks(ranks, doing):
         source = locate_checkpoint(path)
-    finish_saves(ranks, source.resolve())
-    with failing_together(ranks, doing):
+    wait_for_save(ranks, source.resolve())
+    with raising_on_all_ranks(ranks, doing):
         reader, model_state = CheckpointReader(source), ModelState(model)
-        optimizers = tuple(unwrap(optimizers, keep=[each["class"] for each in reader.manifest.optimizers]))
+        optimizers = tuple(
+            unwrap_optimizers(optimizers, keep_classes=[each["class"] for each in reader.manifest.optimizers])
+        )
         check_optimizers(optimizers, model_state)
         rank_state = RankStatePicker(reader, model_state, ranks, strict)
-        nodes = {name: rank_state.dense(name) for name in model_state.dense if name in reader.manifest.dense}
-        unmatched = Unmatched() if strict else find_unmatched(reader, model_state, nodes)
-        _check_shapes(reader, model_state, nodes, unmatched, resize)
-        loader = OptimizerLoader(optimizers, reader, model_state, rank_state, unmatched)
-        reader.check(list(reader.manifest.files)[ranks.rank :: ranks.size])
+        saved_dense = {
+            name: rank_state.pick_dense(name) for name in model_state.dense if name in reader.manifest.dense
+        }
+        unmatched = Unmatched() if strict else find_unmatched(reader, model_state, saved_dense)
+        _check_shapes(reader, model_state, saved_dense, unmatched, resize)
+        optimizer_loader = OptimizerLoader(optimizers, reader, model_state, rank_state, unmatched)
+        reader.verify_files(list(reader.manifest.files)[ranks.rank :: ranks.size])
     if len(set(ranks.all_gather_json(reader.manifest.checksum))) > 1:
         raise CheckpointError(f"the ranks see different checkpoints at {path}")
     reader.checked.update(reader.manifest.files)  # the ranks have checked them all between them
@@ -90,40 +102,42 @@ def load(
     if resize:
         _check_dynamic_capacity(reader, model_state, tables, ranks)
 
-    settings, others = [], []
+    group_loaders, other_states = [], []
     parts: dict[str, Sequence[str]] = dict.fromkeys(tables, ("weight",))
-    with failing_together(ranks, doing):
-        state = _read_dense_state(reader, model_state, nodes, unmatched)
-        for stateful in loader.matched:
+    with raising_on_all_ranks(ranks, doing):
+        state = _read_dense_state(reader, model_state, saved_dense, unmatched)
+        for stateful in optimizer_loader.matched:
             if isinstance(stateful, TableOptimizer):
-                settings.append(loader.prepare_settings(stateful))
+                group_loaders.append(optimizer_loader.prepare_group_loader(stateful))
                 parts |= {name: list(reader.table(name).parts) for name in stateful.tables if name in tables}
             else:
-                others.append((stateful, loader.state_for(stateful)))
-        rank_state.warn()
+                other_states.append((stateful, optimizer_loader.state_dict_for(stateful)))
+        rank_state.warn_of_replaced_entries()
         if unmatched.notes:
-            warnings.warn(f"{path} is loaded in part: {'; '.join(unmatched.notes)}", stacklevel=2)
+            warnings.warn_of_replaced_entries(
+                f"{path} is loaded in part: {'; '.join(unmatched.notes)}", stacklevel=2
+            )
 
     # A user's `load_state_dict` may still refuse its state. So those calls come first, and can be undone.
     with ExitStack() as undo:
-        with failing_together(ranks, doing):
-            for stateful, theirs in others:
+        with raising_on_all_ranks(ranks, doing):
+            for stateful, saved_state in other_states:
                 before = stateful.state_dict()
                 # An optimizer takes the new tensors, but a module copies them into those of its state.
                 is_optimizer = isinstance(stateful, torch.optim.Optimizer)
                 undo.callback(stateful.load_state_dict, before if is_optimizer else deepcopy(before))
-                stateful.load_state_dict(theirs)
+                stateful.load_state_dict(saved_state)
             try_extra_state(model, model_state.state, state, undo)
         undo.pop_all()
     with (
-        failing_together(ranks, f"finish loading {path}, and the model is now partly loaded"),
+        raising_on_all_ranks(ranks, f"finish loading {path}, and the model is now partly loaded"),
         torch.no_grad(),
     ):
         for module in model_state.tables.values():
             history.forget(module)
         load_dense(model, model_state.state, state)
-        for apply in settings:
-            apply()
+        for load_groups in group_loaders:
+            load_groups()
         for name, module in model_state.tables.items():
             if name in tables:
                 load_table(reader, model_state.configs[name], module, parts[name])
@@ -135,7 +149,7 @@ def load(
 def _check_shapes(
     reader: CheckpointReader,
     model_state: ModelState,
-    nodes: dict[str, Json],
+    saved_dense: dict[str, Json],
     unmatched: Unmatched,
     resize: bool,
 ) -> None:
@@ -146,7 +160,7 @@ def _check_shapes(
         if name not in unmatched.tables:
             _check_table(name, array, model_state, source, resize)
     _check_names("entry", model_state.dense, reader.manifest.dense, unmatched.dense, source)
-    for name, node in nodes.items():
+    for name, node in saved_dense.items():
         if name not in unmatched.dense and is_parameter_or_buffer(name, own := model_state.dense[name]):
             if not isinstance(node, dict) or "tensor" not in node:
                 raise CheckpointError(f"{name} is a tensor in the model, but not in {source}")
@@ -159,7 +173,7 @@ def _check_shapes(
 def _check_names(
     noun: str, own: Mapping[str, object], saved: Mapping[str, object], ignored: set[str], source: str
 ) -> None:
-    """Raises `CheckpointError` unless both sides have the same names, apart from those in `ignored`."""
+    """Raises `CheckpointError` unless the model's names, `own`, equal the `saved` ones, except `ignored`."""
     try:
         check_names(noun, own.keys() - ignored, saved.keys() - ignored, source)
     except CheckpointError as error:
@@ -186,7 +200,7 @@ def _check_table(name: str, array: Array, model_state: ModelState, source: str, 
         advice = "; pass resize=True to load it into the larger table" if can_resize else ""
         check_entry(f"table {name!r}", (shape, dtype), (array.shape, array.dtype), source, advice)
     sharded = isinstance(model_state.tables[name], TableModule)
-    if rule and not sharded and any(each.listed for each in array.pieces):
+    if rule and not sharded and any(each.num_stored_rows for each in array.pieces):
         raise CheckpointError(
             f"the dynamic table {name!r} has no room for the rows in {source} until it is sharded; call "
             "distembed.shard first"
@@ -196,31 +210,33 @@ def _check_table(name: str, array: Array, model_state: ModelState, source: str, 
 def _check_dynamic_capacity(
     reader: CheckpointReader, model_state: ModelState, tables: Mapping[str, nn.Module], ranks: Ranks
 ) -> None:
-    """Warns if resizing a dynamic table would lose ids, or raises if it has `evict=None`. A collective."""
-    left_out: Counter[str] = Counter()
-    with failing_together(ranks, f"load {reader.path}"):
+    """Warns if a dynamic table's new capacity has no room for some saved ids, or raises `CheckpointError` if
+    that table has `evict=None`. A collective.
+    """
+    num_dropped: Counter[str] = Counter()
+    with raising_on_all_ranks(ranks, f"load {reader.path}"):
         for name, module in tables.items():
             array, config = reader.table(name), model_state.configs[name]
             if config.dynamic and isinstance(module, TableModule) and config.num_embeddings != array.shape[0]:
                 for shard in (each for each in module.table.shards if each.counts_rows):
-                    found = resizing_moves(reader, array, config.num_embeddings, shard.rows, config.dynamic)
-                    left_out[name] += sum(move.left_out for move in found)
-    for name, count in sorted(sum(map(Counter, ranks.all_gather_json(left_out)), Counter[str]()).items()):
+                    found = rehash_rows(reader, array, config.num_embeddings, shard.rows, config.dynamic)
+                    num_dropped[name] += sum(move.num_dropped for move in found)
+    for name, count in sorted(sum(map(Counter, ranks.all_gather_json(num_dropped)), Counter[str]()).items()):
         config = model_state.configs[name]
         problem = f"table {name!r}: {count} of the ids in {reader.path} find no room in it"
         if config.dynamic and config.dynamic.evict is None:
             raise CheckpointError(
                 f"{problem}, and evict is None. Raise num_embeddings to twice the number of ids"
             )
-        warnings.warn(f"{problem}, and are left out", stacklevel=3)
+        warnings.warn_of_replaced_entries(f"{problem}, and are left out", stacklevel=3)
 
 
 def _read_dense_state(
-    reader: CheckpointReader, model_state: ModelState, nodes: dict[str, Json], unmatched: Unmatched
+    reader: CheckpointReader, model_state: ModelState, saved_dense: dict[str, Json], unmatched: Unmatched
 ) -> dict[str, Any]:
     """Reads the dense entries to load, keyed as in the model's own `state_dict`, wrappers included."""
     state = {}
-    for name, node in nodes.items():
+    for name, node in saved_dense.items():
         if name in unmatched.dense:
             continue
         if is_parameter_or_buffer(name, own := model_state.dense[name]) and not nn.parameter.is_lazy(own):

@@ -1,4 +1,6 @@
-"""The manifest: a JSON file that says which piece of which array lies in which data file.
+"""The manifest: the JSON file that says where each saved tensor, or *array*, is stored. An array is cut into
+rectangular *pieces*. Its *parts* are its `weight` and, for a table, the optimizer moments `first` and
+`second`. A rank's *receipt* lists the files and pieces that it wrote.
 
 A manifest may come from anywhere, so `read` validates all of it. Nested Python values are stored without
 pickle; a type that JSON lacks is written as `{kind: contents}`. The format is described in
@@ -50,13 +52,21 @@ class Piece(NamedTuple):
     file: str
     name: str
     box: Box
-    listed: int | None  # if not None, only this many rows are stored, and `<name>/rows` numbers them
+    num_stored_rows: (
+        int | None
+    )  # None if all rows are stored; else `<name>/rows` has the stored rows' numbers
     layer: int = 0  # layer 0 covers the array; a row in a higher layer replaces the same row below
 
     def to_json(self, array: str) -> dict[str, Json]:
         """Returns the piece's entry in the manifest."""
         corners = {"start": [axis.start for axis in self.box], "stop": [axis.stop for axis in self.box]}
-        entry = {"array": array, **corners, "listed": self.listed, "file": self.file, "name": self.name}
+        entry = {
+            "array": array,
+            **corners,
+            "listed": self.num_stored_rows,
+            "file": self.file,
+            "name": self.name,
+        }
         return entry | {"layer": self.layer} if self.layer else entry
 
 
@@ -66,14 +76,15 @@ class Clock(NamedTuple):
     steps: int
     ttl: int | None
 
-    def holds(self, scores: Tensor) -> Tensor:
-        """Returns, for each row's score, whether the row is in use and has not expired."""
+    def is_live(self, scores: Tensor) -> Tensor:
+        """Returns a mask of the rows that hold an unexpired id, given each row's eviction score."""
         return is_held(scores, Dynamic(ttl=self.ttl), self.steps)
 
 
 @dataclass
 class Array:
-    """A saved tensor: a table with its optimizer moments, a dense tensor, or a dynamic table's waiting list.
+    """A saved tensor: a table with its optimizer moments, a dense tensor, or the `[capacity, 2]` ids and
+    admission counters of the ids that a dynamic table has seen but not yet given a row.
 
     The last two have `weight` as their only part.
     """
@@ -86,18 +97,18 @@ class Array:
     pieces: list[Piece] = field(default_factory=list)  # sorted by layer
 
     @cached_property
-    def spans(self) -> np.ndarray:
-        """The first row and the end row of every piece, as `[2, pieces]`."""
+    def piece_row_bounds(self) -> np.ndarray:
+        """The start row and the stop row of every piece, as `[2, pieces]`."""
         return np.array([(piece.box[0].start, piece.box[0].stop) for piece in self.pieces]).T
 
     @property
     def has_initial_rows(self) -> bool:
         """Whether some rows were never written, and are recomputed from `initial` when they are read."""
-        return any(piece.listed is not None and not piece.layer for piece in self.pieces)
+        return any(piece.num_stored_rows is not None and not piece.layer for piece in self.pieces)
 
     @property
     def stored_parts(self) -> dict[str, int]:
-        """`parts`, plus a dynamic table's `ids` and `scores`."""
+        """Each stored part's number of dimensions: `parts`, plus a dynamic table's `ids` and `scores`."""
         return self.parts | dict.fromkeys(INDEX_PARTS if self.dynamic else (), 1)
 
     def dtype_of(self, part: str) -> torch.dtype:
@@ -125,7 +136,9 @@ class Manifest:
     checksum: str
     folder: Location
     files: dict[str, tuple[int, int]]  # size and CRC-32
-    arrays: dict[str, Array]  # a table's name is `tables/<name>`, and its waiting list's `waiting/<name>`
+    arrays: dict[
+        str, Array
+    ]  # a table's name is `tables/<name>`, and its admission counters' `waiting/<name>`
     dense: dict[str, Json]  # by `state_dict` key, as `encode_value` gives it
     optimizers: list[dict[str, Json]]  # with schedulers and scalers; `companions` in the file
     extra: Json
@@ -133,13 +146,13 @@ class Manifest:
     by_rank: list[dict[str, Json]]  # what differed from rank 0's `dense` and `optimizers`; empty if nothing
 
 
-def data_file(rank: int, number: int) -> str:
+def data_file_name(rank: int, number: int) -> str:
     """Returns the name of a rank's `number`-th data file."""
     return f"{rank}-{number}.safetensors"
 
 
-def render(folder: str, receipts: Sequence[Receipt]) -> bytes:
-    """Returns the manifest's bytes, from all ranks' receipts. The first line is a checksum of the rest."""
+def build_manifest(folder: str, receipts: Sequence[Receipt]) -> bytes:
+    """Returns the manifest's bytes for the data folder named `folder`, from all ranks' receipts."""
     header = receipts[0]["header"]
     body = {"format": FORMAT, "version": VERSION, "folder": folder, **header}
     body["files"] = {name: entry for receipt in receipts for name, entry in receipt["files"].items()}
@@ -153,7 +166,7 @@ def _checksum_line(rest: bytes) -> bytes:
     return b'{"crc32": %d,' % zlib.crc32(rest)
 
 
-def lineage(text: bytes) -> tuple[str | None, list[str]]:
+def current_and_replaced_folders(text: bytes) -> tuple[str | None, list[str]]:
     """Returns the name of a manifest's data folder, and the names of the folders that it replaced.
 
     A damaged manifest gives `(None, [])`.
@@ -182,7 +195,7 @@ def read(root: Location) -> Manifest:
             )
         first, _, rest = text.partition(b"\n")
         _require(first == _checksum_line(rest), "it does not match its checksum")
-        return _parse(root, body)
+        return _parse_manifest(root, body)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from error
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -204,49 +217,57 @@ def _no_checkpoint_error(root: Location) -> CheckpointError:
     return CheckpointError(f"{root} holds no checkpoint: {root / NAME} is missing{cause}")
 
 
-def _require(condition: object, otherwise: str) -> None:
-    """Raises `ValueError` with the message `otherwise` unless the condition holds."""
+def _require(condition: object, message: str) -> None:
+    """Raises `ValueError` with the message `message` unless the condition holds."""
     if not condition:
-        raise ValueError(otherwise)
+        raise ValueError(message)
 
 
-def _checked_counts(values: Json) -> tuple[int, ...]:
+def _check_non_negative_ints(values: Json) -> tuple[int, ...]:
     """Returns the values as a tuple, or raises `ValueError` unless each is a non-negative int64."""
     _require(all(type(each) is int and 0 <= each < 2**63 for each in values), f"{values!r} are not counts")
     return tuple(values)
 
 
-def _parse(root: Location, body: dict[str, Json]) -> Manifest:
+def _parse_manifest(root: Location, body: dict[str, Json]) -> Manifest:
     """Validates the manifest's JSON and converts it. Raises `ValueError` or a lookup error if it is wrong."""
     _require(DATA_FOLDER.fullmatch(body["folder"]), f"{body['folder']!r} is not the name of a data folder")
     files = {}
     for name, entry in body["files"].items():
         _require(_FILE.fullmatch(name), f"{name!r} is not the name of a data file")
-        size, crc = _checked_counts((entry["bytes"], entry["crc32"]))
+        size, crc = _check_non_negative_ints((entry["bytes"], entry["crc32"]))
         files[name] = size, crc
     arrays = {name: _parse_array(name, each) for name, each in body["arrays"].items()}
     for each in body["pieces"]:
-        name, listed, (layer,) = each["array"], each["listed"], _checked_counts([each.get("layer", 0)])
+        name, num_stored_rows, (layer,) = (
+            each["array"],
+            each["listed"],
+            _check_non_negative_ints([each.get("layer", 0)]),
+        )
         array, box = (
             arrays[name],
-            tuple(map(range, _checked_counts(each["start"]), _checked_counts(each["stop"]))),
+            tuple(
+                map(range, _check_non_negative_ints(each["start"]), _check_non_negative_ints(each["stop"]))
+            ),
         )
         inside = all(axis and axis.stop <= size for axis, size in zip(box, array.shape, strict=True))
         _require(inside, f"a piece of {name} lies outside it")
         _require(each["file"] in files, f"a piece of {name} is in the unlisted file {each['file']!r}")
         if array.dynamic or name.startswith("waiting/") or (layer and array.initial):
             _require(
-                listed is not None and _checked_counts([listed]), f"a piece of {name} does not list its rows"
+                num_stored_rows is not None and _check_non_negative_ints([num_stored_rows]),
+                f"a piece of {name} does not list its rows",
             )
-        elif listed is not None or layer:
+        elif num_stored_rows is not None or layer:
             _require(
-                array.initial and _checked_counts([listed]), f"{name} has rows missing and no initial values"
+                array.initial and _check_non_negative_ints([num_stored_rows]),
+                f"{name} has rows missing and no initial values",
             )
             if (version := body["arrays"][name]["initial"]["version"]) not in range(1, INITIALISER + 1):
                 raise _initialiser_error(f"{name} in {root}", version)
-        array.pieces.append(Piece(each["file"], str(each["name"]), box, listed, layer))
-    places = [(piece.file, piece.name) for array in arrays.values() for piece in array.pieces]
-    _require(len(set(places)) == len(places), "two pieces are stored in one place")
+        array.pieces.append(Piece(each["file"], str(each["name"]), box, num_stored_rows, layer))
+    locations = [(piece.file, piece.name) for array in arrays.values() for piece in array.pieces]
+    _require(len(set(locations)) == len(locations), "two pieces are stored in one place")
     for name, array in arrays.items():
         array.pieces.sort(key=lambda piece: piece.layer)
         _require(_is_covered_once(array), f"the pieces of {name} overlap or leave a gap")
@@ -272,7 +293,7 @@ def _parse(root: Location, body: dict[str, Json]) -> Manifest:
 
 def _parse_array(name: str, entry: dict[str, Json]) -> Array:
     """Validates and converts one entry of the manifest's `arrays`."""
-    shape, parts = _checked_counts(entry["shape"]), dict(entry["parts"])
+    shape, parts = _check_non_negative_ints(entry["shape"]), dict(entry["parts"])
     array = Array(shape, DTYPES[entry["dtype"]], parts)
     allowed = {("weight", len(shape))}
     if name.startswith("tables/"):
@@ -281,20 +302,20 @@ def _parse_array(name: str, entry: dict[str, Json]) -> Array:
         array.initial = _parse_initial(name, entry["initial"], shape[0])
         if "dynamic" in entry:
             array.dynamic = steps, ttl = Clock(**entry["dynamic"])
-            usable = max(_checked_counts([steps, 1 if ttl is None else ttl])) < 2**31 and ttl != 0
+            usable = max(_check_non_negative_ints([steps, 1 if ttl is None else ttl])) < 2**31 and ttl != 0
             _require(usable, f"{name} has a bad clock")
             if (version := entry["initial"]["version"]) not in range(1, INITIALISER + 1):
                 raise _initialiser_error(name, version)
-    _checked_counts(parts.values())
+    _check_non_negative_ints(parts.values())
     _require("weight" in parts and parts.items() <= allowed, f"{name} has the parts {parts}")
     return array
 
 
-def _parse_initial(name: str, entry: dict[str, Json], rows: int) -> Initial:
-    """Validates and converts the description of a table's initial values."""
+def _parse_initial(name: str, entry: dict[str, Json], num_rows: int) -> Initial:
+    """Converts the JSON that says how a table's rows are initialised. Raises `ValueError` if it is bad."""
     earlier, std = entry.get("earlier", ()), entry.get("std", 0.0)
     initial = Initial.from_json([entry["key"], entry["low"], entry["high"], earlier, std])
-    sizes = _checked_counts([*(each[0] for each in earlier), rows])
+    sizes = _check_non_negative_ints([*(each[0] for each in earlier), num_rows])
     for key, low, high, *stds in ((*initial[:3], std), *(each[1:] for each in earlier)):
         usable = type(key) is int and -(2**63) <= key < 2**63 and type(low) is type(high) is float
         usable = (
@@ -306,7 +327,7 @@ def _parse_initial(name: str, entry: dict[str, Json], rows: int) -> Initial:
 
 
 def _initialiser_error(table: str, version: Json) -> CheckpointError:
-    """Returns the error for unwritten rows whose initial values this version cannot recompute."""
+    """Returns the error for a table whose unwritten rows need an initialiser `version` that we lack."""
     return CheckpointError(
         f"{table} needs initialiser version {version!r}, and this distembed has versions 1 to {INITIALISER}"
     )

@@ -1,4 +1,6 @@
-"""A model's state under names that no wrapper or plan changes, and how that state matches a checkpoint's."""
+"""A model's state under names that no wrapper or plan changes, and how it matches a checkpoint's. A *dense
+entry* is a `state_dict` entry that belongs to no table.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -74,10 +76,10 @@ def check_model(model: object) -> None:
 
 
 @contextmanager
-def failing_together(ranks: Ranks, doing: str) -> Iterator[None]:
-    """Turns any error in the block, on any rank, into a `CheckpointError` on all ranks.
+def raising_on_all_ranks(ranks: Ranks, doing: str) -> Iterator[None]:
+    """Turns any error in the block, on any rank, into a `CheckpointError` on all ranks. A collective.
 
-    `doing` completes the message, as in "cannot load checkpoint".
+    `doing` is the action for the message: "load checkpoint" gives "cannot load checkpoint: ...".
     """
     with ranks.together(doing.split()[0]):
         try:
@@ -90,7 +92,9 @@ def failing_together(ranks: Ranks, doing: str) -> Iterator[None]:
 
 @dataclass
 class Unmatched:
-    """The tables and dense entries, of either side, that a load leaves out. A strict load has none."""
+    """The tables and dense entries that `load(strict=False)` skips: those that only the model or only the
+    checkpoint has, and dense entries whose shape has changed.
+    """
 
     tables: set[str] = field(default_factory=set)
     dense: set[str] = field(default_factory=set)
@@ -106,10 +110,12 @@ def is_parameter_or_buffer(name: str, value: object) -> bool:
     return isinstance(value, Tensor) and not name.endswith("_extra_state")
 
 
-def find_unmatched(reader: CheckpointReader, model_state: ModelState, nodes: dict[str, Json]) -> Unmatched:
-    """Finds the tables and dense entries that `load(strict=False)` leaves out.
+def find_unmatched(
+    reader: CheckpointReader, model_state: ModelState, saved_dense: dict[str, Json]
+) -> Unmatched:
+    """Finds the tables and dense entries that `load(strict=False)` skips.
 
-    `nodes` holds the manifest's JSON for each dense entry that both sides have.
+    `saved_dense` holds the manifest's JSON for each dense entry that both the model and the checkpoint have.
     """
     found = Unmatched()
     sides: list[tuple[str, set[str], dict[str, Any], dict[str, Any]]] = [
@@ -120,7 +126,7 @@ def find_unmatched(reader: CheckpointReader, model_state: ModelState, nodes: dic
         names |= own.keys() ^ saved.keys()
         found.notes += [f"{noun} {name!r} is new and stays as built" for name in own if name not in saved]
         found.notes += [f"{noun} {name!r} is not in the model" for name in saved if name not in own]
-    for name, node in nodes.items():
+    for name, node in saved_dense.items():
         value = model_state.dense[name]
         is_tensor = isinstance(node, dict) and "tensor" in node
         if is_tensor and is_parameter_or_buffer(name, value) and not nn.parameter.is_lazy(value):

@@ -1,7 +1,6 @@
-"""Saves and restores state that differs between the ranks, such as a data loader's position.
-
-The manifest's `dense` and `companions` are rank 0's. Its `by_rank` holds the other ranks' versions of the
-entries that differed, under the keys that `dense_key` and `optimizer_keys` make.
+"""Saves and restores state that differs between the ranks, such as a data loader's position. The manifest
+holds rank 0's *dense entries* (the `state_dict` without tables) and optimizers. Its `by_rank` holds the other
+ranks' versions of those that differed, under the keys that `dense_key` and `optimizer_keys` make.
 """
 
 import hashlib
@@ -35,7 +34,7 @@ def dense_key(name: str) -> str:
 
 
 def optimizer_keys(entries: Sequence[Mapping[str, Json]]) -> list[str]:
-    """Returns the `by_rank` key of each saved object: its class, and its number within that class."""
+    """Returns the `by_rank` key of each saved optimizer or other object, such as `Adam-0` and `Adam-1`."""
     seen: Counter[str] = Counter()
     keys = []
     for entry in entries:
@@ -47,8 +46,8 @@ def optimizer_keys(entries: Sequence[Mapping[str, Json]]) -> list[str]:
 def digest(value: object) -> str:
     """Returns a short hash by which ranks compare a nested value. A DTensor's contents do not count."""
 
-    def checksum(where: str, tensor: Tensor) -> str:
-        """Stands in for a tensor by its dtype, shape and CRC-32."""
+    def describe_tensor(where: str, tensor: Tensor) -> str:
+        """Returns the tensor's dtype, shape and CRC-32 as a string, to be hashed in its place."""
         crc = 0
         if not is_dtensor(tensor):
             rows = tensor.detach().to_dense()
@@ -57,7 +56,7 @@ def digest(value: object) -> str:
                 crc = crc32(as_bytes(rows[run.start : run.stop].cpu().resolve_conj()).numpy().data, crc)
         return f"{tensor.dtype} {tuple(tensor.shape)} {crc}"
 
-    return _hash(encode_value(value, "", checksum))
+    return _hash(encode_value(value, "", describe_tensor))
 
 
 def _hash(value: Json) -> str:
@@ -66,13 +65,18 @@ def _hash(value: Json) -> str:
 
 
 def extra_differs(extra: Json, ranks: Ranks) -> bool:
-    """Returns True on rank 0 if another rank passed a different `extra`. A collective."""
+    """Returns True on rank 0 if another rank gave `save` a different `extra` than None or rank 0's. Other
+    ranks always get False. A collective.
+    """
     first, *others = ranks.all_gather_json(None if extra is None else _hash(extra))
     return ranks.rank == 0 and any(each not in (None, first) for each in others)
 
 
 def differing_keys(digests: dict[str, str], ranks: Ranks, doing: str) -> list[str]:
-    """Returns the keys whose digest differs between some rank and rank 0. A collective."""
+    """Returns the keys whose digest differs between some rank and rank 0. A collective.
+
+    Raises `CheckpointError`, with the action `doing` in its message, if rank 0 lacks another rank's key.
+    """
     if len(set(ranks.all_gather_json(_hash(digests)))) == 1:
         return []
     first, *others = ranks.all_gather_json(digests)
@@ -92,7 +96,7 @@ class RankStatePicker:
         self._reader, self._model_state, self._ranks, self._strict = reader, model_state, ranks, strict
         by_rank = reader.manifest.by_rank
         self._differing = {key for each in by_rank for key in each}
-        self._mine = by_rank[ranks.rank] if len(by_rank) == ranks.size else None
+        self._own_entries = by_rank[ranks.rank] if len(by_rank) == ranks.size else None
         self._optimizer_keys = optimizer_keys(reader.manifest.optimizers)
         # DDP relies on its parameters being equal, and would never bring different ones together again.
         self._replicated = {
@@ -104,13 +108,16 @@ class RankStatePicker:
         }
         self._from_rank_0: list[str] = []
 
-    def dense(self, name: str) -> Json:
-        """Returns the manifest's JSON for the version of a dense entry that this rank should load."""
+    def pick_dense(self, name: str) -> Json:
+        """Returns the manifest's JSON for this rank's saved version of a dense entry, or else rank 0's.
+
+        A strict load raises `CheckpointError` for per-rank extra state that was saved at another world size.
+        """
         node, key = self._reader.manifest.dense[name], dense_key(name)
         if key not in self._differing:
             return node
-        if self._mine is not None and name not in self._replicated:
-            return self._mine.get(key, node)
+        if self._own_entries is not None and name not in self._replicated:
+            return self._own_entries.get(key, node)
         if name.endswith("_extra_state") and self._strict:
             raise self._world_size_error(name, "pass strict=False to give every rank that of rank 0")
         # Buffers, such as a batch norm's statistics, are rank 0's under DDP too.
@@ -118,23 +125,26 @@ class RankStatePicker:
             self._from_rank_0.append(name)
         return node
 
-    def optimizer(self, stateful: object, index: int) -> Json:
-        """Returns the JSON for this rank's version of the manifest's `index`-th optimizer or other object."""
+    def pick_optimizer(self, stateful: object, index: int) -> Json:
+        """Returns the JSON for this rank's version of the manifest's `index`-th object, or else rank 0's.
+
+        Per-rank state from another world size raises `CheckpointError`, unless the object is an optimizer.
+        """
         saved, key = self._reader.manifest.optimizers[index], self._optimizer_keys[index]
         if key not in self._differing:
             return saved["state"]
         follows_model = isinstance(stateful, Optimizer)
-        if self._mine is not None and not (follows_model and set(saved["trains"]) <= self._replicated):
-            return self._mine.get(key, saved["state"])
+        if self._own_entries is not None and not (follows_model and set(saved["trains"]) <= self._replicated):
+            return self._own_entries.get(key, saved["state"])
         if not follows_model:
             raise self._world_size_error(f"the state of {saved['class']}", "leave it out of this call")
         self._from_rank_0.append(f"the state of {saved['class']}")
         return saved["state"]
 
-    def warn(self) -> None:
+    def warn_of_replaced_entries(self) -> None:
         """Warns of the entries that differed between the ranks and were replaced by rank 0's."""
         if self._from_rank_0:
-            warnings.warn(
+            warnings.warn_of_replaced_entries(
                 f"the ranks that saved {self._reader.path} had not kept these in step, and every rank now "
                 f"gets those of rank 0: {', '.join(dict.fromkeys(self._from_rank_0))}",
                 stacklevel=3,

@@ -1,4 +1,7 @@
-"""`save`: every rank writes its share of the model, and then one rank publishes the manifest."""
+"""`save`: every rank writes its share of the model, and then one rank *publishes* the checkpoint by writing
+its manifest. A rank's *receipt* is its share of the manifest: the files and pieces it wrote. Rank 0's also
+has the *header*, which describes the tensors, the dense state and the optimizers.
+"""
 
 import logging
 import os
@@ -17,8 +20,8 @@ from distembed.checkpoint import disk_commit, store_commit
 from distembed.checkpoint.data_files import PieceData, locate_checkpoint, write_pieces
 from distembed.checkpoint.increments import Increment, plan_increment
 from distembed.checkpoint.manifest import Json, Receipt
-from distembed.checkpoint.model_state import ModelState, check_model, failing_together
-from distembed.checkpoint.optimizer_state import Stateful, unwrap
+from distembed.checkpoint.model_state import ModelState, check_model, raising_on_all_ranks
+from distembed.checkpoint.optimizer_state import Stateful, unwrap_optimizers
 from distembed.checkpoint.snapshot import Snapshot
 from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError
@@ -80,15 +83,17 @@ def save(
     """
     check_model(model)
     ranks, doing = ranks_of(model), f"save to {path}"
-    with failing_together(ranks, doing):
+    with raising_on_all_ranks(ranks, doing):
         target = locate_checkpoint(path).resolve()
         earlier = None if since is None else locate_checkpoint(since).resolve()
-        snapshot = Snapshot(ModelState(model), unwrap(optimizers), extra, ranks)
-    snapshot.compare_ranks({"the path": str(target), "since": earlier and str(earlier)}, doing)
-    finish_saves(ranks, target)
+        snapshot = Snapshot(ModelState(model), unwrap_optimizers(optimizers), extra, ranks)
+    snapshot.check_ranks_and_assign_writers(
+        {"the path": str(target), "since": earlier and str(earlier)}, doing
+    )
+    wait_for_save(ranks, target)
     increment = Increment()
     if earlier is not None:
-        finish_saves(ranks, earlier)
+        wait_for_save(ranks, earlier)
         increment = plan_increment(earlier, snapshot.tables, ranks, asynchronous)
     saving = Saving(ranks, target)
     saving._start(snapshot, increment, asynchronous)
@@ -98,8 +103,8 @@ def save(
     return None
 
 
-def finish_saves(ranks: Ranks, path: Location) -> None:
-    """Waits for any asynchronous save to `path`. A failure is left for that save's handle to raise."""
+def wait_for_save(ranks: Ranks, path: Location) -> None:
+    """Finishes any asynchronous save to `path`, as a collective. Its own handle still raises its failure."""
     if earlier := _unfinished.get((ranks, path)):
         with suppress(CheckpointError):
             earlier.result()
@@ -124,19 +129,19 @@ class Saving:
         """Reserves the path and writes this rank's files, here or on a background thread. A collective."""
         ranks, header, reserved = self._ranks, None, None
         try:
-            with failing_together(ranks, self._doing):
+            with raising_on_all_ranks(ranks, self._doing):
                 if ranks.rank == 0:
                     self._reservation = reservation = self._commit.Reservation(self._path)
                     header = {"replaces": reservation.replaces, **snapshot.header}
                     reserved = str(reservation.data)
             data = ranks.all_gather_json(reserved)[0]
-            self._data = Path(data) if isinstance(self._path, Path) else self._path / Path(data).name
+            self._data_folder = Path(data) if isinstance(self._path, Path) else self._path / Path(data).name
             self._increment = increment = (
-                increment if increment.adopt_files(self._data, ranks) else Increment()
+                increment if increment.link_reused_files(self._data_folder, ranks) else Increment()
             )
-            with failing_together(ranks, self._doing):
+            with raising_on_all_ranks(ranks, self._doing):
                 for table in snapshot.tables.values():
-                    history.record(table.module, self._data.name)
+                    history.record(table.module, self._data_folder.name)
                     self._modules.add(table.module)
                 copies = deque(snapshot.pieces(increment, copy=True) if asynchronous else ())
             if asynchronous:
@@ -148,12 +153,12 @@ class Saving:
                 thread.shutdown(wait=False)
                 _unfinished[ranks, self._path] = self
             else:
-                with failing_together(ranks, self._doing):
+                with raising_on_all_ranks(ranks, self._doing):
                     self._written.set_result(
-                        (self._write(header, snapshot.pieces(increment, copy=False)), False)
+                        (self._write_files(header, snapshot.pieces(increment, copy=False)), False)
                     )
         except CheckpointError as error:  # all ranks raise it, and only once all are idle
-            self._end(error)
+            self._finish(error)
             raise
         except BaseException:
             self._release(published=None)
@@ -175,40 +180,41 @@ class Saving:
             try:
                 self._publish()
             except CheckpointError as error:
-                self._end(error)
+                self._finish(error)
             except BaseException:
                 if self.done():  # otherwise the thread still needs the path, and a later call ends the save
                     self._abandon()
                 raise
             else:
-                self._end(None)
+                self._finish(None)
         if self._error is not None:
             raise self._error
 
-    def _write(self, header: dict[str, Json] | None, pieces: Iterable[PieceData]) -> Receipt:
-        """Writes this rank's data files, and returns its share of the manifest."""
-        refresh(self._data.parent)
+    def _write_files(self, header: dict[str, Json] | None, pieces: Iterable[PieceData]) -> Receipt:
+        """Writes this rank's data files, verifies its share of the reused ones, and returns its receipt."""
+        refresh(self._data_folder.parent)
         try:
-            written = write_pieces(self._data, self._ranks.rank, pieces)
+            written = write_pieces(self._data_folder, self._ranks.rank, pieces)
         except FileNotFoundError as error:
-            if not isinstance(self._data, Path):
+            if not isinstance(self._data_folder, Path):
                 raise
             raise CheckpointError(
                 f"cannot {self._doing}: {error}; all ranks must see the same file system"
             ) from error
-        files = self._increment.finish_checks(self._data) | written["files"]
+        files = self._increment.verify_deferred_checksums(self._data_folder) | written["files"]
         inherited = [] if self._ranks.rank else self._increment.pieces
         return {"header": header, "files": files, "pieces": inherited + written["pieces"]}
 
     def _write_in_background(
         self, header: dict[str, Json] | None, pieces: Iterable[PieceData]
     ) -> tuple[Receipt, bool]:
-        """Writes this rank's files, and publishes if it is the last. Returns its receipt and whether it was.
-
-        It runs beside training, so it must not use the process group.
+        """Writes this rank's files, and publishes if all other ranks have finished. Returns this rank's
+        receipt, and whether it published. It runs beside training, so it must not use the process group.
         """
-        ranks, receipt = self._ranks, self._write(header, pieces)
-        return receipt, self._commit.publish_if_last(self._data, self._path, ranks.rank, ranks.size, receipt)
+        ranks, receipt = self._ranks, self._write_files(header, pieces)
+        return receipt, self._commit.publish_if_last(
+            self._data_folder, self._path, ranks.rank, ranks.size, receipt
+        )
 
     def _log_failure(self, written: Future[tuple[Receipt, bool]]) -> None:
         """Logs a background failure at once, since `result` may not be called for a long time."""
@@ -220,34 +226,36 @@ class Saving:
     def _publish(self) -> None:
         """Waits for all ranks' files. Rank 0 then publishes, unless a background thread already has."""
         ranks = self._ranks
-        with failing_together(ranks, self._doing):
+        with raising_on_all_ranks(ranks, self._doing):
             receipt, published = self._written.result()
         if any(ranks.all_gather_json(published)):
             return
         receipts = ranks.all_gather_json(receipt)
-        with failing_together(ranks, self._doing):
+        with raising_on_all_ranks(ranks, self._doing):
             if ranks.rank == 0:
-                if isinstance(self._data, Path) and (ranks, self._path) in _unfinished:
-                    disk_commit.remove_receipts(self._data, ranks.size)
-                self._commit.publish(self._data, self._path, receipts)
+                if isinstance(self._data_folder, Path) and (ranks, self._path) in _unfinished:
+                    disk_commit.remove_receipts(self._data_folder, ranks.size)
+                self._commit.publish(self._data_folder, self._path, receipts)
 
-    def _end(self, error: CheckpointError | None) -> None:
-        """Records the outcome that all ranks share, and frees the path. A collective."""
+    def _finish(self, error: CheckpointError | None) -> None:
+        """Records the save's `error`, or None for a success, and releases the path. That deletes the replaced
+        checkpoint's data after a success, or this save's after a failure. A collective.
+        """
         self._ended, self._error, self._increment = True, error, Increment()
         _unfinished.pop((self._ranks, self._path), None)
         if error is None:
-            history.forget_before(self._modules, self._data.name)
+            history.forget_before(self._modules, self._data_folder.name)
         self._release(published=error is None)
         self._ranks.all_gather_json(None)  # no rank goes on until the folder is tidy and free
 
     def _abandon(self) -> None:
-        """Frees the path and deletes nothing, since after Ctrl-C or a lost rank the outcome is unknown."""
+        """Marks the save as interrupted, as by Ctrl-C, and releases the path without deleting anything."""
         self._ended, self._error = True, CheckpointError(f"the {self._doing} was interrupted")
         _unfinished.pop((self._ranks, self._path), None)
         self._release(published=None)
 
     def _release(self, published: bool | None) -> None:
-        """Releases rank 0's reservation of the path, once."""
+        """Calls `Reservation.release(published)` if this rank still holds the path; only rank 0 ever does."""
         reservation, self._reservation = self._reservation, None
         if reservation is not None:
             reservation.release(published)

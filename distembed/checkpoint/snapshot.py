@@ -1,4 +1,6 @@
-"""What a save writes: the manifest's header, and this rank's share of the model as pieces."""
+"""What a save writes: the manifest's header, and this rank's share of the model as *pieces*, which are
+rectangles of the saved tensors. An incremental save writes only a table's changed rows, as a `Layer`.
+"""
 
 import json
 import logging
@@ -14,7 +16,7 @@ from distembed.checkpoint.data_files import PieceData
 from distembed.checkpoint.increments import Increment, Layer, SavedTable
 from distembed.checkpoint.manifest import INDEX_PARTS, Array, Clock, Json, encode_value
 from distembed.checkpoint.model_state import ModelState
-from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, identify, state_to_save
+from distembed.checkpoint.optimizer_state import Stateful, check_optimizers, matching_key, state_to_save
 from distembed.comm.ranks import Ranks
 from distembed.errors import CheckpointError, PlanError
 from distembed.modules.rows import own_shards
@@ -72,11 +74,12 @@ class Snapshot:
         self._digests: dict[str, str] = {}
         self._names: dict[str, list[str]] = {}  # the arrays inside each entry
         dense = {
-            name: self._encode(rank_state.dense_key(name), value) for name, value in model_state.dense.items()
+            name: self._encode_entry(rank_state.dense_key(name), value)
+            for name, value in model_state.dense.items()
         }
-        states = [identify(each, model_state) for each in optimizers]
+        states = [matching_key(each, model_state) for each in optimizers]
         for each, state, key in zip(optimizers, states, rank_state.optimizer_keys(states), strict=True):
-            state["state"] = self._encode(key, state_to_save(each, model_state))
+            state["state"] = self._encode_entry(key, state_to_save(each, model_state))
         try:
             extra = json.loads(json.dumps(extra))
         except (TypeError, ValueError) as error:
@@ -84,13 +87,15 @@ class Snapshot:
         arrays = {name: array.to_json() for name, array in self._arrays.items()}
         self.header = {"extra": extra, "arrays": arrays, "dense": dense, "companions": states}
 
-    def _encode(self, key: str, value: object) -> Json:
-        """Converts one dense entry or saved object to JSON, and registers the tensors inside it."""
+    def _encode_entry(self, key: str, value: object) -> Json:
+        """Converts a `state_dict` entry or an optimizer's state to JSON, and registers its tensors for
+        writing. With several ranks it also records a hash under `key`, by which they compare the entry.
+        """
         names = self._names[key] = []
 
         def store(where: str, tensor: Tensor) -> str:
             """Registers a tensor, and notes that it belongs to this entry."""
-            names.append(self._store(where, tensor))
+            names.append(self._register_tensor(where, tensor))
             return names[-1]
 
         self._nodes[key] = encode_value(value, key, store)
@@ -98,11 +103,11 @@ class Snapshot:
             self._digests[key] = rank_state.digest(value)
         return self._nodes[key]
 
-    def compare_ranks(self, facts: dict[str, Json], doing: str) -> None:
-        """Checks that all ranks save the same model, and decides which rank writes each dense tensor.
+    def check_ranks_and_assign_writers(self, must_match: dict[str, Json], doing: str) -> None:
+        """Raises `CheckpointError` unless all ranks have the same tables and the same `must_match` values.
+        Then assigns each dense entry to rank 0 if it is equal on all ranks, and otherwise to every rank.
 
-        An entry that is equal everywhere is written by rank 0 alone, and any other by every rank. The ranks
-        must also agree on `facts`. A collective, to be called before `pieces`.
+        A collective, to be called before `pieces`. `doing` names the action in the error.
         """
         ranks = self._ranks
         if ranks.size == 1:
@@ -110,7 +115,7 @@ class Snapshot:
         plain = {name for name, tensor in self._tensors.items() if not is_dtensor(tensor)}
         shapes = {name: [a.shape, str(a.dtype)] for name, a in self._arrays.items() if name not in plain}
         try:
-            ranks.agree(facts | dict(sorted(shapes.items())))
+            ranks.agree(must_match | dict(sorted(shapes.items())))
         except PlanError as error:
             raise CheckpointError(f"cannot {doing}: {error}") from None
         if rank_state.extra_differs(self.header["extra"], ranks):
@@ -126,7 +131,7 @@ class Snapshot:
             self.header["by_rank"] = [nodes for nodes, _ in by_rank]
             self.header["arrays"] |= {name: each for _, arrays in by_rank for name, each in arrays.items()}
 
-    def _store(self, name: str, tensor: Any) -> str:
+    def _register_tensor(self, name: str, tensor: Any) -> str:
         """Registers a dense tensor to be written, and returns its name. Tied tensors share one name."""
         if not is_dtensor(tensor):
             name = f"rank-{self._ranks.rank}/{name}" if self._ranks.rank else name
@@ -153,7 +158,7 @@ class Snapshot:
         return name
 
     def pieces(self, increment: Increment, copy: bool) -> Iterator[PieceData]:
-        """Yields all that this rank writes, on the CPU. Without `copy`, pieces may be views."""
+        """Yields every piece that this rank writes, on the CPU. Without `copy`, some may be views."""
         for name, tensor in self._tensors.items():
             yield from self._tensor_pieces(name, tensor, copy)
         for name, table in self.tables.items():
@@ -161,7 +166,7 @@ class Snapshot:
                 yield from _shard_pieces(
                     self._arrays[f"tables/{name}"], shard, increment.layers.get(name), copy
                 )
-                yield from _waiting_pieces(shard, increment.layers.get(name))
+                yield from _admission_pieces(shard, increment.layers.get(name))
         for name in self._empty:
             array, nothing = self._arrays[name], torch.empty(0, dtype=torch.int64, device="cpu")
             weight = nothing.new_empty(0, array.shape[1], dtype=array.dtype)
@@ -172,8 +177,8 @@ class Snapshot:
         """Returns whether this rank writes the tensor: of several replicas, only the first does."""
         if not is_dtensor(tensor):
             return self._ranks.rank == 0
-        places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
-        return not any(placement.is_replicate() and index for placement, index in places)
+        coordinates = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
+        return not any(placement.is_replicate() and index for placement, index in coordinates)
 
     def _tensor_pieces(self, name: str, tensor: Any, copy: bool) -> Iterator[PieceData]:
         """Yields this rank's part of a dense tensor, in pieces of bounded size."""
@@ -181,21 +186,25 @@ class Snapshot:
             return
         local, box = local_box(tensor)
         if not box:
-            yield PieceData(name, box, {"weight": _on_host(local, copy)})
+            yield PieceData(name, box, {"weight": _to_cpu(local, copy)})
         elif all(box):
             for rows in chunks(box[0], math.prod(local.shape[1:])):
                 yield PieceData(
-                    name, (rows, *box[1:]), {"weight": _on_host(local[within(rows, box[0])], copy)}
+                    name, (rows, *box[1:]), {"weight": _to_cpu(local[within(rows, box[0])], copy)}
                 )
 
 
 def _shards_to_write(table: ShardedTable) -> list[TableShard]:
-    """Returns the table's shards that this rank saves. Replicas take turns by row block."""
-    across = len(table.placement.column_cuts) + 1
-    return [shard for shard in table.shards if shard.cell // across % table.replicas == shard.replica]
+    """Returns the local shards that this rank saves. With 2D parallelism, replica `i % replicas` saves the
+    shards of row block `i`.
+    """
+    num_column_blocks = len(table.placement.column_cuts) + 1
+    return [
+        shard for shard in table.shards if shard.cell // num_column_blocks % table.replicas == shard.replica
+    ]
 
 
-def _on_host(values: Tensor, copy: bool) -> Tensor:
+def _to_cpu(values: Tensor, copy: bool) -> Tensor:
     """Returns the values on the CPU. With `copy`, they never share memory with the original."""
     if values.is_cpu and not copy:
         return values
@@ -205,8 +214,8 @@ def _on_host(values: Tensor, copy: bool) -> Tensor:
 def _shard_pieces(array: Array, shard: TableShard, layer: Layer | None, copy: bool) -> Iterator[PieceData]:
     """Yields a table shard's rows and optimizer state, in pieces of bounded size.
 
-    With `layer` these are only the changed rows. A cached or dynamic shard gives only the rows that are in
-    use.
+    With `layer` these are only the changed rows. Otherwise a cached shard gives only the rows that were ever
+    written, and a dynamic shard only those that hold an id.
     """
     name, index = f"tables/{shard.table}", shard.index
     # Sized by the whole width, so that a reader can hold the same rows of every column shard at once.
@@ -214,42 +223,53 @@ def _shard_pieces(array: Array, shard: TableShard, layer: Layer | None, copy: bo
     if layer:
         written: Tensor | None = layer.rows[shard][0]
     else:
-        # An expired row is stored too: its place decides where later ids go, and so their rounding noise.
+        # An expired row is stored too: its position decides where later ids go, and so their rounding noise.
         written = shard.storage.written() if index is None else used_rows(index.entries)
     if written is None or (index is None and not layer and len(written) == len(shard.rows)):
         for rows in chunks(shard.rows, width):
-            tensors = {part: _on_host(read_shard(shard, part, rows), copy) for part in array.parts}
+            tensors = {part: _to_cpu(read_shard(shard, part, rows), copy) for part in array.parts}
             yield PieceData(name, (rows, shard.columns), tensors)
         return
-    for rows, some in _chunks_of_listed(shard.rows, written, width + (2 if index is None else 6), layer):
-        taken = shard.storage.take(some)
+    for rows, row_numbers in _chunk_row_numbers(
+        shard.rows, written, width + (2 if index is None else 6), layer
+    ):
+        taken = shard.storage.take(row_numbers)
         if index is not None:
-            taken |= {part: index.parts[part][some.to(index.entries.device)] for part in INDEX_PARTS}
+            taken |= {part: index.parts[part][row_numbers.to(index.entries.device)] for part in INDEX_PARTS}
         tensors = {part: taken[part].cpu() for part in array.stored_parts}
-        tensors["rows"] = some.to(torch.int64) + shard.rows.start
+        tensors["rows"] = row_numbers.to(torch.int64) + shard.rows.start
         yield PieceData(name, (rows, shard.columns), tensors, layer.number if layer else 0)
 
 
-def _waiting_pieces(shard: TableShard, layer: Layer | None) -> Iterator[PieceData]:
-    """Yields the ids that wait for admission to a dynamic shard, if it is the first column shard."""
+def _admission_pieces(shard: TableShard, layer: Layer | None) -> Iterator[PieceData]:
+    """Yields the ids that a dynamic shard has seen but not yet given a row, with their admission counters.
+
+    With `layer` it yields only the changed entries. Column shards hold equal copies, so only the first
+    yields.
+    """
     if shard.index is None or not len(waiting := shard.index.waiting) or shard.columns.start:
         return
-    for rows, some in _chunks_of_listed(
+    for rows, row_numbers in _chunk_row_numbers(
         shard.rows, layer.rows[shard][1] if layer else used_rows(waiting), 6, layer
     ):
-        tensors = {"weight": waiting[some.to(waiting.device)].cpu(), "rows": some + shard.rows.start}
+        tensors = {
+            "weight": waiting[row_numbers.to(waiting.device)].cpu(),
+            "rows": row_numbers + shard.rows.start,
+        }
         yield PieceData(f"waiting/{shard.table}", (rows, range(2)), tensors, layer.number if layer else 0)
 
 
-def _chunks_of_listed(
-    rows: range, listed: Tensor, width: int, layer: Layer | None
+def _chunk_row_numbers(
+    row_range: range, row_numbers: Tensor, width: int, layer: Layer | None
 ) -> Iterator[tuple[range, Tensor]]:
-    """Cuts the range `rows` into consecutive ranges, and yields each with a bounded chunk of `listed`.
+    """Splits ascending `row_numbers`, counted from `row_range.start`, into chunks sized for rows of `width`
+    elements. Yields `(range, chunk)` pairs whose ranges tile `row_range`.
 
-    `listed` holds ascending row numbers, counted from `rows.start`.
+    Without row numbers it yields one empty chunk, so that the base layer is covered, or nothing for a
+    `layer`.
     """
-    start = rows.start
-    for run in list(chunks(range(len(listed)), width)) or ([] if layer else [range(0)]):
-        stop = rows.start + int(listed[run.stop]) if run.stop < len(listed) else rows.stop
-        yield range(start, stop), listed[run.start : run.stop]
+    start = row_range.start
+    for run in list(chunks(range(len(row_numbers)), width)) or ([] if layer else [range(0)]):
+        stop = row_range.start + int(row_numbers[run.stop]) if run.stop < len(row_numbers) else row_range.stop
+        yield range(start, stop), row_numbers[run.start : run.stop]
         start = stop

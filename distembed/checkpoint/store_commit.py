@@ -1,14 +1,16 @@
-"""Publishes a checkpoint in an object store atomically, by writing the manifest last.
+"""Publishes a checkpoint in an object store atomically, by writing the manifest last. Each save has its own
+*data folder*. Small *marker* files in it, which name the time and the writing process, show that the save is
+in progress. A rank's *receipt* is the JSON that lists the files and pieces it wrote.
 
 It has the interface of `disk_commit`. A store has no locks, so several jobs may save to one path at once, and
 the last manifest wins. A data folder is therefore deleted only when it can never be published. Two kinds of
-small *notes* under its `pending/` decide that:
+markers under its `pending/` decide that:
 
 - `writing.json` is the folder's first object. While it is there, the save may still publish.
 - `publishing-<rank>.json` is there from before a rank writes the manifest until the store has confirmed it.
 
-A rank writes its `publishing` note and then looks for `writing.json`. A job that cleans up deletes
-`writing.json` and then looks for `publishing` notes. So at least one of the two sees the other, and a save
+A rank writes its `publishing` marker and then looks for `writing.json`. A job that cleans up deletes
+`writing.json` and then looks for `publishing` markers. So at least one of the two sees the other, and a save
 that was wrongly taken for dead fails instead of publishing files that are gone.
 """
 
@@ -23,7 +25,7 @@ from pathlib import Path
 from upath import UPath
 
 from distembed.checkpoint import manifest
-from distembed.checkpoint.disk_commit import check_replaceable, data_folders, manifest_text
+from distembed.checkpoint.disk_commit import check_replaceable, list_data_folders, read_manifest_bytes
 from distembed.checkpoint.manifest import Json, Receipt
 from distembed.errors import CheckpointError
 from distembed.files import exists, names_in, read_bytes, remove, write_bytes
@@ -41,24 +43,24 @@ class Reservation:
         self.path, self.data = path, path / f"data-{secrets.token_hex(8)}"
         # These were over before this save began, so none can be current once it has published.
         self.replaces: list[str] = []
-        if folders := data_folders(path):
-            current, replaced = manifest.lineage(manifest_text(path))
+        if folders := list_data_folders(path):
+            current, replaced = manifest.current_and_replaced_folders(read_manifest_bytes(path))
             for name in folders:
-                if name in replaced or _withdraw_if_abandoned(path / name, name == current):
+                if name in replaced or _cancel_if_abandoned(path / name, name == current):
                     with suppress(OSError):
                         remove(path / name)
-                if name in replaced or _is_over(path / name, name == current):
+                if name in replaced or _close_finished_save(path / name, name == current):
                     self.replaces.append(name)
         try:
-            write_bytes(self.data / _WRITING, _new_note())
+            write_bytes(self.data / _WRITING, _new_marker())
         except BaseException:
             _ended_here.add(self.data.name)
             raise
 
     def release(self, published: bool | None) -> None:
-        """Deletes the older data after a success, or this save's after a failure.
+        """Deletes the replaced data folders if `published` is True, and nothing if it is None (unknown).
 
-        `published` is the outcome that the ranks agreed on. With None it is unknown, and nothing is deleted.
+        If it is False, it deletes this save's own folder, unless its manifest may have been written.
         """
         _ended_here.add(self.data.name)
         with suppress(OSError):
@@ -66,69 +68,90 @@ class Reservation:
                 remove(self.data / "pending")
                 for name in self.replaces:
                     remove(self.path / name)
-            elif published is not None and _withdraw(self.data):
+            elif published is not None and _cancel_save(self.data):
                 remove(self.data)
 
 
-def _withdraw_if_abandoned(data: UPath, is_current: bool) -> bool:
-    """Withdraws a save that has died without publishing. Returns whether its data may now be deleted."""
-    note = None if is_current else _read_note(data / _WRITING)
-    return note is not None and (_has_ended(data, note) or _is_old(note)) and _withdraw(data)
+def _cancel_if_abandoned(data_folder: UPath, is_current: bool) -> bool:
+    """Cancels an unpublished save whose process has stopped or whose marker has timed out. Returns whether
+    its data folder may now be deleted. `is_current` says that the checkpoint's manifest names this folder.
+    """
+    marker = None if is_current else _read_marker(data_folder / _WRITING)
+    return (
+        marker is not None
+        and (_writer_has_stopped(data_folder, marker) or _has_timed_out(marker))
+        and _cancel_save(data_folder)
+    )
 
 
-def _withdraw(data: UPath) -> bool:
-    """Stops a save from publishing. Returns True only if it is certain that it never did."""
-    if not exists(data / _WRITING):
+def _cancel_save(data_folder: UPath) -> bool:
+    """Deletes a save's `writing.json`, so that it cannot publish. Returns whether it surely never did."""
+    if not exists(data_folder / _WRITING):
         return False
-    remove(data / _WRITING)
-    # A save that publishes drops its notes only after the manifest has been written.
-    return not _publishing_notes(data) and manifest.lineage(manifest_text(data.parent))[0] != data.name
+    remove(data_folder / _WRITING)
+    # A save that publishes drops its markers only after the manifest has been written.
+    return (
+        not _read_publishing_markers(data_folder)
+        and manifest.current_and_replaced_folders(read_manifest_bytes(data_folder.parent))[0]
+        != data_folder.name
+    )
 
 
-def _is_over(data: UPath, is_current: bool) -> bool:
-    """Returns whether the save to this data folder can no longer write a manifest."""
-    if (note := _read_note(data / _WRITING)) is not None:
-        if not (_has_ended(data, note) or _is_old(note)):
+def _close_finished_save(data_folder: UPath, is_current: bool) -> bool:
+    """Returns whether a save can no longer write a manifest. If its process has stopped or timed out, this
+    first deletes its `writing.json`. `is_current` says that the checkpoint's manifest names this folder.
+    """
+    if (marker := _read_marker(data_folder / _WRITING)) is not None:
+        if not (_writer_has_stopped(data_folder, marker) or _has_timed_out(marker)):
             return False
-        remove(data / _WRITING)
+        remove(data_folder / _WRITING)
     # A request that timed out may still take effect, unless its manifest has already been seen.
-    return all(_is_old(each) or (is_current and _has_ended(data, each)) for each in _publishing_notes(data))
+    return all(
+        _has_timed_out(each) or (is_current and _writer_has_stopped(data_folder, each))
+        for each in _read_publishing_markers(data_folder)
+    )
 
 
-def _publishing_notes(data: UPath) -> list[dict[str, Json]]:
-    """Returns the notes of the ranks that may be writing this save's manifest."""
-    names = [name for name in names_in(data / "pending") if name.startswith(_PUBLISHING)]
-    return [note for name in names if (note := _read_note(data / "pending" / name)) is not None]
+def _read_publishing_markers(data_folder: UPath) -> list[dict[str, Json]]:
+    """Returns the markers of the ranks that may be writing this save's manifest."""
+    names = [name for name in names_in(data_folder / "pending") if name.startswith(_PUBLISHING)]
+    return [marker for name in names if (marker := _read_marker(data_folder / "pending" / name)) is not None]
 
 
-def _new_note() -> bytes:
-    """Returns the contents of a new note: the time, the machine and the process id."""
-    return json.dumps({"time": time.time(), "machine": _machine(), "process": os.getpid()}).encode()
+def _new_marker() -> bytes:
+    """Returns the contents of a new marker: the time, the machine and the process id, as JSON."""
+    return json.dumps({"time": time.time(), "machine": _machine_id(), "process": os.getpid()}).encode()
 
 
-def _read_note(path: UPath) -> dict[str, Json] | None:
-    """Reads a note, or returns None if it is missing. A damaged one counts as very old."""
+def _read_marker(path: UPath) -> dict[str, Json] | None:
+    """Reads a marker, or returns None if it is missing. A damaged one reads as timed out."""
     try:
-        note = json.loads(read_bytes(path))
-        return {"time": float(note["time"]), "machine": note["machine"], "process": int(note["process"])}
+        marker = json.loads(read_bytes(path))
+        return {
+            "time": float(marker["time"]),
+            "machine": marker["machine"],
+            "process": int(marker["process"]),
+        }
     except FileNotFoundError:
         return None
     except (ValueError, LookupError, TypeError):
         return {"time": 0.0, "machine": None, "process": 0}
 
 
-def _is_old(note: dict[str, Json]) -> bool:
-    """Returns whether a note is so old that its save is taken for dead."""
-    return time.time() - note["time"] > ABANDONED_AFTER_SECONDS
+def _has_timed_out(marker: dict[str, Json]) -> bool:
+    """Returns whether a marker is older than `ABANDONED_AFTER_SECONDS`."""
+    return time.time() - marker["time"] > ABANDONED_AFTER_SECONDS
 
 
-def _has_ended(data: UPath, note: dict[str, Json]) -> bool:
-    """Returns whether a note's save is known to have stopped, which can be told only on the same machine."""
-    same_machine = note["machine"] is not None and note["machine"] == _machine()
-    return data.name in _ended_here or (same_machine and not os.path.exists(f"/proc/{note['process']}"))
+def _writer_has_stopped(data_folder: UPath, marker: dict[str, Json]) -> bool:
+    """Returns whether the save was this process's and has ended, or `marker` names a dead local process."""
+    same_machine = marker["machine"] is not None and marker["machine"] == _machine_id()
+    return data_folder.name in _ended_here or (
+        same_machine and not os.path.exists(f"/proc/{marker['process']}")
+    )
 
 
-def _machine() -> str | None:
+def _machine_id() -> str | None:
     """Returns a name for this boot and container, within which process ids are unique; None outside Linux."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
@@ -136,43 +159,49 @@ def _machine() -> str | None:
         return None
 
 
-def publish(data: UPath, path: UPath, receipts: Sequence[Receipt]) -> None:
-    """Writes the manifest. Rank 0 calls it, after all ranks have written their files."""
-    if not _try_publish(data, path, 0, receipts):
+def publish(data_folder: UPath, path: UPath, receipts: Sequence[Receipt]) -> None:
+    """Writes the manifest from all ranks' receipts. Rank 0 calls it, once all data files are written.
+
+    Raises `CheckpointError` if another job has cancelled the save.
+    """
+    if not _try_publish(data_folder, path, 0, receipts):
         raise CheckpointError(f"another job that saves to {path} took this save for dead, and removed it")
 
 
-def _try_publish(data: UPath, path: UPath, rank: int, receipts: Sequence[Receipt]) -> bool:
-    """Writes the manifest unless another job has withdrawn the save. Returns whether it did."""
-    text, note = manifest.render(data.name, receipts), data / "pending" / f"{_PUBLISHING}{rank}.json"
+def _try_publish(data_folder: UPath, path: UPath, rank: int, receipts: Sequence[Receipt]) -> bool:
+    """Writes the manifest unless another job has cancelled the save. Returns whether it wrote it."""
+    text, marker = (
+        manifest.build_manifest(data_folder.name, receipts),
+        data_folder / "pending" / f"{_PUBLISHING}{rank}.json",
+    )
     allowed = False
     try:
-        write_bytes(note, _new_note())
-        allowed = exists(data / _WRITING)
+        write_bytes(marker, _new_marker())
+        allowed = exists(data_folder / _WRITING)
     finally:
         if not allowed:
             with suppress(OSError):
-                remove(note)
+                remove(marker)
     if allowed:
         write_bytes(path / manifest.NAME, text)
         with suppress(OSError):  # the checkpoint is there, and a later save tidies up
-            remove(data / _WRITING)
-            remove(note)
+            remove(data_folder / _WRITING)
+            remove(marker)
     return allowed
 
 
-def publish_if_last(data: UPath, path: UPath, rank: int, world_size: int, receipt: Receipt) -> bool:
-    """Leaves this rank's receipt in the store, and publishes if all ranks have. Returns whether it did.
+def publish_if_last(data_folder: UPath, path: UPath, rank: int, world_size: int, receipt: Receipt) -> bool:
+    """Stores this rank's receipt, and publishes if all ranks' receipts exist. Returns whether it published.
 
     This is for background threads, which cannot use the process group. Several ranks may publish, all with
     the same manifest.
     """
     names = [f"{each}.json" for each in range(world_size)]
-    write_bytes(data / "pending" / names[rank], json.dumps(receipt).encode())
-    if not set(names) <= set(names_in(data / "pending")):
+    write_bytes(data_folder / "pending" / names[rank], json.dumps(receipt).encode())
+    if not set(names) <= set(names_in(data_folder / "pending")):
         return False
     try:
-        receipts = [json.loads(read_bytes(data / "pending" / name)) for name in names]
-    except FileNotFoundError:  # another job has withdrawn the save, which `publish` will report
+        receipts = [json.loads(read_bytes(data_folder / "pending" / name)) for name in names]
+    except FileNotFoundError:  # another job has cancelled the save, which `publish` will report
         return False
-    return _try_publish(data, path, rank, receipts)
+    return _try_publish(data_folder, path, rank, receipts)

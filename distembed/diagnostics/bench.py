@@ -29,18 +29,22 @@ class BenchWorkload(NamedTuple):
     skew: float = 0.0  # the exponent of a Zipf distribution over shuffled rows; 0 is uniform
     one_bag: bool = False  # the first bag holds all of a table's ids
 
-    def memory(self, rows: int, batch: int) -> int:
-        """Estimates the bytes needed: our tables, torch's with their state, and its sparse gradients."""
-        return 4 * self.tables * self.width * (4 * rows + 4 * batch * self.ids_per_bag)
+    def memory_bytes(self, num_rows: int, batch_size: int) -> int:
+        """Estimates the bytes of both implementations' tables and optimizer state, and torch's gradients."""
+        return 4 * self.tables * self.width * (4 * num_rows + 4 * batch_size * self.ids_per_bag)
 
-    def batches(self, rows: int, batch: int, count: int, device: torch.device) -> list[tuple[Tensor, Tensor]]:
-        """Returns `count` batches, each as ids and lengths with one row per table."""
+    def make_batches(
+        self, num_rows: int, batch_size: int, num_batches: int, device: torch.device
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Returns random batches, each as ids [tables, ids] and lengths [tables, batch_size]."""
         random = torch.Generator(device).manual_seed(0)
-        shares = torch.arange(1, rows + 1, dtype=torch.float64, device=device).pow(-self.skew).cumsum(0)
-        scattered = torch.randperm(rows, generator=random, device=device)
-        shape = (count, self.tables, batch * self.ids_per_bag)
+        shares = torch.arange(1, num_rows + 1, dtype=torch.float64, device=device).pow(-self.skew).cumsum(0)
+        scattered = torch.randperm(num_rows, generator=random, device=device)
+        shape = (num_batches, self.tables, batch_size * self.ids_per_bag)
         draws = torch.rand(shape, generator=random, dtype=torch.float64, device=device) * shares[-1]
-        lengths = torch.full((self.tables, batch), 0 if self.one_bag else self.ids_per_bag, device=device)
+        lengths = torch.full(
+            (self.tables, batch_size), 0 if self.one_bag else self.ids_per_bag, device=device
+        )
         if self.one_bag:
             lengths[:, 0] = shape[-1]
         return [(ids, lengths) for ids in scattered[torch.searchsorted(shares, draws)]]
@@ -79,7 +83,7 @@ class Result(NamedTuple):
 
 
 class Target(NamedTuple):
-    """A measured figure beside the least that a GPU should reach."""
+    """A measured figure, and the minimum that a GPU should reach."""
 
     name: str
     measured: float | None
@@ -101,7 +105,7 @@ class Target(NamedTuple):
         return f"{self.name}: {measured}; GPU target {text(self.wanted)}: {verdict}"
 
 
-def _seconds(device: torch.device, function: Callable[[T], object], inputs: Sequence[T]) -> float:
+def _mean_seconds(device: torch.device, function: Callable[[T], object], inputs: Sequence[T]) -> float:
     """Returns the mean seconds of `function` per input. The device is synchronized only at the ends."""
     module = torch.get_device_module(device)
     module.synchronize(device)
@@ -112,14 +116,14 @@ def _seconds(device: torch.device, function: Callable[[T], object], inputs: Sequ
     return (time.perf_counter() - started) / len(inputs)
 
 
-def copy_bandwidth(device: torch.device, size: int) -> float:
-    """Measures the bytes read and written per second in copying `size` bytes."""
-    source = torch.ones(size // 4, device=device)
+def copy_bandwidth(device: torch.device, num_bytes: int) -> float:
+    """Measures the bytes read and written per second in copying `num_bytes` bytes."""
+    source = torch.ones(num_bytes // 4, device=device)
     target = torch.zeros_like(source)
-    return 2 * source.nbytes / min(_seconds(device, target.copy_, [source] * 4) for _ in range(3))
+    return 2 * source.nbytes / min(_mean_seconds(device, target.copy_, [source] * 4) for _ in range(3))
 
 
-class _Plain:
+class _TorchModel:
     """`F.embedding_bag` with sparse gradients, and torch's Adagrad."""
 
     def __init__(self, weights: list[Tensor], grad: Tensor) -> None:
@@ -140,13 +144,13 @@ class _Plain:
         self.optimizer.zero_grad()
 
 
-class _Ours:
-    def __init__(self, workload: BenchWorkload, rows: int, grad: Tensor) -> None:
+class _DistembedModel:
+    def __init__(self, workload: BenchWorkload, num_rows: int, grad: Tensor) -> None:
         """Builds the workload's sharded tables and optimizer. `grad` is every step's output gradient."""
         self.names, self.grad = [f"t{t}" for t in range(workload.tables)], grad
         configs = [
             de.EmbeddingBagConfig(
-                name=name, num_embeddings=rows, embedding_dim=workload.width, feature_names=[name]
+                name=name, num_embeddings=num_rows, embedding_dim=workload.width, feature_names=[name]
             )
             for name in self.names
         ]
@@ -179,29 +183,31 @@ class _Ours:
         self.update()
 
 
-def measure(workload: BenchWorkload, rows: int, batch: int, device: torch.device, seconds: float) -> Result:
+def measure(
+    workload: BenchWorkload, num_rows: int, batch_size: int, device: torch.device, seconds: float
+) -> Result:
     """Checks that both implementations agree, and then times them for about `seconds`."""
-    batches = workload.batches(rows, batch, _BATCHES, device)
-    started = [(ids, lengths.cumsum(1) - lengths) for ids, lengths in batches]  # torch takes offsets
-    grad = torch.randn(batch, workload.tables * workload.width, device=device)
-    ours = _Ours(workload, rows, grad)
-    plain = _Plain(ours.weights(), grad)
+    batches = workload.make_batches(num_rows, batch_size, _BATCHES, device)
+    torch_batches = [(ids, lengths.cumsum(1) - lengths) for ids, lengths in batches]  # torch takes offsets
+    grad = torch.randn(batch_size, workload.tables * workload.width, device=device)
+    ours = _DistembedModel(workload, num_rows, grad)
+    plain = _TorchModel(ours.weights(), grad)
     with torch.no_grad():
-        found, expected = ours.forward(batches[0]), plain.forward(started[0])
+        found, expected = ours.forward(batches[0]), plain.forward(torch_batches[0])
         torch.testing.assert_close(found, expected, rtol=0, atol=2e-3 * float(expected.abs().max()))
     ours.step(batches[0])  # compiles
-    plain.step(started[0])
+    plain.step(torch_batches[0])
 
     times: dict[str, list[float]] = defaultdict(list)
     deadline = time.perf_counter() + seconds
     while len(times["step"]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
-        times["forward"].append(_seconds(device, ours.forward, batches))
+        times["forward"].append(_mean_seconds(device, ours.forward, batches))
         with torch.no_grad():
-            times["torch_forward"].append(_seconds(device, plain.forward, started))
-        times["step"].append(_seconds(device, ours.step, batches))
-        times["torch_step"].append(_seconds(device, plain.step, started))
+            times["torch_forward"].append(_mean_seconds(device, plain.forward, torch_batches))
+        times["step"].append(_mean_seconds(device, ours.step, batches))
+        times["torch_step"].append(_mean_seconds(device, plain.step, torch_batches))
         ours.forward(batches[0]).backward(grad)
-        times["update"].append(_seconds(device, ours.update, [None]))
+        times["update"].append(_mean_seconds(device, ours.update, [None]))
 
     ids, row_bytes = batches[0][0], 4 * workload.width
     distinct = sum(len(line.unique()) for line in ids)
@@ -213,7 +219,7 @@ def measure(workload: BenchWorkload, rows: int, batch: int, device: torch.device
 
 
 def run_bench(
-    names: Sequence[str], rows: int | None, batch: int | None, seconds: float, device: torch.device
+    names: Sequence[str], num_rows: int | None, batch_size: int | None, seconds: float, device: torch.device
 ) -> None:
     """Times the named workloads, or all of them, and prints the table of `distembed bench`."""
     for heading, text in environment.describe(device):
@@ -224,7 +230,7 @@ def run_bench(
     print(_COLUMNS.format("workload", "rows", "batch", *heads))
     targets = []
     for name in names or WORKLOADS:
-        sizes = _fitted(WORKLOADS[name], rows, batch, device)
+        sizes = _choose_sizes(WORKLOADS[name], num_rows, batch_size, device)
         try:
             r = measure(WORKLOADS[name], *sizes, device, seconds)
         except torch.OutOfMemoryError:
@@ -251,18 +257,15 @@ def run_bench(
         print(target.line(device))
 
 
-def _fitted(
-    workload: BenchWorkload, rows: int | None, batch: int | None, device: torch.device
+def _choose_sizes(
+    workload: BenchWorkload, num_rows: int | None, batch_size: int | None, device: torch.device
 ) -> tuple[int, int]:
-    """Returns the rows and the batch size to use.
-
-    Defaults are halved until they fit in a GPU's free memory.
-    """
+    """Returns `(rows per table, batch size)`. None takes a default, halved until it fits a GPU's memory."""
     usual_rows, usual_batch = _CPU_SIZES if device.type == "cpu" else _GPU_SIZES
     gc.collect()  # the last workload's model and optimizer refer to each other
     if device.type != "cpu":
         torch.accelerator.empty_cache()
         free = torch.accelerator.get_memory_info(device)[0]
-        while usual_batch > 1 and workload.memory(usual_rows, usual_batch) > 0.8 * free:
+        while usual_batch > 1 and workload.memory_bytes(usual_rows, usual_batch) > 0.8 * free:
             usual_rows, usual_batch = usual_rows // 2, usual_batch // 2
-    return rows or usual_rows, batch or usual_batch
+    return num_rows or usual_rows, batch_size or usual_batch

@@ -1,4 +1,6 @@
-"""Measures this job's rates: times real steps of small probe models, and fits the cost model to them."""
+"""Measures the cost model's *rates*, the seconds per unit of each kind of work, on this job's ranks. It times
+real steps of small *probe* models, and fits the rates to those times.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +23,7 @@ from distembed.planning.rates import DEFAULTS, Calibration, Rates
 
 PASSES, STEPS = 3, 4  # the passes are apart in time, so that a slow spell of the machine spoils only one
 GPU_BATCH_FACTOR = 16  # a GPU needs more work than a CPU before it outweighs the launches
-PULL = 0.06  # a rate e times its starting value counts as much as one step time that is wrong by this part
+PRIOR_WEIGHT = 0.06  # a rate e times its initial value costs as much as this relative error in one time
 ROUNDS = 60
 
 
@@ -77,19 +79,19 @@ def calibrate(job: Job) -> tuple[Calibration, float]:
     planned = [(probe, *plan_probe(probe, topology)) for probe in probes(topology)]
     turns = tqdm(planned * PASSES, "calibrating", unit="probe", leave=False, disable=job.rank > 0 or None)
     times = [_time_probe(*turn, job) for turn in turns]
-    measured = [min(times[place :: len(planned)]) for place in range(len(planned))]
+    measured = [min(times[index :: len(planned)]) for index in range(len(planned))]
     estimates = [plan.estimate for _, _, plan in planned]
     rates = fit_rates(estimates, measured, DEFAULTS[topology.device].seconds)
     errors = [
         abs(each.step_seconds(rates) / took - 1) for each, took in zip(estimates, measured, strict=True)
     ]
-    return Calibration(topology.device, _source(topology, job), rates), statistics.median(errors)
+    return Calibration(topology.device, _describe_source(topology, job), rates), statistics.median(errors)
 
 
-def time_steps(step: Callable[[], object], job: Job, steps: int) -> float:
+def time_steps(step: Callable[[], object], job: Job, num_steps: int) -> float:
     """Returns the median seconds of a step after one warm-up, averaged over the ranks. Collective."""
     times = []
-    for _ in range(steps + 1):
+    for _ in range(num_steps + 1):
         start = time.perf_counter()
         step()
         torch.get_device_module(job.device).synchronize(job.device)
@@ -97,7 +99,7 @@ def time_steps(step: Callable[[], object], job: Job, steps: int) -> float:
     return statistics.median(map(statistics.mean, zip(*job.gather(times[1:]), strict=True)))
 
 
-def stepper(
+def make_step_function(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer, batches: Sequence[de.KeyedJaggedTensor]
 ) -> Callable[[], None]:
     """Returns a function that trains the tables for one step, on the next of `batches` at each call."""
@@ -144,10 +146,10 @@ def _time_probe(probe: Probe, model: de.EmbeddingBagCollection, plan: Plan, job:
     batches = [de.KeyedJaggedTensor(keys, values, lengths=lengths).to(job.device) for values in ids]
     sharded = de.shard(model, plan, group=job.group, device=job.device)
     optimizer = getattr(de.optim, probe.optimizer)(sharded, lr=0.01)
-    return time_steps(stepper(sharded, optimizer, batches), job, STEPS)
+    return time_steps(make_step_function(sharded, optimizer, batches), job, STEPS)
 
 
-def _source(topology: Topology, job: Job) -> str:
+def _describe_source(topology: Topology, job: Job) -> str:
     """Describes where the rates were measured, and which bandwidths were not, for a plan's report."""
     if topology.device == "cpu":
         device = f"CPU, {counted(torch.get_num_threads(), 'thread')} a rank"
@@ -158,29 +160,33 @@ def _source(topology: Topology, job: Job) -> str:
     return f"measured on {ranks}, except the {', '.join([*assumed, 'host'])} and SSD bandwidths"
 
 
-def fit_rates(estimates: Sequence[Estimate], measured: Sequence[float], start: Rates) -> Rates:
+def fit_rates(estimates: Sequence[Estimate], measured_seconds: Sequence[float], initial: Rates) -> Rates:
     """Fits rates to measured step times, by least squares on logarithms, so that errors are relative.
 
-    A rate that the measurements say nothing about keeps its value in `start`.
+    A rate that the measurements say nothing about keeps its value in `initial`.
     """
 
-    def rates(logs: np.ndarray) -> Rates:
-        """Returns the starting rates, each multiplied by the exponential of its entry in `logs`."""
-        return Rates(*(np.array(start) * np.exp(logs)).tolist())
+    def scaled_rates(log_factors: np.ndarray) -> Rates:
+        """Returns the starting rates, each multiplied by the exponential of its entry in `log_factors`."""
+        return Rates(*(np.array(initial) * np.exp(log_factors)).tolist())
 
-    def errors(logs: np.ndarray) -> np.ndarray:
-        """Returns the residuals: the log error of each predicted time, then a pull towards `start`."""
-        trial = rates(logs)
-        predicted = [estimate.step_seconds(trial) for estimate in estimates]
-        return np.concatenate([np.log(np.divide(predicted, measured)), PULL * logs])
+    def residuals(log_factors: np.ndarray) -> np.ndarray:
+        """Returns the log error of each predicted time, and then a penalty for each rate's change."""
+        rates = scaled_rates(log_factors)
+        predicted = [estimate.step_seconds(rates) for estimate in estimates]
+        return np.concatenate([np.log(np.divide(predicted, measured_seconds)), PRIOR_WEIGHT * log_factors])
 
-    logs, damping = np.zeros(len(start)), 1e-2
+    log_factors, damping = np.zeros(len(initial)), 1e-2
     for _ in range(ROUNDS):  # Levenberg-Marquardt
-        error = errors(logs)
-        slopes = np.column_stack([(errors(logs + step) - error) / 1e-4 for step in 1e-4 * np.eye(len(logs))])
-        move = np.linalg.solve(slopes.T @ slopes + damping * np.eye(len(logs)), -slopes.T @ error).clip(-1, 1)
+        error = residuals(log_factors)
+        slopes = np.column_stack(
+            [(residuals(log_factors + step) - error) / 1e-4 for step in 1e-4 * np.eye(len(log_factors))]
+        )
+        move = np.linalg.solve(
+            slopes.T @ slopes + damping * np.eye(len(log_factors)), -slopes.T @ error
+        ).clip(-1, 1)
         if np.abs(move).max() < 1e-3:
             break
-        better = np.square(errors(logs + move)).sum() < np.square(error).sum()
-        logs, damping = (logs + move, damping / 3) if better else (logs, damping * 4)
-    return rates(logs)
+        better = np.square(residuals(log_factors + move)).sum() < np.square(error).sum()
+        log_factors, damping = (log_factors + move, damping / 3) if better else (log_factors, damping * 4)
+    return scaled_rates(log_factors)

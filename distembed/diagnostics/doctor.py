@@ -35,8 +35,8 @@ def run_doctor(kind: str, folder: Path | None, timeout: int, verbose: bool) -> b
     """
     with join(pick_device(kind, "--device "), timeout) as job:
         for heading, text in environment.describe(job.device):
-            _say(job, f"{heading:<12} {text}")
-        _say(job, f"{'ranks':<12} {environment.describe_group(job)}\n")
+            _echo_on_rank_0(job, f"{heading:<12} {text}")
+        _echo_on_rank_0(job, f"{'ranks':<12} {environment.describe_group(job)}\n")
         if folder is None and Topology.detect(job.group, job.device).nodes > 1:
             folder = Path.cwd()
 
@@ -44,7 +44,7 @@ def run_doctor(kind: str, folder: Path | None, timeout: int, verbose: bool) -> b
         if environment.needs_compiler(job.device):
             local["C compiler"] = kernel_checks.check_compiler
         if environment.backend_on(job.device) == "reference":
-            _say(job, "No kernel is checked, because the flag backend selects their references.")
+            _echo_on_rank_0(job, "No kernel is checked, because the flag backend selects their references.")
         else:
             local |= kernel_checks.kernel_checks(job.device)
         collective = {
@@ -53,39 +53,42 @@ def run_doctor(kind: str, folder: Path | None, timeout: int, verbose: bool) -> b
         }
         failed = []
         for name, check in (local | collective).items():
-            if not _passes(name, check, job, name in collective, verbose):
+            if not _run_check(name, check, job, name in collective, verbose):
                 failed.append(name)
 
         # Said before the ranks part, since torchrun stops them all once the first has exited.
         if job.group is None:
-            _say(job, f"\n{_ALONE}")
+            _echo_on_rank_0(job, f"\n{_ALONE}")
         total = len(local) + len(collective)
         summary = f"Error: {len(failed)} of {total} checks failed: {', '.join(failed)}"
-        _say(job, f"\n{summary if failed else 'Every check passed.'}", err=bool(failed))
+        _echo_on_rank_0(job, f"\n{summary if failed else 'Every check passed.'}", err=bool(failed))
     return not failed
 
 
-def _passes(name: str, check: Callable[[], None], job: Job, collective: bool, verbose: bool) -> bool:
-    """Runs and reports one check, and returns whether it passed on every rank."""
-    _say(job, f"{name:<18} ", nl=False)
+def _run_check(name: str, check: Callable[[], None], job: Job, is_collective: bool, verbose: bool) -> bool:
+    """Runs one check, prints its result, and returns whether it passed on every rank.
+
+    An unexpected error in a check with collectives raises `CommandError`, as the ranks may be out of step.
+    """
+    _echo_on_rank_0(job, f"{name:<18} ", nl=False)
     started, failure = time.perf_counter(), None
     try:
         check()
     except Exception as error:  # the other checks still say how far the fault reaches
         failure = f"{type(error).__name__}: {one_line(error)[:400]}"
         failure += f"\n{traceback.format_exc()}" if verbose else ""
-        if collective and job.group is not None and not isinstance(error, _LEAVE_RANKS_IN_STEP):
+        if is_collective and job.group is not None and not isinstance(error, _LEAVE_RANKS_IN_STEP):
             raise CommandError(f"the check '{name}' stopped rank {job.rank}: {failure}") from error
     failures = {rank: text for rank, text in enumerate(job.gather(failure)) if text is not None}
     if not failures:
-        _say(job, f"ok  {time.perf_counter() - started:5.1f} s")
+        _echo_on_rank_0(job, f"ok  {time.perf_counter() - started:5.1f} s")
         return True
     where = "" if job.group is None else f"on rank {spans(failures)}: "
-    _say(job, f"FAILED  {where}{failures[min(failures)]}")
+    _echo_on_rank_0(job, f"FAILED  {where}{failures[min(failures)]}")
     return False
 
 
-def _say(job: Job, text: str, nl: bool = True, err: bool = False) -> None:
+def _echo_on_rank_0(job: Job, text: str, nl: bool = True, err: bool = False) -> None:
     """Prints `text` on rank 0 only."""
     if job.rank == 0:
         click.echo(text, nl=nl, err=err)

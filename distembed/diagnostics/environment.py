@@ -51,7 +51,7 @@ def describe(device: torch.device) -> list[tuple[str, str]]:
         ("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
         ("packages", ", ".join(f"{name} {_version(name)}" for name in _PACKAGES)),
         ("cpu", f"{torch.backends.cpu.get_cpu_capability()}, {threads}"),
-        *(_gpus() or [("gpu", "none")]),
+        *(_describe_gpus() or [("gpu", "none")]),
         ("collectives", ", ".join(collectives) or "none"),
         ("backend", f"{backend} on {device}"),
         ("flags", ", ".join(f"{f.name}={str(flags.value(f.name)).lower()}" for f in fields(flags.Flags))),
@@ -75,8 +75,8 @@ def _version(package: str) -> str:
         return "missing"
 
 
-def _gpus() -> list[tuple[str, str]]:
-    """Returns each GPU's device name and a description of its model and memory."""
+def _describe_gpus() -> list[tuple[str, str]]:
+    """Returns a pair for each GPU: its device, such as `cuda:0`, and a text on its model and memory."""
     accelerator = default_accelerator()
     if accelerator is None:
         return []

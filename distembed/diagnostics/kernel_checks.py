@@ -20,22 +20,24 @@ from distembed.diagnostics.environment import is_interpreted
 
 
 def kernel_checks(device: torch.device) -> dict[str, Callable[[], None]]:
-    """Returns a check for each op, by name. A check raises if the op differs from its reference."""
+    """Returns, by op name, a function that raises `AssertionError` if the op differs from its reference."""
     by_op = defaultdict(list)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         # Races show only when many programs run at once, and the interpreter runs them one by one.
         for name, *call in kernel_cases.calls(4 if is_interpreted(device) else 2048):
             by_op[name].append(call)
-    return {name: partial(_compare, name, calls, device) for name, calls in by_op.items()}
+    return {name: partial(_compare_with_reference, name, calls, device) for name, calls in by_op.items()}
 
 
-def _compare(name: str, calls: list[Any], device: torch.device) -> None:
-    """Raises if a call's result on `device` differs from the reference backend's, or between two runs."""
+def _compare_with_reference(name: str, calls: list[Any], device: torch.device) -> None:
+    """Raises `AssertionError` if any test call of the op `name` gives other results on `device` than with the
+    reference backend, or in a second run.
+    """
     for function, arguments in calls:
         with de.flags.override(backend="reference"):
-            expected = results_of(function, arguments, torch.device("cpu"))
-        found = results_of(function, arguments, device)
+            expected = run_call(function, arguments, torch.device("cpu"))
+        found = run_call(function, arguments, device)
         for mine, wanted in zip(found, expected, strict=True):
             # Sums are taken in another order, after which half precision may round the other way.
             slack = 2e-3 if wanted.is_floating_point() and name != "initialise" else 0
@@ -43,14 +45,14 @@ def _compare(name: str, calls: list[Any], device: torch.device) -> None:
             torch.testing.assert_close(mine, wanted, rtol=slack + step, atol=slack)
         if is_interpreted(device):
             continue
-        if not all(map(torch.equal, found, results_of(function, arguments, device))):
+        if not all(map(torch.equal, found, run_call(function, arguments, device))):
             raise AssertionError("two runs on the same input differ")
 
 
-def results_of(
-    function: Callable[..., Any], arguments: tuple[Any, ...], device: torch.device
-) -> list[Tensor]:
-    """Runs one of `kernel_cases.calls` on `device`. Returns its results and its arguments afterwards."""
+def run_call(function: Callable[..., Any], arguments: tuple[Any, ...], device: torch.device) -> list[Tensor]:
+    """Runs `function` on copies of `arguments` on `device`. Returns, on the CPU, every tensor among its
+    results and then among those arguments, which it may have changed in place.
+    """
     placed = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), arguments)
     return [
         leaf.cpu() for leaf in pytree.tree_leaves((function(*placed), placed)) if isinstance(leaf, Tensor)
@@ -58,7 +60,7 @@ def results_of(
 
 
 def check_compiler() -> None:
-    """Raises unless Triton can build its C extension. It looks for the compiler as Triton does."""
+    """Raises `RuntimeError` unless the C compiler that Triton would use can build a Python extension."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if compiler is None or shutil.which(compiler) is None:
         found = f"CC is {compiler!r}, which was not found" if compiler else "found neither gcc nor clang"

@@ -35,7 +35,7 @@ class WrongResult(AssertionError):
 
 @dataclass(frozen=True)
 class Setup:
-    """What one check does differently from the others."""
+    """The sharding and other settings of one training check."""
 
     sharding: str = "row_wise"  # one of the seven kinds, or `cut`: a grid of four cells on rank 0
     strategy: str | None = None
@@ -65,7 +65,7 @@ def check_training(setup: Setup, job: Job, folder: Path | None) -> None:
 
     A checkpoint goes into a temporary folder inside `folder`, which every rank must see.
     """
-    batches = [_batch(step, job.rank, job.world_size) for step in range(STEPS)]
+    batches = [_make_batch(step, job.rank, job.world_size) for step in range(STEPS)]
     learner = _Learner(setup, setup.sharding, job)
     start = {key: value.clone() for key, value in de.full_state_dict(learner.model).items()}
     if setup.reloaded_as is None:
@@ -76,7 +76,7 @@ def check_training(setup: Setup, job: Job, folder: Path | None) -> None:
         _save_and_load(saved, learner, job, folder)
         outputs += learner.train(batches[STEPS // 2 :])
     found = _Outcome(outputs, dict(de.full_state_dict(learner.model)))
-    expected = _in_one_process(start, job, learner.trains_dense)
+    expected = _train_reference(start, job, learner.trains_dense)
     try:
         torch.testing.assert_close(found._asdict(), expected._asdict(), rtol=1e-3, atol=1e-4)
     except AssertionError as error:
@@ -89,14 +89,14 @@ class _Outcome(NamedTuple):
 
 
 class _Model(nn.Module):
-    def __init__(self, rows: int) -> None:
-        """Builds a sum-pooled, a mean-pooled and a sequence table of `rows` rows, and one dense vector."""
+    def __init__(self, num_rows: int) -> None:
+        """Builds a sum-pooled, a mean-pooled and a sequence table, and one dense vector."""
         super().__init__()
-        summed = de.EmbeddingBagConfig(rows, WIDTH, "summed", feature_names=["first", "second"])
+        summed = de.EmbeddingBagConfig(num_rows, WIDTH, "summed", feature_names=["first", "second"])
         averaged = de.EmbeddingBagConfig(
-            rows, WIDTH, "averaged", feature_names=["third"], pooling=de.PoolingType.MEAN
+            num_rows, WIDTH, "averaged", feature_names=["third"], pooling=de.PoolingType.MEAN
         )
-        sequence = de.EmbeddingConfig(rows, WIDTH, "sequence", feature_names=["history"])
+        sequence = de.EmbeddingConfig(num_rows, WIDTH, "sequence", feature_names=["history"])
         self.bags = de.EmbeddingBagCollection([summed, averaged], device="meta", seed=1)
         self.sequences = de.EmbeddingCollection([sequence], device="meta", seed=2)
         self.scale = nn.Parameter(torch.linspace(0.5, 1.5, WIDTH))
@@ -108,12 +108,12 @@ class _Model(nn.Module):
 
 
 def _loss(output: Tensor) -> Tensor:
-    """A loss whose gradient differs between rows, so that one that reaches the wrong row is noticed."""
+    """Returns a squared error whose target varies by position, so that a misrouted gradient is noticed."""
     targets = torch.arange(output.numel(), device=output.device).view_as(output) % 7 - 3
     return (output - targets).square().mean()
 
 
-def _batch(step: int, rank: int, world_size: int) -> de.KeyedJaggedTensor:
+def _make_batch(step: int, rank: int, world_size: int) -> de.KeyedJaggedTensor:
     """Returns the seeded random batch that `rank` trains on at `step`."""
     random = torch.Generator().manual_seed(step * world_size + rank)
     samples = SAMPLES - rank % 3
@@ -127,7 +127,7 @@ class _Learner:
     """The sharded model with its optimizers."""
 
     def __init__(self, setup: Setup, sharding: str, job: Job) -> None:
-        """Shards the test model by the kind `sharding`, and builds its optimizers and any DDP wrapper."""
+        """Builds the test model, sharded as `sharding` says, with its optimizers and any DDP wrapper."""
         self.device, self.trains_dense = job.device, setup.ddp or job.world_size == 1
         self.pipelined = setup.pipelined
         model = _Model(ROWS_PER_RANK * job.world_size)
@@ -195,15 +195,15 @@ def _save_and_load(saved: _Learner, loaded: _Learner, job: Job, folder: Path | N
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _in_one_process(start: dict[str, Tensor], job: Job, trains_dense: bool) -> _Outcome:
-    """Computes the expected outcome with plain torch on the CPU."""
-    weights = {key: value.clone().requires_grad_() for key, value in start.items()}
+def _train_reference(initial_weights: dict[str, Tensor], job: Job, trains_dense: bool) -> _Outcome:
+    """Trains plain torch on all ranks' batches on the CPU. Returns this rank's outputs and the weights."""
+    weights = {key: value.clone().requires_grad_() for key, value in initial_weights.items()}
     tables = [weights[key] for name in TABLES for key in weights if key.endswith(f".{name}.weight")]
     squares = [torch.zeros(len(table), 1) for table in tables]
     scale, outputs = weights["scale"], []
     for step in range(STEPS):
         for rank in range(job.world_size):
-            output = _plain_forward(_batch(step, rank, job.world_size), *tables) * scale
+            output = _reference_forward(_make_batch(step, rank, job.world_size), *tables) * scale
             (_loss(output) / job.world_size).backward()
             if rank == job.rank:
                 outputs.append(output.detach())
@@ -219,7 +219,9 @@ def _in_one_process(start: dict[str, Tensor], job: Job, trains_dense: bool) -> _
     return _Outcome(outputs, {key: weight.detach() for key, weight in weights.items()})
 
 
-def _plain_forward(batch: de.KeyedJaggedTensor, summed: Tensor, averaged: Tensor, sequence: Tensor) -> Tensor:
+def _reference_forward(
+    batch: de.KeyedJaggedTensor, summed: Tensor, averaged: Tensor, sequence: Tensor
+) -> Tensor:
     """Computes the test model's output before scaling, with plain torch on the three tables' weights."""
     pooled = []
     for feature, table, mode in (

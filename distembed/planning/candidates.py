@@ -1,4 +1,6 @@
-"""Lists the ways to shard a *unit*, which is one table or tables kept together, and prices each of them.
+"""Lists the ways to shard a *unit*, which is one table or several kept together, and predicts their cost. A
+*member* is one of a unit's tables. An *option* is a grid of shards with a strategy for returning pooled
+results. A *load* is a vector of a shard's seconds and bytes per step, indexed by the constants below.
 
 Ranks are chosen later, by `packing.py`.
 """
@@ -14,8 +16,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distembed.planning.constraints import Member, PlacementUnit
-from distembed.planning.cost import PHASES, CellSpecs, Cost, cell_cost, replicated_cost, seconds
-from distembed.planning.grids import BALANCES, GridShape, column_edges, row_edges, shapes_for, widest
+from distembed.planning.cost import PHASES, Cost, ShardSpecs, replicated_cost, seconds, shard_cost
+from distembed.planning.grids import (
+    BALANCES,
+    GridShape,
+    column_edges,
+    grid_shapes,
+    max_column_width,
+    row_edges,
+)
 from distembed.planning.groups import ShardingGroup
 from distembed.planning.placement import Grid, Placement
 from distembed.planning.workload import ROWS, WORLD_DISTINCT, Workload
@@ -45,17 +54,17 @@ REPLICATE = ShardingOption(GridShape("data_parallel", 1, 1), "direct", "rows")
 class OptionArrays:
     """A list of options with their fields as arrays. Units with the same options share one."""
 
-    def __init__(self, options: list[ShardingOption], nodes: int) -> None:
+    def __init__(self, options: list[ShardingOption], num_nodes: int) -> None:
         """Stores each field of the sharding `options` as an array, so that they can be priced at once."""
         self.list = options
         self.row_blocks, self.column_blocks, per_node = np.array([option.shape[1:] for option in options]).T
         self.one_node = per_node == self.row_blocks * self.column_blocks
         self.strategy = np.array([option.strategy for option in options])
         self.cells_per_node_sum = np.where(
-            self.row_blocks > 1, np.where(per_node, per_node, np.maximum(self.row_blocks / nodes, 1)), 1
+            self.row_blocks > 1, np.where(per_node, per_node, np.maximum(self.row_blocks / num_nodes, 1)), 1
         )
         cuts = dict.fromkeys((option.shape.row_blocks, option.balance) for option in options)
-        index = {cut: place for place, cut in enumerate(cuts)}
+        index = {cut: position for position, cut in enumerate(cuts)}
         self.row_splits = list(cuts)  # the distinct pairs of a number of row blocks and a balance
         self.row_split_of_option = np.array(
             [index[option.shape.row_blocks, option.balance] for option in options]
@@ -63,27 +72,27 @@ class OptionArrays:
 
 
 class Candidates:
-    """A unit's sharding options, and their loads. A *choice* is a position in `options`.
+    """A unit's sharding options, and their predicted loads. A *choice* is an index into `options`.
 
-    `total` [options, load] is the sum over an option's cells, and `heaviest` is its heaviest cell's.
+    `total` [options, load] is the sum over an option's shards, and `heaviest` is its heaviest shard's load.
     """
 
     def __init__(self, unit: PlacementUnit, workload: Workload, group: ShardingGroup) -> None:
         """Lists the ways to shard the unit's tables over `group`, and predicts each one's time and memory."""
         self.unit, self.workload, self.group = unit, workload, group
         self.options: list[ShardingOption] = []
-        self._cells: dict[int, np.ndarray] = {}
+        self._shard_loads: dict[int, np.ndarray] = {}
         parts = []
         if unit.sharding != "data_parallel":
-            self._grid_options = _options(unit, group)
+            self._grid_options = _allowed_options(unit, group)
             self.options += self._grid_options.list
-            parts.append([self._price_grids(member) for member in unit.members])
+            parts.append([self._predict_sharded_loads(member) for member in unit.members])
         may_replicate = unit.sharding is unit.ranks is None and all(m.strategy is None for m in unit.members)
         # A replicated dynamic table all-reduces a row for each id of every rank, so it must be asked for.
         may_replicate = may_replicate and not any(m.demand.table.index_size for m in unit.members)
         if unit.sharding == "data_parallel" or (may_replicate and group.job.world_size > 1):
             self.options.append(REPLICATE)
-            parts.append([self._price_replicated(member) for member in unit.members])
+            parts.append([self._predict_replicated_loads(member) for member in unit.members])
         total, heaviest_load, extra_collectives, cache_rows = (
             np.concatenate([np.stack([member[field] for member in part]) for part in parts], axis=1)
             for field in range(4)
@@ -95,18 +104,22 @@ class Candidates:
         )
         self._cache_rows = {member.name: rows for member, rows in zip(unit.members, cache_rows, strict=True)}
 
-    def cells(self, choice: int) -> np.ndarray:
+    def shard_loads(self, choice: int) -> np.ndarray:
         """Returns the predicted time and memory of each shard under option `choice`, as [shards, load],
         column block by column block. A replicated table has one entry, which applies to every rank.
         """
-        if choice not in self._cells:
+        if choice not in self._shard_loads:
             shape = self.options[choice].shape
             whole = shape.row_blocks == shape.column_blocks == 1
-            self._cells[choice] = self.heaviest[choice][None] if whole else self._price_cells(choice)
-        return self._cells[choice]
+            self._shard_loads[choice] = (
+                self.heaviest[choice][None] if whole else self._predict_shard_loads(choice)
+            )
+        return self._shard_loads[choice]
 
     def placement(self, member: Member, choice: int, ranks: np.ndarray, reason: str) -> Placement:
-        """The placement of one of the unit's tables. `ranks` has the owners in the order of `cells`."""
+        """Returns one table's `Placement` under option `choice`. `ranks` has the owner of each shard, column
+        block by column block.
+        """
         option, table = self.options[choice], member.demand.table
         cache_rows = int(self._cache_rows[member.name][choice])
         storage = member.storage and replace(member.storage, cache_rows=cache_rows)
@@ -123,18 +136,18 @@ class Candidates:
             table.rows, table.columns, storage=storage, kind=option.shape.kind, reason=reason, **layout
         )
 
-    def rows_per_step(self, member: Member, choice: int) -> float:
-        """The distinct rows that a step touches in the busiest cell."""
+    def max_rows_per_step(self, member: Member, choice: int) -> float:
+        """Returns the expected distinct rows that a step touches in the table's busiest shard."""
         option = self.options[choice]
         return member.demand.per_block(self._row_edges(member, option.shape.row_blocks, option.balance))[
             WORLD_DISTINCT
         ].max()
 
-    def _price_grids(self, member: Member) -> tuple[np.ndarray, ...]:
+    def _predict_sharded_loads(self, member: Member) -> tuple[np.ndarray, ...]:
         """Predicts one table's cost under every option but replication. Returns, per option, the total load,
-        the heaviest shard's load, the extra collectives and the cache rows.
+        the heaviest shard's load, the bit mask of extra collectives and the number of cache rows.
 
-        It prices just two cells of an option, the mean one and the largest.
+        It evaluates just two shards of an option, the mean one and the largest.
         """
         options, demand, columns = self._grid_options, member.demand, member.demand.table.columns
         whole, given = demand.whole, self.unit.sharding
@@ -145,7 +158,7 @@ class Candidates:
             heaviest = np.array(largest).T[:, options.row_split_of_option]
         else:
             heaviest = whole * (np.ceil(demand.table.rows / options.row_blocks) / demand.table.rows)
-        width = widest(columns, options.column_blocks)
+        width = max_column_width(columns, options.column_blocks)
         if isinstance(given, Grid):
             width[:] = np.diff(self._column_edges(member, 0)).max()
         cache_rows = _cache_rows(member, heaviest)
@@ -153,8 +166,8 @@ class Candidates:
             np.stack([whole / options.row_blocks, heaviest], 1),
             np.stack([columns / options.column_blocks, width]),
         )
-        cost = self._cost(member, slice(None), blocks, widths, cache_rows)
-        mean, heaviest_load = self._load(cost, widths.shape)
+        cost = self._run_cost_model(member, slice(None), blocks, widths, cache_rows)
+        mean, heaviest_load = self._to_load_vectors(cost, widths.shape)
         extra_collectives = np.broadcast_to(cost.extra_collectives, widths.shape)[0]
         return (
             mean * (options.row_blocks * options.column_blocks)[:, None],
@@ -163,14 +176,16 @@ class Candidates:
             cache_rows,
         )
 
-    def _price_replicated(self, member: Member) -> tuple[np.ndarray, ...]:
-        """Predicts one table's cost when replicated, as the same four arrays that `_price_grids` returns."""
+    def _predict_replicated_loads(self, member: Member) -> tuple[np.ndarray, ...]:
+        """Predicts one table's cost when replicated. Returns the total load, one rank's load, the bit mask of
+        extra collectives and the number of cache rows, each with a first axis of length 1.
+        """
         cache_rows = _cache_rows(member, member.demand.whole)
         cost = replicated_cost(int(cache_rows[0]), member.tier, member.demand, self.workload, self.group.job)
-        load = self._load(cost, (1,))
+        load = self._to_load_vectors(cost, (1,))
         return load * self.group.world_size, load, np.array([cost.extra_collectives]), cache_rows
 
-    def _price_cells(self, choice: int) -> np.ndarray:
+    def _predict_shard_loads(self, choice: int) -> np.ndarray:
         """Computes the load of each shard under option `choice`, summed over the unit's tables."""
         (_, row_blocks, column_blocks, _), _, balance = self.options[choice]
         loads = []
@@ -180,46 +195,50 @@ class Candidates:
                 member.demand.per_block(self._row_edges(member, row_blocks, balance)), column_blocks
             )
             widths = np.diff(self._column_edges(member, column_blocks)).repeat(row_blocks)
-            loads.append(self._load(self._cost(member, choice, blocks, widths, cache_rows), widths.shape))
+            loads.append(
+                self._to_load_vectors(
+                    self._run_cost_model(member, choice, blocks, widths, cache_rows), widths.shape
+                )
+            )
         return np.sum(loads, axis=0)
 
-    def _cost(
+    def _run_cost_model(
         self,
         member: Member,
-        which: int | slice,
-        blocks: np.ndarray,
+        choices: int | slice,
+        block_demand: np.ndarray,
         widths: np.ndarray,
         cache_rows: np.ndarray,
     ) -> Cost:
-        """Runs the cost model on shards of one table, with the row `blocks` and column `widths` given, under
-        the sharding options that `which` selects.
+        """Returns the `Cost` of some shards of one table under the options at `choices`. `block_demand` has
+        each shard's lookups, as `Demand.per_block` gives them, and `widths` its number of columns.
         """
         options = self._grid_options
-        strategy = member.strategy or options.strategy[which]
-        column_blocks, local = options.column_blocks[which], self.group.local_world_size
-        near = (column_blocks - 1) * (options.one_node[which] | (self.group.nodes == 1))
-        cells = CellSpecs(
-            blocks,
+        strategy = member.strategy or options.strategy[choices]
+        column_blocks, local = options.column_blocks[choices], self.group.local_world_size
+        near = (column_blocks - 1) * (options.one_node[choices] | (self.group.nodes == 1))
+        shards = ShardSpecs(
+            block_demand,
             widths,
             cache_rows,
             member.tier,
-            options.row_blocks[which],
+            options.row_blocks[choices],
             column_blocks,
             gather=1 * (strategy == "gather"),
-            cells_per_node_sum=options.cells_per_node_sum[which] * (strategy == "node_reduce"),
+            cells_per_node_sum=options.cells_per_node_sum[choices] * (strategy == "node_reduce"),
             ranks_in_node=local,
             near_column_owners=near,
             far_column_owners=column_blocks - 1 - near,
             near_copies=self.group.near_copies,
             far_copies=self.group.far_copies,
         )
-        return cell_cost(cells, member.demand, self.workload, self.group.world_size)
+        return shard_cost(shards, member.demand, self.workload, self.group.world_size)
 
-    def _load(self, cost: Cost, shape: tuple[int, ...]) -> np.ndarray:
+    def _to_load_vectors(self, cost: Cost, shape: tuple[int, ...]) -> np.ndarray:
         """Converts a `Cost` to load vectors of seconds and bytes, [*shape, load]."""
         rates, load = self.group.rates, np.empty((*shape, REQUESTER_MEMORY + 1))
-        for place, phase in enumerate(PHASES):
-            load[..., place] = seconds(cost.work[phase], rates)
+        for position, phase in enumerate(PHASES):
+            load[..., position] = seconds(cost.work[phase], rates)
         load[..., DEVICE_MEMORY] = sum(cost.memory.values()) + cost.host * (self.group.device == "cpu")
         load[..., LOOKUP_BYTES], load[..., NAMED_BYTES], load[..., HOST_MEMORY] = (
             cost.lookup_bytes,
@@ -232,31 +251,33 @@ class Candidates:
         )
         return load
 
-    def _row_edges(self, member: Member, row_blocks: int, balance: str) -> np.ndarray:
-        """Returns the boundaries of a table's row blocks: the user's `Grid`, or else cuts even in
-        `balance`.
+    def _row_edges(self, member: Member, num_row_blocks: int, balance: str) -> np.ndarray:
+        """Returns the boundaries of a table's row blocks: those of the user's `Grid`, or else cuts that
+        equalise `balance`, such as "rows" or "ids".
         """
         if isinstance(grid := self.unit.sharding, Grid):
             return np.array([0, *grid.row_cuts, member.demand.table.rows])
-        return row_edges(member.demand, row_blocks, balance)
+        return row_edges(member.demand, num_row_blocks, balance)
 
-    def _column_edges(self, member: Member, column_blocks: int) -> np.ndarray:
+    def _column_edges(self, member: Member, num_column_blocks: int) -> np.ndarray:
         """Returns the boundaries of a table's column blocks: the user's `Grid`, or else even cuts."""
         if isinstance(grid := self.unit.sharding, Grid):
             return np.array([0, *grid.column_cuts, member.demand.table.columns])
-        return column_edges(member.demand.table.columns, column_blocks)
+        return column_edges(member.demand.table.columns, num_column_blocks)
 
 
-def _cache_rows(member: Member, blocks: np.ndarray) -> np.ndarray:
-    """The size of the cache for each of these row blocks, from `Demand.per_block`; 0 if there is none."""
+def _cache_rows(member: Member, block_demand: np.ndarray) -> np.ndarray:
+    """Returns the cache size in rows for each row block of `block_demand` (see `Demand.per_block`): the
+    user's setting, two steps' rows if the planner moved the table off the device, or 0 if it has no cache.
+    """
     if not member.spilled:
-        return np.full(blocks.shape[1], member.storage.cache_rows if member.storage else 0)
-    wanted = CACHED_STEPS * blocks[WORLD_DISTINCT] + SPARE_CACHE_ROWS
-    return np.ceil(np.minimum(wanted, blocks[ROWS])).astype(np.int64)
+        return np.full(block_demand.shape[1], member.storage.cache_rows if member.storage else 0)
+    wanted = CACHED_STEPS * block_demand[WORLD_DISTINCT] + SPARE_CACHE_ROWS
+    return np.ceil(np.minimum(wanted, block_demand[ROWS])).astype(np.int64)
 
 
-def _options(unit: PlacementUnit, group: ShardingGroup) -> OptionArrays:
-    """The grids, strategies and row cuts that the unit's constraints allow."""
+def _allowed_options(unit: PlacementUnit, group: ShardingGroup) -> OptionArrays:
+    """Returns the sharding options that the user's constraints on the unit allow, except replication."""
     tables = [member.demand.table for member in unit.members]
     picks_strategy = group.world_size > 1 and any(
         m.strategy is None and m.demand.table.pooled for m in unit.members
@@ -266,26 +287,34 @@ def _options(unit: PlacementUnit, group: ShardingGroup) -> OptionArrays:
         shapes: tuple[GridShape, ...] = (
             GridShape("grid", len(grid.row_cuts) + 1, len(grid.column_cuts) + 1),
         )
-        return _combinations(shapes, picks_strategy, may_node_reduce, False, group.nodes)
-    ranks_by_node = _ranks_by_node(unit.ranks, group.world_size, group.local_world_size)
-    rows = min(group.world_size, *(table.most_row_blocks for table in tables))
-    shapes = shapes_for(unit.sharding, rows, min(table.columns for table in tables), ranks_by_node)
-    return _combinations(
+        return _build_options(shapes, picks_strategy, may_node_reduce, False, group.nodes)
+    ranks_by_node = _count_ranks_by_node(unit.ranks, group.world_size, group.local_world_size)
+    rows = min(group.world_size, *(table.max_row_blocks for table in tables))
+    shapes = grid_shapes(unit.sharding, rows, min(table.columns for table in tables), ranks_by_node)
+    return _build_options(
         shapes, picks_strategy, may_node_reduce, any(table.skew for table in tables), group.nodes
     )
 
 
 @lru_cache(maxsize=256)
-def _ranks_by_node(ranks: tuple[int, ...] | None, world: int, local: int) -> tuple[int, ...]:
-    """How many of the allowed `ranks` each node has, for the nodes that have any."""
-    return tuple(Counter(rank // local for rank in ranks or range(world)).values())
+def _count_ranks_by_node(
+    ranks: tuple[int, ...] | None, world_size: int, local_world_size: int
+) -> tuple[int, ...]:
+    """Returns how many of `ranks` (None means all) each node has, for the nodes that have any."""
+    return tuple(Counter(rank // local_world_size for rank in ranks or range(world_size)).values())
 
 
 @lru_cache(maxsize=256)
-def _combinations(
-    shapes: tuple[GridShape, ...], picks_strategy: bool, may_node_reduce: bool, skewed: bool, nodes: int
+def _build_options(
+    shapes: tuple[GridShape, ...],
+    picks_strategy: bool,
+    may_node_reduce: bool,
+    is_skewed: bool,
+    num_nodes: int,
 ) -> OptionArrays:
-    """Returns a sharding option for each grid shape with each return strategy and way to balance rows."""
+    """Returns an option for each combination of grid shape, return strategy and way to balance rows. Without
+    `picks_strategy` the only strategy is `direct`, and without `is_skewed` row blocks are of equal size.
+    """
     options = []
     for shape in shapes:
         strategies = ["direct", "gather"] if picks_strategy else ["direct"]
@@ -296,14 +325,14 @@ def _combinations(
             and (shape.per_node or len(shapes) == 1)
         ):
             strategies.append("node_reduce")
-        balances = list(BALANCES) if skewed and shape.row_blocks > 1 else ["rows"]
+        balances = list(BALANCES) if is_skewed and shape.row_blocks > 1 else ["rows"]
         options += [
             ShardingOption(shape, strategy, balance) for strategy in strategies for balance in balances
         ]
-    return OptionArrays(options, nodes)
+    return OptionArrays(options, num_nodes)
 
 
-def memory_limits(group: ShardingGroup, reserve: int) -> np.ndarray:
-    """Device and host bytes that one rank may fill."""
+def memory_limits(group: ShardingGroup, reserved_bytes: int) -> np.ndarray:
+    """Returns `[device bytes, host bytes]` that one rank may fill with tables."""
     host = math.inf if group.host_memory is None else group.host_memory / group.local_world_size
-    return np.array([group.capacity - reserve, host])
+    return np.array([group.capacity - reserved_bytes, host])

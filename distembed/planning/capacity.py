@@ -17,9 +17,9 @@ from distembed_kernels.update.rules import NEEDS
 def check_fit(
     estimate: Estimate, workload: Workload, constrained: Collection[str] = (), first_advice: str = ""
 ) -> None:
-    """Raises `PlanError` if a device or a host needs more memory than it has.
+    """Raises `PlanError`, with advice, if a device or a host needs more memory than it has.
 
-    `constrained` names the tables whose placement the user constrained.
+    `constrained` names the tables whose placement the user constrained. `first_advice` leads the advice.
     """
     topology, used = estimate.topology, estimate.device_bytes
     rank = int(used.argmax())
@@ -29,7 +29,7 @@ def check_fit(
         parts = ", ".join(f"{part} {size(of[rank])}" for part, of in estimate.memory.items() if of[rank])
         tables = ", ".join(f"{name!r} {size(held[name])}" for name in largest) or "none"
         advice = [first_advice] * bool(first_advice) + list(
-            _advice(estimate, workload, rank, largest, constrained)
+            _suggest_fixes(estimate, workload, rank, largest, constrained)
         )
         raise PlanError(
             f"the tables do not fit: rank {rank} needs {size(used[rank])} ({parts}), which is "
@@ -55,10 +55,13 @@ def check_fit(
         )
 
 
-def _advice(
+def _suggest_fixes(
     estimate: Estimate, workload: Workload, rank: int, largest: list[str], constrained: Collection[str]
 ) -> Iterator[str]:
-    """The changes that would free much memory on `rank`, whose `largest` tables are given."""
+    """Yields a phrase of advice for each change that would free much memory on the overfull `rank`.
+
+    `largest` names that rank's largest tables, and `constrained` those whose placement the user constrained.
+    """
     topology, used = estimate.topology, estimate.device_bytes
     here = {part: of[rank] for part, of in estimate.memory.items()}
     over = used[rank] - topology.capacity

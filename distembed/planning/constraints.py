@@ -1,4 +1,6 @@
-"""Checks the user's constraints on placement, and groups the tables into the units that the search places."""
+"""Checks the user's constraints on placement, and groups the tables into *units*: a unit is one table, or
+several that must have their shards on the same ranks.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +10,15 @@ from typing import NamedTuple
 
 from distembed.errors import PlanError
 from distembed.planning.groups import ShardingGroup
-from distembed.planning.placement import KINDS, SSD, STRATEGIES, Grid, Host, Placement, check_choices
+from distembed.planning.placement import (
+    KINDS,
+    SSD,
+    STRATEGIES,
+    Grid,
+    Host,
+    Placement,
+    check_strategy_and_storage,
+)
 from distembed.planning.validation import check_known, errors_about, integers, items
 from distembed.planning.workload import Demand, Table, Workload
 
@@ -42,7 +52,7 @@ class PlacementUnit:
         return self.sharding is not None or self.ranks is not None or len(self.members) > 1
 
 
-def units_of(
+def build_units(
     workload: Workload,
     group: ShardingGroup,
     sharding: Mapping[str, str | Grid],
@@ -61,9 +71,9 @@ def units_of(
         member = Member(name, workload.demand(name, group), strategy.get(name), storage.get(name))
         with errors_about(f"table {name!r}"):
             allowed = _checked_ranks(ranks[name], group) if name in ranks else None
-            singles[name] = PlacementUnit((member,), _sharding_kind(sharding.get(name)), allowed)
-            _check_choices(member, singles[name].sharding, group)
-            _check_ranks(singles[name].sharding, allowed, group)
+            singles[name] = PlacementUnit((member,), _parse_sharding(sharding.get(name)), allowed)
+            _check_table_constraints(member, singles[name].sharding, group)
+            _check_sharding_fits_ranks(singles[name].sharding, allowed, group)
             if isinstance(grid := singles[name].sharding, Grid):
                 singles[name] = PlacementUnit(
                     (member,), _aligned_to_buckets(grid, member.demand.table), allowed
@@ -75,11 +85,13 @@ def units_of(
         merged = list(dict.fromkeys(other for name in names for other in kept_with[name]))
         kept_with.update(dict.fromkeys(merged, merged))
     return [
-        _join([singles[n] for n in names], group) for name, names in kept_with.items() if name == names[0]
+        _merge_units([singles[n] for n in names], group)
+        for name, names in kept_with.items()
+        if name == names[0]
     ]
 
 
-def _sharding_kind(kind: object) -> str | Grid | None:
+def _parse_sharding(kind: object) -> str | Grid | None:
     """Validates a `sharding` value, and returns it as a kind's name, a `Grid` or None."""
     value = getattr(kind, "value", kind)  # TorchRec's ShardingType has the same values
     if isinstance(value, Grid | None):
@@ -89,34 +101,40 @@ def _sharding_kind(kind: object) -> str | Grid | None:
     return name
 
 
-def _check_choices(member: Member, kind: str | Grid | None, group: ShardingGroup) -> None:
-    """Raises `PlanError` if a table's strategy or storage is invalid, or its `Grid` does not fit it."""
-    check_choices(STRATEGIES[0] if member.strategy is None else member.strategy, member.storage)
+def _check_table_constraints(member: Member, kind: str | Grid | None, group: ShardingGroup) -> None:
+    """Raises `PlanError` if a table's strategy or storage is invalid, or if `kind` is a `Grid` whose cuts lie
+    outside the table or whose ranks lie outside the group.
+    """
+    check_strategy_and_storage(STRATEGIES[0] if member.strategy is None else member.strategy, member.storage)
     if isinstance(kind, Grid):
         cuts, ranks = (tuple(kind.row_cuts), tuple(kind.column_cuts)), tuple(map(tuple, kind.ranks))
         table = member.demand.table
         placement = Placement(table.rows, table.columns, *cuts, ranks)
-        with group.checking_ranks():
+        with group.explaining_rank_numbers():
             placement.check_ranks(group.world_size)
 
 
 def _aligned_to_buckets(grid: Grid, table: Table) -> Grid:
-    """Moves a dynamic table's row cuts to the nearest edges of buckets, and drops the blocks left empty."""
+    """Returns `grid` with a dynamic table's row cuts moved to the nearest boundaries of its hash buckets, and
+    without the row blocks that this leaves empty. A fixed table's cuts stay.
+    """
     edges = [table.nearest_cut(row) for row in (0, *grid.row_cuts, table.rows)]
     kept = [block for block in range(len(grid.ranks)) if edges[block] < edges[block + 1]]
     return Grid([edges[block] for block in kept[1:]], grid.column_cuts, [grid.ranks[block] for block in kept])
 
 
 def _checked_ranks(ranks: Sequence[int], group: ShardingGroup) -> tuple[int, ...]:
-    """Returns `ranks` sorted and without repeats. Raises if there is none, or one is outside the group."""
+    """Returns `ranks` sorted and distinct. Raises `PlanError` if it is empty or has one outside the group."""
     allowed = tuple(sorted(set(integers("ranks", ranks, 0))))
-    with group.checking_ranks():
+    with group.explaining_rank_numbers():
         if not allowed or allowed[-1] >= group.world_size:
             raise PlanError(f"ranks is {list(ranks)}, expected some of 0 to {group.world_size - 1}")
     return allowed
 
 
-def _check_ranks(kind: str | Grid | None, allowed: tuple[int, ...] | None, group: ShardingGroup) -> None:
+def _check_sharding_fits_ranks(
+    kind: str | Grid | None, allowed: tuple[int, ...] | None, group: ShardingGroup
+) -> None:
     """Raises `PlanError` if the sharding `kind` needs a rank that is not among the `allowed` ones."""
     if allowed is None:
         return
@@ -126,8 +144,8 @@ def _check_ranks(kind: str | Grid | None, allowed: tuple[int, ...] | None, group
         raise PlanError(f"the Grid has ranks {kind.ranks}, but ranks allows only {list(allowed)}")
 
 
-def _join(units: list[PlacementUnit], group: ShardingGroup) -> PlacementUnit:
-    """Merges the units of tables that must be kept together, or raises if their constraints conflict."""
+def _merge_units(units: list[PlacementUnit], group: ShardingGroup) -> PlacementUnit:
+    """Merges the units of tables that must be kept together. Conflicting constraints raise `PlanError`."""
     if len(units) == 1:
         return units[0]
     members = tuple(unit.members[0] for unit in units)
@@ -142,5 +160,5 @@ def _join(units: list[PlacementUnit], group: ShardingGroup) -> PlacementUnit:
         if allowed == ():
             raise PlanError("no rank is allowed to all of them")
         kind = kinds.pop() if kinds else None
-        _check_ranks(kind, allowed, group)
+        _check_sharding_fits_ranks(kind, allowed, group)
     return PlacementUnit(members, kind, allowed)

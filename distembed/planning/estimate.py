@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distembed.planning.cost import PHASES, Cost, fixed_work, placement_cost, reserve, seconds
+from distembed.planning.cost import PHASES, Cost, fixed_work, placement_cost, reserved_bytes, seconds
 from distembed.planning.groups import ShardingGroup
 from distembed.planning.placement import Placement
 from distembed.planning.rates import Rates
@@ -19,7 +19,7 @@ MEMORY = ("weights", "state", "cache", "index", "buffers", "reserve")
 
 
 class ShardEstimates(NamedTuple):
-    """One table's shards, in the order of `Plan.shards`."""
+    """The owner, memory and time of each of one table's shards, in the order of `Plan.shards`."""
 
     ranks: np.ndarray
     memory: np.ndarray  # device bytes of rows and state, or of their cache
@@ -28,7 +28,7 @@ class ShardEstimates(NamedTuple):
 
 
 class Estimate:
-    """Figures for one step. Every array has an entry per rank.
+    """A plan's predicted memory, work and traffic for one step. Every array has an entry per rank.
 
     `counters` has the names of `module.stats()`, and these more:
 
@@ -43,7 +43,7 @@ class Estimate:
         self.group, self.topology = group, (topology := group.job)
         world = topology.world_size
         self.memory = {part: np.zeros(world) for part in MEMORY}
-        self.memory["reserve"] += reserve(workload, topology)
+        self.memory["reserve"] += reserved_bytes(workload, topology)
         self.host, self.ssd = np.zeros(world), np.zeros(world)
         self.counters = {name: np.zeros(world) for name in ("ids_looked_up", "lookup_bytes", "named_bytes")}
         self.work: dict[str, dict[str, np.ndarray]] = {
@@ -54,7 +54,7 @@ class Estimate:
         for name, placement in placements.items():
             demand = workload.demand(name, group)
             ranks, cost = placement_cost(placement, demand, workload, group)
-            self.tables[name] = self._add(ranks, cost)
+            self.tables[name] = self._add_table(ranks, cost)
             traffic.add(placement, workload.tables[name], ranks, cost)
             extra_collectives |= int(np.max(cost.extra_collectives))
         self.counters |= traffic.counters()
@@ -82,20 +82,20 @@ class Estimate:
         }
 
     def step_seconds(self, rates: Rates | None = None) -> float:
-        """The tables' share of a step: the sum over phases of the slowest rank's time."""
+        """The predicted seconds that the tables add to a step: the slowest rank's, summed over the phases."""
         return float(sum(times.max() for times in self.phase_seconds(rates).values()))
 
     def imbalance(self, counter: str = "lookup_bytes") -> float:
-        """The bytes that the busiest rank looks up, over the mean."""
+        """The largest value of `counter` on any rank, divided by its mean over the ranks."""
         read = self.counters[counter]
         return float(read.max() / read.mean()) if read.any() else 1.0
 
-    def _add(self, ranks: np.ndarray, cost: Cost) -> ShardEstimates:
-        """Adds the cost of one table's shards to their owners' totals, and returns the figures per shard.
-        `ranks` and `cost` describe one sharding group, and every group has the same.
+    def _add_table(self, ranks: np.ndarray, cost: Cost) -> ShardEstimates:
+        """Adds the `cost` of one table's shards to the totals of their owners, `ranks`, in every sharding
+        group. Returns the figures per shard.
         """
         each, copies = np.zeros(len(ranks)), np.zeros((self.group.replicas, len(ranks)))
-        owners = self.group.in_every_group(ranks).reshape(copies.shape)
+        owners = self.group.job_ranks(ranks).reshape(copies.shape)
         for phase, work in cost.work.items():
             for rate, amount in work.items():
                 np.add.at(self.work[phase][rate], owners, amount + copies)

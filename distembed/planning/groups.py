@@ -28,7 +28,7 @@ class ShardingGroup(Topology):
     far_copies: float  # and how many in other nodes
 
     def __init__(self, job: Topology, replicas: int) -> None:
-        """Derives the topology of one of `replicas` equal groups. Raises if they do not divide the ranks."""
+        """Describes one of `replicas` equal groups. Raises `PlanError` if they do not divide the ranks."""
         replicas, world, local = integer("replicas", replicas, 1), job.world_size, job.local_world_size
         if world % replicas:
             divisors = [str(count) for count in range(1, world + 1) if world % count == 0]
@@ -46,13 +46,13 @@ class ShardingGroup(Topology):
         if job.host_memory is not None:
             set_frozen(self, host_memory=job.host_memory * node_size // local)
 
-    def in_every_group(self, ranks: np.ndarray) -> np.ndarray:
-        """The job's ranks that have these numbers within their groups, group after group."""
-        return (self.world_size * np.arange(self.replicas)[:, None] + ranks).ravel()
+    def job_ranks(self, group_ranks: np.ndarray) -> np.ndarray:
+        """Converts ranks within a group to the job's ranks: those in group 0, then in group 1, and so on."""
+        return (self.world_size * np.arange(self.replicas)[:, None] + group_ranks).ravel()
 
     @contextmanager
-    def checking_ranks(self) -> Iterator[None]:
-        """With replicas, adds to a `PlanError` from the block that ranks are numbered within a group."""
+    def explaining_rank_numbers(self) -> Iterator[None]:
+        """Appends "ranks are numbered within a group" to a `PlanError` from the block, if `replicas > 1`."""
         try:
             yield
         except PlanError as error:

@@ -12,7 +12,7 @@ import numpy as np
 from distembed.planning.estimate import Estimate
 from distembed.planning.formatting import counted, duration, size
 from distembed.planning.placement import Placement
-from distembed.planning.report import TABLE_HEADINGS, TABLE_NUMBERS, summary, table_line
+from distembed.planning.report import TABLE_HEADINGS, TABLE_NUMBERS, summary, table_row_texts
 from distembed.planning.workload import Workload
 
 THINNEST = 0.006  # of a bar; thinner shards are drawn as one block
@@ -40,9 +40,9 @@ svg{display:block}
 
 class BarPart(NamedTuple):
     amount: float
-    look: str  # a class
+    look: str  # a CSS class
     label: str
-    hint: str
+    tooltip: str
 
 
 def html_report(placements: dict[str, Placement], workload: Workload, estimate: Estimate) -> str:
@@ -67,17 +67,17 @@ def html_report(placements: dict[str, Placement], workload: Workload, estimate: 
         '<tr><th class="n">rank</th><th class="wide">memory</th><th></th>',
         '<th class="wide">predicted time</th><th></th>',
         '<th class="n">looked up</th><th class="n">sent</th></tr>',
-        *_ranks(placements, estimate, hues),
+        *_rank_rows(placements, estimate, hues),
         '</table><h2>Tables</h2><table class="tables"><tr><th>cuts</th>',
-        *(f"<th{_aligned(heading)}>{heading}</th>" for heading in TABLE_HEADINGS),
+        *(f"<th{_alignment_attribute(heading)}>{heading}</th>" for heading in TABLE_HEADINGS),
         "</tr>",
-        *(_table(name, placement, estimate, hues[name]) for name, placement in placements.items()),
+        *(_table_row(name, placement, estimate, hues[name]) for name, placement in placements.items()),
         "</table></body></html>",
     ]
     return "\n".join(lines) + "\n"
 
 
-def _ranks(placements: dict[str, Placement], estimate: Estimate, hues: dict[str, int]) -> Iterator[str]:
+def _rank_rows(placements: dict[str, Placement], estimate: Estimate, hues: dict[str, int]) -> Iterator[str]:
     """Yields an HTML row for each rank, with bars of its memory and time, under node and group headings."""
     topology, used, phases = estimate.topology, estimate.device_bytes, estimate.phase_seconds()
     busy = np.sum(list(phases.values()), axis=0)
@@ -92,8 +92,8 @@ def _ranks(placements: dict[str, Placement], estimate: Estimate, hues: dict[str,
             np.add.at(rest[0], shards.ranks[thin], amounts[thin])
             np.add.at(rest[1], shards.ranks[thin], 1)
             for cell in np.flatnonzero(~thin).tolist():
-                hint = f"{name}: {_extent(placements[name], cell)}, {word(amounts[cell])}"
-                bar[shards.ranks[cell]].append(BarPart(amounts[cell], f"h{hues[name]}", name, hint))
+                tooltip = f"{name}: {_describe_shard(placements[name], cell)}, {word(amounts[cell])}"
+                bar[shards.ranks[cell]].append(BarPart(amounts[cell], f"h{hues[name]}", name, tooltip))
 
     sizes = {"group": estimate.group.world_size, "node": topology.local_world_size}
     for heading, ranks in groupby(
@@ -131,7 +131,7 @@ def _ranks(placements: dict[str, Placement], estimate: Estimate, hues: dict[str,
             )
 
 
-def _extent(placement: Placement, shard: int) -> str:
+def _describe_shard(placement: Placement, shard: int) -> str:
     """Describes the rows and columns of the shard at position `shard` of `Plan.shards`, for a tooltip."""
     row, column = divmod(shard, len(placement.column_cuts) + 1)
     row %= len(placement.row_cuts) + 1
@@ -142,28 +142,29 @@ def _extent(placement: Placement, shard: int) -> str:
     return f"rows {top:,} to {bottom - 1:,}, columns {left} to {right - 1}"
 
 
-def _bar(blocks: list[BarPart], full: float) -> str:
-    """Returns an HTML cell with a stacked bar of `blocks`, whose whole width stands for `full`."""
+def _bar(blocks: list[BarPart], full_amount: float) -> str:
+    """Returns an HTML cell with a stacked bar of `blocks`, whose whole width stands for `full_amount`."""
     drawn = (
-        f'<b class="{look}" style="width:{100 * amount / full:.2f}%" title="{escape(hint)}">'
-        f"{escape(label) if amount > 0.05 * full else ''}</b>"
-        for amount, look, label, hint in blocks
+        f'<b class="{look}" style="width:{100 * amount / full_amount:.2f}%" title="{escape(tooltip)}">'
+        f"{escape(label) if amount > 0.05 * full_amount else ''}</b>"
+        for amount, look, label, tooltip in blocks
         if amount
     )
     return f'<td><div class="bar">{"".join(drawn)}</div></td>'
 
 
-def _table(name: str, placement: Placement, estimate: Estimate, hue: int) -> str:
+def _table_row(name: str, placement: Placement, estimate: Estimate, hue: int) -> str:
     """Returns the HTML row that describes one embedding table's placement."""
-    _, *texts = table_line(name, placement, estimate)
+    _, *texts = table_row_texts(name, placement, estimate)
     cells = (
-        f"<td{_aligned(h)}>{escape(text)}</td>" for h, text in zip(TABLE_HEADINGS[1:], texts, strict=True)
+        f"<td{_alignment_attribute(h)}>{escape(text)}</td>"
+        for h, text in zip(TABLE_HEADINGS[1:], texts, strict=True)
     )
     label = f'<td class="name" title="{escape(name)}">{escape(name)}</td>'
-    return f"<tr><td>{_map(placement, hue)}</td>{label}{''.join(cells)}</tr>"
+    return f"<tr><td>{_draw_cuts(placement, hue)}</td>{label}{''.join(cells)}</tr>"
 
 
-def _map(placement: Placement, hue: int) -> str:
+def _draw_cuts(placement: Placement, hue: int) -> str:
     """Returns a small SVG picture of the table, with its row and column cuts as lines."""
     across = " ".join(f"M{cut / placement.columns:.3f} 0v1" for cut in placement.column_cuts)
     every = -(-len(placement.row_cuts) // 12) or 1  # more lines than these would hide the table
@@ -174,6 +175,6 @@ def _map(placement: Placement, hue: int) -> str:
     )
 
 
-def _aligned(heading: str) -> str:
+def _alignment_attribute(heading: str) -> str:
     """Returns the HTML attribute that right-aligns a column of numbers, or "" for other columns."""
     return ' class="n"' * (heading in TABLE_NUMBERS)

@@ -13,7 +13,7 @@ VERSION = 1
 
 
 def dumps(kind: str, body: dict[str, Any]) -> str:
-    """Returns `body` as JSON under a format name and version, with a line per entry for easy editing."""
+    """Returns `body` as JSON with a format name and version. `kind` is "plan" or "calibration"."""
 
     def section(value: Any) -> str:
         """Formats one top-level value as JSON, with a line for each entry if it is a dict."""
@@ -27,7 +27,9 @@ def dumps(kind: str, body: dict[str, Any]) -> str:
 
 @contextmanager
 def parsing(kind: str, text: str | bytes) -> Iterator[dict[str, Any]]:
-    """Yields the parsed document. A missing or malformed entry met inside the block becomes a `PlanError`."""
+    """Yields the parsed JSON of a `kind` of file, "plan" or "calibration". Another format or version raises
+    `PlanError`, and so does a `KeyError`, `TypeError` or `ValueError` in the block.
+    """
     try:
         document = json.loads(text)
         if not isinstance(document, dict) or document.get("format") != f"distembed-{kind}":
@@ -43,7 +45,7 @@ def parsing(kind: str, text: str | bytes) -> Iterator[dict[str, Any]]:
         raise PlanError(f"the {kind} is malformed: {error}") from error
 
 
-def located(path: PathOrUrl) -> Location:
+def _locate(path: PathOrUrl) -> Location:
     """Resolves a path or URL to a file location. Raises `PlanError` if it cannot be used."""
     try:
         return locate(path)
@@ -54,7 +56,7 @@ def located(path: PathOrUrl) -> Location:
 def read(path: PathOrUrl) -> bytes:
     """Returns the bytes at a path or URL. Raises `PlanError` if they cannot be read."""
     try:
-        return read_bytes(located(path))
+        return read_bytes(_locate(path))
     except FileNotFoundError as error:
         raise PlanError("cannot be read: No such file or directory") from error
     except OSError as error:
@@ -63,7 +65,7 @@ def read(path: PathOrUrl) -> bytes:
 
 def write(path: PathOrUrl, text: str) -> None:
     """Writes `text` to a path or URL atomically, or directly if it is a pipe or a terminal."""
-    target = located(path)
+    target = _locate(path)
     if isinstance(target, Path) and target.exists() and not target.is_file():  # a pipe or a terminal
         target.write_text(text, encoding="utf-8")
     else:

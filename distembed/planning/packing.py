@@ -1,4 +1,6 @@
-"""Assigns each cell to a rank, balancing the time of every phase within the devices' memory."""
+"""Assigns each shard to a rank, balancing the time of every phase within the devices' memory. A *unit* is one
+table, or several kept together, and is passed by its index. A *load* is a vector of seconds and bytes.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +23,7 @@ from distembed.planning.grids import GridShape
 from distembed.planning.groups import ShardingGroup
 from distembed.planning.placement import Grid
 
-MAX_MOVABLE_CELLS = (
-    16  # `refine` leaves units with more cells alone: theirs are too small and alike to matter
-)
+MAX_MOVABLE_SHARDS = 16  # `refine` skips units with more shards, which are too small and alike to matter
 SWAPS_TRIED_PER_RANK = 20_000
 PATIENCE = 6  # `refine` stops once this many of the busiest ranks have no swap that helps
 # The rates and the skew are only estimates, and a plan whose ranks look up equal bytes suffers least when
@@ -32,13 +32,12 @@ LOOKUP_WEIGHT = 0.1
 
 
 class Packing:
-    """An assignment of cells to ranks, for one choice of option per unit.
+    """An assignment of shards to ranks, given one sharding option for each unit. It minimises the sum of the
+    ranks' *penalties*. A penalty is a high power of a rank's load in each phase and memory, so the sum
+    smoothly approximates the sum of each phase's maximum.
 
     The constructor is greedy: it places the heaviest unit first, each on the ranks where it adds the least
-    penalty. A rank's penalty is a high power of its load in each phase and memory, so the sum over ranks is a
-    smooth approximation of the sum of each phase's maximum.
-
-    `ranks` has each unit's owners, in the order of `Candidates.cells`, and `loads` is [ranks, load].
+    penalty. `ranks` has each unit's owners, column block by column block, and `loads` is [ranks, load].
     """
 
     def __init__(
@@ -53,18 +52,18 @@ class Packing:
         """
         self.candidate_sets, self.choices, self.group = candidate_sets, tuple(choices), group
         picks = list(zip(candidate_sets, choices, strict=True))
-        self.cells = [candidates.cells(choice)[:, OWNER] for candidates, choice in picks]
+        self.shard_loads = [candidates.shard_loads(choice)[:, OWNER] for candidates, choice in picks]
         self.extra_collectives = int(
             np.bitwise_or.reduce([candidates.extra_collectives[choice] for candidates, choice in picks])
         )
         total = np.sum([candidates.total[choice] for candidates, choice in picks], axis=0)
-        shared = np.sum([candidates.cells(choice).sum(0) for candidates, choice in picks], axis=0)
+        shared = np.sum([candidates.shard_loads(choice).sum(0) for candidates, choice in picks], axis=0)
         self.requester_seconds = shared[REQUESTER_TIME] + seconds(
             fixed_work(self.extra_collectives, candidate_sets[0].workload), group.rates
         )
         self.room, self.host_room = limits[0] - shared[REQUESTER_MEMORY], limits[1]
 
-        heaviest = np.array([cells.max(0) for cells in self.cells])
+        heaviest = np.array([cells.max(0) for cells in self.shard_loads])
         # The busiest rank's load if the cells could be spread perfectly.
         self.ideal_load = np.maximum(total[OWNER] / group.world_size, heaviest.max(0)) + 1e-15
         fullness = np.minimum(self.ideal_load[DEVICE_MEMORY:] / np.maximum([self.room, self.host_room], 1), 1)
@@ -79,9 +78,9 @@ class Packing:
         sizes = (heaviest / self.ideal_load) @ (
             self.weights + time * np.r_[np.zeros(DEVICE_MEMORY), fullness]
         )
-        rank_choices = [self._rank_choices(unit) for unit in range(len(candidate_sets))]
+        rank_choices = [self._num_rank_choices(unit) for unit in range(len(candidate_sets))]
         for unit in np.lexsort((-sizes, rank_choices)):
-            self._place(unit)
+            self._place_unit(unit)
 
     @property
     def seconds(self) -> float:
@@ -98,39 +97,41 @@ class Packing:
         )
 
     @property
-    def crowded(self) -> bool:
-        """Whether memory is so tight that it may have kept a cell off the least busy rank."""
+    def is_memory_tight(self) -> bool:
+        """Whether adding the largest shard to the fullest device would overflow it."""
         return (
-            self.loads[:, DEVICE_MEMORY].max() + max(cells[:, DEVICE_MEMORY].max() for cells in self.cells)
+            self.loads[:, DEVICE_MEMORY].max()
+            + max(cells[:, DEVICE_MEMORY].max() for cells in self.shard_loads)
             > self.room
         )
 
     @property
     def score(self) -> tuple[float, float]:
-        """Lower is better: a packing must first fit, and then be fast."""
+        """`(bytes of overflow, step seconds)`. Lower is better, so fitting counts before speed."""
         return self.overflow, self.seconds
 
-    def refine(self, slack: float = 1) -> Packing:
-        """Moves and swaps cells off the rank with the highest penalty while that lowers the total penalty.
+    def refine(self, max_slowdown: float = 1) -> Packing:
+        """Moves and swaps shards off the rank with the highest penalty while that lowers the total penalty.
 
-        That also evens out the lookups, so the result is kept if the step is at most `slack` times as long.
+        Works in place and returns `self`. It undoes everything if the overflow has grown, or is the same and
+        the step has become more than `max_slowdown` times as long.
         """
         world = len(self.loads)
-        units = [unit for unit in range(len(self.candidate_sets)) if self._movable(unit)]
+        units = [unit for unit in range(len(self.candidate_sets)) if self._is_movable(unit)]
         if not units or world == 1:
             return self
         before = self.score, self.loads.copy(), self.ranks
         # An empty cell on every rank turns a move into a swap.
-        cells = np.concatenate([*(self.cells[unit] for unit in units), np.zeros_like(self.loads)])
+        cells = np.concatenate([*(self.shard_loads[unit] for unit in units), np.zeros_like(self.loads)])
         rank_of_cell = np.concatenate([*(self.ranks[unit] for unit in units), np.arange(world)])
-        counts = [len(self.cells[unit]) for unit in units]
+        counts = [len(self.shard_loads[unit]) for unit in units]
         unit_of_cell = np.repeat(np.arange(len(units) + 1), [*counts, world])
         is_real = unit_of_cell < len(units)
-        stays_in_node = np.r_[[self._shape(unit).per_node > 0 for unit in units], False][unit_of_cell]
+        stays_in_node = np.r_[[self._grid_shape(unit).per_node > 0 for unit in units], False][unit_of_cell]
         node = np.arange(world) // self.group.local_world_size
         forbidden = np.zeros((len(units) + 1, world), bool)
         for number, unit in enumerate(units):
-            forbidden[number] = ~self._allowed(unit)
+            forbidden[number] = ~self._allowed_ranks(unit)
             forbidden[number, self.ranks[unit]] = True
 
         budget, stuck = SWAPS_TRIED_PER_RANK * max(world, 32), np.zeros(world, bool)
@@ -165,25 +166,27 @@ class Packing:
         self.ranks = list(self.ranks)
         for unit, ranks in zip(units, np.split(rank_of_cell, np.cumsum(counts)), strict=False):
             self.ranks[unit] = ranks
-        if (self.overflow, self.seconds / slack) > before[0]:
+        if (self.overflow, self.seconds / max_slowdown) > before[0]:
             _, self.loads, self.ranks = before
         return self
 
-    def _penalty(self, loads: np.ndarray, squarings: int) -> np.ndarray:
-        """A weighted sum of each load over its ideal, to the power `2**squarings`; and of any overflow."""
+    def _penalty(self, loads: np.ndarray, log2_power: int) -> np.ndarray:
+        """Returns the penalty of each load vector in `loads` [..., load]: a weighted sum of its entries'
+        ratios to `ideal_load`, each to the power `2**log2_power`, plus a charge for overflowing the device.
+        """
         ratio = loads / self.ideal_load
-        for _ in range(squarings):
+        for _ in range(log2_power):
             ratio *= ratio
         penalty = ratio @ self.weights
         if self.room < np.inf:
             penalty += (
-                self.overflow_price * 4**squarings * np.maximum(loads[..., DEVICE_MEMORY] - self.room, 0)
+                self.overflow_price * 4**log2_power * np.maximum(loads[..., DEVICE_MEMORY] - self.room, 0)
             )
         return penalty
 
-    def _place(self, unit: int) -> None:
+    def _place_unit(self, unit: int) -> None:
         """Assigns ranks to one unit's shards, and adds the shards' loads to those ranks."""
-        cells, candidates = self.cells[unit], self.candidate_sets[unit]
+        cells, candidates = self.shard_loads[unit], self.candidate_sets[unit]
         option = candidates.options[self.choices[unit]]
         if option is REPLICATE:
             self.loads += cells
@@ -191,30 +194,32 @@ class Packing:
             self.ranks[unit] = np.array(grid.ranks).T.ravel()
             np.add.at(self.loads, self.ranks[unit], cells)
         else:
-            self.ranks[unit] = self._choose_ranks(cells, option.shape.per_node, self._allowed(unit))
+            self.ranks[unit] = self._choose_ranks(cells, option.shape.per_node, self._allowed_ranks(unit))
             self.loads[self.ranks[unit]] += cells
 
-    def _choose_ranks(self, cells: np.ndarray, per_node: int, allowed: np.ndarray) -> np.ndarray:
-        """A different rank for each of a unit's cells, among those `allowed`. See `GridShape.per_node`."""
-        added = self._penalty(self.loads + cells.max(0), 2) - self._penalty(self.loads, 2)
+    def _choose_ranks(self, shard_loads: np.ndarray, shards_per_node: int, allowed: np.ndarray) -> np.ndarray:
+        """Returns a different rank for each of a unit's shards, among the `allowed` ones, so as to add the
+        least penalty. Unless `shards_per_node` is 0, each run of that many shards gets ranks of one node.
+        """
+        added = self._penalty(self.loads + shard_loads.max(0), 2) - self._penalty(self.loads, 2)
         added[~allowed] = np.inf
-        if len(cells) == 1 and not per_node:
+        if len(shard_loads) == 1 and not shards_per_node:
             return added.argmin(keepdims=True)
-        if per_node:
+        if shards_per_node:
             local = self.group.local_world_size
             added = np.r_[added, np.full(-len(added) % local, np.inf)].reshape(-1, local)
-            best = np.argsort(added, axis=1, kind="stable")[:, :per_node]
+            best = np.argsort(added, axis=1, kind="stable")[:, :shards_per_node]
             nodes = np.argsort(np.take_along_axis(added, best, 1).sum(1), kind="stable")[
-                : len(cells) // per_node
+                : len(shard_loads) // shards_per_node
             ]
             ranks = (best + local * np.arange(len(best))[:, None])[nodes]
         else:
-            ranks = np.argsort(added, kind="stable")[None, : len(cells)]
+            ranks = np.argsort(added, kind="stable")[None, : len(shard_loads)]
         # Equal cells go to these ranks in order, which is easiest to read. Otherwise also try giving the
         # heaviest cell to the least busy rank, and the largest to the rank with the most free memory.
-        groups = cells.reshape(*ranks.shape, -1)
+        groups = shard_loads.reshape(*ranks.shape, -1)
         assignments = [np.sort(ranks.ravel())]
-        if (cells.min(0) < 0.999 * cells.max(0)).any():
+        if (shard_loads.min(0) < 0.999 * shard_loads.max(0)).any():
             roomiest = np.take_along_axis(
                 ranks, np.argsort(self.loads[ranks, DEVICE_MEMORY], kind="stable"), 1
             )
@@ -227,29 +232,29 @@ class Packing:
         return min(
             assignments,
             key=lambda assignment: (
-                self._penalty(self.loads[assignment] + cells, 2).sum()
+                self._penalty(self.loads[assignment] + shard_loads, 2).sum()
                 * (1 + 1e-9 * (assignment is not assignments[0]))
             ),
         )
 
-    def _allowed(self, unit: int) -> np.ndarray:
-        """Bool [ranks]: which may hold the unit's cells."""
+    def _allowed_ranks(self, unit: int) -> np.ndarray:
+        """Returns a bool mask [ranks] of those that the user allows to hold the unit's shards."""
         ranks = self.candidate_sets[unit].unit.ranks
         allowed = np.full(len(self.loads), ranks is None)
         allowed[list(ranks or ())] = True
         return allowed
 
-    def _rank_choices(self, unit: int) -> int:
-        """How many ranks the unit can choose among; 0 if its ranks are fixed. Those with fewest go first."""
+    def _num_rank_choices(self, unit: int) -> int:
+        """Returns how many ranks may hold the unit's shards, or 0 if it is replicated or has a `Grid`."""
         candidates = self.candidate_sets[unit]
         if candidates.options[self.choices[unit]] is REPLICATE or isinstance(candidates.unit.sharding, Grid):
             return 0
         return len(candidates.unit.ranks or self.loads)
 
-    def _movable(self, unit: int) -> bool:
+    def _is_movable(self, unit: int) -> bool:
         """Whether `refine` may move the unit's shards: they are few, and some allowed rank holds none."""
-        return len(self.cells[unit]) < min(self._rank_choices(unit), MAX_MOVABLE_CELLS + 1)
+        return len(self.shard_loads[unit]) < min(self._num_rank_choices(unit), MAX_MOVABLE_SHARDS + 1)
 
-    def _shape(self, unit: int) -> GridShape:
+    def _grid_shape(self, unit: int) -> GridShape:
         """Returns the grid shape of the sharding option chosen for the unit."""
         return self.candidate_sets[unit].options[self.choices[unit]].shape

@@ -1,4 +1,6 @@
-"""How one table is cut, who owns each cell, how results return, and where the rows rest."""
+"""A table's placement: how it is cut into a grid of shards (*cells*), which rank owns each, the *strategy* by
+which pooled results return to the requesting rank, and where the rows are stored.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +27,7 @@ STRATEGIES = ("direct", "gather", "node_reduce")
 
 @dataclass(frozen=True)
 class SSD:
-    """A storage tier: a table's rows rest in files, behind a cache on each rank's device.
+    """A storage tier: a table's rows are stored in files, behind a cache on each rank's device.
 
     Args:
         directory: A local folder for scratch files, which need not be shared between nodes.
@@ -40,11 +42,13 @@ class SSD:
 
     def __post_init__(self) -> None:
         set_frozen(
-            self, directory=ssd_folder(self.directory), cache_rows=integer("cache_rows", self.cache_rows, 1)
+            self,
+            directory=checked_ssd_directory(self.directory),
+            cache_rows=integer("cache_rows", self.cache_rows, 1),
         )
 
 
-def ssd_folder(directory: object) -> str:
+def checked_ssd_directory(directory: object) -> str:
     """Returns `directory` as a string. Raises `PlanError` unless it is a local path."""
     if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
         raise PlanError(f"the SSD directory is {directory!r}, expected a path")
@@ -55,7 +59,7 @@ def ssd_folder(directory: object) -> str:
 
 @dataclass(frozen=True)
 class Host:
-    """A storage tier: a table's rows rest in host memory, behind a cache on each rank's device.
+    """A storage tier: a table's rows are stored in host memory, behind a cache on each rank's device.
 
     Args:
         cache_rows: The rows in each shard's cache: at least the distinct rows that one step needs from it.
@@ -91,7 +95,10 @@ class Grid:
 
     def __post_init__(self) -> None:
         """Checks that the cuts rise and that each cell has a rank, and stores them as tuples."""
-        row_cuts, column_cuts = _cuts("row_cuts", self.row_cuts), _cuts("column_cuts", self.column_cuts)
+        row_cuts, column_cuts = (
+            _checked_cuts("row_cuts", self.row_cuts),
+            _checked_cuts("column_cuts", self.column_cuts),
+        )
         ranks = tuple(integers("a row of ranks", row, 0) for row in items("ranks", self.ranks))
         height, width = len(row_cuts) + 1, len(column_cuts) + 1
         if [len(row) for row in ranks] != [width] * height:
@@ -134,7 +141,7 @@ class Placement:
     def __post_init__(self) -> None:
         """Raises `PlanError` unless the shape, cuts, owners, strategy and storage are valid together."""
         set_frozen(self, rows=integer("rows", self.rows, 1), columns=integer("columns", self.columns, 1))
-        check_choices(self.strategy, self.storage)
+        check_strategy_and_storage(self.strategy, self.storage)
         if not isinstance(self.replicated, bool):
             raise PlanError(f"replicated is {self.replicated!r}, expected true or false")
         if self.replicated:
@@ -150,12 +157,12 @@ class Placement:
 
     @property
     def row_edges(self) -> tuple[int, ...]:
-        """Where each row block starts, and the last one ends."""
+        """The boundaries of the row blocks: 0, the row cuts, and the number of rows."""
         return (0, *self.row_cuts, self.rows)
 
     @property
     def column_edges(self) -> tuple[int, ...]:
-        """Where each column block starts, and the last one ends."""
+        """The boundaries of the column blocks: 0, the column cuts, and the number of columns."""
         return (0, *self.column_cuts, self.columns)
 
     def check_ranks(self, world_size: int) -> None:
@@ -174,7 +181,7 @@ class Placement:
         ]
 
 
-def check_choices(strategy: object, storage: object) -> None:
+def check_strategy_and_storage(strategy: object, storage: object) -> None:
     """Raises `PlanError` unless `strategy` is a known one and `storage` is an `SSD`, a `Host` or None."""
     if strategy not in STRATEGIES:
         raise PlanError(f"the strategy is {strategy!r}, expected one of {', '.join(STRATEGIES)}")
@@ -182,7 +189,7 @@ def check_choices(strategy: object, storage: object) -> None:
         raise PlanError(f"the storage is {storage!r}, expected distembed.SSD or distembed.Host")
 
 
-def _cuts(what: str, values: Sequence[int]) -> tuple[int, ...]:
+def _checked_cuts(what: str, values: Sequence[int]) -> tuple[int, ...]:
     """Returns cut points as a tuple. Raises `PlanError` unless they are above 0 and rising."""
     cuts = integers(what, values, 0)
     if any(low >= high for low, high in pairwise((0, *cuts))):

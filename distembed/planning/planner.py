@@ -1,4 +1,6 @@
-"""`distembed.plan`: describes the model's workload, searches for the best placement, and returns a `Plan`."""
+"""`distembed.plan`: describes the model's workload, searches for the best placement, and returns a `Plan`. A
+*unit* is one table or several kept together, and a *packing* assigns all units' shards to ranks.
+"""
 
 from __future__ import annotations
 
@@ -17,16 +19,16 @@ from distembed.errors import InputError, PlanError
 from distembed.jagged import is_batch
 from distembed.planning.candidates import Candidates, memory_limits
 from distembed.planning.capacity import check_fit
-from distembed.planning.constraints import PlacementUnit, units_of
-from distembed.planning.cost import reserve
+from distembed.planning.constraints import PlacementUnit, build_units
+from distembed.planning.cost import reserved_bytes
 from distembed.planning.groups import ShardingGroup
 from distembed.planning.packing import Packing
 from distembed.planning.placement import SSD, Grid, Host, Placement
 from distembed.planning.plans import Plan
-from distembed.planning.reasons import reason
+from distembed.planning.reasons import explain_placement
 from distembed.planning.search import Search
 from distembed.planning.skew import Skew
-from distembed.planning.spill import grow_caches, spilled_candidates
+from distembed.planning.spill import grow_caches, spill_progressively
 from distembed.planning.topology import Topology
 from distembed.planning.validation import amount, check_known
 from distembed.planning.workload import CommDtype, Table, Use, Workload, comm_dtypes
@@ -94,8 +96,8 @@ def plan(
         raise PlanError(f"the topology is {topology!r}, expected a distembed.Topology")
     group = ShardingGroup(topology, replicas)
     lengths = _checked_mapping("ids_per_sample", ids_per_sample)
-    workload = _workload_of(model, batch_size, lengths, samples, optimizer, index_dtype, comm_dtype)
-    units = units_of(
+    workload = _build_workload(model, batch_size, lengths, samples, optimizer, index_dtype, comm_dtype)
+    units = build_units(
         workload,
         group,
         _checked_mapping("sharding", sharding),
@@ -104,16 +106,18 @@ def plan(
         _checked_mapping("ranks", ranks),
         together,
     )
-    best = _best_packing(units, workload, group)
+    best = _search_with_spilling(units, workload, group)
     # On the host, rows take no memory until they are written. Plan for all of them first, which is safer, and
     # count on that only if they do not fit.
     on_host = [member.name for unit in units for member in unit.members if member.tier is Host]
     if best.overflow and on_host:
         free = {name: replace(workload.tables[name], host_rows_free=True) for name in on_host}
         workload = replace(workload, tables=workload.tables | free)
-        best = _best_packing([_with_demands_of(workload, unit, group) for unit in units], workload, group)
+        best = _search_with_spilling(
+            [_refresh_demands(workload, unit, group) for unit in units], workload, group
+        )
 
-    placements = _placements(best)
+    placements = _to_placements(best)
     result = Plan(topology, {name: placements[name] for name in workload.tables}, workload, group.replicas)
     check_fit(result.estimate, workload, {m.name for unit in units if unit.constrained for m in unit.members})
     if cached := [
@@ -126,19 +130,23 @@ def plan(
     return result
 
 
-def _best_packing(units: Sequence[PlacementUnit], workload: Workload, group: ShardingGroup) -> Packing:
-    """Searches with the tables on the devices, and moves more and more of them off until they fit."""
-    limits = memory_limits(group, reserve(workload, group))
+def _search_with_spilling(
+    units: Sequence[PlacementUnit], workload: Workload, group: ShardingGroup
+) -> Packing:
+    """Returns the best packing with the tables on the devices. If that overflows, it moves more and more
+    tables to host memory or SSD until they fit. If they never do, it returns the smallest overflow's packing.
+    """
+    limits = memory_limits(group, reserved_bytes(workload, group))
     candidate_sets = [Candidates(unit, workload, group) for unit in units]
     best = Search(candidate_sets, group, limits).best()
-    for spilled in spilled_candidates(candidate_sets, group, limits) if best.overflow else ():
+    for spilled in spill_progressively(candidate_sets, group, limits) if best.overflow else ():
         best = min(best, Search(spilled, group, limits).best(), key=lambda packing: packing.score)
         if not best.overflow:
             break
     return best
 
 
-def _with_demands_of(workload: Workload, unit: PlacementUnit, group: ShardingGroup) -> PlacementUnit:
+def _refresh_demands(workload: Workload, unit: PlacementUnit, group: ShardingGroup) -> PlacementUnit:
     """Returns `unit` with each table's expected lookups taken from `workload`."""
     members = (m._replace(demand=workload.demand(m.name, group)) for m in unit.members)
     return replace(unit, members=tuple(members))
@@ -151,19 +159,19 @@ def _checked_mapping(what: str, given: Mapping[str, Any] | None) -> Mapping[str,
     return given or {}
 
 
-def _placements(packing: Packing) -> dict[str, Placement]:
+def _to_placements(packing: Packing) -> dict[str, Placement]:
     """Converts the search's result to each table's `Placement`, by name, with the reason for it."""
     placements = {}
     for unit, candidates in enumerate(packing.candidate_sets):
         for member in candidates.unit.members:
-            why = reason(packing, unit, member)
+            why = explain_placement(packing, unit, member)
             placements[member.name] = candidates.placement(
                 member, packing.choices[unit], packing.ranks[unit], why
             )
     return placements
 
 
-def _workload_of(
+def _build_workload(
     model: nn.Module,
     batch_size: int,
     ids_per_sample: Mapping[str, float],
@@ -190,11 +198,11 @@ def _workload_of(
     if index_dtype not in (torch.int32, torch.int64):
         raise PlanError(f"index_dtype is {index_dtype!r}, expected torch.int32 or torch.int64")
     forward, backward = comm_dtypes(comm_dtype)
-    rule = ROWWISE_ADAGRAD if optimizer is None else _rule_of(optimizer)
+    rule = ROWWISE_ADAGRAD if optimizer is None else _update_rule_of(optimizer)
 
     keys = {key: None for pairs in readers.values() for _, config in pairs for key in config.feature_names}
     check_known("ids_per_sample", ids_per_sample, keys, "feature")
-    seen, lengths = ({}, {}) if samples is None else _measure_samples(samples, keys)
+    ids_by_feature, lengths = ({}, {}) if samples is None else _measure_samples(samples, keys)
     lengths |= {key: amount(f"ids_per_sample[{key!r}]", ids) for key, ids in ids_per_sample.items()}
 
     tables = {}
@@ -216,16 +224,20 @@ def _workload_of(
             for number, config in pairs
         )
         if (dynamic := configs[0].dynamic) is None:
-            tables[name] = Table(*shapes.pop(), rule, uses, _skew(configs, seen))
-        else:  # a row's index entry is an id, a score and a tag; its waiting entry is an id and a score
+            tables[name] = Table(*shapes.pop(), rule, uses, _estimate_skew(configs, ids_by_feature))
+        else:  # a row's index entry is an id, a score and a tag; its admission counter is an id and a score
             tables[name] = Table(*shapes.pop(), rule, uses, index_size=18 + 16 * (dynamic.admit_after > 1))
-    rows = {id(parameter) for collection in collections for parameter in collection.parameters()}
-    dense = sum(p.numel() * p.element_size() for p in model.parameters() if _is_dense(p, rows))
+    table_parameter_ids = {
+        id(parameter) for collection in collections for parameter in collection.parameters()
+    }
+    dense = sum(p.numel() * p.element_size() for p in model.parameters() if _is_dense(p, table_parameter_ids))
     return Workload(tables, batch_size, index_dtype.itemsize, forward.itemsize, dense, backward.itemsize)
 
 
-def _rule_of(optimizer: Any) -> int:
-    """The update rule of a table optimizer, of its class, or of a `functools.partial` of its class."""
+def _update_rule_of(optimizer: Any) -> int:
+    """Returns the kernels' number for the update rule of a `distembed.optim` optimizer, of its class, or of a
+    `functools.partial` of its class. Anything else raises `PlanError`.
+    """
     kind: Any = optimizer.func if isinstance(optimizer, partial) else optimizer
     if not hasattr(kind, "rule_for"):
         raise PlanError(f"the optimizer is {optimizer!r}, expected a class from distembed.optim")
@@ -237,17 +249,20 @@ def _rule_of(optimizer: Any) -> int:
         raise PlanError(f"the optimizer's {error}") from None
 
 
-def _is_dense(parameter: nn.Parameter, tables: set[int]) -> bool:
-    """Whether a parameter is neither lazy nor a table's. `tables` has the `id()` of the tables' own."""
-    return id(parameter) not in tables and not nn.parameter.is_lazy(parameter)
+def _is_dense(parameter: nn.Parameter, table_parameter_ids: set[int]) -> bool:
+    """Whether a parameter is neither lazy nor a table's, going by its `id()`."""
+    return id(parameter) not in table_parameter_ids and not nn.parameter.is_lazy(parameter)
 
 
 def _measure_samples(
     samples: Iterable[Any], keys: Collection[str]
 ) -> tuple[dict[str, list[np.ndarray]], dict[str, float]]:
-    """Each feature's ids and mean bag length. A variable batch's repeated bag counts once."""
+    """Returns two dicts by feature: the ids in each sample batch, and the mean number of ids per sample.
+
+    A bag that several samples of a variable batch share counts once.
+    """
     ids: dict[str, list[np.ndarray]] = defaultdict(list)
-    rows: Counter[str] = Counter()
+    num_samples: Counter[str] = Counter()
     batches: Iterable[Any] = [samples] if is_batch(samples) else samples
     for batch in batches:
         if not is_batch(batch):
@@ -261,17 +276,19 @@ def _measure_samples(
         for key, part in zip(batch.keys(), values.cpu().split(counts), strict=True):
             if key in keys:
                 ids[key].append(part.numpy().astype(np.int64))
-                rows[key] += batch.stride()
-    if not +rows:
+                num_samples[key] += batch.stride()
+    if not +num_samples:
         raise PlanError("the samples hold no bag of any feature of the model")
-    return ids, {key: sum(map(len, ids[key])) / count for key, count in rows.items() if count}
+    return ids, {key: sum(map(len, ids[key])) / count for key, count in num_samples.items() if count}
 
 
-def _skew(configs: list[TableConfig], seen: dict[str, list[np.ndarray]]) -> Skew | None:
-    """Estimates a table's id distribution from its features' sampled ids in `seen`; None without any."""
-    parts = [part for config in configs for key in config.feature_names for part in seen.get(key, ())]
+def _estimate_skew(configs: list[TableConfig], ids_by_feature: dict[str, list[np.ndarray]]) -> Skew | None:
+    """Estimates a table's id distribution from the sampled ids of its features; None if there are none."""
+    parts = [
+        part for config in configs for key in config.feature_names for part in ids_by_feature.get(key, ())
+    ]
     if not parts:
         return None
     ids, rows = np.concatenate(parts), configs[0].num_embeddings
     ids = ids[(ids >= 0) & (ids < rows)]  # a job with out_of_range="skip" looks the others up nowhere
-    return Skew.of(ids, rows) if len(ids) else None
+    return Skew.from_sample(ids, rows) if len(ids) else None

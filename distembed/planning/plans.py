@@ -70,7 +70,7 @@ class Plan:
         for name, placement in self.placements.items():
             table = self.workload.tables[name]
             with errors_about(f"table {name!r}"):
-                with self.group.checking_ranks():
+                with self.group.explaining_rank_numbers():
                     placement.check_ranks(self.group.world_size)
                 if (placement.rows, placement.columns) != (table.rows, table.columns):
                     raise PlanError(
@@ -83,7 +83,7 @@ class Plan:
 
     @cached_property
     def group(self) -> ShardingGroup:
-        """The ranks that hold one copy of the tables."""
+        """The topology of one sharding group: the ranks that hold one copy of the tables."""
         return ShardingGroup(self.topology, self.replicas)
 
     def shards(self, table: str) -> list[Shard]:
@@ -103,7 +103,9 @@ class Plan:
         return Estimate(self.placements, self.workload, self.group)
 
     def check_fits(self, rules: Mapping[str, int]) -> None:
-        """Raises unless the tables fit with these update rules; other tables keep the rule planned for."""
+        """Raises `PlanError` unless the tables fit in memory with the optimizer state of `rules`, which gives
+        an update rule by table name. Other tables keep the rule that they were planned with.
+        """
         check_known("the optimizer", rules, self.placements, "table")
         tables = self.workload.tables
         changed = {
@@ -119,7 +121,7 @@ class Plan:
             check_fit(self.estimate, self.workload)
 
     def check_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Raises unless it places exactly these tables, given as rows and columns by name."""
+        """Raises `PlanError` unless the plan has exactly these tables, given as (rows, columns) by name."""
         planned = {name: (each.rows, each.columns) for name, each in self.placements.items()}
         for name in {**shapes, **planned}:
             if planned.get(name) != shapes.get(name):
@@ -129,7 +131,7 @@ class Plan:
                 )
 
     def fingerprint(self) -> str:
-        """Equal for plans that run the same thing, whatever their estimates, memory sizes and directories."""
+        """Returns a hash of the rank counts and the placements. It ignores estimates, memory and folders."""
         runs: list[Any] = [self.topology.world_size, self.topology.local_world_size, self.replicas]
         for name, p in sorted(self.placements.items()):
             storage = p.storage and (type(p.storage).__name__, p.storage.cache_rows)
@@ -149,17 +151,19 @@ class Plan:
 
     def to_json(self) -> str:
         """Returns the plan as the JSON text that `save` writes."""
-        topology = _entry(self.topology)
+        topology = _fields_to_json(self.topology)
         topology["calibration"] = self.topology.calibration and self.topology.calibration.to_dict()
         estimate = self.estimate
         figures = {f"{part}_bytes": sizes for part, sizes in estimate.memory.items()} | estimate.counters
         body = {
             "topology": topology,
             "replicas": self.replicas,
-            "placements": {name: _placement_entry(placement) for name, placement in self.placements.items()},
+            "placements": {
+                name: _placement_to_json(placement) for name, placement in self.placements.items()
+            },
             "adaptive": {name: each.strategy for name, each in self.placements.items() if each.adaptive},
-            "workload": _entry(self.workload, "tables"),
-            "tables": {name: _table_entry(table) for name, table in self.workload.tables.items()},
+            "workload": _fields_to_json(self.workload, "tables"),
+            "tables": {name: _table_to_json(table) for name, table in self.workload.tables.items()},
             "estimate": {  # for readers: loading works it out again
                 "step_seconds": float(f"{estimate.step_seconds():.4g}"),
                 **{
@@ -180,14 +184,14 @@ class Plan:
             placements, tables = {}, {}
             for name, entry in document["placements"].items():
                 with errors_about(f"table {name!r}"):
-                    placements[name] = _placement(**entry)
+                    placements[name] = _placement_from_json(**entry)
             for name, guess in document.get("adaptive", {}).items():
                 placement = placements.get(name)
                 if placement and placement.strategy == guess and not placement.replicated:  # or it was edited
                     placements[name] = replace(placement, adaptive=True)
             for name, entry in document["tables"].items():
                 with errors_about(f"table {name!r}"):
-                    tables[name] = _table(**entry)
+                    tables[name] = _table_from_json(**entry)
             workload = Workload(tables, **document["workload"])
             return cls(Topology(**topology), placements, workload, document.get("replicas", 1))
 
@@ -202,20 +206,20 @@ class Plan:
             return cls.from_json(json_files.read(path))
 
 
-def _entry(record: Any, *without: str) -> dict[str, Any]:
+def _fields_to_json(record: Any, *without: str) -> dict[str, Any]:
     """Returns a dataclass's fields as a dict for JSON, except those named in `without`."""
     return {field.name: getattr(record, field.name) for field in fields(record) if field.name not in without}
 
 
-def _placement_entry(placement: Placement) -> dict[str, Any]:
+def _placement_to_json(placement: Placement) -> dict[str, Any]:
     """Returns a `Placement` as its entry in a plan's JSON."""
     storage = placement.storage
-    return _entry(placement, "adaptive") | {
-        "storage": storage and {"tier": type(storage).__name__.lower(), **_entry(storage)}
+    return _fields_to_json(placement, "adaptive") | {
+        "storage": storage and {"tier": type(storage).__name__.lower(), **_fields_to_json(storage)}
     }
 
 
-def _placement(storage: dict[str, Any] | None = None, **rest: Any) -> Placement:
+def _placement_from_json(storage: dict[str, Any] | None = None, **rest: Any) -> Placement:
     """Builds a `Placement` from its entry in a plan's JSON."""
     if storage is None:
         return Placement(**rest)
@@ -224,16 +228,18 @@ def _placement(storage: dict[str, Any] | None = None, **rest: Any) -> Placement:
     return Placement(storage=tiers[settings.pop("tier")](**settings), **rest)
 
 
-def _table_entry(table: Table) -> dict[str, Any]:
+def _table_to_json(table: Table) -> dict[str, Any]:
     """Returns a `Table` as its entry in a plan's JSON, with the update rule by name."""
-    return _entry(table) | {
+    return _fields_to_json(table) | {
         "rule": next(name for name, rule in RULES.items() if rule == table.rule),
         "uses": [use._asdict() for use in table.uses],
-        "skew": table.skew and _entry(table.skew),
+        "skew": table.skew and _fields_to_json(table.skew),
     }
 
 
-def _table(rule: str, uses: list[dict[str, Any]], skew: dict[str, Any] | None = None, **rest: Any) -> Table:
+def _table_from_json(
+    rule: str, uses: list[dict[str, Any]], skew: dict[str, Any] | None = None, **rest: Any
+) -> Table:
     """Builds a `Table` from its entry in a plan's JSON."""
     check_known("the plan", [rule], RULES, "update rule")
     histogram = None if skew is None else Skew(**skew)

@@ -32,7 +32,7 @@ class Rates(NamedTuple):
 
 @dataclass(frozen=True)
 class Calibration:
-    """Rates, and where they come from."""
+    """The cost model's rates for a `device` type, and a description of where they were measured or taken."""
 
     device: str
     source: str

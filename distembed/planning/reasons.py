@@ -1,4 +1,6 @@
-"""Writes the `why` column of a plan's report, by comparing each table's sharding with its alternatives."""
+"""Writes the `why` column of a plan's report, by comparing each table's sharding with its alternatives. A
+*member* is a table of a *unit*, the tables that are placed together. `choice` indexes `candidates.options`.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +11,14 @@ from distembed.planning.constraints import Member
 from distembed.planning.formatting import duration, percent, size, spans
 from distembed.planning.packing import Packing
 from distembed.planning.placement import SSD, Grid
-from distembed.planning.search import mean_seconds
+from distembed.planning.search import balanced_seconds
 
 
-def reason(packing: Packing, unit: int, member: Member) -> str:
+def explain_placement(packing: Packing, unit: int, member: Member) -> str:
     """Explains in words why the table `member` got its sharding, strategy and storage."""
     candidates, choice = packing.candidate_sets[unit], packing.choices[unit]
     option = candidates.options[choice]
-    parts = [_why_shape(candidates, choice, packing)]
+    parts = [_explain_shape(candidates, choice, packing)]
     if candidates.unit.ranks is not None:
         parts.append(f"limited to ranks {spans(candidates.unit.ranks)}")
     if others := [other.name for other in candidates.unit.members if other is not member]:
@@ -30,27 +32,30 @@ def reason(packing: Packing, unit: int, member: Member) -> str:
     ):
         parts.append("equal row ranges, as no ids were sampled")
     if option is not REPLICATE and candidates.group.world_size > 1:
-        parts.append(_why_strategy(candidates, choice, member))
+        parts.append(_explain_strategy(candidates, choice, member))
     if member.spilled:
-        place = "SSD" if isinstance(member.storage, SSD) else "host memory"
-        parts.append(
-            f"in {place} because the devices cannot hold it beside the tables with more ids per byte"
-        )
-    elif member.storage and (needed := candidates.rows_per_step(member, choice)) > member.storage.cache_rows:
+        tier = "SSD" if isinstance(member.storage, SSD) else "host memory"
+        parts.append(f"in {tier} because the devices cannot hold it beside the tables with more ids per byte")
+    elif (
+        member.storage
+        and (needed := candidates.max_rows_per_step(member, choice)) > member.storage.cache_rows
+    ):
         parts.append(f"WARNING: a step may need about {needed:,.0f} rows, more than the cache holds")
     return "; ".join(parts)
 
 
-def _why_shape(candidates: Candidates, choice: int, packing: Packing) -> str:
+def _explain_shape(candidates: Candidates, choice: int, packing: Packing) -> str:
     """Explains in words why a table is whole, cut or replicated under the option `choice`."""
     given, option, group = candidates.unit.sharding, candidates.options[choice], candidates.group
     if given is not None:
         return "grid as given" if isinstance(given, Grid) else f"{given} as asked"
     if group.world_size == 1 and option is not REPLICATE:
         return "there is one rank" if group.replicas == 1 else "a group has one rank"
-    price = mean_seconds(candidates.total, group)
-    wholes = [place for place, other in enumerate(candidates.options) if other.shape.kind == "table_wise"]
-    whole = min(wholes, key=lambda place: price[place])
+    price = balanced_seconds(candidates.total, group)
+    wholes = [
+        position for position, other in enumerate(candidates.options) if other.shape.kind == "table_wise"
+    ]
+    whole = min(wholes, key=lambda position: price[position])
     if option is REPLICATE:
         owner = "a single owner" if group.replicas == 1 else "one owner in each group"
         return (
@@ -68,19 +73,19 @@ def _why_shape(candidates: Candidates, choice: int, packing: Packing) -> str:
     return f"cut to even out the ranks: whole it is {percent(share)} of a mean rank's work"
 
 
-def _why_strategy(candidates: Candidates, choice: int, member: Member) -> str:
-    """Explains in words why a table got its return strategy, against the cheapest other one."""
+def _explain_strategy(candidates: Candidates, choice: int, member: Member) -> str:
+    """Explains in words why a table got its strategy for returning pooled results, against the next best."""
     option = candidates.options[choice]
     if member.strategy:
         return f"{member.strategy} as asked"
     if not member.demand.table.pooled:
         return "sequences always gather"
     rivals = [
-        place
-        for place, other in enumerate(candidates.options)
-        if (other.shape, other.balance) == (option.shape, option.balance) and place != choice
+        position
+        for position, other in enumerate(candidates.options)
+        if (other.shape, other.balance) == (option.shape, option.balance) and position != choice
     ]
-    price = mean_seconds(candidates.total, candidates.group)
+    price = balanced_seconds(candidates.total, candidates.group)
     rival = rivals[int(np.argmin(price[rivals]))]
     other_strategy = candidates.options[rival].strategy
     if price[rival] <= price[choice]:

@@ -18,15 +18,15 @@ TABLE_NUMBERS = ("shape", "memory")
 
 def report(placements: dict[str, Placement], workload: Workload, estimate: Estimate) -> str:
     """Returns the text that `print(plan)` shows: a summary, the tables, the ranks and the reasons."""
-    tables = [table_line(name, placement, estimate) for name, placement in placements.items()]
+    tables = [table_row_texts(name, placement, estimate) for name, placement in placements.items()]
     reasons = [(line[0], line[-1]) for line in tables if line[-1]]
     sections = [
         "\n".join(
             f"{label + ':':<11}{text}" for label, text in summary(placements, workload, estimate).items()
         ),
-        _columns(TABLE_HEADINGS[:-1], [line[:-1] for line in tables], TABLE_NUMBERS),
-        _ranks(estimate),
-        _columns(("table", "why"), reasons, ()),
+        _format_columns(TABLE_HEADINGS[:-1], [line[:-1] for line in tables], TABLE_NUMBERS),
+        _format_ranks(estimate),
+        _format_columns(("table", "why"), reasons, ()),
     ]
     return "\n\n".join(sections)
 
@@ -71,7 +71,7 @@ def summary(placements: dict[str, Placement], workload: Workload, estimate: Esti
     }
 
 
-def table_line(name: str, placement: Placement, estimate: Estimate) -> tuple[str, ...]:
+def table_row_texts(name: str, placement: Placement, estimate: Estimate) -> tuple[str, ...]:
     """Returns one embedding table's row of the report, with a text for each of `TABLE_HEADINGS`."""
     shards, storage = estimate.tables[name], placement.storage
     cells = f"{len(placement.row_cuts) + 1} x {len(placement.column_cuts) + 1}"
@@ -88,7 +88,7 @@ def table_line(name: str, placement: Placement, estimate: Estimate) -> tuple[str
     )
 
 
-def _ranks(estimate: Estimate) -> str:
+def _format_ranks(estimate: Estimate) -> str:
     """Formats each rank's memory, traffic and time as a text table. Large jobs show only the extremes."""
     topology, used = estimate.topology, estimate.device_bytes
     busy = np.sum(list(estimate.phase_seconds().values()), axis=0)
@@ -103,30 +103,32 @@ def _ranks(estimate: Estimate) -> str:
         )
         note = f"\n(the extremes among {len(used):,} ranks; the JSON and the picture have them all)"
     memory = {part: sizes for part, sizes in estimate.memory.items() if sizes.any()}
-    places = {"rank": 1, "node": topology.local_world_size}  # with the ranks in each
+    ranks_per = {"rank": 1, "node": topology.local_world_size}
     if estimate.group.replicas > 1:
-        places["group"] = estimate.group.world_size
-    headings = (*places, "shards", *memory, "total", "looked up", "sent", "time")
+        ranks_per["group"] = estimate.group.world_size
+    headings = (*ranks_per, "shards", *memory, "total", "looked up", "sent", "time")
     lines = [
         (
-            *(str(rank // count) for count in places.values()),
+            *(str(rank // count) for count in ranks_per.values()),
             str(shards[rank]),
             *(size(sizes[rank]) for sizes in (*memory.values(), used, looked_up, sent)),
             duration(busy[rank]),
         )
         for rank in shown
     ]
-    return _columns(headings, lines, headings) + note
+    return _format_columns(headings, lines, headings) + note
 
 
-def _columns(headings: Sequence[str], lines: Sequence[Sequence[str]], numbers: Sequence[str]) -> str:
-    """Formats `lines` as aligned text columns. Those whose heading is in `numbers` are right-aligned."""
+def _format_columns(
+    headings: Sequence[str], lines: Sequence[Sequence[str]], right_aligned: Sequence[str]
+) -> str:
+    """Formats `lines` as aligned text columns. `right_aligned` names the headings of those with numbers."""
     # Names come from users' files: control characters in them must not reach a terminal.
     rows = [[text if text.isprintable() else repr(text) for text in line] for line in (headings, *lines)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(
-            text.rjust(width) if heading in numbers else text.ljust(width)
+            text.rjust(width) if heading in right_aligned else text.ljust(width)
             for text, width, heading in zip(row, widths, headings, strict=True)
         ).rstrip()
         for row in rows

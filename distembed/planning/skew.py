@@ -17,7 +17,7 @@ SUBSAMPLES = (1 / 128, 1 / 32, 1 / 8, 1 / 2, 1)
 
 @dataclass(frozen=True)
 class Skew:
-    """A histogram of a sample of ids, with a count of each range's distinct rows at several sample sizes."""
+    """A histogram of sampled ids over row ranges, with each range's distinct ids at several sample sizes."""
 
     edges: tuple[int, ...]  # [ranges + 1], from 0 to the table's rows
     ids: tuple[int, ...]  # [ranges] how many of the sample's fall in each
@@ -40,35 +40,43 @@ class Skew:
         set_frozen(self, edges=edges, ids=ids, draws=draws, distinct=distinct)
 
     @classmethod
-    def of(cls, sample: np.ndarray, rows: int) -> Skew:
-        """Builds the histogram of a `sample` of ids from a table with `rows` rows."""
+    def from_sample(cls, sample: np.ndarray, num_rows: int) -> Skew:
+        """Builds the histogram of a `sample` of ids from a table with `num_rows` rows."""
         ids, counts = np.unique(sample, return_counts=True)
         at = np.searchsorted(counts.cumsum(), np.arange(1, QUANTILES + 1) * len(sample) / QUANTILES)
         hot = at[counts[at] * QUANTILES > len(sample)]  # such a row is a range of its own
-        even = [rows * i // EVEN_RANGES for i in range(EVEN_RANGES + 1)]
+        even = [num_rows * i // EVEN_RANGES for i in range(EVEN_RANGES + 1)]
         edges = np.unique(np.concatenate([even, ids[at] + 1, ids[hot]]))
         ranges = np.searchsorted(edges, ids, side="right") - 1
 
-        def per_range(values: np.ndarray) -> np.ndarray:
+        def sum_per_range(values: np.ndarray) -> np.ndarray:
             """Sums one value per distinct id into the histogram's row ranges."""
             return np.bincount(ranges, values, len(edges) - 1)
 
         # A row seen c times is in a random part p of the sample with probability 1 - (1 - p)^c.
-        distinct = [per_range(1 - (1 - part) ** counts).round(3).tolist() for part in SUBSAMPLES]
+        distinct = [sum_per_range(1 - (1 - part) ** counts).round(3).tolist() for part in SUBSAMPLES]
         draws = tuple(part * len(sample) for part in SUBSAMPLES)
-        return cls(tuple(edges.tolist()), tuple(per_range(counts).tolist()), draws, tuple(distinct))
+        return cls(tuple(edges.tolist()), tuple(sum_per_range(counts).tolist()), draws, tuple(distinct))
 
-    def distinct_among(self, draws: float) -> np.ndarray:
-        """How many distinct rows of each range `draws` ids touch, by a power law through two sample sizes."""
-        above = min(max(int(np.searchsorted(self.draws, draws)), 1), len(self.draws) - 1)
+    def expected_distinct(self, num_ids: float) -> np.ndarray:
+        """Returns the expected number of distinct rows that `num_ids` ids touch in each row range, [ranges].
+
+        It follows a power law through the two nearest sample sizes.
+        """
+        above = min(max(int(np.searchsorted(self.draws, num_ids)), 1), len(self.draws) - 1)
         low, high = (np.maximum(self.distinct[size], 1e-9) for size in (above - 1, above))
         power = np.log(high / low) / np.log(self.draws[above] / self.draws[above - 1])
-        law = high * (draws / self.draws[above]) ** power.clip(1e-3, 1)
+        law = high * (num_ids / self.draws[above]) ** power.clip(1e-3, 1)
         return np.minimum(
-            law, uniform_distinct(draws, np.diff(self.edges), np.divide(self.ids, sum(self.ids)))
+            law, expected_distinct_uniform(num_ids, np.diff(self.edges), np.divide(self.ids, sum(self.ids)))
         )
 
 
-def uniform_distinct(draws: float, rows: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """Distinct rows in ranges that each get `share` of `draws` ids, spread evenly. Skew gives fewer."""
-    return np.minimum(-rows * np.expm1(draws * np.log1p(-np.minimum(share / rows, 1 - 1e-12))), draws * share)
+def expected_distinct_uniform(num_ids: float, range_sizes: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """Returns the expected number of distinct rows that `num_ids` ids touch in each row range, if a range
+    gets its `share` of the ids and its rows are equally likely.
+    """
+    return np.minimum(
+        -range_sizes * np.expm1(num_ids * np.log1p(-np.minimum(share / range_sizes, 1 - 1e-12))),
+        num_ids * share,
+    )

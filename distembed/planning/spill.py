@@ -1,4 +1,6 @@
-"""Moves the coldest tables to host memory or SSD when the devices are full."""
+"""Moves the tables with the fewest lookups per byte to host memory or SSD when the devices are full. A *unit*
+is one table or several kept together, and its `Candidates` are its sharding options with their costs.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +20,12 @@ CACHE_FILL = {"cuda": 0.9, "cpu": 0.5}  # of free memory, for caches; a CPU need
 HOST_FILL = 0.8  # of host memory; the rest is for data loading and the system
 
 
-def spilled_candidates(
+def spill_progressively(
     candidate_sets: Sequence[Candidates], group: ShardingGroup, limits: np.ndarray
 ) -> Iterator[list[Candidates]]:
-    """Yields the units' candidates with more and more tables moved off the devices."""
+    """Yields versions of `candidate_sets` that have more and more units moved off the devices. `limits` has
+    the device and host bytes that a rank may fill.
+    """
     # A CPU's host memory is its device memory, so moving rows there frees nothing.
     host = HOST_FILL * (group.host_memory or 0) * group.nodes if group.device != "cpu" else 0
     if not host and group.ssd_directory is None:
@@ -30,7 +34,7 @@ def spilled_candidates(
     host -= sum(candidates.total[:, HOST_MEMORY].min() for candidates in candidate_sets)
     tiers: list[SSD | Host] = [Host(1)] if host > 0 else []
     tiers += [SSD(group.ssd_directory, 1)] if group.ssd_directory is not None else []
-    moved = [[_moved_to(candidates, tier) for tier in tiers] for candidates in candidate_sets]
+    moved = [[_with_storage_tier(candidates, tier) for tier in tiers] for candidates in candidate_sets]
     sizes = np.array(  # [units, on the device and then in each tier, bytes in all and on the fullest rank]
         [
             [_min_device_bytes(option, world) for option in (candidates, *others)]
@@ -68,16 +72,16 @@ def spilled_candidates(
             yield (last := chosen)
 
 
-def _min_device_bytes(candidates: Candidates, world: int) -> tuple[float, float]:
-    """The fewest device bytes that a unit can take over all ranks, and on its fullest rank."""
+def _min_device_bytes(candidates: Candidates, world_size: int) -> tuple[float, float]:
+    """Returns the least device bytes that any of a unit's options takes: (on all ranks, on the fullest)."""
     shared = candidates.total[:, REQUESTER_MEMORY]
-    return (candidates.total[:, DEVICE_MEMORY] + world * shared).min(), (
+    return (candidates.total[:, DEVICE_MEMORY] + world_size * shared).min(), (
         candidates.heaviest[:, DEVICE_MEMORY] + shared
     ).min()
 
 
-def _moved_to(candidates: Candidates, tier: SSD | Host) -> Candidates:
-    """The unit priced again, with the tables whose storage the user has not set moved to `tier`."""
+def _with_storage_tier(candidates: Candidates, tier: SSD | Host) -> Candidates:
+    """Returns a unit's candidates recomputed with its tables on `tier`, except those that have a storage."""
 
     def move(member: Member) -> Member:
         """Returns the table with `tier` as its storage, unless it already has a storage."""
@@ -93,7 +97,9 @@ def _moved_to(candidates: Candidates, tier: SSD | Host) -> Candidates:
 def grow_caches(
     placements: dict[str, Placement], names: list[str], estimate: Estimate
 ) -> dict[str, Placement]:
-    """Shares each device's free memory among the caches of the tables `names`, by their size."""
+    """Returns `placements` with the caches of the tables `names` enlarged, in proportion to their present
+    size, to fill `CACHE_FILL` of each device's free memory.
+    """
     topology, grown = estimate.topology, dict(placements)
     cached = np.zeros(topology.world_size)
     for name in names:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from distembed.comm import startup
 from distembed.errors import PlanError
 from distembed.files import PathOrUrl
-from distembed.planning.placement import ssd_folder
+from distembed.planning.placement import checked_ssd_directory
 from distembed.planning.rates import DEFAULTS, Calibration, Rates
 from distembed.planning.validation import amount, integer, set_frozen
 from distembed_kernels.accelerator import default_accelerator
@@ -109,7 +109,7 @@ class Topology:
             raise PlanError(f"the device is {kind!r}, expected 'cuda' or 'cpu'")
         if calibration and calibration.device != kind:
             raise PlanError(f"the calibration was made on {calibration.device}, expected one made on {kind}")
-        directory = None if ssd_directory is None else ssd_folder(ssd_directory)
+        directory = None if ssd_directory is None else checked_ssd_directory(ssd_directory)
         set_frozen(self, device=kind, calibration=calibration, ssd_directory=directory)
 
     @classmethod
@@ -122,18 +122,18 @@ class Topology:
         memory equally. It runs no collective.
         """
         group = startup.or_default(group)
-        world = _variable("WORLD_SIZE", 1) if group is None else group.size()
-        on_host = _variable("LOCAL_WORLD_SIZE", world)
+        world = _int_from_environment("WORLD_SIZE", 1) if group is None else group.size()
+        ranks_on_host = _int_from_environment("LOCAL_WORLD_SIZE", world)
         device = torch.device(device or default_accelerator() or "cpu")
-        local = _ranks_per_node(group, on_host)
+        local = _ranks_per_node(group, ranks_on_host)
         if not _is_gpu(device.type):  # the host's memory is the devices' memory, and all its ranks share it
-            return cls(world, local, host_memory() // on_host, device="cpu")
+            return cls(world, local, host_memory() // ranks_on_host, device="cpu")
         module, index = torch.get_device_module(device), device.index
         if index is None:
-            _variable("LOCAL_RANK", 0, 0)  # names a bad value
+            _int_from_environment("LOCAL_RANK", 0, 0)  # names a bad value
             index = startup.own_index(device, group) % module.device_count()
         memory = module.get_device_properties(index).total_memory
-        return cls(world, local, memory, host_memory=host_memory() * local // on_host, device="cuda")
+        return cls(world, local, memory, host_memory=host_memory() * local // ranks_on_host, device="cuda")
 
     @property
     def nodes(self) -> int:
@@ -163,33 +163,33 @@ def _is_gpu(device_type: str) -> bool:
     return device_type == "cuda" or device_type == getattr(default_accelerator(), "type", None)
 
 
-def _variable(name: str, default: int, least: int = 1) -> int:
-    """Reads an environment variable as an integer of at least `least`, or `default` if it is unset."""
+def _int_from_environment(name: str, default: int, minimum: int = 1) -> int:
+    """Reads an integer variable, or `default` if it is unset. One below `minimum` raises `PlanError`."""
     text = os.environ.get(name, "").strip()
-    return integer(name, int(text) if text.isdecimal() else text, least) if text else default
+    return integer(name, int(text) if text.isdecimal() else text, minimum) if text else default
 
 
-def _ranks_per_node(group: dist.ProcessGroup | None, on_host: int) -> int:
-    """How many of the group's ranks share its first rank's node. A subgroup may have only some of each."""
+def _ranks_per_node(group: dist.ProcessGroup | None, ranks_on_host: int) -> int:
+    """Returns how many of `group`'s ranks are on its first rank's node, given the job's ranks per node."""
     if not isinstance(group, dist.ProcessGroup) or not dist.is_initialized():
-        return on_host
+        return ranks_on_host
     if group.size() == dist.get_world_size():
-        return on_host
+        return ranks_on_host
     try:
         ranks = dist.get_process_group_ranks(group)
     except KeyError:  # a group built by hand, which torch keeps no list of ranks for
-        return on_host
-    return sum(rank // on_host == ranks[0] // on_host for rank in ranks)
+        return ranks_on_host
+    return sum(rank // ranks_on_host == ranks[0] // ranks_on_host for rank in ranks)
 
 
 def host_memory(root: Path = Path("/")) -> int:
-    """The machine's memory, or a container's or batch job's limit where that is less."""
+    """Returns the machine's memory in bytes, or the cgroup limit if that is less. Tests change `root`."""
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits(root)])
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:
     """Yields the memory limits in bytes of this process's cgroup and its parents, in v1 or v2."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in _read_or_empty(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             mount, name = root / "sys/fs/cgroup", "memory.max"
@@ -199,11 +199,11 @@ def _cgroup_limits(root: Path) -> Iterator[int]:
             continue
         group = Path(path.lstrip("/"))
         for folder in (group, *group.parents):  # a parent's limit binds its children
-            if (limit := _text(mount / folder / name).strip()).isdecimal():
+            if (limit := _read_or_empty(mount / folder / name).strip()).isdecimal():
                 yield int(limit)
 
 
-def _text(path: Path) -> str:
+def _read_or_empty(path: Path) -> str:
     """Returns a file's text, or "" if it cannot be read."""
     try:
         return path.read_text()

@@ -12,20 +12,20 @@ from typing import Any
 from distembed.errors import PlanError
 
 
-def integer(what: str, value: Any, least: int) -> int:
-    """Returns `value` as an int of at least `least`, or raises a `PlanError` that calls it `what`."""
+def integer(what: str, value: Any, minimum: int) -> int:
+    """Returns `value` as an int of at least `minimum`, or raises a `PlanError` that calls it `what`."""
     if isinstance(value, float) and value.is_integer():  # sizes are often written as 80e9
         value = int(value)
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value < 2**63:
-        raise PlanError(f"{what} is {value!r}, expected an integer of at least {least}")
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not minimum <= value < 2**63:
+        raise PlanError(f"{what} is {value!r}, expected an integer of at least {minimum}")
     return operator.index(value)
 
 
-def integers(what: str, values: Any, least: int) -> tuple[int, ...]:
-    """Returns `values` as a tuple of ints of at least `least`, or raises a `PlanError` about `what`."""
+def integers(what: str, values: Any, minimum: int) -> tuple[int, ...]:
+    """Returns `values` as a tuple of ints of at least `minimum`, or raises a `PlanError` about `what`."""
     entry = f"an entry of {what}"
     return tuple(
-        v if type(v) is int and v >= least else integer(entry, v, least) for v in items(what, values)
+        v if type(v) is int and v >= minimum else integer(entry, v, minimum) for v in items(what, values)
     )
 
 
@@ -45,17 +45,17 @@ def amount(what: str, value: Any, *, positive: bool = False) -> float:
 
 
 def set_frozen(frozen: object, **fields: object) -> None:
-    """Stores checked values in a frozen dataclass."""
+    """Sets attributes of a frozen dataclass."""
     for name, value in fields.items():
         object.__setattr__(frozen, name, value)
 
 
-def check_known(what: str, names: Iterable[str], among: Collection[str], noun: str) -> None:
-    """Raises for any of `names` that is not `among` the known ones, and suggests the closest."""
+def check_known(what: str, names: Iterable[str], known: Collection[str], noun: str) -> None:
+    """Raises `PlanError` if one of `names` is not `known`: "<what> names the unknown <noun> ..."."""
     for name in names:
-        if name not in among:
-            close = difflib.get_close_matches(str(name), list(among), n=1)
-            listed = ", ".join(map(repr, islice(among, 8))) + (", ..." if len(among) > 8 else "")
+        if name not in known:
+            close = difflib.get_close_matches(str(name), list(known), n=1)
+            listed = ", ".join(map(repr, islice(known, 8))) + (", ..." if len(known) > 8 else "")
             hint = f"did you mean {close[0]!r}?" if close else f"expected one of {listed}"
             raise PlanError(f"{what} names the unknown {noun} {name!r}; {hint}")
 

@@ -11,7 +11,7 @@ import torch
 
 from distembed.errors import PlanError
 from distembed.planning.groups import ShardingGroup
-from distembed.planning.skew import Skew, uniform_distinct
+from distembed.planning.skew import Skew, expected_distinct_uniform
 from distembed.planning.validation import amount, integer, set_frozen
 from distembed_kernels.buckets import bucket_count, bucket_start, nearest_bucket
 from distembed_kernels.update.rules import NEEDS
@@ -20,7 +20,7 @@ CommDtype = torch.dtype | tuple[torch.dtype | None, torch.dtype | None] | None
 
 
 def comm_dtypes(given: CommDtype) -> tuple[torch.dtype, torch.dtype]:
-    """The dtypes of outputs and of gradients between ranks, from the `comm_dtype` of `shard` or `plan`."""
+    """Returns the (output, gradient) dtypes that a `comm_dtype` argument means, or raises `PlanError`."""
     pair = given if isinstance(given, tuple | list) else (given, given)
     allowed = None, torch.float32, torch.float16, torch.bfloat16
     if len(pair) != 2 or any(each not in allowed for each in pair):
@@ -32,7 +32,7 @@ def comm_dtypes(given: CommDtype) -> tuple[torch.dtype, torch.dtype]:
 
 
 class Use(NamedTuple):
-    """One collection's lookups in a table."""
+    """How one embedding collection looks up a table."""
 
     collection: int  # its position among the model's collections, each of which has its own all-to-alls
     pooled: bool
@@ -79,16 +79,16 @@ class Table:
         return any(use.pooled for use in self.uses)
 
     @property
-    def most_row_blocks(self) -> int:
+    def max_row_blocks(self) -> int:
         """The most row shards that the table can have: one per row, or per bucket of a dynamic table."""
         return bucket_count(self.rows) if self.index_size else self.rows
 
     def nearest_cut(self, row: int) -> int:
-        """The nearest row at which a shard may start."""
+        """The nearest row at which a shard may start: `row`, or a bucket boundary of a dynamic table."""
         return bucket_start(self.rows, nearest_bucket(self.rows, row)) if self.index_size else row
 
-    def state_size(self, width: np.ndarray) -> np.ndarray:
-        """Bytes of optimizer state per row of a shard. Every column shard holds a row's row-wise state."""
+    def state_bytes_per_row(self, width: np.ndarray) -> np.ndarray:
+        """The bytes of optimizer state per row of a shard that has `width` columns."""
         needs = NEEDS[self.rule]
         return 4 * ((needs.first + needs.second) * width + needs.row_second)
 
@@ -132,8 +132,9 @@ ROWS, SHARE, POOLED_DISTINCT, SEQUENCE_DISTINCT, RANK_DISTINCT, GROUP_DISTINCT, 
 
 
 class Demand:
-    """The ids that a step looks up in a table. Counts are for one rank's batch, except that
-    `GROUP_DISTINCT` is for a sharding group's batches and `WORLD_DISTINCT` for all ranks'."""
+    """The expected lookups of one table in a step. Counts are for one rank's batch, except that
+    `GROUP_DISTINCT` is for a sharding group's batches and `WORLD_DISTINCT` for all ranks'.
+    """
 
     def __init__(self, table: Table, batch_size: int, group_size: int, world_size: int) -> None:
         """Estimates the ids and distinct rows that a step looks up in each range of the table's rows."""
@@ -151,9 +152,11 @@ class Demand:
         rows = np.diff(self.edges)
         share = np.divide(skew.ids, sum(skew.ids)) if skew else np.ones(1)
 
-        def distinct(draws: float) -> np.ndarray:
-            """Returns the expected number of distinct rows that `draws` ids touch in each row range."""
-            return skew.distinct_among(draws) if skew else uniform_distinct(draws, rows, share)
+        def distinct(num_ids: float) -> np.ndarray:
+            """Returns the expected number of distinct rows that `num_ids` ids touch in each row range."""
+            return (
+                skew.expected_distinct(num_ids) if skew else expected_distinct_uniform(num_ids, rows, share)
+            )
 
         ids = self.pooled_ids + self.sequence_ids
         quantities = [
@@ -165,9 +168,7 @@ class Demand:
             distinct(ids * group_size),
             distinct(ids * world_size),
         ]
-        self.cumulative = np.zeros(
-            (len(quantities), len(self.edges))
-        )  # each quantity over the rows below each edge
+        self.cumulative = np.zeros((len(quantities), len(self.edges)))  # sums over the rows below each edge
         self.cumulative[:, 1:] = np.cumsum(quantities, axis=1)
         self.whole = self.cumulative[:, -1:]  # [7, 1] as `per_block` gives for a table that is not cut
         # The distinct rows of n steps are n ** growth times one step's. That decides a cache's misses.

@@ -95,7 +95,7 @@ def test_a_wrapper_that_version_0_1_saved_under_its_own_name_loads(tmp_path, mon
     net(batches()[0]).backward()
     saved.step()
     with monkeypatch.context() as patch:
-        patch.setattr("distembed.checkpoint.saving.unwrap", list)
+        patch.setattr("distembed.checkpoint.saving.unwrap_optimizers", list)
         de.save(tmp_path, net, wrap(saved))
     de.load(tmp_path, net, wrap(loaded))
     same(loaded.state_dict()["state"], saved.state_dict()["state"])

@@ -242,7 +242,7 @@ def killed_save(path):
         ({}, False),
         ({"machine": "another"}, False),
         ({"machine": "another", "process": 2**30}, False),
-        ({"process": 2**30}, store_commit._machine() is not None),
+        ({"process": 2**30}, store_commit._machine_id() is not None),
         ({"machine": "another", "time": time.time() - 7 * 3600}, True),
     ],
 )
@@ -279,15 +279,15 @@ def test_jobs_that_save_to_one_path_at_once_never_break_it(seeds, mistaken, tmp_
             return str(error)
 
     if mistaken:
-        read = store_commit._read_note
+        read = store_commit._read_marker
         monkeypatch.setattr(
             store_commit,
-            "_read_note",
+            "_read_marker",
             lambda file: (
                 (note := read(file)) and note | {"time": 0} if "writing" in file.name else read(file)
             ),
         )
-    monkeypatch.setattr("distembed.checkpoint.saving.finish_saves", lambda ranks, path: None)
+    monkeypatch.setattr("distembed.checkpoint.saving.wait_for_save", lambda ranks, path: None)
     for seed in range(seeds):
         de.save(url_of(path := tmp_path / str(seed)), written(table(), OLD), extra=OLD)
         with mock.patch.object(ObjectStore, "request", staticmethod(request)), ThreadPoolExecutor(3) as pool:

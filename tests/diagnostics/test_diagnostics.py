@@ -153,7 +153,7 @@ def test_bench_prints_a_line_for_each_workload():
 
 def test_the_workloads_have_the_ids_they_describe():
     def first(name):
-        return WORKLOADS[name].batches(1000, 100, 2, CPU)[0]
+        return WORKLOADS[name].make_batches(1000, 100, 2, CPU)[0]
 
     def top_share(name):
         ids, lengths = first(name)

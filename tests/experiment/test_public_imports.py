@@ -47,5 +47,8 @@ def test_experiment_uses_only_public_names():
 
 
 def test_the_check_sees_each_way_to_reach_a_private_name():
-    source = "import distembed as de\nfrom distembed.comm import ranks\nde.flags._checked\nde.save"
-    assert library_names(source) - public_names() == {"distembed.comm.ranks", "distembed.flags._checked"}
+    source = "import distembed as de\nfrom distembed.comm import ranks\nde.flags._validate_flags\nde.save"
+    assert library_names(source) - public_names() == {
+        "distembed.comm.ranks",
+        "distembed.flags._validate_flags",
+    }

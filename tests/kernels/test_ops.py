@@ -8,7 +8,7 @@ import torch
 
 from distembed import flags
 from distembed.diagnostics import kernel_cases
-from distembed.diagnostics.kernel_checks import results_of
+from distembed.diagnostics.kernel_checks import run_call
 from distembed_kernels import registry
 from distembed_kernels.initial import initialise
 from distembed_kernels.lookup import lookup
@@ -41,7 +41,7 @@ def test_the_thread_count_changes_no_bit(op, large_calls, monkeypatch):
     for threads in (1, 2):
         monkeypatch.setattr("distembed_kernels.cpu.launch.thread_count", lambda _, threads=threads: threads)
         with flags.override(backend="numba"):
-            results.append([results_of(*call, torch.device("cpu")) for call in calls])
+            results.append([run_call(*call, torch.device("cpu")) for call in calls])
     assert calls
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
