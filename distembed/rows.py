@@ -13,7 +13,7 @@ from distembed.checkpoint.reader import CheckpointReader
 from distembed.errors import InputError
 from distembed.files import PathOrUrl
 from distembed.inference.collection import QuantizedCollection
-from distembed.inference.gate import calling
+from distembed.inference.gate import read_lock
 from distembed.inference.packed_rows import PackedRows
 from distembed.jagged import JaggedTensor
 from distembed.jagged.padding import checked_offsets
@@ -48,7 +48,7 @@ def read_rows(model: nn.Module, table: str, ids: Ids) -> Tensor:
         >>> de.read_rows(model, "item", [7, 42]).shape
         torch.Size([2, 16])
     """
-    with calling(model):
+    with read_lock(model):
         with _open_table(model, table, "read_rows") as source:
             checked = _checked_ids(source.config, ids)
         return source.read(checked)
@@ -156,7 +156,7 @@ def top_k(
         >>> de.top_k(model, "item", torch.ones(1, 16), k=2)
         (tensor([[32., 16.]]), tensor([[42,  7]]))
     """
-    with calling(model):
+    with read_lock(model):
         with _open_table(model, table, "top_k") as source:
             if isinstance(source, TrainableRows) and source.sharded:
                 source.sharded.check_whole()

@@ -42,7 +42,7 @@ def forbids_graph_breaks() -> bool:
     return InstructionTranslator.current_tx().one_graph or _get_error_on_graph_break()
 
 
-def uncompiled(module: nn.Module) -> nn.Module:
+def unwrap_compiled(module: nn.Module) -> nn.Module:
     """Returns the module that `torch.compile` wrapped, or `module` itself."""
     inner = module._modules.get("_orig_mod")
     return module if inner is None else inner
@@ -50,7 +50,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 @contextmanager
 def tracing_sizes_from_zero() -> Iterator[None]:
-    """Makes an export's free sizes cover 0 and 1.
+    """Returns a context in which `torch.export` lets a dynamic size be 0 or 1.
 
     Torch's own setting still declares each size positive to sympy, which then turns `n == 0` into False and
     `max(n, 1)` into `n` and leaves no guard.
@@ -75,19 +75,20 @@ def tracing_sizes_from_zero() -> Iterator[None]:
 
 
 @contextmanager
-def answering_size_branches(answer: Callable[[torch.SymBool, FrameType], bool | None]) -> Iterator[None]:
-    """Lets `answer` decide each Python branch on a symbolic size in this thread, unless it returns None.
+def intercept_size_branches(decide: Callable[[torch.SymBool, FrameType], bool | None]) -> Iterator[None]:
+    """Returns a context in which `decide(condition, frame)` gives the value of each `bool(SymBool)` in this
+    thread, and so picks the side of a branch on a symbolic size. If it returns None, torch decides.
 
     Torch's guards cannot serve: they do not tell a model's branch from a stride check inside an op.
     """
     original, thread = torch.SymBool.__bool__, threading.get_ident()
 
     def intercepted(condition: torch.SymBool) -> bool:
-        """Stands in for `SymBool.__bool__`, and asks `answer` first."""
+        """Replaces `SymBool.__bool__`: asks `decide` first, and torch if that returns None."""
         caller = sys._getframe(1)
         if caller.f_code is torch.SymInt.__bool__.__code__:
             caller = sys._getframe(2)
-        given = answer(condition, caller) if threading.get_ident() == thread else None
+        given = decide(condition, caller) if threading.get_ident() == thread else None
         return original(condition) if given is None else given
 
     torch.SymBool.__bool__ = intercepted  # type: ignore[method-assign]
@@ -97,7 +98,7 @@ def answering_size_branches(answer: Callable[[torch.SymBool, FrameType], bool | 
         torch.SymBool.__bool__ = original  # type: ignore[method-assign]
 
 
-def unsimplified(value: torch.SymInt | torch.SymBool) -> Any:
+def unsimplified_expr(value: torch.SymInt | torch.SymBool) -> Any:
     """Returns a symbolic value's sympy expression, before torch substitutes sizes it has found equal."""
     return value.node._expr
 
@@ -107,8 +108,8 @@ def example_value(value: Any) -> Any:
     return value.node.hint if isinstance(value, torch.SymInt | torch.SymBool) else value
 
 
-def guards_on(sizes: Sequence[Any]) -> list[Any]:
-    """Returns the sympy conditions that the trace of these sizes has assumed so far, in order."""
+def guards_of_trace(sizes: Sequence[Any]) -> list[Any]:
+    """Returns the guards recorded so far, as sympy conditions, by the trace that `sizes` belong to."""
     traced = [size for size in sizes if isinstance(size, torch.SymInt)]
     return [guard.expr for guard in traced[0].node.shape_env.guards] if traced else []
 

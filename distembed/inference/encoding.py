@@ -1,4 +1,7 @@
-"""Reads trained rows from a model or a checkpoint, and quantises them a bounded chunk at a time."""
+"""Reads trained rows from a model or a checkpoint, and quantises (*encodes*) them a chunk at a time. The
+*stored rows* of a quantised table are all its rows, those that pruning keeps, or in a dynamic table those
+that an id occupies. They are numbered from 0 in order of id.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -40,7 +43,7 @@ class TableSource(NamedTuple):
 
     config: TableConfig
     read: ReadRows  # for a fixed table
-    read_held: ReadHeld  # for a dynamic one
+    read_held: ReadHeld  # for a dynamic table: all ids that it holds, with their rows
     weight: nn.Parameter  # the table's key in a torch optimizer's state
 
     @property
@@ -56,46 +59,47 @@ class EncodedTable:
     config: TableConfig
     data_type: DataType
     kept: Tensor | None  # the ids that have a row, ascending, on the CPU; None for a whole fixed table
-    hashed: bool  # whether ids find their rows through a hash table, and not an array
+    hashed: bool  # whether ids find their stored rows through a hash table, and not an array
     chunks: Callable[[], Iterator[Chunk]]  # yields the kept rows
-    order: Tensor | None = None  # where each row of `chunks` belongs; None if they come in order
+    order: Tensor | None = None  # the stored row of each row that `chunks` yields; None if they come in order
 
     @property
-    def rows(self) -> int:
-        """The number of rows that are stored."""
+    def num_rows(self) -> int:
+        """The number of stored rows."""
         return self.config.num_embeddings if self.kept is None else len(self.kept)
 
     @property
-    def size(self) -> int:
-        """The bytes of the stored rows, without their scales."""
-        return self.rows * formats.row_bytes(FORMATS[self.data_type], self.config.embedding_dim)
+    def num_bytes(self) -> int:
+        """The size of the stored rows in bytes, without their scales."""
+        return self.num_rows * formats.row_bytes(FORMATS[self.data_type], self.config.embedding_dim)
 
     def rows_before(self, cut: int) -> int:
-        """Returns how many stored rows lie before a plan's row cut.
+        """Returns how many stored rows lie before row `cut`, where a plan splits the table between shards.
 
         In a dynamic table, a cut divides the stored rows in the proportion that it divides the capacity.
         """
         if self.config.dynamic:
-            return self.rows * cut // self.config.num_embeddings
+            return self.num_rows * cut // self.config.num_embeddings
         return cut if self.kept is None else int(torch.searchsorted(self.kept, cut))
 
-    def even_cuts(self, pieces: int) -> list[int]:
-        """Returns the row cuts that give each of `pieces` about the same number of stored rows."""
+    def even_cuts(self, num_shards: int) -> list[int]:
+        """Returns the row cuts that give each of `num_shards` shards about as many stored rows."""
         if self.kept is None or self.config.dynamic:
-            return [self.config.num_embeddings * piece // pieces for piece in range(1, pieces)]
-        return [int(self.kept[self.rows * piece // pieces]) for piece in range(1, pieces)]
+            return [self.config.num_embeddings * shard // num_shards for shard in range(1, num_shards)]
+        return [int(self.kept[self.num_rows * shard // num_shards]) for shard in range(1, num_shards)]
 
 
-def chunk_spans(rows: int, width: int) -> Iterator[tuple[int, int]]:
-    """Yields the `(start, stop)` of each chunk of a table with this many rows and columns."""
+def chunk_spans(num_rows: int, width: int) -> Iterator[tuple[int, int]]:
+    """Yields the `(start, stop)` rows of each chunk of a table, about `CHUNK_ELEMENTS` values each."""
     step = max(CHUNK_ELEMENTS // width, 1)
-    return ((start, min(start + step, rows)) for start in range(0, rows, step))
+    return ((start, min(start + step, num_rows)) for start in range(0, num_rows, step))
 
 
 def encode_table(source: TableSource, data_type: DataType, keep: Tensor | None, hashed: bool) -> EncodedTable:
-    """Describes a table in `data_type`, with only the rows in the mask `keep`.
+    """Returns the table quantised to `data_type`, with only the rows in the mask `keep`, if one is given.
 
-    A fixed table's rows are not read until the result's chunks are. `hashed` picks a pruned table's remap.
+    The rows are read lazily, as the result's chunks are. With `hashed`, a pruned table's ids find their rows
+    through a hash table instead of an array.
     """
     config, read = source.config, source.read
     if config.dynamic:
@@ -113,7 +117,7 @@ def encode_table(source: TableSource, data_type: DataType, keep: Tensor | None, 
 
 
 def _encode_dynamic(config: TableConfig, read: ReadHeld, data_type: DataType) -> EncodedTable:
-    """`encode_table` for a dynamic table, whose rows are stored in order of id so that no plan affects them.
+    """`encode_table` for a dynamic table. Rows are stored in order of id, whatever the sharding plan.
 
     The table is read twice, first for its ids alone, so that no more than a chunk of rows is ever held.
     """
@@ -128,7 +132,10 @@ def _encode_dynamic(config: TableConfig, read: ReadHeld, data_type: DataType) ->
 
 
 def encode_rows(config: TableConfig, ids: Tensor, rows: Tensor, data_type: DataType) -> Chunk:
-    """Quantises whole rows. Raises `ValueError`, naming one of `ids`, if the format cannot hold a value."""
+    """Quantises `rows` `[ids, width]`, and returns `(codes, scales)`. Float formats have no scales.
+
+    Raises `ValueError`, naming the row's id, if the format cannot hold a value.
+    """
     codes, scales = formats.encode(rows, FORMATS[data_type])
     if codes.dtype != rows.dtype:
         # fp8 saturates, so only its input can show an infinity.
@@ -147,10 +154,11 @@ def open_checkpoint(path: CheckpointPath) -> CheckpointReader | None:
     return None if path is None else CheckpointReader(path)
 
 
-def sources_of(model: nn.Module, reader: CheckpointReader | None = None) -> dict[str, TableSource]:
-    """Returns a `TableSource` for each table that is not yet quantised, by name.
+def table_sources(model: nn.Module, reader: CheckpointReader | None = None) -> dict[str, TableSource]:
+    """Returns a `TableSource` for each of the model's tables that is not yet quantised, by name.
 
-    With `reader`, rows come from that checkpoint, and otherwise from the model.
+    With `reader`, rows come from that checkpoint, and otherwise from the model. Raises `ValueError` if a
+    table has no values to read, or two share a name.
     """
     sources: dict[str, TableSource] = {}
     for collection in find_collections(model).values():
@@ -160,7 +168,7 @@ def sources_of(model: nn.Module, reader: CheckpointReader | None = None) -> dict
             name, module = config.name, collection.tables[config.name]
             weight = module.weight
             if reader is not None:
-                _check_saved(reader, config)
+                _check_saved_table(reader, config)
             elif weight.is_meta:
                 raise ValueError(
                     f"table {name!r} is on the meta device and has no values; shard or load the model first, "
@@ -180,7 +188,7 @@ def sources_of(model: nn.Module, reader: CheckpointReader | None = None) -> dict
     return sources
 
 
-def _check_saved(reader: CheckpointReader, config: TableConfig) -> None:
+def _check_saved_table(reader: CheckpointReader, config: TableConfig) -> None:
     """Raises `CheckpointError` unless the checkpoint has a table of this name, kind and shape."""
     name, saved = config.name, reader.table(config.name)
     if (saved.dynamic is None) != (config.dynamic is None):
@@ -192,21 +200,21 @@ def _check_saved(reader: CheckpointReader, config: TableConfig) -> None:
 
 
 def _held_rows(module: TableModule) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields the ids and rows of a sharded dynamic table. A collective."""
+    """Yields chunks of `(ids, rows)` for all ids that a sharded dynamic table holds. A collective."""
     return by_id.held_rows(by_id.TableCells.of(module.table))
 
 
-def check_table_names(argument: str, names: Iterable[str], sources: Mapping[str, TableSource]) -> None:
-    """Raises `ValueError` if the argument names an unknown table, or the model has none to quantise."""
+def check_table_names(argument_name: str, names: Iterable[str], sources: Mapping[str, TableSource]) -> None:
+    """Raises `ValueError` if `sources` is empty, or lacks one of the `names` that a user's argument gave."""
     if not sources:
         raise ValueError("the model has no embedding collection, or only ones that are quantised already")
     for name in names:
         if name not in sources:
-            raise ValueError(f"{argument} names table {name!r}, expected one of {', '.join(sources)}")
+            raise ValueError(f"{argument_name} names table {name!r}, expected one of {', '.join(sources)}")
 
 
-def dense_entries(model: nn.Module) -> dict[str, Any]:
-    """Returns a quantised model's `state_dict` without its tables."""
+def dense_state_dict(model: nn.Module) -> dict[str, Any]:
+    """Returns a quantised model's `state_dict` without the entries of its embedding collections."""
     paths = [
         path for path, each in model.named_modules(remove_duplicate=False) if isinstance(each, Collection)
     ]
@@ -215,8 +223,8 @@ def dense_entries(model: nn.Module) -> dict[str, Any]:
 
 
 def restore_dense(model: nn.Module, reader: CheckpointReader) -> None:
-    """Loads a quantised model's dense part from a checkpoint."""
-    dense = dense_entries(model)
+    """Loads all but a quantised model's tables from a checkpoint, or raises `CheckpointError`."""
+    dense = dense_state_dict(model)
     tables = {key: value for key, value in model.state_dict().items() if key not in dense}
     try:
         model.load_state_dict(

@@ -1,6 +1,6 @@
-"""`export`: a model as one `.pt2` or ONNX file, for any batch size and number of ids.
-
-The program takes and returns plain tensors in place of our containers.
+"""`export`: writes a model as one `.pt2` or ONNX file, for any batch size and number of ids. The exported
+program takes and returns plain tensors in place of the *containers* `KeyedJaggedTensor`, `JaggedTensor` and
+`KeyedTensor`. A *portable* program calls only torch's own ops.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from distembed.files import PathOrUrl, locate, replacing
 from distembed.inference import onnx_file
 from distembed.inference._torch import tracing_sizes_from_zero
 from distembed.inference.collection import QuantizedCollection
-from distembed.inference.gate import checkpoint_of, holding_changes_back
+from distembed.inference.gate import blocking_updates, checkpoint_of
 from distembed.inference.portable import DECOMPOSITIONS, portable_copies
-from distembed.inference.quantizing import copy_with, pack_unchanged
+from distembed.inference.quantizing import frozen_copy, pack_without_quantizing
 from distembed.inference.size_checks import SizeChecks, harmless_branches, is_stride_check
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, is_batch
 
@@ -72,7 +72,7 @@ def export(
         >>> program((batch.values(), batch.lengths())).shape
         torch.Size([2, 32])
     """
-    with holding_changes_back(model):
+    with blocking_updates(model):
         program, record = trace(model, example_args, portable, is_onnx(path))
         save(program, {**(extra_files or {}), **record}, path)
 
@@ -84,7 +84,7 @@ def is_onnx(path: PathOrUrl) -> bool:
 def trace(
     model: nn.Module, example: Sequence[Any], portable: bool, for_onnx: bool = False
 ) -> tuple[ExportedProgram, dict[str, str]]:
-    """Traces a frozen copy of the model. Returns the program, and the extra files that describe it."""
+    """Exports a frozen copy of the model in memory. Returns the program, and the `extra_files` for `save`."""
     if for_onnx:
         if not portable:
             raise ValueError("an ONNX file cannot hold distembed's kernels; leave out portable=False")
@@ -93,26 +93,26 @@ def trace(
         raise TypeError(
             f"example_args is a {type(example).__name__}, expected a tuple of the model's arguments"
         )
-    example = _with_our_batches(tuple(example))
+    example = _convert_torchrec_batches(tuple(example))
     leaves = pytree.tree_leaves_with_path(example, is_leaf=_is_container)
     batches = {pytree.keystr(where): leaf for where, leaf in leaves if isinstance(leaf, KeyedJaggedTensor)}
     quantized: dict[nn.Module, QuantizedCollection] = {
         each: each for each in model.modules() if isinstance(each, QuantizedCollection)
     }
-    quantized |= pack_unchanged(model)
+    quantized |= pack_without_quantizing(model)
     shapes_only = any(collection.device.type == "meta" for collection in quantized.values())
     served = portable_copies(quantized, for_onnx) if portable else quantized
     arguments = _tracing_arguments(example, "meta" if shapes_only else None)
-    frozen = copy_with(model, served)
+    frozen = frozen_copy(model, served)
 
     def traced(checks: SizeChecks) -> ExportedProgram:
-        """Traces the copy once, with these checks on its sizes."""
-        return _export(_PlainTensorModel(frozen, example, checks), example, arguments)
+        """Exports the frozen copy once, with `checks` recording and checking its branches on sizes."""
+        return _export_with_dynamic_sizes(_PlainTensorModel(frozen, example, checks), example, arguments)
 
     program = traced(checks := SizeChecks(for_onnx))
     if harmless := harmless_branches(checks.branches, traced):
         program = traced(checks := SizeChecks(for_onnx, unchecked=harmless))
-    for message in checks.refusals:
+    for message in checks.error_messages:
         _log.warning("export: %s", message)
     if portable and any(node.target in DECOMPOSITIONS for node in program.graph.nodes):
         with torch.no_grad(), tracing_sizes_from_zero():
@@ -128,34 +128,37 @@ def trace(
     return program, {RECORD: json.dumps(record)}
 
 
-def _export(module: nn.Module, example: tuple, arguments: tuple) -> ExportedProgram:
-    """Calls `torch.export.export` with every size free. `arguments` is `example` as plain tensors."""
+def _export_with_dynamic_sizes(module: nn.Module, example: tuple, arguments: tuple) -> ExportedProgram:
+    """Calls `torch.export.export` with every size dynamic. `arguments` is `example` as plain tensors."""
     from torch.export import Dim, ShapesCollection
 
     shapes: Any = ShapesCollection()
 
-    def mark(given: object, argument: object) -> None:
+    def mark_dynamic(given: object, argument: object) -> None:
         """Marks every dimension of one argument's tensors as dynamic."""
         for tensor in pytree.tree_leaves(argument):
             if isinstance(tensor, Tensor):
                 # A model that fixes the size of a batch of bags is refused; other sizes it may fix.
-                bags = isinstance(given, KeyedJaggedTensor)
-                shapes[tensor] = [Dim.DYNAMIC if bags else Dim.AUTO] * tensor.dim()
+                is_sparse = isinstance(given, KeyedJaggedTensor)
+                shapes[tensor] = [Dim.DYNAMIC if is_sparse else Dim.AUTO] * tensor.dim()
 
-    pytree.tree_map(mark, example, arguments, is_leaf=_is_container)
+    pytree.tree_map(mark_dynamic, example, arguments, is_leaf=_is_container)
     with torch.no_grad(), tracing_sizes_from_zero():
         return torch.export.export(module, arguments, dynamic_shapes=shapes, strict=False)
 
 
 def _clean_up(program: ExportedProgram, portable: bool) -> None:
-    """Removes stack traces and needless checks from a program. Raises if a portable one calls our kernels."""
+    """Removes stack traces and redundant checks from a program, and restores its assertions' messages.
+
+    Raises `ValueError` if `portable` is set and the program calls one of distembed's ops.
+    """
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # bulky, and full of the author's paths
         if portable and getattr(node.target, "namespace", None) == "distembed":
             raise ValueError(
                 f"the model calls {node.target}, which torch alone cannot run; use portable=False"
             )
-    _restore_messages(program.graph)
+    _restore_assert_messages(program.graph)
     # Export checks the operand of every cast. Only an input can differ from the trace.
     casts = program.graph.find_nodes(
         op="call_function", target=torch.ops.aten._assert_tensor_metadata.default
@@ -176,10 +179,10 @@ def save(program: ExportedProgram, extra_files: Mapping[str, str], path: PathOrU
     with replacing(path) as file:
         torch.export.save(program, file, extra_files=dict(extra_files))
         if file.tell() < _SMALL_BYTES:
-            _deflate_text(file)
+            _compress_json(file)
 
 
-def _deflate_text(file: BinaryIO) -> None:
+def _compress_json(file: BinaryIO) -> None:
     """Compresses a `.pt2` archive's JSON in place, since it can outweigh a small model's weights."""
     with zipfile.ZipFile(file) as archive:
         entries = {name: archive.read(name) for name in archive.namelist()}
@@ -190,10 +193,10 @@ def _deflate_text(file: BinaryIO) -> None:
             archive.writestr(name, content, zipfile.ZIP_DEFLATED if name.endswith(".json") else None)
 
 
-def _restore_messages(graph: Graph) -> None:
-    """Gives export's own copies of our checks the original messages.
+def _restore_assert_messages(graph: Graph) -> None:
+    """Copies the message of each of distembed's assertions to the duplicate that `torch.export` adds.
 
-    Export puts its copy first, so that is the one that fails, and its message names only a symbol.
+    The duplicate comes first, so it is the one that fails, and its own message names only a symbol.
     """
     checks = graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default)
     subjects = {check: tuple(getattr(check.args[0], "all_input_nodes", ())) for check in checks}
@@ -208,11 +211,11 @@ def _is_container(value: object) -> bool:
     return isinstance(value, _CONTAINERS)
 
 
-def _with_our_batches(example: tuple) -> tuple:
-    """Converts TorchRec's batches in the example to ours, so that the file loads without TorchRec."""
+def _convert_torchrec_batches(example: tuple) -> tuple:
+    """Converts each TorchRec `KeyedJaggedTensor` to distembed's, so that the file loads without TorchRec."""
 
-    def ours(path: pytree.KeyPath, value: Any) -> Any:
-        """Converts one value if it is a batch, and refuses a variable batch."""
+    def convert(path: pytree.KeyPath, value: Any) -> Any:
+        """Converts a batch, and passes other values through. Raises `InputError` for a variable batch."""
         if not is_batch(value):
             return value
         if value.variable_stride_per_key() or value.inverse_indices_or_none() is not None:
@@ -221,7 +224,7 @@ def _with_our_batches(example: tuple) -> tuple:
             )
         return KeyedJaggedTensor(value.keys(), value.values(), value.weights_or_none(), value.lengths())
 
-    return pytree.tree_map_with_path(ours, example, is_leaf=is_batch)
+    return pytree.tree_map_with_path(convert, example, is_leaf=is_batch)
 
 
 def _as_argument(value: Any) -> Any:
@@ -255,7 +258,6 @@ class _PlainTensorModel(nn.Module):
     """Wraps a model so that it takes and returns plain tensors, and checks their sizes."""
 
     def __init__(self, model: nn.Module, example: tuple, checks: SizeChecks) -> None:
-        """Wraps `model` so that it takes plain tensors in place of the containers in `example`."""
         super().__init__()
         self.model, self.checks = model, checks
         self.rebuild = lambda arguments: pytree.tree_map(
@@ -270,34 +272,34 @@ class _PlainTensorModel(nn.Module):
 
 
 def _tracing_arguments(example: tuple, device: str | None) -> tuple:
-    """Returns plain tensors shaped like `example`, to trace with.
+    """Returns plain tensors shaped like `example`, to trace with, on `device` if one is given.
 
     The file keeps them, so all are zero except the bags' lengths. A trace at size 0 or 1 may hold only for
     that size, so such a batch is padded to 2 samples and 2 ids.
     """
     leaves = pytree.tree_leaves(example, is_leaf=_is_container)
-    small = {leaf.stride() for leaf in leaves if isinstance(leaf, KeyedJaggedTensor)} & {0, 1}
+    small_batch_sizes = {leaf.stride() for leaf in leaves if isinstance(leaf, KeyedJaggedTensor)} & {0, 1}
 
-    def grown(value: Any) -> Any:
+    def zeroed_and_padded(value: Any) -> Any:
         """Returns one argument as zeroed plain tensors, padded if its batch has fewer than 2 samples."""
         argument = pytree.tree_map_only(Tensor, torch.zeros_like, _as_argument(value))
         if isinstance(value, KeyedJaggedTensor | JaggedTensor):
             argument = argument[0], value.lengths().reshape(-1), *argument[2:]
         if isinstance(value, KeyedJaggedTensor):
             values, lengths, *weights = argument
-            lengths = _at_least_two(lengths.view(len(value.keys()), value.stride()).T).T.flatten().clone()
+            lengths = _pad_to_two_rows(lengths.view(len(value.keys()), value.stride()).T).T.flatten().clone()
             lengths[-1] += max(2 - len(values), 0)
-            return _at_least_two(values), lengths, *map(_at_least_two, weights)
-        per_sample = isinstance(argument, Tensor) and argument.dim() and len(argument) in small
-        return _at_least_two(argument) if per_sample else argument
+            return _pad_to_two_rows(values), lengths, *map(_pad_to_two_rows, weights)
+        per_sample = isinstance(argument, Tensor) and argument.dim() and len(argument) in small_batch_sizes
+        return _pad_to_two_rows(argument) if per_sample else argument
 
     return pytree.tree_map_only(
         Tensor,
         lambda tensor: tensor.detach().to(device or tensor.device, copy=True).contiguous(),
-        pytree.tree_map(grown, example, is_leaf=_is_container),
+        pytree.tree_map(zeroed_and_padded, example, is_leaf=_is_container),
     )
 
 
-def _at_least_two(rows: Tensor) -> Tensor:
+def _pad_to_two_rows(rows: Tensor) -> Tensor:
     """Pads a tensor with zeros to at least two rows."""
     return torch.cat([rows, rows.new_zeros(max(2 - len(rows), 0), *rows.shape[1:])])

@@ -1,4 +1,5 @@
-"""Looks a batch up in packed tables: remap the ids, read on each device, and merge on the batch's device.
+"""Looks a batch up in quantised tables (`PackedTables`): maps ids to stored rows, pools them on each device,
+and merges the results on the batch's device. A *group* is a `ShardGroup`, whose shards' outputs are summed.
 
 Every shard gets the whole batch and skips the ids that it does not hold. Nothing is routed, so no size
 depends on the ids and no device waits for another. Sizes may be symbolic.
@@ -37,7 +38,7 @@ class FeatureBlock(NamedTuple):
 class GroupReads(NamedTuple):
     """The feature blocks that a collection reads from one group of shards, in that group's output order."""
 
-    packed: int  # which of the collection's `PackedTables`
+    packed: int  # the index among the collection's `PackedTables`
     shards: list[PackedShard]
     blocks: list[FeatureBlock]
 
@@ -45,7 +46,7 @@ class GroupReads(NamedTuple):
 class LookupArguments(NamedTuple):
     """The kernels' descriptor tensors, on the CPU. They depend only on a batch's shape, and can be cached."""
 
-    remap_runs: list[Tensor | None]  # by `PackedTables`
+    remap_runs: list[Tensor | None]  # for each `PackedTables`, the `runs` of its remap kernel
     segments: list[Tensor]  # by group
     block_tables: list[list[Tensor]]  # by group, then by shard
 
@@ -56,16 +57,12 @@ def _host_tensor(values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
 
 
 class PackedLookup:
-    """Runs the lookups of one quantised collection, with a kernel call for each shard.
-
-    `feature_tables` has each feature's table, and `spread` says whether there are several devices.
-    """
+    """Runs the lookups of one quantised collection, with a kernel call for each shard."""
 
     def __init__(
         self, feature_tables: Sequence[TableConfig], packed_tables: Sequence[PackedTables], spread: bool
     ) -> None:
-        """Works out which column blocks of the packed shards each feature reads, and their order in the
-        output.
+        """Works out which column blocks each feature reads, and their order in the output.
 
         `feature_tables` has each feature's table, and `spread` says whether there are several devices.
         """
@@ -101,61 +98,66 @@ class PackedLookup:
             else:
                 self.output_slices.append([number, start, start + block.width])
 
-    def arguments(self, spans: Tensor, concatenated: bool) -> LookupArguments:
-        """Builds the kernels' descriptors for batches of one shape.
+    def build_arguments(self, spans: Tensor, concatenated: bool) -> LookupArguments:
+        """Builds the kernels' descriptor tensors for batches of one shape.
 
         Args:
             spans: `[features, 2]` on the CPU: each feature's first bag and number of bags.
-            concatenated: Whether they are for the method `concatenated`, and not for `per_feature`.
+            concatenated: Whether they are for `pool_concatenated`, and not for `pool_per_feature`.
         """
-        made = LookupArguments([], [], [])
+        arguments = LookupArguments([], [], [])
         for packed in self.packed_tables:
             if packed.remap is None:
-                made.remap_runs.append(None)
+                arguments.remap_runs.append(None)
                 continue
             features = [index for index, table in enumerate(self.feature_tables) if table in packed.tables]
             maps = _host_tensor([packed.remap.spans[self.feature_tables[feature]] for feature in features])
-            made.remap_runs.append(torch.cat([spans[_host_tensor(features)], maps], 1))
+            arguments.remap_runs.append(torch.cat([spans[_host_tensor(features)], maps], 1))
         for group in self.groups:
             feature, _, width, block, mean = _host_tensor([list(each) for each in group.blocks]).unbind(1)
             first, bags = spans[feature].unbind(1)
             size, stride = (width, width.sum().expand_as(width)) if concatenated else (width * bags, width)
-            made.segments.append(torch.stack([block, first, bags, size.cumsum(0) - size, stride, mean], 1))
-            made.block_tables.append([_host_tensor(shard.block_table) for shard in group.shards])
-        return made
+            arguments.segments.append(
+                torch.stack([block, first, bags, size.cumsum(0) - size, stride, mean], 1)
+            )
+            arguments.block_tables.append([_host_tensor(shard.block_table) for shard in group.shards])
+        return arguments
 
-    def concatenated(self, bags: FlatBags, arguments: LookupArguments, batch: int) -> tuple[Tensor, Tensor]:
-        """Pools features of `batch` bags each. Returns `[batch, Σ widths]` and the count of bad ids."""
-        flat, faults = self._read(bags, arguments, [batch * width for width in self.group_widths])
-        outputs = [out.view(batch, width) for out, width in zip(flat, self.group_widths, strict=True)]
+    def pool_concatenated(
+        self, bags: FlatBags, arguments: LookupArguments, batch_size: int
+    ) -> tuple[Tensor, Tensor]:
+        """Returns all features' pooled rows, `[batch_size, Σ widths]`, and the count of out-of-range ids."""
+        flat, faults = self._pool_groups(bags, arguments, [batch_size * width for width in self.group_widths])
+        outputs = [out.view(batch_size, width) for out, width in zip(flat, self.group_widths, strict=True)]
         if len(self.output_slices) == 1 and not self.spread:
             return outputs[0], faults
         slices = [outputs[number][:, start:stop] for number, start, stop in self.output_slices]
-        return merge_pooled_embeddings(slices, batch, faults.device), faults
+        return merge_pooled_embeddings(slices, batch_size, faults.device), faults
 
-    def per_feature(
-        self, bags: FlatBags, arguments: LookupArguments, counts: Sequence[int]
+    def pool_per_feature(
+        self, bags: FlatBags, arguments: LookupArguments, bag_counts: Sequence[int]
     ) -> tuple[list[Tensor], Tensor]:
-        """Returns each feature's pooled rows, `[counts[feature], width]`, and the count of bad ids."""
-        sizes = [[counts[block.feature] * block.width for block in group.blocks] for group in self.groups]
-        flat, faults = self._read(bags, arguments, [sum(each) for each in sizes])
+        """Returns each feature's pooled rows, `[bag_counts[feature], width]`, and the count of bad ids."""
+        sizes = [[bag_counts[block.feature] * block.width for block in group.blocks] for group in self.groups]
+        flat, faults = self._pool_groups(bags, arguments, [sum(each) for each in sizes])
         by_group = [out.split(each) for out, each in zip(flat, sizes, strict=True)]
-        by_feature: list[list[Tensor]] = [[] for _ in counts]
+        by_feature: list[list[Tensor]] = [[] for _ in bag_counts]
         for block, number, position, _ in self.output_order:
-            rows = by_group[number][position].view(counts[block.feature], block.width)
+            rows = by_group[number][position].view(bag_counts[block.feature], block.width)
             by_feature[block.feature].append(rows)
         merged = [
             merge_pooled_embeddings(each, count, faults.device) if each[1:] else each[0]
-            for each, count in zip(by_feature, counts, strict=True)
+            for each, count in zip(by_feature, bag_counts, strict=True)
         ]
         return merged, faults
 
-    def _read(
-        self, bags: FlatBags, arguments: LookupArguments, sizes: Sequence[int]
+    def _pool_groups(
+        self, bags: FlatBags, arguments: LookupArguments, output_sizes: Sequence[int]
     ) -> tuple[list[Tensor], Tensor]:
-        """Remaps the ids, runs every shard's kernel, and sums the row shards on the batch's device.
+        """Remaps the ids, runs every shard's kernel, and sums each group's shards on the batch's device.
 
-        Returns each group's flat output, with `sizes[group]` elements, and the count of bad ids.
+        Returns each group's flat output, of `output_sizes[group]` elements, and the count of out-of-range
+        ids.
         """
         ids, offsets, weights = bags
         home, rows, faults = ids.device, [], []
@@ -169,16 +171,16 @@ class PackedLookup:
         partial_sums: list[list[Tensor]] = []
         copies: dict[tuple[int, torch.device], list[Tensor | None]] = {}
         for group, segments, block_tables, size in zip(
-            self.groups, arguments.segments, arguments.block_tables, sizes, strict=True
+            self.groups, arguments.segments, arguments.block_tables, output_sizes, strict=True
         ):
             partial_sums.append([])
             for shard, block_table in zip(group.shards, block_tables, strict=True):
                 data = shard.data
-                place = group.packed, data.device
-                if place not in copies:
+                copy_key = group.packed, data.device
+                if copy_key not in copies:
                     given = rows[group.packed], offsets, weights
-                    copies[place] = [each if each is None else each.to(data.device) for each in given]
-                out, found = packed_lookup(data, block_table, *copies[place], segments, size)
+                    copies[copy_key] = [each if each is None else each.to(data.device) for each in given]
+                out, found = packed_lookup(data, block_table, *copies[copy_key], segments, size)
                 partial_sums[-1].append(out)
                 faults.append(found)
         # Only now is anything brought back, so that all devices are at work before the first copy.

@@ -12,22 +12,23 @@ from distembed_kernels.registry import define
 Device = torch.device | str | int
 
 
-def _allocate_merged(parts: Sequence[Tensor], uncat_size: int, target: torch.device, cat_dim: int) -> Tensor:
-    """Checks the parts and allocates the merged result. It is also the op's meta function."""
+def _allocate_merged(
+    matrices: Sequence[Tensor], uncat_size: int, target: torch.device, cat_dim: int
+) -> Tensor:
+    """Checks the matrices' dtypes and shapes, and allocates the result. It is also the op's fake kernel."""
     torch._check(cat_dim in (0, 1), lambda: f"cat_dim is {cat_dim}, expected 0 or 1")
-    dtype, total = parts[0].dtype, 0
-    for index, part in enumerate(parts):
+    dtype, total = matrices[0].dtype, 0
+    for index, matrix in enumerate(matrices):
 
-        def refusal(index: int = index, part: Tensor = part) -> str:
-            """Returns the error message for this part."""
+        def error_message(index: int = index, matrix: Tensor = matrix) -> str:
             return (
-                f"input {index} is {part.dtype} of shape {tuple(part.shape)}, "
+                f"input {index} is {matrix.dtype} of shape {tuple(matrix.shape)}, "
                 f"expected a {dtype} matrix with size {uncat_size} in dimension {1 - cat_dim}"
             )
 
-        torch._check(part.dim() == 2 and part.dtype == dtype, refusal)
-        torch._check(part.shape[1 - cat_dim] == uncat_size, refusal)
-        total += part.shape[cat_dim]
+        torch._check(matrix.dim() == 2 and matrix.dtype == dtype, error_message)
+        torch._check(matrix.shape[1 - cat_dim] == uncat_size, error_message)
+        total += matrix.shape[cat_dim]
     return torch.empty((uncat_size, total) if cat_dim else (total, uncat_size), dtype=dtype, device=target)
 
 
@@ -36,25 +37,28 @@ def _allocate_merged(parts: Sequence[Tensor], uncat_size: int, target: torch.dev
     " int cat_dim) -> Tensor",
     _allocate_merged,
 )
-def _merge(parts: Sequence[Tensor], uncat_size: int, target: torch.device, cat_dim: int) -> Tensor:
+def _merge(matrices: Sequence[Tensor], uncat_size: int, target: torch.device, cat_dim: int) -> Tensor:
     """The op behind `merge_pooled_embeddings`."""
-    out = _allocate_merged(parts, uncat_size, target, cat_dim)
-    return torch.cat(all_to_one_device(parts, out.device), cat_dim, out=out)
+    out = _allocate_merged(matrices, uncat_size, target, cat_dim)
+    return torch.cat(all_to_one_device(matrices, out.device), cat_dim, out=out)
 
 
-def _remember_parts(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    """Saves each part's size and device for the merge's backward."""
-    parts, _, _, ctx.cat_dim = inputs
-    ctx.sizes, ctx.devices = [part.shape[ctx.cat_dim] for part in parts], [part.device for part in parts]
+def _merge_setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Saves each input matrix's size and device for backward."""
+    matrices, _, _, ctx.cat_dim = inputs
+    ctx.sizes, ctx.devices = (
+        [matrix.shape[ctx.cat_dim] for matrix in matrices],
+        [matrix.device for matrix in matrices],
+    )
 
 
-def _split_gradient(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    """The merge's backward: splits the gradient, and returns each part to its device."""
-    parts = gradient.split(ctx.sizes, ctx.cat_dim)
-    return [part.to(device) for part, device in zip(parts, ctx.devices, strict=True)], None, None, None
+def _merge_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    """Splits the gradient by input matrix, and moves each piece to that matrix's device."""
+    matrices = gradient.split(ctx.sizes, ctx.cat_dim)
+    return [matrix.to(device) for matrix, device in zip(matrices, ctx.devices, strict=True)], None, None, None
 
 
-torch.library.register_autograd(_merge, _split_gradient, setup_context=_remember_parts)
+torch.library.register_autograd(_merge, _merge_backward, setup_context=_merge_setup_context)
 
 
 def merge_pooled_embeddings(
@@ -152,22 +156,22 @@ def _permute(pooled: Tensor, offsets: Tensor, order: Tensor, new_offsets: Tensor
     expected = [0, *accumulate(widths[block] for block in blocks)], order.argsort().tolist()
     if (found := (new_offsets.tolist(), inverse.tolist())) != expected:
         raise RuntimeError(f"inv_offset_dim_list and inv_permute_list are {found}, expected {expected}")
-    parts = pooled.split(widths, 1)
-    return torch.cat([parts[block] for block in blocks], 1)
+    matrices = pooled.split(widths, 1)
+    return torch.cat([matrices[block] for block in blocks], 1)
 
 
-def _remember_inverse(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+def _permute_setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     """Saves the inverse permutation for backward."""
     _, offsets, order, new_offsets, inverse = inputs
     ctx.save_for_backward(new_offsets, inverse, offsets, order)
 
 
-def _permute_gradient(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    """The permutation's backward: applies the inverse to the gradient."""
+def _permute_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    """Applies the inverse permutation to the gradient."""
     return _permute(gradient, *ctx.saved_tensors), None, None, None, None
 
 
-torch.library.register_autograd(_permute, _permute_gradient, setup_context=_remember_inverse)
+torch.library.register_autograd(_permute, _permute_backward, setup_context=_permute_setup_context)
 
 
 def permute_pooled_embs(

@@ -1,4 +1,5 @@
-"""Writes a portable program as ONNX, with its checks on ids and lengths.
+"""Writes an exported program as ONNX, keeping its checks on ids and lengths. Each check asserts that a *fault
+count*, the number of bad inputs, is 0.
 
 ONNX has no assertion, and torch's converter drops them. So each check becomes a `Reshape` that cannot succeed
 once there is a fault. Every runtime decides that on the host, and its error gives the node's name, which is
@@ -41,9 +42,10 @@ def check_installed() -> None:
 
 
 def save(program: ExportedProgram, metadata: Mapping[str, str], path: Location) -> None:
-    """Converts a program to ONNX and writes it, with weights past 2 GB in a file beside it.
+    """Converts a program to ONNX and writes it. Weights of about 2 GB or more go to a data file beside it.
 
     Each file is synced before the next step, so a crash leaves either the old model or the new one, whole.
+    The old model's data file is then deleted.
     """
     from onnxscript import ir
 
@@ -108,19 +110,19 @@ def _convert(program: ExportedProgram) -> ir.Model:
         warnings.simplefilter("ignore", FutureWarning)  # from torch's own use of its pytrees
         lacking = {
             torch.ops.aten.searchsorted.Tensor: _binary_search,
-            torch.ops.aten.view.dtype: _from_bytes,
+            torch.ops.aten.view.dtype: _view_bytes_as,
             torch.ops.aten._assert_async.msg: lambda holds, message: assert_no_faults(
                 (holds == 0).sum(), message
             ),
         }
         if any(node.target in lacking for node in program.graph.nodes):
             program = program.run_decompositions(lacking)
-        messages = _return_faults(program)
+        messages = _add_fault_outputs(program)
         converted = torch.onnx.export(program, opset_version=OPSET, verbose=False)
     assert converted is not None
-    onnx_pooling.expand(converted.model, OPSET)
+    onnx_pooling.expand_pool_nodes(converted.model, OPSET)
     graph = converted.model.graph
-    _fail_on_faults(graph, messages)
+    _turn_fault_outputs_into_checks(graph, messages)
     for kind, values in ("input", graph.inputs), ("output", graph.outputs):
         for number, value in enumerate(values):
             value.name = f"{kind}_{number}"
@@ -145,7 +147,7 @@ def _binary_search(keys: Tensor, values: Tensor, *, right: bool = False, **optio
     return found
 
 
-def _from_bytes(data: Tensor, dtype: torch.dtype) -> Tensor:
+def _view_bytes_as(data: Tensor, dtype: torch.dtype) -> Tensor:
     """Implements `data.view(dtype)` with arithmetic, for a shared embedding's buffer.
 
     ONNX cannot reinterpret bytes. A runtime folds this into a constant once, as it loads the file.
@@ -161,8 +163,8 @@ def _from_bytes(data: Tensor, dtype: torch.dtype) -> Tensor:
     return (torch.where(high < 128, mantissa, -mantissa) * unit).to(dtype)
 
 
-def _return_faults(program: ExportedProgram) -> list[str]:
-    """Adds the count of each `assert_no_faults` to the program's outputs. Returns their messages."""
+def _add_fault_outputs(program: ExportedProgram) -> list[str]:
+    """Appends the fault count of each `assert_no_faults` to the program's outputs. Returns their messages."""
     from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 
     graph, found = program.graph, {}
@@ -182,8 +184,8 @@ def _return_faults(program: ExportedProgram) -> list[str]:
     return list(found.values())
 
 
-def _fail_on_faults(graph: ir.Graph, messages: list[str]) -> None:
-    """Takes the fault counts off the outputs again, and makes every real output fail unless they are 0."""
+def _turn_fault_outputs_into_checks(graph: ir.Graph, messages: list[str]) -> None:
+    """Removes the outputs that `_add_fault_outputs` added, and makes the graph fail unless all are 0."""
     from onnxscript import ir
 
     def add(op: str, *inputs: ir.Value, name: str | None = None, **attributes: int | list[int]) -> ir.Value:

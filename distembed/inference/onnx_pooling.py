@@ -1,4 +1,4 @@
-"""Sums bags of stored rows in ONNX, which has no op for that.
+"""Sum pooling of quantised rows in ONNX, which has no `EmbeddingBag` op.
 
 Of ONNX's own ops, `ScatterElements` adds one number at a time, and in ONNX Runtime `ScatterND` loses updates
 when threads meet at a repeated index. So the bags are padded to one length and summed by a batched `MatMul`.
@@ -104,16 +104,17 @@ def pool(
     lengths: Tensor,
     weights: Tensor | None,
 ) -> Tensor:
-    """Traces one node that `expand` later replaces, and returns each bag's sum as float32.
+    """Returns each bag's sum as float32, by tracing a custom node that `expand_pool_nodes` later replaces.
 
     Args:
-        form: The format of `codes`.
+        form: The number format of `codes`, such as `formats.INT8`.
         codes: `[stored rows, items]`, ending with a row of zeros. An integer format's columns come out in
             planes: first those in the lowest bits of every byte, and so on.
         decoder: An integer format's float16 `[stored rows, 2]` scales, or the value of each fp8 byte.
-        rows: `[ids]`
-        starts: `[bags]`, and so is `lengths`.
-        weights: `[ids]`
+        rows: `[ids]`, each id's row in `codes`.
+        starts: `[bags]`, each bag's offset in `rows`.
+        lengths: `[bags]`.
+        weights: `[ids]`, the per-sample weights.
     """
     operands = [codes, torch.cat([rows, rows.new_full((1,), codes.shape[0] - 1)])]
     operands += [] if decoder is None else [decoder]
@@ -127,8 +128,8 @@ def pool(
     )
 
 
-def expand(model: ir.Model, opset: int) -> None:
-    """Replaces the nodes of `pool` in an `onnx_ir.Model` with standard ones."""
+def expand_pool_nodes(model: ir.Model, opset: int) -> None:
+    """Replaces the custom nodes that `pool` traced with standard ONNX ops, in place."""
     import onnx.parser
     from onnxscript import ir
 
@@ -140,7 +141,7 @@ def expand(model: ir.Model, opset: int) -> None:
             "kind": name.removeprefix("Pool"),
             "domain": _DOMAIN,
             "operands": ", ".join(["codes", "rows", *["decoder"] * decoded, *["weights"] * weighted]),
-            "body": "\n".join(_sum_steps(form, bool(weighted))),
+            "body": "\n".join(_weighted_sum_source(form, bool(weighted))),
         }
         for text in _SUM_NEXT, _POOL:
             function = ir.serde.deserialize_function(
@@ -151,11 +152,14 @@ def expand(model: ir.Model, opset: int) -> None:
     model.opset_imports.pop(_DOMAIN, None)
 
 
-def _sum_steps(form: int, weighted: bool) -> list[str]:
-    """Returns the ONNX text that turns `stored` `[bags, taken, items]` into `sums` `[bags, columns]`."""
+def _weighted_sum_source(form: int, weighted: bool) -> list[str]:
+    """Returns the lines of ONNX text that dequantise and sum gathered rows in the number format `form`.
+
+    They are the body of `_SUM_NEXT`, and turn `stored` `[bags, taken, items]` into `sums` `[bags, columns]`.
+    """
     steps = ["id_weights = GatherElements (weights, positions)"] if weighted else []
     if form not in formats.FLOATS:
-        return steps + _integer_sum_steps(formats.BITS[form], weighted)
+        return steps + _integer_sum_source(formats.BITS[form], weighted)
     if form == formats.FP8:
         steps += [
             "stored_shape = Shape (stored)",
@@ -178,8 +182,8 @@ def _sum_steps(form: int, weighted: bool) -> list[str]:
     ]
 
 
-def _integer_sum_steps(bits: int, weighted: bool) -> list[str]:
-    """`_sum_steps` for an integer format. The scales are the `MatMul`'s factors, so no row is dequantised."""
+def _integer_sum_source(bits: int, weighted: bool) -> list[str]:
+    """Like `_weighted_sum_source`, for integer codes. The `MatMul` itself applies the rows' scales."""
     steps = [
         "pairs = Reshape (decoder, flat)",
         "scale_at = Add (picked, picked)",

@@ -1,9 +1,10 @@
-"""Stores quantised tables in byte buffers, on one device or several.
+"""Stores quantised tables in byte buffers, on one device or several. A table's *stored rows* are those left
+after pruning, or those that a dynamic table's ids occupy, and a *remap* takes ids to them. A *block* is a
+range of a table's columns. A `PackedShard` is one device's buffer, with a range of rows of several blocks.
 
-A `PackedTables` holds tables that are alike: all pruned, all dynamic, or all whole. The first two kinds share
-one *remap* from ids to stored rows. Each table is cut into column *blocks*, and blocks whose row ranges lie
-on the same devices form a *group*. Each of those devices has a `PackedShard`: one buffer, read by one kernel
-call. All shards of a group see the same ids, and the sum of their outputs is the group's result.
+A `PackedTables` holds tables that are all pruned, all dynamic, or all whole; the first two kinds share one
+remap. Blocks whose row ranges lie on the same devices form a *group*. All shards of a group see the same ids,
+each in one kernel call, and the sum of their outputs is the group's result.
 
 Stored pickles name the classes here and their attributes.
 """
@@ -38,46 +39,44 @@ class ColumnBlock(NamedTuple):
 
 
 class PackedShard(nn.Module):
-    """One device's buffer, with one range of rows from each column block of a group.
+    """One device's byte buffer, `data`, with one range of rows from each column block of a group.
 
-    `parts` has each block's table, rows and columns. `block_table` describes the blocks to `packed_lookup`.
+    `block_table` has a descriptor of each block for the kernel `packed_lookup`.
     """
 
     data: Tensor
 
-    def __init__(self, parts: Sequence[tuple[EncodedTable, range, range]], device: torch.device) -> None:
-        """Allocates one byte buffer for the `parts`, each a table with a range of rows and a range of
-        columns.
-        """
+    def __init__(self, blocks: Sequence[tuple[EncodedTable, range, range]], device: torch.device) -> None:
+        """Allocates a zeroed buffer for `blocks`, each a `(table, row range, column range)`."""
         super().__init__()
         self.block_table, end = [], 0
-        for table, rows, columns in parts:
+        for table, rows, columns in blocks:
             form = FORMATS[table.data_type]
             codes, scales, end = place(form, len(rows), len(columns), end)
-            limit = table.rows if table.kept is None else 0  # otherwise the remap checks the ids
+            limit = table.num_rows if table.kept is None else 0  # otherwise the remap checks the ids
             self.block_table.append([form, len(columns), rows.start, len(rows), limit, codes, scales])
         self.register_buffer("data", allocate((end + PADDING,), torch.uint8, device).zero_())
         # Other formats or tables may fill as many bytes, so the padding ends with a digest of the layout.
         layout = [
             _VERSION,
             self.block_table,
-            [(table.config.name, columns.start) for table, _, columns in parts],
+            [(table.config.name, columns.start) for table, _, columns in blocks],
         ]
-        if parts[0][0].config.dynamic:
+        if blocks[0][0].config.dynamic:
             layout.append("dynamic")
         self._digest = list(hashlib.sha256(json.dumps(layout).encode()).digest())
         self.data[-len(self._digest) :] = torch.tensor(self._digest, dtype=torch.uint8, device="cpu")
 
-    def mismatch(self, data: Tensor) -> str | None:
+    def why_not_loadable(self, data: Tensor) -> str | None:
         """Returns why `data` cannot be loaded into this buffer, or None if it can."""
         same_size = data.dtype == torch.uint8 and data.shape == self.data.shape
         if same_size and (data.is_meta or data[-len(self._digest) :].tolist() == self._digest):
             return None
         return "holds other tables, formats, numbers of kept rows or cuts"
 
-    def write(self, index: int, first_row: int, codes: Tensor, scales: Tensor | None) -> None:
-        """Stores the rows that block `index` holds of a chunk, which starts at stored row `first_row`."""
-        block = self.block_table[index]
+    def write(self, block_index: int, first_row: int, codes: Tensor, scales: Tensor | None) -> None:
+        """Stores consecutive quantised rows, from stored row `first_row` on, skipping other shards' rows."""
+        block = self.block_table[block_index]
         start, stop = (
             max(first_row, block[FIRST_ROW]),
             min(first_row + len(codes), block[FIRST_ROW] + block[ROWS]),
@@ -91,9 +90,9 @@ class PackedShard(nn.Module):
         if scales is not None and stored_scales is not None:
             stored_scales[target] = scales[source]
 
-    def scatter(self, index: int, rows: Tensor, codes: Tensor, scales: Tensor | None) -> None:
-        """Like `write`, for a chunk whose stored rows are given one by one in `rows`."""
-        block, device = self.block_table[index], self.data.device
+    def scatter(self, block_index: int, rows: Tensor, codes: Tensor, scales: Tensor | None) -> None:
+        """Stores quantised rows at the stored rows `rows`, skipping those that other shards hold."""
+        block, device = self.block_table[block_index], self.data.device
         source = ((rows >= block[FIRST_ROW]) & (rows < block[FIRST_ROW] + block[ROWS])).nonzero()[:, 0]
         if not len(source):
             return
@@ -103,9 +102,9 @@ class PackedShard(nn.Module):
         if scales is not None and stored_scales is not None:
             stored_scales[target] = scales[source].to(device)
 
-    def read(self, index: int, start: int, stop: int) -> Chunk:
-        """Returns the stored rows from `start` to `stop` that block `index` holds, on the CPU."""
-        block = self.block_table[index]
+    def read(self, block_index: int, start: int, stop: int) -> Chunk:
+        """Returns `(codes, scales)` of this shard's part of stored rows `start:stop`, on the CPU."""
+        block = self.block_table[block_index]
         rows = slice(max(start - block[FIRST_ROW], 0), max(stop - block[FIRST_ROW], 0))
         stored, scales = views(self.data, block)
         codes = formats.unpack(stored[rows].cpu(), block[FORMAT], block[WIDTH])
@@ -120,7 +119,7 @@ class ShardGroup(NamedTuple):
 
 
 class PackedTables(nn.Module):
-    """Quantised tables that share their buffers and remap, cut by `grids` over `devices`."""
+    """Quantised tables that share their buffers and their remap, sharded over one or more devices."""
 
     def __init__(
         self,
@@ -128,9 +127,9 @@ class PackedTables(nn.Module):
         grids: Mapping[str, Grid],
         devices: Sequence[torch.device] | Mapping[int, torch.device],
     ) -> None:
-        """Cuts the quantised tables by their `grids`, and stores each piece on its owner's device."""
+        """Shards each table as its grid says, and stores the shards of rank `i` on `devices[i]`."""
         super().__init__()
-        self.tables = {table.config.name: (table.config, table.data_type, table.rows) for table in tables}
+        self.tables = {table.config.name: (table.config, table.data_type, table.num_rows) for table in tables}
         self._grids = {name: grids[name] for name in self.tables}
         self._owners: list[int] = []  # the plan's rank for each shard
         remap = DynamicRemap if tables[0].config.dynamic else IndexRemap
@@ -149,14 +148,14 @@ class PackedTables(nn.Module):
             self.groups.append(ShardGroup(blocks, []))
             self._owners += owners
             for piece, owner in enumerate(owners):
-                parts = [(table, ranges[piece], columns) for table, ranges, columns in members]
-                self.groups[-1].shards.append(PackedShard(parts, devices[owner]))
+                shard_blocks = [(table, ranges[piece], columns) for table, ranges, columns in members]
+                self.groups[-1].shards.append(PackedShard(shard_blocks, devices[owner]))
         self.shards = nn.ModuleList(self._all_shards())
         for table in tables:
             self._fill(table)
 
     def blocks_of(self, table: str) -> list[tuple[range, int, list[PackedShard]]]:
-        """Returns a table's column blocks, left to right, as (columns, index in the shards, shards)."""
+        """Returns `(columns, block index, shards)` for each column block of a table, left to right."""
         found = [
             (block.columns, index, group.shards)
             for group in self.groups
@@ -166,7 +165,7 @@ class PackedTables(nn.Module):
         return sorted(found, key=lambda block: block[0].start)
 
     def rebuilt_with(self, tables: Sequence[EncodedTable]) -> "PackedTables":
-        """Returns a new `PackedTables` with other rows for the same tables, and the same cuts and devices."""
+        """Returns a new `PackedTables` of these versions of its tables, with the same grids and devices."""
         devices = {
             owner: each.data.device for owner, each in zip(self._owners, self._all_shards(), strict=True)
         }
@@ -187,37 +186,39 @@ class PackedTables(nn.Module):
             first_row += len(codes)
 
     def scatter(self, table: str, rows: Tensor, chunk: Chunk) -> None:
-        """Overwrites some stored rows of a table with a quantised chunk."""
+        """Overwrites the stored rows `rows` of a table with `chunk`, their `(codes, scales)`."""
         codes, scales = chunk
         for columns, index, shards in self.blocks_of(table):
             for shard in shards:
                 shard.scatter(index, rows, codes[:, columns.start : columns.stop], scales)
 
     def table(self, name: str) -> EncodedTable:
-        """Returns a table as it was before packing. Its chunks are read from the shards on demand."""
-        config, data_type, rows = self.tables[name]
+        """Returns one table as an `EncodedTable`, whose chunks are read back from the shards on demand."""
+        config, data_type, num_rows = self.tables[name]
 
         def chunks() -> Iterator[Chunk]:
             """Joins the shards again. Scales come from the first column block, since all have the same."""
-            for span in chunk_spans(rows, config.embedding_dim):
-                parts = [
+            for span in chunk_spans(num_rows, config.embedding_dim):
+                by_block = [
                     [shard.read(index, *span) for shard in shards]
                     for _, index, shards in self.blocks_of(name)
                 ]
-                codes = torch.cat([torch.cat([codes for codes, _ in column]) for column in parts], 1)
-                scales = [scales for _, scales in parts[0] if scales is not None]
+                codes = torch.cat([torch.cat([codes for codes, _ in column]) for column in by_block], 1)
+                scales = [scales for _, scales in by_block[0] if scales is not None]
                 yield codes, torch.cat(scales) if scales else None
 
         if self.remap is None:
             return EncodedTable(config, data_type, None, False, chunks)
-        return EncodedTable(config, data_type, self.remap.kept(name), self.remap.hashed, chunks)
+        return EncodedTable(config, data_type, self.remap.stored_ids(name), self.remap.hashed, chunks)
 
     def check_state(self, state: Mapping[str, object], prefix: str) -> None:
         """Raises `CheckpointError` unless the buffers under `prefix` in a `state_dict` suit these tables."""
         checks: dict[str, Callable[[Tensor], str | None]]
-        checks = {f"{prefix}shards.{n}.data": shard.mismatch for n, shard in enumerate(self._all_shards())}
+        checks = {
+            f"{prefix}shards.{n}.data": shard.why_not_loadable for n, shard in enumerate(self._all_shards())
+        }
         if isinstance(self.remap, DynamicRemap):
-            checks = {f"{prefix}remap.ids": self.remap.mismatch} | checks
+            checks = {f"{prefix}remap.ids": self.remap.why_not_loadable} | checks
             missing = [key for key in checks if not isinstance(state.get(key), Tensor)]
             if 0 < len(missing) < len(checks):
                 raise CheckpointError(
@@ -226,7 +227,7 @@ class PackedTables(nn.Module):
                 )
         elif self.remap is not None:
             rows = {name: rows for name, (_, _, rows) in self.tables.items()}
-            checks[f"{prefix}remap.maps"] = partial(self.remap.mismatch, rows=rows)
+            checks[f"{prefix}remap.maps"] = partial(self.remap.why_not_loadable, num_rows=rows)
         for key, mismatch in checks.items():
             value = state.get(key)
             if isinstance(value, Tensor) and (problem := mismatch(value)):
@@ -248,7 +249,8 @@ class PackedTables(nn.Module):
 class IndexRemap(nn.Module):
     """Maps the ids of pruned tables to their stored rows, and a pruned id to -1.
 
-    It is an array with an entry for every id, or a hash table with four entries for every kept row.
+    The buffer `maps` is an array with an entry for every id, or a hash table with two `(id, row)` slots for
+    every stored row.
     """
 
     maps: Tensor
@@ -259,23 +261,26 @@ class IndexRemap(nn.Module):
         self.hashed = tables[0].hashed
         self.spans, end = {}, 0  # by table: its first entry, number of entries and number of ids
         for table in tables:
-            ids = table.config.num_embeddings
-            size = max(_SLOTS_PER_ROW * table.rows, 1) if self.hashed else ids
-            self.spans[table.config.name] = [end, size, ids]
+            num_ids = table.config.num_embeddings
+            size = max(_SLOTS_PER_ROW * table.num_rows, 1) if self.hashed else num_ids
+            self.spans[table.config.name] = [end, size, num_ids]
             end += size
-        largest = max(table.config.num_embeddings if self.hashed else table.rows for table in tables)
+        largest = max(table.config.num_embeddings if self.hashed else table.num_rows for table in tables)
         dtype = torch.int32 if largest <= 2**31 else torch.int64
         maps = allocate((end, 2) if self.hashed else (end,), dtype, torch.device("cpu")).fill_(-1)
         for table, (start, size, _) in zip(tables, self.spans.values(), strict=True):
             assert table.kept is not None
-            entries, rows = maps[start : start + size], torch.arange(table.rows, dtype=dtype, device="cpu")
+            entries, rows = (
+                maps[start : start + size],
+                torch.arange(table.num_rows, dtype=dtype, device="cpu"),
+            )
             if self.hashed:
                 hashing.insert(entries, table.kept, rows)
             else:
                 entries[table.kept] = rows
         self.register_buffer("maps", maps.to(device))
 
-    def kept(self, table: str) -> Tensor:
+    def stored_ids(self, table: str) -> Tensor:
         """Returns a table's ids that have a row, ascending, on the CPU."""
         start, size, _ = self.spans[table]
         entries = self.maps[start : start + size].cpu()
@@ -283,29 +288,32 @@ class IndexRemap(nn.Module):
             return entries[entries[:, 1] >= 0, 0].long().sort().values
         return (entries >= 0).nonzero()[:, 0]
 
-    def mismatch(self, maps: Tensor, rows: Mapping[str, int]) -> str | None:
-        """Returns why `maps` cannot be loaded, or None if it can. `rows` counts each table's kept rows."""
+    def why_not_loadable(self, maps: Tensor, num_rows: Mapping[str, int]) -> str | None:
+        """Returns why `maps` cannot be loaded, or None if it can. `num_rows` has each table's stored rows."""
         if maps.dtype != self.maps.dtype or maps.shape != self.maps.shape:
             return f"is {maps.dtype} {list(maps.shape)}, not {self.maps.dtype} {list(self.maps.shape)}"
-        for table, (start, size, ids) in () if maps.is_meta else self.spans.items():
-            if not self._is_sound(maps[start : start + size].cpu(), ids, rows[table]):
-                return f"does not map ids of table {table!r} to its {rows[table]} kept rows, in order"
+        for table, (start, size, num_ids) in () if maps.is_meta else self.spans.items():
+            if not self._is_valid_map(maps[start : start + size].cpu(), num_ids, num_rows[table]):
+                return f"does not map ids of table {table!r} to its {num_rows[table]} kept rows, in order"
         return None
 
-    def _is_sound(self, entries: Tensor, ids: int, rows: int) -> bool:
-        """Returns whether `entries` maps exactly `rows` of a table's `ids` ids to its rows, in order."""
-        in_order = torch.arange(rows, dtype=entries.dtype, device="cpu")
+    def _is_valid_map(self, entries: Tensor, num_ids: int, num_rows: int) -> bool:
+        """Returns whether `entries` maps ascending ids below `num_ids` to the rows 0 to `num_rows - 1`."""
+        in_order = torch.arange(num_rows, dtype=entries.dtype, device="cpu")
         if not self.hashed:
             return torch.equal(entries[entries != -1], in_order)
         slots = (entries[:, 1] != -1).nonzero()[:, 0]
         kept, order = entries[slots, 0].sort()
         slots = slots[order]
-        if not torch.equal(entries[slots, 1], in_order) or ((kept < 0) | (kept.long() >= ids)).any():
+        if not torch.equal(entries[slots, 1], in_order) or ((kept < 0) | (kept.long() >= num_ids)).any():
             return False
         return torch.equal(hashing.find(entries, kept), slots)  # no id is repeated or out of probing's reach
 
     def forward(self, ids: Tensor, offsets: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns each id's stored row, and the count of ids outside their tables."""
+        """Returns each id's stored row or -1, and the count of ids outside their tables.
+
+        `runs` says which bags read which table's map; see `distembed_kernels.remap`.
+        """
         return (remap_hash if self.hashed else remap_array)(ids, offsets, self.maps, runs)
 
 
@@ -324,17 +332,17 @@ class DynamicRemap(nn.Module):
         super().__init__()
         self.spans: dict[str, list[int]] = {}  # as in `IndexRemap`; 0 ids means that any is valid
         self.places: dict[str, slice] = {}  # each table's part of `ids`
-        slots = rows = 0
+        num_slots = num_rows = 0
         for table in tables:
-            size = max(_SLOTS_PER_ROW * table.rows, 1)
-            self.spans[table.config.name] = [slots, size, 0]
-            self.places[table.config.name] = slice(rows, rows + table.rows)
-            slots, rows = slots + size, rows + table.rows
+            size = max(_SLOTS_PER_ROW * table.num_rows, 1)
+            self.spans[table.config.name] = [num_slots, size, 0]
+            self.places[table.config.name] = slice(num_rows, num_rows + table.num_rows)
+            num_slots, num_rows = num_slots + size, num_rows + table.num_rows
         ids = torch.cat([table.kept for table in tables if table.kept is not None])
         self.register_buffer("ids", ids.to(device))
-        self.register_buffer("maps", self._hash_tables(ids).to(device), persistent=False)
+        self.register_buffer("maps", self._build_hash_tables(ids).to(device), persistent=False)
 
-    def _hash_tables(self, ids: Tensor) -> Tensor:
+    def _build_hash_tables(self, ids: Tensor) -> Tensor:
         """Builds all tables' hash tables from their ids, as one `[slots, 2]` tensor."""
         slots = sum(size for _, size, _ in self.spans.values())
         if ids.is_meta:
@@ -345,11 +353,11 @@ class DynamicRemap(nn.Module):
             hashing.insert(maps[start : start + size], held, torch.arange(len(held), device="cpu"))
         return maps
 
-    def kept(self, table: str) -> Tensor:
+    def stored_ids(self, table: str) -> Tensor:
         """Returns a table's ids that have a row, ascending, on the CPU."""
         return self.ids[self.places[table]].cpu()
 
-    def mismatch(self, ids: Tensor) -> str | None:
+    def why_not_loadable(self, ids: Tensor) -> str | None:
         """Returns why `ids` cannot be loaded, or None if they can."""
         if ids.dtype != torch.int64 or ids.shape != self.ids.shape:
             tables = ", ".join(f"{span.stop - span.start} in {name!r}" for name, span in self.places.items())
@@ -363,8 +371,8 @@ class DynamicRemap(nn.Module):
         """Loads `ids`, and rebuilds the hash tables from them."""
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if f"{prefix}ids" in state_dict:
-            self.maps = self._hash_tables(self.ids).to(self.ids.device)
+            self.maps = self._build_hash_tables(self.ids).to(self.ids.device)
 
     def forward(self, ids: Tensor, offsets: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns each id's stored row, and a count of bad ids, which is always 0."""
+        """Like `IndexRemap.forward`. Any id is valid, so the count of bad ids is always 0."""
         return remap_hash(ids, offsets, self.maps, runs)

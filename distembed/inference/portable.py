@@ -1,8 +1,9 @@
 """Quantised lookups written in torch's own ops, so that their export loads and compiles with torch alone.
+Tables of one format and width are stacked in one matrix, which one *lookup* (`_Lookup`) reads. A *block*
+(`FeatureBlock`) is one feature's read of a column range of its table, and each lookup serves several.
 
-Tables of one format and width are stacked in one matrix and read by one `_Lookup`, so the number of ops
-follows the formats and widths, not the tables. A *block* is a `FeatureBlock`. Ids and lengths are clamped
-before they index anything, since a compiler may run a lookup before the check on them.
+So the number of ops follows the formats and widths, not the tables. Ids and lengths are clamped before they
+index anything, since a compiler may run a lookup before the check on them.
 """
 
 import math
@@ -26,7 +27,7 @@ from distembed.inference.collection import (
 )
 from distembed.inference.lookups import FeatureBlock
 from distembed.inference.packed_tables import PackedShard, PackedTables
-from distembed.inference.portable_tables import ArrayRemap, PortableMatrix, SortedRemap, run_of_position
+from distembed.inference.portable_tables import ArrayRemap, PortableMatrix, SortedRemap, segment_ids
 from distembed.jagged import KeyedJaggedTensor
 from distembed.tables import TableConfig
 from distembed_kernels.packed import FORMAT, WIDTH
@@ -36,7 +37,7 @@ from distembed_kernels.shared_lookup import shared_lookup
 
 _MAX_JOINED_BLOCKS = 128
 
-ById = Callable[[Sequence[int]], Tensor]  # spreads a value for each block over the block's ids
+RepeatPerId = Callable[[Sequence[int]], Tensor]  # repeats each block's value for each of its ids
 
 _NAMED_TABLES = 30  # in an error message
 
@@ -44,13 +45,13 @@ MatrixRows = list[tuple[PortableMatrix, Tensor]]  # a lookup's matrices, each wi
 
 
 class OrderedBatch:
-    """A traced batch, with its ids sorted by lookup, and by block within each lookup.
+    """A traced batch whose ids, weights and lengths are reordered by lookup, and by block within a lookup.
 
     All lookups share this one sort, since at a small batch size each op costs more than its arithmetic.
     """
 
     def __init__(self, batch: TracedBatch, blocks: Sequence[Sequence[FeatureBlock]], for_onnx: bool) -> None:
-        """Reorders a batch's ids, weights and lengths to follow `blocks`, each lookup's feature blocks."""
+        """Reorders `batch` to follow `blocks`, which lists the blocks of each lookup."""
         self.ids, self.weights, self.lengths = batch.ids, batch.weights, batch.safe_lengths
         self._device, self._blocks_per_lookup = self.ids.device, [len(each) for each in blocks]
         keys = [batch.keys[block.feature] for each in blocks for block in each]
@@ -58,19 +59,21 @@ class OrderedBatch:
         starts = key_starts = by_key.cumsum(0) - by_key
         in_order = keys == list(range(self.lengths.shape[0]))
         if not in_order:
-            chosen = self.per_block(keys)
+            chosen = self.as_constant(keys)
             self.lengths, self.counts = self.lengths.index_select(0, chosen), by_key.index_select(0, chosen)
             starts = self.counts.cumsum(0) - self.counts
-        self.totals: list[int] = [self.ids.shape[0]]  # each lookup's number of ids, which is symbolic
+        self.num_ids_by_lookup: list[int] = [self.ids.shape[0]]  # symbolic sizes
         as_given = in_order and len(blocks) == 1
         if not as_given:
-            lookups = self.per_block([number for number, each in enumerate(blocks) for _ in each])
-            self.totals = starts.new_zeros(len(blocks)).scatter_add(0, lookups, self.counts).tolist()
-            for total in self.totals:
+            lookups = self.as_constant([number for number, each in enumerate(blocks) for _ in each])
+            self.num_ids_by_lookup = (
+                starts.new_zeros(len(blocks)).scatter_add(0, lookups, self.counts).tolist()
+            )
+            for total in self.num_ids_by_lookup:
                 torch._check(total >= 0)
-        total = sum(self.totals[1:], self.totals[0])
+        total = sum(self.num_ids_by_lookup[1:], self.num_ids_by_lookup[0])
         if as_given or for_onnx:  # the faster op is unsafe unless the counts add up, and ONNX lacks it
-            self._block_of_id = run_of_position(starts, total)
+            self._block_of_id = segment_ids(starts, total)
         else:
             self._block_of_id = torch.repeat_interleave(self.counts, output_size=total)
         if not as_given:
@@ -81,75 +84,77 @@ class OrderedBatch:
             self.ids = self.ids.index_select(0, sources)
             self.weights = None if self.weights is None else self.weights.index_select(0, sources)
 
-    def per_block(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
-        """Returns a list with a value for each block as a constant tensor."""
+    def as_constant(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        """Returns `values` as a tensor on the batch's device, which the export stores as a constant."""
         return constant(values, self._device)
 
-    def by_id(self, values: Sequence[int]) -> Tensor:
-        """Repeats each block's value for each of its ids. If all values are equal, it returns just one."""
-        if len(set(values)) == 1:
-            return self.per_block(values[:1])
-        return self.per_block(values).index_select(0, self._block_of_id)
+    def repeat_per_id(self, block_values: Sequence[int]) -> Tensor:
+        """Repeats each block's value for each of its ids: `[ids]`, or `[1]` if all values are equal."""
+        if len(set(block_values)) == 1:
+            return self.as_constant(block_values[:1])
+        return self.as_constant(block_values).index_select(0, self._block_of_id)
 
-    def by_id_of(self, lookup: int) -> ById:
-        """Returns a function like `by_id` for only the blocks and ids of one lookup."""
+    def repeat_per_id_of(self, lookup: int) -> RepeatPerId:
+        """Returns a function like `repeat_per_id`, for only the blocks and ids of lookup number `lookup`."""
         before = sum(self._blocks_per_lookup[:lookup])
 
-        def by_id(values: Sequence[int]) -> Tensor:
+        def repeat_per_id(values: Sequence[int]) -> Tensor:
             if len(set(values)) == 1:
-                return self.per_block(values[:1])
+                return self.as_constant(values[:1])
             blocks = self.split_ids(self._block_of_id)[lookup]
-            return self.per_block([0] * before + list(values)).index_select(0, blocks)
+            return self.as_constant([0] * before + list(values)).index_select(0, blocks)
 
-        return by_id
+        return repeat_per_id
 
     def split_ids(self, values: Any) -> Sequence[Any]:
-        """Splits a tensor `[ids]` by lookup. None gives a None for each."""
-        if values is None or len(self.totals) == 1:
-            return [values] * len(self.totals)
-        return values.split(self.totals)
+        """Splits a tensor `[ids]` into one for each lookup. None gives a None for each."""
+        if values is None or len(self.num_ids_by_lookup) == 1:
+            return [values] * len(self.num_ids_by_lookup)
+        return values.split(self.num_ids_by_lookup)
 
-    def split_bags(self, values: Tensor, per_block: int) -> Sequence[Tensor]:
-        """Splits a tensor `[blocks × per_block, ...]` by lookup."""
-        sizes = [count * per_block for count in self._blocks_per_lookup]
+    def split_bags(self, values: Tensor, rows_per_block: int) -> Sequence[Tensor]:
+        """Splits a tensor `[blocks × rows_per_block, ...]` into one for each lookup."""
+        sizes = [count * rows_per_block for count in self._blocks_per_lookup]
         return values.split(sizes) if sizes[1:] else [values]
 
 
-def side_by_side(blocks: Sequence[Sequence[FeatureBlock]], pooled: Sequence[Tensor], batch: int) -> Tensor:
-    """Joins each lookup's `[blocks × batch, width]` into `[batch, Σ widths]`, in the features' order."""
+def concatenate_features(
+    blocks: Sequence[Sequence[FeatureBlock]], pooled: Sequence[Tensor], batch_size: int
+) -> Tensor:
+    """Joins the lookups' outputs, `[blocks × batch_size, width]` each, into `[batch_size, Σ widths]`."""
     every_block, device = [block for each in blocks for block in each], pooled[0].device
     order = sorted(range(len(every_block)), key=every_block.__getitem__)
     if len(pooled) > 1 and len(order) <= _MAX_JOINED_BLOCKS:  # one copy, but a node for each block
         matrices = [
             matrix
             for each, some in zip(pooled, blocks, strict=True)
-            for matrix in each.split([batch] * len(some))
+            for matrix in each.split([batch_size] * len(some))
         ]
         return torch.cat([matrices[position] for position in order], 1)
 
     def by_sample(values: Tensor, positions: Sequence[int]) -> Tensor:
-        """Gathers the blocks at `positions` of `[blocks × batch, width]` into `[batch, blocks × width]`."""
+        """Turns `[blocks × batch_size, width]` into `[batch_size, positions × width]`, for those blocks."""
         # A transposed view would tie the trace to batches of more than one sample.
-        bags = torch.arange(batch, device=device)[:, None] + constant(positions, device) * batch
+        bags = torch.arange(batch_size, device=device)[:, None] + constant(positions, device) * batch_size
         rows = values.index_select(0, bags.flatten())
-        return rows.view(batch, len(positions) * values.shape[1])
+        return rows.view(batch_size, len(positions) * values.shape[1])
 
     if len(pooled) == 1:
         return by_sample(pooled[0], order)
     values = torch.cat(
         [by_sample(each, range(len(some))) for each, some in zip(pooled, blocks, strict=True)], 1
     )
-    run = math.gcd(*(block.width for block in every_block))  # columns that always stay together
-    firsts = list(accumulate((block.width // run for block in every_block), initial=0))
+    common_width = math.gcd(*(block.width for block in every_block))  # columns that always stay together
+    firsts = list(accumulate((block.width // common_width for block in every_block), initial=0))
     moves = [each for position in order for each in range(firsts[position], firsts[position + 1])]
-    values = values.view(batch, len(moves), run).index_select(1, constant(moves, device))
-    return values.view(batch, len(moves) * run)
+    values = values.view(batch_size, len(moves), common_width).index_select(1, constant(moves, device))
+    return values.view(batch_size, len(moves) * common_width)
 
 
 def portable_copies(
     collections: Mapping[nn.Module, QuantizedCollection], for_onnx: bool
 ) -> dict[nn.Module, nn.Module]:
-    """Returns a `PortableCollection` for each quantised collection. Tied tables are still stored once."""
+    """Maps each key of `collections` to a `PortableCollection`. Tied tables are still stored once."""
     stores = {
         packed: _PortableTables(packed, for_onnx)
         for packed in {packed for each in collections.values() for packed in each.lookups.packed_tables}
@@ -158,10 +163,10 @@ def portable_copies(
 
 
 class _PortableTables:
-    """The contents of one `PackedTables` as a remap and matrices. `matrices` is keyed by shard and block."""
+    """A `PackedTables` converted for torch's own ops: a `remap`, and `matrices` by `(shard, block)`."""
 
     def __init__(self, packed: PackedTables, for_onnx: bool) -> None:
-        """Converts packed tables to matrices for torch's own ops, one per format and width in a shard."""
+        """Stacks each shard's blocks into one `PortableMatrix` for each format and width."""
         self.remap: ArrayRemap | SortedRemap | None = None
         if packed.remap is not None:
             self.remap = SortedRemap(packed) if packed.remap.hashed else ArrayRemap(packed)
@@ -176,39 +181,40 @@ class _PortableTables:
 
 
 class _Lookup(nn.Module):
-    """Finds rows in one matrix, or in one on each device where the tables are cut by rows."""
+    """Maps the ids of some blocks to rows of a stacked matrix, or of one matrix for each row-wise shard."""
 
     def __init__(self, matrices: Sequence[PortableMatrix], remap: ArrayRemap | SortedRemap | None) -> None:
-        """Holds the matrices that some feature blocks read, one for each row shard, and any map from id to
-        row.
-        """
+        """Takes a matrix for each row-wise shard, and the id-to-row map of pruned or dynamic tables."""
         super().__init__()
         self.matrices, self.remap = nn.ModuleList(matrices), remap
         self.blocks: list[FeatureBlock] = []
         self.holds_every_row = remap is None and len(matrices) == 1
 
     def first_row(self, block: FeatureBlock) -> int:
-        """Returns the row at which a block's table starts in the matrix, to be added to its ids. With a remap
-        or several row shards it returns 0, and `rows` maps the ids.
-        """
-        return cast(PortableMatrix, self.matrices[0]).places[block.block][2] if self.holds_every_row else 0
+        """Returns the offset to add to a block's ids: the row at which its table starts in the matrix.
 
-    def rows(
-        self, blocks: Sequence[FeatureBlock], tables: Sequence[str], ids: Tensor, by_id: ById
+        With a remap or several row-wise shards it returns 0, and `find_rows` adds the offset.
+        """
+        return (
+            cast(PortableMatrix, self.matrices[0]).block_rows[block.block][2] if self.holds_every_row else 0
+        )
+
+    def find_rows(
+        self, blocks: Sequence[FeatureBlock], tables: Sequence[str], ids: Tensor, repeat_per_id: RepeatPerId
     ) -> Iterator[tuple[PortableMatrix, Tensor]]:
-        """Yields each matrix with the ids' rows in it. An id that it lacks gets its row of zeros."""
+        """Yields each matrix, and each id's row in it, `[ids]`. An id that it lacks gets its row of zeros."""
         first_rows = [0] * len(blocks)
         if self.remap is not None:
-            ids = self.remap(ids, by_id([self.remap.tags[name] for name in tables]))
+            ids = self.remap(ids, repeat_per_id([self.remap.tags[name] for name in tables]))
             first_rows = [self.remap.first_rows[name] for name in tables]
         for matrix in cast(Sequence[PortableMatrix], self.matrices):
             if self.holds_every_row:
                 yield matrix, ids
                 continue
-            firsts, sizes, starts = zip(*(matrix.places[block.block] for block in blocks), strict=True)
-            local = ids - by_id([a + b for a, b in zip(first_rows, firsts, strict=True)])
-            held = (local >= 0) & (local < by_id(sizes))
-            yield matrix, torch.where(held, local + by_id(starts), matrix.zero_row)
+            firsts, sizes, starts = zip(*(matrix.block_rows[block.block] for block in blocks), strict=True)
+            local = ids - repeat_per_id([a + b for a, b in zip(first_rows, firsts, strict=True)])
+            held = (local >= 0) & (local < repeat_per_id(sizes))
+            yield matrix, torch.where(held, local + repeat_per_id(starts), matrix.zero_row)
 
 
 def _out_of_range_message(configs: Sequence[TableConfig]) -> str:
@@ -220,12 +226,12 @@ def _out_of_range_message(configs: Sequence[TableConfig]) -> str:
 
 
 class PortableCollection(InferenceCollection):
-    """Stands in for a `QuantizedCollection` while a portable export is traced."""
+    """Replaces a `QuantizedCollection` while an export is traced, and uses only torch's own ops."""
 
     def __init__(
         self, collection: QuantizedCollection, stores: Mapping[PackedTables, _PortableTables], for_onnx: bool
     ) -> None:
-        """Copies a quantised collection so that it reads the matrices in `stores` with torch's own ops."""
+        """Builds the replacement for `collection`. `stores` has its tables, already converted."""
         super().__init__(collection, collection.device)
         self._for_onnx = for_onnx
         lookups: dict[tuple[PortableMatrix, ...], _Lookup] = {}
@@ -244,33 +250,36 @@ class PortableCollection(InferenceCollection):
             for lookup in cast(Sequence[_Lookup], self.lookups)
         ]
         ordered = OrderedBatch(batch, blocks, self._for_onnx)
-        rows = self._rows(ordered, blocks)
+        rows = self._find_rows(ordered, blocks)
         if self.pooled:
             pooled = self._pool(ordered, blocks, rows)
-            return self._keyed(side_by_side(blocks, pooled, ordered.lengths.shape[1]))
+            return self._as_keyed_tensor(concatenate_features(blocks, pooled, ordered.lengths.shape[1]))
         pieces: list[tuple[FeatureBlock, Tensor]] = []
         for some, matrices, counts in zip(blocks, rows, ordered.split_bags(ordered.counts, 1), strict=True):
-            parts = [move_to(matrix.read(here), self.device) for matrix, here in matrices]
-            pieces += zip(some, sum(parts[1:], parts[0]).split(counts.tolist()), strict=True)
+            by_shard = [move_to(matrix.read(row_ids), self.device) for matrix, row_ids in matrices]
+            pieces += zip(some, sum(by_shard[1:], by_shard[0]).split(counts.tolist()), strict=True)
         by_feature = groupby(sorted(pieces, key=lambda piece: piece[0]), lambda piece: piece[0].feature)
-        outputs = [_concatenated([rows for _, rows in each]) for _, each in by_feature]
+        outputs = [_concatenate_columns([rows for _, rows in each]) for _, each in by_feature]
         by_key = batch.ids.split(batch.safe_lengths.sum(1).tolist()) if self._need_indices else ()
-        named = [by_key[key] for key in batch.keys] if by_key else []
+        feature_ids = [by_key[key] for key in batch.keys] if by_key else []
         lengths = batch.lengths.view(batch.safe_lengths.shape)
-        return self._jagged(outputs, [lengths[key] for key in batch.keys], named)
+        return self._as_jagged_tensors(outputs, [lengths[key] for key in batch.keys], feature_ids)
 
-    def _table(self, block: FeatureBlock) -> TableConfig:
+    def _table_config(self, block: FeatureBlock) -> TableConfig:
         """Returns the config of the table that a block reads."""
         return self.configs[self._spec.features[block.feature].table]
 
-    def _rows(self, ordered: OrderedBatch, blocks: Sequence[Sequence[FeatureBlock]]) -> list[MatrixRows]:
-        """Checks and clamps the ids. Returns, for each lookup, its matrices with the ids' rows in them."""
+    def _find_rows(self, ordered: OrderedBatch, blocks: Sequence[Sequence[FeatureBlock]]) -> list[MatrixRows]:
+        """Returns, for each lookup, a `(matrix, each id's row in it)` for each row-wise shard.
+
+        An out-of-range id fails a check in the graph, or with `out_of_range="skip"` gets the row of zeros.
+        """
         lookups = cast(Sequence[_Lookup], self.lookups)
-        configs = [self._table(block) for each in blocks for block in each]
+        configs = [self._table_config(block) for each in blocks for block in each]
         ids, bad = as_int64(ordered.ids), None
         if not all(config.dynamic for config in configs):
-            lowest = ordered.by_id([-(2**63) if each.dynamic else 0 for each in configs])
-            highest = ordered.by_id(
+            lowest = ordered.repeat_per_id([-(2**63) if each.dynamic else 0 for each in configs])
+            highest = ordered.repeat_per_id(
                 [2**63 - 1 if each.dynamic else each.num_embeddings - 1 for each in configs]
             )
             given, ids = ids, ids.clamp(lowest, highest)
@@ -284,15 +293,17 @@ class PortableCollection(InferenceCollection):
                 each.first_row(block) for each, some in zip(lookups, blocks, strict=True) for block in some
             ]
             if any(first_rows):
-                ids = ids.add_(ordered.by_id(first_rows))
+                ids = ids.add_(ordered.repeat_per_id(first_rows))
 
         found: list[MatrixRows] = []
         for number, (some, skipped) in enumerate(
             zip(ordered.split_ids(ids), ordered.split_ids(bad), strict=True)
         ):
             found.append([])
-            tables = [self._table(block).name for block in blocks[number]]
-            for matrix, rows in lookups[number].rows(blocks[number], tables, some, ordered.by_id_of(number)):
+            tables = [self._table_config(block).name for block in blocks[number]]
+            for matrix, rows in lookups[number].find_rows(
+                blocks[number], tables, some, ordered.repeat_per_id_of(number)
+            ):
                 rows = rows if skipped is None else torch.where(skipped, matrix.zero_row, rows)
                 found[-1].append((matrix, move_to(rows, matrix.codes.device)))
         return found
@@ -300,35 +311,35 @@ class PortableCollection(InferenceCollection):
     def _pool(
         self, ordered: OrderedBatch, blocks: Sequence[Sequence[FeatureBlock]], rows: Sequence[MatrixRows]
     ) -> list[Tensor]:
-        """Returns each lookup's pooled rows, `[blocks × batch, width]`."""
-        lengths, batch = ordered.lengths.flatten(), ordered.lengths.shape[1]
-        all_starts = ordered.split_bags(lengths.cumsum(0) - lengths, batch)
-        all_lengths = ordered.split_bags(lengths, batch) if self._for_onnx else [None] * len(blocks)
+        """Returns each lookup's pooled rows, `[blocks × batch_size, width]`, summed over its shards."""
+        lengths, batch_size = ordered.lengths.flatten(), ordered.lengths.shape[1]
+        all_starts = ordered.split_bags(lengths.cumsum(0) - lengths, batch_size)
+        all_lengths = ordered.split_bags(lengths, batch_size) if self._for_onnx else [None] * len(blocks)
         means = [[block.mean] for each in blocks for block in each]
         divisors: Sequence[Tensor] = ()
         if [1] in means:
-            counted = (ordered.lengths * ordered.per_block(means)).clamp(min=1)
-            divisors = ordered.split_bags(counted.view(lengths.shape[0], 1), batch)
+            counted = (ordered.lengths * ordered.as_constant(means)).clamp(min=1)
+            divisors = ordered.split_bags(counted.view(lengths.shape[0], 1), batch_size)
         pooled = []
         for number, weights in enumerate(ordered.split_ids(ordered.weights)):
-            starts = all_starts[number] - sum(ordered.totals[:number]) if number else all_starts[0]
-            parts = []
-            for matrix, here in rows[number]:
-                device, lengths_here = here.device, move_to(all_lengths[number], here.device)
-                part = matrix.pool(here, move_to(starts, device), lengths_here, move_to(weights, device))
-                parts.append(move_to(part, self.device))
-            sums = sum(parts[1:], parts[0])
+            starts = all_starts[number] - sum(ordered.num_ids_by_lookup[:number]) if number else all_starts[0]
+            by_shard = []
+            for matrix, row_ids in rows[number]:
+                device, lengths_here = row_ids.device, move_to(all_lengths[number], row_ids.device)
+                part = matrix.pool(row_ids, move_to(starts, device), lengths_here, move_to(weights, device))
+                by_shard.append(move_to(part, self.device))
+            sums = sum(by_shard[1:], by_shard[0])
             pooled.append(sums.div_(divisors[number]) if any(each.mean for each in blocks[number]) else sums)
         return pooled
 
 
-def _concatenated(parts: Sequence[Tensor]) -> Tensor:
+def _concatenate_columns(parts: Sequence[Tensor]) -> Tensor:
     """Concatenates column blocks, adding no node to the graph if there is only one."""
     return torch.cat(list(parts), 1) if parts[1:] else parts[0]
 
 
 def _shared_lookup(packed: Tensor, ids: Tensor, *fields: Any) -> Tensor:
-    """The op `shared_lookup` in torch's own ops."""
+    """Decomposes the op `shared_lookup` into torch's own: returns the dequantised rows of `ids`."""
     layout = Layout(*fields)
     safe = ids.clamp(0, layout.rows - 1)
     assert_no_faults((safe != ids).sum(), f"an id of the shared embedding is outside 0 to {layout.rows - 1}")
@@ -336,7 +347,7 @@ def _shared_lookup(packed: Tensor, ids: Tensor, *fields: Any) -> Tensor:
 
 
 def _shared_linear(packed: Tensor, x: Tensor, *fields: Any) -> Tensor:
-    """The op `shared_linear` in torch's own ops."""
+    """Decomposes the op `shared_linear` into torch's own: returns `x @ dequantised matrix.T`."""
     layout, x = Layout(*fields), x.float()
     return torch.cat([x @ layout.decode(packed, ids).T for ids in layout.slices(x.device)], dim=1)
 

@@ -1,4 +1,5 @@
-"""The tables of a portable export: matrices and remaps that torch's own ops can read.
+"""The quantised tables of a portable export, as matrices and id-to-row maps that torch's own ops can read. A
+row's *codes* are its quantised values, and `rows` arguments are row numbers, `[ids]`.
 
 Nothing here checks its ids, since `portable` has clamped them.
 """
@@ -20,34 +21,34 @@ from distembed_kernels.packed import FIRST_ROW, FORMAT, ROWS, WIDTH, formats, vi
 _FUSED_WIDTH = 32
 
 
-def run_of_position(starts: Tensor, size: int) -> Tensor:
-    """Returns `[size]`: for each position, the number of the run that it lies in. `starts` ascend from 0."""
+def segment_ids(starts: Tensor, size: int) -> Tensor:
+    """Returns the segment that each position below `size` lies in: starts `[0, 2]` give `[0, 0, 1, ...]`."""
     later = starts[1:]
     return later.new_zeros(size + 1).scatter_add(0, later, torch.ones_like(later)).cumsum(0)[:size]
 
 
 class PortableMatrix(nn.Module):
-    """A shard's blocks of one format and width, stacked into one matrix that ends with a row of zeros."""
+    """A shard's tables of one format and width, stacked into one matrix that ends with a row of zeros. Rows
+    of 4 or 2 bits are stored in *planes*: the lowest bits of all bytes hold the first columns, and so on.
+    """
 
     codes: Tensor
     scales: Tensor | None
     by_byte: Tensor
 
     def __init__(self, shard: PackedShard, blocks: Sequence[int], for_onnx: bool) -> None:
-        """Stacks a shard's `blocks`, which have one format and width, into a matrix that ends in a row of
-        zeros.
-        """
+        """Copies the column blocks with the indices `blocks` out of `shard`, and stacks them."""
         super().__init__()
         descriptors = [shard.block_table[block] for block in blocks]
         self.form, self.width, self.for_onnx = descriptors[0][FORMAT], descriptors[0][WIDTH], for_onnx
         *starts, self.zero_row = accumulate((descriptor[ROWS] for descriptor in descriptors), initial=0)
-        # By block: its first row in its table, its number of rows, and its first row here.
-        self.places = {
+        # By block: its first row in its table, its number of rows, and its first row in this matrix.
+        self.block_rows = {
             block: (descriptor[FIRST_ROW], descriptor[ROWS], start)
             for block, descriptor, start in zip(blocks, descriptors, starts, strict=True)
         }
         integer = self.form not in formats.FLOATS
-        # On CUDA that op takes neither weights nor every width.
+        # On CUDA, torch's int8 embedding bag takes neither weights nor every width.
         self.has_int8_op = integer and not for_onnx and shard.data.device.type == "cpu"
         self.fused = self.has_int8_op and self.form == formats.INT8 and self.width >= _FUSED_WIDTH
         size = formats.row_bytes(self.form, self.width) + (8 if self.fused else 0)
@@ -56,7 +57,7 @@ class PortableMatrix(nn.Module):
         for descriptor, start in zip(descriptors, starts, strict=True):
             stored, stored_scales = views(shard.data, descriptor)
             for low, high in chunk_spans(descriptor[ROWS], self.width):
-                rows = self._in_planes(stored[low:high])
+                rows = self._repack_as_planes(stored[low:high])
                 if stored_scales is not None and scales is not None:
                     scales[start + low : start + high] = stored_scales[low:high]
                 elif stored_scales is not None:
@@ -70,11 +71,10 @@ class PortableMatrix(nn.Module):
             every_byte = torch.arange(256, dtype=torch.uint8, device=codes.device)
             self.register_buffer("by_byte", every_byte.view(stored.dtype).float())
 
-    def _in_planes(self, stored: Tensor) -> Tensor:
-        """Repacks 4-bit or 2-bit rows so that one shift of all bytes gives a contiguous block of columns.
+    def _repack_as_planes(self, stored: Tensor) -> Tensor:
+        """Returns stored rows as bytes, with 4-bit or 2-bit codes rearranged into planes.
 
-        Such a block is a *plane*. The lowest bits of the bytes hold the first plane, the next bits the
-        second.
+        One shift of all bytes then gives a contiguous range of columns.
         """
         per_byte = 8 // formats.BITS[self.form]
         if per_byte < 2:
@@ -82,8 +82,8 @@ class PortableMatrix(nn.Module):
         codes = formats.unpack(stored, self.form, stored.shape[1] * per_byte)
         return formats.pack(codes.unflatten(1, (per_byte, -1)).transpose(1, 2).flatten(1), self.form)
 
-    def _planes(self, rows: Tensor) -> list[Tensor]:
-        """Gathers rows and unpacks their codes to a byte or more each. Returns the planes, in order."""
+    def _gather_planes(self, rows: Tensor) -> list[Tensor]:
+        """Returns the codes of `rows`, a `[rows, columns]` per plane. 8 bits or more make one plane."""
         bits = formats.BITS[self.form]
         if self.for_onnx:
             codes = self.codes.index_select(0, rows)
@@ -92,21 +92,20 @@ class PortableMatrix(nn.Module):
         if bits >= 8:
             return [codes]
 
-        def number(value: int) -> Tensor:
-            """Returns a uint8 constant on the codes' device."""
+        def uint8_constant(value: int) -> Tensor:
             return constant(value, codes.device, torch.uint8)
 
         def shifted(shift: int) -> Tensor:
-            """Returns the codes shifted right by some bits."""
+            """Returns `codes >> shift`."""
             if not self.for_onnx:
-                return codes.bitwise_right_shift(number(shift))
-            operands = codes, number(shift)  # torch's own conversion would make the bytes signed
+                return codes.bitwise_right_shift(uint8_constant(shift))
+            operands = codes, uint8_constant(shift)  # torch's own conversion would make the bytes signed
             return torch.onnx.ops.symbolic(
                 "BitShift", operands, {"direction": "RIGHT"}, dtype=codes.dtype, shape=codes.shape
             )
 
         planes = [shifted(shift) if shift else codes for shift in range(0, 8, bits)]
-        return [*(plane & number(2**bits - 1) for plane in planes[:-1]), planes[-1]]
+        return [*(plane & uint8_constant(2**bits - 1) for plane in planes[:-1]), planes[-1]]
 
     def _drop_padding(self, values: Tensor) -> Tensor:
         """Drops the padding columns that only fill a row's last byte."""
@@ -116,7 +115,7 @@ class PortableMatrix(nn.Module):
         """Returns the dequantised rows, as float32 `[rows, width]`."""
         if self.has_int8_op:
             return self._pool_integers(rows, torch.arange(rows.shape[0], device=rows.device), None)
-        planes = self._planes(rows)
+        planes = self._gather_planes(rows)
         codes = self._drop_padding(torch.cat(planes, 1) if planes[1:] else planes[0])
         if self.form == formats.FP8:
             return F.embedding(codes.int(), self.by_byte[:, None]).squeeze(2)
@@ -128,8 +127,8 @@ class PortableMatrix(nn.Module):
     def pool(self, rows: Tensor, starts: Tensor, lengths: Tensor | None, weights: Tensor | None) -> Tensor:
         """Returns each bag's sum, as float32 `[bags, width]`.
 
-        `rows` and `weights` are `[ids]`. `starts` is `[bags]`, and so is `lengths`, which is given only for
-        ONNX.
+        `rows` and the per-sample `weights` are `[ids]`. The offsets `starts` are `[bags]`, and so is
+        `lengths`, which is given only for ONNX.
         """
         if lengths is not None:
             decoder = self.by_byte if self.form == formats.FP8 else self.scales
@@ -144,17 +143,23 @@ class PortableMatrix(nn.Module):
         return F.embedding_bag(rows, matrix, starts, mode="sum", per_sample_weights=weights)
 
     def _pool_integers(self, rows: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
-        """Pools with torch's int8 op. Its 4-bit and 2-bit ops cannot be traced, so such rows become bytes."""
+        """Sums bags of integer rows with torch's int8 embedding bag. Returns float32 `[bags, width]`.
+
+        torch's 4-bit and 2-bit ops cannot be traced, so such codes are first unpacked to a byte each.
+        """
         matrix = self.codes
         if self.scales is not None:
             scales = self.scales.index_select(0, rows).unsqueeze(1).view(torch.float16)
-            matrix, rows = _with_scales(self._planes(rows), scales), torch.arange(rows.shape[0], device="cpu")
+            matrix, rows = (
+                _append_scales(self._gather_planes(rows), scales),
+                torch.arange(rows.shape[0], device="cpu"),
+            )
         op = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
         return self._drop_padding(op(matrix, rows, starts, per_sample_weights=weights))
 
 
-def _with_scales(planes: Sequence[Tensor], scales: Tensor) -> Tensor:
-    """Appends each row's float32 scale and bias to its bytes, as torch's int8 op expects."""
+def _append_scales(planes: Sequence[Tensor], scales: Tensor) -> Tensor:
+    """Joins the planes, and appends each row's float32 scale and bias, for torch's int8 embedding bag."""
     if planes[0].shape[1] % 4:
         return torch.cat([*planes, scales.float().view(torch.uint8)], 1)
     # torch joins short rows several times as fast if they are floats. It only copies their bits.
@@ -162,12 +167,11 @@ def _with_scales(planes: Sequence[Tensor], scales: Tensor) -> Tensor:
 
 
 class ArrayRemap(nn.Module):
-    """`IndexRemap`'s array in torch's own ops. A table's `tag` is the position of its first entry."""
+    """Maps pruned tables' ids to stored rows through one array. A table's *tag* is its offset there."""
 
     maps: Tensor
 
     def __init__(self, packed: PackedTables) -> None:
-        """Shares the id-to-row arrays of `packed`. A table's tag is where its array starts."""
         super().__init__()
         assert packed.remap is not None
         self.tags = {name: start for name, (start, _, _) in packed.remap.spans.items()}
@@ -181,24 +185,25 @@ class ArrayRemap(nn.Module):
 
 class SortedRemap(nn.Module):
     """Maps ids to stored rows by binary search, since a graph cannot hold the loop that probes a hash table.
+    Each table has a *tag*, an integer that is XORed into its ids to tell them from other tables' ids.
 
-    An id's key is its exclusive or with its table's tag. Rows are numbered through all the tables, so a key
-    that matches another table's gives a row outside its own, which then reads as missing.
+    Rows are numbered through all the tables, so a key that matches another table's gives a row outside its
+    own, which then reads as missing.
     """
 
     keys: Tensor
     rows: Tensor | None  # of each key; None if that is its position
 
     def __init__(self, packed: PackedTables) -> None:
-        """Sorts all tables' kept ids into one array for binary search, each XORed with its table's tag."""
+        """Picks the tags, and sorts `id ^ tag` of all tables' stored ids into the buffer `keys`."""
         super().__init__()
         assert packed.remap is not None
-        kept = [packed.remap.kept(name) for name in packed.tables]
+        kept = [packed.remap.stored_ids(name) for name in packed.tables]
         configs = [config for config, _, _ in packed.tables.values()]
         bits = max(config.num_embeddings - 1 for config in configs).bit_length()
         for attempt in count():
             tags = [number << bits for number in range(len(kept))]
-            if configs[0].dynamic:  # ids fill all 64 bits, so only a trial shows that no two keys are equal
+            if configs[0].dynamic:  # ids fill all 64 bits, so tags are redrawn until all keys differ
                 draws = torch.Generator().manual_seed(attempt)
                 tags[1:] = torch.randint(2**62, (len(kept) - 1,), generator=draws, device="cpu").tolist()
             keys, rows = torch.cat([ids ^ tag for ids, tag in zip(kept, tags, strict=True)]).sort()

@@ -13,7 +13,7 @@ from distembed.inference.encoding import (
     check_table_names,
     chunk_spans,
     open_checkpoint,
-    sources_of,
+    table_sources,
 )
 from distembed.optim.optimizer import TableOptimizer
 
@@ -56,7 +56,7 @@ def keep_masks(
             raise ValueError("by is an optimizer, but checkpoint is given; use by='optimizer' for its state")
     elif by not in ("norm", "optimizer"):
         raise ValueError(f"by is {by!r}, expected 'norm', 'optimizer' or a torch optimizer")
-    sources = sources_of(model, open_checkpoint(checkpoint))
+    sources = table_sources(model, open_checkpoint(checkpoint))
     ratios = ratio if isinstance(ratio, Mapping) else dict.fromkeys(sources, ratio)
     check_table_names("ratio", ratios, sources)
     for name, share in ratios.items():
@@ -68,13 +68,13 @@ def keep_masks(
         if not isinstance(share, Real) or not 0 <= share <= 1:
             raise ValueError(f"table {name!r}: the ratio to keep is {share!r}, expected 0 to 1")
     return {
-        name: _top_mask(_scores(source, by), ratios[name])
+        name: _top_mask(_row_importance(source, by), ratios[name])
         for name, source in sources.items()
         if name in ratios
     }
 
 
-def _scores(source: TableSource, by: str | torch.optim.Optimizer) -> Tensor:
+def _row_importance(source: TableSource, by: str | torch.optim.Optimizer) -> Tensor:
     """Returns each row's importance, `[num_embeddings]`: its squared norm, or its summed second moment."""
     config = source.config
     scores = torch.empty(config.num_embeddings, dtype=torch.float32, device="cpu")
@@ -92,7 +92,7 @@ def _scores(source: TableSource, by: str | torch.optim.Optimizer) -> Tensor:
 
 
 def _second_moment(source: TableSource, optimizer: torch.optim.Optimizer) -> Tensor:
-    """Returns the squared gradients that a torch optimizer has accumulated for a table."""
+    """Returns a torch optimizer's accumulated squared gradients of a table, or raises `ValueError`."""
     state = optimizer.state.get(source.weight, {})
     for name in _SECOND_MOMENTS:
         if name in state:
@@ -104,13 +104,13 @@ def _second_moment(source: TableSource, optimizer: torch.optim.Optimizer) -> Ten
 
 
 def _top_mask(scores: Tensor, ratio: float) -> Tensor:
-    """Returns a mask of the highest scores, `ratio` of them rounded up. Ties go to the first."""
-    count = math.ceil(round(ratio * len(scores), 6))  # 0.07 * 100 is a little over 7
-    if count == 0:
+    """Returns a mask of the `ceil(ratio * len(scores))` highest scores. Ties go to the lower index."""
+    num_kept = math.ceil(round(ratio * len(scores), 6))  # 0.07 * 100 is a little over 7
+    if num_kept == 0:
         return torch.zeros_like(scores, dtype=torch.bool)
     values = scores.numpy().copy()
-    values.partition(len(scores) - count)
-    lowest = float(values[len(scores) - count])
+    values.partition(len(scores) - num_kept)
+    lowest = float(values[len(scores) - num_kept])
     keep = scores > lowest
-    keep[(scores == lowest).nonzero()[: count - int(keep.sum()), 0]] = True
+    keep[(scores == lowest).nonzero()[: num_kept - int(keep.sum()), 0]] = True
     return keep

@@ -1,4 +1,6 @@
-"""`quantize`: a frozen copy of a model, with its tables in smaller number formats and without pruned rows."""
+"""`quantize`: a frozen copy of a model, with its tables in smaller number formats and without pruned rows.
+Tables are first *encoded* (quantised, as `EncodedTable`s), and then *packed* into byte buffers on devices.
+"""
 
 import copy
 from collections import defaultdict
@@ -18,9 +20,9 @@ from distembed.inference.encoding import (
     encode_table,
     open_checkpoint,
     restore_dense,
-    sources_of,
+    table_sources,
 )
-from distembed.inference.gate import add_gate, holding_changes_back, remove_gate
+from distembed.inference.gate import add_gate, blocking_updates, remove_gate
 from distembed.inference.packed_tables import PackedTables
 from distembed.inference.single import served_module
 from distembed.modules.single import SingleTable
@@ -77,7 +79,7 @@ def quantize(
     if not isinstance(keep, Mapping | None):
         raise ValueError(f"keep is a {type(keep).__name__}, expected a map from table name to row mask")
     reader = open_checkpoint(checkpoint)
-    sources, masks = sources_of(model, reader), keep or {}
+    sources, masks = table_sources(model, reader), keep or {}
     types = dtype if isinstance(dtype, Mapping) else dict.fromkeys(sources, dtype)
     check_table_names("dtype", types, sources)
     check_table_names("keep", masks, sources)
@@ -90,8 +92,8 @@ def quantize(
         )
         for name, source in sources.items()
     ]
-    with holding_changes_back(model):
-        result = copy_with(model, _pack_on_own_devices(model, tables, sources))
+    with blocking_updates(model):
+        result = frozen_copy(model, _pack_unsharded(model, tables, sources))
     for collection in find_collections(result).values() if out_of_range else ():
         collection.out_of_range = out_of_range  # type: ignore[assignment]
     if reader is not None:
@@ -116,10 +118,10 @@ def _checked_mask(config: TableConfig, mask: Tensor) -> Tensor:
     return mask
 
 
-def _pack_on_own_devices(
+def _pack_unsharded(
     model: nn.Module, tables: Iterable[EncodedTable], sources: Mapping[str, TableSource]
 ) -> dict[nn.Module, QuantizedCollection]:
-    """Returns a quantised replacement for each collection, with its tables uncut and on their own device."""
+    """Maps each collection to a `QuantizedCollection` that has its tables whole, on their present device."""
     by_device = defaultdict(list)
     packed: dict[nn.Module, QuantizedCollection] = {}
     for table in tables:
@@ -129,27 +131,27 @@ def _pack_on_own_devices(
     return packed
 
 
-def _encode_unchanged(sources: Mapping[str, TableSource]) -> list[EncodedTable]:
+def _encode_losslessly(sources: Mapping[str, TableSource]) -> list[EncodedTable]:
     """Returns the tables encoded in their own dtypes, so that no value changes."""
     return [encode_table(source, source.config.data_type, None, False) for source in sources.values()]
 
 
-def pack_unchanged(model: nn.Module) -> dict[nn.Module, QuantizedCollection]:
-    """Returns a packed replacement, with the same values, for each collection that is not yet quantised.
+def pack_without_quantizing(model: nn.Module) -> dict[nn.Module, QuantizedCollection]:
+    """Maps each collection that is not yet quantised to a `QuantizedCollection` with the same values.
 
-    A single table that is not sharded needs none, since it runs torch's own op.
+    An unsharded `de.Embedding` or `EmbeddingBag` is left out, since it runs torch's own op.
     """
-    users = _collections_by_table(model)
+    collections_by_table = _collections_by_table(model)
     sources = {
         name: source
-        for name, source in sources_of(model).items()
-        if not all(isinstance(each, SingleTable) and each.plan is None for each in users[name])
+        for name, source in table_sources(model).items()
+        if not all(isinstance(each, SingleTable) and each.plan is None for each in collections_by_table[name])
     }
-    return _pack_on_own_devices(model, _encode_unchanged(sources), sources)
+    return _pack_unsharded(model, _encode_losslessly(sources), sources)
 
 
-def all_tables_unchanged(model: nn.Module) -> list[EncodedTable]:
-    """Returns every table of the model, quantised or not, ready to be packed again with the same values."""
+def encode_all_losslessly(model: nn.Module) -> list[EncodedTable]:
+    """Returns every table of the model, quantised or not, as an `EncodedTable` with the same values."""
     quantised: dict[str, PackedTables] = {}
     for collection in find_collections(model).values():
         if isinstance(collection, QuantizedCollection):
@@ -157,21 +159,21 @@ def all_tables_unchanged(model: nn.Module) -> list[EncodedTable]:
                 quantised |= dict.fromkeys(packed.tables, packed)
     return [
         *(packed.table(name) for name, packed in quantised.items()),
-        *_encode_unchanged(sources_of(model)),
+        *_encode_losslessly(table_sources(model)),
     ]
 
 
 def _collections_by_table(model: nn.Module) -> dict[str, list[Collection]]:
-    """Returns the collections that hold each table, of which a tied table has several."""
-    users = defaultdict(list)
+    """Maps each table's name to the collections that hold it. A tied table has several."""
+    collections_by_table = defaultdict(list)
     for collection in find_collections(model).values():
         for config in collection.configs:
-            users[config.name].append(collection)
-    return dict(users)
+            collections_by_table[config.name].append(collection)
+    return dict(collections_by_table)
 
 
-def _sets_to_pack(
-    tables: Sequence[EncodedTable], users: Mapping[str, list[Collection]]
+def _group_for_packing(
+    tables: Sequence[EncodedTable], collections_by_table: Mapping[str, list[Collection]]
 ) -> list[list[EncodedTable]]:
     """Partitions the tables into sets that can share one `PackedTables`.
 
@@ -181,8 +183,10 @@ def _sets_to_pack(
     sets: list[tuple[object, set[str], list[EncodedTable]]] = []
     for table in tables:
         name, remapped = table.config.name, table.kept is not None
-        kind = users[name], remapped, table.hashed, table.config.dynamic is not None
-        configs = [config for user in users[name] for config in user.configs if config.name == name]
+        kind = collections_by_table[name], remapped, table.hashed, table.config.dynamic is not None
+        configs = [
+            config for user in collections_by_table[name] for config in user.configs if config.name == name
+        ]
         keys = {key for config in configs for key in config.feature_names} if remapped else set()
         for their_kind, their_keys, members in sets:
             if their_kind == kind and not their_keys & keys:
@@ -200,21 +204,22 @@ def pack_collections(
     grids: Mapping[str, Grid],
     devices: Sequence[torch.device],
 ) -> dict[nn.Module, QuantizedCollection]:
-    """Packs `tables` onto `devices` by their grids, and returns a replacement for each collection."""
-    users, held = _collections_by_table(model), defaultdict(list)
-    for members in _sets_to_pack(tables, users):
+    """Shards `tables` over `devices` by their grids, and maps each collection to its replacement."""
+    collections_by_table, held = _collections_by_table(model), defaultdict(list)
+    for members in _group_for_packing(tables, collections_by_table):
         packed = PackedTables(members, grids, devices)
-        for collection in users[members[0].config.name]:
+        for collection in collections_by_table[members[0].config.name]:
             held[collection].append(packed)
     return {collection: QuantizedCollection(collection, mine, devices) for collection, mine in held.items()}
 
 
-def copy_with(
+def frozen_copy(
     model: nn.Module, replacements: Mapping[nn.Module, nn.Module], device: torch.device | None = None
 ) -> nn.Module:
-    """Returns a frozen copy of the model in evaluation mode, with some modules replaced and DDP unwrapped.
+    """Returns a frozen deep copy in evaluation mode, with `replacements` swapped in and DDP unwrapped.
 
-    The replacements are not copied. The rest of the copy moves to `device`, if one is given.
+    The replacements are not copied. The rest of the copy is detached from any `Gate`, and moves to `device`
+    if one is given.
     """
     memo = {id(old): new for old, new in replacements.items() if not isinstance(old, SingleTable)}
     for old, new in replacements.items():

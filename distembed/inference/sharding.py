@@ -1,4 +1,6 @@
-"""`shard_for_inference`: one process, several devices."""
+"""`shard_for_inference`: spreads a model's tables over several devices of one process. A `Grid` says where a
+table is cut by rows and columns, and which rank, here a device, holds each shard.
+"""
 
 from collections.abc import Sequence
 
@@ -7,9 +9,9 @@ from torch import nn
 
 from distembed.errors import PlanError
 from distembed.inference.encoding import EncodedTable
-from distembed.inference.gate import add_gate, gate_of, holding_changes_back
+from distembed.inference.gate import add_gate, blocking_updates, gate_of
 from distembed.inference.merge import Device
-from distembed.inference.quantizing import all_tables_unchanged, copy_with, pack_collections
+from distembed.inference.quantizing import encode_all_losslessly, frozen_copy, pack_collections
 from distembed.planning import Grid, Plan
 
 _SMALL_BYTES = 2**28  # a table up to this size is never cut unless a plan says so
@@ -42,25 +44,25 @@ def shard_for_inference(model: nn.Module, devices: Sequence[Device], plan: Plan 
     if isinstance(devices, str | torch.device | int) or not devices:
         raise PlanError(f"devices is {devices!r}, expected a list of at least one device")
     targets = [torch.device(device) for device in devices]
-    with holding_changes_back(model):
-        tables = all_tables_unchanged(model)
+    with blocking_updates(model):
+        tables = encode_all_losslessly(model)
         grids = {} if plan is None else _grids_of_plan(plan, tables, len(targets))
-        _balance(grids, tables, len(targets))
-        result = copy_with(model, pack_collections(model, tables, grids, targets), targets[0])
+        _place_remaining_tables(grids, tables, len(targets))
+        result = frozen_copy(model, pack_collections(model, tables, grids, targets), targets[0])
         if gate := gate_of(model, only_root=True):
             add_gate(result, gate.checkpoint)
     return result
 
 
-def _grids_of_plan(plan: Plan, tables: Sequence[EncodedTable], devices: int) -> dict[str, Grid]:
-    """Checks a plan, and returns the grid of each table that it does not replicate.
+def _grids_of_plan(plan: Plan, tables: Sequence[EncodedTable], num_devices: int) -> dict[str, Grid]:
+    """Returns the grid of each table that `plan` does not replicate. Raises `PlanError` if it does not suit.
 
-    One process reads a batch once, so it needs only one copy of a table. `_balance` places a replicated
-    table, and the groups of a plan with `replicas` take the other tables in turn.
+    One process needs only one copy of a table. So `_place_remaining_tables` places the replicated tables, and
+    with `replicas` the other tables are dealt out to the sharding groups in turn.
     """
-    if plan.topology.world_size != devices:
+    if plan.topology.world_size != num_devices:
         raise PlanError(
-            f"the plan is for {plan.topology.world_size} ranks, expected {devices}: one per device"
+            f"the plan is for {plan.topology.world_size} ranks, expected {num_devices}: one per device"
         )
     plan.check_shapes({t.config.name: (t.config.num_embeddings, t.config.embedding_dim) for t in tables})
     for name, placement in plan.placements.items():
@@ -77,18 +79,21 @@ def _grids_of_plan(plan: Plan, tables: Sequence[EncodedTable], devices: int) -> 
     return grids
 
 
-def _balance(grids: dict[str, Grid], tables: Sequence[EncodedTable], devices: int) -> None:
-    """Adds a grid for each table that has none: the largest first, each on the emptiest device."""
-    loads = [0.0] * devices
-    share = max(sum(table.size for table in tables) / devices, _SMALL_BYTES)
-    for table in sorted(tables, key=lambda table: (table.config.name not in grids, -table.size)):
+def _place_remaining_tables(grids: dict[str, Grid], tables: Sequence[EncodedTable], num_devices: int) -> None:
+    """Adds a grid to `grids` for each table that has none: the largest first, each on the emptiest device.
+
+    A table that exceeds both `_SMALL_BYTES` and one device's share of all bytes is cut by rows instead.
+    """
+    loads = [0.0] * num_devices
+    share = max(sum(table.num_bytes for table in tables) / num_devices, _SMALL_BYTES)
+    for table in sorted(tables, key=lambda table: (table.config.name not in grids, -table.num_bytes)):
         name = table.config.name
         if name not in grids:
-            pieces = min(devices, table.rows) if table.size > share else 1
-            cuts = table.even_cuts(pieces)
+            num_shards = min(num_devices, table.num_rows) if table.num_bytes > share else 1
+            cuts = table.even_cuts(num_shards)
             grids[name] = Grid(
-                cuts, (), [[rank] for rank in range(pieces)] if cuts else [[loads.index(min(loads))]]
+                cuts, (), [[rank] for rank in range(num_shards)] if cuts else [[loads.index(min(loads))]]
             )
         owners = [rank for row in grids[name].ranks for rank in row]
         for rank in owners:
-            loads[rank] += table.size / len(owners)
+            loads[rank] += table.num_bytes / len(owners)

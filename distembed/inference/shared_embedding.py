@@ -1,4 +1,6 @@
-"""`quantize_shared_embeddings`: finds a model's tied layers, and replaces them with `shared_modules`."""
+"""`quantize_shared_embeddings`: replaces a language model's tied layers with those of `shared_modules`. A
+*tie* is a pair `(embeddings, linear layers)` that all hold the same weight matrix.
+"""
 
 import inspect
 import operator
@@ -51,12 +53,12 @@ def quantize_shared_embeddings(
         torch.Size([1, 3, 1000])
     """
     options = operator.index(bits), operator.index(group_size), bool(symmetric)
-    ties = _find_ties(model) if pairs is None else _named_ties(model, pairs)
+    ties = _find_ties(model) if pairs is None else _ties_from_pairs(model, pairs)
     if not ties and not _packed_layers(model):
         warnings.warn("nothing was quantised: found no tied nn.Embedding and nn.Linear", stacklevel=2)
     if symmetric and bits == 1:
         warnings.warn("at 1 bit the symmetric rule rounds every value to 0", stacklevel=2)
-    swaps = [swap for tie in ties for swap in _replacements(model, tie, *options)]
+    swaps = [swap for tie in ties for swap in _quantize_tie(model, tie, *options)]
     for name, module in swaps:
         model.set_submodule(name, module)
     for module in model.modules():
@@ -72,7 +74,7 @@ def _packed_layers(model: nn.Module) -> dict[str, PackedLayer]:
 
 
 def _save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Hugging Face's `save_pretrained`, with each packed layer saved as the float weight that it stands for.
+    """Calls Hugging Face's `save_pretrained`, with each quantised layer saved as a dequantised `weight`.
 
     `from_pretrained` builds float layers, and would leave those that the file lacks random.
     """
@@ -95,12 +97,12 @@ def _save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return save(*call.args, **call.kwargs)
 
 
-def _replacements(
+def _quantize_tie(
     model: nn.Module, tie: Tie, bits: int, group_size: int, symmetric: bool
 ) -> list[tuple[str, nn.Module]]:
-    """Packs a tie's matrix, and returns the path and the new module for each of its layers.
+    """Quantises a tie's matrix, and returns `(path, new module)` for each of its layers.
 
-    The first embedding owns the buffer, and the others borrow it.
+    The first embedding owns the buffer. Raises `ValueError` if a layer or its weight cannot be converted.
     """
     embeddings, linears = (_paths_of(model, layers) for layers in tie)
     for name, layer in (*embeddings, *linears):
@@ -124,9 +126,7 @@ def _replacements(
 
 
 def _paths_of(model: nn.Module, layers: list[Model]) -> list[tuple[str, Model]]:
-    """Returns `(path, layer)` for every attribute that holds one of the layers, which may have several
-    parents.
-    """
+    """Returns `(path, layer)` for each of `layers`, once for every parent attribute that holds it."""
     return [
         (f"{path}.{attribute}" if path else attribute, layer)
         for path, parent in model.named_modules()
@@ -153,7 +153,7 @@ def _why_unsupported(layer: nn.Embedding | nn.Linear) -> str | None:
 
 
 def _find_ties(model: nn.Module) -> list[Tie]:
-    """Finds the embeddings and linear layers that hold the same matrix.
+    """Finds the embeddings and linear layers that hold the same matrix. Raises `ValueError` if ambiguous.
 
     Embeddings that share one parameter, as in encoder-decoder models, count as one.
     """
@@ -178,8 +178,8 @@ def _find_ties(model: nn.Module) -> list[Tie]:
     return ties
 
 
-def _named_ties(model: nn.Module, pairs: Pairs) -> list[Tie]:
-    """Checks the user's pairs, and merges those that have a module in common into ties."""
+def _ties_from_pairs(model: nn.Module, pairs: Pairs) -> list[Tie]:
+    """Returns the ties in `pairs`, merging pairs that share a layer. Raises `ValueError` for a bad pair."""
     modules = dict(model.named_modules(remove_duplicate=False))
     ties: list[Tie] = []
     for pair in pairs.items() if isinstance(pairs, Mapping) else pairs:
@@ -187,9 +187,11 @@ def _named_ties(model: nn.Module, pairs: Pairs) -> list[Tie]:
             raise ValueError(f"pairs: expected (embedding name, linear name), found {pair!r}")
         embedding, linear = modules.get(pair[0]), modules.get(pair[1])
         if not isinstance(embedding, nn.Embedding):
-            raise ValueError(f"pairs: expected an nn.Embedding at {pair[0]!r}, found {_kind(embedding)}")
+            raise ValueError(
+                f"pairs: expected an nn.Embedding at {pair[0]!r}, found {_class_name(embedding)}"
+            )
         if not isinstance(linear, nn.Linear):
-            raise ValueError(f"pairs: expected an nn.Linear at {pair[1]!r}, found {_kind(linear)}")
+            raise ValueError(f"pairs: expected an nn.Linear at {pair[1]!r}, found {_class_name(linear)}")
         if not _same_matrix(embedding.weight, linear.weight):
             raise ValueError(
                 f"pairs: {pair[0]!r} {list(embedding.weight.shape)} and {pair[1]!r} "
@@ -203,8 +205,8 @@ def _named_ties(model: nn.Module, pairs: Pairs) -> list[Tie]:
     return ties
 
 
-def _kind(module: nn.Module | None) -> str:
-    """Returns a module's class name, for an error."""
+def _class_name(module: nn.Module | None) -> str:
+    """Returns a module's class name, or "no module", for an error message."""
     return "no module" if module is None else type(module).__name__
 
 

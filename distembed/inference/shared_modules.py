@@ -1,6 +1,7 @@
-"""The modules that replace a tied `nn.Embedding` and `nn.Linear`, and the packing of their one buffer.
+"""The modules that replace a tied `nn.Embedding` and `nn.Linear`, and the packing of their one buffer of
+quantised rows. In that buffer a *panel* is `LANES` interleaved rows, and a *step* is `STEP` codes of a row.
 
-`distembed_kernels.panels` describes that buffer.
+`distembed_kernels.panels` describes the buffer.
 """
 
 import functools
@@ -30,14 +31,14 @@ _undispatched_lookup = undispatched(shared_lookup)
 
 @functools.cache
 def _few_ids_reader(layout: Layout) -> Callable[[Tensor, Tensor], Tensor | None]:
-    """Returns a fast CPU lookup for a few ids. That function returns None for input it does not take."""
+    """Returns a fast CPU function `(packed, ids) -> rows`, which gives None for many ids or bad ones."""
     from distembed_kernels.shared_lookup.cpu import few_ids_reader  # imports Numba
 
     return few_ids_reader(layout)
 
 
 class PackedLayer(nn.Module):
-    """A module over a packed matrix, which it owns or borrows.
+    """The base of the layers that share one quantised matrix. One owns its buffer, and the others borrow it.
 
     Only the owner registers the buffer. Were it registered twice, `to()` would make two copies, and
     `state_dict` and exports would list two.
@@ -48,7 +49,7 @@ class PackedLayer(nn.Module):
     tied_to: str  # the first layer that held the same parameter before quantising
 
     def __init__(self, name: str, source: "Tensor | PackedLayer", layout: Layout) -> None:
-        """Holds the packed buffer `source`, or shares the buffer of the layer `source`."""
+        """Owns `source` if that is a buffer, or borrows the buffer of `source` if that is a layer."""
         super().__init__()
         self.name, self.layout = name, layout
         if isinstance(source, Tensor):
@@ -56,8 +57,8 @@ class PackedLayer(nn.Module):
         # Through __dict__, or the lender would become a child.
         self.__dict__["_lender"] = None if isinstance(source, Tensor) else source
 
-    def _matrix(self, operand: Tensor) -> Tensor:
-        """Returns the packed buffer, after checking that `operand` is on its device."""
+    def _packed_buffer(self, operand: Tensor) -> Tensor:
+        """Returns the quantised matrix's buffer. Raises `InputError` if `operand` is on another device."""
         packed = self.packed if self._lender is None else self._lender.packed
         if operand.device != packed.device:
             raise InputError(f"{self.name}: found an input on {operand.device}, expected {packed.device}")
@@ -75,7 +76,10 @@ class PackedLayer(nn.Module):
         return fields if self._lender is None else f"{fields}, buffer of {self._lender.name}"
 
     def _save_to_state_dict(self, *args: Any) -> None:
-        """Refuses a stock `save_pretrained`, after which `from_pretrained` would leave the matrix random."""
+        """Saves the buffer, but raises `TypeError` inside a `save_pretrained` that distembed has not wrapped.
+
+        `from_pretrained` could not read the buffer, and would leave the matrix random.
+        """
         frames = (frame for frame, _ in traceback.walk_stack(None))
         callers = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames}
         if _HUGGING_FACE_SAVE in callers and _OUR_SAVE not in callers:
@@ -86,12 +90,12 @@ class PackedLayer(nn.Module):
         super()._save_to_state_dict(*args)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Loads the buffer, unless its header shows another format version or other options."""
+        """Loads the buffer, or reports a load error if its header has another version or `Layout`."""
         packed = state_dict.get(f"{prefix}packed")
         if (
             self._lender is None
             and isinstance(packed, Tensor)
-            and (problem := _mismatch(packed, self.layout))
+            and (problem := _why_not_loadable(packed, self.layout))
         ):
             errors = rest[-1]
             errors.append(f"{prefix}packed: {problem}")
@@ -118,7 +122,7 @@ class SharedEmbedding(PackedLayer):
                 return few if self.dtype is torch.float32 else few.to(self.dtype)
         if input.dtype not in (torch.int32, torch.int64):
             raise InputError(f"{self.name}: found ids of {input.dtype}, expected int32 or int64")
-        packed = self._matrix(input)
+        packed = self._packed_buffer(input)
         lookup = _undispatched_lookup if runs_directly(input) and type(packed) is Tensor else shared_lookup
         try:
             rows = lookup(packed, input if input.ndim == 1 else input.flatten(), *self.layout)
@@ -151,36 +155,38 @@ class SharedLinear(PackedLayer):
                 f"{self.name}: found {input.dtype} {list(input.shape)}, "
                 f"expected floating point [..., {self.in_features}]"
             )
-        out = shared_linear(self._matrix(input), input.reshape(-1, self.in_features), *self.layout)
+        out = shared_linear(self._packed_buffer(input), input.reshape(-1, self.in_features), *self.layout)
         if self.bias is not None:
             out += self.bias
         return out.to(input.dtype).view(*input.shape[:-1], self.out_features)
 
 
 def pack(weight: Tensor, layout: Layout) -> Tensor:
-    """Quantises `weight` `[rows, width]` into a new packed buffer on its device, in chunks."""
+    """Quantises `weight` `[rows, width]` into a new uint8 buffer. Raises `ValueError` if it is not finite."""
     layout.validate()
     packed = torch.zeros(layout.bounds[-1], dtype=torch.uint8, device=weight.device)
     if weight.is_meta:
         return packed
     packed[: _HEADER.size] = torch.tensor(list(_HEADER.pack(VERSION, *layout)), dtype=torch.uint8)
     scales, words, zeros = layout.sections(packed)
-    count = max(1, _CHUNK_VALUES // (LANES * layout.width))
-    for first in range(0, layout.panels, count):
-        chunk = weight.detach()[first * LANES : (first + count) * LANES].float()
+    panels_per_chunk = max(1, _CHUNK_VALUES // (LANES * layout.width))
+    for first in range(0, layout.panels, panels_per_chunk):
+        chunk = weight.detach()[first * LANES : (first + panels_per_chunk) * LANES].float()
         chunk = F.pad(chunk, (0, 0, 0, -len(chunk) % LANES))
         scale, zero, codes = _quantize(chunk.unflatten(1, (-1, layout.group_size)), layout)
         if not scale.isfinite().all():
             row = first * LANES + int(scale.isfinite().logical_not().nonzero()[0, 0])
             raise ValueError(f"row {row} holds a NaN or an infinity, or spans more than float32 can")
-        scales[first : first + count] = _in_panels(scale.squeeze(2))
-        words[first : first + count] = _in_panels(_words(codes.reshape(len(chunk), -1, STEP), layout.bits))
+        scales[first : first + panels_per_chunk] = _interleave_rows(scale.squeeze(2))
+        words[first : first + panels_per_chunk] = _interleave_rows(
+            _pack_bits(codes.reshape(len(chunk), -1, STEP), layout.bits)
+        )
         if zeros is not None:
-            zeros[first : first + count] = _in_panels(zero.squeeze(2))
+            zeros[first : first + panels_per_chunk] = _interleave_rows(zero.squeeze(2))
     return packed
 
 
-def _mismatch(packed: Tensor, layout: Layout) -> str | None:
+def _why_not_loadable(packed: Tensor, layout: Layout) -> str | None:
     """Returns why `packed` is not a buffer that `pack` wrote for `layout`, or None if it is."""
     if packed.dtype != torch.uint8 or packed.dim() != 1 or len(packed) < HEADER_BYTES:
         return f"expected a packed uint8 buffer, found {packed.dtype} {list(packed.shape)}"
@@ -193,9 +199,9 @@ def _mismatch(packed: Tensor, layout: Layout) -> str | None:
 
 
 def _quantize(groups: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
-    """Quantises `[rows, groups, size]`. Returns scales and zero points `[rows, groups, 1]`, and the codes.
+    """Quantises `[rows, groups, group size]`. Returns `(scales, zero points, codes)`.
 
-    Zero points and codes run from 0 to `2**bits - 1`.
+    The first two are `[rows, groups, 1]`. Zero points and codes run from 0 to `2**bits - 1`.
     """
     top = 2**layout.bits - 1
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
@@ -208,8 +214,8 @@ def _quantize(groups: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
     return scale, zero, (groups * scale.reciprocal()).round_().add_(zero).clamp_(0, top)
 
 
-def _words(codes: Tensor, bits: int) -> Tensor:
-    """Packs codes `[rows, steps, STEP]` into int16 words `[rows, steps, bits]`."""
+def _pack_bits(codes: Tensor, bits: int) -> Tensor:
+    """Packs `bits`-bit codes `[rows, steps, STEP]` tightly into int16 `[rows, steps, bits]`."""
     position = torch.arange(STEP, dtype=torch.int32, device=codes.device) * bits
     pairs = codes.new_zeros(*codes.shape[:2], bits, dtype=torch.int32)
     pairs.index_add_(2, position // 16, codes.int() << (position % 16))
@@ -217,6 +223,6 @@ def _words(codes: Tensor, bits: int) -> Tensor:
     return (pairs | (pairs >> 16).roll(1, 2)).to(torch.int16)
 
 
-def _in_panels(rows: Tensor) -> Tensor:
+def _interleave_rows(rows: Tensor) -> Tensor:
     """Rearranges `[rows, ...]` as `[panels, ..., LANES]`, so that a panel's rows are interleaved."""
     return rows.unflatten(0, (-1, LANES)).movedim(1, -1)

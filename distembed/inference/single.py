@@ -1,4 +1,4 @@
-"""What takes the place of a `de.Embedding`, or of a converted `nn.EmbeddingBag`, in an inference copy."""
+"""The modules that replace a `de.Embedding`, or a converted `nn.EmbeddingBag`, in an inference copy."""
 
 import copy
 from typing import Any
@@ -12,7 +12,10 @@ from distembed.modules.single import SingleTable, mixed_class, own_attributes
 
 
 class ServedEmbedding(nn.Embedding):
-    """Looks its rows up in `served_table`. Its `weight` has no rows, and gives the results' dtype."""
+    """An `nn.Embedding` that reads `served_table`, a quantised collection of one table.
+
+    Its `weight` has no rows, and only gives the results' dtype.
+    """
 
     served_table: Any
 
@@ -38,7 +41,11 @@ class ServedEmbeddingBag(nn.EmbeddingBag):
 
 
 def served_module(table: SingleTable, collection: Any, memo: dict[int, Any]) -> nn.Module:
-    """Returns a copy of `table` that looks up in `collection`, with its hooks and its subclass's methods."""
+    """Returns a `ServedEmbedding` or `ServedEmbeddingBag` that replaces `table` and reads `collection`.
+
+    It keeps the table's hooks, attributes and subclass methods, copied with the `deepcopy` memo `memo`.
+    Raises `TypeError` if a subclass overrides `forward`.
+    """
     ours, served = (EmbeddingBag, ServedEmbeddingBag) if table.pooled else (Embedding, ServedEmbedding)
     classes = type(table).__mro__
     theirs = [kind for kind in classes[: classes.index(ours)] if not issubclass(kind, ours)]

@@ -1,4 +1,5 @@
-"""Makes an exported program refuse the sizes at which it would differ from the model.
+"""Makes an exported program raise at input sizes for which the model would take another Python branch. A
+*branch* is a test of a symbolic size in the model's code, such as `if len(x) > 1`, held as a sympy condition.
 
 A trace follows each Python branch once. torch keeps the conditions as guards beside the graph, where ONNX
 and AOTInductor never see them. Here they are computed with tensors inside the graph, where no compiler can
@@ -22,11 +23,11 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from distembed.inference._torch import (
-    answering_size_branches,
     constant,
     example_value,
-    guards_on,
-    unsimplified,
+    guards_of_trace,
+    intercept_size_branches,
+    unsimplified_expr,
 )
 from distembed.inference.collection import assert_no_faults
 
@@ -42,19 +43,19 @@ _MAX_HARMLESS_BRANCHES = 3  # every combination of them takes a trace
 _VIEWS = {f"aten.{name}.default" for name in ("expand", "view", "reshape", "alias")} | {"aten.slice.Tensor"}
 
 
-def _folded(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+def _variadic(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     """Extends a binary function to any number of arguments."""
     return lambda *terms: functools.reduce(function, terms)
 
 
 # By the name of the class in torch's symbolic expressions.
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    "Add": _folded(operator.add),
-    "Mul": _folded(operator.mul),
-    "Max": _folded(torch.maximum),
-    "Min": _folded(torch.minimum),
-    "And": _folded(operator.and_),
-    "Or": _folded(operator.or_),
+    "Add": _variadic(operator.add),
+    "Mul": _variadic(operator.mul),
+    "Max": _variadic(torch.maximum),
+    "Min": _variadic(torch.minimum),
+    "And": _variadic(operator.and_),
+    "Or": _variadic(operator.or_),
     "Not": operator.invert,
     "Abs": abs,
     "BitwiseFn_bitwise_and": operator.and_,
@@ -77,13 +78,13 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 
 
 class SizeChecks:
-    """Collects the conditions on the inputs' sizes during one trace, and adds them to its graph.
+    """Records the conditions on input sizes that one trace assumes, and adds checks of them to its graph.
 
     Args:
         for_onnx: Whether the graph will be converted to ONNX.
-        unchecked: Conditions of branches to leave out.
+        unchecked: The branches that get no check.
         emit: Whether to add checks at all.
-        assumed: Sizes by which branches are decided, in place of the example's.
+        assumed: Values of symbolic sizes that decide the branches, in place of the example's.
     """
 
     def __init__(
@@ -93,66 +94,68 @@ class SizeChecks:
         emit: bool = True,
         assumed: Sizes | None = None,
     ) -> None:
-        """Starts with no recorded branches. Conditions in `unchecked` get no check in the graph."""
         self._for_onnx, self._unchecked, self._emit, self._assumed = for_onnx, unchecked, emit, assumed or {}
         self.branches: dict[Expression, str] = {}  # each condition, and where the model tested it
-        self.refusals: list[str] = []  # the error message of each branch that is checked
-        self._dimensions: dict[
-            Expression, tuple[int, Tensor, int]
-        ] = {}  # by symbol: input's number, input, dim
+        self.error_messages: list[str] = []  # the error message of each branch that is checked
+        self._dimensions: dict[Expression, tuple[int, Tensor, int]] = {}  # (input number, input, dim)
         self._values: dict[Expression, Tensor] = {}  # by expression
 
     def run(self, inputs: Sequence[Tensor], function: Callable[[], Any]) -> Any:
-        """Runs `function` under the trace, appends the checks to the graph, and returns its result."""
+        """Calls `function` while recording its branches on the sizes of `inputs`, and returns its result.
+
+        With `emit`, it then appends the checks to the graph being traced.
+        """
         for number, tensor in enumerate(inputs):
             for dim, size in enumerate(tensor.shape):
                 if isinstance(size, torch.SymInt):
-                    self._dimensions.setdefault(unsimplified(size), (number, tensor, dim))
-        with answering_size_branches(self._answer):
+                    self._dimensions.setdefault(unsimplified_expr(size), (number, tensor, dim))
+        with intercept_size_branches(self._record_branch):
             result = function()
         if self._emit:
-            self._check_branches()
-            self._check_guards_of_ops()
+            self._add_branch_checks()
+            self._add_op_guard_checks()
         return result
 
-    def _answer(self, condition: torch.SymBool, caller: FrameType) -> bool | None:
-        """Records a Python branch on a size, and returns the side to take, or None to leave that to torch.
+    def _record_branch(self, condition: torch.SymBool, caller: FrameType) -> bool | None:
+        """Records a branch in the model's code, and returns its outcome, or None to let torch decide.
 
         Torch is not told of the condition, or it would assume it and simplify the check away.
         """
-        expression, module = unsimplified(condition), caller.f_globals.get("__name__", "")
+        expression, module = unsimplified_expr(condition), caller.f_globals.get("__name__", "")
         symbols = expression.free_symbols
-        if _is_library(module) or not symbols or not symbols <= self._dimensions.keys():
+        if _is_library_code(module) or not symbols or not symbols <= self._dimensions.keys():
             return None
         if not (decided := expression.xreplace(self._assumed)).free_symbols:
             return bool(decided)
         taken = bool(example_value(condition))
-        place = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
-        self.branches.setdefault(expression if taken else ~expression, place)
+        source_line = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+        self.branches.setdefault(expression if taken else ~expression, source_line)
         # Torch's ops assume that a free size is not 0 or 1, unless they learn otherwise.
-        return taken if all(example_value(self._size(each)) > 1 for each in symbols) else None
+        return taken if all(example_value(self._symbolic_size(each)) > 1 for each in symbols) else None
 
-    def _check_branches(self) -> None:
-        """Adds a check to the graph for each recorded branch that is not `unchecked`."""
-        for condition, place in self.branches.items():
+    def _add_branch_checks(self) -> None:
+        """Adds a check of each recorded branch not in `unchecked`. Raises `ValueError` if it cannot."""
+        for condition, source_line in self.branches.items():
             if condition in self._unchecked:
                 continue
             if not self._can_compute(condition):
-                raise ValueError(f"{place} branches on sizes in a way that a file cannot check; {_ADVICE}")
-            self.refusals.append(
-                f"this file needs {self._describe(condition)}, since {place} takes another branch "
+                raise ValueError(
+                    f"{source_line} branches on sizes in a way that a file cannot check; {_ADVICE}"
+                )
+            self.error_messages.append(
+                f"this file needs {self._describe(condition)}, since {source_line} takes another branch "
                 f"otherwise; to serve other sizes, {_ADVICE}"
             )
-            assert_no_faults(self._compute(~condition).sum(), self.refusals[-1])
+            assert_no_faults(self._compute(~condition).sum(), self.error_messages[-1])
 
-    def _check_guards_of_ops(self) -> None:
+    def _add_op_guard_checks(self) -> None:
         """Adds a check of what torch's own ops assumed, such as that two inputs have one batch size."""
         import sympy  # type: ignore[import-untyped]
 
         positive = {each: sympy.Dummy(positive=True, integer=True) for each in self._dimensions}
         guards: list[Expression] = []
-        for guard in guards_on([self._size(symbol) for symbol in self._dimensions]):
-            if not self._can_compute(guard) or (guards and _restates(guard, guards[-1])):
+        for guard in guards_of_trace([self._symbolic_size(symbol) for symbol in self._dimensions]):
+            if not self._can_compute(guard) or (guards and _repeats_divisibility_guard(guard, guards[-1])):
                 continue
             if is_stride_check(self._describe(guard)) or guard.xreplace(positive) is sympy.true:
                 continue
@@ -164,14 +167,14 @@ class SizeChecks:
             expected = " and ".join(map(self._describe, guards))
             assert_no_faults(fails.sum(), f"the inputs' sizes do not fit, expected {expected}")
 
-    def _size(self, symbol: Expression) -> Any:
+    def _symbolic_size(self, symbol: Expression) -> Any:
         """Returns the input's symbolic size that a sympy symbol stands for."""
         _, tensor, dim = self._dimensions[symbol]
         return tensor.shape[dim]
 
     def _is_replaced(self, symbol: Expression) -> bool:
-        """Returns whether torch has substituted another expression for this size."""
-        return str(self._size(symbol)) != str(symbol)
+        """Returns whether torch has replaced a size's symbol with an expression that it found to be equal."""
+        return str(self._symbolic_size(symbol)) != str(symbol)
 
     def _can_compute(self, expression: Expression) -> bool:
         """Returns whether a sympy expression uses only input sizes and the operations in `_OPERATIONS`."""
@@ -215,22 +218,22 @@ class SizeChecks:
 
 
 def is_stride_check(guard: str) -> bool:
-    """Returns whether a guard only says that a size is not 0 or 1.
+    """Returns whether a guard's text only says that a size is not 0, or not 1.
 
     Torch's ops ask that only to work out strides, and run at those sizes too.
     """
     return guard.endswith((" != 0", " != 1"))
 
 
-def _is_library(module: str) -> bool:
-    """Returns whether a module is torch's or the library's, whose branches on a size change no result."""
+def _is_library_code(module: str) -> bool:
+    """Returns whether a Python module is torch's or distembed's, whose branches on sizes change no result."""
     package = module.partition(".")[0]
     ours = package in ("distembed", "distembed_kernels") and not module.startswith("distembed.experiment")
     return ours or package == "torch"
 
 
-def _restates(guard: Expression, earlier: Expression) -> bool:
-    """Returns whether `guard` is the `n == k * (n // k)` that a view records right after `n % k == 0`."""
+def _repeats_divisibility_guard(guard: Expression, earlier: Expression) -> bool:
+    """Returns whether `guard` is `n == k * (n // k)` and `earlier` is `n % k == 0`, as `view` records."""
     if not (guard.is_Equality and earlier.is_Equality and earlier.rhs == 0):
         return False
     factor, quotient = guard.rhs.as_coeff_Mul()
@@ -273,7 +276,7 @@ def harmless_branches(
 
 
 def _only_failing_size(condition: Expression) -> Sizes:
-    """Returns the one size at which a condition is false, as `{n: 1}` for `n != 1`; else `{}`."""
+    """Returns `{size: value}` if a condition is false only there, as `{n: 1}` for `n != 1`; else `{}`."""
     if not condition.is_Relational:
         return {}
     condition = condition.reversed if condition.lhs.is_Integer else condition
@@ -284,7 +287,7 @@ def _only_failing_size(condition: Expression) -> Sizes:
 
 
 def _canonical_program(program: ExportedProgram, sizes: Sizes) -> list[object]:
-    """Describes a program at these sizes, so that programs with the same ops compare equal."""
+    """Returns a description of a program with `sizes` substituted, which is equal for equivalent programs."""
     inputs: dict[str, object] = {}
     for spec in program.graph_signature.input_specs:
         made_in_forward = spec.kind.name == "CONSTANT_TENSOR"
@@ -295,11 +298,14 @@ def _canonical_program(program: ExportedProgram, sizes: Sizes) -> list[object]:
 
 
 def _canonical_graph(module: GraphModule, sizes: Sizes, inputs: dict[str, object]) -> list[object]:
-    """Returns a graph's ops in order, with `sizes` filled in, and without views that then change nothing."""
+    """Lists a graph's ops with `sizes` substituted, leaving out the views that then change no shape.
+
+    `inputs` maps each placeholder's name to the value that stands for it in the list.
+    """
 
     def size_of(value: int | torch.SymInt) -> str:
         """Returns a size as text, with `sizes` substituted."""
-        return str(value if isinstance(value, int) else unsimplified(value).xreplace(sizes))
+        return str(value if isinstance(value, int) else unsimplified_expr(value).xreplace(sizes))
 
     def shape_of(node: Any) -> list[str]:
         """Returns the shape of a node's result as text, with `sizes` substituted."""
@@ -322,12 +328,12 @@ def _canonical_graph(module: GraphModule, sizes: Sizes, inputs: dict[str, object
             steps.append(inputs.get(node.name))
         else:
             steps.append(
-                (node.target, repr(map_arg((node.args, node.kwargs), lambda arg: _Name(names[arg]))))
+                (node.target, repr(map_arg((node.args, node.kwargs), lambda arg: _Unquoted(names[arg]))))
             )
     return steps
 
 
-class _Name(str):
+class _Unquoted(str):
     """A string that prints without quotes, so that a size that has become 1 reads like the number 1."""
 
     __repr__ = str.__str__

@@ -1,6 +1,7 @@
-"""`apply_changes` and `version_of`: bring a served copy from one checkpoint to the next while it serves.
+"""`apply_changes` and `version_of`: update a served (quantised) copy of a model from one checkpoint to the
+next, while other threads call it. The *changes* are the contents of a file from `save_changes`.
 
-A change is checked, encoded and built first. Calls wait only while rows are written and modules swapped.
+The changes are checked and quantised first. Calls wait only while rows are written and modules swapped.
 """
 
 import copy
@@ -20,9 +21,9 @@ from distembed.checkpoint.reader import CheckpointReader
 from distembed.errors import CheckpointError
 from distembed.files import Location, PathOrUrl, locate, names_in, store_errors
 from distembed.inference import onnx_file
-from distembed.inference._torch import uncompiled
+from distembed.inference._torch import unwrap_compiled
 from distembed.inference.collection import QuantizedCollection
-from distembed.inference.encoding import Chunk, EncodedTable, chunk_spans, dense_entries, encode_rows
+from distembed.inference.encoding import Chunk, EncodedTable, chunk_spans, dense_state_dict, encode_rows
 from distembed.inference.exporting import RECORD, is_onnx
 from distembed.inference.gate import Gate, checkpoint_of, gate_of
 from distembed.inference.packed_tables import PackedTables
@@ -34,7 +35,7 @@ _ZIP_MAGIC = b"PK\x03\x04"
 
 
 class _Write(NamedTuple):
-    """A quantised chunk, and the stored rows of a table that it will overwrite."""
+    """A pending write: the quantised `chunk` will overwrite the stored rows `rows` of `table`."""
 
     packed: PackedTables
     table: str
@@ -103,17 +104,17 @@ def apply_changes(served: nn.Module, path: PathOrUrl) -> AppliedChanges:
     """
     if not isinstance(served, nn.Module):
         raise TypeError(f"the model is a {type(served).__name__}, expected a torch.nn.Module before the path")
-    served = uncompiled(served)
+    served = unwrap_compiled(served)
     if (gate := gate_of(served, only_root=True)) is None or gate.checkpoint is None:
         raise CheckpointError(
             f"the model's rows are not those of a known checkpoint; expected the whole copy that "
             f"{_START_OVER} returned, not a wrapper of it, with no other state loaded into it"
         )
     changes = read_changes(path)
-    with gate.preparing_change(), torch.no_grad():
-        _check_order(gate, changes, path)
+    with gate.update_lock(), torch.no_grad():
+        _check_base_checkpoint(gate, changes, path)
         update = _Update(served, changes, path)
-        with gate.changing():
+        with gate.write_lock():
             if gate.bypassed:
                 raise RuntimeError(
                     "the model is called by code that was compiled with fullgraph=True, and that graph "
@@ -125,10 +126,10 @@ def apply_changes(served: nn.Module, path: PathOrUrl) -> AppliedChanges:
 
 
 class _Update:
-    """One change to a served copy. The constructor checks and builds it; only `commit` touches the model."""
+    """One update of a served copy. The constructor prepares it; only `commit` touches the model."""
 
     def __init__(self, served: nn.Module, changes: Changes, path: PathOrUrl) -> None:
-        """Checks the changes against the served model and encodes their rows, but changes nothing yet."""
+        """Quantises the changed rows. Raises `CheckpointError` if the changes do not suit the model."""
         self._served, self._changes, self._path = served, changes, path
         self._collections = [
             each for each in find_collections(served).values() if isinstance(each, QuantizedCollection)
@@ -139,23 +140,26 @@ class _Update:
         in_use = (packed for each in self._collections for packed in each.lookups.packed_tables)
         for packed in dict.fromkeys(in_use):
             self._prepare(packed)
-        own = dense_entries(served)
-        if odd := own.keys() ^ changes.dense.keys():
-            raise CheckpointError(f"only one of the model and {path} has the entry {min(odd)!r}")
+        own = dense_state_dict(served)
+        if unmatched := own.keys() ^ changes.dense.keys():
+            raise CheckpointError(f"only one of the model and {path} has the entry {min(unmatched)!r}")
         self._old_dense = copy.deepcopy(own)
-        self.report.dense.extend(key for key in own if not _equal(own[key], changes.dense[key]))
+        self.report.dense.extend(key for key in own if not _entries_equal(own[key], changes.dense[key]))
 
     def _prepare(self, packed: PackedTables) -> None:
-        """Encodes some tables' changed rows, and rebuilds them on the side if their ids have changed."""
+        """Quantises the changed rows of `packed`, queues their writes, and counts them in `report`.
+
+        If a table gains or loses rows, it instead builds a new `PackedTables` for `commit` to swap in.
+        """
         before = [packed.table(name) for name in packed.tables]
-        after = [_with_new_ids(table, self._changes, self._path) for table in before]
+        after = [_resize_for_changes(table, self._changes, self._path) for table in before]
         target = packed
         if any(new is not old for new, old in zip(after, before, strict=True)):
             target = self._rebuilt[packed] = packed.rebuilt_with(after)
         for old, new in zip(before, after, strict=True):
-            name, written = new.config.name, 0
+            name, num_written = new.config.name, 0
             for write in _encode_writes(target, new, self._changes.tables[name]):
-                written += len(write.rows)
+                num_written += len(write.rows)
                 if target is packed:
                     self._writes.append(write)
                 else:  # nobody reads the new tables yet
@@ -163,12 +167,12 @@ class _Update:
             removed = 0
             if new is not old and old.kept is not None:
                 removed = int(torch.isin(old.kept, self._changes.tables[name].removed).sum())
-            added = new.rows - old.rows + removed
-            self.report.tables[name] = RowCounts(written - added, added, removed)
+            added = new.num_rows - old.num_rows + removed
+            self.report.tables[name] = RowCounts(num_written - added, added, removed)
 
     def commit(self, gate: Gate) -> None:
-        """Writes the change into the model. The caller holds the gate, so that no call is under way."""
-        self._unshare_memory(gate.lent_memory())
+        """Writes the update into the model, even if it is interrupted. The caller holds the write lock."""
+        self._copy_on_write(gate.state_dict_addresses())
         with torch.inference_mode():  # the copy may have been made in it
             try:
                 self._write(gate)
@@ -178,10 +182,10 @@ class _Update:
                 self._write(gate)
                 raise
 
-    def _unshare_memory(self, lent: set[int]) -> None:
-        """Gives the model copies of its tensors at the `lent` addresses, which a `state_dict` still reads."""
-        for tensor in (*self._served.parameters(), *self._served.buffers()) if lent else ():
-            if tensor.layout is torch.strided and tensor.untyped_storage().data_ptr() in lent:
+    def _copy_on_write(self, addresses: set[int]) -> None:
+        """Clones the model's tensors stored at `addresses`, so that live `state_dict`s do not change."""
+        for tensor in (*self._served.parameters(), *self._served.buffers()) if addresses else ():
+            if tensor.layout is torch.strided and tensor.untyped_storage().data_ptr() in addresses:
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data = tensor.detach().clone()
 
@@ -201,10 +205,8 @@ class _Update:
         gate.checkpoint = self._changes.checkpoint
 
 
-def _equal(old: object, new: object) -> bool:
-    """Returns whether two `state_dict` entries are equal. Extra state may be any nesting of tensors and
-    values.
-    """
+def _entries_equal(old: object, new: object) -> bool:
+    """Returns whether two `state_dict` entries, which may be nests of tensors and values, are equal."""
     (old_leaves, old_nesting), (new_leaves, new_nesting) = map(pytree.tree_flatten, (old, new))
     return old_nesting == new_nesting and all(
         torch.equal(a, b.to(a)) if isinstance(a, Tensor) and isinstance(b, Tensor) else np.array_equal(a, b)
@@ -212,7 +214,7 @@ def _equal(old: object, new: object) -> bool:
     )
 
 
-def _check_order(gate: Gate, changes: Changes, path: object) -> None:
+def _check_base_checkpoint(gate: Gate, changes: Changes, path: object) -> None:
     """Raises `CheckpointError` unless the changes start from the checkpoint that the model holds."""
     if gate.checkpoint == changes.since:
         return
@@ -225,10 +227,11 @@ def _check_order(gate: Gate, changes: Changes, path: object) -> None:
     )
 
 
-def _with_new_ids(table: EncodedTable, changes: Changes, path: object) -> EncodedTable:
-    """Returns the table with the set of ids that it has after the changes, or `table` if that is the same.
+def _resize_for_changes(table: EncodedTable, changes: Changes, path: object) -> EncodedTable:
+    """Returns the table with the ids that the changes add or remove, or `table` itself if there are none.
 
-    The rows of new ids are left zero, for `_encode_writes` to fill.
+    The rows of new ids are left zero, for `_encode_writes` to fill. Raises `CheckpointError` if the changes
+    do not suit the table, or a pruned table has grown.
     """
     config, found = table.config, changes.tables.get(table.config.name)
     if found is None or found.weight.shape != (len(found.ids), config.embedding_dim):
@@ -251,7 +254,7 @@ def _with_new_ids(table: EncodedTable, changes: Changes, path: object) -> Encode
     def chunks() -> Iterator[Chunk]:
         """Yields the old rows whose ids stay."""
         for span, (codes, scales) in zip(
-            chunk_spans(table.rows, config.embedding_dim), table.chunks(), strict=True
+            chunk_spans(table.num_rows, config.embedding_dim), table.chunks(), strict=True
         ):
             picked = stays[slice(*span)]
             yield (
@@ -263,7 +266,7 @@ def _with_new_ids(table: EncodedTable, changes: Changes, path: object) -> Encode
 
 
 def _encode_writes(packed: PackedTables, table: EncodedTable, changes: TableChanges) -> Iterator[_Write]:
-    """Quantises a table's changed rows, and yields them in chunks. Pruned rows are left out."""
+    """Quantises a table's changed rows, and yields a `_Write` for each chunk. Pruned rows are left out."""
     for start, stop in chunk_spans(len(changes.ids), table.config.embedding_dim):
         ids, weight = changes.ids[start:stop], changes.weight[start:stop]
         rows = ids
@@ -308,7 +311,7 @@ def version_of(source: nn.Module | PathOrUrl) -> str | None:
         return checkpoint_of(source)
     path = locate(source)
     try:
-        if _is_folder(path):
+        if _is_folder_or_missing(path):
             return CheckpointReader(path).manifest.folder.name
         record = _export_record(path)
     except OSError as error:
@@ -318,8 +321,7 @@ def version_of(source: nn.Module | PathOrUrl) -> str | None:
     return read_changes(path).checkpoint if record is None else record.get("checkpoint")
 
 
-def _is_folder(path: Location) -> bool:
-    """Returns False for a file, and True for a folder or a missing path."""
+def _is_folder_or_missing(path: Location) -> bool:
     try:
         names_in(path)
     except NotADirectoryError:
@@ -328,7 +330,7 @@ def _is_folder(path: Location) -> bool:
 
 
 def _export_record(path: Location) -> dict[str, str] | None:
-    """Returns the JSON that `export` put in the file, or None if it is no export. It runs no code."""
+    """Returns the `distembed.json` that `export` stored in a file, or None if it is not zip or ONNX."""
     if is_onnx(path):
         return json.loads(onnx_file.read_metadata(path)[RECORD])
     with store_errors(path), path.open("rb") as file:

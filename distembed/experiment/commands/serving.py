@@ -70,10 +70,10 @@ def predict(
     """
     # These load pyarrow, which `--help` does not need.
     from distembed.experiment.serving.served_model import ServedModel
-    from distembed.experiment.serving.table_output import output_file, write_tables
+    from distembed.experiment.serving.table_output import checked_output_path, write_tables
 
     served = ServedModel(run_dir, trust_code)
-    target = output_file(output, chain([file], served.data_paths()))
+    target = checked_output_path(output, chain([file], served.data_paths()))
     write_tables(served.schema(keep), served.score_file(file, overrides, keep), target)
 
 
@@ -111,16 +111,18 @@ def recommend(
     from distembed.experiment.serving.recommending import BY_USER
     from distembed.experiment.serving.requests import ids_as_text
     from distembed.experiment.serving.served_model import ServedModel
-    from distembed.experiment.serving.table_output import output_file, write_tables
+    from distembed.experiment.serving.table_output import checked_output_path, write_tables
     from distembed.job import Job, pick_device
 
     served = ServedModel(run_dir, trust_code, Job(pick_device()))
-    target = output_file(output, served.data_paths(overrides))
-    recommender, numbers = served.recommender_with(overrides, latest)
+    target = checked_output_path(output, served.data_paths(overrides))
+    ranker, user_indices = served.ranker_with_data(overrides, latest)
     if users:
-        numbers = recommender.numbers_of(ids_as_text(users, "--user"), _NEW_USER)
-    write_tables(BY_USER, recommender.for_users(numbers, k, AFTER_ALL_ROWS if latest else TEST), target)
-    if not latest and recommender.interactions.rows["test"]:
+        user_indices = ranker.user_indices(ids_as_text(users, "--user"), _NEW_USER)
+    write_tables(
+        BY_USER, ranker.recommend_for_users(user_indices, k, AFTER_ALL_ROWS if latest else TEST), target
+    )
+    if not latest and ranker.interactions.rows["test"]:
         click.echo(_BEFORE_THE_TEST, err=True)
 
 
@@ -150,15 +152,15 @@ def embeddings(
     from distembed.experiment.locations import located
     from distembed.experiment.serving.embeddings import table_rows, tower_vectors, write_vectors
     from distembed.experiment.serving.served_model import ServedModel
-    from distembed.experiment.serving.table_output import PARQUET_SUFFIXES, check_not_among
+    from distembed.experiment.serving.table_output import PARQUET_SUFFIXES, check_not_an_input
     from distembed.job import Job, pick_device
 
     if (target := located(out)).suffix.lower() not in PARQUET_SUFFIXES:
         raise ConfigError(f"the vectors are written as Parquet, so name the file {target.stem}.parquet")
     served = ServedModel(run_dir, trust_code, Job(pick_device()))
-    check_not_among(target, served.data_paths(overrides))
+    check_not_an_input(target, served.data_paths(overrides))
     if tower:
-        chunks = tower_vectors(served.recommender_with(overrides, latest=True)[0], table)
+        chunks = tower_vectors(served.ranker_with_data(overrides, latest=True)[0], table)
     else:
         chunks = table_rows(run_dir, table, overrides, note, trust_code)
     click.echo(f"wrote {out}: {write_vectors(chunks, target):,} vectors")

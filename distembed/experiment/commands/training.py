@@ -42,7 +42,7 @@ def train(arguments: tuple[str, ...], nproc: int | None, trust_code: bool) -> No
 
 
 def _train(config: Config) -> None:
-    """Joins the job and trains the config's model. It runs on every rank."""
+    """Joins the job's process group, and trains the config's model. It runs on every rank."""
     from distembed.experiment.training import run  # loads pyarrow, which `--help` does not need
 
     with join(pick_device(config.train.device), config.train.timeout) as job:
@@ -117,11 +117,11 @@ def plan(
         if file == "-":
             click.echo(render(), nl=False)
         elif file is not None:
-            _write(file, render())
+            _write_text(file, render())
             click.echo(f"Wrote {file}", err=True)
 
 
-def _write(file: str, text: str) -> None:
+def _write_text(file: str, text: str) -> None:
     """Writes `text` to a path or URL atomically, or directly to a pipe or terminal."""
     if isinstance(target := located(file), Path) and target.exists() and not target.is_file():
         target.write_text(text, encoding="utf-8")  # a pipe or a terminal cannot be replaced
@@ -130,7 +130,7 @@ def _write(file: str, text: str) -> None:
 
 
 def _calibrate(file: str) -> None:
-    """Runs on every rank. Rank 0 writes the measured rates to `file`."""
+    """Measures this machine's rates for the planner, on every rank. Rank 0 writes them to `file` as JSON."""
     if isinstance(target := located(file), Path):  # a bad path fails now, not after the measuring
         target.parent.mkdir(parents=True, exist_ok=True)
     with join(pick_device()) as job:

@@ -39,20 +39,21 @@ def build_model(
 ) -> nn.Module:
     """Builds the model of a `binary` or `regression` task, with its tables on the meta device.
 
-    `rows` gives each sparse feature's table size. The features in `dynamic` get dynamic tables.
+    `rows` gives each sparse feature's table size, and `dynamic` names those that get dynamic tables.
+    `dense_features` and `labels` are numbers of columns.
     """
-    check_name(config, ["dlrm", "dcn"])
+    check_model_name(config, ["dlrm", "dcn"])
     tables = table_configs(config, rows, dynamic)
-    with building(config, seed):
+    with _seeded_construction(config, seed):
         if ":" in config.name:
-            return custom_model(config.name, tables, dense_features, config.options)
-        return _built_in(config, tables, dense_features, labels)
+            return build_custom_model(config.name, tables, dense_features, config.options)
+        return _build_dlrm_or_dcn(config, tables, dense_features, labels)
 
 
 def build_ranking_model(config: Config, encoder: Encoder) -> nn.Module:
     """Builds the model of a `retrieval` or `next_item` task, with its tables on the meta device."""
     model, towers = config.model, encoder.kind == "retrieval"
-    check_name(model, ["two_tower" if towers else "sasrec"])
+    check_model_name(model, ["two_tower" if towers else "sasrec"])
     if model.embedding_dim % model.heads:
         raise ConfigError(f"model.heads is {model.heads}, expected a divisor of model.embedding_dim")
     rows = {feature.name: feature.rows for feature in encoder.features}
@@ -60,9 +61,9 @@ def build_ranking_model(config: Config, encoder: Encoder) -> nn.Module:
     sides = {side: encoder.side(side) for side in (("user", "item") if towers else ("item",))}
     tables = {side: [by_name[feature.name] for feature in each.features] for side, each in sides.items()}
     dense_features = {side: len(each.dense) for side, each in sides.items()}
-    with building(model, config.seed):
+    with _seeded_construction(model, config.seed):
         if ":" in model.name:
-            return custom_model(model.name, tables, dense_features, model.options)
+            return build_custom_model(model.name, tables, dense_features, model.options)
         if towers:
             return TwoTower(tables, dense_features, model)
         return SASRec(tables["item"], dense_features["item"], encoder.config.history, model)
@@ -73,7 +74,7 @@ def tables_of(model: nn.Module) -> list[Table]:
     return [cast(Table, table) for each in find_collections(model).values() for table in each.configs]
 
 
-def check_name(config: ModelConfig, built_in: Sequence[str]) -> None:
+def check_model_name(config: ModelConfig, built_in: Sequence[str]) -> None:
     """Raises `ConfigError` unless `model.name` is one of `built_in`, or names a user's class."""
     if config.name not in built_in and ":" not in config.name[1:]:
         expected = f"{', '.join(built_in)}, module:Class or file.py:Class"
@@ -81,11 +82,11 @@ def check_name(config: ModelConfig, built_in: Sequence[str]) -> None:
 
 
 def table_configs(
-    config: ModelConfig, rows: Mapping[str, int], dynamic: Collection[str]
+    config: ModelConfig, num_rows_by_feature: Mapping[str, int], dynamic_features: Collection[str]
 ) -> list[EmbeddingBagConfig]:
-    """Returns one table for each sparse feature, with the number of `rows` given for it."""
+    """Returns a table config for each sparse feature, with its other settings from `config`."""
     bound, rule = config.init_range, de.Dynamic(**asdict(config.dynamic))
-    if not dynamic and rule != de.Dynamic():
+    if not dynamic_features and rule != de.Dynamic():
         raise ConfigError(
             "model.dynamic would be ignored, since no column is dynamic; name some in data.dynamic"
         )
@@ -99,15 +100,15 @@ def table_configs(
             pooling=de.PoolingType[config.pooling.upper()],
             weight_init_min=None if bound is None else -bound,
             weight_init_max=bound,
-            dynamic=rule if name in dynamic else None,
+            dynamic=rule if name in dynamic_features else None,
         )
-        for name, count in rows.items()
+        for name, count in num_rows_by_feature.items()
     ]
 
 
 @contextmanager
-def building(config: ModelConfig, seed: int) -> Iterator[None]:
-    """Seeds the initial values inside the block, and explains the error of a layer that is too large."""
+def _seeded_construction(config: ModelConfig, seed: int) -> Iterator[None]:
+    """Seeds torch during the block, and turns a built-in model's failed allocation into `ConfigError`."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
@@ -124,23 +125,30 @@ def building(config: ModelConfig, seed: int) -> Iterator[None]:
             raise ConfigError(f"a dense layer does not fit in memory; lower one of {sizes}") from None
 
 
-def _built_in(
-    config: ModelConfig, tables: list[EmbeddingBagConfig], dense_features: int, labels: int
+def _build_dlrm_or_dcn(
+    config: ModelConfig, tables: list[EmbeddingBagConfig], num_dense_features: int, num_labels: int
 ) -> nn.Module:
-    """Builds the built-in model that the config names: a DLRM, or one with a cross network."""
-    if not dense_features and config.bottom not in ([], ModelConfig().bottom):
+    """Builds a `Recommender` with the interaction layer that `config.name` picks, `dlrm` or `dcn`."""
+    if not num_dense_features and config.bottom not in ([], ModelConfig().bottom):
         raise ConfigError("model.bottom would be ignored, since no column is dense; set model.bottom=[]")
-    vectors = len(tables) + (dense_features > 0)
+    num_vectors = len(tables) + (num_dense_features > 0)
     interaction: PairwiseDots | CrossNetwork
     if config.name == "dlrm":
-        interaction = PairwiseDots(vectors, config.embedding_dim)
+        interaction = PairwiseDots(num_vectors, config.embedding_dim)
     else:
-        interaction = CrossNetwork(vectors * config.embedding_dim, config.cross_layers, config.cross_rank)
-    return Recommender(tables, dense_features, interaction, config.bottom, config.top, config.linear, labels)
+        interaction = CrossNetwork(num_vectors * config.embedding_dim, config.cross_layers, config.cross_rank)
+    return Recommender(
+        tables, num_dense_features, interaction, config.bottom, config.top, config.linear, num_labels
+    )
 
 
-def custom_model(name: str, tables: object, dense_features: object, options: dict[str, Any]) -> nn.Module:
-    """Imports and constructs a user's own model class."""
+def build_custom_model(
+    name: str, tables: object, dense_features: object, options: dict[str, Any]
+) -> nn.Module:
+    """Imports the user's class `name`, and returns `Class(tables, dense_features, **options)`.
+
+    Raises `ConfigError` if it takes other arguments, or holds no embedding collection.
+    """
     build = import_class("model.name", name)
     try:
         inspect.signature(build).bind(tables, dense_features, **options)
@@ -152,27 +160,27 @@ def custom_model(name: str, tables: object, dense_features: object, options: dic
     return model
 
 
-def import_class(key: str, name: str) -> Any:
-    """Imports `module:Class` or `file.py:Class`. Errors name the config key `key`."""
+def import_class(config_key: str, name: str) -> Any:
+    """Imports `module:Class` or `file.py:Class`, or raises a `ConfigError` that names `config_key`."""
     source, _, attribute = name.rpartition(":")
-    found = getattr(_import(key, source), attribute, None)
+    found = getattr(_import_source(config_key, source), attribute, None)
     if not callable(found):
-        raise ConfigError(f"{key}: {source} has no class or function {attribute!r}")
+        raise ConfigError(f"{config_key}: {source} has no class or function {attribute!r}")
     return found
 
 
-def _import(key: str, source: str) -> ModuleType:
-    """Imports a module by its name, or from a `.py` file. Errors name the config key `key`."""
+def _import_source(config_key: str, source: str) -> ModuleType:
+    """Imports a module by name or from a `.py` file, or raises a `ConfigError` that names `config_key`."""
     if not source.endswith(".py"):
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # as under `python -m distembed`
         try:
             return import_module(source)
         except ModuleNotFoundError as error:
-            raise ConfigError(f"{key}: cannot import {source}: {error}") from None
+            raise ConfigError(f"{config_key}: cannot import {source}: {error}") from None
     path = Path(source).expanduser().resolve()
     if not path.is_file():
-        raise ConfigError(f"{key}: {source} does not exist")
+        raise ConfigError(f"{config_key}: {source} does not exist")
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # for the modules beside it
     spec = spec_from_file_location(f"distembed_model_{path.stem}", path)

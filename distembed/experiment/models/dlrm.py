@@ -41,8 +41,9 @@ class Recommender(nn.Module):
         linear: bool,
         labels: int = 1,
     ) -> None:
-        """Builds the model. `bottom` and `top` are the MLPs' hidden widths, and `linear` adds a learned bias
-        for each id.
+        """Builds the model, with its tables on the meta device. `dense_features` and `labels` are counts.
+
+        `bottom` and `top` are the MLPs' hidden widths. `linear` adds a learned bias for each id.
         """
         super().__init__()
         self.features, self.dim, self.labels = len(tables), tables[0].embedding_dim, labels
@@ -77,28 +78,26 @@ class Recommender(nn.Module):
 
 
 class PairwiseDots(nn.Module):
-    """DLRM (Naumov et al., 2019): the first vector, and the dot product of every pair."""
+    """DLRM's interaction layer (Naumov et al., 2019), for a number of feature `vectors` of width `dim`."""
 
     def __init__(self, vectors: int, dim: int) -> None:
         super().__init__()
         self.out_features = dim + vectors * (vectors - 1) // 2
 
     def forward(self, vectors: Tensor) -> Tensor:
-        """Maps `[batch, vectors, dim]` to `[batch, out_features]`: the first vector, and each pair's dot
-        product.
-        """
-        count = vectors.shape[1]
+        """Maps `[batch, vectors, dim]` to `[batch, out_features]`: vector 0, then all pairs' dot products."""
+        num_vectors = vectors.shape[1]
         # Not a buffer, which DDP would send every step.
-        pairs = torch.tril_indices(count, count, -1, device=vectors.device)
+        pairs = torch.tril_indices(num_vectors, num_vectors, -1, device=vectors.device)
         dots = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)
-        return torch.cat([vectors[:, 0], dots.index_select(1, pairs[0] * count + pairs[1])], dim=1)
+        return torch.cat([vectors[:, 0], dots.index_select(1, pairs[0] * num_vectors + pairs[1])], dim=1)
 
 
 class CrossNetwork(nn.Module):
     """DCN-v2 (Wang et al., 2021) with low-rank layers: x ← x₀ ⊙ (U V x + b) + x."""
 
     def __init__(self, width: int, layers: int, rank: int) -> None:
-        """Builds `layers` cross layers of this `width`, each with a weight factored to the low `rank`."""
+        """Builds `layers` cross layers of this `width`, each with a weight matrix of rank `rank`."""
         super().__init__()
         self.layers = nn.ModuleList(
             nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width)) for _ in range(layers)

@@ -1,4 +1,4 @@
-"""The models of `retrieval` and `next_item`: two towers, SASRec, or a user's own class."""
+"""The built-in ranking models: two towers for `retrieval`, and SASRec for `next_item`."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ START = -1  # in a history, before the user's first item
 
 
 class Tower(nn.Module):
-    """The sum of a vector for each feature, plus an MLP of that sum if there are hidden layers."""
+    """Embeds a user or an item: the sum of its features' vectors, plus with `hidden` an MLP of that sum."""
 
     def __init__(
-        self, tables: Sequence[EmbeddingBagConfig], dense_features: int, hidden: Sequence[int] = ()
+        self, tables: Sequence[EmbeddingBagConfig], num_dense_features: int, hidden: Sequence[int] = ()
     ) -> None:
         super().__init__()
         self.shape = len(tables), (dim := tables[0].embedding_dim)
         self.sparse = de.EmbeddingBagCollection(tables, device="meta")
-        self.dense = nn.Linear(dense_features, dim, bias=False) if dense_features else None
+        self.dense = nn.Linear(num_dense_features, dim, bias=False) if num_dense_features else None
         if self.dense is not None:  # as small as a table's rows
             nn.init.uniform_(
                 self.dense.weight, tables[0].get_weight_init_min(), tables[0].get_weight_init_max()
@@ -80,13 +80,17 @@ class SASRec(nn.Module):
     """
 
     def __init__(
-        self, tables: Sequence[EmbeddingBagConfig], dense_features: int, history: int, config: ModelConfig
+        self,
+        tables: Sequence[EmbeddingBagConfig],
+        num_dense_features: int,
+        max_history: int,
+        config: ModelConfig,
     ) -> None:
         super().__init__()
-        dim, self.history = config.embedding_dim, history
-        self.item = Tower(tables, dense_features)
+        dim, self.history = config.embedding_dim, max_history
+        self.item = Tower(tables, num_dense_features)
         self.start = nn.Parameter(0.02 * torch.randn(1, dim))
-        self.positions = nn.Parameter(0.02 * torch.randn(history, dim))
+        self.positions = nn.Parameter(0.02 * torch.randn(max_history, dim))
         self.dropout = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(_Block(dim, config.heads, config.dropout) for _ in range(config.layers))
         self.norm = nn.LayerNorm(dim)
@@ -94,7 +98,7 @@ class SASRec(nn.Module):
     def forward(
         self, item_dense: Tensor, item_sparse: de.KeyedJaggedTensor, history: de.JaggedTensor
     ) -> tuple[Tensor, Tensor]:
-        """Returns a vector for each entry of `history`, which scores the next item; and the items' vectors.
+        """Returns a next-item query for each entry of `history`, `[entries, dim]`, and the items' vectors.
 
         An entry of `history` is a position among the given items, or START.
         """
@@ -123,17 +127,19 @@ class _Block(nn.Module):
             nn.LayerNorm(dim), nn.Linear(dim, dim), nn.ReLU(), nn.Linear(dim, dim), nn.Dropout(dropout)
         )
 
-    def forward(self, states: Tensor, padded_positions: Tensor, users: int, history: int) -> Tensor:
+    def forward(self, states: Tensor, padded_positions: Tensor, num_users: int, max_history: int) -> Tensor:
         """Applies causal self-attention and a feed-forward layer to `states` `[entries, dim]`.
 
-        `padded_positions` places the entries in a flat `[users, history]` grid. Padding follows a user's
-        entries, so the causal mask hides it.
+        `padded_positions` has each entry's index in a flattened `[num_users, max_history]` grid. Padding
+        follows a user's entries, so the causal mask hides it.
         """
         dim = states.shape[1]
-        padded = states.new_zeros(users * history, 3 * dim)
+        padded = states.new_zeros(num_users * max_history, 3 * dim)
         padded = padded.index_copy(0, padded_positions, self.attention_in(states))
-        by_head = padded.view(users, history, 3, self.heads, dim // self.heads).permute(2, 0, 3, 1, 4)
+        by_head = padded.view(num_users, max_history, 3, self.heads, dim // self.heads).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(by_head[0], by_head[1], by_head[2], is_causal=True)
-        attended = attended.transpose(1, 2).reshape(users * history, dim).index_select(0, padded_positions)
+        attended = (
+            attended.transpose(1, 2).reshape(num_users * max_history, dim).index_select(0, padded_positions)
+        )
         states = states + self.attention_out(attended)
         return states + self.feed_forward(states)

@@ -62,7 +62,7 @@ class ForeignCode(Exception):
 
 
 def copy_checked(archive: zipfile.ZipFile, copy: IO[bytes], trust_code: bool) -> None:
-    """Writes the archive's files to `copy` as a new archive, or raises `ForeignCode`.
+    """Copies `archive` into `copy` as a new zip. Raises `ForeignCode` if an entry could run code when loaded.
 
     torch has another zip reader than Python. Given the copy, it cannot see any file but the checked ones.
     Copying also verifies the checksums, which torch's reader does not; with `trust_code` it does only that.
@@ -86,64 +86,70 @@ def _check_file(name: str, content: bytes) -> None:
             example = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         except Exception:  # torch would then load it with the full unpickler
             example = None
-        if not _is_tensors(example):
+        if not _holds_only_tensors(example):
             raise ForeignCode(f"a pickle of more than tensors, in {name}")
     elif name not in _JSON_FILES:
         raise ForeignCode(f"the file {quoted_value(name)}")
     else:
-        for place, text in set(_strings(json.loads(content), "")):
-            if not _rule_for(place)(text):
-                raise ForeignCode(f"the {place.rpartition('/')[2] or 'name'} {quoted_value(text)}")
+        for json_path, text in set(_strings_with_paths(json.loads(content), "")):
+            if not _validator_for(json_path)(text):
+                raise ForeignCode(f"the {json_path.rpartition('/')[2] or 'name'} {quoted_value(text)}")
 
 
-def _is_tensors(example: Any) -> bool:
-    """Returns whether the example inputs are only tensors. A dict's keys would be pasted into guards."""
+def _holds_only_tensors(example: Any) -> bool:
+    """Returns whether the example inputs hold only tensors, in tuples, lists and empty dicts.
+
+    torch would paste a dict's keys into the code of guards.
+    """
     if type(example) in (tuple, list):
-        return all(map(_is_tensors, example))
+        return all(map(_holds_only_tensors, example))
     return type(example) is torch.Tensor or (type(example) is dict and not example)
 
 
-def _strings(value: object, place: str) -> Iterator[tuple[str, str]]:
-    """Yields each string in a JSON value, after its path, such as `/graph/nodes/name`. A key's path is ""."""
+def _strings_with_paths(value: object, json_path: str) -> Iterator[tuple[str, str]]:
+    """Yields `(path, string)` for each string in a JSON value, with paths such as `/graph/nodes/name`.
+
+    Dict keys have the path "". Raises `ForeignCode` at an entry with `use_pickle`.
+    """
     if isinstance(value, dict):
         if value.get("use_pickle"):
             raise ForeignCode("a pickled weight or constant")
         for key, each in value.items():
             yield "", key
-            yield from _strings(each, f"{place}/{key}")
+            yield from _strings_with_paths(each, f"{json_path}/{key}")
     elif isinstance(value, list):
         for each in value:
-            yield from _strings(each, place)
+            yield from _strings_with_paths(each, json_path)
     elif isinstance(value, str):
-        yield place, value
+        yield json_path, value
 
 
-def _rule_for(place: str) -> Callable[[str], object]:
-    """Returns the test that a string at this path must pass.
+def _validator_for(json_path: str) -> Callable[[str], object]:
+    """Returns a function that says whether a string is safe at this path of the archive's JSON.
 
     torch does not check the types of fields, so a rule that allows quotes must apply to one exact path only.
     """
-    if _NOTE.fullmatch(place):
+    if _NOTE.fullmatch(json_path):
         return lambda _: True
-    if _SIGNATURE.fullmatch(place):
-        return _is_nested_tuples
-    return _RULES.get(place.rpartition("/")[2], _NAME.fullmatch)
+    if _SIGNATURE.fullmatch(json_path):
+        return _is_plain_tree_spec
+    return _RULES.get(json_path.rpartition("/")[2], _NAME.fullmatch)
 
 
-def _is_target(name: str) -> bool:
-    """Returns whether a graph node may call this op: one of the allowed ones that touches no file."""
+def _is_allowed_op(name: str) -> bool:
+    """Returns whether a graph node may call this op: it is on the allowlist, and touches no file."""
     return bool(_TARGET.fullmatch(name)) and not _OPS_WITH_FILES.match(name)
 
 
-def _is_arithmetic(text: str) -> bool:
-    """Returns whether the expression `text` only computes with sizes."""
+def _is_size_expression(text: str) -> bool:
+    """Returns whether `text`, which torch will evaluate, is only arithmetic on tensor sizes."""
     try:
-        return '"' not in text and text.isascii() and _is_plain(ast.parse(text, mode="eval").body)
+        return '"' not in text and text.isascii() and _is_allowed_syntax(ast.parse(text, mode="eval").body)
     except (SyntaxError, ValueError, RecursionError):
         return False
 
 
-def _is_plain(node: ast.AST) -> bool:
+def _is_allowed_syntax(node: ast.AST) -> bool:
     """Returns whether a syntax tree holds only numbers, size variables and allowed operations on them."""
     match node:
         case ast.Constant(value):
@@ -153,22 +159,27 @@ def _is_plain(node: ast.AST) -> bool:
         # Other sympy classes evaluate a string argument, so only these may have one.
         case ast.Call(ast.Name("Symbol" | "Float"), [ast.Constant(str(text))], keywords):
             plain = re.fullmatch(r"[a-z]{1,3}\d+|-?[\d.]+(e[-+]?\d+)?", text)
-            return bool(plain) and all(each.arg and _is_plain(each.value) for each in keywords)
+            return bool(plain) and all(each.arg and _is_allowed_syntax(each.value) for each in keywords)
         case ast.Call(ast.Name(name), arguments, []):
-            return name in _FUNCTIONS and all(map(_is_plain, arguments))
+            return name in _FUNCTIONS and all(map(_is_allowed_syntax, arguments))
         case ast.Call(ast.Attribute(owner, method), arguments, []):
-            return method in _METHODS and all(map(_is_plain, [owner, *arguments]))
+            return method in _METHODS and all(map(_is_allowed_syntax, [owner, *arguments]))
         case ast.Subscript(ast.Name("L"), ast.Constant(str(key))):
             return key.isidentifier()
         case ast.Subscript(owner, ast.Constant(int())):
-            return _is_plain(owner)
+            return _is_allowed_syntax(owner)
         case ast.BinOp() | ast.UnaryOp() | ast.BoolOp() | ast.Compare() | ast.IfExp():
-            return all(_is_plain(each) for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr))
+            return all(
+                _is_allowed_syntax(each) for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr)
+            )
     return False
 
 
-def _is_nested_tuples(text: str) -> bool:
-    """Returns whether a call signature holds only plain containers. Others can name modules to import."""
+def _is_plain_tree_spec(text: str) -> bool:
+    """Returns whether a serialised pytree spec has only tuples, lists and empty dicts.
+
+    Other node types can name modules to import.
+    """
 
     def is_plain(spec: dict[str, Any]) -> bool:
         kinds = (None, None), ("builtins.tuple", "null"), ("builtins.list", "null"), ("builtins.dict", "[]")
@@ -178,9 +189,9 @@ def _is_nested_tuples(text: str) -> bool:
 
 
 _RULES: dict[str, Callable[[str], object]] = {
-    "target": _is_target,
-    "expr_str": _is_arithmetic,
-    "guards_code": _is_arithmetic,
+    "target": _is_allowed_op,
+    "expr_str": _is_size_expression,
+    "guards_code": _is_size_expression,
     "path_name": re.compile(r"(weight|tensor)_\d+").fullmatch,
     "torch_version": re.compile(r"[\w.+-]*").fullmatch,
     "as_float": re.compile(r"-?\w*").fullmatch,  # infinities and NaN are written as text

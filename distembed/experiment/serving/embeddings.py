@@ -1,4 +1,6 @@
-"""`distembed embeddings`: a run's vectors as Parquet, each beside the value that it stands for."""
+"""`distembed embeddings`: writes a run's vectors as Parquet. Each is beside its *value*: the text in the
+data, such as a user's name, that the encoder maps to the row's id.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +34,7 @@ Chunk = tuple[pa.StringArray, Tensor]  # values, and their vectors
 
 
 def write_vectors(chunks: Iterator[Chunk], path: Location) -> int:
-    """Writes values and their vectors as Parquet, and returns their number."""
+    """Writes chunks of `(values, vectors)` as Parquet. Returns their count, or raises `ConfigError` if 0."""
     if (first := next(chunks, None)) is None:
         raise ConfigError("the table holds no row, so there is nothing to write")
     dim = first[1].shape[1]
@@ -46,9 +48,12 @@ def write_vectors(chunks: Iterator[Chunk], path: Location) -> int:
 
 
 def table_rows(
-    path: PathOrUrl, name: str, overrides: Sequence[str], report: Report, trust_code: bool
+    path: PathOrUrl, table_name: str, overrides: Sequence[str], report: Report, trust_code: bool
 ) -> Iterator[Chunk]:
-    """Yields a table's values and rows from the best checkpoint, in chunks, so it need not fit in memory."""
+    """Yields chunks of `(values, rows)` of one table in the best checkpoint of the run at `path`.
+
+    Rows with no known value are left out. `overrides` say where the run's data is, if it has moved.
+    """
     folder = RunFolder.at(path)
     checkpoint = folder.best_checkpoint()
     config, encoder = load_config(folder.config, trust_code=trust_code), Encoder.load(folder.encoder)
@@ -58,25 +63,25 @@ def table_rows(
         for table in tables_of(model_for(config, encoder))
         if table.feature_names[0] in features
     }
-    if name not in tables:
-        raise ConfigError(f"{path} has no table {name!r}; {suggestion(name, tables)}")
+    if table_name not in tables:
+        raise ConfigError(f"{path} has no table {table_name!r}; {suggestion(table_name, tables)}")
     if config.data.path is None and not overrides:  # a generated log's values are its ids
-        for ids, rows in de.iter_rows(checkpoint, name):
+        for ids, rows in de.iter_rows(checkpoint, table_name):
             yield pa.array(ids.numpy()).cast(pa.string()), rows
         return
-    known, values = _ids_and_values(tables[name], folder, config, encoder, overrides, report)
+    known, values = _ids_and_values(tables[table_name], folder, config, encoder, overrides, report)
     order = known.argsort(kind="stable")
-    known, nameless = known[order], 0
-    for ids, rows in de.iter_rows(checkpoint, name):
+    known, num_without_value = known[order], 0
+    for ids, rows in de.iter_rows(checkpoint, table_name):
         firsts, stops = (known.searchsorted(ids.numpy(), side) for side in ("left", "right"))
         counts = stops - firsts  # several values may share a hashed row
-        nameless += int((counts == 0).sum())
+        num_without_value += int((counts == 0).sum())
         yield (
             values.take(order[concatenated_ranges(firsts, counts)]),
             rows.repeat_interleave(torch.from_numpy(counts), 0),
         )
-    if nameless and tables[name].mapping == "dynamic":
-        report(f"left out {nameless:,} rows whose values are not in {config.data.path}")
+    if num_without_value and tables[table_name].mapping == "dynamic":
+        report(f"left out {num_without_value:,} rows whose values are not in {config.data.path}")
 
 
 def _ids_and_values(
@@ -87,7 +92,7 @@ def _ids_and_values(
     overrides: Sequence[str],
     report: Report,
 ) -> tuple[np.ndarray, pa.StringArray]:
-    """Returns a feature's ids and their raw values, from its vocabulary or else from the run's data."""
+    """Returns a feature's table ids and their values, from its vocabulary or else from the run's data."""
     kept = feature.spellings if feature.numeric else feature.vocabulary
     if kept is not None:
         if overrides:
@@ -120,16 +125,21 @@ def _ids_and_values(
 
 
 @torch.no_grad()
-def tower_vectors(run: Ranker, column: str) -> Iterator[Chunk]:
-    """Yields the model's vector of each user or each item. Their inner products are the scores."""
-    task, interactions, encoder = run.task, run.interactions, run.task.encoder
+def tower_vectors(ranker: Ranker, column: str) -> Iterator[Chunk]:
+    """Yields chunks of `(values, vectors)` for all users or all candidate items, whichever `column` names.
+
+    The vectors are the model's outputs, whose inner products are the scores.
+    """
+    task, interactions, encoder = ranker.task, ranker.interactions, ranker.task.encoder
     column = encoder.column_named(column)
     if column == encoder.config.item:
-        for items, vectors in task.item_vectors(run.model, interactions, run.job):
+        for items, vectors in task.item_vectors(ranker.model, interactions, ranker.job):
             yield interactions.items.values.take(items.cpu().numpy()), vectors
     elif column == encoder.config.user:
         everyone = np.arange(len(interactions.users))
-        for users, vectors in task.user_vectors(run.model, interactions, everyone, AFTER_ALL_ROWS, run.job):
+        for users, vectors in task.user_vectors(
+            ranker.model, interactions, everyone, AFTER_ALL_ROWS, ranker.job
+        ):
             yield interactions.users.values.take(users), vectors
     else:
         raise ConfigError(f"--tower takes {encoder.config.user} or {encoder.config.item}, not {column}")

@@ -1,5 +1,5 @@
-"""Writes and reads a run's export: one file with the program, the encoder and, to recommend, the
-interactions.
+"""Writes and reads a run's export: one `.pt2` or ONNX file with the model's program and the data's encoder. A
+ranking run's also has its *interactions*: the users, the items, and who had which.
 """
 
 from __future__ import annotations
@@ -50,16 +50,16 @@ _LOADING = threading.Lock()  # torch can load only one program at a time
 
 @dataclass(frozen=True)
 class RunSettings:
-    """What serving needs of a run, besides its encoder."""
+    """The settings of a run that serving needs, besides its encoder."""
 
-    series: str | None = None
-    positive_from: float | None = None
-    repeats: bool = False
+    series: str | None = None  # the name that a run shares with all runs linked to it by `init_from`
+    positive_from: float | None = None  # `data.positive_from`
+    repeats: bool = False  # `data.repeats`
 
     @staticmethod
-    def of(folder: RunFolder, config: Config, kind: str) -> RunSettings:
+    def of(folder: RunFolder, config: Config, task_kind: str) -> RunSettings:
         """Collects the settings that serving needs from a run's folder and config."""
-        data = with_defaults(config.data, kind)
+        data = with_defaults(config.data, task_kind)
         return RunSettings(folder.series, data.positive_from, data.repeats)
 
 
@@ -89,7 +89,10 @@ class ExportedModel:
     """An export that has been read and checked. The slow part, `program`, is loaded on first use."""
 
     def __init__(self, path: Location, trust_code: bool = False) -> None:
-        """The file is read once, so a newer export that replaces it meanwhile is never mixed in."""
+        """Reads the file. Raises `ConfigError` if it is damaged, or could run code without `trust_code`.
+
+        The file is read only once, so a newer export that replaces it meanwhile is never mixed in.
+        """
         self.path = path
         self._load, extra_files = (
             _read_onnx(path) if path.suffix.lower() == ".onnx" else _read_archive(path, trust_code)
@@ -98,7 +101,7 @@ class ExportedModel:
             raise ConfigError(
                 f"{path} is damaged or was not written by distembed export: it holds no encoder"
             )
-        with _as_damage(path):
+        with _report_as_damaged_file(path):
             record, encoder = json.loads(extra_files[_RECORD]), json.loads(extra_files[_ENCODER])
             version, self.version = record["version"], record.get("checkpoint")
             self.settings = RunSettings(**json.loads(extra_files.get(_SETTINGS, b"{}")))
@@ -112,7 +115,7 @@ class ExportedModel:
     @cached_property
     def program(self) -> nn.Module:
         """The exported model as a callable module, loaded from the file."""
-        with _as_damage(self.path):
+        with _report_as_damaged_file(self.path):
             return self._load()
 
     @property
@@ -120,18 +123,18 @@ class ExportedModel:
         return self._interactions is not None
 
     def interactions(self) -> Interactions:
-        """Loads the users, items and rows that the file holds. Raises `ConfigError` if it has none."""
+        """Decodes the interactions that the file holds. Raises `ConfigError` if it has none."""
         if self._interactions is None:
             raise ConfigError(
                 f"{self.path} holds no users or items; use its run folder, or export that again with its data"
             )
-        with _as_damage(self.path):
+        with _report_as_damaged_file(self.path):
             content = zlib.decompress(base64.b64decode(self._interactions))
         return Interactions.from_bytes(content, self.path)
 
 
 class _Program(nn.Module):
-    """Wraps an exported program so that it takes the arguments of the model that it came from."""
+    """Loads a `.pt2` program, and lets it take jagged tensors as the original model did."""
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__()
@@ -140,7 +143,9 @@ class _Program(nn.Module):
 
     def forward(self, *inputs: _Input) -> Tensor | tuple[Tensor, ...]:
         # `forward` skips the hook that checks the arguments' nesting, a tenth of a small request's time.
-        return self.program.forward(*(each if isinstance(each, Tensor) else _plain(each) for each in inputs))
+        return self.program.forward(
+            *(each if isinstance(each, Tensor) else _plain_tensors(each) for each in inputs)
+        )
 
 
 class _OnnxProgram(nn.Module):
@@ -151,23 +156,31 @@ class _OnnxProgram(nn.Module):
         self.session = session
 
     def forward(self, *inputs: _Input) -> Tensor | tuple[Tensor, ...]:
-        arrays = [tensor.numpy() for each in inputs for tensor in _plain(each)]
+        arrays = [tensor.numpy() for each in inputs for tensor in _plain_tensors(each)]
         results = self.session.run(None, {f"input_{i}": array for i, array in enumerate(arrays)})
         return torch.from_numpy(results[0]) if len(results) == 1 else tuple(map(torch.from_numpy, results))
 
 
-def _plain(argument: _Input) -> tuple[Tensor, ...]:
+def _plain_tensors(argument: _Input) -> tuple[Tensor, ...]:
     """Returns the plain tensors of one argument: itself, or a jagged tensor's values and lengths."""
     return (argument,) if isinstance(argument, Tensor) else (argument.values(), argument.lengths())
 
 
 def _read_archive(path: Location, trust_code: bool) -> tuple[Callable[[], nn.Module], dict[str, bytes]]:
-    """Checks a `.pt2` file. Returns a function that loads its program once, and its extra files."""
+    """Reads a `.pt2` file. Returns a function that loads its program, to call once, and its extra files.
+
+    Raises `ConfigError` if the file is damaged, or could run code and `trust_code` is not set.
+    """
     copy = tempfile.SpooledTemporaryFile(_LARGEST_COPY_IN_MEMORY)  # noqa: SIM115
     load = partial(_Program, copy)
     weakref.finalize(load, copy.close)
     try:
-        with local_copy(path) as local, local.open("rb") as file, _as_damage(path), ZipFile(file) as archive:
+        with (
+            local_copy(path) as local,
+            local.open("rb") as file,
+            _report_as_damaged_file(path),
+            ZipFile(file) as archive,
+        ):
             names = {name.rpartition("/")[2]: name for name in archive.namelist() if "/extra/" in name}
             if _ENCODER in names:  # or else the caller refuses the file for that
                 copy_checked(archive, copy, trust_code)
@@ -188,15 +201,15 @@ def _read_onnx(path: Location) -> tuple[Callable[[], nn.Module], dict[str, bytes
                 if name.startswith(f"{path.name}.") and name.endswith(".data"):
                     copy_file(path.parent / name, local.with_name(name))
         local.stat()  # a missing file is not damage
-        with _as_damage(path):
+        with _report_as_damaged_file(path):
             session = onnxruntime.InferenceSession(local, providers=["CPUExecutionProvider"])
     metadata = session.get_modelmeta().custom_metadata_map
     return partial(_OnnxProgram, session), {key: value.encode() for key, value in metadata.items()}
 
 
 @contextmanager
-def _as_damage(path: Location) -> Iterator[None]:
-    """Reports any error in the block as a damaged file. Zip readers raise errors of every kind."""
+def _report_as_damaged_file(path: Location) -> Iterator[None]:
+    """Turns errors in the block into a `ConfigError` that calls `path` damaged. Zip readers raise any."""
     try:
         yield
     except (MemoryError, ForeignCode):

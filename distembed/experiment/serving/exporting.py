@@ -49,8 +49,10 @@ class ExportConfig:
     histories: bool = True
 
 
-def export_run(path: PathOrUrl, options: ExportConfig, say: Callable[[str], None], trust_code: bool) -> None:
-    """Writes the run's export, and prints its sizes and metrics through `say`."""
+def export_run(
+    path: PathOrUrl, options: ExportConfig, report: Callable[[str], None], trust_code: bool
+) -> None:
+    """Writes `model.pt2` or `model.onnx` into the run folder `path`, and reports its sizes and metrics."""
     folder = RunFolder.at(path)
     checkpoint = folder.best_checkpoint()
     folder.check_links(trust_code)
@@ -67,49 +69,52 @@ def export_run(path: PathOrUrl, options: ExportConfig, say: Callable[[str], None
         raise ConfigError(f"tables.{name} matches no table; {suggestion(name, list(tables))}")
     if options.keep == 1 and (options.prune_by, options.remap) != ("norm", "array"):
         raise ConfigError("prune_by and remap would be ignored, since keep is 1; set keep to a smaller share")
-    types = {name: _data_type(table, options) for name, table in tables.items()}
+    types = {name: _storage_dtype(table, options) for name, table in tables.items()}
     try:
-        keep = _masks(model, tables.values(), encoder, options, checkpoint)
-        small = de.quantize(model, types, keep=keep, remap=options.remap, checkpoint=checkpoint)
+        keep = _pruning_masks(model, tables.values(), encoder, options, checkpoint)
+        quantized = de.quantize(model, types, keep=keep, remap=options.remap, checkpoint=checkpoint)
     except ValueError as error:  # such as weights that have diverged, or an optimizer with no state
         raise ConfigError(str(error)) from error
-    interactions = _interactions(folder, options, say) if encoder.kind in RANKING_TASKS else None
+    interactions = _interactions_to_export(folder, options, report) if encoder.kind in RANKING_TASKS else None
     write_model(
-        small, task, RunSettings.of(folder, config, encoder.kind), interactions, file, options.portable
+        quantized, task, RunSettings.of(folder, config, encoder.kind), interactions, file, options.portable
     )
 
-    before = _bytes(model)
+    before = _model_bytes(model)
     for name, table in tables.items():
         kept = int(keep[name].sum()) if name in keep else table.num_embeddings
         if table.dynamic:  # `model` is not sharded, so it has none of these rows or their ids
             kept = sum(len(ids) for ids, _ in de.iter_rows(checkpoint, name))
             before += kept * (table.embedding_dim * table.dtype.itemsize + torch.int64.itemsize)
         kind = str(types[name]).lower().removeprefix("n")
-        say(f"{name}: {kept:,} of {table.num_embeddings:,} rows × {table.embedding_dim}, {kind}")
-    lines = [f"before: {_size(before)} of weights", f"after:  {_size(_bytes(small))} of weights"]
+        report(f"{name}: {kept:,} of {table.num_embeddings:,} rows × {table.embedding_dim}, {kind}")
+    lines = [
+        f"before: {_format_bytes(before)} of weights",
+        f"after:  {_format_bytes(_model_bytes(quantized))} of weights",
+    ]
     if options.evaluate:
-        lines = _with_metrics(lines, task, folder, file, trust_code)
-    say("\n".join([*lines, f"wrote {file}: {_size(size_and_version(file)[0])}"]))
+        lines = _append_metrics(lines, task, folder, file, trust_code)
+    report("\n".join([*lines, f"wrote {file}: {_format_bytes(size_and_version(file)[0])}"]))
     if file != folder.models[0] and exists(folder.models[0]):
-        say(f"predict takes {folder.models[0].name} from the run; to use this file, name it instead")
+        report(f"predict takes {folder.models[0].name} from the run; to use this file, name it instead")
 
 
-def _interactions(
-    folder: RunFolder, options: ExportConfig, say: Callable[[str], None]
+def _interactions_to_export(
+    folder: RunFolder, options: ExportConfig, report: Callable[[str], None]
 ) -> Interactions | None:
-    """Returns the users and items that the file needs in order to recommend, if they can be read."""
+    """Returns the users and items that an export needs to recommend, or None if the run's data is gone."""
     try:
-        interactions = run_interactions(folder, say)
+        interactions = run_interactions(folder, report)
     except DataError as error:
         if exists(folder.interactions):
             raise
-        say(
+        report(
             f"the file will predict but not recommend, since the run's data cannot be read: {one_line(error)}"
         )
         return None
     if not options.histories:
         return interactions.without_users()
-    say(
+    report(
         f"to recommend, the file holds who had which item, for {counted(len(interactions.users), 'user')}; "
         "histories=false leaves that out"
     )
@@ -127,10 +132,13 @@ def _check_onnx(options: ExportConfig) -> None:
 
 
 @torch.no_grad()
-def _with_metrics(
+def _append_metrics(
     lines: list[str], task: Task, folder: RunFolder, file: Location, trust_code: bool
 ) -> list[str]:
-    """Adds the test metrics of the checkpoint to the first line, and those of the file to the second."""
+    """Appends the checkpoint's test metrics to `lines[0]`, and the exported file's to `lines[1]`.
+
+    If they cannot be measured, it adds a line that says why instead.
+    """
     what = "AUC" if task.kind == "binary" else task.goal
     try:
         data = open_data(task.config.data, task.config.seed, task.encoder)
@@ -149,8 +157,8 @@ def _with_metrics(
     ]
 
 
-def _data_type(table: Table, options: ExportConfig) -> DataType:
-    """Returns the type to store a table in: the chosen one, or fp16 where that is no larger."""
+def _storage_dtype(table: Table, options: ExportConfig) -> DataType:
+    """Returns a table's type from `options`, but fp16 where the default integer type would be no smaller."""
     name = options.tables.get(table.name, options.dtype)
     chosen = DataType.NFP8 if name == "fp8" else DataType[name.upper()]
     if table.name in options.tables or not name.startswith("int"):
@@ -160,14 +168,14 @@ def _data_type(table: Table, options: ExportConfig) -> DataType:
     return chosen if code_bytes + _SCALE_BYTES < 2 * table.embedding_dim else DataType.FP16
 
 
-def _masks(
+def _pruning_masks(
     model: nn.Module,
     tables: Iterable[Table],
     encoder: Encoder,
     options: ExportConfig,
     checkpoint: Location,
 ) -> dict[str, Tensor]:
-    """Returns the mask of rows to keep for each pruned table."""
+    """Returns each pruned table's mask of rows to keep. Dynamic tables and those of width 1 stay whole."""
     if options.keep == 1:
         return {}
     # A row of one number is no larger than its entry in a remap.
@@ -184,12 +192,14 @@ def _masks(
     return masks
 
 
-def _bytes(model: nn.Module) -> int:
+def _model_bytes(model: nn.Module) -> int:
     """Returns the total size of the model's parameters and buffers, in bytes."""
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
-def _size(count: int) -> str:
+def _format_bytes(num_bytes: int) -> str:
     """Formats a number of bytes as kB, MB or GB."""
-    unit, name = next((unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB"), (0, "kB")) if count >= unit)
-    return f"{count / (unit or 1e3):.2f} {name}"
+    unit, name = next(
+        (unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB"), (0, "kB")) if num_bytes >= unit
+    )
+    return f"{num_bytes / (unit or 1e3):.2f} {name}"

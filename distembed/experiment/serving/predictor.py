@@ -1,4 +1,6 @@
-"""`Predictor`: a trained run in a server's process, answering requests of raw values."""
+"""`Predictor`: serves a trained run inside a server's process, answering requests of raw values. A *history*
+is a list of the items that a user has had, oldest first.
+"""
 
 from __future__ import annotations
 
@@ -57,7 +59,7 @@ class Predictor:
     def __init__(self, path: files.PathOrUrl, *, trust_code: bool = False) -> None:
         self._trust_code, self._updating = trust_code, threading.Lock()
         # A request reads this attribute once, and `update` replaces it whole. So no request sees a mix.
-        self._loaded = _Loaded(path, trust_code)
+        self._loaded = _LoadedRun(path, trust_code)
 
     @property
     def version(self) -> str | None:
@@ -84,8 +86,8 @@ class Predictor:
             >>> predictor.predict(frame)["probability"].to_numpy()
         """
         loaded = self._loaded
-        with _with_python_advice():
-            return _joined(loaded.served.scores(loaded.reader.blocks(rows)), loaded.schema)
+        with _reword_errors_for_python():
+            return _concat_tables(loaded.served.score_blocks(loaded.reader.to_blocks(rows)), loaded.schema)
 
     def recommend(
         self,
@@ -116,14 +118,14 @@ class Predictor:
             >>> predictor.recommend(["ann", "bob"], k=3).to_pylist()
             >>> predictor.recommend(histories=[["tea", "milk"]], k=3)["item"].to_pylist()
         """
-        recommender = self._loaded.recommender()
+        ranker = self._loaded.ranker()
         if (k := operator.index(k)) < 1:
             raise ValueError(f"k is {k}, expected 1 or more")
         if histories is None:
-            return _for_users(recommender, users, k)
+            return _recommend_for_users(ranker, users, k)
         if users is not None:
             raise ValueError("both users and histories are given, expected one of them")
-        return _for_histories(recommender, histories, k)
+        return _recommend_for_histories(ranker, histories, k)
 
     def update(self, path: files.PathOrUrl) -> None:
         """Moves to another run of the same series, with its vocabularies, users and items.
@@ -141,16 +143,16 @@ class Predictor:
             >>> predictor.update("runs/tuesday")
         """
         with self._updating:
-            self._loaded = _Loaded(path, self._trust_code, self._loaded)
+            self._loaded = _LoadedRun(path, self._trust_code, self._loaded)
             gc.collect()  # an exported program refers to itself, so its tables would stay in memory
 
 
-class _Loaded:
+class _LoadedRun:
     """One run, loaded and warmed up. It never changes, so threads can share it."""
 
-    def __init__(self, path: files.PathOrUrl, trust_code: bool, previous: _Loaded | None = None) -> None:
-        """Loads a run or an export and warms it up. Raises if it is not of the same series as `previous`."""
-        with _with_python_advice():
+    def __init__(self, path: files.PathOrUrl, trust_code: bool, previous: _LoadedRun | None = None) -> None:
+        """Loads and warms a run or an export. Raises `ConfigError` if it cannot replace `previous`."""
+        with _reword_errors_for_python():
             self.served = served = ServedModel(path, trust_code)
             task, self.schema, self.version = served.task, served.schema(), served.version
             self.series = served.settings.series
@@ -159,29 +161,27 @@ class _Loaded:
             self.reader = RequestReader(task.encoder, task.columns_to_predict())
             with torch.no_grad():
                 served.model(*task.example())  # compiles the kernels
-        self._recommender: Ranker | None = None
+        self._ranker: Ranker | None = None
         try:
-            with _with_python_advice():
+            with _reword_errors_for_python():
                 check_ranks_items(served.path, task.kind)
-                self._recommender = served.recommender()
+                self._ranker = served.ranker()
         except (ConfigError, DataError) as error:
-            if served.is_meant_to_recommend():
+            if served.should_have_ranker():
                 raise
-            self._refusal = type(error), str(error)  # `predict` works all the same
+            self._ranker_error = type(error), str(error)  # `predict` works all the same
         else:
-            self._recommender.warm()
+            self._ranker.warm()
 
-    def recommender(self) -> Ranker:
-        """The model's `Ranker`. If the model cannot recommend, this raises the reason."""
-        if self._recommender is None:
-            raise self._refusal[0](self._refusal[1])
-        return self._recommender
+    def ranker(self) -> Ranker:
+        """Returns the run's `Ranker`, or raises the `ConfigError` or `DataError` that says why not."""
+        if self._ranker is None:
+            raise self._ranker_error[0](self._ranker_error[1])
+        return self._ranker
 
 
-def _check_same_series(old: _Loaded, new: _Loaded) -> None:
-    """Raises `ConfigError` unless `new` has the task and outputs of `old`, and is linked to it by
-    `init_from`.
-    """
+def _check_same_series(old: _LoadedRun, new: _LoadedRun) -> None:
+    """Raises `ConfigError` unless both runs have the same task and outputs, and are linked by `init_from`."""
     kind = new.served.task.kind
     if (kind, new.schema) != (old.served.task.kind, old.schema):
         cause = f"is a {kind} model that gives {', '.join(new.schema.names)}"
@@ -195,54 +195,54 @@ def _check_same_series(old: _Loaded, new: _Loaded) -> None:
     )
 
 
-def _for_users(recommender: Ranker, users: Sequence[object] | None, k: int) -> pa.Table:
+def _recommend_for_users(ranker: Ranker, users: Sequence[object] | None, k: int) -> pa.Table:
     """Returns a table of the best `k` items for each of `users`, or for every known user if that is None."""
     if users is None:
-        numbers = np.arange(_checked_count(len(recommender.users), k, recommender))
+        user_indices = np.arange(_check_request_size(len(ranker.users), k, ranker))
     else:
         users = as_list(users, "users")
-        _checked_count(len(users), k, recommender)
+        _check_request_size(len(users), k, ranker)
         advice = "train on their rows with init_from, and update to that run"
-        if isinstance(recommender.task, NextItem):
+        if isinstance(ranker.task, NextItem):
             advice = "for a new user, give their items as one of histories"
-        numbers = recommender.numbers_of(ids_as_text(users, "users"), advice)
-    return _joined(recommender.for_users(numbers, k), BY_USER)
+        user_indices = ranker.user_indices(ids_as_text(users, "users"), advice)
+    return _concat_tables(ranker.recommend_for_users(user_indices, k), BY_USER)
 
 
-def _for_histories(recommender: Ranker, histories: Sequence[Sequence[object]], k: int) -> pa.Table:
-    """Returns a table of the best `k` next items for each history, which is a list of items."""
-    if not isinstance(recommender.task, NextItem):
+def _recommend_for_histories(ranker: Ranker, histories: Sequence[Sequence[object]], k: int) -> pa.Table:
+    """Returns the best `k` next items for each history. Raises `ConfigError` for a `retrieval` run."""
+    if not isinstance(ranker.task, NextItem):
         raise ConfigError("the task retrieval knows a user by their id, so it takes users, not histories")
     given = as_list(histories, "histories")
-    _checked_count(len(given), k, recommender)
-    lists, total = [], 0
+    _check_request_size(len(given), k, ranker)
+    item_lists, total = [], 0
     for i, history in enumerate(given):
-        lists.append(as_list(history, f"histories[{i}]"))
-        if (total := total + len(lists[-1])) > MAX_RECOMMENDATIONS:
+        item_lists.append(as_list(history, f"histories[{i}]"))
+        if (total := total + len(item_lists[-1])) > MAX_RECOMMENDATIONS:
             raise DataError(f"histories holds over the limit of {MAX_RECOMMENDATIONS:,} items; split it")
-    entries = ids_as_text(list(chain.from_iterable(lists)), "histories")
-    lengths = np.array([len(each) for each in lists], np.int64)
-    return _joined(recommender.for_histories(entries, lengths, k), BY_HISTORY)
+    entries = ids_as_text(list(chain.from_iterable(item_lists)), "histories")
+    lengths = np.array([len(each) for each in item_lists], np.int64)
+    return _concat_tables(ranker.recommend_for_histories(entries, lengths, k), BY_HISTORY)
 
 
-def _checked_count(lists: int, k: int, recommender: Ranker) -> int:
-    """Returns `lists`, or raises if that many lists of `k` items are over a request's limits."""
-    if lists > MAX_ROWS or lists * min(k, len(recommender.interactions.candidates)) > MAX_RECOMMENDATIONS:
+def _check_request_size(num_users: int, k: int, ranker: Ranker) -> int:
+    """Returns `num_users`, or raises `DataError` if `k` items for that many users are over the limits."""
+    if num_users > MAX_ROWS or num_users * min(k, len(ranker.interactions.candidates)) > MAX_RECOMMENDATIONS:
         raise DataError(
-            f"{lists:,} lists of {k:,} items are over the limit of {MAX_ROWS:,} lists and "
+            f"{num_users:,} lists of {k:,} items are over the limit of {MAX_ROWS:,} lists and "
             f"{MAX_RECOMMENDATIONS:,} items; ask for fewer at a time, or use: distembed recommend --latest"
         )
-    return lists
+    return num_users
 
 
-def _joined(tables: Iterable[pa.Table], schema: pa.Schema) -> pa.Table:
+def _concat_tables(tables: Iterable[pa.Table], schema: pa.Schema) -> pa.Table:
     """Concatenates the tables, or returns an empty one with `schema` if there are none."""
     return pa.concat_tables(list(tables) or [schema.empty_table()])
 
 
 @contextmanager
-def _with_python_advice() -> Iterator[None]:
-    """Rewrites the advice in errors from the commands' options to what a Python caller can do."""
+def _reword_errors_for_python() -> Iterator[None]:
+    """Rewords errors raised in the block, replacing command-line advice (`--trust-code`) with Python's."""
     try:
         yield
     except (ConfigError, DataError) as error:

@@ -1,4 +1,6 @@
-"""Finds the best items of a ranking model for its known users, or after lists of items."""
+"""Recommends items with a ranking model: for users whom the run knows, or for histories. A *history* is a
+list of the items that a user has had, oldest first. Users and items are indices into `Interactions`.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +26,7 @@ _HISTORIES_AT_ONCE = 512
 
 
 class Ranker:
-    """Ranks a run's candidate items with its model. After `warm`, threads may share it."""
+    """Ranks a run's candidate items for users or histories. After `warm`, threads may share it."""
 
     def __init__(self, task: Ranking, model: nn.Module, interactions: Interactions, job: Job) -> None:
         self.task, self.model, self.interactions, self.job = task, model, interactions, job
@@ -35,8 +37,8 @@ class Ranker:
             return list(self.task.item_vectors(self.model, self.interactions, self.job))
 
     def warm(self) -> None:
-        """Computes the items' vectors and the indexes of ids, which the first request would wait for."""
-        list(self.for_users(np.arange(min(len(self.interactions.users), 1)), 1))
+        """Computes the items' vectors and the maps from raw ids, so that the first request need not."""
+        list(self.recommend_for_users(np.arange(min(len(self.interactions.users), 1)), 1))
         for entities in self.interactions.users, self.interactions.items:
             entities.numbers_of(entities.values[:1])
 
@@ -49,25 +51,36 @@ class Ranker:
             )
         return self.interactions.users
 
-    def numbers_of(self, users: pa.StringArray, advice: str) -> np.ndarray:
-        """Returns each user's number. Raises with `advice` for one who is not known."""
-        numbers = self.users.numbers_of(users)
-        if (numbers < 0).any():
-            raise DataError(f"the run has no user {quoted_value(users[numbers.argmin()].as_py())}; {advice}")
-        return numbers
+    def user_indices(self, users: pa.StringArray, advice: str) -> np.ndarray:
+        """Maps raw user ids to indices. Raises `DataError`, ending in `advice`, for an unknown user."""
+        indices = self.users.numbers_of(users)
+        if (indices < 0).any():
+            raise DataError(f"the run has no user {quoted_value(users[indices.argmin()].as_py())}; {advice}")
+        return indices
 
     @torch.no_grad()
-    def for_users(self, users: np.ndarray, k: int, split: int = AFTER_ALL_ROWS) -> Iterator[pa.Table]:
-        """Yields the best items in `BY_USER` tables, for users as they were before `split`."""
+    def recommend_for_users(
+        self, user_indices: np.ndarray, k: int, split: int = AFTER_ALL_ROWS
+    ) -> Iterator[pa.Table]:
+        """Yields each user's best `k` items, in tables with the schema `BY_USER`.
+
+        Only a user's interactions from before the data split `split` count as seen; by default all do.
+        """
         interactions, k = self.interactions, min(k, len(self.interactions.candidates))
-        for some, scores, items in self.task.best_items(
-            self.model, interactions, self.item_vectors, users, split, k, self.job
+        for chunk, scores, items in self.task.best_items(
+            self.model, interactions, self.item_vectors, user_indices, split, k, self.job
         ):
-            yield self._table(interactions.users.values.take(some), scores, items, BY_USER)
+            yield self._result_table(interactions.users.values.take(chunk), scores, items, BY_USER)
 
     @torch.no_grad()
-    def for_histories(self, entries: pa.StringArray, lengths: np.ndarray, k: int) -> Iterator[pa.Table]:
-        """Yields the best items in `BY_HISTORY` tables. `entries` are the concatenated histories."""
+    def recommend_for_histories(
+        self, entries: pa.StringArray, lengths: np.ndarray, k: int
+    ) -> Iterator[pa.Table]:
+        """Yields the best `k` next items for each history, in tables with the schema `BY_HISTORY`.
+
+        `entries` are the raw item ids of all histories, concatenated, and `lengths` has each history's
+        length. Raises `DataError` for an empty id.
+        """
         task, interactions, k = self.task, self.interactions, min(k, len(self.interactions.candidates))
         assert isinstance(task, NextItem) and task.encoder.config.item is not None
         ends = lengths.cumsum()
@@ -79,9 +92,9 @@ class Ranker:
             numbers = interactions.items.numbers_of(values)
             known = numbers >= 0
             # Each known item once, then each entry that is not known, which its id and side file describe.
-            distinct, places = np.unique(numbers[known], return_inverse=True)
+            distinct, distinct_positions = np.unique(numbers[known], return_inverse=True)
             items, positions = interactions.items.take(distinct), len(distinct) - 1 + (~known).cumsum()
-            positions[known] = places
+            positions[known] = distinct_positions
             if not known.all():
                 new = Entities.from_ids(values.filter(~known), task.encoder.config.item, task.sides["item"])
                 items = Entities.join([items, new])
@@ -90,16 +103,16 @@ class Ranker:
             owners = np.repeat(np.arange(len(counts)), counts)[excluded]
             pairs = numbers[excluded], np.bincount(owners, minlength=len(counts))
             best = top_items(queries, self.item_vectors, pairs, k, self.job)
-            yield self._table(pa.array(first + np.arange(len(counts))), *best, BY_HISTORY)
+            yield self._result_table(pa.array(first + np.arange(len(counts))), *best, BY_HISTORY)
 
-    def _table(self, users: pa.Array, scores: Tensor, items: Tensor, schema: pa.Schema) -> pa.Table:
-        """Flattens `scores` and `items`, `[users, k]`, to a table. The item -1 marks an empty slot."""
+    def _result_table(self, users: pa.Array, scores: Tensor, items: Tensor, schema: pa.Schema) -> pa.Table:
+        """Flattens `scores` and `items`, `[users, k]`, to rows (user, item, rank, score), skipping -1."""
         numbers = items.cpu().numpy()
-        owners, places = (numbers >= 0).nonzero()
+        owners, positions = (numbers >= 0).nonzero()
         columns = [
             users.take(owners),
-            self.interactions.items.values.take(numbers[owners, places]),
-            places + 1,
-            scores.double().cpu().numpy()[owners, places],
+            self.interactions.items.values.take(numbers[owners, positions]),
+            positions + 1,
+            scores.double().cpu().numpy()[owners, positions],
         ]
         return pa.table(columns, schema=schema)

@@ -1,4 +1,6 @@
-"""Turns the Python values of a request into the cells that a file with the same values would give."""
+"""Converts a `Predictor` request's Python values to what the file readers give, so both are encoded alike: a
+`CellBlock` of rows, in which each column is `Cells`, its values as normalized text.
+"""
 
 from __future__ import annotations
 
@@ -35,11 +37,11 @@ _PLAIN_TYPES = {pa.type_for_alias(name).id for name in "string large_string int3
 
 
 class RequestReader:
-    """Converts requests to blocks of one model's columns. It keeps no state, so threads may share it."""
+    """Converts requests to `CellBlock`s of the columns that one model reads. Threads may share it."""
 
-    def __init__(self, encoder: Encoder, others: Sequence[str]) -> None:
-        """`others` are read besides the model's features. A `next_item` request may also have labels."""
-        self._encoder, self._columns = encoder, [*dict.fromkeys([*encoder.columns, *others])]
+    def __init__(self, encoder: Encoder, extra_columns: Sequence[str]) -> None:
+        """Prepares to read the model's features, `extra_columns`, and any labels of a `next_item` request."""
+        self._encoder, self._columns = encoder, [*dict.fromkeys([*encoder.columns, *extra_columns])]
         self._lists = {feature.column for feature in encoder.features if feature.multi_hot}
         self._reading = encoder.reading_config
         keys = [match_column(self._columns, side.key) for side in encoder.side_files]
@@ -51,16 +53,19 @@ class RequestReader:
         wanted = WantedColumns([*dict.fromkeys(own)], labels, supplied=supplied)
         self._locate = lru_cache(16)(lambda header: locate_columns(wanted, header, _REQUEST.path, None))
 
-    def blocks(self, rows: Any) -> list[CellBlock]:
-        """Converts a list of dicts, a pyarrow table or a data frame to one block, or none if empty."""
+    def to_blocks(self, rows: Any) -> list[CellBlock]:
+        """Converts a list of dicts, a pyarrow table or a data frame to `[block]`, or to `[]` if it is empty.
+
+        Columns from the run's side files are joined in. Raises `DataError` for a bad or too large request.
+        """
         if not isinstance(rows, list | tuple) and not hasattr(rows, "iloc"):
-            rows = _as_table(rows)
+            rows = _as_arrow_table(rows)
         if len(rows) > MAX_ROWS:
             raise DataError(f"the request has {len(rows):,} rows, over the limit of {MAX_ROWS:,}; split it")
         if not len(rows):
             return []
-        columns = self._select(rows)
-        cells = _cells_of(columns, len(rows), self._lists)
+        columns = self._select_columns(rows)
+        cells = _columns_to_cells(columns, len(rows), self._lists)
         dates = TimeFormat(self._reading.time_format)
         if self._reading.time in cells:
             dates = dates.narrowed_by(cells[self._reading.time].values)
@@ -75,8 +80,8 @@ class RequestReader:
         encoder = self._encoder
         return [with_side_columns(block, self._columns, encoder.side_files, encoder.movies, self._reading)]
 
-    def _select(self, rows: Any) -> dict[str, Column]:
-        """Returns the wanted columns, each as a Python list or an Arrow array."""
+    def _select_columns(self, rows: Any) -> dict[str, Column]:
+        """Returns the columns that the model needs, by name, each as a Python list or an Arrow array."""
         if isinstance(rows, list | tuple):
             for number, row in enumerate(rows, 1):
                 if not isinstance(row, dict) and not isinstance(row, Mapping):
@@ -93,22 +98,22 @@ class RequestReader:
         if isinstance(rows, list | tuple):
             return {name: [row.get(header[i]) for row in rows] for name, i in positions.items()}
         if isinstance(rows, pa.Table):
-            return {name: _whole(rows.column(i)) for name, i in positions.items()}
+            return {name: _as_one_array(rows.column(i)) for name, i in positions.items()}
         return {name: _from_series(rows[header[i]]) for name, i in positions.items()}
 
     def _decimal_marks(self, columns: Mapping[str, Column], cells: Mapping[str, Cells]) -> dict[str, str]:
-        """Returns each column's decimal mark. Only a column of text can use a comma."""
+        """Detects each column's decimal separator, "." or ",". Only a column of text can use a comma."""
         decimal_marks, usual = dict.fromkeys(cells, "."), self._encoder.usual_mark
-        if usual == "," or _has_commas(each.values for each in cells.values()):
-            for name in filter(lambda name: _is_text(columns[name]), cells):
+        if usual == "," or _contains_comma(each.values for each in cells.values()):
+            for name in filter(lambda name: _is_text_column(columns[name]), cells):
                 values = cells[name].values
                 # `1.250` is in doubt if the training files grouped thousands with points.
-                unsettled = usual if _has_commas([values]) else UNKNOWN if usual == "," else "."
+                unsettled = usual if _contains_comma([values]) else UNKNOWN if usual == "," else "."
                 decimal_marks[name] = detect_decimal_mark(values) or unsettled
         return decimal_marks
 
 
-def _is_text(values: Column) -> bool:
+def _is_text_column(values: Column) -> bool:
     if isinstance(values, list):
         return all(
             isinstance(value, str | None) or (isinstance(value, float) and math.isnan(value))
@@ -121,23 +126,23 @@ def _is_text(values: Column) -> bool:
     )
 
 
-def _has_commas(columns: Iterable[pa.StringArray]) -> bool:
+def _contains_comma(columns: Iterable[pa.StringArray]) -> bool:
     return b"," in text_bytes(pa.concat_arrays(list(columns)))[0]
 
 
 def ids_as_text(values: object, name: str) -> pa.StringArray:
-    """Converts a list of users or items to normalized text. Errors call it `name`."""
+    """Converts a list of user or item ids to normalized text. `name` is the argument's name in errors."""
     values = as_list(values, name)
-    cells = _cells_of({name: values}, len(values), set())[name]
+    cells = _columns_to_cells({name: values}, len(values), set())[name]
     if cells.lengths is not None:
         raise TypeError(f"{name} holds a list, expected ids")
     return cells.to_text()
 
 
 def as_list(values: Any, name: str) -> list[object]:
-    """Converts a sequence or an array to a list.
+    """Converts a sequence or an array to a list. `name` is the argument's name in errors.
 
-    It refuses a string, which would be split into characters.
+    Raises `TypeError` for a string, a mapping or a single value, and `DataError` for too many entries.
     """
     if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
         raise TypeError(f"{name} is a {type(values).__name__}, expected a list")
@@ -148,7 +153,7 @@ def as_list(values: Any, name: str) -> list[object]:
     return values.tolist() if hasattr(values, "tolist") else list(values)
 
 
-def _as_table(rows: Any) -> pa.Table:
+def _as_arrow_table(rows: Any) -> pa.Table:
     if isinstance(rows, pa.Table):
         return rows
     if not hasattr(rows, "__arrow_c_stream__"):
@@ -159,23 +164,26 @@ def _as_table(rows: Any) -> pa.Table:
 
 
 def _from_series(series: Any) -> Column:
-    """Converts a pandas column. One of objects stays a list, since it may mix types."""
+    """Converts a pandas `Series` to an Arrow array, or to a list if its dtype is `object`."""
     if series.dtype == object:
         return series.tolist()
-    return _whole(pa.array(series, from_pandas=True))
+    return _as_one_array(pa.array(series, from_pandas=True))
 
 
-def _whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+def _as_one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """Returns the column as one Arrow array, joining its chunks if it has several."""
     if isinstance(column, pa.Array):
         return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-def _cells_of(columns: Mapping[str, Column], rows: int, lists: set[str]) -> dict[str, Cells]:
-    """Converts columns to cells. In the columns named in `lists`, an empty cell is an empty list.
+def _columns_to_cells(
+    columns: Mapping[str, Column], num_rows: int, list_columns: set[str]
+) -> dict[str, Cells]:
+    """Converts columns to `Cells`. In `list_columns`, which are multi-hot, an empty cell is an empty list.
 
-    Columns of single values are converted as one array, since call overhead dominates in a small request.
+    Raises `DataError` for a bad value, or past `MAX_BYTES`. Columns of single values are converted as one
+    array, since call overhead dominates in a small request.
     """
     cells: dict[str, Cells] = {}
     texts: dict[str, list[str]] = {}
@@ -184,14 +192,14 @@ def _cells_of(columns: Mapping[str, Column], rows: int, lists: set[str]) -> dict
     for name, values in columns.items():
         with _as_data_error(name):
             values, size = (
-                _as_text(values, name, budget) if isinstance(values, list) else (values, values.nbytes)
+                _column_to_text(values, name, budget) if isinstance(values, list) else (values, values.nbytes)
             )
-            if (budget := budget - size - 4 * rows) < 0:
-                raise _too_large(name)
-            if name in lists:
+            if (budget := budget - size - 4 * num_rows) < 0:
+                raise _too_large_error(name)
+            if name in list_columns:
                 cells[name] = Cells.of(pa.array(values, pa.string()) if isinstance(values, list) else values)
                 if cells[name].lengths is None and cells[name].empty.all():
-                    cells[name] = Cells.of(pa.nulls(rows, pa.list_(pa.string())))
+                    cells[name] = Cells.of(pa.nulls(num_rows, pa.list_(pa.string())))
             elif isinstance(values, list):
                 texts[name] = cast(list[str], values)
             elif values.type.id in _PLAIN_TYPES:
@@ -206,9 +214,9 @@ def _cells_of(columns: Mapping[str, Column], rows: int, lists: set[str]) -> dict
                 pa.array(values, pa.string())
         raise
     typed = [pa.concat_arrays([*alike.values()]).cast(pa.string()).fill_null("") for alike in arrays.values()]
-    flat, codes = normalize_text(pa.concat_arrays([flat, *typed])), np.arange(rows)
+    flat, codes = normalize_text(pa.concat_arrays([flat, *typed])), np.arange(num_rows)
     return cells | {
-        name: Cells(flat.slice(i * rows, rows), codes)
+        name: Cells(flat.slice(i * num_rows, num_rows), codes)
         for i, name in enumerate(chain(texts, *arrays.values()))
     }
 
@@ -223,54 +231,58 @@ def _as_data_error(column: str) -> Iterator[None]:
         raise DataError.at(_REQUEST.path, cause, column=column) from None
 
 
-def _as_text(values: list[object], name: str, budget: int) -> tuple[list[str] | pa.ListArray, int]:
-    """Converts Python values to text or lists of text, and returns their size too.
+def _column_to_text(
+    values: list[object], column: str, max_bytes: int
+) -> tuple[list[str] | pa.ListArray, int]:
+    """Converts a column of Python values to strings, or to lists of strings. Returns them and their bytes.
 
-    Raises if it is over `budget`.
+    Raises `DataError` if they exceed `max_bytes`.
     """
     kinds, lists = set(map(type, values)), None
     if kinds == {str}:
         texts = cast(list[str], values)
     elif any(issubclass(kind, _LISTS) for kind in kinds):
-        lists = [_as_cell_list(value, row, name) for row, value in enumerate(values, 1)]
-        if 4 * sum(map(len, lists)) > budget:
-            raise _too_large(name)
-        texts = [text for row, each in enumerate(lists, 1) for text in _texts(each, name, row)]
+        lists = [_as_cell_list(value, row, column) for row, value in enumerate(values, 1)]
+        if 4 * sum(map(len, lists)) > max_bytes:
+            raise _too_large_error(column)
+        texts = [text for row, each in enumerate(lists, 1) for text in _values_to_text(each, column, row)]
     else:
-        texts = _texts(values, name)
-    if (size := sum(map(len, texts)) + 4 * len(texts)) > budget:
-        raise _too_large(name)
+        texts = _values_to_text(values, column)
+    if (size := sum(map(len, texts)) + 4 * len(texts)) > max_bytes:
+        raise _too_large_error(column)
     if lists is None:
         return texts, size
     offsets = np.cumsum([0, *map(len, lists)], dtype=np.int32)
     return pa.ListArray.from_arrays(offsets, pa.array(texts, pa.string())), size
 
 
-def _as_cell_list(value: object, row: int, name: str) -> Sequence[object] | np.ndarray:
-    """Returns a list column's cell, with no items if it is empty. Raises for one value or too many."""
+def _as_cell_list(value: object, row: int, column: str) -> Sequence[object] | np.ndarray:
+    """Returns a list column's cell, or `()` if empty. Raises `DataError` for a scalar or too long a list."""
     if not isinstance(value, _LISTS):
-        if _texts([value], name, row) != [""]:
-            raise _bad_cell("found one value, expected a list, as in other rows", row, name)
+        if _values_to_text([value], column, row) != [""]:
+            raise _cell_error("found one value, expected a list, as in other rows", row, column)
         return ()
     if len(value) > MAX_LIST_IDS:
-        raise _bad_cell(f"a list of {len(value):,} values is over the limit of {MAX_LIST_IDS:,}", row, name)
+        raise _cell_error(
+            f"a list of {len(value):,} values is over the limit of {MAX_LIST_IDS:,}", row, column
+        )
     return value
 
 
-def _texts(values: Sequence[object] | np.ndarray, name: str, row: int | None = None) -> list[str]:
-    """Converts the values of a column, or of the list in the cell at `row`, to text."""
+def _values_to_text(values: Sequence[object] | np.ndarray, column: str, row: int | None = None) -> list[str]:
+    """Converts a column's values, or the list in its cell at `row`, to strings, or raises `DataError`."""
     texts: list[str] = []
     try:
-        texts.extend(map(_text, values))
+        texts.extend(map(_value_to_text, values))
     except (TypeError, ValueError, pa.ArrowException):
         cause = (
             f"cannot use this {type(values[len(texts)]).__name__}, expected a number, text or a list of them"
         )
-        raise _bad_cell(cause, row or len(texts) + 1, name) from None
+        raise _cell_error(cause, row or len(texts) + 1, column) from None
     return texts
 
 
-def _text(value: object) -> str:
+def _value_to_text(value: object) -> str:
     """Converts one value to the text that the Parquet reader would give for it."""
     if type(value) is int:
         return str(value)
@@ -289,12 +301,12 @@ def _text(value: object) -> str:
     return Cells.of(pa.array([value], from_pandas=True)).to_text()[0].as_py()
 
 
-def _bad_cell(cause: str, row: int, column: str) -> DataError:
+def _cell_error(cause: str, row: int, column: str) -> DataError:
     """Returns the error for one cell of a request, which names its row and column."""
     return DataError.at(_REQUEST.path, cause, row, column, "row")
 
 
-def _too_large(column: str) -> DataError:
+def _too_large_error(column: str) -> DataError:
     """Returns the error for a request whose values are over the size limit."""
     cause = f"the values are over the limit of {MAX_BYTES >> 20} MiB for a request; split it"
     return DataError.at(_REQUEST.path, cause, column=column)

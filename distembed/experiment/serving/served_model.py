@@ -1,4 +1,4 @@
-"""A run folder or an export, opened to score raw values. Each part is loaded when it is first needed."""
+"""Opens a run folder, as `distembed train` writes it, or a file from `distembed export`, for serving."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ _CPU = Job(torch.device("cpu"))
 
 
 class ServedModel:
-    """A run folder or an export, opened for scoring and recommending. Each part is loaded on first use.
+    """A run folder or an export, opened for scoring and recommending. Everything is loaded on first use.
 
-    In a run folder, `scores` uses the export if there is one, and `recommender` the best checkpoint.
+    In a run folder, `score_blocks` uses the export if there is one, and `ranker` the best checkpoint.
     """
 
     def __init__(self, path: files.PathOrUrl, trust_code: bool = False, job: Job = _CPU) -> None:
@@ -63,7 +63,7 @@ class ServedModel:
 
     @cached_property
     def settings(self) -> RunSettings:
-        """The run's settings. A run folder's win, since an old export does not record them."""
+        """The run's `RunSettings`: from the run folder if there is one, and otherwise from the export."""
         if self.folder is None:
             assert self.export is not None
             return self.export.settings
@@ -71,7 +71,7 @@ class ServedModel:
         return RunSettings.of(self.folder, recorded_config(self.folder), encoder.kind)
 
     def data_paths(self, overrides: Sequence[str] = ()) -> Iterator[str]:
-        """Yields the paths of the run's data, and any that `overrides` name."""
+        """Yields the values of the `key=value` `overrides`, and the paths of the run's data files."""
         yield from (override.partition("=")[2] for override in overrides)
         if self.folder is not None:
             data = recorded_config(self.folder).data
@@ -79,7 +79,7 @@ class ServedModel:
 
     @cached_property
     def task(self) -> Task:
-        """The task that `scores` uses."""
+        """The `Task` that scores rows: the export's if there is one, and otherwise the run folder's."""
         if self.export is None:
             return self._run_task
         name, settings = self.export.task_name, self.settings
@@ -93,7 +93,7 @@ class ServedModel:
 
     @property
     def model(self) -> nn.Module:
-        """The model that `scores` uses."""
+        """The model that scores rows: the exported program, or without one the best checkpoint's."""
         return self.export.program if self.export else self._run_model
 
     @property
@@ -131,15 +131,15 @@ class ServedModel:
         return de.quantize(task.build_model(), {}, checkpoint=self._checkpoint)
 
     def schema(self, keep: Sequence[str] = ()) -> pa.Schema:
-        """Returns the schema of the output: the copied columns `keep`, and then the task's."""
+        """Returns the output's schema: the input columns `keep` as text, then the task's as float64."""
         names = [*keep, *self.task.output_names()]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ConfigError(f"the output would have two columns {twice[0]!r}; drop --keep {twice[0]}")
         return pa.schema([(name, pa.string() if name in keep else pa.float64()) for name in names])
 
     @torch.no_grad()
-    def scores(self, rows: Iterable[CellBlock]) -> Iterator[pa.Table]:
-        """Yields one result for each row, in order, a batch at a time."""
+    def score_blocks(self, rows: Iterable[CellBlock]) -> Iterator[pa.Table]:
+        """Scores blocks of raw rows, and yields the task's output columns a batch at a time, in order."""
         schema = self.schema()
         for outputs in self.task.outputs(self.model, rows):
             yield pa.table([outputs[name].double().numpy() for name in schema.names], schema=schema)
@@ -147,7 +147,10 @@ class ServedModel:
     def score_file(
         self, data: files.PathOrUrl, overrides: Sequence[str], keep: Sequence[str]
     ) -> Iterator[pa.Table]:
-        """Yields a file's scores with the columns `keep`. The whole file is checked first."""
+        """Checks the whole file `data`, then yields tables of its columns `keep` and each row's scores.
+
+        `overrides` are `data.key=value` options that say how to read the file.
+        """
         encoder, schema = self.task.encoder.with_reading(overrides), self.schema(keep)
         columns = [encoder.column_named(name) for name in keep]
         used = {*self.task.encoder.config.multi_hot, *encoder.columns, *columns}
@@ -156,23 +159,23 @@ class ServedModel:
         with encoder.staged(data, [*self.task.columns_to_predict(), *columns]) as rows:
             self.task.check_rows(rows)
             blocks, kept = iter(rows), pa.schema([*schema][: len(keep)]).empty_table()
-            for scores in self.scores(rows):
+            for scores in self.score_blocks(rows):
                 while keep and len(kept) < len(scores):
                     block = next(blocks)
-                    texts = [_as_text(block, column, encoder) for column in columns]
+                    texts = [_column_as_text(block, column, encoder) for column in columns]
                     kept = pa.concat_tables([kept, pa.table(texts, schema=kept.schema)])
                 yield pa.table([*kept[: len(scores)].columns, *scores.columns], schema=schema)
                 kept = kept[len(scores) :]
 
-    def recommender(self, interactions: Interactions | None = None) -> Ranker:
-        """Returns a ranker of the run's own users and items, or of the given ones."""
+    def ranker(self, interactions: Interactions | None = None) -> Ranker:
+        """Returns a `Ranker` over the users and items of `interactions`, by default the run's own."""
         task = self._ranking_task()
         model = self.model if self.folder is None else self._run_model
         job = _CPU if self.folder is None else self.job
         return Ranker(task, model, self.interactions() if interactions is None else interactions, job)
 
-    def is_meant_to_recommend(self) -> bool:
-        """Returns whether all that `recommender` needs is there, so a failure means damage."""
+    def should_have_ranker(self) -> bool:
+        """Returns whether the run has the task, files and trust that `ranker` needs to succeed."""
         if self.task.kind not in RANKING_TASKS:
             return False
         if self.folder is None:
@@ -188,7 +191,7 @@ class ServedModel:
         return task
 
     def interactions(self) -> Interactions:
-        """Loads the users, items and rows that the run keeps."""
+        """Loads a ranking run's users, its items, and who had which, from the run folder or the export."""
         self._ranking_task()
         if self.folder is None:
             assert self.export is not None
@@ -203,15 +206,16 @@ class ServedModel:
                 "that has moved, give data.path=FILE to the command, or set it in the run's config.yaml"
             ) from None
 
-    def recommender_with(self, overrides: Sequence[str], latest: bool) -> tuple[Ranker, np.ndarray]:
-        """Returns a ranker that also knows the files in `overrides`, and the users to rank for.
+    def ranker_with_data(self, overrides: Sequence[str], latest: bool) -> tuple[Ranker, np.ndarray]:
+        """Returns a `Ranker` that also knows the data files in `overrides`, and the users to rank for.
 
-        Those are the files' users, or all if no file is named. With `latest` all rows count as seen.
-        Otherwise the files replace the run's own, and are split as those were.
+        Those are the files' users, or all users without `overrides`. With `latest`, the files' rows are added
+        to the run's, and all count as seen. Otherwise the files replace the run's own, and are split as those
+        were.
         """
         if not overrides:
-            recommender = self.recommender()
-            return recommender, np.arange(len(recommender.users))
+            ranker = self.ranker()
+            return ranker, np.arange(len(ranker.users))
         task = self._ranking_task()
         if self.folder is None:
             raise ConfigError(f"{overrides[0]} needs a run folder, and {self.path} is an export")
@@ -227,16 +231,16 @@ class ServedModel:
         except DataError:
             if files.exists(self.folder.interactions):
                 raise
-            return self.recommender(interactions), users  # the data of an older run has moved to these files
+            return self.ranker(interactions), users  # the data of an older run has moved to these files
         # Without `latest`, rows of the run's own would hide the files' test items.
         rows = own.all_rows() if latest else own.earlier
-        return self.recommender(interactions.with_earlier_run(own, rows, task.encoder)), users
+        return self.ranker(interactions.with_earlier_run(own, rows, task.encoder)), users
 
 
-def check_ranks_items(path: files.Location, kind: str) -> None:
-    """Raises `ConfigError` unless the task `kind` is one that recommends items."""
-    if kind not in RANKING_TASKS:
-        raise ConfigError(f"the task of {path} is {kind}, expected retrieval or next_item")
+def check_ranks_items(path: files.Location, task_kind: str) -> None:
+    """Raises `ConfigError`, naming the run at `path`, unless `task_kind` is `retrieval` or `next_item`."""
+    if task_kind not in RANKING_TASKS:
+        raise ConfigError(f"the task of {path} is {task_kind}, expected retrieval or next_item")
 
 
 class _OneCallAtATime(nn.Module):
@@ -251,7 +255,7 @@ class _OneCallAtATime(nn.Module):
             return self.model(*inputs)
 
 
-def _as_text(block: CellBlock, column: str, encoder: Encoder) -> pa.StringArray:
+def _column_as_text(block: CellBlock, column: str, encoder: Encoder) -> pa.StringArray:
     """Returns each row's cell of a column as text, with a list joined by the column's separator."""
     texts = block.columns[column].to_text()
     if texts.type == pa.string():

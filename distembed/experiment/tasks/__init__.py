@@ -16,7 +16,10 @@ _BUILT_IN = {task.kind: task for task in (Binary, Regression, Retrieval, NextIte
 
 
 def task_class(name: str) -> type[Task]:
-    """Returns the built-in task of this name, or imports and checks a user's own."""
+    """Returns the built-in task class of this name, or imports a user's `file.py:Class` or `module:Class`.
+
+    Raises `ConfigError` unless it is a complete subclass of `Task`.
+    """
     found = _BUILT_IN.get(name) or import_class("task", name)
     if not (isinstance(found, type) and issubclass(found, Task) and getattr(found, "kind", "") in _BUILT_IN):
         raise ConfigError(
@@ -39,7 +42,10 @@ def open_task(
     earlier: EarlierModel | None = None,
     job: Job | None = None,
 ) -> tuple[Task, Dataset]:
-    """Returns the config's task and data. Without `encoder`, one is fitted, or extended from `earlier`."""
+    """Opens the config's data, and returns `(task, dataset)`.
+
+    Without `encoder`, one is fitted to the data, or extended from that of `earlier`, the `init_from` run.
+    """
     task = task_class(config.task)
     dataset = open_data(config.data, config.seed, encoder, task.kind, earlier, job)
     return task(config, dataset.encoder), dataset

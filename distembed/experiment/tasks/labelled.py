@@ -1,4 +1,6 @@
-"""`binary` and `regression`: a model gives each row a number for each of its labels."""
+"""The tasks `binary` and `regression`, whose model gives each row one number for each label column. These
+*results* are logits in `binary`, and predicted values in `regression`.
+"""
 
 from __future__ import annotations
 
@@ -57,20 +59,23 @@ class Labelled(Task):
 
     @abstractmethod
     def losses(self, results: Tensor, labels: Tensor) -> Tensor:
-        """Returns the loss of each result. The arguments and the result are `[rows, labels]`."""
+        """Returns the unreduced loss of each result. The arguments and the loss are all `[rows, labels]`."""
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        results = self._results(model, batch)
+        results = self._call_model(model, batch)
         losses = self.losses(results, batch.labels.view_as(results))
         return (losses if batch.weights is None else losses * batch.weights[:, None]).sum()
 
     @abstractmethod
     def metrics(self, scored: Scored, job: Job) -> tuple[list[Metrics], int]:
-        """Returns each label's metrics and the number of rows, over all ranks. Collective."""
+        """Returns each label's metrics and the number of rows, over all ranks. Collective.
+
+        `scored` yields this rank's `(results, batch)` pairs.
+        """
 
     def evaluate(self, model: nn.Module, dataset: Dataset, split: str, batch_size: int, job: Job) -> Metrics:
         batches = dataset.batches(split, batch_size, rank=job.rank, world_size=job.world_size)
-        scored = ((self._results(model, batch), batch) for batch in self.on_device(model, batches, job))
+        scored = ((self._call_model(model, batch), batch) for batch in self.on_device(model, batches, job))
         by_label, rows = self.metrics(scored, job)
         found: Metrics = {}
         for name in by_label[0]:
@@ -90,14 +95,14 @@ class Labelled(Task):
     def outputs(self, model: nn.Module, rows: Iterable[CellBlock]) -> Iterator[Columns]:
         for block in rows:
             for batch in self.encoder.batches_of(block, _PREDICT_BATCH):
-                predictions = self.predictions(self._results(model, batch))
+                predictions = self.predictions(self._call_model(model, batch))
                 yield dict(zip(self.output_names(), predictions.T, strict=True))
 
     def predictions(self, results: Tensor) -> Tensor:
         """Converts the model's results to what `predict` prints. Both are `[rows, labels]`."""
         return results
 
-    def _results(self, model: nn.Module, batch: Batch) -> Tensor:
+    def _call_model(self, model: nn.Module, batch: Batch) -> Tensor:
         """Calls the model on the batch, and returns its results as `[rows, labels]`."""
         return logits_of(model, batch, len(self.labels)).view(len(batch.labels), len(self.labels))
 
@@ -155,7 +160,7 @@ class Regression(Labelled):
 
     @property
     def _scalings(self) -> list[DenseFeature]:
-        """Each label's mean and deviation. A generated log's labels are not scaled."""
+        """Each label's mean and standard deviation. Synthetic data's labels are not scaled."""
         return self.encoder.label_scalings or [DenseFeature(label) for label in self.labels]
 
     def build_model(self) -> nn.Module:
@@ -173,20 +178,22 @@ class Regression(Labelled):
 
 
 class InLabelUnits(nn.Module):
-    """Scales the outputs of `model` to the labels' mean and deviation, so one rate suits any unit."""
+    """Wraps a model that predicts standardised labels, and returns `output * deviation + mean`.
+
+    One learning rate then suits labels in any unit.
+    """
 
     def __init__(self, model: nn.Module, scalings: Sequence[DenseFeature]) -> None:
-        """Wraps a model that predicts standardised labels. `scalings` has each label's mean and deviation."""
         super().__init__()
         self.model, self.scalings = model, scalings
 
     def forward(self, dense: Tensor, sparse: de.KeyedJaggedTensor) -> Tensor:
-        results, count = self.model(dense, sparse), len(self.scalings)
-        if not isinstance(results, Tensor) or (count > 1 and results.shape[1:] != (count,)):
+        results, num_labels = self.model(dense, sparse), len(self.scalings)
+        if not isinstance(results, Tensor) or (num_labels > 1 and results.shape[1:] != (num_labels,)):
             return results  # for `logits_of` to refuse
         if any(each.needs_float64 for each in self.scalings):
             results = results.double()
-        if count == 1:
+        if num_labels == 1:
             return results * self.scalings[0].deviation + self.scalings[0].mean
         return torch.stack(
             [results[:, i] * each.deviation + each.mean for i, each in enumerate(self.scalings)], 1

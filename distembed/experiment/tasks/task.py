@@ -46,11 +46,11 @@ class Task(ABC):
         largest_batch: The largest batch size to choose, unless `train.batch_size` is set.
     """
 
-    kind: ClassVar[str]  # the built-in task whose way of reading the data this one has
-    goal: ClassVar[str]  # the metric that picks the best checkpoint
+    kind: ClassVar[str]
+    goal: ClassVar[str]
     higher_is_better: ClassVar[bool] = False
     validations_per_epoch: ClassVar[int] = 4  # on a small file the best model often lies inside an epoch
-    largest_batch: ClassVar[int] = 4096  # unless `train.batch_size` is set
+    largest_batch: ClassVar[int] = 4096
 
     def __init__(self, config: Config, encoder: Encoder) -> None:
         self.config, self.encoder = config, encoder
@@ -98,14 +98,17 @@ class Task(ABC):
 
     @abstractmethod
     def example(self) -> ModelInputs:
-        """Returns example arguments of the model, which `export` traces it with."""
+        """Returns example arguments of the model, for `export` to trace it with."""
 
     def columns_to_predict(self) -> list[str]:
         """Lists the columns that `predict` needs besides the model's features."""
         return []
 
     def check_rows(self, rows: Iterable[CellBlock]) -> None:  # noqa: B027
-        """Raises `DataError` if the `columns_to_predict` are wrong. It runs before the model is loaded."""
+        """Raises `DataError` if the rows to score have bad values in `columns_to_predict`.
+
+        It runs before the model is loaded, and by default checks nothing.
+        """
 
     @abstractmethod
     def outputs(self, model: nn.Module, rows: Iterable[CellBlock]) -> Iterator[Columns]:
@@ -134,8 +137,8 @@ def pinned(batch: B) -> B:
     return map_tensors(batch, lambda each: each.pin_memory())
 
 
-def example_features(encoder: Encoder, rows: int) -> tuple[Tensor, de.KeyedJaggedTensor]:
-    """Returns dense and sparse inputs of `rows` rows, with the id 0 in every bag."""
+def example_features(encoder: Encoder, num_rows: int) -> tuple[Tensor, de.KeyedJaggedTensor]:
+    """Returns `(dense, sparse)` inputs of `num_rows` rows: all zeros, with the id 0 in every bag."""
     keys = [feature.name for feature in encoder.features]
-    ids = torch.zeros(len(keys) * rows, dtype=torch.int64)
-    return torch.zeros(rows, len(encoder.dense)), de.KeyedJaggedTensor(keys, ids, lengths=ids + 1)
+    ids = torch.zeros(len(keys) * num_rows, dtype=torch.int64)
+    return torch.zeros(num_rows, len(encoder.dense)), de.KeyedJaggedTensor(keys, ids, lengths=ids + 1)
