@@ -1,4 +1,7 @@
-"""`capture`: a whole training step, replayed as a CUDA graph."""
+"""`capture`, which replays a whole training step as a CUDA graph. A batch's *kind* is all that a graph
+depends on except the numbers of ids: its structure, dtypes, shapes and the model's modes. Each batch is
+copied into a graph's input buffers, which are *padded* with room for more ids if only lookups read them.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -11,14 +14,14 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from distembed._torch import version_of
-from distembed.cuda_graph_state import DenseGradients, ModelState, device_rate
+from distembed.cuda_graph_state import DenseGradients, ModelState, device_lr
 from distembed.errors import InputError
 from distembed.jagged import KeyedJaggedTensor, is_batch
 from distembed.jagged.container import Container
 from distembed.lookup.inputs import Inputs, StaticIds, StaticUse, copy_batch
 from distembed.modules.collection import TableCollection
 from distembed.modules.nested import Path, is_constant, map_leaves
-from distembed.modules.seen_calls import SeenCall, noting_calls
+from distembed.modules.seen_calls import SeenCall, recording_calls
 from distembed.modules.single import SingleTable
 from distembed.modules.wrapped import ranks_of
 from distembed.optim.combined import members_of
@@ -70,7 +73,7 @@ def capture(function: Callable[..., Any], model: nn.Module, *optimizers: Optimiz
     return CapturedStep(function, model, members)
 
 
-class _Leaves(NamedTuple):
+class _FlatBatch(NamedTuple):
     """A batch's dense tensors and its `KeyedJaggedTensor`s, as flat lists."""
 
     kind: tuple[Any, ...]  # all that a graph depends on, but for the numbers of ids
@@ -78,13 +81,11 @@ class _Leaves(NamedTuple):
     sparse: list[Inputs]
 
 
-class _Kind:
-    """What is known of one kind of batch, from the first time that the function ran on one."""
+class _KindUsage:
+    """How the function used the first batch of a kind: which lookups read it, and if it may be padded."""
 
     def __init__(self, uses: list[StaticUse], calls: list[SeenCall]) -> None:
-        """Records how the function used the ids of its first batch of this kind, which decides whether later
-        batches may be padded.
-        """
+        """`uses` has an entry per `KeyedJaggedTensor`, and `calls` one per call of a `SingleTable`."""
         self.calls = calls
         self.may_pad = [not use.used_elsewhere for use in uses]
         self.lookups = [list(use.lookups) for use in uses]
@@ -93,28 +94,28 @@ class _Kind:
 class _Graph:
     """The buffers that a graph reads, and the graph once it has been captured."""
 
-    def __init__(self, leaves: _Leaves, capacities: list[int], device: torch.device) -> None:
+    def __init__(self, flat: _FlatBatch, capacities: list[int], device: torch.device) -> None:
         """Allocates the graph's input buffers. `capacities` has the number of ids to make room for in each
         `KeyedJaggedTensor`.
         """
 
-        def buffer(like: Any, size: int | None = None) -> Any:
+        def zeros_like(like: Any, size: int | None = None) -> Any:
             """Returns zeros with the dtype of `like`, in its shape or else `[size]`. None gives None."""
             if like is None:
                 return None
             return torch.zeros(like.shape if size is None else (size,), dtype=like.dtype, device=device)
 
-        self.kind, self.capacities = leaves.kind, capacities
-        self.tensors = [buffer(each) for each in leaves.tensors]
+        self.kind, self.capacities = flat.kind, capacities
+        self.tensors = [zeros_like(each) for each in flat.tensors]
         self.sparse = [
             each._replace(
-                values=buffer(each.values, size),
-                weights=buffer(each.weights, size),
-                lengths=buffer(each.lengths),
-                offsets=buffer(each.offsets),
-                inverse=buffer(each.inverse),
+                values=zeros_like(each.values, size),
+                weights=zeros_like(each.weights, size),
+                lengths=zeros_like(each.lengths),
+                offsets=zeros_like(each.offsets),
+                inverse=zeros_like(each.inverse),
             )
-            for each, size in zip(leaves.sparse, capacities, strict=True)
+            for each, size in zip(flat.sparse, capacities, strict=True)
         ]
         self.is_warm = False
         self.graph: Any = None
@@ -122,32 +123,31 @@ class _Graph:
         self.gradients = DenseGradients(())
         self.attributes: list[Tensor] = []  # that it may read, and a later warm-up may replace
 
-    def fits(self, leaves: _Leaves, may_pad: list[bool]) -> bool:
-        """Whether the batch is of this graph's kind, and its ids fit the buffers."""
-        counts = (each.values.numel() for each in leaves.sparse)
-        return self.kind == leaves.kind and all(
+    def fits(self, flat: _FlatBatch, may_pad: list[bool]) -> bool:
+        """Whether the batch has this graph's kind and number of ids. Where `may_pad`, fewer ids also fit."""
+        counts = (each.values.numel() for each in flat.sparse)
+        return self.kind == flat.kind and all(
             count <= size if padded else count == size
             for count, size, padded in zip(counts, self.capacities, may_pad, strict=True)
         )
 
-    def fill(self, leaves: _Leaves) -> None:
-        """Copies a batch into the buffers."""
-        pairs = list(zip(self.tensors, leaves.tensors, strict=True))
-        for static, given in zip(self.sparse, leaves.sparse, strict=True):
+    def copy_batch_in(self, flat: _FlatBatch) -> None:
+        """Copies a batch's tensors into the start of the graph's input buffers."""
+        pairs = list(zip(self.tensors, flat.tensors, strict=True))
+        for static, given in zip(self.sparse, flat.sparse, strict=True):
             for target, source in zip(static.tensors(), given.tensors(), strict=True):
                 if target is not None and source is not None:
                     pairs.append((target if target.shape == source.shape else target[: len(source)], source))
         for target, source in pairs:
             upload_into(target, source)
 
-    def arguments(
-        self, given: tuple[Any, ...], padded: list[bool]
+    def rebuild_batch(
+        self, batch: tuple[Any, ...], padded: list[bool]
     ) -> tuple[tuple[Any, ...], list[StaticUse]]:
-        """Rebuilds the batch `given` around these buffers. Returns it, and a `StaticUse` for each of its
-        `KeyedJaggedTensor`s."""
+        """Returns `batch` rebuilt on the graph's buffers, and a `StaticUse` for each sparse input."""
         tensors, sparse, uses = iter(self.tensors), zip(self.sparse, padded, strict=True), []
 
-        def static(value: Any, _: Path) -> Any:
+        def to_buffers(value: Any, _: Path) -> Any:
             """Returns a leaf of the batch with the graph's buffers in place of its tensors."""
             if is_batch(value):
                 inputs, is_padded = next(sparse)
@@ -161,11 +161,14 @@ class _Graph:
                 return value._map(lambda _: next(tensors))
             return next(tensors) if isinstance(value, Tensor) else value
 
-        return map_leaves(given, static), uses
+        return map_leaves(batch, to_buffers), uses
 
 
 def _static_batch(inputs: Inputs, use: StaticUse, like: Any) -> KeyedJaggedTensor:
-    """Builds a `KeyedJaggedTensor` on a graph's buffers, whose ids and weights report their use."""
+    """Builds a `KeyedJaggedTensor` on the buffers `inputs`, whose ids and weights log to `use`.
+
+    `like` is the user's batch, which gives a variable batch's strides.
+    """
 
     def watched(tensor: Tensor) -> StaticIds:
         """Returns the tensor as `StaticIds`, which record in `use` how they are used."""
@@ -198,7 +201,7 @@ class CapturedStep:
             return
         if any(isinstance(each, Custom) for each in optimizers):
             raise RuntimeError(CANNOT_CAPTURE)
-        _check_model(model)
+        _check_model_capturable(model)
         self._single_tables = [each for each in model.modules() if isinstance(each, SingleTable)]
         for each in self._dense:
             _check_dense_optimizer(each)
@@ -206,7 +209,7 @@ class CapturedStep:
         self._stream, self._pool = self._api.Stream(self._device), None
         self._state = ModelState(model, self._for_tables, self._dense)
         self._sets = self._state.sets
-        self._kinds: dict[tuple[Any, ...], _Kind] = {}
+        self._kinds: dict[tuple[Any, ...], _KindUsage] = {}
         self._graphs: list[_Graph] = []
 
     def stats(self) -> dict[str, int]:
@@ -219,26 +222,26 @@ class CapturedStep:
             self._counts["eager_steps"] += 1
             return results
         # As after a change to a dropout's `p`; or after a load, which replaces a dense optimizer's state.
-        if self._state.attributes_have_changed() | self._state.has_moved():
+        if self._state.attributes_have_changed() | self._state.tensors_have_changed():
             self._graphs = []
-        leaves = _take_apart(batch, self._state.modes())
-        if (kind := self._kinds.get(leaves.kind)) is not None:
-            for inputs, lookups in zip(leaves.sparse, kind.lookups, strict=True):
+        flat = _flatten_batch(batch, self._state.modes())
+        if (usage := self._kinds.get(flat.kind)) is not None:
+            for inputs, lookups in zip(flat.sparse, usage.lookups, strict=True):
                 for lookup in lookups:
                     lookup.check(inputs if lookup.spec.weighted else inputs._replace(weights=None))
-            for call in kind.calls:
-                call.check(leaves.tensors)
-        if (graph := self._graph_for(leaves, kind)) is None:
+            for call in usage.calls:
+                call.check(flat.tensors)
+        if (graph := self._graph_for(flat, usage)) is None:
             return self._run_eagerly(map_leaves(batch, self._to_device), None)
-        graph.fill(leaves)
-        if kind is None or not graph.is_warm:
-            return self._warm_up(graph, batch, leaves, kind)
+        graph.copy_batch_in(flat)
+        if usage is None or not graph.is_warm:
+            return self._warm_up(graph, batch, flat, usage)
         for each in self._for_tables:
             each.write_settings()
         for tables in self._sets:
             tables.clear_inherited_moments()
         if graph.graph is None:
-            self._capture(graph, batch, kind)
+            self._capture(graph, batch, usage)
         else:
             graph.gradients.before_replay()
         graph.graph.replay()
@@ -248,47 +251,52 @@ class CapturedStep:
         self._counts["replays"] += 1
         return map_leaves(graph.results, _clone)
 
-    def _graph_for(self, leaves: _Leaves, kind: _Kind | None) -> _Graph | None:
-        """Returns the smallest graph that fits the batch, or a new one, or None if there are too many."""
-        may_pad = [False] * len(leaves.sparse) if kind is None else kind.may_pad
-        if fitting := [each for each in self._graphs if each.fits(leaves, may_pad)]:
+    def _graph_for(self, flat: _FlatBatch, usage: _KindUsage | None) -> _Graph | None:
+        """Returns the smallest `_Graph` that fits, or adds one; None if `MAX_GRAPHS` have been captured."""
+        may_pad = [False] * len(flat.sparse) if usage is None else usage.may_pad
+        if fitting := [each for each in self._graphs if each.fits(flat, may_pad)]:
             return min(fitting, key=lambda each: (each.graph is None, sum(each.capacities)))
         if len(self._graphs) >= MAX_GRAPHS:
             if (unused := next((each for each in self._graphs if each.graph is None), None)) is None:
                 return None
             self._graphs.remove(unused)
-        capacities = list(map(_capacity, leaves.sparse, may_pad))
-        self._graphs.append(_Graph(leaves, capacities, self._device))
+        capacities = list(map(_capacity, flat.sparse, may_pad))
+        self._graphs.append(_Graph(flat, capacities, self._device))
         return self._graphs[-1]
 
-    def _warm_up(self, graph: _Graph, batch: tuple[Any, ...], leaves: _Leaves, kind: _Kind | None) -> Any:
-        """Runs the function eagerly on the graph's buffers.
+    def _warm_up(
+        self, graph: _Graph, batch: tuple[Any, ...], flat: _FlatBatch, usage: _KindUsage | None
+    ) -> Any:
+        """Runs the function eagerly on the graph's buffers, and returns its results.
 
-        The first run on a kind of batch has no padding, and shows whether later ones may have some.
+        The first run on a kind of batch has no padding, and records its `_KindUsage`.
         """
-        padded = [False] * len(leaves.sparse) if kind is None else kind.may_pad
-        arguments, uses = graph.arguments(batch, padded)
-        with noting_calls(self._single_tables, graph.tensors) as calls:
+        padded = [False] * len(flat.sparse) if usage is None else usage.may_pad
+        arguments, uses = graph.rebuild_batch(batch, padded)
+        with recording_calls(self._single_tables, graph.tensors) as calls:
             results = self._run_eagerly(arguments, graph)
-        if kind is None:
+        if usage is None:
             if len(self._kinds) >= 8 * MAX_GRAPHS:
                 captured = {each.kind for each in self._graphs}
                 self._kinds = {key: each for key, each in self._kinds.items() if key in captured}
-            kind = self._kinds[leaves.kind] = _Kind(uses, calls)
-            if graph.capacities != list(map(_capacity, leaves.sparse, kind.may_pad)):
+            usage = self._kinds[flat.kind] = _KindUsage(uses, calls)
+            if graph.capacities != list(map(_capacity, flat.sparse, usage.may_pad)):
                 self._graphs.remove(graph)
         else:
-            _check_same_use(uses, kind)
+            _check_same_use(uses, usage)
         graph.is_warm = True
         return results
 
     def _run_eagerly(self, arguments: tuple[Any, ...], graph: _Graph | None) -> Any:
-        """Runs the function on the capture's stream, where autograd then keeps the nodes that it reuses."""
+        """Runs the function without a graph, and returns clones of its results.
+
+        It uses the capture's stream, since autograd ties the nodes that it reuses to their first stream.
+        """
         current = self._api.current_stream(self._device)
         self._stream.wait_stream(current)
-        given = self._state.tensors()  # not to be freed before the streams have joined
+        given = self._state.replaceable_tensors()  # not to be freed before the streams have joined
         try:
-            with self._api.stream(self._stream), self._as_whole_step(graph):
+            with self._api.stream(self._stream), self._checking_replayable(graph):
                 results = self._function(*arguments)
         finally:
             current.wait_stream(self._stream)
@@ -298,9 +306,9 @@ class CapturedStep:
         map_leaves(shared, lambda each, _: _record_streams(each, (current, self._stream)))
         return map_leaves(results, _clone)
 
-    def _capture(self, graph: _Graph, batch: tuple[Any, ...], kind: _Kind) -> None:
-        """Records the function as a CUDA graph, which does not yet run it."""
-        arguments, uses = graph.arguments(batch, kind.may_pad)
+    def _capture(self, graph: _Graph, batch: tuple[Any, ...], usage: _KindUsage) -> None:
+        """Captures the function as `graph.graph`, which runs none of its kernels yet."""
+        arguments, uses = graph.rebuild_batch(batch, usage.may_pad)
         if all(each.graph is None for each in self._graphs):  # CUDA refuses a pool whose graphs are gone
             self._pool = self._api.graph_pool_handle()
         graph.gradients = DenseGradients(self._state.parameters)
@@ -311,12 +319,12 @@ class CapturedStep:
         try:
             with (
                 self._api.device(self._device),
-                self._as_whole_step(graph),
+                self._checking_replayable(graph),
                 self._state.refusing_replacement(),
                 self._api.graph(recorded, **options),
             ):
                 results = self._function(*arguments)
-            _check_same_use(uses, kind)
+            _check_same_use(uses, usage)
         except BaseException:
             graph.gradients.cancel_capture()  # nothing has written those that the capture made
             raise
@@ -324,19 +332,22 @@ class CapturedStep:
         graph.graph, graph.results = recorded, map_leaves(results, _detach)
 
     @contextmanager
-    def _as_whole_step(self, graph: _Graph | None) -> Iterator[None]:
-        """Wraps a call of the function, and raises if that did something which a replay would not."""
+    def _checking_replayable(self, graph: _Graph | None) -> Iterator[None]:
+        """A context around a call of the function, which raises `RuntimeError` if a replay would differ.
+
+        That is so if the function changes a learning rate, scales the loss, steps an optimizer that `capture`
+        was not given, or leaves a table's gradient without a step. If the function raises, gradients are
+        cleared.
+        """
         thread, versions = threading.get_ident(), [each.version for each in self._sets]
 
         def before_step(optimizer: Optimizer, *_: Any) -> None:
-            """Raises if the optimizer was not passed to `capture`, and notes the gradients that its step
-            reads.
-            """
+            """Raises `RuntimeError` for an optimizer not given to `capture`; records what its step reads."""
             if threading.get_ident() == thread:
-                if set(map(id, optimizer.param_groups)).difference(map(id, self._state.groups())):
-                    raise RuntimeError(_not_given(type(optimizer).__name__))
+                if set(map(id, optimizer.param_groups)).difference(map(id, self._state.param_groups())):
+                    raise RuntimeError(_not_given_message(type(optimizer).__name__))
                 if graph is not None:
-                    graph.gradients.note_step(optimizer)
+                    graph.gradients.record_optimizer_step(optimizer)
 
         for tables in self._sets:
             tables.in_captured_step = True
@@ -344,11 +355,11 @@ class CapturedStep:
             with (
                 refusing_loss_scaling(),
                 register_optimizer_step_pre_hook(before_step),
-                self._state.with_device_rates(),
+                self._state.using_device_learning_rates(),
             ):
-                rates = self._state.rates()
+                rates = self._state.learning_rate_snapshot()
                 yield
-                has_changed_rate = rates != self._state.rates()
+                has_changed_rate = rates != self._state.learning_rate_snapshot()
         except Exception:
             for each in self._optimizers:
                 each.zero_grad()
@@ -356,8 +367,8 @@ class CapturedStep:
         finally:
             for tables in self._sets:
                 tables.in_captured_step = False
-            self._state.note_attributes()
-            if self._state.has_moved():  # the first step makes the optimizers' state
+            self._state.snapshot_attributes()
+            if self._state.tensors_have_changed():  # the first step makes the optimizers' state
                 self._graphs = [each for each in self._graphs if each is graph]
         if has_changed_rate:
             raise RuntimeError(
@@ -368,7 +379,7 @@ class CapturedStep:
             given = sum(each.masks().get(tables, 0) for each in dict.fromkeys(self._for_tables))
             others = sum(tables.after_backward.values()) & tables.trainable & ~given
             if others and tables.version != version:
-                raise RuntimeError(_not_given(f"the optimizer of table {tables.names(others)[0]!r}"))
+                raise RuntimeError(_not_given_message(f"the optimizer of table {tables.names(others)[0]!r}"))
         for tables in self._sets:
             if left := tables.with_gradients():
                 tables.drop_gradients(left)
@@ -385,10 +396,10 @@ class CapturedStep:
 
         if is_batch(value):
             return copy_batch(value, move)
-        return _each_tensor(value, move)
+        return _map_tensors(value, move)
 
 
-def _not_given(optimizer: str) -> str:
+def _not_given_message(optimizer: str) -> str:
     """Returns the error message for an optimizer that was not passed to `capture`."""
     return (
         f"the captured function steps {optimizer}, whose settings its replays would not follow; "
@@ -396,8 +407,8 @@ def _not_given(optimizer: str) -> str:
     )
 
 
-def _check_model(model: nn.Module) -> None:
-    """Raises for a model whose step needs the host."""
+def _check_model_capturable(model: nn.Module) -> None:
+    """Raises `RuntimeError` if a step needs the host, as with several ranks or a cached or split table."""
     if (size := ranks_of(model).size) > 1:
         raise RuntimeError(f"a step over several ranks cannot be captured, and this model is on {size}")
     if isinstance(model, nn.parallel.DistributedDataParallel):
@@ -421,12 +432,12 @@ def _check_model(model: nn.Module) -> None:
 
 
 def _check_dense_optimizer(optimizer: Optimizer) -> None:
-    """Raises for a torch optimizer that counts its steps on the host. Plain SGD has no count."""
+    """Raises `RuntimeError` for a torch optimizer that is not capturable. SGD with a float `lr` is."""
     name = type(optimizer).__name__
     for group in optimizer.param_groups:
         if not group.get("capturable", True):
             raise RuntimeError(f"the dense optimizer {name} is not capturable; give it capturable=True")
-        is_plain_sgd = isinstance(optimizer, torch.optim.SGD) and device_rate(optimizer, group) is None
+        is_plain_sgd = isinstance(optimizer, torch.optim.SGD) and device_lr(optimizer, group) is None
         if "capturable" not in group and not group.get("fused") and not is_plain_sgd:
             advice = (
                 "give it fused=True" if "fused" in group else "use one with capturable=True, such as Adam"
@@ -434,21 +445,24 @@ def _check_dense_optimizer(optimizer: Optimizer) -> None:
             raise RuntimeError(f"the dense optimizer {name} is not capturable; {advice}")
 
 
-def _take_apart(batch: tuple[Any, ...], modes: tuple[Any, ...]) -> _Leaves:
-    """Flattens a batch into `_Leaves`. Its kind includes `modes`, from `ModelState.modes`."""
+def _flatten_batch(batch: tuple[Any, ...], modes: tuple[Any, ...]) -> _FlatBatch:
+    """Collects a nested batch's tensors, and computes its kind, which includes the model's `modes`.
+
+    It raises for a leaf that a replay could not read, such as an array or a tensor that requires a gradient.
+    """
     kind: list[Any] = [modes]
     tensors: list[Tensor] = []
     sparse: list[Inputs] = []
 
-    def form(tensor: Any, sized: bool = True) -> tuple[Any, ...] | None:
-        """Returns a tensor's dtype and shape, or without `sized` its dtype and number of dimensions."""
+    def describe(tensor: Any, with_sizes: bool = True) -> tuple[Any, ...] | None:
+        """Returns `(dtype, shape)`, or `(dtype, ndim)` unless `with_sizes`, or None for None."""
         if not isinstance(tensor, Tensor | None):
             raise InputError(f"the batch holds a {type(tensor).__name__} in place of a tensor")
         if tensor is not None and tensor.requires_grad:
             raise RuntimeError("a tensor of the batch requires a gradient, which a replay would not give it")
-        return None if tensor is None else (tensor.dtype, tensor.shape if sized else tensor.ndim)
+        return None if tensor is None else (tensor.dtype, tensor.shape if with_sizes else tensor.ndim)
 
-    def note(value: Any, path: Path) -> Any:
+    def collect(value: Any, path: Path) -> Any:
         """Collects one leaf's tensors, and adds its path, dtypes and shapes to the batch's kind."""
         if is_batch(value):
             sparse.append(inputs := Inputs.of(value, weighted=True))
@@ -456,12 +470,20 @@ def _take_apart(batch: tuple[Any, ...], modes: tuple[Any, ...]) -> _Leaves:
                 raise InputError(
                     f"{inputs.weights.numel()} weights for {inputs.values.numel()} ids, expected one each"
                 )
-            forms = form(inputs.values, False), form(inputs.weights, False), *map(form, inputs.tensors()[1:3])
-            kind.append((path, inputs.keys, inputs.strides, inputs.inverse_keys, form(inputs.inverse), forms))
+            types = (
+                describe(inputs.values, False),
+                describe(inputs.weights, False),
+                *map(describe, inputs.tensors()[1:3]),
+            )
+            kind.append(
+                (path, inputs.keys, inputs.strides, inputs.inverse_keys, describe(inputs.inverse), types)
+            )
         elif isinstance(value, Tensor | Container):
             own = [value] if isinstance(value, Tensor) else list(value._tensors().values())
             tensors.extend(own)
-            kind.append((path, "" if isinstance(value, Tensor) else repr(value._layout()), *map(form, own)))
+            kind.append(
+                (path, "" if isinstance(value, Tensor) else repr(value._layout()), *map(describe, own))
+            )
         elif is_constant(value):
             kind.append((path, type(value), value))
         else:
@@ -470,31 +492,31 @@ def _take_apart(batch: tuple[Any, ...], modes: tuple[Any, ...]) -> _Leaves:
             )
         return value
 
-    map_leaves(batch, note)
-    return _Leaves(tuple(kind), tensors, sparse)
+    map_leaves(batch, collect)
+    return _FlatBatch(tuple(kind), tensors, sparse)
 
 
 def _capacity(inputs: Inputs, may_pad: bool) -> int:
     """Returns how many ids a new graph should have room for."""
-    count, bags = inputs.values.numel(), inputs.cuts.numel() - (inputs.lengths is None)
+    count, bags = inputs.values.numel(), inputs.lengths_or_offsets.numel() - (inputs.lengths is None)
     roomy = int(count * _HEADROOM) + 64
     # The lookup has a faster kernel for at most one id to a bag.
     return count if not may_pad else min(roomy, bags) if count <= bags else roomy
 
 
-def _check_same_use(uses: list[StaticUse], kind: _Kind) -> None:
-    """Raises unless the function has used its ids as it did on the first batch of this kind."""
-    for use, may_pad, lookups in zip(uses, kind.may_pad, kind.lookups, strict=True):
+def _check_same_use(uses: list[StaticUse], usage: _KindUsage) -> None:
+    """Raises `RuntimeError` unless the function used the ids as it did on the first batch of this kind."""
+    for use, may_pad, lookups in zip(uses, usage.may_pad, usage.lookups, strict=True):
         if (may_pad and use.used_elsewhere) or list(use.lookups) != lookups:
             raise RuntimeError("the captured function does not do the same with its batch at every call")
 
 
 def _detach(value: Any, _: Path) -> Any:
-    return _each_tensor(value, Tensor.detach)
+    return _map_tensors(value, Tensor.detach)
 
 
 def _clone(value: Any, _: Path) -> Any:
-    return _each_tensor(value, lambda tensor: tensor.detach().clone())
+    return _map_tensors(value, lambda tensor: tensor.detach().clone())
 
 
 def _record_streams(value: Any, streams: tuple[Any, ...]) -> Any:
@@ -505,10 +527,10 @@ def _record_streams(value: Any, streams: tuple[Any, ...]) -> Any:
             tensor.record_stream(stream)
         return tensor
 
-    return _each_tensor(value, record)
+    return _map_tensors(value, record)
 
 
-def _each_tensor(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+def _map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     """Applies `function` to a tensor, or to each tensor of a container. Other values pass unchanged."""
     if isinstance(value, Container):
         return value._map(function)

@@ -22,50 +22,54 @@ _SETTING = (int, float, str, type(None))
 
 
 class ModelState:
-    """Watches the tensors' addresses, the modes and the settings that a captured graph has built in."""
+    """Watches what a graph has baked in: tensors' addresses, module attributes and optimizer settings."""
 
-    def __init__(self, model: nn.Module, for_tables: list[TableOptimizer], dense: list[Optimizer]) -> None:
-        """Starts to track the tensors and settings of the model and optimizers that a captured graph relies
-        on.
-        """
-        self._model, self._for_tables, self._dense = model, for_tables, dense
+    def __init__(
+        self, model: nn.Module, table_optimizers: list[TableOptimizer], dense_optimizers: list[Optimizer]
+    ) -> None:
+        self._model, self._for_tables, self._dense = model, table_optimizers, dense_optimizers
         in_model = [each.table.set for each in model.parameters() if isinstance(each, Placeholder)]
-        self.sets = list(dict.fromkeys([*in_model, *(each for one in for_tables for each in one.masks())]))
+        self.sets = list(
+            dict.fromkeys([*in_model, *(each for one in table_optimizers for each in one.masks())])
+        )
         self._held: list[Any] = []  # so that no other object can get one of their ids
         self._identity: list[int] = []
-        self._rates: dict[int, _Rate] = {}  # by the id of a dense optimizer's group
+        self._rates: dict[int, _LearningRate] = {}  # by the id of a dense optimizer's group
         self._settings: list[dict[str, Any]] = []
-        self.note_attributes()
-        self.has_moved()
+        self.snapshot_attributes()
+        self.tensors_have_changed()
 
     def modes(self) -> tuple[Any, ...]:
-        """Returns the modes that make the function do other work for the same batch, such as `training`."""
+        """Returns a key of the state that changes which kernels a step runs on the same batch.
+
+        It covers `requires_grad`, which gradients are None, `training`, grad mode and autocast.
+        """
         parameters = self.parameters
         trainable = *(each.requires_grad for each in parameters), *(s.trainable for s in self.sets)
         cleared = tuple([each.grad is None for each in parameters])
         training = tuple(each.training for each in self._modules)
-        return trainable, cleared, training, torch.is_grad_enabled(), *_autocast(parameters)
+        return trainable, cleared, training, torch.is_grad_enabled(), *_autocast_state(parameters)
 
     def gradients(self) -> list[Tensor]:
         """Returns the parameters' present gradients, without the sparse ones."""
         return [each.grad for each in self.parameters if each.grad is not None and not each.grad.is_sparse]
 
-    def tensors(self) -> object:
-        """Returns references to the tensors that a call of the function may replace, to keep them alive."""
+    def replaceable_tensors(self) -> object:
+        """Returns the tensors that a step may replace, so that the caller can keep their memory alive."""
         return self._held, self._values, self.gradients()
 
-    def groups(self) -> list[dict[str, Any]]:
+    def param_groups(self) -> list[dict[str, Any]]:
         """Returns the parameter groups of all the optimizers."""
         return [group for each in (*self._for_tables, *self._dense) for group in each.param_groups]
 
-    def rates(self) -> list[Any]:
+    def learning_rate_snapshot(self) -> list[Any]:
         """Returns a snapshot of the learning rates to compare later, without reading the device."""
-        rates = (group["lr"] for group in self.groups() if "lr" in group)
+        rates = (group["lr"] for group in self.param_groups() if "lr" in group)
         return [(id(each), version_of(each)) if isinstance(each, Tensor) else each for each in rates]
 
     @contextmanager
-    def with_device_rates(self) -> Iterator[None]:
-        """Gives the dense optimizers the rate tensors that graphs read, until the block ends."""
+    def using_device_learning_rates(self) -> Iterator[None]:
+        """A context in which each dense param group's `lr` is the device tensor that graphs read, if any."""
         given = [(each.group, each.group["lr"], each.tensor) for each in self._rates.values()]
         try:
             for group, _, tensor in given:
@@ -75,42 +79,44 @@ class ModelState:
             for group, rate, _ in given:
                 group["lr"] = rate
 
-    def note_attributes(self) -> None:
-        """Remembers the modules' children, and their plain attributes, such as a dropout's `p`."""
+    def snapshot_attributes(self) -> None:
+        """Records each module's children, tensor attributes and scalar ones, such as a dropout's `p`."""
         self._modules = [each for each in self._model.modules() if not isinstance(each, TableModule)]
         found: list[Any] = [
-            (place, name, value)
+            (holder, name, value)
             for module in self._modules
-            for place in (vars(module), module._modules)
-            for name, value in place.items()
+            for holder in (vars(module), module._modules)
+            for name, value in holder.items()
             if isinstance(value, (*_SETTING, Tensor, nn.Module))
             and not (name in _OF_EVERY_MODULE or isinstance(value, TableModule))
         ]
-        self._places, self._names, self._values = ([each[n] for each in found] for n in range(3))
+        self._dicts, self._names, self._values = ([each[n] for each in found] for n in range(3))
 
     def attribute_tensors(self) -> list[Tensor]:
-        """Returns the tensors among the attributes that `note_attributes` remembered."""
+        """Returns the tensors among the attributes that `snapshot_attributes` recorded."""
         return [each.detach() for each in self._values if isinstance(each, Tensor)]
 
     def attributes_have_changed(self) -> bool:
-        """Returns whether a module's attribute differs from the remembered one, and if so remembers them
-        anew.
-        """
-        now = list(map(dict.get, self._places, self._names))
+        """Returns whether a module's attribute differs from the snapshot, and if so takes a new snapshot."""
+        now = list(map(dict.get, self._dicts, self._names))
         others = compress(zip(now, self._values, strict=True), map(is_not, now, self._values))
         if all(type(new) is type(old) and isinstance(new, _SETTING) and new == old for new, old in others):
             return False
-        self.note_attributes()
+        self.snapshot_attributes()
         return True
 
-    def has_moved(self) -> bool:
-        """Whether tensors have been replaced since the last call. Raises if dense settings have changed."""
+    def tensors_have_changed(self) -> bool:
+        """Whether a parameter, buffer, optimizer state or update rule has been replaced since the last call.
+
+        It also syncs the device learning rates. If nothing was replaced but a dense optimizer's host setting
+        has changed, it raises `RuntimeError`.
+        """
         groups = [group for each in self._dense for group in each.param_groups]
         self._rates = {
-            id(group): rate.follow()
+            id(group): rate.sync()
             for each in self._dense
             for group in each.param_groups
-            if (rate := self._rates.get(id(group)) or _Rate.of(each, group))
+            if (rate := self._rates.get(id(group)) or _LearningRate.of(each, group))
         }
         own = [t for each in self._modules for t in (*each._parameters.values(), *each._buffers.values())]
         tensors = [each for each in own if each is not None and not isinstance(each, Placeholder)]
@@ -132,28 +138,32 @@ class ModelState:
             return True
         for now, before in zip(settings, self._settings, strict=True):
             if changed := [name for name in before if now.get(name) != before[name]]:
-                raise RuntimeError(_changed_setting(changed[0], before[changed[0]], now.get(changed[0])))
+                raise RuntimeError(
+                    _changed_setting_message(changed[0], before[changed[0]], now.get(changed[0]))
+                )
         return False
 
     @contextmanager
     def refusing_replacement(self) -> Iterator[None]:
-        """Raises if the captured block replaces a parameter or buffer, since each replay would start from the
-        old one."""
+        """A context that restores any parameter or buffer that its block replaces, and raises `RuntimeError`.
+
+        Each replay would start from the old tensor.
+        """
         own = [
-            (f"{path}.{name}".lstrip("."), place, name, tensor, tensor.detach())
+            (f"{path}.{name}".lstrip("."), holder, name, tensor, tensor.detach())
             for path, module in self._model.named_modules()
-            for place in (module._parameters, module._buffers)
-            for name, tensor in place.items()
+            for holder in (module._parameters, module._buffers)
+            for name, tensor in holder.items()
             if tensor is not None and not isinstance(tensor, Placeholder)
         ]
         replaced = []
         try:
             yield
         finally:
-            for path, place, name, tensor, data in own:
-                if (now := place.get(name)) is None or now.data_ptr() != data.data_ptr():
+            for path, holder, name, tensor, data in own:
+                if (now := holder.get(name)) is None or now.data_ptr() != data.data_ptr():
                     replaced.append(path)
-                    place[name], tensor.data = tensor, data
+                    holder[name], tensor.data = tensor, data
         if replaced:
             raise RuntimeError(
                 f"the captured function assigns a new tensor to {replaced[0]!r}, which its replays would "
@@ -162,9 +172,12 @@ class ModelState:
 
 
 @dataclass
-class _Rate:
-    """The tensor from which graphs read a dense group's rate. It is the user's own until they assign another
-    rate, and from then on a copy, since other groups or their schedule may still use theirs."""
+class _LearningRate:
+    """The device tensor from which graphs read a dense param group's learning rate.
+
+    It is the user's own tensor until they assign another `lr`. From then on it is a copy, since other groups
+    or a scheduler may still use theirs.
+    """
 
     group: dict[str, Any]
     tensor: Tensor
@@ -172,12 +185,12 @@ class _Rate:
     number: float | None = None  # that the copy was last filled with
 
     @classmethod
-    def of(cls, optimizer: Optimizer, group: dict[str, Any]) -> "_Rate | None":
+    def of(cls, optimizer: Optimizer, group: dict[str, Any]) -> "_LearningRate | None":
         """Pairs a group with its learning rate tensor on the device, or returns None if it has none."""
-        return None if (tensor := device_rate(optimizer, group)) is None else cls(group, tensor)
+        return None if (tensor := device_lr(optimizer, group)) is None else cls(group, tensor)
 
-    def follow(self) -> "_Rate":
-        """Brings `tensor` up to date with the group's rate, and returns `self`."""
+    def sync(self) -> "_LearningRate":
+        """Brings `tensor` up to date with the group's `lr`, and returns `self`."""
         if (given := self.group["lr"]) is self.tensor:
             return self
         if not self.is_copy:
@@ -191,9 +204,11 @@ class _Rate:
         return self
 
 
-def device_rate(optimizer: Optimizer, group: dict[str, Any]) -> Tensor | None:
-    """Returns the group's rate if that is a device tensor, or else the optimizer's first if that is one. A
-    load may have left the group's on the host."""
+def device_lr(optimizer: Optimizer, group: dict[str, Any]) -> Tensor | None:
+    """Returns the group's `lr` if it is a device tensor, or else the optimizer's default if that is, or None.
+
+    Loading a checkpoint may have moved the group's to the host.
+    """
     for rate in group.get("lr"), optimizer.defaults.get("lr"):
         if isinstance(rate, Tensor) and not rate.is_cpu:
             return rate
@@ -201,9 +216,10 @@ def device_rate(optimizer: Optimizer, group: dict[str, Any]) -> Tensor | None:
 
 
 class DenseGradients:
-    """The dense gradients that a graph finds and leaves. Code between replays may step, clear or add to them.
+    """Keeps the dense parameters' `grad` in step with the fixed tensors that a graph reads and writes.
 
-    Make it just before the capture. It holds for as long as the same parameters have none before the graph.
+    Code between replays may clear, replace or add to gradients. Create it just before the capture. It stays
+    valid while the same parameters have no gradient before each replay.
     """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
@@ -211,15 +227,15 @@ class DenseGradients:
         self._read: dict[Tensor, Tensor] = {}
         self._left: list[tuple[Tensor, Tensor | None]] = []
 
-    def note_step(self, optimizer: Optimizer) -> None:
-        """Notes the gradients from before the capture that this optimizer's step reads."""
+    def record_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Records which gradients from before the capture this optimizer's step reads."""
         for parameter in (each for group in optimizer.param_groups for each in group["params"]):
             grad = self._before.get(parameter, (None,))[0]
             if grad is not None and parameter.grad is grad:
                 self._read[parameter] = grad
 
     def end_capture(self) -> None:
-        """Notes which gradients the graph has added to, and which it leaves in each `grad`."""
+        """Records which earlier gradients the graph adds to, and which tensor it leaves in each `grad`."""
         for parameter, (grad, version) in self._before.items():
             if grad is not None and version_of(grad) != version:
                 self._read[parameter] = grad
@@ -233,7 +249,7 @@ class DenseGradients:
             parameter.grad = grad
 
     def before_replay(self) -> None:
-        """Copies any gradient that has been replaced into the tensor that the graph reads."""
+        """Where a `grad` has been replaced, copies it into the tensor that the graph reads."""
         for parameter, grad in self._read.items():
             if (now := parameter.grad) is not grad and now is not None:
                 grad.copy_(now)
@@ -245,19 +261,19 @@ class DenseGradients:
                 parameter.grad = grad
 
 
-def _autocast(parameters: list[Tensor]) -> tuple[Any, ...]:
+def _autocast_state(parameters: list[Tensor]) -> tuple[Any, ...]:
     """Returns whether autocast is on for the parameters' device, and its dtype."""
     device = parameters[0].device.type if parameters else "cpu"
     return torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
 
 
 def _host_settings(group: dict[str, Any], has_device_rate: bool) -> dict[str, Any]:
-    """Returns a group's settings that a graph has built in. A scheduler's own notes are left out."""
+    """Returns a param group's settings that are not device tensors, which a graph bakes in as constants."""
     names = group.keys() - {"params", "param_names", "initial_lr", "lr" if has_device_rate else ""}
     return {name: group[name] for name in names if not isinstance(group[name], Tensor) or group[name].is_cpu}
 
 
-def _changed_setting(name: str, before: Any, now: Any) -> str:
+def _changed_setting_message(name: str, before: Any, now: Any) -> str:
     """Returns the error message for a dense optimizer's setting that has changed since the capture."""
     advice = (
         "give it lr=torch.tensor(lr, device=device)" if name == "lr" else "keep it fixed, or do not capture"

@@ -164,7 +164,7 @@ def top_k(
                 raise InputError(f"table {table!r}: k is {k!r}, expected an integer with 0 <= k < 2**31")
             checked = _checked_queries(source.config, queries).to(source.device)
             excluded = _excluded_pairs(source.config, exclude, len(checked)).to(source.device)
-        rounds, ranks = source.shares()
+        rounds, ranks = source.split_among_ranks()
         return search(table, rounds, ranks, checked, int(k), excluded)
 
 

@@ -110,7 +110,7 @@ class Snapshot:
         plain = {name for name, tensor in self._tensors.items() if not is_dtensor(tensor)}
         shapes = {name: [a.shape, str(a.dtype)] for name, a in self._arrays.items() if name not in plain}
         try:
-            ranks.agree(facts | dict(sorted(shapes.items())))
+            ranks.check_same_on_all_ranks(facts | dict(sorted(shapes.items())))
         except PlanError as error:
             raise CheckpointError(f"cannot {doing}: {error}") from None
         if rank_state.extra_differs(self.header["extra"], ranks):

@@ -28,20 +28,20 @@ _MAX_UNREAD = 256  # comparisons of calls that may wait for a step
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """The tensor as flat uint8, which is how it is sent, since gloo refuses some dtypes."""
+    """Returns the tensor as flat uint8 for sending, since gloo refuses some dtypes."""
     flat = tensor if tensor.ndim == 1 else tensor.reshape(-1)
     return (flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)).view(torch.uint8)
 
 
-def _call_name(words: np.ndarray) -> str:
-    """Decodes the name that a rank sent in `compare_calls`. A rank in another collective sent no name."""
-    name = words[1:].tobytes().decode(errors="ignore")
+def _decode_call_name(message: np.ndarray) -> str:
+    """Returns the call's name from a `compare_calls` message, or "another collective" if it has none."""
+    name = message[1:].tobytes().decode(errors="ignore")
     is_name = name.isprintable() and len(name) > _NAME_BYTES // 4
     return name.strip() if is_name else "another collective, as after a step() that only some ranks took"
 
 
 class Transfer:
-    """An all-to-all under way, and the tensor that it fills."""
+    """An asynchronous all-to-all, and the tensor that it fills."""
 
     def __init__(self, out: Tensor, work: Any = None) -> None:
         """Wraps the pending collective `work` that fills `out`. Without `work`, `out` is ready."""
@@ -56,7 +56,7 @@ class Transfer:
 
 
 class HeaderSizes(NamedTuple):
-    """How many words a lookup's header has: see `lookup/routes.py`."""
+    """The lengths, in int64 values, of the headers that precede a lookup's ids (see `lookup/routes.py`)."""
 
     group_size: int  # the ranks in a sharding group, or 0 if all ranks get the same size
     in_group: int  # to a rank of the sender's group
@@ -84,13 +84,13 @@ class CallOrder:
     fault: Tensor | None = None  # int64 [1] on the device: 1 if those show that the ranks differed
 
     def reserve_header(self, needed: HeaderSizes) -> HeaderSizes:
-        """Makes room for the headers of a collection that every rank is sharding, and returns the sizes."""
+        """Grows the header sizes that the group's collections share to fit `needed`, and returns them."""
         if (sizes := needed.covering(self.header_sizes or needed)) != self.header_sizes:
             self.header_sizes = sizes
         return self.header_sizes
 
-    def next_number(self) -> int:
-        """Returns a new number for a collection that every rank is sharding."""
+    def next_collection_number(self) -> int:
+        """Returns the next unused collection number. Every rank must call it for the same collections."""
         self.collections += 1
         return self.collections
 
@@ -100,10 +100,10 @@ _orders: "weakref.WeakKeyDictionary[dist.ProcessGroup, CallOrder]" = weakref.Wea
 
 @dataclass(unsafe_hash=True)
 class Ranks:
-    """A process group and this rank's device. With no group it is a world of one.
+    """A process group and this rank's device. With no group it stands for a single process.
 
-    Every method is a collective. An argument `call` says in words what the ranks are doing, for the error
-    that they raise if they turn out to be at different calls.
+    Its methods are collectives. An argument `call` names the operation, such as "shard", for the `InputError`
+    that is raised if the ranks turn out to be in different operations.
     """
 
     group: "dist.ProcessGroup | None"
@@ -125,13 +125,13 @@ class Ranks:
         call: str,
         out: Tensor | None = None,
     ) -> Transfer:
-        """Sends `send[r]` items of a flat tensor to each rank `r`, and receives `receive[r]` from it."""
+        """Starts sending `send[r]` items of a flat tensor to each rank `r`, and receiving `receive[r]`."""
         if self.size == 1:
             return Transfer(tensor if out is None else out.copy_(tensor))
         self.check_order(call)
-        return self._start(tensor, send, receive, out)
+        return self._start_unchecked(tensor, send, receive, out)
 
-    def _start(
+    def _start_unchecked(
         self, tensor: Tensor, send: Sequence[int], receive: Sequence[int], out: Tensor | None = None
     ) -> Transfer:
         """Starts an asynchronous all-to-all of the tensor's bytes, without checking the order of calls."""
@@ -164,7 +164,7 @@ class Ranks:
         return tensor
 
     def all_gather_number(self, number: int, call: str) -> np.ndarray:
-        """Returns every rank's `number`, on the host, which waits for them."""
+        """Returns every rank's `number`, as an array `[ranks]` on the host. It waits for the device."""
         if self.size == 1:
             return np.array([number], np.int64)
         self.check_earlier_calls()  # the host is about to wait anyway
@@ -172,12 +172,12 @@ class Ranks:
         return self.all_to_all(upload([number] * self.size, self.device), ones, ones, call).cpu().numpy()
 
     def all_gather(self, tensor: Tensor, call: str, counts: Sequence[int] | None = None) -> Tensor:
-        """Concatenates every rank's flat tensor. Without their lengths in `counts`, the host waits."""
+        """Concatenates every rank's flat tensor. Passing their lengths as `counts` saves a host wait."""
         counts = self.all_gather_number(len(tensor), call).tolist() if counts is None else counts
         return self.all_to_all(tensor.repeat(self.size), [len(tensor)] * self.size, counts, call)
 
     def all_gather_json(self, value: Any, call: str = "an exchange of settings") -> list[Any]:
-        """Returns every rank's `value`, as it comes back from JSON."""
+        """Returns a list of every rank's `value`, each after a round trip through JSON."""
         text = json.dumps(value).encode()
         if self.size == 1:
             return [json.loads(text)]
@@ -186,8 +186,11 @@ class Ranks:
         texts = np.split(self.all_gather(mine, call, counts.tolist()).cpu().numpy(), counts.cumsum()[:-1])
         return [json.loads(each.tobytes()) for each in texts]
 
-    def raise_first(self, error: Exception | None) -> None:
-        """Raises on every rank if any has an error: its own there, and elsewhere the first rank's."""
+    def raise_on_all_ranks(self, error: Exception | None) -> None:
+        """Raises on every rank if any passes an `error`. Ranks without one raise the lowest failed rank's.
+
+        Over several ranks, an exception whose class is not in `_ERRORS` becomes a `RuntimeError`.
+        """
         if self.size == 1:
             if error is not None:
                 raise error
@@ -202,24 +205,27 @@ class Ranks:
 
     @contextmanager
     def together(self, call: str) -> Iterator[None]:
-        """If the block raises on any rank, it raises on all. The block itself must run no collective."""
+        """A context that raises on all ranks if its block raises on any. The block must run no collective."""
         error = None
         try:
             yield
         except Exception as caught:
             error = caught
         if self.all_gather_number(error is not None, call).any():
-            self.raise_first(error)
+            self.raise_on_all_ranks(error)
 
     @property
     def checks_order(self) -> bool:
-        """Whether the flag `check_order` is on. Ranks see an edit of a flags file at different moments, so
-        with such a file they follow what the last headers said."""
+        """Whether the flag `check_order` is on.
+
+        Ranks see an edit of a flags file at different moments, so with such a file this is true only if every
+        rank reported the flag in the last lookup's headers.
+        """
         watched = "DISTEMBED_FLAGS_FILE" in os.environ
         return self.order.agreed_check if watched else flags.enabled("check_order")
 
     def check_order(self, call: str) -> None:
-        """Under the flag `check_order`, raises unless every rank is at this call."""
+        """If the flag `check_order` is on, raises `InputError` unless every rank passes the same `call`."""
         if self.checks_order:
             self.compare_calls(call, wait=True)
 
@@ -227,7 +233,7 @@ class Ranks:
         """Exchanges the name of the call, and raises `InputError` if the ranks' names differ.
 
         It guards calls that ranks could make in different orders without any size showing it. Unless told to
-        `wait`, an accelerator only starts the exchange, and `order_fault` checks it later.
+        `wait`, an accelerator only starts the exchange, and `order_mismatch_flag` checks it later.
         """
         if self.size == 1:
             return
@@ -235,55 +241,59 @@ class Ranks:
         words = hashlib.blake2b(name, digest_size=8).digest() + name[:_NAME_BYTES].ljust(_NAME_BYTES)
         counts = [len(words) // 8] * self.size
         sent = upload(np.frombuffer(bytearray(words * self.size), np.int64), self.device)
-        self.order.unread.append(self._start(sent, counts, counts))
+        self.order.unread.append(self._start_unchecked(sent, counts, counts))
         if wait or self.device.type == "cpu" or len(self.order.unread) > _MAX_UNREAD:
-            self._raise_if_diverged(everything=True)
+            self._raise_if_diverged(include_unread=True)
 
     def check_earlier_calls(self) -> None:
-        """Waits for the results of every `compare_calls` so far, and raises if the ranks differed."""
-        self._raise_if_diverged(everything=True)
+        """Waits for every `compare_calls` so far, and raises `InputError` if the ranks' calls differed."""
+        self._raise_if_diverged(include_unread=True)
 
-    def order_fault(self) -> Tensor | None:
-        """Returns a word on the device that is 1 if the ranks' calls have differed since the last step, or
-        None if they cannot have.
+    def order_mismatch_flag(self) -> Tensor | None:
+        """Returns an int64 `[1]` on the device that is 1 if `compare_calls` has found a mismatch since the
+        last step, or None if nothing was compared.
 
-        The update reads it, and then changes no row. The host raises a step later, so that it never waits.
+        The update reads the flag, and if it is set changes no row. The host raises `InputError` a step later,
+        so that it never waits.
         """
         order = self.order
         if order.forwards or order.unread:
             order.forwards = 0
-            self._raise_if_diverged(everything=False)
+            self._raise_if_diverged(include_unread=False)
             if order.unread:
-                calls = self._unread_calls()
+                calls = self._await_call_names()
                 order.download, order.fault = Download(calls), (calls != calls[:, :1]).any().long().view(1)
         return order.fault
 
-    def _unread_calls(self) -> Tensor:
-        """Awaits the exchanges that have not been checked, and returns them as [calls, ranks, words]."""
+    def _await_call_names(self) -> Tensor:
+        """Waits for the unread messages of `compare_calls`, and returns them as `[calls, ranks, length]`."""
         transfers, self.order.unread = self.order.unread, []
         return torch.cat([each.wait() for each in transfers]).view(len(transfers), self.size, -1)
 
-    def _raise_if_diverged(self, everything: bool) -> None:
-        """Raises if the ranks' calls differed up to the last step, or with `everything` up to now."""
+    def _raise_if_diverged(self, include_unread: bool) -> None:
+        """Raises `InputError` if `compare_calls` found that the ranks' calls differed.
+
+        It covers the calls up to the last step, and with `include_unread` also waits for those since.
+        """
         order, found = self.order, []
         if order.download is not None:
             found += list(order.download.wait())
             order.download = order.fault = None
-        if everything and order.unread:
-            found += list(self._unread_calls().cpu().numpy())
+        if include_unread and order.unread:
+            found += list(self._await_call_names().cpu().numpy())
         for words in found:
             if (other := int((words[:, 0] != words[0, 0]).argmax())) > 0:
-                first, second = (_call_name(words[rank]) for rank in (0, other))
+                first, second = (_decode_call_name(words[rank]) for rank in (0, other))
                 raise InputError(
                     f"the ranks have diverged: rank 0 is at {first}, but rank {other} is at {second}; "
                     "every rank must make the same calls in the same order"
                 )
 
-    def agree(self, facts: dict[str, Any]) -> None:
-        """Raises `PlanError` on every rank, naming the first fact that differs from rank 0's."""
-        if len(set(self.all_gather_json(hashlib.sha256(json.dumps(facts).encode()).hexdigest()))) == 1:
+    def check_same_on_all_ranks(self, settings: dict[str, Any]) -> None:
+        """Raises `PlanError` on every rank if any rank's `settings` differ from rank 0's."""
+        if len(set(self.all_gather_json(hashlib.sha256(json.dumps(settings).encode()).hexdigest()))) == 1:
             return
-        first, *others = self.all_gather_json(facts)
+        first, *others = self.all_gather_json(settings)
         for rank, other in enumerate(others, 1):
             for name in {**first, **other}:
                 if first.get(name) != other.get(name):

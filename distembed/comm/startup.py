@@ -20,23 +20,23 @@ from distembed_kernels.accelerator import default_accelerator
 
 _GLOO_CLEAN_UP_SECONDS = 0.2
 _PENDING_WORK_SECONDS = 2.0
-_no_device_was_chosen = False  # as `own_index` first found it, before its own calls initialised CUDA
+_no_device_was_chosen = False  # as `own_device_index` first found it, before its own calls initialised CUDA
 _started_with: timedelta | None = None  # the timeout that `start_default_group` was given
 
 
-def join(
+def set_up_ranks(
     group: "dist.ProcessGroup | None",
     device: torch.device | str | None,
     tables_device: torch.device,
     timeout: timedelta | float | None,
 ) -> Ranks:
-    """Returns the ranks and the device to shard over, and starts the default group if torchrun calls for it.
+    """Returns the `Ranks` to shard over. Under torchrun it starts the default group if there is no group.
 
     `tables_device` is where the unsharded tables are. The other arguments are those of `shard`.
     """
-    group = or_default(group)
+    group = group_or_default(group)
     timeout = checked_timeout(timeout, group)
-    starts_group = group is None and launched()
+    starts_group = group is None and is_under_torchrun()
     chosen = _default_device(group, starts_group, tables_device) if device is None else torch.device(device)
     if chosen.type == "meta":
         raise ValueError(
@@ -46,7 +46,9 @@ def join(
         chosen = torch.device("cpu")  # tensors made on cpu:0 report plain cpu
     elif chosen.index is None:
         index = (
-            own_index(chosen, group) if starts_group or group else torch.accelerator.current_device_index()
+            own_device_index(chosen, group)
+            if starts_group or group
+            else torch.accelerator.current_device_index()
         )
         chosen = torch.device(chosen.type, index)
     if starts_group:
@@ -72,15 +74,15 @@ def _default_device(
     return accelerator
 
 
-def own_index(kind: torch.device, group: "dist.ProcessGroup | None") -> int:
-    """Which GPU this rank uses. Before there is a group, it is `LOCAL_RANK`.
+def own_device_index(accelerator: torch.device, group: "dist.ProcessGroup | None") -> int:
+    """Returns the index of the GPU that this rank should use.
 
-    A user who started the group has bound it to a GPU or made one current. Only if they have not touched the
-    GPUs at all is it `LOCAL_RANK` then too, since every rank would otherwise take GPU 0.
+    That is the GPU to which `group` is bound, or else the current one. It is `LOCAL_RANK` if the group is yet
+    to be started or the user has not touched the GPUs, since every rank would otherwise take GPU 0.
     """
     global _no_device_was_chosen
-    bound, module = getattr(group, "bound_device_id", None), torch.get_device_module(kind)
-    if bound is not None and bound.type == kind.type:
+    bound, module = getattr(group, "bound_device_id", None), torch.get_device_module(accelerator)
+    if bound is not None and bound.type == accelerator.type:
         return bound.index
     _no_device_was_chosen |= not module.is_initialized()
     if group is not None or "LOCAL_RANK" not in os.environ:
@@ -91,25 +93,28 @@ def own_index(kind: torch.device, group: "dist.ProcessGroup | None") -> int:
     return int(os.environ.get("LOCAL_RANK", 0)) if module.device_count() > 1 else 0
 
 
-def or_default(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
-    """Returns `group`, or else the default group, or None if there is neither: a world of one."""
+def group_or_default(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
+    """Returns `group`, or else torch's default group, or None if that has not been started."""
     if group is None and dist.is_available() and dist.is_initialized():
         return dist.group.WORLD
     return group
 
 
 def prefer_loopback() -> None:
-    """Has gloo use loopback, for ranks that share a machine whose host name may not resolve."""
+    """Makes gloo default to the loopback interface, since a lone machine's host name may not resolve."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 
-def launched() -> bool:
+def is_under_torchrun() -> bool:
     """Whether torchrun, or a launcher that sets the same variables, started this process."""
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 
 
 def checked_timeout(timeout: timedelta | float | None, group: "dist.ProcessGroup | None") -> timedelta | None:
-    """The `timeout` of `shard` as a duration. `group` is the one that already exists, if any."""
+    """Returns the `timeout` of `shard` as a `timedelta`.
+
+    It raises `ValueError` unless that is positive, or if `group` already exists and would ignore it.
+    """
     if timeout is None:
         return None
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
@@ -125,7 +130,7 @@ def checked_timeout(timeout: timedelta | float | None, group: "dist.ProcessGroup
 
 
 def start_default_group(device: torch.device, timeout: timedelta | None = None) -> None:
-    """Starts the group from torchrun's environment, and ends it at exit. None keeps torch's timeout.
+    """Starts torch's default group from torchrun's environment, and destroys it at exit.
 
     It has only the device's own backend, so every collective must be given tensors on `device`. A gloo
     backend beside NCCL would bind the host name's address, which on many clusters is loopback.
@@ -142,16 +147,16 @@ def start_default_group(device: torch.device, timeout: timedelta | None = None) 
         timeout=timeout,
     )
     _started_with = timeout
-    atexit.register(_end_unless_failed, _ExitStatus(), device)
+    atexit.register(_destroy_group_unless_failed, _ExitStatus(), device)
 
 
 def leave_group_open() -> None:
     """Skips the group's shutdown at exit, which would hang on a rank that has caught a failure."""
-    atexit.unregister(_end_unless_failed)
+    atexit.unregister(_destroy_group_unless_failed)
 
 
 class _ExitStatus:
-    """Finds out how the program ends, which Python does not tell an exit handler."""
+    """Finds out whether the program exits successfully, which Python does not tell an `atexit` handler."""
 
     def __init__(self) -> None:
         """Keeps the main thread's outermost frame, and wraps `sys.exit` to record its status."""
@@ -159,9 +164,9 @@ class _ExitStatus:
         while self._frame.f_back is not None:
             self._frame = self._frame.f_back
         self._exited_with_zero: bool | None = None
-        self._exit, sys.exit = sys.exit, self._note_status
+        self._exit, sys.exit = sys.exit, self._record_and_exit
 
-    def _note_status(self, status: Any = None, /) -> NoReturn:
+    def _record_and_exit(self, status: Any = None, /) -> NoReturn:
         """Stands in for `sys.exit`: records whether the main thread exits with 0, and then exits."""
         if threading.current_thread() is threading.main_thread():
             self._exited_with_zero = status in (None, 0)
@@ -176,13 +181,13 @@ class _ExitStatus:
         return False if hasattr(sys, "last_exc") or hasattr(sys, "last_value") else self._exited_with_zero
 
 
-def _end_unless_failed(ending: _ExitStatus, device: torch.device) -> None:
+def _destroy_group_unless_failed(exit_status: _ExitStatus, device: torch.device) -> None:
     """The exit handler: destroys the default group, unless the program has failed.
 
     NCCL's shutdown waits for the other ranks, which after a failure are waiting for this one.
     A rank that failed must exit at once, so that torchrun can stop the others and restart the job.
     """
-    if (succeeded := ending.succeeded()) is False:
+    if (succeeded := exit_status.succeeded()) is False:
         return
     if succeeded and dist.is_initialized():
         dist.destroy_process_group()
@@ -198,10 +203,10 @@ def _end_unless_failed(ending: _ExitStatus, device: torch.device) -> None:
 
 
 def _fresh_prefix_store(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
-    """A prefix of `store` that no earlier attempt has written to.
+    """Returns a `PrefixStore` of `store` that no earlier attempt of this job has written to.
 
     torchrun keeps its store across restarts, so new ranks would dial the addresses of dead ones. Restart
-    counts differ between nodes; rank 0 draws a name instead, and confirms it once every rank has signed it.
+    counts differ between nodes, so rank 0 draws a random prefix, and confirms it once every rank has seen it.
     """
     if rank == 0:
         store.set("attempt", uuid.uuid4().hex)

@@ -12,13 +12,13 @@ from distembed.comm.ranks import Ranks, Transfer
 
 
 class Subgroup:
-    """One of the equal parts into which `world` is split. The ranks of every part must make the same calls.
+    """Some ranks of `world`, which is split into equal subgroups that must all make the same calls.
 
     `rank`, `size` and the lists of sizes count only the `members`. See `Ranks` for the methods.
     """
 
     def __init__(self, world: Ranks, members: range) -> None:
-        """Makes the subgroup of the world ranks in `members`, which must include this rank."""
+        """`members` are ranks of `world`, and must include this one."""
         self.world, self.members = world, members
         self.rank, self.size = members.index(world.rank), len(members)
         self._slice = slice(members.start, members.stop, members.step)
@@ -34,7 +34,9 @@ class Subgroup:
         """Starts sending `send[m]` items of a flat tensor to each member `m`, and receiving `receive[m]`."""
         if self.size == 1:
             return Transfer(tensor if out is None else out.copy_(tensor))
-        return self.world.start_all_to_all(tensor, self._padded(send), self._padded(receive), call, out)
+        return self.world.start_all_to_all(
+            tensor, self._world_splits(send), self._world_splits(receive), call, out
+        )
 
     def all_to_all(self, tensor: Tensor, send: Sequence[int], receive: Sequence[int], call: str) -> Tensor:
         """Runs `start_all_to_all` among the members, waits, and returns the flat tensor received."""
@@ -44,7 +46,7 @@ class Subgroup:
         """Concatenates every member's flat tensor. `counts` has their lengths."""
         return self.all_to_all(tensor.repeat(self.size), [len(tensor)] * self.size, counts, call)
 
-    def _padded(self, sizes: Sequence[int]) -> list[int]:
+    def _world_splits(self, sizes: Sequence[int]) -> list[int]:
         """Expands one size per member to one per world rank, with 0 for the ranks outside the subgroup."""
         padded = [0] * self.world.size
         padded[self._slice] = sizes

@@ -13,7 +13,7 @@ from distembed.inference.lookups import FlatBags, LookupArguments, PackedLookup
 from distembed.inference.packed_tables import PackedTables
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from distembed.lookup.batch import BatchReader
-from distembed.lookup.inputs import Inputs, positions
+from distembed.lookup.inputs import Inputs, feature_key_positions
 from distembed.lookup.spec import Spec
 from distembed.modules import EmbeddingBagCollection, EmbeddingCollection, old_pickles
 from distembed.modules.single import SingleTable
@@ -144,7 +144,7 @@ class InferenceCollection(Collection):
 
     def _read_traced(self, features: KeyedJaggedTensor) -> TracedBatch:
         """Checks a batch and moves it to the device, using only ops that work on symbolic sizes."""
-        order = positions(self._spec, features.keys())
+        order = feature_key_positions(self._spec, features.keys())
         ids, lengths = move_to(features.values(), self.device), move_to(features.lengths(), self.device)
         if ids.is_floating_point() or lengths.is_floating_point():
             raise InputError(f"ids and lengths are {ids.dtype} and {lengths.dtype}, expected integers")
@@ -243,16 +243,16 @@ class QuantizedCollection(InferenceCollection):
         skip_bad_ids = self.out_of_range == "skip"
         if concatenated:
             values, faults = self.lookups.concatenated(bags, arguments, counts[0])
-            batch.check(batch.with_bad_ids(faults), skip_bad_ids)
+            batch.check_faults(batch.store_bad_id_count(faults), skip_bad_ids)
             return self._keyed(values)
         rows, faults = self.lookups.per_feature(bags, arguments, counts)
-        batch.check(batch.with_bad_ids(faults), skip_bad_ids)
+        batch.check_faults(batch.store_bad_id_count(faults), skip_bad_ids)
         if batch.sequences is None:
             assert batch.expansion is not None
-            return self._keyed(batch.expand(rows).view(-1, sum(widths)))
+            return self._keyed(batch.expand_to_samples(rows).view(-1, sum(widths)))
         bag_counts, counts = batch.sequences.counts.tolist()
         if batch.expansion is not None:
-            rows = matrices(batch.expand(rows), counts, widths)
+            rows = matrices(batch.expand_to_samples(rows), counts, widths)
         return self._jagged(
             rows, batch.sequences.lengths.split(bag_counts), batch.sequences.ids.split(counts)
         )

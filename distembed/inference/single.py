@@ -21,7 +21,7 @@ class ServedEmbedding(nn.Embedding):
         call = embedding_call(self.served_table.configs[0], self.padding_idx, input)
         (rows,) = (each.values() for each in self.served_table(call.batch).values())
         torch._check(rows.shape[0] == input.numel())  # which a trace cannot tell from the lengths
-        return call.finish(rows, self.weight.dtype)
+        return call.to_result(rows, self.weight.dtype)
 
 
 class ServedEmbeddingBag(nn.EmbeddingBag):
@@ -34,7 +34,7 @@ class ServedEmbeddingBag(nn.EmbeddingBag):
     ) -> Tensor:
         """Returns the pooled rows `[bags, embedding_dim]`, as `nn.EmbeddingBag` does."""
         call = bag_call(self.served_table.configs[0], self, input, offsets, per_sample_weights)
-        return call.finish(self.served_table(call.batch).values(), self.weight.dtype)
+        return call.to_result(self.served_table(call.batch).values(), self.weight.dtype)
 
 
 def served_module(table: SingleTable, collection: Any, memo: dict[int, Any]) -> nn.Module:

@@ -1,4 +1,4 @@
-"""The base classes of the three containers: pytrees of tensors that move between devices together."""
+"""The base classes of `JaggedTensor`, `KeyedJaggedTensor` and `KeyedTensor`, which are pytrees of tensors."""
 
 from __future__ import annotations
 
@@ -74,10 +74,10 @@ class Container:
         return f"{type(self).__name__}({', '.join(f'{name}={held!r}' for name, held in fields.items())})"
 
 
-def register(kind: type[Container]) -> None:
+def register(container_class: type[Container]) -> None:
     """Registers a container class as a pytree node, and as safe for `torch.load`.
 
-    The leaves are all tensors: an absent one is left out, and is not None.
+    A tensor that is None is left out of the leaves.
     """
 
     def flatten(container: Container) -> tuple[list[Any], Any]:
@@ -89,16 +89,16 @@ def register(kind: type[Container]) -> None:
         return list(zip([pytree.GetAttrKey(f"_{name}") for name in context[0]], leaves, strict=True)), context
 
     def unflatten(leaves: Iterable[Any], context: Any) -> Container:
-        return kind._build(dict(zip(context[0], leaves, strict=True)), context[1])
+        return container_class._build(dict(zip(context[0], leaves, strict=True)), context[1])
 
     pytree.register_pytree_node(
-        kind,
+        container_class,
         flatten,
         unflatten,
         flatten_with_keys_fn=flatten_with_keys,
-        serialized_type_name=f"distembed.{kind.__name__}",
+        serialized_type_name=f"distembed.{container_class.__name__}",
     )
-    torch.serialization.add_safe_globals([kind])  # for torch.load, and an exported program's example inputs
+    torch.serialization.add_safe_globals([container_class])  # also for an exported program's example inputs
 
 
 def prefix_sums(sizes: Sequence[int]) -> list[int]:
@@ -123,8 +123,7 @@ def format_entries(title: str, entries: Sequence[str]) -> str:
 
 
 class JaggedContainer(Container):
-    """The base of `JaggedTensor` and `KeyedJaggedTensor`: values that are cut into bags by lengths or
-    offsets.
+    """The base of `JaggedTensor` and `KeyedJaggedTensor`: values split into bags by lengths or offsets.
 
     Whichever of the two was not given is derived on first use and cached, until torch changes the given one
     in place. The cache is bypassed while compiling, since a graph that depended on what happened to be cached
@@ -145,8 +144,11 @@ class JaggedContainer(Container):
                 f"this {type(self).__name__} was freed by clear_storage(); call that after its last use"
             )
 
-    def _refresh(self) -> None:
-        """Drops the cache if the lengths or offsets have changed in place. Call it before using them."""
+    def _drop_stale_cache(self) -> None:
+        """Drops what was computed from the lengths or offsets if they have since changed in place.
+
+        It raises `InputError` if `clear_storage` has freed the values.
+        """
         if is_compiling():
             return
         self._check_not_cleared()
@@ -161,12 +163,12 @@ class JaggedContainer(Container):
         self._derived = None
 
     def __getstate__(self) -> dict[str, Any]:
-        self._refresh()
+        self._drop_stale_cache()
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _versions=())  # a copy's tensors count their changes afresh
-        self._refresh()
+        self._drop_stale_cache()
 
     def _tensors(self) -> dict[str, Tensor]:
         self._check_not_cleared()
@@ -192,24 +194,24 @@ class JaggedContainer(Container):
     def lengths(self) -> Tensor:
         """Returns each bag's length, `[bags]`, computed from the offsets if need be."""
         known = self.lengths_or_none()
-        return self._derive() if known is None else known
+        return self._compute_lengths_or_offsets() if known is None else known
 
     def offsets(self) -> Tensor:
         """Returns where each bag starts and the last one ends, `[bags + 1]`, computed if need be."""
         known = self.offsets_or_none()
-        return self._derive() if known is None else known
+        return self._compute_lengths_or_offsets() if known is None else known
 
     def lengths_or_none(self) -> Tensor | None:
         """Returns the lengths if they were given or have been computed, and otherwise None."""
-        self._refresh()
+        self._drop_stale_cache()
         return self._lengths if self._lengths is not None or is_compiling() else self._derived
 
     def offsets_or_none(self) -> Tensor | None:
         """Returns the offsets if they were given or have been computed, and otherwise None."""
-        self._refresh()
+        self._drop_stale_cache()
         return self._offsets if self._offsets is not None or is_compiling() else self._derived
 
-    def _derive(self) -> Tensor:
+    def _compute_lengths_or_offsets(self) -> Tensor:
         """Computes and caches the offsets from the lengths, or the lengths from the offsets."""
         self._check_integers()
         if self._lengths is not None:
@@ -229,8 +231,8 @@ class JaggedContainer(Container):
                 raise InputError(f"{name} are {cuts.dtype}, expected integers")
 
     def _check_tensors(self) -> None:
-        """Raises `InputError` if the tensors' shapes or dtypes do not fit. It reads no contents."""
-        self._refresh()
+        """Raises `InputError` if the tensors' shapes or dtypes disagree. It reads none of their values."""
+        self._drop_stale_cache()
         self._check_integers()
         if self._lengths is not None and self._offsets is not None:
             bags, offsets = self._lengths.numel(), self._offsets.numel()
@@ -245,9 +247,7 @@ class JaggedContainer(Container):
             )
 
     def _lengths_match_offsets(self) -> Tensor:
-        """Returns a boolean `[bags]`: whether each length equals its offsets' step. Empty unless both were
-        given.
-        """
+        """Returns `offsets.diff() == lengths`, or an empty tensor unless both were given."""
         if self._lengths is None or self._offsets is None:
             return self.lengths().new_ones(0, dtype=torch.bool)
         return self._offsets.flatten().diff() == self._lengths.flatten()
@@ -262,8 +262,9 @@ class JaggedContainer(Container):
         )
 
     def _copy_tensors(self, source: JaggedContainer, non_blocking: bool, **others: Tensor | None) -> Self:
-        """Copies the tensors of `source`, and `others`, into ours in place. If a shape differs it copies
-        none.
+        """Copies the tensors of `source`, and the named `others`, into this container's. Returns `self`.
+
+        If any shape differs, it raises `InputError` and copies nothing.
         """
         theirs = {"values": source.values(), "weights": source.weights_or_none(), **others}
         if self._lengths is not None:
@@ -277,13 +278,13 @@ class JaggedContainer(Container):
             raise InputError(f"cannot copy tensors of shapes {found} into {expected}")
         for name, tensor in ours.items():
             tensor.copy_(given[name], non_blocking=non_blocking)
-        self._refresh()
+        self._drop_stale_cache()
         self._drop_derived()
         return self
 
     def size_in_bytes(self) -> int:
         """Returns the total size of the tensors, including computed lengths or offsets."""
-        self._refresh()
+        self._drop_stale_cache()
         return super().size_in_bytes() + (0 if self._derived is None else self._derived.nbytes)
 
     def record_stream(self, stream: torch.Stream) -> None:
@@ -328,14 +329,16 @@ def empty_arguments(
     }
 
 
-def empty_arguments_like(bags: JaggedContainer) -> dict[str, Any]:
-    """Returns the constructor arguments of a container with no bags, on the device and in the dtypes of
-    `bags`.
-    """
-    weights = bags.weights_or_none()
+def empty_arguments_like(container: JaggedContainer) -> dict[str, Any]:
+    """Returns `empty_arguments` for the device and the dtypes of `container`."""
+    weights = container.weights_or_none()
     weights_dtype = None if weights is None else weights.dtype
     return empty_arguments(
-        weights is not None, bags.device(), bags.values().dtype, weights_dtype, bags.lengths().dtype
+        weights is not None,
+        container.device(),
+        container.values().dtype,
+        weights_dtype,
+        container.lengths().dtype,
     )
 
 

@@ -83,7 +83,10 @@ class JaggedTensor(JaggedContainer, LateValues):
 
     @staticmethod
     def empty_like(jt: JaggedTensor, device: torch.device | None = None) -> JaggedTensor:
-        """Returns no bags in `jt`'s dtypes; or, given a device, a container for `copy_(jt)` there."""
+        """Returns a `JaggedTensor` with `jt`'s dtypes and no bags.
+
+        With a `device`, it instead has uninitialised tensors of `jt`'s shapes there, ready for `copy_(jt)`.
+        """
         if device is None:
             return JaggedTensor(**empty_arguments_like(jt))
         return jt._map(lambda tensor: torch.empty_like(tensor, device=device))

@@ -62,7 +62,7 @@ class KeyedJaggedTensor(JaggedContainer):
     _FIELDS = ("values", "weights", "lengths", "offsets", "inverse")
     _inverse: Tensor | None
     _length_per_key: list[int] | None = None
-    _ids_per_key_hint: tuple[int, ...] | None = None  # counted on the way to an accelerator; see `_moved`
+    _ids_per_key_hint: tuple[int, ...] | None = None  # set by `_move_and_count_ids`
     _spans: dict[str, list[int]] | None = None  # where each key's ids and bags start and end, once asked for
 
     def __init__(
@@ -92,18 +92,17 @@ class KeyedJaggedTensor(JaggedContainer):
         self._length_per_key = length_per_key
         self._inverse_keys, self._inverse = ([], None) if inverse_indices is None else inverse_indices
         if length_per_key is not None:
-            self._refresh()
+            self._drop_stale_cache()
 
-    def _given_cuts(self) -> tuple[Tensor | None, Tensor | None, int | None]:
+    def _given_sizes(self) -> tuple[Tensor | None, Tensor | None, int | None]:
         """Returns the lengths, offsets and stride exactly as they were given, without checking them."""
         self._check_not_cleared()
         return self._lengths, self._offsets, self._stride
 
-    def _plain_contents(self) -> tuple[Any, ...] | None:
-        """Returns all that a lookup reads, in one call: keys, values, lengths, offsets, weights and id hints.
+    def _fast_path_contents(self) -> tuple[Any, ...] | None:
+        """Returns `(keys, values, lengths, offsets, weights, ids per key or None)` for a lookup, in one call.
 
-        It returns None for a batch that needs the slow path: one with strides or inverse indices, or a
-        cleared one.
+        It returns None if the batch was given strides or inverse indices, or has been cleared.
         """
         if self._stride is not None or self._strides is not None or self._inverse is not None:
             return None
@@ -217,7 +216,7 @@ class KeyedJaggedTensor(JaggedContainer):
         return counts
 
     def _count_ids(self) -> list[int]:
-        """Sums each key's lengths and checks them, with one wait for the device."""
+        """Returns each key's number of ids, with one wait for the device. Bad lengths raise `InputError`."""
         if not self._keys:
             return []
         lengths, strides = self.lengths().reshape(-1), self.stride_per_key()
@@ -252,7 +251,7 @@ class KeyedJaggedTensor(JaggedContainer):
 
     def length_per_key_or_none(self) -> list[int] | None:
         """Returns each key's number of ids if that is already known, and otherwise None."""
-        self._refresh()
+        self._drop_stale_cache()
         return None if is_compiling() else self._length_per_key
 
     def offset_per_key(self) -> list[int]:
@@ -278,9 +277,9 @@ class KeyedJaggedTensor(JaggedContainer):
         self._length_per_key = self._spans = None
         return self
 
-    def _span(self, key: str) -> list[int]:
-        """Returns a key's `[first id, end of ids, first bag, end of bags]`."""
-        self._refresh()
+    def _key_bounds(self, key: str) -> list[int]:
+        """Returns `[start, stop]` of a key's ids, followed by `[start, stop]` of its bags, as one list."""
+        self._drop_stale_cache()
         if self._spans is None:
             ids, bags = self.offset_per_key(), self.lengths_offset_per_key()
             self._spans = {name: ids[at : at + 2] + bags[at : at + 2] for at, name in enumerate(self._keys)}
@@ -332,7 +331,7 @@ class KeyedJaggedTensor(JaggedContainer):
 
     @staticmethod
     def from_jt_dict(jt_dict: dict[str, JaggedTensor]) -> KeyedJaggedTensor:
-        """Builds a batch from each key's `JaggedTensor`; a variable one if their bag counts differ."""
+        """Builds a batch from each key's `JaggedTensor`: a variable batch, if their bag counts differ."""
         strides = [jagged.lengths().shape[0] for jagged in jt_dict.values()]
         even = all(stride == strides[0] for stride in strides)
         return KeyedJaggedTensor(
@@ -358,16 +357,18 @@ class KeyedJaggedTensor(JaggedContainer):
             raise InputError(f"cannot join batches of sizes {sizes}, expected one size")
         if variable[0]:
             keyed = [kjt for kjt in kjt_list if kjt.keys()]  # `empty_like` leaves strides without keys
-            arguments["stride_per_key_per_rank"] = _chain([kjt.stride_per_key_per_rank() for kjt in keyed])
+            arguments["stride_per_key_per_rank"] = _concat_lists(
+                [kjt.stride_per_key_per_rank() for kjt in keyed]
+            )
         else:
             arguments["stride"] = sizes[0]
         if inverses:
             names, indices = [pair[0] for pair in inverses], [pair[1] for pair in inverses]
-            arguments["inverse_indices"] = (_chain(names), torch.cat(indices))
+            arguments["inverse_indices"] = (_concat_lists(names), torch.cat(indices))
         counts = [kjt.length_per_key_or_none() for kjt in kjt_list]
         if all(known is not None for known in counts):
-            arguments["length_per_key"] = _chain(counts)
-        return KeyedJaggedTensor(_chain([kjt.keys() for kjt in kjt_list]), **arguments)
+            arguments["length_per_key"] = _concat_lists(counts)
+        return KeyedJaggedTensor(_concat_lists([kjt.keys() for kjt in kjt_list]), **arguments)
 
     @staticmethod
     def empty(
@@ -384,7 +385,10 @@ class KeyedJaggedTensor(JaggedContainer):
 
     @staticmethod
     def empty_like(kjt: KeyedJaggedTensor, device: torch.device | None = None) -> KeyedJaggedTensor:
-        """Returns a batch with no keys in `kjt`'s dtypes; or, given a device, one for `copy_(kjt)` there."""
+        """Returns a batch with `kjt`'s dtypes and no keys.
+
+        With a `device`, it instead has `kjt`'s keys and uninitialised tensors there, ready for `copy_(kjt)`.
+        """
         if device is not None:
             return kjt._map(lambda tensor: torch.empty_like(tensor, device=device))
         if kjt.variable_stride_per_key():
@@ -408,14 +412,14 @@ class KeyedJaggedTensor(JaggedContainer):
         mapped = super()._map(function)
         mapped._stride, mapped._length_per_key = self._stride, self.length_per_key_or_none()
         mapped._ids_per_key_hint = self._ids_per_key_hint
-        mapped._refresh()
+        mapped._drop_stale_cache()
         return mapped
 
-    def _moved(self, move: Callable[[Tensor], Tensor]) -> Self:
-        """`_map` for a move between devices, which counts each key's ids on the way to an accelerator.
+    def _move_and_count_ids(self, move: Callable[[Tensor], Tensor]) -> Self:
+        """Applies `move` to each tensor. From the CPU to an accelerator, it also notes each key's id count.
 
-        A sharded collection picks its return strategies by those counts, and there it would have to wait for
-        them.
+        A sharded collection picks its return strategies by those counts, which on the device would need a
+        wait.
         """
         moved = self._map(move)
         if not is_compiling() and self._values.is_cpu and moved._values.device.type not in ("cpu", "meta"):
@@ -425,7 +429,7 @@ class KeyedJaggedTensor(JaggedContainer):
 
     def to(self, device: Device, non_blocking: bool = False, dtype: torch.dtype | None = None) -> Self:
         """Returns a batch with every tensor on `device`. `dtype` applies only to the weights."""
-        moved = self._moved(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        moved = self._move_and_count_ids(lambda tensor: tensor.to(device, non_blocking=non_blocking))
         if dtype is not None and moved._weights is not None:
             moved._weights = moved._weights.to(dtype)
         return moved
@@ -433,13 +437,13 @@ class KeyedJaggedTensor(JaggedContainer):
     def size_in_bytes(self) -> int:
         """Returns the batch's size. As in TorchRec, strides count as int32 and inverse indices not at all."""
         inverse = 0 if self._inverse is None else self._inverse.nbytes
-        return super().size_in_bytes() - inverse + 4 * len(_chain(self.stride_per_key_per_rank()))
+        return super().size_in_bytes() - inverse + 4 * len(_concat_lists(self.stride_per_key_per_rank()))
 
     def clear_storage(self) -> int:
-        """Empties the batch's tensors, whoever else holds them, and returns the bytes that they had.
+        """Empties the batch's tensors in place, even if they are shared, and returns their size in bytes.
 
-        Any later use of the batch raises. A view or a NumPy array taken earlier stays readable, and keeps
-        its memory until it goes too: freeing that under it would crash the process at its next read.
+        Any later use of the batch raises `InputError`. A view or a NumPy array taken earlier stays readable,
+        and keeps its memory allocated until it is deleted.
         """
         held = [self._values, self._weights, self._lengths, self._offsets, self._derived]
         tensors = [tensor for tensor in held if tensor is not None]
@@ -451,9 +455,9 @@ class KeyedJaggedTensor(JaggedContainer):
         self._drop_derived()
         return size
 
-    def _parts(self, segments: Sequence[int]) -> list[JaggedTensor]:
-        """Returns views of the bags of the first `segments[0]` keys, of the next `segments[1]`, and so on."""
-        starts = prefix_sums(segments)
+    def _split_by_keys(self, group_sizes: Sequence[int]) -> list[JaggedTensor]:
+        """Returns a `JaggedTensor` view of each run of `group_sizes[i]` keys, starting at the first key."""
+        starts = prefix_sums(group_sizes)
         spans = list(zip(starts, [*starts[1:], len(self._keys)], strict=True))
         counts, strides = (
             [sum(sizes[start:end]) for start, end in spans]
@@ -461,10 +465,10 @@ class KeyedJaggedTensor(JaggedContainer):
         )
         values, lengths = self._values.split(counts), self.lengths().reshape(-1).split(strides)
         weights = [None] * len(spans) if self._weights is None else self._weights.split(counts)
-        return [JaggedTensor(values[part], weights[part], lengths[part]) for part in range(len(segments))]
+        return [JaggedTensor(values[part], weights[part], lengths[part]) for part in range(len(group_sizes))]
 
-    def _of_keys(self, indices: Sequence[int], **tensors: Any) -> KeyedJaggedTensor:
-        """Builds a batch of the keys at `indices`, from tensors that already hold just their bags."""
+    def _with_keys_at(self, indices: Sequence[int], **tensors: Any) -> KeyedJaggedTensor:
+        """Builds a batch of the keys at `indices`, from `tensors` that already hold only those keys' bags."""
         counts, strides = self.length_per_key_or_none(), self.stride_per_key_per_rank()
         return KeyedJaggedTensor(
             [self._keys[index] for index in indices],
@@ -476,14 +480,14 @@ class KeyedJaggedTensor(JaggedContainer):
 
     def __getitem__(self, key: str) -> JaggedTensor:
         if is_compiling():  # a slice would need the bounds that the graph does not know yet
-            return self._parts([get_by_key(self.index_per_key(), key), 1])[1]
-        start, end, first_bag, last_bag = self._span(key)
+            return self._split_by_keys([get_by_key(self.index_per_key(), key), 1])[1]
+        start, end, first_bag, last_bag = self._key_bounds(key)
         weights = None if self._weights is None else self._weights[start:end]
         return JaggedTensor(self._values[start:end], weights, self.lengths().flatten()[first_bag:last_bag])
 
     def to_dict(self, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
         """Returns a `JaggedTensor` view for each key, with its offsets too if `compute_offsets`."""
-        parts = self._parts([1] * len(self._keys))
+        parts = self._split_by_keys([1] * len(self._keys))
         if compute_offsets and parts:
             if self._strides is None:
                 offsets = list(offsets_of(self.lengths().reshape(len(parts), self.stride())).unbind())
@@ -494,16 +498,19 @@ class KeyedJaggedTensor(JaggedContainer):
         return dict(zip(self._keys, parts, strict=True))
 
     def split(self, segments: list[int]) -> list[KeyedJaggedTensor]:
-        """Splits the batch by key, into views of the first `segments[0]` keys, the next `segments[1]`, and so
-        on.
+        """Splits the batch into views of consecutive keys, with `segments[i]` keys in the `i`-th.
 
         As in TorchRec, a variable batch's `inverse_indices` are dropped.
         """
         if any(size < 0 for size in segments) or sum(segments) > len(self._keys):
             raise InputError(f"cannot split {len(self._keys)} keys into groups of {segments}")
         return [
-            self if size == len(self._keys) else self._of_keys(range(start, start + size), **part._tensors())
-            for start, size, part in zip(prefix_sums(segments), segments, self._parts(segments), strict=False)
+            self
+            if size == len(self._keys)
+            else self._with_keys_at(range(start, start + size), **part._tensors())
+            for start, size, part in zip(
+                prefix_sums(segments), segments, self._split_by_keys(segments), strict=False
+            )
         ]
 
     def permute(self, indices: list[int], indices_tensor: Tensor | None = None) -> KeyedJaggedTensor:
@@ -514,22 +521,26 @@ class KeyedJaggedTensor(JaggedContainer):
         """
         if any(not 0 <= index < len(self._keys) for index in indices):
             raise InputError(f"indices are {indices}, expected positions among {len(self._keys)} keys")
-        parts = self._parts([1] * len(self._keys))
+        parts = self._split_by_keys([1] * len(self._keys))
         tensors = (
             concatenated_arguments([parts[index] for index in indices])
             if indices
             else empty_arguments_like(self)
         )
-        return self._of_keys(indices, **tensors)
+        return self._with_keys_at(indices, **tensors)
 
     def flatten_lengths(self) -> KeyedJaggedTensor:
         """Returns the batch with one-dimensional lengths, and without `inverse_indices`."""
-        return self._of_keys(range(len(self._keys)), **self._parts([len(self._keys)])[0]._tensors())
+        return self._with_keys_at(
+            range(len(self._keys)), **self._split_by_keys([len(self._keys)])[0]._tensors()
+        )
 
     def __str__(self) -> str:
         try:
             bags = (
-                [part._printed_entries() for part in self._parts([1] * len(self._keys))] if self._keys else []
+                [part._printed_entries() for part in self._split_by_keys([1] * len(self._keys))]
+                if self._keys
+                else []
             )
         except InputError:
             return repr(self)
@@ -539,8 +550,7 @@ class KeyedJaggedTensor(JaggedContainer):
         )
 
 
-def _chain(lists: Sequence[Any]) -> list[Any]:
-    """Concatenates lists."""
+def _concat_lists(lists: Sequence[Any]) -> list[Any]:
     return [item for items in lists for item in items]
 
 

@@ -150,7 +150,10 @@ class KeyedTensor(Container, LateValues):
 
 
 def _flatten_as(keyed: KeyedTensor, spec: pytree.TreeSpec) -> list[Tensor]:
-    """Returns the pytree leaves for a graph traced with `spec`, whose keys may be in another order."""
+    """Returns the pytree leaves of `keyed`, with its blocks in the key order of the traced `spec`.
+
+    It raises `InputError` if a traced key is missing or has another width.
+    """
     traced = spec.context[1]
     if traced == keyed._layout():
         return [keyed.values()]

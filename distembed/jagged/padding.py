@@ -15,41 +15,39 @@ from distembed_kernels.registry import backend
 _LARGE = 2**16  # items
 
 
-def all_true(conditions: Tensor, otherwise: str) -> bool:
+def all_true(conditions: Tensor, message: str) -> bool:
     """Returns whether all `conditions` are true.
 
-    Where reading them would stall a GPU or break a graph, it returns True and has the device assert them,
-    with the message `otherwise`.
+    On an accelerator or while compiling, it always returns True, and asserts them on the device with
+    `message`.
     """
     if conditions.is_cpu and not is_compiling():
         return bool(conditions.all())
-    torch._assert_async(conditions.all(), otherwise)
+    torch._assert_async(conditions.all(), message)
     return True
 
 
-def checked_offsets(offsets: Tensor, count: int) -> Tensor:
-    """Returns the offsets as int64, or raises `InputError` unless they rise from 0 or more to at most
-    `count`.
-    """
+def checked_offsets(offsets: Tensor, num_values: int) -> Tensor:
+    """Returns the offsets as int64. Raises `InputError` unless they are sorted and in `[0, num_values]`."""
     if offsets.dim() != 1:
         raise InputError(f"offsets have shape {tuple(offsets.shape)}, expected one dimension")
     offsets = offsets.long()
     if runs_directly(offsets):  # NumPy's small operations cost a fifth of torch's
         found = offsets.numpy()
-        if len(found) and found[0] >= 0 and found[-1] <= count and (found[1:] >= found[:-1]).all():
+        if len(found) and found[0] >= 0 and found[-1] <= num_values and (found[1:] >= found[:-1]).all():
             return offsets
-    steps = offsets.diff(prepend=offsets.new_zeros(1), append=offsets.new_full((1,), count))
+    steps = offsets.diff(prepend=offsets.new_zeros(1), append=offsets.new_full((1,), num_values))
     if not all_true(steps >= 0, "a bag has a negative length or lies outside the values"):
         at = min(int((steps < 0).nonzero()[0]), len(offsets) - 1)
         raise InputError(
             f"offset {at} is {int(offsets[at])}, expected offsets that rise from 0 "
-            f"to at most {count}, the number of values"
+            f"to at most {num_values}, the number of values"
         )
     return offsets
 
 
 def pad(values: Tensor, offsets: Tensor, width: int | None, padding: float) -> Tensor:
-    """Pads `[values, ...]` to `[bags, width, ...]`. A `width` of None means the longest bag's.
+    """Cuts or pads each bag of `values` to `width`, or to the longest if None: `[bags, width, ...]`.
 
     `offsets` must come from `checked_offsets`.
     """
@@ -69,7 +67,7 @@ def pad(values: Tensor, offsets: Tensor, width: int | None, padding: float) -> T
 
 
 def _is_large(values: Tensor, offsets: Tensor, width: int) -> bool:
-    """Returns whether the padded result is large enough to be worth loading Numba for."""
+    """Whether the offsets are on the CPU, and the padded result is large enough to load Numba for."""
     return (offsets.numel() - 1) * width * math.prod(values.shape[1:]) >= _LARGE and offsets.is_cpu
 
 
@@ -94,19 +92,19 @@ class _PadOnHost(torch.autograd.Function):
         return unpad(grad, ctx.offsets, ctx.count), None, None, None
 
 
-def unpad(dense: Tensor, offsets: Tensor, count: int | None) -> Tensor:
-    """Lays `[bags, width, ...]` end to end as `[count, ...]`. A `count` of None means the last offset."""
+def unpad(dense: Tensor, offsets: Tensor, num_values: int | None) -> Tensor:
+    """Turns padded `[bags, width, ...]` into jagged `[num_values, ...]`. None means `offsets[-1]`."""
     if offsets.is_floating_point() or offsets.dtype == torch.bool:
         raise InputError(f"offsets are {offsets.dtype}, expected integers")
-    if count is None:
-        count = cast(int, offsets[-1].clamp(min=0).item())
-        torch._check(count >= 0)
-    positions = _source_positions(checked_offsets(offsets, count), dense.shape[1], count)
-    values = dense.new_zeros(count + 1, *dense.shape[2:])
-    return values.index_copy_(0, positions.flatten(), dense.flatten(0, 1))[:count]
+    if num_values is None:
+        num_values = cast(int, offsets[-1].clamp(min=0).item())
+        torch._check(num_values >= 0)
+    positions = _source_positions(checked_offsets(offsets, num_values), dense.shape[1], num_values)
+    values = dense.new_zeros(num_values + 1, *dense.shape[2:])
+    return values.index_copy_(0, positions.flatten(), dense.flatten(0, 1))[:num_values]
 
 
-def _source_positions(offsets: Tensor, width: int, count: int) -> Tensor:
-    """Returns `[bags, width]`: each cell's position among the `count` values, or `count` for padding."""
+def _source_positions(offsets: Tensor, width: int, num_values: int) -> Tensor:
+    """Returns `[bags, width]`: each padded cell's index in the values, or `num_values` for padding."""
     positions = offsets[:-1, None] + torch.arange(width, device=offsets.device)
-    return positions.where(positions < offsets[1:, None], count)
+    return positions.where(positions < offsets[1:, None], num_values)

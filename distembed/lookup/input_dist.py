@@ -1,4 +1,6 @@
-"""The input dist: a batch's ids, from the rank that has them to the ranks that own their rows.
+"""The input dist: sends a batch's ids from the rank that has them to the ranks that own their rows. First
+every rank sends every other a *header*: its status, whether its batch is bad, and the numbers of bags and ids
+on each *route*, which is one feature's or table's traffic to one shard.
 
 The host waits once, for the headers. Until then nothing may depend on a batch's contents, so kernels write
 into buffers sized for all its ids, and put their counts and faults into the headers on the device. Which
@@ -26,7 +28,7 @@ from distembed.errors import InputError
 from distembed.lookup.batch import Batch, BatchReader, BatchShape
 from distembed.lookup.inputs import Inputs
 from distembed.lookup.layout import HeaderLayout, InputLayout, OutputLayout
-from distembed.lookup.raw_ids import Addresses, with_raw_ids, with_upper_halves
+from distembed.lookup.raw_ids import Addresses, join_id_halves, replace_addresses
 from distembed.lookup.routes import (
     BAD_IDS,
     CALL_HASH,
@@ -72,10 +74,7 @@ class Exchange:
     def __init__(
         self, spec: Spec, tables: Sequence[ShardedTable], options: Options, stats: Counter[str], number: int
     ) -> None:
-        """Prepares the routes and the header layout that all of a sharded collection's lookups use.
-
-        `number` tells the collection from all others on these ranks, whatever their tables are called.
-        """
+        """`number` is the same on every rank, and unique among the process group's collections."""
         self.spec, self.tables, self.options, self.stats = spec, tables[0].set, options, stats
         self.ranks: Ranks = tables[0].ranks
         self.mask = sum(table.bit for table in tables)
@@ -85,7 +84,7 @@ class Exchange:
         self.routes = routes = Routes(spec, placements, group.rank, group.size, plan.group.local_world_size)
         self.addresses = Addresses(spec, placements) if spec.dynamic else None
         self.strategies = Strategies(spec, tables)
-        self.number, self.name, self.calls = number, f"collection {number} (of {spec.tables[0]!r})", 0
+        self.number, self.name, self.calls = (number, f"collection {number} (of {spec.tables[0]!r})", 0)
         self.replica_tables = np.array([table.number for table in tables])[
             routes.own.table[: routes.replicas]
         ]
@@ -104,14 +103,14 @@ class Exchange:
         self.lay_out_headers()
 
     def lay_out_headers(self) -> None:
-        """Builds `headers`. It is called again when another collection has made the headers larger."""
-        sizes = self.ranks.order.reserve_header(HeaderLayout.needs(self.routes))
+        """Builds the `HeaderLayout`. It runs again if a later collection makes the group's headers larger."""
+        sizes = self.ranks.order.reserve_header(HeaderLayout.min_sizes(self.routes))
         self.headers = HeaderLayout(self.routes, self.ranks.rank, self.ranks.size, sizes)
         self._input_layouts.clear()
 
     def input_layout(self, batch: Batch) -> InputLayout:
-        """Chooses each table's return strategy for the batch, and returns the cached layout for that."""
-        gathered = self.strategies.gathered(batch)
+        """Returns the cached `InputLayout` for the batch's shape and the return strategies chosen for it."""
+        gathered = self.strategies.choose_gathered(batch)
         key = batch.shape, gathered.tobytes()
         if key not in self._input_layouts:
             if len(self._input_layouts) >= _MAX_LAYOUTS:
@@ -122,20 +121,25 @@ class Exchange:
         return self._input_layouts[key]
 
     def output_layout(
-        self, inputs: InputLayout, shape: BatchShape, sent: np.ndarray, received: np.ndarray, lengths: bool
+        self,
+        inputs: InputLayout,
+        shape: BatchShape,
+        sent: np.ndarray,
+        received: np.ndarray,
+        with_lengths: bool,
     ) -> OutputLayout:
         """Returns the cached `OutputLayout` for these arguments of its constructor."""
-        key = inputs, lengths, sent.tobytes(), received.tobytes()
+        key = inputs, with_lengths, sent.tobytes(), received.tobytes()
         if key not in self._output_layouts:
             if len(self._output_layouts) >= _MAX_LAYOUTS:
                 self._output_layouts.clear()
             self._output_layouts[key] = OutputLayout(
-                inputs, shape, sent, received, self._shard_numbers, lengths
+                inputs, shape, sent, received, self._shard_numbers, with_lengths
             )
         return self._output_layouts[key]
 
-    def count_bytes(self, counter: str | None, items_per_rank: list[int], item_bytes: int) -> None:
-        """Adds what an all-to-all sends to other ranks to the stats `bytes_sent` and `counter`."""
+    def count_bytes_sent(self, counter: str | None, items_per_rank: list[int], item_bytes: int) -> None:
+        """Adds the bytes that an all-to-all sends to other ranks to `stats`: `bytes_sent`, and `counter`."""
         sent = item_bytes * (sum(items_per_rank) - items_per_rank[self.group.rank])
         self.stats["bytes_sent"] += sent
         if counter:
@@ -145,8 +149,11 @@ class Exchange:
             self.stats["cross_node_output_bytes_sent"] += item_bytes * crossing
 
 
-def check_steps(awaits_step: Sequence[int]) -> None:
-    """Raises unless all the ranks, or none, have run a forward since their last step."""
+def check_ranks_stepped_together(awaits_step: Sequence[int]) -> None:
+    """Raises `InputError` if some ranks have skipped an optimizer step that others took.
+
+    `awaits_step` `[ranks]` is non-zero for a rank that has run a training forward since its last step.
+    """
     if any(awaits_step) and not all(awaits_step):
         raise InputError(
             f"rank {np.argmax(awaits_step)} has skipped a step() that rank {np.argmin(awaits_step)} has "
@@ -156,7 +163,7 @@ def check_steps(awaits_step: Sequence[int]) -> None:
 
 @dataclass
 class Received:
-    """The ids that this rank has been asked to look up: those of all bags, and then the distinct ids."""
+    """The ids that this rank must look up for the requesters: first the bags' ids, then the distinct ids."""
 
     ids: Tensor
     spans: np.ndarray | None  # see `id_spans`; only where the tables need them
@@ -186,10 +193,11 @@ class InputDist:
     _download: Download | None = None
     _bags: Bags | None = None
 
-    def __init__(self, exchange: Exchange, features: Any, keep: bool) -> None:
+    def __init__(self, exchange: Exchange, features: Any, copy_inputs: bool) -> None:
         """Buckets this rank's batch by owner and fills in the headers, without sending anything.
 
-        An error is kept and flagged in the headers. A rank with no batch passes a `Status` as `features`.
+        An exception is saved in `error`, and flagged in the headers. A rank with no batch passes a `Status`
+        as `features`. For `copy_inputs`, see `Lookup.start`.
         """
         self.exchange, ranks = exchange, exchange.ranks
         if is_capturing(ranks.device):
@@ -204,7 +212,7 @@ class InputDist:
         if status is Status.READY:
             with profiler_range("route"):
                 try:
-                    self._headers = self._route(features, keep)
+                    self._headers = self._bucket_by_owner(features, copy_inputs)
                 except Exception as error:  # whatever it is, the other ranks must not be left waiting
                     status, self.error = Status.FAILED, error
         if status is not Status.READY:
@@ -212,23 +220,23 @@ class InputDist:
             words[exchange.headers.starts + STATUS] = status
             self._headers = upload(words, ranks.device)
 
-    def _route(self, features: Any, keep: bool) -> Tensor:
+    def _bucket_by_owner(self, features: Any, copy_inputs: bool) -> Tensor:
         """Checks this rank's batch and buckets it by owner. Returns the buffer of headers, filled in."""
         exchange, device = self.exchange, self.exchange.ranks.device
         spec, inputs, options = exchange.spec, Inputs.of(features, exchange.spec.weighted), exchange.options
         # Routing copies the ids, but raw ids, a sequence's ids and a batch's weights are read again later.
         read_again = spec.weighted or not spec.pooled or bool(spec.dynamic)
-        self.batch = batch = exchange.reader.read(inputs, device, keep and read_again)
+        self.batch = batch = exchange.reader.read(inputs, device, copy_inputs and read_again)
         if device.type == "cpu" and any(batch.faults.tolist()):  # bags that overlap could take very long
-            batch.raise_fault(options.skip_bad_ids)
+            batch.raise_input_error(options.skip_bad_ids)
         self.input_layout = layout = exchange.input_layout(batch)
         bags = batch.bags
-        if layout.sends_rows and bags.weights is not None and not keep:  # they are applied when rows return
+        if layout.sends_rows and bags.weights is not None and not copy_inputs:  # applied later
             batch.bags = bags = bags._replace(weights=bags.weights.clone())
-        narrow = options.narrows(exchange.routes.largest_shard, bags.ids.numel())
-        dtype = torch.int32 if narrow else torch.int64
+        as_int32 = options.may_use_int32(exchange.routes.largest_shard, bags.ids.numel())
+        dtype = torch.int32 if as_int32 else torch.int64
         if exchange.addresses is not None:
-            bags = bags._replace(ids=exchange.addresses.of(bags, layout.gathered))
+            bags = bags._replace(ids=exchange.addresses.replace_raw_ids(bags, layout.gathered))
         if layout.sends_bags:
             self.routed = route(
                 bags, layout.routing, dtype, spec.weighted, batch.faults, options.skip_bad_ids
@@ -237,19 +245,19 @@ class InputDist:
             gathered = bags._replace(segments=layout.gathered_segments)
             self.distinct = unique(gathered, layout.row_blocks, dtype, batch.faults)
 
-        weights_learn = inputs.weights is not None and inputs.weights.requires_grad
+        weights_need_grad = inputs.weights is not None and inputs.weights.requires_grad
         trainable = exchange.tables.trainable & exchange.mask
-        differentiable = torch.is_grad_enabled() and bool(weights_learn or trainable)
+        differentiable = torch.is_grad_enabled() and bool(weights_need_grad or trainable)
         header_flags = (
-            WEIGHTS_LEARN * weights_learn
-            | WIDE_IDS * (not narrow)
+            WEIGHTS_LEARN * weights_need_grad
+            | WIDE_IDS * (not as_int32)
             | SENDS_BAGS * layout.sends_bags
             | SENDS_ROWS * layout.sends_rows
             | UNCHECKED_ORDER * (not flags.enabled("check_order"))
             | AWAITS_STEP * (exchange.ranks.order.forwards > 0)
         )
         call_hash = hash((exchange.number, differentiable, trainable * differentiable))
-        (words,) = layout.header_words(call_hash, header_flags).on(device)
+        (words,) = layout.header_descriptors(call_hash, header_flags).on(device)
         counted = self.routed and self.routed.offsets, self.distinct and self.distinct.bounds
         return write_header(words, batch.faults, bags.offsets, *counted, bags.backend)
 
@@ -287,7 +295,7 @@ class InputDist:
         columns = shared[:, :COUNTS].T.tolist()
         self.statuses = columns[STATUS]
         try:
-            self._check(columns)
+            self._check_headers(columns)
         except Exception as error:
             self.error = error
             return
@@ -301,30 +309,31 @@ class InputDist:
             np.add.at(self.replica_ids.T, exchange.replica_tables, shared[:, COUNTS + 1 :: 2].T)
         with profiler_range("send_ids"):
             received = words[self._header_layout.from_group].reshape(exchange.group.size, -1)
-            self._send(words, received[:, COUNTS:].reshape(exchange.group.size, -1, 2))
+            self._send_ids_and_lengths(words, received[:, COUNTS:].reshape(exchange.group.size, -1, 2))
         if not exchange.spec.pooled:
             self.batch.unpool(words[2 * self._header_layout.size :].reshape(2, -1))
         if self._download is not None:  # the stream that allocated the sent ids must be the one that waits
             self.wait_for_ids()
 
-    def _check(self, columns: list[list[int]]) -> None:
-        """Raises on all ranks if the headers show a bad batch, or ranks that make different calls.
+    def _check_headers(self, fields: list[list[int]]) -> None:
+        """Raises on all ranks if the headers show a bad or missing batch, or ranks at different calls.
 
-        `columns` `[words, ranks]` has the words that every header starts with.
+        `fields` `[fields, ranks]` has every rank's `STATUS`, `CALL_HASH`, `FLAGS`, `MALFORMED` and `BAD_IDS`.
+        The exception is an `InputError`, unless a rank failed with another.
         """
         ranks, skip_bad_ids = self.exchange.ranks, self.exchange.options.skip_bad_ids
-        if max(columns[STATUS]) > Status.FAILED:
+        if max(fields[STATUS]) > Status.FAILED:
             raise InputError("some rank had no batch to prefetch")
-        faults = columns[STATUS], columns[MALFORMED], *([] if skip_bad_ids else [columns[BAD_IDS]])
+        faults = fields[STATUS], fields[MALFORMED], *([] if skip_bad_ids else [fields[BAD_IDS]])
         if any(map(any, faults)):
             if any(column[ranks.rank] for column in faults) and self.error is None:
                 try:
-                    self.batch.raise_fault(skip_bad_ids)
+                    self.batch.raise_input_error(skip_bad_ids)
                 except Exception as error:
                     self.error = error
-            ranks.raise_first(self.error)
-        check_steps([each & AWAITS_STEP for each in columns[FLAGS]])
-        if len(set(hashes := columns[CALL_HASH])) > 1:
+            ranks.raise_on_all_ranks(self.error)
+        check_ranks_stepped_together([each & AWAITS_STEP for each in fields[FLAGS]])
+        if len(set(hashes := fields[CALL_HASH])) > 1:
             self.exchange.calls -= 1  # or later calls of these collections would differ in their names
             other = next(rank for rank, each in enumerate(hashes) if each != hashes[0])
             raise InputError(
@@ -332,10 +341,10 @@ class InputDist:
                 "gradients; expected the same call, torch.no_grad() and requires_grad_() on every rank"
             )
 
-    def _send(self, sent_words: np.ndarray, received: np.ndarray) -> None:
-        """Starts the all-to-alls of lengths, ids and weights, with the sizes that the headers give.
+    def _send_ids_and_lengths(self, sent_headers: np.ndarray, received: np.ndarray) -> None:
+        """Starts the all-to-alls of lengths, ids and weights, and sets `layout` and `self.received`.
 
-        `received` `[ranks of the sharding group, positions, 2]` has each route's numbers of bags and ids.
+        `received` `[ranks of the sharding group, routes, 2]` has the numbers of bags and ids to expect.
         """
         exchange, inputs = self.exchange, self.input_layout
         group, routes = exchange.group, exchange.routes
@@ -344,7 +353,7 @@ class InputDist:
             received = received.copy()  # each rank asks only its own replicas
             received[np.arange(group.size) != group.rank, : routes.replicas] = 0
         bags_from, ids_from = received[:, :, 0], received[:, :, 1]
-        sent_bags, sent_ids = sent_words[inputs.count_words], sent_words[1:][inputs.count_words]
+        sent_bags, sent_ids = sent_headers[inputs.count_words], sent_headers[1:][inputs.count_words]
         any_bags = bool(self.header_flags & SENDS_BAGS)
         self.layout = layout = exchange.output_layout(
             inputs, self.batch.shape, sent_bags, bags_from, any_bags
@@ -352,7 +361,7 @@ class InputDist:
 
         bag_sizes = sent_ids * inputs.is_bags
         self.ids_to, self.ids_from = (
-            routes.per_rank(bag_sizes).tolist(),
+            routes.sum_per_rank(bag_sizes).tolist(),
             (ids_from @ exchange.receives_bags).tolist(),
         )
         bag_ids = sum(self.ids_from)
@@ -364,85 +373,98 @@ class InputDist:
 
         if any_bags:
             routed_ids, lengths = self._bags_to_send(sent_ids, ids)
-            into.lengths = self._send_with_ones(lengths, inputs.lengths_to, layout.lengths_from, dtype)
+            into.lengths = self._send_and_append_ones(lengths, inputs.lengths_to, layout.lengths_from, dtype)
             if exchange.addresses is not None:
-                routed_ids = self._with_raw_ids(routed_ids, bag_sizes, ids_from * exchange.receives_bags)
-            self._start(routed_ids, self.ids_to, self.ids_from, ids[:bag_ids] if layout.row_count else ids)
-            exchange.count_bytes("id_bytes_sent", self.ids_to, dtype.itemsize)
-            exchange.count_bytes("id_bytes_sent", inputs.lengths_to, dtype.itemsize)
+                routed_ids = self._restore_raw_ids(routed_ids, bag_sizes, ids_from * exchange.receives_bags)
+            self._start_all_to_all(
+                routed_ids, self.ids_to, self.ids_from, ids[:bag_ids] if layout.row_count else ids
+            )
+            exchange.count_bytes_sent("id_bytes_sent", self.ids_to, dtype.itemsize)
+            exchange.count_bytes_sent("id_bytes_sent", inputs.lengths_to, dtype.itemsize)
             exchange.stats["id_bytes_sent"] -= dtype.itemsize * (group.size - 1)  # the zero that starts them
             if (weights := self.batch.bags.weights) is not None:
                 sent = weights[:0] if self.origins is None else weights[self.origins]
-                into.weights = self._send_with_ones(sent, self.ids_to, self.ids_from, torch.float32)
-                exchange.count_bytes(None, self.ids_to, 4)
+                into.weights = self._send_and_append_ones(sent, self.ids_to, self.ids_from, torch.float32)
+                exchange.count_bytes_sent(None, self.ids_to, 4)
         if self.header_flags & SENDS_ROWS:
             row_sizes, rows_from = sent_ids * inputs.is_rows, bags_from * (routes.own.kind == ROWS)
-            distinct, rows_to = ids[:0], routes.per_rank(row_sizes).tolist()
+            distinct, rows_to = ids[:0], routes.sum_per_rank(row_sizes).tolist()
             if self.distinct is not None:
-                distinct = inputs.row_order.arrange(self.distinct.ids, sent_ids[inputs.row_order.written])
+                distinct = inputs.row_order.reorder(self.distinct.ids, sent_ids[inputs.row_order.written])
             if exchange.addresses is not None:
-                distinct = self._with_raw_ids(distinct, row_sizes, rows_from)
-            self._start(distinct, rows_to, rows_from.sum(1).tolist(), ids[bag_ids:])
-            exchange.count_bytes("id_bytes_sent", rows_to, dtype.itemsize)
+                distinct = self._restore_raw_ids(distinct, row_sizes, rows_from)
+            self._start_all_to_all(distinct, rows_to, rows_from.sum(1).tolist(), ids[bag_ids:])
+            exchange.count_bytes_sent("id_bytes_sent", rows_to, dtype.itemsize)
         self.routed = None
 
-    def _start(self, values: Tensor, send: list[int], receive: list[int], out: Tensor) -> None:
-        """Starts an all-to-all into `out`, which `wait_for_ids` awaits. `send` and `receive` are splits."""
+    def _start_all_to_all(
+        self, values: Tensor, send_splits: list[int], receive_splits: list[int], out: Tensor
+    ) -> None:
+        """Starts an all-to-all of `values`, cast to the dtype of `out`. `wait_for_ids` waits for it."""
         values = values if values.dtype == out.dtype else values.to(out.dtype)
         self.received.transfers.append(
-            self.exchange.group.start_all_to_all(values, send, receive, self.call, out)
+            self.exchange.group.start_all_to_all(values, send_splits, receive_splits, self.call, out)
         )
 
-    def _send_with_ones(
-        self, values: Tensor, send: list[int], receive: list[int], dtype: torch.dtype
+    def _send_and_append_ones(
+        self, values: Tensor, send_splits: list[int], receive_splits: list[int], dtype: torch.dtype
     ) -> Tensor:
-        """Starts to send lengths or weights, and returns the buffer that they arrive in.
+        """Starts an all-to-all of lengths or weights, and returns the buffer that it fills.
 
-        The buffer ends in a one for each distinct id, since that is looked up as a bag by itself.
+        The buffer ends in a 1 for each distinct id received, which is looked up as a bag of length and weight
+        1.
         """
-        count, rows = sum(receive), self.layout.row_count
+        count, rows = sum(receive_splits), self.layout.row_count
         buffer = scratch(count + rows, dtype, self.exchange.ranks.device)
         if rows:
             buffer[count:].fill_(1)
-        self._start(values, send, receive, buffer[:count] if rows else buffer)
+        self._start_all_to_all(values, send_splits, receive_splits, buffer[:count] if rows else buffer)
         return buffer
 
-    def _with_raw_ids(self, addresses: Tensor, sizes: np.ndarray, counts: np.ndarray) -> Tensor:
-        """Puts dynamic tables' raw ids in place of their addresses, and sends their upper halves if need be.
+    def _restore_raw_ids(
+        self, addresses: Tensor, sent_counts: np.ndarray, received_counts: np.ndarray
+    ) -> Tensor:
+        """Returns the routed ids with dynamic tables' raw ids in place of their addresses (`raw_ids.py`).
 
-        `sizes` are by route, and `counts` by requester and own route.
+        If ids travel as int32, it also starts an all-to-all of the raw ids' upper 32 bits. `sent_counts`
+        `[routes]` and `received_counts` `[requesters, own routes]` are numbers of ids.
         """
         exchange, routes, dtype = self.exchange, self.exchange.routes, self.received.ids.dtype
         assert exchange.addresses is not None
         dynamic = exchange.addresses.dynamic
         raw, in_order = dynamic[routes.all.table], routes.sent
-        ids, upper = with_raw_ids(addresses, sizes[in_order], raw[in_order], self.batch.bags.ids, dtype)
+        ids, upper = replace_addresses(
+            addresses, sent_counts[in_order], raw[in_order], self.batch.bags.ids, dtype
+        )
         if dtype != torch.int64:
             raw_to, raw_from = (
-                routes.per_rank(sizes * raw).tolist(),
-                (counts @ dynamic[routes.own.table]).tolist(),
+                routes.sum_per_rank(sent_counts * raw).tolist(),
+                (received_counts @ dynamic[routes.own.table]).tolist(),
             )
             self.received.upper_halves.append(ids.new_empty(sum(raw_from)))
-            self._start(upper, raw_to, raw_from, self.received.upper_halves[-1])
-            exchange.count_bytes("id_bytes_sent", raw_to, dtype.itemsize)
+            self._start_all_to_all(upper, raw_to, raw_from, self.received.upper_halves[-1])
+            exchange.count_bytes_sent("id_bytes_sent", raw_to, dtype.itemsize)
         return ids
 
-    def _bags_to_send(self, sent_ids: np.ndarray, example: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the ids and lengths of the routed bags in sending order, and sets `origins`."""
+    def _bags_to_send(self, ids_per_route: np.ndarray, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the bucketed bags' ids and lengths in all-to-all order, and sets `origins`.
+
+        If this rank sends no bags, it returns no ids and a zero length per rank, in the dtype of `like`.
+        """
         routed, layout = self.routed, self.input_layout
         if routed is None:  # only other ranks send bags
-            return example[:0], example.new_zeros(self.exchange.group.size)
+            return like[:0], like.new_zeros(self.exchange.group.size)
         order = layout.bag_order
         if order.sent is None:
             count = sum(self.ids_to)
             self.origins = routed.positions[:count] if self.exchange.spec.weighted else None
             return routed.ids[:count], routed.lengths
-        sizes = np.where(order.written < 0, 0, sent_ids[order.written])
-        self.origins = order.arrange(routed.positions, sizes) if self.exchange.spec.weighted else None
-        return order.arrange(routed.ids, sizes), order.arrange(routed.lengths, layout.list_bags)
+        sizes = np.where(order.written < 0, 0, ids_per_route[order.written])
+        self.origins = order.reorder(routed.positions, sizes) if self.exchange.spec.weighted else None
+        return order.reorder(routed.ids, sizes), order.reorder(routed.lengths, layout.list_bags)
 
     def wait_for_ids(self) -> Bags:
-        """Returns the bags that this rank must look up. On an accelerator only the current stream waits."""
+        """Returns the received bags, once they have arrived. On an accelerator only the stream waits."""
         if self._bags is None:
             received, addresses = self.received, self.exchange.addresses
             with profiler_range("await_ids"):
@@ -451,7 +473,7 @@ class InputDist:
             if received.upper_halves and addresses is not None and received.spans is not None:
                 tables = self.exchange.routes.own.table[self.layout.segment_routes[1]]
                 spans = received.spans[addresses.dynamic[tables]]
-                received.ids = with_upper_halves(received.ids, spans, torch.cat(received.upper_halves))
+                received.ids = join_id_halves(received.ids, spans, torch.cat(received.upper_halves))
             if received.lengths is None:
                 offsets = one_id_offsets(len(received.ids), received.ids.device)
             else:

@@ -1,4 +1,4 @@
-"""A batch as the user gave it, and the checks that find what is wrong with it."""
+"""`Inputs`, the tensors of a batch as the user gave it, and the checks that say what is wrong with one."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -36,8 +36,7 @@ class Inputs(NamedTuple):
     checked: bool = False  # `capture` checks the contents before each replay
 
     @property
-    def cuts(self) -> Tensor:
-        """The lengths, or else the offsets."""
+    def lengths_or_offsets(self) -> Tensor:
         return cast(Tensor, self.offsets if self.lengths is None else self.lengths)
 
     def tensors(self) -> tuple[Tensor | None, ...]:
@@ -46,7 +45,7 @@ class Inputs(NamedTuple):
     @classmethod
     def of(cls, features: Any, weighted: bool) -> "Inputs":
         """Reads a `KeyedJaggedTensor`, ours or TorchRec's. Its weights are kept only if `weighted`."""
-        if type(features) is KeyedJaggedTensor and (contents := features._plain_contents()) is not None:
+        if type(features) is KeyedJaggedTensor and (contents := features._fast_path_contents()) is not None:
             keys, values, lengths, offsets, weights, hint = contents
             return cls(keys, values, lengths, offsets, weights if weighted else None, None, (), None, hint)
         if isinstance(features, Inputs):
@@ -55,7 +54,7 @@ class Inputs(NamedTuple):
             raise InputError(f"the batch is a {type(features).__name__}, expected a KeyedJaggedTensor")
         keys, hint = tuple(features.keys()), None
         if isinstance(features, KeyedJaggedTensor):
-            (lengths, offsets, stride), hint = features._given_cuts(), features._ids_per_key_hint
+            (lengths, offsets, stride), hint = (features._given_sizes(), features._ids_per_key_hint)
         else:  # TorchRec's
             lengths, offsets, stride = features.lengths_or_none(), features.offsets_or_none(), None
         strides = None if stride is None else (stride,) * len(keys)
@@ -69,10 +68,10 @@ class Inputs(NamedTuple):
 
 
 class StaticIds(Tensor):
-    """The ids, or the weights, of a batch in the buffers that a CUDA graph reads (see `capture`).
+    """A CUDA graph's input buffer for a batch's ids or weights, which records how it is used (see `capture`).
 
-    Those buffers have room to spare, which lookups ignore but other code would take for data. So this class
-    notes whether anything else has used them.
+    The buffer may be padded past the last bag. Lookups ignore the padding, but other code would read it as
+    data. So any other use sets `use.used_elsewhere`, and `capture` then does not pad.
     """
 
     plain: Tensor
@@ -93,7 +92,11 @@ class StaticIds(Tensor):
         return result
 
     def unwrap(self, inputs: Inputs, lookup: Any) -> Inputs:
-        """Returns `inputs` as plain tensors for `lookup`, marked as checked if the batch is unchanged."""
+        """Returns `inputs` with plain tensors in place of `StaticIds`.
+
+        If the captured function has not altered the batch, `lookup` is recorded in `use`, so that `capture`
+        checks later batches for it, and the result is marked as `checked`.
+        """
         use, plain = self.use, pytree.tree_map_only(StaticIds, lambda each: each.plain, inputs)
         is_whole = inputs.keys == use.keys and inputs.lengths is use.lengths and inputs.offsets is use.offsets
         if not is_whole or not isinstance(inputs.weights, StaticIds | None):
@@ -106,21 +109,21 @@ class StaticIds(Tensor):
 
 @dataclass
 class StaticUse:
-    """What a captured function has done with one `KeyedJaggedTensor` of its batch."""
+    """Records how a captured function has used one `KeyedJaggedTensor` of its batch."""
 
     keys: tuple[str, ...]
     lengths: Tensor | None
     offsets: Tensor | None
     version: int  # of the ids, when the function was called
     padded: bool
-    used_elsewhere: bool = False
+    used_elsewhere: bool = False  # something other than a lookup has read the ids or weights
     lookups: dict[Any, None] = field(default_factory=dict)  # the lookups that have read it unchanged
 
 
 def copy_batch(features: Any, copy: Callable[[Tensor], Tensor]) -> Any:
     """Rebuilds a `KeyedJaggedTensor`, ours or TorchRec's, with `copy` applied to each of its tensors."""
     if isinstance(features, KeyedJaggedTensor):
-        return features._moved(copy)
+        return features._move_and_count_ids(copy)
     names, inverse = features.inverse_indices_or_none() or ([], None)
     weights, lengths, offsets, inverse = (
         None if tensor is None else copy(tensor)
@@ -145,23 +148,23 @@ def copy_batch(features: Any, copy: Callable[[Tensor], Tensor]) -> Any:
     )
 
 
-def positions(spec: Spec, keys: Sequence[str], where: str = "the batch") -> list[int]:
-    """Returns the position of each feature's key in `keys`. `where` names the keys' source in errors."""
+def feature_key_positions(spec: Spec, keys: Sequence[str], source: str = "the batch") -> list[int]:
+    """Returns each feature's position in `keys`. Raises `InputError` for a missing or repeated key."""
     found = {key: position for position, key in enumerate(keys)}
     if len(found) < len(keys):
         key, count = Counter(keys).most_common(1)[0]
-        raise InputError(f"key {key!r} appears {count} times in {where}, expected once")
+        raise InputError(f"key {key!r} appears {count} times in {source}, expected once")
     for feature in spec.features:
         if feature.key not in found:
             raise InputError(
-                f"feature {feature.key!r} of table {spec.tables[feature.table]!r} is missing from {where}, "
+                f"feature {feature.key!r} of table {spec.tables[feature.table]!r} is missing from {source}, "
                 f"whose keys are {list(keys)}"
             )
     return [found[feature.key] for feature in spec.features]
 
 
-def check_form(spec: Spec, inputs: Inputs, device: torch.device) -> int:
-    """Checks the tensors' types, shapes and devices, and returns the number of bags."""
+def check_shapes(spec: Spec, inputs: Inputs, device: torch.device) -> int:
+    """Returns the batch's number of bags. Raises `InputError` for a wrong dtype, shape or device."""
     ids = _checked_length("ids", inputs.values, 1, device)
     if inputs.lengths is not None:
         bags = _checked_length("lengths", inputs.lengths, 1, device)
@@ -181,52 +184,58 @@ def check_form(spec: Spec, inputs: Inputs, device: torch.device) -> int:
     return bags
 
 
-def bags_per_key(inputs: Inputs, bags: int) -> tuple[int, ...]:
-    """Returns each key's batch size, and raises `InputError` unless they add up to `bags`."""
+def bags_per_key(inputs: Inputs, num_bags: int) -> tuple[int, ...]:
+    """Returns each key's batch size. Raises `InputError` unless the sizes add up to `num_bags`."""
     keys = len(inputs.keys)
     if inputs.strides is None:
-        if bags < 0 or bags % (keys or 1):
-            raise InputError(f"{bags} bags for {keys} keys, expected the same number for each key")
-        return (bags // (keys or 1),) * keys
-    if len(inputs.strides) != keys or min(inputs.strides, default=0) < 0 or sum(inputs.strides) != bags:
+        if num_bags < 0 or num_bags % (keys or 1):
+            raise InputError(f"{num_bags} bags for {keys} keys, expected the same number for each key")
+        return (num_bags // (keys or 1),) * keys
+    if len(inputs.strides) != keys or min(inputs.strides, default=0) < 0 or sum(inputs.strides) != num_bags:
         raise InputError(
             f"stride or stride_per_key_per_rank gives batch sizes {list(inputs.strides)}, "
-            f"expected {keys} sizes that add up to the {bags} bags"
+            f"expected {keys} sizes that add up to the {num_bags} bags"
         )
     return inputs.strides
 
 
 def _checked_length(name: str, tensor: object, dims: int, device: torch.device) -> int:
-    """Checks a tensor's dimensions, dtype, device and storage, and returns its length."""
+    """Returns a tensor's length. Raises `InputError` for a wrong `dims`, dtype or device, or freed memory."""
     if not isinstance(tensor, Tensor):
         raise InputError(f"{name} are a {type(tensor).__name__}, expected a tensor")
     if tensor.ndim != dims or tensor.layout != torch.strided:
         raise InputError(f"{name} have shape {tuple(tensor.shape)}, expected a dense {dims}-D tensor")
-    suits = tensor.is_floating_point() if name == "weights" else tensor.dtype in _INTEGERS
-    if not suits and tensor.numel():  # `torch.tensor([])` is float
+    has_valid_dtype = tensor.is_floating_point() if name == "weights" else tensor.dtype in _INTEGERS
+    if not has_valid_dtype and tensor.numel():  # `torch.tensor([])` is float
         raise InputError(
             f"{name} are {tensor.dtype}, expected {'floats' if name == 'weights' else 'integers'}"
         )
     if tensor.device != device:
         raise InputError(f"{name} are on {tensor.device}, but the tables are on {device}")
-    reach = tensor.nbytes if tensor.is_contiguous() else _strided_reach(tensor)
-    if reach and tensor.storage_offset() * tensor.itemsize + reach > tensor.untyped_storage().nbytes():
+    size = tensor.nbytes if tensor.is_contiguous() else _spanned_bytes(tensor)
+    if size and tensor.storage_offset() * tensor.itemsize + size > tensor.untyped_storage().nbytes():
         raise InputError(
             f"the memory of the {name} has been freed; call clear_storage() after the batch's last use"
         )
     return tensor.shape[0]
 
 
-def _strided_reach(tensor: Tensor) -> int:
+def _spanned_bytes(tensor: Tensor) -> int:
     """Returns the number of bytes from a tensor's first item to the end of its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
-def raise_fault(spec: Spec, inputs: Inputs, skip_bad_ids: bool = False) -> NoReturn:
-    """Raises `InputError` for a batch's first fault. It is slow, so call it once a kernel has seen one."""
-    strides, count = bags_per_key(inputs, check_form(spec, inputs, inputs.values.device)), len(inputs.values)
-    lengths = inputs.cuts.long().diff() if inputs.lengths is None else inputs.lengths.long()
+def raise_input_error(spec: Spec, inputs: Inputs, skip_bad_ids: bool = False) -> NoReturn:
+    """Searches a batch for its first bad length, offset or id, and raises an `InputError` that names it.
+
+    It is slow, so it is called only after a kernel has reported a fault.
+    """
+    strides, count = (
+        bags_per_key(inputs, check_shapes(spec, inputs, inputs.values.device)),
+        len(inputs.values),
+    )
+    lengths = inputs.lengths_or_offsets.long().diff() if inputs.lengths is None else inputs.lengths.long()
     if inputs.offsets is not None:
         if inputs.offsets[0] != 0:
             raise InputError(f"offsets start at {int(inputs.offsets[0])}, expected 0")
@@ -234,7 +243,7 @@ def raise_fault(spec: Spec, inputs: Inputs, skip_bad_ids: bool = False) -> NoRet
             raise InputError(f"the lengths and the offsets disagree on bag {int(differing[0])}")
     lengths_by_key = lengths.split_with_sizes(strides)
     for key, part in zip(inputs.keys, lengths_by_key, strict=True):
-        if (bad := _outside(part, count + 1)).any():
+        if (bad := _out_of_range(part, count + 1)).any():
             bag = int(bad.nonzero()[0])
             raise InputError(
                 f"feature {key!r}: bag {bag} has length {int(part[bag])}, expected 0 to {count}, the id count"
@@ -245,19 +254,21 @@ def raise_fault(spec: Spec, inputs: Inputs, skip_bad_ids: bool = False) -> NoRet
         raise InputError(f"the bags' lengths add up to {int(lengths.sum())}, but there are {count} ids")
 
     ids_by_key = inputs.values[:count].long().split_with_sizes([int(part.sum()) for part in lengths_by_key])
-    for (key, table, _), position in zip(spec.features, positions(spec, inputs.keys), strict=True):
+    for (key, table, _), position in zip(
+        spec.features, feature_key_positions(spec, inputs.keys), strict=True
+    ):
         if inputs.inverse is not None:
             inverse = inputs.inverse[inputs.inverse_keys.index(key)].long()
-            if (bad := _outside(inverse, strides[position])).any():
+            if (bad := _out_of_range(inverse, strides[position])).any():
                 raise InputError(
                     f"feature {key!r}: inverse index {int(inverse[bad][0])} names none of "
                     f"its {strides[position]} bags"
                 )
         ids, rows = ids_by_key[position], spec.rows[table]
-        bad = _outside(ids, rows)
+        bad = _out_of_range(ids, rows)
         if bad.any() and not skip_bad_ids and not spec.is_dynamic(table):
             if spec.weighted and ids[bad][0] == PAST_POSITION_WEIGHTS:
-                _raise_too_long(key, ids, lengths_by_key[position])
+                _raise_bag_too_long(key, ids, lengths_by_key[position])
             raise InputError(
                 f"feature {key!r}: id {int(ids[bad][0])} is out of range for table {spec.tables[table]!r}, "
                 f"expected 0 <= id < {rows}"
@@ -265,7 +276,7 @@ def raise_fault(spec: Spec, inputs: Inputs, skip_bad_ids: bool = False) -> NoRet
     raise InputError("the batch held a bad id or length, but has been overwritten since it was passed in")
 
 
-def _raise_too_long(key: str, ids: Tensor, lengths: Tensor) -> NoReturn:
+def _raise_bag_too_long(key: str, ids: Tensor, lengths: Tensor) -> NoReturn:
     """Raises `InputError` for the first bag that has more ids than there are position weights."""
     first, ends = int((ids == PAST_POSITION_WEIGHTS).nonzero()[0]), lengths.cumsum(0)
     bag = int((ends <= first).sum())
@@ -275,6 +286,6 @@ def _raise_too_long(key: str, ids: Tensor, lengths: Tensor) -> NoReturn:
     )
 
 
-def _outside(values: Tensor, limit: int) -> Tensor:
+def _out_of_range(values: Tensor, limit: int) -> Tensor:
     """Returns a mask of the values that are not in `range(limit)`."""
     return (values < 0) | (values >= limit)

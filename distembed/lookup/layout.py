@@ -1,7 +1,10 @@
-"""The layout of the buffers that the input dist and the output dist send. It needs no group or device.
+"""Computes, in NumPy alone, the layout of the buffers that the input dist and the output dist send. A *route*
+goes from a *requester* rank to the *owner* of one shard. It sends either a feature's bags and gets partial
+sums back, or a table's distinct ids and *gathers* their rows. A *header* is the int64 message of counts that
+precedes the ids.
 
 `InputLayout` depends on this rank's batch shape, and `OutputLayout` also on the other ranks' and on how many
-distinct rows are gathered. Both are kept while those stay the same.
+distinct rows are gathered. Both are cached while those stay the same.
 """
 
 from functools import cached_property
@@ -34,13 +37,16 @@ from distembed_kernels.unique import RowBlocks
 
 
 class SendOrder(NamedTuple):
-    """The order in which lists of ids are sent. A kernel writes each once, but it may go to several ranks."""
+    """Maps lists of ids from the order in which a kernel writes them to the order of the all-to-all.
+
+    A list is written once, but is sent to every rank that holds a column shard of its rows.
+    """
 
     written: np.ndarray  # a route for each list, as they are written; -1 for an empty one
     sent: list[int] | None  # the lists as they are sent; None if that is how they are written
 
-    def arrange(self, values: Tensor, sizes: np.ndarray) -> Tensor:
-        """Returns the lists in sending order. `values` starts with them as written, in these `sizes`."""
+    def reorder(self, values: Tensor, sizes: np.ndarray) -> Tensor:
+        """Splits the start of `values` into lists of these `sizes`, and joins them in sending order."""
         values = values[: int(sizes.sum())]
         if self.sent is None:
             return values
@@ -49,21 +55,19 @@ class SendOrder(NamedTuple):
 
 
 def _send_order(written: np.ndarray, sent: np.ndarray) -> SendOrder:
-    """Returns the `SendOrder` for the permutation `sent`, which is left out if it changes nothing."""
+    """Returns `SendOrder(written, sent)`, with None for `sent` if the lists are already in sending order."""
     return SendOrder(written, None if np.array_equal(sent, np.arange(len(written))) else sent.tolist())
 
 
 class HeaderLayout:
-    """Where the headers lie in their buffer: those to send in rank order, and then those received.
+    """The offsets of the headers in one buffer: first those to send, by rank, and then those received.
 
-    A rank outside this one's sharding group reads only the *shared* words, which a header starts with: the
+    A rank outside this one's sharding group gets only the *shared* fields, which a header starts with: the
     status, the faults, and the counts for replicated tables.
     """
 
     def __init__(self, routes: Routes, rank: int, world: int, agreed: HeaderSizes) -> None:
-        """Works out where each rank's header lies in the buffer that is sent and received, from the agreed
-        sizes.
-        """
+        """`agreed` has the header sizes that all collections on the process group use."""
         self.agreed, self.width = agreed, agreed.in_group
         self.first_rank = rank - routes.rank  # of the sharding group
         sizes = np.full(world, agreed.outside)
@@ -72,38 +76,38 @@ class HeaderLayout:
         first_word = self.size + self.first_rank * agreed.outside
         self.from_group = slice(first_word, first_word + routes.world * self.width)
         # [ranks, shared words]
-        self.from_all = self.size + self.starts[:, None] + np.arange(self.needs(routes).outside)
+        self.from_all = self.size + self.starts[:, None] + np.arange(self.min_sizes(routes).outside)
 
     @staticmethod
-    def needs(routes: Routes) -> HeaderSizes:
-        """Returns the smallest header sizes, in words, that have room for these routes."""
+    def min_sizes(routes: Routes) -> HeaderSizes:
+        """Returns the smallest header sizes, in int64 values, that have room for these routes."""
         return HeaderSizes(routes.world, COUNTS + 2 * routes.positions, COUNTS + 2 * routes.replicas)
 
 
 class InputLayout:
-    """The arguments of the kernels that route a batch, and the contents of the headers that they fill in.
+    """The arguments of the kernels that bucket a batch by owner, and of the one that fills in the headers.
 
-    The lengths sent to each rank start with a zero. The running sum of all that a rank receives is then
-    its offsets, with no launch spent on the first.
+    The lengths sent to each rank start with a zero, so a single `cumsum` turns all that a rank receives into
+    offsets.
     """
 
     def __init__(
-        self, routes: Routes, headers: HeaderLayout, spec: Spec, shape: BatchShape, gathered: np.ndarray
+        self, routes: Routes, headers: HeaderLayout, spec: Spec, shape: BatchShape, is_gathered: np.ndarray
     ) -> None:
-        """`gathered` `[tables]` is true where distinct rows are fetched, in place of partial sums."""
+        """`is_gathered` `[tables]` is true where owners return distinct rows, and not partial sums."""
         self.routes, every, segments = routes, routes.all, shape.segments.array
-        self.gathered = gathered
-        self.active = (every.kind == ROWS) == gathered[every.table]
+        self.gathered = is_gathered
+        self.active = (every.kind == ROWS) == is_gathered[every.table]
         self.is_bags, self.is_rows = self.active & (every.kind <= REDUCED), self.active & (every.kind == ROWS)
         self.bags = np.where(self.active & (every.kind != ROWS), segments[every.feature, BAGS], 0)  # by route
         self.sends_bags, self.sends_rows = bool(self.is_bags.any()), bool(self.is_rows.any())
-        self.lengths_per_rank = routes.per_rank(self.bags * self.is_bags) + 1
+        self.lengths_per_rank = routes.sum_per_rank(self.bags * self.is_bags) + 1
 
         counts = np.zeros((len(every), 2, 3), np.int64)  # each route's two words, for `write_header`
         counts[:, 0, header.START] = self.bags
         counts[self.is_bags, 1] = self._lay_out_bags(segments)
         if self.sends_rows:
-            counts[self.is_rows] = self._lay_out_rows(spec, shape.segments, gathered)[:, None]
+            counts[self.is_rows] = self._lay_out_rows(spec, shape.segments, is_gathered)[:, None]
 
         # Where a sent header has each route's bags. Its ids are in the next word.
         self.count_words = headers.starts[headers.first_rank + every.rank] + COUNTS + 2 * routes.position
@@ -119,24 +123,27 @@ class InputLayout:
         self._words: dict[tuple[int, int], Constants] = {}
         self.lengths_to = self.lengths_per_rank.tolist()
 
-    def header_words(self, call_hash: int, header_flags: int) -> Constants:
-        """Returns the cached argument of `write_header`, which says where each word comes from.
+    def header_descriptors(self, call_hash: int, header_flags: int) -> Constants:
+        """Returns the cached descriptors that tell the `write_header` kernel the source of each value.
 
-        It covers the headers to send, room for the ones to receive, and words for this rank alone.
+        They cover the headers to send, room for those to receive, and a sequence lookup's own offsets.
         """
         if (key := (call_hash, header_flags)) not in self._words:
-            self._words[key] = Constants(self._list_words(call_hash, header_flags))
+            self._words[key] = Constants(self._build_header_descriptors(call_hash, header_flags))
         return self._words[key]
 
-    def _list_words(self, call_hash: int, header_flags: int) -> np.ndarray:
-        """Builds the descriptors for `write_header`, with this call's hash and flags in every header."""
+    def _build_header_descriptors(self, call_hash: int, header_flags: int) -> np.ndarray:
+        """Builds the `[values, 3]` array of `header_descriptors`, with the hash and flags in every header."""
         sent = self._sent_words.copy()
         sent[self._header_starts + words.CALL_HASH, header.START] = call_hash
         sent[self._header_starts + words.FLAGS, header.START] = header_flags
         return np.concatenate([sent, np.zeros_like(sent), self._own_words])
 
     def _lay_out_bags(self, segments: np.ndarray) -> np.ndarray:
-        """Sets the arguments of `route`, and returns the header word for each bag route's ids."""
+        """Sets `routing`, for the `route` kernel, and `bag_order`, for the routes that send bags.
+
+        Returns `[those routes, 3]` descriptors, from which `write_header` counts each one's ids.
+        """
         routes, every = self.routes, self.routes.all
         chosen = routes.sent[self.is_bags[routes.sent]]
         rank_starts = every.rank[chosen].searchsorted(np.arange(routes.world))
@@ -161,12 +168,15 @@ class InputLayout:
         start = first_out[place[lists.searchsorted(every.id_list[self.is_bags])]]
         return int_array(np.full(len(start), header.ROUTED_OFFSETS), start, start + self.bags[self.is_bags])
 
-    def _lay_out_rows(self, spec: Spec, segments: Segments, gathered: np.ndarray) -> np.ndarray:
-        """Sets the arguments of `unique`, and returns the header word for each row route's ids."""
+    def _lay_out_rows(self, spec: Spec, segments: Segments, is_gathered: np.ndarray) -> np.ndarray:
+        """Sets `row_blocks`, for the `unique` kernel, and `row_order`, for the routes that gather rows.
+
+        Returns `[those routes, 3]` descriptors, from which `write_header` counts each one's distinct ids.
+        """
         routes, every = self.routes, self.routes.all
-        self.table_numbers = np.where(gathered, gathered.cumsum() - 1, -1)  # among the gathered tables
-        gathered_rows = np.array(routes.table_rows, np.int64)[gathered]
-        self.gathered_widths = np.array(spec.widths, np.int64)[gathered]
+        self.table_numbers = np.where(is_gathered, is_gathered.cumsum() - 1, -1)  # among the gathered tables
+        gathered_rows = np.array(routes.table_rows, np.int64)[is_gathered]
+        self.gathered_widths = np.array(spec.widths, np.int64)[is_gathered]
         self.gathered_segments = segments.renumbered(self.table_numbers)
 
         self.row_routes = np.flatnonzero(self.is_rows)
@@ -185,10 +195,10 @@ class InputLayout:
 
 
 class LinearMap:
-    """A sum of rectangles from one flat buffer into another, for `sum_blocks`. `adjoint` is its backward."""
+    """Tells `sum_blocks` which rectangles of a flat buffer to sum into another, and how to transpose that."""
 
     def __init__(self, *columns: np.ndarray | int) -> None:
-        """Builds the map from the columns of its `Blocks` descriptors."""
+        """`columns` are the seven columns of a `Blocks` array. A scalar holds for every rectangle."""
         self.forward = Blocks(int_array(*columns))
 
     @cached_property
@@ -209,15 +219,15 @@ class OutputLayout:
         shard_numbers: np.ndarray,  # [own routes]
         with_lengths: bool,  # whether any rank sends bags
     ) -> None:
-        """Lays out one batch's lookup on the owner, its output dist and the merge of the results."""
         starts = self._lay_out_results(inputs.routes, received)
         self._lay_out_owned_bags(inputs.routes, received, starts, shard_numbers, with_lengths)
         self._lay_out_merge(inputs, shape, sent)
 
     def _lay_out_results(self, routes: Routes, received: np.ndarray) -> np.ndarray:
-        """Returns where each result starts in the owner's output, `[requesters, own routes]`.
+        """Sets the split sizes that this rank sends in the output dist. Returns the offset of each result in
+        its send buffer, `[requesters, own routes]`.
 
-        The output holds what goes to each requester, and after that what goes to each relay.
+        The buffer holds what goes to each requester, and after that what goes to each relay.
         """
         own, reduced = routes.own, routes.own.kind == REDUCED
         sizes = received * (own.width * ~reduced)
@@ -229,14 +239,14 @@ class OutputLayout:
 
         onward, by_relay = received * (own.width * reduced), routes.relay_of.argsort(kind="stable")
         onward_starts = prefix_sum(onward[by_relay])[:-1].reshape(received.shape)[by_relay.argsort()]
-        self.to_relays = _add_by_rank(routes.relay_of, onward.sum(1), routes.world)
+        self.to_relays = _sum_by_rank(routes.relay_of, onward.sum(1), routes.world)
         self.size += int(onward.sum())
         rows, width = (
             received[routes.relayed_for, routes.relayed_position],
             own.width[routes.relayed_position],
         )
         source, target = prefix_sum(rows * width)[:-1], starts[routes.relayed_for, routes.relayed_position]
-        self.to_this_relay = _add_by_rank(routes.relayed_from, rows * width, routes.world)
+        self.to_this_relay = _sum_by_rank(routes.relayed_from, rows * width, routes.world)
         order = target.argsort(kind="stable")
         width = width[order]
         self.relay_sums = LinearMap(source[order], width, target[order], width, rows[order], width, -1)
@@ -250,7 +260,7 @@ class OutputLayout:
         shard_numbers: np.ndarray,
         with_lengths: bool,
     ) -> None:
-        """Sets `segments` for the owner's lookup, with one for each requester and route.
+        """Sets `segments` for looking up the ids that this rank received: one per requester and route.
 
         Kernels then read the ids as they arrived: all bags, and then each distinct id as a bag of its own.
         """
@@ -274,8 +284,11 @@ class OutputLayout:
         self.row_count = int((received @ (own.kind == ROWS)).sum())
 
     def _lay_out_merge(self, inputs: InputLayout, shape: BatchShape, sent: np.ndarray) -> None:
-        """Sets the maps that add returned partial sums into the batch's output (`sums`), and put returned
-        distinct rows into one matrix per table (`rows`)."""
+        """Sets the two `LinearMap`s that unpack what the owners send back.
+
+        `sums` adds partial sums into the batch's output, and `rows` puts gathered rows into a matrix per
+        table.
+        """
         routes, every = inputs.routes, inputs.routes.all
         arrival = prefix_sum((sent * every.width * (every.kind != REDUCED))[routes.sent])
         self.from_owners = np.diff(arrival[routes.rank_edges]).tolist()
@@ -302,8 +315,8 @@ class OutputLayout:
         self.rows = LinearMap(source[index], width, target, widths[table], sent[index], width, -1)
 
 
-def _add_by_rank(ranks: np.ndarray, sizes: np.ndarray, world: int) -> list[int]:
+def _sum_by_rank(ranks: np.ndarray, sizes: np.ndarray, world_size: int) -> list[int]:
     """Returns the total of `sizes` for each rank. `ranks` has the rank of each size."""
-    totals = np.zeros(world, np.int64)
+    totals = np.zeros(world_size, np.int64)
     np.add.at(totals, ranks, sizes)
     return totals.tolist()

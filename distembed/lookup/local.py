@@ -1,4 +1,7 @@
-"""Lookup interfaces, and their single-process implementations, which read the batch as it is."""
+"""The lookup interfaces, and their single-process implementations. `Lookup.start` turns a batch into a
+`Call`, and `Call.forward` gives an `Output`, which yields the rows and runs backward. A *mask* is an int with
+a bit per table. *Faults* are a small device tensor in which kernels count bad ids and flag malformed lengths.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,9 +13,15 @@ import torch
 from torch import Tensor
 
 from distembed.errors import InputError
-from distembed.lookup.batch import Batch, BatchReader, assert_on_device
+from distembed.lookup.batch import Batch, BatchReader, assert_no_faults_on_device
 from distembed.lookup.inputs import Inputs, StaticIds
-from distembed.lookup.output_gradient import DistinctRows, OutputGradient, as_floats, copy_gradient, is_summed
+from distembed.lookup.output_gradient import (
+    DistinctRows,
+    OutputGradient,
+    as_float32,
+    copy_gradient,
+    is_large_enough_to_sum,
+)
 from distembed.lookup.spec import Options, Spec
 from distembed.table.bags import id_spans
 from distembed.table.table_set import NO_SLOTS, Gradient, TableSet
@@ -33,39 +42,38 @@ class Output(Protocol):
     """The result of one forward, which also runs its backward."""
 
     batch: Batch
-    # While the rows are on their way from other ranks: the stream that sent for them.
-    stream: torch.Stream | None
-    in_flight: bool
+    stream: torch.Stream | None  # on which the output dist was started, if there is one
+    in_flight: bool  # the rows are still on their way from other ranks
 
     def take(self) -> Tensor:
-        """Returns the pooled rows of `batch.bags`, waiting for them if need be. It is called once."""
+        """Returns the looked-up rows of `batch.bags`, computing or awaiting them. It may be called once."""
 
     def backward(
-        self, grad: OutputGradient, trainable: int, weights_learn: bool
+        self, grad: OutputGradient, trainable_mask: int, weights_need_grad: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
-        """Returns the gradient of `batch.bags.weights` if `weights_learn`, and the dense gradients of
-        unsharded tables. Sharded tables keep theirs until `step()`.
+        """Returns the gradient of the per-sample weights or None, and those of unsharded trainable tables.
 
-        `trainable` is a mask of the `TableSet`, or of the collection's own tables if they are not sharded.
+        Sharded tables store their gradients until `step()`. `trainable_mask` has a bit per table of the
+        `TableSet`, or of the collection if it is not sharded.
         """
 
 
 class Call:
-    """A batch that a lookup has started on. `parameters` are an unsharded collection's, one per table."""
+    """One batch's lookup, started but not yet run. `parameters` are unsharded tables' weights, if any."""
 
     batch: Batch
 
     def send_headers(self) -> None:
-        """Tells the other ranks the batch's sizes. A collective."""
+        """Starts the all-to-all that tells each rank how many ids to expect. A collective."""
 
     def send_ids(self) -> None:
         """Waits for the other ranks' headers, and starts the exchange of ids. A collective."""
 
     def sort_ahead(self) -> None:
-        """Starts the sort that the update will need."""
+        """Starts sorting the ids by row now, so that the optimizer step need not."""
 
     def fill_caches(self) -> None:
-        """Starts fetching the batch's rows."""
+        """Starts loading the batch's rows into the caches of cached tables."""
 
     def tensors(self) -> object:
         """Returns a pytree of the device tensors made so far."""
@@ -75,8 +83,8 @@ class Call:
         """Starts the lookup. `differentiable` says whether a backward may follow."""
         raise NotImplementedError
 
-    def without_rows(self, parameters: Sequence[Tensor]) -> Output:
-        """Returns an `Output` only to run its backward, since `torch.compile` cannot keep the forward's."""
+    def output_for_backward(self, parameters: Sequence[Tensor]) -> Output:
+        """Returns an `Output` for running only `backward`, since a compiled op cannot save the forward's."""
         return self.forward(parameters, differentiable=False)
 
 
@@ -87,14 +95,13 @@ class Lookup:
     training = True  # the collection's mode
 
     def __init__(self, spec: Spec, numbers: Sequence[int]) -> None:
-        """`numbers` are the positions in the set of the collection's tables."""
+        """`numbers` has the index of each of the collection's tables in their `TableSet`."""
         self.spec, self.numbers, self.mask = spec, numbers, sum(1 << number for number in numbers)
 
-    def start(self, features: Any, parameters: Sequence[Tensor], keep: bool) -> Call:
-        """Starts a call, by doing the work that needs no rows. `features` is a `KeyedJaggedTensor` or
-        `Inputs`.
+    def start(self, features: Any, parameters: Sequence[Tensor], copy_inputs: bool) -> Call:
+        """Reads and routes a `KeyedJaggedTensor` or `Inputs`, without reading any table's rows yet.
 
-        With `keep`, the call outlives this forward, so it must not depend on the caller's buffers.
+        With `copy_inputs`, the `Call` stays valid if the caller then overwrites the batch's tensors.
         """
         raise NotImplementedError
 
@@ -106,7 +113,7 @@ class UnshardedLookup(Lookup):
         super().__init__(spec, range(len(spec.tables)))
         self._reader = BatchReader(spec)
 
-    def start(self, features: Any, parameters: Sequence[Tensor], keep: bool) -> Call:
+    def start(self, features: Any, parameters: Sequence[Tensor], copy_inputs: bool) -> Call:
         if self.spec.dynamic:
             name = self.spec.tables[self.spec.dynamic.index(True)]
             raise RuntimeError(
@@ -115,7 +122,7 @@ class UnshardedLookup(Lookup):
         if parameters[0].is_meta:
             raise RuntimeError("the tables are on the meta device; call distembed.shard on the model first")
         inputs = Inputs.of(features, self.spec.weighted)
-        return _UnshardedCall(self._reader.read_local(inputs, parameters[0].device, keep))
+        return _UnshardedCall(self._reader.read_local(inputs, parameters[0].device, copy_inputs))
 
 
 @dataclass
@@ -135,25 +142,25 @@ class _UnshardedOutput:
 
     def take(self) -> Tensor:
         faults = self.batch.take_faults()
-        out = lookup(self._described(), self.batch.bags, self.batch.new_output(), faults)
-        self.batch.check(faults)
+        out = lookup(self._table_descriptors(), self.batch.bags, self.batch.new_output(), faults)
+        self.batch.check_faults(faults)
         return out
 
     def backward(
-        self, grad: OutputGradient, trainable: int, weights_learn: bool
+        self, grad: OutputGradient, trainable_mask: int, weights_need_grad: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
         """Sums the output's gradient into a dense gradient for each trainable table; see `Output`."""
-        bags, grad = self.batch.bags, as_floats(grad)
-        learners = [table for number, table in enumerate(self.parameters) if trainable >> number & 1]
-        totals = [allocate(table.shape, torch.float32, table.device).zero_() for table in learners]
-        segments = bags.segments.plan(_trainable_segments, trainable, len(self.parameters))
+        bags, grad = self.batch.bags, as_float32(grad)
+        trained = [table for number, table in enumerate(self.parameters) if trainable_mask >> number & 1]
+        totals = [allocate(table.shape, torch.float32, table.device).zero_() for table in trained]
+        segments = bags.segments.plan(_trainable_segments, trainable_mask, len(self.parameters))
         targets = Tables([*map(Table, totals)], grad.device)
         update(targets, bags._replace(segments=segments), grad, rules.ACCUMULATE)
-        grads = [total.to(table.dtype) for total, table in zip(totals, learners, strict=True)]
-        return weight_grad(self._described(), bags, grad) if weights_learn else None, grads
+        grads = [total.to(table.dtype) for total, table in zip(totals, trained, strict=True)]
+        return weight_grad(self._table_descriptors(), bags, grad) if weights_need_grad else None, grads
 
-    def _described(self) -> Tables:
-        """Checks the parameters' shapes, and returns their descriptors for the kernels."""
+    def _table_descriptors(self) -> Tables:
+        """Wraps the parameters as `Tables` for the kernels. Raises `ValueError` for a wrong shape."""
         spec = self.batch.spec
         for name, table, *shape in zip(spec.tables, self.parameters, spec.rows, spec.widths, strict=True):
             if list(table.shape) != shape:
@@ -165,44 +172,45 @@ class _UnshardedOutput:
         )
 
 
-def _trainable_segments(segments: Segments, trainable: int, count: int) -> Segments:
-    """Keeps the segments of the tables in the mask `trainable`, and numbers those tables from 0."""
-    learns = np.array([trainable >> number & 1 for number in range(count)])
-    return segments.renumbered(np.where(learns, learns.cumsum() - 1, -1))
+def _trainable_segments(segments: Segments, trainable_mask: int, num_tables: int) -> Segments:
+    """Returns only the segments of the tables in `trainable_mask`, with those tables renumbered from 0."""
+    is_trainable = np.array([trainable_mask >> number & 1 for number in range(num_tables)])
+    return segments.renumbered(np.where(is_trainable, is_trainable.cumsum() - 1, -1))
 
 
 class LocalLookup(Lookup):
-    """The lookup in sharded tables that are whole and on a single rank, so that nothing is exchanged."""
+    """The lookup after `shard` in a single process, when no table is split and so no id is routed."""
 
     tables: TableSet
 
     def __init__(
         self, spec: Spec, tables: TableSet, numbers: Sequence[int], options: Options, stats: Counter[str]
     ) -> None:
+        """`numbers` has the index of each of the collection's tables in `tables`."""
         super().__init__(spec, numbers)
         self.tables, self.options, self.stats = tables, options, stats
         self.reader = BatchReader(spec, tables.first_shards[numbers].tolist())
         self.on_accelerator = tables.device.type != "cpu"
         # Reading a batch's faults from a GPU would stall the host, so training leaves it to `step()`.
-        self.defers = self.on_accelerator and not tables.cached
-        self.unread: list[_DeferredCheck] = []
+        self.defers_checks = self.on_accelerator and not tables.cached
+        self.unread_checks: list[_DeferredCheck] = []
         # Sequences hand their ids back, and raw ids need all their bits.
-        self._may_narrow = options.index_dtype == torch.int32 and spec.pooled and not spec.dynamic
+        self._may_use_int32 = options.index_dtype == torch.int32 and spec.pooled and not spec.dynamic
         with torch.inference_mode(False):  # what only the device can count: ids looked up, and ids skipped
             self.device_counts = torch.zeros(2, dtype=torch.int64, device=tables.device)
 
-    def start(self, features: Any, parameters: Sequence[Tensor], keep: bool) -> Call:
+    def start(self, features: Any, parameters: Sequence[Tensor], copy_inputs: bool) -> Call:
         inputs = Inputs.of(features, self.spec.weighted)
         if type(inputs.values) is StaticIds:
             inputs = inputs.values.unwrap(inputs, self)
-        narrow = self._may_narrow and self.options.narrows(self.spec.most_rows, 0)
-        batch = self.reader.read_local(inputs, self.tables.device, keep, narrow)
+        as_int32 = self._may_use_int32 and self.options.may_use_int32(self.spec.max_rows, 0)
+        batch = self.reader.read_local(inputs, self.tables.device, copy_inputs, as_int32)
         if self.tables.cached and batch.spans is None:  # a cache slices the ids by their offsets
             batch.spans = batch.read_offsets(batch.shape.edges).T
         return _LocalCall(self, batch)
 
     def check(self, inputs: Inputs) -> None:
-        """Raises `InputError` for a batch that a lookup would refuse. On the host it needs no device."""
+        """Raises `InputError` for a bad batch, without looking it up. A CPU batch is checked on the CPU."""
         device = inputs.values.device if isinstance(inputs.values, Tensor) else self.tables.device
         batch = self.reader.read(inputs, device, backend=exact_backend(device))
         if not self.options.skip_bad_ids:
@@ -213,33 +221,34 @@ class LocalLookup(Lookup):
                 else batch.bags.segments
             )
             count_bad_ids(self.tables.descriptors, batch.bags._replace(segments=fixed), batch.faults)
-        batch.check(batch.faults)
+        batch.check_faults(batch.faults)
 
-    def read_checks(self, wait: bool) -> None:
-        """Raises for a bad batch in an earlier forward that has had no backward, which no step would check.
+    def read_deferred_checks(self, wait: bool) -> None:
+        """Raises `InputError` if the batch of an earlier forward was bad.
 
-        Without `wait`, it reads only the results that have already reached the host.
+        It skips forwards that have had a backward, which `step()` checks. Without `wait`, it reads only the
+        faults that have already reached the host.
         """
-        while self.unread and (wait or self.unread[0].is_ready()):
-            if not (check := self.unread.pop(0)).left_to_step:
+        while self.unread_checks and (wait or self.unread_checks[0].is_ready()):
+            if not (check := self.unread_checks.pop(0)).is_left_to_step:
                 check.read()
 
-    def settle_stats(self) -> None:
-        """Brings `stats` up to date. It waits for the device."""
+    def sync_stats(self) -> None:
+        """Waits for the device, and adds its counts of looked-up and skipped ids to `stats`."""
         if self.options.skip_bad_ids:
-            self.read_checks(wait=True)
+            self.read_deferred_checks(wait=True)
         for name, count in zip(("ids_looked_up", "skipped_ids"), self.device_counts.tolist(), strict=True):
             self.stats[name] += count
         self.device_counts.zero_()
 
 
 class _DeferredCheck:
-    """A batch's faults, on their way to the host. In a CUDA graph they stay on the device."""
+    """A check of a batch whose faults go to the host asynchronously, so that forward need not wait."""
 
     def __init__(self, batch: Batch, faults: Tensor, skip_bad_ids: bool, stats: Counter[str] | None) -> None:
-        """`stats` is None in a graph."""
+        """Starts copying `faults` to the host. In a CUDA graph `stats` is None, and nothing is copied."""
         self.faults = faults[MALFORMED if skip_bad_ids else BAD_IDS :]
-        self.left_to_step = False
+        self.is_left_to_step = False
         self._batch, self._skip_bad_ids, self._stats = batch, skip_bad_ids, stats
         self._download = None if stats is None else Download(faults)
 
@@ -251,7 +260,7 @@ class _DeferredCheck:
         if self._download is None or self._stats is None:
             return
         try:
-            self._stats["skipped_ids"] += self._batch.check(self._download, self._skip_bad_ids)
+            self._stats["skipped_ids"] += self._batch.check_faults(self._download, self._skip_bad_ids)
         except InputError as error:
             raise InputError(f"in an earlier forward: {error}") from None
         self._download = None
@@ -265,17 +274,17 @@ class _LocalCall(Call):
         self.lookup, self.batch = lookup, batch
 
     def sort_ahead(self) -> None:
-        if self.batch.spec.pooled or not is_summed(self.batch.bags):
+        if self.batch.spec.pooled or not is_large_enough_to_sum(self.batch.bags):
             self.runs = self.lookup.tables.sort_ahead(self.batch.bags, self.lookup.mask)
         elif torch.is_grad_enabled():
             self._find_distinct_ahead()
 
     def _find_distinct_ahead(self) -> None:
-        """Starts to find a sequence lookup's distinct ids on an accelerator, for backward to sum by."""
+        """On an accelerator, starts finding the distinct ids that backward sums a sequence's gradient by."""
         tables, bags = self.lookup.tables, self.batch.bags
-        trainable = tables.trainable & self.lookup.mask
-        if self.lookup.on_accelerator and trainable and self.distinct is None and is_summed(bags):
-            self.distinct = DistinctRows.find(tables, bags, trainable)
+        mask = tables.trainable & self.lookup.mask
+        if self.lookup.on_accelerator and mask and self.distinct is None and is_large_enough_to_sum(bags):
+            self.distinct = DistinctRows.find(tables, bags, mask)
 
     def fill_caches(self) -> None:
         self.lookup.tables.fill_caches(self.batch.bags, self.batch.spans)
@@ -301,21 +310,21 @@ class _LocalOutput:
         self._distinct, self._differentiable = call.distinct, differentiable
 
     def take(self) -> Tensor:
-        """Runs the lookup. In training on an accelerator, its faults are read later, by `step()`."""
+        """Runs the lookup and checks the batch. Training on an accelerator defers that check to `step()`."""
         lookup, batch, tables = self._lookup, self.batch, self._lookup.tables
         capturing = lookup.on_accelerator and is_capturing(tables.device)
-        if lookup.unread and not capturing:
-            lookup.read_checks(wait=not self._differentiable)
+        if lookup.unread_checks and not capturing:
+            lookup.read_deferred_checks(wait=not self._differentiable)
         out = batch.new_output(tables.dynamic is not None and lookup.training)  # see `add_initial`
         faults, skip_bad_ids = batch.take_faults(), lookup.options.skip_bad_ids
         self._slots = tables.lookup(batch.bags, batch.spans, out, faults, lookup.stats, lookup.training)
         self._version = tables.version
         if capturing:
             self._check_in_graph(faults)
-        elif self._differentiable and lookup.defers and lookup.training:
+        elif self._differentiable and lookup.defers_checks and lookup.training:
             self._check = _DeferredCheck(batch, faults, skip_bad_ids, lookup.stats)
-            lookup.unread.append(self._check)
-        elif skipped := batch.check(faults, skip_bad_ids):
+            lookup.unread_checks.append(self._check)
+        elif skipped := batch.check_faults(faults, skip_bad_ids):
             lookup.stats["skipped_ids"] += skipped
         if batch.shape.covers_batch and not capturing and not batch.inputs.padded:
             lookup.stats["ids_looked_up"] += batch.bags.ids.numel()
@@ -330,12 +339,12 @@ class _LocalOutput:
             lookup.tables.dynamic.is_captured = True
         self._check = _DeferredCheck(batch, faults, lookup.options.skip_bad_ids, None)
         if not batch.inputs.checked:
-            assert_on_device(self._check.faults)
+            assert_no_faults_on_device(self._check.faults)
         if lookup.options.skip_bad_ids:
             lookup.device_counts[1].add_(faults[BAD_IDS])
 
     def _count_ids(self) -> None:
-        """Counts the ids looked up. On an accelerator the count stays there until `stats()` asks."""
+        """Adds the batch's ids to the stat `ids_looked_up`, or to `device_counts` if the host would wait."""
         lookup, batch, bags = self._lookup, self.batch, self.batch.bags
         if batch.spans is not None or bags.ids.is_cpu:
             lookup.stats["ids_looked_up"] += int(np.diff(id_spans(bags, batch.spans)).sum())
@@ -347,38 +356,38 @@ class _LocalOutput:
             lookup.device_counts[0].add_((last - first).sum())
 
     def backward(
-        self, grad: OutputGradient, trainable: int, weights_learn: bool
+        self, grad: OutputGradient, trainable_mask: int, weights_need_grad: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
-        """Adds a copy of the gradient, or its sums by row, to the pending gradients; see `Output`."""
-        lookup, tables, batch, products = self._lookup, self._lookup.tables, self.batch, None
-        tables.check_trainable(trainable)
-        if weights_learn:
+        """Queues a copy of `grad`, or its sums by id, on the tables for the next `step()`; see `Output`."""
+        lookup, tables, batch, weights_grad = self._lookup, self._lookup.tables, self.batch, None
+        tables.check_trainable(trainable_mask)
+        if weights_need_grad:
             if self._version is not None:
                 tables.check_unchanged(self._version)
-            products = tables.weight_grad(
-                batch.bags, batch.spans, self._slots, as_floats(grad), lookup.training
+            weights_grad = tables.weight_grad(
+                batch.bags, batch.spans, self._slots, as_float32(grad), lookup.training
             )
-        if trainable:
-            if not batch.spec.pooled and (distinct := self._rows_to_sum(trainable)):
-                gradient = distinct.summed(tables, grad)
+        if trainable_mask:
+            if not batch.spec.pooled and (distinct := self._distinct_ids_to_sum_by(trainable_mask)):
+                gradient = distinct.sum_gradient(tables, grad)
             else:
-                is_ours = batch.expansion is not None
+                owns_grad = batch.expansion is not None
                 bags, kept = (
-                    (batch.bags, as_floats(grad)) if is_ours else copy_gradient(batch, grad, self._runs)
+                    (batch.bags, as_float32(grad)) if owns_grad else copy_gradient(batch, grad, self._runs)
                 )
                 gradient = Gradient(lookup.mask, bags, kept, None, self._slots, batch.spans, self._runs)
             if lookup.on_accelerator:
                 gradient.stream = current_stream(tables.device)
             if self._check is not None:
-                gradient.checks, self._check.left_to_step = (self._check,), True
-            tables.add_gradient(gradient, trainable)
-        return products, []
+                gradient.checks, self._check.is_left_to_step = (self._check,), True
+            tables.add_gradient(gradient, trainable_mask)
+        return weights_grad, []
 
-    def _rows_to_sum(self, trainable: int) -> DistinctRows | None:
-        """Returns the distinct ids to sum a sequence's gradient by, or None if a copy is better."""
+    def _distinct_ids_to_sum_by(self, trainable_mask: int) -> DistinctRows | None:
+        """Returns a sequence lookup's distinct ids, or None if copying its gradient beats summing it."""
         tables, bags, distinct = self._lookup.tables, self.batch.bags, self._distinct
-        if not is_summed(bags):
+        if not is_large_enough_to_sum(bags):
             return None
-        if distinct is None or trainable & ~distinct.mask:
-            distinct = DistinctRows.find(tables, bags, trainable)
+        if distinct is None or trainable_mask & ~distinct.mask:
+            distinct = DistinctRows.find(tables, bags, trainable_mask)
         return distinct if distinct.are_worth_summing() else None

@@ -34,29 +34,30 @@ MIN_SUMMED_ON_CPU, MIN_SUMMED_ON_ACCELERATOR, MIN_SUMMED_WIDTH = 2**21, 2**22, 3
 MAX_DISTINCT_ON_CPU = 0.5  # as a share of all the ids
 
 
-def as_floats(grad: OutputGradient) -> Tensor:
+def as_float32(grad: OutputGradient) -> Tensor:
     """Returns the gradient as one contiguous float32 tensor, which may be `grad` itself."""
     if not isinstance(grad, Tensor):
         grad = torch.cat(list(grad))
-    return grad if grad.dtype == torch.float32 and grad.is_contiguous() else _contiguous(grad, torch.float32)
+    return grad if grad.dtype == torch.float32 and grad.is_contiguous() else _dense_copy(grad, torch.float32)
 
 
-def as_parts(grad: OutputGradient) -> list[Tensor]:
-    """Returns the gradient as a list of contiguous tensors in its own dtype, as `sum_by_row` takes it."""
+def as_contiguous_list(grad: OutputGradient) -> list[Tensor]:
+    """Returns the gradient as a list of contiguous tensors, without casting it, for `sum_by_row`."""
     parts = [grad] if isinstance(grad, Tensor) else grad
-    return [each if each.is_contiguous() else _contiguous(each, each.dtype) for each in parts]
+    return [each if each.is_contiguous() else _dense_copy(each, each.dtype) for each in parts]
 
 
-def _contiguous(grad: Tensor, dtype: torch.dtype) -> Tensor:
+def _dense_copy(grad: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns a contiguous copy of `grad` in `dtype`."""
     return allocate(grad.shape, dtype, grad.device).copy_(grad)
 
 
 def copy_gradient(batch: Batch, grad: OutputGradient, runs: "Runs | None") -> tuple[Bags, Tensor]:
-    """Returns the batch's bags, and a float32 copy of `grad` in the layout that they describe.
+    """Returns the batch's bags, and a float32 copy of `grad` in the layout that their segments describe.
 
-    If a CPU's update will read each row many times, the copy is laid out feature by feature: strided rows
-    would crowd into a few sets of the cache.
+    On a CPU, a large gradient of long bags is laid out feature by feature, since the update reads each row
+    many times and strided rows would thrash the cache. It is not if `runs` has sorted the ids for the old
+    layout.
     """
     bags, size = batch.bags, batch.bags.segments.size
     if not isinstance(grad, Tensor):
@@ -68,21 +69,21 @@ def copy_gradient(batch: Batch, grad: OutputGradient, runs: "Runs | None") -> tu
     copy = scratch(size, torch.float32, grad.device)
     if runs is not None or not batch.spec.pooled or bags.ids.numel() <= 2 * bags.offsets.numel():
         return bags, copy.view(grad.shape).copy_(grad)
-    segments, blocks = bags.segments.plan(_by_feature, batch.spec)
-    sum_blocks(as_floats(grad), copy, blocks, None, bags.backend)
+    segments, blocks = bags.segments.plan(_feature_major_layout, batch.spec)
+    sum_blocks(as_float32(grad), copy, blocks, None, bags.backend)
     return bags._replace(segments=segments), copy
 
 
-def _by_feature(segments: Segments, spec: Spec) -> tuple[Segments, Blocks]:
-    """Returns segments for a matrix per feature, and the blocks that copy a gradient into that layout."""
+def _feature_major_layout(segments: Segments, spec: Spec) -> tuple[Segments, Blocks]:
+    """Returns segments that lay the output out as a matrix per feature, and the `Blocks` to copy it so."""
     old, new, widths = segments.array, segments.array.copy(), np.array(spec.feature_widths)
     new[:, START], new[:, STRIDE] = prefix_sum(old[:, BAGS] * widths)[:-1], widths
     blocks = int_array(old[:, START], old[:, STRIDE], new[:, START], widths, old[:, BAGS], widths, -1)
     return Segments(new, segments.size), Blocks(blocks)
 
 
-def is_summed(bags: Bags) -> bool:
-    """Whether a sequence lookup may keep its gradient as one sum per distinct row."""
+def is_large_enough_to_sum(bags: Bags) -> bool:
+    """Whether a sequence lookup's output is large and wide enough to keep its gradient as a sum per id."""
     size = bags.segments.size
     if size < (MIN_SUMMED_ON_CPU if bags.ids.is_cpu else MIN_SUMMED_ON_ACCELERATOR):
         return False
@@ -90,11 +91,10 @@ def is_summed(bags: Bags) -> bool:
 
 
 class DistinctRows(NamedTuple):
-    """The distinct ids of a sequence lookup in a world of one.
+    """The distinct ids of a single-process sequence lookup, by which backward sums the output's gradient.
 
-    An accelerator finds them ahead of the lookup. So their number has reached the host long before backward
-    needs it to allocate the sums, and that wait never leaves the device idle. A CUDA graph, which looks
-    up one table, cannot read that number. It has room for as many sums as there could be, and pads them.
+    An accelerator finds them before the lookup, so their count reaches the host long before backward needs it
+    to allocate the sums. A CUDA graph cannot read that count, and allocates for the worst case.
     """
 
     mask: int  # of the tables whose ids these are
@@ -104,24 +104,23 @@ class DistinctRows(NamedTuple):
 
     @classmethod
     def find(cls, tables: TableSet, bags: Bags, mask: int) -> "DistinctRows":
-        """Finds the distinct ids of the tables of `mask`, and starts to copy their counts to the host."""
+        """Finds the distinct ids of the tables in the bit `mask`, and starts downloading their counts."""
         bags = bags._replace(segments=tables.segments_of(bags.segments, mask))
         found = tables.distinct_ids(bags)
         in_graph = len(bags.segments.array) == 1 and (tables.in_captured_step or is_capturing(tables.device))
         return cls(mask, bags, found, None if in_graph else Download(found.bounds))
 
     def are_worth_summing(self) -> bool:
-        """Whether sums beat a copy: on a CPU if ids repeat, and always on a GPU, whose update reuses the
-        sort."""
+        """Whether summing the gradient by id beats a copy: on a GPU always, on a CPU if ids repeat."""
         if not self.bags.ids.is_cpu:
             return True
         return int(self.found.bounds[-1]) <= MAX_DISTINCT_ON_CPU * self.bags.segments.array[:, BAGS].sum()
 
-    def summed(self, tables: TableSet, grad: OutputGradient) -> Gradient:
+    def sum_gradient(self, tables: TableSet, grad: OutputGradient) -> Gradient:
         """Sums `grad` by id, and returns a `Gradient` in which each id occurs once."""
         widths = tables.descriptors.widths
         limits = tuple(len(each.rows) if each.index is None else 2**62 for each in tables.shards)
-        segments = self.bags.segments.plan(_padded_segments, limits, widths.tobytes())
+        segments = self.bags.segments.plan(_worst_case_segments, limits, widths.tobytes())
         if self.bounds is not None:
             segments = one_id_segments(np.diff(self.bounds.wait()), widths, segments.room)
         counts = segments.array[:, BAGS]
@@ -131,7 +130,7 @@ class DistinctRows(NamedTuple):
             ids, offsets = torch.where(offsets[:-1] < count, ids, -1), torch.minimum(offsets, count)
         sums = scratch(segments.size, torch.float32, tables.device)
         numbered = self.bags._replace(ids=self.found.inverse)
-        sum_by_row(TableShapes(counts, widths), numbered, as_parts(grad), sums, self.found.runs)
+        sum_by_row(TableShapes(counts, widths), numbered, as_contiguous_list(grad), sums, self.found.runs)
 
         spans = None if self.bounds is None else consecutive_spans(counts)
         if tables.dynamic is not None:
@@ -144,8 +143,12 @@ class DistinctRows(NamedTuple):
         return tables.part_of(Gradient(tables.all, bags, sums, spans=spans, runs=runs), self.mask)
 
 
-def _padded_segments(segments: Segments, limits: tuple[int, ...], widths: bytes) -> Segments:
-    """Returns segments with room for the sums of any batch of this size. Shard `s` can have at most
-    `limits[s]` distinct ids, and `widths` are the bytes of an int64 array."""
-    ids = np.bincount(segments.array[:, TABLE], segments.array[:, BAGS], len(limits)).astype(np.int64)
-    return one_id_segments(np.minimum(ids, limits), np.frombuffer(widths, np.int64))
+def _worst_case_segments(segments: Segments, max_ids_per_shard: tuple[int, ...], widths: bytes) -> Segments:
+    """Returns one-id segments with room for the most distinct ids that a batch of this size can have.
+
+    `widths` is the shards' int64 array of widths, as bytes so that it can be a cache key.
+    """
+    ids = np.bincount(segments.array[:, TABLE], segments.array[:, BAGS], len(max_ids_per_shard)).astype(
+        np.int64
+    )
+    return one_id_segments(np.minimum(ids, max_ids_per_shard), np.frombuffer(widths, np.int64))

@@ -1,7 +1,8 @@
-"""How a dynamic table's raw ids take part in the input dist.
+"""Routes a dynamic table's *raw ids*, which may be any int64, through the input dist. Each is replaced by an
+*address*, which encodes its row block and its position in the batch, and can be bucketed like a fixed table's
+id. The raw ids are put back just before they are sent.
 
-They are routed by their addresses (see `distembed_kernels.id_address`), and put in their place just before
-they are sent. Where the other ids travel as int32, their upper halves follow in a message of their own.
+If ids travel as int32, the raw ids' upper 32 bits follow in an all-to-all of their own.
 """
 
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ class Addresses:
     """Maps dynamic tables' raw ids to addresses, which can be bucketed by owner as fixed ids are."""
 
     def __init__(self, spec: Spec, placements: Sequence[Placement]) -> None:
-        """Notes where each dynamic table's hash buckets are cut into row shards, for routing raw ids."""
+        """Records the hash bucket at which each row block of each dynamic table starts."""
         self.dynamic = np.array(spec.dynamic)
         blocks = [len(each.row_edges) - 1 for each in placements]
         buckets = [bucket_count(each.rows) for each in placements] * self.dynamic
@@ -30,34 +31,37 @@ class Addresses:
         starts = [nearest_bucket(each.rows, row) for each in placements for row in each.row_edges[:-1]]
         self._cuts = BucketCuts(tables, np.array(starts, np.int64))
 
-    def of(self, bags: Bags, gathered: np.ndarray) -> Tensor:
-        """Returns the ids of `bags`, with addresses in place of raw ids. See `InputLayout` for `gathered`."""
-        distinct = bool((gathered & self.dynamic).any())
+    def replace_raw_ids(self, bags: Bags, is_gathered: np.ndarray) -> Tensor:
+        """Returns the ids of `bags`, with addresses in place of the dynamic tables' raw ids.
+
+        If a dynamic table `is_gathered` `[tables]`, equal raw ids get the same address.
+        """
+        distinct = bool((is_gathered & self.dynamic).any())
         return addresses(bags, self._cuts, distinct)
 
 
-def with_raw_ids(
-    routed: Tensor, sizes: np.ndarray, dynamic: np.ndarray, raw: Tensor, dtype: torch.dtype
+def replace_addresses(
+    routed: Tensor, sizes: np.ndarray, is_dynamic: np.ndarray, raw_ids: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """Puts raw ids back in place of their addresses. Returns the ids as `dtype`, and the raw ids' upper
-    halves if `dtype` cannot hold them.
+    """Puts the batch's `raw_ids` back in place of their addresses in `routed`.
 
-    `routed` holds lists of ids, of `sizes` `[lists]`. `dynamic` `[lists]` is true for a list of addresses.
+    `routed` holds lists of ids end to end, of `sizes` `[lists]`, and `is_dynamic` `[lists]` marks those of
+    addresses. Returns the ids as `dtype`, and the raw ids' upper 32 bits, which are empty for int64.
     """
-    where = _positions(prefix_sum(sizes)[:-1][dynamic], sizes[dynamic], routed)
-    routed, ids = routed.to(dtype), raw[routed[where]].long()
+    where = _index_of_spans(prefix_sum(sizes)[:-1][is_dynamic], sizes[is_dynamic], routed)
+    routed, ids = routed.to(dtype), raw_ids[routed[where]].long()
     routed[where] = ids.to(dtype)
     return routed, ids[:0] if dtype == torch.int64 else (ids >> 32).to(dtype)
 
 
-def with_upper_halves(ids: Tensor, spans: np.ndarray, upper: Tensor) -> Tensor:
-    """Rebuilds int64 raw ids from their halves. `spans` `[lists, 2]` has where the raw ids lie in `ids`."""
-    where, ids = _positions(spans[:, 0], spans[:, 1] - spans[:, 0], ids), ids.long()
+def join_id_halves(ids: Tensor, spans: np.ndarray, upper: Tensor) -> Tensor:
+    """Returns int32 `ids` as int64, with `upper` as the high 32 bits of those in `spans` `[lists, 2]`."""
+    where, ids = _index_of_spans(spans[:, 0], spans[:, 1] - spans[:, 0], ids), ids.long()
     ids[where] = (upper.long() << 32) | (ids[where] & 0xFFFFFFFF)
     return ids
 
 
-def _positions(starts: np.ndarray, sizes: np.ndarray, within: Tensor) -> Tensor | slice:
+def _index_of_spans(starts: np.ndarray, sizes: np.ndarray, within: Tensor) -> Tensor | slice:
     """Returns an index into `within` that selects the spans with these `starts` and `sizes`."""
     edges = prefix_sum(sizes)
     if (total := int(edges[-1])) in (0, len(within)):

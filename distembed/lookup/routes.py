@@ -1,7 +1,9 @@
-"""A collection's plan, flattened once into arrays that say which rank is asked for what.
+"""Flattens a collection's plan into arrays of routes, which say which rank is asked for which rows.
 
-A *route* takes one feature's bags, or one table's distinct ids, to one shard. Every rank sends every other a
-*header*, in which each route to that rank has a fixed position.
+A *route* takes one feature's bags, or one table's distinct ids, from a requester to the owner of one shard.
+Before the ids, every rank sends every other a *header*, with each route's sizes at a fixed position. Under
+the strategy `node_reduce`, one rank of each node, the *relay*, adds up the node's partial sums for a
+requester.
 """
 
 from collections.abc import Sequence
@@ -19,8 +21,8 @@ REDUCED = 1  # bags out, partial sums on to the requester's relay in the owner's
 ROWS = 2  # distinct ids out, rows back
 RELAY = 3  # nothing out, the sum of one node's `REDUCED` routes back
 
-# A header is these words, then the bags and the ids of each position. `CALL_HASH` stands for the collection
-# and its trainable tables. A *relay* is the rank that adds up one node's partial sums under `node_reduce`.
+# A header has these int64 fields, and then each route's numbers of bags and ids. `CALL_HASH` identifies the
+# collection and its trainable tables.
 STATUS, CALL_HASH, FLAGS, MALFORMED, BAD_IDS, COUNTS = range(6)
 
 
@@ -31,11 +33,11 @@ class RouteColumns:
     kind: np.ndarray
     table: np.ndarray
     feature: np.ndarray  # -1 for `ROWS`
-    id_list: np.ndarray  # numbers the lists of ids; the column blocks of a row block are sent the same one
-    result: np.ndarray  # numbers the column blocks of the results; its row blocks fill one together
-    cell: np.ndarray
-    rank: np.ndarray
-    replica: np.ndarray  # 1 where each rank asks itself
+    id_list: np.ndarray  # which list of ids it sends; the column shards of a row block share one
+    result: np.ndarray  # which column block of the output it adds to; all row blocks share one
+    cell: np.ndarray  # the shard's index in its table's grid
+    rank: np.ndarray  # the shard's owner
+    replica: np.ndarray  # 1 for a replicated table, which each rank looks up itself
     row_start: np.ndarray
     row_stop: np.ndarray
     column: np.ndarray
@@ -54,14 +56,15 @@ class RouteColumns:
 
 
 class Routes:
-    """Every route that this rank may use. A table whose strategy follows the batch has those of both."""
+    """The routes on which this rank may send ids (`all`), and those on which it receives ids (`own`).
+
+    A table whose return strategy is chosen for each batch has the routes of both strategies.
+    """
 
     def __init__(
         self, spec: Spec, placements: Sequence[Placement], rank: int, world: int, node_size: int
     ) -> None:
-        """Lists the routes on which `rank` sends each feature's ids to the shards' owners, and those on which
-        it receives ids. `node_size` is the number of ranks on a node.
-        """
+        """Lists the routes of `rank` among `world` ranks. `node_size` is the number of ranks on a node."""
         self.rank, self.world, self.node_size = rank, world, node_size
         routes = _list_routes(spec, placements, rank, world)
         self.table_rows = [int(_row_edges(spec, *each)[-1]) for each in enumerate(placements)]
@@ -71,7 +74,7 @@ class Routes:
         node_sum = routes.result[reduced] * world + routes.rank[reduced] // node_size
         _, first, relay_of_reduced = np.unique(node_sum, return_index=True, return_inverse=True)
         relays = routes[reduced[first]]
-        relays.kind[:], relays.rank = RELAY, self.relay(rank, relays.rank // node_size)
+        relays.kind[:], relays.rank = RELAY, self.relay_rank(rank, relays.rank // node_size)
         # Every header has room for the replicas, so that all ranks learn how many ids each gave them.
         self.replicas = int(routes.replica.sum())
         # Every rank sends a header of the same width, so this must not depend on who asks.
@@ -93,7 +96,7 @@ class Routes:
 
         # What reaches this rank as a relay, by owner, requester and route.
         self.reduces = len(reduced) > 0
-        self.relay_of = self.relay(np.arange(world), rank // node_size)
+        self.relay_of = self.relay_rank(np.arange(world), rank // node_size)
         near = np.flatnonzero(routes.rank[reduced] // node_size == rank // node_size)
         requester, among = (grid.ravel() for grid in np.meshgrid(np.flatnonzero(self.relay_of == rank), near))
         arrival = np.lexsort((self.position[reduced[among]], requester, routes.rank[reduced[among]]))
@@ -101,18 +104,18 @@ class Routes:
         self.relayed_for = requester[arrival]
         self.relayed_position = self.position[len(routes) - len(relays) + relay_of_reduced[among]][arrival]
 
-    def relay(self, requester: np.ndarray | int, node: np.ndarray | int) -> np.ndarray:
-        """Returns the rank of `node` that adds up its partial sums for `requester`."""
+    def relay_rank(self, requester: np.ndarray | int, node: np.ndarray | int) -> np.ndarray:
+        """Returns the rank on `node` that adds up the node's partial sums for the rank `requester`."""
         first = node * self.node_size
         return first + requester % self.node_size % np.minimum(self.node_size, self.world - first)
 
-    def per_rank(self, amounts: np.ndarray) -> np.ndarray:
+    def sum_per_rank(self, amounts: np.ndarray) -> np.ndarray:
         """Adds up `amounts` `[routes]` by the rank that each route goes to, and returns `[ranks]`."""
         return np.diff(prefix_sum(amounts[self.sent])[self.rank_edges])
 
 
 def route_kinds(spec: Spec, placement: Placement, world: int) -> list[int]:
-    """Returns the kinds of route that a table may use, with the planned one first."""
+    """Returns which of `DIRECT`, `REDUCED` and `ROWS` a table's routes may be, the planned kind first."""
     if not spec.pooled:
         return [ROWS]
     if world == 1 or placement.replicated:  # nothing travels, so there is nothing for a strategy to save
@@ -122,7 +125,10 @@ def route_kinds(spec: Spec, placement: Placement, world: int) -> list[int]:
 
 
 def _row_edges(spec: Spec, table: int, placement: Placement) -> np.ndarray:
-    """Returns the edges of a table's row blocks: as ids, or for a dynamic table as addresses."""
+    """Returns the boundaries `[row blocks + 1]` of a table's row blocks.
+
+    They are ids, or for a dynamic table the addresses that stand in for its ids (see `raw_ids.py`).
+    """
     edges = np.array(placement.row_edges)
     return BLOCK_SIZE * np.arange(len(edges)) if spec.is_dynamic(table) else edges
 

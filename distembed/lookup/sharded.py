@@ -1,4 +1,6 @@
-"""The lookup for any plan on any number of ranks: input dist, lookup at the owners, output dist; and back.
+"""The lookup for any plan on any number of ranks: input dist, lookup at the owners, output dist, and
+backward. A *requester* has the batch, and an *owner* a shard. An owner returns either partial sums of bags,
+or *gathered* distinct rows that the requester pools itself. An argument `call` names the operation in errors.
 
 Rows and gradients travel while the caller computes. The requester waits for its rows when it first reads
 them, and the owner for its gradients in `step()`.
@@ -15,7 +17,7 @@ from distembed._torch import profiler_range
 from distembed.lookup.batch import Batch
 from distembed.lookup.input_dist import WEIGHTS_LEARN, Exchange, InputDist
 from distembed.lookup.local import Call, Lookup, Output
-from distembed.lookup.output_gradient import OutputGradient, as_floats, as_parts
+from distembed.lookup.output_gradient import OutputGradient, as_contiguous_list, as_float32
 from distembed.lookup.spec import Options, Spec
 from distembed.table.table import ShardedTable
 from distembed.table.table_set import NO_SLOTS, Gradient, TableSet
@@ -37,21 +39,21 @@ class ShardedLookup(Lookup):
     def __init__(
         self, spec: Spec, tables: Sequence[ShardedTable], options: Options, stats: Counter[str], number: int
     ) -> None:
-        """Prepares lookups in `tables` that route ids to their owners. `number` identifies the collection."""
+        """`number` is the same on every rank, and unique among the process group's collections."""
         super().__init__(spec, [table.number for table in tables])
         self.exchange = Exchange(spec, tables, options, stats, number)
         self.tables = self.exchange.tables
-        # Reads the header of a prefetched batch once this step is queued, so that the device never idles.
+        # Sends a prefetched batch's ids. That waits for its headers, so it runs once this step is queued.
         self.send_prefetched: Callable[[], None] | None = None
-        # A group's collectives run in order, so `pipeline` holds later batches' headers back until then.
+        # Callbacks of `pipeline` that send later batches' headers, which must not delay this output dist.
         self.after_output_dist: list[Callable[[], None]] = []
 
-    def start(self, features: Any, parameters: Sequence[Tensor], keep: bool) -> "ShardedCall":
-        self.flush()
-        return ShardedCall(self, InputDist(self.exchange, features, keep))
+    def start(self, features: Any, parameters: Sequence[Tensor], copy_inputs: bool) -> "ShardedCall":
+        self.send_prefetched_ids()
+        return ShardedCall(self, InputDist(self.exchange, features, copy_inputs))
 
-    def flush(self) -> None:
-        """Starts to send the ids of a prefetched batch, if one is waiting for that."""
+    def send_prefetched_ids(self) -> None:
+        """Starts the all-to-all of ids that `prefetch` has put off, if there is one."""
         send, self.send_prefetched = self.send_prefetched, None
         if send is not None:
             send()
@@ -62,7 +64,7 @@ class ShardedCall(Call):
 
     def __init__(self, lookup: ShardedLookup, input_dist: InputDist) -> None:
         self.lookup, self.input_dist = lookup, input_dist
-        self.one_of_several = False  # if several are prefetched, ranks could take them in different orders
+        self.check_call_order = False  # if several are prefetched, ranks could take them in different orders
 
     @property
     def batch(self) -> Batch:  # type: ignore[override]
@@ -91,7 +93,7 @@ class ShardedCall(Call):
         """Finishes the input dist, looks up this rank's shards, and starts the output dist."""
         self.input_dist.send_ids()
         ranks, call = self.lookup.tables.ranks, f"the forward of {self.input_dist.name}"
-        if self.one_of_several:
+        if self.check_call_order:
             ranks.compare_calls(call, wait=not differentiable)
         if self.input_dist.error is not None:
             raise self.input_dist.error
@@ -102,7 +104,7 @@ class ShardedCall(Call):
             self.lookup.after_output_dist.pop(0)()
         return output
 
-    def without_rows(self, parameters: Sequence[Tensor]) -> Output:
+    def output_for_backward(self, parameters: Sequence[Tensor]) -> Output:
         self.input_dist.send_ids()
         if self.input_dist.error is not None:
             raise self.input_dist.error
@@ -114,7 +116,7 @@ class ShardedCall(Call):
 
 
 class _ShardedOutput:
-    """The output dist of one forward, and the way of its gradients back to the owners."""
+    """The output dist of one forward, and the backward that sends its gradients to the owners."""
 
     _slots = NO_SLOTS
     _returned: Callable[[], Tensor] | None = None
@@ -127,27 +129,33 @@ class _ShardedOutput:
         self._version, self._backend = self._tables.version, self.batch.bags.backend
         self.stream, self.in_flight = current_stream(self._tables.device), self._exchange.group.size > 1
 
-    def look_up(self, forward: str) -> None:
-        """Looks up what the ranks asked for, and starts to send that back. `forward` names the call."""
+    def look_up(self, call: str) -> None:
+        """Looks up the received ids in this rank's shards, and starts sending the results back."""
         layout, stats, bags = self._layout, self._exchange.stats, self.input_dist.wait_for_ids()
         output, spans = (
             scratch(layout.size, torch.float32, self._tables.device),
             self.input_dist.received.spans,
         )
-        faults = None if bags.segments.single_ids else self._spare_faults()
+        faults = None if bags.segments.single_ids else self._scratch_faults()
         self._slots = self._tables.lookup(bags, spans, output, faults, stats, self.lookup.training)
         stats["ids_looked_up"] += bags.ids.numel()
         with profiler_range("return"):
             if self._exchange.routes.reduces:
                 onward = output[layout.returned :]
-                partial = self._send(onward, layout.to_relays, layout.to_this_relay, "output", forward)()
+                partial = self._start_all_to_all(
+                    onward, layout.to_relays, layout.to_this_relay, "output", call
+                )()
                 sum_blocks(partial, output, layout.relay_sums.forward, None, self._backend)
                 output = output[: layout.returned]
-            self._returned = self._send(output, layout.to_requesters, layout.from_owners, "output", forward)
+            self._returned = self._start_all_to_all(
+                output, layout.to_requesters, layout.from_owners, "output", call
+            )
 
-    def _spare_faults(self) -> Tensor | None:
-        """Returns the batch's fault words if no lookup has used them, which saves a launch to make others.
-        Nothing reads them again, since the headers have reported the faults."""
+    def _scratch_faults(self) -> Tensor | None:
+        """Returns the batch's `faults` tensor as scratch for a lookup kernel, or None if it has been used.
+
+        That saves a launch to zero a new one. Nothing reads it again, since the headers have reported it.
+        """
         return None if self.batch.faults_taken else self.batch.take_faults()
 
     def take(self) -> Tensor:
@@ -157,36 +165,36 @@ class _ShardedOutput:
         returned, self._returned = self._returned(), None
         with profiler_range("merge"):
             has_partial_sums = bool(layout.sums.forward.target_size)
-            out = self.batch.new_output(in_floats=has_partial_sums)
+            out = self.batch.new_output(force_float32=has_partial_sums)
             if gathered is not None:
                 rows = scratch(layout.rows_size, torch.float32, returned.device)
                 sum_blocks(returned, rows, layout.rows.forward, None, self._backend)
                 tables = self._by_table(rows)
-                lookup(tables, gathered, out, self._spare_faults())
+                lookup(tables, gathered, out, self._scratch_faults())
                 self._gathered_rows = tables if gathered.weights is not None else None
             if has_partial_sums:
                 sum_blocks(returned, out, layout.sums.forward, self.batch.bags.offsets, self._backend)
         return out
 
     def backward(
-        self, grad: OutputGradient, trainable: int, weights_learn: bool
+        self, grad: OutputGradient, trainable_mask: int, weights_need_grad: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
-        """Sends the output's gradient to the owners, where it waits for `step()`; see `Output`."""
+        """Starts sending `grad` to the owners, which queue it for their next `step()`; see `Output`."""
         tables, input_dist, ranks = self._tables, self.input_dist, self._tables.ranks
         call = f"the backward of {self._name}"
         if ranks.order.forwards != 1:  # the ranks' losses could depend on different calls
             ranks.compare_calls(call, wait=False)
-        tables.check_trainable(trainable)
-        any_weights_learn = weights_learn if ranks.size == 1 else input_dist.header_flags & WEIGHTS_LEARN
-        if any_weights_learn:
+        tables.check_trainable(trainable_mask)
+        any_weight_grad = weights_need_grad if ranks.size == 1 else input_dist.header_flags & WEIGHTS_LEARN
+        if any_weight_grad:
             tables.check_unchanged(self._version)
         with profiler_range("spread"):
             if self.batch.spec.pooled:
-                spread = self._spread(grad := as_floats(grad))
+                owner_grad = self._grad_per_owner(grad := as_float32(grad))
             else:
-                spread = self._spread_sequences(as_parts(grad))
+                owner_grad = self._sequence_grad_per_owner(as_contiguous_list(grad))
         with profiler_range("send_gradients"):
-            output_grad = self._send_gradients(spread, call)
+            output_grad = self._send_gradients(owner_grad, call)
         gradient = Gradient(
             self.lookup.mask,
             input_dist.wait_for_ids(),
@@ -197,25 +205,25 @@ class _ShardedOutput:
             input_dist.runs,
             replica_ids=input_dist.replica_ids,
         )
-        products = self._weight_grad(as_floats(grad), gradient, call) if any_weights_learn else None
-        if trainable:
-            tables.add_gradient(gradient, trainable)
-        self.lookup.flush()
-        return products if weights_learn else None, []
+        products = self._weight_grad(as_float32(grad), gradient, call) if any_weight_grad else None
+        if trainable_mask:
+            tables.add_gradient(gradient, trainable_mask)
+        self.lookup.send_prefetched_ids()
+        return products if weights_need_grad else None, []
 
-    def _spread(self, grad: Tensor) -> Tensor:
-        """Lays out the output's gradient as the owners' results arrived: the backward of `take`."""
+    def _grad_per_owner(self, grad: Tensor) -> Tensor:
+        """The backward of `take`: turns the output's gradient into a flat send buffer, ordered by owner."""
         layout, gathered, distinct = self._layout, self._gathered_bags(), self.input_dist.distinct
-        spread = scratch(sum(layout.from_owners), torch.float32, grad.device)
-        sum_blocks(grad, spread, layout.sums.adjoint, self.batch.bags.offsets, self._backend)
+        owner_grad = scratch(sum(layout.from_owners), torch.float32, grad.device)
+        sum_blocks(grad, owner_grad, layout.sums.adjoint, self.batch.bags.offsets, self._backend)
         if gathered is not None and distinct is not None:
             rows = scratch(layout.rows_size, torch.float32, grad.device).zero_()
             update(self._by_table(rows), gathered, grad, rules.ACCUMULATE, runs=distinct.runs)
-            sum_blocks(rows, spread, layout.rows.adjoint, None, self._backend)
-        return spread
+            sum_blocks(rows, owner_grad, layout.rows.adjoint, None, self._backend)
+        return owner_grad
 
-    def _spread_sequences(self, grads: list[Tensor]) -> Tensor:
-        """Does `_spread` for a sequence lookup, which has no partial sums.
+    def _sequence_grad_per_owner(self, grads: list[Tensor]) -> Tensor:
+        """Does `_grad_per_owner` for a sequence lookup: sums the features' `grads` by distinct id.
 
         It cannot reuse the input dist's sort, which ran before the output was laid out.
         """
@@ -224,28 +232,36 @@ class _ShardedOutput:
         shapes = TableShapes(layout.rows_per_table, self.input_dist.input_layout.gathered_widths)
         rows = scratch(layout.rows_size, torch.float32, device)
         sum_by_row(shapes, gathered, grads, rows)
-        spread = scratch(sum(layout.from_owners), torch.float32, device)
-        sum_blocks(rows, spread, layout.rows.adjoint, None, self._backend)
-        return spread
+        owner_grad = scratch(sum(layout.from_owners), torch.float32, device)
+        sum_blocks(rows, owner_grad, layout.rows.adjoint, None, self._backend)
+        return owner_grad
 
-    def _send_gradients(self, spread: Tensor, call: str) -> Callable[[], Tensor]:
-        """Starts to send gradients to the owners. Returns a function that waits for this rank's."""
+    def _send_gradients(self, owner_grad: Tensor, call: str) -> Callable[[], Tensor]:
+        """Starts sending `owner_grad` to the owners. Returns a function that awaits this rank's share."""
         layout = self._layout
-        from_requesters = self._send(spread, layout.from_owners, layout.to_requesters, "gradient", call)
+        from_requesters = self._start_all_to_all(
+            owner_grad, layout.from_owners, layout.to_requesters, "gradient", call
+        )
         if not self._exchange.routes.reduces:
             return from_requesters
         arrived = from_requesters()
-        partial = scratch(sum(layout.to_this_relay), torch.float32, spread.device)
+        partial = scratch(sum(layout.to_this_relay), torch.float32, owner_grad.device)
         sum_blocks(arrived, partial, layout.relay_sums.adjoint, None, self._backend)
-        from_relays = self._send(partial, layout.to_this_relay, layout.to_relays, "gradient", call)
+        from_relays = self._start_all_to_all(
+            partial, layout.to_this_relay, layout.to_relays, "gradient", call
+        )
         return lambda: torch.cat([arrived, from_relays()])
 
-    def _weight_grad(self, grad: Tensor, gradient: Gradient, call: str) -> Tensor:
-        """Returns the gradient `[ids]` of the per-id weights, with the owners' parts of it. A collective."""
+    def _weight_grad(self, grad: Tensor, owned_gradient: Gradient, call: str) -> Tensor:
+        """Returns the gradient `[ids]` of this rank's per-sample weights. A collective.
+
+        Each owner computes it for the bags in its `owned_gradient`, and sends it back. For gathered rows it
+        is computed here, from the output's `grad`.
+        """
         input_dist, gathered, tables = self.input_dist, self._gathered_bags(), self._tables
-        owned = gradient.bags, gradient.spans, self._slots, gradient.values()
+        owned = owned_gradient.bags, owned_gradient.spans, self._slots, owned_gradient.values()
         products = tables.weight_grad(*owned, self.lookup.training)[: sum(input_dist.ids_from)]
-        self._exchange.count_bytes("gradient_bytes_sent", input_dist.ids_from, 4)
+        self._exchange.count_bytes_sent("gradient_bytes_sent", input_dist.ids_from, 4)
         products = self._exchange.group.all_to_all(products, input_dist.ids_from, input_dist.ids_to, call)
         if gathered is None or self._gathered_rows is None:
             total = products.new_zeros(len(self.batch.bags.ids))
@@ -258,20 +274,23 @@ class _ShardedOutput:
             return total.index_add_(0, input_dist.origins, products)
         return total.index_put_((input_dist.origins,), products, accumulate=True)
 
-    def _send(
-        self, values: Tensor, send: list[int], receive: list[int], what: str, call: str
+    def _start_all_to_all(
+        self, values: Tensor, send_splits: list[int], receive_splits: list[int], kind: str, call: str
     ) -> Callable[[], Tensor]:
-        """Starts an all-to-all of floats in `comm_dtype`. Returns a function that waits for the result."""
-        ranks, dtype = self._exchange.group, self._exchange.options.comm_dtype[what == "gradient"]
-        if narrows := dtype != torch.float32 and ranks.size > 1:
+        """Starts an all-to-all in `comm_dtype`. Returns a function that waits for the float32 result.
+
+        `kind` is "output" or "gradient", and selects the dtype and the counter in `stats`.
+        """
+        ranks, dtype = self._exchange.group, self._exchange.options.comm_dtype[kind == "gradient"]
+        if is_cast := dtype != torch.float32 and ranks.size > 1:
             values = values.to(dtype)
-        self._exchange.count_bytes(f"{what}_bytes_sent", send, values.itemsize)
-        out = scratch(sum(receive), values.dtype, values.device) if ranks.size > 1 else None
-        transfer = ranks.start_all_to_all(values, send, receive, call, out)
-        return (lambda: transfer.wait().float()) if narrows else transfer.wait
+        self._exchange.count_bytes_sent(f"{kind}_bytes_sent", send_splits, values.itemsize)
+        out = scratch(sum(receive_splits), values.dtype, values.device) if ranks.size > 1 else None
+        transfer = ranks.start_all_to_all(values, send_splits, receive_splits, call, out)
+        return (lambda: transfer.wait().float()) if is_cast else transfer.wait
 
     def _gathered_bags(self) -> Bags | None:
-        """Returns the bags that this rank pools itself, over the distinct rows that it gets back."""
+        """Returns the batch's bags with ids that index the gathered rows, or None if no table is gathered."""
         distinct, bags = self.input_dist.distinct, self.batch.bags
         if distinct is None:
             return None

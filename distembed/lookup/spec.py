@@ -1,4 +1,4 @@
-"""What a lookup needs to know of its collection, and the options of `shard` that it follows."""
+"""`Spec`, which describes a collection to its lookup, and `Options`, which holds the options of `shard`."""
 
 import json
 import warnings
@@ -22,7 +22,7 @@ class Spec:
     tables: tuple[str, ...]
     rows: tuple[int, ...]
     widths: tuple[int, ...]
-    means: tuple[bool, ...]
+    means: tuple[bool, ...]  # true for mean pooling
     features: tuple[Feature, ...]  # in output order
     pooled: bool
     weighted: bool
@@ -37,7 +37,7 @@ class Spec:
         weighted: bool,
         output_dtype: torch.dtype = torch.float32,
     ) -> "Spec":
-        """Describes a collection's tables and features from their configs, and checks `output_dtype`."""
+        """Builds a spec from tables' configs. Raises `ValueError` for an unsupported `output_dtype`."""
         if output_dtype not in DTYPES:
             raise ValueError(
                 f"output_dtype is {output_dtype!r}, expected torch.float32, torch.bfloat16 or torch.float16"
@@ -64,7 +64,7 @@ class Spec:
         return frozenset(feature.key for feature in self.features)
 
     @cached_property
-    def most_rows(self) -> int:
+    def max_rows(self) -> int:
         """The number of rows of the largest table."""
         return max(self.rows)
 
@@ -99,13 +99,16 @@ class Options:
     index_dtype: torch.dtype = torch.int64
     comm_dtype: tuple[torch.dtype, torch.dtype] = torch.float32, torch.float32  # forward, backward
     skip_bad_ids: bool = False
-    warned: bool = False  # `narrows` has given its warning
+    warned: bool = False  # `may_use_int32` has given its warning
 
-    def narrows(self, rows: int, ids: int) -> bool:
-        """Whether this rank may use int32 for a batch of so many ids, in shards of up to so many rows."""
+    def may_use_int32(self, num_rows: int, num_ids: int) -> bool:
+        """Whether a batch of `num_ids` ids, for shards of up to `num_rows` rows, may use int32 indices.
+
+        If the user asked for int32 but a count is too large for it, this warns once.
+        """
         if self.index_dtype != torch.int32 or not flags.enabled("int32_indices"):
             return False
-        largest, what = (rows, "rows") if rows >= INT32_LIMIT else (ids, "ids")
+        largest, what = (num_rows, "rows") if num_rows >= INT32_LIMIT else (num_ids, "ids")
         if largest >= INT32_LIMIT and not self.warned:
             self.warned = True
             warnings.warn(f"{largest} {what} are too many for int32 indices; using int64 there", stacklevel=2)

@@ -22,42 +22,43 @@ class Strategies:
     """Chooses, for each table and batch, whether owners return partial sums or distinct rows."""
 
     def __init__(self, spec: Spec, tables: Sequence[ShardedTable]) -> None:
-        """Notes each table's planned strategy, and whether a batch may overrule it. `spec` lists `tables`."""
+        """Records each table's planned strategy, and whether a batch may override it."""
         kinds = [route_kinds(spec, table.placement, table.sharding_ranks.size) for table in tables]
-        self._planned = np.array([each[0] == ROWS for each in kinds])
-        self._free = np.array([len(each) > 1 for each in kinds])
-        self._any_free = bool(self._free.any())
+        self._is_planned_gather = np.array([each[0] == ROWS for each in kinds])
+        self._is_adaptive = np.array([len(each) > 1 for each in kinds])
+        self._any_adaptive = bool(self._is_adaptive.any())
         self._table_of = np.array([feature.table for feature in spec.features])
         self._rows = np.array(spec.rows, np.float64)
         self._row_blocks = np.array([len(table.placement.row_cuts) + 1 for table in tables])
-        self._planned_length = np.array([_planned_length(table) for table in tables])
+        self._planned_length = np.array([_planned_bag_length(table) for table in tables])
         self._shape: BatchShape | None = None  # of the last batch
         self._expectation: tuple[np.ndarray, ...] = ()
 
-    def gathered(self, batch: Batch) -> np.ndarray:
-        """Returns a bool `[tables]`, true where distinct rows are to be fetched in place of partial sums."""
-        if not self._any_free:
-            return self._planned
+    def choose_gathered(self, batch: Batch) -> np.ndarray:
+        """Returns a bool `[tables]`: true where owners are to return distinct rows, and not partial sums."""
+        if not self._any_adaptive:
+            return self._is_planned_gather
         if batch.shape is not self._shape:
-            self._shape, self._expectation = batch.shape, self._expect(batch.shape)
+            self._shape, self._expectation = batch.shape, self._planned_id_counts(batch.shape)
         bags, expected, fewest, most = self._expectation
         ids = self._ids_per_table(batch, expected)
         if not np.count_nonzero(differs := (ids < fewest) | (ids > most)):
-            return self._planned
+            return self._is_planned_gather
         distinct = -self._rows * np.expm1(-ids / self._rows)  # of uniform ids; skewed ones give fewer
-        return np.where(differs, _GATHER_COST * distinct < bags * self._row_blocks, self._planned)
+        return np.where(differs, _GATHER_COST * distinct < bags * self._row_blocks, self._is_planned_gather)
 
-    def _expect(self, shape: BatchShape) -> tuple[np.ndarray, ...]:
-        """Returns each table's bags, its planned ids, and the fewest and most ids that keep the plan."""
+    def _planned_id_counts(self, shape: BatchShape) -> tuple[np.ndarray, ...]:
+        """Returns four `[tables]` arrays for batches of this shape: the number of bags, the number of ids
+        that the planner expects, and the fewest and the most ids for which the planned strategy is kept."""
         first, last = shape.edges
         bags = np.bincount(self._table_of, last - first)
         expected = bags * self._planned_length
-        fewest = np.where(self._free & ~self._planned, expected / _SWITCH_FACTOR, -np.inf)
-        most = np.where(self._free & self._planned, expected * _SWITCH_FACTOR, np.inf)
+        fewest = np.where(self._is_adaptive & ~self._is_planned_gather, expected / _SWITCH_FACTOR, -np.inf)
+        most = np.where(self._is_adaptive & self._is_planned_gather, expected * _SWITCH_FACTOR, np.inf)
         return bags, expected, fewest, most
 
     def _ids_per_table(self, batch: Batch, expected: np.ndarray) -> np.ndarray:
-        """Counts the batch's ids `[tables]`, or estimates them if counting would make the host wait."""
+        """Counts the batch's ids `[tables]`. If the host would have to wait, it scales `expected` instead."""
         offsets, hint = batch.bags.offsets, batch.inputs.ids_per_key
         if offsets.is_cpu:
             start, stop = offsets.numpy()[batch.shape.edges]
@@ -68,7 +69,7 @@ class Strategies:
         return expected * (len(batch.inputs.values) / max(expected.sum(), 1))
 
 
-def _planned_length(table: ShardedTable) -> float:
+def _planned_bag_length(table: ShardedTable) -> float:
     """Returns the mean bag length that the planner assumed for the table."""
     uses = [use for use in table.plan.workload.tables[table.name].uses if use.pooled]
     return sum(use.ids for use in uses) / max(sum(use.features for use in uses), 1)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from distembed.jagged import KeyedJaggedTensor, KeyedTensor
 from distembed.lookup.prefetch import Prefetched
 from distembed.modules import old_pickles, pickling
-from distembed.modules.autograd import when_read
+from distembed.modules.autograd import defer_until_read
 from distembed.modules.collection import TableCollection
 from distembed.tables import EmbeddingBagConfig, TableConfig
 
@@ -78,7 +78,7 @@ class EmbeddingBagCollection(TableCollection):
         names, widths = list(self._names), list(self._widths)
         if isinstance(rows, Tensor):
             return KeyedTensor(names, widths, self._by_sample(rows))
-        views = when_read(rows.output, lambda: [self._by_sample(rows.rows())])
+        views = defer_until_read(rows.output, lambda: [self._by_sample(rows.rows())])
         return KeyedTensor._late(lambda: views()[0], names, widths)
 
     def _by_sample(self, rows: Tensor) -> Tensor:

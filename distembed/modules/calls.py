@@ -15,62 +15,71 @@ from distembed.tables import PoolingType, TableConfig
 
 
 class TorchCall(NamedTuple):
-    """A call of a torch embedding module, as a batch and what is needed to shape its result."""
+    """A torch embedding module's arguments as a one-key batch, and what is needed to shape its result."""
 
     batch: KeyedJaggedTensor
     shape: tuple[int, ...]  # of the result
     padding: Tensor | None = None  # [ids, 1] true where a row must get no gradient
     padding_is_zero: bool = False  # such a row also reads as zero
-    counts: Tensor | None = None  # [bags, 1] what the sums are divided by
+    bag_sizes: Tensor | None = None  # [bags, 1] the ids other than padding, for a mean
 
-    def finish(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        """Turns the lookup's output into torch's result, applying `padding` and `counts`."""
+    def to_result(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        """Turns the lookup's `rows` into what the torch module returns, in `shape` and `dtype`.
+
+        It divides the sums of a mean by `bag_sizes`, and keeps the gradient from the rows of `padding`.
+        """
         width, padding = self.shape[-1], self.padding
-        if self.counts is not None:
-            rows = rows.view(-1, width) / self.counts
+        if self.bag_sizes is not None:
+            rows = rows.view(-1, width) / self.bag_sizes
         elif padding is not None and self.padding_is_zero:
             rows = rows.view(-1, width).masked_fill(padding, 0)
         elif padding is not None and rows.requires_grad:
             if torch.compiler.is_compiling():
                 rows = torch.where(padding, rows.view(-1, width).detach(), rows.view(-1, width))
             else:  # a hook spares the forward a pass over the rows
-                rows.register_hook(lambda grad: _masked(grad, padding, width))
+                rows.register_hook(lambda grad: _zero_padding_rows(grad, padding, width))
         return view_as_new(rows if rows.dtype == dtype else rows.to(dtype), self.shape)
 
 
-def _masked(grad: Tensor | None, padding: Tensor, width: int) -> Tensor | None:
+def _zero_padding_rows(grad: Tensor | None, padding: Tensor, width: int) -> Tensor | None:
     """Returns `grad` with zeros in the rows where `padding` `[ids, 1]` is true."""
     return None if grad is None else grad.reshape(-1, width).masked_fill(padding, 0).view(grad.shape)
 
 
 def embedding_call(config: TableConfig, padding_idx: int | None, ids: Tensor) -> TorchCall:
-    """Converts a call of `nn.Embedding`. All its ids form one sequence, whose length the host knows."""
+    """Converts the `ids` given to an `nn.Embedding`, of any shape, to a batch with a single bag."""
     values = _checked_tensor(config, "the ids", ids).reshape(-1)
     lengths = torch.full((1,), values.shape[0], dtype=torch.int64, device=values.device)
     return TorchCall(
         KeyedJaggedTensor(config.feature_names, values, lengths=lengths),
         (*ids.shape, config.embedding_dim),
-        None if padding_idx is None else (_comparable(values, padding_idx) == padding_idx).unsqueeze(1),
+        None
+        if padding_idx is None
+        else (_widen_for_comparison(values, padding_idx) == padding_idx).unsqueeze(1),
         padding_is_zero=config.dynamic is not None,
     )
 
 
 def bags_are_weighted(mode: str, padding_idx: int | None) -> bool:
-    """Whether an `nn.EmbeddingBag` needs a weighted lookup. Any call of a sum may bring weights, and padding
-    is left out by a weight of zero."""
+    """Whether an `nn.EmbeddingBag` with these settings needs a weighted lookup.
+
+    With mode "sum" any call may pass `per_sample_weights`, and padding is left out by a weight of zero.
+    """
     return mode == "sum" or padding_idx is not None
 
 
 def pooling_of(mode: str, padding_idx: int | None) -> PoolingType:
-    """Returns how an `nn.EmbeddingBag`'s lookup pools. With padding, a mean is a sum that is then divided by
-    the number of other ids."""
+    """Returns the pooling type that an `nn.EmbeddingBag` with these settings is looked up with.
+
+    A mean with padding is looked up as a sum, and then divided by the number of ids that are not padding.
+    """
     return PoolingType.MEAN if mode == "mean" and padding_idx is None else PoolingType.SUM
 
 
 def bag_call(
     config: TableConfig, module: nn.EmbeddingBag, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
 ) -> TorchCall:
-    """Converts a call of `nn.EmbeddingBag`, with the settings of `module`."""
+    """Converts the arguments of an `nn.EmbeddingBag` to a batch. Raises `InputError` for wrong shapes."""
     values = _checked_tensor(config, "the ids", ids).reshape(-1)
     if ids.dim() == 2 and offsets is None:
         offsets = torch.arange(ids.shape[0] + 1, device=ids.device) * ids.shape[1]
@@ -85,21 +94,21 @@ def bag_call(
         if module.mode != "sum" or _checked_tensor(config, "per_sample_weights", weights).shape != ids.shape:
             raise InputError(f'table {config.name!r}: per_sample_weights need mode="sum" and the ids\' shape')
         weights = weights.reshape(-1)
-    counts = None
+    bag_sizes = None
     if module.padding_idx is not None:
-        kept = _comparable(values, module.padding_idx) != module.padding_idx
+        kept = _widen_for_comparison(values, module.padding_idx) != module.padding_idx
         weights = kept.float() if weights is None else weights * kept
         if module.mode == "mean":  # the lookup checks the offsets, which until then must only be safe
             before = torch.cat([kept.new_zeros(1), kept]).cumsum(0)[offsets.long().clamp(0, values.shape[0])]
-            counts = before.diff().clamp(min=1).unsqueeze(1)
+            bag_sizes = before.diff().clamp(min=1).unsqueeze(1)
     elif weights is None and module.mode == "sum":
         weights = torch.ones(values.shape, dtype=torch.float32, device=values.device)
     batch = KeyedJaggedTensor(config.feature_names, values, weights, offsets=offsets)
-    return TorchCall(batch, (offsets.shape[0] - 1, config.embedding_dim), counts=counts)
+    return TorchCall(batch, (offsets.shape[0] - 1, config.embedding_dim), bag_sizes=bag_sizes)
 
 
-def _comparable(ids: Tensor, padding_idx: int) -> Tensor:
-    """Widens ids whose dtype may not hold `padding_idx`, since torch would wrap that around to another id."""
+def _widen_for_comparison(ids: Tensor, padding_idx: int) -> Tensor:
+    """Returns `ids`, as int64 if their dtype may not hold `padding_idx`, which would then wrap around."""
     return ids if ids.itemsize >= 4 and abs(padding_idx) < 2**31 else ids.long()
 
 

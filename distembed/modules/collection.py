@@ -1,4 +1,7 @@
-"""The base class of pooled and sequence collections: their tables, and the way into their lookup."""
+"""The base class of pooled and sequence collections, which holds their tables and starts their lookups.
+`pipeline` prefetches a batch's lookup, but gives the model the plain batch. An *offer* pairs the two, so that
+`forward` can recognise the batch and use the prefetched lookup.
+"""
 
 import copy
 import operator
@@ -16,7 +19,7 @@ from distembed._torch import eager, is_exporting, traces_without_breaks, version
 from distembed.errors import InputError
 from distembed.jagged import is_batch
 from distembed.lookup.batch import Sequences
-from distembed.lookup.input_dist import check_steps
+from distembed.lookup.input_dist import check_ranks_stepped_together
 from distembed.lookup.inputs import Inputs, StaticIds, copy_batch
 from distembed.lookup.local import LocalLookup, Lookup, Output, UnshardedLookup
 from distembed.lookup.prefetch import Prefetched, SideStream
@@ -44,16 +47,18 @@ COUNTERS = (
 
 
 class Offer(NamedTuple):
-    """A prefetched call, to be taken when `forward` is given the batch that it started on."""
+    """A prefetched lookup, with the keys, tensors and tensor versions of the batch that it was started on."""
 
     keys: tuple[str, ...]
     tensors: tuple[Tensor | None, ...]
     versions: list[int]
     prefetched: Prefetched
 
-    def suits(self, inputs: Inputs) -> bool:
-        """Whether `inputs` is the offer's batch, unchanged. It compares tensors by identity, since wrappers
-        and `to` may rebuild the batch around them."""
+    def matches(self, inputs: Inputs) -> bool:
+        """Whether `inputs` has the offer's keys and the very same tensors, with no change in place.
+
+        Tensors are compared, and not batches, since wrappers and `to` may rebuild the batch around them.
+        """
         same = inputs.keys == self.keys and all(map(operator.is_, inputs.tensors(), self.tensors))
         return same and self.versions == [version_of(tensor) for tensor in self.tensors]
 
@@ -73,7 +78,7 @@ class TableCollection(Collection):
     _batch_device: torch.device | None = None  # where batches are moved: `shard` may have chosen a GPU itself
     _offers: tuple["Offer", ...] = ()
     _options: Options | None = None  # the options of `shard`
-    _copies = 0  # see `number_of_copy`
+    _copies = 0  # see `new_copy_number`
     _number = 0  # tells it from the other collections on its ranks
 
     def __init__(
@@ -98,20 +103,20 @@ class TableCollection(Collection):
         self.reset_parameters()
 
     def _set_up(self, tables: Sequence[Any], output_dtype: torch.dtype) -> None:
-        """Checks and copies the configs, and starts with an unsharded lookup. It makes no table."""
+        """Checks and copies the configs, and creates the `Spec` and an unsharded lookup, but no weights."""
         self.configs = tuple(adopt(table) for table in tables)
-        _check_names(self.configs)
+        _check_table_names(self.configs)
         self.plan: Plan | None = None
         self._counters: Counter[str] = Counter()
         self._spec = Spec.of(self.configs, self.pooled, self.weighted, output_dtype)
-        self._use(UnshardedLookup(self._spec))
+        self._set_lookup(UnshardedLookup(self._spec))
 
     def path_of(self, table: str) -> str:
         """Returns the prefix of a table's keys in the collection's `state_dict`."""
         return f"{self._tables_attribute}.{table}"
 
-    def tie(self, table: str, module: Any) -> None:
-        """Uses the unsharded `module` of another collection as this table."""
+    def tie_table(self, table: str, module: Any) -> None:
+        """Makes `table` share the weight of `module`, which is another collection's unsharded table."""
         if isinstance(module, TableCollection):  # a single table, which must stay in its own place
             self.tables[table].weight, self.tables[table].initial = module.weight, module.initial
         else:
@@ -119,7 +124,7 @@ class TableCollection(Collection):
 
     @property
     def zero_rows(self) -> Sequence[int]:
-        """Rows that start at zero, whatever the initial values of the others."""
+        """The indices of rows that start at zero, such as a padding row. A plain collection has none."""
         return ()
 
     @property
@@ -142,7 +147,7 @@ class TableCollection(Collection):
         if self.plan is not None:
             raise RuntimeError("the output_dtype of a sharded collection is fixed; set it before shard")
         self._spec = Spec.of(self.configs, self.pooled, self.weighted, dtype)
-        self._use(UnshardedLookup(self._spec))
+        self._set_lookup(UnshardedLookup(self._spec))
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -168,8 +173,8 @@ class TableCollection(Collection):
         """
         if self.device.type != "cpu" and is_batch(features):
             with suppress(InputError):  # the lookup meets it again, where all ranks can raise together
-                features = copy_batch(features, SideStream(self.device).copy_in)
-        prefetched, lookup = self.start_early(features, one_of_several=True), self._lookup
+                features = copy_batch(features, SideStream(self.device).copy_to_device)
+        prefetched, lookup = self.start_prefetch(features, check_call_order=True), self._lookup
         prefetched.send_headers()
         if isinstance(lookup, ShardedLookup) and self.device.type != "cpu" and not lookup.tables.cached:
             lookup.send_prefetched = prefetched.send_ids
@@ -178,15 +183,15 @@ class TableCollection(Collection):
             prefetched.fill_caches()
         return prefetched
 
-    def start_early(self, features: Any, one_of_several: bool) -> Prefetched:
-        """Starts a batch's lookup ahead of its forward, for `prefetch` and `pipeline`."""
+    def start_prefetch(self, features: Any, check_call_order: bool) -> Prefetched:
+        """Reads and routes a batch ahead of its forward, with no collective; see `Prefetched`."""
         tables = self._lookup.tables
         parameters = self._parameters_in_order() if tables is None else []
         device = parameters[0].device if tables is None else tables.device
-        return Prefetched(self._lookup, features, parameters, device, one_of_several)
+        return Prefetched(self._lookup, features, parameters, device, check_call_order)
 
     def after_output_dist(self, callback: Callable[[], None]) -> None:
-        """Registers a callback for the next forward to call, once it has started to send its rows."""
+        """Has the next forward call `callback` after starting its output dist. A local lookup never does."""
         if isinstance(self._lookup, ShardedLookup):
             self._lookup.after_output_dist.append(callback)
 
@@ -196,23 +201,20 @@ class TableCollection(Collection):
             self._lookup.after_output_dist.clear()
 
     def make_offer(self, features: Any, prefetched: Prefetched) -> Offer:
-        """Pairs a prefetched call with its batch as that is now, so that `forward` can recognise it.
-
-        `pipeline` needs this, since its model is given the batch itself.
-        """
+        """Returns an `Offer` of `prefetched` for the batch `features`, as its tensors are now."""
         inputs = Inputs.of(features, self.weighted)
         return Offer(inputs.keys, inputs.tensors(), list(map(version_of, inputs.tensors())), prefetched)
 
-    def present(self, offer: Offer) -> None:
-        """Lets the next `forward` of the offer's batch use its prefetched call."""
+    def add_offer(self, offer: Offer) -> None:
+        """Lets the next `forward` of the offer's batch use the offer's prefetched lookup."""
         self._offers += (offer,)
 
-    def withdraw(self, offer: Offer) -> None:
-        """Takes back an offer that `present` made."""
+    def remove_offer(self, offer: Offer) -> None:
+        """Undoes `add_offer`, unless a forward has used the offer already."""
         self._offers = tuple(each for each in self._offers if each is not offer)
 
-    def reads(self, features: Any) -> bool:
-        """Whether a `KeyedJaggedTensor` holds what this collection needs."""
+    def can_look_up(self, features: Any) -> bool:
+        """Whether a `KeyedJaggedTensor` has all this collection's keys, and weights if it needs them."""
         has_keys = self._spec.keys.issubset(features.keys())
         return has_keys and not (self.weighted and features.weights_or_none() is None)
 
@@ -226,18 +228,20 @@ class TableCollection(Collection):
         if self.plan is None:
             raise RuntimeError("only a sharded collection keeps counters; call distembed.shard first")
         if isinstance(self._lookup, LocalLookup):
-            self._lookup.settle_stats()
+            self._lookup.sync_stats()
         counts = {name: int(self._counters[name]) for name in COUNTERS}
         if dynamic := [table for table in self._sharded_tables() if table.dynamic]:
             counts |= dynamic_stats(dynamic)
         return counts | {"cache_hits": max(0, self._counters["cache_lookups"] - counts["cache_misses"])}
 
-    def sharded(self, table_modules: Sequence[TableModule], options: Options, number: int) -> Self:
-        """Returns a sharded copy, which keeps a subclass's methods, attributes and hooks."""
+    def sharded_copy(
+        self, table_modules: Sequence[TableModule], options: Options, collection_number: int
+    ) -> Self:
+        """Returns a shallow copy whose tables are `table_modules`. It keeps the class and its hooks."""
         twin, modules = self._shallow_copy(), nn.ModuleDict()
         modules._modules.update({each.table.name: each for each in table_modules})
         setattr(twin, self._tables_attribute, modules)
-        twin.use_sharded_tables(options, number)
+        twin.use_sharded_tables(options, collection_number)
         return twin
 
     def _shallow_copy(self) -> Self:
@@ -248,13 +252,13 @@ class TableCollection(Collection):
         )
         return twin
 
-    def use_sharded_tables(self, options: Options, number: int) -> None:
-        """Prepares the lookup, once the collection holds a `TableModule` for each table.
+    def use_sharded_tables(self, options: Options, collection_number: int) -> None:
+        """Builds the sharded lookup, once the collection holds a `TableModule` for each table.
 
-        Its tables form one `TableSet`, which shares kernel launches, with those of the collections that share
-        a table with it. `number` identifies the collection, and is the same on every rank.
+        Collections that share a table get one `TableSet`, so their lookups are rebuilt too.
+        `collection_number` identifies the collection, and is the same on every rank.
         """
-        self._options, self._number = options, number
+        self._options, self._number = options, collection_number
         for table in self._sharded_tables():
             table.stats = self._counters
         linked = [each for table in self._sharded_tables() for each in table.set.collections]
@@ -276,14 +280,13 @@ class TableCollection(Collection):
         self._batch_device = None if ranks.device.type == "cpu" else ranks.device
         if ranks.size == 1 and all(len(table.shards) == 1 for table in tables):
             numbers = [table.number for table in tables]
-            self._use(LocalLookup(self._spec, tables[0].set, numbers, options, self._counters))
+            self._set_lookup(LocalLookup(self._spec, tables[0].set, numbers, options, self._counters))
         else:
-            self._use(ShardedLookup(self._spec, tables, options, self._counters, self._number))
+            self._set_lookup(ShardedLookup(self._spec, tables, options, self._counters, self._number))
         self._lookup.training = self.training
 
-    def number_of_copy(self) -> int:
-        """Returns a new collection number for a deep copy, such as a moving average. Ranks that make the same
-        copies get the same numbers."""
+    def new_copy_number(self) -> int:
+        """Returns a new collection number for a deep copy. Ranks that make the same copies get the same."""
         self._copies += 1
         return hash((self._number, self._copies)) % 2**31
 
@@ -298,13 +301,13 @@ class TableCollection(Collection):
     def __copy__(self) -> Self:
         twin = type(self).__new__(type(self))
         vars(twin).update(super().__getstate__(), _offers=())
-        twin._use(self._lookup)  # a copy's lookup needs a name of its own
+        twin._set_lookup(self._lookup)  # a copy's lookup needs a name of its own
         return twin
 
-    def _use(self, lookup: Lookup) -> None:
+    def _set_lookup(self, lookup: Lookup) -> None:
         """Installs a lookup, and registers it by name for `torch.compile`."""
         weakref.finalize(self, release_scratch)  # there may be no later step to let the blocks expire
-        self._lookup, self._lookup_name = lookup, compiled.name_lookup(lookup)
+        self._lookup, self._lookup_name = lookup, compiled.register_lookup(lookup)
         # Whether its lookups are collectives.
         self.exchanges = lookup.tables is not None and lookup.tables.ranks.size > 1
 
@@ -336,53 +339,56 @@ class TableCollection(Collection):
 
     @eager
     def _look_up_outside_graph(self, features: Any) -> tuple[Tensor | InFlight, Sequences | None]:
-        """Looks a batch up eagerly, without deferring the wait for its rows."""
+        """Breaks the `torch.compile` graph, looks a batch up eagerly, and waits for its rows."""
         return self._look_up_eagerly(features, may_defer=False)
 
     def _look_up_as_op(self, features: Any) -> tuple[Tensor, Sequences | None]:
         """Looks a batch up through the custom op of `compiled.py`, which a compiler can trace."""
         inputs = Inputs.of(features, self.weighted)
-        flat, *rest = compiled.run(self._lookup_name, inputs, self._parameters_in_order())
+        flat, *rest = compiled.call_op(self._lookup_name, inputs, self._parameters_in_order())
         return flat, None if self.pooled else Sequences(*rest)
 
     def _look_up_eagerly(self, features: Any, may_defer: bool) -> tuple[Tensor | InFlight, Sequences | None]:
-        """Starts or claims the batch's call, and runs its forward as one autograd node.
+        """Looks a batch up as one autograd node, using its prefetched lookup if any. Returns as `_look_up`.
 
         With `may_defer`, rows that other ranks are still sending are returned as `InFlight`.
         """
         lookup, tables = self._lookup, self._lookup.tables
         if tables is not None:
-            parameters, trainable = [], tables.trainable & lookup.mask
+            parameters, trainable_mask = [], tables.trainable & lookup.mask
         else:
             parameters = self._parameters_in_order()
             if parameters[0].is_meta and is_batch(features) and features.values().is_meta:
                 return self._look_up_as_op(features)  # whose fake gives the shapes
-            trainable = sum(each.requires_grad << number for number, each in enumerate(parameters))
+            trainable_mask = sum(each.requires_grad << number for number, each in enumerate(parameters))
         if not isinstance(features, Prefetched):
-            features = self._prepared(features)
-        weights_learn = getattr(getattr(features, "weights", None), "requires_grad", False)
-        differentiable = torch.is_grad_enabled() and bool(trainable or weights_learn)
+            features = self._inputs_or_prefetched(features)
+        weights_need_grad = getattr(getattr(features, "weights", None), "requires_grad", False)
+        differentiable = torch.is_grad_enabled() and bool(trainable_mask or weights_need_grad)
         if isinstance(features, Prefetched):
             call = features.claim(lookup)
         else:
-            call = lookup.start(features, parameters, keep=differentiable)
+            call = lookup.start(features, parameters, copy_inputs=differentiable)
         output = call.forward(parameters, differentiable)
         leaves = parameters if differentiable else []
         if differentiable and tables is not None:
             leaves = [tables.anchor, *self._parameters_in_order()] if tables.has_hooks else [tables.anchor]
         if output.in_flight and may_defer:
-            rows = partial(autograd.result, output, tables, trainable, leaves)
+            rows = partial(autograd.attach_to_graph, output, tables, trainable_mask, leaves)
             return InFlight(output, rows), output.batch.sequences
-        return autograd.result(output, tables, trainable, leaves), output.batch.sequences
+        return autograd.attach_to_graph(output, tables, trainable_mask, leaves), output.batch.sequences
 
-    def _prepared(self, features: Any) -> Any:
-        """Returns the batch's `Inputs` on the tables' device, or the call that `pipeline` has started."""
+    def _inputs_or_prefetched(self, features: Any) -> Any:
+        """Returns the `Prefetched` of a matching offer, or else the batch's `Inputs` on the tables' device.
+
+        What is no batch is returned as it is, for the lookup to raise on all ranks together.
+        """
         try:
             inputs = Inputs.of(features, self.weighted)
         except InputError:  # the lookup meets it again, where all ranks can raise together
             inputs = None
         if self._offers and (offer := self._choose_offer(inputs)) is not None:
-            self.withdraw(offer)
+            self.remove_offer(offer)
             return offer.prefetched
         device = self._batch_device
         if inputs is None or device is None:
@@ -393,26 +399,30 @@ class TableCollection(Collection):
         return inputs
 
     def _choose_offer(self, inputs: Inputs | None) -> Offer | None:
-        """Returns the offer that was started on this batch, if every rank has been given its own unchanged.
+        """Returns the offer that matches `inputs`, or None if there is none or the ranks choose differently.
 
-        On an accelerator, asking the other ranks would stall the host, so there they are trusted.
+        On an accelerator, asking the other ranks would stall the host, so only the flag `check_order` does.
         """
-        suiting = [number for number, each in enumerate(self._offers) if inputs and each.suits(inputs)]
-        choice = suiting[0] if suiting else -1
+        matching = [number for number, each in enumerate(self._offers) if inputs and each.matches(inputs)]
+        choice = matching[0] if matching else -1
         if isinstance(lookup := self._lookup, ShardedLookup):
             ranks, call = lookup.tables.ranks, f"a forward of {lookup.exchange.name}"
             if ranks.device.type == "cpu" or ranks.checks_order:
                 choices, awaits_step = divmod(
                     ranks.all_gather_number(2 * choice + (ranks.order.forwards > 0), call), 2
                 )
-                check_steps(awaits_step.tolist())
+                check_ranks_stepped_together(awaits_step.tolist())
                 if len(set(choices)) > 1:
                     return None
         return None if choice < 0 else self._offers[choice]
 
 
 def initialise_module(config: TableConfig, module: Any) -> None:
-    """Fills an unsharded table. On the meta device it notes what `shard` must fill it from."""
+    """Fills an unsharded table's weight with its initial values.
+
+    On the meta device it records the distribution of `config.init_fn` for `shard` instead, and raises
+    `ValueError` unless that is constant, uniform or normal.
+    """
     if not module.weight.is_meta:
         module.initial.fill(module.weight)
         if config.init_fn is not None:
@@ -427,7 +437,7 @@ def initialise_module(config: TableConfig, module: Any) -> None:
         module.initial = module.initial.drawing_from(distribution)
 
 
-def _check_names(configs: Sequence[TableConfig]) -> None:
+def _check_table_names(configs: Sequence[TableConfig]) -> None:
     """Raises `ValueError` unless there are tables, with valid, distinct names and no repeated feature."""
     if not configs:
         raise ValueError("a collection needs at least one table")
@@ -481,4 +491,4 @@ def share_tables(first: TableCollection, *others: TableCollection) -> None:
     if not ties:
         raise ValueError(f"no table name appears in two of these collections; they hold {list(kept)}")
     for collection, name, module in ties:
-        collection.tie(name, module)
+        collection.tie_table(name, module)

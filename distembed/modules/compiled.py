@@ -1,6 +1,6 @@
-"""A lookup as a single op, so that `torch.compile` traces neither the checks nor the id count.
-
-An op takes no objects, so the lookup is named by a string: its spec, after its number if it is sharded.
+"""Wraps a lookup in one custom op, so that `torch.compile` traces neither its checks nor the number of ids.
+An op takes no objects, so it gets a *lookup name*: the `Spec` as JSON, after a registry number if it is
+sharded.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from torch import Tensor
 from distembed.lookup.inputs import Inputs
 from distembed.lookup.local import Lookup, UnshardedLookup
 from distembed.lookup.spec import Spec
-from distembed.modules.autograd import full_rows, gradients, reached, scatter
+from distembed.modules.autograd import align_grads, run_backward, tables_needing_grad, take_final_rows
 from distembed_kernels.registry import define
 
 _SEPARATOR = "\x1f"
@@ -24,54 +24,53 @@ _BATCH = (
     " SymInt[]? strides, str keys, str inverse_keys, str engine"
 )
 _numbers = itertools.count()
-_sharded: "weakref.WeakValueDictionary[str, Lookup]" = weakref.WeakValueDictionary()
+_sharded_lookups: "weakref.WeakValueDictionary[str, Lookup]" = weakref.WeakValueDictionary()
 
 
-def name_lookup(lookup: Lookup) -> str:
-    """Returns the string that names a lookup in the op. A sharded lookup is registered under it."""
+def register_lookup(lookup: Lookup) -> str:
+    """Returns the name by which the op finds `lookup`, and registers a sharded one under it."""
     if isinstance(lookup, UnshardedLookup):
         return f":{lookup.spec.to_json()}"
     number = str(next(_numbers))
-    _sharded[number] = lookup
+    _sharded_lookups[number] = lookup
     return f"{number}:{lookup.spec.to_json()}"
 
 
-def run(lookup: str, inputs: Inputs, parameters: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Calls the op. Returns the flat output, and the three tensors of `Sequences`, empty for pooled bags."""
+def call_op(lookup_name: str, inputs: Inputs, parameters: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Runs the forward op. Returns the flat rows and the three tensors of `Sequences`, empty if pooled."""
     tensors = inputs.weights, inputs.values, inputs.lengths, inputs.offsets, inputs.inverse
     keys = _SEPARATOR.join(inputs.keys), _SEPARATOR.join(inputs.inverse_keys)
-    return torch.ops.distembed.collection(parameters, *tensors, inputs.strides, *keys, lookup)
+    return torch.ops.distembed.collection(parameters, *tensors, inputs.strides, *keys, lookup_name)
 
 
 @lru_cache(maxsize=256)
-def _spec(lookup: str) -> Spec:
-    """Reads the `Spec` from a lookup's name."""
-    return Spec.from_json(lookup.partition(":")[2])
+def _spec_from_name(lookup_name: str) -> Spec:
+    return Spec.from_json(lookup_name.partition(":")[2])
 
 
-def _inputs(*batch: Any) -> Inputs:
+def _inputs_from_arguments(*arguments: Any) -> Inputs:
     """Rebuilds `Inputs` from the op's arguments after `parameters`."""
-    weights, values, lengths, offsets, inverse, strides, keys, inverse_keys, _ = batch
+    weights, values, lengths, offsets, inverse, strides, keys, inverse_keys, _ = arguments
     keys, inverse_keys = (tuple(text.split(_SEPARATOR)) if text else () for text in (keys, inverse_keys))
     return Inputs(keys, values, lengths, offsets, weights, strides and tuple(strides), inverse_keys, inverse)
 
 
 @lru_cache(maxsize=256)
-def _unsharded(lookup: str) -> Lookup:
+def _unsharded_lookup(lookup_name: str) -> Lookup:
     """Returns an `UnshardedLookup` for the `Spec` in a lookup's name."""
-    return UnshardedLookup(_spec(lookup))
+    return UnshardedLookup(_spec_from_name(lookup_name))
 
 
-def _named(lookup: str) -> Lookup:
-    """Returns the lookup that `name_lookup` gave this name."""
-    number = lookup.partition(":")[0]
-    return _sharded[number] if number else _unsharded(lookup)
+def _lookup_from_name(lookup_name: str) -> Lookup:
+    """Returns the lookup that `register_lookup` gave this name."""
+    number = lookup_name.partition(":")[0]
+    return _sharded_lookups[number] if number else _unsharded_lookup(lookup_name)
 
 
-def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
+def _fake_forward(parameters: Sequence[Tensor], *arguments: Any) -> tuple[Tensor, ...]:
     """Returns empty tensors with the shapes of the results of `collection`, for tracing."""
-    spec, inputs = _spec(batch[-1]), _inputs(*batch)
-    new, cuts = inputs.values.new_empty, inputs.cuts
+    spec, inputs = _spec_from_name(arguments[-1]), _inputs_from_arguments(*arguments)
+    new, cuts = inputs.values.new_empty, inputs.lengths_or_offsets
     if not spec.pooled:
         sizes: list[Any]
         given = cuts.numel() - (inputs.lengths is None)
@@ -101,12 +100,14 @@ def _fake(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
     )
 
 
-@define(f"collection({_BATCH}) -> (Tensor, Tensor, Tensor, Tensor)", _fake)
-def collection(parameters: Sequence[Tensor], *batch: Any) -> tuple[Tensor, ...]:
-    """The forward op. Its arguments are those of `_BATCH`, and its results those of `run`."""
-    call = _named(batch[-1]).start(_inputs(*batch), parameters, keep=False)
+@define(f"collection({_BATCH}) -> (Tensor, Tensor, Tensor, Tensor)", _fake_forward)
+def collection(parameters: Sequence[Tensor], *arguments: Any) -> tuple[Tensor, ...]:
+    """The forward op, which looks a batch up. `_BATCH` lists its arguments, and `call_op` its results."""
+    call = _lookup_from_name(arguments[-1]).start(
+        _inputs_from_arguments(*arguments), parameters, copy_inputs=False
+    )
     output = call.forward(parameters, differentiable=False)  # no later step could name this batch
-    flat = full_rows(output).view(-1)
+    flat = take_final_rows(output).view(-1)
     if call.batch.sequences is None:
         return flat, *(flat.new_empty(0, dtype=torch.int64) for _ in range(3))
     lengths, ids, counts = call.batch.sequences
@@ -126,21 +127,24 @@ def _fake_backward(
     f"collection_backward(Tensor token, Tensor grad, bool[] wanted, {_BATCH}) -> Tensor[]", _fake_backward
 )
 def collection_backward(
-    token: Tensor, grad: Tensor, wanted: list[bool], parameters: Sequence[Tensor], *batch: Any
+    token: Tensor, grad: Tensor, wanted: list[bool], parameters: Sequence[Tensor], *arguments: Any
 ) -> list[Tensor]:
-    """The backward op, which starts the lookup afresh and returns the `wanted` gradients.
+    """The backward op, which routes the batch again and returns the gradients that are `wanted`.
 
-    `wanted` has a flag for the per-id weights, and then for each parameter. A sharded table's gradient joins
-    its pending ones, and an empty tensor is returned in its place.
+    `wanted` has a flag for the per-sample weights, and then for each parameter. A sharded table stores its
+    gradient until `step()`, and an empty tensor is returned in its place. `token` keeps a compiler from
+    merging equal calls.
     """
-    lookup, inputs = _named(batch[-1]), _inputs(*batch)
+    lookup, inputs = _lookup_from_name(arguments[-1]), _inputs_from_arguments(*arguments)
     if inputs.weights is not None:  # `requires_grad` tells the other ranks that the weights learn
         inputs = inputs._replace(weights=inputs.weights.detach().requires_grad_(wanted[0]))
-    trainable = sum(want << number for want, number in zip(wanted[1:], lookup.numbers, strict=True))
-    trainable = trainable if lookup.tables is None else reached(lookup.tables, trainable)
-    output = lookup.start(inputs, parameters, keep=True).without_rows(parameters)
-    grads = scatter(gradients(output, grad, trainable, wanted[0]), wanted)
-    results = zip(grads, (batch[0], *parameters), wanted, strict=True)
+    trainable_mask = sum(want << number for want, number in zip(wanted[1:], lookup.numbers, strict=True))
+    trainable_mask = (
+        trainable_mask if lookup.tables is None else tables_needing_grad(lookup.tables, trainable_mask)
+    )
+    output = lookup.start(inputs, parameters, copy_inputs=True).output_for_backward(parameters)
+    grads = align_grads(run_backward(output, grad, trainable_mask, wanted[0]), wanted)
+    results = zip(grads, (arguments[0], *parameters), wanted, strict=True)
     return [torch.empty_like(like) if found is None else found for found, like, want in results if want]
 
 
@@ -156,7 +160,9 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
     tensors, parameters = saved[:5], saved[5:]
     # A compiler never merges these, so two equal calls both leave their gradients.
     token = torch.empty(0, device=grad.device)
-    grads = scatter(collection_backward(token, grad, ctx.wanted, parameters, *tensors, *ctx.rest), ctx.wanted)
+    grads = align_grads(
+        collection_backward(token, grad, ctx.wanted, parameters, *tensors, *ctx.rest), ctx.wanted
+    )
     return grads[1:], grads[0], *[None] * 8
 
 

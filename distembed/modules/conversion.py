@@ -1,4 +1,4 @@
-"""`from_torch`: puts tables that can be sharded in the place of a model's torch embedding modules."""
+"""`from_torch`, which replaces a model's torch embedding modules with `SingleTable`s that can be sharded."""
 
 import inspect
 from collections import defaultdict
@@ -57,13 +57,13 @@ def from_torch(model: Model, *, min_rows: int = 0) -> Model:
         raise TypeError(f"from_torch takes a torch.nn.Module, not a {type(model).__name__}")
     if isinstance(min_rows, bool) or not hasattr(min_rows, "__index__") or min_rows < 0:
         raise ValueError(f"min_rows is {min_rows!r}, expected a number of rows from 0 up")
-    found = _candidates(model, min_rows)
+    found = _modules_to_convert(model, min_rows)
     for module, path in found.items():
-        if fault := _fault_of(module) or _fault_of_class(module):
-            raise _refusal(path, module, fault)
-    if tie := _first_tie(model, set(found)):
-        raise _refusal(found[tie[0]], *tie)
-    names = _names(model, found)
+        if reason := _why_unsupported(module) or _why_subclass_unsupported(module):
+            raise _conversion_error(path, module, reason)
+    if tie := _find_tied_weight(model, set(found)):
+        raise _conversion_error(found[tie[0]], *tie)
+    names = _table_names(model, found)
     configs = {module: _config_of(module, names[module.weight]) for module in found}
     # Only tables without values take from torch's generator, so that dropout and shuffling stay as they were.
     with torch.random.fork_rng([], enabled=not any(module.weight.is_meta for module in found)):
@@ -76,18 +76,18 @@ def from_torch(model: Model, *, min_rows: int = 0) -> Model:
 
 
 def check_single_tables(model: nn.Module) -> None:
-    """Raises `PlanError` for a single table that has since been given something that `shard` would lose."""
+    """Raises `PlanError` if a `SingleTable` has gained what `from_torch` refuses, such as a tied weight."""
     modules = dict(model.named_modules())
     paths = {module: path for path, module in modules.items() if isinstance(module, SingleTable)}
-    faults: list[Any] = [(module, fault) for module in paths if (fault := _fault_of(module))]
-    if paths and not faults:
+    reasons: list[Any] = [(module, reason) for module in paths if (reason := _why_unsupported(module))]
+    if paths and not reasons:
         tables = {table for each in find_collections(model).values() for table in each.tables.values()}  # type: ignore[operator]
-        faults = [_first_tie(model, tables)]
-    for module, fault in filter(None, faults):
-        raise PlanError(f"cannot shard {paths.get(module) or 'the table'}: {fault}")
+        reasons = [_find_tied_weight(model, tables)]
+    for module, reason in filter(None, reasons):
+        raise PlanError(f"cannot shard {paths.get(module) or 'the table'}: {reason}")
 
 
-def _candidates(model: nn.Module, min_rows: int) -> dict[Any, str]:
+def _modules_to_convert(model: nn.Module, min_rows: int) -> dict[Any, str]:
     """Returns the modules to replace, each with its first path."""
     ours: set[nn.Module] = set()
     for path, module in model.named_modules():
@@ -104,16 +104,16 @@ def _candidates(model: nn.Module, min_rows: int) -> dict[Any, str]:
     }
 
 
-def _refusal(path: str, module: Any, fault: str) -> ValueError:
+def _conversion_error(path: str, module: Any, reason: str) -> ValueError:
     """Returns the error for a module that cannot be converted, with advice on leaving it out."""
     return ValueError(
-        f"cannot convert {path or 'the model'}: {fault}. To leave it as it is, pass "
+        f"cannot convert {path or 'the model'}: {reason}. To leave it as it is, pass "
         f"min_rows={module.weight.shape[0] + 1}"
     )
 
 
-def _fault_of(module: Any) -> str | None:
-    """Returns why a module's settings or weight keep it from being a table, or None."""
+def _why_unsupported(module: Any) -> str | None:
+    """Returns the reason why a module's settings or weight cannot be converted, or None if they can."""
     weight = module._parameters.get("weight")
     for setting, default in _SETTINGS.items():
         if (value := getattr(module, setting)) != default:
@@ -140,9 +140,9 @@ def _fault_of(module: Any) -> str | None:
     return None
 
 
-def _fault_of_class(module: nn.Module) -> str | None:
+def _why_subclass_unsupported(module: nn.Module) -> str | None:
     """Returns why a user's subclass of a torch embedding module cannot become a table, or None."""
-    base, ours = _classes_of(module)
+    base, ours = _torch_and_replacement_classes(module)
     own = type(module).__mro__[: type(module).__mro__.index(base)]
     for kind in own:
         code = getattr(inspect.unwrap(vars(kind).get("forward", print)), "__code__", None)
@@ -156,58 +156,57 @@ def _fault_of_class(module: nn.Module) -> str | None:
     return None
 
 
-def _classes_of(module: nn.Module) -> tuple[Any, Any]:
+def _torch_and_replacement_classes(module: nn.Module) -> tuple[Any, Any]:
     """Returns the module's torch base class, and the class of ours that replaces that."""
     return (nn.Embedding, Embedding) if isinstance(module, nn.Embedding) else (nn.EmbeddingBag, EmbeddingBag)
 
 
-def _first_tie(model: nn.Module, tables: set[Any]) -> tuple[Any, str] | None:
-    """Finds a table whose memory something else holds too, which would keep the old values.
+def _find_tied_weight(model: nn.Module, tables: set[Any]) -> tuple[Any, str] | None:
+    """Returns one of `tables` whose weight shares memory with another tensor, and a message; or None.
 
-    Returns the table and the reason to give, or None.
+    After `shard`, that other tensor would keep the old values.
     """
     holders = defaultdict(list)
     for path, module in model.named_modules():
         for name, value in {**vars(module), **module._buffers, **module._parameters}.items():
             if is_plain(value) and value.dim():
                 is_table = module in tables and name == "weight"
-                holders[_memory_of(value)].append((f"{path}.{name}".lstrip("."), value, is_table))
+                holders[_storage_of(value)].append((f"{path}.{name}".lstrip("."), value, is_table))
     for module in (each for each in model.modules() if each in tables):
-        for where, value, is_table in holders[_memory_of(module.weight)]:
+        for where, value, is_table in holders[_storage_of(module.weight)]:
             if not (is_table and value is module.weight) and _overlap(value, module.weight):
                 return module, f"its weight is tied to {where}, which needs all its rows; untie them"
     return None
 
 
-def _memory_of(tensor: Any) -> object:
+def _storage_of(tensor: Any) -> object:
     """Returns a dense tensor's storage, or None."""
     return tensor.untyped_storage() if tensor.layout == torch.strided else None
 
 
 def _overlap(first: Any, second: Any) -> bool:
-    """Whether two tensors in one storage overlap. All the weights of a mapped file may share a storage."""
+    """Whether two tensors of one storage overlap. The weights of a memory-mapped file may share a storage."""
 
-    def span(tensor: Any) -> tuple[int, int]:
-        """Returns where the tensor starts and ends in its storage, in bytes."""
+    def byte_range(tensor: Any) -> tuple[int, int]:
         reach = 1 + sum(
             (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
         )
         return tensor.storage_offset() * tensor.itemsize, (tensor.storage_offset() + reach) * tensor.itemsize
 
-    starts, stops = zip(span(first), span(second), strict=True)
+    starts, stops = zip(byte_range(first), byte_range(second), strict=True)
     return max(starts) < min(stops)
 
 
-def _names(model: nn.Module, found: dict[Any, str]) -> dict[Tensor, str]:
-    """Chooses each table's name, and returns the names by weight."""
+def _table_names(model: nn.Module, paths: dict[Any, str]) -> dict[Tensor, str]:
+    """Names each table after its module's path, by weight. Raises `ValueError` if two names clash."""
     plain, names = plain_names(model), {}
     owners = {each.name: path for path, one in find_collections(model).items() for each in one.configs}
-    for module, path in found.items():
+    for module, path in paths.items():
         if module.weight not in names:
             names[module.weight] = name = plain(path).replace(".", "_") or "embedding"
             if owners.setdefault(name, path) != path:
-                fault = f"its table would be named {name!r}, as one of {owners[name]} is; rename either"
-                raise _refusal(path, module, fault)
+                reason = f"its table would be named {name!r}, as one of {owners[name]} is; rename either"
+                raise _conversion_error(path, module, reason)
     return names
 
 
@@ -221,11 +220,11 @@ def _config_of(module: Any, name: str) -> TableConfig:
 
 
 def _convert(module: Any, config: TableConfig, seed: int) -> SingleTable:
-    """Returns a `SingleTable` that has taken over a torch module's attributes and weight."""
-    base, ours = _classes_of(module)
+    """Returns a `SingleTable` that shares a torch module's attributes and weight."""
+    base, ours = _torch_and_replacement_classes(module)
     kind = ours if module.__class__ is base else mixed_class(module.__class__, ours)
     table = kind.__new__(kind)
     vars(table).update(nn.Module.__getstate__(module))
-    table.become_table(config, Initial.of(config, seed))
-    table.watch_fills()
+    table.init_as_table(config, Initial.of(config, seed))
+    table.record_init_calls()
     return table

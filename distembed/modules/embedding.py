@@ -63,9 +63,9 @@ class Embedding(SingleTable, nn.Embedding):
         device = torch.get_default_device() if device is None else torch.device(device)
         weight = allocate(table.unsharded_shape, table.dtype, device)
         nn.Embedding.__init__(self, len(weight), table.embedding_dim, _weight=weight)
-        self.num_embeddings, self.padding_idx = table.num_embeddings, _padding_id(table, padding_idx)
+        self.num_embeddings, self.padding_idx = table.num_embeddings, _checked_padding_idx(table, padding_idx)
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else operator.index(seed)
-        self.become_table(table, Initial.of(table, seed))
+        self.init_as_table(table, Initial.of(table, seed))
         if output_dtype is not None:
             self.output_dtype = output_dtype
         self.reset_parameters()
@@ -74,7 +74,7 @@ class Embedding(SingleTable, nn.Embedding):
     def from_pretrained(  # type: ignore[override]
         cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None, *, name: str
     ) -> Self:
-        """Makes a table of `embeddings` `[rows, width]`, which is trained only without `freeze`."""
+        """Makes a table whose weight is `embeddings` `[rows, width]`. With `freeze` it is not trained."""
         if embeddings.dim() != 2:
             raise ValueError(f"table {name!r}: embeddings has shape {tuple(embeddings.shape)}, expected 2-D")
         rows, width = embeddings.shape
@@ -89,8 +89,7 @@ class Embedding(SingleTable, nn.Embedding):
         settings = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
         return self._run_unsharded(functional.embedding, input, *settings)
 
-    def read_call(self, input: Tensor) -> TorchCall:
-        """Converts the arguments of `forward` to a batch."""
+    def to_torch_call(self, input: Tensor) -> TorchCall:
         return embedding_call(self._config, self.padding_idx, input)
 
     def extra_repr(self) -> str:
@@ -123,7 +122,7 @@ class EmbeddingBag(SingleTable, nn.EmbeddingBag):
             functional.embedding_bag, input, offsets, *settings, per_sample_weights, *ends
         )
 
-    def read_call(
+    def to_torch_call(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> TorchCall:
         return bag_call(self._config, self, input, offsets, per_sample_weights)
@@ -150,8 +149,8 @@ def _config_of(
     return config
 
 
-def _padding_id(config: TableConfig, given: int | None) -> int | None:
-    """Checks `padding_idx`. A fixed table's negative one counts from the end, as in torch."""
+def _checked_padding_idx(config: TableConfig, given: int | None) -> int | None:
+    """Returns the `given` padding id, non-negative for a fixed table. Raises `ValueError` if out of range."""
     if given is None:
         return None
     limit = 2**63 if config.dynamic else config.num_embeddings

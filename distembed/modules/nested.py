@@ -1,4 +1,4 @@
-"""Walks a batch as loaders make them: tensors and our containers, in any nesting of ordinary objects."""
+"""Maps over the tensors and jagged containers in a loader's batch, in any nesting of ordinary objects."""
 
 import copy
 import dataclasses
@@ -16,30 +16,32 @@ Path = tuple[Any, ...]  # the class and the key at each level down to a leaf
 _IMMUTABLE = (int, float, complex, str, bytes, range, enum.Enum, type(None))
 
 
-def map_leaves(value: Any, leaf: Callable[[Any, Path], Any]) -> Any:
-    """Rebuilds `value`, with `leaf(each, path)` in place of each tensor, container and other leaf.
+def map_leaves(value: Any, function: Callable[[Any, Path], Any]) -> Any:
+    """Rebuilds `value`, with `function(leaf, path)` in place of each tensor, container and other leaf.
 
-    Tuples, lists, mappings, dataclasses and plain objects are entered. What the batch holds twice is mapped
-    twice, unless it holds itself.
+    It recurses into tuples, lists, mappings, dataclasses and plain objects. An object that occurs twice is
+    mapped twice, but a cycle stays a cycle.
     """
-    return _map(value, leaf, (), {})
+    return _map(value, function, (), {})
 
 
 def is_constant(value: Any) -> bool:
-    """Whether a leaf cannot hold a batch's contents, as numbers, strings, functions and modules cannot."""
+    """Whether a leaf is a number, string, enum, None, module or callable, and so needs no copy."""
     return isinstance(value, (*_IMMUTABLE, ModuleType, nn.Module)) or callable(value)
 
 
-def _map(value: Any, leaf: Callable[[Any, Path], Any], path: Path, above: dict[int, Any]) -> Any:
-    """Does `map_leaves` below `path`. `above` has the enclosing objects' copies by id, which ends cycles."""
+def _map(
+    value: Any, function: Callable[[Any, Path], Any], path: Path, ancestor_copies: dict[int, Any]
+) -> Any:
+    """The recursion of `map_leaves`. `ancestor_copies` maps each enclosing object's `id` to its copy."""
 
     def visit(inner: Any, key: Any) -> Any:
-        return _map(inner, leaf, (*path, type(value), key), above)
+        return _map(inner, function, (*path, type(value), key), ancestor_copies)
 
     if isinstance(value, Tensor | Container) or is_batch(value) or isinstance(value, _IMMUTABLE):
-        return leaf(value, path)
-    if id(value) in above:
-        return above[id(value)]
+        return function(value, path)
+    if id(value) in ancestor_copies:
+        return ancestor_copies[id(value)]
     if isinstance(value, tuple | list):
         items = [visit(inner, number) for number, inner in enumerate(value)]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
@@ -50,16 +52,16 @@ def _map(value: Any, leaf: Callable[[Any, Path], Any], path: Path, above: dict[i
         twin = copy.copy(value)  # keeps a subclass and its attributes
         twin.update(entries)
         return twin
-    if (names := _attributes(value)) is None:
-        return leaf(value, path)
+    if (names := _attribute_names(value)) is None:
+        return function(value, path)
     record = copy.copy(value)
-    above = {**above, id(value): record}
+    ancestor_copies = {**ancestor_copies, id(value): record}
     for name in names:
         object.__setattr__(record, name, visit(getattr(value, name), name))  # it may be frozen
     return record
 
 
-def _attributes(value: Any) -> list[str] | None:
+def _attribute_names(value: Any) -> list[str] | None:
     """Returns the attribute names of a plain object, or None for one such as an array or a data frame."""
     kind = type(value)
     if dataclasses.is_dataclass(kind):

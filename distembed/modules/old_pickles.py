@@ -1,7 +1,7 @@
-"""Opens the whole models that commits 8334f1f and 514ff65 pickled, which hold every object of their engines.
+"""Opens whole models that were pickled by commits 8334f1f and 514ff65, with all their internal objects. Each
+such object is unpickled as a holder of attributes: a `_Stored`, or today's class of the same path. Its
+settings and tensors are then converted to the state dicts of `pickling.py`.
 
-Each such object is unpickled as a bag of attributes: an instance of `_Stored`, or of today's class if one has
-the same path. Only settings and tensors are then read from the bags, into the states of `pickling.py`.
 Attribute names in this file are those of the old commits, and never change.
 """
 
@@ -97,7 +97,7 @@ _MOVED_MODELS = {
 
 
 def _torchs_zero_grad(module: nn.Module) -> Callable[..., None]:
-    """Returns torch's own `zero_grad`, in place of the one that releases gave a sharded table's parents."""
+    """Returns torch's own `zero_grad` for `module`, in place of the override that old pickles name."""
     return partial(type(module).zero_grad, module)
 
 
@@ -123,13 +123,13 @@ class _PackedShard:
 
 
 def register() -> None:
-    """Gives pickle something to find under each old name that is no longer in use."""
+    """Installs stand-ins under the old module and class names, so that pickle can find them."""
     for path, names in _STORED.items():
         for name in names.split():
-            vars(_module(path)).setdefault(name, _Stored)
+            vars(_import_or_stub(path)).setdefault(name, _Stored)
     for old, new in _MOVED.items():
         path, _, name = old.rpartition(".")
-        vars(_module(path)).setdefault(name, pkgutil.resolve_name(f"distembed.{new}"))
+        vars(_import_or_stub(path)).setdefault(name, pkgutil.resolve_name(f"distembed.{new}"))
     for old, (new, names) in _MOVED_MODELS.items():
         module = sys.modules[f"distembed.{old}"] = ModuleType(f"distembed.{old}")
         vars(module)["__getattr__"] = partial(_moved_class, new, names.split())
@@ -137,14 +137,14 @@ def register() -> None:
 
 
 def _moved_class(path: str, names: list[str], name: str) -> type:
-    """Imports one of the classes `names` from its new module, as the `__getattr__` of its old one."""
+    """Imports the class `name` from `distembed.<path>`. Raises `AttributeError` if it is not in `names`."""
     if name not in names:
         raise AttributeError(name)
     return pkgutil.resolve_name(f"distembed.{path}:{name}")
 
 
-def _module(path: str) -> ModuleType:
-    """Returns today's module, or else an empty one in `sys.modules`, where pickle looks first."""
+def _import_or_stub(path: str) -> ModuleType:
+    """Imports `distembed.<path>`. If that no longer exists, it puts an empty module in `sys.modules`."""
     name = f"distembed.{path}"
     if name not in sys.modules:
         try:
@@ -165,7 +165,7 @@ def _restore_plan(plan: Plan, state: State) -> None:
 
 
 def collection_state(state: State) -> State:
-    """Converts a collection's old state to today's, and its sharded tables' modules in place."""
+    """Returns a collection's pickled state in today's format. Old table modules are rebuilt in place."""
     if "_modules" not in state:
         return state
     pooled, options = "_need_indices" not in state, None
@@ -226,12 +226,14 @@ def _table_state(table: State) -> State:
         **{name: table[name] for name in ("name", "dtype", "initial", "plan")},
         **{name: table.get(name, default) for name, default in counts.items()},
         "ranks": ranks["rebuilt"],
-        "shards": [_rows(vars(shard["storage"])) | _index(shard.get("index")) for shard in shards],
+        "shards": [
+            _storage_state(vars(shard["storage"])) | _index_state(shard.get("index")) for shard in shards
+        ],
     }
 
 
-def _index(stored: Any) -> State:
-    """Converts an old dynamic shard's index to its entries of a shard's state."""
+def _index_state(stored: Any) -> State:
+    """Returns the `index` and `counts` of a shard's state from its old id index, or `{}` if it has none."""
     if stored is None:
         return {}
     index = vars(stored)
@@ -240,10 +242,10 @@ def _index(stored: Any) -> State:
     return {"index": parts, "counts": index["counts"]}
 
 
-def _rows(storage: State) -> State:
-    """Converts an old shard's storage to its entries of a shard's state.
+def _storage_state(storage: State) -> State:
+    """Returns the `rows` and `parts` of a shard's state (see `pickling._shard_state`) from its old storage.
 
-    A cached shard's written rows are in its records, unless its cache holds newer values.
+    A cached shard's written rows are in its backing store, unless its cache holds newer values.
     """
     if "_backing" not in storage:
         return {"rows": None, "parts": storage["parts"]}
@@ -261,7 +263,7 @@ def _rows(storage: State) -> State:
 
 
 def _read_records(medium: State, positions: np.ndarray, size: int) -> Tensor:
-    """Returns the bytes `[positions, size]` of the records at these positions of an old host medium."""
+    """Returns the records at `positions` of an old cache's host store, as uint8 `[positions, size]`."""
     records = np.empty((len(positions), size), np.uint8)
     for number, segment in enumerate(medium["_segments"] if "_segments" in medium else [medium["_records"]]):
         inside = positions // len(segment) == number

@@ -27,14 +27,16 @@ State = dict[str, Any]
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
-def collection_state(collection: Any, kind: type, **arguments: Any) -> State:
-    """Returns the state to pickle for a collection. `kind` is our class that it is or derives from, and
-    `arguments` are for that class's constructor."""
-    return state_without(collection, _derived_attributes(kind)) | {"arguments": arguments}
+def collection_state(collection: Any, base_class: type, **arguments: Any) -> State:
+    """Returns the state to pickle for a collection, with the `arguments` for its constructor.
+
+    `base_class` is `EmbeddingBagCollection` or `EmbeddingCollection`, of which it may be a subclass.
+    """
+    return state_without(collection, _derived_attributes(base_class)) | {"arguments": arguments}
 
 
-def state_without(collection: Any, derived: frozenset[str]) -> State:
-    """Returns a collection's sharding options, its counters, and its attributes except the `derived`."""
+def state_without(collection: Any, excluded: frozenset[str]) -> State:
+    """Returns a collection's sharding options, counters, attributes but the `excluded`, and a new number."""
     options = None
     if collection.plan is not None:
         chosen = collection._options
@@ -46,19 +48,19 @@ def state_without(collection: Any, derived: frozenset[str]) -> State:
     attributes = nn.Module.__getstate__(collection)
     return {
         "options": options,
-        "number": collection.number_of_copy(),
+        "number": collection.new_copy_number(),
         "counters": {name: int(count) for name, count in collection._counters.items()},
-        "attributes": {name: value for name, value in attributes.items() if name not in derived},
+        "attributes": {name: value for name, value in attributes.items() if name not in excluded},
     }
 
 
-def restore_collection(collection: Any, kind: Any, state: State) -> None:
-    """Runs the constructor of `kind` on `collection`, and then restores `collection_state`."""
+def restore_collection(collection: Any, base_class: Any, state: State) -> None:
+    """Runs `base_class.__init__` on `collection`, and then restores the `state` from `collection_state`."""
     attributes = state["attributes"]
     configs = [adopt(config) for config in attributes["configs"]]
     for config in configs:
         config.init_fn = None  # the saved tables replace the empty ones that this makes
-    kind.__init__(collection, configs, device="meta", seed=0, **state["arguments"])
+    base_class.__init__(collection, configs, device="meta", seed=0, **state["arguments"])
     nn.Module.__setstate__(collection, attributes)
     restore_sharding(collection, state)
 
@@ -72,12 +74,14 @@ def restore_sharding(collection: Any, state: State) -> None:
 
 
 @cache
-def _derived_attributes(kind: Any) -> frozenset[str]:
-    """Returns the names of the attributes that our classes set, and not torch or a user's subclass."""
-    example = kind(
-        [(EmbeddingBagConfig if kind.pooled else EmbeddingConfig)(1, 1, "t")], device="meta", seed=0
+def _derived_attributes(base_class: Any) -> frozenset[str]:
+    """Returns the names of the attributes that `base_class` builds for itself, which are not pickled."""
+    example = base_class(
+        [(EmbeddingBagConfig if base_class.pooled else EmbeddingConfig)(1, 1, "t")], device="meta", seed=0
     )
-    defaults = {name for name in set(dir(kind)) - set(dir(nn.Module)) if not callable(getattr(kind, name))}
+    defaults = {
+        name for name in set(dir(base_class)) - set(dir(nn.Module)) if not callable(getattr(base_class, name))
+    }
     return frozenset(defaults.union(vars(example)) - _TORCH_ATTRIBUTES - {"configs"})
 
 
@@ -101,7 +105,10 @@ def _reduce_table(table: ShardedTable) -> tuple[Any, ...]:
 
 
 def _shard_state(shard: TableShard) -> State:
-    """Returns a shard's tensors. `parts` has all its rows, or for a cached shard the written `rows`."""
+    """Returns a shard's tensors, and a dynamic table's id `index` and `counts`.
+
+    `parts` has the weights and optimizer state by name: of all rows, or of a cached shard's written `rows`.
+    """
     rows = shard.storage.written()
     state: State = {"rows": rows, "parts": shard.storage.parts if rows is None else shard.storage.take(rows)}
     if shard.index is not None:
@@ -111,7 +118,7 @@ def _shard_state(shard: TableShard) -> State:
 
 @torch.inference_mode(False)
 def restore_table(state: State) -> ShardedTable:
-    """Rebuilds a sharded table, with no optimizer or gradients. It keeps its moments, for `keep_masks`."""
+    """Rebuilds a sharded table with no optimizer or gradients, but with its optimizer state for pruning."""
     initial = Initial(*state["initial"])
     table = ShardedTable(
         state["name"], state["dtype"], initial, state["plan"], state["ranks"], state["dynamic"]
@@ -143,7 +150,7 @@ def _reduce_module(module: TableModule) -> tuple[Any, ...]:
 
 
 def restore_module(table: ShardedTable) -> TableModule:
-    """Rebuilds a table's module. Pickle then sets the saved placeholder, which an optimizer may share."""
+    """Rebuilds a table's module. Pickle then gives it the saved `weight`, which an optimizer may share."""
     return TableModule(table, requires_grad=True)
 
 
@@ -164,7 +171,7 @@ def _reduce_ranks(ranks: Ranks) -> tuple[Any, ...]:
 
 
 def restore_ranks(example: Tensor) -> Ranks:
-    """Returns a world of one. A tensor gives its device, so that `torch.load` applies `map_location`."""
+    """Returns single-process `Ranks` on the device of `example`, to which `map_location` has applied."""
     return Ranks(None, example.device)
 
 

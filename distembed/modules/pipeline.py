@@ -1,4 +1,4 @@
-"""`pipeline`: the next batches' copies and input dists run beside the current step."""
+"""`pipeline`, which overlaps the next batches' device copies and input dists with the current step."""
 
 import copy
 import dataclasses
@@ -60,7 +60,7 @@ def pipeline(
 
 @dataclasses.dataclass
 class _Stage:
-    """A batch that has been read ahead."""
+    """A batch that has been read ahead and copied to the device, with the lookups prefetched for it."""
 
     side: SideStream
     batch: Any = None
@@ -73,18 +73,18 @@ class _Stage:
 
 
 class _ReadAhead:
-    """The batches that were taken from an iterator and not yet yielded, which outlive their pipeline."""
+    """The batches read from an iterator but not yet yielded, kept for the next `pipeline` over it."""
 
     def __init__(self) -> None:
         self.stages: deque[_Stage] = deque()  # of the pipeline that now reads the iterator
-        self.left: deque[_Stage] = deque()  # left unused by an earlier pipeline
-        self.reader: object = None
+        self.leftovers: deque[_Stage] = deque()  # left unused by an earlier pipeline
+        self.owner: object = None
 
-    def take_over(self, reader: object) -> None:
-        """Makes `reader` the iterator's pipeline, and queues for it what the last one left unused."""
+    def take_over(self, owner: object) -> None:
+        """Hands the iterator to the pipeline `owner`, and moves unused stages to `leftovers`."""
         unused = [stage for stage in self.stages if not stage.ended or stage.error is not None]
-        self.left.extendleft(reversed(unused))
-        self.stages, self.reader = deque(), reader
+        self.leftovers.extendleft(reversed(unused))
+        self.stages, self.owner = deque(), owner
 
 
 _read_ahead: dict[int, tuple[Any, _ReadAhead]] = {}  # by an iterator's id, with a reference to it
@@ -108,25 +108,25 @@ def _read_ahead_of(iterator: Iterator[Any]) -> _ReadAhead:
 class _Pipeline:
     """The state of one call of `pipeline`."""
 
-    def __init__(self, model: nn.Module, batches: Iterable[Any], stops_early: bool) -> None:
+    def __init__(self, model: nn.Module, batches: Iterable[Any], stop_at_shortest: bool) -> None:
         found = find_collections(model).values()
         self._collections = [c for c in dict.fromkeys(found) if isinstance(c, TableCollection) and c.plan]
-        self._batches, self._ranks, self._stops_early = iter(batches), ranks_of(model), stops_early
+        self._batches, self._ranks, self._stop_at_shortest = iter(batches), ranks_of(model), stop_at_shortest
         self._ahead = _read_ahead_of(self._batches) if isinstance(batches, Iterator) else _ReadAhead()
         placed: Iterable[Any] = chain(self._collections, model.parameters(), model.buffers())
         self._device = next((each.device for each in placed), torch.device("cpu"))
-        self._readers: list[tuple[int, int]] | None = None  # collection, position among a batch's `sparse`
+        self._pairs: list[tuple[int, int]] | None = None  # collection, position among a batch's `sparse`
         # A DataLoader pins every batch anew, so its batches need no copy of ours on their way to the device.
-        self._pins_anew = isinstance(batches, DataLoader) and batches.pin_memory
+        self._loader_pins_each_batch = isinstance(batches, DataLoader) and batches.pin_memory
 
     def run(self) -> Generator[Any, None, None]:
-        """Yields the batches. Meanwhile the next one's ids travel, and the one after that is routed."""
-        self._ahead.take_over(reader := object())
+        """Yields each batch while the next one's ids are sent, and the one after that is bucketed."""
+        self._ahead.take_over(owner := object())
         stages, steps = self._ahead.stages, 0
         while True:
             # Copies and routing come first: the side stream then waits for ids, behind the last gradients.
             while len(stages) <= _AHEAD and not (stages and stages[-1].ended):
-                stages.append(self._start())
+                stages.append(self._start_next_stage())
             stage = stages[0]
             if (ended := self._send_ids(stage)).any():
                 break
@@ -136,13 +136,13 @@ class _Pipeline:
                     collection.after_output_dist(prefetched.send_headers)
             for _, _, prefetched in stages[1].started:
                 prefetched.fill_caches()
-            yield from self._offer(stages.popleft())
-            if self._ahead.reader is not reader:
+            yield from self._yield_with_offers(stages.popleft())
+            if self._ahead.owner is not owner:
                 raise RuntimeError("a later pipeline has taken over this one's iterator; go on with that one")
             steps += 1
         error = stages.popleft().error if stage.ended else None
-        if self._stops_early:  # a loader's error on one rank must not look like the end of its data
-            return self._ranks.raise_first(error)
+        if self._stop_at_shortest:  # a loader's error on one rank must not look like the end of its data
+            return self._ranks.raise_on_all_ranks(error)
         if error is not None:
             raise error
         if not ended.all():
@@ -152,101 +152,106 @@ class _Pipeline:
                 'pass uneven="stop"'
             )
 
-    def _offer(self, stage: _Stage) -> Iterator[Any]:
-        """Yields the batch, while each collection knows which call has been started on it."""
+    def _yield_with_offers(self, stage: _Stage) -> Iterator[Any]:
+        """Yields the stage's batch once, while each collection holds an `Offer` of its prefetched lookup."""
         stage.side.hand_over(stage.tensors)
         offers = [
             (collection, offer)
             for collection, offer, prefetched in stage.started
-            if offer is not None and _reached_all_ranks(prefetched)
+            if offer is not None and _every_rank_had_input(prefetched)
         ]
         for collection, offer in offers:
-            collection.present(offer)
+            collection.add_offer(offer)
         try:
             yield stage.batch
         finally:
             for collection, offer in offers:
-                collection.withdraw(offer)
+                collection.remove_offer(offer)
             for collection in self._collections:
                 collection.cancel_callbacks()
 
-    def _start(self) -> _Stage:
-        """Reads a batch, copies it to the device and routes it."""
+    def _start_next_stage(self) -> _Stage:
+        """Reads the next batch, copies it to the device and starts its lookups.
+
+        The end of the batches, or the loader's exception, is recorded in the stage and not raised.
+        """
         stage = _Stage(SideStream(self._device))
         try:
-            stage.batch = map_leaves(self._next_batch(), lambda each, path: self._copy(stage, each, path))
+            stage.batch = map_leaves(
+                self._next_batch(), lambda each, path: self._copy_leaf(stage, each, path)
+            )
         except StopIteration:
             stage.ended = True
         except Exception as error:  # it belongs after the batches before it, and the other ranks must hear
             stage.ended, stage.error = True, error
         stage.side.mark_done()
 
-        readers = self._readers = self._agree_on_readers(stage) if self._readers is None else self._readers
-        for number, position in readers:
+        pairs = self._pairs = self._agree_on_prefetches(stage) if self._pairs is None else self._pairs
+        for number, position in pairs:
             collection, features = self._collections[number], stage.sparse[position : position + 1]
-            if stage.ended or not (features and collection.reads(features[0])):
+            if stage.ended or not (features and collection.can_look_up(features[0])):
                 if not collection.exchanges:
                     continue
                 features = [Status.ENDED if stage.ended else Status.ABSENT]
-            prefetched = collection.start_early(features[0], one_of_several=len(readers) > 1)
+            prefetched = collection.start_prefetch(features[0], check_call_order=len(pairs) > 1)
             offer = collection.make_offer(features[0], prefetched) if is_batch(features[0]) else None
             stage.started.append((collection, offer, prefetched))
         return stage
 
     def _next_batch(self) -> Any:
         """Returns a batch that an earlier pipeline left unused, or else the iterator's next."""
-        if not self._ahead.left:
+        if not self._ahead.leftovers:
             return next(self._batches)
-        left = self._ahead.left.popleft()
+        left = self._ahead.leftovers.popleft()
         if left.error is not None:
             raise left.error
         left.side.hand_over(left.tensors)
         return left.batch
 
-    def _copy(self, stage: _Stage, value: Any, path: Path) -> Any:
-        """Copies one of a batch's leaves, with its tensors on the device, and notes those in `stage`."""
+    def _copy_leaf(self, stage: _Stage, value: Any, path: Path) -> Any:
+        """Returns a copy of one leaf of a batch, with its tensors on the device and listed in `stage`."""
 
-        def copy_in(tensor: Tensor) -> Tensor:
-            """Returns the tensor copied to the device on the side stream, and notes it in `stage`. One that
-            is already there and requires a gradient is not copied.
-            """
+        def copy_tensor(tensor: Tensor) -> Tensor:
+            """Copies a tensor to the device, unless it is there already and requires a gradient."""
             if tensor.requires_grad and tensor.device == self._device:  # the caller may want its `grad`
-                stage.side.copy_in(tensor.new_empty(0))  # orders the side stream after its writes
+                stage.side.copy_to_device(tensor.new_empty(0))  # orders the side stream after its writes
                 stage.tensors.append(tensor)
             else:
                 grad_mode = torch.is_grad_enabled()
                 with torch.inference_mode(False), torch.set_grad_enabled(grad_mode):  # so that edits show
-                    stage.tensors.append(stage.side.copy_in(tensor, never_refilled=self._pins_anew))
+                    stage.tensors.append(
+                        stage.side.copy_to_device(tensor, is_never_overwritten=self._loader_pins_each_batch)
+                    )
             return stage.tensors[-1]
 
         if isinstance(value, Tensor):
-            return copy_in(value)
+            return copy_tensor(value)
         if is_batch(value):
-            stage.sparse.append(copy_batch(value, copy_in))
+            stage.sparse.append(copy_batch(value, copy_tensor))
             return stage.sparse[-1]
         if isinstance(value, Container):
-            return value._map(copy_in)
+            return value._map(copy_tensor)
         try:
             return value if is_constant(value) else copy.deepcopy(value)
         except TypeError:  # such as an open file, which is no buffer of the loader's
             return value
 
-    def _agree_on_readers(self, first: _Stage) -> list[tuple[int, int]]:
-        """Returns which collection reads which `KeyedJaggedTensor`, as pairs of positions. A collective.
+    def _agree_on_prefetches(self, first: _Stage) -> list[tuple[int, int]]:
+        """Returns the pairs (collection's index, index in `first.sparse`) to prefetch. A collective.
 
-        Every rank must start the same calls, so the first batches settle them for all the rest.
+        Every rank must start the same lookups, so the pairs that fit any rank's first batch hold for all.
         """
         mine = [
             (number, position)
             for number, collection in enumerate(self._collections)
             for position, features in enumerate(first.sparse)
-            if collection.reads(features)
+            if collection.can_look_up(features)
         ]
         everyone = self._ranks.all_gather_json(mine, "the start of a pipeline")
         return sorted({(number, position) for each in everyone for number, position in each})
 
     def _send_ids(self, stage: _Stage) -> np.ndarray:
-        """Starts to send a stage's ids. Returns a bool `[ranks]`, true where the batches had ended."""
+        """Starts sending a stage's ids. Returns a bool `[ranks]`, true for ranks that are out of batches."""
         if stage.ended_on is None:
             for _, _, prefetched in stage.started:
                 prefetched.send_headers()  # unless a forward has
@@ -261,7 +266,7 @@ class _Pipeline:
         return stage.ended_on
 
 
-def _reached_all_ranks(prefetched: Prefetched) -> bool:
-    """Whether every rank had a batch for this call. If not, the forward starts afresh on every rank."""
+def _every_rank_had_input(prefetched: Prefetched) -> bool:
+    """Whether every rank's batch had this lookup's keys. If not, all ranks discard the prefetch."""
     statuses = prefetched.call.input_dist.statuses if isinstance(prefetched.call, ShardedCall) else None
     return statuses is None or Status.ABSENT not in statuses

@@ -21,8 +21,11 @@ class PositionWeightedCollection(nn.Module):
     """
 
     def __init__(self, collection: nn.Module, weights: Mapping[str, nn.Parameter], by_module: bool) -> None:
-        """`weights` are by feature. As in TorchRec, each gets a module if `by_module`, and otherwise they
-        share a `ParameterDict`."""
+        """`weights` has each feature's position weights.
+
+        With `by_module` each is held by a module of its own, and otherwise all by a `ParameterDict`. These
+        are TorchRec's two layouts.
+        """
         super().__init__()
         self._embedding_bag_collection = collection
         processors: Any = nn.ModuleDict() if by_module else nn.Module()
@@ -48,19 +51,20 @@ class PositionWeightedCollection(nn.Module):
         return True
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        return self._embedding_bag_collection(_weighted(features, self._position_weights()))
+        return self._embedding_bag_collection(_with_position_weights(features, self._position_weights()))
 
 
-def _weighted(features: Any, position_weights: Mapping[str, Tensor]) -> Any:
+def _with_position_weights(features: Any, position_weights: Mapping[str, Tensor]) -> Any:
     """Returns the batch with each id weighted by its position in its bag.
 
-    A malformed batch is passed on, for all ranks to refuse together.
+    An id past the last position becomes `PAST_POSITION_WEIGHTS`. That, or a malformed batch, is left for the
+    lookup to raise on all ranks together.
     """
     try:
         inputs = Inputs.of(features, weighted=False)
     except InputError:
         return features
-    given = inputs.values, inputs.cuts
+    given = inputs.values, inputs.lengths_or_offsets
     if not all(
         isinstance(each, Tensor) and each.ndim == 1 and each.device == given[0].device for each in given
     ):
@@ -68,13 +72,15 @@ def _weighted(features: Any, position_weights: Mapping[str, Tensor]) -> Any:
     device = next((each.device for each in position_weights.values()), inputs.values.device)
     if inputs.values.is_cpu and device.type != "cpu":
         inputs = Inputs.of(copy_batch(features, partial(to_device, device=device)), weighted=False)
-    ids, cuts = inputs.values, inputs.cuts.long()
+    ids, cuts = inputs.values, inputs.lengths_or_offsets.long()
     offsets = cuts if inputs.lengths is None else torch.cat([cuts.new_zeros(1), cuts.cumsum(0)])
     try:
         strides = bags_per_key(inputs, offsets.shape[0] - 1)
     except InputError:
         return inputs._replace(weights=torch.ones_like(ids, dtype=torch.float32))
-    weights, too_far = _by_position([position_weights.get(key) for key in inputs.keys], strides, offsets, ids)
+    weights, too_far = _gather_position_weights(
+        [position_weights.get(key) for key in inputs.keys], strides, offsets, ids
+    )
     if not ids.is_floating_point():
         ids = (ids if ids.itemsize >= 4 else ids.int()).masked_fill(too_far, PAST_POSITION_WEIGHTS)
     variable = features.variable_stride_per_key()
@@ -89,24 +95,24 @@ def _weighted(features: Any, position_weights: Mapping[str, Tensor]) -> Any:
     )
 
 
-def _by_position(
-    by_key: Sequence[Tensor | None], strides: Sequence[int], offsets: Tensor, ids: Tensor
+def _gather_position_weights(
+    weights_per_key: Sequence[Tensor | None], batch_sizes: Sequence[int], offsets: Tensor, ids: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Returns each id's weight `[ids]`, and whether it lies past the last position that has one.
+    """Returns each id's weight `[ids]`, and a bool `[ids]` that is true past its key's last position.
 
-    Nothing waits for the device, and no index leaves its tensor whatever the offsets hold.
+    A key with no weights gets ones. Nothing waits for the device, and bad offsets cannot index out of bounds.
     """
     count, device = ids.shape[0], ids.device
-    learned = [each for each in by_key if each is not None]
+    learned = [each for each in weights_per_key if each is not None]
     table = torch.cat([*learned, torch.ones(1, device=device)])
-    one, places = table.shape[0] - 1, torch.arange(table.shape[0], device=device)
+    one, indices = table.shape[0] - 1, torch.arange(table.shape[0], device=device)
 
     # Where each bag's weights start and end in `table`. A last bag takes any ids past the last offset.
     firsts, lasts, start = [], [], 0
-    for weights, stride in zip((*by_key, None), (*strides, 1), strict=True):
+    for weights, stride in zip((*weights_per_key, None), (*batch_sizes, 1), strict=True):
         first, size = (one, 1) if weights is None else (start, weights.shape[0])
-        firsts.append(places[first].expand(stride))
-        lasts.append(places[first + size - 1].expand(stride))
+        firsts.append(indices[first].expand(stride))
+        lasts.append(indices[first + size - 1].expand(stride))
         start += 0 if weights is None else size
 
     ends = offsets[1:].clamp(0, count)

@@ -18,10 +18,9 @@ from distembed.tables import TableConfig
 
 
 class TrainableRows:
-    """The rows of `module`, one of a collection's `tables`. Ids must be checked, int64 and on the CPU."""
+    """Access by id to a collection's table `module`. Ids must be valid, int64 and on the CPU."""
 
     def __init__(self, config: TableConfig, module: Any, ranks: Ranks) -> None:
-        """Gives access by id to the rows of a table's `module`, which is sharded or not."""
         self.config, self._module, self._ranks = config, module, ranks
         self.sharded = module.table if isinstance(module, TableModule) else None
         self.dtype: torch.dtype = self.sharded.dtype if self.sharded else module.weight.dtype
@@ -44,8 +43,11 @@ class TrainableRows:
         """Yields all ids and their rows in chunks, in the table's dtype, on the CPU of every rank."""
         return by_id.held_rows(self._cells()) if self._has_rows else iter(())
 
-    def shares(self) -> tuple[Iterator[Iterable[tuple[Tensor, Tensor]]], Ranks]:
-        """Returns `by_id.shared_rows` for the table, and the ranks that share the rows out."""
+    def split_among_ranks(self) -> tuple[Iterator[Iterable[tuple[Tensor, Tensor]]], Ranks]:
+        """Deals each row to one rank. Returns this rank's rows, and the ranks that take part.
+
+        The rows come in rounds, each a list of `(ids, weights)` on the table's device.
+        """
         if not self._has_rows:
             return iter(()), Ranks(None, self.device)
         cells = by_id.one_copy(self._cells())
@@ -64,6 +66,6 @@ class TrainableRows:
 
 
 def own_shards(table: str, weight: Tensor) -> list[TableShard]:
-    """Wraps what this rank holds of an unsharded table's parameter as shards, without a copy."""
+    """Wraps this rank's part of an unsharded table's `weight` in zero or one `TableShard`, with no copy."""
     local, (rows, columns) = local_box(weight)
     return [TableShard(table, 0, rows, columns, ResidentRows.over(local))] if rows and columns else []

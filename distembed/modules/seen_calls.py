@@ -1,4 +1,6 @@
-"""Notes which parts of a batch a step gives to single tables, so that later batches can be checked first."""
+"""Records which views of a batch's tensors a step passes to `de.Embedding` and the like, so that `capture`
+can check the same views of a later batch before it replays the step.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,12 +15,12 @@ from distembed.modules.single import SingleTable
 class _View(NamedTuple):
     """A view of one of a batch's tensors, such as `tokens[:, :-1]`."""
 
-    tensor: int
+    tensor: int  # its index among the batch's tensors
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
 
-    def of(self, tensors: Sequence[Tensor]) -> Tensor:
+    def apply_to(self, tensors: Sequence[Tensor]) -> Tensor:
         """Returns the same view of another batch's `tensors`."""
         whole = tensors[self.tensor].contiguous()
         return whole.as_strided(self.shape, self.stride, int(whole.storage_offset()) + self.offset)
@@ -32,35 +34,35 @@ class SeenCall(NamedTuple):
     offsets: _View | None
 
     def check(self, tensors: Sequence[Tensor]) -> None:
-        """Raises `InputError` if the table would refuse these parts of another batch's tensors."""
-        self.table.check(self.ids.of(tensors), self.offsets and self.offsets.of(tensors))
+        """Raises `InputError` if the same views of another batch's `tensors` hold a bad id or offset."""
+        self.table.check_ids(self.ids.apply_to(tensors), self.offsets and self.offsets.apply_to(tensors))
 
 
 @contextmanager
-def noting_calls(tables: Sequence[SingleTable], tensors: Sequence[Tensor]) -> Iterator[list[SeenCall]]:
-    """Yields a list that collects the calls of `tables` whose ids are views of `tensors`. Each of those
-    tensors must own its memory."""
+def recording_calls(tables: Sequence[SingleTable], tensors: Sequence[Tensor]) -> Iterator[list[SeenCall]]:
+    """A context that yields a list, and adds to it each call of `tables` whose ids are views of `tensors`.
+
+    Each of `tensors` must own its storage.
+    """
     calls: list[SeenCall] = []
     versions = list(map(version_of, tensors))
 
-    def view(value: Any) -> _View | None:
-        """Describes `value` as a view of one of `tensors`, or returns None if it is not one or that has
-        changed.
-        """
+    def as_view(value: Any) -> _View | None:
+        """Describes `value` as a view of one of `tensors` that is unmodified, or else returns None."""
         for number, whole in enumerate(tensors if isinstance(value, Tensor) else ()):
             is_view = value.untyped_storage() is whole.untyped_storage() and value.dtype == whole.dtype
             if is_view and version_of(whole) == versions[number]:
                 return _View(number, value.shape, value.stride(), value.storage_offset())
         return None
 
-    def note(table: SingleTable, arguments: tuple[Any, ...]) -> None:
+    def record(table: SingleTable, arguments: tuple[Any, ...]) -> None:
         """Records a table's call in `calls`, if its ids are a view of one of `tensors`."""
-        if (ids := view(arguments[0])) is not None:
-            calls.append(SeenCall(table, ids, view(arguments[1]) if arguments[1:] else None))
+        if (ids := as_view(arguments[0])) is not None:
+            calls.append(SeenCall(table, ids, as_view(arguments[1]) if arguments[1:] else None))
 
     try:
         for table in tables:
-            table.on_call = note
+            table.on_call = record
         yield calls
     finally:
         for table in tables:

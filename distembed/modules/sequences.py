@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from distembed.jagged import JaggedTensor, KeyedJaggedTensor, is_batch
 from distembed.lookup.prefetch import Prefetched
 from distembed.modules import old_pickles, pickling
-from distembed.modules.autograd import Rows, when_read
+from distembed.modules.autograd import Rows, defer_until_read
 from distembed.modules.collection import InFlight, TableCollection
 from distembed.tables import EmbeddingBagConfig, EmbeddingConfig, TableConfig
 
@@ -84,7 +84,7 @@ class EmbeddingCollection(TableCollection):
             and self.device.type == "meta"
             and _is_meta(features)
         ):
-            return self._shapes_only(features)
+            return self._forward_on_meta(features)
         flat, sequences = self._look_up(features)
         assert sequences is not None
         bags, counts = sequences.counts.tolist()
@@ -93,24 +93,24 @@ class EmbeddingCollection(TableCollection):
         if not isinstance(flat, InFlight):
             results = list(map(JaggedTensor, self._by_feature(flat, counts), weights, lengths))
         else:
-            rows = cache(when_read(flat.output, lambda: self._by_feature(flat.rows(), counts)))
+            rows = cache(defer_until_read(flat.output, lambda: self._by_feature(flat.rows(), counts)))
             results = [
                 JaggedTensor._late(partial(_rows_of_feature, rows, f), weights=weights[f], lengths=lengths[f])
                 for f in range(len(ids))
             ]
         return {name: results[f] for f, (name, _) in enumerate(self._outputs)}
 
-    def _by_feature(self, rows: Rows, counts: list[int]) -> list[Tensor]:
-        """Views a lookup's output as an `[ids, width]` matrix for each feature. `counts` are their ids."""
-        if len(counts) == 1:
+    def _by_feature(self, rows: Rows, ids_per_feature: list[int]) -> list[Tensor]:
+        """Views a lookup's flat output as an `[ids, width]` matrix for each feature."""
+        if len(ids_per_feature) == 1:
             rows = [rows]
         elif isinstance(rows, Tensor):  # from the compiled op
             rows = rows.split(
-                [count * width for count, (_, width) in zip(counts, self._outputs, strict=True)]
+                [count * width for count, (_, width) in zip(ids_per_feature, self._outputs, strict=True)]
             )
-        return [rows[f].view(counts[f], width) for f, (_, width) in enumerate(self._outputs)]
+        return [rows[f].view(ids_per_feature[f], width) for f, (_, width) in enumerate(self._outputs)]
 
-    def _shapes_only(self, features: Any) -> dict[str, JaggedTensor]:
+    def _forward_on_meta(self, features: Any) -> dict[str, JaggedTensor]:
         """Runs `forward` on the meta device, where only the results' shapes exist."""
         results, by_key = {}, features.to_dict()
         for key, table, name in self._spec.features:

@@ -9,7 +9,7 @@ from torch import nn
 
 from distembed import planning
 from distembed.comm.ranks import Ranks
-from distembed.comm.startup import join
+from distembed.comm.startup import set_up_ranks
 from distembed.errors import PlanError
 from distembed.lookup.spec import Options
 from distembed.modules.collection import TableCollection
@@ -73,10 +73,10 @@ def shard(
     """
     collections: dict[str, Any] = find_collections(model)
     found = [each.device for each in collections.values() if isinstance(each, TableCollection)]
-    ranks = join(group, device, found[0] if found else torch.device("meta"), timeout)
+    ranks = set_up_ranks(group, device, found[0] if found else torch.device("meta"), timeout)
     with ranks.together("shard"):
-        options = _options(index_dtype, comm_dtype, out_of_range)
-        sources = _sources(collections)
+        options = _checked_options(index_dtype, comm_dtype, out_of_range)
+        sources = _unsharded_tables(collections)
         check_single_tables(model)
         configs = {config.name: config for each in collections.values() for config in each.configs}
         if plan is not None:
@@ -91,7 +91,7 @@ def shard(
             if ranks.rank == 0
             else None
         )
-    ranks.agree(_facts(collections, plan, options))
+    ranks.check_same_on_all_ranks(_settings_to_compare(collections, plan, options))
 
     starts = {
         name: (
@@ -127,8 +127,8 @@ def shard(
     for name, module in modules.items():
         history.hand_over(sources[name], module)
     replacements = {
-        each: each.sharded(
-            [modules[config.name] for config in each.configs], options, ranks.order.next_number()
+        each: each.sharded_copy(
+            [modules[config.name] for config in each.configs], options, ranks.order.next_collection_number()
         )
         for each in dict.fromkeys(collections.values())
     }
@@ -138,8 +138,8 @@ def shard(
     return replacements.get(model, model)
 
 
-def _options(index_dtype: torch.dtype, comm_dtype: CommDtype, out_of_range: str) -> Options:
-    """Checks the options of `shard`, and returns them as `Options`."""
+def _checked_options(index_dtype: torch.dtype, comm_dtype: CommDtype, out_of_range: str) -> Options:
+    """Returns these arguments of `shard` as `Options`. Raises `ValueError` for an unsupported one."""
     choices: dict[str, tuple[object, tuple[object, ...]]] = {
         "index_dtype": (index_dtype, (torch.int64, torch.int32)),
         "out_of_range": (out_of_range, ("raise", "skip")),
@@ -150,7 +150,7 @@ def _options(index_dtype: torch.dtype, comm_dtype: CommDtype, out_of_range: str)
     return Options(index_dtype, comm_dtypes(comm_dtype), out_of_range == "skip")
 
 
-def _sources(collections: dict[str, Any]) -> dict[str, Any]:
+def _unsharded_tables(collections: dict[str, Any]) -> dict[str, Any]:
     """Returns the unsharded tables' modules by name. Raises `PlanError` if one cannot be sharded."""
     if not collections:
         raise PlanError(
@@ -184,9 +184,7 @@ def _sources(collections: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_plan(plan: Plan, configs: dict[str, TableConfig], ranks: Ranks) -> None:
-    """Raises `PlanError` unless the plan is for this number of ranks, and for tables of these shapes and
-    kinds.
-    """
+    """Raises `PlanError` unless the plan matches the number of ranks, and each table's shape and kind."""
     if not isinstance(plan, Plan):
         raise PlanError(
             f"the plan is a {type(plan).__name__}, expected the result of distembed.plan or Plan.load"
@@ -200,7 +198,7 @@ def _check_plan(plan: Plan, configs: dict[str, TableConfig], ranks: Ranks) -> No
             raise PlanError(f"table {name!r} is {kinds[0]} in the model but {kinds[1]} in the plan")
 
 
-def _facts(collections: dict[str, Any], plan: Plan | None, options: Options) -> dict[str, str]:
+def _settings_to_compare(collections: dict[str, Any], plan: Plan | None, options: Options) -> dict[str, str]:
     """Describes the tables, the options and the plan as text, for the ranks to check that they agree."""
     facts = {"the options of shard": f"comm_dtype={options.comm_dtype}, skipping={options.skip_bad_ids}"}
     for path, collection in collections.items():
@@ -224,7 +222,7 @@ def _facts(collections: dict[str, Any], plan: Plan | None, options: Options) -> 
 
 
 def _adopt_weights(table: ShardedTable, weight: torch.Tensor) -> None:
-    """Copies rank 0's `weight` into the shards, a chunk at a time."""
+    """Broadcasts rank 0's unsharded `weight` into the table's shards, a chunk at a time."""
     ranks = table.ranks
     for chunk in transfer.chunks(range(len(weight)), weight.shape[1]):
         if ranks.rank == 0:
@@ -235,7 +233,7 @@ def _adopt_weights(table: ShardedTable, weight: torch.Tensor) -> None:
 
 
 def set_starting_rows(module: nn.Module, ids: torch.Tensor, rows: torch.Tensor) -> None:
-    """Gives an unsharded dynamic table's module the rows for `shard` to write.
+    """Stores `rows` for `ids` on an unsharded dynamic table's module, for `shard` to insert later.
 
     As buffers, they follow the model through copies, moves and its `state_dict`.
     """
@@ -249,7 +247,10 @@ def _has_starting_rows(module: Any) -> bool:
 
 
 def _adopt_starting_rows(table: ShardedTable, source: Any) -> None:
-    """Writes rank 0's starting rows, all in one call, since a second could evict those of the first."""
+    """Inserts the rows that `set_starting_rows` stored on rank 0's module `source`. A collective.
+
+    They go in one write, since a second write could evict the rows of the first.
+    """
     if table.ranks.rank == 0:
         ids, rows = source.starting_ids.cpu(), source.starting_rows
     else:

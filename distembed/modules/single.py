@@ -1,4 +1,4 @@
-"""A collection of one table that stands where a torch embedding module stood, and holds its own `weight`."""
+"""`SingleTable`: a one-table collection that replaces a torch embedding module, and has its own `weight`."""
 
 import copyreg
 from abc import ABCMeta
@@ -35,9 +35,9 @@ class PrefetchedCall(NamedTuple):
 class SingleTable(TableCollection):
     """The base class of `de.Embedding` and of the modules that `from_torch` makes.
 
-    Unsharded, it is the torch module that its subclass also derives from, and runs torch's op. Sharded, it
-    shares its parameters with a `TableModule`, which is no child of it. So the names of its parameters and
-    the keys of its `state_dict` stay those of the torch module.
+    Unsharded, it is an `nn.Embedding` or `nn.EmbeddingBag`, and runs torch's op. Sharded, it shares its
+    parameters with a `TableModule` that is not a submodule, so its parameter names and `state_dict` keys stay
+    torch's.
     """
 
     weight: Tensor
@@ -57,18 +57,18 @@ class SingleTable(TableCollection):
     clock, row_ids, scores = map(index_entry, ("clock", "row_ids", "scores"))
     waiting_ids, waiting_scores = map(index_entry, ("waiting_ids", "waiting_scores"))
 
-    def become_table(self, config: TableConfig, initial: Initial) -> None:
-        """Adds a collection's attributes to a module that so far has only those of its torch class."""
+    def init_as_table(self, config: TableConfig, initial: Initial) -> None:
+        """Adds a collection's attributes to a module that has only been initialised as its torch class."""
         self._set_up([config], torch.float32)
         self.initial = initial
 
-    def read_call(self, *arguments: Any, **named: Any) -> TorchCall:
-        """Converts the arguments of `forward` to a batch."""
+    def to_torch_call(self, *arguments: Any, **named: Any) -> TorchCall:
+        """Converts the arguments of `forward` to a one-key batch, with what is needed to shape the result."""
         raise NotImplementedError
 
     @property
     def configs(self) -> tuple[TableConfig, ...]:
-        """The one config. Until `shard` it follows the settings, and a cast, resized or replaced weight."""
+        """The one config. Until `shard` it is kept up to date with the weight's shape and dtype."""
         config, weight = self._config, self._parameters.get("weight")
         if self.table_module is not None or weight is None:
             return (config,)
@@ -82,7 +82,7 @@ class SingleTable(TableCollection):
         (self._config,) = configs
 
     def _config_fields(self, weight: Tensor) -> dict[str, Any]:
-        """Returns the fields of the config that follow from the module as it is now."""
+        """Returns the config's fields that `weight` and the module's current settings determine."""
         config = self._config
         return {
             "num_embeddings": config.num_embeddings if config.dynamic else weight.shape[0],
@@ -98,7 +98,7 @@ class SingleTable(TableCollection):
     def path_of(self, table: str) -> str:
         return ""
 
-    def tie(self, table: str, module: Any) -> None:
+    def tie_table(self, table: str, module: Any) -> None:
         self.weight, self.initial, self._is_tied = module.weight, module.initial, True
 
     @property
@@ -125,7 +125,7 @@ class SingleTable(TableCollection):
         if self.table_module is None:
             self.initial = self.initial.drawing_from(distribution)
             initialise_module(config, self)
-            self.watch_fills()
+            self.record_init_calls()
             fills.forget(self.weight)
         elif config.init_fn is None:
             fills.refill(self.table_module.table, distribution)
@@ -134,33 +134,38 @@ class SingleTable(TableCollection):
         if self.padding_idx is not None and not config.dynamic:
             self.weight[self.padding_idx].zero_()
 
-    def watch_fills(self) -> None:
-        """Makes a weight without values note how the user initialises it, for `shard` to repeat."""
+    def record_init_calls(self) -> None:
+        """Makes a meta or dynamic table's weight record `nn.init` calls on it, for `shard` to repeat."""
         weight, config = self.weight, self._config
         if self.table_module is None and (weight.is_meta or config.dynamic):
             fills.watch(weight, (config.num_embeddings, self.padding_idx) if config.dynamic else None)
 
-    def sharded(self, table_modules: Sequence[TableModule], options: Options, number: int) -> Self:
+    def sharded_copy(
+        self, table_modules: Sequence[TableModule], options: Options, collection_number: int
+    ) -> Self:
         twin, (module,) = self._shallow_copy(), table_modules
         twin.configs = self.configs
         with as_plain_tensors():  # models read the dtype that they compute in from their first parameter
             module.weight.data = module.weight.data.to(module.table.dtype)
-        twin._hold(module)
-        twin.use_sharded_tables(options, number)
+        twin._attach_sharded_module(module)
+        twin.use_sharded_tables(options, collection_number)
         return twin
 
-    def _hold(self, module: TableModule) -> None:
-        """Makes this the sharded table of `module`, whose parameters it then shares."""
+    def _attach_sharded_module(self, module: TableModule) -> None:
+        """Makes this table look up in the sharded `module`, and share that module's parameters."""
         vars(self).update(table_module=module, _parameters=module._parameters)
         self._weight_dtype = module.weight.dtype
         module.weight.accept_fills(self.padding_idx)
         # Pooled rows may be divided afterwards, so they are rounded last.
         dtype = self.output_dtype if not self.pooled and self.output_dtype in DATA_TYPES else torch.float32
         self._spec = Spec.of(self.configs, self.pooled, self.weighted, dtype)
-        answer_fsdp(SingleTable, SingleTable._answer_fsdp)
+        answer_fsdp(SingleTable, SingleTable._fsdp_attribute)
 
-    def _answer_fsdp(self, attribute: str) -> Any:
-        """Tells FSDP2 to leave a sharded table alone, and takes its `param_dtype` for the results."""
+    def _fsdp_attribute(self, attribute: str) -> Any:
+        """Returns the value of an `attribute` that FSDP2 probes, so that it does not manage a sharded table.
+
+        When FSDP2 asks, its mixed-precision `param_dtype` also becomes the default dtype of the results.
+        """
         if self.table_module is None or (exclusion := fsdp_exclusion(attribute)) is None:
             return vars(self).get(attribute)
         note_data_parallel(self.table_module.table, "FSDP2", exclusion[1])
@@ -199,13 +204,13 @@ class SingleTable(TableCollection):
                 if self.on_call is not None:
                     self.on_call(self, arguments)
                 if self._batch_device is not None:
-                    arguments = tuple(map(self._on_device, arguments))
-            call = self.read_call(*arguments)
+                    arguments = tuple(map(self._to_batch_device, arguments))
+            call = self.to_torch_call(*arguments)
             batch = call.batch
         rows, _ = self._look_up(batch)
-        return call.finish(rows.rows() if isinstance(rows, InFlight) else rows, self.output_dtype)
+        return call.to_result(rows.rows() if isinstance(rows, InFlight) else rows, self.output_dtype)
 
-    def _on_device(self, value: Any) -> Any:
+    def _to_batch_device(self, value: Any) -> Any:
         """Moves a tensor to the device on which the table takes its batches. Other values pass unchanged."""
         device = self._batch_device
         moves = device is not None and isinstance(value, Tensor) and value.device != device
@@ -213,23 +218,23 @@ class SingleTable(TableCollection):
 
     @eager
     def prefetch(self, *arguments: Any, **named: Any) -> PrefetchedCall:  # type: ignore[override]
-        """Starts the input dist and cache fill for the arguments of a later call, which takes the result.
+        """Starts the input dist and cache fill for these arguments of `forward`. Pass it the result instead.
 
         Every rank must call it at the same point.
         """
         if self.table_module is None:
             raise RuntimeError("only a sharded table can prefetch; call distembed.shard first")
-        moved = {name: self._on_device(value) for name, value in named.items()}
-        call = self.read_call(*map(self._on_device, arguments), **moved)
+        moved = {name: self._to_batch_device(value) for name, value in named.items()}
+        call = self.to_torch_call(*map(self._to_batch_device, arguments), **moved)
         return PrefetchedCall(call, super().prefetch(call.batch))
 
-    def reads(self, features: Any) -> bool:
+    def can_look_up(self, features: Any) -> bool:
         """Returns False, since a single table takes tensors and never a `KeyedJaggedTensor`."""
         return False
 
-    def check(self, ids: Tensor, offsets: Tensor | None = None) -> None:
-        """Raises `InputError` if a lookup would. On the host it needs no device."""
-        call = self.read_call(ids.reshape(1, -1)) if offsets is None else self.read_call(ids, offsets)
+    def check_ids(self, ids: Tensor, offsets: Tensor | None = None) -> None:
+        """Raises `InputError` for a bad id or offset, without a lookup. CPU tensors stay on the CPU."""
+        call = self.to_torch_call(ids.reshape(1, -1)) if offsets is None else self.to_torch_call(ids, offsets)
         self._lookup.check(Inputs.of(call.batch, self.weighted))  # type: ignore[attr-defined]
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
@@ -264,13 +269,13 @@ class SingleTable(TableCollection):
             super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Lets `to` and its kin cast the table, without losing the fill that a meta weight has noted."""
+        """Applies a cast or a move, and keeps the `nn.init` call that a meta weight has recorded."""
         if self.table_module is None:
             before = self.weight
             super()._apply(fn, recurse)
             if self.weight is not before and (self.weight.is_meta or self._config.dynamic):
                 self.initial = fills.initial_of(self.initial, before)
-                self.watch_fills()
+                self.record_init_calls()
             return self
         self._weight_dtype = self.table_module._apply(fn).weight.dtype
         self._buffers.update({name: fn(each) for name, each in self._buffers.items() if each is not None})
@@ -288,14 +293,14 @@ class SingleTable(TableCollection):
         nn.Module.__setstate__(self, attributes := state["attributes"])
         self._set_up([attributes["_config"]], torch.float32)
         if self.table_module is not None:
-            self._hold(self.table_module)
-        self.watch_fills()
+            self._attach_sharded_module(self.table_module)
+        self.record_init_calls()
         pickling.restore_sharding(self, state)
 
 
 @cache
 def _derived_attributes() -> frozenset[str]:
-    """Returns the names of the attributes that `_set_up` and sharding make, which a copy builds again."""
+    """Returns the names of the attributes that `_set_up` and sharding build, which are not pickled."""
     example = SingleTable.__new__(SingleTable)
     nn.Module.__init__(example)
     vars(example).update(pooled=False, weighted=False)
@@ -316,9 +321,9 @@ class _Mixed(ABCMeta):
 
 
 @cache
-def mixed_class(theirs: Any, ours: Any) -> Any:
-    """Derives a class from `theirs`, a user's embedding module, in which `super()` leads to `ours`."""
-    return _Mixed(theirs.__name__, (theirs, ours), {"__module__": __name__})
+def mixed_class(user_class: Any, table_class: Any) -> Any:
+    """Returns a subclass of both, in which `super()` in the user's embedding class leads to `table_class`."""
+    return _Mixed(user_class.__name__, (user_class, table_class), {"__module__": __name__})
 
 
 copyreg.pickle(_Mixed, lambda kind: (mixed_class, kind.__bases__))

@@ -1,4 +1,6 @@
-"""Moves whole tables into and out of a model, sharded or not."""
+"""Moves whole tables into and out of a model, sharded or not. The *bare* model is the one without wrappers
+such as DDP, FSDP2 or `torch.compile`.
+"""
 
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
@@ -20,29 +22,29 @@ from distembed.tables import TableConfig
 
 
 def read_range(collection: Any, table: str, start: int, stop: int, part: str = "weight") -> Tensor:
-    """Returns rows `start` to `stop` of the weights, or of the optimizer's `first` or `second` moment.
+    """Returns rows `start` to `stop` of a table, on the CPU of every rank. If sharded, a collective.
 
-    They are on the CPU of every rank. It is a collective if the collection is sharded.
+    `part` is "weight", or the optimizer's "first" or "second" moment.
     """
     module = collection.tables[table]
     if isinstance(module, TableModule):
-        return _gather(module.table, range(start, stop), part)
+        return _gather_rows(module.table, range(start, stop), part)
     if part != "weight":
         raise ValueError(f"table {table!r} is not sharded, so it holds no optimizer state")
     weight = module.weight.detach()
     return (weight.full_tensor() if is_dtensor(weight) else weight)[start:stop].cpu()
 
 
-def _gather(table: ShardedTable, rows: range, part: str) -> Tensor:
-    """Returns these rows of a sharded table's part, on the CPU of every rank. A collective."""
+def _gather_rows(table: ShardedTable, row_range: range, part: str) -> Tensor:
+    """Does `read_range` for a sharded table. Raises `ValueError` if its optimizer has no such moment."""
     axes, dtype = 2, table.dtype
     if part != "weight":  # a rank with no shard cannot tell which moments there are
         mine = [shard.storage.parts[part].dim() for shard in table.shards if part in shard.storage.parts]
         axes, dtype = max(table.ranks.all_gather_json(max(mine, default=0))), torch.float32
         if not axes:
             raise ValueError(f"the optimizer of table {table.name!r} keeps no {part} moment")
-    out = torch.empty((len(rows), table.placement.columns)[:axes], dtype=dtype, device="cpu")
-    return transfer.read(table, part, rows, out)
+    out = torch.empty((len(row_range), table.placement.columns)[:axes], dtype=dtype, device="cpu")
+    return transfer.read(table, part, row_range, out)
 
 
 def _sharded_tables(model: nn.Module) -> dict[str, ShardedTable]:
@@ -63,7 +65,7 @@ def _dynamic_tables(model: nn.Module) -> dict[str, TableConfig]:
     return found
 
 
-def _gather_by_id(table: ShardedTable) -> tuple[Tensor, Tensor]:
+def _gather_dynamic_table(table: ShardedTable) -> tuple[Tensor, Tensor]:
     """Returns all of a dynamic table's ids, ascending, and their weights. A collective."""
     count = int(table.ranks.all_gather_number(table.rows_held(), "full_state_dict").sum())
     ids = torch.empty(count, dtype=torch.int64, device="cpu")
@@ -96,9 +98,9 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     ids, whole = {}, {}
     for table in dict.fromkeys(tables.values()):
         if table.dynamic:
-            ids[table], whole[table] = _gather_by_id(table)
+            ids[table], whole[table] = _gather_dynamic_table(table)
         else:
-            whole[table] = _gather(table, range(table.placement.rows), "weight")
+            whole[table] = _gather_rows(table, range(table.placement.rows), "weight")
     state = {}
     for key, value in model.state_dict().items():
         name = plain(key)
@@ -141,7 +143,7 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
         names = {plain(key) for key in own} - index_entries | {f"{prefix}ids" for prefix in dynamic}
         check_names("entry", names, state, "the state")
         for prefix, config in dynamic.items():
-            _check_by_id(prefix, config, state, f"{prefix}weight" in tables)
+            _check_dynamic_entries(prefix, config, state, f"{prefix}weight" in tables)
         for key, mine in own.items():
             name = plain(key)
             if name in index_entries or name.removesuffix("weight") in dynamic:
@@ -152,8 +154,8 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
                 and not name.endswith("_extra_state")
                 and not nn.parameter.is_lazy(mine)
             ):
-                _check_whole(name, mine, value)
-                value = laid_out_like(mine, partial(_cut, value)) if is_dtensor(mine) else value
+                _check_loadable(name, mine, value)
+                value = laid_out_like(mine, partial(_slice_box, value)) if is_dtensor(mine) else value
             if name not in tables:
                 dense[key] = value
     with ExitStack() as undo:
@@ -171,11 +173,13 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
                 table.mark_loaded()
 
 
-def _check_by_id(prefix: str, config: TableConfig, state: Mapping[str, Any], sharded: bool) -> None:
-    """Raises `CheckpointError` unless the dynamic table can take the `ids` and `weight` in `state`."""
+def _check_dynamic_entries(
+    prefix: str, config: TableConfig, state: Mapping[str, Any], is_sharded: bool
+) -> None:
+    """Raises `CheckpointError` unless `{prefix}ids` and `{prefix}weight` in `state` fit the dynamic table."""
     ids, weight = state[f"{prefix}ids"], state[f"{prefix}weight"]
-    _check_plain(f"{prefix}ids", ids, torch.strided)
-    _check_plain(f"{prefix}weight", weight, torch.strided)
+    _check_plain_tensor(f"{prefix}ids", ids, torch.strided)
+    _check_plain_tensor(f"{prefix}weight", weight, torch.strided)
     if ids.dim() != 1 or ids.dtype not in (torch.int64, torch.int32):
         raise CheckpointError(
             f"{prefix}ids is {ids.dtype} of shape {tuple(ids.shape)} in the state, expected one axis of int64"
@@ -184,7 +188,7 @@ def _check_by_id(prefix: str, config: TableConfig, state: Mapping[str, Any], sha
         raise CheckpointError(
             f"{prefix}weight is {tuple(weight.shape)} in the state, expected {shape}: a row for each id"
         )
-    if len(ids) and not sharded:
+    if len(ids) and not is_sharded:
         raise CheckpointError(
             f"the dynamic table {config.name!r} has no rows until it is sharded; call distembed.shard first"
         )
@@ -198,29 +202,32 @@ def _check_by_id(prefix: str, config: TableConfig, state: Mapping[str, Any], sha
         )
 
 
-def _cut(whole: Tensor, box: tuple[range, ...]) -> Tensor:
+def _slice_box(whole: Tensor, box: tuple[range, ...]) -> Tensor:
     """Returns the part of `whole` inside `box`, which has a range for each axis."""
     return whole.detach()[tuple(slice(axis.start, axis.stop) for axis in box)]
 
 
-def _check_whole(name: str, mine: Tensor, value: Any) -> None:
-    """Raises `CheckpointError` unless `value` is a whole tensor that can be loaded into `mine`."""
-    if mine.is_meta:
+def _check_loadable(name: str, target: Tensor, value: Any) -> None:
+    """Raises `CheckpointError` unless `value` is a plain tensor with the full shape of `target`."""
+    if target.is_meta:
         raise CheckpointError(f"{name} is on the meta device; shard or materialise the model first")
-    _check_plain(name, value, mine.layout)
-    check_entry(name, (tuple(mine.shape),), (tuple(value.shape),), "the state")
+    _check_plain_tensor(name, value, target.layout)
+    check_entry(name, (tuple(target.shape),), (tuple(value.shape),), "the state")
 
 
-def _check_plain(name: str, value: Any, layout: torch.layout) -> None:
-    """Raises `CheckpointError` unless `value` is an ordinary tensor with values and this layout."""
+def _check_plain_tensor(name: str, value: Any, layout: torch.layout) -> None:
+    """Raises `CheckpointError` unless `value` is a plain, non-meta tensor or parameter of this `layout`."""
     if type(value) not in (Tensor, nn.Parameter) or value.is_meta or value.layout != layout:
         found = f"{value.layout} tensor on {value.device}" if type(value) is Tensor else type(value).__name__
         raise CheckpointError(f"{name} is a {found} in the state, expected a whole tensor with values")
 
 
-def check_names(noun: str, own: Collection[str], given: Collection[str], source: str) -> None:
-    """Raises `CheckpointError` unless the model's `own` names are those `given` by `source`."""
-    missing, unknown = sorted(set(own) - set(given)), sorted(set(given) - set(own), key=str)
+def check_names(noun: str, in_model: Collection[str], in_source: Collection[str], source: str) -> None:
+    """Raises `CheckpointError` unless the same names are `in_model` and `in_source`.
+
+    For the message, `noun` says what they name, such as "table", and `source` where they were read.
+    """
+    missing, unknown = sorted(set(in_model) - set(in_source)), sorted(set(in_source) - set(in_model), key=str)
     faults = [f"lacks the model's {noun} {_first_and_count(missing)}"] if missing else []
     faults += [f"has the {noun} {_first_and_count(unknown)}, which the model lacks"] if unknown else []
     if faults:
@@ -232,17 +239,17 @@ def _first_and_count(names: list[str]) -> str:
 
 
 def check_entry(
-    name: str, own: tuple[Any, ...], given: tuple[Any, ...], source: str, advice: str = ""
+    name: str, in_model: tuple[Any, ...], in_source: tuple[Any, ...], source: str, advice: str = ""
 ) -> None:
-    """Raises `CheckpointError` unless an entry's facts, such as its shape, equal those in `source`."""
-    if own != given:
-        mine, theirs = (" ".join(map(str, each)) for each in (own, given))
+    """Raises `CheckpointError` unless an entry's shape or dtype is the same `in_model` and `in_source`."""
+    if in_model != in_source:
+        mine, theirs = (" ".join(map(str, each)) for each in (in_model, in_source))
         raise CheckpointError(f"{name} is {theirs} in {source}, but {mine} in the model{advice}")
 
 
-def load_dense(model: nn.Module, own: dict[str, Any], values: Mapping[str, Any]) -> None:
-    """Loads `values` through the model's own hooks, and keeps the rest of `own`, its `state_dict`."""
-    state = copy(own)  # with the modules' versions
+def load_dense(model: nn.Module, current_state: dict[str, Any], values: Mapping[str, Any]) -> None:
+    """Calls `model.load_state_dict` on `current_state` updated with `values`. Raises `CheckpointError`."""
+    state = copy(current_state)  # with the modules' versions
     state.update(values)
     try:
         model.load_state_dict(state)
@@ -251,12 +258,12 @@ def load_dense(model: nn.Module, own: dict[str, Any], values: Mapping[str, Any])
 
 
 def try_extra_state(
-    model: nn.Module, own: dict[str, Any], values: Mapping[str, Any], undo: ExitStack
+    model: nn.Module, current_state: dict[str, Any], values: Mapping[str, Any], undo: ExitStack
 ) -> None:
-    """Loads only the modules' extra state, and registers with `undo` how to put it back.
+    """Loads only the `_extra_state` entries of `values`, and pushes a callback on `undo` to restore them.
 
-    Tensors can be checked beforehand, but only its module can judge extra state.
+    Tensors can be checked before a load, but extra state only by loading it.
     """
     if extra := {key: value for key, value in values.items() if key.endswith("_extra_state")}:
-        undo.callback(load_dense, model, own, {key: deepcopy(own[key]) for key in extra})
-        load_dense(model, own, extra)
+        undo.callback(load_dense, model, current_state, {key: deepcopy(current_state[key]) for key in extra})
+        load_dense(model, current_state, extra)

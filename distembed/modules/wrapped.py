@@ -1,4 +1,6 @@
-"""Sees through what DDP, FSDP2, `torch.compile` and activation checkpointing do to a model's state."""
+"""Helpers for models that DDP, FSDP2, `torch.compile` or activation checkpointing has wrapped. A *box* is a
+part of a tensor, given as a range for each axis.
+"""
 
 import sys
 from collections.abc import Callable
@@ -16,25 +18,24 @@ _PARALLEL = nn.parallel.DistributedDataParallel | nn.DataParallel
 
 
 def plain_names(model: nn.Module) -> Callable[[str], str]:
-    """Returns a function that maps a `state_dict` key or a module's path to that in the bare model."""
+    """Returns a function that strips wrappers' names, such as DDP's `module`, from a key or module path."""
 
-    def steps(name: str) -> tuple[str, ...]:
+    def split_path(name: str) -> tuple[str, ...]:
         """Splits a dotted name into its parts, without those in `WRAPPED_MODULES`."""
         return tuple(step for step in name.split(".") if step and step not in WRAPPED_MODULES)
 
     modules = model.named_modules(remove_duplicate=False)
-    inner = {(*steps(path), "module") for path, module in modules if isinstance(module, _PARALLEL)}
+    inner = {(*split_path(path), "module") for path, module in modules if isinstance(module, _PARALLEL)}
 
     def plain(name: str) -> str:
-        """Returns the name without the parts that wrappers have added to it."""
-        path = steps(name)
+        path = split_path(name)
         return ".".join(step for depth, step in enumerate(path, 1) if path[:depth] not in inner)
 
     return plain
 
 
 def ranks_of(model: nn.Module) -> Ranks:
-    """Returns the ranks that the model is spread over, or a world of one if nothing in it is distributed."""
+    """Returns the `Ranks` of the model's sharded tables, DDP or FSDP2, or else those of a single process."""
     for _, table_module in named_table_modules(model):
         return table_module.table.ranks
     for module in model.modules():
@@ -53,19 +54,19 @@ def is_dtensor(value: object) -> bool:
 
 
 def local_box(tensor: Any) -> tuple[Tensor, tuple[range, ...]]:
-    """Returns this rank's part of a tensor or DTensor, and its range on each axis of the whole."""
+    """Returns this rank's part of a tensor or DTensor, and the box that it covers in the whole."""
     tensor = tensor.detach()
     if not is_dtensor(tensor):
         return tensor, tuple(map(range, tensor.shape))
     return tensor.to_local(), local_rectangle(tensor)
 
 
-def laid_out_like(template: Any, read: Callable[[tuple[range, ...]], Tensor]) -> Tensor:
-    """Returns a tensor that is distributed as `template` is. `read(box)` gives any part of the whole."""
+def laid_out_like(template: Any, read_box: Callable[[tuple[range, ...]], Tensor]) -> Tensor:
+    """Returns `read_box(box)` for this rank's box of `template`, as a DTensor if `template` is one."""
     local, box = local_box(template)
     if not is_dtensor(template):
-        return read(box)
-    values = read(box).to(local.device).reshape(local.shape)
+        return read_box(box)
+    values = read_box(box).to(local.device).reshape(local.shape)
     return sys.modules["torch.distributed.tensor"].DTensor.from_local(
         values, template.device_mesh, template.placements, shape=template.shape, stride=template.stride()
     )

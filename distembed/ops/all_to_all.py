@@ -1,4 +1,4 @@
-"""The exchange of pooled rows by itself, with its gradient."""
+"""`all_to_all_pooled`: a standalone, differentiable all-to-all of pooled embeddings."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -53,7 +53,7 @@ def all_to_all_pooled(
         >>> de.ops.all_to_all_pooled(torch.ones(4, 16), widths_per_rank=[16], batch_per_rank=[4]).shape
         torch.Size([4, 16])
     """
-    ranks = Ranks(startup.or_default(group), local.device)
+    ranks = Ranks(startup.group_or_default(group), local.device)
     widths, batches = [int(width) for width in widths_per_rank], [int(batch) for batch in batch_per_rank]
     fits = len(widths) == len(batches) == ranks.size and min(*widths, *batches) >= 0
     fits = fits and local.shape == (sum(batches), widths[ranks.rank])

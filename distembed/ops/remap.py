@@ -21,7 +21,10 @@ def _check_dtypes(**tensors: Tensor) -> None:
 
 
 def _table_descriptors(indices: Tensor, offsets: Tensor, maps: Tensor, map_offsets: Tensor) -> np.ndarray:
-    """Checks the offsets, and returns the remap kernels' descriptor for each table, `[tables, 5]`."""
+    """Returns `[tables, 5]` for the remap kernels: first bag, bags, map start, map size and a zero limit.
+
+    It raises `InputError` unless `offsets` fit `indices`, and `map_offsets` fit `maps`.
+    """
     tables, bags = map_offsets.numel() - 1, offsets.numel() - 1
     if offsets.dim() != 1 or map_offsets.dim() != 1 or tables < 1 or bags < 0 or bags % tables:
         raise InputError(
@@ -53,10 +56,10 @@ def _array_lookup(indices: Tensor, offsets: Tensor, maps: Tensor, map_offsets: T
     _check_dtypes(
         indices=indices, offsets=offsets, index_remappings=maps, index_remappings_offsets=map_offsets
     )
-    ids, runs = indices.contiguous().view(-1), _table_descriptors(indices, offsets, maps, map_offsets)
-    runs[:, LIMIT] = runs[:, SIZE]
-    rows, faults = remap_array(ids, offsets.contiguous(), maps.contiguous(), torch.from_numpy(runs))
-    for table, (first, bags, _, size, _) in enumerate(runs.tolist() if faults.item() else ()):
+    ids, descriptors = indices.contiguous().view(-1), _table_descriptors(indices, offsets, maps, map_offsets)
+    descriptors[:, LIMIT] = descriptors[:, SIZE]
+    rows, faults = remap_array(ids, offsets.contiguous(), maps.contiguous(), torch.from_numpy(descriptors))
+    for table, (first, bags, _, size, _) in enumerate(descriptors.tolist() if faults.item() else ()):
         mine = ids[offsets[first] : offsets[first + bags]].long()
         if size and (bad := (mine < 0) | (mine >= size)).any():
             raise InputError(
@@ -99,8 +102,8 @@ def pruned_array_lookup(
 def _hashmap_lookup(indices: Tensor, offsets: Tensor, slots: Tensor, slot_offsets: Tensor) -> Tensor:
     """The op behind `pruned_hashmap_lookup`."""
     _check_dtypes(indices=indices, offsets=offsets, hash_table=slots, hash_table_offsets=slot_offsets)
-    runs = torch.from_numpy(_table_descriptors(indices, offsets, slots, slot_offsets))
-    rows, _ = remap_hash(indices.contiguous().view(-1), offsets.contiguous(), slots.contiguous(), runs)
+    descriptors = torch.from_numpy(_table_descriptors(indices, offsets, slots, slot_offsets))
+    rows, _ = remap_hash(indices.contiguous().view(-1), offsets.contiguous(), slots.contiguous(), descriptors)
     return rows.view(indices.shape)
 
 
@@ -157,14 +160,14 @@ def pruned_hashmap_insert(
             f"indices, dense_indices and hash_table have shapes {tuple(indices.shape)}, "
             f"{tuple(dense_indices.shape)} and {tuple(hash_table.shape)}, expected [n], [n] and [slots, 2]"
         )
-    runs = _table_descriptors(indices, offsets, hash_table, hash_table_offsets)
+    descriptors = _table_descriptors(indices, offsets, hash_table, hash_table_offsets)
     pairs = torch.stack([indices.flatten().long(), dense_indices.flatten().long()], 1).to(hash_table.device)
     if (bad := pairs[:, 1] < -1).any():
         raise InputError(f"a dense index is {int(pairs[bad][0, 1])}, expected a row or -1")
     if (bad := pairs.to(hash_table.dtype) != pairs).any():
         raise InputError(f"{int(pairs[bad][0])} needs an int64 hash_table, found int32")
     filled = hash_table.clone()
-    for number, (first, bags, start, size, _) in enumerate(runs.tolist()):
+    for number, (first, bags, start, size, _) in enumerate(descriptors.tolist()):
         table, mine = filled[start : start + size], pairs[int(offsets[first]) : int(offsets[first + bags])]
         mine = mine[mine[:, 1] >= 0]
         if not len(table) or not len(mine):

@@ -239,7 +239,7 @@ class GradScaler:
             .float()
             .view(1)
         )
-        default = Ranks(startup.or_default(None), device)
+        default = Ranks(startup.group_or_default(None), device)
         sets = sorted(self._tables, key=lambda each: each.members[0].name)
         for ranks in dict.fromkeys(each.ranks for each in sets) or [default]:
             found = ranks.all_reduce(found.to(ranks.device), "unscaling")

@@ -121,7 +121,7 @@ class Topology:
         It reads the GPU's size, and the host's memory within its cgroup limit. CPU ranks share their host's
         memory equally. It runs no collective.
         """
-        group = startup.or_default(group)
+        group = startup.group_or_default(group)
         world = _variable("WORLD_SIZE", 1) if group is None else group.size()
         on_host = _variable("LOCAL_WORLD_SIZE", world)
         device = torch.device(device or default_accelerator() or "cpu")
@@ -131,7 +131,7 @@ class Topology:
         module, index = torch.get_device_module(device), device.index
         if index is None:
             _variable("LOCAL_RANK", 0, 0)  # names a bad value
-            index = startup.own_index(device, group) % module.device_count()
+            index = startup.own_device_index(device, group) % module.device_count()
         memory = module.get_device_properties(index).total_memory
         return cls(world, local, memory, host_memory=host_memory() * local // on_host, device="cuda")
 

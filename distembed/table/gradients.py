@@ -45,7 +45,7 @@ def check_batches(masks: Mapping[TableSet, int]) -> None:
         for tables, mask in masks.items():
             move_to_current_stream(tables)
             if tables.ranks.size > 1 and tables.pending:
-                tables.ranks.order_fault()
+                tables.ranks.order_mismatch_flag()
             for gradient in tables.pending:
                 for check in gradient.checks if gradient.tables & mask else ():
                     check.read()

@@ -230,7 +230,7 @@ def _order_fault(update: TableUpdate, updates: Sequence[TableUpdate]) -> Tensor 
     """Returns the device's word that says whether the ranks' calls have diverged, if there is one. If the
     host already knows that they have, it drops the gradients and raises."""
     try:
-        return update.tables.ranks.order_fault() if update.tables.pending else None
+        return update.tables.ranks.order_mismatch_flag() if update.tables.pending else None
     except InputError:
         drop_after_error({each.tables: each.mask for each in updates})
         raise

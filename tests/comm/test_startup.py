@@ -144,7 +144,7 @@ def test_the_gpu_is_the_one_that_the_user_chose_or_else_the_local_ranks(
     group = SimpleNamespace(bound_device_id=bound and torch.device("cuda", bound)) if group else None
     for initialised in current is not None, True:  # planning initialises CUDA
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda initialised=initialised: initialised)
-        assert startup.own_index(torch.device("cuda"), group) == expected
+        assert startup.own_device_index(torch.device("cuda"), group) == expected
 
 
 def test_restarted_ranks_agree_on_a_part_of_the_store_that_dead_ones_never_used():

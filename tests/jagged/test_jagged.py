@@ -196,9 +196,9 @@ def test_derived_cuts_never_pass_for_given_ones(move):
     by_lengths = batch(stride=2)
     for kjt in (by_offsets, by_lengths):
         kjt.to_dict(), kjt.lengths(), kjt.offsets(), kjt.stride()
-    lengths, offsets, stride = move(by_offsets)._given_cuts()
+    lengths, offsets, stride = move(by_offsets)._given_sizes()
     assert (lengths, offsets.shape, stride) == (None, (3,), None)
-    lengths, offsets, stride = move(by_lengths)._given_cuts()
+    lengths, offsets, stride = move(by_lengths)._given_sizes()
     assert (lengths.shape, offsets, stride) == ((4,), None, 2)
 
 
@@ -243,7 +243,7 @@ def test_a_cleared_batch_is_freed_and_refuses_every_use(make):
     assert ids.untyped_storage().nbytes() == ids.numel() == 0
     assert view.values().tolist() == [3, 4]
     assert "freed" in str(kjt)
-    uses = "values weights lengths offsets stride length_per_key to_dict sync flatten_lengths _given_cuts"
+    uses = "values weights lengths offsets stride length_per_key to_dict sync flatten_lengths _given_sizes"
     for cleared in (kjt, twin):
         calls = [getattr(type(kjt), name) for name in uses.split()]
         calls += [lambda it: it["a"], lambda it: it.to("cpu"), lambda it: it.permute([1]), batch().copy_]

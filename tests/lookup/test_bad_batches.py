@@ -117,7 +117,7 @@ def test_a_bad_batch_on_one_real_rank_raises_on_all(ranks, kind, early):
 def test_each_backend_finds_faults_where_a_gpu_would_report_them(backend, case):
     """A single GPU's training forward does not wait for its verdict, so `step` raises."""
     model, optimizer = build(device=backend, index_dtype=torch.int32)
-    model._lookup.defers = True
+    model._lookup.defers_checks = True
     before, (make, message) = de.full_state_dict(model), BAD[case]
     model(make().to(backend)).values().sum().backward()
     with pytest.raises(de.InputError, match=message):
