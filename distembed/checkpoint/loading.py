@@ -114,9 +114,7 @@ def load(
                 other_states.append((stateful, optimizer_loader.state_dict_for(stateful)))
         rank_state.warn_of_replaced_entries()
         if unmatched.notes:
-            warnings.warn_of_replaced_entries(
-                f"{path} is loaded in part: {'; '.join(unmatched.notes)}", stacklevel=2
-            )
+            warnings.warn(f"{path} is loaded in part: {'; '.join(unmatched.notes)}", stacklevel=2)
 
     # A user's `load_state_dict` may still refuse its state. So those calls come first, and can be undone.
     with ExitStack() as undo:
@@ -228,7 +226,7 @@ def _check_dynamic_capacity(
             raise CheckpointError(
                 f"{problem}, and evict is None. Raise num_embeddings to twice the number of ids"
             )
-        warnings.warn_of_replaced_entries(f"{problem}, and are left out", stacklevel=3)
+        warnings.warn(f"{problem}, and are left out", stacklevel=3)
 
 
 def _read_dense_state(

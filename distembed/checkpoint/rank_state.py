@@ -144,7 +144,7 @@ class RankStatePicker:
     def warn_of_replaced_entries(self) -> None:
         """Warns of the entries that differed between the ranks and were replaced by rank 0's."""
         if self._from_rank_0:
-            warnings.warn_of_replaced_entries(
+            warnings.warn(
                 f"the ranks that saved {self._reader.path} had not kept these in step, and every rank now "
                 f"gets those of rank 0: {', '.join(dict.fromkeys(self._from_rank_0))}",
                 stacklevel=3,

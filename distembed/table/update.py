@@ -234,7 +234,7 @@ def _divergence_flag(update: TableUpdate, updates: Sequence[TableUpdate]) -> Ten
     """Returns a flag on the device that is 1 if the ranks have made different calls, or None if they cannot
     have. If the host already knows that they have, it drops the gradients and raises `InputError`."""
     try:
-        return update.tables.ranks.order_fault() if update.tables.pending else None
+        return update.tables.ranks.order_mismatch_flag() if update.tables.pending else None
     except InputError:
         drop_after_error({each.tables: each.mask for each in updates})
         raise

@@ -78,7 +78,8 @@ class Segments(Prepared):
         """Returns the segments with table `t` renumbered to `numbers[t]`, or dropped where that is -1."""
         array = self.array.copy()
         array[:, TABLE] = numbers[array[:, TABLE]]
-        return Segments(array[array[:, TABLE] >= 0], self.size, self.single_ids)
+        kept = array[:, TABLE] >= 0
+        return Segments(array[kept], self.size, self.single_ids, self.room[kept])
 
 
 class Bags(NamedTuple):
@@ -175,11 +176,6 @@ def int_array(*columns: Numbers | int) -> np.ndarray:
     for position, column in enumerate(columns):
         array[:, position] = column
     return array
-
-
-def int_table(*columns: Numbers | int) -> Tensor:
-    """`int_array` as a CPU tensor: an int64 matrix with these columns."""
-    return torch.from_numpy(int_array(*columns))
 
 
 def walk_segments(

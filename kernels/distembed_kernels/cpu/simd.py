@@ -363,7 +363,7 @@ def float_bits(_: Context, value: Type) -> tuple[Signature, Callable]:
 
 
 @intrinsic
-def bits_float(_: Context, bits: types.IntegerLiteral) -> tuple[Signature, Callable]:
+def bits_float(_: Context, bits: Type) -> tuple[Signature, Callable]:
     """Reinterprets uint32 bits as a float32."""
     return types.float32(types.uint32), lambda context, builder, _, values: builder.bitcast(values[0], _F32)
 
@@ -382,7 +382,7 @@ def half_bits(_: Context, value: Type) -> tuple[Signature, Callable]:
 
 
 @intrinsic
-def bits_half(_: Context, bits: types.IntegerLiteral) -> tuple[Signature, Callable]:
+def bits_half(_: Context, bits: Type) -> tuple[Signature, Callable]:
     """The float16 with these bits, as float32."""
 
     def emit(

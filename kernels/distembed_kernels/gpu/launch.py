@@ -10,7 +10,6 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from llvmlite import ir
 from torch import Tensor
 
 from distembed_kernels.memory import is_capturing, stream_id, to_device
@@ -32,7 +31,7 @@ if triton.knobs.runtime.interpret:
     from triton.runtime import interpreter
 
     def _splat(
-        builder: ir.IRBuilder,
+        builder: Any,
         block: Any,
         scalar: Any,
         splat: Any = interpreter.InterpreterBuilder.create_splat,

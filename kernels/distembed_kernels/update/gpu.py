@@ -28,7 +28,7 @@ _REGISTERS_FOR_28_WARPS, _REGISTERS_FOR_20_WARPS = 72, 96
 
 class _Plan(NamedTuple):
     kinds: Constants  # [tables, 2] each table's group number, or -1, and its width
-    group_tables: list[Group]
+    groups: list[Group]
     row_second: bool
 
 
