@@ -55,7 +55,7 @@ class PackedRows:
         """Returns the table's config as it is now, since `apply_changes` may have grown the table."""
         return next(each for each in self._collection.configs if each.name == self.config.name)
 
-    def shares(self) -> tuple[list[Iterator[tuple[Tensor, Tensor]]], Ranks]:
+    def split_among_ranks(self) -> tuple[list[Iterator[tuple[Tensor, Tensor]]], Ranks]:
         """Returns the `rounds` and `ranks` arguments of `search`: all chunks in one round, on one rank."""
         return [self._chunks(self.device)], Ranks(None, self.device)
 

@@ -153,7 +153,7 @@ def _parse_rows(path: Location, lines: np.ndarray, rows: list[str], schema: pa.S
 def _first_unknown_key(
     path: Location, lines: np.ndarray, rows: list[str], known: Collection[str]
 ) -> str | None:
-    """Returns the first key in the JSON lines `rows` that is not in `known`, or None."""
+    """Returns a key that is not in `known`, from the first of the JSON lines `rows` with one, or None."""
     for line, text in zip(lines.tolist(), rows, strict=True):
         if new := _parse_object(path, line, text).keys() - known:
             return min(new)
