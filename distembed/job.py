@@ -197,10 +197,10 @@ class Job:
         return [result for result, _ in outcomes]
 
     def wait_for_all(self) -> None:
-        """A barrier for use inside `on_each`. It waits for as long as the next rank keeps up its heartbeat,
-        and raises `TimeoutError` once that has stopped for `timeout` seconds.
+        """Blocks until every rank has called it, however long that takes. Use it only inside `on_each`.
 
-        A collective would fail after `timeout` in any case, so this polls the process group's store.
+        Raises `TimeoutError` if rank `rank + 1` sends no heartbeat for `timeout` seconds. A collective would
+        fail after `timeout` even with all ranks alive, so this polls the process group's store.
         """
         if self.group is None:
             return

@@ -233,11 +233,11 @@ class TableOptimizer(torch.optim.Optimizer):
             """Returns the names in a dotted path, last first, without those that wrappers add."""
             return [name for name in reversed(path.split(".")) if name and name not in WRAPPED_MODULES]
 
-        def likeness(path: str) -> tuple[int, int]:
-            """Returns `(trailing names that path shares with the key's module, -len(path))`."""
+        def match_score(path: str) -> tuple[int, int]:
+            """A sort key: how many last components `path` shares with the key's. Shorter paths win ties."""
             return sum(takewhile(bool, map(eq, reversed_names(path), reversed_names(key)[1:]))), -len(path)
 
-        return self._paths[max(self._paths, key=likeness)]
+        return self._paths[max(self._paths, key=match_score)]
 
     def moment_axes(self) -> dict[str, int]:
         """Returns each moment's number of dimensions by name: 1 if it is row-wise, and else 2.

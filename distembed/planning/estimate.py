@@ -82,7 +82,10 @@ class Estimate:
         }
 
     def step_seconds(self, rates: Rates | None = None) -> float:
-        """The predicted seconds that the tables add to a step: the slowest rank's, summed over the phases."""
+        """Returns the predicted seconds that the tables add to a step.
+
+        Each phase of `phase_seconds` lasts as long as its slowest rank, and the phases' times are added.
+        """
         return float(sum(times.max() for times in self.phase_seconds(rates).values()))
 
     def imbalance(self, counter: str = "lookup_bytes") -> float:

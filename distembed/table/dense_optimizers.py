@@ -66,7 +66,10 @@ def _leave_out_tables(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
 
 
 def _drop_table_entries(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    """Removes the tables' state and settings from what `set_state_dict` gives a dense optimizer."""
+    """A dense optimizer's `load_state_dict` pre-hook, which removes the tables' state and settings.
+
+    It acts only during torch.distributed.checkpoint's `set_state_dict`.
+    """
     if distributed_state_dict_call() is None:
         return
     state_dict["param_groups"] = own_groups(state_dict["param_groups"], for_tables=False)

@@ -24,7 +24,7 @@ _LENGTH, _ID, _EFFECT, _TASTE, _DENSE, _SLOPE, _LABEL = range(7)
 
 
 def generated_encoder(log: GeneratedConfig) -> Encoder:
-    """Returns the encoder of a generated log, whose sparse values are table rows and need no vocabulary."""
+    """Returns the encoder of a generated log. Its ids are row indices already, so it has no vocabulary."""
     sparse = [
         SparseFeature(
             name=f"C{number}",

@@ -61,15 +61,16 @@ def _build_optimizer(
     optimizer_class: Callable[..., Optimizer],
     target: object,
     config: OptimizerConfig,
-    **defaults: Any,
+    **capture_options: Any,
 ) -> Optimizer:
     """Returns `optimizer_class(target, lr, **options)`. Raises `ConfigError` for bad options.
 
-    `target` is a model or its parameters, and `key` is "tables" or "dense", for the error.
+    `target` is a model or its parameters, and `key` is "tables" or "dense", for the error. `capture_options`
+    are passed on too, and may replace `lr`.
     """
     options = {name: tuple(v) if isinstance(v, list) else v for name, v in config.options.items()}
     try:
-        return optimizer_class(target, **{"lr": config.lr, **defaults}, **options)
+        return optimizer_class(target, **{"lr": config.lr, **capture_options}, **options)
     except de.PlanError:
         raise
     except (TypeError, ValueError) as error:

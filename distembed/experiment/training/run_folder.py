@@ -214,7 +214,7 @@ class RunFolder:
         files.remove(self.summary)  # of an earlier, shorter run
         if (before := self._read_run_json().get("best_step", best)) != best:
             for model in filter(files.exists, self.models):
-                _rename(model, model.with_name(f"model-step-{before}{model.suffix}"))
+                _move_file(model, model.with_name(f"model-step-{before}{model.suffix}"))
         self._update_run_json(best_step=best)
         checkpoints = self.path / "checkpoints"
         if isinstance(checkpoints, Path):
@@ -254,7 +254,8 @@ class RunFolder:
         write_text(self.path / "run.json", json.dumps(record | values) + "\n")
 
 
-def _rename(source: Location, target: Location) -> None:
+def _move_file(source: Location, target: Location) -> None:
+    """Renames a file on a disk. In an object store, it copies the file and deletes the original."""
     if isinstance(source, Path):
         source.replace(str(target))
     else:
