@@ -47,7 +47,7 @@ class Reservation:
                 if name in replaced or _withdraw_if_abandoned(path / name, name == current):
                     with suppress(OSError):
                         remove(path / name)
-                if name in replaced or _is_over(path / name, name == current):
+                if name in replaced or _is_over(path / name):
                     self.replaces.append(name)
         try:
             write_bytes(self.data / _WRITING, _new_note())
@@ -85,14 +85,14 @@ def _withdraw(data: UPath) -> bool:
     return not _publishing_notes(data) and manifest.lineage(manifest_text(data.parent))[0] != data.name
 
 
-def _is_over(data: UPath, is_current: bool) -> bool:
+def _is_over(data: UPath) -> bool:
     """Returns whether the save to this data folder can no longer write a manifest."""
     if (note := _read_note(data / _WRITING)) is not None:
         if not (_has_ended(data, note) or _is_old(note)):
             return False
         remove(data / _WRITING)
-    # A request that timed out may still take effect, unless its manifest has already been seen.
-    return all(_is_old(each) or (is_current and _has_ended(data, each)) for each in _publishing_notes(data))
+    # A request that timed out may still take effect, even if another rank has written the same manifest.
+    return all(map(_is_old, _publishing_notes(data)))
 
 
 def _publishing_notes(data: UPath) -> list[dict[str, Json]]:

@@ -255,6 +255,32 @@ def test_what_a_save_left_is_removed_only_if_its_job_is_gone(owner, removed, tmp
     assert len(objects(tmp_path)) == (2 if removed else 4)
 
 
+def test_a_late_manifest_finds_its_files_though_another_rank_had_published_it(tmp_path):
+    """Both ranks of a background save write the manifest, and one request lands after the next save."""
+    both, late, put = threading.Barrier(2, timeout=30), [], ObjectStore.pipe_file
+
+    def pipe_file(store, name, value):
+        if name.endswith("/manifest.json") and both.wait():
+            late.append(lambda: put(store, name, value))
+            raise TimeoutError
+        put(store, name, value)
+        if name.endswith(("/0.json", "/1.json")):  # so that each rank sees both receipts
+            both.wait()
+
+    def run(group):
+        model = written(de.shard(table(), group=group), NEW)
+        saving = de.save(url_of(tmp_path), model, extra=NEW, asynchronous=True)
+        dist.all_reduce(torch.zeros(1), group=group)  # simulated ranks take turns
+        with pytest.raises(de.CheckpointError, match="TimeoutError"):
+            saving.result()
+
+    with mock.patch.object(ObjectStore, "pipe_file", pipe_file):
+        simulate(2, run)
+    de.save(url_of(tmp_path), written(table(), NEXT), extra=NEXT)
+    late.pop()()
+    assert version_at(tmp_path) in (NEW, NEXT)
+
+
 @pytest.mark.parametrize("mistaken", [False, True])
 @pytest.mark.parametrize("seeds", [4, pytest.param(400, marks=pytest.mark.slow)])
 def test_jobs_that_save_to_one_path_at_once_never_break_it(seeds, mistaken, tmp_path, monkeypatch):
