@@ -1,10 +1,12 @@
 """Publishes a checkpoint in an object store atomically, by writing the manifest last.
 
-It has the interface of `disk_commit`. A store has no locks, so several jobs may save to one path at once, and
-the last manifest wins. A data folder is therefore deleted only when it can never be published. Two kinds of
-small *notes* under its `pending/` decide that:
+It has the interface of `disk_commit`. A store has no locks, so several jobs may save to one path at once. A
+save fails if it finds that another has published since it began, but two that look at the same moment both
+write a manifest. A data folder is therefore deleted only when it can never be published. Two kinds of small
+*notes* under its `pending/` decide that:
 
-- `writing.json` is the folder's first object. While it is there, the save may still publish.
+- `writing.json` is the folder's first object. While it is there, the save may still publish. It names the
+  data folder of the checkpoint that the save set out to replace.
 - `publishing-<rank>.json` is there from before a rank writes the manifest until the store has confirmed it.
 
 A rank writes its `publishing` note and then looks for `writing.json`. A job that cleans up deletes
@@ -41,16 +43,16 @@ class Reservation:
         self.path, self.data = path, path / f"data-{secrets.token_hex(8)}"
         # These were over before this save began, so none can be current once it has published.
         self.replaces: list[str] = []
-        if folders := data_folders(path):
-            current, replaced = manifest.lineage(manifest_text(path))
-            for name in folders:
-                if name in replaced or _withdraw_if_abandoned(path / name, name == current):
-                    with suppress(OSError):
-                        remove(path / name)
-                if name in replaced or _is_over(path / name):
-                    self.replaces.append(name)
+        folders = data_folders(path)
+        current, replaced = manifest.lineage(manifest_text(path))
+        for name in folders:
+            if name in replaced or _withdraw_if_abandoned(path / name, name == current):
+                with suppress(OSError):
+                    remove(path / name)
+            if name in replaced or _is_over(path / name):
+                self.replaces.append(name)
         try:
-            write_bytes(self.data / _WRITING, _new_note())
+            write_bytes(self.data / _WRITING, _new_note(current))
         except BaseException:
             _ended_here.add(self.data.name)
             raise
@@ -101,16 +103,18 @@ def _publishing_notes(data: UPath) -> list[dict[str, Json]]:
     return [note for name in names if (note := _read_note(data / "pending" / name)) is not None]
 
 
-def _new_note() -> bytes:
-    """Returns the contents of a new note: the time, the machine and the process id."""
-    return json.dumps({"time": time.time(), "machine": _machine(), "process": os.getpid()}).encode()
+def _new_note(previous: str | None = None) -> bytes:
+    """Returns a new note, with the time, the machine, the process id and the `previous` data folder."""
+    note = {"time": time.time(), "machine": _machine(), "process": os.getpid(), "previous": previous}
+    return json.dumps(note).encode()
 
 
 def _read_note(path: UPath) -> dict[str, Json] | None:
     """Reads a note, or returns None if it is missing. A damaged one counts as very old."""
     try:
         note = json.loads(read_bytes(path))
-        return {"time": float(note["time"]), "machine": note["machine"], "process": int(note["process"])}
+        owner = {"time": float(note["time"]), "machine": note["machine"], "process": int(note["process"])}
+        return {**note, **owner}
     except FileNotFoundError:
         return None
     except (ValueError, LookupError, TypeError):
@@ -138,17 +142,30 @@ def _machine() -> str | None:
 
 def publish(data: UPath, path: UPath, receipts: Sequence[Receipt]) -> None:
     """Writes the manifest. Rank 0 calls it, after all ranks have written their files."""
-    if not _try_publish(data, path, 0, receipts):
+    if _try_publish(data, path, 0, receipts):
+        return
+    if not exists(data / _WRITING):
         raise CheckpointError(f"another job that saves to {path} took this save for dead, and removed it")
+    raise CheckpointError(
+        f"another save has published a checkpoint at {path} while this save was running, and that one stays; "
+        "give each job a URL of its own, or save again to replace it"
+    )
+
+
+def _may_publish(data: UPath, path: UPath) -> bool:
+    """Returns whether the save has neither been withdrawn, nor overtaken by another since it began."""
+    if (note := _read_note(data / _WRITING)) is None:
+        return False
+    return manifest.lineage(manifest_text(path))[0] in (None, note.get("previous"), data.name)
 
 
 def _try_publish(data: UPath, path: UPath, rank: int, receipts: Sequence[Receipt]) -> bool:
-    """Writes the manifest unless another job has withdrawn the save. Returns whether it did."""
+    """Writes the manifest unless another job has withdrawn or overtaken the save. Returns whether it did."""
     text, note = manifest.render(data.name, receipts), data / "pending" / f"{_PUBLISHING}{rank}.json"
     allowed = False
     try:
         write_bytes(note, _new_note())
-        allowed = exists(data / _WRITING)
+        allowed = _may_publish(data, path)
     finally:
         if not allowed:
             with suppress(OSError):

@@ -23,6 +23,7 @@ from torch import nn
 
 import distembed as de
 from distembed.checkpoint import store_commit
+from distembed.checkpoint.data_files import write_pieces
 from tests.checkpoint.faulty_disk import Stopped
 from tests.checkpoint.training import same
 from tests.support.object_store import ObjectStore, url_of
@@ -255,6 +256,31 @@ def test_what_a_save_left_is_removed_only_if_its_job_is_gone(owner, removed, tmp
     assert len(objects(tmp_path)) == (2 if removed else 4)
 
 
+@pytest.mark.parametrize("replaces", [False, True])
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_save_that_another_job_overtakes_raises_and_leaves_that_checkpoint(
+    asynchronous, replaces, tmp_path, monkeypatch
+):
+    def write_after_the_other_job(*arguments):
+        monkeypatch.undo()
+        with mock.patch("distembed.checkpoint.saving.finish_saves"):  # another process would not wait
+            de.save(url_of(tmp_path), written(table(), NEXT), extra=NEXT)
+        return write_pieces(*arguments)
+
+    def save_new():
+        handle = de.save(url_of(tmp_path), written(table(), NEW), extra=NEW, asynchronous=asynchronous)
+        return handle and handle.result()
+
+    if replaces:
+        de.save(url_of(tmp_path), written(table(), OLD), extra=OLD)
+    monkeypatch.setattr("distembed.checkpoint.saving.write_pieces", write_after_the_other_job)
+    with pytest.raises(de.CheckpointError, match="while this save was running"):
+        save_new()
+    assert version_at(tmp_path) == NEXT and len(objects(tmp_path)) == 2
+    save_new()
+    assert version_at(tmp_path) == NEW
+
+
 def test_a_late_manifest_finds_its_files_though_another_rank_had_published_it(tmp_path):
     """Both ranks of a background save write the manifest, and one request lands after the next save."""
     both, late, put = threading.Barrier(2, timeout=30), [], ObjectStore.pipe_file
@@ -319,7 +345,8 @@ def test_jobs_that_save_to_one_path_at_once_never_break_it(seeds, mistaken, tmp_
         with mock.patch.object(ObjectStore, "request", staticmethod(request)), ThreadPoolExecutor(3) as pool:
             errors = dict(zip((NEW, NEXT, LAST), pool.map(job, (NEW, NEXT, LAST)), strict=True))
         for error in filter(None, errors.values()):  # it may also miss a file that it has just written
-            assert mistaken and ("took this save for dead" in error or "FileNotFoundError" in error), error
+            causes = ["took this save for dead", "FileNotFoundError"] if mistaken else []
+            assert any(each in error for each in ["while this save was running", *causes]), error
         assert errors[version_at(path)] is None
         de.save(url_of(path), written(table(), OLD), extra=OLD)
         assert len(objects(path)) == 2
