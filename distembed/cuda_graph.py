@@ -39,6 +39,9 @@ def capture(function: Callable[..., Any], model: nn.Module, *optimizers: Optimiz
     schedulers and write logs outside it. Batches may differ in their number of ids. One that no graph fits
     gets a further graph, up to 8, and then runs eagerly.
 
+    If you change a module's attribute, or a closure variable or global that the function reads, the step
+    warms up and is captured again. So keep a value that changes often in a tensor, and change it in place.
+
     Args:
         function: Takes a batch, nested as `pipeline` takes it. It runs forward, backward and the optimizers'
             steps, and returns tensors or None.
@@ -204,7 +207,7 @@ class CapturedStep:
             _check_dense_optimizer(each)
         self._api = torch.get_device_module(self._device)
         self._stream, self._pool = self._api.Stream(self._device), None
-        self._state = ModelState(model, self._for_tables, self._dense)
+        self._state = ModelState(function, model, self._for_tables, self._dense)
         self._sets = self._state.sets
         self._kinds: dict[tuple[Any, ...], _Kind] = {}
         self._graphs: list[_Graph] = []
@@ -218,7 +221,7 @@ class CapturedStep:
             results = self._function(*batch)
             self._counts["eager_steps"] += 1
             return results
-        # As after a change to a dropout's `p`; or after a load, which replaces a dense optimizer's state.
+        # As after a change to a dropout's `p` or a loss's weight, or a load of a dense optimizer's state.
         if self._state.attributes_have_changed() | self._state.has_moved():
             self._graphs = []
         leaves = _take_apart(batch, self._state.modes())

@@ -1,10 +1,10 @@
 """Tracks the state of a model and its optimizers that a CUDA graph depends on, to tell when it is stale."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, starmap
 from operator import is_not
 from typing import Any
 
@@ -13,22 +13,28 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distembed._torch import version_of
+from distembed.cuda_graph_variables import Variables, read
 from distembed.optim.optimizer import TableOptimizer
 from distembed.table.module import TableModule
 from distembed.table.placeholder import Placeholder
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _SETTING = (int, float, str, type(None))
+_ATTRIBUTE = (*_SETTING, Tensor, nn.Module)
 
 
 class ModelState:
     """Watches the tensors' addresses, the modes and the settings that a captured graph has built in."""
 
-    def __init__(self, model: nn.Module, for_tables: list[TableOptimizer], dense: list[Optimizer]) -> None:
-        """Starts to track the tensors and settings of the model and optimizers that a captured graph relies
-        on.
-        """
-        self._model, self._for_tables, self._dense = model, for_tables, dense
+    def __init__(
+        self,
+        step: Callable[..., Any],
+        model: nn.Module,
+        for_tables: list[TableOptimizer],
+        dense: list[Optimizer],
+    ) -> None:
+        """Starts to track what a graph of the function `step` relies on."""
+        self._step, self._model, self._for_tables, self._dense = step, model, for_tables, dense
         in_model = [each.table.set for each in model.parameters() if isinstance(each, Placeholder)]
         self.sets = list(dict.fromkeys([*in_model, *(each for one in for_tables for each in one.masks())]))
         self._held: list[Any] = []  # so that no other object can get one of their ids
@@ -76,27 +82,36 @@ class ModelState:
                 group["lr"] = rate
 
     def note_attributes(self) -> None:
-        """Remembers the modules' children, and their plain attributes, such as a dropout's `p`."""
+        """Remembers the modules' children, their plain attributes, such as a dropout's `p`, and the other
+        Python variables that the step reads, such as a weight of the loss."""
         self._modules = [each for each in self._model.modules() if not isinstance(each, TableModule)]
         found: list[Any] = [
             (place, name, value)
             for module in self._modules
             for place in (vars(module), module._modules)
             for name, value in place.items()
-            if isinstance(value, (*_SETTING, Tensor, nn.Module))
+            if isinstance(value, _ATTRIBUTE)
             and not (name in _OF_EVERY_MODULE or isinstance(value, TableModule))
         ]
+        variables, self._variables = Variables(), []
+        for function in self._step, *self._modules:
+            variables.follow(function)
+        own = {id(place) for module in self._modules for place in (vars(module), module._modules)}
+        for place, key in variables.found.values():
+            if not isinstance(place, dict):  # a cell, a list or a class, which takes longer to read
+                self._variables.append((place, key))
+            elif not (id(place) in own and isinstance(place.get(key), _ATTRIBUTE)):  # as above, or a mode
+                found.append((place, key, dict.get(place, key)))
         self._places, self._names, self._values = ([each[n] for each in found] for n in range(3))
+        self._values += starmap(read, self._variables)
 
     def attribute_tensors(self) -> list[Tensor]:
         """Returns the tensors among the attributes that `note_attributes` remembered."""
         return [each.detach() for each in self._values if isinstance(each, Tensor)]
 
     def attributes_have_changed(self) -> bool:
-        """Returns whether a module's attribute differs from the remembered one, and if so remembers them
-        anew.
-        """
-        now = list(map(dict.get, self._places, self._names))
+        """Returns whether an attribute or a variable has changed, and if so remembers them all anew."""
+        now = [*map(dict.get, self._places, self._names), *starmap(read, self._variables)]
         others = compress(zip(now, self._values, strict=True), map(is_not, now, self._values))
         if all(type(new) is type(old) and isinstance(new, _SETTING) and new == old for new, old in others):
             return False

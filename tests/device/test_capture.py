@@ -1,5 +1,7 @@
 """`de.capture` against the plain loop on the same device, whose tables it must equal bit for bit."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -225,6 +227,63 @@ def between_replays(group, device, captured, habit):
 )
 def test_what_a_loop_does_between_replays(on_device, habit):
     assert assert_equals_plain_loop(on_device, between_replays, habit)["replays"] >= 2
+
+
+WEIGHT = 1.0
+
+
+def weighted(loss):
+    return loss * WEIGHT
+
+
+class Tempered(nn.Linear):
+    def forward(self, rows):
+        return super().forward(rows) * WEIGHT
+
+
+def with_a_python_variable(group, device, captured, place):
+    """A weight of the loss changes once. Counters that the step does not read change at every call."""
+    global WEIGHT
+    run, losses = Run(group, device, False, "SGD"), []
+    WEIGHT = weight = run.weight = 1.0
+    settings, terms = {"weight": 1.0, "step": 0}, [1.0]
+    if place == "forward":
+        run.model.top.__class__ = Tempered
+
+    def learn(trainer, features, labels):
+        loss = (trainer.model(features) - labels).square().sum()
+        loss = loss * weight * trainer.weight * settings["weight"] * sum(each for each in terms)
+        (weighted(loss) if place == "global" else loss).backward()
+        trainer.optimizer.step()
+        trainer.optimizer.zero_grad()
+        trainer.has_learnt = True
+        return loss.detach()
+
+    function = run.learn if place == "forward" else partial(learn, run)
+    step = de.capture(function, run.model, run.optimizer) if captured else function
+    for seed in range(6):
+        run.step = settings["step"] = seed
+        losses.append(step(*(each if captured else each.to(device) for each in draw(seed, 8))))
+        if seed == 2:
+            weight, run.weight, settings["weight"], terms[0] = (
+                0.5 if place == each else 1.0 for each in ("closure", "attribute", "dict", "list")
+            )
+            WEIGHT = 0.5 if place in ("global", "forward") else 1.0
+    run.step = step
+    return run.results(losses)
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "closure",
+        "global",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("attribute", "dict", "list", "forward")),
+    ],
+)
+def test_a_replay_follows_the_python_variables_that_the_step_reads(on_device, place):
+    stats = assert_equals_plain_loop(on_device, with_a_python_variable, place)
+    assert stats == {"replays": 3, "eager_steps": 3}
 
 
 def refused_habit(group, device, habit, message):
