@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from distembed import planning
+from distembed._torch import has_gradient_hooks
 from distembed.comm.ranks import Ranks
 from distembed.comm.startup import join
 from distembed.errors import PlanError
@@ -172,6 +173,11 @@ def _sources(collections: dict[str, Any]) -> dict[str, Any]:
             if names.setdefault(id(weight), name) != name:
                 raise PlanError(
                     f"tables {names[id(weight)]!r} and {name!r} share a weight; give them one name"
+                )
+            if has_gradient_hooks(weight):
+                raise PlanError(
+                    f"table {name!r} has a gradient hook, which shard would drop; remove it, and register "
+                    "one on the collection's output instead"
                 )
             if weight.dtype != config.dtype or weight.shape != config.unsharded_shape:
                 raise PlanError(

@@ -35,6 +35,10 @@ _READ = (
     "distembed.full_state_dict"
 )
 _PENALISE = f"{_READ}; for a penalty, give the table's optimizer a weight_decay"
+_HOOK = (
+    "skip the parameters whose numel() is 0, or register the hook on the collection's output; to measure or "
+    "scale the table's `grad`, use register_post_accumulate_grad_hook"
+)
 
 # The results of these stand for the table as much as the parameter does.
 _VIEWS = frozenset(
@@ -49,7 +53,6 @@ _NEED_ROWS = frozenset(
 )
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _GET_IS_LEAF = Tensor.is_leaf.__get__  # type: ignore[attr-defined]
-_HOOKS = frozenset(["register_hook", "register_post_accumulate_grad_hook"])
 _CHANGE_NO_VALUE = frozenset(["requires_grad_", "detach_", "share_memory_"])
 _IN_PLACE = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"])
 
@@ -185,7 +188,9 @@ def _run_checked(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             result = func(*args, **kwargs)
             own.report()
             return result
-        own.table.set.has_hooks |= name in _HOOKS
+        if name == "register_hook":
+            own.refuse("given a hook by register_hook", _HOOK)
+        own.table.set.has_hooks |= name == "register_post_accumulate_grad_hook"
     _check_writes(name, args, kwargs)
     given = _placeholders((args, kwargs))
     if func is torch.autograd.grad or func is torch.autograd.backward:

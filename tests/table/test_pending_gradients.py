@@ -135,6 +135,28 @@ def test_asking_for_a_tables_gradient_raises_and_trains_nothing():
     pair.step_and_compare()
 
 
+def test_a_hook_that_would_need_a_tables_gradient_is_refused():
+    pair = Pair()
+    with pytest.raises(RuntimeError, match=r"table 'a'.*register_post_accumulate_grad_hook"):
+        pair.model.tables.embedding_bags["a"].weight.register_hook(lambda grad: None)
+    pair.plain.tables.embedding_bags["b"].weight.register_hook(torch.zeros_like)
+    with pytest.raises(de.PlanError, match="table 'b' has a gradient hook"):
+        de.shard(pair.plain, device="cpu")
+    assert pair.plain.tables.plan is None
+
+
+def test_a_hook_after_accumulation_reaches_the_tables_gradient():
+    def normalise(weight):
+        weight.grad.div_(weight.grad.norm())
+
+    pair = Pair()
+    for parameter in (*pair.model.parameters(), *pair.plain.parameters()):
+        parameter.register_post_accumulate_grad_hook(normalise)
+    pair.backward(0)
+    pair.backward(1)
+    pair.step_and_compare()
+
+
 def misuse_under_fsdp(group):
     pair = Pair(group, "fsdp")
     weight = pair.model.tables.embedding_bags["a"].weight
