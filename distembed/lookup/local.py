@@ -1,5 +1,7 @@
 """Lookup interfaces, and their single-process implementations, which read the batch as it is."""
 
+import logging
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -186,6 +188,7 @@ class LocalLookup(Lookup):
         # Reading a batch's faults from a GPU would stall the host, so training leaves it to `step()`.
         self.defers = self.on_accelerator and not tables.cached
         self.unread: list[_DeferredCheck] = []
+        weakref.finalize(self, _log_unread, self.unread, tables.device)
         # Sequences hand their ids back, and raw ids need all their bits.
         self._may_narrow = options.index_dtype == torch.int32 and spec.pooled and not spec.dynamic
         with torch.inference_mode(False):  # what only the device can count: ids looked up, and ids skipped
@@ -257,6 +260,16 @@ class _DeferredCheck:
         self._download = None
 
 
+def _log_unread(unread: list[_DeferredCheck], device: torch.device) -> None:
+    """Logs the faults that no call is left to raise, when their lookup is deleted or the program ends."""
+    for check in unread:
+        try:
+            if not check.left_to_step and not is_capturing(device):
+                check.read()
+        except InputError as error:
+            logging.getLogger("distembed").error("a lookup's result was wrong, for a fault %s", error)
+
+
 class _LocalCall(Call):
     runs: "Runs | None" = None
     distinct: DistinctRows | None = None
@@ -312,7 +325,7 @@ class _LocalOutput:
         self._version = tables.version
         if capturing:
             self._check_in_graph(faults)
-        elif self._differentiable and lookup.defers and lookup.training:
+        elif self._differentiable and lookup.defers and lookup.training and tables.assigned:
             self._check = _DeferredCheck(batch, faults, skip_bad_ids, lookup.stats)
             lookup.unread.append(self._check)
         elif skipped := batch.check(faults, skip_bad_ids):

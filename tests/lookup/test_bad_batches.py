@@ -1,6 +1,7 @@
 """Odd batches give the clean result; bad ones raise on every rank, change no row, and the job goes on."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -135,6 +136,24 @@ def test_each_backend_finds_faults_where_a_gpu_would_report_them(backend, case):
     assert torch.equal(
         copy.deepcopy(model)(batch().to(backend)).values(), model(batch().to(backend)).values()
     )
+
+
+def test_a_forward_that_no_step_can_follow_is_checked_at_once():
+    """As in a script that predicts, and has left out both `eval()` and `no_grad()`."""
+    model = de.shard(de.EmbeddingBagCollection([de.EmbeddingBagConfig(4, 2, "a")]), device="cpu")
+    model._lookup.defers = True
+    with pytest.raises(de.InputError, match="id 4 is out of range"):
+        model(bags(a=[[4]]))
+
+
+@pytest.mark.parametrize("bad", [True, False])
+def test_a_fault_that_no_later_call_has_raised_is_logged_at_the_end(bad, caplog):
+    model, optimizer = build()
+    model._lookup.defers = True
+    model(BAD["id = rows"][0]() if bad else batch())
+    del model, optimizer
+    gc.collect()
+    assert ("out of range" in caplog.text) == bad
 
 
 def odd_batches():
