@@ -129,3 +129,14 @@ def test_streamed_files_keep_their_splits_as_the_log_grows(monkeypatch, by_group
     ):
         with pytest.raises(DataError, match=r"trained on.*give later rows as data\.eval_path"):
             run("refused", "init_from=monday", *settings)
+
+
+@pytest.mark.parametrize("streamed_before", [False, True])
+def test_a_stream_is_not_tested_on_a_copy_of_trained_rows(streamed_before):
+    save("1.parquet", range(300)), save("2.parquet", range(300, 600))
+    save("copy.parquet", range(250, 0, -1)), save("later.parquet", range(600, 700))
+    run("monday", *SETTINGS, f"data={{path: 1.parquet, stream: {streamed_before}, hash_rows: 999}}")
+    tuesday = "init_from=monday", "data={path: 2.parquet, stream: true}"
+    with pytest.raises(DataError, match=r"copy\.parquet holds rows.*trained on"):
+        run("refused", *tuesday, "data.eval_path=copy.parquet")
+    assert run("tuesday", *tuesday, "data.eval_path=later.parquet")["test"] == set(range(600, 700))

@@ -88,13 +88,19 @@ def open_stream(
     locate = _locator(replace(wanted, optional=[*{*history.columns} - {*wanted.required}]), config, reading)
     sample = read_sample(groups, locate, config, seed, job)
     scale = sum(group.counts[TRAIN] for group in groups) / sample.rows
+    tested: list[CellBlock] = []
+    if held_out and history.records and saved is None:  # `read_sample` takes only training rows
+        as_training = [FileSplit([[rows, 0, 0] for rows in footer.group_rows]) for footer in held_out]
+        tested = read_sample(row_groups.row_groups(held_out, as_training), locate, config, seed, job).blocks
 
     def fitted() -> tuple[Encoder, list[str]]:
         """Fits the encoder on the sample, and returns it with the notes for the user."""
         unknown = {footer.found.path for key, footer in zip(splits, own, strict=True) if key not in known}
         new = [block for block in sample.blocks if block.file.path in unknown]
-        if new and not held_out and config.test_fraction:
-            _check_not_trained_on(history, new, config, notes.append)
+        if tested:
+            _check_not_trained_on(history, tested, config.eval_path, notes.append)
+        elif new and not held_out and config.test_fraction:
+            _check_not_trained_on(history, new, config.path, notes.append)
         return _fit(reading, sample, [*wanted.required], config, earlier, scale, notes.append), notes
 
     encoder = saved
@@ -186,12 +192,12 @@ def _check_splits(
 
 
 def _check_not_trained_on(
-    history: RowHistory, new: list[CellBlock], config: DataConfig, report: Report
+    history: RowHistory, new: list[CellBlock], path: str | None, report: Report
 ) -> None:
-    """Raises if new files hold rows that an earlier run trained on."""
+    """Raises if `new`, a sample of the files at `path`, holds rows that an earlier run trained on."""
     if (history.find(new, sum(map(len, new)), report).splits == TRAIN).any():
         raise DataError(
-            f"{config.path} holds rows that the run of init_from has trained on, and a stream cannot keep "
+            f"{path} holds rows that the run of init_from has trained on, and a stream cannot keep "
             "them out of the test; give later rows as data.eval_path"
         )
 
