@@ -1,10 +1,10 @@
 """Tracks the state of a model and its optimizers that a CUDA graph depends on, to tell when it is stale."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, starmap
 from operator import is_not
 from typing import Any
 
@@ -13,21 +13,29 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distembed._torch import version_of
+from distembed.cuda_graph_variables import Variables, read_variable
 from distembed.optim.optimizer import TableOptimizer
 from distembed.table.module import TableModule
 from distembed.table.placeholder import Placeholder
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _SETTING = (int, float, str, type(None))
+_ATTRIBUTE = (*_SETTING, Tensor, nn.Module)
 
 
 class ModelState:
     """Watches what a graph has baked in: tensors' addresses, module attributes and optimizer settings."""
 
     def __init__(
-        self, model: nn.Module, table_optimizers: list[TableOptimizer], dense_optimizers: list[Optimizer]
+        self,
+        step: Callable[..., Any],
+        model: nn.Module,
+        table_optimizers: list[TableOptimizer],
+        dense_optimizers: list[Optimizer],
     ) -> None:
-        self._model, self._for_tables, self._dense = model, table_optimizers, dense_optimizers
+        """Starts to track what a graph of the function `step` relies on."""
+        self._step, self._model = step, model
+        self._for_tables, self._dense = table_optimizers, dense_optimizers
         in_model = [each.table.set for each in model.parameters() if isinstance(each, Placeholder)]
         self.sets = list(
             dict.fromkeys([*in_model, *(each for one in table_optimizers for each in one.masks())])
@@ -80,25 +88,36 @@ class ModelState:
                 group["lr"] = rate
 
     def snapshot_attributes(self) -> None:
-        """Records each module's children, tensor attributes and scalar ones, such as a dropout's `p`."""
+        """Remembers the modules' children, their plain attributes, such as a dropout's `p`, and the other
+        Python variables that the step reads, such as a weight of the loss."""
         self._modules = [each for each in self._model.modules() if not isinstance(each, TableModule)]
         found: list[Any] = [
             (holder, name, value)
             for module in self._modules
             for holder in (vars(module), module._modules)
             for name, value in holder.items()
-            if isinstance(value, (*_SETTING, Tensor, nn.Module))
+            if isinstance(value, _ATTRIBUTE)
             and not (name in _OF_EVERY_MODULE or isinstance(value, TableModule))
         ]
+        variables, self._variables = Variables(), []
+        for function in self._step, *self._modules:
+            variables.follow(function)
+        own = {id(holder) for module in self._modules for holder in (vars(module), module._modules)}
+        for holder, key in variables.found.values():
+            if not isinstance(holder, dict):  # a cell, a list or a class, which takes longer to read
+                self._variables.append((holder, key))
+            elif not (id(holder) in own and isinstance(holder.get(key), _ATTRIBUTE)):  # as above, or a mode
+                found.append((holder, key, dict.get(holder, key)))
         self._dicts, self._names, self._values = ([each[n] for each in found] for n in range(3))
+        self._values += starmap(read_variable, self._variables)
 
     def attribute_tensors(self) -> list[Tensor]:
         """Returns the tensors among the attributes that `snapshot_attributes` recorded."""
         return [each.detach() for each in self._values if isinstance(each, Tensor)]
 
     def attributes_have_changed(self) -> bool:
-        """Returns whether a module's attribute differs from the snapshot, and if so takes a new snapshot."""
-        now = list(map(dict.get, self._dicts, self._names))
+        """Returns whether an attribute or a variable has changed, and if so remembers them all anew."""
+        now = [*map(dict.get, self._dicts, self._names), *starmap(read_variable, self._variables)]
         others = compress(zip(now, self._values, strict=True), map(is_not, now, self._values))
         if all(type(new) is type(old) and isinstance(new, _SETTING) and new == old for new, old in others):
             return False

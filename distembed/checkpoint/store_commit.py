@@ -2,11 +2,13 @@
 *data folder*. Small *marker* files in it, which name the time and the writing process, show that the save is
 in progress. A rank's *receipt* is the JSON that lists the files and pieces it wrote.
 
-It has the interface of `disk_commit`. A store has no locks, so several jobs may save to one path at once, and
-the last manifest wins. A data folder is therefore deleted only when it can never be published. Two kinds of
+It has the interface of `disk_commit`. A store has no locks, so several jobs may save to one path at once. A
+save fails if it finds that another has published since it began, but two that look at the same moment both
+write a manifest. A data folder is therefore deleted only when it can never be published. Two kinds of small
 markers under its `pending/` decide that:
 
-- `writing.json` is the folder's first object. While it is there, the save may still publish.
+- `writing.json` is the folder's first object. While it is there, the save may still publish. It names the
+  data folder of the checkpoint that the save set out to replace.
 - `publishing-<rank>.json` is there from before a rank writes the manifest until the store has confirmed it.
 
 A rank writes its `publishing` marker and then looks for `writing.json`. A job that cleans up deletes
@@ -43,16 +45,16 @@ class Reservation:
         self.path, self.data = path, path / f"data-{secrets.token_hex(8)}"
         # These were over before this save began, so none can be current once it has published.
         self.replaces: list[str] = []
-        if folders := list_data_folders(path):
-            current, replaced = manifest.current_and_replaced_folders(read_manifest_bytes(path))
-            for name in folders:
-                if name in replaced or _cancel_if_abandoned(path / name, name == current):
-                    with suppress(OSError):
-                        remove(path / name)
-                if name in replaced or _close_finished_save(path / name, name == current):
-                    self.replaces.append(name)
+        folders = list_data_folders(path)
+        current, replaced = manifest.current_and_replaced_folders(read_manifest_bytes(path))
+        for name in folders:
+            if name in replaced or _cancel_if_abandoned(path / name, name == current):
+                with suppress(OSError):
+                    remove(path / name)
+            if name in replaced or _close_finished_save(path / name):
+                self.replaces.append(name)
         try:
-            write_bytes(self.data / _WRITING, _new_marker())
+            write_bytes(self.data / _WRITING, _new_marker(current))
         except BaseException:
             _ended_here.add(self.data.name)
             raise
@@ -97,19 +99,16 @@ def _cancel_save(data_folder: UPath) -> bool:
     )
 
 
-def _close_finished_save(data_folder: UPath, is_current: bool) -> bool:
+def _close_finished_save(data_folder: UPath) -> bool:
     """Returns whether a save can no longer write a manifest. If its process has stopped or timed out, this
-    first deletes its `writing.json`. `is_current` says that the checkpoint's manifest names this folder.
+    first deletes its `writing.json`.
     """
     if (marker := _read_marker(data_folder / _WRITING)) is not None:
         if not (_writer_has_stopped(data_folder, marker) or _has_timed_out(marker)):
             return False
         remove(data_folder / _WRITING)
-    # A request that timed out may still take effect, unless its manifest has already been seen.
-    return all(
-        _has_timed_out(each) or (is_current and _writer_has_stopped(data_folder, each))
-        for each in _read_publishing_markers(data_folder)
-    )
+    # A request that timed out may still take effect, even if another rank has written the same manifest.
+    return all(map(_has_timed_out, _read_publishing_markers(data_folder)))
 
 
 def _read_publishing_markers(data_folder: UPath) -> list[dict[str, Json]]:
@@ -118,20 +117,22 @@ def _read_publishing_markers(data_folder: UPath) -> list[dict[str, Json]]:
     return [marker for name in names if (marker := _read_marker(data_folder / "pending" / name)) is not None]
 
 
-def _new_marker() -> bytes:
-    """Returns the contents of a new marker: the time, the machine and the process id, as JSON."""
-    return json.dumps({"time": time.time(), "machine": _machine_id(), "process": os.getpid()}).encode()
+def _new_marker(previous: str | None = None) -> bytes:
+    """Returns a new marker, with the time, the machine, the process id and the `previous` data folder."""
+    marker = {"time": time.time(), "machine": _machine_id(), "process": os.getpid(), "previous": previous}
+    return json.dumps(marker).encode()
 
 
 def _read_marker(path: UPath) -> dict[str, Json] | None:
     """Reads a marker, or returns None if it is missing. A damaged one reads as timed out."""
     try:
         marker = json.loads(read_bytes(path))
-        return {
+        owner = {
             "time": float(marker["time"]),
             "machine": marker["machine"],
             "process": int(marker["process"]),
         }
+        return {**marker, **owner}
     except FileNotFoundError:
         return None
     except (ValueError, LookupError, TypeError):
@@ -162,14 +163,28 @@ def _machine_id() -> str | None:
 def publish(data_folder: UPath, path: UPath, receipts: Sequence[Receipt]) -> None:
     """Writes the manifest from all ranks' receipts. Rank 0 calls it, once all data files are written.
 
-    Raises `CheckpointError` if another job has cancelled the save.
+    Raises `CheckpointError` if another job has cancelled the save, or has published since it began.
     """
-    if not _try_publish(data_folder, path, 0, receipts):
+    if _try_publish(data_folder, path, 0, receipts):
+        return
+    if not exists(data_folder / _WRITING):
         raise CheckpointError(f"another job that saves to {path} took this save for dead, and removed it")
+    raise CheckpointError(
+        f"another save has published a checkpoint at {path} while this save was running, and that one stays; "
+        "give each job a URL of its own, or save again to replace it"
+    )
+
+
+def _may_publish(data_folder: UPath, path: UPath) -> bool:
+    """Returns whether the save has neither been cancelled, nor overtaken by another since it began."""
+    if (marker := _read_marker(data_folder / _WRITING)) is None:
+        return False
+    current, _ = manifest.current_and_replaced_folders(read_manifest_bytes(path))
+    return current in (None, marker.get("previous"), data_folder.name)
 
 
 def _try_publish(data_folder: UPath, path: UPath, rank: int, receipts: Sequence[Receipt]) -> bool:
-    """Writes the manifest unless another job has cancelled the save. Returns whether it wrote it."""
+    """Writes the manifest unless another job has cancelled or overtaken the save. Returns whether it did."""
     text, marker = (
         manifest.build_manifest(data_folder.name, receipts),
         data_folder / "pending" / f"{_PUBLISHING}{rank}.json",
@@ -177,7 +192,7 @@ def _try_publish(data_folder: UPath, path: UPath, rank: int, receipts: Sequence[
     allowed = False
     try:
         write_bytes(marker, _new_marker())
-        allowed = exists(data_folder / _WRITING)
+        allowed = _may_publish(data_folder, path)
     finally:
         if not allowed:
             with suppress(OSError):

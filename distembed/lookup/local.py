@@ -3,6 +3,8 @@
 a bit per table. *Faults* are a small device tensor in which kernels count bad ids and flag malformed lengths.
 """
 
+import logging
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -194,6 +196,7 @@ class LocalLookup(Lookup):
         # Reading a batch's faults from a GPU would stall the host, so training leaves it to `step()`.
         self.defers_checks = self.on_accelerator and not tables.cached
         self.unread_checks: list[_DeferredCheck] = []
+        weakref.finalize(self, _log_unread_faults, self.unread_checks, tables.device)
         # Sequences hand their ids back, and raw ids need all their bits.
         self._may_use_int32 = options.index_dtype == torch.int32 and spec.pooled and not spec.dynamic
         with torch.inference_mode(False):  # what only the device can count: ids looked up, and ids skipped
@@ -266,6 +269,16 @@ class _DeferredCheck:
         self._download = None
 
 
+def _log_unread_faults(unread: list[_DeferredCheck], device: torch.device) -> None:
+    """Logs the faults that no call is left to raise, when their lookup is deleted or the program ends."""
+    for check in unread:
+        try:
+            if not check.is_left_to_step and not is_capturing(device):
+                check.read()
+        except InputError as error:
+            logging.getLogger("distembed").error("a lookup's result was wrong, for a fault %s", error)
+
+
 class _LocalCall(Call):
     runs: "Runs | None" = None
     distinct: DistinctRows | None = None
@@ -321,7 +334,7 @@ class _LocalOutput:
         self._version = tables.version
         if capturing:
             self._check_in_graph(faults)
-        elif self._differentiable and lookup.defers_checks and lookup.training:
+        elif self._differentiable and lookup.defers_checks and lookup.training and tables.assigned:
             self._check = _DeferredCheck(batch, faults, skip_bad_ids, lookup.stats)
             lookup.unread_checks.append(self._check)
         elif skipped := batch.check_faults(faults, skip_bad_ids):
