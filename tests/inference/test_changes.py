@@ -129,7 +129,7 @@ def test_a_shallow_copy_runs_itself_and_one_made_in_inference_mode_follows(days)
 
 def test_a_change_waits_for_an_export_but_not_for_the_threads_of_a_forks_parent(days, tmp_path, monkeypatch):
     served, batch, inside, leave = copy_of(days, 0), everything(50), threading.Event(), threading.Event()
-    monkeypatch.setattr(exporting, "trace", lambda *_: (inside.set(), leave.wait()))
+    monkeypatch.setattr(exporting, "trace", lambda *_: (inside.set(), leave.wait() and {}))
     monkeypatch.setattr(exporting, "save", lambda *_: None)
     served.top.register_forward_pre_hook(lambda *_: leave.wait() and None)
     calls = (

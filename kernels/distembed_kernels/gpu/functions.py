@@ -90,9 +90,9 @@ def pointer(address: tl.tensor, DTYPE: tl.constexpr, ALIGN: tl.constexpr) -> tl.
 
 
 @triton.jit
-def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Loads float32, float16 or bfloat16 (as uint16) values as float32. Masked elements are zero."""
-    values = tl.load(pointers, mask, 0)
+def load_floats(rows: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Loads float32, float16 or bfloat16 (as uint16) from the pointers `rows` as float32; 0 where masked."""
+    values = tl.load(rows, mask, 0)
     if values.dtype == tl.uint16:
         values = (values.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return values.to(tl.float32)
