@@ -107,8 +107,10 @@ def wrap_step_on_demand(step: Callable[P, R]) -> Callable[P, R]:
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
         )
-        # torch has wrapped a subclass's own `step`, so the hooks have run already.
-        return (wrapped if is_needed and type(optimizer).step is run else step)(*args, **kwargs)
+        # If torch has wrapped a subclass's own `step`, the hooks have run already.
+        if is_needed and getattr(type(optimizer).step, "__code__", None) is not _OPTIMIZER_STEP:
+            return wrapped(*args, **kwargs)
+        return step(*args, **kwargs)
 
     vars(run)["hooked"] = True  # tells torch not to wrap it again
     return run

@@ -316,14 +316,16 @@ def test_rounding_noise_does_not_depend_on_the_plan(kind):
     )
 
 
-@pytest.mark.parametrize("subclassed", [False, True])
-def test_step_hooks_and_the_profiler_see_a_step_as_they_see_torchs(subclassed):
+@pytest.mark.parametrize("override", [None, "plain", "decorated"])
+def test_step_hooks_and_the_profiler_see_a_step_as_they_see_torchs(override):
     def events_of(kind, parameters):
         class Subclass(kind):
             def step(self, closure=None):
                 return super().step(closure)
 
-        optimizer, events = (Subclass if subclassed else kind)(parameters, lr=0.1), []
+        if override == "decorated":  # which copies the attributes of the base class's method
+            Subclass.step = torch.no_grad()(kind.step)
+        optimizer, events = (Subclass if override else kind)(parameters, lr=0.1), []
         for register in (
             optimizer.register_step_pre_hook,
             optimizer.register_step_post_hook,
