@@ -140,3 +140,5 @@ def test_a_stream_is_not_tested_on_a_copy_of_trained_rows(streamed_before):
     with pytest.raises(DataError, match=r"copy\.parquet holds rows.*trained on"):
         run("refused", *tuesday, "data.eval_path=copy.parquet")
     assert run("tuesday", *tuesday, "data.eval_path=later.parquet")["test"] == set(range(600, 700))
+    save("chance.parquet", [*range(600, 700), 7])  # one equal row is no sign of a copy
+    assert len(run("again", *tuesday, "data.eval_path=chance.parquet")["test"]) == 101

@@ -107,9 +107,11 @@ def open_stream(
         unknown = {footer.found.path for key, footer in zip(splits, own, strict=True) if key not in known}
         new = [block for block in sample.blocks if block.file.path in unknown]
         if tested:
-            _check_not_trained_on(history, tested, config.eval_path, notes.append)
+            advice = "remove those rows from it"
+            _check_not_trained_on(history, tested, config.eval_path, advice, notes.append)
         elif new and not held_out and config.test_fraction:
-            _check_not_trained_on(history, new, config.path, notes.append)
+            advice = "give later rows as data.eval_path"
+            _check_not_trained_on(history, new, config.path, advice, notes.append)
         return _fit_on_sample(
             reading, sample, [*wanted.required], config, earlier, scale, notes.append
         ), notes
@@ -212,13 +214,15 @@ def _check_splits(
 
 
 def _check_not_trained_on(
-    history: RowHistory, new: list[CellBlock], path: str | None, report: Report
+    history: RowHistory, new: list[CellBlock], path: str | None, advice: str, report: Report
 ) -> None:
-    """Raises if `new`, a sample of the files at `path`, holds rows that an earlier run trained on."""
+    """Raises `DataError` if `new`, a sample of the files at `path`, holds rows that were trained on."""
+    # One row that is equal by chance must not stop a run, so each record gets the wider margin of a sample.
+    history = RowHistory([replace(record, whole=False) for record in history.records])
     if (history.find(new, sum(map(len, new)), report).splits == TRAIN).any():
         raise DataError(
             f"{path} holds rows that the run of init_from has trained on, and a stream cannot keep "
-            "them out of the test; give later rows as data.eval_path"
+            f"them out of the test; {advice}"
         )
 
 
