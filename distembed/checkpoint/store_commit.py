@@ -8,7 +8,7 @@ write a manifest. A data folder is therefore deleted only when it can never be p
 markers under its `pending/` decide that:
 
 - `writing.json` is the folder's first object. While it is there, the save may still publish. It names the
-  data folder of the checkpoint that the save set out to replace.
+  data folders of the checkpoints that the save may replace.
 - `publishing-<rank>.json` is there from before a rank writes the manifest until the store has confirmed it.
 
 A rank writes its `publishing` marker and then looks for `writing.json`. A job that cleans up deletes
@@ -53,8 +53,10 @@ class Reservation:
                     remove(path / name)
             if name in replaced or _close_finished_save(path / name):
                 self.replaces.append(name)
+        # The manifest of this process's earlier save may have timed out, and may still arrive.
+        previous = [current, *_ended_here.intersection(folders)]
         try:
-            write_bytes(self.data / _WRITING, _new_marker(current))
+            write_bytes(self.data / _WRITING, _new_marker(previous))
         except BaseException:
             _ended_here.add(self.data.name)
             raise
@@ -117,8 +119,8 @@ def _read_publishing_markers(data_folder: UPath) -> list[dict[str, Json]]:
     return [marker for name in names if (marker := _read_marker(data_folder / "pending" / name)) is not None]
 
 
-def _new_marker(previous: str | None = None) -> bytes:
-    """Returns a new marker, with the time, the machine, the process id and the `previous` data folder."""
+def _new_marker(previous: Sequence[str | None] = ()) -> bytes:
+    """Returns a new marker, with the time, the machine, the process id and the `previous` data folders."""
     marker = {"time": time.time(), "machine": _machine_id(), "process": os.getpid(), "previous": previous}
     return json.dumps(marker).encode()
 
@@ -180,7 +182,7 @@ def _may_publish(data_folder: UPath, path: UPath) -> bool:
     if (marker := _read_marker(data_folder / _WRITING)) is None:
         return False
     current, _ = manifest.current_and_replaced_folders(read_manifest_bytes(path))
-    return current in (None, marker.get("previous"), data_folder.name)
+    return current in (None, *marker.get("previous", ()), data_folder.name)
 
 
 def _try_publish(data_folder: UPath, path: UPath, rank: int, receipts: Sequence[Receipt]) -> bool:

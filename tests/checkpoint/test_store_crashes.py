@@ -22,7 +22,7 @@ import torch.distributed as dist
 from torch import nn
 
 import distembed as de
-from distembed.checkpoint import store_commit
+from distembed.checkpoint import manifest, store_commit
 from distembed.checkpoint.data_files import write_pieces
 from tests.checkpoint.faulty_disk import Stopped
 from tests.checkpoint.training import same
@@ -254,6 +254,26 @@ def test_what_a_save_left_is_removed_only_if_its_job_is_gone(owner, removed, tmp
         de.load(url_of(tmp_path), nn.Linear(1, 1))
     de.save(url_of(tmp_path), nn.Linear(1, 1))
     assert len(objects(tmp_path)) == (2 if removed else 4)
+
+
+def test_a_job_is_not_overtaken_by_its_own_manifest_that_arrives_late(tmp_path, monkeypatch):
+    pipe_file, late = ObjectStore.pipe_file, []
+
+    def time_out(store, path, *arguments, **options):
+        if not path.endswith(manifest.NAME):
+            return pipe_file(store, path, *arguments, **options)
+        late.append(lambda: pipe_file(store, path, *arguments, **options))
+        raise TimeoutError
+
+    def write_after_the_late_manifest(*arguments):
+        late[0]()
+        return write_pieces(*arguments)
+
+    with mock.patch.object(ObjectStore, "pipe_file", time_out), pytest.raises(de.CheckpointError):
+        de.save(url_of(tmp_path), written(table(), OLD), extra=OLD)
+    monkeypatch.setattr("distembed.checkpoint.saving.write_pieces", write_after_the_late_manifest)
+    de.save(url_of(tmp_path), written(table(), NEW), extra=NEW)
+    assert version_at(tmp_path) == NEW
 
 
 @pytest.mark.parametrize("replaces", [False, True])
