@@ -4,6 +4,7 @@ copied into a graph's input buffers, which are *padded* with room for more ids i
 """
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ from distembed.optim.scaling import refusing_loss_scaling
 from distembed_kernels.memory import to_device, upload_into
 
 MAX_GRAPHS = 8
+_WARN_AFTER_CHANGES = 5
 _HEADROOM = 1.25  # a graph has room for this many times the ids of the batch that it was made for
 
 
@@ -42,8 +44,9 @@ def capture(function: Callable[..., Any], model: nn.Module, *optimizers: Optimiz
     schedulers and write logs outside it. Batches may differ in their number of ids. One that no graph fits
     gets a further graph, up to 8, and then runs eagerly.
 
-    If you change a module's attribute, or a closure variable or global that the function reads, the step
-    warms up and is captured again. So keep a value that changes often in a tensor, and change it in place.
+    If you change a module's attribute, or a closure variable or global that the function names, the step
+    warms up and is captured again. A number that is reached less directly stays as it was captured, as in any
+    CUDA graph. So keep a value that changes in a tensor, and change it in place.
 
     Args:
         function: Takes a batch, nested as `pipeline` takes it. It runs forward, backward and the optimizers'
@@ -214,6 +217,7 @@ class CapturedStep:
         self._sets = self._state.sets
         self._kinds: dict[tuple[Any, ...], _KindUsage] = {}
         self._graphs: list[_Graph] = []
+        self._changes_in_a_row = 0
 
     def stats(self) -> dict[str, int]:
         """Returns how many calls were `replays`, and how many `eager_steps`, warm-ups included."""
@@ -225,8 +229,16 @@ class CapturedStep:
             self._counts["eager_steps"] += 1
             return results
         # As after a change to a dropout's `p` or a loss's weight, or a load of a dense optimizer's state.
-        if self._state.attributes_have_changed() | self._state.tensors_have_changed():
+        changed = self._state.changed_attributes()
+        if self._state.tensors_have_changed() or changed:
             self._graphs = []
+        self._changes_in_a_row = self._changes_in_a_row + 1 if changed else 0
+        if self._changes_in_a_row == _WARN_AFTER_CHANGES:
+            warnings.warn(
+                f"the captured step runs eagerly, since {changed[0]!r} changes before every call and the "
+                "step may read it; keep it in a tensor and change that in place, or out of the step's reach",
+                stacklevel=2,
+            )
         flat = _flatten_batch(batch, self._state.modes())
         if (usage := self._kinds.get(flat.kind)) is not None:
             for inputs, lookups in zip(flat.sparse, usage.lookups, strict=True):

@@ -110,19 +110,26 @@ class ModelState:
                 found.append((holder, key, dict.get(holder, key)))
         self._dicts, self._names, self._values = ([each[n] for each in found] for n in range(3))
         self._values += starmap(read_variable, self._variables)
+        self._all_names = [*self._names, *(key for _, key in self._variables)]
 
     def attribute_tensors(self) -> list[Tensor]:
         """Returns the tensors among the attributes that `snapshot_attributes` recorded."""
         return [each.detach() for each in self._values if isinstance(each, Tensor)]
 
-    def attributes_have_changed(self) -> bool:
-        """Returns whether an attribute or a variable has changed, and if so remembers them all anew."""
+    def changed_attributes(self) -> list[Any]:
+        """Returns the names of the attributes and variables that have changed, and takes a new snapshot."""
         now = [*map(dict.get, self._dicts, self._names), *starmap(read_variable, self._variables)]
-        others = compress(zip(now, self._values, strict=True), map(is_not, now, self._values))
-        if all(type(new) is type(old) and isinstance(new, _SETTING) and new == old for new, old in others):
-            return False
-        self.snapshot_attributes()
-        return True
+        others = compress(
+            zip(self._all_names, now, self._values, strict=True), map(is_not, now, self._values)
+        )
+        changed = [
+            name
+            for name, new, old in others
+            if not (type(new) is type(old) and isinstance(new, _SETTING) and new == old)
+        ]
+        if changed:
+            self.snapshot_attributes()
+        return changed
 
     def tensors_have_changed(self) -> bool:
         """Whether a parameter, buffer, optimizer state or update rule has been replaced since the last call.

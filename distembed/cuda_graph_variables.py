@@ -55,7 +55,7 @@ class Variables:
             if is_global and name in function.__globals__:
                 self._add_path(self._add(function.__globals__, name), keys)
             elif name in cells:
-                self._add_path(self._add(cells[name], None), keys)
+                self._add_path(self._add(cells[name], name), keys)
             elif name in arguments:
                 self._add_path(arguments[name], keys)
 
@@ -63,8 +63,11 @@ class Variables:
         """Adds the attributes or entries that `keys` lead through. It runs no property or `__getattr__`."""
         if isinstance(value, ModuleType) and _is_library(vars(value)):
             return None
-        own: Any = value if isinstance(value, dict | list) else getattr(value, "__dict__", {})
-        children = value._modules if isinstance(value, nn.Module) else {}
+        own: Any = value if isinstance(value, dict | list) else _own_attributes(value)
+        children = own.get("_modules") if isinstance(value, nn.Module) else None
+        children = children if isinstance(children, dict) else {}  # a TorchScript module's is no dict
+        if isinstance(value, dict) and keys[:1] == ["get"] and keys[1:]:
+            return self._add_path(self._add(own, keys[1]), keys[2:])
         holders = (own, children, *map(vars, type(value).__mro__)) if keys else ()
         for holder in (each for each in holders if not isinstance(own, list) and keys[0] in each):
             inner = holder[keys[0]]
@@ -85,6 +88,14 @@ class Variables:
         """Adds one variable, and returns its value."""
         self.found[id(holder), key] = holder, key
         return read_variable(holder, key)
+
+
+def _own_attributes(value: Any) -> Any:
+    """Returns the object's `__dict__`, or `{}` if it has none, without running its `__getattr__`."""
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
 
 
 def read_variable(holder: Any, key: Any) -> Any:

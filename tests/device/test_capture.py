@@ -1,5 +1,6 @@
 """`de.capture` against the plain loop on the same device, whose tables it must equal bit for bit."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 import distembed as de
+from distembed.cuda_graph_variables import Variables
 from tests.support import stand_in
 
 ROWS, WIDTH, SAMPLES = 20, 4, 3
@@ -230,6 +232,38 @@ def test_what_a_loop_does_between_replays(on_device, habit):
 
 
 WEIGHT = 1.0
+
+
+def with_a_counter_in_reach(group, device, captured):
+    """The step hands on an object that counts the calls, and so might read the count."""
+    run, losses = Run(group, device, False, "SGD"), []
+
+    def learn(features, labels):
+        return Run.learn(run, features, labels)
+
+    step = de.capture(learn, run.model, run.optimizer) if captured else learn
+    with pytest.warns(match="runs eagerly, since 'calls' changes") if captured else nullcontext():
+        for run.calls in range(7):
+            losses.append(step(*(each if captured else each.to(device) for each in draw(run.calls, 8))))
+    run.step = step
+    return run.results(losses)
+
+
+def test_a_step_that_is_never_replayed_names_the_variable_that_keeps_changing(on_device):
+    assert assert_equals_plain_loop(on_device, with_a_counter_in_reach) == {"replays": 0, "eager_steps": 7}
+
+
+def test_the_search_for_variables_follows_get_and_survives_odd_objects():
+    class Slotted:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            return {"weight": 1.0}[name]
+
+    config, settings, variables = Slotted(), {"step": 0}, Variables()
+    traced = torch.jit.trace(nn.Sequential(nn.Linear(1, 1)), torch.ones(1))
+    variables.follow(lambda rows: traced.head(rows) * config.weight * settings.get("scale", 1))
+    assert [key for holder, key in variables.found.values() if holder is settings] == ["scale"]
 
 
 def weighted(loss):
