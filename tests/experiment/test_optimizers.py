@@ -21,10 +21,12 @@ def trained(folder, name, options, *more):
     return weights(folder)
 
 
-def test_a_rule_from_a_file_trains_and_resumes_as_the_fused_optimizer_does(tmp_path):
+def test_a_rule_from_a_file_trains_and_resumes_as_the_fused_optimizer_does(tmp_path, monkeypatch):
     write(tmp_path / "rules.py", RMSPROP)
+    monkeypatch.chdir(tmp_path)
     settings, custom = "alpha: 0.5, eps: 0.001", tmp_path / "custom"
-    trained(custom, "Custom", f"rule: '{tmp_path}/rules.py:rmsprop', moments: 1, {settings}")
+    trained(custom, "Custom", f"rule: 'rules.py:rmsprop', moments: 1, {settings}")
+    monkeypatch.chdir(custom)  # the run's config finds the rule from any folder
     train(None, f"resume={custom}", "train.max_steps=8", "--trust-code")
     fused = trained(tmp_path / "fused", "rmsprop", settings, "train.max_steps=8")
     torch.testing.assert_close(weights(custom), fused, atol=1e-5, rtol=1e-4)

@@ -69,6 +69,8 @@ def config_for(source: str | None, overrides: Sequence[str], trust_code: bool = 
         tier.directory = _absolute_local_folder(f"sharding.storage.{table}.directory", tier.directory)
     data.join = {key: str(_absolute(path)) for key, path in data.join.items()}
     config.task, config.model.name = _absolute_class(config.task), _absolute_class(config.model.name)
+    if isinstance(rule := config.optimizer.tables.options.get("rule"), str):
+        config.optimizer.tables.options["rule"] = _absolute_class(rule)
     return config
 
 
