@@ -29,6 +29,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import KernelInterface, create_function_from_signature
 
+import distembed_kernels
 from distembed_kernels.gpu.launch import options_for_amd
 
 TARGETS = {
@@ -180,9 +181,15 @@ def _inspect(launch, target, binary):
     )
 
 
+def _in_this_checkout(path):
+    """A binary from Triton's cache names the files of the checkout that built it, which may be gone."""
+    _, package, inside = path.rpartition("/distembed_kernels/")
+    return str(Path(distembed_kernels.__file__).parent / inside) if package else path
+
+
 def _loads(assembly):
     files = {
-        number: os.path.join(*re.findall(r'"([^"]*)"', names))
+        number: _in_this_checkout(os.path.join(*re.findall(r'"([^"]*)"', names)))
         for number, names in re.findall(r"\.file\s+(\d+)\s+(.*)", assembly)
     }
     source, inline = "", False
