@@ -141,7 +141,7 @@ def test_each_backend_finds_faults_where_a_gpu_would_report_them(backend, case):
 def test_a_forward_that_no_step_can_follow_is_checked_at_once():
     """As in a script that predicts, and has left out both `eval()` and `no_grad()`."""
     model = de.shard(de.EmbeddingBagCollection([de.EmbeddingBagConfig(4, 2, "a")]), device="cpu")
-    model._lookup.defers = True
+    model._lookup.defers_checks = True
     with pytest.raises(de.InputError, match="id 4 is out of range"):
         model(bags(a=[[4]]))
 
@@ -149,7 +149,7 @@ def test_a_forward_that_no_step_can_follow_is_checked_at_once():
 @pytest.mark.parametrize("bad", [True, False])
 def test_a_fault_that_no_later_call_has_raised_is_logged_at_the_end(bad, caplog):
     model, optimizer = build()
-    model._lookup.defers = True
+    model._lookup.defers_checks = True
     model(BAD["id = rows"][0]() if bad else batch())
     del model, optimizer
     gc.collect()

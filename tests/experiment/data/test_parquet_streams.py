@@ -5,7 +5,6 @@ import io
 import os
 import re
 import tempfile
-from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -111,21 +110,21 @@ def test_a_log_in_time_order_is_shuffled(tmp_path):
 def test_a_rank_reads_its_share_of_the_files(tmp_path, monkeypatch, world_size):
     monkeypatch.setattr(row_groups, "FEW_ROWS", 0)
     write_numbered(tmp_path, [[1000, 1500]] * 30)
-    read = Counter()
+    read = []  # several threads read at once, and would lose updates of a sum
 
     class CountingFile(io.FileIO):
         def read(self, size):
-            read["bytes"] += len(contents := super().read(size))
+            read.append(len(contents := super().read(size)))
             return contents
 
     monkeypatch.setattr(parquet_files, "open_binary", CountingFile)
-    data, opening = opened(tmp_path, **NUMBERED, sample_rows=100), read["bytes"]
+    data, opening = opened(tmp_path, **NUMBERED, sample_rows=100), sum(read)
     size, counts = sum(path.stat().st_size for path in tmp_path.iterdir()), []
     for rank in range(world_size):
         read.clear()
         for split in ["train", *["validation"] * 4, "test"]:
             list(data.batches(split, 8192, rank=rank, world_size=world_size))
-        counts.append(read["bytes"])
+        counts.append(sum(read))
     assert (
         opening + sum(counts) >= 0.99 * size and max(counts) + opening / world_size < 1.5 * size / world_size
     )
