@@ -101,4 +101,5 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
         finally:
             tracemalloc.stop()
 
+    peak(200_000)  # the first read loads libraries, which would count as growth
     assert peak(600_000) - peak(200_000) < 400_000  # under a byte a row
