@@ -81,11 +81,7 @@ def _cancel_if_abandoned(data_folder: UPath, is_current: bool) -> bool:
     its data folder may now be deleted. `is_current` says that the checkpoint's manifest names this folder.
     """
     marker = None if is_current else _read_marker(data_folder / _WRITING)
-    return (
-        marker is not None
-        and (_writer_has_stopped(data_folder, marker) or _has_timed_out(marker))
-        and _cancel_save(data_folder)
-    )
+    return marker is not None and _is_abandoned(data_folder, marker) and _cancel_save(data_folder)
 
 
 def _cancel_save(data_folder: UPath) -> bool:
@@ -94,11 +90,14 @@ def _cancel_save(data_folder: UPath) -> bool:
         return False
     remove(data_folder / _WRITING)
     # A save that publishes drops its markers only after the manifest has been written.
-    return (
-        not _read_publishing_markers(data_folder)
-        and manifest.current_and_replaced_folders(read_manifest_bytes(data_folder.parent))[0]
-        != data_folder.name
-    )
+    if _read_publishing_markers(data_folder):
+        return False
+    return _current_folder(data_folder.parent) != data_folder.name
+
+
+def _current_folder(path: UPath) -> str | None:
+    """Returns the name of the data folder that the manifest at `path` names, or None."""
+    return manifest.current_and_replaced_folders(read_manifest_bytes(path))[0]
 
 
 def _close_finished_save(data_folder: UPath) -> bool:
@@ -106,7 +105,7 @@ def _close_finished_save(data_folder: UPath) -> bool:
     first deletes its `writing.json`.
     """
     if (marker := _read_marker(data_folder / _WRITING)) is not None:
-        if not (_writer_has_stopped(data_folder, marker) or _has_timed_out(marker)):
+        if not _is_abandoned(data_folder, marker):
             return False
         remove(data_folder / _WRITING)
     # A request that timed out may still take effect, even if another rank has written the same manifest.
@@ -146,12 +145,11 @@ def _has_timed_out(marker: dict[str, Json]) -> bool:
     return time.time() - marker["time"] > ABANDONED_AFTER_SECONDS
 
 
-def _writer_has_stopped(data_folder: UPath, marker: dict[str, Json]) -> bool:
-    """Returns whether the save was this process's and has ended, or `marker` names a dead local process."""
+def _is_abandoned(data_folder: UPath, marker: dict[str, Json]) -> bool:
+    """Returns whether the save ended in this process, or `marker` has timed out or names a dead process."""
     same_machine = marker["machine"] is not None and marker["machine"] == _machine_id()
-    return data_folder.name in _ended_here or (
-        same_machine and not os.path.exists(f"/proc/{marker['process']}")
-    )
+    is_dead = same_machine and not os.path.exists(f"/proc/{marker['process']}")
+    return data_folder.name in _ended_here or is_dead or _has_timed_out(marker)
 
 
 def _machine_id() -> str | None:
@@ -181,8 +179,7 @@ def _may_publish(data_folder: UPath, path: UPath) -> bool:
     """Returns whether the save has neither been cancelled, nor overtaken by another since it began."""
     if (marker := _read_marker(data_folder / _WRITING)) is None:
         return False
-    current, _ = manifest.current_and_replaced_folders(read_manifest_bytes(path))
-    return current in (None, *marker.get("previous", ()), data_folder.name)
+    return _current_folder(path) in (None, *marker.get("previous", ()), data_folder.name)
 
 
 def _try_publish(data_folder: UPath, path: UPath, rank: int, receipts: Sequence[Receipt]) -> bool:

@@ -102,10 +102,6 @@ class ShardedTable:
         self.set.half_updated = self.set.half_updated & ~self.bit | self.bit * value
 
     @property
-    def has_gradient(self) -> bool:
-        return bool(self.set.pending_mask() & self.bit)
-
-    @property
     def steps_in_backward(self) -> bool:
         """Whether its optimizer was made with `in_backward=True`."""
         return any(mask & self.bit for mask in self.set.after_backward.values())
